@@ -1,0 +1,38 @@
+"""A client for MONAI models on NVIDIA's Triton Inference Server."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from monai_triton.errors import (
+    DeadlineError,
+    MonaiTritonError,
+    OutputError,
+    ScanError,
+    ServerError,
+    ServerUnavailableError,
+)
+
+if TYPE_CHECKING:
+    from monai_triton.client import Client
+    from monai_triton.result import Classification, Segmentation
+
+__all__ = [
+    "Classification",
+    "Client",
+    "DeadlineError",
+    "MonaiTritonError",
+    "OutputError",
+    "ScanError",
+    "Segmentation",
+    "ServerError",
+    "ServerUnavailableError",
+]
+
+# Imported on first use, so that `monai-triton --help` does not wait for NumPy and gRPC.
+_LAZY = {"Client": "client", "Classification": "result", "Segmentation": "result"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)

@@ -1,0 +1,29 @@
+"""Every error that this package raises on purpose."""
+
+
+class MonaiTritonError(Exception):
+    """The base of all of them. The message is one line, and names the cause."""
+
+
+class ScanError(MonaiTritonError):
+    """The scan or the request is at fault, so sending it again will not help."""
+
+    def __init__(self, message: str, code: str = "invalid_scan") -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class OutputError(MonaiTritonError):
+    """A result could not be written."""
+
+
+class ServerError(MonaiTritonError):
+    """The server failed the request, or cannot serve it."""
+
+
+class ServerUnavailableError(ServerError):
+    """The server is down, full or not ready. Sending the scan again later may help."""
+
+
+class DeadlineError(ServerError):
+    """No answer came in time."""
