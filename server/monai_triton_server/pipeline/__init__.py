@@ -1,0 +1,1 @@
+"""Tensors in, tensors out. Nothing here knows of Triton."""

@@ -1,0 +1,84 @@
+"""Blend overlapping windows as MONAI does, handing on each slab as soon as it is final."""
+
+import math
+from collections.abc import Iterable, Iterator
+
+import torch
+from monai.data.utils import compute_importance_map
+
+from monai_triton_server.pipeline.boxes import crop
+from monai_triton_server.pipeline.windows import Start, Windows
+
+SLAB_BYTES = 256 * 2**20
+
+Slab = tuple[int, torch.Tensor]  # its first row along the windows' axis, and its scores
+
+
+def slab_depth(windows: Windows, channels: int) -> int:
+    """Rows held at a time: as many as fit in SLAB_BYTES, and at least one window's."""
+    length = windows.shape[windows.axis]
+    row_bytes = 4 * (channels + 1) * math.prod(windows.shape) // length
+    return min(length, max(windows.size[windows.axis], SLAB_BYTES // row_bytes))
+
+
+def blend(
+    results: Iterable[tuple[Start, torch.Tensor]],
+    windows: Windows,
+    channels: int,
+    device: torch.device,
+) -> Iterator[Slab]:
+    """Slabs of blended scores, each valid until the next. Where no window lies they are zero."""
+    ring = _Ring(windows, channels, device)
+    for start, scores in results:
+        rows = windows.in_image(start)[windows.axis]
+        if rows.stop - ring.done > ring.depth:
+            yield from ring.drain(rows.start, clear=True)
+        ring.add(start, scores)
+        del scores  # so that the network's buffer is free before the next batch needs one
+    length = windows.shape[windows.axis]
+    yield from ring.drain(length, clear=length - ring.done > ring.depth)
+
+
+class _Ring:
+    """Weighted sums of the rows from `done` on, stored at the row's index modulo `depth`."""
+
+    def __init__(self, windows: Windows, channels: int, device: torch.device) -> None:
+        self._windows = windows
+        self._dim = 1 + windows.axis
+        self.done = 0
+        self.depth = slab_depth(windows, channels)
+        shape = [channels + 1, *windows.shape]  # the last channel sums the weights
+        shape[self._dim] = self.depth
+        self._sums = torch.zeros(shape, device=device)
+        self._importance = None
+        if windows.inferer.mode == "gaussian":
+            weights = compute_importance_map(windows.size, "gaussian", windows.inferer.sigma_scale)
+            self._importance = weights[None].to(device, non_blocking=True)
+
+    def _runs(self, first: int, stop: int) -> Iterator[tuple[int, torch.Tensor]]:
+        while first < stop:
+            count = min(stop - first, self.depth - first % self.depth)
+            yield first, self._sums.narrow(self._dim, first % self.depth, count)
+            first += count
+
+    def add(self, start: Start, scores: torch.Tensor) -> None:
+        box, inside = list(self._windows.in_image(start)), self._windows.in_window(start)
+        rows, box[self._dim - 1] = box[self._dim - 1], slice(None)
+        for first, run in self._runs(rows.start, rows.stop):
+            target = crop(run, tuple(box))
+            part = (self._dim, first - rows.start, run.shape[self._dim])
+            source = crop(scores, inside).narrow(*part)
+            if self._importance is None:
+                target[:-1].add_(source)
+                target[-1:].add_(1)
+            else:
+                weights = crop(self._importance, inside).narrow(*part)
+                target[:-1].addcmul_(source, weights)
+                target[-1:].add_(weights)
+
+    def drain(self, stop: int, *, clear: bool) -> Iterator[Slab]:
+        for first, run in self._runs(self.done, stop):
+            yield first, run[:-1].div_(run[-1:].clamp_(min=1e-20))
+            if clear:
+                run.zero_()
+        self.done = stop

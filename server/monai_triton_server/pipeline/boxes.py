@@ -1,0 +1,35 @@
+"""Boxes of voxels, as one slice per spatial axis."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+Box = tuple[slice, ...]
+
+
+def bounding_box(inside: torch.Tensor) -> Box | None:
+    """The smallest box around the true voxels. Waits for the device once."""
+    flags = inside.view(torch.uint8)
+    plane = flags.amax(0)
+    profiles = torch.cat([flags.amax((1, 2)), plane.amax(1), plane.amax(0)]).cpu().numpy()
+    hits = [np.flatnonzero(p) for p in np.split(profiles, np.cumsum(inside.shape)[:-1])]
+    return tuple(slice(int(h[0]), int(h[-1]) + 1) for h in hits) if len(hits[0]) else None
+
+
+def grow(box: Box, by: int, shape: Sequence[int]) -> Box:
+    return tuple(
+        slice(max(s.start - by, 0), min(s.stop + by, n)) for s, n in zip(box, shape, strict=True)
+    )
+
+
+def nested(outer: Box, inner: Box) -> Box:
+    """Where `inner`, a box of the crop `outer`, lies in the whole."""
+    return tuple(
+        slice(o.start + i.start, o.start + i.stop) for o, i in zip(outer, inner, strict=True)
+    )
+
+
+def crop(volume: torch.Tensor, box: Box) -> torch.Tensor:
+    """A view of the box, with any leading axes kept."""
+    return volume[(slice(None),) * (volume.ndim - len(box)) + box]

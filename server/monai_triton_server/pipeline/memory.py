@@ -1,0 +1,43 @@
+"""How much memory there is, and bringing a scan to the device."""
+
+import os
+from pathlib import Path
+
+import torch
+
+_STAGING_VALUES = 2**22
+
+
+def host_bytes(root: Path = Path("/")) -> int:
+    """The machine's memory, or the tightest limit of this process's cgroups if that is less."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    membership = root / "proc/self/cgroup"
+    for line in membership.read_text().splitlines() if membership.exists() else []:
+        _, controllers, path = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        name = "memory.limit_in_bytes" if controllers else "memory.max"
+        group = Path(path.lstrip("/"))
+        for folder in (group, *group.parents):
+            file = root / "sys/fs/cgroup" / ("memory" if controllers else "") / folder / name
+            if file.is_file() and (text := file.read_text().strip()).isdigit():
+                limits.append(int(text))
+    return min(limits)
+
+
+def device_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    return host_bytes()
+
+
+def to_device(scan: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """The scan as float32 on `device`. It crosses the bus in its own type."""
+    if device.type != "cuda" or scan.is_cuda:
+        return scan.to(device).float()
+    uploaded = torch.empty(scan.shape, dtype=scan.dtype, device=device)
+    # Each piece is on its way while the next is pinned; torch reuses the pinned buffers.
+    pieces = (t.reshape(-1).split(_STAGING_VALUES) for t in (uploaded, scan))
+    for target, piece in zip(*pieces, strict=True):
+        target.copy_(piece.pin_memory(), non_blocking=True)
+    return uploaded.float()
