@@ -1,0 +1,37 @@
+"""The offline demo: a phantom through a real server, scored against its known truth."""
+
+from pathlib import Path
+
+from monai_triton import Client, atomic
+from monai_triton.errors import MonaiTritonError
+from monai_triton.formats import nifti
+from monai_triton.scan import Scan
+from monai_triton.summary import summary
+from monai_triton_server.demo.phantom import make_phantom
+from monai_triton_server.pipeline.agreement import dice
+
+_MIN_DICE = 0.9
+
+
+def segment_phantom(url: str, out: Path) -> None:
+    phantom = make_phantom()
+    file, mask, preview = (
+        out / f"phantom{end}" for end in (".nii.gz", "_mask.nii.gz", "_preview.png")
+    )
+    atomic.write_bytes(
+        file, nifti.encode(phantom.voxels, Scan(phantom.voxels, phantom.affine), packed=True)
+    )
+    with Client(url) as client:
+        result = client.segment(file)
+    result.save(mask)
+    result.save_preview(preview)
+    score, report = dice(result.mask, phantom.spleen), result.report
+    print(
+        f"{summary(report)}, in {report['seconds']['total']:.2f} s on {report['device']} through {report['transport']}"
+    )
+    print(f"Dice against the phantom's truth: {score:.3f} (the demo network is not for real scans)")
+    print(f"scan:    {file}\nmask:    {mask}\npreview: {preview}")
+    if not score >= _MIN_DICE:
+        raise MonaiTritonError(
+            f"the Dice should be {_MIN_DICE} or more; run `monai-triton-server doctor`"
+        )
