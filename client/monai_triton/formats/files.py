@@ -1,0 +1,112 @@
+"""A file on disk, in a zip or in memory, and what its first bytes say it is."""
+
+import contextlib
+import functools
+import io
+import struct
+import zipfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Literal, cast
+
+from isal import igzip, isal_zlib
+
+from monai_triton.errors import MonaiTritonError, ScanError
+
+Kind = Literal["nifti", "nrrd", "metaimage", "dicom", "zip"]
+
+_GZIP = b"\x1f\x8b"
+_HEAD_BYTES = 544
+
+
+@dataclass(frozen=True, slots=True)
+class File:
+    path: Path
+    member: str | None = None  # within the zip at `path`
+    content: bytes | None = field(default=None, repr=False)  # in place of reading `path`
+
+    def __str__(self) -> str:
+        return str(self.location)
+
+    @property
+    def location(self) -> Path:
+        return self.path / self.member.lstrip("/") if self.member else self.path
+
+    @property
+    def size(self) -> int:
+        if self.content is not None:
+            return len(self.content)
+        return (
+            open_zip(self.path).getinfo(self.member).file_size
+            if self.member
+            else self.path.stat().st_size
+        )
+
+    def open(self) -> IO[bytes]:
+        if self.content is not None:
+            return io.BytesIO(self.content)
+        return open_zip(self.path).open(self.member) if self.member else self.path.open("rb")
+
+    @contextlib.contextmanager
+    def unpacked(self) -> Iterator[IO[bytes]]:
+        """The content, with gzip undone if there is any."""
+        with self.open() as stream:
+            packed = stream.read(2) == _GZIP
+            stream.seek(0)
+            yield cast(IO[bytes], igzip.IGzipFile(fileobj=stream)) if packed else stream
+
+    def kind(self) -> Kind | None:
+        with self.unpacked() as stream:
+            head = stream.read(_HEAD_BYTES)
+        if head[128:132] == b"DICM":
+            return "dicom"
+        if nifti_version(head):
+            return "nifti"
+        if head.startswith(b"NRRD000"):
+            return "nrrd"
+        if head.lstrip().startswith((b"ObjectType", b"NDims", b"Comment")) and b"NDims" in head:
+            return "metaimage"
+        if head.startswith(b"PK\x03\x04"):
+            return "zip"
+        # Old archives store DICOM with no preamble: it starts with a low tag of group 2 or 8.
+        bare = len(head) > 256 and head[:2] in (b"\x02\x00", b"\x08\x00") and head[3] == 0
+        return "dicom" if bare and b"1.2.840.10008" in head else None
+
+
+def nifti_version(head: bytes) -> int | None:
+    """Analyze counts as 1, so that it is refused by name and not passed over."""
+    sizes = struct.unpack("<i", head[:4]) + struct.unpack(">i", head[:4]) if len(head) >= 4 else ()
+    if 540 in sizes and head[4:7] in (b"n+2", b"ni2"):
+        return 2
+    return 1 if 348 in sizes and (head[344:347] in (b"n+1", b"ni1") or len(head) == 348) else None
+
+
+def open_zip(path: Path) -> zipfile.ZipFile:
+    status = path.stat()
+    return _open_zip(path, status.st_mtime_ns, status.st_size)
+
+
+@functools.lru_cache(maxsize=8)
+def _open_zip(path: Path, *_: int) -> zipfile.ZipFile:
+    """Reading a zip's index anew for each of its slices would take quadratic time."""
+    return zipfile.ZipFile(path)
+
+
+@contextlib.contextmanager
+def reading(name: object) -> Iterator[None]:
+    """Whatever goes wrong in the block becomes one line with the file's name and the cause."""
+    try:
+        yield
+    except ScanError as error:
+        named = str(error).startswith(str(name))
+        raise ScanError(str(error) if named else f"{name}: {error}", error.code) from error
+    except MonaiTritonError:
+        raise
+    except Exception as error:  # the libraries raise every type there is on damaged input
+        cause = " ".join(str(error).split())[:300] or type(error).__name__
+        if isinstance(error, OSError) and error.strerror:
+            cause = error.strerror
+        elif isinstance(error, EOFError | isal_zlib.error | zipfile.BadZipFile | struct.error):
+            cause = f"the file is truncated or damaged ({cause})"
+        raise ScanError(f"{name}: {cause}", "unreadable") from error

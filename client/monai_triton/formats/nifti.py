@@ -1,0 +1,179 @@
+"""NIfTI-1 and NIfTI-2, as one file or as a .hdr/.img pair."""
+
+import io
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import IO, Any
+
+import nibabel
+import numpy as np
+from isal import igzip
+from nibabel.volumeutils import apply_read_scaling
+from numpy.typing import NDArray
+
+from monai_triton.contract import Limits, check_affine, format_shape, warning
+from monai_triton.errors import ScanError
+from monai_triton.formats.files import File, nifti_version, open_zip, reading
+from monai_triton.geometry import Affine, same_grid
+from monai_triton.scan import Scan
+
+_MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # metres, microns
+_BLOCK_BYTES = 2**24
+_NIFTI1_MAX_SIDE = 32767
+
+
+def read(file: File, limits: Limits) -> Scan:
+    with reading(file):
+        limits.check_bytes(file.size)
+        with file.unpacked() as stream:
+            head = stream.read(540)
+        kind = nibabel.Nifti2Header if nifti_version(head) == 2 else nibabel.Nifti1Header
+        header = kind(head[: kind.sizeof_hdr], check=False)
+        if not header["magic"].item().startswith(b"n"):
+            raise ScanError("it is Analyze 7.5, which does not record left and right; use NIfTI")
+        # As nibabel does on loading: mend what can be, such as a qfac of 0.
+        header.check_fix(logger=_Silent(), error_level=40)
+        paired = header["magic"].item().startswith(b"ni")
+        data_file = partner(file, ".img") if paired else file
+        if data_file is None:
+            raise ScanError("it is a header whose .img file is missing", "unreadable")
+        _check_size(header.get_data_shape(), header.get_data_dtype(), limits)
+        offset = max(header.get_data_offset(), 0 if paired else kind.single_vox_offset)
+        limits.check_bytes(offset)
+        with data_file.unpacked() as stream:
+            raw = _read_voxels(stream, offset, header.get_data_shape(), header.get_data_dtype())
+        slope, intercept = header.get_slope_inter()
+        scaling = [None if v is None else np.float32(v) for v in (slope, intercept)]
+        scan = _scan(apply_read_scaling(raw, *scaling), header, header.get_best_affine(), str(file))
+    return replace(scan, files=(file.path, data_file.path))
+
+
+class _Silent:
+    def log(self, *_: object) -> None:
+        pass
+
+
+def partner(file: File, suffix: str) -> File | None:
+    """The other half of a .hdr/.img pair, in whatever case and gzipped or not."""
+    stem = file.location.name.lower().removesuffix(".gz").rpartition(".")[0]
+    if file.content is not None:
+        return None
+    if file.member:
+        others = [File(file.path, name) for name in open_zip(file.path).namelist()]
+    else:
+        others = [File(path) for path in file.path.parent.iterdir()]
+    beside = [other for other in others if other.location.parent == file.location.parent]
+    found = [o for o in beside if o.location.name.lower().removesuffix(".gz") == stem + suffix]
+    # Where only case tells two pairs apart, take the one whose stem matches exactly.
+    return max(
+        found,
+        key=lambda o: o.location.name[: len(stem)] == file.location.name[: len(stem)],
+        default=None,
+    )
+
+
+def from_image(image: Any, limits: Limits) -> Scan:
+    name = image.get_filename() or "the image"
+    with reading(name):
+        _check_size(image.shape, image.get_data_dtype(), limits)
+        header = None
+        if isinstance(image, nibabel.Nifti1Pair):
+            image.update_header()
+            header = image.header.copy()
+        affine = image.header.get_best_affine() if image.affine is None else image.affine
+        scan = _scan(np.asanyarray(image.dataobj), header, affine, name)
+    files = [holder.filename for holder in image.file_map.values()]
+    return replace(scan, files=tuple(Path(file) for file in files if file))
+
+
+def _volume_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Without the axes of length 1 after the third, and with any channels first."""
+    return (*(n for n in shape[3:] if n != 1), *shape[:3])
+
+
+def _check_size(shape: tuple[int, ...], dtype: np.dtype[Any], limits: Limits) -> None:
+    if dtype.kind not in "biuf":
+        raise ScanError("its voxels are colours or complex numbers, not intensities")
+    limits.check_shape(_volume_shape(shape))
+    limits.check_bytes(math.prod(shape) * dtype.itemsize)
+
+
+def _read_voxels(
+    stream: IO[bytes], offset: int, shape: tuple[int, ...], dtype: np.dtype[Any]
+) -> NDArray[Any]:
+    buffer = np.empty(math.prod(shape) * dtype.itemsize, np.uint8)
+    stream.seek(offset)
+    filled = 0
+    while filled < len(buffer):
+        count = stream.readinto(buffer.data[filled : filled + _BLOCK_BYTES])  # type: ignore[attr-defined]
+        if not count:
+            raise ScanError(
+                f"the file is truncated: {format_shape(shape)} voxels need {len(buffer):,} bytes, "
+                f"but it has {filled:,}",
+                "unreadable",
+            )
+        filled += count
+    stream.read(1)  # gzip checks its checksum at the end
+    return buffer.view(dtype).reshape(shape, order="F")
+
+
+def _scan(voxels: NDArray[Any], header: Any, affine: Affine, name: str) -> Scan:
+    voxels = voxels.astype(voxels.dtype.newbyteorder("="), copy=False)
+    voxels = voxels.squeeze(tuple(a for a in range(3, voxels.ndim) if voxels.shape[a] == 1))
+    voxels = np.moveaxis(voxels, 3, 0) if voxels.ndim == 4 else voxels
+    affine = np.array(affine, dtype=np.float64)
+    if header is None:
+        return Scan(voxels, affine, name)
+    warnings = _geometry_warnings(header)
+    affine[:3] *= _MM_PER_UNIT.get(int(header["xyzt_units"]) % 8, 1.0)
+    check_affine(affine)
+    return Scan(voxels, affine, name, warnings=warnings, header=header)
+
+
+def _geometry_warnings(header: Any) -> tuple[dict[str, str], ...]:
+    if not header["sform_code"] and not header["qform_code"]:
+        message = "the header has neither sform nor qform, so left and right are a guess (LAS)"
+        return (warning("no_orientation", message),)
+    try:
+        both = header["sform_code"] and header["qform_code"]
+        apart = both and not same_grid(
+            header.get_sform(), header.get_qform(), header.get_data_shape()[:3]
+        )
+    except ValueError:  # a quaternion that is none
+        apart = True
+    message = "the header's sform and qform disagree; the sform was used, and the mask keeps both"
+    return (warning("sform_qform_differ", message),) if apart else ()
+
+
+def encode(volume: NDArray[Any], scan: Scan, *, packed: bool, comment: str = "") -> bytes:
+    """`volume` as one NIfTI file, with the scan's own shape, qform and sform."""
+    volume = np.moveaxis(volume, 0, 3) if volume.ndim == 4 else volume
+    second = isinstance(scan.header, nibabel.Nifti2Header) or max(volume.shape) > _NIFTI1_MAX_SIDE
+    kind = nibabel.Nifti2Image if second else nibabel.Nifti1Image
+    header = kind.header_class()
+    if (
+        scan.header is not None
+        and _volume_shape(scan.header.get_data_shape()) == volume.shape[:3] == volume.shape
+    ):
+        volume = volume.reshape(scan.header.get_data_shape())
+    header.set_data_shape(volume.shape)
+    header.set_data_dtype(volume.dtype)
+    if scan.header is not None:
+        # Geometry alone: the scaling would be wrong, and the text fields may name the patient.
+        for name in header:
+            if name.startswith(("qform", "sform", "quatern", "qoffset", "srow", "pixdim", "xyzt")):
+                header[name] = scan.header[name]
+    elif scan.affine is not None:
+        header.set_xyzt_units("mm")
+        header.set_sform(scan.affine, "scanner")
+        header.set_qform(scan.affine, "scanner")
+        if not same_grid(header.get_qform(), scan.affine, scan.shape):
+            header["qform_code"] = 0  # a quaternion cannot hold shear
+    buffer = io.BytesIO()
+    if comment:
+        header.extensions.append(nibabel.nifti1.Nifti1Extension("comment", comment.encode()))
+    header.write_to(buffer)
+    buffer.seek(header.get_data_offset())
+    buffer.write(volume.tobytes(order="F"))
+    return igzip.compress(buffer.getbuffer(), 1, mtime=0) if packed else buffer.getvalue()

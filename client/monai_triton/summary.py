@@ -1,0 +1,16 @@
+"""A report in one line."""
+
+from monai_triton.contract import Report
+
+
+def summary(report: Report, most: int = 6) -> str:
+    """The volumes of the largest labels, in one line."""
+    found = sorted((e for e in report["labels"] if e["voxels"]), key=lambda e: -e["voxels"])
+    parts = [
+        f"{e['name']} {e['voxels']:,} voxels"
+        if e["volume_ml"] is None
+        else f"{e['name']} {e['volume_ml']:.1f} ml"
+        for e in found[:most]
+    ]
+    more = f" and {len(found) - most} more" if len(found) > most else ""
+    return ", ".join(parts) + more if found else "nothing found"
