@@ -1,0 +1,265 @@
+"""The client."""
+
+import contextlib
+import os
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from monai_triton import contract
+from monai_triton.errors import ScanError, ServerUnavailableError
+from monai_triton.exchange import TRANSPORTS, Exchange, parse_report
+from monai_triton.formats import read_bytes, read_scan
+from monai_triton.health import probe
+from monai_triton.model_info import ModelInfo
+from monai_triton.replicas import DifferentWeightsError, Replica, Replicas
+from monai_triton.result import Classification, Segmentation
+from monai_triton.scan import Scan
+from monai_triton.transports.connection import (
+    Deadline,
+    Endpoint,
+    Input,
+    Request,
+    UnknownModelError,
+    UnreachableError,
+)
+
+T = TypeVar("T")
+ResultT = TypeVar("ResultT", Segmentation, Classification)
+
+DEFAULT_URL = "grpc://localhost:8001"
+DEFAULT_MODEL = "spleen_seg"
+_SHM_PERMISSIONS = {"owner": 0o600, "group": 0o660, "all": 0o666}
+
+
+class Client:
+    """Calls a model on one Triton server, or on several replicas. Threads may share it.
+
+    Args:
+        url: `grpc://HOST:PORT` or `http://HOST:PORT`, `grpcs://` or `https://` for TLS, or a
+            list of them.
+        model: The model that calls go to unless they name another.
+        transport: `auto`, `shm`, `cuda-shm` or `wire`. `auto` uses shared memory if the server can
+            see it, and otherwise sends bytes; the report says which, and why.
+        timeout: The deadline of each call in seconds, retries included.
+        token: A bearer token, for a server behind a gateway.
+        ca_file: The certificate to trust for TLS, in place of the usual ones.
+        shm_access: Who may open the regions that hold scans: `owner`, `group` or `all`.
+    """
+
+    def __init__(
+        self,
+        url: str | Sequence[str] = DEFAULT_URL,
+        *,
+        model: str = DEFAULT_MODEL,
+        transport: str = "auto",
+        timeout: float = 600.0,
+        token: str | None = None,
+        ca_file: str | os.PathLike[str] | None = None,
+        shm_access: str = "owner",
+    ) -> None:
+        _check_choice("transport", transport, TRANSPORTS)
+        _check_choice("shm_access", shm_access, tuple(_SHM_PERMISSIONS))
+        urls = [url] if isinstance(url, str) else list(dict.fromkeys(url))
+        if not urls or not 0 < timeout < 1e7:
+            raise ValueError("a client needs a URL, and a positive, finite timeout")
+        endpoints = [
+            Endpoint.parse(u, token, os.fspath(ca_file) if ca_file else None) for u in urls
+        ]
+        self._model, self._transport, self._timeout = model, transport, timeout
+        self._replicas = Replicas(endpoints, _SHM_PERMISSIONS[shm_access])
+        self._compared: set[tuple[str, int | None]] = set()
+        self._close = weakref.finalize(self, _close, self._replicas, os.getpid())
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Release the shared memory and the connections."""
+        self._close()
+
+    def segment(
+        self,
+        scan: Any,
+        *,
+        affine: ArrayLike | None = None,
+        mode: str = "exact",
+        keep_largest: bool | None = None,
+        contour: bool = False,
+        series: str | Sequence[str] = (),
+        model: str | None = None,
+        version: int | None = None,
+    ) -> Segmentation:
+        """Segment one scan.
+
+        Args:
+            scan: A path (a file, a DICOM folder or a zip), a nibabel image, or a NumPy, torch or
+                CuPy array in NIfTI index order. For a model with several channels, a list of
+                those, or an array with the channels first.
+            affine: For an array: from voxel index to RAS+ millimetres.
+            mode: `exact` or `fast`.
+            keep_largest: Whether to keep only each label's largest part. None: as the model has it.
+            contour: Whether to fetch the mask's outline too.
+            series: Which series of a DICOM study to take: a UID, or rules.
+            model: Another model than the client's.
+            version: One version of the model. None: the newest.
+        """
+        _check_choice("mode", mode, contract.MODES)
+        loaded = scan if isinstance(scan, Scan) else None
+        if loaded is None:
+            limits = self._describe(model, version).limits if _reads_files(scan) else None
+            loaded = read_scan(scan, affine=affine, series=series, limits=limits)
+        outputs = (contract.MASK, contract.CONTOUR) if contour else (contract.MASK,)
+        parameters: dict[str, str | bool] = {"mode": mode}
+        if keep_largest is not None:
+            parameters["keep_largest"] = bool(keep_largest)
+
+        def attempt(replica: Replica, info: ModelInfo, deadline: Deadline) -> Segmentation:
+            info.require_task("segmentation")
+            info.check(loaded)
+            exchange = Exchange(
+                replica, info, _text(version), loaded, outputs, parameters, deadline
+            )
+            volumes, report = exchange.run(self._transport)
+            report["warnings"] = [*loaded.warnings, *info.warnings(loaded), *report["warnings"]]
+            volumes = {name: v[0] if len(v) == 1 else v for name, v in volumes.items()}
+            return Segmentation(
+                volumes[contract.MASK], report, volumes.get(contract.CONTOUR), loaded
+            )
+
+        try:
+            return self._ask(attempt, model, version)
+        except ScanError as error:
+            raise (
+                ScanError(f"{loaded.name}: {error}", error.code) if loaded.files else error
+            ) from None
+
+    def classify(
+        self,
+        file: str | os.PathLike[str] | bytes,
+        *,
+        model: str | None = None,
+        version: int | None = None,
+    ) -> Classification:
+        """Classify one image file (JPEG, PNG or NIfTI), given as a path or as its bytes."""
+
+        def attempt(replica: Replica, info: ModelInfo, deadline: Deadline) -> Classification:
+            info.require_task("classification")
+            content = read_bytes(file, info.limits)
+            image = Input("BYTES", (1, 1), np.array([content], dtype=object))
+            request = Request(
+                info.name, _text(version), {contract.IMAGE: image}, {contract.REPORT: None}
+            )
+            try:
+                reply = replica.connection.infer(request, deadline)
+            except ScanError as error:
+                name = "the image" if isinstance(file, bytes) else Path(file)
+                raise ScanError(f"{name}: {error}", error.code) from None
+            return Classification(parse_report(reply[contract.REPORT]))
+
+        return self._ask(attempt, model, version)
+
+    def models(self) -> list[dict[str, Any]]:
+        """The loaded models, each with its `name`, `versions`, `task`, `modality` and `channels`."""
+        deadline = Deadline(self._timeout)
+
+        def attempt(replica: Replica) -> list[dict[str, Any]]:
+            versions: dict[str, list[int]] = {}
+            for entry in replica.connection.statistics(deadline):
+                versions.setdefault(entry["name"], []).append(int(entry["version"]))
+            infos = [replica.model(name, "", deadline) for name in sorted(versions)]
+            return [
+                {
+                    "name": info.name,
+                    "versions": sorted(versions[info.name]),
+                    "task": info.task,
+                    "modality": info.parameters.get("modality") or None,
+                    "channels": info.channels if "channels" in info.parameters else [],
+                }
+                for info in infos
+            ]
+
+        return self._replicas.call(attempt, deadline)
+
+    def _call(
+        self,
+        attempt: Callable[[Replica, ModelInfo, Deadline], T],
+        model: str | None,
+        version: int | None,
+        deadline: Deadline,
+    ) -> T:
+        if not self._close.alive:
+            raise ValueError("the client is closed")
+
+        def with_model(replica: Replica) -> T:
+            info = replica.model(model or self._model, _text(version), deadline)
+            try:
+                return attempt(replica, info, deadline)
+            except UnknownModelError as error:  # unloaded this very moment
+                raise UnreachableError(str(error)) from error
+
+        return self._replicas.call(with_model, deadline)
+
+    def _ask(
+        self,
+        attempt: Callable[[Replica, ModelInfo, Deadline], ResultT],
+        model: str | None,
+        version: int | None,
+    ) -> ResultT:
+        deadline = Deadline(self._timeout)
+        if len(self._replicas.all) > 1 and (model or self._model, version) not in self._compared:
+            self._identify(model, version, deadline)
+        asked_at = time.monotonic()
+        result = self._call(attempt, model, version, deadline)
+        self._replicas.check_weights(result.report, asked_at, pinned=version is not None)
+        return result
+
+    def _describe(self, model: str | None = None, version: int | None = None) -> ModelInfo:
+        return self._call(lambda _, info, __: info, model, version, Deadline(self._timeout))
+
+    def _identify(
+        self, model: str | None = None, version: int | None = None, deadline: Deadline | None = None
+    ) -> contract.Report:
+        """A report that names the model's weights, seen to be the same on every live replica."""
+        name, deadline = model or self._model, deadline or Deadline(self._timeout)
+
+        def attempt(replica: Replica, info: ModelInfo, within: Deadline) -> contract.Report:
+            return probe(replica, info, _text(version), within)
+
+        report = self._call(attempt, model, version, deadline)
+        for replica in self._replicas.all if len(self._replicas.all) > 1 else ():
+            with contextlib.suppress(ServerUnavailableError):
+                other = attempt(replica, replica.model(name, _text(version), deadline), deadline)
+                if other["weights"]["sha256"] != report["weights"]["sha256"]:
+                    raise DifferentWeightsError(
+                        name, report["weights"]["sha256"], other["weights"]["sha256"]
+                    )
+        self._compared.add((name, version))
+        return report
+
+
+def _close(replicas: Replicas, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child must leave its parent's regions alone
+        replicas.close()
+
+
+def _reads_files(scan: Any) -> bool:
+    items = scan if isinstance(scan, list | tuple) else [scan]
+    return any(isinstance(item, str | os.PathLike) for item in items)
+
+
+def _text(version: int | None) -> str:
+    return "" if version is None else str(int(version))
+
+
+def _check_choice(name: str, value: str, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, got {value!r}")

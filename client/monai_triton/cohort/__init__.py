@@ -1,0 +1,1 @@
+"""Many scans into one results folder, which a second run completes."""

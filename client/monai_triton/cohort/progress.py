@@ -1,0 +1,91 @@
+"""What the user sees during a run."""
+
+import datetime
+import json
+import re
+import sys
+import time
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from monai_triton.cohort.work import Outcome
+from monai_triton.contract import REPORT_FORMAT_VERSION
+from monai_triton.summary import summary
+
+
+def printable(text: str) -> str:
+    """File names and DICOM text may hold anything; a terminal must not act on it."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda m: ascii(m[0])[1:-1], text)
+
+
+class Reporter:
+    """A bar on a terminal, plain lines elsewhere. Results go to stdout and the rest to stderr."""
+
+    def __init__(self, total: int, *, as_json: bool) -> None:
+        self._total, self._as_json = total, as_json
+        self._started = time.monotonic()
+        self._said: set[str] = set()
+        self.done = self.failed = self.reused = 0
+        self._bar = Progress(
+            *Progress.get_default_columns(),
+            MofNCompleteColumn(),
+            console=Console(stderr=True),
+            transient=True,
+            redirect_stdout=sys.stdout.isatty(),
+            disable=not sys.stderr.isatty(),
+            speed_estimate_period=600,
+        )
+        self._task = self._bar.add_task("Segmenting", total=total)
+
+    def __enter__(self) -> "Reporter":
+        if not self._bar.disable:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def show(self, outcome: Outcome) -> None:
+        record, report = outcome.record, outcome.record["report"] or {}
+        self.done += 1
+        self.failed += bool(record["error"])
+        self.reused += outcome.reused
+        self._bar.advance(self._task)
+        outputs = [str(outcome.folder / name) for name in record["outputs"]]
+        if self._as_json:
+            extra = {"source": record["source"], "outputs": outputs, "error": record["error"]}
+            print(
+                json.dumps({"format_version": REPORT_FORMAT_VERSION, **report, **extra}), flush=True
+            )
+        if record["error"]:
+            again = " (from an earlier run; --retry-failed tries again)" if outcome.reused else ""
+            _note(f"{self._counter()}error: {record['error']}{again}")
+        elif not self._as_json:
+            done = f"{summary(report)}{' (done earlier)' * outcome.reused}"
+            print(
+                printable(f"{self._counter()}{record['source']}: {done} -> {', '.join(outputs)}"),
+                flush=True,
+            )
+        for warning in () if outcome.reused else report.get("warnings", ()):
+            self._once(f"  warning: {warning['message']}", repeat=warning["code"] != "demo_weights")
+        if "transport_reason" in report and not outcome.reused:
+            self._once(f"  sent by {report['transport']}, because {report['transport_reason']}")
+
+    def _once(self, text: str, *, repeat: bool = False) -> None:
+        if text not in self._said:
+            _note(text)
+        if not repeat:
+            self._said.add(text)
+
+    def _counter(self) -> str:
+        if self._total == 1 or not self._bar.disable:
+            return ""
+        each_s = (time.monotonic() - self._started) / max(self.done - self.reused, 1)
+        left = datetime.timedelta(seconds=round(each_s * (self._total - self.done)))
+        return f"[{self.done}/{self._total}, ETA {left}] "
+
+
+def _note(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)

@@ -1,0 +1,72 @@
+"""What the two commands share: their options' types, and how they end."""
+
+import os
+import signal
+import sys
+from enum import Enum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from monai_triton.errors import MonaiTritonError
+
+
+class Mode(str, Enum):
+    exact = "exact"
+    fast = "fast"
+
+
+class Format(str, Enum):
+    nifti = "nifti"
+    nrrd = "nrrd"
+    dicom_seg = "dicom-seg"
+    rtstruct = "rtstruct"
+
+
+ModeOption = Annotated[Mode, typer.Option(help="fast: one pass over the body in place of windows.")]
+KeepOption = Annotated[
+    bool | None,
+    typer.Option(
+        "--keep-largest/--keep-all",
+        help="Keep only each label's largest part. Default: as the model has it.",
+        show_default=False,
+    ),
+]
+FormatOption = Annotated[
+    list[Format] | None, typer.Option("--format", help="May be repeated. Default: nifti.")
+]
+PreviewOption = Annotated[bool, typer.Option("--preview", help="Also draw three planes as a PNG.")]
+JsonOption = Annotated[
+    bool, typer.Option("--json", help="Print one JSON object to a line, and nothing else.")
+]
+SeriesOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        help="Which series of a study: a UID, all, most-slices, thinnest, modality=CT, "
+        "description=TEXT or thickness<=3. May be repeated."
+    ),
+]
+OUT_HELP = "A folder; for one scan also a .nii.gz, .nii, .seg.nrrd or .dcm file."
+OutOption = Annotated[Path, typer.Option("--out", "-o", help=OUT_HELP)]
+
+
+def new_app(purpose: str) -> typer.Typer:
+    return typer.Typer(
+        help=purpose,
+        no_args_is_help=True,
+        add_completion=False,
+        rich_markup_mode=None,  # Rich would double the time that --help takes
+        pretty_exceptions_enable=False,
+    )
+
+
+def run_app(app: typer.Typer) -> None:
+    """Our own errors end in their message and status 1. SIGTERM unwinds as Ctrl-C does."""
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    try:
+        app()
+    except MonaiTritonError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)

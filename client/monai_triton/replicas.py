@@ -1,0 +1,145 @@
+"""Spread calls over servers, wait out a full queue, and survive the death of one."""
+
+import random
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from monai_triton.contract import Report
+from monai_triton.errors import ServerError, ServerUnavailableError
+from monai_triton.model_info import ModelInfo
+from monai_triton.transports.connection import (
+    BusyError,
+    Deadline,
+    Endpoint,
+    UnknownModelError,
+    UnreachableError,
+)
+from monai_triton.transports.pool import RegionPool
+
+T = TypeVar("T")
+
+# A server that has answered before gets this long to come back; one that never has, no time.
+PATIENCE_S = 30.0
+_AVOID_S = 5.0
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.05, 2.0
+# The embedded server takes about this long to notice a dead model, and accepts requests until then.
+_AFTER_LOSS_S = 2.5
+
+
+class DifferentWeightsError(ServerError):
+    def __init__(self, model: str, first: str | None, second: str | None) -> None:
+        super().__init__(
+            f"the servers have different weights for {model} (sha256 {str(first)[:12]} and "
+            f"{str(second)[:12]}); give every replica the same repository"
+        )
+
+
+class Replica:
+    def __init__(self, endpoint: Endpoint, shm_permissions: int) -> None:
+        self.connection = endpoint.connect()
+        self.regions = RegionPool(self.connection, shm_permissions)
+        self._served: set[tuple[str, str]] = set()
+        self.calls = 0  # in flight
+        self.last_chosen = self.last_failed = -float("inf")
+        self.down_since: float | None = -float("inf")  # None while it answers
+
+    def model(self, name: str, version: str, deadline: Deadline) -> ModelInfo:
+        try:
+            info = ModelInfo.from_config(self.connection.config(name, version, deadline))
+        except UnknownModelError as error:
+            if (name, version) in self._served:  # a server unloads its models as it stops
+                raise UnreachableError(f"{self.connection.url} no longer serves {name}") from error
+            loaded = sorted(
+                {f"{s['name']} v{s['version']}" for s in self.connection.statistics(deadline)}
+            )
+            wanted = f"{name} v{version}" if version else name
+            raise UnknownModelError(
+                f"{self.connection.url} does not serve {wanted}; it has: {', '.join(loaded) or 'nothing'}"
+            ) from error
+        except ServerUnavailableError as error:
+            raise UnreachableError(str(error)) from error  # no scan was at stake
+        self._served.add((name, version))
+        return info
+
+
+class Replicas:
+    def __init__(self, endpoints: Sequence[Endpoint], shm_permissions: int) -> None:
+        self.all = [Replica(endpoint, shm_permissions) for endpoint in endpoints]
+        self._lock = threading.Lock()
+        self._weights: dict[tuple[str, int], tuple[str | None, float]] = {}
+
+    def call(self, attempt: Callable[[Replica], T], deadline: Deadline) -> T:
+        """`attempt` on the least busy server. If that dies under it, on one more, and no third:
+        the scan may be what kills them."""
+        pause, lost = _FIRST_PAUSE_S, False
+        tried: set[Replica] = set()
+        while True:
+            replica = self._choose(tried)
+            tried.add(replica)
+            try:
+                result = attempt(replica)
+            except (ServerUnavailableError, UnknownModelError) as error:
+                if not isinstance(error, BusyError):
+                    replica.last_failed = time.monotonic()
+                replica.down_since = self._down_since(replica, error)
+                if type(error) is ServerUnavailableError:
+                    if lost:
+                        raise
+                    lost = True
+                if len(tried) == len(self.all):
+                    unknown = isinstance(error, UnknownModelError) and not lost
+                    if unknown or pause >= deadline.left or not self._worth_waiting():
+                        raise
+                    just_lost = type(error) is ServerUnavailableError
+                    wait = _AFTER_LOSS_S if just_lost else pause * random.uniform(0.5, 1)
+                    time.sleep(min(wait, deadline.left / 2))
+                    pause, tried = min(2 * pause, _LONGEST_PAUSE_S), set()
+            else:
+                replica.down_since = None
+                return result
+            finally:
+                with self._lock:
+                    replica.calls -= 1
+
+    @staticmethod
+    def _down_since(replica: Replica, error: ServerError) -> float | None:
+        if isinstance(error, BusyError):
+            return None
+        reached = type(error) is ServerUnavailableError
+        return time.monotonic() if reached or replica.down_since is None else replica.down_since
+
+    def _worth_waiting(self) -> bool:
+        now = time.monotonic()
+        return any(r.down_since is None or now - r.down_since < PATIENCE_S for r in self.all)
+
+    def _choose(self, tried: set[Replica]) -> Replica:
+        with self._lock:
+            now = time.monotonic()
+            replica = min(
+                (r for r in self.all if r not in tried),
+                key=lambda r: (now - r.last_failed < _AVOID_S, r.calls, r.last_chosen),
+            )
+            replica.calls += 1
+            replica.last_chosen = now
+            return replica
+
+    def check_weights(self, report: Report, asked_at: float, *, pinned: bool) -> None:
+        """Weights may change only with a new version, and an old version must not come back."""
+        model, version, sha256 = (
+            report["model"],
+            report["model_version"],
+            report["weights"]["sha256"],
+        )
+        with self._lock:
+            for (name, other_version), (other, seen_at) in self._weights.items():
+                newer = other_version > version and seen_at < asked_at and not pinned
+                if name == model and other != sha256 and (other_version == version or newer):
+                    raise DifferentWeightsError(model, other, sha256)
+            self._weights.setdefault((model, version), (sha256, time.monotonic()))
+
+    def close(self) -> None:
+        for replica in self.all:
+            replica.regions.close()
+            replica.connection.close()

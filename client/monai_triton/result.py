@@ -1,0 +1,65 @@
+"""What a call gives back."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from monai_triton import atomic
+from monai_triton.contract import Report
+from monai_triton.formats.writing import refuse_input, write_mask
+from monai_triton.geometry import Affine
+from monai_triton.preview import draw_preview
+from monai_triton.scan import Scan
+from monai_triton.summary import summary
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Segmentation:
+    """A mask on the scan's grid. Where regions overlap, it has a first axis with one for each."""
+
+    mask: NDArray[Any]
+    report: Report
+    contour: NDArray[Any] | None
+    _scan: Scan = field(repr=False)
+
+    @property
+    def affine(self) -> Affine | None:
+        """From the mask's voxel index to RAS+ millimetres. None if the scan came without one."""
+        return self._scan.affine
+
+    def save(self, path: str | os.PathLike[str], format: str | None = None) -> list[Path]:
+        """Write the mask as `nifti`, `nrrd`, `dicom-seg` or `rtstruct`; by default as the name says.
+
+        Returns the files written: the mask, and the resampled scan if the original's slices were
+        tilted or uneven and the format cannot hold that.
+        """
+        return write_mask(Path(path), format, self.mask, self._scan, self.report)
+
+    def save_preview(self, path: str | os.PathLike[str]) -> None:
+        """Write a PNG of three planes through the largest label."""
+        refuse_input(Path(path), self._scan)
+        atomic.write_bytes(Path(path), self._repr_png_())
+
+    def _repr_png_(self) -> bytes:
+        return draw_preview(self._scan, self.mask, self.report)
+
+    def __repr__(self) -> str:
+        return f"<Segmentation {'x'.join(map(str, self.mask.shape))}: {summary(self.report)}>"
+
+
+@dataclass(frozen=True)
+class Classification:
+    """The label of an image, and each class's probability."""
+
+    report: Report
+
+    @property
+    def label(self) -> str:
+        return str(self.report["label"])
+
+    @property
+    def probabilities(self) -> dict[str, float]:
+        return dict(self.report["probabilities"])
