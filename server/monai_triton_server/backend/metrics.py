@@ -1,0 +1,58 @@
+"""The pipeline's own Prometheus metrics, served with Triton's."""
+
+from typing import Any
+
+import triton_python_backend_utils as pb_utils
+
+from monai_triton.contract import Report
+
+_BUCKETS_S = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300]
+_FAMILIES = {
+    "stage_seconds": ("Time per request in each stage", "HISTOGRAM"),
+    "windows_total": ("Windows run, and skipped as air", "COUNTER"),
+    "warnings_total": ("Warnings in reports", "COUNTER"),
+    "refusals_total": ("Requests answered with an error", "COUNTER"),
+}
+
+
+class Metrics:
+    def __init__(self, model: str, version: str) -> None:
+        self._labels = {"model": model, "version": version}
+        self._metrics: dict[tuple[str, ...], Any] = {}
+        self._families: dict[str, Any] = {}
+        try:
+            for name, (description, kind) in _FAMILIES.items():
+                self._families[name] = pb_utils.MetricFamily(
+                    name=f"monai_triton_{name}",
+                    description=description,
+                    kind=getattr(pb_utils.MetricFamily, kind),
+                )
+        except pb_utils.TritonModelException as error:
+            pb_utils.Logger.log_warn(f"{model}: serving without metrics: {error}")
+            self._families.clear()
+
+    def _record(self, family: str, label: str, value: str, amount: float) -> None:
+        if not self._families:
+            return
+        histogram = _FAMILIES[family][1] == "HISTOGRAM"
+        if (family, value) not in self._metrics:
+            self._metrics[family, value] = self._families[family].Metric(
+                labels=self._labels | {label: value}, **{"buckets": _BUCKETS_S} if histogram else {}
+            )
+        metric = self._metrics[family, value]
+        (metric.observe if histogram else metric.increment)(amount)
+
+    def answered(self, report: Report) -> None:
+        for stage, seconds in report["seconds"].items():
+            self._record("stage_seconds", "stage", stage, seconds)
+        for outcome, count in report.get("windows", {}).items():
+            self._record("windows_total", "outcome", outcome, count)
+        for warning in report["warnings"]:
+            self._record("warnings_total", "code", warning["code"], 1)
+
+    def refused(self, code: str) -> None:
+        self._record("refusals_total", "code", code, 1)
+
+    def close(self) -> None:
+        self._metrics.clear()  # a family must outlive its metrics
+        self._families.clear()

@@ -1,0 +1,67 @@
+"""Requests to a segmentation model."""
+
+import json
+from typing import Any
+
+import torch
+import triton_python_backend_utils as pb_utils
+
+from monai_triton import contract
+from monai_triton.errors import ScanError
+from monai_triton_server.backend.served import Served
+from monai_triton_server.backend.tensors import to_torch, to_triton
+from monai_triton_server.pipeline.segment import Segmenter
+from monai_triton_server.pipeline.spec import PipelineSpec
+
+_TORCH_TYPES = {"TYPE_UINT8": torch.uint8, "TYPE_UINT16": torch.uint16, "TYPE_FP32": torch.float32}
+_BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
+
+
+class Segmentation:
+    def __init__(self, served: Served, spec: PipelineSpec) -> None:
+        self._served = served
+        self._segmenter = Segmenter(spec, served.export, served.device, served.limits)
+        self._segmenter.rehearse()
+        # Triton does not check a Python model's outputs against its config.
+        self._types = {o["name"]: _TORCH_TYPES[o["data_type"]] for o in served.config["output"]}
+
+    def __call__(self, requests: list[Any]) -> list[Any]:
+        return [self._respond(request) for request in requests]
+
+    def _respond(self, request: Any) -> Any:
+        network = self._served.network(self._segmenter.spec.network, [request])
+        try:
+            return self._served.probe(self._segmenter.spec, request) or pb_utils.InferenceResponse(
+                output_tensors=self._outputs(request, network)
+            )
+        except Exception as error:
+            return self._served.failure(error)
+
+    def _outputs(self, request: Any, network: Any) -> list[Any]:
+        scan = to_torch(pb_utils.get_input_tensor_by_name(request, contract.IMAGE))
+        affine = pb_utils.get_input_tensor_by_name(request, contract.AFFINE)
+        wanted = request.requested_output_names()
+        result = self._segmenter(
+            scan if scan.ndim == 4 else scan[0],  # the batch axis of one doubles as one channel
+            None if affine is None else to_torch(affine)[0].cpu().numpy().copy(),
+            network,
+            contour=contract.CONTOUR in wanted,
+            **_parameters(request),
+        )
+        volumes = [
+            to_triton(name, volume[None].to(self._types[name]))
+            for name, volume in ((contract.MASK, result.mask), (contract.CONTOUR, result.contour))
+            if name in wanted and volume is not None
+        ]
+        return [*volumes, self._served.finish(result.report, tuple(scan.shape[1:]))]
+
+
+def _parameters(request: Any) -> dict[str, Any]:
+    given = json.loads(request.parameters())
+    parameters = {"mode": given["mode"]} if "mode" in given else {}
+    if "keep_largest" in given:
+        value = given["keep_largest"]
+        if str(value).lower() not in _BOOLEANS:
+            raise ScanError(f"keep_largest must be true or false, got {value!r}", "parameter")
+        parameters["keep_largest"] = _BOOLEANS[str(value).lower()]
+    return parameters
