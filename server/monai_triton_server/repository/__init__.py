@@ -1,0 +1,1 @@
+"""From a MONAI bundle to the folders that Triton serves."""

@@ -1,0 +1,135 @@
+"""Equivalent but faster forms of a network. Each works in place, and says if it changed any."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from monai.networks.blocks import Convolution, ResidualUnit
+from monai.networks.nets import UNet
+from torch import nn
+from torch.nn.utils.fusion import fuse_conv_bn_eval
+
+_MAX_NARROW_CHANNELS = 4
+
+
+def _blocks(network: nn.Module) -> list[tuple[Convolution, nn.Module]]:
+    """MONAI's convolution blocks, each with its norm, dropout and activation."""
+    blocks = (m for m in network.modules() if type(m) is Convolution)
+    return [(block, block.get_submodule("adn")) for block in blocks if hasattr(block, "adn")]
+
+
+def fold_batch_norm(network: nn.Module) -> bool:
+    changed = False
+    for block, adn in _blocks(network):
+        name, norm = next(adn.named_children(), ("", None))
+        if isinstance(norm, nn.BatchNorm3d) and norm.track_running_stats:
+            block.conv = fuse_conv_bn_eval(block.conv, norm, transpose=block.is_transposed)  # type: ignore[type-var]
+            delattr(adn, name)
+            changed = True
+    return changed
+
+
+class _InPlaceResidual(nn.Module):
+    def __init__(self, unit: ResidualUnit) -> None:
+        super().__init__()
+        self.conv, self.residual = unit.conv, unit.residual
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        result: torch.Tensor = self.conv(x)
+        return result.add_(self.residual(x))
+
+
+def work_in_place(network: nn.Module) -> bool:
+    changed = False
+    for _, adn in _blocks(network):
+        activation = getattr(adn, "A", None)
+        if isinstance(activation, nn.PReLU) and activation.num_parameters == 1:
+            adn.A = nn.LeakyReLU(activation.weight.item(), inplace=True)
+            changed = True
+    for parent in list(network.modules()):
+        for name, child in parent.named_children():
+            if type(child) is ResidualUnit:
+                setattr(parent, name, _InPlaceResidual(child))
+                changed = True
+    return changed
+
+
+class _PackedHead(nn.Module):
+    """A UNet's last two layers at half resolution, with each 2 x 2 x 2 block as channels.
+
+    At full resolution they have so few channels that most vector lanes idle. Block m of the first
+    layer holds voxels 2m - 1 and 2m, so the second needs just blocks m and m + 1 for 2m and 2m + 1.
+    """
+
+    def __init__(self, up: nn.ConvTranspose3d, activation: nn.Module, last: nn.Conv3d) -> None:
+        super().__init__()
+        self.classes = classes = last.out_channels
+        self.activation = activation
+        self.up = nn.Conv3d(up.in_channels, 8 * classes, 2, padding=1).requires_grad_(False)
+        self.last = nn.Conv3d(8 * classes, 8 * classes, 2).requires_grad_(False)
+        corners = list(itertools.product((0, 1), repeat=3))
+        up_weight = self.up.weight.zero_().view(classes, 2, 2, 2, -1, 2, 2, 2)
+        last_weight = self.last.weight.zero_().view(classes, 2, 2, 2, classes, 2, 2, 2, 2, 2, 2)
+        with_residual = last.weight.clone()
+        with_residual[:, :, 1, 1, 1] += torch.eye(classes)
+        every: Any = slice(None)
+        for phase, block in itertools.product(corners, corners):
+            tap = [p + 2 - 2 * b for p, b in zip(phase, block, strict=True)]
+            if max(tap) < 3:
+                up_weight[(every, *phase, every, *block)] = up.weight[(every, every, *tap)].T
+            for source in corners:
+                tap = [2 * b + s - p for p, b, s in zip(phase, block, source, strict=True)]
+                if min(tap) >= 0 and max(tap) < 3:
+                    last_weight[(every, *phase, every, *source, *block)] = with_residual[
+                        (every, every, *tap)
+                    ]
+        for packed, original in ((self.up, up), (self.last, last)):
+            bias = torch.zeros(classes) if original.bias is None else original.bias
+            packed.bias = nn.Parameter(bias.repeat_interleave(8), requires_grad=False)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        batch, _, depth, height, width = x.shape
+        packed = self.activation(self.up(x))
+        # The outermost voxels are the last layer's zero padding.
+        blocks = packed.unflatten(1, [self.classes, 2, 2, 2])
+        for axis in range(3):
+            blocks.select(5 + axis, 0).select(2 + axis, 0).zero_()
+            blocks.select(5 + axis, -1).select(2 + axis, 1).zero_()
+        scores: torch.Tensor = self.last(packed).unflatten(1, [self.classes, 2, 2, 2])
+        scores = scores.permute(0, 1, 5, 2, 6, 3, 7, 4)
+        return scores.reshape(batch, self.classes, 2 * depth, 2 * height, 2 * width)
+
+
+def pack_head(network: nn.Module) -> bool:
+    if type(network) is not UNet or network.dimensions != 3 or network.num_res_units == 0:
+        return False
+    kernels = (network.kernel_size, network.up_kernel_size, network.strides[0])
+    if kernels != (3, 3, 2) or network.out_channels > _MAX_NARROW_CHANNELS:
+        return False
+    up, last = (network.model.get_submodule(n) for n in ("2.0.conv", "2.1.conv.unit0.conv"))
+    adn = network.model.get_submodule("2.0.adn")
+    if list(adn.parameters()) or hasattr(adn, "N"):
+        return False
+    assert isinstance(up, nn.ConvTranspose3d) and isinstance(last, nn.Conv3d)
+    network.model[2] = _PackedHead(up, adn, last)  # type: ignore[operator]
+    return True
+
+
+def channels_last(network: nn.Module) -> bool:
+    modules = list(network.modules())
+    # Instance norm has no channels-last kernel, and would copy there and back.
+    if any(isinstance(m, nn.InstanceNorm3d | nn.LayerNorm) for m in modules):
+        return False
+    convolutions = [m for m in modules if isinstance(m, nn.Conv3d | nn.ConvTranspose3d)]
+    for convolution in convolutions:
+        convolution.weight.data = convolution.weight.to(memory_format=torch.channels_last_3d)
+    return bool(convolutions)
+
+
+REWRITES: tuple[Callable[[nn.Module], bool], ...] = (
+    fold_batch_norm,
+    work_in_place,
+    pack_head,
+    channels_last,
+)
