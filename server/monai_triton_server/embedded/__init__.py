@@ -1,0 +1,1 @@
+"""NVIDIA's `tritonserver`, started from its wheel with no container."""

@@ -1,0 +1,47 @@
+"""Runs `tritonserver`, and cleans up after it: `keeper.py WORK_FOLDER REGION_GLOB COMMAND...`.
+
+SIGTERM stops the server in good order. It is killed when standard input closes, which happens
+however the launcher ends, SIGKILL included.
+This file imports nothing but the standard library, so that it starts at once.
+"""
+
+import contextlib
+import glob
+import os
+import select
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+_GRACE_S = 8  # for answers on their way out; the launcher has let the models finish
+
+
+def main() -> None:
+    work_folder, region_glob, *command = sys.argv[1:]
+    stopping: list[int] = []
+    signal.signal(signal.SIGTERM, lambda number, _: stopping.append(number))
+    try:
+        # SIGPIPE stays ignored: the log's reader may be gone while the server shuts down.
+        server = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, start_new_session=True, restore_signals=False
+        )
+        while server.poll() is None and not stopping:
+            if select.select([sys.stdin], [], [], 0.1)[0]:
+                break
+        if stopping:
+            server.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                server.wait(_GRACE_S)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(server.pid, signal.SIGKILL)  # the models' processes too
+        server.wait()
+    finally:
+        for region in glob.glob(region_glob):
+            Path(region).unlink(missing_ok=True)
+        shutil.rmtree(work_folder, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    main()

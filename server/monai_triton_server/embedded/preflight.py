@@ -1,0 +1,51 @@
+"""What must hold before the server starts. Each check says how to mend what it finds."""
+
+import shutil
+import socket
+from dataclasses import asdict, dataclass
+
+from monai_triton.errors import MonaiTritonError
+from monai_triton.transports.region import SHM_FOLDER
+
+_MIN_SHM_BYTES = 256 * 2**20
+
+
+@dataclass(frozen=True)
+class Ports:
+    """0 stands for any free port."""
+
+    http: int = 8000
+    grpc: int = 8001
+    metrics: int = 8002
+
+
+def claim_ports(host: str, ports: Ports) -> Ports:
+    """The same ports, seen to be free, with a free one for each 0."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listeners = {}
+    try:
+        for name, port in asdict(ports).items():
+            try:
+                listeners[name] = socket.create_server((host, port), family=family)
+            except (OSError, OverflowError) as error:
+                reason = str(getattr(error, "strerror", error)).split(" (while")[0]
+                raise MonaiTritonError(
+                    f"cannot listen on port {port} of {host} ({reason}). Stop what uses it, or "
+                    f"choose another with --{name}-port."
+                ) from error
+        return Ports(**{name: s.getsockname()[1] for name, s in listeners.items()})
+    finally:
+        for listener in listeners.values():
+            listener.close()
+
+
+def check_shared_memory() -> int:
+    """Returns the bytes that are free."""
+    free = shutil.disk_usage(SHM_FOLDER).free if SHM_FOLDER.is_dir() else 0
+    if free < _MIN_SHM_BYTES:
+        raise MonaiTritonError(
+            f"{SHM_FOLDER} has {free >> 20} MB free, and every scan passes through it: it needs "
+            f"{_MIN_SHM_BYTES >> 20} MB at least, and 2 GB for large scans. In Docker, pass "
+            "--shm-size=2g."
+        )
+    return free

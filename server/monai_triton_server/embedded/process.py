@@ -1,0 +1,188 @@
+"""One life of the `tritonserver` process, and its model control API."""
+
+import collections
+import json
+import re
+import secrets
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import psutil
+import urllib3
+
+from monai_triton.errors import MonaiTritonError
+from monai_triton.transports.region import SHM_FOLDER
+from monai_triton_server.embedded import keeper, shadow, wheel
+from monai_triton_server.embedded.preflight import Ports
+
+_START_S = 600
+_CONTROL_HEADER = "monai-triton-launcher"
+
+
+def address(host: str, port: int) -> str:
+    """Where a client on this machine reaches a server that listens on `host`."""
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+class TritonProcess:
+    def __init__(
+        self, entries: dict[str, shadow.Entry], host: str, ports: Ports, log: Callable[[str], None]
+    ) -> None:
+        self._url = f"http://{address(host, ports.http)}/v2"
+        self._secret = secrets.token_hex(16)
+        self._regions = f"triton_python_backend_shm_region_monai_{secrets.token_hex(6)}_"
+        self._tail: collections.deque[str] = collections.deque(maxlen=200)
+        self._http = urllib3.PoolManager(retries=False)
+        environment = wheel.environment()
+        work = Path(tempfile.mkdtemp(prefix="monai-triton-server-"))
+        self.shadow = work / "models"
+        try:
+            self.shadow.mkdir()
+            wheel.write_backends(work / "backends")
+            for entry in entries.values():
+                shadow.link(entry, self.shadow)
+            keeping = (
+                sys.executable,
+                "-I",
+                keeper.__file__,
+                str(work),
+                f"{SHM_FOLDER / self._regions}*",
+            )
+            self._keeper = subprocess.Popen(
+                [*keeping, *self._command(work, entries, host, ports)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                env=environment,
+                start_new_session=True,  # Ctrl-C is for the launcher, which lets requests finish
+            )
+        except BaseException:
+            shutil.rmtree(work, ignore_errors=True)
+            raise
+        self._reader = threading.Thread(target=self._read_log, args=(log,), daemon=True)
+        self._reader.start()
+
+    def _command(
+        self, work: Path, entries: dict[str, shadow.Entry], host: str, ports: Ports
+    ) -> list[str]:
+        restriction = f"model-repository,logging,trace:{_CONTROL_HEADER}={self._secret}"
+        pools = shadow.cuda_pools(entries) if wheel.has_gpu() else {}
+        return [
+            str(wheel.root() / "bin" / "tritonserver"),
+            f"--model-repository={self.shadow}",
+            f"--backend-directory={work / 'backends'}",
+            f"--backend-config=python,shm-region-prefix-name={self._regions}",
+            f"--http-address={host}",
+            f"--grpc-address={f'[{host}]' if ':' in host else host}",
+            f"--metrics-address={host}",
+            f"--http-port={ports.http}",
+            f"--grpc-port={ports.grpc}",
+            f"--metrics-port={ports.metrics}",
+            "--model-control-mode=explicit",
+            f"--http-restricted-api={restriction}",
+            f"--grpc-restricted-protocol={restriction}",
+            "--disable-auto-complete-config",  # it would import every model twice
+            "--exit-on-error=false",
+            "--strict-readiness=false",
+            *(f"--load-model={name}" for name in entries),
+            *(f"--cuda-memory-pool-byte-size={gpu}:{size}" for gpu, size in pools.items()),
+        ]
+
+    def _read_log(self, log: Callable[[str], None]) -> None:
+        assert self._keeper.stdout
+        with self._keeper.stdout as stream:
+            for raw in stream:
+                self._tail.append(line := raw.decode(errors="replace").rstrip())
+                log(line)
+
+    def _post(self, path: str, timeout_s: float) -> Any:
+        try:
+            response = self._http.request(
+                "POST",
+                f"{self._url}/repository/{path}",
+                body="{}",
+                # Triton waits for open connections when it stops.
+                headers={_CONTROL_HEADER: self._secret, "Connection": "close"},
+                timeout=timeout_s,
+            )
+        except urllib3.exceptions.HTTPError as error:
+            raise MonaiTritonError("the server does not answer") from error
+        answer = json.loads(response.data or "{}")
+        if response.status != 200:
+            raise MonaiTritonError(_cause(answer["error"]))
+        return answer
+
+    def wait_until_ready(self, stopping: threading.Event) -> None:
+        deadline = time.monotonic() + _START_S
+        while self.alive and time.monotonic() < deadline and not stopping.wait(0.1):
+            try:
+                self._post("index", 2)
+            except MonaiTritonError:
+                continue
+            return
+        self._reader.join(1)
+        errors = [line for line in self._tail if re.match(r"E\d{4} |error", line)] or self._tail
+        reason = errors[-1].split("] ", 1)[-1] if errors else "it printed nothing"
+        raise MonaiTritonError(f"tritonserver did not start: {reason}")
+
+    def ready_models(self) -> set[str]:
+        """Those that serve, or are finishing their last requests."""
+        return {
+            m["name"] for m in self._post("index", 10) if m.get("state") in ("READY", "UNLOADING")
+        }
+
+    def failures(self) -> dict[str, str]:
+        index = self._post("index", 10)
+        return {m["name"]: _cause(m["reason"]) for m in index if m.get("state") == "UNAVAILABLE"}
+
+    def load(self, name: str) -> None:
+        self._post(f"models/{name}/load", _START_S)
+
+    def unload(self, name: str) -> None:
+        self._post(f"models/{name}/unload", 30)
+
+    @property
+    def alive(self) -> bool:
+        return self._keeper.poll() is None
+
+    def orphaned_regions(self) -> set[str]:
+        """Shared memory whose model's process is gone. Triton 24.10 takes no notice of that."""
+        regions = {file.name for file in SHM_FOLDER.glob(f"{self._regions}*")}
+        try:
+            processes = psutil.Process(self._keeper.pid).children(recursive=True)
+        except psutil.Error:
+            return regions
+        for process in processes:
+            try:
+                regions -= set(process.cmdline())
+            except psutil.Error:
+                continue
+        return regions
+
+    def stop(self, *, gracefully: bool) -> None:
+        assert self._keeper.stdin
+        try:
+            if gracefully:
+                self._keeper.terminate()
+                self._keeper.wait()
+        finally:
+            self._keeper.stdin.close()
+            self._keeper.wait()
+
+
+def _cause(message: str) -> str:
+    """A Python model's error comes with its traceback; keep the error."""
+    return " ".join(message.split("\n\nAt:")[0].split())
+
+
+def is_worth_showing(line: str) -> bool:
+    """Warnings, errors and the line for each request; not Triton's account of its own workings."""
+    return bool(re.match(r"[WE]\d{4} ", line)) or "request model=" in line

@@ -1,0 +1,102 @@
+"""The server inside the `nvidia-pytriton` wheel, and what it needs around it to run."""
+
+import ctypes.util
+import functools
+import importlib.util
+import os
+import platform
+import shutil
+import sys
+import sysconfig
+from pathlib import Path
+
+from monai_triton._extras import needs_extra
+from monai_triton.errors import MonaiTritonError
+
+STUB = "triton_python_backend_stub"
+_PYTHONS = ("3.10", "3.11", "3.12")
+_GLIBC = (2, 35)
+_RUNTIMES = {"pytorch": "TorchScriptRuntime", "onnxruntime": "OnnxRuntime"}
+
+
+def _python() -> str:
+    return "{}.{}".format(*sys.version_info)
+
+
+def check_platform() -> None:
+    libc, version = platform.libc_ver()
+    recent = libc == "glibc" and tuple(int(n) for n in version.split(".")[:2]) >= _GLIBC
+    if (platform.system(), platform.machine()) != ("Linux", "x86_64") or not recent:
+        raise MonaiTritonError(
+            "the embedded server needs Linux on x86-64 with glibc 2.35 or newer (WSL2 will do); "
+            f"this is {platform.system()} on {platform.machine()} {libc} {version}".strip()
+            + ". Run the server in NVIDIA's container, and the client here."
+        )
+    if _python() not in _PYTHONS:
+        raise MonaiTritonError(
+            f"the embedded server needs Python {_PYTHONS[0]} to {_PYTHONS[-1]}, not {_python()}"
+        )
+
+
+def root() -> Path:
+    with needs_extra("server", "The embedded server"):
+        # Not imported: only its files are used.
+        spec = importlib.util.find_spec("pytriton")
+        if spec is None or spec.origin is None:
+            raise ModuleNotFoundError(name="nvidia-pytriton")
+    return Path(spec.origin).parent / "tritonserver"
+
+
+def libpython_folder() -> Path | None:
+    """Where this interpreter's shared library is. None: the system's loader finds it."""
+    name = f"libpython{_python()}.so.1.0"
+    for folder in (Path(sys.base_prefix) / "lib", sysconfig.get_config_var("LIBDIR")):
+        if folder and (Path(folder) / name).exists():
+            return Path(folder)
+    if ctypes.util.find_library(f"python{_python()}"):
+        return None
+    raise MonaiTritonError(
+        f"Triton's Python backend needs {name}, which this Python lacks. Install it "
+        f"(apt install libpython{_python()}), or use a Python built with --enable-shared."
+    )
+
+
+def environment() -> dict[str, str]:
+    """The stub takes its Python from PATH, and must not load the system's libpython."""
+
+    def first(variable: str, *folders: Path | None) -> str:
+        return os.pathsep.join(str(f) for f in (*folders, os.environ.get(variable)) if f)
+
+    libraries = root().parents[1] / "nvidia_pytriton.libs"
+    return os.environ | {
+        "PYTHONDONTWRITEBYTECODE": "1",  # or __pycache__ would appear in the repository
+        "PATH": first("PATH", Path(sys.executable).parent),
+        "LD_LIBRARY_PATH": first("LD_LIBRARY_PATH", libraries, libpython_folder()),
+    }
+
+
+def write_backends(folder: Path, python: str | None = None) -> None:
+    """Copies, since Triton refuses links that lead out of a Python-based backend's folder."""
+    shutil.copytree(root() / "backends" / "python", folder / "python")
+    stub = root() / "python_backend_stubs" / (python or _python()) / STUB
+    Path(shutil.copy(stub, folder / "python")).chmod(0o755)
+    for backend, runtime in _RUNTIMES.items():
+        (folder / backend).mkdir()
+        (folder / backend / "model.py").write_text(
+            f"from monai_triton_server.backend.runtimes import {runtime} as TritonPythonModel\n"
+        )
+
+
+@functools.cache
+def has_gpu() -> bool:
+    """Asked of the driver, so that it heeds CUDA_VISIBLE_DEVICES and needs no torch."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    count = ctypes.c_int()
+    return (
+        not driver.cuInit(0)
+        and not driver.cuDeviceGetCount(ctypes.byref(count))
+        and count.value > 0
+    )

@@ -1,0 +1,1 @@
+"""`monai.tar.gz`: the Python environment that a model takes along to NVIDIA's server."""

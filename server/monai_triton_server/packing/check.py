@@ -1,0 +1,82 @@
+"""Try an archive as Triton will use it: unpacked elsewhere, and not activated."""
+
+import json
+import subprocess
+import tarfile
+from pathlib import Path
+
+from monai_triton.errors import MonaiTritonError
+from monai_triton_server.packing.targets import Target
+
+STAMP = "monai-triton.json"  # in the archive: what it was built for, and from which version
+
+_TRIAL = """
+import importlib, json, pkgutil, sys
+import monai_triton.formats.nifti, monai_triton_server.pipeline as pipeline
+import numpy, skimage.measure, torch, PIL.Image
+for module in pkgutil.iter_modules(pipeline.__path__, pipeline.__name__ + "."):
+    importlib.import_module(module.name)
+if torch.version.cuda:
+    import cupy, cupyx.scipy.ndimage
+assert torch.ones(2).numpy().sum() == 2
+print(json.dumps({
+    "python": "%d.%d" % sys.version_info[:2], "numpy": numpy.__version__,
+    "torch": torch.__version__, "cuda": torch.version.cuda, "package": pipeline.__file__,
+}))
+"""
+
+
+def check_archive(archive: Path, target: Target, scratch: Path) -> str:
+    """Raises unless the archive suits the target. Returns the versions that it holds."""
+    scratch.mkdir()
+    unpacked = subprocess.run(
+        ["tar", "-xf", archive, "-C", scratch], capture_output=True, text=True
+    )
+    if unpacked.returncode:
+        raise MonaiTritonError(
+            f"{archive.name} cannot be unpacked: {unpacked.stderr.strip()[:300]}"
+        )
+    library = scratch / "lib" / "libstdc++.so.6"
+    _require((scratch / "bin" / "activate").exists(), "it has no bin/activate")
+    _require(
+        library.exists() and target.glibcxx.encode() + b"\0" in library.read_bytes(),
+        f"its libstdc++ lacks {target.glibcxx}",
+    )
+    trial = subprocess.run(
+        [scratch / "bin" / "python", "-I", "-c", _TRIAL],
+        env={"PATH": str(scratch / "bin"), "LD_LIBRARY_PATH": str(scratch / "lib")},
+        capture_output=True,
+        text=True,
+    )
+    _require(not trial.returncode, f"an import fails: {trial.stderr.strip()[-400:]}")
+    found = json.loads(trial.stdout.splitlines()[-1])
+    python, numpy = found["python"], found["numpy"]
+    _require(Path(found["package"]).is_relative_to(scratch.resolve()), "it lacks this package")
+    _require(
+        python == target.python,
+        f"it has Python {python}, but {target.release} needs {target.python}",
+    )
+    _require((scratch / "lib" / f"libpython{python}.so.1.0").exists(), "it has no libpython")
+    _require(
+        target.takes_numpy_2 or numpy.startswith("1."), f"{target.release} cannot use NumPy {numpy}"
+    )
+    _require(bool(found["cuda"]) != target.cpu, f"its torch is built for CUDA {found['cuda']}")
+    cuda = f" for CUDA {found['cuda']}" if found["cuda"] else ""
+    return f"Python {python}, NumPy {numpy}, torch {found['torch']}{cuda}"
+
+
+def _require(holds: bool, problem: str) -> None:
+    if not holds:
+        raise MonaiTritonError(f"the packed environment is unfit: {problem}")
+
+
+def read_stamp(archive: Path) -> dict[str, str]:
+    """The stamp is packed first, so this reads little of the archive."""
+    try:
+        with tarfile.open(archive, "r|*") as tar:
+            for entry in tar:
+                if entry.name.endswith(STAMP) and (stream := tar.extractfile(entry)):
+                    return dict(json.load(stream))
+    except (tarfile.TarError, OSError, EOFError, ValueError) as error:
+        raise MonaiTritonError(f"{archive} cannot be read: {error}") from error
+    raise MonaiTritonError(f"{archive} was not built by monai-triton")

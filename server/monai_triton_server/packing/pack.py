@@ -1,0 +1,109 @@
+"""Build the environment from its locks, pack it, check it, and give it to a repository's models."""
+
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+import conda_pack
+
+import monai_triton
+import monai_triton_server
+from monai_triton.atomic import atomic_write
+from monai_triton.client import DEFAULT_MODEL
+from monai_triton.errors import MonaiTritonError
+from monai_triton_server.packing.check import STAMP, check_archive
+from monai_triton_server.packing.targets import NEWEST, Target
+from monai_triton_server.repository import layout
+from monai_triton_server.repository.download import cache_folder
+
+
+def find_conda() -> str:
+    for name in ("micromamba", "mamba", "conda"):
+        if found := shutil.which(name) or os.environ.get(
+            f"{name.removeprefix('micro').upper()}_EXE"
+        ):
+            return found
+    raise MonaiTritonError(
+        "packing needs micromamba, mamba or conda, and none is on PATH. micromamba is a single "
+        "file: https://mamba.readthedocs.io/en/latest/installation/micromamba-installation.html"
+    )
+
+
+def pack(repository: Path, target: Target, say: Callable[[str], None]) -> None:
+    if os.uname()[::4] != ("Linux", "x86_64"):
+        raise MonaiTritonError("the environment is for Linux on x86-64, and must be built there")
+    models = layout.packed_models(repository)
+    if not models:
+        raise MonaiTritonError(f"no model in {repository} names {layout.ARCHIVE}")
+    conda = find_conda()
+    if target.release > NEWEST:
+        say(f"Warning: assuming that {target.release} needs what {NEWEST}, the newest known, does.")
+    # One real file, which Triton unpacks once for all the models that link to it.
+    archive = min(models, key=lambda model: model.name != DEFAULT_MODEL) / layout.ARCHIVE
+    cache_folder().mkdir(parents=True, exist_ok=True)  # /tmp is often too small
+    with tempfile.TemporaryDirectory(prefix="pack-", dir=cache_folder()) as work:
+        prefix = Path(work) / "env"
+        say(f"Installing {target.flavour} for Triton {target.release}...")
+        _install(conda, prefix, target)
+        with atomic_write(archive, suffix=".tar.gz") as partial:
+            say("Packing...")
+            _pack(prefix, partial)
+            shutil.rmtree(prefix)  # so that the check cannot lean on it
+            say("Checking...")
+            contents = check_archive(partial, target, Path(work) / "elsewhere")
+    layout.share_archive(repository, archive)
+    say(f"Wrote {archive} ({archive.stat().st_size / 1e6:,.0f} MB): {contents}.")
+
+
+def _install(conda: str, prefix: Path, target: Target) -> None:
+    channel = ("--override-channels", "--channel", "conda-forge")
+    _run(
+        conda,
+        "create",
+        "--yes",
+        "--quiet",
+        "--prefix",
+        prefix,
+        *channel,
+        "--file",
+        target.locks / "conda.txt",
+    )
+    pip = (prefix / "bin" / "python", "-I", "-m", "pip")
+    _run(*pip, "install", "--quiet", "--no-deps", "--requirement", target.locks / "pip.txt")
+    site = prefix / "lib" / f"python{target.python}" / "site-packages"
+    # Copied: an installed package has no source to build, and conda-pack refuses an editable one.
+    for package in (monai_triton, monai_triton_server):
+        shutil.copytree(
+            package.__path__[0],
+            site / package.__name__,
+            ignore=shutil.ignore_patterns("__pycache__"),
+        )
+    stamp = {"triton": target.release, "flavour": target.flavour, "engine": layout.engine_digest()}
+    (prefix / "bin" / STAMP).write_text(json.dumps(stamp))
+
+
+def _run(*command: str | Path) -> None:
+    done = subprocess.run(
+        command, text=True, capture_output=True, env=os.environ | {"PYTHONNOUSERSITE": "1"}
+    )
+    if done.returncode:
+        output = (done.stdout + done.stderr).strip()[-1500:]
+        raise MonaiTritonError(
+            f"{Path(command[0]).name} could not install the environment:\n{output}"
+        )
+
+
+def _pack(prefix: Path, archive: Path) -> None:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that it finds no package cache of conda's
+            environment = conda_pack.CondaEnv.from_prefix(str(prefix))
+        environment.files.sort(key=lambda file: not file.target.endswith(STAMP))
+        environment.pack(str(archive), format="tar.gz", compress_level=3, n_threads=-1, force=True)
+    except conda_pack.CondaPackException as error:
+        raise MonaiTritonError(f"conda-pack failed: {error}") from error
