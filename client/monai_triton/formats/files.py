@@ -16,7 +16,7 @@ from monai_triton.errors import MonaiTritonError, ScanError
 
 Kind = Literal["nifti", "nrrd", "metaimage", "dicom", "zip"]
 
-_GZIP = b"\x1f\x8b"
+GZIP_MAGIC = b"\x1f\x8b"
 _HEAD_BYTES = 544
 
 
@@ -52,7 +52,7 @@ class File:
     def unpacked(self) -> Iterator[IO[bytes]]:
         """The content, with gzip undone if there is any."""
         with self.open() as stream:
-            packed = stream.read(2) == _GZIP
+            packed = stream.read(2) == GZIP_MAGIC
             stream.seek(0)
             yield cast(IO[bytes], igzip.IGzipFile(fileobj=stream)) if packed else stream
 

@@ -11,7 +11,7 @@ from PIL import Image, UnidentifiedImageError
 from monai_triton.contract import Limits
 from monai_triton.errors import ScanError
 from monai_triton.formats import nifti
-from monai_triton.formats.files import File, reading
+from monai_triton.formats.files import GZIP_MAGIC, File, reading
 from monai_triton.scan import Scan
 
 _NAME = "the file"
@@ -19,7 +19,9 @@ _GREY_MODES = ("L", "I", "I;16", "F")
 
 
 def decode_volume(content: bytes, channels: int, limits: Limits) -> Scan:
-    file = File(Path(_NAME), content=content)
+    # The published clients send an np.bytes_, which drops the zeros that a gzip file ends in.
+    padding = bytes(4) if content.startswith(GZIP_MAGIC) else b""
+    file = File(Path(_NAME), content=content + padding)
     with reading(file):
         if file.kind() != "nifti":
             raise ScanError(

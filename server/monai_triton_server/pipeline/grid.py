@@ -4,7 +4,10 @@ from dataclasses import dataclass
 
 import nibabel.orientations
 import numpy as np
+import torch
+from monai.data import MetaTensor
 from monai.data.utils import compute_shape_offset, zoom_affine
+from monai.transforms import SpatialResample
 from monai.utils.misc import ensure_tuple
 from numpy.typing import NDArray
 
@@ -72,5 +75,22 @@ class Sampling:
             ),
         )
 
-    def nearest(self) -> "Sampling":
-        return Sampling(self.axes, tuple(np.rint(p) for p in self.positions))
+    def nearest(self, source: Grid, aligned: Grid) -> "Sampling":
+        """Whole positions. `aligned` is the target's grid with its axes in the source's order.
+
+        Between common spacings whole planes lie exactly half-way, and rounding noise decides them.
+        To get MONAI's choice, MONAI resamples one line of indices along each axis.
+        """
+        tracked = aligned.affine @ np.linalg.solve(aligned.affine, source.affine)
+        resampler = SpatialResample(mode="nearest")
+        positions = []
+        for axis, exact in zip(self.axes, self.positions, strict=True):
+            line, size = [1, 1, 1], [1, 1, 1]
+            line[axis], size[axis] = source.shape[axis], aligned.shape[axis]
+            indices = MetaTensor(
+                torch.arange(line[axis]).view(1, *line), affine=torch.tensor(tracked)
+            )
+            chosen = resampler(indices, torch.tensor(aligned.affine), size).numpy().ravel()
+            chosen = chosen if exact[0] <= exact[-1] else chosen[::-1]
+            positions.append(np.where(abs(chosen - exact) < 0.5 + 1e-6, chosen, np.rint(exact)))
+        return Sampling(self.axes, tuple(positions))

@@ -151,7 +151,9 @@ class MaskBuilder:
             values, affine = _plain(pred), pred.affine.numpy()
         if route:
             _require_grid(values, affine, route.grid)
-            back = route.back.nearest() if _is_nearest(step) else route.back
+            back = (
+                route.back.nearest(route.grid, route.oriented) if _is_nearest(step) else route.back
+            )
             values, affine = resample(values.float(), back), self._scan.affine
         return values, affine
 
@@ -182,6 +184,12 @@ class MaskBuilder:
                 f"the post-transforms give {len(values)} channels, but the labels need "
                 f"{spec.mask_channels}"
             )
+        if values.is_floating_point():
+            low, high = torch.stack(torch.aminmax(values)).cpu().tolist()
+            if not -0.5 < low <= high < max(label.value for label in spec.labels) + 0.5:
+                raise SpecError(
+                    f"the post-transforms give values from {low:g} to {high:g}, which are no labels"
+                )
         _require_grid(
             values, affine, Grid(spec.mask_shape, affine) if spec.mask_shape else self._scan
         )

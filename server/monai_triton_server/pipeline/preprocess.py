@@ -31,6 +31,7 @@ _FUSABLE: dict[str, dict[str, Any]] = {
 class Route:
     """The fused pass's way from one scan to the network's grid, and back."""
 
+    oriented: Grid  # the scan's, with its axes in the network's order
     grid: Grid
     forward: Sampling
     back: Sampling
@@ -64,10 +65,11 @@ class FusedResample(Transform):
         grid = scan
         if "Orientationd" in self._steps:
             grid = grid.reoriented(self._steps["Orientationd"]["axcodes"])
+        oriented = grid
         if "Spacingd" in self._steps and self._spacing_mm:
             grid = grid.respaced(self._spacing_mm)
         forward, back = Sampling.between(scan, grid), Sampling.between(grid, scan)
-        return Route(grid, forward, back) if forward and back else None
+        return Route(oriented, grid, forward, back) if forward and back else None
 
     def __call__(self, data: tuple[torch.Tensor, Route]) -> torch.Tensor:
         scan, route = data

@@ -6,7 +6,7 @@ from typing import Any
 
 import monai.transforms
 import torch
-from monai.transforms import MapTransform, Randomizable
+from monai.transforms import InvertibleTransform, MapTransform, Randomizable
 
 from monai_triton_server.pipeline.spec import SpecError, Step
 
@@ -34,6 +34,31 @@ class LookupRegionsd(MapTransform):
         return result
 
 
+class IntensityOnly(MapTransform):
+    """Hides a transform from `Invertd`.
+
+    MONAI 1.6.2 can invert `NormalizeIntensity`, and `Invertd` then turns labels and probabilities
+    into intensities. Bundles were written for versions that left them alone.
+    """
+
+    TARGETS = ("NormalizeIntensityd",)
+
+    def __init__(self, transform: MapTransform) -> None:
+        super().__init__(transform.keys, allow_missing_keys=True)
+        self._transform = transform
+
+    def __call__(self, data: Mapping[Hashable, Any]) -> dict[Hashable, Any]:
+        recorded = {key: len(data[key].applied_operations) for key in self.key_iterator(data)}
+        result = dict(self._transform(data))
+        for key, count in recorded.items():
+            del result[key].applied_operations[count:]
+        return result
+
+
+def moves_voxels(step: Step) -> bool:
+    return isinstance(build_step(step), InvertibleTransform)
+
+
 def transform_class(target: object) -> type[MapTransform]:
     if target == LookupRegionsd.__name__:
         return LookupRegionsd
@@ -56,6 +81,7 @@ def build_step(step: Step, **extra: Any) -> MapTransform:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # about defaults that we do not use
-            return transform(**{k: v for k, v in step.items() if k != "_target_"} | extra)
+            built = transform(**{k: v for k, v in step.items() if k != "_target_"} | extra)
     except Exception as error:
         raise SpecError(f"{transform.__name__} refuses its arguments: {error}") from error
+    return IntensityOnly(built) if transform.__name__ in IntensityOnly.TARGETS else built

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import nibabel.orientations
-from monai.transforms import InvertibleTransform
 
 from monai_triton_server.pipeline.spec import (
     Input,
@@ -16,7 +15,7 @@ from monai_triton_server.pipeline.spec import (
     Step,
     find_step,
 )
-from monai_triton_server.pipeline.steps import IMAGE_KEY, PRED_KEY, SCAN_KEY, transform_class
+from monai_triton_server.pipeline.steps import IMAGE_KEY, PRED_KEY, SCAN_KEY, moves_voxels
 from monai_triton_server.pipeline.windows import Inferer
 from monai_triton_server.repository import chains
 from monai_triton_server.repository.bundle import Bundle
@@ -145,8 +144,7 @@ def _return_to_scan(
             "Warning: the bundle has no Orientation step, so its result depends on a scan's voxel "
             "order. State the order that it was trained on with --axis-order (such as RAS)."
         )
-    targets = {step["_target_"] for step in pre}
-    spatial = {t for t in targets if issubclass(transform_class(t), InvertibleTransform)}
+    spatial = {step["_target_"] for step in pre if moves_voxels(step)}
     invert = find_step(tuple(post), "Invertd")
     if invert and not spatial:
         post.remove(invert)

@@ -74,7 +74,9 @@ def export_network(
         raise MonaiTritonError(
             f"for {spec.task} the network must return one tensor of {wanted}, not {found}"
         )
-    network, rewrites = _rewrite(original, sample, expected, say)
+    # ONNX Runtime rewrites graphs itself, and a TorchScript file is past rewriting.
+    as_it_is = runtime == "onnx" or isinstance(original, torch.jit.ScriptModule)
+    network, rewrites = (original, ()) if as_it_is else _rewrite(original, sample, expected, say)
     resizable = Inferer.from_step(spec.inferer).window is not None
     stride = probes.find_stride(network, shape[0], sample.shape[2]) if resizable else None
     with warnings.catch_warnings():
@@ -100,7 +102,7 @@ def _rewrite(
     network: nn.Module, sample: torch.Tensor, expected: torch.Tensor, say: Callable[[str], None]
 ) -> tuple[nn.Module, tuple[str, ...]]:
     kept = []
-    for rewrite in () if isinstance(network, torch.jit.ScriptModule) else REWRITES:
+    for rewrite in REWRITES:
         candidate = copy.deepcopy(network)
         if not rewrite(candidate):
             continue

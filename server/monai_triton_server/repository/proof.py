@@ -57,10 +57,7 @@ def prove(
         say(f"{_compare_classes(spec, network, stock, image, affine)} on {scan.name}.")
         return
     with explained(f"stock MONAI cannot run the bundle on {scan.name}"):
-        if spec.mask_shape:
-            expected = np.asarray(stock.predict(voxels, affine))
-        else:
-            expected = stock.mask(voxels, affine)
+        expected = np.asarray((stock.predict if spec.mask_shape else stock.mask)(voxels, affine))
     segmenter = Segmenter(spec, export, torch.device("cpu"))
     filtering = find_step(spec.postprocessing, KEEP_LARGEST) is not None
     for mode in MODES if segmenter.has_fast_mode else MODES[:1]:

@@ -11,13 +11,17 @@ from monai.data import MetaTensor
 from monai.transforms import ResampleToMatch
 from numpy.typing import NDArray
 
+from monai_triton_server.pipeline.steps import IntensityOnly
 from monai_triton_server.repository.bundle import Bundle, Config, explained
 from monai_triton_server.repository.chains import FILE_STEPS, image_key, step_name
 
 
-def _without_files(component: Config) -> Config:
+def _as_written(component: Config) -> Config:
+    """Without its files, and with `Invertd` doing what it did when the bundle was written."""
     if step_name(component["_target_"]) in FILE_STEPS:
         return {"_target_": "Identityd", "keys": component["keys"], "allow_missing_keys": True}
+    if step_name(component["_target_"]) in IntensityOnly.TARGETS:
+        return {"_target_": f"{IntensityOnly.__module__}.IntensityOnly", "transform": component}
     return component
 
 
@@ -28,7 +32,7 @@ class StockBundle:
         self._network = network.to(device)
         self._device = device
         self.seconds: dict[str, float] = {}
-        parser = bundle.parser(_without_files)
+        parser = bundle.parser(_as_written)
         parser["inferer"] = {k: v for k, v in parser["inferer"].items() if k != "device"}
         with explained("stock MONAI cannot build the bundle"):
             self._pre, self._inferer, self._post = (

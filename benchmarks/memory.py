@@ -1,0 +1,51 @@
+"""The memory of a group of processes, with all of /dev/shm."""
+
+import contextlib
+import re
+import shutil
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+
+Processes = Callable[[], list[psutil.Process]]
+
+
+def shm_bytes() -> int:
+    return shutil.disk_usage("/dev/shm").used
+
+
+def private_bytes(processes: list[psutil.Process]) -> int:
+    """Without mapped libraries, which are shared and can be dropped, and without /dev/shm."""
+    total = 0
+    for process in processes:
+        with contextlib.suppress(OSError):
+            found = re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text())
+            total += int(found[1]) * 1024 if found else 0
+    return total
+
+
+class PeakMemory:
+    """Samples every 5 ms while its block runs."""
+
+    def __init__(self, processes: Processes) -> None:
+        self._processes = processes()
+        self._done = threading.Event()
+        self._thread = threading.Thread(target=self._sample)
+        self.idle = self.peak = self._now()
+
+    def _now(self) -> int:
+        return private_bytes(self._processes) + shm_bytes()
+
+    def _sample(self) -> None:
+        while not self._done.wait(0.005):
+            self.peak = max(self.peak, self._now())
+
+    def __enter__(self) -> "PeakMemory":
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._done.set()
+        self._thread.join()

@@ -1,0 +1,77 @@
+"""Small bundles for tests, and weights that make a network say something."""
+
+import json
+
+import torch
+from monai.data import MetaTensor
+
+from monai_triton_server.repository.bundle import Bundle
+from monai_triton_server.repository.sources import find_source
+
+TINY_UNET = {
+    "_target_": "UNet",
+    "spatial_dims": 3,
+    "channels": [4, 8],
+    "strides": [2],
+    "norm": "batch",
+}
+WINDOWS = {"_target_": "SlidingWindowInferer", "roi_size": [32, 32, 32], "sw_batch_size": 2}
+
+
+def image(target, **arguments):
+    return {"_target_": target, "keys": "image", **arguments}
+
+
+def pred(target, **arguments):
+    return {"_target_": target, "keys": "pred", **arguments}
+
+
+def invert(nearest):
+    return pred("Invertd", transform="@preprocessing", orig_keys="image", nearest_interp=nearest)
+
+
+def write_bundle(
+    folder, pre, post, inferer=WINDOWS, inputs=1, classes=3, network=TINY_UNET, output=None
+):
+    (folder / "configs").mkdir(parents=True)
+    config = {
+        "network_def": network | {"in_channels": inputs, "out_channels": classes},
+        "preprocessing": {
+            "_target_": "Compose",
+            "transforms": [image("LoadImaged"), image("EnsureChannelFirstd"), *pre],
+        },
+        "inferer": inferer,
+        "postprocessing": {"_target_": "Compose", "transforms": post},
+    }
+    names = {"channel_def": {str(i): f"organ {i}" for i in range(classes)}}
+    (folder / "configs/inference.json").write_text(json.dumps(config))
+    (folder / "configs/metadata.json").write_text(
+        json.dumps({"network_data_format": {"outputs": {"pred": output or names}}})
+    )
+    return folder
+
+
+def seed_weights(source, file, voxels, affine):
+    """Random weights, with the last bias set so that each class wins somewhere on this scan."""
+    from monai_triton_server.repository.stock import StockBundle
+
+    torch.manual_seed(0)
+    bundle = Bundle(find_source(str(source), None), trust=True)
+    network = bundle.untrained_network()
+    stock = StockBundle(bundle, network)
+    sample = stock._pre({stock._key: MetaTensor(voxels.astype("f"), affine=torch.tensor(affine))})[
+        stock._key
+    ]
+    size = getattr(stock._inferer, "roi_size", None) or sample.shape[1:]
+    size = [min(n, 64) if "Swin" not in type(network).__name__ else n for n in size]
+    window = torch.nn.functional.interpolate(sample.as_tensor()[None], size)
+    scores = network(window)[0].flatten(1)
+    bias = [
+        p
+        for name, p in network.named_parameters()
+        if name.endswith("bias") and p.shape == scores.shape[:1]
+    ][-1]
+    bias -= scores.median(1).values
+    file.parent.mkdir(parents=True, exist_ok=True)
+    torch.save(network.state_dict(), file)
+    return file

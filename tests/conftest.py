@@ -1,0 +1,75 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from monai_triton import Client
+from monai_triton_server.pipeline.spec import Export, PipelineSpec
+from monai_triton_server.repository.add import Options, add, add_spleen
+from tests.support import DEMO_BUNDLE, Serve, left_flank, stock_bundle
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The folder of real scans, stand-in weights and model zoo configurations."""
+    if not os.environ.get("MONAI_TRITON_TEST_DATA"):
+        pytest.skip("MONAI_TRITON_TEST_DATA is unset, so there is no real data")
+    return Path(os.environ["MONAI_TRITON_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def demo_repository(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("demo") / "models"
+    add_spleen(folder, "demo", print)
+    return folder
+
+
+@pytest.fixture
+def repository(demo_repository, tmp_path):
+    """A copy that the test may change."""
+    return Path(shutil.copytree(demo_repository, tmp_path / "models"))
+
+
+@pytest.fixture(scope="session")
+def server(demo_repository, tmp_path_factory):
+    """Real Triton with the demo network as `spleen_seg`, and any stand-in weights as `standin`."""
+    folder = tmp_path_factory.mktemp("server")
+    shutil.copytree(demo_repository, folder / "models")
+    if root := os.environ.get("MONAI_TRITON_TEST_DATA"):
+        options = Options("standin", keep_largest=True, check=False)
+        add(f"{root}/bundles/spleen_standin", folder / "models", options, print)
+    with Serve(folder / "models", folder / "log") as serving:
+        yield serving
+
+
+@pytest.fixture
+def client(server):
+    with Client(server.grpc_url) as connected:
+        yield connected
+
+
+@pytest.fixture(scope="session")
+def flank():
+    return left_flank()
+
+
+@pytest.fixture(scope="session")
+def stock():
+    return stock_bundle(DEMO_BUNDLE)
+
+
+@pytest.fixture(scope="session")
+def spec(demo_repository):
+    return PipelineSpec.parse((demo_repository / "spleen_seg/1/pipeline.json").read_text(), "")
+
+
+@pytest.fixture(scope="session")
+def export(demo_repository):
+    return Export.parse((demo_repository / "spleen_seg/1/export.json").read_text(), "")
+
+
+@pytest.fixture(scope="session")
+def network(demo_repository):
+    return torch.jit.load(demo_repository / "segmentation_3d/1/model.pt")

@@ -1,0 +1,156 @@
+"""Helpers that several test files share."""
+
+import contextlib
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import nibabel
+import numpy as np
+import psutil
+import pytest
+
+from monai_triton_server.demo.phantom import centred_affine, make_phantom
+from monai_triton_server.repository.bundle import Bundle
+from monai_triton_server.repository.sources import find_source
+from monai_triton_server.repository.stock import StockBundle
+
+ROOT = Path(__file__).parents[1]
+BIN = Path(sys.executable).parent
+DEMO_BUNDLE = ROOT / "server/monai_triton_server/demo/bundle"
+
+
+def dice(first, second):
+    first, second = np.asarray(first) > 0, np.asarray(second) > 0
+    assert first.shape == second.shape
+    assert first.any() or second.any(), "two empty masks show nothing"
+    return 2 * np.sum(first & second) / (first.sum() + second.sum())
+
+
+def codes(report):
+    return {warning["code"] for warning in report["warnings"]}
+
+
+def left_flank(seed=0, shape=(70, 58, 40), spacing_mm=(2.25, 2.5, 4.0), **options):
+    """The part of a phantom around its spleen: two windows, with unequal sizes and spacings."""
+    return make_phantom(seed, shape, centred_affine(shape, spacing_mm, (-85, -28, 20)), **options)
+
+
+def save_nifti(phantom, path):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    nibabel.save(nibabel.Nifti1Image(phantom.voxels, phantom.affine), path)
+    return path
+
+
+def stock_bundle(source, weights=None):
+    bundle = Bundle(find_source(str(source), Path("unused")))
+    return StockBundle(bundle, bundle.network(weights or bundle.own_weights()))
+
+
+def tool(name):
+    found = shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin:{ROOT}/build/tools/bin")
+    if not found:
+        (pytest.fail if os.environ.get("MONAI_TRITON_REQUIRE_TOOLS") else pytest.skip)(
+            f"{name} is not installed"
+        )
+    return found
+
+
+def run(*command, status=0, **options):
+    """A program's result. Ours are found by name."""
+    program = BIN / command[0] if str(command[0]).startswith("monai-triton") else command[0]
+    arguments = [str(part) for part in (program, *command[1:])]
+    result = subprocess.run(
+        arguments, capture_output=True, text=True, errors="replace", timeout=3000, **options
+    )
+    assert status is None or result.returncode == status, (
+        result.stdout[-3000:] + result.stderr[-3000:]
+    )
+    assert "Traceback" not in result.stderr, result.stderr
+    return result
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+    return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@contextlib.contextmanager
+def background(*command, port, **options):
+    """Another program, once it listens on `port`."""
+    process = subprocess.Popen([str(part) for part in command], **options)
+    try:
+        wait_until(lambda: listening(port) or process.poll() is not None, 600)
+        assert process.poll() is None, f"{command[0]} did not start"
+        yield process
+    finally:
+        process.terminate()
+        process.wait(60)
+
+
+def shm_files():
+    return set(os.listdir("/dev/shm"))
+
+
+class Serve:
+    """`monai-triton-server serve` as a user runs it, on free ports."""
+
+    def __init__(self, repository, log):
+        self.log = log
+        ports = [f"--{name}-port=0" for name in ("http", "grpc", "metrics")]
+        with log.open("w") as file:
+            self.process = subprocess.Popen(
+                [BIN / "monai-triton-server", "serve", "--repository", repository, *ports],
+                stdout=file,
+                stderr=subprocess.STDOUT,
+            )
+
+    def __enter__(self):
+        try:
+            wait_until(lambda: "Ready:" in self.said or self.process.poll() is not None, 300)
+            assert self.process.poll() is None, self.said
+        except BaseException:
+            self.__exit__()
+            raise
+        found = re.search(r"Ready: (\S+) and (\S+) .* port (\d+)", self.said)
+        self.grpc_url, self.http_url, self.metrics_port = found.groups()
+        return self
+
+    def __exit__(self, *_):
+        self.process.terminate()
+        self.process.wait(180)
+
+    @property
+    def said(self):
+        return self.log.read_text()
+
+    def family(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def child(self, name):
+        """`tritonserver`, or the process of the model with this name."""
+
+        def matches(process):
+            if name == "tritonserver":
+                return process.name() == name
+            return any(part.startswith(f"{name}_0") for part in process.cmdline())
+
+        return next(process for process in self.family() if matches(process))

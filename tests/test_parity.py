@@ -1,0 +1,132 @@
+"""The served mask is stock MONAI's mask, wherever the scan lies in space."""
+
+import itertools
+
+import nibabel
+import numpy as np
+import pytest
+import SimpleITK as sitk
+from scipy.spatial.transform import Rotation
+
+from monai_triton_server.demo.phantom import centred_affine, make_phantom
+from tests.support import codes, dice, left_flank, stock_bundle
+
+PARITY = 0.9995
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_phantom_agrees_with_stock_monai_and_with_its_truth(client, stock, seed):
+    phantom = make_phantom(seed)
+    result = client.segment(phantom.voxels, affine=phantom.affine, keep_largest=False)
+    assert dice(result.mask, stock.mask(phantom.voxels[None], phantom.affine)[0]) >= PARITY
+    assert dice(result.mask, phantom.spleen) > 0.97
+
+
+def test_the_phantom_shows_a_mirrored_scan_up(client):
+    phantom = make_phantom()
+    mirrored = client.segment(phantom.voxels[::-1], affine=phantom.affine)
+    assert dice(mirrored.mask[::-1], phantom.spleen) < 0.3
+
+
+@pytest.mark.parametrize("name", ["dicom/abdomen_512x512x109", "scans/abdomen_3mm.nii.gz"])
+def test_real_scan_agrees_with_stock_monai(client, data, tmp_path, name):
+    source = file = data / "data" / name
+    if source.is_dir():  # stock MONAI's side reads it with another library than ours
+        file = tmp_path / "scan.nii"
+        sitk.WriteImage(sitk.ReadImage(sitk.ImageSeriesReader.GetGDCMSeriesFileNames(source)), file)
+    image = nibabel.load(file)
+    expected = stock_bundle(data / "bundles/spleen_standin").mask(
+        image.get_fdata()[None], image.affine
+    )
+    result = client.segment(source, model="standin", keep_largest=False)
+    print(f"Dice {dice(result.mask, expected[0]):.6f}")
+    assert dice(result.mask, expected[0]) >= PARITY
+    assert np.allclose(result.affine, image.affine, atol=1e-3)
+    spine_mm = nibabel.affines.apply_affine(
+        image.affine, np.argwhere(image.get_fdata() > 300).mean(0)
+    )
+    assert result.report["labels"][0]["centroid_mm"][0] < spine_mm[0] - 40, "on the patient's left"
+
+
+def test_all_48_axis_orders_give_one_mask_in_world_space(client, flank):
+    image = nibabel.Nifti1Image(flank.voxels, flank.affine)
+    expected = client.segment(image)
+    assert dice(expected.mask, flank.spleen) > 0.95
+    for axes, flips in itertools.product(
+        itertools.permutations(range(3)), itertools.product((1, -1), repeat=3)
+    ):
+        turned = image.as_reoriented(np.array([axes, flips]).T)
+        # Contiguous, or the client would send the same bytes for all six permutations.
+        result = client.segment(np.ascontiguousarray(turned.dataobj), affine=turned.affine)
+        back = nibabel.as_closest_canonical(nibabel.Nifti1Image(result.mask, result.affine))
+        assert np.array_equal(back.dataobj, expected.mask), (axes, flips)
+        centroids = [r.report["labels"][0]["centroid_mm"] for r in (result, expected)]
+        assert np.allclose(*centroids, atol=0.01)
+
+
+def tilted(shape, degrees, shear):
+    turn = np.eye(4)
+    turn[:3, :3] = Rotation.from_euler("xyz", degrees, degrees=True).as_matrix()
+    turn[1, 2] += shear
+    affine = turn @ centred_affine(shape, (2.1, 2.4, 3.3))
+    affine[:3, 3] += (-85, -28, 20)
+    return affine.astype(np.float32).astype(float)  # as a header stores it
+
+
+@pytest.mark.parametrize(
+    ("degrees", "shear"),
+    [((8, -5, 12), 0), ((0, 0, 0), 0.02), ((4, 3, -9), 1e-4), ((0, 0, 0), 0.25)],
+)
+def test_oblique_and_sheared_scans_agree_with_stock_monai(client, stock, degrees, shear):
+    phantom = make_phantom(3, (80, 66, 44), tilted((80, 66, 44), degrees, shear))
+    result = client.segment(phantom.voxels, affine=phantom.affine, keep_largest=False)
+    assert dice(result.mask, stock.mask(phantom.voxels[None], phantom.affine)[0]) >= PARITY
+    assert dice(result.mask, phantom.spleen) > 0.9
+
+
+@pytest.mark.parametrize(
+    ("shape", "spacing_mm"),
+    [
+        ((61, 57, 23), (2.0, 2.0, 3.0)),
+        ((120, 96, 9), (1.2, 1.3, 5.0)),
+        ((96, 96, 96), (1.5, 1.5, 2.0)),
+    ],
+    ids=["smaller than a window", "thin slab", "already on the network's grid"],
+)
+def test_small_scans_agree_with_stock_monai(client, stock, shape, spacing_mm):
+    phantom = left_flank(2, shape, spacing_mm)
+    result = client.segment(phantom.voxels, affine=phantom.affine, keep_largest=False)
+    assert dice(result.mask, stock.mask(phantom.voxels[None], phantom.affine)[0]) >= PARITY
+
+
+@pytest.mark.parametrize(
+    ("scale", "centre_z"),
+    [(0.5, 0), (1.0, 0), (1.6, 0), (1.0, -70)],
+    ids=["tiny", "usual", "huge", "cut"],
+)
+def test_fast_mode_is_as_near_the_truth_as_exact_mode(client, scale, centre_z):
+    shape = (180, 140, 48)
+    phantom = make_phantom(5, shape, centred_affine(shape, (2, 2.1, 4), (0, 0, centre_z)), scale)
+    exact, fast = (
+        client.segment(phantom.voxels, affine=phantom.affine, mode=m) for m in ("exact", "fast")
+    )
+    assert (exact.report["mode"], fast.report["mode"]) == ("exact", "fast")
+    assert fast.report["windows"]["run"] == 1 < exact.report["windows"]["run"]
+    assert dice(fast.mask, phantom.spleen) > dice(exact.mask, phantom.spleen) - 0.01
+
+
+def test_fast_mode_on_real_scans(client, data):
+    def both(name):
+        return [
+            client.segment(data / "data" / name, model="standin", mode=m) for m in ("exact", "fast")
+        ]
+
+    exact, fast = both("dicom/abdomen_512x512x109")
+    assert fast.report["mode"] == "fast"
+    assert dice(exact.mask, fast.mask) >= 0.97
+    exact, fast = both("scans/abdomen_3mm.nii.gz")
+    label = nibabel.load(data / "data/scans/abdomen_3mm_spleen.nii.gz").dataobj
+    assert dice(fast.mask, label) >= dice(exact.mask, label) - 0.005
+    exact, fast = both("dicom/abdomen_slab_jpeg2000")
+    assert "fast_fallback" in codes(fast.report)
+    assert np.array_equal(exact.mask, fast.mask)
