@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from monai_triton_server.embedded import wheel
 from monai_triton_server.repository import layout
 
 _DEFAULT_POOL_BYTES = 64 * 2**20
+_BYTECODE = "__pycache__"
 _LOAD_ORDER = {"python": 1, "ensemble": 2}  # after the networks, which they call
 
 
@@ -22,6 +24,7 @@ class Entry:
     config: layout.ModelConfig | None
     versions: tuple[int, ...]
     problem: str | None = None
+    files: frozenset[Path] = frozenset()  # a checkout's first version gains some with its weights
 
     @classmethod
     def read(cls, folder: Path) -> "Entry":
@@ -30,7 +33,8 @@ class Entry:
         except MonaiTritonError as error:
             return cls(folder, None, (), str(error))
         if versions := layout.loadable_versions(folder, config):
-            return cls(folder, config, tuple(versions))
+            files = (file for file in folder.glob("[0-9]*/*") if file.name != _BYTECODE)
+            return cls(folder, config, tuple(versions), files=frozenset(files))
         file = layout.MODEL_FILES.get(layout.backend_of(config), "")
         problem = (
             f"it has no weights ({folder / '1' / file}). Run ./download_model_repo.sh, or "
@@ -74,17 +78,14 @@ def link(entry: Entry, shadow: Path) -> None:
     target = shadow / entry.folder.name
     target.mkdir(parents=True, exist_ok=True)
     own = (layout.CONFIG, layout.ARCHIVE, wheel.STUB)
-    wanted = {
-        file.name
-        for file in entry.folder.iterdir()
+    wanted = [
+        file
+        for file in entry.folder.resolve().iterdir()
         if (int(file.name) in entry.versions if file.name.isdecimal() else file.name not in own)
-        and file.exists()
-    }
-    present = {file.name for file in target.iterdir() if file.is_symlink()}
-    for name in present - wanted:
-        (target / name).unlink()
-    for name in wanted - present:
-        (target / name).symlink_to(entry.folder.resolve() / name)
+    ]
+    for name in {f.name for f in target.iterdir() if f.name.isdecimal()} - {f.name for f in wanted}:
+        shutil.rmtree(target / name)
+    _link_files(wanted, target)
     config = layout.model_config_pb2.ModelConfig()
     config.CopyFrom(entry.config)
     config.parameters.pop(layout.ENVIRONMENT, None)
@@ -98,6 +99,17 @@ def link(entry: Entry, shadow: Path) -> None:
     text, file = layout.config_text(config), target / layout.CONFIG
     if not file.exists() or file.read_text() != text:  # a touched config reloads every version
         file.write_text(text)
+
+
+def _link_files(files: Iterable[Path], target: Path) -> None:
+    """Folders are real, or the stub, which ignores Python's variables, would write __pycache__
+    into the repository."""
+    for file in files:
+        if file.is_dir() and file.name != _BYTECODE:
+            (target / file.name).mkdir(exist_ok=True)
+            _link_files(file.iterdir(), target / file.name)
+        elif file.is_file() and not (target / file.name).is_symlink():
+            (target / file.name).symlink_to(file)
 
 
 def unlink(name: str, shadow: Path) -> None:

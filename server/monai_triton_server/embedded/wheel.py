@@ -69,7 +69,6 @@ def environment() -> dict[str, str]:
 
     libraries = root().parents[1] / "nvidia_pytriton.libs"
     return os.environ | {
-        "PYTHONDONTWRITEBYTECODE": "1",  # or __pycache__ would appear in the repository
         "PATH": first("PATH", Path(sys.executable).parent),
         "LD_LIBRARY_PATH": first("LD_LIBRARY_PATH", libraries, libpython_folder()),
     }
