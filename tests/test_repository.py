@@ -123,6 +123,15 @@ def test_the_exported_network_is_the_original_in_eval_mode(network, export):
     assert WEIGHTS.stat().st_size < 10**6
 
 
+@torch.no_grad()
+def test_the_rewrites_keep_group_norm_precise_on_a_large_window():
+    torch.manual_seed(0)
+    original = torch.nn.Sequential(torch.nn.Conv3d(2, 8, 3), torch.nn.GroupNorm(4, 8)).eval()
+    small, large = probes.noise(1, 2, 16, 16, 16), probes.noise(1, 2, 200, 200, 120)
+    rewritten, _ = export._rewrite(original, small, original(small), print)
+    torch.testing.assert_close(rewritten(large), original(large), atol=1e-4, rtol=0)
+
+
 def test_a_rewrite_that_changes_the_scores_is_dropped(monkeypatch):
     def spoil(network):
         next(network.parameters()).mul_(1.5)

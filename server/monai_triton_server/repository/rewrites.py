@@ -118,8 +118,9 @@ def pack_head(network: nn.Module) -> bool:
 
 def channels_last(network: nn.Module) -> bool:
     modules = list(network.modules())
-    # Instance norm has no channels-last kernel, and would copy there and back.
-    if any(isinstance(m, nn.InstanceNorm3d | nn.LayerNorm) for m in modules):
+    # Instance norm has no channels-last kernel, and would copy there and back. Group norm's loses
+    # precision on large windows, which no check on a small one shows.
+    if any(isinstance(m, nn.InstanceNorm3d | nn.LayerNorm | nn.GroupNorm) for m in modules):
         return False
     convolutions = [m for m in modules if isinstance(m, nn.Conv3d | nn.ConvTranspose3d)]
     for convolution in convolutions:
