@@ -14,7 +14,7 @@ from monai.transforms import Compose, Orientation, ScaleIntensityRange, Spacing
 from monai_triton import ScanError
 from monai_triton.contract import Limits
 from monai_triton_server.demo.phantom import make_phantom
-from monai_triton_server.pipeline import blend, fast, memory, restore
+from monai_triton_server.pipeline import blend, cells, fast, memory, restore
 from monai_triton_server.pipeline.grid import Grid
 from monai_triton_server.pipeline.preprocess import FusedResample
 from monai_triton_server.pipeline.segment import Segmenter
@@ -70,7 +70,9 @@ def uneven(windows):
     padding=st.sampled_from(["constant", "replicate"]),
     slab_bytes=st.sampled_from([1, 100_000, 2**30]),
 )
-def test_blended_slabs_are_monais_sliding_window(shape, roi, overlap, mode, padding, slab_bytes):
+def test_blended_slabs_and_cells_are_monais_sliding_window(
+    shape, roi, overlap, mode, padding, slab_bytes
+):
     image = torch.rand(1, *shape, generator=torch.Generator().manual_seed(0))
     image[:, shape[0] // 3 :] = 0  # air
     options = {
@@ -87,6 +89,25 @@ def test_blended_slabs_are_monais_sliding_window(shape, roi, overlap, mode, padd
         slabs = [slab.clone() for _, slab in blend.blend(results, windows, 3, CPU)]
     expected = SlidingWindowInferer(**options)(image[None], uneven)[0]
     torch.testing.assert_close(torch.cat(slabs, 1 + windows.axis), expected, atol=1e-4, rtol=1e-4)
+    windows, found = cells.in_cell_order(windows), torch.zeros_like(expected)
+    results = run_windows(image, windows, uneven, 3, air_windows(image, windows))
+    for box, scores in cells.blend_cells(results, windows, CPU):
+        found[(..., *box)] += scores
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_many_classes_are_blended_by_cells_into_the_same_mask(three_classes, monkeypatch):
+    post = (three_classes.postprocessing[0], *three_classes.postprocessing[:0:-1])  # argmax first
+    spec = three_classes.model_copy(
+        update={"postprocessing": (*post[:2], post[2] | {"nearest_interp": True})}
+    )
+    scan = torch.rand(1, 37, 30, 41, generator=torch.Generator().manual_seed(0)) * 221 - 57
+    affine = np.diag([1.5, 1.5, 2, 1])
+    expected = Segmenter(spec, Export(), CPU, fused=False)(scan, affine, uneven).mask
+    monkeypatch.setattr(blend, "SLAB_BYTES", 1)
+    monkeypatch.setattr(blend, "_Ring", None)
+    found = Segmenter(spec, Export(), CPU)(scan, affine, uneven).mask
+    assert len(expected.unique()) == 3 and (found != expected).sum() <= 2
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from monai.data.utils import compute_importance_map
 
-from monai_triton_server.pipeline.boxes import crop
+from monai_triton_server.pipeline.boxes import Box, crop
 from monai_triton_server.pipeline.windows import Start, Windows
 
 SLAB_BYTES = 256 * 2**20
@@ -14,11 +14,42 @@ SLAB_BYTES = 256 * 2**20
 Slab = tuple[int, torch.Tensor]  # its first row along the windows' axis, and its scores
 
 
+def _row_bytes(windows: Windows, channels: int) -> int:
+    return 4 * (channels + 1) * math.prod(windows.shape) // windows.shape[windows.axis]
+
+
 def slab_depth(windows: Windows, channels: int) -> int:
     """Rows held at a time: as many as fit in SLAB_BYTES, and at least one window's."""
-    length = windows.shape[windows.axis]
-    row_bytes = 4 * (channels + 1) * math.prod(windows.shape) // length
-    return min(length, max(windows.size[windows.axis], SLAB_BYTES // row_bytes))
+    fitting = SLAB_BYTES // _row_bytes(windows, channels)
+    return min(windows.shape[windows.axis], max(windows.size[windows.axis], fitting))
+
+
+def slab_fits(windows: Windows, channels: int) -> bool:
+    return slab_depth(windows, channels) * _row_bytes(windows, channels) <= SLAB_BYTES
+
+
+class Weighting:
+    """Weighted sums of scores, with one more channel that sums the weights."""
+
+    def __init__(self, windows: Windows, device: torch.device) -> None:
+        self._importance = None
+        if windows.inferer.mode == "gaussian":
+            weights = compute_importance_map(windows.size, "gaussian", windows.inferer.sigma_scale)
+            self._importance = weights[None].to(device, non_blocking=True)
+
+    def add(self, sums: torch.Tensor, scores: torch.Tensor, part: Box) -> None:
+        """Add a part of one window's scores."""
+        if self._importance is None:
+            sums[:-1].add_(crop(scores, part))
+            sums[-1:].add_(1)
+        else:
+            weights = crop(self._importance, part)
+            sums[:-1].addcmul_(crop(scores, part), weights)
+            sums[-1:].add_(weights)
+
+    @staticmethod
+    def mean(sums: torch.Tensor) -> torch.Tensor:
+        return sums[:-1].div_(sums[-1:].clamp_(min=1e-20))
 
 
 def blend(
@@ -47,13 +78,10 @@ class _Ring:
         self._dim = 1 + windows.axis
         self.done = 0
         self.depth = slab_depth(windows, channels)
-        shape = [channels + 1, *windows.shape]  # the last channel sums the weights
+        shape = [channels + 1, *windows.shape]
         shape[self._dim] = self.depth
         self._sums = torch.zeros(shape, device=device)
-        self._importance = None
-        if windows.inferer.mode == "gaussian":
-            weights = compute_importance_map(windows.size, "gaussian", windows.inferer.sigma_scale)
-            self._importance = weights[None].to(device, non_blocking=True)
+        self._weighting = Weighting(windows, device)
 
     def _runs(self, first: int, stop: int) -> Iterator[tuple[int, torch.Tensor]]:
         while first < stop:
@@ -62,23 +90,16 @@ class _Ring:
             first += count
 
     def add(self, start: Start, scores: torch.Tensor) -> None:
-        box, inside = list(self._windows.in_image(start)), self._windows.in_window(start)
-        rows, box[self._dim - 1] = box[self._dim - 1], slice(None)
+        axis = self._windows.axis
+        box, part = list(self._windows.in_image(start)), list(self._windows.in_window(start))
+        rows, box[axis] = box[axis], slice(None)
         for first, run in self._runs(rows.start, rows.stop):
-            target = crop(run, tuple(box))
-            part = (self._dim, first - rows.start, run.shape[self._dim])
-            source = crop(scores, inside).narrow(*part)
-            if self._importance is None:
-                target[:-1].add_(source)
-                target[-1:].add_(1)
-            else:
-                weights = crop(self._importance, inside).narrow(*part)
-                target[:-1].addcmul_(source, weights)
-                target[-1:].add_(weights)
+            part[axis] = slice(first - start[axis], first - start[axis] + run.shape[self._dim])
+            self._weighting.add(crop(run, tuple(box)), scores, tuple(part))
 
     def drain(self, stop: int, *, clear: bool) -> Iterator[Slab]:
         for first, run in self._runs(self.done, stop):
-            yield first, run[:-1].div_(run[-1:].clamp_(min=1e-20))
+            yield first, self._weighting.mean(run)
             if clear:
                 run.zero_()
         self.done = stop

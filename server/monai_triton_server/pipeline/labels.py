@@ -12,6 +12,8 @@ from monai_triton_server.pipeline.components import largest_component
 from monai_triton_server.pipeline.grid import Grid
 from monai_triton_server.pipeline.spec import Label
 
+_CHUNK_VOXELS = 2**22  # summing converts them, and a label may span the whole scan
+
 
 @dataclass(frozen=True)
 class Region:
@@ -57,13 +59,7 @@ def measure(
     if region is None:
         return entry
     box, inside = region.box, region.inside
-    plane = inside.sum(0, dtype=torch.int32)
-    profiles = [inside.sum((1, 2)), plane.sum(1), plane.sum(0)]
-    sums = [profiles[0].sum()]
-    sums += [(p * torch.arange(len(p), device=p.device)).sum() for p in profiles]
-    if scan is not None:
-        sums.append((crop(scan, box) * inside).sum(dtype=torch.float64))
-    voxels, *moments = torch.stack([s.double() for s in sums]).cpu().tolist()
+    voxels, *moments = _moments(inside, None if scan is None else crop(scan, box)).cpu().tolist()
     entry["voxels"] = int(voxels)
     entry["mean_intensity"] = round(moments[3] / voxels, 3) if scan is not None else None
     entry["touches_edge"] = any(
@@ -75,6 +71,23 @@ def measure(
         entry["centroid_mm"] = apply_affine(grid.affine, centre).round(3).tolist()
         entry["extent_mm"] = (abs(grid.affine[:3, :3]) @ inside.shape).round(3).tolist()
     return entry
+
+
+def _moments(inside: torch.Tensor, values: torch.Tensor | None) -> torch.Tensor:
+    """The count, the sums of the three indices, and the sum of `values`, over the true voxels."""
+    rows = max(_CHUNK_VOXELS // inside[0].numel(), 1)
+    chunks = []
+    for first in range(0, len(inside), rows):
+        flags = inside[first : first + rows].float()
+        plane = flags.sum(0).double()
+        profiles = [flags.sum(2).double().sum(1), plane.sum(1), plane.sum(0)]
+        count = profiles[0].sum()
+        sums = [(p * torch.arange(len(p), device=p.device)).sum() for p in profiles]
+        sums[0] += first * count
+        if values is not None:
+            sums.append(flags.mul_(values[first : first + rows]).sum(2).double().sum())
+        chunks.append(torch.stack([count, *sums]))
+    return torch.stack(chunks).sum(0)
 
 
 def outline(labels: torch.Tensor) -> torch.Tensor:

@@ -11,6 +11,7 @@ from monai.data import MetaTensor
 from monai.transforms import Compose, MapTransform
 
 from monai_triton_server.pipeline.blend import Slab
+from monai_triton_server.pipeline.boxes import Box, crop
 from monai_triton_server.pipeline.grid import Grid
 from monai_triton_server.pipeline.labels import Region, labelled_box
 from monai_triton_server.pipeline.preprocess import Prepared, Route
@@ -89,24 +90,34 @@ class MaskBuilder:
         else:
             self._done = len(chain.pointwise_steps())
 
+    @property
+    def needs_slabs(self) -> bool:
+        return self._restore is not None
+
     def add(self, slab: Slab) -> None:
         if self._restore:
             self._restore(slab)
             return
         first, scores = slab
-        rows = max(_CHUNK_VALUES * scores.shape[self._dim] // scores.numel(), 1)
-        for chunk in scores.split(rows, self._dim):
-            values = self._pointwise(chunk)
+        box = [slice(None)] * 3
+        box[self._dim - 1] = slice(first, first + scores.shape[self._dim])
+        self.add_box(tuple(box), scores)
+
+    def add_box(self, box: Box, scores: torch.Tensor) -> None:
+        rows = max(_CHUNK_VALUES * scores.shape[1] // scores.numel(), 1)
+        for first in range(0, scores.shape[1], rows):
+            values = self._pointwise(scores[:, first : first + rows])
             if self._collected is None:
                 self._collected = values.new_empty((len(values), *self._prepared.image.shape[1:]))
-            self._collected.narrow(self._dim, first, chunk.shape[self._dim]).copy_(values)
-            first += chunk.shape[self._dim]
+            crop(self._collected, box)[:, first : first + rows].copy_(values)
 
     def _pointwise(self, values: torch.Tensor) -> torch.Tensor:
-        for step, transform in self._chain.pointwise_steps():
+        steps = self._chain.pointwise_steps()
+        for index, (step, transform) in enumerate(steps):
+            ranked_next = any(is_argmax(following) for following, _ in steps[index + 1 : index + 2])
             if self._chain.fused and is_argmax(step):
                 values = values.max(0, keepdim=True).indices.float()  # far faster than argmax
-            else:
+            elif not (self._chain.fused and ranked_next and _switches(step) == {"softmax"}):
                 values = _plain(transform({PRED_KEY: values})[PRED_KEY])
         return values
 

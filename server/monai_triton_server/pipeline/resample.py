@@ -32,6 +32,9 @@ def _along(volume: torch.Tensor, axis: int, positions: NDArray[np.float64]) -> t
     if np.array_equal(positions, np.arange(size)):
         return volume
     lower = np.floor(positions)
+    if axis == _INNERMOST and np.array_equal(positions, lower):
+        nearest = _upload(lower.astype(np.int64), volume)
+        return volume.gather(dim, nearest.expand(*volume.shape[:dim], -1))
     taps = _upload(np.stack([lower, np.ceil(positions)], 1).astype(np.int64), volume)
     share = _upload((positions - lower).astype(np.float32), volume)
     shape = (*volume.shape[:dim], len(positions), *volume.shape[dim + 1 :])

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from monai_triton.contract import MODES, Limits, Report, check_affine, format_shape, warning
 from monai_triton.errors import ScanError
 from monai_triton_server.pipeline import findings, memory
-from monai_triton_server.pipeline.blend import SLAB_BYTES, blend
+from monai_triton_server.pipeline.blend import SLAB_BYTES, blend, slab_fits
+from monai_triton_server.pipeline.cells import blend_cells, in_cell_order
 from monai_triton_server.pipeline.fast import Doubt, body_tiles
 from monai_triton_server.pipeline.grid import Grid
 from monai_triton_server.pipeline.labels import Region, contour_of, labelled_box, measure
@@ -206,11 +207,19 @@ class Segmenter:
         skipped = max(len(air) - 1, 0)
         job.windows_skipped += skipped
         job.windows_run += len(windows.starts) - skipped
-        results = run_windows(image, windows, job.network, 1 if doubt else self._batch, air)
         job.watch.lap("network")
         builder = MaskBuilder(self._post, prepared, job.grid, windows.axis)
         job.watch.lap("post")
-        for slab in blend(results, windows, self.spec.network.out_channels, self.device):
+        classes = self.spec.network.out_channels
+        if not (doubt or builder.needs_slabs or slab_fits(windows, classes)):
+            windows = in_cell_order(windows)
+            results = run_windows(image, windows, job.network, self._batch, air)
+            for cell in blend_cells(results, windows, self.device):
+                builder.add_box(*cell)  # too small to time alone, on a GPU: it counts as blending
+            job.watch.lap("network")
+            return builder
+        results = run_windows(image, windows, job.network, 1 if doubt else self._batch, air)
+        for slab in blend(results, windows, classes, self.device):
             if doubt:
                 doubt.add(slab[1])
             job.watch.lap("network")
