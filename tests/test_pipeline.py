@@ -14,7 +14,7 @@ from monai.transforms import Compose, Orientation, ScaleIntensityRange, Spacing
 from monai_triton import ScanError
 from monai_triton.contract import Limits
 from monai_triton_server.demo.phantom import make_phantom
-from monai_triton_server.pipeline import blend, cells, fast, memory, restore
+from monai_triton_server.pipeline import blend, cells, fast, memory, resample, restore
 from monai_triton_server.pipeline.grid import Grid
 from monai_triton_server.pipeline.preprocess import FusedResample
 from monai_triton_server.pipeline.segment import Segmenter
@@ -50,7 +50,12 @@ def test_fused_resample_is_monais_three_transforms(spec, shape, affine):
     fused = FusedResample(spec)
     route = fused.route(Grid(shape, affine))
     assert np.allclose(route.grid.affine, expected.affine, atol=1e-6)
-    torch.testing.assert_close(fused((scan, route)), expected.as_tensor(), atol=2e-6, rtol=0)
+    for chunk_values in (500, 2**22):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(resample, "_CPU_CHUNK_VALUES", chunk_values)
+            torch.testing.assert_close(
+                fused((scan, route)), expected.as_tensor(), atol=2e-6, rtol=0
+            )
 
 
 def uneven(windows):
@@ -160,7 +165,8 @@ def test_nearest_inversion_breaks_ties_as_monai_does(three_classes, spacing_mm):
 def test_scores_are_held_a_slab_at_a_time_however_long_the_scan():
     inferer = Inferer(roi_size=96)
     depths = {
-        blend.slab_depth(Windows.like_monai((300, 300, n), inferer), 105) for n in (400, 4000)
+        blend.slab_depth(Windows.like_monai((300, 300, n), inferer), 105, blend.SLAB_BYTES)
+        for n in (400, 4000)
     }
     assert depths == {96}
 
@@ -188,7 +194,8 @@ def test_a_network_without_fast_mode_runs_exact_windows_and_says_so(spec, networ
 
 
 @pytest.mark.parametrize("error", [MemoryError(), torch.OutOfMemoryError("CUDA out of memory")])
-def test_running_out_of_memory_halves_the_batch(spec, network, error):
+def test_running_out_of_memory_halves_the_batch(spec, network, error, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
     phantom, sizes = make_phantom(), []
 
     def cramped(windows):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import triton_python_backend_utils as pb_utils
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_MAX = 1, -1, -4
 _KEPT_BYTES = 512 * 2**20
 
 
@@ -30,6 +30,7 @@ def _keep_freed_memory() -> None:
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_MAX, 0)
     libc.mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
+    libc.mallopt(_M_MXFAST, 0)  # or cached scraps keep freed tensors from being joined and reused
 
 
 def to_torch(tensor: Any) -> torch.Tensor:

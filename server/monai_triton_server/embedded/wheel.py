@@ -16,6 +16,9 @@ from monai_triton.errors import MonaiTritonError
 STUB = "triton_python_backend_stub"
 _PYTHONS = ("3.10", "3.11", "3.12")
 _GLIBC = (2, 35)
+# Thread caches pin scraps between freed tensors, so that the heap creeps up; and huge pages make
+# the first touch of a tensor cheap.
+_MALLOC = "glibc.malloc.tcache_count=0:glibc.malloc.hugetlb=1"
 _RUNTIMES = {"pytorch": "TorchScriptRuntime", "onnxruntime": "OnnxRuntime"}
 
 
@@ -69,6 +72,7 @@ def environment() -> dict[str, str]:
 
     libraries = root().parents[1] / "nvidia_pytriton.libs"
     return os.environ | {
+        "GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", _MALLOC),
         "PATH": first("PATH", Path(sys.executable).parent),
         "LD_LIBRARY_PATH": first("LD_LIBRARY_PATH", libraries, libpython_folder()),
     }

@@ -10,6 +10,7 @@ from monai_triton_server.pipeline.boxes import Box, crop
 from monai_triton_server.pipeline.windows import Start, Windows
 
 SLAB_BYTES = 256 * 2**20
+_CPU_SLAB_BYTES = 48 * 2**20  # there a slab costs no wait for the device
 
 Slab = tuple[int, torch.Tensor]  # its first row along the windows' axis, and its scores
 
@@ -18,14 +19,14 @@ def _row_bytes(windows: Windows, channels: int) -> int:
     return 4 * (channels + 1) * math.prod(windows.shape) // windows.shape[windows.axis]
 
 
-def slab_depth(windows: Windows, channels: int) -> int:
-    """Rows held at a time: as many as fit in SLAB_BYTES, and at least one window's."""
-    fitting = SLAB_BYTES // _row_bytes(windows, channels)
+def slab_depth(windows: Windows, channels: int, budget: int) -> int:
+    """Rows held at a time: as many as fit in `budget` bytes, and at least one window's."""
+    fitting = budget // _row_bytes(windows, channels)
     return min(windows.shape[windows.axis], max(windows.size[windows.axis], fitting))
 
 
 def slab_fits(windows: Windows, channels: int) -> bool:
-    return slab_depth(windows, channels) * _row_bytes(windows, channels) <= SLAB_BYTES
+    return slab_depth(windows, channels, 0) * _row_bytes(windows, channels) <= SLAB_BYTES
 
 
 class Weighting:
@@ -77,7 +78,8 @@ class _Ring:
         self._windows = windows
         self._dim = 1 + windows.axis
         self.done = 0
-        self.depth = slab_depth(windows, channels)
+        budget = min(SLAB_BYTES, _CPU_SLAB_BYTES) if device.type == "cpu" else SLAB_BYTES
+        self.depth = slab_depth(windows, channels, budget)
         shape = [channels + 1, *windows.shape]
         shape[self._dim] = self.depth
         self._sums = torch.zeros(shape, device=device)

@@ -8,7 +8,7 @@ from monai.data import MetaTensor
 from monai.transforms import InvertibleTransform, MapTransform, Transform
 
 from monai_triton_server.pipeline.grid import Grid, Sampling
-from monai_triton_server.pipeline.resample import resample
+from monai_triton_server.pipeline.resample import resample_into
 from monai_triton_server.pipeline.spec import PipelineSpec, Step, arguments
 from monai_triton_server.pipeline.steps import IMAGE_KEY, build_step
 
@@ -73,9 +73,9 @@ class FusedResample(Transform):
 
     def __call__(self, data: tuple[torch.Tensor, Route]) -> torch.Tensor:
         scan, route = data
-        resampled = resample(scan, route.forward)
         # Always a new tensor: the caller's must survive the in-place steps that follow.
-        image = torch.empty(resampled.shape, device=scan.device).copy_(resampled)
+        image = torch.empty((len(scan), *route.grid.shape), device=scan.device)
+        resample_into(image, scan, route.forward)
         if scale := self._steps.get("ScaleIntensityRanged"):
             low, high = scale["b_min"], scale["b_max"]
             image.sub_(scale["a_min"]).div_(scale["a_max"] - scale["a_min"])

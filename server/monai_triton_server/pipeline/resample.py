@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from monai_triton_server.pipeline.grid import Sampling
 
 _INNERMOST = 2
+_CPU_CHUNK_VALUES = 2**22
 
 
 def resample(volume: torch.Tensor, sampling: Sampling) -> torch.Tensor:
@@ -25,6 +26,19 @@ def resample(volume: torch.Tensor, sampling: Sampling) -> torch.Tensor:
     for axis in sorted(by_axis, key=turn):
         volume = _along(volume, axis, by_axis[axis])
     return volume.permute(0, *(1 + axis for axis in sampling.axes))
+
+
+def resample_into(target: torch.Tensor, volume: torch.Tensor, sampling: Sampling) -> None:
+    """On the CPU a few planes at a time, so that the steps between take little memory."""
+    along, positions = sampling.axes.index(0), list(sampling.positions)
+    chunks = max(volume.numel(), target.numel()) / _CPU_CHUNK_VALUES if volume.is_cpu else 1
+    rows = math.ceil(len(positions[along]) / max(chunks, 1))
+    for first in range(0, len(sampling.positions[along]), rows):
+        wanted = sampling.positions[along][first : first + rows]
+        low, high = math.floor(wanted.min()), math.ceil(wanted.max())
+        positions[along] = wanted - low
+        part = resample(volume[:, low : high + 1], Sampling(sampling.axes, tuple(positions)))
+        target.narrow(1 + along, first, len(wanted)).copy_(part)
 
 
 def _along(volume: torch.Tensor, axis: int, positions: NDArray[np.float64]) -> torch.Tensor:

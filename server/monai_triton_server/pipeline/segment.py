@@ -68,8 +68,9 @@ class Segmenter:
         self._pre = Preprocessor(spec, fused=fused)
         self._post = Postprocessor(spec, fused=fused)
         self._inferer = Inferer.from_step(spec.inferer)
-        on_gpu = device.type == "cuda"
-        self._batch = spec.network.gpu_batch if on_gpu else self._inferer.sw_batch_size
+        # On the CPU, more windows than threads only take more memory.
+        cpu_batch = min(self._inferer.sw_batch_size, max(torch.get_num_threads(), 2))
+        self._batch = spec.network.gpu_batch if device.type == "cuda" else cpu_batch
         self._memory_bytes = self._limits.max_memory_bytes or memory.device_bytes(device)
 
     @property

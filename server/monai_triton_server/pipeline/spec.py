@@ -88,7 +88,7 @@ class Network(Part):
     input: str = "INPUT__0"
     output: str = "OUTPUT__0"
     out_channels: int = Field(gt=0, le=32767)
-    gpu_batch: PositiveInt = 1  # windows in a call on a GPU; the CPU follows the inferer
+    gpu_batch: PositiveInt = 1  # windows in a call on a GPU; on the CPU at most the inferer's
 
 
 class PipelineSpec(Stored):
