@@ -52,7 +52,7 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	$(BIN)/shellcheck *.sh .ci/run
+	$(BIN)/shellcheck *.sh deploy/*.sh .ci/run
 
 bench: install
 	$(BIN)/python -m benchmarks $(SCAN_FLAG) $(WEIGHTS_FLAG) $(ARGS)

@@ -1,0 +1,87 @@
+{{- $release := include "monai-triton.release" . -}}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "monai-triton.metadata" . | nindent 2 }}
+spec:
+  {{- if not .Values.autoscaling.enabled }}
+  replicas: {{ .Values.replicas }}
+  {{- end }}
+  selector:
+    matchLabels:
+      {{- include "monai-triton.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "monai-triton.selector" . | nindent 8 }}
+      annotations:
+        prometheus.io/scrape: "true"
+        prometheus.io/port: "8002"
+    spec:
+      automountServiceAccountToken: false
+      terminationGracePeriodSeconds: {{ add .Values.drainSeconds 40 }}
+      securityContext: {{ toJson .Values.podSecurityContext }}
+      imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+      nodeSelector: {{ toJson .Values.nodeSelector }}
+      affinity: {{ toJson .Values.affinity }}
+      tolerations: {{ toJson .Values.tolerations }}
+      containers:
+        - name: triton
+          image: {{ printf "%s:%s" .Values.image.repository (toString (.Values.image.tag | default $release)) | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          args:
+            - tritonserver
+            - --model-repository=/models
+            {{- range until (int .Values.gpus) }}
+            - --cuda-memory-pool-byte-size={{ . }}:{{ int64 $.Values.cudaPoolBytes }}
+            {{- end }}
+            {{- if ge $release "25.06" }}
+            - --http-max-input-size=4294967296
+            {{- end }}
+            {{- if ge $release "26.04" }}
+            - --allow-client-shm=true
+            {{- end }}
+            {{- range .Values.extraArgs }}
+            - {{ quote . }}
+            {{- end }}
+          env:
+            - { name: HOME, value: /tmp } # CuPy keeps its compiled kernels there
+          ports:
+            - { name: http, containerPort: 8000 }
+            - { name: grpc, containerPort: 8001 }
+            - { name: metrics, containerPort: 8002 }
+          {{- $gpus := gt (int .Values.gpus) 0 | ternary (dict "limits" (dict "nvidia.com/gpu" .Values.gpus)) dict }}
+          resources: {{ merge $gpus .Values.resources | toJson }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: { drop: [ALL] }
+          startupProbe:
+            {{- include "monai-triton.probe" . | nindent 12 }}
+            periodSeconds: 10
+            failureThreshold: {{ div .Values.probe.startupSeconds 10 }}
+          readinessProbe:
+            httpGet: { path: /v2/health/ready, port: http }
+            periodSeconds: 5
+          livenessProbe:
+            {{- include "monai-triton.probe" . | nindent 12 }}
+            periodSeconds: 15
+            failureThreshold: 2
+          lifecycle:
+            preStop:
+              exec:
+                command: [sleep, {{ quote .Values.drainSeconds }}]
+          volumeMounts:
+            - { name: shm, mountPath: /dev/shm }
+            - { name: tmp, mountPath: /tmp }
+            {{- if .Values.repositoryClaim }}
+            - { name: models, mountPath: /models, readOnly: true }
+            {{- end }}
+      volumes:
+        - name: shm
+          emptyDir: { medium: Memory, sizeLimit: {{ .Values.sharedMemory }} }
+        - name: tmp # where Triton unpacks the archive
+          emptyDir: {}
+        {{- with .Values.repositoryClaim }}
+        - name: models
+          persistentVolumeClaim: { claimName: {{ quote . }} }
+        {{- end }}
