@@ -27,10 +27,10 @@ def private_bytes(processes: list[psutil.Process]) -> int:
 
 
 class PeakMemory:
-    """Samples every 5 ms while its block runs."""
+    """Samples while its block runs."""
 
-    def __init__(self, processes: Processes) -> None:
-        self._processes = processes()
+    def __init__(self, processes: Processes, every_s: float = 0.005) -> None:
+        self._processes, self._every_s = processes(), every_s
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._sample)
         self.idle = self.peak = self._now()
@@ -39,7 +39,7 @@ class PeakMemory:
         return private_bytes(self._processes) + shm_bytes()
 
     def _sample(self) -> None:
-        while not self._done.wait(0.005):
+        while not self._done.wait(self._every_s):
             self.peak = max(self.peak, self._now())
 
     def __enter__(self) -> "PeakMemory":

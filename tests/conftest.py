@@ -5,10 +5,11 @@ from pathlib import Path
 import pytest
 import torch
 
+from benchmarks.serve import Serve
 from monai_triton import Client
 from monai_triton_server.pipeline.spec import Export, PipelineSpec
 from monai_triton_server.repository.add import Options, add, add_spleen
-from tests.support import DEMO_BUNDLE, Serve, left_flank, stock_bundle
+from tests.support import DEMO_BUNDLE, left_flank, stock_bundle
 
 
 @pytest.fixture(scope="session")

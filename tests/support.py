@@ -2,26 +2,22 @@
 
 import contextlib
 import os
-import re
 import shutil
 import socket
 import subprocess
-import sys
-import time
 from pathlib import Path
 
 import nibabel
 import numpy as np
-import psutil
 import pytest
 
+from benchmarks.serve import BIN, wait_until
 from monai_triton_server.demo.phantom import centred_affine, make_phantom
 from monai_triton_server.repository.bundle import Bundle
 from monai_triton_server.repository.sources import find_source
 from monai_triton_server.repository.stock import StockBundle
 
 ROOT = Path(__file__).parents[1]
-BIN = Path(sys.executable).parent
 DEMO_BUNDLE = ROOT / "server/monai_triton_server/demo/bundle"
 
 
@@ -75,14 +71,6 @@ def run(*command, status=0, **options):
     return result
 
 
-def wait_until(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.02)
-    return result
-
-
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
@@ -108,49 +96,3 @@ def background(*command, port, **options):
 
 def shm_files():
     return set(os.listdir("/dev/shm"))
-
-
-class Serve:
-    """`monai-triton-server serve` as a user runs it, on free ports."""
-
-    def __init__(self, repository, log):
-        self.log = log
-        ports = [f"--{name}-port=0" for name in ("http", "grpc", "metrics")]
-        with log.open("w") as file:
-            self.process = subprocess.Popen(
-                [BIN / "monai-triton-server", "serve", "--repository", repository, *ports],
-                stdout=file,
-                stderr=subprocess.STDOUT,
-            )
-
-    def __enter__(self):
-        try:
-            wait_until(lambda: "Ready:" in self.said or self.process.poll() is not None, 300)
-            assert self.process.poll() is None, self.said
-        except BaseException:
-            self.__exit__()
-            raise
-        found = re.search(r"Ready: (\S+) and (\S+) .* port (\d+)", self.said)
-        self.grpc_url, self.http_url, self.metrics_port = found.groups()
-        return self
-
-    def __exit__(self, *_):
-        self.process.terminate()
-        self.process.wait(180)
-
-    @property
-    def said(self):
-        return self.log.read_text()
-
-    def family(self):
-        return psutil.Process(self.process.pid).children(recursive=True)
-
-    def child(self, name):
-        """`tritonserver`, or the process of the model with this name."""
-
-        def matches(process):
-            if name == "tritonserver":
-                return process.name() == name
-            return any(part.startswith(f"{name}_0") for part in process.cmdline())
-
-        return next(process for process in self.family() if matches(process))

@@ -10,6 +10,7 @@ import pytest
 import SimpleITK as sitk
 import torch
 
+from benchmarks.serve import Serve
 from monai_triton import Client, MonaiTritonError, ScanError
 from monai_triton_server.demo.phantom import Phantom, centred_affine, make_phantom
 from monai_triton_server.repository.add import Options, add
@@ -18,7 +19,6 @@ from tests.bundle_support import WINDOWS, image, invert, pred, seed_weights, wri
 from tests.support import (
     DEMO_BUNDLE,
     ROOT,
-    Serve,
     codes,
     dice,
     left_flank,
@@ -179,7 +179,8 @@ def test_add_refuses_an_export_that_disagrees_with_the_bundle(tmp_path, monkeypa
 
 class TestServed:
     @pytest.fixture(scope="class")
-    def folder(self, flank, tmp_path_factory):
+    @classmethod
+    def folder(cls, flank, tmp_path_factory):
         folder = tmp_path_factory.mktemp("bundles")
         for name in ("regions", "many_labels"):
             prepare(folder / name, *scan_for(CHAINS[name].get("inputs", 1), flank), **CHAINS[name])
@@ -197,7 +198,8 @@ class TestServed:
         return folder
 
     @pytest.fixture(scope="class")
-    def other(self, folder):
+    @classmethod
+    def other(cls, folder):
         with Serve(folder / "models", folder / "log") as serving:
             yield serving
 
@@ -327,9 +329,7 @@ def test_model_zoo_bundles_agree_with_stock_monai(data, tmp_path, name):
     )
     assert score >= 0.99
     if "swin" in name:  # traced, and a trace bakes its device in unless that is undone
-        network = torch.jit.load(
-            tmp_path / f"models/{name}_network/1/model.pt", map_location="meta"
-        )
+        network = torch.jit.load(tmp_path / f"models/{name}_network/1/model.pt")
         assert "Device = prim::Constant" not in str(network.inlined_graph)
 
 

@@ -13,20 +13,11 @@ import psutil
 import pytest
 from pydicom.uid import generate_uid
 
+from benchmarks.serve import BIN, wait_until
 from monai_triton.cohort.inputs import read_list
 from monai_triton_server.demo.phantom import Phantom
 from tests.dicom_support import write_series
-from tests.support import (
-    BIN,
-    dice,
-    free_port,
-    left_flank,
-    run,
-    save_nifti,
-    shm_files,
-    tool,
-    wait_until,
-)
+from tests.support import dice, free_port, left_flank, run, save_nifti, shm_files, tool
 
 
 @pytest.fixture

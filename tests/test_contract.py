@@ -12,8 +12,9 @@ from monai.transforms import LabelToContour
 from scipy import ndimage
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
+from benchmarks.serve import wait_until
 from monai_triton_server.demo.phantom import centred_affine, make_phantom
-from tests.support import codes, dice, wait_until
+from tests.support import codes, dice
 
 
 def infer(url, voxels, affine=None, outputs=("MASK", "REPORT"), model="spleen_seg", **parameters):

@@ -17,12 +17,13 @@ import torch
 import tritonclient.grpc
 from tritonclient.utils import InferenceServerException
 
+from benchmarks.serve import Serve, wait_until
 from monai_triton import Client, DeadlineError, MonaiTritonError, ScanError, ServerUnavailableError
 from monai_triton_server.demo.phantom import make_phantom
 from monai_triton_server.embedded import shadow, wheel
 from monai_triton_server.embedded.server import EmbeddedServer
 from monai_triton_server.repository.add import Options, add
-from tests.support import DEMO_BUNDLE, Serve, dice, run, save_nifti, shm_files, wait_until
+from tests.support import DEMO_BUNDLE, dice, run, save_nifti, shm_files
 from tests.test_contract import infer
 
 
@@ -30,15 +31,8 @@ def leftovers():
     return shm_files() | {str(f) for f in Path(tempfile.gettempdir()).glob("monai-triton-*")}
 
 
-def network_calls(server):
-    with tritonclient.grpc.InferenceServerClient(server.grpc_url.split("://")[1]) as raw:
-        return sum(
-            s.execution_count for s in raw.get_inference_statistics("segmentation_3d").model_stats
-        )
-
-
 def long_request(client):
-    """One of 100 windows, in 25 batches."""
+    """One of 100 windows, in 25 batches or more."""
     phantom = make_phantom(shape=(128, 100, 32), affine=np.diag([3.3, 4.3, 15.0, 1]))
     return client.segment(
         np.maximum(phantom.voxels, np.arange(32) % 2 * 99 - 57), affine=phantom.affine
@@ -126,7 +120,7 @@ def test_stopping_leaves_nothing_and_unless_killed_lets_requests_finish(
         } <= {"127.0.0.1", "::ffff:127.0.0.1"}
         with Client(server.grpc_url, timeout=3 if number == signal.SIGKILL else 120) as client:
             answer = pool.submit(long_request, client)
-            wait_until(lambda: network_calls(server))
+            wait_until(server.network_calls)
             server.process.send_signal(number)
             if number == signal.SIGKILL:
                 assert isinstance(answer.exception(), ServerUnavailableError)
@@ -137,6 +131,22 @@ def test_stopping_leaves_nothing_and_unless_killed_lets_requests_finish(
         lambda: not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in family)
     )
     assert leftovers() == before and sorted(repository.rglob("*")) == files
+
+
+def test_the_shadow_follows_versions_and_their_files(repository, tmp_path):
+    def shadowed():
+        entry = shadow.Entry.read(repository / "spleen_seg")
+        shadow.link(entry, tmp_path / "shadow")
+        return entry, {"/".join(f.parts[-2:]) for f in tmp_path.glob("shadow/*/*/*.json")}
+
+    first = repository / "spleen_seg/1"
+    (first / "export.json").rename(tmp_path / "later")
+    before, _ = shadowed()
+    (tmp_path / "later").rename(first / "export.json")
+    after, files = shadowed()
+    assert after != before and files == {"1/pipeline.json", "1/export.json"}
+    first.rename(first.with_name("2"))
+    assert shadowed()[1] == {"2/pipeline.json", "2/export.json"}
 
 
 def test_run_starts_segments_and_stops(flank, tmp_path):
@@ -153,7 +163,8 @@ class TestOneServerThroughTrouble:
     """With a queue of one, a low size limit, and a broken model beside the good one."""
 
     @pytest.fixture(scope="class")
-    def models(self, demo_repository, tmp_path_factory):
+    @classmethod
+    def models(cls, demo_repository, tmp_path_factory):
         folder = shutil.copytree(demo_repository, tmp_path_factory.mktemp("trouble") / "models")
         config = folder / "spleen_seg/config.pbtxt"
         config.write_text(
@@ -169,7 +180,8 @@ class TestOneServerThroughTrouble:
         return folder
 
     @pytest.fixture(scope="class")
-    def server(self, models):
+    @classmethod
+    def server(cls, models):
         with Serve(models, models.parent / "log") as serving:
             yield serving
 
@@ -189,11 +201,11 @@ class TestOneServerThroughTrouble:
         assert server.said.count("status=too_large") == 1
 
     def test_an_expired_request_stops_between_batches(self, server):
-        before = network_calls(server)
+        before = server.network_calls()
         with Client(server.grpc_url, timeout=0.5) as client, pytest.raises(DeadlineError):
             long_request(client)
         wait_until(lambda: "status=cancelled" in server.said)
-        assert network_calls(server) - before < 25
+        assert server.network_calls() - before < 25
 
     def test_a_full_queue_is_waited_out_and_counts_as_alive(self, server, client, flank):
         stop = threading.Event()
@@ -252,11 +264,11 @@ class TestOneServerThroughTrouble:
     def test_a_process_killed_in_mid_request_is_replaced(self, server, client, victim):
         regions, calls = (
             {f for f in shm_files() if any(f in p.cmdline() for p in server.family())},
-            network_calls(server),
+            server.network_calls(),
         )
         with ThreadPoolExecutor() as pool:
             answer = pool.submit(long_request, client)
-            wait_until(lambda: network_calls(server) > calls)
+            wait_until(lambda: server.network_calls() > calls)
             server.child(victim).kill()
             assert answer.result().report["windows"]["run"] == 100
         assert len(regions) == 2 and not regions & shm_files()

@@ -7,12 +7,13 @@ import pytest
 import torch
 from scipy import ndimage
 
+from benchmarks.serve import Serve
 from monai_triton import Client
 from monai_triton_server.demo.phantom import make_phantom
 from monai_triton_server.pipeline.components import largest_component
 from monai_triton_server.repository.add import Options, add
 from monai_triton_server.repository.configs import Serving
-from tests.support import Serve, dice, left_flank
+from tests.support import dice, left_flank
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 

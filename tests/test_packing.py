@@ -99,7 +99,9 @@ def test_plain_tritonserver_loads_the_unedited_models_from_the_cpu_archive(clien
         ROOT / "models/spleen_seg/config.pbtxt"
     ).read_text()
     wheel.write_backends(tmp_path / "backends", "3.10")
-    (tmp_path / "backends/pytorch/pb_exec_env_model.py.tar.gz").symlink_to(archive)
+    # Unpacked, because two backends that unpack at once race for the working directory.
+    (runtime_environment := tmp_path / "backends/pytorch/pb_exec_env_model.py.tar.gz").mkdir()
+    run("tar", "-xf", archive, "-C", runtime_environment)
     bare = {
         "PATH": "/usr/bin:/bin",
         "LD_LIBRARY_PATH": str(wheel.root().parents[1] / "nvidia_pytriton.libs"),
@@ -172,7 +174,7 @@ def test_installs_from_a_wheel_and_from_git(server, flank, tmp_path):
         "'server' extra"
         in run(programs / "monai-triton-server", "demo", status=1, cwd=tmp_path).stderr
     )
-    for requirement in (f"{built}[server]", f"monai-triton[server] @ git+{ROOT.as_uri()}"):
+    for requirement in (f"{built}[server]", f"monai-triton[server] @ git+file://localhost{ROOT}"):
         run(programs / "pip", "uninstall", "--yes", "monai-triton")
         new_environment(tmp_path / "venv", requirement)
         assert (

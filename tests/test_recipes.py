@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import shlex
 import tarfile
 import tempfile
@@ -18,10 +19,11 @@ from monai.networks.nets import DenseNet121, SegResNet, UNet
 from PIL import Image
 
 from benchmarks.perf_analyzer import perf_analyzer
+from benchmarks.serve import Serve
 from monai_triton import Client, ScanError, ServerError
 from monai_triton.formats import read_scan
 from monai_triton_server.repository.add import Options, add, add_spleen
-from tests.support import Serve, dice, run, save_nifti
+from tests.support import dice, run, save_nifti
 
 
 def call(server, model, name, array, datatype, output):
@@ -72,7 +74,8 @@ def picture(file, seed, shape):
 
 class TestClassifiers:
     @pytest.fixture(scope="class")
-    def networks(self):
+    @classmethod
+    def networks(cls):
         return {
             "mednist_class": small_classifier(2, 1, 6),
             "monai_covid": small_classifier(3, 1, 1),
@@ -80,7 +83,8 @@ class TestClassifiers:
         }
 
     @pytest.fixture(scope="class")
-    def server(self, networks, tmp_path_factory):
+    @classmethod
+    def server(cls, networks, tmp_path_factory):
         folder = tmp_path_factory.mktemp("recipes")
         for name, network in networks.items():
             file = folder / f"{name}.ts"
@@ -317,7 +321,12 @@ def test_the_tutorials_pair(request, flank, tmp_path, real):
         if real:
             command = f"-m spleen_seg -u {server.http_url[7:]} --input-data zero"
             command += ' --shape "INPUT0":512,512,114 --shared-memory system'
-            assert "Throughput" in perf_analyzer(shlex.split(command))
+            try:
+                perf_analyzer(shlex.split(command))
+            except RuntimeError as error:  # on a busy CPU, too few requests fall in its 5 s windows
+                assert "stable measurement" in str(error)
+            statuses = re.findall(r"status=(\w+) shape=512x512x114|status=(?!ok)", server.said)
+            assert len(statuses) > 5 and set(statuses) == {"ok"}
     assert mask.dtype == contour.dtype == np.float32
     assert mask.shape == air.shape == (1, 1, 224, 224, 224) and not air.any()
     print("Dice", score := dice(mask[0], tutorial_mask(network, voxels)))

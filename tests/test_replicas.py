@@ -8,10 +8,11 @@ import nibabel
 import numpy as np
 import pytest
 
+from benchmarks.serve import BIN, Serve
 from monai_triton import Client, ServerError, ServerUnavailableError
 from monai_triton.replicas import Replicas
 from monai_triton.transports.connection import Deadline, Endpoint
-from tests.support import BIN, Serve, background, dice, free_port, left_flank, run, save_nifti, tool
+from tests.support import background, dice, free_port, left_flank, run, save_nifti, tool
 
 
 @contextlib.contextmanager

@@ -1,0 +1,46 @@
+"""`make bench`. Run it on a machine that is doing nothing else."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from benchmarks import chart, fast_mode, files, serving, speed
+from benchmarks.subject import Subject
+from benchmarks.tables import ROOT, Results, machine
+
+_PARTS = ("memory", "speed", "files", "serving", "fast")
+_OUT = ROOT / "build" / "bench"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("make bench ARGS=", description=__doc__)
+    parser.add_argument("--scan", type=Path, help="default: the test data's, or else a phantom")
+    parser.add_argument("--weights", help="a bundle, a model.pt or demo")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", nargs="+", choices=_PARTS, default=_PARTS)
+    parser.add_argument("--publish", action="store_true", help="rewrite docs/performance.md")
+    options = parser.parse_args()
+    results = Results(_OUT, ROOT / "docs/performance.md" if options.publish else None)
+    with tempfile.TemporaryDirectory(prefix="bench-") as work:
+        subject = Subject.choose(options.scan, options.weights, Path(work))
+        results.add("setup", f"{machine()}\n{subject}")
+        if "memory" in options.only:  # first, while this process holds no freed memory
+            results.add("memory", speed.memory_table(subject))
+        if "speed" in options.only:
+            usual, long = speed.race(subject, options.rounds)
+            results.add("speed", speed.speed_table(usual))
+            results.add("long", speed.speed_table(long))
+            results.add("floor", speed.floor(subject))
+            chart.draw(usual, machine(), (ROOT / "docs" if options.publish else _OUT) / "speed.png")
+        if "files" in options.only:
+            results.add("files", files.file_table(subject, options.rounds))
+        if "serving" in options.only:
+            results.add("transports", serving.transport_table(subject, options.rounds))
+            results.add("concurrency", serving.concurrency_table(subject, options.rounds))
+        if "fast" in options.only:
+            results.add("fast", fast_mode.accuracy_table(subject))
+    print(f"The results are in {_OUT}.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,10 @@
+"""`make soak`: load, kills, full disks and long scans, on loopback, with the demo network."""
+
+
+class SoakError(Exception):
+    """The server or the client broke a promise."""
+
+
+def require(holds: object, promise: str) -> None:
+    if not holds:
+        raise SoakError(f"not so: {promise}")

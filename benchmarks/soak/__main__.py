@@ -1,0 +1,56 @@
+"""`make soak`. It ends with status 1 if a promise is broken."""
+
+import argparse
+import os
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.serve import Serve
+from benchmarks.soak import SoakError, require
+from benchmarks.soak.growth import growth
+from benchmarks.soak.kills import kills
+from benchmarks.soak.load import load
+from benchmarks.soak.space import space
+from benchmarks.tables import ROOT, Results, machine
+from monai_triton.transports.region import SHM_FOLDER
+from monai_triton_server.repository.add import add_spleen
+
+_LIMIT_S = 40 * 60
+
+
+def soak(work: Path, results: Results, *, short: bool) -> None:
+    repository, before = work / "models", set(os.listdir(SHM_FOLDER))
+    add_spleen(repository, "demo", lambda _: None, check=False)
+    results.add("setup", machine())
+    with Serve(repository, work / "server.log") as server:
+        results.add("load", load(server, 80 if short else 1000))
+        results.add("kills", kills(server, work))
+        results.add("space", space(server, repository, work))
+    if not short:
+        results.add("growth", growth(repository))
+    left = [name for name in set(os.listdir(SHM_FOLDER)) - before if "monai" in name]
+    require(not left, f"a clean stop leaves nothing in {SHM_FOLDER}: {left}")
+    print(f"Every promise held, and {SHM_FOLDER} holds nothing of ours.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("make soak ARGS=", description=__doc__)
+    parser.add_argument("--short", action="store_true", help="80 requests, and no long scans")
+    parser.add_argument("--publish", action="store_true", help="rewrite docs/reliability.md")
+    options = parser.parse_args()
+    results = Results(
+        ROOT / "build/soak", ROOT / "docs/reliability.md" if options.publish else None
+    )
+    signal.signal(signal.SIGALRM, lambda *_: sys.exit(f"error: not done after {_LIMIT_S} s"))
+    signal.alarm(_LIMIT_S)
+    try:
+        with tempfile.TemporaryDirectory(prefix="soak-") as work:
+            soak(Path(work), results, short=options.short)
+    except SoakError as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()
