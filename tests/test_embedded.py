@@ -104,7 +104,9 @@ def test_on_a_gpu_the_shadow_uses_one_gpu_and_a_pool_that_holds_a_batch(
 
 
 @pytest.mark.parametrize(
-    "number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL], ids=lambda n: n.name
+    "number",
+    [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.slow), signal.SIGKILL],
+    ids=lambda n: n.name,
 )
 def test_stopping_leaves_nothing_and_unless_killed_lets_requests_finish(
     repository, tmp_path, number

@@ -15,17 +15,12 @@ def outputs(notebook):
     return "".join(output.get("text", "") for output in found), pictures
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "running", "words", "pictures"),
     [
         ("client", True, ("Connected.", "The same mask as Client's: True"), 3),
-        pytest.param(
-            "client",
-            False,
-            ("Ready:", "The same mask as Client's: True"),
-            3,
-            marks=pytest.mark.slow,
-        ),
+        ("client", False, ("Ready:", "The same mask as Client's: True"), 3),
         ("your_bundle", False, ("exact: Dice 1.0000", "Ready:"), 2),
     ],
 )

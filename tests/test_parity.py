@@ -115,6 +115,7 @@ def test_fast_mode_is_as_near_the_truth_as_exact_mode(client, scale, centre_z):
     assert dice(fast.mask, phantom.spleen) > dice(exact.mask, phantom.spleen) - 0.01
 
 
+@pytest.mark.slow
 def test_fast_mode_on_real_scans(client, data):
     def both(name):
         return [

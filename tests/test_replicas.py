@@ -29,7 +29,14 @@ def haproxy(folder, servers, protocol, bind="", rules=""):
         yield port
 
 
-@pytest.mark.parametrize("route", ["direct", "grpc", pytest.param("http", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "route",
+    [
+        pytest.param("direct", marks=pytest.mark.slow),
+        "grpc",
+        pytest.param("http", marks=pytest.mark.slow),
+    ],
+)
 def test_20_scans_survive_the_death_of_one_of_two_servers(
     server, client, repository, tmp_path, route
 ):

@@ -1,0 +1,48 @@
+"""The docs keep up with the code."""
+
+import ast
+import re
+
+import pytest
+
+from tests.support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TROUBLESHOOTING = (ROOT / "docs/troubleshooting.md").read_text()
+
+
+@pytest.fixture(scope="module")
+def nodes():
+    files = [file for part in ("client", "server") for file in (ROOT / part).rglob("*.py")]
+    return [node for file in files for node in ast.walk(ast.parse(file.read_text()))]
+
+
+def first_column(text):
+    return {
+        key
+        for cell in re.findall(r"^\| (.*?) \|", text, re.M)
+        for key in re.findall("`(.*?)`", cell)
+    }
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_troubleshooting_quotes_real_messages(nodes):
+    texts = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
+    quoted = first_column(TROUBLESHOOTING)
+    assert len(quoted) > 30 and [key for key in quoted if key not in texts] == []
+
+
+def test_every_warning_is_explained(nodes):
+    calls = [
+        n for n in nodes if isinstance(n, ast.Call) and ast.unparse(n.func).endswith("warning")
+    ]
+    explained = first_column(TROUBLESHOOTING.split("## Warnings")[1])
+    assert {call.args[0].value for call in calls} == explained
