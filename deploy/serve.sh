@@ -17,6 +17,6 @@ fi
 
 # The pool holds a batch of 16 windows and its scores.
 flags=(--model-repository="$repository" --cuda-memory-pool-byte-size=0:268435456)
-[[ $release < 25.06 ]] || flags+=(--http-max-input-size=4294967296)
-[[ $release < 26.04 ]] || flags+=(--allow-client-shm=true)
+((${release/./} < 2506)) || flags+=(--http-max-input-size=4294967296)
+((${release/./} < 2604)) || flags+=(--allow-client-shm=true)
 exec tritonserver "${flags[@]}" "$@"
