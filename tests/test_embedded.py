@@ -253,6 +253,7 @@ class TestOneServerThroughTrouble:
             infer(server.grpc_url, flank.voxels)
         (models.parent / "away").rename(models / "segmentation_3d")
         wait_until(lambda: "Loaded segmentation_3d" in server.said)
+        assert "has died" not in server.said
         assert dice(client.segment(flank.voxels, affine=flank.affine).mask, flank.spleen) > 0.95
 
     @pytest.mark.parametrize(

@@ -139,6 +139,9 @@ class TritonProcess:
             m["name"] for m in self._post("index", 10) if m.get("state") in ("READY", "UNLOADING")
         }
 
+    def is_unloading(self) -> bool:
+        return any(model.get("state") == "UNLOADING" for model in self._post("index", 10))
+
     def failures(self) -> dict[str, str]:
         index = self._post("index", 10)
         return {m["name"]: _cause(m["reason"]) for m in index if m.get("state") == "UNAVAILABLE"}

@@ -17,6 +17,7 @@ from monai_triton_server.repository import layout
 _POLL_S = 0.5
 # Loading and unloading pass through states that look like a dead process, but only briefly.
 _POLLS_TO_BE_SURE = 3
+_POLLS_WHILE_UNLOADING = 30  # on a busy machine, a region outlasts its process by seconds
 _DRAIN_S = 120
 _RETRY_S = 5
 
@@ -88,12 +89,11 @@ class EmbeddedServer:
                 self._say(f"Warning: {name} will answer UNAVAILABLE until {network} is added.")
 
     def _supervise(self) -> None:
-        suspects: list[set[str]] = []
+        polls: dict[str, int] = {}  # for how many in a row each region has had no process
         while not self._stopping.wait(_POLL_S):
-            suspects = [*suspects[1 - _POLLS_TO_BE_SURE :], self._process.orphaned_regions()]
-            dead_model = len(suspects) == _POLLS_TO_BE_SURE and set.intersection(*suspects)
+            polls = {name: polls.get(name, 0) + 1 for name in self._process.orphaned_regions()}
             try:
-                if dead_model or not self._process.alive:
+                if not self._process.alive or self._model_has_died(max(polls.values(), default=0)):
                     self._restart("A model's process" if self._process.alive else "The server")
                 else:
                     self._follow_repository()
@@ -102,6 +102,14 @@ class EmbeddedServer:
                 if not self._stopping.is_set():
                     self._say(f"Warning: {error}")
                     self._stopping.wait(_RETRY_S)
+
+    def _model_has_died(self, polls: int) -> bool:
+        if polls < _POLLS_TO_BE_SURE:
+            return False
+        if polls >= _POLLS_WHILE_UNLOADING:
+            return True
+        # In this order, as an unloading model's region goes before its state changes.
+        return not self._process.is_unloading() and bool(self._process.orphaned_regions())
 
     def _restart(self, what: str) -> None:
         self._say(f"{what} has died; restarting.")
