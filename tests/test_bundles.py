@@ -15,7 +15,7 @@ from monai_triton import Client, MonaiTritonError, ScanError
 from monai_triton_server.demo.phantom import Phantom, centred_affine, make_phantom
 from monai_triton_server.repository.add import Options, add
 from monai_triton_server.repository.configs import Serving
-from tests.bundle_support import WINDOWS, image, invert, pred, seed_weights, write_bundle
+from tests.bundle_support import TINY_UNET, WINDOWS, image, invert, pred, seed_weights, write_bundle
 from tests.support import (
     DEMO_BUNDLE,
     ROOT,
@@ -43,6 +43,7 @@ CHAINS = {
         "post": [SOFTMAX, ARGMAX, invert(True)],
         "inferer": WINDOWS | {"mode": "gaussian", "padding_mode": "replicate", "overlap": 0.3},
         "classes": 300,
+        "network": TINY_UNET | {"norm": "instance"},  # spares `add` most of its trials
     },
     "regions": {"pre": [RAS, SPACING, WINDOW], "post": REGIONS, "inputs": 2},
     "table": {
