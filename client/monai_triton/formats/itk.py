@@ -21,7 +21,21 @@ with needs_extra("dicom", "NRRD and MetaImage"):
 sitk: Any = SimpleITK
 
 _READERS = {"nrrd": "NrrdImageIO", "metaimage": "MetaImageIO"}
-_ORIENTED = r"^(space\s*:|(TransformMatrix|Orientation|Rotation)\s*=)"
+# ITK takes every other NRRD space, such as scanner-xyz, for LPS.
+_ORIENTED = (
+    r"(?i)^(space\s*:\s*(right|left|RAS|LAS|LPS)|(TransformMatrix|Orientation|Rotation)\s*=)"
+)
+# ITK turns the anatomical spaces into LPS, except those with time.
+_FLIPS_TO_LPS = {
+    "right-anterior-superior-time": (-1, -1, 1),
+    "left-anterior-superior-time": (1, -1, 1),
+}
+_MM_PER_UNIT = {
+    1000.0: r"m|met(er|re)s?",
+    10.0: r"cm|centimet(er|re)s?",
+    1.0: r"mm|millimet(er|re)s?",
+    0.001: r"(u|\xc2?\xb5|\xce\xbc)m|microns?|micromet(er|re)s?",  # mu in Latin-1 or UTF-8
+}
 _DATA_FILE = r"^(?:data ?file\s*:|ElementDataFile\s*=)\s*(.+?)\s*$"
 _HEADER_BYTES = 2**16
 
@@ -55,6 +69,9 @@ def read(file: File, kind: str, limits: Limits) -> Scan:
         directions = np.reshape(image.GetDirection(), (len(size), len(size)))[:3, :3]
         steps = (directions * image.GetSpacing()[:3]).T
         affine = from_lps(steps, image.GetOrigin()[:3])
+        if kind == "nrrd":
+            space = reader.GetMetaData("NRRD_space") if reader.HasMetaDataKey("NRRD_space") else ""
+            affine[:3] *= _nrrd_unit_mm(text) * np.reshape(_FLIPS_TO_LPS.get(space, 1), (-1, 1))
         check_affine(affine)
     guessed = warning("no_orientation", "the header states no orientation, so LPS was assumed")
     return Scan(
@@ -64,6 +81,15 @@ def read(file: File, kind: str, limits: Limits) -> Scan:
         files=(file.path, data_file),
         warnings=() if re.search(_ORIENTED, text, re.MULTILINE) else (guessed,),
     )
+
+
+def _nrrd_unit_mm(header: str) -> float:
+    """ITK ignores a NRRD's units."""
+    stated = " ".join(re.findall(r"(?im)^(?:space ?)?units\s*: (.*)", header))
+    found = {mm for mm, names in _MM_PER_UNIT.items() if re.search(f'(?i)"({names})"', stated)}
+    if len(found) > 1:
+        raise ScanError(f"its axes have different units ({stated.strip()}); save it in millimetres")
+    return found.pop() if found else 1.0
 
 
 def _check_metaimage_is_whole(header: str, held: int, voxel_bytes: int) -> None:
