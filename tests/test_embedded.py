@@ -256,14 +256,8 @@ class TestOneServerThroughTrouble:
         assert "has died" not in server.said
         assert dice(client.segment(flank.voxels, affine=flank.affine).mask, flank.spleen) > 0.95
 
-    @pytest.mark.parametrize(
-        "victim",
-        [
-            "spleen_seg",
-            pytest.param("segmentation_3d", marks=pytest.mark.slow),
-            pytest.param("tritonserver", marks=pytest.mark.slow),
-        ],
-    )
+    @pytest.mark.slow
+    @pytest.mark.parametrize("victim", ["spleen_seg", "segmentation_3d", "tritonserver"])
     def test_a_process_killed_in_mid_request_is_replaced(self, server, client, victim):
         regions, calls = (
             {f for f in shm_files() if any(f in p.cmdline() for p in server.family())},

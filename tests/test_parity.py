@@ -28,7 +28,10 @@ def test_the_phantom_shows_a_mirrored_scan_up(client):
     assert dice(mirrored.mask[::-1], phantom.spleen) < 0.3
 
 
-@pytest.mark.parametrize("name", ["dicom/abdomen_512x512x109", "scans/abdomen_3mm.nii.gz"])
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param("dicom/abdomen_512x512x109", marks=pytest.mark.slow), "scans/abdomen_3mm.nii.gz"],
+)
 def test_real_scan_agrees_with_stock_monai(client, data, tmp_path, name):
     source = file = data / "data" / name
     if source.is_dir():  # stock MONAI's side reads it with another library than ours

@@ -243,7 +243,8 @@ def test_the_classifiers_take_a_densenets_state_dict(tmp_path, name, dims, class
     assert "probabilities are within" in said.stdout
 
 
-@pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("real", [False, True])
 def test_lv_segmentation(flank, tmp_path, real):
     torch.manual_seed(0)
     if real:
@@ -283,7 +284,8 @@ def tutorial_mask(network, voxels):
     return transforms.KeepLargestConnectedComponent([1])(transforms.AsDiscrete(argmax=True)(scores))
 
 
-@pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("real", [False, True])
 def test_the_tutorials_pair(request, flank, tmp_path, real):
     if real:
         data = request.getfixturevalue("data")

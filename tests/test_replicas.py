@@ -88,6 +88,7 @@ def test_a_scan_that_kills_servers_reaches_two_at_most():
     assert len(reached) == len(set(reached)) == 2
 
 
+@pytest.mark.slow
 def test_replicas_with_different_weights_are_an_error(server, repository, flank, tmp_path):
     record = repository / "spleen_seg/1/export.json"
     record.write_text(
