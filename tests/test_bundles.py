@@ -10,6 +10,7 @@ import pytest
 import SimpleITK as sitk
 import torch
 
+from benchmarks.memory import PeakMemory
 from benchmarks.serve import Serve
 from monai_triton import Client, MonaiTritonError, ScanError
 from monai_triton_server.demo.phantom import Phantom, centred_affine, make_phantom
@@ -347,34 +348,12 @@ def test_the_model_zoos_interactive_bundle_is_refused(data, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(3000)
 def test_105_classes_on_a_long_scan_fit_in_6_gb(data, tmp_path):
-    """With a cheap network of the same output shape: the real one needs an hour on two cores."""
-    from benchmarks.memory import PeakMemory
-
-    bundle = shutil.copytree(
-        data / "zoo-configs/wholeBody_ct_segmentation",
-        tmp_path / "body",
-        copy_function=shutil.copyfile,
-    )
-    config = json.loads((bundle / "configs/inference.json").read_text())
-    config["network_def"] = {
-        "_target_": "torch.nn.Conv3d",
-        "in_channels": 1,
-        "out_channels": 105,
-        "kernel_size": 1,
-    }
-    (bundle / "configs/inference.json").write_text(json.dumps(config))
-    centres = torch.linspace(-1, 1, 105)  # each label is a band of intensity
-    torch.save(
-        {"weight": 100 * centres.view(-1, 1, 1, 1, 1), "bias": -50 * centres**2},
-        tmp_path / "weights.pt",
-    )
-    add(
-        str(bundle),
-        tmp_path / "models",
-        Options(weights=tmp_path / "weights.pt", check=False),
-        print,
-    )
+    name = "wholeBody_ct_segmentation"
+    bundle, sample = data / "zoo-configs" / name, left_flank(1, *ZOO[name][1:])
+    weights = seed_weights(bundle, tmp_path / "weights.pt", sample.voxels[None], sample.affine)
+    add(str(bundle), tmp_path / "models", Options("body", weights=weights, check=False), print)
     shape = (512, 512, 397)
     phantom = make_phantom(0, shape, centred_affine(shape, (0.8, 0.8, 1.5)))
     with (

@@ -6,7 +6,8 @@ import torch
 import triton_python_backend_utils as pb_utils
 
 from monai_triton.errors import ServerUnavailableError
-from monai_triton_server.backend.tensors import to_torch, to_triton
+from monai_triton_server.backend.tensors import release_freed_memory, to_torch, to_triton
+from monai_triton_server.pipeline.blend import SLAB_BYTES
 from monai_triton_server.pipeline.spec import Network
 from monai_triton_server.pipeline.windows import is_out_of_memory
 
@@ -30,11 +31,13 @@ class BlsNetwork:
     def __call__(self, batch: torch.Tensor) -> torch.Tensor:
         if all(request.is_cancelled() for request in self._requests):
             raise CancelledError
+        on_gpu = self._device.type == "cuda"
+        if not on_gpu and batch[:, 0].nbytes * self._network.out_channels > SLAB_BYTES:
+            release_freed_memory()  # blending scores this large leaves gigabytes of holes
         windows = to_triton(self._network.input, batch)
         # Triton frees an output at once, whatever kernels still read it. Handing over the next
         # input has waited for those, so holding it until here costs no wait of its own.
         self._held = None
-        on_gpu = self._device.type == "cuda"
         memory = pb_utils.TRITONSERVER_MEMORY_GPU if on_gpu else pb_utils.TRITONSERVER_MEMORY_CPU
         response = pb_utils.InferenceRequest(
             model_name=self._network.model,

@@ -33,6 +33,11 @@ def _keep_freed_memory() -> None:
     libc.mallopt(_M_MXFAST, 0)  # or cached scraps keep freed tensors from being joined and reused
 
 
+def release_freed_memory() -> None:
+    """Hand the holes in the heap back to the system, which `free` does only for its end."""
+    ctypes.CDLL(None).malloc_trim(0)
+
+
 def to_torch(tensor: Any) -> torch.Tensor:
     return torch.from_dlpack(tensor)
 
