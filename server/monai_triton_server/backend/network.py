@@ -33,7 +33,7 @@ class BlsNetwork:
             raise CancelledError
         on_gpu = self._device.type == "cuda"
         if not on_gpu and batch[:, 0].nbytes * self._network.out_channels > SLAB_BYTES:
-            release_freed_memory()  # blending scores this large leaves gigabytes of holes
+            release_freed_memory()  # blending scores this large leaves big holes in the heap
         windows = to_triton(self._network.input, batch)
         # Triton frees an output at once, whatever kernels still read it. Handing over the next
         # input has waited for those, so holding it until here costs no wait of its own.
