@@ -95,6 +95,7 @@ def test_plain_tritonserver_loads_the_unedited_models_from_the_cpu_archive(clien
     )
     archive = models / "spleen_seg/monai.tar.gz"
     assert not archive.is_symlink() and "for Triton 24.10" in doctor._archive(models)
+    assert archive.stat().st_mode == (models / "spleen_seg/config.pbtxt").stat().st_mode
     assert (models / "spleen_seg/config.pbtxt").read_text() == (
         ROOT / "models/spleen_seg/config.pbtxt"
     ).read_text()

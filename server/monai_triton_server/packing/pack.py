@@ -53,6 +53,8 @@ def pack(repository: Path, target: Target, say: Callable[[str], None]) -> None:
         with atomic_write(archive, suffix=".tar.gz") as partial:
             say("Packing...")
             _pack(prefix, partial)
+            # conda-pack leaves it readable by its owner alone, and Triton may run as another user.
+            shutil.copymode(archive.with_name(layout.CONFIG), partial)
             shutil.rmtree(prefix)  # so that the check cannot lean on it
             say("Checking...")
             contents = check_archive(partial, target, Path(work) / "elsewhere")
