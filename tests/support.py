@@ -10,6 +10,7 @@ from pathlib import Path
 import nibabel
 import numpy as np
 import pytest
+import tritonclient.grpc
 
 from benchmarks.serve import BIN, wait_until
 from monai_triton_server.demo.phantom import centred_affine, make_phantom
@@ -96,3 +97,8 @@ def background(*command, port, **options):
 
 def shm_files():
     return set(os.listdir("/dev/shm"))
+
+
+def registered(server):
+    with tritonclient.grpc.InferenceServerClient(server.grpc_url.split("://")[1]) as raw:
+        return set(raw.get_system_shared_memory_status().regions)

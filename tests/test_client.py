@@ -1,10 +1,13 @@
 """The client library, against the real server."""
 
 import os
+import re
 import signal
 import stat
 import subprocess
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,11 +15,11 @@ import nibabel
 import numpy as np
 import pytest
 import torch
-import tritonclient.grpc
 from monai.data import MetaTensor
 from PIL import Image
 
 import monai_triton
+from benchmarks.serve import wait_until
 from monai_triton import (
     Client,
     DeadlineError,
@@ -27,13 +30,9 @@ from monai_triton import (
 )
 from monai_triton.colours import label_colour
 from monai_triton.transports import region
+from monai_triton.transports.connection import Deadline, Endpoint, Input, Request, Shared
 from monai_triton_server.demo.phantom import make_phantom
-from tests.support import dice, free_port, left_flank, save_nifti, shm_files
-
-
-def registered(server):
-    with tritonclient.grpc.InferenceServerClient(server.grpc_url.split("://")[1]) as raw:
-        return set(raw.get_system_shared_memory_status().regions)
+from tests.support import ROOT, dice, free_port, left_flank, registered, run, save_nifti, shm_files
 
 
 def test_the_public_surface_is_deliberate():
@@ -144,6 +143,83 @@ def test_a_late_answer_cannot_become_the_next_scans_mask(server, flank, protocol
         client._timeout = 60
         assert dice(client.segment(flank.voxels, affine=flank.affine).mask, flank.spleen) > 0.95
     assert not registered(server)
+
+
+def test_close_waits_until_the_server_has_let_go_of_a_region(server, flank):
+    client = Client(server.grpc_url)
+    client.segment(flank.voxels, affine=flank.affine)
+    (name,) = registered(server)
+    # Triton holds a region for a moment after its reply; a second request makes that moment long.
+    image = Input("FP32", (1, *flank.voxels.shape), Shared(name, 4 * flank.voxels.size, 0))
+    request = Request("spleen_seg", "", {"INPUT0": image}, {"REPORT": None})
+    connection = Endpoint.parse(server.grpc_url, None, None).connect()
+    large = make_phantom()
+    with ThreadPoolExecutor(2) as pool, Client(server.grpc_url, transport="wire") as other:
+        before = server.network_calls()
+        pool.submit(other.segment, large.voxels, affine=large.affine)
+        wait_until(lambda: server.network_calls() > before)
+        holder = pool.submit(connection.infer, request, Deadline(60))
+        time.sleep(0.2)
+        with pytest.raises(ServerError, match="in use"):
+            connection.unregister("system", name, Deadline(10))
+        client.close()
+        assert not registered(server)
+        holder.result()
+
+
+def test_closing_during_a_call_gives_an_error_and_no_blank_mask(server, flank, monkeypatch):
+    client, read = Client(server.grpc_url), region.SystemRegion.read
+    monkeypatch.setattr(region.SystemRegion, "read", lambda *a: client.close() or read(*a))
+    with pytest.raises(ServerError, match="closed during the call"):
+        client.segment(flank.voxels, affine=flank.affine)
+    assert not registered(server)
+
+
+@pytest.mark.parametrize("protocol", ["grpc", "http"])
+def test_an_interrupted_call_gives_up_its_region(server, flank, protocol):
+    large = make_phantom()
+    with Client(getattr(server, f"{protocol}_url")) as client:
+        before, regions = server.network_calls(), set()
+
+        def interrupt():
+            wait_until(lambda: server.network_calls() > before)
+            regions.update(registered(server))
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+        previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+        threading.Thread(target=interrupt).start()
+        with pytest.raises(KeyboardInterrupt):
+            client.segment(large.voxels, affine=large.affine @ np.diag([1.3, 1.3, 1.3, 1]))
+        signal.signal(signal.SIGINT, previous)
+        assert dice(client.segment(flank.voxels, affine=flank.affine).mask, flank.spleen) > 0.95
+        assert regions and not regions & shm_files()
+    assert not registered(server)
+
+
+@pytest.mark.parametrize("protocol", ["grpc", "http"])
+def test_the_metrics_port_gets_one_line(server, protocol):
+    url = f"{protocol}://127.0.0.1:{server.metrics_port}"
+    for command in (["models"], ["probe"], ["segment", "scan.nii", "-o", "out"]):
+        (line,) = run("monai-triton", *command, "--url", url, status=1).stderr.splitlines()
+        assert url in line and "8002 for metrics" in line
+
+
+@pytest.mark.parametrize("token", ["sesame\n", "sesame\r\n", "ses\name", "\ufeffsesame"])
+def test_a_token_that_cannot_be_sent_gets_one_line_without_the_token(token):
+    url = f"http://127.0.0.1:{free_port()}"
+    for variable, command in (
+        ("MONAI_TRITON_TOKEN", ["models", "--url", url]),
+        ("MONAI_TRITON_PACS_TOKEN", ["segment", "1.2", "--pacs", url, "--dry-run"]),
+    ):
+        said = run("monai-triton", *command, env=os.environ | {variable: token}, status=2)
+        (line,) = said.stderr.splitlines()
+        assert "header cannot hold" in line and "ses" not in line
+
+
+@pytest.mark.parametrize("command", ["monai-triton", "monai-triton-server"])
+def test_both_commands_say_their_version(command):
+    (version,) = re.findall(r'^version = "(.+)"', (ROOT / "pyproject.toml").read_text(), re.M)
+    assert run(command, "--version").stdout == f"monai-triton {version}\n"
 
 
 @pytest.mark.parametrize("protocol", ["grpc", "http"])

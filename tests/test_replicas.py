@@ -1,12 +1,15 @@
 """Several real servers, directly and behind a real HAProxy."""
 
 import contextlib
+import http.server
 import json
 import subprocess
+import threading
 
 import nibabel
 import numpy as np
 import pytest
+import urllib3
 
 from benchmarks.serve import BIN, Serve
 from monai_triton import Client, ServerError, ServerUnavailableError
@@ -71,6 +74,34 @@ def test_20_scans_survive_the_death_of_one_of_two_servers(
     for seed, phantom in enumerate(phantoms):
         expected = client.segment(phantom.voxels, affine=phantom.affine).mask
         assert np.array_equal(nibabel.load(tmp_path / f"out/{seed}_mask.nii.gz").dataobj, expected)
+
+
+def test_a_reply_to_another_request_is_refused(server, flank):
+    """As from a gateway that caches by path."""
+    replies = {}
+
+    class Caching(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            if self.path not in replies:
+                replies[self.path] = urllib3.request(
+                    self.command, server.http_url + self.path, body=body, headers=dict(self.headers)
+                )
+            self.send_response(replies[self.path].status)
+            for header in replies[self.path].headers.items():
+                self.send_header(*header)
+            self.end_headers()
+            self.wfile.write(replies[self.path].data)
+
+        do_POST = do_GET
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Caching) as gateway:
+        threading.Thread(target=gateway.serve_forever, daemon=True).start()
+        with Client(f"http://127.0.0.1:{gateway.server_port}", transport="wire") as client:
+            assert client.segment(flank.voxels, affine=flank.affine).mask.any()
+            with pytest.raises(ServerError, match="reply to another request"):
+                client.segment(flank.voxels[::-1], affine=flank.affine)
+        gateway.shutdown()
 
 
 def test_a_scan_that_kills_servers_reaches_two_at_most():

@@ -53,8 +53,13 @@ CaFile = Annotated[Path | None, typer.Option(help="The certificate to trust for 
 
 @contextlib.contextmanager
 def _wrong_call(*kinds: type[Exception]) -> Iterator[None]:
+    from monai_triton.transports.connection import TokenError
+
     try:
         yield
+    except TokenError as error:  # it may come from the environment, where usage is no help
+        print(f"error: {error}", file=sys.stderr)
+        raise typer.Exit(2) from error
     except kinds as error:
         raise typer.BadParameter(str(error)) from error
 

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import time
-import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,6 +16,7 @@ from monai_triton.exchange import TRANSPORTS, Exchange, parse_report
 from monai_triton.formats import read_bytes, read_scan
 from monai_triton.health import probe
 from monai_triton.model_info import ModelInfo
+from monai_triton.processes import PerProcess
 from monai_triton.replicas import DifferentWeightsError, Replica, Replicas
 from monai_triton.result import Classification, Segmentation
 from monai_triton.scan import Scan
@@ -38,7 +38,9 @@ _SHM_PERMISSIONS = {"owner": 0o600, "group": 0o660, "all": 0o666}
 
 
 class Client:
-    """Calls a model on one Triton server, or on several replicas. Threads may share it.
+    """Calls a model on one Triton server, or on several replicas.
+
+    Threads may share it, and so may processes: forked or pickled, it connects anew in each.
 
     Args:
         url: `grpc://HOST:PORT` or `http://HOST:PORT`, `grpcs://` or `https://` for TLS, or a
@@ -72,9 +74,11 @@ class Client:
             Endpoint.parse(u, token, os.fspath(ca_file) if ca_file else None) for u in urls
         ]
         self._model, self._transport, self._timeout = model, transport, timeout
-        self._replicas = Replicas(endpoints, _SHM_PERMISSIONS[shm_access])
-        self._compared: set[tuple[str, int | None]] = set()
-        self._close = weakref.finalize(self, _close, self._replicas, os.getpid())
+        self._per_process = PerProcess(endpoints, _SHM_PERMISSIONS[shm_access])
+
+    @property
+    def _replicas(self) -> Replicas:
+        return self._per_process.get()
 
     def __enter__(self) -> "Client":
         return self
@@ -84,7 +88,7 @@ class Client:
 
     def close(self) -> None:
         """Release the shared memory and the connections."""
-        self._close()
+        self._per_process.close()
 
     def segment(
         self,
@@ -196,9 +200,6 @@ class Client:
         version: int | None,
         deadline: Deadline,
     ) -> T:
-        if not self._close.alive:
-            raise ValueError("the client is closed")
-
         def with_model(replica: Replica) -> T:
             info = replica.model(model or self._model, _text(version), deadline)
             try:
@@ -215,7 +216,10 @@ class Client:
         version: int | None,
     ) -> ResultT:
         deadline = Deadline(self._timeout)
-        if len(self._replicas.all) > 1 and (model or self._model, version) not in self._compared:
+        if (
+            len(self._replicas.all) > 1
+            and (model or self._model, version) not in self._replicas.compared
+        ):
             self._identify(model, version, deadline)
         asked_at = time.monotonic()
         result = self._call(attempt, model, version, deadline)
@@ -234,21 +238,21 @@ class Client:
         def attempt(replica: Replica, info: ModelInfo, within: Deadline) -> contract.Report:
             return probe(replica, info, _text(version), within)
 
-        report = self._call(attempt, model, version, deadline)
-        for replica in self._replicas.all if len(self._replicas.all) > 1 else ():
+        def ask(replica: Replica) -> contract.Report:
+            return attempt(replica, replica.model(name, _text(version), deadline), deadline)
+
+        report, replicas = self._call(attempt, model, version, deadline), self._replicas
+        for replica in replicas.all if len(replicas.all) > 1 else ():
+            if replica in replicas.shunned():
+                continue
             with contextlib.suppress(ServerUnavailableError):
-                other = attempt(replica, replica.model(name, _text(version), deadline), deadline)
+                other = replicas.watched(replica, ask, deadline)
                 if other["weights"]["sha256"] != report["weights"]["sha256"]:
-                    raise DifferentWeightsError(
+                    raise DifferentWeightsError.of(
                         name, report["weights"]["sha256"], other["weights"]["sha256"]
                     )
-        self._compared.add((name, version))
+        replicas.compared.add((name, version))
         return report
-
-
-def _close(replicas: Replicas, owner: int) -> None:
-    if os.getpid() == owner:  # a forked child must leave its parent's regions alone
-        replicas.close()
 
 
 def _reads_files(scan: Any) -> bool:

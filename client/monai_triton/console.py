@@ -51,8 +51,26 @@ OUT_HELP = "A folder; for one scan also a .nii.gz, .nii, .seg.nrrd or .dcm file.
 OutOption = Annotated[Path, typer.Option("--out", "-o", help=OUT_HELP)]
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"monai-triton {version('monai-triton')}")
+        raise typer.Exit
+
+
+def _common_options(
+    _: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    pass
+
+
 def new_app(purpose: str) -> typer.Typer:
     return typer.Typer(
+        callback=_common_options,
         help=purpose,
         no_args_is_help=True,
         add_completion=False,

@@ -32,22 +32,17 @@ def probe(replica: Replica, info: ModelInfo, version: str, deadline: Deadline) -
 
 def check_alive(replica: Replica, model: str, timeout_s: float) -> str:
     """Returns "alive", or "busy" if the probe cannot get its turn while other work advances."""
-    before = _executions(replica)
+    before = replica.connection.executions(Deadline(_STATISTICS_S))
     deadline = Deadline(timeout_s)
     while True:
         try:
             probe(replica, replica.model(model, "", deadline), "", deadline)
         except (BusyError, DeadlineError):
             # A hung model fills its queue too, so a full queue alone shows nothing.
-            if _executions(replica) != before:
+            if replica.connection.executions(Deadline(_STATISTICS_S)) != before:
                 return "busy"
             if deadline.left < 2 * _PAUSE_S:
                 raise
             time.sleep(_PAUSE_S)
         else:
             return "alive"
-
-
-def _executions(replica: Replica) -> int:
-    statistics = replica.connection.statistics(Deadline(_STATISTICS_S))
-    return sum(int(entry.get("execution_count", 0)) for entry in statistics)

@@ -8,7 +8,7 @@ from monai_triton import atomic
 from monai_triton.client import Client
 from monai_triton.cohort.records import Folder, Record
 from monai_triton.contract import Limits, Report
-from monai_triton.errors import MonaiTritonError, OutputError, ScanError
+from monai_triton.errors import MonaiTritonError, OutputError, ScanError, ServerUnavailableError
 from monai_triton.formats.found import Found
 from monai_triton.formats.writing import ENDINGS, as_dicom, split_name
 from monai_triton.preview import draw_preview
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from monai_triton.formats.pacs import Pacs
 
 _THUMBNAIL_SIZE = 190
+# One scan may bring a model down. This many in a row mean that the model is at fault.
+_UNAVAILABLE_IN_A_ROW = 6
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class Worker:
     ) -> None:
         self._client, self._settings, self._limits = client, settings, limits
         self._inputs = inputs
+        self._unavailable = 0
 
     def to_file(self, found: Found, path: Path) -> Outcome:
         preview = path.with_name(f"{split_name(path)[0]}_preview.png")
@@ -78,7 +81,8 @@ class Worker:
             atomic.write_bytes(folder.thumbnail(stem), thumbnail)
         except MonaiTritonError as error:
             record |= _failure(found, error)
-            fatal = _is_fatal(error)
+            self._unavailable += isinstance(error, ServerUnavailableError)
+            fatal = _is_fatal(error) or self._unavailable >= _UNAVAILABLE_IN_A_ROW
             if earlier and not earlier["error"] and record["transient"] and folder.record(stem):
                 return Outcome(
                     record, folder.path, fatal=fatal
@@ -130,7 +134,7 @@ class Worker:
         result = self._client.segment(
             scan, mode=settings.mode, keep_largest=settings.keep_largest, version=settings.version
         )
-        record["report"] = result.report
+        record["report"], self._unavailable = result.report, 0
         return scan, result
 
     def _write(

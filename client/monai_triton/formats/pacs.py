@@ -16,6 +16,7 @@ from monai_triton.formats.files import File
 from monai_triton.formats.found import Found
 from monai_triton.formats.selection import Series
 from monai_triton.scan import Scan
+from monai_triton.transports.connection import check_token
 
 with needs_extra("dicom", "DICOMweb"):
     import requests
@@ -43,6 +44,7 @@ class Pacs:
         self._login = (
             (unquote(parts.username), unquote(parts.password or "")) if parts.username else None
         )
+        check_token(token, "MONAI_TRITON_PACS_TOKEN")
         self._token, self._timeout_s = token, timeout_s
 
     @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """What gRPC and HTTP have in common: the calls, their deadlines, and what their errors mean."""
 
+import secrets
 import ssl
 import time
 from abc import ABC, abstractmethod
@@ -19,10 +20,15 @@ from monai_triton.errors import (
 )
 
 _DEFAULT_PORTS = {"grpc": 8001, "http": 8000, "grpcs": 443, "https": 443}
+USUAL_PORTS = "Triton's usual ports are 8000 for http://, 8001 for grpc:// and 8002 for metrics"
 
 
 class UnreachableError(ServerUnavailableError):
     """The request never got to a model."""
+
+
+class SilentError(UnreachableError, DeadlineError):
+    """The server hangs: it accepts requests, and answers none."""
 
 
 class BusyError(ServerUnavailableError):
@@ -35,6 +41,10 @@ class UnknownModelError(ServerError):
 
 class SharedMemoryError(ServerError):
     """Shared memory cannot be used with this server."""
+
+
+class TokenError(ValueError):
+    """The token cannot be sent."""
 
 
 class Deadline:
@@ -54,6 +64,13 @@ class Deadline:
 
     def error(self, url: str) -> DeadlineError:
         return DeadlineError(f"{url} did not answer within {self.seconds:g} s")
+
+
+def check_token(token: str | None, name: str = "the token") -> None:
+    """The libraries' own refusals would print it."""
+    if token and not (token.isascii() and token.isprintable()):
+        fault = "ends in a newline" if token[-1] in "\r\n" else "has a character"
+        raise TokenError(f"{name} {fault} that an HTTP header cannot hold; remove it")
 
 
 @dataclass(frozen=True)
@@ -78,6 +95,7 @@ class Endpoint:
                 f"expected a URL such as grpc://HOST:8001 or http://HOST:8000 (grpcs:// and "
                 f"https:// for TLS), got {url!r}"
             )
+        check_token(token)
         if ca_file:
             try:
                 ssl.create_default_context(cafile=ca_file)
@@ -133,6 +151,7 @@ class Request:
     inputs: dict[str, Input]
     outputs: dict[str, Shared | None]
     parameters: dict[str, str | bool] = field(default_factory=dict)
+    id: str = field(default_factory=lambda: secrets.token_hex(8))  # the reply must repeat it
 
 
 class Connection(ABC):
@@ -143,6 +162,7 @@ class Connection(ABC):
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
         self.url = str(endpoint)
+        self._aborted = (-float("inf"), "")
 
     @abstractmethod
     def config(self, model: str, version: str, deadline: Deadline) -> dict[str, Any]: ...
@@ -172,6 +192,23 @@ class Connection(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
+    @abstractmethod
+    def _disconnect(self) -> None:
+        """Fail the calls in flight, in every thread. Later ones connect anew."""
+
+    def abort(self, cause: str) -> None:
+        self._aborted = (time.monotonic(), cause)
+        self._disconnect()
+
+    def aborted_since(self, moment: float) -> str | None:
+        """The cause, if so."""
+        at, cause = self._aborted
+        return cause if at >= moment else None
+
+    def executions(self, deadline: Deadline) -> int:
+        """How many calls all the models have finished. It grows while the server works."""
+        return sum(int(entry.get("execution_count", 0)) for entry in self.statistics(deadline))
+
     def _encode(self, request: Request) -> tuple[list[Any], list[Any]]:
         inputs, outputs = [], []
         for name, tensor in request.inputs.items():
@@ -186,8 +223,13 @@ class Connection(ABC):
                 outputs[-1].set_shared_memory(shared.region, shared.byte_size, shared.offset)
         return inputs, outputs
 
-    @staticmethod
-    def _decode(request: Request, result: Any) -> dict[str, NDArray[Any]]:
+    def _decode(self, request: Request, reply_id: object, result: Any) -> dict[str, NDArray[Any]]:
+        if reply_id != request.id:
+            raise ServerError(
+                f"{self.url} sent the reply to another request; does a proxy cache or mix them?"
+            )
+        if missing := [name for name in request.outputs if result.get_output(name) is None]:
+            raise ServerError(f"{self.url} replied without {', '.join(missing)}")
         return {name: result.as_numpy(name) for name, to in request.outputs.items() if not to}
 
     def _error(self, status: str, message: str) -> MonaiTritonError:

@@ -4,8 +4,12 @@ tritonclient encodes the bodies, but urllib3 carries them: tritonclient's own co
 to one thread, and take no deadline per call.
 """
 
+import contextlib
 import json
-from typing import Any
+import socket
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 import tritonclient.http
@@ -14,12 +18,16 @@ from numpy.typing import NDArray
 
 from monai_triton.errors import ServerError, ServerUnavailableError
 from monai_triton.transports.connection import (
+    USUAL_PORTS,
     Connection,
     Deadline,
     Endpoint,
     Request,
+    SilentError,
     UnreachableError,
 )
+
+T = TypeVar("T")
 
 _STATUSES = {
     400: "INVALID_ARGUMENT",
@@ -28,6 +36,7 @@ _STATUSES = {
 } | dict.fromkeys((502, 503, 504), "UNAVAILABLE")
 _HEADER_LENGTH = "Inference-Header-Content-Length"
 _BLOCK_BYTES = 2**20
+_CONNECT_S = 10
 
 
 class HttpConnection(Connection):
@@ -37,6 +46,26 @@ class HttpConnection(Connection):
         super().__init__(endpoint)
         trust = {"ca_certs": endpoint.ca_file} if endpoint.tls else {}
         self._pool = urllib3.connection_from_url(self.url, maxsize=32, retries=False, **trust)
+        self._sockets = sockets = weakref.WeakValueDictionary[int, socket.socket]()
+
+        class Tracked(self._pool.ConnectionCls):  # type: ignore[name-defined]
+            timeout: float
+
+            def connect(self) -> None:
+                # urllib3's own timeout for connecting would also limit the sending of a scan.
+                whole, self.timeout = self.timeout, min(self.timeout, _CONNECT_S)
+                super().connect()
+                self.timeout = whole
+                self.sock.settimeout(whole)
+                sockets[id(self.sock)] = self.sock
+
+        self._pool.ConnectionCls = Tracked
+
+    def _disconnect(self) -> None:
+        for reference in self._sockets.valuerefs():
+            with contextlib.suppress(OSError):
+                if open_socket := reference():
+                    socket.socket.shutdown(open_socket, socket.SHUT_RDWR)  # beneath any TLS
 
     def _call(
         self,
@@ -71,8 +100,11 @@ class HttpConnection(Connection):
                 raise ServerError(f"TLS with {self.url} failed: {error}") from error
             raise ServerUnavailableError(f"{self.url} closed the connection") from error
         except urllib3.exceptions.HTTPError as error:
-            if isinstance(error, urllib3.exceptions.TimeoutError) or not deadline.left:
+            timed_out = isinstance(error, urllib3.exceptions.TimeoutError)
+            if not deadline.left or (timed_out and deadline.left < 1):
                 raise deadline.error(self.url) from error
+            if timed_out:
+                raise SilentError(f"{self.url} did not answer within {_CONNECT_S} s") from error
             raise ServerUnavailableError(f"{self.url} closed the connection") from error
         content = b"".join(blocks)
         if response.status != 200:
@@ -90,45 +122,56 @@ class HttpConnection(Connection):
         except (ValueError, LookupError, TypeError):  # not Triton's reply, but a gateway's
             if status == 503:
                 return UnreachableError(f"no server answers behind {self.url} (HTTP 503)")
+            if status in (404, 405):
+                return self._not_triton(f"HTTP {status}")
             name = _STATUSES.get(status, "UNKNOWN") if status != 400 else "UNKNOWN"
             return self._error(name, f"HTTP {status}")
 
-    def _json(self, path: str, deadline: Deadline, content: dict[str, Any] | None = None) -> Any:
-        body, _ = self._call(
-            path, deadline, None if content is None else json.dumps(content).encode()
-        )
+    def _not_triton(self, sign: str) -> ServerError:
+        return ServerError(f"{self.url} is not Triton's HTTP service ({sign}); {USUAL_PORTS}")
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
         try:
-            return json.loads(body or "{}")
-        except ValueError as error:
-            raise ServerError(
-                f"{self.url} is not a Triton server: it does not reply in JSON"
-            ) from error
+            yield
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise self._not_triton("its reply is something else") from error
+
+    def _get(self, path: str, deadline: Deadline, read: Callable[[Any], T]) -> T:
+        body, _ = self._call(path, deadline)
+        with self._reading():
+            return read(json.loads(body))
+
+    def _post(self, path: str, deadline: Deadline, content: dict[str, Any]) -> None:
+        self._call(path, deadline, json.dumps(content).encode())
 
     @staticmethod
     def _model_path(model: str, version: str) -> str:
         return f"models/{quote(model, safe='')}" + (f"/versions/{version}" if version else "")
 
     def config(self, model: str, version: str, deadline: Deadline) -> dict[str, Any]:
-        return dict(self._json(f"{self._model_path(model, version)}/config", deadline))
+        path = f"{self._model_path(model, version)}/config"
+        return self._get(path, deadline, lambda reply: {**reply, "name": reply["name"]})
 
     def statistics(self, deadline: Deadline) -> list[dict[str, Any]]:
-        return list(self._json("models/stats", deadline)["model_stats"])
+        return self._get("models/stats", deadline, lambda reply: list(reply["model_stats"]))
 
     def infer(self, request: Request, deadline: Deadline) -> dict[str, NDArray[Any]]:
         codec = tritonclient.http.InferenceServerClient
         inputs, outputs = self._encode(request)
         body, json_bytes = codec.generate_request_body(
-            inputs, outputs, parameters=request.parameters
+            inputs, outputs, request_id=request.id, parameters=request.parameters
         )
         path = f"{self._model_path(request.model, request.version)}/infer"
         lengths = {} if json_bytes is None else {_HEADER_LENGTH: str(json_bytes)}
         content, headers = self._call(path, deadline, body, lengths)
-        result = codec.parse_response_body(content, header_length=headers.get(_HEADER_LENGTH))
-        return self._decode(request, result)
+        with self._reading():
+            result = codec.parse_response_body(content, header_length=headers.get(_HEADER_LENGTH))
+            return self._decode(request, result.get_response().get("id"), result)
 
     def register(self, name: str, byte_size: int, deadline: Deadline) -> None:
         region = {"key": f"/{name}", "offset": 0, "byte_size": byte_size}
-        self._json(f"systemsharedmemory/region/{name}/register", deadline, region)
+        self._post(f"systemsharedmemory/region/{name}/register", deadline, region)
 
     def register_cuda(
         self, name: str, handle: bytes, device: int, byte_size: int, deadline: Deadline
@@ -138,13 +181,15 @@ class HttpConnection(Connection):
             "device_id": device,
             "byte_size": byte_size,
         }
-        self._json(f"cudasharedmemory/region/{name}/register", deadline, region)
+        self._post(f"cudasharedmemory/region/{name}/register", deadline, region)
 
     def unregister(self, kind: str, name: str, deadline: Deadline) -> None:
-        self._json(f"{kind}sharedmemory/region/{name}/unregister", deadline, {})
+        self._post(f"{kind}sharedmemory/region/{name}/unregister", deadline, {})
 
     def regions(self, deadline: Deadline) -> set[str]:
-        return {region["name"] for region in self._json("systemsharedmemory/status", deadline)}
+        return self._get(
+            "systemsharedmemory/status", deadline, lambda all: {r["name"] for r in all}
+        )
 
     def close(self) -> None:
         self._pool.close()

@@ -2,9 +2,10 @@
 
 import contextlib
 import threading
+import time
 from collections.abc import Iterator
 
-from monai_triton.errors import MonaiTritonError, ScanError
+from monai_triton.errors import MonaiTritonError, ScanError, ServerError
 from monai_triton.transports.connection import (
     BusyError,
     Connection,
@@ -20,7 +21,12 @@ from monai_triton.transports.region import (
     remove_abandoned,
 )
 
-_CLEAN_UP_S = 2
+# Triton lets go of a region only some time after its reply, and until then calls it "in use".
+_ANSWERED_S = 10.0
+# A request that we gave up on may hold its region for minutes, which is not worth waiting for.
+_UNANSWERED_S = 1.0
+_PAUSE_S = 0.005
+_PROBE_S = 20.0
 _NEW_CONNECTIONS = 4
 
 
@@ -28,10 +34,11 @@ class RegionPool:
     def __init__(self, connection: Connection, permissions: int) -> None:
         self._connection = connection
         self._permissions = permissions
-        self._lock = threading.RLock()
+        self._lock, self._verifying = threading.RLock(), threading.Lock()
         self._idle: list[Region] = []
         self._all: set[Region] = set()
-        self._in_use: list[tuple[str, str]] = []
+        self._discarded: dict[Region, float] = {}  # still registered, and how long to wait for each
+        self._closed = False
         self._verified = False
         self._refusal: str | None = None
 
@@ -39,18 +46,25 @@ class RegionPool:
     def lease(self, byte_size: int, gpu: int | None, deadline: Deadline) -> Iterator[Region]:
         """A registered region for one request, in a GPU's memory or, with None, in the system's."""
         self._verify(deadline)
-        self._retry_in_use()
+        self._sweep(deadline)
         region = self._take(byte_size, gpu) or self._create(byte_size, gpu, deadline)
         try:
             yield region
-        except (ScanError, BusyError):
-            self._idle.append(region)
+        except (ScanError, BusyError):  # the server has answered, and is done with it
+            self._give_back(region)
             raise
         except BaseException:
             # The server may yet write this request's mask into it, over the next one's.
-            self._discard(region)
+            self._discard(region, _UNANSWERED_S)
             raise
-        self._idle.append(region)
+        self._give_back(region)
+
+    def _give_back(self, region: Region) -> None:
+        with self._lock:
+            if self._closed:  # which empties the region, so what was read from it is not the mask
+                self._discard(region)
+                raise ServerError("the client was closed during the call")
+            self._idle.append(region)
 
     def _take(self, byte_size: int, gpu: int | None) -> Region | None:
         with self._lock:
@@ -75,38 +89,51 @@ class RegionPool:
         try:
             region.register(self._connection, deadline)
         except BaseException as error:
-            self._discard(region)
+            self._discard(region, _UNANSWERED_S)
             if isinstance(error, ScanError):  # Triton calls any failure here an invalid argument
                 raise SharedMemoryError(str(error)) from error
             raise
         return region
 
-    def _discard(self, region: Region) -> None:
+    def _discard(self, region: Region, patience_s: float = _ANSWERED_S) -> None:
+        """Never waits for the server, which may be why the region is given up."""
         with self._lock:
             if region not in self._all:
                 return
             self._all.remove(region)
-        try:
-            self._unregister(region.kind, region.name)
-        finally:
+            self._discarded[region] = patience_s
+        if region.device is None:  # a GPU's memory must outlive the server's use of it
             region.release()
 
-    def _unregister(self, kind: str, name: str) -> None:
-        try:
-            self._connection.unregister(kind, name, Deadline(_CLEAN_UP_S))
-        except MonaiTritonError as error:
-            if "in use" in str(error):  # by a request that we gave up on
-                self._in_use.append((kind, name))
-
-    def _retry_in_use(self) -> None:
+    def _sweep(self, deadline: Deadline) -> bool:
+        """Unregister what was discarded and is no longer in use. False if the server fails."""
         with self._lock:
-            waiting, self._in_use = self._in_use, []
-        for kind, name in waiting:
-            self._unregister(kind, name)
+            waiting, self._discarded = self._discarded, {}
+        try:
+            for region in list(waiting):
+                if self._unregister(region.kind, region.name, deadline):
+                    del waiting[region]
+                    region.release()
+        except MonaiTritonError:
+            return False
+        finally:
+            with self._lock:
+                self._discarded |= waiting
+        return True
+
+    def _unregister(self, kind: str, name: str, deadline: Deadline) -> bool:
+        try:
+            self._connection.unregister(kind, name, deadline)
+        except MonaiTritonError as error:
+            if "in use" in str(error):
+                return False
+            if not isinstance(error, SharedMemoryError):  # as from a server that allows none
+                raise
+        return True
 
     def _verify(self, deadline: Deadline) -> None:
         """Find out, once, whether every call to this URL reaches a server that sees our memory."""
-        with self._lock:
+        with self._verifying:
             if not self._verified and not self._refusal:
                 try:
                     self._probe(deadline)
@@ -127,10 +154,11 @@ class RegionPool:
                 "a container with its own /dev/shm, or runs as another user"
             ) from error
         try:
-            seen = [probe.name in c.regions(deadline) for c in self._new_connections()]
+            soon = Deadline(min(deadline.left, _PROBE_S))  # nothing can abort these connections
+            seen = [probe.name in c.regions(soon) for c in self._new_connections()]
             if not all(seen):
                 for connection in self._new_connections():
-                    connection.unregister(probe.kind, probe.name, deadline)
+                    connection.unregister(probe.kind, probe.name, soon)
                 raise SharedMemoryError(
                     "the URL leads to several servers, as a load balancer's does"
                 )
@@ -148,7 +176,7 @@ class RegionPool:
         remove_abandoned()
         for name in self._connection.regions(deadline):
             if name.startswith(PREFIX) and not (SHM_FOLDER / name).exists():
-                self._unregister("system", name)
+                self._unregister("system", name, deadline)
 
     def forget(self) -> None:
         """Start afresh: the server no longer knows our regions, as after a restart."""
@@ -157,8 +185,19 @@ class RegionPool:
         for region in idle:
             self._discard(region)
 
-    def close(self) -> None:
-        self._idle = []
-        self._retry_in_use()
-        for region in list(self._all):
-            self._discard(region)
+    def close(self, *, wait: bool) -> None:
+        """`wait`: whether the server is worth more than a moment."""
+        with self._lock:
+            self._closed, self._idle = True, []
+            for region in list(self._all):
+                self._discard(region)
+        started = time.monotonic()
+        while self._discarded:
+            patience_s = max(self._discarded.values(), default=0) if wait else _UNANSWERED_S
+            left_s = started + patience_s - time.monotonic()
+            if left_s <= 0 or not self._sweep(Deadline(left_s)):
+                break
+            time.sleep(_PAUSE_S * bool(self._discarded))
+        if self._verified and not self._discarded:  # a pool ends its workers by a signal
+            with contextlib.suppress(MonaiTritonError):
+                self._reclaim(Deadline(_UNANSWERED_S))
