@@ -15,6 +15,7 @@ TINY_UNET = {
     "strides": [2],
     "norm": "batch",
 }
+SEGRESNET = {"_target_": "SegResNet", "init_filters": 8, "blocks_down": [1, 1], "blocks_up": [1]}
 WINDOWS = {"_target_": "SlidingWindowInferer", "roi_size": [32, 32, 32], "sw_batch_size": 2}
 
 
@@ -75,3 +76,25 @@ def seed_weights(source, file, voxels, affine):
     file.parent.mkdir(parents=True, exist_ok=True)
     torch.save(network.state_dict(), file)
     return file
+
+
+def quick_bundle(folder, network=TINY_UNET | {"norm": "instance"}, inferer=WINDOWS):
+    """One that `add` exports in a moment, with two sets of weights: its own, and `other.pt`."""
+    scale = image("ScaleIntensityRanged", a_min=-200, a_max=200, b_min=-3, b_max=3, clip=True)
+    pre = [image("Orientationd", axcodes="RAS"), scale]
+    write_bundle(folder, pre, [pred("AsDiscreted", argmax=True)], inferer, network=network)
+    (folder / "models").mkdir()
+    for seed, file in enumerate(("models/model.pt", "other.pt")):
+        torch.manual_seed(seed)
+        built = Bundle(find_source(str(folder), None)).untrained_network()
+        torch.save(built.state_dict(), folder / file)
+    return folder
+
+
+def as_format_1(version):
+    """Rewrite a pipeline's version as the first release recorded it, with no digest of its network."""
+    record = json.loads((version / "export.json").read_text())
+    keys = ("weights", "network_version", "half_on_gpu", "stride", "rewrites", "probe_shape")
+    (version / "export.json").write_text(
+        json.dumps({"format_version": 1} | {key: record[key] for key in keys})
+    )

@@ -9,6 +9,7 @@ from benchmarks.serve import Serve
 from monai_triton import Client
 from monai_triton_server.pipeline.spec import Export, PipelineSpec
 from monai_triton_server.repository.add import Options, add, add_spleen
+from tests.bundle_support import quick_bundle
 from tests.support import DEMO_BUNDLE, left_flank, stock_bundle
 
 
@@ -25,6 +26,11 @@ def demo_repository(tmp_path_factory):
     folder = tmp_path_factory.mktemp("demo") / "models"
     add_spleen(folder, "demo", print)
     return folder
+
+
+@pytest.fixture(scope="session")
+def quick(tmp_path_factory):
+    return quick_bundle(tmp_path_factory.mktemp("quick") / "quick")
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ import tritonclient.grpc
 
 from benchmarks.serve import BIN, wait_until
 from monai_triton_server.demo.phantom import centred_affine, make_phantom
+from monai_triton_server.embedded import wheel
 from monai_triton_server.repository.bundle import Bundle
 from monai_triton_server.repository.sources import find_source
 from monai_triton_server.repository.stock import StockBundle
@@ -102,3 +103,28 @@ def shm_files():
 def registered(server):
     with tritonclient.grpc.InferenceServerClient(server.grpc_url.split("://")[1]) as raw:
         return set(raw.get_system_shared_memory_status().regions)
+
+
+def snapshot(folder):
+    """Every path below it, with a file's bytes."""
+    return {str(p.relative_to(folder)): p.is_file() and p.read_bytes() for p in folder.rglob("*")}
+
+
+@contextlib.contextmanager
+def plain_triton(repository, folder, *flags):
+    """The wheel's `tritonserver` with no launcher, run in `folder`. Gives its URL and its process."""
+    wheel.write_backends(folder / "backends")
+    port = free_port()
+    command = [
+        wheel.root() / "bin/tritonserver",
+        f"--model-repository={repository}",
+        f"--backend-directory={folder / 'backends'}",
+        "--disable-auto-complete-config",
+        "--grpc-address=127.0.0.1",
+        f"--grpc-port={port}",
+        "--allow-http=false",
+        "--allow-metrics=false",
+        *flags,
+    ]
+    with background(*command, port=port, env=wheel.environment(), cwd=folder) as process:
+        yield f"grpc://127.0.0.1:{port}", process

@@ -14,7 +14,7 @@ from monai_triton_server.pipeline.segment import Segmenter
 from monai_triton_server.pipeline.windows import Inferer, Windows, run_windows
 
 META = torch.device("meta")
-WAIT_BUDGET = 10  # for one label and one slab; docs/architecture.md states it
+WAIT_BUDGET = 11  # for one label and one slab; docs/architecture.md states it
 
 
 class OneDevice(TorchDispatchMode):

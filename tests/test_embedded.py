@@ -20,9 +20,10 @@ from tritonclient.utils import InferenceServerException
 from benchmarks.serve import Serve, wait_until
 from monai_triton import Client, DeadlineError, MonaiTritonError, ScanError, ServerUnavailableError
 from monai_triton_server.demo.phantom import make_phantom
-from monai_triton_server.embedded import shadow, wheel
+from monai_triton_server.embedded import shadow
 from monai_triton_server.embedded.server import EmbeddedServer
 from monai_triton_server.repository.add import Options, add
+from monai_triton_server.repository.survey import survey
 from tests.support import DEMO_BUNDLE, dice, run, save_nifti, shm_files
 from tests.test_contract import infer
 
@@ -92,15 +93,16 @@ def test_other_failed_starts_are_explained(repository, monkeypatch):
     assert leftovers() == before
 
 
-def test_on_a_gpu_the_shadow_uses_one_gpu_and_a_pool_that_holds_a_batch(
-    demo_repository, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(wheel, "has_gpu", lambda: True)
-    entries = shadow.survey(demo_repository)
-    shadow.link(entries["segmentation_3d"], tmp_path)
-    config = (tmp_path / "segmentation_3d/config.pbtxt").read_text()
-    assert "gpus: [0]" in config and "model_warmup" in config
-    assert shadow.cuda_pools(entries) == {0: 64 * 2**20 + 16 * 96**3 * 3 * 4}
+def test_the_shadow_uses_one_gpu_or_none(repository, tmp_path):
+    def shadowed(on_gpu):
+        shadow.link(survey(repository)["segmentation_3d"], tmp_path, on_gpu=on_gpu)
+        return (tmp_path / "segmentation_3d/config.pbtxt").read_text()
+
+    assert all(part in shadowed(True) for part in ("gpus: [0]", "model_warmup", "FORCE_CPU_ONLY"))
+    config = repository / "segmentation_3d/config.pbtxt"
+    config.write_text(config.read_text().replace("count: 1", "kind: KIND_GPU gpus: [1]"))
+    assert "gpus: [1]" in shadowed(True)
+    assert "KIND_CPU" in shadowed(False) and "gpus" not in shadowed(False)
 
 
 @pytest.mark.parametrize(
@@ -137,8 +139,8 @@ def test_stopping_leaves_nothing_and_unless_killed_lets_requests_finish(
 
 def test_the_shadow_follows_versions_and_their_files(repository, tmp_path):
     def shadowed():
-        entry = shadow.Entry.read(repository / "spleen_seg")
-        shadow.link(entry, tmp_path / "shadow")
+        entry = survey(repository)["spleen_seg"]
+        shadow.link(entry, tmp_path / "shadow", on_gpu=False)
         return entry, {"/".join(f.parts[-2:]) for f in tmp_path.glob("shadow/*/*/*.json")}
 
     first = repository / "spleen_seg/1"

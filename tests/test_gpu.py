@@ -9,11 +9,19 @@ from scipy import ndimage
 
 from benchmarks.serve import Serve
 from monai_triton import Client
+from monai_triton_server import doctor
 from monai_triton_server.demo.phantom import make_phantom
+from monai_triton_server.embedded.server import EmbeddedServer
+from monai_triton_server.pipeline import memory
 from monai_triton_server.pipeline.components import largest_component
+from monai_triton_server.pipeline.faults import is_out_of_memory
+from monai_triton_server.pipeline.scores import came_from_half
+from monai_triton_server.repository import probes
 from monai_triton_server.repository.add import Options, add
 from monai_triton_server.repository.configs import Serving
-from tests.support import dice, left_flank
+from tests.bundle_support import SEGRESNET, quick_bundle
+from tests.support import codes, dice, left_flank
+from tests.test_gpu_faults import append
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 
@@ -67,3 +75,70 @@ def test_concurrent_scans_that_share_batches_get_their_own_masks(tmp_path):
         with ThreadPoolExecutor(8) as pool:
             together = list(pool.map(segment, phantoms * 10))
     assert min(dice(a, b) for a, b in zip(alone * 10, together, strict=True)) >= 0.999
+
+
+def test_the_gpu_works_and_nothing_falls_back(server, client, flank):
+    assert doctor._gpu().endswith("compute on it")
+    assert "gpu_fallback" not in codes(client.segment(flank.voxels, affine=flank.affine).report)
+    assert "GPU fallback" not in server.said
+
+
+def test_device_cpu_leaves_the_gpu_alone(demo_repository, flank):
+    with EmbeddedServer(demo_repository, device="cpu") as server, Client(server.grpc_url) as client:
+        report = client.segment(flank.voxels, affine=flank.affine).report
+    assert (report["device"], report["precision"]) == ("cpu", "float32")
+
+
+def test_the_file_gives_way_to_float32_where_half_precision_overflows(demo_repository):
+    network = torch.jit.load(demo_repository / "segmentation_3d/1/model.pt", map_location="cuda")
+    windows = torch.rand(1, 1, 32, 32, 32, device="cuda")
+    assert came_from_half(network(windows))
+    assert (scores := network(windows * 1e6)).isfinite().all() and not came_from_half(scores)
+
+
+def test_running_out_of_memory_is_recognised_and_the_cache_goes_back():
+    with pytest.raises(RuntimeError) as raised:
+        torch.empty(2**46, device="cuda")
+    torch.empty(2**28, device="cuda")
+    held = torch.cuda.memory_reserved()
+    memory.release_cached()
+    assert is_out_of_memory(raised.value) and torch.cuda.memory_reserved() <= held - 2**30
+
+
+WITHOUT = {
+    "components are found on the CPU": "import sys\nsys.modules['cupy'] = None\n",
+    "go through the host": (
+        "from monai_triton_server.backend import network\n"
+        "def to_triton(name, tensor, real=network.to_triton):\n"
+        "    if tensor.is_cuda:\n"
+        "        raise RuntimeError('Failed to open the cudaIpcHandle')\n"
+        "    return real(name, tensor)\n"
+        "network.to_triton = to_triton\n"
+    ),
+}
+
+
+@pytest.mark.parametrize("note", WITHOUT)
+def test_without_cupy_or_ipc_the_mask_is_the_same(client, repository, flank, tmp_path, note):
+    append(repository / "spleen_seg/1/model.py", WITHOUT[note])
+    with Serve(repository, tmp_path / "log") as server, Client(server.grpc_url) as hampered:
+        found, expected = (c.segment(flank.voxels, affine=flank.affine) for c in (hampered, client))
+    assert dice(found.mask, expected.mask) >= 0.9999 and found.report["device"] == "cuda:0"
+    assert note in str(found.report["warnings"]) and server.said.count(note) == 1
+
+
+def test_an_onnx_networks_report_names_where_it_ran(quick, flank, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    add(str(quick), tmp_path, Options(runtime="onnx", check=False), print)
+    with EmbeddedServer(tmp_path) as server, Client(server.grpc_url, model="quick") as client:
+        device = client.segment(flank.voxels, affine=flank.affine).report["device"]
+    assert device == ("cuda:0" if onnxruntime.get_device() == "GPU" else "cpu")
+
+
+@pytest.mark.parametrize("norm", ["batch", "instance"])
+def test_a_frozen_network_moves_to_the_gpu(tmp_path, norm):
+    bundle = quick_bundle(tmp_path / "b", SEGRESNET | {"norm": norm})
+    add(str(bundle), tmp_path / "models", Options(check=False), print)
+    file, windows = tmp_path / "models/b_network/1/model.pt", torch.rand(2, 1, 32, 32, 32)
+    found = torch.jit.load(file, map_location="cuda")(windows.cuda()).cpu()
+    assert probes.agree(found, torch.jit.load(file)(windows), 2e-2)

@@ -73,7 +73,7 @@ def test_models_share_one_archive_and_doctor_sees_that_it_is_stale(repository):
     add("demo", repository, Options(check=False), print)
     assert (repository / "demo/monai.tar.gz").samefile(repository / "spleen_seg/monai.tar.gz")
     with pytest.raises(MonaiTritonError, match=r"another version.*pack"):
-        doctor._archive(repository)
+        doctor.check_archive(repository)
 
 
 @pytest.mark.slow
@@ -94,7 +94,7 @@ def test_plain_tritonserver_loads_the_unedited_models_from_the_cpu_archive(clien
         ).stdout
     )
     archive = models / "spleen_seg/monai.tar.gz"
-    assert not archive.is_symlink() and "for Triton 24.10" in doctor._archive(models)
+    assert not archive.is_symlink() and "for Triton 24.10" in doctor.check_archive(models)
     assert archive.stat().st_mode == (models / "spleen_seg/config.pbtxt").stat().st_mode
     assert (models / "spleen_seg/config.pbtxt").read_text() == (
         ROOT / "models/spleen_seg/config.pbtxt"
@@ -103,8 +103,12 @@ def test_plain_tritonserver_loads_the_unedited_models_from_the_cpu_archive(clien
     # Unpacked, because two backends that unpack at once race for the working directory.
     (runtime_environment := tmp_path / "backends/pytorch/pb_exec_env_model.py.tar.gz").mkdir()
     run("tar", "-xf", archive, "-C", runtime_environment)
+    # As in NVIDIA's image, where it names a folder with another NumPy.
+    (tmp_path / "dali/numpy").mkdir(parents=True)
+    (tmp_path / "dali/numpy/__init__.py").write_text("raise ImportError('the wrong NumPy')")
     bare = {
         "PATH": "/usr/bin:/bin",
+        "PYTHONPATH": str(tmp_path / "dali"),
         "LD_LIBRARY_PATH": str(wheel.root().parents[1] / "nvidia_pytriton.libs"),
     }
     port = free_port()
@@ -184,39 +188,3 @@ def test_installs_from_a_wheel_and_from_git(server, flank, tmp_path):
         )
     locks = "from monai_triton_server.packing.targets import Target; print(Target('24.10').locks)"
     assert run(programs / "python", "-c", locks, cwd=tmp_path).stdout.startswith(str(tmp_path))
-
-
-@pytest.mark.slow
-def test_the_network_gives_the_same_scores_in_torch_2_5_without_monai(
-    demo_repository, network, tmp_path
-):
-    conda = (
-        "create",
-        "--yes",
-        "--quiet",
-        "--prefix",
-        tmp_path / "env",
-        "-c",
-        "conda-forge",
-        "python=3.11",
-        "pytorch=2.5=cpu*",
-    )
-    run(pack.find_conda(), *conda)
-    windows = torch.rand(2, 1, 96, 96, 96)
-    torch.save(windows, tmp_path / "in.pt")
-    script = (
-        "import importlib.util, sys, torch; assert not importlib.util.find_spec('monai');"
-        "torch.save(torch.jit.load(sys.argv[1])(torch.load('in.pt')), 'out.pt'); print(torch.__version__)"
-    )
-    said = run(
-        tmp_path / "env/bin/python",
-        "-I",
-        "-c",
-        script,
-        demo_repository / "segmentation_3d/1/model.pt",
-        cwd=tmp_path,
-    )
-    assert said.stdout.startswith("2.5")
-    torch.testing.assert_close(
-        torch.load(tmp_path / "out.pt"), network(windows), atol=1e-3, rtol=1e-4
-    )

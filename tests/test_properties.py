@@ -12,6 +12,7 @@ from tritonclient.utils import InferenceServerException
 
 from monai_triton import ScanError
 from monai_triton.contract import Limits
+from monai_triton_server.pipeline.rehearsal import rehearse
 from monai_triton_server.pipeline.segment import Segmenter
 from monai_triton_server.pipeline.spec import Export, PipelineSpec, SpecError
 from tests.strategies import affines
@@ -83,7 +84,7 @@ def test_a_damaged_pipeline_json_fails_the_load_or_works(spec, data):
         segmenter = Segmenter(
             damaged, Export(), torch.device("cpu"), Limits(max_resampled_voxels=10**5)
         )
-        segmenter.rehearse()
+        rehearse(damaged, torch.device("cpu"))
     except SpecError:
         return
     scan = torch.linspace(-200, 200, 990).view(1, 9, 10, 11)

@@ -4,21 +4,24 @@ import functools
 import hashlib
 import http.server
 import json
+import re
 import shutil
 import threading
 import zipfile
+from pathlib import Path
 
 import pytest
 import torch
 from monai.networks.nets import SegResNet, UNet
 
 from monai_triton import MonaiTritonError
-from monai_triton_server.repository import export, layout, probes, rewrites
+from monai_triton_server.repository import export, files, layout, probes, rewrites
 from monai_triton_server.repository.add import Options, add, add_spleen
 from monai_triton_server.repository.bundle import Bundle
 from monai_triton_server.repository.configs import Serving
 from monai_triton_server.repository.describe import describe
-from monai_triton_server.repository.sources import find_source
+from monai_triton_server.repository.download import Download, fetch
+from monai_triton_server.repository.sources import find_source, recipe_names
 from tests.support import DEMO_BUNDLE, ROOT, run
 
 WEIGHTS = DEMO_BUNDLE / "models/model.pt"
@@ -90,6 +93,22 @@ def test_a_download_falls_back_is_checked_and_is_cached(published, tmp_path):
     said = []
     add(published("absent.pt"), tmp_path / "models", UNCHECKED, said.append)
     assert "version 1 is up to date" in said[-1]
+
+
+def test_each_host_is_held_to_its_own_checksum(published, tmp_path):
+    file = Path(published("good.pt")) / "configs/metadata.json"
+    download = json.loads(file.read_text())["monai_triton"]["download"]
+    own = {download["urls"][0]: f"sha256:{hashlib.sha256(WEIGHTS.read_bytes()).hexdigest()}"}
+    fetched = fetch(Download(**download | {"checksum": "md5:0", "checksums": own}), tmp_path)
+    assert fetched.read_bytes() == WEIGHTS.read_bytes()
+
+
+def test_no_recipe_follows_a_branch_or_a_short_commit():
+    downloads = [find_source(name, None).recipe.download for name in recipe_names()]
+    urls = "\n".join(url for download in downloads if download for url in download.urls)
+    revisions = re.findall(r"/resolve/([^/]+)/", urls)
+    assert revisions and all(re.fullmatch(r"[0-9a-f]{40}|\d+\.\d+\.\d+", r) for r in revisions)
+    assert all(set(d.checksums) <= set(d.urls) for d in downloads if d)
 
 
 def test_a_failed_download_says_what_to_do_and_leaves_nothing(published, tmp_path):
@@ -196,7 +215,7 @@ def test_serving_options_reach_the_configs_and_an_owners_edits_survive(repositor
 def test_a_changed_signature_is_refused(repository):
     with pytest.raises(MonaiTritonError, match="another signature"):
         add("demo", repository, Options("spleen_seg", "segmentation_3d", input_type="int16"), print)
-    assert layout.versions(repository / "spleen_seg") == [1]
+    assert files.versions(repository / "spleen_seg") == [1]
 
 
 @pytest.mark.parametrize("name", ["../up", "a/b", "/tmp/x", ".hidden", "a b"])

@@ -15,7 +15,8 @@ import typer
 
 from monai_triton import console
 from monai_triton._extras import needs_extra
-from monai_triton.errors import ScanError
+from monai_triton.errors import MonaiTritonError, ScanError
+from monai_triton_server.gpu import DEVICE_VARIABLE
 from monai_triton_server.packing.targets import NEWEST, Target
 
 app = console.new_app("Turn MONAI bundles into Triton models, and serve them.")
@@ -40,6 +41,20 @@ class InputType(str, Enum):
 class Runtime(str, Enum):
     torchscript = "torchscript"
     onnx = "onnx"
+
+
+class Device(str, Enum):
+    auto = "auto"
+    cpu = "cpu"
+    cuda = "cuda"
+
+
+DeviceOption = Annotated[
+    Device,
+    typer.Option(
+        envvar=DEVICE_VARIABLE, help="auto takes a GPU that works; cuda fails without one."
+    ),
+]
 
 
 def say(text: str) -> None:
@@ -116,6 +131,16 @@ def add(
         serving=Serving(tuple(map(int, numbers)), instances, dynamic_batching, tensorrt),
     )
     adding.add(source, repository, options, print)
+    _warn_of_stale_archive(repository)
+
+
+def _warn_of_stale_archive(repository: Path) -> None:
+    from monai_triton_server.doctor import check_archive
+
+    try:
+        check_archive(repository)
+    except MonaiTritonError as error:
+        print(f"Warning: {error}")
 
 
 @app.command(hidden=True)
@@ -131,6 +156,15 @@ def download(
         from monai_triton_server.repository.add import add_spleen
 
     add_spleen(repository, weights, print, tutorial=tutorial)
+    _warn_of_stale_archive(repository)
+
+
+@app.command(hidden=True)
+def cuda_pool(repository: Repository) -> None:
+    """Print the bytes for --cuda-memory-pool-byte-size. This is what deploy/serve.sh calls."""
+    from monai_triton_server.repository.cuda_pool import pool_bytes
+
+    print(pool_bytes(repository))
 
 
 @app.command()
@@ -174,6 +208,7 @@ def serve(
     grpc_port: Port = 8001,
     metrics_port: Port = 8002,
     verbose: Annotated[bool, typer.Option("--verbose", help="Show all of Triton's log.")] = False,
+    device: DeviceOption = Device.auto,
 ) -> None:
     """Serve a repository with the embedded Triton, until Ctrl-C or SIGTERM."""
     with needs_extra("server", "The embedded server"):
@@ -192,13 +227,13 @@ def serve(
             say(line)
 
     with EmbeddedServer(
-        repository, host, Ports(http_port, grpc_port, metrics_port), say, log
+        repository, host, Ports(http_port, grpc_port, metrics_port), say, log, device.value
     ) as server:
         ready.set()
         with contextlib.suppress(KeyboardInterrupt, SystemExit):
             signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` ignores it
             print(
-                f"Ready: {server.grpc_url} and {server.http_url} serve {', '.join(server.models)} "
+                f"Ready: {server.grpc_url} and {server.http_url} serve {', '.join(server.models) or 'nothing yet'} "
                 f"(metrics on port {server.ports.metrics}).",
                 flush=True,
             )
@@ -215,7 +250,7 @@ def _is_loopback(host: str) -> bool:
 
 
 @contextlib.contextmanager
-def _spleen_server(weights: str | None) -> Iterator[str]:
+def _spleen_server(weights: str | None, device: Device) -> Iterator[str]:
     """The URL of a server of its own, on free ports."""
     with needs_extra("server", "The embedded server"):
         from monai_triton_server.embedded import wheel
@@ -227,7 +262,7 @@ def _spleen_server(weights: str | None) -> Iterator[str]:
         say("Exporting the network...")
         add_spleen(Path(folder), weights, lambda _: None, check=False)
         say("Starting Triton...")
-        with EmbeddedServer(Path(folder), say=say) as server:
+        with EmbeddedServer(Path(folder), say=say, device=device.value) as server:
             yield server.grpc_url
 
 
@@ -244,13 +279,14 @@ def run(
     formats: console.FormatOption = None,
     preview: console.PreviewOption = False,
     as_json: console.JsonOption = False,
+    device: DeviceOption = Device.auto,
 ) -> None:
     """Start a server, segment the spleen in the scans, and stop it."""
     from monai_triton import cli
 
     if len(scans) == 1 and not Path(scans[0]).exists() and not set(scans[0]) & set("*?["):
         raise ScanError(f"{scans[0]}: No such file or directory")  # before the slow start
-    with _spleen_server(weights) as url:
+    with _spleen_server(weights, device) as url:
         cli.segment(
             scans,
             out,
@@ -267,9 +303,10 @@ def run(
 @app.command()
 def demo(
     out: Annotated[Path, typer.Option("--out", "-o", help="A folder.")] = Path("demo_output"),
+    device: DeviceOption = Device.auto,
 ) -> None:
     """Segment a phantom with the shipped demo network, offline."""
-    with _spleen_server("demo") as url:
+    with _spleen_server("demo", device) as url:
         from monai_triton_server.demo.show import segment_phantom
 
         segment_phantom(url, out)

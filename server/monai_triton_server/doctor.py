@@ -6,10 +6,11 @@ from pathlib import Path
 
 from monai_triton._extras import needs_extra
 from monai_triton.errors import MonaiTritonError
-from monai_triton_server.embedded import preflight, shadow, wheel
+from monai_triton_server.embedded import device, preflight, wheel
 from monai_triton_server.embedded.preflight import Ports
 from monai_triton_server.packing.check import read_stamp
 from monai_triton_server.repository import layout
+from monai_triton_server.repository.cuda_pool import pool_bytes
 
 _PACKAGES = ("monai-triton", "torch", "monai", "numpy", "tritonclient", "nvidia-pytriton")
 
@@ -25,7 +26,7 @@ def examine(repository: Path, ports: Ports, say: Callable[[str], None]) -> bool:
         ),
         "GPU": _gpu,
         "weights": lambda: _weights(repository),
-        "archive": lambda: _archive(repository),
+        "archive": lambda: check_archive(repository),
     }
     well = True
     for name, check in checks.items():
@@ -54,35 +55,41 @@ def _versions() -> str:
 
 
 def _gpu() -> str:
-    if not wheel.has_gpu():
+    found = device.examine()
+    if found.problem:
+        raise MonaiTritonError(f"there is a GPU, but it cannot be used: {found.problem}")
+    if not found.name:
         return "none is visible, so models run on the CPU"
     import torch
 
-    if not torch.cuda.is_available():
-        raise MonaiTritonError(
-            f"there is a GPU, but torch {torch.__version__} cannot use it. Install a build of torch "
-            "for the CUDA version that nvidia-smi shows, or update the driver."
-        )
-    with needs_extra(f"cuda{str(torch.version.cuda)[:2]}", "The GPU path"):
-        import cupy
-    return f"{torch.cuda.get_device_name()}, CUDA {torch.version.cuda}, CuPy {cupy.__version__}"
+    from monai_triton_server.pipeline.components import cupy_fault
+
+    if fault := cupy_fault(torch.device("cuda", 0)):
+        raise MonaiTritonError(f"CuPy does not work, so components are found on the CPU: {fault}")
+    return f"{found.name}, CUDA {found.cuda}; torch and CuPy compute on it"
 
 
 def _weights(repository: Path) -> str:
-    entries = shadow.survey(repository)
-    shadow.check_servable(repository, entries)
-    problems = [f"{name}: {entry.problem}" for name, entry in entries.items() if entry.problem]
+    with needs_extra("server", "Checking a repository"):
+        from monai_triton_server.repository.survey import check_servable, survey
+        from monai_triton_server.repository.transaction import leftovers
+
+    entries = survey(repository)
+    check_servable(repository, entries)
+    problems = [line for entry in entries.values() for line in entry.complaints]
     problems += [
         f"{name} calls {entry.network}, which is missing; add the bundle again."
         for name, entry in entries.items()
         if entry.network and entry.network not in entries
     ]
+    if left := leftovers(repository):
+        problems.append(f"{left[0]} is from an `add` that has not ended; the next one clears it.")
     if problems:
-        raise MonaiTritonError(" ".join(problems))
+        raise MonaiTritonError(" ".join(f"{line.rstrip('.')}." for line in problems))
     return f"{repository} has {', '.join(sorted(entries))}"
 
 
-def _archive(repository: Path) -> str:
+def check_archive(repository: Path) -> str:
     files = [model / layout.ARCHIVE for model in layout.packed_models(repository)]
     mend = f"Run `monai-triton-server pack --repository {repository}`."
     if not any(file.exists() or file.is_symlink() for file in files):
@@ -95,4 +102,5 @@ def _archive(repository: Path) -> str:
         raise MonaiTritonError(f"{error}. {mend}") from error
     if stamp["engine"] != layout.engine_digest():
         raise MonaiTritonError(f"{files[0]} holds another version of monai-triton. {mend}")
-    return f"for Triton {stamp['triton']} ({stamp['flavour']})"
+    pool = f"--cuda-memory-pool-byte-size=0:{pool_bytes(repository)}"
+    return f"for Triton {stamp['triton']} ({stamp['flavour']}); on a GPU, start it with {pool}"

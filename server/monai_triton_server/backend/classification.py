@@ -9,17 +9,18 @@ import triton_python_backend_utils as pb_utils
 from monai_triton import contract
 from monai_triton.errors import ScanError
 from monai_triton_server.backend import decode
+from monai_triton_server.backend.pair import Pair
 from monai_triton_server.backend.served import Served
 from monai_triton_server.pipeline import findings
 from monai_triton_server.pipeline.classify import Classifier
-from monai_triton_server.pipeline.spec import PipelineSpec
+from monai_triton_server.pipeline.faults import is_out_of_memory
 from monai_triton_server.pipeline.stopwatch import Stopwatch
 
 
 class Classification:
-    def __init__(self, served: Served, spec: PipelineSpec) -> None:
-        self._served, self._spec = served, spec
-        self._classifier = Classifier(spec, served.device, served.limits)
+    def __init__(self, served: Served, pair: Pair) -> None:
+        self._served, self._pair, self._spec = served, pair, pair.spec
+        self._classifier = Classifier(pair.spec, served.device, served.limits)
 
     def __call__(self, requests: list[Any]) -> list[Any]:
         watch = Stopwatch(self._served.device)
@@ -27,7 +28,7 @@ class Classification:
         by_shape: dict[torch.Size, dict[int, torch.Tensor]] = {}
         for index, request in enumerate(requests):
             try:
-                if probed := self._served.probe(self._spec, request):
+                if probed := self._pair.probe(request):
                     responses[index] = probed
                 else:
                     image = self._prepare(request)
@@ -60,9 +61,10 @@ class Classification:
     ) -> list[Any]:
         shape = tuple(images[0].shape[1:])
         try:
-            reports = self._classifier(images, self._served.network(self._spec.network, requests))
+            network = self._pair.network(requests)
+            scores = self._classifier.scores(images, network)
         except Exception as error:
-            if isinstance(error, RuntimeError) and "size" in str(error):
+            if type(error) is RuntimeError and "size" in str(error) and not is_out_of_memory(error):
                 error = ScanError(
                     f"the network cannot take an image of {contract.format_shape(shape)}"
                 )
@@ -70,18 +72,19 @@ class Classification:
         watch.lap("network")
         shared = {
             "batch_size": len(images),
-            "warnings": list(findings.about_weights(self._served.export)),
+            "warnings": list(findings.about_weights(self._pair.export)),
             "seconds": watch.seconds(),
         }
-        return [
-            pb_utils.InferenceResponse(
-                output_tensors=[
-                    # No batch axis: the published clients read element 0 as the label.
-                    pb_utils.Tensor(
-                        contract.OUTPUT, np.array([report["label"].encode()], dtype=object)
-                    ),
-                    self._served.finish(report | shared, shape),
-                ]
-            )
-            for report in reports
-        ]
+        shared = self._pair.account(network, shared)
+        return [self._answer(one, shared, shape) for one in scores]
+
+    def _answer(self, scores: torch.Tensor, shared: contract.Report, shape: tuple[int, ...]) -> Any:
+        try:
+            report = self._classifier.read(scores)
+        except Exception as error:
+            return self._served.failure(error)
+        # No batch axis: the published clients read element 0 as the label.
+        label = pb_utils.Tensor(contract.OUTPUT, np.array([report["label"].encode()], dtype=object))
+        return pb_utils.InferenceResponse(
+            output_tensors=[label, self._served.finish(report | shared, shape)]
+        )

@@ -3,11 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
+import triton_python_backend_utils as pb_utils
+
 from monai_triton_server.backend.classification import Classification
 from monai_triton_server.backend.file_steps import FileStep
+from monai_triton_server.backend.pair import Pair
 from monai_triton_server.backend.segmentation import Segmentation
 from monai_triton_server.backend.served import Served
-from monai_triton_server.pipeline.spec import PipelineSpec
+from monai_triton_server.pipeline.spec import SpecError
+from monai_triton_server.repository.files import versions
+from monai_triton_server.repository.integrity import DamagedError
 
 __all__ = ["TritonPythonModel"]
 
@@ -15,11 +20,16 @@ __all__ = ["TritonPythonModel"]
 def _handler(served: Served) -> Callable[[list[Any]], list[Any]]:
     if served.info.task in ("decode", "encode"):
         return FileStep(served)
-    file = served.folder / "pipeline.json"
-    spec = PipelineSpec.parse(file.read_text(), file.name)
-    return (
-        Segmentation(served, spec) if spec.task == "segmentation" else Classification(served, spec)
-    )
+    try:
+        pair = Pair(served)
+        return (Segmentation if pair.spec.task == "segmentation" else Classification)(served, pair)
+    except (DamagedError, SpecError) as error:
+        if len(versions(served.folder.parent)) < 2:
+            raise
+        # To fail here would fail the model's good versions too, so this one loads, and refuses.
+        damage = DamagedError(str(error))
+        pb_utils.Logger.log_error(f"{served.name} version {served.version} is damaged: {damage}")
+        return lambda requests: [served.failure(damage) for _ in requests]
 
 
 class TritonPythonModel:

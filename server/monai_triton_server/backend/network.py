@@ -6,10 +6,19 @@ import torch
 import triton_python_backend_utils as pb_utils
 
 from monai_triton.errors import ServerUnavailableError
-from monai_triton_server.backend.tensors import release_freed_memory, to_torch, to_triton
+from monai_triton_server.backend.crossing import Crossing
+from monai_triton_server.backend.tensors import (
+    HOST_TENSORS,
+    release_freed_memory,
+    to_torch,
+    to_triton,
+)
 from monai_triton_server.pipeline.blend import SLAB_BYTES
-from monai_triton_server.pipeline.spec import Network
-from monai_triton_server.pipeline.windows import is_out_of_memory
+from monai_triton_server.pipeline.faults import BatchTooLargeError, is_out_of_memory
+from monai_triton_server.pipeline.scores import came_from_half
+from monai_triton_server.repository.integrity import PipelineVersion
+
+_IPC_FAILURE = "cudaIpcHandle"
 
 
 class CancelledError(Exception):
@@ -17,51 +26,89 @@ class CancelledError(Exception):
 
 
 class BlsNetwork:
-    """Calls one version of the network model on behalf of `requests`."""
+    """Calls one version of the network model on behalf of `requests`, and sees how it ran."""
 
     def __init__(
-        self, network: Network, version: int | None, device: torch.device, requests: list[Any]
+        self,
+        stored: PipelineVersion,
+        device: torch.device,
+        crossing: Crossing | None,
+        requests: list[Any],
     ) -> None:
-        self._network = network
-        self._version = version
-        self._device = device
+        """`crossing` is None while it is being found."""
+        self._network, self._version = stored.spec.network, stored.network_version
+        self._may_halve = stored.export.half_on_gpu
+        self._device, self._crossing = device, crossing
         self._requests = requests
         self._held: torch.Tensor | None = None
+        self._ran_on: set[str] = set()
+        self._halves: list[torch.Tensor] = []
 
     def __call__(self, batch: torch.Tensor) -> torch.Tensor:
+        if not batch.is_cuda and batch[:, 0].nbytes * self._network.out_channels > SLAB_BYTES:
+            release_freed_memory()  # blending scores this large leaves big holes in the heap
+        crossing = self._crossing or Crossing()
+        answer = self.exchange(batch.cpu() if crossing.by_host else batch, crossing.by_host)
+        self._ran_on.add(ran_on := crossing.network_device or str(answer.device))
+        scores = answer.to(self._device)
+        if self._may_halve and ran_on != "cpu":
+            self._halves.append(came_from_half(scores))
+        return scores
+
+    @property
+    def device(self) -> str:
+        """Where the network ran; if it was not needed, where the transforms did."""
+        return ",".join(sorted(self._ran_on)) or str(self._device)
+
+    def halves(self) -> list[bool]:
+        """For each call that could run in half precision, whether it did. Waits for the device."""
+        return torch.stack(self._halves).cpu().tolist() if self._halves else []
+
+    def exchange(self, batch: torch.Tensor, by_host: bool) -> torch.Tensor:
+        """The scores, which unless they come `by_host` stay on the network's own device."""
         if all(request.is_cancelled() for request in self._requests):
             raise CancelledError
-        on_gpu = self._device.type == "cuda"
-        if not on_gpu and batch[:, 0].nbytes * self._network.out_channels > SLAB_BYTES:
-            release_freed_memory()  # blending scores this large leaves big holes in the heap
-        windows = to_triton(self._network.input, batch)
-        # Triton frees an output at once, whatever kernels still read it. Handing over the next
-        # input has waited for those, so holding it until here costs no wait of its own.
-        self._held = None
-        memory = pb_utils.TRITONSERVER_MEMORY_GPU if on_gpu else pb_utils.TRITONSERVER_MEMORY_CPU
-        response = pb_utils.InferenceRequest(
-            model_name=self._network.model,
-            model_version=self._version or -1,
-            inputs=[windows],
-            requested_output_names=[self._network.output],
-            preferred_memory=pb_utils.PreferredMemory(memory, self._device.index or 0),
-        ).exec()
+        host = pb_utils.PreferredMemory(pb_utils.TRITONSERVER_MEMORY_CPU, 0)
+        options = {"preferred_memory": host, "parameters": {HOST_TENSORS: True}} if by_host else {}
+        try:
+            windows = to_triton(self._network.input, batch)
+            # Triton frees an output at once, whatever kernels still read it. Handing over the next
+            # input has waited for those, so holding it until here costs no wait of its own.
+            self._held = None
+            response = pb_utils.InferenceRequest(
+                model_name=self._network.model,
+                model_version=self._version,
+                inputs=[windows],
+                requested_output_names=[self._network.output],
+                **options,
+            ).exec()
+        except pb_utils.TritonModelException as error:
+            raise self._failure(str(error)) from error
         if response.has_error():
             raise self._failure(response.error().message())
         self._held = to_torch(pb_utils.get_output_tensor_by_name(response, self._network.output))
-        return self._held.to(self._device)
+        return self._held
 
     def _failure(self, message: str) -> Exception:
         name = self._network.model
         if is_out_of_memory(RuntimeError(message)) or "No space left" in message:
             return MemoryError(message)
+        # Where IPC has been seen to work: Triton found no memory for the input, set no error, and
+        # left the handle unwritten.
+        if _IPC_FAILURE in message and self._crossing:
+            return MemoryError(message)
+        if "batch-size must be <=" in message:
+            return BatchTooLargeError(f"{name} failed: {message}")
         if "Stub process" in message or not self._is_ready():
-            version = f" (version {self._version})" if self._version else ""
-            return ServerUnavailableError(f"the network model {name}{version} is not ready")
+            return not_ready(name, self._version)
         return RuntimeError(f"{name} failed: {message}")
 
     def _is_ready(self) -> bool:
         try:
-            return bool(pb_utils.is_model_ready(self._network.model, str(self._version or "")))
+            return bool(pb_utils.is_model_ready(self._network.model, str(self._version)))
         except pb_utils.TritonModelException:
             return False
+
+
+def not_ready(name: str, version: int) -> ServerUnavailableError:
+    return ServerUnavailableError(f"the network model {name} (version {version}) is not ready")

@@ -11,7 +11,18 @@ import torch
 import triton_python_backend_utils as pb_utils
 
 from monai_triton._extras import needs_extra
-from monai_triton_server.backend.tensors import prepare_device, to_torch, to_triton
+from monai_triton_server.backend.tensors import (
+    HOST_TENSORS,
+    fall_back_to_cpu,
+    prepare_device,
+    to_torch,
+    to_triton,
+)
+from monai_triton_server.pipeline import memory
+from monai_triton_server.pipeline.faults import cause_of, is_out_of_memory
+
+# By default, every cuDNN algorithm is timed again for each new batch size and tile shape.
+_QUICK_SEARCH = {"cudnn_conv_algo_search": "HEURISTIC"}
 
 
 class _Runtime:
@@ -21,7 +32,8 @@ class _Runtime:
 
     def initialize(self, args: dict[str, str]) -> None:
         self.config = json.loads(args["model_config"])
-        self.device = prepare_device(args)
+        self.device, _ = prepare_device(args)
+        self.input_device = self.device
         self.inputs = [tensor["name"] for tensor in self.config["input"]]
         self.outputs = [tensor["name"] for tensor in self.config["output"]]
         name = self.config.get("default_model_filename")
@@ -41,26 +53,35 @@ class _Runtime:
             return self._respond(requests)
         except Exception as error:
             pb_utils.Logger.log_error(str(error))
-            # TorchScript's message is a traceback, of which the last line is the cause.
-            cause = (str(error).strip() or type(error).__name__).splitlines()[-1]
-            failure = pb_utils.TritonError(cause)
-            return [pb_utils.InferenceResponse(output_tensors=[], error=failure) for _ in requests]
+            cause, exhausted = cause_of(error), is_out_of_memory(error)
+        if exhausted:  # out here the traceback is gone, and the tensors that it held
+            memory.release_cached()
+        failure = pb_utils.TritonError(f"out of memory: {cause}" if exhausted else cause)
+        return [pb_utils.InferenceResponse(output_tensors=[], error=failure) for _ in requests]
 
     @torch.inference_mode()
     def _respond(self, requests: list[Any]) -> list[Any]:
         parts = [
-            [to_torch(pb_utils.get_input_tensor_by_name(r, name)).to(self.device) for r in requests]
+            [
+                to_torch(pb_utils.get_input_tensor_by_name(r, name)).to(self.input_device)
+                for r in requests
+            ]
             for name in self.inputs
         ]
         outputs = self.run([torch.cat(p) if len(p) > 1 else p[0] for p in parts])
         sizes = [len(part) for part in parts[0]]
         shares = [o.split(sizes) if len(requests) > 1 else [o] for o in outputs]
         return [
-            pb_utils.InferenceResponse(
-                output_tensors=[to_triton(*pair) for pair in zip(self.outputs, share, strict=True)]
-            )
-            for share in zip(*shares, strict=True)
+            self._answer(*pair) for pair in zip(requests, zip(*shares, strict=True), strict=True)
         ]
+
+    def _answer(self, request: Any, outputs: Sequence[torch.Tensor]) -> Any:
+        """On the device that computed it, from which the pipeline learns where that was."""
+        device = "cpu" if json.loads(request.parameters()).get(HOST_TENSORS) else self.device
+        pairs = zip(self.outputs, outputs, strict=True)
+        return pb_utils.InferenceResponse(
+            output_tensors=[to_triton(name, tensor.to(device)) for name, tensor in pairs]
+        )
 
 
 class TorchScriptRuntime(_Runtime):
@@ -104,13 +125,17 @@ class OnnxRuntime(_Runtime):
         providers: list[Any] = ["CPUExecutionProvider"]
         cuda = "CUDAExecutionProvider"
         if self.device.type == "cuda" and cuda in onnxruntime.get_available_providers():
-            providers.insert(0, (cuda, {"device_id": self.device.index}))
-        self.device = torch.device("cpu")  # the session takes and gives host arrays
+            providers.insert(0, (cuda, {"device_id": self.device.index, **_QUICK_SEARCH}))
+        self.input_device = torch.device("cpu")  # the session takes and gives host arrays
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
         # Idle threads would spin against the pipeline's process.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         self._session = onnxruntime.InferenceSession(str(file), options, providers=providers)
+        if self.device.type == "cuda" and cuda not in self._session.get_providers():
+            reason = "this onnxruntime cannot use a GPU (onnxruntime-gpu, in its place, can)"
+            fall_back_to_cpu(self.config["name"], reason)
+            self.device = torch.device("cpu")
 
     def run(self, inputs: list[torch.Tensor]) -> Sequence[torch.Tensor]:
         feed = {name: tensor.numpy() for name, tensor in zip(self.inputs, inputs, strict=True)}

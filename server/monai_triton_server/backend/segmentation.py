@@ -8,20 +8,24 @@ import triton_python_backend_utils as pb_utils
 
 from monai_triton import contract
 from monai_triton.errors import ScanError
+from monai_triton_server.backend.pair import Pair
 from monai_triton_server.backend.served import Served
 from monai_triton_server.backend.tensors import to_torch, to_triton
+from monai_triton_server.pipeline.components import cupy_fault
+from monai_triton_server.pipeline.rehearsal import rehearse
 from monai_triton_server.pipeline.segment import Segmenter
-from monai_triton_server.pipeline.spec import PipelineSpec
 
 _TORCH_TYPES = {"TYPE_UINT8": torch.uint8, "TYPE_UINT16": torch.uint16, "TYPE_FP32": torch.float32}
 _BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
 
 
 class Segmentation:
-    def __init__(self, served: Served, spec: PipelineSpec) -> None:
-        self._served = served
-        self._segmenter = Segmenter(spec, served.export, served.device, served.limits)
-        self._segmenter.rehearse()
+    def __init__(self, served: Served, pair: Pair) -> None:
+        self._served, self._pair = served, pair
+        self._segmenter = Segmenter(pair.spec, pair.export, served.device, served.limits)
+        if served.device.type == "cuda" and (fault := cupy_fault(served.device)):
+            served.fall_back(f"CuPy does not work ({fault}), so components are found on the CPU")
+        rehearse(pair.spec, served.device)
         # Triton does not check a Python model's outputs against its config.
         self._types = {o["name"]: _TORCH_TYPES[o["data_type"]] for o in served.config["output"]}
 
@@ -29,15 +33,15 @@ class Segmentation:
         return [self._respond(request) for request in requests]
 
     def _respond(self, request: Any) -> Any:
-        network = self._served.network(self._segmenter.spec.network, [request])
         try:
-            return self._served.probe(self._segmenter.spec, request) or pb_utils.InferenceResponse(
-                output_tensors=self._outputs(request, network)
+            return self._pair.probe(request) or pb_utils.InferenceResponse(
+                output_tensors=self._outputs(request)
             )
         except Exception as error:
             return self._served.failure(error)
 
-    def _outputs(self, request: Any, network: Any) -> list[Any]:
+    def _outputs(self, request: Any) -> list[Any]:
+        network = self._pair.network([request])
         scan = to_torch(pb_utils.get_input_tensor_by_name(request, contract.IMAGE))
         affine = pb_utils.get_input_tensor_by_name(request, contract.AFFINE)
         wanted = request.requested_output_names()
@@ -48,12 +52,14 @@ class Segmentation:
             contour=contract.CONTOUR in wanted,
             **_parameters(request),
         )
+        device = "cpu" if self._pair.by_host else self._served.device
         volumes = [
-            to_triton(name, volume[None].to(self._types[name]))
+            to_triton(name, volume[None].to(device, self._types[name]))
             for name, volume in ((contract.MASK, result.mask), (contract.CONTOUR, result.contour))
             if name in wanted and volume is not None
         ]
-        return [*volumes, self._served.finish(result.report, tuple(scan.shape[1:]))]
+        report = self._pair.account(network, result.report)
+        return [*volumes, self._served.finish(report, tuple(scan.shape[1:]))]
 
 
 def _parameters(request: Any) -> dict[str, Any]:

@@ -1,22 +1,21 @@
-"""What every served pipeline shares: its files, its device, and how it answers and fails."""
+"""What every served pipeline shares: its device, and how it answers and fails."""
 
 import json
 import traceback
 from pathlib import Path
 from typing import Any
 
-import torch
 import triton_python_backend_utils as pb_utils
 
 from monai_triton.contract import REPORT, REPORT_FORMAT_VERSION, Report
 from monai_triton.errors import MonaiTritonError, ScanError, ServerUnavailableError
 from monai_triton.model_info import ModelInfo
 from monai_triton_server.backend.metrics import Metrics
-from monai_triton_server.backend.network import BlsNetwork, CancelledError
-from monai_triton_server.backend.tensors import bytes_to_triton, prepare_device
-from monai_triton_server.pipeline.spec import Export, PipelineSpec
-from monai_triton_server.pipeline.spec import Network as NetworkSpec
-from monai_triton_server.pipeline.windows import Inferer, is_out_of_memory
+from monai_triton_server.backend.network import CancelledError
+from monai_triton_server.backend.tensors import bytes_to_triton, log_fallback, prepare_device
+from monai_triton_server.pipeline import memory
+from monai_triton_server.pipeline.faults import is_out_of_memory
+from monai_triton_server.repository.integrity import DamagedError
 
 
 class Served:
@@ -28,35 +27,18 @@ class Served:
         self.config = json.loads(args["model_config"])
         self.info = ModelInfo.from_config(self.config)
         self.limits = self.info.limits
-        self.device = prepare_device(args)
-        record = self.folder / "export.json"
-        self.export = Export.parse(record.read_text(), record.name) if record.exists() else Export()
+        self.device, note = prepare_device(args)
+        self.fallbacks = [note] if note else []  # each of which every report mentions
         self.metrics = Metrics(self.name, self.version)
 
-    def network(self, spec: NetworkSpec, requests: list[Any]) -> BlsNetwork:
-        return BlsNetwork(spec, self.export.network_version, self.device, requests)
+    def fall_back(self, note: str) -> None:
+        self.fallbacks.append(log_fallback(self.name, note))
 
-    def probe(self, spec: PipelineSpec, request: Any) -> Any | None:
-        """If the request is a probe: call the network, and answer with what this model is."""
-        if json.loads(request.parameters()).get("probe") is not True:
-            return None
-        shape = self.export.probe_shape or (
-            len(spec.input.channels),
-            *(Inferer.from_step(spec.inferer).window or (64,) * 3),
-        )
-        self.network(spec.network, [request])(torch.zeros(1, *shape, device=self.device))
-        report = self._report({"keep_largest": spec.keep_largest})
-        return pb_utils.InferenceResponse(output_tensors=[report])
-
-    def _report(self, content: Report) -> Any:
-        half = self.device.type == "cuda" and self.export.half_on_gpu
+    def report_tensor(self, content: Report) -> Any:
         report = {
             "format_version": REPORT_FORMAT_VERSION,
             "model": self.name,
             "model_version": int(self.version),
-            "weights": self.export.weights.model_dump(include={"source", "sha256"}),
-            "device": str(self.device),
-            "precision": "float16" if half else "float32",
             **content,
         }
         return bytes_to_triton(REPORT, json.dumps(report).encode())
@@ -69,7 +51,7 @@ class Served:
             f"status=ok shape={'x'.join(map(str, shape))} mode={report.get('mode', 'exact')} "
             f"seconds={report['seconds']['total']:.3f} warnings={warnings or 'none'}"
         )
-        return self._report(report)
+        return self.report_tensor(report)
 
     def failure(self, error: Exception) -> Any:
         """The response to a failed request. Tracebacks and paths go to the log alone."""
@@ -80,7 +62,12 @@ class Served:
             status, code, message = codes.UNAVAILABLE, "unavailable", str(error)
         elif isinstance(error, CancelledError):
             status, code, message = codes.CANCELLED, "cancelled", "the request was cancelled"
+        elif isinstance(error, DamagedError):
+            status, code = codes.INTERNAL, "damaged"
+            message = f"{self.name} version {self.version} is damaged: {error}"
         elif is_out_of_memory(error):
+            traceback.clear_frames(error.__traceback__)  # they hold the request's tensors
+            memory.release_cached()
             where = "space in /dev/shm" if "No space left" in str(error) else "memory"
             status, code, message = (
                 codes.INTERNAL,

@@ -1,28 +1,52 @@
 """The instance's device, and tensors across the boundary between Triton and torch."""
 
 import ctypes
+import os
 from typing import Any
 
 import torch
 import triton_python_backend_utils as pb_utils
 
+from monai_triton.errors import MonaiTritonError
+from monai_triton_server import gpu
+from monai_triton_server.pipeline.faults import cause_of, is_out_of_memory
+
+HOST_TENSORS = "host_tensors"  # a request parameter: the answer must not lie on a GPU
+
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_MAX = 1, -1, -4
 _KEPT_BYTES = 512 * 2**20
 
 
-def prepare_device(args: dict[str, str]) -> torch.device:
-    """Select the instance's device, which Triton names but does not select."""
+def prepare_device(args: dict[str, str]) -> tuple[torch.device, str | None]:
+    """Select the instance's device, which Triton names but does not select.
+
+    If that is a GPU which torch cannot use, returns the CPU and the reason.
+    """
     _keep_freed_memory()
     if args["model_instance_kind"] != "GPU":
-        return torch.device("cpu")
-    if not torch.cuda.is_available():
-        pb_utils.Logger.log_warn(
-            f"{args['model_name']}: torch {torch.__version__} cannot use this GPU; using the CPU"
-        )
-        return torch.device("cpu")
+        return torch.device("cpu"), None
     device = torch.device("cuda", int(args["model_instance_device_id"]))
+    try:
+        torch.ones(1, device=device).add_(1).item()  # a card may be there, and lack kernels
+    except (RuntimeError, AssertionError) as error:
+        if is_out_of_memory(error):
+            raise
+        reason = f"torch {torch.__version__} cannot use this GPU ({cause_of(error)})"
+        return torch.device("cpu"), fall_back_to_cpu(args["model_name"], reason)
     torch.cuda.set_device(device)
-    return device
+    return device, None
+
+
+def fall_back_to_cpu(model: str, reason: str) -> str:
+    """Say so in the log, unless the operator has forbidden it. Returns a note for reports."""
+    if os.environ.get(gpu.DEVICE_VARIABLE) == "cuda":
+        raise MonaiTritonError(f"{reason}, and the device is to be cuda")
+    return log_fallback(model, f"{reason}; using the CPU")
+
+
+def log_fallback(model: str, note: str) -> str:
+    pb_utils.Logger.log_warn(f"{gpu.FALLBACK} {model}: {note}")
+    return note
 
 
 def _keep_freed_memory() -> None:

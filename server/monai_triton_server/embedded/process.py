@@ -19,8 +19,11 @@ import urllib3
 
 from monai_triton.errors import MonaiTritonError
 from monai_triton.transports.region import SHM_FOLDER
+from monai_triton_server import gpu
 from monai_triton_server.embedded import keeper, shadow, wheel
+from monai_triton_server.embedded.device import Choice
 from monai_triton_server.embedded.preflight import Ports
+from monai_triton_server.repository.survey import Entry
 
 _START_S = 600
 _CONTROL_HEADER = "monai-triton-launcher"
@@ -34,21 +37,27 @@ def address(host: str, port: int) -> str:
 
 class TritonProcess:
     def __init__(
-        self, entries: dict[str, shadow.Entry], host: str, ports: Ports, log: Callable[[str], None]
+        self,
+        entries: dict[str, Entry],
+        host: str,
+        ports: Ports,
+        device: Choice,
+        pool_bytes: int,
+        log: Callable[[str], None],
     ) -> None:
         self._url = f"http://{address(host, ports.http)}/v2"
         self._secret = secrets.token_hex(16)
         self._regions = f"triton_python_backend_shm_region_monai_{secrets.token_hex(6)}_"
         self._tail: collections.deque[str] = collections.deque(maxlen=200)
         self._http = urllib3.PoolManager(retries=False)
-        environment = wheel.environment()
         work = Path(tempfile.mkdtemp(prefix="monai-triton-server-"))
         self.shadow = work / "models"
         try:
             self.shadow.mkdir()
             wheel.write_backends(work / "backends")
             for entry in entries.values():
-                shadow.link(entry, self.shadow)
+                shadow.link(entry, self.shadow, on_gpu=device.on_gpu)
+            pools = _gpus(entries) if device.on_gpu else ()
             keeping = (
                 sys.executable,
                 "-I",
@@ -57,11 +66,15 @@ class TritonProcess:
                 f"{SHM_FOLDER / self._regions}*",
             )
             self._keeper = subprocess.Popen(
-                [*keeping, *self._command(work, entries, host, ports)],
+                [
+                    *keeping,
+                    *self._command(work, entries, host, ports),
+                    *(f"--cuda-memory-pool-byte-size={index}:{pool_bytes}" for index in pools),
+                ],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                env=environment,
+                env=_environment(device, work),
                 start_new_session=True,  # Ctrl-C is for the launcher, which lets requests finish
             )
         except BaseException:
@@ -70,11 +83,8 @@ class TritonProcess:
         self._reader = threading.Thread(target=self._read_log, args=(log,), daemon=True)
         self._reader.start()
 
-    def _command(
-        self, work: Path, entries: dict[str, shadow.Entry], host: str, ports: Ports
-    ) -> list[str]:
+    def _command(self, work: Path, entries: dict[str, Entry], host: str, ports: Ports) -> list[str]:
         restriction = f"model-repository,logging,trace:{_CONTROL_HEADER}={self._secret}"
-        pools = shadow.cuda_pools(entries) if wheel.has_gpu() else {}
         return [
             str(wheel.root() / "bin" / "tritonserver"),
             f"--model-repository={self.shadow}",
@@ -93,7 +103,6 @@ class TritonProcess:
             "--exit-on-error=false",
             "--strict-readiness=false",
             *(f"--load-model={name}" for name in entries),
-            *(f"--cuda-memory-pool-byte-size={gpu}:{size}" for gpu, size in pools.items()),
         ]
 
     def _read_log(self, log: Callable[[str], None]) -> None:
@@ -142,9 +151,13 @@ class TritonProcess:
     def is_unloading(self) -> bool:
         return any(model.get("state") == "UNLOADING" for model in self._post("index", 10))
 
-    def failures(self) -> dict[str, str]:
-        index = self._post("index", 10)
-        return {m["name"]: _cause(m["reason"]) for m in index if m.get("state") == "UNAVAILABLE"}
+    def failures(self) -> dict[tuple[str, int | None], str]:
+        """Why it did not load, by model and version. With no version, the model's config is at fault."""
+        return {
+            (m["name"], int(m["version"]) if "version" in m else None): _cause(m["reason"])
+            for m in self._post("index", 10)
+            if m.get("state") == "UNAVAILABLE" and m.get("reason", "unloaded") != "unloaded"
+        }
 
     def load(self, name: str) -> None:
         self._post(f"models/{name}/load", _START_S)
@@ -179,6 +192,20 @@ class TritonProcess:
         finally:
             self._keeper.stdin.close()
             self._keeper.wait()
+
+
+def _gpus(entries: dict[str, Entry]) -> list[int]:
+    configs = [entry.config for entry in entries.values() if entry.config]
+    named = {index for c in configs for group in c.instance_group for index in group.gpus}
+    return sorted(named | {0})
+
+
+def _environment(device: Choice, work: Path) -> dict[str, str]:
+    if not device.on_gpu:
+        return wheel.environment() | {"CUDA_VISIBLE_DEVICES": "", gpu.DEVICE_VARIABLE: "cpu"}
+    return wheel.environment(wheel.link_driver(work / "driver")) | {
+        gpu.DEVICE_VARIABLE: "cuda" if device.strict else "auto"
+    }
 
 
 def _cause(message: str) -> str:

@@ -9,10 +9,14 @@ from types import TracebackType
 
 from monai_triton.errors import MonaiTritonError
 from monai_triton.transports import region
+from monai_triton_server import gpu
 from monai_triton_server.embedded import preflight, shadow, wheel
+from monai_triton_server.embedded.device import Choice, choose, examine
 from monai_triton_server.embedded.preflight import Ports
 from monai_triton_server.embedded.process import TritonProcess, address
 from monai_triton_server.repository import layout
+from monai_triton_server.repository.cuda_pool import pool_bytes
+from monai_triton_server.repository.survey import Entry, Stamps, check_servable, survey
 
 _POLL_S = 0.5
 # Loading and unloading pass through states that look like a dead process, but only briefly.
@@ -36,15 +40,17 @@ class EmbeddedServer:
         ports: Ports | None = None,
         say: Callable[[str], None] = _ignore,
         log: Callable[[str], None] = _ignore,
+        device: str = "auto",
     ) -> None:
-        self._repository, self._host = repository, host
+        self._repository, self._host, self._wanted_device = repository, host, device
         self.ports = ports or Ports(0, 0, 0)
         self._say, self._log = say, log
         self._stopping = threading.Event()
         self._supervisor = threading.Thread(target=self._supervise, daemon=True)
-        self._seen: dict[str, shadow.Entry] = {}
-        self._loaded: dict[str, shadow.Entry] = {}
-        self._refused: dict[str, shadow.Entry] = {}
+        self._seen: dict[str, Entry] = {}
+        self._loaded: dict[str, Entry] = {}
+        self._failures: dict[tuple[Path, Stamps], str] = {}
+        self._complaints: set[str] = set()
         self.models: list[str] = []
 
     @property
@@ -59,34 +65,72 @@ class EmbeddedServer:
         wheel.check_platform()
         preflight.check_shared_memory()
         self.ports = preflight.claim_ports(self._host, self.ports)
+        wanted = self._wanted_device
+        self._device = Choice(on_gpu=False) if wanted == "cpu" else choose(wanted, examine())
+        if self._device.warning:
+            self._say(f"Warning: {self._device.warning}")
         self._start()
         self._supervisor.start()
         return self
 
     def _start(self) -> None:
-        self._seen = entries = shadow.survey(self._repository)
-        shadow.check_servable(self._repository, entries)
+        self._failures.clear()
+        self._seen = entries = survey(self._repository)
+        check_servable(self._repository, entries)
         self._loaded = {name: entry for name, entry in entries.items() if not entry.problem}
-        self._process = TritonProcess(self._loaded, self._host, self.ports, self._log)
+        pool = pool_bytes(self._repository)
+        self._process = TritonProcess(
+            self._loaded, self._host, self.ports, self._device, pool, self._hear
+        )
         try:
             self._process.wait_until_ready(self._stopping)
-            problems = {
-                n: e.problem for n, e in entries.items() if e.problem
-            } | self._process.failures()
-            ready = self._process.ready_models()
-            lines = [f"{name} cannot be served: {problem}" for name, problem in problems.items()]
-            called = {entry.network for entry in entries.values()}
-            if not any(n not in called and entries[n].network not in problems for n in ready):
+            # One version that fails takes all of its model's with it, so load those again.
+            self._note_failures(self._loaded)
+            known = 0
+            while len(self._failures) > known:
+                known = len(self._failures)
+                self._seen = entries = survey(self._repository, self._failures)
+                self._take_up(entries, _ignore)
+            self.models = _working(entries, self._process.ready_models())
+            lines = [line for entry in entries.values() for line in entry.complaints] + [
+                f"{name} cannot be served: {why}"
+                for (name, version), why in self._process.failures().items()
+                if version is None and name in self._loaded
+            ]
+            called = {v.spec.network.model for e in entries.values() for v in e.pipelines.values()}
+            waiting = [n for n, e in entries.items() if e.network and e.network not in entries]
+            if not {*self.models, *waiting} - called:
                 raise MonaiTritonError("\n".join(lines) or "no model loaded")
         except BaseException:
             self._process.stop(gracefully=False)
             raise
-        self.models = sorted(ready)
+        self._complain(lines)
+        for name in waiting:
+            self._say(
+                f"Warning: {name} will answer UNAVAILABLE until {entries[name].network} is added."
+            )
+
+    def _hear(self, line: str) -> None:
+        if gpu.FALLBACK in line:
+            self._say("Warning: " + line[line.index(gpu.FALLBACK) :].rstrip('"'))
+        else:
+            self._log(line)
+
+    def _note_failures(self, entries: dict[str, Entry]) -> bool:
+        """Remember the versions of these that Triton could not load. Returns whether any is new."""
+        known = len(self._failures)
+        for (name, version), why in self._process.failures().items():
+            if version is not None and name in entries and version in entries[name].versions:
+                entry = entries[name]
+                self._failures[entry.folder / str(version), entry.stamps[version]] = why
+        return len(self._failures) > known
+
+    def _complain(self, lines: list[str]) -> None:
+        """Each is said once, for as long as it holds."""
         for line in lines:
-            self._say(f"Warning: {line}")
-        for name in self.models:
-            if (network := entries[name].network) and network not in entries:
-                self._say(f"Warning: {name} will answer UNAVAILABLE until {network} is added.")
+            if line not in self._complaints:
+                self._say(f"Warning: {line}")
+        self._complaints = set(lines)
 
     def _supervise(self) -> None:
         polls: dict[str, int] = {}  # for how many in a row each region has had no process
@@ -118,34 +162,42 @@ class EmbeddedServer:
         self._say("Serving again.")
 
     def _follow_repository(self) -> None:
-        entries, before = shadow.survey(self._repository), self._seen
+        entries, before = survey(self._repository, self._failures), self._seen
         self._seen = entries
-        if entries != before:
-            return  # `add` may be half-way: act when two looks agree
+        if entries == before:  # a copy may be half-way: act when two looks agree
+            self._complain(self._take_up(entries, self._say))
+
+    def _take_up(self, entries: dict[str, Entry], say: Callable[[str], None]) -> list[str]:
+        """Make the server serve `entries`. Returns what is wrong with them."""
+        complaints = [line for entry in entries.values() for line in entry.complaints]
         for name in [n for n in self._loaded if n not in entries or _is_emptied(entries[n])]:
             self._process.unload(name)
             shadow.unlink(name, self._process.shadow)
             del self._loaded[name]
-            self._say(f"Unloaded {name}, which has left the repository.")
+            why = "has no good version" if name in entries else "has left the repository"
+            say(f"Unloaded {name}, which {why}.")
         for name, entry in entries.items():
-            if not entry.problem and entry != self._loaded.get(name):
-                self._load(name, entry)
+            served = self._loaded.get(name)
+            if entry.problem or entry == served:
+                continue
+            if served and layout.signature(served.config) != layout.signature(entry.config):
+                complaints.append(f"{name} has changed its signature; restart to serve that.")
+            elif not self._load(name, entry, say):
+                break  # the next look knows of the failure, and spares the pipelines that it touches
+        return complaints
 
-    def _load(self, name: str, entry: shadow.Entry) -> None:
-        served = self._loaded.get(name)
-        if served and layout.signature(served.config) != layout.signature(entry.config):
-            if self._refused.get(name) != entry:
-                self._say(f"Warning: {name} has changed its signature; restart to serve that.")
-            self._refused[name] = entry
-            return
+    def _load(self, name: str, entry: Entry, say: Callable[[str], None]) -> bool:
         self._loaded[name] = entry
-        shadow.link(entry, self._process.shadow)
+        shadow.link(entry, self._process.shadow, on_gpu=self._device.on_gpu)
         try:
             self._process.load(name)
         except MonaiTritonError as error:
+            if self._note_failures({name: entry}):
+                return False
             self._say(f"Warning: {name} cannot be loaded: {error}")
         else:
-            self._say(f"Loaded {name}, version {', '.join(map(str, entry.versions))}.")
+            say(f"Loaded {name}, version {', '.join(map(str, entry.versions))}.")
+        return True
 
     def __exit__(
         self,
@@ -176,6 +228,15 @@ class EmbeddedServer:
                 time.sleep(0.05)
 
 
-def _is_emptied(entry: shadow.Entry) -> bool:
+def _working(entries: dict[str, Entry], ready: set[str]) -> list[str]:
+    """The models that are loaded, as is all that they call."""
+    working: set[str] = set()
+    for name, entry in entries.items():  # what is called comes first
+        if name in ready and not entry.problem and entry.needs <= working:
+            working.add(name)
+    return sorted(working)
+
+
+def _is_emptied(entry: Entry) -> bool:
     """A config that cannot be read may be in the middle of an edit, so that model stays."""
     return entry.config is not None and not entry.versions

@@ -1,10 +1,10 @@
 """The server inside the `nvidia-pytriton` wheel, and what it needs around it to run."""
 
 import ctypes.util
-import functools
 import importlib.util
 import os
 import platform
+import re
 import shutil
 import sys
 import sysconfig
@@ -64,17 +64,17 @@ def libpython_folder() -> Path | None:
     )
 
 
-def environment() -> dict[str, str]:
+def environment(*libraries: Path) -> dict[str, str]:
     """The stub takes its Python from PATH, and must not load the system's libpython."""
 
     def first(variable: str, *folders: Path | None) -> str:
         return os.pathsep.join(str(f) for f in (*folders, os.environ.get(variable)) if f)
 
-    libraries = root().parents[1] / "nvidia_pytriton.libs"
+    own = root().parents[1] / "nvidia_pytriton.libs"
     return os.environ | {
         "GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", _MALLOC),
         "PATH": first("PATH", Path(sys.executable).parent),
-        "LD_LIBRARY_PATH": first("LD_LIBRARY_PATH", libraries, libpython_folder()),
+        "LD_LIBRARY_PATH": first("LD_LIBRARY_PATH", own, libpython_folder(), *libraries),
     }
 
 
@@ -90,16 +90,10 @@ def write_backends(folder: Path, python: str | None = None) -> None:
         )
 
 
-@functools.cache
-def has_gpu() -> bool:
-    """Asked of the driver, so that it heeds CUDA_VISIBLE_DEVICES and needs no torch."""
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return False
-    count = ctypes.c_int()
-    return (
-        not driver.cuInit(0)
-        and not driver.cuDeviceGetCount(ctypes.byref(count))
-        and count.value > 0
-    )
+def link_driver(folder: Path) -> Path:
+    """A folder with `libcuda.so`. Triton opens that name, which only the CUDA toolkit installs."""
+    folder.mkdir()
+    loaded = Path("/proc/self/maps").read_text()  # counting the GPUs has loaded the driver
+    if found := re.search(r"/\S*/libcuda\.so\S*", loaded):
+        (folder / "libcuda.so").symlink_to(found[0])
+    return folder

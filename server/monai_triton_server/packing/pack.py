@@ -21,6 +21,13 @@ from monai_triton_server.packing.targets import NEWEST, Target
 from monai_triton_server.repository import layout
 from monai_triton_server.repository.download import cache_folder
 
+# NVIDIA's image sets PYTHONPATH to a folder with a NumPy of its own, which Python would prefer to
+# the archive's. This line runs when Python starts, and moves those folders to the end.
+OWN_PACKAGES_FIRST = (
+    "import os, sys; sys.path[:] = (lambda path, given: sorted(path, key=lambda p: p in given))"
+    "(sys.path, [os.path.abspath(p) for p in os.environ.get('PYTHONPATH', '').split(':') if p])\n"
+)
+
 
 def find_conda() -> str:
     for name in ("micromamba", "mamba", "conda"):
@@ -85,6 +92,7 @@ def _install(conda: str, prefix: Path, target: Target) -> None:
             site / package.__name__,
             ignore=shutil.ignore_patterns("__pycache__"),
         )
+    (site / "monai-triton.pth").write_text(OWN_PACKAGES_FIRST)
     stamp = {"triton": target.release, "flavour": target.flavour, "engine": layout.engine_digest()}
     (prefix / "bin" / STAMP).write_text(json.dumps(stamp))
 

@@ -11,6 +11,7 @@ from monai_triton.errors import ScanError
 from monai_triton_server.pipeline import memory
 from monai_triton_server.pipeline.grid import Grid
 from monai_triton_server.pipeline.preprocess import Preprocessor
+from monai_triton_server.pipeline.scores import require_finite
 from monai_triton_server.pipeline.spec import PipelineSpec
 from monai_triton_server.pipeline.steps import PRED_KEY, build_step
 from monai_triton_server.pipeline.windows import Network
@@ -45,9 +46,16 @@ class Classifier:
     @torch.inference_mode()
     def __call__(self, inputs: Sequence[torch.Tensor], network: Network) -> list[Report]:
         """`inputs` come from `prepare`, and have one shape."""
-        return [self._read(scores) for scores in network(torch.stack(list(inputs))).cpu()]
+        return [self.read(scores) for scores in self.scores(inputs, network)]
 
-    def _read(self, scores: torch.Tensor) -> Report:
+    @torch.inference_mode()
+    def scores(self, inputs: Sequence[torch.Tensor], network: Network) -> torch.Tensor:
+        return network(torch.stack(list(inputs))).cpu()
+
+    @torch.inference_mode()
+    def read(self, scores: torch.Tensor) -> Report:
+        """One image's label and probabilities."""
+        require_finite(scores)
         for step in self._post:
             scores = step({PRED_KEY: scores})[PRED_KEY]
         if not self._post:

@@ -8,11 +8,10 @@ import torch
 import torch.nn.functional as F
 
 from monai_triton_server.pipeline.boxes import Box, bounding_box, grow
+from monai_triton_server.pipeline.budgets import TILE_BYTES
 from monai_triton_server.pipeline.restore import best_label_score
 from monai_triton_server.pipeline.windows import Inferer, Windows
 
-# A tile's input and scores may take this much. The network's activations take a few times more.
-TILE_BYTES = 160 * 2**20
 _TILE_OVERLAP = 32
 _CELL = 8
 _SOLID_SHARE = 0.5

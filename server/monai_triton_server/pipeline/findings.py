@@ -1,6 +1,6 @@
 """The warnings of a report: results that are valid, but that a person should look at."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -65,3 +65,8 @@ def about_label(entry: dict[str, Any], removed_share: float) -> Iterator[Finding
 def about_mask(entries: list[dict[str, Any]]) -> Iterator[Finding]:
     if not any(entry["voxels"] for entry in entries):
         yield warning("empty_mask", "nothing was found: the mask is empty")
+
+
+def about_fallbacks(notes: Iterable[str]) -> Iterator[Finding]:
+    for note in notes:
+        yield warning("gpu_fallback", note)

@@ -1,6 +1,7 @@
 """How much memory there is, and bringing a scan to the device."""
 
 import os
+import sys
 from pathlib import Path
 
 import torch
@@ -29,6 +30,13 @@ def device_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
     return host_bytes()
+
+
+def release_cached() -> None:
+    """Give unused GPU memory back to the driver, or the other model's process can never have it."""
+    torch.cuda.empty_cache()
+    if torch.cuda.is_initialized() and (cupy := sys.modules.get("cupy")):
+        cupy.get_default_memory_pool().free_all_blocks()
 
 
 def to_device(scan: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -17,7 +17,8 @@ from monai_triton_server.pipeline.grid import Grid
 from monai_triton_server.pipeline.labels import Region, contour_of, labelled_box, measure
 from monai_triton_server.pipeline.postprocess import MaskBuilder, Postprocessor, is_argmax
 from monai_triton_server.pipeline.preprocess import Prepared, Preprocessor, Route
-from monai_triton_server.pipeline.spec import Export, PipelineSpec, SpecError
+from monai_triton_server.pipeline.scores import FiniteNetwork
+from monai_triton_server.pipeline.spec import Export, PipelineSpec
 from monai_triton_server.pipeline.stopwatch import Stopwatch
 from monai_triton_server.pipeline.windows import (
     Inferer,
@@ -41,7 +42,7 @@ class _Job:
 
     grid: Grid
     placed: bool  # whether the grid is the scan's own, not an assumed one
-    network: Network
+    network: FiniteNetwork
     watch: Stopwatch
     mode: str = "exact"
     warnings: list[findings.Finding] = field(default_factory=list)
@@ -69,7 +70,9 @@ class Segmenter:
         self._post = Postprocessor(spec, fused=fused)
         self._inferer = Inferer.from_step(spec.inferer)
         # On the CPU, more windows than threads only take more memory.
-        cpu_batch = min(self._inferer.sw_batch_size, max(torch.get_num_threads(), 2))
+        cpu_batch = min(
+            self._inferer.sw_batch_size, max(torch.get_num_threads(), 2), spec.network.most_windows
+        )
         self._batch = spec.network.gpu_batch if device.type == "cuda" else cpu_batch
         self._memory_bytes = self._limits.max_memory_bytes or memory.device_bytes(device)
 
@@ -98,7 +101,7 @@ class Segmenter:
         placed = affine is not None and bool(affine.any())
         if affine is None or not placed:
             affine = np.diag([*self.spec.input.typical_spacing_mm, 1.0])
-        job = _Job(Grid(tuple(scan.shape[1:]), affine), placed, network, watch)
+        job = _Job(Grid(tuple(scan.shape[1:]), affine), placed, FiniteNetwork(network), watch)
         route = self._admit(len(scan), job.grid)
         scan = memory.to_device(scan, self.device)
         job.warnings += findings.about_weights(self.export)
@@ -107,6 +110,7 @@ class Segmenter:
         watch.lap("pre")
 
         builder = self._infer(job, prepared, mode) if prepared else None
+        job.network.check()
         if builder:
             mask = builder.finish(keep_largest=keep_largest)
         else:
@@ -126,24 +130,6 @@ class Segmenter:
             "seconds": watch.seconds(),
         }
         return Segmented(mask, outline, report)
-
-    def rehearse(self) -> None:
-        """Run the transforms on a small scan, so that a faulty chain fails the load and no request."""
-        spec, inputs = self.spec, len(self.spec.input.channels)
-
-        def stand_in(batch: torch.Tensor) -> torch.Tensor:
-            return batch[:, :1].expand(-1, spec.network.out_channels, -1, -1, -1)
-
-        # One small window, whatever the model's are.
-        small = spec.model_copy(update={"inferer": {"_target_": "SimpleInferer"}})
-        try:
-            scan = torch.linspace(-1000, 1000, inputs * 1680).view(inputs, 10, 12, 14)
-            affine = np.diag([*np.multiply(spec.spacing_mm or 1, (-1.1, 1.2, 1.3)), 1])
-            Segmenter(small, self.export, self.device)(scan, affine, stand_in)
-        except SpecError:
-            raise
-        except Exception as error:
-            raise SpecError(f"the transforms fail on a small scan: {error!r}") from error
 
     def _admit(self, channels: int, grid: Grid) -> Route | None:
         """Refuse what cannot be done, before anything is allocated."""

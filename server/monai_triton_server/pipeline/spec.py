@@ -8,7 +8,8 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PositiveInt, 
 
 from monai_triton.errors import MonaiTritonError
 
-FORMAT_VERSION = 1
+# A parameter of a pipeline's config: on a GPU, its network is built for its windows' size alone.
+FIXED_WINDOWS = "fixed_windows"
 
 
 def _check_step(step: dict[str, Any]) -> dict[str, Any]:
@@ -35,9 +36,9 @@ class Part(BaseModel):
 
 
 class Stored(Part):
-    """A JSON file with a format version."""
+    """A JSON file with a format version. The default is the newest, and older ones still open."""
 
-    format_version: Literal[1] = 1
+    format_version: PositiveInt = 1
 
     @classmethod
     def parse(cls: type[StoredT], text: str, name: str) -> StoredT:
@@ -46,10 +47,11 @@ class Stored(Part):
         except ValueError as error:
             raise SpecError(f"{name} is not JSON: {error}") from error
         version = content.get("format_version") if isinstance(content, dict) else None
-        if isinstance(version, int) and version > FORMAT_VERSION:
+        newest = cls.model_fields["format_version"].default
+        if isinstance(version, int) and version > newest:
             raise SpecError(
                 f"{name} has format version {version}, but this monai-triton reads up to "
-                f"{FORMAT_VERSION}: upgrade it, and rebuild monai.tar.gz with "
+                f"{newest}: upgrade it, and rebuild monai.tar.gz with "
                 "`monai-triton-server pack`"
             )
         try:
@@ -89,6 +91,11 @@ class Network(Part):
     output: str = "OUTPUT__0"
     out_channels: int = Field(gt=0, le=32767)
     gpu_batch: PositiveInt = 1  # windows in a call on a GPU; on the CPU at most the inferer's
+
+    @property
+    def most_windows(self) -> int:
+        """In one call, on any device. The network's `max_batch_size` must be no less."""
+        return max(self.gpu_batch, 2)
 
 
 class PipelineSpec(Stored):
@@ -136,11 +143,18 @@ class Weights(Part):
     demo: bool = False
 
 
+class NetworkFile(Part):
+    name: str = Field(pattern=r"^model\.\w+$")
+    sha256: str
+
+
 class Export(Stored):
     """The content of `export.json`: what `add` learned of the network that it wrote."""
 
+    format_version: PositiveInt = 2
     weights: Weights = Weights()
     network_version: PositiveInt | None = None
+    network_file: NetworkFile | None = None  # format 1 does not record it
     half_on_gpu: bool = False
     # Input sizes must be multiples of this. None: the network has no fast mode.
     stride: PositiveInt | None = None

@@ -13,7 +13,9 @@ from monai.data.utils import dense_patch_slices
 from monai.utils.misc import ensure_tuple_rep, fall_back_tuple
 from pydantic import Field, PositiveInt, ValidationError
 
+from monai_triton_server.pipeline import memory
 from monai_triton_server.pipeline.boxes import Box, crop
+from monai_triton_server.pipeline.faults import BatchTooLargeError, is_out_of_memory
 from monai_triton_server.pipeline.spec import Part, SpecError, Step, arguments
 
 Network = Callable[[torch.Tensor], torch.Tensor]
@@ -142,16 +144,13 @@ def _in_batches(
                 network(torch.stack([windows.cut(image, s) for s in starts[done : done + count]]))
             )
         except (MemoryError, RuntimeError) as error:
-            if count == 1 or not is_out_of_memory(error):
+            if count == 1 or not (is_out_of_memory(error) or isinstance(error, BatchTooLargeError)):
                 raise
+            scores = None
+        if scores is None:  # out here the traceback is gone, and the tensors that it held
+            memory.release_cached()
             batch_size = count // 2
             continue
         done += count
         while scores:
             yield scores.popleft()
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """Torch has no type for it on the CPU, and across processes only the text arrives."""
-    phrases = ("out of memory", "can't allocate memory", "cannot allocate memory", "bad_alloc")
-    return isinstance(error, MemoryError) or any(p in str(error).lower() for p in phrases)

@@ -2,7 +2,7 @@
 
 import re
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,17 +11,22 @@ import torch
 from monai_triton.errors import MonaiTritonError
 from monai_triton.formats import read_scan
 from monai_triton_server.pipeline.classify import Classifier
+from monai_triton_server.pipeline.rehearsal import rehearse
 from monai_triton_server.pipeline.segment import Segmenter
-from monai_triton_server.pipeline.spec import Export, PipelineSpec, Weights
-from monai_triton_server.repository import configs, layout, proof
+from monai_triton_server.pipeline.spec import Export, NetworkFile, PipelineSpec, Weights
+from monai_triton_server.repository import configs, layout, proof, tensorrt
 from monai_triton_server.repository.bundle import Bundle
 from monai_triton_server.repository.describe import describe
-from monai_triton_server.repository.download import digest
-from monai_triton_server.repository.export import export_network
+from monai_triton_server.repository.export import export_network, stored_fault
 from monai_triton_server.repository.file_endpoint import file_endpoint_configs
+from monai_triton_server.repository.files import EXPORT, PIPELINE, digest, versions
+from monai_triton_server.repository.integrity import PipelineVersion, short
+from monai_triton_server.repository.ownership import check_ownership, stored_specs
 from monai_triton_server.repository.sources import Source, find_source, is_weights_file
 from monai_triton_server.repository.stock import StockBundle
-from monai_triton_server.repository.store import Model, current_config, store
+from monai_triton_server.repository.store import Model, store, with_owners_edits
+from monai_triton_server.repository.survey import survey
+from monai_triton_server.repository.transaction import locked
 
 MODEL_PY = '''"""Triton's entry point. What the model does is stated in its config and its pipeline.json."""
 
@@ -94,6 +99,16 @@ def _names(source: Source, options: Options) -> tuple[str, str]:
 
 
 @dataclass(frozen=True)
+class _Plan:
+    """What is to be stored, given the repository as it is while the lock is held."""
+
+    models: list[Model]  # the network, the pipeline and any file endpoint
+    version: int  # for a new one
+    filling: bool  # a checkout has that version's folders already, without weights
+    newest: PipelineVersion | None  # unless it is damaged
+
+
+@dataclass(frozen=True)
 class _Addition:
     bundle: Bundle
     spec: PipelineSpec
@@ -104,45 +119,64 @@ class _Addition:
 
     def run(self) -> None:
         source, repository, given = self.bundle.source, self.folder.parent, self.options.weights
-        pipelines = [
-            v
-            for v in layout.versions(self.folder)
-            if (self.folder / str(v) / layout.EXPORT).exists()
-        ]
-        networks = self._network_versions()
-        latest = max([0, *pipelines, *networks])
-        network, pipeline, *endpoint = self._models(served=bool(latest))
+        with locked(repository):
+            self._plan()  # so that a refusal comes before the download
         file = source.weights(given, self.bundle.own_weights())
         weights = Weights(
             source=f"{source.name} with {given.name}" if given else source.name,
             sha256=digest(file),
             demo=source.recipe.demo and not given,
         )
-        if latest in pipelines and latest in networks and self._holds(latest, weights):
-            version, outcome = latest, "is up to date"
-        else:
-            version, outcome = latest + 1, "was added"
-            exported, export = self._export(file, weights, version)
-            network.files = {exported.name: exported}
-            pipeline.files = {
-                "model.py": MODEL_PY,
-                layout.PIPELINE: self.spec.dumps(),
-                layout.EXPORT: export.dumps(),
-            }
-        network.version = pipeline.version = version
-        store(repository, [network, pipeline, *endpoint])
+        if not self._store(file, weights, None):
+            # Exporting is slow, so it takes no lock, and the version is chosen only afterwards.
+            self._store(file, weights, self._export(file, weights))
+        self._name_damage()
+
+    def _store(self, file: Path, weights: Weights, new: tuple[Path, Export] | None) -> bool:
+        """Returns False, and changes nothing, if that needs a `new` network and there is none."""
+        repository = self.folder.parent
+        with locked(repository):
+            plan = self._plan()
+            network, pipeline = plan.models[:2]
+            if plan.newest and self._holds(plan.newest, file, weights):
+                version, outcome = int(plan.newest.folder.name), "is up to date"
+            elif new:
+                version, outcome = plan.version, "was added"
+                exported, export = new
+                network.version = pipeline.version = version
+                network.files = {exported.name: exported}
+                pipeline.files = {
+                    "model.py": MODEL_PY,
+                    PIPELINE: self.spec.dumps(),
+                    EXPORT: export.model_copy(update={"network_version": version}).dumps(),
+                }
+            else:
+                return False
+            store(repository, plan.models, filling=plan.filling)
         self.say(
             f"{self.folder.name} version {version} {outcome} in {repository}, with {self.spec.network.model}."
         )
+        return True
 
-    def _network_versions(self) -> list[int]:
-        folder = self.folder.parent / self.spec.network.model
-        if not (folder / layout.CONFIG).exists():
-            return []
-        return layout.loadable_versions(folder, layout.read_config(folder))
+    def _plan(self) -> _Plan:
+        repository, fresh = self.folder.parent, self._fresh_configs()
+        check_ownership(repository, fresh)
+        network = repository / self.spec.network.model
+        numbers = {*versions(self.folder), *versions(network)}
+        written = [*self.folder.glob(f"*/{EXPORT}"), *network.glob("*/model.*")]
+        filling = numbers == {1} and not written
+        models = [with_owners_edits(repository, c, served=bool(written)) for c in fresh]
+        self._tune(models[0].config, models[1].config, fresh[0], filling=filling)
+        for step in models[2:]:
+            if not versions(repository / step.config.name):
+                step.files = {"model.py": MODEL_PY} if step.config.backend == "python" else {}
+        entry = survey(repository).get(self.folder.name)
+        latest = max(versions(self.folder), default=0)
+        newest = entry.pipelines[latest] if entry and latest in entry.versions else None
+        return _Plan(models, 1 if filling else max(numbers, default=0) + 1, filling, newest)
 
-    def _models(self, *, served: bool) -> list[Model]:
-        """The network, the pipeline and any file endpoint, with their configs."""
+    def _fresh_configs(self) -> list[layout.ModelConfig]:
+        """The network's, the pipeline's and any file endpoint's."""
         spec, options, name = self.spec, self.options, self.folder.name
         network = configs.network_config(
             spec, self.bundle.source.recipe, self.shape, options.runtime
@@ -151,57 +185,99 @@ class _Addition:
             pipeline = configs.segmentation_config(name, spec, options.input_type)
         else:
             pipeline = configs.classification_config(name, spec)
-        fresh = [network, pipeline]
-        if options.file_endpoint:
-            if spec.task != "segmentation" or spec.mask_shape:
-                raise MonaiTritonError(
-                    "--file-endpoint is for models that give a mask on the scan's grid"
-                )
-            fresh += file_endpoint_configs(pipeline)
-        models = [Model(current_config(self.folder.parent, c, served=served)) for c in fresh]
-        configs.set_parameters(models[1].config, configs.published(spec))
-        configs.tune(models[1].config, models[0].config, options.serving)
-        for step in models[2:4]:
-            step.files = {"model.py": MODEL_PY}
-        return models
+        if not options.file_endpoint:
+            return [network, pipeline]
+        if spec.task != "segmentation" or spec.mask_shape:
+            raise MonaiTritonError(
+                "--file-endpoint is for models that give a mask on the scan's grid"
+            )
+        endpoint = file_endpoint_configs(pipeline)
+        if network.name in [config.name for config in endpoint]:
+            raise MonaiTritonError(f"the file endpoint needs the name {network.name} for itself")
+        return [network, pipeline, *endpoint]
 
-    def _holds(self, version: int, weights: Weights) -> bool:
-        folder = self.folder / str(version)
-        export = Export.parse((folder / layout.EXPORT).read_text(), layout.EXPORT)
-        return (
-            export.weights == weights
-            and (folder / layout.PIPELINE).read_text() == self.spec.dumps()
+    def _tune(
+        self,
+        network: layout.ModelConfig,
+        pipeline: layout.ModelConfig,
+        fresh_network: layout.ModelConfig,
+        *,
+        filling: bool,
+    ) -> None:
+        configs.set_parameters(pipeline, configs.published(self.spec))
+        configs.make_room(network, fresh_network, self.spec)
+        if filling and not network.model_warmup:
+            network.model_warmup.extend(fresh_network.model_warmup)
+        configs.tune(pipeline, network, self.options.serving)
+        stored = stored_specs(self.folder).values()
+        graphs = (self.folder.parent / network.name).glob("*/model.onnx")
+        tensorrt.accelerate(
+            network,
+            pipeline,
+            [*(spec for spec in stored if spec.network.model == network.name), self.spec],
+            asked=self.options.serving.tensorrt,
+            cacheable=self._all_recorded(graphs),
         )
 
-    def _export(self, file: Path, weights: Weights, version: int) -> tuple[Path, Export]:
-        spec, source = self.spec, self.bundle.source
+    def _all_recorded(self, networks: Iterable[Path]) -> bool:
+        """Whether each of these files has its digest in an export.json, as format 1 has not."""
+        entry = survey(self.folder.parent).get(self.folder.name)
+        return set(networks) <= {
+            v.network_file for v in (entry.pipelines.values() if entry else ())
+        }
+
+    def _holds(self, stored: PipelineVersion, file: Path, weights: Weights) -> bool:
+        if stored.export.weights != weights or stored.spec.dumps() != self.spec.dumps():
+            return False
+        config = self._fresh_configs()[0]
+        network = stored.network_folder / layout.model_file(config)
+        if stored.network_file or not network.exists():
+            return network.exists()  # the survey has compared its digest
+        fault = stored_fault(network, self.bundle.network(file), self.shape, config)
+        if fault:
+            self.say(
+                f"Warning: {short(network)} is unfit: {fault}. Remove {stored.folder} and "
+                f"{stored.network_folder} when the new version is there."
+            )
+        return not fault
+
+    def _name_damage(self) -> None:
+        entries = survey(self.folder.parent)
+        for name in (self.folder.name, self.spec.network.model):
+            for version, why in sorted(entries[name].damaged.items()):
+                self.say(
+                    f"Warning: {name} version {version} is damaged: {why}. Restore or remove "
+                    f"{entries[name].folder / str(version)}."
+                )
+
+    def _export(self, file: Path, weights: Weights) -> tuple[Path, Export]:
+        spec, source, cpu = self.spec, self.bundle.source, torch.device("cpu")
         original = self.bundle.network(file)
+        # Building the engine also shows that the server can load this spec.
+        if spec.task == "classification":
+            Classifier(spec, cpu)
+        config = self._fresh_configs()[0]
         exported = export_network(
             original,
             spec,
             self.shape,
-            runtime=self.options.runtime,
-            folder=source.scratch,
+            config,
+            input_range=rehearse(spec, cpu) if spec.task == "segmentation" else (0, 1),
+            file=source.scratch / "exported" / layout.model_file(config),
             say=self.say,
         )
         export = Export(
             weights=weights,
-            network_version=version,
+            network_file=NetworkFile(name=exported.file.name, sha256=digest(exported.file)),
             half_on_gpu=exported.half_on_gpu,
             stride=exported.stride,
             rewrites=exported.rewrites,
             probe_shape=self.shape if source.recipe.network_shape else exported.probe_shape,
         )
-        # Building the engine also shows that the server can load this spec.
-        if spec.task == "classification":
-            Classifier(spec, torch.device("cpu"))
-        else:
-            segmenter = Segmenter(spec, export, torch.device("cpu"))
-            segmenter.rehearse()
-            if not segmenter.has_fast_mode:
-                self.say(
-                    "No fast mode: it needs sliding windows, an argmax and a purely local network."
-                )
+        if spec.task == "segmentation" and not Segmenter(spec, export, cpu).has_fast_mode:
+            self.say(
+                "No fast mode: it needs sliding windows, an argmax and a purely local network."
+            )
         if self.options.check:
             paths = list(self.options.check_scan)
             scan = read_scan(paths) if paths else proof.synthetic_scan(spec, self.shape[1:])

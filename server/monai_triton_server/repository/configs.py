@@ -14,6 +14,7 @@ _QUEUE_LENGTH = 16
 _WINDOW_BATCHING_US = 2_000
 _FILE_BATCH, _FILE_BATCHING_US = 12, 50_000  # as in MONAI's Triton demo
 _ANY_VOLUME = (-1, -1, -1)
+_WARMUP = "zeros"
 
 
 @dataclass(frozen=True)
@@ -106,16 +107,30 @@ def network_config(
         name=spec.network.output, data_type="TYPE_FP32", dims=(spec.network.out_channels, *scores)
     )
     config.instance_group.add(count=1)
-    if runtime != "onnx":
+    if runtime == "onnx":
+        # The default times every cuDNN algorithm again for each new batch size and tile shape.
+        set_parameters(config, {"cudnn_conv_algo_search": "1"})
+    else:
         # The JIT would profile and recompile for every new batch size and tile shape.
         set_parameters(config, {"DISABLE_OPTIMIZED_EXECUTION": "true"})
     # Only here: Triton would warm a pipeline up before its network has loaded.
     if Inferer.from_step(spec.inferer).window or recipe.network_shape:
-        warmup = config.model_warmup.add(name="zeros", batch_size=spec.network.gpu_batch)
+        warmup = config.model_warmup.add(name=_WARMUP, batch_size=spec.network.gpu_batch)
         zeros = warmup.inputs[spec.network.input]
         zeros.data_type, zeros.zero_data = pb.TYPE_FP32, True
         zeros.dims.extend(shape)
     return config
+
+
+def make_room(network: ModelConfig, fresh: ModelConfig, spec: PipelineSpec) -> None:
+    """One config serves every version of a network, so it must also suit the one being added."""
+    if network.max_batch_size < min(spec.network.most_windows, fresh.max_batch_size):
+        network.max_batch_size = fresh.max_batch_size
+    wanted = [dict(warmup.inputs) for warmup in fresh.model_warmup]
+    for warmup in list(network.model_warmup):
+        # No one input may suit both windows, and a warm-up that fails would fail the load.
+        if warmup.name == _WARMUP and dict(warmup.inputs) not in wanted:
+            network.model_warmup.remove(warmup)
 
 
 def tune(pipeline: ModelConfig, network: ModelConfig, serving: Serving) -> None:
@@ -129,6 +144,3 @@ def tune(pipeline: ModelConfig, network: ModelConfig, serving: Serving) -> None:
         pipeline.instance_group[0].count = serving.instances
     if serving.dynamic_batching:
         network.dynamic_batching.max_queue_delay_microseconds = _WINDOW_BATCHING_US
-    accelerators = network.optimization.execution_accelerators.gpu_execution_accelerator
-    if serving.tensorrt and not accelerators:
-        accelerators.add(name="tensorrt", parameters={"precision_mode": "FP16"})

@@ -1,6 +1,5 @@
 """Fetch published weights: checksummed, cached, and never left half-written."""
 
-import hashlib
 import http.client
 import os
 import shutil
@@ -16,6 +15,7 @@ from rich.progress import DownloadColumn, Progress
 
 from monai_triton.atomic import atomic_write
 from monai_triton.errors import MonaiTritonError
+from monai_triton_server.repository.files import digest
 
 _HUB = "https://huggingface.co"
 _TIMEOUT_S = 30
@@ -29,32 +29,29 @@ class Download(BaseModel, frozen=True):
     checksum: str  # algorithm:hex, of the weights if `checksum_of_member`, else of the file
     member: str | None = None
     checksum_of_member: bool = False
+    checksums: dict[str, str] = {}  # by URL, where a host publishes one of its own
 
 
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "monai-triton"
 
 
-def digest(file: Path, algorithm: str = "sha256") -> str:
-    hasher = hashlib.new(algorithm, usedforsecurity=False)
-    with file.open("rb") as stream:
-        while block := stream.read(_BLOCK_BYTES):
-            hasher.update(block)
-    return hasher.hexdigest()
-
-
 def fetch(download: Download, scratch: Path) -> Path:
     """The verified file, from the cache or from the first URL that gives it."""
-    cached = cache_folder() / download.checksum.replace(":", "-")
-    if cached.exists() and not _mismatch(cached, download, scratch):
-        return cached
+    checksums = {url: download.checksums.get(url, download.checksum) for url in download.urls}
+    for checksum in checksums.values():
+        if (cached := _cached(checksum)).exists() and not _mismatch(
+            cached, checksum, download, scratch
+        ):
+            return cached
     failures = []
-    for url in download.urls:
+    for url, checksum in checksums.items():
+        cached = _cached(checksum)
         source = url.replace(_HUB, os.environ.get("HF_ENDPOINT", _HUB).rstrip("/"))
         try:
             with atomic_write(cached) as partial:
                 _copy_url(source, partial)
-                if problem := _mismatch(partial, download, scratch):
+                if problem := _mismatch(partial, checksum, download, scratch):
                     raise MonaiTritonError(problem)
         except (MonaiTritonError, http.client.HTTPException) as error:
             failures.append(f"  {source}: {error}")
@@ -65,6 +62,10 @@ def fetch(download: Download, scratch: Path) -> Path:
         "Fetch one of these files on another machine, and pass it as --weights FILE "
         "(with make: WEIGHTS=FILE)."
     )
+
+
+def _cached(checksum: str) -> Path:
+    return cache_folder() / checksum.replace(":", "-")
 
 
 def _copy_url(url: str, target: Path) -> None:
@@ -81,8 +82,8 @@ def _copy_url(url: str, target: Path) -> None:
             progress.advance(task, file.write(block))
 
 
-def _mismatch(file: Path, download: Download, scratch: Path) -> str | None:
-    algorithm, expected = download.checksum.split(":")
+def _mismatch(file: Path, checksum: str, download: Download, scratch: Path) -> str | None:
+    algorithm, expected = checksum.split(":")
     if download.checksum_of_member and download.member:
         file = unpack_member(file, download.member, scratch)
     found = digest(file, algorithm)

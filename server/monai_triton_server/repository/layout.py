@@ -12,8 +12,6 @@ from monai_triton.errors import MonaiTritonError
 ModelConfig = Any  # protobuf's generated classes have no types
 
 CONFIG = "config.pbtxt"
-PIPELINE = "pipeline.json"
-EXPORT = "export.json"
 ARCHIVE = "monai.tar.gz"
 ENVIRONMENT = "EXECUTION_ENV_PATH"
 MODEL_FILES = {"pytorch": "model.pt", "onnxruntime": "model.onnx", "python": "model.py"}
@@ -28,7 +26,9 @@ def models_in(repository: Path) -> list[Path]:
 
 def read_config(model: Path) -> ModelConfig:
     try:
-        return text_format.Parse((model / CONFIG).read_text(), model_config_pb2.ModelConfig())
+        return text_format.Parse(
+            (model / CONFIG).read_text("utf-8"), model_config_pb2.ModelConfig()
+        )
     except (text_format.ParseError, OSError, UnicodeError) as error:
         raise MonaiTritonError(f"{model / CONFIG} cannot be read: {error}") from error
 
@@ -41,24 +41,26 @@ def backend_of(config: ModelConfig) -> str:
     return str(config.backend or _PLATFORMS.get(config.platform, config.platform))
 
 
-def versions(model: Path) -> list[int]:
-    folders = model.iterdir() if model.is_dir() else ()
-    return sorted(int(f.name) for f in folders if f.name.isdecimal() and f.is_dir())
+def model_file(config: ModelConfig) -> str:
+    """The file that each version must have; empty if it needs none that we know of."""
+    return str(config.default_model_filename or MODEL_FILES.get(backend_of(config), ""))
 
 
-def loadable_versions(model: Path, config: ModelConfig) -> list[int]:
-    """The versions that have their model file. A fresh checkout's network has none."""
-    name = config.default_model_filename or MODEL_FILES.get(backend_of(config), "")
-    return [v for v in versions(model) if (model / str(v) / name).exists()]
+def parameter(config: ModelConfig, name: str) -> str | None:
+    # Asking protobuf's map for a missing key would add it.
+    return config.parameters[name].string_value if name in config.parameters else None
+
+
+def is_pipeline(config: ModelConfig) -> bool:
+    """Whether it publishes what `add` gives every pipeline, and so runs a pipeline.json."""
+    tasks = ("segmentation", "classification")
+    return parameter(config, "task") in tasks and "any_axis_order" in config.parameters
 
 
 def signature(config: ModelConfig) -> list[object]:
     """What clients rely on, and so must be the same in every version of a model."""
     tensors = [(t.name, t.data_type, list(t.dims)) for t in (*config.input, *config.output)]
-    relied_on = [
-        config.parameters[name].string_value if name in config.parameters else None
-        for name in ("task", "channels", "any_axis_order")
-    ]
+    relied_on = [parameter(config, name) for name in ("task", "channels", "any_axis_order")]
     return [config.platform, config.backend, *tensors, *relied_on]
 
 
@@ -71,20 +73,28 @@ def packed_models(repository: Path) -> list[Path]:
     ]
 
 
-def share_archive(repository: Path, archive: Path | None = None) -> None:
-    """Link every such model to `archive`; with None, those that lack one to any that there is."""
-    files = [model / ARCHIVE for model in packed_models(repository)]
-    lacking = [file for file in files if not file.exists()]
-    if shared := archive or next((f for f in files if f.is_file() and not f.is_symlink()), None):
-        for file in [f for f in files if f != archive] if archive else lacking:
+def find_archive(repository: Path) -> Path | None:
+    """The real file, to which the other models link."""
+    archives = (model / ARCHIVE for model in packed_models(repository))
+    return next((file for file in archives if file.is_file() and not file.is_symlink()), None)
+
+
+def link_to(archive: Path) -> Path:
+    """From another model's folder. Relative, so that the repository can move."""
+    return Path("..") / archive.parent.name / ARCHIVE
+
+
+def share_archive(repository: Path, archive: Path) -> None:
+    """Link every other model that runs in the packed environment to `archive`."""
+    for file in (model / ARCHIVE for model in packed_models(repository)):
+        if file != archive:
             file.unlink(missing_ok=True)
-            file.symlink_to(Path("..") / shared.parent.name / ARCHIVE)
+            file.symlink_to(link_to(archive))
 
 
 def engine_digest() -> str:
     """Identifies the code that runs inside Triton."""
     package = Path(__file__).parents[1]
-    files = sorted(
-        file for part in ("backend", "pipeline") for file in (package / part).glob("*.py")
-    )
+    parts = ("backend/*", "pipeline/*", "repository/files", "repository/integrity", "gpu")
+    files = sorted(file for part in parts for file in package.glob(f"{part}.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
