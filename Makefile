@@ -2,31 +2,39 @@
 PYTHON ?= $(shell for p in python3 python3.12 python3.11 python3.10; do \
 	$$p -c 'import sys; sys.exit(not (3, 10) <= sys.version_info[:2] <= (3, 12))' 2>/dev/null \
 	&& echo $$p && break; done)
-# The pinned torch is built for CUDA 13.
-EXTRAS ?= dev$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda13)
+# cuda12 or cuda13, by the driver and the card; nothing without a GPU.
+CUDA := $(if $(PYTHON),$(shell $(PYTHON) -I server/monai_triton_server/gpu.py))
+COMMA := ,
+EXTRAS ?= dev$(if $(CUDA),$(COMMA)$(CUDA))
 REPOSITORY ?= models
 OUT ?= demo_output
 
 BIN := .venv/bin
-INSTALLED := .venv/.installed-$(subst $(shell echo ,),-,$(EXTRAS))
+INSTALLED := .venv/.installed-$(subst $(COMMA),-,$(EXTRAS))
 WEIGHTS_FLAG := $(if $(WEIGHTS),--weights "$(WEIGHTS)")
 SCAN_FLAG := $(if $(SCAN),--scan "$(SCAN)")
+# The two CuPys install into one folder, and each CUDA has its own build of torch.
+OTHER_CUPY := $(if $(findstring cuda12,$(EXTRAS)),cupy-cuda13x,$(if $(findstring cuda13,$(EXTRAS)),cupy-cuda12x))
 
-.PHONY: install demo serve env notebook test test-full lint bench soak gpu-check
+.PHONY: install demo serve env notebook test test-full lint pins bench soak gpu-check
 
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	@test -n "$(PYTHON)" || { echo "Python 3.10, 3.11 or 3.12 is needed: make PYTHON=..."; exit 1; }
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+ifneq ($(OTHER_CUPY),)
+	! $(BIN)/pip show --quiet $(OTHER_CUPY) 2>/dev/null || $(BIN)/pip uninstall --quiet --yes $(OTHER_CUPY) torch
+endif
+	@rm -f .venv/.installed-*
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$(EXTRAS)]'
 	@touch $@
 
 demo: install
 ifdef SCAN
-	@$(BIN)/monai-triton-server run "$(SCAN)" -o "$(OUT)" --preview $(WEIGHTS_FLAG)
+	@$(BIN)/monai-triton-server run "$(SCAN)" -o "$(OUT)" --preview $(WEIGHTS_FLAG) $(ARGS)
 else
-	@$(BIN)/monai-triton-server demo -o "$(OUT)"
+	@$(BIN)/monai-triton-server demo -o "$(OUT)" $(ARGS)
 endif
 
 serve: install
@@ -54,6 +62,15 @@ lint: install
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/shellcheck *.sh deploy/*.sh .ci/run
 
+# Whether constraints.txt can be met on each Python, with and without each CUDA. Installs nothing.
+pins: install
+	@for python in 3.10 3.11 3.12; do for cuda in '' '--extra cuda12' '--extra cuda13'; do \
+	  echo "Python $$python $$cuda"; \
+	  $(BIN)/uv pip compile --quiet --python $(BIN)/python --python-version $$python \
+	    --python-platform x86_64-manylinux_2_35 --constraint constraints.txt \
+	    --extra dev --extra notebook $$cuda pyproject.toml >/dev/null || exit; \
+	done; done
+
 bench: install
 	$(BIN)/python -m benchmarks $(SCAN_FLAG) $(WEIGHTS_FLAG) $(ARGS)
 
@@ -61,6 +78,6 @@ soak: install
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 gpu-check: install
-	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU")'
+	@$(BIN)/python -c 'from monai_triton_server.embedded import device; device.choose("cuda", device.examine())'
 	$(BIN)/pytest -m gpu
 	$(BIN)/python -m benchmarks $(SCAN_FLAG) $(WEIGHTS_FLAG) $(ARGS)
