@@ -7,12 +7,17 @@ FROM nvcr.io/nvidia/tritonserver:${TRITON}-py3
 ARG TRITON
 ENV TRITON_RELEASE=${TRITON}
 
-# The client, for `monai-triton probe`. The models do not see it: they run in their own archive.
+# It names DALI's folder, whose NumPy the models would take in place of their archive's.
+ENV PYTHONPATH=""
+
+# The client, for `monai-triton probe`, in a folder of its own: the image's packages stay as they are.
 COPY LICENSE README.md pyproject.toml /src/
 COPY client /src/client
 COPY env /src/env
 COPY server /src/server
-RUN PIP_BREAK_SYSTEM_PACKAGES=1 pip install --no-cache-dir --ignore-installed /src
+RUN python3 -m venv --without-pip /opt/monai-triton \
+  && PIP_CONSTRAINT="" python3 -m pip --python /opt/monai-triton/bin/python install --no-cache-dir /src \
+  && ln -s /opt/monai-triton/bin/monai-triton /opt/monai-triton/bin/monai-triton-server /usr/local/bin/
 
 COPY deploy/serve.sh /usr/local/bin/serve-models
 COPY models /models

@@ -12,7 +12,8 @@ services:
         TRITON: ${TRITON:-26.07}
     # The host's /dev/shm: Docker's own 64 MB cannot hold a CT, and clients here can share it.
     ipc: host
-    init: true
+    # CUDA shared memory works only between processes that see each other's ids.
+    pid: host
     restart: unless-stopped
     stop_grace_period: 60s
     ports: # on loopback, since Triton has no authentication

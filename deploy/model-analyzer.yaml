@@ -1,9 +1,8 @@
 # From the checkout's root, where tritonserver and perf_analyzer are on PATH:
 #
-#   model-analyzer profile --config-file deploy/model-analyzer.yaml
+#   model-analyzer profile --config-file deploy/model-analyzer.yaml --model-repository "$PWD/models"
 #
 # Without a GPU, add --cpu-only-composing-models segmentation_3d.
-model_repository: models
 output_model_repository_path: build/model_analyzer_repository
 override_output_model_repository: true
 checkpoint_directory: build/model_analyzer_checkpoints

@@ -1,6 +1,9 @@
 #!/usr/bin/env bash
 # Starts tritonserver with the flags that its release needs, and any further ones given.
 # With --check, only sees that the repository has its weights and an archive for this release.
+#
+#   CUDA_POOL_BYTES  Triton's memory pool on each GPU. Default: sized from the models.
+#   CLIENT_SHM       false where no client can share memory with the server. Default: true.
 set -euo pipefail
 release=${TRITON_RELEASE:?set it to YY.MM}
 repository=${MODEL_REPOSITORY:-/models}
@@ -15,8 +18,13 @@ if [ "${1:-}" = --check ]; then
   exit
 fi
 
-# The pool holds a batch of 16 windows and its scores.
-flags=(--model-repository="$repository" --cuda-memory-pool-byte-size=0:268435456)
+# Triton changes its working directory while it unpacks an archive, so the path must be absolute.
+[[ $repository == /* ]] || repository=$PWD/$repository
+flags=(--model-repository="$repository")
+if gpus=$(nvidia-smi --query-gpu=index --format=csv,noheader 2>/dev/null); then
+  pool=${CUDA_POOL_BYTES:-$(monai-triton-server cuda-pool --repository "$repository")}
+  for gpu in $gpus; do flags+=(--cuda-memory-pool-byte-size="$gpu:$pool"); done
+fi
 ((${release/./} < 2506)) || flags+=(--http-max-input-size=4294967296)
-((${release/./} < 2604)) || flags+=(--allow-client-shm=true)
+((${release/./} < 2604)) || flags+=(--allow-client-shm="${CLIENT_SHM:-true}")
 exec tritonserver "${flags[@]}" "$@"

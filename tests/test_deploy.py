@@ -3,20 +3,33 @@
 import json
 import os
 import re
+import shutil
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import kubernetes_validate
+import psutil
 import pytest
+import tritonclient.grpc
 import yaml
 
 from benchmarks.serve import BIN
 from monai_triton_server.embedded import wheel
+from monai_triton_server.packing.pack import OWN_PACKAGES_FIRST
 from monai_triton_server.packing.targets import NEWEST
-from tests.support import ROOT, run, tool
+from tests.support import ROOT, plain_triton, run, tool
 from tests.test_packing import write_archive
 
 DEPLOY = ROOT / "deploy"
 CHART = DEPLOY / "helm/monai-triton"
 SINCE = {"--http-max-input-size": "25.06", "--allow-client-shm": "26.04"}
+SMALL_CONFIG = """backend: "python"
+input { name: "x" data_type: TYPE_FP32 dims: [1] } output { name: "y" data_type: TYPE_FP32 dims: [1] }
+"""
+SMALL_MODEL = "class TritonPythonModel:\n    def execute(self, requests): pass\n"
+ARCHIVE_PARAMETER = """parameters {
+  key: "EXECUTION_ENV_PATH" value { string_value: "$$TRITON_MODEL_DIRECTORY/monai.tar.gz" }
+}"""
 
 
 def render(*arguments):
@@ -37,6 +50,7 @@ def test_the_files_pass_their_linters_and_name_one_release():
     said = run(tool("docker-compose"), "--file", DEPLOY / "compose.yaml", "config", "--format=json")
     service = json.loads(said.stdout)["services"]["triton"]
     assert {port["host_ip"] for port in service["ports"]} == {"127.0.0.1"}
+    assert service["ipc"] == service["pid"] == "host"
     assert service["image"] == container(render())["image"] == f"monai-triton:{NEWEST}"
     dockerfile, kept = ((ROOT / n).read_text() for n in ("deploy/Dockerfile", ".dockerignore"))
     assert f"ARG TRITON={NEWEST}" in dockerfile
@@ -44,19 +58,107 @@ def test_the_files_pass_their_linters_and_name_one_release():
         assert (ROOT / source).exists() and f"!{source}\n" in kept
 
 
+def started(tmp_path, environment, gpus=""):
+    """The flags that serve.sh gives. Bash's trace shows them; then it finds no tritonserver on PATH."""
+    (programs := tmp_path / "bin").mkdir(exist_ok=True)
+    if gpus:
+        (programs / "nvidia-smi").write_text(f"#!/bin/sh\necho '{gpus}'\n")
+        (programs / "nvidia-smi").chmod(0o755)
+    environment = environment | {"PATH": f"{programs}:{BIN}"}
+    trace = run(tool("bash"), "-x", DEPLOY / "serve.sh", env=environment, cwd=tmp_path, status=127)
+    return re.search(r"exec tritonserver (.*)", trace.stderr)[1].split()
+
+
+def pod_environment(*arguments):
+    triton = container(render(*arguments))
+    assert triton["args"] == ["serve-models"]
+    return {variable["name"]: variable["value"] for variable in triton["env"]}
+
+
 @pytest.mark.parametrize("release", ["24.10", "25.06", "26.03", "26.04"])
-def test_each_release_gets_its_flags(release, tmp_path):
+def test_each_release_gets_its_flags_and_a_pod_no_shared_memory(release, tmp_path):
     (tmp_path / "values.yaml").write_text(f"triton: {release}")  # a number, to YAML
-    in_chart = container(render("--values", tmp_path / "values.yaml"))["args"][1:]
-    # Bash's trace shows the command, which then fails for want of a tritonserver on PATH.
-    environment = {"TRITON_RELEASE": release, "PATH": str(tmp_path)}
-    trace = run(tool("bash"), "-x", DEPLOY / "serve.sh", env=environment, status=127).stderr
-    assert re.search(r"exec tritonserver (.*)", trace)[1].split() == in_chart
-    flags = {argument.split("=")[0] for argument in in_chart}
+    in_pod = started(tmp_path, pod_environment("--values", tmp_path / "values.yaml"))
+    in_docker = started(tmp_path, {"TRITON_RELEASE": release})
+    assert in_pod == [flag.replace("shm=true", "shm=false") for flag in in_docker]
+    assert ("--allow-client-shm=true" in in_docker) == (release >= "26.04")
+    flags = {argument.split("=")[0] for argument in in_pod}
     assert flags & SINCE.keys() == {flag for flag, since in SINCE.items() if release >= since}
     usage = run(wheel.root() / "bin/tritonserver", "--help", env=wheel.environment(), status=None)
     known = set(re.findall(r"--[\w-]+", usage.stdout + usage.stderr))
     assert flags - known == flags & SINCE.keys()
+
+
+def test_the_script_makes_the_repository_absolute_and_sizes_each_gpus_pool(repository, tmp_path):
+    environment = {"TRITON_RELEASE": "24.10", "MODEL_REPOSITORY": "models"}
+    pool = 64 * 2**20 + 16 * 96**3 * 3 * 4
+    assert started(tmp_path, environment, gpus="0\n1") == [
+        f"--model-repository={repository}",
+        *(f"--cuda-memory-pool-byte-size={gpu}:{pool}" for gpu in (0, 1)),
+    ]
+    chosen = pod_environment("--set", "cudaPoolBytes=4000000000")
+    assert "--cuda-memory-pool-byte-size=0:4000000000" in started(tmp_path, chosen, gpus="0")
+
+
+@pytest.mark.parametrize("absolute", [False, True])
+def test_a_relative_repository_is_lost_while_triton_unpacks_an_archive(tmp_path, absolute):
+    for name, extra in (("packed", ARCHIVE_PARAMETER), ("plain", "")):
+        (tmp_path / "models" / name / "1").mkdir(parents=True)
+        (tmp_path / "models" / name / "config.pbtxt").write_text(SMALL_CONFIG + extra)
+        (tmp_path / "models" / name / "1/model.py").write_text(SMALL_MODEL)
+    # A pipe keeps Triton in the middle of unpacking for as long as the test needs.
+    os.mkfifo(archive := tmp_path / "models/packed/monai.tar.gz")
+    repository = tmp_path / "models" if absolute else "models"
+    with (
+        plain_triton(repository, tmp_path, "--model-control-mode=explicit") as (url, process),
+        tritonclient.grpc.InferenceServerClient(url[7:]) as raw,
+        ThreadPoolExecutor() as pool,
+    ):
+        pool.submit(raw.load_model, "packed")
+        with archive.open("wb"):
+            unpacking_in = psutil.Process(process.pid).cwd()
+            failure = pool.submit(raw.load_model, "plain").exception()
+    shutil.rmtree(re.match(r"/tmp/python_env_\w+", unpacking_in)[0], ignore_errors=True)
+    assert (failure is None) == absolute, failure
+
+
+def test_no_page_or_script_gives_triton_a_relative_repository():
+    pages = [ROOT / "README.md", *ROOT.glob("*.sh"), *ROOT.glob("notebooks/*.ipynb")]
+    pages += [
+        f for part in ("docs", "deploy") for f in (ROOT / part).rglob("*.*") if f.suffix != ".png"
+    ]
+    given = [
+        m
+        for f in pages
+        for m in re.findall(r"\bmodel[-_]repository[= :]+\"?([\w$/.]+)", f.read_text())
+    ]
+    assert len(given) > 3 and set(given) <= {"$PWD/models", "$repository", "/models"}
+
+
+def test_the_archives_packages_come_before_those_of_the_images_pythonpath(tmp_path):
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "env")
+    (site,) = tmp_path.glob("env/lib/*/site-packages")
+    for folder in (site, tmp_path):
+        (folder / "numpy.py").write_text("print(__file__)")
+
+    def imported():
+        command = (tmp_path / "env/bin/python", "-c", "import numpy")
+        return run(*command, env={"PYTHONPATH": str(tmp_path)}).stdout.strip()
+
+    assert imported() == str(tmp_path / "numpy.py")
+    (site / "monai-triton.pth").write_text(OWN_PACKAGES_FIRST)
+    assert imported() == str(site / "numpy.py")
+
+
+def test_an_upgrade_needs_no_spare_gpu_and_the_archive_has_its_storage():
+    plain = render()
+    deployment = plain["Deployment"]["spec"]
+    assert deployment["strategy"]["rollingUpdate"] == {"maxSurge": 0, "maxUnavailable": 1}
+    assert "runtimeClassName" not in deployment["template"]["spec"]
+    assert container(plain)["resources"]["requests"]["ephemeral-storage"] == "12Gi"
+    chosen = render("--set", "runtimeClassName=nvidia,strategy.type=Recreate")["Deployment"]["spec"]
+    assert chosen["template"]["spec"]["runtimeClassName"] == "nvidia"
+    assert chosen["strategy"] == {"type": "Recreate"}
 
 
 def test_the_image_is_not_built_without_weights_and_a_fitting_archive(repository):

@@ -13,11 +13,15 @@ extraArgs: []
 
 replicas: 1
 gpus: 1 # for each pod; 0 with an archive built by `make env CPU=1`
-cudaPoolBytes: 268435456 # for each GPU: a batch of windows and its scores, for each instance
+runtimeClassName: "" # such as nvidia, where that is not the nodes' default runtime, as on k3s
+# The Deployment's. Default: with GPUs, an old pod stops before a new one starts.
+strategy: {}
+cudaPoolBytes: 0 # Triton's memory pool on each GPU. Default: sized from the models
 # Every scan passes through /dev/shm, which counts against the memory limit.
 sharedMemory: 8Gi
 resources:
-  requests: { cpu: "2", memory: 8Gi }
+  # The storage is for the unpacked archive.
+  requests: { cpu: "2", memory: 8Gi, ephemeral-storage: 12Gi }
   limits: { memory: 24Gi }
 
 probe:

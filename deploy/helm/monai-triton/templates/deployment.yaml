@@ -7,6 +7,12 @@ spec:
   {{- if not .Values.autoscaling.enabled }}
   replicas: {{ .Values.replicas }}
   {{- end }}
+  {{- if .Values.strategy }}
+  strategy: {{ toJson .Values.strategy }}
+  {{- else if gt (int .Values.gpus) 0 }}
+  # An old pod goes first: a new one that waited for a spare GPU might wait for ever.
+  strategy: { type: RollingUpdate, rollingUpdate: { maxSurge: 0, maxUnavailable: 1 } }
+  {{- end }}
   selector:
     matchLabels:
       {{- include "monai-triton.selector" . | nindent 6 }}
@@ -19,6 +25,9 @@ spec:
         prometheus.io/port: "8002"
     spec:
       automountServiceAccountToken: false
+      {{- with .Values.runtimeClassName }}
+      runtimeClassName: {{ quote . }}
+      {{- end }}
       terminationGracePeriodSeconds: {{ add .Values.drainSeconds 40 }}
       securityContext: {{ toJson .Values.podSecurityContext }}
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
@@ -30,22 +39,17 @@ spec:
           image: {{ printf "%s:%s" .Values.image.repository (toString (.Values.image.tag | default $release)) | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args:
-            - tritonserver
-            - --model-repository=/models
-            {{- range until (int .Values.gpus) }}
-            - --cuda-memory-pool-byte-size={{ . }}:{{ int64 $.Values.cudaPoolBytes }}
-            {{- end }}
-            {{- if ge $release "25.06" }}
-            - --http-max-input-size=4294967296
-            {{- end }}
-            {{- if ge $release "26.04" }}
-            - --allow-client-shm=true
-            {{- end }}
+            - serve-models
             {{- range .Values.extraArgs }}
             - {{ quote . }}
             {{- end }}
           env:
             - { name: HOME, value: /tmp } # CuPy keeps its compiled kernels there
+            - { name: TRITON_RELEASE, value: {{ quote $release }} }
+            - { name: CLIENT_SHM, value: "false" } # no client sees a pod's /dev/shm
+            {{- with .Values.cudaPoolBytes }}
+            - { name: CUDA_POOL_BYTES, value: {{ int64 . | quote }} }
+            {{- end }}
           ports:
             - { name: http, containerPort: 8000 }
             - { name: grpc, containerPort: 8001 }
