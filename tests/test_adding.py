@@ -22,6 +22,7 @@ from google.protobuf import text_format
 from benchmarks.serve import BIN, Serve
 from monai_triton import Client, MonaiTritonError
 from monai_triton_server import doctor
+from monai_triton_server.packing.check import models_to_pack
 from monai_triton_server.repository import add as adding
 from monai_triton_server.repository import layout, transaction
 from monai_triton_server.repository.add import Options, add, add_spleen
@@ -147,6 +148,7 @@ def spoil(file):
 def test_a_damaged_network_is_not_up_to_date(quick, models, harm, old):
     if old:
         as_format_1(models / "a/1")
+    assert ("no digest is recorded" in doctor._weights(models)) == old
     assert "version 1 is up to date" in add_quick(quick, models)
     harm(models / "a_network/1/model.pt")
     before = snapshot(models)
@@ -161,6 +163,38 @@ def test_a_swapped_network_of_format_1_is_not_up_to_date(quick, models, tmp_path
     shutil.copy(tmp_path / "other/a_network/1/model.pt", models / "a_network/1")
     said = add_quick(quick, models)
     assert "version 2 was added" in said and "does not give the scores" in said
+
+
+def test_the_same_weights_in_a_changed_network_are_a_new_version(quick, models, tmp_path):
+    config = shutil.copytree(quick, tmp_path / "quick") / "configs/inference.json"
+    content = json.loads(config.read_text())
+    content["network_def"]["strides"] = [1]
+    config.write_text(json.dumps(content))
+    said = add_quick(tmp_path / "quick", models)
+    assert "version 2 was added" in said and "Warning" not in said
+
+
+def test_a_version_whose_network_was_placed_by_hand_is_not_filled_again(quick, models):
+    (models / "a/1/export.json").unlink()
+    before = snapshot(models / "a/1")
+    assert "version 2 was added" in add_quick(quick, models, network_name="another")
+    assert snapshot(models / "a/1") == before
+
+
+def test_damage_that_hides_whose_network_it_is_gets_named(quick, models):
+    cut(models / "a/1/pipeline.json")
+    with pytest.raises(MonaiTritonError, match=r"a/1/pipeline\.json is not JSON"):
+        add_quick(quick, models)
+
+
+def test_a_hand_written_models_own_archive_is_neither_packed_over_nor_linked_to(quick, models):
+    for name in ("Mine", "wants_ours"):
+        (models / name).mkdir()
+        (models / name / "config.pbtxt").write_text("# monai.tar.gz")
+    (models / "Mine/monai.tar.gz").write_text("my environment")
+    assert [model.name for model in models_to_pack(models)] == ["a", "wants_ours"]
+    add_quick(quick, models, "b")
+    assert not (models / "b/monai.tar.gz").is_symlink()
 
 
 def test_a_half_copied_version_keeps_its_number(quick, models):

@@ -9,6 +9,7 @@ import pytest
 
 from benchmarks.serve import Serve, wait_until
 from monai_triton import Client, MonaiTritonError, ServerError
+from monai_triton_server.embedded import shadow
 from monai_triton_server.repository.survey import survey
 from tests.bundle_support import as_format_1
 from tests.support import plain_triton, run, stock_bundle
@@ -145,6 +146,44 @@ def test_a_network_put_in_place_by_hand_needs_no_record(models):
         shutil.rmtree(version)
     (models / "a/1/export.json").unlink()
     assert survey(models)["a"].pipelines[1].network_version == 1
+
+
+def test_a_version_without_its_record_never_takes_another_versions_network(models):
+    for version in ("a/2", "a_network/1"):
+        shutil.rmtree(models / version)
+    (models / "a/1/export.json").unlink()
+    assert survey(models)["a"].problem == "a_network/1 is missing"
+
+
+def test_a_config_cannot_point_past_the_recorded_file(models):
+    for version in models.glob("a_network/[12]"):
+        shutil.copy(models / "a_network/1/model.pt", version / "tuned.pt")
+    config = models / "a_network/config.pbtxt"
+    config.write_text(config.read_text() + '# default_model_filename: "tuned.pt"')
+    assert survey(models)["a"].versions == (1, 2)
+    config.write_text(config.read_text().replace("# ", ""))
+    assert "config names another file" in survey(models)["a"].problem
+
+
+def test_a_link_that_is_pointed_at_another_repository_is_followed(two_versions, models, tmp_path):
+    for repository in (two_versions, models):
+        (tmp_path / "current").unlink(missing_ok=True)
+        (tmp_path / "current").symlink_to(repository)
+        shadow.link(survey(tmp_path / "current")["a_network"], tmp_path / "shadow", on_gpu=False)
+        assert (tmp_path / "shadow/a_network/1/model.pt").resolve().is_relative_to(repository)
+
+
+@pytest.mark.slow
+def test_a_network_that_fails_to_reload_is_not_served_from_memory(models, served_version, tmp_path):
+    as_format_1(models / "a/2")
+    broken = shutil.copytree(models / "a/2", models / "a/3") / "pipeline.json"
+    broken.write_text(broken.read_text().replace("ScaleIntensityRanged", "NoSuchTransformd"))
+    with Serve(models, tmp_path / "log") as server:
+        assert "a version 3 is damaged" in server.said and served_version(server.grpc_url) == 2
+        with zipfile.ZipFile(models / "a_network/2/model.pt", "w") as archive:
+            archive.writestr("no", "network")
+        wait_until(lambda: "Loaded a, version 1." in server.said, 120)
+        assert "a version 2 is damaged" in server.said and served_version(server.grpc_url) == 1
 
 
 def test_a_newer_record_says_to_upgrade(models):

@@ -16,7 +16,7 @@ from monai_triton_server.repository import layout, operators, probes
 from monai_triton_server.repository.add import Options, add
 from monai_triton_server.repository.bundle import Bundle
 from monai_triton_server.repository.configs import Serving
-from monai_triton_server.repository.export import survives_half
+from monai_triton_server.repository.export import export_network, survives_half
 from monai_triton_server.repository.sources import find_source
 from monai_triton_server.repository.torchscript import to_torchscript
 from tests.bundle_support import SEGRESNET, WINDOWS, as_format_1, quick_bundle
@@ -85,6 +85,30 @@ def test_half_precision_is_tried_on_real_values_and_gives_way_where_it_overflows
     on_gpu = to_torchscript(network, noise, half=True).half_unless_it_overflows
     assert torch.equal(on_gpu(noise), on_gpu(noise).half().float())
     assert torch.equal(on_gpu(noise * 3000), network(noise * 3000))
+
+
+class Recast(torch.nn.Module):
+    """It cannot be scripted, and its trace casts to float32 for good."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv = torch.nn.Conv3d(1, 2, 1)
+
+    def forward(self, x, *unused):
+        return self.conv(x.float().relu().to(x.dtype))
+
+
+def test_half_precision_is_left_out_where_the_files_own_branch_fails(spec, tmp_path):
+    exported = export_network(
+        Recast().eval(),
+        spec,
+        (1, 32, 32, 32),
+        None,
+        input_range=(0, 1),
+        file=tmp_path / "model.pt",
+        say=print,
+    )
+    assert exported.stride and not exported.half_on_gpu
 
 
 def onnx_dims(file):

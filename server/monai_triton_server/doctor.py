@@ -8,7 +8,7 @@ from monai_triton._extras import needs_extra
 from monai_triton.errors import MonaiTritonError
 from monai_triton_server.embedded import device, preflight, wheel
 from monai_triton_server.embedded.preflight import Ports
-from monai_triton_server.packing.check import read_stamp
+from monai_triton_server.packing.check import models_to_pack, read_stamp
 from monai_triton_server.repository import layout
 from monai_triton_server.repository.cuda_pool import pool_bytes
 
@@ -86,11 +86,18 @@ def _weights(repository: Path) -> str:
         problems.append(f"{left[0]} is from an `add` that has not ended; the next one clears it.")
     if problems:
         raise MonaiTritonError(" ".join(f"{line.rstrip('.')}." for line in problems))
-    return f"{repository} has {', '.join(sorted(entries))}"
+    unchecked = [
+        f"{name}/{number}"
+        for name, entry in entries.items()
+        for number, version in entry.pipelines.items()
+        if not version.network_file
+    ]
+    note = f"; no digest is recorded to check the network of {', '.join(unchecked)}"
+    return f"{repository} has {', '.join(sorted(entries))}{note if unchecked else ''}"
 
 
 def check_archive(repository: Path) -> str:
-    files = [model / layout.ARCHIVE for model in layout.packed_models(repository)]
+    files = [model / layout.ARCHIVE for model in models_to_pack(repository)]
     mend = f"Run `monai-triton-server pack --repository {repository}`."
     if not any(file.exists() or file.is_symlink() for file in files):
         return "none; only NVIDIA's container needs one (`make env`)"

@@ -1,5 +1,6 @@
 """The class that a stored `model.py` imports. What it does comes from `pipeline.json`."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,7 @@ from monai_triton_server.backend.segmentation import Segmentation
 from monai_triton_server.backend.served import Served
 from monai_triton_server.pipeline.spec import SpecError
 from monai_triton_server.repository.files import versions
-from monai_triton_server.repository.integrity import DamagedError
+from monai_triton_server.repository.integrity import FAIL_DAMAGED_VARIABLE, DamagedError
 
 __all__ = ["TritonPythonModel"]
 
@@ -24,7 +25,7 @@ def _handler(served: Served) -> Callable[[list[Any]], list[Any]]:
         pair = Pair(served)
         return (Segmentation if pair.spec.task == "segmentation" else Classification)(served, pair)
     except (DamagedError, SpecError) as error:
-        if len(versions(served.folder.parent)) < 2:
+        if len(versions(served.folder.parent)) < 2 or FAIL_DAMAGED_VARIABLE in os.environ:
             raise
         # To fail here would fail the model's good versions too, so this one loads, and refuses.
         damage = DamagedError(str(error))

@@ -86,7 +86,10 @@ class BlsNetwork:
             raise self._failure(str(error)) from error
         if response.has_error():
             raise self._failure(response.error().message())
-        self._held = to_torch(pb_utils.get_output_tensor_by_name(response, self._network.output))
+        scores = pb_utils.get_output_tensor_by_name(response, self._network.output)
+        if not scores.is_cpu() and not torch.cuda.is_available():
+            raise RuntimeError(f"torch {torch.__version__} cannot read a GPU's tensors")
+        self._held = to_torch(scores)
         return self._held
 
     def _failure(self, message: str) -> Exception:

@@ -13,7 +13,7 @@ from monai_triton_server.backend.network import BlsNetwork, not_ready
 from monai_triton_server.backend.served import Served
 from monai_triton_server.backend.tensors import log_fallback
 from monai_triton_server.pipeline import findings
-from monai_triton_server.pipeline.spec import FIXED_WINDOWS
+from monai_triton_server.pipeline.spec import FIXED_WINDOWS, TENSORRT_HALF
 from monai_triton_server.pipeline.windows import Inferer
 from monai_triton_server.repository.integrity import DamagedError, PipelineVersion
 
@@ -100,10 +100,12 @@ class Pair:
         if not all(halves) and not self._overflowed:
             self._overflowed = True
             log_fallback(self._served.name, _OVERFLOW)
+        tensorrt = self._served.info.parameters.get(TENSORRT_HALF) == "true"
+        half = any(halves) or (tensorrt and network.device != "cpu")
         return {
             "weights": self.export.weights.model_dump(include={"source", "sha256"}),
             "device": network.device,
-            "precision": "float16" if any(halves) else "float32",
+            "precision": "float16" if half else "float32",
             **content,
             "warnings": [*content.get("warnings", ()), *findings.about_fallbacks(notes)],
         }

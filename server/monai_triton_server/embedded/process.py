@@ -23,6 +23,7 @@ from monai_triton_server import gpu
 from monai_triton_server.embedded import keeper, shadow, wheel
 from monai_triton_server.embedded.device import Choice
 from monai_triton_server.embedded.preflight import Ports
+from monai_triton_server.repository.integrity import FAIL_DAMAGED_VARIABLE
 from monai_triton_server.repository.survey import Entry
 
 _START_S = 600
@@ -74,7 +75,7 @@ class TritonProcess:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                env=_environment(device, work),
+                env=_environment(device, work) | {FAIL_DAMAGED_VARIABLE: "1"},
                 start_new_session=True,  # Ctrl-C is for the launcher, which lets requests finish
             )
         except BaseException:

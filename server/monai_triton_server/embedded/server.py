@@ -171,9 +171,7 @@ class EmbeddedServer:
         """Make the server serve `entries`. Returns what is wrong with them."""
         complaints = [line for entry in entries.values() for line in entry.complaints]
         for name in [n for n in self._loaded if n not in entries or _is_emptied(entries[n])]:
-            self._process.unload(name)
-            shadow.unlink(name, self._process.shadow)
-            del self._loaded[name]
+            self._unload(name)
             why = "has no good version" if name in entries else "has left the repository"
             say(f"Unloaded {name}, which {why}.")
         for name, entry in entries.items():
@@ -182,9 +180,19 @@ class EmbeddedServer:
                 continue
             if served and layout.signature(served.config) != layout.signature(entry.config):
                 complaints.append(f"{name} has changed its signature; restart to serve that.")
-            elif not self._load(name, entry, say):
-                break  # the next look knows of the failure, and spares the pipelines that it touches
+            elif self._load(name, entry, say):
+                continue
+            if served and entry.rewrites(served):
+                # Triton still has the old network, which a pipeline would report as the new one.
+                self._unload(name)
+            if self._loaded.get(name) == entry and self._note_failures({name: entry}):
+                break  # the next look knows of it, and spares the pipelines that it touches
         return complaints
+
+    def _unload(self, name: str) -> None:
+        self._process.unload(name)
+        shadow.unlink(name, self._process.shadow)
+        del self._loaded[name]
 
     def _load(self, name: str, entry: Entry, say: Callable[[str], None]) -> bool:
         self._loaded[name] = entry
@@ -192,11 +200,9 @@ class EmbeddedServer:
         try:
             self._process.load(name)
         except MonaiTritonError as error:
-            if self._note_failures({name: entry}):
-                return False
             self._say(f"Warning: {name} cannot be loaded: {error}")
-        else:
-            say(f"Loaded {name}, version {', '.join(map(str, entry.versions))}.")
+            return False
+        say(f"Loaded {name}, version {', '.join(map(str, entry.versions))}.")
         return True
 
     def __exit__(

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from monai_triton_server.embedded import wheel
-from monai_triton_server.pipeline.spec import FIXED_WINDOWS
+from monai_triton_server.pipeline.spec import FIXED_WINDOWS, TENSORRT_HALF
 from monai_triton_server.repository import layout
 from monai_triton_server.repository.survey import Entry
 from monai_triton_server.repository.transaction import PREFIX
@@ -37,7 +37,8 @@ def _config(entry: Entry, *, on_gpu: bool) -> layout.ModelConfig:
     config = layout.model_config_pb2.ModelConfig()
     config.CopyFrom(entry.config)
     config.parameters.pop(layout.ENVIRONMENT, None)
-    config.parameters.pop(FIXED_WINDOWS, None)  # it is for TensorRT, which the wheel lacks
+    for name in (FIXED_WINDOWS, TENSORRT_HALF):  # the wheel has no TensorRT
+        config.parameters.pop(name, None)
     for group in config.instance_group:
         if not on_gpu:
             group.kind = group.KIND_CPU
@@ -61,7 +62,8 @@ def _link_files(files: Iterable[Path], target: Path) -> None:
         if file.is_dir():
             (target / file.name).mkdir(exist_ok=True)
             _link_files(file.iterdir(), target / file.name)
-        elif file.is_file() and not (target / file.name).is_symlink():
+        elif file.is_file() and (target / file.name).resolve() != file.resolve():
+            (target / file.name).unlink(missing_ok=True)  # a link to the repository may have moved
             (target / file.name).symlink_to(file)
 
 

@@ -1,5 +1,6 @@
 """Try an archive as Triton will use it: unpacked elsewhere, and not activated."""
 
+import itertools
 import json
 import subprocess
 import tarfile
@@ -7,6 +8,7 @@ from pathlib import Path
 
 from monai_triton.errors import MonaiTritonError
 from monai_triton_server.packing.targets import Target
+from monai_triton_server.repository import layout
 
 STAMP = "monai-triton.json"  # in the archive: what it was built for, and from which version
 
@@ -75,9 +77,24 @@ def read_stamp(archive: Path) -> dict[str, str]:
     """The stamp is packed first, so this reads little of the archive."""
     try:
         with tarfile.open(archive, "r|*") as tar:
-            for entry in tar:
+            for entry in itertools.islice(tar, 16):
                 if entry.name.endswith(STAMP) and (stream := tar.extractfile(entry)):
                     return dict(json.load(stream))
     except (tarfile.TarError, OSError, EOFError, ValueError) as error:
         raise MonaiTritonError(f"{archive} cannot be read: {error}") from error
     raise MonaiTritonError(f"{archive} was not built by monai-triton")
+
+
+def models_to_pack(repository: Path) -> list[Path]:
+    """Those that name the archive, less any hand-written one that has an archive of its own."""
+
+    def has_its_own(model: Path) -> bool:
+        if layout.runs_our_code(model) or not (model / layout.ARCHIVE).exists():
+            return False
+        try:
+            read_stamp(model / layout.ARCHIVE)
+        except MonaiTritonError:
+            return True
+        return False
+
+    return [model for model in layout.packed_models(repository) if not has_its_own(model)]

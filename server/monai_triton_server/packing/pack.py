@@ -16,7 +16,7 @@ import monai_triton_server
 from monai_triton.atomic import atomic_write
 from monai_triton.client import DEFAULT_MODEL
 from monai_triton.errors import MonaiTritonError
-from monai_triton_server.packing.check import STAMP, check_archive
+from monai_triton_server.packing.check import STAMP, check_archive, models_to_pack
 from monai_triton_server.packing.targets import NEWEST, Target
 from monai_triton_server.repository import layout
 from monai_triton_server.repository.download import cache_folder
@@ -44,7 +44,7 @@ def find_conda() -> str:
 def pack(repository: Path, target: Target, say: Callable[[str], None]) -> None:
     if os.uname()[::4] != ("Linux", "x86_64"):
         raise MonaiTritonError("the environment is for Linux on x86-64, and must be built there")
-    models = layout.packed_models(repository)
+    models = models_to_pack(repository)
     if not models:
         raise MonaiTritonError(f"no model in {repository} names {layout.ARCHIVE}")
     conda = find_conda()
@@ -65,7 +65,7 @@ def pack(repository: Path, target: Target, say: Callable[[str], None]) -> None:
             shutil.rmtree(prefix)  # so that the check cannot lean on it
             say("Checking...")
             contents = check_archive(partial, target, Path(work) / "elsewhere")
-    layout.share_archive(repository, archive)
+    layout.share_archive(models, archive)
     say(f"Wrote {archive} ({archive.stat().st_size / 1e6:,.0f} MB): {contents}.")
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from monai_triton_server.pipeline.faults import is_out_of_memory
 from monai_triton_server.pipeline.segment import Segmenter
 from monai_triton_server.pipeline.spec import Export, PipelineSpec, SpecError
 
@@ -36,6 +37,8 @@ def rehearse(spec: PipelineSpec, device: torch.device) -> tuple[float, float]:
     except SpecError:
         raise
     except Exception as error:
+        if device.type == "cuda" and is_out_of_memory(error):
+            raise  # no fault of the model's
         raise SpecError(f"the transforms fail on a small scan: {error!r}") from error
     low, high = seen[0].tolist() if seen else (0.0, 1.0)
     return low, high

@@ -30,7 +30,8 @@ def require_finite(scores: torch.Tensor) -> None:
     if not scores.isfinite().all():
         raise ScanError(
             "the network's scores are NaN or infinite, so there is no result: its weights are "
-            "damaged, or this image's values are far outside what it was trained on",
+            "damaged, half precision has overflowed, or this image's values are far outside what "
+            "it was trained on",
             "scores_not_finite",
         )
 

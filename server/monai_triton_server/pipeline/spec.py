@@ -10,6 +10,8 @@ from monai_triton.errors import MonaiTritonError
 
 # A parameter of a pipeline's config: on a GPU, its network is built for its windows' size alone.
 FIXED_WINDOWS = "fixed_windows"
+# Another: on a GPU, TensorRT runs its network in half precision.
+TENSORRT_HALF = "tensorrt_half"
 
 
 def _check_step(step: dict[str, Any]) -> dict[str, Any]:

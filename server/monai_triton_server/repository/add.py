@@ -20,7 +20,7 @@ from monai_triton_server.repository.describe import describe
 from monai_triton_server.repository.export import export_network, stored_fault
 from monai_triton_server.repository.file_endpoint import file_endpoint_configs
 from monai_triton_server.repository.files import EXPORT, PIPELINE, digest, versions
-from monai_triton_server.repository.integrity import PipelineVersion, short
+from monai_triton_server.repository.integrity import DamagedError, PipelineVersion, short
 from monai_triton_server.repository.ownership import check_ownership, stored_specs
 from monai_triton_server.repository.sources import Source, find_source, is_weights_file
 from monai_triton_server.repository.stock import StockBundle
@@ -138,7 +138,7 @@ class _Addition:
         with locked(repository):
             plan = self._plan()
             network, pipeline = plan.models[:2]
-            if plan.newest and self._holds(plan.newest, file, weights):
+            if plan.newest and self._holds(plan.newest, file, weights, quietly=bool(new)):
                 version, outcome = int(plan.newest.folder.name), "is up to date"
             elif new:
                 version, outcome = plan.version, "was added"
@@ -163,7 +163,14 @@ class _Addition:
         check_ownership(repository, fresh)
         network = repository / self.spec.network.model
         numbers = {*versions(self.folder), *versions(network)}
-        written = [*self.folder.glob(f"*/{EXPORT}"), *network.glob("*/model.*")]
+        called = {
+            network,
+            *(repository / s.network.model for s in stored_specs(self.folder).values()),
+        }
+        written = [
+            *self.folder.glob(f"*/{EXPORT}"),
+            *(f for n in called for f in n.glob("*/model.*")),
+        ]
         filling = numbers == {1} and not written
         models = [with_owners_edits(repository, c, served=bool(written)) for c in fresh]
         self._tune(models[0].config, models[1].config, fresh[0], filling=filling)
@@ -226,15 +233,20 @@ class _Addition:
             v.network_file for v in (entry.pipelines.values() if entry else ())
         }
 
-    def _holds(self, stored: PipelineVersion, file: Path, weights: Weights) -> bool:
+    def _holds(
+        self, stored: PipelineVersion, file: Path, weights: Weights, *, quietly: bool
+    ) -> bool:
         if stored.export.weights != weights or stored.spec.dumps() != self.spec.dumps():
+            return False
+        try:
+            stored.check_network()
+        except DamagedError:
             return False
         config = self._fresh_configs()[0]
         network = stored.network_folder / layout.model_file(config)
-        if stored.network_file or not network.exists():
-            return network.exists()  # the survey has compared its digest
+        # The same weights may be meant for a network that has since been defined otherwise.
         fault = stored_fault(network, self.bundle.network(file), self.shape, config)
-        if fault:
+        if fault and not stored.network_file and not quietly:
             self.say(
                 f"Warning: {short(network)} is unfit: {fault}. Remove {stored.folder} and "
                 f"{stored.network_folder} when the new version is there."

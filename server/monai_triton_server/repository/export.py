@@ -69,7 +69,13 @@ def export_network(
                 write_onnx(network, probes.noise(1, *shape), _dims(config), file)
         else:
             half = bool(stride) and survives_half(network, sample[:1], input_range)
-            to_torchscript(network, probes.noise(1, *shape), half=half).save(str(file))
+            module = to_torchscript(network, probes.noise(1, *shape), half=half)
+            # A trace can fix a type that the network's own code takes from its input.
+            if half and not probes.agree(
+                probes.attempt(module.half_unless_it_overflows, sample), expected, _HALF_TOLERANCE
+            ):
+                half, module = False, to_torchscript(network, probes.noise(1, *shape), half=False)
+            module.save(str(file))
     loaded = _load(file, config)
     if not probes.agree(probes.attempt(loaded, sample), expected):
         # A trace may hold for its own size alone.
@@ -83,7 +89,7 @@ def export_network(
 def stored_fault(
     file: Path, original: nn.Module, shape: tuple[int, ...], config: ModelConfig
 ) -> str | None:
-    """What is wrong with a stored network whose digest was not recorded, if anything is."""
+    """Why a stored network cannot stand for `original`, if it cannot."""
     try:
         stored = _load(file, config)
     except Exception as error:
@@ -91,7 +97,7 @@ def stored_fault(
     for sample in (probes.small_input(original, shape), probes.noise(1, *shape)):
         if probes.agree(probes.attempt(stored, sample), original(sample.clone())):
             return None
-    return "it does not give the scores of the weights that it is recorded with"
+    return "it does not give the scores of this bundle with these weights"
 
 
 def _dims(config: ModelConfig) -> Dims:

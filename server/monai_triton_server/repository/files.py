@@ -5,6 +5,7 @@ import hashlib
 import re
 from pathlib import Path
 
+CONFIG = "config.pbtxt"
 PIPELINE = "pipeline.json"
 EXPORT = "export.json"
 

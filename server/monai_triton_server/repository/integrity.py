@@ -3,12 +3,17 @@
 Messages name files from the repository's root, since they may be sent to clients.
 """
 
+import contextlib
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from monai_triton.errors import MonaiTritonError
 from monai_triton_server.pipeline.spec import Export, PipelineSpec, SpecError, StoredT
-from monai_triton_server.repository.files import EXPORT, PIPELINE, current_digest, versions
+from monai_triton_server.repository.files import CONFIG, EXPORT, PIPELINE, current_digest, versions
+
+# Set by a launcher that loads a model again without a version that has failed.
+FAIL_DAMAGED_VARIABLE = "MONAI_TRITON_FAIL_DAMAGED"
 
 
 class DamagedError(MonaiTritonError):
@@ -27,10 +32,7 @@ class PipelineVersion:
         if (folder / EXPORT).exists() or len(versions(folder.parent)) > 1:
             return cls(folder, spec, _read(Export, folder / EXPORT))
         # A checkout's only version, whose network the user may have put in place by hand.
-        networks = versions(folder.parents[1] / spec.network.model)
-        return cls(
-            folder, spec, Export(network_version=networks[0] if len(networks) == 1 else None)
-        )
+        return cls(folder, spec, Export())
 
     @property
     def network_version(self) -> int:
@@ -52,6 +54,15 @@ class PipelineVersion:
         file, recorded = self.network_file, self.export.network_file
         if not (file and recorded):
             return
+        with contextlib.suppress(OSError):
+            config = (file.parents[1] / CONFIG).read_bytes()
+            chosen = re.search(
+                rb"""^[^#\n]*default_model_filename\s*:\s*["']([^"']+)""", config, re.M
+            )
+            if chosen and chosen[1] != recorded.name.encode():
+                raise DamagedError(
+                    f"{self.spec.network.model}'s config names another file than {short(file)}"
+                )
         try:
             found = current_digest(file)
         except FileNotFoundError:

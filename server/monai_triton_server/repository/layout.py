@@ -8,10 +8,10 @@ from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
 from monai_triton.errors import MonaiTritonError
+from monai_triton_server.repository.files import CONFIG
 
 ModelConfig = Any  # protobuf's generated classes have no types
 
-CONFIG = "config.pbtxt"
 ARCHIVE = "monai.tar.gz"
 ENVIRONMENT = "EXECUTION_ENV_PATH"
 MODEL_FILES = {"pytorch": "model.pt", "onnxruntime": "model.onnx", "python": "model.py"}
@@ -73,9 +73,14 @@ def packed_models(repository: Path) -> list[Path]:
     ]
 
 
+def runs_our_code(model: Path) -> bool:
+    entries = model.glob("*/model.py")
+    return any(b"monai_triton_server.backend" in file.read_bytes() for file in entries)
+
+
 def find_archive(repository: Path) -> Path | None:
     """The real file, to which the other models link."""
-    archives = (model / ARCHIVE for model in packed_models(repository))
+    archives = (model / ARCHIVE for model in packed_models(repository) if runs_our_code(model))
     return next((file for file in archives if file.is_file() and not file.is_symlink()), None)
 
 
@@ -84,9 +89,9 @@ def link_to(archive: Path) -> Path:
     return Path("..") / archive.parent.name / ARCHIVE
 
 
-def share_archive(repository: Path, archive: Path) -> None:
-    """Link every other model that runs in the packed environment to `archive`."""
-    for file in (model / ARCHIVE for model in packed_models(repository)):
+def share_archive(models: list[Path], archive: Path) -> None:
+    """Link the others of these models to `archive`."""
+    for file in (model / ARCHIVE for model in models):
         if file != archive:
             file.unlink(missing_ok=True)
             file.symlink_to(link_to(archive))

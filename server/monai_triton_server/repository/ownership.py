@@ -25,6 +25,12 @@ def check_ownership(repository: Path, configs: list[layout.ModelConfig]) -> None
     if _is_taken(pipeline) and not _is_pipeline(pipeline):
         raise _taken(pipeline, "is not a pipeline that `add` wrote", "--name")
     if _is_taken(network) and not _belongs_to(network, pipeline):
+        for version in versions(pipeline):
+            try:
+                read_spec(pipeline / str(version))
+            except DamagedError as error:
+                reason = f"may not be the network of {pipeline.name}, since {error}"
+                raise _taken(network, reason, "--network-name") from error
         raise _taken(network, f"is not the network of {pipeline.name}", "--network-name")
     for step, config in zip(steps, configs[2:], strict=True):
         if _is_taken(step) and not (

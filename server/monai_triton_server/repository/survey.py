@@ -45,6 +45,11 @@ class Entry:
             return [f"{name} cannot be served: {self.problem}"]
         return [f"{name} version {v} is damaged: {why}" for v, why in sorted(self.damaged.items())]
 
+    def rewrites(self, earlier: "Entry") -> bool:
+        """Whether one of the earlier entry's good versions has other files now."""
+        changes = (self.stamps[v] ^ earlier.stamps[v] for v in earlier.versions if v in self.stamps)
+        return any(Path(name).name != layout.CONFIG for change in changes for name, _ in change)
+
     @property
     def rank(self) -> int:
         return _LOAD_ORDER.get(layout.backend_of(self.config), 0) if self.config else 0

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from monai_triton_server.pipeline.spec import FIXED_WINDOWS, PipelineSpec
+from monai_triton_server.pipeline.spec import FIXED_WINDOWS, TENSORRT_HALF, PipelineSpec
 from monai_triton_server.pipeline.windows import Inferer
 from monai_triton_server.repository.configs import set_parameters
 from monai_triton_server.repository.layout import ModelConfig
@@ -27,6 +27,9 @@ def accelerate(
     if asked and not any(accelerator.name == "tensorrt" for accelerator in accelerators):
         accelerators.add(name="tensorrt", parameters={"precision_mode": "FP16"})
     for settings in (a.parameters for a in accelerators if a.name == "tensorrt"):
+        set_parameters(
+            pipeline, {TENSORRT_HALF: str(settings.get("precision_mode") == "FP16").lower()}
+        )
         if cacheable and "trt_engine_cache_enable" not in settings:
             settings["trt_engine_cache_enable"] = "true"
             settings["trt_engine_cache_path"] = f"/tmp/tensorrt-engines-{network.name}"

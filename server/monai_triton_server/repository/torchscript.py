@@ -40,9 +40,7 @@ class _HalfOnGpu(nn.Module):
         return scores.contiguous()
 
 
-def to_torchscript(
-    network: nn.Module, example: torch.Tensor, *, half: bool
-) -> torch.jit.ScriptModule:
+def to_torchscript(network: nn.Module, example: torch.Tensor, *, half: bool) -> Any:
     """The first form that holds no operator that is too new."""
     reason = ""
     for form in _forms(network, example, half=half):
@@ -72,10 +70,11 @@ def _forms(
 
     if (scripted := _scripted(network)) is not None:
         yield lambda: served(scripted)
+        kept = ["training", "half_unless_it_overflows"] if half else ["training"]
         # Freezing drops the branches that the network's settings never take, and keeps those
         # that depend on the input's size.
         yield lambda: _on_any_device(
-            torch.jit.freeze(served(scripted), ["training"], optimize_numerics=False)
+            torch.jit.freeze(served(scripted), kept, optimize_numerics=False)
         )
     if not isinstance(network, torch.jit.ScriptModule):
         yield lambda: served(_on_any_device(torch.jit.trace(network, example, check_trace=False)))
