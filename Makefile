@@ -78,6 +78,7 @@ soak: install
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 gpu-check: install
-	@$(BIN)/python -c 'from monai_triton_server.embedded import device; device.choose("cuda", device.examine())'
+	@$(BIN)/python -c 'import sys; from monai_triton_server.embedded.device import examine; \
+	  gpu = examine(); gpu.name or sys.exit(gpu.problem or "no GPU is visible")'
 	$(BIN)/pytest -m gpu
 	$(BIN)/python -m benchmarks $(SCAN_FLAG) $(WEIGHTS_FLAG) $(ARGS)
