@@ -69,6 +69,7 @@ def test_each_kind_of_damage_is_named_and_spares_the_other_version(models, cause
     assert entry.versions == (1,) and cause in entry.complaints[0]
 
 
+@pytest.mark.slow
 def test_the_embedded_server_serves_around_damage_and_follows_its_repair(
     two_versions, models, served_version, tmp_path
 ):

@@ -27,8 +27,8 @@ def scans(tmp_path_factory):
     ("protocol", "transport", "method"),
     [
         ("grpc", "shm", "fork"),
-        ("http", "wire", "fork"),
         ("http", "shm", "spawn"),
+        pytest.param("http", "wire", "fork", marks=SLOW),
         pytest.param("http", "shm", "fork", marks=SLOW),
         pytest.param("grpc", "wire", "fork", marks=SLOW),
         pytest.param("grpc", "shm", "spawn", marks=SLOW),
