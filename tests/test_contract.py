@@ -111,16 +111,33 @@ def test_keep_largest_removes_a_second_spleen_and_says_so(server, flank):
     assert "removed_components" in codes(report)
 
 
+def padded(voxels, value):
+    """With the corners that a scanner leaves outside its round field, and much air."""
+    voxels = voxels.copy()
+    voxels[:, :20] = voxels.min()
+    voxels[:8] = value
+    return voxels
+
+
 @pytest.mark.parametrize(
     ("change", "code"),
     [
         (lambda v, a: (v + 1024, a), "not_hounsfield"),
+        (lambda v, a: (padded(v + 1024, -2000), a), "not_hounsfield"),
+        (lambda v, a: (padded(v + 1024, -1024), a), "not_hounsfield"),
+        (lambda v, a: (padded(v - 1024, -3024), a), "not_hounsfield"),
         (lambda v, a: (v[:, :, :22], a), "touches_edge"),
         (lambda v, a: (v, a @ np.diag([1e-3, 1e-3, 1e-3, 1])), "implausible_spacing"),
     ],
 )
 def test_doubtful_scans_are_flagged(server, flank, change, code):
     assert code in codes(infer(server.grpc_url, *change(flank.voxels, flank.affine))[1])
+
+
+@pytest.mark.parametrize("value", [-1024, -2048, -3024])
+def test_padding_alone_is_no_doubt(server, flank, value):
+    report = infer(server.grpc_url, padded(flank.voxels, value), flank.affine)[1]
+    assert "not_hounsfield" not in codes(report)
 
 
 ONES = np.ones((8, 9, 10))

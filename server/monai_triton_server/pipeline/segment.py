@@ -105,7 +105,9 @@ class Segmenter:
         route = self._admit(len(scan), job.grid)
         scan = memory.to_device(scan, self.device)
         job.warnings += findings.about_weights(self.export)
-        job.warnings += findings.about_scan(self.spec, job.grid, _value_range(scan), placed=placed)
+        job.warnings += findings.about_scan(
+            self.spec, job.grid, findings.Values.of(scan), placed=placed
+        )
         prepared = self._pre(scan, job.grid, route)
         watch.lap("pre")
 
@@ -240,10 +242,3 @@ class Segmenter:
             entries.append(entry)
         job.warnings += findings.about_mask(entries)
         return entries
-
-
-def _value_range(scan: torch.Tensor) -> tuple[float, float]:
-    low, high = torch.stack(torch.aminmax(scan)).cpu().tolist()
-    if not (math.isfinite(low) and math.isfinite(high)):
-        raise ScanError("the scan holds NaN or infinite voxels", "not_finite")
-    return low, high
