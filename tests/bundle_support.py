@@ -91,6 +91,22 @@ def quick_bundle(folder, network=TINY_UNET | {"norm": "instance"}, inferer=WINDO
     return folder
 
 
+def bright_bundle(folder):
+    """Its one label is every voxel above 50, so the right mask of any scan is known."""
+    network = {"_target_": "monai.networks.blocks.Convolution", "spatial_dims": 3}
+    network |= {"kernel_size": 1, "conv_only": True}
+    names = {"channel_def": {"0": "background", "1": "spleen"}}
+    pre, post = [image("Orientationd", axcodes="RAS")], [pred("AsDiscreted", argmax=True)]
+    write_bundle(folder, pre, post, classes=2, network=network, output=names)
+    weights = {
+        "conv.weight": torch.tensor([0.0, 1]).reshape(2, 1, 1, 1, 1),
+        "conv.bias": torch.tensor([0.0, -50]),
+    }
+    (folder / "models").mkdir()
+    torch.save(weights, folder / "models/model.pt")
+    return folder
+
+
 def as_format_1(version):
     """Rewrite a pipeline's version as the first release recorded it, with no digest of its network."""
     record = json.loads((version / "export.json").read_text())

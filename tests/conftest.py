@@ -9,7 +9,8 @@ from benchmarks.serve import Serve
 from monai_triton import Client
 from monai_triton_server.pipeline.spec import Export, PipelineSpec
 from monai_triton_server.repository.add import Options, add, add_spleen
-from tests.bundle_support import quick_bundle
+from tests.bundle_support import bright_bundle, quick_bundle
+from tests.cohort_support import command
 from tests.support import DEMO_BUNDLE, left_flank, stock_bundle
 
 
@@ -41,9 +42,11 @@ def repository(demo_repository, tmp_path):
 
 @pytest.fixture(scope="session")
 def server(demo_repository, tmp_path_factory):
-    """Real Triton with the demo network as `spleen_seg`, and any stand-in weights as `standin`."""
+    """Real Triton: the demo network as `spleen_seg`, `bright`, and any real data's `standin`."""
     folder = tmp_path_factory.mktemp("server")
     shutil.copytree(demo_repository, folder / "models")
+    bright = str(bright_bundle(folder / "bright"))
+    add(bright, folder / "models", Options("bright", check=False), print)
     if root := os.environ.get("MONAI_TRITON_TEST_DATA"):
         options = Options("standin", keep_largest=True, check=False)
         add(f"{root}/bundles/spleen_standin", folder / "models", options, print)
@@ -55,6 +58,13 @@ def server(demo_repository, tmp_path_factory):
 def client(server):
     with Client(server.grpc_url) as connected:
         yield connected
+
+
+@pytest.fixture
+def bright(server):
+    """`monai-triton segment`, with the model `bright` unless the arguments name another."""
+    fixed = ("segment", "--url", server.grpc_url, "--model", "bright")
+    return lambda *arguments, **options: command(*fixed, *arguments, **options)
 
 
 @pytest.fixture(scope="session")

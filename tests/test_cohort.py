@@ -1,6 +1,5 @@
 """`monai-triton segment`, as a user runs it."""
 
-import csv
 import json
 import os
 import re
@@ -14,8 +13,9 @@ import pytest
 from pydicom.uid import generate_uid
 
 from benchmarks.serve import BIN, wait_until
-from monai_triton.cohort.inputs import read_list
+from monai_triton.cohort.lists import read_list
 from monai_triton_server.demo.phantom import Phantom
+from tests.cohort_support import command, rows
 from tests.dicom_support import write_series
 from tests.support import dice, free_port, left_flank, run, save_nifti, shm_files, tool
 
@@ -25,11 +25,6 @@ def segment(server):
     return lambda *arguments, **options: run(
         "monai-triton", "segment", *arguments, "--url", server.grpc_url, **options
     )
-
-
-def rows(folder):
-    with (folder / "results.csv").open(newline="", encoding="utf-8") as file:
-        return list(csv.DictReader(file))
 
 
 def study(folder, phantom, description="Portal venous"):
@@ -84,10 +79,13 @@ def test_one_scan_to_one_file(segment, flank, tmp_path):
         ["a.nii", "-o", "out", "--series", "best"],
         ["a.nii", "-o", "out", "--url", "localhost:8001"],
         [".", "-o", "."],
+        ["a.nii", "-o", "mask.mha"],
+        ["a.nii", "-o", "out", "--exclude", ""],
     ],
 )
-def test_a_wrong_call_ends_with_status_2(segment, tmp_path, arguments):
-    assert segment(*arguments, status=2, cwd=tmp_path).stdout == ""
+def test_a_wrong_call_ends_with_status_2(bright, tmp_path, monkeypatch, arguments):
+    monkeypatch.chdir(tmp_path)
+    assert bright(*arguments, status=2).stdout == ""
     assert not list(tmp_path.iterdir())
 
 
@@ -118,7 +116,7 @@ def test_a_cohort_goes_on_past_bad_scans_and_a_second_run_does_only_what_changed
         for seed, name in enumerate(["a/ct.nii.gz", "b/ct.nii.gz", "b/CT.nii"])
     }
     files = [save_nifti(phantom, tmp_path / name) for name, phantom in phantoms.items()]
-    (tmp_path / "a/broken.nii.gz").write_bytes(files[0].read_bytes()[:5000])
+    (tmp_path / "a/broken.nii.gz").write_bytes(files[0].read_bytes()[:-5000])
     out = tmp_path / "a/results"
     call = (tmp_path / "a", tmp_path / "b/*.nii*", files[0], "-o", out)
 
@@ -139,19 +137,19 @@ def test_a_cohort_goes_on_past_bad_scans_and_a_second_run_does_only_what_changed
             nibabel.load(output).get_fdata().sum() * 0.0225, abs=1e-3
         )
     assert redone() == 0
-    assert redone("--retry-failed") == 1
+    assert "earlier run" in segment(*call, status=1).stderr
+    assert "earlier run" not in segment(*call, "--retry-failed", status=1).stderr
     os.remove(output)
     save_nifti(left_flank(9), files[0])
     assert redone() == 2
-    assert redone("--keep-all") == 4
+    assert redone("--keep-all") == 3
 
 
 def test_series_are_chosen_by_rule_and_never_guessed(segment, flank, tmp_path):
     study(tmp_path / "pacs/one", flank)
 
     def taken(*rules, status=0):
-        said = run(
-            "monai-triton",
+        said = command(
             "segment",
             tmp_path / "pacs",
             "--dry-run",

@@ -32,6 +32,7 @@ def by_nibabel(
         image = kind(voxels.astype(np.float32), None, header)
         image.set_data_dtype(np.dtype(dtype))
         affine = np.diag([*[unit[1]] * 3, 1]) @ phantom.affine
+        image.header["pixdim"][1:4] = nibabel.affines.voxel_sizes(affine)
         image.set_qform(
             affine if "q" in forms else np.diag([*image.header.get_zooms()[:3], 1]),
             int("q" in forms or "x" in forms),

@@ -1,64 +1,28 @@
 """What we write, read back by programs that did not write it."""
 
-import json
-
 import numpy as np
 import pydicom
 import pytest
 import SimpleITK as sitk
-from dicomweb_client import DICOMwebClient
+from pydicom.uid import generate_uid
 
 from monai_triton import OutputError, Segmentation
 from monai_triton.formats import read_scan
-from tests.dicom_support import LPS, on_grid, posed, write_series
-from tests.support import background, dice, free_port, run, save_nifti, tool
+from tests.cohort_support import block, rows
+from tests.dicom_support import (
+    LPS,
+    assert_valid,
+    itk_volume,
+    on_grid,
+    posed,
+    raw,
+    save_valid,
+    seg_volume,
+    write_enhanced,
+    write_series,
+)
+from tests.support import dice, run, save_nifti, tool
 from tests.test_reading import enhanced
-
-
-def itk_volume(file):
-    image = sitk.ReadImage(file)
-    lps = np.eye(4)
-    lps[:3] = np.column_stack(
-        [np.reshape(image.GetDirection(), (3, 3)) * image.GetSpacing(), image.GetOrigin()]
-    )
-    return sitk.GetArrayFromImage(image).T, LPS @ lps
-
-
-def seg_volume(file, like):
-    """A SEG's frames, placed on the voxels of `like` by their patient coordinates alone."""
-    seg = pydicom.dcmread(file)
-    (shared,) = seg.SharedFunctionalGroupsSequence
-    across, down = np.reshape(shared.PlaneOrientationSequence[0].ImageOrientationPatient, (2, 3))
-    row_mm, column_mm = shared.PixelMeasuresSequence[0].PixelSpacing
-    volume = np.zeros(like.voxels.shape, np.uint8)
-    for groups, frame in zip(seg.PerFrameFunctionalGroupsSequence, seg.pixel_array, strict=True):
-        rows, columns = np.nonzero(frame)
-        corner = np.array(groups.PlanePositionSequence[0].ImagePositionPatient, float)
-        points = (
-            corner
-            + np.outer(rows * float(row_mm), down)
-            + np.outer(columns * float(column_mm), across)
-        )
-        at = np.linalg.solve(LPS @ like.affine, np.column_stack([points, np.ones(len(points))]).T)[
-            :3
-        ]
-        assert np.allclose(at, np.rint(at), atol=0.01)
-        volume[tuple(np.rint(at).astype(int))] = 1
-    return volume
-
-
-def assert_valid(file):
-    said = run(tool("dciodvfy"), file, status=None).stderr
-    assert "Segmentation" in said or "RTStructureSet" in said
-    assert [line for line in said.splitlines() if line.startswith("Error")] == []
-    numbers = [
-        e.value for e in pydicom.dcmread(file).iterall() if e.VR == "DS" and e.value is not None
-    ]
-    assert all(
-        len(str(n)) <= 16
-        for value in numbers
-        for n in (value if isinstance(value, pydicom.multival.MultiValue) else [value])
-    )
 
 
 def with_holes_and_islands(result):
@@ -75,9 +39,8 @@ def test_seg_and_rtstruct_are_valid_and_give_the_mask_back(client, tmp_path, pos
     files = write_series(phantom.voxels, phantom.affine, tmp_path / "ct")
     result = with_holes_and_islands(client.segment(tmp_path / "ct"))
     expected = on_grid(result.mask, result.affine, phantom)
-    for format in ("dicom-seg", "rtstruct"):
-        assert_valid(result.save(tmp_path / f"{format}.dcm", format)[0])
-        assert pydicom.dcmread(tmp_path / f"{format}.dcm").PatientName == "Müller^Jane"
+    for file in save_valid(result, tmp_path):
+        assert pydicom.dcmread(file).PatientName == "Müller^Jane"
     assert np.array_equal(seg_volume(tmp_path / "dicom-seg.dcm", phantom), expected)
     seg = pydicom.dcmread(tmp_path / "dicom-seg.dcm")
     assert seg.SegmentSequence[0].SegmentedPropertyTypeCodeSequence[0].CodeValue == "78961009"
@@ -112,8 +75,7 @@ def test_dicom_outputs_lie_on_the_original_slices(client, tmp_path, pose):
     phantom, keep = posed(pose), [*range(24), *range(24, 46, 2)]
     write_series(phantom.voxels, phantom.affine, tmp_path / "ct", keep=keep)
     result = client.segment(tmp_path / "ct")
-    for format in ("dicom-seg", "rtstruct"):
-        assert_valid(result.save(tmp_path / f"{format}.dcm", format)[0])
+    save_valid(result, tmp_path)
     seg, drawn = (
         seg_volume(tmp_path / "dicom-seg.dcm", phantom),
         np.zeros(phantom.voxels.shape, bool),
@@ -131,8 +93,7 @@ def test_dicom_outputs_lie_on_the_original_slices(client, tmp_path, pose):
 
 def test_a_multi_frame_source_gives_valid_objects(client, flank, tmp_path):
     result = client.segment(enhanced(flank, tmp_path))
-    for format in ("dicom-seg", "rtstruct"):
-        assert_valid(result.save(tmp_path / f"{format}.dcm", format)[0])
+    save_valid(result, tmp_path)
     assert np.array_equal(seg_volume(tmp_path / "dicom-seg.dcm", flank), result.mask)
 
 
@@ -153,8 +114,7 @@ def test_an_empty_mask_of_an_anonymised_scan_is_valid(client, flank, tmp_path):
 
     write_series(flank.voxels * 0 - 1000, flank.affine, tmp_path / "ct", change=anonymise)
     result = client.segment(tmp_path / "ct")
-    for format in ("dicom-seg", "rtstruct"):
-        assert_valid(result.save(tmp_path / f"{format}.dcm", format)[0])
+    save_valid(result, tmp_path)
     seg = pydicom.dcmread(tmp_path / "dicom-seg.dcm")
     assert seg.SegmentSequence[0].SegmentLabel == "spleen" and not seg.pixel_array.any()
 
@@ -165,8 +125,7 @@ def test_an_empty_mask_of_an_anonymised_scan_is_valid(client, flank, tmp_path):
 )
 def test_real_series_give_valid_objects(client, data, tmp_path, name):
     result = client.segment(data / "data/dicom" / name, model="standin", mode="fast")
-    for format in ("dicom-seg", "rtstruct"):
-        assert_valid(result.save(tmp_path / f"{format}.dcm", format)[0])
+    save_valid(result, tmp_path)
     if "abdomen" in name:
         assert result.mask.any()
         assert np.array_equal(
@@ -191,42 +150,106 @@ def test_dicom_output_needs_a_dicom_source_and_leaves_nothing(client, flank, tmp
     assert not list(tmp_path.iterdir())
 
 
-def test_a_series_comes_from_orthanc_and_its_seg_goes_back(server, tmp_path):
-    port, phantom = free_port(), posed("supine")
-    settings = {
-        "HttpPort": port,
-        "RemoteAccessAllowed": False,
-        "DicomServerEnabled": False,
-        "StorageDirectory": str(tmp_path / "pacs"),
-        "Plugins": ["/usr/share/orthanc/plugins/libOrthancDicomWeb.so"],
-        "AuthenticationEnabled": True,
-        "RegisteredUsers": {"reader": "hunter2"},
-    }
-    (tmp_path / "orthanc.json").write_text(json.dumps(settings))
-    slices = [
-        pydicom.dcmread(f) for f in write_series(phantom.voxels, phantom.affine, tmp_path / "ct")
+def jitter(dataset, k):
+    dataset.ImageOrientationPatient = [1, f"{k % 3}e-5", 0, f"-{k % 3}e-5", 1, f"{k % 2}e-5"]
+
+
+def hashed(dataset, k):
+    for keyword in ("SOPClassUID", "StudyInstanceUID", "SeriesInstanceUID", "FrameOfReferenceUID"):
+        setattr(dataset, keyword, f"05703841{len(keyword)}ab")
+    dataset.SOPInstanceUID = f"9f{k}c"
+
+
+def cyrillic(dataset, _):
+    code = pydicom.Dataset()
+    code.CodeValue, code.CodingSchemeDesignator, code.CodeMeaning = "1", "99X", "Брюшная полость"
+    dataset.SpecificCharacterSet, dataset.ProcedureCodeSequence = "ISO_IR 144", [code]
+    dataset.PatientName, dataset.StudyDescription = "Иванов^Иван", "Брюшная полость" * 4
+
+
+def rounded(dataset, k):
+    dataset.ImagePositionPatient[2] = f"{dataset.ImagePositionPatient[2] + 0.04 * (k % 3 == 1):.2f}"
+
+
+SOURCES = {
+    "jittering cosines": (jitter, {}),
+    "rounded positions": (rounded, {}),
+    "a frame of reference each": (
+        lambda d, _: setattr(d, "FrameOfReferenceUID", generate_uid()),
+        {},
+    ),
+    "hashed UIDs": (hashed, {}),
+    "non-Latin text": (cyrillic, {"PatientName": "Иванов^Иван"}),
+    "a date of zeros": (raw("PatientBirthDate", b"00000000"), {"PatientBirthDate": ""}),
+    "a date with slashes": (raw("StudyDate", b"00/00/0000"), {"StudyDate": ""}),
+    "a time with colons": (
+        raw("StudyTime", b"12:30:00"),
+        {"StudyTime": "", "StudyDate": "20240102"},
+    ),
+    "a hashed accession": (raw("AccessionNumber", b"c0ffee" * 8), {"AccessionNumber": ""}),
+    "a word for a sex": (raw("PatientSex", b"female"), {"PatientSex": ""}),
+    "an age in words": (raw("PatientAge", b"90+"), {"PatientID": "SECRET123"}),
+    "two names": (raw("PatientName", b"A^B\\C^D^E^F^G^H"), {}),
+    "a stale spacing": (raw("SpacingBetweenSlices", b"20"), {}),
+    "a spacing of zero": (raw("SpacingBetweenSlices", b"0"), {}),
+    "a thickness with a comma": (raw("SliceThickness", b"5,25"), {}),
+    "a pixel spacing with commas": (raw("PixelSpacing", b"3,00\\4,00"), {}),
+    "lossy": (raw("LossyImageCompression", b"01"), {}),
+    "anonymised": (raw("PatientIdentityRemoved", b"YES"), {"PatientIdentityRemoved": "YES"}),
+}
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_any_series_that_is_read_gives_valid_objects(client, tmp_path, source):
+    phantom, (change, expected) = block(), SOURCES[source]
+    write_series(phantom.voxels, phantom.affine, tmp_path / "ct", change=change)
+    result = client.segment(tmp_path / "ct", model="bright")
+    seg, structures = map(pydicom.dcmread, save_valid(result, tmp_path))
+    assert np.array_equal(seg_volume(tmp_path / "dicom-seg.dcm", phantom), phantom.spleen)
+    measures = seg.SharedFunctionalGroupsSequence[0].PixelMeasuresSequence[0]
+    assert measures.SpacingBetweenSlices == pytest.approx(5, abs=0.003)
+    for keyword, value in expected.items():
+        assert seg[keyword].value == structures[keyword].value == value
+
+
+@pytest.mark.parametrize("files", [1, 2])
+def test_each_volume_of_an_enhanced_series_refers_to_its_own_frames(client, tmp_path, files):
+    water, fat = block(1), block(2)
+    frames = [(p, k, kind) for k in range(20) for p, kind in ((water, "WATER"), (fat, "FAT"))][::-1]
+    uid, parts = generate_uid(), [frames] if files == 1 else [frames[:16], frames[16:]]
+    uids = [write_enhanced(tmp_path / f"mr/{n}", part, uid, n + 1) for n, part in enumerate(parts)]
+    result = client.segment(tmp_path / "mr", series="description=water", model="bright")
+    seg = pydicom.dcmread(save_valid(result, tmp_path)[0])
+    assert np.array_equal(seg_volume(tmp_path / "dicom-seg.dcm", water), water.spleen)
+    assert seg.NumberOfFrames == 20
+    for groups in seg.PerFrameFunctionalGroupsSequence:
+        (image,) = groups.DerivationImageSequence[0].SourceImageSequence
+        _, k, kind = parts[uids.index(image.ReferencedSOPInstanceUID)][
+            image.ReferencedFrameNumber - 1
+        ]
+        assert (kind, -20 + 5 * k) == (
+            "WATER",
+            groups.PlanePositionSequence[0].ImagePositionPatient[2],
+        )
+
+
+def test_a_real_enhanced_mr_gets_a_frame_for_each_of_its_own(client, data, tmp_path):
+    result = client.segment(data / "cases/seg_enhanced_philips/series", model="bright")
+    result.mask[:100] = result.mask[130:] = 0  # dciodvfy takes a minute for all its specks
+    assert result.mask.any()
+    assert pydicom.dcmread(save_valid(result, tmp_path)[0]).NumberOfFrames == 8
+
+
+def test_a_format_that_fails_costs_neither_the_others_nor_the_cohort(bright, tmp_path, monkeypatch):
+    for seed in range(2):
+        write_series(block(seed).voxels, block().affine, tmp_path / f"in/p{seed}")
+    monkeypatch.setattr("highdicom.seg.Segmentation", lambda **_: {}["surprise"])
+    formats = [f"--format={name}" for name in ("dicom-seg", "rtstruct", "nifti")]
+    said = bright(tmp_path / "in", "-o", tmp_path / "out", *formats, status=1)
+    assert said.stderr.count("no valid dicom-seg can be made") == 2
+    assert [row["outputs"] for row in rows(tmp_path / "out")] == [
+        f"p{n}_rtstruct.dcm;p{n}_mask.nii.gz" for n in range(2)
     ]
-    url, study, uid = (
-        f"http://reader:hunter2@127.0.0.1:{port}/dicom-web",
-        slices[0].StudyInstanceUID,
-        slices[0].SeriesInstanceUID,
-    )
-    with background(tool("Orthanc"), tmp_path / "orthanc.json", port=port):
-        pacs = DICOMwebClient(url)
-        pacs.store_instances(slices)
-        common = ("-o", tmp_path / "out", "--url", server.grpc_url)
-        said = run(
-            "monai-triton", "segment", uid, "1.2.3", "--pacs", url, "--store", *common, status=1
-        )
-        (stored,) = pacs.search_for_series(study, search_filters={"Modality": "SEG"})
-        pacs.retrieve_series(study, stored["0020000E"]["Value"][0])[0].save_as(
-            tmp_path / "stored.dcm"
-        )
-        refused = run(
-            "monai-triton", "segment", uid, "--pacs", url.replace("hunter2", "x"), *common, status=1
-        )
-    assert "0 series with the UID 1.2.3" in said.stderr and "HTTP 401" in refused.stderr
-    assert "hunter2" not in said.stdout + said.stderr + (tmp_path / "out/results.csv").read_text()
-    seg = seg_volume(tmp_path / "stored.dcm", phantom)
-    assert dice(seg, phantom.spleen) > 0.95
-    assert np.array_equal(seg, itk_volume(tmp_path / f"out/{uid}_mask.nii.gz")[0])
+    monkeypatch.undo()
+    bright(tmp_path / "in", "-o", tmp_path / "out", *formats)
+    assert_valid(tmp_path / "out/p1_seg.dcm", block(1).spleen, block().affine)

@@ -1,4 +1,4 @@
-"""`make soak`: load, kills, full disks and long scans, on loopback, with the demo network."""
+"""`make soak`: load, kills, full disks, odd files and long scans, on loopback, with the demo network."""
 
 
 class SoakError(Exception):

@@ -9,9 +9,12 @@ from pathlib import Path
 
 from benchmarks.serve import Serve
 from benchmarks.soak import SoakError, require
+from benchmarks.soak.finding import finding
 from benchmarks.soak.growth import growth
 from benchmarks.soak.kills import kills
 from benchmarks.soak.load import load
+from benchmarks.soak.refusals import refusals
+from benchmarks.soak.rerun import rerun
 from benchmarks.soak.space import space
 from benchmarks.tables import ROOT, Results, machine
 from monai_triton.transports.region import SHM_FOLDER
@@ -28,7 +31,10 @@ def soak(work: Path, results: Results, *, short: bool) -> None:
         results.add("load", load(server, 80 if short else 1000))
         results.add("kills", kills(server, work))
         results.add("space", space(server, repository, work))
+        results.add("refusals", refusals(server.grpc_url, work, short=short))
+        results.add("rerun", rerun(server, work))
     if not short:
+        results.add("finding", finding(work, 300))
         results.add("growth", growth(repository))
     left = [name for name in set(os.listdir(SHM_FOLDER)) - before if "monai" in name]
     require(not left, f"a clean stop leaves nothing in {SHM_FOLDER}: {left}")
@@ -37,7 +43,9 @@ def soak(work: Path, results: Results, *, short: bool) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser("make soak ARGS=", description=__doc__)
-    parser.add_argument("--short", action="store_true", help="80 requests, and no long scans")
+    parser.add_argument(
+        "--short", action="store_true", help="80 requests; no long scans, few files"
+    )
     parser.add_argument("--publish", action="store_true", help="rewrite docs/reliability.md")
     options = parser.parse_args()
     results = Results(

@@ -84,6 +84,7 @@ def segment(
         Path | None, typer.Option("--list", help="A file with a SCAN on each line.")
     ] = None,
     series: console.SeriesOption = None,
+    exclude: console.ExcludeOption = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Only list what would be taken.")
     ] = False,
@@ -98,6 +99,7 @@ def segment(
     retry_failed: Annotated[
         bool, typer.Option("--retry-failed", help="Try bad scans again.")
     ] = False,
+    overwrite: console.OverwriteOption = False,
     identify: Annotated[
         bool, typer.Option("--identify", help="Put patient IDs and names in the results.")
     ] = False,
@@ -122,7 +124,8 @@ def segment(
 ) -> None:
     """Segment scans, and write each one's mask on its own grid."""
     from monai_triton.cohort import command
-    from monai_triton.cohort.inputs import read_list
+    from monai_triton.cohort.inputs import Inputs
+    from monai_triton.cohort.lists import read_list
     from monai_triton.cohort.work import Settings
     from monai_triton.formats.selection import parse_rules
 
@@ -131,11 +134,13 @@ def segment(
         if pacs:
             from monai_triton.formats.pacs import Pacs
 
-            archive = Pacs(pacs, os.environ.get("MONAI_TRITON_PACS_TOKEN"), timeout)
+            archive = Pacs(pacs, os.environ.get("MONAI_TRITON_PACS_TOKEN"), timeout, ca_file)
         elif store:
             raise ValueError("--store needs --pacs")
         listed = read_list(list_file) if list_file else []
-        inputs = command.Inputs(scans or [], listed, parse_rules(series or []), archive)
+        if not all(Path(text).parts for text in exclude or []):
+            raise ValueError("--exclude takes a glob, such as '*_seg.nii.gz'")
+        inputs = Inputs(scans or [], listed, parse_rules(series or []), archive, exclude or [])
         if not inputs.typed and not inputs.listed:
             raise ValueError("give at least one SCAN, or a --list that names one")
     if dry_run:
@@ -155,6 +160,7 @@ def segment(
             preview=preview,
             identify=identify,
             retry_failed=retry_failed,
+            overwrite=overwrite,
             store_in=archive if store else None,
         )
         jobs = jobs or len(urls or [""]) + 2

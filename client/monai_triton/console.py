@@ -1,5 +1,6 @@
 """What the two commands share: their options' types, and how they end."""
 
+import io
 import os
 import signal
 import sys
@@ -44,8 +45,16 @@ SeriesOption = Annotated[
     list[str] | None,
     typer.Option(
         help="Which series of a study: a UID, all, most-slices, thinnest, modality=CT, "
-        "description=TEXT or thickness<=3. May be repeated."
+        "description=TEXT, volume=N or thickness<=3. May be repeated."
     ),
+]
+ExcludeOption = Annotated[
+    list[str] | None,
+    typer.Option(metavar="GLOB", help="Files or folders to leave out. May be repeated."),
+]
+OverwriteOption = Annotated[
+    bool,
+    typer.Option("--overwrite", help="Replace edited masks, and files that we did not write."),
 ]
 OUT_HELP = "A folder; for one scan also a .nii.gz, .nii, .seg.nrrd or .dcm file."
 OutOption = Annotated[Path, typer.Option("--out", "-o", help=OUT_HELP)]
@@ -82,6 +91,8 @@ def new_app(purpose: str) -> typer.Typer:
 def run_app(app: typer.Typer) -> None:
     """Our own errors end in their message and status 1. SIGTERM unwinds as Ctrl-C does."""
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may hold what the terminal cannot show
+        sys.stdout.reconfigure(errors="backslashreplace")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     try:
         app()

@@ -30,6 +30,10 @@ def warning(code: str, message: str) -> dict[str, str]:
     return {"code": code, "message": message}
 
 
+def has_warning(report: Report, code: str) -> bool:
+    return any(entry["code"] == code for entry in report["warnings"])
+
+
 @dataclass(frozen=True)
 class Limits:
     """A model's size limits, which it publishes as parameters of its config.pbtxt."""

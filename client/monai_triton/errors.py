@@ -27,3 +27,14 @@ class ServerUnavailableError(ServerError):
 
 class DeadlineError(ServerError):
     """No answer came in time."""
+
+
+def cause_of(error: BaseException) -> str:
+    """Any error in one line."""
+    if isinstance(error, MonaiTritonError):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return "there is not enough memory"
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"

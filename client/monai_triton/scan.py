@@ -1,7 +1,7 @@
 """A scan in memory, with what it takes to write a result that matches its file."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,8 @@ from monai_triton.errors import ScanError
 from monai_triton.geometry import Affine, same_grid
 
 if TYPE_CHECKING:
-    from monai_triton.formats.dicom_stack import Stack
+    from monai_triton.formats.dicom.source import Source
+    from monai_triton.formats.dicom.stack import Stack
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,9 @@ class Scan:
     warnings: tuple[dict[str, str], ...] = ()
     modality: str | None = None
     header: Any = None  # nibabel's, if it was NIfTI
+    fields: Mapping[str, str] = field(default_factory=dict)  # if it was NRRD or MetaImage
     stack: "Stack | None" = None  # its slices, if it was DICOM
+    source: "Source | None" = None  # and then its patient and study
 
     @property
     def shape(self) -> tuple[int, ...]:

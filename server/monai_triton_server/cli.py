@@ -2,6 +2,7 @@
 
 import contextlib
 import ipaddress
+import os
 import signal
 import sys
 import tempfile
@@ -274,23 +275,27 @@ def run(
     out: console.OutOption,
     weights: SpleenWeights = None,
     series: console.SeriesOption = None,
+    exclude: console.ExcludeOption = None,
     mode: console.ModeOption = console.Mode.exact,
     keep_largest: console.KeepOption = None,
     formats: console.FormatOption = None,
     preview: console.PreviewOption = False,
     as_json: console.JsonOption = False,
+    overwrite: console.OverwriteOption = False,
     device: DeviceOption = Device.auto,
 ) -> None:
     """Start a server, segment the spleen in the scans, and stop it."""
     from monai_triton import cli
 
-    if len(scans) == 1 and not Path(scans[0]).exists() and not set(scans[0]) & set("*?["):
+    if len(scans) == 1 and not os.path.exists(scans[0]) and not set(scans[0]) & set("*?["):
         raise ScanError(f"{scans[0]}: No such file or directory")  # before the slow start
     with _spleen_server(weights, device) as url:
         cli.segment(
             scans,
             out,
             series=series,
+            exclude=exclude,
+            overwrite=overwrite,
             urls=[url],
             mode=mode,
             keep_largest=keep_largest,

@@ -1,71 +1,59 @@
 """`monai-triton segment`, from the user's arguments to the exit status."""
 
 import json
-import sys
-from collections.abc import Callable
-from dataclasses import dataclass
+import os
+import re
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from monai_triton.client import Client
-from monai_triton.cohort.inputs import find_scans
-from monai_triton.cohort.page import write_page
-from monai_triton.cohort.progress import Reporter, printable
-from monai_triton.cohort.records import Folder
+from monai_triton.cohort.folder import Folder
+from monai_triton.cohort.inputs import Inputs
+from monai_triton.cohort.naming import plan_jobs
+from monai_triton.cohort.overview import Overview
+from monai_triton.cohort.progress import Reporter, note, printable, tell_not_read
 from monai_triton.cohort.run import overlapped
-from monai_triton.cohort.table import write_table
+from monai_triton.cohort.single import to_file
+from monai_triton.cohort.update import update
 from monai_triton.cohort.work import Outcome, Settings, Worker
 from monai_triton.contract import Limits
-from monai_triton.formats.found import Found
-from monai_triton.formats.selection import Rules
+from monai_triton.formats.found import Findings
+from monai_triton.formats.ours import HIDDEN, PAGE, TABLE
 from monai_triton.formats.writing import split_name
 
-if TYPE_CHECKING:
-    from monai_triton.formats.pacs import Pacs
+_OTHER_FILE = re.compile(
+    r"\.(mha|mhd|nhdr|hdr|img|mg[hz]|mnc|gipl|vt[kip]|stl|obj|np[yz]|h5|mat|tiff?|png|jpe?g|csv|json|"
+    r"zip|gz|bz2|zst)$",
+    re.I,
+)
 
 
 class UsageError(ValueError):
     """The call is wrong, whatever the scans hold."""
 
 
-@dataclass(frozen=True)
-class Inputs:
-    typed: list[str]
-    listed: list[list[str]]
-    rules: Rules
-    pacs: "Pacs | None" = None
-
-    def find(self, limits: Limits, channels: int = 1) -> list[Found]:
-        if self.pacs:
-            uids = [*self.typed, *(Path(row[0]).name for row in self.listed)]
-            return [self.pacs.find(uid) for uid in dict.fromkeys(uids)]
-        joined = channels > 1 and len(self.typed) == channels
-        groups = [self.typed] if joined else [[text] for text in self.typed]
-        return find_scans(groups + self.listed, self.rules, limits)
-
-
 def dry_run(inputs: Inputs, *, as_json: bool) -> int:
-    scans = inputs.find(Limits())
-    for scan in scans:
+    findings = inputs.find(Limits(), thorough=True)
+    for scan in findings.scans:
+        series = None if scan.error else scan.series
         if as_json:
-            uid = scan.series.uid if scan.series and not scan.error else None
-            print(
-                json.dumps(
-                    {
-                        "source": scan.source,
-                        "series_uid": uid,
-                        "error": scan.error and str(scan.error),
-                    }
-                )
-            )
-        elif scan.error:
-            print(printable(f"error: {scan.error}"), file=sys.stderr)
+            line = {
+                "source": scan.source,
+                "series_uid": series.uid if series else None,
+                "volume": (series.volume or None) if series else None,
+                "error": scan.error and str(scan.error),
+            }
+            print(json.dumps(line))
+            continue
+        if scan.error:
+            note(f"error: {scan.error}")
         else:
-            print(printable(f"take {scan.name}" + (f": {scan.series}" if scan.series else "")))
-            for series in scan.passed_over:
-                print(printable(f"  leave {series}"))
-    return int(any(scan.error for scan in scans))
+            print(printable(f"take {scan.name}" + (f": {series}" if series else "")))
+        for other in scan.passed_over:
+            print(printable(f"  leave {other}"))
+    tell_not_read(findings, in_full=True, with_series=as_json)
+    return int(any(scan.error for scan in findings.scans))
 
 
 def segment(
@@ -73,42 +61,53 @@ def segment(
 ) -> int:
     model = client._describe(version=settings.version)
     model.require_task("segmentation")
-    scans = inputs.find(model.limits, len(model.channels))
+    findings = inputs.find(model.limits, len(model.channels))
+    scans = findings.scans
     if 1 < len(model.channels) == len(inputs.typed):
         pairs = zip(model.channels, inputs.typed, strict=True)
-        print(
-            printable("channels: " + ", ".join(f"{c} = {path}" for c, path in pairs)),
-            file=sys.stderr,
-        )
-    near = {out.resolve(), out.resolve().parent}
-    sources = {p.resolve() for scan in scans for p in scan.paths if p.resolve().parent in near}
-    worker = Worker(client, settings, model.limits, sources)
+        note("channels: " + ", ".join(f"{channel} = {path}" for channel, path in pairs))
+    real_out = Path(os.path.realpath(out))
+    sources = (Path(os.path.realpath(path)) for scan in scans for path in scan.paths)
+    near = {path for path in sources if path.parent in (real_out, real_out.parent)}
+    worker = Worker(client, settings, model.limits, near)
     if names_a_file(out):
         if len(scans) > 1:
             raise UsageError(f"there are {len(scans)} scans, so -o must name a folder, not {out}")
-        return _run([partial(worker.to_file, scans[0], out)], 1, as_json=as_json)
-    if any(path.is_dir() and path.resolve() == out.resolve() for path in map(Path, inputs.typed)):
+        return _run([partial(to_file, worker, scans[0], out)], findings, 1, as_json=as_json)
+    if _is_an_input(out, inputs.typed):
         raise UsageError(f"{out} is an input; give the results a folder of their own")
     identity = client._identify(version=settings.version)
-    with Folder(out) as folder:
-        stems = folder.assign_stems(scans)
-        tasks = [
-            partial(worker.to_folder, s, folder, stem, identity)
-            for s, stem in zip(scans, stems, strict=True)
-        ]
-        status = _run(list(tasks), jobs, as_json=as_json)
-        write_table(folder, identify=settings.identify)
-        write_page(folder, identify=settings.identify)
-    print(f"See {out / 'results.csv'} and {out / 'index.html'}", file=sys.stderr)
+    with Folder(out, overwrite=settings.overwrite) as folder:
+        overview = Overview(folder, identify=settings.identify)
+        try:
+            planned = plan_jobs(scans, folder, model.limits)
+            tasks = [partial(update, worker, folder, job, identity) for job in planned]
+            status = _run(tasks, findings, jobs, as_json=as_json, follow=overview.follow)
+        finally:  # after Ctrl-C or a closed pipe too
+            overview.finish()
+            for notice in overview.notices():
+                note(f"note: {notice}")
+    note(f"See {out / TABLE} and {out / PAGE}")
     return status
 
 
+def _is_an_input(out: Path, typed: list[str]) -> bool:
+    if len(typed) > 1 and os.path.isdir(out / HIDDEN):
+        return False  # `segment * -o results` names that folder too, from its second run on
+    return os.path.isdir(out) and any(os.path.isdir(text) and out.samefile(text) for text in typed)
+
+
 def names_a_file(out: Path) -> bool:
-    return split_name(out)[1] is not None and not out.is_dir()
+    return split_name(out)[1] is not None and not os.path.isdir(out)
 
 
 def formats_for(out: Path, given: list[str]) -> tuple[str, ...]:
     if not names_a_file(out):
+        if not os.path.isdir(out) and (_OTHER_FILE.search(out.name) or os.path.isfile(out)):
+            raise UsageError(
+                f"no mask is written as {out.name}; give -o a folder, or a .nii.gz, .nii, "
+                ".seg.nrrd or .dcm file"
+            )
         return tuple(dict.fromkeys(given or ["nifti"]))
     by_name = str(split_name(out)[1])
     if len(set(given)) > 1 or (given and given[0].replace("rtstruct", "dicom-seg") != by_name):
@@ -116,15 +115,22 @@ def formats_for(out: Path, given: list[str]) -> tuple[str, ...]:
     return (given[0] if given else by_name,)
 
 
-def _run(tasks: list[Callable[[], Outcome]], jobs: int, *, as_json: bool) -> int:
+def _run(
+    tasks: Sequence[Callable[[], Outcome]],
+    findings: Findings,
+    jobs: int,
+    *,
+    as_json: bool,
+    follow: Callable[[Outcome], None] = lambda _: None,
+) -> int:
     with Reporter(len(tasks), as_json=as_json) as reporter:
         for outcome in overlapped(tasks, jobs):
+            follow(outcome)
             reporter.show(outcome)
-    if len(tasks) > 1:
+    not_read = tell_not_read(findings)
+    if len(tasks) > 1 or not_read:
         left = len(tasks) - reporter.done
         stopped = f" Stopped with {left} to go; run it again to go on." if left else ""
-        print(
-            f"{reporter.done - reporter.failed} done, {reporter.failed} failed.{stopped}",
-            file=sys.stderr,
-        )
+        unread = f" {not_read} not read." if not_read else ""
+        note(f"{reporter.done - reporter.failed} done, {reporter.failed} failed.{unread}{stopped}")
     return int(reporter.failed > 0)

@@ -1,75 +1,84 @@
-"""From what the user typed (paths, globs, list files) to the scans to process."""
+"""From what the user typed (paths, globs, UIDs) to the scans to process."""
 
-import codecs
-import glob
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from monai_triton.contract import Limits
 from monai_triton.errors import ScanError
-from monai_triton.formats.discovery import discover
-from monai_triton.formats.found import Found
+from monai_triton.formats.discovery import discover, search
+from monai_triton.formats.found import Findings, Found
 from monai_triton.formats.selection import Rules
-from monai_triton.formats.studies import Studies
+from monai_triton.formats.walk import expand
 from monai_triton.scan import Scan, as_channels
 
+if TYPE_CHECKING:
+    from monai_triton.formats.pacs import Pacs
 
-def read_list(file: Path) -> list[list[str]]:
-    """A path to a line, relative to the list; a scan's channels share a line, parted by tabs."""
-    try:
-        content = file.read_bytes()
-    except OSError as error:
-        raise ValueError(f"{file}: {error.strerror}") from error
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = content.decode("utf-16" if wide else "utf-8-sig", errors="surrogateescape")
-    if "\0" in text:
-        raise ValueError(f"{file} is not a text file with a path on each line")
-    lines = [line.strip() for line in text.splitlines() if not line.lstrip().startswith("#")]
-    rows = [[cell.strip().strip('"') for cell in line.split("\t")] for line in lines]
-    return [
-        [str(file.parent / Path(cell).expanduser()) for cell in row if cell]
-        for row in rows
-        if any(row)
-    ]
+_PACS_FAILURES_IN_A_ROW = 3
 
 
-def find_scans(groups: Sequence[Sequence[str]], rules: Rules, limits: Limits) -> list[Found]:
-    """Each group is one path or glob, or the channels of one scan. No scan is listed twice."""
-    found: dict[str, Found] = {}
-    folders: dict[Path, Studies] = {}
-    for group in groups:
-        each = [
-            [f for path in _expand(text) for f in discover(path, rules, limits, folders)]
-            for text in group
-        ]
-        for item in each[0] if len(each) == 1 else [_joined(each)]:
-            found.setdefault(item.identity, item)
-    items = list(found.values())
-    # A UID needs to be under one of the paths, not under each.
-    wanted = [
-        item for item in items if not (rules.uids and item.error and item.error.code == "no_scan")
-    ]
-    return wanted or items
+@dataclass(frozen=True)
+class Inputs:
+    typed: list[str]
+    listed: list[list[str]]
+    rules: Rules
+    pacs: "Pacs | None" = None
+    exclude: Sequence[str] = ()
+
+    def find(self, limits: Limits, channels: int = 1, *, thorough: bool = False) -> Findings:
+        """`thorough` has a PACS say which volumes each series holds, though no rule asks."""
+        if self.pacs:
+            uids = [*self.typed, *(Path(row[0]).name for row in self.listed)]
+            return _in_pacs(self.pacs, uids, self.rules, look_inside=thorough or bool(self.rules))
+        joined = channels > 1 and len(self.typed) == channels
+        groups = [*([self.typed] if joined else [[text] for text in self.typed]), *self.listed]
+        findings = Findings()
+        if single := [group[0] for group in groups if len(group) == 1]:
+            matches = {text: expand(text) for text in single}
+            paths = [path for text in single for path in matches[text] or [Path(text)]]
+            globbed = [path for paths in matches.values() for path in paths]
+            findings = search(paths, self.rules, limits, self.exclude, globbed)
+        places = {scan.identity for scan in findings.scans}
+        for group in (group for group in groups if len(group) > 1):
+            each = [
+                [
+                    f
+                    for path in expand(text) or [Path(text)]
+                    for f in discover(path, self.rules, limits)
+                ]
+                for text in group
+            ]
+            if (scan := _joined(each)).identity not in places:
+                places.add(scan.identity)
+                findings.scans.append(scan)
+        return findings
 
 
-def _expand(text: str) -> Iterator[Path]:
-    matches = [] if Path(text).exists() else sorted(glob.glob(text, recursive=True))
-    return (Path(match) for match in matches or [text])
+def _in_pacs(pacs: "Pacs", uids: list[str], rules: Rules, *, look_inside: bool) -> Findings:
+    findings, failures = Findings(), 0
+    for uid in dict.fromkeys(uids):
+        findings.scans += pacs.find(uid, rules, look_inside=look_inside)
+        error = findings.scans[-1].error
+        failures = failures + 1 if error and not isinstance(error, ScanError) else 0
+        if error and failures == len(findings.scans) == _PACS_FAILURES_IN_A_ROW:
+            raise error  # it is the PACS, or the login, and not one series
+    return findings
 
 
 def _joined(channels: list[list[Found]]) -> Found:
-    first = channels[0][0]
-    paths = tuple(path for channel in channels for path in channel[0].paths)
+    first, parts = channels[0][0], tuple(channel[0] for channel in channels)
+    files = tuple(file for part in parts for file in part.files)
     if crowded := next((channel for channel in channels if len(channel) > 1), None):
         error = ScanError(
             f"{crowded[0].name}: a channel must be one scan, not {len(crowded)}", "channels"
         )
-        return Found(first.name, first.stem, paths, error)
-    return Found(
-        first.name, first.stem, paths, partial(_read, [c[0] for c in channels]), first.series
-    )
+        return Found(first.name, first.stem, files, error)
+    load = next((part.error for part in parts if part.error), None) or partial(_read, parts)
+    return replace(first, files=files, load=load, channels=parts)
 
 
-def _read(channels: list[Found], limits: Limits) -> Scan:
+def _read(channels: Sequence[Found], limits: Limits) -> Scan:
     return as_channels([channel.read(limits) for channel in channels])

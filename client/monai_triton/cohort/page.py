@@ -1,10 +1,11 @@
 """index.html: every scan at a glance, the flagged ones first, in one file that needs no other."""
 
 import base64
+from collections.abc import Mapping
 from html import escape
 
-from monai_triton.atomic import atomic_write
-from monai_triton.cohort.records import Folder, Record
+from monai_triton.cohort.folder import Folder
+from monai_triton.cohort.records import Record, has_result, warnings_of
 from monai_triton.summary import summary
 
 _GROUPS = ("failed", "flagged", "clear")
@@ -37,12 +38,12 @@ def _group(record: Record) -> int:
     if record["error"]:
         return 0
     # That a run used the demo network is said once, at the top.
-    return 1 if any(w["code"] != "demo_weights" for w in record["report"]["warnings"]) else 2
+    return 1 if any(w["code"] != "demo_weights" for w in warnings_of(record)) else 2
 
 
-def write_page(folder: Folder, *, identify: bool) -> None:
+def render_page(folder: Folder, records: Mapping[str, Record], *, identify: bool) -> bytes:
     order, models = [], set()
-    for stem, record in folder.records():
+    for stem, record in records.items():
         order.append((_group(record), stem))
         if report := record["report"]:
             demo = [w["message"] for w in report["warnings"] if w["code"] == "demo_weights"]
@@ -50,30 +51,21 @@ def write_page(folder: Folder, *, identify: bool) -> None:
                 f"{report['model']} v{report['model_version']} ({'; '.join([report['weights']['source'], *demo])})"
             )
     counts = ", ".join(f"{sum(g == i for g, _ in order)} {name}" for i, name in enumerate(_GROUPS))
-    with (
-        atomic_write(folder.path / "index.html") as partial,
-        partial.open("w", encoding="utf-8", errors="backslashreplace") as page,
-    ):
-        page.write(_HEAD)
-        page.write(f"<p>{len(order)} scan{'s' * (len(order) != 1)}: {counts}.</p>\n")
-        notice = " ".join(
-            [
-                "For research, not for diagnosis.",
-                *(f"Model-labelled by {m}." for m in sorted(models)),
-            ]
-        )
-        page.write(f'<p class="quiet">{escape(notice)}</p>\n')
-        for _, stem in sorted(order):
-            if current := folder.record(stem):
-                page.write(_article(folder, stem, current, identify=identify))
+    credits = [f"Model-labelled by {model}." for model in sorted(models)]
+    notice = " ".join(["For research, not for diagnosis.", *credits])
+    parts = [
+        _HEAD,
+        f"<p>{len(order)} scan{'s' * (len(order) != 1)}: {counts}.</p>\n",
+        f'<p class="quiet">{escape(notice)}</p>\n',
+        *(_article(folder, stem, records[stem], identify=identify) for _, stem in sorted(order)),
+    ]
+    return b"".join(part.encode(errors="backslashreplace") for part in parts)
 
 
 def _article(folder: Folder, stem: str, record: Record, *, identify: bool) -> str:
     report, thumbnail = record["report"], folder.thumbnail(stem)
     problems = [record["error"]] if record["error"] else []
-    problems += [
-        w["message"] for w in (report["warnings"] if report else ()) if w["code"] != "demo_weights"
-    ]
+    problems += [w["message"] for w in warnings_of(record) if w["code"] != "demo_weights"]
     patient = " ".join(record.get("patient", {}).values()) if identify else ""
     details = (record["source"], record["series_description"], record["series_uid"], patient)
     lines = [f"<h2>{escape(stem)}</h2>"]
@@ -85,7 +77,7 @@ def _article(folder: Folder, stem: str, record: Record, *, identify: bool) -> st
         )
     lines += [f'<p class="quiet">{escape(detail)}</p>' for detail in details if detail]
     picture = ""
-    if not record["error"] and thumbnail.exists():
+    if has_result(record) and thumbnail.exists():
         data = base64.b64encode(thumbnail.read_bytes()).decode()
         picture = f'<img alt="Three planes through the mask" src="data:image/jpeg;base64,{data}">'
     return f'<article class="{_GROUPS[_group(record)]}"><div>{"".join(lines)}</div>{picture}</article>\n'

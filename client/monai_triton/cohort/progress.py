@@ -5,13 +5,20 @@ import json
 import re
 import sys
 import time
+from collections import defaultdict
+from pathlib import PurePath
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from monai_triton.cohort.work import Outcome
-from monai_triton.contract import REPORT_FORMAT_VERSION
+from monai_triton.contract import REPORT_FORMAT_VERSION, has_warning
+from monai_triton.formats.discovery import OURS
+from monai_triton.formats.found import Findings, NotRead
+from monai_triton.formats.selection import NOT_CHOSEN
 from monai_triton.summary import summary
+
+_MOST_NAMED = 30  # for each reason and type of file
 
 
 def printable(text: str) -> str:
@@ -61,21 +68,24 @@ class Reporter:
             )
         if record["error"]:
             again = " (from an earlier run; --retry-failed tries again)" if outcome.reused else ""
-            _note(f"{self._counter()}error: {record['error']}{again}")
-        elif not self._as_json:
-            done = f"{summary(report)}{' (done earlier)' * outcome.reused}"
+            note(f"{self._counter()}error: {record['error']}{again}")
+        if outputs and not self._as_json:
+            state = " (edited)" * has_warning(report, "edited") + " (done earlier)" * outcome.reused
+            done = f"{summary(report)}{state}"
             print(
                 printable(f"{self._counter()}{record['source']}: {done} -> {', '.join(outputs)}"),
                 flush=True,
             )
         for warning in () if outcome.reused else report.get("warnings", ()):
             self._once(f"  warning: {warning['message']}", repeat=warning["code"] != "demo_weights")
+        for notice in outcome.notices:
+            note(f"note: {notice}")
         if "transport_reason" in report and not outcome.reused:
             self._once(f"  sent by {report['transport']}, because {report['transport_reason']}")
 
     def _once(self, text: str, *, repeat: bool = False) -> None:
         if text not in self._said:
-            _note(text)
+            note(text)
         if not repeat:
             self._said.add(text)
 
@@ -87,5 +97,33 @@ class Reporter:
         return f"[{self.done}/{self._total}, ETA {left}] "
 
 
-def _note(text: str) -> None:
+def note(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
+
+
+def tell_not_read(findings: Findings, *, in_full: bool = False, with_series: bool = True) -> int:
+    """Names what was given and not read, and returns how much that is, our own outputs aside."""
+    left = [
+        NotRead(f"{scan.name}: {series}", NOT_CHOSEN)
+        for scan in findings.scans
+        for series in scan.passed_over
+        if with_series and not (scan.error and not scan.files)
+    ]
+    groups = defaultdict(list)
+    for item in (*findings.not_read, *left):
+        suffix = PurePath(item.name).suffix.lower()
+        groups[item.reason, suffix if suffix[1:].isalpha() else ""].append(item.name)
+    ours = sum(len(names) for (reason, _), names in groups.items() if reason == OURS)
+    for (reason, _), names in groups.items():
+        if in_full:
+            for name in names:
+                note(f"not read ({reason}): {name}")
+        elif reason != OURS:
+            more = f" and {len(names) - _MOST_NAMED} more, which --dry-run lists"
+            listing = ", ".join(names[:_MOST_NAMED]) + more * (len(names) > _MOST_NAMED)
+            note(f"not read ({reason}): {listing}")
+    if ours and not in_full:
+        note(f"passed over: {ours} file(s) and folder(s) {OURS}")
+    for text in findings.unused_globs:
+        note(f"note: --exclude {text} matches nothing")
+    return sum(map(len, groups.values())) - ours

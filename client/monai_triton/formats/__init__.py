@@ -35,9 +35,8 @@ def read_scan(
         raise ValueError("affine= is for arrays; a file or a nibabel image has its own")
     if isinstance(source, nibabel.spatialimages.SpatialImage):
         return nifti.from_image(source, limits)
-    found = discover(
-        Path(source), parse_rules([series] if isinstance(series, str) else series), limits
-    )
+    rules = parse_rules([series] if isinstance(series, str) else series)
+    found = discover(Path(source), rules, limits)
     if len(found) > 1:
         names = ", ".join(item.name for item in found[:3])
         raise ScanError(f"{source} holds {len(found)} scans, not one: {names}", "several_scans")

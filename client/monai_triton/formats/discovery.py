@@ -1,170 +1,224 @@
-"""Find the scans under a path: volume files, and DICOM series in folders and zips."""
+"""Find the scans under some paths: volume files, and DICOM series in folders and zips.
+
+All paths are searched as one, so what is found does not depend on how the files were named.
+"""
 
 import os
 import re
-from collections.abc import Iterator
-from functools import partial
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from functools import cache, partial
 from pathlib import Path
 
 from monai_triton.contract import Limits
-from monai_triton.errors import ScanError
-from monai_triton.formats import nifti
+from monai_triton.errors import MonaiTritonError, ScanError
+from monai_triton.formats import detached, nifti, ours
 from monai_triton.formats.files import File, Kind, open_zip, reading
-from monai_triton.formats.found import Found
+from monai_triton.formats.found import Findings, Found, NotRead
 from monai_triton.formats.selection import Rules
 from monai_triton.formats.studies import Studies
+from monai_triton.formats.walk import Exclusions, walk
 from monai_triton.scan import Scan
 
-# A file with such a name that is not what it says is an error; any other stranger is passed over.
+OURS = "written by monai-triton"
+_EXCLUDED, _HIDDEN, _STRANGER = "excluded", "hidden, or a backup", "not a format that is read"
+_STRANGER_ERROR = "not an image: it is neither NIfTI, NRRD, MetaImage, DICOM nor a zip"
+# A file with such a name that is not what it says is an error; any other stranger is only named.
 _IMAGE_SUFFIX = re.compile(r"(\.seg)?\.(nii|hdr|img|nrrd|nhdr|mha|mhd|zip|dcm|ima)(\.gz)?$", re.I)
+_DATA_SUFFIX = re.compile(r"\.img(\.gz)?$", re.I)  # of voxels whose header is another file
 _DICOM_SUFFIXES = (".dcm", ".ima")
-_LITTER = ("__MACOSX", "DICOMDIR")
-RESULTS_MARK = ".monai-triton"  # a folder with this in it holds results, not scans
-_PREAMBLE_BYTES = 132
 _MAX_ZIP_ENTRIES = 200_000
 
 
-def discover(
-    path: Path, rules: Rules, limits: Limits | None = None, cache: dict[Path, Studies] | None = None
-) -> list[Found]:
-    """At least one entry. What cannot be read is an entry too, which carries the error.
+def discover(path: Path, rules: Rules, limits: Limits | None = None) -> list[Found]:
+    """The scans under one path. A file is taken as it is, even if it is one of our masks."""
+    return _Search([path], rules, limits or Limits(), (), (), as_given=True).run().scans
 
-    `cache` spares sorting a folder again for each of its files that is given.
-    """
-    search = _Search(path, limits or Limits())
-    try:
-        with reading(path):
-            found = (
-                search.folder(rules)
-                if path.is_dir()
-                else search.file(rules, {} if cache is None else cache)
-            )
-            if not found:
-                raise ScanError(search.studies.why_empty(rules) or "it holds no scan", "no_scan")
-    except ScanError as error:
-        return [search.failed(File(path), error)]
-    return sorted(found, key=lambda item: item.name)
+
+def search(
+    paths: Sequence[Path],
+    rules: Rules,
+    limits: Limits,
+    exclude: Sequence[str] = (),
+    globbed: Collection[Path] = (),
+) -> Findings:
+    """At least one entry. What cannot be read is an entry too, which carries the error."""
+    paths = list(dict.fromkeys(paths))
+    as_given = len(paths) == 1 and paths[0].name.endswith(tuple(ours.RESAMPLED_ENDINGS.values()))
+    return _Search(paths, rules, limits, exclude, globbed, as_given=as_given and not globbed).run()
+
+
+@dataclass(eq=False)
+class _Given:
+    """One of the paths, and what came of it."""
+
+    order: int
+    path: Path
+    root: Path  # outputs are named by their scan's path below this
+    is_folder: bool = False
+    fruitful: bool = False
+    found: list[Found] = field(default_factory=list)
+    left: list[tuple[File, str]] = field(default_factory=list)
+    no_slices: dict[str, None] = field(default_factory=dict)  # what its DICOM files were instead
+
+    def stem(self, location: Path) -> str:
+        below = location.is_relative_to(self.root)
+        inside = location.relative_to(self.root).parts if below else (location.name,)
+        own = Path(os.path.realpath(self.root)).name
+        parts = inside if inside and (self.is_folder or not below) else (own, *inside)
+        joined = "_".join(_IMAGE_SUFFIX.sub("", part) for part in parts if part != "..")
+        plain = re.sub(r"[^\w.+-]+", "_", joined).lstrip(".")
+        return plain.encode()[-150:].decode(errors="ignore") or "scan"
+
+    def failure(self, file: File, error: MonaiTritonError) -> Found:
+        return Found(str(file), self.stem(file.location), (file,), error)
 
 
 class _Search:
-    def __init__(self, root: Path, limits: Limits) -> None:
-        self._root, self._limits = root, limits
-        self._found: list[Found] = []
-        self.studies = Studies()
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        rules: Rules,
+        limits: Limits,
+        exclude: Sequence[str],
+        globbed: Collection[Path],
+        *,
+        as_given: bool,
+    ) -> None:
+        self._given = [_Given(order, path, path) for order, path in enumerate(paths)]
+        self._rules, self._limits, self._as_given = rules, limits, as_given
+        self._exclusions, self._globbed = Exclusions(exclude, paths), set(globbed)
+        self._results, self._studies = ours.ResultsFolders(), Studies[_Given]()
+        self._real = cache(os.path.realpath)
+        self._folders: set[str] = set()
+        self._visited: set[tuple[str, str, str | None]] = set()
+        self._data_files: set[tuple[str, str, str | None]] = set()
+        self._beside: dict[Path, _Given] = {}  # folders in which a slice was named
 
-    def folder(self, rules: Rules) -> list[Found]:
-        for file in self._walk():
-            self._visit(file)
-        return self._found + self._series(rules)
+    def run(self) -> Findings:
+        for given in self._given:
+            try:
+                with reading(given.path):
+                    self._search(given)
+            except MonaiTritonError as error:
+                self._add(given, given.failure(File(given.path), error))
+        for folder, given in self._beside.items():
+            self._seek_beside(folder, given)
+        chosen, left = self._studies.choose(self._rules, _Given.stem)
+        for given, found in chosen:
+            self._add(given, found)
+        return self._findings(left)
 
-    def file(self, rules: Rules, cache: dict[Path, Studies]) -> list[Found]:
-        file = File(self._root)
-        if file.size == 0:
-            raise ScanError("the file is empty", "unreadable")
-        kind = file.kind()
-        if kind is None and (header := nifti.partner(file, ".hdr")) and header.kind() == "nifti":
-            file, kind = header, "nifti"
-        if kind is None:
-            raise ScanError(
-                "not an image: it is neither NIfTI, NRRD, MetaImage, DICOM nor a zip",
-                "not_an_image",
-            )
-        if kind == "dicom" and file.path.name.upper() == "DICOMDIR":
-            self._root = self._root.parent
-            return self.folder(rules)
-        if kind == "dicom":
-            return self._series_of(file, cache)
-        self._take(file, kind)
-        return self._found + self._series(rules)
-
-    def _series_of(self, file: File, cache: dict[Path, Studies]) -> list[Found]:
-        """One file stands for its series, which is sought among the files beside it."""
-        self.studies.add(file, alone=True)
-        if reason := self.studies.passed_over():
-            raise ScanError(f"it is {reason}, not a slice of a volume", "not_a_volume")
-        self._root = folder = file.path.parent
-        if folder not in cache:
-            self.studies = cache[folder] = Studies()
-            for path in sorted(folder.iterdir()):
-                if path.is_file() and (path == file.path or not _is_litter(path.name)):
-                    self._visit(File(path), dicom_only=True)
-        self.studies = cache[folder]
-        return [
-            item
-            for item in self._series(Rules(several=True))
-            if item.series and file in item.series.files
-        ]
-
-    def _walk(self) -> Iterator[File]:
-        def unreadable(error: OSError) -> None:
-            problem = ScanError(f"{error.filename}: {error.strerror}", "unreadable")
-            self._found.append(self.failed(File(Path(error.filename)), problem))
-
-        seen = set()
-        for folder, folders, names in os.walk(self._root, onerror=unreadable, followlinks=True):
-            real = os.path.realpath(folder)
-            if real in seen or RESULTS_MARK in folders:
-                folders.clear()
-                continue
-            seen.add(real)
-            folders[:] = sorted(name for name in folders if not _is_litter(name))
-            paths = (Path(folder, name) for name in sorted(names) if not _is_litter(name))
-            yield from (File(path) for path in paths if path.is_file() or not path.exists())
-
-    def _visit(self, file: File, *, dicom_only: bool = False) -> None:
-        suffix = file.location.suffix.lower()
-        try:
-            with reading(file):
-                kind = file.kind()
-                if (
-                    kind is None
-                    and _IMAGE_SUFFIX.search(file.location.name)
-                    and not self._is_data_half(file)
-                ):
-                    cause = "the file is empty" if file.size == 0 else "not an image, or truncated"
-                    raise ScanError(cause, "unreadable")
-                if kind is None and file.size < _PREAMBLE_BYTES:
-                    self.studies.add_stub(file)
-                if kind == "dicom" or (kind and not dicom_only):
-                    self._take(file, kind)
-        except ScanError as error:
-            if suffix in _DICOM_SUFFIXES:
-                self.studies.add_damaged(file, error)
-            elif not dicom_only:
-                self._found.append(self.failed(file, error))
+    def _key(self, file: File) -> tuple[str, str, str | None]:
+        return self._real(file.path.parent), file.path.name, file.member
 
     @staticmethod
-    def _is_data_half(file: File) -> bool:
-        return ".img" in file.location.name.lower() and nifti.partner(file, ".hdr") is not None
+    def _add(given: _Given, found: Found) -> None:
+        given.found.append(found)
+        given.fruitful = True
 
-    def _take(self, file: File, kind: Kind) -> None:
-        if kind == "dicom":
-            self.studies.add(file)
-        elif kind == "zip":
-            for member in self._members(file):
-                self._visit(member)
+    def _search(self, given: _Given) -> None:
+        file = File(given.path)
+        if self._exclusions.match(given.path):
+            given.left.append((file, _EXCLUDED))
+        elif given.path.is_dir():
+            self._walk(given)
+        elif given.path.name.upper() == "DICOMDIR" and file.kind() == "dicom":
+            given.root = given.path.parent
+            self._walk(given)
+        elif not self._as_given and self._results.holds(given.path):
+            given.left.append((file, OURS))
         else:
-            # A detached header's voxels lie in a file of the same stem.
-            stem = _IMAGE_SUFFIX.sub("", file.path.name)
-            detached = re.search(r"\.(hdr|nhdr|mhd)(\.gz)?$", file.path.name, re.I)
-            beside = (
-                sorted(p for p in file.path.parent.iterdir() if p.name.startswith(f"{stem}."))
-                if detached
-                else []
-            )
-            paths = tuple(beside) or (file.path,)
-            self._found.append(
-                Found(
-                    str(file), self._stem(file.location), paths, partial(_read_volume, file, kind)
-                )
-            )
+            self._search_file(given, file)
 
-    def _members(self, file: File) -> list[File]:
+    def _search_file(self, given: _Given, file: File) -> None:
+        kind = file.kind() if file.size else None
+        half = not kind and _DATA_SUFFIX.search(file.path.name) and detached.partner(file, ".hdr")
+        if half and half.kind() == "nifti":
+            file = half
+        elif kind == "dicom":  # it stands for its series
+            given.root, given.is_folder = file.path.parent, True
+            self._beside.setdefault(given.root, given)
+        self._visit(given, file)
+
+    def _walk(self, given: _Given) -> None:
+        def enter(folder: Path) -> bool:
+            if reason := self._reason_to_leave(folder):
+                given.left.append((File(folder), reason))
+            return not reason
+
+        def failed(folder: Path, error: OSError) -> None:
+            problem = ScanError(f"{folder}: {error.strerror}", "unreadable")
+            self._add(given, given.failure(File(folder), problem))
+
+        given.is_folder, given.fruitful = True, os.path.realpath(given.root) in self._folders
+        for folder, names in walk(given.root, self._folders, enter, failed):
+            for name in names:
+                if reason := self._reason_to_leave(folder / name):
+                    given.left.append((File(folder / name), reason))
+                else:
+                    self._visit(given, File(folder / name))
+
+    def _reason_to_leave(self, path: Path) -> str | None:
+        if self._results.holds(path):
+            return OURS
+        if self._exclusions.match(path):
+            return _EXCLUDED
+        return _litter(path.name)
+
+    def _visit(self, given: _Given, file: File) -> None:
+        if (key := self._key(file)) in self._visited:
+            given.fruitful = True
+            return
+        self._visited.add(key)
+        try:
+            with reading(file):
+                self._take(given, file, file.kind())
+        except MonaiTritonError as error:
+            if file.location.suffix.lower() in _DICOM_SUFFIXES:
+                self._studies.add_damaged(file, error, given)
+                given.fruitful = True
+            else:
+                self._add(given, given.failure(file, error))
+
+    def _take(self, given: _Given, file: File, kind: Kind | None) -> None:
+        if kind == "dicom":
+            if reason := self._studies.add(file, given):
+                given.left.append((file, reason))
+                given.no_slices[reason] = None
+            else:
+                given.fruitful = True
+        elif kind == "zip":
+            self._take_members(given, file)
+        elif kind is None:
+            self._take_stranger(given, file)
+        elif not (self._as_given and file.location == given.path) and ours.signature_of(file):
+            given.left.append((file, OURS))
+        else:
+            data = detached.data_files(file, kind)
+            self._data_files.update(map(self._key, data))
+            stem, load = given.stem(file.location), partial(read_volume, file, kind)
+            self._add(given, Found(str(file), stem, (file, *data), load))
+
+    def _take_stranger(self, given: _Given, file: File) -> None:
+        name = file.location.name
+        if _IMAGE_SUFFIX.search(name) and not _DATA_SUFFIX.search(name):
+            cause = "the file is empty" if file.size == 0 else "not an image, or truncated"
+            raise ScanError(cause, "unreadable")
+        self._studies.add_stranger(file)
+        given.left.append((file, _STRANGER))
+
+    def _take_members(self, given: _Given, file: File) -> None:
         if file.member:
             if file.location.suffix.lower() == ".zip":
                 raise ScanError("a zip inside a zip is not opened; unpack the outer one")
-            return []  # a spreadsheet, say
+            given.left.append((file, _STRANGER))  # a spreadsheet, say
+            return
         entries = [entry for entry in open_zip(file.path).infolist() if not entry.is_dir()]
+        if any(entry.filename == "[Content_Types].xml" for entry in entries):  # likewise
+            given.left.append((file, _STRANGER))
+            return
         if len(entries) > _MAX_ZIP_ENTRIES:
             raise ScanError(
                 f"it has {len(entries):,} entries, over the limit of {_MAX_ZIP_ENTRIES:,}",
@@ -173,41 +227,106 @@ class _Search:
         self._limits.check_bytes(max((entry.file_size for entry in entries), default=0))
         if any(entry.flag_bits & 1 for entry in entries):
             raise ScanError("the zip is encrypted; unpack it first")
-        names = sorted(entry.filename for entry in entries)
-        return [
-            File(file.path, name) for name in names if not any(map(_is_litter, name.split("/")))
-        ]
+        for name in sorted(entry.filename for entry in entries):
+            member = File(file.path, name)
+            reason = _EXCLUDED if self._exclusions.match(member.location) else None
+            if reason := reason or next(filter(None, map(_litter, name.split("/"))), None):
+                given.left.append((member, reason))
+            else:
+                self._visit(given, member)
 
-    def _series(self, rules: Rules) -> list[Found]:
-        return list(self.studies.choose(rules, self._stem))
+    def _seek_beside(self, folder: Path, given: _Given) -> None:
+        """The rest of the series of the slices that were named."""
+        try:
+            with reading(folder):
+                files = [File(folder / name) for name in sorted(os.listdir(folder))]
+        except ScanError as error:
+            self._studies.add_damaged(File(given.path), error, given)
+            return
+        for file in files:
+            if self._key(file) in self._visited or self._reason_to_leave(file.path):
+                continue
+            try:
+                with reading(file):
+                    kind = None if file.path.is_dir() else file.kind()
+                    if kind == "dicom":
+                        self._studies.add(file, None)
+                    elif kind is None and file.path.is_file():
+                        self._take_stranger(_Given(0, folder, folder), file)
+            except MonaiTritonError as error:
+                if file.path.suffix.lower() in _DICOM_SUFFIXES:
+                    self._studies.add_damaged(file, error, None)
 
-    def _stem(self, location: Path) -> str:
-        """The path below the root, or the root's own name, as one file name."""
-        inside = (
-            location.relative_to(self._root).parts
-            if location.is_relative_to(self._root)
-            else (location.name,)
+    def _findings(self, left_series: list[NotRead]) -> Findings:
+        findings, seen = Findings(), set()
+        typed = defaultdict(set)
+        for given in self._given:
+            typed[given.path.parent].add(given.path.name)
+        all_named = cache(
+            lambda folder: len(typed[folder]) > 1 and _visible(folder) <= typed[folder]
         )
-        parts = (
-            inside
-            if inside and self._root.is_dir()
-            else (self._root.absolute().resolve().name, *inside)
-        )
-        joined = "_".join(_IMAGE_SUFFIX.sub("", part) for part in parts if part != "..")
-        return (
-            re.sub(r"[^\w.+-]+", "_", joined).lstrip(".").encode()[-150:].decode(errors="ignore")
-            or "scan"
-        )
+        anything = any(given.found for given in self._given)
+        for given in self._given:
+            left = [(f, why) for f, why in given.left if self._key(f) not in self._data_files]
+            for file, reason in left:
+                if reason == _STRANGER and _DATA_SUFFIX.search(file.location.name):
+                    problem = ScanError(
+                        f"{file}: not an image, or its header is missing", "unreadable"
+                    )
+                    self._add(given, given.failure(file, problem))
+            swept_in = given.path in self._globbed or all_named(given.path.parent)
+            expected = given.left and all(why != _STRANGER for _, why in left)
+            if not given.fruitful and not (anything and (swept_in or expected)):
+                given.found.append(given.failure(File(given.path), self._why_empty(given)))
+                left = [(file, why) for file, why in left if file.location != given.path]
+            elif not given.fruitful and not given.left:
+                left = [(File(given.path), "it holds nothing")]
+            for found in sorted(given.found, key=lambda item: item.name):
+                if found.identity not in seen:
+                    seen.add(found.identity)
+                    findings.scans.append(found)
+            findings.not_read += [NotRead(str(file), why) for file, why in left]
+        if not findings.scans:
+            first = self._given[0]
+            findings.scans.append(first.failure(File(first.path), self._why_empty(first)))
+        findings.not_read = [*dict.fromkeys(findings.not_read), *left_series]
+        findings.unused_globs = sorted(self._exclusions.unused)
+        return findings
 
-    def failed(self, file: File, error: ScanError) -> Found:
-        return Found(str(file), self._stem(file.location), (file.path,), error)
+    def _why_empty(self, given: _Given) -> ScanError:
+        own = next((why for file, why in given.left if file.location == given.path), None)
+        cause, code = "it holds no scan", "no_scan"
+        if given.fruitful and self._rules.uids:
+            cause = f"it holds no series with the UID {' or '.join(sorted(self._rules.uids))}"
+        elif own == _STRANGER and not os.path.getsize(given.path):
+            cause, code = "the file is empty", "unreadable"
+        elif own == _STRANGER:
+            cause, code = _STRANGER_ERROR, "not_an_image"
+        elif own in (OURS, _EXCLUDED):
+            cause = f"it is not taken for a scan: {own}"
+        elif own:
+            cause, code = f"it is {own}, not a slice of a volume", "not_a_volume"
+        elif given.no_slices:
+            cause = f"it holds no volume, only {' and '.join(given.no_slices)}"
+        return ScanError(f"{given.path}: {cause}", code)
 
 
-def _is_litter(name: str) -> bool:
-    return (name.startswith(".") and name not in (".", "..")) or name.upper() in _LITTER
+def _litter(name: str) -> str | None:
+    if name.upper() == "DICOMDIR":
+        return "an index of DICOM files"
+    hidden = name.startswith(".") and name not in (".", "..")
+    return _HIDDEN if hidden or name == "__MACOSX" or re.search(r"\.~\d+~$", name) else None
 
 
-def _read_volume(file: File, kind: Kind, limits: Limits) -> Scan:
+def _visible(folder: Path) -> set[str]:
+    """What a shell makes of `folder/*`."""
+    try:
+        return {name for name in os.listdir(folder) if not name.startswith(".")}
+    except OSError:
+        return {""}
+
+
+def read_volume(file: File, kind: Kind, limits: Limits) -> Scan:
     if kind == "nifti":
         return nifti.read(file, limits)
     from monai_triton.formats import itk

@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import hashlib
 import io
+import stat
 import struct
 import zipfile
 from collections.abc import Iterator
@@ -46,7 +48,17 @@ class File:
     def open(self) -> IO[bytes]:
         if self.content is not None:
             return io.BytesIO(self.content)
-        return open_zip(self.path).open(self.member) if self.member else self.path.open("rb")
+        if self.member:
+            return open_zip(self.path).open(self.member)
+        # Opening a pipe would wait for ever.
+        return self.path.open("rb") if stat.S_ISREG(self.path.stat().st_mode) else io.BytesIO()
+
+    def sha256(self) -> str:
+        digest = hashlib.sha256()
+        with self.open() as stream:
+            while block := stream.read(2**20):
+                digest.update(block)
+        return digest.hexdigest()
 
     @contextlib.contextmanager
     def unpacked(self) -> Iterator[IO[bytes]]:
@@ -56,9 +68,12 @@ class File:
             stream.seek(0)
             yield cast(IO[bytes], igzip.IGzipFile(fileobj=stream)) if packed else stream
 
-    def kind(self) -> Kind | None:
+    def head(self) -> bytes:
         with self.unpacked() as stream:
-            head = stream.read(_HEAD_BYTES)
+            return stream.read(_HEAD_BYTES)
+
+    def kind(self) -> Kind | None:
+        head = self.head()
         if head[128:132] == b"DICM":
             return "dicom"
         if nifti_version(head):
@@ -103,6 +118,8 @@ def reading(name: object) -> Iterator[None]:
         raise ScanError(str(error) if named else f"{name}: {error}", error.code) from error
     except MonaiTritonError:
         raise
+    except MemoryError as error:
+        raise ScanError(f"{name}: there is not enough memory to read it", "no_memory") from error
     except Exception as error:  # the libraries raise every type there is on damaged input
         cause = " ".join(str(error).split())[:300] or type(error).__name__
         if isinstance(error, OSError) and error.strerror:

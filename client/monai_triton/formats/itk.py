@@ -1,18 +1,26 @@
 """NRRD and MetaImage, through SimpleITK, which gives both in LPS."""
 
+import contextlib
+import math
+import os
 import re
-from pathlib import Path
+import secrets
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
+from nibabel.affines import voxel_sizes
 from numpy.typing import NDArray
 
 from monai_triton._extras import needs_extra
 from monai_triton.colours import label_colour
 from monai_triton.contract import Limits, Report, check_affine, warning
 from monai_triton.errors import OutputError, ScanError
+from monai_triton.formats import detached
 from monai_triton.formats.files import File, reading
-from monai_triton.geometry import RAS_TO_LPS, from_lps
+from monai_triton.geometry import RAS_TO_LPS, Affine, from_lps
 from monai_triton.scan import Scan
 
 with needs_extra("dicom", "NRRD and MetaImage"):
@@ -36,51 +44,85 @@ _MM_PER_UNIT = {
     1.0: r"mm|millimet(er|re)s?",
     0.001: r"(u|\xc2?\xb5|\xce\xbc)m|microns?|micromet(er|re)s?",  # mu in Latin-1 or UTF-8
 }
-_DATA_FILE = r"^(?:data ?file\s*:|ElementDataFile\s*=)\s*(.+?)\s*$"
-_HEADER_BYTES = 2**16
+_SPACED = r"(?i)^(space ?directions\s*:|spacings\s*:(?!.*nan.*nan)|Element(Spacing|Size)\s*=)"
 
 
 def read(file: File, kind: str, limits: Limits) -> Scan:
+    """`kind` is nrrd or metaimage."""
     with reading(file):
         if file.member:
             raise ScanError("NRRD and MetaImage cannot be read inside a zip; unpack it first")
         limits.check_bytes(file.size)
-        reader = sitk.ImageFileReader()
-        reader.SetImageIO(_READERS[kind])
-        reader.SetFileName(str(file.path))
-        _run(reader.ReadImageInformation)
-        size, components = reader.GetSize(), reader.GetNumberOfComponents()
-        shape = (*(n for n in (*size[3:], components) if n != 1), *size[:3])
-        limits.check_shape(shape)
-        sample = sitk.GetArrayFromImage(sitk.Image([1, 1], reader.GetPixelID(), components))
-        limits.check_bytes(int(np.prod(shape)) * sample.itemsize)
-        if sample.dtype.kind not in "iuf":
-            raise ScanError("its voxels are complex numbers, not intensities")
-        with file.open() as stream:
-            text = stream.read(_HEADER_BYTES).decode("latin-1")
-        data = re.search(_DATA_FILE, text, re.MULTILINE)
-        data_file = file.path.parent / data[1] if data and data[1] != "LOCAL" else file.path
-        if kind == "metaimage" and data and data_file.is_file():
-            held = data_file.stat().st_size - (data.end(1) + 1 if data_file == file.path else 0)
-            _check_metaimage_is_whole(text, held, int(np.prod(shape)) * sample.itemsize)
-        image = _run(reader.Execute)
-        voxels = sitk.GetArrayFromImage(image).T
-        voxels = (np.moveaxis(voxels, 3, 0) if len(size) == 4 else voxels).reshape(shape)
-        directions = np.reshape(image.GetDirection(), (len(size), len(size)))[:3, :3]
-        steps = (directions * image.GetSpacing()[:3]).T
-        affine = from_lps(steps, image.GetOrigin()[:3])
-        if kind == "nrrd":
-            space = reader.GetMetaData("NRRD_space") if reader.HasMetaDataKey("NRRD_space") else ""
-            affine[:3] *= _nrrd_unit_mm(text) * np.reshape(_FLIPS_TO_LPS.get(space, 1), (-1, 1))
+        text = detached.text_header(file)
+        names = detached.data_names(text)
+        with _reachable(file.path, names) as path:
+            voxels, affine, spacing_mm, fields = _read(path, kind, text, limits)
         check_affine(affine)
-    guessed = warning("no_orientation", "the header states no orientation, so LPS was assumed")
-    return Scan(
-        voxels,
-        affine,
-        str(file),
-        files=(file.path, data_file),
-        warnings=() if re.search(_ORIENTED, text, re.MULTILINE) else (guessed,),
-    )
+    warnings = []
+    if not re.search(_ORIENTED, text, re.MULTILINE):
+        message = "the header states no orientation, so LPS was assumed"
+        warnings.append(warning("no_orientation", message))
+    if not re.search(_SPACED, text, re.MULTILINE):
+        message = "the header states no voxel size, so 1 mm was assumed"
+        warnings.append(warning("assumed_spacing", message))
+    elif not np.allclose(spacing_mm, voxel_sizes(affine), rtol=0.01, atol=0):
+        message = (
+            "the header's directions are not of length 1; they were taken to scale its spacing"
+        )
+        warnings.append(warning("spacing_conflict", message))
+    files = (file.path, *(file.path.parent / name for name in names))
+    return Scan(voxels, affine, str(file), files=files, warnings=tuple(warnings), fields=fields)
+
+
+def _read(
+    path: Path, kind: str, text: str, limits: Limits
+) -> tuple[NDArray[Any], Affine, NDArray[np.float64], dict[str, str]]:
+    reader = sitk.ImageFileReader()
+    reader.SetImageIO(_READERS[kind])
+    reader.SetFileName(str(path))
+    _run(reader.ReadImageInformation)
+    size, components = reader.GetSize(), reader.GetNumberOfComponents()
+    shape = (*(n for n in (*size[3:], components) if n != 1), *size[:3])
+    limits.check_shape(shape)
+    sample = sitk.GetArrayFromImage(sitk.Image([1, 1], reader.GetPixelID(), components))
+    limits.check_bytes(voxel_bytes := math.prod(shape) * sample.itemsize)
+    if sample.dtype.kind not in "iuf":
+        raise ScanError("its voxels are complex numbers, not intensities")
+    if kind == "metaimage":
+        held = sum((path.parent / name).stat().st_size for name in detached.data_names(text))
+        _check_metaimage_is_whole(
+            text, held or path.stat().st_size - detached.data_offset(text), voxel_bytes
+        )
+    image = _run(reader.Execute)
+    voxels = sitk.GetArrayFromImage(image).T
+    voxels = (np.moveaxis(voxels, 3, 0) if len(size) == 4 else voxels).reshape(shape)
+    directions = np.reshape(image.GetDirection(), (len(size), len(size)))[:3, :3]
+    affine = from_lps((directions * image.GetSpacing()[:3]).T, image.GetOrigin()[:3])
+    fields = {key: reader.GetMetaData(key) for key in reader.GetMetaDataKeys() if key.isascii()}
+    unit_mm = _nrrd_unit_mm(text) if kind == "nrrd" else 1.0
+    affine[:3] *= unit_mm * np.reshape(_FLIPS_TO_LPS.get(fields.get("NRRD_space", ""), 1), (-1, 1))
+    return voxels, affine, unit_mm * np.array(image.GetSpacing()[:3]), fields
+
+
+@contextlib.contextmanager
+def _reachable(path: Path, data_names: list[str]) -> Iterator[Path]:
+    """Given a path that is not UTF-8, ITK aborts the process. So it gets links in its place."""
+    if not re.search("[\ud800-\udfff]", str(path)):
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as links:
+        folder = Path(os.path.realpath(path.parent))
+        Path(links, "here").symlink_to(folder)
+        if not re.search("[\ud800-\udfff]", path.name):
+            yield Path(links, "here", path.name)
+            return
+        for top in {PurePath(name).parts[0] for name in data_names} - {"..", os.sep, "here"}:
+            Path(links, top).symlink_to(folder / top)
+        header = Path(
+            links, f"{secrets.token_hex(6)}{path.suffix if path.suffix.isascii() else ''}"
+        )
+        header.symlink_to(folder / path.name)
+        yield header
 
 
 def _nrrd_unit_mm(header: str) -> float:
@@ -111,7 +153,7 @@ def _run(action: Any) -> Any:
         raise ScanError(f"the file is truncated or damaged ({cause})", "unreadable") from error
 
 
-def write_nrrd(path: Path, volume: NDArray[Any], scan: Scan, report: Report | None) -> None:
+def encode_nrrd(volume: NDArray[Any], scan: Scan, report: Report | None, comment: str) -> bytes:
     """With a report, a segmentation for 3D Slicer: names, colours, and a layer per channel."""
     image = sitk.GetImageFromArray(volume.T, isVector=volume.ndim == 4)
     lps = RAS_TO_LPS @ (np.eye(4) if scan.affine is None else scan.affine)
@@ -123,15 +165,16 @@ def write_nrrd(path: Path, volume: NDArray[Any], scan: Scan, report: Report | No
         for name, value in _slicer_fields(report, scan.shape).items():
             image.SetMetaData(name, value)
     try:
-        sitk.WriteImage(
-            image, str(path), useCompression=True, compressionLevel=1, imageIO=_READERS["nrrd"]
-        )
-        # Its writer can overlook a full disk, so see that the file is whole.
-        sitk.ReadImage(str(path), imageIO=_READERS["nrrd"])
-    except RuntimeError as error:
+        with tempfile.TemporaryDirectory() as folder:
+            path = os.path.join(folder, "volume.nrrd")
+            sitk.WriteImage(image, path, useCompression=True, compressionLevel=1)
+            sitk.ReadImage(path)  # its writer can overlook a full disk
+            magic, _, rest = Path(path).read_bytes().partition(b"\n")
+    except (RuntimeError, OSError) as error:
         raise OutputError(
-            f"{path.parent}: the NRRD cannot be written; is there no space left?"
+            f"the NRRD cannot be written in {tempfile.gettempdir()}; is there no space left?"
         ) from error
+    return b"%s\n# %s\n%s" % (magic, comment.encode(), rest)
 
 
 def _slicer_fields(report: Report, shape: tuple[int, ...]) -> dict[str, str]:

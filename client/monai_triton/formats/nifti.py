@@ -9,12 +9,14 @@ from typing import IO, Any
 import nibabel
 import numpy as np
 from isal import igzip
+from nibabel.affines import voxel_sizes
 from nibabel.volumeutils import apply_read_scaling
 from numpy.typing import NDArray
 
 from monai_triton.contract import Limits, check_affine, format_shape, warning
 from monai_triton.errors import ScanError
-from monai_triton.formats.files import File, nifti_version, open_zip, reading
+from monai_triton.formats.detached import partner
+from monai_triton.formats.files import File, nifti_version, reading
 from monai_triton.geometry import Affine, same_grid
 from monai_triton.scan import Scan
 
@@ -26,12 +28,12 @@ _NIFTI1_MAX_SIDE = 32767
 def read(file: File, limits: Limits) -> Scan:
     with reading(file):
         limits.check_bytes(file.size)
-        with file.unpacked() as stream:
-            head = stream.read(540)
+        head = file.head()
         kind = nibabel.Nifti2Header if nifti_version(head) == 2 else nibabel.Nifti1Header
         header = kind(head[: kind.sizeof_hdr], check=False)
         if not header["magic"].item().startswith(b"n"):
             raise ScanError("it is Analyze 7.5, which does not record left and right; use NIfTI")
+        spaced = bool(np.all(np.abs(header["pixdim"][1:4]) > 0))
         # As nibabel does on loading: mend what can be, such as a qfac of 0.
         header.check_fix(logger=_Silent(), error_level=40)
         paired = header["magic"].item().startswith(b"ni")
@@ -45,32 +47,19 @@ def read(file: File, limits: Limits) -> Scan:
             raw = _read_voxels(stream, offset, header.get_data_shape(), header.get_data_dtype())
         slope, intercept = header.get_slope_inter()
         scaling = [None if v is None else np.float32(v) for v in (slope, intercept)]
-        scan = _scan(apply_read_scaling(raw, *scaling), header, header.get_best_affine(), str(file))
+        scan = _scan(
+            apply_read_scaling(raw, *scaling),
+            header,
+            header.get_best_affine(),
+            str(file),
+            spaced=spaced,
+        )
     return replace(scan, files=(file.path, data_file.path))
 
 
 class _Silent:
     def log(self, *_: object) -> None:
         pass
-
-
-def partner(file: File, suffix: str) -> File | None:
-    """The other half of a .hdr/.img pair, in whatever case and gzipped or not."""
-    stem = file.location.name.lower().removesuffix(".gz").rpartition(".")[0]
-    if file.content is not None:
-        return None
-    if file.member:
-        others = [File(file.path, name) for name in open_zip(file.path).namelist()]
-    else:
-        others = [File(path) for path in file.path.parent.iterdir()]
-    beside = [other for other in others if other.location.parent == file.location.parent]
-    found = [o for o in beside if o.location.name.lower().removesuffix(".gz") == stem + suffix]
-    # Where only case tells two pairs apart, take the one whose stem matches exactly.
-    return max(
-        found,
-        key=lambda o: o.location.name[: len(stem)] == file.location.name[: len(stem)],
-        default=None,
-    )
 
 
 def from_image(image: Any, limits: Limits) -> Scan:
@@ -118,23 +107,45 @@ def _read_voxels(
     return buffer.view(dtype).reshape(shape, order="F")
 
 
-def _scan(voxels: NDArray[Any], header: Any, affine: Affine, name: str) -> Scan:
+def _scan(
+    voxels: NDArray[Any], header: Any, affine: Affine, name: str, *, spaced: bool = True
+) -> Scan:
+    """`spaced` says whether the file stated a voxel size, since nibabel makes 1 of a 0."""
     voxels = voxels.astype(voxels.dtype.newbyteorder("="), copy=False)
     voxels = voxels.squeeze(tuple(a for a in range(3, voxels.ndim) if voxels.shape[a] == 1))
     voxels = np.moveaxis(voxels, 3, 0) if voxels.ndim == 4 else voxels
     affine = np.array(affine, dtype=np.float64)
     if header is None:
         return Scan(voxels, affine, name)
-    warnings = _geometry_warnings(header)
+    if not np.isfinite(affine).all():
+        check_affine(affine)
+    affine, warnings = _placed(header, affine, spaced=spaced)
     affine[:3] *= _MM_PER_UNIT.get(int(header["xyzt_units"]) % 8, 1.0)
     check_affine(affine)
     return Scan(voxels, affine, name, warnings=warnings, header=header)
 
 
-def _geometry_warnings(header: Any) -> tuple[dict[str, str], ...]:
+def _placed(
+    header: Any, affine: Affine, *, spaced: bool
+) -> tuple[Affine, tuple[dict[str, str], ...]]:
+    """The affine to believe, and what in the header's geometry is missing or contradicts it."""
+    warnings, used = [], "sform"
+    pixdim, stated = np.abs(header["pixdim"][1:4]).astype(float), voxel_sizes(affine)
     if not header["sform_code"] and not header["qform_code"]:
         message = "the header has neither sform nor qform, so left and right are a guess (LAS)"
-        return (warning("no_orientation", message),)
+        warnings.append(warning("no_orientation", message))
+    if header["sform_code"] and spaced and not _has_spacing(affine, pixdim):
+        if np.allclose(stated, 1):  # what a program writes that does not know better
+            used = "qform" if header["qform_code"] else "pixdim"
+            affine = header.get_qform() if used == "qform" else affine * (*pixdim, 1)
+        message = (
+            f"the header's sform has voxels of {format_shape(stated)} and its pixdim of "
+            f"{format_shape(pixdim)}; the {used} was used, so check the volumes"
+        )
+        warnings.append(warning("spacing_conflict", message))
+    elif not (spaced or header["sform_code"]) or np.array_equal(affine, np.eye(4)):
+        message = "the header's voxel size is missing, or a placeholder; 1 mm was assumed"
+        warnings.append(warning("assumed_spacing", message))
     try:
         both = header["sform_code"] and header["qform_code"]
         apart = both and not same_grid(
@@ -142,11 +153,25 @@ def _geometry_warnings(header: Any) -> tuple[dict[str, str], ...]:
         )
     except ValueError:  # a quaternion that is none
         apart = True
-    message = "the header's sform and qform disagree; the sform was used, and the mask keeps both"
-    return (warning("sform_qform_differ", message),) if apart else ()
+    if apart:
+        message = (
+            f"the header's sform and qform disagree; the {used} was used, and the mask keeps both"
+        )
+        warnings.append(warning("sform_qform_differ", message))
+    return affine, tuple(warnings)
 
 
-def encode(volume: NDArray[Any], scan: Scan, *, packed: bool, comment: str = "") -> bytes:
+def _has_spacing(affine: Affine, spacing: NDArray[np.float64]) -> bool:
+    """Of sheared slices, pixdim may give the step along the axis, or straight across them."""
+    across = np.abs(np.diag(np.linalg.qr(affine[:3, :3], mode="r")))
+    return any(
+        np.allclose(own, spacing, rtol=0.01, atol=0) for own in (voxel_sizes(affine), across)
+    )
+
+
+def encode(
+    volume: NDArray[Any], scan: Scan, *, packed: bool, comment: str = "", description: str = ""
+) -> bytes:
     """`volume` as one NIfTI file, with the scan's own shape, qform and sform."""
     volume = np.moveaxis(volume, 0, 3) if volume.ndim == 4 else volume
     second = isinstance(scan.header, nibabel.Nifti2Header) or max(volume.shape) > _NIFTI1_MAX_SIDE
@@ -170,6 +195,7 @@ def encode(volume: NDArray[Any], scan: Scan, *, packed: bool, comment: str = "")
         header.set_qform(scan.affine, "scanner")
         if not same_grid(header.get_qform(), scan.affine, scan.shape):
             header["qform_code"] = 0  # a quaternion cannot hold shear
+    header["descrip"] = description
     buffer = io.BytesIO()
     if comment:
         header.extensions.append(nibabel.nifti1.Nifti1Extension("comment", comment.encode()))

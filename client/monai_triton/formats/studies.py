@@ -1,151 +1,312 @@
-"""Sort DICOM files into series and studies."""
+"""Sort DICOM files into volumes, series and studies. Different patients are never put together."""
 
 import os
 import re
-from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from functools import partial
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from pathlib import Path
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 from monai_triton.contract import Limits
-from monai_triton.errors import ScanError
-from monai_triton.formats.files import File
-from monai_triton.formats.found import Found
-from monai_triton.formats.selection import Rules, Series
+from monai_triton.errors import MonaiTritonError, ScanError
+from monai_triton.formats.dicom.slices import Mark, Slice
+from monai_triton.formats.dicom.volumes import Volume, split
+from monai_triton.formats.files import File, reading
+from monai_triton.formats.found import Found, NotRead, digest_of
+from monai_triton.formats.selection import NOT_CHOSEN, Rules, Series
 from monai_triton.scan import Scan
 
+if TYPE_CHECKING:
+    from monai_triton.formats.dicom.header import Summary
 
-@dataclass
-class _Part:
-    """The files of one series in one folder."""
+GivenT = TypeVar("GivenT", bound=Hashable)
 
-    series: Series
-    instances: set[int] = field(default_factory=set)
+_NO_ONE = re.compile(r"(?i)anon[a-z]*|unknown|none|patient|removed|0*|x*")
+_COPIES_TRIED = 8  # a folder is joined to one of so many before it, which keeps the time linear
 
 
-class Studies:
+@dataclass(eq=False)
+class _Files(Generic[GivenT]):
+    """The files of one series: those in one folder, or those of several folders joined."""
+
+    first: "Summary"
+    files: list[File] = field(default_factory=list)
+    slices: list[Slice] = field(default_factory=list)
+    given: dict[GivenT, None] = field(default_factory=dict)  # the paths that led to them
+    problem: MonaiTritonError | None = None
+    passed_over: list[str] = field(default_factory=list)
+
+
+class _Joined(Generic[GivenT]):
+    """A series may lie in several folders; but another copy, or another's scan, stays apart."""
+
+    def __init__(self, part: _Files[GivenT]) -> None:
+        self.whole = part
+
+    @cached_property
+    def _places(self) -> dict[tuple[str, int | None], tuple[float, ...]]:
+        return {(s.uid, s.frame): s.position for s in self.whole.slices if s.uid}
+
+    @cached_property
+    def _turns(self) -> set[object]:
+        return {_turn(found) for found in self.whole.slices}
+
+    @cached_property
+    def _frames_of_reference(self) -> set[object]:
+        return {found.marks.get(Mark.FRAME_OF_REFERENCE) for found in self.whole.slices}
+
+    def takes(self, other: "_Joined[GivenT]") -> bool:
+        if shared := [key for key in other._places if key in self._places]:
+            same = all(self._places[key] == other._places[key] for key in shared)
+            return same and len(shared) < min(len(self._places), len(other._places))
+        mine, theirs = self._frames_of_reference, other._frames_of_reference
+        elsewhere = len(mine) == len(theirs) == 1 < len(other.whole.slices) and mine != theirs
+        return not elsewhere and self._turns.isdisjoint(other._turns)
+
+    def join(self, other: "_Joined[GivenT]") -> None:
+        self._places.update(other._places)
+        self._turns.update(other._turns)
+        self._frames_of_reference.update(other._frames_of_reference)
+        whole, part = self.whole, other.whole
+        whole.files += part.files
+        whole.slices += part.slices
+        whole.given |= part.given
+        whole.passed_over += part.passed_over
+        whole.problem = whole.problem or part.problem
+
+
+def _turn(found: Slice) -> object:
+    """Within one series, no two images agree on all of this."""
+    return (
+        found.number,
+        found.position,
+        *(found.marks.get(m) for m in (Mark.KIND, Mark.ACQUISITION)),
+    )
+
+
+class Studies(Generic[GivenT]):
+    """`given` is the path that led to a file, or None for one that only lay beside such a file."""
+
     def __init__(self) -> None:
-        self._parts: dict[tuple[Path, str, str], _Part] = {}
-        self._damaged: dict[Path, tuple[File, ScanError]] = {}  # the first in each folder
-        self._stubs: list[File] = []
-        self._passed_over: Counter[str] = Counter()
+        self._parts: dict[tuple[Path, tuple[str, ...], str, str], _Files[GivenT]] = {}
+        self._unplaced: dict[object, list[str]] = defaultdict(list)
+        self._damaged: dict[Path, list[tuple[File, MonaiTritonError, GivenT | None]]] = {}
+        self._strangers: list[File] = []
 
-    def add(self, file: File, *, alone: bool = False) -> None:
-        from monai_triton.formats import dicom
+    def add(self, file: File, given: GivenT | None) -> str | None:
+        """Returns what the file is instead, if it has no slices."""
+        from monai_triton.formats.dicom import header
 
         try:
-            found = dicom.summarise(file)
+            found = header.summarise(file)
         except ScanError as error:
-            if alone:
-                raise
-            self.add_damaged(file, error)
-            return
-        if found.not_a_slice:
-            self._passed_over[found.not_a_slice] += 1
-            return
+            self.add_damaged(file, error, given)
+            return None
         # An anonymiser may have emptied the UIDs, which leaves the folder and the number.
-        key = (file.location.parent, found.series_uid, "" if found.series_uid else found.number)
-        if key not in self._parts:
-            described = (found.number, found.description, found.modality, found.thickness_mm)
-            self._parts[key] = _Part(Series(found.series_uid, found.study_uid, *described))
-        part = self._parts[key]
-        part.series.files.append(file)
-        part.series.slices += found.frames
-        part.instances.add(hash(found.instance_uid))
+        number = "" if found.series_uid else found.number
+        key = (file.location.parent, found.patient, found.series_uid, number)
+        if found.not_a_slice:
+            if found.not_a_slice != header.LOCALIZER and found.series_uid:
+                self._unplaced[key].append(f"{file.location.name} is {found.not_a_slice}")
+            return found.not_a_slice
+        part = self._parts.setdefault(key, _Files(found))
+        part.files.append(file)
+        part.slices += found.slices
+        part.problem = part.problem or found.problem
+        if given is not None:
+            part.given[given] = None
+        return None
 
-    def add_damaged(self, file: File, error: ScanError) -> None:
-        self._damaged.setdefault(file.location.parent, (file, error))
+    def add_damaged(self, file: File, error: MonaiTritonError, given: GivenT | None) -> None:
+        self._damaged.setdefault(file.location.parent, []).append((file, error, given))
 
-    def add_stub(self, file: File) -> None:
-        """A file too short to say what it is. If it is named like the slices, it was one."""
-        self._stubs.append(file)
+    def add_stranger(self, file: File) -> None:
+        """A file of no known kind. If it is named like the slices, or is all zeros, it was one."""
+        self._strangers.append(file)
 
-    def _blame_stubs(self) -> None:
+    def _blame_strangers(self) -> None:
         def pattern(file: File) -> tuple[Path, str]:
-            return file.location.parent, re.sub(r"[\d.]+", "0", file.location.name)
+            return file.location.parent, re.sub(r"[\da-fA-F]{8,}|[\d.]+", "0", file.location.name)
 
-        slices = {pattern(part.series.files[0]) for part in self._parts.values()}
-        for file in self._stubs:
-            if pattern(file) in slices:
-                self.add_damaged(
-                    file, ScanError(f"{file}: the file is empty or truncated", "unreadable")
-                )
+        like_slices = {pattern(file) for part in self._parts.values() for file in part.files[:3]}
+        suffixes = {
+            (p.files[0].location.parent, p.files[0].location.suffix) for p in self._parts.values()
+        }
+        for file in self._strangers:
+            alike = (file.location.parent, file.location.suffix) in suffixes
+            if pattern(file) in like_slices or (alike and _is_zero_filled(file)):
+                cause = "the file is empty, truncated or zero-filled"
+                self.add_damaged(file, ScanError(f"{file}: {cause}", "unreadable"), None)
 
-    def passed_over(self) -> str:
-        return " and ".join(self._passed_over)
-
-    def why_empty(self, rules: Rules) -> str | None:
-        if self._parts and rules.uids:
-            return f"it holds no series with the UID {' or '.join(sorted(rules.uids))}"
-        return f"it holds no volume, only {self.passed_over()}" if self._passed_over else None
-
-    def _studies(self) -> list[list[Series]]:
-        """A series may be split over folders; but the same images again are another copy."""
-        copies: dict[object, list[_Part]] = {}
+    def _studies(self) -> list[list[_Files[GivenT]]]:
+        copies: dict[object, list[_Joined[GivenT]]] = defaultdict(list)
         for key, part in self._parts.items():
-            known = copies.setdefault(
-                (part.series.study_uid, part.series.uid) if part.series.uid else key, []
-            )
-            whole = next((w for w in known if w.instances.isdisjoint(part.instances)), None)
-            if whole is None:
-                series = Series(**{**vars(part.series), "files": list(part.series.files)})
-                known.append(_Part(series, set(part.instances)))
-            else:
-                whole.series.files += part.series.files
-                whole.series.slices += part.series.slices
-                whole.instances |= part.instances
-        studies: dict[object, list[Series]] = {}
+            part.passed_over += self._unplaced.get(key, [])
+            first, new = part.first, _Joined(part)
+            known = copies[
+                (first.patient, first.visit, first.study_uid, first.series_uid)
+                if first.series_uid
+                else key
+            ]
+            whole = next((w for w in reversed(known[-_COPIES_TRIED:]) if w.takes(new)), None)
+            known.append(new) if whole is None else whole.join(new)
+        studies = defaultdict(list)
         for known in copies.values():
-            for copy, part in enumerate(known):
-                study = part.series.study_uid or _folder(part.series.files)
-                studies.setdefault((study, copy), []).append(part.series)
-        # A single image is a scout or a snapshot, unless it is all there is.
-        return [[s for s in study if s.slices > 1] or study for study in studies.values()]
+            for copy, joined in enumerate(known):
+                if joined.whole.given:
+                    studies[_study_of(joined.whole), copy].append(joined.whole)
+        return list(studies.values())
 
-    def choose(self, rules: Rules, stem_of: Callable[[Path], str]) -> Iterator[Found]:
-        self._blame_stubs()
-        folders = Counter(folder for folder, *_ in self._parts)
+    def choose(
+        self, rules: Rules, stem_of: Callable[[GivenT, Path], str]
+    ) -> tuple[list[tuple[GivenT, Found]], list[NotRead]]:
+        self._blame_strangers()
+        in_folder = Counter(folder for folder, *_ in self._parts)
+        patients = defaultdict(set)
+        for folder, patient, *_ in self._parts:
+            patients[folder].add(patient)
+        chosen, left, blamed = [], [], set()
         for study in self._studies():
+            options = list(self._options(study, patients))
+            blamed |= {file.location.parent for whole in study for file in whole.files}
+            # A single image is a scout or a snapshot, unless it is all there is.
+            real = [o for o in options if o.series.slices > 1 or o.whole.problem] or options
+            if len(real) < len(options):
+                single = (o for o in options if o.series.slices <= 1 and not o.whole.problem)
+                left += [NotRead(str(o.files[0]), "a series of one image") for o in single]
             try:
-                chosen = rules.choose(study)
+                taken = {id(series) for series in rules.choose([o.series for o in real])}
             except ScanError as error:
-                place = _folder([file for series in study for file in series.files])
-                mark = Series(study[0].study_uid, study[0].study_uid, "", "", "", None)
-                yield Found(
-                    str(place), stem_of(place), (), ScanError(f"{place}: {error}", error.code), mark
-                )
+                chosen.append(_undecided(real, error, stem_of))
                 continue
-            rest = tuple(series for series in study if not any(series is c for c in chosen))
-            for series in chosen:
-                place = _folder(series.files)
-                shared = folders[place] > 1
-                stem = stem_of(place) + (
-                    f"_series{series.number.strip('+- ')}"
-                    if shared and series.number.isdigit()
-                    else ""
+            rest = tuple(o.series for o in real if id(o.series) not in taken)
+            if not taken:
+                left += [NotRead(f"{o.place}: {o.series}", NOT_CHOSEN) for o in real]
+            for option in (o for o in real if id(o.series) in taken):
+                given = next(iter(option.whole.given))
+                stem = stem_of(given, option.place) + option.suffix(in_folder[option.place] > 1)
+                chosen.append((given, replace(self._found(option, stem), passed_over=rest)))
+                rest = ()
+        for folder, damaged in self._damaged.items():
+            named = [(file, error, given) for file, error, given in damaged if given is not None]
+            if named and folder not in blamed:
+                file, problem, given = named[0]
+                chosen.append(
+                    (given, Found(str(file), stem_of(given, file.location), (file,), problem))
                 )
-                yield self._found(series, place, stem, rest)
-        for folder, (file, problem) in self._damaged.items():
-            if folder not in folders:
-                yield Found(str(file), stem_of(file.location), (file.path,), problem)
+                left += [NotRead(str(other), "damaged") for other, *_ in named[1:]]
+        return chosen, left
 
-    def _found(self, series: Series, place: Path, stem: str, rest: tuple[Series, ...]) -> Found:
-        paths = {file.path: None for file in series.files}
+    @staticmethod
+    def _options(
+        study: list[_Files[GivenT]], patients: dict[Path, set[tuple[str, ...]]]
+    ) -> Iterator["_Option[GivenT]"]:
+        uses = Counter(given for whole in study for given in whole.given)
+        for whole in study:
+            first, place = whole.first, _folder(whole.files)
+            volumes = [Volume(whole.slices)]
+            if not whole.problem:
+                try:
+                    with reading(place):
+                        volumes = split(whole.slices, first.modality)
+                except ScanError as error:
+                    whole.problem = error
+            alone = len(patients.get(place, ())) == 1 or place not in patients
+            for series, volume in describe(first, volumes):
+                volume.passed_over += whole.passed_over
+                named = len(volumes) == 1 and any(uses[given] == 1 for given in whole.given)
+                patient = "" if alone else digest_of(ascii(first.patient))
+                own = list(dict.fromkeys(found.file for found in volume.slices))
+                files = own if len(volumes) > 1 else whole.files
+                yield _Option(
+                    replace(series, named=named, patient=patient), volume, whole, place, files
+                )
+
+    def _found(self, option: "_Option[GivenT]", stem: str) -> Found:
+        name, files = str(option.place), tuple(option.files)
+        problem = option.whole.problem
+        if not problem and (error := option.volume.problem):
+            problem = ScanError(f"{name}: {error}", error.code)
         # It may be this series' first or last slice, whose loss would leave no gap to notice.
-        for folder in {file.location.parent for file in series.files} & self._damaged.keys():
-            file, problem = self._damaged[folder]
-            return Found(str(place), stem, (*paths, file.path), problem, series, rest)
+        for folder in sorted({file.location.parent for file in files} & self._damaged.keys()):
+            file, problem, _ = self._damaged[folder][0]
+            files = (*files, file)
         return Found(
-            str(place), stem, tuple(paths), partial(_read, series.files, str(place)), series, rest
+            name, stem, files, problem or partial(_read, option.volume, name), option.series
         )
 
 
+@dataclass(frozen=True)
+class _Option(Generic[GivenT]):
+    """A volume that `--series` may choose."""
+
+    series: Series
+    volume: Volume
+    whole: _Files[GivenT]
+    place: Path
+    files: list[File]
+
+    def suffix(self, shares_folder: bool) -> str:
+        number = self.series.number[:12]
+        series = f"_series{number}" if shares_folder and number.isdecimal() else ""
+        return series + self.series.volume_suffix
+
+
+def describe(first: "Summary", volumes: list[Volume]) -> Iterator[tuple[Series, Volume]]:
+    for number, volume in enumerate(volumes, 1):
+        series = Series(
+            first.series_uid,
+            first.study_uid,
+            first.number,
+            first.description,
+            first.modality,
+            volume.slices[0].thickness_mm if volume.slices else None,
+            len(volume.slices),
+        )
+        if len(volumes) > 1:
+            frames = tuple(sorted({s.frame for s in volume.slices if s.frame is not None}))
+            series = replace(series, volume=number, label=volume.label, frames=frames)
+        yield series, volume
+
+
+def _undecided(
+    options: list[_Option[GivenT]], error: ScanError, stem_of: Callable[[GivenT, Path], str]
+) -> tuple[GivenT, Found]:
+    given, first = next(iter(options[0].whole.given)), options[0].series
+    place = _folder([file for option in options for file in option.files])
+    patient = digest_of(ascii(options[0].whole.first.patient))
+    mark = Series(first.study_uid, first.study_uid, "", "", "", None, patient=patient)
+    problem = ScanError(f"{place}: {error}", error.code)
+    choices = tuple(option.series for option in options)
+    return given, Found(str(place), stem_of(given, place), (), problem, mark, choices)
+
+
+def _study_of(whole: _Files[GivenT]) -> object:
+    first = whole.first
+    nameless = all(_NO_ONE.fullmatch(re.sub(r"[\W_]", "", value)) for value in first.patient[:2])
+    # With no patient to go by, only series that share their coordinates are surely one person's.
+    frames = {found.marks.get(Mark.FRAME_OF_REFERENCE) for found in whole.slices if nameless}
+    frame = frames.pop() if len(frames) == 1 and len(whole.slices) > 1 else None
+    return first.patient, first.visit, first.study_uid or _folder(whole.files), frame
+
+
+def _is_zero_filled(file: File) -> bool:
+    try:
+        return file.size > 0 and not file.head().strip(b"\0")
+    except OSError:
+        return True
+
+
 def _folder(files: list[File]) -> Path:
-    return Path(os.path.commonpath({file.location.parent for file in files}))
+    folders = {file.location.parent for file in files}
+    if len(folders) > 1 and any(f.is_absolute() or ".." in f.parts for f in folders):
+        return Path(os.path.commonpath([os.path.abspath(folder) for folder in folders]))
+    return Path(os.path.commonpath(folders))
 
 
-def _read(files: list[File], name: str, limits: Limits) -> Scan:
-    from monai_triton.formats import dicom
+def _read(volume: Volume, name: str, limits: Limits) -> Scan:
+    from monai_triton.formats.dicom.series import read_volume
 
-    return dicom.read_series(files, name, limits)
+    return read_volume(volume, name, limits)

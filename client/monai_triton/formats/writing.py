@@ -1,23 +1,18 @@
 """Write a mask in one of the formats: atomically, and never over an input."""
 
+import io
 from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
 
-from monai_triton.atomic import atomic_write, write_bytes
+from monai_triton.atomic import write_bytes
 from monai_triton.contract import Report
-from monai_triton.errors import MonaiTritonError, OutputError
-from monai_triton.formats import nifti
+from monai_triton.errors import MonaiTritonError, OutputError, cause_of
+from monai_triton.formats import nifti, ours
 from monai_triton.scan import Scan
 
-# How each format's file name ends, in a results folder.
-ENDINGS = {
-    "nifti": "_mask.nii.gz",
-    "nrrd": ".seg.nrrd",
-    "dicom-seg": "_seg.dcm",
-    "rtstruct": "_rtstruct.dcm",
-}
+DICOM_FORMATS = ("dicom-seg", "rtstruct")
 _SUFFIXES = {
     ".nii.gz": "nifti",
     ".nii": "nifti",
@@ -41,51 +36,60 @@ def refuse_input(path: Path, scan: Scan) -> None:
 def write_mask(
     path: Path, format: str | None, mask: NDArray[Any], scan: Scan, report: Report
 ) -> list[Path]:
-    stem, by_name = split_name(path)
-    format = format or by_name
-    if format not in ENDINGS:
+    format = format or split_name(path)[1]
+    if format not in ours.ENDINGS:
         raise OutputError(
-            f"{path}: name it {', '.join(_SUFFIXES)}, or give a format: {', '.join(ENDINGS)}"
+            f"{path}: name it {', '.join(_SUFFIXES)}, or give a format: {', '.join(ours.ENDINGS)}"
         )
-    refuse_input(path, scan)
-    if format in ("dicom-seg", "rtstruct"):
-        dataset = as_dicom(format, mask, scan, report)
-        with atomic_write(path) as partial:
-            dataset.save_as(partial, enforce_file_format=True)
-        return [path]
-    written = [path]
+    files = encode_mask(path, format, mask, scan, report)
+    for target in files:
+        refuse_input(target, scan)
+    for target in reversed(files):
+        write_bytes(target, files[target])
+    return list(files)
+
+
+def encode_mask(
+    path: Path, format: str, mask: NDArray[Any], scan: Scan, report: Report
+) -> dict[Path, bytes]:
+    """The mask's file; and the resampled scan's, where the mask does not lie on the original."""
+    if format in DICOM_FORMATS:
+        return {path: encode_dicom(format, mask, scan, report)}
+    files = {path: _encode_volume(path, format, mask, scan, report)}
     if scan.stack and not scan.stack.regular:
-        suffix = ".nrrd" if format == "nrrd" else ".nii.gz"
-        written.append(path.with_name(f"{stem.removesuffix('_mask')}_resampled{suffix}"))
-        refuse_input(written[1], scan)
-        _write_volume(written[1], format, scan.voxels, scan, None)
-    _write_volume(path, format, mask, scan, report)
-    return written
+        stem = split_name(path)[0].removesuffix("_mask" if format == "nifti" else "")
+        beside = path.with_name(stem + ours.RESAMPLED_ENDINGS[format])
+        files[beside] = _encode_volume(beside, format, scan.voxels, scan, None)
+    return files
 
 
-def _write_volume(
+def _encode_volume(
     path: Path, format: str, volume: NDArray[Any], scan: Scan, report: Report | None
-) -> None:
+) -> bytes:
+    signature = ours.sign("mask" if report else "resampled", volume)
     if format == "nifti":
-        write_bytes(path, nifti.encode(volume, scan, packed=path.name.lower().endswith(".gz")))
-        return
+        packed = path.name.lower().endswith(".gz")
+        return nifti.encode(volume, scan, packed=packed, description=signature)
     from monai_triton.formats import itk
 
-    with atomic_write(path, suffix=".nrrd") as partial:
-        itk.write_nrrd(partial, volume, scan, report)
+    return itk.encode_nrrd(volume, scan, report, signature)
 
 
-def as_dicom(format: str, mask: NDArray[Any], scan: Scan, report: Report) -> Any:
-    if scan.stack is None:
+def encode_dicom(format: str, mask: NDArray[Any], scan: Scan, report: Report) -> bytes:
+    if scan.stack is None or scan.source is None:
         raise OutputError(f"{scan.name} is not DICOM, and {format} must refer to DICOM images")
-    from monai_triton.formats import dicom_out, dicom_seg, rtstruct
+    from monai_triton.formats.dicom import rtstruct, seg
+    from monai_triton.formats.dicom.derivation import Derivation
 
+    buffer = io.BytesIO()
     try:
-        derivation = dicom_out.Derivation(mask, scan.stack, report)
-        return (rtstruct if format == "rtstruct" else dicom_seg).build(derivation)
+        derivation = Derivation(mask, scan.stack, scan.source, report)
+        dataset = (rtstruct if format == "rtstruct" else seg).build(derivation)
+        dataset.save_as(buffer, enforce_file_format=True)
     except MonaiTritonError:
         raise
-    except (ValueError, AttributeError, TypeError) as error:
+    except Exception as error:  # highdicom raises whatever a check of its own runs into
         raise OutputError(
-            f"{scan.name}: its headers do not allow a valid {format}: {error}"
+            f"{scan.name}: no valid {format} can be made: {cause_of(error)}"
         ) from error
+    return buffer.getvalue()

@@ -8,42 +8,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from monai_triton._extras import needs_extra
-from monai_triton.formats.dicom_stack import Slice
 
 with needs_extra("dicom", "Writing RTSTRUCT"):
     import contourpy
-    from pydicom import Dataset, FileMetaDataset, uid
+    from pydicom import FileMetaDataset, uid
 
-    from monai_triton.formats.dicom_out import (
-        PATIENT_AND_STUDY,
-        PRODUCT,
-        VERSION,
-        Derivation,
-        Segment,
-    )
+    from monai_triton.formats.dicom.derivation import PRODUCT, VERSION, Derivation, Segment, item
 
 _STUDY_CLASS = "1.2.840.10008.3.1.2.3.1"
 
 
-def _item(**attributes: Any) -> Any:
-    item = Dataset()
-    for keyword, value in attributes.items():
-        setattr(item, keyword, value)
-    return item
-
-
 def build(derivation: Derivation) -> Any:
-    source, now = derivation.sources[0], datetime.datetime.now()
+    source, now = derivation.source.attributes, datetime.datetime.now()
     numbered = list(enumerate(derivation.segments, 1))
-    structures = _item(
+    structures = item(
         SpecificCharacterSet="ISO_IR 192",
         SOPClassUID=uid.RTStructureSetStorage,
         SOPInstanceUID=derivation.uid("rtstruct"),
         SeriesInstanceUID=derivation.uid("rtstruct series"),
-        **{
-            k: source[k].value
-            for k in (*PATIENT_AND_STUDY, "StudyInstanceUID", "FrameOfReferenceUID")
-        },
+        **source,
         Modality="RTSTRUCT",
         SeriesNumber=9002,
         InstanceNumber=1,
@@ -57,17 +40,17 @@ def build(derivation: Derivation) -> Any:
         ApprovalStatus="UNAPPROVED",
         ReferencedFrameOfReferenceSequence=[_frame_of_reference(derivation)],
         StructureSetROISequence=[
-            _item(
+            item(
                 ROINumber=number,
-                ReferencedFrameOfReferenceUID=source.FrameOfReferenceUID,
+                ReferencedFrameOfReferenceUID=source["FrameOfReferenceUID"],
                 ROIName=segment.name,
-                ROIGenerationAlgorithm="AUTOMATIC",
+                ROIGenerationAlgorithm=derivation.algorithm_type,
             )
             for number, segment in numbered
         ],
         ROIContourSequence=[_contours(number, segment, derivation) for number, segment in numbered],
         RTROIObservationsSequence=[
-            _item(
+            item(
                 ObservationNumber=n,
                 ReferencedROINumber=n,
                 RTROIInterpretedType="ORGAN",
@@ -76,56 +59,44 @@ def build(derivation: Derivation) -> Any:
             for n, _ in numbered
         ],
     )
-    structures.PatientName = str(source.PatientName or "")  # as text, not in the source's encoding
-    structures.ReferringPhysicianName = str(source.ReferringPhysicianName or "")
     structures.file_meta = FileMetaDataset()
     # With explicit VR a contour could hold only 64 KB.
     structures.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian
     return structures
 
 
-def _image(found: Slice, source: Any) -> Any:
-    frame = {} if found.frame is None else {"ReferencedFrameNumber": found.frame + 1}
-    return _item(
-        ReferencedSOPClassUID=source.SOPClassUID,
-        ReferencedSOPInstanceUID=source.SOPInstanceUID,
-        **frame,
-    )
-
-
 def _frame_of_reference(derivation: Derivation) -> Any:
-    source = derivation.sources[0]
-    images = [
-        _image(*pair) for pair in zip(derivation.stack.slices, derivation.sources, strict=True)
-    ]
-    study = _item(
+    source = derivation.source
+    images = [derivation.image(found) for found in derivation.stack.slices]
+    study = item(
         ReferencedSOPClassUID=_STUDY_CLASS,
-        ReferencedSOPInstanceUID=source.StudyInstanceUID,
+        ReferencedSOPInstanceUID=source.attributes["StudyInstanceUID"],
         RTReferencedSeriesSequence=[
-            _item(SeriesInstanceUID=source.SeriesInstanceUID, ContourImageSequence=images)
+            item(SeriesInstanceUID=source.series_uid, ContourImageSequence=images)
         ],
     )
-    return _item(FrameOfReferenceUID=source.FrameOfReferenceUID, RTReferencedStudySequence=[study])
+    return item(
+        FrameOfReferenceUID=source.attributes["FrameOfReferenceUID"],
+        RTReferencedStudySequence=[study],
+    )
 
 
 def _contours(number: int, segment: Segment, derivation: Derivation) -> Any:
-    contours = []
-    planes = zip(
-        derivation.pixels(segment), derivation.stack.slices, derivation.sources, strict=True
-    )
-    for inside, found, source in planes:
+    contours, stack = [], derivation.stack
+    # At the stated positions, since a planning system finds a contour's slice by its height.
+    for inside, found in zip(derivation.pixels(segment), stack.slices, strict=True):
         for polygon in _polygons(inside):
-            points_mm = found.position + (polygon * found.spacing_mm) @ found.orientation
+            points_mm = found.position + (polygon * found.spacing_mm) @ stack.axes[:2]
             contours.append(
-                _item(
-                    ContourImageSequence=[_image(found, source)],
+                item(
+                    ContourImageSequence=[derivation.image(found)],
                     ContourGeometricType="CLOSED_PLANAR",
                     NumberOfContourPoints=len(points_mm),
                     ContourData=[f"{mm:.4f}" for mm in points_mm.ravel()],  # DS holds 16 bytes
                 )
             )
     optional = {"ContourSequence": contours} if contours else {}
-    return _item(ReferencedROINumber=number, ROIDisplayColor=list(segment.colour), **optional)
+    return item(ReferencedROINumber=number, ROIDisplayColor=list(segment.colour), **optional)
 
 
 def _polygons(inside: NDArray[np.bool_]) -> Iterator[NDArray[np.float64]]:

@@ -6,7 +6,6 @@ of those two. Positions are in DICOM's LPS until `affine` turns them into RAS.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -15,101 +14,35 @@ from numpy.typing import NDArray
 
 from monai_triton.contract import warning
 from monai_triton.errors import ScanError
-from monai_triton.formats.files import File
+from monai_triton.formats.dicom.passes import JITTER_MM, Pass
+from monai_triton.formats.dicom.slices import Slice
 from monai_triton.geometry import Affine, from_lps
 
-_SAME_POSITION_MM = 0.01
-# Headers round their positions, often to a tenth of a millimetre.
-_JITTER_VOXELS, _JITTER_MM = 0.1, 0.11
-_GAP_FACTOR = 1.5
-
-
-@dataclass(frozen=True)
-class Slice:
-    file: File
-    header: Any  # the file's dataset
-    frame: int | None  # within a multi-frame file
-    position: NDArray[np.float64]
-    orientation: NDArray[np.float64]  # the row's direction, then the column's
-    spacing_mm: tuple[float, float]  # along a row, then down a column
-    size: tuple[int, int]  # likewise
-    slope: float
-    intercept: float
-    number: int | None
-
-    def parallel_to(self, other: "Slice") -> bool:
-        return (
-            self.size == other.size
-            and bool(np.abs(self.orientation - other.orientation).max() < 2e-3)
-            and math.dist(self.spacing_mm, other.spacing_mm) < 1e-3
-        )
+_JITTER_VOXELS = 0.1
 
 
 class Stack:
-    """Parallel slices, sorted along their normal."""
+    """Parallel slices that form one pass, sorted along their normal."""
 
     def __init__(self, slices: Sequence[Slice]) -> None:
-        across, down = slices[0].orientation
+        across, down = np.median([s.orientation for s in slices], axis=0).reshape(2, 3)
         normal = np.cross(across, down)
         if not abs(np.linalg.norm(normal) - 1) < 0.05:
             raise ScanError("ImageOrientationPatient does not hold two perpendicular directions")
         # Rounded cosines are not quite perpendicular, and ITK refuses what is not.
         axes = np.array([across, np.cross(normal, across), normal])
-        self._axes = axes / np.linalg.norm(axes, axis=1, keepdims=True)
-        self.slices = sorted(slices, key=lambda s: float(s.position @ normal))
-        self._offsets_mm = (
-            np.array([s.position - self.slices[0].position for s in self.slices]) @ self._axes.T
-        )
+        self.axes = axes / np.linalg.norm(axes, axis=1, keepdims=True)
+        whole = Pass(slices, self.axes[2])
+        whole.check()
+        self.slices, self._even, self._steps_mm = whole.slices, whole.even, whole.steps_mm
+        self._positions_mm = np.array([found.position for found in self.slices])
+        self._offsets_mm = (self._positions_mm - self._positions_mm[0]) @ self.axes.T
         self._heights_mm = self._offsets_mm[:, 2]
         self._shifts = self._offsets_mm[:, :2] / slices[0].spacing_mm  # in pixels
-        self._steps_mm = np.diff(self._heights_mm)
-        self._check_positions()
-
-    def _named(self, index: int) -> str:
-        found = self.slices[index]
-        return f"{found.position @ self._axes[2]:.2f} mm ({found.file.location.name})"
-
-    def _check_positions(self) -> None:
-        if self._heights_mm[-1] < _SAME_POSITION_MM:
-            raise ScanError(
-                f"its {len(self.slices)} image(s) lie at one position, so it is not a volume",
-                "not_a_volume",
-            )
-        problems = []
-        if repeated := np.flatnonzero(self._steps_mm < _SAME_POSITION_MM).tolist():
-            pairs = [
-                f"{self._named(i)} and {self.slices[i + 1].file.location.name}" for i in repeated
-            ]
-            problems.append(f"duplicate slice positions at {_some(pairs)}")
-        if gaps := [i for i in range(len(self._steps_mm)) if self._is_gap(i)]:
-            spans = [f"{self._named(i)} and {self._named(i + 1)}" for i in gaps]
-            problems.append(f"slices are missing (a gap) between {_some(spans)}")
-        if problems:
-            raise ScanError("; ".join(problems), "slice_positions")
-
-    def _is_gap(self, index: int) -> bool:
-        """A long step is the scanner's own if the slices on its sides are numbered in sequence."""
-        steps = self._steps_mm
-        beside = [
-            steps[i]
-            for i in (index - 1, index + 1)
-            if 0 <= i < len(steps) and steps[i] >= _SAME_POSITION_MM
-        ]
-        numbers = [s.number for s in self.slices]
-        if beside and None not in numbers and _in_order(numbers):
-            skipped = abs(numbers[index + 1] - numbers[index]) > 1  # type: ignore[operator]
-            return bool(skipped and steps[index] > _GAP_FACTOR * min(beside))
-        return len(beside) == 2 and bool(steps[index] > _GAP_FACTOR * max(beside))
-
-    @cached_property
-    def _even(self) -> bool:
-        step = self._heights_mm[-1] / len(self._steps_mm)
-        off_mm = np.abs(self._heights_mm - step * np.arange(len(self.slices))).max()
-        return bool(off_mm <= min(_JITTER_MM, 0.2 * step))
 
     @cached_property
     def _upright(self) -> bool:
-        tolerance = np.maximum(_JITTER_VOXELS, _JITTER_MM / np.array(self.slices[0].spacing_mm))
+        tolerance = np.maximum(_JITTER_VOXELS, JITTER_MM / np.array(self.slices[0].spacing_mm))
         return bool((np.abs(self._shifts) <= tolerance).all())
 
     @property
@@ -137,8 +70,24 @@ class Stack:
 
     @property
     def affine(self) -> Affine:
-        steps = self._axes * np.array([*self.slices[0].spacing_mm, self.step_mm])[:, None]
-        return from_lps(steps, self.slices[0].position + self._corner @ steps[:2])
+        steps = self.axes * np.array([*self.slices[0].spacing_mm, self.step_mm])[:, None]
+        return from_lps(steps, self._positions_mm[0] + self._corner @ steps[:2])
+
+    @property
+    def corners_mm(self) -> NDArray[np.float64]:
+        """Each slice's first pixel, in LPS. In a regular stack, without the headers' rounding."""
+        if not self.regular:
+            return self._positions_mm
+        heights_mm = self.step_mm * np.arange(len(self.slices))
+        return np.asarray(self._positions_mm[0] + np.outer(heights_mm, self.axes[2]))
+
+    def locate(self, points_mm: NDArray[np.float64]) -> tuple[int, NDArray[np.float64]]:
+        """The slice on which these LPS points lie, and the column and row of each."""
+        index = int(np.abs((self._positions_mm - points_mm[0]) @ self.axes[2]).argmin())
+        offsets_mm = (points_mm - self.corners_mm[index]) @ self.axes.T
+        if np.abs(offsets_mm[:, 2]).max() > 0.25 * self.step_mm:
+            raise ScanError("it does not lie on the scan's slices", "other_grid")
+        return index, offsets_mm[:, :2] / self.slices[0].spacing_mm
 
     def warnings(self) -> list[dict[str, str]]:
         if self.regular:
@@ -194,12 +143,3 @@ def _placed(
         weight = np.float32((right if dx else 1 - right) * (down if dy else 1 - down))
         plane[y + dy : y + dy + len(image), x + dx : x + dx + image.shape[1]] += weight * above
     return plane[:-1, :-1] + outside
-
-
-def _in_order(numbers: list[Any]) -> bool:
-    steps = np.diff(numbers)
-    return bool(steps.any() and ((steps >= 0).all() or (steps <= 0).all()))
-
-
-def _some(items: list[str], most: int = 4) -> str:
-    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")

@@ -1,0 +1,122 @@
+"""Changes to several files of a folder, made all together and without destroying anyone's work.
+
+They are first written to a folder of their own. Once that is renamed to "ready" they count as
+made: if the run is killed while it moves them into place, the next one finishes that.
+"""
+
+import filecmp
+import itertools
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from monai_triton.atomic import PARTIAL_PREFIX
+from monai_triton.cohort.records import parse_json
+from monai_triton.errors import OutputError
+from monai_triton.formats.files import File
+from monai_triton.formats.ours import HIDDEN, SET_ASIDE
+
+ANYTHING = "*"
+_READY_PREFIX, _PLAN = "ready-", "plan.json"
+
+
+@dataclass(frozen=True)
+class Change:
+    name: str  # below the folder
+    content: bytes | None  # None removes the file
+    disposable: str | None  # the digest of what may be destroyed there; all else is set aside
+
+
+def digest_at(path: Path) -> str | None:
+    """None where there is nothing to lose: no file, or an empty one."""
+    if os.path.isfile(path):
+        return File(path).sha256() if path.stat().st_size else None
+    return "not a file" if os.path.lexists(path) else None
+
+
+class Changes:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self.set_aside: list[str] = []
+
+    @cached_property
+    def aside(self) -> Path:
+        """This run's own folder for what it must not destroy."""
+        numbered = (self._root / SET_ASIDE / str(number) for number in itertools.count(1))
+        return next(folder for folder in numbered if not os.path.lexists(folder))
+
+    def recover(self) -> None:
+        for leftover in (self._root / HIDDEN).glob(f"{PARTIAL_PREFIX}*"):
+            shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+        for ready in sorted((self._root / HIDDEN).glob(f"{_READY_PREFIX}*/")):
+            if ready.is_dir():
+                self._finish(ready)
+
+    def make(self, changes: Sequence[Change]) -> None:
+        token = secrets.token_hex(6)
+        staged, name = self._root / HIDDEN / f"{PARTIAL_PREFIX}{token}", changes[0].name
+        plan = [[change.name, change.content is not None, change.disposable] for change in changes]
+        try:
+            staged.mkdir()
+            for index, change in enumerate(changes):
+                if change.content is not None:
+                    name = change.name
+                    _write(staged / str(index), change.content)
+            _write(staged / _PLAN, json.dumps(plan).encode())
+            ready = staged.rename(staged.with_name(f"{_READY_PREFIX}{token}"))
+            self._finish(ready)
+        except OSError as error:
+            target = error.filename2 or self._root / name
+            raise OutputError(f"{target} cannot be written: {error.strerror}") from error
+        finally:
+            shutil.rmtree(staged, ignore_errors=True)
+
+    def _finish(self, ready: Path) -> None:
+        plan = parse_json((ready / _PLAN).read_bytes()) if (ready / _PLAN).exists() else None
+        for index, (name, writes, disposable) in enumerate(plan or []):
+            new, target = ready / str(index), self._root / name
+            if (writes and not new.exists()) or ".." in Path(name).parts or Path(name).anchor:
+                continue
+            now = None if disposable == ANYTHING and not target.is_dir() else digest_at(target)
+            if writes and now and now == digest_at(new) and disposable is not None:
+                continue
+            if now and now != disposable:
+                self._put_aside(name)
+            if writes:
+                target.parent.mkdir(exist_ok=True)
+                new.replace(target)
+            else:
+                target.unlink(missing_ok=True)
+        (ready / _PLAN).unlink(missing_ok=True)
+        shutil.rmtree(ready)
+
+    def _put_aside(self, name: str) -> None:
+        source, place = self._root / name, self.aside / name
+        place.parent.mkdir(parents=True, exist_ok=True)
+        if not (place.is_file() and source.is_file() and filecmp.cmp(source, place, shallow=False)):
+            source.rename(backup_name(place) if os.path.lexists(place) else place)
+        if not name.startswith(HIDDEN):
+            self.set_aside.append(name)
+
+    def copy_aside(self, name: str) -> None:
+        if (self._root / name).is_file() and not os.path.lexists(self.aside / name):
+            self.aside.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(self._root / name, self.aside / name)
+
+
+def backup_name(path: Path) -> Path:
+    """The first free one of NAME.~1~, NAME.~2~, as `cp --backup` has them."""
+    names = (path.with_name(f"{path.name}.~{number}~") for number in itertools.count(1))
+    return next(name for name in names if not os.path.lexists(name))
+
+
+def _write(path: Path, content: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())

@@ -1,0 +1,239 @@
+"""The results folder. Its rule: only what we wrote, and nobody has changed since, is destroyed."""
+
+import json
+import os
+import threading
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import filelock
+
+from monai_triton.atomic import PARTIAL_PREFIX
+from monai_triton.cohort.changes import ANYTHING, Change, Changes, digest_at
+from monai_triton.cohort.records import (
+    BOOKKEEPING,
+    Record,
+    as_record,
+    has_result,
+    parse_json,
+    sha256,
+)
+from monai_triton.errors import OutputError
+from monai_triton.formats.ours import HIDDEN, PAGE, REPORTS, TABLE
+
+# A second copy of each record, which outlives damage to the first, with the first's digest.
+_COPIES = f"{HIDDEN}/records"
+_WRITTEN = f"{HIDDEN}/written.json"  # the digests of the table and the page
+
+
+class Folder:
+    """A context manager, which keeps a second run out of the folder. Threads may share it."""
+
+    def __init__(self, path: Path, *, overwrite: bool = False) -> None:
+        self.path, self.overwrite = path, overwrite
+        self.records: dict[str, Record] = {}  # by stem
+        self.history: list[tuple[str, Record]] = []  # every version, for tables that are older
+        self.damaged: set[str] = set()  # stems whose record is beyond repair
+        self.notices: dict[str, None] = {}
+        self._reports: dict[str, str] = {}  # the digest of each report that is ours to replace
+        self._written: dict[str, str] = {}
+        self._changes, self._closed = Changes(path), False
+        self._lock = filelock.FileLock(path / HIDDEN / "lock", timeout=0)
+        self.changing = threading.RLock()
+
+    def __enter__(self) -> "Folder":
+        try:
+            self._refuse_foreign_files()
+            (self.path / HIDDEN).mkdir(parents=True, exist_ok=True)
+            self._lock.acquire()
+            for folder in (self.path, self.path / REPORTS):
+                for leftover in folder.glob(PARTIAL_PREFIX + "[0-9a-f]" * 12 + "*"):
+                    leftover.unlink()  # of a run that was killed
+            self._changes.recover()
+            self._load()
+        except filelock.Timeout as error:
+            raise OutputError(f"another run is writing to {self.path}") from error
+        except OSError as error:
+            raise OutputError(f"{self.path} cannot be written: {error.strerror}") from error
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+
+    def close_to_results(self) -> None:
+        """After Ctrl-C, scans in flight must not change what the table is about to say."""
+        with self.changing:
+            self._closed = True
+
+    def _refuse_foreign_files(self) -> None:
+        if self.overwrite or (self.path / HIDDEN).is_dir():
+            return
+        theirs = [name for name in (TABLE, PAGE) if digest_at(self.path / name)]
+        reports = (self.path / REPORTS).glob("*.json")
+        if theirs and not any(as_record(parse_json(_read(f)), f.stem, f) for f in reports):
+            raise OutputError(
+                f"{self.path} holds {' and '.join(theirs)}, which monai-triton did not write; "
+                "choose another -o, or pass --overwrite"
+            )
+
+    def _load(self) -> None:
+        written = parse_json(_read(self.path / _WRITTEN))
+        self._written = written if isinstance(written, dict) else {}
+        stems = {
+            file.stem for part in (REPORTS, _COPIES) for file in (self.path / part).glob("*.json")
+        }
+        places: set[str] = set()
+        # The shortest name first, since a copy's is longer.
+        for stem in sorted(stems, key=lambda stem: (len(stem), stem)):
+            record, whole = self._load_one(stem)
+            if record and (record["identity"] not in places or has_result(record)):
+                places.add(record["identity"])
+                self.records[stem] = record
+                self.history.append((stem, record))
+                if not whole:
+                    self._commit(stem, record, [], shown=True)
+            elif os.path.lexists(report := self.path / _report(stem)):
+                if not record and self.thumbnail(stem).exists():
+                    self.damaged.add(stem)
+                else:
+                    self.notices[f"{report} is not a scan's own record, and is left alone"] = None
+
+    def _load_one(self, stem: str) -> tuple[Record | None, bool]:
+        """The record, and whether its report is still there and sound."""
+        file = self.path / _report(stem)
+        content, copy = _read(file), parse_json(_read(self.path / _copy(stem)))
+        shown = as_record(parse_json(content), stem, file)
+        own = as_record(copy.get("record"), stem, file) if isinstance(copy, dict) else None
+        if shown and content and (not own or copy.get("sha256") == sha256(content)):
+            self._reports[stem] = sha256(content)
+            return own or shown, True
+        if shown or not own:
+            return shown, True
+        deleted = content is None and not any((self.path / n).exists() for n in own["outputs"])
+        return None if deleted else own, False
+
+    def thumbnail(self, stem: str) -> Path:
+        return self.path / _thumbnail(stem)
+
+    def commit(
+        self,
+        stem: str,
+        record: Record,
+        files: Mapping[str, bytes] | None = None,
+        thumbnail: bytes | None = None,
+        *,
+        retire: str | None = None,
+    ) -> None:
+        """Write a scan's files and its record, and remove the files that the record no longer has.
+
+        `retire` is a reason to set the whole earlier result aside, changed or not.
+        """
+        with self.changing:
+            if self._closed:
+                raise OutputError("the run was interrupted")
+            earlier, files = self.records.get(stem, {}), files or {}
+            if record == earlier and not files and not thumbnail:
+                return
+            retiring = bool(retire) and not self.overwrite
+            if retire and retiring:
+                self._begin_retiring(retire)
+            ours = {} if retiring else dict(earlier.get("digests", {}))
+            stale = [name for name in earlier.get("outputs", ()) if name not in record["outputs"]]
+            changes = [
+                Change(name, files.get(name), self._disposable(ours.get(name)))
+                for name in (*files, *stale)
+            ]
+            if thumbnail:
+                changes.append(Change(_thumbnail(stem), thumbnail, None if retiring else ANYTHING))
+            shown = bool(changes) or _shown(record) != _shown(earlier) or stem not in self._reports
+            self._commit(stem, record, changes, shown=shown, retiring=retiring)
+
+    def _commit(
+        self,
+        stem: str,
+        record: Record,
+        changes: list[Change],
+        *,
+        shown: bool,
+        retiring: bool = False,
+    ) -> None:
+        report = json.dumps(record, indent=1).encode()
+        digest = sha256(report) if shown else self._reports[stem]
+        copy = json.dumps({"sha256": digest, "record": record}).encode()
+        changes = [*changes, Change(_copy(stem), copy, None if retiring else ANYTHING)]
+        if shown:
+            ours = None if retiring else self._disposable(self._reports.get(stem))
+            changes.append(Change(_report(stem), report, ours))
+        self._changes.make(changes)
+        self.records[stem], self._reports[stem] = record, digest
+        self.history.append((stem, record))
+        self.damaged.discard(stem)
+
+    def forget(self, stem: str, reason: str | None = None) -> None:
+        """Drop a scan's row. With a `reason`, its result is set aside."""
+        with self.changing:
+            if stem not in self.records or self._closed:
+                return
+            if reason:
+                self._begin_retiring(reason)
+            hidden = None if reason else ANYTHING
+            self._changes.make(
+                [
+                    *(Change(name, None, None) for name in self.records[stem]["outputs"]),
+                    *(Change(name, None, hidden) for name in (_thumbnail(stem), _copy(stem))),
+                    Change(_report(stem), None, None if reason else self._reports.get(stem)),
+                ]
+            )
+            del self.records[stem]
+
+    def _begin_retiring(self, reason: str) -> None:
+        self.notices[f"earlier results were set aside, because {reason}"] = None
+        self._changes.copy_aside(TABLE)
+
+    def _disposable(self, digest: str | None) -> str | None:
+        return ANYTHING if self.overwrite else digest
+
+    def recognise(self, name: str, possible: Iterable[bytes]) -> None:
+        """Where no digest of the table or the page is known, it is ours if we would write it so."""
+        if (
+            name not in self._written
+            and (now := digest_at(self.path / name))
+            and now in map(sha256, possible)
+        ):
+            self._written[name] = now
+
+    def publish(self, name: str, content: bytes, *, keep_earlier: bool = False) -> None:
+        """Write the table or the page."""
+        with self.changing:
+            written = self._written | {name: sha256(content)}
+            ours = None if keep_earlier else self._written.get(name)
+            same = digest_at(self.path / name) == written[name]
+            changes = [] if same else [Change(name, content, self._disposable(ours))]
+            if changes or written != self._written or not (self.path / _WRITTEN).exists():
+                listing = json.dumps(written, sort_keys=True).encode()
+                self._changes.make([*changes, Change(_WRITTEN, listing, ANYTHING)])
+            self._written = written
+
+    def set_aside(self) -> tuple[list[str], Path]:
+        """The files that this run moved out of its way, and where they are."""
+        return list(dict.fromkeys(self._changes.set_aside)), self._changes.aside
+
+
+def _report(stem: str) -> str:
+    return f"{REPORTS}/{stem}.json"
+
+
+def _copy(stem: str) -> str:
+    return f"{_COPIES}/{stem}.json"
+
+
+def _thumbnail(stem: str) -> str:
+    return f"{HIDDEN}/{stem}.jpg"
+
+
+def _shown(record: Record) -> Record:
+    return {key: value for key, value in record.items() if key not in BOOKKEEPING}
+
+
+def _read(path: Path) -> bytes | None:
+    return path.read_bytes() if path.is_file() else None

@@ -1,0 +1,72 @@
+"""`--list`: a text file of paths."""
+
+import codecs
+import os
+import re
+from pathlib import Path
+
+from monai_triton.formats.walk import expand
+
+_MAX_LIST_BYTES = 2**26
+
+
+def read_list(file: Path) -> list[list[str]]:
+    """A path to a line, relative to the list; a scan's channels share a line, parted by tabs."""
+    try:
+        with file.open("rb") as stream:
+            content = stream.read(_MAX_LIST_BYTES + 1)
+        wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = content.decode("utf-16" if wide else "utf-8-sig", errors="surrogateescape")
+    except OSError as error:
+        raise ValueError(f"{file}: {error.strerror}") from error
+    except UnicodeError:
+        text = "\0"
+    if "\0" in text or len(content) > _MAX_LIST_BYTES:
+        raise ValueError(
+            f"{file} is not a text file with a path on each line; save it as UTF-8 text"
+        )
+    rows = []
+    for number, line in enumerate(text.splitlines(), 1):
+        cells = [cell for part in line.split("\t") if (cell := part.strip().strip('"'))]
+        if cells and not line.lstrip().startswith("#"):
+            rows.append([_listed_path(file, number, cell) for cell in cells])
+            there = [_is_there(path) for path in rows[-1]] if len(cells) > 1 else []
+            if any(there) and not all(
+                t or re.search(r"[./\\]", c) for t, c in zip(there, cells, strict=True)
+            ):
+                raise _has_columns(file, number, line)
+    return rows
+
+
+def _has_columns(file: Path, number: int, line: str) -> ValueError:
+    return ValueError(
+        f"{file} has columns (line {number}: {line!r}), but a list takes one path on each line; "
+        "save the column of paths alone"
+    )
+
+
+def _is_there(path: str) -> bool:
+    return os.path.lexists(path) or bool(expand(path))
+
+
+def _listed_path(file: Path, number: int, cell: str) -> str:
+    """What is not found is left for its row to report, unless the list itself is the cause."""
+
+    def located(text: str) -> str:
+        return str(file.parent / os.path.expanduser(text))
+
+    if _is_there(path := located(cell)):
+        return path
+    if "\\" in cell and _is_there(path := located(cell.replace("\\", "/"))):
+        return path
+    if re.search("[\ud800-\udfff]", cell):
+        raise ValueError(f"{file} is not UTF-8 (line {number}); save it as UTF-8 text or CSV UTF-8")
+    if os.name != "nt" and re.match(r"[A-Za-z]:[\\/]|\\\\", cell):
+        raise ValueError(
+            f"{file} has a Windows path (line {number}: {cell}); give paths as this machine has "
+            "them, or relative to the list"
+        )
+    fields = [field.strip(' "').replace("\\", "/") for field in re.split("[,;]", cell)]
+    if len(fields) > 1 and any(field and _is_there(located(field)) for field in fields):
+        raise _has_columns(file, number, cell)
+    return located(cell)

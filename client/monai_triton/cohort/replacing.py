@@ -1,0 +1,109 @@
+"""What may be replaced where there is no record to go by, as with `-o FILE`."""
+
+import contextlib
+import shutil
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from monai_triton.cohort.changes import backup_name, digest_at
+from monai_triton.contract import Limits
+from monai_triton.errors import MonaiTritonError, OutputError, ScanError
+from monai_triton.formats import ours
+from monai_triton.formats.discovery import read_volume
+from monai_triton.formats.files import File, reading
+from monai_triton.formats.masks import onto_grid
+from monai_triton.scan import Scan
+
+_FEW_LABELS = 8
+_MOST_LABELS = 255
+_DICOM_CONTENT = (
+    *("SOPInstanceUID", "SegmentSequence", "PixelData"),
+    *("StructureSetROISequence", "ROIContourSequence", "ApprovalStatus"),
+)
+
+
+def is_as_written(path: Path) -> bool:
+    """Whether it is a volume that we wrote, with the voxels that we wrote."""
+    file = File(path)
+    with contextlib.suppress(MonaiTritonError), reading(file):
+        if (signature := ours.signature_of(file)) and (kind := file.kind()):
+            return signature.endswith(ours.checksum(read_volume(file, kind, Limits()).voxels))
+    return False
+
+
+def check_replaceable(path: Path, scan: Scan, limits: Limits) -> None:
+    """A mask may take the place of a label map of its scan, or of an untouched mask of ours."""
+    if not digest_at(path):
+        return
+    file = File(path)
+    with contextlib.suppress(ScanError), reading(file):
+        kind = file.kind()
+        if kind == "dicom" and _is_segmentation_of(file, scan):
+            return
+        signature = ours.signature_of(file) or ""
+        if " mask " in signature and (is_as_written(path) or _is_damaged(file, limits)):
+            return
+        if kind in ("nifti", "nrrd", "metaimage"):
+            labels = onto_grid(read_volume(file, kind, limits), scan)
+            if " mask " in signature or _looks_drawn(labels):
+                return
+    raise OutputError(
+        f"{path} exists and is not a label map of {scan.name}, so it may be a scan; choose "
+        "another -o, or pass --overwrite"
+    )
+
+
+def _is_damaged(file: File, limits: Limits) -> bool:
+    try:
+        read_volume(file, file.kind() or "nifti", limits)
+    except ScanError as error:
+        return error.code == "unreadable"
+    return False
+
+
+def _is_segmentation_of(file: File, scan: Scan) -> bool:
+    from monai_triton.formats.dicom.derivation import PRODUCT
+    from monai_triton.formats.dicom.parsing import read_dataset, text
+
+    header = read_dataset(file)
+    frame = scan.source.attributes["FrameOfReferenceUID"] if scan.source else None
+    holders = [header, *header.get("ReferencedFrameOfReferenceSequence", [])]
+    here = any(text(holder, "FrameOfReferenceUID") == frame for holder in holders)
+    drawn = text(header, "Modality") in ("SEG", "RTSTRUCT")
+    return drawn and (here or text(header, "Manufacturer") == PRODUCT)
+
+
+def _looks_drawn(labels: NDArray[Any]) -> bool:
+    """An 8-bit MR has such values too, but they change from one voxel to the next."""
+    values = np.unique(labels[labels > 0])
+    if len(values) <= 1 or values[-1] <= _FEW_LABELS:
+        return True
+    first, second = labels[:, 1:], labels[:, :-1]
+    both = (first > 0) & (second > 0)
+    return bool(values[-1] <= _MOST_LABELS and np.mean(first[both] != second[both]) < 0.2)
+
+
+def _says_the_same(path: Path, content: bytes) -> bool:
+    if path.read_bytes() == content:
+        return True
+    with contextlib.suppress(ScanError), reading(path):
+        files = File(path), File(path, content=content)
+        if all(file.kind() == "dicom" for file in files):
+            from monai_triton.formats.dicom.parsing import read_dataset
+
+            old, new = (read_dataset(file, pixels=True) for file in files)
+            # The rest differs from one writing to the next, as its date and time do.
+            return all(old.get(keyword) == new.get(keyword) for keyword in _DICOM_CONTENT)
+    return False
+
+
+def back_up(path: Path, content: bytes) -> str | None:
+    """Keeps a copy of a file that is about to be replaced, unless that loses nothing."""
+    if not digest_at(path) or is_as_written(path) or _says_the_same(path, content):
+        return None
+    copy = backup_name(path)
+    shutil.copy2(path, copy)
+    return f"the earlier {path.name} is kept as {copy}"

@@ -1,0 +1,229 @@
+"""Bring one scan's result in a results folder up to date, doing no more than that takes."""
+
+from dataclasses import replace
+from functools import cached_property
+
+from monai_triton.cohort.changes import digest_at
+from monai_triton.cohort.earlier import Earlier, Result, mask_checksum
+from monai_triton.cohort.folder import Folder
+from monai_triton.cohort.naming import Job
+from monai_triton.cohort.outputs import PREVIEW, Outputs, name_of
+from monai_triton.cohort.records import Record, blank_record, failure, has_result, sha256
+from monai_triton.cohort.replacing import is_as_written
+from monai_triton.cohort.work import Outcome, Worker
+from monai_triton.contract import Report
+from monai_triton.errors import OutputError, cause_of
+from monai_triton.formats.ours import output_names
+from monai_triton.scan import Scan
+
+_OF_THE_RESULT = ("outputs", "report", "mask_checksum", "digests", "kept", "stored", "unedited")
+
+
+def update(worker: Worker, folder: Folder, job: Job, model: Report) -> Outcome:
+    if job.stem is None:
+        assert job.found.error
+        return Outcome(blank_record(job.found) | failure(job.found, job.found.error), folder.path)
+    scan = _Update(worker, folder, job, job.stem, model)
+    return worker.guarded(job.found, folder.path, scan.run, scan.note_failure)
+
+
+class _Update:
+    def __init__(self, worker: Worker, folder: Folder, job: Job, stem: str, model: Report) -> None:
+        self._worker, self._folder, self._job, self._stem = worker, folder, job, stem
+        self._found, self._settings, self._model = job.found, worker.settings, model
+        self._before = folder.records.get(stem, {})
+        self._had = list(self._before.get("outputs", ()))
+        self._asked = [*self._settings.formats, *[PREVIEW] * self._settings.preview]
+
+    @cached_property
+    def _scan(self) -> Scan:
+        return self._found.read(self._worker.limits)
+
+    @cached_property
+    def _content(self) -> str:
+        unchanged = self._before.get("stamp") == self._found.stamp
+        return str((unchanged and self._before.get("scan_sha256")) or self._found.content)
+
+    def run(self) -> Outcome:
+        if self._found.error:
+            raise self._found.error
+        if self._failed_for_good():
+            return Outcome(self._before, self._folder.path, reused=True)
+        record = self._new_record() | {"scan_sha256": self._content}
+        earlier = self._earlier(self._before) if has_result(self._before) else None
+        obstacle = self._obstacle(earlier) if earlier else None
+        if earlier and not obstacle and self._needs_nothing(earlier):
+            outcome = self._confirm(earlier, record)
+        else:
+            outcome = self._make(earlier, obstacle, record)
+        for stem in self._job.supersedes:
+            self._folder.forget(stem, "their series is now read in another way")
+        return outcome
+
+    def note_failure(self, failed: Record) -> None:
+        """A failure never removes an earlier result; but its row says if it no longer holds."""
+        found = self._found
+        if not has_result(self._before):
+            self._folder.commit(self._stem, self._new_record() | failed)
+        elif found.files and all(path.exists() for path in found.paths):
+            same = self._before["made_from"]["input"] == found.fingerprint()
+            if known := self._before.get("scan_sha256"):
+                same = known == self._content
+            if found.error or not same:
+                message = "this result is of the scan as it was read earlier"
+                cause = {key: failed[key] for key in ("error", "error_code", "transient")}
+                self._folder.commit(self._stem, self._before | cause | {"outdated": message})
+
+    def _made_from(self, model: Report) -> Record:
+        settings, keep_largest = self._settings, self._settings.keep_largest
+        wanted = [*self._asked, *["identify"] * settings.identify]
+        wanted += [f"store {settings.store_in.url}"] if settings.store_in else []
+        return {
+            "input": self._found.fingerprint(),
+            "model": [model["model"], model["model_version"], model["weights"]["sha256"]],
+            "settings": {
+                "mode": settings.mode,
+                "keep_largest": model["keep_largest"] if keep_largest is None else keep_largest,
+            },
+            "wanted": sorted(wanted),
+        }
+
+    @cached_property
+    def _now(self) -> Record:
+        return self._made_from(self._model)
+
+    def _new_record(self) -> Record:
+        own = {"name": self._stem, "made_from": dict(self._now), "stamp": self._found.stamp}
+        return blank_record(self._found) | own
+
+    def _failed_for_good(self) -> bool:
+        before = self._before
+        if not before or has_result(before) or before["transient"] or self._settings.retry_failed:
+            return False
+        return bool(before.get("stamp") == self._found.stamp and before["made_from"] == self._now)
+
+    def _earlier(self, record: Record) -> Earlier:
+        return Earlier(self._folder.path, self._stem, record, self._worker.limits)
+
+    def _obstacle(self, earlier: Earlier) -> str | None:
+        """Why the earlier result, edited or not, is of no use now."""
+        was = earlier.record["made_from"]
+        if was["model"] != self._now["model"]:
+            name, version, weights = was["model"]
+            return f"they are of another model: {name} v{version}, weights {str(weights)[:12]}"
+        if known := earlier.record.get("scan_sha256"):
+            same = known == self._content
+        else:
+            same = was["input"] == self._now["input"] or earlier.fits(self._scan)
+        return None if same else "their scan has changed"
+
+    def _stays(self, earlier: Earlier, *, edited: bool) -> bool:
+        """An edit counts for more than other settings would."""
+        if edited:
+            return not self._settings.overwrite
+        return bool(earlier.record["made_from"]["settings"] == self._now["settings"])
+
+    def _is_complete(self, earlier: Earlier, names: frozenset[str]) -> bool:
+        archive = self._settings.store_in
+        asked = {name_of(self._stem, kind) for kind in self._asked}
+        return asked | earlier.digests.keys() <= names and (
+            not archive or archive.url in earlier.stored
+        )
+
+    def _needs_nothing(self, earlier: Earlier) -> bool:
+        return (
+            earlier.whole
+            and self._stays(earlier, edited=earlier.edited)
+            and self._is_complete(earlier, frozenset(earlier.digests))
+            and self._folder.thumbnail(self._stem).exists()
+        )
+
+    def _confirm(self, earlier: Earlier, record: Record) -> Outcome:
+        record |= {key: earlier.record[key] for key in _OF_THE_RESULT if key in earlier.record}
+        record["made_from"]["settings"] = earlier.record["made_from"]["settings"]
+        self._identify(record, earlier)
+        self._folder.commit(self._stem, record)
+        return Outcome(record, self._folder.path, reused=True)
+
+    def _identify(self, record: Record, same_scan: Earlier | None) -> None:
+        if self._settings.identify and self._found.series:
+            known = same_scan.record.get("patient") if same_scan else None
+            source = None if known else self._scan.source
+            record["patient"] = known or dict(source.patient if source else {})
+
+    def _make(self, earlier: Earlier | None, obstacle: str | None, record: Record) -> Outcome:
+        usable = None if obstacle else earlier
+        recovered = self._recover(usable) if usable else None
+        if recovered:
+            record["made_from"]["settings"] = self._before["made_from"]["settings"]
+        result = recovered or self._segment(record)
+        same_model = bool(earlier) and self._before["made_from"]["model"] == self._now["model"]
+        same_mask = bool(recovered) and not result.changed
+
+        outputs = Outputs(
+            self._worker, self._folder.path / self._stem, self._scan, result, self._had
+        )
+        outputs.add(dict.fromkeys([*self._asked, *(self._kinds_in(earlier) if same_model else ())]))
+        masks = {name_of(self._stem, format) for format in self._settings.formats}
+        if not recovered and masks.isdisjoint(outputs.names):
+            raise outputs.problems[0]
+        record |= {"outputs": outputs.names, "report": result.report}
+        record |= {"mask_checksum": result.checksum, **self._digests(outputs, earlier)}
+        record |= {"unedited": result.unedited} if result.unedited else {}
+        record["stored"] = outputs.store(usable.stored if usable and same_mask else [])
+        self._identify(record, usable)
+        if outputs.problems:
+            causes = "; ".join(dict.fromkeys(map(cause_of, outputs.problems)))
+            record |= failure(self._found, OutputError(causes))
+
+        drawn = same_mask and self._folder.thumbnail(self._stem).exists()
+        thumbnail = None if drawn or result.voxels is None else outputs.thumbnail()
+        retire = None
+        if earlier and not recovered and (not same_model or earlier.edited or outputs.problems):
+            retire = obstacle or "they could not all be made again as they were"
+        self._folder.commit(self._stem, record, outputs.files, thumbnail, retire=retire)
+        idle = same_mask and not outputs.files and not outputs.problems
+        return Outcome(record, self._folder.path, reused=idle)
+
+    def _kinds_in(self, earlier: Earlier | None) -> list[str]:
+        """The files that a result has stay with it, though this run does not ask for them."""
+        if not earlier:
+            return []
+        has_preview = name_of(self._stem, PREVIEW) in earlier.digests
+        return [*earlier.masks.values(), *[PREVIEW] * has_preview]
+
+    def _recover(self, earlier: Earlier) -> Result | None:
+        try:
+            result = earlier.recover(self._scan)
+        except OutputError:
+            if self._settings.overwrite:
+                return None
+            raise
+        if result is None or not self._stays(earlier, edited=result.unedited is not None):
+            return None
+        enough = result.voxels is not None or self._is_complete(earlier, result.in_place)
+        return result if enough else None
+
+    def _segment(self, record: Record) -> Result:
+        made = self._worker.segment(self._scan)
+        record["made_from"] = self._made_from(made.report) | {"input": self._now["input"]}
+        result = Result(made.mask, made.report, mask_checksum(made.mask))
+        lost = not has_result(self._before) and self._folder.thumbnail(self._stem).exists()
+        if not lost or self._settings.overwrite:
+            return result
+        # Its record is gone, so only the model can tell whether its masks were edited.
+        paths = (self._folder.path / name for name in sorted(output_names(self._stem)))
+        self._had = [path.name for path in paths if digest_at(path) and not is_as_written(path)]
+        stand_in = {"outputs": self._had, "report": made.report, "mask_checksum": result.checksum}
+        found = self._earlier(stand_in).recover(self._scan) or result
+        return replace(found, voxels=made.mask) if found.voxels is None else found
+
+    def _digests(self, outputs: Outputs, earlier: Earlier | None) -> Record:
+        digests = {name: sha256(content) for name, content in outputs.files.items()}
+        kept: dict[str, str] = {}
+        for name in (name for name in outputs.names if name not in outputs.files):
+            # From before it was read, so that a save since then is noticed next time.
+            now = (earlier and earlier.digests.get(name)) or digest_at(self._folder.path / name)
+            ours = now == self._before.get("digests", {}).get(name)
+            (digests if ours else kept)[name] = str(now)
+        return {"digests": digests, "kept": kept}

@@ -1,0 +1,1 @@
+"""DICOM: from files to volumes, and from a mask to a SEG or an RTSTRUCT."""

@@ -1,0 +1,110 @@
+"""What DICOM-SEG and RTSTRUCT share: their sources, segments, identifiers and equipment.
+
+Nothing is copied from the source's headers but what `Source` cleaned and `Stack` verified.
+"""
+
+import hashlib
+import importlib.metadata
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydicom import Dataset, uid
+
+from monai_triton.colours import label_colour
+from monai_triton.contract import Report, has_warning
+from monai_triton.formats.dicom.slices import Slice
+from monai_triton.formats.dicom.source import Source, long_string, usable_uid
+from monai_triton.formats.dicom.stack import Stack
+
+PRODUCT = "monai-triton"
+VERSION = importlib.metadata.version(PRODUCT)
+
+# For a source whose class an anonymiser hashed: that of a single frame, and that of several.
+_CLASSES = {
+    "CT": (uid.CTImageStorage, uid.EnhancedCTImageStorage),
+    "MR": (uid.MRImageStorage, uid.EnhancedMRImageStorage),
+    "PT": (uid.PositronEmissionTomographyImageStorage, uid.EnhancedPETImageStorage),
+}
+_OTHER_CLASSES = (
+    uid.SecondaryCaptureImageStorage,
+    uid.MultiFrameGrayscaleWordSecondaryCaptureImageStorage,
+)
+
+
+def item(**attributes: Any) -> Any:
+    dataset = Dataset()
+    for keyword, value in attributes.items():
+        setattr(dataset, keyword, value)
+    return dataset
+
+
+@dataclass(frozen=True)
+class Segment:
+    name: str
+    colour: tuple[int, int, int]
+    channel: int
+    value: int
+
+
+class Derivation:
+    """A mask on a series' original slices, ready to be written as a new series."""
+
+    def __init__(self, mask: NDArray[Any], stack: Stack, source: Source, report: Report) -> None:
+        self.stack, self.source, self.report = stack, source, report
+        self.edited = has_warning(report, "edited")
+        self._labels = [
+            stack.to_slices(channel) for channel in (mask if mask.ndim == 4 else mask[None])
+        ]
+        self._digest = hashlib.sha256(b"".join(m.tobytes() for m in self._labels)).hexdigest()
+        entries = list(enumerate(report["labels"]))
+        # An empty mask still describes a segment; an absent label among others is left out.
+        self.segments = [
+            Segment(
+                long_string(entry["name"]), label_colour(number), entry["channel"], entry["value"]
+            )
+            for number, entry in [e for e in entries if e[1]["voxels"]] or entries[:1]
+        ]
+
+    def pixels(self, segment: Segment) -> NDArray[np.bool_]:
+        """Slice, row, column."""
+        return np.asarray(self._labels[segment.channel] == segment.value)
+
+    @property
+    def description(self) -> str:
+        demo = has_warning(self.report, "demo_weights")
+        use = "DEMO, not for real scans" if demo else "Research only"
+        return long_string(f"{use}{', edited' * self.edited}: {self.report['model']}")
+
+    @property
+    def algorithm_type(self) -> str:
+        return "SEMIAUTOMATIC" if self.edited else "AUTOMATIC"
+
+    def uid(self, purpose: str) -> uid.UID:
+        """The same result gets the same UIDs, so storing it twice makes no second series."""
+        first = self.stack.slices[0]
+        entropy = [
+            purpose,
+            self._digest,
+            self.report["model"],
+            str(self.report["weights"]),
+            str(np.array(first.position)),
+            first.uid or self.source.series_uid,
+        ]
+        if lowest := min(found.frame or 0 for found in self.stack.slices):
+            entropy.append(str(lowest))  # another volume of the same file
+        return uid.generate_uid(entropy_srcs=entropy)
+
+    def image(self, found: Slice, *, with_frame: bool = True) -> Any:
+        """A reference to one of the source's slices."""
+        sop_class = uid.UID(found.sop_class)
+        if sop_class.type != "SOP Class":
+            sop_class = _CLASSES.get(self.source.modality, _OTHER_CLASSES)[found.frame is not None]
+        own = (self.source.series_uid, found.position if found.frame is None else found.file.size)
+        reference = item(
+            ReferencedSOPClassUID=sop_class, ReferencedSOPInstanceUID=usable_uid(found.uid, *own)
+        )
+        if with_frame and found.frame is not None:
+            reference.ReferencedFrameNumber = found.frame + 1
+        return reference

@@ -1,0 +1,109 @@
+"""DICOM Segmentation objects, through highdicom."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from monai_triton._extras import needs_extra
+
+with needs_extra("dicom", "Writing DICOM-SEG"):
+    import highdicom
+    from pydicom.sr.codedict import codes
+    from pydicom.uid import CTImageStorage
+    from pydicom.valuerep import format_number_as_ds
+
+    from monai_triton.formats.dicom.derivation import PRODUCT, VERSION, Derivation, Segment, item
+    from monai_triton.formats.dicom.source import long_string
+
+_SIDES = ("left", "right")
+
+
+def build(derivation: Derivation) -> Any:
+    """highdicom gets plain single-frame stand-ins, and the true references are put in after."""
+    slices = derivation.stack.slices
+    seg = _segmentation(derivation, _stand_ins(derivation))
+    for groups in seg.PerFrameFunctionalGroupsSequence:
+        (image,) = groups.DerivationImageSequence[0].SourceImageSequence
+        index = int(image.ReferencedSOPInstanceUID.rpartition(".")[2])
+        image.update(derivation.image(slices[index]))
+    images = (derivation.image(found, with_frame=False) for found in slices)
+    instances = list({image.ReferencedSOPInstanceUID: image for image in images}.values())
+    seg.ReferencedSeriesSequence[0].ReferencedInstanceSequence = instances
+    seg.SourceImageSequence = instances
+    return seg
+
+
+def _decimals(values: Any) -> list[str]:
+    return [format_number_as_ds(round(float(value), 10) + 0.0) for value in np.ravel(values)]
+
+
+def _stand_ins(derivation: Derivation) -> list[Any]:
+    stack, source, first = derivation.stack, derivation.source, derivation.stack.slices[0]
+    shared = {
+        **source.attributes,
+        "SOPClassUID": CTImageStorage,
+        "SeriesInstanceUID": source.series_uid,
+        "Modality": "CT",
+        "Columns": first.size[0],
+        "Rows": first.size[1],
+        "PixelSpacing": _decimals(first.spacing_mm[::-1]),
+        "ImageOrientationPatient": _decimals(stack.axes[:2]),
+        "SliceThickness": _decimals(stack.step_mm),
+        "LossyImageCompression": "01" if source.lossy else "00",
+    }
+    if stack.regular:
+        shared["SpacingBetweenSlices"] = shared["SliceThickness"]
+    return [
+        item(**shared, SOPInstanceUID=f"2.25.{index}", ImagePositionPatient=_decimals(corner_mm))
+        for index, corner_mm in enumerate(stack.corners_mm)
+    ]
+
+
+def _segmentation(derivation: Derivation, sources: list[Any]) -> Any:
+    frames = np.stack([derivation.pixels(segment) for segment in derivation.segments], -1)
+    return highdicom.seg.Segmentation(
+        source_images=sources,
+        pixel_array=frames,
+        segmentation_type="BINARY",
+        segment_descriptions=[
+            _describe(n, s, derivation) for n, s in enumerate(derivation.segments, 1)
+        ],
+        series_instance_uid=derivation.uid("seg series"),
+        series_number=9001,
+        sop_instance_uid=derivation.uid("seg"),
+        instance_number=1,
+        manufacturer=PRODUCT,
+        manufacturer_model_name=PRODUCT,
+        software_versions=VERSION,
+        device_serial_number="0",
+        series_description=derivation.description,
+        content_label="SEGMENTATION",
+        specific_character_set="ISO_IR 192",
+        # Some viewers shift a segmentation that omits its empty frames.
+        omit_empty_frames=False,
+    )
+
+
+def _describe(number: int, segment: Segment, derivation: Derivation) -> Any:
+    anatomy = _anatomy(segment.name)
+    return highdicom.seg.SegmentDescription(
+        segment_number=number,
+        segment_label=segment.name,
+        segmented_property_category=codes.SCT.AnatomicalStructure if anatomy else codes.SCT.Tissue,
+        segmented_property_type=anatomy or codes.SCT.Tissue,
+        algorithm_type=derivation.algorithm_type,
+        algorithm_identification=highdicom.AlgorithmIdentificationSequence(
+            name=long_string(derivation.report["model"]),
+            family=codes.DCM.ArtificialIntelligence,
+            version=str(derivation.report["weights"]["sha256"] or "unknown"),
+        ),
+        display_color=highdicom.color.CIELabColor.from_rgb(*segment.colour),
+    )
+
+
+def _anatomy(name: str) -> Any:
+    """The code of this name among DICOM's anatomical segmentation types (CID 7192), if any."""
+    words = [word for word in re.findall(r"[a-z0-9]+", name.lower()) if word not in _SIDES]
+    concepts = codes.cid7192.concepts
+    return next((code for key, code in concepts.items() if key.lower() == "".join(words)), None)

@@ -1,0 +1,181 @@
+"""One volume of a series as a scan, in its modality's units."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from monai_triton.contract import Limits, check_affine, warning
+from monai_triton.errors import ScanError
+from monai_triton.formats.dicom.header import slices_of
+from monai_triton.formats.dicom.parsing import pydicom, read_dataset, text
+from monai_triton.formats.dicom.passes import some
+from monai_triton.formats.dicom.slices import Slice
+from monai_triton.formats.dicom.source import Source
+from monai_triton.formats.dicom.stack import Stack
+from monai_triton.formats.dicom.volumes import Volume
+from monai_triton.formats.files import File, reading
+from monai_triton.scan import Scan
+
+_AIR_HU = -1000
+Datasets = dict[File, Any]
+
+
+def read_volume(volume: Volume, name: str, limits: Limits) -> Scan:
+    with reading(name):
+        if volume.problem:
+            raise volume.problem
+        files = list(dict.fromkeys(found.file for found in volume.slices))
+        limits.check_bytes(sum(file.size for file in files))
+        datasets, slices = _read_again(volume.slices, files)
+        unique = _without_copies(slices, datasets)
+        stack = Stack(unique)
+        limits.check_shape(stack.shape)
+        check_affine(stack.affine)
+        _check_one_scale(stack.slices, datasets)
+        first = datasets[stack.slices[0].file]
+        source, pixels = Source.of(first), _pixels(stack.slices, datasets)
+        voxels = stack.to_grid(pixels)
+    notes = list(volume.passed_over)
+    if copies := len(slices) - len(unique):
+        notes.append(f"{copies} image(s) are duplicates of others")
+    return Scan(
+        voxels,
+        stack.affine,
+        name,
+        files=tuple({file.path: None for file in files if file.content is None}),
+        warnings=(
+            *(warning("images_passed_over", f"passed over: {note}") for note in notes),
+            *stack.warnings(),
+            *_about_pixels(pixels, first),
+        ),
+        modality=source.modality or None,
+        stack=stack,
+        source=source,
+    )
+
+
+def _read_again(slices: list[Slice], files: list[File]) -> tuple[Datasets, list[Slice]]:
+    """Hours may have passed since the headers were read, so the geometry comes with the pixels."""
+    datasets: Datasets = {}
+    fresh: dict[tuple[File, int | None], Slice] = {}
+    for file in files:
+        with reading(file):
+            datasets[file] = read_dataset(file, pixels=True)
+            fresh |= {(file, s.frame): s for s in slices_of(file, datasets[file])}
+    for found in slices:
+        now = fresh.get((found.file, found.frame))
+        if not now or replace(now, slope=found.slope, intercept=found.intercept) != found:
+            raise ScanError(f"{found.file}: it changed during the run; run it again", "changed")
+    return datasets, [fresh[found.file, found.frame] for found in slices]
+
+
+def _without_copies(slices: list[Slice], datasets: Datasets) -> list[Slice]:
+    unique: dict[object, Slice] = {}
+    for found in slices:
+        content = hash(datasets[found.file].get("PixelData"))
+        unique.setdefault((found.uid, found.frame, found.position, content), found)
+    return list(unique.values())
+
+
+def _check_one_scale(slices: list[Slice], datasets: Datasets) -> None:
+    """Slices may each have their own rescale, but one that lost it is on another scale."""
+    linear = [found for found in slices if "ModalityLUTSequence" not in datasets[found.file]]
+    stated = {
+        "RescaleSlope": ([found.slope for found in linear], 1),
+        "RescaleIntercept": ([found.intercept for found in linear], 0),
+    }
+    for keyword, (values, neutral) in stated.items():
+        if None in values and (set(values) - {None, neutral} or len(linear) < len(slices)):
+            lacking = [str(s) for s, value in zip(linear, values, strict=True) if value is None]
+            raise ScanError(
+                f"{len(lacking)} of its {len(slices)} slices lack the {keyword} that the others "
+                f"have ({some(lacking)}), so their values are on another scale",
+                "mixed_scale",
+            )
+    if len({text(d, "PhotometricInterpretation") == "MONOCHROME1" for d in datasets.values()}) > 1:
+        raise ScanError("its slices differ in PhotometricInterpretation", "mixed_scale")
+
+
+def _pixels(slices: list[Slice], datasets: Datasets) -> NDArray[Any]:
+    """Slice, row, column: as int16 where that loses nothing, else as float32."""
+    pixels = np.empty((len(slices), *slices[0].size[::-1]), np.int16)
+    planes = defaultdict(list)
+    for index, found in enumerate(slices):
+        planes[found.file].append(index)
+    for file, indices in planes.items():
+        with reading(file):
+            frames = _decode(datasets[file], [slices[index].frame or 0 for index in indices])
+            for stored, index in zip(frames, indices, strict=True):
+                values = _rescale(stored, slices[index], datasets[file])
+                if values.dtype != pixels.dtype == np.int16:
+                    pixels = pixels.astype(np.float32)
+                pixels[index] = values
+    return pixels
+
+
+def _decode(dataset: Any, frames: list[int]) -> Iterator[NDArray[Any]]:
+    """The dataset keeps no pixels afterwards."""
+    syntax = dataset.file_meta.TransferSyntaxUID
+    keyword = next((k for k in ("PixelData", "FloatPixelData") if dataset.get(k)), None)
+    if keyword is None:
+        raise ScanError("the file is truncated: it has no pixels", "unreadable")
+    try:
+        yield from pydicom.pixels.iter_pixels(dataset, indices=frames)
+    except MemoryError:
+        raise
+    except Exception as error:
+        if syntax.is_transfer_syntax and not syntax.is_compressed:
+            raise ScanError("the file is truncated: it has too few pixels", "unreadable") from error
+        raise ScanError(
+            f"its pixels are damaged, or no decoder reads its transfer syntax, {syntax.name} ({syntax})",
+            "unreadable",
+        ) from error
+    del dataset[keyword]
+
+
+def _rescale(stored: NDArray[Any], found: Slice, header: Any) -> NDArray[Any]:
+    slope, intercept = found.slope or 1.0, found.intercept or 0.0
+    if header.get("ModalityLUTSequence"):
+        return np.asarray(pydicom.pixels.apply_modality_lut(stored, header), np.float32)
+    ends = (slope * float(stored.min()) + intercept, slope * float(stored.max()) + intercept)
+    whole = stored.dtype.kind != "f" and slope.is_integer() and intercept.is_integer()
+    if whole and min(ends) >= -(2**15) and max(ends) < 2**15:
+        # Any overflow on the way wraps back, since the result is known to fit.
+        values = stored.astype(np.int16)
+        if slope != 1:
+            values *= np.array(int(slope)).astype(np.int16)
+        values += np.array(int(intercept)).astype(np.int16)
+    else:
+        values = (stored * slope + intercept).astype(np.float32)
+    padding = [header.get(k) for k in ("PixelPaddingValue", "PixelPaddingRangeLimit")]
+    if padding[0] is not None and header.get("Modality") == "CT":
+        # Scanners write a signed -2000 as an unsigned 63536, so read it in the pixels' own type.
+        marks = np.array([p for p in padding if isinstance(p, int)]).astype(stored.dtype)
+        if len(marks) and (marks * slope + intercept).max() > _AIR_HU:  # it would pass for tissue
+            values[(stored >= marks.min()) & (stored <= marks.max())] = _AIR_HU
+    return values
+
+
+def _about_pixels(pixels: NDArray[Any], header: Any) -> Iterator[dict[str, str]]:
+    stride = max(min(pixels.shape[1:]) // 48, 1)
+    sample = pixels[:, ::stride, ::stride].astype(np.float32)
+    hounsfield = text(header, "Modality") == "CT" and (abs(sample - _AIR_HU) < 100).mean() > 0.01
+    if text(header, "PhotometricInterpretation") == "MONOCHROME1" and not hounsfield:
+        yield warning(
+            "inverted_greys",
+            "the images are MONOCHROME1, which shows low values as white; they were read as "
+            "stored, so the model may have seen a negative",
+        )
+    # In one pass, a slice is more like the next than like the one after that.
+    if len(sample) >= 8 and sample[0].size >= 256:
+        near, far = (np.median(abs(sample[n:] - sample[:-n]).mean((1, 2))) for n in (1, 2))
+        if near > 1.2 * far:
+            yield warning(
+                "alternating_slices",
+                "every second slice looks different, as when two passes are stored as one, and "
+                "nothing in the headers tells them apart",
+            )

@@ -1,0 +1,97 @@
+"""The patient and study of a series, with only such values as are valid in a new object."""
+
+import datetime
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pydicom.uid import generate_uid
+
+from monai_triton.formats.dicom.parsing import text
+
+_CONTROL = r"[\\\x00-\x1f\x7f-\x9f\ud800-\udfff]"
+
+
+def long_string(value: str) -> str:
+    return re.sub(_CONTROL, " ", value).encode()[:64].decode(errors="ignore").strip()
+
+
+def _name(value: str) -> str:
+    groups = (long_string("^".join(group.split("^")[:5])) for group in value.split("=")[:3])
+    return "=".join(groups).encode()[:64].decode(errors="ignore")
+
+
+def _short_string(value: str) -> str:
+    """These are identifiers, and one that is cut short would name something else."""
+    return value if len(value.encode()) <= 16 and not re.search(_CONTROL, value) else ""
+
+
+def _date(value: str) -> str:
+    try:
+        datetime.datetime.strptime(value, "%Y%m%d")
+    except ValueError:
+        return ""
+    return _matching(r"[12]\d{7}")(value)
+
+
+def _matching(pattern: str) -> Callable[[str], str]:
+    return lambda value: value if re.fullmatch(pattern, value, re.ASCII) else ""
+
+
+# Required of a derived object, though they may be empty. Anonymisers remove or spoil them.
+_REQUIRED = {
+    "PatientName": _name,
+    "PatientID": long_string,
+    "PatientBirthDate": _date,
+    "PatientSex": _matching("[MFO]"),
+    "StudyDate": _date,
+    "StudyTime": _matching(r"([01]\d|2[0-3])([0-5]\d([0-5]\d(\.\d{1,6})?)?)?"),
+    "StudyID": _short_string,
+    "AccessionNumber": _short_string,
+    "ReferringPhysicianName": _name,
+    "PositionReferenceIndicator": long_string,
+}
+_OPTIONAL = {
+    "IssuerOfPatientID": long_string,
+    "StudyDescription": long_string,
+    "PatientAge": _matching(r"\d{3}[DWMY]"),
+    "PatientSize": _matching(r"(?=.*[1-9])\d{1,3}(\.\d{1,12})?"),
+    "PatientWeight": _matching(r"(?=.*[1-9])\d{1,3}(\.\d{1,12})?"),
+    "PatientIdentityRemoved": _matching("YES|NO"),
+    "DeidentificationMethod": long_string,
+}
+
+
+def usable_uid(stated: str, *stand_in_from: object) -> str:
+    """The UID as stated, which is how an archive finds it; or one in place of what is none."""
+    if len(stated) <= 64 and re.fullmatch(r"\d+(\.\d+)+", stated, re.ASCII):
+        return stated
+    return generate_uid(entropy_srcs=[ascii(stated or stand_in_from)])
+
+
+@dataclass(frozen=True)
+class Source:
+    attributes: Mapping[str, str]  # by keyword, the study's and the frame of reference's UID too
+    series_uid: str
+    modality: str
+    lossy: bool
+    patient: Mapping[str, str]  # the ID and the name, as they were stated
+
+    @classmethod
+    def of(cls, header: Any) -> "Source":
+        attributes = {key: clean(text(header, key)) for key, clean in _REQUIRED.items()}
+        attributes |= {k: v for k, clean in _OPTIONAL.items() if (v := clean(text(header, k)))}
+        if attributes.get("PatientIdentityRemoved") == "YES":
+            attributes.setdefault("DeidentificationMethod", "Not stated in the source images")
+        own = [text(header, k) for k in ("SOPInstanceUID", "PatientID", "ImagePositionPatient")]
+        for keyword in ("StudyInstanceUID", "FrameOfReferenceUID", "SeriesInstanceUID"):
+            attributes[keyword] = usable_uid(text(header, keyword), keyword, *own)
+        series_uid = attributes.pop("SeriesInstanceUID")
+        return cls(
+            attributes,
+            series_uid,
+            text(header, "Modality"),
+            lossy=text(header, "LossyImageCompression") == "01",
+            patient={"id": text(header, "PatientID"), "name": text(header, "PatientName")},
+        )

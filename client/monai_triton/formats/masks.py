@@ -1,0 +1,130 @@
+"""A mask's file, perhaps as another program saved it, back on its scan's grid."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from monai_triton.contract import Limits, Report
+from monai_triton.errors import ScanError
+from monai_triton.formats.discovery import read_volume
+from monai_triton.formats.files import File, reading
+from monai_triton.geometry import same_grid
+from monai_triton.scan import Scan
+
+_MAX_LABEL = 2**16 - 1
+
+
+@dataclass(frozen=True)
+class Mask:
+    voxels: NDArray[Any]  # channel, X, Y, Z
+    labels: list[Report]  # the model's, then any that it does not know; each with its value
+
+
+def read_mask(path: Path, scan: Scan, labels: list[Report], limits: Limits) -> Mask:
+    """Where a file names its segments, the names count, since editors number them anew."""
+    file = File(path)
+    with reading(file):
+        kind = file.kind()
+        if kind == "dicom":
+            from monai_triton.formats.dicom.drawn import read_segments
+
+            return _from_segments(read_segments(file, scan), scan, labels)
+        if kind not in ("nifti", "nrrd", "metaimage"):
+            raise ScanError("the file is empty or damaged", "unreadable")
+        stored = read_volume(file, kind, limits)
+        voxels = onto_grid(stored, scan)
+        if segments := _slicer_segments(stored, voxels):
+            return _from_segments(segments, scan, labels)
+        if len(voxels) != _channels(labels):
+            raise ScanError(
+                f"it has {len(voxels)} channel(s), not {_channels(labels)}", "other_grid"
+            )
+        known = {(label["channel"], label["value"]) for label in labels}
+        new = [
+            {"value": value, "name": f"label {value}", "channel": channel}
+            for channel, own in enumerate(voxels)
+            for value in np.unique(own[own > 0]).tolist()
+            if (channel, value) not in known
+        ]
+        return Mask(voxels, [*labels, *new])
+
+
+def onto_grid(stored: Scan, scan: Scan) -> NDArray[Any]:
+    """Its labels by channel, if it has the scan's voxels in any order, or a box of them."""
+    assert stored.affine is not None and scan.affine is not None
+    voxels = stored.voxels if stored.voxels.ndim == 4 else stored.voxels[None]
+    if voxels.dtype.kind != "u" or voxels.itemsize > 2:
+        rounded = np.rint(voxels)
+        if not (
+            np.abs(voxels - rounded).max() < 0.01
+            and 0 <= rounded.min() <= rounded.max() <= _MAX_LABEL
+        ):
+            raise ScanError(
+                "its values are not labels, which are whole and not negative", "not_a_mask"
+            )
+        voxels = rounded
+    voxels = voxels.astype(np.uint8 if voxels.max() < 256 else np.uint16, copy=False)
+    to_scan = np.rint(np.linalg.inv(scan.affine) @ stored.affine).astype(int)
+    steps = to_scan[:3, :3]
+    if not (steps @ steps.T == np.eye(3)).all() or not same_grid(
+        scan.affine @ to_scan, stored.affine, stored.shape
+    ):
+        raise ScanError("it does not lie on the scan's grid", "other_grid")
+    axes, signs = np.abs(steps).argmax(1), steps.sum(1)
+    voxels = np.flip(voxels.transpose(0, *(axes + 1)), tuple(np.flatnonzero(signs < 0) + 1))
+    start = to_scan[:3, 3] - (signs < 0) * (np.array(voxels.shape[1:]) - 1)
+    low, high = start.clip(0, scan.shape), (start + voxels.shape[1:]).clip(0, scan.shape)
+    inside = voxels[(slice(None), *map(slice, (low - start).clip(0), (high - start).clip(0)))]
+    if np.count_nonzero(inside) < np.count_nonzero(voxels) or not inside.size:
+        raise ScanError("it has labels outside the scan", "other_grid")
+    placed = np.zeros((len(voxels), *scan.shape), voxels.dtype, order="F")
+    placed[(slice(None), *map(slice, low, high))] = inside
+    return placed
+
+
+def _slicer_segments(stored: Scan, voxels: NDArray[Any]) -> Any:
+    fields = stored.fields
+    prefixes = [key[:-4] for key in fields if re.fullmatch(r"Segment\d+_Name", key)]
+    places = [
+        (fields[f"{p}Name"], int(fields.get(f"{p}Layer", 0)), int(fields.get(f"{p}LabelValue", 1)))
+        for p in prefixes
+    ]
+    # A program that only passes the names on may have drawn with a value that has none.
+    named = {place[1:] for place in places}
+    for layer, own in enumerate(voxels if places else ()):
+        values = np.unique(own[own > 0]).tolist()
+        places += [(f"label {v}", layer, v) for v in values if (layer, v) not in named]
+    return ((name, voxels[layer] == value) for name, layer, value in places) if places else None
+
+
+def _channels(labels: list[Report]) -> int:
+    return 1 + max(int(label["channel"]) for label in labels)
+
+
+def _from_segments(segments: Any, scan: Scan, labels: list[Report]) -> Mask:
+    def key(name: str) -> str:
+        return " ".join(name.casefold().split())[:60]
+
+    labels = list(labels)
+    unused: dict[str, list[Report]] = {}
+    for label in labels:
+        unused.setdefault(key(label["name"]), []).append(label)
+    voxels = np.zeros((_channels(labels), *scan.shape), np.uint16, order="F")
+    for name, inside in segments:
+        if namesakes := unused.get(key(name)):
+            label = namesakes.pop(0) if len(namesakes) > 1 else namesakes[0]
+        else:
+            value = 1 + max(other["value"] for other in labels)
+            labels.append(label := {"value": value, "name": name, "channel": 0})
+        channel = voxels[label["channel"]]
+        if np.setdiff1d(channel[inside], [0, label["value"]]).size:
+            raise ScanError(
+                f"its segment {name!r} overlaps another, which this model's masks cannot hold",
+                "not_a_mask",
+            )
+        channel[inside] = label["value"]
+    return Mask(voxels.astype(np.uint8) if voxels.max() < 256 else voxels, labels)

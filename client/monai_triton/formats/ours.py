@@ -1,0 +1,90 @@
+"""How this product's own outputs are known: by a signature in them, or by a results folder."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from isal import isal_zlib
+from numpy.typing import NDArray
+
+from monai_triton.formats.files import File
+
+# How each format's file name ends, in a results folder.
+ENDINGS = {
+    "nifti": "_mask.nii.gz",
+    "nrrd": ".seg.nrrd",
+    "dicom-seg": "_seg.dcm",
+    "rtstruct": "_rtstruct.dcm",
+}
+PREVIEW_ENDING = "_preview.png"
+RESAMPLED_ENDINGS = {"nifti": "_resampled.nii.gz", "nrrd": "_resampled.nrrd"}
+# What else a results folder holds.
+HIDDEN, REPORTS, SET_ASIDE = ".monai-triton", "reports", "set_aside"
+TABLE, PAGE = "results.csv", "index.html"
+
+Role = Literal["mask", "resampled"]
+_SIGNATURE = re.compile(rb"monai-triton (mask|resampled) [0-9a-f]{8}")
+
+
+def checksum(voxels: NDArray[Any]) -> str:
+    return f"{isal_zlib.crc32(np.ascontiguousarray(voxels.T).data):08x}"
+
+
+def sign(role: Role, voxels: NDArray[Any]) -> str:
+    """Text for a NIfTI's or a NRRD's header, which also shows whether the voxels changed since."""
+    return f"monai-triton {role} {checksum(voxels)}"
+
+
+def signature_of(file: File) -> str | None:
+    found = _SIGNATURE.search(file.head())
+    return found[0].decode() if found else None
+
+
+def output_names(stem: str) -> set[str]:
+    return {stem + end for end in (*ENDINGS.values(), *RESAMPLED_ENDINGS.values(), PREVIEW_ENDING)}
+
+
+class ResultsFolders:
+    """Tells which files a results folder says are ours. Its other files may well be scans."""
+
+    def __init__(self) -> None:
+        self._written: dict[Path, set[str]] = {}
+        self._inside: dict[Path, bool] = {}
+
+    def holds(self, path: Path) -> bool:
+        names = self._written_in(path.parent)
+        report = path.suffix == ".json" and path.parent.name == REPORTS
+        return (
+            path.name in names
+            or (report and bool(self._written_in(path.parent.parent)))
+            or self._within_ours(path.parent)
+        )
+
+    def _within_ours(self, folder: Path) -> bool:
+        if folder not in self._inside:
+            above = [f for f in (folder, *folder.parents) if f.name in (HIDDEN, SET_ASIDE)]
+            self._inside[folder] = any(self._written_in(f.parent) for f in above)
+        return self._inside[folder]
+
+    def _written_in(self, folder: Path) -> set[str]:
+        if folder not in self._written:
+            self._written[folder] = _written_in(folder)
+        return self._written[folder]
+
+
+def _written_in(folder: Path) -> set[str]:
+    marked, names = os.path.isdir(folder / HIDDEN), set[str]()
+    try:
+        reports = [name for name in os.listdir(folder / REPORTS) if name.endswith(".json")]
+    except OSError:
+        reports = []
+    for name in reports:
+        possible = output_names(name.removesuffix(".json"))
+        try:
+            names |= possible & set(json.loads((folder / REPORTS / name).read_bytes())["outputs"])
+        except (OSError, ValueError, LookupError, TypeError, RecursionError):
+            names |= possible if marked else set()
+    return names | {TABLE, PAGE, HIDDEN, SET_ASIDE} if names or marked else names

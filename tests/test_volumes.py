@@ -1,0 +1,241 @@
+"""A series that holds several volumes, or less than one."""
+
+import json
+import re
+
+import nibabel
+import numpy as np
+import pydicom
+import pytest
+from pydicom.uid import generate_uid
+
+from monai_triton import ScanError
+from monai_triton.formats import read_scan
+from tests.cohort_support import AFFINE, block, command, rows, volume_ml, volumes
+from tests.dicom_support import raw, write_enhanced, write_series
+from tests.support import codes, run, tool
+
+NUMBERINGS = {
+    "one after the other": lambda phase, k: 20 * phase + k + 1,
+    "each from 1": lambda phase, k: k + 1,
+    "by position": lambda phase, k: 2 * k + phase + 1,
+    "there and back": lambda phase, k: 40 - k if phase else k + 1,
+    "shuffled": lambda phase, k: int(np.random.default_rng(1).permutation(40)[20 * phase + k]),
+    "none": lambda phase, k: None,
+}
+TAGS = {
+    "AcquisitionNumber": (1, 2),
+    "EchoNumbers": (1, 2),
+    "EchoTime": ("2.3", "4.6"),
+    "ImageType": (["ORIGINAL", "PRIMARY", "A"], ["ORIGINAL", "PRIMARY", "B"]),
+    "TemporalPositionIdentifier": (1, 2),
+    "AcquisitionTime": ("120000", "120035"),
+    "TriggerTime": (0, 400),
+    "ConvolutionKernel": ("B30f", "B70f"),
+    "DiffusionBValue": (0, 800),
+}
+
+
+def write_passes(folder, passes, **shared):
+    """Each pass is a phantom, how far it is shifted, and `write_series`' options."""
+    shared |= {
+        f"{n}UID": generate_uid() for n in ("StudyInstance", "SeriesInstance", "FrameOfReference")
+    }
+    for number, (phantom, shift_mm, options) in enumerate(passes):
+        affine = phantom.affine.copy()
+        affine[2, 3] += shift_mm
+        write_series(phantom.voxels, affine, folder, prefix=f"{9 - number}_", **shared | options)
+    return folder
+
+
+def two_phases(folder, shift_mm, numbering, tag=None):
+    def options(phase):
+        def change(dataset, k):
+            dataset.InstanceNumber = NUMBERINGS[numbering](phase, k)
+
+        return {"change": change} | ({tag: TAGS[tag][phase]} if tag else {})
+
+    return write_passes(folder, [(block(n), n * shift_mm, options(n)) for n in range(2)])
+
+
+def assert_read_apart(folder, phantoms):
+    for number, phantom in enumerate(phantoms, 1):
+        scan = read_scan(folder, series=f"volume={number}")
+        assert np.array_equal(scan.voxels, phantom.voxels) and not scan.warnings
+    with pytest.raises(ScanError, match=f"{len(phantoms)} volumes to choose from"):
+        read_scan(folder)
+
+
+@pytest.mark.parametrize(
+    ("tag", "shift_mm"), [*zip(TAGS, [0, 0.5, 2.5] * 3, strict=True), ("AcquisitionNumber", 2.5)]
+)
+def test_a_tag_parts_the_volumes_whatever_the_numbering(tmp_path, tag, shift_mm):
+    assert_read_apart(two_phases(tmp_path, shift_mm, "shuffled", tag), [block(0), block(1)])
+
+
+@pytest.mark.parametrize("shift_mm", [0, 0.5, 2.3, 2.5, 32.5])
+@pytest.mark.parametrize("numbering", NUMBERINGS)
+def test_with_no_tag_passes_are_parted_or_refused_and_never_merged(tmp_path, numbering, shift_mm):
+    two_phases(tmp_path, shift_mm, numbering)
+    if shift_mm == 0 and numbering in ("each from 1", "shuffled", "none"):
+        with pytest.raises(ScanError, match="duplicate slice positions"):
+            read_scan(tmp_path)
+    elif shift_mm == 2.5 and numbering in ("by position", "shuffled", "none"):
+        # These headers are those of one pass with overlapping slices. Only the pixels differ.
+        assert [w["code"] for w in read_scan(tmp_path).warnings] == ["alternating_slices"]
+    else:
+        found = [read_scan(tmp_path, series=f"volume={n}").voxels for n in (1, 2)]
+        assert all(np.array_equal(voxels, block(n).voxels) for n, voxels in enumerate(found))
+
+
+def test_echoes_within_phases_and_a_phase_in_slabs(tmp_path):
+    def in_slabs(first):
+        return lambda dataset, k: setattr(dataset, "AcquisitionNumber", first + k // 4)
+
+    phantoms = [block(n) for n in range(4)]
+    options = [{"EchoNumbers": e, "change": in_slabs(a)} for e in (1, 2) for a in (1, 6)]
+    write_passes(tmp_path, [(p, 0, o) for p, o in zip(phantoms, options, strict=True)])
+    assert_read_apart(tmp_path, phantoms)
+
+
+def test_a_phase_with_a_gap_does_not_spoil_the_other(tmp_path):
+    holed = {"AcquisitionNumber": 2, "keep": [*range(8), *range(11, 20)]}
+    write_passes(tmp_path, [(block(0), 0, {"AcquisitionNumber": 1}), (block(1), 2.5, holed)])
+    assert np.array_equal(read_scan(tmp_path, series="volume=1").voxels, block(0).voxels)
+    with pytest.raises(ScanError, match="a gap"):
+        read_scan(tmp_path, series="volume=2")
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "modality", "warned"),
+    [
+        (range(10), range(10, 20), "CT", []),
+        (range(10, 20), range(10), "CT", []),
+        (range(11), range(10, 20), "CT", ["images_passed_over"]),
+        (range(0, 20, 2), range(1, 20, 2), "MR", []),
+    ],
+)
+def test_acquisitions_that_make_one_volume_still_stack(tmp_path, first, second, modality, warned):
+    parts = [
+        (block(), 0, {"keep": k, "AcquisitionNumber": n}) for n, k in enumerate((first, second))
+    ]
+    scan = read_scan(write_passes(tmp_path, parts, Modality=modality))
+    assert np.array_equal(scan.voxels, block().voxels)
+    assert [warning["code"] for warning in scan.warnings] == warned
+
+
+@pytest.mark.parametrize("numbering", ["consecutive", "true", "none"])
+@pytest.mark.parametrize(
+    "missing", [[9, 10, 11, 12], [9], [1, 2, 3, 4], [18], [5, 6, 8, 9], [7, 9, 11], range(2, 20, 3)]
+)
+def test_a_gap_is_refused_whatever_the_numbering(tmp_path, missing, numbering):
+    def change(dataset, k):
+        if numbering != "consecutive":
+            dataset.InstanceNumber = k + 1 if numbering == "true" else None
+
+    keep = [k for k in range(20) if k not in missing]
+    write_series(block().voxels, AFFINE, tmp_path, keep=keep, change=change)
+    with pytest.raises(ScanError, match=r"a gap|one regular pass"):
+        read_scan(tmp_path)
+
+
+def test_fine_slices_between_thick_ones_are_one_volume(tmp_path):
+    def thickness(dataset, k):
+        dataset.SliceThickness = 5 if 8 <= k <= 16 else 10
+
+    keep = [*range(0, 8, 2), *range(8, 16), *range(16, 26, 2)]
+    write_series(block(slices=25).voxels, AFFINE, tmp_path, keep=keep, change=thickness)
+    scan = read_scan(tmp_path)
+    assert scan.shape[2] == 25 and scan.warnings[0]["code"] == "resampled_grid"
+
+
+def test_volumes_are_listed_chosen_and_named_apart_as_dcm2niix_has_them(bright, tmp_path):
+    series = two_phases(tmp_path / "ct", 0, "one after the other", "EchoNumbers")
+    listing = command("segment", series, "--dry-run", status=1).stdout
+    assert re.findall(r"\((volume \d: echo \d)\), 20 slices", listing) == [
+        "volume 1: echo 1",
+        "volume 2: echo 2",
+    ]
+    lines = command("segment", series, "--dry-run", "--json", "--series=all").stdout.splitlines()
+    assert [json.loads(line)["volume"] for line in lines] == [1, 2]
+    assert "not chosen" in bright(series, "-o", tmp_path / "out", "--series=volume=2").stderr
+    bright(series, "-o", tmp_path / "out", "--series=volume=1")
+    run(tool("dcm2niix"), "-f", "echo%e", "-o", tmp_path, series)
+    for number, row in enumerate(rows(tmp_path / "out"), 1):
+        theirs = nibabel.as_closest_canonical(nibabel.load(tmp_path / f"echo{number}.nii"))
+        ours = nibabel.as_closest_canonical(nibabel.load(tmp_path / "out" / row["outputs"]))
+        assert row["outputs"] == f"ct_volume{number}_mask.nii.gz"
+        assert np.array_equal(ours.get_fdata(), theirs.get_fdata() > 50)
+    assert number == 2
+
+
+def test_the_frames_of_one_file_may_be_several_volumes(bright, tmp_path):
+    frames = [(block(n), k, "MIXED") for k in range(20) for n in range(3)]
+    write_enhanced(tmp_path / "mr/all.dcm", frames, generate_uid())
+    bright(tmp_path / "mr", "-o", tmp_path / "out", "--series=all")
+    assert volumes(tmp_path / "out") == [volume_ml(block(n)) for n in range(3)]
+
+
+@pytest.mark.parametrize("index", [0, 19])
+def test_an_end_slice_that_is_lost_is_named(tmp_path, index):
+    file = write_series(block().voxels, AFFINE, tmp_path)[index]
+    dataset = pydicom.dcmread(file)
+    del dataset.ImagePositionPatient
+    dataset.save_as(file)
+    (warning,) = read_scan(tmp_path).warnings
+    assert f"{file.name} is an image with no position" in warning["message"]
+    for name, kept in ((file.name, 0), ("odd-name", 0), ("x.dcm", 0), (file.name, 400)):
+        file.unlink(missing_ok=True)
+        dataset.save_as(file := tmp_path / name)
+        file.write_bytes(file.read_bytes()[:kept].ljust(file.stat().st_size, b"\0"))
+        with pytest.raises(ScanError, match=rf"{name}.*truncated"):
+            read_scan(tmp_path)
+
+
+@pytest.mark.parametrize("lost", [("RescaleSlope", "RescaleIntercept"), ("RescaleIntercept",)])
+def test_slices_that_lost_their_rescale_are_refused(tmp_path, lost):
+    def change(dataset, k):
+        for keyword in lost * (k >= 10):
+            delattr(dataset, keyword)
+
+    write_series(block().voxels, AFFINE, tmp_path, change=change)
+    with pytest.raises(ScanError, match="10 of its 20 slices lack the RescaleIntercept"):
+        read_scan(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("keyword", "value", "refused"),
+    [
+        ("SliceThickness", b"5,25", False),
+        ("SliceThickness", b"n/a", False),
+        ("InstanceNumber", b"first", False),
+        ("PixelSpacing", b"3,00\\4,00", False),
+        ("RescaleIntercept", b"-1024,0", False),
+        ("RescaleIntercept", b"-1,024", True),
+        ("PixelSpacing", b"3,4", True),
+        ("RescaleSlope", b"one", True),
+    ],
+)
+def test_a_malformed_number_is_read_right_or_its_tag_is_named(tmp_path, keyword, value, refused):
+    write_series(block().voxels, AFFINE, tmp_path, change=raw(keyword, value))
+    if refused:
+        with pytest.raises(ScanError, match=f"its {keyword} is malformed"):
+            read_scan(tmp_path)
+    else:
+        scan = read_scan(tmp_path)
+        assert np.array_equal(scan.voxels, block().voxels) and np.allclose(scan.affine, AFFINE)
+
+
+@pytest.mark.parametrize(
+    ("modality", "intercept", "warned"), [("MR", 0, True), ("CT", 0, True), ("CT", -1024, False)]
+)
+def test_monochrome1_is_flagged_unless_it_gives_hounsfield_units(
+    client, tmp_path, modality, intercept, warned
+):
+    options = {"Modality": modality, "RescaleIntercept": intercept}
+    write_series(
+        block().voxels, AFFINE, tmp_path, PhotometricInterpretation="MONOCHROME1", **options
+    )
+    result = client.segment(tmp_path, model="bright")
+    assert ("inverted_greys" in codes(result.report)) == warned
+    assert warned or np.array_equal(result.mask, block().spleen)
