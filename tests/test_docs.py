@@ -42,7 +42,9 @@ def test_troubleshooting_quotes_real_messages(nodes):
 
 def test_every_warning_is_explained(nodes):
     calls = [
-        n for n in nodes if isinstance(n, ast.Call) and ast.unparse(n.func).endswith("warning")
+        n
+        for n in nodes
+        if isinstance(n, ast.Call) and re.search(r"\bwarning$", ast.unparse(n.func))
     ]
     explained = first_column(TROUBLESHOOTING.split("## Warnings")[1])
     assert {call.args[0].value for call in calls} == explained

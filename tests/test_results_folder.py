@@ -310,19 +310,86 @@ def test_a_scan_is_known_by_its_content(bright, scans, out, tmp_path, no_inferen
     assert all(row["source"].startswith(str(new)) for row in rows(out))
 
 
+@pytest.mark.parametrize(
+    ("moves", "expected"),
+    [
+        ({"p0": "x", "p1": "p0", "x": "p1"}, {"p0": 1, "p1": 0}),
+        ({"p1": "p0"}, {"p0": 1}),
+        ({"p1": "done", "../new": "p1"}, {"done": 1, "p0": 0, "p1": 7}),
+    ],
+    ids=["swapped", "renumbered", "an inbox"],
+)
+def test_where_scans_take_each_others_names_edits_and_columns_follow(
+    bright, scans, out, moves, expected
+):
+    save_nifti(block(7), scans.parent / "new.nii.gz")
+    edit_mask(out / "p1_mask.nii.gz")
+    save_rows(out, [row | {"dx": str(n)} for n, row in enumerate(rows(out))])
+    before = masks(out)
+    for old, new in moves.items():
+        (scans / f"{old}.nii.gz").replace(scans / f"{new}.nii.gz")
+    for _ in range(2):
+        bright(scans, "-o", out)
+        table = {row["outputs"].removesuffix("_mask.nii.gz"): row for row in rows(out)}
+        assert table.keys() == {*expected, "p2"} and set(before.values()) <= contents(out)
+        for stem, seed in expected.items():
+            assert table[stem]["source"] == str(scans / f"{stem}.nii.gz")
+            assert (table[stem]["dx"], table[stem]["warnings"]) == (
+                "" if seed == 7 else str(seed),
+                "edited" * (seed == 1),
+            )
+            assert seed == 7 or masks(out)[f"{stem}_mask.nii.gz"] == before[f"p{seed}_mask.nii.gz"]
+
+
+def test_a_users_column_may_have_the_name_of_one_of_ours(bright, scans, out):
+    lines = (out / "results.csv").read_text().splitlines()
+    cells = ["label", "benign", "malignant", "benign"]
+    (out / "results.csv").write_text(
+        "\n".join(f"{c},{line}" for c, line in zip(cells, lines, strict=True))
+    )
+    bright(scans, "-o", out)
+    assert [(row["label"], row["label (yours)"]) for row in rows(out)] == [
+        ("spleen", c) for c in cells[1:]
+    ]
+
+
+@pytest.mark.parametrize("value", ["999", '"12,5"'])
+def test_a_changed_report_is_set_aside_and_changes_no_row(bright, scans, out, value):
+    changed = (out / "reports/p1.json").read_text().replace(str(TRUE[1]), value)
+    (out / "reports/p1.json").write_text(changed)
+    bright(scans, "-o", out)
+    assert volumes(out) == TRUE and (out / "set_aside/1/reports/p1.json").read_text() == changed
+
+
+def test_files_that_cannot_be_read_cost_no_result(bright, scans, out, monkeypatch):
+    before, real = masks(out), Path.open
+    locked = {out / "p1_mask.nii.gz", out / "results.csv", *sorted((scans / "p2").iterdir())[:1]}
+
+    def opened(path, *arguments, **options):
+        if path in locked:
+            raise PermissionError(13, "Permission denied", str(path))
+        return real(path, *arguments, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", opened)
+        assert bright(scans, "-o", out, status=1).stderr.count("Permission denied") >= 3
+    assert masks(out) == before and volumes(out) == TRUE
+    assert bright(scans, "-o", out).stdout.count("done earlier") == len(rows(out)) == 3
+
+
 def test_another_scan_of_the_same_name_replaces_no_result(bright, scans, out, tmp_path):
     shutil.rmtree(scans)
     bright(save_nifti(block(3), tmp_path / "next/p0.nii.gz").parent, "-o", out)
     assert volumes(out) == [*TRUE, volume_ml(block(3))]
 
 
-@pytest.mark.parametrize("size", [0, 60, -9])
+@pytest.mark.parametrize("size", [0, 140, -40])
 @pytest.mark.parametrize("format", ["nifti", "nrrd", "dicom-seg", "rtstruct"])
 def test_an_empty_or_damaged_mask_is_made_again(bright, scans, tmp_path, format, size):
     call = (scans / "p2", "-o", tmp_path / "out", "--format", format)
     bright(*call)
     ((name, whole),) = masks(tmp_path / "out").items()
-    (tmp_path / "out" / name).write_bytes(whole[: size if size >= 0 else len(whole) * 9 // 10])
+    (tmp_path / "out" / name).write_bytes(whole[:size])
     assert "done earlier" not in bright(*call).stdout
     assert abs(len(masks(tmp_path / "out")[name]) - len(whole)) < 8
     assert rows(tmp_path / "out")[0]["warnings"] == ""

@@ -95,6 +95,29 @@ def test_the_releases_scans_are_known_after_a_move(bright, old, monkeypatch, cop
     ]
 
 
+@pytest.mark.parametrize("given", ["scans", "copy"])
+def test_the_releases_edited_mask_stays_when_its_scans_times_change(bright, old, given):
+    counts = [edit_mask(old / f"out/p{n}_mask.nii.gz").sum() for n in (0, 2)]
+    shutil.copytree(old / "scans", old / "copy", copy_function=shutil.copyfile)
+    for file in (old / "scans").rglob("*"):
+        os.utime(file)
+    bright(old / given / "nifti", old / given / "dicom", "-o", old / "out")
+    found = [(row["warnings"], int(row["voxels"])) for row in rows(old / "out")]
+    assert len(found) == 4 and found[::2] == [("edited", count) for count in counts]
+
+
+def test_another_patient_never_takes_over_the_releases_row_or_mask(bright, old):
+    shutil.rmtree(old / "scans/nifti")
+    (old / "out/reports/p1.json").unlink()
+    for seed in (0, 1):
+        save_nifti(block(5 + seed), old / f"next/p{seed}.nii.gz")
+    bright(old / "next", "-o", old / "out")
+    found = [
+        (float(r["volume_ml"]), r["warnings"]) for r in rows(old / "out") if not r["series_uid"]
+    ]
+    assert found == [(volume_ml(block(seed)), "") for seed in (0, 5, 6)]
+
+
 def test_in_the_releases_folder_what_may_be_edited_is_kept(bright, old):
     out, count = old / "out", edit_mask(old / "out/p0_mask.nii.gz").sum()
     save_rows(out, [row | {"note": row["outputs"][:2]} for row in rows(out)])

@@ -4,6 +4,7 @@ They are first written to a folder of their own. Once that is renamed to "ready"
 made: if the run is killed while it moves them into place, the next one finishes that.
 """
 
+import contextlib
 import filecmp
 import itertools
 import json
@@ -28,15 +29,18 @@ _READY_PREFIX, _PLAN = "ready-", "plan.json"
 @dataclass(frozen=True)
 class Change:
     name: str  # below the folder
-    content: bytes | None  # None removes the file
+    content: bytes | Path | None  # a path is copied, and None removes the file
     disposable: str | None  # the digest of what may be destroyed there; all else is set aside
 
 
 def digest_at(path: Path) -> str | None:
     """None where there is nothing to lose: no file, or an empty one."""
-    if os.path.isfile(path):
-        return File(path).sha256() if path.stat().st_size else None
-    return "not a file" if os.path.lexists(path) else None
+    if not os.path.lexists(path):
+        return None
+    with contextlib.suppress(OSError):
+        if path.is_file():
+            return File(path).sha256() if path.stat().st_size else None
+    return "unreadable"
 
 
 class Changes:
@@ -104,7 +108,7 @@ class Changes:
             self.set_aside.append(name)
 
     def copy_aside(self, name: str) -> None:
-        if (self._root / name).is_file() and not os.path.lexists(self.aside / name):
+        if os.access(self._root / name, os.R_OK) and not os.path.lexists(self.aside / name):
             self.aside.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(self._root / name, self.aside / name)
 
@@ -115,8 +119,8 @@ def backup_name(path: Path) -> Path:
     return next(name for name in names if not os.path.lexists(name))
 
 
-def _write(path: Path, content: bytes) -> None:
+def _write(path: Path, content: bytes | Path) -> None:
     with path.open("wb") as file:
-        file.write(content)
+        file.write(content.read_bytes() if isinstance(content, Path) else content)
         file.flush()
         os.fsync(file.fileno())

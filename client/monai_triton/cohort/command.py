@@ -80,8 +80,9 @@ def segment(
     with Folder(out, overwrite=settings.overwrite) as folder:
         overview = Overview(folder, identify=settings.identify)
         try:
-            planned = plan_jobs(scans, folder, model.limits)
-            tasks = [partial(update, worker, folder, job, identity) for job in planned]
+            plan = plan_jobs(scans, folder, worker)
+            overview.rename(plan)
+            tasks = [partial(update, worker, folder, job, identity) for job in plan.jobs]
             status = _run(tasks, findings, jobs, as_json=as_json, follow=overview.follow)
         finally:  # after Ctrl-C or a closed pipe too
             overview.finish()

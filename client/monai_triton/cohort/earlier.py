@@ -1,5 +1,6 @@
 """A scan's earlier result as it is on disk now: whole, damaged, or edited since."""
 
+import contextlib
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,9 +11,10 @@ from numpy.typing import NDArray
 
 from monai_triton.cohort.changes import digest_at
 from monai_triton.cohort.measure import agree, edited_report, measure
-from monai_triton.cohort.records import Record
+from monai_triton.cohort.records import UNUSABLE_EDIT, Record, is_transient
+from monai_triton.cohort.work import Worker
 from monai_triton.contract import Limits, Report, has_warning
-from monai_triton.errors import OutputError, ScanError
+from monai_triton.errors import ScanError
 from monai_triton.formats import ours
 from monai_triton.formats.masks import Mask, read_mask
 from monai_triton.formats.writing import DICOM_FORMATS
@@ -82,19 +84,16 @@ class Earlier:
         labels = self.record["report"]["labels"]
         return read_mask(self._folder / name, scan, labels, self._limits)
 
-    def fits(self, scan: Scan) -> bool | None:
-        """For a record with no digest of its scan: whether this scan gives its mask's measures.
-
-        None if no mask even lies on this scan's grid.
-        """
-        verdict, labels = None, self.record["report"]["labels"]
+    def is_of(self, scan: Scan, worker: Worker) -> bool:
+        """For a record with no digest of its scan: whether this scan gives its measures."""
+        labels, on_grid = self.record["report"]["labels"], False
         for name in self.masks:
-            try:
-                same = agree(measure(self._read(name, scan), scan), labels)
-            except ScanError:
-                continue
-            verdict = verdict or (same and any(entry["voxels"] for entry in labels))
-        return verdict
+            with contextlib.suppress(ScanError):
+                same, on_grid = agree(measure(self._read(name, scan), scan), labels), True
+                if same and any(entry["voxels"] for entry in labels):
+                    return True
+        # The mask was edited, or the scan is another. The model that made it can tell which.
+        return on_grid and agree(worker.repeat(self.record, scan).report["labels"], labels)
 
     def recover(self, scan: Scan) -> Result | None:
         """The result as the files have it now, with any edit. None if none of them holds it."""
@@ -109,7 +108,10 @@ class Earlier:
         if not holders:
             return None
         exact = next((n for n in holders if n not in inexact or self.edited), None)
-        voxels = (masks.get(exact) or self._read(exact, scan)).voxels if exact else None
+        mask = masks.get(exact) or self._read(exact, scan) if exact else None
+        if exact in inexact and exact and mask and not self._is_recorded(mask, scan):
+            return self._edited({exact: mask}, scan)  # this is all that is left of the edit
+        voxels = mask.voxels if mask else None
         return Result(
             voxels,
             self.record["report"],
@@ -125,8 +127,8 @@ class Earlier:
             try:
                 masks[name] = self._read(name, scan)
             except ScanError as error:
-                if error.code != "unreadable":
-                    raise OutputError(f"{error}; {_CURE}") from None
+                if error.code != "unreadable" or is_transient(error):
+                    raise ScanError(f"{error}; {_CURE}", UNUSABLE_EDIT) from None
         return masks
 
     def _is_recorded(self, mask: Mask, scan: Scan) -> bool:
@@ -134,9 +136,10 @@ class Earlier:
 
     def _edited(self, edits: dict[str, Mask], scan: Scan) -> Result:
         if len({mask_checksum(mask.voxels) for mask in edits.values()}) > 1:
-            raise OutputError(
+            raise ScanError(
                 f"{' and '.join(edits)} in {self._folder} were edited in different ways; both are "
-                "kept as they are. Move away the one that is not to count"
+                "kept as they are. Move away the one that is not to count",
+                UNUSABLE_EDIT,
             )
         name, mask = next(iter(edits.items()))
         record, checksum = self.record, mask_checksum(mask.voxels)

@@ -19,7 +19,7 @@ from monai_triton.cohort.records import (
     sha256,
 )
 from monai_triton.errors import OutputError
-from monai_triton.formats.ours import HIDDEN, PAGE, REPORTS, TABLE
+from monai_triton.formats.ours import ENDINGS, HIDDEN, PAGE, REPORTS, TABLE
 
 # A second copy of each record, which outlives damage to the first, with the first's digest.
 _COPIES = f"{HIDDEN}/records"
@@ -96,7 +96,7 @@ class Folder:
                 if not record and self.thumbnail(stem).exists():
                     self.damaged.add(stem)
                 else:
-                    self.notices[f"{report} is not a scan's own record, and is left alone"] = None
+                    self.notices[f"{report} is not a scan's own record, and is not used"] = None
 
     def _load_one(self, stem: str) -> tuple[Record | None, bool]:
         """The record, and whether its report is still there and sound."""
@@ -104,12 +104,14 @@ class Folder:
         content, copy = _read(file), parse_json(_read(self.path / _copy(stem)))
         shown = as_record(parse_json(content), stem, file)
         own = as_record(copy.get("record"), stem, file) if isinstance(copy, dict) else None
-        if shown and content and (not own or copy.get("sha256") == sha256(content)):
+        if content and own and copy.get("sha256") == sha256(content):
             self._reports[stem] = sha256(content)
-            return own or shown, True
-        if shown or not own:
+            return own, True
+        if content and shown and not (own and "name" in shown):  # as 0.1.0 writes it
+            self._reports[stem] = "" if own else sha256(content)
             return shown, True
-        deleted = content is None and not any((self.path / n).exists() for n in own["outputs"])
+        masks = (self.path / f"{stem}{ending}" for ending in ENDINGS.values())
+        deleted = content is None and not any(map(os.path.exists, masks))
         return None if deleted else own, False
 
     def thumbnail(self, stem: str) -> Path:
@@ -145,7 +147,9 @@ class Folder:
             ]
             if thumbnail:
                 changes.append(Change(_thumbnail(stem), thumbnail, None if retiring else ANYTHING))
-            shown = bool(changes) or _shown(record) != _shown(earlier) or stem not in self._reports
+            shown = (
+                bool(changes) or _shown(record) != _shown(earlier) or not self._reports.get(stem)
+            )
             self._commit(stem, record, changes, shown=shown, retiring=retiring)
 
     def _commit(
@@ -157,15 +161,14 @@ class Folder:
         shown: bool,
         retiring: bool = False,
     ) -> None:
-        report = json.dumps(record, indent=1).encode()
-        digest = sha256(report) if shown else self._reports[stem]
-        copy = json.dumps({"sha256": digest, "record": record}).encode()
+        report, copy = _encoded(record, None if shown else self._reports[stem])
         changes = [*changes, Change(_copy(stem), copy, None if retiring else ANYTHING)]
         if shown:
             ours = None if retiring else self._disposable(self._reports.get(stem))
             changes.append(Change(_report(stem), report, ours))
         self._changes.make(changes)
-        self.records[stem], self._reports[stem] = record, digest
+        self.records[stem] = record
+        self._reports |= {stem: sha256(report)} if shown else {}
         self.history.append((stem, record))
         self.damaged.discard(stem)
 
@@ -185,6 +188,26 @@ class Folder:
                 ]
             )
             del self.records[stem]
+
+    def rename(self, records: Mapping[str, Record]) -> None:
+        """Give results other names, all at once. By its old stem, each record has its new name."""
+        old: dict[str, str | None] = {}  # the digests of the files that are left
+        new: dict[str, bytes | Path] = {}
+        renamed = {}
+        for stem, record in records.items():
+            to = record["name"]
+            names = {name: to + name.removeprefix(stem) for name in record["outputs"]}
+            record = renamed[to] = record | {"outputs": list(names.values())}
+            for key in ("digests", "kept"):
+                record[key] = {names[name]: value for name, value in record.get(key, {}).items()}
+            for name, target in {**names, _thumbnail(stem): _thumbnail(to)}.items():
+                if digest := digest_at(self.path / name):
+                    old[name], new[target] = digest, self.path / name
+            old |= {_report(stem): self._reports.get(stem), _copy(stem): ANYTHING}
+            new[_report(to)], new[_copy(to)] = _encoded(record)
+        self._changes.make([Change(name, new.get(name), old.get(name)) for name in old | new])
+        self.records = {s: r for s, r in self.records.items() if s not in records} | renamed
+        self._reports |= {stem: sha256(_encoded(record)[0]) for stem, record in renamed.items()}
 
     def _begin_retiring(self, reason: str) -> None:
         self.notices[f"earlier results were set aside, because {reason}"] = None
@@ -231,9 +254,20 @@ def _thumbnail(stem: str) -> str:
     return f"{HIDDEN}/{stem}.jpg"
 
 
+def _encoded(record: Record, report_sha256: str | None = None) -> tuple[bytes, bytes]:
+    """The report, and the second copy."""
+    report = json.dumps(record, indent=1).encode()
+    return report, json.dumps(
+        {"sha256": report_sha256 or sha256(report), "record": record}
+    ).encode()
+
+
 def _shown(record: Record) -> Record:
     return {key: value for key, value in record.items() if key not in BOOKKEEPING}
 
 
 def _read(path: Path) -> bytes | None:
-    return path.read_bytes() if path.is_file() else None
+    try:
+        return path.read_bytes() if path.is_file() else None
+    except OSError:
+        return b""

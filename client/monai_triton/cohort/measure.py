@@ -43,7 +43,11 @@ def agree(first: list[Report], second: list[Report]) -> bool:
 
     def figures(labels: list[Report]) -> list[float]:
         found = [e for e in labels if e["voxels"]]
-        return [x for e in found for x in (e["mean_intensity"], *e["centroid_mm"], *e["extent_mm"])]
+        return [
+            x
+            for e in found
+            for x in (e["volume_ml"], e["mean_intensity"], *e["centroid_mm"], *e["extent_mm"])
+        ]
 
     counts = [[(e["channel"], e["value"], e["voxels"]) for e in ls] for ls in (first, second)]
     return counts[0] == counts[1] and np.allclose(figures(first), figures(second), 1e-6, 0.0025)

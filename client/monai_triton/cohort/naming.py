@@ -1,6 +1,7 @@
 """Which record is which scan's, and what a new scan's files are called.
 
-A scan is known by its place, or else by its content, so that one that has moved counts once.
+A scan is known by its content, so that one that has moved counts once. Where no record has its
+content, it takes over the record of its place.
 """
 
 import contextlib
@@ -15,8 +16,7 @@ from pathlib import PurePath
 from monai_triton.cohort.earlier import Earlier
 from monai_triton.cohort.folder import Folder
 from monai_triton.cohort.records import Record, has_result
-from monai_triton.contract import Limits
-from monai_triton.errors import MonaiTritonError
+from monai_triton.cohort.work import Worker
 from monai_triton.formats.found import Found
 
 
@@ -27,99 +27,128 @@ class Job:
     supersedes: tuple[str, ...] = ()  # results of a part of its series, or of its volumes merged
 
 
-def plan_jobs(scans: Sequence[Found], folder: Folder, limits: Limits) -> list[Job]:
-    results = {stem: record for stem, record in folder.records.items() if has_result(record)}
-    stems = _by_place(scans, results)
-    free = _unclaimed(results, stems)
-    _follow_moves([s for s in scans if s.identity not in stems], free, stems, folder, limits)
-    failures = {stem: record for stem, record in folder.records.items() if stem not in results}
-    stems = _by_place(scans, failures) | stems
-    _forget_settled(scans, _unclaimed(failures, stems), folder)
+@dataclass(frozen=True)
+class Plan:
+    jobs: list[Job]
+    # Results whose scans have taken each other's names, by their stems now; and those that lost
+    # their name to one of them.
+    renamed: dict[str, Job]
+    displaced: list[str]
 
-    above = {str(p) for record in results.values() for p in _with_parents(record["source"])}
-    series_folders = {record["source"] for record in results.values() if record["series_uid"]}
+
+def plan_jobs(scans: Sequence[Found], folder: Folder, worker: Worker) -> Plan:
+    claims = _Claims(scans, folder, worker)
+    failures = {stem: record for stem, record in folder.records.items() if not has_result(record)}
+    places = {record["identity"]: stem for stem, record in failures.items()}
+    stems = {s.identity: places[s.identity] for s in scans if s.identity in places} | claims.stems
+    claimed = set(stems.values())
+    _forget_settled(scans, {s: r for s, r in failures.items() if s not in claimed}, folder)
+
+    displaced, misnamed = claims.displaced(), claims.misnamed()
+    lost = _lost_sources(scans, folder)
     new = [
-        scan
-        for scan in scans
-        if scan.identity not in stems and not _is_lost_source(scan, above, series_folders)
+        s
+        for s in scans
+        if s.identity in misnamed or not (s.identity in stems or s.identity in lost)
     ]
+    taken = folder.records.keys() - {*displaced, *misnamed.values()}
     # Case-blind, as macOS and Windows are.
-    uses = Counter(stem.casefold() for stem in (*folder.records, *(scan.stem for scan in new)))
+    uses = Counter(stem.casefold() for stem in (*taken, *(scan.stem for scan in new)))
     for scan in new:
         stem = scan.stem if uses[scan.stem.casefold()] == 1 else f"{scan.stem}_{scan.identity[:8]}"
-        while stem in folder.records:  # of a scan that was here before it moved
+        while stem in taken:  # of a scan that was here before it moved
             stem += "_"
         stems[scan.identity] = stem
+
     parts = defaultdict(list)
-    for stem, record in free.items():
-        if record["series_uid"] and not record.get("distinction"):
+    for stem, record in claims.free.items():
+        if record["series_uid"] and not record.get("distinction") and stem in taken:
             parts[record["series_uid"], record["source"]].append(stem)
-    return [Job(scan, stems.get(scan.identity), tuple(_superseded(scan, parts))) for scan in scans]
+    jobs = [Job(scan, stems.get(scan.identity), tuple(_superseded(scan, parts))) for scan in scans]
+    renamed = {misnamed[j.found.identity]: j for j in jobs if j.found.identity in misnamed}
+    return Plan(jobs, renamed, displaced)
 
 
-def _by_place(scans: Sequence[Found], records: dict[str, Record]) -> dict[str, str]:
-    places = {record["identity"]: stem for stem, record in records.items()}
-    return {scan.identity: places[scan.identity] for scan in scans if scan.identity in places}
+class _Claims:
+    """The stem of each scan's earlier result, and the results that no scan claims."""
 
+    def __init__(self, scans: Sequence[Found], folder: Folder, worker: Worker) -> None:
+        self._scans, self._folder, self._worker = scans, folder, worker
+        self.free = {stem: record for stem, record in folder.records.items() if has_result(record)}
+        self.stems: dict[str, str] = {}  # by identity
+        self._places = {record["identity"]: stem for stem, record in self.free.items()}
+        self._present = {scan.identity for scan in scans}
+        self._known: dict[tuple[str | None, str | None], list[str]] = defaultdict(list)
+        for stem, record in self.free.items():
+            mark = record.get("scan_sha256") or record["made_from"]["input"]
+            unproven = [] if record.get("scan_sha256") else [(None, _plain(stem))]
+            for key in ((mark, _plain(stem)), (mark, None), *unproven):
+                self._known[key].append(stem)
+        # Namesakes come before others, in case two scans have the same content.
+        for way in (self._unchanged, self._namesake, self._any_name, self._changed, self._unproven):
+            for scan in (scan for scan in scans if self.free and scan.identity not in self.stems):
+                with contextlib.suppress(Exception):  # its own turn will say what is wrong with it
+                    if stem := next((stem for stem in way(scan) if stem in self.free), None):
+                        self.stems[scan.identity] = stem
+                        del self.free[stem]
 
-def _unclaimed(records: dict[str, Record], stems: dict[str, str]) -> dict[str, Record]:
-    claimed = set(stems.values())
-    return {stem: record for stem, record in records.items() if stem not in claimed}
+    def _unchanged(self, scan: Found) -> Iterator[str]:
+        if stem := self._places.get(scan.identity):
+            record = self._folder.records[stem]
+            known = record.get("scan_sha256")
+            if not known or scan.error or record["stamp"] == scan.stamp or known == scan.content:
+                yield stem
 
+    def _namesake(self, scan: Found) -> Iterator[str]:
+        return self._with_content(scan, scan.stem)
 
-def _follow_moves(
-    scans: list[Found],
-    free: dict[str, Record],
-    stems: dict[str, str],
-    folder: Folder,
-    limits: Limits,
-) -> None:
-    """Moves the records that these scans claim from `free` to `stems`."""
-    known: dict[tuple[str | None, str | None], list[str]] = defaultdict(list)
-    for stem, record in free.items():
-        mark = record.get("scan_sha256") or record["made_from"]["input"]
-        known[mark, _plain(stem)].append(stem)
-        known[mark, None].append(stem)
-        if "scan_sha256" not in record:
-            known[None, _plain(stem)].append(stem)
-    hashed = any("scan_sha256" in record for record in free.values())
-    # Namesakes first, in case two scans have the same content.
-    for by_name in (True, False):
-        for scan in (scan for scan in scans if free and scan.identity not in stems):
-            with contextlib.suppress(MonaiTritonError):
-                marks = [scan.content] if hashed else []
-                marks += [scan.fingerprint()] if scan.files else []
-                same = (
-                    s
-                    for mark in marks
-                    for s in known.get((mark, scan.stem if by_name else None), ())
-                )
-                claimed = next((s for s in same if s in free and _has_moved(free[s], scan)), None)
-                if not claimed and not by_name:
-                    unproven = (s for s in known.get((None, scan.stem), ()) if s in free)
-                    claimed = next((s for s in unproven if _may_be(folder, s, scan, limits)), None)
-                if claimed:
-                    stems[scan.identity] = claimed
-                    del free[claimed]
+    def _any_name(self, scan: Found) -> Iterator[str]:
+        return self._with_content(scan, None)
+
+    def _with_content(self, scan: Found, name: str | None) -> Iterator[str]:
+        for mark in (scan.content, *[scan.fingerprint()] * bool(scan.files)):
+            for stem in self._known.get((mark, name), ()):
+                source = self._folder.records[stem]["source"]
+                gone = self._folder.records[stem][
+                    "identity"
+                ] in self._present or not os.path.exists(source)
+                # A copy of a file under another name, beside the original, is a scan of its own.
+                if gone or scan.series or PurePath(source).name == PurePath(scan.source).name:
+                    yield stem
+
+    def _changed(self, scan: Found) -> Iterator[str]:
+        if stem := self._places.get(scan.identity):
+            yield stem
+
+    def _unproven(self, scan: Found) -> Iterator[str]:
+        """A record with no digest of its scan, after a copy that did not keep the files' times."""
+        limits, uid = self._worker.limits, scan.series.uid if scan.series else ""
+        for stem in self._known.get((None, scan.stem), ()):
+            if (record := self.free.get(stem)) and record["series_uid"] == uid:
+                earlier = Earlier(self._folder.path, stem, record, limits)
+                if earlier.is_of(scan.read(limits), self._worker):
+                    yield stem
+
+    def displaced(self) -> list[str]:
+        """Results whose scan is gone, and whose place another result's scan has taken."""
+        return [stem for stem, record in self.free.items() if record["identity"] in self._present]
+
+    def misnamed(self) -> dict[str, str]:
+        """The stems, by identity, of results whose name would now mean another scan."""
+        moved = {
+            identity: stem
+            for identity, stem in self.stems.items()
+            if self._folder.records[stem]["identity"] != identity
+        }
+        return {
+            identity: stem
+            for identity, stem in moved.items()
+            if identity in self._places or self._folder.records[stem]["identity"] in self._present
+        }
 
 
 def _plain(stem: str) -> str:
     return re.sub(r"_[0-9a-f]{8}_*$", "", stem)
-
-
-def _has_moved(record: Record, scan: Found) -> bool:
-    """A copy of a file under another name, beside the original, is a scan of its own."""
-    same_name = PurePath(record["source"]).name == PurePath(scan.source).name
-    return bool(scan.series) or same_name or not os.path.exists(record["source"])
-
-
-def _may_be(folder: Folder, stem: str, scan: Found, limits: Limits) -> bool:
-    """A record with no digest of its scan has only its mask to go by."""
-    record = folder.records[stem]
-    if record["series_uid"] != (scan.series.uid if scan.series else ""):
-        return False
-    fits = Earlier(folder.path, stem, record, limits).fits(scan.read(limits))
-    return bool(fits) or (fits is not None and not os.path.exists(record["source"]))
 
 
 def _with_parents(source: str) -> tuple[PurePath, ...]:
@@ -133,23 +162,30 @@ def _forget_settled(scans: Sequence[Found], failures: dict[str, Record], folder:
     real = [scan for scan in scans if scan.series or not scan.error]
     above = {p for scan in real for p in _with_parents(scan.source)}
     above |= {PurePath(os.path.abspath(path)) for scan in real for path in scan.paths}
-    names = {scan.stem for scan in scans}
+    by_name = {scan.stem: scan for scan in scans}
     for stem, record in failures.items():
-        moved = _plain(stem) in names and not os.path.exists(record["source"])
+        namesake = by_name.get(_plain(stem))
+        moved = namesake and (
+            not os.path.exists(record["source"])
+            or namesake.content_if_readable() == record.get("scan_sha256", "")
+        )
         # Several series may share a folder, and one of them says nothing of another's failure.
         own_series = record["series_uid"] and os.path.isdir(record["source"])
         if moved or (PurePath(record["source"]) in above and not own_series):
             folder.forget(stem)
 
 
-def _is_lost_source(scan: Found, above: set[str], series_folders: set[str]) -> bool:
-    if not scan.error or scan.series or not above:
-        return False
-    path = PurePath(scan.source)
-    gone = not os.path.lexists(path)
-    return str(path) in above or (
-        gone and (str(path.parent) in series_folders or glob.escape(scan.name) != scan.name)
-    )
+def _lost_sources(scans: Sequence[Found], folder: Folder) -> set[str]:
+    """The identities of paths that give no scan now, and gave some of the results."""
+    results = [record for record in folder.records.values() if has_result(record)]
+    above = {path for record in results for path in _with_parents(record["source"])}
+    series = {PurePath(record["source"]) for record in results if record["series_uid"]}
+
+    def is_lost(scan: Found) -> bool:
+        path, pattern = PurePath(scan.source), glob.escape(scan.name) != scan.name
+        return path in above or (not os.path.lexists(path) and (pattern or path.parent in series))
+
+    return {s.identity for s in scans if results and s.error and not s.series and is_lost(s)}
 
 
 def _superseded(scan: Found, parts: dict[tuple[str, str], list[str]]) -> Iterator[str]:

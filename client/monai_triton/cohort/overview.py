@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from monai_triton.cohort.earlier import Earlier
 from monai_triton.cohort.folder import Folder
+from monai_triton.cohort.naming import Plan
 from monai_triton.cohort.page import render_page
 from monai_triton.cohort.records import FORMAT_VERSION, Record, has_result
 from monai_triton.cohort.table import render_table, write_table
@@ -26,6 +27,28 @@ class Overview:
         folder.recognise(
             PAGE, (render_page(folder, self._listed, identify=i) for i in (False, True))
         )
+
+    def rename(self, plan: Plan) -> None:
+        """Where scans have taken each other's names, results and rows follow their own scans."""
+        folder = self._folder
+        for stem in plan.displaced:
+            folder.forget(stem, "their scans are gone, and others have taken their names")
+        if plan.renamed:
+            folder.rename(
+                {
+                    stem: folder.records[stem]
+                    | {"name": job.stem, "identity": job.found.identity, "source": job.found.source}
+                    for stem, job in plan.renamed.items()
+                }
+            )
+            folder.notices[
+                "some scans have taken each other's names, and their results with them"
+            ] = None
+            stems = dict.fromkeys(plan.displaced, "") | {
+                s: str(j.stem) for s, j in plan.renamed.items()
+            }
+            write_table(folder, folder.records, identify=self._identify, renamed=stems)
+            folder.history = list(folder.records.items())
 
     def follow(self, outcome: Outcome) -> None:
         """A row that has become wrong is mended at once, in case the run is killed."""
@@ -50,14 +73,15 @@ class Overview:
 
     def _as_on_disk(self, stem: str, record: Record) -> Record:
         """A mask that has changed, and whose scan this run did not reach, cannot be measured."""
-        if stem in self._checked or "digests" not in record or not has_result(record):
+        if stem in self._checked or not has_result(record):
             return record
         now = Earlier(self._folder.path, stem, record, Limits())
-        if not now.changed and now.masks:
+        changed = now.changed if "digests" in record else []
+        if not changed and now.masks:
             return record
-        state = f"{' and '.join(now.changed)} changed" if now.changed else "its mask is gone"
+        state = f"{' and '.join(changed)} changed" if changed else "its mask is gone"
         message = f"{state} after these measures were taken; run its scan again"
-        edited = [warning("edited", f"{name} was edited, and is kept") for name in now.changed]
+        edited = [warning("edited", f"{name} was edited, and is kept") for name in changed]
         report = record["report"] | {"warnings": [*record["report"]["warnings"], *edited]}
         return record | {"report": report, "outdated": message}
 
@@ -68,11 +92,14 @@ class Overview:
             more = f" and {len(names) - 20} more" * (len(names) > 20)
             yield f"set aside in {place}, not replaced: {', '.join(names[:20])}{more}"
         sources = defaultdict(list)
-        for record in self._folder.records.values():
-            if has_result(record) and "scan_sha256" in record:
-                sources[record["scan_sha256"]].append(record["source"])
-        for same in (same for same in sources.values() if len(same) > 1):
-            yield f"{len(same)} scans have the same content, and a row each: {', '.join(sorted(same)[:4])}"
+        for record in filter(has_result, self._folder.records.values()):
+            series = record["series_uid"] and record["series_uid"] + record.get("distinction", "")
+            sources[
+                "series UID" if series else "content", series or record.get("scan_sha256")
+            ].append(record["source"])
+        for (what, key), same in sources.items():
+            if key and len(same) > 1:
+                yield f"{len(same)} scans have the same {what}, and a row each: {', '.join(sorted(same)[:4])}"
 
 
 def _damaged(stem: str) -> Record:

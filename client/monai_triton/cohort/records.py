@@ -11,6 +11,7 @@ from monai_triton.formats.found import Found
 from monai_triton.formats.ours import output_names
 
 FORMAT_VERSION = 1
+UNUSABLE_EDIT = "unusable_edit"  # an error's code
 
 Record = dict[str, Any]
 
@@ -53,17 +54,21 @@ def blank_record(found: Found) -> Record:
     }
 
 
+def is_transient(error: BaseException) -> bool:
+    """Whether the fault is not the file's own, so that the next run tries it again."""
+    if not isinstance(error, ScanError) or error.code in ("series", "changed", UNUSABLE_EDIT):
+        return True
+    while error.__cause__:
+        error = error.__cause__
+    return isinstance(error, MemoryError) or bool(getattr(error, "errno", None))
+
+
 def failure(found: Found, error: BaseException) -> Record:
-    """A fault that is not the scan's own is transient: the next run tries that scan again."""
-    message, cause = cause_of(error), error
-    while cause.__cause__:
-        cause = cause.__cause__
-    code = error.code if isinstance(error, ScanError) else "failed"
-    of_the_machine = isinstance(cause, MemoryError) or getattr(cause, "errno", None)
+    message = cause_of(error)
     return {
         "error": message if found.name in message else f"{found.name}: {message}",
-        "error_code": code,
-        "transient": bool(of_the_machine) or code in ("failed", "series"),
+        "error_code": error.code if isinstance(error, ScanError) else "failed",
+        "transient": is_transient(error),
     }
 
 
@@ -87,8 +92,7 @@ def parse_json(content: bytes | None) -> Any:
 def as_record(value: Any, stem: str, file: Path) -> Record | None:
     """None for what is damaged, is some other JSON, or is a copy of another scan's record."""
     try:
-        newer = value["format_version"] > FORMAT_VERSION and value.keys() & {"identity", "source"}
-        if newer:
+        if value["format_version"] > FORMAT_VERSION and "identity" in value:
             version = value["format_version"]
             raise OutputError(f"{file} has format version {version}; upgrade monai-triton to go on")
         report = value["report"]
@@ -111,4 +115,7 @@ def _is_report(report: Report) -> bool:
         and report["weights"].keys() >= {"source", "sha256"}
         and all(entry.keys() >= {"code", "message"} for entry in report["warnings"])
         and all(entry.keys() >= _LABEL_KEYS for entry in report["labels"])
+        and all(
+            isinstance(e["voxels"] + (e["volume_ml"] or 0), int | float) for e in report["labels"]
+        )
     )

@@ -4,10 +4,11 @@ import csv
 import io
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 from monai_triton.cohort.folder import Folder
-from monai_triton.cohort.records import Record, warnings_of
+from monai_triton.cohort.records import Record, has_result, warnings_of
 from monai_triton.formats.ours import TABLE
 
 COLUMNS = (
@@ -45,10 +46,17 @@ class _Added:
         return all((stem, *cells) in carried for stem, cells in rows if any(cells))
 
 
-def write_table(folder: Folder, records: Mapping[str, Record], *, identify: bool) -> None:
+def write_table(
+    folder: Folder,
+    records: Mapping[str, Record],
+    *,
+    identify: bool,
+    renamed: Mapping[str, str] | None = None,
+) -> None:
+    """`renamed` gives the stems that results have taken since the table was last written."""
     try:
-        added = _read_added(folder)
-    except (ValueError, csv.Error) as error:
+        added = _read_added(folder, renamed or {})
+    except (OSError, ValueError, csv.Error) as error:
         added = _Added()
         cause = "it is not UTF-8" if isinstance(error, UnicodeError) else error
         notice = (
@@ -56,9 +64,27 @@ def write_table(folder: Folder, records: Mapping[str, Record], *, identify: bool
             "yours, copy them to the new table, and save that as CSV UTF-8 with commas"
         )
         folder.notices[notice] = None
-    folder.publish(
-        TABLE, render_table(records, added, identify=identify), keep_earlier=not added.fits(records)
-    )
+    first = dict(reversed(folder.history))
+    remade = [
+        stem
+        for stem in sorted(added.cells.keys() & records.keys() & first.keys())
+        if not renamed
+        and any(map(any, added.cells[stem].values()))
+        and _is_another(first[stem], records[stem])
+    ]
+    for stem in remade:
+        folder.notices[
+            f"your columns stay with {stem}, though its scan or its model has changed"
+        ] = None
+    content = render_table(records, added, identify=identify)
+    folder.publish(TABLE, content, keep_earlier=not added.fits(records))
+
+
+def _is_another(was: Record, now: Record) -> bool:
+    if not (has_result(was) and has_result(now)):
+        return False
+    same_scan = was.get("scan_sha256") in (None, now.get("scan_sha256"))
+    return not same_scan or was["made_from"]["model"] != now["made_from"]["model"]
 
 
 def render_table(
@@ -75,7 +101,7 @@ def render_table(
     return text.getvalue().encode()
 
 
-def _read_added(folder: Folder) -> _Added:
+def _read_added(folder: Folder, renamed: Mapping[str, str]) -> _Added:
     if not (folder.path / TABLE).is_file():
         return _Added()
     with (folder.path / TABLE).open(newline="", encoding="utf-8-sig") as file:
@@ -83,7 +109,11 @@ def _read_added(folder: Folder) -> _Added:
     if not {"source", "outputs"} & set(header):
         raise ValueError("its first row is not our header, parted by commas")
     own = (*COLUMNS, *_PATIENT_COLUMNS) if _has_our_patients(folder, header, rows) else COLUMNS
-    at = {name: header.index(name) for name in own if name in header}
+    at = {}
+    for before, name in pairwise(("", *own)):
+        # Where the user has a column of the same name, ours is the one that follows its neighbour.
+        if places := [index for index, other in enumerate(header) if other == name]:
+            at[name] = next((i for i in places if i and header[i - 1] == before), places[0])
     header += [""] * (max(map(len, rows), default=0) - len(header))
     theirs = [index for index in range(len(header)) if index not in at.values()]
     stems: dict[object, str] = {}
@@ -96,6 +126,7 @@ def _read_added(folder: Folder) -> _Added:
         ours = {name: row[index] for name, index in at.items()}
         place = tuple(ours.get(key, "") for key in _PLACE)
         owner = stems.get(ours.get("outputs", "").split(";")[0]) or stems.get(place, "")
+        owner = renamed.get(owner, owner)
         label = ours.get("label", "") if owner else str(number)
         added.cells.setdefault(owner, {}).setdefault(label, [row[index] for index in theirs])
     return added

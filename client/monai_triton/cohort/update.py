@@ -8,11 +8,18 @@ from monai_triton.cohort.earlier import Earlier, Result, mask_checksum
 from monai_triton.cohort.folder import Folder
 from monai_triton.cohort.naming import Job
 from monai_triton.cohort.outputs import PREVIEW, Outputs, name_of
-from monai_triton.cohort.records import Record, blank_record, failure, has_result, sha256
+from monai_triton.cohort.records import (
+    UNUSABLE_EDIT,
+    Record,
+    blank_record,
+    failure,
+    has_result,
+    sha256,
+)
 from monai_triton.cohort.replacing import is_as_written
 from monai_triton.cohort.work import Outcome, Worker
 from monai_triton.contract import Report
-from monai_triton.errors import OutputError, cause_of
+from monai_triton.errors import OutputError, ScanError, cause_of
 from monai_triton.formats.ours import output_names
 from monai_triton.scan import Scan
 
@@ -64,15 +71,17 @@ class _Update:
         """A failure never removes an earlier result; but its row says if it no longer holds."""
         found = self._found
         if not has_result(self._before):
-            self._folder.commit(self._stem, self._new_record() | failed)
+            content = {"scan_sha256": found.content_if_readable()}
+            self._folder.commit(self._stem, self._new_record() | failed | content)
         elif found.files and all(path.exists() for path in found.paths):
             same = self._before["made_from"]["input"] == found.fingerprint()
             if known := self._before.get("scan_sha256"):
-                same = known == self._content
+                same = known == found.content_if_readable()
+            cause = {key: failed[key] for key in ("error", "error_code", "transient")}
             if found.error or not same:
-                message = "this result is of the scan as it was read earlier"
-                cause = {key: failed[key] for key in ("error", "error_code", "transient")}
-                self._folder.commit(self._stem, self._before | cause | {"outdated": message})
+                cause["outdated"] = "this result is of the scan as it was read earlier"
+            if "outdated" in cause or failed["error_code"] == UNUSABLE_EDIT:
+                self._folder.commit(self._stem, self._before | cause)
 
     def _made_from(self, model: Report) -> Record:
         settings, keep_largest = self._settings, self._settings.keep_largest
@@ -114,7 +123,7 @@ class _Update:
         if known := earlier.record.get("scan_sha256"):
             same = known == self._content
         else:
-            same = was["input"] == self._now["input"] or earlier.fits(self._scan)
+            same = was["input"] == self._now["input"] or earlier.is_of(self._scan, self._worker)
         return None if same else "their scan has changed"
 
     def _stays(self, earlier: Earlier, *, edited: bool) -> bool:
@@ -179,7 +188,7 @@ class _Update:
         drawn = same_mask and self._folder.thumbnail(self._stem).exists()
         thumbnail = None if drawn or result.voxels is None else outputs.thumbnail()
         retire = None
-        if earlier and not recovered and (not same_model or earlier.edited or outputs.problems):
+        if earlier and not recovered and (obstacle or earlier.edited or outputs.problems):
             retire = obstacle or "they could not all be made again as they were"
         self._folder.commit(self._stem, record, outputs.files, thumbnail, retire=retire)
         idle = same_mask and not outputs.files and not outputs.problems
@@ -195,8 +204,8 @@ class _Update:
     def _recover(self, earlier: Earlier) -> Result | None:
         try:
             result = earlier.recover(self._scan)
-        except OutputError:
-            if self._settings.overwrite:
+        except ScanError as error:
+            if self._settings.overwrite and error.code == UNUSABLE_EDIT:
                 return None
             raise
         if result is None or not self._stays(earlier, edited=result.unedited is not None):
@@ -214,6 +223,9 @@ class _Update:
         # Its record is gone, so only the model can tell whether its masks were edited.
         paths = (self._folder.path / name for name in sorted(output_names(self._stem)))
         self._had = [path.name for path in paths if digest_at(path) and not is_as_written(path)]
+        drawn_at = self._folder.thumbnail(self._stem).stat().st_mtime_ns
+        if any(path.stat().st_mtime_ns > drawn_at for path in self._found.paths):
+            return result  # they may be of another scan, and are set aside
         stand_in = {"outputs": self._had, "report": made.report, "mask_checksum": result.checksum}
         found = self._earlier(stand_in).recover(self._scan) or result
         return replace(found, voxels=made.mask) if found.voxels is None else found

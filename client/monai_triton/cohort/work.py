@@ -83,6 +83,13 @@ class Worker:
         self._unavailable = 0
         return result
 
+    def repeat(self, record: Record, scan: Scan) -> Segmentation:
+        """With the model and the settings of an earlier result."""
+        name, version, _ = record["made_from"]["model"]
+        return self._client.segment(
+            scan, model=name, version=version, **record["made_from"]["settings"]
+        )
+
     def refuse_input(self, path: Path) -> None:
         if Path(os.path.realpath(path)) in self._inputs:
             raise OutputError(f"{path} is an input, and is not overwritten")

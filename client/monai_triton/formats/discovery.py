@@ -180,6 +180,7 @@ class _Search:
                 self._studies.add_damaged(file, error, given)
                 given.fruitful = True
             else:
+                self._studies.add_stranger(file, error)
                 self._add(given, given.failure(file, error))
 
     def _take(self, given: _Given, file: File, kind: Kind | None) -> None:
@@ -256,6 +257,8 @@ class _Search:
             except MonaiTritonError as error:
                 if file.path.suffix.lower() in _DICOM_SUFFIXES:
                     self._studies.add_damaged(file, error, None)
+                else:
+                    self._studies.add_stranger(file, error)
 
     def _findings(self, left_series: list[NotRead]) -> Findings:
         findings, seen = Findings(), set()

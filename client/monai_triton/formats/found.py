@@ -84,6 +84,12 @@ class Found:
         frames = self.series.frames if self.series else ()
         return hashlib.sha256(ascii([parts, frames]).encode()).hexdigest()
 
+    def content_if_readable(self) -> str | None:
+        try:
+            return self.content if self.files else None
+        except MonaiTritonError:
+            return None
+
 
 @dataclass(frozen=True)
 class NotRead:

@@ -93,7 +93,7 @@ class Studies(Generic[GivenT]):
         self._parts: dict[tuple[Path, tuple[str, ...], str, str], _Files[GivenT]] = {}
         self._unplaced: dict[object, list[str]] = defaultdict(list)
         self._damaged: dict[Path, list[tuple[File, MonaiTritonError, GivenT | None]]] = {}
-        self._strangers: list[File] = []
+        self._strangers: dict[File, MonaiTritonError | None] = {}
 
     def add(self, file: File, given: GivenT | None) -> str | None:
         """Returns what the file is instead, if it has no slices."""
@@ -122,9 +122,9 @@ class Studies(Generic[GivenT]):
     def add_damaged(self, file: File, error: MonaiTritonError, given: GivenT | None) -> None:
         self._damaged.setdefault(file.location.parent, []).append((file, error, given))
 
-    def add_stranger(self, file: File) -> None:
+    def add_stranger(self, file: File, error: MonaiTritonError | None = None) -> None:
         """A file of no known kind. If it is named like the slices, or is all zeros, it was one."""
-        self._strangers.append(file)
+        self._strangers[file] = error
 
     def _blame_strangers(self) -> None:
         def pattern(file: File) -> tuple[Path, str]:
@@ -134,11 +134,11 @@ class Studies(Generic[GivenT]):
         suffixes = {
             (p.files[0].location.parent, p.files[0].location.suffix) for p in self._parts.values()
         }
-        for file in self._strangers:
+        for file, error in self._strangers.items():
             alike = (file.location.parent, file.location.suffix) in suffixes
             if pattern(file) in like_slices or (alike and _is_zero_filled(file)):
                 cause = "the file is empty, truncated or zero-filled"
-                self.add_damaged(file, ScanError(f"{file}: {cause}", "unreadable"), None)
+                self.add_damaged(file, error or ScanError(f"{file}: {cause}", "unreadable"), None)
 
     def _studies(self) -> list[list[_Files[GivenT]]]:
         copies: dict[object, list[_Joined[GivenT]]] = defaultdict(list)

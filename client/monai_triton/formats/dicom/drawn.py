@@ -17,6 +17,10 @@ Segments = Iterator[tuple[str, NDArray[np.bool_]]]
 
 def read_segments(file: File, scan: Scan) -> Segments:
     dataset = read_dataset(file, pixels=True)
+    last = dataset.get_item(max(dataset.keys(), default=0))
+    cut = getattr(last, "is_raw", False) and len(last.value or b"") < last.length < 0xFFFFFFFF
+    if cut or not text(dataset, "Modality"):
+        raise ScanError("the file is truncated", "unreadable")
     read = {"SEG": _from_seg, "RTSTRUCT": _from_rtstruct}.get(text(dataset, "Modality"))
     if read is None or scan.stack is None:
         raise ScanError("it is neither a SEG nor an RTSTRUCT of this scan", "not_a_mask")
