@@ -78,6 +78,47 @@ def test_patients_who_share_uids_are_never_merged(bright, tmp_path, patients, sh
     assert volumes(tmp_path / "out") == [volume_ml(block(n, 8 + n)) for n in range(3)]
 
 
+@pytest.mark.parametrize("tag", ["PatientID", "PatientName", "PatientBirthDate"])
+@pytest.mark.parametrize("folders", ["{half}", "{seed}_{half}", "all"])
+def test_patients_with_one_series_uid_stay_apart_in_any_folders(bright, tmp_path, tag, folders):
+    uids = {
+        f"{n}UID": generate_uid() for n in ("StudyInstance", "SeriesInstance", "FrameOfReference")
+    }
+    for seed, half in np.ndindex(2, 2):
+        affine, own = AFFINE.copy(), {tag: f"1970010{seed + 1}", "prefix": f"{seed}{half}"}
+        affine[2, 3] += 40 * seed  # so that they would stack
+        folder = tmp_path / "in" / folders.format(seed=seed, half=half)
+        write_series(
+            block(seed, 8).voxels, affine, folder, keep=range(4 * half, 4 * half + 4), **uids | own
+        )
+    bright(tmp_path / "in", "-o", tmp_path / "out")
+    assert volumes(tmp_path / "out") == [volume_ml(block(seed, 8)) for seed in range(2)]
+
+
+def test_one_placeholder_name_does_not_make_three_patients_one(tmp_path):
+    shared = {"StudyInstanceUID": generate_uid(), "PatientName": "DOE^JOHN"}
+    for seed in range(3):
+        write_series(block(seed, 8 + seed).voxels, AFFINE, tmp_path / f"p{seed}", **shared)
+    assert sources(tmp_path, "--series=most-slices") == ["p0", "p1", "p2"]
+
+
+@pytest.mark.parametrize("change", [{"PatientName": "MÜLLER^JANE^^^"}, {"PatientSex": ""}])
+def test_a_patient_who_is_written_in_two_ways_is_one(tmp_path, change):
+    write_series(
+        block().voxels, AFFINE, tmp_path, change=lambda d, k: d.update(change if k < 9 else {})
+    )
+    assert np.array_equal(read_scan(tmp_path).voxels, block().voxels)
+
+
+def test_a_damaged_slice_fails_the_series_that_has_the_gap(tmp_path):
+    write_series(block().voxels, AFFINE, tmp_path, prefix="1", PatientID="A", SeriesDescription="A")
+    file = write_series(block().voxels, AFFINE, tmp_path, prefix="2", PatientID="B")[9]
+    file.write_bytes(bytes(file.stat().st_size))
+    said = command("segment", tmp_path, "--dry-run", status=1)
+    assert said.stdout.count("take") == said.stdout.count("'A'") == 1
+    assert f"error: {file}: the file is empty, truncated or zero-filled" in said.stderr
+
+
 def test_all_that_is_not_read_is_counted_and_named(bright, tmp_path):
     export = tmp_path / "export"
     save_nifti(block(), export / "a.nii.gz")

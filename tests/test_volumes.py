@@ -98,6 +98,43 @@ def test_echoes_within_phases_and_a_phase_in_slabs(tmp_path):
     assert_read_apart(tmp_path, phantoms)
 
 
+@pytest.mark.parametrize("keep", [[8], [8, 9]])
+def test_a_few_slices_of_another_acquisition_are_not_merged_in(tmp_path, keep):
+    write_passes(
+        tmp_path,
+        [
+            (block(0), 0, {"AcquisitionNumber": 1}),
+            (block(1), 2.5, {"AcquisitionNumber": 2, "keep": keep}),
+        ],
+    )
+    assert np.array_equal(read_scan(tmp_path, series="most-slices").voxels, block(0).voxels)
+
+
+def test_slabs_stack_in_whatever_order_they_were_made(tmp_path):
+    slabs = {2: range(7), 1: range(7, 13), 3: range(13, 20)}
+    write_passes(
+        tmp_path, [(block(), 0, {"keep": k, "AcquisitionNumber": n}) for n, k in slabs.items()]
+    )
+    assert np.array_equal(read_scan(tmp_path).voxels, block().voxels)
+
+
+def test_positions_rounded_to_millimetres_are_resampled(tmp_path):
+    def change(dataset, k):
+        dataset.ImagePositionPatient[2] = int(2.5 * k)
+
+    write_series(block().voxels, AFFINE * (1, 1, 0.5, 1), tmp_path, change=change)
+    assert [warning["code"] for warning in read_scan(tmp_path).warnings] == ["resampled_grid"]
+
+
+def test_long_steps_where_the_numbers_skip_are_a_gap(tmp_path):
+    def change(dataset, k):
+        dataset.InstanceNumber = k + 1 + 100 * (k < 5)
+
+    write_series(block().voxels, AFFINE, tmp_path, keep=[*range(14), 15, 17, 19], change=change)
+    with pytest.raises(ScanError, match="a gap"):
+        read_scan(tmp_path)
+
+
 def test_a_phase_with_a_gap_does_not_spoil_the_other(tmp_path):
     holed = {"AcquisitionNumber": 2, "keep": [*range(8), *range(11, 20)]}
     write_passes(tmp_path, [(block(0), 0, {"AcquisitionNumber": 1}), (block(1), 2.5, holed)])

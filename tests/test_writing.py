@@ -178,6 +178,7 @@ SOURCES = {
         lambda d, _: setattr(d, "FrameOfReferenceUID", generate_uid()),
         {},
     ),
+    "one UID for all": (lambda d, _: d.update({"FrameOfReferenceUID": d.StudyInstanceUID}), {}),
     "hashed UIDs": (hashed, {}),
     "non-Latin text": (cyrillic, {"PatientName": "Иванов^Иван"}),
     "a date of zeros": (raw("PatientBirthDate", b"00000000"), {"PatientBirthDate": ""}),

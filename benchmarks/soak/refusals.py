@@ -62,16 +62,20 @@ def _zipped(file: Path, *members: bytes) -> Path:
     return file
 
 
+def _sized(items: bytes) -> bytes:
+    return _SEQUENCE[:-4] + struct.pack("<I", len(items)) + items
+
+
 def _written(file: Path, content: bytes) -> Path:
     file.write_bytes(content)
     return file
 
 
-def _deflated(megabytes: int) -> bytes:
+def _deflated(start: bytes, megabytes: int) -> bytes:
     whole = ct_slice(1, 1, PixelData=None, syntax=uid.DeflatedExplicitVRLittleEndian)
     end = 144 + struct.unpack("<I", whole[140:144])[0]  # of the part that is never deflated
     packer = zlib.compressobj(1, wbits=-zlib.MAX_WBITS)
-    blocks = [zlib.decompress(whole[end:], -zlib.MAX_WBITS), *[bytes(2**20)] * megabytes]
+    blocks = [zlib.decompress(whole[end:], -zlib.MAX_WBITS), start, *[bytes(2**20)] * megabytes]
     return whole[:end] + b"".join(map(packer.compress, blocks)) + packer.flush()
 
 
@@ -99,6 +103,10 @@ def hostile_files(folder: Path, *, small: bool = False) -> dict[str, tuple[Path,
             _zipped(folder / "repeated.zip", header + _ATTRIBUTE * (size // 8)),
             "over the limit",
         ),
+        "A zip: zeros inside a sequence of stated length": (
+            _zipped(folder / "sized.zip", header + _sized(_ITEM + zeros[: 2**25])),
+            "truncated",
+        ),
         "DICOM that claims 2 billion frames": (
             _zipped(folder / "frames.zip", ct_slice(1, 1, NumberOfFrames=2 * 10**9)),
             "over the limit",
@@ -115,13 +123,17 @@ def hostile_files(folder: Path, *, small: bool = False) -> dict[str, tuple[Path,
     if not small:
         nested = header + _SEQUENCE + _ITEM + _ATTRIBUTE * (size // 8)
         files |= {
+            "A zip: 3 million empty frames": (
+                _zipped(folder / "items.zip", header + _sized((_ITEM[:4] + bytes(4)) * 3 * 10**6)),
+                "over the limit",
+            ),
             "A zip: one attribute, repeated inside a sequence": (
                 _zipped(folder / "deep.zip", nested),
                 "over the limit",
             ),
             "Deflated DICOM: 2 GB of zeros": (
-                _written(folder / "deflated.dcm", _deflated(2000)),
-                "over the limit",
+                _written(folder / "deflated.dcm", _deflated(_SEQUENCE + _ITEM, 2000)),
+                "truncated",
             ),
         }
     return files

@@ -88,9 +88,9 @@ class _Claims:
         for way in (self._unchanged, self._namesake, self._any_name, self._changed, self._unproven):
             for scan in (scan for scan in scans if self.free and scan.identity not in self.stems):
                 with contextlib.suppress(Exception):  # its own turn will say what is wrong with it
-                    if stem := next((stem for stem in way(scan) if stem in self.free), None):
-                        self.stems[scan.identity] = stem
-                        del self.free[stem]
+                    if claimed := next((s for s in way(scan) if s in self.free), None):
+                        self.stems[scan.identity] = claimed
+                        del self.free[claimed]
 
     def _unchanged(self, scan: Found) -> Iterator[str]:
         if stem := self._places.get(scan.identity):

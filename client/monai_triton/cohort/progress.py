@@ -104,7 +104,7 @@ def note(text: str) -> None:
 def tell_not_read(findings: Findings, *, in_full: bool = False, with_series: bool = True) -> int:
     """Names what was given and not read, and returns how much that is, our own outputs aside."""
     left = [
-        NotRead(f"{scan.name}: {series}", NOT_CHOSEN)
+        NotRead(f"{series.place or scan.name}: {series}", NOT_CHOSEN)
         for scan in findings.scans
         for series in scan.passed_over
         if with_series and not (scan.error and not scan.files)

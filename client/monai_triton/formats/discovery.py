@@ -245,7 +245,10 @@ class _Search:
             self._studies.add_damaged(File(given.path), error, given)
             return
         for file in files:
-            if self._key(file) in self._visited or self._reason_to_leave(file.path):
+            if self._key(file) in self._visited:
+                continue
+            if reason := self._reason_to_leave(file.path):
+                given.left += [(file, reason)] if reason == _EXCLUDED else []
                 continue
             try:
                 with reading(file):

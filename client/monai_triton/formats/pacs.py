@@ -14,6 +14,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from urllib3 import Retry
+from urllib3.exceptions import InvalidHeader
 
 from monai_triton._extras import needs_extra
 from monai_triton.contract import Limits
@@ -52,7 +53,10 @@ class PacsError(MonaiTritonError):
 
 class _Retry(Retry):
     def parse_retry_after(self, retry_after: str) -> float:
-        return min(super().parse_retry_after(retry_after), _LONGEST_WAIT_S)
+        try:
+            return min(super().parse_retry_after(retry_after), _LONGEST_WAIT_S)
+        except InvalidHeader:
+            return 1
 
 
 class _Adapter(requests.adapters.HTTPAdapter):
@@ -179,7 +183,7 @@ class Pacs:
                     f"{self.url} has {len(matches)} series with the UID {uid}", "series"
                 )
             study, count = (_value(matches[0], tag) for tag in (_STUDY_UID, _INSTANCES))
-            count = count or len(client.search_for_instances(study, uid))
+            count = count or len(_instances(client, study, uid))
             return Series(uid, study, "", "", "", None, int(count))
 
     def _volumes(self, series: Series, name: str) -> list[Series]:
@@ -245,13 +249,21 @@ class Pacs:
             if error.status != _CONFLICT:
                 raise
             with self._client() as client:  # some archives answer so for what they already hold
-                held = client.search_for_instances(
-                    dataset.StudyInstanceUID, dataset.SeriesInstanceUID
-                )
-                stored, reason = any(_value(i, _INSTANCE_UID) == uid for i in held), " (HTTP 409)"
+                held = _instances(client, dataset.StudyInstanceUID, dataset.SeriesInstanceUID)
+            stored, reason = uid in held, " (HTTP 409)"
         if not stored:
             verdict = "refused" if reason else "did not confirm that it stored"
             raise PacsError(f"{self.url} {verdict} the {dataset.Modality}{reason}")
+
+
+def _instances(client: Any, study_uid: str, series_uid: str) -> set[str]:
+    """Page by page, since an archive may limit its answers. Some ignore the offset."""
+    uids: set[str] = set()
+    while True:
+        page = client.search_for_instances(study_uid, series_uid, offset=len(uids) or None)
+        if not (new := {_value(entry, _INSTANCE_UID) for entry in page} - uids):
+            return uids
+        uids |= new
 
 
 def _value(entry: dict[str, Any], tag: str) -> Any:
@@ -264,7 +276,7 @@ def _split(summaries: list[header.Summary]) -> list[tuple[Series, Volume]]:
     placed = [summary for summary in summaries if summary.slices]
     if not placed:
         raise ScanError("it holds no slices of a volume", "not_a_volume")
-    if len({summary.patient for summary in placed}) > 1:
+    if not all(summary.patient.may_be(placed[0].patient) for summary in placed):
         raise ScanError("its images are of different patients", "not_a_volume")
     volumes = split([found for summary in placed for found in summary.slices], placed[0].modality)
     others = Counter(s.not_a_slice for s in summaries if s.not_a_slice != header.LOCALIZER)

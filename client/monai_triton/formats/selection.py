@@ -35,7 +35,8 @@ class Series:
     volume: int = 0  # from 1, if the series holds several
     label: str = ""  # what tells that volume from the others
     frames: tuple[int, ...] = ()  # which of a multi-frame file's are that volume's
-    patient: str = ""  # a digest, if its folder holds several patients
+    place: str = ""  # its folder
+    patient: str = ""  # a digest, if another has the same folder, UID and number
     named: bool = False  # by a path that leads to nothing else of its study
 
     @property

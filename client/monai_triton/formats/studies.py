@@ -1,96 +1,60 @@
-"""Sort DICOM files into volumes, series and studies. Different patients are never put together."""
+"""From DICOM files to the volumes that `--series` chooses, each with what is wrong with it."""
 
-import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING, Generic
 
 from monai_triton.contract import Limits
 from monai_triton.errors import MonaiTritonError, ScanError
-from monai_triton.formats.dicom.slices import Mark, Slice
 from monai_triton.formats.dicom.volumes import Volume, split
 from monai_triton.formats.files import File, reading
 from monai_triton.formats.found import Found, NotRead, digest_of
+from monai_triton.formats.grouping import TRIED, GivenT, SeriesFiles, common_folder, into_studies
 from monai_triton.formats.selection import NOT_CHOSEN, Rules, Series
 from monai_triton.scan import Scan
 
 if TYPE_CHECKING:
     from monai_triton.formats.dicom.header import Summary
 
-GivenT = TypeVar("GivenT", bound=Hashable)
 
-_NO_ONE = re.compile(r"(?i)anon[a-z]*|unknown|none|patient|removed|0*|x*")
-_COPIES_TRIED = 8  # a folder is joined to one of so many before it, which keeps the time linear
+@dataclass
+class _Option(Generic[GivenT]):
+    """A volume that `--series` may choose."""
 
+    series: Series
+    volume: Volume
+    whole: SeriesFiles[GivenT]
+    files: list[File]
 
-@dataclass(eq=False)
-class _Files(Generic[GivenT]):
-    """The files of one series: those in one folder, or those of several folders joined."""
+    @property
+    def place(self) -> Path:
+        return Path(self.series.place)
 
-    first: "Summary"
-    files: list[File] = field(default_factory=list)
-    slices: list[Slice] = field(default_factory=list)
-    given: dict[GivenT, None] = field(default_factory=dict)  # the paths that led to them
-    problem: MonaiTritonError | None = None
-    passed_over: list[str] = field(default_factory=list)
+    @property
+    def given(self) -> GivenT:
+        return next(iter(self.whole.given))
 
+    @property
+    def folders(self) -> set[Path]:
+        return {file.location.parent for file in self.files}
 
-class _Joined(Generic[GivenT]):
-    """A series may lie in several folders; but another copy, or another's scan, stays apart."""
-
-    def __init__(self, part: _Files[GivenT]) -> None:
-        self.whole = part
-
-    @cached_property
-    def _places(self) -> dict[tuple[str, int | None], tuple[float, ...]]:
-        return {(s.uid, s.frame): s.position for s in self.whole.slices if s.uid}
-
-    @cached_property
-    def _turns(self) -> set[object]:
-        return {_turn(found) for found in self.whole.slices}
-
-    @cached_property
-    def _frames_of_reference(self) -> set[object]:
-        return {found.marks.get(Mark.FRAME_OF_REFERENCE) for found in self.whole.slices}
-
-    def takes(self, other: "_Joined[GivenT]") -> bool:
-        if shared := [key for key in other._places if key in self._places]:
-            same = all(self._places[key] == other._places[key] for key in shared)
-            return same and len(shared) < min(len(self._places), len(other._places))
-        mine, theirs = self._frames_of_reference, other._frames_of_reference
-        elsewhere = len(mine) == len(theirs) == 1 < len(other.whole.slices) and mine != theirs
-        return not elsewhere and self._turns.isdisjoint(other._turns)
-
-    def join(self, other: "_Joined[GivenT]") -> None:
-        self._places.update(other._places)
-        self._turns.update(other._turns)
-        self._frames_of_reference.update(other._frames_of_reference)
-        whole, part = self.whole, other.whole
-        whole.files += part.files
-        whole.slices += part.slices
-        whole.given |= part.given
-        whole.passed_over += part.passed_over
-        whole.problem = whole.problem or part.problem
-
-
-def _turn(found: Slice) -> object:
-    """Within one series, no two images agree on all of this."""
-    return (
-        found.number,
-        found.position,
-        *(found.marks.get(m) for m in (Mark.KIND, Mark.ACQUISITION)),
-    )
+    @property
+    def owner(self) -> str:
+        """Tells it from another's series that has the same folder, UID and number."""
+        lowest = min(((s.uid, s.position) for s in self.whole.slices), default=None)
+        return digest_of(ascii([self.whole.patient, self.whole.first.study_uid, lowest]))
 
 
 class Studies(Generic[GivenT]):
     """`given` is the path that led to a file, or None for one that only lay beside such a file."""
 
     def __init__(self) -> None:
-        self._parts: dict[tuple[Path, tuple[str, ...], str, str], _Files[GivenT]] = {}
+        self._parts: list[SeriesFiles[GivenT]] = []
+        self._by_key: dict[object, list[SeriesFiles[GivenT]]] = defaultdict(list)
         self._unplaced: dict[object, list[str]] = defaultdict(list)
         self._damaged: dict[Path, list[tuple[File, MonaiTritonError, GivenT | None]]] = {}
         self._strangers: dict[File, MonaiTritonError | None] = {}
@@ -106,12 +70,17 @@ class Studies(Generic[GivenT]):
             return None
         # An anonymiser may have emptied the UIDs, which leaves the folder and the number.
         number = "" if found.series_uid else found.number
-        key = (file.location.parent, found.patient, found.series_uid, number)
+        key = (file.location.parent, found.patient.id, found.series_uid, number)
         if found.not_a_slice:
-            if found.not_a_slice != header.LOCALIZER and found.series_uid:
+            if found.not_a_slice != header.LOCALIZER:
                 self._unplaced[key].append(f"{file.location.name} is {found.not_a_slice}")
             return found.not_a_slice
-        part = self._parts.setdefault(key, _Files(found))
+        alike = self._by_key[key]
+        part = next((p for p in alike[-TRIED:] if p.patient.may_be(found.patient)), None)
+        if part is None:
+            alike.append(part := SeriesFiles(found, found.patient))
+            self._parts.append(part)
+        part.patient = part.patient.merged(found.patient)
         part.files.append(file)
         part.slices += found.slices
         part.problem = part.problem or found.problem
@@ -130,128 +99,105 @@ class Studies(Generic[GivenT]):
         def pattern(file: File) -> tuple[Path, str]:
             return file.location.parent, re.sub(r"[\da-fA-F]{8,}|[\d.]+", "0", file.location.name)
 
-        like_slices = {pattern(file) for part in self._parts.values() for file in part.files[:3]}
-        suffixes = {
-            (p.files[0].location.parent, p.files[0].location.suffix) for p in self._parts.values()
-        }
+        slices = [file for part in self._parts for file in part.files[:3]]
+        patterns = set(map(pattern, slices))
+        suffixes = {(file.location.parent, file.location.suffix) for file in slices}
         for file, error in self._strangers.items():
             alike = (file.location.parent, file.location.suffix) in suffixes
-            if pattern(file) in like_slices or (alike and _is_zero_filled(file)):
+            if pattern(file) in patterns or (alike and _is_zero_filled(file)):
                 cause = "the file is empty, truncated or zero-filled"
                 self.add_damaged(file, error or ScanError(f"{file}: {cause}", "unreadable"), None)
-
-    def _studies(self) -> list[list[_Files[GivenT]]]:
-        copies: dict[object, list[_Joined[GivenT]]] = defaultdict(list)
-        for key, part in self._parts.items():
-            part.passed_over += self._unplaced.get(key, [])
-            first, new = part.first, _Joined(part)
-            known = copies[
-                (first.patient, first.visit, first.study_uid, first.series_uid)
-                if first.series_uid
-                else key
-            ]
-            whole = next((w for w in reversed(known[-_COPIES_TRIED:]) if w.takes(new)), None)
-            known.append(new) if whole is None else whole.join(new)
-        studies = defaultdict(list)
-        for known in copies.values():
-            for copy, joined in enumerate(known):
-                if joined.whole.given:
-                    studies[_study_of(joined.whole), copy].append(joined.whole)
-        return list(studies.values())
 
     def choose(
         self, rules: Rules, stem_of: Callable[[GivenT, Path], str]
     ) -> tuple[list[tuple[GivenT, Found]], list[NotRead]]:
         self._blame_strangers()
-        in_folder = Counter(folder for folder, *_ in self._parts)
-        patients = defaultdict(set)
-        for folder, patient, *_ in self._parts:
-            patients[folder].add(patient)
-        chosen, left, blamed = [], [], set()
-        for study in self._studies():
-            options = list(self._options(study, patients))
-            blamed |= {file.location.parent for whole in study for file in whole.files}
+        in_folder = Counter(part.files[0].location.parent for part in self._parts)
+        studies = self._options()
+        taken, chosen, left = [], [], []
+        for options in studies:
             # A single image is a scout or a snapshot, unless it is all there is.
-            real = [o for o in options if o.series.slices > 1 or o.whole.problem] or options
-            if len(real) < len(options):
-                single = (o for o in options if o.series.slices <= 1 and not o.whole.problem)
+            single = [o for o in options if o.series.slices <= 1 and not o.whole.problem]
+            if len(single) < len(options):
                 left += [NotRead(str(o.files[0]), "a series of one image") for o in single]
+                options = [o for o in options if o.series.slices > 1 or o.whole.problem]
             try:
-                taken = {id(series) for series in rules.choose([o.series for o in real])}
+                wanted = {id(series) for series in rules.choose([o.series for o in options])}
             except ScanError as error:
-                chosen.append(_undecided(real, error, stem_of))
+                chosen.append((options[0].given, _undecided(options, error, stem_of)))
                 continue
-            rest = tuple(o.series for o in real if id(o.series) not in taken)
-            if not taken:
-                left += [NotRead(f"{o.place}: {o.series}", NOT_CHOSEN) for o in real]
-            for option in (o for o in real if id(o.series) in taken):
-                given = next(iter(option.whole.given))
-                stem = stem_of(given, option.place) + option.suffix(in_folder[option.place] > 1)
-                chosen.append((given, replace(self._found(option, stem), passed_over=rest)))
+            rest = tuple(o.series for o in options if id(o.series) not in wanted)
+            left += [] if wanted else [NotRead(f"{s.place}: {s}", NOT_CHOSEN) for s in rest]
+            for option in (o for o in options if id(o.series) in wanted):
+                taken.append((option, rest))
                 rest = ()
+        with_gap = {f for study in studies for o in study if o.volume.problem for f in o.folders}
+        blamed = set()
+        for option, rest in taken:
+            stem = stem_of(option.given, option.place) + _suffix(
+                option.series, in_folder[option.place]
+            )
+            # A damaged file may be its first or last slice, whose loss leaves no gap to notice;
+            # unless another series of that folder has the gap.
+            folders = option.folders - (set() if option.volume.problem else with_gap)
+            folder = min((f for f in folders if f in self._damaged), default=None)
+            blamed.add(folder)
+            chosen.append((option.given, self._found(option, stem, rest, folder)))
         for folder, damaged in self._damaged.items():
             named = [(file, error, given) for file, error, given in damaged if given is not None]
-            if named and folder not in blamed:
-                file, problem, given = named[0]
+            if named and folder not in blamed and folder not in in_folder:
+                file, problem, given = named.pop(0)
                 chosen.append(
                     (given, Found(str(file), stem_of(given, file.location), (file,), problem))
                 )
-                left += [NotRead(str(other), "damaged") for other, *_ in named[1:]]
+            left += [NotRead(str(file), "damaged") for file, *_ in named[folder in blamed :]]
         return chosen, left
 
-    @staticmethod
-    def _options(
-        study: list[_Files[GivenT]], patients: dict[Path, set[tuple[str, ...]]]
-    ) -> Iterator["_Option[GivenT]"]:
-        uses = Counter(given for whole in study for given in whole.given)
-        for whole in study:
-            first, place = whole.first, _folder(whole.files)
-            volumes = [Volume(whole.slices)]
-            if not whole.problem:
-                try:
-                    with reading(place):
-                        volumes = split(whole.slices, first.modality)
-                except ScanError as error:
-                    whole.problem = error
-            alone = len(patients.get(place, ())) == 1 or place not in patients
-            for series, volume in describe(first, volumes):
-                volume.passed_over += whole.passed_over
-                named = len(volumes) == 1 and any(uses[given] == 1 for given in whole.given)
-                patient = "" if alone else digest_of(ascii(first.patient))
-                own = list(dict.fromkeys(found.file for found in volume.slices))
-                files = own if len(volumes) > 1 else whole.files
-                yield _Option(
-                    replace(series, named=named, patient=patient), volume, whole, place, files
-                )
+    def _options(self) -> list[list[_Option[GivenT]]]:
+        for key, alike in self._by_key.items():
+            for part in alike:
+                part.passed_over += self._unplaced.get(key, [])
+        studies = [list(_volumes_of(study)) for study in into_studies(self._parts)]
+        twins = defaultdict(list)
+        for option in (option for study in studies for option in study):
+            twins[
+                option.series.place, option.series.uid, option.series.number, option.series.volume
+            ].append(option)
+        for same in (same for same in twins.values() if len(same) > 1):
+            seen: Counter[str] = Counter()
+            for option in same:
+                seen[owner := option.owner] += 1
+                option.series = replace(option.series, patient=f"{owner}{seen[owner]}")
+        return studies
 
-    def _found(self, option: "_Option[GivenT]", stem: str) -> Found:
-        name, files = str(option.place), tuple(option.files)
-        problem = option.whole.problem
-        if not problem and (error := option.volume.problem):
-            problem = ScanError(f"{name}: {error}", error.code)
-        # It may be this series' first or last slice, whose loss would leave no gap to notice.
-        for folder in sorted({file.location.parent for file in files} & self._damaged.keys()):
-            file, problem, _ = self._damaged[folder][0]
+    def _found(
+        self, option: _Option[GivenT], stem: str, rest: tuple[Series, ...], damaged: Path | None
+    ) -> Found:
+        name, files, problem = option.series.place, tuple(option.files), option.whole.problem
+        if damaged is not None:
+            file, problem, _ = self._damaged[damaged][0]
             files = (*files, file)
-        return Found(
-            name, stem, files, problem or partial(_read, option.volume, name), option.series
-        )
+        elif not problem and (error := option.volume.problem):
+            problem = ScanError(f"{name}: {error}", error.code)
+        load = problem or partial(_read, option.volume, name)
+        return Found(name, stem, files, load, option.series, rest)
 
 
-@dataclass(frozen=True)
-class _Option(Generic[GivenT]):
-    """A volume that `--series` may choose."""
-
-    series: Series
-    volume: Volume
-    whole: _Files[GivenT]
-    place: Path
-    files: list[File]
-
-    def suffix(self, shares_folder: bool) -> str:
-        number = self.series.number[:12]
-        series = f"_series{number}" if shares_folder and number.isdecimal() else ""
-        return series + self.series.volume_suffix
+def _volumes_of(study: list[SeriesFiles[GivenT]]) -> Iterator[_Option[GivenT]]:
+    uses = Counter(given for whole in study for given in whole.given)
+    for whole in study:
+        place, volumes = common_folder(whole.files), [Volume(whole.slices)]
+        try:
+            with reading(place):
+                volumes = volumes if whole.problem else split(whole.slices, whole.first.modality)
+        except ScanError as error:
+            whole.problem = error
+        named = len(volumes) == 1 and any(uses[given] == 1 for given in whole.given)
+        for series, volume in describe(whole.first, volumes):
+            volume.passed_over += whole.passed_over
+            own = list(dict.fromkeys(found.file for found in volume.slices))
+            series = replace(series, place=str(place), named=named)
+            yield _Option(series, volume, whole, own if len(volumes) > 1 else whole.files)
 
 
 def describe(first: "Summary", volumes: list[Volume]) -> Iterator[tuple[Series, Volume]]:
@@ -271,39 +217,26 @@ def describe(first: "Summary", volumes: list[Volume]) -> Iterator[tuple[Series, 
         yield series, volume
 
 
+def _suffix(series: Series, in_its_folder: int) -> str:
+    numbered = in_its_folder > 1 and series.number.isdecimal()
+    return f"_series{series.number[:12]}" * numbered + series.volume_suffix
+
+
 def _undecided(
     options: list[_Option[GivenT]], error: ScanError, stem_of: Callable[[GivenT, Path], str]
-) -> tuple[GivenT, Found]:
-    given, first = next(iter(options[0].whole.given)), options[0].series
-    place = _folder([file for option in options for file in option.files])
-    patient = digest_of(ascii(options[0].whole.first.patient))
-    mark = Series(first.study_uid, first.study_uid, "", "", "", None, patient=patient)
-    problem = ScanError(f"{place}: {error}", error.code)
-    choices = tuple(option.series for option in options)
-    return given, Found(str(place), stem_of(given, place), (), problem, mark, choices)
-
-
-def _study_of(whole: _Files[GivenT]) -> object:
-    first = whole.first
-    nameless = all(_NO_ONE.fullmatch(re.sub(r"[\W_]", "", value)) for value in first.patient[:2])
-    # With no patient to go by, only series that share their coordinates are surely one person's.
-    frames = {found.marks.get(Mark.FRAME_OF_REFERENCE) for found in whole.slices if nameless}
-    frame = frames.pop() if len(frames) == 1 and len(whole.slices) > 1 else None
-    return first.patient, first.visit, first.study_uid or _folder(whole.files), frame
+) -> Found:
+    first, place = options[0], common_folder(file for option in options for file in option.files)
+    uid = first.series.study_uid
+    study = Series(uid, uid, "", "", "", None, patient=first.owner)
+    problem, choices = ScanError(f"{place}: {error}", error.code), (o.series for o in options)
+    return Found(str(place), stem_of(first.given, place), (), problem, study, tuple(choices))
 
 
 def _is_zero_filled(file: File) -> bool:
     try:
         return file.size > 0 and not file.head().strip(b"\0")
-    except OSError:
+    except Exception:  # so it cannot be read at all
         return True
-
-
-def _folder(files: list[File]) -> Path:
-    folders = {file.location.parent for file in files}
-    if len(folders) > 1 and any(f.is_absolute() or ".." in f.parts for f in folders):
-        return Path(os.path.commonpath([os.path.abspath(folder) for folder in folders]))
-    return Path(os.path.commonpath(folders))
 
 
 def _read(volume: Volume, name: str, limits: Limits) -> Scan:

@@ -21,7 +21,7 @@ from monai_triton.formats.dicom.stack import Stack
 PRODUCT = "monai-triton"
 VERSION = importlib.metadata.version(PRODUCT)
 
-# For a source whose class an anonymiser hashed: that of a single frame, and that of several.
+# For a source whose class an anonymiser spoiled: that of a single frame, and that of several.
 _CLASSES = {
     "CT": (uid.CTImageStorage, uid.EnhancedCTImageStorage),
     "MR": (uid.MRImageStorage, uid.EnhancedMRImageStorage),
@@ -99,7 +99,8 @@ class Derivation:
     def image(self, found: Slice, *, with_frame: bool = True) -> Any:
         """A reference to one of the source's slices."""
         sop_class = uid.UID(found.sop_class)
-        if sop_class.type != "SOP Class":
+        single = found.frame is not None and any(sop_class == pair[0] for pair in _CLASSES.values())
+        if sop_class.type != "SOP Class" or single:
             sop_class = _CLASSES.get(self.source.modality, _OTHER_CLASSES)[found.frame is not None]
         own = (self.source.series_uid, found.position if found.frame is None else found.file.size)
         reference = item(

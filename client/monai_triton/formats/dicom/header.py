@@ -4,12 +4,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from monai_triton.errors import ScanError
-from monai_triton.formats.dicom.parsing import hint, numbers, read_dataset, text
+from monai_triton.formats.dicom.parsing import hint, numbers, read_dataset, sequence, text
+from monai_triton.formats.dicom.patients import Patient
 from monai_triton.formats.dicom.slices import Mark, Slice
 from monai_triton.formats.files import File, reading
 
-MAX_FRAMES = 50_000
+MAX_FRAMES = 20_000
 LOCALIZER = "a localizer (scout view)"
+_PATIENT = ("PatientID", "PatientName", "PatientSex", "PatientBirthDate", "PatientAge", "StudyDate")
 _DERIVED = ("SEG", "RTDOSE", "RTSTRUCT", "RTPLAN", "SR", "PR", "KO", "REG", "DOC")
 _VOLUME_CLASSES = tuple(
     f"1.2.840.10008.5.1.4.1.1.{n}" for n in ("2", "2.1", "2.2", "4", "4.1", "4.4", "128", "130")
@@ -56,8 +58,7 @@ _GROUPS = {
 class Summary:
     """What it takes to sort a file into its series and volume, and to choose between those."""
 
-    patient: tuple[str, ...]  # ID, name and sex
-    visit: tuple[str, ...]  # what else the series of one study agree on
+    patient: Patient
     study_uid: str
     series_uid: str
     number: str
@@ -84,8 +85,7 @@ def summarise_header(file: File, header: Any) -> Summary:
     except ScanError as error:
         problem = error
     return Summary(
-        patient=tuple(text(header, k) for k in ("PatientID", "PatientName", "PatientSex")),
-        visit=tuple(text(header, k) for k in ("PatientBirthDate", "StudyDate")),
+        patient=Patient.of(*(text(header, keyword) for keyword in _PATIENT)),
         study_uid=text(header, "StudyInstanceUID"),
         series_uid=text(header, "SeriesInstanceUID"),
         number=text(header, "SeriesNumber"),
@@ -124,8 +124,8 @@ def slices_of(file: File, header: Any) -> list[Slice]:
     count = int(hint(header, "NumberOfFrames") or 1)
     if count > MAX_FRAMES:
         raise ScanError(f"it has {count:,} frames, over the limit of {MAX_FRAMES:,}", "too_large")
-    own = header.get("PerFrameFunctionalGroupsSequence") or []
-    shared = list(header.get("SharedFunctionalGroupsSequence") or [])
+    own = sequence(header, "PerFrameFunctionalGroupsSequence")
+    shared = sequence(header, "SharedFunctionalGroupsSequence")[:1]
     if count > 1 and len(own) != count:
         raise ScanError(f"it has {count} frames, but not a position for each")
     if not own:
@@ -141,7 +141,7 @@ class _Frame:
     def _holder(self, keyword: str) -> Any:
         for groups in self.groups:
             for name in _GROUPS.get(keyword, ()):
-                for item in groups.get(name) or []:
+                for item in sequence(groups, name, small=True)[:1]:
                     if text(item, keyword):
                         return item
         return self.header

@@ -6,6 +6,7 @@ import math
 import re
 import warnings
 import zlib
+from collections.abc import Callable
 from typing import IO, Any
 
 from monai_triton._extras import needs_extra
@@ -14,86 +15,92 @@ from monai_triton.formats.files import File
 
 with needs_extra("dicom", "Reading DICOM"):
     import pydicom
-    from pydicom.filereader import read_partial
+    from pydicom import filereader
     from pydicom.multival import MultiValue
 
 # Its remarks on sloppy headers quote their values, which may name a patient.
 warnings.filterwarnings("ignore", module=r"pydicom|highdicom")
 logging.getLogger("pydicom").propagate = False
 
-MAX_HEADER_BYTES = 2**26
-MAX_ATTRIBUTES = 20_000  # outside sequences; real files have a few hundred
-_MAX_READS = 4_000_000  # about three for each attribute, in sequences too
+_MAX_HEADER_BYTES = 2**26
+_MAX_ATTRIBUTES = 20_000  # outside sequences; real files have a few hundred
+_MAX_READS = 3_000_000  # two or three for each attribute, in sequences too
+_ITEM_READS = 10  # a sequence's item takes as long to parse as so many
+_MAX_GROUP_READS = 1000  # within one functional group, which has a handful of attributes
 _MAX_INFLATED_BYTES = 2**30
 _MAX_EMPTY_READS = 1000
-_ZERO_FILL = bytes(2**18)
 _PIXEL_GROUP = 0x7FE0
+_ITEM_TAGS = (b"\xfe\xff\x00\xe0", b"\xff\xfe\xe0\x00")
+_NOTHING_DEFLATED = b"\x03\x00"
 
 
 def _too_large(what: str, limit: int) -> ScanError:
     return ScanError(f"its {what} are over the limit of {limit:,}", "too_large")
 
 
-def _zero_filled() -> ScanError:
-    return ScanError("the file is truncated: its header runs into zeros", "unreadable")
-
-
 class _Bounded:
     """pydicom takes every 8 zero bytes for an attribute, and would parse gigabytes of them."""
 
-    def __init__(self, stream: IO[bytes], *, pixels: bool) -> None:
-        self._stream, self._pixels = stream, pixels
+    def __init__(self, stream: IO[bytes], *, pixels: bool = False, reads: int = _MAX_READS) -> None:
+        self._stream, self._pixels, self._most_reads = stream, pixels, reads
         self._reads = self._empty = self._bytes = self._attributes = 0
         self._at_pixels = False
         self.seek, self.tell = stream.seek, stream.tell
+        self.inflated: bytes | None = None
+        self.refusal: ScanError | None = None  # pydicom words some errors anew
 
     def read(self, size: int = -1) -> bytes:
-        if size < 0:
-            return self._deflated_rest()
+        if size < 0:  # pydicom wants to inflate the rest, and to parse that past these bounds
+            self._inflate()
+            return _NOTHING_DEFLATED
         if self._at_pixels:
             return self._stream.read(size)
-        data = self._stream.read(min(size, MAX_HEADER_BYTES + 1))
-        self._reads += 1
+        data = self._stream.read(min(size, _MAX_HEADER_BYTES + 1))
+        self._reads += _ITEM_READS if data.startswith(_ITEM_TAGS) else 1
         self._bytes += len(data)
         self._empty = 0 if data.strip(b"\0") else self._empty + 1
         if self._empty > _MAX_EMPTY_READS:
-            raise _zero_filled()
-        if self._bytes > MAX_HEADER_BYTES:
-            raise _too_large("header's bytes", MAX_HEADER_BYTES)
-        if self._reads > _MAX_READS:
-            raise _too_large("header's parts", _MAX_READS)
+            self.refusal = ScanError("the file is truncated: it runs into zeros", "unreadable")
+        elif self._bytes > _MAX_HEADER_BYTES:
+            self.refusal = _too_large("header's bytes", _MAX_HEADER_BYTES)
+        elif self._reads > self._most_reads:
+            self.refusal = _too_large("header's parts", self._most_reads)
+        if self.refusal:
+            raise self.refusal
         return data
 
-    def _deflated_rest(self) -> bytes:
-        """pydicom asks for all the rest only to inflate it in one piece."""
-        data = rest = self._stream.read(_MAX_INFLATED_BYTES)
-        inflater, size = zlib.decompressobj(-zlib.MAX_WBITS), 0
-        while rest and not inflater.eof:
-            size += len(inflater.decompress(rest, 2**24))
-            rest = inflater.unconsumed_tail
-            if size > _MAX_INFLATED_BYTES:
-                raise _too_large("inflated bytes", _MAX_INFLATED_BYTES)
-        return data
+    def _inflate(self) -> None:
+        most = _MAX_INFLATED_BYTES if self._pixels else _MAX_HEADER_BYTES
+        inflater = zlib.decompressobj(-zlib.MAX_WBITS)
+        self.inflated = inflater.decompress(self._stream.read(most + 2**20), most + 1)
+        if len(self.inflated) > _MAX_INFLATED_BYTES:
+            raise _too_large("inflated bytes", _MAX_INFLATED_BYTES)
 
     def ends_at(self, tag: Any, *_: object) -> bool:
         self._attributes += 1
-        if self._attributes > MAX_ATTRIBUTES:
-            raise _too_large("attributes", MAX_ATTRIBUTES)
+        if self._attributes > _MAX_ATTRIBUTES:
+            raise _too_large("attributes", _MAX_ATTRIBUTES)
         if tag.group == _PIXEL_GROUP:
             self._at_pixels = True
             return not self._pixels
         return self._at_pixels or tag == 0
+
+    def parse(self, reader: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        try:
+            return reader(self, *arguments, **options)
+        except Exception as error:
+            raise self.refusal or error from None
 
 
 def read_dataset(file: File, *, pixels: bool = False) -> Any:
     with file.unpacked() as stream:
         # Unbuffered, each step back in a zip's member would start it again from the top.
         bounded = _Bounded(io.BufferedReader(stream), pixels=pixels)  # type: ignore[type-var]
-        dataset = read_partial(bounded, bounded.ends_at, force=True)  # type: ignore[arg-type]
-    for keyword in ("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence"):
-        unparsed = getattr(dataset.get_item(keyword), "value", None)
-        if isinstance(unparsed, bytes) and _ZERO_FILL in unparsed:
-            raise _zero_filled()
+        dataset = bounded.parse(filereader.read_partial, bounded.ends_at, force=True)
+    if bounded.inflated is not None:
+        meta, rest = dataset.file_meta, _Bounded(io.BytesIO(bounded.inflated), pixels=pixels)
+        dataset = rest.parse(filereader.read_dataset, False, True, stop_when=rest.ends_at)
+        dataset.file_meta = meta
     if "TransferSyntaxUID" not in dataset.file_meta:
         implicit, _ = dataset.original_encoding
         uid = pydicom.uid
@@ -103,10 +110,25 @@ def read_dataset(file: File, *, pixels: bool = False) -> Any:
     return dataset
 
 
+def sequence(dataset: Any, keyword: str, *, small: bool = False) -> list[Any]:
+    """Its items. pydicom parses most sequences only on first use, and would do so without bounds."""
+    element = dataset.get_item(pydicom.datadict.tag_for_keyword(keyword))
+    if element is None or not element.value:
+        return []
+    if not element.is_raw:
+        return list(dataset[element.tag].value)
+    bounded = _Bounded(io.BytesIO(element.value), reads=_MAX_GROUP_READS if small else _MAX_READS)
+    implicit = element.is_implicit_VR or element.VR == "UN"
+    layout = (implicit, element.is_little_endian, len(element.value))
+    items = bounded.parse(filereader.read_sequence, *layout, dataset.original_character_set)
+    dataset[element.tag] = pydicom.DataElement(element.tag, "SQ", items)
+    return list(items)
+
+
 def text(dataset: Any, keyword: str) -> str:
     """An attribute's values, parted by backslashes. Empty if it is absent or cannot be decoded."""
     element = dataset.get_item(pydicom.datadict.tag_for_keyword(keyword))
-    if element is None:
+    if element is None or element.VR == "SQ":
         return ""
     value = element.value
     if isinstance(value, bytes) and pydicom.datadict.dictionary_VR(element.tag) in ("DS", "IS"):

@@ -49,13 +49,16 @@ class Pass:
     @cached_property
     def even(self) -> bool:
         """Whether its positions, of which there are several, are equally far apart."""
+        return self._is_within(min(JITTER_MM, 0.2 * self._mean_step_mm))
+
+    @property
+    def _mean_step_mm(self) -> float:
+        return float(np.ptp(self.heights_mm)) / max(len(self.distinct) - 1, 1)
+
+    def _is_within(self, tolerance_mm: float) -> bool:
         heights_mm = self.heights_mm[self.distinct]
-        if len(heights_mm) < 2:
-            return False
-        ideal_mm, step_mm = np.linspace(
-            heights_mm[0], heights_mm[-1], len(heights_mm), retstep=True
-        )
-        return bool(np.abs(heights_mm - ideal_mm).max() <= min(JITTER_MM, 0.2 * float(step_mm)))
+        ideal_mm = np.linspace(heights_mm[0], heights_mm[-1], len(heights_mm))
+        return len(heights_mm) > 1 and bool(np.abs(heights_mm - ideal_mm).max() <= tolerance_mm)
 
     def check(self) -> None:
         if len(self.distinct) < 2:
@@ -67,7 +70,8 @@ class Pass:
         if repeated := np.flatnonzero(self.steps_mm < SAME_POSITION_MM).tolist():
             pairs = [f"{self._named(i)} and {self.slices[i + 1]}" for i in repeated]
             problems.append(f"duplicate slice positions at {some(pairs)}")
-        if not self.even:
+        # Positions that only wobble, or are coarsely rounded, have no slice missing.
+        if not self._is_within(0.24 * self._mean_step_mm):
             stretches = self._stretches()
             if gaps := [self._span(step) for step in self._gaps(stretches)]:
                 problems.append(f"slices are missing (a gap) between {some(gaps)}")
@@ -120,7 +124,7 @@ class Pass:
         """For each step, whether InstanceNumber shows that a file is missing there."""
         numbers = np.array([self.slices[index].number for index in self.distinct], float)
         steps = np.diff(numbers)  # NaN where there is no number
-        in_order = (steps >= 0).all() or (steps <= 0).all()
+        in_order = max((steps > 0).mean(), (steps < 0).mean()) >= 0.8
         return np.asarray((np.abs(steps) > 1) & in_order)
 
 

@@ -176,6 +176,5 @@ def _about_pixels(pixels: NDArray[Any], header: Any) -> Iterator[dict[str, str]]
         if near > 1.2 * far:
             yield warning(
                 "alternating_slices",
-                "every second slice looks different, as when two passes are stored as one, and "
-                "nothing in the headers tells them apart",
+                "every second slice looks different, as when two passes are stored as one",
             )

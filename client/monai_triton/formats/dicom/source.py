@@ -88,6 +88,8 @@ class Source:
         for keyword in ("StudyInstanceUID", "FrameOfReferenceUID", "SeriesInstanceUID"):
             attributes[keyword] = usable_uid(text(header, keyword), keyword, *own)
         series_uid = attributes.pop("SeriesInstanceUID")
+        if attributes["FrameOfReferenceUID"] == attributes["StudyInstanceUID"]:  # one UID for all
+            attributes["FrameOfReferenceUID"] = usable_uid("", series_uid, *own)
         return cls(
             attributes,
             series_uid,

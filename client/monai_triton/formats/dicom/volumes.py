@@ -7,7 +7,7 @@ stays together, and `Pass.check` refuses it.
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import count, pairwise
+from itertools import chain, count, pairwise
 from typing import Any
 
 import numpy as np
@@ -57,8 +57,10 @@ def split(slices: Sequence[Slice], modality: str) -> list[Volume]:
 def _by_plane(slices: list[Slice], modality: str) -> Iterator[Volume]:
     planes: list[list[Slice]] = []
     for found in slices:
-        plane = next((p for p in planes[:_MAX_PLANES] if p[0].parallel_to(found)), None)
-        planes.append([found]) if plane is None else plane.append(found)
+        if plane := next((p for p in planes[:_MAX_PLANES] if p[0].parallel_to(found)), None):
+            plane.append(found)
+        else:
+            planes.append([found])
     # Reformats often carry a reference picture, which lies in another plane.
     stacks = [plane for plane in planes if len(plane) > _MAX_STRAYS] or [max(planes, key=len)]
     strays = [s for plane in planes if not any(plane is stack for stack in stacks) for s in plane]
@@ -105,13 +107,14 @@ def _parts(whole: Pass, modality: str) -> tuple[list[Pass], Mark | None]:
     """No parts, if it is one volume or nothing tells how to part it."""
     regular = whole.even and not whole.repeats
     thickness_mm = whole.slices[0].thickness_mm
-    tiles = regular and whole.step_mm >= 0.9 * (thickness_mm or 0)
-    # MR acquires the odd and the even slices of one volume in turn.
-    in_turns = (Mark.ACQUISITION, Mark.INSTANCE) if tiles and modality == "MR" else ()
+    # MR acquires the odd and the even slices of one volume in turn, and they may overlap a little.
+    in_turns = modality == "MR"
+    tiles = regular and whole.step_mm >= (0.7 if in_turns else 0.9) * (thickness_mm or 0)
+    ignored = (Mark.ACQUISITION, Mark.INSTANCE) if tiles and in_turns else ()
     by_tag = [
         (_chains(chunks), mark)
         for mark in _TAGS
-        if mark not in in_turns
+        if mark not in ignored
         and 1 < len(chunks := _chunks(whole, _value_of(mark))) <= (len(whole) + 1) / 2
     ]
     for parts, mark in by_tag:
@@ -120,9 +123,9 @@ def _parts(whole: Pass, modality: str) -> tuple[list[Pass], Mark | None]:
     for parts, mark in by_tag:
         if not tiles and _are_mingled(parts, whole):
             return parts, mark
-    if tiles and (thickness_mm or modality == "MR"):
-        return [], None
-    for parts in _unmarked(whole):
+    by_clock = (_chains(_chunks(whole, _value_of(mark))) for mark in _CLOCKS)
+    unmarked = () if tiles and thickness_mm else _unmarked(whole)
+    for parts in () if tiles and in_turns else chain(by_clock, unmarked):
         if _are_even(parts, 3) and _overlap(parts):
             return parts, None
     return [], None
@@ -145,6 +148,9 @@ def _chunks(whole: Pass, value_of: Callable[[Slice], Any]) -> list[Pass]:
 
 def _chains(chunks: list[Pass]) -> list[Pass]:
     """Chunks that follow each other in one direction are one pass."""
+    upwards = sorted(chunks, key=lambda chunk: chunk.heights_mm[0])
+    if all(b.heights_mm[0] - a.heights_mm[-1] >= SAME_POSITION_MM for a, b in pairwise(upwards)):
+        chunks = upwards  # no two overlap, so the order in which they were made does not matter
     chains, direction = [[chunks[0]]], 0
     for last, chunk in pairwise(chunks):
         up_mm = chunk.heights_mm[0] - last.heights_mm[-1]
@@ -157,7 +163,7 @@ def _chains(chunks: list[Pass]) -> list[Pass]:
         else:
             chains.append([chunk])
             direction = 0
-    return [Pass((s for c in chain for s in c.slices), chunks[0].normal) for chain in chains]
+    return [Pass((s for c in own for s in c.slices), chunks[0].normal) for own in chains]
 
 
 def _are_even(parts: list[Pass], least: int) -> bool:
@@ -181,13 +187,16 @@ def _are_mingled(parts: list[Pass], whole: Pass) -> bool:
     owner = {id(found): index for index, part in enumerate(parts) for found in part.slices}
     changes = [owner[id(a)] != owner[id(b)] for a, b in pairwise(whole.slices)]
     shared = (whole.steps_mm[changes] < SAME_POSITION_MM).any()
-    return bool(shared or sum(changes) > 2 * len(parts))
+    longest = max(parts, key=len)
+    low, high = longest.heights_mm[[0, -1]]
+    intruders = np.count_nonzero((whole.heights_mm >= low) & (whole.heights_mm <= high)) > len(
+        longest
+    )
+    return bool(shared or sum(changes) > 2 * len(parts) or (longest.even and intruders))
 
 
 def _unmarked(whole: Pass) -> Iterator[list[Pass]]:
     """Ways to part slices that no tag tells apart."""
-    for mark in _CLOCKS:
-        yield _chains(_chunks(whole, _value_of(mark)))
     yield _by_numbering(whole)
     if whole.repeats:
         yield _by_turn_at_each_position(whole)

@@ -1,0 +1,29 @@
+"""Whether two DICOM files may be of one patient, and of one visit."""
+
+import re
+from dataclasses import dataclass
+
+_PLACEHOLDER = re.compile(r"(anon[a-z]*|deident[a-z]*|unknown|none|patient|removed|0|x)*")
+
+
+@dataclass(frozen=True, slots=True)
+class Patient:
+    id: str
+    traits: tuple[str, ...]  # the name first. Any may be empty, which contradicts nothing
+
+    @classmethod
+    def of(cls, id: str, name: str, *others: str) -> "Patient":
+        return cls(id, (name.partition("=")[0].rstrip("^ ").casefold(), *others))
+
+    @property
+    def nameless(self) -> bool:
+        texts = (re.sub(r"[\W_]", "", text.casefold())[:24] for text in (self.id, self.traits[0]))
+        return all(map(_PLACEHOLDER.fullmatch, texts))
+
+    def may_be(self, other: "Patient") -> bool:
+        pairs = zip(self.traits, other.traits, strict=True)
+        return self.id == other.id and all(a == b or not (a and b) for a, b in pairs)
+
+    def merged(self, other: "Patient") -> "Patient":
+        pairs = zip(self.traits, other.traits, strict=True)
+        return Patient(self.id, tuple(mine or theirs for mine, theirs in pairs))
