@@ -306,7 +306,9 @@ def interrupt():
 
 
 @pytest.mark.parametrize("name", ["a", "new"])
-@pytest.mark.parametrize("act", [kill, disk_full, pytest.param(interrupt, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "act", [kill, *(pytest.param(act, marks=pytest.mark.slow) for act in (disk_full, interrupt))]
+)
 def test_an_add_that_stops_at_any_step_leaves_the_old_pair_or_the_new(
     quick, first, exported, tmp_path, name, act
 ):

@@ -1,4 +1,4 @@
-"""`monai-triton segment`, as a user runs it."""
+"""`monai-triton segment`: the call, the cohort and the page."""
 
 import json
 import os
@@ -22,9 +22,8 @@ from tests.support import dice, free_port, left_flank, run, save_nifti, shm_file
 
 @pytest.fixture
 def segment(server):
-    return lambda *arguments, **options: run(
-        "monai-triton", "segment", *arguments, "--url", server.grpc_url, **options
-    )
+    fixed = ("segment", "--url", server.grpc_url)
+    return lambda *arguments, **options: command(*fixed, *arguments, **options)
 
 
 def study(folder, phantom, description="Portal venous"):

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import struct
 import sys
 import zipfile
 
@@ -10,9 +11,9 @@ import nibabel
 import numpy as np
 import pytest
 import SimpleITK as sitk
-from pydicom.uid import generate_uid
+from pydicom.uid import RTStructureSetStorage, generate_uid
 
-from benchmarks.soak.refusals import hostile_files
+from benchmarks.soak.refusals import ct_slice, hostile_files
 from monai_triton import ScanError
 from monai_triton.formats import nifti, read_scan
 from tests.cohort_support import AFFINE, block, command, rows, volume_ml, volumes
@@ -266,6 +267,21 @@ def test_files_that_would_take_minutes_to_parse_are_refused(tmp_path):
     for file, cause in hostile_files(tmp_path, small=True).values():
         with pytest.raises(ScanError, match=cause):
             read_scan(file)
+
+
+def test_a_huge_rtstruct_beside_a_series_is_not_parsed(tmp_path):
+    write_series(block().voxels, AFFINE, tmp_path)
+    header = ct_slice(
+        7,
+        1,
+        SOPClassUID=RTStructureSetStorage,
+        Modality="RTSTRUCT",
+        **dict.fromkeys(("Rows", "Columns", "PixelData")),
+    )
+    (tmp_path / "rt.dcm").write_bytes(
+        header + struct.pack("<HH2sHI", 0x3006, 0x39, b"SQ", 0, 2**27) + bytes(2**27)
+    )
+    assert np.array_equal(read_scan(tmp_path).voxels, block().voxels)
 
 
 def test_zeros_after_a_whole_slice_are_ignored(tmp_path):

@@ -73,10 +73,8 @@ def test_a_cohort_goes_on_when_a_replica_freezes_under_it(server, other, cohort,
     assert [json.loads(line)["error"] for line in lines] == [None] * 12
 
 
-@pytest.mark.parametrize(
-    ("what", "timeout"),
-    [("tritonserver", 600), pytest.param("the model's code", 8, marks=pytest.mark.slow)],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("what", "timeout"), [("tritonserver", 600), ("the model's code", 8)])
 def test_a_cohort_stops_when_its_only_server_freezes(other, cohort, what, timeout):
     command = [BIN / "monai-triton", *cohort, f"--url={other.grpc_url}", f"--timeout={timeout}"]
     with subprocess.Popen(

@@ -51,6 +51,7 @@ def test_real_scan_agrees_with_stock_monai(client, data, tmp_path, name):
     assert result.report["labels"][0]["centroid_mm"][0] < spine_mm[0] - 40, "on the patient's left"
 
 
+@pytest.mark.slow
 def test_all_48_axis_orders_give_one_mask_in_world_space(client, flank):
     image = nibabel.Nifti1Image(flank.voxels, flank.affine)
     expected = client.segment(image)

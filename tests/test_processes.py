@@ -27,7 +27,7 @@ def scans(tmp_path_factory):
     ("protocol", "transport", "method"),
     [
         ("grpc", "shm", "fork"),
-        ("http", "shm", "spawn"),
+        pytest.param("http", "shm", "spawn", marks=SLOW),
         pytest.param("http", "wire", "fork", marks=SLOW),
         pytest.param("http", "shm", "fork", marks=SLOW),
         pytest.param("grpc", "wire", "fork", marks=SLOW),

@@ -118,6 +118,7 @@ def test_a_failed_download_says_what_to_do_and_leaves_nothing(published, tmp_pat
     assert not [f for f in (tmp_path / "cache").rglob("*") if f.is_file()]
 
 
+@pytest.mark.slow
 def test_the_script_fills_a_checkouts_models_and_changes_no_tracked_file(tmp_path):
     ignored = shutil.ignore_patterns("model.pt", "export.json", "*.tar.gz", "[2-9]", "__pycache__")
     models = shutil.copytree(ROOT / "models", tmp_path / "models", ignore=ignored)

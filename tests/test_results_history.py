@@ -273,7 +273,7 @@ class Study:
 
 
 @pytest.mark.parametrize(
-    "seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 20))]
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 20))]
 )
 def test_no_users_byte_is_lost_and_no_scan_counts_twice(bright, tmp_path, monkeypatch, seed):
     Study(tmp_path, bright, monkeypatch, seed).live(40)

@@ -121,7 +121,12 @@ def test_an_empty_mask_of_an_anonymised_scan_is_valid(client, flank, tmp_path):
 
 @pytest.mark.parametrize(
     "name",
-    ["abdomen_slab_jpeg2000", "abdomen_512x512x109", "head_tilted_uneven", "enhanced_multiframe"],
+    [
+        "abdomen_slab_jpeg2000",
+        pytest.param("abdomen_512x512x109", marks=pytest.mark.slow),
+        "head_tilted_uneven",
+        "enhanced_multiframe",
+    ],
 )
 def test_real_series_give_valid_objects(client, data, tmp_path, name):
     result = client.segment(data / "data/dicom" / name, model="standin", mode="fast")

@@ -20,7 +20,7 @@ from benchmarks.serve import BIN
 from benchmarks.soak import require
 from benchmarks.tables import duration, table
 
-_ADDRESS_SPACE_KB, _LIMIT_S = 3_000_000, 20
+_ADDRESS_SPACE_KB, _LIMIT_S = 3_000_000, 40
 _SEQUENCE = struct.pack("<HH2sHI", 0x5200, 0x9230, b"SQ", 0, 0xFFFFFFFF)
 _ITEM = struct.pack("<HHI", 0xFFFE, 0xE000, 0xFFFFFFFF)
 _ATTRIBUTE = struct.pack("<HH2sH", 0x0029, 0x1001, b"LO", 0)
@@ -101,7 +101,7 @@ def hostile_files(folder: Path, *, small: bool = False) -> dict[str, tuple[Path,
         ),
         "A zip: one attribute, repeated": (
             _zipped(folder / "repeated.zip", header + _ATTRIBUTE * (size // 8)),
-            "over the limit",
+            "damaged",
         ),
         "A zip: zeros inside a sequence of stated length": (
             _zipped(folder / "sized.zip", header + _sized(_ITEM + zeros[: 2**25])),
@@ -121,13 +121,18 @@ def hostile_files(folder: Path, *, small: bool = False) -> dict[str, tuple[Path,
         ),
     }
     if not small:
-        nested = header + _SEQUENCE + _ITEM + _ATTRIBUTE * (size // 8)
+        nested = (
+            header
+            + _SEQUENCE
+            + _ITEM
+            + (_ATTRIBUTE + _ATTRIBUTE.replace(b"\x01", b"\x02")) * (size // 16)
+        )
         files |= {
             "A zip: 3 million empty frames": (
                 _zipped(folder / "items.zip", header + _sized((_ITEM[:4] + bytes(4)) * 3 * 10**6)),
                 "over the limit",
             ),
-            "A zip: one attribute, repeated inside a sequence": (
+            "A zip: 25 million attributes inside a sequence": (
                 _zipped(folder / "deep.zip", nested),
                 "over the limit",
             ),

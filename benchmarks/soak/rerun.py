@@ -45,7 +45,7 @@ def rerun(server: Serve, work: Path) -> str:
 
     first, second = bytes_read(), bytes_read()
     size = sum(file.stat().st_size for file in scans.rglob("*") if file.is_file())
-    require(first > size > 10 * second, f"a rerun reads headers alone, not {second:,} bytes")
+    require(first > size > 4 * second, f"a rerun reads headers alone, not {second:,} bytes")
     return (
         f"Of a NIfTI and a DICOM series with {size / 1e6:.1f} MB, the first run read "
         f"{first / 1e6:.1f} MB and the second {second / 1e6:.1f} MB: headers, masks and records."

@@ -55,6 +55,12 @@ def _listed_path(file: Path, number: int, cell: str) -> str:
     def located(text: str) -> str:
         return str(file.parent / os.path.expanduser(text))
 
+    try:
+        os.fsencode(cell)
+    except UnicodeError:
+        raise ValueError(
+            f"{file} has a name outside this locale (line {number}); set LC_ALL=C.UTF-8"
+        ) from None
     if _is_there(path := located(cell)):
         return path
     if "\\" in cell and _is_there(path := located(cell.replace("\\", "/"))):

@@ -68,7 +68,7 @@ def _is_segmentation_of(file: File, scan: Scan) -> bool:
     from monai_triton.formats.dicom.derivation import PRODUCT
     from monai_triton.formats.dicom.parsing import read_dataset, text
 
-    header = read_dataset(file)
+    header = read_dataset(file, pixels=True)
     frame = scan.source.attributes["FrameOfReferenceUID"] if scan.source else None
     holders = [header, *header.get("ReferencedFrameOfReferenceSequence", [])]
     here = any(text(holder, "FrameOfReferenceUID") == frame for holder in holders)

@@ -28,8 +28,8 @@ _MAX_READS = 3_000_000  # two or three for each attribute, in sequences too
 _ITEM_READS = 10  # a sequence's item takes as long to parse as so many
 _MAX_GROUP_READS = 1000  # within one functional group, which has a handful of attributes
 _MAX_INFLATED_BYTES = 2**30
-_MAX_EMPTY_READS = 1000
-_PIXEL_GROUP = 0x7FE0
+_MAX_REPEATS = 1000
+_ROWS, _SEGMENTATION_GROUP, _PIXEL_GROUP = 0x00280010, 0x0062, 0x7FE0
 _ITEM_TAGS = (b"\xfe\xff\x00\xe0", b"\xff\xfe\xe0\x00")
 _NOTHING_DEFLATED = b"\x03\x00"
 
@@ -43,8 +43,9 @@ class _Bounded:
 
     def __init__(self, stream: IO[bytes], *, pixels: bool = False, reads: int = _MAX_READS) -> None:
         self._stream, self._pixels, self._most_reads = stream, pixels, reads
-        self._reads = self._empty = self._bytes = self._attributes = 0
-        self._at_pixels = False
+        self._reads = self._repeats = self._bytes = self._attributes = 0
+        self._at_pixels = self._is_image = False
+        self._last = b""
         self.seek, self.tell = stream.seek, stream.tell
         self.inflated: bytes | None = None
         self.refusal: ScanError | None = None  # pydicom words some errors anew
@@ -58,9 +59,12 @@ class _Bounded:
         data = self._stream.read(min(size, _MAX_HEADER_BYTES + 1))
         self._reads += _ITEM_READS if data.startswith(_ITEM_TAGS) else 1
         self._bytes += len(data)
-        self._empty = 0 if data.strip(b"\0") else self._empty + 1
-        if self._empty > _MAX_EMPTY_READS:
-            self.refusal = ScanError("the file is truncated: it runs into zeros", "unreadable")
+        zeros = not data.strip(b"\0")
+        repeated = zeros or (data == self._last and not data.startswith(_ITEM_TAGS))
+        self._repeats, self._last = self._repeats + 1 if repeated else 0, data or self._last
+        if self._repeats > _MAX_REPEATS:
+            cause = "truncated: it runs into zeros" if zeros else "damaged: an attribute repeats"
+            self.refusal = ScanError(f"the file is {cause}", "unreadable")
         elif self._bytes > _MAX_HEADER_BYTES:
             self.refusal = _too_large("header's bytes", _MAX_HEADER_BYTES)
         elif self._reads > self._most_reads:
@@ -83,7 +87,10 @@ class _Bounded:
         if tag.group == _PIXEL_GROUP:
             self._at_pixels = True
             return not self._pixels
-        return self._at_pixels or tag == 0
+        self._is_image |= tag == _ROWS
+        # The contours of an RTSTRUCT and the frames of a SEG are many, and say nothing of a scan.
+        no_scan = (tag > _ROWS and not self._is_image) or tag.group == _SEGMENTATION_GROUP
+        return self._at_pixels or tag == 0 or (no_scan and not self._pixels)
 
     def parse(self, reader: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         try:
@@ -93,6 +100,7 @@ class _Bounded:
 
 
 def read_dataset(file: File, *, pixels: bool = False) -> Any:
+    """Without `pixels`, only as much as it takes to know what the file is, and where it lies."""
     with file.unpacked() as stream:
         # Unbuffered, each step back in a zip's member would start it again from the top.
         bounded = _Bounded(io.BufferedReader(stream), pixels=pixels)  # type: ignore[type-var]
