@@ -172,6 +172,18 @@ def killed_at(monkeypatch, step):
         yield
 
 
+@pytest.mark.parametrize("first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2))])
+def test_a_kill_at_any_step_never_makes_our_mask_look_edited(bright, tmp_path, monkeypatch, first):
+    call = (save_nifti(block(), tmp_path / "ct.nii"), "-o", tmp_path / "out")
+    bright(*call)
+    for step in range(first, 30, 3):
+        with killed_at(monkeypatch, step):
+            bright(*call, "--model=spleen_seg", status=None)
+        bright(*call)
+        (row,) = rows(tmp_path / "out")
+        assert (row["warnings"], float(row["volume_ml"])) == ("", volume_ml(block())), step
+
+
 class Study:
     """A researcher's folders, and all that the researcher has made in them."""
 

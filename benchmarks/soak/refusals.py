@@ -121,19 +121,20 @@ def hostile_files(folder: Path, *, small: bool = False) -> dict[str, tuple[Path,
         ),
     }
     if not small:
-        nested = (
-            header
-            + _SEQUENCE
-            + _ITEM
-            + (_ATTRIBUTE + _ATTRIBUTE.replace(b"\x01", b"\x02")) * (size // 16)
-        )
+        pair = _ATTRIBUTE + _ATTRIBUTE.replace(b"\x01", b"\x02")
+        nested = _SEQUENCE + _ITEM + pair * (size // len(pair))
+        multi_frame = ct_slice(1, 1, PixelData=None, NumberOfFrames=2)
         files |= {
             "A zip: 3 million empty frames": (
                 _zipped(folder / "items.zip", header + _sized((_ITEM[:4] + bytes(4)) * 3 * 10**6)),
                 "over the limit",
             ),
             "A zip: 25 million attributes inside a sequence": (
-                _zipped(folder / "deep.zip", nested),
+                _zipped(folder / "deep.zip", header + nested),
+                "over the limit",
+            ),
+            "The same in a multi-frame file, the slowest refusal that we know": (
+                _zipped(folder / "deeper.zip", multi_frame + nested),
                 "over the limit",
             ),
             "Deflated DICOM: 2 GB of zeros": (

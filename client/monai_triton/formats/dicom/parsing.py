@@ -25,11 +25,13 @@ logging.getLogger("pydicom").propagate = False
 _MAX_HEADER_BYTES = 2**26
 _MAX_ATTRIBUTES = 20_000  # outside sequences; real files have a few hundred
 _MAX_READS = 3_000_000  # two or three for each attribute, in sequences too
+_MAX_SINGLE_FRAME_READS = 300_000
 _ITEM_READS = 10  # a sequence's item takes as long to parse as so many
 _MAX_GROUP_READS = 1000  # within one functional group, which has a handful of attributes
 _MAX_INFLATED_BYTES = 2**30
 _MAX_REPEATS = 1000
-_ROWS, _SEGMENTATION_GROUP, _PIXEL_GROUP = 0x00280010, 0x0062, 0x7FE0
+_NUMBER_OF_FRAMES, _ROWS = 0x00280008, 0x00280010
+_SEGMENTATION_GROUP, _PIXEL_GROUP = 0x0062, 0x7FE0
 _ITEM_TAGS = (b"\xfe\xff\x00\xe0", b"\xff\xfe\xe0\x00")
 _NOTHING_DEFLATED = b"\x03\x00"
 
@@ -87,6 +89,8 @@ class _Bounded:
         if tag.group == _PIXEL_GROUP:
             self._at_pixels = True
             return not self._pixels
+        if tag == _NUMBER_OF_FRAMES:
+            self._most_reads = _MAX_READS
         self._is_image |= tag == _ROWS
         # The contours of an RTSTRUCT and the frames of a SEG are many, and say nothing of a scan.
         no_scan = (tag > _ROWS and not self._is_image) or tag.group == _SEGMENTATION_GROUP
@@ -101,12 +105,14 @@ class _Bounded:
 
 def read_dataset(file: File, *, pixels: bool = False) -> Any:
     """Without `pixels`, only as much as it takes to know what the file is, and where it lies."""
+    reads = _MAX_READS if pixels else _MAX_SINGLE_FRAME_READS
     with file.unpacked() as stream:
         # Unbuffered, each step back in a zip's member would start it again from the top.
-        bounded = _Bounded(io.BufferedReader(stream), pixels=pixels)  # type: ignore[type-var]
+        bounded = _Bounded(io.BufferedReader(stream), pixels=pixels, reads=reads)  # type: ignore[type-var]
         dataset = bounded.parse(filereader.read_partial, bounded.ends_at, force=True)
     if bounded.inflated is not None:
-        meta, rest = dataset.file_meta, _Bounded(io.BytesIO(bounded.inflated), pixels=pixels)
+        meta = dataset.file_meta
+        rest = _Bounded(io.BytesIO(bounded.inflated), pixels=pixels, reads=reads)
         dataset = rest.parse(filereader.read_dataset, False, True, stop_when=rest.ends_at)
         dataset.file_meta = meta
     if "TransferSyntaxUID" not in dataset.file_meta:
