@@ -251,10 +251,10 @@ def test_the_saved_mask_has_the_inputs_shape_affine_qform_and_sform(client, flan
     result = client.segment(tmp_path / "scan.nii.gz")
     result.save(tmp_path / "mask.nii.gz")
     mask = nibabel.load(tmp_path / "mask.nii.gz")
-    assert (mask.shape, mask.get_data_dtype(), mask.header["descrip"]) == (
+    assert b"Jane" not in mask.header.binaryblock
+    assert (mask.shape, mask.get_data_dtype()) == (
         image.shape,
         np.uint8,
-        b"",
     )
     for form in ("get_sform", "get_qform"):
         np.testing.assert_equal(getattr(mask, form)(coded=True), getattr(image, form)(coded=True))

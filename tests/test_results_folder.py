@@ -377,6 +377,16 @@ def test_files_that_cannot_be_read_cost_no_result(bright, scans, out, monkeypatc
     assert bright(scans, "-o", out).stdout.count("done earlier") == len(rows(out)) == 3
 
 
+def test_a_scan_counts_once_though_its_old_path_is_still_given(bright, scans, out, tmp_path):
+    moved = scans.rename(tmp_path / "moved")
+    bright(scans / "p0.nii.gz", moved, "-o", out, status=1)
+    assert volumes(out) == TRUE and [row["outputs"][:3] for row in rows(out)] == [
+        "p0_",
+        "p1_",
+        "p2_",
+    ]
+
+
 def test_another_scan_of_the_same_name_replaces_no_result(bright, scans, out, tmp_path):
     shutil.rmtree(scans)
     bright(save_nifti(block(3), tmp_path / "next/p0.nii.gz").parent, "-o", out)

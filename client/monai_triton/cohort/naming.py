@@ -93,10 +93,10 @@ class _Claims:
                         del self.free[claimed]
 
     def _unchanged(self, scan: Found) -> Iterator[str]:
-        if stem := self._places.get(scan.identity):
+        if not scan.error and (stem := self._places.get(scan.identity)):
             record = self._folder.records[stem]
             known = record.get("scan_sha256")
-            if not known or scan.error or record["stamp"] == scan.stamp or known == scan.content:
+            if not known or record["stamp"] == scan.stamp or known == scan.content:
                 yield stem
 
     def _namesake(self, scan: Found) -> Iterator[str]:

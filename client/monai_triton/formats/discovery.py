@@ -53,7 +53,6 @@ def search(
 class _Given:
     """One of the paths, and what came of it."""
 
-    order: int
     path: Path
     root: Path  # outputs are named by their scan's path below this
     is_folder: bool = False
@@ -86,7 +85,7 @@ class _Search:
         *,
         as_given: bool,
     ) -> None:
-        self._given = [_Given(order, path, path) for order, path in enumerate(paths)]
+        self._given = [_Given(path, path) for path in paths]
         self._rules, self._limits, self._as_given = rules, limits, as_given
         self._exclusions, self._globbed = Exclusions(exclude, paths), set(globbed)
         self._results, self._studies = ours.ResultsFolders(), Studies[_Given]()
@@ -193,7 +192,8 @@ class _Search:
         elif kind == "zip":
             self._take_members(given, file)
         elif kind is None:
-            self._take_stranger(given, file)
+            self._take_stranger(file)
+            given.left.append((file, _STRANGER))
         elif not (self._as_given and file.location == given.path) and ours.signature_of(file):
             given.left.append((file, OURS))
         else:
@@ -202,13 +202,12 @@ class _Search:
             stem, load = given.stem(file.location), partial(read_volume, file, kind)
             self._add(given, Found(str(file), stem, (file, *data), load))
 
-    def _take_stranger(self, given: _Given, file: File) -> None:
+    def _take_stranger(self, file: File) -> None:
         name = file.location.name
         if _IMAGE_SUFFIX.search(name) and not _DATA_SUFFIX.search(name):
             cause = "the file is empty" if file.size == 0 else "not an image, or truncated"
             raise ScanError(cause, "unreadable")
         self._studies.add_stranger(file)
-        given.left.append((file, _STRANGER))
 
     def _take_members(self, given: _Given, file: File) -> None:
         if file.member:
@@ -256,7 +255,7 @@ class _Search:
                     if kind == "dicom":
                         self._studies.add(file, None)
                     elif kind is None and file.path.is_file():
-                        self._take_stranger(_Given(0, folder, folder), file)
+                        self._take_stranger(file)
             except MonaiTritonError as error:
                 if file.path.suffix.lower() in _DICOM_SUFFIXES:
                     self._studies.add_damaged(file, error, None)
