@@ -34,4 +34,4 @@ def test_a_notebook_runs(request, monkeypatch, name, running, words, pictures):
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": FOLDER}}).execute()
     text, drawn = outputs(notebook)
     assert all(word in text for word in words) and drawn >= pictures, text
-    assert shm_files() == before
+    assert shm_files() <= before

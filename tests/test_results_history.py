@@ -14,6 +14,7 @@ import pytest
 
 from monai_triton import Client
 from monai_triton.cohort import changes
+from monai_triton.transports.region import SHM_FOLDER
 from tests.cohort_support import (
     AFFINE,
     block,
@@ -155,10 +156,11 @@ def killed_at(monkeypatch, step):
     count = iter(range(step))
 
     def dying(real):
-        def call(*arguments, **options):
-            if next(count, None) is None:
+        def call(path, *arguments, **options):
+            # This process lives on, so nothing else would clear its shared memory.
+            if not Path(path).is_relative_to(SHM_FOLDER) and next(count, None) is None:
                 raise Killed
-            return real(*arguments, **options)
+            return real(path, *arguments, **options)
 
         return call
 
