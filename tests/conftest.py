@@ -67,6 +67,14 @@ def bright(server):
     return lambda *arguments, **options: command(*fixed, *arguments, **options)
 
 
+@pytest.fixture
+def no_inference(monkeypatch):
+    """Once it is called, segmenting any scan fails the test."""
+    return lambda: monkeypatch.setattr(
+        Client, "segment", lambda *_, **__: pytest.fail("it was redone")
+    )
+
+
 @pytest.fixture(scope="session")
 def flank():
     return left_flank()

@@ -49,13 +49,6 @@ def out(bright, scans, tmp_path):
     return tmp_path / "out"
 
 
-@pytest.fixture
-def no_inference(monkeypatch):
-    return lambda: monkeypatch.setattr(
-        Client, "segment", lambda *_, **__: pytest.fail("it was redone")
-    )
-
-
 def masks(out):
     return {
         f.name: f.read_bytes() for f in out.iterdir() if f.name.endswith((".gz", ".nrrd", ".dcm"))

@@ -12,7 +12,6 @@ from pathlib import Path
 import nibabel
 import pytest
 
-from monai_triton import Client
 from monai_triton.cohort import changes
 from monai_triton.transports.region import SHM_FOLDER
 from tests.cohort_support import (
@@ -68,13 +67,9 @@ def old(released):
     return shutil.copytree(kept, live)
 
 
-def forbid_inference(monkeypatch):
-    monkeypatch.setattr(Client, "segment", lambda *_, **__: pytest.fail("it was redone"))
-
-
-def test_the_releases_folder_opens_whole_and_nothing_is_redone(bright, old, monkeypatch):
+def test_the_releases_folder_opens_whole_and_nothing_is_redone(bright, old, no_inference):
     before = snapshot(old / "out")
-    forbid_inference(monkeypatch)
+    no_inference()
     for _ in range(2):
         said = bright(old / "scans/nifti", "-o", old / "out").stdout
         said += bright(old / "scans/dicom", "-o", old / "out", *FORMATS, "--preview").stdout
@@ -85,11 +80,11 @@ def test_the_releases_folder_opens_whole_and_nothing_is_redone(bright, old, monk
 
 
 @pytest.mark.parametrize("copy", [shutil.copy2, shutil.copyfile])
-def test_the_releases_scans_are_known_after_a_move(bright, old, monkeypatch, copy):
+def test_the_releases_scans_are_known_after_a_move(bright, old, no_inference, copy):
     table = rows(old / "out")
     shutil.copytree(old / "scans", old / "moved", copy_function=copy)
     shutil.rmtree(old / "scans")
-    forbid_inference(monkeypatch)
+    no_inference()
     bright(old / "moved/nifti", old / "moved/dicom", "-o", old / "out")
     assert rows(old / "out") == [
         r | {"source": r["source"].replace("/scans/", "/moved/")} for r in table

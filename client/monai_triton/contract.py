@@ -30,6 +30,10 @@ def warning(code: str, message: str) -> dict[str, str]:
     return {"code": code, "message": message}
 
 
+def cut_by_edge(label: str) -> dict[str, str]:
+    return warning("touches_edge", f"{label} is cut by the scan's edge; its volume is too low")
+
+
 def has_warning(report: Report, code: str) -> bool:
     return any(entry["code"] == code for entry in report["warnings"])
 

@@ -1,4 +1,4 @@
-"""A report in one line."""
+"""A report, or a long list, in one line."""
 
 from monai_triton.contract import Report
 
@@ -14,3 +14,7 @@ def summary(report: Report, most: int = 6) -> str:
     ]
     more = f" and {len(found) - most} more" if len(found) > most else ""
     return ", ".join(parts) + more if found else "nothing found"
+
+
+def some(items: list[str], most: int = 4) -> str:
+    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")

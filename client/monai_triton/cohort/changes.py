@@ -57,7 +57,7 @@ class Changes:
     def recover(self) -> None:
         for leftover in (self._root / HIDDEN).glob(f"{PARTIAL_PREFIX}*"):
             shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
-        for ready in sorted((self._root / HIDDEN).glob(f"{_READY_PREFIX}*/")):
+        for ready in sorted((self._root / HIDDEN).glob(f"{_READY_PREFIX}*")):
             if ready.is_dir():
                 self._finish(ready)
 
@@ -87,7 +87,7 @@ class Changes:
             if (writes and not new.exists()) or ".." in Path(name).parts or Path(name).anchor:
                 continue
             now = None if disposable == ANYTHING and not target.is_dir() else digest_at(target)
-            if writes and now and now == digest_at(new) and disposable is not None:
+            if writes and now and disposable is not None and now == digest_at(new):
                 continue
             if now and now != disposable:
                 self._put_aside(name)

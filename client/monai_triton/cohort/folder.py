@@ -136,10 +136,11 @@ class Folder:
             earlier, files = self.records.get(stem, {}), files or {}
             if record == earlier and not files and not thumbnail:
                 return
-            retiring = bool(retire) and not self.overwrite
-            if retire and retiring:
+            retiring = False
+            if retire and not self.overwrite:
                 self._begin_retiring(retire)
-            ours = {} if retiring else dict(earlier.get("digests", {}))
+                retiring = True
+            ours = {} if retiring else earlier.get("digests", {})
             stale = [name for name in earlier.get("outputs", ()) if name not in record["outputs"]]
             changes = [
                 Change(name, files.get(name), self._disposable(ours.get(name)))
@@ -193,7 +194,7 @@ class Folder:
         """Give results other names, all at once. By its old stem, each record has its new name."""
         old: dict[str, str | None] = {}  # the digests of the files that are left
         new: dict[str, bytes | Path] = {}
-        renamed = {}
+        renamed, reports = {}, {}
         for stem, record in records.items():
             to = record["name"]
             names = {name: to + name.removeprefix(stem) for name in record["outputs"]}
@@ -204,10 +205,11 @@ class Folder:
                 if digest := digest_at(self.path / name):
                     old[name], new[target] = digest, self.path / name
             old |= {_report(stem): self._reports.get(stem), _copy(stem): ANYTHING}
-            new[_report(to)], new[_copy(to)] = _encoded(record)
+            report, copy = _encoded(record)
+            new[_report(to)], new[_copy(to)], reports[to] = report, copy, sha256(report)
         self._changes.make([Change(name, new.get(name), old.get(name)) for name in old | new])
         self.records = {s: r for s, r in self.records.items() if s not in records} | renamed
-        self._reports |= {stem: sha256(_encoded(record)[0]) for stem, record in renamed.items()}
+        self._reports |= reports
 
     def _begin_retiring(self, reason: str) -> None:
         self.notices[f"earlier results were set aside, because {reason}"] = None

@@ -17,7 +17,7 @@ from monai_triton.scan import Scan, as_channels
 if TYPE_CHECKING:
     from monai_triton.formats.pacs import Pacs
 
-_PACS_FAILURES_IN_A_ROW = 3
+_PACS_FAILURES_AT_START = 3
 
 
 @dataclass(frozen=True)
@@ -58,13 +58,15 @@ class Inputs:
 
 
 def _in_pacs(pacs: "Pacs", uids: list[str], rules: Rules, *, look_inside: bool) -> Findings:
-    findings, failures = Findings(), 0
+    findings = Findings()
     for uid in dict.fromkeys(uids):
         findings.scans += pacs.find(uid, rules, look_inside=look_inside)
-        error = findings.scans[-1].error
-        failures = failures + 1 if error and not isinstance(error, ScanError) else 0
-        if error and failures == len(findings.scans) == _PACS_FAILURES_IN_A_ROW:
-            raise error  # it is the PACS, or the login, and not one series
+        if len(findings.scans) == _PACS_FAILURES_AT_START:
+            faults = [
+                s.error for s in findings.scans if s.error and not isinstance(s.error, ScanError)
+            ]
+            if len(faults) == _PACS_FAILURES_AT_START:
+                raise faults[-1]  # it is the PACS, or the login, and not one series
     return findings
 
 

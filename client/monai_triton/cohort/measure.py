@@ -6,7 +6,7 @@ import numpy as np
 from nibabel.affines import apply_affine
 from numpy.typing import NDArray
 
-from monai_triton.contract import Report, warning
+from monai_triton.contract import Report, cut_by_edge, warning
 from monai_triton.formats.masks import Mask
 from monai_triton.scan import Scan
 
@@ -57,10 +57,7 @@ def edited_report(report: Report, labels: list[Report], name: str) -> Report:
     warnings = [entry for entry in report["warnings"] if entry["code"] not in _OF_THE_MASK]
     message = f"{name} was edited; it is kept, and the measures and other formats are made from it"
     warnings.append(warning("edited", message))
-    for entry in labels:
-        if entry["touches_edge"]:
-            message = f"{entry['name']} is cut by the scan's edge; its volume is too low"
-            warnings.append(warning("touches_edge", message))
+    warnings += [cut_by_edge(entry["name"]) for entry in labels if entry["touches_edge"]]
     if not any(entry["voxels"] for entry in labels):
         warnings.append(warning("empty_mask", "the edited mask is empty"))
     return report | {"labels": labels, "warnings": warnings}

@@ -106,7 +106,7 @@ class _Claims:
         return self._with_content(scan, None)
 
     def _with_content(self, scan: Found, name: str | None) -> Iterator[str]:
-        for mark in (scan.content, *[scan.fingerprint()] * bool(scan.files)):
+        for mark in (scan.content, *[scan.fingerprint] * bool(scan.files)):
             for stem in self._known.get((mark, name), ()):
                 source = self._folder.records[stem]["source"]
                 gone = self._folder.records[stem][

@@ -13,6 +13,7 @@ from monai_triton.cohort.table import render_table, write_table
 from monai_triton.cohort.work import Outcome
 from monai_triton.contract import Limits, warning
 from monai_triton.formats.ours import PAGE, REPORTS, TABLE
+from monai_triton.summary import some
 
 _REST_FACTOR = 20  # so that rewriting the table of a large cohort takes a twentieth of the time
 
@@ -89,8 +90,7 @@ class Overview:
         yield from self._folder.notices
         names, place = self._folder.set_aside()
         if names:
-            more = f" and {len(names) - 20} more" * (len(names) > 20)
-            yield f"set aside in {place}, not replaced: {', '.join(names[:20])}{more}"
+            yield f"set aside in {place}, not replaced: {some(names, 20)}"
         sources = defaultdict(list)
         for record in filter(has_result, self._folder.records.values()):
             series = record["series_uid"] and record["series_uid"] + record.get("distinction", "")

@@ -16,7 +16,7 @@ from monai_triton.contract import REPORT_FORMAT_VERSION, has_warning
 from monai_triton.formats.discovery import OURS
 from monai_triton.formats.found import Findings, NotRead
 from monai_triton.formats.selection import NOT_CHOSEN
-from monai_triton.summary import summary
+from monai_triton.summary import some, summary
 
 _MOST_NAMED = 30  # for each reason and type of file
 
@@ -119,9 +119,8 @@ def tell_not_read(findings: Findings, *, in_full: bool = False, with_series: boo
             for name in names:
                 note(f"not read ({reason}): {name}")
         elif reason != OURS:
-            more = f" and {len(names) - _MOST_NAMED} more, which --dry-run lists"
-            listing = ", ".join(names[:_MOST_NAMED]) + more * (len(names) > _MOST_NAMED)
-            note(f"not read ({reason}): {listing}")
+            where = ", which --dry-run lists" * (len(names) > _MOST_NAMED)
+            note(f"not read ({reason}): {some(names, _MOST_NAMED)}{where}")
     if ours and not in_full:
         note(f"passed over: {ours} file(s) and folder(s) {OURS}")
     for text in findings.unused_globs:

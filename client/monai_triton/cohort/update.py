@@ -74,7 +74,7 @@ class _Update:
             content = {"scan_sha256": found.content_if_readable()}
             self._folder.commit(self._stem, self._new_record() | failed | content)
         elif found.files and all(path.exists() for path in found.paths):
-            same = self._before["made_from"]["input"] == found.fingerprint()
+            same = self._before["made_from"]["input"] == found.fingerprint
             if known := self._before.get("scan_sha256"):
                 same = known == found.content_if_readable()
             cause = {key: failed[key] for key in ("error", "error_code", "transient")}
@@ -88,7 +88,7 @@ class _Update:
         wanted = [*self._asked, *["identify"] * settings.identify]
         wanted += [f"store {settings.store_in.url}"] if settings.store_in else []
         return {
-            "input": self._found.fingerprint(),
+            "input": self._found.fingerprint,
             "model": [model["model"], model["model_version"], model["weights"]["sha256"]],
             "settings": {
                 "mode": settings.mode,
@@ -215,7 +215,7 @@ class _Update:
 
     def _segment(self, record: Record) -> Result:
         made = self._worker.segment(self._scan)
-        record["made_from"] = self._made_from(made.report) | {"input": self._now["input"]}
+        record["made_from"] = self._made_from(made.report)
         result = Result(made.mask, made.report, mask_checksum(made.mask))
         lost = not has_result(self._before) and self._folder.thumbnail(self._stem).exists()
         if not lost or self._settings.overwrite:

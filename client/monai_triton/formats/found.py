@@ -49,6 +49,7 @@ class Found:
         within = f"{series.uid}|{series.number}{series.distinction}" if series else ""
         return digest_of(f"{self.source}|{within}")
 
+    @cached_property
     def fingerprint(self) -> str:
         """Of its files' names, sizes and times, which a move keeps."""
         marks = [str(self.series.slices if self.series else "")]
@@ -63,7 +64,7 @@ class Found:
         changes = [
             status and (status.st_ctime_ns, status.st_ino) for status in map(_status, self.paths)
         ]
-        return digest_of(f"{self.source}|{self.fingerprint()}|{changes}")
+        return digest_of(f"{self.source}|{self.fingerprint}|{changes}")
 
     @cached_property
     def content(self) -> str:

@@ -1,10 +1,9 @@
 """A mask's file, perhaps as another program saved it, back on its scan's grid."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,8 +15,10 @@ from monai_triton.formats.files import File, reading
 from monai_triton.geometry import same_grid
 from monai_triton.scan import Scan
 
+if TYPE_CHECKING:
+    from monai_triton.formats.dicom.drawn import Segments
+
 _MAX_LABEL = 2**16 - 1
-_Segments = Iterator[tuple[str, NDArray[np.bool_]]]  # each one's name and voxels
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ def onto_grid(stored: Scan, scan: Scan) -> NDArray[Any]:
     return placed
 
 
-def _slicer_segments(stored: Scan, voxels: NDArray[Any]) -> _Segments | None:
+def _slicer_segments(stored: Scan, voxels: NDArray[Any]) -> "Segments | None":
     fields = stored.fields
     prefixes = [key[:-4] for key in fields if re.fullmatch(r"Segment\d+_Name", key)]
     places = [
@@ -107,7 +108,7 @@ def _channels(labels: list[Report]) -> int:
     return 1 + max(int(label["channel"]) for label in labels)
 
 
-def _from_segments(segments: _Segments, scan: Scan, labels: list[Report]) -> Mask:
+def _from_segments(segments: "Segments", scan: Scan, labels: list[Report]) -> Mask:
     def key(name: str) -> str:
         return " ".join(name.casefold().split())[:60]
 

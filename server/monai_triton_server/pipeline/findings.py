@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from nibabel.affines import voxel_sizes
 
-from monai_triton.contract import format_shape, warning
+from monai_triton.contract import cut_by_edge, format_shape, warning
 from monai_triton.errors import ScanError
 from monai_triton_server.pipeline.grid import Grid
 from monai_triton_server.pipeline.spec import Export, PipelineSpec
@@ -96,7 +96,7 @@ def about_scan(
 def about_label(entry: dict[str, Any], removed_share: float) -> Iterator[Finding]:
     name, removed_ml = entry["name"], entry["removed_ml"]
     if entry["touches_edge"]:
-        yield warning("touches_edge", f"{name} is cut by the scan's edge; its volume is too low")
+        yield cut_by_edge(name)
     if removed_share > _MUCH_SHARE or (removed_ml or 0) > _MUCH_ML:
         amount = f"{removed_share:.0%}" if removed_ml is None else f"{removed_ml:.1f} ml"
         yield warning(

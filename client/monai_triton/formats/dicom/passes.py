@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from monai_triton.errors import ScanError
 from monai_triton.formats.dicom.slices import Mark, Slice
+from monai_triton.summary import some
 
 SAME_POSITION_MM = 0.01
 JITTER_MM = 0.11  # headers round their positions, often to a tenth of a millimetre
@@ -152,7 +153,3 @@ class _Stretch:
         acquisitions = {found.marks.get(Mark.ACQUISITION) for found in self.slices}
         others = {found.marks.get(Mark.ACQUISITION) for found in finer[0].slices[1:-1]}
         return len(self.steps) > 2 or (len(acquisitions) == 1 and acquisitions.isdisjoint(others))
-
-
-def some(items: list[str], most: int = 4) -> str:
-    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")

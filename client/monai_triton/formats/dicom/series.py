@@ -12,13 +12,13 @@ from monai_triton.contract import Limits, check_affine, warning
 from monai_triton.errors import ScanError
 from monai_triton.formats.dicom.header import slices_of
 from monai_triton.formats.dicom.parsing import pydicom, read_dataset, text
-from monai_triton.formats.dicom.passes import some
 from monai_triton.formats.dicom.slices import Slice
 from monai_triton.formats.dicom.source import Source
 from monai_triton.formats.dicom.stack import Stack
 from monai_triton.formats.dicom.volumes import Volume
 from monai_triton.formats.files import File, reading
 from monai_triton.scan import Scan
+from monai_triton.summary import some
 
 _AIR_HU = -1000
 Datasets = dict[File, Any]
