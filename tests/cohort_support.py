@@ -27,6 +27,9 @@ def volume_ml(phantom):
     return round(phantom.spleen.sum() * VOXEL_ML, 4)
 
 
+TRUE = [volume_ml(block(seed)) for seed in range(3)]  # of the fixture `scans`
+
+
 @dataclass
 class Said:
     stdout: str

@@ -10,8 +10,9 @@ from monai_triton import Client
 from monai_triton_server.pipeline.spec import Export, PipelineSpec
 from monai_triton_server.repository.add import Options, add, add_spleen
 from tests.bundle_support import bright_bundle, quick_bundle
-from tests.cohort_support import command
-from tests.support import DEMO_BUNDLE, left_flank, stock_bundle
+from tests.cohort_support import AFFINE, block, command
+from tests.dicom_support import write_series
+from tests.support import DEMO_BUNDLE, left_flank, save_nifti, stock_bundle
 
 
 @pytest.fixture(scope="session")
@@ -98,3 +99,18 @@ def export(demo_repository):
 @pytest.fixture(scope="session")
 def network(demo_repository):
     return torch.jit.load(demo_repository / "segmentation_3d/1/model.pt")
+
+
+@pytest.fixture
+def scans(tmp_path):
+    """p0 and p1 are NIfTI, and p2 is DICOM."""
+    for seed in range(2):
+        save_nifti(block(seed), tmp_path / f"scans/p{seed}.nii.gz")
+    write_series(block(2).voxels, AFFINE, tmp_path / "scans/p2")
+    return tmp_path / "scans"
+
+
+@pytest.fixture
+def out(bright, scans, tmp_path):
+    bright(scans, "-o", tmp_path / "out")
+    return tmp_path / "out"

@@ -96,11 +96,56 @@ def test_patients_with_one_series_uid_stay_apart_in_any_folders(bright, tmp_path
     assert volumes(tmp_path / "out") == [volume_ml(block(seed, 8)) for seed in range(2)]
 
 
-def test_one_placeholder_name_does_not_make_three_patients_one(tmp_path):
-    shared = {"StudyInstanceUID": generate_uid(), "PatientName": "DOE^JOHN"}
+@pytest.mark.parametrize("patient", ["SECRET123", "123456"])
+def test_one_placeholder_name_does_not_make_three_patients_one(tmp_path, patient):
+    shared = {"StudyInstanceUID": generate_uid(), "PatientName": "DOE^JOHN", "PatientID": patient}
     for seed in range(3):
+        shared["SeriesNumber"] = 2 + seed * patient.isdigit()
         write_series(block(seed, 8 + seed).voxels, AFFINE, tmp_path / f"p{seed}", **shared)
     assert sources(tmp_path, "--series=most-slices") == ["p0", "p1", "p2"]
+
+
+@pytest.mark.parametrize("apart_mm", [13.3, 41.3])
+def test_patients_who_share_everything_but_their_field_of_view_stay_apart(tmp_path, apart_mm):
+    uids = {f"{n}UID": "1.2.3" for n in ("StudyInstance", "SeriesInstance", "FrameOfReference")}
+    for seed in range(3):
+        affine = AFFINE.copy()
+        affine[:3, 3] += (7 * seed, 0, apart_mm * seed)
+        write_series(block(seed, 8).voxels, affine, tmp_path / f"p{seed}", **uids)
+    assert sources(tmp_path, "--series=most-slices") == ["p0", "p1", "p2"]
+
+
+@pytest.mark.filterwarnings("ignore:Duplicate name")
+def test_a_zip_whose_files_hide_each_other_is_refused(tmp_path):
+    with zipfile.ZipFile(tmp_path / "flat.zip", "w") as archive:
+        for seed in range(2):
+            for file in write_series(block(seed).voxels, AFFINE, tmp_path / str(seed)):
+                archive.write(file, file.name)
+    with pytest.raises(ScanError, match="different files named IM"):
+        read_scan(tmp_path / "flat.zip")
+
+
+def test_a_lost_end_slice_is_not_blamed_on_a_series_with_no_gap(tmp_path):
+    def at_one_place(dataset, _):
+        dataset.ImagePositionPatient = [0, 0, 50]
+
+    study = {"StudyInstanceUID": generate_uid()}
+    file = write_series(block().voxels, AFFINE, tmp_path, prefix="1", **study)[-1]
+    write_series(block().voxels, AFFINE, tmp_path, keep=range(4), change=at_one_place, **study)
+    (tmp_path / "LOCKFILE").write_bytes(bytes(4))
+    assert read_scan(tmp_path, series="most-slices").shape[2] == 20
+    file.write_bytes(bytes(2000))
+    with pytest.raises(ScanError, match="zero-filled"):
+        read_scan(tmp_path, series="most-slices")
+
+
+def test_a_scan_that_was_saved_with_a_masks_header_is_a_scan(bright, tmp_path):
+    bright(save_nifti(block(), tmp_path / "ct.nii"), "-o", tmp_path / "in/mask.nii.gz")
+    mask = nibabel.load(tmp_path / "in/mask.nii.gz")
+    for name, voxels in (("cropped", block().voxels), ("edited", 2 * block().spleen)):
+        image = nibabel.Nifti1Image(voxels.astype("i2"), mask.affine, mask.header, dtype="i2")
+        nibabel.save(image, tmp_path / f"in/{name}.nii.gz")
+    assert sources(tmp_path / "in") == ["cropped.nii.gz"]
 
 
 @pytest.mark.parametrize("change", [{"PatientName": "MÜLLER^JANE^^^"}, {"PatientSex": ""}])

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from monai.transforms import LoadImage
 
+from monai_triton import ScanError
 from monai_triton.formats import read_scan
 
 
@@ -58,6 +59,12 @@ TURNED = "TransformMatrix = 1 0 0 0 1 0 0 0 {}\n"
     [
         ("a.nrrd", NRRD.format(""), ["no_orientation", "assumed_spacing"]),
         ("a.nrrd", NRRD.format("spacings: 2 2 3\n"), ["no_orientation"]),
+        ("a.nrrd", NRRD.format("spacings: 2 2 nan\n"), ["no_orientation", "assumed_spacing"]),
+        (
+            "a.nrrd",
+            NRRD.format("space: LPS\nspace directions: (2,0,0) (0,2,0) none\n"),
+            ["assumed_spacing"],
+        ),
         ("a.mha", MHA.format(TURNED.format(1)), ["assumed_spacing"]),
         ("a.mha", MHA.format(TURNED.format(1) + "ElementSpacing = 2 2 3\n"), []),
         ("a.mha", MHA.format(TURNED.format(3) + "ElementSpacing = 2 2 3\n"), ["spacing_conflict"]),
@@ -66,3 +73,17 @@ TURNED = "TransformMatrix = 1 0 0 0 1 0 0 0 {}\n"
 def test_nrrd_and_metaimage_say_what_was_assumed(tmp_path, name, header, expected):
     (tmp_path / name).write_bytes(header.encode() + bytes(120))
     assert [warning["code"] for warning in read_scan(tmp_path / name).warnings] == expected
+
+
+def test_a_metaimage_in_centimetres_gives_millimetres(tmp_path):
+    header = MHA.format("ElementSpacing = 0.2 0.2 0.3\nDistanceUnits = cm\n")
+    (tmp_path / "a.mha").write_bytes(header.encode() + bytes(120))
+    assert np.linalg.det(read_scan(tmp_path / "a.mha").affine) == pytest.approx(12)
+
+
+@pytest.mark.parametrize("spacing", ["4 4 0", "1,5 1,5 2,5"])
+def test_an_unusable_spacing_is_named(tmp_path, spacing):
+    header = MHA.format(f"ElementSpacing = {spacing}\n")
+    (tmp_path / "a.mha").write_bytes(header.encode() + bytes(120))
+    with pytest.raises(ScanError, match="voxel size is zero or malformed"):
+        read_scan(tmp_path / "a.mha")

@@ -1,5 +1,6 @@
 """Only what we wrote, and nobody has changed since, is replaced or deleted."""
 
+import gzip
 import hashlib
 import json
 import os
@@ -19,6 +20,7 @@ from monai_triton import Client
 from monai_triton.formats.files import File
 from tests.cohort_support import (
     AFFINE,
+    TRUE,
     VOXEL_ML,
     block,
     contents,
@@ -30,23 +32,6 @@ from tests.cohort_support import (
 )
 from tests.dicom_support import assert_valid, itk_volume, write_series
 from tests.support import save_nifti, snapshot
-
-TRUE = [volume_ml(block(seed)) for seed in range(3)]
-
-
-@pytest.fixture
-def scans(tmp_path):
-    """p0 and p1 are NIfTI, and p2 is DICOM."""
-    for seed in range(2):
-        save_nifti(block(seed), tmp_path / f"scans/p{seed}.nii.gz")
-    write_series(block(2).voxels, AFFINE, tmp_path / "scans/p2")
-    return tmp_path / "scans"
-
-
-@pytest.fixture
-def out(bright, scans, tmp_path):
-    bright(scans, "-o", tmp_path / "out")
-    return tmp_path / "out"
 
 
 def masks(out):
@@ -185,37 +170,6 @@ def test_a_mask_that_is_saved_again_during_the_run_is_not_lost(bright, scans, ou
     assert saved[0] in contents(out)
 
 
-@pytest.mark.parametrize(
-    "dialect", [{}, {"encoding": "utf-8-sig", "quoting": 1, "lineterminator": "\n"}]
-)
-def test_added_columns_stay_with_their_rows(bright, scans, tmp_path, dialect):
-    out, good = tmp_path / "out", (scans / "p1.nii.gz").read_bytes()
-    (scans / "p1.nii.gz").write_bytes(good[:200])
-    bright(scans, "-o", out, status=1)
-    notes = ['=1+1, "é"\nmore', "-007", "third"]
-    table = [{"patient_id": f"00{n}"} | row | {"note": notes[n]} for n, row in enumerate(rows(out))]
-    save_rows(out, table[::-1], **dialect)
-    (scans / "p1.nii.gz").write_bytes(good)
-    save_nifti(block(5), scans / "a.nii")
-    moved = scans.rename(tmp_path / "moved")
-    for extra in ((), ("--model=spleen_seg",), ()):
-        bright(moved, "-o", out, *extra)
-        assert [(row["patient_id"], row["note"]) for row in rows(out)] == [
-            ("", ""),
-            *((f"00{n}", notes[n]) for n in range(3)),
-        ]
-
-
-@pytest.mark.parametrize(
-    "dialect", [{"delimiter": ";"}, {"encoding": "cp1252"}, {"encoding": "utf-16"}]
-)
-def test_a_table_that_cannot_be_read_is_set_aside_with_the_cure(bright, scans, out, dialect):
-    save_rows(out, [row | {"note": "é"} for row in rows(out)], **dialect)
-    saved = (out / "results.csv").read_bytes()
-    assert "CSV UTF-8" in bright(scans, "-o", out).stderr
-    assert (out / "set_aside/1/results.csv").read_bytes() == saved and volumes(out) == TRUE
-
-
 @pytest.mark.parametrize("way", ["", "*", "list"])
 def test_a_missing_share_removes_nothing_and_leaves_no_row(bright, scans, out, tmp_path, way):
     (tmp_path / "list").write_text("scans/p0.nii.gz\nscans/p1.nii.gz\nscans/p2/IM0001")
@@ -250,7 +204,7 @@ def test_a_first_run_replaces_nothing_of_the_users(bright, scans, tmp_path, name
         assert "--overwrite" in bright(scans, "-o", out, "--preview", status=1).stderr
         assert (out / name).read_bytes() == theirs
     bright(scans, "-o", out, "--preview", "--overwrite")
-    assert volumes(out) == TRUE and theirs not in contents(out)
+    assert volumes(out) == TRUE and (out / name).read_bytes() != theirs
 
 
 def test_another_models_results_are_set_aside_whole(bright, scans, out):
@@ -303,6 +257,50 @@ def test_a_scan_is_known_by_its_content(bright, scans, out, tmp_path, no_inferen
     assert all(row["source"].startswith(str(new)) for row in rows(out))
 
 
+@pytest.mark.parametrize("name", ["p0.nii", "p0.nii.gz", "p0.mha"])
+def test_the_same_voxels_in_another_file_keep_their_row_and_their_edit(
+    bright, scans, out, no_inference, name
+):
+    edit_mask(out / "p0_mask.nii.gz")
+    before, old = masks(out), (scans / "p0.nii.gz").rename(out.parent / "old.nii.gz")
+    if name == "p0.mha":
+        sitk.WriteImage(sitk.ReadImage(old), scans / name)
+    else:
+        content = gzip.decompress(old.read_bytes())
+        (scans / name).write_bytes(gzip.compress(content, 0) if name == "p0.nii.gz" else content)
+    no_inference()
+    bright(scans, "-o", out)
+    assert masks(out) == before and [row["warnings"] for row in rows(out)] == ["edited", "", ""]
+    assert rows(out)[0]["source"] == str(scans / name)
+
+
+@pytest.mark.parametrize(("seed", "expected"), [(2, TRUE), (4, [*TRUE, volume_ml(block(4))])])
+def test_a_series_with_new_uids_is_another_scan_only_if_its_pixels_are(
+    bright, scans, out, seed, expected
+):
+    edit_mask(out / "p2_mask.nii.gz", value=0)
+    before = masks(out)
+    shutil.rmtree(scans / "p2")
+    write_series(block(seed).voxels, AFFINE, scans / "p2")
+    bright(scans, "-o", out)
+    assert volumes(out) == expected and set(before.values()) <= contents(out)
+
+
+def test_a_failed_scan_that_is_renamed_has_one_row(bright, scans, tmp_path):
+    (scans / "p0.nii.gz").write_bytes(b"cut")
+    bright(scans, "-o", tmp_path / "out", status=1)
+    (scans / "p0.nii.gz").rename(scans / "q.nii.gz")
+    bright(scans, "-o", tmp_path / "out", status=1)
+    failed = [row["source"] for row in rows(tmp_path / "out") if row["error"]]
+    assert failed == [str(scans / "q.nii.gz")]
+
+
+@pytest.mark.parametrize("name", ["set_aside", "reports"])
+def test_a_file_in_a_folders_place_is_named(bright, scans, tmp_path, name):
+    (tmp_path / name).write_text("mine")
+    assert f"{name} is not a folder" in bright(scans, "-o", tmp_path, status=1).stderr
+
+
 @pytest.mark.parametrize(
     ("moves", "expected"),
     [
@@ -332,18 +330,6 @@ def test_where_scans_take_each_others_names_edits_and_columns_follow(
                 "edited" * (seed == 1),
             )
             assert seed == 7 or masks(out)[f"{stem}_mask.nii.gz"] == before[f"p{seed}_mask.nii.gz"]
-
-
-def test_a_users_column_may_have_the_name_of_one_of_ours(bright, scans, out):
-    lines = (out / "results.csv").read_text().splitlines()
-    cells = ["label", "benign", "malignant", "benign"]
-    (out / "results.csv").write_text(
-        "\n".join(f"{c},{line}" for c, line in zip(cells, lines, strict=True))
-    )
-    bright(scans, "-o", out)
-    assert [(row["label"], row["label (yours)"]) for row in rows(out)] == [
-        ("spleen", c) for c in cells[1:]
-    ]
 
 
 @pytest.mark.parametrize("value", ["999", '"12,5"'])
@@ -491,3 +477,13 @@ class TestOneFile:
         assert Path(f"{file}.~1~").read_bytes() == edited
         edit_mask(file)
         bright(save_nifti(block(slices=9), tmp_path / "other.nii"), "-o", file, status=1)
+
+    @pytest.mark.parametrize(
+        ("name", "old", "new"),
+        [("m.seg.nrrd", b"spleen", b"Spleen"), ("m.nii", b"\0" * 40, b"\0" * 33 + b"my note")],
+    )
+    def test_a_change_to_the_header_alone_is_kept(self, bright, scans, tmp_path, name, old, new):
+        bright(scans / "p0.nii.gz", "-o", file := tmp_path / name)
+        file.write_bytes(edited := file.read_bytes().replace(old, new, 1))
+        bright(scans / "p0.nii.gz", "-o", file)
+        assert Path(f"{file}.~1~").read_bytes() == edited != file.read_bytes()

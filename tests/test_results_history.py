@@ -91,6 +91,19 @@ def test_the_releases_scans_are_known_after_a_move(bright, old, no_inference, co
     ]
 
 
+@pytest.mark.parametrize("how", ["renamed", "copied below another root"])
+def test_the_releases_scans_are_known_under_another_name(bright, old, no_inference, how):
+    before, scans = volumes(old / "out"), old / "scans"
+    if how == "renamed":
+        (scans / "nifti/p0.nii.gz").rename(scans / "nifti/q.nii.gz")
+    else:
+        scans = shutil.copytree(scans, old / "copy", copy_function=shutil.copyfile)
+        shutil.rmtree(old / "scans")
+    no_inference()
+    bright(scans, "-o", old / "out")
+    assert volumes(old / "out") == before
+
+
 @pytest.mark.parametrize("given", ["scans", "copy"])
 def test_the_releases_edited_mask_stays_when_its_scans_times_change(bright, old, given):
     counts = [edit_mask(old / f"out/p{n}_mask.nii.gz").sum() for n in (0, 2)]

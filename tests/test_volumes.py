@@ -276,3 +276,83 @@ def test_monochrome1_is_flagged_unless_it_gives_hounsfield_units(
     result = client.segment(tmp_path, model="bright")
     assert ("inverted_greys" in codes(result.report)) == warned
     assert warned or np.array_equal(result.mask, block().spleen)
+
+
+@pytest.mark.parametrize("tag", ["AcquisitionTime", "AcquisitionNumber", None])
+@pytest.mark.parametrize("turns", [2, 3])
+def test_slabs_that_are_each_repeated_are_not_joined_across_time(tmp_path, turns, tag):
+    def options(slab, turn):
+        first = turns * slab + turn
+        return {
+            "keep": range(10 * slab, 10 * slab + 10),
+            "change": lambda dataset, k: setattr(dataset, "InstanceNumber", 10 * first + k % 10),
+        } | ({tag: f"12000{first}"} if tag else {})
+
+    write_passes(tmp_path, [(block(t), 0, options(s, t)) for s, t in np.ndindex(2, turns)])
+    with pytest.raises(ScanError, match="duplicate slice positions"):
+        read_scan(tmp_path, series="most-slices")
+
+
+@pytest.mark.parametrize(
+    ("tag", "values"), [("SliceThickness", (10, 9.999999)), ("EchoTime", (2.3, 2.301))]
+)
+def test_rounding_noise_in_a_tag_parts_nothing(tmp_path, tag, values):
+    def change(dataset, k):
+        setattr(dataset, tag, values[k % 3 == 0 or k % 5 == 0])
+
+    write_series(block().voxels, AFFINE, tmp_path, change=change, SliceThickness=10)
+    assert np.array_equal(read_scan(tmp_path).voxels, block().voxels)
+
+
+@pytest.mark.parametrize(
+    ("lost", "share"), [([9], 1), ([9], 0.5), ([4, 5, 6], 1), ([0], 1), ([19], 0.6)]
+)
+def test_pixels_that_run_into_zeros_are_named(tmp_path, lost, share):
+    files = write_series(block().voxels, AFFINE, tmp_path)
+    count = int(share * block().voxels[..., 0].nbytes)
+    for index in lost:
+        files[index].write_bytes(files[index].read_bytes()[:-count] + bytes(count))
+    (warning,) = read_scan(tmp_path).warnings
+    assert warning["code"] == "blank_slices"
+    assert re.findall(r"IM\d+", warning["message"]) == [files[index].name for index in lost]
+
+
+def test_an_mr_may_end_in_empty_slices(tmp_path):
+    voxels = block().voxels
+    voxels[..., [0, 1, 19]] = -1024
+    write_series(voxels, AFFINE, tmp_path, Modality="MR")
+    assert not read_scan(tmp_path).warnings
+
+
+@pytest.mark.parametrize("stored_so", [True, False])
+def test_a_change_of_intercept_is_refused_unless_the_pixels_follow_it(tmp_path, stored_so):
+    def change(dataset, k):
+        if k >= 10:
+            dataset.RescaleIntercept = 0
+            dataset.PixelData = (dataset.pixel_array - 1024 * stored_so).astype("i2").tobytes()
+
+    write_series(block().voxels, AFFINE, tmp_path, change=change)
+    if stored_so:
+        assert np.array_equal(read_scan(tmp_path).voxels, block().voxels)
+    else:
+        with pytest.raises(ScanError, match="on two scales"):
+            read_scan(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"SliceThickness": 25, "SpacingBetweenSlices": 25}, "though SpacingBetweenSlices is 25"),
+        (
+            {"keep": range(0, 20, 2), "change": lambda d, k: setattr(d, "InstanceNumber", k)},
+            "numbers skip",
+        ),
+        ({"ImageOrientationPatient": [1, 0, 0, 0.25, 0.968246, 0]}, "made perpendicular"),
+        ({"SpacingBetweenSlices": 2}, None),
+        ({"SliceThickness": 1}, None),
+    ],
+)
+def test_geometry_that_contradicts_itself_is_flagged(tmp_path, options, cause):
+    write_series(block().voxels, AFFINE, tmp_path, **options)
+    found = [(w["code"], cause in w["message"]) for w in read_scan(tmp_path).warnings]
+    assert found == [("spacing_conflict", True)] * bool(cause)

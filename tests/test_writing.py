@@ -176,6 +176,7 @@ def rounded(dataset, k):
     dataset.ImagePositionPatient[2] = f"{dataset.ImagePositionPatient[2] + 0.04 * (k % 3 == 1):.2f}"
 
 
+LONG_NAME = "Александрова^Екатерина^Константиновна"
 SOURCES = {
     "jittering cosines": (jitter, {}),
     "rounded positions": (rounded, {}),
@@ -186,6 +187,11 @@ SOURCES = {
     "one UID for all": (lambda d, _: d.update({"FrameOfReferenceUID": d.StudyInstanceUID}), {}),
     "hashed UIDs": (hashed, {}),
     "non-Latin text": (cyrillic, {"PatientName": "Иванов^Иван"}),
+    "a name of 72 bytes in UTF-8": (
+        lambda d, _: d.update({"SpecificCharacterSet": "ISO_IR 144", "PatientName": LONG_NAME}),
+        {"PatientName": LONG_NAME},
+    ),
+    "a hashed ID that is too long": (raw("PatientID", b"c0ffee" * 20), {"PatientID": ""}),
     "a date of zeros": (raw("PatientBirthDate", b"00000000"), {"PatientBirthDate": ""}),
     "a date with slashes": (raw("StudyDate", b"00/00/0000"), {"StudyDate": ""}),
     "a time with colons": (
@@ -216,6 +222,15 @@ def test_any_series_that_is_read_gives_valid_objects(client, tmp_path, source):
     assert measures.SpacingBetweenSlices == pytest.approx(5, abs=0.003)
     for keyword, value in expected.items():
         assert seg[keyword].value == structures[keyword].value == value
+
+
+def test_a_series_with_no_sop_class_gives_valid_objects(client, tmp_path):
+    for file in write_series(block().voxels, block().affine, tmp_path / "ct"):
+        dataset = pydicom.dcmread(file)
+        del dataset.SOPClassUID, dataset.file_meta.MediaStorageSOPClassUID
+        dataset.save_as(file)
+    save_valid(client.segment(tmp_path / "ct", model="bright"), tmp_path)
+    assert np.array_equal(seg_volume(tmp_path / "dicom-seg.dcm", block()), block().spleen)
 
 
 @pytest.mark.parametrize("files", [1, 2])

@@ -19,11 +19,12 @@ from monai_triton.cohort.records import (
     sha256,
 )
 from monai_triton.errors import OutputError
-from monai_triton.formats.ours import ENDINGS, HIDDEN, PAGE, REPORTS, TABLE
+from monai_triton.formats.ours import ENDINGS, HIDDEN, PAGE, REPORTS, SET_ASIDE, TABLE
 
 # A second copy of each record, which outlives damage to the first, with the first's digest.
 _COPIES = f"{HIDDEN}/records"
 _WRITTEN = f"{HIDDEN}/written.json"  # the digests of the table and the page
+_IDENTIFIED = "identified"  # a key in that file
 
 
 class Folder:
@@ -36,7 +37,7 @@ class Folder:
         self.damaged: set[str] = set()  # stems whose record is beyond repair
         self.notices: dict[str, None] = {}
         self._reports: dict[str, str] = {}  # the digest of each report that is ours to replace
-        self._written: dict[str, str] = {}
+        self._written: dict[str, str | bool] = {}
         self._changes, self._closed = Changes(path), False
         self._lock = filelock.FileLock(path / HIDDEN / "lock", timeout=0)
         self.changing = threading.RLock()
@@ -66,6 +67,11 @@ class Folder:
             self._closed = True
 
     def _refuse_foreign_files(self) -> None:
+        for folder in (self.path / name for name in (HIDDEN, REPORTS, SET_ASIDE)):
+            if os.path.lexists(folder) and not folder.is_dir():
+                raise OutputError(
+                    f"{folder} is not a folder, and the results need one; move it away"
+                )
         if self.overwrite or (self.path / HIDDEN).is_dir():
             return
         theirs = [name for name in (TABLE, PAGE) if digest_at(self.path / name)]
@@ -227,13 +233,21 @@ class Folder:
         ):
             self._written[name] = now
 
-    def publish(self, name: str, content: bytes, *, keep_earlier: bool = False) -> None:
-        """Write the table or the page."""
+    @property
+    def identified(self) -> bool | None:
+        """Whether we last wrote the table with the patients' columns, if that is known."""
+        return bool(self._written[_IDENTIFIED]) if _IDENTIFIED in self._written else None
+
+    def publish(
+        self, name: str, content: bytes, *, identified: bool, keep_earlier: bool = False
+    ) -> None:
+        """Write the table or the page. `keep_earlier` sets it aside even with `overwrite`."""
         with self.changing:
-            written = self._written | {name: sha256(content)}
-            ours = None if keep_earlier else self._written.get(name)
+            written = dict(self._written)
+            written[name], written[_IDENTIFIED] = sha256(content), identified
+            ours = None if keep_earlier else self._disposable(str(self._written.get(name)))
             same = digest_at(self.path / name) == written[name]
-            changes = [] if same else [Change(name, content, self._disposable(ours))]
+            changes = [] if same else [Change(name, content, ours)]
             if changes or written != self._written or not (self.path / _WRITTEN).exists():
                 listing = json.dumps(written, sort_keys=True).encode()
                 self._changes.make([*changes, Change(_WRITTEN, listing, ANYTHING)])

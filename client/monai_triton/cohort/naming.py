@@ -11,13 +11,15 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
+from itertools import chain
 from pathlib import PurePath
 
 from monai_triton.cohort.earlier import Earlier
 from monai_triton.cohort.folder import Folder
-from monai_triton.cohort.records import Record, has_result
+from monai_triton.cohort.records import Record, has_result, scan_checksum
 from monai_triton.cohort.work import Worker
-from monai_triton.formats.found import Found
+from monai_triton.formats.found import Found, fingerprint_of
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,8 @@ def plan_jobs(scans: Sequence[Found], folder: Folder, worker: Worker) -> Plan:
     places = {record["identity"]: stem for stem, record in failures.items()}
     stems = {s.identity: places[s.identity] for s in scans if s.identity in places} | claims.stems
     claimed = set(stems.values())
-    _forget_settled(scans, {s: r for s, r in failures.items() if s not in claimed}, folder)
+    unclaimed = {stem: record for stem, record in failures.items() if stem not in claimed}
+    _forget_settled(scans, unclaimed, folder, claims.moves())
 
     displaced, misnamed = claims.displaced(), claims.misnamed()
     lost = _lost_sources(scans, folder)
@@ -79,13 +82,19 @@ class _Claims:
         self._places = {record["identity"]: stem for stem, record in self.free.items()}
         self._present = {scan.identity for scan in scans}
         self._known: dict[tuple[str | None, str | None], list[str]] = defaultdict(list)
+        self._akin: dict[str, list[str]] = defaultdict(list)  # by `_names`
+        self._undigested: dict[str, list[str]] = defaultdict(list)  # by their sources' folders
         for stem, record in self.free.items():
             mark = record.get("scan_sha256") or record["made_from"]["input"]
-            unproven = [] if record.get("scan_sha256") else [(None, _plain(stem))]
-            for key in ((mark, _plain(stem)), (mark, None), *unproven):
+            for key in ((mark, _plain(stem)), (mark, None)):
                 self._known[key].append(stem)
+            for name in _names(record["source"], _plain(stem)):
+                self._akin[name].append(stem)
+            if not record.get("scan_sha256") and not os.path.exists(record["source"]):
+                self._undigested[os.path.dirname(record["source"])].append(stem)
         # Namesakes come before others, in case two scans have the same content.
-        for way in (self._unchanged, self._namesake, self._any_name, self._changed, self._unproven):
+        by_files = (self._unchanged, self._namesake, self._any_name, self._changed)
+        for way in (*by_files, self._rewritten, self._unproven):
             for scan in (scan for scan in scans if self.free and scan.identity not in self.stems):
                 with contextlib.suppress(Exception):  # its own turn will say what is wrong with it
                     if claimed := next((s for s in way(scan) if s in self.free), None):
@@ -108,10 +117,8 @@ class _Claims:
     def _with_content(self, scan: Found, name: str | None) -> Iterator[str]:
         for mark in (scan.content, *[scan.fingerprint] * bool(scan.files)):
             for stem in self._known.get((mark, name), ()):
-                source = self._folder.records[stem]["source"]
-                gone = self._folder.records[stem][
-                    "identity"
-                ] in self._present or not os.path.exists(source)
+                source, place = (self._folder.records[stem][k] for k in ("source", "identity"))
+                gone = place in self._present or not os.path.exists(source)
                 # A copy of a file under another name, beside the original, is a scan of its own.
                 if gone or scan.series or PurePath(source).name == PurePath(scan.source).name:
                     yield stem
@@ -120,14 +127,54 @@ class _Claims:
         if stem := self._places.get(scan.identity):
             yield stem
 
+    def _free_kin(self, scan: Found) -> dict[str, Record]:
+        stems = (stem for name in _names(scan.source, scan.stem) for stem in self._akin[name])
+        return {stem: self.free[stem] for stem in stems if stem in self.free}
+
+    def _rewritten(self, scan: Found) -> Iterator[str]:
+        """The same voxels in other files: packed, converted, or exported again with new UIDs."""
+        beside = {series.uid for series in scan.passed_over}
+        checksums = {
+            record["scan_checksum"]: stem
+            for stem, record in self._free_kin(scan).items()
+            if "scan_checksum" in record
+            and record["series_uid"] not in beside
+            and (record["source"] == scan.source or not os.path.exists(record["source"]))
+        }
+        if checksums and (stem := checksums.get(scan_checksum(scan.read(self._worker.limits)))):
+            yield stem
+
     def _unproven(self, scan: Found) -> Iterator[str]:
-        """A record with no digest of its scan, after a copy that did not keep the files' times."""
+        """A record with no digest of its scan, which was renamed, or copied without its times."""
         limits, uid = self._worker.limits, scan.series.uid if scan.series else ""
-        for stem in self._known.get((None, scan.stem), ()):
-            if (record := self.free.get(stem)) and record["series_uid"] == uid:
+        namesakes = [
+            stem
+            for stem, record in self._free_kin(scan).items()
+            if _plain(stem) == scan.stem or uid or not os.path.exists(record["source"])
+        ]
+        for stem in chain(namesakes, self._renamed_in_place(scan)):
+            record = self._folder.records[stem]
+            if not record.get("scan_sha256") and record["series_uid"] == uid:
                 earlier = Earlier(self._folder.path, stem, record, limits)
                 if earlier.is_of(scan.read(limits), self._worker):
                     yield stem
+
+    def _renamed_in_place(self, scan: Found) -> Iterator[str]:
+        """A file keeps its size and time, so under its old name it has its old fingerprint."""
+        stems = self._undigested[os.path.dirname(scan.source)] if len(scan.paths) == 1 else []
+        status = scan.paths[0].stat() if stems else None
+        for record, stem in ((self.free[stem], stem) for stem in stems if stem in self.free):
+            old_name = os.path.basename(record["source"])
+            if record["made_from"]["input"] == fingerprint_of([(old_name, status)]):
+                yield stem
+
+    def moves(self) -> set[tuple[str, str]]:
+        """The folder that each scan with a result was in, and the one that it is in now."""
+        records, claimed = (
+            self._folder.records,
+            (s for s in self._scans if s.identity in self.stems),
+        )
+        return {_move(records[self.stems[scan.identity]], scan) for scan in claimed}
 
     def displaced(self) -> list[str]:
         """Results whose scan is gone, and whose place another result's scan has taken."""
@@ -151,11 +198,22 @@ def _plain(stem: str) -> str:
     return re.sub(r"_[0-9a-f]{8}_*$", "", stem)
 
 
+def _names(source: str, stem: str) -> set[str]:
+    """What a scan may still share with its record: its stem, or its folder's name and its own."""
+    return {stem, re.sub(r"(\.[a-z]+)+$", "", "/".join(PurePath(source).parts[-2:]), flags=re.I)}
+
+
 def _with_parents(source: str) -> tuple[PurePath, ...]:
     return PurePath(source), *PurePath(source).parents
 
 
-def _forget_settled(scans: Sequence[Found], failures: dict[str, Record], folder: Folder) -> None:
+def _move(record: Record, scan: Found) -> tuple[str, str]:
+    return os.path.dirname(record["source"]), os.path.dirname(scan.source)
+
+
+def _forget_settled(
+    scans: Sequence[Found], failures: dict[str, Record], folder: Folder, moves: set[tuple[str, str]]
+) -> None:
     """A failure is no row any more once its path gives scans, or its scan is found elsewhere."""
     if not failures:
         return
@@ -163,12 +221,17 @@ def _forget_settled(scans: Sequence[Found], failures: dict[str, Record], folder:
     above = {p for scan in real for p in _with_parents(scan.source)}
     above |= {PurePath(os.path.abspath(path)) for scan in real for path in scan.paths}
     by_name = {scan.stem: scan for scan in scans}
+    places = {record["identity"] for record in folder.records.values()}
+    new = cache(lambda: {s.content_if_readable() for s in scans if s.identity not in places})
     for stem, record in failures.items():
-        namesake = by_name.get(_plain(stem))
-        moved = namesake and (
-            not os.path.exists(record["source"])
-            or namesake.content_if_readable() == record.get("scan_sha256", "")
-        )
+        namesake, gone = by_name.get(_plain(stem)), not os.path.exists(record["source"])
+        known = record.get("scan_sha256")
+        if namesake is None:
+            moved = bool(gone and known) and known in new()
+        elif gone and (not known or _move(record, namesake) in moves):
+            moved = True  # with its neighbours, and perhaps mended since
+        else:
+            moved = bool(known) and known == namesake.content_if_readable()
         # Several series may share a folder, and one of them says nothing of another's failure.
         own_series = record["series_uid"] and os.path.isdir(record["source"])
         if moved or (PurePath(record["source"]) in above and not own_series):

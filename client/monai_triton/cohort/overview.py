@@ -70,7 +70,8 @@ class Overview:
         records = {stem: self._as_on_disk(stem, record) for stem, record in folder.records.items()}
         records |= {stem: _damaged(stem) for stem in folder.damaged}
         write_table(folder, records, identify=self._identify)
-        folder.publish(PAGE, render_page(folder, records, identify=self._identify))
+        page = render_page(folder, records, identify=self._identify)
+        folder.publish(PAGE, page, identified=self._identify)
 
     def _as_on_disk(self, stem: str, record: Record) -> Record:
         """A mask that has changed, and whose scan this run did not reach, cannot be measured."""

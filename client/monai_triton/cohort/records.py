@@ -7,8 +7,9 @@ from typing import Any
 
 from monai_triton.contract import Report, warning
 from monai_triton.errors import OutputError, ScanError, cause_of
-from monai_triton.formats.found import Found
-from monai_triton.formats.ours import output_names
+from monai_triton.formats.found import Found, digest_of
+from monai_triton.formats.ours import checksum, output_names
+from monai_triton.scan import Scan
 
 FORMAT_VERSION = 1
 UNUSABLE_EDIT = "unusable_edit"  # an error's code
@@ -21,7 +22,8 @@ BOOKKEEPING = (
     "made_from",  # the one that they do have
     "distinction",
     "stamp",
-    "scan_sha256",
+    "scan_sha256",  # of its files
+    "scan_checksum",  # of its voxels and their grid
     "mask_checksum",
     "digests",  # of each file that is as we wrote it
     "kept",  # of each file that someone has changed, or may have, as it was last seen
@@ -33,6 +35,13 @@ _LABEL_KEYS = {"name", "value", "channel", "voxels", "volume_ml", "extent_mm"}
 
 def sha256(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
+
+
+def scan_checksum(scan: Scan) -> str:
+    """It outlives packing the file, and a change to anything else in the header."""
+    grid = None if scan.affine is None else (scan.affine.round(3) + 0).tolist()
+    doubts = [entry["code"] for entry in scan.warnings]
+    return digest_of(f"{checksum(scan.voxels)}|{scan.voxels.shape}|{grid}|{doubts}")
 
 
 def blank_record(found: Found) -> Record:

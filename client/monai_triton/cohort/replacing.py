@@ -3,10 +3,6 @@
 import contextlib
 import shutil
 from pathlib import Path
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from monai_triton.cohort.changes import backup_name, digest_at
 from monai_triton.contract import Limits
@@ -17,8 +13,6 @@ from monai_triton.formats.files import File, reading
 from monai_triton.formats.masks import onto_grid
 from monai_triton.scan import Scan
 
-_FEW_LABELS = 8
-_MOST_LABELS = 255
 _DICOM_CONTENT = (
     *("SOPInstanceUID", "SegmentSequence", "PixelData"),
     *("StructureSetROISequence", "ROIContourSequence", "ApprovalStatus"),
@@ -26,11 +20,10 @@ _DICOM_CONTENT = (
 
 
 def is_as_written(path: Path) -> bool:
-    """Whether it is a volume that we wrote, with the voxels that we wrote."""
+    """Whether it is a volume that we wrote, with the header and the voxels that we wrote."""
     file = File(path)
     with contextlib.suppress(MonaiTritonError), reading(file):
-        if (signature := ours.signature_of(file)) and (kind := file.kind()):
-            return signature.endswith(ours.checksum(read_volume(file, kind, Limits()).voxels))
+        return ours.is_as_signed(file)
     return False
 
 
@@ -48,7 +41,7 @@ def check_replaceable(path: Path, scan: Scan, limits: Limits) -> None:
             return
         if kind in ("nifti", "nrrd", "metaimage"):
             labels = onto_grid(read_volume(file, kind, limits), scan)
-            if " mask " in signature or _looks_drawn(labels):
+            if " mask " in signature or ours.looks_drawn(labels):
                 return
     raise OutputError(
         f"{path} exists and is not a label map of {scan.name}, so it may be a scan; choose "
@@ -74,16 +67,6 @@ def _is_segmentation_of(file: File, scan: Scan) -> bool:
     here = any(text(holder, "FrameOfReferenceUID") == frame for holder in holders)
     drawn = text(header, "Modality") in ("SEG", "RTSTRUCT")
     return drawn and (here or text(header, "Manufacturer") == PRODUCT)
-
-
-def _looks_drawn(labels: NDArray[Any]) -> bool:
-    """An 8-bit MR has such values too, but they change from one voxel to the next."""
-    values = np.unique(labels[labels > 0])
-    if len(values) <= 1 or values[-1] <= _FEW_LABELS:
-        return True
-    first, second = labels[:, 1:], labels[:, :-1]
-    both = (first > 0) & (second > 0)
-    return bool(values[-1] <= _MOST_LABELS and np.mean(first[both] != second[both]) < 0.2)
 
 
 def _says_the_same(path: Path, content: bytes) -> bool:

@@ -14,6 +14,7 @@ from monai_triton.cohort.records import (
     blank_record,
     failure,
     has_result,
+    scan_checksum,
     sha256,
 )
 from monai_triton.cohort.replacing import is_as_written
@@ -23,7 +24,10 @@ from monai_triton.errors import OutputError, ScanError, cause_of
 from monai_triton.formats.ours import output_names
 from monai_triton.scan import Scan
 
-_OF_THE_RESULT = ("outputs", "report", "mask_checksum", "digests", "kept", "stored", "unedited")
+_OF_THE_RESULT = (
+    *("outputs", "report", "mask_checksum", "scan_checksum"),
+    *("digests", "kept", "stored", "unedited"),
+)
 
 
 def update(worker: Worker, folder: Folder, job: Job, model: Report) -> Outcome:
@@ -121,10 +125,15 @@ class _Update:
             name, version, weights = was["model"]
             return f"they are of another model: {name} v{version}, weights {str(weights)[:12]}"
         if known := earlier.record.get("scan_sha256"):
-            same = known == self._content
+            same = known == self._content or self._has_voxels_of(earlier.record)
         else:
             same = was["input"] == self._now["input"] or earlier.is_of(self._scan, self._worker)
         return None if same else "their scan has changed"
+
+    def _has_voxels_of(self, record: Record) -> bool:
+        """Not of DICOM, whose outputs repeat what its headers say."""
+        dicom = record["series_uid"] or self._found.series
+        return not dicom and record.get("scan_checksum") == scan_checksum(self._scan)
 
     def _stays(self, earlier: Earlier, *, edited: bool) -> bool:
         """An edit counts for more than other settings would."""
@@ -177,6 +186,7 @@ class _Update:
         if not recovered and masks.isdisjoint(outputs.names):
             raise outputs.problems[0]
         record |= {"outputs": outputs.names, "report": result.report}
+        record |= {"scan_checksum": scan_checksum(self._scan)}
         record |= {"mask_checksum": result.checksum, **self._digests(outputs, earlier)}
         record |= {"unedited": result.unedited} if result.unedited else {}
         record["stored"] = outputs.store(usable.stored if usable and same_mask else [])

@@ -194,13 +194,26 @@ class _Search:
         elif kind is None:
             self._take_stranger(file)
             given.left.append((file, _STRANGER))
-        elif not (self._as_given and file.location == given.path) and ours.signature_of(file):
+        elif not (self._as_given and file.location == given.path) and self._is_ours(file, kind):
             given.left.append((file, OURS))
         else:
             data = detached.data_files(file, kind)
             self._data_files.update(map(self._key, data))
             stem, load = given.stem(file.location), partial(read_volume, file, kind)
             self._add(given, Found(str(file), stem, (file, *data), load))
+
+    def _is_ours(self, file: File, kind: Kind) -> bool:
+        """A scan that a script saved with a mask's header has our signature too."""
+        if not (signature := ours.signature_of(file)):
+            return False
+        try:
+            with reading(file):
+                return ours.is_as_signed(file) or (
+                    " mask " in signature
+                    and ours.looks_drawn(read_volume(file, kind, self._limits).voxels)
+                )
+        except ScanError:  # it is damaged
+            return True
 
     def _take_stranger(self, file: File) -> None:
         name = file.location.name
@@ -227,7 +240,14 @@ class _Search:
         self._limits.check_bytes(max((entry.file_size for entry in entries), default=0))
         if any(entry.flag_bits & 1 for entry in entries):
             raise ScanError("the zip is encrypted; unpack it first")
-        for name in sorted(entry.filename for entry in entries):
+        contents: dict[str, int] = {}
+        for entry in entries:
+            if contents.setdefault(entry.filename, entry.CRC) != entry.CRC:
+                raise ScanError(
+                    f"it holds different files named {entry.filename}, of which one hides the "
+                    "other; pack it again with its folders"
+                )
+        for name in sorted(contents):
             member = File(file.path, name)
             reason = _EXCLUDED if self._exclusions.match(member.location) else None
             if reason := reason or next(filter(None, map(_litter, name.split("/"))), None):

@@ -52,11 +52,8 @@ class Found:
     @cached_property
     def fingerprint(self) -> str:
         """Of its files' names, sizes and times, which a move keeps."""
-        marks = [str(self.series.slices if self.series else "")]
-        for path in self.paths:
-            status = _status(path)
-            marks.append(f"{path.name}|{status and (status.st_size, status.st_mtime_ns)}")
-        return digest_of("\n".join(marks))
+        files = [(path.name, _status(path)) for path in self.paths]
+        return fingerprint_of(files, self.series.slices if self.series else None)
 
     @cached_property
     def stamp(self) -> str:
@@ -103,6 +100,13 @@ class Findings:
     scans: list[Found] = field(default_factory=list)
     not_read: list[NotRead] = field(default_factory=list)
     unused_globs: list[str] = field(default_factory=list)  # of `--exclude`
+
+
+def fingerprint_of(
+    files: list[tuple[str, os.stat_result | None]], slices: int | None = None
+) -> str:
+    marks = (f"{name}|{status and (status.st_size, status.st_mtime_ns)}" for name, status in files)
+    return digest_of("\n".join(["" if slices is None else str(slices), *marks]))
 
 
 def digest_of(text: str) -> str:

@@ -1,12 +1,15 @@
 """Which DICOM files make a series, and which series a study. Anonymisers reuse UIDs, so a UID alone
 never puts two patients together."""
 
+import math
 import os
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Generic, TypeVar
+
+import numpy as np
 
 from monai_triton.errors import MonaiTritonError
 from monai_triton.formats.dicom.patients import Patient
@@ -19,6 +22,7 @@ if TYPE_CHECKING:
 GivenT = TypeVar("GivenT", bound=Hashable)
 
 TRIED = 8  # files are matched with so many groups before them, which keeps the time linear
+_SAME_VIEW_MM = 2.0
 
 
 @dataclass(eq=False)
@@ -110,6 +114,9 @@ class _Joined(Generic[GivenT]):
         # Within one series, no two images agree on all of this.
         marks = (Mark.KIND, Mark.ACQUISITION, Mark.ECHO, Mark.TIME_POINT, Mark.INSTANCE)
         self._turns = {(s.number, s.position, *map(s.marks.get, marks)) for s in part.slices}
+        # Nor does its numbering begin again with another field of view.
+        views = {(s.number, *map(s.marks.get, marks)): _view(s) for s in part.slices}
+        self._views = views if len(views) == len(part.slices) > 2 else {}
 
     def takes(self, other: "_Joined[GivenT]") -> bool:
         if not self.whole.patient.may_be(other.whole.patient):
@@ -118,11 +125,16 @@ class _Joined(Generic[GivenT]):
             same = all(self._places[key] == other._places[key] for key in shared)
             return same and len(shared) < min(len(self._places), len(other._places))
         elsewhere = self._frame and other._frame and self._frame != other._frame
+        elsewhere = elsewhere or any(
+            math.dist(view, self._views.get(key, view)) > _SAME_VIEW_MM
+            for key, view in other._views.items()
+        )
         return not elsewhere and self._turns.isdisjoint(other._turns)
 
     def join(self, other: "_Joined[GivenT]") -> None:
         self._places |= other._places
         self._turns |= other._turns
+        self._views |= other._views
         whole, part = self.whole, other.whole
         whole.patient = whole.patient.merged(part.patient)
         whole.files += part.files
@@ -130,3 +142,9 @@ class _Joined(Generic[GivenT]):
         whole.given |= part.given
         whole.passed_over += part.passed_over
         whole.problem = whole.problem or part.problem
+
+
+def _view(found: Slice) -> tuple[float, ...]:
+    """Its corner within its own plane, and its width."""
+    corner_mm = np.reshape(found.orientation, (2, 3)) @ found.position
+    return *corner_mm, found.size[0] * found.spacing_mm[0]

@@ -44,7 +44,11 @@ _MM_PER_UNIT = {
     1.0: r"mm|millimet(er|re)s?",
     0.001: r"(u|\xc2?\xb5|\xce\xbc)m|microns?|micromet(er|re)s?",  # mu in Latin-1 or UTF-8
 }
-_SPACED = r"(?i)^(space ?directions\s*:|spacings\s*:(?!.*nan.*nan)|Element(Spacing|Size)\s*=)"
+# An axis with no size has `none` or `nan`, so three others must be there.
+_SPACED = (
+    r"(?i)^(space ?directions\s*:([^(\n]*\(){3}|spacings\s*:(( +-?nan)* +[-+.\d]*\d\S*){3}"
+    r"|Element(Spacing|Size)\s*=)"
+)
 
 
 def read(file: File, kind: str, limits: Limits) -> Scan:
@@ -63,7 +67,7 @@ def read(file: File, kind: str, limits: Limits) -> Scan:
         message = "the header states no orientation, so LPS was assumed"
         warnings.append(warning("no_orientation", message))
     if not re.search(_SPACED, text, re.MULTILINE):
-        message = "the header states no voxel size, so 1 mm was assumed"
+        message = "the header lacks a voxel size, so 1 mm was assumed"
         warnings.append(warning("assumed_spacing", message))
     elif not np.allclose(spacing_mm, voxel_sizes(affine), rtol=0.01, atol=0):
         message = (
@@ -99,7 +103,7 @@ def _read(
     directions = np.reshape(image.GetDirection(), (len(size), len(size)))[:3, :3]
     affine = from_lps((directions * image.GetSpacing()[:3]).T, image.GetOrigin()[:3])
     fields = {key: reader.GetMetaData(key) for key in reader.GetMetaDataKeys() if key.isascii()}
-    unit_mm = _nrrd_unit_mm(text) if kind == "nrrd" else 1.0
+    unit_mm = _unit_mm(text)
     affine[:3] *= unit_mm * np.reshape(_FLIPS_TO_LPS.get(fields.get("NRRD_space", ""), 1), (-1, 1))
     return voxels, affine, unit_mm * np.array(image.GetSpacing()[:3]), fields
 
@@ -125,10 +129,11 @@ def _reachable(path: Path, data_names: list[str]) -> Iterator[Path]:
         yield header
 
 
-def _nrrd_unit_mm(header: str) -> float:
-    """ITK ignores a NRRD's units."""
-    stated = " ".join(re.findall(r"(?im)^(?:space ?)?units\s*: (.*)", header))
-    found = {mm for mm, names in _MM_PER_UNIT.items() if re.search(f'(?i)"({names})"', stated)}
+def _unit_mm(header: str) -> float:
+    """ITK ignores the units of both formats."""
+    stated = " ".join(re.findall(r"(?im)^(?:(?:space ?)?units\s*: |DistanceUnits\s*=)(.*)", header))
+    words = re.findall(r'[^" \r]+', stated)
+    found = {mm for mm, unit in _MM_PER_UNIT.items() for w in words if re.fullmatch(unit, w, re.I)}
     if len(found) > 1:
         raise ScanError(f"its axes have different units ({stated.strip()}); save it in millimetres")
     return found.pop() if found else 1.0
@@ -149,6 +154,8 @@ def _run(action: Any) -> Any:
     try:
         return action()
     except RuntimeError as error:  # several lines of C++ locations, then the cause
+        if "spacing" in str(error).partition("ERROR")[2].lower():
+            raise ScanError("its voxel size is zero or malformed", "unreadable") from error
         cause = str(error).strip().splitlines()[-1].split("] ")[-1]
         raise ScanError(f"the file is truncated or damaged ({cause})", "unreadable") from error
 

@@ -202,4 +202,8 @@ def encode(
     header.write_to(buffer)
     buffer.seek(header.get_data_offset())
     buffer.write(volume.tobytes(order="F"))
-    return igzip.compress(buffer.getbuffer(), 1, mtime=0) if packed else buffer.getvalue()
+    return pack(buffer.getvalue()) if packed else buffer.getvalue()
+
+
+def pack(content: bytes) -> bytes:
+    return igzip.compress(content, 1, mtime=0)

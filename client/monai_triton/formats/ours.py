@@ -27,20 +27,50 @@ TABLE, PAGE = "results.csv", "index.html"
 
 Role = Literal["mask", "resampled"]
 _SIGNATURE = re.compile(rb"monai-triton (mask|resampled) [0-9a-f]{8}")
+_BLOCK_BYTES = 2**20
+_FEW_LABELS, _MOST_LABELS = 8, 255
 
 
 def checksum(voxels: NDArray[Any]) -> str:
     return f"{isal_zlib.crc32(np.ascontiguousarray(voxels.T).data):08x}"
 
 
-def sign(role: Role, voxels: NDArray[Any]) -> str:
-    """Text for a NIfTI's or a NRRD's header, which also shows whether the voxels changed since."""
-    return f"monai-triton {role} {checksum(voxels)}"
+def unsigned(role: Role) -> str:
+    """Text for a NIfTI's or a NRRD's header, which `signed` completes."""
+    return f"monai-triton {role} 00000000"
+
+
+def signed(content: bytes) -> bytes:
+    """With a checksum of all its bytes, which shows whether anything in it has changed since."""
+    return _SIGNATURE.sub(rb"monai-triton \1 %08x" % isal_zlib.crc32(content), content, 1)
+
+
+def is_as_signed(file: File) -> bool:
+    with file.unpacked() as stream:
+        head = stream.read(_BLOCK_BYTES)
+        if not (signature := _SIGNATURE.search(head)):
+            return False
+        crc = isal_zlib.crc32(_SIGNATURE.sub(rb"monai-triton \1 00000000", head, 1))
+        while block := stream.read(_BLOCK_BYTES):
+            crc = isal_zlib.crc32(block, crc)
+    return signature[0].endswith(b"%08x" % crc)
 
 
 def signature_of(file: File) -> str | None:
     found = _SIGNATURE.search(file.head())
     return found[0].decode() if found else None
+
+
+def looks_drawn(voxels: NDArray[Any]) -> bool:
+    """An 8-bit MR has the values of labels too, but they change from one voxel to the next."""
+    values = np.unique(voxels[voxels != 0])
+    if (values < 0).any():
+        return False
+    if len(values) <= 1 or (values[-1] <= _FEW_LABELS and len(values) <= _FEW_LABELS):
+        return True
+    first, second = voxels[..., 1:, :, :], voxels[..., :-1, :, :]
+    both = (first > 0) & (second > 0)
+    return bool(values[-1] <= _MOST_LABELS and np.mean(first[both] != second[both]) < 0.2)
 
 
 def output_names(stem: str) -> set[str]:

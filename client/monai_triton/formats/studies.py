@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Generic
 
 from monai_triton.contract import Limits
 from monai_triton.errors import MonaiTritonError, ScanError
+from monai_triton.formats.dicom.passes import GapError
 from monai_triton.formats.dicom.volumes import Volume, split
 from monai_triton.formats.files import File, reading
 from monai_triton.formats.found import Found, NotRead, digest_of
@@ -19,6 +20,8 @@ from monai_triton.scan import Scan
 
 if TYPE_CHECKING:
     from monai_triton.formats.dicom.header import Summary
+
+_SMALLEST_SLICE_BYTES = 256
 
 
 @dataclass
@@ -131,7 +134,8 @@ class Studies(Generic[GivenT]):
             for option in (o for o in options if id(o.series) in wanted):
                 taken.append((option, rest))
                 rest = ()
-        with_gap = {f for study in studies for o in study if o.volume.problem for f in o.folders}
+        holed = (o for study in studies for o in study if isinstance(o.volume.problem, GapError))
+        with_gap = {folder for option in holed for folder in option.folders}
         blamed = set()
         for option, rest in taken:
             stem = stem_of(option.given, option.place) + _suffix(
@@ -234,7 +238,7 @@ def _undecided(
 
 def _is_zero_filled(file: File) -> bool:
     try:
-        return file.size > 0 and not file.head().strip(b"\0")
+        return file.size >= _SMALLEST_SLICE_BYTES and not file.head().strip(b"\0")
     except Exception:  # so it cannot be read at all
         return True
 

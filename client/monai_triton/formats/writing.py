@@ -66,13 +66,13 @@ def encode_mask(
 def _encode_volume(
     path: Path, format: str, volume: NDArray[Any], scan: Scan, report: Report | None
 ) -> bytes:
-    signature = ours.sign("mask" if report else "resampled", volume)
+    signature = ours.unsigned("mask" if report else "resampled")
     if format == "nifti":
-        packed = path.name.lower().endswith(".gz")
-        return nifti.encode(volume, scan, packed=packed, description=signature)
+        content = ours.signed(nifti.encode(volume, scan, packed=False, description=signature))
+        return nifti.pack(content) if path.name.lower().endswith(".gz") else content
     from monai_triton.formats import itk
 
-    return itk.encode_nrrd(volume, scan, report, signature)
+    return ours.signed(itk.encode_nrrd(volume, scan, report, signature))
 
 
 def encode_dicom(format: str, mask: NDArray[Any], scan: Scan, report: Report) -> bytes:
@@ -85,6 +85,7 @@ def encode_dicom(format: str, mask: NDArray[Any], scan: Scan, report: Report) ->
     try:
         derivation = Derivation(mask, scan.stack, scan.source, report)
         dataset = (rtstruct if format == "rtstruct" else seg).build(derivation)
+        scan.source.shorten_names(dataset)
         dataset.save_as(buffer, enforce_file_format=True)
     except MonaiTritonError:
         raise

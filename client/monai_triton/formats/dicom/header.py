@@ -76,7 +76,7 @@ def summarise(file: File) -> Summary:
 
 def summarise_header(file: File, header: Any) -> Summary:
     kind = _sop_class(header)
-    if not kind or (kind in _VOLUME_CLASSES and not header.get("Rows")):
+    if (not kind or kind in _VOLUME_CLASSES) and not header.get("Rows"):
         raise ScanError("the file is truncated: its header ends early", "unreadable")
     not_a_slice, slices, problem = _not_a_slice(header, kind), (), None
     try:
@@ -172,6 +172,8 @@ class _Frame:
             for keyword in ("RescaleSlope", "RescaleIntercept")
         )
         number, thickness = hint(header, "InstanceNumber"), float(marks.get(Mark.THICKNESS, 0))
+        for mark in marks.keys() & {Mark.THICKNESS, Mark.ECHO_TIME}:  # computed, so with noise
+            marks[mark] = float(f"{marks[mark]:.3g}")
         uid = text(header, "SOPInstanceUID") or text(_meta(header), "MediaStorageSOPInstanceUID")
         if count > 1:
             marks[Mark.INSTANCE] = uid if number is None else number

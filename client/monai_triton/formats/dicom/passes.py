@@ -18,6 +18,10 @@ GAP_FACTOR = 1.5
 _MAX_STEP_CHANGE = 3.05  # between two stretches of slices that are equally thick
 
 
+class GapError(ScanError):
+    """Slices are missing between others."""
+
+
 class Pass:
     """Parallel slices, sorted along their normal."""
 
@@ -67,7 +71,7 @@ class Pass:
                 f"its {len(self)} image(s) lie at one position, so it is not a volume",
                 "not_a_volume",
             )
-        problems = []
+        problems, gaps = [], []
         if repeated := np.flatnonzero(self.steps_mm < SAME_POSITION_MM).tolist():
             pairs = [f"{self._named(i)} and {self.slices[i + 1]}" for i in repeated]
             problems.append(f"duplicate slice positions at {some(pairs)}")
@@ -80,7 +84,7 @@ class Pass:
                 spans = some([self._span(stretch.steps[0]) for stretch in odd])
                 problems.append(f"the slices do not form one regular pass between {spans}")
         if problems:
-            raise ScanError("; ".join(problems), "slice_positions")
+            raise (GapError if gaps else ScanError)("; ".join(problems), "slice_positions")
 
     def _named(self, index: int) -> str:
         return f"{self.heights_mm[index]:.2f} mm ({self.slices[index]})"

@@ -3,7 +3,10 @@
 import re
 from dataclasses import dataclass
 
-_PLACEHOLDER = re.compile(r"(anon[a-z]*|deident[a-z]*|unknown|none|patient|removed|0|x)*")
+_PLACEHOLDER = re.compile(
+    r"(anon[a-z]*|deident[a-z]*|unknown|none|patient|removed|test|no|name|id|john|jane|doe|0|x)*"
+    r"(1234\d*)?"
+)
 
 
 @dataclass(frozen=True, slots=True)

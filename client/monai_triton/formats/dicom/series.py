@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from monai_triton.contract import Limits, check_affine, warning
 from monai_triton.errors import ScanError
+from monai_triton.formats.dicom.doubts import AIR_HU, about_geometry, about_pixels
 from monai_triton.formats.dicom.header import slices_of
 from monai_triton.formats.dicom.parsing import pydicom, read_dataset, text
 from monai_triton.formats.dicom.slices import Slice
@@ -20,7 +21,6 @@ from monai_triton.formats.files import File, reading
 from monai_triton.scan import Scan
 from monai_triton.summary import some
 
-_AIR_HU = -1000
 Datasets = dict[File, Any]
 
 
@@ -38,6 +38,7 @@ def read_volume(volume: Volume, name: str, limits: Limits) -> Scan:
         _check_one_scale(stack.slices, datasets)
         first = datasets[stack.slices[0].file]
         source, pixels = Source.of(first), _pixels(stack.slices, datasets)
+        doubted = [*about_geometry(stack, first), *about_pixels(pixels, stack.slices, first)]
         voxels = stack.to_grid(pixels)
     notes = list(volume.passed_over)
     if copies := len(slices) - len(unique):
@@ -50,7 +51,7 @@ def read_volume(volume: Volume, name: str, limits: Limits) -> Scan:
         warnings=(
             *(warning("images_passed_over", f"passed over: {note}") for note in notes),
             *stack.warnings(),
-            *_about_pixels(pixels, first),
+            *doubted,
         ),
         modality=source.modality or None,
         stack=stack,
@@ -155,26 +156,6 @@ def _rescale(stored: NDArray[Any], found: Slice, header: Any) -> NDArray[Any]:
     if padding[0] is not None and header.get("Modality") == "CT":
         # Scanners write a signed -2000 as an unsigned 63536, so read it in the pixels' own type.
         marks = np.array([p for p in padding if isinstance(p, int)]).astype(stored.dtype)
-        if len(marks) and (marks * slope + intercept).max() > _AIR_HU:  # it would pass for tissue
-            values[(stored >= marks.min()) & (stored <= marks.max())] = _AIR_HU
+        if len(marks) and (marks * slope + intercept).max() > AIR_HU:  # it would pass for tissue
+            values[(stored >= marks.min()) & (stored <= marks.max())] = AIR_HU
     return values
-
-
-def _about_pixels(pixels: NDArray[Any], header: Any) -> Iterator[dict[str, str]]:
-    stride = max(min(pixels.shape[1:]) // 48, 1)
-    sample = pixels[:, ::stride, ::stride].astype(np.float32)
-    hounsfield = text(header, "Modality") == "CT" and (abs(sample - _AIR_HU) < 100).mean() > 0.01
-    if text(header, "PhotometricInterpretation") == "MONOCHROME1" and not hounsfield:
-        yield warning(
-            "inverted_greys",
-            "the images are MONOCHROME1, which shows low values as white; they were read as "
-            "stored, so the model may have seen a negative",
-        )
-    # In one pass, a slice is more like the next than like the one after that.
-    if len(sample) >= 8 and sample[0].size >= 256:
-        near, far = (np.median(abs(sample[n:] - sample[:-n]).mean((1, 2))) for n in (1, 2))
-        if near > 1.2 * far:
-            yield warning(
-                "alternating_slices",
-                "every second slice looks different, as when two passes are stored as one",
-            )

@@ -1,12 +1,15 @@
 """The patient and study of a series, with only such values as are valid in a new object."""
 
+import contextlib
 import datetime
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from pydicom.charset import python_encoding
 from pydicom.uid import generate_uid
+from pydicom.valuerep import CUSTOMIZABLE_CHARSET_VR
 
 from monai_triton.formats.dicom.parsing import text
 
@@ -18,13 +21,14 @@ def long_string(value: str) -> str:
 
 
 def _name(value: str) -> str:
-    groups = (long_string("^".join(group.split("^")[:5])) for group in value.split("=")[:3])
-    return "=".join(groups).encode()[:64].decode(errors="ignore")
+    """The standard allows 64 characters to a group, and a name must match its study's."""
+    groups = re.sub(_CONTROL, " ", value).split("=")[:3]
+    return "=".join("^".join(group.split("^")[:5])[:64].strip() for group in groups)
 
 
-def _short_string(value: str) -> str:
-    """These are identifiers, and one that is cut short would name something else."""
-    return value if len(value.encode()) <= 16 and not re.search(_CONTROL, value) else ""
+def _identifier(most_bytes: int) -> Callable[[str], str]:
+    """One that is cut short would name something else."""
+    return lambda v: "" if re.search(_CONTROL, v) or len(v.encode()) > most_bytes else v
 
 
 def _date(value: str) -> str:
@@ -42,13 +46,13 @@ def _matching(pattern: str) -> Callable[[str], str]:
 # Required of a derived object, though they may be empty. Anonymisers remove or spoil them.
 _REQUIRED = {
     "PatientName": _name,
-    "PatientID": long_string,
+    "PatientID": _identifier(64),
     "PatientBirthDate": _date,
     "PatientSex": _matching("[MFO]"),
     "StudyDate": _date,
     "StudyTime": _matching(r"([01]\d|2[0-3])([0-5]\d([0-5]\d(\.\d{1,6})?)?)?"),
-    "StudyID": _short_string,
-    "AccessionNumber": _short_string,
+    "StudyID": _identifier(16),
+    "AccessionNumber": _identifier(16),
     "ReferringPhysicianName": _name,
     "PositionReferenceIndicator": long_string,
 }
@@ -77,6 +81,7 @@ class Source:
     modality: str
     lossy: bool
     patient: Mapping[str, str]  # the ID and the name, as they were stated
+    character_set: str
 
     @classmethod
     def of(cls, header: Any) -> "Source":
@@ -96,4 +101,14 @@ class Source:
             text(header, "Modality"),
             lossy=text(header, "LossyImageCompression") == "01",
             patient={"id": text(header, "PatientID"), "name": text(header, "PatientName")},
+            character_set=text(header, "SpecificCharacterSet"),
         )
+
+    def shorten_names(self, dataset: Any) -> None:
+        """Validators count a name's bytes, and it may fit only in the source's character set."""
+        too_long = any(len(value.encode()) > 64 for value in self.attributes.values())
+        if too_long and self.character_set.startswith("ISO_IR 1"):
+            texts = (str(e.value) for e in dataset.iterall() if e.VR in CUSTOMIZABLE_CHARSET_VR)
+            with contextlib.suppress(UnicodeError, LookupError):
+                "".join(texts).encode(python_encoding[self.character_set])
+                dataset.SpecificCharacterSet = self.character_set

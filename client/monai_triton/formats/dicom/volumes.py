@@ -117,6 +117,7 @@ def _parts(whole: Pass, modality: str) -> tuple[list[Pass], Mark | None]:
         if mark not in ignored
         and 1 < len(chunks := _chunks(whole, _value_of(mark))) <= (len(whole) + 1) / 2
     ]
+    by_tag = [(parts, mark) for parts, mark in by_tag if not _joins_slabs(parts)]
     for parts, mark in by_tag:
         if _are_even(parts, 2 if whole.repeats else 3):
             return parts, mark
@@ -126,7 +127,7 @@ def _parts(whole: Pass, modality: str) -> tuple[list[Pass], Mark | None]:
     by_clock = (_chains(_chunks(whole, _value_of(mark))) for mark in _CLOCKS)
     unmarked = () if tiles and thickness_mm else _unmarked(whole)
     for parts in () if tiles and in_turns else chain(by_clock, unmarked):
-        if _are_even(parts, 3) and _overlap(parts):
+        if _are_even(parts, 3) and _overlap(parts) and not _joins_slabs(parts):
             return parts, None
     return [], None
 
@@ -176,6 +177,20 @@ def _overlap(parts: list[Pass]) -> bool:
     return all(
         min(high, part.heights_mm[-1]) - max(low, part.heights_mm[0]) > 1.01 * part.step_mm
         for part in parts
+    )
+
+
+def _joins_slabs(parts: list[Pass]) -> bool:
+    """Where the couch dwells, one slab's last time point runs on into the next slab's first."""
+    starts, ends = defaultdict(set), defaultdict(set)
+    places = [(*np.round(part.heights_mm[[0, -1]], 1), len(part)) for part in parts]
+    for low, high, length in places:
+        starts[low].add(length)
+        ends[high].add(length)
+    return any(
+        length - first in ends[high] and 1 < first < length - 1
+        for low, high, length in places
+        for first in starts[low]
     )
 
 

@@ -1,0 +1,138 @@
+"""The columns that the user added to results.csv, and the scan that each cell speaks of."""
+
+import csv
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from monai_triton.cohort.folder import Folder
+from monai_triton.cohort.records import Record
+from monai_triton.cohort.rows import COLUMNS, PATIENT_COLUMNS, Row, as_cell, rows_of
+from monai_triton.formats.ours import TABLE
+
+_PLACE = ("source", "series_uid", "series_description")
+
+_Name = tuple[str, ...]  # a row's place, and its first output
+_Measures = tuple[str, float, float]
+
+
+@dataclass
+class Added:
+    names: list[str] = field(default_factory=list)
+    cells: dict[str, dict[str, list[str]]] = field(default_factory=dict)  # by stem and label
+    strays: int = 0  # rows with cells of the user's, and no scan that they are known to be of
+
+    def of(self, stem: str, labels: list[str]) -> list[list[str]]:
+        """If all rows are new, as when a failed scan succeeds, they get what the old agree on."""
+        rows, others = self.cells.get(stem, {}), [""] * len(self.names)
+        if rows and rows.keys().isdisjoint(labels):
+            others = [c[0] if len(set(c)) == 1 else "" for c in zip(*rows.values(), strict=True)]
+        return [rows.get(label, others) for label in labels]
+
+    def homeless(self, records: Mapping[str, Record]) -> int:
+        """The number of rows whose cells have no row to go to."""
+        count = self.strays
+        for stem, rows in self.cells.items():
+            labels = [row["label"] for row in rows_of(records[stem])] if stem in records else []
+            carried = self.of(stem, labels)
+            count += sum(any(cells) and cells not in carried for cells in rows.values())
+        return count
+
+
+def read_added(folder: Folder, renamed: Mapping[str, str]) -> Added:
+    if not (folder.path / TABLE).is_file():
+        return Added()
+    with (folder.path / TABLE).open(newline="", encoding="utf-8-sig") as file:
+        header, *lines = [line for line in csv.reader(file) if any(line)] or [list(COLUMNS)]
+    if not {"source", "outputs"} & set(header):
+        raise ValueError("its first row is not our header, parted by commas")
+    width = max(map(len, [header, *lines]))
+    header, *lines = [line + [""] * (width - len(line)) for line in (header, *lines)]
+    at = _our_places(folder, header, lines)
+    theirs = [index for index in range(width) if index not in at.values()]
+    added = Added([header[index] for index in theirs])
+    if not theirs:
+        return added
+    rows = [{name: line[index] for name, index in at.items()} for line in lines]
+    owners = _Index(folder.history, at).owners(rows)
+    for row, line, owner in zip(rows, lines, owners, strict=True):
+        cells, stem = [line[index] for index in theirs], renamed.get(owner, owner)
+        own = added.cells.setdefault(stem, {}) if stem else None
+        placed = own is not None and own.setdefault(row.get("label", ""), cells) == cells
+        added.strays += any(cells) and not placed
+    return added
+
+
+def _our_places(folder: Folder, header: list[str], lines: list[list[str]]) -> dict[str, int]:
+    """Of two columns with one name, ours is the one that holds more of our values."""
+    at: dict[str, int] = {}
+    patients = PATIENT_COLUMNS if _has_our_patients(folder, header, lines) else ()
+    for name in (*COLUMNS, *patients):
+        places = [index for index, other in enumerate(header) if other == name]
+        if len(places) > 1:
+            values = {row[name] for _, record in folder.history for row in rows_of(record)}
+            hits = {index: sum(line[index] in values for line in lines) for index in places}
+            places = [max(hits, key=hits.__getitem__)]
+        at |= {name: places[0]} if places else {}
+    return at
+
+
+def _has_our_patients(folder: Folder, header: list[str], lines: list[list[str]]) -> bool:
+    """The user may have added a `patient_id` of their own."""
+    if folder.identified is not None:
+        return folder.identified
+    # Version 0.1.0 did not note it.
+    places = [index for index, name in enumerate(header) if name in PATIENT_COLUMNS]
+    stated = {line[index] for line in lines for index in places}
+    first = dict(reversed(folder.history)).values()
+    known = {as_cell(value) for record in first for value in record.get("patient", {}).values()}
+    return len(places) > 1 and (stated <= {""} or bool(stated & known - {""}))
+
+
+class _Index:
+    """The stems of the records, by what their rows say in the columns that are left."""
+
+    def __init__(self, history: Iterable[tuple[str, Record]], columns: Collection[str]) -> None:
+        self._named: dict[_Name, set[str]] = defaultdict(set)
+        self._placed: dict[_Name, set[str]] = defaultdict(set)
+        self._measured: dict[_Measures | None, set[str]] = defaultdict(set)
+        for stem, record in history:
+            for whole in rows_of(record):
+                row = {name: whole[name] for name in columns}
+                place = _name(row)[:-1]
+                self._placed[place].add(stem)
+                for output in row.get("outputs", "").split(";"):
+                    self._named[(*place, output)].add(stem)
+                if measures := _measures(row):
+                    self._measured[measures].add(stem)
+
+    def owners(self, rows: list[Row]) -> list[str]:
+        """The stem of each row, or "" where that is in doubt.
+
+        A spreadsheet may have held the table while scans moved or took each other's names. So
+        measures count for more than a name, and a name counts only together with its place.
+        """
+        measured: dict[_Name, set[str]] = defaultdict(set)
+        for row in rows:
+            measured[_name(row)] |= self._measured.get(_measures(row), set())
+        named = {
+            name: self._named.get(name) or self._placed.get(name[:-1], set()) for name in measured
+        }
+        sure = {stem for name in named for stem in named[name] & measured[name]}
+        stems = {
+            name: named[name] & measured[name] or measured[name] - sure or named[name]
+            for name in named
+        }
+        return [min(own) if len(own := stems[_name(row)]) == 1 else "" for row in rows]
+
+
+def _name(row: Row) -> _Name:
+    return *(row.get(name, "") for name in _PLACE), row.get("outputs", "").split(";")[0]
+
+
+def _measures(row: Row) -> _Measures | None:
+    """As numbers, since a spreadsheet writes 110.0 as 110. An empty mask has none."""
+    try:
+        return row.get("label", ""), float(row["voxels"]), float(row["mean_intensity"])
+    except (KeyError, ValueError):
+        return None
