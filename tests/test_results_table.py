@@ -86,15 +86,15 @@ def test_our_columns_may_be_deleted(bright, scans, out, kept):
     assert notes(out) == list(map(str, TRUE))
 
 
-@pytest.mark.parametrize("change", ["swapped", "moved", "edited"])
+@pytest.mark.parametrize("change", ["swapped", "moved", "edited", "moved and edited"])
 def test_a_table_that_was_open_during_a_run_may_be_saved_afterwards(bright, scans, out, change):
     table = add_notes(out)
     if change == "swapped":
         for old, new in (("p0", "x"), ("p1", "p0"), ("x", "p1")):
             (scans / f"{old}.nii.gz").rename(scans / f"{new}.nii.gz")
-    elif change == "moved":
+    if "moved" in change:
         scans = scans.rename(scans.with_name("moved"))
-    else:
+    if "edited" in change:
         edit_mask(out / "p1_mask.nii.gz")
     bright(scans, "-o", out)
     save_rows(out, table)

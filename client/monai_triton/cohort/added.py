@@ -95,6 +95,7 @@ class _Index:
     def __init__(self, history: Iterable[tuple[str, Record]], columns: Collection[str]) -> None:
         self._named: dict[_Name, set[str]] = defaultdict(set)
         self._placed: dict[_Name, set[str]] = defaultdict(set)
+        self._once_named: dict[_Name, set[str]] = defaultdict(set)
         self._measured: dict[_Measures | None, set[str]] = defaultdict(set)
         for stem, record in history:
             for whole in rows_of(record):
@@ -103,6 +104,8 @@ class _Index:
                 self._placed[place].add(stem)
                 for output in row.get("outputs", "").split(";"):
                     self._named[(*place, output)].add(stem)
+                    for source in record.get("was_at", ()):
+                        self._once_named[(as_cell(source), *place[1:], output)].add(stem)
                 if measures := _measures(row):
                     self._measured[measures].add(stem)
 
@@ -116,7 +119,8 @@ class _Index:
         for row in rows:
             measured[_name(row)] |= self._measured.get(_measures(row), set())
         named = {
-            name: self._named.get(name) or self._placed.get(name[:-1], set()) for name in measured
+            name: self._named[name] or self._once_named[name] or self._placed[name[:-1]]
+            for name in measured
         }
         sure = {stem for name in named for stem in named[name] & measured[name]}
         stems = {

@@ -21,6 +21,7 @@ BOOKKEEPING = (
     "name",
     "made_from",  # the one that they do have
     "distinction",
+    "was_at",  # its last few sources, which a table may still name
     "stamp",
     "scan_sha256",  # of its files
     "scan_checksum",  # of its voxels and their grid

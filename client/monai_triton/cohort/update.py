@@ -24,6 +24,7 @@ from monai_triton.errors import OutputError, ScanError, cause_of
 from monai_triton.formats.ours import output_names
 from monai_triton.scan import Scan
 
+_SOURCES_KEPT = 5
 _OF_THE_RESULT = (
     *("outputs", "report", "mask_checksum", "scan_checksum"),
     *("digests", "kept", "stored", "unedited"),
@@ -107,7 +108,9 @@ class _Update:
 
     def _new_record(self) -> Record:
         own = {"name": self._stem, "made_from": dict(self._now), "stamp": self._found.stamp}
-        return blank_record(self._found) | own
+        sources = [self._before["source"], *self._before.get("was_at", ())] if self._before else []
+        was_at = [source for source in sources if source != self._found.source][:_SOURCES_KEPT]
+        return blank_record(self._found) | own | ({"was_at": was_at} if was_at else {})
 
     def _failed_for_good(self) -> bool:
         before = self._before

@@ -6,6 +6,7 @@ import os
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Generic, TypeVar
 
@@ -108,15 +109,27 @@ class _Joined(Generic[GivenT]):
 
     def __init__(self, part: SeriesFiles[GivenT]) -> None:
         self.whole, self._frame = part, part.frame_of_reference
-        self._places = {(s.uid, s.frame): s.position for s in part.slices if s.uid}
-        if len(self._places) == 1 < len(part.slices):  # all have one UID, which then says nothing
-            self._places = {}
-        # Within one series, no two images agree on all of this.
-        marks = (Mark.KIND, Mark.ACQUISITION, Mark.ECHO, Mark.TIME_POINT, Mark.INSTANCE)
-        self._turns = {(s.number, s.position, *map(s.marks.get, marks)) for s in part.slices}
-        # Nor does its numbering begin again with another field of view.
-        views = {(s.number, *map(s.marks.get, marks)): _view(s) for s in part.slices}
-        self._views = views if len(views) == len(part.slices) > 2 else {}
+
+    # Most series lie in one folder, and never need these three, which cost memory for each slice.
+    @cached_property
+    def _places(self) -> dict[object, tuple[float, ...]]:
+        slices = self.whole.slices
+        places: dict[object, tuple[float, ...]] = {
+            (s.uid, s.frame): s.position for s in slices if s.uid
+        }
+        return {} if len(places) == 1 < len(slices) else places  # one UID for all says nothing
+
+    @cached_property
+    def _turns(self) -> set[object]:
+        """Within one series, no two images agree on all of this."""
+        return {(*_turn(found), found.position) for found in self.whole.slices}
+
+    @cached_property
+    def _views(self) -> dict[object, tuple[float, ...]]:
+        """Within one series, the numbering does not begin again with another field of view."""
+        slices = self.whole.slices
+        views: dict[object, tuple[float, ...]] = {_turn(found): _view(found) for found in slices}
+        return views if len(views) == len(slices) > 2 else {}
 
     def takes(self, other: "_Joined[GivenT]") -> bool:
         if not self.whole.patient.may_be(other.whole.patient):
@@ -142,6 +155,11 @@ class _Joined(Generic[GivenT]):
         whole.given |= part.given
         whole.passed_over += part.passed_over
         whole.problem = whole.problem or part.problem
+
+
+def _turn(found: Slice) -> tuple[object, ...]:
+    marks = (Mark.KIND, Mark.ACQUISITION, Mark.ECHO, Mark.TIME_POINT, Mark.INSTANCE)
+    return found.number, *map(found.marks.get, marks)
 
 
 def _view(found: Slice) -> tuple[float, ...]:
