@@ -26,26 +26,29 @@ def private_bytes(processes: list[psutil.Process]) -> int:
     return total
 
 
-class PeakMemory:
+class Peak:
     """Samples while its block runs."""
 
-    def __init__(self, processes: Processes, every_s: float = 0.005) -> None:
-        self._processes, self._every_s = processes(), every_s
+    def __init__(self, now: Callable[[], int], every_s: float) -> None:
+        self._now, self._every_s = now, every_s
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._sample)
         self.idle = self.peak = self._now()
-
-    def _now(self) -> int:
-        return private_bytes(self._processes) + shm_bytes()
 
     def _sample(self) -> None:
         while not self._done.wait(self._every_s):
             self.peak = max(self.peak, self._now())
 
-    def __enter__(self) -> "PeakMemory":
+    def __enter__(self) -> "Peak":
         self._thread.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._done.set()
         self._thread.join()
+
+
+class PeakMemory(Peak):
+    def __init__(self, processes: Processes, every_s: float = 0.005) -> None:
+        group = processes()
+        super().__init__(lambda: private_bytes(group) + shm_bytes(), every_s)

@@ -15,7 +15,7 @@ import tritonclient.http
 from numpy.typing import NDArray
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
-from benchmarks.memory import PeakMemory, shm_bytes
+from benchmarks.memory import Peak, private_bytes, shm_bytes
 from benchmarks.serve import Serve
 from benchmarks.soak import require
 from benchmarks.tables import gigabytes, table
@@ -27,8 +27,11 @@ from monai_triton_server.pipeline.agreement import dice
 _CLIENTS = 8
 _PHASES = 5
 _BAD_SHARE, _LARGE_SHARE = 0.15, 0.03
-_LEVEL = 1.1  # the last phase's peak may be this many times the highest of the first three
+# The last phase's peak may be this many times the highest of the first three. Triton's own swings
+# with the large scans that happen to wait in it together, which would hide a leak in a sum.
+_LEVELS = {"The models' processes": 1.1, "/dev/shm": 1.1, "`tritonserver`": 1.5}
 _ENOUGH_TO_LEVEL = 500
+_EVERY_S = 0.05
 
 _CUBE = np.zeros((24, 24, 24), np.float32)
 # By the words that the error must hold: voxels, affine and parameters.
@@ -112,6 +115,8 @@ def load(server: Serve, requests: int) -> str:
     with Client(server.grpc_url) as client:
         cases = [_Case.of(phantom, client) for phantom in _phantoms()]
     ways = list(itertools.product((server.grpc_url, server.http_url), ("shm", "wire")))
+    triton = server.child("tritonserver")
+    models = [process for process in server.family() if process != triton]
     rows, peaks, done, started = [], [], Counter[str](), time.monotonic()
     with ExitStack() as stack, ThreadPoolExecutor(_CLIENTS) as pool:
         clients = [
@@ -120,22 +125,24 @@ def load(server: Serve, requests: int) -> str:
         ]
         count = max(requests // (_PHASES * _CLIENTS), 1)
         for phase in range(_PHASES):
-            with PeakMemory(server.family, every_s=0.05) as memory:
+            with (
+                Peak(lambda: private_bytes(models), _EVERY_S) as of_models,
+                Peak(shm_bytes, _EVERY_S) as of_shm,
+                Peak(lambda: private_bytes([triton]), _EVERY_S) as of_triton,
+            ):
                 jobs = [
                     pool.submit(_work, *pair, cases, phase * _CLIENTS + n, count, first=phase == 0)
                     for n, pair in enumerate(clients)
                 ]
                 done = sum((job.result() for job in jobs), done)
-            peaks.append((memory.peak, shm_bytes()))
+            peaks.append((of_models.peak, of_shm.peak, of_triton.peak))
             rows.append([f"{done.total():,}", *map(gigabytes, peaks[-1])])
     summary = (
         f"{done.total():,} requests from {_CLIENTS} clients in {time.monotonic() - started:.0f} s: "
         f"{done['small']} small scans and {done['large']} of 512 x 512 x 100 got their own masks, "
         f"and {done['bad']} bad requests their causes."
     )
-    text = (
-        f"{summary}\n\n{table(['After request', 'Peak memory, with /dev/shm', '/dev/shm'], rows)}"
-    )
-    level = np.all(peaks[-1] <= _LEVEL * np.max(peaks[:3], axis=0))
+    text = f"{summary}\n\n{table(['Up to request', *_LEVELS], rows)}"
+    level = np.all(peaks[-1] <= np.max(peaks[:3], axis=0) * list(_LEVELS.values()))
     require(level or requests < _ENOUGH_TO_LEVEL, f"memory levels off\n{text}")
     return text
