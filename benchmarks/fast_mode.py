@@ -12,11 +12,11 @@ from benchmarks.serve import Serve
 from benchmarks.subject import Subject, data_folder, resized
 from benchmarks.tables import table
 from monai_triton import Client
-from monai_triton.formats import read_scan
-from monai_triton.scan import Scan
+from monai_triton.core.scan import Scan
+from monai_triton.finding.reading import read_scan
+from monai_triton_server.adding.add import add_spleen
 from monai_triton_server.demo.phantom import centred_affine, make_phantom
-from monai_triton_server.pipeline.agreement import dice
-from monai_triton_server.repository.add import add_spleen
+from monai_triton_server.engine.agreement import dice
 
 Case = tuple[Scan, NDArray[Any] | None]  # a scan, and its labels if it has any
 

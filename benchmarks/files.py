@@ -15,7 +15,7 @@ from benchmarks.serve import BIN
 from benchmarks.subject import Subject
 from benchmarks.tables import duration, table
 from monai_triton import Client
-from monai_triton.formats import read_scan
+from monai_triton.finding.reading import read_scan
 
 
 def _medians(rounds: int, *tasks: Callable[[], Any]) -> list[float]:

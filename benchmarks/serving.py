@@ -9,7 +9,7 @@ from benchmarks.perf_analyzer import perf_analyzer
 from benchmarks.serve import Serve
 from benchmarks.subject import Subject
 from benchmarks.tables import duration, table
-from monai_triton_server.repository.add import Options
+from monai_triton_server.adding.add import Options
 from monai_triton_server.repository.configs import Serving
 
 _TRANSPORTS = {

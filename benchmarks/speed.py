@@ -19,10 +19,10 @@ from benchmarks.memory import PeakMemory
 from benchmarks.subject import Subject, resized, stock_mask
 from benchmarks.tables import duration, gigabytes, table
 from monai_triton import Client
-from monai_triton.scan import Scan
-from monai_triton_server.pipeline.agreement import dice
+from monai_triton.core.scan import Scan
+from monai_triton_server.adding.add import Options
+from monai_triton_server.engine.agreement import dice
 from monai_triton_server.repository import layout
-from monai_triton_server.repository.add import Options
 
 STOCK = "Stock MONAI"
 _WARM_UPS = 3

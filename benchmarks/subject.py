@@ -12,14 +12,15 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 
 from benchmarks.serve import Serve
-from monai_triton.contract import format_shape
-from monai_triton.formats import nifti, read_scan
-from monai_triton.scan import Scan
+from monai_triton.core.contract import format_shape
+from monai_triton.core.scan import Scan
+from monai_triton.finding.reading import read_scan
+from monai_triton.formats import nifti
+from monai_triton_server.adding.add import Options, add
 from monai_triton_server.demo.phantom import centred_affine, make_phantom
-from monai_triton_server.repository.add import Options, add
-from monai_triton_server.repository.bundle import Bundle
-from monai_triton_server.repository.sources import find_source, is_weights_file
-from monai_triton_server.repository.stock import StockBundle
+from monai_triton_server.sources.bundle.config import Bundle
+from monai_triton_server.sources.bundle.find import find_source, is_weights_file
+from monai_triton_server.sources.bundle.stock import StockBundle
 
 
 def data_folder() -> Path | None:

@@ -1,6 +1,6 @@
 """Prints the operators of the torch that runs it. With the torch of the oldest listed Triton:
 
-python env/operators.py > server/monai_triton_server/repository/operators.txt
+python env/operators.py > server/monai_triton_server/runtimes/torchscript/operators.txt
 """
 
 import torch

@@ -7,12 +7,12 @@ import torch
 
 from benchmarks.serve import Serve
 from monai_triton import Client
-from monai_triton_server.pipeline.spec import Export, PipelineSpec
-from monai_triton_server.repository.add import Options, add, add_spleen
-from tests.bundle_support import bright_bundle, quick_bundle
-from tests.cohort_support import AFFINE, block, command
-from tests.dicom_support import write_series
+from monai_triton_server.adding.add import Options, add, add_spleen
+from monai_triton_server.plan.stored import Export, PipelineSpec
 from tests.support import DEMO_BUNDLE, left_flank, save_nifti, stock_bundle
+from tests.support.bundles import bright_bundle, quick_bundle
+from tests.support.cohort import AFFINE, block, command
+from tests.support.dicom import write_series
 
 
 @pytest.fixture(scope="session")

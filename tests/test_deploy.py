@@ -17,8 +17,8 @@ from benchmarks.serve import BIN
 from monai_triton_server.embedded import wheel
 from monai_triton_server.packing.pack import OWN_PACKAGES_FIRST
 from monai_triton_server.packing.targets import NEWEST
+from tests.server.packing.test_packing import write_archive
 from tests.support import ROOT, plain_triton, run, tool
-from tests.test_packing import write_archive
 
 DEPLOY = ROOT / "deploy"
 CHART = DEPLOY / "helm/monai-triton"

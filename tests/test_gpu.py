@@ -9,19 +9,19 @@ from scipy import ndimage
 
 from benchmarks.serve import Serve
 from monai_triton import Client
-from monai_triton_server import doctor
+from monai_triton_server.adding.add import Options, add
+from monai_triton_server.cli import doctor
 from monai_triton_server.demo.phantom import make_phantom
 from monai_triton_server.embedded.server import EmbeddedServer
-from monai_triton_server.pipeline import memory
-from monai_triton_server.pipeline.components import largest_component
-from monai_triton_server.pipeline.faults import is_out_of_memory
-from monai_triton_server.pipeline.scores import came_from_half
-from monai_triton_server.repository import probes
-from monai_triton_server.repository.add import Options, add
+from monai_triton_server.engine import memory
+from monai_triton_server.engine.faults import is_out_of_memory
+from monai_triton_server.engine.mask.components import largest_component
+from monai_triton_server.engine.scores import came_from_half
 from monai_triton_server.repository.configs import Serving
-from tests.bundle_support import SEGRESNET, quick_bundle
+from monai_triton_server.runtimes import probes
+from tests.server.backend.test_gpu_faults import append
 from tests.support import codes, dice, left_flank
-from tests.test_gpu_faults import append
+from tests.support.bundles import SEGRESNET, quick_bundle
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 

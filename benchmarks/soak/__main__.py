@@ -17,8 +17,8 @@ from benchmarks.soak.refusals import refusals
 from benchmarks.soak.rerun import rerun
 from benchmarks.soak.space import space
 from benchmarks.tables import ROOT, Results, machine
-from monai_triton.transports.region import SHM_FOLDER
-from monai_triton_server.repository.add import add_spleen
+from monai_triton.rpc.region import SHM_FOLDER
+from monai_triton_server.adding.add import add_spleen
 
 _LIMIT_S = 40 * 60
 

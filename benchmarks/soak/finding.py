@@ -13,8 +13,8 @@ from benchmarks.soak import require
 from benchmarks.soak.refusals import ct_slice
 from benchmarks.tables import duration, table
 from monai_triton.cohort.inputs import Inputs
-from monai_triton.contract import Limits
-from monai_triton.formats.selection import parse_rules
+from monai_triton.core.contract import Limits
+from monai_triton.finding.selection import parse_rules
 
 _MOST_RATIO, _ROUNDS = 12, 5
 Layout = Callable[[Path, int], tuple[list[str], int]]  # gives the arguments, and the scans in them

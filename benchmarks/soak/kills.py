@@ -12,10 +12,10 @@ from benchmarks.serve import BIN, Serve, wait_until
 from benchmarks.soak import require
 from benchmarks.tables import table
 from monai_triton import Client, ServerError
-from monai_triton.formats import read_scan
-from monai_triton.transports.region import PREFIX, SHM_FOLDER
+from monai_triton.finding.reading import read_scan
+from monai_triton.rpc.region import PREFIX, SHM_FOLDER
 from monai_triton_server.demo.phantom import Phantom, make_phantom
-from monai_triton_server.pipeline.agreement import dice
+from monai_triton_server.engine.agreement import dice
 
 _VICTIMS = ("spleen_seg", "segmentation_3d", "tritonserver", "the client")
 _DEADLINE_S, _RECOVERY_S = 60, 30

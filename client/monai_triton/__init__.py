@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from monai_triton.errors import (
+from monai_triton.core.errors import (
     DeadlineError,
     MonaiTritonError,
     OutputError,

@@ -10,17 +10,14 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from monai_triton import contract
-from monai_triton.errors import ScanError, ServerUnavailableError
-from monai_triton.exchange import TRANSPORTS, Exchange, parse_report
-from monai_triton.formats import read_bytes, read_scan
-from monai_triton.health import probe
-from monai_triton.model_info import ModelInfo
-from monai_triton.processes import PerProcess
-from monai_triton.replicas import DifferentWeightsError, Replica, Replicas
+from monai_triton.core import contract
+from monai_triton.core.errors import ScanError, ServerUnavailableError
+from monai_triton.core.model_info import ModelInfo
+from monai_triton.core.report import MODES, Report
+from monai_triton.core.scan import Scan
+from monai_triton.finding.reading import read_bytes, read_scan
 from monai_triton.result import Classification, Segmentation
-from monai_triton.scan import Scan
-from monai_triton.transports.connection import (
+from monai_triton.rpc.connection import (
     Deadline,
     Endpoint,
     Input,
@@ -28,6 +25,10 @@ from monai_triton.transports.connection import (
     UnknownModelError,
     UnreachableError,
 )
+from monai_triton.rpc.exchange import TRANSPORTS, Exchange, parse_report
+from monai_triton.rpc.health import probe
+from monai_triton.rpc.processes import PerProcess
+from monai_triton.rpc.replicas import DifferentWeightsError, Replica, Replicas
 
 T = TypeVar("T")
 ResultT = TypeVar("ResultT", Segmentation, Classification)
@@ -116,7 +117,7 @@ class Client:
             model: Another model than the client's.
             version: One version of the model. None: the newest.
         """
-        _check_choice("mode", mode, contract.MODES)
+        _check_choice("mode", mode, MODES)
         loaded = scan if isinstance(scan, Scan) else None
         if loaded is None:
             limits = self._describe(model, version).limits if _reads_files(scan) else None
@@ -231,14 +232,14 @@ class Client:
 
     def _identify(
         self, model: str | None = None, version: int | None = None, deadline: Deadline | None = None
-    ) -> contract.Report:
+    ) -> Report:
         """A report that names the model's weights, seen to be the same on every live replica."""
         name, deadline = model or self._model, deadline or Deadline(self._timeout)
 
-        def attempt(replica: Replica, info: ModelInfo, within: Deadline) -> contract.Report:
+        def attempt(replica: Replica, info: ModelInfo, within: Deadline) -> Report:
             return probe(replica, info, _text(version), within)
 
-        def ask(replica: Replica) -> contract.Report:
+        def ask(replica: Replica) -> Report:
             return attempt(replica, replica.model(name, _text(version), deadline), deadline)
 
         report, replicas = self._call(attempt, model, version, deadline), self._replicas

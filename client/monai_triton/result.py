@@ -7,13 +7,13 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from monai_triton import atomic
-from monai_triton.contract import Report
+from monai_triton.core import atomic
+from monai_triton.core.geometry import Affine
+from monai_triton.core.report import Report
+from monai_triton.core.scan import Scan
+from monai_triton.core.summary import summary
+from monai_triton.formats.preview import draw_preview
 from monai_triton.formats.writing import refuse_input, write_mask
-from monai_triton.geometry import Affine
-from monai_triton.preview import draw_preview
-from monai_triton.scan import Scan
-from monai_triton.summary import summary
 
 
 @dataclass(frozen=True, eq=False, repr=False)

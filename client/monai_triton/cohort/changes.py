@@ -16,9 +16,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from monai_triton.atomic import PARTIAL_PREFIX
 from monai_triton.cohort.records import parse_json
-from monai_triton.errors import OutputError
+from monai_triton.core.atomic import PARTIAL_PREFIX
+from monai_triton.core.errors import OutputError
 from monai_triton.formats.files import File
 from monai_triton.formats.ours import HIDDEN, SET_ASIDE
 

@@ -17,8 +17,8 @@ from monai_triton.cohort.run import overlapped
 from monai_triton.cohort.single import to_file
 from monai_triton.cohort.update import update
 from monai_triton.cohort.work import Outcome, Settings, Worker
-from monai_triton.contract import Limits
-from monai_triton.formats.found import Findings
+from monai_triton.core.contract import Limits
+from monai_triton.finding.found import Findings
 from monai_triton.formats.ours import HIDDEN, PAGE, TABLE
 from monai_triton.formats.writing import split_name
 

@@ -13,12 +13,13 @@ from monai_triton.cohort.changes import digest_at
 from monai_triton.cohort.measure import agree, edited_report, measure
 from monai_triton.cohort.records import UNUSABLE_EDIT, Record, is_transient
 from monai_triton.cohort.work import Worker
-from monai_triton.contract import Limits, Report, has_warning
-from monai_triton.errors import ScanError
+from monai_triton.core.contract import Limits
+from monai_triton.core.errors import ScanError
+from monai_triton.core.report import Report, has_warning
+from monai_triton.core.scan import Scan
 from monai_triton.formats import ours
 from monai_triton.formats.masks import Mask, read_mask
 from monai_triton.formats.writing import DICOM_FORMATS
-from monai_triton.scan import Scan
 
 _CURE = "it is kept as it is. Mend it, or pass --overwrite to replace it"
 

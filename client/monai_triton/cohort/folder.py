@@ -8,7 +8,6 @@ from pathlib import Path
 
 import filelock
 
-from monai_triton.atomic import PARTIAL_PREFIX
 from monai_triton.cohort.changes import ANYTHING, Change, Changes, digest_at
 from monai_triton.cohort.records import (
     BOOKKEEPING,
@@ -18,7 +17,8 @@ from monai_triton.cohort.records import (
     parse_json,
     sha256,
 )
-from monai_triton.errors import OutputError
+from monai_triton.core.atomic import PARTIAL_PREFIX
+from monai_triton.core.errors import OutputError
 from monai_triton.formats.ours import ENDINGS, HIDDEN, PAGE, REPORTS, SET_ASIDE, TABLE
 
 # A second copy of each record, which outlives damage to the first, with the first's digest.

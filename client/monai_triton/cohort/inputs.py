@@ -6,16 +6,16 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from monai_triton.contract import Limits
-from monai_triton.errors import ScanError
-from monai_triton.formats.discovery import discover, search
-from monai_triton.formats.found import Findings, Found
-from monai_triton.formats.selection import Rules
-from monai_triton.formats.walk import expand
-from monai_triton.scan import Scan, as_channels
+from monai_triton.core.contract import Limits
+from monai_triton.core.errors import ScanError
+from monai_triton.core.scan import Scan, as_channels
+from monai_triton.finding.discovery import discover, search
+from monai_triton.finding.found import Findings, Found
+from monai_triton.finding.selection import Rules
+from monai_triton.finding.walk import expand
 
 if TYPE_CHECKING:
-    from monai_triton.formats.pacs import Pacs
+    from monai_triton.finding.pacs import Pacs
 
 _PACS_FAILURES_AT_START = 3
 

@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from monai_triton.formats.walk import expand
+from monai_triton.finding.walk import expand
 
 _MAX_LIST_BYTES = 2**26
 

@@ -19,7 +19,7 @@ from monai_triton.cohort.earlier import Earlier
 from monai_triton.cohort.folder import Folder
 from monai_triton.cohort.records import Record, has_result, scan_checksum
 from monai_triton.cohort.work import Worker
-from monai_triton.formats.found import Found, fingerprint_of
+from monai_triton.finding.found import Found, fingerprint_of
 
 
 @dataclass(frozen=True)

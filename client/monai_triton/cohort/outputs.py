@@ -9,12 +9,12 @@ from monai_triton.cohort.earlier import Result, mask_checksum
 from monai_triton.cohort.records import sha256
 from monai_triton.cohort.replacing import is_as_written
 from monai_triton.cohort.work import Worker
-from monai_triton.errors import OutputError, ScanError
+from monai_triton.core.errors import OutputError, ScanError
+from monai_triton.core.scan import Scan
 from monai_triton.formats import ours
 from monai_triton.formats.masks import read_mask
+from monai_triton.formats.preview import draw_preview
 from monai_triton.formats.writing import encode_dicom, encode_mask
-from monai_triton.preview import draw_preview
-from monai_triton.scan import Scan
 
 PREVIEW = "preview"
 _THUMBNAIL_SIZE = 190

@@ -11,9 +11,10 @@ from monai_triton.cohort.page import render_page
 from monai_triton.cohort.records import FORMAT_VERSION, Record, has_result
 from monai_triton.cohort.table import render_table, write_table
 from monai_triton.cohort.work import Outcome
-from monai_triton.contract import Limits, warning
+from monai_triton.core.contract import Limits
+from monai_triton.core.report import warning
+from monai_triton.core.summary import some
 from monai_triton.formats.ours import PAGE, REPORTS, TABLE
-from monai_triton.summary import some
 
 _REST_FACTOR = 20  # so that rewriting the table of a large cohort takes a twentieth of the time
 

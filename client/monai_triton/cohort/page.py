@@ -6,7 +6,7 @@ from html import escape
 
 from monai_triton.cohort.folder import Folder
 from monai_triton.cohort.records import Record, has_result, warnings_of
-from monai_triton.summary import summary
+from monai_triton.core.summary import summary
 
 _GROUPS = ("failed", "flagged", "clear")
 _HEAD = """<!doctype html>

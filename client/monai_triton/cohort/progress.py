@@ -12,11 +12,12 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from monai_triton.cohort.work import Outcome
-from monai_triton.contract import REPORT_FORMAT_VERSION, has_warning
-from monai_triton.formats.discovery import OURS
-from monai_triton.formats.found import Findings, NotRead
-from monai_triton.formats.selection import NOT_CHOSEN
-from monai_triton.summary import some, summary
+from monai_triton.core.report import FORMAT_VERSION as REPORT_FORMAT_VERSION
+from monai_triton.core.report import has_warning
+from monai_triton.core.summary import some, summary
+from monai_triton.finding.discovery import OURS
+from monai_triton.finding.found import Findings, NotRead
+from monai_triton.finding.selection import NOT_CHOSEN
 
 _MOST_NAMED = 30  # for each reason and type of file
 

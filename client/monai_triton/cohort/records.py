@@ -5,11 +5,11 @@ import json
 from pathlib import Path
 from typing import Any
 
-from monai_triton.contract import Report, warning
-from monai_triton.errors import OutputError, ScanError, cause_of
-from monai_triton.formats.found import Found, digest_of
+from monai_triton.core.errors import OutputError, ScanError, cause_of
+from monai_triton.core.report import Report, warning
+from monai_triton.core.scan import Scan
+from monai_triton.finding.found import Found, digest_of
 from monai_triton.formats.ours import checksum, output_names
-from monai_triton.scan import Scan
 
 FORMAT_VERSION = 1
 UNUSABLE_EDIT = "unusable_edit"  # an error's code

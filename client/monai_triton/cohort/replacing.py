@@ -5,13 +5,13 @@ import shutil
 from pathlib import Path
 
 from monai_triton.cohort.changes import backup_name, digest_at
-from monai_triton.contract import Limits
-from monai_triton.errors import MonaiTritonError, OutputError, ScanError
+from monai_triton.core.contract import Limits
+from monai_triton.core.errors import MonaiTritonError, OutputError, ScanError
+from monai_triton.core.scan import Scan
+from monai_triton.finding.discovery import read_volume
 from monai_triton.formats import ours
-from monai_triton.formats.discovery import read_volume
 from monai_triton.formats.files import File, reading
 from monai_triton.formats.masks import onto_grid
-from monai_triton.scan import Scan
 
 _DICOM_CONTENT = (
     *("SOPInstanceUID", "SegmentSequence", "PixelData"),

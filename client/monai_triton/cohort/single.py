@@ -3,15 +3,15 @@
 from functools import partial
 from pathlib import Path
 
-from monai_triton import atomic
 from monai_triton.cohort.records import blank_record, failure
 from monai_triton.cohort.replacing import back_up, check_replaceable
 from monai_triton.cohort.work import Outcome, Worker
-from monai_triton.errors import MonaiTritonError
-from monai_triton.formats.found import Found
+from monai_triton.core import atomic
+from monai_triton.core.errors import MonaiTritonError
+from monai_triton.finding.found import Found
 from monai_triton.formats.ours import PREVIEW_ENDING
+from monai_triton.formats.preview import draw_preview
 from monai_triton.formats.writing import encode_dicom, encode_mask, split_name
-from monai_triton.preview import draw_preview
 
 
 def to_file(worker: Worker, found: Found, path: Path) -> Outcome:

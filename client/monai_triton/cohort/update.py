@@ -19,10 +19,10 @@ from monai_triton.cohort.records import (
 )
 from monai_triton.cohort.replacing import is_as_written
 from monai_triton.cohort.work import Outcome, Worker
-from monai_triton.contract import Report
-from monai_triton.errors import OutputError, ScanError, cause_of
+from monai_triton.core.errors import OutputError, ScanError, cause_of
+from monai_triton.core.report import Report
+from monai_triton.core.scan import Scan
 from monai_triton.formats.ours import output_names
-from monai_triton.scan import Scan
 
 _SOURCES_KEPT = 5
 _OF_THE_RESULT = (

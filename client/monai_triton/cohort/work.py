@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING
 
 from monai_triton.client import Client
 from monai_triton.cohort.records import Record, blank_record, failure
-from monai_triton.contract import Limits
-from monai_triton.errors import OutputError, ServerUnavailableError
-from monai_triton.formats.found import Found
-from monai_triton.replicas import DifferentWeightsError
+from monai_triton.core.contract import Limits
+from monai_triton.core.errors import OutputError, ServerUnavailableError
+from monai_triton.core.scan import Scan
+from monai_triton.finding.found import Found
 from monai_triton.result import Segmentation
-from monai_triton.scan import Scan
-from monai_triton.transports.connection import UnreachableError
+from monai_triton.rpc.connection import UnreachableError
+from monai_triton.rpc.replicas import DifferentWeightsError
 
 if TYPE_CHECKING:
-    from monai_triton.formats.pacs import Pacs
+    from monai_triton.finding.pacs import Pacs
 
 # One scan may bring a model down. This many in a row mean that the model is at fault.
 _UNAVAILABLE_IN_A_ROW = 6

@@ -14,7 +14,7 @@ from typing import IO, Literal, cast
 
 from isal import igzip, isal_zlib
 
-from monai_triton.errors import MonaiTritonError, ScanError
+from monai_triton.core.errors import MonaiTritonError, ScanError
 
 Kind = Literal["nifti", "nrrd", "metaimage", "dicom", "zip"]
 

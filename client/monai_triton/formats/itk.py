@@ -14,14 +14,15 @@ import numpy as np
 from nibabel.affines import voxel_sizes
 from numpy.typing import NDArray
 
-from monai_triton._extras import needs_extra
-from monai_triton.colours import label_colour
-from monai_triton.contract import Limits, Report, check_affine, warning
-from monai_triton.errors import OutputError, ScanError
+from monai_triton.core.colours import label_colour
+from monai_triton.core.contract import Limits, check_affine
+from monai_triton.core.errors import OutputError, ScanError
+from monai_triton.core.extras import needs_extra
+from monai_triton.core.geometry import RAS_TO_LPS, Affine, from_lps
+from monai_triton.core.report import Report, warning
+from monai_triton.core.scan import Scan
 from monai_triton.formats import detached
 from monai_triton.formats.files import File, reading
-from monai_triton.geometry import RAS_TO_LPS, Affine, from_lps
-from monai_triton.scan import Scan
 
 with needs_extra("dicom", "NRRD and MetaImage"):
     import SimpleITK

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from monai_triton.contract import Limits, Report
-from monai_triton.errors import ScanError
-from monai_triton.formats.discovery import read_volume
+from monai_triton.core.contract import Limits
+from monai_triton.core.errors import ScanError
+from monai_triton.core.geometry import same_grid
+from monai_triton.core.report import Report
+from monai_triton.core.scan import Scan
+from monai_triton.finding.discovery import read_volume
 from monai_triton.formats.files import File, reading
-from monai_triton.geometry import same_grid
-from monai_triton.scan import Scan
 
 if TYPE_CHECKING:
     from monai_triton.formats.dicom.drawn import Segments

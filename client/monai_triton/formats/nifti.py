@@ -13,12 +13,13 @@ from nibabel.affines import voxel_sizes
 from nibabel.volumeutils import apply_read_scaling
 from numpy.typing import NDArray
 
-from monai_triton.contract import Limits, check_affine, format_shape, warning
-from monai_triton.errors import ScanError
+from monai_triton.core.contract import Limits, check_affine, format_shape
+from monai_triton.core.errors import ScanError
+from monai_triton.core.geometry import Affine, same_grid
+from monai_triton.core.report import warning
+from monai_triton.core.scan import Scan
 from monai_triton.formats.detached import partner
 from monai_triton.formats.files import File, nifti_version, reading
-from monai_triton.geometry import Affine, same_grid
-from monai_triton.scan import Scan
 
 _MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # metres, microns
 _BLOCK_BYTES = 2**24

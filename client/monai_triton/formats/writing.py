@@ -6,11 +6,11 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from monai_triton.atomic import write_bytes
-from monai_triton.contract import Report
-from monai_triton.errors import MonaiTritonError, OutputError, cause_of
+from monai_triton.core.atomic import write_bytes
+from monai_triton.core.errors import MonaiTritonError, OutputError, cause_of
+from monai_triton.core.report import Report
+from monai_triton.core.scan import Scan
 from monai_triton.formats import nifti, ours
-from monai_triton.scan import Scan
 
 DICOM_FORMATS = ("dicom-seg", "rtstruct")
 _SUFFIXES = {

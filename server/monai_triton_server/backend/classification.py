@@ -6,15 +6,16 @@ import numpy as np
 import torch
 import triton_python_backend_utils as pb_utils
 
-from monai_triton import contract
-from monai_triton.errors import ScanError
+from monai_triton.core import contract
+from monai_triton.core.errors import ScanError
+from monai_triton.core.report import Report
 from monai_triton_server.backend import decode
 from monai_triton_server.backend.pair import Pair
 from monai_triton_server.backend.served import Served
-from monai_triton_server.pipeline import findings
-from monai_triton_server.pipeline.classify import Classifier
-from monai_triton_server.pipeline.faults import is_out_of_memory
-from monai_triton_server.pipeline.stopwatch import Stopwatch
+from monai_triton_server.engine import findings
+from monai_triton_server.engine.classify import Classifier
+from monai_triton_server.engine.faults import is_out_of_memory
+from monai_triton_server.engine.stopwatch import Stopwatch
 
 
 class Classification:
@@ -78,7 +79,7 @@ class Classification:
         shared = self._pair.account(network, shared)
         return [self._answer(one, shared, shape) for one in scores]
 
-    def _answer(self, scores: torch.Tensor, shared: contract.Report, shape: tuple[int, ...]) -> Any:
+    def _answer(self, scores: torch.Tensor, shared: Report, shape: tuple[int, ...]) -> Any:
         try:
             report = self._classifier.read(scores)
         except Exception as error:

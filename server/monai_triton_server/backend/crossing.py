@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from monai_triton_server.pipeline.faults import cause_of
+from monai_triton_server.engine.faults import cause_of
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 
-from monai_triton.contract import Limits
-from monai_triton.errors import ScanError
+from monai_triton.core.contract import Limits
+from monai_triton.core.errors import ScanError
+from monai_triton.core.scan import Scan
 from monai_triton.formats import nifti
 from monai_triton.formats.files import GZIP_MAGIC, File, reading
-from monai_triton.scan import Scan
 
 _NAME = "the file"
 _GREY_MODES = ("L", "I", "I;16", "F")

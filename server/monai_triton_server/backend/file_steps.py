@@ -8,9 +8,9 @@ import numpy as np
 import torch
 import triton_python_backend_utils as pb_utils
 
-from monai_triton import contract
+from monai_triton.core import contract
+from monai_triton.core.scan import Scan
 from monai_triton.formats import nifti
-from monai_triton.scan import Scan
 from monai_triton_server.backend import decode
 from monai_triton_server.backend.served import Served
 from monai_triton_server.backend.tensors import bytes_to_triton, to_torch, to_triton

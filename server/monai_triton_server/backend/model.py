@@ -11,7 +11,7 @@ from monai_triton_server.backend.file_steps import FileStep
 from monai_triton_server.backend.pair import Pair
 from monai_triton_server.backend.segmentation import Segmentation
 from monai_triton_server.backend.served import Served
-from monai_triton_server.pipeline.spec import SpecError
+from monai_triton_server.plan.stored import SpecError
 from monai_triton_server.repository.files import versions
 from monai_triton_server.repository.integrity import FAIL_DAMAGED_VARIABLE, DamagedError
 

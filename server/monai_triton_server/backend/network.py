@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import triton_python_backend_utils as pb_utils
 
-from monai_triton.errors import ServerUnavailableError
+from monai_triton.core.errors import ServerUnavailableError
 from monai_triton_server.backend.crossing import Crossing
 from monai_triton_server.backend.tensors import (
     HOST_TENSORS,
@@ -13,9 +13,9 @@ from monai_triton_server.backend.tensors import (
     to_torch,
     to_triton,
 )
-from monai_triton_server.pipeline.blend import SLAB_BYTES
-from monai_triton_server.pipeline.faults import BatchTooLargeError, is_out_of_memory
-from monai_triton_server.pipeline.scores import came_from_half
+from monai_triton_server.engine.faults import BatchTooLargeError, is_out_of_memory
+from monai_triton_server.engine.scores import came_from_half
+from monai_triton_server.engine.tiling.blend import SLAB_BYTES
 from monai_triton_server.repository.integrity import PipelineVersion
 
 _IPC_FAILURE = "cudaIpcHandle"

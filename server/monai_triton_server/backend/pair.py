@@ -6,15 +6,15 @@ from typing import Any
 import torch
 import triton_python_backend_utils as pb_utils
 
-from monai_triton.contract import Report
+from monai_triton.core.report import Report
 from monai_triton_server import gpu
 from monai_triton_server.backend.crossing import Crossing, find_crossing
 from monai_triton_server.backend.network import BlsNetwork, not_ready
 from monai_triton_server.backend.served import Served
 from monai_triton_server.backend.tensors import log_fallback
-from monai_triton_server.pipeline import findings
-from monai_triton_server.pipeline.spec import FIXED_WINDOWS, TENSORRT_HALF
-from monai_triton_server.pipeline.windows import Inferer
+from monai_triton_server.engine import findings
+from monai_triton_server.engine.tiling.windows import Inferer
+from monai_triton_server.plan.stored import FIXED_WINDOWS, TENSORRT_HALF
 from monai_triton_server.repository.integrity import DamagedError, PipelineVersion
 
 _OVERFLOW = "half precision overflowed, so some or all of the network's work was done in float32"

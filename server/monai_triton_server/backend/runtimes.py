@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import triton_python_backend_utils as pb_utils
 
-from monai_triton._extras import needs_extra
+from monai_triton.core.extras import needs_extra
 from monai_triton_server.backend.tensors import (
     HOST_TENSORS,
     fall_back_to_cpu,
@@ -18,8 +18,8 @@ from monai_triton_server.backend.tensors import (
     to_torch,
     to_triton,
 )
-from monai_triton_server.pipeline import memory
-from monai_triton_server.pipeline.faults import cause_of, is_out_of_memory
+from monai_triton_server.engine import memory
+from monai_triton_server.engine.faults import cause_of, is_out_of_memory
 
 # By default, every cuDNN algorithm is timed again for each new batch size and tile shape.
 _QUICK_SEARCH = {"cudnn_conv_algo_search": "HEURISTIC"}

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 import triton_python_backend_utils as pb_utils
 
-from monai_triton import contract
-from monai_triton.errors import ScanError
+from monai_triton.core import contract
+from monai_triton.core.errors import ScanError
 from monai_triton_server.backend.pair import Pair
 from monai_triton_server.backend.served import Served
 from monai_triton_server.backend.tensors import to_torch, to_triton
-from monai_triton_server.pipeline.components import cupy_fault
-from monai_triton_server.pipeline.rehearsal import rehearse
-from monai_triton_server.pipeline.segment import Segmenter
+from monai_triton_server.engine.mask.components import cupy_fault
+from monai_triton_server.engine.rehearsal import rehearse
+from monai_triton_server.engine.segment import Segmenter
 
 _TORCH_TYPES = {"TYPE_UINT8": torch.uint8, "TYPE_UINT16": torch.uint16, "TYPE_FP32": torch.float32}
 _BOOLEANS = {"true": True, "false": False, "1": True, "0": False}

@@ -7,14 +7,16 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from monai_triton.contract import REPORT, REPORT_FORMAT_VERSION, Report
-from monai_triton.errors import MonaiTritonError, ScanError, ServerUnavailableError
-from monai_triton.model_info import ModelInfo
+from monai_triton.core.contract import REPORT
+from monai_triton.core.errors import MonaiTritonError, ScanError, ServerUnavailableError
+from monai_triton.core.model_info import ModelInfo
+from monai_triton.core.report import FORMAT_VERSION as REPORT_FORMAT_VERSION
+from monai_triton.core.report import Report
 from monai_triton_server.backend.metrics import Metrics
 from monai_triton_server.backend.network import CancelledError
 from monai_triton_server.backend.tensors import bytes_to_triton, log_fallback, prepare_device
-from monai_triton_server.pipeline import memory
-from monai_triton_server.pipeline.faults import is_out_of_memory
+from monai_triton_server.engine import memory
+from monai_triton_server.engine.faults import is_out_of_memory
 from monai_triton_server.repository.integrity import DamagedError
 
 

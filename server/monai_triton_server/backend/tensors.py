@@ -7,9 +7,9 @@ from typing import Any
 import torch
 import triton_python_backend_utils as pb_utils
 
-from monai_triton.errors import MonaiTritonError
+from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server import gpu
-from monai_triton_server.pipeline.faults import cause_of, is_out_of_memory
+from monai_triton_server.engine.faults import cause_of, is_out_of_memory
 
 HOST_TENSORS = "host_tensors"  # a request parameter: the answer must not lie on a GPU
 

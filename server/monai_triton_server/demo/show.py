@@ -2,13 +2,14 @@
 
 from pathlib import Path
 
-from monai_triton import Client, atomic
-from monai_triton.errors import MonaiTritonError
+from monai_triton import Client
+from monai_triton.core import atomic
+from monai_triton.core.errors import MonaiTritonError
+from monai_triton.core.scan import Scan
+from monai_triton.core.summary import summary
 from monai_triton.formats import nifti
-from monai_triton.scan import Scan
-from monai_triton.summary import summary
 from monai_triton_server.demo.phantom import make_phantom
-from monai_triton_server.pipeline.agreement import dice
+from monai_triton_server.engine.agreement import dice
 
 _MIN_DICE = 0.9
 

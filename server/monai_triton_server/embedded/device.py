@@ -6,14 +6,14 @@ import subprocess
 import sys
 from dataclasses import dataclass
 
-from monai_triton.errors import MonaiTritonError
+from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server import gpu
 
 # In a process of its own, which takes its CUDA context with it. `is_available` alone is not
 # enough: it is true on a card for which torch has no kernels.
 _TRIAL = """
 import json, torch
-from monai_triton_server.pipeline.faults import cause_of
+from monai_triton_server.engine.faults import cause_of
 found = {"cuda": torch.version.cuda, "error": None}
 try:
     ones = torch.ones(1, 1, 4, 4, 4, device="cuda")

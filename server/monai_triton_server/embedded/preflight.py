@@ -4,8 +4,8 @@ import shutil
 import socket
 from dataclasses import asdict, dataclass
 
-from monai_triton.errors import MonaiTritonError
-from monai_triton.transports.region import SHM_FOLDER
+from monai_triton.core.errors import MonaiTritonError
+from monai_triton.rpc.region import SHM_FOLDER
 
 _MIN_SHM_BYTES = 256 * 2**20
 

@@ -17,8 +17,8 @@ from typing import Any
 import psutil
 import urllib3
 
-from monai_triton.errors import MonaiTritonError
-from monai_triton.transports.region import SHM_FOLDER
+from monai_triton.core.errors import MonaiTritonError
+from monai_triton.rpc.region import SHM_FOLDER
 from monai_triton_server import gpu
 from monai_triton_server.embedded import keeper, shadow, wheel
 from monai_triton_server.embedded.device import Choice

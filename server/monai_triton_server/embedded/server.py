@@ -7,8 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from types import TracebackType
 
-from monai_triton.errors import MonaiTritonError
-from monai_triton.transports import region
+from monai_triton.core.errors import MonaiTritonError
+from monai_triton.rpc import region
 from monai_triton_server import gpu
 from monai_triton_server.embedded import preflight, shadow, wheel
 from monai_triton_server.embedded.device import Choice, choose, examine

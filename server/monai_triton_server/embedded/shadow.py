@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from monai_triton_server.embedded import wheel
-from monai_triton_server.pipeline.spec import FIXED_WINDOWS, TENSORRT_HALF
+from monai_triton_server.plan.stored import FIXED_WINDOWS, TENSORRT_HALF
 from monai_triton_server.repository import layout
 from monai_triton_server.repository.survey import Entry
 from monai_triton_server.repository.transaction import PREFIX

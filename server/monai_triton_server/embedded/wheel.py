@@ -10,8 +10,8 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from monai_triton._extras import needs_extra
-from monai_triton.errors import MonaiTritonError
+from monai_triton.core.errors import MonaiTritonError
+from monai_triton.core.extras import needs_extra
 
 STUB = "triton_python_backend_stub"
 _PYTHONS = ("3.10", "3.11", "3.12")

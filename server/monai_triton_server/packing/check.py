@@ -6,7 +6,7 @@ import subprocess
 import tarfile
 from pathlib import Path
 
-from monai_triton.errors import MonaiTritonError
+from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.packing.targets import Target
 from monai_triton_server.repository import layout
 
@@ -14,10 +14,10 @@ STAMP = "monai-triton.json"  # in the archive: what it was built for, and from w
 
 _TRIAL = """
 import importlib, json, pkgutil, sys
-import monai_triton.formats.nifti, monai_triton_server.pipeline as pipeline
+import monai_triton.formats.nifti, monai_triton_server.engine as pipeline
 import monai_triton_server.gpu, monai_triton_server.repository.integrity
 import numpy, skimage.measure, torch, PIL.Image
-for module in pkgutil.iter_modules(pipeline.__path__, pipeline.__name__ + "."):
+for module in pkgutil.walk_packages(pipeline.__path__, pipeline.__name__ + "."):
     importlib.import_module(module.name)
 if torch.version.cuda:
     import cupy, cupyx.scipy.ndimage

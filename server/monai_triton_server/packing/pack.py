@@ -13,13 +13,13 @@ import conda_pack
 
 import monai_triton
 import monai_triton_server
-from monai_triton.atomic import atomic_write
 from monai_triton.client import DEFAULT_MODEL
-from monai_triton.errors import MonaiTritonError
+from monai_triton.core.atomic import atomic_write
+from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.packing.check import STAMP, check_archive, models_to_pack
 from monai_triton_server.packing.targets import NEWEST, Target
 from monai_triton_server.repository import layout
-from monai_triton_server.repository.download import cache_folder
+from monai_triton_server.sources.downloads import cache_folder
 
 # NVIDIA's image sets PYTHONPATH to a folder with a NumPy of its own, which Python would prefer to
 # the archive's. This line runs when Python starts, and moves those folders to the end.

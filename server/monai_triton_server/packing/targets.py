@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from monai_triton.errors import MonaiTritonError
+from monai_triton.core.errors import MonaiTritonError
 
 OLDEST, NEWEST = "24.10", "26.07"
 

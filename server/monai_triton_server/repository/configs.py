@@ -4,11 +4,11 @@ from dataclasses import asdict, dataclass
 
 from tritonclient.grpc import model_config_pb2 as pb
 
-from monai_triton import contract
-from monai_triton_server.pipeline.spec import PipelineSpec
-from monai_triton_server.pipeline.windows import Inferer
+from monai_triton.core import contract
+from monai_triton_server.engine.tiling.windows import Inferer
+from monai_triton_server.plan.stored import PipelineSpec
 from monai_triton_server.repository.layout import ARCHIVE, ENVIRONMENT, ModelConfig
-from monai_triton_server.repository.sources import Recipe
+from monai_triton_server.sources.bundle.find import Recipe
 
 _QUEUE_LENGTH = 16
 _WINDOW_BATCHING_US = 2_000

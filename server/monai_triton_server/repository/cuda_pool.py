@@ -5,8 +5,8 @@ import json
 import math
 from pathlib import Path
 
-from monai_triton.errors import MonaiTritonError
-from monai_triton_server.pipeline.budgets import TILE_BYTES
+from monai_triton.core.errors import MonaiTritonError
+from monai_triton_server.plan.budgets import TILE_BYTES
 from monai_triton_server.repository import files, layout
 
 _TRITONS_OWN_BYTES = 64 * 2**20

@@ -8,8 +8,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from monai_triton.errors import MonaiTritonError
-from monai_triton_server.pipeline.spec import Export, PipelineSpec, SpecError, StoredT
+from monai_triton.core.errors import MonaiTritonError
+from monai_triton_server.plan.stored import Export, PipelineSpec, SpecError, StoredT
 from monai_triton_server.repository.files import CONFIG, EXPORT, PIPELINE, current_digest, versions
 
 # Set by a launcher that loads a model again without a version that has failed.

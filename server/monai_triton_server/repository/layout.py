@@ -7,7 +7,7 @@ from typing import Any
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
-from monai_triton.errors import MonaiTritonError
+from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.repository.files import CONFIG
 
 ModelConfig = Any  # protobuf's generated classes have no types
@@ -100,6 +100,13 @@ def share_archive(models: list[Path], archive: Path) -> None:
 def engine_digest() -> str:
     """Identifies the code that runs inside Triton."""
     package = Path(__file__).parents[1]
-    parts = ("backend/*", "pipeline/*", "repository/files", "repository/integrity", "gpu")
+    parts = (
+        "backend/*",
+        "plan/*",
+        "engine/**/*",
+        "repository/files",
+        "repository/integrity",
+        "gpu",
+    )
     files = sorted(file for part in parts for file in package.glob(f"{part}.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from monai_triton.errors import MonaiTritonError
+from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.repository.files import digest
 
 PREFIX = ".adding-"

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from monai_triton.contract import warning
-from monai_triton.errors import ScanError
+from monai_triton.core.errors import ScanError
+from monai_triton.core.report import warning
+from monai_triton.core.summary import some
 from monai_triton.formats.dicom.parsing import hint, text
 from monai_triton.formats.dicom.passes import GAP_FACTOR
 from monai_triton.formats.dicom.slices import Slice
 from monai_triton.formats.dicom.stack import Stack
-from monai_triton.summary import some
 
 AIR_HU = -1000
 _MAX_JUMP_HU = 300  # of most pixels at once, from one slice to the next

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from monai_triton.errors import ScanError
+from monai_triton.core.errors import ScanError
+from monai_triton.core.scan import Scan
 from monai_triton.formats.dicom.parsing import numbers, read_dataset, text
 from monai_triton.formats.dicom.stack import Stack
 from monai_triton.formats.files import File
-from monai_triton.scan import Scan
 
 Segments = Iterator[tuple[str, NDArray[np.bool_]]]
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from monai_triton.errors import ScanError
+from monai_triton.core.errors import ScanError
 from monai_triton.formats.dicom.parsing import hint, numbers, read_dataset, sequence, text
 from monai_triton.formats.dicom.patients import Patient
 from monai_triton.formats.dicom.slices import Mark, Slice

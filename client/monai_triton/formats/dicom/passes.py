@@ -8,9 +8,9 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from monai_triton.errors import ScanError
+from monai_triton.core.errors import ScanError
+from monai_triton.core.summary import some
 from monai_triton.formats.dicom.slices import Mark, Slice
-from monai_triton.summary import some
 
 SAME_POSITION_MM = 0.01
 JITTER_MM = 0.11  # headers round their positions, often to a tenth of a millimetre

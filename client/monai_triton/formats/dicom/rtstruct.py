@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from monai_triton._extras import needs_extra
+from monai_triton.core.extras import needs_extra
 
 with needs_extra("dicom", "Writing RTSTRUCT"):
     import contourpy

@@ -8,8 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from monai_triton.contract import Limits, check_affine, warning
-from monai_triton.errors import ScanError
+from monai_triton.core.contract import Limits, check_affine
+from monai_triton.core.errors import ScanError
+from monai_triton.core.report import warning
+from monai_triton.core.scan import Scan
+from monai_triton.core.summary import some
 from monai_triton.formats.dicom.doubts import AIR_HU, about_geometry, about_pixels
 from monai_triton.formats.dicom.header import slices_of
 from monai_triton.formats.dicom.parsing import pydicom, read_dataset, text
@@ -18,8 +21,6 @@ from monai_triton.formats.dicom.source import Source
 from monai_triton.formats.dicom.stack import Stack
 from monai_triton.formats.dicom.volumes import Volume
 from monai_triton.formats.files import File, reading
-from monai_triton.scan import Scan
-from monai_triton.summary import some
 
 Datasets = dict[File, Any]
 

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from monai_triton.contract import warning
-from monai_triton.errors import ScanError
+from monai_triton.core.errors import ScanError
+from monai_triton.core.geometry import Affine, from_lps
+from monai_triton.core.report import warning
 from monai_triton.formats.dicom.passes import JITTER_MM, Pass
 from monai_triton.formats.dicom.slices import Slice
-from monai_triton.geometry import Affine, from_lps
 
 _JITTER_VOXELS = 0.1
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from monai_triton.errors import ScanError
+from monai_triton.core.errors import ScanError
 from monai_triton.formats.dicom.passes import GAP_FACTOR, JITTER_MM, SAME_POSITION_MM, Pass
 from monai_triton.formats.dicom.slices import Mark, Slice
 

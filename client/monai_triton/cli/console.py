@@ -1,0 +1,101 @@
+"""What the two commands share: their options' types, and how they end."""
+
+import io
+import os
+import signal
+import sys
+from enum import Enum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from monai_triton.core.errors import MonaiTritonError
+
+
+class Mode(str, Enum):
+    exact = "exact"
+    fast = "fast"
+
+
+class Format(str, Enum):
+    nifti = "nifti"
+    nrrd = "nrrd"
+    dicom_seg = "dicom-seg"
+    rtstruct = "rtstruct"
+
+
+ModeOption = Annotated[Mode, typer.Option(help="fast: one pass over the body in place of windows.")]
+KeepOption = Annotated[
+    bool | None,
+    typer.Option(
+        "--keep-largest/--keep-all",
+        help="Keep only each label's largest part. Default: as the model has it.",
+        show_default=False,
+    ),
+]
+FormatOption = Annotated[
+    list[Format] | None, typer.Option("--format", help="May be repeated. Default: nifti.")
+]
+PreviewOption = Annotated[bool, typer.Option("--preview", help="Also draw three planes as a PNG.")]
+JsonOption = Annotated[
+    bool, typer.Option("--json", help="Print one JSON object to a line, and nothing else.")
+]
+SeriesOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        help="Which series of a study: a UID, all, most-slices, thinnest, modality=CT, "
+        "description=TEXT, volume=N or thickness<=3. May be repeated."
+    ),
+]
+ExcludeOption = Annotated[
+    list[str] | None,
+    typer.Option(metavar="GLOB", help="Files or folders to leave out. May be repeated."),
+]
+OverwriteOption = Annotated[
+    bool,
+    typer.Option("--overwrite", help="Replace edited masks, and files that we did not write."),
+]
+OUT_HELP = "A folder; for one scan also a .nii.gz, .nii, .seg.nrrd or .dcm file."
+OutOption = Annotated[Path, typer.Option("--out", "-o", help=OUT_HELP)]
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"monai-triton {version('monai-triton')}")
+        raise typer.Exit
+
+
+def _common_options(
+    _: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    pass
+
+
+def new_app(purpose: str) -> typer.Typer:
+    return typer.Typer(
+        callback=_common_options,
+        help=purpose,
+        no_args_is_help=True,
+        add_completion=False,
+        rich_markup_mode=None,  # Rich would double the time that --help takes
+        pretty_exceptions_enable=False,
+    )
+
+
+def run_app(app: typer.Typer) -> None:
+    """Our own errors end in their message and status 1. SIGTERM unwinds as Ctrl-C does."""
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may hold what the terminal cannot show
+        sys.stdout.reconfigure(errors="backslashreplace")
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    try:
+        app()
+    except MonaiTritonError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)

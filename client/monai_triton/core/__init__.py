@@ -1,0 +1,1 @@
+"""What the client and the server share: scans, the wire contract, reports, cards and errors."""

@@ -1,0 +1,33 @@
+"""Files that appear whole or not at all."""
+
+import contextlib
+import os
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+
+from monai_triton.core.errors import OutputError
+
+PARTIAL_PREFIX = ".partial-"
+
+
+@contextlib.contextmanager
+def atomic_write(target: Path, suffix: str = "") -> Iterator[Path]:
+    """A path to write to, which becomes the target if the block ends well."""
+    partial = target.with_name(f"{PARTIAL_PREFIX}{secrets.token_hex(6)}{suffix}")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        yield partial
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.replace(target)
+    except OSError as error:
+        raise OutputError(f"{target} cannot be written: {error.strerror or error}") from error
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def write_bytes(target: Path, content: bytes) -> None:
+    with atomic_write(target) as partial:
+        partial.write_bytes(content)

@@ -1,0 +1,70 @@
+"""The model card: what a model takes and gives, published in its config as one JSON value."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import TypedDict
+
+from monai_triton.core.contract import Limits
+from monai_triton.core.report import Mode, WeightsEntry
+
+PARAMETER = "model_card"
+FORMAT_VERSION = 1
+
+
+class CardLabel(TypedDict):
+    """A label's value in the mask, its name, and the mask's channel that holds it."""
+
+    value: int
+    name: str
+    channel: int
+
+
+class VersionCard(TypedDict):
+    """What may differ between the versions of a model."""
+
+    labels: list[CardLabel]
+    modes: list[Mode]
+    weights: WeightsEntry
+
+
+@dataclass(frozen=True)
+class Card:
+    """What a client may know before it sends a scan."""
+
+    task: str = "other"
+    modality: str | None = None
+    channels: tuple[str, ...] = ()
+    spacing_mm: tuple[float, ...] | None = None  # that scans are resampled to
+    any_axis_order: bool = False  # whether the mask is the same however the axes are ordered
+    limits: Limits = field(default_factory=Limits)
+    versions: Mapping[str, VersionCard] = field(default_factory=dict)  # by number
+
+    @classmethod
+    def from_parameters(cls, parameters: Mapping[str, str]) -> "Card":
+        """The flat parameters decide: owners edit the limits there, and 0.1.0 wrote no others."""
+        spacing, channels = parameters.get("spacing_mm"), parameters.get("channels")
+        return cls(
+            task=parameters.get("task", "other"),
+            modality=parameters.get("modality") or None,
+            channels=tuple(channels.split(",")) if channels else (),
+            spacing_mm=tuple(float(mm) for mm in spacing.split(",")) if spacing else None,
+            any_axis_order=parameters.get("any_axis_order") == "true",
+            limits=Limits.from_parameters(parameters),
+            versions=json.loads(parameters.get(PARAMETER, "{}")).get("versions", {}),
+        )
+
+    def dumps(self) -> str:
+        """The value of the `model_card` parameter."""
+        return json.dumps({"format_version": FORMAT_VERSION} | asdict(self))
+
+    def parameters(self) -> dict[str, str]:
+        """The card, and beside it the flat parameters that the clients of 0.1.0 read."""
+        return {
+            "task": self.task,
+            "modality": self.modality or "",
+            "channels": ",".join(self.channels),
+            "spacing_mm": ",".join(f"{mm:g}" for mm in self.spacing_mm or ()),
+            "any_axis_order": str(self.any_axis_order).lower(),
+            PARAMETER: self.dumps(),
+        }

@@ -1,0 +1,109 @@
+"""The wire contract: what both the client and the served models must agree on."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from monai_triton.core.errors import ScanError
+
+IMAGE = "INPUT0"
+AFFINE = "AFFINE"
+MASK = "MASK"
+CONTOUR = "CONTOUR"
+REPORT = "REPORT"
+OUTPUT = "OUTPUT0"  # of the models that take a file's bytes
+FILE = "FILE"  # the input of a file endpoint
+HEADER = "HEADER"  # between a file endpoint's steps
+
+
+def with_code(message: str, code: str) -> str:
+    """An error as it crosses the wire, where Triton has room only for a status and a text."""
+    return f"{message} [code: {code}]"
+
+
+def split_code(text: str) -> tuple[str, str | None]:
+    """The message and code of `with_code`. Triton's own errors, and those of 0.1.0, have no code."""
+    found = re.fullmatch(r"(.*) \[code: (\w+)\]\s*", text, re.S)
+    return (found[1], found[2]) if found else (text, None)
+
+
+@dataclass(frozen=True)
+class Limits:
+    """A model's size limits, which it publishes as parameters of its config.pbtxt."""
+
+    max_input_voxels: int = 600_000_000
+    max_resampled_voxels: int = 400_000_000
+    max_file_bytes: int = 4 * 2**30
+    max_memory_bytes: int = 0  # 0: whatever the cgroup, the machine or the GPU has
+
+    @classmethod
+    def from_parameters(cls, parameters: Mapping[str, str]) -> "Limits":
+        return cls(**{f.name: int(parameters[f.name]) for f in fields(cls) if f.name in parameters})
+
+    def check_bytes(self, size: int) -> None:
+        """Refuse a file that is, or unpacks to, too many bytes."""
+        if size > self.max_file_bytes:
+            raise ScanError(
+                f"it holds {size:,} bytes, over the limit of {self.max_file_bytes:,} (max_file_bytes)",
+                "too_large",
+            )
+
+    def check_shape(self, shape: Sequence[int]) -> None:
+        """Refuse anything but a volume, with or without channels, of an allowed size."""
+        if len(shape) not in (3, 4) or min(shape[-3:]) < 2 or shape[0] < 1:
+            raise ScanError(
+                f"expected a 3-D volume with at least 2 voxels along each axis, got "
+                f"{format_shape(shape)}: a 2-D image cannot be segmented",
+                "not_a_volume",
+            )
+        if math.prod(shape) > self.max_input_voxels:
+            raise ScanError(
+                f"the scan has {math.prod(shape):,} voxels ({format_shape(shape)}), over the "
+                f"limit of {self.max_input_voxels:,} (max_input_voxels)",
+                "too_large",
+            )
+
+    def check_resampled(
+        self, shape: Sequence[int], affine: NDArray[np.float64], spacing_mm: Sequence[float]
+    ) -> int:
+        """Refuse a scan that is too large at `spacing_mm`; else return about how large it is."""
+        steps_mm = np.abs(np.linalg.qr(affine[:3, :3], mode="r"))
+        extent_mm = steps_mm @ (np.array(shape[-3:]) - 1)
+        order = np.argsort(np.abs(affine[:3, :3]).argmax(axis=0), kind="stable")
+        voxels = float(np.prod(extent_mm[order] / np.array(spacing_mm) + 1))
+        if voxels > self.max_resampled_voxels:
+            raise ScanError(
+                f"the affine makes the scan {format_shape(extent_mm)} mm, which is {voxels:,.0f} "
+                f"voxels at the model's spacing, over the limit of {self.max_resampled_voxels:,} "
+                "(max_resampled_voxels); is the affine in millimetres?",
+                "too_large",
+            )
+        return int(voxels)
+
+
+def check_affine(affine: NDArray[np.float64]) -> None:
+    """Refuse a matrix that does not place voxels in space."""
+    problem = None
+    if affine.shape != (4, 4):
+        problem = f"must be 4 x 4, got {format_shape(affine.shape)}"
+    elif not np.isfinite(affine).all():
+        problem = "holds NaN or infinite values"
+    elif np.abs(affine).max() > 1e7:
+        problem = "holds distances of over 10 km; it must be in millimetres"
+    elif not np.allclose(affine[3], (0, 0, 0, 1)):
+        problem = f"must end in the row 0 0 0 1, got {affine[3].tolist()}; is it transposed?"
+    else:
+        spacing_mm = np.linalg.norm(affine[:3, :3], axis=0)
+        if spacing_mm.min() < 1e-6 or abs(np.linalg.det(affine[:3, :3] / spacing_mm)) < 0.05:
+            problem = "is singular: its three axes do not span a volume"
+    if problem:
+        raise ScanError(f"the affine {problem}", "invalid_affine")
+
+
+def format_shape(sizes: Sequence[float] | NDArray[Any]) -> str:
+    return " x ".join(f"{size:.6g}" for size in sizes)

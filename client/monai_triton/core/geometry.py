@@ -1,0 +1,41 @@
+"""Affines. Every flip, permutation and change between RAS and LPS follows from one of these."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Affine = NDArray[np.float64]
+
+# DICOM, NRRD and MetaImage measure to the left and the back; the matrix is its own inverse.
+LPS_TO_RAS = RAS_TO_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
+
+
+def from_lps(steps: ArrayLike, origin: ArrayLike) -> Affine:
+    """The RAS affine of a grid given in LPS. `steps[i]` is the move for one voxel along axis i."""
+    affine = np.eye(4)
+    affine[:3, :3], affine[:3, 3] = np.transpose(steps), origin
+    return np.asarray(LPS_TO_RAS @ affine)
+
+
+def permuted(affine: Affine, axes: Sequence[int]) -> Affine:
+    """The affine of `voxels.transpose(axes)`."""
+    return affine[:, [*axes, 3]]
+
+
+def corners_mm(affine: Affine, shape: Sequence[int]) -> NDArray[np.float64]:
+    """The centres of the eight corner voxels."""
+    corners = np.array(list(itertools.product(*((0, n - 1) for n in shape), (1,))))
+    return np.asarray(corners @ affine[:3].T, dtype=np.float64)
+
+
+def same_grid(first: Affine, second: Affine, shape: Sequence[int]) -> bool:
+    """Whether no voxel lies more than a tenth of a voxel apart under the two affines."""
+    apart_mm = np.linalg.norm(corners_mm(first, shape) - corners_mm(second, shape), axis=1)
+    return bool(apart_mm.max() <= 0.1 * np.linalg.norm(first[:3, :3], axis=0).min())
+
+
+def voxel_ml(affine: Affine) -> float:
+    """The volume of one voxel."""
+    return abs(float(np.linalg.det(affine[:3, :3]))) / 1000

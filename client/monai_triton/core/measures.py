@@ -1,0 +1,56 @@
+"""A label's entry in a report, from sums that the server takes with torch and the client with NumPy."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from nibabel.affines import apply_affine
+
+from monai_triton.core.card import CardLabel
+from monai_triton.core.geometry import Affine, voxel_ml
+from monai_triton.core.report import LabelEntry
+
+
+@dataclass(frozen=True)
+class Voxels:
+    """What is known of a label that has at least one voxel."""
+
+    count: int
+    box: Sequence[slice]  # the smallest around them
+    centre: Sequence[float]  # their mean index
+    mean_intensity: float | None
+
+
+def label_entry(
+    label: CardLabel,
+    voxels: Voxels | None,
+    shape: Sequence[int],
+    affine: Affine | None,
+    removed_ml: float = 0.0,
+) -> LabelEntry:
+    """The measures of `voxels` in a mask of `shape`. Without an affine, none has a unit."""
+    entry: LabelEntry = {
+        "value": label["value"],
+        "name": label["name"],
+        "channel": label["channel"],
+        "voxels": voxels.count if voxels else 0,
+        "volume_ml": None,
+        "mean_intensity": None,
+        "centroid_mm": None,
+        "extent_mm": None,
+        "touches_edge": False,
+        "removed_ml": None,
+    }
+    if affine is not None:
+        entry["volume_ml"] = round(entry["voxels"] * voxel_ml(affine), 4)
+        entry["removed_ml"] = round(removed_ml, 4)
+    if voxels is None:
+        return entry
+    first, stop = np.array([(side.start, side.stop) for side in voxels.box]).T
+    entry["touches_edge"] = bool((first == 0).any() or (stop == shape).any())
+    if voxels.mean_intensity is not None:
+        entry["mean_intensity"] = round(voxels.mean_intensity, 3)
+    if affine is not None:
+        entry["centroid_mm"] = apply_affine(affine, voxels.centre).round(3).tolist()
+        entry["extent_mm"] = (abs(affine[:3, :3]) @ (stop - first)).round(3).tolist()
+    return entry

@@ -1,0 +1,96 @@
+"""What a served model takes and gives, as its config publishes it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from monai_triton.core import contract
+from monai_triton.core.contract import Limits
+from monai_triton.core.errors import ScanError, ServerError
+from monai_triton.core.report import warning
+from monai_triton.core.scan import Scan
+
+DTYPES = {"FP32": "float32", "INT16": "int16", "UINT8": "uint8", "UINT16": "uint16"}
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    name: str
+    parameters: dict[str, str]
+    types: dict[str, str]  # by tensor, as the protocol names them
+    dims: dict[str, tuple[int, ...]]
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "ModelInfo":
+        tensors = [*config.get("input", []), *config.get("output", [])]
+        return cls(
+            config["name"],
+            {k: v.get("string_value", "") for k, v in config.get("parameters", {}).items()},
+            {t["name"]: t["data_type"].removeprefix("TYPE_") for t in tensors},
+            {t["name"]: tuple(int(n) for n in t["dims"]) for t in tensors},
+        )
+
+    @property
+    def task(self) -> str:
+        return self.parameters.get("task", "other")
+
+    @property
+    def limits(self) -> Limits:
+        return Limits.from_parameters(self.parameters)
+
+    @property
+    def channels(self) -> list[str]:
+        return self.parameters.get("channels", "image").split(",")
+
+    @property
+    def any_axis_order(self) -> bool:
+        return self.parameters.get("any_axis_order") == "true"
+
+    def dtype(self, tensor: str) -> np.dtype[Any]:
+        return np.dtype(DTYPES[self.types[tensor]])
+
+    def require_task(self, task: str) -> None:
+        if self.task != task:
+            raise ServerError(f"{self.name} is not a {task} model; see `monai-triton models`")
+        if task == "segmentation" and contract.AFFINE not in self.types:
+            raise ServerError(
+                f"{self.name} keeps the tutorial's contract: its mask is not on the scan's grid, "
+                "so only the tutorial's own clients can use it"
+            )
+
+    def check(self, scan: Scan) -> None:
+        """Refuse, before anything is sent, what the server would refuse or what would be altered."""
+        self.limits.check_shape(tuple(scan.voxels.shape))
+        if scan.channels != len(self.channels):
+            raise ScanError(
+                f"{self.name} takes {len(self.channels)} channel(s) ({', '.join(self.channels)}), "
+                f"but this is {contract.format_shape(scan.voxels.shape)}",
+                "channels",
+            )
+        if scan.affine is not None:
+            contract.check_affine(scan.affine)
+            if spacing := self.parameters.get("spacing_mm"):
+                spacing_mm = [float(mm) for mm in spacing.split(",")]
+                self.limits.check_resampled(scan.shape, scan.affine, spacing_mm)
+        if self.types[contract.IMAGE] == "INT16" and not _fits_int16(scan.voxels):
+            raise ScanError(
+                f"{self.name} takes int16, which cannot hold this scan's values without loss; "
+                "round them, or use a model that takes fp32",
+                "lossy",
+            )
+
+    def warnings(self, scan: Scan) -> list[dict[str, str]]:
+        expected = self.parameters.get("modality", "").upper().replace("MRI", "MR")
+        if expected in ("CT", "MR", "PT") and scan.modality and scan.modality != expected:
+            message = f"the scan's modality is {scan.modality}, but the model is for {expected}"
+            return [warning("wrong_modality", message)]
+        return []
+
+
+def _fits_int16(voxels: Any) -> bool:
+    kind = str(voxels.dtype).removeprefix("torch.")
+    if kind in ("int16", "int8", "uint8", "bool"):
+        return True
+    in_range = bool(voxels.min() >= -(2**15)) and bool(voxels.max() < 2**15)
+    return in_range and ("int" in kind or bool((voxels == voxels.round()).all()))

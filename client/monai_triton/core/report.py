@@ -1,0 +1,93 @@
+"""The report of one request. It stays a dictionary, as it is sent, returned and stored."""
+
+from typing import Literal
+
+from typing_extensions import NotRequired, TypedDict
+
+FORMAT_VERSION = 1
+
+Mode = Literal["exact", "fast"]
+MODES: tuple[Mode, ...] = ("exact", "fast")
+
+
+class Finding(TypedDict):
+    """A warning: the result is valid, but a person should look at it."""
+
+    code: str
+    message: str
+
+
+class WeightsEntry(TypedDict):
+    """Where a network's weights came from."""
+
+    source: str
+    sha256: str | None
+
+
+class LabelEntry(TypedDict):
+    """One label and its measures. Those in ml and mm are None for a scan without an affine."""
+
+    value: int
+    name: str
+    channel: int
+    voxels: int
+    volume_ml: float | None
+    mean_intensity: float | None
+    centroid_mm: list[float] | None
+    extent_mm: list[float] | None
+    touches_edge: bool
+    removed_ml: float | None
+
+
+class Report(TypedDict):
+    """What every answer says of the model that gave it."""
+
+    format_version: int
+    model: str
+    model_version: int
+    weights: WeightsEntry
+    device: str
+    precision: str
+    warnings: list[Finding]
+
+
+class ProbeReport(Report):
+    """The answer to a probe."""
+
+    keep_largest: bool
+
+
+class SegmentationReport(Report):
+    """The report of a mask. The client adds how the scan travelled."""
+
+    mode: Mode
+    keep_largest: bool
+    labels: list[LabelEntry]
+    windows: dict[str, int]
+    seconds: dict[str, float]
+    transport: NotRequired[str]
+    transport_reason: NotRequired[str]
+
+
+class ClassificationReport(Report):
+    """The report of one classified image."""
+
+    label: str
+    probabilities: dict[str, float]
+    batch_size: int
+    seconds: dict[str, float]
+
+
+def warning(code: str, message: str) -> Finding:
+    """An entry of a report's `warnings`. docs/troubleshooting.md explains each code."""
+    return {"code": code, "message": message}
+
+
+def cut_by_edge(label: str) -> Finding:
+    """The warning for a label that touches the scan's edge."""
+    return warning("touches_edge", f"{label} is cut by the scan's edge; its volume is too low")
+
+
+def has_warning(report: Report, code: str) -> bool:
+    """Whether one of the report's warnings has this code."""
+    return any(entry["code"] == code for entry in report["warnings"])

@@ -1,0 +1,80 @@
+"""A scan in memory, with what it takes to write a result that matches its file."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from monai_triton.core.contract import format_shape
+from monai_triton.core.errors import ScanError
+from monai_triton.core.geometry import Affine, same_grid
+
+if TYPE_CHECKING:
+    from monai_triton.formats.dicom.source import Source
+    from monai_triton.formats.dicom.stack import Stack
+
+
+@dataclass(frozen=True)
+class Scan:
+    voxels: Any  # X, Y, Z, or C, X, Y, Z: a NumPy array, or a torch or CuPy one on a GPU
+    affine: Affine | None  # voxel index to RAS+ millimetres
+    name: str = "the scan"
+    files: tuple[Path, ...] = ()
+    warnings: tuple[dict[str, str], ...] = ()
+    modality: str | None = None
+    header: Any = None  # nibabel's, if it was NIfTI
+    fields: Mapping[str, str] = field(default_factory=dict)  # if it was NRRD or MetaImage
+    stack: "Stack | None" = None  # its slices, if it was DICOM
+    source: "Source | None" = None  # and then its patient and study
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.voxels.shape[-3:])
+
+    @property
+    def channels(self) -> int:
+        return int(self.voxels.shape[0]) if self.voxels.ndim == 4 else 1
+
+    @property
+    def on_gpu(self) -> bool:
+        return is_on_gpu(self.voxels)
+
+    def on_host(self) -> "Scan":
+        if not self.on_gpu:
+            return self
+        is_torch = hasattr(self.voxels, "detach")
+        return replace(
+            self, voxels=self.voxels.detach().cpu().numpy() if is_torch else self.voxels.get()
+        )
+
+
+def is_on_gpu(array: Any) -> bool:
+    return bool(getattr(array, "is_cuda", False) or hasattr(array, "__cuda_array_interface__"))
+
+
+def as_channels(scans: Sequence[Scan]) -> Scan:
+    """Several scans on one grid, as the channels of one."""
+    first = scans[0]
+    for scan in scans:
+        apart = (
+            first.affine is not None
+            and scan.affine is not None
+            and not same_grid(first.affine, scan.affine, scan.shape)
+        )
+        if scan.channels > 1:
+            raise ScanError(f"{scan.name} has {scan.channels} channels of its own", "channels")
+        if scan.shape != first.shape or apart:
+            raise ScanError(
+                f"{scan.name} ({format_shape(scan.shape)}) and {first.name} "
+                f"({format_shape(first.shape)}) do not lie on one grid; register and resample "
+                "the channels first",
+                "channels",
+            )
+    return replace(
+        first,
+        voxels=np.stack([scan.on_host().voxels.reshape(scan.shape) for scan in scans]),
+        files=tuple(file for scan in scans for file in scan.files),
+        warnings=tuple(warning for scan in scans for warning in scan.warnings),
+    )

@@ -1,0 +1,120 @@
+"""Scans that have been found but not yet read, and what was left beside them."""
+
+import hashlib
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from monai_triton.core.contract import Limits
+from monai_triton.core.errors import MonaiTritonError
+from monai_triton.core.scan import Scan
+from monai_triton.finding.selection import Series
+from monai_triton.formats.files import File, reading
+
+
+@dataclass(frozen=True)
+class Found:
+    name: str  # its path or URL
+    stem: str  # what its outputs are called, unless another scan's are too
+    files: tuple[File, ...]  # all that it is read from
+    load: Callable[[Limits], Scan] | MonaiTritonError
+    series: Series | None = None
+    passed_over: tuple[Series, ...] = ()  # the rest of its study
+    channels: tuple["Found", ...] = ()
+
+    @property
+    def error(self) -> MonaiTritonError | None:
+        return self.load if isinstance(self.load, MonaiTritonError) else None
+
+    def read(self, limits: Limits) -> Scan:
+        if isinstance(self.load, MonaiTritonError):
+            raise self.load
+        return self.load(limits)
+
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        return tuple(dict.fromkeys(file.path for file in self.files))
+
+    @cached_property
+    def source(self) -> str:
+        """Its absolute path, or its URL."""
+        return self.name if "://" in self.name else os.path.realpath(self.name)
+
+    @cached_property
+    def identity(self) -> str:
+        """Its place: tells it from every other scan that is there now, however it was typed."""
+        series = self.series
+        within = f"{series.uid}|{series.number}{series.distinction}" if series else ""
+        return digest_of(f"{self.source}|{within}")
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of its files' names, sizes and times, which a move keeps."""
+        files = [(path.name, _status(path)) for path in self.paths]
+        return fingerprint_of(files, self.series.slices if self.series else None)
+
+    @cached_property
+    def stamp(self) -> str:
+        """While this stays, so does `content`. A copy can set a file's mtime, but not its ctime."""
+        changes = [
+            status and (status.st_ctime_ns, status.st_ino) for status in map(_status, self.paths)
+        ]
+        return digest_of(f"{self.source}|{self.fingerprint}|{changes}")
+
+    @cached_property
+    def content(self) -> str:
+        """A digest of its files' bytes, whatever they are called and wherever they lie."""
+        _ = self.stamp  # taken first, so that a change from now on is seen next time
+        if self.channels:
+            parts = [channel.content for channel in self.channels]
+        elif self.files or not self.series:
+            with reading(self.name):
+                parts = sorted({file.sha256() for file in self.files})
+        else:  # in a PACS
+            parts = [
+                self.series.study_uid,
+                self.series.uid,
+                str(self.series.slices),
+                str(self.series.volume),
+            ]
+        frames = self.series.frames if self.series else ()
+        return hashlib.sha256(ascii([parts, frames]).encode()).hexdigest()
+
+    def content_if_readable(self) -> str | None:
+        try:
+            return self.content if self.files else None
+        except MonaiTritonError:
+            return None
+
+
+@dataclass(frozen=True)
+class NotRead:
+    name: str
+    reason: str
+
+
+@dataclass
+class Findings:
+    scans: list[Found] = field(default_factory=list)
+    not_read: list[NotRead] = field(default_factory=list)
+    unused_globs: list[str] = field(default_factory=list)  # of `--exclude`
+
+
+def fingerprint_of(
+    files: list[tuple[str, os.stat_result | None]], slices: int | None = None
+) -> str:
+    marks = (f"{name}|{status and (status.st_size, status.st_mtime_ns)}" for name, status in files)
+    return digest_of("\n".join(["" if slices is None else str(slices), *marks]))
+
+
+def digest_of(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:20]
+
+
+def _status(path: Path) -> os.stat_result | None:
+    try:
+        return path.stat()
+    except OSError:
+        return None

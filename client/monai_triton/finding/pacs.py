@@ -1,0 +1,287 @@
+"""A PACS, over DICOMweb: fetch a series by its UID, and store a result back."""
+
+import contextlib
+import io
+import logging
+import os
+import ssl
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from urllib3 import Retry
+from urllib3.exceptions import InvalidHeader
+
+from monai_triton.core.contract import Limits
+from monai_triton.core.errors import MonaiTritonError, ScanError
+from monai_triton.core.extras import needs_extra
+from monai_triton.core.scan import Scan
+from monai_triton.finding.found import Found
+from monai_triton.finding.selection import Rules, Series
+from monai_triton.finding.studies import describe
+from monai_triton.formats.dicom.volumes import Volume, split
+from monai_triton.formats.files import File, reading
+from monai_triton.rpc.connection import check_token
+
+with needs_extra("dicom", "DICOMweb"):
+    import pydicom
+    import requests
+    from dicomweb_client import DICOMwebClient
+
+    from monai_triton.formats.dicom import header
+    from monai_triton.formats.dicom.series import read_volume
+
+logging.getLogger("dicomweb_client").addHandler(logging.NullHandler())
+_INSTANCE_UID, _STUDY_UID, _SERIES_UID, _INSTANCES = "00080018", "0020000D", "0020000E", "00201209"
+_BUSY = (408, 429, 502, 503, 504)
+_ATTEMPTS = 5
+_LONGEST_WAIT_S = 30
+_PARTIAL_CONTENT, _CONFLICT = 206, 409
+
+
+class PacsError(MonaiTritonError):
+    """The PACS failed, which says nothing about the scan."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class _Retry(Retry):
+    def parse_retry_after(self, retry_after: str) -> float:
+        try:
+            return min(super().parse_retry_after(retry_after), _LONGEST_WAIT_S)
+        except InvalidHeader:
+            return 1
+
+
+class _Adapter(requests.adapters.HTTPAdapter):
+    """dicomweb-client's own retry sends a large body only once, so the retries are made here."""
+
+    def __init__(self, trusted: ssl.SSLContext | None, timeout_s: float) -> None:
+        self._trusted, self._timeout_s = trusted, timeout_s
+        retry = _Retry(
+            total=_ATTEMPTS - 1,
+            connect=1,
+            read=0,
+            other=0,
+            status_forcelist=_BUSY,
+            allowed_methods=None,  # storing an instance twice does no harm
+            backoff_factor=0.25,
+            raise_on_status=False,
+        )
+        super().__init__(max_retries=retry)
+
+    def init_poolmanager(self, *args: Any, **kwargs: Any) -> None:
+        super().init_poolmanager(*args, **kwargs, ssl_context=self._trusted)
+
+    def proxy_manager_for(self, *args: Any, **kwargs: Any) -> Any:
+        return super().proxy_manager_for(*args, **kwargs, ssl_context=self._trusted)
+
+    def send(self, request: Any, *args: Any, **kwargs: Any) -> Any:
+        kwargs["timeout"] = self._timeout_s
+        response = super().send(request, *args, **kwargs)
+        if response.status_code == _PARTIAL_CONTENT:
+            raise requests.HTTPError(response=response)
+        # dicomweb-client takes a reply for empty unless its type is spelled just so.
+        kind = response.headers.get("Content-Type", "").partition(";")[0].strip().lower()
+        if not kind.startswith("multipart/"):
+            response.headers["Content-Type"] = kind
+        return response
+
+
+class Pacs:
+    """`url` may hold `user:password@`, which no message or record repeats."""
+
+    def __init__(
+        self, url: str, token: str | None, timeout_s: float, ca_file: Path | None = None
+    ) -> None:
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname:
+            raise ValueError("--pacs takes the http:// or https:// URL of a DICOMweb service")
+        self.url = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl().rstrip("/")
+        self._login = (
+            (unquote(parts.username), unquote(parts.password or "")) if parts.username else None
+        )
+        check_token(token, "MONAI_TRITON_PACS_TOKEN")
+        self._token, self._timeout_s = token, timeout_s
+        self._trusted = None
+        if ca_file:  # beside the usual ones, since it may be meant for Triton alone
+            self._trusted = ssl.create_default_context()
+            try:
+                self._trusted.load_verify_locations(os.fspath(ca_file))
+            except OSError as error:
+                raise ValueError(f"{ca_file} is no certificate file: {error.strerror}") from error
+
+    @contextlib.contextmanager
+    def _client(self) -> Iterator[Any]:
+        with requests.Session() as session:
+            session.auth = self._login
+            for scheme in ("http://", "https://"):
+                session.mount(scheme, _Adapter(self._trusted, self._timeout_s))
+            headers = {"Authorization": f"Bearer {self._token}"} if self._token else None
+            client = DICOMwebClient(self.url, session=session, headers=headers)
+            client.set_http_retry_params(retry=False)
+            try:
+                yield client
+            except requests.HTTPError as error:
+                raise self._refusal(error.response.status_code) from error
+            except requests.exceptions.SSLError as error:
+                raise PacsError(f"TLS with {self.url} failed; check --ca-file") from error
+            except (MonaiTritonError, MemoryError):
+                raise
+            except Exception as error:  # what is no DICOMweb fails anywhere in the library
+                raise PacsError(
+                    f"{self.url} gives no DICOMweb answer, or only part of one ({type(error).__name__})"
+                ) from error
+
+    def _refusal(self, status: int) -> PacsError:
+        meaning = dict.fromkeys(_BUSY, f": it stayed busy through {_ATTEMPTS} attempts")
+        meaning[_PARTIAL_CONTENT] = ": it sent only part of the series"
+        return PacsError(f"{self.url} answered with HTTP {status}{meaning.get(status, '')}", status)
+
+    def find(self, uid: str, rules: Rules, *, look_inside: bool) -> list[Found]:
+        """Unless it is to `look_inside`, a series is taken for one volume until it is read."""
+        name = f"{self.url}/series/{uid}"
+        stem = "".join(c for c in uid if c in "0123456789.")[:64].lstrip(".") or "series"
+        series = None
+        try:
+            series = self._series(uid)
+            volumes = self._volumes(series, name) if look_inside else []
+            if len(volumes) < 2:
+                if volumes and rules.filters:
+                    rules.choose(volumes)
+                return [Found(name, stem, (), partial(self._read, series, series, name), series)]
+            chosen = replace(rules, uids=frozenset()).choose(volumes)
+        except ScanError as error:
+            return [Found(name, stem, (), error)]
+        except PacsError as error:
+            return [Found(name, stem, (), error, series)]
+        rest = tuple(volume for volume in volumes if volume not in chosen)
+        return [
+            Found(
+                name,
+                stem + v.volume_suffix,
+                (),
+                partial(self._read, series, v, name),
+                replace(v, number=""),
+                rest,
+            )
+            for v in chosen
+        ]
+
+    def _series(self, uid: str) -> Series:
+        with self._client() as client:
+            matches = client.search_for_series(search_filters={"SeriesInstanceUID": uid})
+            matches = [match for match in matches if _value(match, _SERIES_UID) == uid]
+            if len(matches) != 1:
+                raise ScanError(
+                    f"{self.url} has {len(matches)} series with the UID {uid}", "series"
+                )
+            study, count = (_value(matches[0], tag) for tag in (_STUDY_UID, _INSTANCES))
+            count = count or len(_instances(client, study, uid))
+            return Series(uid, study, "", "", "", None, int(count))
+
+    def _volumes(self, series: Series, name: str) -> list[Series]:
+        with self._client() as client:
+            summaries = []
+            for entry in client.retrieve_series_metadata(series.study_uid, series.uid):
+                standard = {tag: value for tag, value in entry.items() if int(tag[:4], 16) % 2 == 0}
+                dataset = pydicom.Dataset.from_json(standard, lambda *_: b"")
+                summaries.append(
+                    header.summarise_header(File(Path(_value(entry, _INSTANCE_UID))), dataset)
+                )
+        self._check_whole(series, len(summaries))
+        with reading(name):
+            return [described for described, _ in _split(summaries)]
+
+    def _check_whole(self, series: Series, received: int) -> None:
+        if received < series.slices:
+            raise PacsError(
+                f"{self.url} lists {series.slices} instances of the series, but sent {received}"
+            )
+
+    def _read(self, series: Series, wanted: Series, name: str, limits: Limits) -> Scan:
+        files, total = {}, 0
+        with self._client() as client:
+            as_stored = (("application/dicom", "*"),)
+            for dataset in client.iter_series(series.study_uid, series.uid, media_types=as_stored):
+                buffer, uid = io.BytesIO(), str(dataset.SOPInstanceUID)
+                dataset.save_as(buffer)
+                limits.check_bytes(total := total + buffer.tell())
+                files[uid] = File(Path(uid), content=buffer.getvalue())
+        self._check_whole(series, len(files))
+        try:
+            with reading(name):
+                volumes = _split([header.summarise(file) for file in files.values()])
+                if not wanted.volume:
+                    Rules().choose([described for described, _ in volumes])
+                return read_volume(volumes[max(wanted.volume - 1, 0)][1], name, limits)
+        except ScanError as error:
+            if error.code == "unreadable":  # it may have been cut on the way
+                raise PacsError(str(error)) from error
+            raise
+
+    def store(self, content: bytes) -> None:
+        """It counts as stored only when the archive names the instance."""
+        dataset = pydicom.dcmread(io.BytesIO(content))
+        uid, reason = dataset.SOPInstanceUID, ""
+        try:
+            with self._client() as client:
+                client.set_chunk_size(2 * len(content) + 2**20)  # in one piece, which can be resent
+                reply = client.store_instances([dataset])
+                named = [
+                    i.get("ReferencedSOPInstanceUID")
+                    for i in reply.get("ReferencedSOPSequence") or []
+                ]
+                failures = reply.get("FailedSOPSequence") or []
+                reason = "".join(
+                    f" (reason {i.get('FailureReason') or 0:#06x})" for i in failures[:1]
+                )
+                stored = uid in named and not any(
+                    i.get("ReferencedSOPInstanceUID") == uid for i in failures
+                )
+        except PacsError as error:
+            if error.status != _CONFLICT:
+                raise
+            with self._client() as client:  # some archives answer so for what they already hold
+                held = _instances(client, dataset.StudyInstanceUID, dataset.SeriesInstanceUID)
+            stored, reason = uid in held, " (HTTP 409)"
+        if not stored:
+            verdict = "refused" if reason else "did not confirm that it stored"
+            raise PacsError(f"{self.url} {verdict} the {dataset.Modality}{reason}")
+
+
+def _instances(client: Any, study_uid: str, series_uid: str) -> set[str]:
+    """Page by page, since an archive may limit its answers. Some ignore the offset."""
+    uids: set[str] = set()
+    while True:
+        page = client.search_for_instances(study_uid, series_uid, offset=len(uids) or None)
+        if not (new := {_value(entry, _INSTANCE_UID) for entry in page} - uids):
+            return uids
+        uids |= new
+
+
+def _value(entry: dict[str, Any], tag: str) -> Any:
+    return (entry.get(tag, {}).get("Value") or [""])[0]
+
+
+def _split(summaries: list[header.Summary]) -> list[tuple[Series, Volume]]:
+    if problem := next((summary.problem for summary in summaries if summary.problem), None):
+        raise problem
+    placed = [summary for summary in summaries if summary.slices]
+    if not placed:
+        raise ScanError("it holds no slices of a volume", "not_a_volume")
+    if not all(summary.patient.may_be(placed[0].patient) for summary in placed):
+        raise ScanError("its images are of different patients", "not_a_volume")
+    volumes = split([found for summary in placed for found in summary.slices], placed[0].modality)
+    others = Counter(s.not_a_slice for s in summaries if s.not_a_slice != header.LOCALIZER)
+    for volume in volumes:
+        volume.passed_over += [
+            f"{n} instance(s), each {what}" for what, n in others.items() if what
+        ]
+    return list(describe(placed[0], volumes))

@@ -1,0 +1,119 @@
+"""Three anatomical planes through the organ, sampled in world space, so with true aspect."""
+
+import io
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageDraw, ImageFont
+
+from monai_triton.core.colours import label_colour
+from monai_triton.core.geometry import Affine, corners_mm
+from monai_triton.core.report import Report
+from monai_triton.core.scan import Scan
+from monai_triton.core.summary import summary
+
+# World axes across and down the picture. Both run against RAS+, as radiologists view them.
+_PLANES = {"axial": (0, 1), "coronal": (0, 2), "sagittal": (1, 2)}
+_SIDES = ("RL", "AP", "SI")
+_SOFT_TISSUE_HU = (-160, 240)
+_MARGIN = 26
+
+
+def draw_preview(
+    scan: Scan, mask: NDArray[Any], report: Report, size: int = 420, format: str = "PNG"
+) -> bytes:
+    """`size` is the pixels that the scan's longest side gets."""
+    voxels = scan.on_host().voxels
+    voxels, mask = voxels[0] if voxels.ndim == 4 else voxels, mask if mask.ndim == 4 else mask[None]
+    affine = np.eye(4) if scan.affine is None else scan.affine
+    corners = corners_mm(affine, scan.shape)
+    low, high = corners.min(0), corners.max(0)
+    mm_per_pixel = float((high - low).max()) / size
+    centre = _centre(mask, affine, report, (low + high) / 2)
+    window = _window(voxels)
+    panels = []
+    for across, down in _PLANES.values():
+        points = (
+            np.zeros((*(int((high - low)[a] / mm_per_pixel) + 1 for a in (down, across)), 3))
+            + centre
+        )
+        points[..., across] = high[across] - mm_per_pixel * np.arange(points.shape[1])
+        points[..., down] = (high[down] - mm_per_pixel * np.arange(points.shape[0]))[:, None]
+        panels.append(_panel(voxels, mask, report, _to_voxels(points, affine), window))
+    buffer = io.BytesIO()
+    _compose(panels, report, marked=scan.affine is not None).save(buffer, format)
+    return buffer.getvalue()
+
+
+def _to_voxels(points_mm: NDArray[Any], affine: Affine) -> NDArray[Any]:
+    inverse = np.linalg.inv(affine)
+    return np.moveaxis(points_mm @ inverse[:3, :3].T + inverse[:3, 3], -1, 0)
+
+
+def _centre(
+    mask: NDArray[Any], affine: Affine, report: Report, middle_mm: NDArray[Any]
+) -> NDArray[Any]:
+    largest = max(report["labels"], key=lambda entry: entry["voxels"])
+    if largest["centroid_mm"]:
+        return np.array(largest["centroid_mm"])
+    if not largest["voxels"]:
+        return middle_mm
+    found = np.argwhere(mask[largest["channel"]] == largest["value"])
+    return np.asarray(affine[:3] @ (*found.mean(0), 1))
+
+
+def _window(voxels: NDArray[Any]) -> tuple[float, float]:
+    low, high = np.percentile(voxels[::4, ::4, ::2].astype(float), (0.5, 99.5))
+    return _SOFT_TISSUE_HU if low < -500 else (low, max(high, low + 1e-6))
+
+
+def _panel(
+    voxels: NDArray[Any],
+    mask: NDArray[Any],
+    report: Report,
+    at: NDArray[Any],
+    window: tuple[float, float],
+) -> Image.Image:
+    last = np.reshape(voxels.shape, (3, 1, 1)) - 1
+    within = ((at > -0.5) & (at < last + 0.5)).all(0)
+    at = at.clip(0, last)
+    floor = np.floor(at).astype(int)
+    grey = np.zeros(within.shape)
+    for corner in np.ndindex(2, 2, 2):
+        index = floor + np.reshape(corner, (3, 1, 1))
+        grey += voxels[tuple(np.minimum(index, last))] * (1 - np.abs(at - index)).prod(0)
+    grey = within * np.interp(grey, window, (0, 255))
+    picture = np.repeat(grey.astype(np.uint8)[..., None], 3, -1)
+    labels = mask[(slice(None), *np.rint(at).astype(int))] * within
+    for number, entry in enumerate(report["labels"]):
+        inside = labels[entry["channel"]] == entry["value"]
+        padded = np.pad(inside, 1)
+        interior = padded[2:, 1:-1] & padded[:-2, 1:-1] & padded[1:-1, 2:] & padded[1:-1, :-2]
+        picture[inside] = 0.85 * picture[inside] + 0.15 * np.array(label_colour(number))
+        picture[inside & ~interior] = label_colour(number)
+    return Image.fromarray(picture)
+
+
+def _compose(panels: list[Image.Image], report: Report, *, marked: bool) -> Image.Image:
+    height = max(panel.height for panel in panels)
+    width = sum(panel.width + 2 * _MARGIN for panel in panels)
+    sheet = Image.new("RGB", (width, height + 3 * _MARGIN), "black")
+    draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(14)
+
+    def write(x: float, y: float, text: str, colour: str = "#9fd3ff") -> None:
+        draw.text((x, y), text, fill=colour, font=font, anchor="mm")
+
+    left, middle = _MARGIN, _MARGIN + height / 2
+    for panel, (across, down) in zip(panels, _PLANES.values(), strict=True):
+        top = int(middle - panel.height / 2)
+        sheet.paste(panel, (left, top))
+        if marked:
+            write(left - 10, middle, _SIDES[across][0])
+            write(left + panel.width + 10, middle, _SIDES[across][1])
+            write(left + panel.width / 2, top - 11, _SIDES[down][0])
+            write(left + panel.width / 2, top + panel.height + 11, _SIDES[down][1])
+        left += panel.width + 2 * _MARGIN
+    caption = summary(report, 3) + ("" if marked else " (no affine: sides and aspect unknown)")
+    write(width / 2, height + 2.45 * _MARGIN, caption, "white")
+    return sheet

@@ -1,0 +1,150 @@
+"""Triton's gRPC protocol."""
+
+import contextlib
+import os
+import threading
+from typing import Any
+
+import tritonclient.grpc
+from numpy.typing import NDArray
+from tritonclient.utils import InferenceServerException
+
+from monai_triton.core.errors import ScanError, ServerError
+from monai_triton.rpc.connection import (
+    USUAL_PORTS,
+    Connection,
+    Deadline,
+    Endpoint,
+    Request,
+    Shared,
+    UnreachableError,
+)
+
+_MAX_MESSAGE_BYTES = 2**31 - 1
+_FORK_TRIAL_S = 10
+
+_working_in: int | None = None  # the last process in which gRPC was seen to work
+
+
+def _require_working_grpc(connection: "GrpcConnection") -> None:
+    """In a process forked from one that used it, gRPC may block for ever, past any deadline."""
+    global _working_in
+
+    def trial() -> None:
+        with contextlib.suppress(InferenceServerException), connection._new_client() as client:
+            client.is_server_live(client_timeout=1)
+
+    if _working_in not in (None, os.getpid()):
+        switched_off = os.environ.get("GRPC_ENABLE_FORK_SUPPORT", "").lower() in ("0", "false")
+        thread = threading.Thread(target=trial, daemon=True)
+        if not switched_off:
+            thread.start()
+            thread.join(_FORK_TRIAL_S)
+        if switched_off or thread.is_alive():
+            raise ServerError(
+                "gRPC does not work in this process, which was forked after its parent used gRPC"
+                + " with GRPC_ENABLE_FORK_SUPPORT off" * switched_off
+                + "; use the server's http:// URL, or start the workers with 'spawn'"
+            )
+    _working_in = os.getpid()
+
+
+class GrpcConnection(Connection):
+    codec = tritonclient.grpc
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        super().__init__(endpoint)
+        _require_working_grpc(self)
+        self._client = self._new_client()
+
+    def _new_client(self) -> Any:
+        local = self.endpoint.host in ("localhost", "127.0.0.1", "::1")
+        return tritonclient.grpc.InferenceServerClient(
+            self.endpoint.address,
+            ssl=self.endpoint.tls,
+            root_certificates=self.endpoint.ca_file,
+            channel_args=[
+                ("grpc.max_send_message_length", _MAX_MESSAGE_BYTES),
+                ("grpc.max_receive_message_length", _MAX_MESSAGE_BYTES),
+                ("grpc.use_local_subchannel_pool", 1),  # a new connection is really new
+                ("grpc.initial_reconnect_backoff_ms", 100),
+                ("grpc.max_reconnect_backoff_ms", 1000),
+                ("grpc.enable_http_proxy", int(not local)),
+            ],
+        )
+
+    def _disconnect(self) -> None:
+        old, self._client = self._client, self._new_client()
+        old.close()
+
+    def _call(self, method: str, deadline: Deadline, *args: Any, **kwargs: Any) -> Any:
+        kwargs |= {"headers": self.endpoint.headers, "client_timeout": deadline.timeout(self.url)}
+        client = self._client
+        try:
+            return getattr(client, method)(*args, **kwargs)
+        except InferenceServerException as error:
+            status, message = str(error.status()).rsplit(".", 1)[-1], error.message() or ""
+            if status == "DEADLINE_EXCEEDED":
+                raise deadline.error(self.url) from error
+            if (
+                any(word in message.lower() for word in ("handshake", "certificate", "peer name"))
+                and self.endpoint.tls
+            ):
+                raise ServerError(f"TLS with {self.url} failed: {message}") from error
+            if any(text in message for text in ("failed to connect", "resol", "status: 503")):
+                reason = message.rsplit(": ", 1)[-1]
+                if any(sign in message for sign in ("http1", "SETTINGS", "Socket closed", "reset")):
+                    reason += f"; is it a gRPC port? {USUAL_PORTS}"
+                raise UnreachableError(f"no server answers at {self.url} ({reason})") from error
+            if "RST_STREAM" in message:  # a proxy's way to say that its server is gone
+                status = "UNAVAILABLE"
+            raise self._error(status, message) from error
+        except ValueError as error:
+            kind = ServerError if client is self._client else UnreachableError
+            raise kind(f"the connection to {self.url} is closed") from error
+
+    def config(self, model: str, version: str, deadline: Deadline) -> dict[str, Any]:
+        reply = self._call("get_model_config", deadline, model, version, as_json=True)
+        return dict(reply["config"])
+
+    def statistics(self, deadline: Deadline) -> list[dict[str, Any]]:
+        reply = self._call("get_inference_statistics", deadline, as_json=True)
+        return list(reply.get("model_stats", []))
+
+    def infer(self, request: Request, deadline: Deadline) -> dict[str, NDArray[Any]]:
+        sent = sum(i.data.nbytes for i in request.inputs.values() if not isinstance(i.data, Shared))
+        if sent > _MAX_MESSAGE_BYTES - 2**16:
+            raise ScanError(
+                f"the scan is {sent:,} bytes, over gRPC's limit of 2 GiB; use shared memory, "
+                "HTTP, or a model that takes int16",
+                "too_large",
+            )
+        inputs, outputs = self._encode(request)
+        result = self._call(
+            "infer",
+            deadline,
+            request.model,
+            inputs,
+            request.version,
+            outputs,
+            request_id=request.id,
+            parameters=request.parameters,
+        )
+        return self._decode(request, result.get_response().id, result)
+
+    def register(self, name: str, byte_size: int, deadline: Deadline) -> None:
+        self._call("register_system_shared_memory", deadline, name, f"/{name}", byte_size)
+
+    def register_cuda(
+        self, name: str, handle: bytes, device: int, byte_size: int, deadline: Deadline
+    ) -> None:
+        self._call("register_cuda_shared_memory", deadline, name, handle, device, byte_size)
+
+    def unregister(self, kind: str, name: str, deadline: Deadline) -> None:
+        self._call(f"unregister_{kind}_shared_memory", deadline, name)
+
+    def regions(self, deadline: Deadline) -> set[str]:
+        return set(self._call("get_system_shared_memory_status", deadline).regions)
+
+    def close(self) -> None:
+        self._client.close()

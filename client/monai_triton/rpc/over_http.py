@@ -1,0 +1,195 @@
+"""Triton's HTTP protocol.
+
+tritonclient encodes the bodies, but urllib3 carries them: tritonclient's own connections belong
+to one thread, and take no deadline per call.
+"""
+
+import contextlib
+import json
+import socket
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+import tritonclient.http
+import urllib3
+from numpy.typing import NDArray
+
+from monai_triton.core.errors import ServerError, ServerUnavailableError
+from monai_triton.rpc.connection import (
+    USUAL_PORTS,
+    Connection,
+    Deadline,
+    Endpoint,
+    Request,
+    SilentError,
+    UnreachableError,
+)
+
+T = TypeVar("T")
+
+_STATUSES = {
+    400: "INVALID_ARGUMENT",
+    401: "UNAUTHENTICATED",
+    403: "PERMISSION_DENIED",
+} | dict.fromkeys((502, 503, 504), "UNAVAILABLE")
+_HEADER_LENGTH = "Inference-Header-Content-Length"
+_BLOCK_BYTES = 2**20
+_CONNECT_S = 10
+
+
+class HttpConnection(Connection):
+    codec = tritonclient.http
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        super().__init__(endpoint)
+        trust = {"ca_certs": endpoint.ca_file} if endpoint.tls else {}
+        self._pool = urllib3.connection_from_url(self.url, maxsize=32, retries=False, **trust)
+        self._sockets = sockets = weakref.WeakValueDictionary[int, socket.socket]()
+
+        class Tracked(self._pool.ConnectionCls):  # type: ignore[name-defined]
+            timeout: float
+
+            def connect(self) -> None:
+                # urllib3's own timeout for connecting would also limit the sending of a scan.
+                whole, self.timeout = self.timeout, min(self.timeout, _CONNECT_S)
+                super().connect()
+                self.timeout = whole
+                self.sock.settimeout(whole)
+                sockets[id(self.sock)] = self.sock
+
+        self._pool.ConnectionCls = Tracked
+
+    def _disconnect(self) -> None:
+        for reference in self._sockets.valuerefs():
+            with contextlib.suppress(OSError):
+                if open_socket := reference():
+                    socket.socket.shutdown(open_socket, socket.SHUT_RDWR)  # beneath any TLS
+
+    def _call(
+        self,
+        path: str,
+        deadline: Deadline,
+        body: bytes | None = None,
+        headers: dict[str, str] | None = None,
+    ) -> tuple[bytes, Any]:
+        """The reply's body and headers."""
+        try:
+            response = self._pool.request(
+                "GET" if body is None else "POST",
+                f"{self.endpoint.path}/v2/{path}",
+                body=body and self._blocks(body, deadline),
+                headers=self.endpoint.headers
+                | ({"Content-Length": str(len(body))} if body else {})
+                | (headers or {}),
+                timeout=urllib3.Timeout(total=deadline.timeout(self.url)),
+                preload_content=False,
+            )
+            blocks = []
+            # A socket's timeout is per read, so a slow stream would never reach it.
+            while block := response.read1(_BLOCK_BYTES):
+                blocks.append(block)
+                deadline.timeout(self.url)
+            response.release_conn()
+        except urllib3.exceptions.NewConnectionError as error:
+            reason = str(error).rsplit("] ", 1)[-1]
+            raise UnreachableError(f"no server answers at {self.url} ({reason})") from error
+        except urllib3.exceptions.SSLError as error:
+            if "EOF" not in str(error):
+                raise ServerError(f"TLS with {self.url} failed: {error}") from error
+            raise ServerUnavailableError(f"{self.url} closed the connection") from error
+        except urllib3.exceptions.HTTPError as error:
+            timed_out = isinstance(error, urllib3.exceptions.TimeoutError)
+            if not deadline.left or (timed_out and deadline.left < 1):
+                raise deadline.error(self.url) from error
+            if timed_out:
+                raise SilentError(f"{self.url} did not answer within {_CONNECT_S} s") from error
+            raise ServerUnavailableError(f"{self.url} closed the connection") from error
+        content = b"".join(blocks)
+        if response.status != 200:
+            raise self._refusal(response.status, content)
+        return content, response.headers
+
+    def _blocks(self, body: bytes, deadline: Deadline) -> Any:
+        for start in range(0, len(body), 8 * _BLOCK_BYTES):
+            deadline.timeout(self.url)
+            yield memoryview(body)[start : start + 8 * _BLOCK_BYTES]
+
+    def _refusal(self, status: int, content: bytes) -> Exception:
+        try:
+            return self._error(_STATUSES.get(status, "UNKNOWN"), str(json.loads(content)["error"]))
+        except (ValueError, LookupError, TypeError):  # not Triton's reply, but a gateway's
+            if status == 503:
+                return UnreachableError(f"no server answers behind {self.url} (HTTP 503)")
+            if status in (404, 405):
+                return self._not_triton(f"HTTP {status}")
+            name = _STATUSES.get(status, "UNKNOWN") if status != 400 else "UNKNOWN"
+            return self._error(name, f"HTTP {status}")
+
+    def _not_triton(self, sign: str) -> ServerError:
+        return ServerError(f"{self.url} is not Triton's HTTP service ({sign}); {USUAL_PORTS}")
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise self._not_triton("its reply is something else") from error
+
+    def _get(self, path: str, deadline: Deadline, read: Callable[[Any], T]) -> T:
+        body, _ = self._call(path, deadline)
+        with self._reading():
+            return read(json.loads(body))
+
+    def _post(self, path: str, deadline: Deadline, content: dict[str, Any]) -> None:
+        self._call(path, deadline, json.dumps(content).encode())
+
+    @staticmethod
+    def _model_path(model: str, version: str) -> str:
+        return f"models/{quote(model, safe='')}" + (f"/versions/{version}" if version else "")
+
+    def config(self, model: str, version: str, deadline: Deadline) -> dict[str, Any]:
+        path = f"{self._model_path(model, version)}/config"
+        return self._get(path, deadline, lambda reply: {**reply, "name": reply["name"]})
+
+    def statistics(self, deadline: Deadline) -> list[dict[str, Any]]:
+        return self._get("models/stats", deadline, lambda reply: list(reply["model_stats"]))
+
+    def infer(self, request: Request, deadline: Deadline) -> dict[str, NDArray[Any]]:
+        codec = tritonclient.http.InferenceServerClient
+        inputs, outputs = self._encode(request)
+        body, json_bytes = codec.generate_request_body(
+            inputs, outputs, request_id=request.id, parameters=request.parameters
+        )
+        path = f"{self._model_path(request.model, request.version)}/infer"
+        lengths = {} if json_bytes is None else {_HEADER_LENGTH: str(json_bytes)}
+        content, headers = self._call(path, deadline, body, lengths)
+        with self._reading():
+            result = codec.parse_response_body(content, header_length=headers.get(_HEADER_LENGTH))
+            return self._decode(request, result.get_response().get("id"), result)
+
+    def register(self, name: str, byte_size: int, deadline: Deadline) -> None:
+        region = {"key": f"/{name}", "offset": 0, "byte_size": byte_size}
+        self._post(f"systemsharedmemory/region/{name}/register", deadline, region)
+
+    def register_cuda(
+        self, name: str, handle: bytes, device: int, byte_size: int, deadline: Deadline
+    ) -> None:
+        region = {
+            "raw_handle": {"b64": handle.decode()},
+            "device_id": device,
+            "byte_size": byte_size,
+        }
+        self._post(f"cudasharedmemory/region/{name}/register", deadline, region)
+
+    def unregister(self, kind: str, name: str, deadline: Deadline) -> None:
+        self._post(f"{kind}sharedmemory/region/{name}/unregister", deadline, {})
+
+    def regions(self, deadline: Deadline) -> set[str]:
+        return self._get(
+            "systemsharedmemory/status", deadline, lambda all: {r["name"] for r in all}
+        )
+
+    def close(self) -> None:
+        self._pool.close()

@@ -1,0 +1,194 @@
+"""Spread calls over servers, wait out a full queue, and survive the death of one."""
+
+import random
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from monai_triton.core.errors import DeadlineError, ServerError, ServerUnavailableError
+from monai_triton.core.model_info import ModelInfo
+from monai_triton.core.report import Report
+from monai_triton.rpc.connection import (
+    BusyError,
+    Deadline,
+    Endpoint,
+    SilentError,
+    UnknownModelError,
+    UnreachableError,
+)
+from monai_triton.rpc.pool import RegionPool
+from monai_triton.rpc.watch import Watch
+
+T = TypeVar("T")
+
+# A server that has answered before gets this long to come back; one that never has, no time.
+PATIENCE_S = 30.0
+_AVOID_S = 5.0
+# A server that hung is left alone for this many times as long as it took to find that out.
+_SHUN_FACTOR = 10
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.05, 2.0
+# The embedded server takes about this long to notice a dead model, and accepts requests until then.
+_AFTER_LOSS_S = 2.5
+
+
+class DifferentWeightsError(ServerError):
+    @classmethod
+    def of(cls, model: str, first: str | None, second: str | None) -> "DifferentWeightsError":
+        return cls(
+            f"the servers have different weights for {model} (sha256 {str(first)[:12]} and "
+            f"{str(second)[:12]}); give every replica the same repository"
+        )
+
+
+class Replica:
+    def __init__(self, endpoint: Endpoint, shm_permissions: int) -> None:
+        self.connection = endpoint.connect()
+        self.regions = RegionPool(self.connection, shm_permissions)
+        self._served: set[tuple[str, str]] = set()
+        self.calls = 0  # in flight
+        self.last_chosen = self.last_failed = self.shunned_until = -float("inf")
+        self.down_since: float | None = -float("inf")  # None while it answers
+
+    @property
+    def may_work(self) -> bool:
+        """It answered when it was last asked, or has not been asked lately."""
+        now = time.monotonic()
+        untried = now - self.last_failed > _AVOID_S and now > self.shunned_until
+        return self.down_since is None or untried
+
+    def model(self, name: str, version: str, deadline: Deadline) -> ModelInfo:
+        try:
+            info = ModelInfo.from_config(self.connection.config(name, version, deadline))
+        except UnknownModelError as error:
+            if (name, version) in self._served:  # a server unloads its models as it stops
+                raise UnreachableError(f"{self.connection.url} no longer serves {name}") from error
+            loaded = sorted(
+                {f"{s['name']} v{s['version']}" for s in self.connection.statistics(deadline)}
+            )
+            wanted = f"{name} v{version}" if version else name
+            raise UnknownModelError(
+                f"{self.connection.url} does not serve {wanted}; it has: {', '.join(loaded) or 'nothing'}"
+            ) from error
+        except SilentError:
+            raise
+        except ServerUnavailableError as error:
+            raise UnreachableError(str(error)) from error  # no scan was at stake
+        self._served.add((name, version))
+        return info
+
+
+class Replicas:
+    def __init__(self, endpoints: Sequence[Endpoint], shm_permissions: int) -> None:
+        self.all = [Replica(endpoint, shm_permissions) for endpoint in endpoints]
+        self.compared: set[tuple[str, int | None]] = set()  # models whose weights agree on all
+        self._lock = threading.Lock()
+        self._weights: dict[tuple[str, int], tuple[str | None, float]] = {}
+
+    def call(self, attempt: Callable[[Replica], T], deadline: Deadline) -> T:
+        """`attempt` on the least busy server. If that dies under it, on one more, and no third:
+        the scan may be what kills them."""
+        pause, lost = _FIRST_PAUSE_S, False
+        silent: set[Replica] = set()
+        tried = self.shunned()
+        while True:
+            replica = self._choose(tried)
+            tried.add(replica)
+            try:
+                result = self.watched(replica, attempt, deadline)
+            except (ServerUnavailableError, UnknownModelError) as error:
+                if not isinstance(error, BusyError):
+                    replica.last_failed = time.monotonic()
+                replica.down_since = self._down_since(replica, error)
+                if type(error) is ServerUnavailableError:
+                    if lost:
+                        raise
+                    lost = True
+                if isinstance(error, SilentError):
+                    silent.add(replica)
+                    if not deadline.left and self._has_other(replica):
+                        raise DeadlineError(str(error)) from error  # the next call can succeed
+                if len(tried) == len(self.all):
+                    unknown = isinstance(error, UnknownModelError) and not lost
+                    if unknown or pause >= deadline.left or not self._worth_waiting():
+                        raise
+                    just_lost = type(error) is ServerUnavailableError
+                    wait = _AFTER_LOSS_S if just_lost else pause * random.uniform(0.5, 1)
+                    time.sleep(min(wait, deadline.left / 2))
+                    pause, tried = min(2 * pause, _LONGEST_PAUSE_S), silent | self.shunned()
+                    if len(tried) == len(self.all):
+                        raise
+            else:
+                replica.down_since, replica.shunned_until = None, -float("inf")
+                return result
+            finally:
+                with self._lock:
+                    replica.calls -= 1
+
+    def watched(self, replica: Replica, attempt: Callable[[Replica], T], deadline: Deadline) -> T:
+        """`attempt` on this one server, for no longer than it shows signs of life."""
+        started = time.monotonic()
+        try:
+            with Watch(replica.connection, deadline, lambda: self._has_other(replica)):
+                return attempt(replica)
+        except SilentError:
+            now = time.monotonic()
+            until = now + _SHUN_FACTOR * min(now - started, PATIENCE_S)
+            replica.shunned_until = max(replica.shunned_until, until)
+            replica.down_since = -float("inf")
+            raise
+
+    def shunned(self) -> set[Replica]:
+        """The servers that hung lately, as long as there is another that may work."""
+        now = time.monotonic()
+        hung = {r for r in self.all if now < r.shunned_until}
+        return hung if any(r.may_work for r in self.all if r not in hung) else set()
+
+    def _has_other(self, replica: Replica) -> bool:
+        return any(other.may_work for other in self.all if other is not replica)
+
+    @staticmethod
+    def _down_since(replica: Replica, error: ServerError) -> float | None:
+        if isinstance(error, BusyError):
+            return None
+        reached = type(error) is ServerUnavailableError
+        return time.monotonic() if reached or replica.down_since is None else replica.down_since
+
+    def _worth_waiting(self) -> bool:
+        now = time.monotonic()
+        return any(r.down_since is None or now - r.down_since < PATIENCE_S for r in self.all)
+
+    def _choose(self, tried: set[Replica]) -> Replica:
+        with self._lock:
+            now = time.monotonic()
+            replica = min(
+                (r for r in self.all if r not in tried),
+                key=lambda r: (
+                    now < r.shunned_until,
+                    now - r.last_failed < _AVOID_S,
+                    r.calls,
+                    r.last_chosen,
+                ),
+            )
+            replica.calls += 1
+            replica.last_chosen = now
+            return replica
+
+    def check_weights(self, report: Report, asked_at: float, *, pinned: bool) -> None:
+        """Weights may change only with a new version, and an old version must not come back."""
+        model, version, sha256 = (
+            report["model"],
+            report["model_version"],
+            report["weights"]["sha256"],
+        )
+        with self._lock:
+            for (name, other_version), (other, seen_at) in self._weights.items():
+                newer = other_version > version and seen_at < asked_at and not pinned
+                if name == model and other != sha256 and (other_version == version or newer):
+                    raise DifferentWeightsError.of(model, other, sha256)
+            self._weights.setdefault((model, version), (sha256, time.monotonic()))
+
+    def close(self) -> None:
+        for replica in self.all:
+            replica.regions.close(wait=time.monotonic() > replica.shunned_until)
+            replica.connection.close()

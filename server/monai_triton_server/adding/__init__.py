@@ -1,0 +1,1 @@
+"""`add`: from a source to a new version in a repository."""

@@ -1,0 +1,38 @@
+"""The ensemble that takes a .nii.gz and returns one: decode, segment, encode."""
+
+from tritonclient.grpc import model_config_pb2 as pb
+
+from monai_triton.core.contract import AFFINE, FILE, HEADER, IMAGE, MASK, OUTPUT, REPORT
+from monai_triton_server.repository.configs import base_config, python_config, set_parameters
+from monai_triton_server.repository.layout import ModelConfig
+
+
+def file_endpoint_configs(segmentation: ModelConfig) -> list[ModelConfig]:
+    """Files travel as UINT8, which curl can send and save as they are."""
+    name = segmentation.name
+    tensors = {t.name: (t.data_type, t.dims) for t in (*segmentation.input, *segmentation.output)}
+    tensors |= dict.fromkeys((FILE, HEADER, OUTPUT), (pb.TYPE_UINT8, [-1]))
+    decode, encode = python_config(f"{name}_decode", 1), python_config(f"{name}_encode", 1)
+    ensemble = base_config(f"{name}_file", 1, platform="ensemble")
+    flow = [
+        (decode, (FILE,), (IMAGE, AFFINE, HEADER)),
+        (segmentation, (IMAGE, AFFINE), (MASK, REPORT)),
+        (encode, (MASK, REPORT, HEADER), (OUTPUT,)),
+    ]
+    for config, inputs, outputs in flow:
+        ensemble.ensemble_scheduling.step.add(
+            model_name=config.name,
+            model_version=-1,
+            input_map={tensor: tensor for tensor in inputs},
+            output_map={tensor: tensor for tensor in outputs},
+        )
+    for config, inputs, outputs in (flow[0], flow[2], (ensemble, (FILE,), (OUTPUT,))):
+        for side, names in ((config.input, inputs), (config.output, outputs)):
+            for tensor in names:
+                side.add(name=tensor, data_type=tensors[tensor][0], dims=tensors[tensor][1])
+    channels = segmentation.parameters["channels"].string_value
+    for config, task in ((decode, "decode"), (encode, "encode")):
+        config.instance_group[0].kind = pb.ModelInstanceGroup.KIND_CPU
+        set_parameters(config, {"task": task, "channels": channels})
+    set_parameters(ensemble, {"task": "file"})
+    return [decode, encode, ensemble]

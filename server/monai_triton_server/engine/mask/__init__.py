@@ -1,0 +1,1 @@
+"""From scores to labels, and what is done with a finished mask."""

@@ -1,0 +1,107 @@
+"""Blend overlapping windows as MONAI does, handing on each slab as soon as it is final."""
+
+import math
+from collections.abc import Iterable, Iterator
+
+import torch
+from monai.data.utils import compute_importance_map
+
+from monai_triton_server.engine.geometry.boxes import Box, crop
+from monai_triton_server.engine.tiling.windows import Start, Windows
+
+SLAB_BYTES = 256 * 2**20
+_CPU_SLAB_BYTES = 48 * 2**20  # there a slab costs no wait for the device
+
+Slab = tuple[int, torch.Tensor]  # its first row along the windows' axis, and its scores
+
+
+def _row_bytes(windows: Windows, channels: int) -> int:
+    return 4 * (channels + 1) * math.prod(windows.shape) // windows.shape[windows.axis]
+
+
+def slab_depth(windows: Windows, channels: int, budget: int) -> int:
+    """Rows held at a time: as many as fit in `budget` bytes, and at least one window's."""
+    fitting = budget // _row_bytes(windows, channels)
+    return min(windows.shape[windows.axis], max(windows.size[windows.axis], fitting))
+
+
+def slab_fits(windows: Windows, channels: int) -> bool:
+    return slab_depth(windows, channels, 0) * _row_bytes(windows, channels) <= SLAB_BYTES
+
+
+class Weighting:
+    """Weighted sums of scores, with one more channel that sums the weights."""
+
+    def __init__(self, windows: Windows, device: torch.device) -> None:
+        self._importance = None
+        if windows.inferer.mode == "gaussian":
+            weights = compute_importance_map(windows.size, "gaussian", windows.inferer.sigma_scale)
+            self._importance = weights[None].to(device, non_blocking=True)
+
+    def add(self, sums: torch.Tensor, scores: torch.Tensor, part: Box) -> None:
+        """Add a part of one window's scores."""
+        if self._importance is None:
+            sums[:-1].add_(crop(scores, part))
+            sums[-1:].add_(1)
+        else:
+            weights = crop(self._importance, part)
+            sums[:-1].addcmul_(crop(scores, part), weights)
+            sums[-1:].add_(weights)
+
+    @staticmethod
+    def mean(sums: torch.Tensor) -> torch.Tensor:
+        return sums[:-1].div_(sums[-1:].clamp_(min=1e-20))
+
+
+def blend(
+    results: Iterable[tuple[Start, torch.Tensor]],
+    windows: Windows,
+    channels: int,
+    device: torch.device,
+) -> Iterator[Slab]:
+    """Slabs of blended scores, each valid until the next. Where no window lies they are zero."""
+    ring = _Ring(windows, channels, device)
+    for start, scores in results:
+        rows = windows.in_image(start)[windows.axis]
+        if rows.stop - ring.done > ring.depth:
+            yield from ring.drain(rows.start, clear=True)
+        ring.add(start, scores)
+        del scores  # so that the network's buffer is free before the next batch needs one
+    length = windows.shape[windows.axis]
+    yield from ring.drain(length, clear=length - ring.done > ring.depth)
+
+
+class _Ring:
+    """Weighted sums of the rows from `done` on, stored at the row's index modulo `depth`."""
+
+    def __init__(self, windows: Windows, channels: int, device: torch.device) -> None:
+        self._windows = windows
+        self._dim = 1 + windows.axis
+        self.done = 0
+        budget = min(SLAB_BYTES, _CPU_SLAB_BYTES) if device.type == "cpu" else SLAB_BYTES
+        self.depth = slab_depth(windows, channels, budget)
+        shape = [channels + 1, *windows.shape]
+        shape[self._dim] = self.depth
+        self._sums = torch.zeros(shape, device=device)
+        self._weighting = Weighting(windows, device)
+
+    def _runs(self, first: int, stop: int) -> Iterator[tuple[int, torch.Tensor]]:
+        while first < stop:
+            count = min(stop - first, self.depth - first % self.depth)
+            yield first, self._sums.narrow(self._dim, first % self.depth, count)
+            first += count
+
+    def add(self, start: Start, scores: torch.Tensor) -> None:
+        axis = self._windows.axis
+        box, part = list(self._windows.in_image(start)), list(self._windows.in_window(start))
+        rows, box[axis] = box[axis], slice(None)
+        for first, run in self._runs(rows.start, rows.stop):
+            part[axis] = slice(first - start[axis], first - start[axis] + run.shape[self._dim])
+            self._weighting.add(crop(run, tuple(box)), scores, tuple(part))
+
+    def drain(self, stop: int, *, clear: bool) -> Iterator[Slab]:
+        for first, run in self._runs(self.done, stop):
+            yield first, self._weighting.mean(run)
+            if clear:
+                run.zero_()
+        self.done = stop

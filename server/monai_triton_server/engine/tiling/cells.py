@@ -1,0 +1,58 @@
+"""Blending for many classes, where even one slab of scores would take gigabytes.
+
+The windows' edges cut the image into cells. A cell's sums are held only from the first window that
+covers it to the last.
+"""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import torch
+
+from monai_triton_server.engine.geometry.boxes import Box, crop
+from monai_triton_server.engine.tiling.blend import Weighting
+from monai_triton_server.engine.tiling.windows import Start, Windows
+
+_Cell = tuple[tuple[int, int], ...]  # its first row and its end, along each axis
+
+
+def in_cell_order(windows: Windows) -> Windows:
+    """An axis' last window is pushed back over its neighbour, so the two are run together."""
+    axes = sorted(range(3), key=lambda axis: -windows.shape[axis])
+    last = {axis: sorted({start[axis] for start in windows.starts})[-2:][0] for axis in axes}
+    order = sorted(windows.starts, key=lambda start: [min(start[a], last[a]) for a in axes])
+    return replace(windows, starts=tuple(order))
+
+
+def blend_cells(
+    results: Iterable[tuple[Start, torch.Tensor]], windows: Windows, device: torch.device
+) -> Iterator[tuple[Box, torch.Tensor]]:
+    """Each cell's blended scores, as soon as they are final. The windows must cover the image."""
+    boxes = {start: windows.in_image(start) for start in windows.starts}
+    edges = [
+        sorted({edge for box in boxes.values() for edge in (box[axis].start, box[axis].stop)})
+        for axis in range(3)
+    ]
+
+    def cells(start: Start) -> Iterator[_Cell]:
+        inside = (
+            [edge for edge in along if rows.start <= edge <= rows.stop]
+            for along, rows in zip(edges, boxes[start], strict=True)
+        )
+        return itertools.product(*map(itertools.pairwise, inside))
+
+    waiting = Counter(cell for start in windows.starts for cell in cells(start))
+    weighting = Weighting(windows, device)
+    sums: dict[_Cell, torch.Tensor] = {}
+    for start, scores in results:
+        for cell in cells(start):
+            part = tuple(slice(a - s, b - s) for (a, b), s in zip(cell, start, strict=True))
+            if cell not in sums:
+                sums[cell] = scores.new_zeros((len(scores) + 1, *crop(scores, part).shape[1:]))
+            weighting.add(sums[cell], scores, part)
+            waiting[cell] -= 1
+            if not waiting[cell]:
+                yield tuple(slice(*rows) for rows in cell), weighting.mean(sums.pop(cell))
+        del scores  # so that the network's buffer is free before the next batch needs one

@@ -1,0 +1,178 @@
+"""`pipeline.json` and `export.json`: what a served model does, and what its network is."""
+
+import json
+import re
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+
+from monai_triton.core.errors import MonaiTritonError
+
+# A parameter of a pipeline's config: on a GPU, its network is built for its windows' size alone.
+FIXED_WINDOWS = "fixed_windows"
+# Another: on a GPU, TensorRT runs its network in half precision.
+TENSORRT_HALF = "tensorrt_half"
+
+
+def _check_step(step: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(step.get("_target_"), str):
+        raise ValueError("a step needs a _target_")
+    if step["_target_"] == "Spacingd":
+        sizes = step.get("pixdim") if isinstance(step.get("pixdim"), list) else [step.get("pixdim")]
+        if not sizes or not all(isinstance(mm, int | float) and abs(mm) < 1e3 for mm in sizes):
+            raise ValueError("Spacingd needs a pixdim in millimetres")
+    return step
+
+
+Step = Annotated[dict[str, Any], AfterValidator(_check_step)]  # as in a MONAI bundle
+Millimetres = Annotated[float, Field(gt=1e-3, lt=1e3)]
+StoredT = TypeVar("StoredT", bound="Stored")
+
+
+class SpecError(MonaiTritonError):
+    """A model's description is one that this engine cannot run."""
+
+
+class Part(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class Stored(Part):
+    """A JSON file with a format version. The default is the newest, and older ones still open."""
+
+    format_version: PositiveInt = 1
+
+    @classmethod
+    def parse(cls: type[StoredT], text: str, name: str) -> StoredT:
+        try:
+            content = json.loads(text)
+        except ValueError as error:
+            raise SpecError(f"{name} is not JSON: {error}") from error
+        version = content.get("format_version") if isinstance(content, dict) else None
+        newest = cls.model_fields["format_version"].default
+        if isinstance(version, int) and version > newest:
+            raise SpecError(
+                f"{name} has format version {version}, but this monai-triton reads up to "
+                f"{newest}: upgrade it, and rebuild monai.tar.gz with "
+                "`monai-triton-server pack`"
+            )
+        try:
+            return cls.model_validate(content)
+        except ValidationError as error:
+            first = error.errors()[0]
+            where = ".".join(str(part) for part in first["loc"])
+            raise SpecError(f"{name}: {where}: {first['msg']}") from error
+
+    def dumps(self) -> str:
+        text = json.dumps(self.model_dump(mode="json"), indent=2)
+        # Lists of numbers read better on one line.
+        return re.sub(r"\[\n\s+([-+\de.,\s]+?)\n\s+\]", _one_line, text) + "\n"
+
+
+def _one_line(match: re.Match[str]) -> str:
+    return f"[{' '.join(match[1].split())}]"
+
+
+class Label(Part):
+    value: int = Field(ge=0, le=32767)
+    name: str
+    channel: int = Field(default=0, ge=0)  # of MASK; overlapping regions have one each
+
+
+class Input(Part):
+    channels: tuple[str, ...] = Field(default=("image",), min_length=1)
+    spatial_dims: Literal[2, 3] = 3
+    modality: str | None = None
+    hounsfield: bool = False
+    typical_spacing_mm: tuple[Millimetres, Millimetres, Millimetres] = (1.0, 1.0, 1.0)
+
+
+class Network(Part):
+    model: str
+    input: str = "INPUT__0"
+    output: str = "OUTPUT__0"
+    out_channels: int = Field(gt=0, le=32767)
+    gpu_batch: PositiveInt = 1  # windows in a call on a GPU; on the CPU at most the inferer's
+
+    @property
+    def most_windows(self) -> int:
+        """In one call, on any device. The network's `max_batch_size` must be no less."""
+        return max(self.gpu_batch, 2)
+
+
+class PipelineSpec(Stored):
+    """The content of `pipeline.json`. It does not depend on the weights."""
+
+    task: Literal["segmentation", "classification"] = "segmentation"
+    input: Input
+    preprocessing: tuple[Step, ...]
+    inferer: Step
+    network: Network
+    postprocessing: tuple[Step, ...]
+    labels: tuple[Label, ...] = Field(min_length=1)
+    keep_largest: bool = False
+    # A fixed shape means that the mask stays on the network's grid.
+    mask_shape: tuple[PositiveInt, PositiveInt, PositiveInt] | None = None
+
+    @property
+    def mask_channels(self) -> int:
+        return max(label.channel for label in self.labels) + 1
+
+    @property
+    def wide_labels(self) -> bool:
+        """Whether the mask needs 16 bits."""
+        return max(label.value for label in self.labels) > 255
+
+    @property
+    def spacing_mm(self) -> tuple[float, ...] | None:
+        """The spacing that scans are resampled to, if there is a fixed one."""
+        step = find_step(self.preprocessing, "Spacingd")
+        if step is None:
+            return None
+        pixdim = step["pixdim"] if isinstance(step["pixdim"], list) else [step["pixdim"]]
+        spacing = tuple(float(mm) for mm in (*pixdim, pixdim[-1], pixdim[-1])[:3])
+        return spacing if min(spacing) > 0 else None
+
+    @property
+    def any_axis_order(self) -> bool:
+        """Whether the result is the same however the scan's axes are ordered."""
+        return bool(self.preprocessing) and self.preprocessing[0]["_target_"] == "Orientationd"
+
+
+class Weights(Part):
+    source: str = "unknown"
+    sha256: str | None = None
+    demo: bool = False
+
+
+class NetworkFile(Part):
+    name: str = Field(pattern=r"^model\.\w+$")
+    sha256: str
+
+
+class Export(Stored):
+    """The content of `export.json`: what `add` learned of the network that it wrote."""
+
+    format_version: PositiveInt = 2
+    weights: Weights = Weights()
+    network_version: PositiveInt | None = None
+    network_file: NetworkFile | None = None  # format 1 does not record it
+    half_on_gpu: bool = False
+    # Input sizes must be multiples of this. None: the network has no fast mode.
+    stride: PositiveInt | None = None
+    rewrites: tuple[str, ...] = ()
+    probe_shape: tuple[PositiveInt, ...] | None = None  # a cheap input that the network takes
+
+
+def find_step(steps: tuple[Step, ...], target: str) -> Step | None:
+    return next((step for step in steps if step.get("_target_") == target), None)
+
+
+def arguments(step: Step) -> dict[str, Any]:
+    """A step's own arguments. MONAI lets each be a list with an entry per key; there is one key."""
+    per_key = ("mode", "padding_mode", "align_corners", "dtype", "nearest_interp")
+    return {
+        name: value[0] if name in per_key and isinstance(value, list) and value else value
+        for name, value in step.items()
+        if name not in ("_target_", "keys", "allow_missing_keys")
+    }

@@ -1,0 +1,187 @@
+"""A bundle as a `PipelineSpec`."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import nibabel.orientations
+
+from monai_triton_server.engine.tiling.windows import Inferer
+from monai_triton_server.plan.steps import IMAGE_KEY, PRED_KEY, SCAN_KEY, moves_voxels
+from monai_triton_server.plan.stored import (
+    Input,
+    Label,
+    Network,
+    PipelineSpec,
+    SpecError,
+    Step,
+    find_step,
+)
+from monai_triton_server.sources.bundle import chains
+from monai_triton_server.sources.bundle.config import Bundle
+
+# Assumed of a scan that comes without an affine.
+_TYPICAL_SPACING_MM = {"CT": (0.8, 0.8, 5.0)}
+_GPU_BATCH_BYTES = 192 * 2**20
+_MAX_GPU_BATCH = 16
+_CLASS_FORMATS = ("classification", "classes", "probabilities")
+
+
+def describe(
+    bundle: Bundle,
+    network_name: str,
+    *,
+    keep_largest: bool,
+    axis_order: str | None,
+    say: Callable[[str], None],
+) -> tuple[PipelineSpec, tuple[int, ...]]:
+    """The spec, and the shape of a typical input of the network, channels first."""
+    recipe = bundle.source.recipe
+    image, pred = _data_format(bundle, "inputs"), _data_format(bundle, "outputs")
+    pre = chains.preprocessing(bundle)
+    inputs = _channel_count(bundle, image, "in_channels")
+    classes = _channel_count(bundle, pred, "out_channels")
+    post, inferer = chains.postprocessing(bundle, classes), chains.inferer(bundle)
+    size = _input_size(bundle, pre, inferer, image)
+    segmenting = "SlidingWindow" in inferer["_target_"] or not (
+        pred.get("format") in _CLASS_FORMATS
+        or 0 < len(pred.get("spatial_shape", ())) < len(size)
+        or pred.get("spatial_shape") == [1, classes]
+    )
+    if segmenting and len(size) != 3:
+        raise SpecError(
+            "2-D segmentation cannot be served; only 3-D segmentation and classification can"
+        )
+    if segmenting and not find_step(tuple(post), "AsDiscreted"):
+        raise SpecError("the postprocessing has no AsDiscreted, so it gives scores and not a mask")
+    if segmenting and not recipe.mask_shape:
+        _return_to_scan(pre, post, axis_order, say)
+    names = _names(pred, classes, "label")
+    modality = str(image.get("modality", "none"))
+    spec = PipelineSpec(
+        task="segmentation" if segmenting else "classification",
+        input=Input(
+            channels=tuple(_names(image, inputs, "channel")) if inputs > 1 else ("image",),
+            spatial_dims=3 if len(size) == 3 else 2,
+            modality=None if modality.lower() in ("none", "n/a") else modality,
+            hounsfield=image.get("format") == "hounsfield",
+        ),
+        preprocessing=tuple(pre),
+        inferer=inferer,
+        network=Network(
+            model=network_name,
+            input=recipe.network_tensors[0],
+            output=recipe.network_tensors[1],
+            out_channels=classes,
+            gpu_batch=_gpu_batch(Inferer.from_step(inferer), inputs + classes),
+        ),
+        postprocessing=tuple(post),
+        labels=_mask_labels(post, names) if segmenting else _class_labels(pred, classes),
+        keep_largest=keep_largest or bool(find_step(tuple(post), "KeepLargestConnectedComponentd")),
+        mask_shape=recipe.mask_shape,
+    )
+    typical = _TYPICAL_SPACING_MM.get(modality) or spec.spacing_mm or (1.0, 1.0, 1.0)
+    placed = spec.input.model_copy(update={"typical_spacing_mm": typical})
+    return spec.model_copy(update={"input": placed}), (inputs, *size)
+
+
+def _input_size(
+    bundle: Bundle, pre: list[Step], inferer: Step, image: dict[str, Any]
+) -> tuple[int, ...]:
+    resized = (find_step(tuple(pre), "Resized") or {}).get("spatial_size")
+    for size in (inferer.get("roi_size"), resized, image.get("spatial_shape")):
+        if isinstance(size, list) and size and all(isinstance(n, int) and n > 0 for n in size):
+            return tuple(size)
+    side = inferer.get("roi_size")
+    return (side if isinstance(side, int) and side > 0 else 64,) * (
+        bundle.network_argument("spatial_dims") or 3
+    )
+
+
+def _data_format(bundle: Bundle, side: str) -> dict[str, Any]:
+    entries = bundle.source.metadata.get("network_data_format", {}).get(side, {})
+    return dict(next(iter(entries.values()), {}))
+
+
+def _channel_count(bundle: Bundle, data_format: dict[str, Any], argument: str) -> int:
+    count = bundle.network_argument(argument) or data_format.get("num_channels")
+    if not isinstance(count, int):
+        raise SpecError(f"neither the network nor metadata.json states the bundle's {argument}")
+    return count
+
+
+def _names(data_format: dict[str, Any], count: int, kind: str) -> list[str]:
+    given = data_format.get("channel_def") or data_format.get("label_def") or {}
+    return [str(given.get(str(index), f"{kind} {index}")) for index in range(count)]
+
+
+def _gpu_batch(inferer: Inferer, channels: int) -> int:
+    if inferer.window is None:
+        return 1
+    fitting = _GPU_BATCH_BYTES // (4 * channels * math.prod(inferer.window))
+    return max(min(fitting, _MAX_GPU_BATCH), inferer.sw_batch_size)
+
+
+def _return_to_scan(
+    pre: list[Step], post: list[Step], axis_order: str | None, say: Callable[[str], None]
+) -> None:
+    """Complete the chains, so that the mask lies on the scan's grid whatever its axis order."""
+    if find_step(tuple(pre), "Orientationd"):
+        if axis_order:
+            raise SpecError("--axis-order is for bundles with no Orientation step; this has one")
+    elif axis_order:
+        try:
+            axes = nibabel.orientations.axcodes2ornt(axis_order.upper())[:, 0]
+        except ValueError:
+            axes = []
+        if sorted(axes) != [0, 1, 2]:
+            raise SpecError(f"--axis-order takes three codes such as RAS or LPS, not {axis_order}")
+        pre.insert(
+            0, {"_target_": "Orientationd", "keys": IMAGE_KEY, "axcodes": axis_order.upper()}
+        )
+    else:
+        say(
+            "Warning: the bundle has no Orientation step, so its result depends on a scan's voxel "
+            "order. State the order that it was trained on with --axis-order (such as RAS)."
+        )
+    spatial = {step["_target_"] for step in pre if moves_voxels(step)}
+    invert = find_step(tuple(post), "Invertd")
+    if invert and not spatial:
+        post.remove(invert)
+    elif spatial - {"Orientationd", "Spacingd"} and not invert:
+        # By the affines: MONAI's nearest inverse of a Resize is half a voxel off.
+        matching = {"key_dst": SCAN_KEY, "mode": "nearest", "padding_mode": "zeros"}
+        post.append({"_target_": "ResampleToMatchd", "keys": PRED_KEY, **matching})
+    elif spatial and not invert:
+        post.append({"_target_": "Invertd", "keys": PRED_KEY, "nearest_interp": True})
+    elif invert:
+        discrete = any(step.get("argmax") for step in post[: post.index(invert)])
+        if discrete and not invert["nearest_interp"]:
+            say(
+                "Warning: the bundle interpolates label values. They are rounded, so where label 2 "
+                "meets the background a rim of label 1 appears."
+            )
+
+
+def _class_labels(pred: dict[str, Any], classes: int) -> tuple[Label, ...]:
+    names = _names(pred, max(classes, 2), "class")  # one output is the second class's probability
+    return tuple(Label(value=index, name=name) for index, name in enumerate(names))
+
+
+def _mask_labels(post: list[Step], names: list[str]) -> tuple[Label, ...]:
+    if lookup := find_step(tuple(post), "LookupRegionsd"):
+        table = lookup["table"]
+        values = sorted(set(table) - {0})
+        return tuple(Label(value=v, name=_region_name(table, v, names)) for v in values)
+    if any(step.get("argmax") for step in post) and not any(s.get("to_onehot") for s in post):
+        return tuple(Label(value=i, name=name) for i, name in enumerate(names) if i)
+    return tuple(Label(value=1, name=name, channel=i) for i, name in enumerate(names))
+
+
+def _region_name(table: list[int], value: int, regions: list[str]) -> str:
+    """A label is the region that gives it, less the regions that take precedence."""
+    own = next((r for r in range(len(regions)) if table[1 << r] == value), None)
+    if own is None:
+        return f"label {value}"
+    above = [name for r, name in enumerate(regions) if table[1 << r | 1 << own] != value]
+    return f"{regions[own]} outside {' and '.join(above)}" if above else regions[own]

@@ -1,0 +1,139 @@
+"""A cell that the user added to results.csv stays with its scan and label, or is set aside."""
+
+import csv
+import shutil
+
+import pytest
+
+from tests.support import save_nifti
+from tests.support.cohort import AFFINE, TRUE, block, contents, edit_mask, rows, save_rows, volumes
+from tests.support.dicom import write_series
+
+NOT_CARRIED = "1 row(s) of {}/results.csv were not carried over"
+
+
+def add_notes(out):
+    """Each row's note is its volume, which shows whose it is."""
+    save_rows(out, table := [row | {"note": row["volume_ml"] or "failed"} for row in rows(out)])
+    return table
+
+
+def notes(out):
+    return [row["note"] for row in rows(out)]
+
+
+@pytest.mark.parametrize(
+    "dialect", [{}, {"encoding": "utf-8-sig", "quoting": 1, "lineterminator": "\n"}]
+)
+def test_added_columns_stay_with_their_rows(bright, scans, tmp_path, dialect):
+    out, good = tmp_path / "out", (scans / "p1.nii.gz").read_bytes()
+    (scans / "p1.nii.gz").write_bytes(good[:200])
+    bright(scans, "-o", out, status=1)
+    notes = ['=1+1, "é"\nmore', "-007", "third"]
+    table = [{"patient_id": f"00{n}"} | row | {"note": notes[n]} for n, row in enumerate(rows(out))]
+    save_rows(out, table[::-1], **dialect)
+    (scans / "p1.nii.gz").write_bytes(good)
+    save_nifti(block(5), scans / "a.nii")
+    moved = scans.rename(tmp_path / "moved")
+    for extra in ((), ("--model=spleen_seg",), ()):
+        bright(moved, "-o", out, *extra)
+        assert [(row["patient_id"], row["note"]) for row in rows(out)] == [
+            ("", ""),
+            *((f"00{n}", notes[n]) for n in range(3)),
+        ]
+
+
+@pytest.mark.parametrize(
+    "dialect", [{"delimiter": ";"}, {"encoding": "cp1252"}, {"encoding": "utf-16"}]
+)
+@pytest.mark.parametrize("extra", [[], ["--overwrite"]])
+def test_a_table_that_cannot_be_read_is_set_aside_with_the_cure(bright, scans, out, dialect, extra):
+    save_rows(out, [row | {"note": "é"} for row in rows(out)], **dialect)
+    saved = (out / "results.csv").read_bytes()
+    assert "CSV UTF-8" in bright(scans, "-o", out, *extra).stderr
+    assert (out / "set_aside/1/results.csv").read_bytes() == saved and volumes(out) == TRUE
+
+
+@pytest.mark.parametrize("dropped", [0, 3])
+@pytest.mark.parametrize("at", [0, 1, 30])
+def test_a_users_column_may_have_the_name_of_one_of_ours(bright, scans, out, at, dropped):
+    cells, lines = ["label", "benign", "malignant", "benign"], []
+    with (out / "results.csv").open(newline="") as file:
+        for cell, line in zip(cells, csv.reader(file), strict=True):
+            del line[1 : 1 + dropped]
+            lines.append([*line[:at], cell, *line[at:]])
+    with (out / "results.csv").open("w", newline="") as file:
+        csv.writer(file).writerows(lines)
+    bright(scans, "-o", out)
+    found = [(row["label"], row["label (yours)"]) for row in rows(out)]
+    assert found == [("spleen", cell) for cell in cells[1:]]
+
+
+def test_the_users_patient_columns_outlive_ours(bright, tmp_path):
+    write_series(block().voxels, AFFINE, scan := tmp_path / "ct", PatientID="ID1")
+    bright(scan, "-o", out := tmp_path / "out")
+    save_rows(out, [rows(out)[0] | {"patient_id": "ID1", "patient_name": "Mine"}])
+    for extra in ([], ["--identify"], ["--identify"], []):
+        bright(scan, "-o", out, *extra)
+        cells = list(rows(out)[0].values())
+        assert cells[-2:] == ["ID1", "Mine"] and cells.count("ID1") == 1 + len(extra)
+
+
+@pytest.mark.parametrize("kept", [["source"], ["outputs"], ["source", "label", "volume_ml"]])
+def test_our_columns_may_be_deleted(bright, scans, out, kept):
+    save_rows(out, [{name: row[name] for name in (*kept, "note")} for row in add_notes(out)])
+    bright(scans, "-o", out)
+    assert notes(out) == list(map(str, TRUE))
+
+
+@pytest.mark.parametrize("change", ["swapped", "moved", "edited", "moved and edited"])
+def test_a_table_that_was_open_during_a_run_may_be_saved_afterwards(bright, scans, out, change):
+    table = add_notes(out)
+    if change == "swapped":
+        for old, new in (("p0", "x"), ("p1", "p0"), ("x", "p1")):
+            (scans / f"{old}.nii.gz").rename(scans / f"{new}.nii.gz")
+    if "moved" in change:
+        scans = scans.rename(scans.with_name("moved"))
+    if "edited" in change:
+        edit_mask(out / "p1_mask.nii.gz")
+    bright(scans, "-o", out)
+    save_rows(out, table)
+    bright(scans, "-o", out)
+    order = (1, 0, 2) if change == "swapped" else (0, 1, 2)
+    assert notes(out) == [str(TRUE[seed]) for seed in order]
+
+
+def test_another_scan_of_the_same_name_does_not_get_a_dropped_rows_cells(bright, scans, out):
+    add_notes(out)
+    saved = (out / "results.csv").read_bytes()
+    for name in ("p0_mask.nii.gz", "reports/p0.json"):
+        (out / name).unlink()
+    said = bright(save_nifti(block(5), out.parent / "next/p0.nii.gz").parent, "-o", out).stderr
+    assert notes(out) == ["", *map(str, TRUE[1:])]
+    assert NOT_CARRIED.format(out) in said and saved in contents(out)
+
+
+def test_nor_does_it_get_a_failed_rows(bright, scans, tmp_path):
+    (scans / "p0.nii.gz").write_bytes(b"cut")
+    bright(scans / "p0.nii.gz", "-o", out := tmp_path / "out", status=1)
+    add_notes(out)
+    shutil.rmtree(scans)
+    bright(save_nifti(block(5), tmp_path / "next/p0.nii.gz").parent, "-o", out)
+    assert [(bool(row["error"]), row["note"]) for row in rows(out)] == [
+        (True, "failed"),
+        (False, ""),
+    ]
+
+
+def test_one_labels_cell_is_not_copied_to_another(bright, scans, out):
+    add_notes(out)
+    edit_mask(out / "p0_mask.nii.gz", value=2)
+    bright(scans, "-o", out)
+    assert notes(out)[:2] == [str(TRUE[0]), ""] and rows(out)[1]["label"] == "label 2"
+
+
+def test_a_repeated_row_with_other_cells_is_named(bright, scans, out):
+    table = add_notes(out)
+    save_rows(out, [*table, table[0] | {"note": "second reader"}])
+    assert NOT_CARRIED.format(out) in bright(scans, "-o", out).stderr
+    assert rows(out / "set_aside/1")[-1]["note"] == "second reader"

@@ -1,0 +1,89 @@
+"""Headers whose geometry contradicts itself, or is absent."""
+
+import nibabel
+import numpy as np
+import pytest
+from monai.transforms import LoadImage
+
+from monai_triton import ScanError
+from monai_triton.finding.reading import read_scan
+
+
+def write(file, pixdim, sform=None, qform=None):
+    header = nibabel.Nifti1Header()
+    header.set_data_shape((4, 5, 6))
+    if qform is not None:
+        header.set_qform(np.diag([*qform, 1.0]), 1)
+    if sform is not None:
+        header.set_sform(np.diag([*sform, 1.0]), 1)
+    header["pixdim"][1:4], header["vox_offset"] = pixdim, 352
+    file.write_bytes(header.binaryblock + bytes(4 + 4 * 120))
+    return file
+
+
+@pytest.mark.parametrize("qform", [None, (2, 2, 2), (-2, -2, 2)])
+def test_a_placeholder_sform_gives_way_to_pixdim_as_in_monai(tmp_path, qform):
+    file = write(tmp_path / "ct.nii", (2, 2, 2), (1, 1, 1), qform)
+    for source in (file, nibabel.load(file)):
+        scan = read_scan(source)
+        assert np.allclose(scan.affine, LoadImage()(file).affine)
+        assert abs(np.linalg.det(scan.affine)) == pytest.approx(8)
+        assert scan.warnings[0]["code"] == "spacing_conflict"
+
+
+@pytest.mark.parametrize(
+    ("pixdim", "sform", "qform", "voxel_mm3", "expected"),
+    [
+        ((2, 2, 3), (2, 2, 3), None, 12, []),
+        ((1, 1, 1), (2, 2, 3), None, 12, ["spacing_conflict"]),
+        ((2, 2, 5), (2, 2, 3), None, 12, ["spacing_conflict"]),
+        ((0, 0, 0), (2, 2, 3), None, 12, []),
+        ((2, 2, 0), None, (2, 2, 3), 4, ["assumed_spacing"]),
+        ((0, 0, 0), None, None, 1, ["no_orientation", "assumed_spacing"]),
+        ((1, 1, 1), (1, 1, 1), None, 1, ["assumed_spacing"]),
+    ],
+)
+def test_a_nifti_says_what_was_assumed(tmp_path, pixdim, sform, qform, voxel_mm3, expected):
+    scan = read_scan(write(tmp_path / "ct.nii", pixdim, sform, qform))
+    assert abs(np.linalg.det(scan.affine)) == pytest.approx(voxel_mm3)
+    assert [warning["code"] for warning in scan.warnings] == expected
+
+
+NRRD = "NRRD0004\ntype: uchar\ndimension: 3\nsizes: 4 5 6\nencoding: raw\n{}\n"
+MHA = "ObjectType = Image\nNDims = 3\nDimSize = 4 5 6\n{}ElementType = MET_UCHAR\nElementDataFile = LOCAL\n"
+TURNED = "TransformMatrix = 1 0 0 0 1 0 0 0 {}\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "expected"),
+    [
+        ("a.nrrd", NRRD.format(""), ["no_orientation", "assumed_spacing"]),
+        ("a.nrrd", NRRD.format("spacings: 2 2 3\n"), ["no_orientation"]),
+        ("a.nrrd", NRRD.format("spacings: 2 2 nan\n"), ["no_orientation", "assumed_spacing"]),
+        (
+            "a.nrrd",
+            NRRD.format("space: LPS\nspace directions: (2,0,0) (0,2,0) none\n"),
+            ["assumed_spacing"],
+        ),
+        ("a.mha", MHA.format(TURNED.format(1)), ["assumed_spacing"]),
+        ("a.mha", MHA.format(TURNED.format(1) + "ElementSpacing = 2 2 3\n"), []),
+        ("a.mha", MHA.format(TURNED.format(3) + "ElementSpacing = 2 2 3\n"), ["spacing_conflict"]),
+    ],
+)
+def test_nrrd_and_metaimage_say_what_was_assumed(tmp_path, name, header, expected):
+    (tmp_path / name).write_bytes(header.encode() + bytes(120))
+    assert [warning["code"] for warning in read_scan(tmp_path / name).warnings] == expected
+
+
+def test_a_metaimage_in_centimetres_gives_millimetres(tmp_path):
+    header = MHA.format("ElementSpacing = 0.2 0.2 0.3\nDistanceUnits = cm\n")
+    (tmp_path / "a.mha").write_bytes(header.encode() + bytes(120))
+    assert np.linalg.det(read_scan(tmp_path / "a.mha").affine) == pytest.approx(12)
+
+
+@pytest.mark.parametrize("spacing", ["4 4 0", "1,5 1,5 2,5"])
+def test_an_unusable_spacing_is_named(tmp_path, spacing):
+    header = MHA.format(f"ElementSpacing = {spacing}\n")
+    (tmp_path / "a.mha").write_bytes(header.encode() + bytes(120))
+    with pytest.raises(ScanError, match="voxel size is zero or malformed"):
+        read_scan(tmp_path / "a.mha")

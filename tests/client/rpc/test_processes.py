@@ -1,0 +1,81 @@
+"""One client in several processes."""
+
+import json
+import os
+import pickle
+import sys
+
+import numpy as np
+import pytest
+
+from monai_triton import Client, ScanError
+from monai_triton.rpc.replicas import DifferentWeightsError
+from tests.support import ROOT, left_flank, registered, run, shm_files
+
+SLOW = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def scans(tmp_path_factory):
+    phantoms = [left_flank(seed, spleen_scale=0.8 + seed / 20) for seed in range(7)]
+    file = tmp_path_factory.mktemp("scans") / "scans.npz"
+    np.savez(file, scans=[p.voxels for p in phantoms], affine=phantoms[0].affine)
+    return file
+
+
+@pytest.mark.parametrize(
+    ("protocol", "transport", "method"),
+    [
+        ("grpc", "shm", "fork"),
+        pytest.param("http", "shm", "spawn", marks=SLOW),
+        pytest.param("http", "wire", "fork", marks=SLOW),
+        pytest.param("http", "shm", "fork", marks=SLOW),
+        pytest.param("grpc", "wire", "fork", marks=SLOW),
+        pytest.param("grpc", "shm", "spawn", marks=SLOW),
+        pytest.param("grpc", "wire", "spawn", marks=SLOW),
+        pytest.param("http", "wire", "spawn", marks=SLOW),
+    ],
+)
+def test_each_of_100_calls_from_four_workers_gets_its_own_mask(
+    server, scans, protocol, transport, method
+):
+    before, url = shm_files(), getattr(server, f"{protocol}_url")
+    said = run(
+        sys.executable, "-m", "tests.support.workers", url, transport, method, scans, cwd=ROOT
+    )
+    assert json.loads(said.stdout) == {
+        "distinct": 7,
+        "right": 100,
+        "transports": [transport],
+        "child": 0,
+        "parent": True,
+        "kept": True,
+    }
+    assert shm_files() == before and not registered(server)
+
+
+def test_where_grpc_cannot_survive_a_fork_the_error_says_what_to_do(server):
+    script = f"""
+import multiprocessing, monai_triton
+client = monai_triton.Client("{server.grpc_url}")
+client.models()
+def models(): return client.models()
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    try: pool.apply(models)
+    except monai_triton.ServerError as error: print(error)
+print(len(client.models()) > 0)
+"""
+    said = run(sys.executable, "-c", script, env=os.environ | {"GRPC_ENABLE_FORK_SUPPORT": "0"})
+    error, parent_works = said.stdout.splitlines()
+    assert "forked" in error and "http://" in error and "spawn" in error
+    assert parent_works == "True"
+
+
+def test_a_closed_client_stays_closed_and_errors_cross_processes(client):
+    client.close()
+    with pytest.raises(ValueError, match="closed"):
+        pickle.loads(pickle.dumps(client)).models()
+    for error in (ScanError("blank", "blank"), DifferentWeightsError.of("spleen", "a", "b")):
+        copy = pickle.loads(pickle.dumps(error))
+        assert (type(copy), str(copy), vars(copy)) == (type(error), str(error), vars(error))
+    assert isinstance(pickle.loads(pickle.dumps(Client())), Client)

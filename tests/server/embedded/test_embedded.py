@@ -1,0 +1,339 @@
+"""The embedded server's life: starting, following the repository, recovering and stopping."""
+
+import collections
+import shutil
+import signal
+import socket
+import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import nibabel
+import numpy as np
+import psutil
+import pytest
+import torch
+import tritonclient.grpc
+from tritonclient.utils import InferenceServerException
+
+from benchmarks.serve import Serve, wait_until
+from monai_triton import Client, DeadlineError, MonaiTritonError, ScanError, ServerUnavailableError
+from monai_triton_server.adding.add import Options, add
+from monai_triton_server.demo.phantom import make_phantom
+from monai_triton_server.embedded import shadow
+from monai_triton_server.embedded.server import EmbeddedServer
+from monai_triton_server.repository.survey import survey
+from tests.server.backend.test_contract import infer
+from tests.support import DEMO_BUNDLE, dice, run, save_nifti, shm_files
+
+
+def leftovers():
+    return shm_files() | {str(f) for f in Path(tempfile.gettempdir()).glob("monai-triton-*")}
+
+
+def long_request(client):
+    """One of 100 windows, in 25 batches or more."""
+    phantom = make_phantom(shape=(128, 100, 32), affine=np.diag([3.3, 4.3, 15.0, 1]))
+    return client.segment(
+        np.maximum(phantom.voxels, np.arange(32) % 2 * 99 - 57), affine=phantom.affine
+    )
+
+
+def test_a_taken_port_is_explained(demo_repository):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        said = run(
+            "monai-triton-server",
+            "serve",
+            "--repository",
+            demo_repository,
+            "--http-port=0",
+            f"--grpc-port={port}",
+            status=1,
+        )
+        doctor = run(
+            "monai-triton-server",
+            "doctor",
+            "--repository",
+            demo_repository,
+            f"--http-port={port}",
+            status=1,
+        )
+    assert (
+        said.stderr.count("\n") == 1
+        and f"port {port}" in said.stderr
+        and "--grpc-port" in said.stderr
+    )
+    assert [
+        line.split()[1] for line in doctor.stdout.splitlines() if line.startswith("PROBLEM")
+    ] == ["ports:"]
+
+
+def test_other_failed_starts_are_explained(repository, monkeypatch):
+    usage = collections.namedtuple("usage", "free")
+    faults = {
+        "--shm-size": [("shutil.disk_usage", lambda _: usage(64 * 2**20))],
+        "needs Linux on x86-64": [("platform.machine", lambda: "arm64")],
+        "--enable-shared": [
+            ("sys.base_prefix", "/absent"),
+            ("sysconfig.get_config_var", lambda _: None),
+            ("ctypes.util.find_library", lambda _: None),
+        ],
+        "has no weights.*download_model_repo": [],
+    }
+    before = leftovers()
+    for message, patches in faults.items():
+        if not patches:
+            (repository / "segmentation_3d/1/model.pt").unlink()
+        with monkeypatch.context() as patch, pytest.raises(MonaiTritonError, match=message):
+            for target, value in patches:
+                patch.setattr(target, value)
+            EmbeddedServer(repository).__enter__()
+    assert leftovers() == before
+
+
+def test_the_shadow_uses_one_gpu_or_none(repository, tmp_path):
+    def shadowed(on_gpu):
+        shadow.link(survey(repository)["segmentation_3d"], tmp_path, on_gpu=on_gpu)
+        return (tmp_path / "segmentation_3d/config.pbtxt").read_text()
+
+    assert all(part in shadowed(True) for part in ("gpus: [0]", "model_warmup", "FORCE_CPU_ONLY"))
+    config = repository / "segmentation_3d/config.pbtxt"
+    config.write_text(config.read_text().replace("count: 1", "kind: KIND_GPU gpus: [1]"))
+    assert "gpus: [1]" in shadowed(True)
+    assert "KIND_CPU" in shadowed(False) and "gpus" not in shadowed(False)
+
+
+@pytest.mark.parametrize(
+    "number",
+    [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.slow), signal.SIGKILL],
+    ids=lambda n: n.name,
+)
+def test_stopping_leaves_nothing_and_unless_killed_lets_requests_finish(
+    repository, tmp_path, number
+):
+    (repository / "spleen_seg/monai.tar.gz").symlink_to("absent")
+    files, before = sorted(repository.rglob("*")), leftovers()
+    with Serve(repository, tmp_path / "log") as server, ThreadPoolExecutor() as pool:
+        family = server.family()
+        assert {
+            c.laddr.ip
+            for c in server.child("tritonserver").net_connections()
+            if c.status == "LISTEN"
+        } <= {"127.0.0.1", "::ffff:127.0.0.1"}
+        with Client(server.grpc_url, timeout=3 if number == signal.SIGKILL else 120) as client:
+            answer = pool.submit(long_request, client)
+            wait_until(server.network_calls)
+            server.process.send_signal(number)
+            if number == signal.SIGKILL:
+                assert isinstance(answer.exception(), ServerUnavailableError)
+            else:
+                assert answer.result().report["windows"]["run"] == 100
+        assert server.process.wait(60) == (-9 if number == signal.SIGKILL else 0)
+    wait_until(
+        lambda: not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in family)
+    )
+    assert leftovers() == before and sorted(repository.rglob("*")) == files
+
+
+def test_the_shadow_follows_versions_and_their_files(repository, tmp_path):
+    def shadowed():
+        entry = survey(repository)["spleen_seg"]
+        shadow.link(entry, tmp_path / "shadow", on_gpu=False)
+        return entry, {"/".join(f.parts[-2:]) for f in tmp_path.glob("shadow/*/*/*.json")}
+
+    first = repository / "spleen_seg/1"
+    (first / "export.json").rename(tmp_path / "later")
+    before, _ = shadowed()
+    (tmp_path / "later").rename(first / "export.json")
+    after, files = shadowed()
+    assert after != before and files == {"1/pipeline.json", "1/export.json"}
+    first.rename(first.with_name("2"))
+    assert shadowed()[1] == {"2/pipeline.json", "2/export.json"}
+
+
+def test_run_starts_segments_and_stops(flank, tmp_path):
+    before = leftovers()
+    scan = save_nifti(flank, tmp_path / "ct.nii.gz")
+    run(
+        "monai-triton-server", "run", scan, "-o", tmp_path / "out", "--weights", "demo", "--preview"
+    )
+    assert dice(nibabel.load(tmp_path / "out/ct_mask.nii.gz").dataobj, flank.spleen) > 0.95
+    assert (tmp_path / "out/ct_preview.png").exists() and leftovers() == before
+
+
+class TestOneServerThroughTrouble:
+    """With a queue of one, a low size limit, and a broken model beside the good one."""
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def models(cls, demo_repository, tmp_path_factory):
+        folder = shutil.copytree(demo_repository, tmp_path_factory.mktemp("trouble") / "models")
+        config = folder / "spleen_seg/config.pbtxt"
+        config.write_text(
+            config.read_text()
+            .replace("max_queue_size: 16", "max_queue_size: 1")
+            .replace("600000000", "4000000")
+        )
+        broken = shutil.copytree(folder / "segmentation_3d", folder / "broken")
+        (broken / "config.pbtxt").write_text(
+            (broken / "config.pbtxt").read_text().replace("segmentation_3d", "broken")
+        )
+        (broken / "1/model.pt").write_text("no network")
+        return folder
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def server(cls, models):
+        with Serve(models, models.parent / "log") as serving:
+            yield serving
+
+    def test_a_broken_model_leaves_the_others_serving(self, server):
+        assert "Warning: broken cannot be served" in server.said
+        listed = run("monai-triton", "models", "--url", server.http_url).stdout
+        assert [line.split()[:3] for line in listed.splitlines()] == [
+            ["segmentation_3d", "v1", "other"],
+            ["spleen_seg", "v1", "segmentation"],
+        ]
+
+    def test_both_sides_heed_a_configured_limit(self, server, client):
+        with pytest.raises(InferenceServerException, match="limit of 4,000,000"):
+            infer(server.grpc_url, np.zeros((200, 200, 101)))
+        with pytest.raises(ScanError, match="limit of 4,000,000"):
+            client.segment(np.zeros((200, 200, 101)))
+        assert server.said.count("status=too_large") == 1
+
+    def test_an_expired_request_stops_between_batches(self, server):
+        before = server.network_calls()
+        with Client(server.grpc_url, timeout=0.5) as client, pytest.raises(DeadlineError):
+            long_request(client)
+        wait_until(lambda: "status=cancelled" in server.said)
+        assert server.network_calls() - before < 25
+
+    def test_a_full_queue_is_waited_out_and_counts_as_alive(self, server, client, flank):
+        stop = threading.Event()
+
+        def load():
+            while not stop.is_set():
+                assert (
+                    dice(client.segment(flank.voxels, affine=flank.affine).mask, flank.spleen)
+                    > 0.95
+                )
+
+        def refused():
+            try:
+                infer(server.grpc_url, flank.voxels)
+            except InferenceServerException as error:
+                return error.status()
+
+        with ThreadPoolExecutor(9) as pool:
+            loads = [pool.submit(long_request, client), *(pool.submit(load) for _ in range(8))]
+            try:
+                assert wait_until(refused) == "StatusCode.UNAVAILABLE"
+                run("monai-triton", "probe", "--url", server.grpc_url, "--timeout", "2")
+            finally:
+                stop.set()
+            for future in loads:
+                future.result()
+
+    def test_the_probe_fails_on_a_hung_network(self, server):
+        assert "alive" in run("monai-triton", "probe", "--url", server.http_url).stdout
+        process = server.child("segmentation_3d")
+        process.suspend()
+        try:
+            run("monai-triton", "probe", "--url", server.grpc_url, "--timeout", "0.7", status=1)
+        finally:
+            process.resume()
+
+    def test_without_its_network_the_answer_is_unavailable_until_it_is_back(
+        self, server, models, client, flank
+    ):
+        (models / "segmentation_3d").rename(models.parent / "away")
+        wait_until(lambda: "Unloaded segmentation_3d" in server.said)
+        with pytest.raises(InferenceServerException, match=r"UNAVAILABLE.*segmentation_3d"):
+            infer(server.grpc_url, flank.voxels)
+        (models.parent / "away").rename(models / "segmentation_3d")
+        wait_until(lambda: "Loaded segmentation_3d" in server.said)
+        assert "has died" not in server.said
+        assert dice(client.segment(flank.voxels, affine=flank.affine).mask, flank.spleen) > 0.95
+
+    @pytest.mark.slow
+    @pytest.mark.parametrize("victim", ["spleen_seg", "segmentation_3d", "tritonserver"])
+    def test_a_process_killed_in_mid_request_is_replaced(self, server, client, victim):
+        regions, calls = (
+            {f for f in shm_files() if any(f in p.cmdline() for p in server.family())},
+            server.network_calls(),
+        )
+        with ThreadPoolExecutor() as pool:
+            answer = pool.submit(long_request, client)
+            wait_until(lambda: server.network_calls() > calls)
+            server.child(victim).kill()
+            assert answer.result().report["windows"]["run"] == 100
+        assert len(regions) == 2 and not regions & shm_files()
+
+    def test_a_new_version_is_taken_up_without_failing_a_request(
+        self, server, models, client, flank, tmp_path
+    ):
+        weights = torch.load(DEMO_BUNDLE / "models/model.pt")
+        weights["model.2.1.conv.unit0.conv.bias"][1] += 2  # a larger spleen
+        torch.save(weights, tmp_path / "new.pt")
+        first = client.segment(flank.voxels, affine=flank.affine)
+        add(
+            "demo",
+            models,
+            Options("spleen_seg", "segmentation_3d", tmp_path / "new.pt", True, check=False),
+            print,
+        )
+        # Plain calls, which no retry can rescue.
+        wait_until(lambda: infer(server.grpc_url, flank.voxels)[1]["model_version"] == 2)
+        newest, pinned = (
+            client.segment(flank.voxels, affine=flank.affine, version=v) for v in (None, 1)
+        )
+        assert newest.mask.sum() > first.mask.sum() and np.array_equal(pinned.mask, first.mask)
+        assert newest.report["weights"] != pinned.report["weights"] == first.report["weights"]
+
+    def test_a_changed_signature_is_not_taken_up(self, server, models, flank):
+        config = models / "spleen_seg/config.pbtxt"
+        config.write_text(config.read_text().replace("TYPE_FP32", "TYPE_INT16"))
+        wait_until(lambda: "changed its signature" in server.said)
+        assert infer(server.grpc_url, flank.voxels, flank.affine)[0].any()
+
+
+class Pair(torch.nn.Module):
+    def forward(self, left: torch.Tensor, right: torch.Tensor):
+        return left - right, torch.full_like(left, len(left))
+
+
+def test_the_torchscript_runtime_honours_tensor_names_and_dynamic_batching(tmp_path):
+    (tmp_path / "pair/1").mkdir(parents=True)
+    torch.jit.script(Pair()).save(tmp_path / "pair/1/model.pt")
+    tensors = zip(
+        ("input", "input", "output", "output"), ("b__1", "a__0", "size__1", "gap__0"), strict=True
+    )
+    (tmp_path / "pair/config.pbtxt").write_text(
+        'platform: "pytorch_libtorch" max_batch_size: 3 dynamic_batching { max_queue_delay_microseconds: 20000000 }\n'
+        + "".join(
+            f'{side} {{ name: "{name}" data_type: TYPE_FP32 dims: [1] }}\n'
+            for side, name in tensors
+        )
+    )
+    with (
+        EmbeddedServer(tmp_path) as server,
+        tritonclient.grpc.InferenceServerClient(server.grpc_url[7:]) as raw,
+    ):
+
+        def call(rows):
+            values = {"a__0": np.full((rows, 1), 10 * rows, "f"), "b__1": np.ones((rows, 1), "f")}
+            inputs = [
+                tritonclient.grpc.InferInput(n, v.shape, "FP32").set_data_from_numpy(v)
+                for n, v in values.items()
+            ]
+            return [
+                raw_result.as_numpy(n).ravel().tolist()
+                for raw_result in [raw.infer("pair", inputs)]
+                for n in ("gap__0", "size__1")
+            ]
+
+        with ThreadPoolExecutor() as pool:
+            assert list(pool.map(call, (1, 2))) == [[[9], [3]], [[19, 19], [3, 3]]]

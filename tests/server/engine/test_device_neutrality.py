@@ -1,0 +1,122 @@
+"""What can be shown of the GPU path without a GPU."""
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from monai_triton_server.engine.geometry.preprocess import FusedResample
+from monai_triton_server.engine.mask.labels import outline
+from monai_triton_server.engine.mask.restore import FusedRestore
+from monai_triton_server.engine.segment import Segmenter
+from monai_triton_server.engine.tiling.blend import blend
+from monai_triton_server.engine.tiling.windows import Inferer, Windows, run_windows
+from monai_triton_server.plan.grid import Grid
+
+META = torch.device("meta")
+WAIT_BUDGET = 11  # for one label and one slab; docs/architecture.md states it
+
+
+class OneDevice(TorchDispatchMode):
+    """Some meta kernels accept a CPU operand that CUDA's would refuse."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        tensors = [
+            t
+            for t in torch.utils._pytree.tree_leaves((args, kwargs))
+            if isinstance(t, torch.Tensor)
+        ]
+        assert len({t.device for t in tensors if t.ndim}) <= 1, func
+        return func(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("mode", ["constant", "gaussian"])
+def test_the_stages_make_no_tensor_on_the_host(spec, demo_repository, mode):
+    network = torch.jit.load(demo_repository / "segmentation_3d/1/model.pt", map_location=META)
+    scan = torch.empty(1, 40, 200, 190, device=META)
+    fused = FusedResample(spec)
+    route = fused.route(Grid(scan.shape[1:], np.diag([0.9, -0.8, 3, 1])[:, [2, 1, 0, 3]]))
+    with OneDevice():
+        image = fused((scan, route))
+        windows = Windows.like_monai(image.shape[1:], Inferer(roi_size=96, mode=mode))
+        restore = FusedRestore(
+            route.back, windows.axis, "softmax", torch.zeros_like(scan, dtype=torch.uint8)
+        )
+        for first, scores in blend(run_windows(image, windows, network, 4), windows, 2, META):
+            restore.restore(first, scores, tuple(slice(0, n) for n in scores.shape[1:]))
+        contour = outline(restore.result[0])
+    assert (contour.device, contour.shape) == (META, scan.shape[1:])
+
+
+class Waits(TorchDispatchMode):
+    """Records what would wait for a GPU or copy from it, with the number of values."""
+
+    WAITING = (
+        "_local_scalar_dense",
+        "item",
+        "nonzero",
+        "masked_select",
+        "unique",
+        "bincount",
+        "equal",
+        "is_nonzero",
+    )
+
+    def __init__(self):
+        super().__init__()
+        self.sizes = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        name = func.__name__.split(".")[0]
+        by_mask = name.startswith("index") and any(
+            getattr(i, "dtype", 0) == torch.bool for i in torch.utils._pytree.tree_leaves(args[1:2])
+        )
+        if name in self.WAITING or by_mask:
+            self.sizes.append(args[0].numel())
+        return func(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("mode", ["exact", "fast"])
+def test_waits_are_few_and_small_and_do_not_grow_with_the_windows(
+    spec, export, network, flank, monkeypatch, mode
+):
+    counts, windows, scan = [], [], torch.from_numpy(flank.voxels)[None]
+    # CuPy's on a GPU; the GPU tests cover it.
+    monkeypatch.setattr(
+        "monai_triton_server.engine.mask.labels.largest_component", lambda inside: inside
+    )
+    for roi in (96, 64):
+        segmenter = Segmenter(
+            spec.model_copy(update={"inferer": spec.inferer | {"roi_size": roi}}),
+            export,
+            scan.device,
+        )
+        waits = Waits()
+        with monkeypatch.context() as patch, waits:
+            # On the CPU, .cpu() dispatches nothing, so it is counted here; and whatever leaves
+            # torch must have come through it, but for MONAI's affine, which is always on the host.
+            copied = []
+            patch.setattr(
+                torch.Tensor,
+                "cpu",
+                lambda t, w=waits, c=copied: (w.sizes.append(t.numel()), c.append(t), t)[2],
+            )
+            for name in ("numpy", "tolist"):
+                patch.setattr(
+                    torch.Tensor, name, only_after_cpu(getattr(torch.Tensor, name), copied)
+                )
+            result = segmenter(scan, flank.affine, network, mode=mode, contour=True)
+        assert result.mask.any() and result.report["mode"] == mode
+        assert max(waits.sizes) < 1000, "no volume returns to the host"
+        counts.append(len(waits.sizes))
+        windows.append(result.report["windows"]["run"])
+    assert 0 < counts[0] == counts[1] <= WAIT_BUDGET
+    assert mode == "fast" or windows[1] > 4 * windows[0]
+
+
+def only_after_cpu(method, copied):
+    def checked(tensor, *args, **kwargs):
+        assert tensor.shape == (4, 4) or any(tensor is t for t in copied)
+        return method(tensor, *args, **kwargs)
+
+    return checked

@@ -1,0 +1,190 @@
+"""The packed environment, and installs outside the checkout."""
+
+import io
+import json
+import os
+import shutil
+import sys
+import tarfile
+
+import numpy as np
+import pytest
+import torch
+
+from monai_triton import Client, MonaiTritonError
+from monai_triton_server.adding.add import Options, add, add_spleen
+from monai_triton_server.cli import doctor
+from monai_triton_server.embedded import wheel
+from monai_triton_server.packing import pack
+from monai_triton_server.packing.check import check_archive
+from monai_triton_server.packing.targets import Target
+from monai_triton_server.repository import layout
+from tests.server.sources.test_bundles import CHAINS, prepare, scan_for, worst_dice
+from tests.support import ROOT, background, dice, free_port, run, stock_bundle
+
+
+@pytest.mark.parametrize(
+    ("release", "flavour", "cupy"),
+    [
+        ("24.10", "py310-cuda12", "12"),
+        ("24.11", "py312-cuda12", "12"),
+        ("25.07", "py312-cuda12", "12"),
+        ("25.08", "py312-cuda13", "13"),
+        ("26.07", "py312-cuda13", "13"),
+    ],
+)
+def test_each_release_gets_its_python_numpy_and_cuda(release, flavour, cupy):
+    assert Target(release).flavour == flavour
+    pins = (Target(release).locks / "pip.txt").read_text()
+    assert f"cupy-cuda{cupy}x==" in pins and "numpy==1." in pins and "monai==" in pins
+    assert (
+        f"python=3.{flavour[3:5]}." in (Target(release, cpu=True).locks / "conda.txt").read_text()
+    )
+
+
+def test_packing_says_what_it_lacks(repository, monkeypatch):
+    run("monai-triton-server", "pack", "--repository", repository, "--triton", "21.12", status=2)
+    monkeypatch.setattr(os, "environ", {"PATH": ""})
+    with pytest.raises(MonaiTritonError, match=r"micromamba, mamba or conda.*https://"):
+        pack.pack(repository, Target("24.10"), print)
+
+
+def write_archive(file, members):
+    with tarfile.open(file, "w:gz") as archive:
+        for name, content in members.items():
+            entry = tarfile.TarInfo(name)
+            entry.size = len(content)
+            archive.addfile(entry, io.BytesIO(content))
+    return file
+
+
+def test_the_check_refuses_an_old_libstdcxx(tmp_path):
+    archive = write_archive(
+        tmp_path / "a.tar.gz", {"bin/activate": b"", "lib/libstdc++.so.6": b"GLIBCXX_3.4.30\0"}
+    )
+    with pytest.raises(MonaiTritonError, match=r"lacks GLIBCXX_3\.4\.33"):
+        check_archive(archive, Target("25.01"), tmp_path / "scratch")
+
+
+def test_models_share_one_archive_and_doctor_sees_that_it_is_stale(repository):
+    write_archive(
+        repository / "spleen_seg/monai.tar.gz", {"bin/monai-triton.json": b'{"engine": "old"}'}
+    )
+    add("demo", repository, Options(check=False), print)
+    assert (repository / "demo/monai.tar.gz").samefile(repository / "spleen_seg/monai.tar.gz")
+    with pytest.raises(MonaiTritonError, match=r"another version.*pack"):
+        doctor.check_archive(repository)
+
+
+@pytest.mark.slow
+def test_plain_tritonserver_loads_the_unedited_models_from_the_cpu_archive(client, flank, tmp_path):
+    ignored = shutil.ignore_patterns("model.pt", "export.json", "*.tar.gz", "[2-9]", "__pycache__")
+    models = shutil.copytree(ROOT / "models", tmp_path / "models", ignore=ignored)
+    add_spleen(models, "demo", print, check=False)
+    voxels, affine = scan_for(2, flank)
+    bundle = prepare(tmp_path / "regions", voxels, affine, **CHAINS["regions"])
+    add(str(bundle), models, Options(check=False), print)
+    from tests.server.sources.test_recipes import picture, small_classifier
+
+    torch.jit.script(small_classifier(2, 1, 6)).save(tmp_path / "classifier.ts")
+    add("mednist_class", models, Options(weights=tmp_path / "classifier.ts"), print)
+    print(
+        run(
+            "monai-triton-server", "pack", "--repository", models, "--cpu", "--triton", "24.10"
+        ).stdout
+    )
+    archive = models / "spleen_seg/monai.tar.gz"
+    assert not archive.is_symlink() and "for Triton 24.10" in doctor.check_archive(models)
+    assert archive.stat().st_mode == (models / "spleen_seg/config.pbtxt").stat().st_mode
+    assert (models / "spleen_seg/config.pbtxt").read_text() == (
+        ROOT / "models/spleen_seg/config.pbtxt"
+    ).read_text()
+    wheel.write_backends(tmp_path / "backends", "3.10")
+    # Unpacked, because two backends that unpack at once race for the working directory.
+    (runtime_environment := tmp_path / "backends/pytorch/pb_exec_env_model.py.tar.gz").mkdir()
+    run("tar", "-xf", archive, "-C", runtime_environment)
+    # As in NVIDIA's image, where it names a folder with another NumPy.
+    (tmp_path / "dali/numpy").mkdir(parents=True)
+    (tmp_path / "dali/numpy/__init__.py").write_text("raise ImportError('the wrong NumPy')")
+    bare = {
+        "PATH": "/usr/bin:/bin",
+        "PYTHONPATH": str(tmp_path / "dali"),
+        "LD_LIBRARY_PATH": str(wheel.root().parents[1] / "nvidia_pytriton.libs"),
+    }
+    port = free_port()
+    command = [
+        wheel.root() / "bin/tritonserver",
+        f"--model-repository={models}",
+        f"--backend-directory={tmp_path}/backends",
+    ]
+    command += [
+        "--grpc-address=127.0.0.1",
+        f"--grpc-port={port}",
+        "--allow-http=false",
+        "--allow-metrics=false",
+    ]
+    with background(*command, port=port, env=bare), Client(f"grpc://127.0.0.1:{port}") as packed:
+        masks = [c.segment(flank.voxels, affine=flank.affine).mask for c in (packed, client)]
+        regions = packed.segment(voxels, affine=affine, model="regions").mask
+        assert (
+            len(
+                packed.classify(
+                    picture(tmp_path / "a.jpg", 0, (64, 64)), model="mednist_class"
+                ).probabilities
+            )
+            == 6
+        )
+    assert np.array_equal(*masks) and dice(masks[0], flank.spleen) > 0.95
+    assert worst_dice(regions, stock_bundle(bundle).mask(voxels, affine))[0] >= 0.999
+
+    for model in layout.models_in(models):
+        if model.name != "spleen_seg":
+            shutil.rmtree(model)
+    stored = models / "spleen_seg/1/pipeline.json"
+    stored.write_text(json.dumps(json.loads(stored.read_text()) | {"format_version": 2}))
+    assert "rebuild monai.tar.gz" in run(*command, env=bare, status=1).stderr
+
+
+def new_environment(folder, *requirements):
+    run(sys.executable, "-m", "venv", folder)
+    run(
+        folder / "bin/pip",
+        "install",
+        "--quiet",
+        "--constraint",
+        ROOT / "constraints.txt",
+        *requirements,
+    )
+    return folder / "bin"
+
+
+@pytest.mark.slow
+def test_installs_from_a_wheel_and_from_git(server, flank, tmp_path):
+    run(
+        sys.executable,
+        "-m",
+        "hatchling",
+        "build",
+        "--target",
+        "wheel",
+        "--directory",
+        tmp_path,
+        cwd=ROOT,
+    )
+    (built,) = tmp_path.glob("*.whl")
+    programs = new_environment(tmp_path / "venv", built)
+    assert "torch" not in run(programs / "pip", "list").stdout
+    assert "spleen_seg" in run(programs / "monai-triton", "models", "--url", server.grpc_url).stdout
+    assert (
+        "'server' extra"
+        in run(programs / "monai-triton-server", "demo", status=1, cwd=tmp_path).stderr
+    )
+    for requirement in (f"{built}[server]", f"monai-triton[server] @ git+file://localhost{ROOT}"):
+        run(programs / "pip", "uninstall", "--yes", "monai-triton")
+        new_environment(tmp_path / "venv", requirement)
+        assert (
+            "Dice against the phantom's truth: 0.9"
+            in run(programs / "monai-triton-server", "demo", cwd=tmp_path).stdout
+        )
+    locks = "from monai_triton_server.packing.targets import Target; print(Target('24.10').locks)"
+    assert run(programs / "python", "-c", locks, cwd=tmp_path).stdout.startswith(str(tmp_path))

@@ -1,0 +1,378 @@
+"""Other people's bundles, through real Triton, against stock MONAI."""
+
+import json
+import re
+import shutil
+
+import nibabel
+import numpy as np
+import pytest
+import SimpleITK as sitk
+import torch
+
+from benchmarks.memory import PeakMemory
+from benchmarks.serve import Serve
+from monai_triton import Client, MonaiTritonError, ScanError
+from monai_triton_server.adding.add import Options, add
+from monai_triton_server.demo.phantom import Phantom, centred_affine, make_phantom
+from monai_triton_server.repository.configs import Serving
+from tests.support import (
+    DEMO_BUNDLE,
+    ROOT,
+    codes,
+    dice,
+    left_flank,
+    run,
+    save_nifti,
+    stock_bundle,
+    tool,
+)
+from tests.support.bundles import (
+    TINY_UNET,
+    WINDOWS,
+    image,
+    invert,
+    pred,
+    seed_weights,
+    write_bundle,
+)
+
+RAS, SPACING = image("Orientationd", axcodes="RAS"), image("Spacingd", pixdim=[3, 3.1, 3.3])
+WINDOW = image("ScaleIntensityRanged", a_min=-200, a_max=200, b_min=-3, b_max=3, clip=True)
+SOFTMAX, ARGMAX = pred("Activationsd", softmax=True), pred("AsDiscreted", argmax=True)
+REGIONS = [pred("Activationsd", sigmoid=True), invert(False), pred("AsDiscreted", threshold=0.5)]
+SIMPLE = {"_target_": "SimpleInferer"}
+CHAINS = {
+    "many_labels": {
+        "pre": [
+            RAS,
+            image("Spacingd", pixdim=[4.5, 4.4, 5]),
+            image("NormalizeIntensityd", nonzero=True),
+        ],
+        "post": [SOFTMAX, ARGMAX, invert(True)],
+        "inferer": WINDOWS | {"mode": "gaussian", "padding_mode": "replicate", "overlap": 0.3},
+        "classes": 300,
+        "network": TINY_UNET | {"norm": "instance"},  # spares `add` most of its trials
+    },
+    "regions": {"pre": [RAS, SPACING, WINDOW], "post": REGIONS, "inputs": 2},
+    "table": {
+        "pre": [WINDOW],
+        "post": [
+            *REGIONS,
+            pred("Lambdad", func="$lambda x: torch.where(x[[2]] > 0, 4, x[[0]] + x[[1]])"),
+        ],
+    },
+    "cropped": {
+        "pre": [RAS, SPACING, WINDOW, image("CropForegroundd", source_key="image")],
+        "post": [SOFTMAX, invert(False), ARGMAX],
+    },
+    "filtered": {
+        "pre": [RAS, SPACING, WINDOW],
+        "post": [
+            ARGMAX,
+            pred("KeepLargestConnectedComponentd", applied_labels=[1, 2]),
+            invert(False),
+        ],
+    },
+    "resized": {
+        "pre": [RAS, WINDOW, image("Resized", spatial_size=[32, 32, 24])],
+        "post": [ARGMAX],
+        "inferer": SIMPLE,
+    },
+}
+
+
+def scan_for(channels, phantom):
+    """In an order and with flips that are not RAS."""
+    turned = nibabel.Nifti1Image(phantom.voxels, phantom.affine).as_reoriented(
+        np.array([[1, -1], [0, -1], [2, 1]])
+    )
+    voxels = np.asarray(turned.dataobj)
+    return np.stack([np.roll(voxels, 2 * c, 0) for c in range(channels)]), turned.affine
+
+
+def prepare(folder, voxels, affine, **chain):
+    write_bundle(folder, **chain)
+    seed_weights(folder, folder / "models/model.pt", voxels, affine)
+    return folder
+
+
+def worst_dice(mask, expected):
+    mask = mask.reshape(expected.shape)
+    sized = [
+        (c, v)
+        for c, plane in enumerate(expected)
+        for v in np.unique(plane)
+        if v and (plane == v).sum() > 300
+    ]
+    assert len(sized) > 1, "the weights must give several labels"
+    return min(dice(mask[c] == v, expected[c] == v) for c, v in sized), len(sized)
+
+
+@pytest.mark.parametrize("name", ["table", "cropped", "filtered", "resized"])
+def test_each_kind_of_chain_agrees_with_stock_monai(flank, tmp_path, name):
+    """In process, on the files that `add` wrote; TestServed serves the other two chains."""
+    from monai_triton_server.engine.segment import Segmenter
+    from monai_triton_server.plan.stored import Export, PipelineSpec
+
+    voxels, affine = scan_for(CHAINS[name].get("inputs", 1), flank)
+    bundle = prepare(tmp_path / name, voxels, affine, **CHAINS[name])
+    add(str(bundle), tmp_path / "models", Options(), print)
+    spec = PipelineSpec.parse((tmp_path / f"models/{name}/1/pipeline.json").read_text(), "")
+    network = torch.jit.load(tmp_path / f"models/{name}_network/1/model.pt")
+    result = Segmenter(spec, Export(), torch.device("cpu"))(
+        torch.from_numpy(voxels), affine, network
+    )
+    assert worst_dice(result.mask.numpy(), stock_bundle(bundle).mask(voxels, affine))[0] >= 0.999
+    assert (
+        spec.keep_largest
+        == (name == "filtered")
+        == any(e["removed_ml"] for e in result.report["labels"])
+    )
+    assert ("voxel_order" in codes(result.report)) == (name == "table")
+
+
+def test_a_stated_axis_order_makes_a_bundle_independent_of_it(flank, tmp_path):
+    bundle, said = (
+        prepare(tmp_path / "b", flank.voxels[None], flank.affine, pre=[WINDOW], post=[ARGMAX]),
+        [],
+    )
+    add(str(bundle), tmp_path / "models", Options("plain", check=False), said.append)
+    assert any("--axis-order" in line for line in said)
+    add(str(bundle), tmp_path / "models", Options("ordered", axis_order="lps"), said.append)
+    assert any("exact: Dice 1.0000" in line for line in said)
+    spec = json.loads((tmp_path / "models/ordered/1/pipeline.json").read_text())
+    assert (spec["preprocessing"][0]["axcodes"], spec["postprocessing"][-1]["_target_"]) == (
+        "LPS",
+        "Invertd",
+    )
+
+
+@pytest.mark.parametrize(
+    ("chain", "cause"),
+    [
+        ({"pre": [image("scripts.mine.Sharpend")]}, r"scripts\.mine\.Sharpend cannot be served"),
+        ({"pre": [image("Lambdad", func="$lambda x: x")]}, "Lambdad cannot be served"),
+        ({"post": [*REGIONS, pred("Lambdad", func="$lambda x: x[[0]].flip(1)")]}, "not a table"),
+        ({"post": [SOFTMAX]}, "scores and not a mask"),
+        ({"inferer": {"_target_": "SliceInferer"}}, "SliceInferer cannot be served"),
+    ],
+)
+def test_what_cannot_be_served_is_refused_by_name(tmp_path, chain, cause):
+    bundle = write_bundle(tmp_path / "b", **{"pre": [RAS], "post": [ARGMAX]} | chain)
+    with pytest.raises(MonaiTritonError, match=cause):
+        add(str(bundle), tmp_path / "models", Options(), print)
+
+
+def test_scripts_run_only_with_trust(tmp_path):
+    bundle = shutil.copytree(DEMO_BUNDLE, tmp_path / "b")
+    (bundle / "own_script.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
+    config = bundle / "configs/inference.json"
+    config.write_text(
+        json.dumps(json.loads(config.read_text()) | {"imports": ["$import own_script"]})
+    )
+    with pytest.raises(MonaiTritonError, match="--trust"):
+        add(str(bundle), tmp_path / "models", Options(check=False), print)
+    assert not (tmp_path / "ran").exists()
+    add(str(bundle), tmp_path / "models", Options(check=False, trust=True), print)
+    assert (tmp_path / "ran").exists()
+
+
+def test_add_refuses_an_export_that_disagrees_with_the_bundle(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "monai_triton_server.sources.bundle.stock.StockBundle.mask", lambda _, v, a: v > 50
+    )
+    with pytest.raises(MonaiTritonError, match="disagrees with stock MONAI"):
+        add("demo", tmp_path / "models", Options(), print)
+    assert not (tmp_path / "models").exists()
+
+
+class TestServed:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def folder(cls, flank, tmp_path_factory):
+        folder = tmp_path_factory.mktemp("bundles")
+        for name in ("regions", "many_labels"):
+            prepare(folder / name, *scan_for(CHAINS[name].get("inputs", 1), flank), **CHAINS[name])
+            add(str(folder / name), folder / "models", Options(check=False), print)
+        serving = Serving(instances=2, dynamic_batching=True, tensorrt=True)
+        options = Options(
+            "spleen_seg",
+            keep_largest=True,
+            input_type="int16",
+            runtime="onnx",
+            file_endpoint=True,
+            serving=serving,
+        )
+        add("demo", folder / "models", options, print)
+        return folder
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def other(cls, folder):
+        with Serve(folder / "models", folder / "log") as serving:
+            yield serving
+
+    def test_over_255_labels_come_as_uint16(self, other, folder, flank):
+        voxels, affine = scan_for(1, flank)
+        with Client(other.grpc_url, model="many_labels") as client:
+            result = client.segment(voxels[0], affine=affine)
+        assert result.mask.dtype == np.uint16 and 255 < result.mask.max() < 300
+        assert (
+            worst_dice(result.mask, stock_bundle(folder / "many_labels").mask(voxels, affine))[0]
+            >= 0.999
+        )
+        assert result.report["labels"][255]["name"] == "organ 256"
+
+    def test_channels_come_as_files_on_one_grid_and_regions_as_channels(
+        self, other, folder, flank, tmp_path
+    ):
+        voxels, affine = scan_for(2, flank)
+        files = [
+            save_nifti(Phantom(v, None, affine), tmp_path / f"{c}.nii")
+            for c, v in enumerate(voxels)
+        ]
+        formats = ("--format", "nifti", "--format", "nrrd")
+        run(
+            "monai-triton",
+            "segment",
+            *files,
+            "-o",
+            tmp_path / "out",
+            "--model",
+            "regions",
+            "--url",
+            other.http_url,
+            *formats,
+        )
+        mask = np.moveaxis(np.asarray(nibabel.load(tmp_path / "out/0_mask.nii.gz").dataobj), 3, 0)
+        assert worst_dice(mask, stock_bundle(folder / "regions").mask(voxels, affine)) == (
+            pytest.approx(1, abs=1e-3),
+            3,
+        )
+        assert np.array_equal(
+            sitk.GetArrayFromImage(sitk.ReadImage(tmp_path / "out/0.seg.nrrd")).T, mask
+        )
+        save_nifti(
+            Phantom(voxels[1], None, affine @ centred_affine((3, 1, 1), (1, 1, 1))), files[1]
+        )
+        with Client(other.grpc_url, model="regions") as client:
+            with pytest.raises(ScanError, match="do not lie on one grid"):
+                client.segment(files)
+            with pytest.raises(ScanError, match="takes 2 channel"):
+                client.segment(files[0])
+
+    def test_onnx_and_int16_give_the_same_mask_and_nothing_is_rounded(
+        self, other, folder, client, flank
+    ):
+        with Client(other.grpc_url) as onnx:
+            for mode in ("exact", "fast"):
+                masks = [
+                    c.segment(flank.voxels.astype(float), affine=flank.affine, mode=mode).mask
+                    for c in (client, onnx)
+                ]
+                assert dice(*masks) >= 0.9995
+            for lossy in (flank.voxels + 0.5, flank.voxels + 40000.0, flank.voxels * np.nan):
+                with pytest.raises(ScanError, match="without loss"):
+                    onnx.segment(lossy, affine=flank.affine)
+        assert '"tensorrt"' in (folder / "models/spleen_seg_network/config.pbtxt").read_text()
+
+    def test_the_documented_curl_lines_return_a_mask_file(self, other, flank, tmp_path):
+        tool("curl")
+        (script,) = [
+            s
+            for s in re.findall(r"```sh\n(.*?)```", (ROOT / "docs/bundles.md").read_text(), re.S)
+            if "curl" in s
+        ]
+        script = script.replace("http://localhost:8000", other.http_url)
+        voxels, affine = scan_for(1, flank)
+        save_nifti(Phantom(voxels[0], None, affine), tmp_path / "ct.nii.gz")
+        run("sh", "-ec", script, cwd=tmp_path)
+        mask = nibabel.load(tmp_path / "mask.nii.gz")
+        assert np.array_equal(mask.affine, affine)
+        assert dice(nibabel.as_closest_canonical(mask).dataobj, flank.spleen) > 0.95
+        assert (
+            json.loads(mask.header.extensions[0].content)["labels"][0]["voxels"]
+            == mask.get_fdata().sum()
+        )
+        (tmp_path / "ct.nii.gz").write_text("no scan")
+        assert run("sh", "-ec", script, cwd=tmp_path, status=None).returncode
+        assert "not an image" in (tmp_path / "reply").read_text()
+
+
+ZOO = {
+    "segmentation_template": (1, (64, 56, 40), (2.25, 2.5, 4)),
+    "wholeBody_ct_segmentation": (1, (90, 70, 44), (1.93, 2.17, 3.11)),
+    "brats_mri_segmentation": (4, (70, 58, 40), (2.25, 2.5, 4)),
+    "pediatric_abdominal_ct_segmentation": (1, (90, 62, 50), (1.93, 2.17, 4.11)),
+    "swin_unetr_btcv_segmentation": (1, (90, 62, 44), (1.93, 2.17, 4.11)),
+    "prostate_mri_anatomy": (1, (90, 70, 18), (0.71, 0.71, 3.1)),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ZOO)
+def test_model_zoo_bundles_agree_with_stock_monai(data, tmp_path, name):
+    channels, shape, spacing_mm = ZOO[name]
+    voxels, affine = scan_for(channels, left_flank(1, shape, spacing_mm))
+    bundle = data / "zoo-configs" / name
+    weights = seed_weights(bundle, tmp_path / "weights.pt", voxels, affine)
+    print(
+        run(
+            "monai-triton-server",
+            "add",
+            bundle,
+            "--repository",
+            tmp_path / "models",
+            "--weights",
+            weights,
+        ).stdout
+    )
+    with (
+        Serve(tmp_path / "models", tmp_path / "log") as server,
+        Client(server.grpc_url, model=name) as client,
+    ):
+        result = client.segment(voxels, affine=affine)
+    score, labels = worst_dice(result.mask, stock_bundle(bundle, weights).mask(voxels, affine))
+    print(
+        f"{name}: lowest Dice {score:.5f} over {labels} labels; {[e['name'] for e in result.report['labels'][:3]]}"
+    )
+    assert score >= 0.99
+    if "swin" in name:  # traced, and a trace bakes its device in unless that is undone
+        network = torch.jit.load(tmp_path / f"models/{name}_network/1/model.pt")
+        assert "Device = prim::Constant" not in str(network.inlined_graph)
+
+
+def test_the_model_zoos_interactive_bundle_is_refused(data, tmp_path):
+    with pytest.raises(
+        MonaiTritonError, match=r"OrientationGuidanceMultipleLabelDeepEditd .* prompts"
+    ):
+        add(
+            str(data / "zoo-configs/spleen_deepedit_annotation"),
+            tmp_path / "models",
+            Options(),
+            print,
+        )
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3000)
+def test_105_classes_on_a_long_scan_fit_in_6_gb(data, tmp_path):
+    name = "wholeBody_ct_segmentation"
+    bundle, sample = data / "zoo-configs" / name, left_flank(1, *ZOO[name][1:])
+    weights = seed_weights(bundle, tmp_path / "weights.pt", sample.voxels[None], sample.affine)
+    add(str(bundle), tmp_path / "models", Options("body", weights=weights, check=False), print)
+    shape = (512, 512, 397)
+    phantom = make_phantom(0, shape, centred_affine(shape, (0.8, 0.8, 1.5)))
+    with (
+        Serve(tmp_path / "models", tmp_path / "log") as server,
+        Client(server.grpc_url, model="body", timeout=3000) as client,
+        PeakMemory(server.family) as memory,
+    ):
+        result = client.segment(phantom.voxels, affine=phantom.affine)
+    print(
+        f"peak {memory.peak / 1e9:.2f} GB, idle {memory.idle / 1e9:.2f} GB",
+        result.report["seconds"],
+    )
+    assert sum(entry["voxels"] > 0 for entry in result.report["labels"]) > 30
+    assert memory.peak < 6e9
