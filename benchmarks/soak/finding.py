@@ -12,8 +12,8 @@ import numpy as np
 from benchmarks.soak import require
 from benchmarks.soak.refusals import ct_slice
 from benchmarks.tables import duration, table
-from monai_triton.cohort.inputs import Inputs
 from monai_triton.core.contract import Limits
+from monai_triton.finding.inputs import Inputs
 from monai_triton.finding.selection import parse_rules
 
 _MOST_RATIO, _ROUNDS = 12, 5

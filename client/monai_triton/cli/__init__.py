@@ -124,9 +124,9 @@ def segment(
 ) -> None:
     """Segment scans, and write each one's mask on its own grid."""
     from monai_triton.cohort import command
-    from monai_triton.cohort.inputs import Inputs
-    from monai_triton.cohort.lists import read_list
     from monai_triton.cohort.work import Settings
+    from monai_triton.finding.inputs import Inputs
+    from monai_triton.finding.lists import read_list
     from monai_triton.finding.selection import parse_rules
 
     with _wrong_call(ValueError):

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from monai_triton.client import Client
 from monai_triton.cohort.folder import Folder
-from monai_triton.cohort.inputs import Inputs
 from monai_triton.cohort.naming import plan_jobs
 from monai_triton.cohort.overview import Overview
 from monai_triton.cohort.progress import Reporter, note, printable, tell_not_read
@@ -19,6 +18,7 @@ from monai_triton.cohort.update import update
 from monai_triton.cohort.work import Outcome, Settings, Worker
 from monai_triton.core.contract import Limits
 from monai_triton.finding.found import Findings
+from monai_triton.finding.inputs import Inputs
 from monai_triton.formats.ours import HIDDEN, PAGE, TABLE
 from monai_triton.formats.writing import split_name
 

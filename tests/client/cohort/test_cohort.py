@@ -13,7 +13,7 @@ import pytest
 from pydicom.uid import generate_uid
 
 from benchmarks.serve import BIN, wait_until
-from monai_triton.cohort.lists import read_list
+from monai_triton.finding.lists import read_list
 from monai_triton_server.demo.phantom import Phantom
 from tests.support import dice, free_port, left_flank, run, save_nifti, shm_files, tool
 from tests.support.cohort import command, rows
