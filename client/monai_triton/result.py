@@ -12,8 +12,8 @@ from monai_triton.core.geometry import Affine
 from monai_triton.core.report import Report
 from monai_triton.core.scan import Scan
 from monai_triton.core.summary import summary
-from monai_triton.formats.preview import draw_preview
-from monai_triton.formats.writing import refuse_input, write_mask
+from monai_triton.formats.outputs.preview import draw_preview
+from monai_triton.formats.outputs.writing import refuse_input, write_mask
 
 
 @dataclass(frozen=True, eq=False, repr=False)

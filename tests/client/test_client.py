@@ -28,9 +28,10 @@ from monai_triton import (
     ServerError,
     ServerUnavailableError,
 )
-from monai_triton.core.colours import label_colour
+from monai_triton.formats.colours import label_colour
 from monai_triton.rpc import region
 from monai_triton.rpc.connection import Deadline, Endpoint, Input, Request, Shared
+from monai_triton.rpc.replicas import connect
 from monai_triton_server.demo.phantom import make_phantom
 from tests.support import ROOT, dice, free_port, left_flank, registered, run, save_nifti, shm_files
 
@@ -152,7 +153,7 @@ def test_close_waits_until_the_server_has_let_go_of_a_region(server, flank):
     # Triton holds a region for a moment after its reply; a second request makes that moment long.
     image = Input("FP32", (1, *flank.voxels.shape), Shared(name, 4 * flank.voxels.size, 0))
     request = Request("spleen_seg", "", {"INPUT0": image}, {"REPORT": None})
-    connection = Endpoint.parse(server.grpc_url, None, None).connect()
+    connection = connect(Endpoint.parse(server.grpc_url, None, None))
     large = make_phantom()
     with ThreadPoolExecutor(2) as pool, Client(server.grpc_url, transport="wire") as other:
         before = server.network_calls()

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from monai_triton.cohort.folder import Folder
 from monai_triton.cohort.records import Record
 from monai_triton.cohort.rows import COLUMNS, PATIENT_COLUMNS, Row, as_cell, rows_of
-from monai_triton.formats.ours import TABLE
+from monai_triton.formats.outputs.ours import TABLE
 
 _PLACE = ("source", "series_uid", "series_description")
 

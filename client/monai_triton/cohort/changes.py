@@ -20,7 +20,7 @@ from monai_triton.cohort.records import parse_json
 from monai_triton.core.atomic import PARTIAL_PREFIX
 from monai_triton.core.errors import OutputError
 from monai_triton.formats.files import File
-from monai_triton.formats.ours import HIDDEN, SET_ASIDE
+from monai_triton.formats.outputs.ours import HIDDEN, SET_ASIDE
 
 ANYTHING = "*"
 _READY_PREFIX, _PLAN = "ready-", "plan.json"
@@ -76,7 +76,7 @@ class Changes:
             self._finish(ready)
         except OSError as error:
             target = error.filename2 or self._root / name
-            raise OutputError(f"{target} cannot be written: {error.strerror}") from error
+            raise OutputError.of(target, error) from error
         finally:
             shutil.rmtree(staged, ignore_errors=True)
 

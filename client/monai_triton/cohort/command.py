@@ -19,8 +19,8 @@ from monai_triton.cohort.work import Outcome, Settings, Worker
 from monai_triton.core.contract import Limits
 from monai_triton.finding.found import Findings
 from monai_triton.finding.inputs import Inputs
-from monai_triton.formats.ours import HIDDEN, PAGE, TABLE
-from monai_triton.formats.writing import split_name
+from monai_triton.formats.outputs.ours import HIDDEN, PAGE, TABLE
+from monai_triton.formats.outputs.writing import split_name
 
 _OTHER_FILE = re.compile(
     r"\.(mha|mhd|nhdr|hdr|img|mg[hz]|mnc|gipl|vt[kip]|stl|obj|np[yz]|h5|mat|tiff?|png|jpe?g|csv|json|"

@@ -17,9 +17,9 @@ from monai_triton.core.contract import Limits
 from monai_triton.core.errors import ScanError
 from monai_triton.core.report import Report, has_warning
 from monai_triton.core.scan import Scan
-from monai_triton.formats import ours
-from monai_triton.formats.masks import Mask, read_mask
-from monai_triton.formats.writing import DICOM_FORMATS
+from monai_triton.formats.outputs import ours
+from monai_triton.formats.outputs.masks import Mask, read_mask
+from monai_triton.formats.outputs.writing import DICOM_FORMATS
 
 _CURE = "it is kept as it is. Mend it, or pass --overwrite to replace it"
 
@@ -98,8 +98,7 @@ class Earlier:
 
     def recover(self, scan: Scan) -> Result | None:
         """The result as the files have it now, with any edit. None if none of them holds it."""
-        resampled = scan.stack is not None and not scan.stack.regular
-        inexact = {name for name, f in self.masks.items() if resampled and f in DICOM_FORMATS}
+        inexact = {name for name, f in self.masks.items() if scan.resampled and f in DICOM_FORMATS}
         masks = self._read_changed(scan, skip=inexact - self._seen.keys())
         edits = {name: mask for name, mask in masks.items() if not self._is_recorded(mask, scan)}
         if edits:

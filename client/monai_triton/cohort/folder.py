@@ -19,7 +19,7 @@ from monai_triton.cohort.records import (
 )
 from monai_triton.core.atomic import PARTIAL_PREFIX
 from monai_triton.core.errors import OutputError
-from monai_triton.formats.ours import ENDINGS, HIDDEN, PAGE, REPORTS, SET_ASIDE, TABLE
+from monai_triton.formats.outputs.ours import ENDINGS, HIDDEN, PAGE, REPORTS, SET_ASIDE, TABLE
 
 # A second copy of each record, which outlives damage to the first, with the first's digest.
 _COPIES = f"{HIDDEN}/records"
@@ -55,7 +55,7 @@ class Folder:
         except filelock.Timeout as error:
             raise OutputError(f"another run is writing to {self.path}") from error
         except OSError as error:
-            raise OutputError(f"{self.path} cannot be written: {error.strerror}") from error
+            raise OutputError.of(self.path, error) from error
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from monai_triton.core.report import Report, cut_by_edge, warning
 from monai_triton.core.scan import Scan
-from monai_triton.formats.masks import Mask
+from monai_triton.formats.outputs.masks import Mask
 
 # These spoke of the model's mask.
 _OF_THE_MASK = ("touches_edge", "empty_mask", "removed_components", "edited")

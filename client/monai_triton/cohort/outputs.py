@@ -11,10 +11,10 @@ from monai_triton.cohort.replacing import is_as_written
 from monai_triton.cohort.work import Worker
 from monai_triton.core.errors import OutputError, ScanError
 from monai_triton.core.scan import Scan
-from monai_triton.formats import ours
-from monai_triton.formats.masks import read_mask
-from monai_triton.formats.preview import draw_preview
-from monai_triton.formats.writing import encode_dicom, encode_mask
+from monai_triton.formats.outputs import ours
+from monai_triton.formats.outputs.masks import read_mask
+from monai_triton.formats.outputs.preview import draw_preview
+from monai_triton.formats.outputs.writing import encode_dicom, encode_mask
 
 PREVIEW = "preview"
 _THUMBNAIL_SIZE = 190
@@ -46,8 +46,8 @@ class Outputs:
         self.names += sorted(self._result.in_place - set(self.names))
 
     def _add(self, kind: str) -> None:
-        names, stack, result = [name_of(self._stem, kind)], self._scan.stack, self._result
-        if stack and not stack.regular and kind in ours.RESAMPLED_ENDINGS:
+        names, result = [name_of(self._stem, kind)], self._result
+        if self._scan.resampled and kind in ours.RESAMPLED_ENDINGS:
             names.append(self._stem + ours.RESAMPLED_ENDINGS[kind])
         if not result.in_place.issuperset(names):
             if kind == PREVIEW:

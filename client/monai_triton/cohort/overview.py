@@ -14,7 +14,7 @@ from monai_triton.cohort.work import Outcome
 from monai_triton.core.contract import Limits
 from monai_triton.core.report import warning
 from monai_triton.core.summary import some
-from monai_triton.formats.ours import PAGE, REPORTS, TABLE
+from monai_triton.formats.outputs.ours import PAGE, REPORTS, TABLE
 
 _REST_FACTOR = 20  # so that rewriting the table of a large cohort takes a twentieth of the time
 

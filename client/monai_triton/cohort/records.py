@@ -9,7 +9,7 @@ from monai_triton.core.errors import OutputError, ScanError, cause_of
 from monai_triton.core.report import Report, warning
 from monai_triton.core.scan import Scan
 from monai_triton.finding.found import Found, digest_of
-from monai_triton.formats.ours import checksum, output_names
+from monai_triton.formats.outputs.ours import checksum, output_names
 
 FORMAT_VERSION = 1
 UNUSABLE_EDIT = "unusable_edit"  # an error's code

@@ -8,10 +8,12 @@ from monai_triton.cohort.changes import backup_name, digest_at
 from monai_triton.core.contract import Limits
 from monai_triton.core.errors import MonaiTritonError, OutputError, ScanError
 from monai_triton.core.scan import Scan
-from monai_triton.finding.discovery import read_volume
-from monai_triton.formats import ours
+from monai_triton.formats.dicom.scan import DicomScan
 from monai_triton.formats.files import File, reading
-from monai_triton.formats.masks import onto_grid
+from monai_triton.formats.kinds import VOLUME_FORMATS
+from monai_triton.formats.outputs import ours
+from monai_triton.formats.outputs.masks import onto_grid
+from monai_triton.formats.volumes import read_volume
 
 _DICOM_CONTENT = (
     *("SOPInstanceUID", "SegmentSequence", "PixelData"),
@@ -39,7 +41,7 @@ def check_replaceable(path: Path, scan: Scan, limits: Limits) -> None:
         signature = ours.signature_of(file) or ""
         if " mask " in signature and (is_as_written(path) or _is_damaged(file, limits)):
             return
-        if kind in ("nifti", "nrrd", "metaimage"):
+        if kind in VOLUME_FORMATS:
             labels = onto_grid(read_volume(file, kind, limits), scan)
             if " mask " in signature or ours.looks_drawn(labels):
                 return
@@ -58,11 +60,11 @@ def _is_damaged(file: File, limits: Limits) -> bool:
 
 
 def _is_segmentation_of(file: File, scan: Scan) -> bool:
-    from monai_triton.formats.dicom.derivation import PRODUCT
     from monai_triton.formats.dicom.parsing import read_dataset, text
+    from monai_triton.formats.dicom.writing.derivation import PRODUCT
 
     header = read_dataset(file, pixels=True)
-    frame = scan.source.attributes["FrameOfReferenceUID"] if scan.source else None
+    frame = scan.source.attributes["FrameOfReferenceUID"] if isinstance(scan, DicomScan) else None
     holders = [header, *header.get("ReferencedFrameOfReferenceSequence", [])]
     here = any(text(holder, "FrameOfReferenceUID") == frame for holder in holders)
     drawn = text(header, "Modality") in ("SEG", "RTSTRUCT")

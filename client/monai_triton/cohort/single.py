@@ -9,9 +9,9 @@ from monai_triton.cohort.work import Outcome, Worker
 from monai_triton.core import atomic
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton.finding.found import Found
-from monai_triton.formats.ours import PREVIEW_ENDING
-from monai_triton.formats.preview import draw_preview
-from monai_triton.formats.writing import encode_dicom, encode_mask, split_name
+from monai_triton.formats.outputs.ours import PREVIEW_ENDING
+from monai_triton.formats.outputs.preview import draw_preview
+from monai_triton.formats.outputs.writing import encode_dicom, encode_mask, split_name
 
 
 def to_file(worker: Worker, found: Found, path: Path) -> Outcome:

@@ -8,7 +8,7 @@ from monai_triton.cohort.added import Added, read_added
 from monai_triton.cohort.folder import Folder
 from monai_triton.cohort.records import Record, has_result
 from monai_triton.cohort.rows import COLUMNS, PATIENT_COLUMNS, rows_of
-from monai_triton.formats.ours import TABLE
+from monai_triton.formats.outputs.ours import TABLE
 
 
 def write_table(

@@ -22,7 +22,8 @@ from monai_triton.cohort.work import Outcome, Worker
 from monai_triton.core.errors import OutputError, ScanError, cause_of
 from monai_triton.core.report import Report
 from monai_triton.core.scan import Scan
-from monai_triton.formats.ours import output_names
+from monai_triton.formats.dicom.scan import DicomScan
+from monai_triton.formats.outputs.ours import output_names
 
 _SOURCES_KEPT = 5
 _OF_THE_RESULT = (
@@ -169,7 +170,7 @@ class _Update:
     def _identify(self, record: Record, same_scan: Earlier | None) -> None:
         if self._settings.identify and self._found.series:
             known = same_scan.record.get("patient") if same_scan else None
-            source = None if known else self._scan.source
+            source = None if known or not isinstance(self._scan, DicomScan) else self._scan.source
             record["patient"] = known or dict(source.patient if source else {})
 
     def _make(self, earlier: Earlier | None, obstacle: str | None, record: Record) -> Outcome:

@@ -22,7 +22,7 @@ def atomic_write(target: Path, suffix: str = "") -> Iterator[Path]:
             os.fsync(file.fileno())
         partial.replace(target)
     except OSError as error:
-        raise OutputError(f"{target} cannot be written: {error.strerror or error}") from error
+        raise OutputError.of(target, error) from error
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()

@@ -1,5 +1,7 @@
 """Every error that this package raises on purpose."""
 
+import errno
+
 
 class MonaiTritonError(Exception):
     """The base of all of them. The message is one line, and names the cause."""
@@ -21,6 +23,12 @@ class OutputError(MonaiTritonError):
     """A result could not be written."""
 
     code = "output"
+
+    @classmethod
+    def of(cls, target: object, error: OSError) -> "OutputError":
+        """A failed write. Its code is `disk_full` if the disk or the user's quota is used up."""
+        code = "disk_full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else None
+        return cls(f"{target} cannot be written: {error.strerror or error}", code)
 
 
 class ServerError(MonaiTritonError):

@@ -3,17 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from monai_triton.core.contract import format_shape
 from monai_triton.core.errors import ScanError
 from monai_triton.core.geometry import Affine, same_grid
-
-if TYPE_CHECKING:
-    from monai_triton.formats.dicom.source import Source
-    from monai_triton.formats.dicom.stack import Stack
 
 
 @dataclass(frozen=True)
@@ -26,8 +22,7 @@ class Scan:
     modality: str | None = None
     header: Any = None  # nibabel's, if it was NIfTI
     fields: Mapping[str, str] = field(default_factory=dict)  # if it was NRRD or MetaImage
-    stack: "Stack | None" = None  # its slices, if it was DICOM
-    source: "Source | None" = None  # and then its patient and study
+    resampled: bool = False  # onto a regular grid, from tilted or uneven slices
 
     @property
     def shape(self) -> tuple[int, ...]:

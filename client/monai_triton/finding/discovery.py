@@ -13,21 +13,25 @@ from pathlib import Path
 
 from monai_triton.core.contract import Limits
 from monai_triton.core.errors import MonaiTritonError, ScanError
-from monai_triton.core.scan import Scan
 from monai_triton.finding.found import Findings, Found, NotRead
 from monai_triton.finding.selection import Rules
 from monai_triton.finding.studies import Studies
 from monai_triton.finding.walk import Exclusions, walk
-from monai_triton.formats import detached, nifti, ours
-from monai_triton.formats.files import File, Kind, open_zip, reading
+from monai_triton.formats import detached
+from monai_triton.formats.files import File, open_zip, reading
+from monai_triton.formats.kinds import VOLUME_FORMATS
+from monai_triton.formats.outputs import ours
+from monai_triton.formats.volumes import codec, read_volume
 
 OURS = "written by monai-triton"
 _EXCLUDED, _HIDDEN, _STRANGER = "excluded", "hidden, or a backup", "not a format that is read"
-_STRANGER_ERROR = "not an image: it is neither NIfTI, NRRD, MetaImage, DICOM nor a zip"
-# A file with such a name that is not what it says is an error; any other stranger is only named.
-_IMAGE_SUFFIX = re.compile(r"(\.seg)?\.(nii|hdr|img|nrrd|nhdr|mha|mhd|zip|dcm|ima)(\.gz)?$", re.I)
-_DATA_SUFFIX = re.compile(r"\.img(\.gz)?$", re.I)  # of voxels whose header is another file
+_TITLES = ", ".join(format.title for format in VOLUME_FORMATS.values())
+_STRANGER_ERROR = f"not an image: it is neither {_TITLES}, DICOM nor a zip"
 _DICOM_SUFFIXES = (".dcm", ".ima")
+_SUFFIXES = (*(s for f in VOLUME_FORMATS.values() for s in f.suffixes), ".zip", *_DICOM_SUFFIXES)
+# A file with such a name that is not what it says is an error; any other stranger is only named.
+_IMAGE_SUFFIX = re.compile(rf"(\.seg)?({'|'.join(map(re.escape, _SUFFIXES))})(\.gz)?$", re.I)
+_DATA_SUFFIX = re.compile(r"\.img(\.gz)?$", re.I)  # of voxels whose header is another file
 _MAX_ZIP_ENTRIES = 200_000
 
 
@@ -182,7 +186,7 @@ class _Search:
                 self._studies.add_stranger(file, error)
                 self._add(given, given.failure(file, error))
 
-    def _take(self, given: _Given, file: File, kind: Kind | None) -> None:
+    def _take(self, given: _Given, file: File, kind: str | None) -> None:
         if kind == "dicom":
             if reason := self._studies.add(file, given):
                 given.left.append((file, reason))
@@ -197,12 +201,12 @@ class _Search:
         elif not (self._as_given and file.location == given.path) and self._is_ours(file, kind):
             given.left.append((file, OURS))
         else:
-            data = detached.data_files(file, kind)
+            data = codec(kind).data_files(file)
             self._data_files.update(map(self._key, data))
             stem, load = given.stem(file.location), partial(read_volume, file, kind)
             self._add(given, Found(str(file), stem, (file, *data), load))
 
-    def _is_ours(self, file: File, kind: Kind) -> bool:
+    def _is_ours(self, file: File, kind: str) -> bool:
         """A scan that a script saved with a mask's header has our signature too."""
         if not (signature := ours.signature_of(file)):
             return False
@@ -349,11 +353,3 @@ def _visible(folder: Path) -> set[str]:
         return {name for name in os.listdir(folder) if not name.startswith(".")}
     except OSError:
         return {""}
-
-
-def read_volume(file: File, kind: Kind, limits: Limits) -> Scan:
-    if kind == "nifti":
-        return nifti.read(file, limits)
-    from monai_triton.formats import itk
-
-    return itk.read(file, kind, limits)

@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 import numpy as np
 
 from monai_triton.core.errors import MonaiTritonError
-from monai_triton.formats.dicom.patients import Patient
+from monai_triton.formats.dicom.reading.patients import Patient
 from monai_triton.formats.dicom.slices import Mark, Slice
 from monai_triton.formats.files import File
 
 if TYPE_CHECKING:
-    from monai_triton.formats.dicom.header import Summary
+    from monai_triton.formats.dicom.reading.header import Summary
 
 GivenT = TypeVar("GivenT", bound=Hashable)
 

@@ -23,7 +23,7 @@ from monai_triton.core.scan import Scan
 from monai_triton.finding.found import Found
 from monai_triton.finding.selection import Rules, Series
 from monai_triton.finding.studies import describe
-from monai_triton.formats.dicom.volumes import Volume, split
+from monai_triton.formats.dicom.reading.volumes import Volume, split
 from monai_triton.formats.files import File, reading
 from monai_triton.rpc.connection import check_token
 
@@ -32,8 +32,8 @@ with needs_extra("dicom", "DICOMweb"):
     import requests
     from dicomweb_client import DICOMwebClient
 
-    from monai_triton.formats.dicom import header
-    from monai_triton.formats.dicom.series import read_volume
+    from monai_triton.formats.dicom.reading import header
+    from monai_triton.formats.dicom.reading.series import read_volume
 
 logging.getLogger("dicomweb_client").addHandler(logging.NullHandler())
 _INSTANCE_UID, _STUDY_UID, _SERIES_UID, _INSTANCES = "00080018", "0020000D", "0020000E", "00201209"

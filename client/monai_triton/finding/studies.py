@@ -15,11 +15,11 @@ from monai_triton.finding.found import Found, NotRead, digest_of
 from monai_triton.finding.grouping import TRIED, GivenT, SeriesFiles, common_folder, into_studies
 from monai_triton.finding.selection import NOT_CHOSEN, Rules, Series
 from monai_triton.formats.dicom.passes import GapError
-from monai_triton.formats.dicom.volumes import Volume, split
+from monai_triton.formats.dicom.reading.volumes import Volume, split
 from monai_triton.formats.files import File, reading
 
 if TYPE_CHECKING:
-    from monai_triton.formats.dicom.header import Summary
+    from monai_triton.formats.dicom.reading.header import Summary
 
 _SMALLEST_SLICE_BYTES = 256
 
@@ -64,7 +64,7 @@ class Studies(Generic[GivenT]):
 
     def add(self, file: File, given: GivenT | None) -> str | None:
         """Returns what the file is instead, if it has no slices."""
-        from monai_triton.formats.dicom import header
+        from monai_triton.formats.dicom.reading import header
 
         try:
             found = header.summarise(file)
@@ -244,6 +244,6 @@ def _is_zero_filled(file: File) -> bool:
 
 
 def _read(volume: Volume, name: str, limits: Limits) -> Scan:
-    from monai_triton.formats.dicom.series import read_volume
+    from monai_triton.formats.dicom.reading.series import read_volume
 
     return read_volume(volume, name, limits)

@@ -1,1 +1,1 @@
-"""Scans in, masks out. Files are recognised by their content, never by their name."""
+"""Scans in, masks out. Each volume format is a module here, and a line in `kinds`."""

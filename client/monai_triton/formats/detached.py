@@ -4,7 +4,7 @@ import functools
 import os
 import re
 from collections import defaultdict
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from monai_triton.formats.files import File, open_zip
 
@@ -70,11 +70,7 @@ def data_names(header: str) -> list[str]:
     return [os.fsdecode(name.encode("latin-1")) for name in names]
 
 
-def data_files(file: File, kind: str) -> list[File]:
-    """The other files that a volume is read from."""
-    if kind == "nifti":
-        paired = re.search(r"(?i)\.hdr(\.gz)?$", file.location.name)
-        return [half] if paired and (half := partner(file, ".img")) else []
-    if file.member:
-        return []
-    return [File(file.path.parent / PurePosixPath(name)) for name in data_names(text_header(file))]
+def data_files(file: File) -> list[File]:
+    """Those of `data_names`. In a zip there are none, since ITK cannot read them there."""
+    names = [] if file.member else data_names(text_header(file))
+    return [File(file.path.parent / name) for name in names]

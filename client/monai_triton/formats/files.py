@@ -10,16 +10,14 @@ import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Literal, cast
+from typing import IO, cast
 
 from isal import igzip, isal_zlib
 
 from monai_triton.core.errors import MonaiTritonError, ScanError
-
-Kind = Literal["nifti", "nrrd", "metaimage", "dicom", "zip"]
+from monai_triton.formats.kinds import HEAD_BYTES, kind_of
 
 GZIP_MAGIC = b"\x1f\x8b"
-_HEAD_BYTES = 544
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,31 +68,10 @@ class File:
 
     def head(self) -> bytes:
         with self.unpacked() as stream:
-            return stream.read(_HEAD_BYTES)
+            return stream.read(HEAD_BYTES)
 
-    def kind(self) -> Kind | None:
-        head = self.head()
-        if head[128:132] == b"DICM":
-            return "dicom"
-        if nifti_version(head):
-            return "nifti"
-        if head.startswith(b"NRRD000"):
-            return "nrrd"
-        if head.lstrip().startswith((b"ObjectType", b"NDims", b"Comment")) and b"NDims" in head:
-            return "metaimage"
-        if head.startswith(b"PK\x03\x04"):
-            return "zip"
-        # Old archives store DICOM with no preamble: it starts with a low tag of group 2 or 8.
-        bare = len(head) > 256 and head[:2] in (b"\x02\x00", b"\x08\x00") and head[3] == 0
-        return "dicom" if bare and b"1.2.840.10008" in head else None
-
-
-def nifti_version(head: bytes) -> int | None:
-    """Analyze counts as 1, so that it is refused by name and not passed over."""
-    sizes = struct.unpack("<i", head[:4]) + struct.unpack(">i", head[:4]) if len(head) >= 4 else ()
-    if 540 in sizes and head[4:7] in (b"n+2", b"ni2"):
-        return 2
-    return 1 if 348 in sizes and (head[344:347] in (b"n+1", b"ni1") or len(head) == 348) else None
+    def kind(self) -> str | None:
+        return kind_of(self.head())
 
 
 def open_zip(path: Path) -> zipfile.ZipFile:

@@ -1,59 +1,57 @@
-"""NRRD and MetaImage, through SimpleITK, which gives both in LPS."""
+"""What NRRD and MetaImage share: a header of text, and SimpleITK, which gives both in LPS."""
 
 import contextlib
+import importlib
 import math
 import os
 import re
 import secrets
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path, PurePath
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 from nibabel.affines import voxel_sizes
 from numpy.typing import NDArray
 
-from monai_triton.core.colours import label_colour
 from monai_triton.core.contract import Limits, check_affine
-from monai_triton.core.errors import OutputError, ScanError
+from monai_triton.core.errors import ScanError
 from monai_triton.core.extras import needs_extra
-from monai_triton.core.geometry import RAS_TO_LPS, Affine, from_lps
-from monai_triton.core.report import Report, warning
+from monai_triton.core.geometry import Affine, from_lps
+from monai_triton.core.report import warning
 from monai_triton.core.scan import Scan
 from monai_triton.formats import detached
 from monai_triton.formats.files import File, reading
 
-with needs_extra("dicom", "NRRD and MetaImage"):
-    import SimpleITK
-
-sitk: Any = SimpleITK
-
-_READERS = {"nrrd": "NrrdImageIO", "metaimage": "MetaImageIO"}
-# ITK takes every other NRRD space, such as scanner-xyz, for LPS.
-_ORIENTED = (
-    r"(?i)^(space\s*:\s*(right|left|RAS|LAS|LPS)|(TransformMatrix|Orientation|Rotation)\s*=)"
-)
-# ITK turns the anatomical spaces into LPS, except those with time.
-_FLIPS_TO_LPS = {
-    "right-anterior-superior-time": (-1, -1, 1),
-    "left-anterior-superior-time": (1, -1, 1),
-}
 _MM_PER_UNIT = {
     1000.0: r"m|met(er|re)s?",
     10.0: r"cm|centimet(er|re)s?",
     1.0: r"mm|millimet(er|re)s?",
     0.001: r"(u|\xc2?\xb5|\xce\xbc)m|microns?|micromet(er|re)s?",  # mu in Latin-1 or UTF-8
 }
-# An axis with no size has `none` or `nan`, so three others must be there.
-_SPACED = (
-    r"(?i)^(space ?directions\s*:([^(\n]*\(){3}|spacings\s*:(( +-?nan)* +[-+.\d]*\d\S*){3}"
-    r"|Element(Spacing|Size)\s*=)"
-)
 
 
-def read(file: File, kind: str, limits: Limits) -> Scan:
-    """`kind` is nrrd or metaimage."""
+@dataclass(frozen=True)
+class Dialect:
+    """What differs between the formats. ITK silently fills in what a header does not state."""
+
+    reader: str  # ITK's name for it
+    oriented: str  # a pattern for a header that states its orientation
+    spaced: str  # and for one that states its voxel size
+    check: Callable[[Path, str, int], None] = lambda *_: None  # given the header, and voxels' bytes
+
+
+def library() -> ModuleType:
+    """SimpleITK, which is slow to import, and not needed for finding files."""
+    with needs_extra("dicom", "NRRD and MetaImage"):
+        return importlib.import_module("SimpleITK")
+
+
+def read(file: File, limits: Limits, dialect: Dialect) -> Scan:
+    """The scan, with a warning for each part of its geometry that had to be assumed."""
     with reading(file):
         if file.member:
             raise ScanError("NRRD and MetaImage cannot be read inside a zip; unpack it first")
@@ -61,13 +59,13 @@ def read(file: File, kind: str, limits: Limits) -> Scan:
         text = detached.text_header(file)
         names = detached.data_names(text)
         with _reachable(file.path, names) as path:
-            voxels, affine, spacing_mm, fields = _read(path, kind, text, limits)
+            voxels, affine, spacing_mm, fields = _read(path, dialect, text, limits)
         check_affine(affine)
     warnings = []
-    if not re.search(_ORIENTED, text, re.MULTILINE):
+    if not re.search(f"(?im)^{dialect.oriented}", text):
         message = "the header states no orientation, so LPS was assumed"
         warnings.append(warning("no_orientation", message))
-    if not re.search(_SPACED, text, re.MULTILINE):
+    if not re.search(f"(?im)^{dialect.spaced}", text):
         message = "the header lacks a voxel size, so 1 mm was assumed"
         warnings.append(warning("assumed_spacing", message))
     elif not np.allclose(spacing_mm, voxel_sizes(affine), rtol=0.01, atol=0):
@@ -80,10 +78,11 @@ def read(file: File, kind: str, limits: Limits) -> Scan:
 
 
 def _read(
-    path: Path, kind: str, text: str, limits: Limits
+    path: Path, dialect: Dialect, text: str, limits: Limits
 ) -> tuple[NDArray[Any], Affine, NDArray[np.float64], dict[str, str]]:
+    sitk = library()
     reader = sitk.ImageFileReader()
-    reader.SetImageIO(_READERS[kind])
+    reader.SetImageIO(dialect.reader)
     reader.SetFileName(str(path))
     _run(reader.ReadImageInformation)
     size, components = reader.GetSize(), reader.GetNumberOfComponents()
@@ -93,11 +92,7 @@ def _read(
     limits.check_bytes(voxel_bytes := math.prod(shape) * sample.itemsize)
     if sample.dtype.kind not in "iuf":
         raise ScanError("its voxels are complex numbers, not intensities")
-    if kind == "metaimage":
-        held = sum((path.parent / name).stat().st_size for name in detached.data_names(text))
-        _check_metaimage_is_whole(
-            text, held or path.stat().st_size - detached.data_offset(text), voxel_bytes
-        )
+    dialect.check(path, text, voxel_bytes)
     image = _run(reader.Execute)
     voxels = sitk.GetArrayFromImage(image).T
     voxels = (np.moveaxis(voxels, 3, 0) if len(size) == 4 else voxels).reshape(shape)
@@ -105,7 +100,7 @@ def _read(
     affine = from_lps((directions * image.GetSpacing()[:3]).T, image.GetOrigin()[:3])
     fields = {key: reader.GetMetaData(key) for key in reader.GetMetaDataKeys() if key.isascii()}
     unit_mm = _unit_mm(text)
-    affine[:3] *= unit_mm * np.reshape(_FLIPS_TO_LPS.get(fields.get("NRRD_space", ""), 1), (-1, 1))
+    affine[:3] *= unit_mm
     return voxels, affine, unit_mm * np.array(image.GetSpacing()[:3]), fields
 
 
@@ -140,18 +135,7 @@ def _unit_mm(header: str) -> float:
     return found.pop() if found else 1.0
 
 
-def _check_metaimage_is_whole(header: str, held: int, voxel_bytes: int) -> None:
-    """MetaIO would print its own complaints, past Python."""
-    stated = re.search(r"^CompressedDataSize\s*=\s*(\d+)", header, re.MULTILINE)
-    unknown = re.search(
-        r"^(CompressedData\s*=\s*True|BinaryData\s*=\s*False)", header, re.MULTILINE
-    )
-    needed = int(stated[1]) if stated else 0 if unknown else voxel_bytes
-    if held < needed:
-        raise ScanError(f"the file is truncated: it has {held:,} of {needed:,} bytes", "unreadable")
-
-
-def _run(action: Any) -> Any:
+def _run(action: Callable[[], Any]) -> Any:
     try:
         return action()
     except RuntimeError as error:  # several lines of C++ locations, then the cause
@@ -159,48 +143,3 @@ def _run(action: Any) -> Any:
             raise ScanError("its voxel size is zero or malformed", "unreadable") from error
         cause = str(error).strip().splitlines()[-1].split("] ")[-1]
         raise ScanError(f"the file is truncated or damaged ({cause})", "unreadable") from error
-
-
-def encode_nrrd(volume: NDArray[Any], scan: Scan, report: Report | None, comment: str) -> bytes:
-    """With a report, a segmentation for 3D Slicer: names, colours, and a layer per channel."""
-    image = sitk.GetImageFromArray(volume.T, isVector=volume.ndim == 4)
-    lps = RAS_TO_LPS @ (np.eye(4) if scan.affine is None else scan.affine)
-    spacing = np.linalg.norm(lps[:3, :3], axis=0)
-    image.SetSpacing(spacing.tolist())
-    image.SetOrigin(lps[:3, 3].tolist())
-    image.SetDirection((lps[:3, :3] / spacing).ravel().tolist())
-    if report:
-        for name, value in _slicer_fields(report, scan.shape).items():
-            image.SetMetaData(name, value)
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            path = os.path.join(folder, "volume.nrrd")
-            sitk.WriteImage(image, path, useCompression=True, compressionLevel=1)
-            sitk.ReadImage(path)  # its writer can overlook a full disk
-            magic, _, rest = Path(path).read_bytes().partition(b"\n")
-    except (RuntimeError, OSError) as error:
-        raise OutputError(
-            f"the NRRD cannot be written in {tempfile.gettempdir()}; is there no space left?"
-        ) from error
-    return b"%s\n# %s\n%s" % (magic, comment.encode(), rest)
-
-
-def _slicer_fields(report: Report, shape: tuple[int, ...]) -> dict[str, str]:
-    fields = {
-        "Segmentation_MasterRepresentation": "Binary labelmap",
-        "Segmentation_ContainedRepresentationNames": "Binary labelmap|",
-        "Segmentation_ReferenceImageExtentOffset": "0 0 0",
-    }
-    for number, entry in enumerate(report["labels"]):
-        segment = {
-            "ID": f"Segment_{number + 1}",
-            "Name": " ".join(entry["name"].split()),
-            "NameAutoGenerated": "0",
-            "Color": " ".join(f"{level / 255:.3f}" for level in label_colour(number)),
-            "ColorAutoGenerated": "0",
-            "LabelValue": str(entry["value"]),
-            "Layer": str(entry["channel"]),
-            "Extent": " ".join(f"0 {n - 1}" for n in shape),
-        }
-        fields |= {f"Segment{number}_{name}": value for name, value in segment.items()}
-    return fields

@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
@@ -16,10 +17,11 @@ from numpy.typing import NDArray
 from monai_triton.core.contract import Limits, check_affine, format_shape
 from monai_triton.core.errors import ScanError
 from monai_triton.core.geometry import Affine, same_grid
-from monai_triton.core.report import warning
+from monai_triton.core.report import SegmentationReport, warning
 from monai_triton.core.scan import Scan
 from monai_triton.formats.detached import partner
-from monai_triton.formats.files import File, nifti_version, reading
+from monai_triton.formats.files import File, reading
+from monai_triton.formats.kinds import NIFTI_2
 
 _MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # metres, microns
 _BLOCK_BYTES = 2**24
@@ -30,7 +32,7 @@ def read(file: File, limits: Limits) -> Scan:
     with reading(file):
         limits.check_bytes(file.size)
         head = file.head()
-        kind = nibabel.Nifti2Header if nifti_version(head) == 2 else nibabel.Nifti1Header
+        kind = nibabel.Nifti2Header if re.match(NIFTI_2, head) else nibabel.Nifti1Header
         header = kind(head[: kind.sizeof_hdr], check=False)
         if not header["magic"].item().startswith(b"n"):
             raise ScanError("it is Analyze 7.5, which does not record left and right; use NIfTI")
@@ -56,6 +58,12 @@ def read(file: File, limits: Limits) -> Scan:
             spaced=spaced,
         )
     return replace(scan, files=(file.path, data_file.path))
+
+
+def data_files(file: File) -> list[File]:
+    """The .img of a .hdr."""
+    paired = re.search(r"(?i)\.hdr(\.gz)?$", file.location.name)
+    return [half] if paired and (half := partner(file, ".img")) else []
 
 
 class _Silent:
@@ -204,6 +212,11 @@ def encode(
     buffer.seek(header.get_data_offset())
     buffer.write(volume.tobytes(order="F"))
     return pack(buffer.getvalue()) if packed else buffer.getvalue()
+
+
+def write(volume: NDArray[Any], scan: Scan, _: SegmentationReport | None, signature: str) -> bytes:
+    """As `encode`, with the signature in `descrip`. NIfTI has no place for the labels' names."""
+    return encode(volume, scan, packed=False, description=signature)
 
 
 def pack(content: bytes) -> bytes:

@@ -118,15 +118,6 @@ class Endpoint:
     def __str__(self) -> str:
         return f"{self.scheme}://{self.address}{self.path}"
 
-    def connect(self) -> "Connection":
-        if self.scheme.startswith("grpc"):
-            from monai_triton.rpc.over_grpc import GrpcConnection
-
-            return GrpcConnection(self)
-        from monai_triton.rpc.over_http import HttpConnection
-
-        return HttpConnection(self)
-
 
 @dataclass(frozen=True)
 class Shared:

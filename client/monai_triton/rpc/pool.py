@@ -168,7 +168,9 @@ class RegionPool:
 
     def _new_connections(self) -> Iterator[Connection]:
         for _ in range(_NEW_CONNECTIONS):
-            with contextlib.closing(self._connection.endpoint.connect()) as connection:
+            with contextlib.closing(
+                type(self._connection)(self._connection.endpoint)
+            ) as connection:
                 yield connection
 
     def _reclaim(self, deadline: Deadline) -> None:

@@ -11,6 +11,7 @@ from monai_triton.core.model_info import ModelInfo
 from monai_triton.core.report import Report
 from monai_triton.rpc.connection import (
     BusyError,
+    Connection,
     Deadline,
     Endpoint,
     SilentError,
@@ -41,9 +42,20 @@ class DifferentWeightsError(ServerError):
         )
 
 
+def connect(endpoint: Endpoint) -> Connection:
+    """Only the protocol that is used is imported, since each takes long."""
+    if endpoint.scheme.startswith("grpc"):
+        from monai_triton.rpc.over_grpc import GrpcConnection
+
+        return GrpcConnection(endpoint)
+    from monai_triton.rpc.over_http import HttpConnection
+
+    return HttpConnection(endpoint)
+
+
 class Replica:
     def __init__(self, endpoint: Endpoint, shm_permissions: int) -> None:
-        self.connection = endpoint.connect()
+        self.connection = connect(endpoint)
         self.regions = RegionPool(self.connection, shm_permissions)
         self._served: set[tuple[str, str]] = set()
         self.calls = 0  # in flight

@@ -1,1 +1,1 @@
-"""DICOM: from files to volumes, and from a mask to a SEG or an RTSTRUCT."""
+"""DICOM. The modules here hold what reading and writing share: slices, and where they lie."""

@@ -13,8 +13,14 @@ with needs_extra("dicom", "Writing DICOM-SEG"):
     from pydicom.uid import CTImageStorage
     from pydicom.valuerep import format_number_as_ds
 
-    from monai_triton.formats.dicom.derivation import PRODUCT, VERSION, Derivation, Segment, item
     from monai_triton.formats.dicom.source import long_string
+    from monai_triton.formats.dicom.writing.derivation import (
+        PRODUCT,
+        VERSION,
+        Derivation,
+        Segment,
+        item,
+    )
 
 _SIDES = ("left", "right")
 

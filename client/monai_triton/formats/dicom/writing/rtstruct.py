@@ -13,7 +13,13 @@ with needs_extra("dicom", "Writing RTSTRUCT"):
     import contourpy
     from pydicom import FileMetaDataset, uid
 
-    from monai_triton.formats.dicom.derivation import PRODUCT, VERSION, Derivation, Segment, item
+    from monai_triton.formats.dicom.writing.derivation import (
+        PRODUCT,
+        VERSION,
+        Derivation,
+        Segment,
+        item,
+    )
 
 _STUDY_CLASS = "1.2.840.10008.3.1.2.3.1"
 

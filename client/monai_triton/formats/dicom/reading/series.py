@@ -11,21 +11,21 @@ from numpy.typing import NDArray
 from monai_triton.core.contract import Limits, check_affine
 from monai_triton.core.errors import ScanError
 from monai_triton.core.report import warning
-from monai_triton.core.scan import Scan
 from monai_triton.core.summary import some
-from monai_triton.formats.dicom.doubts import AIR_HU, about_geometry, about_pixels
-from monai_triton.formats.dicom.header import slices_of
 from monai_triton.formats.dicom.parsing import pydicom, read_dataset, text
+from monai_triton.formats.dicom.reading.doubts import AIR_HU, about_geometry, about_pixels
+from monai_triton.formats.dicom.reading.header import slices_of
+from monai_triton.formats.dicom.reading.volumes import Volume
+from monai_triton.formats.dicom.scan import DicomScan
 from monai_triton.formats.dicom.slices import Slice
 from monai_triton.formats.dicom.source import Source
 from monai_triton.formats.dicom.stack import Stack
-from monai_triton.formats.dicom.volumes import Volume
 from monai_triton.formats.files import File, reading
 
 Datasets = dict[File, Any]
 
 
-def read_volume(volume: Volume, name: str, limits: Limits) -> Scan:
+def read_volume(volume: Volume, name: str, limits: Limits) -> DicomScan:
     with reading(name):
         if volume.problem:
             raise volume.problem
@@ -44,7 +44,7 @@ def read_volume(volume: Volume, name: str, limits: Limits) -> Scan:
     notes = list(volume.passed_over)
     if copies := len(slices) - len(unique):
         notes.append(f"{copies} image(s) are duplicates of others")
-    return Scan(
+    return DicomScan(
         voxels,
         stack.affine,
         name,
@@ -55,6 +55,7 @@ def read_volume(volume: Volume, name: str, limits: Limits) -> Scan:
             *doubted,
         ),
         modality=source.modality or None,
+        resampled=not stack.regular,
         stack=stack,
         source=source,
     )

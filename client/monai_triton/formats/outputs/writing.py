@@ -10,16 +10,15 @@ from monai_triton.core.atomic import write_bytes
 from monai_triton.core.errors import MonaiTritonError, OutputError, cause_of
 from monai_triton.core.report import Report
 from monai_triton.core.scan import Scan
-from monai_triton.formats import nifti, ours
+from monai_triton.formats import nifti
+from monai_triton.formats.dicom.scan import DicomScan
+from monai_triton.formats.kinds import WRITTEN_FORMATS
+from monai_triton.formats.outputs import ours
+from monai_triton.formats.volumes import codec
 
 DICOM_FORMATS = ("dicom-seg", "rtstruct")
-_SUFFIXES = {
-    ".nii.gz": "nifti",
-    ".nii": "nifti",
-    ".seg.nrrd": "nrrd",
-    ".nrrd": "nrrd",
-    ".dcm": "dicom-seg",
-}
+_SUFFIXES = {suffix: name for name, f in WRITTEN_FORMATS.items() for suffix in f.writes}
+_SUFFIXES[".dcm"] = "dicom-seg"
 
 
 def split_name(path: Path) -> tuple[str, str | None]:
@@ -56,8 +55,8 @@ def encode_mask(
     if format in DICOM_FORMATS:
         return {path: encode_dicom(format, mask, scan, report)}
     files = {path: _encode_volume(path, format, mask, scan, report)}
-    if scan.stack and not scan.stack.regular:
-        stem = split_name(path)[0].removesuffix("_mask" if format == "nifti" else "")
+    if scan.resampled:
+        stem = split_name(path)[0].removesuffix(WRITTEN_FORMATS[format].mask_tag)
         beside = path.with_name(stem + ours.RESAMPLED_ENDINGS[format])
         files[beside] = _encode_volume(beside, format, scan.voxels, scan, None)
     return files
@@ -67,19 +66,16 @@ def _encode_volume(
     path: Path, format: str, volume: NDArray[Any], scan: Scan, report: Report | None
 ) -> bytes:
     signature = ours.unsigned("mask" if report else "resampled")
-    if format == "nifti":
-        content = ours.signed(nifti.encode(volume, scan, packed=False, description=signature))
-        return nifti.pack(content) if path.name.lower().endswith(".gz") else content
-    from monai_triton.formats import itk
-
-    return ours.signed(itk.encode_nrrd(volume, scan, report, signature))
+    content = ours.signed(codec(format).write(volume, scan, report, signature))
+    packed = path.name.lower().endswith(".gz") and ours.ENDINGS[format].endswith(".gz")
+    return nifti.pack(content) if packed else content
 
 
 def encode_dicom(format: str, mask: NDArray[Any], scan: Scan, report: Report) -> bytes:
-    if scan.stack is None or scan.source is None:
+    if not isinstance(scan, DicomScan):
         raise OutputError(f"{scan.name} is not DICOM, and {format} must refer to DICOM images")
-    from monai_triton.formats.dicom import rtstruct, seg
-    from monai_triton.formats.dicom.derivation import Derivation
+    from monai_triton.formats.dicom.writing import rtstruct, seg
+    from monai_triton.formats.dicom.writing.derivation import Derivation
 
     buffer = io.BytesIO()
     try:

@@ -13,11 +13,12 @@ from monai_triton.core.errors import ScanError
 from monai_triton.core.geometry import same_grid
 from monai_triton.core.report import Report
 from monai_triton.core.scan import Scan
-from monai_triton.finding.discovery import read_volume
 from monai_triton.formats.files import File, reading
+from monai_triton.formats.kinds import VOLUME_FORMATS
+from monai_triton.formats.volumes import read_volume
 
 if TYPE_CHECKING:
-    from monai_triton.formats.dicom.drawn import Segments
+    from monai_triton.formats.dicom.reading.drawn import Segments
 
 _MAX_LABEL = 2**16 - 1
 
@@ -34,10 +35,10 @@ def read_mask(path: Path, scan: Scan, labels: list[Report], limits: Limits) -> M
     with reading(file):
         kind = file.kind()
         if kind == "dicom":
-            from monai_triton.formats.dicom.drawn import read_segments
+            from monai_triton.formats.dicom.reading.drawn import read_segments
 
             return _from_segments(read_segments(file, scan), scan, labels)
-        if kind not in ("nifti", "nrrd", "metaimage"):
+        if kind not in VOLUME_FORMATS:
             raise ScanError("the file is empty or damaged", "unreadable")
         stored = read_volume(file, kind, limits)
         voxels = onto_grid(stored, scan)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from monai_triton.core.errors import ScanError
 from monai_triton.core.scan import Scan
 from monai_triton.formats.dicom.parsing import numbers, read_dataset, text
+from monai_triton.formats.dicom.scan import DicomScan
 from monai_triton.formats.dicom.stack import Stack
 from monai_triton.formats.files import File
 
@@ -22,7 +23,7 @@ def read_segments(file: File, scan: Scan) -> Segments:
     if cut or not text(dataset, "Modality"):
         raise ScanError("the file is truncated", "unreadable")
     read = {"SEG": _from_seg, "RTSTRUCT": _from_rtstruct}.get(text(dataset, "Modality"))
-    if read is None or scan.stack is None:
+    if read is None or not isinstance(scan, DicomScan):
         raise ScanError("it is neither a SEG nor an RTSTRUCT of this scan", "not_a_mask")
     for name, planes in read(dataset, scan.stack):
         yield name, scan.stack.to_grid(planes.astype(np.int8)) > 0

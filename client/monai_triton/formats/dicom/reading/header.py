@@ -5,7 +5,7 @@ from typing import Any
 
 from monai_triton.core.errors import ScanError
 from monai_triton.formats.dicom.parsing import hint, numbers, read_dataset, sequence, text
-from monai_triton.formats.dicom.patients import Patient
+from monai_triton.formats.dicom.reading.patients import Patient
 from monai_triton.formats.dicom.slices import Mark, Slice
 from monai_triton.formats.files import File, reading
 

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydicom import Dataset, uid
 
-from monai_triton.core.colours import label_colour
 from monai_triton.core.report import Report, has_warning
+from monai_triton.formats.colours import label_colour
 from monai_triton.formats.dicom.slices import Slice
 from monai_triton.formats.dicom.source import Source, long_string, usable_uid
 from monai_triton.formats.dicom.stack import Stack

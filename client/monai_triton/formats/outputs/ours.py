@@ -11,16 +11,18 @@ from isal import isal_zlib
 from numpy.typing import NDArray
 
 from monai_triton.formats.files import File
+from monai_triton.formats.kinds import WRITTEN_FORMATS
 
 # How each format's file name ends, in a results folder.
 ENDINGS = {
-    "nifti": "_mask.nii.gz",
-    "nrrd": ".seg.nrrd",
+    **{name: f.mask_tag + f.writes[0] for name, f in WRITTEN_FORMATS.items()},
     "dicom-seg": "_seg.dcm",
     "rtstruct": "_rtstruct.dcm",
 }
 PREVIEW_ENDING = "_preview.png"
-RESAMPLED_ENDINGS = {"nifti": "_resampled.nii.gz", "nrrd": "_resampled.nrrd"}
+RESAMPLED_ENDINGS = {
+    name: "_resampled" + f.writes[0].removeprefix(".seg") for name, f in WRITTEN_FORMATS.items()
+}
 # What else a results folder holds.
 HIDDEN, REPORTS, SET_ASIDE = ".monai-triton", "reports", "set_aside"
 TABLE, PAGE = "results.csv", "index.html"

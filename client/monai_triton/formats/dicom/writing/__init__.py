@@ -1,0 +1,1 @@
+"""From a mask to a SEG or an RTSTRUCT."""
