@@ -15,7 +15,7 @@ from monai_triton_server.demo.phantom import centred_affine, make_phantom
 # Imports come first, since reading them is not reading scans.
 _COUNTING = """
 import atexit, sys, psutil
-import monai_triton.cli, monai_triton.cohort.command, monai_triton.formats.dicom.reading.header
+import monai_triton.cli, monai_triton.cli.segmenting, monai_triton.formats.dicom.reading.header
 import monai_triton.rpc.over_grpc
 read = lambda: psutil.Process().io_counters().read_chars
 before = read()

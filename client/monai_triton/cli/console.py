@@ -1,12 +1,13 @@
-"""What the two commands share: their options' types, and how they end."""
+"""What the two commands share: their options' types, how they print, and how they end."""
 
 import io
 import os
+import re
 import signal
 import sys
 from enum import Enum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TextIO
 
 import typer
 
@@ -14,11 +15,15 @@ from monai_triton.core.errors import MonaiTritonError
 
 
 class Mode(str, Enum):
+    """The choices of --mode."""
+
     exact = "exact"
     fast = "fast"
 
 
 class Format(str, Enum):
+    """The choices of --format."""
+
     nifti = "nifti"
     nrrd = "nrrd"
     dicom_seg = "dicom-seg"
@@ -60,6 +65,17 @@ OUT_HELP = "A folder; for one scan also a .nii.gz, .nii, .seg.nrrd or .dcm file.
 OutOption = Annotated[Path, typer.Option("--out", "-o", help=OUT_HELP)]
 
 
+def say(text: str, file: TextIO | None = None) -> None:
+    """Print a line. Names and DICOM text may hold control characters, which are escaped."""
+    safe = re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda m: ascii(m[0])[1:-1], text)
+    print(safe, file=file, flush=True)
+
+
+def note(text: str) -> None:
+    """As `say`, to stderr: all that is not a result goes there."""
+    say(text, sys.stderr)
+
+
 def _show_version(asked: bool) -> None:
     if asked:
         from importlib.metadata import version
@@ -78,6 +94,7 @@ def _common_options(
 
 
 def new_app(purpose: str) -> typer.Typer:
+    """A command with --version, and with plain help."""
     return typer.Typer(
         callback=_common_options,
         help=purpose,

@@ -1,1 +1,5 @@
-"""Many scans into one results folder, which a second run completes."""
+"""Many scans into one results folder, which a second run completes.
+
+`run` takes a few scans at a time. `to_folder` or `to_file` leads each one through `steps` (find,
+read, send, write), and `record` stores what came of it. A step imports only the steps after it.
+"""

@@ -12,7 +12,7 @@ from pathlib import Path
 import nibabel
 import pytest
 
-from monai_triton.cohort import changes
+from monai_triton.cohort.record import changes
 from monai_triton.rpc.region import SHM_FOLDER
 from tests.client.formats.test_volumes import two_phases
 from tests.support import ROOT, run, save_nifti, snapshot

@@ -1,18 +1,25 @@
-"""What may be replaced where there is no record to go by, as with `-o FILE`."""
+"""One scan to one file, as with `-o FILE`. With no record to go by, the file itself is judged."""
 
 import contextlib
 import shutil
 from pathlib import Path
 
-from monai_triton.cohort.changes import backup_name, digest_at
+from monai_triton.cohort.record.changes import backup_name, digest_at
+from monai_triton.cohort.record.records import blank_record, failure
+from monai_triton.cohort.steps.send import Outcome, Sender
+from monai_triton.cohort.steps.write import is_as_written
+from monai_triton.core import atomic
 from monai_triton.core.contract import Limits
 from monai_triton.core.errors import MonaiTritonError, OutputError, ScanError
 from monai_triton.core.scan import Scan
+from monai_triton.finding.found import Found
 from monai_triton.formats.dicom.scan import DicomScan
 from monai_triton.formats.files import File, reading
 from monai_triton.formats.kinds import VOLUME_FORMATS
 from monai_triton.formats.outputs import ours
 from monai_triton.formats.outputs.masks import onto_grid
+from monai_triton.formats.outputs.preview import draw_preview
+from monai_triton.formats.outputs.writing import encode_dicom, encode_mask, split_name
 from monai_triton.formats.volumes import read_volume
 
 _DICOM_CONTENT = (
@@ -21,15 +28,42 @@ _DICOM_CONTENT = (
 )
 
 
-def is_as_written(path: Path) -> bool:
-    """Whether it is a volume that we wrote, with the header and the voxels that we wrote."""
-    file = File(path)
-    with contextlib.suppress(MonaiTritonError), reading(file):
-        return ours.is_as_signed(file)
-    return False
+def to_file(sender: Sender, found: Found, path: Path) -> Outcome:
+    """Read, send and write. An error of any type becomes the outcome."""
+    try:
+        return _to_file(sender, found, path)
+    except Exception as error:
+        return sender.failed(found, error)
 
 
-def check_replaceable(path: Path, scan: Scan, limits: Limits) -> None:
+def _to_file(sender: Sender, found: Found, path: Path) -> Outcome:
+    settings = sender.settings
+    scan = found.read(settings.limits)
+    settings.refuse_input(path)
+    if not settings.overwrite:
+        _check_replaceable(path, scan, settings.limits)
+    result = sender.segment(scan)
+    files = encode_mask(path, settings.formats[0], result.mask, scan, result.report)
+    if settings.preview:
+        preview = path.with_name(split_name(path)[0] + ours.PREVIEW_ENDING)
+        files[preview] = draw_preview(scan, result.mask, result.report)
+    for target in files:
+        settings.refuse_input(target)
+    notices = []
+    for target in reversed(files):
+        if not settings.overwrite and (notice := _back_up(target, files[target])):
+            notices.append(notice)
+        atomic.write_bytes(target, files[target])
+    record = blank_record(found) | {"report": result.report, "outputs": [f.name for f in files]}
+    if settings.store_in:
+        try:
+            settings.store_in.store(encode_dicom("dicom-seg", result.mask, scan, result.report))
+        except MonaiTritonError as error:
+            record |= failure(found, error)
+    return Outcome(record, notices=tuple(notices))
+
+
+def _check_replaceable(path: Path, scan: Scan, limits: Limits) -> None:
     """A mask may take the place of a label map of its scan, or of an untouched mask of ours."""
     if not digest_at(path):
         return
@@ -85,7 +119,7 @@ def _says_the_same(path: Path, content: bytes) -> bool:
     return False
 
 
-def back_up(path: Path, content: bytes) -> str | None:
+def _back_up(path: Path, content: bytes) -> str | None:
     """Keeps a copy of a file that is about to be replaced, unless that loses nothing."""
     if not digest_at(path) or is_as_written(path) or _says_the_same(path, content):
         return None

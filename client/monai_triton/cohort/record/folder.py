@@ -8,8 +8,8 @@ from pathlib import Path
 
 import filelock
 
-from monai_triton.cohort.changes import ANYTHING, Change, Changes, digest_at
-from monai_triton.cohort.records import (
+from monai_triton.cohort.record.changes import ANYTHING, Change, Changes, digest_at
+from monai_triton.cohort.record.records import (
     BOOKKEEPING,
     Record,
     as_record,
@@ -19,10 +19,13 @@ from monai_triton.cohort.records import (
 )
 from monai_triton.core.atomic import PARTIAL_PREFIX
 from monai_triton.core.errors import OutputError
+from monai_triton.finding.found import Found
 from monai_triton.formats.outputs.ours import ENDINGS, HIDDEN, PAGE, REPORTS, SET_ASIDE, TABLE
 
-# A second copy of each record, which outlives damage to the first, with the first's digest.
-_COPIES = f"{HIDDEN}/records"
+# A scan's own files, from its stem. The copy is a second record, with the digest of the first.
+_report = (REPORTS + "/{}.json").format
+_copy = (HIDDEN + "/records/{}.json").format
+_thumbnail = (HIDDEN + "/{}.jpg").format
 _WRITTEN = f"{HIDDEN}/written.json"  # the digests of the table and the page
 _IDENTIFIED = "identified"  # a key in that file
 
@@ -35,10 +38,10 @@ class Folder:
         self.records: dict[str, Record] = {}  # by stem
         self.history: list[tuple[str, Record]] = []  # every version, for tables that are older
         self.damaged: set[str] = set()  # stems whose record is beyond repair
-        self.notices: dict[str, None] = {}
+        self.notices: list[str] = []
         self._reports: dict[str, str] = {}  # the digest of each report that is ours to replace
         self._written: dict[str, str | bool] = {}
-        self._changes, self._closed = Changes(path), False
+        self.changes, self._closed = Changes(path), False
         self._lock = filelock.FileLock(path / HIDDEN / "lock", timeout=0)
         self.changing = threading.RLock()
 
@@ -50,7 +53,7 @@ class Folder:
             for folder in (self.path, self.path / REPORTS):
                 for leftover in folder.glob(PARTIAL_PREFIX + "[0-9a-f]" * 12 + "*"):
                     leftover.unlink()  # of a run that was killed
-            self._changes.recover()
+            self.changes.recover()
             self._load()
         except filelock.Timeout as error:
             raise OutputError(f"another run is writing to {self.path}") from error
@@ -69,9 +72,8 @@ class Folder:
     def _refuse_foreign_files(self) -> None:
         for folder in (self.path / name for name in (HIDDEN, REPORTS, SET_ASIDE)):
             if os.path.lexists(folder) and not folder.is_dir():
-                raise OutputError(
-                    f"{folder} is not a folder, and the results need one; move it away"
-                )
+                message = f"{folder} is not a folder, and the results need one; move it away"
+                raise OutputError(message)
         if self.overwrite or (self.path / HIDDEN).is_dir():
             return
         theirs = [name for name in (TABLE, PAGE) if digest_at(self.path / name)]
@@ -85,11 +87,9 @@ class Folder:
     def _load(self) -> None:
         written = parse_json(_read(self.path / _WRITTEN))
         self._written = written if isinstance(written, dict) else {}
-        stems = {
-            file.stem for part in (REPORTS, _COPIES) for file in (self.path / part).glob("*.json")
-        }
+        stems = {file.stem for name in (_report, _copy) for file in self.path.glob(name("*"))}
         places: set[str] = set()
-        # The shortest name first, since a copy's is longer.
+        # The shortest name first, so that "p1" wins over a user's "p1 copy".
         for stem in sorted(stems, key=lambda stem: (len(stem), stem)):
             record, whole = self._load_one(stem)
             if record and (record["identity"] not in places or has_result(record)):
@@ -97,12 +97,12 @@ class Folder:
                 self.records[stem] = record
                 self.history.append((stem, record))
                 if not whole:
-                    self._commit(stem, record, [], shown=True)
+                    self._commit(stem, record, [], stays=None, retiring=False)
             elif os.path.lexists(report := self.path / _report(stem)):
                 if not record and self.thumbnail(stem).exists():
                     self.damaged.add(stem)
                 else:
-                    self.notices[f"{report} is not a scan's own record, and is not used"] = None
+                    self.notices.append(f"{report} is not a scan's own record, and is not used")
 
     def _load_one(self, stem: str) -> tuple[Record | None, bool]:
         """The record, and whether its report is still there and sound."""
@@ -113,7 +113,8 @@ class Folder:
         if content and own and copy.get("sha256") == sha256(content):
             self._reports[stem] = sha256(content)
             return own, True
-        if content and shown and not (own and "name" in shown):  # as 0.1.0 writes it
+        # With no sound copy the report counts, as it does once 0.1.0 (no `name`) has rewritten it.
+        if content and shown and not (own and shown.get("name")):
             self._reports[stem] = "" if own else sha256(content)
             return shown, True
         masks = (self.path / f"{stem}{ending}" for ending in ENDINGS.values())
@@ -121,6 +122,7 @@ class Folder:
         return None if deleted else own, False
 
     def thumbnail(self, stem: str) -> Path:
+        """Where a scan's picture for the page is, if it has one."""
         return self.path / _thumbnail(stem)
 
     def commit(
@@ -129,7 +131,6 @@ class Folder:
         record: Record,
         files: Mapping[str, bytes] | None = None,
         thumbnail: bytes | None = None,
-        *,
         retire: str | None = None,
     ) -> None:
         """Write a scan's files and its record, and remove the files that the record no longer has.
@@ -139,43 +140,30 @@ class Folder:
         with self.changing:
             if self._closed:
                 raise OutputError("the run was interrupted")
-            earlier, files = self.records.get(stem, {}), files or {}
+            earlier, files = self.records.get(stem), files or {}
             if record == earlier and not files and not thumbnail:
                 return
-            retiring = False
-            if retire and not self.overwrite:
-                self._begin_retiring(retire)
-                retiring = True
-            ours = {} if retiring else earlier.get("digests", {})
-            stale = [name for name in earlier.get("outputs", ()) if name not in record["outputs"]]
-            changes = [
-                Change(name, files.get(name), self._disposable(ours.get(name)))
-                for name in (*files, *stale)
-            ]
+            retiring = self._begin_retiring(None if self.overwrite else retire)
+            ours = earlier.get("digests", {}) if earlier and not retiring else {}
+            stale = [n for n in earlier["outputs"] if n not in record["outputs"]] if earlier else []
+            names = (*files, *stale)
+            changes = [Change(n, files.get(n), self._disposable(ours.get(n))) for n in names]
             if thumbnail:
                 changes.append(Change(_thumbnail(stem), thumbnail, None if retiring else ANYTHING))
-            shown = (
-                bool(changes) or _shown(record) != _shown(earlier) or not self._reports.get(stem)
-            )
-            self._commit(stem, record, changes, shown=shown, retiring=retiring)
+            same = earlier and not changes and _shown(record) == _shown(earlier)
+            self._commit(stem, record, changes, self._reports.get(stem) if same else None, retiring)
 
     def _commit(
-        self,
-        stem: str,
-        record: Record,
-        changes: list[Change],
-        *,
-        shown: bool,
-        retiring: bool = False,
+        self, stem: str, record: Record, changes: list[Change], stays: str | None, retiring: bool
     ) -> None:
-        report, copy = _encoded(record, None if shown else self._reports[stem])
+        """`stays` is the digest of the report, if only the hidden copy needs to be written."""
+        report, copy = _encoded(record, stays)
         changes = [*changes, Change(_copy(stem), copy, None if retiring else ANYTHING)]
-        if shown:
+        if not stays:
             ours = None if retiring else self._disposable(self._reports.get(stem))
             changes.append(Change(_report(stem), report, ours))
-        self._changes.make(changes)
-        self.records[stem] = record
-        self._reports |= {stem: sha256(report)} if shown else {}
+        self.changes.make(changes)
+        self.records[stem], self._reports[stem] = record, stays or sha256(report)
         self.history.append((stem, record))
         self.damaged.discard(stem)
 
@@ -184,27 +172,23 @@ class Folder:
         with self.changing:
             if stem not in self.records or self._closed:
                 return
-            if reason:
-                self._begin_retiring(reason)
-            hidden = None if reason else ANYTHING
-            self._changes.make(
-                [
-                    *(Change(name, None, None) for name in self.records[stem]["outputs"]),
-                    *(Change(name, None, hidden) for name in (_thumbnail(stem), _copy(stem))),
-                    Change(_report(stem), None, None if reason else self._reports.get(stem)),
-                ]
-            )
+            hidden = None if self._begin_retiring(reason) else ANYTHING
+            changes = [Change(name, None, None) for name in self.records[stem]["outputs"]]
+            changes += [Change(name, None, hidden) for name in (_thumbnail(stem), _copy(stem))]
+            changes.append(Change(_report(stem), None, None if reason else self._reports.get(stem)))
+            self.changes.make(changes)
             del self.records[stem]
 
-    def rename(self, records: Mapping[str, Record]) -> None:
-        """Give results other names, all at once. By its old stem, each record has its new name."""
+    def rename(self, stems: Mapping[str, str], scans: Mapping[str, Found]) -> None:
+        """Give results other stems and their scans' new places, all at once. Keys are old stems."""
         old: dict[str, str | None] = {}  # the digests of the files that are left
         new: dict[str, bytes | Path] = {}
         renamed, reports = {}, {}
-        for stem, record in records.items():
-            to = record["name"]
+        for stem, to in stems.items():
+            record, scan = self.records[stem], scans[stem]
             names = {name: to + name.removeprefix(stem) for name in record["outputs"]}
-            record = renamed[to] = record | {"outputs": list(names.values())}
+            record = renamed[to] = record | {"name": to, "outputs": list(names.values())}
+            record["identity"], record["source"] = scan.identity, scan.source
             for key in ("digests", "kept"):
                 record[key] = {names[name]: value for name, value in record.get(key, {}).items()}
             for name, target in {**names, _thumbnail(stem): _thumbnail(to)}.items():
@@ -213,24 +197,23 @@ class Folder:
             old |= {_report(stem): self._reports.get(stem), _copy(stem): ANYTHING}
             report, copy = _encoded(record)
             new[_report(to)], new[_copy(to)], reports[to] = report, copy, sha256(report)
-        self._changes.make([Change(name, new.get(name), old.get(name)) for name in old | new])
-        self.records = {s: r for s, r in self.records.items() if s not in records} | renamed
+        self.changes.make([Change(name, new.get(name), old.get(name)) for name in old | new])
+        self.records = {s: r for s, r in self.records.items() if s not in stems} | renamed
         self._reports |= reports
 
-    def _begin_retiring(self, reason: str) -> None:
-        self.notices[f"earlier results were set aside, because {reason}"] = None
-        self._changes.copy_aside(TABLE)
+    def _begin_retiring(self, reason: str | None) -> bool:
+        if reason:
+            self.notices.append(f"earlier results were set aside, because {reason}")
+            self.changes.copy_aside(TABLE)
+        return bool(reason)
 
     def _disposable(self, digest: str | None) -> str | None:
         return ANYTHING if self.overwrite else digest
 
     def recognise(self, name: str, possible: Iterable[bytes]) -> None:
         """Where no digest of the table or the page is known, it is ours if we would write it so."""
-        if (
-            name not in self._written
-            and (now := digest_at(self.path / name))
-            and now in map(sha256, possible)
-        ):
+        now = None if name in self._written else digest_at(self.path / name)
+        if now and now in map(sha256, possible):
             self._written[name] = now
 
     @property
@@ -250,35 +233,18 @@ class Folder:
             changes = [] if same else [Change(name, content, ours)]
             if changes or written != self._written or not (self.path / _WRITTEN).exists():
                 listing = json.dumps(written, sort_keys=True).encode()
-                self._changes.make([*changes, Change(_WRITTEN, listing, ANYTHING)])
+                self.changes.make([*changes, Change(_WRITTEN, listing, ANYTHING)])
             self._written = written
-
-    def set_aside(self) -> tuple[list[str], Path]:
-        """The files that this run moved out of its way, and where they are."""
-        return list(dict.fromkeys(self._changes.set_aside)), self._changes.aside
-
-
-def _report(stem: str) -> str:
-    return f"{REPORTS}/{stem}.json"
-
-
-def _copy(stem: str) -> str:
-    return f"{_COPIES}/{stem}.json"
-
-
-def _thumbnail(stem: str) -> str:
-    return f"{HIDDEN}/{stem}.jpg"
 
 
 def _encoded(record: Record, report_sha256: str | None = None) -> tuple[bytes, bytes]:
     """The report, and the second copy."""
     report = json.dumps(record, indent=1).encode()
-    return report, json.dumps(
-        {"sha256": report_sha256 or sha256(report), "record": record}
-    ).encode()
+    copy = {"sha256": report_sha256 or sha256(report), "record": record}
+    return report, json.dumps(copy).encode()
 
 
-def _shown(record: Record) -> Record:
+def _shown(record: Record) -> dict[str, object]:
     return {key: value for key, value in record.items() if key not in BOOKKEEPING}
 
 

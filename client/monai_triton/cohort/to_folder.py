@@ -2,25 +2,19 @@
 
 from dataclasses import replace
 from functools import cached_property
+from typing import cast
 
-from monai_triton.cohort.changes import digest_at
-from monai_triton.cohort.earlier import Earlier, Result, mask_checksum
-from monai_triton.cohort.folder import Folder
-from monai_triton.cohort.naming import Job
-from monai_triton.cohort.outputs import PREVIEW, Outputs, name_of
-from monai_triton.cohort.records import (
-    UNUSABLE_EDIT,
-    Record,
-    blank_record,
-    failure,
-    has_result,
-    scan_checksum,
-    sha256,
-)
-from monai_triton.cohort.replacing import is_as_written
-from monai_triton.cohort.work import Outcome, Worker
+from monai_triton.cohort.record import records
+from monai_triton.cohort.record.changes import digest_at
+from monai_triton.cohort.record.folder import Folder
+from monai_triton.cohort.record.records import MadeFrom, Record, blank_record, failure, has_result
+from monai_triton.cohort.steps import write
+from monai_triton.cohort.steps.find import Job
+from monai_triton.cohort.steps.read import Earlier
+from monai_triton.cohort.steps.send import Outcome, Sender, is_fatal
+from monai_triton.cohort.steps.write import ENDINGS, PREVIEW, Outputs, Result
 from monai_triton.core.errors import OutputError, ScanError, cause_of
-from monai_triton.core.report import Report
+from monai_triton.core.report import ProbeReport, SegmentationReport
 from monai_triton.core.scan import Scan
 from monai_triton.formats.dicom.scan import DicomScan
 from monai_triton.formats.outputs.ours import output_names
@@ -32,25 +26,34 @@ _OF_THE_RESULT = (
 )
 
 
-def update(worker: Worker, folder: Folder, job: Job, model: Report) -> Outcome:
+def to_folder(sender: Sender, folder: Folder, job: Job, model: ProbeReport) -> Outcome:
+    """Read, send, write and record. An error of any type becomes the outcome."""
     if job.stem is None:
         assert job.found.error
-        return Outcome(blank_record(job.found) | failure(job.found, job.found.error), folder.path)
-    scan = _Update(worker, folder, job, job.stem, model)
-    return worker.guarded(job.found, folder.path, scan.run, scan.note_failure)
+        return Outcome(blank_record(job.found) | failure(job.found, job.found.error))
+    update = _Update(sender, folder, job, job.stem, model)
+    try:
+        return update.run()
+    except Exception as error:
+        outcome = sender.failed(job.found, error)
+        try:
+            update.record_failure(error)
+        except Exception as second:  # the first cause is the one to show
+            return replace(outcome, fatal=outcome.fatal or is_fatal(second))
+        return outcome
 
 
 class _Update:
-    def __init__(self, worker: Worker, folder: Folder, job: Job, stem: str, model: Report) -> None:
-        self._worker, self._folder, self._job, self._stem = worker, folder, job, stem
-        self._found, self._settings, self._model = job.found, worker.settings, model
-        self._before = folder.records.get(stem, {})
-        self._had = list(self._before.get("outputs", ()))
+    def __init__(self, sender: Sender, folder: Folder, job: Job, stem: str, model: ProbeReport):
+        self._sender, self._folder, self._job, self._stem = sender, folder, job, stem
+        self._found, self._settings, self._model = job.found, sender.settings, model
+        self._before = folder.records.get(stem) or blank_record(job.found)
+        self._had, self._thumbnail = self._before["outputs"], folder.thumbnail(stem)
         self._asked = [*self._settings.formats, *[PREVIEW] * self._settings.preview]
 
     @cached_property
     def _scan(self) -> Scan:
-        return self._found.read(self._worker.limits)
+        return self._found.read(self._settings.limits)
 
     @cached_property
     def _content(self) -> str:
@@ -61,7 +64,7 @@ class _Update:
         if self._found.error:
             raise self._found.error
         if self._failed_for_good():
-            return Outcome(self._before, self._folder.path, reused=True)
+            return Outcome(self._before, reused=True)
         record = self._new_record() | {"scan_sha256": self._content}
         earlier = self._earlier(self._before) if has_result(self._before) else None
         obstacle = self._obstacle(earlier) if earlier else None
@@ -73,54 +76,54 @@ class _Update:
             self._folder.forget(stem, "their series is now read in another way")
         return outcome
 
-    def note_failure(self, failed: Record) -> None:
+    def record_failure(self, error: Exception) -> None:
         """A failure never removes an earlier result; but its row says if it no longer holds."""
-        found = self._found
-        if not has_result(self._before):
-            content = {"scan_sha256": found.content_if_readable()}
-            self._folder.commit(self._stem, self._new_record() | failed | content)
+        found, before, cause = self._found, self._before, failure(self._found, error)
+        if not has_result(before):
+            record = self._new_record() | cause | {"scan_sha256": found.content_if_readable()}
+            self._folder.commit(self._stem, record)
         elif found.files and all(path.exists() for path in found.paths):
-            same = self._before["made_from"]["input"] == found.fingerprint
-            if known := self._before.get("scan_sha256"):
+            same = before["made_from"]["input"] == found.fingerprint
+            if known := before.get("scan_sha256"):
                 same = known == found.content_if_readable()
-            cause = {key: failed[key] for key in ("error", "error_code", "transient")}
             if found.error or not same:
-                cause["outdated"] = "this result is of the scan as it was read earlier"
-            if "outdated" in cause or failed["error_code"] == UNUSABLE_EDIT:
-                self._folder.commit(self._stem, self._before | cause)
+                why = "this result is of the scan as it was read earlier"
+                self._folder.commit(self._stem, before | cause | {"outdated": why})
+            elif cause["error_code"] == records.UNUSABLE_EDIT:
+                self._folder.commit(self._stem, before | cause)
 
-    def _made_from(self, model: Report) -> Record:
-        settings, keep_largest = self._settings, self._settings.keep_largest
+    def _made_from(self, model: ProbeReport | SegmentationReport) -> MadeFrom:
+        settings = self._settings
+        keep = model["keep_largest"] if settings.keep_largest is None else settings.keep_largest
         wanted = [*self._asked, *["identify"] * settings.identify]
         wanted += [f"store {settings.store_in.url}"] if settings.store_in else []
+        used = records.ModelId(model["model"], model["model_version"], model["weights"]["sha256"])
         return {
             "input": self._found.fingerprint,
-            "model": [model["model"], model["model_version"], model["weights"]["sha256"]],
-            "settings": {
-                "mode": settings.mode,
-                "keep_largest": model["keep_largest"] if keep_largest is None else keep_largest,
-            },
+            "model": used,
+            "settings": {"mode": settings.mode, "keep_largest": keep},
             "wanted": sorted(wanted),
         }
 
     @cached_property
-    def _now(self) -> Record:
+    def _now(self) -> MadeFrom:
         return self._made_from(self._model)
 
     def _new_record(self) -> Record:
-        own = {"name": self._stem, "made_from": dict(self._now), "stamp": self._found.stamp}
-        sources = [self._before["source"], *self._before.get("was_at", ())] if self._before else []
-        was_at = [source for source in sources if source != self._found.source][:_SOURCES_KEPT]
-        return blank_record(self._found) | own | ({"was_at": was_at} if was_at else {})
+        found, sources = self._found, [self._before["source"], *self._before.get("was_at", ())]
+        record = blank_record(found)
+        record |= {"name": self._stem, "made_from": self._now.copy(), "stamp": found.stamp}
+        was_at = [source for source in sources if source != found.source][:_SOURCES_KEPT]
+        return record | {"was_at": was_at} if was_at else record
 
     def _failed_for_good(self) -> bool:
         before = self._before
-        if not before or has_result(before) or before["transient"] or self._settings.retry_failed:
+        if has_result(before) or before["transient"] or self._settings.retry_failed:
             return False
-        return bool(before.get("stamp") == self._found.stamp and before["made_from"] == self._now)
+        return before.get("stamp") == self._found.stamp and before["made_from"] == self._now
 
     def _earlier(self, record: Record) -> Earlier:
-        return Earlier(self._folder.path, self._stem, record, self._worker.limits)
+        return Earlier(self._folder.path, self._stem, record, self._settings.limits)
 
     def _obstacle(self, earlier: Earlier) -> str | None:
         """Why the earlier result, edited or not, is of no use now."""
@@ -131,41 +134,40 @@ class _Update:
         if known := earlier.record.get("scan_sha256"):
             same = known == self._content or self._has_voxels_of(earlier.record)
         else:
-            same = was["input"] == self._now["input"] or earlier.is_of(self._scan, self._worker)
+            same = was["input"] == self._now["input"] or earlier.is_of(self._scan, self._sender)
         return None if same else "their scan has changed"
 
     def _has_voxels_of(self, record: Record) -> bool:
-        """Not of DICOM, whose outputs repeat what its headers say."""
+        """Never true of DICOM, since its outputs repeat what its headers say."""
         dicom = record["series_uid"] or self._found.series
-        return not dicom and record.get("scan_checksum") == scan_checksum(self._scan)
+        return not dicom and record.get("scan_checksum") == records.scan_checksum(self._scan)
 
     def _stays(self, earlier: Earlier, *, edited: bool) -> bool:
-        """An edit counts for more than other settings would."""
+        """An edited mask stays whatever the settings; any other, only if they are the same."""
         if edited:
             return not self._settings.overwrite
-        return bool(earlier.record["made_from"]["settings"] == self._now["settings"])
+        return earlier.record["made_from"]["settings"] == self._now["settings"]
 
     def _is_complete(self, earlier: Earlier, names: frozenset[str]) -> bool:
-        archive = self._settings.store_in
-        asked = {name_of(self._stem, kind) for kind in self._asked}
-        return asked | earlier.digests.keys() <= names and (
-            not archive or archive.url in earlier.stored
-        )
+        archive, asked = self._settings.store_in, {self._stem + ENDINGS[k] for k in self._asked}
+        stored = not archive or archive.url in earlier.stored
+        return stored and asked | earlier.digests.keys() <= names
 
     def _needs_nothing(self, earlier: Earlier) -> bool:
         return (
             earlier.whole
             and self._stays(earlier, edited=earlier.edited)
             and self._is_complete(earlier, frozenset(earlier.digests))
-            and self._folder.thumbnail(self._stem).exists()
+            and self._thumbnail.exists()
         )
 
     def _confirm(self, earlier: Earlier, record: Record) -> Outcome:
-        record |= {key: earlier.record[key] for key in _OF_THE_RESULT if key in earlier.record}
+        was = dict(earlier.record)
+        record |= cast(Record, {key: was[key] for key in _OF_THE_RESULT if key in was})
         record["made_from"]["settings"] = earlier.record["made_from"]["settings"]
         self._identify(record, earlier)
         self._folder.commit(self._stem, record)
-        return Outcome(record, self._folder.path, reused=True)
+        return Outcome(record, reused=True)
 
     def _identify(self, record: Record, same_scan: Earlier | None) -> None:
         if self._settings.identify and self._found.series:
@@ -179,19 +181,23 @@ class _Update:
         if recovered:
             record["made_from"]["settings"] = self._before["made_from"]["settings"]
         result = recovered or self._segment(record)
-        same_model = bool(earlier) and self._before["made_from"]["model"] == self._now["model"]
-        same_mask = bool(recovered) and not result.changed
+        same_mask, kinds = bool(recovered) and not result.changed, list(self._asked)
+        if earlier and self._before["made_from"]["model"] == self._now["model"]:
+            # The files that a result has stay with it, though this run does not ask for them.
+            kinds += [kind for kind, end in ENDINGS.items() if self._stem + end in earlier.digests]
 
-        outputs = Outputs(
-            self._worker, self._folder.path / self._stem, self._scan, result, self._had
-        )
-        outputs.add(dict.fromkeys([*self._asked, *(self._kinds_in(earlier) if same_model else ())]))
-        masks = {name_of(self._stem, format) for format in self._settings.formats}
+        path = self._folder.path / self._stem
+        outputs = Outputs(self._settings, path, self._scan, result, self._had)
+        outputs.add(dict.fromkeys(kinds))
+        masks = {self._stem + ENDINGS[format] for format in self._settings.formats}
         if not recovered and masks.isdisjoint(outputs.names):
             raise outputs.problems[0]
         record |= {"outputs": outputs.names, "report": result.report}
-        record |= {"scan_checksum": scan_checksum(self._scan)}
-        record |= {"mask_checksum": result.checksum, **self._digests(outputs, earlier)}
+        record |= {
+            "scan_checksum": records.scan_checksum(self._scan),
+            "mask_checksum": result.checksum,
+        }
+        record["digests"], record["kept"] = self._digests(outputs, earlier)
         record |= {"unedited": result.unedited} if result.unedited else {}
         record["stored"] = outputs.store(usable.stored if usable and same_mask else [])
         self._identify(record, usable)
@@ -199,27 +205,19 @@ class _Update:
             causes = "; ".join(dict.fromkeys(map(cause_of, outputs.problems)))
             record |= failure(self._found, OutputError(causes))
 
-        drawn = same_mask and self._folder.thumbnail(self._stem).exists()
+        drawn = same_mask and self._thumbnail.exists()
         thumbnail = None if drawn or result.voxels is None else outputs.thumbnail()
         retire = None
         if earlier and not recovered and (obstacle or earlier.edited or outputs.problems):
             retire = obstacle or "they could not all be made again as they were"
-        self._folder.commit(self._stem, record, outputs.files, thumbnail, retire=retire)
-        idle = same_mask and not outputs.files and not outputs.problems
-        return Outcome(record, self._folder.path, reused=idle)
-
-    def _kinds_in(self, earlier: Earlier | None) -> list[str]:
-        """The files that a result has stay with it, though this run does not ask for them."""
-        if not earlier:
-            return []
-        has_preview = name_of(self._stem, PREVIEW) in earlier.digests
-        return [*earlier.masks.values(), *[PREVIEW] * has_preview]
+        self._folder.commit(self._stem, record, outputs.files, thumbnail, retire)
+        return Outcome(record, reused=same_mask and not outputs.files and not outputs.problems)
 
     def _recover(self, earlier: Earlier) -> Result | None:
         try:
             result = earlier.recover(self._scan)
         except ScanError as error:
-            if self._settings.overwrite and error.code == UNUSABLE_EDIT:
+            if self._settings.overwrite and error.code == records.UNUSABLE_EDIT:
                 return None
             raise
         if result is None or not self._stays(earlier, edited=result.unedited is not None):
@@ -228,28 +226,33 @@ class _Update:
         return result if enough else None
 
     def _segment(self, record: Record) -> Result:
-        made = self._worker.segment(self._scan)
+        made = self._sender.segment(self._scan)
         record["made_from"] = self._made_from(made.report)
-        result = Result(made.mask, made.report, mask_checksum(made.mask))
-        lost = not has_result(self._before) and self._folder.thumbnail(self._stem).exists()
+        result = Result(made.mask, made.report, write.mask_checksum(made.mask))
+        lost = not has_result(self._before) and self._thumbnail.exists()
         if not lost or self._settings.overwrite:
             return result
         # Its record is gone, so only the model can tell whether its masks were edited.
         paths = (self._folder.path / name for name in sorted(output_names(self._stem)))
-        self._had = [path.name for path in paths if digest_at(path) and not is_as_written(path)]
-        drawn_at = self._folder.thumbnail(self._stem).stat().st_mtime_ns
+        self._had = [
+            path.name for path in paths if digest_at(path) and not write.is_as_written(path)
+        ]
+        drawn_at = self._thumbnail.stat().st_mtime_ns
         if any(path.stat().st_mtime_ns > drawn_at for path in self._found.paths):
             return result  # they may be of another scan, and are set aside
-        stand_in = {"outputs": self._had, "report": made.report, "mask_checksum": result.checksum}
-        found = self._earlier(stand_in).recover(self._scan) or result
+        stand_in = record | {"outputs": self._had, "report": made.report}
+        found = (
+            self._earlier(stand_in | {"mask_checksum": result.checksum}).recover(self._scan)
+            or result
+        )
         return replace(found, voxels=made.mask) if found.voxels is None else found
 
-    def _digests(self, outputs: Outputs, earlier: Earlier | None) -> Record:
-        digests = {name: sha256(content) for name, content in outputs.files.items()}
+    def _digests(self, outputs: Outputs, earlier: Earlier | None) -> tuple[dict[str, str], ...]:
+        digests = {name: records.sha256(content) for name, content in outputs.files.items()}
         kept: dict[str, str] = {}
         for name in (name for name in outputs.names if name not in outputs.files):
-            # From before it was read, so that a save since then is noticed next time.
+            # The digest from before it was read, so that a later save is noticed next time.
             now = (earlier and earlier.digests.get(name)) or digest_at(self._folder.path / name)
             ours = now == self._before.get("digests", {}).get(name)
             (digests if ours else kept)[name] = str(now)
-        return {"digests": digests, "kept": kept}
+        return digests, kept

@@ -1,13 +1,13 @@
-"""The columns that the user added to results.csv, and the scan that each cell speaks of."""
+"""Rewrite results.csv so that each cell that the user added stays with its scan and label."""
 
 import csv
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
 
-from monai_triton.cohort.folder import Folder
-from monai_triton.cohort.records import Record
-from monai_triton.cohort.rows import COLUMNS, PATIENT_COLUMNS, Row, as_cell, rows_of
+from monai_triton.cohort.record import table
+from monai_triton.cohort.record.folder import Folder
+from monai_triton.cohort.record.records import Record, has_result
+from monai_triton.cohort.record.table import COLUMNS, PATIENT_COLUMNS, Added, Row, as_cell, rows_of
 from monai_triton.formats.outputs.ours import TABLE
 
 _PLACE = ("source", "series_uid", "series_description")
@@ -16,30 +16,45 @@ _Name = tuple[str, ...]  # a row's place, and its first output
 _Measures = tuple[str, float, float]
 
 
-@dataclass
-class Added:
-    names: list[str] = field(default_factory=list)
-    cells: dict[str, dict[str, list[str]]] = field(default_factory=dict)  # by stem and label
-    strays: int = 0  # rows with cells of the user's, and no scan that they are known to be of
+def write_table(
+    folder: Folder, records: Mapping[str, Record], identify: bool, renamed: Mapping[str, str] = {}
+) -> None:
+    """`renamed` gives the stems that results have taken since the table was last written."""
+    added, left, path = Added(), None, folder.path / TABLE
+    try:
+        added = _read_added(folder, renamed)
+    except (OSError, ValueError, csv.Error) as error:
+        cause = "it is not UTF-8" if isinstance(error, UnicodeError) else error
+        left = (
+            f"no column of {path} could be carried over, because {cause}. To keep yours, copy "
+            "them to the new table, and save that as CSV UTF-8 with commas"
+        )
+    if count := added.homeless(records):
+        left = (
+            f"your cells in {count} row(s) of {path} were not carried over, because no one scan "
+            "and label fits them now; they are in the table that was set aside"
+        )
+    if left:
+        folder.notices.append(left)
+    first = dict(reversed(folder.history))
+    for stem in () if renamed else sorted(added.cells.keys() & records.keys() & first.keys()):
+        if any(map(any, added.cells[stem].values())) and _is_another(first[stem], records[stem]):
+            notice = f"your columns stay with {stem}, though its scan or its model has changed"
+            folder.notices.append(notice)
+    content = table.render_table(records, added, identify=identify)
+    folder.publish(TABLE, content, keep_earlier=bool(left), identified=identify)
 
-    def of(self, stem: str, labels: list[str]) -> list[list[str]]:
-        """If all rows are new, as when a failed scan succeeds, they get what the old agree on."""
-        rows, others = self.cells.get(stem, {}), [""] * len(self.names)
-        if rows and rows.keys().isdisjoint(labels):
-            others = [c[0] if len(set(c)) == 1 else "" for c in zip(*rows.values(), strict=True)]
-        return [rows.get(label, others) for label in labels]
 
-    def homeless(self, records: Mapping[str, Record]) -> int:
-        """The number of rows whose cells have no row to go to."""
-        count = self.strays
-        for stem, rows in self.cells.items():
-            labels = [row["label"] for row in rows_of(records[stem])] if stem in records else []
-            carried = self.of(stem, labels)
-            count += sum(any(cells) and cells not in carried for cells in rows.values())
-        return count
+def _is_another(was: Record, now: Record) -> bool:
+    if not (has_result(was) and has_result(now)):
+        return False
+    same_scan = was.get("scan_sha256") in (None, now.get("scan_sha256")) or (
+        was.get("scan_checksum", "") == now.get("scan_checksum")
+    )
+    return not same_scan or was["made_from"]["model"] != now["made_from"]["model"]
 
 
-def read_added(folder: Folder, renamed: Mapping[str, str]) -> Added:
+def _read_added(folder: Folder, renamed: Mapping[str, str]) -> Added:
     if not (folder.path / TABLE).is_file():
         return Added()
     with (folder.path / TABLE).open(newline="", encoding="utf-8-sig") as file:
@@ -81,7 +96,7 @@ def _has_our_patients(folder: Folder, header: list[str], lines: list[list[str]])
     """The user may have added a `patient_id` of their own."""
     if folder.identified is not None:
         return folder.identified
-    # Version 0.1.0 did not note it.
+    # Version 0.1.0 did not note it, so see whether the cells hold what the records say.
     places = [index for index, name in enumerate(header) if name in PATIENT_COLUMNS]
     stated = {line[index] for line in lines for index in places}
     first = dict(reversed(folder.history)).values()
@@ -90,7 +105,7 @@ def _has_our_patients(folder: Folder, header: list[str], lines: list[list[str]])
 
 
 class _Index:
-    """The stems of the records, by what their rows say in the columns that are left."""
+    """The records' stems, by what their rows say in those of our columns that the user kept."""
 
     def __init__(self, history: Iterable[tuple[str, Record]], columns: Collection[str]) -> None:
         self._named: dict[_Name, set[str]] = defaultdict(set)
@@ -112,8 +127,8 @@ class _Index:
     def owners(self, rows: list[Row]) -> list[str]:
         """The stem of each row, or "" where that is in doubt.
 
-        A spreadsheet may have held the table while scans moved or took each other's names. So
-        measures count for more than a name, and a name counts only together with its place.
+        The table may have been open in a spreadsheet while scans moved or took each other's names.
+        So measures count for more than a name, and a name counts only together with its place.
         """
         measured: dict[_Name, set[str]] = defaultdict(set)
         for row in rows:

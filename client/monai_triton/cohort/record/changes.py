@@ -16,18 +16,20 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from monai_triton.cohort.records import parse_json
+from monai_triton.cohort.record.records import parse_json
 from monai_triton.core.atomic import PARTIAL_PREFIX
 from monai_triton.core.errors import OutputError
 from monai_triton.formats.files import File
 from monai_triton.formats.outputs.ours import HIDDEN, SET_ASIDE
 
-ANYTHING = "*"
+ANYTHING = "*"  # in place of a digest: whatever is there may be destroyed
 _READY_PREFIX, _PLAN = "ready-", "plan.json"
 
 
 @dataclass(frozen=True)
 class Change:
+    """One file to write or to remove."""
+
     name: str  # below the folder
     content: bytes | Path | None  # a path is copied, and None removes the file
     disposable: str | None  # the digest of what may be destroyed there; all else is set aside
@@ -44,6 +46,8 @@ def digest_at(path: Path) -> str | None:
 
 
 class Changes:
+    """Makes the changes to one folder, and lists what it had to set aside."""
+
     def __init__(self, root: Path) -> None:
         self._root = root
         self.set_aside: list[str] = []
@@ -55,6 +59,7 @@ class Changes:
         return next(folder for folder in numbered if not os.path.lexists(folder))
 
     def recover(self) -> None:
+        """After a killed run: finish the changes that were ready, and drop the rest."""
         for leftover in (self._root / HIDDEN).glob(f"{PARTIAL_PREFIX}*"):
             shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
         for ready in sorted((self._root / HIDDEN).glob(f"{_READY_PREFIX}*")):
@@ -62,6 +67,7 @@ class Changes:
                 self._finish(ready)
 
     def make(self, changes: Sequence[Change]) -> None:
+        """All of them, or none."""
         token = secrets.token_hex(6)
         staged, name = self._root / HIDDEN / f"{PARTIAL_PREFIX}{token}", changes[0].name
         plan = [[change.name, change.content is not None, change.disposable] for change in changes]
@@ -72,11 +78,9 @@ class Changes:
                     name = change.name
                     _write(staged / str(index), change.content)
             _write(staged / _PLAN, json.dumps(plan).encode())
-            ready = staged.rename(staged.with_name(f"{_READY_PREFIX}{token}"))
-            self._finish(ready)
+            self._finish(staged.rename(staged.with_name(f"{_READY_PREFIX}{token}")))
         except OSError as error:
-            target = error.filename2 or self._root / name
-            raise OutputError.of(target, error) from error
+            raise OutputError.of(error.filename2 or self._root / name, error) from error
         finally:
             shutil.rmtree(staged, ignore_errors=True)
 
@@ -108,6 +112,7 @@ class Changes:
             self.set_aside.append(name)
 
     def copy_aside(self, name: str) -> None:
+        """Keep a file as it is now, once in a run, and leave it in place."""
         if os.access(self._root / name, os.R_OK) and not os.path.lexists(self.aside / name):
             self.aside.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(self._root / name, self.aside / name)

@@ -1,4 +1,4 @@
-"""Which record is which scan's, and what a new scan's files are called.
+"""Find each scan's record, and choose a stem (the start of its files' names) for a new scan.
 
 A scan is known by its content, so that one that has moved counts once. Where no record has its
 content, it takes over the record of its place.
@@ -15,31 +15,27 @@ from functools import cache
 from itertools import chain
 from pathlib import PurePath
 
-from monai_triton.cohort.earlier import Earlier
-from monai_triton.cohort.folder import Folder
-from monai_triton.cohort.records import Record, has_result, scan_checksum
-from monai_triton.cohort.work import Worker
+from monai_triton.cohort.record.folder import Folder
+from monai_triton.cohort.record.records import Record, has_result, scan_checksum
+from monai_triton.cohort.steps.read import Earlier
+from monai_triton.cohort.steps.send import Sender
 from monai_triton.finding.found import Found, fingerprint_of
 
 
 @dataclass(frozen=True)
 class Job:
+    """A scan, and its place in the results folder."""
+
     found: Found
     stem: str | None  # None for a path that is not there now, and has results from when it was
     supersedes: tuple[str, ...] = ()  # results of a part of its series, or of its volumes merged
 
 
-@dataclass(frozen=True)
-class Plan:
-    jobs: list[Job]
-    # Results whose scans have taken each other's names, by their stems now; and those that lost
-    # their name to one of them.
-    renamed: dict[str, Job]
-    displaced: list[str]
-
-
-def plan_jobs(scans: Sequence[Found], folder: Folder, worker: Worker) -> Plan:
-    claims = _Claims(scans, folder, worker)
+def plan_jobs(
+    scans: Sequence[Found], folder: Folder, sender: Sender
+) -> tuple[list[Job], dict[str, str]]:
+    """A job for each scan; and the new stems, by the old, of the results that had to be renamed."""
+    claims = _Claims(scans, folder, sender)
     failures = {stem: record for stem, record in folder.records.items() if not has_result(record)}
     places = {record["identity"]: stem for stem, record in failures.items()}
     stems = {s.identity: places[s.identity] for s in scans if s.identity in places} | claims.stems
@@ -48,14 +44,10 @@ def plan_jobs(scans: Sequence[Found], folder: Folder, worker: Worker) -> Plan:
     _forget_settled(scans, unclaimed, folder, claims.moves())
 
     displaced, misnamed = claims.displaced(), claims.misnamed()
-    lost = _lost_sources(scans, folder)
-    new = [
-        s
-        for s in scans
-        if s.identity in misnamed or not (s.identity in stems or s.identity in lost)
-    ]
+    settled = stems.keys() | _lost_sources(scans, folder)
+    new = [scan for scan in scans if scan.identity in misnamed or scan.identity not in settled]
     taken = folder.records.keys() - {*displaced, *misnamed.values()}
-    # Case-blind, as macOS and Windows are.
+    # Names that differ only in case are one file on macOS and Windows.
     uses = Counter(stem.casefold() for stem in (*taken, *(scan.stem for scan in new)))
     for scan in new:
         stem = scan.stem if uses[scan.stem.casefold()] == 1 else f"{scan.stem}_{scan.identity[:8]}"
@@ -68,15 +60,25 @@ def plan_jobs(scans: Sequence[Found], folder: Folder, worker: Worker) -> Plan:
         if record["series_uid"] and not record.get("distinction") and stem in taken:
             parts[record["series_uid"], record["source"]].append(stem)
     jobs = [Job(scan, stems.get(scan.identity), tuple(_superseded(scan, parts))) for scan in scans]
-    renamed = {misnamed[j.found.identity]: j for j in jobs if j.found.identity in misnamed}
-    return Plan(jobs, renamed, displaced)
+
+    # Where scans have taken each other's names, the results follow their own scans.
+    for stem in displaced:
+        folder.forget(stem, "their scans are gone, and others have taken their names")
+    moved = {misnamed[scan.identity]: scan for scan in scans if scan.identity in misnamed}
+    if not moved:
+        return jobs, {}
+    renamed = {stem: stems[scan.identity] for stem, scan in moved.items()}
+    folder.rename(renamed, moved)
+    folder.notices.append("some scans have taken each other's names, and their results with them")
+    return jobs, dict.fromkeys(displaced, "") | renamed
 
 
 class _Claims:
     """The stem of each scan's earlier result, and the results that no scan claims."""
 
-    def __init__(self, scans: Sequence[Found], folder: Folder, worker: Worker) -> None:
-        self._scans, self._folder, self._worker = scans, folder, worker
+    def __init__(self, scans: Sequence[Found], folder: Folder, sender: Sender) -> None:
+        self._scans, self._folder, self._sender = scans, folder, sender
+        self._records, self._limits = folder.records, sender.settings.limits
         self.free = {stem: record for stem, record in folder.records.items() if has_result(record)}
         self.stems: dict[str, str] = {}  # by identity
         self._places = {record["identity"]: stem for stem, record in self.free.items()}
@@ -92,18 +94,18 @@ class _Claims:
                 self._akin[name].append(stem)
             if not record.get("scan_sha256") and not os.path.exists(record["source"]):
                 self._undigested[os.path.dirname(record["source"])].append(stem)
-        # Namesakes come before others, in case two scans have the same content.
+        # The surest way first. A scan of the same name goes first, in case two have one content.
         by_files = (self._unchanged, self._namesake, self._any_name, self._changed)
         for way in (*by_files, self._rewritten, self._unproven):
             for scan in (scan for scan in scans if self.free and scan.identity not in self.stems):
-                with contextlib.suppress(Exception):  # its own turn will say what is wrong with it
+                with contextlib.suppress(Exception):  # a bad scan is reported when its job runs
                     if claimed := next((s for s in way(scan) if s in self.free), None):
                         self.stems[scan.identity] = claimed
                         del self.free[claimed]
 
     def _unchanged(self, scan: Found) -> Iterator[str]:
         if not scan.error and (stem := self._places.get(scan.identity)):
-            record = self._folder.records[stem]
+            record = self._records[stem]
             known = record.get("scan_sha256")
             if not known or record["stamp"] == scan.stamp or known == scan.content:
                 yield stem
@@ -117,7 +119,7 @@ class _Claims:
     def _with_content(self, scan: Found, name: str | None) -> Iterator[str]:
         for mark in (scan.content, *[scan.fingerprint] * bool(scan.files)):
             for stem in self._known.get((mark, name), ()):
-                source, place = (self._folder.records[stem][k] for k in ("source", "identity"))
+                source, place = self._records[stem]["source"], self._records[stem]["identity"]
                 gone = place in self._present or not os.path.exists(source)
                 # A copy of a file under another name, beside the original, is a scan of its own.
                 if gone or scan.series or PurePath(source).name == PurePath(scan.source).name:
@@ -135,28 +137,28 @@ class _Claims:
         """The same voxels in other files: packed, converted, or exported again with new UIDs."""
         beside = {series.uid for series in scan.passed_over}
         checksums = {
-            record["scan_checksum"]: stem
+            checksum: stem
             for stem, record in self._free_kin(scan).items()
-            if "scan_checksum" in record
+            if (checksum := record.get("scan_checksum"))
             and record["series_uid"] not in beside
             and (record["source"] == scan.source or not os.path.exists(record["source"]))
         }
-        if checksums and (stem := checksums.get(scan_checksum(scan.read(self._worker.limits)))):
+        if checksums and (stem := checksums.get(scan_checksum(scan.read(self._limits)))):
             yield stem
 
     def _unproven(self, scan: Found) -> Iterator[str]:
-        """A record with no digest of its scan, which was renamed, or copied without its times."""
-        limits, uid = self._worker.limits, scan.series.uid if scan.series else ""
+        """Records of 0.1.0 have no digest, so their scans are recognised by their measures."""
+        uid = scan.series.uid if scan.series else ""
         namesakes = [
             stem
             for stem, record in self._free_kin(scan).items()
             if _plain(stem) == scan.stem or uid or not os.path.exists(record["source"])
         ]
         for stem in chain(namesakes, self._renamed_in_place(scan)):
-            record = self._folder.records[stem]
+            record = self._records[stem]
             if not record.get("scan_sha256") and record["series_uid"] == uid:
-                earlier = Earlier(self._folder.path, stem, record, limits)
-                if earlier.is_of(scan.read(limits), self._worker):
+                earlier = Earlier(self._folder.path, stem, record, self._limits)
+                if earlier.is_of(scan.read(self._limits), self._sender):
                     yield stem
 
     def _renamed_in_place(self, scan: Found) -> Iterator[str]:
@@ -170,11 +172,8 @@ class _Claims:
 
     def moves(self) -> set[tuple[str, str]]:
         """The folder that each scan with a result was in, and the one that it is in now."""
-        records, claimed = (
-            self._folder.records,
-            (s for s in self._scans if s.identity in self.stems),
-        )
-        return {_move(records[self.stems[scan.identity]], scan) for scan in claimed}
+        claimed = (scan for scan in self._scans if scan.identity in self.stems)
+        return {_move(self._records[self.stems[scan.identity]], scan) for scan in claimed}
 
     def displaced(self) -> list[str]:
         """Results whose scan is gone, and whose place another result's scan has taken."""
@@ -182,19 +181,16 @@ class _Claims:
 
     def misnamed(self) -> dict[str, str]:
         """The stems, by identity, of results whose name would now mean another scan."""
-        moved = {
-            identity: stem
-            for identity, stem in self.stems.items()
-            if self._folder.records[stem]["identity"] != identity
-        }
-        return {
-            identity: stem
-            for identity, stem in moved.items()
-            if identity in self._places or self._folder.records[stem]["identity"] in self._present
-        }
+        misnamed = {}
+        for now, stem in self.stems.items():
+            was = self._records[stem]["identity"]
+            if was != now and (now in self._places or was in self._present):
+                misnamed[now] = stem
+        return misnamed
 
 
 def _plain(stem: str) -> str:
+    """Without the suffix that tells apart scans of one name."""
     return re.sub(r"_[0-9a-f]{8}_*$", "", stem)
 
 
@@ -214,7 +210,7 @@ def _move(record: Record, scan: Found) -> tuple[str, str]:
 def _forget_settled(
     scans: Sequence[Found], failures: dict[str, Record], folder: Folder, moves: set[tuple[str, str]]
 ) -> None:
-    """A failure is no row any more once its path gives scans, or its scan is found elsewhere."""
+    """Drop a failure's row once its path gives scans, or its scan is found elsewhere."""
     if not failures:
         return
     real = [scan for scan in scans if scan.series or not scan.error]

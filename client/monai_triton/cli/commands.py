@@ -1,0 +1,220 @@
+"""The commands and their options. Heavy imports wait inside them, so that --help is quick."""
+
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from monai_triton.cli import console
+from monai_triton.core.errors import ScanError
+
+if TYPE_CHECKING:
+    from monai_triton.client import Client
+
+app = console.new_app("Call MONAI models on a Triton server.")
+
+Transport = Annotated[
+    Literal["auto", "shm", "cuda-shm", "wire"],
+    typer.Option(help="auto: shared memory where it works."),
+]
+Access = Annotated[
+    Literal["owner", "group", "all"], typer.Option(help="Who may open the scans in shared memory.")
+]
+Urls = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--url",
+        envvar="MONAI_TRITON_URL",
+        help="grpc://, http://, grpcs:// or https://HOST:PORT. Repeat it for replicas. "
+        "Default: grpc://localhost:8001.",
+    ),
+]
+Model = Annotated[str, typer.Option(help="The model's name.")]
+Version = Annotated[int | None, typer.Option("--model-version", min=1, help="Default: the newest.")]
+Timeout = Annotated[float, typer.Option(help="Seconds for each call, retries included.")]
+Token = Annotated[
+    str | None, typer.Option(envvar="MONAI_TRITON_TOKEN", help="A bearer token for a gateway.")
+]
+CaFile = Annotated[Path | None, typer.Option(help="The certificate to trust for TLS.")]
+
+
+@contextlib.contextmanager
+def _wrong_call() -> Iterator[None]:
+    from monai_triton.rpc.connection import TokenError
+
+    try:
+        yield
+    except TokenError as error:  # it may come from the environment, where usage is no help
+        print(f"error: {error}", file=sys.stderr)
+        raise typer.Exit(2) from error
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from error
+
+
+def _client(urls: list[str] | None, **options: Any) -> "Client":
+    from monai_triton.client import DEFAULT_URL, Client
+
+    with _wrong_call():
+        return Client(urls or DEFAULT_URL, **options)
+
+
+@app.command()
+def segment(
+    scans: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="SCAN...", help="Files, folders, zips or globs; with --pacs, series UIDs."
+        ),
+    ] = None,
+    out: Annotated[Path | None, typer.Option("--out", "-o", help=console.OUT_HELP)] = None,
+    list_file: Annotated[
+        Path | None, typer.Option("--list", help="A file with a SCAN on each line.")
+    ] = None,
+    series: console.SeriesOption = None,
+    exclude: console.ExcludeOption = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only list what would be taken.")
+    ] = False,
+    urls: Urls = None,
+    model: Model = "spleen_seg",
+    version: Version = None,
+    mode: console.ModeOption = console.Mode.exact,
+    keep_largest: console.KeepOption = None,
+    formats: console.FormatOption = None,
+    preview: console.PreviewOption = False,
+    as_json: console.JsonOption = False,
+    retry_failed: Annotated[
+        bool, typer.Option("--retry-failed", help="Try bad scans again.")
+    ] = False,
+    overwrite: console.OverwriteOption = False,
+    identify: Annotated[
+        bool, typer.Option("--identify", help="Put patient IDs and names in the results.")
+    ] = False,
+    jobs: Annotated[
+        int | None, typer.Option(min=1, help="Scans in flight. Default: 2 more than the URLs.")
+    ] = None,
+    pacs: Annotated[
+        str | None, typer.Option(help="A DICOMweb URL to take the series from.")
+    ] = None,
+    store: Annotated[
+        bool, typer.Option("--store", help="Store each DICOM-SEG in that PACS.")
+    ] = False,
+    transport: Transport = "auto",
+    shm_access: Access = "owner",
+    timeout: Timeout = 600,
+    token: Token = None,
+    ca_file: CaFile = None,
+) -> None:
+    """Segment scans, and write each one's mask on its own grid."""
+    from monai_triton.cli import progress, segmenting
+    from monai_triton.cohort.settings import Settings
+    from monai_triton.finding.inputs import Inputs
+    from monai_triton.finding.lists import read_list
+    from monai_triton.finding.selection import parse_rules
+
+    with _wrong_call():
+        archive = None
+        if pacs:
+            from monai_triton.finding.pacs import Pacs
+
+            archive = Pacs(pacs, os.environ.get("MONAI_TRITON_PACS_TOKEN"), timeout, ca_file)
+        elif store:
+            raise ValueError("--store needs --pacs")
+        listed = read_list(list_file) if list_file else []
+        if not all(Path(text).parts for text in exclude or []):
+            raise ValueError("--exclude takes a glob, such as '*_seg.nii.gz'")
+        inputs = Inputs(scans or [], listed, parse_rules(series or []), archive, exclude or [])
+        if not inputs.typed and not inputs.listed:
+            raise ValueError("give at least one SCAN, or a --list that names one")
+    if dry_run:
+        raise typer.Exit(progress.show_dry_run(inputs, as_json=as_json))
+    if out is None:
+        raise typer.BadParameter("say where the results go, with -o")
+    options = {"transport": transport, "shm_access": shm_access, "timeout": timeout}
+    with _client(urls, model=model, token=token, ca_file=ca_file, **options) as client:
+        settings = Settings(
+            mode=mode.value,
+            keep_largest=keep_largest,
+            version=version,
+            formats=segmenting.formats_for(out, [format.value for format in formats or ()]),
+            preview=preview,
+            identify=identify,
+            retry_failed=retry_failed,
+            overwrite=overwrite,
+            store_in=archive if store else None,
+        )
+        jobs = jobs or len(urls or [""]) + 2
+        raise typer.Exit(segmenting.run(client, inputs, out, settings, jobs=jobs, as_json=as_json))
+
+
+@app.command()
+def classify(
+    files: Annotated[
+        list[Path], typer.Argument(metavar="FILE...", help="JPEG, PNG or NIfTI files.")
+    ],
+    model: Model,
+    urls: Urls = None,
+    version: Version = None,
+    as_json: console.JsonOption = False,
+    timeout: Timeout = 600,
+    token: Token = None,
+    ca_file: CaFile = None,
+) -> None:
+    """Print each file's label, and the probability of every class."""
+    failed = False
+    with _client(urls, model=model, timeout=timeout, token=token, ca_file=ca_file) as client:
+        for file in files:
+            line: dict[str, object] = {"source": str(file), "error": None}
+            try:
+                result = client.classify(file, version=version)
+            except ScanError as error:
+                failed, line["error"] = True, str(error)
+                console.note(f"error: {error}")
+            else:
+                line = {**result.report, **line}
+                shares = ", ".join(f"{name} {p:.3f}" for name, p in result.probabilities.items())
+                if not as_json:
+                    console.say(f"{file}: {result.label} ({shares})")
+            if as_json:
+                print(json.dumps(line), flush=True)
+    raise typer.Exit(int(failed))
+
+
+@app.command()
+def models(
+    urls: Urls = None,
+    as_json: console.JsonOption = False,
+    timeout: Timeout = 30,
+    token: Token = None,
+    ca_file: CaFile = None,
+) -> None:
+    """List the models that a server has."""
+    with _client(urls, timeout=timeout, token=token, ca_file=ca_file) as client:
+        found = client.models()
+    width = max((len(model["name"]) for model in found), default=0)
+    for model in found:
+        versions = ",".join(map(str, model["versions"]))
+        takes = " ".join([model["modality"] or "", *model["channels"]]).strip()
+        plain = f"{model['name']:<{width}}  v{versions:<5} {model['task']:<15} {takes}".rstrip()
+        print(json.dumps(model) if as_json else plain)
+
+
+@app.command()
+def probe(
+    urls: Urls = None,
+    model: Model = "spleen_seg",
+    timeout: Timeout = 20,
+    token: Token = None,
+    ca_file: CaFile = None,
+) -> None:
+    """Succeed if the model and its network really answer, or are busy answering others."""
+    from monai_triton.rpc.health import check_alive
+
+    with _client(urls, model=model, timeout=timeout, token=token, ca_file=ca_file) as client:
+        for replica in client._replicas.all:
+            print(f"{model} at {replica.connection.url}: {check_alive(replica, model, timeout)}")

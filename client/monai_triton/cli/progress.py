@@ -1,0 +1,149 @@
+"""What `segment` prints. Results go to stdout, and the rest to stderr."""
+
+import contextlib
+import datetime
+import json
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path, PurePath
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from monai_triton.cli.console import note, say
+from monai_triton.cohort.steps.send import Outcome
+from monai_triton.core.contract import Limits
+from monai_triton.core.report import FORMAT_VERSION, has_warning
+from monai_triton.core.summary import some, summary
+from monai_triton.finding.discovery import OURS
+from monai_triton.finding.found import Findings, NotRead
+from monai_triton.finding.inputs import Inputs
+from monai_triton.finding.selection import NOT_CHOSEN
+
+_MOST_NAMED = 30  # for each reason and type of file
+
+
+def show_dry_run(inputs: Inputs, *, as_json: bool) -> int:
+    """List what would be taken and what left. Gives the exit status."""
+    findings = inputs.find(Limits(), thorough=True)
+    for scan in findings.scans:
+        series = None if scan.error else scan.series
+        if as_json:
+            line = {
+                "source": scan.source,
+                "series_uid": series.uid if series else None,
+                "volume": (series.volume or None) if series else None,
+                "error": scan.error and str(scan.error),
+            }
+            print(json.dumps(line))
+            continue
+        if scan.error:
+            note(f"error: {scan.error}")
+        else:
+            say(f"take {scan.name}" + (f": {series}" if series else ""))
+        for other in scan.passed_over:
+            say(f"  leave {other}")
+    _tell_not_read(findings, in_full=True, with_series=as_json)
+    return int(any(scan.error for scan in findings.scans))
+
+
+def show_run(outcomes: Iterable[Outcome], findings: Findings, folder: Path, as_json: bool) -> int:
+    """Show each outcome as it comes, with a bar on a terminal. Gives the exit status."""
+    total = len(findings.scans)
+    reporter = _Reporter(total, folder, as_json)
+    with contextlib.nullcontext() if reporter.bar.disable else reporter.bar:
+        for outcome in outcomes:
+            reporter.show(outcome)
+    not_read = _tell_not_read(findings)
+    if total > 1 or not_read:
+        left = total - reporter.done
+        stopped = f" Stopped with {left} to go; run it again to go on." if left else ""
+        unread = f" {not_read} not read." if not_read else ""
+        note(f"{reporter.done - reporter.failed} done, {reporter.failed} failed.{unread}{stopped}")
+    return int(reporter.failed > 0)
+
+
+class _Reporter:
+    def __init__(self, total: int, folder: Path, as_json: bool) -> None:
+        self._total, self._folder, self._as_json = total, folder, as_json
+        self._started = time.monotonic()
+        self._said: set[str] = set()
+        self.done = self.failed = self.reused = 0
+        self.bar = Progress(
+            *Progress.get_default_columns(),
+            MofNCompleteColumn(),
+            console=Console(stderr=True),
+            transient=True,
+            redirect_stdout=sys.stdout.isatty(),
+            disable=not sys.stderr.isatty(),
+            speed_estimate_period=600,
+        )
+        self._task = self.bar.add_task("Segmenting", total=total)
+
+    def show(self, outcome: Outcome) -> None:
+        record, report = outcome.record, outcome.record["report"]
+        self.done += 1
+        self.failed += bool(record["error"])
+        self.reused += outcome.reused
+        self.bar.advance(self._task)
+        outputs = [str(self._folder / name) for name in record["outputs"]]
+        if self._as_json:
+            extra = {"source": record["source"], "outputs": outputs, "error": record["error"]}
+            line = {"format_version": FORMAT_VERSION, **(report or {}), **extra}
+            print(json.dumps(line), flush=True)
+        if record["error"]:
+            again = " (from an earlier run; --retry-failed tries again)" if outcome.reused else ""
+            note(f"{self._counter()}error: {record['error']}{again}")
+        if report and outputs and not self._as_json:
+            state = " (edited)" * has_warning(report, "edited") + " (done earlier)" * outcome.reused
+            done = f"{summary(report)}{state}"
+            say(f"{self._counter()}{record['source']}: {done} -> {', '.join(outputs)}")
+        fresh = None if outcome.reused else report
+        for warning in fresh["warnings"] if fresh else ():
+            tell = self._once if warning["code"] == "demo_weights" else note
+            tell(f"  warning: {warning['message']}")
+        for notice in outcome.notices:
+            note(f"note: {notice}")
+        if fresh and (reason := fresh.get("transport_reason")):
+            self._once(f"  sent by {fresh['transport']}, because {reason}")
+
+    def _once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            note(text)
+
+    def _counter(self) -> str:
+        if self._total == 1 or not self.bar.disable:
+            return ""
+        each_s = (time.monotonic() - self._started) / max(self.done - self.reused, 1)
+        left = datetime.timedelta(seconds=round(each_s * (self._total - self.done)))
+        return f"[{self.done}/{self._total}, ETA {left}] "
+
+
+def _tell_not_read(findings: Findings, *, in_full: bool = False, with_series: bool = True) -> int:
+    """Names what was given and not read, and returns how much that is, our own outputs aside."""
+    left = [
+        NotRead(f"{series.place or scan.name}: {series}", NOT_CHOSEN)
+        for scan in findings.scans
+        for series in scan.passed_over
+        if with_series and not (scan.error and not scan.files)
+    ]
+    groups = defaultdict(list)
+    for item in (*findings.not_read, *left):
+        suffix = PurePath(item.name).suffix.lower()
+        groups[item.reason, suffix if suffix[1:].isalpha() else ""].append(item.name)
+    ours = sum(len(names) for (reason, _), names in groups.items() if reason == OURS)
+    for (reason, _), names in groups.items():
+        if in_full:
+            for name in names:
+                note(f"not read ({reason}): {name}")
+        elif reason != OURS:
+            where = ", which --dry-run lists" * (len(names) > _MOST_NAMED)
+            note(f"not read ({reason}): {some(names, _MOST_NAMED)}{where}")
+    if ours and not in_full:
+        note(f"passed over: {ours} file(s) and folder(s) {OURS}")
+    for text in findings.unused_globs:
+        note(f"note: --exclude {text} matches nothing")
+    return sum(map(len, groups.values())) - ours

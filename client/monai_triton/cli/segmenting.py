@@ -1,0 +1,81 @@
+"""`monai-triton segment`, from the user's arguments to the exit status."""
+
+import os
+import re
+from pathlib import Path
+
+from typer import BadParameter
+
+from monai_triton.cli.console import note
+from monai_triton.cli.progress import show_run
+from monai_triton.client import Client
+from monai_triton.cohort.record.folder import Folder
+from monai_triton.cohort.run import Run
+from monai_triton.cohort.settings import Settings
+from monai_triton.cohort.steps.send import Sender
+from monai_triton.cohort.to_file import to_file
+from monai_triton.finding.inputs import Inputs
+from monai_triton.formats.outputs.ours import HIDDEN, PAGE, TABLE
+from monai_triton.formats.outputs.writing import split_name
+
+_OTHER_FILE = re.compile(
+    r"\.(mha|mhd|nhdr|hdr|img|mg[hz]|mnc|gipl|vt[kip]|stl|obj|np[yz]|h5|mat|tiff?|png|jpe?g|csv|json|"
+    r"zip|gz|bz2|zst)$",
+    re.I,
+)
+
+
+def run(
+    client: Client, inputs: Inputs, out: Path, settings: Settings, *, jobs: int, as_json: bool
+) -> int:
+    """Find the scans, and segment them into a file or a folder. Gives the exit status."""
+    model = client._describe(version=settings.version)
+    model.require_task("segmentation")
+    findings = inputs.find(model.limits, len(model.channels))
+    scans = findings.scans
+    if 1 < len(model.channels) == len(inputs.typed):
+        pairs = zip(model.channels, inputs.typed, strict=True)
+        note("channels: " + ", ".join(f"{channel} = {path}" for channel, path in pairs))
+    sender = Sender(client, settings.completed(model.limits, scans, out))
+    if _names_a_file(out):
+        if len(scans) > 1:
+            raise BadParameter(f"there are {len(scans)} scans, so -o must name a folder, not {out}")
+        outcomes = (to_file(sender, scan, out) for scan in scans)
+        return show_run(outcomes, findings, out.parent, as_json)
+    if _is_an_input(out, inputs.typed):
+        raise BadParameter(f"{out} is an input; give the results a folder of their own")
+    identity = client._identify(version=settings.version)
+    with Folder(out, overwrite=settings.overwrite) as folder:
+        cohort = Run(sender, folder, identity)
+        try:
+            status = show_run(cohort.start(scans, jobs), findings, out, as_json)
+        finally:  # after Ctrl-C or a closed pipe too
+            for notice in cohort.finish():
+                note(f"note: {notice}")
+    note(f"See {out / TABLE} and {out / PAGE}")
+    return status
+
+
+def _is_an_input(out: Path, typed: list[str]) -> bool:
+    if len(typed) > 1 and os.path.isdir(out / HIDDEN):
+        return False  # `segment * -o results` names that folder too, from its second run on
+    return os.path.isdir(out) and any(os.path.isdir(text) and out.samefile(text) for text in typed)
+
+
+def _names_a_file(out: Path) -> bool:
+    return split_name(out)[1] is not None and not os.path.isdir(out)
+
+
+def formats_for(out: Path, given: list[str]) -> tuple[str, ...]:
+    """The formats to write, from --format and from the name that -o gives."""
+    if not _names_a_file(out):
+        if not os.path.isdir(out) and (_OTHER_FILE.search(out.name) or os.path.isfile(out)):
+            raise BadParameter(
+                f"no mask is written as {out.name}; give -o a folder, or a .nii.gz, .nii, "
+                ".seg.nrrd or .dcm file"
+            )
+        return tuple(dict.fromkeys(given or ["nifti"]))
+    by_name = str(split_name(out)[1])
+    if len(set(given)) > 1 or (given and given[0].replace("rtstruct", "dicom-seg") != by_name):
+        raise BadParameter(f"{out} cannot hold {' and '.join(given)}; give -o a folder")
+    return (given[0] if given else by_name,)

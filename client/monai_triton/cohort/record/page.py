@@ -1,0 +1,50 @@
+"""index.html: every scan at a glance, the flagged ones first, in one file that needs no other."""
+
+import base64
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from monai_triton.cohort.record.folder import Folder
+from monai_triton.cohort.record.records import Record, has_result, warnings_of
+from monai_triton.core.summary import summary
+
+
+@dataclass(frozen=True)
+class _Article:
+    """What page.html shows of one scan."""
+
+    stem: str
+    summary: str | None
+    problems: list[str]
+    details: tuple[str, ...]
+    jpeg_base64: str
+
+
+def render_page(folder: Folder, records: Mapping[str, Record], *, identify: bool) -> bytes:
+    """The same bytes as 0.1.0 gives, since its pages are recognised by rendering them again."""
+    import jinja2  # here, so that `-o FILE` does not wait for it
+
+    groups: dict[str, list[_Article]] = {"failed": [], "flagged": [], "clear": []}
+    models = set()
+    for stem, record in sorted(records.items()):
+        report, error, thumbnail = record["report"], record["error"], folder.thumbnail(stem)
+        # That a run used the demo network is said once, at the top.
+        demo = [w["message"] for w in warnings_of(record) if w["code"] == "demo_weights"]
+        flags = [w["message"] for w in warnings_of(record) if w["code"] != "demo_weights"]
+        if report:
+            weights = "; ".join([report["weights"]["source"], *demo])
+            models.add(f"{report['model']} v{report['model_version']} ({weights})")
+        patient = " ".join(record.get("patient", {}).values()) if identify else ""
+        jpeg = thumbnail.read_bytes() if has_result(record) and thumbnail.exists() else b""
+        article = _Article(
+            stem,
+            summary(report) if report else None,
+            [error, *flags] if error else flags,
+            (record["source"], record["series_description"], record["series_uid"], patient),
+            base64.b64encode(jpeg).decode(),
+        )
+        groups["failed" if error else "flagged" if flags else "clear"].append(article)
+    templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True)
+    page = templates.get_template("page.html").render(groups=groups, models=sorted(models))
+    page = page.replace("&#39;", "&#x27;").replace("&#34;", "&quot;")  # as 0.1.0 spells quotes
+    return page.encode(errors="backslashreplace")

@@ -1,0 +1,194 @@
+"""A scan's record: its report, and what was made from what. It is stored as this very JSON."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any, NamedTuple, TypedDict, cast
+
+from monai_triton.core.errors import OutputError, ScanError, cause_of
+from monai_triton.core.report import Finding, SegmentationReport, warning
+from monai_triton.core.scan import Scan
+from monai_triton.finding.found import Found, digest_of
+from monai_triton.formats.outputs.ours import checksum, output_names
+
+FORMAT_VERSION = 1
+UNUSABLE_EDIT = "unusable_edit"  # an error's code
+_TEXTS = ("identity", "source", "study_uid", "series_uid", "series_description")
+_LABEL_KEYS = {"name", "value", "channel", "voxels", "volume_ml", "extent_mm"}
+
+
+class ModelId(NamedTuple):
+    """The model that made a result. In JSON it is a list."""
+
+    name: str
+    version: int
+    weights_sha256: str | None
+
+
+class _Options(TypedDict):
+    mode: str
+    keep_largest: bool
+
+
+class MadeFrom(TypedDict):
+    """All that decides whether a result still holds."""
+
+    input: str  # the scan's fingerprint
+    model: ModelId
+    settings: _Options
+    wanted: list[str]  # the formats, "preview", "identify" and "store URL"
+
+
+class Unedited(TypedDict):
+    """The model's own mask and report, kept to tell when an edit has been undone."""
+
+    checksum: str | None
+    report: SegmentationReport
+
+
+class _Failure(TypedDict):
+    error: str | None
+    error_code: str | None
+    transient: bool  # whether the next run tries again
+
+
+class _Bookkeeping(TypedDict, total=False):
+    """Records of 0.1.0 have only `made_from`. A change in these alone leaves reports/ as it is."""
+
+    name: str  # its stem, which starts the names of all its files
+    made_from: MadeFrom
+    distinction: str  # tells apart the volumes of one series
+    was_at: list[str]  # its last few sources, which a table may still name
+    stamp: str  # while it stays the same, the scan need not be read
+    scan_sha256: str | None  # of its files
+    scan_checksum: str  # of its voxels and their grid
+    mask_checksum: str | None
+    digests: dict[str, str]  # of each file that is as we wrote it
+    kept: dict[str, str]  # of each file that someone has changed, or may have, as it was last seen
+    stored: list[str]  # the archives that hold this mask
+
+
+BOOKKEEPING = frozenset(_Bookkeeping.__annotations__)
+
+
+class _Occasional(TypedDict, total=False):
+    patient: dict[str, str]  # only with --identify
+    unedited: Unedited
+    outdated: str  # why the result no longer fits the files
+
+
+class Record(_Failure, _Bookkeeping, _Occasional):
+    """One scan's entry. It has a report, an error, or both."""
+
+    format_version: int
+    identity: str
+    source: str
+    study_uid: str
+    series_uid: str
+    series_description: str
+    outputs: list[str]
+    report: SegmentationReport | None
+
+
+def sha256(content: bytes) -> str:
+    """The digest by which a file is known to be unchanged."""
+    return hashlib.sha256(content).hexdigest()
+
+
+def scan_checksum(scan: Scan) -> str:
+    """Of its voxels, grid and warnings, so that packing or converting the file keeps it."""
+    grid = None if scan.affine is None else (scan.affine.round(3) + 0).tolist()
+    doubts = [entry["code"] for entry in scan.warnings]
+    return digest_of(f"{checksum(scan.voxels)}|{scan.voxels.shape}|{grid}|{doubts}")
+
+
+def blank_record(found: Found) -> Record:
+    """Says which scan it is, and nothing yet of what came of it."""
+    series = None if found.error and found.error.code == "series" else found.series
+    return {
+        "format_version": FORMAT_VERSION,
+        "identity": found.identity,
+        "source": found.source,
+        "study_uid": found.series.study_uid if found.series else "",
+        "series_uid": series.uid if series else "",
+        "series_description": series.title if series else "",
+        "distinction": series.distinction if series else "",
+        "outputs": [],
+        "report": None,
+        "error": None,
+        "error_code": None,
+        "transient": False,
+    }
+
+
+def is_transient(error: BaseException) -> bool:
+    """Whether the fault is not the file's own, so that the next run tries it again."""
+    if not isinstance(error, ScanError) or error.code in ("series", "changed", UNUSABLE_EDIT):
+        return True
+    while error.__cause__:
+        error = error.__cause__
+    return isinstance(error, MemoryError) or bool(getattr(error, "errno", None))
+
+
+def failure(found: Found, error: BaseException) -> _Failure:
+    """The part of a record that tells of an error."""
+    message = cause_of(error)
+    return {
+        "error": message if found.name in message else f"{found.name}: {message}",
+        "error_code": error.code if isinstance(error, ScanError) else "failed",
+        "transient": is_transient(error),
+    }
+
+
+def has_result(record: Record) -> bool:
+    """Whether a mask was written, even if something else failed."""
+    return bool(record["report"] and record["outputs"])
+
+
+def has_digests(record: Record) -> bool:
+    """Whether it can tell that a file has changed. The results of 0.1.0 cannot."""
+    return record.get("digests") is not None
+
+
+def warnings_of(record: Record) -> list[Finding]:
+    """Those of its report, and its own."""
+    outdated = [warning("outdated", record["outdated"])] if record.get("outdated") else []
+    return [*(record["report"]["warnings"] if record["report"] else ()), *outdated]
+
+
+def parse_json(content: bytes | None) -> Any:
+    """None for what is missing or is no JSON."""
+    try:
+        return json.loads(content or b"")
+    except (ValueError, RecursionError):
+        return None
+
+
+def as_record(value: Any, stem: str, file: Path) -> Record | None:
+    """None for what is damaged, is some other JSON, or is a copy of another scan's record."""
+    try:
+        if (version := value["format_version"]) > FORMAT_VERSION and "identity" in value:
+            raise OutputError(f"{file} has format version {version}; upgrade monai-triton to go on")
+        made_from = value["made_from"] | {"model": ModelId(*value["made_from"]["model"])}
+        sound = (
+            all(isinstance(value[key], str) for key in _TEXTS)
+            and value.keys() >= _Failure.__required_keys__
+            and made_from.keys() >= MadeFrom.__required_keys__
+            and value.get("name", stem) == stem
+            and set(value["outputs"]) <= output_names(stem)
+            and (_is_report(value["report"]) if value["report"] else value["error"])
+        )
+    except (LookupError, TypeError, AttributeError):
+        return None
+    return cast(Record, value | {"made_from": made_from}) if sound else None
+
+
+def _is_report(report: Any) -> bool:
+    labels = report["labels"]
+    return (
+        report.keys() >= {"model", "model_version", "mode"}
+        and report["weights"].keys() >= {"source", "sha256"}
+        and all(entry.keys() >= {"code", "message"} for entry in report["warnings"])
+        and all(entry.keys() >= _LABEL_KEYS for entry in labels)
+        and all(isinstance(e["voxels"] + (e["volume_ml"] or 0), int | float) for e in labels)
+    )

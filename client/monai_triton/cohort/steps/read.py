@@ -1,0 +1,165 @@
+"""Read a scan's earlier result as it is on disk now: whole, damaged, or edited and measured anew."""
+
+import contextlib
+from pathlib import Path
+
+import numpy as np
+
+from monai_triton.cohort.record.changes import digest_at
+from monai_triton.cohort.record.records import UNUSABLE_EDIT, Record, is_transient
+from monai_triton.cohort.steps.send import Sender
+from monai_triton.cohort.steps.write import Result, mask_checksum
+from monai_triton.core.contract import Limits
+from monai_triton.core.errors import ScanError
+from monai_triton.core.measures import Voxels, label_entry
+from monai_triton.core.report import (
+    LabelEntry,
+    SegmentationReport,
+    cut_by_edge,
+    has_warning,
+    warning,
+)
+from monai_triton.core.scan import Scan
+from monai_triton.formats.outputs import ours
+from monai_triton.formats.outputs.masks import Mask, read_mask
+from monai_triton.formats.outputs.writing import DICOM_FORMATS
+
+_CURE = "it is kept as it is. Mend it, or pass --overwrite to replace it"
+# The warnings that speak of one mask, and so do not hold after an edit.
+_OF_THE_MASK = ("touches_edge", "empty_mask", "removed_components", "edited")
+
+_Labels = list[LabelEntry]
+
+
+class Earlier:
+    """A record that has a result, beside the files that it names."""
+
+    def __init__(self, folder: Path, stem: str, record: Record, limits: Limits) -> None:
+        assert record["report"]
+        self._folder, self._limits, self.record = folder, limits, record
+        self.report, self.edited = record["report"], has_warning(record["report"], "edited")
+        self.digests = {n: now for n in record["outputs"] if (now := digest_at(folder / n))}
+        self._seen = seen = record.get("digests", {}) | record.get("kept", {})
+        self.whole = all(seen.get(n, "") == self.digests.get(n) for n in record["outputs"])
+        names = {stem + ending: format for format, ending in ours.ENDINGS.items()}
+        self.masks = {name: format for name, format in names.items() if name in self.digests}
+        # The masks that differ from when they were last seen. Without digests, any may.
+        self.changed = [name for name in self.masks if self.digests[name] != seen.get(name)]
+        # The preview and the resampled scan, unless they are known to have changed.
+        others = {name: now for name, now in self.digests.items() if name not in self.masks}
+        self._companions = [name for name, now in others.items() if seen.get(name, now) == now]
+
+    @property
+    def stored(self) -> list[str]:
+        """The archives that hold the mask. Records of 0.1.0 only say what was asked for."""
+        wanted = () if self.record["error"] else self.record["made_from"]["wanted"]
+        asked = [entry.removeprefix("store ") for entry in wanted if entry.startswith("store ")]
+        return list(self.record.get("stored", asked))
+
+    def _read(self, name: str, scan: Scan) -> Mask:
+        return read_mask(self._folder / name, scan, self.report["labels"], self._limits)
+
+    def is_of(self, scan: Scan, sender: Sender) -> bool:
+        """For a record with no digest of its scan: whether this scan gives its measures."""
+        labels, on_grid = self.report["labels"], False
+        for name in self.masks:
+            with contextlib.suppress(ScanError):
+                same, on_grid = _agree(_measure(self._read(name, scan), scan), labels), True
+                if same and any(entry["voxels"] for entry in labels):
+                    return True
+        # The mask was edited, or the scan is another. The model that made it can tell which.
+        was = self.record["made_from"]
+        return on_grid and _agree(sender.repeat(was, scan).report["labels"], labels)
+
+    def recover(self, scan: Scan) -> Result | None:
+        """The result as the files have it now, with any edit. None if none of them holds it."""
+        # A DICOM mask lies on the original slices, so it only comes close to a resampled scan's.
+        inexact = {name for name, f in self.masks.items() if scan.resampled and f in DICOM_FORMATS}
+        masks = self._read_changed(scan, skip=inexact - self._seen.keys())
+        edits = {name: mask for name, mask in masks.items() if not self._is_recorded(mask, scan)}
+        if edits:
+            return self._edited(edits, scan)
+        damaged = set(self.changed) - masks.keys() - (inexact - self._seen.keys())
+        holders = [name for name in self.masks if name not in damaged]
+        if not holders:
+            return None
+        exact = next((n for n in holders if n not in inexact or self.edited), None)
+        mask = masks.get(exact) or self._read(exact, scan) if exact else None
+        if exact in inexact and exact and mask and not self._is_recorded(mask, scan):
+            return self._edited({exact: mask}, scan)  # this is all that is left of the edit
+        voxels = mask.voxels if mask else None
+        checksum = self.record.get("mask_checksum") if voxels is None else mask_checksum(voxels)
+        in_place = frozenset([*holders, *self._companions])
+        return Result(voxels, self.report, checksum, in_place, self.record.get("unedited"))
+
+    def _read_changed(self, scan: Scan, skip: set[str]) -> dict[str, Mask]:
+        """The changed masks, without those that are damaged."""
+        masks = {}
+        for name in (name for name in self.changed if name not in skip):
+            try:
+                masks[name] = self._read(name, scan)
+            except ScanError as error:
+                if error.code != "unreadable" or is_transient(error):
+                    raise ScanError(f"{error}; {_CURE}", UNUSABLE_EDIT) from None
+        return masks
+
+    def _is_recorded(self, mask: Mask, scan: Scan) -> bool:
+        return _is_of(mask, scan, self.record.get("mask_checksum"), self.report)
+
+    def _edited(self, edits: dict[str, Mask], scan: Scan) -> Result:
+        if len({mask_checksum(mask.voxels) for mask in edits.values()}) > 1:
+            raise ScanError(
+                f"{' and '.join(edits)} in {self._folder} were edited in different ways; both are "
+                "kept as they are. Move away the one that is not to count",
+                UNUSABLE_EDIT,
+            )
+        name, mask = next(iter(edits.items()))
+        checksum, recorded = mask_checksum(mask.voxels), self.record.get("mask_checksum")
+        unedited = self.record.get("unedited") or {"checksum": recorded, "report": self.report}
+        resampled = (name for name in self._companions if not name.endswith(ours.PREVIEW_ENDING))
+        in_place = frozenset([*edits, *resampled])
+        if _is_of(mask, scan, unedited["checksum"], unedited["report"]):  # the edit was undone
+            return Result(mask.voxels, unedited["report"], checksum, in_place, changed=True)
+        report = _edited_report(self.report, _measure(mask, scan), name)
+        return Result(mask.voxels, report, checksum, in_place, unedited, changed=True)
+
+
+def _is_of(mask: Mask, scan: Scan, checksum: str | None, report: SegmentationReport) -> bool:
+    if checksum:
+        return mask_checksum(mask.voxels) == checksum
+    return _agree(_measure(mask, scan), report["labels"])
+
+
+def _measure(mask: Mask, scan: Scan) -> _Labels:
+    """The `labels` of a report, as the server would give them."""
+    entries, intensities = [], scan.voxels[0] if scan.voxels.ndim == 4 else scan.voxels
+    for label in mask.labels:
+        # Searching the transpose follows the order in memory, which is much quicker.
+        indices, voxels = np.nonzero(label["value"] == mask.voxels[label["channel"]].T)[::-1], None
+        if count := len(indices[0]):
+            box = [slice(axis.min(), axis.max() + 1) for axis in indices]
+            mean = float(intensities[indices].mean(dtype=np.float64))
+            voxels = Voxels(count, box, [axis.mean() for axis in indices], mean)
+        entries.append(label_entry(label, voxels, scan.shape, scan.affine))
+    return entries
+
+
+def _agree(first: _Labels, second: _Labels) -> bool:
+    """Whether two sets of measures are of one mask on one scan, as far as they can tell."""
+
+    def figures(labels: _Labels) -> list[float]:
+        keys = ("volume_ml", "mean_intensity", "centroid_mm", "extent_mm")
+        return [x for e in labels if e["voxels"] for key in keys for x in np.ravel([e.get(key)])]
+
+    counts = [[(e["channel"], e["value"], e["voxels"]) for e in ls] for ls in (first, second)]
+    return counts[0] == counts[1] and np.allclose(figures(first), figures(second), 1e-6, 0.0025)
+
+
+def _edited_report(report: SegmentationReport, labels: _Labels, name: str) -> SegmentationReport:
+    warnings = [entry for entry in report["warnings"] if entry["code"] not in _OF_THE_MASK]
+    message = f"{name} was edited; it is kept, and the measures and other formats are made from it"
+    warnings.append(warning("edited", message))
+    warnings += [cut_by_edge(entry["name"]) for entry in labels if entry["touches_edge"]]
+    if not any(entry["voxels"] for entry in labels):
+        warnings.append(warning("empty_mask", "the edited mask is empty"))
+    return report | {"labels": labels, "warnings": warnings}

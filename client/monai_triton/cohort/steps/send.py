@@ -1,0 +1,61 @@
+"""Send a scan to the model, and tell when a failure means that no later scan can succeed."""
+
+from dataclasses import dataclass
+
+from monai_triton.client import Client
+from monai_triton.cohort.record.records import MadeFrom, Record, blank_record, failure
+from monai_triton.cohort.settings import Settings
+from monai_triton.core.errors import OutputError, ServerUnavailableError
+from monai_triton.core.scan import Scan
+from monai_triton.finding.found import Found
+from monai_triton.result import Segmentation
+from monai_triton.rpc.connection import UnreachableError
+from monai_triton.rpc.replicas import DifferentWeightsError
+
+# One scan may bring a model down. This many in a row mean that the model is at fault.
+_UNAVAILABLE_IN_A_ROW = 6
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What came of one scan in this run."""
+
+    record: Record
+    reused: bool = False
+    fatal: bool = False  # the next scan would fail in the same way
+    notices: tuple[str, ...] = ()
+
+
+class Sender:
+    """The client with the run's settings. The run's threads share it."""
+
+    def __init__(self, client: Client, settings: Settings) -> None:
+        self._client, self.settings, self._unavailable = client, settings, 0
+
+    def segment(self, scan: Scan) -> Segmentation:
+        """With the run's model and settings."""
+        settings = self.settings
+        result = self._client.segment(
+            scan, mode=settings.mode, keep_largest=settings.keep_largest, version=settings.version
+        )
+        self._unavailable = 0
+        return result
+
+    def repeat(self, was: MadeFrom, scan: Scan) -> Segmentation:
+        """With the model and the settings of an earlier result."""
+        model = was["model"]
+        return self._client.segment(
+            scan, model=model.name, version=model.version, **was["settings"]
+        )
+
+    def failed(self, found: Found, error: Exception) -> Outcome:
+        """The outcome of a scan that raised `error`, at whichever step."""
+        self._unavailable += isinstance(error, ServerUnavailableError)
+        fatal = is_fatal(error) or self._unavailable >= _UNAVAILABLE_IN_A_ROW
+        return Outcome(blank_record(found) | failure(found, error), fatal=fatal)
+
+
+def is_fatal(error: Exception) -> bool:
+    """Whether the fault is the disk's or the servers', so that the run had better stop."""
+    full = isinstance(error, OutputError) and error.code == "disk_full"
+    return full or isinstance(error, UnreachableError | DifferentWeightsError)

@@ -1,0 +1,131 @@
+"""Make a result's files for a results folder. A format that fails costs none of the others."""
+
+import contextlib
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from monai_triton.cohort.record.changes import digest_at
+from monai_triton.cohort.record.records import Unedited, sha256
+from monai_triton.cohort.settings import Settings
+from monai_triton.core.errors import MonaiTritonError, OutputError, ScanError
+from monai_triton.core.report import SegmentationReport
+from monai_triton.core.scan import Scan
+from monai_triton.formats.files import File, reading
+from monai_triton.formats.outputs import ours
+from monai_triton.formats.outputs.masks import read_mask
+from monai_triton.formats.outputs.preview import draw_preview
+from monai_triton.formats.outputs.writing import encode_dicom, encode_mask
+
+PREVIEW = "preview"
+ENDINGS = ours.ENDINGS | {PREVIEW: ours.PREVIEW_ENDING}  # by kind: a format, or the preview
+_THUMBNAIL_SIZE = 190
+
+
+@dataclass(frozen=True)
+class Result:
+    """A mask with its report, from the model or from an earlier run's files."""
+
+    voxels: NDArray[Any] | None  # None if no file holds it exactly
+    report: SegmentationReport
+    checksum: str | None
+    in_place: frozenset[str] = frozenset()  # the files that already hold it
+    unedited: Unedited | None = None
+    changed: bool = False  # since its record was written
+
+    @property
+    def mask(self) -> NDArray[Any]:
+        """Without a channel axis, unless it has several channels."""
+        assert self.voxels is not None
+        return self.voxels[0] if self.voxels.shape[:-3] == (1,) else self.voxels
+
+
+def mask_checksum(voxels: NDArray[Any]) -> str:
+    """The same for the same labels, whichever type a file holds them in."""
+    voxels = voxels if voxels.ndim == 4 else voxels[None]
+    return ours.checksum(voxels.astype(np.uint8 if voxels.max() < 256 else np.uint16, copy=False))
+
+
+def is_as_written(path: Path) -> bool:
+    """Whether it is a volume that we wrote, with the header and the voxels that we wrote."""
+    with contextlib.suppress(MonaiTritonError), reading(file := File(path)):
+        return ours.is_as_signed(file)
+    return False
+
+
+class Outputs:
+    """One scan's files. `had` are the names that were its own; any other in the way is foreign."""
+
+    def __init__(
+        self, settings: Settings, stem: Path, scan: Scan, result: Result, had: Collection[str]
+    ) -> None:
+        self._settings, self._folder, self._stem = settings, stem.parent, stem.name
+        self._scan, self._result, self._had = scan, result, had
+        self.names: list[str] = []
+        self.files: dict[str, bytes] = {}  # those that are to be written
+        self.problems: list[Exception] = []
+
+    def add(self, kinds: Iterable[str]) -> None:
+        """Encode the files of each kind that are not there yet, and note what fails."""
+        for kind in kinds:
+            try:
+                self._add(kind)
+            except Exception as error:
+                self.problems.append(error)
+        self.names += sorted(self._result.in_place - set(self.names))
+
+    def _add(self, kind: str) -> None:
+        names, result = [self._stem + ENDINGS[kind]], self._result
+        if self._scan.resampled and kind in ours.RESAMPLED_ENDINGS:
+            names.append(self._stem + ours.RESAMPLED_ENDINGS[kind])
+        if not result.in_place.issuperset(names):
+            if kind == PREVIEW:
+                contents = [draw_preview(self._scan, result.mask, result.report)]
+            else:
+                path = self._folder / names[0]
+                encoded = encode_mask(path, kind, result.mask, self._scan, result.report)
+                contents = list(encoded.values())
+            self.files |= {
+                name: content
+                for name, content in zip(names, contents, strict=True)
+                if name not in result.in_place and self._is_needed(name, content)
+            }
+        self.names += names
+
+    def _is_needed(self, name: str, content: bytes) -> bool:
+        """False where a foreign file holds this very mask. Raises where it holds anything else."""
+        path, settings = self._folder / name, self._settings
+        settings.refuse_input(path)
+        if settings.overwrite or name in self._had:
+            return True
+        if digest_at(path) in (None, sha256(content)) or is_as_written(path):
+            return True
+        with contextlib.suppress(ScanError):
+            theirs = read_mask(path, self._scan, self._result.report["labels"], settings.limits)
+            if mask_checksum(theirs.voxels) == self._result.checksum:
+                return False
+        raise OutputError(
+            f"{path} exists, and monai-triton did not write it; move it away, or pass --overwrite"
+        )
+
+    def store(self, stored: list[str]) -> list[str]:
+        """The archives that hold the mask: those in `stored`, and the one that was asked for."""
+        archive, result = self._settings.store_in, self._result
+        if not archive or archive.url in stored:
+            return stored
+        try:
+            seg = self.files.get(self._stem + ENDINGS["dicom-seg"])
+            archive.store(seg or encode_dicom("dicom-seg", result.mask, self._scan, result.report))
+        except Exception as error:
+            self.problems.append(error)
+            return stored
+        return [*stored, archive.url]
+
+    def thumbnail(self) -> bytes:
+        """The picture for index.html."""
+        result = self._result
+        return draw_preview(self._scan, result.mask, result.report, _THUMBNAIL_SIZE, "JPEG")
