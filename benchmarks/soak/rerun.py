@@ -16,7 +16,7 @@ from monai_triton_server.demo.phantom import centred_affine, make_phantom
 _COUNTING = """
 import atexit, sys, psutil
 import monai_triton.cli, monai_triton.cli.segmenting, monai_triton.formats.dicom.reading.header
-import monai_triton.rpc.over_grpc
+import monai_triton.rpc.protocols._grpc
 read = lambda: psutil.Process().io_counters().read_chars
 before = read()
 atexit.register(lambda: print(read() - before, file=sys.stderr))

@@ -1,32 +1,24 @@
-"""The client."""
+"""The public client: it reads a scan, sends it to a replica, and gives back the result."""
 
 import contextlib
+import json
 import os
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from monai_triton.core import contract
 from monai_triton.core.errors import ScanError, ServerUnavailableError
 from monai_triton.core.model_info import ModelInfo
-from monai_triton.core.report import MODES, Report
+from monai_triton.core.report import MODES, ProbeReport
 from monai_triton.core.scan import Scan
 from monai_triton.finding.reading import read_bytes, read_scan
 from monai_triton.result import Classification, Segmentation
-from monai_triton.rpc.connection import (
-    Deadline,
-    Endpoint,
-    Input,
-    Request,
-    UnknownModelError,
-    UnreachableError,
-)
-from monai_triton.rpc.exchange import TRANSPORTS, Exchange, parse_report
-from monai_triton.rpc.health import probe
+from monai_triton.rpc.connection import Deadline, Endpoint, UnknownModelError, UnreachableError
+from monai_triton.rpc.exchange import TRANSPORTS, Call, Exchange
 from monai_triton.rpc.processes import PerProcess
 from monai_triton.rpc.replicas import DifferentWeightsError, Replica, Replicas
 
@@ -127,14 +119,11 @@ class Client:
         if keep_largest is not None:
             parameters["keep_largest"] = bool(keep_largest)
 
-        def attempt(replica: Replica, info: ModelInfo, deadline: Deadline) -> Segmentation:
-            info.require_task("segmentation")
-            info.check(loaded)
-            exchange = Exchange(
-                replica, info, _text(version), loaded, outputs, parameters, deadline
-            )
-            volumes, report = exchange.run(self._transport)
-            report["warnings"] = [*loaded.warnings, *info.warnings(loaded), *report["warnings"]]
+        def attempt(call: Call) -> Segmentation:
+            call.model.require_task("segmentation")
+            call.model.check(loaded)
+            volumes, report = Exchange(call, loaded, outputs, parameters).run(self._transport)
+            report["warnings"][:0] = [*loaded.warnings, *call.model.warnings(loaded)]
             volumes = {name: v[0] if len(v) == 1 else v for name, v in volumes.items()}
             return Segmentation(
                 volumes[contract.MASK], report, volumes.get(contract.CONTOUR), loaded
@@ -143,9 +132,8 @@ class Client:
         try:
             return self._ask(attempt, model, version)
         except ScanError as error:
-            raise (
-                ScanError(f"{loaded.name}: {error}", error.code) if loaded.files else error
-            ) from None
+            named = ScanError(f"{loaded.name}: {error}", error.code)
+            raise named if loaded.files else error from None
 
     def classify(
         self,
@@ -156,113 +144,92 @@ class Client:
     ) -> Classification:
         """Classify one image file (JPEG, PNG or NIfTI), given as a path or as its bytes."""
 
-        def attempt(replica: Replica, info: ModelInfo, deadline: Deadline) -> Classification:
-            info.require_task("classification")
-            content = read_bytes(file, info.limits)
-            image = Input("BYTES", (1, 1), np.array([content], dtype=object))
-            request = Request(
-                info.name, _text(version), {contract.IMAGE: image}, {contract.REPORT: None}
-            )
+        def attempt(call: Call) -> Classification:
+            call.model.require_task("classification")
+            content = read_bytes(file, call.model.limits)
             try:
-                reply = replica.connection.infer(request, deadline)
+                return Classification(call.classify(content))
             except ScanError as error:
                 name = "the image" if isinstance(file, bytes) else Path(file)
                 raise ScanError(f"{name}: {error}", error.code) from None
-            return Classification(parse_report(reply[contract.REPORT]))
 
         return self._ask(attempt, model, version)
 
     def models(self) -> list[dict[str, Any]]:
-        """The loaded models, each with its `name`, `versions`, `task`, `modality` and `channels`."""
+        """The loaded models: `name`, `versions`, `task`, `modality`, `channels` and `card`."""
         deadline = Deadline(self._timeout)
 
         def attempt(replica: Replica) -> list[dict[str, Any]]:
             versions: dict[str, list[int]] = {}
             for entry in replica.connection.statistics(deadline):
                 versions.setdefault(entry["name"], []).append(int(entry["version"]))
-            infos = [replica.model(name, "", deadline) for name in sorted(versions)]
+            cards = {name: replica.model(name, "", deadline).card for name in sorted(versions)}
             return [
                 {
-                    "name": info.name,
-                    "versions": sorted(versions[info.name]),
-                    "task": info.task,
-                    "modality": info.parameters.get("modality") or None,
-                    "channels": info.channels if "channels" in info.parameters else [],
+                    "name": name,
+                    "versions": sorted(versions[name]),
+                    "task": card.task,
+                    "modality": card.modality,
+                    "channels": list(card.channels),
+                    "card": None if card.task == "other" else json.loads(card.dumps()),
                 }
-                for info in infos
+                for name, card in cards.items()
             ]
 
         return self._replicas.call(attempt, deadline)
 
     def _call(
-        self,
-        attempt: Callable[[Replica, ModelInfo, Deadline], T],
-        model: str | None,
-        version: int | None,
-        deadline: Deadline,
+        self, attempt: Callable[[Call], T], name: str, version: int | None, deadline: Deadline
     ) -> T:
-        def with_model(replica: Replica) -> T:
-            info = replica.model(model or self._model, _text(version), deadline)
+        def on(replica: Replica) -> T:
+            call = Call(replica, name, version, deadline)
             try:
-                return attempt(replica, info, deadline)
-            except UnknownModelError as error:  # unloaded this very moment
+                return attempt(call)
+            except UnknownModelError as error:  # it was unloaded after its config was read
                 raise UnreachableError(str(error)) from error
 
-        return self._replicas.call(with_model, deadline)
+        return self._replicas.call(on, deadline)
 
     def _ask(
-        self,
-        attempt: Callable[[Replica, ModelInfo, Deadline], ResultT],
-        model: str | None,
-        version: int | None,
+        self, attempt: Callable[[Call], ResultT], model: str | None, version: int | None
     ) -> ResultT:
-        deadline = Deadline(self._timeout)
-        if (
-            len(self._replicas.all) > 1
-            and (model or self._model, version) not in self._replicas.compared
-        ):
-            self._identify(model, version, deadline)
+        """As `_call`, for a result that must not depend on which replica gives it."""
+        name, deadline = model or self._model, Deadline(self._timeout)
+        if len(self._replicas.all) > 1 and (name, version) not in self._replicas.compared:
+            self._identify(name, version, deadline)
         asked_at = time.monotonic()
-        result = self._call(attempt, model, version, deadline)
+        result = self._call(attempt, name, version, deadline)
         self._replicas.check_weights(result.report, asked_at, pinned=version is not None)
         return result
 
     def _describe(self, model: str | None = None, version: int | None = None) -> ModelInfo:
-        return self._call(lambda _, info, __: info, model, version, Deadline(self._timeout))
+        deadline = Deadline(self._timeout)
+        return self._call(lambda call: call.model, model or self._model, version, deadline)
 
     def _identify(
         self, model: str | None = None, version: int | None = None, deadline: Deadline | None = None
-    ) -> Report:
+    ) -> ProbeReport:
         """A report that names the model's weights, seen to be the same on every live replica."""
         name, deadline = model or self._model, deadline or Deadline(self._timeout)
 
-        def attempt(replica: Replica, info: ModelInfo, within: Deadline) -> Report:
-            return probe(replica, info, _text(version), within)
+        def probe(replica: Replica) -> ProbeReport:
+            return Call(replica, name, version, deadline).probe()
 
-        def ask(replica: Replica) -> Report:
-            return attempt(replica, replica.model(name, _text(version), deadline), deadline)
-
-        report, replicas = self._call(attempt, model, version, deadline), self._replicas
+        report, replicas = self._call(Call.probe, name, version, deadline), self._replicas
         for replica in replicas.all if len(replicas.all) > 1 else ():
             if replica in replicas.shunned():
                 continue
             with contextlib.suppress(ServerUnavailableError):
-                other = replicas.watched(replica, ask, deadline)
-                if other["weights"]["sha256"] != report["weights"]["sha256"]:
-                    raise DifferentWeightsError.of(
-                        name, report["weights"]["sha256"], other["weights"]["sha256"]
-                    )
+                other = replicas.watched(replica, probe, deadline)["weights"]["sha256"]
+                if other != report["weights"]["sha256"]:
+                    raise DifferentWeightsError.of(name, report["weights"]["sha256"], other)
         replicas.compared.add((name, version))
         return report
 
 
-def _reads_files(scan: Any) -> bool:
+def _reads_files(scan: object) -> bool:
     items = scan if isinstance(scan, list | tuple) else [scan]
     return any(isinstance(item, str | os.PathLike) for item in items)
-
-
-def _text(version: int | None) -> str:
-    return "" if version is None else str(int(version))
 
 
 def _check_choice(name: str, value: str, choices: Sequence[str]) -> None:

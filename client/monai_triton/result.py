@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from monai_triton.core import atomic
 from monai_triton.core.geometry import Affine
-from monai_triton.core.report import Report
+from monai_triton.core.report import ClassificationReport, SegmentationReport
 from monai_triton.core.scan import Scan
 from monai_triton.core.summary import summary
 from monai_triton.formats.outputs.preview import draw_preview
@@ -21,7 +21,7 @@ class Segmentation:
     """A mask on the scan's grid. Where regions overlap, it has a first axis with one for each."""
 
     mask: NDArray[Any]
-    report: Report
+    report: SegmentationReport
     contour: NDArray[Any] | None
     _scan: Scan = field(repr=False)
 
@@ -54,12 +54,14 @@ class Segmentation:
 class Classification:
     """The label of an image, and each class's probability."""
 
-    report: Report
+    report: ClassificationReport
 
     @property
     def label(self) -> str:
-        return str(self.report["label"])
+        """The most probable class."""
+        return self.report["label"]
 
     @property
     def probabilities(self) -> dict[str, float]:
+        """By the name of each class."""
         return dict(self.report["probabilities"])

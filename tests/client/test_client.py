@@ -31,7 +31,7 @@ from monai_triton import (
 from monai_triton.formats.colours import label_colour
 from monai_triton.rpc import region
 from monai_triton.rpc.connection import Deadline, Endpoint, Input, Request, Shared
-from monai_triton.rpc.replicas import connect
+from monai_triton.rpc.protocols import connect
 from monai_triton_server.demo.phantom import make_phantom
 from tests.support import ROOT, dice, free_port, left_flank, registered, run, save_nifti, shm_files
 

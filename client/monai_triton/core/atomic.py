@@ -29,5 +29,6 @@ def atomic_write(target: Path, suffix: str = "") -> Iterator[Path]:
 
 
 def write_bytes(target: Path, content: bytes) -> None:
+    """Replace the file with this content, or leave it as it was."""
     with atomic_write(target) as partial:
         partial.write_bytes(content)

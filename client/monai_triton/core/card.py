@@ -51,7 +51,7 @@ class Card:
             spacing_mm=tuple(float(mm) for mm in spacing.split(",")) if spacing else None,
             any_axis_order=parameters.get("any_axis_order") == "true",
             limits=Limits.from_parameters(parameters),
-            versions=json.loads(parameters.get(PARAMETER, "{}")).get("versions", {}),
+            versions=_versions(parameters.get(PARAMETER, "")),
         )
 
     def dumps(self) -> str:
@@ -68,3 +68,13 @@ class Card:
             "any_axis_order": str(self.any_axis_order).lower(),
             PARAMETER: self.dumps(),
         }
+
+
+def _versions(text: str) -> dict[str, VersionCard]:
+    """No versions, if the card is absent, damaged or in a newer format: a model works without."""
+    try:
+        card, keys = json.loads(text), VersionCard.__required_keys__
+        whole = {n: entry for n, entry in card["versions"].items() if keys <= entry.keys()}
+        return whole if card["format_version"] == FORMAT_VERSION else {}
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return {}

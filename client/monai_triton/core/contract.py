@@ -43,6 +43,7 @@ class Limits:
 
     @classmethod
     def from_parameters(cls, parameters: Mapping[str, str]) -> "Limits":
+        """A limit that is not stated keeps its default."""
         return cls(**{f.name: int(parameters[f.name]) for f in fields(cls) if f.name in parameters})
 
     def check_bytes(self, size: int) -> None:
@@ -106,4 +107,5 @@ def check_affine(affine: NDArray[np.float64]) -> None:
 
 
 def format_shape(sizes: Sequence[float] | NDArray[Any]) -> str:
+    """As in `512 x 512 x 109`."""
     return " x ".join(f"{size:.6g}" for size in sizes)

@@ -1,14 +1,16 @@
 """What a served model takes and gives, as its config publishes it."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from monai_triton.core import contract
+from monai_triton.core.card import Card
 from monai_triton.core.contract import Limits
 from monai_triton.core.errors import ScanError, ServerError
-from monai_triton.core.report import warning
+from monai_triton.core.report import Finding, warning
 from monai_triton.core.scan import Scan
 
 DTYPES = {"FP32": "float32", "INT16": "int16", "UINT8": "uint8", "UINT16": "uint16"}
@@ -16,6 +18,8 @@ DTYPES = {"FP32": "float32", "INT16": "int16", "UINT8": "uint8", "UINT16": "uint
 
 @dataclass(frozen=True)
 class ModelInfo:
+    """A model's config, as far as a request depends on it."""
+
     name: str
     parameters: dict[str, str]
     types: dict[str, str]  # by tensor, as the protocol names them
@@ -23,6 +27,7 @@ class ModelInfo:
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "ModelInfo":
+        """From config.pbtxt as JSON, which is how Triton gives it to clients and to models."""
         tensors = [*config.get("input", []), *config.get("output", [])]
         return cls(
             config["name"],
@@ -31,26 +36,37 @@ class ModelInfo:
             {t["name"]: tuple(int(n) for n in t["dims"]) for t in tensors},
         )
 
+    @cached_property
+    def card(self) -> Card:
+        """What the parameters say. All that follows reads this, and not them."""
+        try:
+            return Card.from_parameters(self.parameters)
+        except ValueError:
+            if "task" in self.parameters:  # one of ours, whose owner must hear of a mistyped limit
+                raise
+            return Card()
+
     @property
     def task(self) -> str:
-        return self.parameters.get("task", "other")
+        """Such as `segmentation`; `other` for a network, or for a model that is not ours."""
+        return self.card.task
 
     @property
     def limits(self) -> Limits:
-        return Limits.from_parameters(self.parameters)
+        """The largest scan that it accepts."""
+        return self.card.limits
 
     @property
     def channels(self) -> list[str]:
-        return self.parameters.get("channels", "image").split(",")
-
-    @property
-    def any_axis_order(self) -> bool:
-        return self.parameters.get("any_axis_order") == "true"
+        """The names of its input's channels: at least one."""
+        return list(self.card.channels or ["image"])
 
     def dtype(self, tensor: str) -> np.dtype[Any]:
+        """The NumPy type of an input or an output."""
         return np.dtype(DTYPES[self.types[tensor]])
 
     def require_task(self, task: str) -> None:
+        """Refuse a model that the client cannot use for this task."""
         if self.task != task:
             raise ServerError(f"{self.name} is not a {task} model; see `monai-triton models`")
         if task == "segmentation" and contract.AFFINE not in self.types:
@@ -70,9 +86,8 @@ class ModelInfo:
             )
         if scan.affine is not None:
             contract.check_affine(scan.affine)
-            if spacing := self.parameters.get("spacing_mm"):
-                spacing_mm = [float(mm) for mm in spacing.split(",")]
-                self.limits.check_resampled(scan.shape, scan.affine, spacing_mm)
+            if self.card.spacing_mm:
+                self.limits.check_resampled(scan.shape, scan.affine, self.card.spacing_mm)
         if self.types[contract.IMAGE] == "INT16" and not _fits_int16(scan.voxels):
             raise ScanError(
                 f"{self.name} takes int16, which cannot hold this scan's values without loss; "
@@ -80,8 +95,9 @@ class ModelInfo:
                 "lossy",
             )
 
-    def warnings(self, scan: Scan) -> list[dict[str, str]]:
-        expected = self.parameters.get("modality", "").upper().replace("MRI", "MR")
+    def warnings(self, scan: Scan) -> list[Finding]:
+        """What is doubtful about this scan for this model."""
+        expected = (self.card.modality or "").upper().replace("MRI", "MR")
         if expected in ("CT", "MR", "PT") and scan.modality and scan.modality != expected:
             message = f"the scan's modality is {scan.modality}, but the model is for {expected}"
             return [warning("wrong_modality", message)]

@@ -10,15 +10,18 @@ import numpy as np
 from monai_triton.core.contract import format_shape
 from monai_triton.core.errors import ScanError
 from monai_triton.core.geometry import Affine, same_grid
+from monai_triton.core.report import Finding
 
 
 @dataclass(frozen=True)
 class Scan:
+    """Voxels, where they lie, and where they came from."""
+
     voxels: Any  # X, Y, Z, or C, X, Y, Z: a NumPy array, or a torch or CuPy one on a GPU
     affine: Affine | None  # voxel index to RAS+ millimetres
     name: str = "the scan"
     files: tuple[Path, ...] = ()
-    warnings: tuple[dict[str, str], ...] = ()
+    warnings: tuple[Finding, ...] = ()
     modality: str | None = None
     header: Any = None  # nibabel's, if it was NIfTI
     fields: Mapping[str, str] = field(default_factory=dict)  # if it was NRRD or MetaImage
@@ -26,17 +29,21 @@ class Scan:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """X, Y and Z, without the channels."""
         return tuple(self.voxels.shape[-3:])
 
     @property
     def channels(self) -> int:
+        """1 for a scan that has no axis of channels."""
         return int(self.voxels.shape[0]) if self.voxels.ndim == 4 else 1
 
     @property
     def on_gpu(self) -> bool:
+        """Whether its voxels are in a GPU's memory."""
         return is_on_gpu(self.voxels)
 
     def on_host(self) -> "Scan":
+        """The same scan, with a NumPy array for its voxels."""
         if not self.on_gpu:
             return self
         is_torch = hasattr(self.voxels, "detach")
@@ -46,6 +53,7 @@ class Scan:
 
 
 def is_on_gpu(array: Any) -> bool:
+    """For a torch or a CuPy array, without importing either."""
     return bool(getattr(array, "is_cuda", False) or hasattr(array, "__cuda_array_interface__"))
 
 

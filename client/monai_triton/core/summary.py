@@ -1,9 +1,9 @@
 """A report, or a long list, in one line."""
 
-from monai_triton.core.report import Report
+from monai_triton.core.report import SegmentationReport
 
 
-def summary(report: Report, most: int = 6) -> str:
+def summary(report: SegmentationReport, most: int = 6) -> str:
     """The volumes of the largest labels, in one line."""
     found = sorted((e for e in report["labels"] if e["voxels"]), key=lambda e: -e["voxels"])
     parts = [
@@ -17,4 +17,5 @@ def summary(report: Report, most: int = 6) -> str:
 
 
 def some(items: list[str], most: int = 4) -> str:
+    """The first few items, and a count of the rest."""
     return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from monai_triton.core.contract import Limits, check_affine, format_shape
 from monai_triton.core.errors import ScanError
 from monai_triton.core.geometry import Affine, same_grid
-from monai_triton.core.report import SegmentationReport, warning
+from monai_triton.core.report import Finding, SegmentationReport, warning
 from monai_triton.core.scan import Scan
 from monai_triton.formats.detached import partner
 from monai_triton.formats.files import File, reading
@@ -134,9 +134,7 @@ def _scan(
     return Scan(voxels, affine, name, warnings=warnings, header=header)
 
 
-def _placed(
-    header: Any, affine: Affine, *, spaced: bool
-) -> tuple[Affine, tuple[dict[str, str], ...]]:
+def _placed(header: Any, affine: Affine, *, spaced: bool) -> tuple[Affine, tuple[Finding, ...]]:
     """The affine to believe, and what in the header's geometry is missing or contradicts it."""
     warnings, used = [], "sform"
     pixdim, stated = np.abs(header["pixdim"][1:4]).astype(float), voxel_sizes(affine)

@@ -1,4 +1,4 @@
-"""What gRPC and HTTP have in common: the calls, their deadlines, and what their errors mean."""
+"""What gRPC and HTTP have in common: the calls, their deadlines and their errors."""
 
 import secrets
 import ssl
@@ -11,16 +11,9 @@ from urllib.parse import urlsplit
 
 from numpy.typing import NDArray
 
-from monai_triton.core.errors import (
-    DeadlineError,
-    MonaiTritonError,
-    ScanError,
-    ServerError,
-    ServerUnavailableError,
-)
+from monai_triton.core.errors import DeadlineError, ServerError, ServerUnavailableError
 
 _DEFAULT_PORTS = {"grpc": 8001, "http": 8000, "grpcs": 443, "https": 443}
-USUAL_PORTS = "Triton's usual ports are 8000 for http://, 8001 for grpc:// and 8002 for metrics"
 
 
 class UnreachableError(ServerUnavailableError):
@@ -38,9 +31,11 @@ class BusyError(ServerUnavailableError):
 class UnknownModelError(ServerError):
     """The server has no such model or version."""
 
+    code = "unknown_model"
+
 
 class SharedMemoryError(ServerError):
-    """Shared memory cannot be used with this server."""
+    """Shared memory cannot be used. `protocols.messages` gives the reasons that have a code."""
 
 
 class TokenError(ValueError):
@@ -48,12 +43,15 @@ class TokenError(ValueError):
 
 
 class Deadline:
+    """The moment by which a call, with all its retries, must have ended."""
+
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
         self._end = time.monotonic() + seconds
 
     @property
     def left(self) -> float:
+        """In seconds, and never negative."""
         return max(self._end - time.monotonic(), 0.0)
 
     def timeout(self, url: str) -> float:
@@ -63,11 +61,12 @@ class Deadline:
         return left
 
     def error(self, url: str) -> DeadlineError:
+        """The error for a server that let it pass."""
         return DeadlineError(f"{url} did not answer within {self.seconds:g} s")
 
 
 def check_token(token: str | None, name: str = "the token") -> None:
-    """The libraries' own refusals would print it."""
+    """Refuse one that no header can hold. gRPC and urllib3 would print it in their refusal."""
     if token and not (token.isascii() and token.isprintable()):
         fault = "ends in a newline" if token[-1] in "\r\n" else "has a character"
         raise TokenError(f"{name} {fault} that an HTTP header cannot hold; remove it")
@@ -75,6 +74,8 @@ def check_token(token: str | None, name: str = "the token") -> None:
 
 @dataclass(frozen=True)
 class Endpoint:
+    """A server's URL, and what it takes to be let in."""
+
     scheme: str
     host: str
     port: int
@@ -84,6 +85,7 @@ class Endpoint:
 
     @classmethod
     def parse(cls, url: str, token: str | None, ca_file: str | None) -> "Endpoint":
+        """Raises ValueError for a URL, a token or a certificate that cannot be used."""
         try:
             parts = urlsplit(url)
             port = parts.port or _DEFAULT_PORTS[parts.scheme]
@@ -105,15 +107,13 @@ class Endpoint:
 
     @property
     def tls(self) -> bool:
+        """Whether it is `grpcs` or `https`."""
         return self.scheme.endswith("s")
 
     @property
     def address(self) -> str:
+        """HOST:PORT, with an IPv6 host in brackets."""
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
-
-    @property
-    def headers(self) -> dict[str, str]:
-        return {"authorization": f"Bearer {self.token}"} if self.token else {}
 
     def __str__(self) -> str:
         return f"{self.scheme}://{self.address}{self.path}"
@@ -130,6 +130,8 @@ class Shared:
 
 @dataclass(frozen=True)
 class Input:
+    """A tensor, whose data travels in the request or lies in a region."""
+
     datatype: str
     shape: tuple[int, ...]
     data: NDArray[Any] | Shared
@@ -137,6 +139,8 @@ class Input:
 
 @dataclass(frozen=True)
 class Request:
+    """One inference. An output goes to its region, or with None comes in the reply."""
+
     model: str
     version: str
     inputs: dict[str, Input]
@@ -146,17 +150,19 @@ class Request:
 
 
 class Connection(ABC):
-    """Safe to use from several threads. `kind` is "system" or "cuda"."""
+    """The calls of Triton's protocol. Safe to use from several threads."""
 
     codec: ModuleType  # tritonclient's module for the protocol
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
         self.url = str(endpoint)
+        self._headers = {"authorization": f"Bearer {endpoint.token}"} if endpoint.token else {}
         self._aborted = (-float("inf"), "")
 
     @abstractmethod
-    def config(self, model: str, version: str, deadline: Deadline) -> dict[str, Any]: ...
+    def config(self, model: str, version: str, deadline: Deadline) -> dict[str, Any]:
+        """The model's config.pbtxt, as JSON."""
 
     @abstractmethod
     def statistics(self, deadline: Deadline) -> list[dict[str, Any]]:
@@ -167,32 +173,38 @@ class Connection(ABC):
         """The outputs that were not sent to shared memory."""
 
     @abstractmethod
-    def register(self, name: str, byte_size: int, deadline: Deadline) -> None: ...
+    def register(self, name: str, byte_size: int, deadline: Deadline) -> None:
+        """Have the server map the file of this name in /dev/shm."""
 
     @abstractmethod
     def register_cuda(
         self, name: str, handle: bytes, device: int, byte_size: int, deadline: Deadline
-    ) -> None: ...
+    ) -> None:
+        """Have the server map a GPU's memory by its CUDA IPC handle."""
 
     @abstractmethod
-    def unregister(self, kind: str, name: str, deadline: Deadline) -> None: ...
+    def unregister(self, kind: str, name: str, deadline: Deadline) -> None:
+        """Have the server let go of a region. `kind` is `system` or `cuda`."""
 
     @abstractmethod
-    def regions(self, deadline: Deadline) -> set[str]: ...
+    def regions(self, deadline: Deadline) -> set[str]:
+        """The names of the system regions that any client has registered."""
 
     @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Drop the connection for good."""
 
     @abstractmethod
     def _disconnect(self) -> None:
         """Fail the calls in flight, in every thread. Later ones connect anew."""
 
     def abort(self, cause: str) -> None:
+        """Fail the calls in flight, and keep the cause for their threads to report."""
         self._aborted = (time.monotonic(), cause)
         self._disconnect()
 
     def aborted_since(self, moment: float) -> str | None:
-        """The cause, if so."""
+        """The cause of the last `abort`, unless that came before this `time.monotonic()`."""
         at, cause = self._aborted
         return cause if at >= moment else None
 
@@ -222,29 +234,3 @@ class Connection(ABC):
         if missing := [name for name in request.outputs if result.get_output(name) is None]:
             raise ServerError(f"{self.url} replied without {', '.join(missing)}")
         return {name: result.as_numpy(name) for name, to in request.outputs.items() if not to}
-
-    def _error(self, status: str, message: str) -> MonaiTritonError:
-        """`status` is gRPC's name for it. Triton's codes are coarse, so the text decides first."""
-        text, message = message.lower(), " ".join(message.split())
-        if status in ("UNAUTHENTICATED", "PERMISSION_DENIED"):
-            return ServerError(f"{self.url} refused the credentials ({status}); check the token")
-        if "shared memory pool" in text or "no space left" in text:
-            return ServerError(
-                f"{self.url} has no space left in its /dev/shm for this scan; enlarge it "
-                "(in Docker: --shm-size)"
-            )
-        if "maximum queue size" in text:
-            return BusyError(f"{self.url} is busy: the model's queue is full")
-        if "unknown model" in text or "is not at ready state" in text:
-            return UnknownModelError(f"{self.url}: {message}")
-        if "shared memory" in text:
-            return SharedMemoryError(message)
-        if (
-            "stub process" in text
-            or "is stopping" in text
-            or status in ("UNAVAILABLE", "CANCELLED")
-        ):
-            return ServerUnavailableError(f"{self.url} is unavailable: {message}")
-        if status == "INVALID_ARGUMENT":
-            return ScanError(message, "refused")
-        return ServerError(f"{self.url}: {message}")

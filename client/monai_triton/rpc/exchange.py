@@ -1,27 +1,20 @@
-"""One scan to one server and its mask back, by the best transport that works."""
+"""One request to one model of one server. A scan goes by the best transport that works."""
 
 import json
 import logging
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from monai_triton.core import contract
 from monai_triton.core.errors import ServerError
-from monai_triton.core.geometry import permuted
-from monai_triton.core.model_info import ModelInfo
-from monai_triton.core.report import Report
+from monai_triton.core.geometry import Affine, permuted
+from monai_triton.core.report import ClassificationReport, ProbeReport, Report, SegmentationReport
 from monai_triton.core.scan import Scan
-from monai_triton.rpc.connection import (
-    Deadline,
-    Input,
-    Request,
-    Shared,
-    SharedMemoryError,
-)
+from monai_triton.rpc.connection import Deadline, Input, Request, Shared, SharedMemoryError
 from monai_triton.rpc.region import gpu_of
 from monai_triton.rpc.replicas import Replica
 
@@ -29,24 +22,57 @@ TRANSPORTS = ("auto", "shm", "cuda-shm", "wire")
 _ALIGNMENT = 256
 
 Volumes = dict[str, NDArray[Any]]
+Outputs = dict[str, Shared | None]
+Parameters = dict[str, str | bool]
 _logger = logging.getLogger("monai_triton")
 
 
-def parse_report(tensor: NDArray[Any]) -> Report:
-    return dict(json.loads(tensor.tobytes()))
+class Call:
+    """A model on one server, for as long as the deadline allows. None is its newest version."""
+
+    def __init__(
+        self, replica: Replica, name: str, version: int | None, deadline: Deadline
+    ) -> None:
+        self.replica, self.deadline = replica, deadline
+        self._version = "" if version is None else str(int(version))
+        self.model = replica.model(name, self._version, deadline)
+
+    def infer(
+        self, inputs: dict[str, Input], outputs: Outputs, parameters: Parameters
+    ) -> tuple[Volumes, Report]:
+        """The outputs that were not sent to a region, and the report."""
+        outputs = outputs | {contract.REPORT: None}
+        request = Request(self.model.name, self._version, inputs, outputs, parameters)
+        reply = self.replica.connection.infer(request, self.deadline)
+        return reply, json.loads(reply[contract.REPORT].tobytes())
+
+    def classify(self, content: bytes, **parameters: bool) -> ClassificationReport:
+        """Send an image file as it is."""
+        image = Input("BYTES", (1, 1), np.array([content], dtype=object))
+        return cast(
+            ClassificationReport, self.infer({contract.IMAGE: image}, {}, {**parameters})[1]
+        )
+
+    def probe(self) -> ProbeReport:
+        """Have the pipeline call its network on a small input of its own, and say what it is."""
+        if self.model.task == "classification":
+            return cast(ProbeReport, self.classify(b"", probe=True))
+        shape = (1, *(n if n > 0 else 2 for n in self.model.dims[contract.IMAGE]))
+        zeros = np.zeros(shape, self.model.dtype(contract.IMAGE))
+        image = Input(self.model.types[contract.IMAGE], shape, zeros)
+        return cast(ProbeReport, self.infer({contract.IMAGE: image}, {}, {"probe": True})[1])
 
 
 @dataclass
 class Exchange:
-    replica: Replica
-    model: ModelInfo
-    version: str
+    """A scan there, and its mask back."""
+
+    call: Call
     scan: Scan
     outputs: tuple[str, ...]
-    parameters: dict[str, str | bool]
-    deadline: Deadline
+    parameters: Parameters
 
-    def run(self, transport: str) -> tuple[Volumes, Report]:
+    def run(self, transport: str) -> tuple[Volumes, SegmentationReport]:
         """The outputs, each with a channel axis and in the scan's axis order, and the report."""
         choices = [transport]
         if transport == "auto":
@@ -65,61 +91,62 @@ class Exchange:
             return volumes, report
         raise ServerError(f"the transport {transport} cannot be used: {reason}")
 
-    def _by(self, transport: str) -> tuple[Volumes, Report]:
+    def _by(self, transport: str) -> tuple[Volumes, SegmentationReport]:
         scan = self.scan if transport == "cuda-shm" else self.scan.on_host()
         axes = self._memory_order(scan)
         voxels = scan.voxels[None] if scan.voxels.ndim == 3 else scan.voxels
         voxels = voxels if scan.on_gpu else voxels.transpose(0, *(1 + axis for axis in axes))
         affine = None if scan.affine is None else permuted(scan.affine, axes)
         if transport == "wire":
-            data = np.ascontiguousarray(voxels, self.model.dtype(contract.IMAGE))
-            reply = self._infer(voxels.shape, data, affine, dict.fromkeys(self.outputs))
+            data = np.ascontiguousarray(voxels, self.call.model.dtype(contract.IMAGE))
+            reply, report = self._infer(voxels.shape, data, affine, dict.fromkeys(self.outputs))
             volumes = {name: reply[name][0].copy() for name in self.outputs}
         else:
             gpu = gpu_of(voxels) if transport == "cuda-shm" else None
             try:
-                volumes, reply = self._through_region(voxels, affine, gpu)
+                volumes, report = self._through_region(voxels, affine, gpu)
             except SharedMemoryError as error:
-                if "unable to find" not in str(error).lower():
+                if error.code != "region_unknown":
                     raise
-                self.replica.regions.forget()
-                volumes, reply = self._through_region(voxels, affine, gpu)
+                self.call.replica.regions.forget()
+                volumes, report = self._through_region(voxels, affine, gpu)
         back = (0, *(1 + int(axis) for axis in np.argsort(axes)))
-        return {n: v.transpose(back) for n, v in volumes.items()}, parse_report(
-            reply[contract.REPORT]
-        )
+        volumes = {name: volume.transpose(back) for name, volume in volumes.items()}
+        return volumes, cast(SegmentationReport, report)
 
     def _memory_order(self, scan: Scan) -> tuple[int, ...]:
         """Files store the first axis fastest. Sent as stored, with an affine to match, a scan
         needs no transposing on either side."""
-        if scan.on_gpu or scan.affine is None or not self.model.any_axis_order:
+        if scan.on_gpu or scan.affine is None or not self.call.model.card.any_axis_order:
             return (0, 1, 2)
         return tuple(sorted(range(3), key=lambda axis: -abs(scan.voxels.strides[axis - 3])))
 
-    def _through_region(self, voxels: Any, affine: Any, gpu: int | None) -> tuple[Volumes, Volumes]:
-        shapes = {contract.IMAGE: tuple(voxels.shape)}
-        shapes |= {name: (self.model.dims[name][0], *voxels.shape[1:]) for name in self.outputs}
+    def _through_region(
+        self, voxels: Any, affine: Affine | None, gpu: int | None
+    ) -> tuple[Volumes, Report]:
+        model, shapes = self.call.model, {contract.IMAGE: tuple(voxels.shape)}
+        shapes |= {name: (model.dims[name][0], *voxels.shape[1:]) for name in self.outputs}
         spans, end = {}, 0
         for name, shape in shapes.items():
-            size = math.prod(shape) * self.model.dtype(name).itemsize
+            size = math.prod(shape) * model.dtype(name).itemsize
             spans[name] = (size, end)
             end += math.ceil(size / _ALIGNMENT) * _ALIGNMENT
-        with self.replica.regions.lease(end, gpu, self.deadline) as region:
-            region.write(voxels, self.model.dtype(contract.IMAGE))
+        with self.call.replica.regions.lease(end, gpu, self.call.deadline) as region:
+            region.write(voxels, model.dtype(contract.IMAGE))
             shared = {name: Shared(region.name, *span) for name, span in spans.items()}
-            reply = self._infer(voxels.shape, shared.pop(contract.IMAGE), affine, dict(shared))
-            read = {
-                n: region.read(shapes[n], self.model.dtype(n), s.offset) for n, s in shared.items()
-            }
-        return read, reply
+            _, report = self._infer(voxels.shape, shared.pop(contract.IMAGE), affine, dict(shared))
+            read = {n: region.read(shapes[n], model.dtype(n), s.offset) for n, s in shared.items()}
+        return read, report
 
     def _infer(
-        self, shape: tuple[int, ...], data: Any, affine: Any, outputs: dict[str, Shared | None]
-    ) -> Volumes:
+        self,
+        shape: tuple[int, ...],
+        data: NDArray[Any] | Shared,
+        affine: Affine | None,
+        to: Outputs,
+    ) -> tuple[Volumes, Report]:
         wire_shape = tuple(shape) if shape[0] == 1 else (1, *shape)
-        inputs = {contract.IMAGE: Input(self.model.types[contract.IMAGE], wire_shape, data)}
+        inputs = {contract.IMAGE: Input(self.call.model.types[contract.IMAGE], wire_shape, data)}
         if affine is not None:
             inputs[contract.AFFINE] = Input("FP64", (1, 4, 4), np.ascontiguousarray(affine))
-        outputs = outputs | {contract.REPORT: None}
-        request = Request(self.model.name, self.version, inputs, outputs, self.parameters)
-        return self.replica.connection.infer(request, self.deadline)
+        return self.call.infer(inputs, to, self.parameters)

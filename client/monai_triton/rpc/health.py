@@ -2,33 +2,13 @@
 
 import time
 
-import numpy as np
-
-from monai_triton.core import contract
 from monai_triton.core.errors import DeadlineError
-from monai_triton.core.model_info import ModelInfo
-from monai_triton.core.report import Report
-from monai_triton.rpc.connection import BusyError, Deadline, Input, Request
-from monai_triton.rpc.exchange import parse_report
+from monai_triton.rpc.connection import BusyError, Deadline
+from monai_triton.rpc.exchange import Call
 from monai_triton.rpc.replicas import Replica
 
 _STATISTICS_S = 5
 _PAUSE_S = 0.25
-
-
-def probe(replica: Replica, info: ModelInfo, version: str, deadline: Deadline) -> Report:
-    """Have the pipeline call its network on a small input of its own, and say what it is."""
-    if info.task == "classification":
-        image = Input("BYTES", (1, 1), np.array([b""], dtype=object))
-    else:
-        shape = (1, *(n if n > 0 else 2 for n in info.dims[contract.IMAGE]))
-        image = Input(
-            info.types[contract.IMAGE], shape, np.zeros(shape, info.dtype(contract.IMAGE))
-        )
-    request = Request(
-        info.name, version, {contract.IMAGE: image}, {contract.REPORT: None}, {"probe": True}
-    )
-    return parse_report(replica.connection.infer(request, deadline)[contract.REPORT])
 
 
 def check_alive(replica: Replica, model: str, timeout_s: float) -> str:
@@ -37,7 +17,7 @@ def check_alive(replica: Replica, model: str, timeout_s: float) -> str:
     deadline = Deadline(timeout_s)
     while True:
         try:
-            probe(replica, replica.model(model, "", deadline), "", deadline)
+            Call(replica, model, None, deadline).probe()
         except (BusyError, DeadlineError):
             # A hung model fills its queue too, so a full queue alone shows nothing.
             if replica.connection.executions(Deadline(_STATISTICS_S)) != before:

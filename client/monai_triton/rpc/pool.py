@@ -6,12 +6,8 @@ import time
 from collections.abc import Iterator
 
 from monai_triton.core.errors import MonaiTritonError, ScanError, ServerError
-from monai_triton.rpc.connection import (
-    BusyError,
-    Connection,
-    Deadline,
-    SharedMemoryError,
-)
+from monai_triton.rpc.connection import BusyError, Connection, Deadline, SharedMemoryError
+from monai_triton.rpc.protocols import connect
 from monai_triton.rpc.region import (
     PREFIX,
     SHM_FOLDER,
@@ -31,6 +27,8 @@ _NEW_CONNECTIONS = 4
 
 
 class RegionPool:
+    """Each region serves one request at a time. Threads may share the pool."""
+
     def __init__(self, connection: Connection, permissions: int) -> None:
         self._connection = connection
         self._permissions = permissions
@@ -61,7 +59,7 @@ class RegionPool:
 
     def _give_back(self, region: Region) -> None:
         with self._lock:
-            if self._closed:  # which empties the region, so what was read from it is not the mask
+            if self._closed:  # closing empties a region, so what was read from it is no mask
                 self._discard(region)
                 raise ServerError("the client was closed during the call")
             self._idle.append(region)
@@ -79,8 +77,7 @@ class RegionPool:
         return None
 
     def _create(self, byte_size: int, gpu: int | None, deadline: Deadline) -> Region:
-        region: Region
-        region = (
+        region: Region = (
             SystemRegion(byte_size, self._permissions)
             if gpu is None
             else CudaRegion(byte_size, gpu)
@@ -124,11 +121,8 @@ class RegionPool:
     def _unregister(self, kind: str, name: str, deadline: Deadline) -> bool:
         try:
             self._connection.unregister(kind, name, deadline)
-        except MonaiTritonError as error:
-            if "in use" in str(error):
-                return False
-            if not isinstance(error, SharedMemoryError):  # as from a server that allows none
-                raise
+        except SharedMemoryError as error:  # any other such refusal leaves nothing to wait for
+            return error.code != "region_in_use"
         return True
 
     def _verify(self, deadline: Deadline) -> None:
@@ -147,14 +141,14 @@ class RegionPool:
         try:
             probe = self._create(64, None, deadline)
         except SharedMemoryError as error:
-            if "unable to open" not in str(error).lower():
+            if error.code != "region_hidden":
                 raise
             raise SharedMemoryError(
                 "the server cannot open this client's shared memory: it is on another machine, in "
                 "a container with its own /dev/shm, or runs as another user"
             ) from error
         try:
-            soon = Deadline(min(deadline.left, _PROBE_S))  # nothing can abort these connections
+            soon = Deadline(min(deadline.left, _PROBE_S))  # no `Watch` guards these connections
             seen = [probe.name in c.regions(soon) for c in self._new_connections()]
             if not all(seen):
                 for connection in self._new_connections():
@@ -168,9 +162,7 @@ class RegionPool:
 
     def _new_connections(self) -> Iterator[Connection]:
         for _ in range(_NEW_CONNECTIONS):
-            with contextlib.closing(
-                type(self._connection)(self._connection.endpoint)
-            ) as connection:
+            with contextlib.closing(connect(self._connection.endpoint)) as connection:
                 yield connection
 
     def _reclaim(self, deadline: Deadline) -> None:
@@ -188,7 +180,7 @@ class RegionPool:
             self._discard(region)
 
     def close(self, *, wait: bool) -> None:
-        """`wait`: whether the server is worth more than a moment."""
+        """Release every region. Without `wait`, the server gets only a second to let go of them."""
         with self._lock:
             self._closed, self._idle = True, []
             for region in list(self._all):
@@ -200,6 +192,7 @@ class RegionPool:
             if left_s <= 0 or not self._sweep(Deadline(left_s)):
                 break
             time.sleep(_PAUSE_S * bool(self._discarded))
-        if self._verified and not self._discarded:  # a pool ends its workers by a signal
+        # multiprocessing.Pool kills its workers, which leaves their regions to their parent.
+        if self._verified and not self._discarded:
             with contextlib.suppress(MonaiTritonError):
                 self._reclaim(Deadline(_UNANSWERED_S))

@@ -38,6 +38,7 @@ class PerProcess:
         return vars(self) | {"_made": {}}
 
     def get(self) -> Replicas:
+        """This process's own. Raises ValueError once the client is closed."""
         process = _this_process()
         if process not in self._made and not self._closed:
             replicas = Replicas(*self._arguments)
@@ -52,6 +53,7 @@ class PerProcess:
         return self._made[process][0]
 
     def close(self) -> None:
+        """Close this process's own, and leave those of other processes alone."""
         self._closed = True
         if made := self._made.get(_this_process()):
             made[1]()

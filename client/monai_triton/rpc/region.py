@@ -28,6 +28,8 @@ def _unique_name() -> str:
 
 
 class SystemRegion:
+    """A file in /dev/shm, which is removed at the latest when the process ends."""
+
     kind = "system"
     device = None
 
@@ -50,25 +52,25 @@ class SystemRegion:
             self._map = mmap.mmap(descriptor, byte_size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
         except OSError as error:
             self._release()
-            raise NoRoomError(
+            raise SharedMemoryError(
                 f"{SHM_FOLDER} has no room for {byte_size >> 20} MB: {error.strerror}"
             ) from error
 
     def register(self, connection: Connection, deadline: Deadline) -> None:
+        """Have the server map it."""
         connection.register(self.name, self.byte_size, deadline)
 
     def write(self, voxels: Any, dtype: np.dtype[Any]) -> None:
+        """Put the scan at its start."""
         np.copyto(np.ndarray(voxels.shape, dtype, self._map), voxels, casting="unsafe")
 
     def read(self, shape: tuple[int, ...], dtype: np.dtype[Any], offset: int) -> NDArray[Any]:
+        """A copy, since the region will be reused."""
         return np.ndarray(shape, dtype, self._map, offset).copy()
 
     def release(self) -> None:
+        """Free it. The server need not have let go of it."""
         self._release()
-
-
-class NoRoomError(SharedMemoryError):
-    """This scan does not fit in shared memory, though another may."""
 
 
 def _remove(path: Path, descriptor: int, owner: int) -> None:
@@ -101,11 +103,14 @@ def remove_abandoned() -> None:
 
 
 def gpu_of(voxels: Any) -> int:
-    device = getattr(voxels, "device", None)
-    return int(getattr(device, "id", None) or (device.index if hasattr(device, "type") else 0) or 0)  # type: ignore[union-attr]
+    """The number of the GPU that holds a CuPy or a torch array; 0 for any other array."""
+    device: Any = getattr(voxels, "device", None)
+    return int((device.index if hasattr(device, "type") else getattr(device, "id", 0)) or 0)
 
 
 class CudaRegion:
+    """Memory on one GPU, with the methods of `SystemRegion`."""
+
     kind = "cuda"
 
     def __init__(self, byte_size: int, device: int) -> None:
@@ -120,10 +125,12 @@ class CudaRegion:
             raise SharedMemoryError(f"no CUDA shared memory: {error}") from error
 
     def register(self, connection: Connection, deadline: Deadline) -> None:
+        """Have the server map it."""
         handle = self._cuda.get_raw_handle(self._handle)
         connection.register_cuda(self.name, handle, self.device, self.byte_size, deadline)
 
     def write(self, voxels: Any, dtype: np.dtype[Any]) -> None:
+        """Put the scan at its start, without a visit to the host if it is on a GPU."""
         # Flat, because tritonclient takes an axis of length 1 for a gap in the data.
         if hasattr(voxels, "detach"):
             flat = (
@@ -137,7 +144,7 @@ class CudaRegion:
             self._cuda.set_shared_memory_region_from_dlpack(self._handle, [flat])
 
     def read(self, shape: tuple[int, ...], dtype: np.dtype[Any], offset: int) -> NDArray[Any]:
-        # tritonclient's own reader would copy the whole region, the scan included.
+        """A copy on the host. tritonclient's reader would copy the whole region, scan and all."""
         from cuda.bindings import runtime
 
         result = np.empty(shape, dtype)
@@ -152,6 +159,7 @@ class CudaRegion:
         return result
 
     def release(self) -> None:
+        """Free it. The server must have let go of it."""
         self._cuda.destroy_shared_memory_region(self._handle)
 
 

@@ -11,7 +11,6 @@ from monai_triton.core.model_info import ModelInfo
 from monai_triton.core.report import Report
 from monai_triton.rpc.connection import (
     BusyError,
-    Connection,
     Deadline,
     Endpoint,
     SilentError,
@@ -19,13 +18,14 @@ from monai_triton.rpc.connection import (
     UnreachableError,
 )
 from monai_triton.rpc.pool import RegionPool
+from monai_triton.rpc.protocols import connect
 from monai_triton.rpc.watch import Watch
 
 T = TypeVar("T")
 
-# A server that has answered before gets this long to come back; one that never has, no time.
+# A server that has answered before gets this long to come back. One that never has fails at once.
 PATIENCE_S = 30.0
-_AVOID_S = 5.0
+_AVOID_S = 5.0  # after a failure, the other servers are preferred for this long
 # A server that hung is left alone for this many times as long as it took to find that out.
 _SHUN_FACTOR = 10
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.05, 2.0
@@ -34,26 +34,20 @@ _AFTER_LOSS_S = 2.5
 
 
 class DifferentWeightsError(ServerError):
+    """Two replicas would give different masks, so their results must not be mixed."""
+
     @classmethod
     def of(cls, model: str, first: str | None, second: str | None) -> "DifferentWeightsError":
+        """From the digests of the two."""
         return cls(
             f"the servers have different weights for {model} (sha256 {str(first)[:12]} and "
             f"{str(second)[:12]}); give every replica the same repository"
         )
 
 
-def connect(endpoint: Endpoint) -> Connection:
-    """Only the protocol that is used is imported, since each takes long."""
-    if endpoint.scheme.startswith("grpc"):
-        from monai_triton.rpc.over_grpc import GrpcConnection
-
-        return GrpcConnection(endpoint)
-    from monai_triton.rpc.over_http import HttpConnection
-
-    return HttpConnection(endpoint)
-
-
 class Replica:
+    """One server: its connection, its regions, and how it has fared lately."""
+
     def __init__(self, endpoint: Endpoint, shm_permissions: int) -> None:
         self.connection = connect(endpoint)
         self.regions = RegionPool(self.connection, shm_permissions)
@@ -70,6 +64,7 @@ class Replica:
         return self.down_since is None or untried
 
     def model(self, name: str, version: str, deadline: Deadline) -> ModelInfo:
+        """Asked anew for each call, since the model may have been reloaded."""
         try:
             info = ModelInfo.from_config(self.connection.config(name, version, deadline))
         except UnknownModelError as error:
@@ -91,6 +86,8 @@ class Replica:
 
 
 class Replicas:
+    """The servers of one client in one process."""
+
     def __init__(self, endpoints: Sequence[Endpoint], shm_permissions: int) -> None:
         self.all = [Replica(endpoint, shm_permissions) for endpoint in endpoints]
         self.compared: set[tuple[str, int | None]] = set()  # models whose weights agree on all
@@ -109,13 +106,17 @@ class Replicas:
             try:
                 result = self.watched(replica, attempt, deadline)
             except (ServerUnavailableError, UnknownModelError) as error:
-                if not isinstance(error, BusyError):
+                # The class itself, and no subclass, means that the server died under the scan.
+                just_lost = type(error) is ServerUnavailableError
+                if isinstance(error, BusyError):
+                    replica.down_since = None
+                else:
                     replica.last_failed = time.monotonic()
-                replica.down_since = self._down_since(replica, error)
-                if type(error) is ServerUnavailableError:
-                    if lost:
-                        raise
-                    lost = True
+                    if just_lost or replica.down_since is None:
+                        replica.down_since = replica.last_failed
+                if lost and just_lost:
+                    raise
+                lost |= just_lost
                 if isinstance(error, SilentError):
                     silent.add(replica)
                     if not deadline.left and self._has_other(replica):
@@ -124,7 +125,6 @@ class Replicas:
                     unknown = isinstance(error, UnknownModelError) and not lost
                     if unknown or pause >= deadline.left or not self._worth_waiting():
                         raise
-                    just_lost = type(error) is ServerUnavailableError
                     wait = _AFTER_LOSS_S if just_lost else pause * random.uniform(0.5, 1)
                     time.sleep(min(wait, deadline.left / 2))
                     pause, tried = min(2 * pause, _LONGEST_PAUSE_S), silent | self.shunned()
@@ -159,13 +159,6 @@ class Replicas:
     def _has_other(self, replica: Replica) -> bool:
         return any(other.may_work for other in self.all if other is not replica)
 
-    @staticmethod
-    def _down_since(replica: Replica, error: ServerError) -> float | None:
-        if isinstance(error, BusyError):
-            return None
-        reached = type(error) is ServerUnavailableError
-        return time.monotonic() if reached or replica.down_since is None else replica.down_since
-
     def _worth_waiting(self) -> bool:
         now = time.monotonic()
         return any(r.down_since is None or now - r.down_since < PATIENCE_S for r in self.all)
@@ -188,11 +181,8 @@ class Replicas:
 
     def check_weights(self, report: Report, asked_at: float, *, pinned: bool) -> None:
         """Weights may change only with a new version, and an old version must not come back."""
-        model, version, sha256 = (
-            report["model"],
-            report["model_version"],
-            report["weights"]["sha256"],
-        )
+        model, version = report["model"], report["model_version"]
+        sha256 = report["weights"]["sha256"]
         with self._lock:
             for (name, other_version), (other, seen_at) in self._weights.items():
                 newer = other_version > version and seen_at < asked_at and not pinned
@@ -201,6 +191,7 @@ class Replicas:
             self._weights.setdefault((model, version), (sha256, time.monotonic()))
 
     def close(self) -> None:
+        """Release every server's regions, without waiting for one that hangs."""
         for replica in self.all:
             replica.regions.close(wait=time.monotonic() > replica.shunned_until)
             replica.connection.close()

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from monai_triton.core.errors import ScanError
 from monai_triton.core.geometry import Affine, from_lps
-from monai_triton.core.report import warning
+from monai_triton.core.report import Finding, warning
 from monai_triton.formats.dicom.passes import JITTER_MM, Pass
 from monai_triton.formats.dicom.slices import Slice
 
@@ -89,7 +89,7 @@ class Stack:
             raise ScanError("it does not lie on the scan's slices", "other_grid")
         return index, offsets_mm[:, :2] / self.slices[0].spacing_mm
 
-    def warnings(self) -> list[dict[str, str]]:
+    def warnings(self) -> list[Finding]:
         if self.regular:
             return []
         tilt = math.degrees(math.atan2(math.hypot(*self._offsets_mm[-1, :2]), self._heights_mm[-1]))

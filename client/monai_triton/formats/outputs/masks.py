@@ -1,6 +1,7 @@
 """A mask's file, perhaps as another program saved it, back on its scan's grid."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from monai_triton.core.card import CardLabel
 from monai_triton.core.contract import Limits
 from monai_triton.core.errors import ScanError
 from monai_triton.core.geometry import same_grid
-from monai_triton.core.report import Report
 from monai_triton.core.scan import Scan
 from monai_triton.formats.files import File, reading
 from monai_triton.formats.kinds import VOLUME_FORMATS
@@ -26,10 +27,10 @@ _MAX_LABEL = 2**16 - 1
 @dataclass(frozen=True)
 class Mask:
     voxels: NDArray[Any]  # channel, X, Y, Z
-    labels: list[Report]  # the model's, then any that it does not know; each with its value
+    labels: list[CardLabel]  # the model's, then any that it does not know
 
 
-def read_mask(path: Path, scan: Scan, labels: list[Report], limits: Limits) -> Mask:
+def read_mask(path: Path, scan: Scan, labels: Sequence[CardLabel], limits: Limits) -> Mask:
     """Where a file names its segments, the names count, since editors number them anew."""
     file = File(path)
     with reading(file):
@@ -49,7 +50,7 @@ def read_mask(path: Path, scan: Scan, labels: list[Report], limits: Limits) -> M
                 f"it has {len(voxels)} channel(s), not {_channels(labels)}", "other_grid"
             )
         known = {(label["channel"], label["value"]) for label in labels}
-        new = [
+        new: list[CardLabel] = [
             {"value": value, "name": f"label {value}", "channel": channel}
             for channel, own in enumerate(voxels)
             for value in np.unique(own[own > 0]).tolist()
@@ -106,16 +107,16 @@ def _slicer_segments(stored: Scan, voxels: NDArray[Any]) -> "Segments | None":
     return ((name, voxels[layer] == value) for name, layer, value in places) if places else None
 
 
-def _channels(labels: list[Report]) -> int:
-    return 1 + max(int(label["channel"]) for label in labels)
+def _channels(labels: Sequence[CardLabel]) -> int:
+    return 1 + max(label["channel"] for label in labels)
 
 
-def _from_segments(segments: "Segments", scan: Scan, labels: list[Report]) -> Mask:
+def _from_segments(segments: "Segments", scan: Scan, labels: Sequence[CardLabel]) -> Mask:
     def key(name: str) -> str:
         return " ".join(name.casefold().split())[:60]
 
     labels = list(labels)
-    unused: dict[str, list[Report]] = {}
+    unused: dict[str, list[CardLabel]] = {}
     for label in labels:
         unused.setdefault(key(label["name"]), []).append(label)
     voxels = np.zeros((_channels(labels), *scan.shape), np.uint16, order="F")
@@ -124,7 +125,7 @@ def _from_segments(segments: "Segments", scan: Scan, labels: list[Report]) -> Ma
             label = namesakes.pop(0) if len(namesakes) > 1 else namesakes[0]
         else:
             value = 1 + max(other["value"] for other in labels)
-            labels.append(label := {"value": value, "name": name, "channel": 0})
+            labels.append(label := CardLabel(value=value, name=name, channel=0))
         channel = voxels[label["channel"]]
         if np.setdiff1d(channel[inside], [0, label["value"]]).size:
             raise ScanError(

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
 from monai_triton.core.geometry import Affine, corners_mm
-from monai_triton.core.report import Report
+from monai_triton.core.report import SegmentationReport
 from monai_triton.core.scan import Scan
 from monai_triton.core.summary import summary
 from monai_triton.formats.colours import label_colour
@@ -21,7 +21,7 @@ _MARGIN = 26
 
 
 def draw_preview(
-    scan: Scan, mask: NDArray[Any], report: Report, size: int = 420, format: str = "PNG"
+    scan: Scan, mask: NDArray[Any], report: SegmentationReport, size: int = 420, format: str = "PNG"
 ) -> bytes:
     """`size` is the pixels that the scan's longest side gets."""
     voxels = scan.on_host().voxels
@@ -52,7 +52,7 @@ def _to_voxels(points_mm: NDArray[Any], affine: Affine) -> NDArray[Any]:
 
 
 def _centre(
-    mask: NDArray[Any], affine: Affine, report: Report, middle_mm: NDArray[Any]
+    mask: NDArray[Any], affine: Affine, report: SegmentationReport, middle_mm: NDArray[Any]
 ) -> NDArray[Any]:
     largest = max(report["labels"], key=lambda entry: entry["voxels"])
     if largest["centroid_mm"]:
@@ -71,7 +71,7 @@ def _window(voxels: NDArray[Any]) -> tuple[float, float]:
 def _panel(
     voxels: NDArray[Any],
     mask: NDArray[Any],
-    report: Report,
+    report: SegmentationReport,
     at: NDArray[Any],
     window: tuple[float, float],
 ) -> Image.Image:
@@ -95,7 +95,7 @@ def _panel(
     return Image.fromarray(picture)
 
 
-def _compose(panels: list[Image.Image], report: Report, *, marked: bool) -> Image.Image:
+def _compose(panels: list[Image.Image], report: SegmentationReport, *, marked: bool) -> Image.Image:
     height = max(panel.height for panel in panels)
     width = sum(panel.width + 2 * _MARGIN for panel in panels)
     sheet = Image.new("RGB", (width, height + 3 * _MARGIN), "black")

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from monai_triton.core.atomic import write_bytes
 from monai_triton.core.errors import MonaiTritonError, OutputError, cause_of
-from monai_triton.core.report import Report
+from monai_triton.core.report import SegmentationReport
 from monai_triton.core.scan import Scan
 from monai_triton.formats import nifti
 from monai_triton.formats.dicom.scan import DicomScan
@@ -33,7 +33,7 @@ def refuse_input(path: Path, scan: Scan) -> None:
 
 
 def write_mask(
-    path: Path, format: str | None, mask: NDArray[Any], scan: Scan, report: Report
+    path: Path, format: str | None, mask: NDArray[Any], scan: Scan, report: SegmentationReport
 ) -> list[Path]:
     format = format or split_name(path)[1]
     if format not in ours.ENDINGS:
@@ -49,7 +49,7 @@ def write_mask(
 
 
 def encode_mask(
-    path: Path, format: str, mask: NDArray[Any], scan: Scan, report: Report
+    path: Path, format: str, mask: NDArray[Any], scan: Scan, report: SegmentationReport
 ) -> dict[Path, bytes]:
     """The mask's file; and the resampled scan's, where the mask does not lie on the original."""
     if format in DICOM_FORMATS:
@@ -63,7 +63,7 @@ def encode_mask(
 
 
 def _encode_volume(
-    path: Path, format: str, volume: NDArray[Any], scan: Scan, report: Report | None
+    path: Path, format: str, volume: NDArray[Any], scan: Scan, report: SegmentationReport | None
 ) -> bytes:
     signature = ours.unsigned("mask" if report else "resampled")
     content = ours.signed(codec(format).write(volume, scan, report, signature))
@@ -71,7 +71,7 @@ def _encode_volume(
     return nifti.pack(content) if packed else content
 
 
-def encode_dicom(format: str, mask: NDArray[Any], scan: Scan, report: Report) -> bytes:
+def encode_dicom(format: str, mask: NDArray[Any], scan: Scan, report: SegmentationReport) -> bytes:
     if not isinstance(scan, DicomScan):
         raise OutputError(f"{scan.name} is not DICOM, and {format} must refer to DICOM images")
     from monai_triton.formats.dicom.writing import rtstruct, seg

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydicom import Dataset, uid
 
-from monai_triton.core.report import Report, has_warning
+from monai_triton.core.report import SegmentationReport, has_warning
 from monai_triton.formats.colours import label_colour
 from monai_triton.formats.dicom.slices import Slice
 from monai_triton.formats.dicom.source import Source, long_string, usable_uid
@@ -51,7 +51,9 @@ class Segment:
 class Derivation:
     """A mask on a series' original slices, ready to be written as a new series."""
 
-    def __init__(self, mask: NDArray[Any], stack: Stack, source: Source, report: Report) -> None:
+    def __init__(
+        self, mask: NDArray[Any], stack: Stack, source: Source, report: SegmentationReport
+    ) -> None:
         self.stack, self.source, self.report = stack, source, report
         self.edited = has_warning(report, "edited")
         self._labels = [

@@ -11,7 +11,6 @@ from tritonclient.utils import InferenceServerException
 
 from monai_triton.core.errors import ScanError, ServerError
 from monai_triton.rpc.connection import (
-    USUAL_PORTS,
     Connection,
     Deadline,
     Endpoint,
@@ -19,6 +18,7 @@ from monai_triton.rpc.connection import (
     Shared,
     UnreachableError,
 )
+from monai_triton.rpc.protocols.messages import from_grpc
 
 _MAX_MESSAGE_BYTES = 2**31 - 1
 _FORK_TRIAL_S = 10
@@ -50,6 +50,8 @@ def _require_working_grpc(connection: "GrpcConnection") -> None:
 
 
 class GrpcConnection(Connection):
+    """tritonclient's gRPC client, with a deadline on every call."""
+
     codec = tritonclient.grpc
 
     def __init__(self, endpoint: Endpoint) -> None:
@@ -66,7 +68,7 @@ class GrpcConnection(Connection):
             channel_args=[
                 ("grpc.max_send_message_length", _MAX_MESSAGE_BYTES),
                 ("grpc.max_receive_message_length", _MAX_MESSAGE_BYTES),
-                ("grpc.use_local_subchannel_pool", 1),  # a new connection is really new
+                ("grpc.use_local_subchannel_pool", 1),  # or two clients would share a socket
                 ("grpc.initial_reconnect_backoff_ms", 100),
                 ("grpc.max_reconnect_backoff_ms", 1000),
                 ("grpc.enable_http_proxy", int(not local)),
@@ -78,7 +80,7 @@ class GrpcConnection(Connection):
         old.close()
 
     def _call(self, method: str, deadline: Deadline, *args: Any, **kwargs: Any) -> Any:
-        kwargs |= {"headers": self.endpoint.headers, "client_timeout": deadline.timeout(self.url)}
+        kwargs |= {"headers": self._headers, "client_timeout": deadline.timeout(self.url)}
         client = self._client
         try:
             return getattr(client, method)(*args, **kwargs)
@@ -86,20 +88,8 @@ class GrpcConnection(Connection):
             status, message = str(error.status()).rsplit(".", 1)[-1], error.message() or ""
             if status == "DEADLINE_EXCEEDED":
                 raise deadline.error(self.url) from error
-            if (
-                any(word in message.lower() for word in ("handshake", "certificate", "peer name"))
-                and self.endpoint.tls
-            ):
-                raise ServerError(f"TLS with {self.url} failed: {message}") from error
-            if any(text in message for text in ("failed to connect", "resol", "status: 503")):
-                reason = message.rsplit(": ", 1)[-1]
-                if any(sign in message for sign in ("http1", "SETTINGS", "Socket closed", "reset")):
-                    reason += f"; is it a gRPC port? {USUAL_PORTS}"
-                raise UnreachableError(f"no server answers at {self.url} ({reason})") from error
-            if "RST_STREAM" in message:  # a proxy's way to say that its server is gone
-                status = "UNAVAILABLE"
-            raise self._error(status, message) from error
-        except ValueError as error:
+            raise from_grpc(self.endpoint, status, message) from error
+        except ValueError as error:  # the channel was closed: by the user, or by `abort`
             kind = ServerError if client is self._client else UnreachableError
             raise kind(f"the connection to {self.url} is closed") from error
 

@@ -18,7 +18,6 @@ from numpy.typing import NDArray
 
 from monai_triton.core.errors import ServerError, ServerUnavailableError
 from monai_triton.rpc.connection import (
-    USUAL_PORTS,
     Connection,
     Deadline,
     Endpoint,
@@ -26,6 +25,7 @@ from monai_triton.rpc.connection import (
     SilentError,
     UnreachableError,
 )
+from monai_triton.rpc.protocols.messages import USUAL_PORTS, from_server, from_tls
 
 T = TypeVar("T")
 
@@ -40,6 +40,8 @@ _CONNECT_S = 10
 
 
 class HttpConnection(Connection):
+    """A pool of connections, whose sockets are tracked so that `abort` can shut them."""
+
     codec = tritonclient.http
 
     def __init__(self, endpoint: Endpoint) -> None:
@@ -65,7 +67,9 @@ class HttpConnection(Connection):
         for reference in self._sockets.valuerefs():
             with contextlib.suppress(OSError):
                 if open_socket := reference():
-                    socket.socket.shutdown(open_socket, socket.SHUT_RDWR)  # beneath any TLS
+                    socket.socket.shutdown(
+                        open_socket, socket.SHUT_RDWR
+                    )  # the raw one, under any TLS
 
     def _call(
         self,
@@ -73,14 +77,14 @@ class HttpConnection(Connection):
         deadline: Deadline,
         body: bytes | None = None,
         headers: dict[str, str] | None = None,
-    ) -> tuple[bytes, Any]:
+    ) -> tuple[bytes, urllib3.HTTPHeaderDict]:
         """The reply's body and headers."""
         try:
             response = self._pool.request(
                 "GET" if body is None else "POST",
                 f"{self.endpoint.path}/v2/{path}",
-                body=body and self._blocks(body, deadline),
-                headers=self.endpoint.headers
+                body=self._blocks(body, deadline) if body else None,
+                headers=self._headers
                 | ({"Content-Length": str(len(body))} if body else {})
                 | (headers or {}),
                 timeout=urllib3.Timeout(total=deadline.timeout(self.url)),
@@ -96,9 +100,7 @@ class HttpConnection(Connection):
             reason = str(error).rsplit("] ", 1)[-1]
             raise UnreachableError(f"no server answers at {self.url} ({reason})") from error
         except urllib3.exceptions.SSLError as error:
-            if "EOF" not in str(error):
-                raise ServerError(f"TLS with {self.url} failed: {error}") from error
-            raise ServerUnavailableError(f"{self.url} closed the connection") from error
+            raise from_tls(self.url, error) from error
         except urllib3.exceptions.HTTPError as error:
             timed_out = isinstance(error, urllib3.exceptions.TimeoutError)
             if not deadline.left or (timed_out and deadline.left < 1):
@@ -111,21 +113,21 @@ class HttpConnection(Connection):
             raise self._refusal(response.status, content)
         return content, response.headers
 
-    def _blocks(self, body: bytes, deadline: Deadline) -> Any:
+    def _blocks(self, body: bytes, deadline: Deadline) -> Iterator[Any]:
         for start in range(0, len(body), 8 * _BLOCK_BYTES):
             deadline.timeout(self.url)
             yield memoryview(body)[start : start + 8 * _BLOCK_BYTES]
 
     def _refusal(self, status: int, content: bytes) -> Exception:
+        name = _STATUSES.get(status, "UNKNOWN")
         try:
-            return self._error(_STATUSES.get(status, "UNKNOWN"), str(json.loads(content)["error"]))
+            return from_server(self.url, name, str(json.loads(content)["error"]))
         except (ValueError, LookupError, TypeError):  # not Triton's reply, but a gateway's
             if status == 503:
                 return UnreachableError(f"no server answers behind {self.url} (HTTP 503)")
             if status in (404, 405):
                 return self._not_triton(f"HTTP {status}")
-            name = _STATUSES.get(status, "UNKNOWN") if status != 400 else "UNKNOWN"
-            return self._error(name, f"HTTP {status}")
+            return from_server(self.url, "UNKNOWN" if status == 400 else name, f"HTTP {status}")
 
     def _not_triton(self, sign: str) -> ServerError:
         return ServerError(f"{self.url} is not Triton's HTTP service ({sign}); {USUAL_PORTS}")

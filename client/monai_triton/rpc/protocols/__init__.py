@@ -1,0 +1,14 @@
+"""Triton's two protocols, behind one `Connection`."""
+
+from monai_triton.rpc.connection import Connection, Endpoint
+
+
+def connect(endpoint: Endpoint) -> Connection:
+    """Only the protocol that is used is imported, since each takes long."""
+    if endpoint.scheme.startswith("grpc"):
+        from monai_triton.rpc.protocols._grpc import GrpcConnection
+
+        return GrpcConnection(endpoint)
+    from monai_triton.rpc.protocols._http import HttpConnection
+
+    return HttpConnection(endpoint)
