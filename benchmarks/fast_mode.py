@@ -16,7 +16,7 @@ from monai_triton.core.scan import Scan
 from monai_triton.finding.reading import read_scan
 from monai_triton_server.adding.add import add_spleen
 from monai_triton_server.demo.phantom import centred_affine, make_phantom
-from monai_triton_server.engine.agreement import dice
+from monai_triton_server.engine.mask.agreement import dice
 
 Case = tuple[Scan, NDArray[Any] | None]  # a scan, and its labels if it has any
 

@@ -21,7 +21,7 @@ from benchmarks.tables import duration, gigabytes, table
 from monai_triton import Client
 from monai_triton.core.scan import Scan
 from monai_triton_server.adding.add import Options
-from monai_triton_server.engine.agreement import dice
+from monai_triton_server.engine.mask.agreement import dice
 from monai_triton_server.repository import layout
 
 STOCK = "Stock MONAI"

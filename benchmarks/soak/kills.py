@@ -15,7 +15,7 @@ from monai_triton import Client, ServerError
 from monai_triton.finding.reading import read_scan
 from monai_triton.rpc.region import PREFIX, SHM_FOLDER
 from monai_triton_server.demo.phantom import Phantom, make_phantom
-from monai_triton_server.engine.agreement import dice
+from monai_triton_server.engine.mask.agreement import dice
 
 _VICTIMS = ("spleen_seg", "segmentation_3d", "tritonserver", "the client")
 _DEADLINE_S, _RECOVERY_S = 60, 30

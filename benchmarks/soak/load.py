@@ -22,7 +22,7 @@ from benchmarks.tables import gigabytes, table
 from monai_triton import Client
 from monai_triton.core.report import MODES
 from monai_triton_server.demo.phantom import Phantom, centred_affine, make_phantom
-from monai_triton_server.engine.agreement import dice
+from monai_triton_server.engine.mask.agreement import dice
 
 _CLIENTS = 8
 _PHASES = 5

@@ -1,6 +1,7 @@
 """Hypothesis strategies for geometry."""
 
 import numpy as np
+from hypothesis import settings
 from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
@@ -16,3 +17,6 @@ def affines(draw, spacing_mm=(0.6, 4.0)):
         [turn @ signed * random.uniform(*spacing_mm, 3), random.uniform(-300, 300, 3)]
     )
     return affine
+
+
+seeded = settings(derandomize=True, deadline=None, max_examples=40, database=None)

@@ -14,9 +14,8 @@ from monai_triton_server.adding import proof
 from monai_triton_server.adding.file_endpoint import file_endpoint_configs
 from monai_triton_server.adding.ownership import check_ownership, stored_specs
 from monai_triton_server.adding.store import Model, store, with_owners_edits
-from monai_triton_server.engine.classify import Classifier
 from monai_triton_server.engine.rehearsal import rehearse
-from monai_triton_server.engine.segment import Segmenter
+from monai_triton_server.plan.compiler import compile_plan
 from monai_triton_server.plan.stored import Export, NetworkFile, PipelineSpec, Weights
 from monai_triton_server.repository import configs, layout
 from monai_triton_server.repository.files import EXPORT, PIPELINE, digest, versions
@@ -191,9 +190,9 @@ class _Addition:
             spec, self.bundle.source.recipe, self.shape, options.runtime
         )
         if spec.task == "segmentation":
-            pipeline = configs.segmentation_config(name, spec, options.input_type)
+            pipeline = configs.segmentation_config(name, compile_plan(spec), options.input_type)
         else:
-            pipeline = configs.classification_config(name, spec)
+            pipeline = configs.classification_config(name, compile_plan(spec))
         if not options.file_endpoint:
             return [network, pipeline]
         if spec.task != "segmentation" or spec.mask_shape:
@@ -213,7 +212,7 @@ class _Addition:
         *,
         filling: bool,
     ) -> None:
-        configs.set_parameters(pipeline, configs.published(self.spec))
+        configs.set_parameters(pipeline, configs.published(compile_plan(self.spec)))
         configs.make_room(network, fresh_network, self.spec)
         if filling and not network.model_warmup:
             network.model_warmup.extend(fresh_network.model_warmup)
@@ -267,16 +266,15 @@ class _Addition:
     def _export(self, file: Path, weights: Weights) -> tuple[Path, Export]:
         spec, source, cpu = self.spec, self.bundle.source, torch.device("cpu")
         original = self.bundle.network(file)
-        # Building the engine also shows that the server can load this spec.
-        if spec.task == "classification":
-            Classifier(spec, cpu)
         config = self._fresh_configs()[0]
         exported = export_network(
             original,
             spec,
             self.shape,
             config,
-            input_range=rehearse(spec, cpu) if spec.task == "segmentation" else (0, 1),
+            input_range=rehearse(compile_plan(spec), cpu)
+            if spec.task == "segmentation"
+            else (0, 1),
             file=source.scratch / "exported" / layout.model_file(config),
             say=self.say,
         )
@@ -288,14 +286,13 @@ class _Addition:
             rewrites=exported.rewrites,
             probe_shape=self.shape if source.recipe.network_shape else exported.probe_shape,
         )
-        if spec.task == "segmentation" and not Segmenter(spec, export, cpu).has_fast_mode:
+        plan = compile_plan(spec, export)
+        if spec.task == "segmentation" and "fast" not in plan.modes:
             self.say(
                 "No fast mode: it needs sliding windows, an argmax and a purely local network."
             )
         if self.options.check:
             paths = list(self.options.check_scan)
-            scan = read_scan(paths) if paths else proof.synthetic_scan(spec, self.shape[1:])
-            proof.prove(
-                spec, export, exported.network, StockBundle(self.bundle, original), scan, self.say
-            )
+            scan = read_scan(paths) if paths else proof.synthetic_scan(plan, self.shape[1:])
+            proof.prove(plan, exported.network, StockBundle(self.bundle, original), scan, self.say)
         return exported.file, export

@@ -9,15 +9,14 @@ import torch
 from numpy.typing import NDArray
 
 from monai_triton.core.errors import MonaiTritonError
-from monai_triton.core.report import MODES
 from monai_triton.core.scan import Scan
 from monai_triton_server.demo.phantom import AIR_HU, centred_affine, make_phantom
-from monai_triton_server.engine.agreement import dice
 from monai_triton_server.engine.classify import Classifier
-from monai_triton_server.engine.mask.postprocess import KEEP_LARGEST
-from monai_triton_server.engine.segment import Segmenter
-from monai_triton_server.engine.tiling.windows import Network
-from monai_triton_server.plan.stored import Export, PipelineSpec, find_step
+from monai_triton_server.engine.mask.agreement import dice
+from monai_triton_server.engine.scores import Network
+from monai_triton_server.engine.segment import Request, Segmenter
+from monai_triton_server.plan.ops.geometric import Reorient
+from monai_triton_server.plan.plan import Plan
 from monai_triton_server.sources.bundle.config import explained
 from monai_triton_server.sources.bundle.stock import StockBundle
 
@@ -26,46 +25,43 @@ _MAX_PROBABILITY_ERROR = 1e-3
 _MIN_VOXELS = 200  # in a smaller label, a few ties decide the score
 
 
-def synthetic_scan(spec: PipelineSpec, size: tuple[int, ...]) -> Scan:
+def synthetic_scan(plan: Plan, size: tuple[int, ...]) -> Scan:
     """The left of the phantom's abdomen, in a little more than one window."""
     window = (*size, 2)[:3]
-    coarser = np.array((0.917, 1.063, 1.271) if spec.spacing_mm else (1, 1, 1))
-    wider = (1.3, 1, 1) if spec.spacing_mm else (1, 1, 1)
+    coarser = np.array((0.917, 1.063, 1.271) if plan.spacing_mm else (1, 1, 1))
+    wider = (1.3, 1, 1) if plan.spacing_mm else (1, 1, 1)
     shape = tuple(int(n) for n in np.array(window) * wider / coarser)
-    affine = centred_affine(shape, coarser * (spec.spacing_mm or 1.5), (-85, -30, 20))
+    affine = centred_affine(shape, coarser * (plan.spacing_mm or 1.5), (-85, -30, 20))
     voxels = make_phantom(0, shape, affine).voxels.astype(np.float32)
-    if not spec.input.hounsfield:
+    if not plan.input.hounsfield:
         voxels = (voxels.clip(AIR_HU / 5, None) - AIR_HU / 5) * 2
     contrasts = [
-        voxels if c == 0 else np.roll(voxels, 3 * c, 0) for c in range(len(spec.input.channels))
+        voxels if c == 0 else np.roll(voxels, 3 * c, 0) for c in range(len(plan.input.channels))
     ]
     return Scan(np.stack(contrasts) if len(contrasts) > 1 else voxels, affine, "a synthetic scan")
 
 
 def prove(
-    spec: PipelineSpec,
-    export: Export,
+    plan: Plan,
     network: Network,
     stock: StockBundle,
     scan: Scan,
     say: Callable[[str], None],
 ) -> None:
     """Say how well each mode agrees with stock MONAI. Raises if exact mode does not."""
-    voxels, affine = _in_trained_order(spec, scan)
-    if spec.task == "classification":
-        image = voxels[..., 0].copy() if spec.input.spatial_dims == 2 else voxels
-        say(f"{_compare_classes(spec, network, stock, image, affine)} on {scan.name}.")
+    voxels, affine = _in_trained_order(plan, scan)
+    if plan.task == "classification":
+        image = voxels[..., 0].copy() if plan.input.spatial_dims == 2 else voxels
+        say(f"{_compare_classes(plan, network, stock, image, affine)} on {scan.name}.")
         return
     with explained(f"stock MONAI cannot run the bundle on {scan.name}"):
-        expected = np.asarray((stock.predict if spec.mask_shape else stock.mask)(voxels, affine))
-    segmenter = Segmenter(spec, export, torch.device("cpu"))
-    filtering = find_step(spec.postprocessing, KEEP_LARGEST) is not None
-    for mode in MODES if segmenter.has_fast_mode else MODES[:1]:
+        expected = np.asarray((stock.predict if plan.mask_shape else stock.mask)(voxels, affine))
+    segmenter = Segmenter(plan, torch.device("cpu"))
+    for mode in plan.modes:
+        request = Request(torch.from_numpy(voxels), affine, mode, keep_largest=plan.filters_itself)
         with explained(f"the exported pipeline cannot run on {scan.name}"):
-            result = segmenter(
-                torch.from_numpy(voxels), affine, network, mode=mode, keep_largest=filtering
-            )
-        scores = _dice_by_label(spec, result.mask.numpy(), expected)
+            result = segmenter(request, [network])
+        scores = _dice_by_label(plan, result.mask.numpy(), expected)
         if not scores:
             say(
                 f"{mode}: neither this nor stock MONAI finds anything in {scan.name}, which shows "
@@ -76,7 +72,7 @@ def prove(
         say(
             f"{mode}: Dice {scores[worst]:.4f} with stock MONAI on {scan.name} "
             f"({worst}{f', the lowest of {len(scores)} labels' if len(scores) > 1 else ''})"
-            f"{'' if result.report['mode'] == mode else ', after falling back to exact windows'}."
+            f"{'' if result.mode == mode else ', after falling back to exact windows'}."
         )
         if mode == "exact" and scores[worst] < _MIN_DICE:
             raise MonaiTritonError(
@@ -85,21 +81,20 @@ def prove(
             )
 
 
+@torch.inference_mode()
 def _compare_classes(
-    spec: PipelineSpec,
+    plan: Plan,
     network: Network,
     stock: StockBundle,
     image: NDArray[Any],
     affine: NDArray[np.float64],
 ) -> str:
     with explained("the bundle cannot be checked"):
-        classifier = Classifier(spec, torch.device("cpu"))
+        classifier = Classifier(plan, torch.device("cpu"))
         prepared = classifier.prepare(torch.from_numpy(image), affine)
-        (found,) = classifier([prepared], network)
-        (expected,) = classifier([prepared], lambda _: stock.scores(image, affine)[None])
-    apart = max(
-        abs(found["probabilities"][name] - p) for name, p in expected["probabilities"].items()
-    )
+        found = classifier.probabilities(network(prepared[None])[0])
+        expected = classifier.probabilities(stock.scores(image, affine))
+    apart = max(abs(found[name] - probability) for name, probability in expected.items())
     if not apart <= _MAX_PROBABILITY_ERROR:
         raise MonaiTritonError(
             f"the exported model's probabilities are up to {apart:.2g} from stock MONAI's, so it was not added"
@@ -107,11 +102,12 @@ def _compare_classes(
     return f"The probabilities are within {apart:.1g} of stock MONAI's"
 
 
-def _in_trained_order(spec: PipelineSpec, scan: Scan) -> tuple[NDArray[Any], NDArray[np.float64]]:
+def _in_trained_order(plan: Plan, scan: Scan) -> tuple[NDArray[Any], NDArray[np.float64]]:
     """With --axis-order the pipeline reorients and the bundle does not, so do it for both."""
     voxels = np.asarray(scan.voxels, dtype=np.float32)
     image = nibabel.Nifti1Image(np.moveaxis(voxels.reshape(-1, *scan.shape), 0, -1), scan.affine)
-    if axcodes := (find_step(spec.preprocessing, "Orientationd") or {}).get("axcodes"):
+    turns = (op.axcodes for op in plan.parts[0].prepare if isinstance(op, Reorient))
+    if axcodes := next(turns, None):
         orient = nibabel.orientations
         turn = orient.ornt_transform(
             orient.io_orientation(scan.affine), orient.axcodes2ornt(axcodes)
@@ -120,11 +116,9 @@ def _in_trained_order(spec: PipelineSpec, scan: Scan) -> tuple[NDArray[Any], NDA
     return np.ascontiguousarray(np.moveaxis(np.asarray(image.dataobj), -1, 0)), image.affine
 
 
-def _dice_by_label(
-    spec: PipelineSpec, found: NDArray[Any], expected: NDArray[Any]
-) -> dict[str, float]:
+def _dice_by_label(plan: Plan, found: NDArray[Any], expected: NDArray[Any]) -> dict[str, float]:
     scores = {}
-    for label in spec.labels:
+    for label in plan.labels:
         ours, theirs = (mask[label.channel] == label.value for mask in (found, expected))
         if max(ours.sum(), theirs.sum()) >= _MIN_VOXELS:
             scores[label.name] = dice(ours, theirs)

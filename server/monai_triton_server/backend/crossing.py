@@ -13,6 +13,8 @@ from monai_triton_server.engine.faults import cause_of
 
 @dataclass(frozen=True)
 class Crossing:
+    """Whether tensors go `by_host`, and the `fault` of the direct way that made them."""
+
     by_host: bool = False
     network_device: str | None = None  # with host tensors, an answer cannot show it
     fault: str | None = None

@@ -1,10 +1,12 @@
 """The pipeline's own Prometheus metrics, served with Triton's."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import cast
 
 import triton_python_backend_utils as pb_utils
 
-from monai_triton.core.report import Report
+from monai_triton.core.report import ClassificationReport, SegmentationReport
 
 _BUCKETS_S = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300]
 _FAMILIES = {
@@ -16,10 +18,12 @@ _FAMILIES = {
 
 
 class Metrics:
+    """Of one version of a model. Where Triton has metrics turned off, nothing is recorded."""
+
     def __init__(self, model: str, version: str) -> None:
         self._labels = {"model": model, "version": version}
-        self._metrics: dict[tuple[str, ...], Any] = {}
-        self._families: dict[str, Any] = {}
+        self._metrics: dict[tuple[str, ...], pb_utils.Metric] = {}
+        self._families: dict[str, pb_utils.MetricFamily] = {}
         try:
             for name, (description, kind) in _FAMILIES.items():
                 self._families[name] = pb_utils.MetricFamily(
@@ -42,17 +46,20 @@ class Metrics:
         metric = self._metrics[family, value]
         (metric.observe if histogram else metric.increment)(amount)
 
-    def answered(self, report: Report) -> None:
+    def answered(self, report: SegmentationReport | ClassificationReport) -> None:
+        """Count a request's time, windows and warnings."""
         for stage, seconds in report["seconds"].items():
             self._record("stage_seconds", "stage", stage, seconds)
-        for outcome, count in report.get("windows", {}).items():
+        for outcome, count in cast("dict[str, int]", report.get("windows", {})).items():
             self._record("windows_total", "outcome", outcome, count)
         for warning in report["warnings"]:
             self._record("warnings_total", "code", warning["code"], 1)
 
     def refused(self, code: str) -> None:
+        """Count an error by its code."""
         self._record("refusals_total", "code", code, 1)
 
     def close(self) -> None:
+        """Free them, in the order that Triton requires."""
         self._metrics.clear()  # a family must outlive its metrics
         self._families.clear()

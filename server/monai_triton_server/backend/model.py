@@ -2,15 +2,14 @@
 
 import os
 from collections.abc import Callable
-from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from monai_triton_server.backend.classification import Classification
-from monai_triton_server.backend.file_steps import FileStep
 from monai_triton_server.backend.pair import Pair
-from monai_triton_server.backend.segmentation import Segmentation
-from monai_triton_server.backend.served import Served
+from monai_triton_server.backend.served import Requests, Responses, Served
+from monai_triton_server.backend.tasks.classification import Classification
+from monai_triton_server.backend.tasks.file_steps import FileStep
+from monai_triton_server.backend.tasks.segmentation import Segmentation
 from monai_triton_server.plan.stored import SpecError
 from monai_triton_server.repository.files import versions
 from monai_triton_server.repository.integrity import FAIL_DAMAGED_VARIABLE, DamagedError
@@ -18,12 +17,12 @@ from monai_triton_server.repository.integrity import FAIL_DAMAGED_VARIABLE, Dama
 __all__ = ["TritonPythonModel"]
 
 
-def _handler(served: Served) -> Callable[[list[Any]], list[Any]]:
+def _handler(served: Served) -> Callable[[Requests], Responses]:
     if served.info.task in ("decode", "encode"):
         return FileStep(served)
     try:
         pair = Pair(served)
-        return (Segmentation if pair.spec.task == "segmentation" else Classification)(served, pair)
+        return (Segmentation if pair.plan.task == "segmentation" else Classification)(served, pair)
     except (DamagedError, SpecError) as error:
         if len(versions(served.folder.parent)) < 2 or FAIL_DAMAGED_VARIABLE in os.environ:
             raise
@@ -34,12 +33,17 @@ def _handler(served: Served) -> Callable[[list[Any]], list[Any]]:
 
 
 class TritonPythonModel:
+    """The class that Triton looks for, by this name."""
+
     def initialize(self, args: dict[str, str]) -> None:
+        """Compile the plan and rehearse it, so that a fault fails the load."""
         self._served = Served(args)
         self._handle = _handler(self._served)
 
-    def execute(self, requests: list[Any]) -> list[Any]:
+    def execute(self, requests: Requests) -> Responses:
+        """One response for each request, whatever becomes of it."""
         return self._handle(requests)
 
     def finalize(self) -> None:
+        """Called when the model is unloaded."""
         self._served.metrics.close()

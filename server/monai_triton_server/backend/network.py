@@ -1,11 +1,9 @@
 """The network as a callable, reached through Triton's business logic scripting (BLS)."""
 
-from typing import Any
-
 import torch
 import triton_python_backend_utils as pb_utils
 
-from monai_triton.core.errors import ServerUnavailableError
+from monai_triton_server.backend import failures
 from monai_triton_server.backend.crossing import Crossing
 from monai_triton_server.backend.tensors import (
     HOST_TENSORS,
@@ -13,33 +11,21 @@ from monai_triton_server.backend.tensors import (
     to_torch,
     to_triton,
 )
-from monai_triton_server.engine.faults import BatchTooLargeError, is_out_of_memory
 from monai_triton_server.engine.scores import came_from_half
-from monai_triton_server.engine.tiling.blend import SLAB_BYTES
+from monai_triton_server.plan.budgets import SLAB_BYTES
 from monai_triton_server.repository.integrity import PipelineVersion
-
-_IPC_FAILURE = "cudaIpcHandle"
-
-
-class CancelledError(Exception):
-    """The caller no longer waits for the answer."""
 
 
 class BlsNetwork:
-    """Calls one version of the network model on behalf of `requests`, and sees how it ran."""
+    """Calls one version of the network model, and notes how it ran."""
 
     def __init__(
-        self,
-        stored: PipelineVersion,
-        device: torch.device,
-        crossing: Crossing | None,
-        requests: list[Any],
+        self, stored: PipelineVersion, device: torch.device, crossing: Crossing | None
     ) -> None:
         """`crossing` is None while it is being found."""
         self._network, self._version = stored.spec.network, stored.network_version
         self._may_halve = stored.export.half_on_gpu
         self._device, self._crossing = device, crossing
-        self._requests = requests
         self._held: torch.Tensor | None = None
         self._ran_on: set[str] = set()
         self._halves: list[torch.Tensor] = []
@@ -66,8 +52,6 @@ class BlsNetwork:
 
     def exchange(self, batch: torch.Tensor, by_host: bool) -> torch.Tensor:
         """The scores, which unless they come `by_host` stay on the network's own device."""
-        if all(request.is_cancelled() for request in self._requests):
-            raise CancelledError
         host = pb_utils.PreferredMemory(pb_utils.TRITONSERVER_MEMORY_CPU, 0)
         options = {"preferred_memory": host, "parameters": {HOST_TENSORS: True}} if by_host else {}
         try:
@@ -93,25 +77,5 @@ class BlsNetwork:
         return self._held
 
     def _failure(self, message: str) -> Exception:
-        name = self._network.model
-        if is_out_of_memory(RuntimeError(message)) or "No space left" in message:
-            return MemoryError(message)
-        # Where IPC has been seen to work: Triton found no memory for the input, set no error, and
-        # left the handle unwritten.
-        if _IPC_FAILURE in message and self._crossing:
-            return MemoryError(message)
-        if "batch-size must be <=" in message:
-            return BatchTooLargeError(f"{name} failed: {message}")
-        if "Stub process" in message or not self._is_ready():
-            return not_ready(name, self._version)
-        return RuntimeError(f"{name} failed: {message}")
-
-    def _is_ready(self) -> bool:
-        try:
-            return bool(pb_utils.is_model_ready(self._network.model, str(self._version)))
-        except pb_utils.TritonModelException:
-            return False
-
-
-def not_ready(name: str, version: int) -> ServerUnavailableError:
-    return ServerUnavailableError(f"the network model {name} (version {version}) is not ready")
+        crossed = self._crossing is not None
+        return failures.from_triton(message, self._network.model, self._version, ipc_works=crossed)

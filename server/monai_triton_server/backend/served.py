@@ -1,23 +1,40 @@
 """What every served pipeline shares: its device, and how it answers and fails."""
 
+from __future__ import annotations
+
 import json
-import traceback
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import triton_python_backend_utils as pb_utils
+from typing_extensions import override
 
 from monai_triton.core.contract import REPORT
-from monai_triton.core.errors import MonaiTritonError, ScanError, ServerUnavailableError
 from monai_triton.core.model_info import ModelInfo
-from monai_triton.core.report import FORMAT_VERSION as REPORT_FORMAT_VERSION
-from monai_triton.core.report import Report
+from monai_triton.core.report import ClassificationReport, SegmentationReport
+from monai_triton_server.backend import failures
 from monai_triton_server.backend.metrics import Metrics
-from monai_triton_server.backend.network import CancelledError
-from monai_triton_server.backend.tensors import bytes_to_triton, log_fallback, prepare_device
-from monai_triton_server.engine import memory
-from monai_triton_server.engine.faults import is_out_of_memory
-from monai_triton_server.repository.integrity import DamagedError
+from monai_triton_server.backend.tensors import (
+    json_to_triton,
+    log_fallback,
+    prepare_device,
+)
+from monai_triton_server.engine.observer import Observer
+
+Requests = list["pb_utils.InferenceRequest"]
+Responses = list["pb_utils.InferenceResponse"]
+
+
+class Waiting(Observer):
+    """Cancels a run when none of its requests' callers waits any longer."""
+
+    def __init__(self, requests: Requests) -> None:
+        super().__init__()
+        self._requests = requests
+
+    @override
+    def is_cancelled(self) -> bool:
+        return all(request.is_cancelled() for request in self._requests)
 
 
 class Served:
@@ -34,18 +51,12 @@ class Served:
         self.metrics = Metrics(self.name, self.version)
 
     def fall_back(self, note: str) -> None:
+        """Log that something runs elsewhere than it should, and say so in every report."""
         self.fallbacks.append(log_fallback(self.name, note))
 
-    def report_tensor(self, content: Report) -> Any:
-        report = {
-            "format_version": REPORT_FORMAT_VERSION,
-            "model": self.name,
-            "model_version": int(self.version),
-            **content,
-        }
-        return bytes_to_triton(REPORT, json.dumps(report).encode())
-
-    def finish(self, report: Report, shape: tuple[int, ...]) -> Any:
+    def finish(
+        self, report: SegmentationReport | ClassificationReport, shape: Sequence[int]
+    ) -> pb_utils.Tensor:
         """Count and log an answered request, and return its REPORT tensor."""
         self.metrics.answered(report)
         warnings = ",".join(sorted({warning["code"] for warning in report["warnings"]}))
@@ -53,37 +64,14 @@ class Served:
             f"status=ok shape={'x'.join(map(str, shape))} mode={report.get('mode', 'exact')} "
             f"seconds={report['seconds']['total']:.3f} warnings={warnings or 'none'}"
         )
-        return self.report_tensor(report)
+        return json_to_triton(REPORT, report)
 
-    def failure(self, error: Exception) -> Any:
-        """The response to a failed request. Tracebacks and paths go to the log alone."""
-        codes = pb_utils.TritonError
-        if isinstance(error, ScanError):
-            status, code, message = codes.INVALID_ARG, error.code, str(error)
-        elif isinstance(error, ServerUnavailableError):
-            status, code, message = codes.UNAVAILABLE, "unavailable", str(error)
-        elif isinstance(error, CancelledError):
-            status, code, message = codes.CANCELLED, "cancelled", "the request was cancelled"
-        elif isinstance(error, DamagedError):
-            status, code = codes.INTERNAL, "damaged"
-            message = f"{self.name} version {self.version} is damaged: {error}"
-        elif is_out_of_memory(error):
-            traceback.clear_frames(error.__traceback__)  # they hold the request's tensors
-            memory.release_cached()
-            where = "space in /dev/shm" if "No space left" in str(error) else "memory"
-            status, code, message = (
-                codes.INTERNAL,
-                "out_of_memory",
-                f"the server ran out of {where}",
-            )
-        else:
-            pb_utils.Logger.log_error("".join(traceback.format_exception(error)))
-            status, code = codes.INTERNAL, "internal"
-            message = f"{self.name} failed with {type(error).__name__}; see the server's log"
-            message = str(error) if isinstance(error, MonaiTritonError) else message
-        self.metrics.refused(code)
-        self._log(f"status={code}")
-        return pb_utils.InferenceResponse(output_tensors=[], error=codes(message, status))
+    def failure(self, error: Exception) -> pb_utils.InferenceResponse:
+        """Count and log a failed request, and return its response."""
+        told = failures.for_caller(error, self.name, self.version)
+        self.metrics.refused(told.code)
+        self._log(f"status={told.code}")
+        return failures.to_response(told)
 
     def _log(self, text: str) -> None:
         pb_utils.Logger.log_info(f"request model={self.name} version={self.version} {text}")

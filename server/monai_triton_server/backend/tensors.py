@@ -1,8 +1,10 @@
 """The instance's device, and tensors across the boundary between Triton and torch."""
 
+from __future__ import annotations
+
 import ctypes
+import json
 import os
-from typing import Any
 
 import torch
 import triton_python_backend_utils as pb_utils
@@ -45,16 +47,18 @@ def fall_back_to_cpu(model: str, reason: str) -> str:
 
 
 def log_fallback(model: str, note: str) -> str:
+    """Warn in the log, in the form that the launcher looks for. Returns the note."""
     pb_utils.Logger.log_warn(f"{gpu.FALLBACK} {model}: {note}")
     return note
 
 
 def _keep_freed_memory() -> None:
-    # By default glibc maps each large tensor afresh, and the page faults cost more than the sums.
+    # Reuse freed memory: glibc maps each large tensor afresh, and the page faults would cost more
+    # than the arithmetic.
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_MAX, 0)
     libc.mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
-    libc.mallopt(_M_MXFAST, 0)  # or cached scraps keep freed tensors from being joined and reused
+    libc.mallopt(_M_MXFAST, 0)  # small cached blocks would keep freed neighbours from merging
 
 
 def release_freed_memory() -> None:
@@ -62,15 +66,28 @@ def release_freed_memory() -> None:
     ctypes.CDLL(None).malloc_trim(0)
 
 
-def to_torch(tensor: Any) -> torch.Tensor:
+def to_torch(tensor: pb_utils.Tensor) -> torch.Tensor:
+    """The same memory, on whichever device it lies."""
     return torch.from_dlpack(tensor)
 
 
-def bytes_to_triton(name: str, content: bytes) -> Any:
+def input_of(request: pb_utils.InferenceRequest, name: str) -> torch.Tensor:
+    """A request's input, with its batch axis."""
+    return to_torch(pb_utils.get_input_tensor_by_name(request, name))
+
+
+def bytes_to_triton(name: str, content: bytes) -> pb_utils.Tensor:
+    """As a batch of one row of uint8."""
     return to_triton(name, torch.frombuffer(bytearray(content), dtype=torch.uint8)[None])
 
 
-def to_triton(name: str, tensor: torch.Tensor) -> Any:
+def json_to_triton(name: str, value: object) -> pb_utils.Tensor:
+    """As UTF-8 bytes."""
+    return bytes_to_triton(name, json.dumps(value).encode())
+
+
+def to_triton(name: str, tensor: torch.Tensor) -> pb_utils.Tensor:
+    """The same memory, unless it has to be made contiguous."""
     # Triton waits for the GPU's stream only when given the tensor itself, never for a capsule;
     # it overlooks a stride on the first axis; and its NumPy route sends nothing under NumPy 2.
     return pb_utils.Tensor.from_dlpack(name, tensor.contiguous())

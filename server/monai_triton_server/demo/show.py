@@ -9,7 +9,7 @@ from monai_triton.core.scan import Scan
 from monai_triton.core.summary import summary
 from monai_triton.formats import nifti
 from monai_triton_server.demo.phantom import make_phantom
-from monai_triton_server.engine.agreement import dice
+from monai_triton_server.engine.mask.agreement import dice
 
 _MIN_DICE = 0.9
 

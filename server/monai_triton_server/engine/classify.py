@@ -1,69 +1,51 @@
-"""The classification engine: images in, a label and probabilities for each out."""
+"""Images through a classification plan: a label and probabilities for each."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass, field
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from monai_triton.core.contract import Limits, check_affine
 from monai_triton.core.errors import ScanError
-from monai_triton.core.report import Report
+from monai_triton.core.geometry import Affine
 from monai_triton_server.engine import memory
-from monai_triton_server.engine.geometry.preprocess import Preprocessor
+from monai_triton_server.engine.geometry.prepare import prepare
 from monai_triton_server.engine.scores import require_finite
-from monai_triton_server.engine.tiling.windows import Network
 from monai_triton_server.plan.grid import Grid
-from monai_triton_server.plan.steps import PRED_KEY, build_step
-from monai_triton_server.plan.stored import PipelineSpec
+from monai_triton_server.plan.plan import Plan
 
 
+@dataclass(frozen=True)
 class Classifier:
-    def __init__(
-        self, spec: PipelineSpec, device: torch.device, limits: Limits | None = None
-    ) -> None:
-        self.spec = spec
-        self._device, self._limits = device, limits or Limits()
-        self._pre = Preprocessor(spec, fused=False)
-        # The label is always the likeliest class, so the chain's own discretising is not run.
-        self._post = [build_step(s) for s in spec.postprocessing if s["_target_"] != "AsDiscreted"]
+    """What comes before and after the network, whose batches the caller makes."""
+
+    plan: Plan
+    device: torch.device
+    limits: Limits = field(default_factory=Limits)
 
     @torch.inference_mode()
-    def prepare(self, image: torch.Tensor, affine: NDArray[np.float64]) -> torch.Tensor:
+    def prepare(self, image: torch.Tensor, affine: Affine) -> torch.Tensor:
         """The network's input for one channels-first image."""
         check_affine(affine)
-        if self.spec.spacing_mm and image.ndim == 4:
-            self._limits.check_resampled(image.shape, affine, self.spec.spacing_mm)
-        image = memory.to_device(image, self._device)
+        if self.plan.spacing_mm and image.ndim == 4:
+            self.limits.check_resampled(image.shape, affine, self.plan.spacing_mm)
+        image = memory.to_device(image, self.device)
         if not image.isfinite().all():
             raise ScanError("the image holds NaN or infinite values", "not_finite")
-        prepared = self._pre(image, Grid(tuple(image.shape[1:]), affine), None)
+        prepared = prepare(self.plan.parts[0].prepare, image, Grid(tuple(image.shape[1:]), affine))
         if prepared is None:
             raise ScanError(
                 "the image is blank: cropping it to its foreground leaves nothing", "blank"
             )
-        return prepared.image.as_tensor().float()
+        return prepared.image
 
     @torch.inference_mode()
-    def __call__(self, inputs: Sequence[torch.Tensor], network: Network) -> list[Report]:
-        """`inputs` come from `prepare`, and have one shape."""
-        return [self.read(scores) for scores in self.scores(inputs, network)]
-
-    @torch.inference_mode()
-    def scores(self, inputs: Sequence[torch.Tensor], network: Network) -> torch.Tensor:
-        return network(torch.stack(list(inputs))).cpu()
-
-    @torch.inference_mode()
-    def read(self, scores: torch.Tensor) -> Report:
-        """One image's label and probabilities."""
+    def probabilities(self, scores: torch.Tensor) -> dict[str, float]:
+        """Each class's, from one image's scores."""
         require_finite(scores)
-        for step in self._post:
-            scores = step({PRED_KEY: scores})[PRED_KEY]
-        if not self._post:
+        ops = self.plan.parts[0].decode.per_voxel
+        for op in ops:
+            scores = op(scores)
+        if not ops:
             scores = scores.softmax(0) if len(scores) > 1 else scores.sigmoid()
         shares = scores.tolist() if len(scores) > 1 else [1 - scores.item(), scores.item()]
-        names = [label.name for label in self.spec.labels]
-        return {
-            "label": names[int(np.argmax(shares))],
-            "probabilities": dict(zip(names, shares, strict=True)),
-        }
+        return {label.name: share for label, share in zip(self.plan.labels, shares, strict=True)}

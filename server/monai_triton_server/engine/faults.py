@@ -21,6 +21,7 @@ class BatchTooLargeError(RuntimeError):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    """Whether any of the libraries is saying that it lacks memory."""
     return isinstance(error, MemoryError) or any(p in str(error).lower() for p in _OUT_OF_MEMORY)
 
 

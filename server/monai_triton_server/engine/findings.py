@@ -1,9 +1,8 @@
 """The warnings of a report: results that are valid, but that a person should look at."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,11 +10,11 @@ from nibabel.affines import voxel_sizes
 
 from monai_triton.core.contract import format_shape
 from monai_triton.core.errors import ScanError
-from monai_triton.core.report import cut_by_edge, warning
+from monai_triton.core.geometry import voxel_ml
+from monai_triton.core.report import Finding, LabelEntry, cut_by_edge, warning
+from monai_triton_server.engine.mask.regions import Mask
 from monai_triton_server.plan.grid import Grid
-from monai_triton_server.plan.stored import Export, PipelineSpec
-
-Finding = dict[str, str]
+from monai_triton_server.plan.plan import Plan
 
 _PLAUSIBLE_SPACING_MM = (0.05, 12.0)
 _NO_AIR_HU = -300
@@ -32,7 +31,7 @@ _MUCH_ML = 1.0
 
 
 @dataclass(frozen=True)
-class Values:
+class _Values:
     """A scan's range, and the share of its voxels in each band of Hounsfield units."""
 
     low: float
@@ -43,7 +42,7 @@ class Values:
     bone: float
 
     @classmethod
-    def of(cls, scan: torch.Tensor) -> "Values":
+    def of(cls, scan: torch.Tensor) -> "_Values":
         x, y, z = (max(side // 64, 1) for side in scan.shape[1:])
         sample = scan[0, ::x, ::y, ::z].float()
         shares = [((sample >= a) & (sample <= b)).float().mean() for a, b in _BANDS_HU.values()]
@@ -65,14 +64,15 @@ class Values:
         return None
 
 
-def about_weights(export: Export) -> Iterator[Finding]:
-    if export.weights.demo:
+def about_weights(plan: Plan) -> Iterator[Finding]:
+    """That they are the demo's."""
+    if plan.weights.demo:
         yield warning("demo_weights", "the demo network knows only phantoms; not for real scans")
 
 
-def about_scan(
-    spec: PipelineSpec, grid: Grid, values: Values, *, placed: bool
-) -> Iterator[Finding]:
+def about_scan(plan: Plan, scan: torch.Tensor, grid: Grid, *, placed: bool) -> Iterator[Finding]:
+    """Its geometry, which unless `placed` is assumed, and its values. Refuses any that is NaN."""
+    values = _Values.of(scan)
     spacing_mm = voxel_sizes(grid.affine)
     if not placed:
         yield warning(
@@ -84,9 +84,9 @@ def about_scan(
             "implausible_spacing",
             f"the voxels are {format_shape(spacing_mm)} mm; check the header and its units",
         )
-    if not spec.any_axis_order and not spec.mask_shape:
+    if not plan.any_axis_order and not plan.mask_shape:
         yield warning("voxel_order", "this model does not reorient, so it depends on voxel order")
-    if spec.input.hounsfield and (cause := values.unlike_hounsfield()):
+    if plan.input.hounsfield and (cause := values.unlike_hounsfield()):
         yield warning(
             "not_hounsfield",
             f"the values run from {values.low:.6g} to {values.high:.6g}, which does not look like "
@@ -94,23 +94,18 @@ def about_scan(
         )
 
 
-def about_label(entry: dict[str, Any], removed_share: float) -> Iterator[Finding]:
-    name, removed_ml = entry["name"], entry["removed_ml"]
-    if entry["touches_edge"]:
-        yield cut_by_edge(name)
-    if removed_share > _MUCH_SHARE or (removed_ml or 0) > _MUCH_ML:
-        amount = f"{removed_share:.0%}" if removed_ml is None else f"{removed_ml:.1f} ml"
-        yield warning(
-            "removed_components",
-            f"{amount} of {name} lay apart from its largest part and was removed",
-        )
-
-
-def about_mask(entries: list[dict[str, Any]]) -> Iterator[Finding]:
+def about_mask(mask: Mask, entries: list[LabelEntry]) -> Iterator[Finding]:
+    """Labels that the scan's edge cuts or that lost much, and a mask with none."""
+    for entry in entries:
+        name, lost_ml = entry["name"], mask.removed_ml.get((entry["channel"], entry["value"]), 0)
+        if entry["touches_edge"]:
+            yield cut_by_edge(name)
+        share = lost_ml and lost_ml / (lost_ml + entry["voxels"] * voxel_ml(mask.grid.affine))
+        if share > _MUCH_SHARE or (entry["removed_ml"] or 0) > _MUCH_ML:
+            amount = f"{share:.0%}" if entry["removed_ml"] is None else f"{lost_ml:.1f} ml"
+            yield warning(
+                "removed_components",
+                f"{amount} of {name} lay apart from its largest part and was removed",
+            )
     if not any(entry["voxels"] for entry in entries):
         yield warning("empty_mask", "nothing was found: the mask is empty")
-
-
-def about_fallbacks(notes: Iterable[str]) -> Iterator[Finding]:
-    for note in notes:
-        yield warning("gpu_fallback", note)

@@ -27,6 +27,7 @@ def host_bytes(root: Path = Path("/")) -> int:
 
 
 def device_bytes(device: torch.device) -> int:
+    """All the memory that the device has, whether free or not."""
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
     return host_bytes()

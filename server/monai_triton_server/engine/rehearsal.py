@@ -1,24 +1,29 @@
 """Run all that a real scan will run, so that a fault shows at load and fails no request."""
 
+import functools
+from dataclasses import replace
+
 import numpy as np
 import torch
 
 from monai_triton_server.engine.faults import is_out_of_memory
-from monai_triton_server.engine.segment import Segmenter
-from monai_triton_server.plan.stored import Export, PipelineSpec, SpecError
+from monai_triton_server.engine.segment import Request, Segmenter
+from monai_triton_server.plan.plan import Plan
+from monai_triton_server.plan.stored import SpecError
+from monai_triton_server.plan.tiling import Tiling
 
 _SHAPE = (10, 12, 14)
 _AIR_TO_METAL_HU = (-1000, 3000)
 
 
-def rehearse(spec: PipelineSpec, device: torch.device) -> tuple[float, float]:
+def rehearse(plan: Plan, device: torch.device) -> tuple[float, float]:
     """Segment a small scan with a made-up network. Returns the range of that network's input."""
     seen = []
 
-    def two_parts(batch: torch.Tensor) -> torch.Tensor:
+    def two_parts(classes: int, batch: torch.Tensor) -> torch.Tensor:
         """The last class in a large and a small corner, so that one is found and one removed."""
         seen.append(torch.stack(torch.aminmax(batch)))
-        scores = batch.new_full((len(batch), spec.network.out_channels, *batch.shape[2:]), -10)
+        scores = batch.new_full((len(batch), classes, *batch.shape[2:]), -10)
         scores[:, :-1][:, :1] = 10  # the background, where there is a channel for it
         large = [slice(0, max(size // 2, 1)) for size in batch.shape[2:]]
         small = [slice(size - max(size // 4, 1), size) for size in batch.shape[2:]]
@@ -28,12 +33,13 @@ def rehearse(spec: PipelineSpec, device: torch.device) -> tuple[float, float]:
         return scores
 
     # One small window, whatever the model's are.
-    whole = spec.model_copy(update={"inferer": {"_target_": "SimpleInferer"}})
-    shape = (len(spec.input.channels), *_SHAPE)
+    whole = replace(plan, parts=tuple(replace(part, tiling=Tiling()) for part in plan.parts))
+    networks = [functools.partial(two_parts, network.out_channels) for network in plan.networks]
+    shape = (len(plan.input.channels), *_SHAPE)
     try:
         scan = torch.linspace(*_AIR_TO_METAL_HU, int(np.prod(shape))).view(shape)
-        affine = np.diag([*np.multiply(spec.spacing_mm or 1, (-1.1, 1.2, 1.3)), 1])
-        Segmenter(whole, Export(), device)(scan, affine, two_parts, keep_largest=True, contour=True)
+        affine = np.diag([*np.multiply(plan.spacing_mm or 1, (-1.1, 1.2, 1.3)), 1])
+        Segmenter(whole, device)(Request(scan, affine, keep_largest=True, contour=True), networks)
     except SpecError:
         raise
     except Exception as error:

@@ -1,11 +1,29 @@
-"""What a network's scores say about the run that made them."""
+"""A network as a callable, and what its scores say about the run that made them."""
+
+import itertools
+from collections.abc import Callable, Sequence
 
 import torch
 
 from monai_triton.core.errors import ScanError
-from monai_triton_server.engine.tiling.windows import Network
+
+Network = Callable[[torch.Tensor], torch.Tensor]  # a batch of inputs to a batch of scores
 
 _SAMPLE = 4096
+
+
+def averaged(folds: Sequence[Network], mirror_axes: Sequence[int]) -> Network:
+    """The mean score of each fold on each set of flips along the image's `mirror_axes`."""
+    if len(folds) == 1 and not mirror_axes:
+        return folds[0]
+    dims = [2 + axis for axis in mirror_axes]
+    flips = [some for count in range(len(dims) + 1) for some in itertools.combinations(dims, count)]
+
+    def mean(batch: torch.Tensor) -> torch.Tensor:
+        each = (fold(batch.flip(flip)).flip(flip) for fold in folds for flip in flips)
+        return sum(each, batch.new_zeros(())) / (len(folds) * len(flips))
+
+    return mean
 
 
 class FiniteNetwork:
@@ -27,6 +45,7 @@ class FiniteNetwork:
 
 
 def require_finite(scores: torch.Tensor) -> None:
+    """Refuse scores that hold NaN or infinity."""
     if not scores.isfinite().all():
         raise ScanError(
             "the network's scores are NaN or infinite, so there is no result: its weights are "
@@ -34,6 +53,11 @@ def require_finite(scores: torch.Tensor) -> None:
             "it was trained on",
             "scores_not_finite",
         )
+
+
+def best_label_score(scores: torch.Tensor) -> torch.Tensor:
+    """The highest score of any class but the background."""
+    return scores[1] if len(scores) == 2 else scores[1:].amax(0)
 
 
 def came_from_half(scores: torch.Tensor) -> torch.Tensor:

@@ -15,7 +15,7 @@ STAMP = "monai-triton.json"  # in the archive: what it was built for, and from w
 _TRIAL = """
 import importlib, json, pkgutil, sys
 import monai_triton.formats.nifti, monai_triton_server.engine as pipeline
-import monai_triton_server.gpu, monai_triton_server.repository.integrity
+import monai_triton_server.gpu, monai_triton_server.plan.compiler, monai_triton_server.repository.integrity
 import numpy, skimage.measure, torch, PIL.Image
 for module in pkgutil.walk_packages(pipeline.__path__, pipeline.__name__ + "."):
     importlib.import_module(module.name)

@@ -1,4 +1,6 @@
-"""Sizes that the engine keeps to, and that whoever starts the server must know without torch."""
+"""Sizes that the engine keeps to. Whoever starts the server reads them too, without torch."""
 
+# A slab of blended scores may take this much, unless one window's depth takes more.
+SLAB_BYTES = 256 * 2**20
 # A fast-mode tile's input and scores may take this much. Its activations take a few times more.
 TILE_BYTES = 160 * 2**20

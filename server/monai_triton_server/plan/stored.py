@@ -6,11 +6,13 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
+from monai_triton.core.card import CardLabel
 from monai_triton.core.errors import MonaiTritonError
+from monai_triton.core.report import WeightsEntry
 
 # A parameter of a pipeline's config: on a GPU, its network is built for its windows' size alone.
 FIXED_WINDOWS = "fixed_windows"
-# Another: on a GPU, TensorRT runs its network in half precision.
+# A parameter of a pipeline's config: on a GPU, TensorRT runs its network in half precision.
 TENSORRT_HALF = "tensorrt_half"
 
 
@@ -25,6 +27,7 @@ def _check_step(step: dict[str, Any]) -> dict[str, Any]:
 
 
 Step = Annotated[dict[str, Any], AfterValidator(_check_step)]  # as in a MONAI bundle
+Task = Literal["segmentation", "classification"]
 Millimetres = Annotated[float, Field(gt=1e-3, lt=1e3)]
 StoredT = TypeVar("StoredT", bound="Stored")
 
@@ -33,17 +36,20 @@ class SpecError(MonaiTritonError):
     """A model's description is one that this engine cannot run."""
 
 
-class Part(BaseModel):
+class Frozen(BaseModel):
+    """A value that is read from JSON: it takes no unknown key, and never changes."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
-class Stored(Part):
+class Stored(Frozen):
     """A JSON file with a format version. The default is the newest, and older ones still open."""
 
     format_version: PositiveInt = 1
 
     @classmethod
     def parse(cls: type[StoredT], text: str, name: str) -> StoredT:
+        """Read a file's text. Errors call the file `name`."""
         try:
             content = json.loads(text)
         except ValueError as error:
@@ -64,6 +70,7 @@ class Stored(Part):
             raise SpecError(f"{name}: {where}: {first['msg']}") from error
 
     def dumps(self) -> str:
+        """The file's text."""
         text = json.dumps(self.model_dump(mode="json"), indent=2)
         # Lists of numbers read better on one line.
         return re.sub(r"\[\n\s+([-+\de.,\s]+?)\n\s+\]", _one_line, text) + "\n"
@@ -73,13 +80,21 @@ def _one_line(match: re.Match[str]) -> str:
     return f"[{' '.join(match[1].split())}]"
 
 
-class Label(Part):
+class Label(Frozen):
+    """A value of the mask, or a class, and its name."""
+
     value: int = Field(ge=0, le=32767)
     name: str
     channel: int = Field(default=0, ge=0)  # of MASK; overlapping regions have one each
 
+    def published(self) -> CardLabel:
+        """As a card and a report name it."""
+        return {"value": self.value, "name": self.name, "channel": self.channel}
 
-class Input(Part):
+
+class Input(Frozen):
+    """The images that a model takes."""
+
     channels: tuple[str, ...] = Field(default=("image",), min_length=1)
     spatial_dims: Literal[2, 3] = 3
     modality: str | None = None
@@ -87,7 +102,9 @@ class Input(Part):
     typical_spacing_mm: tuple[Millimetres, Millimetres, Millimetres] = (1.0, 1.0, 1.0)
 
 
-class Network(Part):
+class NetworkRef(Frozen):
+    """The model that holds the network, and how to call it."""
+
     model: str
     input: str = "INPUT__0"
     output: str = "OUTPUT__0"
@@ -103,49 +120,33 @@ class Network(Part):
 class PipelineSpec(Stored):
     """The content of `pipeline.json`. It does not depend on the weights."""
 
-    task: Literal["segmentation", "classification"] = "segmentation"
+    task: Task = "segmentation"
     input: Input
     preprocessing: tuple[Step, ...]
     inferer: Step
-    network: Network
+    network: NetworkRef
     postprocessing: tuple[Step, ...]
     labels: tuple[Label, ...] = Field(min_length=1)
     keep_largest: bool = False
     # A fixed shape means that the mask stays on the network's grid.
     mask_shape: tuple[PositiveInt, PositiveInt, PositiveInt] | None = None
 
-    @property
-    def mask_channels(self) -> int:
-        return max(label.channel for label in self.labels) + 1
 
-    @property
-    def wide_labels(self) -> bool:
-        """Whether the mask needs 16 bits."""
-        return max(label.value for label in self.labels) > 255
+class Weights(Frozen):
+    """Where the weights came from. `demo` ones know only phantoms."""
 
-    @property
-    def spacing_mm(self) -> tuple[float, ...] | None:
-        """The spacing that scans are resampled to, if there is a fixed one."""
-        step = find_step(self.preprocessing, "Spacingd")
-        if step is None:
-            return None
-        pixdim = step["pixdim"] if isinstance(step["pixdim"], list) else [step["pixdim"]]
-        spacing = tuple(float(mm) for mm in (*pixdim, pixdim[-1], pixdim[-1])[:3])
-        return spacing if min(spacing) > 0 else None
-
-    @property
-    def any_axis_order(self) -> bool:
-        """Whether the result is the same however the scan's axes are ordered."""
-        return bool(self.preprocessing) and self.preprocessing[0]["_target_"] == "Orientationd"
-
-
-class Weights(Part):
     source: str = "unknown"
     sha256: str | None = None
     demo: bool = False
 
+    def published(self) -> WeightsEntry:
+        """As a card and a report name them."""
+        return {"source": self.source, "sha256": self.sha256}
 
-class NetworkFile(Part):
+
+class NetworkFile(Frozen):
+    """The network's file as `add` wrote it."""
+
     name: str = Field(pattern=r"^model\.\w+$")
     sha256: str
 
@@ -162,17 +163,3 @@ class Export(Stored):
     stride: PositiveInt | None = None
     rewrites: tuple[str, ...] = ()
     probe_shape: tuple[PositiveInt, ...] | None = None  # a cheap input that the network takes
-
-
-def find_step(steps: tuple[Step, ...], target: str) -> Step | None:
-    return next((step for step in steps if step.get("_target_") == target), None)
-
-
-def arguments(step: Step) -> dict[str, Any]:
-    """A step's own arguments. MONAI lets each be a list with an entry per key; there is one key."""
-    per_key = ("mode", "padding_mode", "align_corners", "dtype", "nearest_interp")
-    return {
-        name: value[0] if name in per_key and isinstance(value, list) and value else value
-        for name, value in step.items()
-        if name not in ("_target_", "keys", "allow_missing_keys")
-    }

@@ -5,7 +5,8 @@ from dataclasses import asdict, dataclass
 from tritonclient.grpc import model_config_pb2 as pb
 
 from monai_triton.core import contract
-from monai_triton_server.engine.tiling.windows import Inferer
+from monai_triton_server.plan.compiler import compile_tiling
+from monai_triton_server.plan.plan import Plan
 from monai_triton_server.plan.stored import PipelineSpec
 from monai_triton_server.repository.layout import ARCHIVE, ENVIRONMENT, ModelConfig
 from monai_triton_server.sources.bundle.find import Recipe
@@ -48,7 +49,7 @@ def set_parameters(config: ModelConfig, parameters: dict[str, str]) -> None:
         config.parameters[name].string_value = value
 
 
-def published(spec: PipelineSpec) -> dict[str, str]:
+def published(spec: Plan) -> dict[str, str]:
     """What a client needs to know before it sends a scan."""
     return {
         "task": spec.task,
@@ -59,7 +60,7 @@ def published(spec: PipelineSpec) -> dict[str, str]:
     }
 
 
-def segmentation_config(name: str, spec: PipelineSpec, input_type: str) -> ModelConfig:
+def segmentation_config(name: str, spec: Plan, input_type: str) -> ModelConfig:
     config = python_config(name, 1)
     set_parameters(config, {"FORCE_CPU_ONLY_INPUT_TENSORS": "no", **published(spec)})
     channels = len(spec.input.channels)
@@ -80,7 +81,7 @@ def segmentation_config(name: str, spec: PipelineSpec, input_type: str) -> Model
     return config
 
 
-def classification_config(name: str, spec: PipelineSpec) -> ModelConfig:
+def classification_config(name: str, spec: Plan) -> ModelConfig:
     config = python_config(name, _FILE_BATCH)
     set_parameters(config, published(spec))
     config.dynamic_batching.preferred_batch_size.extend(range(2, _FILE_BATCH + 1, 2))
@@ -114,7 +115,7 @@ def network_config(
         # The JIT would profile and recompile for every new batch size and tile shape.
         set_parameters(config, {"DISABLE_OPTIMIZED_EXECUTION": "true"})
     # Only here: Triton would warm a pipeline up before its network has loaded.
-    if Inferer.from_step(spec.inferer).window or recipe.network_shape:
+    if compile_tiling(spec.inferer).window or recipe.network_shape:
         warmup = config.model_warmup.add(name=_WARMUP, batch_size=spec.network.gpu_batch)
         zeros = warmup.inputs[spec.network.input]
         zeros.data_type, zeros.zero_data = pb.TYPE_FP32, True

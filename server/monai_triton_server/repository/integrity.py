@@ -19,6 +19,8 @@ FAIL_DAMAGED_VARIABLE = "MONAI_TRITON_FAIL_DAMAGED"
 class DamagedError(MonaiTritonError):
     """A version cannot be trusted to give the masks that it was proved to give."""
 
+    code = "damaged"
+
 
 @dataclass(frozen=True)
 class PipelineVersion:

@@ -101,8 +101,8 @@ def engine_digest() -> str:
     """Identifies the code that runs inside Triton."""
     package = Path(__file__).parents[1]
     parts = (
-        "backend/*",
-        "plan/*",
+        "backend/**/*",
+        "plan/**/*",
         "engine/**/*",
         "repository/files",
         "repository/integrity",

@@ -11,7 +11,7 @@ from torch import nn
 
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.engine.faults import cause_of
-from monai_triton_server.engine.tiling.windows import Inferer
+from monai_triton_server.plan.compiler import compile_tiling
 from monai_triton_server.plan.stored import PipelineSpec
 from monai_triton_server.repository.layout import ModelConfig
 from monai_triton_server.runtimes import probes
@@ -60,7 +60,7 @@ def export_network(
     # ONNX Runtime rewrites graphs itself, and a TorchScript file is past rewriting.
     as_it_is = file.suffix == ".onnx" or isinstance(original, torch.jit.ScriptModule)
     network, rewrites = (original, ()) if as_it_is else _rewrite(original, sample, expected, say)
-    resizable = Inferer.from_step(spec.inferer).window is not None
+    resizable = compile_tiling(spec.inferer).window is not None
     stride = probes.find_stride(network, shape[0], sample.shape[2]) if resizable else None
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch deprecates the formats that Triton serves

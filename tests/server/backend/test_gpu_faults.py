@@ -13,12 +13,14 @@ from monai_triton import Client, ScanError
 from monai_triton_server.backend.crossing import Crossing, find_crossing
 from monai_triton_server.engine.classify import Classifier
 from monai_triton_server.engine.faults import cause_of, is_out_of_memory
-from monai_triton_server.engine.mask import components, labels
+from monai_triton_server.engine.mask import components
+from monai_triton_server.engine.mask import operations as labels
 from monai_triton_server.engine.rehearsal import rehearse
 from monai_triton_server.engine.scores import came_from_half
-from monai_triton_server.engine.segment import Segmenter
+from monai_triton_server.plan.compiler import compile_plan
 from monai_triton_server.repository.cuda_pool import pool_bytes
 from tests.support import codes, dice
+from tests.support.engine import segment
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 1)
 IPC = "Failed to open the cudaIpcHandle. error: invalid resource handle"
@@ -70,9 +72,9 @@ def test_the_rehearsal_has_a_part_to_remove_and_learns_the_networks_range(spec, 
         return kept
 
     monkeypatch.setattr(labels, "largest_component", largest)
-    assert rehearse(spec, CPU) == (0, 1) and removed[0] > 0
+    assert rehearse(compile_plan(spec), CPU) == (0, 1) and removed[0] > 0
     unscaled = spec.model_copy(update={"preprocessing": spec.preprocessing[:-1]})
-    low, high = rehearse(unscaled, CPU)
+    low, high = rehearse(compile_plan(unscaled), CPU)
     assert low < -900 and high > 2800
 
 
@@ -96,13 +98,9 @@ def test_one_score_that_is_not_finite_is_an_error(spec, export, network, flank, 
         return scores
 
     with pytest.raises(ScanError, match="scores are NaN or infinite"):
-        Segmenter(spec, export, CPU)(
-            torch.from_numpy(flank.voxels)[None], flank.affine, overflowing, mode=mode
-        )
+        segment(spec, flank.voxels, flank.affine, overflowing, export, mode=mode)
     with pytest.raises(ScanError, match="scores are NaN or infinite"):
-        Classifier(spec.model_copy(update={"postprocessing": ()}), CPU).read(
-            torch.tensor([0, value])
-        )
+        Classifier(compile_plan(spec), CPU).probabilities(torch.tensor([0, value]))
 
 
 def test_scores_show_their_precision():
@@ -136,7 +134,7 @@ def test_each_librarys_lack_of_memory_frees_the_cache_and_halves_the_batch(
         return batch.expand(-1, 2, -1, -1, -1)
 
     monkeypatch.setattr(torch.cuda, "empty_cache", lambda: events.append("freed"))
-    Segmenter(spec, export, CPU)(torch.from_numpy(flank.voxels)[None], flank.affine, network)
+    segment(spec, flank.voxels, flank.affine, network, export)
     assert events == [2, "freed", 1, 1]
 
 

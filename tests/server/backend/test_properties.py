@@ -13,9 +13,10 @@ from tritonclient.utils import InferenceServerException
 from monai_triton import ScanError
 from monai_triton.core.contract import Limits
 from monai_triton_server.engine.rehearsal import rehearse
-from monai_triton_server.engine.segment import Segmenter
-from monai_triton_server.plan.stored import Export, PipelineSpec, SpecError
+from monai_triton_server.plan.compiler import compile_plan
+from monai_triton_server.plan.stored import PipelineSpec, SpecError
 from tests.server.backend.test_contract import infer
+from tests.support.engine import segment
 from tests.support.strategies import affines
 
 # Spacings of centimetres are valid but slow, so the wild values are tiny, huge or no numbers.
@@ -81,17 +82,16 @@ def test_a_damaged_pipeline_json_fails_the_load_or_works(spec, data):
         parent[key] = value
     try:
         damaged = PipelineSpec.parse(json.dumps(content), "pipeline.json")
-        segmenter = Segmenter(
-            damaged, Export(), torch.device("cpu"), Limits(max_resampled_voxels=10**5)
-        )
-        rehearse(damaged, torch.device("cpu"))
+        rehearse(compile_plan(damaged), torch.device("cpu"))
     except SpecError:
         return
     scan = torch.linspace(-200, 200, 990).view(1, 9, 10, 11)
     with contextlib.suppress(ScanError):
-        result = segmenter(
+        result = segment(
+            damaged,
             scan,
             np.diag([-2, 2.2, 3, 1]),
             lambda w: w.expand(-1, damaged.network.out_channels, -1, -1, -1),
+            limits=Limits(max_resampled_voxels=10**5),
         )
         assert result.mask.shape[1:] == scan.shape[1:]

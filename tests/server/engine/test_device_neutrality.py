@@ -5,13 +5,15 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from monai_triton_server.engine.geometry.preprocess import FusedResample
-from monai_triton_server.engine.mask.labels import outline
-from monai_triton_server.engine.mask.restore import FusedRestore
-from monai_triton_server.engine.segment import Segmenter
+from monai_triton_server.engine.geometry.prepare import prepare
+from monai_triton_server.engine.mask.operations import outline
+from monai_triton_server.engine.mask.restore import SlabRestore
 from monai_triton_server.engine.tiling.blend import blend
-from monai_triton_server.engine.tiling.windows import Inferer, Windows, run_windows
+from monai_triton_server.engine.tiling.windows import Windows, run_windows
+from monai_triton_server.plan.compiler import compile_plan
 from monai_triton_server.plan.grid import Grid
+from monai_triton_server.plan.tiling import Tiling
+from tests.support.engine import changed, segment
 
 META = torch.device("meta")
 WAIT_BUDGET = 11  # for one label and one slab; docs/architecture.md states it
@@ -34,17 +36,17 @@ class OneDevice(TorchDispatchMode):
 def test_the_stages_make_no_tensor_on_the_host(spec, demo_repository, mode):
     network = torch.jit.load(demo_repository / "segmentation_3d/1/model.pt", map_location=META)
     scan = torch.empty(1, 40, 200, 190, device=META)
-    fused = FusedResample(spec)
-    route = fused.route(Grid(scan.shape[1:], np.diag([0.9, -0.8, 3, 1])[:, [2, 1, 0, 3]]))
+    (part,) = compile_plan(spec).parts
+    grid = Grid(scan.shape[1:], np.diag([0.9, -0.8, 3, 1])[:, [2, 1, 0, 3]])
     with OneDevice():
-        image = fused((scan, route))
-        windows = Windows.like_monai(image.shape[1:], Inferer(roi_size=96, mode=mode))
-        restore = FusedRestore(
-            route.back, windows.axis, "softmax", torch.zeros_like(scan, dtype=torch.uint8)
-        )
+        prepared = prepare(part.prepare, scan, grid)
+        image, mask = prepared.image, torch.zeros_like(scan, dtype=torch.uint8)
+        windows = Windows.like_monai(image.shape[1:], Tiling(roi_size=96, mode=mode))
+        back, activation = prepared.linear_way_back(), part.decode.streamed.activation
+        restore = SlabRestore(back, windows.axis, activation, mask)
         for first, scores in blend(run_windows(image, windows, network, 4), windows, 2, META):
             restore.restore(first, scores, tuple(slice(0, n) for n in scores.shape[1:]))
-        contour = outline(restore.result[0])
+        contour = outline(mask[0])
     assert (contour.device, contour.shape) == (META, scan.shape[1:])
 
 
@@ -83,14 +85,10 @@ def test_waits_are_few_and_small_and_do_not_grow_with_the_windows(
     counts, windows, scan = [], [], torch.from_numpy(flank.voxels)[None]
     # CuPy's on a GPU; the GPU tests cover it.
     monkeypatch.setattr(
-        "monai_triton_server.engine.mask.labels.largest_component", lambda inside: inside
+        "monai_triton_server.engine.mask.operations.largest_component", lambda inside: inside
     )
     for roi in (96, 64):
-        segmenter = Segmenter(
-            spec.model_copy(update={"inferer": spec.inferer | {"roi_size": roi}}),
-            export,
-            scan.device,
-        )
+        sized = changed(spec, inferer=spec.inferer | {"roi_size": roi})
         waits = Waits()
         with monkeypatch.context() as patch, waits:
             # On the CPU, .cpu() dispatches nothing, so it is counted here; and whatever leaves
@@ -105,11 +103,11 @@ def test_waits_are_few_and_small_and_do_not_grow_with_the_windows(
                 patch.setattr(
                     torch.Tensor, name, only_after_cpu(getattr(torch.Tensor, name), copied)
                 )
-            result = segmenter(scan, flank.affine, network, mode=mode, contour=True)
-        assert result.mask.any() and result.report["mode"] == mode
+            result = segment(sized, scan, flank.affine, network, export, mode=mode, contour=True)
+        assert result.mask.any() and result.mode == mode
         assert max(waits.sizes) < 1000, "no volume returns to the host"
         counts.append(len(waits.sizes))
-        windows.append(result.report["windows"]["run"])
+        windows.append(result.windows["run"])
     assert 0 < counts[0] == counts[1] <= WAIT_BUDGET
     assert mode == "fast" or windows[1] > 4 * windows[0]
 

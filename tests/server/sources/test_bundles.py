@@ -15,11 +15,11 @@ from benchmarks.serve import Serve
 from monai_triton import Client, MonaiTritonError, ScanError
 from monai_triton_server.adding.add import Options, add
 from monai_triton_server.demo.phantom import Phantom, centred_affine, make_phantom
+from monai_triton_server.plan.stored import PipelineSpec
 from monai_triton_server.repository.configs import Serving
 from tests.support import (
     DEMO_BUNDLE,
     ROOT,
-    codes,
     dice,
     left_flank,
     run,
@@ -36,6 +36,7 @@ from tests.support.bundles import (
     seed_weights,
     write_bundle,
 )
+from tests.support.engine import segment, warned
 
 RAS, SPACING = image("Orientationd", axcodes="RAS"), image("Spacingd", pixdim=[3, 3.1, 3.3])
 WINDOW = image("ScaleIntensityRanged", a_min=-200, a_max=200, b_min=-3, b_max=3, clip=True)
@@ -112,24 +113,15 @@ def worst_dice(mask, expected):
 @pytest.mark.parametrize("name", ["table", "cropped", "filtered", "resized"])
 def test_each_kind_of_chain_agrees_with_stock_monai(flank, tmp_path, name):
     """In process, on the files that `add` wrote; TestServed serves the other two chains."""
-    from monai_triton_server.engine.segment import Segmenter
-    from monai_triton_server.plan.stored import Export, PipelineSpec
-
     voxels, affine = scan_for(CHAINS[name].get("inputs", 1), flank)
     bundle = prepare(tmp_path / name, voxels, affine, **CHAINS[name])
     add(str(bundle), tmp_path / "models", Options(), print)
     spec = PipelineSpec.parse((tmp_path / f"models/{name}/1/pipeline.json").read_text(), "")
     network = torch.jit.load(tmp_path / f"models/{name}_network/1/model.pt")
-    result = Segmenter(spec, Export(), torch.device("cpu"))(
-        torch.from_numpy(voxels), affine, network
-    )
+    result = segment(spec, voxels, affine, network)
     assert worst_dice(result.mask.numpy(), stock_bundle(bundle).mask(voxels, affine))[0] >= 0.999
-    assert (
-        spec.keep_largest
-        == (name == "filtered")
-        == any(e["removed_ml"] for e in result.report["labels"])
-    )
-    assert ("voxel_order" in codes(result.report)) == (name == "table")
+    assert spec.keep_largest == (name == "filtered") == any(e["removed_ml"] for e in result.labels)
+    assert ("voxel_order" in warned(result)) == (name == "table")
 
 
 def test_a_stated_axis_order_makes_a_bundle_independent_of_it(flank, tmp_path):

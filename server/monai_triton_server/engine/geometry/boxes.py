@@ -18,6 +18,7 @@ def bounding_box(inside: torch.Tensor) -> Box | None:
 
 
 def grow(box: Box, by: int, shape: Sequence[int]) -> Box:
+    """The box with a margin, as far as `shape` has room for one."""
     return tuple(
         slice(max(s.start - by, 0), min(s.stop + by, n)) for s, n in zip(box, shape, strict=True)
     )

@@ -1,4 +1,4 @@
-"""Trilinear resampling between grids with parallel axes: one axis at a time, in float32."""
+"""Carry out a sampling on the device: one axis at a time, in float32."""
 
 import math
 
@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 
-from monai_triton_server.plan.grid import Sampling
+from monai_triton_server.plan.sampling import Sampling, Taps
 
 _INNERMOST = 2
 _CPU_CHUNK_VALUES = 2**22
@@ -15,7 +15,7 @@ _CPU_CHUNK_VALUES = 2**22
 
 def resample(volume: torch.Tensor, sampling: Sampling) -> torch.Tensor:
     """Channels-first `volume` on the target grid. The result may be a view of `volume`."""
-    by_axis = dict(zip(sampling.axes, sampling.positions, strict=True))
+    by_axis = dict(zip(sampling.axes, sampling.taps, strict=True))
 
     def turn(axis: int) -> int:
         # The innermost axis costs the most, so it goes when the volume is at its smallest.
@@ -28,43 +28,49 @@ def resample(volume: torch.Tensor, sampling: Sampling) -> torch.Tensor:
     return volume.permute(0, *(1 + axis for axis in sampling.axes))
 
 
-def resample_into(target: torch.Tensor, volume: torch.Tensor, sampling: Sampling) -> None:
-    """On the CPU a few planes at a time, so that the steps between take little memory."""
-    along, positions = sampling.axes.index(0), list(sampling.positions)
+def resampled_copy(volume: torch.Tensor, sampling: Sampling) -> torch.Tensor:
+    """A new tensor. On the CPU it is made a few planes at a time, which takes little memory."""
+    target = torch.empty((len(volume), *map(len, sampling.taps)), device=volume.device)
+    along, taps = sampling.axes.index(0), list(sampling.taps)
     chunks = max(volume.numel(), target.numel()) / _CPU_CHUNK_VALUES if volume.is_cpu else 1
-    rows = math.ceil(len(positions[along]) / max(chunks, 1))
-    for first in range(0, len(sampling.positions[along]), rows):
-        wanted = sampling.positions[along][first : first + rows]
-        low, high = math.floor(wanted.min()), math.ceil(wanted.max())
-        positions[along] = wanted - low
-        part = resample(volume[:, low : high + 1], Sampling(sampling.axes, tuple(positions)))
-        target.narrow(1 + along, first, len(wanted)).copy_(part)
+    rows = math.ceil(len(taps[along]) / max(chunks, 1))
+    for first in range(0, len(sampling.taps[along]), rows):
+        taps[along], planes = sampling.taps[along].rows(slice(first, first + rows))
+        part = resample(volume[:, planes], Sampling(sampling.axes, tuple(taps)))
+        target.narrow(1 + along, first, len(taps[along])).copy_(part)
+    return target
 
 
-def _along(volume: torch.Tensor, axis: int, positions: NDArray[np.float64]) -> torch.Tensor:
-    dim, size = 1 + axis, volume.shape[1 + axis]
-    if np.array_equal(positions, np.arange(size)):
-        return volume
-    lower = np.floor(positions)
-    if axis == _INNERMOST and np.array_equal(positions, lower):
-        nearest = _upload(lower.astype(np.int64), volume)
-        return volume.gather(dim, nearest.expand(*volume.shape[:dim], -1))
-    taps = _upload(np.stack([lower, np.ceil(positions)], 1).astype(np.int64), volume)
-    share = _upload((positions - lower).astype(np.float32), volume)
-    shape = (*volume.shape[:dim], len(positions), *volume.shape[dim + 1 :])
+def _along(volume: torch.Tensor, axis: int, taps: Taps) -> torch.Tensor:
+    dim, size, count = 1 + axis, volume.shape[1 + axis], taps.indices.shape[1]
+    weights = taps.weights.astype(np.float32)
+    # The weights of an interpolation add up to one, and should in float32 too.
+    interpolates = count <= 2 and np.allclose(taps.weights.sum(1), 1, rtol=0, atol=1e-12)
+    if interpolates:
+        weights[:, 0] = 1 - weights[:, 1:].sum(1)
+        if count == 1 and np.array_equal(taps.indices[:, 0], np.arange(size)):
+            return volume
+    indices = _upload(taps.indices, volume)
+    shape = (*volume.shape[:dim], len(taps), *volume.shape[dim + 1 :])
     if axis == _INNERMOST:
-        low, high = (volume.gather(dim, tap.expand(shape)) for tap in taps.T.contiguous())
-        return low.lerp_(high, share)
-    # A weighted sum of two rows is what embedding_bag does, in one pass over memory.
+        columns = (volume.gather(dim, tap.expand(shape)) for tap in indices.T.contiguous())
+        result, shares = next(columns), _upload(weights.T, volume)
+        if interpolates:
+            return result.lerp_(next(columns), shares[1]) if count == 2 else result
+        result.mul_(shares[0])
+        for column, share in zip(columns, shares[1:], strict=True):
+            result.addcmul_(column, share)
+        return result
+    # A weighted sum of a few rows is what embedding_bag does, in one pass over memory.
     outer = math.prod(shape[:dim])
-    rows = torch.arange(outer, device=volume.device)[:, None, None] * size + taps
+    rows = torch.arange(outer, device=volume.device)[:, None, None] * size + indices
     return F.embedding_bag(
-        rows.view(-1, 2),
+        rows.view(-1, count),
         volume.contiguous().view(outer * size, -1),
         mode="sum",
-        per_sample_weights=torch.stack([1 - share, share], 1).repeat(outer, 1),
+        per_sample_weights=_upload(weights, volume).repeat(outer, 1),
     ).view(shape)
 
 
 def _upload(values: NDArray[np.generic], like: torch.Tensor) -> torch.Tensor:
-    return torch.from_numpy(values).to(like.device, non_blocking=True)
+    return torch.from_numpy(np.ascontiguousarray(values)).to(like.device, non_blocking=True)

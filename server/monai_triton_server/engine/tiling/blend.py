@@ -8,11 +8,11 @@ from monai.data.utils import compute_importance_map
 
 from monai_triton_server.engine.geometry.boxes import Box, crop
 from monai_triton_server.engine.tiling.windows import Start, Windows
+from monai_triton_server.plan.budgets import SLAB_BYTES
 
-SLAB_BYTES = 256 * 2**20
-_CPU_SLAB_BYTES = 48 * 2**20  # there a slab costs no wait for the device
+_CPU_SLAB_BYTES = 48 * 2**20  # smaller, since on the CPU no slab has to wait for a device
 
-Slab = tuple[int, torch.Tensor]  # its first row along the windows' axis, and its scores
+_Slab = tuple[int, torch.Tensor]  # its first row along the windows' axis, and its scores
 
 
 def _row_bytes(windows: Windows, channels: int) -> int:
@@ -26,6 +26,7 @@ def slab_depth(windows: Windows, channels: int, budget: int) -> int:
 
 
 def slab_fits(windows: Windows, channels: int) -> bool:
+    """Whether a slab that is one window deep stays within its budget."""
     return slab_depth(windows, channels, 0) * _row_bytes(windows, channels) <= SLAB_BYTES
 
 
@@ -34,8 +35,8 @@ class Weighting:
 
     def __init__(self, windows: Windows, device: torch.device) -> None:
         self._importance = None
-        if windows.inferer.mode == "gaussian":
-            weights = compute_importance_map(windows.size, "gaussian", windows.inferer.sigma_scale)
+        if windows.tiling.mode == "gaussian":
+            weights = compute_importance_map(windows.size, "gaussian", windows.tiling.sigma_scale)
             self._importance = weights[None].to(device, non_blocking=True)
 
     def add(self, sums: torch.Tensor, scores: torch.Tensor, part: Box) -> None:
@@ -50,6 +51,7 @@ class Weighting:
 
     @staticmethod
     def mean(sums: torch.Tensor) -> torch.Tensor:
+        """The blended scores, made in place."""
         return sums[:-1].div_(sums[-1:].clamp_(min=1e-20))
 
 
@@ -58,7 +60,7 @@ def blend(
     windows: Windows,
     channels: int,
     device: torch.device,
-) -> Iterator[Slab]:
+) -> Iterator[_Slab]:
     """Slabs of blended scores, each valid until the next. Where no window lies they are zero."""
     ring = _Ring(windows, channels, device)
     for start, scores in results:
@@ -99,7 +101,7 @@ class _Ring:
             part[axis] = slice(first - start[axis], first - start[axis] + run.shape[self._dim])
             self._weighting.add(crop(run, tuple(box)), scores, tuple(part))
 
-    def drain(self, stop: int, *, clear: bool) -> Iterator[Slab]:
+    def drain(self, stop: int, *, clear: bool) -> Iterator[_Slab]:
         for first, run in self._runs(self.done, stop):
             yield first, self._weighting.mean(run)
             if clear:

@@ -8,9 +8,10 @@ import torch
 import torch.nn.functional as F
 
 from monai_triton_server.engine.geometry.boxes import Box, bounding_box, grow
-from monai_triton_server.engine.mask.restore import best_label_score
-from monai_triton_server.engine.tiling.windows import Inferer, Windows
+from monai_triton_server.engine.scores import best_label_score
+from monai_triton_server.engine.tiling.windows import Windows
 from monai_triton_server.plan.budgets import TILE_BYTES
+from monai_triton_server.plan.tiling import Tiling
 
 _TILE_OVERLAP = 32
 _CELL = 8
@@ -21,28 +22,28 @@ _DOUBT_LOGITS = 2.0
 _MAX_DOUBT = 0.3
 
 
-def body_tiles(image: torch.Tensor, stride: int, channels: int, inferer: Inferer) -> Windows | None:
+def body_tiles(image: torch.Tensor, stride: int, channels: int, tiling: Tiling) -> Windows | None:
     """As few tiles as cover the body; None if there is none. Waits for the device once."""
     box = _body_box(image)
-    if box is None or inferer.window is None:
+    if box is None or tiling.window is None:
         return None
     shape = tuple(image.shape[1:])
     firsts, spans = [], []
-    for rows, size, window in zip(box, shape, inferer.window, strict=True):
-        # In step with exact mode's windows: the network repeats itself only every `stride`.
+    for rows, size, window in zip(box, shape, tiling.window, strict=True):
+        # Start a whole number of strides from exact mode's windows, or the scores would differ.
         origin = -(max(window - size, 0) // 2)
         first = origin + (rows.start - origin) // stride * stride
         span = max(_round_up(rows.stop - first, stride), _round_up(window, stride))
         firsts.append(max(origin, min(first, _round_up(size, stride) - span)))
         spans.append(span)
     max_voxels = TILE_BYTES // (4 * (channels + len(image)))
-    tile, offsets = _cut(spans, stride, max_voxels, inferer.window)
+    tile, offsets = _cut(spans, stride, max_voxels, tiling.window)
     starts = tuple(
         tuple(f + o for f, o in zip(firsts, offset, strict=True))
         for offset in itertools.product(*offsets)
     )
     mode = "constant" if len(starts) == 1 else "gaussian"
-    tiled = inferer.model_copy(update={"mode": mode, "sigma_scale": 0.125})
+    tiled = tiling.model_copy(update={"mode": mode, "sigma_scale": 0.125})
     return Windows(shape, tile, starts, tiled).in_order()
 
 
@@ -89,6 +90,7 @@ class Doubt:
         self._counts: list[torch.Tensor] = []
 
     def add(self, scores: torch.Tensor) -> None:
+        """Count one slab."""
         lead = best_label_score(scores) - scores[0]
         # A lead of exactly zero is outside every tile.
         flags = (lead > 0, lead == 0, lead.abs_() < _DOUBT_LOGITS)

@@ -3,57 +3,21 @@
 import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Literal
 
 import torch
 import torch.nn.functional as F
 from monai.data.utils import dense_patch_slices
 from monai.utils.misc import ensure_tuple_rep, fall_back_tuple
-from pydantic import Field, PositiveInt, ValidationError
 
 from monai_triton_server.engine import memory
 from monai_triton_server.engine.faults import BatchTooLargeError, is_out_of_memory
 from monai_triton_server.engine.geometry.boxes import Box, crop
-from monai_triton_server.plan.stored import Part, SpecError, Step, arguments
+from monai_triton_server.engine.scores import Network
+from monai_triton_server.plan.tiling import Tiling
 
-Network = Callable[[torch.Tensor], torch.Tensor]
-Start = tuple[int, ...]
-_Overlap = Annotated[float, Field(ge=0, lt=1)]
-_Sigma = Annotated[float, Field(gt=0)]
-_Side = Annotated[int, Field(le=4096)]
-
-
-class Inferer(Part):
-    """The arguments of MONAI's `SlidingWindowInferer`. The defaults make a `SimpleInferer`."""
-
-    roi_size: _Side | tuple[_Side, _Side, _Side] = -1
-    sw_batch_size: PositiveInt = 1
-    overlap: _Overlap | tuple[_Overlap, _Overlap, _Overlap] = 0.25
-    mode: Literal["constant", "gaussian"] = "constant"
-    sigma_scale: _Sigma | tuple[_Sigma, _Sigma, _Sigma] = 0.125
-    padding_mode: Literal["constant", "reflect", "replicate", "circular"] = "constant"
-    cval: float = 0.0
-
-    @classmethod
-    def from_step(cls, step: Step) -> "Inferer":
-        if step.get("_target_") not in ("SlidingWindowInferer", "SimpleInferer"):
-            raise SpecError(
-                f"the inferer {step.get('_target_')} cannot be served; "
-                "SlidingWindowInferer and SimpleInferer can"
-            )
-        try:
-            return cls(**arguments(step))
-        except ValidationError as error:
-            first = error.errors()[0]
-            raise SpecError(f"the inferer's {first['loc'][0]}: {first['msg']}") from error
-
-    @property
-    def window(self) -> tuple[int, ...] | None:
-        """The window's size, unless it follows the scan's."""
-        size = ensure_tuple_rep(self.roi_size, 3)
-        return size if min(size) > 0 else None
+Start = tuple[int, ...]  # of a window; it may lie outside the image
 
 
 @dataclass(frozen=True)
@@ -63,19 +27,20 @@ class Windows:
     shape: tuple[int, ...]
     size: tuple[int, ...]
     starts: tuple[Start, ...]
-    inferer: Inferer
+    tiling: Tiling
 
     @classmethod
-    def like_monai(cls, shape: Sequence[int], inferer: Inferer) -> "Windows":
-        size = fall_back_tuple(inferer.roi_size, tuple(shape))
+    def like_monai(cls, shape: Sequence[int], tiling: Tiling) -> "Windows":
+        """Where MONAI's sliding window inferer puts them."""
+        size = fall_back_tuple(tiling.roi_size, tuple(shape))
         padded = [max(n, s) for n, s in zip(shape, size, strict=True)]
-        overlaps = ensure_tuple_rep(inferer.overlap, 3)
+        overlaps = ensure_tuple_rep(tiling.overlap, 3)
         steps = [max(int(s * (1 - o)), 1) for s, o in zip(size, overlaps, strict=True)]
         starts = tuple(
             tuple(int(s.start) - (p - n) // 2 for s, p, n in zip(box, padded, shape, strict=True))
             for box in dense_patch_slices(padded, size, steps)
         )
-        return cls(tuple(shape), size, starts, inferer).in_order()
+        return cls(tuple(shape), size, starts, tiling).in_order()
 
     @property
     def axis(self) -> int:
@@ -83,26 +48,30 @@ class Windows:
         return self.shape.index(max(self.shape))
 
     def in_order(self) -> "Windows":
+        """Sorted along `axis`."""
         return replace(self, starts=tuple(sorted(self.starts, key=lambda s: s[self.axis])))
 
     def in_image(self, start: Start) -> Box:
+        """The part of the image that a window covers."""
         return tuple(
             slice(max(a, 0), min(a + s, n))
             for a, s, n in zip(start, self.size, self.shape, strict=True)
         )
 
     def in_window(self, start: Start) -> Box:
+        """The part of a window that is not padding."""
         box = self.in_image(start)
         return tuple(slice(s.start - a, s.stop - a) for s, a in zip(box, start, strict=True))
 
     def cut(self, image: torch.Tensor, start: Start) -> torch.Tensor:
+        """A window's voxels."""
         window = crop(image, self.in_image(start))
         sides = [
             (s.start, n - s.stop) for s, n in zip(self.in_window(start), self.size, strict=True)
         ]
-        if padding := [*itertools.chain(*reversed(sides))] if window.shape[1:] != self.size else []:
-            mode = self.inferer.padding_mode
-            window = F.pad(window, padding, mode, self.inferer.cval if mode == "constant" else None)
+        if window.shape[1:] != self.size:
+            padding, mode = [*itertools.chain(*reversed(sides))], self.tiling.padding_mode
+            window = F.pad(window, padding, mode, self.tiling.cval if mode == "constant" else None)
         return window
 
 
@@ -147,7 +116,7 @@ def _in_batches(
             if count == 1 or not (is_out_of_memory(error) or isinstance(error, BatchTooLargeError)):
                 raise
             scores = None
-        if scores is None:  # out here the traceback is gone, and the tensors that it held
+        if scores is None:  # outside `except`, where the traceback no longer holds any tensors
             memory.release_cached()
             batch_size = count // 2
             continue

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from monai_triton_server.engine.tiling.windows import Inferer
+from monai_triton_server.plan.compiler import compile_tiling
 from monai_triton_server.plan.stored import FIXED_WINDOWS, TENSORRT_HALF, PipelineSpec
 from monai_triton_server.repository.configs import set_parameters
 from monai_triton_server.repository.layout import ModelConfig
@@ -45,7 +45,7 @@ def accelerate(
 def _profile(network: ModelConfig, specs: Sequence[PipelineSpec]) -> list[list[int]] | None:
     """The least, the usual and the largest input; None if its size follows the scan's."""
     channels, *dims = network.input[0].dims
-    windows = [dims if min(dims) > 0 else Inferer.from_step(s.inferer).window for s in specs]
+    windows = [dims if min(dims) > 0 else compile_tiling(s.inferer).window for s in specs]
     if not all(windows):
         return None
     sides = list(zip(*(window or () for window in windows), strict=True))

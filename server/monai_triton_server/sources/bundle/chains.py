@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from monai_triton_server.plan.steps import IMAGE_KEY, PRED_KEY, transform_class
+from monai_triton_server.plan.ops.monai_step import IMAGE_KEY, PRED_KEY, transform_class
 from monai_triton_server.plan.stored import SpecError, Step
 from monai_triton_server.sources.bundle.config import TARGET, Bundle, Config, explained, short_name
 

@@ -6,17 +6,18 @@ from typing import Any
 
 import nibabel.orientations
 
-from monai_triton_server.engine.tiling.windows import Inferer
-from monai_triton_server.plan.steps import IMAGE_KEY, PRED_KEY, SCAN_KEY, moves_voxels
+from monai_triton_server.plan import compiler
+from monai_triton_server.plan.labels import mask_labels
+from monai_triton_server.plan.ops.monai_step import IMAGE_KEY, PRED_KEY, SCAN_KEY
 from monai_triton_server.plan.stored import (
     Input,
     Label,
-    Network,
+    NetworkRef,
     PipelineSpec,
     SpecError,
     Step,
-    find_step,
 )
+from monai_triton_server.plan.tiling import Tiling
 from monai_triton_server.sources.bundle import chains
 from monai_triton_server.sources.bundle.config import Bundle
 
@@ -52,11 +53,11 @@ def describe(
         raise SpecError(
             "2-D segmentation cannot be served; only 3-D segmentation and classification can"
         )
-    if segmenting and not find_step(tuple(post), "AsDiscreted"):
-        raise SpecError("the postprocessing has no AsDiscreted, so it gives scores and not a mask")
+    labels = _class_labels(pred, classes)
+    if segmenting:
+        labels = mask_labels(compiler.compile_decoding(post), _names(pred, classes, "label"))
     if segmenting and not recipe.mask_shape:
         _return_to_scan(pre, post, axis_order, say)
-    names = _names(pred, classes, "label")
     modality = str(image.get("modality", "none"))
     spec = PipelineSpec(
         task="segmentation" if segmenting else "classification",
@@ -68,19 +69,23 @@ def describe(
         ),
         preprocessing=tuple(pre),
         inferer=inferer,
-        network=Network(
+        network=NetworkRef(
             model=network_name,
             input=recipe.network_tensors[0],
             output=recipe.network_tensors[1],
             out_channels=classes,
-            gpu_batch=_gpu_batch(Inferer.from_step(inferer), inputs + classes),
+            gpu_batch=_gpu_batch(compiler.compile_tiling(inferer), inputs + classes),
         ),
         postprocessing=tuple(post),
-        labels=_mask_labels(post, names) if segmenting else _class_labels(pred, classes),
-        keep_largest=keep_largest or bool(find_step(tuple(post), "KeepLargestConnectedComponentd")),
+        labels=labels,
+        keep_largest=keep_largest or bool(_find(post, "KeepLargestConnectedComponentd")),
         mask_shape=recipe.mask_shape,
     )
-    typical = _TYPICAL_SPACING_MM.get(modality) or spec.spacing_mm or (1.0, 1.0, 1.0)
+    typical = (
+        _TYPICAL_SPACING_MM.get(modality)
+        or compiler.compile_plan(spec).spacing_mm
+        or (1.0, 1.0, 1.0)
+    )
     placed = spec.input.model_copy(update={"typical_spacing_mm": typical})
     return spec.model_copy(update={"input": placed}), (inputs, *size)
 
@@ -88,7 +93,7 @@ def describe(
 def _input_size(
     bundle: Bundle, pre: list[Step], inferer: Step, image: dict[str, Any]
 ) -> tuple[int, ...]:
-    resized = (find_step(tuple(pre), "Resized") or {}).get("spatial_size")
+    resized = (_find(pre, "Resized") or {}).get("spatial_size")
     for size in (inferer.get("roi_size"), resized, image.get("spatial_shape")):
         if isinstance(size, list) and size and all(isinstance(n, int) and n > 0 for n in size):
             return tuple(size)
@@ -115,7 +120,7 @@ def _names(data_format: dict[str, Any], count: int, kind: str) -> list[str]:
     return [str(given.get(str(index), f"{kind} {index}")) for index in range(count)]
 
 
-def _gpu_batch(inferer: Inferer, channels: int) -> int:
+def _gpu_batch(inferer: Tiling, channels: int) -> int:
     if inferer.window is None:
         return 1
     fitting = _GPU_BATCH_BYTES // (4 * channels * math.prod(inferer.window))
@@ -126,7 +131,7 @@ def _return_to_scan(
     pre: list[Step], post: list[Step], axis_order: str | None, say: Callable[[str], None]
 ) -> None:
     """Complete the chains, so that the mask lies on the scan's grid whatever its axis order."""
-    if find_step(tuple(pre), "Orientationd"):
+    if compiler.reorients(pre):
         if axis_order:
             raise SpecError("--axis-order is for bundles with no Orientation step; this has one")
     elif axis_order:
@@ -140,12 +145,13 @@ def _return_to_scan(
             0, {"_target_": "Orientationd", "keys": IMAGE_KEY, "axcodes": axis_order.upper()}
         )
     else:
+        late = " at its start" if _find(pre, "Orientationd") else ""
         say(
-            "Warning: the bundle has no Orientation step, so its result depends on a scan's voxel "
-            "order. State the order that it was trained on with --axis-order (such as RAS)."
+            f"Warning: the bundle has no Orientation step{late}, so its result depends on a scan's "
+            "voxel order. State the order that it was trained on with --axis-order (such as RAS)."
         )
-    spatial = {step["_target_"] for step in pre if moves_voxels(step)}
-    invert = find_step(tuple(post), "Invertd")
+    spatial = {step["_target_"] for step in pre if compiler.moves_voxels(step)}
+    invert = _find(post, "Invertd")
     if invert and not spatial:
         post.remove(invert)
     elif spatial - {"Orientationd", "Spacingd"} and not invert:
@@ -168,20 +174,5 @@ def _class_labels(pred: dict[str, Any], classes: int) -> tuple[Label, ...]:
     return tuple(Label(value=index, name=name) for index, name in enumerate(names))
 
 
-def _mask_labels(post: list[Step], names: list[str]) -> tuple[Label, ...]:
-    if lookup := find_step(tuple(post), "LookupRegionsd"):
-        table = lookup["table"]
-        values = sorted(set(table) - {0})
-        return tuple(Label(value=v, name=_region_name(table, v, names)) for v in values)
-    if any(step.get("argmax") for step in post) and not any(s.get("to_onehot") for s in post):
-        return tuple(Label(value=i, name=name) for i, name in enumerate(names) if i)
-    return tuple(Label(value=1, name=name, channel=i) for i, name in enumerate(names))
-
-
-def _region_name(table: list[int], value: int, regions: list[str]) -> str:
-    """A label is the region that gives it, less the regions that take precedence."""
-    own = next((r for r in range(len(regions)) if table[1 << r] == value), None)
-    if own is None:
-        return f"label {value}"
-    above = [name for r, name in enumerate(regions) if table[1 << r | 1 << own] != value]
-    return f"{regions[own]} outside {' and '.join(above)}" if above else regions[own]
+def _find(steps: list[Step], name: str) -> Step | None:
+    return next((step for step in steps if step["_target_"] == name), None)

@@ -2,26 +2,41 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from monai.data import MetaTensor
-from monai.transforms import ResampleToMatch
+from monai.transforms import MapTransform, ResampleToMatch
 from numpy.typing import NDArray
 
-from monai_triton_server.plan.steps import IntensityOnly
+from monai_triton_server.plan.ops.monai_step import NEVER_INVERTED
 from monai_triton_server.sources.bundle.chains import FILE_STEPS, image_key, step_name
 from monai_triton_server.sources.bundle.config import Bundle, Config, explained
+
+
+class HiddenFromInvertd(MapTransform):
+    """Runs a transform, and takes its record off the image so that it is not inverted."""
+
+    def __init__(self, transform: MapTransform) -> None:
+        super().__init__(transform.keys, allow_missing_keys=True)
+        self._transform = transform
+
+    def __call__(self, data: Mapping[Hashable, MetaTensor]) -> dict[Hashable, MetaTensor]:
+        recorded = {key: len(data[key].applied_operations) for key in self.key_iterator(data)}
+        result = dict(self._transform(data))
+        for key, count in recorded.items():
+            del result[key].applied_operations[count:]
+        return result
 
 
 def _as_written(component: Config) -> Config:
     """Without its files, and with `Invertd` doing what it did when the bundle was written."""
     if step_name(component["_target_"]) in FILE_STEPS:
         return {"_target_": "Identityd", "keys": component["keys"], "allow_missing_keys": True}
-    if step_name(component["_target_"]) in IntensityOnly.TARGETS:
-        return {"_target_": f"{IntensityOnly.__module__}.IntensityOnly", "transform": component}
+    if step_name(component["_target_"]) in NEVER_INVERTED:
+        return {"_target_": f"{__name__}.HiddenFromInvertd", "transform": component}
     return component
 
 

@@ -19,6 +19,7 @@ _GREY_MODES = ("L", "I", "I;16", "F")
 
 
 def decode_volume(content: bytes, channels: int, limits: Limits) -> Scan:
+    """A NIfTI file's bytes as a scan of so many channels."""
     # The published clients send an np.bytes_, which drops the zeros that a gzip file ends in.
     padding = bytes(4) if content.startswith(GZIP_MAGIC) else b""
     file = File(Path(_NAME), content=content + padding)
@@ -36,6 +37,7 @@ def decode_volume(content: bytes, channels: int, limits: Limits) -> Scan:
 
 
 def as_tensor(voxels: NDArray[np.generic]) -> torch.Tensor:
+    """A float32 copy."""
     return torch.from_numpy(np.array(voxels, np.float32, order="C"))
 
 

@@ -1,41 +1,50 @@
 """The first and last step of a file endpoint: NIfTI bytes to tensors, and a mask to NIfTI bytes."""
 
+from __future__ import annotations
+
 import json
-from typing import Any
 
 import nibabel
 import numpy as np
 import torch
 import triton_python_backend_utils as pb_utils
+from numpy.typing import NDArray
 
 from monai_triton.core import contract
 from monai_triton.core.scan import Scan
 from monai_triton.formats import nifti
-from monai_triton_server.backend import decode
-from monai_triton_server.backend.served import Served
-from monai_triton_server.backend.tensors import bytes_to_triton, to_torch, to_triton
+from monai_triton_server.backend.served import Requests, Responses, Served
+from monai_triton_server.backend.tasks import decode
+from monai_triton_server.backend.tensors import (
+    bytes_to_triton,
+    input_of,
+    json_to_triton,
+    to_triton,
+)
 
 
-def _input(request: Any, name: str) -> Any:
-    return to_torch(pb_utils.get_input_tensor_by_name(request, name))[0].numpy()
+def _input(request: pb_utils.InferenceRequest, name: str) -> NDArray[np.generic]:
+    return input_of(request, name)[0].numpy()
 
 
 class FileStep:
+    """Either step; the model's `task` parameter says which."""
+
     def __init__(self, served: Served) -> None:
         self._served = served
         self._info = served.info
 
-    def __call__(self, requests: list[Any]) -> list[Any]:
+    def __call__(self, requests: Requests) -> Responses:
         return [self._respond(request) for request in requests]
 
-    def _respond(self, request: Any) -> Any:
+    def _respond(self, request: pb_utils.InferenceRequest) -> pb_utils.InferenceResponse:
         try:
             step = self._decode if self._info.task == "decode" else self._encode
             return pb_utils.InferenceResponse(output_tensors=step(request))
         except Exception as error:
             return self._served.failure(error)
 
-    def _decode(self, request: Any) -> list[Any]:
+    def _decode(self, request: pb_utils.InferenceRequest) -> list[pb_utils.Tensor]:
         content = _input(request, contract.FILE).tobytes()
         scan = decode.decode_volume(content, len(self._info.channels), self._served.limits)
         self._info.check(scan)
@@ -44,10 +53,10 @@ class FileStep:
         return [
             to_triton(contract.IMAGE, torch.from_numpy(voxels)[None]),
             to_triton(contract.AFFINE, torch.tensor(scan.affine)[None]),
-            bytes_to_triton(contract.HEADER, json.dumps(header).encode()),
+            json_to_triton(contract.HEADER, header),
         ]
 
-    def _encode(self, request: Any) -> list[Any]:
+    def _encode(self, request: pb_utils.InferenceRequest) -> list[pb_utils.Tensor]:
         source, report = (
             json.loads(_input(request, n).tobytes()) for n in (contract.HEADER, contract.REPORT)
         )

@@ -1,0 +1,78 @@
+"""The one place where the server writes reports."""
+
+from collections.abc import Sequence
+
+from monai_triton.core.report import (
+    FORMAT_VERSION,
+    ClassificationReport,
+    Finding,
+    ProbeReport,
+    Report,
+    SegmentationReport,
+    warning,
+)
+from monai_triton_server.backend.network import BlsNetwork
+from monai_triton_server.backend.served import Served
+from monai_triton_server.backend.tensors import log_fallback
+from monai_triton_server.engine import findings
+from monai_triton_server.engine.observer import Observer
+from monai_triton_server.engine.segment import Segmented
+from monai_triton_server.plan.plan import Plan
+from monai_triton_server.plan.stored import TENSORRT_HALF
+
+_OVERFLOW = "half precision overflowed, so some or all of the network's work was done in float32"
+
+
+class Reports:
+    """Of one model. Each says which weights made it, on which device and in which precision."""
+
+    def __init__(self, served: Served, plan: Plan) -> None:
+        self._served, self._plan = served, plan
+        self._overflowed = False
+
+    def of_probe(self, network: BlsNetwork) -> ProbeReport:
+        """What the model is, and that its network answers."""
+        return {**self._common(network, []), "keep_largest": self._plan.keep_largest}
+
+    def of_mask(
+        self, network: BlsNetwork, result: Segmented, observer: Observer
+    ) -> SegmentationReport:
+        """A mask's measures, and how it was made."""
+        return {  # type: ignore[typeddict-item]  # the client adds the optional keys
+            **self._common(network, result.warnings),
+            "mode": result.mode,
+            "keep_largest": result.keep_largest,
+            "labels": result.labels,
+            "windows": result.windows,
+            "seconds": observer.seconds(),
+        }
+
+    def of_class(
+        self, network: BlsNetwork, probabilities: dict[str, float], batch: int, observer: Observer
+    ) -> ClassificationReport:
+        """The likeliest class of one image, which ran in a `batch` of so many."""
+        return {
+            **self._common(network, [*findings.about_weights(self._plan)]),
+            "label": max(probabilities, key=lambda name: probabilities[name]),
+            "probabilities": probabilities,
+            "batch_size": batch,
+            "seconds": observer.seconds(),
+        }
+
+    def _common(self, network: BlsNetwork, warnings: Sequence[Finding]) -> Report:
+        served, halves = self._served, network.halves()
+        notes = [*served.fallbacks, *([] if all(halves) else [_OVERFLOW])]
+        if not all(halves) and not self._overflowed:
+            self._overflowed = True
+            log_fallback(served.name, _OVERFLOW)
+        tensorrt = served.info.parameters.get(TENSORRT_HALF) == "true"
+        half = any(halves) or (tensorrt and network.device != "cpu")
+        return {
+            "format_version": FORMAT_VERSION,
+            "model": served.name,
+            "model_version": int(served.version),
+            "weights": self._plan.weights.published(),
+            "device": network.device,
+            "precision": "float16" if half else "float32",
+            "warnings": [*warnings, *(warning("gpu_fallback", note) for note in notes)],
+        }

@@ -1,0 +1,1 @@
+"""What each kind of model does with its requests."""

@@ -1,0 +1,76 @@
+"""Requests to a segmentation model."""
+
+from __future__ import annotations
+
+import json
+
+import torch
+import triton_python_backend_utils as pb_utils
+
+from monai_triton.core import contract
+from monai_triton.core.errors import ScanError
+from monai_triton.core.report import MODES
+from monai_triton_server.backend.pair import Pair
+from monai_triton_server.backend.served import Requests, Responses, Served, Waiting
+from monai_triton_server.backend.tensors import input_of, to_torch, to_triton
+from monai_triton_server.engine.mask.components import cupy_fault
+from monai_triton_server.engine.rehearsal import rehearse
+from monai_triton_server.engine.segment import Request, Segmenter
+
+_TORCH_TYPES = {"TYPE_UINT8": torch.uint8, "TYPE_UINT16": torch.uint16, "TYPE_FP32": torch.float32}
+_BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
+
+
+class Segmentation:
+    """A scan's tensor in, and its mask, contour and report out."""
+
+    def __init__(self, served: Served, pair: Pair) -> None:
+        self._served, self._pair = served, pair
+        self._segmenter = Segmenter(pair.plan, served.device, served.limits)
+        if served.device.type == "cuda" and (fault := cupy_fault(served.device)):
+            served.fall_back(f"CuPy does not work ({fault}), so components are found on the CPU")
+        rehearse(pair.plan, served.device)
+        # Triton does not check a Python model's outputs against its config.
+        self._types = {o["name"]: _TORCH_TYPES[o["data_type"]] for o in served.config["output"]}
+
+    def __call__(self, requests: Requests) -> Responses:
+        return [self._respond(request) for request in requests]
+
+    def _respond(self, request: pb_utils.InferenceRequest) -> pb_utils.InferenceResponse:
+        try:
+            return self._pair.probe(request) or pb_utils.InferenceResponse(
+                output_tensors=self._outputs(request)
+            )
+        except Exception as error:
+            return self._served.failure(error)
+
+    def _outputs(self, request: pb_utils.InferenceRequest) -> list[pb_utils.Tensor]:
+        network, observer = self._pair.network(), Waiting([request])
+        asked, wanted = _read(request), request.requested_output_names()
+        result = self._segmenter(asked, [network], observer)
+        device = "cpu" if self._pair.by_host else self._served.device
+        volumes = [
+            to_triton(name, volume[None].to(device, self._types[name]))
+            for name, volume in ((contract.MASK, result.mask), (contract.CONTOUR, result.contour))
+            if name in wanted and volume is not None
+        ]
+        report = self._pair.reports.of_mask(network, result, observer)
+        return [*volumes, self._served.finish(report, asked.scan.squeeze(0).shape)]
+
+
+def _read(request: pb_utils.InferenceRequest) -> Request:
+    given = json.loads(request.parameters())
+    mode, keep_largest = given.get("mode", "exact"), given.get("keep_largest")
+    if "keep_largest" in given and str(keep_largest).lower() not in _BOOLEANS:
+        raise ScanError(f"keep_largest must be true or false, got {keep_largest!r}", "parameter")
+    if mode not in MODES:
+        raise ScanError(f"mode must be one of {', '.join(MODES)}, got {mode!r}", "parameter")
+    scan = input_of(request, contract.IMAGE)
+    affine = pb_utils.get_input_tensor_by_name(request, contract.AFFINE)
+    return Request(
+        scan=scan if scan.ndim == 4 else scan[0],  # the batch axis of one doubles as one channel
+        affine=None if affine is None else to_torch(affine)[0].cpu().numpy().copy(),
+        mode=mode,
+        keep_largest=_BOOLEANS.get(str(keep_largest).lower()),
+        contour=contract.CONTOUR in request.requested_output_names(),
+    )

@@ -1,0 +1,128 @@
+"""From the scan to the network's input, and the way back."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from monai.data import MetaTensor
+from monai.transforms import Compose, Invertd
+
+from monai_triton_server.engine.geometry.resample import resample, resampled_copy
+from monai_triton_server.plan import sampling
+from monai_triton_server.plan.grid import Grid
+from monai_triton_server.plan.ops import Op
+from monai_triton_server.plan.ops.base import Geometric
+from monai_triton_server.plan.ops.monai_step import IMAGE_KEY, PRED_KEY, MonaiStep, plain
+from monai_triton_server.plan.sampling import Move
+from monai_triton_server.plan.stored import SpecError
+
+
+def on_grid(values: torch.Tensor, grid: Grid) -> MetaTensor:
+    """As a stock step takes them."""
+    return MetaTensor(values, affine=torch.tensor(grid.affine))
+
+
+def grid_of(values: MetaTensor) -> Grid:
+    """Where a stock step has left them."""
+    return Grid(tuple(values.shape[1:]), values.affine.numpy())
+
+
+def require_grid(found: Grid, wanted: Grid) -> None:
+    """MONAI only warns when it skips an inversion, and a mirrored mask has the right shape."""
+    if not wanted.matches(found):
+        raise SpecError("the post-transforms do not bring the mask back to the scan's grid")
+
+
+@dataclass(frozen=True)
+class _StockMove:
+    """A stock step that gave the image another grid, and what MONAI recorded of that."""
+
+    step: MonaiStep
+    record: MetaTensor  # without voxels
+
+    def undo(self, values: torch.Tensor, *, nearest: bool) -> MetaTensor:
+        transform = Compose([self.step.transform])
+        invert = Invertd(
+            PRED_KEY, transform, IMAGE_KEY, nearest_interp=nearest, device=values.device
+        )
+        undone: MetaTensor = invert({PRED_KEY: MetaTensor(values), IMAGE_KEY: self.record})[
+            PRED_KEY
+        ]
+        return undone
+
+
+class Prepared:
+    """A scan on its way to the network. Moves wait, and are sampled as one when voxels are needed."""
+
+    def __init__(self, scan: torch.Tensor, grid: Grid) -> None:
+        self.scan_grid = self.grid = grid
+        self._scan = self._image = scan
+        self._way: list[Move | _StockMove] = []
+        self._waiting: list[Move] = []
+        self._other_keys: dict[str, object] = {}  # what stock steps leave for later ones
+
+    @property
+    def image(self) -> torch.Tensor:
+        """The voxels on `grid`, as float32. Never the caller's own, as ops work in place."""
+        if self._waiting:
+            self._image = resampled_copy(self._image, sampling.there(self._waiting))
+            self._waiting = []
+        elif self._image is self._scan:
+            self._image = self._scan.clone()
+        return self._image
+
+    def apply(self, op: Op) -> None:
+        """Take the image one op further."""
+        action = op.move(self.grid, lambda: self.image) if isinstance(op, Geometric) else op
+        if isinstance(action, Move):
+            self._way.append(action)
+            self._waiting.append(action)
+            self.grid = action.target
+        elif isinstance(action, MonaiStep):
+            data = action.transform(self._other_keys | {IMAGE_KEY: on_grid(self.image, self.grid)})
+            image, self._other_keys = data.pop(IMAGE_KEY), data
+            if action.moves_voxels or not self.grid.matches(grid_of(image)):
+                self._way.append(
+                    _StockMove(action, MetaTensor(torch.empty(0)).copy_meta_from(image))
+                )
+                self.grid = grid_of(image)
+            self._image = plain(image).float()
+        else:
+            self._image = action(self.image)
+
+    def linear_way_back(self) -> sampling.Sampling | None:
+        """One sampling from the network's grid to the scan's. None if a stock step moved voxels."""
+        moves = [move for move in self._way if isinstance(move, Move)]
+        if len(moves) < len(self._way):
+            return None
+        return sampling.back(moves or [Move(self.grid, self.grid)], nearest=False)
+
+    def restore(self, values: torch.Tensor, *, nearest: bool) -> tuple[torch.Tensor, Grid]:
+        """Undo the way there, for scores or labels on the network's grid."""
+        values, grid = values.float(), Grid(tuple(values.shape[1:]), self.grid.affine)
+        for _, neighbours in itertools.groupby(reversed(self._way), type):
+            moves: list[Move] = []
+            for move in neighbours:
+                if isinstance(move, Move):
+                    moves.insert(0, move)
+                else:
+                    undone = move.undo(values, nearest=nearest)
+                    values, grid = plain(undone).float(), grid_of(undone)
+            if moves:
+                require_grid(grid, moves[-1].target)
+                values, grid = (
+                    resample(values, sampling.back(moves, nearest=nearest)),
+                    moves[0].source,
+                )
+        return values, grid
+
+
+def prepare(ops: Sequence[Op], scan: torch.Tensor, grid: Grid) -> Prepared | None:
+    """The scan after all the ops. None if a crop leaves nothing, as it does of a scan of air."""
+    prepared = Prepared(scan, grid)
+    for op in ops:
+        prepared.apply(op)
+        if 0 in prepared.grid.shape:
+            return None
+    return prepared if prepared.image.numel() else None

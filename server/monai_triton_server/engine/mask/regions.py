@@ -1,0 +1,60 @@
+"""A mask on the device, and where in it each label lies."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import torch
+
+from monai_triton_server.engine.geometry.boxes import Box, bounding_box, crop, nested
+from monai_triton_server.plan.grid import Grid
+from monai_triton_server.plan.plan import Plan
+
+
+@dataclass(frozen=True)
+class Region:
+    """The voxels of one label: the smallest box around them, and which voxels in it belong."""
+
+    box: Box
+    inside: torch.Tensor
+
+
+@dataclass(frozen=True)
+class Mask:
+    """Labels with their channels first; on the way there, scores."""
+
+    values: torch.Tensor
+    grid: Grid
+    # What keeping the largest parts has erased, by channel and value.
+    removed_ml: dict[tuple[int, int], float] = field(default_factory=lambda: defaultdict(float))
+
+    @classmethod
+    def empty(cls, plan: Plan, scan: Grid, device: torch.device) -> "Mask":
+        """The mask of a scan in which there is nothing to look at."""
+        grid = Grid(plan.mask_shape or scan.shape, scan.affine)
+        return cls(
+            torch.zeros((plan.mask_channels, *grid.shape), dtype=_dtype(plan), device=device), grid
+        )
+
+    def as_labels(self, plan: Plan) -> "Mask":
+        """In the plan's integer type. Some bundles interpolate labels, which leaves fractions."""
+        values = self.values.round_() if self.values.is_floating_point() else self.values
+        values = values.to(_dtype(plan)).contiguous()
+        return self if values is self.values else replace(self, values=values)
+
+    @cached_property
+    def boxes(self) -> list[Box | None]:
+        """For each channel, a box around all its labels. It stays one when voxels are erased."""
+        return [bounding_box(c if c.dtype == torch.uint8 else c != 0) for c in self.values]
+
+    def region(self, channel: int, value: int) -> Region | None:
+        """None if no voxel has this label."""
+        if not (outer := self.boxes[channel]):
+            return None
+        inside = crop(self.values[channel], outer) == value
+        inner = bounding_box(inside)
+        return Region(nested(outer, inner), crop(inside, inner)) if inner else None
+
+
+def _dtype(plan: Plan) -> torch.dtype:
+    return torch.int16 if plan.wide_labels else torch.uint8

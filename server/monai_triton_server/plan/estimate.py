@@ -1,0 +1,40 @@
+"""How much memory a plan needs for a scan, before any of it is taken."""
+
+import math
+
+from monai_triton_server.plan.budgets import SLAB_BYTES
+from monai_triton_server.plan.grid import Grid
+from monai_triton_server.plan.ops.base import Geometric
+from monai_triton_server.plan.ops.decoding import Argmax
+from monai_triton_server.plan.ops.geometric import Resample
+from monai_triton_server.plan.ops.monai_step import MonaiStep
+from monai_triton_server.plan.plan import Part, Plan
+
+
+def needed_bytes(plan: Plan, scan: Grid) -> int:
+    """About the peak: the scan and its mask, and the largest part, as they run one at a time."""
+    inputs = len(plan.input.channels)
+    held = math.prod(scan.shape) * (8 * inputs + 3)
+    return held + max(_part_bytes(part, scan, inputs) for part in plan.parts)
+
+
+def _part_bytes(part: Part, scan: Grid, inputs: int) -> int:
+    grid, largest, stock_resamples, stock_moves = scan, 0, False, False
+    for op in part.prepare:
+        stock_resamples |= isinstance(op, Resample) and not op.sampled(grid)
+        stock_moves |= isinstance(op, MonaiStep) and op.moves_voxels
+        if isinstance(op, Geometric):
+            grid = op.target(grid)
+        if isinstance(op, Resample):
+            largest = max(largest, math.prod(grid.shape))
+    resampled = max(largest, math.prod(grid.shape))
+    slab = resampled * 4 * (part.classes + 1)
+    if part.tiling.window:
+        slab = min(slab, max(SLAB_BYTES, slab * max(part.tiling.window) // max(*grid.shape, 1)))
+    total = resampled * 12 * inputs + slab
+    if part.decode.streamed and not (stock_resamples or stock_moves):
+        return total
+    collected = 1 if Argmax() in part.decode.per_voxel else part.classes
+    # Stock resampling holds three float64 coordinates a voxel, and works in float64.
+    per_voxel = 32 + 12 * collected if stock_resamples else 8 * collected
+    return total + (math.prod(scan.shape) + resampled) * per_voxel

@@ -1,0 +1,35 @@
+"""The ops that stand in for MONAI's transforms, and the tables that register them.
+
+An entry takes a step, and gives the ops that do its work. For a step with no entry, or with
+arguments that its entry does not cover, the op is the step itself: stock MONAI, on the device.
+"""
+
+from collections.abc import Callable, Sequence
+
+from monai_triton_server.plan.ops import decoding, geometric, scale_range
+from monai_triton_server.plan.ops.base import Geometric, Intensity, VoxelOp
+from monai_triton_server.plan.ops.monai_step import MonaiStep
+
+Op = Geometric | Intensity | MonaiStep
+DecodeOp = VoxelOp | decoding.Restore | decoding.KeepLargest | MonaiStep
+
+BEFORE_NETWORK: dict[str, Callable[[MonaiStep], Sequence[Op]]] = {
+    "Orientationd": geometric.orientation,
+    "Spacingd": geometric.spacing,
+    "CenterSpatialCropd": geometric.centre_crop,
+    "CropForegroundd": geometric.crop_foreground,
+    "SpatialPadd": geometric.pad,
+    "BorderPadd": geometric.pad,
+    "DivisiblePadd": geometric.pad,
+    "ResizeWithPadOrCropd": geometric.crop_or_pad,
+    "ScaleIntensityRanged": scale_range.scale_range,
+}
+
+AFTER_NETWORK: dict[str, Callable[[MonaiStep], Sequence[DecodeOp]]] = {
+    "Activationsd": decoding.activations,
+    "AsDiscreted": decoding.as_discrete,
+    "CastToTyped": decoding.voxel_step,
+    "LookupRegionsd": decoding.regions,
+    "Invertd": decoding.invert,
+    "KeepLargestConnectedComponentd": decoding.keep_largest,
+}

@@ -1,0 +1,40 @@
+"""The kinds of op. The engine knows these, and never which MONAI transform one stands for."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import torch
+
+from monai_triton_server.plan.grid import Grid
+from monai_triton_server.plan.ops.monai_step import MonaiStep
+from monai_triton_server.plan.sampling import Move
+
+Voxels = Callable[[], torch.Tensor]  # the image so far, which is sampled only when asked for
+
+
+class Geometric(ABC):
+    """Gives the image another grid. Neighbouring ones compose into one sampling."""
+
+    @abstractmethod
+    def target(self, grid: Grid) -> Grid:
+        """The grid that it gives; where the voxels decide that, one that stands for the largest."""
+
+    def move(self, grid: Grid, voxels: Voxels) -> Move | MonaiStep:
+        """Its way there and back on this scan, or the stock step if no sampling can do it."""
+        return Move(grid, self.target(grid))
+
+
+class Intensity(ABC):
+    """Changes the image's values, and leaves its grid alone."""
+
+    @abstractmethod
+    def __call__(self, image: torch.Tensor) -> torch.Tensor:
+        """`image` is float32 with channels first, and may be changed in place."""
+
+
+class VoxelOp(ABC):
+    """Turns one voxel's scores into others, or into a label. It can run on any part of a volume."""
+
+    @abstractmethod
+    def __call__(self, values: torch.Tensor) -> torch.Tensor:
+        """`values` has channels first, and must not be changed."""

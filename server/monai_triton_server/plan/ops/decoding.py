@@ -1,0 +1,114 @@
+"""The ops after the network: from its scores to labels on the scan's grid."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from monai_triton_server.plan.ops.base import VoxelOp
+from monai_triton_server.plan.ops.monai_step import MonaiStep
+
+
+@dataclass(frozen=True)
+class Activate(VoxelOp):
+    """Scores to probabilities: of one class among all (softmax), or of each alone (sigmoid)."""
+
+    softmax: bool
+
+    def __call__(self, values: torch.Tensor) -> torch.Tensor:
+        return values.float().softmax(0) if self.softmax else values.float().sigmoid()
+
+
+@dataclass(frozen=True)
+class Argmax(VoxelOp):
+    """The number of the class with the highest score."""
+
+    def __call__(self, values: torch.Tensor) -> torch.Tensor:
+        return values.max(0, keepdim=True).indices.float()  # far faster than torch's argmax
+
+
+@dataclass(frozen=True)
+class VoxelStep(VoxelOp):
+    """A stock step that looks at each voxel alone."""
+
+    stock: MonaiStep
+
+    def __call__(self, values: torch.Tensor) -> torch.Tensor:
+        return self.stock.on_scores(values)
+
+
+@dataclass(frozen=True)
+class Discretise(VoxelStep):
+    """What `AsDiscreted` does besides an argmax: a threshold, rounding, or a channel per class."""
+
+    one_hot: bool
+
+
+@dataclass(frozen=True)
+class Regions(VoxelStep):
+    """Overlapping regions to one label: `table[i]`, where bit c of i is set if region c is on."""
+
+    table: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Restore:
+    """Back to the scan's grid, by undoing the ops before the network."""
+
+    nearest: bool
+
+
+@dataclass(frozen=True)
+class KeepLargest:
+    """Erases all but the largest part of each label, unless the request says not to."""
+
+    values: tuple[int, ...] = ()  # none: all labels
+    stock: MonaiStep | None = None
+
+    def needs_stock(self, channels: int) -> MonaiStep | None:
+        """The stock step, if it would do more than this op says."""
+        plain = not self.stock or (channels == 1 and self.stock.has_only("applied_labels"))
+        return None if plain else self.stock
+
+
+def activations(step: MonaiStep) -> list[VoxelOp]:
+    """For `Activationsd`."""
+    softmax, sigmoid = step.transform.softmax[0], step.transform.sigmoid[0]
+    one = bool(softmax) != bool(sigmoid) and step.has_only("softmax", "sigmoid", other=None)
+    return [Activate(bool(softmax)) if one else VoxelStep(step)]
+
+
+def as_discrete(step: MonaiStep) -> list[VoxelOp]:
+    """For `AsDiscreted`, which takes its argmax first."""
+    given = step.transform
+    one_hot = given.to_onehot[0] is not None
+    free = ("argmax", "to_onehot", "threshold", "rounding", "dtype")
+    if not (given.argmax[0] and step.has_only(*free, dim=0, keepdim=True)):
+        return [Discretise(step, one_hot)]
+    if not one_hot and given.threshold[0] is None and given.rounding[0] is None:
+        return [Argmax()]
+    return [
+        Argmax(),
+        Discretise(MonaiStep(step.name, {**step.arguments, "argmax": False}), one_hot),
+    ]
+
+
+def voxel_step(step: MonaiStep) -> list[VoxelOp]:
+    """For any stock step that looks at each voxel alone."""
+    return [VoxelStep(step)]
+
+
+def regions(step: MonaiStep) -> list[VoxelOp]:
+    """For `LookupRegionsd`."""
+    return [Regions(step, tuple(step.arguments["table"]))]
+
+
+def invert(step: MonaiStep) -> list[Restore]:
+    """For `Invertd`."""
+    return [Restore(nearest=bool(step.transform.nearest_interp[0]))]
+
+
+def keep_largest(step: MonaiStep) -> list[KeepLargest]:
+    """For `KeepLargestConnectedComponentd`."""
+    values = np.atleast_1d(step.arguments.get("applied_labels") or []).tolist()
+    return [KeepLargest(tuple(values), step)]

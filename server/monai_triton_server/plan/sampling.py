@@ -1,0 +1,144 @@
+"""How the voxels of one grid read those of another, and how several such steps become one.
+
+Where two grids have parallel axes, each axis is sampled alone: a voxel is a weighted sum of a few
+source voxels, its taps. Taps of taps are taps again, so a chain of moves composes exactly.
+"""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from monai.data import MetaTensor
+from monai.transforms import SpatialResample
+from numpy.typing import NDArray
+
+from monai_triton_server.plan.grid import Grid
+
+# Headers store affines in float32, so no real pair of grids is exactly aligned.
+_ALIGNED_VOXELS = 2e-3
+
+_Positions = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Taps:
+    """Along one axis, voxel i is the sum of the source's voxels `indices[i]` times `weights[i]`."""
+
+    indices: NDArray[np.int64]
+    weights: NDArray[np.float64]
+
+    @classmethod
+    def whole(cls, positions: _Positions, size: int) -> "Taps":
+        """Each voxel copies one of the source's `size`, and is zero where it lies outside them."""
+        indices = np.rint(positions).astype(np.int64)[:, None]
+        return cls(indices.clip(0, size - 1), ((indices >= 0) & (indices < size)).astype(float))
+
+    @classmethod
+    def linear(cls, positions: _Positions, size: int) -> "Taps":
+        """Each voxel lies between two of the source's. Outside, it repeats the border."""
+        positions = positions.clip(0, size - 1).round(9)  # so that whole positions are whole
+        share = positions - np.floor(positions)
+        if not share.any():
+            return cls.whole(positions, size)
+        indices = np.stack([np.floor(positions), np.ceil(positions)], 1).astype(np.int64)
+        return cls(indices, np.stack([1 - share, share], 1))
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def then(self, following: "Taps") -> "Taps":
+        """This sampling, and then the `following` one on its result."""
+        indices = self.indices[following.indices].reshape(len(following), -1)
+        weights = self.weights[following.indices] * following.weights[..., None]
+        order = indices.argsort(1, kind="stable")
+        indices = np.take_along_axis(indices, order, 1)
+        return Taps(indices, np.take_along_axis(weights.reshape(order.shape), order, 1))
+
+    def rows(self, wanted: slice) -> tuple["Taps", slice]:
+        """The taps of some voxels alone, and the part of the source that they now count from."""
+        indices = self.indices[wanted]
+        first, last = int(indices.min()), int(indices.max())
+        return Taps(indices - first, self.weights[wanted]), slice(first, last + 1)
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Target axis t runs along source axis `axes[t]`, and reads it by `taps[t]`."""
+
+    axes: tuple[int, ...]
+    taps: tuple[Taps, ...]
+
+    def then(self, following: "Sampling") -> "Sampling":
+        """This sampling, and then the `following` one on its result."""
+        pairs = zip(following.axes, following.taps, strict=True)
+        return Sampling(
+            tuple(self.axes[axis] for axis in following.axes),
+            tuple(self.taps[axis].then(taps) for axis, taps in pairs),
+        )
+
+
+@dataclass(frozen=True)
+class Move:
+    """One geometric op on one scan. Unless it interpolates, what lies outside a grid is zero."""
+
+    source: Grid
+    target: Grid
+    interpolates: bool = False
+
+    @property
+    def is_separable(self) -> bool:
+        """Whether the grids' axes are parallel, as after resampling a sheared scan they are not."""
+        return bool(_positions(self.source, self.target) and _positions(self.target, self.source))
+
+    def there(self) -> Sampling:
+        """From the source's voxels to the target's."""
+        found = _positions(self.source, self.target)
+        assert found
+        read = Taps.linear if self.interpolates else Taps.whole
+        return Sampling(
+            tuple(found), tuple(read(p, self.source.shape[a]) for a, p in found.items())
+        )
+
+    def back(self, *, nearest: bool) -> Sampling:
+        """From the target's voxels to the source's, as MONAI's `Invertd` goes."""
+        linear = Move(self.target, self.source, self.interpolates).there()
+        if not (nearest and self.interpolates):
+            return linear
+        return Sampling(linear.axes, tuple(map(self._nearest, linear.axes, linear.taps)))
+
+    def _nearest(self, axis: int, linear: Taps) -> Taps:
+        """Between common spacings whole planes lie exactly half-way, and rounding noise decides
+        them. To get MONAI's choice, MONAI resamples one line of indices along the axis."""
+        scan, spaced = self.source, self.target
+        line, size = [1, 1, 1], [1, 1, 1]
+        line[axis], size[axis] = spaced.shape[axis], scan.shape[axis]
+        as_tracked = torch.tensor(scan.affine @ np.linalg.solve(scan.affine, spaced.affine))
+        indices = MetaTensor(torch.arange(line[axis]).view(1, *line), affine=as_tracked)
+        chosen = SpatialResample(mode="nearest")(indices, torch.tensor(scan.affine), size)
+        monais, exact = chosen.numpy().ravel(), (linear.indices * linear.weights).sum(1)
+        return Taps.whole(np.where(abs(monais - exact) < 0.5 + 1e-6, monais, exact), line[axis])
+
+
+def there(moves: list[Move]) -> Sampling:
+    """One sampling that makes all the moves."""
+    return functools.reduce(Sampling.then, (move.there() for move in moves))
+
+
+def back(moves: list[Move], *, nearest: bool) -> Sampling:
+    """One sampling that undoes all the moves."""
+    return functools.reduce(Sampling.then, (move.back(nearest=nearest) for move in moves[::-1]))
+
+
+def _positions(source: Grid, target: Grid) -> dict[int, _Positions] | None:
+    """For each target axis in turn: the source's axis along it, and where its voxels lie on that."""
+    target_to_source = np.linalg.solve(source.affine, target.affine)
+    linear = target_to_source[:3, :3]
+    axes = [int(axis) for axis in np.abs(linear).argmax(axis=0)]
+    drift = linear.copy()
+    drift[axes, range(3)] = 0
+    middle = (np.array(target.shape) - 1) / 2
+    if len(set(axes)) < 3 or (np.abs(drift) @ middle).max() > _ALIGNED_VOXELS:
+        return None
+    offsets = target_to_source[:3, 3] + drift @ middle
+    return {a: linear[a, t] * np.arange(target.shape[t]) + offsets[a] for t, a in enumerate(axes)}

@@ -1,0 +1,29 @@
+"""How an image is cut into the network's windows, and how their scores are blended."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, PositiveInt
+
+from monai_triton_server.plan.stored import Frozen
+
+_Overlap = Annotated[float, Field(ge=0, lt=1)]
+_Sigma = Annotated[float, Field(gt=0)]
+_Side = Annotated[int, Field(le=4096)]
+
+
+class Tiling(Frozen):
+    """The arguments of MONAI's `SlidingWindowInferer`. The defaults make a `SimpleInferer`."""
+
+    roi_size: _Side | tuple[_Side, _Side, _Side] = -1
+    sw_batch_size: PositiveInt = 1
+    overlap: _Overlap | tuple[_Overlap, _Overlap, _Overlap] = 0.25
+    mode: Literal["constant", "gaussian"] = "constant"
+    sigma_scale: _Sigma | tuple[_Sigma, _Sigma, _Sigma] = 0.125
+    padding_mode: Literal["constant", "reflect", "replicate", "circular"] = "constant"
+    cval: float = 0.0
+
+    @property
+    def window(self) -> tuple[int, ...] | None:
+        """The window's size, unless it follows the scan's."""
+        size = self.roi_size if isinstance(self.roi_size, tuple) else (self.roi_size,) * 3
+        return size if min(size) > 0 else None

@@ -1,0 +1,119 @@
+"""Admission, parts and folds, the observer, and measurement."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from monai_triton import ScanError
+from monai_triton.core.contract import Limits
+from monai_triton_server.engine import memory
+from monai_triton_server.engine.admission import admit
+from monai_triton_server.engine.mask.measure import measure
+from monai_triton_server.engine.mask.regions import Mask
+from monai_triton_server.engine.observer import CancelledError, Observer
+from monai_triton_server.engine.segment import Request, Segmenter
+from monai_triton_server.plan.compiler import compile_plan
+from monai_triton_server.plan.grid import Grid
+from monai_triton_server.plan.stored import Label
+from tests.support.engine import CPU, by_monai, noise, segment, uneven
+
+SCAN, AFFINE = noise(1, 30, 26, 22, low=-57, high=164), np.diag([-1.4, 1.7, 2.1, 1])
+
+
+@pytest.mark.parametrize("limit", ["max_input_voxels", "max_resampled_voxels", "max_memory_bytes"])
+def test_limits_are_checked_before_any_voxel_is_touched(spec, limit):
+    scan = torch.empty(512, 512, 100, device="meta")  # which has no voxels to touch
+    with pytest.raises(ScanError, match=limit):
+        segment(spec, scan, np.eye(4), None, limits=Limits(**{limit: 10**6}))
+
+
+def test_a_whole_body_scan_is_within_the_default_limits_given_16_gb(spec):
+    case = compile_plan(spec), 1, Grid((512, 512, 2000), np.diag([0.98, 0.98, 1.0, 1]))
+    admit(*case, Limits(max_memory_bytes=16 * 2**30), CPU)
+    with pytest.raises(ScanError, match="needs about"):
+        admit(*case, Limits(max_memory_bytes=4 * 2**30), CPU)
+
+
+@pytest.mark.parametrize(
+    ("membership", "file"),
+    [("0::/a/b", "a/memory.max"), ("4:memory:/docker/x", "memory/memory.limit_in_bytes")],
+)
+def test_memory_heeds_the_cgroup(tmp_path, membership, file):
+    for path, text in (("proc/self/cgroup", membership), (f"sys/fs/cgroup/{file}", "123456789\n")):
+        (tmp_path / path).parent.mkdir(parents=True)
+        (tmp_path / path).write_text(text)
+    assert memory.host_bytes(tmp_path) == 123456789
+
+
+def test_folds_and_flips_are_averaged(three_classes):
+    def other(windows):
+        return uneven(windows * 0.7)
+
+    def mean(w):
+        return sum(net(w) + net(w.flip(4)).flip(4) for net in (uneven, other)) / 4
+
+    plan = compile_plan(three_classes)
+    part = replace(plan.parts[0], networks=plan.networks * 2, mirror_axes=(2,))
+    found = Segmenter(replace(plan, parts=(part,)), CPU)(Request(SCAN, AFFINE), [uneven, other])
+    expected, alone = (by_monai(three_classes, SCAN, AFFINE, net) for net in (mean, uneven))
+    assert (found.mask != expected).sum() <= 1 and (expected != alone).sum() > 100
+
+
+def test_parts_are_merged_in_order_with_their_own_values(three_classes):
+    def other(windows):
+        return uneven(1 - windows)
+
+    plan = compile_plan(three_classes)
+    parts = (plan.parts[0], replace(plan.parts[0], label_map=(0, 300, 0)))
+    plan = replace(plan, parts=parts, labels=(*plan.labels, Label(value=300, name="c")))
+    found = Segmenter(plan, CPU)(Request(SCAN, AFFINE), [uneven, other])
+    first, second = (by_monai(three_classes, SCAN, AFFINE, net) for net in (uneven, other))
+    assert (found.mask != torch.where(second == 1, 300, first.long())).sum() <= 1
+    assert [entry["voxels"] > 100 for entry in found.labels] == [True] * 3
+
+
+class Follower(Observer):
+    def __init__(self, patience=None):
+        super().__init__()
+        self.patience, self.progress = patience, []
+
+    def progressed(self, done, total):
+        self.progress.append((done, total))
+
+    def is_cancelled(self):
+        return len(self.progress) == self.patience
+
+
+def test_an_observer_gets_the_time_and_the_progress(three_classes):
+    follower = Follower()
+    windows = segment(three_classes, SCAN, AFFINE, uneven, observer=follower).windows["run"]
+    done, totals = zip(*follower.progress, strict=True)
+    assert len(done) > 2 and list(done) == sorted(set(done)) and {done[-1], *totals} == {windows}
+    *stages, total = follower.seconds().values()
+    assert min(stages) > 0 and sum(stages) == pytest.approx(total, abs=1e-4)
+
+
+def test_an_observer_can_cancel(three_classes):
+    calls = []
+    with pytest.raises(CancelledError):
+        segment(
+            three_classes,
+            SCAN,
+            AFFINE,
+            lambda w: calls.append(1) or uneven(w),
+            observer=Follower(2),
+        )
+    assert len(calls) == 2
+
+
+def test_measuring_gives_a_known_shapes_measures_and_changes_nothing():
+    values = torch.zeros(1, 10, 12, 14, dtype=torch.uint8)
+    values[0, 1:3, 2:5, 3:7] = values[0, 9, 11, 13] = 2
+    scan, affine = values[0] * 5.0, np.diag([1.0, 2, 5, 1])
+    mask, before = Mask(values, Grid((10, 12, 14), affine)), (values.clone(), scan.clone())
+    (entry,) = measure(mask, [Label(value=2, name="two parts")], scan, affine)
+    assert (entry["voxels"], entry["volume_ml"], entry["mean_intensity"]) == (25, 0.25, 10)
+    assert (entry["extent_mm"], entry["touches_edge"]) == ([9, 20, 55], True)
+    assert torch.equal(values, before[0]) and torch.equal(scan, before[1])

@@ -1,0 +1,100 @@
+"""Windows, blending and fast mode, against MONAI's sliding window inferer."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from monai.inferers import SlidingWindowInferer
+
+from monai_triton_server.demo.phantom import make_phantom
+from monai_triton_server.engine.tiling import blend, cells, fast
+from monai_triton_server.engine.tiling.windows import Windows, air_windows, run_windows
+from monai_triton_server.plan.tiling import Tiling
+from tests.support import dice
+from tests.support.engine import CPU, noise, segment, uneven, warned
+from tests.support.strategies import seeded
+
+shapes = st.tuples(*[st.integers(2, 30)] * 3)
+
+
+@seeded
+@given(
+    shape=shapes,
+    roi=st.tuples(*[st.integers(6, 14)] * 3),
+    overlap=st.sampled_from([0, 0.25, 0.5, 0.625]),
+    mode=st.sampled_from(["constant", "gaussian"]),
+    padding=st.sampled_from(["constant", "replicate"]),
+    slab_bytes=st.sampled_from([1, 100_000, 2**30]),
+)
+def test_blended_slabs_and_cells_are_monais_sliding_window(
+    shape, roi, overlap, mode, padding, slab_bytes
+):
+    image = noise(1, *shape)
+    image[:, shape[0] // 3 :] = 0  # air
+    options = {
+        "roi_size": roi,
+        "sw_batch_size": 3,
+        "overlap": overlap,
+        "mode": mode,
+        "padding_mode": padding,
+    }
+    windows = Windows.like_monai(shape, Tiling(**options))
+    results = run_windows(image, windows, uneven, 3, air_windows(image, windows))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(blend, "SLAB_BYTES", slab_bytes)
+        slabs = [slab.clone() for _, slab in blend.blend(results, windows, 3, CPU)]
+    expected = SlidingWindowInferer(**options)(image[None], uneven)[0]
+    torch.testing.assert_close(torch.cat(slabs, 1 + windows.axis), expected, atol=1e-4, rtol=1e-4)
+    windows, found = cells.in_cell_order(windows), torch.zeros_like(expected)
+    results = run_windows(image, windows, uneven, 3, air_windows(image, windows))
+    for box, scores in cells.blend_cells(results, windows, CPU):
+        found[(..., *box)] += scores
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_scores_are_held_a_slab_at_a_time_however_long_the_scan():
+    inferer = Tiling(roi_size=96)
+    depths = {
+        blend.slab_depth(Windows.like_monai((300, 300, n), inferer), 105, blend.SLAB_BYTES)
+        for n in (400, 4000)
+    }
+    assert depths == {96}
+
+
+def test_fast_mode_cuts_a_large_body_into_tiles(spec, export, network, monkeypatch):
+    phantom = make_phantom()
+    monkeypatch.setattr(fast, "TILE_BYTES", 20 * 2**20)
+    result = segment(spec, phantom.voxels, phantom.affine, network, export, mode="fast")
+    assert result.mode == "fast" and 1 < result.windows["run"] < 12
+    assert dice(result.mask[0], phantom.spleen) > 0.97
+
+
+def test_an_unsure_fast_pass_falls_back_to_exact_windows(spec, export, network, flank):
+    def timid(windows):
+        return network(windows) / 10
+
+    result = segment(spec, flank.voxels, flank.affine, timid, export, mode="fast")
+    assert result.mode == "exact" and "fast_fallback" in warned(result)
+    assert torch.equal(result.mask, segment(spec, flank.voxels, flank.affine, timid).mask)
+
+
+def test_a_network_without_fast_mode_runs_exact_windows_and_says_so(spec, network, flank):
+    result = segment(spec, flank.voxels, flank.affine, network, mode="fast")
+    assert result.mode == "exact" and "fast_unavailable" in warned(result)
+
+
+@pytest.mark.parametrize("error", [MemoryError(), torch.OutOfMemoryError("CUDA out of memory")])
+def test_running_out_of_memory_halves_the_batch(spec, network, error, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+    phantom, sizes = make_phantom(), []
+
+    def cramped(windows):
+        sizes.append(len(windows))
+        if len(windows) > 2:
+            raise error
+        return network(windows)
+
+    assert (
+        dice(segment(spec, phantom.voxels, phantom.affine, cramped).mask[0], phantom.spleen) > 0.97
+    )
+    assert sizes[0] == 4 and max(sizes[1:]) == 2
