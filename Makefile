@@ -15,6 +15,9 @@ WEIGHTS_FLAG := $(if $(WEIGHTS),--weights "$(WEIGHTS)")
 SCAN_FLAG := $(if $(SCAN),--scan "$(SCAN)")
 # The two CuPys install into one folder, and each CUDA has its own build of torch.
 OTHER_CUPY := $(if $(findstring cuda12,$(EXTRAS)),cupy-cuda13x,$(if $(findstring cuda13,$(EXTRAS)),cupy-cuda12x))
+# Two test workers, where each can have a /dev/shm of its own. Idle threads must then not spin.
+WORKER := tests/support/isolated_python.sh
+WORKERS ?= $(shell $(WORKER) -c '' 2>/dev/null && echo --dist loadfile --tx "2*popen//python=$(WORKER)")
 
 .PHONY: install demo serve env notebook test test-full lint pins bench soak gpu-check
 
@@ -50,7 +53,7 @@ notebook: install
 	$(BIN)/jupyter lab notebooks/client.ipynb
 
 test: install
-	$(BIN)/pytest -m 'not slow and not gpu' $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -m 'not slow and not gpu' $(WORKERS) $(ARGS)
 
 test-full: install
 	$(BIN)/pytest -m 'not gpu' $(ARGS)
@@ -60,7 +63,7 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	$(BIN)/shellcheck *.sh deploy/*.sh .ci/run
+	$(BIN)/shellcheck *.sh deploy/*.sh tests/support/*.sh .ci/run
 
 # Whether constraints.txt can be met on each Python, with and without each CUDA. Installs nothing.
 pins: install

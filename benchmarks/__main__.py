@@ -13,6 +13,7 @@ _OUT = ROOT / "build" / "bench"
 
 
 def main() -> None:
+    """Run the chosen parts, and print or publish their tables."""
     parser = argparse.ArgumentParser("make bench ARGS=", description=__doc__)
     parser.add_argument("--scan", type=Path, help="default: the test data's, or else a phantom")
     parser.add_argument("--weights", help="a bundle, a model.pt or demo")

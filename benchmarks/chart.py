@@ -15,6 +15,7 @@ _STAGES = {
 
 
 def draw(sides: list[Side], caption: str, file: Path) -> None:
+    """A bar for each side, split into its stages."""
     figure = Figure(figsize=(9, 1.5 + 0.36 * len(sides)), dpi=110, layout="constrained")
     axes = figure.subplots()
     names, walls = [side.name for side in sides], [side.median("wall") for side in sides]

@@ -70,6 +70,7 @@ def _labelled(data: Path) -> Iterator[Case]:
 
 
 def accuracy_table(subject: Subject) -> str:
+    """How often fast mode falls back, and how near it comes to exact mode and to the labels."""
     add_spleen(subject.work / "phantoms", "demo", lambda _: None, check=False)
     with (
         Serve(subject.work / "phantoms", subject.work / "server.log") as server,

@@ -29,6 +29,7 @@ def _medians(rounds: int, *tasks: Callable[[], Any]) -> list[float]:
 
 
 def file_table(subject: Subject, rounds: int) -> str:
+    """Reading the scan and writing its mask, against MONAI's own transforms for that."""
     with subject.serve() as server, Client(server.grpc_url) as client:
         result = client.segment(subject.file)
     warnings.filterwarnings("ignore", module="monai")  # about decoders that it lacks

@@ -13,6 +13,7 @@ Processes = Callable[[], list[psutil.Process]]
 
 
 def shm_bytes() -> int:
+    """All that is in /dev/shm, whoever put it there."""
     return shutil.disk_usage("/dev/shm").used
 
 
@@ -49,6 +50,8 @@ class Peak:
 
 
 class PeakMemory(Peak):
+    """Of some processes and /dev/shm together."""
+
     def __init__(self, processes: Processes, every_s: float = 0.005) -> None:
         group = processes()
         super().__init__(lambda: private_bytes(group) + shm_bytes(), every_s)

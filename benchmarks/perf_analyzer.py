@@ -31,6 +31,7 @@ def _install() -> Path:
 
 
 def perf_analyzer(arguments: list[str]) -> str:
+    """What NVIDIA's program prints. It is installed when first needed."""
     libraries = os.pathsep.join(filter(None, (os.environ.get("LD_LIBRARY_PATH"), str(_FOLDER))))
     done = subprocess.run(
         [shutil.which("perf_analyzer") or _install(), *arguments],

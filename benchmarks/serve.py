@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 
 def wait_until(condition: Callable[[], T], seconds: float = 60) -> T:
+    """The condition's first true value."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         if time.monotonic() > deadline:
@@ -27,6 +28,8 @@ def wait_until(condition: Callable[[], T], seconds: float = 60) -> T:
 
 
 class Serve:
+    """Entering waits until the server is ready, and leaving stops it."""
+
     def __init__(self, repository: Path, log: Path) -> None:
         self.log = log
         with log.open("w") as file:
@@ -53,9 +56,11 @@ class Serve:
 
     @property
     def said(self) -> str:
+        """All that it has printed so far."""
         return self.log.read_text()
 
     def family(self) -> list[psutil.Process]:
+        """Triton and its models' processes."""
         return psutil.Process(self.process.pid).children(recursive=True)
 
     def child(self, name: str) -> psutil.Process:
@@ -69,6 +74,7 @@ class Serve:
         return next(process for process in self.family() if matches(process))
 
     def network_calls(self) -> int:
+        """How often `segmentation_3d` has run."""
         with tritonclient.grpc.InferenceServerClient(self.grpc_url.split("://")[1]) as raw:
             statistics = raw.get_inference_statistics("segmentation_3d").model_stats
         return sum(entry.execution_count for entry in statistics)

@@ -49,6 +49,7 @@ def _measure(
 
 
 def transport_table(subject: Subject, rounds: int) -> str:
+    """Latency over HTTP, gRPC and shared memory."""
     rows = []
     with subject.serve() as server:
         for inputs in _INPUTS:
@@ -68,6 +69,7 @@ def transport_table(subject: Subject, rounds: int) -> str:
 
 
 def concurrency_table(subject: Subject, rounds: int) -> str:
+    """Throughput and latency with one to four scans at once."""
     shared = Options(keep_largest=True, serving=Serving(instances=2, dynamic_batching=True))
     setups = {
         "One instance": (None, _INPUTS),

@@ -33,12 +33,15 @@ Run = tuple[NDArray[Any], dict[str, float]]  # the mask, and the seconds of each
 
 @dataclass
 class Side:
+    """One way to make the mask, and its times in each round."""
+
     name: str
     run: Callable[[], Run]
     seconds: list[dict[str, float]] = field(default_factory=list)
     agreement: float = 1.0
 
     def median(self, *stages: str) -> float:
+        """Of the sum of these stages."""
         return statistics.median(sum(run[stage] for stage in stages) for run in self.seconds)
 
 
@@ -115,6 +118,7 @@ def race(subject: Subject, rounds: int) -> tuple[list[Side], list[Side]]:
 
 
 def speed_table(sides: list[Side]) -> str:
+    """Each side against the first, which is stock MONAI."""
     stock = sides[0]
 
     def row(side: Side) -> list[str]:

@@ -42,6 +42,8 @@ def resized(scan: Scan, shape: tuple[int, ...], mode: str = "trilinear") -> Scan
 
 @dataclass
 class Subject:
+    """The scan and the model that are measured."""
+
     file: Path
     source: str
     weights: Path | None
@@ -82,10 +84,12 @@ class Subject:
         )
 
     def network(self) -> tuple[Bundle, torch.nn.Module]:
+        """The bundle, and its network as MONAI builds it."""
         bundle = Bundle(find_source(self.source, self.work))
         return bundle, bundle.network(bundle.source.weights(self.weights, bundle.own_weights()))
 
     def stock(self) -> StockBundle:
+        """The baseline, on a GPU if there is one."""
         return StockBundle(*self.network(), "cuda" if torch.cuda.is_available() else "cpu")
 
     def repository(self, name: str, **models: Options) -> Path:
@@ -103,5 +107,6 @@ class Subject:
 
 
 def stock_mask(stock: StockBundle, scan: Scan) -> NDArray[Any]:
+    """The baseline's labels."""
     assert scan.affine is not None
     return np.asarray(stock.predict(scan.voxels[None], scan.affine)[0])

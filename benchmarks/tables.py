@@ -12,19 +12,23 @@ ROOT = Path(__file__).parents[1]
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """In Markdown."""
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
 def duration(seconds: float) -> str:
+    """In ms or s, whichever reads better."""
     return f"{seconds * 1000:.0f} ms" if seconds < 0.1 else f"{seconds:.2f} s"
 
 
 def gigabytes(size: float) -> str:
+    """Of 10^9 bytes."""
     return f"{size / 1e9:.2f} GB"
 
 
 def machine() -> str:
+    """The hardware and the versions, in one line."""
     processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
     return (
@@ -43,6 +47,7 @@ class Results:
         self._file.write_text("")
 
     def add(self, name: str, text: str) -> None:
+        """`name` is that of the page's markers."""
         print(f"\n{text}\n", flush=True)
         with self._file.open("a") as file:
             file.write(f"## {name}\n\n{text}\n\n")

@@ -1,5 +1,6 @@
 import os
 import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,20 @@ from tests.support import DEMO_BUNDLE, left_flank, save_nifti, stock_bundle
 from tests.support.bundles import bright_bundle, quick_bundle
 from tests.support.cohort import AFFINE, block, command
 from tests.support.dicom import write_series
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_temporary_folder(tmp_path_factory):
+    """Several tests check that nothing is left in it, while another worker runs."""
+    tmp_path_factory.getbasetemp()  # so that pytest's own stays outside
+    with (
+        tempfile.TemporaryDirectory(prefix="tests-") as folder,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        os.chmod(folder, 0o1777)
+        patch.setenv("TMPDIR", folder)
+        patch.setattr(tempfile, "tempdir", folder)
+        yield
 
 
 @pytest.fixture(scope="session")

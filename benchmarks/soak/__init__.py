@@ -6,5 +6,6 @@ class SoakError(Exception):
 
 
 def require(holds: object, promise: str) -> None:
+    """Fail the soak unless the promise holds."""
     if not holds:
         raise SoakError(f"not so: {promise}")

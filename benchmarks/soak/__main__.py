@@ -24,6 +24,7 @@ _LIMIT_S = 40 * 60
 
 
 def soak(work: Path, results: Results, *, short: bool) -> None:
+    """Run each part, and then check that /dev/shm is as it was."""
     repository, before = work / "models", set(os.listdir(SHM_FOLDER))
     add_spleen(repository, "demo", lambda _: None, check=False)
     results.add("setup", machine())
@@ -42,6 +43,7 @@ def soak(work: Path, results: Results, *, short: bool) -> None:
 
 
 def main() -> None:
+    """Run in a temporary folder, and exit with an error if a promise is broken."""
     parser = argparse.ArgumentParser("make soak ARGS=", description=__doc__)
     parser.add_argument(
         "--short", action="store_true", help="80 requests; no long scans, few files"

@@ -93,6 +93,7 @@ def _seconds(typed: list[str], scans: int) -> float:
 
 
 def finding(work: Path, count: int) -> str:
+    """The time to find `count` files and ten times as many, in each layout."""
     rows = []
     for name, layout in _LAYOUTS.items():
         few, many = (layout(work / f"finding/{n}", n) for n in (count, 10 * count))

@@ -38,6 +38,7 @@ def _measure(repository: Path, slices: int, step_mm: float) -> tuple[int, float,
 
 
 def growth(repository: Path) -> str:
+    """Time and memory for a scan, and for two with ten times the slices."""
     found = {name: _measure(repository, *scan) for name, scan in _SCANS.items()}
     _, usual_s, usual_bytes = next(iter(found.values()))
     rows = [

@@ -73,6 +73,7 @@ def _kill(server: Serve, victim: str, scans: Path, phantoms: list[Phantom]) -> l
 
 
 def kills(server: Serve, work: Path) -> str:
+    """Kill each process in the middle of a cohort, and check what was written."""
     phantoms, scans = [make_phantom(seed) for seed in range(5)], work / "scans"
     scans.mkdir()
     for index, phantom in enumerate(phantoms):

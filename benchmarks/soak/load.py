@@ -20,7 +20,7 @@ from benchmarks.serve import Serve
 from benchmarks.soak import require
 from benchmarks.tables import gigabytes, table
 from monai_triton import Client
-from monai_triton.core.report import MODES
+from monai_triton.core.report import MODES, Mode
 from monai_triton_server.demo.phantom import Phantom, centred_affine, make_phantom
 from monai_triton_server.engine.mask.agreement import dice
 
@@ -47,7 +47,7 @@ _BAD: dict[str, tuple[NDArray[Any], NDArray[Any], dict[str, str]]] = {
 @dataclass(frozen=True)
 class _Case:
     phantom: Phantom
-    masks: dict[str, NDArray[Any]]  # by mode, from a server that had nothing else to do
+    masks: dict[Mode, NDArray[Any]]  # by mode, from a server that had nothing else to do
 
     @classmethod
     def of(cls, phantom: Phantom, client: Client) -> "_Case":
@@ -112,6 +112,7 @@ def _work(
 
 
 def load(server: Serve, requests: int) -> str:
+    """Many clients at once: each must get its own mask, and memory must not grow."""
     with Client(server.grpc_url) as client:
         cases = [_Case.of(phantom, client) for phantom in _phantoms()]
     ways = list(itertools.product((server.grpc_url, server.http_url), ("shm", "wire")))

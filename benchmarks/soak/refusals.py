@@ -146,6 +146,7 @@ def hostile_files(folder: Path, *, small: bool = False) -> dict[str, tuple[Path,
 
 
 def refusals(url: str, work: Path, *, short: bool) -> str:
+    """How soon, and in which words, files that claim too much are refused."""
     (work := work / "refusals").mkdir()
     rows: list[list[str]] = []
     for name, (file, cause) in list(hostile_files(work, small=short).items())[

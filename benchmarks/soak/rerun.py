@@ -26,6 +26,7 @@ _PIXELS = {"SamplesPerPixel": 1, "PhotometricInterpretation": "MONOCHROME2", "Bi
 
 
 def rerun(server: Serve, work: Path) -> str:
+    """How much of the scans a second run reads."""
     scans, shape = work / "rerun/scans", (512, 512, 24)
     (scans / "series").mkdir(parents=True)
     phantom = make_phantom(0, shape, centred_affine(shape, (0.4, 0.4, 1)))

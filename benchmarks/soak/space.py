@@ -27,6 +27,7 @@ def _cramped(folder: object, size: str, *command: object) -> subprocess.Complete
 
 
 def space(server: Serve, repository: Path, work: Path) -> str:
+    """The messages for a full disk and a small /dev/shm."""
     shape, scan, disk = (512, 512, 100), work / "ct.nii", work / "disk"
     disk.mkdir()
     if (trial := _cramped(disk, "1m", "true")).returncode:

@@ -31,6 +31,7 @@ class BlsNetwork:
         self._halves: list[torch.Tensor] = []
 
     def __call__(self, batch: torch.Tensor) -> torch.Tensor:
+        """The scores of a batch, on the pipeline's device."""
         if not batch.is_cuda and batch[:, 0].nbytes * self._network.out_channels > SLAB_BYTES:
             release_freed_memory()  # blending scores this large leaves big holes in the heap
         crossing = self._crossing or Crossing()

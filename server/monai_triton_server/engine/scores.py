@@ -34,6 +34,7 @@ class FiniteNetwork:
         self._sums: list[torch.Tensor] = []
 
     def __call__(self, batch: torch.Tensor) -> torch.Tensor:
+        """The network's scores, unchanged."""
         scores = self._network(batch)
         self._sums.append(scores.sum())  # finite only if every score is
         return scores

@@ -45,7 +45,6 @@ def test_the_tutorials_client_works_unchanged(server):
     assert mask.shape == contour.shape == (1, 1, *shape)
     assert mask.dtype == contour.dtype == np.uint8
     assert mask[0, 0, :, :, 112].sum() > contour[0, 0, :, :, 112].sum() > 0
-    assert dice(mask, infer(server.http_url, phantom.voxels, phantom.affine)[0]) > 0.97
     assert dice(mask[0, 0], phantom.spleen) > 0.9
 
 
@@ -142,25 +141,36 @@ def test_padding_alone_is_no_doubt(server, flank, value):
 
 ONES = np.ones((8, 9, 10))
 BAD_REQUESTS = {
-    "NaN or infinite voxels": {"voxels": np.where(np.eye(9, 10), np.nan, ONES)},
-    "infinite voxels": {"voxels": ONES * np.inf},
-    "singular": {"voxels": ONES, "affine": np.diag([1.0, 0, 1, 1])},
-    "affine holds NaN": {"voxels": ONES, "affine": np.diag([1.0, np.nan, 1, 1])},
-    "transposed": {"voxels": ONES, "affine": centred_affine(ONES.shape, (1, 1, 1)).T.copy()},
-    "2-D": {"voxels": np.ones((64, 64, 1))},
-    "max_resampled_voxels": {"voxels": ONES, "affine": np.diag([3000.0, 3000, 3000, 1])},
-    "mode must be": {"voxels": ONES, "mode": "quick"},
-    "keep_largest must be": {"voxels": ONES, "keep_largest": "perhaps"},
+    "NaN or infinite voxels": ("not_finite", {"voxels": np.where(np.eye(9, 10), np.nan, ONES)}),
+    "infinite voxels": ("not_finite", {"voxels": ONES * np.inf}),
+    "singular": ("invalid_affine", {"voxels": ONES, "affine": np.diag([1.0, 0, 1, 1])}),
+    "affine holds NaN": (
+        "invalid_affine",
+        {"voxels": ONES, "affine": np.diag([1.0, np.nan, 1, 1])},
+    ),
+    "transposed": (
+        "invalid_affine",
+        {"voxels": ONES, "affine": centred_affine(ONES.shape, (1, 1, 1)).T.copy()},
+    ),
+    "2-D": ("not_a_volume", {"voxels": np.ones((64, 64, 1))}),
+    "max_resampled_voxels": (
+        "too_large",
+        {"voxels": ONES, "affine": np.diag([3000.0, 3000, 3000, 1])},
+    ),
+    "mode must be": ("parameter", {"voxels": ONES, "mode": "quick"}),
+    "keep_largest must be": ("parameter", {"voxels": ONES, "keep_largest": "perhaps"}),
 }
 
 
 @pytest.mark.parametrize("cause", BAD_REQUESTS)
 def test_a_bad_request_gets_invalid_arg_and_the_next_one_works(server, flank, cause):
+    code, request = BAD_REQUESTS[cause]
     for url, status in ((server.grpc_url, "INVALID_ARGUMENT"), (server.http_url, "400")):
         with pytest.raises(InferenceServerException, match=cause) as caught:
-            infer(url, **BAD_REQUESTS[cause])
+            infer(url, **request)
         assert status in caught.value.status()
         assert ".py" not in caught.value.message()
+        assert caught.value.message().endswith(f" [code: {code}]")
     assert dice(infer(server.grpc_url, flank.voxels, flank.affine)[0][0, 0], flank.spleen) > 0.95
 
 

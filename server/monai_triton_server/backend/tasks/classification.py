@@ -24,6 +24,7 @@ class Classification:
         self._classifier = Classifier(pair.plan, served.device, served.limits)
 
     def __call__(self, requests: Requests) -> Responses:
+        """A response for each request. One that fails leaves the others alone."""
         watch = Watch(Waiting(requests), self._served.device)
         responses: dict[int, pb_utils.InferenceResponse] = {}
         by_shape: dict[torch.Size, dict[int, torch.Tensor]] = {}

@@ -35,6 +35,7 @@ class FileStep:
         self._info = served.info
 
     def __call__(self, requests: Requests) -> Responses:
+        """A response for each request. One that fails leaves the others alone."""
         return [self._respond(request) for request in requests]
 
     def _respond(self, request: pb_utils.InferenceRequest) -> pb_utils.InferenceResponse:

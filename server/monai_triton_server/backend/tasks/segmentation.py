@@ -34,6 +34,7 @@ class Segmentation:
         self._types = {o["name"]: _TORCH_TYPES[o["data_type"]] for o in served.config["output"]}
 
     def __call__(self, requests: Requests) -> Responses:
+        """A response for each request. One that fails leaves the others alone."""
         return [self._respond(request) for request in requests]
 
     def _respond(self, request: pb_utils.InferenceRequest) -> pb_utils.InferenceResponse:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from typing_extensions import override
 
 from monai_triton_server.plan.ops.base import VoxelOp
 from monai_triton_server.plan.ops.monai_step import MonaiStep
@@ -15,6 +16,7 @@ class Activate(VoxelOp):
 
     softmax: bool
 
+    @override
     def __call__(self, values: torch.Tensor) -> torch.Tensor:
         return values.float().softmax(0) if self.softmax else values.float().sigmoid()
 
@@ -23,6 +25,7 @@ class Activate(VoxelOp):
 class Argmax(VoxelOp):
     """The number of the class with the highest score."""
 
+    @override
     def __call__(self, values: torch.Tensor) -> torch.Tensor:
         return values.max(0, keepdim=True).indices.float()  # far faster than torch's argmax
 
@@ -33,6 +36,7 @@ class VoxelStep(VoxelOp):
 
     stock: MonaiStep
 
+    @override
     def __call__(self, values: torch.Tensor) -> torch.Tensor:
         return self.stock.on_scores(values)
 

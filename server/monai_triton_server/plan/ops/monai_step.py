@@ -8,6 +8,7 @@ import monai.transforms
 import torch
 from monai.data import MetaTensor
 from monai.transforms import InvertibleTransform, MapTransform, Randomizable
+from typing_extensions import override
 
 from monai_triton_server.plan.stored import SpecError
 
@@ -31,6 +32,7 @@ class LookupRegionsd(MapTransform):
         super().__init__(keys)
         self.table = torch.tensor(table, dtype=torch.int16)
 
+    @override
     def __call__(self, data: Mapping[Hashable, torch.Tensor]) -> dict[Hashable, torch.Tensor]:
         result = dict(data)
         for key in self.key_iterator(result):

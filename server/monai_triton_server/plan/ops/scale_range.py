@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import torch
+from typing_extensions import override
 
 from monai_triton_server.plan.ops.base import Intensity
 from monai_triton_server.plan.ops.monai_step import MonaiStep
@@ -20,6 +21,7 @@ class ScaleRange(Intensity):
     b_max: float
     clip: bool
 
+    @override
     def __call__(self, image: torch.Tensor) -> torch.Tensor:
         image.sub_(self.a_min).div_(self.a_max - self.a_min)
         if (self.b_min, self.b_max) != (0, 1):
