@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from monai_triton.cohort.record.changes import backup_name, digest_at
-from monai_triton.cohort.record.records import blank_record, failure
+from monai_triton.cohort.record.records import blank_record, failed
 from monai_triton.cohort.steps.send import Outcome, Sender
 from monai_triton.cohort.steps.write import is_as_written
 from monai_triton.core import atomic
@@ -33,7 +33,7 @@ def to_file(sender: Sender, found: Found, path: Path) -> Outcome:
     try:
         return _to_file(sender, found, path)
     except Exception as error:
-        return sender.failed(found, error)
+        return sender.outcome_of(found, error)
 
 
 def _to_file(sender: Sender, found: Found, path: Path) -> Outcome:
@@ -59,7 +59,7 @@ def _to_file(sender: Sender, found: Found, path: Path) -> Outcome:
         try:
             settings.store_in.store(encode_dicom("dicom-seg", result.mask, scan, result.report))
         except MonaiTritonError as error:
-            record |= failure(found, error)
+            record = failed(found, error, record)
     return Outcome(record, notices=tuple(notices))
 
 

@@ -7,7 +7,7 @@ from typing import cast
 from monai_triton.cohort.record import records
 from monai_triton.cohort.record.changes import digest_at
 from monai_triton.cohort.record.folder import Folder
-from monai_triton.cohort.record.records import MadeFrom, Record, blank_record, failure, has_result
+from monai_triton.cohort.record.records import MadeFrom, Record, blank_record, failed, has_result
 from monai_triton.cohort.steps import write
 from monai_triton.cohort.steps.find import Job
 from monai_triton.cohort.steps.read import Earlier
@@ -30,12 +30,12 @@ def to_folder(sender: Sender, folder: Folder, job: Job, model: ProbeReport) -> O
     """Read, send, write and record. An error of any type becomes the outcome."""
     if job.stem is None:
         assert job.found.error
-        return Outcome(blank_record(job.found) | failure(job.found, job.found.error))
+        return Outcome(failed(job.found, job.found.error))
     update = _Update(sender, folder, job, job.stem, model)
     try:
         return update.run()
     except Exception as error:
-        outcome = sender.failed(job.found, error)
+        outcome = sender.outcome_of(job.found, error)
         try:
             update.record_failure(error)
         except Exception as second:  # the first cause is the one to show
@@ -78,19 +78,20 @@ class _Update:
 
     def record_failure(self, error: Exception) -> None:
         """A failure never removes an earlier result; but its row says if it no longer holds."""
-        found, before, cause = self._found, self._before, failure(self._found, error)
+        found, before = self._found, self._before
         if not has_result(before):
-            record = self._new_record() | cause | {"scan_sha256": found.content_if_readable()}
-            self._folder.commit(self._stem, record)
+            record = self._new_record() | {"scan_sha256": found.content_if_readable()}
+            self._folder.commit(self._stem, failed(found, error, record))
         elif found.files and all(path.exists() for path in found.paths):
             same = before["made_from"]["input"] == found.fingerprint
             if known := before.get("scan_sha256"):
                 same = known == found.content_if_readable()
+            record = failed(found, error, before)
             if found.error or not same:
-                why = "this result is of the scan as it was read earlier"
-                self._folder.commit(self._stem, before | cause | {"outdated": why})
-            elif cause["error_code"] == records.UNUSABLE_EDIT:
-                self._folder.commit(self._stem, before | cause)
+                record["outdated"] = "this result is of the scan as it was read earlier"
+            elif record["error_code"] != records.UNUSABLE_EDIT:
+                return
+            self._folder.commit(self._stem, record)
 
     def _made_from(self, model: ProbeReport | SegmentationReport) -> MadeFrom:
         settings = self._settings
@@ -193,17 +194,15 @@ class _Update:
         if not recovered and masks.isdisjoint(outputs.names):
             raise outputs.problems[0]
         record |= {"outputs": outputs.names, "report": result.report}
-        record |= {
-            "scan_checksum": records.scan_checksum(self._scan),
-            "mask_checksum": result.checksum,
-        }
+        record["scan_checksum"] = records.scan_checksum(self._scan)
+        record["mask_checksum"] = result.checksum
         record["digests"], record["kept"] = self._digests(outputs, earlier)
         record |= {"unedited": result.unedited} if result.unedited else {}
         record["stored"] = outputs.store(usable.stored if usable and same_mask else [])
         self._identify(record, usable)
         if outputs.problems:
             causes = "; ".join(dict.fromkeys(map(cause_of, outputs.problems)))
-            record |= failure(self._found, OutputError(causes))
+            record = failed(self._found, OutputError(causes), record)
 
         drawn = same_mask and self._thumbnail.exists()
         thumbnail = None if drawn or result.voxels is None else outputs.thumbnail()
@@ -241,10 +240,8 @@ class _Update:
         if any(path.stat().st_mtime_ns > drawn_at for path in self._found.paths):
             return result  # they may be of another scan, and are set aside
         stand_in = record | {"outputs": self._had, "report": made.report}
-        found = (
-            self._earlier(stand_in | {"mask_checksum": result.checksum}).recover(self._scan)
-            or result
-        )
+        stand_in["mask_checksum"] = result.checksum
+        found = self._earlier(stand_in).recover(self._scan) or result
         return replace(found, voxels=made.mask) if found.voxels is None else found
 
     def _digests(self, outputs: Outputs, earlier: Earlier | None) -> tuple[dict[str, str], ...]:

@@ -46,12 +46,6 @@ class Unedited(TypedDict):
     report: SegmentationReport
 
 
-class _Failure(TypedDict):
-    error: str | None
-    error_code: str | None
-    transient: bool  # whether the next run tries again
-
-
 class _Bookkeeping(TypedDict, total=False):
     """Records of 0.1.0 have only `made_from`. A change in these alone leaves reports/ as it is."""
 
@@ -77,7 +71,7 @@ class _Occasional(TypedDict, total=False):
     outdated: str  # why the result no longer fits the files
 
 
-class Record(_Failure, _Bookkeeping, _Occasional):
+class Record(_Bookkeeping, _Occasional):
     """One scan's entry. It has a report, an error, or both."""
 
     format_version: int
@@ -88,6 +82,9 @@ class Record(_Failure, _Bookkeeping, _Occasional):
     series_description: str
     outputs: list[str]
     report: SegmentationReport | None
+    error: str | None
+    error_code: str | None
+    transient: bool  # whether the next run tries again
 
 
 def sha256(content: bytes) -> str:
@@ -130,10 +127,10 @@ def is_transient(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or bool(getattr(error, "errno", None))
 
 
-def failure(found: Found, error: BaseException) -> _Failure:
-    """The part of a record that tells of an error."""
+def failed(found: Found, error: BaseException, record: Record | None = None) -> Record:
+    """The record, or else a blank one, with this error in it."""
     message = cause_of(error)
-    return {
+    return (record or blank_record(found)) | {
         "error": message if found.name in message else f"{found.name}: {message}",
         "error_code": error.code if isinstance(error, ScanError) else "failed",
         "transient": is_transient(error),
@@ -172,7 +169,7 @@ def as_record(value: Any, stem: str, file: Path) -> Record | None:
         made_from = value["made_from"] | {"model": ModelId(*value["made_from"]["model"])}
         sound = (
             all(isinstance(value[key], str) for key in _TEXTS)
-            and value.keys() >= _Failure.__required_keys__
+            and value.keys() >= Record.__required_keys__
             and made_from.keys() >= MadeFrom.__required_keys__
             and value.get("name", stem) == stem
             and set(value["outputs"]) <= output_names(stem)

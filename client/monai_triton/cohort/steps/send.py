@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from monai_triton.client import Client
-from monai_triton.cohort.record.records import MadeFrom, Record, blank_record, failure
+from monai_triton.cohort.record.records import MadeFrom, Record, failed
 from monai_triton.cohort.settings import Settings
 from monai_triton.core.errors import OutputError, ServerUnavailableError
 from monai_triton.core.scan import Scan
@@ -48,11 +48,11 @@ class Sender:
             scan, model=model.name, version=model.version, **was["settings"]
         )
 
-    def failed(self, found: Found, error: Exception) -> Outcome:
+    def outcome_of(self, found: Found, error: Exception) -> Outcome:
         """The outcome of a scan that raised `error`, at whichever step."""
         self._unavailable += isinstance(error, ServerUnavailableError)
         fatal = is_fatal(error) or self._unavailable >= _UNAVAILABLE_IN_A_ROW
-        return Outcome(blank_record(found) | failure(found, error), fatal=fatal)
+        return Outcome(failed(found, error), fatal=fatal)
 
 
 def is_fatal(error: Exception) -> bool:
