@@ -189,8 +189,8 @@ class Folder:
             names = {name: to + name.removeprefix(stem) for name in record["outputs"]}
             record = renamed[to] = record | {"name": to, "outputs": list(names.values())}
             record["identity"], record["source"] = scan.identity, scan.source
-            for key in ("digests", "kept"):
-                record[key] = {names[name]: value for name, value in record.get(key, {}).items()}
+            record["digests"] = {names[n]: sha for n, sha in record.get("digests", {}).items()}
+            record["kept"] = {names[n]: sha for n, sha in record.get("kept", {}).items()}
             for name, target in {**names, _thumbnail(stem): _thumbnail(to)}.items():
                 if digest := digest_at(self.path / name):
                     old[name], new[target] = digest, self.path / name

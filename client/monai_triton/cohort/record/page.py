@@ -1,8 +1,9 @@
 """index.html: every scan at a glance, the flagged ones first, in one file that needs no other."""
 
 import base64
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cache
 
 from monai_triton.cohort.record.folder import Folder
 from monai_triton.cohort.record.records import Record, has_result, warnings_of
@@ -20,10 +21,16 @@ class _Article:
     jpeg_base64: str
 
 
-def render_page(folder: Folder, records: Mapping[str, Record], *, identify: bool) -> bytes:
-    """The same bytes as 0.1.0 gives, since its pages are recognised by rendering them again."""
+@cache
+def _renderer() -> Callable[..., str]:
     import jinja2  # here, so that `-o FILE` does not wait for it
 
+    templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True)
+    return templates.get_template("page.html").render
+
+
+def render_page(folder: Folder, records: Mapping[str, Record], *, identify: bool) -> bytes:
+    """The same bytes as 0.1.0 gives, since its pages are recognised by rendering them again."""
     groups: dict[str, list[_Article]] = {"failed": [], "flagged": [], "clear": []}
     models = set()
     for stem, record in sorted(records.items()):
@@ -44,7 +51,6 @@ def render_page(folder: Folder, records: Mapping[str, Record], *, identify: bool
             base64.b64encode(jpeg).decode(),
         )
         groups["failed" if error else "flagged" if flags else "clear"].append(article)
-    templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True)
-    page = templates.get_template("page.html").render(groups=groups, models=sorted(models))
+    page = _renderer()(groups=groups, models=sorted(models))
     page = page.replace("&#39;", "&#x27;").replace("&#34;", "&quot;")  # as 0.1.0 spells quotes
     return page.encode(errors="backslashreplace")
