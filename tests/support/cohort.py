@@ -5,11 +5,13 @@ from dataclasses import dataclass
 
 import nibabel
 import numpy as np
+from pydicom.uid import generate_uid
 from typer.testing import CliRunner
 
 from monai_triton import MonaiTritonError
 from monai_triton.cli import app
 from monai_triton_server.demo.phantom import Phantom
+from tests.support.dicom import write_series
 
 AFFINE = nibabel.affines.from_matvec(np.diag([-4.0, -3, 5]), (40, 30, -20))
 VOXEL_ML = 0.06
@@ -75,3 +77,34 @@ def edit_mask(file, at=np.s_[16:20, 14:18, 8:10], value=1):
 
 def contents(folder):
     return {file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+def masks(out):
+    return {
+        f.name: f.read_bytes() for f in out.iterdir() if f.name.endswith((".gz", ".nrrd", ".dcm"))
+    }
+
+
+def study(folder, phantom, description="Portal venous"):
+    """Three series: thin slices, thick slices, and a scout."""
+    shared = {"StudyInstanceUID": generate_uid()}
+    write_series(
+        phantom.voxels, phantom.affine, folder / "thin", SeriesDescription=description, **shared
+    )
+    thick = phantom.affine * (1, 1, 3, 1)
+    write_series(
+        phantom.voxels[:, :, ::3],
+        thick,
+        folder / "thick",
+        SeriesDescription="Native",
+        SeriesNumber=3,
+        **shared,
+    )
+    write_series(
+        phantom.voxels,
+        thick,
+        folder / "scout",
+        keep=[0],
+        ImageType=["ORIGINAL", "PRIMARY", "LOCALIZER"],
+        **shared,
+    )

@@ -23,9 +23,13 @@ def notes(out):
 
 
 @pytest.mark.parametrize(
-    "dialect", [{}, {"encoding": "utf-8-sig", "quoting": 1, "lineterminator": "\n"}]
+    ("dialect", "model"),
+    [
+        ({}, "spleen_seg"),
+        ({"encoding": "utf-8-sig", "quoting": 1, "lineterminator": "\n"}, "bright"),
+    ],
 )
-def test_added_columns_stay_with_their_rows(bright, scans, tmp_path, dialect):
+def test_added_columns_stay_with_their_rows(bright, scans, tmp_path, dialect, model):
     out, good = tmp_path / "out", (scans / "p1.nii.gz").read_bytes()
     (scans / "p1.nii.gz").write_bytes(good[:200])
     bright(scans, "-o", out, status=1)
@@ -35,7 +39,7 @@ def test_added_columns_stay_with_their_rows(bright, scans, tmp_path, dialect):
     (scans / "p1.nii.gz").write_bytes(good)
     save_nifti(block(5), scans / "a.nii")
     moved = scans.rename(tmp_path / "moved")
-    for extra in ((), ("--model=spleen_seg",), ()):
+    for extra in ((), ("--model", model), ()):
         bright(moved, "-o", out, *extra)
         assert [(row["patient_id"], row["note"]) for row in rows(out)] == [
             ("", ""),
