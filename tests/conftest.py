@@ -58,14 +58,11 @@ def repository(demo_repository, tmp_path):
 
 @pytest.fixture(scope="session")
 def server(demo_repository, tmp_path_factory):
-    """Real Triton: the demo network as `spleen_seg`, `bright`, and any real data's `standin`."""
+    """Real Triton: the demo network as `spleen_seg`, and `bright`."""
     folder = tmp_path_factory.mktemp("server")
     shutil.copytree(demo_repository, folder / "models")
     bright = str(bright_bundle(folder / "bright"))
     add(bright, folder / "models", Options("bright", check=False), print)
-    if root := os.environ.get("MONAI_TRITON_TEST_DATA"):
-        options = Options("standin", keep_largest=True, check=False)
-        add(f"{root}/bundles/spleen_standin", folder / "models", options, print)
     with Serve(folder / "models", folder / "log") as serving:
         yield serving
 

@@ -8,13 +8,28 @@ import pytest
 import SimpleITK as sitk
 from scipy.spatial.transform import Rotation
 
+from benchmarks.serve import Serve
+from monai_triton import Client
+from monai_triton_server.adding.add import Options, add
 from monai_triton_server.demo.phantom import centred_affine, make_phantom
 from tests.support import codes, dice, left_flank, stock_bundle
 
 PARITY = 0.9995
 
 
-@pytest.mark.parametrize("seed", [0, 1])
+@pytest.fixture(scope="module")
+def standin(data, tmp_path_factory):
+    """A client of the published spleen bundle, with test weights of its full size."""
+    folder, options = (
+        tmp_path_factory.mktemp("standin"),
+        Options("spleen_seg", keep_largest=True, check=False),
+    )
+    add(f"{data}/bundles/spleen_standin", folder / "models", options, print)
+    with Serve(folder / "models", folder / "log") as server, Client(server.grpc_url) as client:
+        yield client
+
+
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_phantom_agrees_with_stock_monai_and_with_its_truth(client, stock, seed):
     phantom = make_phantom(seed)
     result = client.segment(phantom.voxels, affine=phantom.affine, keep_largest=False)
@@ -28,11 +43,9 @@ def test_the_phantom_shows_a_mirrored_scan_up(client):
     assert dice(mirrored.mask[::-1], phantom.spleen) < 0.3
 
 
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param("dicom/abdomen_512x512x109", marks=pytest.mark.slow), "scans/abdomen_3mm.nii.gz"],
-)
-def test_real_scan_agrees_with_stock_monai(client, data, tmp_path, name):
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["dicom/abdomen_512x512x109", "scans/abdomen_3mm.nii.gz"])
+def test_real_scan_agrees_with_stock_monai(standin, data, tmp_path, name):
     source = file = data / "data" / name
     if source.is_dir():  # stock MONAI's side reads it with another library than ours
         file = tmp_path / "scan.nii"
@@ -41,7 +54,7 @@ def test_real_scan_agrees_with_stock_monai(client, data, tmp_path, name):
     expected = stock_bundle(data / "bundles/spleen_standin").mask(
         image.get_fdata()[None], image.affine
     )
-    result = client.segment(source, model="standin", keep_largest=False)
+    result = standin.segment(source, keep_largest=False)
     print(f"Dice {dice(result.mask, expected[0]):.6f}")
     assert dice(result.mask, expected[0]) >= PARITY
     assert np.allclose(result.affine, image.affine, atol=1e-3)
@@ -120,11 +133,9 @@ def test_fast_mode_is_as_near_the_truth_as_exact_mode(client, scale, centre_z):
 
 
 @pytest.mark.slow
-def test_fast_mode_on_real_scans(client, data):
+def test_fast_mode_on_real_scans(standin, data):
     def both(name):
-        return [
-            client.segment(data / "data" / name, model="standin", mode=m) for m in ("exact", "fast")
-        ]
+        return [standin.segment(data / "data" / name, mode=m) for m in ("exact", "fast")]
 
     exact, fast = both("dicom/abdomen_512x512x109")
     assert fast.report["mode"] == "fast"
