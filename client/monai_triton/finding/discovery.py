@@ -47,7 +47,7 @@ def search(
     exclude: Sequence[str] = (),
     globbed: Collection[Path] = (),
 ) -> Findings:
-    """At least one entry. What cannot be read is an entry too, which carries the error."""
+    """The scans under all the paths: at least one, since what cannot be read counts as a scan."""
     paths = list(dict.fromkeys(paths))
     as_given = len(paths) == 1 and paths[0].name.endswith(tuple(ours.RESAMPLED_ENDINGS.values()))
     return _Search(paths, rules, limits, exclude, globbed, as_given=as_given and not globbed).run()
@@ -60,7 +60,7 @@ class _Given:
     path: Path
     root: Path  # outputs are named by their scan's path below this
     is_folder: bool = False
-    fruitful: bool = False
+    fruitful: bool = False  # it led to a scan, though another path may have led there first
     found: list[Found] = field(default_factory=list)
     left: list[tuple[File, str]] = field(default_factory=list)
     no_slices: dict[str, None] = field(default_factory=dict)  # what its DICOM files were instead
@@ -179,12 +179,17 @@ class _Search:
             with reading(file):
                 self._take(given, file, file.kind())
         except MonaiTritonError as error:
-            if file.location.suffix.lower() in _DICOM_SUFFIXES:
-                self._studies.add_damaged(file, error, given)
-                given.fruitful = True
-            else:
-                self._studies.add_stranger(file, error)
-                self._add(given, given.failure(file, error))
+            if not self._blame_slice(file, error, given):
+                given.found.append(given.failure(file, error))
+            given.fruitful = True
+
+    def _blame_slice(self, file: File, error: MonaiTritonError, given: _Given | None) -> bool:
+        """Tell the series beside it of an unreadable file. True if its name says it is DICOM."""
+        if is_slice := file.location.suffix.lower() in _DICOM_SUFFIXES:
+            self._studies.add_damaged(file, error, given)
+        else:
+            self._studies.add_stranger(file, error)
+        return is_slice
 
     def _take(self, given: _Given, file: File, kind: str | None) -> None:
         if kind == "dicom":
@@ -233,7 +238,7 @@ class _Search:
             given.left.append((file, _STRANGER))  # a spreadsheet, say
             return
         entries = [entry for entry in open_zip(file.path).infolist() if not entry.is_dir()]
-        if any(entry.filename == "[Content_Types].xml" for entry in entries):  # likewise
+        if any(entry.filename == "[Content_Types].xml" for entry in entries):  # an Office file
             given.left.append((file, _STRANGER))
             return
         if len(entries) > _MAX_ZIP_ENTRIES:
@@ -281,10 +286,7 @@ class _Search:
                     elif kind is None and file.path.is_file():
                         self._take_stranger(file)
             except MonaiTritonError as error:
-                if file.path.suffix.lower() in _DICOM_SUFFIXES:
-                    self._studies.add_damaged(file, error, None)
-                else:
-                    self._studies.add_stranger(file, error)
+                self._blame_slice(file, error, None)
 
     def _findings(self, left_series: list[NotRead]) -> Findings:
         findings, seen = Findings(), set()

@@ -16,6 +16,8 @@ from monai_triton.formats.files import File, reading
 
 @dataclass(frozen=True)
 class Found:
+    """A scan that can be read, or the error that stands in its place."""
+
     name: str  # its path or URL
     stem: str  # what its outputs are called, unless another scan's are too
     files: tuple[File, ...]  # all that it is read from
@@ -26,15 +28,18 @@ class Found:
 
     @property
     def error(self) -> MonaiTritonError | None:
+        """Why it cannot be read, if that is known before trying."""
         return self.load if isinstance(self.load, MonaiTritonError) else None
 
     def read(self, limits: Limits) -> Scan:
+        """The scan. Raises its `error`, if it has one."""
         if isinstance(self.load, MonaiTritonError):
             raise self.load
         return self.load(limits)
 
     @property
     def paths(self) -> tuple[Path, ...]:
+        """The files on disk that it is read from; a zip counts once."""
         return tuple(dict.fromkeys(file.path for file in self.files))
 
     @cached_property
@@ -44,20 +49,20 @@ class Found:
 
     @cached_property
     def identity(self) -> str:
-        """Its place: tells it from every other scan that is there now, however it was typed."""
+        """A digest of its place, which tells it from every other scan, however it was typed."""
         series = self.series
         within = f"{series.uid}|{series.number}{series.distinction}" if series else ""
         return digest_of(f"{self.source}|{within}")
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of its files' names, sizes and times, which a move keeps."""
+        """A digest of its files' names, sizes and times, which a move keeps."""
         files = [(path.name, _status(path)) for path in self.paths]
         return fingerprint_of(files, self.series.slices if self.series else None)
 
     @cached_property
     def stamp(self) -> str:
-        """While this stays, so does `content`. A copy can set a file's mtime, but not its ctime."""
+        """Changes whenever `content` may have. It uses ctime, since a copy can keep the mtime."""
         changes = [
             status and (status.st_ctime_ns, status.st_ino) for status in map(_status, self.paths)
         ]
@@ -83,6 +88,7 @@ class Found:
         return hashlib.sha256(ascii([parts, frames]).encode()).hexdigest()
 
     def content_if_readable(self) -> str | None:
+        """`content`, or None for a scan that has no files or cannot be read."""
         try:
             return self.content if self.files else None
         except MonaiTritonError:
@@ -91,12 +97,16 @@ class Found:
 
 @dataclass(frozen=True)
 class NotRead:
+    """A file, folder or series that was passed over, and why."""
+
     name: str
     reason: str
 
 
 @dataclass
 class Findings:
+    """All that a search came upon."""
+
     scans: list[Found] = field(default_factory=list)
     not_read: list[NotRead] = field(default_factory=list)
     unused_globs: list[str] = field(default_factory=list)  # of `--exclude`
@@ -105,11 +115,13 @@ class Findings:
 def fingerprint_of(
     files: list[tuple[str, os.stat_result | None]], slices: int | None = None
 ) -> str:
+    """`Found.fingerprint`, from each file's name and status."""
     marks = (f"{name}|{status and (status.st_size, status.st_mtime_ns)}" for name, status in files)
     return digest_of("\n".join(["" if slices is None else str(slices), *marks]))
 
 
 def digest_of(text: str) -> str:
+    """A short digest. Records store it, so it must never change."""
     return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:20]
 
 

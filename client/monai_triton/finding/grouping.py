@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 GivenT = TypeVar("GivenT", bound=Hashable)
 
-TRIED = 8  # files are matched with so many groups before them, which keeps the time linear
+TRIED = 8  # a file is compared with only this many earlier groups, which keeps the time linear
 _SAME_VIEW_MM = 2.0
 
 
@@ -46,6 +46,7 @@ class SeriesFiles(Generic[GivenT]):
 
 
 def common_folder(files: Iterable[File]) -> Path:
+    """The deepest folder that holds them all."""
     folders = {file.location.parent for file in files}
     if len(folders) > 1 and any(f.is_absolute() or ".." in f.parts for f in folders):
         return Path(os.path.commonpath([os.path.abspath(folder) for folder in folders]))
@@ -53,7 +54,7 @@ def common_folder(files: Iterable[File]) -> Path:
 
 
 def into_studies(parts: Sequence[SeriesFiles[GivenT]]) -> list[list[SeriesFiles[GivenT]]]:
-    """From the series of each folder. Those that no path led to are left out."""
+    """Join each folder's series across folders, and group them. Drops those that no path led to."""
     copies: dict[object, list[_Joined[GivenT]]] = defaultdict(list)
     for part in parts:
         first, new = part.first, _Joined(part)
@@ -117,7 +118,7 @@ class _Joined(Generic[GivenT]):
         places: dict[object, tuple[float, ...]] = {
             (s.uid, s.frame): s.position for s in slices if s.uid
         }
-        return {} if len(places) == 1 < len(slices) else places  # one UID for all says nothing
+        return {} if len(places) == 1 < len(slices) else places  # a shared UID says nothing
 
     @cached_property
     def _turns(self) -> set[object]:

@@ -22,6 +22,8 @@ _PACS_FAILURES_AT_START = 3
 
 @dataclass(frozen=True)
 class Inputs:
+    """The arguments and the rows of `--list`, with the options that narrow them down."""
+
     typed: list[str]
     listed: list[list[str]]
     rules: Rules
@@ -29,7 +31,7 @@ class Inputs:
     exclude: Sequence[str] = ()
 
     def find(self, limits: Limits, channels: int = 1, *, thorough: bool = False) -> Findings:
-        """`thorough` has a PACS say which volumes each series holds, though no rule asks."""
+        """The scans. With `thorough`, a PACS is asked for each series' volumes even with no rule."""
         if self.pacs:
             uids = [*self.typed, *(Path(row[0]).name for row in self.listed)]
             return _in_pacs(self.pacs, uids, self.rules, look_inside=thorough or bool(self.rules))

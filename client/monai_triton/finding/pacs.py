@@ -95,7 +95,7 @@ class _Adapter(requests.adapters.HTTPAdapter):
 
 
 class Pacs:
-    """`url` may hold `user:password@`, which no message or record repeats."""
+    """A DICOMweb service. `url` may hold `user:password@`, which no message or record repeats."""
 
     def __init__(
         self, url: str, token: str | None, timeout_s: float, ca_file: Path | None = None
@@ -134,7 +134,7 @@ class Pacs:
                 raise PacsError(f"TLS with {self.url} failed; check --ca-file") from error
             except (MonaiTritonError, MemoryError):
                 raise
-            except Exception as error:  # what is no DICOMweb fails anywhere in the library
+            except Exception as error:  # a reply that is not DICOMweb may raise any type
                 raise PacsError(
                     f"{self.url} gives no DICOMweb answer, or only part of one ({type(error).__name__})"
                 ) from error
@@ -145,7 +145,7 @@ class Pacs:
         return PacsError(f"{self.url} answered with HTTP {status}{meaning.get(status, '')}", status)
 
     def find(self, uid: str, rules: Rules, *, look_inside: bool) -> list[Found]:
-        """Unless it is to `look_inside`, a series is taken for one volume until it is read."""
+        """A series' scans. Without `look_inside`, it is taken for one volume until it is read."""
         name = f"{self.url}/series/{uid}"
         stem = "".join(c for c in uid if c in "0123456789.")[:64].lstrip(".") or "series"
         series = None
@@ -227,7 +227,7 @@ class Pacs:
             raise
 
     def store(self, content: bytes) -> None:
-        """It counts as stored only when the archive names the instance."""
+        """Store a DICOM file. It counts as stored only when the archive names the instance."""
         dataset = pydicom.dcmread(io.BytesIO(content))
         uid, reason = dataset.SOPInstanceUID, ""
         try:

@@ -40,15 +40,17 @@ class Series:
     named: bool = False  # by a path that leads to nothing else of its study
 
     @property
-    def which(self) -> str:
+    def _which(self) -> str:
         return f"volume {self.volume}{f': {self.label}' * bool(self.label)}" if self.volume else ""
 
     @property
     def title(self) -> str:
-        return f"{self.description} ({self.which})".lstrip() if self.volume else self.description
+        """Its description, and which volume it is."""
+        return f"{self.description} ({self._which})".lstrip() if self.volume else self.description
 
     @property
     def volume_suffix(self) -> str:
+        """What its outputs' names get, if the series has several volumes."""
         return f"_volume{self.volume}" if self.volume else ""
 
     @property
@@ -58,7 +60,7 @@ class Series:
 
     def __str__(self) -> str:
         thickness = f" of {self.thickness_mm:g} mm" if self.thickness_mm else ""
-        which = f" ({self.which})" if self.volume else ""
+        which = f" ({self._which})" if self.volume else ""
         return f"{self.modality} {self.description!r}{which}, {self.slices} slices{thickness}, {self.uid or 'no UID'}"
 
 
@@ -67,6 +69,8 @@ Filter = Callable[[list[Series]], list[Series]]
 
 @dataclass(frozen=True)
 class Rules:
+    """What `--series` asks for. `several`: a study may give more than one scan."""
+
     uids: frozenset[str] = frozenset()
     filters: tuple[Filter, ...] = ()
     several: bool = False
@@ -75,7 +79,7 @@ class Rules:
         return bool(self.uids or self.filters or self.several)
 
     def choose(self, study: list[Series]) -> list[Series]:
-        """Nothing is guessed: a study that the rules leave open, or empty, is an error."""
+        """The series to take. Nothing is guessed: it is an error if none or too many are left."""
         chosen = [series for series in study if series.uid in self.uids or not self.uids]
         if not chosen:
             return []  # the UID belongs to another study
@@ -95,7 +99,7 @@ class Rules:
 
 
 def parse_rules(texts: Sequence[str]) -> Rules:
-    """Filters apply in the order given."""
+    """From the values of `--series`, whose filters apply in the order given."""
     uids = {text for text in texts if re.fullmatch(r"\d+(\.\d+)+", text)}
     filters = tuple(_filter(text) for text in texts if text not in uids and text != "all")
     return Rules(frozenset(uids), filters, "all" in texts)

@@ -53,7 +53,7 @@ class _Option(Generic[GivenT]):
 
 
 class Studies(Generic[GivenT]):
-    """`given` is the path that led to a file, or None for one that only lay beside such a file."""
+    """Collects DICOM files. `given` is the path that led to one; None if it only lay beside it."""
 
     def __init__(self) -> None:
         self._parts: list[SeriesFiles[GivenT]] = []
@@ -63,8 +63,8 @@ class Studies(Generic[GivenT]):
         self._strangers: dict[File, MonaiTritonError | None] = {}
 
     def add(self, file: File, given: GivenT | None) -> str | None:
-        """Returns what the file is instead, if it has no slices."""
-        from monai_triton.formats.dicom.reading import header
+        """Put the file with its series. If it has no slices, returns what it is instead."""
+        from monai_triton.formats.dicom.reading import header  # it needs the `dicom` extra
 
         try:
             found = header.summarise(file)
@@ -92,6 +92,7 @@ class Studies(Generic[GivenT]):
         return None
 
     def add_damaged(self, file: File, error: MonaiTritonError, given: GivenT | None) -> None:
+        """A slice that cannot be read. It fails a series of its folder, which it may belong to."""
         self._damaged.setdefault(file.location.parent, []).append((file, error, given))
 
     def add_stranger(self, file: File, error: MonaiTritonError | None = None) -> None:
@@ -114,6 +115,7 @@ class Studies(Generic[GivenT]):
     def choose(
         self, rules: Rules, stem_of: Callable[[GivenT, Path], str]
     ) -> tuple[list[tuple[GivenT, Found]], list[NotRead]]:
+        """The scans that the rules take, each with the path that led to it; and what is left."""
         self._blame_strangers()
         in_folder = Counter(part.files[0].location.parent for part in self._parts)
         studies = self._options()
@@ -138,9 +140,8 @@ class Studies(Generic[GivenT]):
         with_gap = {folder for option in holed for folder in option.folders}
         blamed = set()
         for option, rest in taken:
-            stem = stem_of(option.given, option.place) + _suffix(
-                option.series, in_folder[option.place]
-            )
+            suffix = _suffix(option.series, in_folder[option.place])
+            stem = stem_of(option.given, option.place) + suffix
             # A damaged file may be its first or last slice, whose loss leaves no gap to notice;
             # unless another series of that folder has the gap.
             folders = option.folders - (set() if option.volume.problem else with_gap)
@@ -164,9 +165,8 @@ class Studies(Generic[GivenT]):
         studies = [list(_volumes_of(study)) for study in into_studies(self._parts)]
         twins = defaultdict(list)
         for option in (option for study in studies for option in study):
-            twins[
-                option.series.place, option.series.uid, option.series.number, option.series.volume
-            ].append(option)
+            series = option.series
+            twins[series.place, series.uid, series.number, series.volume].append(option)
         for same in (same for same in twins.values() if len(same) > 1):
             seen: Counter[str] = Counter()
             for option in same:
@@ -205,6 +205,7 @@ def _volumes_of(study: list[SeriesFiles[GivenT]]) -> Iterator[_Option[GivenT]]:
 
 
 def describe(first: "Summary", volumes: list[Volume]) -> Iterator[tuple[Series, Volume]]:
+    """Each volume of a series, as the user sees it and chooses it."""
     for number, volume in enumerate(volumes, 1):
         series = Series(
             first.series_uid,

@@ -65,6 +65,7 @@ class Exclusions:
         self._top = len(PurePath(os.path.commonpath(tops)).parts) if globs and tops else 0
 
     def match(self, path: Path) -> bool:
+        """Whether the path, or a folder above it, is excluded."""
         if not self._globs:
             return False
         whole = PurePath(os.path.abspath(path))

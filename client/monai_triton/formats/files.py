@@ -22,6 +22,8 @@ GZIP_MAGIC = b"\x1f\x8b"
 
 @dataclass(frozen=True, slots=True)
 class File:
+    """Bytes with a name. It holds nothing open."""
+
     path: Path
     member: str | None = None  # within the zip at `path`
     content: bytes | None = field(default=None, repr=False)  # in place of reading `path`
@@ -31,10 +33,12 @@ class File:
 
     @property
     def location(self) -> Path:
+        """Its path, with a zip taken for a folder."""
         return self.path / self.member.lstrip("/") if self.member else self.path
 
     @property
     def size(self) -> int:
+        """In bytes, as `open` gives them."""
         if self.content is not None:
             return len(self.content)
         return (
@@ -44,6 +48,7 @@ class File:
         )
 
     def open(self) -> IO[bytes]:
+        """The bytes as they are stored."""
         if self.content is not None:
             return io.BytesIO(self.content)
         if self.member:
@@ -52,6 +57,7 @@ class File:
         return self.path.open("rb") if stat.S_ISREG(self.path.stat().st_mode) else io.BytesIO()
 
     def sha256(self) -> str:
+        """Of the bytes as they are stored."""
         digest = hashlib.sha256()
         with self.open() as stream:
             while block := stream.read(2**20):
@@ -67,14 +73,17 @@ class File:
             yield cast(IO[bytes], igzip.IGzipFile(fileobj=stream)) if packed else stream
 
     def head(self) -> bytes:
+        """Its first bytes, unpacked."""
         with self.unpacked() as stream:
             return stream.read(HEAD_BYTES)
 
     def kind(self) -> str | None:
+        """See `kinds.kind_of`."""
         return kind_of(self.head())
 
 
 def open_zip(path: Path) -> zipfile.ZipFile:
+    """The archive, shared between callers for as long as it is unchanged. Do not close it."""
     status = path.stat()
     return _open_zip(path, status.st_mtime_ns, status.st_size)
 

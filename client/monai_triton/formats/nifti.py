@@ -5,6 +5,7 @@ import math
 import re
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import IO, Any
 
 import nibabel
@@ -29,6 +30,7 @@ _NIFTI1_MAX_SIDE = 32767
 
 
 def read(file: File, limits: Limits) -> Scan:
+    """The scan. Its size is checked against the limits before any voxel is read."""
     with reading(file):
         limits.check_bytes(file.size)
         head = file.head()
@@ -38,7 +40,7 @@ def read(file: File, limits: Limits) -> Scan:
             raise ScanError("it is Analyze 7.5, which does not record left and right; use NIfTI")
         spaced = bool(np.all(np.abs(header["pixdim"][1:4]) > 0))
         # As nibabel does on loading: mend what can be, such as a qfac of 0.
-        header.check_fix(logger=_Silent(), error_level=40)
+        header.check_fix(logger=SimpleNamespace(log=lambda *_: None), error_level=40)
         paired = header["magic"].item().startswith(b"ni")
         data_file = partner(file, ".img") if paired else file
         if data_file is None:
@@ -66,12 +68,8 @@ def data_files(file: File) -> list[File]:
     return [half] if paired and (half := partner(file, ".img")) else []
 
 
-class _Silent:
-    def log(self, *_: object) -> None:
-        pass
-
-
 def from_image(image: Any, limits: Limits) -> Scan:
+    """As `read`, for any of nibabel's images."""
     name = image.get_filename() or "the image"
     with reading(name):
         _check_size(image.shape, image.get_data_dtype(), limits)
@@ -142,7 +140,7 @@ def _placed(header: Any, affine: Affine, *, spaced: bool) -> tuple[Affine, tuple
         message = "the header has neither sform nor qform, so left and right are a guess (LAS)"
         warnings.append(warning("no_orientation", message))
     if header["sform_code"] and spaced and not _has_spacing(affine, pixdim):
-        if np.allclose(stated, 1):  # what a program writes that does not know better
+        if np.allclose(stated, 1):  # a placeholder, from a program that ignores the spacing
             used = "qform" if header["qform_code"] else "pixdim"
             affine = header.get_qform() if used == "qform" else affine * (*pixdim, 1)
         message = (
@@ -158,7 +156,7 @@ def _placed(header: Any, affine: Affine, *, spaced: bool) -> tuple[Affine, tuple
         apart = both and not same_grid(
             header.get_sform(), header.get_qform(), header.get_data_shape()[:3]
         )
-    except ValueError:  # a quaternion that is none
+    except ValueError:  # the qform is no valid rotation
         apart = True
     if apart:
         message = (
@@ -218,4 +216,5 @@ def write(volume: NDArray[Any], scan: Scan, _: SegmentationReport | None, signat
 
 
 def pack(content: bytes) -> bytes:
+    """Fast gzip, which gives the same bytes for the same content."""
     return igzip.compress(content, 1, mtime=0)

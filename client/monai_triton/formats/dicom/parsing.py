@@ -15,10 +15,11 @@ from monai_triton.formats.files import File
 
 with needs_extra("dicom", "Reading DICOM"):
     import pydicom
-    from pydicom import filereader
+    from pydicom import Dataset, filereader
     from pydicom.multival import MultiValue
+    from pydicom.tag import BaseTag
 
-# Its remarks on sloppy headers quote their values, which may name a patient.
+# pydicom's remarks on sloppy headers quote their values, which may name a patient.
 warnings.filterwarnings("ignore", module=r"pydicom|highdicom")
 logging.getLogger("pydicom").propagate = False
 
@@ -41,7 +42,7 @@ def _too_large(what: str, limit: int) -> ScanError:
 
 
 class _Bounded:
-    """pydicom takes every 8 zero bytes for an attribute, and would parse gigabytes of them."""
+    """A stream with limits. pydicom takes any 8 zeros for an attribute, and would parse gigabytes."""
 
     def __init__(self, stream: IO[bytes], *, pixels: bool = False, reads: int = _MAX_READS) -> None:
         self._stream, self._pixels, self._most_reads = stream, pixels, reads
@@ -50,10 +51,10 @@ class _Bounded:
         self._last = b""
         self.seek, self.tell = stream.seek, stream.tell
         self.inflated: bytes | None = None
-        self.refusal: ScanError | None = None  # pydicom words some errors anew
+        self.refusal: ScanError | None = None  # kept, since pydicom may replace it with its own
 
     def read(self, size: int = -1) -> bytes:
-        if size < 0:  # pydicom wants to inflate the rest, and to parse that past these bounds
+        if size < 0:  # a deflated file: pydicom would inflate and parse all the rest, unbounded
             self._inflate()
             return _NOTHING_DEFLATED
         if self._at_pixels:
@@ -82,7 +83,7 @@ class _Bounded:
         if len(self.inflated) > _MAX_INFLATED_BYTES:
             raise _too_large("inflated bytes", _MAX_INFLATED_BYTES)
 
-    def ends_at(self, tag: Any, *_: object) -> bool:
+    def ends_at(self, tag: BaseTag, *_: object) -> bool:
         self._attributes += 1
         if self._attributes > _MAX_ATTRIBUTES:
             raise _too_large("attributes", _MAX_ATTRIBUTES)
@@ -103,13 +104,13 @@ class _Bounded:
             raise self.refusal or error from None
 
 
-def read_dataset(file: File, *, pixels: bool = False) -> Any:
+def read_dataset(file: File, *, pixels: bool = False) -> Dataset:
     """Without `pixels`, only as much as it takes to know what the file is, and where it lies."""
     reads = _MAX_READS if pixels else _MAX_SINGLE_FRAME_READS
     with file.unpacked() as stream:
         # Unbuffered, each step back in a zip's member would start it again from the top.
         bounded = _Bounded(io.BufferedReader(stream), pixels=pixels, reads=reads)  # type: ignore[type-var]
-        dataset = bounded.parse(filereader.read_partial, bounded.ends_at, force=True)
+        dataset: Dataset = bounded.parse(filereader.read_partial, bounded.ends_at, force=True)
     if bounded.inflated is not None:
         meta = dataset.file_meta
         rest = _Bounded(io.BytesIO(bounded.inflated), pixels=pixels, reads=reads)
@@ -124,9 +125,9 @@ def read_dataset(file: File, *, pixels: bool = False) -> Any:
     return dataset
 
 
-def sequence(dataset: Any, keyword: str, *, small: bool = False) -> list[Any]:
-    """Its items. pydicom parses most sequences only on first use, and would do so without bounds."""
-    element = dataset.get_item(pydicom.datadict.tag_for_keyword(keyword))
+def sequence(dataset: Dataset, keyword: str, *, small: bool = False) -> list[Dataset]:
+    """A sequence's items. pydicom would parse them on first use, without our limits."""
+    element: Any = dataset.get_item(keyword)  # raw or parsed
     if element is None or not element.value:
         return []
     if not element.is_raw:
@@ -139,9 +140,9 @@ def sequence(dataset: Any, keyword: str, *, small: bool = False) -> list[Any]:
     return list(items)
 
 
-def text(dataset: Any, keyword: str) -> str:
+def text(dataset: Dataset, keyword: str) -> str:
     """An attribute's values, parted by backslashes. Empty if it is absent or cannot be decoded."""
-    element = dataset.get_item(pydicom.datadict.tag_for_keyword(keyword))
+    element = dataset.get_item(keyword)
     if element is None or element.VR == "SQ":
         return ""
     value = element.value
@@ -155,7 +156,7 @@ def text(dataset: Any, keyword: str) -> str:
     return "\\".join("" if item is None else str(item) for item in values).strip(" \0")
 
 
-def numbers(dataset: Any, keyword: str, count: int) -> tuple[float, ...] | None:
+def numbers(dataset: Dataset, keyword: str, count: int) -> tuple[float, ...] | None:
     """None if the attribute is absent or empty. A decimal comma counts as a point."""
     if not (stated := text(dataset, keyword)):
         return None
@@ -169,7 +170,7 @@ def numbers(dataset: Any, keyword: str, count: int) -> tuple[float, ...] | None:
     return values
 
 
-def hint(dataset: Any, keyword: str) -> float | None:
+def hint(dataset: Dataset, keyword: str) -> float | None:
     """A number that the voxels do not depend on, so that a malformed one counts as absent."""
     try:
         values = numbers(dataset, keyword, 1)

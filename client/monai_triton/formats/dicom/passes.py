@@ -43,6 +43,7 @@ class Pass:
 
     @property
     def repeats(self) -> bool:
+        """Whether two slices lie at one position."""
         return len(self.distinct) < len(self)
 
     @property
@@ -66,6 +67,7 @@ class Pass:
         return len(heights_mm) > 1 and bool(np.abs(heights_mm - ideal_mm).max() <= tolerance_mm)
 
     def check(self) -> None:
+        """Refuse it unless it is one volume, and name the slices at fault."""
         if len(self.distinct) < 2:
             raise ScanError(
                 f"its {len(self)} image(s) lie at one position, so it is not a volume",

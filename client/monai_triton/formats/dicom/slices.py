@@ -12,7 +12,7 @@ from monai_triton.formats.files import File
 
 
 class Mark(Enum):
-    """What may tell the volumes of one series apart. A value words it for the user."""
+    """What may tell the volumes of one series apart. Each value is its wording for the user."""
 
     KIND = "{}"  # water or fat, magnitude or phase
     ECHO = "echo {}"
@@ -31,6 +31,8 @@ class Mark(Enum):
 
 @dataclass(frozen=True, slots=True)
 class Slice:
+    """Where it lies, how its values are scaled, and which file holds it."""
+
     file: File
     uid: str  # of the file
     sop_class: str
@@ -51,10 +53,12 @@ class Slice:
 
     @property
     def normal(self) -> NDArray[np.float64]:
+        """The unit vector across its plane, in LPS."""
         normal = np.cross(self.orientation[:3], self.orientation[3:])
         return np.asarray(normal / (np.linalg.norm(normal) or 1), np.float64)
 
     def parallel_to(self, other: "Slice") -> bool:
+        """Whether the two have the same orientation, size and pixel spacing."""
         cosines = zip(self.orientation, other.orientation, strict=True)
         return (
             self.size == other.size

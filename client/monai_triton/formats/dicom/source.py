@@ -5,18 +5,18 @@ import datetime
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from pydicom.charset import python_encoding
 from pydicom.uid import generate_uid
 from pydicom.valuerep import CUSTOMIZABLE_CHARSET_VR
 
-from monai_triton.formats.dicom.parsing import text
+from monai_triton.formats.dicom.parsing import Dataset, text
 
 _CONTROL = r"[\\\x00-\x1f\x7f-\x9f\ud800-\udfff]"
 
 
 def long_string(value: str) -> str:
+    """The text as a valid value of DICOM's type LO: 64 bytes, with no control characters."""
     return re.sub(_CONTROL, " ", value).encode()[:64].decode(errors="ignore").strip()
 
 
@@ -27,7 +27,7 @@ def _name(value: str) -> str:
 
 
 def _identifier(most_bytes: int) -> Callable[[str], str]:
-    """One that is cut short would name something else."""
+    """An identifier that is too long is dropped, since a part of it would name something else."""
     return lambda v: "" if re.search(_CONTROL, v) or len(v.encode()) > most_bytes else v
 
 
@@ -68,7 +68,7 @@ _OPTIONAL = {
 
 
 def usable_uid(stated: str, *stand_in_from: object) -> str:
-    """The UID as stated, which is how an archive finds it; or one in place of what is none."""
+    """The UID as stated, which is how an archive finds it; or a stand-in, if it is not valid."""
     if len(stated) <= 64 and re.fullmatch(r"\d+(\.\d+)+", stated, re.ASCII):
         return stated
     return generate_uid(entropy_srcs=[ascii(stated or stand_in_from)])
@@ -76,7 +76,9 @@ def usable_uid(stated: str, *stand_in_from: object) -> str:
 
 @dataclass(frozen=True)
 class Source:
-    attributes: Mapping[str, str]  # by keyword, the study's and the frame of reference's UID too
+    """What a SEG or an RTSTRUCT takes over from its series."""
+
+    attributes: Mapping[str, str]  # by keyword; with the UIDs of the study and its coordinates
     series_uid: str
     modality: str
     lossy: bool
@@ -84,7 +86,8 @@ class Source:
     character_set: str
 
     @classmethod
-    def of(cls, header: Any) -> "Source":
+    def of(cls, header: Dataset) -> "Source":
+        """From the header of any of its slices."""
         attributes = {key: clean(text(header, key)) for key, clean in _REQUIRED.items()}
         attributes |= {k: v for k, clean in _OPTIONAL.items() if (v := clean(text(header, k)))}
         if attributes.get("PatientIdentityRemoved") == "YES":
@@ -93,7 +96,7 @@ class Source:
         for keyword in ("StudyInstanceUID", "FrameOfReferenceUID", "SeriesInstanceUID"):
             attributes[keyword] = usable_uid(text(header, keyword), keyword, *own)
         series_uid = attributes.pop("SeriesInstanceUID")
-        if attributes["FrameOfReferenceUID"] == attributes["StudyInstanceUID"]:  # one UID for all
+        if attributes["FrameOfReferenceUID"] == attributes["StudyInstanceUID"]:  # as anonymisers do
             attributes["FrameOfReferenceUID"] = usable_uid("", series_uid, *own)
         return cls(
             attributes,
@@ -104,7 +107,7 @@ class Source:
             character_set=text(header, "SpecificCharacterSet"),
         )
 
-    def shorten_names(self, dataset: Any) -> None:
+    def shorten_names(self, dataset: Dataset) -> None:
         """Validators count a name's bytes, and it may fit only in the source's character set."""
         too_long = any(len(value.encode()) > 64 for value in self.attributes.values())
         if too_long and self.character_set.startswith("ISO_IR 1"):

@@ -59,6 +59,7 @@ class Stack:
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
+        """The grid's size, which holds every slice however it is shifted."""
         reach = 0 if self._upright else np.ceil(self._shifts.max(0) - 1e-3).astype(int)
         finest_mm = max(self._steps_mm.min(), np.median(self._steps_mm) / 3)
         planes = len(self.slices) if self._even else round(self._heights_mm[-1] / finest_mm) + 1
@@ -66,10 +67,12 @@ class Stack:
 
     @property
     def step_mm(self) -> float:
+        """The distance between the grid's planes."""
         return float(self._heights_mm[-1]) / (self.shape[2] - 1)
 
     @property
     def affine(self) -> Affine:
+        """From the grid's voxel index to RAS+ millimetres."""
         steps = self.axes * np.array([*self.slices[0].spacing_mm, self.step_mm])[:, None]
         return from_lps(steps, self._positions_mm[0] + self._corner @ steps[:2])
 
@@ -90,6 +93,7 @@ class Stack:
         return index, offsets_mm[:, :2] / self.slices[0].spacing_mm
 
     def warnings(self) -> list[Finding]:
+        """One if the slices have to be resampled, with the reason."""
         if self.regular:
             return []
         tilt = math.degrees(math.atan2(math.hypot(*self._offsets_mm[-1, :2]), self._heights_mm[-1]))

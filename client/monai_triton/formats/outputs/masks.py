@@ -26,6 +26,8 @@ _MAX_LABEL = 2**16 - 1
 
 @dataclass(frozen=True)
 class Mask:
+    """A mask on its scan's grid, and what its values mean."""
+
     voxels: NDArray[Any]  # channel, X, Y, Z
     labels: list[CardLabel]  # the model's, then any that it does not know
 

@@ -34,6 +34,7 @@ _FEW_LABELS, _MOST_LABELS = 8, 255
 
 
 def checksum(voxels: NDArray[Any]) -> str:
+    """The same for the same voxels, whatever their order in memory."""
     return f"{isal_zlib.crc32(np.ascontiguousarray(voxels.T).data):08x}"
 
 
@@ -48,6 +49,7 @@ def signed(content: bytes) -> bytes:
 
 
 def is_as_signed(file: File) -> bool:
+    """Whether it has our signature, and no byte has changed since."""
     with file.unpacked() as stream:
         head = stream.read(_BLOCK_BYTES)
         if not (signature := _SIGNATURE.search(head)):
@@ -59,12 +61,13 @@ def is_as_signed(file: File) -> bool:
 
 
 def signature_of(file: File) -> str | None:
+    """The signature in its header, whether or not the checksum still holds."""
     found = _SIGNATURE.search(file.head())
     return found[0].decode() if found else None
 
 
 def looks_drawn(voxels: NDArray[Any]) -> bool:
-    """An 8-bit MR has the values of labels too, but they change from one voxel to the next."""
+    """Whether these are labels. An 8-bit MR has such values too, but they vary voxel by voxel."""
     values = np.unique(voxels[voxels != 0])
     if (values < 0).any():
         return False
@@ -76,6 +79,7 @@ def looks_drawn(voxels: NDArray[Any]) -> bool:
 
 
 def output_names(stem: str) -> set[str]:
+    """Every name that a scan's outputs may have in a results folder."""
     return {stem + end for end in (*ENDINGS.values(), *RESAMPLED_ENDINGS.values(), PREVIEW_ENDING)}
 
 
@@ -87,6 +91,7 @@ class ResultsFolders:
         self._inside: dict[Path, bool] = {}
 
     def holds(self, path: Path) -> bool:
+        """Whether a run wrote this file or folder."""
         names = self._written_in(path.parent)
         report = path.suffix == ".json" and path.parent.name == REPORTS
         return (

@@ -4,6 +4,7 @@ import io
 from typing import Any
 
 import numpy as np
+from nibabel.affines import apply_affine
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
@@ -23,7 +24,7 @@ _MARGIN = 26
 def draw_preview(
     scan: Scan, mask: NDArray[Any], report: SegmentationReport, size: int = 420, format: str = "PNG"
 ) -> bytes:
-    """`size` is the pixels that the scan's longest side gets."""
+    """An image file's bytes. The scan's longest side gets `size` pixels."""
     voxels = scan.on_host().voxels
     voxels, mask = voxels[0] if voxels.ndim == 4 else voxels, mask if mask.ndim == 4 else mask[None]
     affine = np.eye(4) if scan.affine is None else scan.affine
@@ -40,15 +41,11 @@ def draw_preview(
         )
         points[..., across] = high[across] - mm_per_pixel * np.arange(points.shape[1])
         points[..., down] = (high[down] - mm_per_pixel * np.arange(points.shape[0]))[:, None]
-        panels.append(_panel(voxels, mask, report, _to_voxels(points, affine), window))
+        at = np.moveaxis(apply_affine(np.linalg.inv(affine), points), -1, 0)
+        panels.append(_panel(voxels, mask, report, at, window))
     buffer = io.BytesIO()
     _compose(panels, report, marked=scan.affine is not None).save(buffer, format)
     return buffer.getvalue()
-
-
-def _to_voxels(points_mm: NDArray[Any], affine: Affine) -> NDArray[Any]:
-    inverse = np.linalg.inv(affine)
-    return np.moveaxis(points_mm @ inverse[:3, :3].T + inverse[:3, 3], -1, 0)
 
 
 def _centre(

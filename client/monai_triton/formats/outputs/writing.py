@@ -28,6 +28,7 @@ def split_name(path: Path) -> tuple[str, str | None]:
 
 
 def refuse_input(path: Path, scan: Scan) -> None:
+    """Raise if the path leads to one of the scan's own files, by any link."""
     if path.exists() and any(file.exists() and path.samefile(file) for file in scan.files):
         raise OutputError(f"{path} is an input, and is not overwritten")
 
@@ -35,6 +36,7 @@ def refuse_input(path: Path, scan: Scan) -> None:
 def write_mask(
     path: Path, format: str | None, mask: NDArray[Any], scan: Scan, report: SegmentationReport
 ) -> list[Path]:
+    """As `Segmentation.save`. The mask comes last, so that it never lacks its resampled scan."""
     format = format or split_name(path)[1]
     if format not in ours.ENDINGS:
         raise OutputError(
@@ -72,6 +74,7 @@ def _encode_volume(
 
 
 def encode_dicom(format: str, mask: NDArray[Any], scan: Scan, report: SegmentationReport) -> bytes:
+    """A SEG or an RTSTRUCT, as a file's bytes."""
     if not isinstance(scan, DicomScan):
         raise OutputError(f"{scan.name} is not DICOM, and {format} must refer to DICOM images")
     from monai_triton.formats.dicom.writing import rtstruct, seg

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from monai_triton.core.errors import ScanError
 from monai_triton.core.report import Finding, warning
 from monai_triton.core.summary import some
-from monai_triton.formats.dicom.parsing import hint, text
+from monai_triton.formats.dicom.parsing import Dataset, hint, text
 from monai_triton.formats.dicom.passes import GAP_FACTOR
 from monai_triton.formats.dicom.slices import Slice
 from monai_triton.formats.dicom.stack import Stack
@@ -21,7 +21,8 @@ _BLANK_SHARE = 0.25  # of a slice, beyond what is blank in the slices on either 
 _MAX_SKEW = 0.02  # the cosine between rows and columns, about a degree off
 
 
-def about_pixels(pixels: NDArray[Any], slices: list[Slice], header: Any) -> Iterator[Finding]:
+def about_pixels(pixels: NDArray[Any], slices: list[Slice], header: Dataset) -> Iterator[Finding]:
+    """Warnings of inverted, alternating or blank slices. Refuses a CT that is on two scales."""
     stride = max(min(pixels.shape[1:]) // 48, 1)
     sample, ct = pixels[:, ::stride, ::stride].astype(np.float32), text(header, "Modality") == "CT"
     if ct:
@@ -74,7 +75,8 @@ def _blank(sample: NDArray[np.float32], slices: list[Slice], *, at_ends: bool) -
     ]
 
 
-def about_geometry(stack: Stack, header: Any) -> Iterator[Finding]:
+def about_geometry(stack: Stack, header: Dataset) -> Iterator[Finding]:
+    """Warnings where the headers contradict the slices' positions."""
     first, step_mm = stack.slices[0], stack.step_mm
     causes = []
     if abs(np.dot(first.orientation[:3], first.orientation[3:])) > _MAX_SKEW:

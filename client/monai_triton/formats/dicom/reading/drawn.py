@@ -1,14 +1,13 @@
 """The segments of a SEG or an RTSTRUCT, back on the grid of the series that they were drawn on."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from monai_triton.core.errors import ScanError
 from monai_triton.core.scan import Scan
-from monai_triton.formats.dicom.parsing import numbers, read_dataset, text
+from monai_triton.formats.dicom.parsing import Dataset, numbers, read_dataset, text
 from monai_triton.formats.dicom.scan import DicomScan
 from monai_triton.formats.dicom.stack import Stack
 from monai_triton.formats.files import File
@@ -17,6 +16,7 @@ Segments = Iterator[tuple[str, NDArray[np.bool_]]]
 
 
 def read_segments(file: File, scan: Scan) -> Segments:
+    """Each segment's name, and which voxels of the scan it holds."""
     dataset = read_dataset(file, pixels=True)
     last = dataset.get_item(max(dataset.keys(), default=0))
     cut = getattr(last, "is_raw", False) and len(last.value or b"") < last.length < 0xFFFFFFFF
@@ -33,7 +33,7 @@ def _blank(stack: Stack) -> NDArray[np.bool_]:
     return np.zeros((len(stack.slices), *stack.slices[0].size[::-1]), bool)
 
 
-def _from_seg(seg: Any, stack: Stack) -> Segments:
+def _from_seg(seg: Dataset, stack: Stack) -> Segments:
     frames = seg.pixel_array.reshape(-1, seg.Rows, seg.Columns)
     shared = seg.SharedFunctionalGroupsSequence
     groups = [[own, *shared] for own in seg.PerFrameFunctionalGroupsSequence]
@@ -49,13 +49,13 @@ def _from_seg(seg: Any, stack: Stack) -> Segments:
             yield text(segment, "SegmentLabel"), planes
 
 
-def _stated(groups: list[Any], group: str, keyword: str, count: int) -> NDArray[np.float64]:
+def _stated(groups: list[Dataset], group: str, keyword: str, count: int) -> NDArray[np.float64]:
     holder = next(item[f"{group}Sequence"][0] for item in groups if f"{group}Sequence" in item)
     return np.array(numbers(holder, keyword, count))
 
 
 def _place(
-    inside: NDArray[np.bool_], groups: list[Any], stack: Stack, planes: NDArray[np.bool_]
+    inside: NDArray[np.bool_], groups: list[Dataset], stack: Stack, planes: NDArray[np.bool_]
 ) -> None:
     """By patient coordinates, since an editor may turn or crop the frames."""
     if not inside.any():
@@ -72,7 +72,7 @@ def _place(
     planes[plane, pixels[:, 1], pixels[:, 0]] = True
 
 
-def _from_rtstruct(structures: Any, stack: Stack) -> Segments:
+def _from_rtstruct(structures: Dataset, stack: Stack) -> Segments:
     if "RTROIObservationsSequence" not in structures:  # it follows the contours
         raise ScanError("the file is truncated", "unreadable")
     names = {roi.ROINumber: text(roi, "ROIName") for roi in structures.StructureSetROISequence}

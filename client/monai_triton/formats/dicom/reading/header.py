@@ -1,10 +1,9 @@
 """What a DICOM file is, whose it is, and the slices that it holds."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from monai_triton.core.errors import ScanError
-from monai_triton.formats.dicom.parsing import hint, numbers, read_dataset, sequence, text
+from monai_triton.formats.dicom.parsing import Dataset, hint, numbers, read_dataset, sequence, text
 from monai_triton.formats.dicom.reading.patients import Patient
 from monai_triton.formats.dicom.slices import Mark, Slice
 from monai_triton.formats.files import File, reading
@@ -70,18 +69,21 @@ class Summary:
 
 
 def summarise(file: File) -> Summary:
+    """Reads the header alone."""
     with reading(file):
         return summarise_header(file, read_dataset(file))
 
 
-def summarise_header(file: File, header: Any) -> Summary:
+def summarise_header(file: File, header: Dataset) -> Summary:
+    """For a header that is already parsed, as a PACS sends it."""
     kind = _sop_class(header)
     if (not kind or kind in _VOLUME_CLASSES) and not header.get("Rows"):
         raise ScanError("the file is truncated: its header ends early", "unreadable")
-    not_a_slice, slices, problem = _not_a_slice(header, kind), (), None
+    not_a_slice, problem = _not_a_slice(header, kind), None
+    slices: list[Slice] = []
     try:
         with reading(file):
-            slices = () if not_a_slice else tuple(slices_of(file, header))  # type: ignore[assignment]
+            slices = [] if not_a_slice else slices_of(file, header)
     except ScanError as error:
         problem = error
     return Summary(
@@ -91,21 +93,21 @@ def summarise_header(file: File, header: Any) -> Summary:
         number=text(header, "SeriesNumber"),
         description=text(header, "SeriesDescription"),
         modality=text(header, "Modality"),
-        slices=slices,
+        slices=tuple(slices),
         not_a_slice=not_a_slice,
         problem=problem,
     )
 
 
-def _sop_class(header: Any) -> str:
+def _sop_class(header: Dataset) -> str:
     return text(header, "SOPClassUID") or text(_meta(header), "MediaStorageSOPClassUID")
 
 
-def _meta(header: Any) -> Any:
+def _meta(header: Dataset) -> Dataset:
     return getattr(header, "file_meta", header)  # a PACS's metadata has none
 
 
-def _not_a_slice(header: Any, kind: str) -> str | None:
+def _not_a_slice(header: Dataset, kind: str) -> str | None:
     image_type = text(header, "ImageType").upper()
     if text(header, "Modality") in _DERIVED or not header.get("Rows"):
         return "not an image"
@@ -120,7 +122,8 @@ def _not_a_slice(header: Any, kind: str) -> str | None:
     return None if placed or enhanced else "an image with no position in space"
 
 
-def slices_of(file: File, header: Any) -> list[Slice]:
+def slices_of(file: File, header: Dataset) -> list[Slice]:
+    """One for each of the file's frames."""
     count = int(hint(header, "NumberOfFrames") or 1)
     if count > MAX_FRAMES:
         raise ScanError(f"it has {count:,} frames, over the limit of {MAX_FRAMES:,}", "too_large")
@@ -135,10 +138,10 @@ def slices_of(file: File, header: Any) -> list[Slice]:
 
 @dataclass(frozen=True)
 class _Frame:
-    header: Any
-    groups: list[Any]  # its own functional groups, then the shared ones
+    header: Dataset
+    groups: list[Dataset]  # its own functional groups, then the shared ones
 
-    def _holder(self, keyword: str) -> Any:
+    def _holder(self, keyword: str) -> Dataset:
         for groups in self.groups:
             for name in _GROUPS.get(keyword, ()):
                 for item in sequence(groups, name, small=True)[:1]:
@@ -172,7 +175,7 @@ class _Frame:
             for keyword in ("RescaleSlope", "RescaleIntercept")
         )
         number, thickness = hint(header, "InstanceNumber"), float(marks.get(Mark.THICKNESS, 0))
-        for mark in marks.keys() & {Mark.THICKNESS, Mark.ECHO_TIME}:  # computed, so with noise
+        for mark in marks.keys() & {Mark.THICKNESS, Mark.ECHO_TIME}:  # these carry rounding noise
             marks[mark] = float(f"{marks[mark]:.3g}")
         uid = text(header, "SOPInstanceUID") or text(_meta(header), "MediaStorageSOPInstanceUID")
         if count > 1:

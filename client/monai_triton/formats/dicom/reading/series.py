@@ -12,7 +12,7 @@ from monai_triton.core.contract import Limits, check_affine
 from monai_triton.core.errors import ScanError
 from monai_triton.core.report import warning
 from monai_triton.core.summary import some
-from monai_triton.formats.dicom.parsing import pydicom, read_dataset, text
+from monai_triton.formats.dicom.parsing import Dataset, pydicom, read_dataset, text
 from monai_triton.formats.dicom.reading.doubts import AIR_HU, about_geometry, about_pixels
 from monai_triton.formats.dicom.reading.header import slices_of
 from monai_triton.formats.dicom.reading.volumes import Volume
@@ -22,10 +22,11 @@ from monai_triton.formats.dicom.source import Source
 from monai_triton.formats.dicom.stack import Stack
 from monai_triton.formats.files import File, reading
 
-Datasets = dict[File, Any]
+Datasets = dict[File, Dataset]
 
 
 def read_volume(volume: Volume, name: str, limits: Limits) -> DicomScan:
+    """The pixels on a regular grid, with a warning for all that was left out or is doubtful."""
     with reading(name):
         if volume.problem:
             raise volume.problem
@@ -120,7 +121,7 @@ def _pixels(slices: list[Slice], datasets: Datasets) -> NDArray[Any]:
     return pixels
 
 
-def _decode(dataset: Any, frames: list[int]) -> Iterator[NDArray[Any]]:
+def _decode(dataset: Dataset, frames: list[int]) -> Iterator[NDArray[Any]]:
     """The dataset keeps no pixels afterwards."""
     syntax = dataset.file_meta.TransferSyntaxUID
     keyword = next((k for k in ("PixelData", "FloatPixelData") if dataset.get(k)), None)
@@ -140,7 +141,7 @@ def _decode(dataset: Any, frames: list[int]) -> Iterator[NDArray[Any]]:
     del dataset[keyword]
 
 
-def _rescale(stored: NDArray[Any], found: Slice, header: Any) -> NDArray[Any]:
+def _rescale(stored: NDArray[Any], found: Slice, header: Dataset) -> NDArray[Any]:
     slope, intercept = found.slope or 1.0, found.intercept or 0.0
     if header.get("ModalityLUTSequence"):
         return np.asarray(pydicom.pixels.apply_modality_lut(stored, header), np.float32)

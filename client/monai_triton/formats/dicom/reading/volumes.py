@@ -27,6 +27,8 @@ _TAGS = tuple(mark for mark in Mark if mark not in _CLOCKS)
 
 @dataclass
 class Volume:
+    """The slices of one scan, in no particular order."""
+
     slices: list[Slice]
     label: str = ""  # what tells it from the others, if a tag does
     passed_over: list[str] = field(default_factory=list)
@@ -34,7 +36,7 @@ class Volume:
 
 
 def split(slices: Sequence[Slice], modality: str) -> list[Volume]:
-    """A copy of a slice goes with its original, to be compared with it when both are read."""
+    """A series' volumes. A copy of a slice stays with its original, to be compared on reading."""
     copies = defaultdict(list)
     for found in slices:
         same = (found.uid, found.frame, found.number, found.position, *found.marks.items())
@@ -181,7 +183,7 @@ def _overlap(parts: list[Pass]) -> bool:
 
 
 def _joins_slabs(parts: list[Pass]) -> bool:
-    """Where the couch dwells, one slab's last time point runs on into the next slab's first."""
+    """Whether a part joins one slab's last time point to the next slab's first, as in a cine CT."""
     starts, ends = defaultdict(set), defaultdict(set)
     places = [(*np.round(part.heights_mm[[0, -1]], 1), len(part)) for part in parts]
     for low, high, length in places:
@@ -204,9 +206,8 @@ def _are_mingled(parts: list[Pass], whole: Pass) -> bool:
     shared = (whole.steps_mm[changes] < SAME_POSITION_MM).any()
     longest = max(parts, key=len)
     low, high = longest.heights_mm[[0, -1]]
-    intruders = np.count_nonzero((whole.heights_mm >= low) & (whole.heights_mm <= high)) > len(
-        longest
-    )
+    within = (whole.heights_mm >= low) & (whole.heights_mm <= high)
+    intruders = np.count_nonzero(within) > len(longest)
     return bool(shared or sum(changes) > 2 * len(parts) or (longest.even and intruders))
 
 

@@ -21,7 +21,7 @@ from monai_triton.formats.dicom.stack import Stack
 PRODUCT = "monai-triton"
 VERSION = importlib.metadata.version(PRODUCT)
 
-# For a source whose class an anonymiser spoiled: that of a single frame, and that of several.
+# Stand-ins for a SOP class that an anonymiser spoiled: for single frames, and for multi-frame files.
 _CLASSES = {
     "CT": (uid.CTImageStorage, uid.EnhancedCTImageStorage),
     "MR": (uid.MRImageStorage, uid.EnhancedMRImageStorage),
@@ -33,15 +33,17 @@ _OTHER_CLASSES = (
 )
 
 
-def item(**attributes: Any) -> Any:
+def item(**attributes: Any) -> Dataset:
+    """A dataset with these attributes, by keyword."""
     dataset = Dataset()
-    for keyword, value in attributes.items():
-        setattr(dataset, keyword, value)
+    dataset.update(attributes)
     return dataset
 
 
 @dataclass(frozen=True)
 class Segment:
+    """A label as it is written, and where the mask holds it."""
+
     name: str
     colour: tuple[int, int, int]
     channel: int
@@ -70,17 +72,19 @@ class Derivation:
         ]
 
     def pixels(self, segment: Segment) -> NDArray[np.bool_]:
-        """Slice, row, column."""
+        """Where the segment is, by slice, row and column."""
         return np.asarray(self._labels[segment.channel] == segment.value)
 
     @property
     def description(self) -> str:
+        """The SeriesDescription, which viewers show."""
         demo = has_warning(self.report, "demo_weights")
         use = "DEMO, not for real scans" if demo else "Research only"
         return long_string(f"{use}{', edited' * self.edited}: {self.report['model']}")
 
     @property
     def algorithm_type(self) -> str:
+        """DICOM's term for how the mask was made."""
         return "SEMIAUTOMATIC" if self.edited else "AUTOMATIC"
 
     def uid(self, purpose: str) -> uid.UID:
@@ -98,7 +102,7 @@ class Derivation:
             entropy.append(str(lowest))  # another volume of the same file
         return uid.generate_uid(entropy_srcs=entropy)
 
-    def image(self, found: Slice, *, with_frame: bool = True) -> Any:
+    def image(self, found: Slice, *, with_frame: bool = True) -> Dataset:
         """A reference to one of the source's slices."""
         sop_class = uid.UID(found.sop_class)
         single = found.frame is not None and any(sop_class == pair[0] for pair in _CLASSES.values())

@@ -2,7 +2,6 @@
 
 import datetime
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +10,7 @@ from monai_triton.core.extras import needs_extra
 
 with needs_extra("dicom", "Writing RTSTRUCT"):
     import contourpy
-    from pydicom import FileMetaDataset, uid
+    from pydicom import Dataset, FileMetaDataset, uid
 
     from monai_triton.formats.dicom.writing.derivation import (
         PRODUCT,
@@ -24,7 +23,8 @@ with needs_extra("dicom", "Writing RTSTRUCT"):
 _STUDY_CLASS = "1.2.840.10008.3.1.2.3.1"
 
 
-def build(derivation: Derivation) -> Any:
+def build(derivation: Derivation) -> Dataset:
+    """The structure set, with a region of interest for each segment."""
     source, now = derivation.source.attributes, datetime.datetime.now()
     numbered = list(enumerate(derivation.segments, 1))
     structures = item(
@@ -71,7 +71,7 @@ def build(derivation: Derivation) -> Any:
     return structures
 
 
-def _frame_of_reference(derivation: Derivation) -> Any:
+def _frame_of_reference(derivation: Derivation) -> Dataset:
     source = derivation.source
     images = [derivation.image(found) for found in derivation.stack.slices]
     study = item(
@@ -87,7 +87,7 @@ def _frame_of_reference(derivation: Derivation) -> Any:
     )
 
 
-def _contours(number: int, segment: Segment, derivation: Derivation) -> Any:
+def _contours(number: int, segment: Segment, derivation: Derivation) -> Dataset:
     contours, stack = [], derivation.stack
     # At the stated positions, since a planning system finds a contour's slice by its height.
     for inside, found in zip(derivation.pixels(segment), stack.slices, strict=True):

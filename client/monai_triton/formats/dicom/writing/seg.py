@@ -1,15 +1,17 @@
 """DICOM Segmentation objects, through highdicom."""
 
 import re
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from monai_triton.core.extras import needs_extra
 
 with needs_extra("dicom", "Writing DICOM-SEG"):
     import highdicom
+    from pydicom import Dataset
     from pydicom.sr.codedict import codes
+    from pydicom.sr.coding import Code
     from pydicom.uid import CTImageStorage
     from pydicom.valuerep import format_number_as_ds
 
@@ -25,8 +27,8 @@ with needs_extra("dicom", "Writing DICOM-SEG"):
 _SIDES = ("left", "right")
 
 
-def build(derivation: Derivation) -> Any:
-    """highdicom gets plain single-frame stand-ins, and the true references are put in after."""
+def build(derivation: Derivation) -> Dataset:
+    """The SEG. highdicom is given plain stand-ins for the slices, then their true references."""
     slices = derivation.stack.slices
     seg = _segmentation(derivation, _stand_ins(derivation))
     for groups in seg.PerFrameFunctionalGroupsSequence:
@@ -40,11 +42,11 @@ def build(derivation: Derivation) -> Any:
     return seg
 
 
-def _decimals(values: Any) -> list[str]:
+def _decimals(values: ArrayLike) -> list[str]:
     return [format_number_as_ds(round(float(value), 10) + 0.0) for value in np.ravel(values)]
 
 
-def _stand_ins(derivation: Derivation) -> list[Any]:
+def _stand_ins(derivation: Derivation) -> list[Dataset]:
     stack, source, first = derivation.stack, derivation.source, derivation.stack.slices[0]
     shared = {
         **source.attributes,
@@ -66,7 +68,7 @@ def _stand_ins(derivation: Derivation) -> list[Any]:
     ]
 
 
-def _segmentation(derivation: Derivation, sources: list[Any]) -> Any:
+def _segmentation(derivation: Derivation, sources: list[Dataset]) -> Dataset:
     frames = np.stack([derivation.pixels(segment) for segment in derivation.segments], -1)
     return highdicom.seg.Segmentation(
         source_images=sources,
@@ -91,7 +93,9 @@ def _segmentation(derivation: Derivation, sources: list[Any]) -> Any:
     )
 
 
-def _describe(number: int, segment: Segment, derivation: Derivation) -> Any:
+def _describe(
+    number: int, segment: Segment, derivation: Derivation
+) -> highdicom.seg.SegmentDescription:
     anatomy = _anatomy(segment.name)
     return highdicom.seg.SegmentDescription(
         segment_number=number,
@@ -108,7 +112,7 @@ def _describe(number: int, segment: Segment, derivation: Derivation) -> Any:
     )
 
 
-def _anatomy(name: str) -> Any:
+def _anatomy(name: str) -> Code | None:
     """The code of this name among DICOM's anatomical segmentation types (CID 7192), if any."""
     words = [word for word in re.findall(r"[a-z0-9]+", name.lower()) if word not in _SIDES]
     concepts = codes.cid7192.concepts
