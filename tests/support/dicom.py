@@ -24,11 +24,13 @@ POSES = {
 
 
 def posed(pose, shape=(66, 60, 46), spacing_mm=(2.25, 2.5, 3.5), seed=0):
-    """The phantom's left flank, scanned in one of the POSES."""
+    """The phantom's left flank in one of the POSES. Only its spleen is bright enough for `bright`."""
     affine = np.eye(4)
     affine[:3, :3] = LPS[:3, :3] @ np.transpose(POSES[pose]) * spacing_mm
     affine[:3, 3] = (-85, -28, 20) - affine[:3, :3] @ (np.array(shape) - 1) / 2
-    return make_phantom(seed, shape, affine)
+    phantom = make_phantom(seed, shape, affine)
+    voxels = np.where(phantom.spleen, 160, phantom.voxels.clip(max=-60)).astype(np.int16)
+    return Phantom(voxels, phantom.spleen, affine)
 
 
 def write_series(voxels, affine, folder, *, keep=None, change=None, prefix="", **attributes):

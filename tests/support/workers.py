@@ -13,7 +13,7 @@ CALLS = 100
 
 
 def segment(number):
-    return client.segment(scans[number % len(scans)], affine=affine, mode="fast")
+    return client.segment(scans[number % len(scans)], affine=affine)
 
 
 def start(*shared):
@@ -23,17 +23,23 @@ def start(*shared):
 
 def main(url, transport, method, file):
     stored = np.load(file)
-    shared = (Client(url, transport=transport, timeout=120), stored["scans"], stored["affine"])
+    shared = (
+        Client(url, model="bright", transport=transport, timeout=120),
+        stored["scans"],
+        stored["affine"],
+    )
     start(*shared)
     expected = [segment(number).mask for number in range(len(scans))]
     own = {name for name in os.listdir("/dev/shm") if f"_{os.getpid()}_" in name}
     pool = multiprocessing.get_context(method).Pool(4, start, shared)
+    workers = [process.pid for process in multiprocessing.active_children()]
     results = pool.map(segment, range(CALLS), chunksize=1)
     pool.close()
     pool.join()
     if not (child := os.fork()):  # one that ends as a program does, with all its clean-up
         sys.exit(not np.array_equal(segment(1).mask, expected[1]))
     outcome = {
+        "pids": [os.getpid(), child, *workers],
         "distinct": len({mask.tobytes() for mask in expected if mask.any()}),
         "right": sum(
             np.array_equal(r.mask, expected[n % len(scans)]) for n, r in enumerate(results)

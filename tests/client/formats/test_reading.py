@@ -19,6 +19,7 @@ from monai_triton.core.contract import Limits
 from monai_triton.finding.reading import read_scan
 from monai_triton_server.demo.phantom import Phantom
 from tests.support import codes, dice, run, save_nifti, tool
+from tests.support.cohort import block
 from tests.support.dicom import POSES, on_grid, posed, write_series
 from tests.support.strategies import affines
 
@@ -200,18 +201,18 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_every_form_gives_the_same_mask_in_world_space(client, flank, tmp_path, form):
-    result = client.segment(FORMS[form](flank, tmp_path))
+def test_every_form_gives_the_same_mask_in_world_space(bright_client, tmp_path, form):
+    scan = block()
+    result = bright_client.segment(FORMS[form](scan, tmp_path))
     result.save(tmp_path / "mask.nii.gz")
     saved = nibabel.load(tmp_path / "mask.nii.gz")
     in_mm = np.diag(
         [*[{"meter": 1e3, "micron": 1e-3}.get(saved.header.get_xyzt_units()[0], 1)] * 3, 1]
     )
-    expected = client.segment(flank.voxels, affine=flank.affine).mask
-    assert dice(on_grid(saved.get_fdata().squeeze(), in_mm @ saved.affine, flank), expected) > 0.999
-    assert codes(result.report) - {"demo_weights"} == (
-        {"sform_qform_differ"} if "odds" in form else set()
-    )
+    mask = on_grid(saved.get_fdata().squeeze(), in_mm @ saved.affine, scan)
+    assert np.array_equal(mask, scan.spleen)
+    assert result.report["labels"][0]["mean_intensity"] == pytest.approx(110, abs=0.05)
+    assert codes(result.report) == ({"sform_qform_differ"} if "odds" in form else set())
 
 
 @settings(derandomize=True, deadline=None, max_examples=60, database=None)
@@ -229,17 +230,17 @@ def test_any_geometry_is_read_with_each_voxel_in_its_place(tmp_path_factory, aff
 
 
 @pytest.mark.parametrize("pose", POSES)
-def test_the_spleen_is_found_in_every_pose(client, tmp_path, pose):
+def test_the_spleen_is_found_in_every_pose(bright_client, tmp_path, pose):
     phantom = posed(pose)
-    result = client.segment(series(phantom, tmp_path))
+    result = bright_client.segment(series(phantom, tmp_path))
     assert dice(on_grid(result.mask, result.affine, phantom), phantom.spleen) > 0.94
     assert ("resampled_grid" in codes(result.report)) == (pose == "tilted")
 
 
 @pytest.mark.parametrize(("pose", "ending"), [("supine", ".nii.gz"), ("tilted", ".nrrd")])
-def test_uneven_slices_lie_at_their_true_positions(client, tmp_path, pose, ending):
+def test_uneven_slices_lie_at_their_true_positions(bright_client, tmp_path, pose, ending):
     phantom = posed(pose, (66, 60, 80), (2.25, 2.5, 2.0))
-    result = client.segment(series(phantom, tmp_path, keep=[*range(40), *range(40, 80, 3)]))
+    result = bright_client.segment(series(phantom, tmp_path, keep=[*range(40), *range(40, 80, 3)]))
     mask, beside = (sitk.ReadImage(file) for file in result.save(tmp_path / f"mask{ending}"))
     assert (mask.GetSize(), mask.GetOrigin(), mask.GetDirection()) == (
         beside.GetSize(),
@@ -274,8 +275,10 @@ def test_padding_that_would_pass_for_bone_becomes_air(flank, tmp_path):
     )
 
 
-def test_another_modality_is_flagged(client, flank, tmp_path):
-    assert "wrong_modality" in codes(client.segment(series(flank, tmp_path, Modality="MR")).report)
+def test_another_modality_is_flagged(client, tmp_path):
+    assert "wrong_modality" in codes(
+        client.segment(series(block(), tmp_path, Modality="MR")).report
+    )
 
 
 def test_a_copy_of_a_slice_is_passed_over_and_named(flank, tmp_path):
@@ -286,10 +289,10 @@ def test_a_copy_of_a_slice_is_passed_over_and_named(flank, tmp_path):
     assert "duplicates" in scan.warnings[0]["message"]
 
 
-@pytest.mark.parametrize("size", [0, 100, 140, 500, -2000])
+@pytest.mark.parametrize("size", [0, 100, 140, 500, -500])
 @pytest.mark.parametrize("index", [0, 7])
-def test_a_truncated_slice_is_named(flank, tmp_path, size, index):
-    file = write_series(flank.voxels, flank.affine, tmp_path)[index]
+def test_a_truncated_slice_is_named(tmp_path, size, index):
+    file = write_series(block().voxels, block().affine, tmp_path)[index]
     file.write_bytes(file.read_bytes()[:size])
     with pytest.raises(ScanError, match=rf"{file.name}.*(truncated|empty)"):
         read_scan(tmp_path)

@@ -25,6 +25,13 @@ from tests.support.dicom import (
 )
 
 
+def drawn_on(scan, bright_client):
+    """A result with a box off the scan's centre. A real scan would take any network long."""
+    mask = np.zeros(scan.shape, np.uint8)
+    mask[tuple(slice(n // 3, n // 2 + 1) for n in scan.shape)] = 1
+    return Segmentation(mask, bright_client.segment(block().voxels).report, None, scan)
+
+
 def with_holes_and_islands(result):
     mask = result.mask.copy()
     x, y, _ = np.argwhere(mask).mean(0).astype(int)
@@ -34,10 +41,10 @@ def with_holes_and_islands(result):
 
 
 @pytest.mark.parametrize("pose", ["supine", "prone", "feet first", "coronal", "sagittal"])
-def test_seg_and_rtstruct_are_valid_and_give_the_mask_back(client, tmp_path, pose):
+def test_seg_and_rtstruct_are_valid_and_give_the_mask_back(bright_client, tmp_path, pose):
     phantom = posed(pose)
     files = write_series(phantom.voxels, phantom.affine, tmp_path / "ct")
-    result = with_holes_and_islands(client.segment(tmp_path / "ct"))
+    result = with_holes_and_islands(bright_client.segment(tmp_path / "ct"))
     expected = on_grid(result.mask, result.affine, phantom)
     for file in save_valid(result, tmp_path):
         assert pydicom.dcmread(file).PatientName == "Müller^Jane"
@@ -69,12 +76,12 @@ def test_seg_and_rtstruct_are_valid_and_give_the_mask_back(client, tmp_path, pos
 
 
 @pytest.mark.parametrize("pose", ["coronal", "sagittal", "tilted"])
-def test_dicom_outputs_lie_on_the_original_slices(client, tmp_path, pose):
+def test_dicom_outputs_lie_on_the_original_slices(bright_client, tmp_path, pose):
     from skimage.draw import polygon
 
     phantom, keep = posed(pose), [*range(24), *range(24, 46, 2)]
     write_series(phantom.voxels, phantom.affine, tmp_path / "ct", keep=keep)
-    result = client.segment(tmp_path / "ct")
+    result = bright_client.segment(tmp_path / "ct")
     save_valid(result, tmp_path)
     seg, drawn = (
         seg_volume(tmp_path / "dicom-seg.dcm", phantom),
@@ -91,13 +98,13 @@ def test_dicom_outputs_lie_on_the_original_slices(client, tmp_path, pose):
     assert np.array_equal(drawn, seg)
 
 
-def test_a_multi_frame_source_gives_valid_objects(client, flank, tmp_path):
-    result = client.segment(enhanced(flank, tmp_path))
+def test_a_multi_frame_source_gives_valid_objects(bright_client, tmp_path):
+    result = bright_client.segment(enhanced(block(), tmp_path))
     save_valid(result, tmp_path)
-    assert np.array_equal(seg_volume(tmp_path / "dicom-seg.dcm", flank), result.mask)
+    assert np.array_equal(seg_volume(tmp_path / "dicom-seg.dcm", block()), result.mask)
 
 
-def test_an_empty_mask_of_an_anonymised_scan_is_valid(client, flank, tmp_path):
+def test_an_empty_mask_of_an_anonymised_scan_is_valid(bright_client, tmp_path):
     def anonymise(dataset, _):
         for keyword in (
             "PatientName",
@@ -112,8 +119,8 @@ def test_an_empty_mask_of_an_anonymised_scan_is_valid(client, flank, tmp_path):
         ):
             delattr(dataset, keyword)
 
-    write_series(flank.voxels * 0 - 1000, flank.affine, tmp_path / "ct", change=anonymise)
-    result = client.segment(tmp_path / "ct")
+    write_series(block().voxels * 0 - 1000, block().affine, tmp_path / "ct", change=anonymise)
+    result = bright_client.segment(tmp_path / "ct")
     save_valid(result, tmp_path)
     seg = pydicom.dcmread(tmp_path / "dicom-seg.dcm")
     assert seg.SegmentSequence[0].SegmentLabel == "spleen" and not seg.pixel_array.any()
@@ -128,20 +135,16 @@ def test_an_empty_mask_of_an_anonymised_scan_is_valid(client, flank, tmp_path):
         "enhanced_multiframe",
     ],
 )
-def test_real_series_give_valid_objects(client, data, tmp_path, name):
-    result = client.segment(data / "data/dicom" / name, model="standin", mode="fast")
+def test_real_series_give_valid_objects(bright_client, data, tmp_path, name):
+    result = drawn_on(read_scan(data / "data/dicom" / name), bright_client)
     save_valid(result, tmp_path)
     if "abdomen" in name:
-        assert result.mask.any()
-        assert np.array_equal(
-            seg_volume(tmp_path / "dicom-seg.dcm", read_scan(data / "data/dicom" / name)),
-            result.mask,
-        )
+        assert np.array_equal(seg_volume(tmp_path / "dicom-seg.dcm", result._scan), result.mask)
 
 
-def test_seg_nrrd_has_slicers_names_and_colours(client, tmp_path):
+def test_seg_nrrd_has_slicers_names_and_colours(bright_client, tmp_path):
     phantom = posed("sagittal")
-    result = client.segment(phantom.voxels, affine=phantom.affine)
+    result = bright_client.segment(phantom.voxels, affine=phantom.affine)
     (file,) = result.save(tmp_path / "mask.seg.nrrd")
     mask, affine = itk_volume(file)
     assert np.array_equal(mask, result.mask) and np.allclose(affine, phantom.affine)
@@ -149,9 +152,9 @@ def test_seg_nrrd_has_slicers_names_and_colours(client, tmp_path):
         assert field in file.read_bytes()
 
 
-def test_dicom_output_needs_a_dicom_source_and_leaves_nothing(client, flank, tmp_path):
+def test_dicom_output_needs_a_dicom_source_and_leaves_nothing(bright_client, tmp_path):
     with pytest.raises(OutputError, match="is not DICOM"):
-        client.segment(flank.voxels, affine=flank.affine).save(tmp_path / "mask.dcm")
+        bright_client.segment(block().voxels, affine=block().affine).save(tmp_path / "mask.dcm")
     assert not list(tmp_path.iterdir())
 
 
@@ -212,10 +215,10 @@ SOURCES = {
 
 
 @pytest.mark.parametrize("source", SOURCES)
-def test_any_series_that_is_read_gives_valid_objects(client, tmp_path, source):
+def test_any_series_that_is_read_gives_valid_objects(bright_client, tmp_path, source):
     phantom, (change, expected) = block(), SOURCES[source]
     write_series(phantom.voxels, phantom.affine, tmp_path / "ct", change=change)
-    result = client.segment(tmp_path / "ct", model="bright")
+    result = bright_client.segment(tmp_path / "ct")
     seg, structures = map(pydicom.dcmread, save_valid(result, tmp_path))
     assert np.array_equal(seg_volume(tmp_path / "dicom-seg.dcm", phantom), phantom.spleen)
     measures = seg.SharedFunctionalGroupsSequence[0].PixelMeasuresSequence[0]
@@ -224,22 +227,22 @@ def test_any_series_that_is_read_gives_valid_objects(client, tmp_path, source):
         assert seg[keyword].value == structures[keyword].value == value
 
 
-def test_a_series_with_no_sop_class_gives_valid_objects(client, tmp_path):
+def test_a_series_with_no_sop_class_gives_valid_objects(bright_client, tmp_path):
     for file in write_series(block().voxels, block().affine, tmp_path / "ct"):
         dataset = pydicom.dcmread(file)
         del dataset.SOPClassUID, dataset.file_meta.MediaStorageSOPClassUID
         dataset.save_as(file)
-    save_valid(client.segment(tmp_path / "ct", model="bright"), tmp_path)
+    save_valid(bright_client.segment(tmp_path / "ct"), tmp_path)
     assert np.array_equal(seg_volume(tmp_path / "dicom-seg.dcm", block()), block().spleen)
 
 
 @pytest.mark.parametrize("files", [1, 2])
-def test_each_volume_of_an_enhanced_series_refers_to_its_own_frames(client, tmp_path, files):
+def test_each_volume_of_an_enhanced_series_refers_to_its_own_frames(bright_client, tmp_path, files):
     water, fat = block(1), block(2)
     frames = [(p, k, kind) for k in range(20) for p, kind in ((water, "WATER"), (fat, "FAT"))][::-1]
     uid, parts = generate_uid(), [frames] if files == 1 else [frames[:16], frames[16:]]
     uids = [write_enhanced(tmp_path / f"mr/{n}", part, uid, n + 1) for n, part in enumerate(parts)]
-    result = client.segment(tmp_path / "mr", series="description=water", model="bright")
+    result = bright_client.segment(tmp_path / "mr", series="description=water")
     seg = pydicom.dcmread(save_valid(result, tmp_path)[0])
     assert np.array_equal(seg_volume(tmp_path / "dicom-seg.dcm", water), water.spleen)
     assert seg.NumberOfFrames == 20
@@ -254,10 +257,8 @@ def test_each_volume_of_an_enhanced_series_refers_to_its_own_frames(client, tmp_
         )
 
 
-def test_a_real_enhanced_mr_gets_a_frame_for_each_of_its_own(client, data, tmp_path):
-    result = client.segment(data / "cases/seg_enhanced_philips/series", model="bright")
-    result.mask[:100] = result.mask[130:] = 0  # dciodvfy takes a minute for all its specks
-    assert result.mask.any()
+def test_a_real_enhanced_mr_gets_a_frame_for_each_of_its_own(bright_client, data, tmp_path):
+    result = drawn_on(read_scan(data / "cases/seg_enhanced_philips/series"), bright_client)
     assert pydicom.dcmread(save_valid(result, tmp_path)[0]).NumberOfFrames == 8
 
 

@@ -10,14 +10,16 @@ import pytest
 
 from monai_triton import Client, ScanError
 from monai_triton.rpc.replicas import DifferentWeightsError
-from tests.support import ROOT, left_flank, registered, run, shm_files
+from tests.support import ROOT, registered, run
+from tests.support.cohort import block
+from tests.support.replicas import regions_of
 
 SLOW = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
 def scans(tmp_path_factory):
-    phantoms = [left_flank(seed, spleen_scale=0.8 + seed / 20) for seed in range(7)]
+    phantoms = [block(seed) for seed in range(7)]
     file = tmp_path_factory.mktemp("scans") / "scans.npz"
     np.savez(file, scans=[p.voxels for p in phantoms], affine=phantoms[0].affine)
     return file
@@ -39,11 +41,13 @@ def scans(tmp_path_factory):
 def test_each_of_100_calls_from_four_workers_gets_its_own_mask(
     server, scans, protocol, transport, method
 ):
-    before, url = shm_files(), getattr(server, f"{protocol}_url")
+    url = getattr(server, f"{protocol}_url")
     said = run(
         sys.executable, "-m", "tests.support.workers", url, transport, method, scans, cwd=ROOT
     )
-    assert json.loads(said.stdout) == {
+    outcome = json.loads(said.stdout)
+    assert not regions_of(*outcome.pop("pids")) and not registered(server)
+    assert outcome == {
         "distinct": 7,
         "right": 100,
         "transports": [transport],
@@ -51,7 +55,6 @@ def test_each_of_100_calls_from_four_workers_gets_its_own_mask(
         "parent": True,
         "kept": True,
     }
-    assert shm_files() == before and not registered(server)
 
 
 def test_where_grpc_cannot_survive_a_fork_the_error_says_what_to_do(server):

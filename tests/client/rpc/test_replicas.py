@@ -3,7 +3,6 @@
 import contextlib
 import http.server
 import json
-import subprocess
 import threading
 
 import nibabel
@@ -11,11 +10,12 @@ import numpy as np
 import pytest
 import urllib3
 
-from benchmarks.serve import BIN, Serve
 from monai_triton import Client, ServerError, ServerUnavailableError
 from monai_triton.rpc.connection import Deadline, Endpoint
 from monai_triton.rpc.replicas import Replicas
-from tests.support import background, dice, free_port, left_flank, run, save_nifti, tool
+from tests.support import background, free_port, run, save_nifti, tool
+from tests.support.cohort import AFFINE, block, command
+from tests.support.replicas import Second, gives_the_right_mask
 
 
 @contextlib.contextmanager
@@ -40,43 +40,26 @@ def haproxy(folder, servers, protocol, bind="", rules=""):
         pytest.param("http", marks=pytest.mark.slow),
     ],
 )
-def test_20_scans_survive_the_death_of_one_of_two_servers(
-    server, client, repository, tmp_path, route
-):
-    phantoms = [left_flank(seed) for seed in range(20)]
-    for seed, phantom in enumerate(phantoms):
-        save_nifti(phantom, tmp_path / f"in/{seed}.nii")
+def test_20_scans_survive_the_death_of_one_of_two_servers(server, tmp_path, route):
+    for seed in range(20):
+        save_nifti(block(seed), tmp_path / f"in/{seed}.nii")
     with contextlib.ExitStack() as stack:
-        doomed = stack.enter_context(Serve(repository, tmp_path / "log"))
+        doomed = stack.enter_context(Second(server, tmp_path))
         urls = [server.grpc_url, doomed.http_url]
         if route != "direct":
-            urls = [
-                f"{route}://127.0.0.1:{stack.enter_context(haproxy(tmp_path, [server, doomed], route))}"
-            ]
-        command = [
-            BIN / "monai-triton",
-            "segment",
-            tmp_path / "in",
-            "-o",
-            tmp_path / "out",
-            "--json",
-            "--jobs=4",
-        ]
-        process = stack.enter_context(
-            subprocess.Popen([*command, *(f"--url={u}" for u in urls)], stdout=subprocess.PIPE)
-        )
-        reports = [json.loads(process.stdout.readline()) for _ in range(8)]
-        doomed.process.kill()
-        reports += map(json.loads, process.stdout)
-        assert process.wait() == 0
-    assert len(reports) == 20 and 0 < doomed.said.count("status=ok") < 20
-    assert {report["transport"] for report in reports} == {"shm" if route == "direct" else "wire"}
-    for seed, phantom in enumerate(phantoms):
-        expected = client.segment(phantom.voxels, affine=phantom.affine).mask
-        assert np.array_equal(nibabel.load(tmp_path / f"out/{seed}_mask.nii.gz").dataobj, expected)
+            port = stack.enter_context(haproxy(tmp_path, [server, doomed], route))
+            urls = [f"{route}://127.0.0.1:{port}"]
+        call = ["segment", tmp_path / "in", "-o", tmp_path / "out", "--model=bright", "--jobs=4"]
+        with doomed.holding(then=doomed.process.kill):
+            lines = command(*call, "--json", *(f"--url={url}" for url in urls)).stdout.splitlines()
+    transports = [json.loads(line)["transport"] for line in lines]
+    assert transports == ["shm" if route == "direct" else "wire"] * 20
+    for seed in range(20):
+        mask = nibabel.load(tmp_path / f"out/{seed}_mask.nii.gz")
+        assert np.array_equal(mask.dataobj, block(seed).spleen)
 
 
-def test_a_reply_to_another_request_is_refused(server, flank):
+def test_a_reply_to_another_request_is_refused(server):
     """As from a gateway that caches by path."""
     replies = {}
 
@@ -96,11 +79,12 @@ def test_a_reply_to_another_request_is_refused(server, flank):
         do_POST = do_GET
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Caching) as gateway:
-        threading.Thread(target=gateway.serve_forever, daemon=True).start()
-        with Client(f"http://127.0.0.1:{gateway.server_port}", transport="wire") as client:
-            assert client.segment(flank.voxels, affine=flank.affine).mask.any()
+        threading.Thread(target=gateway.serve_forever, args=(0.01,), daemon=True).start()
+        url = f"http://127.0.0.1:{gateway.server_port}"
+        with Client(url, model="bright", transport="wire") as client:
+            assert gives_the_right_mask(client)
             with pytest.raises(ServerError, match="reply to another request"):
-                client.segment(flank.voxels[::-1], affine=flank.affine)
+                client.segment(block(1).voxels, affine=AFFINE)
         gateway.shutdown()
 
 
@@ -120,48 +104,45 @@ def test_a_scan_that_kills_servers_reaches_two_at_most():
 
 
 @pytest.mark.slow
-def test_replicas_with_different_weights_are_an_error(server, repository, flank, tmp_path):
-    record = repository / "spleen_seg/1/export.json"
-    record.write_text(
-        json.dumps(json.loads(record.read_text()) | {"weights": {"sha256": "f" * 64}})
-    )
+def test_replicas_with_different_weights_are_an_error(server, tmp_path):
+    def retrain(repository):
+        record = repository / "bright/1/export.json"
+        other_weights = {"weights": {"sha256": "f" * 64}}
+        record.write_text(json.dumps(json.loads(record.read_text()) | other_weights))
+
     with (
-        Serve(repository, tmp_path / "log") as other,
+        Second(server, tmp_path, retrain) as other,
         haproxy(tmp_path, [server, other], "http") as port,
     ):
         for urls in ([server.grpc_url, other.grpc_url], f"http://127.0.0.1:{port}"):
-            with Client(urls) as client, pytest.raises(ServerError, match="different weights"):
+            with (
+                Client(urls, model="bright") as client,
+                pytest.raises(ServerError, match="different weights"),
+            ):
                 for turn in range(6):
-                    client.segment(flank.voxels, affine=flank.affine)
+                    client.segment(block().voxels, affine=AFFINE)
                     if turn % 2:  # or round robin would fall in step with the calls
                         client._describe()
 
 
 @pytest.mark.parametrize("protocol", ["grpc", "http"])
-def test_tls_and_a_bearer_token_work_through_a_gateway(server, flank, tmp_path, protocol):
+def test_tls_and_a_bearer_token_work_through_a_gateway(server, tmp_path, protocol):
     pem = tmp_path / "gateway.pem"
     subject = ("-subj", "/CN=localhost", "-addext", "subjectAltName=IP:127.0.0.1")
-    run(
-        tool("openssl"),
-        "req",
-        "-x509",
-        "-newkey",
-        "rsa:2048",
-        "-nodes",
-        *subject,
-        "-out",
-        pem,
-        "-keyout",
-        f"{pem}.key",
-    )
+    request = ("req", "-x509", "-newkey", "rsa:2048", "-nodes", *subject)
+    run(tool("openssl"), *request, "-out", pem, "-keyout", f"{pem}.key")
     rule = " http-request deny deny_status 401 unless { req.hdr(authorization) -m str 'Bearer sesame' }"
     with haproxy(tmp_path, [server], protocol, f" ssl crt {pem} alpn h2,http/1.1", rule) as port:
         url = f"{protocol}s://127.0.0.1:{port}"
-        with Client(url, token="sesame", ca_file=pem) as client:
-            assert dice(client.segment(flank.voxels, affine=flank.affine).mask, flank.spleen) > 0.95
+        with Client(url, model="bright", token="sesame", ca_file=pem) as client:
+            assert gives_the_right_mask(client)
         for options, cause in (
             ({"ca_file": pem, "token": "x"}, "credentials"),
             ({"token": "sesame"}, "TLS"),
         ):
-            with Client(url, **options) as client, pytest.raises(ServerError, match=cause):
-                client.segment(flank.voxels)
+            with (
+                Client(url, **options) as client,
+                pytest.raises(ServerError, match=cause) as refusal,
+            ):
+                client.segment(block().voxels)
+            assert refusal.value.code == cause.lower()

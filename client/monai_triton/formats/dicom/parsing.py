@@ -16,6 +16,7 @@ from monai_triton.formats.files import File
 with needs_extra("dicom", "Reading DICOM"):
     import pydicom
     from pydicom import Dataset, filereader
+    from pydicom.dataelem import RawDataElement
     from pydicom.multival import MultiValue
     from pydicom.tag import BaseTag
 
@@ -127,10 +128,10 @@ def read_dataset(file: File, *, pixels: bool = False) -> Dataset:
 
 def sequence(dataset: Dataset, keyword: str, *, small: bool = False) -> list[Dataset]:
     """A sequence's items. pydicom would parse them on first use, without our limits."""
-    element: Any = dataset.get_item(keyword)  # raw or parsed
+    element = dataset.get_item(keyword)
     if element is None or not element.value:
         return []
-    if not element.is_raw:
+    if not isinstance(element, RawDataElement):
         return list(dataset[element.tag].value)
     bounded = _Bounded(io.BytesIO(element.value), reads=_MAX_GROUP_READS if small else _MAX_READS)
     implicit = element.is_implicit_VR or element.VR == "UN"

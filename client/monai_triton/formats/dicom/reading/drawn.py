@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from monai_triton.core.errors import ScanError
 from monai_triton.core.scan import Scan
-from monai_triton.formats.dicom.parsing import Dataset, numbers, read_dataset, text
+from monai_triton.formats.dicom.parsing import Dataset, RawDataElement, numbers, read_dataset, text
 from monai_triton.formats.dicom.scan import DicomScan
 from monai_triton.formats.dicom.stack import Stack
 from monai_triton.formats.files import File
@@ -19,7 +19,7 @@ def read_segments(file: File, scan: Scan) -> Segments:
     """Each segment's name, and which voxels of the scan it holds."""
     dataset = read_dataset(file, pixels=True)
     last = dataset.get_item(max(dataset.keys(), default=0))
-    cut = getattr(last, "is_raw", False) and len(last.value or b"") < last.length < 0xFFFFFFFF
+    cut = isinstance(last, RawDataElement) and len(last.value or b"") < last.length < 0xFFFFFFFF
     if cut or not text(dataset, "Modality"):
         raise ScanError("the file is truncated", "unreadable")
     read = {"SEG": _from_seg, "RTSTRUCT": _from_rtstruct}.get(text(dataset, "Modality"))

@@ -36,7 +36,8 @@ _OTHER_CLASSES = (
 def item(**attributes: Any) -> Dataset:
     """A dataset with these attributes, by keyword."""
     dataset = Dataset()
-    dataset.update(attributes)
+    for keyword, value in attributes.items():
+        setattr(dataset, keyword, value)
     return dataset
 
 
