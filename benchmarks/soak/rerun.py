@@ -14,7 +14,7 @@ from monai_triton_server.demo.phantom import centred_affine, make_phantom
 
 # Imports come first, since reading them is not reading scans.
 _COUNTING = """
-import atexit, sys, psutil
+import atexit, sys, jinja2, psutil
 import monai_triton.cli, monai_triton.cli.segmenting, monai_triton.formats.dicom.reading.header
 import monai_triton.rpc.protocols._grpc
 read = lambda: psutil.Process().io_counters().read_chars
