@@ -18,8 +18,8 @@ from monai_triton.finding.reading import read_scan
 from monai_triton.formats import nifti
 from monai_triton_server.adding.add import Options, add
 from monai_triton_server.demo.phantom import centred_affine, make_phantom
+from monai_triton_server.sources import find_source, is_weights_file
 from monai_triton_server.sources.bundle.config import Bundle
-from monai_triton_server.sources.bundle.find import find_source, is_weights_file
 from monai_triton_server.sources.bundle.stock import StockBundle
 
 
@@ -85,8 +85,9 @@ class Subject:
 
     def network(self) -> tuple[Bundle, torch.nn.Module]:
         """The bundle, and its network as MONAI builds it."""
-        bundle = Bundle(find_source(self.source, self.work))
-        return bundle, bundle.network(bundle.source.weights(self.weights, bundle.own_weights()))
+        bundle = find_source(self.source, self.work)
+        assert isinstance(bundle, Bundle)
+        return bundle, bundle.network(bundle.weights(self.weights))
 
     def stock(self) -> StockBundle:
         """The baseline, on a GPU if there is one."""

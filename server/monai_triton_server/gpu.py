@@ -20,11 +20,14 @@ _NEEDS = {"cuda13": (580, 7.5), "cuda12": (525, 7.0)}
 
 @dataclass(frozen=True)
 class Card:
+    """A GPU as nvidia-smi lists it."""
+
     name: str
     driver: int | None = None
     capability: float | None = None  # drivers before 510 do not tell
 
     def suits(self, extra: str) -> bool:
+        """Whether that extra's torch runs on it. What is not known counts in its favour."""
         driver, capability = _NEEDS[extra]
         return (self.driver or driver) >= driver and (self.capability or capability) >= capability
 
@@ -57,6 +60,7 @@ def cards() -> list[Card]:
 
 
 def shown(listed: list[Card], variable: str | None) -> list[Card]:
+    """The cards that this value of CUDA_VISIBLE_DEVICES leaves, in its order."""
     if variable is None or variable.startswith(("GPU-", "MIG-")):
         return listed
     wanted = [int(part) for part in variable.split(",") if part.strip().isdecimal()]

@@ -15,9 +15,7 @@ import tritonclient.grpc
 from benchmarks.serve import BIN, wait_until
 from monai_triton_server.demo.phantom import centred_affine, make_phantom
 from monai_triton_server.embedded import wheel
-from monai_triton_server.sources.bundle.config import Bundle
-from monai_triton_server.sources.bundle.find import find_source
-from monai_triton_server.sources.bundle.stock import StockBundle
+from monai_triton_server.sources import find_source
 
 ROOT = Path(__file__).parents[2]
 DEMO_BUNDLE = ROOT / "server/monai_triton_server/demo/bundle"
@@ -46,8 +44,8 @@ def save_nifti(phantom, path):
 
 
 def stock_bundle(source, weights=None):
-    bundle = Bundle(find_source(str(source), Path("unused")))
-    return StockBundle(bundle, bundle.network(weights or bundle.own_weights()))
+    bundle = find_source(str(source), Path("unused"))
+    return bundle.reference(bundle.network(weights or bundle.own_weights()))
 
 
 def tool(name):

@@ -5,8 +5,7 @@ import json
 import torch
 from monai.data import MetaTensor
 
-from monai_triton_server.sources.bundle.config import Bundle
-from monai_triton_server.sources.bundle.find import find_source
+from monai_triton_server.sources import find_source
 
 TINY_UNET = {
     "_target_": "UNet",
@@ -54,12 +53,10 @@ def write_bundle(
 
 def seed_weights(source, file, voxels, affine):
     """Random weights, with the last bias set so that each class wins somewhere on this scan."""
-    from monai_triton_server.sources.bundle.stock import StockBundle
-
     torch.manual_seed(0)
-    bundle = Bundle(find_source(str(source), None), trust=True)
+    bundle = find_source(str(source), None, trust=True)
     network = bundle.untrained_network()
-    stock = StockBundle(bundle, network)
+    stock = bundle.reference(network)
     sample = stock._pre({stock._key: MetaTensor(voxels.astype("f"), affine=torch.tensor(affine))})[
         stock._key
     ]
@@ -86,7 +83,7 @@ def quick_bundle(folder, network=TINY_UNET | {"norm": "instance"}, inferer=WINDO
     (folder / "models").mkdir()
     for seed, file in enumerate(("models/model.pt", "other.pt")):
         torch.manual_seed(seed)
-        built = Bundle(find_source(str(folder), None)).untrained_network()
+        built = find_source(str(folder), None).untrained_network()
         torch.save(built.state_dict(), folder / file)
     return folder
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2 as pb
 
-from monai_triton_server.repository.layout import ModelConfig, config_text
+from monai_triton_server.repository.layout import ModelConfig, config_text, parse_config
 
 _STRING_OR_COMMENT = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|(#.*)""")
 
@@ -15,7 +15,7 @@ _Setting = tuple[str, str | None]  # a top-level field and, for a parameter, its
 
 def edited(text: str, wanted: ModelConfig) -> str:
     """`text`, with only those statements written anew that `wanted` changes."""
-    old, new = _settings(_parse(text)), _settings(wanted)
+    old, new = _settings(parse_config(text)), _settings(wanted)
     statements = _statements(text)
     changed = {key for key in old.keys() | new.keys() if old.get(key) != new.get(key)}
     # A line may hold several settings, and a repeated field may be spread over several statements.
@@ -32,24 +32,13 @@ def edited(text: str, wanted: ModelConfig) -> str:
     return "".join(parts) + take(changed)
 
 
-def _parse(text: str) -> ModelConfig:
-    return text_format.Parse(text, pb.ModelConfig())
-
-
 def _settings(config: ModelConfig) -> dict[_Setting, str]:
     """Each setting as protobuf would write it."""
-    settings: dict[_Setting, str] = {}
-    for descriptor, value in config.ListFields():
-        if descriptor.name == "parameters":
-            for key in sorted(value):
-                settings["parameters", key] = config_text(
-                    pb.ModelConfig(parameters={key: value[key]})
-                )
-        else:
-            settings[descriptor.name, None] = config_text(
-                pb.ModelConfig(**{descriptor.name: value})
-            )
-    return settings
+    parts: dict[_Setting, dict[str, object]] = {}
+    for field, value in config.ListFields():
+        for key in sorted(value) if field.name == "parameters" else [None]:
+            parts[field.name, key] = {field.name: value if key is None else {key: value[key]}}
+    return {setting: config_text(pb.ModelConfig(**part)) for setting, part in parts.items()}
 
 
 def _statements(text: str) -> list[tuple[str, set[_Setting]]]:
@@ -61,7 +50,7 @@ def _statements(text: str) -> list[tuple[str, set[_Setting]]]:
             pending = runs.pop()  # the last statement goes on
         pending += f"{line}\n"
         try:
-            _parse(pending)
+            parse_config(pending)
         except text_format.ParseError:
             continue
         runs.append(pending)
@@ -72,7 +61,7 @@ def _statements(text: str) -> list[tuple[str, set[_Setting]]]:
 def _keys(statement: str) -> set[_Setting]:
     # A number that is set to its default, such as `max_batch_size: 0`, leaves no trace when parsed.
     defaults = re.findall(r"^\s*(max_batch_size)\b", statement, re.M)
-    return {*_settings(_parse(statement)), *((name, None) for name in defaults)}
+    return {*_settings(parse_config(statement)), *((name, None) for name in defaults)}
 
 
 def _comments(lines: str) -> Iterator[str]:

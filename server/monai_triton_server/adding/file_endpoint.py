@@ -8,7 +8,7 @@ from monai_triton_server.repository.layout import ModelConfig
 
 
 def file_endpoint_configs(segmentation: ModelConfig) -> list[ModelConfig]:
-    """Files travel as UINT8, which curl can send and save as they are."""
+    """The two steps' and the ensemble's. Files travel as UINT8, which curl can send and save."""
     name = segmentation.name
     tensors = {t.name: (t.data_type, t.dims) for t in (*segmentation.input, *segmentation.output)}
     tensors |= dict.fromkeys((FILE, HEADER, OUTPUT), (pb.TYPE_UINT8, [-1]))

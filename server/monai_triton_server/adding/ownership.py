@@ -20,7 +20,7 @@ def stored_specs(pipeline: Path) -> dict[int, PipelineSpec]:
 
 
 def check_ownership(repository: Path, configs: list[layout.ModelConfig]) -> None:
-    """`configs` are those of the network, the pipeline and any file endpoint."""
+    """Refuse others' folders. `configs` are the network's, the pipeline's and any endpoint's."""
     network, pipeline, *steps = (repository / config.name for config in configs)
     if _is_taken(pipeline) and not _is_pipeline(pipeline):
         raise _taken(pipeline, "is not a pipeline that `add` wrote", "--name")
@@ -33,9 +33,7 @@ def check_ownership(repository: Path, configs: list[layout.ModelConfig]) -> None
                 raise _taken(network, reason, "--network-name") from error
         raise _taken(network, f"is not the network of {pipeline.name}", "--network-name")
     for step, config in zip(steps, configs[2:], strict=True):
-        if _is_taken(step) and not (
-            _is_taken(pipeline) and _task(step) == layout.parameter(config, "task")
-        ):
+        if _is_taken(step) and not (_is_taken(pipeline) and _task(_config(step)) == _task(config)):
             raise _taken(step, f"is not part of {pipeline.name}'s file endpoint", "--name")
 
 
@@ -54,19 +52,16 @@ def _config(folder: Path) -> layout.ModelConfig | None:
     return layout.read_config(folder) if (folder / layout.CONFIG).exists() else None
 
 
-def _task(folder: Path) -> str | None:
-    config = _config(folder)
-    return config and layout.parameter(config, "task")
+def _task(config: layout.ModelConfig | None) -> str | None:
+    return config and layout.parameters(config).get("task")
 
 
 def _is_pipeline(folder: Path) -> bool:
     config, numbers = _config(folder), versions(folder)
     if config is None:
         return bool(stored_specs(folder))
-    described = any(
-        (folder / str(v) / name).exists() for v in numbers for name in (PIPELINE, EXPORT)
-    )
-    return layout.is_pipeline(config) and (described or not numbers)
+    records = (folder / str(v) / name for v in numbers for name in (PIPELINE, EXPORT))
+    return layout.is_pipeline(config) and (not numbers or any(f.exists() for f in records))
 
 
 def _belongs_to(network: Path, pipeline: Path) -> bool:
@@ -75,6 +70,6 @@ def _belongs_to(network: Path, pipeline: Path) -> bool:
 
     if calls(pipeline):
         return True
-    # With no version left to say so, it is the one that no other pipeline calls, and that is empty.
+    # If the pipeline's versions were all removed, an empty network that nothing calls is its own.
     emptied = _is_taken(pipeline) and not stored_specs(pipeline) and not versions(network)
     return emptied and not any(calls(model) for model in layout.models_in(network.parent))

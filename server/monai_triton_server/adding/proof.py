@@ -1,24 +1,22 @@
-"""Run the exported pair and the stock bundle on one scan, and compare."""
-
-from collections.abc import Callable
-from typing import Any
+"""Run the exported pair and its source's reference on one scan, and compare."""
 
 import nibabel
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from nibabel.orientations import axcodes2ornt, io_orientation, ornt_transform
 
 from monai_triton.core.errors import MonaiTritonError
+from monai_triton.core.geometry import Affine
 from monai_triton.core.scan import Scan
 from monai_triton_server.demo.phantom import AIR_HU, centred_affine, make_phantom
 from monai_triton_server.engine.classify import Classifier
 from monai_triton_server.engine.mask.agreement import dice
 from monai_triton_server.engine.scores import Network
 from monai_triton_server.engine.segment import Request, Segmenter
+from monai_triton_server.messages import Say, explained
 from monai_triton_server.plan.ops.geometric import Reorient
 from monai_triton_server.plan.plan import Plan
-from monai_triton_server.sources.bundle.config import explained
-from monai_triton_server.sources.bundle.stock import StockBundle
+from monai_triton_server.sources.base import Reference, Voxels
 
 _MIN_DICE = 0.99
 _MAX_PROBABILITY_ERROR = 1e-3
@@ -28,6 +26,7 @@ _MIN_VOXELS = 200  # in a smaller label, a few ties decide the score
 def synthetic_scan(plan: Plan, size: tuple[int, ...]) -> Scan:
     """The left of the phantom's abdomen, in a little more than one window."""
     window = (*size, 2)[:3]
+    # Uneven factors, so that resampling has work to do and few of its roundings are ties.
     coarser = np.array((0.917, 1.063, 1.271) if plan.spacing_mm else (1, 1, 1))
     wider = (1.3, 1, 1) if plan.spacing_mm else (1, 1, 1)
     shape = tuple(int(n) for n in np.array(window) * wider / coarser)
@@ -35,19 +34,11 @@ def synthetic_scan(plan: Plan, size: tuple[int, ...]) -> Scan:
     voxels = make_phantom(0, shape, affine).voxels.astype(np.float32)
     if not plan.input.hounsfield:
         voxels = (voxels.clip(AIR_HU / 5, None) - AIR_HU / 5) * 2
-    contrasts = [
-        voxels if c == 0 else np.roll(voxels, 3 * c, 0) for c in range(len(plan.input.channels))
-    ]
+    contrasts = [np.roll(voxels, 3 * channel, 0) for channel in range(len(plan.input.channels))]
     return Scan(np.stack(contrasts) if len(contrasts) > 1 else voxels, affine, "a synthetic scan")
 
 
-def prove(
-    plan: Plan,
-    network: Network,
-    stock: StockBundle,
-    scan: Scan,
-    say: Callable[[str], None],
-) -> None:
+def prove(plan: Plan, network: Network, stock: Reference, scan: Scan, say: Say) -> None:
     """Say how well each mode agrees with stock MONAI. Raises if exact mode does not."""
     voxels, affine = _in_trained_order(plan, scan)
     if plan.task == "classification":
@@ -55,7 +46,7 @@ def prove(
         say(f"{_compare_classes(plan, network, stock, image, affine)} on {scan.name}.")
         return
     with explained(f"stock MONAI cannot run the bundle on {scan.name}"):
-        expected = np.asarray((stock.predict if plan.mask_shape else stock.mask)(voxels, affine))
+        expected = stock.mask(voxels, affine, on_scan=not plan.mask_shape)
     segmenter = Segmenter(plan, torch.device("cpu"))
     for mode in plan.modes:
         request = Request(torch.from_numpy(voxels), affine, mode, keep_largest=plan.filters_itself)
@@ -83,11 +74,7 @@ def prove(
 
 @torch.inference_mode()
 def _compare_classes(
-    plan: Plan,
-    network: Network,
-    stock: StockBundle,
-    image: NDArray[Any],
-    affine: NDArray[np.float64],
+    plan: Plan, network: Network, stock: Reference, image: Voxels, affine: Affine
 ) -> str:
     with explained("the bundle cannot be checked"):
         classifier = Classifier(plan, torch.device("cpu"))
@@ -102,21 +89,18 @@ def _compare_classes(
     return f"The probabilities are within {apart:.1g} of stock MONAI's"
 
 
-def _in_trained_order(plan: Plan, scan: Scan) -> tuple[NDArray[Any], NDArray[np.float64]]:
+def _in_trained_order(plan: Plan, scan: Scan) -> tuple[Voxels, Affine]:
     """With --axis-order the pipeline reorients and the bundle does not, so do it for both."""
     voxels = np.asarray(scan.voxels, dtype=np.float32)
     image = nibabel.Nifti1Image(np.moveaxis(voxels.reshape(-1, *scan.shape), 0, -1), scan.affine)
     turns = (op.axcodes for op in plan.parts[0].prepare if isinstance(op, Reorient))
     if axcodes := next(turns, None):
-        orient = nibabel.orientations
-        turn = orient.ornt_transform(
-            orient.io_orientation(scan.affine), orient.axcodes2ornt(axcodes)
-        )
+        turn = ornt_transform(io_orientation(scan.affine), axcodes2ornt(axcodes))
         image = image.as_reoriented(turn)
     return np.ascontiguousarray(np.moveaxis(np.asarray(image.dataobj), -1, 0)), image.affine
 
 
-def _dice_by_label(plan: Plan, found: NDArray[Any], expected: NDArray[Any]) -> dict[str, float]:
+def _dice_by_label(plan: Plan, found: Voxels, expected: Voxels) -> dict[str, float]:
     scores = {}
     for label in plan.labels:
         ours, theirs = (mask[label.channel] == label.value for mask in (found, expected))

@@ -1,86 +1,109 @@
 """Put a new version of a pair of models into a repository, all or nothing."""
 
+import copy
 from dataclasses import dataclass
 from pathlib import Path
 
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.adding.config_edits import edited
+from monai_triton_server.adding.ownership import check_ownership, stored_specs
 from monai_triton_server.repository import layout
-from monai_triton_server.repository.files import versions
+from monai_triton_server.repository.files import EXPORT, versions
 from monai_triton_server.repository.transaction import Content, Transaction
 
 
 @dataclass
 class Model:
+    """A model as it is to be stored."""
+
+    folder: Path
     config: layout.ModelConfig
+    replaces_config: bool = False  # there is none on disk, or another that never served
     files: dict[str, Content] | None = None  # of a new version; None: there is none
     version: int = 1
-    replaces_config: bool = False  # the config on disk is another model's, which never served
 
 
-def with_owners_edits(repository: Path, fresh: layout.ModelConfig, *, served: bool) -> Model:
+@dataclass(frozen=True)
+class Destination:
+    """Where an `add` writes. It holds only for as long as the repository stays locked."""
+
+    models: list[Model]  # the network, the pipeline and any file endpoint
+    version: int  # for a new one
+    filling: bool  # a checkout has that version's folders already, without weights
+
+    @classmethod
+    def of(cls, repository: Path, fresh: list[layout.ModelConfig]) -> "Destination":
+        """Raises if a model on disk is not ours, or has served with another signature."""
+        check_ownership(repository, fresh)
+        network, pipeline = (repository / config.name for config in fresh[:2])
+        numbers = {*versions(pipeline), *versions(network)}
+        called = {network, *(repository / s.network.model for s in stored_specs(pipeline).values())}
+        served = any(pipeline.glob(f"*/{EXPORT}")) or any(any(n.glob("*/model.*")) for n in called)
+        filling = numbers == {1} and not served
+        models = [_with_owners_edits(repository / c.name, c, served=served) for c in fresh]
+        return cls(models, 1 if filling else max(numbers, default=0) + 1, filling)
+
+    def store(self) -> None:
+        """Write what differs from the disk.
+
+        A pipeline's version comes after its network's, so that it is never there without it. In
+        a checkout's empty first version the network comes last, as it makes the pair load.
+        """
+        network, pipeline, *steps = self.models
+        changes = Transaction(network.folder.parent)
+        present = [model for model in self.models if model.folder.exists()]
+        for model in present:
+            _put_config(changes, model)
+        for model in [pipeline, network, *steps] if self.filling else self.models:
+            folder = model.folder / str(model.version)
+            if model not in present:
+                _put_model(changes, model)
+            elif model.files is not None and not folder.is_dir():
+                changes.put_folder(folder, model.files, {})
+            else:
+                for name, content in (model.files or {}).items():
+                    _fill(changes, folder / name, content)
+        changes.commit()
+        for model in present:
+            for name, destination in _links(model).items():
+                if not (link := model.folder / name).exists():
+                    link.unlink(missing_ok=True)
+                    link.symlink_to(destination)
+
+
+def _with_owners_edits(folder: Path, fresh: layout.ModelConfig, *, served: bool) -> Model:
     """The model with its existing config, if it has one of the same signature."""
-    folder = repository / fresh.name
-    if not (folder / layout.CONFIG).exists():
-        return Model(fresh)
-    existing = layout.read_config(folder)
-    if layout.signature(existing) == layout.signature(fresh):
-        return Model(existing)
-    if served:
+    existing = layout.read_config(folder) if (folder / layout.CONFIG).exists() else None
+    if existing and layout.signature(existing) == layout.signature(fresh):
+        return Model(folder, existing)
+    if existing and served:
         raise MonaiTritonError(
             f"{folder} exists with another signature (tensors, channels, axis order or runtime), "
             "which its clients rely on; choose another --name, or remove it"
         )
-    return Model(fresh, replaces_config=True)
+    return Model(folder, copy.deepcopy(fresh), replaces_config=True)
 
 
-def store(repository: Path, models: list[Model], *, filling: bool) -> None:
-    """`models` are the network, the pipeline and what else calls them. The caller holds the lock.
-
-    A pipeline's version comes after its network's, so that it is never there without it. When
-    `filling` a checkout's empty first version, the network comes last, as it makes the pair load.
-    """
-    changes = Transaction(repository)
-    present = [model for model in models if (repository / model.config.name).exists()]
-    for model in present:
-        _put_config(changes, repository / model.config.name, model)
-    for model in [models[1], models[0], *models[2:]] if filling else models:
-        folder = repository / model.config.name
-        if model not in present:
-            _put_model(changes, folder, model)
-        elif model.files is not None and model.version not in versions(folder):
-            changes.put_folder(folder / str(model.version), model.files)
-        elif model.files:
-            for name, content in model.files.items():
-                _fill(changes, folder / str(model.version) / name, content)
-    changes.commit()
-    for model in present:
-        for name, destination in _links(repository, model).items():
-            if not (link := repository / model.config.name / name).exists():
-                link.unlink(missing_ok=True)
-                link.symlink_to(destination)
-
-
-def _put_model(changes: Transaction, folder: Path, model: Model) -> None:
+def _put_model(changes: Transaction, model: Model) -> None:
     contents: dict[str, Content | None] = {
         layout.CONFIG: layout.config_text(model.config),
         str(model.version): None,
         **{f"{model.version}/{name}": content for name, content in (model.files or {}).items()},
     }
-    changes.put_folder(folder, contents, _links(folder.parent, model))
+    changes.put_folder(model.folder, contents, _links(model))
 
 
-def _links(repository: Path, model: Model) -> dict[str, Path]:
-    packed = layout.ARCHIVE in (layout.parameter(model.config, layout.ENVIRONMENT) or "")
-    archive = layout.find_archive(repository) if packed else None
+def _links(model: Model) -> dict[str, Path]:
+    packed = layout.ARCHIVE in layout.parameters(model.config).get(layout.ENVIRONMENT, "")
+    archive = layout.find_archive(model.folder.parent) if packed else None
     return {layout.ARCHIVE: layout.link_to(archive)} if archive else {}
 
 
-def _put_config(changes: Transaction, folder: Path, model: Model) -> None:
-    file = folder / layout.CONFIG
-    if model.replaces_config or not file.exists():
+def _put_config(changes: Transaction, model: Model) -> None:
+    file = model.folder / layout.CONFIG
+    if model.replaces_config:
         _fill(changes, file, layout.config_text(model.config))
-    elif layout.read_config(folder) != model.config:
+    elif layout.read_config(model.folder) != model.config:
         changes.put_file(file, edited(file.read_bytes().decode(), model.config))
 
 

@@ -1,54 +1,49 @@
-"""Python-based stand-ins for the libtorch and ONNX Runtime backends, which the wheel lacks."""
+"""A Python-based stand-in for each runtime's backend, which the embedded server's wheel lacks."""
 
 import json
-import re
-import warnings
+import pkgutil
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
 import torch
 import triton_python_backend_utils as pb_utils
 
-from monai_triton.core.extras import needs_extra
-from monai_triton_server.backend.tensors import (
-    HOST_TENSORS,
-    fall_back_to_cpu,
-    prepare_device,
-    to_torch,
-    to_triton,
-)
+from monai_triton_server.backend import tensors
 from monai_triton_server.engine import memory
 from monai_triton_server.engine.faults import cause_of, is_out_of_memory
+from monai_triton_server.runtimes import RUNTIMES
+from monai_triton_server.runtimes.base import Loading, Run
 
-# By default, every cuDNN algorithm is timed again for each new batch size and tile shape.
-_QUICK_SEARCH = {"cudnn_conv_algo_search": "HEURISTIC"}
+Request: TypeAlias = "pb_utils.InferenceRequest"
+Response: TypeAlias = "pb_utils.InferenceResponse"
 
 
-class _Runtime:
+class StandIn:
     """Runs the requests of a dynamic batch as one call, and parts the outputs again."""
 
-    default_file: str
+    runtime: str  # a key of `RUNTIMES`, which the backend's `model.py` sets in a subclass
 
     def initialize(self, args: dict[str, str]) -> None:
-        self.config = json.loads(args["model_config"])
-        self.device, _ = prepare_device(args)
-        self.input_device = self.device
-        self.inputs = [tensor["name"] for tensor in self.config["input"]]
-        self.outputs = [tensor["name"] for tensor in self.config["output"]]
-        name = self.config.get("default_model_filename")
-        # Triton names the Python runtime's own file here when the config names none.
-        name = self.default_file if name in (None, "", "model.py") else name
-        self.load(Path(pb_utils.get_model_dir()) / name)
+        """Load the version's file on the instance's device."""
+        config, runtime = json.loads(args["model_config"]), RUNTIMES[self.runtime]
+        self._device, _ = tensors.prepare_device(args)
+        self._input_device = self._device if runtime.takes_gpu_tensors else torch.device("cpu")
+        self._inputs, self._outputs = ([t["name"] for t in config[s]] for s in ("input", "output"))
+        parameters = {k: v.get("string_value", "") for k, v in config.get("parameters", {}).items()}
+        # Triton names the Python backend's own file here when the config names none.
+        name = config.get("default_model_filename")
+        file = Path(pb_utils.get_model_dir(), name if name and name != "model.py" else runtime.file)
 
-    def load(self, file: Path) -> None:
-        raise NotImplementedError
+        def fall_back(reason: str) -> None:
+            tensors.fall_back_to_cpu(config["name"], reason)
+            self._device = torch.device("cpu")
 
-    def run(self, inputs: list[torch.Tensor]) -> Sequence[torch.Tensor]:
-        """The values of `self.outputs`, given those of `self.inputs`."""
-        raise NotImplementedError
+        job = Loading(file, self._inputs, self._outputs, parameters, self._device, fall_back)
+        self._run: Run = pkgutil.resolve_name(runtime.loader)(job)
 
-    def execute(self, requests: list[Any]) -> list[Any]:
+    def execute(self, requests: list[Request]) -> list[Response]:
+        """One response for each request. They fail together."""
         try:
             return self._respond(requests)
         except Exception as error:
@@ -60,83 +55,18 @@ class _Runtime:
         return [pb_utils.InferenceResponse(output_tensors=[], error=failure) for _ in requests]
 
     @torch.inference_mode()
-    def _respond(self, requests: list[Any]) -> list[Any]:
-        parts = [
-            [
-                to_torch(pb_utils.get_input_tensor_by_name(r, name)).to(self.input_device)
-                for r in requests
-            ]
-            for name in self.inputs
-        ]
-        outputs = self.run([torch.cat(p) if len(p) > 1 else p[0] for p in parts])
-        sizes = [len(part) for part in parts[0]]
+    def _respond(self, requests: list[Request]) -> list[Response]:
+        parts = {
+            name: [tensors.input_of(request, name).to(self._input_device) for request in requests]
+            for name in self._inputs
+        }
+        outputs = self._run({n: torch.cat(p) if len(p) > 1 else p[0] for n, p in parts.items()})
+        sizes = [len(part) for part in parts[self._inputs[0]]]
         shares = [o.split(sizes) if len(requests) > 1 else [o] for o in outputs]
-        return [
-            self._answer(*pair) for pair in zip(requests, zip(*shares, strict=True), strict=True)
-        ]
+        return [self._answer(r, [share[i] for share in shares]) for i, r in enumerate(requests)]
 
-    def _answer(self, request: Any, outputs: Sequence[torch.Tensor]) -> Any:
+    def _answer(self, request: Request, outputs: Sequence[torch.Tensor]) -> Response:
         """On the device that computed it, from which the pipeline learns where that was."""
-        device = "cpu" if json.loads(request.parameters()).get(HOST_TENSORS) else self.device
-        pairs = zip(self.outputs, outputs, strict=True)
-        return pb_utils.InferenceResponse(
-            output_tensors=[to_triton(name, tensor.to(device)) for name, tensor in pairs]
-        )
-
-
-class TorchScriptRuntime(_Runtime):
-    default_file = "model.pt"
-
-    def load(self, file: Path) -> None:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)
-            self._module = torch.jit.load(file, map_location=self.device)
-        # As in libtorch's backend: by forward's argument names, else by `__<index>`, else in order.
-        arguments = [argument.name for argument in self._module.forward.schema.arguments[1:]]
-        if set(self.inputs) <= set(arguments):
-            self.inputs.sort(key=arguments.index)
-        else:
-            self.inputs = [
-                name for _, name in sorted(zip(_indices(self.inputs), self.inputs, strict=True))
-            ]
-        self._positions = _indices(self.outputs)
-        flag = self.config.get("parameters", {}).get("DISABLE_OPTIMIZED_EXECUTION", {})
-        self._optimize = flag.get("string_value", "false").lower() != "true"
-
-    def run(self, inputs: list[torch.Tensor]) -> Sequence[torch.Tensor]:
-        with torch.jit.optimized_execution(self._optimize):
-            result = self._module(*inputs)
-        results = [result] if isinstance(result, torch.Tensor) else result
-        return [results[position] for position in self._positions]
-
-
-def _indices(names: list[str]) -> list[int]:
-    found = [int(match[1]) for name in names if (match := re.search(r"__(\d+)$", name))]
-    return found if len(found) == len(names) else list(range(len(names)))
-
-
-class OnnxRuntime(_Runtime):
-    default_file = "model.onnx"
-
-    def load(self, file: Path) -> None:
-        with needs_extra("onnx", "Serving an ONNX model"):
-            import onnxruntime
-
-        providers: list[Any] = ["CPUExecutionProvider"]
-        cuda = "CUDAExecutionProvider"
-        if self.device.type == "cuda" and cuda in onnxruntime.get_available_providers():
-            providers.insert(0, (cuda, {"device_id": self.device.index, **_QUICK_SEARCH}))
-        self.input_device = torch.device("cpu")  # the session takes and gives host arrays
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = torch.get_num_threads()
-        # Idle threads would spin against the pipeline's process.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        self._session = onnxruntime.InferenceSession(str(file), options, providers=providers)
-        if self.device.type == "cuda" and cuda not in self._session.get_providers():
-            reason = "this onnxruntime cannot use a GPU (onnxruntime-gpu, in its place, can)"
-            fall_back_to_cpu(self.config["name"], reason)
-            self.device = torch.device("cpu")
-
-    def run(self, inputs: list[torch.Tensor]) -> Sequence[torch.Tensor]:
-        feed = {name: tensor.numpy() for name, tensor in zip(self.inputs, inputs, strict=True)}
-        return [torch.from_numpy(array) for array in self._session.run(self.outputs, feed)]
+        by_host = json.loads(request.parameters()).get(tensors.HOST_TENSORS)
+        moved = [output.to("cpu" if by_host else self._device) for output in outputs]
+        return pb_utils.InferenceResponse(list(map(tensors.to_triton, self._outputs, moved)))

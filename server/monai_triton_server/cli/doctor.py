@@ -8,6 +8,7 @@ from monai_triton.core.errors import MonaiTritonError
 from monai_triton.core.extras import needs_extra
 from monai_triton_server.embedded import device, preflight, wheel
 from monai_triton_server.embedded.preflight import Ports
+from monai_triton_server.messages import Say
 from monai_triton_server.packing.check import models_to_pack, read_stamp
 from monai_triton_server.repository import layout
 from monai_triton_server.repository.cuda_pool import pool_bytes
@@ -15,7 +16,7 @@ from monai_triton_server.repository.cuda_pool import pool_bytes
 _PACKAGES = ("monai-triton", "torch", "monai", "numpy", "tritonclient", "nvidia-pytriton")
 
 
-def examine(repository: Path, ports: Ports, say: Callable[[str], None]) -> bool:
+def examine(repository: Path, ports: Ports, say: Say) -> bool:
     """Says one line for each check. Returns whether all passed."""
     checks: dict[str, Callable[[], str]] = {
         "platform": _platform,
@@ -97,6 +98,7 @@ def _weights(repository: Path) -> str:
 
 
 def check_archive(repository: Path) -> str:
+    """Raises if the repository has an archive that is missing somewhere, or out of date."""
     files = [model / layout.ARCHIVE for model in models_to_pack(repository)]
     mend = f"Run `monai-triton-server pack --repository {repository}`."
     if not any(file.exists() or file.is_symlink() for file in files):

@@ -15,13 +15,11 @@ _MIN_DICE = 0.9
 
 
 def segment_phantom(url: str, out: Path) -> None:
+    """Write the scan, its mask and a preview to `out`. Raises if the mask is poor."""
     phantom = make_phantom()
-    file, mask, preview = (
-        out / f"phantom{end}" for end in (".nii.gz", "_mask.nii.gz", "_preview.png")
-    )
-    atomic.write_bytes(
-        file, nifti.encode(phantom.voxels, Scan(phantom.voxels, phantom.affine), packed=True)
-    )
+    file, mask = out / "phantom.nii.gz", out / "phantom_mask.nii.gz"
+    scan, preview = Scan(phantom.voxels, phantom.affine), out / "phantom_preview.png"
+    atomic.write_bytes(file, nifti.encode(phantom.voxels, scan, packed=True))
     with Client(url) as client:
         result = client.segment(file)
     result.save(mask)

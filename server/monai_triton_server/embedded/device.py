@@ -36,12 +36,15 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Choice:
+    """Where the models run. `strict` forbids them to fall back to the CPU."""
+
     on_gpu: bool
     strict: bool = False
     warning: str | None = None
 
 
 def examine() -> Gpu:
+    """Try to compute on the first GPU, if there is one."""
     cards = gpu.cards()
     if not cards and not gpu.count():
         stale = "the NVIDIA driver was updated while it ran. Reboot."
@@ -58,7 +61,7 @@ def examine() -> Gpu:
 
 
 def choose(device: str, found: Gpu) -> Choice:
-    """`device` is auto or cuda."""
+    """What `--device auto` or `--device cuda` comes to on this machine."""
     if found.name:
         return Choice(on_gpu=True, strict=device == "cuda")
     if device == "cuda":

@@ -19,6 +19,7 @@ _GRACE_S = 8  # for answers on their way out; the launcher has let the models fi
 
 
 def main() -> None:
+    """Run the command until it ends or is told to, and then remove its files."""
     work_folder, region_glob, *command = sys.argv[1:]
     stopping: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: stopping.append(number))

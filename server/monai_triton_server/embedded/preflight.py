@@ -1,5 +1,6 @@
 """What must hold before the server starts. Each check says how to mend what it finds."""
 
+import contextlib
 import shutil
 import socket
 from dataclasses import asdict, dataclass
@@ -12,7 +13,7 @@ _MIN_SHM_BYTES = 256 * 2**20
 
 @dataclass(frozen=True)
 class Ports:
-    """0 stands for any free port."""
+    """The server's three ports. 0 stands for any free one."""
 
     http: int = 8000
     grpc: int = 8001
@@ -22,25 +23,25 @@ class Ports:
 def claim_ports(host: str, ports: Ports) -> Ports:
     """The same ports, seen to be free, with a free one for each 0."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    listeners = {}
-    try:
+    claimed = {}
+    with contextlib.ExitStack() as listeners:  # all stay open until the end, so that they differ
         for name, port in asdict(ports).items():
             try:
-                listeners[name] = socket.create_server((host, port), family=family)
+                listener = listeners.enter_context(
+                    socket.create_server((host, port), family=family)
+                )
             except (OSError, OverflowError) as error:
                 reason = str(getattr(error, "strerror", error)).split(" (while")[0]
                 raise MonaiTritonError(
                     f"cannot listen on port {port} of {host} ({reason}). Stop what uses it, or "
                     f"choose another with --{name}-port."
                 ) from error
-        return Ports(**{name: s.getsockname()[1] for name, s in listeners.items()})
-    finally:
-        for listener in listeners.values():
-            listener.close()
+            claimed[name] = listener.getsockname()[1]
+    return Ports(**claimed)
 
 
 def check_shared_memory() -> int:
-    """Returns the bytes that are free."""
+    """Refuse a /dev/shm that is too small. Returns the bytes that are free."""
     free = shutil.disk_usage(SHM_FOLDER).free if SHM_FOLDER.is_dir() else 0
     if free < _MIN_SHM_BYTES:
         raise MonaiTritonError(

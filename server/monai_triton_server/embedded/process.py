@@ -1,6 +1,7 @@
 """One life of the `tritonserver` process, and its model control API."""
 
 import collections
+import contextlib
 import json
 import re
 import secrets
@@ -10,7 +11,6 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from monai_triton_server import gpu
 from monai_triton_server.embedded import keeper, shadow, wheel
 from monai_triton_server.embedded.device import Choice
 from monai_triton_server.embedded.preflight import Ports
+from monai_triton_server.messages import Say
 from monai_triton_server.repository.integrity import FAIL_DAMAGED_VARIABLE
 from monai_triton_server.repository.survey import Entry
 
@@ -37,6 +38,8 @@ def address(host: str, port: int) -> str:
 
 
 class TritonProcess:
+    """Starts the server on a shadow of `entries`, with each of its log's lines going to `log`."""
+
     def __init__(
         self,
         entries: dict[str, Entry],
@@ -44,7 +47,7 @@ class TritonProcess:
         ports: Ports,
         device: Choice,
         pool_bytes: int,
-        log: Callable[[str], None],
+        log: Say,
     ) -> None:
         self._url = f"http://{address(host, ports.http)}/v2"
         self._secret = secrets.token_hex(16)
@@ -58,20 +61,23 @@ class TritonProcess:
             wheel.write_backends(work / "backends")
             for entry in entries.values():
                 shadow.link(entry, self.shadow, on_gpu=device.on_gpu)
-            pools = _gpus(entries) if device.on_gpu else ()
             keeping = (
                 sys.executable,
                 "-I",
                 keeper.__file__,
-                str(work),
+                work,
                 f"{SHM_FOLDER / self._regions}*",
             )
+            named = (
+                group.gpus
+                for e in entries.values()
+                if e.config
+                for group in e.config.instance_group
+            )
+            gpus = sorted({0}.union(*named)) if device.on_gpu else ()
+            pools = [f"--cuda-memory-pool-byte-size={index}:{pool_bytes}" for index in gpus]
             self._keeper = subprocess.Popen(
-                [
-                    *keeping,
-                    *self._command(work, entries, host, ports),
-                    *(f"--cuda-memory-pool-byte-size={index}:{pool_bytes}" for index in pools),
-                ],
+                [*keeping, *self._command(work, entries, host, ports), *pools],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -106,7 +112,7 @@ class TritonProcess:
             *(f"--load-model={name}" for name in entries),
         ]
 
-    def _read_log(self, log: Callable[[str], None]) -> None:
+    def _read_log(self, log: Say) -> None:
         assert self._keeper.stdout
         with self._keeper.stdout as stream:
             for raw in stream:
@@ -131,26 +137,20 @@ class TritonProcess:
         return answer
 
     def wait_until_ready(self, stopping: threading.Event) -> None:
+        """Until it has tried to load every model. Raises with its reason if it ends first."""
         deadline = time.monotonic() + _START_S
         while self.alive and time.monotonic() < deadline and not stopping.wait(0.1):
-            try:
+            with contextlib.suppress(MonaiTritonError):
                 self._post("index", 2)
-            except MonaiTritonError:
-                continue
-            return
+                return
         self._reader.join(1)
         errors = [line for line in self._tail if re.match(r"E\d{4} |error", line)] or self._tail
         reason = errors[-1].split("] ", 1)[-1] if errors else "it printed nothing"
         raise MonaiTritonError(f"tritonserver did not start: {reason}")
 
-    def ready_models(self) -> set[str]:
-        """Those that serve, or are finishing their last requests."""
-        return {
-            m["name"] for m in self._post("index", 10) if m.get("state") in ("READY", "UNLOADING")
-        }
-
-    def is_unloading(self) -> bool:
-        return any(model.get("state") == "UNLOADING" for model in self._post("index", 10))
+    def models(self, *states: str) -> set[str]:
+        """Those with a version in one of these states of Triton's, such as READY or UNLOADING."""
+        return {model["name"] for model in self._post("index", 10) if model.get("state") in states}
 
     def failures(self) -> dict[tuple[str, int | None], str]:
         """Why it did not load, by model and version. With no version, the model's config is at fault."""
@@ -161,30 +161,29 @@ class TritonProcess:
         }
 
     def load(self, name: str) -> None:
+        """Load a model, or load it again as its shadow now has it."""
         self._post(f"models/{name}/load", _START_S)
 
     def unload(self, name: str) -> None:
+        """Returns at once; the model's last requests still finish."""
         self._post(f"models/{name}/unload", 30)
 
     @property
     def alive(self) -> bool:
+        """Whether the server's process still runs."""
         return self._keeper.poll() is None
 
     def orphaned_regions(self) -> set[str]:
         """Shared memory whose model's process is gone. Triton 24.10 takes no notice of that."""
         regions = {file.name for file in SHM_FOLDER.glob(f"{self._regions}*")}
-        try:
-            processes = psutil.Process(self._keeper.pid).children(recursive=True)
-        except psutil.Error:
-            return regions
-        for process in processes:
-            try:
-                regions -= set(process.cmdline())
-            except psutil.Error:
-                continue
+        with contextlib.suppress(psutil.Error):
+            for process in psutil.Process(self._keeper.pid).children(recursive=True):
+                with contextlib.suppress(psutil.Error):  # it may have ended just now
+                    regions -= set(process.cmdline())
         return regions
 
     def stop(self, *, gracefully: bool) -> None:
+        """End the server, and wait until it has been cleaned up after."""
         assert self._keeper.stdin
         try:
             if gracefully:
@@ -195,18 +194,11 @@ class TritonProcess:
             self._keeper.wait()
 
 
-def _gpus(entries: dict[str, Entry]) -> list[int]:
-    configs = [entry.config for entry in entries.values() if entry.config]
-    named = {index for c in configs for group in c.instance_group for index in group.gpus}
-    return sorted(named | {0})
-
-
 def _environment(device: Choice, work: Path) -> dict[str, str]:
     if not device.on_gpu:
         return wheel.environment() | {"CUDA_VISIBLE_DEVICES": "", gpu.DEVICE_VARIABLE: "cpu"}
-    return wheel.environment(wheel.link_driver(work / "driver")) | {
-        gpu.DEVICE_VARIABLE: "cuda" if device.strict else "auto"
-    }
+    wanted = {gpu.DEVICE_VARIABLE: "cuda" if device.strict else "auto"}
+    return wheel.environment(wheel.link_driver(work / "driver")) | wanted
 
 
 def _cause(message: str) -> str:

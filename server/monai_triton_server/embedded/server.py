@@ -1,11 +1,10 @@
 """The embedded server: start it, follow the repository, restart it when it breaks, stop it."""
 
 import contextlib
+import shutil
 import threading
 import time
-from collections.abc import Callable
 from pathlib import Path
-from types import TracebackType
 
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton.rpc import region
@@ -14,6 +13,7 @@ from monai_triton_server.embedded import preflight, shadow, wheel
 from monai_triton_server.embedded.device import Choice, choose, examine
 from monai_triton_server.embedded.preflight import Ports
 from monai_triton_server.embedded.process import TritonProcess, address
+from monai_triton_server.messages import Say
 from monai_triton_server.repository import layout
 from monai_triton_server.repository.cuda_pool import pool_bytes
 from monai_triton_server.repository.survey import Entry, Stamps, check_servable, survey
@@ -21,9 +21,10 @@ from monai_triton_server.repository.survey import Entry, Stamps, check_servable,
 _POLL_S = 0.5
 # Loading and unloading pass through states that look like a dead process, but only briefly.
 _POLLS_TO_BE_SURE = 3
-_POLLS_WHILE_UNLOADING = 30  # on a busy machine, a region outlasts its process by seconds
+_POLLS_WHILE_UNLOADING = 30  # on a busy machine, shared memory outlasts its process by seconds
 _DRAIN_S = 120
 _RETRY_S = 5
+_ANSWERING = ("READY", "UNLOADING")  # an unloading model still finishes its requests
 
 
 def _ignore(_: str) -> None:
@@ -38,8 +39,8 @@ class EmbeddedServer:
         repository: Path,
         host: str = "127.0.0.1",
         ports: Ports | None = None,
-        say: Callable[[str], None] = _ignore,
-        log: Callable[[str], None] = _ignore,
+        say: Say = _ignore,
+        log: Say = _ignore,
         device: str = "auto",
     ) -> None:
         self._repository, self._host, self._wanted_device = repository, host, device
@@ -51,14 +52,17 @@ class EmbeddedServer:
         self._loaded: dict[str, Entry] = {}
         self._failures: dict[tuple[Path, Stamps], str] = {}
         self._complaints: set[str] = set()
+        self._replacing_until = 0.0
         self.models: list[str] = []
 
     @property
     def grpc_url(self) -> str:
+        """Where a client on this machine reaches it by gRPC."""
         return f"grpc://{address(self._host, self.ports.grpc)}"
 
     @property
     def http_url(self) -> str:
+        """The same for HTTP."""
         return f"http://{address(self._host, self.ports.http)}"
 
     def __enter__(self) -> "EmbeddedServer":
@@ -91,7 +95,7 @@ class EmbeddedServer:
                 known = len(self._failures)
                 self._seen = entries = survey(self._repository, self._failures)
                 self._take_up(entries, _ignore)
-            self.models = _working(entries, self._process.ready_models())
+            self.models = _working(entries, self._process.models(*_ANSWERING))
             lines = [line for entry in entries.values() for line in entry.complaints] + [
                 f"{name} cannot be served: {why}"
                 for (name, version), why in self._process.failures().items()
@@ -148,12 +152,12 @@ class EmbeddedServer:
                     self._stopping.wait(_RETRY_S)
 
     def _model_has_died(self, polls: int) -> bool:
-        if polls < _POLLS_TO_BE_SURE:
-            return False
         if polls >= _POLLS_WHILE_UNLOADING:
             return True
+        if polls < _POLLS_TO_BE_SURE or time.monotonic() < self._replacing_until:
+            return False
         # In this order, as an unloading model's region goes before its state changes.
-        return not self._process.is_unloading() and bool(self._process.orphaned_regions())
+        return not self._process.models("UNLOADING") and bool(self._process.orphaned_regions())
 
     def _restart(self, what: str) -> None:
         self._say(f"{what} has died; restarting.")
@@ -167,7 +171,7 @@ class EmbeddedServer:
         if entries == before:  # a copy may be half-way: act when two looks agree
             self._complain(self._take_up(entries, self._say))
 
-    def _take_up(self, entries: dict[str, Entry], say: Callable[[str], None]) -> list[str]:
+    def _take_up(self, entries: dict[str, Entry], say: Say) -> list[str]:
         """Make the server serve `entries`. Returns what is wrong with them."""
         complaints = [line for entry in entries.values() for line in entry.complaints]
         for name in [n for n in self._loaded if n not in entries or _is_emptied(entries[n])]:
@@ -186,31 +190,28 @@ class EmbeddedServer:
                 # Triton still has the old network, which a pipeline would report as the new one.
                 self._unload(name)
             if self._loaded.get(name) == entry and self._note_failures({name: entry}):
-                break  # the next look knows of it, and spares the pipelines that it touches
+                break  # the next poll knows of this failure, and holds back what depends on it
         return complaints
 
     def _unload(self, name: str) -> None:
         self._process.unload(name)
-        shadow.unlink(name, self._process.shadow)
+        shutil.rmtree(self._process.shadow / name, ignore_errors=True)
         del self._loaded[name]
 
-    def _load(self, name: str, entry: Entry, say: Callable[[str], None]) -> bool:
-        self._loaded[name] = entry
+    def _load(self, name: str, entry: Entry, say: Say) -> bool:
+        replacing, self._loaded[name] = name in self._loaded, entry
         shadow.link(entry, self._process.shadow, on_gpu=self._device.on_gpu)
         try:
             self._process.load(name)
         except MonaiTritonError as error:
             self._say(f"Warning: {name} cannot be loaded: {error}")
             return False
+        if replacing:  # the old processes now unload, which Triton's list of models does not show
+            self._replacing_until = time.monotonic() + _DRAIN_S
         say(f"Loaded {name}, version {', '.join(map(str, entry.versions))}.")
         return True
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._stopping.set()
         drained = False
         try:
@@ -230,7 +231,7 @@ class EmbeddedServer:
             names = {name for name, entry in self._loaded.items() if entry.rank == rank}
             for name in names:
                 self._process.unload(name)
-            while names & self._process.ready_models() and time.monotonic() < deadline:
+            while names & self._process.models(*_ANSWERING) and time.monotonic() < deadline:
                 time.sleep(0.05)
 
 

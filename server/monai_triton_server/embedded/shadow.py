@@ -1,16 +1,17 @@
 """A repository as the embedded server sees it: links, and configs that need no packed environment."""
 
+import copy
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
+from monai_triton.core.card import PARAMETER
 from monai_triton_server.embedded import wheel
 from monai_triton_server.plan.stored import FIXED_WINDOWS, TENSORRT_HALF
-from monai_triton_server.repository import layout
+from monai_triton_server.repository import card, layout
 from monai_triton_server.repository.survey import Entry
 from monai_triton_server.repository.transaction import PREFIX
-
-_BYTECODE = "__pycache__"
+from monai_triton_server.runtimes import RUNTIMES
 
 
 def link(entry: Entry, shadow: Path, *, on_gpu: bool) -> None:
@@ -18,11 +19,8 @@ def link(entry: Entry, shadow: Path, *, on_gpu: bool) -> None:
     target = shadow / entry.folder.name
     target.mkdir(parents=True, exist_ok=True)
     own, good = (layout.CONFIG, layout.ARCHIVE, wheel.STUB), set(map(str, entry.versions))
-    wanted = [
-        file
-        for file in entry.folder.resolve().iterdir()
-        if (file.name in good if file.name.isdecimal() else file.name not in own)
-    ]
+    files = entry.folder.resolve().iterdir()
+    wanted = [f for f in files if (f.name in good if f.name.isdecimal() else f.name not in own)]
     for name in {f.name for f in target.iterdir() if f.name.isdecimal()} - good:
         shutil.rmtree(target / name)
     for stale in [file for file in target.rglob("*") if not file.exists()]:
@@ -34,11 +32,11 @@ def link(entry: Entry, shadow: Path, *, on_gpu: bool) -> None:
 
 
 def _config(entry: Entry, *, on_gpu: bool) -> layout.ModelConfig:
-    config = layout.model_config_pb2.ModelConfig()
-    config.CopyFrom(entry.config)
-    config.parameters.pop(layout.ENVIRONMENT, None)
-    for name in (FIXED_WINDOWS, TENSORRT_HALF):  # the wheel has no TensorRT
+    config: layout.ModelConfig = copy.deepcopy(entry.config)
+    for name in (layout.ENVIRONMENT, FIXED_WINDOWS, TENSORRT_HALF):  # the wheel has no TensorRT
         config.parameters.pop(name, None)
+    if PARAMETER in config.parameters:
+        card.publish(config, entry.good)  # versions and limits may have changed since `add`
     for group in config.instance_group:
         if not on_gpu:
             group.kind = group.KIND_CPU
@@ -47,17 +45,18 @@ def _config(entry: Entry, *, on_gpu: bool) -> layout.ModelConfig:
             group.gpus.append(0)  # or Triton would use every GPU
     if not on_gpu:
         config.ClearField("model_warmup")  # on the CPU it only delays the start
-    elif layout.backend_of(config) == "pytorch":
+    elif any(
+        r.takes_gpu_tensors and r.backend == layout.backend_of(config) for r in RUNTIMES.values()
+    ):
         # Its stand-in is a Python model, whose inputs Triton would otherwise copy to the host.
         config.parameters["FORCE_CPU_ONLY_INPUT_TENSORS"].string_value = "no"
     return config
 
 
 def _link_files(files: Iterable[Path], target: Path) -> None:
-    """Folders are real, or the stub, which ignores Python's variables, would write __pycache__
-    into the repository."""
+    """Only files are links. Through a linked folder, Python would write into the repository."""
     for file in files:
-        if file.name == _BYTECODE or file.name.startswith(PREFIX):
+        if file.name == "__pycache__" or file.name.startswith(PREFIX):
             continue
         if file.is_dir():
             (target / file.name).mkdir(exist_ok=True)
@@ -65,7 +64,3 @@ def _link_files(files: Iterable[Path], target: Path) -> None:
         elif file.is_file() and (target / file.name).resolve() != file.resolve():
             (target / file.name).unlink(missing_ok=True)  # a link to the repository may have moved
             (target / file.name).symlink_to(file)
-
-
-def unlink(name: str, shadow: Path) -> None:
-    shutil.rmtree(shadow / name, ignore_errors=True)

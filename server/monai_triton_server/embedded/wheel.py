@@ -12,21 +12,23 @@ from pathlib import Path
 
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton.core.extras import needs_extra
+from monai_triton_server.runtimes import RUNTIMES
 
 STUB = "triton_python_backend_stub"
 _PYTHONS = ("3.10", "3.11", "3.12")
+_PYTHON = "{}.{}".format(*sys.version_info)
 _GLIBC = (2, 35)
-# Thread caches pin scraps between freed tensors, so that the heap creeps up; and huge pages make
-# the first touch of a tensor cheap.
+# For glibc's malloc: no per-thread caches, whose small blocks keep freed tensors from merging, so
+# that the heap grows; and huge pages, which make the first write to a new tensor cheap.
 _MALLOC = "glibc.malloc.tcache_count=0:glibc.malloc.hugetlb=1"
-_RUNTIMES = {"pytorch": "TorchScriptRuntime", "onnxruntime": "OnnxRuntime"}
-
-
-def _python() -> str:
-    return "{}.{}".format(*sys.version_info)
+_STAND_IN = """from monai_triton_server.backend.runtimes import StandIn
+class TritonPythonModel(StandIn):
+    runtime = {!r}
+"""
 
 
 def check_platform() -> None:
+    """Refuse a system or a Python that the wheel was not built for."""
     libc, version = platform.libc_ver()
     recent = libc == "glibc" and tuple(int(n) for n in version.split(".")[:2]) >= _GLIBC
     if (platform.system(), platform.machine()) != ("Linux", "x86_64") or not recent:
@@ -35,13 +37,14 @@ def check_platform() -> None:
             f"this is {platform.system()} on {platform.machine()} {libc} {version}".strip()
             + ". Run the server in NVIDIA's container, and the client here."
         )
-    if _python() not in _PYTHONS:
+    if _PYTHON not in _PYTHONS:
         raise MonaiTritonError(
-            f"the embedded server needs Python {_PYTHONS[0]} to {_PYTHONS[-1]}, not {_python()}"
+            f"the embedded server needs Python {_PYTHONS[0]} to {_PYTHONS[-1]}, not {_PYTHON}"
         )
 
 
 def root() -> Path:
+    """The wheel's folder, with `bin/tritonserver` and its Python backend."""
     with needs_extra("server", "The embedded server"):
         # Not imported: only its files are used.
         spec = importlib.util.find_spec("pytriton")
@@ -52,20 +55,20 @@ def root() -> Path:
 
 def libpython_folder() -> Path | None:
     """Where this interpreter's shared library is. None: the system's loader finds it."""
-    name = f"libpython{_python()}.so.1.0"
+    name = f"libpython{_PYTHON}.so.1.0"
     for folder in (Path(sys.base_prefix) / "lib", sysconfig.get_config_var("LIBDIR")):
         if folder and (Path(folder) / name).exists():
             return Path(folder)
-    if ctypes.util.find_library(f"python{_python()}"):
+    if ctypes.util.find_library(f"python{_PYTHON}"):
         return None
     raise MonaiTritonError(
         f"Triton's Python backend needs {name}, which this Python lacks. Install it "
-        f"(apt install libpython{_python()}), or use a Python built with --enable-shared."
+        f"(apt install libpython{_PYTHON}), or use a Python built with --enable-shared."
     )
 
 
 def environment(*libraries: Path) -> dict[str, str]:
-    """The stub takes its Python from PATH, and must not load the system's libpython."""
+    """Triton's environment. Its Python models find Python on PATH, and need this one's library."""
 
     def first(variable: str, *folders: Path | None) -> str:
         return os.pathsep.join(str(f) for f in (*folders, os.environ.get(variable)) if f)
@@ -78,16 +81,14 @@ def environment(*libraries: Path) -> dict[str, str]:
     }
 
 
-def write_backends(folder: Path, python: str | None = None) -> None:
-    """Copies, since Triton refuses links that lead out of a Python-based backend's folder."""
+def write_backends(folder: Path, python: str = _PYTHON) -> None:
+    """The Python backend, copied since Triton refuses links there, and the runtimes' stand-ins."""
     shutil.copytree(root() / "backends" / "python", folder / "python")
-    stub = root() / "python_backend_stubs" / (python or _python()) / STUB
+    stub = root() / "python_backend_stubs" / python / STUB
     Path(shutil.copy(stub, folder / "python")).chmod(0o755)
-    for backend, runtime in _RUNTIMES.items():
-        (folder / backend).mkdir()
-        (folder / backend / "model.py").write_text(
-            f"from monai_triton_server.backend.runtimes import {runtime} as TritonPythonModel\n"
-        )
+    for name, runtime in RUNTIMES.items():
+        (folder / runtime.backend).mkdir()
+        (folder / runtime.backend / "model.py").write_text(_STAND_IN.format(name))
 
 
 def link_driver(folder: Path) -> Path:

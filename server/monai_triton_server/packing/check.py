@@ -13,18 +13,16 @@ from monai_triton_server.repository import layout
 STAMP = "monai-triton.json"  # in the archive: what it was built for, and from which version
 
 _TRIAL = """
-import importlib, json, pkgutil, sys
-import monai_triton.formats.nifti, monai_triton_server.engine as pipeline
-import monai_triton_server.gpu, monai_triton_server.plan.compiler, monai_triton_server.repository.integrity
-import numpy, skimage.measure, torch, PIL.Image
-for module in pkgutil.walk_packages(pipeline.__path__, pipeline.__name__ + "."):
-    importlib.import_module(module.name)
+import importlib, json, sys
+import monai_triton_server, numpy, skimage.measure, torch, PIL.Image
+for name in sys.argv[1:]:
+    importlib.import_module(name)
 if torch.version.cuda:
     import cupy, cupyx.scipy.ndimage
 assert torch.ones(2).numpy().sum() == 2
 print(json.dumps({
     "python": "%d.%d" % sys.version_info[:2], "numpy": numpy.__version__,
-    "torch": torch.__version__, "cuda": torch.version.cuda, "package": pipeline.__file__,
+    "torch": torch.__version__, "cuda": torch.version.cuda, "package": monai_triton_server.__file__,
 }))
 """
 
@@ -32,37 +30,30 @@ print(json.dumps({
 def check_archive(archive: Path, target: Target, scratch: Path) -> str:
     """Raises unless the archive suits the target. Returns the versions that it holds."""
     scratch.mkdir()
-    unpacked = subprocess.run(
-        ["tar", "-xf", archive, "-C", scratch], capture_output=True, text=True
-    )
-    if unpacked.returncode:
-        raise MonaiTritonError(
-            f"{archive.name} cannot be unpacked: {unpacked.stderr.strip()[:300]}"
-        )
+    tar = subprocess.run(["tar", "-xf", archive, "-C", scratch], capture_output=True, text=True)
+    if tar.returncode:
+        raise MonaiTritonError(f"{archive.name} cannot be unpacked: {tar.stderr.strip()[:300]}")
     library = scratch / "lib" / "libstdc++.so.6"
     _require((scratch / "bin" / "activate").exists(), "it has no bin/activate")
-    _require(
-        library.exists() and target.glibcxx.encode() + b"\0" in library.read_bytes(),
-        f"its libstdc++ lacks {target.glibcxx}",
-    )
+    symbols = library.read_bytes() if library.exists() else b""
+    _require(f"{target.glibcxx}\0".encode() in symbols, f"its libstdc++ lacks {target.glibcxx}")
+    # The backend's own modules can be imported only by Triton.
+    modules = [name for name, _ in layout.served_modules() if ".backend." not in name]
     trial = subprocess.run(
-        [scratch / "bin" / "python", "-I", "-c", _TRIAL],
+        [scratch / "bin" / "python", "-I", "-c", _TRIAL, *modules],
         env={"PATH": str(scratch / "bin"), "LD_LIBRARY_PATH": str(scratch / "lib")},
         capture_output=True,
         text=True,
     )
     _require(not trial.returncode, f"an import fails: {trial.stderr.strip()[-400:]}")
     found = json.loads(trial.stdout.splitlines()[-1])
-    python, numpy = found["python"], found["numpy"]
+    python, numpy, release = found["python"], found["numpy"], target.release
     _require(Path(found["package"]).is_relative_to(scratch.resolve()), "it lacks this package")
     _require(
-        python == target.python,
-        f"it has Python {python}, but {target.release} needs {target.python}",
+        python == target.python, f"it has Python {python}, but {release} needs {target.python}"
     )
     _require((scratch / "lib" / f"libpython{python}.so.1.0").exists(), "it has no libpython")
-    _require(
-        target.takes_numpy_2 or numpy.startswith("1."), f"{target.release} cannot use NumPy {numpy}"
-    )
+    _require(target.takes_numpy_2 or numpy.startswith("1."), f"{release} cannot use NumPy {numpy}")
     _require(bool(found["cuda"]) != target.cpu, f"its torch is built for CUDA {found['cuda']}")
     cuda = f" for CUDA {found['cuda']}" if found["cuda"] else ""
     return f"Python {python}, NumPy {numpy}, torch {found['torch']}{cuda}"
@@ -74,7 +65,7 @@ def _require(holds: bool, problem: str) -> None:
 
 
 def read_stamp(archive: Path) -> dict[str, str]:
-    """The stamp is packed first, so this reads little of the archive."""
+    """What the archive was built for. That is packed first, so little of it is read."""
     try:
         with tarfile.open(archive, "r|*") as tar:
             for entry in itertools.islice(tar, 16):

@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import tempfile
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 
 import conda_pack
@@ -16,6 +15,7 @@ import monai_triton_server
 from monai_triton.client import DEFAULT_MODEL
 from monai_triton.core.atomic import atomic_write
 from monai_triton.core.errors import MonaiTritonError
+from monai_triton_server.messages import Say
 from monai_triton_server.packing.check import STAMP, check_archive, models_to_pack
 from monai_triton_server.packing.targets import NEWEST, Target
 from monai_triton_server.repository import layout
@@ -30,10 +30,10 @@ OWN_PACKAGES_FIRST = (
 
 
 def find_conda() -> str:
+    """The first of micromamba, mamba and conda that is installed."""
     for name in ("micromamba", "mamba", "conda"):
-        if found := shutil.which(name) or os.environ.get(
-            f"{name.removeprefix('micro').upper()}_EXE"
-        ):
+        variable = f"{name.removeprefix('micro').upper()}_EXE"
+        if found := shutil.which(name) or os.environ.get(variable):
             return found
     raise MonaiTritonError(
         "packing needs micromamba, mamba or conda, and none is on PATH. micromamba is a single "
@@ -41,7 +41,8 @@ def find_conda() -> str:
     )
 
 
-def pack(repository: Path, target: Target, say: Callable[[str], None]) -> None:
+def pack(repository: Path, target: Target, say: Say) -> None:
+    """Write the archive for the repository's models. A failure leaves the old one in place."""
     if os.uname()[::4] != ("Linux", "x86_64"):
         raise MonaiTritonError("the environment is for Linux on x86-64, and must be built there")
     models = models_to_pack(repository)
@@ -65,47 +66,33 @@ def pack(repository: Path, target: Target, say: Callable[[str], None]) -> None:
             shutil.rmtree(prefix)  # so that the check cannot lean on it
             say("Checking...")
             contents = check_archive(partial, target, Path(work) / "elsewhere")
-    layout.share_archive(models, archive)
+    for link in {model / layout.ARCHIVE for model in models} - {archive}:
+        link.unlink(missing_ok=True)
+        link.symlink_to(layout.link_to(archive))
     say(f"Wrote {archive} ({archive.stat().st_size / 1e6:,.0f} MB): {contents}.")
 
 
 def _install(conda: str, prefix: Path, target: Target) -> None:
-    channel = ("--override-channels", "--channel", "conda-forge")
-    _run(
-        conda,
-        "create",
-        "--yes",
-        "--quiet",
-        "--prefix",
-        prefix,
-        *channel,
-        "--file",
-        target.locks / "conda.txt",
-    )
+    packages = ("--override-channels", "-c", "conda-forge", "--file", target.locks / "conda.txt")
+    _run(conda, "create", "--yes", "--quiet", "--prefix", prefix, *packages)
     pip = (prefix / "bin" / "python", "-I", "-m", "pip")
     _run(*pip, "install", "--quiet", "--no-deps", "--requirement", target.locks / "pip.txt")
     site = prefix / "lib" / f"python{target.python}" / "site-packages"
     # Copied: an installed package has no source to build, and conda-pack refuses an editable one.
     for package in (monai_triton, monai_triton_server):
-        shutil.copytree(
-            package.__path__[0],
-            site / package.__name__,
-            ignore=shutil.ignore_patterns("__pycache__"),
-        )
+        bytecode = shutil.ignore_patterns("__pycache__")
+        shutil.copytree(package.__path__[0], site / package.__name__, ignore=bytecode)
     (site / "monai-triton.pth").write_text(OWN_PACKAGES_FIRST)
     stamp = {"triton": target.release, "flavour": target.flavour, "engine": layout.engine_digest()}
     (prefix / "bin" / STAMP).write_text(json.dumps(stamp))
 
 
 def _run(*command: str | Path) -> None:
-    done = subprocess.run(
-        command, text=True, capture_output=True, env=os.environ | {"PYTHONNOUSERSITE": "1"}
-    )
+    environment = os.environ | {"PYTHONNOUSERSITE": "1"}
+    done = subprocess.run(command, text=True, capture_output=True, env=environment)
     if done.returncode:
-        output = (done.stdout + done.stderr).strip()[-1500:]
-        raise MonaiTritonError(
-            f"{Path(command[0]).name} could not install the environment:\n{output}"
-        )
+        program, output = Path(command[0]).name, (done.stdout + done.stderr).strip()[-1500:]
+        raise MonaiTritonError(f"{program} could not install the environment:\n{output}")
 
 
 def _pack(prefix: Path, archive: Path) -> None:

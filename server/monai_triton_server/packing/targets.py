@@ -11,6 +11,8 @@ OLDEST, NEWEST = "24.10", "26.07"
 
 @dataclass(frozen=True)
 class Target:
+    """A release of the container, as YY.MM, with or without CUDA."""
+
     release: str
     cpu: bool = False
 
@@ -22,10 +24,12 @@ class Target:
 
     @property
     def python(self) -> str:
+        """The version that its Python backend was built for."""
         return "3.10" if self.release < "24.11" else "3.12"
 
     @property
     def takes_numpy_2(self) -> bool:
+        """The Python backend of 24.10 sends empty tensors under NumPy 2."""
         return self.release >= "24.11"
 
     @property
@@ -35,12 +39,13 @@ class Target:
 
     @property
     def flavour(self) -> str:
+        """The name of its folder of locks."""
         device = "cpu" if self.cpu else "cuda12" if self.release < "25.08" else "cuda13"
         return f"py{self.python.replace('.', '')}-{device}"
 
     @property
     def locks(self) -> Path:
-        """A wheel holds a copy of the checkout's env/."""
+        """Its folder in the checkout's env/, or in a wheel's copy of that."""
         here = Path(__file__).parent
         for folder in (here / "env", here.parents[2] / "env"):
             if (folder / self.flavour).is_dir():

@@ -1,1 +1,1 @@
-"""From a MONAI bundle to the folders that Triton serves."""
+"""The folders that Triton serves: their configs, their health, and how they are changed."""

@@ -1,21 +1,23 @@
 """The config.pbtxt of each kind of model."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 
 from tritonclient.grpc import model_config_pb2 as pb
 
 from monai_triton.core import contract
-from monai_triton_server.plan.compiler import compile_tiling
+from monai_triton.core.card import PARAMETER, Card
 from monai_triton_server.plan.plan import Plan
-from monai_triton_server.plan.stored import PipelineSpec
-from monai_triton_server.repository.layout import ARCHIVE, ENVIRONMENT, ModelConfig
-from monai_triton_server.sources.bundle.find import Recipe
+from monai_triton_server.repository.layout import ARCHIVE, ENVIRONMENT
+from monai_triton_server.runtimes.base import ModelConfig, Runtime
 
 _QUEUE_LENGTH = 16
 _WINDOW_BATCHING_US = 2_000
 _FILE_BATCH, _FILE_BATCHING_US = 12, 50_000  # as in MONAI's Triton demo
 _ANY_VOLUME = (-1, -1, -1)
 _WARMUP = "zeros"
+
+Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -29,12 +31,14 @@ class Serving:
 
 
 def base_config(name: str, max_batch_size: int, **fields: str) -> ModelConfig:
+    """What all models have in common."""
     config = pb.ModelConfig(name=name, max_batch_size=max_batch_size, **fields)
     config.version_policy.all.SetInParent()  # so that a client can pin one
     return config
 
 
 def python_config(name: str, max_batch_size: int) -> ModelConfig:
+    """A model that runs our code in the packed environment, with the default limits."""
     config = base_config(name, max_batch_size, backend="python")
     config.instance_group.add(count=1)  # with no kind: a GPU if there is one, else the CPU
     # Triton limits a queue only under dynamic batching, even with batches of one.
@@ -44,36 +48,32 @@ def python_config(name: str, max_batch_size: int) -> ModelConfig:
     return config
 
 
-def set_parameters(config: ModelConfig, parameters: dict[str, str]) -> None:
+def set_parameters(config: ModelConfig, parameters: Mapping[str, str]) -> None:
+    """Add these to the config's own, or replace them."""
     for name, value in parameters.items():
         config.parameters[name].string_value = value
 
 
-def published(spec: Plan) -> dict[str, str]:
-    """What a client needs to know before it sends a scan."""
-    return {
-        "task": spec.task,
-        "modality": spec.input.modality or "",
-        "channels": ",".join(spec.input.channels),
-        "spacing_mm": ",".join(f"{mm:g}" for mm in spec.spacing_mm or ()),
-        "any_axis_order": str(spec.any_axis_order).lower(),
-    }
+def describe(pipeline: ModelConfig, plan: Plan) -> None:
+    """Set the flat parameters of the model card, which tell of the newest version."""
+    image = plan.input
+    card = Card(plan.task, image.modality, image.channels, plan.spacing_mm, plan.any_axis_order)
+    set_parameters(pipeline, {k: v for k, v in card.parameters().items() if k != PARAMETER})
 
 
-def segmentation_config(name: str, spec: Plan, input_type: str) -> ModelConfig:
+def segmentation_config(name: str, plan: Plan, input_type: str) -> ModelConfig:
+    """A pipeline that takes a scan's voxels, as `input_type`."""
     config = python_config(name, 1)
-    set_parameters(config, {"FORCE_CPU_ONLY_INPUT_TENSORS": "no", **published(spec)})
-    channels = len(spec.input.channels)
-    config.input.add(
-        name=contract.IMAGE,
-        data_type=f"TYPE_{input_type.upper()}",
-        dims=(channels, *_ANY_VOLUME) if channels > 1 else _ANY_VOLUME,
-    )
-    dims = (spec.mask_channels, *(spec.mask_shape or _ANY_VOLUME))
-    if spec.mask_shape:  # the tutorial's contract
+    describe(config, plan)
+    set_parameters(config, {"FORCE_CPU_ONLY_INPUT_TENSORS": "no"})
+    channels = len(plan.input.channels)
+    dims: Shape = (channels, *_ANY_VOLUME) if channels > 1 else _ANY_VOLUME
+    config.input.add(name=contract.IMAGE, data_type=f"TYPE_{input_type.upper()}", dims=dims)
+    dims = (plan.mask_channels, *(plan.mask_shape or _ANY_VOLUME))
+    if plan.mask_shape:  # the tutorial's clients expect floats, and send no affine
         mask_type = contour_type = "TYPE_FP32"
     else:
-        mask_type, contour_type = "TYPE_UINT16" if spec.wide_labels else "TYPE_UINT8", "TYPE_UINT8"
+        mask_type, contour_type = "TYPE_UINT16" if plan.wide_labels else "TYPE_UINT8", "TYPE_UINT8"
         config.input.add(name=contract.AFFINE, data_type="TYPE_FP64", dims=(4, 4), optional=True)
     config.output.add(name=contract.MASK, data_type=mask_type, dims=dims)
     config.output.add(name=contract.CONTOUR, data_type=contour_type, dims=dims)
@@ -81,9 +81,10 @@ def segmentation_config(name: str, spec: Plan, input_type: str) -> ModelConfig:
     return config
 
 
-def classification_config(name: str, spec: Plan) -> ModelConfig:
+def classification_config(name: str, plan: Plan) -> ModelConfig:
+    """A pipeline that takes image files' bytes, and batches them."""
     config = python_config(name, _FILE_BATCH)
-    set_parameters(config, published(spec))
+    describe(config, plan)
     config.dynamic_batching.preferred_batch_size.extend(range(2, _FILE_BATCH + 1, 2))
     config.dynamic_batching.max_queue_delay_microseconds = _FILE_BATCHING_US
     config.input.add(name=contract.IMAGE, data_type="TYPE_STRING", dims=(1,))
@@ -93,48 +94,41 @@ def classification_config(name: str, spec: Plan) -> ModelConfig:
 
 
 def network_config(
-    spec: PipelineSpec, recipe: Recipe, shape: tuple[int, ...], runtime: str
+    plan: Plan, runtime: Runtime, shape: Shape, fixed_size: Shape | None, batch: int | None
 ) -> ModelConfig:
-    """`shape` is that of a typical input, channels first."""
-    platform = "onnxruntime_onnx" if runtime == "onnx" else "pytorch_libtorch"
+    """`shape` is a typical input's, channels first. A recipe may fix the size and the batch."""
+    network, segmenting = plan.networks[0], plan.task == "segmentation"
     # Room for two scans' windows, which dynamic batching may join.
-    batch = 2 * spec.network.gpu_batch if spec.task == "segmentation" else _FILE_BATCH
-    batch = recipe.network_batch or batch
-    config = base_config(spec.network.model, batch, platform=platform)
-    sizes = recipe.network_shape or (-1,) * (len(shape) - 1)
-    scores = sizes if spec.task == "segmentation" else ()
-    config.input.add(name=spec.network.input, data_type="TYPE_FP32", dims=(shape[0], *sizes))
-    config.output.add(
-        name=spec.network.output, data_type="TYPE_FP32", dims=(spec.network.out_channels, *scores)
-    )
+    batch = batch or (2 * network.gpu_batch if segmenting else _FILE_BATCH)
+    config = base_config(network.model, batch, platform=runtime.platform)
+    sizes = fixed_size or (-1,) * (len(shape) - 1)
+    scores = (network.out_channels, *(sizes if segmenting else ()))
+    config.input.add(name=network.input, data_type="TYPE_FP32", dims=(shape[0], *sizes))
+    config.output.add(name=network.output, data_type="TYPE_FP32", dims=scores)
     config.instance_group.add(count=1)
-    if runtime == "onnx":
-        # The default times every cuDNN algorithm again for each new batch size and tile shape.
-        set_parameters(config, {"cudnn_conv_algo_search": "1"})
-    else:
-        # The JIT would profile and recompile for every new batch size and tile shape.
-        set_parameters(config, {"DISABLE_OPTIMIZED_EXECUTION": "true"})
-    # Only here: Triton would warm a pipeline up before its network has loaded.
-    if compile_tiling(spec.inferer).window or recipe.network_shape:
-        warmup = config.model_warmup.add(name=_WARMUP, batch_size=spec.network.gpu_batch)
-        zeros = warmup.inputs[spec.network.input]
+    set_parameters(config, runtime.parameters)
+    # Only a network warms up: Triton would warm a pipeline up before its network has loaded.
+    if plan.parts[0].tiling.window or fixed_size:
+        warmup = config.model_warmup.add(name=_WARMUP, batch_size=network.gpu_batch)
+        zeros = warmup.inputs[network.input]
         zeros.data_type, zeros.zero_data = pb.TYPE_FP32, True
         zeros.dims.extend(shape)
     return config
 
 
-def make_room(network: ModelConfig, fresh: ModelConfig, spec: PipelineSpec) -> None:
+def make_room(network: ModelConfig, fresh: ModelConfig, plan: Plan) -> None:
     """One config serves every version of a network, so it must also suit the one being added."""
-    if network.max_batch_size < min(spec.network.most_windows, fresh.max_batch_size):
+    if network.max_batch_size < min(plan.networks[0].most_windows, fresh.max_batch_size):
         network.max_batch_size = fresh.max_batch_size
     wanted = [dict(warmup.inputs) for warmup in fresh.model_warmup]
     for warmup in list(network.model_warmup):
-        # No one input may suit both windows, and a warm-up that fails would fail the load.
+        # It runs for every version, and an input that does not suit one would fail its load.
         if warmup.name == _WARMUP and dict(warmup.inputs) not in wanted:
             network.model_warmup.remove(warmup)
 
 
 def tune(pipeline: ModelConfig, network: ModelConfig, serving: Serving) -> None:
+    """Apply the options that were given to the two configs."""
     for config in (pipeline, network):
         if not config.instance_group:
             config.instance_group.add(count=1)

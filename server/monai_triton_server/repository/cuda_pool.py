@@ -18,15 +18,14 @@ def pool_bytes(repository: Path) -> int:
     for model in layout.models_in(repository):
         with contextlib.suppress(MonaiTritonError):  # the server names a config that is unreadable
             groups = layout.read_config(model).instance_group
-            instances = (
-                sum(max(g.count, 1) for g in groups if g.kind != g.KIND_CPU) if groups else 1
-            )
+            on_gpu = sum(max(g.count, 1) for g in groups if g.kind != g.KIND_CPU) if groups else 1
             calls = [_call_bytes(model / str(v) / files.PIPELINE) for v in files.versions(model)]
-            total += instances * max(calls, default=0)
+            total += on_gpu * max(calls, default=0)
     return total
 
 
 def _call_bytes(file: Path) -> int:
+    """Reads the JSON by its keys, as the container has neither pydantic nor torch."""
     try:
         spec = json.loads(file.read_bytes())
         side = spec["inferer"].get("roi_size", -1)

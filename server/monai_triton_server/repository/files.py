@@ -30,8 +30,9 @@ def stamp(file: Path) -> Stamp:
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def digest(file: Path, algorithm: str = "sha256") -> str:
-    hasher = hashlib.new(algorithm, usedforsecurity=False)
+def digest(file: Path) -> str:
+    """The sha256 of the file."""
+    hasher = hashlib.sha256()
     with file.open("rb") as stream:
         while block := stream.read(_BLOCK_BYTES):
             hasher.update(block)

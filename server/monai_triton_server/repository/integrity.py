@@ -14,6 +14,8 @@ from monai_triton_server.repository.files import CONFIG, EXPORT, PIPELINE, curre
 
 # Set by a launcher that loads a model again without a version that has failed.
 FAIL_DAMAGED_VARIABLE = "MONAI_TRITON_FAIL_DAMAGED"
+# Found by pattern, since the packed environment has no protobuf to parse a config with.
+_DEFAULT_FILE = re.compile(rb"""^[^#\n]*default_model_filename\s*:\s*["']([^"']+)""", re.M)
 
 
 class DamagedError(MonaiTritonError):
@@ -24,12 +26,15 @@ class DamagedError(MonaiTritonError):
 
 @dataclass(frozen=True)
 class PipelineVersion:
+    """A version's folder, and the two records in it."""
+
     folder: Path
     spec: PipelineSpec
     export: Export
 
     @classmethod
     def read(cls, folder: Path) -> "PipelineVersion":
+        """Raises `DamagedError` if a record is missing or unreadable."""
         spec = read_spec(folder)
         if (folder / EXPORT).exists() or len(versions(folder.parent)) > 1:
             return cls(folder, spec, _read(Export, folder / EXPORT))
@@ -38,11 +43,12 @@ class PipelineVersion:
 
     @property
     def network_version(self) -> int:
-        """Never the newest, which belongs to another version of the pipeline."""
+        """The recorded one, or else the one with this version's own number."""
         return self.export.network_version or int(self.folder.name)
 
     @property
     def network_folder(self) -> Path:
+        """Of the network's version that this one calls."""
         return self.folder.parents[1] / self.spec.network.model / str(self.network_version)
 
     @property
@@ -57,10 +63,7 @@ class PipelineVersion:
         if not (file and recorded):
             return
         with contextlib.suppress(OSError):
-            config = (file.parents[1] / CONFIG).read_bytes()
-            chosen = re.search(
-                rb"""^[^#\n]*default_model_filename\s*:\s*["']([^"']+)""", config, re.M
-            )
+            chosen = _DEFAULT_FILE.search((file.parents[1] / CONFIG).read_bytes())
             if chosen and chosen[1] != recorded.name.encode():
                 raise DamagedError(
                     f"{self.spec.network.model}'s config names another file than {short(file)}"
@@ -79,6 +82,7 @@ class PipelineVersion:
 
 
 def read_spec(folder: Path) -> PipelineSpec:
+    """The pipeline.json in a version's folder. Raises `DamagedError`."""
     return _read(PipelineSpec, folder / PIPELINE)
 
 

@@ -1,79 +1,91 @@
 """The files of a model repository. This module is light: it needs no torch."""
 
 import hashlib
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
+import monai_triton
+import monai_triton_server
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.repository.files import CONFIG
-
-ModelConfig = Any  # protobuf's generated classes have no types
+from monai_triton_server.runtimes import RUNTIMES
+from monai_triton_server.runtimes.base import ModelConfig
 
 ARCHIVE = "monai.tar.gz"
 ENVIRONMENT = "EXECUTION_ENV_PATH"
-MODEL_FILES = {"pytorch": "model.pt", "onnxruntime": "model.onnx", "python": "model.py"}
-_PLATFORMS = {"pytorch_libtorch": "pytorch", "onnxruntime_onnx": "onnxruntime"}
+_MODEL_FILES = {"python": "model.py"} | {r.backend: r.file for r in RUNTIMES.values()}
+_BACKENDS = {runtime.platform: runtime.backend for runtime in RUNTIMES.values()}
+# The code that runs inside Triton, by package.
+_SERVED = {
+    monai_triton: "core/* formats/detached formats/files formats/kinds formats/nifti",
+    monai_triton_server: "backend/**/* engine/**/* plan/**/* gpu repository/files "
+    "repository/integrity runtimes/**/__init__ runtimes/base runtimes/*/loading",
+}
 
 
 def models_in(repository: Path) -> list[Path]:
+    """The folders that have a config, by name."""
     if not repository.is_dir():
         raise MonaiTritonError(f"{repository}: no such model repository")
     return sorted(f.parent for f in repository.glob(f"[!.]*/{CONFIG}"))
 
 
 def read_config(model: Path) -> ModelConfig:
+    """The config.pbtxt in a model's folder."""
     try:
-        return text_format.Parse(
-            (model / CONFIG).read_text("utf-8"), model_config_pb2.ModelConfig()
-        )
+        return parse_config((model / CONFIG).read_text("utf-8"))
     except (text_format.ParseError, OSError, UnicodeError) as error:
         raise MonaiTritonError(f"{model / CONFIG} cannot be read: {error}") from error
 
 
+def parse_config(text: str) -> ModelConfig:
+    """Raises protobuf's `ParseError`."""
+    return text_format.Parse(text, model_config_pb2.ModelConfig())
+
+
 def config_text(config: ModelConfig) -> str:
+    """As config.pbtxt has it."""
     return str(text_format.MessageToString(config, use_short_repeated_primitives=True))
 
 
 def backend_of(config: ModelConfig) -> str:
-    return str(config.backend or _PLATFORMS.get(config.platform, config.platform))
+    """The backend's name, which a config may state through its platform."""
+    return str(config.backend or _BACKENDS.get(config.platform, config.platform))
 
 
 def model_file(config: ModelConfig) -> str:
     """The file that each version must have; empty if it needs none that we know of."""
-    return str(config.default_model_filename or MODEL_FILES.get(backend_of(config), ""))
+    return str(config.default_model_filename or _MODEL_FILES.get(backend_of(config), ""))
 
 
-def parameter(config: ModelConfig, name: str) -> str | None:
-    # Asking protobuf's map for a missing key would add it.
-    return config.parameters[name].string_value if name in config.parameters else None
+def parameters(config: ModelConfig) -> dict[str, str]:
+    """A copy, since asking protobuf's own map for a missing key would add it."""
+    return {name: value.string_value for name, value in config.parameters.items()}
 
 
 def is_pipeline(config: ModelConfig) -> bool:
     """Whether it publishes what `add` gives every pipeline, and so runs a pipeline.json."""
     tasks = ("segmentation", "classification")
-    return parameter(config, "task") in tasks and "any_axis_order" in config.parameters
+    return parameters(config).get("task") in tasks and "any_axis_order" in config.parameters
 
 
 def signature(config: ModelConfig) -> list[object]:
     """What clients rely on, and so must be the same in every version of a model."""
     tensors = [(t.name, t.data_type, list(t.dims)) for t in (*config.input, *config.output)]
-    relied_on = [parameter(config, name) for name in ("task", "channels", "any_axis_order")]
+    relied_on = [parameters(config).get(name) for name in ("task", "channels", "any_axis_order")]
     return [config.platform, config.backend, *tensors, *relied_on]
 
 
 def packed_models(repository: Path) -> list[Path]:
     """The models that run in the packed environment."""
-    return [
-        model
-        for model in models_in(repository)
-        if ARCHIVE.encode() in (model / CONFIG).read_bytes()
-    ]
+    return [m for m in models_in(repository) if ARCHIVE.encode() in (m / CONFIG).read_bytes()]
 
 
 def runs_our_code(model: Path) -> bool:
+    """Whether `add` wrote one of its `model.py` files."""
     entries = model.glob("*/model.py")
     return any(b"monai_triton_server.backend" in file.read_bytes() for file in entries)
 
@@ -89,24 +101,16 @@ def link_to(archive: Path) -> Path:
     return Path("..") / archive.parent.name / ARCHIVE
 
 
-def share_archive(models: list[Path], archive: Path) -> None:
-    """Link the others of these models to `archive`."""
-    for file in (model / ARCHIVE for model in models):
-        if file != archive:
-            file.unlink(missing_ok=True)
-            file.symlink_to(link_to(archive))
+def served_modules() -> Iterator[tuple[str, Path]]:
+    """The name and the file of each module that runs inside Triton."""
+    for package, patterns in _SERVED.items():
+        root = Path(package.__path__[0])
+        for file in sorted(f for pattern in patterns.split() for f in root.glob(f"{pattern}.py")):
+            name = ".".join(file.relative_to(root.parent).with_suffix("").parts)
+            yield name.removesuffix(".__init__"), file
 
 
 def engine_digest() -> str:
     """Identifies the code that runs inside Triton."""
-    package = Path(__file__).parents[1]
-    parts = (
-        "backend/**/*",
-        "plan/**/*",
-        "engine/**/*",
-        "repository/files",
-        "repository/integrity",
-        "gpu",
-    )
-    files = sorted(file for part in parts for file in package.glob(f"{part}.py"))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
+    code = b"".join(file.read_bytes() for _, file in served_modules())
+    return hashlib.sha256(code).hexdigest()[:16]

@@ -1,7 +1,6 @@
 """What a repository holds: each model's good versions, and what is wrong with the others."""
 
 import os
-import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.repository import files, layout
 from monai_triton_server.repository.integrity import DamagedError, PipelineVersion, short
+from monai_triton_server.runtimes import RUNTIMES
 
 _LOAD_ORDER = {"python": 1, "ensemble": 2}  # after the networks, which they call
 
@@ -34,12 +34,18 @@ class Entry:
         return () if self.fault else tuple(v for v in self.stamps if v not in self.damaged)
 
     @property
+    def good(self) -> dict[int, PipelineVersion]:
+        """A pipeline's versions that can be served, oldest first."""
+        return {v: self.pipelines[v] for v in self.versions if v in self.pipelines}
+
+    @property
     def problem(self) -> str | None:
         """Why no version can be served, if none can."""
         return None if self.versions else self.fault or "; ".join(self.damaged.values())
 
     @property
     def complaints(self) -> list[str]:
+        """A line for each thing that is wrong with it."""
         name = self.folder.name
         if self.problem:
             return [f"{name} cannot be served: {self.problem}"]
@@ -52,13 +58,13 @@ class Entry:
 
     @property
     def rank(self) -> int:
+        """0 for a network, 1 for a pipeline and 2 for an ensemble: each calls lower ones."""
         return _LOAD_ORDER.get(layout.backend_of(self.config), 0) if self.config else 0
 
     @property
     def network(self) -> str | None:
         """The model that this one's newest good version calls."""
-        good = [self.pipelines[v] for v in self.versions if v in self.pipelines]
-        return good[-1].spec.network.model if good else None
+        return self.good[max(self.good)].spec.network.model if self.good else None
 
     @property
     def needs(self) -> set[str]:
@@ -96,10 +102,8 @@ def _read(folder: Path, failures: Failures) -> Entry:
     name = layout.model_file(config)
     stamps = {v: _stamps(folder, v) for v in files.versions(folder)}
     if not any((folder / str(v) / name).exists() for v in stamps):
-        fault = (
-            f"it has no weights ({folder / '1' / name}). Run ./download_model_repo.sh, or "
-            "`monai-triton-server add`."
-        )
+        mend = "Run ./download_model_repo.sh, or `monai-triton-server add`."
+        fault = f"it has no weights ({folder / '1' / name}). {mend}"
         return Entry(folder, config, stamps, fault=fault)
     pipelines, damaged = {}, {}
     for number in stamps:
@@ -117,11 +121,9 @@ def _read(folder: Path, failures: Failures) -> Entry:
 
 def _stamps(model: Path, version: int) -> Stamps:
     """With the config's, since that too decides whether a version loads."""
+    walk = os.walk(model / str(version))
     found = [
-        Path(folder, name)
-        for folder, _, names in os.walk(model / str(version))
-        for name in names
-        if not name.endswith(".pyc")
+        Path(top, name) for top, _, names in walk for name in names if not name.endswith(".pyc")
     ]
     return frozenset((str(file), files.stamp(file)) for file in (model / layout.CONFIG, *found))
 
@@ -129,8 +131,9 @@ def _stamps(model: Path, version: int) -> Stamps:
 def _check_file(file: Path) -> None:
     if not file.exists():
         raise DamagedError(f"{short(file)} is missing")
-    if file.name == layout.MODEL_FILES["pytorch"] and not zipfile.is_zipfile(file):
-        raise DamagedError(f"{short(file)} is cut short, or is not TorchScript")
+    for runtime in RUNTIMES.values():
+        if file.name == runtime.file and not runtime.looks_whole(file):
+            raise DamagedError(f"{short(file)} is cut short, or is not {runtime.title}")
 
 
 def _check_pair(

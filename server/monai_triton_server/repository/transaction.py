@@ -36,7 +36,7 @@ class _Step(BaseModel):
     links: dict[Path, Path] = {}
 
     def apply(self, root: Path) -> None:
-        """May be repeated."""
+        """Make the rename, unless it has been made already."""
         staged, target = root / self.staged, root / self.target
         if self.parts is None:
             if not staged.exists():
@@ -86,15 +86,11 @@ class Transaction:
         before = self._stage(target) if target.exists() else None
         for file in (staged, before) if before else ():
             shutil.copymode(target, self._root / file)
-        self._steps.append(
-            _Step(staged=staged, target=target.relative_to(self._root), before=before)
-        )
+        place = target.relative_to(self._root)
+        self._steps.append(_Step(staged=staged, target=place, before=before))
 
     def put_folder(
-        self,
-        target: Path,
-        contents: Mapping[str, Content | None],
-        links: Mapping[str, Path] | None = None,
+        self, target: Path, contents: Mapping[str, Content | None], links: Mapping[str, Path]
     ) -> None:
         """Write a new folder, which appears whole. None stands for an empty folder in it."""
         place = target.relative_to(self._root)
@@ -102,11 +98,12 @@ class Transaction:
             staged=place.with_name(_new_name()),
             target=place,
             parts={Path(n): None if c is None else self._stage(c) for n, c in contents.items()},
-            links={Path(name): destination for name, destination in (links or {}).items()},
+            links={Path(name): destination for name, destination in links.items()},
         )
         self._steps.append(step)
 
     def commit(self) -> None:
+        """Make all the changes or, after an error, none."""
         if not self._steps:
             return
         journal = self._root / _JOURNAL

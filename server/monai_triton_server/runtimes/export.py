@@ -1,152 +1,133 @@
-"""Write a network as TorchScript or ONNX, checked against the original at each step."""
+"""Write a network in a runtime's format, checked against the original at each step."""
 
 import copy
+import pkgutil
 import warnings
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 import torch
 from torch import nn
 
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.engine.faults import cause_of
-from monai_triton_server.plan.compiler import compile_tiling
-from monai_triton_server.plan.stored import PipelineSpec
-from monai_triton_server.repository.layout import ModelConfig
+from monai_triton_server.engine.rehearsal import rehearse
+from monai_triton_server.engine.scores import Network
+from monai_triton_server.messages import Say, explained
+from monai_triton_server.plan.plan import Plan
+from monai_triton_server.plan.stored import Export
 from monai_triton_server.runtimes import probes
-from monai_triton_server.runtimes.onnx.graph import Dims, load_onnx, write_onnx
-from monai_triton_server.runtimes.torchscript import operators
-from monai_triton_server.runtimes.torchscript.rewrites import REWRITES
-from monai_triton_server.runtimes.torchscript.scripting import to_torchscript
-from monai_triton_server.sources.bundle.config import explained
-
-_HALF_TOLERANCE = 1e-2
+from monai_triton_server.runtimes.base import Loading, ModelConfig, Runtime
 
 
 @dataclass(frozen=True)
-class Exported:
-    file: Path
-    network: probes.Network  # loaded back from the file
-    stride: int | None
-    half_on_gpu: bool
-    rewrites: tuple[str, ...]
-    probe_shape: tuple[int, ...]
+class Trial:
+    """What was learned of a network before it is written."""
+
+    sample: torch.Tensor  # a small batch of noise from 0 to 1
+    expected: torch.Tensor  # the original's scores for it
+    input_range: tuple[float, float]  # of what the transforms really give the network
+    stride: int | None  # see `probes.find_stride`
 
 
-@torch.no_grad()
-def export_network(
-    original: nn.Module,
-    spec: PipelineSpec,
-    shape: tuple[int, ...],
-    config: ModelConfig,
-    *,
-    input_range: tuple[float, float],
-    file: Path,
-    say: Callable[[str], None],
-) -> Exported:
-    """`shape` is one input's, channels first; `config` is the network's; `file` sets the format."""
-    file.parent.mkdir(exist_ok=True)
-    sample = probes.small_input(original, shape)
-    with explained(f"the network cannot run on an input of {tuple(sample.shape)}"):
-        expected = original(sample.clone())
-    sizes = sample.shape[2:] if spec.task == "segmentation" else ()
-    wanted = (len(sample), spec.network.out_channels, *sizes)
-    if (given := getattr(expected, "shape", None)) != wanted:
-        found = tuple(given) if given else type(expected).__name__
-        raise MonaiTritonError(
-            f"for {spec.task} the network must return one tensor of {wanted}, not {found}"
-        )
-    # ONNX Runtime rewrites graphs itself, and a TorchScript file is past rewriting.
-    as_it_is = file.suffix == ".onnx" or isinstance(original, torch.jit.ScriptModule)
-    network, rewrites = (original, ()) if as_it_is else _rewrite(original, sample, expected, say)
-    resizable = compile_tiling(spec.inferer).window is not None
-    stride = probes.find_stride(network, shape[0], sample.shape[2]) if resizable else None
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # torch deprecates the formats that Triton serves
-        if file.suffix == ".onnx":
-            half = False
-            with explained("the network cannot be exported to ONNX"):
-                write_onnx(network, probes.noise(1, *shape), _dims(config), file)
-        else:
-            half = bool(stride) and survives_half(network, sample[:1], input_range)
-            module = to_torchscript(network, probes.noise(1, *shape), half=half)
-            # A trace can fix a type that the network's own code takes from its input.
-            if half and not probes.agree(
-                probes.attempt(module.half_unless_it_overflows, sample), expected, _HALF_TOLERANCE
-            ):
-                half, module = False, to_torchscript(network, probes.noise(1, *shape), half=False)
-            module.save(str(file))
-    loaded = _load(file, config)
-    if not probes.agree(probes.attempt(loaded, sample), expected):
-        # A trace may hold for its own size alone.
-        stride, sample = None, probes.noise(2, *shape)
-        if not probes.agree(probes.attempt(loaded, sample), original(sample.clone())):
-            raise MonaiTritonError("the exported network does not give the original's scores")
-    return Exported(file, loaded, stride, half, rewrites, tuple(sample.shape[1:]))
+@dataclass(frozen=True)
+class Exporter(ABC):
+    """Exports one model's network. Each runtime has a subclass."""
 
+    runtime: Runtime
+    plan: Plan
+    shape: tuple[int, ...]  # of a typical input, channels first
+    config: ModelConfig  # the network's
+    say: Say
+    # Each makes a network faster in place, and says whether it changed anything.
+    rewrites: ClassVar[Sequence[Callable[[nn.Module], bool]]] = ()
 
-@torch.no_grad()
-def stored_fault(
-    file: Path, original: nn.Module, shape: tuple[int, ...], config: ModelConfig
-) -> str | None:
-    """Why a stored network cannot stand for `original`, if it cannot."""
-    try:
-        stored = _load(file, config)
-    except Exception as error:
-        return cause_of(error)
-    for sample in (probes.small_input(original, shape), probes.noise(1, *shape)):
-        if probes.agree(probes.attempt(stored, sample), original(sample.clone())):
-            return None
-    return "it does not give the scores of this bundle with these weights"
+    @abstractmethod
+    def write(self, network: nn.Module, file: Path, trial: Trial) -> bool:
+        """Write the file. Returns whether it computes in half precision on a GPU."""
 
+    @abstractmethod
+    def check(self, file: Path) -> None:
+        """Raise if NVIDIA's backend would refuse the file."""
 
-def _dims(config: ModelConfig) -> Dims:
-    return {tensor.name: (-1, *tensor.dims) for tensor in (*config.input, *config.output)}
+    def tune(  # noqa: B027
+        self,
+        network: ModelConfig,
+        pipeline: ModelConfig,
+        plans: Sequence[Plan],
+        tensorrt: bool,
+        recorded: bool,
+    ) -> None:
+        """Fit the two configs to every version's plan, the newest last.
 
+        `recorded` says that each stored network has its digest in an export.json.
+        """
 
-def _load(file: Path, config: ModelConfig) -> probes.Network:
-    """Raises if one of NVIDIA's backends would refuse the file."""
-    if file.suffix == ".onnx":
-        network, dims = load_onnx(file)
-        if dims != _dims(config):
-            raise MonaiTritonError(f"the ONNX file's shapes are {dims}, and not {_dims(config)}")
-        return network
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        module: torch.jit.ScriptModule = torch.jit.load(file)
-        if unknown := operators.too_new(module):
+    @torch.no_grad()
+    def export(self, original: nn.Module, file: Path) -> tuple[Export, Network]:
+        """Returns what there is to record of the network, and the network as the file has it."""
+        part, segmenting = self.plan.parts[0], self.plan.task == "segmentation"
+        input_range = rehearse(self.plan, torch.device("cpu")) if segmenting else (0, 1)
+        sample = probes.small_input(original, self.shape)
+        with explained(f"the network cannot run on an input of {tuple(sample.shape)}"):
+            expected = original(sample.clone())
+        wanted = (len(sample), part.classes, *(sample.shape[2:] if segmenting else ()))
+        if (given := getattr(expected, "shape", None)) != wanted:
+            found = tuple(given) if given else type(expected).__name__
             raise MonaiTritonError(
-                f"it holds {', '.join(unknown)}, which older Tritons cannot load"
+                f"for {self.plan.task} the network must return one tensor of {wanted}, not {found}"
             )
-    return module
+        network, rewrites = self._rewrite(original, sample, expected)
+        stride = probes.find_stride(network, *sample.shape[1:3]) if part.tiling.window else None
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # torch deprecates the formats that Triton serves
+            half = self.write(network, file, Trial(sample, expected, input_range, stride))
+        loaded = self._load(file)
+        if not probes.agree(probes.attempt(loaded, sample), expected):
+            # A traced network may work only for the size that it was traced with.
+            stride, sample = None, probes.noise(2, *self.shape)
+            if not probes.agree(probes.attempt(loaded, sample), original(sample.clone())):
+                raise MonaiTritonError("the exported network does not give the original's scores")
+        probe = self.shape if min(self.config.input[0].dims) > 0 else tuple(sample.shape[1:])
+        return Export(half_on_gpu=half, stride=stride, rewrites=rewrites, probe_shape=probe), loaded
 
+    @torch.no_grad()
+    def fault(self, file: Path, original: nn.Module) -> str | None:
+        """Why a stored network cannot stand for `original`, if it cannot."""
+        try:
+            stored = self._load(file)
+        except Exception as error:
+            return cause_of(error)
+        for sample in (probes.small_input(original, self.shape), probes.noise(1, *self.shape)):
+            if probes.agree(probes.attempt(stored, sample), original(sample.clone())):
+                return None
+        return "it does not give the scores of this bundle with these weights"
 
-def _rewrite(
-    network: nn.Module, sample: torch.Tensor, expected: torch.Tensor, say: Callable[[str], None]
-) -> tuple[nn.Module, tuple[str, ...]]:
-    kept = []
-    for rewrite in REWRITES:
-        candidate = copy.deepcopy(network)
-        if not rewrite(candidate):
-            continue
-        if probes.agree(probes.attempt(candidate.eval(), sample), expected):
-            network = candidate
-            kept.append(rewrite.__name__)
-        else:
-            say(f"Dropped the rewrite {rewrite.__name__}: it changes this network's scores.")
-    return network, tuple(kept)
+    def _load(self, file: Path) -> Network:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            self.check(file)
+        ref, runtime, cpu = self.plan.networks[0], self.runtime, torch.device("cpu")
+        job = Loading(file, [ref.input], [ref.output], runtime.parameters, cpu, self.say)
+        run = pkgutil.resolve_name(runtime.loader)(job)
+        return lambda batch: run({ref.input: batch})[0]
 
-
-def survives_half(
-    network: nn.Module, noise: torch.Tensor, input_range: tuple[float, float]
-) -> bool:
-    """On `noise` from 0 to 1, and on that noise spread over what the transforms really give."""
-    halved, (low, high) = copy.deepcopy(network).half(), input_range
-    for sample in [noise] if (low, high) == (0, 1) else [noise, low + noise * (high - low)]:
-        scores = probes.attempt(halved, sample.half())
-        if scores is None or not probes.agree(
-            scores.float(), network(sample.clone()), _HALF_TOLERANCE
-        ):
-            return False
-    return True
+    def _rewrite(
+        self, network: nn.Module, sample: torch.Tensor, expected: torch.Tensor
+    ) -> tuple[nn.Module, tuple[str, ...]]:
+        kept = []
+        # The layers of a network that came as TorchScript cannot be replaced.
+        for rewrite in () if isinstance(network, torch.jit.ScriptModule) else self.rewrites:
+            if not rewrite(candidate := copy.deepcopy(network)):
+                continue
+            if probes.agree(probes.attempt(candidate.eval(), sample), expected):
+                network = candidate
+                kept.append(rewrite.__name__)
+            else:
+                self.say(
+                    f"Dropped the rewrite {rewrite.__name__}: it changes this network's scores."
+                )
+        return network, tuple(kept)

@@ -1,16 +1,17 @@
 """Learn what a network can do by running it on random input."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 
-Network = Callable[[torch.Tensor], torch.Tensor]
+from monai_triton_server.engine.scores import Network
 
 _LARGEST_STRIDE = 64
 _STRIP_LENGTH = 512
 
 
 def noise(*shape: int) -> torch.Tensor:
+    """Values from 0 to 1, the same in every call."""
     return torch.rand(shape, generator=torch.Generator().manual_seed(0))
 
 
@@ -23,6 +24,7 @@ def attempt(network: Network, batch: torch.Tensor) -> torch.Tensor | None:
 
 
 def agree(found: torch.Tensor | None, expected: torch.Tensor, tolerance: float = 1e-4) -> bool:
+    """Whether there are scores, and within `tolerance` of the largest expected one."""
     if found is None or found.shape != expected.shape:
         return False
     return bool((found - expected).abs().max() <= tolerance * expected.abs().max())
@@ -31,9 +33,8 @@ def agree(found: torch.Tensor | None, expected: torch.Tensor, tolerance: float =
 def small_input(network: Network, shape: Sequence[int]) -> torch.Tensor:
     """A batch that the network takes and that is cheap to run; at worst one of `shape`."""
     for side in (32, 64):
-        batch = noise(
-            2, shape[0], *(min(side * k, n) for k, n in zip((1, 2, 1), shape[1:], strict=False))
-        )
+        sizes = (min(side * k, n) for k, n in zip((1, 2, 1), shape[1:], strict=False))
+        batch = noise(2, shape[0], *sizes)
         if attempt(network, batch) is not None:
             return batch
     return noise(1, *shape)

@@ -1,1 +1,22 @@
-"""Where models come from."""
+"""Where models come from. A new kind is a `Source`, and a line in `FINDERS`."""
+
+from pathlib import Path
+
+from monai_triton.core.errors import MonaiTritonError
+from monai_triton_server.sources import recipes, zoo
+from monai_triton_server.sources.base import Finder, Source
+from monai_triton_server.sources.bundle import source as bundle
+from monai_triton_server.sources.bundle.source import is_weights_file
+
+__all__ = ["FINDERS", "find_source", "is_weights_file"]
+
+# Asked in this order. A bundle takes any folder or file, so other formats come before it.
+FINDERS: tuple[Finder, ...] = (recipes.find, bundle.find, zoo.find)
+
+
+def find_source(text: str, scratch: Path, trust: bool = False) -> Source:
+    """The model that `add`'s SOURCE names. Its own scripts may run only with `trust`."""
+    for find in FINDERS:
+        if source := find(text, scratch, trust):
+            return source
+    raise MonaiTritonError(f"{text}: no such file or folder")

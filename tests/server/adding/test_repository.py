@@ -12,17 +12,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from monai.networks.nets import SegResNet, UNet
 
 from monai_triton import MonaiTritonError
 from monai_triton_server.adding.add import Options, add, add_spleen
 from monai_triton_server.repository import files, layout
 from monai_triton_server.repository.configs import Serving
-from monai_triton_server.runtimes import export, probes
-from monai_triton_server.runtimes.torchscript import rewrites
-from monai_triton_server.sources.bundle.config import Bundle
-from monai_triton_server.sources.bundle.describe import describe
-from monai_triton_server.sources.bundle.find import find_source, recipe_names
+from monai_triton_server.sources import find_source, recipes
 from monai_triton_server.sources.downloads import Download, fetch
 from tests.support import DEMO_BUNDLE, ROOT, run
 
@@ -30,21 +25,24 @@ WEIGHTS = DEMO_BUNDLE / "models/model.pt"
 UNCHECKED = Options(check=False)
 
 
-def test_the_checked_in_models_are_what_add_writes(demo_repository):
+def test_the_checked_in_models_are_what_add_writes_but_claim_no_weights(demo_repository, export):
+    named = rf"\"demo\", \"sha256\": \"{export.weights.sha256}\""
     for name in (
         "spleen_seg/config.pbtxt",
         "spleen_seg/1/model.py",
         "spleen_seg/1/pipeline.json",
         "segmentation_3d/config.pbtxt",
     ):
-        assert (ROOT / "models" / name).read_text() == (demo_repository / name).read_text(), name
+        written = (demo_repository / name).read_text()
+        assert (named in written) == (name == "spleen_seg/config.pbtxt")
+        anonymous = written.replace(named, r"\"unknown\", \"sha256\": null")
+        assert (ROOT / "models" / name).read_text() == anonymous, name
 
 
 def described(source, tmp_path):
-    bundle = Bundle(find_source(str(source), tmp_path))
-    return describe(bundle, "segmentation_3d", keep_largest=True, axis_order=None, say=print)[
-        0
-    ], bundle
+    bundle = find_source(str(source), tmp_path)
+    spec, _ = bundle.describe("segmentation_3d", keep_largest=True, axis_order=None, say=print)
+    return spec, bundle.resolved("network_def")
 
 
 def test_the_published_recipe_has_the_checked_in_pipeline(spec, tmp_path):
@@ -52,11 +50,8 @@ def test_the_published_recipe_has_the_checked_in_pipeline(spec, tmp_path):
 
 
 def test_the_published_recipe_is_the_model_zoos_bundle(spec, data, tmp_path):
-    theirs, bundle = described(data / "bundles/spleen_standin", tmp_path)
-    assert theirs == spec
-    assert bundle.describe("network_def") == described("spleen_ct_segmentation", tmp_path)[
-        1
-    ].describe("network_def")
+    theirs = described(data / "bundles/spleen_standin", tmp_path)
+    assert theirs == described("spleen_ct_segmentation", tmp_path)
 
 
 @pytest.fixture
@@ -106,7 +101,7 @@ def test_each_host_is_held_to_its_own_checksum(published, tmp_path):
 
 
 def test_no_recipe_follows_a_branch_or_a_short_commit():
-    downloads = [find_source(name, None).recipe.download for name in recipe_names()]
+    downloads = [find_source(name, None).recipe.download for name in recipes.NAMES]
     urls = "\n".join(url for download in downloads if download for url in download.urls)
     revisions = re.findall(r"/resolve/([^/]+)/", urls)
     assert revisions and all(re.fullmatch(r"[0-9a-f]{40}|\d+\.\d+\.\d+", r) for r in revisions)
@@ -114,7 +109,9 @@ def test_no_recipe_follows_a_branch_or_a_short_commit():
 
 
 def test_a_failed_download_says_what_to_do_and_leaves_nothing(published, tmp_path):
-    with pytest.raises(MonaiTritonError, match=r"(?s)404.*its md5 is.*--weights FILE"):
+    with pytest.raises(
+        MonaiTritonError, match=r"(?s)404.*MD5 hash .* does not match.*--weights FILE"
+    ):
         add(published("absent.pt", "cut.pt"), tmp_path / "models", UNCHECKED, print)
     assert not (tmp_path / "models").exists()
     assert not [f for f in (tmp_path / "cache").rglob("*") if f.is_file()]
@@ -130,67 +127,6 @@ def test_the_script_fills_a_checkouts_models_and_changes_no_tracked_file(tmp_pat
     assert "exact: Dice 1.0000" in said.stdout and "fast: Dice" in said.stdout
     assert {f: f.read_bytes() for f in before} == before
     assert (models / "segmentation_3d/1/model.pt").exists()
-
-
-def test_the_exported_network_is_the_original_in_eval_mode(network, export):
-    bundle = Bundle(find_source("demo", None))
-    windows = probes.noise(3, 1, 48, 32, 64)
-    with torch.no_grad():
-        together = network(windows)
-        torch.testing.assert_close(together, bundle.network(WEIGHTS)(windows), atol=1e-3, rtol=1e-4)
-        torch.testing.assert_close(network(windows[1:2]), together[1:2], atol=1e-3, rtol=1e-4)
-    assert together.is_contiguous() and not network.training
-    assert export.rewrites == ("fold_batch_norm", "work_in_place", "pack_head", "channels_last")
-    assert (export.stride, export.half_on_gpu) == (16, True)
-    assert WEIGHTS.stat().st_size < 10**6
-
-
-@torch.no_grad()
-def test_the_rewrites_keep_group_norm_precise_on_a_large_window():
-    torch.manual_seed(0)
-    original = torch.nn.Sequential(torch.nn.Conv3d(2, 8, 3), torch.nn.GroupNorm(4, 8)).eval()
-    small, large = probes.noise(1, 2, 16, 16, 16), probes.noise(1, 2, 200, 200, 120)
-    rewritten, _ = export._rewrite(original, small, original(small), print)
-    torch.testing.assert_close(rewritten(large), original(large), atol=1e-4, rtol=0)
-
-
-def test_a_rewrite_that_changes_the_scores_is_dropped(monkeypatch):
-    def spoil(network):
-        next(network.parameters()).mul_(1.5)
-        return True
-
-    monkeypatch.setattr(export, "REWRITES", (spoil, rewrites.fold_batch_norm))
-    original, sample, said = (
-        Bundle(find_source("demo", None)).network(WEIGHTS),
-        probes.noise(1, 1, 32, 32, 32),
-        [],
-    )
-    assert export._rewrite(original, sample, original(sample), said.append)[1] == (
-        "fold_batch_norm",
-    )
-    assert "Dropped the rewrite spoil" in said[0]
-
-
-@pytest.mark.parametrize(
-    ("build", "stride"),
-    [
-        (lambda: UNet(3, 1, 2, (4, 4, 4), (2, 2), norm="batch"), 4),
-        (lambda: UNet(3, 1, 2, (4, 4, 4), (2, 2), norm="instance"), None),
-        (
-            lambda: SegResNet(
-                norm=("group", {"num_groups": 2}),
-                init_filters=2,
-                blocks_down=(1, 1),
-                blocks_up=(1,),
-            ),
-            None,
-        ),
-    ],
-)
-def test_fast_mode_is_for_networks_that_do_not_normalise_per_window(build, stride):
-    torch.manual_seed(0)
-    with torch.no_grad():
-        assert probes.find_stride(build().eval(), 1, 16) == stride
 
 
 def test_serving_options_reach_the_configs_and_an_owners_edits_survive(repository):

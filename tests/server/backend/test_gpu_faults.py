@@ -166,9 +166,11 @@ def append(file, text):
 # A network whose answers cannot cross unless they are asked for as host tensors.
 NO_IPC = f"""
 import json
-from monai_triton_server.backend.runtimes import TorchScriptRuntime
+from monai_triton_server.backend.runtimes import StandIn
 
-class TritonPythonModel(TorchScriptRuntime):
+class TritonPythonModel(StandIn):
+    runtime = "torchscript"
+
     def _answer(self, request, outputs):
         if not json.loads(request.parameters()).get("host_tensors"):
             raise RuntimeError({IPC!r})

@@ -1,6 +1,7 @@
 """Exported networks, against what NVIDIA's backends accept."""
 
 import json
+import pkgutil
 import re
 import zipfile
 
@@ -8,22 +9,101 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from monai.networks.nets import SegResNet
+from monai.networks.nets import SegResNet, UNet
 
 from monai_triton import MonaiTritonError
 from monai_triton_server.adding.add import Options, add
 from monai_triton_server.packing.pack import find_conda
+from monai_triton_server.plan.compiler import compile_plan
 from monai_triton_server.repository import layout
-from monai_triton_server.repository.configs import Serving
-from monai_triton_server.runtimes import probes
-from monai_triton_server.runtimes.export import export_network, survives_half
-from monai_triton_server.runtimes.torchscript import operators
-from monai_triton_server.runtimes.torchscript.scripting import to_torchscript
-from monai_triton_server.sources.bundle.config import Bundle
-from monai_triton_server.sources.bundle.find import find_source
+from monai_triton_server.repository.configs import Serving, network_config
+from monai_triton_server.runtimes import RUNTIMES, probes
+from monai_triton_server.runtimes.torchscript import operators, rewrites
+from monai_triton_server.runtimes.torchscript.exporting import (
+    TorchScriptExporter,
+    survives_half,
+    to_torchscript,
+)
+from monai_triton_server.sources import find_source
 from tests.server.adding.test_adding import add_quick
-from tests.support import ROOT, run
+from tests.support import DEMO_BUNDLE, ROOT, run
 from tests.support.bundles import SEGRESNET, WINDOWS, as_format_1, quick_bundle
+
+WEIGHTS = DEMO_BUNDLE / "models/model.pt"
+
+
+def exporter_of(spec, runtime="torchscript", say=print):
+    plan, runtime, shape = compile_plan(spec), RUNTIMES[runtime], (1, 32, 32, 32)
+    config = network_config(plan, runtime, shape, None, None)
+    return pkgutil.resolve_name(runtime.exporter)(runtime, plan, shape, config, say)
+
+
+@pytest.mark.parametrize("name", RUNTIMES)
+@torch.no_grad()
+def test_each_runtime_loads_what_it_exports_and_tells_it_from_another_network(spec, tmp_path, name):
+    exporter, file = exporter_of(spec, name), tmp_path / RUNTIMES[name].file
+    original, other = (torch.nn.Conv3d(1, 2, 1).eval() for _ in range(2))
+    record, loaded = exporter.export(original, file)
+    windows = probes.noise(3, 1, 8, 16, 24)
+    torch.testing.assert_close(loaded(windows), original(windows))
+    assert record.stride == 1 and RUNTIMES[name].looks_whole(file)
+    assert not exporter.fault(file, original) and "scores" in exporter.fault(file, other)
+
+
+def test_the_exported_network_is_the_original_in_eval_mode(network, export):
+    bundle = find_source("demo", None)
+    windows = probes.noise(3, 1, 48, 32, 64)
+    with torch.no_grad():
+        together = network(windows)
+        torch.testing.assert_close(together, bundle.network(WEIGHTS)(windows), atol=1e-3, rtol=1e-4)
+        torch.testing.assert_close(network(windows[1:2]), together[1:2], atol=1e-3, rtol=1e-4)
+    assert together.is_contiguous() and not network.training
+    assert export.rewrites == ("fold_batch_norm", "work_in_place", "pack_head", "channels_last")
+    assert (export.stride, export.half_on_gpu) == (16, True)
+    assert WEIGHTS.stat().st_size < 10**6
+
+
+@torch.no_grad()
+def test_the_rewrites_keep_group_norm_precise_on_a_large_window(spec):
+    torch.manual_seed(0)
+    original = torch.nn.Sequential(torch.nn.Conv3d(2, 8, 3), torch.nn.GroupNorm(4, 8)).eval()
+    small, large = probes.noise(1, 2, 16, 16, 16), probes.noise(1, 2, 200, 200, 120)
+    rewritten, _ = exporter_of(spec)._rewrite(original, small, original(small))
+    torch.testing.assert_close(rewritten(large), original(large), atol=1e-4, rtol=0)
+
+
+def test_a_rewrite_that_changes_the_scores_is_dropped(spec, monkeypatch):
+    def spoil(network):
+        next(network.parameters()).mul_(1.5)
+        return True
+
+    monkeypatch.setattr(TorchScriptExporter, "rewrites", (spoil, rewrites.fold_batch_norm))
+    original, sample = find_source("demo", None).network(WEIGHTS), probes.noise(1, 1, 32, 32, 32)
+    exporter = exporter_of(spec, say=(said := []).append)
+    assert exporter._rewrite(original, sample, original(sample))[1] == ("fold_batch_norm",)
+    assert "Dropped the rewrite spoil" in said[0]
+
+
+@pytest.mark.parametrize(
+    ("build", "stride"),
+    [
+        (lambda: UNet(3, 1, 2, (4, 4, 4), (2, 2), norm="batch"), 4),
+        (lambda: UNet(3, 1, 2, (4, 4, 4), (2, 2), norm="instance"), None),
+        (
+            lambda: SegResNet(
+                norm=("group", {"num_groups": 2}),
+                init_filters=2,
+                blocks_down=(1, 1),
+                blocks_up=(1,),
+            ),
+            None,
+        ),
+    ],
+)
+def test_fast_mode_is_for_networks_that_do_not_normalise_per_window(build, stride):
+    torch.manual_seed(0)
+    with torch.no_grad():
+        assert probes.find_stride(build().eval(), 1, 16) == stride
 
 
 def source_of(file):
@@ -74,8 +154,10 @@ def test_a_new_argument_counts_only_where_it_is_given(monkeypatch):
             return torch.add(x, x, alpha=2)
 
     monkeypatch.setitem(operators._known(), "aten::add.Tensor", 2)
-    assert operators.too_new(torch.jit.script(Add())) == []
-    assert operators.too_new(torch.jit.script(AddTwice())) == ["aten::add.Tensor(alpha=)"]
+    assert operators.too_new(torch.jit.script(Add()).save_to_buffer()) == []
+    assert operators.too_new(torch.jit.script(AddTwice()).save_to_buffer()) == [
+        "aten::add.Tensor(alpha=)"
+    ]
 
 
 @torch.no_grad()
@@ -101,15 +183,7 @@ class Recast(torch.nn.Module):
 
 
 def test_half_precision_is_left_out_where_the_files_own_branch_fails(spec, tmp_path):
-    exported = export_network(
-        Recast().eval(),
-        spec,
-        (1, 32, 32, 32),
-        None,
-        input_range=(0, 1),
-        file=tmp_path / "model.pt",
-        say=print,
-    )
+    exported, _ = exporter_of(spec).export(Recast().eval(), tmp_path / "model.pt")
     assert exported.stride and not exported.half_on_gpu
 
 
@@ -145,7 +219,7 @@ def test_tensorrt_gets_a_profile_for_all_versions_and_a_cache_that_tells_them_ap
         "INPUT__0:32x1x32x48x32",
     ]
     assert settings()["trt_engine_cache_enable"] == "true"
-    assert layout.parameter(layout.read_config(models / "a"), "fixed_windows") == "true"
+    assert layout.parameters(layout.read_config(models / "a"))["fixed_windows"] == "true"
     files = [models / f"a_network/{version}/model.onnx" for version in (1, 2)]
     assert onnx_dims(files[0]) == [[-1, 1, -1, -1, -1], [-1, 3, -1, -1, -1]]
     names = [
@@ -219,12 +293,12 @@ with torch.inference_mode():
 def test_a_network_gives_monais_scores_in_torch_2_5_without_monai(old_python, tmp_path, name):
     if name == "UNet":
         bundle = "spleen_ct_segmentation"
-        original = Bundle(find_source(bundle, None)).untrained_network()
+        original = find_source(bundle, None).untrained_network()
         torch.save(original.state_dict(), weights := tmp_path / "weights.pt")
     else:
         bundle = quick_bundle(tmp_path / "b", NETWORKS[name], WINDOWS | {"roi_size": [64, 64, 64]})
         weights = bundle / "models/model.pt"
-        original = Bundle(find_source(str(bundle), None)).network(weights)
+        original = find_source(str(bundle), None).network(weights)
     add(str(bundle), tmp_path / "models", Options("a", "network", weights, check=False), print)
     torch.save(windows := probes.noise(3, 1, 64, 64, 64), tmp_path / "in.pt")
     run(old_python, "-I", "-c", IN_OLD_TORCH, tmp_path / "models/network/1/model.pt", cwd=tmp_path)

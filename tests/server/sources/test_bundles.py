@@ -172,7 +172,7 @@ def test_scripts_run_only_with_trust(tmp_path):
 
 def test_add_refuses_an_export_that_disagrees_with_the_bundle(tmp_path, monkeypatch):
     monkeypatch.setattr(
-        "monai_triton_server.sources.bundle.stock.StockBundle.mask", lambda _, v, a: v > 50
+        "monai_triton_server.sources.bundle.stock.StockBundle.mask", lambda _, v, a, on_scan: v > 50
     )
     with pytest.raises(MonaiTritonError, match="disagrees with stock MONAI"):
         add("demo", tmp_path / "models", Options(), print)

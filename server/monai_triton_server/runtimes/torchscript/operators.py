@@ -24,9 +24,8 @@ def _known() -> dict[str, int]:
     return {name: int(count) for name, count in lines}
 
 
-def too_new(module: torch.jit.ScriptModule) -> list[str]:
-    """The operators, and new arguments of old ones, that would keep `module` from loading."""
-    saved = module.save_to_buffer()
+def too_new(saved: bytes) -> list[str]:
+    """The operators, and new arguments of old ones, that would keep this file from loading."""
     # As loaded, with the overloads that its source resolves to.
     found = {name for node in _nodes(torch.jit.load(io.BytesIO(saved))) if (name := _fault(node))}
     # The source also has the branches that this torch's compiler drops as dead.
@@ -35,9 +34,8 @@ def too_new(module: torch.jit.ScriptModule) -> list[str]:
         for file in (name for name in archive.namelist() if name.endswith(".py")):
             called = re.findall(r"(?<![\w.])torch\.(\w+)\(", archive.read(file).decode())
             found |= {f"aten::{name}" for name in called} - names
-    return sorted(
-        {name.split(".")[0] if name.split(".")[0] not in names else name for name in found}
-    )
+    # An operator that is new altogether is named once, without its overloads.
+    return sorted({name if (base := name.split(".")[0]) in names else base for name in found})
 
 
 def _nodes(module: Any) -> Iterator[Any]:
@@ -47,7 +45,8 @@ def _nodes(module: Any) -> Iterator[Any]:
             for inner in node.blocks():
                 yield from within(inner)
 
-    for part in module.modules():
+    # Parts of one compiled type share their code, so one of each is enough.
+    for part in {part._c.qualified_name: part for part in module.modules()}.values():
         for method in part._c._method_names():
             graph = part._c._get_method(method).inlined_graph  # it must outlive its nodes
             yield from within(graph)

@@ -1,7 +1,6 @@
 """Equivalent but faster forms of a network. Each works in place, and says if it changed any."""
 
 import itertools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,6 +19,7 @@ def _blocks(network: nn.Module) -> list[tuple[Convolution, nn.Module]]:
 
 
 def fold_batch_norm(network: nn.Module) -> bool:
+    """Merge each batch norm into the convolution before it."""
     changed = False
     for block, adn in _blocks(network):
         name, norm = next(adn.named_children(), ("", None))
@@ -41,6 +41,7 @@ class _InPlaceResidual(nn.Module):
 
 
 def work_in_place(network: nn.Module) -> bool:
+    """Let activations and residual sums overwrite their input, which saves allocations."""
     changed = False
     for _, adn in _blocks(network):
         activation = getattr(adn, "A", None)
@@ -102,6 +103,7 @@ class _PackedHead(nn.Module):
 
 
 def pack_head(network: nn.Module) -> bool:
+    """Give a UNet with few classes a `_PackedHead`."""
     if type(network) is not UNet or network.dimensions != 3 or network.num_res_units == 0:
         return False
     kernels = (network.kernel_size, network.up_kernel_size, network.strides[0])
@@ -117,6 +119,7 @@ def pack_head(network: nn.Module) -> bool:
 
 
 def channels_last(network: nn.Module) -> bool:
+    """Store the convolutions' weights in the layout that has the fastest kernels."""
     modules = list(network.modules())
     # Instance norm has no channels-last kernel, and would copy there and back. Group norm's loses
     # precision on large windows, which no check on a small one shows.
@@ -128,9 +131,4 @@ def channels_last(network: nn.Module) -> bool:
     return bool(convolutions)
 
 
-REWRITES: tuple[Callable[[nn.Module], bool], ...] = (
-    fold_batch_norm,
-    work_in_place,
-    pack_head,
-    channels_last,
-)
+REWRITES = (fold_batch_norm, work_in_place, pack_head, channels_last)

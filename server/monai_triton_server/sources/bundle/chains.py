@@ -7,31 +7,19 @@ from typing import Any
 import numpy as np
 import torch
 
+from monai_triton_server.messages import explained
 from monai_triton_server.plan.ops.monai_step import IMAGE_KEY, PRED_KEY, transform_class
 from monai_triton_server.plan.stored import SpecError, Step
-from monai_triton_server.sources.bundle.config import TARGET, Bundle, Config, explained, short_name
+from monai_triton_server.sources.bundle.config import TARGET, Bundle, Config, short_name
 
 # What the client and the engine do themselves: files, the channel axis, tensors and devices.
 FILE_STEPS = ("LoadImaged", "EnsureChannelFirstd", "AddChanneld", "AsChannelFirstd", "SaveImaged")
 _NEEDLESS = (*FILE_STEPS, "EnsureTyped", "ToTensord", "ToNumpyd", "ToDeviced", "DataStatsd")
-_BOOKKEEPING = (
-    "_disabled_",
-    "_desc_",
-    "_requires_",
-    "_mode_",
-    "allow_missing_keys",
-    "meta_keys",
-    "meta_key_postfix",
-)
-_PLACEMENT = (
-    "device",
-    "sw_device",
-    "progress",
-    "cache_roi_weight_map",
-    "cpu_thresh",
-    "buffer_steps",
-    "buffer_dim",
-)
+# Arguments that do not change a result: MONAI's own, about keys, and about where the work is done.
+_DIRECTIVES = (TARGET, "_disabled_", "_desc_", "_requires_", "_mode_")
+_BOOKKEEPING = (*_DIRECTIVES, "keys", "allow_missing_keys", "meta_keys", "meta_key_postfix")
+_BUFFERING = ("cache_roi_weight_map", "cpu_thresh", "buffer_steps", "buffer_dim")
+_PLACEMENT = ("device", "sw_device", "progress", *_BUFFERING)
 _MAX_REGIONS = 10
 
 
@@ -44,17 +32,20 @@ def step_name(target: object) -> str:
 
 
 def image_key(bundle: Bundle) -> str:
-    keyed = (c for c in _components(bundle.describe("preprocessing")) if "keys" in c)
+    """The key under which the bundle's transforms keep the image."""
+    keyed = (c for c in _components(bundle.resolved("preprocessing")) if "keys" in c)
     return next((_keys(component)[0] for component in keyed), IMAGE_KEY)
 
 
 def preprocessing(bundle: Bundle) -> list[Step]:
+    """The steps from a scan to the network's input."""
     own_key = image_key(bundle)
     steps = [_step(c, own_key, IMAGE_KEY) for c in _needed(bundle, "preprocessing", own_key)]
     return [s for s in steps if (s["_target_"], s.get("dtype")) != ("CastToTyped", "float32")]
 
 
 def postprocessing(bundle: Bundle, classes: int) -> list[Step]:
+    """The steps from the scores for so many classes to what the bundle saves."""
     steps: list[Step] = []
     for component in _needed(bundle, "postprocessing", PRED_KEY):
         name = step_name(component[TARGET])
@@ -70,15 +61,13 @@ def postprocessing(bundle: Bundle, classes: int) -> list[Step]:
 
 
 def inferer(bundle: Bundle) -> Step:
-    component = bundle.describe("inferer")
+    """How the network is passed over the image."""
+    component = bundle.resolved("inferer")
     name = step_name(component[TARGET]).removesuffix("Adapt")
-    ignored = (TARGET, *_BOOKKEEPING, *_PLACEMENT)
-    return {"_target_": name} | {
-        k: _value(v, name) for k, v in component.items() if k not in ignored
-    }
+    return {"_target_": name} | _arguments(component, name, _PLACEMENT)
 
 
-def _components(node: Any) -> Iterator[Config]:
+def _components(node: object) -> Iterator[Config]:
     if isinstance(node, list):
         for item in node:
             yield from _components(item)
@@ -101,7 +90,7 @@ def _keys(component: Config) -> list[str]:
 
 def _needed(bundle: Bundle, chain: str, key: str) -> Iterator[Config]:
     """The components that act on `key`, each with only that key's arguments."""
-    for component in _components(bundle.describe(chain)):
+    for component in _components(bundle.resolved(chain)):
         name = step_name(component[TARGET])
         if name in _NEEDLESS:
             continue
@@ -129,10 +118,13 @@ def _for_key(component: Config, keys: list[str], key: str) -> Config:
 
 def _step(component: Config, own_key: str, key: str) -> Step:
     name = transform_class(step_name(component[TARGET])).__name__
-    ignored = (TARGET, "keys", *_BOOKKEEPING)
-    given = {k: _value(v, name) for k, v in component.items() if k not in ignored}
+    given = _arguments(component, name)
     renamed = {k: key for k, v in given.items() if k.endswith("_key") and v == own_key}
     return {"_target_": name, "keys": key} | given | renamed
+
+
+def _arguments(component: Config, name: str, ignored: tuple[str, ...] = ()) -> Config:
+    return {k: _value(v, name) for k, v in component.items() if k not in _BOOKKEEPING + ignored}
 
 
 def _value(value: Any, owner: str) -> Any:

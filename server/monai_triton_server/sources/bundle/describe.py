@@ -1,25 +1,17 @@
 """A bundle as a `PipelineSpec`."""
 
 import math
-from collections.abc import Callable
-from typing import Any
 
 import nibabel.orientations
 
+from monai_triton_server.messages import Say
 from monai_triton_server.plan import compiler
 from monai_triton_server.plan.labels import mask_labels
 from monai_triton_server.plan.ops.monai_step import IMAGE_KEY, PRED_KEY, SCAN_KEY
-from monai_triton_server.plan.stored import (
-    Input,
-    Label,
-    NetworkRef,
-    PipelineSpec,
-    SpecError,
-    Step,
-)
+from monai_triton_server.plan.stored import Input, Label, NetworkRef, PipelineSpec, SpecError, Step
 from monai_triton_server.plan.tiling import Tiling
 from monai_triton_server.sources.bundle import chains
-from monai_triton_server.sources.bundle.config import Bundle
+from monai_triton_server.sources.bundle.config import Bundle, Config
 
 # Assumed of a scan that comes without an affine.
 _TYPICAL_SPACING_MM = {"CT": (0.8, 0.8, 5.0)}
@@ -29,15 +21,11 @@ _CLASS_FORMATS = ("classification", "classes", "probabilities")
 
 
 def describe(
-    bundle: Bundle,
-    network_name: str,
-    *,
-    keep_largest: bool,
-    axis_order: str | None,
-    say: Callable[[str], None],
+    bundle: Bundle, network_name: str, *, keep_largest: bool, axis_order: str | None, say: Say
 ) -> tuple[PipelineSpec, tuple[int, ...]]:
     """The spec, and the shape of a typical input of the network, channels first."""
-    recipe = bundle.source.recipe
+    say(f"Reading {bundle.name}. Its expressions and scripts run now, and never in the server.")
+    recipe = bundle.recipe
     image, pred = _data_format(bundle, "inputs"), _data_format(bundle, "outputs")
     pre = chains.preprocessing(bundle)
     inputs = _channel_count(bundle, image, "in_channels")
@@ -53,9 +41,11 @@ def describe(
         raise SpecError(
             "2-D segmentation cannot be served; only 3-D segmentation and classification can"
         )
-    labels = _class_labels(pred, classes)
     if segmenting:
         labels = mask_labels(compiler.compile_decoding(post), _names(pred, classes, "label"))
+    else:  # a single output is the probability of the second of two classes
+        names = _names(pred, max(classes, 2), "class")
+        labels = tuple(Label(value=index, name=name) for index, name in enumerate(names))
     if segmenting and not recipe.mask_shape:
         _return_to_scan(pre, post, axis_order, say)
     modality = str(image.get("modality", "none"))
@@ -81,41 +71,33 @@ def describe(
         keep_largest=keep_largest or bool(_find(post, "KeepLargestConnectedComponentd")),
         mask_shape=recipe.mask_shape,
     )
-    typical = (
-        _TYPICAL_SPACING_MM.get(modality)
-        or compiler.compile_plan(spec).spacing_mm
-        or (1.0, 1.0, 1.0)
-    )
-    placed = spec.input.model_copy(update={"typical_spacing_mm": typical})
+    typical = _TYPICAL_SPACING_MM.get(modality) or compiler.compile_plan(spec).spacing_mm
+    placed = spec.input.model_copy(update={"typical_spacing_mm": typical or (1.0, 1.0, 1.0)})
     return spec.model_copy(update={"input": placed}), (inputs, *size)
 
 
-def _input_size(
-    bundle: Bundle, pre: list[Step], inferer: Step, image: dict[str, Any]
-) -> tuple[int, ...]:
+def _input_size(bundle: Bundle, pre: list[Step], inferer: Step, image: Config) -> tuple[int, ...]:
     resized = (_find(pre, "Resized") or {}).get("spatial_size")
     for size in (inferer.get("roi_size"), resized, image.get("spatial_shape")):
         if isinstance(size, list) and size and all(isinstance(n, int) and n > 0 for n in size):
             return tuple(size)
-    side = inferer.get("roi_size")
-    return (side if isinstance(side, int) and side > 0 else 64,) * (
-        bundle.network_argument("spatial_dims") or 3
-    )
+    side, dims = inferer.get("roi_size"), bundle.network_argument("spatial_dims") or 3
+    return (side if isinstance(side, int) and side > 0 else 64,) * dims
 
 
-def _data_format(bundle: Bundle, side: str) -> dict[str, Any]:
-    entries = bundle.source.metadata.get("network_data_format", {}).get(side, {})
+def _data_format(bundle: Bundle, side: str) -> Config:
+    entries = bundle.metadata.get("network_data_format", {}).get(side, {})
     return dict(next(iter(entries.values()), {}))
 
 
-def _channel_count(bundle: Bundle, data_format: dict[str, Any], argument: str) -> int:
+def _channel_count(bundle: Bundle, data_format: Config, argument: str) -> int:
     count = bundle.network_argument(argument) or data_format.get("num_channels")
     if not isinstance(count, int):
         raise SpecError(f"neither the network nor metadata.json states the bundle's {argument}")
     return count
 
 
-def _names(data_format: dict[str, Any], count: int, kind: str) -> list[str]:
+def _names(data_format: Config, count: int, kind: str) -> list[str]:
     given = data_format.get("channel_def") or data_format.get("label_def") or {}
     return [str(given.get(str(index), f"{kind} {index}")) for index in range(count)]
 
@@ -127,9 +109,7 @@ def _gpu_batch(inferer: Tiling, channels: int) -> int:
     return max(min(fitting, _MAX_GPU_BATCH), inferer.sw_batch_size)
 
 
-def _return_to_scan(
-    pre: list[Step], post: list[Step], axis_order: str | None, say: Callable[[str], None]
-) -> None:
+def _return_to_scan(pre: list[Step], post: list[Step], axis_order: str | None, say: Say) -> None:
     """Complete the chains, so that the mask lies on the scan's grid whatever its axis order."""
     if compiler.reorients(pre):
         if axis_order:
@@ -141,9 +121,8 @@ def _return_to_scan(
             axes = []
         if sorted(axes) != [0, 1, 2]:
             raise SpecError(f"--axis-order takes three codes such as RAS or LPS, not {axis_order}")
-        pre.insert(
-            0, {"_target_": "Orientationd", "keys": IMAGE_KEY, "axcodes": axis_order.upper()}
-        )
+        codes = axis_order.upper()
+        pre.insert(0, {"_target_": "Orientationd", "keys": IMAGE_KEY, "axcodes": codes})
     else:
         late = " at its start" if _find(pre, "Orientationd") else ""
         say(
@@ -167,11 +146,6 @@ def _return_to_scan(
                 "Warning: the bundle interpolates label values. They are rounded, so where label 2 "
                 "meets the background a rim of label 1 appears."
             )
-
-
-def _class_labels(pred: dict[str, Any], classes: int) -> tuple[Label, ...]:
-    names = _names(pred, max(classes, 2), "class")  # one output is the second class's probability
-    return tuple(Label(value=index, name=name) for index, name in enumerate(names))
 
 
 def _find(steps: list[Step], name: str) -> Step | None:

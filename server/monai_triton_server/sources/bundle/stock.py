@@ -3,7 +3,6 @@
 import contextlib
 import time
 from collections.abc import Hashable, Iterator, Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,9 +10,12 @@ from monai.data import MetaTensor
 from monai.transforms import MapTransform, ResampleToMatch
 from numpy.typing import NDArray
 
+from monai_triton.core.geometry import Affine
+from monai_triton_server.messages import explained
 from monai_triton_server.plan.ops.monai_step import NEVER_INVERTED
+from monai_triton_server.sources.base import Voxels
 from monai_triton_server.sources.bundle.chains import FILE_STEPS, image_key, step_name
-from monai_triton_server.sources.bundle.config import Bundle, Config, explained
+from monai_triton_server.sources.bundle.config import Bundle, Config
 
 
 class HiddenFromInvertd(MapTransform):
@@ -24,6 +26,7 @@ class HiddenFromInvertd(MapTransform):
         self._transform = transform
 
     def __call__(self, data: Mapping[Hashable, MetaTensor]) -> dict[Hashable, MetaTensor]:
+        """The transform's result, with the image's record of operations as it was before."""
         recorded = {key: len(data[key].applied_operations) for key in self.key_iterator(data)}
         result = dict(self._transform(data))
         for key, count in recorded.items():
@@ -41,19 +44,16 @@ def _as_written(component: Config) -> Config:
 
 
 class StockBundle:
+    """Only the network and its inferer run on `device`; the transforms stay on the CPU."""
+
     def __init__(self, bundle: Bundle, network: torch.nn.Module, device: str = "cpu") -> None:
-        """Only the network and its inferer run on `device`; the transforms stay on the CPU."""
-        self._key = image_key(bundle)
-        self._network = network.to(device)
-        self._device = device
-        self.seconds: dict[str, float] = {}
+        self._key, self._network, self._device = image_key(bundle), network.to(device), device
+        self.seconds: dict[str, float] = {}  # that each stage took in the last run
         parser = bundle.parser(_as_written)
         parser["inferer"] = {k: v for k, v in parser["inferer"].items() if k != "device"}
         with explained("stock MONAI cannot build the bundle"):
-            self._pre, self._inferer, self._post = (
-                parser.get_parsed_content(key)
-                for key in ("preprocessing", "inferer", "postprocessing")
-            )
+            chains = ("preprocessing", "inferer", "postprocessing")
+            self._pre, self._inferer, self._post = map(parser.get_parsed_content, chains)
 
     @contextlib.contextmanager
     def _timed(self, stage: str) -> Iterator[None]:
@@ -62,33 +62,31 @@ class StockBundle:
             yield
         self.seconds[stage] = time.perf_counter() - started
 
-    def _infer(self, voxels: NDArray[Any], affine: NDArray[np.float64]) -> dict[str, Any]:
+    def _infer(self, voxels: Voxels, affine: Affine) -> Config:
         with self._timed("pre"):
             tensor = torch.from_numpy(voxels.astype(np.float32, copy=False))
-            data: dict[str, Any] = self._pre(
-                {self._key: MetaTensor(tensor, affine=torch.tensor(affine))}
-            )
+            data: Config = self._pre({self._key: MetaTensor(tensor, affine=torch.tensor(affine))})
         with self._timed("network"), torch.autocast("cuda", enabled=self._device != "cpu"):
             scores = self._inferer(data[self._key][None].to(self._device), self._network)
             data["pred"] = MetaTensor(scores[0].float().cpu()).copy_meta_from(data[self._key])
         return data
 
-    def scores(self, voxels: NDArray[Any], affine: NDArray[np.float64]) -> torch.Tensor:
+    def scores(self, voxels: Voxels, affine: Affine) -> torch.Tensor:
         """The network's output for a channels-first image, before any post-transform."""
         return torch.as_tensor(self._infer(voxels, affine)["pred"].as_tensor())
 
-    def predict(self, voxels: NDArray[Any], affine: NDArray[np.float64]) -> torch.Tensor:
+    def predict(self, voxels: Voxels, affine: Affine) -> torch.Tensor:
         """What the bundle would save."""
         data = self._infer(voxels, affine)
         with self._timed("post"):
             pred: torch.Tensor = self._post(data)["pred"]
         return pred
 
-    def mask(self, voxels: NDArray[Any], affine: NDArray[np.float64]) -> NDArray[np.int16]:
-        """The labels on the scan's grid, channels first, also where the bundle leaves them off it."""
+    def mask(self, voxels: Voxels, affine: Affine, *, on_scan: bool = True) -> NDArray[np.int16]:
+        """The labels, channels first. With `on_scan`, resampled if they are off the scan's grid."""
         pred = self.predict(voxels, affine)
         moved = isinstance(pred, MetaTensor) and not np.allclose(pred.affine, affine, atol=1e-2)
-        if moved or pred.shape[1:] != voxels.shape[1:]:
+        if on_scan and (moved or pred.shape[1:] != voxels.shape[1:]):
             scan = MetaTensor(torch.zeros(1, *voxels.shape[1:]), affine=torch.tensor(affine))
             pred = ResampleToMatch(mode="nearest", padding_mode="zeros")(pred, scan)
         return np.asarray(np.rint(np.asarray(pred)), np.int16)

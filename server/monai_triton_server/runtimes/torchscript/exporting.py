@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,7 +10,45 @@ from torch import nn
 
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.engine.faults import cause_of
+from monai_triton_server.runtimes import probes
+from monai_triton_server.runtimes.export import Exporter, Trial
 from monai_triton_server.runtimes.torchscript import operators
+from monai_triton_server.runtimes.torchscript.rewrites import REWRITES
+
+_HALF_TOLERANCE = 1e-2
+
+
+class TorchScriptExporter(Exporter):
+    """Makes the network faster first, which libtorch does not do by itself."""
+
+    rewrites = REWRITES
+
+    def write(self, network: nn.Module, file: Path, trial: Trial) -> bool:
+        """With a copy in half precision, if the network is purely local and survives that."""
+        example = probes.noise(1, *self.shape)
+        half = bool(trial.stride) and survives_half(network, trial.sample[:1], trial.input_range)
+        module = to_torchscript(network, example, half=half)
+        # Tracing can freeze a dtype that the network's own code takes from its input.
+        scores = probes.attempt(module.half_unless_it_overflows, trial.sample) if half else None
+        if half and not probes.agree(scores, trial.expected, _HALF_TOLERANCE):
+            half, module = False, to_torchscript(network, example, half=False)
+        module.save(str(file))
+        return half
+
+    def check(self, file: Path) -> None:
+        """Refuse operators that the oldest listed Triton lacks."""
+        if unknown := ", ".join(operators.too_new(file.read_bytes())):
+            raise MonaiTritonError(f"it holds {unknown}, which older Tritons cannot load")
+
+
+def survives_half(network: nn.Module, noise: torch.Tensor, given: tuple[float, float]) -> bool:
+    """On `noise` from 0 to 1, and on that noise spread over the range that it is really `given`."""
+    halved, (low, high) = copy.deepcopy(network).half(), given
+    for sample in [noise] if (low, high) == (0, 1) else [noise, low + noise * (high - low)]:
+        scores = probes.attempt(lambda batch: halved(batch.half()).float(), sample)
+        if not probes.agree(scores, network(sample.clone()), _HALF_TOLERANCE):
+            return False
+    return True
 
 
 class _Contiguous(nn.Module):
@@ -41,12 +80,12 @@ class _HalfOnGpu(nn.Module):
 
 
 def to_torchscript(network: nn.Module, example: torch.Tensor, *, half: bool) -> Any:
-    """The first form that holds no operator that is too new."""
+    """Scripted, frozen or traced: the first of these that holds no operator that is too new."""
     reason = ""
     for form in _forms(network, example, half=half):
         try:
             module = form()
-            unknown = operators.too_new(module)
+            unknown = operators.too_new(module.save_to_buffer())
         except Exception as error:
             reason = reason or f"can be neither scripted nor traced: {cause_of(error)}"
             continue

@@ -1,0 +1,26 @@
+"""How the commands tell their user of progress, and of errors in other people's code."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from monai_triton.core.errors import MonaiTritonError
+
+Say = Callable[[str], None]  # takes one line for the user
+
+
+@contextmanager
+def explained(what: str) -> Iterator[None]:
+    """Turn any error in the block into one line: `what`, and the innermost of its causes."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    except MonaiTritonError:
+        raise
+    except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        text = " ".join(str(cause).split())[:400]
+        raise MonaiTritonError(f"{what}: {type(cause).__name__}: {text}") from error

@@ -1,0 +1,41 @@
+"""What a runtime states of itself. The launcher and `--help` read this, so it needs no torch."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
+
+ModelConfig = Any  # config.pbtxt, parsed; protobuf's generated classes have no types
+# A loaded network. It takes its inputs by name, and gives its outputs in the config's order.
+Run = Callable[[Mapping[str, "torch.Tensor"]], Sequence["torch.Tensor"]]
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """One of Triton's backends. Its code is named as `module:name`, and imported only for use."""
+
+    title: str
+    platform: str
+    backend: str
+    file: str  # in each version's folder
+    parameters: Mapping[str, str]  # of the network's config
+    exporter: str  # a subclass of `export.Exporter`
+    loader: str  # a function from a `Loading` to a `Run`
+    looks_whole: Callable[[Path], bool] = Path.exists  # a quick check of a stored file
+    takes_gpu_tensors: bool = False
+    has_tensorrt: bool = False
+
+
+@dataclass(frozen=True)
+class Loading:
+    """A network to load, for `add` or for the embedded server, and what its config says."""
+
+    file: Path
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    parameters: Mapping[str, str]
+    device: "torch.device"
+    fall_back: Callable[[str], None]  # takes the reason, if the CPU must stand in for a GPU

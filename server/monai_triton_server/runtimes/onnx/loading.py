@@ -1,0 +1,34 @@
+"""Run an ONNX file with ONNX Runtime, on host tensors."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from monai_triton.core.extras import needs_extra
+from monai_triton_server.runtimes.base import Loading, Run
+
+_CUDA = "CUDAExecutionProvider"
+_QUICK_SEARCH = {"cudnn_conv_algo_search": "HEURISTIC"}  # what the config's parameter asks for
+
+
+def load(job: Loading) -> Run:
+    """On the job's GPU, if this build of ONNX Runtime can use it."""
+    with needs_extra("onnx", "Serving an ONNX model"):
+        import onnxruntime
+
+    providers: list[object] = ["CPUExecutionProvider"]
+    if job.device.type == "cuda" and _CUDA in onnxruntime.get_available_providers():
+        providers.insert(0, (_CUDA, {"device_id": job.device.index, **_QUICK_SEARCH}))
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    # Idle threads would spin, and take the CPU from the pipeline's process.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(str(job.file), options, providers=providers)
+    if job.device.type == "cuda" and _CUDA not in session.get_providers():
+        job.fall_back("this onnxruntime cannot use a GPU (onnxruntime-gpu, in its place, can)")
+
+    def run(inputs: Mapping[str, torch.Tensor]) -> Sequence[torch.Tensor]:
+        feed = {name: tensor.numpy() for name, tensor in inputs.items()}
+        return [torch.from_numpy(array) for array in session.run(list(job.outputs), feed)]
+
+    return run
