@@ -39,6 +39,12 @@ def add_quick(bundle, models, name="a", other=False, **options):
     return "\n".join(said)
 
 
+def but_the_card(models):
+    """A snapshot without the one line that a new version changes."""
+    files = snapshot(models)
+    return files | {"a/config.pbtxt": re.sub(rb".*format_version.*", b"", files["a/config.pbtxt"])}
+
+
 def sha256(file):
     return hashlib.sha256(file.read_bytes()).hexdigest()
 
@@ -124,12 +130,12 @@ def test_a_version_that_arrives_during_the_export_is_not_overwritten(quick, tmp_
     def overtaken(*arguments):
         monkeypatch.undo()
         add_quick(quick, models, other=True)
-        seen.update(snapshot(models))
+        seen.update(but_the_card(models))
         return export(*arguments)
 
     monkeypatch.setattr(adding._Addition, "_export", overtaken)
     assert "version 2 was added" in add_quick(quick, models)
-    assert seen and seen.items() <= snapshot(models).items()
+    assert seen and seen.items() <= but_the_card(models).items()
 
 
 def cut(file):
@@ -151,10 +157,10 @@ def test_a_damaged_network_is_not_up_to_date(quick, models, harm, old):
     assert ("no digest is recorded" in doctor._weights(models)) == old
     assert "version 1 is up to date" in add_quick(quick, models)
     harm(models / "a_network/1/model.pt")
-    before = snapshot(models)
+    before = but_the_card(models)
     said = add_quick(quick, models)
     assert "version 2 was added" in said and "Warning: " in said and "a_network/1/model.pt" in said
-    assert before.items() <= snapshot(models).items()
+    assert before.items() <= but_the_card(models).items()
 
 
 def test_a_swapped_network_of_format_1_is_not_up_to_date(quick, models, tmp_path):
