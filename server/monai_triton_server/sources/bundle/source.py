@@ -54,7 +54,7 @@ class BundleSource(Bundle):
         return StockBundle(self, network)
 
 
-def find(text: str, scratch: Path, trust: bool) -> BundleSource | None:
+def find_bundle(text: str, scratch: Path, trust: bool) -> BundleSource | None:
     """The bundle in the folder or zip at this path, if there is such a path."""
     path = Path(text).expanduser()
     if path.is_dir():
