@@ -1,7 +1,8 @@
 """index.html: every scan at a glance, the flagged ones first, in one file that needs no other."""
 
 import base64
-from collections.abc import Callable, Mapping
+import io
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 
@@ -22,11 +23,11 @@ class _Article:
 
 
 @cache
-def _renderer() -> Callable[..., str]:
+def _renderer() -> Callable[..., Iterator[str]]:
     import jinja2  # here, so that `-o FILE` does not wait for it
 
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True)
-    return templates.get_template("page.html").render
+    return templates.get_template("page.html").generate
 
 
 def render_page(folder: Folder, records: Mapping[str, Record], *, identify: bool) -> bytes:
@@ -51,6 +52,8 @@ def render_page(folder: Folder, records: Mapping[str, Record], *, identify: bool
             base64.b64encode(jpeg).decode(),
         )
         groups["failed" if error else "flagged" if flags else "clear"].append(article)
-    page = _renderer()(groups=groups, models=sorted(models))
-    page = page.replace("&#39;", "&#x27;").replace("&#34;", "&quot;")  # as 0.1.0 spells quotes
-    return page.encode(errors="backslashreplace")
+    page = io.BytesIO()  # piece by piece, since a large cohort's thumbnails take much memory
+    for piece in _renderer()(groups=groups, models=sorted(models)):
+        text = str(piece).replace("&#39;", "&#x27;").replace("&#34;", "&quot;")  # as in 0.1.0
+        page.write(text.encode(errors="backslashreplace"))
+    return page.getvalue()
