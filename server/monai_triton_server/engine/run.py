@@ -1,5 +1,7 @@
 """The run of a plan's parts: prepare the image, pass windows over it, and decode their scores."""
 
+from collections.abc import Iterator, Sequence
+
 import torch
 
 from monai_triton.core.report import Finding, Mode, warning
@@ -7,7 +9,7 @@ from monai_triton_server.engine.geometry.prepare import Prepared, prepare
 from monai_triton_server.engine.mask.decode import Decoder
 from monai_triton_server.engine.mask.regions import Mask
 from monai_triton_server.engine.observer import Watch
-from monai_triton_server.engine.scores import FiniteNetwork, Network
+from monai_triton_server.engine.scores import FiniteNetwork, Network, averaged
 from monai_triton_server.engine.tiling.blend import blend, slab_fits
 from monai_triton_server.engine.tiling.cells import blend_cells, in_cell_order
 from monai_triton_server.engine.tiling.fast import Doubt, body_tiles
@@ -25,8 +27,14 @@ class Run:
         self.mode: Mode = "exact"
         self.warnings: list[Finding] = []
 
-    def part(self, part: Part, network: Network, scan: torch.Tensor, grid: Grid) -> Mask:
-        """The labels that one part finds in the scan."""
+    def masks(self, networks: Sequence[Network], scan: torch.Tensor, grid: Grid) -> Iterator[Mask]:
+        """The labels that each part finds in the scan, one part at a time."""
+        remaining = iter(networks)
+        for part in self._plan.parts:
+            folds = [next(remaining) for _ in part.networks]
+            yield self._part(part, averaged(folds, part.mirror_axes), scan, grid)
+
+    def _part(self, part: Part, network: Network, scan: torch.Tensor, grid: Grid) -> Mask:
         prepared = prepare(part.prepare, scan, grid)
         self._watch.lap("pre")
         if prepared is None:

@@ -15,7 +15,7 @@ from monai_triton_server.engine.mask.measure import measure
 from monai_triton_server.engine.mask.operations import contour_of, keep_largest, merge
 from monai_triton_server.engine.observer import Observer, Watch
 from monai_triton_server.engine.run import Run
-from monai_triton_server.engine.scores import Network, averaged
+from monai_triton_server.engine.scores import Network
 from monai_triton_server.plan.grid import Grid
 from monai_triton_server.plan.plan import Plan
 
@@ -67,20 +67,14 @@ class Segmenter:
         warnings += findings.about_scan(plan, scan, grid, placed=affine is not None)
 
         filtering = plan.keep_largest if request.keep_largest is None else request.keep_largest
-        run, called = Run(plan, watch, request.mode, filtering), iter(networks)
-        mask = merge(
-            run.part(
-                part, averaged([next(called) for _ in part.networks], part.mirror_axes), scan, grid
-            )
-            for part in plan.parts
-        )
+        run = Run(plan, watch, request.mode, filtering)
+        mask = merge(run.masks(networks, scan, grid))
         for op in plan.finish if filtering else ():
             mask = keep_largest(op, mask, plan)
 
-        on_scan = plan.mask_shape is None
-        labels = measure(
-            mask, plan.labels, scan[0] if on_scan else None, affine if on_scan else None
-        )
+        # A mask of a fixed shape lies off the scan's grid, so it has no intensities and no units.
+        under, placed = (None, None) if plan.mask_shape else (scan[0], affine)
+        labels = measure(mask, plan.labels, under, placed)
         warnings += [*run.warnings, *findings.about_mask(mask, labels)]
         contour = contour_of(mask) if request.contour else None
         watch.lap("post")

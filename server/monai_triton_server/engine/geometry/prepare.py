@@ -42,13 +42,9 @@ class _StockMove:
     record: MetaTensor  # without voxels
 
     def undo(self, values: torch.Tensor, *, nearest: bool) -> MetaTensor:
-        transform = Compose([self.step.transform])
-        invert = Invertd(
-            PRED_KEY, transform, IMAGE_KEY, nearest_interp=nearest, device=values.device
-        )
-        undone: MetaTensor = invert({PRED_KEY: MetaTensor(values), IMAGE_KEY: self.record})[
-            PRED_KEY
-        ]
+        chain, data = Compose([self.step.transform]), {IMAGE_KEY: self.record}
+        invert = Invertd(PRED_KEY, chain, IMAGE_KEY, nearest_interp=nearest, device=values.device)
+        undone: MetaTensor = invert(data | {PRED_KEY: MetaTensor(values)})[PRED_KEY]
         return undone
 
 
@@ -83,9 +79,8 @@ class Prepared:
             data = action.transform(self._other_keys | {IMAGE_KEY: on_grid(self.image, self.grid)})
             image, self._other_keys = data.pop(IMAGE_KEY), data
             if action.moves_voxels or not self.grid.matches(grid_of(image)):
-                self._way.append(
-                    _StockMove(action, MetaTensor(torch.empty(0)).copy_meta_from(image))
-                )
+                record = MetaTensor(torch.empty(0)).copy_meta_from(image)
+                self._way.append(_StockMove(action, record))
                 self.grid = grid_of(image)
             self._image = plain(image).float()
         else:
@@ -111,10 +106,8 @@ class Prepared:
                     values, grid = plain(undone).float(), grid_of(undone)
             if moves:
                 require_grid(grid, moves[-1].target)
-                values, grid = (
-                    resample(values, sampling.back(moves, nearest=nearest)),
-                    moves[0].source,
-                )
+                values = resample(values, sampling.back(moves, nearest=nearest))
+                grid = moves[0].source
         return values, grid
 
 

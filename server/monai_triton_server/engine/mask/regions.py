@@ -32,9 +32,8 @@ class Mask:
     def empty(cls, plan: Plan, scan: Grid, device: torch.device) -> "Mask":
         """The mask of a scan in which there is nothing to look at."""
         grid = Grid(plan.mask_shape or scan.shape, scan.affine)
-        return cls(
-            torch.zeros((plan.mask_channels, *grid.shape), dtype=_dtype(plan), device=device), grid
-        )
+        shape = (plan.mask_channels, *grid.shape)
+        return cls(torch.zeros(shape, dtype=_dtype(plan), device=device), grid)
 
     def as_labels(self, plan: Plan) -> "Mask":
         """In the plan's integer type. Some bundles interpolate labels, which leaves fractions."""
@@ -44,7 +43,7 @@ class Mask:
 
     @cached_property
     def boxes(self) -> list[Box | None]:
-        """For each channel, a box around all its labels. It stays one when voxels are erased."""
+        """For each channel, a box around all its labels. It still holds them after some are erased."""
         return [bounding_box(c if c.dtype == torch.uint8 else c != 0) for c in self.values]
 
     def region(self, channel: int, value: int) -> Region | None:
