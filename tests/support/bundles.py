@@ -1,10 +1,13 @@
 """Small bundles for tests, and weights that make a network say something."""
 
 import json
+import shutil
+from pathlib import Path
 
 import torch
 from monai.data import MetaTensor
 
+from monai_triton_server.adding.add import Options, add
 from monai_triton_server.sources import find_source
 
 TINY_UNET = {
@@ -111,3 +114,19 @@ def as_format_1(version):
     (version / "export.json").write_text(
         json.dumps({"format_version": 1} | {key: record[key] for key in keys})
     )
+
+
+def add_quick(bundle, models, name="a", other=False, **options):
+    said, weights = [], bundle / "other.pt" if other else None
+    add(str(bundle), models, Options(name, weights=weights, check=False, **options), said.append)
+    return "\n".join(said)
+
+
+def cut(file):
+    file.write_bytes(file.read_bytes()[:-200])
+
+
+def checkout_models(folder):
+    """A copy of `models/` as git has it, whatever has been downloaded into this checkout."""
+    ignored = shutil.ignore_patterns("model.pt", "export.json", "*.tar.gz", "[2-9]", "__pycache__")
+    return shutil.copytree(Path(__file__).parents[2] / "models", folder, ignore=ignored)

@@ -17,26 +17,28 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from google.protobuf import text_format
 
 from benchmarks.serve import BIN, Serve
 from monai_triton import Client, MonaiTritonError
 from monai_triton_server.adding import add as adding
-from monai_triton_server.adding.add import Options, add, add_spleen
+from monai_triton_server.adding.add import add_spleen
 from monai_triton_server.adding.config_edits import edited
 from monai_triton_server.cli import doctor
 from monai_triton_server.packing.check import models_to_pack
 from monai_triton_server.repository import layout, transaction
 from monai_triton_server.repository.configs import Serving
 from monai_triton_server.repository.survey import survey
-from tests.support import ROOT, run, snapshot, stock_bundle
-from tests.support.bundles import WINDOWS, as_format_1, quick_bundle
-
-
-def add_quick(bundle, models, name="a", other=False, **options):
-    said, weights = [], bundle / "other.pt" if other else None
-    add(str(bundle), models, Options(name, weights=weights, check=False, **options), said.append)
-    return "\n".join(said)
+from tests.support import run, snapshot, stock_bundle
+from tests.support.bundles import (
+    WINDOWS,
+    add_quick,
+    as_format_1,
+    checkout_models,
+    cut,
+    quick_bundle,
+)
 
 
 def but_the_card(models):
@@ -107,14 +109,17 @@ def test_the_archive_is_linked_into_no_foreign_model(quick, models):
     assert os.listdir(models / "mine") == ["config.pbtxt"]
 
 
+def add_in_a_fork(quick, models, other):
+    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+    return add_quick(quick, models, "quick", other)
+
+
 def test_two_adds_at_once_get_a_version_each(quick, tmp_path):
-    command = [BIN / "monai-triton-server", "add", quick, "--repository", tmp_path / "models"]
     weights = [quick / "models/model.pt", quick / "other.pt"]
-    both = [
-        subprocess.Popen([*command, "--no-check", "--weights", file], stdout=subprocess.PIPE)
-        for file in weights
-    ]
-    numbers = [re.search(rb"version (\d) was added", p.communicate()[0])[1].decode() for p in both]
+    with multiprocessing.get_context("fork").Pool(2) as pool:
+        jobs = [(quick, tmp_path / "models", other) for other in (False, True)]
+        both = pool.starmap_async(add_in_a_fork, jobs, chunksize=1).get(120)
+    numbers = [re.search(r"version (\d) was added", said)[1] for said in both]
     assert sorted(numbers) == ["1", "2"]
     for number, file in zip(numbers, weights, strict=True):
         record = json.loads((tmp_path / f"models/quick/{number}/export.json").read_text())
@@ -136,10 +141,6 @@ def test_a_version_that_arrives_during_the_export_is_not_overwritten(quick, tmp_
     monkeypatch.setattr(adding._Addition, "_export", overtaken)
     assert "version 2 was added" in add_quick(quick, models)
     assert seen and seen.items() <= but_the_card(models).items()
-
-
-def cut(file):
-    file.write_bytes(file.read_bytes()[:-200])
 
 
 def spoil(file):
@@ -255,9 +256,22 @@ def test_a_new_version_gets_room_for_its_batches_and_no_warm_up_of_the_old_size(
         assert len(layout.read_config(tmp_path / "windows/a_network").model_warmup) == 2 - index
 
 
-def test_filling_a_checkout_keeps_what_its_owner_changed(tmp_path):
-    ignored = shutil.ignore_patterns("model.pt", "export.json", "*.tar.gz", "[2-9]", "__pycache__")
-    models = shutil.copytree(ROOT / "models", tmp_path / "models", ignore=ignored)
+@pytest.fixture
+def demo_exported(demo_repository, export, monkeypatch):
+    """Makes `add` of the demo instant."""
+    file = demo_repository / "segmentation_3d/1/model.pt"
+    monkeypatch.setattr(adding._Addition, "_export", lambda *_: (file, export))
+
+
+def test_filling_a_checkout_changes_no_tracked_file(demo_exported, tmp_path):
+    before = snapshot(models := checkout_models(tmp_path / "models"))
+    for outcome in ("was added", "is up to date"):
+        add_spleen(models, "demo", (said := []).append)
+        assert f"version 1 {outcome}" in said[-1] and before.items() < snapshot(models).items()
+
+
+def test_filling_a_checkout_keeps_what_its_owner_changed(demo_exported, tmp_path):
+    models = checkout_models(tmp_path / "models")
     file = models / "spleen_seg/1/pipeline.json"
     file.write_text(mine := file.read_text().replace("164", "200"))
     add_spleen(models, "demo", print, check=False)

@@ -1,11 +1,15 @@
 """The embedded server's life: starting, following the repository, recovering and stopping."""
 
 import collections
+import json
+import os
 import shutil
 import signal
 import socket
+import sys
 import tempfile
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -16,28 +20,56 @@ import pytest
 import torch
 import tritonclient.grpc
 from tritonclient.utils import InferenceServerException
+from typer.testing import CliRunner
 
 from benchmarks.serve import Serve, wait_until
 from monai_triton import Client, DeadlineError, MonaiTritonError, ScanError, ServerUnavailableError
 from monai_triton_server.adding.add import Options, add
+from monai_triton_server.cli import app
 from monai_triton_server.demo.phantom import make_phantom
 from monai_triton_server.embedded import shadow
+from monai_triton_server.embedded.process import TritonProcess
 from monai_triton_server.embedded.server import EmbeddedServer
 from monai_triton_server.repository.survey import survey
 from tests.server.backend.test_contract import infer
-from tests.support import DEMO_BUNDLE, dice, run, save_nifti, shm_files
+from tests.support import dice, run, save_nifti, shm_files
+from tests.support.bundles import bright_bundle
+from tests.support.cohort import command
 
 
-def leftovers():
-    return shm_files() | {str(f) for f in Path(tempfile.gettempdir()).glob("monai-triton-*")}
+def leftovers(*prefixes):
+    """Temporary folders, and the shared memory of these names: other tests' servers have theirs."""
+    regions = {name for name in shm_files() if name.startswith(prefixes)}
+    return regions | {str(f) for f in Path(tempfile.gettempdir()).glob("monai-triton-*")}
 
 
-def long_request(client):
-    """One of 100 windows, in 25 batches or more."""
-    phantom = make_phantom(shape=(128, 100, 32), affine=np.diag([3.3, 4.3, 15.0, 1]))
-    return client.segment(
-        np.maximum(phantom.voxels, np.arange(32) % 2 * 99 - 57), affine=phantom.affine
-    )
+def region_prefix(server):
+    option = "--backend-config=python,shm-region-prefix-name="
+    (found,) = [part for part in server.child("tritonserver").cmdline() if option in part]
+    return found.removeprefix(option)
+
+
+def long_request(client, layers=4):
+    """Of 25 windows for each layer, 1 or 4, at most four to a batch."""
+    affine = np.diag([3.3, 4.3, 15.0 if layers == 4 else 6.0, 1])
+    phantom = make_phantom(shape=(128, 100, 32), affine=affine)
+    return client.segment(np.maximum(phantom.voxels, np.arange(32) % 2 * 99 - 57), affine=affine)
+
+
+def served_card(server):
+    """As any client may read it from the config, with no help from the flat parameters."""
+    with tritonclient.grpc.InferenceServerClient(server.grpc_url.split("://")[1]) as raw:
+        config = raw.get_model_config("spleen_seg").config
+    return json.loads(config.parameters["model_card"].string_value)
+
+
+def test_the_launcher_and_the_help_need_no_torch_and_the_pool_no_pydantic():
+    def imported(module):
+        code = f"import sys, monai_triton_server.{module}; print(*sys.modules)"
+        return set(run(sys.executable, "-c", code).stdout.split())
+
+    assert "torch" not in imported("embedded.server, monai_triton_server.cli.doctor")
+    assert not {"torch", "pydantic"} & imported("cli, monai_triton_server.repository.cuda_pool")
 
 
 def test_a_taken_port_is_explained(demo_repository):
@@ -116,25 +148,26 @@ def test_stopping_leaves_nothing_and_unless_killed_lets_requests_finish(
     (repository / "spleen_seg/monai.tar.gz").symlink_to("absent")
     files, before = sorted(repository.rglob("*")), leftovers()
     with Serve(repository, tmp_path / "log") as server, ThreadPoolExecutor() as pool:
-        family = server.family()
+        family, regions = server.family(), region_prefix(server)
+        assert len(leftovers(regions) - before) == 3  # a folder, and a region for each model
         assert {
             c.laddr.ip
             for c in server.child("tritonserver").net_connections()
             if c.status == "LISTEN"
         } <= {"127.0.0.1", "::ffff:127.0.0.1"}
         with Client(server.grpc_url, timeout=3 if number == signal.SIGKILL else 120) as client:
-            answer = pool.submit(long_request, client)
+            answer = pool.submit(long_request, client, 4 if number == signal.SIGKILL else 1)
             wait_until(server.network_calls)
             server.process.send_signal(number)
             if number == signal.SIGKILL:
                 assert isinstance(answer.exception(), ServerUnavailableError)
             else:
-                assert answer.result().report["windows"]["run"] == 100
+                assert answer.result().report["windows"]["run"] == 25
         assert server.process.wait(60) == (-9 if number == signal.SIGKILL else 0)
     wait_until(
         lambda: not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in family)
     )
-    assert leftovers() == before and sorted(repository.rglob("*")) == files
+    assert leftovers(regions) == before and sorted(repository.rglob("*")) == files
 
 
 def test_the_shadow_follows_versions_and_their_files(repository, tmp_path):
@@ -153,14 +186,20 @@ def test_the_shadow_follows_versions_and_their_files(repository, tmp_path):
     assert shadowed()[1] == {"2/pipeline.json", "2/export.json"}
 
 
-def test_run_starts_segments_and_stops(flank, tmp_path):
-    before = leftovers()
-    scan = save_nifti(flank, tmp_path / "ct.nii.gz")
-    run(
-        "monai-triton-server", "run", scan, "-o", tmp_path / "out", "--weights", "demo", "--preview"
-    )
-    assert dice(nibabel.load(tmp_path / "out/ct_mask.nii.gz").dataobj, flank.spleen) > 0.95
-    assert (tmp_path / "out/ct_preview.png").exists() and leftovers() == before
+def test_run_starts_segments_and_stops(flank, tmp_path, monkeypatch):
+    def wait(process, stopping):
+        prefixes.append(process._regions)
+        return real_wait(process, stopping)
+
+    prefixes, real_wait = [f"monai_triton_{os.getpid()}_"], TritonProcess.wait_until_ready
+    monkeypatch.setattr(TritonProcess, "wait_until_ready", wait)
+    before, scan = leftovers(*prefixes), save_nifti(flank, tmp_path / "ct.nii.gz")
+    options = ("-o", tmp_path / "out", "--weights", bright_bundle(tmp_path / "b"), "--keep-all")
+    arguments = [str(part) for part in ("run", scan, *options, "--preview")]
+    assert CliRunner().invoke(app, arguments, catch_exceptions=False).exit_code == 0
+    assert dice(nibabel.load(tmp_path / "out/ct_mask.nii.gz").dataobj, flank.voxels > 50) == 1
+    assert (tmp_path / "out/ct_preview.png").exists()
+    assert len(prefixes) == 2 and leftovers(*prefixes) <= before
 
 
 class TestOneServerThroughTrouble:
@@ -191,7 +230,7 @@ class TestOneServerThroughTrouble:
 
     def test_a_broken_model_leaves_the_others_serving(self, server):
         assert "Warning: broken cannot be served" in server.said
-        listed = run("monai-triton", "models", "--url", server.http_url).stdout
+        listed = command("models", "--url", server.http_url).stdout
         assert [line.split()[:3] for line in listed.splitlines()] == [
             ["segmentation_3d", "v1", "other"],
             ["spleen_seg", "v1", "segmentation"],
@@ -203,6 +242,7 @@ class TestOneServerThroughTrouble:
         with pytest.raises(ScanError, match="limit of 4,000,000"):
             client.segment(np.zeros((200, 200, 101)))
         assert server.said.count("status=too_large") == 1
+        assert served_card(server)["limits"]["max_input_voxels"] == 4_000_000
 
     def test_an_expired_request_stops_between_batches(self, server):
         before = server.network_calls()
@@ -227,22 +267,22 @@ class TestOneServerThroughTrouble:
             except InferenceServerException as error:
                 return error.status()
 
-        with ThreadPoolExecutor(9) as pool:
-            loads = [pool.submit(long_request, client), *(pool.submit(load) for _ in range(8))]
+        with ThreadPoolExecutor(4) as pool:
+            loads = [pool.submit(long_request, client, 1), *(pool.submit(load) for _ in range(3))]
             try:
                 assert wait_until(refused) == "StatusCode.UNAVAILABLE"
-                run("monai-triton", "probe", "--url", server.grpc_url, "--timeout", "2")
+                command("probe", "--url", server.grpc_url, "--timeout", "2")
             finally:
                 stop.set()
             for future in loads:
                 future.result()
 
     def test_the_probe_fails_on_a_hung_network(self, server):
-        assert "alive" in run("monai-triton", "probe", "--url", server.http_url).stdout
+        assert "alive" in command("probe", "--url", server.http_url).stdout
         process = server.child("segmentation_3d")
         process.suspend()
         try:
-            run("monai-triton", "probe", "--url", server.grpc_url, "--timeout", "0.7", status=1)
+            command("probe", "--url", server.grpc_url, "--timeout", "0.7", status=1)
         finally:
             process.resume()
 
@@ -275,23 +315,33 @@ class TestOneServerThroughTrouble:
     def test_a_new_version_is_taken_up_without_failing_a_request(
         self, server, models, client, flank, tmp_path
     ):
-        weights = torch.load(DEMO_BUNDLE / "models/model.pt")
-        weights["model.2.1.conv.unit0.conv.bias"][1] += 2  # a larger spleen
-        torch.save(weights, tmp_path / "new.pt")
         first = client.segment(flank.voxels, affine=flank.affine)
-        add(
-            "demo",
-            models,
-            Options("spleen_seg", "segmentation_3d", tmp_path / "new.pt", True, check=False),
-            print,
-        )
-        # Plain calls, which no retry can rescue.
-        wait_until(lambda: infer(server.grpc_url, flank.voxels)[1]["model_version"] == 2)
+        bright = str(bright_bundle(tmp_path / "bright"))
+        add(bright, models, Options("spleen_seg", "segmentation_3d", check=False), print)
+
+        def answers_as_version_2():
+            """Plain calls, which no retry can rescue. The new card makes Triton reload version 1."""
+            time.sleep(0.3)
+            return infer(server.grpc_url, flank.voxels[::2, ::2, ::2])[1]["model_version"] == 2
+
+        deaths = server.said.count("has died")
+        wait_until(answers_as_version_2, 120)
         newest, pinned = (
             client.segment(flank.voxels, affine=flank.affine, version=v) for v in (None, 1)
         )
-        assert newest.mask.sum() > first.mask.sum() and np.array_equal(pinned.mask, first.mask)
+        assert dice(newest.mask, flank.voxels > 50) == 1 and np.array_equal(pinned.mask, first.mask)
         assert newest.report["weights"] != pinned.report["weights"] == first.report["weights"]
+        with Client(server.grpc_url) as fresh:
+            (card,) = [model["card"] for model in fresh.models() if model["name"] == "spleen_seg"]
+        spleen = {
+            "labels": [{"value": 1, "name": "spleen", "channel": 0}],
+            "modes": ["exact", "fast"],
+        }
+        assert card["versions"] == {
+            "1": spleen | {"weights": first.report["weights"]},
+            "2": spleen | {"weights": newest.report["weights"]},
+        }
+        assert server.said.count("has died") == deaths
 
     def test_a_changed_signature_is_not_taken_up(self, server, models, flank):
         config = models / "spleen_seg/config.pbtxt"

@@ -7,6 +7,7 @@ import shutil
 import sys
 import tarfile
 
+import grimp
 import numpy as np
 import pytest
 import torch
@@ -19,8 +20,10 @@ from monai_triton_server.packing import pack
 from monai_triton_server.packing.check import check_archive
 from monai_triton_server.packing.targets import Target
 from monai_triton_server.repository import layout
+from monai_triton_server.runtimes import RUNTIMES
 from tests.server.sources.test_bundles import CHAINS, prepare, scan_for, worst_dice
 from tests.support import ROOT, background, dice, free_port, run, stock_bundle
+from tests.support.bundles import add_quick, checkout_models
 
 
 @pytest.mark.parametrize(
@@ -49,6 +52,17 @@ def test_packing_says_what_it_lacks(repository, monkeypatch):
         pack.pack(repository, Target("24.10"), print)
 
 
+def test_the_engines_digest_covers_all_that_a_model_imports():
+    graph = grimp.build_graph("monai_triton", "monai_triton_server", cache_dir=None)
+    entries = [f"monai_triton_server.backend.{name}" for name in ("model", "runtimes")]
+    entries += [runtime.loader.split(":")[0] for runtime in RUNTIMES.values()]
+    imported = set(entries).union(*map(graph.find_upstream_modules, entries))
+    assert "monai_triton_server.engine.segment" in imported
+    packages = {module for module in imported if graph.find_children(module)}
+    empty = {module for module in packages if not graph.find_modules_directly_imported_by(module)}
+    assert imported - empty <= {name for name, _ in layout.served_modules()}
+
+
 def write_archive(file, members):
     with tarfile.open(file, "w:gz") as archive:
         for name, content in members.items():
@@ -66,20 +80,19 @@ def test_the_check_refuses_an_old_libstdcxx(tmp_path):
         check_archive(archive, Target("25.01"), tmp_path / "scratch")
 
 
-def test_models_share_one_archive_and_doctor_sees_that_it_is_stale(repository):
+def test_models_share_one_archive_and_doctor_sees_that_it_is_stale(quick, repository):
     write_archive(
         repository / "spleen_seg/monai.tar.gz", {"bin/monai-triton.json": b'{"engine": "old"}'}
     )
-    add("demo", repository, Options(check=False), print)
-    assert (repository / "demo/monai.tar.gz").samefile(repository / "spleen_seg/monai.tar.gz")
+    add_quick(quick, repository)
+    assert (repository / "a/monai.tar.gz").samefile(repository / "spleen_seg/monai.tar.gz")
     with pytest.raises(MonaiTritonError, match=r"another version.*pack"):
         doctor.check_archive(repository)
 
 
 @pytest.mark.slow
 def test_plain_tritonserver_loads_the_unedited_models_from_the_cpu_archive(client, flank, tmp_path):
-    ignored = shutil.ignore_patterns("model.pt", "export.json", "*.tar.gz", "[2-9]", "__pycache__")
-    models = shutil.copytree(ROOT / "models", tmp_path / "models", ignore=ignored)
+    models = checkout_models(tmp_path / "models")
     add_spleen(models, "demo", print, check=False)
     voxels, affine = scan_for(2, flank)
     bundle = prepare(tmp_path / "regions", voxels, affine, **CHAINS["regions"])

@@ -11,9 +11,8 @@ from benchmarks.serve import Serve, wait_until
 from monai_triton import Client, MonaiTritonError, ServerError
 from monai_triton_server.embedded import shadow
 from monai_triton_server.repository.survey import survey
-from tests.server.adding.test_adding import add_quick, cut
 from tests.support import plain_triton, run, stock_bundle
-from tests.support.bundles import as_format_1
+from tests.support.bundles import add_quick, as_format_1, cut
 
 
 @pytest.fixture(scope="module")
@@ -110,20 +109,20 @@ def test_the_embedded_server_serves_around_damage_and_follows_its_repair(
 
 
 def test_in_a_plain_triton_a_damaged_version_refuses_and_the_others_serve(
-    models, served_version, tmp_path
+    two_versions, models, served_version, tmp_path
 ):
-    shutil.copytree(models / "a/2", models / "a/3")
-    (models / "a/3/export.json").unlink()
+    (models / "a/2/export.json").unlink()
+    shutil.rmtree(models / "a_network/2")
     config = models / "a/config.pbtxt"
     config.write_text(config.read_text().replace("EXECUTION_ENV_PATH", "no archive"))
     with plain_triton(models, tmp_path) as (url, _):
-        with pytest.raises(ServerError, match=r"version 3 is damaged: a/3/export\.json is missing"):
+        with pytest.raises(ServerError, match=r"version 2 is damaged: a/2/export\.json is missing"):
             served_version(url)
-        assert [served_version(url, v) for v in (1, 2)] == [1, 2]
-        swap(models)
-        with pytest.raises(ServerError, match="is not the network that a/2") as raised:
-            served_version(url, 2)
-        assert str(tmp_path) not in str(raised.value) and served_version(url, 1) == 1
+        assert served_version(url, 1) == 1
+        shutil.copy(two_versions / "a_network/2/model.pt", models / "a_network/1")
+        with pytest.raises(ServerError, match="is not the network that a/1") as raised:
+            served_version(url, 1)
+        assert str(tmp_path) not in str(raised.value)
 
 
 def test_a_swapped_network_fails_the_load_of_a_models_only_version(models, tmp_path):

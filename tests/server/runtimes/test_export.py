@@ -25,9 +25,8 @@ from monai_triton_server.runtimes.torchscript.exporting import (
     to_torchscript,
 )
 from monai_triton_server.sources import find_source
-from tests.server.adding.test_adding import add_quick
 from tests.support import DEMO_BUNDLE, ROOT, run
-from tests.support.bundles import SEGRESNET, WINDOWS, as_format_1, quick_bundle
+from tests.support.bundles import SEGRESNET, WINDOWS, add_quick, as_format_1, quick_bundle
 
 WEIGHTS = DEMO_BUNDLE / "models/model.pt"
 

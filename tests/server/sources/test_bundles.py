@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from types import SimpleNamespace
 
 import nibabel
 import numpy as np
@@ -13,12 +14,13 @@ import torch
 from benchmarks.memory import PeakMemory
 from benchmarks.serve import Serve
 from monai_triton import Client, MonaiTritonError, ScanError
+from monai_triton_server import sources
 from monai_triton_server.adding.add import Options, add
 from monai_triton_server.demo.phantom import Phantom, centred_affine, make_phantom
 from monai_triton_server.plan.stored import PipelineSpec
 from monai_triton_server.repository.configs import Serving
+from monai_triton_server.sources.base import Recipe
 from tests.support import (
-    DEMO_BUNDLE,
     ROOT,
     dice,
     left_flank,
@@ -110,6 +112,34 @@ def worst_dice(mask, expected):
     return min(dice(mask[c] == v, expected[c] == v) for c, v in sized), len(sized)
 
 
+def test_add_needs_nothing_of_a_source_but_its_interface(spec, tmp_path, monkeypatch):
+    class Threshold:
+        """Everything above 50 HU, which the spec's window maps to 107 / 221."""
+
+        name, recipe = "threshold", Recipe()
+
+        def describe(self, network_name, **_):
+            network = spec.network.model_copy(update={"model": network_name})
+            steps = {"preprocessing": spec.preprocessing[-1:], "postprocessing": (ARGMAX,)}
+            return spec.model_copy(update={"network": network, **steps}), (1, 96, 96, 32)
+
+        def weights(self, given):
+            return ROOT / "LICENSE"
+
+        def network(self, weights):
+            network = torch.nn.Conv3d(1, 2, 1).requires_grad_(False)
+            network.weight[:, 0, 0, 0, 0] = torch.tensor([0, 1])
+            network.bias[:] = torch.tensor([107.5 / 221, 0])
+            return network.eval()
+
+        def reference(self, network):
+            return SimpleNamespace(mask=lambda voxels, affine, on_scan: voxels > 50)
+
+    monkeypatch.setattr(sources, "FINDERS", (lambda *_: Threshold(), *sources.FINDERS))
+    assert add("anything", tmp_path, Options(), (said := []).append) == "threshold"
+    assert any(line.startswith("exact: Dice 1.0000") for line in said)
+
+
 @pytest.mark.parametrize("name", ["table", "cropped", "filtered", "resized"])
 def test_each_kind_of_chain_agrees_with_stock_monai(flank, tmp_path, name):
     """In process, on the files that `add` wrote; TestServed serves the other two chains."""
@@ -156,8 +186,8 @@ def test_what_cannot_be_served_is_refused_by_name(tmp_path, chain, cause):
         add(str(bundle), tmp_path / "models", Options(), print)
 
 
-def test_scripts_run_only_with_trust(tmp_path):
-    bundle = shutil.copytree(DEMO_BUNDLE, tmp_path / "b")
+def test_scripts_run_only_with_trust(quick, tmp_path):
+    bundle = shutil.copytree(quick, tmp_path / "b")
     (bundle / "own_script.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
     config = bundle / "configs/inference.json"
     config.write_text(
@@ -170,12 +200,12 @@ def test_scripts_run_only_with_trust(tmp_path):
     assert (tmp_path / "ran").exists()
 
 
-def test_add_refuses_an_export_that_disagrees_with_the_bundle(tmp_path, monkeypatch):
+def test_add_refuses_an_export_that_disagrees_with_the_bundle(quick, tmp_path, monkeypatch):
     monkeypatch.setattr(
         "monai_triton_server.sources.bundle.stock.StockBundle.mask", lambda _, v, a, on_scan: v > 50
     )
     with pytest.raises(MonaiTritonError, match="disagrees with stock MONAI"):
-        add("demo", tmp_path / "models", Options(), print)
+        add(str(quick), tmp_path / "models", Options(), print)
     assert not (tmp_path / "models").exists()
 
 
@@ -187,7 +217,7 @@ class TestServed:
         for name in ("regions", "many_labels"):
             prepare(folder / name, *scan_for(CHAINS[name].get("inputs", 1), flank), **CHAINS[name])
             add(str(folder / name), folder / "models", Options(check=False), print)
-        serving = Serving(instances=2, dynamic_batching=True, tensorrt=True)
+        serving = Serving(dynamic_batching=True, tensorrt=True)
         options = Options(
             "spleen_seg",
             keep_largest=True,

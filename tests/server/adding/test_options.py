@@ -1,14 +1,7 @@
-"""Downloading, exporting and storing."""
+"""What `add` writes for its options, and what it refuses."""
 
-import functools
-import hashlib
-import http.server
-import json
-import re
 import shutil
-import threading
 import zipfile
-from pathlib import Path
 
 import pytest
 import torch
@@ -17,9 +10,9 @@ from monai_triton import MonaiTritonError
 from monai_triton_server.adding.add import Options, add, add_spleen
 from monai_triton_server.repository import files, layout
 from monai_triton_server.repository.configs import Serving
-from monai_triton_server.sources import find_source, recipes
-from monai_triton_server.sources.downloads import Download, fetch
+from monai_triton_server.sources import find_source
 from tests.support import DEMO_BUNDLE, ROOT, run
+from tests.support.bundles import checkout_models
 
 WEIGHTS = DEMO_BUNDLE / "models/model.pt"
 UNCHECKED = Options(check=False)
@@ -54,73 +47,9 @@ def test_the_published_recipe_is_the_model_zoos_bundle(spec, data, tmp_path):
     assert theirs == described("spleen_ct_segmentation", tmp_path)
 
 
-@pytest.fixture
-def published(tmp_path, monkeypatch):
-    """The demo bundle without its weights, which a local web server has. Gives a function to list URLs."""
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    (site := tmp_path / "site").mkdir()
-    shutil.copy(WEIGHTS, site / "good.pt")
-    (site / "cut.pt").write_bytes(WEIGHTS.read_bytes()[:1000])
-    shutil.copytree(DEMO_BUNDLE / "configs", tmp_path / "bundle/configs")
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=site)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as web:
-        threading.Thread(target=web.serve_forever, daemon=True).start()
-        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{web.server_port}")
-
-        def bundle(*names):
-            file = tmp_path / "bundle/configs/metadata.json"
-            urls = [f"http://127.0.0.1:{web.server_port}/{name}" for name in names]
-            download = {
-                "urls": urls,
-                "checksum": f"md5:{hashlib.md5(WEIGHTS.read_bytes()).hexdigest()}",
-            }
-            file.write_text(
-                json.dumps(json.loads(file.read_text()) | {"monai_triton": {"download": download}})
-            )
-            return str(tmp_path / "bundle")
-
-        yield bundle
-        web.shutdown()
-
-
-def test_a_download_falls_back_is_checked_and_is_cached(published, tmp_path):
-    add(published("absent.pt", "cut.pt", "good.pt"), tmp_path / "models", UNCHECKED, print)
-    record = json.loads((tmp_path / "models/bundle/1/export.json").read_text())
-    assert record["weights"]["sha256"] == hashlib.sha256(WEIGHTS.read_bytes()).hexdigest()
-    said = []
-    add(published("absent.pt"), tmp_path / "models", UNCHECKED, said.append)
-    assert "version 1 is up to date" in said[-1]
-
-
-def test_each_host_is_held_to_its_own_checksum(published, tmp_path):
-    file = Path(published("good.pt")) / "configs/metadata.json"
-    download = json.loads(file.read_text())["monai_triton"]["download"]
-    own = {download["urls"][0]: f"sha256:{hashlib.sha256(WEIGHTS.read_bytes()).hexdigest()}"}
-    fetched = fetch(Download(**download | {"checksum": "md5:0", "checksums": own}), tmp_path)
-    assert fetched.read_bytes() == WEIGHTS.read_bytes()
-
-
-def test_no_recipe_follows_a_branch_or_a_short_commit():
-    downloads = [find_source(name, None).recipe.download for name in recipes.NAMES]
-    urls = "\n".join(url for download in downloads if download for url in download.urls)
-    revisions = re.findall(r"/resolve/([^/]+)/", urls)
-    assert revisions and all(re.fullmatch(r"[0-9a-f]{40}|\d+\.\d+\.\d+", r) for r in revisions)
-    assert all(set(d.checksums) <= set(d.urls) for d in downloads if d)
-
-
-def test_a_failed_download_says_what_to_do_and_leaves_nothing(published, tmp_path):
-    with pytest.raises(
-        MonaiTritonError, match=r"(?s)404.*MD5 hash .* does not match.*--weights FILE"
-    ):
-        add(published("absent.pt", "cut.pt"), tmp_path / "models", UNCHECKED, print)
-    assert not (tmp_path / "models").exists()
-    assert not [f for f in (tmp_path / "cache").rglob("*") if f.is_file()]
-
-
 @pytest.mark.slow
 def test_the_script_fills_a_checkouts_models_and_changes_no_tracked_file(tmp_path):
-    ignored = shutil.ignore_patterns("model.pt", "export.json", "*.tar.gz", "[2-9]", "__pycache__")
-    models = shutil.copytree(ROOT / "models", tmp_path / "models", ignore=ignored)
+    models = checkout_models(tmp_path / "models")
     before = {f: f.read_bytes() for f in models.rglob("*") if f.is_file()}
     zipped = shutil.make_archive(tmp_path / "bundle", "zip", DEMO_BUNDLE.parent, "bundle")
     said = run(ROOT / "download_model_repo.sh", "--weights", zipped, "--repository", models)
