@@ -9,10 +9,11 @@ from pathlib import Path
 
 import nibabel
 import numpy as np
+import psutil
 import pytest
 import tritonclient.grpc
 
-from benchmarks.serve import BIN, wait_until
+from benchmarks.serve import BIN, Serve, wait_until
 from monai_triton_server.demo.phantom import centred_affine, make_phantom
 from monai_triton_server.embedded import wheel
 from monai_triton_server.sources import find_source
@@ -106,6 +107,22 @@ def registered(server):
 def snapshot(folder):
     """Every path below it, with a file's bytes."""
     return {str(p.relative_to(folder)): p.is_file() and p.read_bytes() for p in folder.rglob("*")}
+
+
+@contextlib.contextmanager
+def serving(repository):
+    """The embedded server, killed at the end: stopping it in good order takes seconds."""
+    with Serve(repository, repository.parent / "log") as server:
+        yield server
+        family = server.family()
+        server.process.kill()
+        wait_until(lambda: not any(map(is_alive, family)))
+
+
+def is_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 @contextlib.contextmanager

@@ -3,11 +3,13 @@
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import torch
 from monai.data import MetaTensor
 
 from monai_triton_server.adding.add import Options, add
+from monai_triton_server.runtimes.export import Exporter
 from monai_triton_server.sources import find_source
 
 TINY_UNET = {
@@ -116,7 +118,22 @@ def as_format_1(version):
     )
 
 
+_export, _exported = Exporter.export, {}
+
+
+def _export_once(exporter, network, file):
+    weights = b"".join(tensor.numpy().tobytes() for tensor in network.state_dict().values())
+    key = (file.name, exporter.plan.parts[0].tiling, repr(network), weights)
+    if key not in _exported:
+        _exported[key] = _export(exporter, network, file), file.read_bytes()
+    result, content = _exported[key]
+    file.write_bytes(content)
+    return result
+
+
+@mock.patch.object(Exporter, "export", _export_once)
 def add_quick(bundle, models, name="a", other=False, **options):
+    """`add` for tests of what it stores: each network is exported once. Returns what it said."""
     said, weights = [], bundle / "other.pt" if other else None
     add(str(bundle), models, Options(name, weights=weights, check=False, **options), said.append)
     return "\n".join(said)

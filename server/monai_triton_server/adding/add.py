@@ -16,6 +16,7 @@ from monai_triton_server.adding.ownership import stored_specs
 from monai_triton_server.adding.store import Destination
 from monai_triton_server.messages import Say
 from monai_triton_server.plan.compiler import compile_plan
+from monai_triton_server.plan.plan import Plan
 from monai_triton_server.plan.stored import Export, NetworkFile, SpecError, Weights
 from monai_triton_server.repository import card, configs, layout
 from monai_triton_server.repository.files import EXPORT, PIPELINE, digest, versions
@@ -84,6 +85,15 @@ def _names(source: Source, options: Options) -> tuple[str, str]:
     return names
 
 
+def _pipeline_configs(name: str, plan: Plan, options: Options) -> list[layout.ModelConfig]:
+    """The pipeline's, and any file endpoint's."""
+    if plan.task == "segmentation":
+        pipeline = configs.segmentation_config(name, plan, options.input_type)
+    else:
+        pipeline = configs.classification_config(name, plan)
+    return [pipeline, *(file_endpoint_configs(pipeline, plan) if options.file_endpoint else ())]
+
+
 class _Addition:
     """One source on its way into a repository."""
 
@@ -91,36 +101,14 @@ class _Addition:
         self.source, self.repository, self.options, self.say = source, repository, options, say
         self.name, self.network_name = _names(source, options)
         self.spec, shape = source.describe(
-            self.network_name,
-            keep_largest=options.keep_largest,
-            axis_order=options.axis_order,
-            say=say,
+            self.network_name, options.keep_largest, options.axis_order, say
         )
         self.plan = plan = compile_plan(self.spec)
-        runtime, recipe = RUNTIMES[options.runtime], source.recipe
-        network = configs.network_config(
-            plan, runtime, shape, recipe.network_shape, recipe.network_batch
-        )
-        self.configs = [network, *self._pipeline_configs()]
+        runtime, fixed = RUNTIMES[options.runtime], source.recipe.network_shape
+        network = configs.network_config(plan, runtime, shape, fixed, source.recipe.network_batch)
+        self.configs = [network, *_pipeline_configs(self.name, plan, options)]
         exporter: type[Exporter] = pkgutil.resolve_name(runtime.exporter)
         self.exporter = exporter(runtime, plan, shape, network, say)
-
-    def _pipeline_configs(self) -> list[layout.ModelConfig]:
-        """The pipeline's, and any file endpoint's."""
-        if self.plan.task == "segmentation":
-            pipeline = configs.segmentation_config(self.name, self.plan, self.options.input_type)
-        else:
-            pipeline = configs.classification_config(self.name, self.plan)
-        if not self.options.file_endpoint:
-            return [pipeline]
-        if self.plan.task != "segmentation" or self.plan.mask_shape:
-            raise MonaiTritonError(
-                "--file-endpoint is for models that give a mask on the scan's grid"
-            )
-        endpoint = file_endpoint_configs(pipeline)
-        if (name := self.network_name) in [config.name for config in endpoint]:
-            raise MonaiTritonError(f"the file endpoint needs the name {name} for itself")
-        return [pipeline, *endpoint]
 
     def run(self, scratch: Path) -> str:
         source, given = self.source, self.options.weights
@@ -173,30 +161,24 @@ class _Addition:
                 good[version] = PipelineVersion(pipeline.folder / str(version), self.spec, export)
                 network.version = pipeline.version = version
                 network.files = {new[0].name: new[0]}
-                pipeline.files = {
-                    "model.py": MODEL_PY,
-                    PIPELINE: self.spec.dumps(),
-                    EXPORT: export.dumps(),
-                }
+                records = {PIPELINE: self.spec.dumps(), EXPORT: export.dumps()}
+                pipeline.files = {"model.py": MODEL_PY, **records}
             else:
                 return False
             for step in (step for step in steps if not versions(step.folder)):
                 step.files = {"model.py": MODEL_PY} if step.config.backend == "python" else {}
             self._configure(destination, entry, good)
             destination.store()
-        self.say(
-            f"{self.name} version {version} {outcome} in {self.repository}, with {self.network_name}."
-        )
+        where = f"in {self.repository}, with {self.network_name}"
+        self.say(f"{self.name} version {version} {outcome} {where}.")
         return True
 
-    def _configure(
-        self, destination: Destination, entry: Entry, good: dict[int, PipelineVersion]
-    ) -> None:
+    def _configure(self, to: Destination, entry: Entry, good: dict[int, PipelineVersion]) -> None:
         """Fit the two configs to the options, and to all versions. `good` has the newest too."""
-        network, pipeline = (model.config for model in destination.models[:2])
+        network, pipeline = (model.config for model in to.models[:2])
         configs.describe(pipeline, self.plan)
         configs.make_room(network, self.configs[0], self.plan)
-        if destination.filling and not network.model_warmup:
+        if to.filling and not network.model_warmup:
             network.model_warmup.extend(self.configs[0].model_warmup)
         configs.tune(pipeline, network, self.options.serving)
         plans = {}
@@ -204,7 +186,7 @@ class _Addition:
             with contextlib.suppress(SpecError):  # then it cannot be served either
                 plans[number] = compile_plan(spec, good[number].export if number in good else None)
         callers = [plan for plan in plans.values() if plan.networks[0].model == network.name]
-        files = destination.models[0].folder.glob(f"*/{self.exporter.runtime.file}")
+        files = to.models[0].folder.glob(f"*/{self.exporter.runtime.file}")
         recorded = set(files) <= {stored.network_file for stored in entry.pipelines.values()}
         self.exporter.tune(network, pipeline, callers, self.options.serving.tensorrt, recorded)
         if os.access(self.repository, os.W_OK):  # a read-only one is up to date without a card

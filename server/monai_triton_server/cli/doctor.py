@@ -22,8 +22,8 @@ def examine(repository: Path, ports: Ports, say: Say) -> bool:
         "platform": _platform,
         "versions": _versions,
         "/dev/shm": lambda: f"{preflight.check_shared_memory() / 1e9:.1f} GB free",
-        "ports": lambda: "{http}, {grpc} and {metrics} are free".format(
-            **vars(preflight.claim_ports("127.0.0.1", ports))
+        "ports": lambda: "{}, {} and {} are free".format(
+            *preflight.claim_ports("127.0.0.1", ports)
         ),
         "GPU": _gpu,
         "weights": lambda: _weights(repository),

@@ -106,9 +106,8 @@ def run(
     device: Device = "auto",
 ) -> None:
     """Start a server, segment the spleen in the scans, and stop it."""
-    options = {
-        k: v for k, v in locals().items() if k not in ("weights", "device")
-    }  # `segment`'s own
+    # All the other arguments are `segment`'s own.
+    options = {k: v for k, v in locals().items() if k not in ("weights", "device")}
     if len(scans) == 1 and not os.path.exists(scans[0]) and not set(scans[0]) & set("*?["):
         raise ScanError(f"{scans[0]}: No such file or directory")  # before the slow start
     with _spleen_server(weights, device) as url:

@@ -3,7 +3,7 @@
 import contextlib
 import shutil
 import socket
-from dataclasses import asdict, dataclass
+from typing import NamedTuple
 
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton.rpc.region import SHM_FOLDER
@@ -11,8 +11,7 @@ from monai_triton.rpc.region import SHM_FOLDER
 _MIN_SHM_BYTES = 256 * 2**20
 
 
-@dataclass(frozen=True)
-class Ports:
+class Ports(NamedTuple):
     """The server's three ports. 0 stands for any free one."""
 
     http: int = 8000
@@ -25,7 +24,7 @@ def claim_ports(host: str, ports: Ports) -> Ports:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     claimed = {}
     with contextlib.ExitStack() as listeners:  # all stay open until the end, so that they differ
-        for name, port in asdict(ports).items():
+        for name, port in ports._asdict().items():
             try:
                 listener = listeners.enter_context(
                     socket.create_server((host, port), family=family)

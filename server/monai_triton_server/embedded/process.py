@@ -38,7 +38,7 @@ def address(host: str, port: int) -> str:
 
 
 class TritonProcess:
-    """Starts the server on a shadow of `entries`, with each of its log's lines going to `log`."""
+    """Starts the server on a shadow of `entries`, with a CUDA pool of `pool` bytes on each GPU."""
 
     def __init__(
         self,
@@ -46,7 +46,7 @@ class TritonProcess:
         host: str,
         ports: Ports,
         device: Choice,
-        pool_bytes: int,
+        pool: int,
         log: Say,
     ) -> None:
         self._url = f"http://{address(host, ports.http)}/v2"
@@ -61,23 +61,12 @@ class TritonProcess:
             wheel.write_backends(work / "backends")
             for entry in entries.values():
                 shadow.link(entry, self.shadow, on_gpu=device.on_gpu)
-            keeping = (
-                sys.executable,
-                "-I",
-                keeper.__file__,
-                work,
-                f"{SHM_FOLDER / self._regions}*",
-            )
-            named = (
-                group.gpus
-                for e in entries.values()
-                if e.config
-                for group in e.config.instance_group
-            )
-            gpus = sorted({0}.union(*named)) if device.on_gpu else ()
-            pools = [f"--cuda-memory-pool-byte-size={index}:{pool_bytes}" for index in gpus]
+            keep = (sys.executable, "-I", keeper.__file__, work, f"{SHM_FOLDER / self._regions}*")
+            groups = (g for e in entries.values() if e.config for g in e.config.instance_group)
+            gpus = sorted({0, *(n for g in groups for n in g.gpus)}) if device.on_gpu else ()
+            pools = [f"--cuda-memory-pool-byte-size={index}:{pool}" for index in gpus]
             self._keeper = subprocess.Popen(
-                [*keeping, *self._command(work, entries, host, ports), *pools],
+                [*keep, *self._command(work, entries, host, ports), *pools],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -120,6 +109,7 @@ class TritonProcess:
                 log(line)
 
     def _post(self, path: str, timeout_s: float) -> Any:
+        """The JSON that the model control API answers."""
         try:
             response = self._http.request(
                 "POST",

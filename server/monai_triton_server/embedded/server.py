@@ -102,17 +102,17 @@ class EmbeddedServer:
                 if version is None and name in self._loaded
             ]
             called = {v.spec.network.model for e in entries.values() for v in e.pipelines.values()}
-            waiting = [n for n, e in entries.items() if e.network and e.network not in entries]
+            waiting = {
+                n: e.network for n, e in entries.items() if e.network not in (None, *entries)
+            }
             if not {*self.models, *waiting} - called:
                 raise MonaiTritonError("\n".join(lines) or "no model loaded")
         except BaseException:
             self._process.stop(gracefully=False)
             raise
         self._complain(lines)
-        for name in waiting:
-            self._say(
-                f"Warning: {name} will answer UNAVAILABLE until {entries[name].network} is added."
-            )
+        for name, needed in waiting.items():
+            self._say(f"Warning: {name} will answer UNAVAILABLE until {needed} is added.")
 
     def _hear(self, line: str) -> None:
         if gpu.FALLBACK in line:

@@ -47,7 +47,7 @@ class Source(Protocol):
     recipe: Recipe
 
     def describe(
-        self, network_name: str, *, keep_largest: bool, axis_order: str | None, say: Say
+        self, network_name: str, keep_largest: bool, axis_order: str | None, say: Say
     ) -> tuple[PipelineSpec, tuple[int, ...]]:
         """Its `pipeline.json`, and the shape of a typical input of its network, channels first."""
 

@@ -15,7 +15,6 @@ from pathlib import Path
 
 import nibabel
 import numpy as np
-import psutil
 import pytest
 import torch
 import tritonclient.grpc
@@ -32,7 +31,7 @@ from monai_triton_server.embedded.process import TritonProcess
 from monai_triton_server.embedded.server import EmbeddedServer
 from monai_triton_server.repository.survey import survey
 from tests.server.backend.test_contract import infer
-from tests.support import dice, run, save_nifti, shm_files
+from tests.support import dice, is_alive, run, save_nifti, serving, shm_files
 from tests.support.bundles import bright_bundle
 from tests.support.cohort import command
 
@@ -164,9 +163,7 @@ def test_stopping_leaves_nothing_and_unless_killed_lets_requests_finish(
             else:
                 assert answer.result().report["windows"]["run"] == 25
         assert server.process.wait(60) == (-9 if number == signal.SIGKILL else 0)
-    wait_until(
-        lambda: not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in family)
-    )
+    wait_until(lambda: not any(map(is_alive, family)))
     assert leftovers(regions) == before and sorted(repository.rglob("*")) == files
 
 
@@ -225,8 +222,8 @@ class TestOneServerThroughTrouble:
     @pytest.fixture(scope="class")
     @classmethod
     def server(cls, models):
-        with Serve(models, models.parent / "log") as serving:
-            yield serving
+        with serving(models) as server:
+            yield server
 
     def test_a_broken_model_leaves_the_others_serving(self, server):
         assert "Warning: broken cannot be served" in server.said

@@ -192,6 +192,12 @@ def onnx_dims(file):
     return [[n if isinstance(n, int) else -1 for n in tensor.shape] for tensor in tensors]
 
 
+@pytest.mark.slow
+def test_the_demo_network_as_onnx_agrees_with_stock_monai_in_both_modes(tmp_path):
+    add("demo", tmp_path, Options(runtime="onnx"), (said := []).append)
+    assert re.search(r"exact: Dice (1\.0000|0\.999).*fast: Dice 0\.99", " ".join(said))
+
+
 def test_onnx_shapes_are_exactly_a_fixed_configs(tmp_path):
     torch.jit.script(torch.nn.Conv3d(1, 1, 1)).save(tmp_path / "w.pt")
     options = Options(weights=tmp_path / "w.pt", runtime="onnx", check=False)

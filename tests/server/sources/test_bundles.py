@@ -26,18 +26,21 @@ from tests.support import (
     left_flank,
     run,
     save_nifti,
+    serving,
     stock_bundle,
     tool,
 )
 from tests.support.bundles import (
     TINY_UNET,
     WINDOWS,
+    bright_bundle,
     image,
     invert,
     pred,
     seed_weights,
     write_bundle,
 )
+from tests.support.cohort import command
 from tests.support.engine import segment, warned
 
 RAS, SPACING = image("Orientationd", axcodes="RAS"), image("Spacingd", pixdim=[3, 3.1, 3.3])
@@ -53,7 +56,13 @@ CHAINS = {
             image("NormalizeIntensityd", nonzero=True),
         ],
         "post": [SOFTMAX, ARGMAX, invert(True)],
-        "inferer": WINDOWS | {"mode": "gaussian", "padding_mode": "replicate", "overlap": 0.3},
+        "inferer": WINDOWS
+        | {
+            "roi_size": [16, 16, 16],
+            "mode": "gaussian",
+            "padding_mode": "replicate",
+            "overlap": 0.3,
+        },
         "classes": 300,
         "network": TINY_UNET | {"norm": "instance"},  # spares `add` most of its trials
     },
@@ -156,7 +165,14 @@ def test_each_kind_of_chain_agrees_with_stock_monai(flank, tmp_path, name):
 
 def test_a_stated_axis_order_makes_a_bundle_independent_of_it(flank, tmp_path):
     bundle, said = (
-        prepare(tmp_path / "b", flank.voxels[None], flank.affine, pre=[WINDOW], post=[ARGMAX]),
+        prepare(
+            tmp_path / "b",
+            flank.voxels[None],
+            flank.affine,
+            pre=[WINDOW],
+            post=[ARGMAX],
+            inferer=SIMPLE,
+        ),
         [],
     )
     add(str(bundle), tmp_path / "models", Options("plain", check=False), said.append)
@@ -217,23 +233,18 @@ class TestServed:
         for name in ("regions", "many_labels"):
             prepare(folder / name, *scan_for(CHAINS[name].get("inputs", 1), flank), **CHAINS[name])
             add(str(folder / name), folder / "models", Options(check=False), print)
-        serving = Serving(dynamic_batching=True, tensorrt=True)
+        tuned = Serving(dynamic_batching=True, tensorrt=True)
         options = Options(
-            "spleen_seg",
-            keep_largest=True,
-            input_type="int16",
-            runtime="onnx",
-            file_endpoint=True,
-            serving=serving,
+            "spleen_seg", input_type="int16", runtime="onnx", file_endpoint=True, serving=tuned
         )
-        add("demo", folder / "models", options, print)
+        add(str(bright_bundle(folder / "bright")), folder / "models", options, print)
         return folder
 
     @pytest.fixture(scope="class")
     @classmethod
     def other(cls, folder):
-        with Serve(folder / "models", folder / "log") as serving:
-            yield serving
+        with serving(folder / "models") as server:
+            yield server
 
     def test_over_255_labels_come_as_uint16(self, other, folder, flank):
         voxels, affine = scan_for(1, flank)
@@ -255,8 +266,7 @@ class TestServed:
             for c, v in enumerate(voxels)
         ]
         formats = ("--format", "nifti", "--format", "nrrd")
-        run(
-            "monai-triton",
+        command(
             "segment",
             *files,
             "-o",
@@ -284,16 +294,11 @@ class TestServed:
             with pytest.raises(ScanError, match="takes 2 channel"):
                 client.segment(files[0])
 
-    def test_onnx_and_int16_give_the_same_mask_and_nothing_is_rounded(
-        self, other, folder, client, flank
-    ):
+    def test_onnx_and_int16_give_the_right_mask_and_nothing_is_rounded(self, other, folder, flank):
         with Client(other.grpc_url) as onnx:
             for mode in ("exact", "fast"):
-                masks = [
-                    c.segment(flank.voxels.astype(float), affine=flank.affine, mode=mode).mask
-                    for c in (client, onnx)
-                ]
-                assert dice(*masks) >= 0.9995
+                result = onnx.segment(flank.voxels.astype(float), affine=flank.affine, mode=mode)
+                assert dice(result.mask, flank.voxels > 50) >= 0.9995
             for lossy in (flank.voxels + 0.5, flank.voxels + 40000.0, flank.voxels * np.nan):
                 with pytest.raises(ScanError, match="without loss"):
                     onnx.segment(lossy, affine=flank.affine)
@@ -312,7 +317,7 @@ class TestServed:
         run("sh", "-ec", script, cwd=tmp_path)
         mask = nibabel.load(tmp_path / "mask.nii.gz")
         assert np.array_equal(mask.affine, affine)
-        assert dice(nibabel.as_closest_canonical(mask).dataobj, flank.spleen) > 0.95
+        assert dice(nibabel.as_closest_canonical(mask).dataobj, flank.voxels > 50) == 1
         assert (
             json.loads(mask.header.extensions[0].content)["labels"][0]["voxels"]
             == mask.get_fdata().sum()

@@ -23,7 +23,8 @@ from benchmarks.serve import Serve
 from monai_triton import Client, ScanError, ServerError
 from monai_triton.finding.reading import read_scan
 from monai_triton_server.adding.add import Options, add, add_spleen
-from tests.support import dice, run, save_nifti
+from tests.support import dice, run, save_nifti, serving
+from tests.support.cohort import command
 
 
 def call(server, model, name, array, datatype, output):
@@ -94,8 +95,8 @@ class TestClassifiers:
                     archive.add(file, "covid19_model.ts")
                 file = folder / "covid.tar.gz"
             add(name, folder / "models", Options(weights=file), print)
-        with Serve(folder / "models", folder / "log") as serving:
-            yield serving
+        with serving(folder / "models") as server:
+            yield server
 
     def test_mednist(self, server, networks, tmp_path):
         names = ["AbdomenCT", "BreastMRI", "CXR", "ChestCT", "Hand", "HeadCT"]
@@ -103,8 +104,7 @@ class TestClassifiers:
             [transforms.LoadImage(ensure_channel_first=True), transforms.ScaleIntensity()]
         )
         files = [picture(tmp_path / f"{seed}.jpeg", seed, (64, 48 + seed)) for seed in range(4)]
-        said = run(
-            "monai-triton",
+        said = command(
             "classify",
             *files,
             "--model",
@@ -165,10 +165,7 @@ class TestClassifiers:
                 "COVID Positive"
             ] == pytest.approx(positive, abs=1e-5)
         assert (
-            "alive"
-            in run(
-                "monai-triton", "probe", "--model", "monai_covid", "--url", server.grpc_url
-            ).stdout
+            "alive" in command("probe", "--model", "monai_covid", "--url", server.grpc_url).stdout
         )
 
     def test_breast_density(self, server, networks, tmp_path):

@@ -21,7 +21,7 @@ _CLASS_FORMATS = ("classification", "classes", "probabilities")
 
 
 def describe(
-    bundle: Bundle, network_name: str, *, keep_largest: bool, axis_order: str | None, say: Say
+    bundle: Bundle, network_name: str, keep_largest: bool, axis_order: str | None, say: Say
 ) -> tuple[PipelineSpec, tuple[int, ...]]:
     """The spec, and the shape of a typical input of the network, channels first."""
     say(f"Reading {bundle.name}. Its expressions and scripts run now, and never in the server.")
