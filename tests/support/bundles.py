@@ -131,11 +131,13 @@ def _export_once(exporter, network, file):
     return result
 
 
-@mock.patch.object(Exporter, "export", _export_once)
 def add_quick(bundle, models, name="a", other=False, **options):
     """`add` for tests of what it stores: each network is exported once. Returns what it said."""
     said, weights = [], bundle / "other.pt" if other else None
-    add(str(bundle), models, Options(name, weights=weights, check=False, **options), said.append)
+    with mock.patch.object(Exporter, "export", _export_once):
+        add(
+            str(bundle), models, Options(name, weights=weights, check=False, **options), said.append
+        )
     return "\n".join(said)
 
 

@@ -48,6 +48,7 @@ WINDOW = image("ScaleIntensityRanged", a_min=-200, a_max=200, b_min=-3, b_max=3,
 SOFTMAX, ARGMAX = pred("Activationsd", softmax=True), pred("AsDiscreted", argmax=True)
 REGIONS = [pred("Activationsd", sigmoid=True), invert(False), pred("AsDiscreted", threshold=0.5)]
 SIMPLE = {"_target_": "SimpleInferer"}
+SMALL = WINDOWS | {"roi_size": [16, 16, 16]}
 CHAINS = {
     "many_labels": {
         "pre": [
@@ -127,7 +128,7 @@ def test_add_needs_nothing_of_a_source_but_its_interface(spec, tmp_path, monkeyp
 
         name, recipe = "threshold", Recipe()
 
-        def describe(self, network_name, **_):
+        def describe(self, network_name, *_):
             network = spec.network.model_copy(update={"model": network_name})
             steps = {"preprocessing": spec.preprocessing[-1:], "postprocessing": (ARGMAX,)}
             return spec.model_copy(update={"network": network, **steps}), (1, 96, 96, 32)
