@@ -9,7 +9,6 @@ import os
 import subprocess
 import sysconfig
 import venv
-from contextlib import ExitStack
 from pathlib import Path
 from unittest import mock
 
@@ -51,18 +50,28 @@ def release(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def servers(release, tmp_path_factory):
-    """The release's server and today's, both on a repository that the release wrote."""
-    top = tmp_path_factory.mktemp("servers")
+def old_repository(release, tmp_path_factory):
+    """The release wrote it, and serving it must change nothing in it."""
+    top = tmp_path_factory.mktemp("old")
     add = ("add", bright_bundle(top / "bright"), "--repository", top / "models", "--no-check")
     run(release / "monai-triton-server", *add)
     stored = snapshot(top / "models")
-    with ExitStack() as stack:
-        with mock.patch("benchmarks.serve.BIN", release):
-            old = stack.push(Serve(top / "models", top / "old.log"))
-        new = stack.push(Serve(top / "models", top / "new.log"))  # they start side by side
-        yield {"old": old.__enter__(), "new": new.__enter__()}
-    assert stored.items() <= snapshot(top / "models").items(), "serving changed the repository"
+    yield top / "models"
+    assert stored.items() <= snapshot(top / "models").items()
+
+
+@pytest.fixture(scope="module")
+def new_server(old_repository):
+    with Serve(old_repository, old_repository.with_name("new.log")) as serving:
+        yield serving
+
+
+@pytest.fixture(scope="module")
+def old_server(release, old_repository):
+    with mock.patch("benchmarks.serve.BIN", release):
+        starting = Serve(old_repository, old_repository.with_name("old.log"))
+    with starting as serving:
+        yield serving
 
 
 def program(programs, *arguments, cwd=None):
@@ -106,31 +115,32 @@ def test_every_name_argument_and_flag_of_the_release_is_still_there(release):
     assert not lost(then, program(BIN, "surface"))
 
 
-@pytest.fixture(scope="module")
-def at_the_release(release, servers, tmp_path_factory):
-    return use(servers["old"], tmp_path_factory.mktemp("then"), release)
-
-
-@pytest.mark.parametrize(("client", "served_by"), [("old", "new"), ("new", "old"), ("new", "new")])
-def test_the_releases_repository_gives_the_same_results_with_either_client_and_server(
-    release, servers, at_the_release, tmp_path, client, served_by
+def test_the_releases_client_works_with_todays_server_on_its_repository_and_on_a_new_one(
+    release, new_server, server, tmp_path
 ):
-    seen = use(servers[served_by], tmp_path, release if client == "old" else BIN)
-    assert not lost(at_the_release, seen)
+    on_old, on_new = use(new_server, tmp_path / "a", release), use(server, tmp_path / "b", release)
+    assert not [x for x in lost(on_old, on_new) if "/weights/" not in x]  # another copy of them
 
 
-def test_the_releases_client_can_use_a_repository_of_today(
-    release, server, at_the_release, tmp_path
+@pytest.mark.slow
+def test_a_program_sees_all_that_it_saw_with_either_client_on_either_server(
+    release, old_server, new_server, tmp_path
 ):
-    changes = lost(at_the_release, use(server, tmp_path, release))
-    assert not [change for change in changes if "/weights/" not in change]  # another copy of them
+    then = use(old_server, tmp_path / "then", release)
+    for at, (served, client) in enumerate(
+        [(new_server, release), (old_server, BIN), (new_server, BIN)]
+    ):
+        assert not lost(then, use(served, tmp_path / str(at), client))
 
 
-@pytest.mark.parametrize(("served_by", "code"), [("old", "refused"), ("new", "not_finite")])
+@pytest.mark.parametrize(
+    ("served_by", "code"),
+    [("new_server", "not_finite"), pytest.param("old_server", "refused", marks=pytest.mark.slow)],
+)
 def test_a_refusal_has_the_servers_code_and_a_model_without_a_card_gets_one(
-    servers, served_by, code
+    request, served_by, code
 ):
-    with Client(servers[served_by].grpc_url, model="bright") as client:
+    with Client(request.getfixturevalue(served_by).grpc_url, model="bright") as client:
         with pytest.raises(ScanError, match=r"NaN or infinite voxels$") as refusal:
             client.segment(block().voxels * np.nan)
         (card,) = (model["card"] for model in client.models() if model["name"] == "bright")

@@ -1,4 +1,4 @@
-"""A program that shares one client with four workers: python -m tests.support.workers URL TRANSPORT METHOD."""
+"""A program that shares one client with four workers: python -m tests.support.workers ARGUMENTS."""
 
 import json
 import multiprocessing
@@ -8,8 +8,6 @@ import sys
 import numpy as np
 
 from monai_triton import Client
-
-CALLS = 100
 
 
 def segment(number):
@@ -21,7 +19,7 @@ def start(*shared):
     client, scans, affine = shared
 
 
-def main(url, transport, method, file):
+def main(url, transport, method, file, calls):
     stored = np.load(file)
     shared = (
         Client(url, model="bright", transport=transport, timeout=120),
@@ -33,7 +31,7 @@ def main(url, transport, method, file):
     own = {name for name in os.listdir("/dev/shm") if f"_{os.getpid()}_" in name}
     pool = multiprocessing.get_context(method).Pool(4, start, shared)
     workers = [process.pid for process in multiprocessing.active_children()]
-    results = pool.map(segment, range(CALLS), chunksize=1)
+    results = pool.map(segment, range(int(calls)), chunksize=1)
     pool.close()
     pool.join()
     if not (child := os.fork()):  # one that ends as a program does, with all its clean-up

@@ -20,6 +20,7 @@ from monai_triton.formats import nifti
 from tests.support import run, save_nifti
 from tests.support.cohort import AFFINE, block, command, rows, volume_ml, volumes
 from tests.support.dicom import write_series
+from tests.support.sweeps import sweep
 
 
 def taken(*arguments, status=0):
@@ -66,9 +67,11 @@ def test_a_series_in_two_folders_is_one_scan(bright, tmp_path, second):
     assert volumes(tmp_path / "out") == [volume_ml(block())]
 
 
-@pytest.mark.parametrize("one_folder", [False, True])
-@pytest.mark.parametrize("shared", ["Study", "Study Series"])
-@pytest.mark.parametrize("patients", [("A", "B", "C"), ("", "", ""), ("Anonymous",) * 3])
+@sweep(
+    one_folder=[False, True],
+    shared=["Study", "Study Series"],
+    patients=[("A", "B", "C"), ("", "", ""), ("Anonymous",) * 3],
+)
 def test_patients_who_share_uids_are_never_merged(bright, tmp_path, patients, shared, one_folder):
     uids = {f"{level}InstanceUID": generate_uid() for level in shared.split()}
     for seed, patient in enumerate(patients):
@@ -80,8 +83,9 @@ def test_patients_who_share_uids_are_never_merged(bright, tmp_path, patients, sh
     assert volumes(tmp_path / "out") == [volume_ml(block(n, 8 + n)) for n in range(3)]
 
 
-@pytest.mark.parametrize("tag", ["PatientID", "PatientName", "PatientBirthDate"])
-@pytest.mark.parametrize("folders", ["{half}", "{seed}_{half}", "all"])
+@sweep(
+    tag=["PatientID", "PatientName", "PatientBirthDate"], folders=["{half}", "{seed}_{half}", "all"]
+)
 def test_patients_with_one_series_uid_stay_apart_in_any_folders(bright, tmp_path, tag, folders):
     uids = {
         f"{n}UID": generate_uid() for n in ("StudyInstance", "SeriesInstance", "FrameOfReference")
@@ -286,8 +290,9 @@ def test_an_unreadable_folder_is_one_row(tmp_path):
     assert "a.nii" in said.stdout and "locked: Permission denied" in said.stderr
 
 
-@pytest.mark.parametrize("error", [MemoryError(), KeyError("surprise"), RecursionError()])
-@pytest.mark.parametrize("stage", ["_read_voxels", "encode"])
+@sweep(
+    error=[MemoryError(), KeyError("surprise"), RecursionError()], stage=["_read_voxels", "encode"]
+)
 def test_any_error_costs_one_scan_and_the_next_run_mends_it(
     bright, tmp_path, monkeypatch, stage, error
 ):

@@ -14,7 +14,12 @@ from tests.support.dicom import on_grid
 
 
 @pytest.mark.parametrize(
-    "name", ["abdomen_512x512x109", "abdomen_slab_jpeg2000", "enhanced_multiframe"]
+    "name",
+    [
+        pytest.param("abdomen_512x512x109", marks=pytest.mark.slow),
+        "abdomen_slab_jpeg2000",
+        "enhanced_multiframe",
+    ],
 )
 def test_real_series_agree_with_dcm2niix(data, tmp_path, name):
     run(tool("dcm2niix"), "-f", "converted", "-o", tmp_path, data / "data/dicom" / name)
@@ -25,7 +30,9 @@ def test_real_series_agree_with_dcm2niix(data, tmp_path, name):
     assert np.array_equal(ours.get_fdata().clip(-1024), theirs.get_fdata().clip(-1024))
 
 
-@pytest.mark.parametrize("name", ["head_tilted_uneven", "uneven_step"])
+@pytest.mark.parametrize(
+    "name", [pytest.param("head_tilted_uneven", marks=pytest.mark.slow), "uneven_step"]
+)
 def test_real_irregular_series_have_every_slice_at_its_true_position(data, name):
     scan = read_scan(data / "data/dicom" / name)
     assert scan.warnings[0]["code"] == "resampled_grid"

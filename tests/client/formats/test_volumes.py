@@ -14,6 +14,7 @@ from monai_triton.finding.reading import read_scan
 from tests.support import codes, run, tool
 from tests.support.cohort import AFFINE, block, command, rows, volume_ml, volumes
 from tests.support.dicom import raw, write_enhanced, write_series
+from tests.support.sweeps import sweep
 
 NUMBERINGS = {
     "one after the other": lambda phase, k: 20 * phase + k + 1,
@@ -73,8 +74,7 @@ def test_a_tag_parts_the_volumes_whatever_the_numbering(tmp_path, tag, shift_mm)
     assert_read_apart(two_phases(tmp_path, shift_mm, "shuffled", tag), [block(0), block(1)])
 
 
-@pytest.mark.parametrize("shift_mm", [0, 0.5, 2.3, 2.5, 32.5])
-@pytest.mark.parametrize("numbering", NUMBERINGS)
+@sweep(shift_mm=[0, 0.5, 2.3, 2.5, 32.5], numbering=NUMBERINGS)
 def test_with_no_tag_passes_are_parted_or_refused_and_never_merged(tmp_path, numbering, shift_mm):
     two_phases(tmp_path, shift_mm, numbering)
     if shift_mm == 0 and numbering in ("each from 1", "shuffled", "none"):
@@ -161,9 +161,9 @@ def test_acquisitions_that_make_one_volume_still_stack(tmp_path, first, second, 
     assert [warning["code"] for warning in scan.warnings] == warned
 
 
-@pytest.mark.parametrize("numbering", ["consecutive", "true", "none"])
-@pytest.mark.parametrize(
-    "missing", [[9, 10, 11, 12], [9], [1, 2, 3, 4], [18], [5, 6, 8, 9], [7, 9, 11], range(2, 20, 3)]
+@sweep(
+    numbering=["consecutive", "true", "none"],
+    missing=[[9, 10, 11, 12], [9], [1, 2, 3, 4], [18], [5, 6, 8, 9], [7, 9, 11], range(2, 20, 3)],
 )
 def test_a_gap_is_refused_whatever_the_numbering(tmp_path, missing, numbering):
     def change(dataset, k):
@@ -278,8 +278,7 @@ def test_monochrome1_is_flagged_unless_it_gives_hounsfield_units(
     assert warned or np.array_equal(result.mask, block().spleen)
 
 
-@pytest.mark.parametrize("tag", ["AcquisitionTime", "AcquisitionNumber", None])
-@pytest.mark.parametrize("turns", [2, 3])
+@sweep(tag=["AcquisitionTime", "AcquisitionNumber", None], turns=[2, 3])
 def test_slabs_that_are_each_repeated_are_not_joined_across_time(tmp_path, turns, tag):
     def options(slab, turn):
         first = turns * slab + turn

@@ -129,9 +129,9 @@ def test_an_empty_mask_of_an_anonymised_scan_is_valid(bright_client, tmp_path):
 @pytest.mark.parametrize(
     "name",
     [
-        "abdomen_slab_jpeg2000",
+        pytest.param("abdomen_slab_jpeg2000", marks=pytest.mark.slow),
         pytest.param("abdomen_512x512x109", marks=pytest.mark.slow),
-        "head_tilted_uneven",
+        pytest.param("head_tilted_uneven", marks=pytest.mark.slow),
         "enhanced_multiframe",
     ],
 )

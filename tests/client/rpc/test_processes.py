@@ -26,30 +26,39 @@ def scans(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("protocol", "transport", "method"),
+    ("protocol", "transport", "method", "calls"),
     [
-        ("grpc", "shm", "fork"),
-        pytest.param("http", "shm", "spawn", marks=SLOW),
-        pytest.param("http", "wire", "fork", marks=SLOW),
-        pytest.param("http", "shm", "fork", marks=SLOW),
-        pytest.param("grpc", "wire", "fork", marks=SLOW),
-        pytest.param("grpc", "shm", "spawn", marks=SLOW),
-        pytest.param("grpc", "wire", "spawn", marks=SLOW),
-        pytest.param("http", "wire", "spawn", marks=SLOW),
+        ("grpc", "shm", "fork", 20),
+        pytest.param("grpc", "shm", "fork", 100, marks=SLOW),
+        pytest.param("http", "shm", "spawn", 100, marks=SLOW),
+        pytest.param("http", "wire", "fork", 100, marks=SLOW),
+        pytest.param("http", "shm", "fork", 100, marks=SLOW),
+        pytest.param("grpc", "wire", "fork", 100, marks=SLOW),
+        pytest.param("grpc", "shm", "spawn", 100, marks=SLOW),
+        pytest.param("grpc", "wire", "spawn", 100, marks=SLOW),
+        pytest.param("http", "wire", "spawn", 100, marks=SLOW),
     ],
 )
-def test_each_of_100_calls_from_four_workers_gets_its_own_mask(
-    server, scans, protocol, transport, method
+def test_each_call_from_four_workers_gets_its_own_mask(
+    server, scans, protocol, transport, method, calls
 ):
     url = getattr(server, f"{protocol}_url")
     said = run(
-        sys.executable, "-m", "tests.support.workers", url, transport, method, scans, cwd=ROOT
+        sys.executable,
+        "-m",
+        "tests.support.workers",
+        url,
+        transport,
+        method,
+        scans,
+        calls,
+        cwd=ROOT,
     )
     outcome = json.loads(said.stdout)
     assert not regions_of(*outcome.pop("pids")) and not registered(server)
     assert outcome == {
         "distinct": 7,
-        "right": 100,
+        "right": calls,
         "transports": [transport],
         "child": 0,
         "parent": True,

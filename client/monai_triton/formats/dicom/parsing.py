@@ -128,7 +128,7 @@ def read_dataset(file: File, *, pixels: bool = False) -> Dataset:
 
 def sequence(dataset: Dataset, keyword: str, *, small: bool = False) -> list[Dataset]:
     """A sequence's items. pydicom would parse them on first use, without our limits."""
-    element = dataset.get_item(keyword)
+    element = dataset.get_item(pydicom.datadict.keyword_dict[keyword])
     if element is None or not element.value:
         return []
     if not isinstance(element, RawDataElement):
@@ -143,7 +143,7 @@ def sequence(dataset: Dataset, keyword: str, *, small: bool = False) -> list[Dat
 
 def text(dataset: Dataset, keyword: str) -> str:
     """An attribute's values, parted by backslashes. Empty if it is absent or cannot be decoded."""
-    element = dataset.get_item(keyword)
+    element = dataset.get_item(pydicom.datadict.keyword_dict[keyword])
     if element is None or element.VR == "SQ":
         return ""
     value = element.value
