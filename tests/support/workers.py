@@ -1,4 +1,4 @@
-"""A program that shares one client with four workers: python -m tests.support.workers ARGUMENTS."""
+"""A program that shares one client with four workers. Run as a file, it imports no torch."""
 
 import json
 import multiprocessing

@@ -143,4 +143,5 @@ def test_a_cohort_stops_when_the_models_process_is_frozen(other, cohort):
     """Triton notices this itself, and refuses each request. It comes last: the model stays down."""
     with frozen(other, "bright", under_a_scan=True):
         said = command(*cohort, f"--url={other.grpc_url}", "--jobs=2", status=1).stderr
+    other.process.kill()  # asked to stop, it would wait two minutes for the lost model
     assert "to go; run it again" in said and "is unavailable" in said

@@ -43,17 +43,8 @@ def test_each_call_from_four_workers_gets_its_own_mask(
     server, scans, protocol, transport, method, calls
 ):
     url = getattr(server, f"{protocol}_url")
-    said = run(
-        sys.executable,
-        "-m",
-        "tests.support.workers",
-        url,
-        transport,
-        method,
-        scans,
-        calls,
-        cwd=ROOT,
-    )
+    program = ROOT / "tests/support/workers.py"
+    said = run(sys.executable, program, url, transport, method, scans, calls)
     outcome = json.loads(said.stdout)
     assert not regions_of(*outcome.pop("pids")) and not registered(server)
     assert outcome == {
