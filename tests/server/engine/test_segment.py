@@ -17,7 +17,8 @@ from monai_triton_server.engine.segment import Request, Segmenter
 from monai_triton_server.plan.compiler import compile_plan
 from monai_triton_server.plan.grid import Grid
 from monai_triton_server.plan.stored import Label
-from tests.support.engine import CPU, by_monai, noise, segment, uneven
+from tests.support.bundles import image, pred
+from tests.support.engine import CPU, by_monai, changed, noise, segment, uneven
 
 SCAN, AFFINE = noise(1, 30, 26, 22, low=-57, high=164), np.diag([-1.4, 1.7, 2.1, 1])
 
@@ -117,3 +118,17 @@ def test_measuring_gives_a_known_shapes_measures_and_changes_nothing():
     assert (entry["voxels"], entry["volume_ml"], entry["mean_intensity"]) == (25, 0.25, 10)
     assert (entry["extent_mm"], entry["touches_edge"]) == ([9, 20, 55], True)
     assert torch.equal(values, before[0]) and torch.equal(scan, before[1])
+
+
+def test_the_removed_share_of_a_mask_off_the_scans_grid_counts_its_own_voxels(three_classes):
+    scan = torch.zeros(1, 20, 20, 20)
+    scan[:, 2:8, 2:4, 2:4] = scan[:, 12:14, 12:14, 12:14] = 1  # three parts to one
+    largest = pred("KeepLargestConnectedComponentd", applied_labels=[1, 2])
+    spec = changed(
+        three_classes,
+        preprocessing=(image("Resized", spatial_size=[40, 40, 40], mode="nearest"),),
+        postprocessing=(pred("AsDiscreted", argmax=True), largest),
+        mask_shape=(40, 40, 40),
+    )
+    result = segment(spec, scan, AFFINE, uneven, keep_largest=True)
+    assert "25% of b lay apart" in str(result.warnings)
