@@ -18,10 +18,12 @@ PYPI_NAMES = {"pytorch": "torch", "typing_extensions": "typing-extensions"}
 
 
 def output(*command: str, text: str = "") -> str:
+    """What the command prints, given `text` as its input."""
     return subprocess.run(command, input=text, check=True, text=True, stdout=subprocess.PIPE).stdout
 
 
 def lock(flavour: str, python: str, conda: list[str], pip: list[str]) -> None:
+    """Write the conda and pip locks of one flavour of the archive."""
     solve = ("micromamba", "create", "--dry-run", "--json", "--name", "lock", "-c", "conda-forge")
     solved = json.loads(output(*solve, f"python={python}", "pip", "libstdcxx", *conda))
     packages = {p["name"]: p for p in solved["actions"]["LINK"]}

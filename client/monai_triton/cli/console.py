@@ -12,6 +12,7 @@ from typing import Annotated, TextIO
 import typer
 
 from monai_triton.core.errors import MonaiTritonError
+from monai_triton.formats.kinds import WRITTEN_FORMATS
 
 
 class Mode(str, Enum):
@@ -21,13 +22,8 @@ class Mode(str, Enum):
     fast = "fast"
 
 
-class Format(str, Enum):
-    """The choices of --format."""
-
-    nifti = "nifti"
-    nrrd = "nrrd"
-    dicom_seg = "dicom-seg"
-    rtstruct = "rtstruct"
+_FORMATS = {name: name for name in (*WRITTEN_FORMATS, "dicom-seg", "rtstruct")}
+Format = Enum("Format", _FORMATS, type=str)  # type: ignore[misc]  # the choices of --format
 
 
 ModeOption = Annotated[Mode, typer.Option(help="fast: one pass over the body in place of windows.")]

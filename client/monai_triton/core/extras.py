@@ -14,5 +14,6 @@ def needs_extra(extra: str, purpose: str) -> Iterator[None]:
     except ModuleNotFoundError as error:
         raise MonaiTritonError(
             f"{purpose} needs {error.name}, which comes with the '{extra}' extra: "
-            f"run pip install '.[{extra}]' in the monai-triton checkout"
+            f"run pip install '.[{extra}]' in the monai-triton checkout",
+            "missing_extra",
         ) from error

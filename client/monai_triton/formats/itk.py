@@ -32,6 +32,12 @@ _MM_PER_UNIT = {
     1.0: r"mm|millimet(er|re)s?",
     0.001: r"(u|\xc2?\xb5|\xce\xbc)m|microns?|micromet(er|re)s?",  # mu in Latin-1 or UTF-8
 }
+# ITK turns NRRD's anatomical spaces into LPS, except those with time. A MetaImage that it made of
+# such a file keeps the field, and the fault.
+_FLIPS_TO_LPS = {
+    "right-anterior-superior-time": (-1, -1, 1),
+    "left-anterior-superior-time": (1, -1, 1),
+}
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,7 @@ def library() -> ModuleType:
 
 def read(file: File, limits: Limits, dialect: Dialect) -> Scan:
     """The scan, with a warning for each part of its geometry that had to be assumed."""
+    library()  # a broken install is no fault of the file's
     with reading(file):
         if file.member:
             raise ScanError("NRRD and MetaImage cannot be read inside a zip; unpack it first")
@@ -100,7 +107,7 @@ def _read(
     affine = from_lps((directions * image.GetSpacing()[:3]).T, image.GetOrigin()[:3])
     fields = {key: reader.GetMetaData(key) for key in reader.GetMetaDataKeys() if key.isascii()}
     unit_mm = _unit_mm(text)
-    affine[:3] *= unit_mm
+    affine[:3] *= unit_mm * np.reshape(_FLIPS_TO_LPS.get(fields.get("NRRD_space", ""), 1), (-1, 1))
     return voxels, affine, unit_mm * np.array(image.GetSpacing()[:3]), fields
 
 

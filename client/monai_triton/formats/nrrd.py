@@ -21,21 +21,13 @@ from monai_triton.formats.files import File
 _ORIENTED = r"space\s*:\s*(right|left|RAS|LAS|LPS)"
 # An axis with no size has `none` or `nan`, so three others must be there.
 _SPACED = r"(space ?directions\s*:([^(\n]*\(){3}|spacings\s*:(( +-?nan)* +[-+.\d]*\d\S*){3})"
-# ITK turns the anatomical spaces into LPS, except those with time.
-_FLIPS_TO_LPS = {
-    "right-anterior-superior-time": (-1, -1, 1),
-    "left-anterior-superior-time": (1, -1, 1),
-}
 
 data_files = detached.data_files
 
 
 def read(file: File, limits: Limits) -> Scan:
     """The scan, whose `fields` hold the names of any segments."""
-    scan = itk.read(file, limits, itk.Dialect("NrrdImageIO", _ORIENTED, _SPACED))
-    assert scan.affine is not None
-    scan.affine[:3] *= np.reshape(_FLIPS_TO_LPS.get(scan.fields.get("NRRD_space", ""), 1), (-1, 1))
-    return scan
+    return itk.read(file, limits, itk.Dialect("NrrdImageIO", _ORIENTED, _SPACED))
 
 
 def write(

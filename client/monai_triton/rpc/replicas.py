@@ -36,6 +36,8 @@ _AFTER_LOSS_S = 2.5
 class DifferentWeightsError(ServerError):
     """Two replicas would give different masks, so their results must not be mixed."""
 
+    code = "different_weights"
+
     @classmethod
     def of(cls, model: str, first: str | None, second: str | None) -> "DifferentWeightsError":
         """From the digests of the two."""

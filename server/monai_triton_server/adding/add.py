@@ -189,7 +189,11 @@ class _Addition:
         files = to.models[0].folder.glob(f"*/{self.exporter.runtime.file}")
         recorded = set(files) <= {stored.network_file for stored in entry.pipelines.values()}
         self.exporter.tune(network, pipeline, callers, self.options.serving.tensorrt, recorded)
-        if os.access(self.repository, os.W_OK):  # a read-only one is up to date without a card
+        # For the card alone, neither fail on a read-only model nor replace its owner's link.
+        read_only = any(
+            f.exists() and not os.access(f, os.W_OK) for f in (self.repository, entry.folder)
+        )
+        if not read_only and not (entry.folder / layout.CONFIG).is_symlink():
             card.publish(pipeline, good, {number: plan.modes for number, plan in plans.items()})
 
     def _holds(self, stored: PipelineVersion, file: Path, weights: Weights, quietly: bool) -> bool:

@@ -79,7 +79,7 @@ def _compare_classes(
     with explained("the bundle cannot be checked"):
         classifier = Classifier(plan, torch.device("cpu"))
         prepared = classifier.prepare(torch.from_numpy(image), affine)
-        found = classifier.probabilities(network(prepared[None])[0])
+        found = classifier.read(network(prepared[None])[0]).probabilities
         expected = classifier.probabilities(stock.scores(image, affine))
     apart = max(abs(found[name] - probability) for name, probability in expected.items())
     if not apart <= _MAX_PROBABILITY_ERROR:

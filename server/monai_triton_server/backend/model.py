@@ -6,10 +6,11 @@ from collections.abc import Callable
 import triton_python_backend_utils as pb_utils
 
 from monai_triton_server.backend.pair import Pair
-from monai_triton_server.backend.served import Requests, Responses, Served
+from monai_triton_server.backend.served import Served
 from monai_triton_server.backend.tasks.classification import Classification
 from monai_triton_server.backend.tasks.file_steps import FileStep
 from monai_triton_server.backend.tasks.segmentation import Segmentation
+from monai_triton_server.backend.tensors import Requests, Responses
 from monai_triton_server.plan.stored import SpecError
 from monai_triton_server.repository.files import versions
 from monai_triton_server.repository.integrity import FAIL_DAMAGED_VARIABLE, DamagedError

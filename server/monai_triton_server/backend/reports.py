@@ -15,6 +15,7 @@ from monai_triton_server.backend.network import BlsNetwork
 from monai_triton_server.backend.served import Served
 from monai_triton_server.backend.tensors import log_fallback
 from monai_triton_server.engine import findings
+from monai_triton_server.engine.classify import Classified
 from monai_triton_server.engine.observer import Observer
 from monai_triton_server.engine.segment import Segmented
 from monai_triton_server.plan.plan import Plan
@@ -38,8 +39,8 @@ class Reports:
         self, network: BlsNetwork, result: Segmented, observer: Observer
     ) -> SegmentationReport:
         """A mask's measures, and how it was made."""
-        return {  # type: ignore[typeddict-item]  # the client adds the optional keys
-            **self._common(network, result.warnings),
+        return {
+            **self._common(network, result.warnings),  # type: ignore[typeddict-item]  # optional keys
             "mode": result.mode,
             "keep_largest": result.keep_largest,
             "labels": result.labels,
@@ -48,13 +49,13 @@ class Reports:
         }
 
     def of_class(
-        self, network: BlsNetwork, probabilities: dict[str, float], batch: int, observer: Observer
+        self, network: BlsNetwork, found: Classified, batch: int, observer: Observer
     ) -> ClassificationReport:
         """The likeliest class of one image, which ran in a `batch` of so many."""
         return {
             **self._common(network, [*findings.about_weights(self._plan)]),
-            "label": max(probabilities, key=lambda name: probabilities[name]),
-            "probabilities": probabilities,
+            "label": found.label,
+            "probabilities": found.probabilities,
             "batch_size": batch,
             "seconds": observer.seconds(),
         }

@@ -1,22 +1,21 @@
 """A Python-based stand-in for each runtime's backend, which the embedded server's wheel lacks."""
 
+from __future__ import annotations
+
 import json
 import pkgutil
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TypeAlias
 
 import torch
 import triton_python_backend_utils as pb_utils
 
 from monai_triton_server.backend import tensors
+from monai_triton_server.backend.tensors import Requests, Responses
 from monai_triton_server.engine import memory
 from monai_triton_server.engine.faults import cause_of, is_out_of_memory
 from monai_triton_server.runtimes import RUNTIMES
 from monai_triton_server.runtimes.base import Loading, Run
-
-Request: TypeAlias = "pb_utils.InferenceRequest"
-Response: TypeAlias = "pb_utils.InferenceResponse"
 
 
 class StandIn:
@@ -42,7 +41,7 @@ class StandIn:
         job = Loading(file, self._inputs, self._outputs, parameters, self._device, fall_back)
         self._run: Run = pkgutil.resolve_name(runtime.loader)(job)
 
-    def execute(self, requests: list[Request]) -> list[Response]:
+    def execute(self, requests: Requests) -> Responses:
         """One response for each request. They fail together."""
         try:
             return self._respond(requests)
@@ -55,7 +54,7 @@ class StandIn:
         return [pb_utils.InferenceResponse(output_tensors=[], error=failure) for _ in requests]
 
     @torch.inference_mode()
-    def _respond(self, requests: list[Request]) -> list[Response]:
+    def _respond(self, requests: Requests) -> Responses:
         parts = {
             name: [tensors.input_of(request, name).to(self._input_device) for request in requests]
             for name in self._inputs
@@ -65,7 +64,9 @@ class StandIn:
         shares = [o.split(sizes) if len(requests) > 1 else [o] for o in outputs]
         return [self._answer(r, [share[i] for share in shares]) for i, r in enumerate(requests)]
 
-    def _answer(self, request: Request, outputs: Sequence[torch.Tensor]) -> Response:
+    def _answer(
+        self, request: pb_utils.InferenceRequest, outputs: Sequence[torch.Tensor]
+    ) -> pb_utils.InferenceResponse:
         """On the device that computed it, from which the pipeline learns where that was."""
         by_host = json.loads(request.parameters()).get(tensors.HOST_TENSORS)
         moved = [output.to("cpu" if by_host else self._device) for output in outputs]

@@ -15,14 +15,12 @@ from monai_triton.core.report import ClassificationReport, SegmentationReport
 from monai_triton_server.backend import failures
 from monai_triton_server.backend.metrics import Metrics
 from monai_triton_server.backend.tensors import (
+    Requests,
     json_to_triton,
     log_fallback,
     prepare_device,
 )
 from monai_triton_server.engine.observer import Observer
-
-Requests = list["pb_utils.InferenceRequest"]
-Responses = list["pb_utils.InferenceResponse"]
 
 
 class Waiting(Observer):

@@ -13,6 +13,8 @@ from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server import gpu
 from monai_triton_server.engine.faults import cause_of, is_out_of_memory
 
+Requests = list["pb_utils.InferenceRequest"]
+Responses = list["pb_utils.InferenceResponse"]
 HOST_TENSORS = "host_tensors"  # a request parameter: the answer must not lie on a GPU
 
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_MAX = 1, -1, -4

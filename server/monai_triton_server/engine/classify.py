@@ -1,6 +1,7 @@
 """Images through a classification plan: a label and probabilities for each."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 
@@ -12,6 +13,13 @@ from monai_triton_server.engine.geometry.prepare import prepare
 from monai_triton_server.engine.scores import require_finite
 from monai_triton_server.plan.grid import Grid
 from monai_triton_server.plan.plan import Plan
+
+
+class Classified(NamedTuple):
+    """The likeliest class, and each one's probability."""
+
+    label: str
+    probabilities: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -39,8 +47,8 @@ class Classifier:
         return prepared.image
 
     @torch.inference_mode()
-    def probabilities(self, scores: torch.Tensor) -> dict[str, float]:
-        """Each class's, from one image's scores."""
+    def read(self, scores: torch.Tensor) -> Classified:
+        """What one image's scores say."""
         require_finite(scores)
         ops = self.plan.parts[0].decode.per_voxel
         for op in ops:
@@ -48,4 +56,5 @@ class Classifier:
         if not ops:
             scores = scores.softmax(0) if len(scores) > 1 else scores.sigmoid()
         shares = scores.tolist() if len(scores) > 1 else [1 - scores.item(), scores.item()]
-        return {label.name: share for label, share in zip(self.plan.labels, shares, strict=True)}
+        names = [label.name for label in self.plan.labels]
+        return Classified(names[shares.index(max(shares))], dict(zip(names, shares, strict=True)))

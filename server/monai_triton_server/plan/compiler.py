@@ -31,8 +31,9 @@ def compile_plan(spec: PipelineSpec, export: Export | None = None) -> Plan:
         # always the likeliest class, so the chain's own discretising is left out.
         prepare, steps = tuple(before), map(_build, spec.postprocessing)
         decode = Decode(tuple(VoxelStep(step) for step in steps if step.name != "AsDiscreted"))
+    one_channel = not any(label.channel for label in spec.labels)
     # Outside the body a fast pass leaves equal scores, which only an argmax reads as background.
-    stride = export.stride if tiling.window and decode.has_argmax else None
+    stride = export.stride if tiling.window and decode.has_argmax and one_channel else None
     spacings = [geometric.fixed_spacing_mm(step) for step in before if step.name == "Spacingd"]
     return Plan(
         task=spec.task,
@@ -82,7 +83,9 @@ def _name_and_arguments(step: Step) -> tuple[str, dict[str, object]]:
 
 
 def _build(step: Step) -> MonaiStep:
-    return MonaiStep(*_name_and_arguments(step))
+    name, arguments = _name_and_arguments(step)
+    arguments.pop("lazy", None)  # MONAI's Compose overrides it; alone, the step would do nothing
+    return MonaiStep(name, arguments)
 
 
 def _ops(

@@ -23,10 +23,10 @@ class Grid:
 
     def matches(self, other: "Grid") -> bool:
         """Whether the two have one shape, and no voxel lies over half a voxel from its twin."""
-        if self.shape != other.shape:
+        if (self.shape, self.affine.shape) != (other.shape, other.affine.shape):
             return False
-        drift = np.linalg.solve(self.affine, other.affine)[:3] - np.eye(4)[:3]
-        return bool((abs(drift) @ (*self.shape, 1, 1)[:4]).max() <= 0.5)
+        drift = np.linalg.solve(self.affine, other.affine) - np.eye(len(self.affine))
+        return bool((abs(drift) @ (*self.shape, 1, 1, 1)[: len(drift)]).max() <= 0.5)
 
     def reoriented(self, axcodes: str) -> "Grid":
         """The grid that MONAI's `Orientation` gives."""

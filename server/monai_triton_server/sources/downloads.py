@@ -1,10 +1,12 @@
 """Fetch published weights: checksummed, cached, and never left half-written."""
 
+import contextlib
 import os
 import shutil
 import ssl
 import tarfile
 import zipfile
+import zlib
 from pathlib import Path, PurePosixPath
 from typing import IO
 
@@ -58,14 +60,18 @@ def _retrieve(url: str, checksum: str, member: str | None, scratch: Path) -> Pat
     file, was_cached = _cached(checksum), _cached(checksum).exists()
     pooch.get_logger().setLevel("WARNING")
     # The system's certificates, where a hospital installs its own; requests brings other ones.
-    get = pooch.HTTPDownloader(True, 2**20, verify=ssl.get_default_verify_paths().cafile or True)
+    trusted = ssl.get_default_verify_paths()
+    get = pooch.HTTPDownloader(True, 2**20, verify=trusted.cafile or trusted.capath or True)
     pooch.retrieve(url, None if member else checksum, file.name, file.parent, downloader=get)
-    if member and not pooch.hashes.hash_matches(unpack_member(file, member, scratch), checksum):
-        file.unlink()
-        if not was_cached:
-            raise ValueError(f"its {member} does not have the checksum {checksum}")
-        return _retrieve(url, checksum, member, scratch)
-    return file
+    if not was_cached:
+        file.chmod(file.parent.stat().st_mode & 0o666)  # pooch's is private, and caches are shared
+    with contextlib.suppress(zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error):
+        if not member or pooch.hashes.hash_matches(unpack_member(file, member, scratch), checksum):
+            return file
+    file.unlink()
+    if not was_cached:
+        raise ValueError(f"its {member} does not have the checksum {checksum}")
+    return _retrieve(url, checksum, member, scratch)
 
 
 def unpack_member(file: Path, member: str | None, scratch: Path) -> Path:

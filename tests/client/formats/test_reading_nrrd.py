@@ -3,6 +3,7 @@
 import nibabel
 import numpy as np
 import pytest
+import SimpleITK as sitk
 
 from monai_triton import ScanError
 from monai_triton.finding.reading import read_scan
@@ -41,3 +42,6 @@ def test_a_nrrds_space_and_units_are_heeded(tmp_path, fields, to_ras_mm, guessed
     stated = nibabel.affines.from_matvec(np.diag([10, 20, 30]), (7, 8, 9))
     assert np.allclose(scan.affine, np.diag([*to_ras_mm, 1]) @ stated)
     assert [warning["code"] for warning in scan.warnings] == ["no_orientation"] * guessed
+    if "ST" in fields and "units" not in fields:  # ITK's converter carries the space along
+        sitk.WriteImage(sitk.ReadImage(tmp_path / "scan.nrrd"), tmp_path / "scan.mha")
+        assert np.allclose(read_scan(tmp_path / "scan.mha").affine, scan.affine)

@@ -100,7 +100,7 @@ def test_one_score_that_is_not_finite_is_an_error(spec, export, network, flank, 
     with pytest.raises(ScanError, match="scores are NaN or infinite"):
         segment(spec, flank.voxels, flank.affine, overflowing, export, mode=mode)
     with pytest.raises(ScanError, match="scores are NaN or infinite"):
-        Classifier(compile_plan(spec), CPU).probabilities(torch.tensor([0, value]))
+        Classifier(compile_plan(spec), CPU).read(torch.tensor([0, value]))
 
 
 def test_scores_show_their_precision():

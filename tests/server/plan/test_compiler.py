@@ -42,6 +42,12 @@ def test_what_no_op_covers_is_left_to_monai(spec, step):
     assert kinds(plan.parts[0].prepare) == ["MonaiStep"]
 
 
+def test_a_lazy_step_is_run_at_once_as_in_monais_compose(spec):
+    steps = tuple(step | {"lazy": True} for step in spec.preprocessing[:2])
+    plan = compile_plan(changed(spec, preprocessing=steps))
+    assert plan.parts[0].prepare[1].sampled(Grid((9, 9, 9), np.eye(4)))
+
+
 @pytest.mark.parametrize(
     ("steps", "expected"),
     [

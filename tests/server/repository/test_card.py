@@ -107,6 +107,14 @@ def test_a_repository_of_the_first_release_gains_a_card_unless_it_is_read_only(
     assert stored(models / "a") == card
 
 
+def test_a_config_that_its_owner_has_linked_stays_a_link(quick, tmp_path):
+    add(str(quick), tmp_path / "models", Options(check=False), print)
+    config = tmp_path / "models/quick/config.pbtxt"
+    config.symlink_to(config.rename(tmp_path / "kept.pbtxt"))
+    add(str(quick), tmp_path / "models", Options(weights=quick / "other.pt", check=False), print)
+    assert config.is_symlink() and (config.parent / "2").is_dir()
+
+
 def test_with_fixed_windows_no_version_promises_a_fast_mode(tmp_path):
     def modes(**serving):
         options = Options("a", runtime="onnx", check=False, serving=Serving(**serving))

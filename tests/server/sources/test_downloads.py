@@ -80,8 +80,11 @@ def test_a_damaged_download_in_the_cache_is_fetched_again(published, weights, tm
     )
     digest = hashlib.md5((weights if of_member else packed).read_bytes()).hexdigest()
     right, wrong = (download.model_copy(update={"checksum": f"md5:{d}"}) for d in (digest, "0"))
-    (cached := fetch(right, tmp_path)).write_text("damaged")
-    assert fetch(right, tmp_path).read_bytes() == packed.read_bytes()
+    whole = packed.read_bytes()
+    for damaged in (b"damaged", whole[:999] + bytes(99) + whole[1098:]):
+        (cached := fetch(right, tmp_path)).write_bytes(damaged)
+        assert fetch(right, tmp_path).read_bytes() == whole
+    assert cached.stat().st_mode == packed.stat().st_mode, "others may share the cache"
     with pytest.raises(MonaiTritonError, match="md5:0"):
         fetch(wrong, tmp_path)
     assert list((tmp_path / "cache/monai-triton").iterdir()) == [cached]

@@ -130,7 +130,9 @@ class HttpConnection(Connection):
             return from_server(self.url, "UNKNOWN" if status == 400 else name, f"HTTP {status}")
 
     def _not_triton(self, sign: str) -> ServerError:
-        return ServerError(f"{self.url} is not Triton's HTTP service ({sign}); {USUAL_PORTS}")
+        return ServerError(
+            f"{self.url} is not Triton's HTTP service ({sign}); {USUAL_PORTS}", "not_triton"
+        )
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:

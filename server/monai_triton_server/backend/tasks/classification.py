@@ -10,8 +10,9 @@ from monai_triton.core import contract
 from monai_triton.core.errors import ScanError
 from monai_triton_server.backend.failures import is_about_input_size
 from monai_triton_server.backend.pair import Pair
-from monai_triton_server.backend.served import Requests, Responses, Served, Waiting
+from monai_triton_server.backend.served import Served, Waiting
 from monai_triton_server.backend.tasks import decode
+from monai_triton_server.backend.tensors import Requests, Responses
 from monai_triton_server.engine.classify import Classifier
 from monai_triton_server.engine.observer import Watch
 
@@ -72,12 +73,10 @@ class Classification:
 
         def answer(one: torch.Tensor) -> pb_utils.InferenceResponse:
             try:
-                probabilities = self._classifier.probabilities(one)
+                found = self._classifier.read(one)
             except Exception as error:
                 return self._served.failure(error)
-            report = self._pair.reports.of_class(
-                network, probabilities, len(images), watch.observer
-            )
+            report = self._pair.reports.of_class(network, found, len(images), watch.observer)
             # No batch axis: the published clients read element 0 as the label.
             label = np.array([report["label"].encode()], dtype=object)
             outputs = [pb_utils.Tensor(contract.OUTPUT, label), self._served.finish(report, shape)]

@@ -13,9 +13,11 @@ from numpy.typing import NDArray
 from monai_triton.core import contract
 from monai_triton.core.scan import Scan
 from monai_triton.formats import nifti
-from monai_triton_server.backend.served import Requests, Responses, Served
+from monai_triton_server.backend.served import Served
 from monai_triton_server.backend.tasks import decode
 from monai_triton_server.backend.tensors import (
+    Requests,
+    Responses,
     bytes_to_triton,
     input_of,
     json_to_triton,

@@ -11,8 +11,8 @@ from monai_triton.core import contract
 from monai_triton.core.errors import ScanError
 from monai_triton.core.report import MODES
 from monai_triton_server.backend.pair import Pair
-from monai_triton_server.backend.served import Requests, Responses, Served, Waiting
-from monai_triton_server.backend.tensors import input_of, to_torch, to_triton
+from monai_triton_server.backend.served import Served, Waiting
+from monai_triton_server.backend.tensors import Requests, Responses, input_of, to_torch, to_triton
 from monai_triton_server.engine.mask.components import cupy_fault
 from monai_triton_server.engine.rehearsal import rehearse
 from monai_triton_server.engine.segment import Request, Segmenter
