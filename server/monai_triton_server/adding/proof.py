@@ -80,7 +80,7 @@ def _compare_classes(
         classifier = Classifier(plan, torch.device("cpu"))
         prepared = classifier.prepare(torch.from_numpy(image), affine)
         found = classifier.read(network(prepared[None])[0]).probabilities
-        expected = classifier.probabilities(stock.scores(image, affine))
+        expected = classifier.read(stock.scores(image, affine)).probabilities
     apart = max(abs(found[name] - probability) for name, probability in expected.items())
     if not apart <= _MAX_PROBABILITY_ERROR:
         raise MonaiTritonError(
