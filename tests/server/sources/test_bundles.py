@@ -57,13 +57,7 @@ CHAINS = {
             image("NormalizeIntensityd", nonzero=True),
         ],
         "post": [SOFTMAX, ARGMAX, invert(True)],
-        "inferer": WINDOWS
-        | {
-            "roi_size": [16, 16, 16],
-            "mode": "gaussian",
-            "padding_mode": "replicate",
-            "overlap": 0.3,
-        },
+        "inferer": SMALL | {"mode": "gaussian", "padding_mode": "replicate", "overlap": 0.3},
         "classes": 300,
         "network": TINY_UNET | {"norm": "instance"},  # spares `add` most of its trials
     },
