@@ -139,11 +139,16 @@ def test_a_polling_triton_takes_up_the_new_card_without_failing_a_request(quick,
     add_quick(quick, models := tmp_path / "models", serving=Serving(instances=2))
     edit(models / "a", "EXECUTION_ENV_PATH", "no archive")
     polling = ("--model-control-mode=poll", "--repository-poll-secs=1")
-    with plain_triton(models, tmp_path, *polling) as (url, _):
+    with (
+        plain_triton(models, tmp_path, *polling) as (url, _),
+        Client(url, model="a", timeout=20) as pinned,
+    ):
         add_quick(quick, models, other=True)
         answered, deadline = [], time.monotonic() + 300
         while answered.count(2) < 20 and time.monotonic() < deadline:
             answered.append(infer(url, flank.voxels[:32, :32, :32], model="a")[1]["model_version"])
+            # Version 1 is loaded anew, and its old process must leave the new one's metrics alone.
+            pinned.segment(flank.voxels[:32, :32, :32], affine=flank.affine, version=1)
             time.sleep(0.1)
         with Client(url) as client:
             card = client.models()[0]["card"]
