@@ -15,7 +15,7 @@ WEIGHTS_FLAG := $(if $(WEIGHTS),--weights "$(WEIGHTS)")
 SCAN_FLAG := $(if $(SCAN),--scan "$(SCAN)")
 # The two CuPys install into one folder, and each CUDA has its own build of torch.
 OTHER_CUPY := $(if $(findstring cuda12,$(EXTRAS)),cupy-cuda13x,$(if $(findstring cuda13,$(EXTRAS)),cupy-cuda12x))
-# Two test workers, where each can have a /dev/shm of its own. Idle threads must then not spin.
+# Two test workers, where each can have a /dev/shm of its own. Each then takes one thread.
 WORKER := tests/support/isolated_python.sh
 WORKERS ?= $(shell $(WORKER) -c '' 2>/dev/null && echo --dist loadfile --tx "2*popen//python=$(WORKER)")
 
@@ -53,7 +53,7 @@ notebook: install
 	$(BIN)/jupyter lab notebooks/client.ipynb
 
 test: install
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -m 'not slow and not gpu' $(WORKERS) $(ARGS)
+	$(if $(WORKERS),OMP_NUM_THREADS=1) $(BIN)/pytest -m 'not slow and not gpu' $(WORKERS) $(ARGS)
 
 test-full: install
 	$(BIN)/pytest -m 'not gpu' $(ARGS)

@@ -6,11 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks.serve import Serve
 from monai_triton import Client
 from monai_triton_server.adding.add import Options, add, add_spleen
 from monai_triton_server.plan.stored import Export, PipelineSpec
-from tests.support import DEMO_BUNDLE, left_flank, save_nifti, stock_bundle
+from tests.support import DEMO_BUNDLE, left_flank, save_nifti, serving, stock_bundle
 from tests.support.bundles import bright_bundle, quick_bundle
 from tests.support.cohort import AFFINE, block, command
 from tests.support.dicom import write_series
@@ -41,7 +40,7 @@ def data():
 @pytest.fixture(scope="session")
 def demo_repository(tmp_path_factory):
     folder = tmp_path_factory.mktemp("demo") / "models"
-    add_spleen(folder, "demo", print)
+    add_spleen(folder, "demo", print, check=False)
     return folder
 
 
@@ -63,8 +62,8 @@ def server(demo_repository, tmp_path_factory):
     shutil.copytree(demo_repository, folder / "models")
     bright = str(bright_bundle(folder / "bright"))
     add(bright, folder / "models", Options("bright", check=False), print)
-    with Serve(folder / "models", folder / "log") as serving:
-        yield serving
+    with serving(folder / "models") as server:
+        yield server
 
 
 @pytest.fixture

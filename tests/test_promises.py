@@ -18,7 +18,7 @@ import pytest
 
 from benchmarks.serve import BIN, Serve
 from monai_triton import Client, ScanError
-from tests.support import ROOT, dice, run, save_nifti, snapshot
+from tests.support import ROOT, dice, run, save_nifti, serving, snapshot
 from tests.support.bundles import bright_bundle
 from tests.support.cohort import block, volume_ml
 
@@ -62,8 +62,8 @@ def old_repository(release, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def new_server(old_repository):
-    with Serve(old_repository, old_repository.with_name("new.log")) as serving:
-        yield serving
+    with serving(old_repository) as server:
+        yield server
 
 
 @pytest.fixture(scope="module")

@@ -63,8 +63,8 @@ def _retrieve(url: str, checksum: str, member: str | None, scratch: Path) -> Pat
     trusted = ssl.get_default_verify_paths()
     get = pooch.HTTPDownloader(True, 2**20, verify=trusted.cafile or trusted.capath or True)
     pooch.retrieve(url, None if member else checksum, file.name, file.parent, downloader=get)
-    if not was_cached:
-        file.chmod(file.parent.stat().st_mode & 0o666)  # pooch's is private, and caches are shared
+    with contextlib.suppress(OSError):  # pooch's file is private, and a cache may be shared
+        file.chmod(file.parent.stat().st_mode & 0o666)
     with contextlib.suppress(zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error):
         if not member or pooch.hashes.hash_matches(unpack_member(file, member, scratch), checksum):
             return file

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.serve import Serve
 from monai_triton import Client, ScanError
 from monai_triton_server.backend.crossing import Crossing, find_crossing
 from monai_triton_server.engine.classify import Classifier
@@ -19,7 +18,7 @@ from monai_triton_server.engine.rehearsal import rehearse
 from monai_triton_server.engine.scores import came_from_half
 from monai_triton_server.plan.compiler import compile_plan
 from monai_triton_server.repository.cuda_pool import pool_bytes
-from tests.support import codes, dice
+from tests.support import codes, dice, serving
 from tests.support.engine import segment
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 1)
@@ -178,9 +177,7 @@ class TritonPythonModel(StandIn):
 """
 
 
-def test_a_served_pair_goes_on_without_ipc_and_with_a_small_batch_limit(
-    repository, flank, tmp_path
-):
+def test_a_served_pair_goes_on_without_ipc_and_with_a_small_batch_limit(repository, flank):
     (repository / "segmentation_3d/1/model.py").write_text(NO_IPC)
     config = repository / "segmentation_3d/config.pbtxt"
     python = config.read_text().replace('platform: "pytorch_libtorch"', 'backend: "python"')
@@ -189,7 +186,7 @@ def test_a_served_pair_goes_on_without_ipc_and_with_a_small_batch_limit(
         repository / "spleen_seg/1/model.py",
         "from monai_triton_server import gpu\ngpu.count = lambda: 1\n",
     )
-    with Serve(repository, tmp_path / "log") as server, Client(server.grpc_url) as client:
+    with serving(repository) as server, Client(server.grpc_url) as client:
         results = [client.segment(flank.voxels, affine=flank.affine) for _ in range(2)]
     for result in results:
         assert dice(result.mask, flank.spleen) > 0.95 and "gpu_fallback" in codes(result.report)

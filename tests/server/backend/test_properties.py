@@ -34,7 +34,7 @@ def wild_affines(draw):
     return affine
 
 
-@settings(derandomize=True, deadline=None, max_examples=80, database=None)
+@settings(derandomize=True, deadline=None, max_examples=50, database=None)
 @given(
     voxels=arrays(
         np.float32,

@@ -138,7 +138,10 @@ def test_the_shadow_uses_one_gpu_or_none(repository, tmp_path):
 
 @pytest.mark.parametrize(
     "number",
-    [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.slow), signal.SIGKILL],
+    [
+        signal.SIGTERM,
+        *(pytest.param(n, marks=pytest.mark.slow) for n in (signal.SIGINT, signal.SIGKILL)),
+    ],
     ids=lambda n: n.name,
 )
 def test_stopping_leaves_nothing_and_unless_killed_lets_requests_finish(
