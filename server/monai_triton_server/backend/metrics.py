@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from typing import cast
 
 import triton_python_backend_utils as pb_utils
@@ -60,6 +61,5 @@ class Metrics:
         self._record("refusals_total", "code", code, 1)
 
     def close(self) -> None:
-        """Free them, in the order that Triton requires."""
-        self._metrics.clear()  # a family must outlive its metrics
-        self._families.clear()
+        """Keep them for good: a reloaded version shares them, and Triton crashes if they are freed."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
