@@ -53,7 +53,7 @@ notebook: install
 	$(BIN)/jupyter lab notebooks/client.ipynb
 
 test: install
-	$(if $(WORKERS),OMP_NUM_THREADS=1) $(BIN)/pytest -m 'not slow and not gpu' $(WORKERS) $(ARGS)
+	$(if $(WORKERS),OMP_NUM_THREADS=1) $(BIN)/pytest -m 'not ci and not slow and not gpu' $(WORKERS) $(ARGS)
 
 test-full: install
 	$(BIN)/pytest -m 'not gpu' $(ARGS)

@@ -15,13 +15,22 @@ def outputs(notebook):
     return "".join(output.get("text", "") for output in found), pictures
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "running", "words", "pictures"),
     [
-        ("client", True, ("Connected.", "The same mask as Client's: True"), 3),
-        ("client", False, ("Ready:", "The same mask as Client's: True"), 3),
-        ("your_bundle", False, ("exact: Dice 1.0000", "Ready:"), 2),
+        pytest.param(
+            "client",
+            True,
+            ("Connected.", "The same mask as Client's: True"),
+            3,
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            "client", False, ("Ready:", "The same mask as Client's: True"), 3, marks=pytest.mark.ci
+        ),
+        pytest.param(
+            "your_bundle", False, ("exact: Dice 1.0000", "Ready:"), 2, marks=pytest.mark.slow
+        ),
     ],
 )
 def test_a_notebook_runs(request, monkeypatch, name, running, words, pictures):

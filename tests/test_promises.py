@@ -115,6 +115,7 @@ def test_every_name_argument_and_flag_of_the_release_is_still_there(release):
     assert not lost(then, program(BIN, "surface"))
 
 
+@pytest.mark.ci
 def test_the_releases_client_works_with_todays_server_on_its_repository_and_on_a_new_one(
     release, new_server, server, tmp_path
 ):
@@ -122,7 +123,7 @@ def test_the_releases_client_works_with_todays_server_on_its_repository_and_on_a
     assert not [x for x in lost(on_old, on_new) if "/weights/" not in x]  # another copy of them
 
 
-@pytest.mark.slow
+@pytest.mark.ci
 def test_a_program_sees_all_that_it_saw_with_either_client_on_either_server(
     release, old_server, new_server, tmp_path
 ):
@@ -133,9 +134,9 @@ def test_a_program_sees_all_that_it_saw_with_either_client_on_either_server(
         assert not lost(then, use(served, tmp_path / str(at), client))
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize(
-    ("served_by", "code"),
-    [("new_server", "not_finite"), pytest.param("old_server", "refused", marks=pytest.mark.slow)],
+    ("served_by", "code"), [("new_server", "not_finite"), ("old_server", "refused")]
 )
 def test_a_refusal_has_the_servers_code_and_a_model_without_a_card_gets_one(
     request, served_by, code
@@ -148,7 +149,7 @@ def test_a_refusal_has_the_servers_code_and_a_model_without_a_card_gets_one(
     assert (card["task"], card["versions"]) == ("segmentation", {})
 
 
-@pytest.mark.slow
+@pytest.mark.ci
 def test_the_releases_spleen_model_gives_monais_mask(release, stock, flank, tmp_path):
     """Unlike `bright`, it resamples, blends its windows, and inverts its transforms."""
     download = ("download", "--weights=demo", "--repository", tmp_path / "models")

@@ -74,7 +74,9 @@ def test_a_cohort_goes_on_past_bad_scans_and_a_second_run_does_only_what_changed
     assert redone("--keep-all") == 3
 
 
-@pytest.mark.parametrize("count", [12, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "count", [pytest.param(12, marks=pytest.mark.ci), pytest.param(200, marks=pytest.mark.slow)]
+)
 def test_a_killed_run_ends_like_an_unbroken_one(segment, server, tmp_path, count):
     for seed in range(count):
         folder = tmp_path / "in" / ("first" if seed < count // 10 else "rest") / f"{seed:03d}"

@@ -36,7 +36,7 @@ def haproxy(folder, servers, protocol, bind="", rules=""):
     "route",
     [
         pytest.param("direct", marks=pytest.mark.slow),
-        "grpc",
+        pytest.param("grpc", marks=pytest.mark.ci),
         pytest.param("http", marks=pytest.mark.slow),
     ],
 )

@@ -325,9 +325,14 @@ def interrupt():
     raise KeyboardInterrupt
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a", "new"])
-@pytest.mark.parametrize("act", [kill, disk_full, interrupt])
+@pytest.mark.parametrize(
+    "act",
+    [
+        pytest.param(kill, marks=pytest.mark.ci),
+        *(pytest.param(act, marks=pytest.mark.slow) for act in (disk_full, interrupt)),
+    ],
+)
 def test_an_add_that_stops_at_any_step_leaves_the_old_pair_or_the_new(
     quick, first, exported, tmp_path, name, act
 ):

@@ -38,7 +38,7 @@ def infer(url, voxels, affine=None, outputs=("MASK", "REPORT"), model="spleen_se
     ]
 
 
-@pytest.mark.slow
+@pytest.mark.ci
 def test_the_tutorials_client_works_unchanged(server):
     shape = (512, 512, 114)
     phantom = make_phantom(0, shape, centred_affine(shape, (0.78, 0.78, 5), (0, 0, -260)))

@@ -177,6 +177,7 @@ class TritonPythonModel(StandIn):
 """
 
 
+@pytest.mark.ci
 def test_a_served_pair_goes_on_without_ipc_and_with_a_small_batch_limit(repository, flank):
     (repository / "segmentation_3d/1/model.py").write_text(NO_IPC)
     config = repository / "segmentation_3d/config.pbtxt"

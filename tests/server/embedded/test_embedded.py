@@ -139,8 +139,8 @@ def test_the_shadow_uses_one_gpu_or_none(repository, tmp_path):
 @pytest.mark.parametrize(
     "number",
     [
-        signal.SIGTERM,
-        *(pytest.param(n, marks=pytest.mark.slow) for n in (signal.SIGINT, signal.SIGKILL)),
+        *(pytest.param(n, marks=pytest.mark.ci) for n in (signal.SIGTERM, signal.SIGKILL)),
+        pytest.param(signal.SIGINT, marks=pytest.mark.slow),
     ],
     ids=lambda n: n.name,
 )
@@ -312,6 +312,7 @@ class TestOneServerThroughTrouble:
             assert answer.result().report["windows"]["run"] == 100
         assert len(regions) == 2 and not regions & shm_files()
 
+    @pytest.mark.ci
     def test_a_new_version_is_taken_up_without_failing_a_request(
         self, server, models, client, flank, tmp_path
     ):

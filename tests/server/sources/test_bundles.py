@@ -220,6 +220,7 @@ def test_add_refuses_an_export_that_disagrees_with_the_bundle(quick, tmp_path, m
     assert not (tmp_path / "models").exists()
 
 
+@pytest.mark.ci
 class TestServed:
     @pytest.fixture(scope="class")
     @classmethod
