@@ -100,7 +100,8 @@ def network_config(
     network, segmenting = plan.networks[0], plan.task == "segmentation"
     # Room for two scans' windows, which dynamic batching may join.
     batch = batch or (2 * network.gpu_batch if segmenting else _FILE_BATCH)
-    config = base_config(network.model, batch, platform=runtime.platform)
+    served_by = {"platform": runtime.platform} if runtime.platform else {"backend": runtime.backend}
+    config = base_config(network.model, batch, **served_by)
     sizes = fixed_size or (-1,) * (len(shape) - 1)
     scores = (network.out_channels, *(sizes if segmenting else ()))
     config.input.add(name=network.input, data_type="TYPE_FP32", dims=(shape[0], *sizes))

@@ -17,7 +17,7 @@ from monai_triton_server.runtimes.base import ModelConfig
 ARCHIVE = "monai.tar.gz"
 ENVIRONMENT = "EXECUTION_ENV_PATH"
 _MODEL_FILES = {"python": "model.py"} | {r.backend: r.file for r in RUNTIMES.values()}
-_BACKENDS = {runtime.platform: runtime.backend for runtime in RUNTIMES.values()}
+_BACKENDS = {r.platform: r.backend for r in RUNTIMES.values() if r.platform}
 # The code that runs inside Triton, by package.
 _SERVED = {
     monai_triton: "core/* formats/detached formats/files formats/kinds formats/nifti",

@@ -18,12 +18,12 @@ class Runtime:
     """One of Triton's backends. Its code is named as `module:name`, and imported only for use."""
 
     title: str
-    platform: str
     backend: str
     file: str  # in each version's folder
     parameters: Mapping[str, str]  # of the network's config
     exporter: str  # a subclass of `export.Exporter`
     loader: str  # a function from a `Loading` to a `Run`
+    platform: str = ""  # only Triton's built-in backends have one, and it refuses any other
     looks_whole: Callable[[Path], bool] = Path.exists  # a quick check of a stored file
     takes_gpu_tensors: bool = False
     has_tensorrt: bool = False

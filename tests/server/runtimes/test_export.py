@@ -4,6 +4,7 @@ import json
 import pkgutil
 import re
 import zipfile
+from dataclasses import replace
 
 import onnx
 import onnxruntime
@@ -35,6 +36,12 @@ def exporter_of(spec, runtime="torchscript", say=print):
     plan, runtime, shape = compile_plan(spec), RUNTIMES[runtime], (1, 32, 32, 32)
     config = network_config(plan, runtime, shape, None, None)
     return pkgutil.resolve_name(runtime.exporter)(runtime, plan, shape, config, say)
+
+
+def test_a_runtime_that_triton_has_no_platform_for_is_named_as_the_backend(spec):
+    runtime = replace(RUNTIMES["onnx"], platform="", backend="other")
+    config = network_config(compile_plan(spec), runtime, (1, 32, 32, 32), None, None)
+    assert (config.platform, layout.backend_of(config)) == ("", "other")
 
 
 @pytest.mark.parametrize("name", RUNTIMES)
