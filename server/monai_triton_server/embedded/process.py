@@ -29,6 +29,9 @@ from monai_triton_server.repository.survey import Entry
 
 _START_S = 600
 _CONTROL_HEADER = "monai-triton-launcher"
+# Why Triton rejects a config is in its log alone, which may reach us a moment after its answer.
+_REJECTION = re.compile(r"""E\d{4} [^"]*"Poll failed for model directory '(.+?)': (.*)"$""")
+_LOG_DELAY_S = 0.5
 
 
 def address(host: str, port: int) -> str:
@@ -53,6 +56,7 @@ class TritonProcess:
         self._secret = secrets.token_hex(16)
         self._regions = f"triton_python_backend_shm_region_monai_{secrets.token_hex(6)}_"
         self._tail: collections.deque[str] = collections.deque(maxlen=200)
+        self._rejected: dict[str, str] = {}  # the cause, by model
         self._http = urllib3.PoolManager(retries=False)
         work = Path(tempfile.mkdtemp(prefix="monai-triton-server-"))
         self.shadow = work / "models"
@@ -106,6 +110,8 @@ class TritonProcess:
         with self._keeper.stdout as stream:
             for raw in stream:
                 self._tail.append(line := raw.decode(errors="replace").rstrip())
+                if rejection := _REJECTION.match(line):
+                    self._rejected[rejection[1]] = rejection[2]
                 log(line)
 
     def _post(self, path: str, timeout_s: float) -> Any:
@@ -144,15 +150,21 @@ class TritonProcess:
 
     def failures(self) -> dict[tuple[str, int | None], str]:
         """Why it did not load, by model and version. With no version, the model's config is at fault."""
-        return {
+        failed = {
             (m["name"], int(m["version"]) if "version" in m else None): _cause(m["reason"])
             for m in self._post("index", 10)
             if m.get("state") == "UNAVAILABLE" and m.get("reason", "unloaded") != "unloaded"
         }
+        return failed | {(name, None): why for name, why in self._rejected.copy().items()}
 
     def load(self, name: str) -> None:
         """Load a model, or load it again as its shadow now has it."""
-        self._post(f"models/{name}/load", _START_S)
+        self._rejected.pop(name, None)
+        try:
+            self._post(f"models/{name}/load", _START_S)
+        except MonaiTritonError as error:
+            time.sleep(_LOG_DELAY_S)
+            raise MonaiTritonError(self._rejected.get(name, str(error))) from error
 
     def unload(self, name: str) -> None:
         """Returns at once; the model's last requests still finish."""

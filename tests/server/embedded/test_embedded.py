@@ -203,7 +203,7 @@ def test_run_starts_segments_and_stops(flank, tmp_path, monkeypatch):
 
 
 class TestOneServerThroughTrouble:
-    """With a queue of one, a low size limit, and a broken model beside the good one."""
+    """With a queue of one, a low size limit, and broken models beside the good one."""
 
     @pytest.fixture(scope="class")
     @classmethod
@@ -220,6 +220,7 @@ class TestOneServerThroughTrouble:
             (broken / "config.pbtxt").read_text().replace("segmentation_3d", "broken")
         )
         (broken / "1/model.pt").write_text("no network")
+        shutil.copytree(folder / "segmentation_3d", folder / "misnamed")
         return folder
 
     @pytest.fixture(scope="class")
@@ -235,6 +236,12 @@ class TestOneServerThroughTrouble:
             ["segmentation_3d", "v1", "other"],
             ["spleen_seg", "v1", "segmentation"],
         ]
+
+    def test_a_config_that_triton_rejects_is_explained_at_the_start_and_later(self, server, models):
+        assert "misnamed cannot be served: unexpected directory name 'misnamed'" in server.said
+        config = models / "misnamed/config.pbtxt"
+        config.write_text(config.read_text().replace("max_batch_size: ", "max_batch_size: -"))
+        wait_until(lambda: "misnamed cannot be loaded: 'max_batch_size' must be" in server.said)
 
     def test_both_sides_heed_a_configured_limit(self, server, client):
         with pytest.raises(InferenceServerException, match="limit of 4,000,000"):
