@@ -119,7 +119,8 @@ def test_a_killed_run_ends_like_an_unbroken_one(segment, server, tmp_path, count
     if count == 200:
         few = peak_bytes(start("in/first", "few"))
         print(f"client peak: {few / 1e6:.0f} MB at 20 scans, {peak / 1e6:.0f} MB at 200")
-        assert peak < 1.15 * few
+        # The list of files grows, by about half of this. Keeping each mask would add all of it.
+        assert peak - few < (count - count // 10) * phantom.voxels.size
 
 
 @pytest.mark.parametrize("end", ["Ctrl-C", "a closed pipe"])
