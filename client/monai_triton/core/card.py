@@ -3,7 +3,9 @@
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from typing import TypedDict
+from typing import Literal
+
+from typing_extensions import NotRequired, TypedDict
 
 from monai_triton.core.contract import Limits
 from monai_triton.core.report import Mode, WeightsEntry
@@ -20,12 +22,27 @@ class CardLabel(TypedDict):
     channel: int
 
 
+class CardProof(TypedDict):
+    """What `add` found when it compared a version with its makers' own code, on one scan."""
+
+    # The last stage that was seen to agree. `nothing`: that scan showed nothing either way.
+    proved: Literal["mask", "scores", "nothing"]
+    against: str
+    scan: Literal["synthetic", "given"]
+    dice: float | None  # the lowest of the labels compared
+    labels_compared: int
+    score_error: float | None
+    caveats: list[str]
+
+
 class VersionCard(TypedDict):
     """What may differ between the versions of a model."""
 
     labels: list[CardLabel]
     modes: list[Mode]
     weights: WeightsEntry
+    probabilities: NotRequired[bool]  # whether a request in exact mode may ask for them
+    proof: NotRequired[CardProof | None]
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ IMAGE = "INPUT0"
 AFFINE = "AFFINE"
 MASK = "MASK"
 CONTOUR = "CONTOUR"
+PROBABILITIES = "PROBABILITIES"
 REPORT = "REPORT"
 OUTPUT = "OUTPUT0"  # of the models that take a file's bytes
 FILE = "FILE"  # the input of a file endpoint
@@ -40,6 +41,7 @@ class Limits:
     max_resampled_voxels: int = 400_000_000
     max_file_bytes: int = 4 * 2**30
     max_memory_bytes: int = 0  # 0: whatever the cgroup, the machine or the GPU has
+    min_depth: int = 2  # voxels along the thinnest axis; 1 for a model that takes a 2-D image
 
     @classmethod
     def from_parameters(cls, parameters: Mapping[str, str]) -> "Limits":
@@ -56,10 +58,11 @@ class Limits:
 
     def check_shape(self, shape: Sequence[int]) -> None:
         """Refuse anything but a volume, with or without channels, of an allowed size."""
-        if len(shape) not in (3, 4) or min(shape[-3:]) < 2 or shape[0] < 1:
+        sides = sorted(shape[-3:])
+        if len(shape) not in (3, 4) or sides[0] < self.min_depth or sides[1] < 2 or shape[0] < 1:
             raise ScanError(
                 f"expected a 3-D volume with at least 2 voxels along each axis, got "
-                f"{format_shape(shape)}: a 2-D image cannot be segmented",
+                f"{format_shape(shape)}: a 2-D image cannot be segmented by this model",
                 "not_a_volume",
             )
         if math.prod(shape) > self.max_input_voxels:

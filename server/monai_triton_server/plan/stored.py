@@ -1,12 +1,12 @@
-"""`pipeline.json` and `export.json`: what a served model does, and what its network is."""
+"""A version's records: what the model does, what its network is, and how it was proved."""
 
 import json
 import re
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, cast
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
-from monai_triton.core.card import CardLabel
+from monai_triton.core.card import CardLabel, CardProof
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton.core.report import WeightsEntry
 
@@ -163,3 +163,19 @@ class Export(Stored):
     stride: PositiveInt | None = None
     rewrites: tuple[str, ...] = ()
     probe_shape: tuple[PositiveInt, ...] | None = None  # a cheap input that the network takes
+
+
+class Proof(Stored):
+    """The content of `proof.json`: how a version compared with its makers' own code."""
+
+    proved: Literal["mask", "scores", "nothing"]
+    against: str
+    scan: Literal["synthetic", "given"]  # never its name, which may be a patient's
+    dice: float | None = None
+    labels_compared: int = 0
+    score_error: float | None = None
+    caveats: tuple[str, ...] = ()
+
+    def published(self) -> CardProof:
+        """As a card has it."""
+        return cast(CardProof, self.model_dump(mode="json", exclude={"format_version"}))

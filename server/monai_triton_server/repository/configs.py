@@ -44,7 +44,8 @@ def python_config(name: str, max_batch_size: int) -> ModelConfig:
     # Triton limits a queue only under dynamic batching, even with batches of one.
     config.dynamic_batching.default_queue_policy.max_queue_size = _QUEUE_LENGTH * max_batch_size
     set_parameters(config, {ENVIRONMENT: f"$$TRITON_MODEL_DIRECTORY/{ARCHIVE}"})
-    set_parameters(config, {name: str(limit) for name, limit in asdict(contract.Limits()).items()})
+    limits = asdict(contract.Limits()).items()
+    set_parameters(config, {name: str(limit) for name, limit in limits if name.startswith("max_")})
     return config
 
 

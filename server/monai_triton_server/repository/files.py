@@ -8,6 +8,7 @@ from pathlib import Path
 CONFIG = "config.pbtxt"
 PIPELINE = "pipeline.json"
 EXPORT = "export.json"
+PROOF = "proof.json"
 
 Stamp = tuple[int, ...]
 _BLOCK_BYTES = 2**20

@@ -9,8 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from monai_triton.core.errors import MonaiTritonError
-from monai_triton_server.plan.stored import Export, PipelineSpec, SpecError, StoredT
-from monai_triton_server.repository.files import CONFIG, EXPORT, PIPELINE, current_digest, versions
+from monai_triton_server.plan.stored import Export, PipelineSpec, Proof, SpecError, StoredT
+from monai_triton_server.repository.files import (
+    CONFIG,
+    EXPORT,
+    PIPELINE,
+    PROOF,
+    current_digest,
+    versions,
+)
 
 # Set by a launcher that loads a model again without a version that has failed.
 FAIL_DAMAGED_VARIABLE = "MONAI_TRITON_FAIL_DAMAGED"
@@ -40,6 +47,14 @@ class PipelineVersion:
             return cls(folder, spec, _read(Export, folder / EXPORT))
         # A checkout's only version, whose network the user may have put in place by hand.
         return cls(folder, spec, Export())
+
+    @property
+    def proof(self) -> Proof | None:
+        """None if there is no record of one that can be read. Serving does not depend on it."""
+        try:
+            return _read(Proof, self.folder / PROOF)
+        except DamagedError:
+            return None
 
     @property
     def network_version(self) -> int:
