@@ -194,7 +194,10 @@ class _Addition:
             f.exists() and not os.access(f, os.W_OK) for f in (self.repository, entry.folder)
         )
         if not read_only and not (entry.folder / layout.CONFIG).is_symlink():
-            card.publish(pipeline, good, {number: plan.modes for number, plan in plans.items()})
+            offers = {n: card.Offer(p.modes, p.has_probabilities) for n, p in plans.items()}
+            if any(offer.probabilities for offer in offers.values()):
+                configs.offer_probabilities(pipeline)
+            card.publish(pipeline, good, offers)
 
     def _holds(self, stored: PipelineVersion, file: Path, weights: Weights, quietly: bool) -> bool:
         """Whether a good version is what this `add` would write."""

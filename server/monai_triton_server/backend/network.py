@@ -1,5 +1,7 @@
 """The network as a callable, reached through Triton's business logic scripting (BLS)."""
 
+import functools
+
 import torch
 import triton_python_backend_utils as pb_utils
 
@@ -11,8 +13,9 @@ from monai_triton_server.backend.tensors import (
     to_torch,
     to_triton,
 )
-from monai_triton_server.engine.scores import came_from_half
+from monai_triton_server.engine.scores import Network, came_from_half
 from monai_triton_server.plan.budgets import SLAB_BYTES
+from monai_triton_server.plan.stored import FOLD
 from monai_triton_server.repository.integrity import PipelineVersion
 
 
@@ -30,12 +33,16 @@ class BlsNetwork:
         self._ran_on: set[str] = set()
         self._halves: list[torch.Tensor] = []
 
-    def __call__(self, batch: torch.Tensor) -> torch.Tensor:
+    def folds(self) -> list[Network]:
+        """A callable for each fold that the network's file holds."""
+        return [functools.partial(self, fold=fold) for fold in range(self._network.folds)]
+
+    def __call__(self, batch: torch.Tensor, fold: int = 0) -> torch.Tensor:
         """The scores of a batch, on the pipeline's device."""
         if not batch.is_cuda and batch[:, 0].nbytes * self._network.out_channels > SLAB_BYTES:
             release_freed_memory()  # blending scores this large leaves big holes in the heap
         crossing = self._crossing or Crossing()
-        answer = self.exchange(batch.cpu() if crossing.by_host else batch, crossing.by_host)
+        answer = self.exchange(batch.cpu() if crossing.by_host else batch, crossing.by_host, fold)
         self._ran_on.add(ran_on := crossing.network_device or str(answer.device))
         scores = answer.to(self._device)
         if self._may_halve and ran_on != "cpu":
@@ -51,19 +58,21 @@ class BlsNetwork:
         """For each call that could run in half precision, whether it did. Waits for the device."""
         return torch.stack(self._halves).cpu().tolist() if self._halves else []
 
-    def exchange(self, batch: torch.Tensor, by_host: bool) -> torch.Tensor:
+    def exchange(self, batch: torch.Tensor, by_host: bool, fold: int = 0) -> torch.Tensor:
         """The scores, which unless they come `by_host` stay on the network's own device."""
         host = pb_utils.PreferredMemory(pb_utils.TRITONSERVER_MEMORY_CPU, 0)
         options = {"preferred_memory": host, "parameters": {HOST_TENSORS: True}} if by_host else {}
         try:
-            windows = to_triton(self._network.input, batch)
+            inputs = [to_triton(self._network.input, batch)]
+            if self._network.folds > 1:
+                inputs.append(to_triton(FOLD, torch.full((len(batch), 1), fold, dtype=torch.int32)))
             # Triton frees an output at once, whatever kernels still read it. Handing over the next
             # input has waited for those, so holding it until here costs no wait of its own.
             self._held = None
             response = pb_utils.InferenceRequest(
                 model_name=self._network.model,
                 model_version=self._version,
-                inputs=[windows],
+                inputs=inputs,
                 requested_output_names=[self._network.output],
                 **options,
             ).exec()

@@ -15,7 +15,7 @@ from monai_triton_server.backend.network import BlsNetwork
 from monai_triton_server.backend.reports import Reports
 from monai_triton_server.backend.served import Served
 from monai_triton_server.backend.tensors import json_to_triton
-from monai_triton_server.plan.compiler import compile_plan, compile_tiling
+from monai_triton_server.plan.compiler import compile_plan
 from monai_triton_server.plan.stored import FIXED_WINDOWS
 from monai_triton_server.repository.integrity import DamagedError, PipelineVersion
 
@@ -28,13 +28,14 @@ class Pair:
         self._stored = PipelineVersion.read(served.folder)
         self._stored.check_network()
         spec, export = self._stored.spec, self._stored.export
-        window, channels = compile_tiling(spec.inferer).window, len(spec.input.channels)
+        self.plan = compile_plan(spec, export)
+        window = self.plan.parts[0].tiling.network_window
+        channels = export.probe_shape[0] if export.probe_shape else len(spec.input.channels)
         usual = (channels, *(window or (64,) * spec.input.spatial_dims))
         self._probe_shape = export.probe_shape or usual
         if served.info.parameters.get(FIXED_WINDOWS) == "true" and gpu.count():
-            export = export.model_copy(update={"stride": None})
+            self.plan = compile_plan(spec, export.model_copy(update={"stride": None}))
             self._probe_shape = usual if window else self._probe_shape
-        self.plan = compile_plan(spec, export)
         self.reports = Reports(served, self.plan)
         self._damage: DamagedError | None = None
         # A pipeline on the CPU may still call a network on a GPU.

@@ -39,7 +39,7 @@ class Reports:
         self, network: BlsNetwork, result: Segmented, observer: Observer
     ) -> SegmentationReport:
         """A mask's measures, and how it was made."""
-        return {
+        report: SegmentationReport = {
             **self._common(network, result.warnings),  # type: ignore[typeddict-item]  # optional keys
             "mode": result.mode,
             "keep_largest": result.keep_largest,
@@ -47,6 +47,9 @@ class Reports:
             "windows": result.windows,
             "seconds": observer.seconds(),
         }
+        if result.probabilities is not None:
+            report["probabilities"] = True
+        return report
 
     def of_class(
         self, network: BlsNetwork, found: Classified, batch: int, observer: Observer

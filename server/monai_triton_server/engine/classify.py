@@ -37,7 +37,7 @@ class Classifier:
         if self.plan.spacing_mm and image.ndim == 4:
             self.limits.check_resampled(image.shape, affine, self.plan.spacing_mm)
         image = memory.to_device(image, self.device)
-        if not image.isfinite().all():
+        if not self.plan.fills_nan and not image.isfinite().all():
             raise ScanError("the image holds NaN or infinite values", "not_finite")
         prepared = prepare(self.plan.parts[0].prepare, image, Grid(tuple(image.shape[1:]), affine))
         if prepared is None:

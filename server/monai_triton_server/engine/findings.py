@@ -84,7 +84,7 @@ def about_scan(plan: Plan, scan: torch.Tensor, grid: Grid, *, placed: bool) -> I
             "implausible_spacing",
             f"the voxels are {format_shape(spacing_mm)} mm; check the header and its units",
         )
-    if not plan.any_axis_order and not plan.mask_shape:
+    if not (plan.any_axis_order or plan.mask_shape or plan.planar):
         yield warning("voxel_order", "this model does not reorient, so it depends on voxel order")
     if plan.input.hounsfield and (cause := values.unlike_hounsfield()):
         yield warning(

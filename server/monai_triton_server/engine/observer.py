@@ -6,6 +6,7 @@ from typing import Literal
 import torch
 
 from monai_triton.core.errors import MonaiTritonError
+from monai_triton_server.engine.geometry.boxes import Box
 from monai_triton_server.engine.scores import Network
 
 Stage = Literal["pre", "network", "post"]
@@ -29,6 +30,9 @@ class Observer:
 
     def progressed(self, done: int, total: int) -> None:
         """So many windows have run. The total grows when another pass starts."""
+
+    def add_box(self, box: Box, scores: torch.Tensor) -> None:
+        """Exact windows gave these blended scores; where folds run one by one, one fold's."""
 
     def is_cancelled(self) -> bool:
         """Asked before each call of a network."""

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from monai_triton_server.engine.faults import is_out_of_memory
+from monai_triton_server.engine.geometry.boxes import crop
 from monai_triton_server.engine.segment import Request, Segmenter
 from monai_triton_server.plan.plan import Plan
 from monai_triton_server.plan.stored import SpecError
@@ -27,15 +28,16 @@ def rehearse(plan: Plan, device: torch.device) -> tuple[float, float]:
         scores[:, :-1][:, :1] = 10  # the background, where there is a channel for it
         large = [slice(0, max(size // 2, 1)) for size in batch.shape[2:]]
         small = [slice(size - max(size // 4, 1), size) for size in batch.shape[2:]]
-        for x, y, z in (large, small):
-            scores[:, 0, x, y, z] = -10
-            scores[:, -1, x, y, z] = 10
+        for box in (large, small):
+            crop(scores[:, 0], tuple(box)).fill_(-10)
+            crop(scores[:, -1], tuple(box)).fill_(10)
         return scores
 
     # One small window, whatever the model's are.
-    whole = replace(plan, parts=tuple(replace(part, tiling=Tiling()) for part in plan.parts))
+    tiling = Tiling(slice_axis=2 if plan.planar else None)
+    whole = replace(plan, parts=tuple(replace(part, tiling=tiling) for part in plan.parts))
     networks = [functools.partial(two_parts, network.out_channels) for network in plan.networks]
-    shape = (len(plan.input.channels), *_SHAPE)
+    shape = (len(plan.input.channels), *_SHAPE[:2], 1 if plan.planar else _SHAPE[2])
     try:
         scan = torch.linspace(*_AIR_TO_METAL_HU, int(np.prod(shape))).view(shape)
         affine = np.diag([*np.multiply(plan.spacing_mm or 1, (-1.1, 1.2, 1.3)), 1])

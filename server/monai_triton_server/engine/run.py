@@ -1,63 +1,123 @@
 """The run of a plan's parts: prepare the image, pass windows over it, and decode their scores."""
 
 from collections.abc import Iterator, Sequence
+from typing import Protocol
 
 import torch
 
 from monai_triton.core.report import Finding, Mode, warning
+from monai_triton_server.engine.geometry.boxes import Box, slab_box
 from monai_triton_server.engine.geometry.prepare import Prepared, prepare
-from monai_triton_server.engine.mask.decode import Decoder
+from monai_triton_server.engine.mask.decode import Decoder, as_mask, run_ops
+from monai_triton_server.engine.mask.ensemble import mean_of, vote_of
+from monai_triton_server.engine.mask.probabilities import ProbabilityMaps
 from monai_triton_server.engine.mask.regions import Mask
 from monai_triton_server.engine.observer import Watch
-from monai_triton_server.engine.scores import FiniteNetwork, Network, averaged
+from monai_triton_server.engine.scores import FiniteNetwork, Network, averaged, on_slices
 from monai_triton_server.engine.tiling.blend import blend, slab_fits
 from monai_triton_server.engine.tiling.cells import blend_cells, in_cell_order
 from monai_triton_server.engine.tiling.fast import Doubt, body_tiles
 from monai_triton_server.engine.tiling.windows import Windows, air_windows, run_windows
 from monai_triton_server.plan.grid import Grid
-from monai_triton_server.plan.plan import Part, Plan
+from monai_triton_server.plan.ops.ensemble import Mean
+from monai_triton_server.plan.plan import Decode, Ensemble, Part, Plan
+from monai_triton_server.plan.stored import Label
+
+
+class _Reader(Protocol):
+    def add_box(self, box: Box, scores: torch.Tensor) -> None:
+        """Read the final scores of a box of the network's grid."""
 
 
 class Run:
     """One request's run. Its `mode` is fast only if a fast pass was trusted."""
 
-    def __init__(self, plan: Plan, watch: Watch, wanted: Mode, keep_largest: bool) -> None:
+    def __init__(
+        self, plan: Plan, watch: Watch, wanted: Mode, keep_largest: bool, maps_of: Sequence[Label]
+    ) -> None:
+        """`maps_of` are the labels whose probabilities are wanted."""
         self._plan, self._watch = plan, watch
-        self._wanted, self._keep_largest = wanted, keep_largest
+        self._wanted, self._keep_largest, self._maps_of = wanted, keep_largest, maps_of
         self.mode: Mode = "exact"
         self.warnings: list[Finding] = []
+        self.probabilities: torch.Tensor | None = None
 
     def masks(self, networks: Sequence[Network], scan: torch.Tensor, grid: Grid) -> Iterator[Mask]:
         """The labels that each part finds in the scan, one part at a time."""
         remaining = iter(networks)
         for part in self._plan.parts:
-            folds = [next(remaining) for _ in part.networks]
-            yield self._part(part, averaged(folds, part.mirror_axes), scan, grid)
+            folds = [on_slices(next(remaining), part.tiling.slice_axis) for _ in part.networks]
+            yield self._part(part, folds, scan, grid)
 
-    def _part(self, part: Part, network: Network, scan: torch.Tensor, grid: Grid) -> Mask:
+    def _part(self, part: Part, folds: list[Network], scan: torch.Tensor, grid: Grid) -> Mask:
         prepared = prepare(part.prepare, scan, grid)
         self._watch.lap("pre")
         if prepared is None:
+            if self._maps_of:
+                self.probabilities = scan.new_zeros((len(self._maps_of), *grid.shape)).half()
             return Mask.empty(self._plan, grid, scan.device)
-        finite = FiniteNetwork(self._watch.follow(network))
-        decoder = self._fast_pass(part, prepared, finite) if self._wanted == "fast" else None
-        decoder = decoder or self._exact_pass(part, prepared, finite)
-        finite.check()
+        how = part.probabilities if self._maps_of else None
+        maps = [ProbabilityMaps(how, self._maps_of, prepared)] if how else []
+        if self._wanted == "fast" and not part.stride:
+            message = "this model has no fast mode, so exact windows were used"
+            self.warnings.append(warning("fast_unavailable", message))
+        if part.ensemble:
+            mask = self._fold_by_fold(part, part.ensemble, prepared, folds, maps)
+        else:
+            mask = self._decoded(part, part.decode, prepared, folds, maps)
+        self.probabilities = maps[0].finish() if maps else None
+        return as_mask(mask, part, prepared, self._plan)
+
+    def _fold_by_fold(
+        self,
+        part: Part,
+        ensemble: Ensemble,
+        prepared: Prepared,
+        folds: list[Network],
+        readers: Sequence[_Reader],
+    ) -> Mask:
+        each = (self._decoded(part, ensemble.each, prepared, [fold], ()) for fold in folds)
+        if isinstance(ensemble.join, Mean):
+            joined = mean_of(each, ensemble.join.shares(len(folds)))
+        else:
+            joined = vote_of(each, ensemble.join, part.classes)
+        if joined.grid is not prepared.grid or not joined.values.is_floating_point():
+            return run_ops(part.decode.ops, joined, prepared, self._plan, self._keep_largest)
+        decoder = Decoder(part.decode, part.classes, prepared, 0)
+        decoder.add_slab(0, joined.values)
+        for reader in readers:
+            reader.add_box(slab_box(0, 0, joined.values), joined.values)
+        del joined
+        return decoder.finish(self._plan, keep_largest=self._keep_largest)
+
+    def _decoded(
+        self,
+        part: Part,
+        decode: Decode,
+        prepared: Prepared,
+        folds: list[Network],
+        readers: Sequence[_Reader],
+    ) -> Mask:
+        network = FiniteNetwork(self._watch.follow(averaged(folds, part.mirror_axes, part.shares)))
+        decoder = self._fast_pass(part, prepared, network) if self._wanted == "fast" else None
+        readers = (*readers, self._watch.observer)
+        decoder = decoder or self._exact_pass(part, decode, prepared, network, readers)
+        network.check()
         return decoder.finish(self._plan, keep_largest=self._keep_largest)
 
     def _fast_pass(self, part: Part, prepared: Prepared, network: Network) -> Decoder | None:
-        """None, with a warning, if there is no such pass or it cannot be trusted."""
+        """None if there is no such pass, or, with a warning, if it cannot be trusted."""
         if not part.stride:
-            message = "this model has no fast mode, so exact windows were used"
-            self.warnings.append(warning("fast_unavailable", message))
             return None
         reason: str | None = "found nothing"
         if tiles := body_tiles(prepared.image, part.stride, part.classes, part.tiling):
-            decoder, doubt = self._start(part, prepared, tiles, skipped=0), Doubt()
+            decoder, doubt = self._start(part, part.decode, prepared, tiles, skipped=0), Doubt()
             results = run_windows(prepared.image, tiles, network, 1)
             for first, scores in blend(results, tiles, part.classes, prepared.image.device):
                 doubt.add(scores)
-                self._decode(decoder, first, scores)
+                self._watch.lap("network")
+                decoder.add_slab(first, scores)
+                self._watch.lap("post")
             if not (reason := doubt.reason()):
                 self.mode = "fast"
                 return decoder
@@ -65,35 +125,44 @@ class Run:
         self.warnings.append(warning("fast_fallback", message))
         return None
 
-    def _exact_pass(self, part: Part, prepared: Prepared, network: Network) -> Decoder:
+    def _exact_pass(
+        self,
+        part: Part,
+        decode: Decode,
+        prepared: Prepared,
+        network: Network,
+        readers: Sequence[_Reader],
+    ) -> Decoder:
         image = prepared.image
         windows = Windows.like_monai(image.shape[1:], part.tiling)
         air, batch = air_windows(image, windows), _batch_size(part, image.device)
-        decoder = self._start(part, prepared, windows, skipped=max(len(air) - 1, 0))
+        decoder = self._start(part, decode, prepared, windows, skipped=max(len(air) - 1, 0))
         if decoder.needs_slabs or slab_fits(windows, part.classes):
             results = run_windows(image, windows, network, batch, air)
             for first, scores in blend(results, windows, part.classes, image.device):
-                self._decode(decoder, first, scores)
+                self._watch.lap("network")
+                decoder.add_slab(first, scores)
+                for reader in readers:
+                    reader.add_box(slab_box(windows.axis, first, scores), scores)
+                self._watch.lap("post")
         else:
             windows = in_cell_order(windows)
             results = run_windows(image, windows, network, batch, air)
             for box, scores in blend_cells(results, windows, image.device):
-                decoder.add_box(box, scores)  # too small to time on a GPU, so it counts as blending
+                for reader in (decoder, *readers):
+                    reader.add_box(box, scores)  # too small to time on a GPU: counts as blending
             self._watch.lap("network")
         return decoder
 
-    def _start(self, part: Part, prepared: Prepared, windows: Windows, *, skipped: int) -> Decoder:
+    def _start(
+        self, part: Part, decode: Decode, prepared: Prepared, windows: Windows, *, skipped: int
+    ) -> Decoder:
         self._watch.windows_planned += len(windows.starts) - skipped
         self._watch.windows_skipped += skipped
         self._watch.lap("network")
-        decoder = Decoder(part, prepared, windows.axis)
+        decoder = Decoder(decode, part.classes, prepared, windows.axis)
         self._watch.lap("post")
         return decoder
-
-    def _decode(self, decoder: Decoder, first: int, scores: torch.Tensor) -> None:
-        self._watch.lap("network")
-        decoder.add_slab(first, scores)
-        self._watch.lap("post")
 
 
 def _batch_size(part: Part, device: torch.device) -> int:

@@ -12,7 +12,9 @@ Network = Callable[[torch.Tensor], torch.Tensor]  # a batch of inputs to a batch
 _SAMPLE = 4096
 
 
-def averaged(folds: Sequence[Network], mirror_axes: Sequence[int]) -> Network:
+def averaged(
+    folds: Sequence[Network], mirror_axes: Sequence[int], shares: Sequence[float] | None = None
+) -> Network:
     """The mean score of each fold on each set of flips along the image's `mirror_axes`."""
     if len(folds) == 1 and not mirror_axes:
         return folds[0]
@@ -20,10 +22,24 @@ def averaged(folds: Sequence[Network], mirror_axes: Sequence[int]) -> Network:
     flips = [some for count in range(len(dims) + 1) for some in itertools.combinations(dims, count)]
 
     def mean(batch: torch.Tensor) -> torch.Tensor:
-        each = (fold(batch.flip(flip)).flip(flip) for fold in folds for flip in flips)
-        return sum(each, batch.new_zeros(())) / (len(folds) * len(flips))
+        total = None
+        for fold, share in zip(folds, shares or [1 / len(folds)] * len(folds), strict=True):
+            for flip in flips:
+                scores = fold(batch.flip(flip)).flip(flip) if flip else fold(batch)
+                total = torch.zeros_like(scores) if total is None else total
+                total.add_(scores, alpha=share / len(flips))
+                del scores  # so that the network's buffer is free before the next call needs one
+        assert total is not None
+        return total
 
     return mean
+
+
+def on_slices(network: Network, axis: int | None) -> Network:
+    """With an `axis`: a 2-D network, for windows that are one voxel deep along it."""
+    if axis is None:
+        return network
+    return lambda batch: network(batch.squeeze(2 + axis)).unsqueeze(2 + axis)
 
 
 class FiniteNetwork:

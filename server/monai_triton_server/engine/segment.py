@@ -7,17 +7,20 @@ import numpy as np
 import torch
 
 from monai_triton.core.contract import Limits
+from monai_triton.core.errors import ScanError
 from monai_triton.core.geometry import Affine
+from monai_triton.core.labels import select_labels
 from monai_triton.core.report import Finding, LabelEntry, Mode
 from monai_triton_server.engine import findings, memory
 from monai_triton_server.engine.admission import admit
 from monai_triton_server.engine.mask.measure import measure
-from monai_triton_server.engine.mask.operations import contour_of, keep_largest, merge
+from monai_triton_server.engine.mask.operations import contour_of, keep_largest, keep_only, merge
 from monai_triton_server.engine.observer import Observer, Watch
 from monai_triton_server.engine.run import Run
 from monai_triton_server.engine.scores import Network
 from monai_triton_server.plan.grid import Grid
 from monai_triton_server.plan.plan import Plan
+from monai_triton_server.plan.stored import Label
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ class Request:
     mode: Mode = "exact"
     keep_largest: bool | None = None  # None: as the plan has it
     contour: bool = False
+    labels: Sequence[str] | None = None  # by name or value; None: all
+    probabilities: bool = False
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,7 @@ class Segmented:
 
     mask: torch.Tensor
     contour: torch.Tensor | None
+    probabilities: torch.Tensor | None  # a channel for each of `labels`
     mode: Mode  # the one that ran
     keep_largest: bool
     labels: list[LabelEntry]
@@ -61,22 +67,42 @@ class Segmenter:
         affine = request.affine if request.affine is not None and request.affine.any() else None
         assumed = np.diag([*plan.input.typical_spacing_mm, 1.0])
         grid = Grid(tuple(request.scan.shape[1:]), assumed if affine is None else affine)
-        admit(plan, len(request.scan), grid, self.limits, self.device)
+        wanted = _wanted_labels(plan, request)
+        maps_of = wanted if request.probabilities else ()
+        admit(plan, len(request.scan), grid, self.limits, self.device, len(maps_of))
         scan = memory.to_device(request.scan, self.device)
+        # Where the plan replaces NaN itself, that must not spoil the report's numbers.
+        finite = scan.nan_to_num(0, 0, 0) if plan.fills_nan else scan
         warnings = [*findings.about_weights(plan)]
-        warnings += findings.about_scan(plan, scan, grid, placed=affine is not None)
+        warnings += findings.about_scan(plan, finite, grid, placed=affine is not None)
 
         filtering = plan.keep_largest if request.keep_largest is None else request.keep_largest
-        run = Run(plan, watch, request.mode, filtering)
+        run = Run(plan, watch, request.mode, filtering, maps_of)
         mask = merge(run.masks(networks, scan, grid))
         for op in plan.finish if filtering else ():
             mask = keep_largest(op, mask, plan)
+        if wanted != plan.labels:
+            keep_only(wanted, mask)
 
         # A mask of a fixed shape lies off the scan's grid, so it has no intensities and no units.
-        under, placed = (None, None) if plan.mask_shape else (scan[0], affine)
-        labels = measure(mask, plan.labels, under, placed)
+        under, placed = (None, None) if plan.mask_shape else (finite[0], affine)
+        labels = measure(mask, wanted, under, placed)
         warnings += [*run.warnings, *findings.about_mask(mask, labels)]
         contour = contour_of(mask) if request.contour else None
         watch.lap("post")
         windows = {"run": watch.windows_done, "skipped": watch.windows_skipped}
-        return Segmented(mask.values, contour, run.mode, filtering, labels, warnings, windows)
+        return Segmented(
+            mask.values, contour, run.probabilities, run.mode, filtering, labels, warnings, windows
+        )
+
+
+def _wanted_labels(plan: Plan, request: Request) -> tuple[Label, ...]:
+    """Raises if the request asks for what the plan does not give."""
+    if request.probabilities and not plan.has_probabilities:
+        raise ScanError("the model's labels do not come from probabilities", "parameter")
+    if request.probabilities and request.mode != "exact":
+        raise ScanError("only exact mode gives probabilities", "parameter")
+    if request.labels is None:
+        return plan.labels
+    chosen = select_labels([label.published() for label in plan.labels], request.labels)
+    return tuple(label for label in plan.labels if label.published() in chosen)

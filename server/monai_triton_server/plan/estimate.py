@@ -6,19 +6,20 @@ from monai_triton_server.plan.budgets import SLAB_BYTES
 from monai_triton_server.plan.grid import Grid
 from monai_triton_server.plan.ops.base import Geometric
 from monai_triton_server.plan.ops.decoding import Argmax
+from monai_triton_server.plan.ops.ensemble import Mean
 from monai_triton_server.plan.ops.geometric import Resample
 from monai_triton_server.plan.ops.monai_step import MonaiStep
 from monai_triton_server.plan.plan import Part, Plan
 
 
-def needed_bytes(plan: Plan, scan: Grid) -> int:
-    """About the peak: the scan and its mask, and the largest part, as they run one at a time."""
+def needed_bytes(plan: Plan, scan: Grid, maps: int = 0) -> int:
+    """About the peak: the scan, its mask and so many `maps` of probability, and the largest part."""
     inputs = len(plan.input.channels)
-    held = math.prod(scan.shape) * (8 * inputs + 3)
-    return held + max(_part_bytes(part, scan, inputs) for part in plan.parts)
+    held = math.prod(scan.shape) * (8 * inputs + 3 + 4 * maps)  # half precision, and Triton's copy
+    return held + max(_part_bytes(part, scan, inputs, maps) for part in plan.parts)
 
 
-def _part_bytes(part: Part, scan: Grid, inputs: int) -> int:
+def _part_bytes(part: Part, scan: Grid, inputs: int, maps: int) -> int:
     grid, largest, stock_resamples, stock_moves = scan, 0, False, False
     for op in part.prepare:
         stock_resamples |= isinstance(op, Resample) and not op.sampled(grid)
@@ -32,9 +33,17 @@ def _part_bytes(part: Part, scan: Grid, inputs: int) -> int:
     if part.tiling.window:
         slab = min(slab, max(SLAB_BYTES, slab * max(part.tiling.window) // max(*grid.shape, 1)))
     total = resampled * 12 * inputs + slab
-    if part.decode.streamed and not (stock_resamples or stock_moves):
+    both = math.prod(scan.shape) + resampled
+    if maps and part.probabilities:
+        late = part.probabilities.after_restore
+        total += both * 8 * part.classes if late else resampled * 4 * maps + both * 8
+    if part.ensemble and isinstance(part.ensemble.join, Mean):
+        total += (both if part.ensemble.each.rest else resampled) * 8 * part.classes
+    elif part.ensemble:
+        total += both * len(part.networks) * (1 if part.ensemble.each.has_argmax else part.classes)
+    decode = part.ensemble.each if part.ensemble and part.ensemble.each.has_argmax else part.decode
+    if decode.streamed and not (stock_resamples or stock_moves):
         return total
-    collected = 1 if Argmax() in part.decode.per_voxel else part.classes
+    collected = 1 if Argmax() in decode.per_voxel else part.classes
     # Stock resampling holds three float64 coordinates a voxel, and works in float64.
-    per_voxel = 32 + 12 * collected if stock_resamples else 8 * collected
-    return total + (math.prod(scan.shape) + resampled) * per_voxel
+    return total + both * (32 + 12 * collected if stock_resamples else 8 * collected)

@@ -1,24 +1,91 @@
-"""Which values a mask holds, and their names. `add` decides that here, and stores it."""
+"""Which values a mask holds, which of the network's classes each stands for, and their names."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from monai_triton_server.plan.ops import DecodeOp
-from monai_triton_server.plan.ops.decoding import Argmax, Discretise, Regions
+from monai_triton_server.plan.ops.decoding import Argmax, Discretise, Pick, Regions, Relabel
+from monai_triton_server.plan.ops.ensemble import Vote
 from monai_triton_server.plan.stored import Label, SpecError
 
+_BACKGROUND = ("background", "bg", "back ground", "unlabeled", "unlabelled")
 
-def mask_labels(decoding: Sequence[DecodeOp], classes: Sequence[str]) -> tuple[Label, ...]:
-    """The labels that these ops make of a network's scores for `classes`."""
-    if not any(isinstance(op, Argmax | Discretise) for op in decoding):
+
+class Place(NamedTuple):
+    """Where in a mask a label lies."""
+
+    channel: int
+    value: int
+
+
+Places = dict[int, Place]  # by the class that a label stands for; after `Regions`, by its value
+
+
+def places(decoding: Sequence[DecodeOp], classes: int) -> Places | None:
+    """Where these ops put each class. None if they leave scores."""
+    for at, op in enumerate(decoding):
+        if isinstance(op, Argmax):
+            return follow({c: Place(0, c) for c in range(classes)}, decoding[at + 1 :])
+        if isinstance(op, Discretise):
+            return follow({c: Place(c, 1) for c in range(classes)}, decoding[at + 1 :])
+        if isinstance(op, Pick):
+            raise SpecError("the scores' channels cannot be picked before they are labels")
+    return None
+
+
+def follow(found: Places, decoding: Sequence[DecodeOp]) -> Places:
+    """Where these ops move labels to."""
+    for op in decoding:
+        several = any(place.channel for place in found.values())
+        if isinstance(op, Argmax) or (isinstance(op, Vote) and several):
+            found = {key: Place(0, place.channel) for key, place in found.items()}
+        elif isinstance(op, Discretise) and op.one_hot:
+            found = {key: Place(place.value, 1) for key, place in found.items()}
+        elif isinstance(op, Regions):
+            found = {value: Place(0, value) for value in op.table}
+        elif isinstance(op, Pick):
+            kept = {key: place for key, place in found.items() if place.channel in op.channels}
+            found = {key: Place(op.channels.index(c), v) for key, (c, v) in kept.items()}
+        elif isinstance(op, Relabel | Discretise):
+            values = op.of_values([place.value for place in found.values()])
+            found = {k: Place(found[k].channel, v) for k, v in zip(found, values, strict=True)}
+    return found
+
+
+def is_background(name: str | None) -> bool:
+    """Whether a class of this name is no structure."""
+    return (name or "").strip().casefold() in _BACKGROUND
+
+
+def mask_labels(
+    decoding: Sequence[DecodeOp], classes: int, names: Mapping[int, str]
+) -> tuple[Label, ...]:
+    """The labels that these ops give. `names` goes by class or, where only that fits, by value."""
+    if (found := places(decoding, classes)) is None:
         raise SpecError("the postprocessing has no AsDiscreted, so it gives scores and not a mask")
-    if regions := next((op for op in decoding if isinstance(op, Regions)), None):
-        values = sorted(set(regions.table) - {0})
-        return tuple(Label(value=v, name=_region_name(regions.table, v, classes)) for v in values)
-    if Argmax() in decoding and not any(
-        isinstance(op, Discretise) and op.one_hot for op in decoding
-    ):
-        return tuple(Label(value=i, name=name) for i, name in enumerate(classes) if i)
-    return tuple(Label(value=1, name=name, channel=i) for i, name in enumerate(classes))
+    found = {key: place for key, place in found.items() if place.value}
+    if not found:
+        raise SpecError("the postprocessing turns every label into the background")
+    beyond = max(names, default=0) >= classes
+    one_channel = not any(place.channel for place in found.values())
+    if beyond and one_channel and {place.value for place in found.values()} <= names.keys():
+        called = {key: names[place.value] for key, place in found.items()}
+    else:
+        # Sigmoid channels often have no background among them, though their names start with it.
+        shift = int(beyond and is_background(names.get(0)) and Argmax() not in decoding)
+        listed = [names.get(c + shift, f"label {c}") for c in range(classes)]
+        if classes == 1 and (not names or is_background(listed[0])):
+            listed = ["label 1"]
+        regions = next((op.table for op in decoding if isinstance(op, Regions)), None)
+        called = {k: _region_name(regions, k, listed) if regions else listed[k] for k in found}
+    return tuple(
+        Label(
+            channel=place.channel,
+            value=place.value,
+            name=" and ".join(dict.fromkeys(called[k] for k in found if found[k] == place)),
+        )
+        for place in sorted(set(found.values()))
+    )
 
 
 def _region_name(table: Sequence[int], value: int, regions: Sequence[str]) -> str:

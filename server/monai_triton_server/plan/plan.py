@@ -1,11 +1,13 @@
 """What a served model does, in types. The compiler makes a plan, and the engine executes it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from monai_triton.core.report import MODES, Mode
 from monai_triton_server.plan.ops import DecodeOp, Op
 from monai_triton_server.plan.ops.base import VoxelOp
 from monai_triton_server.plan.ops.decoding import Activate, Argmax, KeepLargest
+from monai_triton_server.plan.ops.ensemble import Join
 from monai_triton_server.plan.stored import Input, Label, NetworkRef, Task, Weights
 from monai_triton_server.plan.tiling import Tiling
 
@@ -30,9 +32,32 @@ class Decode:
     streamed: Streamed | None = None  # a cheaper way to the same labels
 
     @property
+    def ops(self) -> tuple[DecodeOp, ...]:
+        """All of them, in their order."""
+        return (*self.per_voxel, *self.rest)
+
+    @property
     def has_argmax(self) -> bool:
         """Whether each voxel gets the one class that scores highest."""
-        return Argmax() in (*self.per_voxel, *self.rest)
+        return Argmax() in self.ops
+
+
+@dataclass(frozen=True)
+class Ensemble:
+    """Folds that are each passed over the whole image and decoded, and only then joined."""
+
+    each: Decode
+    join: Join
+
+
+@dataclass(frozen=True)
+class Probabilities:
+    """From what a part's `decode` is given to its labels' probabilities on the scan's grid."""
+
+    activation: Activate | None  # None: they are probabilities already
+    after_restore: bool  # whether the model activates only on the scan's grid
+    nearest: bool
+    classes: Mapping[Label, tuple[int, ...]]  # whose probabilities add up to each label's
 
 
 @dataclass(frozen=True)
@@ -41,11 +66,14 @@ class Part:
 
     prepare: tuple[Op, ...]
     tiling: Tiling
-    networks: tuple[NetworkRef, ...]  # folds, whose scores are averaged
+    networks: tuple[NetworkRef, ...]  # folds, whose scores are averaged unless it has an `ensemble`
     decode: Decode
     stride: int | None = None  # a fast pass's input grows in steps of this; None: there is none
     mirror_axes: tuple[int, ...] = ()  # the scores are averaged over each set of flips along these
     label_map: tuple[int, ...] | None = None  # the plan's value for each that `decode` gives
+    shares: tuple[float, ...] | None = None  # of each fold in that average; None: equal ones
+    ensemble: Ensemble | None = None  # which comes before `decode`
+    probabilities: Probabilities | None = None  # None: it has none to give
 
     @property
     def classes(self) -> int:
@@ -66,6 +94,7 @@ class Plan:
     keep_largest: bool  # unless a request says otherwise
     spacing_mm: tuple[float, ...] | None  # that scans are resampled to, if there is a fixed one
     any_axis_order: bool  # whether the result is the same however the scan's axes are ordered
+    fills_nan: bool  # whether a scan may hold NaN, since its first steps replace that
     mask_shape: tuple[int, ...] | None  # a fixed one: the mask stays on the network's grid
 
     @property
@@ -79,9 +108,26 @@ class Plan:
         return MODES if all(part.stride for part in self.parts) else MODES[:1]
 
     @property
+    def has_probabilities(self) -> bool:
+        """Whether a request in exact mode may ask for them."""
+        return len(self.parts) == 1 and self.parts[0].probabilities is not None
+
+    @property
+    def planar(self) -> bool:
+        """Whether it segments 2-D images, and no volumes."""
+        return self.task == "segmentation" and self.input.spatial_dims == 2
+
+    @property
+    def takes_2d(self) -> bool:
+        """Whether a scan may be one voxel deep."""
+        return all(part.tiling.slice_axis is not None for part in self.parts)
+
+    @property
     def filters_itself(self) -> bool:
         """Whether keeping the largest parts is a step of the model's own chain."""
-        ops = (*self.finish, *(op for part in self.parts for op in part.decode.rest))
+        decodes = [part.decode for part in self.parts]
+        decodes += [part.ensemble.each for part in self.parts if part.ensemble]
+        ops = (*self.finish, *(op for decode in decodes for op in decode.rest))
         return any(isinstance(op, KeepLargest) and op.stock for op in ops)
 
     @property

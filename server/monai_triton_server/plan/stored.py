@@ -2,7 +2,7 @@
 
 import json
 import re
-from typing import Annotated, Any, Literal, TypeVar, cast
+from typing import Annotated, Any, ClassVar, Literal, TypeVar, cast
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
@@ -14,6 +14,8 @@ from monai_triton.core.report import WeightsEntry
 FIXED_WINDOWS = "fixed_windows"
 # A parameter of a pipeline's config: on a GPU, TensorRT runs its network in half precision.
 TENSORRT_HALF = "tensorrt_half"
+# The second input of a network that holds several folds: the one to run, for each window.
+FOLD = "FOLD__1"
 
 
 def _check_step(step: dict[str, Any]) -> dict[str, Any]:
@@ -43,8 +45,9 @@ class Frozen(BaseModel):
 
 
 class Stored(Frozen):
-    """A JSON file with a format version. The default is the newest, and older ones still open."""
+    """A JSON file with a format version. Older ones than the newest still open."""
 
+    NEWEST: ClassVar[int] = 1
     format_version: PositiveInt = 1
 
     @classmethod
@@ -55,11 +58,10 @@ class Stored(Frozen):
         except ValueError as error:
             raise SpecError(f"{name} is not JSON: {error}") from error
         version = content.get("format_version") if isinstance(content, dict) else None
-        newest = cls.model_fields["format_version"].default
-        if isinstance(version, int) and version > newest:
+        if isinstance(version, int) and version > cls.NEWEST:
             raise SpecError(
                 f"{name} has format version {version}, but this monai-triton reads up to "
-                f"{newest}: upgrade it, and rebuild monai.tar.gz with "
+                f"{cls.NEWEST}: upgrade it, and rebuild monai.tar.gz with "
                 "`monai-triton-server pack`"
             )
         try:
@@ -71,9 +73,12 @@ class Stored(Frozen):
 
     def dumps(self) -> str:
         """The file's text."""
-        text = json.dumps(self.model_dump(mode="json"), indent=2)
+        text = json.dumps(self._content(), indent=2)
         # Lists of numbers read better on one line.
         return re.sub(r"\[\n\s+([-+\de.,\s]+?)\n\s+\]", _one_line, text) + "\n"
+
+    def _content(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")
 
 
 def _one_line(match: re.Match[str]) -> str:
@@ -110,6 +115,7 @@ class NetworkRef(Frozen):
     output: str = "OUTPUT__0"
     out_channels: int = Field(gt=0, le=32767)
     gpu_batch: PositiveInt = 1  # windows in a call on a GPU; on the CPU at most the inferer's
+    folds: int = Field(default=1, ge=1, le=100)  # in its file, of which the input FOLD chooses
 
     @property
     def most_windows(self) -> int:
@@ -120,6 +126,7 @@ class NetworkRef(Frozen):
 class PipelineSpec(Stored):
     """The content of `pipeline.json`. It does not depend on the weights."""
 
+    NEWEST: ClassVar[int] = 2
     task: Task = "segmentation"
     input: Input
     preprocessing: tuple[Step, ...]
@@ -130,6 +137,13 @@ class PipelineSpec(Stored):
     keep_largest: bool = False
     # A fixed shape means that the mask stays on the network's grid.
     mask_shape: tuple[PositiveInt, PositiveInt, PositiveInt] | None = None
+    flips: tuple[Literal[0, 1, 2], ...] = ()  # each window is also run mirrored along these axes
+
+    def _content(self) -> dict[str, Any]:
+        """In format 1 where that can say it, so that an older monai.tar.gz goes on serving it."""
+        if self.flips or self.network.folds > 1:
+            return super()._content() | {"format_version": 2}
+        return self.model_dump(mode="json", exclude={"flips": True, "network": {"folds"}})
 
 
 class Weights(Frozen):
@@ -154,7 +168,8 @@ class NetworkFile(Frozen):
 class Export(Stored):
     """The content of `export.json`: what `add` learned of the network that it wrote."""
 
-    format_version: PositiveInt = 2
+    NEWEST: ClassVar[int] = 2
+    format_version: PositiveInt = NEWEST
     weights: Weights = Weights()
     network_version: PositiveInt | None = None
     network_file: NetworkFile | None = None  # format 1 does not record it

@@ -21,9 +21,17 @@ class Tiling(Frozen):
     sigma_scale: _Sigma | tuple[_Sigma, _Sigma, _Sigma] = 0.125
     padding_mode: Literal["constant", "reflect", "replicate", "circular"] = "constant"
     cval: float = 0.0
+    slice_axis: Literal[0, 1, 2] | None = (
+        None  # a 2-D network's windows are one voxel deep along it
+    )
 
     @property
     def window(self) -> tuple[int, ...] | None:
         """The window's size, unless it follows the scan's."""
         size = self.roi_size if isinstance(self.roi_size, tuple) else (self.roi_size,) * 3
         return size if min(size) > 0 else None
+
+    @property
+    def network_window(self) -> tuple[int, ...] | None:
+        """The same as the network gets it, which for a 2-D one has two sides."""
+        return self.window and tuple(n for a, n in enumerate(self.window) if a != self.slice_axis)

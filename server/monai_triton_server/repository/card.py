@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from monai_triton.core.card import PARAMETER, Card, VersionCard
 from monai_triton.core.report import Mode
@@ -11,14 +12,21 @@ from monai_triton_server.repository.integrity import PipelineVersion
 from monai_triton_server.repository.layout import ModelConfig, parameters
 
 
+class Offer(NamedTuple):
+    """What only a version's compiled plan tells."""
+
+    modes: Sequence[Mode]
+    probabilities: bool
+
+
 def publish(
     config: ModelConfig,
     good: Mapping[int, PipelineVersion],
-    modes: Mapping[int, Sequence[Mode]] | None = None,
+    offers: Mapping[int, Offer] | None = None,
 ) -> None:
     """Write the card anew, with the `good` versions and the limits as the owner has set them.
 
-    `add` gives each version's `modes`. The launcher, which compiles no plan, keeps those listed.
+    `add` gives each version's `offers`. The launcher, which compiles no plan, keeps those listed.
     """
     flat = parameters(config)
     config.parameters.pop(PARAMETER, None)
@@ -26,16 +34,19 @@ def publish(
         card, versions = Card.from_parameters(flat), {}
         for number, stored in sorted(good.items()):
             listed = card.versions.get(str(number))
-            if not (offered := modes.get(number) if modes else listed and listed["modes"]):
+            as_listed = listed and Offer(listed["modes"], listed.get("probabilities", False))
+            if not (offer := offers.get(number) if offers else as_listed):
                 continue
             # With fixed windows a GPU has no fast mode, so the card promises none.
             tiles = stored.export.stride and flat.get(FIXED_WINDOWS) != "true"
             entry: VersionCard = {
                 "labels": [label.published() for label in stored.spec.labels],
-                "modes": [mode for mode in offered if tiles or mode != "fast"],
+                "modes": [mode for mode in offer.modes if tiles or mode != "fast"],
                 "weights": stored.export.weights.published(),
+                "probabilities": offer.probabilities,
+                "proof": proof.published() if (proof := stored.proof) else None,
             }
             # A checkout's card names no weights, and git tracks it: `add` leaves it while it fits.
-            fits = modes and listed == {**entry, "weights": Weights().published()}
+            fits = offers and listed == {**entry, "weights": Weights().published(), "proof": None}
             versions[str(number)] = listed if listed and fits else entry
         config.parameters[PARAMETER].string_value = replace(card, versions=versions).dumps()

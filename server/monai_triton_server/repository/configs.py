@@ -8,6 +8,7 @@ from tritonclient.grpc import model_config_pb2 as pb
 from monai_triton.core import contract
 from monai_triton.core.card import PARAMETER, Card
 from monai_triton_server.plan.plan import Plan
+from monai_triton_server.plan.stored import FOLD
 from monai_triton_server.repository.layout import ARCHIVE, ENVIRONMENT
 from monai_triton_server.runtimes.base import ModelConfig, Runtime
 
@@ -60,6 +61,15 @@ def describe(pipeline: ModelConfig, plan: Plan) -> None:
     image = plan.input
     card = Card(plan.task, image.modality, image.channels, plan.spacing_mm, plan.any_axis_order)
     set_parameters(pipeline, {k: v for k, v in card.parameters().items() if k != PARAMETER})
+    if plan.takes_2d:
+        set_parameters(pipeline, {"min_depth": "1"})
+
+
+def offer_probabilities(pipeline: ModelConfig) -> None:
+    """Give a segmentation's config that output, unless it has it."""
+    if all(tensor.name != contract.PROBABILITIES for tensor in pipeline.output):
+        dims = (-1, *_ANY_VOLUME)
+        pipeline.output.add(name=contract.PROBABILITIES, data_type="TYPE_FP16", dims=dims)
 
 
 def segmentation_config(name: str, plan: Plan, input_type: str) -> ModelConfig:
@@ -106,15 +116,18 @@ def network_config(
     sizes = fixed_size or (-1,) * (len(shape) - 1)
     scores = (network.out_channels, *(sizes if segmenting else ()))
     config.input.add(name=network.input, data_type="TYPE_FP32", dims=(shape[0], *sizes))
+    if network.folds > 1:
+        config.input.add(name=FOLD, data_type="TYPE_INT32", dims=(1,))
     config.output.add(name=network.output, data_type="TYPE_FP32", dims=scores)
     config.instance_group.add(count=1)
     set_parameters(config, runtime.parameters)
     # Only a network warms up: Triton would warm a pipeline up before its network has loaded.
     if plan.parts[0].tiling.window or fixed_size:
         warmup = config.model_warmup.add(name=_WARMUP, batch_size=network.gpu_batch)
-        zeros = warmup.inputs[network.input]
-        zeros.data_type, zeros.zero_data = pb.TYPE_FP32, True
-        zeros.dims.extend(shape)
+        for tensor, dims in zip(config.input, (shape, (1,)), strict=False):
+            zeros = warmup.inputs[tensor.name]
+            zeros.data_type, zeros.zero_data = tensor.data_type, True
+            zeros.dims.extend(dims)
     return config
 
 

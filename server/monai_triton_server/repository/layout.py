@@ -9,6 +9,7 @@ from tritonclient.grpc import model_config_pb2
 
 import monai_triton
 import monai_triton_server
+from monai_triton.core.contract import PROBABILITIES
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.repository.files import CONFIG
 from monai_triton_server.runtimes import RUNTIMES
@@ -75,6 +76,7 @@ def is_pipeline(config: ModelConfig) -> bool:
 def signature(config: ModelConfig) -> list[object]:
     """What clients rely on, and so must be the same in every version of a model."""
     tensors = [(t.name, t.data_type, list(t.dims)) for t in (*config.input, *config.output)]
+    tensors = [tensor for tensor in tensors if tensor[0] != PROBABILITIES]  # a model may gain it
     relied_on = [parameters(config).get(name) for name in ("task", "channels", "any_axis_order")]
     return [config.platform, config.backend, *tensors, *relied_on]
 

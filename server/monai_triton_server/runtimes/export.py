@@ -81,7 +81,8 @@ class Exporter(ABC):
                 f"for {self.plan.task} the network must return one tensor of {wanted}, not {found}"
             )
         network, rewrites = self._rewrite(original, sample, expected)
-        stride = probes.find_stride(network, *sample.shape[1:3]) if part.tiling.window else None
+        tiled = part.tiling.window and part.tiling.slice_axis is None
+        stride = probes.find_stride(network, *sample.shape[1:3]) if tiled else None
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch deprecates the formats that Triton serves
             half = self.write(network, file, Trial(sample, expected, input_range, stride))

@@ -61,7 +61,7 @@ def test_a_lazy_step_is_run_at_once_as_in_monais_compose(spec):
     ],
 )
 def test_the_decoding_decides_the_labels(steps, expected):
-    labels = mask_labels(compile_decoding(steps), ["a", "b", "c"])
+    labels = mask_labels(compile_decoding(steps), 3, dict(enumerate("abc")))
     assert [(label.value, label.name, label.channel) for label in labels] == expected
 
 
@@ -89,4 +89,4 @@ def test_pipeline_json_may_name_only_harmless_transforms(spec, target):
 
 def test_a_newer_pipeline_json_asks_for_a_rebuilt_archive(spec):
     with pytest.raises(SpecError, match=r"rebuild monai\.tar\.gz"):
-        PipelineSpec.parse(json.dumps(spec.model_dump() | {"format_version": 2}), "pipeline.json")
+        PipelineSpec.parse(json.dumps(spec.model_dump() | {"format_version": 3}), "pipeline.json")

@@ -6,6 +6,7 @@ import json
 
 import torch
 import triton_python_backend_utils as pb_utils
+from pydantic import TypeAdapter, ValidationError
 
 from monai_triton.core import contract
 from monai_triton.core.errors import ScanError
@@ -17,12 +18,18 @@ from monai_triton_server.engine.mask.components import cupy_fault
 from monai_triton_server.engine.rehearsal import rehearse
 from monai_triton_server.engine.segment import Request, Segmenter
 
-_TORCH_TYPES = {"TYPE_UINT8": torch.uint8, "TYPE_UINT16": torch.uint16, "TYPE_FP32": torch.float32}
+_TORCH_TYPES = {
+    "TYPE_FP16": torch.float16,
+    "TYPE_UINT8": torch.uint8,
+    "TYPE_UINT16": torch.uint16,
+    "TYPE_FP32": torch.float32,
+}
 _BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
+_LABELS = TypeAdapter(list[str | int])
 
 
 class Segmentation:
-    """A scan's tensor in, and its mask, contour and report out."""
+    """A scan's tensor in, and its mask, contour, probabilities and report out."""
 
     def __init__(self, served: Served, pair: Pair) -> None:
         self._served, self._pair = served, pair
@@ -48,11 +55,20 @@ class Segmentation:
     def _outputs(self, request: pb_utils.InferenceRequest) -> list[pb_utils.Tensor]:
         network, observer = self._pair.network(), Waiting([request])
         asked, wanted = _read(request), request.requested_output_names()
-        result = self._segmenter(asked, [network], observer)
+        if asked.probabilities and contract.PROBABILITIES not in wanted:
+            raise ScanError(
+                f"probabilities come as the output {contract.PROBABILITIES}", "parameter"
+            )
+        result = self._segmenter(asked, network.folds(), observer)
         device = "cpu" if self._pair.by_host else self._served.device
+        made = {
+            contract.MASK: result.mask,
+            contract.CONTOUR: result.contour,
+            contract.PROBABILITIES: result.probabilities,
+        }
         volumes = [
             to_triton(name, volume[None].to(device, self._types[name]))
-            for name, volume in ((contract.MASK, result.mask), (contract.CONTOUR, result.contour))
+            for name, volume in made.items()
             if name in wanted and volume is not None
         ]
         report = self._pair.reports.of_mask(network, result, observer)
@@ -61,9 +77,7 @@ class Segmentation:
 
 def _read(request: pb_utils.InferenceRequest) -> Request:
     given = json.loads(request.parameters())
-    mode, keep_largest = given.get("mode", "exact"), given.get("keep_largest")
-    if "keep_largest" in given and str(keep_largest).lower() not in _BOOLEANS:
-        raise ScanError(f"keep_largest must be true or false, got {keep_largest!r}", "parameter")
+    mode = given.get("mode", "exact")
     if mode not in MODES:
         raise ScanError(f"mode must be one of {', '.join(MODES)}, got {mode!r}", "parameter")
     scan = input_of(request, contract.IMAGE)
@@ -72,6 +86,23 @@ def _read(request: pb_utils.InferenceRequest) -> Request:
         scan=scan if scan.ndim == 4 else scan[0],  # the batch axis of one doubles as one channel
         affine=None if affine is None else to_torch(affine)[0].cpu().numpy().copy(),
         mode=mode,
-        keep_largest=_BOOLEANS.get(str(keep_largest).lower()),
+        keep_largest=_flag(given, "keep_largest"),
         contour=contract.CONTOUR in request.requested_output_names(),
+        labels=_labels(given["labels"]) if "labels" in given else None,
+        # Not by the output alone: a client that names no outputs asks for all of them.
+        probabilities=bool(_flag(given, "probabilities")),
     )
+
+
+def _flag(given: dict[str, object], name: str) -> bool | None:
+    if name in given and str(given[name]).lower() not in _BOOLEANS:
+        raise ScanError(f"{name} must be true or false, got {given[name]!r}", "parameter")
+    return _BOOLEANS.get(str(given.get(name)).lower())
+
+
+def _labels(given: object) -> list[str]:
+    try:
+        return [str(label) for label in _LABELS.validate_json(str(given))]
+    except ValidationError as error:
+        message = f'labels must be a JSON list, such as ["spleen"], got {given!r}'
+        raise ScanError(message, "parameter") from error

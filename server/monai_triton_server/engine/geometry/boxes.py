@@ -34,3 +34,9 @@ def nested(outer: Box, inner: Box) -> Box:
 def crop(volume: torch.Tensor, box: Box) -> torch.Tensor:
     """A view of the box, with any leading axes kept."""
     return volume[(slice(None),) * (volume.ndim - len(box)) + box]
+
+
+def slab_box(axis: int, first: int, slab: torch.Tensor) -> Box:
+    """Where a channels-first slab lies that starts at row `first` of `axis`."""
+    starts = [first if along == axis else 0 for along in range(3)]
+    return tuple(slice(a, a + size) for a, size in zip(starts, slab.shape[1:], strict=True))

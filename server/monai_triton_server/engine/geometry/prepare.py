@@ -44,7 +44,7 @@ class _StockMove:
     def undo(self, values: torch.Tensor, *, nearest: bool) -> MetaTensor:
         chain, data = Compose([self.step.transform]), {IMAGE_KEY: self.record}
         invert = Invertd(PRED_KEY, chain, IMAGE_KEY, nearest_interp=nearest, device=values.device)
-        undone: MetaTensor = invert(data | {PRED_KEY: MetaTensor(values)})[PRED_KEY]
+        undone: MetaTensor = self.step(data | {PRED_KEY: MetaTensor(values)}, invert)[PRED_KEY]
         return undone
 
 
@@ -76,7 +76,7 @@ class Prepared:
             self._waiting.append(action)
             self.grid = action.target
         elif isinstance(action, MonaiStep):
-            data = action.transform(self._other_keys | {IMAGE_KEY: on_grid(self.image, self.grid)})
+            data = action(self._other_keys | {IMAGE_KEY: on_grid(self.image, self.grid)})
             image, self._other_keys = data.pop(IMAGE_KEY), data
             if action.moves_voxels or not self.grid.matches(grid_of(image)):
                 record = MetaTensor(torch.empty(0)).copy_meta_from(image)

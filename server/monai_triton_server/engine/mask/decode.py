@@ -1,19 +1,22 @@
 """From blended scores to one part's mask, in the plan's order of ops."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from monai.data import MetaTensor
 
-from monai_triton_server.engine.geometry.boxes import Box, crop
+from monai_triton_server.engine.geometry.boxes import Box, crop, slab_box
 from monai_triton_server.engine.geometry.prepare import Prepared, grid_of, on_grid, require_grid
 from monai_triton_server.engine.mask import operations
 from monai_triton_server.engine.mask.regions import Mask
 from monai_triton_server.engine.mask.restore import SlabRestore
 from monai_triton_server.plan.grid import Grid
+from monai_triton_server.plan.ops import DecodeOp
+from monai_triton_server.plan.ops.base import VoxelOp
 from monai_triton_server.plan.ops.decoding import KeepLargest, Restore
 from monai_triton_server.plan.ops.monai_step import IMAGE_KEY, PRED_KEY, SCAN_KEY, MonaiStep, plain
-from monai_triton_server.plan.plan import Part, Plan
+from monai_triton_server.plan.plan import Decode, Part, Plan
 from monai_triton_server.plan.stored import SpecError
 
 _CHUNK_VALUES = 2**24
@@ -22,12 +25,12 @@ _CHUNK_VALUES = 2**24
 class Decoder:
     """Add each slab or box of scores as it is final, and then `finish`."""
 
-    def __init__(self, part: Part, prepared: Prepared, axis: int) -> None:
-        self._part, self._prepared, self._axis = part, prepared, axis
+    def __init__(self, decode: Decode, classes: int, prepared: Prepared, axis: int) -> None:
+        self._decode, self._prepared, self._axis = decode, prepared, axis
         self._collected: torch.Tensor | None = None
-        self._restore, self._rest = None, part.decode.rest
-        if (streamed := part.decode.streamed) and (back := prepared.linear_way_back()):
-            dtype = torch.int16 if part.classes > 256 else torch.uint8
+        self._restore, self._rest = None, decode.rest
+        if (streamed := decode.streamed) and (back := prepared.linear_way_back()):
+            dtype = torch.int16 if classes > 256 else torch.uint8
             mask = prepared.image.new_zeros((1, *prepared.scan_grid.shape), dtype=dtype)
             self._restore = SlabRestore(back, axis, streamed.activation, mask)
             self._rest = streamed.rest
@@ -41,68 +44,76 @@ class Decoder:
         """Take the scores from row `first` on, along the windows' axis."""
         if self._restore:
             self._restore.add(first, scores)
-            return
-        rows = slice(first, first + scores.shape[1 + self._axis])
-        self.add_box(
-            tuple(rows if axis == self._axis else slice(None) for axis in range(3)), scores
-        )
+        else:
+            self.add_box(slab_box(self._axis, first, scores), scores)
 
     def add_box(self, box: Box, scores: torch.Tensor) -> None:
         """Take the scores of any box of the network's grid."""
         rows = max(_CHUNK_VALUES * scores.shape[1] // scores.numel(), 1)
         for first in range(0, scores.shape[1], rows):
             values = scores[:, first : first + rows]
-            for op in self._part.decode.per_voxel:
+            for op in self._decode.per_voxel:
                 values = op(values)
             if self._collected is None:
                 self._collected = values.new_empty((len(values), *self._prepared.grid.shape))
             crop(self._collected, box)[:, first : first + rows].copy_(values)
 
     def finish(self, plan: Plan, *, keep_largest: bool) -> Mask:
-        """Run the ops that need the whole volume, and check that they give the plan's labels."""
+        """Run the ops that need the whole volume."""
         if self._restore:
             mask = Mask(self._restore.mask, self._prepared.scan_grid)
         else:
             assert self._collected is not None
             mask, self._collected = Mask(self._collected, self._prepared.grid), None
-        for op in self._rest:
-            if isinstance(op, KeepLargest):
-                mask = operations.keep_largest(op, mask, plan) if keep_largest else mask
-            elif isinstance(op, Restore):
-                values, grid = self._prepared.restore(mask.values, nearest=op.nearest)
-                mask = replace(mask, values=values, grid=grid)
-            elif isinstance(op, MonaiStep):
-                mask = self._run_stock(op, mask)
-            else:
-                mask = replace(mask, values=op(mask.values))
-        if label_map := self._part.label_map:
-            values = torch.tensor(label_map, device=mask.values.device)[mask.values.long()]
-            mask = replace(mask, values=values)
-        self._check(mask, plan)
-        return mask.as_labels(plan)
+        return run_ops(self._rest, mask, self._prepared, plan, keep_largest)
 
-    def _run_stock(self, step: MonaiStep, mask: Mask) -> Mask:
-        prepared, scan = self._prepared, self._prepared.scan_grid
-        data = {
-            PRED_KEY: on_grid(mask.values.float(), mask.grid),
-            SCAN_KEY: on_grid(mask.values.new_zeros(()).expand(1, *scan.shape), scan),
-            IMAGE_KEY: on_grid(prepared.image, prepared.grid),
-        }
-        pred = step.transform(data)[PRED_KEY]
-        pred = pred if isinstance(pred, MetaTensor) else on_grid(pred, mask.grid)
-        return replace(mask, values=plain(pred), grid=grid_of(pred))
 
-    def _check(self, mask: Mask, plan: Plan) -> None:
-        if len(mask.values) != plan.mask_channels:
+def run_ops(
+    ops: Sequence[DecodeOp], mask: Mask, prepared: Prepared, plan: Plan, keep_largest: bool
+) -> Mask:
+    """Run the ops on a whole volume of scores or labels."""
+    for op in ops:
+        if isinstance(op, KeepLargest):
+            mask = operations.keep_largest(op, mask, plan) if keep_largest else mask
+        elif isinstance(op, Restore):
+            values, grid = prepared.restore(mask.values, nearest=op.nearest)
+            mask = replace(mask, values=values, grid=grid)
+        elif isinstance(op, MonaiStep):
+            mask = _run_stock(op, mask, prepared)
+        else:
+            assert isinstance(op, VoxelOp), "the compiler takes out what joins folds"
+            mask = replace(mask, values=op(mask.values))
+    return mask
+
+
+def _run_stock(step: MonaiStep, mask: Mask, prepared: Prepared) -> Mask:
+    scan = prepared.scan_grid
+    data = {
+        PRED_KEY: on_grid(mask.values.float(), mask.grid),
+        SCAN_KEY: on_grid(mask.values.new_zeros(()).expand(1, *scan.shape), scan),
+        IMAGE_KEY: on_grid(prepared.image, prepared.grid),
+    }
+    pred = step(data)[PRED_KEY]
+    pred = pred if isinstance(pred, MetaTensor) else on_grid(pred, mask.grid)
+    return replace(mask, values=plain(pred), grid=grid_of(pred))
+
+
+def as_mask(mask: Mask, part: Part, prepared: Prepared, plan: Plan) -> Mask:
+    """What a part's ops gave, once it is seen to hold the plan's labels on the scan's grid."""
+    if part.label_map:
+        values = torch.tensor(part.label_map, device=mask.values.device)[mask.values.long()]
+        mask = replace(mask, values=values)
+    if len(mask.values) != plan.mask_channels:
+        raise SpecError(
+            f"the post-transforms give {len(mask.values)} channels, but the labels need "
+            f"{plan.mask_channels}"
+        )
+    if mask.values.is_floating_point():
+        low, high = torch.stack(torch.aminmax(mask.values)).cpu().tolist()
+        if not -0.5 < low <= high < max(label.value for label in plan.labels) + 0.5:
             raise SpecError(
-                f"the post-transforms give {len(mask.values)} channels, but the labels need "
-                f"{plan.mask_channels}"
+                f"the post-transforms give values from {low:g} to {high:g}, which are no labels"
             )
-        if mask.values.is_floating_point():
-            low, high = torch.stack(torch.aminmax(mask.values)).cpu().tolist()
-            if not -0.5 < low <= high < max(label.value for label in plan.labels) + 0.5:
-                raise SpecError(
-                    f"the post-transforms give values from {low:g} to {high:g}, which are no labels"
-                )
-        fixed = plan.mask_shape and Grid(plan.mask_shape, mask.grid.affine)
-        require_grid(mask.grid, fixed or self._prepared.scan_grid)
+    fixed = plan.mask_shape and Grid(plan.mask_shape, mask.grid.affine)
+    require_grid(mask.grid, fixed or prepared.scan_grid)
+    return mask.as_labels(plan)

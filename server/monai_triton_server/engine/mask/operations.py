@@ -1,6 +1,6 @@
-"""What makes a mask of masks: merging, keeping the largest parts, and outlining."""
+"""What makes a mask of masks: merging, selecting, keeping the largest parts, and outlining."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -12,6 +12,7 @@ from monai_triton_server.engine.mask.components import largest_component
 from monai_triton_server.engine.mask.regions import Mask
 from monai_triton_server.plan.ops.decoding import KeepLargest
 from monai_triton_server.plan.plan import Plan
+from monai_triton_server.plan.stored import Label
 
 
 def merge(masks: Iterator[Mask]) -> Mask:
@@ -26,30 +27,43 @@ def merge(masks: Iterator[Mask]) -> Mask:
 
 def keep_largest(op: KeepLargest, mask: Mask, plan: Plan) -> Mask:
     """Erase all but each label's largest part, in place where it can, and note what was erased."""
-    mask, ml = mask.as_labels(plan), voxel_ml(mask.grid.affine)
-    places = [(label.channel, label.value) for label in plan.labels]
+    places = dict(op.places or [((label.channel, label.value),) * 2 for label in plan.labels])
+    wide = max(value for _, value in places) > 255
+    mask, ml = mask.as_labels(plan, wide=wide), voxel_ml(mask.grid.affine)
     if stock := op.needs_stock(len(mask.values)):
         before = [(mask.values[channel] == value).count_nonzero() for channel, value in places]
-        mask = replace(mask, values=stock.on_scores(mask.values)).as_labels(plan)
-        for (channel, value), count in zip(places, before, strict=True):
+        mask = replace(mask, values=stock.on_scores(mask.values)).as_labels(plan, wide=wide)
+        for ((channel, value), final), count in zip(places.items(), before, strict=True):
             erased = count - (mask.values[channel] == value).count_nonzero()
-            mask.removed_ml[channel, value] += int(erased) * ml
+            mask.removed_ml[final] += int(erased) * ml
         return mask
-    for channel, value in [(0, value) for value in op.values] or places:
-        if region := mask.region(channel, value):
+    for place in [(0, value) for value in op.values] or places:
+        if region := mask.region(*place):
             rest = region.inside ^ largest_component(region.inside)
-            crop(mask.values[channel], region.box).masked_fill_(rest, 0)
-            mask.removed_ml[channel, value] += int(rest.count_nonzero()) * ml
+            crop(mask.values[place[0]], region.box).masked_fill_(rest, 0)
+            mask.removed_ml[places.get(place, place)] += int(rest.count_nonzero()) * ml
     return mask
+
+
+def keep_only(labels: Sequence[Label], mask: Mask) -> None:
+    """Erase all other labels, in place."""
+    for channel, box in enumerate(mask.boxes):
+        if box:
+            values = crop(mask.values[channel], box)
+            others = torch.ones_like(values, dtype=torch.bool)
+            for label in (label for label in labels if label.channel == channel):
+                others &= values != label.value
+            values.masked_fill_(others, 0)
 
 
 def outline(labels: torch.Tensor) -> torch.Tensor:
     """MONAI's `LabelToContour`, whose Laplacian is 27 times a voxel less its 3 x 3 x 3 sum."""
     labels = labels.to(torch.int16 if labels.dtype == torch.uint8 else torch.int32)
-    sums = F.pad(labels, (1,) * 6)
+    sums = F.pad(labels, (1, 1) * labels.ndim)
     for dim, size in enumerate(labels.shape):
         sums = sums.narrow(dim, 0, size) + sums.narrow(dim, 1, size) + sums.narrow(dim, 2, size)
-    return 27 * labels > sums
+    neighbours: int = 3**labels.ndim
+    return neighbours * labels > sums
 
 
 def contour_of(mask: Mask) -> torch.Tensor:
@@ -57,5 +71,6 @@ def contour_of(mask: Mask) -> torch.Tensor:
     contour = torch.zeros_like(mask.values, dtype=torch.uint8)
     for channel, box, target in zip(mask.values, mask.boxes, contour, strict=True):
         if box:
-            crop(target, box).copy_(outline(crop(channel, box)))
+            flat = [axis for axis, size in enumerate(channel.shape) if size == 1]  # in a 2-D image
+            crop(target, box).squeeze(flat).copy_(outline(crop(channel, box).squeeze(flat)))
     return contour

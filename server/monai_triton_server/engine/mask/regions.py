@@ -35,10 +35,10 @@ class Mask:
         shape = (plan.mask_channels, *grid.shape)
         return cls(torch.zeros(shape, dtype=_dtype(plan), device=device), grid)
 
-    def as_labels(self, plan: Plan) -> "Mask":
-        """In the plan's integer type. Some bundles interpolate labels, which leaves fractions."""
+    def as_labels(self, plan: Plan, *, wide: bool = False) -> "Mask":
+        """In the plan's integer type, or 16 bits. Some bundles interpolate labels, which leaves fractions."""
         values = self.values.round_() if self.values.is_floating_point() else self.values
-        values = values.to(_dtype(plan)).contiguous()
+        values = values.to(torch.int16 if wide else _dtype(plan)).contiguous()
         return self if values is self.values else replace(self, values=values)
 
     @cached_property

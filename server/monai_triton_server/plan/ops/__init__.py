@@ -6,12 +6,12 @@ arguments that its entry does not cover, the op is the step itself: stock MONAI,
 
 from collections.abc import Callable, Sequence
 
-from monai_triton_server.plan.ops import decoding, geometric, scale_range
+from monai_triton_server.plan.ops import decoding, ensemble, geometric, scale_range
 from monai_triton_server.plan.ops.base import Geometric, Intensity, VoxelOp
 from monai_triton_server.plan.ops.monai_step import MonaiStep
 
 Op = Geometric | Intensity | MonaiStep
-DecodeOp = VoxelOp | decoding.Restore | decoding.KeepLargest | MonaiStep
+DecodeOp = VoxelOp | decoding.Restore | decoding.KeepLargest | ensemble.Join | MonaiStep
 
 BEFORE_NETWORK: dict[str, Callable[[MonaiStep], Sequence[Op]]] = {
     "Orientationd": geometric.orientation,
@@ -30,6 +30,15 @@ AFTER_NETWORK: dict[str, Callable[[MonaiStep], Sequence[DecodeOp]]] = {
     "AsDiscreted": decoding.as_discrete,
     "CastToTyped": decoding.voxel_step,
     "LookupRegionsd": decoding.regions,
+    "PickChannelsd": decoding.pick,
+    "MapLabelValued": decoding.relabel,
+    "LabelFilterd": decoding.relabel,
+    "LabelToMaskd": decoding.relabel,
+    "ThresholdIntensityd": decoding.relabel,
+    "ShiftIntensityd": decoding.relabel,
+    "ScaleIntensityRanged": decoding.relabel,
+    "MeanEnsembled": ensemble.mean,
+    "VoteEnsembled": ensemble.vote,
     "Invertd": decoding.invert,
     "KeepLargestConnectedComponentd": decoding.keep_largest,
 }

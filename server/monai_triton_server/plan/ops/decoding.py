@@ -1,5 +1,6 @@
 """The ops after the network: from its scores to labels on the scan's grid."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +9,9 @@ from typing_extensions import override
 
 from monai_triton_server.plan.ops.base import VoxelOp
 from monai_triton_server.plan.ops.monai_step import MonaiStep
+from monai_triton_server.plan.stored import SpecError
+
+_Place = tuple[int, int]  # a channel and a value
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,32 @@ class VoxelStep(VoxelOp):
     def __call__(self, values: torch.Tensor) -> torch.Tensor:
         return self.stock.on_scores(values)
 
+    def of_values(self, values: Sequence[int]) -> list[int]:
+        """What it makes of these labels."""
+        given = self(torch.tensor(values, dtype=torch.float32).view(1, -1, 1, 1)).float().flatten()
+        if not torch.equal(given, given.round().clamp(0, 32767)):
+            raise SpecError(
+                f"{self.stock.name} cannot be served: it gives values that are no labels, which "
+                "are whole numbers from 0 to 32767"
+            )
+        return given.int().tolist()
+
+
+@dataclass(frozen=True)
+class Relabel(VoxelStep):
+    """Gives labels other values."""
+
+    @override
+    def __call__(self, values: torch.Tensor) -> torch.Tensor:
+        return self.stock.on_scores(values.float())  # a new value may not fit the old type
+
+
+@dataclass(frozen=True)
+class Pick(VoxelStep):
+    """Keeps some of a mask's channels."""
+
+    channels: tuple[int, ...]
+
 
 @dataclass(frozen=True)
 class Discretise(VoxelStep):
@@ -68,6 +98,8 @@ class KeepLargest:
 
     values: tuple[int, ...] = ()  # none: all labels
     stock: MonaiStep | None = None
+    # Each label as this op sees it, and as the finished mask has it. None: the plan's labels.
+    places: tuple[tuple[_Place, _Place], ...] | None = None
 
     def needs_stock(self, channels: int) -> MonaiStep | None:
         """The stock step, if it would do more than this op says."""
@@ -100,6 +132,16 @@ def as_discrete(step: MonaiStep) -> list[VoxelOp]:
 def voxel_step(step: MonaiStep) -> list[VoxelOp]:
     """For any stock step that looks at each voxel alone."""
     return [VoxelStep(step)]
+
+
+def relabel(step: MonaiStep) -> list[VoxelOp | MonaiStep]:
+    """For any stock step that gives each value another, whatever its channel and neighbours."""
+    return [step if step.arguments.get("merge_channels") else Relabel(step)]
+
+
+def pick(step: MonaiStep) -> list[VoxelOp]:
+    """For `PickChannelsd`."""
+    return [Pick(step, tuple(step.arguments["channels"]))]
 
 
 def regions(step: MonaiStep) -> list[VoxelOp]:

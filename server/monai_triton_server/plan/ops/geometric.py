@@ -67,7 +67,7 @@ class Crop(Geometric):
 
 @dataclass(frozen=True)
 class CropForeground(Geometric):
-    """Keeps the box around the image's positive voxels."""
+    """Keeps the box around the image's selected voxels, by default the positive ones."""
 
     stock: MonaiStep
 
@@ -121,7 +121,7 @@ def centre_crop(step: MonaiStep) -> _Ops:
 
 def crop_foreground(step: MonaiStep) -> _Ops:
     """For `CropForegroundd`."""
-    free = ("margin", "allow_smaller", "k_divisible", "channel_indices", "mode")
+    free = ("margin", "allow_smaller", "k_divisible", "channel_indices", "mode", "select_fn")
     return [CropForeground(step) if step.has_only(*free, source_key=IMAGE_KEY) else step]
 
 

@@ -1,15 +1,15 @@
 """The op that runs a stock MONAI transform, and only a harmless one."""
 
 import warnings
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import monai.transforms
 import torch
 from monai.data import MetaTensor
-from monai.transforms import InvertibleTransform, MapTransform, Randomizable
-from typing_extensions import override
+from monai.transforms import Compose, InvertibleTransform, MapTransform, Randomizable
 
+from monai_triton_server.plan.ops.own_steps import OWN_STEPS, Switches
 from monai_triton_server.plan.stored import SpecError
 
 IMAGE_KEY = "image"
@@ -21,35 +21,19 @@ SCAN_KEY = "scan"  # to a post-transform: the scan's grid, without its voxels
 NEVER_INVERTED = ("NormalizeIntensityd",)
 # These read or write files, or call code that their arguments name.
 _UNSAFE = ("Load", "Save", "Write", "Lambda", "TorchVision", "TorchIO", "CuCIM", "DataStats")
+_Data = dict[str, Any]
 # MONAI lets each of these be a list with an entry per key. A stored step has one key.
 _PER_KEY = ("mode", "padding_mode", "align_corners", "dtype")
 
 
-class LookupRegionsd(MapTransform):
-    """Binary channels to one label: `table[i]`, where bit c of i is set if channel c is on."""
-
-    def __init__(self, keys: str, table: Sequence[int]) -> None:
-        super().__init__(keys)
-        self.table = torch.tensor(table, dtype=torch.int16)
-
-    @override
-    def __call__(self, data: Mapping[Hashable, torch.Tensor]) -> dict[Hashable, torch.Tensor]:
-        result = dict(data)
-        for key in self.key_iterator(result):
-            regions = result[key]
-            index = sum((regions[c : c + 1] > 0).long() << c for c in range(len(regions)))
-            result[key] = self.table.to(regions.device, non_blocking=True)[index]
-        return result
-
-
 def transform_class(name: str) -> type[MapTransform]:
     """The transform of this name. Raises unless it is one that a server may run."""
-    found = LookupRegionsd if name == "LookupRegionsd" else getattr(monai.transforms, name, None)
+    found = OWN_STEPS.get(name) or getattr(monai.transforms, name, None)
     if (
         not isinstance(found, type)
         or not issubclass(found, MapTransform)
         or issubclass(found, Randomizable)
-        or found.__name__.startswith(_UNSAFE)
+        or found.__name__.startswith((*_UNSAFE, "Rand"))
     ):
         raise SpecError(
             f"{name} cannot be served: a step must be one of MONAI's deterministic dictionary "
@@ -59,18 +43,31 @@ def transform_class(name: str) -> type[MapTransform]:
 
 
 class MonaiStep:
-    """One of MONAI's dictionary transforms, built with a stored step's arguments."""
+    """One of MONAI's dictionary transforms, built with a stored step's arguments.
 
-    def __init__(self, name: str, arguments: Mapping[str, Any]) -> None:
+    A `planar` one is for 2-D images, which the engine holds as volumes one voxel deep.
+    """
+
+    def __init__(self, name: str, arguments: Mapping[str, Any], planar: bool = False) -> None:
         kind = transform_class(name)
-        self.name, self.arguments = kind.__name__, arguments
-        given_by_us = {"transform": monai.transforms.Compose()} if self.name == "Invertd" else {}
+        self.name, self.arguments, self._planar = kind.__name__, arguments, planar
+        given_by_us: _Data = {"transform": Compose()} if self.name == "Invertd" else {}
         try:
+            if "select_fn" in arguments:
+                given_by_us["select_fn"] = Switches(**arguments["select_fn"])
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", FutureWarning)  # about defaults that we do not use
                 self.transform: Any = kind(**{**arguments, **given_by_us})
         except Exception as error:
             raise SpecError(f"{self.name} refuses its arguments: {error}") from error
+
+    def __call__(self, data: _Data, instead: Callable[[Any], Any] | None = None) -> _Data:
+        """Run it on volumes by key, or `instead` of it a transform that undoes it."""
+        transform = instead or self.transform
+        if not self._planar:
+            return dict(transform(data))
+        done = transform({k: v[..., 0] if _has_axes(v, 4) else v for k, v in data.items()})
+        return {k: v[..., None] if _has_axes(v, 3) else v for k, v in done.items()}
 
     @property
     def moves_voxels(self) -> bool:
@@ -90,7 +87,11 @@ class MonaiStep:
 
     def on_scores(self, values: torch.Tensor) -> torch.Tensor:
         """Run it on scores or labels, where it needs neither their grid nor the image."""
-        return plain(self.transform({PRED_KEY: values})[PRED_KEY])
+        return plain(self({PRED_KEY: values})[PRED_KEY])
+
+
+def _has_axes(value: object, count: int) -> bool:
+    return isinstance(value, torch.Tensor) and value.ndim == count
 
 
 def plain(values: torch.Tensor) -> torch.Tensor:

@@ -102,7 +102,7 @@ class OnnxExporter(Exporter):
 def _profile(network: ModelConfig, plans: Sequence[Plan]) -> list[list[int]] | None:
     """The least, the usual and the largest input; None if its size follows the scan's."""
     channels, *dims = network.input[0].dims
-    windows = [dims if min(dims) > 0 else plan.parts[0].tiling.window for plan in plans]
+    windows = [dims if min(dims) > 0 else plan.parts[0].tiling.network_window for plan in plans]
     if not all(windows):
         return None
     sides = list(zip(*(window or () for window in windows), strict=True))

@@ -42,7 +42,11 @@ def describe(
             "2-D segmentation cannot be served; only 3-D segmentation and classification can"
         )
     if segmenting:
-        labels = mask_labels(compiler.compile_decoding(post), _names(pred, classes, "label"))
+        labels = mask_labels(
+            compiler.compile_decoding(post),
+            classes,
+            dict(enumerate(_names(pred, classes, "label"))),
+        )
     else:  # a single output is the probability of the second of two classes
         names = _names(pred, max(classes, 2), "class")
         labels = tuple(Label(value=index, name=name) for index, name in enumerate(names))
