@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 
 from benchmarks.serve import Serve
+from benchmarks.stock import StockBundle
 from monai_triton.core.contract import format_shape
 from monai_triton.core.scan import Scan
 from monai_triton.finding.reading import read_scan
@@ -19,8 +20,7 @@ from monai_triton.formats import nifti
 from monai_triton_server.adding.add import Options, add
 from monai_triton_server.demo.phantom import centred_affine, make_phantom
 from monai_triton_server.sources import find_source, is_weights_file
-from monai_triton_server.sources.bundle.config import Bundle
-from monai_triton_server.sources.bundle.stock import StockBundle
+from monai_triton_server.sources.bundle.source import BundleSource
 
 
 def data_folder() -> Path | None:
@@ -83,11 +83,11 @@ class Subject:
             f"{format_shape(spacing_mm)} mm. Weights: `{Path(self.weights or self.source).name}`."
         )
 
-    def network(self) -> tuple[Bundle, torch.nn.Module]:
+    def network(self) -> tuple[BundleSource, torch.nn.Module]:
         """The bundle, and its network as MONAI builds it."""
         bundle = find_source(self.source, self.work)
-        assert isinstance(bundle, Bundle)
-        return bundle, bundle.network(bundle.weights(self.weights))
+        assert isinstance(bundle, BundleSource)
+        return bundle, bundle.load(self.weights).networks[0]
 
     def stock(self) -> StockBundle:
         """The baseline, on a GPU if there is one."""

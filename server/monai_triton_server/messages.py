@@ -22,5 +22,7 @@ def explained(what: str) -> Iterator[None]:
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
+            if isinstance(cause, MonaiTritonError):  # ours, which MONAI has wrapped
+                raise cause from None
         text = " ".join(str(cause).split())[:400]
         raise MonaiTritonError(f"{what}: {type(cause).__name__}: {text}") from error

@@ -1,32 +1,35 @@
 """`add`: one source becomes a pipeline model and the network model that it calls."""
 
 import contextlib
+import hashlib
 import os
 import pkgutil
 import re
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from monai_triton.core.errors import MonaiTritonError
-from monai_triton.finding.reading import read_scan
-from monai_triton_server.adding import proof
+from monai_triton_server.adding import check_scan
 from monai_triton_server.adding.file_endpoint import file_endpoint_configs
 from monai_triton_server.adding.ownership import stored_specs
+from monai_triton_server.adding.proof import Comparison
 from monai_triton_server.adding.store import Destination
+from monai_triton_server.engine.scores import Network
 from monai_triton_server.messages import Say
 from monai_triton_server.plan.compiler import compile_plan
 from monai_triton_server.plan.plan import Plan
-from monai_triton_server.plan.stored import Export, NetworkFile, SpecError, Weights
+from monai_triton_server.plan.stored import Export, NetworkFile, Proof, SpecError, Weights
 from monai_triton_server.repository import card, configs, layout
-from monai_triton_server.repository.files import EXPORT, PIPELINE, digest, versions
+from monai_triton_server.repository.files import EXPORT, PIPELINE, PROOF, digest, versions
 from monai_triton_server.repository.integrity import DamagedError, PipelineVersion, short
 from monai_triton_server.repository.survey import Entry, survey
 from monai_triton_server.repository.transaction import locked
 from monai_triton_server.runtimes import RUNTIMES
 from monai_triton_server.runtimes.export import Exporter
 from monai_triton_server.sources import find_source, is_weights_file
-from monai_triton_server.sources.base import Source
+from monai_triton_server.sources.base import Source, Trained
 
 MODEL_PY = '''"""Triton's entry point. What the model does is stated in its config and its pipeline.json."""
 
@@ -52,6 +55,16 @@ class Options:
     check: bool = True
     check_scan: tuple[Path, ...] = ()
     serving: configs.Serving = field(default_factory=configs.Serving)
+    weights_key: str | None = None
+
+
+@dataclass(frozen=True)
+class _Exported:
+    """A network's file, what is recorded of it, and its folds as that file has them."""
+
+    file: Path
+    record: Export
+    networks: Sequence[Network]
 
 
 def add(text: str, repository: Path, options: Options, say: Say) -> str:
@@ -85,6 +98,14 @@ def _names(source: Source, options: Options) -> tuple[str, str]:
     return names
 
 
+def _weights(source: Source, trained: Trained, given: Path | None) -> Weights:
+    """Of several files, the digest is that of their digests, in the order of their loading."""
+    first, *others = (digest(file) for file in trained.files)
+    sha256 = hashlib.sha256("".join([first, *others]).encode()).hexdigest() if others else first
+    origin = f"{source.name} with {given.name}" if given else source.name
+    return Weights(source=origin, sha256=sha256, demo=source.recipe.demo and not given)
+
+
 def _pipeline_configs(name: str, plan: Plan, options: Options) -> list[layout.ModelConfig]:
     """The pipeline's, and any file endpoint's."""
     if plan.task == "segmentation":
@@ -105,6 +126,8 @@ class _Addition:
         )
         self.plan = plan = compile_plan(self.spec)
         runtime, fixed = RUNTIMES[options.runtime], source.recipe.network_shape
+        if len(plan.networks) > 1 and not runtime.has_folds:
+            raise MonaiTritonError(f"an ensemble cannot be served with --runtime {options.runtime}")
         network = configs.network_config(plan, runtime, shape, fixed, source.recipe.network_batch)
         self.configs = [network, *_pipeline_configs(self.name, plan, options)]
         exporter: type[Exporter] = pkgutil.resolve_name(runtime.exporter)
@@ -114,12 +137,20 @@ class _Addition:
         source, given = self.source, self.options.weights
         with locked(self.repository):
             Destination.of(self.repository, self.configs)  # so that a refusal precedes the download
-        file = source.weights(given)
-        origin = f"{source.name} with {given.name}" if given else source.name
-        weights = Weights(source=origin, sha256=digest(file), demo=source.recipe.demo and not given)
-        if not self._store(file, weights, None):
-            # Exporting is slow, so it takes no lock, and the version is chosen only afterwards.
-            self._store(file, weights, self._export(file, weights, scratch / "exported"))
+        trained = source.load(given, self.options.weights_key)
+        for key in dict.fromkeys(trained.keys):
+            self.say(f"Taking the weights under {key}.")
+        weights = _weights(source, trained, given)
+        # Exporting and proving are slow, so they take no lock, and the version is chosen afterwards.
+        stored, proof = self._stored(trained, weights), None
+        if stored and self.options.check and (self.options.check_scan or not stored.proof):
+            networks = self.exporter.load(stored.network_folder / self._file, len(trained.networks))
+            proof = self._prove(trained, stored.export, networks, scratch)
+        if not (stored and self._store(trained, weights, None, proof)):
+            new = self._export(trained, weights, scratch / "exported")
+            if self.options.check:
+                proof = self._prove(trained, new.record, new.networks, scratch)
+            self._store(trained, weights, new, proof)
         entries = survey(self.repository)
         for name in (self.name, self.network_name):
             for version, why in sorted(entries[name].damaged.items()):
@@ -129,10 +160,13 @@ class _Addition:
                 )
         return self.name
 
-    def _export(self, weights_file: Path, weights: Weights, folder: Path) -> tuple[Path, Export]:
+    @property
+    def _file(self) -> str:
+        return self.exporter.runtime.file
+
+    def _export(self, trained: Trained, weights: Weights, folder: Path) -> _Exported:
         folder.mkdir()
-        original, file = self.source.network(weights_file), folder / self.exporter.runtime.file
-        export, network = self.exporter.export(original, file)
+        export, networks = self.exporter.export_folds(trained.networks, file := folder / self._file)
         record = NetworkFile(name=file.name, sha256=digest(file))
         export = export.model_copy(update={"weights": weights, "network_file": record})
         plan = compile_plan(self.spec, export)  # only now is it known whether it has a fast mode
@@ -140,41 +174,72 @@ class _Addition:
             self.say(
                 "No fast mode: it needs sliding windows, an argmax and a purely local network."
             )
-        if self.options.check:
-            paths, size = list(self.options.check_scan), self.exporter.shape[1:]
-            scan = read_scan(paths) if paths else proof.synthetic_scan(plan, size)
-            proof.prove(plan, network, self.source.reference(original), scan, self.say)
-        return file, export
+        return _Exported(file, export, networks)
 
-    def _store(self, file: Path, weights: Weights, new: tuple[Path, Export] | None) -> bool:
+    def _prove(
+        self, trained: Trained, export: Export, networks: Sequence[Network], scratch: Path
+    ) -> Proof:
+        plan, order = compile_plan(self.spec, export), self.options.axis_order
+        folder = Path(tempfile.mkdtemp(dir=scratch))
+        if paths := self.options.check_scan:
+            scan = check_scan.given_scan(plan, paths, order, folder)
+        else:
+            size = self.exporter.shape[1:]
+            scan = check_scan.synthetic_scan(plan, size, networks[0], order, folder)
+        return Comparison(
+            plan, networks, trained.reference(scan.theirs, folder), scan, self.say
+        ).prove()
+
+    def _stored(self, trained: Trained, weights: Weights) -> PipelineVersion | None:
+        """The newest version, if it is what this `add` would write."""
+        with locked(self.repository):
+            folder = self.repository / self.name
+            entry = survey(self.repository).get(self.name, Entry(folder, None))
+            newest = entry.good.get(max(versions(folder), default=0))
+            return (
+                newest if newest and self._holds(newest, trained, weights, quietly=False) else None
+            )
+
+    def _store(
+        self, trained: Trained, weights: Weights, new: _Exported | None, proof: Proof | None
+    ) -> bool:
         """Returns False, and changes nothing, if that needs a `new` network and there is none."""
         with locked(self.repository):
             destination = Destination.of(self.repository, self.configs)
             network, pipeline, *steps = destination.models
             entry = survey(self.repository).get(self.name, Entry(pipeline.folder, None))
             good, version = entry.good, max(versions(pipeline.folder), default=0)
-            if version in good and self._holds(good[version], file, weights, quietly=bool(new)):
+            if version in good and self._holds(good[version], trained, weights, quietly=True):
                 outcome = "is up to date"
             elif new:
                 outcome, version = "was added", destination.version
-                export = new[1].model_copy(update={"network_version": version})
+                export = new.record.model_copy(update={"network_version": version})
                 good[version] = PipelineVersion(pipeline.folder / str(version), self.spec, export)
                 network.version = pipeline.version = version
-                network.files = {new[0].name: new[0]}
+                network.files = {new.file.name: new.file}
                 records = {PIPELINE: self.spec.dumps(), EXPORT: export.dumps()}
                 pipeline.files = {"model.py": MODEL_PY, **records}
             else:
                 return False
+            if proof and pipeline.files:
+                pipeline.files[PROOF] = proof.dumps()
+            elif proof and os.access(good[version].folder, os.W_OK):
+                pipeline.replaced = {good[version].folder / PROOF: proof.dumps()}
+            else:
+                proof = None
             for step in (step for step in steps if not versions(step.folder)):
                 step.files = {"model.py": MODEL_PY} if step.config.backend == "python" else {}
-            self._configure(destination, entry, good)
+            self._configure(destination, entry, good, proof)
             destination.store()
         where = f"in {self.repository}, with {self.network_name}"
         self.say(f"{self.name} version {version} {outcome} {where}.")
         return True
 
-    def _configure(self, to: Destination, entry: Entry, good: dict[int, PipelineVersion]) -> None:
-        """Fit the two configs to the options, and to all versions. `good` has the newest too."""
+    def _configure(
+        self, to: Destination, entry: Entry, good: dict[int, PipelineVersion], proof: Proof | None
+    ) -> None:
+        """Fit the two configs to the options, and to all versions. `good` has the newest too,
+        and `proof` is that one's, if it is new."""
         network, pipeline = (model.config for model in to.models[:2])
         configs.describe(pipeline, self.plan)
         configs.make_room(network, self.configs[0], self.plan)
@@ -186,7 +251,7 @@ class _Addition:
             with contextlib.suppress(SpecError):  # then it cannot be served either
                 plans[number] = compile_plan(spec, good[number].export if number in good else None)
         callers = [plan for plan in plans.values() if plan.networks[0].model == network.name]
-        files = to.models[0].folder.glob(f"*/{self.exporter.runtime.file}")
+        files = to.models[0].folder.glob(f"*/{self._file}")
         recorded = set(files) <= {stored.network_file for stored in entry.pipelines.values()}
         self.exporter.tune(network, pipeline, callers, self.options.serving.tensorrt, recorded)
         # For the card alone, neither fail on a read-only model nor replace its owner's link.
@@ -197,9 +262,11 @@ class _Addition:
             offers = {n: card.Offer(p.modes, p.has_probabilities) for n, p in plans.items()}
             if any(offer.probabilities for offer in offers.values()):
                 configs.offer_probabilities(pipeline)
-            card.publish(pipeline, good, offers)
+            card.publish(pipeline, good, offers, {max(good): proof} if proof else None)
 
-    def _holds(self, stored: PipelineVersion, file: Path, weights: Weights, quietly: bool) -> bool:
+    def _holds(
+        self, stored: PipelineVersion, trained: Trained, weights: Weights, quietly: bool
+    ) -> bool:
         """Whether a good version is what this `add` would write."""
         if stored.export.weights != weights or stored.spec.dumps() != self.spec.dumps():
             return False
@@ -207,9 +274,9 @@ class _Addition:
             stored.check_network()
         except DamagedError:
             return False
-        network = stored.network_folder / self.exporter.runtime.file
+        network = stored.network_folder / self._file
         # The same weights may be meant for a network that has since been defined otherwise.
-        fault = self.exporter.fault(network, self.source.network(file))
+        fault = self.exporter.fault(network, *trained.networks)
         if fault and not stored.network_file and not quietly:
             self.say(
                 f"Warning: {short(network)} is unfit: {fault}. Remove {stored.folder} and "

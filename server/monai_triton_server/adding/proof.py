@@ -1,109 +1,228 @@
-"""Run the exported pair and its source's reference on one scan, and compare."""
+"""Compare what we serve for a scan with what the model's makers' own code made of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import nibabel
 import numpy as np
 import torch
-from nibabel.orientations import axcodes2ornt, io_orientation, ornt_transform
+from monai.data import MetaTensor
+from monai.transforms import ResampleToMatch
+from numpy.typing import NDArray
+from typing_extensions import override
 
+from monai_triton.core.contract import format_shape
 from monai_triton.core.errors import MonaiTritonError
-from monai_triton.core.geometry import Affine
+from monai_triton.core.geometry import same_grid
+from monai_triton.core.report import Mode
 from monai_triton.core.scan import Scan
-from monai_triton_server.demo.phantom import AIR_HU, centred_affine, make_phantom
+from monai_triton.core.summary import some
+from monai_triton_server.adding.check_scan import CheckScan
 from monai_triton_server.engine.classify import Classifier
+from monai_triton_server.engine.geometry.boxes import Box, crop
 from monai_triton_server.engine.mask.agreement import dice
+from monai_triton_server.engine.observer import Observer
 from monai_triton_server.engine.scores import Network
-from monai_triton_server.engine.segment import Request, Segmenter
+from monai_triton_server.engine.segment import Request, Segmented, Segmenter
 from monai_triton_server.messages import Say, explained
-from monai_triton_server.plan.ops.geometric import Reorient
+from monai_triton_server.plan.ops.geometric import CropForeground
 from monai_triton_server.plan.plan import Plan
-from monai_triton_server.sources.base import Reference, Voxels
+from monai_triton_server.plan.stored import Proof
+from monai_triton_server.sources.base import Scores, Theirs
 
 _MIN_DICE = 0.99
-_MAX_PROBABILITY_ERROR = 1e-3
 _MIN_VOXELS = 200  # in a smaller label, a few ties decide the score
+_MAX_SCORE_ERROR = 0.01  # root mean square, as a share of how much the scores vary over the scan
+_MAX_PROBABILITY_ERROR = 1e-3
+_SMALL = "the smaller labels together"
+_CPU = torch.device("cpu")
+
+_Labels = NDArray[Any]  # channels first
 
 
-def synthetic_scan(plan: Plan, size: tuple[int, ...]) -> Scan:
-    """The left of the phantom's abdomen, in a little more than one window."""
-    window = (*size, 2)[:3]
-    # Uneven factors, so that resampling has work to do and few of its roundings are ties.
-    coarser = np.array((0.917, 1.063, 1.271) if plan.spacing_mm else (1, 1, 1))
-    wider = (1.3, 1, 1) if plan.spacing_mm else (1, 1, 1)
-    shape = tuple(int(n) for n in np.array(window) * wider / coarser)
-    affine = centred_affine(shape, coarser * (plan.spacing_mm or 1.5), (-85, -30, 20))
-    voxels = make_phantom(0, shape, affine).voxels.astype(np.float32)
-    if not plan.input.hounsfield:
-        voxels = (voxels.clip(AIR_HU / 5, None) - AIR_HU / 5) * 2
-    contrasts = [np.roll(voxels, 3 * channel, 0) for channel in range(len(plan.input.channels))]
-    return Scan(np.stack(contrasts) if len(contrasts) > 1 else voxels, affine, "a synthetic scan")
+@dataclass(frozen=True)
+class Comparison:
+    """Of the exported `networks` in their plan with `theirs`, on one scan."""
 
+    plan: Plan
+    networks: Sequence[Network]
+    theirs: Theirs
+    on: CheckScan
+    say: Say
 
-def prove(plan: Plan, network: Network, stock: Reference, scan: Scan, say: Say) -> None:
-    """Say how well each mode agrees with stock MONAI. Raises if exact mode does not."""
-    voxels, affine = _in_trained_order(plan, scan)
-    if plan.task == "classification":
-        image = voxels[..., 0].copy() if plan.input.spatial_dims == 2 else voxels
-        say(f"{_compare_classes(plan, network, stock, image, affine)} on {scan.name}.")
-        return
-    with explained(f"stock MONAI cannot run the bundle on {scan.name}"):
-        expected = stock.mask(voxels, affine, on_scan=not plan.mask_shape)
-    segmenter = Segmenter(plan, torch.device("cpu"))
-    for mode in plan.modes:
-        request = Request(torch.from_numpy(voxels), affine, mode, keep_largest=plan.filters_itself)
+    def prove(self) -> Proof:
+        """Say what agrees, and what this scan cannot show. Raises if anything disagrees."""
+        found = self._masks() if self.plan.task == "segmentation" else self._classes()
+        for caveat in self.theirs.caveats:
+            self.say(f"Note: {caveat}.")
+        scan = "synthetic" if self.on.synthetic else "given"
+        return Proof(against=self.theirs.runner, scan=scan, caveats=self.theirs.caveats, **found)
+
+    @property
+    def _with_them(self) -> str:
+        return f"with {self.theirs.runner} on {self.on.scan.name}"
+
+    def _refusal(self, cause: str) -> MonaiTritonError:
+        caveats = "".join(f" Note: {caveat}." for caveat in self.theirs.caveats)
+        return MonaiTritonError(
+            f"the exported model disagrees {self._with_them}: {cause}. It was not added.{caveats}"
+        )
+
+    def _masks(self) -> dict[str, Any]:
+        assert isinstance(self.theirs.result, Path)
+        sampler = _Sampler(self.theirs.scores)
+        ours = self._segment("exact", sampler).mask.numpy()
+        expected = _read_mask(self.theirs.result, self.plan, self.on.scan)
+        if expected.shape != ours.shape:
+            shapes = f"{format_shape(ours.shape)}, and theirs {format_shape(expected.shape)}"
+            raise self._refusal(f"its mask is {shapes}")
+        known = {0, *(label.value for label in self.plan.labels)}
+        if unknown := sorted(set(np.unique(expected).tolist()) - known):
+            raise self._refusal(f"their mask has the values {some(list(map(str, unknown)))}")
+        agreement = _dice_by_label(self.plan, ours, expected)
+        worst = min(agreement, key=agreement.__getitem__, default="")
+        if agreement and agreement[worst] < _MIN_DICE:
+            raise self._refusal(f"the Dice of {worst} is {agreement[worst]:.4f}")
+        error = self._score_error(sampler)
+        scores = (
+            f"the network's scores agree within {error:.1g} of their spread"
+            if error is not None
+            else ""
+        )
+        if not agreement:
+            self.say(
+                f"Warning: the masks of {self.on.scan.name} are empty or uniform, so they prove nothing. "
+                + (
+                    f"Proved {self._with_them}: {scores}. Not proved: the post-processing, the labels and the way back to the scan."
+                    if scores
+                    else "Nothing was proved."
+                )
+                + " Add it again with --check-scan and a scan that shows what the model finds."
+            )
+            return {"proved": "scores" if scores else "nothing", "score_error": error}
+        count, total = len(agreement.keys() - {_SMALL}), len(self.plan.labels)
+        lowest = f", the lowest of the {count} of {total} labels that it shows" if total > 1 else ""
+        self.say(
+            f"exact: Dice {agreement[worst]:.4f} {self._with_them} ({worst}{lowest})"
+            + (f"; {scores}." if scores else ".")
+        )
+        if "fast" in self.plan.modes:
+            fast = self._segment("fast", Observer())
+            if scored := _dice_by_label(self.plan, fast.mask.numpy(), expected):
+                fell = "" if fast.mode == "fast" else ", after falling back to exact windows"
+                self.say(f"fast: Dice {min(scored.values()):.4f}{fell}.")
+        found = {"dice": round(agreement[worst], 5), "labels_compared": count}
+        return {"proved": "mask", "score_error": error, **found}
+
+    def _segment(self, mode: Mode, observer: Observer) -> Segmented:
+        scan = self.on.scan
+        request = Request(_voxels(scan), scan.affine, mode, keep_largest=self.plan.filters_itself)
         with explained(f"the exported pipeline cannot run on {scan.name}"):
-            result = segmenter(request, [network])
-        scores = _dice_by_label(plan, result.mask.numpy(), expected)
-        if not scores:
-            say(
-                f"{mode}: neither this nor stock MONAI finds anything in {scan.name}, which shows "
-                "little; pass a real one with --check-scan."
+            return Segmenter(self.plan, _CPU)(request, self.networks, observer)
+
+    def _score_error(self, sampler: "_Sampler") -> float | None:
+        """None if the scores cannot be compared, or are the same everywhere."""
+        theirs, part = self.theirs.scores, self.plan.parts[0]
+        if theirs is None or not any(sampler.shape):
+            return None
+        shape = (*theirs.shape, 1)[:3]
+        if tuple(sampler.shape) != shape:
+            # Whether a resampled voxel at the body's edge is above zero is a matter of rounding.
+            slack = 2 * any(isinstance(op, CropForeground) for op in part.prepare)
+            if np.abs(np.subtract(sampler.shape, shape)).max() <= slack:
+                return None
+            sizes = f"{format_shape(sampler.shape)} voxels, and theirs {format_shape(shape)}"
+            raise self._refusal(f"its network gets {sizes}")
+        expected = np.average(theirs.values, 0, part.shares).reshape(sampler.sums.shape)
+        ours = sampler.sums.numpy() / (len(part.networks) if part.ensemble else 1)
+        size = _rms(expected)
+        spread = _rms(expected - expected.mean((1, 2, 3), keepdims=True))
+        error = _rms(ours - expected) / max(spread, 1e-3 * size, 1e-30)
+        if not error <= _MAX_SCORE_ERROR:
+            raise self._refusal(f"the network's scores differ by {error:.2g} of their spread")
+        return float(f"{error:.2g}") if spread > 1e-3 * size else None
+
+    @torch.inference_mode()
+    def _classes(self) -> dict[str, Any]:
+        scan, classifier = self.on.scan, Classifier(self.plan, _CPU)
+        image = _voxels(scan)[..., 0] if self.plan.input.spatial_dims == 2 else _voxels(scan)
+        assert scan.affine is not None and self.theirs.scores
+        with explained(f"the exported pipeline cannot run on {scan.name}"):
+            scores = self.networks[0](classifier.prepare(image, scan.affine)[None])[0]
+        found = np.array([*classifier.read(scores).probabilities.values()])
+        raw, final = self.theirs.scores.values[0], np.ravel(np.asarray(self.theirs.result))
+        expected = np.array([*classifier.read(torch.from_numpy(raw)).probabilities.values()])
+        # Their final output, unless it is raw scores or a label.
+        if self.plan.parts[0].decode.ops and final.shape == raw.shape and (final % 1).any():
+            expected[-len(final) :] = final
+        apart = float(np.abs(found - expected).max())
+        error = _rms(scores.numpy() - raw) / max(_rms(raw), 1e-30)
+        if not (apart <= _MAX_PROBABILITY_ERROR and error <= _MAX_SCORE_ERROR):
+            raise self._refusal(
+                f"the probabilities differ by {apart:.2g}, and the scores by {error:.2g}"
             )
-            continue
-        worst = min(scores, key=lambda name: scores[name])
-        say(
-            f"{mode}: Dice {scores[worst]:.4f} with stock MONAI on {scan.name} "
-            f"({worst}{f', the lowest of {len(scores)} labels' if len(scores) > 1 else ''})"
-            f"{'' if result.mode == mode else ', after falling back to exact windows'}."
-        )
-        if mode == "exact" and scores[worst] < _MIN_DICE:
-            raise MonaiTritonError(
-                f"the exported model disagrees with stock MONAI on {worst} (Dice "
-                f"{scores[worst]:.4f}), so it was not added"
+        self.say(
+            f"The probabilities are within {apart:.1g} {self._with_them}.".replace(
+                " with ", " of ", 1
             )
-
-
-@torch.inference_mode()
-def _compare_classes(
-    plan: Plan, network: Network, stock: Reference, image: Voxels, affine: Affine
-) -> str:
-    with explained("the bundle cannot be checked"):
-        classifier = Classifier(plan, torch.device("cpu"))
-        prepared = classifier.prepare(torch.from_numpy(image), affine)
-        found = classifier.read(network(prepared[None])[0]).probabilities
-        expected = classifier.read(stock.scores(image, affine)).probabilities
-    apart = max(abs(found[name] - probability) for name, probability in expected.items())
-    if not apart <= _MAX_PROBABILITY_ERROR:
-        raise MonaiTritonError(
-            f"the exported model's probabilities are up to {apart:.2g} from stock MONAI's, so it was not added"
         )
-    return f"The probabilities are within {apart:.1g} of stock MONAI's"
+        return {"proved": "scores", "score_error": float(f"{error:.2g}")}
 
 
-def _in_trained_order(plan: Plan, scan: Scan) -> tuple[Voxels, Affine]:
-    """With --axis-order the pipeline reorients and the bundle does not, so do it for both."""
-    voxels = np.asarray(scan.voxels, dtype=np.float32)
-    image = nibabel.Nifti1Image(np.moveaxis(voxels.reshape(-1, *scan.shape), 0, -1), scan.affine)
-    turns = (op.axcodes for op in plan.parts[0].prepare if isinstance(op, Reorient))
-    if axcodes := next(turns, None):
-        turn = ornt_transform(io_orientation(scan.affine), axcodes2ornt(axcodes))
-        image = image.as_reoriented(turn)
-    return np.ascontiguousarray(np.moveaxis(np.asarray(image.dataobj), -1, 0)), image.affine
+class _Sampler(Observer):
+    """Adds up our scores at the voxels where theirs were sampled."""
+
+    def __init__(self, theirs: Scores | None) -> None:
+        super().__init__()
+        self._step = theirs.step if theirs else 1
+        self.sums = torch.zeros((*theirs.values.shape[1:], 1)[:4] if theirs else (0,) * 4)
+        self.shape = [0, 0, 0]  # of our network's grid
+
+    @override
+    def add_box(self, box: Box, scores: torch.Tensor) -> None:
+        self.shape = [max(size, side.stop) for size, side in zip(self.shape, box, strict=True)]
+        step = self._step
+        sample = crop(scores, tuple(slice(-side.start % step, None, step) for side in box))
+        target = crop(self.sums, tuple(slice(-(-s.start // step), -(-s.stop // step)) for s in box))
+        if target.shape == sample.shape:  # or else the grids differ, which `shape` shows
+            target.add_(sample)
 
 
-def _dice_by_label(plan: Plan, found: Voxels, expected: Voxels) -> dict[str, float]:
-    scores = {}
+def _rms(values: NDArray[Any]) -> float:
+    return float(np.sqrt(np.mean(np.square(values, dtype=np.float64))))
+
+
+def _voxels(scan: Scan) -> torch.Tensor:
+    return torch.from_numpy(np.array(scan.voxels, np.float32, order="C")).view(-1, *scan.shape)
+
+
+def _read_mask(file: Path, plan: Plan, scan: Scan) -> _Labels:
+    """Their labels where their file's affine puts them on the scan, without a background channel."""
+    image: Any = nibabel.load(file)
+    values = np.asarray(image.dataobj, np.float32)
+    values = np.moveaxis(values.reshape(*(*values.shape, 1)[:3], -1), -1, 0)
+    assert scan.affine is not None
+    same = values.shape[1:] == scan.shape and same_grid(image.affine, scan.affine, scan.shape)
+    if not (same or plan.mask_shape):
+        grid = MetaTensor(torch.zeros(1, *scan.shape), affine=torch.tensor(scan.affine))
+        theirs = MetaTensor(values, affine=torch.tensor(image.affine))
+        values = np.asarray(ResampleToMatch(mode="nearest", padding_mode="zeros")(theirs, grid))
+    labels: _Labels = np.rint(values).astype(np.int32)
+    if len(labels) == plan.mask_channels + 1:
+        return labels[1:]
+    return labels.argmax(0)[None] if len(labels) > 1 == plan.mask_channels else labels
+
+
+def _dice_by_label(plan: Plan, found: _Labels, expected: _Labels) -> dict[str, float]:
+    """Of the labels that show something: not those with few voxels, nor one that fills the scan."""
+    scores, shared, total = {}, 0, 0
     for label in plan.labels:
         ours, theirs = (mask[label.channel] == label.value for mask in (found, expected))
-        if max(ours.sum(), theirs.sum()) >= _MIN_VOXELS:
-            scores[label.name] = dice(ours, theirs)
-    return scores
+        sizes = int(ours.sum()), int(theirs.sum())
+        if max(sizes) < _MIN_VOXELS:
+            shared, total = shared + int((ours & theirs).sum()), total + sum(sizes)
+        elif min(sizes) <= ours.size - _MIN_VOXELS:
+            scores[label.name] = min(dice(ours, theirs), scores.get(label.name, 1))
+    return scores | ({_SMALL: 2 * shared / total} if total >= 4 * _MIN_VOXELS else {})

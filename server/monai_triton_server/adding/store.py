@@ -1,13 +1,15 @@
 """Put a new version of a pair of models into a repository, all or nothing."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.adding.config_edits import edited
 from monai_triton_server.adding.ownership import check_ownership, stored_specs
+from monai_triton_server.plan.compiler import reorients
 from monai_triton_server.repository import layout
+from monai_triton_server.repository.configs import set_parameters
 from monai_triton_server.repository.files import EXPORT, versions
 from monai_triton_server.repository.transaction import Content, Transaction
 
@@ -21,6 +23,7 @@ class Model:
     replaces_config: bool = False  # there is none on disk, or another that never served
     files: dict[str, Content] | None = None  # of a new version; None: there is none
     version: int = 1
+    replaced: dict[Path, Content] = field(default_factory=dict)  # files of a version that it has
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,8 @@ class Destination:
         present = [model for model in self.models if model.folder.exists()]
         for model in present:
             _put_config(changes, model)
+            for file, content in model.replaced.items():
+                changes.put_file(file, content)
         for model in [pipeline, network, *steps] if self.filling else self.models:
             folder = model.folder / str(model.version)
             if model not in present:
@@ -74,6 +79,10 @@ class Destination:
 def _with_owners_edits(folder: Path, fresh: layout.ModelConfig, *, served: bool) -> Model:
     """The model with its existing config, if it has one of the same signature."""
     existing = layout.read_config(folder) if (folder / layout.CONFIG).exists() else None
+    if existing and _flag(fresh) == "true" and _flag(existing) == "false" and _all_reorient(folder):
+        set_parameters(
+            existing, {"any_axis_order": "true"}
+        )  # 0.1.0 saw only a first step that does
     if existing and layout.signature(existing) == layout.signature(fresh):
         return Model(folder, existing)
     if existing and served:
@@ -82,6 +91,15 @@ def _with_owners_edits(folder: Path, fresh: layout.ModelConfig, *, served: bool)
             "which its clients rely on; choose another --name, or remove it"
         )
     return Model(folder, copy.deepcopy(fresh), replaces_config=True)
+
+
+def _flag(config: layout.ModelConfig) -> str | None:
+    return layout.parameters(config).get("any_axis_order")
+
+
+def _all_reorient(pipeline: Path) -> bool:
+    specs = stored_specs(pipeline).values()
+    return bool(specs) and all(reorients(spec.preprocessing) for spec in specs)
 
 
 def _put_model(changes: Transaction, model: Model) -> None:

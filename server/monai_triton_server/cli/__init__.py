@@ -3,7 +3,8 @@
 from monai_triton.cli import console
 from monai_triton_server.cli import building, serving
 
-app = console.new_app("Turn MONAI bundles into Triton models, and serve them.")
+app = console.new_app("Turn MONAI networks and bundles into Triton models, and serve them.")
+app.command()(building.init)
 app.command()(building.add)
 app.command(hidden=True)(building.download)
 app.command(hidden=True)(building.cuda_pool)

@@ -1,29 +1,58 @@
 """The commands that write or check a repository."""
 
+import shlex
 from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Literal, TypeAlias
 
 import typer
 
-from monai_triton.core.errors import MonaiTritonError
+from monai_triton.core.errors import MonaiTritonError, OutputError
 from monai_triton.core.extras import needs_extra
 from monai_triton_server.cli.options import Port, Repository, SpleenWeights
 from monai_triton_server.packing.targets import NEWEST, Target
 from monai_triton_server.runtimes import RUNTIMES
 
 RuntimeName: TypeAlias = Literal[tuple(RUNTIMES)]  # type: ignore[valid-type]
+# By its path, since importing its package would load torch.
+_TEMPLATE = Path(__file__).parents[1] / "sources/one_file/template.yaml"
+
+
+def init(
+    file: Annotated[Path, typer.Argument(help="The file to write.")] = Path("model.yaml"),
+) -> None:
+    """Write a short YAML file in which to describe a network that you have trained."""
+    if file.suffix.lower() not in (".yaml", ".yml"):
+        raise typer.BadParameter(f"{file} must end in .yaml")
+    text = _TEMPLATE.read_text("utf-8").replace(
+        "model.yaml", shlex.quote(file.name.replace("\n", "?"))
+    )
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with file.open("x", encoding="utf-8") as stream:
+            stream.write(text)
+    except OSError as error:
+        raise OutputError.of(file, error) from error
+    print(
+        f"Edit {file}, and then: monai-triton-server add {shlex.quote(str(file))} --repository my_models"
+    )
 
 
 def add(
     source: Annotated[
-        str, typer.Argument(help="A model zoo name, a recipe, a bundle's folder or zip, or demo.")
+        str,
+        typer.Argument(
+            help="The YAML file of `init`, a bundle's folder or zip, a model zoo name, a recipe, or demo."
+        ),
     ],
     repository: Repository,
     name: Annotated[str | None, typer.Option(help="Default: the source's name.")] = None,
     network_name: Annotated[str | None, typer.Option(help="Default: NAME_network.")] = None,
     weights: Annotated[
         Path | None, typer.Option(help="A weights file, in place of the bundle's.")
+    ] = None,
+    weights_key: Annotated[
+        str | None, typer.Option(help="Which weights, where a checkpoint holds several sets.")
     ] = None,
     keep_largest: Annotated[
         bool, typer.Option("--keep-largest", help="By default, keep each label's largest part.")
@@ -33,7 +62,7 @@ def add(
         typer.Option(help="For a bundle that does not reorient: its order, such as RAS."),
     ] = None,
     trust: Annotated[
-        bool, typer.Option("--trust", help="Let the bundle's own scripts run now.")
+        bool, typer.Option("--trust", help="Let the model's own Python code run now.")
     ] = False,
     input_type: Annotated[
         Literal["fp32", "int16"], typer.Option(help="int16 halves the bytes sent.")
@@ -52,13 +81,15 @@ def add(
     file_endpoint: Annotated[
         bool, typer.Option("--file-endpoint", help="Add NAME_file: .nii.gz in, .nii.gz out.")
     ] = False,
-    check: Annotated[bool, typer.Option(help="Compare with stock MONAI on one scan.")] = True,
+    check: Annotated[
+        bool, typer.Option(help="Prove it against MONAI's own run of one scan.")
+    ] = True,
     check_scan: Annotated[
         list[Path] | None,
         typer.Option(help="That scan; once per channel. Default: a synthetic one."),
     ] = None,
 ) -> None:
-    """Add a MONAI bundle to a repository, as a new model or a new version of one."""
+    """Add a model to a repository, as a new one or as a new version."""
     given = dict(locals())
     numbers = [text.strip() for text in gpus.split(",")] if gpus else []
     if not all(text.isdecimal() for text in numbers):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from monai_triton.core.card import PARAMETER, Card, VersionCard
 from monai_triton.core.report import Mode
-from monai_triton_server.plan.stored import FIXED_WINDOWS, Weights
+from monai_triton_server.plan.stored import FIXED_WINDOWS, Proof, Weights
 from monai_triton_server.repository.integrity import PipelineVersion
 from monai_triton_server.repository.layout import ModelConfig, parameters
 
@@ -23,10 +23,12 @@ def publish(
     config: ModelConfig,
     good: Mapping[int, PipelineVersion],
     offers: Mapping[int, Offer] | None = None,
+    unwritten: Mapping[int, Proof] | None = None,
 ) -> None:
     """Write the card anew, with the `good` versions and the limits as the owner has set them.
 
-    `add` gives each version's `offers`. The launcher, which compiles no plan, keeps those listed.
+    `add` gives each version's `offers`, and the proofs that are not on disk yet. The launcher,
+    which compiles no plan, keeps the offers that are listed.
     """
     flat = parameters(config)
     config.parameters.pop(PARAMETER, None)
@@ -39,12 +41,13 @@ def publish(
                 continue
             # With fixed windows a GPU has no fast mode, so the card promises none.
             tiles = stored.export.stride and flat.get(FIXED_WINDOWS) != "true"
+            proof = (unwritten or {}).get(number) or stored.proof
             entry: VersionCard = {
                 "labels": [label.published() for label in stored.spec.labels],
                 "modes": [mode for mode in offer.modes if tiles or mode != "fast"],
                 "weights": stored.export.weights.published(),
                 "probabilities": offer.probabilities,
-                "proof": proof.published() if (proof := stored.proof) else None,
+                "proof": proof.published() if proof else None,
             }
             # A checkout's card names no weights, and git tracks it: `add` leaves it while it fits.
             fits = offers and listed == {**entry, "weights": Weights().published(), "proof": None}

@@ -27,6 +27,7 @@ class Runtime:
     looks_whole: Callable[[Path], bool] = Path.exists  # a quick check of a stored file
     takes_gpu_tensors: bool = False
     has_tensorrt: bool = False
+    has_folds: bool = False  # its exporter can `join` an ensemble's networks
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Write a network in a runtime's format, checked against the original at each step."""
 
 import copy
+import functools
 import pkgutil
 import warnings
 from abc import ABC, abstractmethod
@@ -18,9 +19,9 @@ from monai_triton_server.engine.rehearsal import rehearse
 from monai_triton_server.engine.scores import Network
 from monai_triton_server.messages import Say, explained
 from monai_triton_server.plan.plan import Plan
-from monai_triton_server.plan.stored import Export
+from monai_triton_server.plan.stored import FOLD, Export
 from monai_triton_server.runtimes import probes
-from monai_triton_server.runtimes.base import Loading, ModelConfig, Runtime
+from monai_triton_server.runtimes.base import Loading, ModelConfig, Run, Runtime
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,26 @@ class Exporter(ABC):
         `recorded` says that each stored network has its digest in an export.json.
         """
 
+    def join(self, folds: Sequence[Path], file: Path) -> None:
+        """Write one file that holds these, and runs the one that its input FOLD names."""
+        raise NotImplementedError  # `add` asks only a runtime that `has_folds`
+
+    def export_folds(
+        self, originals: Sequence[nn.Module], file: Path
+    ) -> tuple[Export, list[Network]]:
+        """As `export`. Folds share one file, and so one process and its working memory."""
+        if len(originals) == 1:
+            export, network = self.export(originals[0], file)
+            return export, [network]
+        files = [file.with_stem(f"fold{fold}") for fold in range(len(originals))]
+        each = [self.export(*fold)[0] for fold in zip(originals, files, strict=True)]
+        self.join(files, file)
+        if fault := self.fault(file, *originals):
+            raise MonaiTritonError(f"the folds cannot be joined: {fault}")
+        stride = each[0].stride if all(e.stride == each[0].stride for e in each) else None
+        shared = {"stride": stride, "half_on_gpu": any(e.half_on_gpu for e in each)}
+        return each[0].model_copy(update=shared), self.load(file, len(originals))
+
     @torch.no_grad()
     def export(self, original: nn.Module, file: Path) -> tuple[Export, Network]:
         """Returns what there is to record of the network, and the network as the file has it."""
@@ -86,7 +107,7 @@ class Exporter(ABC):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch deprecates the formats that Triton serves
             half = self.write(network, file, Trial(sample, expected, input_range, stride))
-        loaded = self._load(file)
+        (loaded,) = self.load(file)
         if not probes.agree(probes.attempt(loaded, sample), expected):
             # A traced network may work only for the size that it was traced with.
             stride, sample = None, probes.noise(2, *self.shape)
@@ -96,25 +117,35 @@ class Exporter(ABC):
         return Export(half_on_gpu=half, stride=stride, rewrites=rewrites, probe_shape=probe), loaded
 
     @torch.no_grad()
-    def fault(self, file: Path, original: nn.Module) -> str | None:
-        """Why a stored network cannot stand for `original`, if it cannot."""
+    def fault(self, file: Path, *originals: nn.Module) -> str | None:
+        """Why a stored network cannot stand for these folds, if it cannot."""
         try:
-            stored = self._load(file)
+            folds = self.load(file, len(originals))
         except Exception as error:
             return cause_of(error)
-        for sample in (probes.small_input(original, self.shape), probes.noise(1, *self.shape)):
-            if probes.agree(probes.attempt(stored, sample), original(sample.clone())):
-                return None
-        return "it does not give the scores of this bundle with these weights"
+        for stored, original in zip(folds, originals, strict=True):
+            samples = (probes.small_input(original, self.shape), probes.noise(1, *self.shape))
+            if not any(
+                probes.agree(probes.attempt(stored, s), original(s.clone())) for s in samples
+            ):
+                return "it does not give the scores of this bundle with these weights"
+        return None
 
-    def _load(self, file: Path) -> Network:
+    def load(self, file: Path, folds: int = 1) -> list[Network]:
+        """Each fold of a stored network, on the CPU."""
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             self.check(file)
         ref, runtime, cpu = self.plan.networks[0], self.runtime, torch.device("cpu")
-        job = Loading(file, [ref.input], [ref.output], runtime.parameters, cpu, self.say)
-        run = pkgutil.resolve_name(runtime.loader)(job)
-        return lambda batch: run({ref.input: batch})[0]
+        inputs = [ref.input, FOLD] if folds > 1 else [ref.input]
+        job = Loading(file, inputs, [ref.output], runtime.parameters, cpu, self.say)
+        run: Run = pkgutil.resolve_name(runtime.loader)(job)
+
+        def call(fold: int, batch: torch.Tensor) -> torch.Tensor:
+            chosen = torch.full((len(batch), 1), fold, dtype=torch.int32)
+            return run(dict(zip(inputs, (batch, chosen), strict=False)))[0]
+
+        return [functools.partial(call, fold) for fold in range(folds)]
 
     def _rewrite(
         self, network: nn.Module, sample: torch.Tensor, expected: torch.Tensor

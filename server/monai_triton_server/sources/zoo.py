@@ -29,4 +29,4 @@ def find(text: str, scratch: Path, trust: bool) -> BundleSource | None:
             f"could not be downloaded from Hugging Face ({type(error).__name__}). Download the "
             "bundle on another machine, and pass its folder or zip."
         ) from error
-    return BundleSource(name, bundle_in(Path(folder), text), scratch, trust)
+    return BundleSource.at(name, bundle_in(Path(folder), text), scratch, trust)

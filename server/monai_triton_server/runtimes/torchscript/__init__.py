@@ -15,4 +15,5 @@ RUNTIME = Runtime(
     loader=f"{__name__}.loading:load",
     looks_whole=zipfile.is_zipfile,
     takes_gpu_tensors=True,
+    has_folds=True,
 )

@@ -1,7 +1,8 @@
 """A network as a TorchScript file that the libtorch of every listed Triton can load."""
 
 import copy
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,14 @@ class TorchScriptExporter(Exporter):
             half, module = False, to_torchscript(network, example, half=False)
         module.save(str(file))
         return half
+
+    def join(self, folds: Sequence[Path], file: Path) -> None:
+        """Each fold keeps its own form and precision."""
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            torch.jit.script(_Folds([torch.jit.load(fold) for fold in folds]).eval()).save(
+                str(file)
+            )
 
     def check(self, file: Path) -> None:
         """Refuse operators that the oldest listed Triton lacks."""
@@ -77,6 +86,26 @@ class _HalfOnGpu(nn.Module):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         scores: torch.Tensor = self.half_unless_it_overflows(x) if x.is_cuda else self.full(x)
         return scores.contiguous()
+
+
+class _Folds(nn.Module):
+    """Dynamic batching may join the windows of requests that are at different folds."""
+
+    def __init__(self, folds: Sequence[nn.Module]) -> None:
+        super().__init__()
+        self.folds = nn.ModuleList(folds)
+
+    def forward(self, x: torch.Tensor, fold: torch.Tensor) -> torch.Tensor:
+        chosen: list[int] = fold.flatten().long().tolist()
+        scores: list[torch.Tensor] = []
+        first = 0
+        for stop in range(1, len(chosen) + 1):
+            if stop == len(chosen) or chosen[stop] != chosen[first]:
+                for index, network in enumerate(self.folds):
+                    if index == chosen[first]:
+                        scores.append(network(x[first:stop]))
+                first = stop
+        return scores[0] if len(scores) == 1 else torch.cat(scores)
 
 
 def to_torchscript(network: nn.Module, example: torch.Tensor, *, half: bool) -> Any:

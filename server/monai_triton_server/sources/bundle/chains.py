@@ -1,161 +1,135 @@
-"""A bundle's transform chains, as the steps of `pipeline.json`: values only."""
+"""A bundle's two transform chains, from its files to its network and from there to its mask."""
 
-import enum
-from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
-from monai_triton_server.messages import explained
-from monai_triton_server.plan.ops.monai_step import IMAGE_KEY, PRED_KEY, transform_class
+from monai_triton_server.plan import compiler, labels
+from monai_triton_server.plan.ops.monai_step import IMAGE_KEY, PRED_KEY
 from monai_triton_server.plan.stored import SpecError, Step
-from monai_triton_server.sources.bundle.config import TARGET, Bundle, Config, short_name
-
-# What the client and the engine do themselves: files, the channel axis, tensors and devices.
-FILE_STEPS = ("LoadImaged", "EnsureChannelFirstd", "AddChanneld", "AsChannelFirstd", "SaveImaged")
-_NEEDLESS = (*FILE_STEPS, "EnsureTyped", "ToTensord", "ToNumpyd", "ToDeviced", "DataStatsd")
-# Arguments that do not change a result: MONAI's own, about keys, and about where the work is done.
-_DIRECTIVES = (TARGET, "_disabled_", "_desc_", "_requires_", "_mode_")
-_BOOKKEEPING = (*_DIRECTIVES, "keys", "allow_missing_keys", "meta_keys", "meta_key_postfix")
-_BUFFERING = ("cache_roi_weight_map", "cpu_thresh", "buffer_steps", "buffer_dim")
-_PLACEMENT = ("device", "sw_device", "progress", *_BUFFERING)
-_MAX_REGIONS = 10
+from monai_triton_server.sources.bundle import functions
+from monai_triton_server.sources.bundle.config import TARGET, Config, step_name
+from monai_triton_server.sources.bundle.steps import function_of, reader_options, steps_of, value
+from monai_triton_server.sources.bundle.streams import Stream, Streams, components, keys_of, moves
 
 
-def step_name(target: object) -> str:
-    """MONAI's one name for a transform; a custom one keeps its whole path."""
-    if "." in str(target) and not str(target).startswith("monai."):
-        return str(target)
-    name = short_name(target)
-    return next((name[: -len(end)] + "d" for end in ("Dict", "D") if name.endswith(end)), name)
+@dataclass(frozen=True)
+class Before:
+    """The way to the network."""
+
+    components: list[Config]
+    streams: Streams
+    key: str  # that the network gets
+    steps: list[Step]
+    inputs: tuple[str, ...]  # the keys whose files it needs
+    channel_dim: Any  # where a file has its channels, if the chain says
 
 
-def image_key(bundle: Bundle) -> str:
-    """The key under which the bundle's transforms keep the image."""
-    keyed = (c for c in _components(bundle.resolved("preprocessing")) if "keys" in c)
-    return next((_keys(component)[0] for component in keyed), IMAGE_KEY)
+@dataclass(frozen=True)
+class After:
+    """The way from the network."""
+
+    steps: list[Step]
+    key: str  # of the mask
+    saver: Config | None
 
 
-def preprocessing(bundle: Bundle) -> list[Step]:
-    """The steps from a scan to the network's input."""
-    own_key = image_key(bundle)
-    steps = [_step(c, own_key, IMAGE_KEY) for c in _needed(bundle, "preprocessing", own_key)]
-    return [s for s in steps if (s["_target_"], s.get("dtype")) != ("CastToTyped", "float32")]
+def preprocessing(chain: object, key: str | None) -> Before:
+    """`key` is the one that the network gets. By default it is `image`, or else the first."""
+    listed = list(components(chain))
+    streams = Streams(lambda component, _: steps_of(component, IMAGE_KEY))
+    first = keys_of(listed[0])[0] if listed else IMAGE_KEY
+    if not any(step_name(component[TARGET]) == "LoadImaged" for component in listed):
+        streams[first] = Stream((first,))
+    for component in listed[:-1]:
+        if component.get("track_meta") is False and step_name(component[TARGET]) != "Lambdad":
+            raise SpecError(f"{step_name(component[TARGET])}'s track_meta cannot be served")
+    for component in listed:
+        streams.apply(component)
+    key = key or (IMAGE_KEY if streams[IMAGE_KEY].origins or streams[IMAGE_KEY].refusal else first)
+    steps, origins = streams[key].checked(key), streams[key].origins
+    inputs = tuple(dict.fromkeys(origins))
+    if inputs != origins:
+        channels = [inputs.index(origin) for origin in origins]
+        steps.insert(0, {"_target_": "PickChannelsd", "keys": IMAGE_KEY, "channels": channels})
+    reading = [c for c in listed if step_name(c[TARGET]) in ("LoadImaged", "EnsureChannelFirstd")]
+    stated = [reader_options(c)[1].get("channel_dim") for c in reading if inputs[0] in keys_of(c)]
+    channel_dim = next((dim for dim in stated if dim not in (None, "no_channel")), None)
+    return Before(listed, streams, key, steps, inputs, channel_dim)
 
 
-def postprocessing(bundle: Bundle, classes: int) -> list[Step]:
-    """The steps from the scores for so many classes to what the bundle saves."""
-    steps: list[Step] = []
-    for component in _needed(bundle, "postprocessing", PRED_KEY):
+def postprocessing(chain: object, before: Before, pred_keys: list[str], classes: int) -> After:
+    """From the scores for so many classes to the last mask that the bundle saves."""
+
+    def convert(component: Config, own: Stream) -> list[Step]:
         name = step_name(component[TARGET])
         if name == "Invertd":
-            nearest = _value(component.get("nearest_interp", True), name)
-            steps.append({"_target_": name, "keys": PRED_KEY, "nearest_interp": nearest})
-        elif name == "Lambdad" and steps and steps[-1].get("threshold") is not None:
-            table = _as_table(component["func"], classes)
-            steps.append({"_target_": "LookupRegionsd", "keys": PRED_KEY, "table": table})
-        else:
-            steps.append(_step(component, PRED_KEY, PRED_KEY))
-    return steps
+            return [_inversion(component, before)]
+        if name == "Lambdad":
+            return [_table(component, own, classes)]
+        renamed = {k: IMAGE_KEY for k, v in component.items() if "key" in k and v == before.key}
+        return steps_of(component | renamed, PRED_KEY)
+
+    streams = Streams(convert, *pred_keys)
+    saved: list[tuple[Stream, str, Config | None]] = []
+    for component in components(chain):
+        streams.apply(component)
+        if step_name(component[TARGET]) == "SaveImaged":
+            results = [k for k in keys_of(component) if k not in before.streams]
+            saved += [(streams[key], key, component) for key in results]
+    # Beside its mask, a bundle may save scores, or each fold's own.
+    masks = [
+        entry
+        for entry in saved
+        if entry[0].refusal
+        or (len(entry[0].origins) == len(pred_keys) and _places(entry[0], classes) is not None)
+    ]
+    stream, key, saver = (masks or saved or [(streams[PRED_KEY], PRED_KEY, None)])[-1]
+    steps = stream.checked(key)
+    if saver:
+        _check_saver(saver, steps)
+    return After(steps, key, saver)
 
 
-def inferer(bundle: Bundle) -> Step:
-    """How the network is passed over the image."""
-    component = bundle.resolved("inferer")
-    name = step_name(component[TARGET]).removesuffix("Adapt")
-    return {"_target_": name} | _arguments(component, name, _PLACEMENT)
+def _places(stream: Stream, classes: int) -> labels.Places | None:
+    return labels.places(compiler.compile_decoding(stream.checked(PRED_KEY)), classes)
 
 
-def _components(node: object) -> Iterator[Config]:
-    if isinstance(node, list):
-        for item in node:
-            yield from _components(item)
-    elif not isinstance(node, dict) or TARGET not in node:
-        raise SpecError(f"{type(node).__name__} cannot be served: it is built by an expression")
-    elif str(node.get("_disabled_", False)).lower() == "true":
-        return
-    elif short_name(node[TARGET]) == "Compose":
-        if node.get("lazy"):
-            raise SpecError("Compose with lazy resampling cannot be served")
-        yield from _components(node.get("transforms") or [])
-    else:
-        yield node
+def _inversion(component: Config, before: Before) -> Step:
+    if component.get("post_func") is not None:
+        raise SpecError("Invertd's post_func cannot be served")
+    undone = list(components(component.get("transform")))
+    for step in (c for c in before.components if c not in undone):
+        if moves(steps_of(step, IMAGE_KEY)) if before.key in keys_of(step) else None:
+            raise SpecError(f"Invertd's transform cannot be served: it lacks {step[TARGET]}")
+    key = keys_of(component, "orig_keys")[0] if component.get("orig_keys") else before.key
+    kinds = [[s["_target_"] for s in moves(before.streams[k].steps)] for k in (key, before.key)]
+    if key not in (PRED_KEY, before.key) and kinds[0] != kinds[1]:
+        raise SpecError(f"Invertd's orig_keys cannot be served: the network does not get '{key}'")
+    nearest = value(component.get("nearest_interp", True), "Invertd's nearest_interp")
+    nearest = nearest[0] if isinstance(nearest, list) else nearest
+    return {"_target_": "Invertd", "keys": PRED_KEY, "nearest_interp": nearest}
 
 
-def _keys(component: Config) -> list[str]:
-    keys = component["keys"]
-    return [_value(key, "keys") for key in (keys if isinstance(keys, list) else [keys])]
+def _table(component: Config, own: Stream, classes: int) -> Step:
+    """A `Lambdad` on labels, as the table that it is."""
+    function, places = function_of(component), _places(own, classes)
+    if places is None:
+        raise SpecError("Lambdad cannot be served on scores, only on labels")
+    if regions := max(place.channel for place in places.values()):
+        table = functions.regions_table(function, regions + 1)
+        return {"_target_": "LookupRegionsd", "keys": PRED_KEY, "table": table}
+    values = sorted({0, *(place.value for place in places.values())})
+    mapped = functions.as_table(function, torch.tensor([values], dtype=torch.float32))
+    mapping = {"orig_labels": values, "target_labels": mapped}
+    return {"_target_": "MapLabelValued", "keys": PRED_KEY, **mapping}
 
 
-def _needed(bundle: Bundle, chain: str, key: str) -> Iterator[Config]:
-    """The components that act on `key`, each with only that key's arguments."""
-    for component in _components(bundle.resolved(chain)):
-        name = step_name(component[TARGET])
-        if name in _NEEDLESS:
-            continue
-        if "keys" not in component:
-            raise SpecError(
-                f"{name} cannot be served: it is not a transform of the image alone, so it needs "
-                "prompts or the bundle's own code"
-            )
-        keys = _keys(component)
-        if key in keys:
-            yield component if len(keys) == 1 else _for_key(component, keys, key)
-        else:
-            transform_class(name)  # a custom one may act on more than its keys
-
-
-def _for_key(component: Config, keys: list[str], key: str) -> Config:
-    geometric = ("pixdim", "spatial_size", "roi_size", "applied_labels", "keys")
-    return {
-        name: value[keys.index(key)]
-        if isinstance(value, list) and len(value) == len(keys) and name not in geometric
-        else value
-        for name, value in component.items()
-    }
-
-
-def _step(component: Config, own_key: str, key: str) -> Step:
-    name = transform_class(step_name(component[TARGET])).__name__
-    given = _arguments(component, name)
-    renamed = {k: key for k, v in given.items() if k.endswith("_key") and v == own_key}
-    return {"_target_": name, "keys": key} | given | renamed
-
-
-def _arguments(component: Config, name: str, ignored: tuple[str, ...] = ()) -> Config:
-    return {k: _value(v, name) for k, v in component.items() if k not in _BOOKKEEPING + ignored}
-
-
-def _value(value: Any, owner: str) -> Any:
-    if isinstance(value, enum.Enum):
-        return value.value
-    if isinstance(value, np.ndarray | np.generic | torch.Tensor):
-        return value.tolist()
-    if isinstance(value, list):
-        return [_value(item, owner) for item in value]
-    if isinstance(value, torch.dtype):
-        return str(value).removeprefix("torch.")
-    if isinstance(value, type) and issubclass(value, np.generic):
-        return np.dtype(value).name
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    raise SpecError(f"{owner} cannot be served: it is given code or an object, not a value")
-
-
-def _as_table(function: Callable[[torch.Tensor], torch.Tensor], regions: int) -> list[int]:
-    """What `function` makes of each combination of regions, if that is all it looks at."""
-    if regions > _MAX_REGIONS:
-        raise SpecError(f"Lambdad cannot be served on more than {_MAX_REGIONS} regions")
-
-    def apply(indices: torch.Tensor) -> torch.Tensor:
-        with explained("Lambdad cannot be served"):
-            channels = torch.stack([indices >> region & 1 for region in range(regions)])
-            return torch.as_tensor(function(channels.float())).float().flatten()
-
-    table = apply(torch.arange(2**regions).view(-1, 1, 1))
-    mixed = torch.randint(2**regions, (9, 10, 11), generator=torch.Generator().manual_seed(0))
-    labels = table.round().clamp(0, 32767)
-    if len(table) != 2**regions or not torch.equal(apply(mixed), labels[mixed.flatten()]):
-        raise SpecError("Lambdad cannot be served: it is not a table from regions to one label")
-    return labels.int().tolist()
+def _check_saver(saver: Config, steps: list[Step]) -> None:
+    if saver.get("scale") is not None:
+        raise SpecError("SaveImaged's scale cannot be served: a mask holds its labels' values")
+    inverted = any(step["_target_"] == "Invertd" for step in steps)
+    mode = value(saver.get("mode", "nearest"), "SaveImaged's mode")
+    if saver.get("resample") and mode != "nearest" and not inverted:
+        raise SpecError(f"SaveImaged's mode {mode} cannot be served: it would interpolate labels")

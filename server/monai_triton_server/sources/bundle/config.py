@@ -1,13 +1,15 @@
 """Read a bundle's configuration and metadata. This is where its expressions run."""
 
 import importlib.util
+import itertools
 import json
+import re
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from monai.bundle import ConfigParser
+from monai.bundle import ConfigParser, ReferenceResolver
 from pydantic import ValidationError
 
 from monai_triton.core.errors import MonaiTritonError
@@ -20,6 +22,9 @@ TARGET = "target"  # stands for `_target_` in a description, so that MONAI build
 
 # Arguments that older bundles pass and that today's MONAI has dropped.
 _DROPPED_ARGUMENTS = {"SwinUNETR": ("img_size",)}
+_DROPPED_STEPS = {"AddChanneld": "no_channel", "AsChannelFirstd": -1}  # with their `channel_dim`
+_CUDA = re.compile(r"""(["'])cuda(:\d+)?\1""")
+_OUTPUTS = ("output_dir", "save_dir", "log_dir", "cache_dir", "mapping_file_path")
 
 
 def config_file(folder: Path) -> Path | None:
@@ -32,43 +37,79 @@ def short_name(target: object) -> str:
     return str(target).rsplit(".", 1)[-1]
 
 
-def map_components(node: Any, change: Callable[[Config], Config]) -> Any:
-    """A copy of a configuration, with `change` applied to each dictionary that has a target."""
+def step_name(target: object) -> str:
+    """MONAI's one name for a class of its own; any other keeps its whole path."""
+    if "." in str(target) and not str(target).startswith("monai."):
+        return str(target)
+    name = short_name(target)
+    return next((name[: -len(end)] + "d" for end in ("Dict", "D") if name.endswith(end)), name)
+
+
+def map_components(
+    node: Any, change: Callable[[Config], Config] = dict, text: Callable[[str], str] = str
+) -> Any:
+    """A copy of a configuration, with each dictionary that has a target and each text changed."""
     if isinstance(node, list | tuple):
-        return [map_components(item, change) for item in node]
+        return [map_components(item, change, text) for item in node]
     if not isinstance(node, dict):
-        return node
-    node = {key: map_components(value, change) for key, value in node.items()}
+        return text(node) if type(node) is str else node
+    node = {key: map_components(value, change, text) for key, value in node.items()}
     return change(node) if "_target_" in node else node
 
 
-class Bundle:
-    """The configuration in `folder`. What has to be unpacked for it goes to `scratch`."""
+def read_bundle(name: str, folder: Path, trust: bool) -> "Bundle":
+    """The bundle in a folder. Its own scripts may run only with `trust`."""
+    file = folder / "configs" / "metadata.json"
+    try:
+        metadata = dict(json.loads(file.read_text("utf-8-sig"))) if file.exists() else {}
+    except (ValueError, TypeError) as error:
+        raise MonaiTritonError(f"{file} is not a JSON object: {error}") from error
+    if not trust and (script := min(folder.rglob("*.py"), default=None)):
+        raise MonaiTritonError(
+            f"{name} has Python scripts of its own, such as {script.relative_to(folder)}. They "
+            "would run now, though never in the server. If you trust them, add it with --trust."
+        )
+    with explained(f"{config_file(folder)} cannot be read"):
+        config = ConfigParser.load_config_file(str(config_file(folder)))
+        # A macro may name another file, from the bundle's folder, where its makers run it.
+        from_folder = re.compile(r"^%(?=[^/].*\.(json|ya?ml))").sub
+        parser = ConfigParser(map_components(config, text=lambda t: from_folder(f"%{folder}/", t)))
+        parser.resolve_macro_and_relative_ids()
+        config = parser.get() | {"_meta_": metadata if "_meta_" in str(config) else {}}
+    return Bundle(name, folder, config, metadata, trust)
 
-    def __init__(self, name: str, folder: Path, scratch: Path, trust: bool) -> None:
-        self.name, self.folder, self.scratch = name, folder, scratch
-        file = folder / "configs" / "metadata.json"
+
+class Bundle:
+    """A configuration, set to run on the CPU and to write nowhere but in the working directory."""
+
+    def __init__(self, name: str, folder: Path, config: Config, metadata: Config, trust: bool):
+        self.name, self.folder, self.metadata, self.trust = name, folder, metadata, trust
+        self.updates: dict[str, None] = {}  # what was changed for today's MONAI, as an ordered set
         try:
-            self.metadata = dict(json.loads(file.read_text("utf-8-sig"))) if file.exists() else {}
-            self.recipe = Recipe.model_validate(self.metadata.get("monai_triton", {}))
+            self.recipe = Recipe.model_validate(metadata.get("monai_triton", {}))
         except ValidationError as error:
             raise MonaiTritonError(f"metadata.json: monai_triton: {error}") from error
-        except (ValueError, TypeError) as error:
-            raise MonaiTritonError(f"{file} is not a JSON object: {error}") from error
         if trust:
             sys.path.insert(0, str(folder))
-        elif script := min(folder.rglob("*.py"), default=None):
-            raise MonaiTritonError(
-                f"{name} has Python scripts of its own, such as {script.relative_to(folder)}. They "
-                "would run now, though never in the server. If you trust them, add it with --trust."
-            )
-        with explained(f"{config_file(folder)} cannot be read"):
-            config = ConfigParser.load_config_file(str(config_file(folder)))
-            config |= {"bundle_root": str(folder), "device": "$torch.device('cpu')"}
-        for key, value in config.items():
-            if isinstance(value, list):
-                config[key] = [item for item in value if not _is_missing_import(item)]
-        self.config = map_components(config, _for_todays_monai)
+        numbers = itertools.count()
+
+        def updated(component: Config) -> Config:
+            outputs = [name for name in _OUTPUTS if name in component]
+            outputs += ["output_dir"] * (step_name(component["_target_"]) == "SaveImaged")
+            return self._for_todays_monai(component) | {
+                n: f"output-{next(numbers)}" for n in outputs
+            }
+
+        config = {
+            key: [item for item in value if not _is_missing_import(item)]
+            if isinstance(value, list)
+            else value
+            for key, value in config.items()
+        }
+        config |= {"bundle_root": str(folder), "device": "$torch.device('cpu')"}
+        config |= {"output_dir": "output"} if "output_dir" in config else {}
+        self.config: Config = map_components(config, updated, _on_cpu)
+        self._raw = ConfigParser(self.config)
         self._described = self.parser(
             lambda c: {TARGET if k == "_target_" else k: v for k, v in c.items()}
         )
@@ -77,33 +118,78 @@ class Bundle:
         """MONAI's parser, on a copy in which each component has been through `change`."""
         return ConfigParser(map_components(self.config, change))
 
+    def raw(self, key: str | None) -> Any:
+        """An entry as it is written; None if there is none."""
+        return self._raw[key] if key and key in self._raw else None
+
     def resolved(self, key: str) -> Any:
         """An entry with its references and expressions resolved, but no component built."""
         if key not in self._described:
             raise MonaiTritonError(f"{self.name} has no '{key}' in its configuration")
         with explained(f"{self.name}: '{key}' cannot be resolved"):
-            return map_components(self._described.get_parsed_content(key), dict)
+            return map_components(self._described.get_parsed_content(key))
 
-    def network_argument(self, name: str) -> Any:
-        """What the configuration passes to the network's constructor under this name, or None."""
-        key = f"network_def::{name}"
-        return self.resolved(key) if key in self._described else None
+    def find(self, key: str, *names: str) -> str | None:
+        """The id of the entry that these names lead to from `key`, through any references."""
+        for _ in range(100):  # references may go round in a circle
+            if not (isinstance(value := self.raw(key), str) and value.startswith("@")):
+                break
+            key = ReferenceResolver.normalize_id(value[1:])
+        if value is None:
+            return None
+        if names:
+            return self.find(f"{key}::{names[0]}", *names[1:]) if isinstance(value, dict) else None
+        return key
 
-    def own_weights(self) -> Path:
-        """The file that the bundle's checkpoint loader names."""
-        for key, node in _entries(self.config):
-            if short_name(node.get("_target_")) == "CheckpointLoader":
-                return self.folder / str(self.resolved(f"{key}::load_path"))
-        return self.folder / "models" / "model.pt"
+    def reached(self, node: Any, key: str = "", *, deep: bool = True) -> dict[str, Any]:
+        """By id, all that `node` holds or refers to; unless `deep`, nothing within a component."""
+        found: dict[str, Any] = {}
+        waiting = [(key, node)]
+        for key, node in waiting:
+            if key not in found:
+                found[key] = node
+                if deep or not (isinstance(node, dict) and "_target_" in node):
+                    waiting += self._children(key, node)
+        return found
+
+    def components(self, key: str | None, *, deep: bool = False) -> dict[str, Config]:
+        """By id, the components that an entry is, holds or refers to."""
+        reached = self.reached(self.raw(key), key or "", deep=deep).items()
+        return {k: node for k, node in reached if isinstance(node, dict) and "_target_" in node}
+
+    def _children(self, key: str, node: Any) -> Iterator[tuple[str, Any]]:
+        if isinstance(node, str):
+            yield from ((k, self.raw(k)) for k in ReferenceResolver.match_refs_pattern(node))
+        elif isinstance(node, dict | list):
+            for name, child in node.items() if isinstance(node, dict) else enumerate(node):
+                yield f"{key}::{name}".removeprefix("::"), child
+
+    def _for_todays_monai(self, component: Config) -> Config:
+        name = step_name(component["_target_"])
+        for dropped in component.keys() & _DROPPED_ARGUMENTS.get(name, ()):
+            self.updates[f"{name}'s {dropped}, which MONAI has dropped, was left out"] = None
+            del component[dropped]
+        if name in _DROPPED_STEPS:
+            self.updates[f"EnsureChannelFirstd stood in for {name}, which MONAI has dropped"] = None
+            return (
+                {"channel_dim": _DROPPED_STEPS[name]}
+                | component
+                | {"_target_": "EnsureChannelFirstd"}
+            )
+        if component.get("pretrained") is not True:
+            return component
+        self.updates[f"{name}'s pretrained weights were not downloaded"] = None
+        # The bundle's own weights replace whatever this would download. In torchvision, asking for
+        # Inception's also turns on a rescaling of the input, which the bundle's were trained with.
+        inception = component.get("model_name") in ("inception_v3", "googlenet")
+        rescaling = {"transform_input": True, "init_weights": False} if inception else {}
+        return component | {"pretrained": False} | rescaling
 
 
-def _entries(node: Any, key: str = "") -> Iterator[tuple[str, Config]]:
-    """Each dictionary in a configuration, with its id."""
-    if isinstance(node, dict):
-        yield key, node
-    if isinstance(node, dict | list):
-        for name, child in node.items() if isinstance(node, dict) else enumerate(node):
-            yield from _entries(child, f"{key}::{name}" if key else str(name))
+def _on_cpu(text: str) -> str:
+    if re.fullmatch(r"cuda(:\d+)?", text):
+        return "cpu"
+    return _CUDA.sub("'cpu'", text).replace(".cuda()", ".cpu()") if text.startswith("$") else text
 
 
 def _is_missing_import(item: object) -> bool:
@@ -114,15 +200,3 @@ def _is_missing_import(item: object) -> bool:
         return importlib.util.find_spec(item.split()[1]) is None
     except ImportError:
         return True
-
-
-def _for_todays_monai(component: Config) -> Config:
-    dropped = _DROPPED_ARGUMENTS.get(short_name(component["_target_"]), ())
-    component = {key: value for key, value in component.items() if key not in dropped}
-    if component.get("pretrained") is not True:
-        return component
-    # The bundle's own weights replace whatever this would download. In torchvision, asking for
-    # Inception's also turns on a rescaling of the input, which the bundle's were trained with.
-    inception = component.get("model_name") in ("inception_v3", "googlenet")
-    rescaling = {"transform_input": True, "init_weights": False} if inception else {}
-    return component | {"pretrained": False} | rescaling

@@ -1,17 +1,21 @@
 """A bundle as a `PipelineSpec`."""
 
 import math
+import re
+from dataclasses import dataclass
 
 import nibabel.orientations
 
 from monai_triton_server.messages import Say
-from monai_triton_server.plan import compiler
-from monai_triton_server.plan.labels import mask_labels
+from monai_triton_server.plan import compiler, labels
+from monai_triton_server.plan.ops.decoding import Argmax
 from monai_triton_server.plan.ops.monai_step import IMAGE_KEY, PRED_KEY, SCAN_KEY
 from monai_triton_server.plan.stored import Input, Label, NetworkRef, PipelineSpec, SpecError, Step
 from monai_triton_server.plan.tiling import Tiling
 from monai_triton_server.sources.bundle import chains
-from monai_triton_server.sources.bundle.config import Bundle, Config
+from monai_triton_server.sources.bundle.config import TARGET, Bundle, Config
+from monai_triton_server.sources.bundle.steps import inferer_step
+from monai_triton_server.sources.bundle.workflow import Workflow
 
 # Assumed of a scan that comes without an affine.
 _TYPICAL_SPACING_MM = {"CT": (0.8, 0.8, 5.0)}
@@ -20,47 +24,80 @@ _MAX_GPU_BATCH = 16
 _CLASS_FORMATS = ("classification", "classes", "probabilities")
 
 
-def describe(
-    bundle: Bundle, network_name: str, keep_largest: bool, axis_order: str | None, say: Say
-) -> tuple[PipelineSpec, tuple[int, ...]]:
-    """The spec, and the shape of a typical input of the network, channels first."""
-    say(f"Reading {bundle.name}. Its expressions and scripts run now, and never in the server.")
-    recipe = bundle.recipe
+@dataclass(frozen=True)
+class Reading:
+    """All that a bundle's configuration says of its way from a file to a result."""
+
+    workflow: Workflow
+    before: chains.Before
+    inferer: Step
+    pred_keys: list[str]  # one for each fold
+    after: chains.After
+    shape: tuple[int, ...]  # of a typical input of the network, channels first
+    classes: int
+    segmenting: bool
+
+
+def read(workflow: Workflow) -> Reading:
+    """Raises, with its name, for any step or option that cannot be served."""
+    bundle = workflow.bundle
     image, pred = _data_format(bundle, "inputs"), _data_format(bundle, "outputs")
-    pre = chains.preprocessing(bundle)
-    inputs = _channel_count(bundle, image, "in_channels")
-    classes = _channel_count(bundle, pred, "out_channels")
-    post, inferer = chains.postprocessing(bundle, classes), chains.inferer(bundle)
-    size = _input_size(bundle, pre, inferer, image)
-    segmenting = "SlidingWindow" in inferer["_target_"] or not (
+    key = IMAGE_KEY if workflow.evaluator else None
+    before = chains.preprocessing(bundle.resolved(workflow.pre), key)
+    inputs = _channel_count(workflow, image, "in_channels")
+    classes = _channel_count(workflow, pred, "out_channels", "num_classes")
+    pred_keys = workflow.pred_keys or [PRED_KEY]
+    if workflow.is_ensemble and not workflow.pred_keys:
+        named = set(
+            re.findall(r"'(pred_\d+)'", str(workflow.post and bundle.resolved(workflow.post)))
+        )
+        pred_keys = [f"pred_{fold}" for fold in range(len(named))]
+    post = workflow.post and bundle.resolved(workflow.post)
+    after = chains.postprocessing(post, before, pred_keys, classes)
+    given = bundle.resolved(workflow.inferer) if workflow.inferer else {TARGET: "SimpleInferer"}
+    if not isinstance(given, dict):
+        raise SpecError(
+            f"the inferer {type(given).__name__} cannot be served: an expression builds it"
+        )
+    inferer = inferer_step(given)
+    size = _input_size(workflow, before.steps, inferer, image)
+    segmenting = inferer["_target_"] != "SimpleInferer" or not (
         pred.get("format") in _CLASS_FORMATS
         or 0 < len(pred.get("spatial_shape", ())) < len(size)
         or pred.get("spatial_shape") == [1, classes]
     )
-    if segmenting and len(size) != 3:
-        raise SpecError(
-            "2-D segmentation cannot be served; only 3-D segmentation and classification can"
-        )
-    if segmenting:
-        labels = mask_labels(
-            compiler.compile_decoding(post),
-            classes,
-            dict(enumerate(_names(pred, classes, "label"))),
-        )
+    return Reading(
+        workflow, before, inferer, pred_keys, after, (inputs, *size), classes, segmenting
+    )
+
+
+def describe(
+    reading: Reading, network_name: str, keep_largest: bool, axis_order: str | None, say: Say
+) -> PipelineSpec:
+    """With whatever steps it takes to give a mask on the scan's grid."""
+    bundle, classes, inferer = reading.workflow.bundle, reading.classes, reading.inferer
+    recipe, names = bundle.recipe, _label_names(bundle)
+    pre, post = list(reading.before.steps), list(reading.after.steps)
+    given = _input(reading)
+    planar = reading.segmenting and given.spatial_dims == 2
+    tiling = compiler.compile_tiling(inferer, planar)
+    if reading.segmenting:
+        _without_background(post, classes, names)
+        found = labels.mask_labels(compiler.compile_decoding(post, planar), classes, names)
+        if not recipe.mask_shape:
+            if not planar:
+                _put_in_order(pre, axis_order, say)
+            elif axis_order:
+                raise SpecError("--axis-order is for models of volumes; this one takes 2-D images")
+            _return_to_scan(pre, post, say)
+    elif reading.pred_keys[1:] or recipe.flips:
+        raise SpecError("a classifier cannot be served as an ensemble, or with flips")
     else:  # a single output is the probability of the second of two classes
-        names = _names(pred, max(classes, 2), "class")
-        labels = tuple(Label(value=index, name=name) for index, name in enumerate(names))
-    if segmenting and not recipe.mask_shape:
-        _return_to_scan(pre, post, axis_order, say)
-    modality = str(image.get("modality", "none"))
+        values = range(max(classes, 2))
+        found = tuple(Label(value=v, name=names.get(v, f"class {v}")) for v in values)
     spec = PipelineSpec(
-        task="segmentation" if segmenting else "classification",
-        input=Input(
-            channels=tuple(_names(image, inputs, "channel")) if inputs > 1 else ("image",),
-            spatial_dims=3 if len(size) == 3 else 2,
-            modality=None if modality.lower() in ("none", "n/a") else modality,
-            hounsfield=image.get("format") == "hounsfield",
-        ),
+        task="segmentation" if reading.segmenting else "classification",
+        input=given,
         preprocessing=tuple(pre),
         inferer=inferer,
         network=NetworkRef(
@@ -68,42 +105,114 @@ def describe(
             input=recipe.network_tensors[0],
             output=recipe.network_tensors[1],
             out_channels=classes,
-            gpu_batch=_gpu_batch(compiler.compile_tiling(inferer), inputs + classes),
+            gpu_batch=_gpu_batch(tiling, reading.shape[0] + classes),
+            folds=len(reading.pred_keys),
         ),
         postprocessing=tuple(post),
-        labels=labels,
+        labels=found,
         keep_largest=keep_largest or bool(_find(post, "KeepLargestConnectedComponentd")),
         mask_shape=recipe.mask_shape,
+        flips=tuple(axis for axis in sorted(set(recipe.flips)) if axis != tiling.slice_axis),
     )
-    typical = _TYPICAL_SPACING_MM.get(modality) or compiler.compile_plan(spec).spacing_mm
+    typical = (
+        _TYPICAL_SPACING_MM.get(given.modality or "") or compiler.compile_plan(spec).spacing_mm
+    )
     placed = spec.input.model_copy(update={"typical_spacing_mm": typical or (1.0, 1.0, 1.0)})
-    return spec.model_copy(update={"input": placed}), (inputs, *size)
+    return spec.model_copy(update={"input": placed})
 
 
-def _input_size(bundle: Bundle, pre: list[Step], inferer: Step, image: Config) -> tuple[int, ...]:
-    resized = (_find(pre, "Resized") or {}).get("spatial_size")
-    for size in (inferer.get("roi_size"), resized, image.get("spatial_shape")):
-        if isinstance(size, list) and size and all(isinstance(n, int) and n > 0 for n in size):
-            return tuple(size)
-    side, dims = inferer.get("roi_size"), bundle.network_argument("spatial_dims") or 3
-    return (side if isinstance(side, int) and side > 0 else 64,) * dims
+def _input(reading: Reading) -> Input:
+    image, before = _data_format(reading.workflow.bundle, "inputs"), reading.before
+    count, joined = reading.shape[0], len(before.streams[before.key].origins)
+    for step in reversed(before.steps):  # back from the network's channels to the scan's
+        count -= len(step["spatial_dims"]) if step["_target_"] == "AddCoordinateChannelsd" else 0
+        count //= step["repeats"] if step["_target_"] == "RepeatChanneld" else 1
+    if joined > 1 and count != joined:
+        raise SpecError("ConcatItemsd can be served only on keys that have one channel each")
+    if joined > 1:
+        channels = before.inputs if before.inputs[1:] else ("image",)
+    else:
+        names = _by_number(image.get("channel_def"))
+        channels = (
+            tuple(names.get(c, f"channel {c}") for c in range(count)) if count > 1 else ("image",)
+        )
+    dims = 3 if reading.inferer["_target_"] == "SliceInferer" else len(reading.shape[1:])
+    if before.channel_dim not in (None, 0, -1, dims):
+        raise SpecError(
+            f"channel_dim {before.channel_dim} cannot be served: it is one of the image's axes"
+        )
+    modality = str(image.get("modality", "none"))
+    return Input(
+        channels=tuple(
+            name.replace(",", ";") for name in channels
+        ),  # a config joins them by commas
+        spatial_dims=3 if dims == 3 else 2,
+        modality=None if modality.lower() in ("none", "n/a") else modality,
+        hounsfield=image.get("format") == "hounsfield",
+    )
+
+
+def _input_size(
+    workflow: Workflow, pre: list[Step], inferer: Step, image: Config
+) -> tuple[int, ...]:
+    dims = 2 if inferer["_target_"] == "SliceInferer" else workflow.network_argument("spatial_dims")
+    fixed = (_find(pre, "Resized") or _find(pre, "ResizeWithPadOrCropd") or {}).get("spatial_size")
+    for size in (inferer.get("roi_size"), fixed, image.get("spatial_shape")):
+        if isinstance(size, list) and size and len(size) == (dims or len(size)):
+            if all(isinstance(n, int) and n > 0 for n in size):
+                return tuple(size)
+            dims = len(size)
+    side = inferer.get("roi_size")
+    return (side if isinstance(side, int) and side > 0 else 64,) * (dims or 3)
 
 
 def _data_format(bundle: Bundle, side: str) -> Config:
     entries = bundle.metadata.get("network_data_format", {}).get(side, {})
-    return dict(next(iter(entries.values()), {}))
+    return dict(entries.get(IMAGE_KEY) or entries.get(PRED_KEY) or next(iter(entries.values()), {}))
 
 
-def _channel_count(bundle: Bundle, data_format: Config, argument: str) -> int:
-    count = bundle.network_argument(argument) or data_format.get("num_channels")
+def _channel_count(workflow: Workflow, data_format: Config, argument: str, other: str = "") -> int:
+    count = workflow.network_argument(argument) or data_format.get("num_channels")
+    count = count or (other and workflow.network_argument(other))
     if not isinstance(count, int):
         raise SpecError(f"neither the network nor metadata.json states the bundle's {argument}")
     return count
 
 
-def _names(data_format: Config, count: int, kind: str) -> list[str]:
-    given = data_format.get("channel_def") or data_format.get("label_def") or {}
-    return [str(given.get(str(index), f"{kind} {index}")) for index in range(count)]
+def _label_names(bundle: Bundle) -> dict[int, str]:
+    """From the metadata or, failing that, from the configuration."""
+    pred = _data_format(bundle, "outputs")
+    stated = (pred.get("channel_def"), pred.get("label_def"))
+    own = (bundle.config.get(key) for key in ("labels", "label_names"))
+    return next(filter(None, map(_by_number, (*stated, *own))), {})
+
+
+def _by_number(names: object) -> dict[int, str]:
+    """Names as a list, by their numbers, or as the keys of their numbers."""
+    if isinstance(names, list):
+        names = dict(enumerate(names))
+    if not isinstance(names, dict):
+        return {}
+    numbered = {int(key): str(name) for key, name in names.items() if str(key).isdecimal()}
+    return numbered or {n: str(name) for name, n in names.items() if isinstance(n, int)}
+
+
+def _without_background(post: list[Step], classes: int, names: dict[int, str]) -> None:
+    """Where the bundle's mask has a channel for each class, the background's is no structure."""
+    decoding = compiler.compile_decoding(post)
+    channels = max(
+        (place.channel for place in (labels.places(decoding, classes) or {}).values()), default=0
+    )
+    softmax = any(step.get("softmax") for step in post)
+    named = labels.is_background(names.get(0)) and max(names) < classes
+    if channels and Argmax() in decoding:  # one-hot, so one channel of labels says the same
+        if post[-1].get("argmax") and post[-1].get("threshold") is None:
+            post[-1] = {name: value for name, value in post[-1].items() if name != "to_onehot"}
+        else:
+            post.append({"_target_": "AsDiscreted", "keys": PRED_KEY, "argmax": True})
+    elif channels and (named or (softmax and 0 not in names)):
+        others = list(range(1, channels + 1))
+        post.append({"_target_": "PickChannelsd", "keys": PRED_KEY, "channels": others})
 
 
 def _gpu_batch(inferer: Tiling, channels: int) -> int:
@@ -113,8 +222,8 @@ def _gpu_batch(inferer: Tiling, channels: int) -> int:
     return max(min(fitting, _MAX_GPU_BATCH), inferer.sw_batch_size)
 
 
-def _return_to_scan(pre: list[Step], post: list[Step], axis_order: str | None, say: Say) -> None:
-    """Complete the chains, so that the mask lies on the scan's grid whatever its axis order."""
+def _put_in_order(pre: list[Step], axis_order: str | None, say: Say) -> None:
+    """Make the result independent of the scan's axis order, or warn that it is not."""
     if compiler.reorients(pre):
         if axis_order:
             raise SpecError("--axis-order is for bundles with no Orientation step; this has one")
@@ -133,10 +242,18 @@ def _return_to_scan(pre: list[Step], post: list[Step], axis_order: str | None, s
             f"Warning: the bundle has no Orientation step{late}, so its result depends on a scan's "
             "voxel order. State the order that it was trained on with --axis-order (such as RAS)."
         )
+
+
+def _return_to_scan(pre: list[Step], post: list[Step], say: Say) -> None:
+    """Complete the chain, so that the mask lies on the scan's grid."""
     spatial = {step["_target_"] for step in pre if compiler.moves_voxels(step)}
     invert = _find(post, "Invertd")
     if invert and not spatial:
         post.remove(invert)
+    elif "Transposed" in spatial and not invert:
+        raise SpecError(
+            "Transposed cannot be served without Invertd: it leaves no trace in the affine"
+        )
     elif spatial - {"Orientationd", "Spacingd"} and not invert:
         # By the affines: MONAI's nearest inverse of a Resize is half a voxel off.
         matching = {"key_dst": SCAN_KEY, "mode": "nearest", "padding_mode": "zeros"}

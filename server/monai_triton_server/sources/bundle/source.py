@@ -1,73 +1,81 @@
-"""A bundle's folder or zip as a `Source`: its weights, its network, and stock MONAI."""
+"""A bundle's folder or zip as a `Source`."""
 
+import functools
 import zipfile
-from pathlib import Path, PurePosixPath
-
-import torch
+from pathlib import Path
 
 from monai_triton.core.errors import MonaiTritonError
-from monai_triton_server.messages import explained
-from monai_triton_server.sources.bundle.config import CONFIG_NAMES, Bundle, config_file
-from monai_triton_server.sources.bundle.describe import describe
-from monai_triton_server.sources.bundle.stock import StockBundle
-from monai_triton_server.sources.downloads import fetch, unpack_member
+from monai_triton_server.messages import Say
+from monai_triton_server.plan.stored import PipelineSpec
+from monai_triton_server.sources.base import Trained
+from monai_triton_server.sources.bundle import weights
+from monai_triton_server.sources.bundle.config import CONFIG_NAMES, Bundle, config_file, read_bundle
+from monai_triton_server.sources.bundle.describe import Reading, describe, read
+from monai_triton_server.sources.bundle.reference import BundleReference
+from monai_triton_server.sources.bundle.workflow import Workflow
+from monai_triton_server.sources.checkpoints import names_in_zip
 
 _MAX_UNPACKED_BYTES = 16 * 2**30
 
 
-class BundleSource(Bundle):
-    """A bundle's configuration, with all that `add` asks of a source."""
+class BundleSource:
+    """A bundle, with all that `add` asks of a source. What has to be unpacked goes to `scratch`."""
 
-    describe = describe
+    is_bundle = True  # its makers wrote the configuration
 
-    def weights(self, given: Path | None) -> Path:
-        """The file given, else the bundle's own, else the published one; out of any archive."""
-        download, own = self.recipe.download, self.own_weights()
-        file = given or (fetch(download, self.scratch) if download and not own.exists() else own)
-        if not file.is_file():
-            lacking = f"{self.name} comes without its weights ({own.name}); pass --weights FILE"
-            raise MonaiTritonError(f"{file}: no such file" if given else lacking)
-        return unpack_member(file, download.member, self.scratch) if download else file
+    def __init__(self, bundle: Bundle, scratch: Path) -> None:
+        self.bundle, self.name, self.recipe = bundle, bundle.name, bundle.recipe
+        self.workflow, self._scratch = Workflow(bundle), scratch
 
-    def network(self, weights: Path) -> torch.nn.Module:
-        """The network with a state dict's weights, or a TorchScript file as it is."""
-        with explained(f"the weights {weights.name} cannot be read"):
-            if "constants.pkl" in _names_in_zip(weights):  # only TorchScript has it
-                return torch.jit.load(weights, map_location="cpu").eval()  # type: ignore[no-any-return]
-            state = torch.load(weights, map_location="cpu", weights_only=True)
-            for key in ("model", "state_dict", "net"):
-                state = state[key] if isinstance(state.get(key), dict) else state
-        network = self.untrained_network()
-        with explained(f"the weights {weights.name} do not fit the network of {self.name}"):
-            network.load_state_dict({k.removeprefix("module."): v for k, v in state.items()})
-        return network
+    @classmethod
+    def at(cls, name: str, folder: Path, scratch: Path, trust: bool) -> "BundleSource":
+        """The one in this folder."""
+        return cls(read_bundle(name, folder, trust), scratch)
 
-    def untrained_network(self) -> torch.nn.Module:
-        """The network as the configuration builds it."""
-        with explained(f"the network of {self.name} cannot be built"):
-            key = "network_def" if "network_def" in self.config else "network"
-            network: torch.nn.Module = self.parser().get_parsed_content(key)
-            return network.eval().requires_grad_(False)
+    @functools.cached_property
+    def reading(self) -> Reading:
+        """What its configuration says."""
+        return read(self.workflow)
 
-    def reference(self, network: torch.nn.Module) -> StockBundle:
-        """The bundle as stock MONAI runs it."""
-        return StockBundle(self, network)
+    def describe(
+        self, network_name: str, keep_largest: bool, axis_order: str | None, say: Say
+    ) -> tuple[PipelineSpec, tuple[int, ...]]:
+        """Its `pipeline.json`, and the shape of a typical input of its network, channels first."""
+        if self.is_bundle:
+            say(
+                f"Reading {self.name}. Its expressions and scripts run now, and never in the server."
+            )
+        spec = describe(self.reading, network_name, keep_largest, axis_order, say)
+        for statement in self.workflow.statements()[1]:
+            say(f"Warning: what follows the evaluator's run is not served: {statement}")
+        return spec, self.reading.shape
+
+    def load(self, given: Path | None = None, key: str | None = None) -> Trained:
+        """With the weights `given`, else its own, else the published ones; those under `key`."""
+        loaded = weights.load(self.workflow, self._scratch, given, key)
+        if len(loaded.networks) != len(self.reading.pred_keys):
+            raise MonaiTritonError(
+                f"{self.name} has {len(loaded.networks)} networks, and its ensemble step joins "
+                f"{len(self.reading.pred_keys)}"
+            )
+        reference = BundleReference(self.reading, loaded, self.is_bundle)
+        return Trained(loaded.networks, list(loaded.files), reference, loaded.keys)
 
 
 def find_bundle(text: str, scratch: Path, trust: bool) -> BundleSource | None:
     """The bundle in the folder or zip at this path, if there is such a path."""
     path = Path(text).expanduser()
     if path.is_dir():
-        return BundleSource(path.resolve().name, bundle_in(path, text), scratch, trust)
+        return BundleSource.at(path.resolve().name, bundle_in(path, text), scratch, trust)
     if path.is_file():
         unpacked = _unzip(path, scratch / "bundle")
-        return BundleSource(path.stem, bundle_in(unpacked, text), scratch, trust)
+        return BundleSource.at(path.stem, bundle_in(unpacked, text), scratch, trust)
     return None
 
 
 def is_weights_file(text: str) -> bool:
-    """Whether the path is a file that is no zipped bundle. Torch's own files are zips too."""
-    return Path(text).is_file() and _names_in_zip(Path(text)).isdisjoint(CONFIG_NAMES)
+    """Whether the path is a file that is no zipped bundle."""
+    return Path(text).is_file() and names_in_zip(Path(text)).isdisjoint(CONFIG_NAMES)
 
 
 def bundle_in(folder: Path, text: str) -> Path:
@@ -78,13 +86,6 @@ def bundle_in(folder: Path, text: str) -> Path:
             f"{text} is not one MONAI bundle: expected configs/inference.json or .yaml in it"
         )
     return found[0].resolve()
-
-
-def _names_in_zip(file: Path) -> set[str]:
-    if not zipfile.is_zipfile(file):
-        return set()
-    with zipfile.ZipFile(file) as archive:
-        return {PurePosixPath(name).name for name in archive.namelist()}
 
 
 def _unzip(file: Path, target: Path) -> Path:

@@ -12,6 +12,6 @@ NAMES = sorted(folder.name for folder in _HERE.iterdir() if config_file(folder))
 def find(text: str, scratch: Path, trust: bool) -> BundleSource | None:
     """The recipe of this name, unless the working directory has a bundle of that name."""
     if text == "demo":
-        return BundleSource(text, _HERE.parents[1] / "demo" / "bundle", scratch, trust)
+        return BundleSource.at(text, _HERE.parents[1] / "demo" / "bundle", scratch, trust)
     known = text in NAMES and not config_file(Path(text))
-    return BundleSource(text, _HERE / text, scratch, trust) if known else None
+    return BundleSource.at(text, _HERE / text, scratch, trust) if known else None

@@ -1,8 +1,9 @@
-"""A bundle as stock MONAI runs it, array in and mask out: the reference for all comparisons."""
+"""A bundle as stock MONAI runs it, array in and mask out: the baseline of the benchmarks."""
 
 import contextlib
 import time
 from collections.abc import Hashable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,9 +14,11 @@ from numpy.typing import NDArray
 from monai_triton.core.geometry import Affine
 from monai_triton_server.messages import explained
 from monai_triton_server.plan.ops.monai_step import NEVER_INVERTED
-from monai_triton_server.sources.base import Voxels
-from monai_triton_server.sources.bundle.chains import FILE_STEPS, image_key, step_name
-from monai_triton_server.sources.bundle.config import Bundle, Config
+from monai_triton_server.sources.bundle.config import Config, step_name
+from monai_triton_server.sources.bundle.source import BundleSource
+
+Voxels = NDArray[Any]  # channels first, of any number type
+FILE_STEPS = ("LoadImaged", "EnsureChannelFirstd", "SaveImaged")
 
 
 class HiddenFromInvertd(MapTransform):
@@ -46,10 +49,14 @@ def _as_written(component: Config) -> Config:
 class StockBundle:
     """Only the network and its inferer run on `device`; the transforms stay on the CPU."""
 
-    def __init__(self, bundle: Bundle, network: torch.nn.Module, device: str = "cpu") -> None:
-        self._key, self._network, self._device = image_key(bundle), network.to(device), device
+    def __init__(self, source: BundleSource, network: torch.nn.Module, device: str = "cpu") -> None:
+        self._key, self._network, self._device = (
+            source.reading.before.key,
+            network.to(device),
+            device,
+        )
         self.seconds: dict[str, float] = {}  # that each stage took in the last run
-        parser = bundle.parser(_as_written)
+        parser = source.bundle.parser(_as_written)
         parser["inferer"] = {k: v for k, v in parser["inferer"].items() if k != "device"}
         with explained("stock MONAI cannot build the bundle"):
             chains = ("preprocessing", "inferer", "postprocessing")
@@ -70,10 +77,6 @@ class StockBundle:
             scores = self._inferer(data[self._key][None].to(self._device), self._network)
             data["pred"] = MetaTensor(scores[0].float().cpu()).copy_meta_from(data[self._key])
         return data
-
-    def scores(self, voxels: Voxels, affine: Affine) -> torch.Tensor:
-        """The network's output for a channels-first image, before any post-transform."""
-        return torch.as_tensor(self._infer(voxels, affine)["pred"].as_tensor())
 
     def predict(self, voxels: Voxels, affine: Affine) -> torch.Tensor:
         """What the bundle would save."""

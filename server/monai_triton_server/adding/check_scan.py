@@ -1,0 +1,133 @@
+"""The scan of a proof, as files: one that we serve, and the same for the makers' code."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import nibabel
+import numpy as np
+import torch
+from nibabel.orientations import axcodes2ornt, io_orientation, ornt_transform
+
+from monai_triton.core.contract import Limits
+from monai_triton.core.geometry import permuted
+from monai_triton.core.scan import Scan
+from monai_triton.finding.reading import read_scan
+from monai_triton_server.demo.phantom import AIR_HU, centred_affine, make_phantom
+from monai_triton_server.engine.geometry.prepare import prepare
+from monai_triton_server.engine.scores import Network, on_slices
+from monai_triton_server.plan.grid import Grid
+from monai_triton_server.plan.ops.geometric import Reorient
+from monai_triton_server.plan.plan import Plan
+from monai_triton_server.runtimes import probes
+
+# Uneven, so that resampling has work to do and few of its roundings are ties.
+_COARSER = np.array((0.917, 1.063, 1.271))
+_STORED_ORDER = "PSL"  # no axis is where RAS has it, and two point the other way
+_SPLEEN_MM = (-85, -30, 20)
+_SLICES = 7
+
+
+@dataclass(frozen=True)
+class CheckScan:
+    """`scan` is what we read from the files. `theirs` has a NIfTI file for each channel."""
+
+    scan: Scan
+    theirs: Sequence[Path]
+    synthetic: bool
+
+
+def given_scan(plan: Plan, paths: Sequence[Path], order: str | None, folder: Path) -> CheckScan:
+    """The user's scan. The makers' code gets NIfTI, in the `order` that the user has stated."""
+    scan = _read(plan, paths)
+    as_they_are = len(paths) == scan.channels and all(
+        path.is_file() and path.name.endswith((".nii", ".nii.gz")) for path in paths
+    )
+    if as_they_are and not order and 1 not in scan.shape:
+        return CheckScan(scan, [path.absolute() for path in paths], synthetic=False)
+    return CheckScan(scan, _write(plan, scan, order, folder / "theirs"), synthetic=False)
+
+
+def synthetic_scan(
+    plan: Plan, size: Sequence[int], network: Network, order: str | None, folder: Path
+) -> CheckScan:
+    """The left of the phantom's abdomen, for a network whose typical input has this `size`."""
+    scans = [_phantom(plan, shape) for shape in _shapes(plan, size)]
+    made = next((scan for scan in scans[:-1] if _suits(plan, scan, network)), scans[-1])
+    turn = _STORED_ORDER if plan.any_axis_order else None
+    files = _write(plan, made, turn, folder / "ours")
+    scan = replace(_read(plan, files), name="a synthetic scan")
+    theirs = _write(plan, scan, order, folder / "theirs") if order else files
+    return CheckScan(scan, theirs, synthetic=True)
+
+
+def _read(plan: Plan, paths: Sequence[Path]) -> Scan:
+    flat = plan.takes_2d or plan.input.spatial_dims == 2
+    scan = read_scan(list(paths), limits=Limits(min_depth=1 if flat else 2))
+    return scan if scan.affine is not None else replace(scan, affine=np.eye(4))
+
+
+def _shapes(plan: Plan, size: Sequence[int]) -> Iterator[tuple[int, ...]]:
+    """On the network's grid. The first has no two sides alike, and any network takes the last."""
+    tiling, sides = plan.parts[0].tiling, list(size)
+    if tiling.window:  # a little more than one, so that two are blended
+        sides = [math.ceil(n * f) for n, f in zip(size, (1.3, 0.95, 0.85), strict=False)]
+    uneven = list(sides)
+    for axis in range(len(sides)):
+        while uneven[axis] in uneven[:axis]:
+            uneven[axis] += 3 if tiling.window else 16
+    for shape in [uneven] if tiling.window else [uneven, sides]:
+        if len(shape) == 2:
+            axis = 2 if tiling.slice_axis is None else tiling.slice_axis
+            shape.insert(axis, 1 if plan.input.spatial_dims == 2 else _SLICES)
+        yield tuple(shape)
+
+
+def _phantom(plan: Plan, shape: tuple[int, ...]) -> Scan:
+    """In the axis order that the network gets, and of this shape once it is resampled."""
+    spacing_mm = _COARSER * max(1.5, 90 / max(shape))
+    if plan.spacing_mm:
+        steps = np.array(shape) - 1
+        own_steps = np.maximum(np.rint(steps / _COARSER), 1)
+        shape = tuple(int(n) + 1 for n in own_steps)
+        spacing_mm = np.array(plan.spacing_mm) * steps / own_steps
+    turns = (op.axcodes for op in plan.parts[0].prepare if isinstance(op, Reorient))
+    order = next(turns, "RAS") if plan.any_axis_order else _STORED_ORDER
+    axes, signs = axcodes2ornt("LAS" if 1 in shape else order).astype(int).T
+    affine = permuted(np.eye(4), axes) @ centred_affine(shape, spacing_mm * signs)
+    affine[:3, 3] += _SPLEEN_MM
+    voxels = make_phantom(0, shape, affine).voxels.astype(np.float32)
+    if not plan.input.hounsfield:
+        voxels = (voxels.clip(AIR_HU / 5, None) - AIR_HU / 5) * 2
+    channels = range(len(plan.input.channels))
+    contrasts = np.stack([np.roll(voxels, 3 * channel, 0) for channel in channels])
+    if plan.fills_nan:
+        contrasts[:, :2, :3] = np.nan
+    return Scan(contrasts, affine)
+
+
+@torch.no_grad()
+def _suits(plan: Plan, scan: Scan, network: Network) -> bool:
+    """A network that gets the whole image at once may take only some sizes."""
+    assert scan.affine is not None
+    voxels, part = torch.from_numpy(scan.voxels), plan.parts[0]
+    if plan.task == "classification" and plan.input.spatial_dims == 2:
+        voxels = voxels[..., 0]
+    prepared = prepare(part.prepare, voxels, Grid(tuple(voxels.shape[1:]), scan.affine))
+    whole = on_slices(network, part.tiling.slice_axis)
+    return prepared is not None and probes.attempt(whole, prepared.image[None]) is not None
+
+
+def _write(plan: Plan, scan: Scan, order: str | None, folder: Path) -> list[Path]:
+    folder.mkdir(parents=True)
+    files = []
+    for number, voxels in enumerate(np.asarray(scan.voxels, np.float32).reshape(-1, *scan.shape)):
+        flat = plan.input.spatial_dims == 2
+        image = nibabel.Nifti1Image(voxels[..., 0] if flat else voxels, scan.affine)
+        if order:
+            turn = ornt_transform(io_orientation(scan.affine), axcodes2ornt(order.upper()))
+            image = image.as_reoriented(turn)
+        files.append(folder / f"channel{number}.nii")
+        nibabel.save(image, files[-1])
+    return files

@@ -1,0 +1,96 @@
+"""A program that runs a bundle by MONAI's own workflow. It imports nothing of this package.
+
+`python runner.py JOB.json`, in the folder that is to get its results. Beside the files that the
+bundle saves, it writes `scores.npz`: a sample of what the networks gave, and the final output.
+"""
+
+import itertools
+import json
+import math
+import pkgutil
+import sys
+from pathlib import Path
+from typing import Any
+
+_MOST_SCORES = 2**21
+
+
+def main(job: dict[str, Any]) -> None:
+    """Run the job that `reference.py` wrote."""
+    sys.path[:1] = job["paths"]  # in place of this file's folder
+    import numpy as np
+    from monai.bundle import ConfigWorkflow
+    from monai.engines import IterationEvents
+
+    _load_safely(job["stand_ins"], job["numpy_globals"])
+    _never_invert_normalisation()
+    workflow = ConfigWorkflow(job["config"], job["metadata"], False, workflow_type=None)
+    workflow.initialize()
+    evaluator = workflow.parser.get_parsed_content(job["evaluator"])
+    if job["flips"]:
+        evaluator.inferer = _with_flips(evaluator.inferer, job["flips"])
+    kept: dict[str, Any] = {}
+
+    def keep_scores(engine: Any) -> None:
+        scores = [engine.state.output[key][0] for key in job["pred_keys"]]
+        step = math.ceil((len(scores) * scores[0].numel() / _MOST_SCORES) ** (1 / 3))
+        sample = (slice(None), *[slice(None, None, step)] * (scores[0].ndim - 1))
+        values = [np.array(fold[sample].float()) for fold in scores]
+        kept.update(values=values, shape=scores[0].shape[1:], step=step)
+
+    evaluator.add_event_handler(IterationEvents.FORWARD_COMPLETED, keep_scores)
+    workflow.run()
+    if job["classifies"]:
+        kept["output"] = np.asarray(evaluator.state.output[0]["pred"], np.float32)
+    np.savez("scores.npz", **kept)
+
+
+def _load_safely(stand_ins: dict[str, str], numpy_globals: dict[str, str]) -> None:
+    """On the CPU, and with `weights_only` whatever the bundle says."""
+    import torch
+
+    load = torch.load
+    allowed = [(pkgutil.resolve_name(here), name) for name, here in numpy_globals.items()]
+    torch.serialization.add_safe_globals(allowed)  # type: ignore[arg-type]
+
+    def safely(f: Any, *_: object, **__: object) -> Any:
+        return load(stand_ins.get(str(Path(f).resolve()), f), "cpu", weights_only=True)
+
+    torch.load = safely
+    torch.jit.load = lambda f, map_location=None, *more, **named: torch.jit._serialization.load(  # type: ignore[assignment]
+        f, "cpu", *more, **named
+    )
+
+
+def _never_invert_normalisation() -> None:
+    """As before MONAI 1.6.2, whose `Invertd` would turn labels into intensities."""
+    from monai.transforms import NormalizeIntensity
+
+    def forget(self: Any, data: Any) -> Any:
+        self.pop_transform(data)
+        return data
+
+    if hasattr(NormalizeIntensity, "inverse"):
+        NormalizeIntensity.inverse = forget  # type: ignore[method-assign]
+
+
+def _with_flips(inferer: Any, axes: list[int]) -> Any:
+    """The inferer, with each window's scores averaged over its mirror images."""
+    from monai.transforms import Flip
+
+    sliced = getattr(inferer, "spatial_dim", None)  # a 2-D network does not see that axis
+    axes = [a - (sliced is not None and a > sliced) for a in axes if a != sliced]
+    choices = itertools.product((False, True), repeat=len(axes))
+    flips = [Flip([1 + a for a in itertools.compress(axes, chosen)]) for chosen in choices]
+
+    def infer(image: Any, network: Any) -> Any:
+        def mean(batch: Any) -> Any:
+            return sum(flip(network(flip(batch))) for flip in flips) / len(flips)
+
+        return inferer(image, mean)
+
+    return infer
+
+
+if __name__ == "__main__":
+    main(json.loads(Path(sys.argv[1]).read_text("utf-8")))

@@ -1,0 +1,205 @@
+"""Follow a chain's keys: what is done to each, and how copies and joins make one of several."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from monai_triton_server.plan import compiler
+from monai_triton_server.plan.ops.channels import CHANNEL
+from monai_triton_server.plan.ops.monai_step import IMAGE_KEY, transform_class
+from monai_triton_server.plan.stored import SpecError, Step
+from monai_triton_server.sources.bundle.config import TARGET, Config, short_name, step_name
+from monai_triton_server.sources.bundle.steps import for_key, value
+
+_REFERENCES = ("source_key", "mask_key", "key_dst")
+_JOINS = ("ConcatItemsd", "MeanEnsembled", "VoteEnsembled")
+
+
+@dataclass(frozen=True)
+class Stream:
+    """What a key holds: these `origins`, joined, after these steps."""
+
+    origins: tuple[str, ...] = ()  # none: some step made it on the side
+    steps: tuple[Step, ...] = ()
+    refusal: str | None = None  # which matters only if the result comes from this key
+
+    def checked(self, key: str) -> list[Step]:
+        """The steps, unless they cannot be served."""
+        if self.refusal or not self.origins:
+            raise SpecError(
+                self.refusal or f"'{key}' cannot be served: no file or network gives it"
+            )
+        for step in self.steps:
+            for name in (n for n in _REFERENCES if isinstance(step.get(n), Stream)):
+                raise SpecError(
+                    f"{step['_target_']}'s {name} cannot be served: it is another image"
+                )
+        return list(self.steps)
+
+
+def components(node: object) -> Iterator[Config]:
+    """The transforms of a chain, in their order."""
+    if isinstance(node, list):
+        for item in node:
+            yield from components(item)
+    elif node is None:
+        return
+    elif not isinstance(node, dict) or TARGET not in node:
+        raise SpecError(f"{type(node).__name__} cannot be served: it is built by an expression")
+    elif str(node.get("_disabled_", False)).lower() == "true":
+        return
+    elif short_name(node[TARGET]) == "Compose":
+        if node.get("lazy") or (node.get("lazy", False) is None and "'lazy': True" in str(node)):
+            raise SpecError("Compose with lazy resampling cannot be served")
+        yield from components(node.get("transforms") or [])
+    elif "keys" not in node:
+        raise SpecError(
+            f"{step_name(node[TARGET])} cannot be served: it is not a transform of the image alone, "
+            "so it needs prompts or the bundle's own code"
+        )
+    else:
+        yield node
+
+
+def keys_of(component: Config, name: str = "keys") -> list[str]:
+    """A component's keys, or the list under another name."""
+    keys = value(component[name], f"{step_name(component[TARGET])}'s {name}")
+    return list(keys) if isinstance(keys, list) else [keys]
+
+
+class Streams(dict[str, Stream]):
+    """By key. `convert` takes a component and the stream so far, and gives its steps."""
+
+    def __init__(self, convert: Callable[[Config, Stream], list[Step]], *given: str) -> None:
+        super().__init__({key: Stream((key,)) for key in given})
+        self._convert, self._given = convert, given
+
+    def __missing__(self, key: str) -> Stream:
+        return Stream()
+
+    def apply(self, component: Config) -> None:
+        """Take the keys one transform further."""
+        name, keys = step_name(component[TARGET]), keys_of(component)
+        if "." in name:
+            transform_class(name)  # which refuses it: a custom one may act on more than its keys
+        if name == "CopyItemsd":
+            copied = keys * component.get("times", 1)
+            numbered = [f"{key}_{at // len(keys)}" for at, key in enumerate(copied)]
+            names = keys_of(component, "names") if component.get("names") else numbered
+            self.update({new: self[key] for new, key in zip(names, copied, strict=False)})
+        elif name in _JOINS:
+            made = component.get("name") or component.get("output_key") or keys[0]
+            self[made] = _guarded(lambda: self._joined(component, keys))
+        elif name not in ("DeleteItemsd", "SelectItemsd"):
+            if name == "LoadImaged":
+                self.update({key: Stream((key,)) for key in keys})
+            self.update({key: self._advanced(for_key(component, keys, key), key) for key in keys})
+
+    def _advanced(self, component: Config, key: str) -> Stream:
+        def advanced() -> Stream:
+            own = self[key]
+            for step in self._convert(component, own):
+                for name in (name for name in _REFERENCES if name in step):
+                    own, step[name] = self._reference(own, step[name], step["keys"])
+                if not _matches_own_grid(step, own):
+                    own = replace(own, steps=(*own.steps, step))
+            return own
+
+        return self[key] if self[key].refusal else _guarded(advanced)
+
+    def _reference(self, own: Stream, key: str, own_key: str) -> tuple[Stream, Any]:
+        """What a step calls another key that it reads: a key in the server, or else its stream."""
+        other = self[key]
+        if other == own:
+            return own, own_key
+        if key not in self:
+            return own, key  # the prepared image, or what an earlier step left on the side
+        count = len(other.steps)
+        if own_key == IMAGE_KEY and other == replace(own, steps=own.steps[:count]):
+            copy = {
+                "_target_": "CopyItemsd",
+                "keys": own_key,
+                "names": f"{key} at {len(own.steps)}",
+            }
+            return replace(own, steps=(*other.steps, copy, *own.steps[count:])), copy["names"]
+        return own, other
+
+    def _joined(self, component: Config, keys: list[str]) -> Stream:
+        name, members = step_name(component[TARGET]), [self[key] for key in keys]
+        for key, member in zip(keys, members, strict=True):
+            if member.refusal or len(member.origins) != 1:
+                raise SpecError(member.refusal or f"{name} cannot be served on '{key}'")
+        origins = tuple(member.origins[0] for member in members)
+        if name == "ConcatItemsd":
+            if component.get("dim", 0) != 0 or self._given:
+                raise SpecError("ConcatItemsd can be served only on the channels of the input")
+            return Stream(origins, tuple(_as_channels(members)))
+        if sorted(origins) != sorted(self._given) or any(
+            m.steps != members[0].steps for m in members
+        ):
+            raise SpecError(f"{name} can be served only on all the networks, treated alike")
+        (step,) = self._convert(
+            {k: v for k, v in component.items() if k != "output_key"}, members[0]
+        )
+        if step.get("weights") and len(step["weights"]) == len(origins):
+            step["weights"] = [step["weights"][origins.index(key)] for key in self._given]
+        return Stream(self._given, (*members[0].steps, step) if keys[1:] else members[0].steps)
+
+
+def _guarded(make: Callable[[], Stream]) -> Stream:
+    try:
+        return make()
+    except SpecError as error:
+        return Stream(refusal=str(error))
+
+
+def moves(steps: Sequence[Step]) -> list[Step]:
+    """Those that change the grid."""
+    return [step for step in steps if compiler.moves_voxels(_without_streams(step))]
+
+
+def _without_streams(step: Step) -> Step:
+    return {name: "other" if isinstance(given, Stream) else given for name, given in step.items()}
+
+
+def _matches_own_grid(step: Step, own: Stream) -> bool:
+    """A scan's channels come on one grid, so to resample one to another changes nothing."""
+    other = step.get("key_dst")
+    return (
+        isinstance(other, Stream)
+        and step["keys"] == IMAGE_KEY
+        and moves(other.steps) == moves(own.steps)
+    )
+
+
+def _as_channels(members: Sequence[Stream]) -> Iterator[Step]:
+    """Steps for the stacked images: the same moves for all, and between them each one's own."""
+    done = [0] * len(members)
+    while True:
+        shared = []
+        for channel, member in enumerate(members):
+            for step in member.steps[done[channel] :]:
+                if moves([step]):
+                    shared.append(step)
+                    break
+                done[channel] += 1
+                yield step | {CHANNEL: channel}
+        if not shared:
+            return
+        so_far = [replace(m, steps=m.steps[:count]) for m, count in zip(members, done, strict=True)]
+        shared = [_cropping_by_channel(step, at, so_far) for at, step in enumerate(shared)]
+        if len(shared) < len(members) or any(step != shared[0] for step in shared):
+            raise SpecError(
+                f"{shared[0]['_target_']} cannot be served: it treats the keys that ConcatItemsd "
+                "joins differently"
+            )
+        done = [count + 1 for count in done]
+        yield shared[0]
+
+
+def _cropping_by_channel(step: Step, channel: int, members: list[Stream]) -> Step:
+    """A crop by one of the images is a crop of the stack by that channel."""
+    source = members[channel] if step.get("source_key") == IMAGE_KEY else step.get("source_key")
+    if step["_target_"] != "CropForegroundd" or source not in members:
+        return step
+    return step | {"source_key": IMAGE_KEY, "channel_indices": [members.index(source)]}

@@ -1,0 +1,221 @@
+"""Build a bundle's networks by executing its own statements, so that they get the weights it means."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from monai.bundle import ConfigParser
+
+from monai_triton.core.errors import MonaiTritonError
+from monai_triton.core.summary import some
+from monai_triton_server.messages import explained
+from monai_triton_server.sources import checkpoints
+from monai_triton_server.sources.bundle.config import Config, map_components, step_name
+from monai_triton_server.sources.bundle.workflow import EVALUATOR, LOADER, Workflow
+from monai_triton_server.sources.downloads import fetch, unpack_member
+
+ANY_KEY = "_network_"  # in a loader of ours: whichever weights fit
+
+
+@dataclass
+class Loaded:
+    """The networks, and what was read for them."""
+
+    config: Config  # that was executed
+    networks: list[torch.nn.Module] = field(default_factory=list)
+    files: dict[Path, None] = field(default_factory=dict)  # an ordered set
+    # For a file that MONAI cannot load as it is: the weights in it, and where they lay.
+    stand_ins: dict[Path, Any] = field(default_factory=dict)
+    keys: list[str] = field(default_factory=list)
+    whole: set[int] = field(default_factory=set)  # the ids of the networks that a loader filled
+
+
+def load(workflow: Workflow, scratch: Path, given: Path | None, key: str | None) -> Loaded:
+    """With the file `given`, else with those that the bundle loads, else with its usual one."""
+    bundle = workflow.bundle
+    loaded = None
+    if given and not given.is_file():
+        raise MonaiTritonError(f"{given}: no such file")
+    if not given and ("load" in str(bundle.config).lower().replace("loadimage", "")):
+        loaded = _execute(workflow, workflow.as_written().get(), key)
+    if not (loaded and loaded.files):
+        if workflow.is_ensemble:
+            cause = "--weights replaces one file" if given else "it loads no weights"
+            raise MonaiTritonError(f"{bundle.name} is an ensemble, and {cause}")
+        download, own = bundle.recipe.download, own_file(workflow)
+        file = given or (fetch(download, scratch) if download and not own.exists() else own)
+        file = unpack_member(file, download.member, scratch) if download and file.exists() else file
+        loaded = _execute(workflow, _loading(workflow, file.absolute()), key)
+    if not loaded.whole >= set(map(id, loaded.networks)):
+        _refuse_random_weights(workflow, loaded, key)
+    return loaded
+
+
+def own_file(workflow: Workflow) -> Path:
+    """The file that the bundle's first checkpoint loader names, or else the usual one."""
+    bundle = workflow.bundle
+    for key in workflow.loaders():
+        return bundle.folder / str(bundle.resolved(f"{key}::load_path"))
+    return bundle.folder / "models" / "model.pt"
+
+
+def _loading(workflow: Workflow, file: Path) -> Config:
+    """The configuration with this file in place of whatever weights it loads."""
+    parser, loaders = workflow.as_written(), workflow.loaders()
+    *statements, start = parser["run"]
+    statements = [s for s in statements if not workflow.concerns_network(s)]
+    evaluator = workflow.evaluator or EVALUATOR
+    for key in loaders:
+        parser[f"{key}::_disabled_"] = True
+    parser["_weights_"] = str(file)
+    if file.is_file() and checkpoints.is_torchscript(file):
+        parser[f"{evaluator}::network"] = "$torch.jit.load(@_weights_)"
+    else:
+        named = (c["load_dict"] for c in loaders.values() if isinstance(c.get("load_dict"), dict))
+        own = (k for d in named for k, v in d.items() if workflow.concerns_network(v))
+        into = {next(own, ANY_KEY): f"@{workflow.network}"}
+        parser["_loader_"] = {"_target_": LOADER, "load_path": "@_weights_", "load_dict": into}
+        statements.append(f"$@_loader_(@{evaluator})")
+    parser["run"] = [*statements, start]
+    return dict(parser.get())
+
+
+class _Evaluator:
+    """Stands for MONAI's, and stops where that would read the first scan."""
+
+    def __init__(self, network: Any = None, networks: Any = None, val_handlers: Any = ()) -> None:
+        self.network, self.networks = network, networks
+        self.at_start: list[Callable[[], None]] = [h for h in val_handlers or () if h]
+
+    def run(self) -> None:
+        for loader in self.at_start:
+            loader()
+
+
+@dataclass
+class _Files:
+    """Reads a bundle's weights for it: on the CPU, and never running what a checkpoint holds."""
+
+    workflow: Workflow
+    loaded: Loaded
+    key: str | None
+
+    def path(self, named: Any) -> Path:
+        bundle = self.workflow.bundle
+        file = bundle.folder / named
+        if not file.is_file():
+            raise MonaiTritonError(
+                f"{bundle.name} comes without its weights ({file.name}); pass --weights FILE"
+            )
+        self.loaded.files[file] = None
+        return Path(file)
+
+    def torch_load(self, f: Any, *_: object, **__: object) -> Any:
+        content = checkpoints.read_checkpoint(file := self.path(f))
+        if set(checkpoints.foreign_globals(file)) - checkpoints.NUMPY_GLOBALS.keys():
+            self.loaded.stand_ins[file] = content
+        return content
+
+    def jit_load(self, f: Any, map_location: object = None, *more: Any, **named: Any) -> Any:
+        with explained(f"the weights {Path(f).name} cannot be read"):
+            return torch.jit._serialization.load(self.path(f), "cpu", *more, **named)
+
+    def fill(self, named: str, networks: Config, strict: bool) -> None:
+        """As MONAI's CheckpointLoader, which also finds the weights under other keys and prefixes."""
+        file = self.path(named)
+        scripted = checkpoints.is_torchscript(file)
+        content = self.jit_load(file).state_dict() if scripted else self.torch_load(file)
+        for own_key, network in networks.items():
+            if not isinstance(network, torch.nn.Module):
+                continue
+            stated = isinstance(content, dict) and own_key in content
+            as_monai = content[own_key] if stated else content
+            key = self.key or (own_key if stated else None)
+            try:
+                found = checkpoints.find_weights(content, network, key, file.name)
+            except MonaiTritonError:
+                if strict or self.key:
+                    raise
+                network.load_state_dict(as_monai, strict=False)
+                continue
+            network.load_state_dict(found.state)
+            self.loaded.whole.add(id(network))
+            if (
+                scripted
+                or found.key != (own_key if stated else "")
+                or found.state.keys() != as_monai.keys()
+            ):
+                others = self.loaded.stand_ins.get(file, content if stated else {})
+                self.loaded.stand_ins[file] = {**others, own_key: found.state}
+                self.loaded.keys += [found.key] if found.key else []
+
+
+class _Loader:
+    """Stands for MONAI's CheckpointLoader."""
+
+    def __init__(self, files: _Files, load_path: str, load_dict: Config, **options: Any) -> None:
+        strict = options.get("strict", True) and options.get("strict_shape", True)
+        self._load = functools.partial(files.fill, load_path, load_dict, strict)
+
+    def __call__(self, engine: object = None) -> None:
+        self._load()
+
+    def attach(self, engine: _Evaluator) -> None:
+        engine.at_start.append(self)
+
+
+def _execute(workflow: Workflow, config: Config, key: str | None) -> Loaded:
+    files = _Files(workflow, Loaded(config), key)
+
+    def ours(component: Config) -> Config:
+        loads = step_name(component["_target_"]) == LOADER
+        return (
+            component | {"_target_": lambda **given: _Loader(files, **given)}
+            if loads
+            else component
+        )
+
+    name, parser = workflow.evaluator or EVALUATOR, ConfigParser(map_components(config, ours))
+    workflow.reduce(parser)
+    kept = ("network", "networks", "val_handlers", "_requires_")
+    parser[name] = {k: v for k, v in parser[name].items() if k in kept} | {"_target_": _Evaluator}
+    with explained(f"the network of {workflow.bundle.name} cannot be built"), _reading_by(files):
+        for at in range(len(parser["run"])):
+            parser.get_parsed_content(f"run::{at}")
+        evaluator = parser.get_parsed_content(name)
+        networks: Sequence[Any] = evaluator.networks or [evaluator.network]
+        for network in map(_unwrapped, networks):
+            for parameter in network.eval().parameters():
+                parameter.requires_grad_(False)
+            files.loaded.networks.append(network)
+    return files.loaded
+
+
+@contextlib.contextmanager
+def _reading_by(files: _Files) -> Iterator[None]:
+    """A bundle's expressions and scripts call torch by themselves."""
+    with mock.patch("torch.load", files.torch_load), mock.patch("torch.jit.load", files.jit_load):
+        yield
+
+
+def _unwrapped(network: Any) -> Any:
+    parallel = isinstance(network, torch.nn.DataParallel)
+    return network.module if parallel else getattr(network, "_orig_mod", network)
+
+
+def _refuse_random_weights(workflow: Workflow, loaded: Loaded, key: str | None) -> None:
+    """What no file gave is drawn at random, and so differs when the network is built again."""
+    again = _execute(workflow, loaded.config, key)
+    for first, second in zip(loaded.networks, again.networks, strict=True):
+        pairs = zip(first.state_dict().items(), second.state_dict().values(), strict=True)
+        if drawn := [
+            name for (name, a), b in pairs if not torch.equal(a.nan_to_num(), b.nan_to_num())
+        ]:
+            raise MonaiTritonError(
+                f"{workflow.bundle.name} loads no weights for {some(drawn, 2)}, which would be random"
+            )

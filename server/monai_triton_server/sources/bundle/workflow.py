@@ -1,0 +1,136 @@
+"""What a bundle's evaluator runs: which chains, inferer and networks, and with which weights."""
+
+import re
+from typing import Any
+
+from monai.bundle import ConfigParser
+
+from monai_triton_server.plan.stored import SpecError
+from monai_triton_server.sources.bundle.config import Bundle, Config, step_name
+
+EVALUATOR = "evaluator"
+LOADER = "CheckpointLoader"
+_EVALUATORS = ("SupervisedEvaluator", "EnsembleEvaluator")
+_DATASETS = ("Dataset", "CacheDataset", "PersistentDataset", "SmartCacheDataset")
+# With any other value, each of these changes what reaches the network, or what comes of it.
+_DEFAULTS = {
+    "prepare_batch": None,
+    "iteration_update": None,
+    "mode": "eval",
+    "decollate": True,
+    "to_kwargs": None,
+}
+# Of MONAI's handlers, these change the result. The others load weights, log, score or save.
+_ALTERING = ("PostProcessing", "DecollateBatch", "TrtHandler", "ParamSchedulerHandler")
+_LOADS = re.compile(rf"load\w*\(|{LOADER}")
+
+
+class Workflow:
+    """The ids of a bundle's parts, as its evaluator has them. Without one, their usual names."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        self.bundle = bundle
+        entries = sorted(bundle.config.items(), key=lambda entry: entry[0] != EVALUATOR)
+        own = (k for k, v in entries if isinstance(v, dict) and "val_data_loader" in v)
+        self.evaluator = evaluator = next(own, None)
+        self.dataset, self.handlers = None, {}
+        if evaluator is None:
+            self.inferer, self.post = bundle.find("inferer"), bundle.find("postprocessing")
+            self.network = "network" if "network" in bundle.config else "network_def"
+            self.pre, self.pred_keys = "preprocessing", None
+            return
+        self.inferer = bundle.find(evaluator, "inferer")
+        self.post = bundle.find(evaluator, "postprocessing")
+        self.handlers = bundle.components(bundle.find(evaluator, "val_handlers"))
+        dataset = bundle.find(evaluator, "val_data_loader", "dataset")
+        kind = bundle.raw(dataset) if isinstance(bundle.raw(dataset), dict) else {}
+        self.dataset = dataset if step_name(kind.get("_target_")) in _DATASETS else None
+        self.pre = (dataset and bundle.find(dataset, "transform")) or "preprocessing"
+        several = bundle.find(evaluator, "networks")
+        self.network = several or bundle.find(evaluator, "network") or "network"
+        keys = bundle.find(evaluator, "pred_keys")
+        self.pred_keys = bundle.resolved(keys) if keys else None
+        self._check(evaluator)
+
+    @property
+    def is_ensemble(self) -> bool:
+        """Whether `network` is a list of them."""
+        return bool(self.evaluator and self.bundle.find(self.evaluator, "networks"))
+
+    def _check(self, evaluator: str) -> None:
+        bundle = self.bundle
+        if (kind := step_name(bundle.config[evaluator].get("_target_"))) not in _EVALUATORS:
+            raise SpecError(
+                f"the evaluator {kind} cannot be served; {' and '.join(_EVALUATORS)} can"
+            )
+        for name, default in _DEFAULTS.items():
+            given = bundle.raw(bundle.find(evaluator, name))
+            usual = re.search(r"PrepareBatchDefault|default_prepare_batch", str(given))
+            if given not in (None, default) and not usual:
+                raise SpecError(f"the evaluator's {name} cannot be served")
+        for key, handler in self.handlers.items():
+            name = step_name(handler["_target_"])
+            off = "_disabled_" in handler and bundle.resolved(f"{key}::_disabled_")
+            foreign = "." in name and not name.startswith("ignite.")
+            if (name in _ALTERING or foreign) and str(off).lower() != "true":
+                raise SpecError(
+                    f"the handler {name} cannot be served, since it may change the result. If it "
+                    'does not, give it "_disabled_": true.'
+                )
+
+    def network_argument(self, name: str) -> Any:
+        """What the configuration passes to the network's constructor under this name, or None."""
+        built = next(iter(self.bundle.components(self.network)), None)
+        key = built and self.bundle.find(built, name)
+        return self.bundle.resolved(key) if key else None
+
+    def statements(self) -> tuple[list[Any], list[Any]]:
+        """What the bundle executes up to and with its evaluator's run, and what after that."""
+        config, start = self.bundle.config, f"@{self.evaluator or EVALUATOR}.run("
+        runs = sorted((k for k in config if start in str(config[k])), key=lambda k: k != "run")
+        listed = [config.get(key) or [] for key in ("initialize", *runs[:1], "finalize")]
+        flat = [s for entry in listed for s in (entry if isinstance(entry, list) else [entry])]
+        end = next((at for at, statement in enumerate(flat) if start in str(statement)), None)
+        if end is None:
+            return [*filter(self.concerns_network, flat), f"${start})"], []
+        return flat[: end + 1], flat[end + 1 :]
+
+    def concerns_network(self, statement: Any) -> bool:
+        """Whether a statement may load weights, or change the network or the evaluator."""
+        reached = self.bundle.reached(statement)
+        texts = (node for node in reached.values() if isinstance(node, str))
+        return bool({self.network, self.evaluator} & reached.keys()) or any(
+            map(_LOADS.search, texts)
+        )
+
+    def loaders(self) -> dict[str, Config]:
+        """By id, each checkpoint loader in the configuration, whether or not it runs."""
+        everywhere = (self.bundle.components(key, deep=True) for key in self.bundle.config)
+        found = {key: node for components in everywhere for key, node in components.items()}
+        return {key: node for key, node in found.items() if step_name(node["_target_"]) == LOADER}
+
+    def as_written(self) -> ConfigParser:
+        """A copy of the configuration, with an evaluator and with all its statements in `run`."""
+        parser = self.bundle.parser()
+        parser.update({"initialize": [], "run": self.statements()[0], "finalize": []})
+        if not self.evaluator:
+            parser[EVALUATOR] = self._plain_evaluator()
+        return parser
+
+    def _plain_evaluator(self) -> Config:
+        kind, network = _EVALUATORS[self.is_ensemble], "networks" if self.is_ensemble else "network"
+        parts = {"inferer": self.inferer, "postprocessing": self.post, network: self.network}
+        given = {name: f"@{key}" for name, key in parts.items() if key}
+        keys = {"pred_keys": self.pred_keys} if self.is_ensemble else {}
+        return {"_target_": kind, "device": "@device", "val_data_loader": [], **given, **keys}
+
+    def reduce(self, parser: ConfigParser) -> None:
+        """Leave only what loads the weights and makes the result: no logging, no metrics."""
+        evaluator = self.evaluator or EVALUATOR
+        kept = {k: v for k, v in parser[evaluator].items() if k in ("val_handlers", "_requires_")}
+        for key, handler in self.handlers.items():
+            if step_name(handler["_target_"]) != LOADER:
+                parser[f"{key}::_disabled_"] = True
+        network = {k: v for k, v in parser[evaluator].items() if k == "network"}
+        parser[evaluator] = self._plain_evaluator() | kept | network
+        parser["run"] = [*filter(self.concerns_network, parser["run"][:-1]), parser["run"][-1]]

@@ -1,0 +1,167 @@
+"""Read a checkpoint without running anything in it, and find a network's weights there."""
+
+import contextlib
+import difflib
+import pickle
+import re
+import zipfile
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+import torch
+from torch.serialization import get_unsafe_globals_in_checkpoint, load, safe_globals
+
+from monai_triton.core.errors import MonaiTritonError
+from monai_triton.core.summary import some
+from monai_triton_server.messages import explained
+
+State = dict[str, torch.Tensor]
+# What pickle needs for NumPy's numbers and arrays, under their names in NumPy 1 and 2.
+NUMPY_GLOBALS: dict[str, Any] = {
+    **{
+        f"numpy.{core}.multiarray.{make.__name__}": make
+        for core in ("core", "_core")
+        for make in (np.float64().__reduce__()[0], np.empty(0).__reduce__()[0])
+        if callable(make)
+    },
+    **{f"numpy.dtypes.{type(np.dtype(c)).__name__}": type(np.dtype(c)) for c in "?bBhHiIlLefdUSO"},
+    "numpy.dtype": np.dtype,
+    "numpy.ndarray": np.ndarray,
+}
+_WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod)\.")  # of DataParallel and torch.compile
+_DEEPEST = 4
+
+
+class _Inert:
+    """Stands for any class or function that `weights_only` does not allow. It keeps only items."""
+
+    def __new__(cls, *_: object) -> Any:
+        return OrderedDict()
+
+
+@dataclass(frozen=True)
+class Found:
+    """One set of weights in a checkpoint. `key` leads to it, such as `state_dict/model`."""
+
+    key: str
+    state: State
+
+
+def names_in_zip(file: Path) -> set[str]:
+    """Of the entries, without their folders. Torch's own files are zips too."""
+    if not zipfile.is_zipfile(file):
+        return set()
+    with zipfile.ZipFile(file) as archive:
+        return {PurePosixPath(name).name for name in archive.namelist()}
+
+
+def is_torchscript(file: Path) -> bool:
+    """Whether the file holds a whole network, and not only weights."""
+    return "constants.pkl" in names_in_zip(file)
+
+
+def foreign_globals(file: Path) -> list[str]:
+    """The classes and functions that a checkpoint names, and that torch would refuse."""
+    with contextlib.suppress(ValueError, pickle.UnpicklingError):  # the format before torch 1.6
+        return get_unsafe_globals_in_checkpoint(file)
+    return []
+
+
+def read_checkpoint(file: Path) -> Any:
+    """Its content, in which an object of any class but torch's and NumPy's is a plain dictionary."""
+    with explained(f"the weights {file.name} cannot be read"):
+        allowed = dict.fromkeys(foreign_globals(file), _Inert) | NUMPY_GLOBALS
+        try:
+            with safe_globals([(value, name) for name, value in allowed.items()]):
+                return load(file, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError as error:  # its text advises turning the protection off
+            raise MonaiTritonError(
+                f"the weights {file.name} cannot be read: they are no checkpoint, or hold objects "
+                "that cannot be loaded safely. Save network.state_dict() with torch.save."
+            ) from error
+
+
+def find_weights(checkpoint: Any, network: torch.nn.Module, key: str | None, name: str) -> Found:
+    """The one set of weights, at or under `key`, that fits. Errors call the checkpoint `name`."""
+    wanted = network.state_dict()
+    sets = [found for state in _states(checkpoint, "") for found in _by_prefix(state, wanted)]
+    if not sets:
+        raise MonaiTritonError(
+            f"{name} holds no weights. If it is a whole pickled network, save its state_dict() "
+            "with torch.save, or the network with torch.jit.save."
+        )
+    if key is not None:
+        under = [s for s in sets if s.key == key or s.key.startswith(f"{key}/")]
+        keys = sorted({s.key for s in sets if s.key and not _misfit(s.state, wanted)})
+        if not (sets := under):
+            close = difflib.get_close_matches(key, keys, 1, 0)
+            hint = f"; did you mean {close[0]}?" if close else ""
+            raise MonaiTritonError(f"{name} has no weights under {key}{hint}")
+    fitting = [found for found in sets if not _misfit(found.state, wanted)]
+    if not fitting:
+        bare = {_WRAPPERS.sub("", name) for name in wanted}
+        nearest = max(sets, key=lambda found: len(bare & found.state.keys()))
+        under_key = f" under {nearest.key}" if nearest.key else ""
+        raise MonaiTritonError(
+            f"the weights{under_key} in {name} do not fit the network: "
+            + str(_misfit(nearest.state, wanted))
+        )
+    first = next((found for found in fitting if found.key == key), fitting[0])
+    if first.key != key and any(_differ(first.state, other.state) for other in fitting):
+        raise MonaiTritonError(
+            f"{name} holds several sets of weights that fit: "
+            f"{', '.join(found.key for found in fitting)}. Say which with --weights-key."
+        )
+    own_names = {name: _WRAPPERS.sub("", name) for name in wanted}
+    return Found(first.key, {n: first.state.get(own_names[n], wanted[n]) for n in wanted})
+
+
+def _states(node: Any, key: str, depth: int = 0) -> Iterator[Found]:
+    """Each dictionary that has tensors."""
+    if depth > _DEEPEST or not isinstance(node, Mapping | list | tuple):
+        return
+    items = dict(node.items() if isinstance(node, Mapping) else enumerate(node))
+    tensors = {
+        _WRAPPERS.sub("", name): value
+        for name, value in items.items()
+        if isinstance(name, str) and isinstance(value, torch.Tensor) and name != "n_averaged"
+    }
+    if tensors:
+        yield Found(key, tensors)
+    for name, child in items.items():
+        yield from _states(child, f"{key}/{name}".removeprefix("/"), depth + 1)
+
+
+def _by_prefix(found: Found, wanted: State) -> Iterator[Found]:
+    """A trainer that holds the network as an attribute puts its name before each tensor's."""
+    first = "." + _WRAPPERS.sub("", next(iter(wanted), ""))
+    prefixes = [name.removesuffix(first) for name in found.state if name.endswith(first)]
+    for prefix in prefixes:
+        own = (name for name in found.state if name.startswith(f"{prefix}."))
+        state = {name[len(prefix) + 1 :]: found.state[name] for name in own}
+        # A layer of a larger network may fit too, and is not what was trained.
+        if first[1:] not in found.state:
+            yield Found(f"{found.key}/{prefix}".removeprefix("/"), state)
+    yield found
+
+
+def _misfit(state: State, network: State) -> str | None:
+    wanted = {_WRAPPERS.sub("", name): tensor for name, tensor in network.items()}
+    missing = [n for n in wanted if n not in state and not n.endswith("num_batches_tracked")]
+    for name in (name for name in wanted if name in state):
+        if state[name].shape != wanted[name].shape:
+            return (
+                f"{name} is {list(state[name].shape)}, and the network's {list(wanted[name].shape)}"
+            )
+    extra = [name for name in state if name not in wanted]
+    causes = [f"they lack {some(missing, 2)}"] * bool(missing)
+    causes += [f"the network lacks {some(extra, 2)}"] * bool(extra)
+    return "; ".join(causes) or None
+
+
+def _differ(first: State, second: State) -> bool:
+    return any(not torch.equal(first[name], second[name]) for name in first.keys() & second.keys())

@@ -1,0 +1,156 @@
+"""The file's network, transforms and window as a bundle's components, each checked at its line."""
+
+import functools
+import inspect
+import pydoc
+import re
+from typing import Any
+
+import monai.inferers
+import monai.networks.nets
+import monai.transforms
+import torch
+
+from monai_triton_server.plan import compiler
+from monai_triton_server.plan.ops.monai_step import IMAGE_KEY, PRED_KEY
+from monai_triton_server.sources.bundle.config import TARGET, Config, map_components, step_name
+from monai_triton_server.sources.bundle.steps import for_key, inferer_step, steps_of
+from monai_triton_server.sources.one_file.lines import Value
+
+_THRESHOLD = re.compile(r"(?:lambda \w+: *)?\w+ *(>=|>|<=|<|!=) *(-?\d+(?:\.\d*)?)")
+_OURS = ("keys", "transform", "orig_keys", "output_key")  # arguments that the file need not give
+# What these pass on to MONAI's other classes.
+_PASSED_ON = {
+    "AsDiscreted": ("dim", "keepdim", "dtype"),
+    "Activationsd": ("dim",),
+    "LoadImaged": ("channel_dim", "as_closest_canonical", "reverse_indexing"),
+}
+_PADDING = ("value", "constant_values")
+
+
+def _classes(module: Any, base: type) -> dict[str, type]:
+    return {n: c for n, c in vars(module).items() if inspect.isclass(c) and issubclass(c, base)}
+
+
+@functools.cache
+def _transforms() -> dict[str, type]:
+    found = _classes(monai.transforms, monai.transforms.MapTransform)
+    return {name: kind for name, kind in found.items() if name.endswith("d")}
+
+
+def _named(value: Value) -> tuple[str, dict[str, Value], Value]:
+    """`Name`, `Name: {arguments}`, or a bundle's `{_target_: Name, arguments}`; and the name's place."""
+    if value.is_text:
+        if "(" in value.text():
+            raise value.mistake("write `Name: {argument: value}`, and not a call")
+        return value.text(), {}, value
+    entries = value.entries()
+    if target := entries.pop("_target_", None):
+        return target.text(), entries, target
+    if len(entries) != 1:
+        raise value.mistake("expected one name, with its arguments indented below it")
+    ((name, arguments),) = entries.items()
+    return name, arguments.entries(), arguments
+
+
+def _arguments(
+    name: str, kinds: list[Any], given: dict[str, Value], at: Value, more: Any = ()
+) -> Config:
+    """Checked against the constructors' own. With `more` as None, any others are allowed."""
+    parameters = [p for kind in kinds for p in inspect.signature(kind).parameters.values()]
+    named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+    is_open = any(p.kind == p.VAR_KEYWORD for p in parameters)
+    valid = [*named, *(more or () if is_open else ())]
+    for key, value in given.items():
+        if key not in valid and not (is_open and more is None):
+            raise value.unknown(key, f"an argument of {name}", valid)
+        if "_target_" in str(value.plain()):
+            raise value.mistake(f"{key} takes a value, and not a component")
+    required = (key for key, p in named.items() if p.default is p.empty)
+    if missing := [key for key in required if key not in (*given, *_OURS, "source_key")]:
+        raise at.mistake(f"{name} needs {' and '.join(missing)}")
+    return dict(map_components({key: value.plain() for key, value in given.items()}))
+
+
+def network(value: Value, trust: bool) -> tuple[Config, torch.nn.Module]:
+    """The component, and the network that it builds."""
+    name, given, at = _named(value)
+    nets = _classes(monai.networks.nets, torch.nn.Module)
+    if "." not in name:
+        if name not in nets:
+            raise at.unknown(name, "one of MONAI's networks", nets)
+        name = f"monai.networks.nets.{name}"
+    elif not trust and not name.startswith(("monai.networks.", "torch.nn.")):
+        raise at.mistake(
+            f"{name} is your own code. It would run now, though never in the server. If you trust "
+            "it, add it with --trust; or save the network with torch.jit.save, and name that file."
+        )
+    with at.blamed(f"{name} cannot be imported"):
+        kind = pydoc.locate(name)
+    if not (inspect.isclass(kind) and issubclass(kind, torch.nn.Module)):
+        raise at.mistake(f"{name} is no network class, in this file's folder or among the packages")
+    arguments = _arguments(kind.__name__, [kind], given, at, None)
+    with at.blamed(f"{kind.__name__} refuses its arguments"):
+        return {"_target_": name, **arguments}, kind(**arguments)
+
+
+def transform(value: Value, key: str) -> Config:
+    """One step, for the image or for the prediction."""
+    written, given, at = _named(value)
+    name = step_name(written)
+    name += "d" if f"{name}d" in _transforms() else ""  # the same, as a script has it for arrays
+    if name not in _transforms():
+        raise at.unknown(written, "one of MONAI's transforms", _transforms())
+    if name.startswith("Rand"):
+        raise at.mistake(f"{name} is for training; list only your validation transforms")
+    pads = "Pad" in name or "Crop" in name
+    more = _PADDING if pads else _PASSED_ON.get(name, ())
+    arguments = _arguments(name, [_transforms()[name]], given, at, more)
+    if isinstance(keys := arguments.get("keys"), list) and keys:
+        arguments = for_key(arguments, keys, key if key in keys else keys[0])
+    if name == "CropForegroundd":
+        arguments.setdefault("source_key", IMAGE_KEY)
+    component = {"_target_": name, **arguments, "keys": key}
+    if "select_fn" in given:
+        if not (found := _THRESHOLD.fullmatch(str(arguments["select_fn"]))):
+            raise given["select_fn"].mistake('select_fn takes a threshold, such as "x > -500"')
+        component["select_fn"] = f"$lambda x: x {found[1]} {float(found[2])}"
+    if name == "Invertd":
+        return component | {"transform": "@preprocessing", "orig_keys": IMAGE_KEY}
+    _check_choices(name, given)
+    with at.blamed(f"{name} refuses its arguments"):
+        described = {k: v for k, v in component.items() if k not in ("_target_", "select_fn")}
+        compiler.compile_decoding(steps_of(described | {TARGET: name}, PRED_KEY))
+    return component
+
+
+def _check_choices(name: str, given: dict[str, Value]) -> None:
+    """MONAI looks at these only when the first scan comes."""
+    if name in ("Spacingd", "Resized") and "mode" in given:
+        modes = monai.utils.GridSampleMode if name == "Spacingd" else monai.utils.InterpolateMode
+        valid = {mode.value for mode in modes} | {"trilinear", *"012345"}
+        for mode in (item for item in given["mode"].items() if not item.text().startswith("(")):
+            if mode.text() not in valid:
+                raise given["mode"].unknown(mode.text(), f"a mode of {name}", valid)
+    if "axcodes" in given and not given["axcodes"].is_empty:
+        codes = given["axcodes"].text()
+        axes = {"LRPAIS".find(code) // 2 for code in codes}
+        if -1 in axes or len(axes) != len(codes):
+            raise given["axcodes"].mistake(f"axcodes takes codes such as RAS or LPS, not {codes}")
+
+
+def inferer(value: Value | None) -> Config:
+    """The window's arguments say which of MONAI's inferers it is."""
+    if value is None or value.is_empty:
+        return {"_target_": "SimpleInferer"}
+    given = {"roi_size": value} if value.is_list or value.is_text else value.entries()
+    kinds = [monai.inferers.SlidingWindowInferer, monai.inferers.SliceInferer]
+    component = _arguments("the window", kinds, given, value)
+    if "mode" in given and component["mode"] not in (modes := ("constant", "gaussian")):
+        raise given["mode"].unknown(given["mode"].text(), "a mode of the window", modes)
+    name = kinds["spatial_dim" in given].__name__
+    size = component["roi_size"]
+    planar = isinstance(size, list) and len(size) == 2 and "spatial_dim" not in given
+    with value.blamed("the window is not valid"):
+        compiler.compile_tiling(inferer_step(component | {TARGET: name}), planar)
+    return {"_target_": name, **component}

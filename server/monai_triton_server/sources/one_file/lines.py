@@ -1,0 +1,142 @@
+"""A YAML file whose values know their lines, so that a mistake can be shown where it is."""
+
+import ast
+import contextlib
+import difflib
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from monai_triton.core.errors import MonaiTritonError
+from monai_triton.core.summary import some
+from monai_triton_server.messages import explained
+
+_DEEPEST = 20  # an alias may hold itself
+# As a script writes them: Norm.BATCH, np.float32.
+_QUALIFIED = re.compile(r"(?:Norm|Act|np|numpy|torch)\.(\w+)")
+
+
+class MistakeError(MonaiTritonError):
+    """Something in the file, at a line."""
+
+
+@dataclass(frozen=True)
+class Value:
+    """One value of the file. `line` is where its key stands, if it has one."""
+
+    file: str
+    node: yaml.Node
+    line: int
+
+    @classmethod
+    def read(cls, file: Path) -> "Value":
+        """The whole file."""
+        try:
+            node = yaml.compose(file.read_bytes(), yaml.SafeLoader)
+        except yaml.MarkedYAMLError as error:
+            marks = [mark for mark in (error.context_mark, error.problem_mark) if mark]
+            problem = " ".join(filter(None, (error.context and f"{error.context},", error.problem)))
+            unclosed = "flow" in (error.context or "") or "quoted" in (error.context or "")
+            line = marks[0 if unclosed else -1].line + 1
+            raise MistakeError(f"{file.name}, line {line}: {problem}") from error
+        except yaml.YAMLError as error:
+            raise MistakeError(f"{file.name} is not text in UTF-8; save it as that") from error
+        if node is None:
+            raise MistakeError(f"{file.name} is empty; `monai-triton-server init` writes one")
+        return cls(file.name, node, node.start_mark.line + 1)
+
+    def mistake(self, message: str) -> MistakeError:
+        """An error about this value."""
+        return MistakeError(f"{self.file}, line {self.line}: {message}")
+
+    def unknown(self, name: str, what: str, valid: Collection[str]) -> MistakeError:
+        """The error for a name that is not one of the `valid` ones, with the nearest of those."""
+        by_lower = {other.lower(): other for other in valid}
+        close = difflib.get_close_matches(name.lower(), by_lower, 1, 0.5)
+        hint = (
+            f"did you mean {by_lower[close[0]]}?"
+            if close
+            else f"it may be {some(sorted(valid), 12)}"
+        )
+        return self.mistake(f"{name} is not {what}; {hint}")
+
+    @contextlib.contextmanager
+    def blamed(self, what: str) -> Iterator[None]:
+        """Show any error of the block at this line."""
+        try:
+            with explained(what):
+                yield
+        except MistakeError:
+            raise
+        except MonaiTritonError as error:
+            raise self.mistake(str(error)) from error
+
+    @property
+    def is_list(self) -> bool:
+        """Whether it is a sequence."""
+        return isinstance(self.node, yaml.SequenceNode)
+
+    @property
+    def is_text(self) -> bool:
+        """Whether it is neither a sequence nor a mapping."""
+        return isinstance(self.node, yaml.ScalarNode)
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether it is null, in YAML's or in Python's spelling."""
+        return self.is_text and self.node.value in ("", "~", "null", "None", "none")
+
+    def text(self) -> str:
+        """As it is written, so that a label `no` or `01` stays that."""
+        if not self.is_text:
+            raise self.mistake("expected a single value here")
+        return str(self.node.value)
+
+    def items(self) -> list["Value"]:
+        """Those of a list; any other value is a list of one."""
+        if not self.is_list:
+            return [] if self.is_empty else [self]
+        return [Value(self.file, node, node.start_mark.line + 1) for node in self.node.value]
+
+    def entries(self) -> dict[str, "Value"]:
+        """Those of a mapping, by their keys as written."""
+        if not isinstance(self.node, yaml.MappingNode):
+            if self.is_empty:
+                return {}
+            raise self.mistake("expected `name: value` here, with a space after the colon")
+        found: dict[str, Value] = {}
+        for key, node in self.node.value:
+            entry = Value(self.file, node, key.start_mark.line + 1)
+            name = Value(self.file, key, entry.line).text()
+            if name.endswith(")"):
+                raise entry.mistake("write a list in square brackets, as in [96, 96, 96]")
+            if "=" in name or (":" in name and entry.is_empty):
+                raise entry.mistake(
+                    f"write `name: value`, with a colon and a space, and not {name}"
+                )
+            if name in found:
+                raise entry.mistake(f"{name} is given twice, first at line {found[name].line}")
+            found[name] = entry
+        return found
+
+    def plain(self, depth: int = 0) -> Any:
+        """As Python's values. What was pasted from a script means what it meant there."""
+        if depth > _DEEPEST:
+            raise self.mistake("this value holds itself")
+        if self.is_list:
+            return [item.plain(depth + 1) for item in self.items()]
+        if not self.is_text:
+            return {name: entry.plain(depth + 1) for name, entry in self.entries().items()}
+        with self.blamed("this value cannot be read"):
+            value = yaml.SafeLoader("").construct_object(self.node)
+        if not isinstance(value, str):
+            return value
+        if value.startswith(("$", "@", "%")):
+            raise self.mistake(f"{value} is a bundle's expression; this file holds only values")
+        with contextlib.suppress(ValueError, SyntaxError):
+            return ast.literal_eval(value) if getattr(self.node, "style", None) is None else value
+        return found[1] if (found := _QUALIFIED.fullmatch(value)) else value

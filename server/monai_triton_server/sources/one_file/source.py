@@ -1,0 +1,272 @@
+"""A model's YAML file as a `Source`: the bundle that it stands for."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from typing_extensions import override
+
+from monai_triton_server.messages import Say
+from monai_triton_server.plan import compiler, labels
+from monai_triton_server.plan.ops.monai_step import IMAGE_KEY, PRED_KEY
+from monai_triton_server.plan.stored import PipelineSpec
+from monai_triton_server.runtimes import probes
+from monai_triton_server.sources.base import Trained
+from monai_triton_server.sources.bundle.config import Bundle, Config
+from monai_triton_server.sources.bundle.source import BundleSource
+from monai_triton_server.sources.bundle.weights import ANY_KEY
+from monai_triton_server.sources.checkpoints import is_torchscript
+from monai_triton_server.sources.one_file import components
+from monai_triton_server.sources.one_file.lines import Value
+
+FORMAT_VERSION = 1
+_KEYS = (
+    *("format_version", "network", "weights", "weights_key", "modality", "channels", "transforms"),
+    *("window", "postprocessing", "labels", "ensemble", "flips"),
+)
+_MODALITIES = ("CT", "MR", "MRI", "PT", "US", "CR", "DX", "MG", "NM", "XA", "OT")
+_JOINS = {"mean": "MeanEnsembled", "vote": "VoteEnsembled"}
+_SCRIPTED = (".ts", ".pt", ".pth", ".jit", ".torchscript")
+
+
+class OneFileSource(BundleSource):
+    """Its paths count from its own folder."""
+
+    is_bundle = False
+
+    def __init__(self, file: Path, scratch: Path, trust: bool) -> None:
+        self._folder, whole = file.resolve().parent, Value.read(file)
+        self._given = {key: value for key, value in whole.entries().items() if not value.is_empty}
+        _check_keys(whole)
+        if trust:
+            sys.path.insert(0, str(self._folder))
+        inferer = components.inferer(self._given.get("window"))
+        networks, first = self._networks(whole, trust)
+        shape, classes = self._signature(networks, first, inferer)
+        config = {"inferer": inferer, **networks, **self._chains(classes, len(networks["folds"]))}
+        image = {"num_channels": shape[0], "spatial_shape": shape[1:], **self._image()}
+        pred = {"format": "segmentation", "num_channels": classes, "channel_def": self._names()}
+        metadata = {
+            "network_data_format": {"inputs": {IMAGE_KEY: image}, "outputs": {PRED_KEY: pred}},
+            "monai_triton": {
+                "flips": self._flips(3 if "spatial_dim" in inferer else len(shape) - 1)
+            },
+        }
+        super().__init__(Bundle(file.stem, self._folder, config, metadata, trust), scratch)
+
+    @override
+    def describe(
+        self, network_name: str, keep_largest: bool, axis_order: str | None, say: Say
+    ) -> tuple[PipelineSpec, tuple[int, ...]]:
+        spec, shape = super().describe(network_name, keep_largest, axis_order, say)
+        used = " and ".join(label.name for label in spec.labels)
+        found = labels.places(compiler.compile_decoding(spec.postprocessing), self.reading.classes)
+        for number, name in self._names().items():
+            if int(number) and name not in used and int(number) not in (found or ()):
+                values = ", ".join(str(label.value) for label in spec.labels)
+                raise self._given["labels"].mistake(
+                    f"{name} is label {number}, but the network's {self.reading.classes} channels "
+                    f"give {values}. To give labels other values, end postprocessing with MapLabelValued."
+                )
+        if len(self._image()["channel_def"]) not in (0, len(spec.input.channels)):
+            raise self._given["channels"].mistake(
+                f"the model takes {len(spec.input.channels)} channel(s)"
+            )
+        return spec, shape
+
+    @override
+    def load(self, given: Path | None = None, key: str | None = None) -> Trained:
+        if given:
+            return super().load(given, key)
+        own_key = self._given["weights_key"].text() if "weights_key" in self._given else None
+        for value in self._weights:
+            self._path(value)
+        with self._weights[0].blamed("the weights cannot be loaded"):
+            return super().load(None, key or own_key)
+
+    def _path(self, value: Value, *, needed: bool = True) -> Path:
+        file = self._folder / Path(value.text().replace("\\", "/")).expanduser()
+        if needed and not file.is_file():
+            beside = [f.name for f in file.parent.glob("*") if f.suffix in (*_SCRIPTED, ".ckpt")]
+            what = f"a file in {file.parent}"
+            raise (
+                value.unknown(file.name, what, beside)
+                if beside
+                else value.mistake(f"{file}: no such file")
+            )
+        return file
+
+    def _networks(self, whole: Value, trust: bool) -> tuple[Config, torch.nn.Module]:
+        """The configuration that builds and loads each fold; and the first, perhaps untrained."""
+        network, weights = self._given.get("network"), self._given.get("weights")
+        files = network.items() if network else []
+        if all(value.is_text and value.text().lower().endswith(_SCRIPTED) for value in files):
+            if network and weights:
+                raise weights.mistake("a TorchScript network has its own weights; remove this line")
+            self._weights = files or (weights.items() if weights else [])
+            if not self._weights:
+                raise whole.mistake("the file names no network")
+            paths = [self._path(value) for value in self._weights]
+            for value, path in zip(self._weights, paths, strict=True):
+                if not is_torchscript(path):
+                    raise value.mistake(
+                        f"{path.name} is not TorchScript, so it needs a `network` and goes under `weights`"
+                    )
+            built: list[Any] = [f"$torch.jit.load(@files::{fold})" for fold in range(len(paths))]
+            with self._weights[0].blamed(f"{paths[0].name} cannot be read"):
+                first = torch.jit.load(paths[0], "cpu")
+            loaders = []
+        else:
+            assert network
+            if not weights or not weights.items():
+                raise network.mistake("the file names no weights for this network")
+            self._weights = weights.items()
+            paths = [self._path(value, needed=False) for value in self._weights]
+            component, first = components.network(network, trust)
+            built = [component] * len(paths)
+            loaders = [
+                {
+                    "_target_": "CheckpointLoader",
+                    "load_path": f"@files::{fold}",
+                    "load_dict": {ANY_KEY: f"@folds::{fold}"},
+                }
+                for fold in range(len(paths))
+            ]
+        evaluator: Config = {"_target_": "SupervisedEvaluator", "network": "@folds::0"}
+        if paths[1:]:
+            keys = [f"fold {fold}" for fold in range(len(paths))]
+            evaluator = {"_target_": "EnsembleEvaluator", "networks": "@folds", "pred_keys": keys}
+        evaluator |= {"inferer": "@inferer", "postprocessing": "@postprocessing"}
+        evaluator |= {"val_data_loader": [], "val_handlers": loaders}
+        return {
+            "files": list(map(str, paths)),
+            "folds": built,
+            "evaluator": evaluator,
+        }, first.eval()
+
+    @torch.no_grad()
+    def _signature(
+        self, networks: Config, first: torch.nn.Module, inferer: Config
+    ) -> tuple[list[int], int]:
+        """The shape of an input that the network takes, channels first, and its number of classes."""
+        kernel = next((p for p in first.parameters() if p.ndim in (4, 5)), torch.zeros((1,) * 5))
+        stated = networks["folds"][0] if isinstance(networks["folds"][0], dict) else {}
+        inputs, dims = (
+            stated.get("in_channels", kernel.shape[1]),
+            stated.get("spatial_dims", kernel.ndim - 2),
+        )
+        size = inferer.get("roi_size", 96)
+        size = [n if n > 0 else 96 for n in (size if isinstance(size, list) else [size] * dims)]
+        at = self._given.get("window") or self._given.get("network") or self._weights[0]
+        if len(size) != dims:
+            hint = ", and spatial_dim for volumes" if dims == 2 else ""
+            raise at.mistake(
+                f"the network is {dims}-D, so the window needs a roi_size of {dims} sides{hint}"
+            )
+        with at.blamed(f"the network cannot run on a window of {size}"):
+            scores = first(probes.small_input(first, (inputs, *size)))
+        if not isinstance(scores, torch.Tensor) or scores.ndim != dims + 2:
+            raise at.mistake("the network must return one tensor, with scores for each voxel")
+        return [inputs, *size], int(scores.shape[1])
+
+    def _steps(self, name: str, key: str) -> list[Config]:
+        listed = self._given[name].items() if name in self._given else []
+        return [components.transform(value, key) for value in listed]
+
+    def _chains(self, classes: int, folds: int) -> Config:
+        pre, post = self._steps("transforms", IMAGE_KEY), self._steps("postprocessing", PRED_KEY)
+        for at, name in enumerate(("LoadImaged", "EnsureChannelFirstd")):
+            if all(step["_target_"] != name for step in pre):
+                pre.insert(at, {"_target_": name, "keys": IMAGE_KEY})
+        if not post:
+            ends = (
+                ({"softmax": True}, {"argmax": True})
+                if classes > 1
+                else ({"sigmoid": True}, {"threshold": 0.5})
+            )
+            invert = {
+                "transform": "@preprocessing",
+                "orig_keys": IMAGE_KEY,
+                "nearest_interp": False,
+            }
+            steps = zip(
+                ("Activationsd", "Invertd", "AsDiscreted"), (ends[0], invert, ends[1]), strict=True
+            )
+            post = [{"_target_": name, "keys": PRED_KEY, **given} for name, given in steps]
+        chains = {"preprocessing": pre, "postprocessing": self._joined(post, classes, folds)}
+        return {
+            name: {"_target_": "Compose", "transforms": steps} for name, steps in chains.items()
+        }
+
+    def _joined(self, post: list[Config], classes: int, folds: int) -> list[Config]:
+        """The steps before the one that joins the folds are done for each of them."""
+        names, how = [step["_target_"] for step in post], self._given.get("ensemble")
+        if how and how.text() not in _JOINS:
+            raise how.unknown(how.text(), "a kind of ensemble", _JOINS)
+        own = next((at for at, name in enumerate(names) if name in _JOINS.values()), None)
+        if folds == 1:
+            if how or own is not None:
+                raise (how or self._given["postprocessing"]).mistake(
+                    "an ensemble needs a list of weights"
+                )
+            return post
+        if own is None:
+            kind = _JOINS[how.text() if how else "mean"]
+            votes = kind == "VoteEnsembled" and "AsDiscreted" in names
+            own = names.index("AsDiscreted") + 1 if votes else 0
+            single = votes and post[own - 1].get("argmax") and not post[own - 1].get("to_onehot")
+            post.insert(own, {"_target_": kind, **({"num_classes": classes} if single else {})})
+        elif how and _JOINS[how.text()] != names[own]:
+            raise how.mistake(f"the postprocessing joins the folds by {names[own]}")
+        keys = [f"fold {fold}" for fold in range(folds)]
+        each = [step | {"keys": key} for step in post[:own] for key in keys]
+        return [*each, post[own] | {"keys": keys, "output_key": PRED_KEY}, *post[own + 1 :]]
+
+    def _image(self) -> Config:
+        value, channels = self._given.get("modality"), self._given.get("channels")
+        modality = value.text().upper() if value else "none"
+        if value and modality not in _MODALITIES:
+            raise value.unknown(value.text(), "a modality", _MODALITIES)
+        names = [channel.text() for channel in channels.items()] if channels else []
+        form = "hounsfield" if modality == "CT" else "magnitude"
+        return {"modality": modality, "format": form, "channel_def": names}
+
+    def _names(self) -> dict[str, str]:
+        """By number. They may be written as a list, and as `name: number` too."""
+        if not (value := self._given.get("labels")):
+            return {}
+        if value.is_list or value.is_text:
+            names = [item.text() for item in value.items()]
+            first = 0 if not names or labels.is_background(names[0]) else 1
+            return {"0": "background"} | {str(n): name for n, name in enumerate(names, first)}
+        found = {"0": "background"}
+        for key, entry in value.entries().items():
+            number, name = (key, entry.text()) if key.isdecimal() else (entry.text(), key)
+            if not number.isdecimal() or not name:
+                raise entry.mistake("labels go by their numbers, as in {1: spleen, 2: liver}")
+            found[str(int(number))] = name
+        return found
+
+    def _flips(self, dims: int) -> list[int]:
+        if not (value := self._given.get("flips")):
+            return []
+        axes = value.plain()
+        axes = list(range(dims * axes)) if isinstance(axes, bool) else axes
+        axes = list(axes) if isinstance(axes, list | tuple) else [axes]
+        if not all(axis in range(dims) for axis in axes):
+            raise value.mistake(f"flips takes the image's axes, as in {list(range(dims))}")
+        return sorted(set(axes))
+
+
+def _check_keys(whole: Value) -> None:
+    given = whole.entries()
+    if (version := given.get("format_version")) and version.plain() != FORMAT_VERSION:
+        raise version.mistake(
+            f"this monai-triton reads format version {FORMAT_VERSION}, and not {version.text()}: upgrade it"
+        )
+    for key, value in given.items():
+        if key == "network_def":
+            raise value.mistake("this is a bundle's configuration; give `add` the bundle's folder")
+        if key not in _KEYS:
+            raise value.unknown(key, "a setting", _KEYS)
