@@ -14,6 +14,7 @@ import pytest
 import tritonclient.grpc
 
 from benchmarks.serve import BIN, Serve, wait_until
+from benchmarks.stock import StockBundle
 from monai_triton_server.demo.phantom import centred_affine, make_phantom
 from monai_triton_server.embedded import wheel
 from monai_triton_server.sources import find_source
@@ -46,7 +47,7 @@ def save_nifti(phantom, path):
 
 def stock_bundle(source, weights=None):
     bundle = find_source(str(source), Path("unused"))
-    return bundle.reference(bundle.network(weights or bundle.own_weights()))
+    return StockBundle(bundle, bundle.load(weights).networks[0])
 
 
 def tool(name):

@@ -8,6 +8,7 @@ from unittest import mock
 import torch
 from monai.data import MetaTensor
 
+from benchmarks.stock import StockBundle
 from monai_triton_server.adding.add import Options, add
 from monai_triton_server.runtimes.export import Exporter
 from monai_triton_server.sources import find_source
@@ -56,17 +57,63 @@ def write_bundle(
     return folder
 
 
-def seed_weights(source, file, voxels, affine):
+def untrained(source):
+    """The network as the configuration builds it."""
+    parser = find_source(str(source), None, trust=True).bundle.parser()
+    return parser.get_parsed_content("network_def").eval().requires_grad_(False)
+
+
+def edit_config(bundle, **entries):
+    """None removes an entry."""
+    file = bundle / "configs/inference.json"
+    config = json.loads(file.read_text()) | entries
+    file.write_text(json.dumps({key: v for key, v in config.items() if v is not None}))
+    return bundle
+
+
+def loader(file, key="model", network="@network", **more):
+    path = f"$@bundle_root + '/models/{file}'"
+    return {"_target_": "CheckpointLoader", "load_path": path, "load_dict": {key: network}, **more}
+
+
+def with_workflow(bundle, data="$[{'image': @scan}]", evaluator=(), **entries):
+    """What `python -m monai.bundle run --scan FILE --output_dir DIR` needs, as the model zoo has it."""
+    config = json.loads((bundle / "configs/inference.json").read_text())
+    saver = pred("SaveImaged", output_dir="@output_dir", separate_folder=False)
+    config["postprocessing"]["transforms"].append(saver)
+    dataset = {"_target_": "Dataset", "data": data, "transform": "@preprocessing"}
+    own = {
+        "_target_": "SupervisedEvaluator",
+        "device": "@device",
+        "val_data_loader": {"_target_": "DataLoader", "dataset": dataset},
+        "network": "@network",
+        "inferer": "@inferer",
+        "postprocessing": "@postprocessing",
+        "val_handlers": [loader("model.pt"), {"_target_": "StatsHandler", "iteration_log": False}],
+    }
+    workflow = {
+        "bundle_root": ".",
+        "scan": "/nowhere.nii.gz",
+        "output_dir": "$@bundle_root + '/eval'",
+        "device": "$torch.device('cpu')",
+        "network": "$@network_def.to(@device)",
+        "evaluator": {key: v for key, v in (own | dict(evaluator)).items() if v is not None},
+        "run": ["$@evaluator.run()"],
+    }
+    return edit_config(bundle, **config | workflow | entries)
+
+
+def seed_weights(source, file, voxels, affine, seed=0):
     """Random weights, with the last bias set so that each class wins somewhere on this scan."""
-    torch.manual_seed(0)
-    bundle = find_source(str(source), None, trust=True)
-    network = bundle.untrained_network()
-    stock = bundle.reference(network)
+    torch.manual_seed(seed)
+    network = untrained(source)
+    stock = StockBundle(find_source(str(source), None, trust=True), network)
     sample = stock._pre({stock._key: MetaTensor(voxels.astype("f"), affine=torch.tensor(affine))})[
         stock._key
     ]
     size = getattr(stock._inferer, "roi_size", None) or sample.shape[1:]
     size = [min(n, 64) if "Swin" not in type(network).__name__ else n for n in size]
+    sample = sample[..., sample.shape[-1] // 2] if len(size) < sample.ndim - 1 else sample
     window = torch.nn.functional.interpolate(sample.as_tensor()[None], size)
     scores = network(window)[0].flatten(1)
     bias = [
@@ -88,8 +135,7 @@ def quick_bundle(folder, network=TINY_UNET | {"norm": "instance"}, inferer=WINDO
     (folder / "models").mkdir()
     for seed, file in enumerate(("models/model.pt", "other.pt")):
         torch.manual_seed(seed)
-        built = find_source(str(folder), None).untrained_network()
-        torch.save(built.state_dict(), folder / file)
+        torch.save(untrained(folder).state_dict(), folder / file)
     return folder
 
 

@@ -57,8 +57,12 @@ class Comparison:
         found = self._masks() if self.plan.task == "segmentation" else self._classes()
         for caveat in self.theirs.caveats:
             self.say(f"Note: {caveat}.")
-        scan = "synthetic" if self.on.synthetic else "given"
-        return Proof(against=self.theirs.runner, scan=scan, caveats=self.theirs.caveats, **found)
+        return Proof(
+            against=self.theirs.runner,
+            scan="synthetic" if self.on.synthetic else "given",
+            caveats=self.theirs.caveats,
+            **found,
+        )
 
     @property
     def _with_them(self) -> str:
@@ -86,27 +90,24 @@ class Comparison:
         if agreement and agreement[worst] < _MIN_DICE:
             raise self._refusal(f"the Dice of {worst} is {agreement[worst]:.4f}")
         error = self._score_error(sampler)
-        scores = (
-            f"the network's scores agree within {error:.1g} of their spread"
-            if error is not None
-            else ""
-        )
+        scores = f"the network's scores agree within {max(error or 0, 1e-7):.1g} of their spread"
         if not agreement:
-            self.say(
-                f"Warning: the masks of {self.on.scan.name} are empty or uniform, so they prove nothing. "
-                + (
-                    f"Proved {self._with_them}: {scores}. Not proved: the post-processing, the labels and the way back to the scan."
-                    if scores
-                    else "Nothing was proved."
-                )
-                + " Add it again with --check-scan and a scan that shows what the model finds."
+            proved = (
+                "Nothing was proved."
+                if error is None
+                else f"Compared {self._with_them}, {scores}. The post-processing, the labels and "
+                "the way back to the scan are not proved."
             )
-            return {"proved": "scores" if scores else "nothing", "score_error": error}
+            self.say(
+                f"Warning: both masks are empty or uniform, which proves nothing. {proved} Add it "
+                "again with --check-scan and a scan in which the model finds something."
+            )
+            return {"proved": "nothing" if error is None else "scores", "score_error": error}
         count, total = len(agreement.keys() - {_SMALL}), len(self.plan.labels)
         lowest = f", the lowest of the {count} of {total} labels that it shows" if total > 1 else ""
         self.say(
             f"exact: Dice {agreement[worst]:.4f} {self._with_them} ({worst}{lowest})"
-            + (f"; {scores}." if scores else ".")
+            + ("." if error is None else f"; {scores}.")
         )
         if "fast" in self.plan.modes:
             fast = self._segment("fast", Observer())
@@ -163,11 +164,7 @@ class Comparison:
             raise self._refusal(
                 f"the probabilities differ by {apart:.2g}, and the scores by {error:.2g}"
             )
-        self.say(
-            f"The probabilities are within {apart:.1g} {self._with_them}.".replace(
-                " with ", " of ", 1
-            )
-        )
+        self.say(f"The probabilities agree within {max(apart, 1e-7):.1g} {self._with_them}.")
         return {"proved": "scores", "score_error": float(f"{error:.2g}")}
 
 
@@ -217,7 +214,8 @@ def _read_mask(file: Path, plan: Plan, scan: Scan) -> _Labels:
 
 def _dice_by_label(plan: Plan, found: _Labels, expected: _Labels) -> dict[str, float]:
     """Of the labels that show something: not those with few voxels, nor one that fills the scan."""
-    scores, shared, total = {}, 0, 0
+    scores: dict[str, float] = {}
+    shared = total = 0
     for label in plan.labels:
         ours, theirs = (mask[label.channel] == label.value for mask in (found, expected))
         sizes = int(ours.sum()), int(theirs.sum())

@@ -114,7 +114,7 @@ def find_weights(checkpoint: Any, network: torch.nn.Module, key: str | None, nam
     if first.key != key and any(_differ(first.state, other.state) for other in fitting):
         raise MonaiTritonError(
             f"{name} holds several sets of weights that fit: "
-            f"{', '.join(found.key for found in fitting)}. Say which with --weights-key."
+            f"{', '.join(found.key for found in fitting)}. Say which with --weights-key, or weights_key in a YAML file."
         )
     own_names = {name: _WRAPPERS.sub("", name) for name in wanted}
     return Found(first.key, {n: first.state.get(own_names[n], wanted[n]) for n in wanted})

@@ -35,7 +35,7 @@ def test_the_checked_in_models_are_what_add_writes_but_claim_no_weights(demo_rep
 def described(source, tmp_path):
     bundle = find_source(str(source), tmp_path)
     spec, _ = bundle.describe("segmentation_3d", keep_largest=True, axis_order=None, say=print)
-    return spec, bundle.resolved("network_def")
+    return spec, bundle.bundle.resolved("network_def")
 
 
 def test_the_published_recipe_has_the_checked_in_pipeline(spec, tmp_path):

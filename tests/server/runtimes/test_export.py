@@ -27,7 +27,14 @@ from monai_triton_server.runtimes.torchscript.exporting import (
 )
 from monai_triton_server.sources import find_source
 from tests.support import DEMO_BUNDLE, ROOT, run
-from tests.support.bundles import SEGRESNET, WINDOWS, add_quick, as_format_1, quick_bundle
+from tests.support.bundles import (
+    SEGRESNET,
+    WINDOWS,
+    add_quick,
+    as_format_1,
+    quick_bundle,
+    untrained,
+)
 
 WEIGHTS = DEMO_BUNDLE / "models/model.pt"
 
@@ -61,7 +68,9 @@ def test_the_exported_network_is_the_original_in_eval_mode(network, export):
     windows = probes.noise(3, 1, 48, 32, 64)
     with torch.no_grad():
         together = network(windows)
-        torch.testing.assert_close(together, bundle.network(WEIGHTS)(windows), atol=1e-3, rtol=1e-4)
+        torch.testing.assert_close(
+            together, bundle.load().networks[0](windows), atol=1e-3, rtol=1e-4
+        )
         torch.testing.assert_close(network(windows[1:2]), together[1:2], atol=1e-3, rtol=1e-4)
     assert together.is_contiguous() and not network.training
     assert export.rewrites == ("fold_batch_norm", "work_in_place", "pack_head", "channels_last")
@@ -84,7 +93,10 @@ def test_a_rewrite_that_changes_the_scores_is_dropped(spec, monkeypatch):
         return True
 
     monkeypatch.setattr(TorchScriptExporter, "rewrites", (spoil, rewrites.fold_batch_norm))
-    original, sample = find_source("demo", None).network(WEIGHTS), probes.noise(1, 1, 32, 32, 32)
+    original, sample = (
+        find_source("demo", None).load(WEIGHTS).networks[0],
+        probes.noise(1, 1, 32, 32, 32),
+    )
     exporter = exporter_of(spec, say=(said := []).append)
     assert exporter._rewrite(original, sample, original(sample))[1] == ("fold_batch_norm",)
     assert "Dropped the rewrite spoil" in said[0]
@@ -305,12 +317,12 @@ with torch.inference_mode():
 def test_a_network_gives_monais_scores_in_torch_2_5_without_monai(old_python, tmp_path, name):
     if name == "UNet":
         bundle = "spleen_ct_segmentation"
-        original = find_source(bundle, None).untrained_network()
+        original = untrained(bundle)
         torch.save(original.state_dict(), weights := tmp_path / "weights.pt")
     else:
         bundle = quick_bundle(tmp_path / "b", NETWORKS[name], WINDOWS | {"roi_size": [64, 64, 64]})
         weights = bundle / "models/model.pt"
-        original = find_source(str(bundle), None).network(weights)
+        original = find_source(str(bundle), None).load(weights).networks[0]
     add(str(bundle), tmp_path / "models", Options("a", "network", weights, check=False), print)
     torch.save(windows := probes.noise(3, 1, 64, 64, 64), tmp_path / "in.pt")
     run(old_python, "-I", "-c", IN_OLD_TORCH, tmp_path / "models/network/1/model.pt", cwd=tmp_path)

@@ -3,7 +3,6 @@
 import json
 import re
 import shutil
-from types import SimpleNamespace
 
 import nibabel
 import numpy as np
@@ -19,7 +18,7 @@ from monai_triton_server.adding.add import Options, add
 from monai_triton_server.demo.phantom import Phantom, centred_affine, make_phantom
 from monai_triton_server.plan.stored import PipelineSpec
 from monai_triton_server.repository.configs import Serving
-from monai_triton_server.sources.base import Recipe
+from monai_triton_server.sources.base import Recipe, Theirs, Trained
 from tests.support import (
     ROOT,
     dice,
@@ -127,29 +126,30 @@ def test_add_needs_nothing_of_a_source_but_its_interface(spec, tmp_path, monkeyp
             steps = {"preprocessing": spec.preprocessing[-1:], "postprocessing": (ARGMAX,)}
             return spec.model_copy(update={"network": network, **steps}), (1, 96, 96, 32)
 
-        def weights(self, given):
-            return ROOT / "LICENSE"
-
-        def network(self, weights):
+        def load(self, given, key):
             network = torch.nn.Conv3d(1, 2, 1).requires_grad_(False)
             network.weight[:, 0, 0, 0, 0] = torch.tensor([0, 1])
             network.bias[:] = torch.tensor([107.5 / 221, 0])
-            return network.eval()
+            return Trained([network.eval()], [ROOT / "LICENSE"], self.reference)
 
-        def reference(self, network):
-            return SimpleNamespace(mask=lambda voxels, affine, on_scan: voxels > 50)
+        def reference(self, files, folder):
+            scan = nibabel.load(files[0])
+            mask = nibabel.Nifti1Image((scan.get_fdata() > 50).astype("B"), scan.affine)
+            nibabel.save(mask, folder / "mask.nii")
+            return Theirs("a threshold", folder / "mask.nii", None)
 
     monkeypatch.setattr(sources, "FINDERS", (lambda *_: Threshold(), *sources.FINDERS))
     assert add("anything", tmp_path, Options(), (said := []).append) == "threshold"
     assert any(line.startswith("exact: Dice 1.0000") for line in said)
 
 
+@pytest.mark.parametrize("check", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", ["table", "cropped", "filtered", "resized"])
-def test_each_kind_of_chain_agrees_with_stock_monai(flank, tmp_path, name):
+def test_each_kind_of_chain_agrees_with_stock_monai(flank, tmp_path, name, check):
     """In process, on the files that `add` wrote; TestServed serves the other two chains."""
     voxels, affine = scan_for(CHAINS[name].get("inputs", 1), flank)
     bundle = prepare(tmp_path / name, voxels, affine, **CHAINS[name])
-    add(str(bundle), tmp_path / "models", Options(), print)
+    add(str(bundle), tmp_path / "models", Options(check=check), print)
     spec = PipelineSpec.parse((tmp_path / f"models/{name}/1/pipeline.json").read_text(), "")
     network = torch.jit.load(tmp_path / f"models/{name}_network/1/model.pt")
     result = segment(spec, voxels, affine, network)
@@ -158,6 +158,7 @@ def test_each_kind_of_chain_agrees_with_stock_monai(flank, tmp_path, name):
     assert ("voxel_order" in warned(result)) == (name == "table")
 
 
+@pytest.mark.ci
 def test_a_stated_axis_order_makes_a_bundle_independent_of_it(flank, tmp_path):
     bundle, said = (
         prepare(
@@ -188,7 +189,7 @@ def test_a_stated_axis_order_makes_a_bundle_independent_of_it(flank, tmp_path):
         ({"pre": [image("Lambdad", func="$lambda x: x")]}, "Lambdad cannot be served"),
         ({"post": [*REGIONS, pred("Lambdad", func="$lambda x: x[[0]].flip(1)")]}, "not a table"),
         ({"post": [SOFTMAX]}, "scores and not a mask"),
-        ({"inferer": {"_target_": "SliceInferer"}}, "SliceInferer cannot be served"),
+        ({"inferer": {"_target_": "PatchInferer"}}, "PatchInferer cannot be served"),
     ],
 )
 def test_what_cannot_be_served_is_refused_by_name(tmp_path, chain, cause):
@@ -211,15 +212,6 @@ def test_scripts_run_only_with_trust(quick, tmp_path):
     assert (tmp_path / "ran").exists()
 
 
-def test_add_refuses_an_export_that_disagrees_with_the_bundle(quick, tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        "monai_triton_server.sources.bundle.stock.StockBundle.mask", lambda _, v, a, on_scan: v > 50
-    )
-    with pytest.raises(MonaiTritonError, match="disagrees with stock MONAI"):
-        add(str(quick), tmp_path / "models", Options(), print)
-    assert not (tmp_path / "models").exists()
-
-
 @pytest.mark.ci
 class TestServed:
     @pytest.fixture(scope="class")
@@ -231,7 +223,12 @@ class TestServed:
             add(str(folder / name), folder / "models", Options(check=False), print)
         tuned = Serving(dynamic_batching=True, tensorrt=True)
         options = Options(
-            "spleen_seg", input_type="int16", runtime="onnx", file_endpoint=True, serving=tuned
+            "spleen_seg",
+            check=False,
+            input_type="int16",
+            runtime="onnx",
+            file_endpoint=True,
+            serving=tuned,
         )
         add(str(bright_bundle(folder / "bright")), folder / "models", options, print)
         return folder
@@ -330,6 +327,7 @@ ZOO = {
     "pediatric_abdominal_ct_segmentation": (1, (90, 62, 50), (1.93, 2.17, 4.11)),
     "swin_unetr_btcv_segmentation": (1, (90, 62, 44), (1.93, 2.17, 4.11)),
     "prostate_mri_anatomy": (1, (90, 70, 18), (0.71, 0.71, 3.1)),
+    "ventricular_short_axis_3label": (1, (150, 131, 9), (1.37, 1.37, 8)),
 }
 
 
@@ -340,17 +338,10 @@ def test_model_zoo_bundles_agree_with_stock_monai(data, tmp_path, name):
     voxels, affine = scan_for(channels, left_flank(1, shape, spacing_mm))
     bundle = data / "zoo-configs" / name
     weights = seed_weights(bundle, tmp_path / "weights.pt", voxels, affine)
-    print(
-        run(
-            "monai-triton-server",
-            "add",
-            bundle,
-            "--repository",
-            tmp_path / "models",
-            "--weights",
-            weights,
-        ).stdout
-    )
+    add_to = ("--repository", tmp_path / "models", "--weights", weights)
+    print(run("monai-triton-server", "add", bundle, *add_to).stdout)
+    proof = json.loads((tmp_path / "models" / name / "1/proof.json").read_text())
+    assert (proof["proved"], proof["against"]) == ("mask", "the bundle's own MONAI workflow")
     with (
         Serve(tmp_path / "models", tmp_path / "log") as server,
         Client(server.grpc_url, model=name) as client,

@@ -51,7 +51,7 @@ def _load_safely(stand_ins: dict[str, str], numpy_globals: dict[str, str]) -> No
 
     load = torch.load
     allowed = [(pkgutil.resolve_name(here), name) for name, here in numpy_globals.items()]
-    torch.serialization.add_safe_globals(allowed)  # type: ignore[arg-type]
+    torch.serialization.add_safe_globals(allowed)
 
     def safely(f: Any, *_: object, **__: object) -> Any:
         return load(stand_ins.get(str(Path(f).resolve()), f), "cpu", weights_only=True)

@@ -41,13 +41,14 @@ def load(workflow: Workflow, scratch: Path, given: Path | None, key: str | None)
     loaded = None
     if given and not given.is_file():
         raise MonaiTritonError(f"{given}: no such file")
-    if not given and ("load" in str(bundle.config).lower().replace("loadimage", "")):
+    download = bundle.recipe.download
+    if not given and workflow.may_load and (not download or _own_file(workflow).exists()):
         loaded = _execute(workflow, workflow.as_written().get(), key)
     if not (loaded and loaded.files):
         if workflow.is_ensemble:
             cause = "--weights replaces one file" if given else "it loads no weights"
             raise MonaiTritonError(f"{bundle.name} is an ensemble, and {cause}")
-        download, own = bundle.recipe.download, own_file(workflow)
+        own = _own_file(workflow)
         file = given or (fetch(download, scratch) if download and not own.exists() else own)
         file = unpack_member(file, download.member, scratch) if download and file.exists() else file
         loaded = _execute(workflow, _loading(workflow, file.absolute()), key)
@@ -56,7 +57,7 @@ def load(workflow: Workflow, scratch: Path, given: Path | None, key: str | None)
     return loaded
 
 
-def own_file(workflow: Workflow) -> Path:
+def _own_file(workflow: Workflow) -> Path:
     """The file that the bundle's first checkpoint loader names, or else the usual one."""
     bundle = workflow.bundle
     for key in workflow.loaders():

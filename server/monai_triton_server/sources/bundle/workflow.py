@@ -57,6 +57,11 @@ class Workflow:
         """Whether `network` is a list of them."""
         return bool(self.evaluator and self.bundle.find(self.evaluator, "networks"))
 
+    @property
+    def may_load(self) -> bool:
+        """Whether anything in the configuration looks as if it loads weights."""
+        return bool(_LOADS.search(str(self.bundle.config)))
+
     def _check(self, evaluator: str) -> None:
         bundle = self.bundle
         if (kind := step_name(bundle.config[evaluator].get("_target_"))) not in _EVALUATORS:

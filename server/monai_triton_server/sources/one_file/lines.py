@@ -55,7 +55,7 @@ class Value:
 
     def unknown(self, name: str, what: str, valid: Collection[str]) -> MistakeError:
         """The error for a name that is not one of the `valid` ones, with the nearest of those."""
-        by_lower = {other.lower(): other for other in valid}
+        by_lower = {other.lower(): other for other in sorted(valid, reverse=True)}
         close = difflib.get_close_matches(name.lower(), by_lower, 1, 0.5)
         hint = (
             f"did you mean {by_lower[close[0]]}?"
