@@ -4,11 +4,11 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import chart, fast_mode, files, serving, speed
+from benchmarks import chart, fast_mode, files, folds, serving, speed
 from benchmarks.subject import Subject
 from benchmarks.tables import ROOT, Results, machine
 
-_PARTS = ("memory", "speed", "files", "serving", "fast")
+_PARTS = ("memory", "folds", "speed", "files", "serving", "fast")
 _OUT = ROOT / "build" / "bench"
 
 
@@ -27,6 +27,8 @@ def main() -> None:
         results.add("setup", f"{machine()}\n{subject}")
         if "memory" in options.only:  # first, while this process holds no freed memory
             results.add("memory", speed.memory_table(subject))
+        if "folds" in options.only:
+            results.add("folds", folds.folds_table(subject))
         if "speed" in options.only:
             usual, long = speed.race(subject, options.rounds)
             results.add("speed", speed.speed_table(usual))

@@ -29,7 +29,11 @@ def outputs(notebook):
             "client", False, ("Ready:", "The same mask as Client's: True"), 3, marks=pytest.mark.ci
         ),
         pytest.param(
-            "your_bundle", False, ("exact: Dice 1.0000", "Ready:"), 2, marks=pytest.mark.slow
+            "your_bundle",
+            False,
+            ("5 lines edited", "exact: Dice", "Dice with the script"),
+            2,
+            marks=pytest.mark.slow,
         ),
     ],
 )
