@@ -120,11 +120,10 @@ def _read(folder: Path, failures: Failures) -> Entry:
 
 
 def _stamps(model: Path, version: int) -> Stamps:
-    """With the config's, since that too decides whether a version loads."""
-    walk = os.walk(model / str(version))
-    found = [
-        Path(top, name) for top, _, names in walk for name in names if not name.endswith(".pyc")
-    ]
+    """With the config's, since that too decides whether a version loads. The proof does not."""
+    folder = model / str(version)
+    present = {Path(top, name) for top, _, names in os.walk(folder) for name in names}
+    found = [file for file in present - {folder / files.PROOF} if file.suffix != ".pyc"]
     return frozenset((str(file), files.stamp(file)) for file in (model / layout.CONFIG, *found))
 
 
