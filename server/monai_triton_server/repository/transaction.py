@@ -3,7 +3,7 @@
 All bytes are first written to hidden files in the repository's root: files, since Triton takes
 every folder there for a model. Then a journal lists the renames that put them in place, in an order
 in which each state can be served. An error undoes the renames; after a kill, whoever next takes
-the lock finishes them.
+the lock finishes them. Removals come last, since they alone cannot be undone.
 """
 
 import contextlib
@@ -11,13 +11,13 @@ import fcntl
 import os
 import secrets
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from monai_triton.core.errors import MonaiTritonError
-from monai_triton_server.repository.files import digest
+from monai_triton_server.repository.files import Stamp, digest
 
 PREFIX = ".adding-"
 _JOURNAL = f"{PREFIX}journal"
@@ -70,7 +70,39 @@ class _Step(BaseModel):
             (root / self.target).rename(root / self.staged)
 
 
-_STEPS = TypeAdapter(list[_Step])
+class _Removal(BaseModel):
+    """A folder that vanishes whole, unless it has changed since it was chosen."""
+
+    folder: Path
+    contents: dict[Path, Stamp]
+
+    def apply(self, root: Path) -> None:
+        """Remove it, unless it is gone already."""
+        folder = root / self.folder
+        if not os.path.lexists(folder):
+            return
+        if _contents(folder) != self.contents:
+            raise FileExistsError(0, f"{self.folder} was changed meanwhile")
+        hidden = folder.rename(folder.with_name(temporary_name()))
+        # Deleting large files is slow, and Triton would take this folder for a model meanwhile.
+        for name in self.contents:
+            if (hidden / name).is_file():
+                with contextlib.suppress(OSError):
+                    (hidden / name).rename(root / temporary_name())
+        shutil.rmtree(hidden, ignore_errors=True)
+
+
+def _contents(folder: Path) -> dict[Path, Stamp]:
+    """Follows no link. The folder's own change time tells it from a restored copy."""
+    contents: dict[Path, Stamp] = {Path(): (folder.lstat().st_ctime_ns,)}
+    for top, _, names in os.walk(folder):
+        for file in (Path(top, name) for name in names if not name.endswith(".pyc")):
+            status = file.lstat()
+            contents[file.relative_to(folder)] = status.st_ino, status.st_size, status.st_mtime_ns
+    return contents
+
+
+_STEPS = TypeAdapter(list[_Step | _Removal])
 
 
 class Transaction:
@@ -79,6 +111,7 @@ class Transaction:
     def __init__(self, repository: Path) -> None:
         self._root = repository
         self._steps: list[_Step] = []
+        self._removals: list[_Removal] = []
 
     def put_file(self, target: Path, content: Content) -> None:
         """Write or replace a file of an existing folder."""
@@ -95,30 +128,38 @@ class Transaction:
         """Write a new folder, which appears whole. None stands for an empty folder in it."""
         place = target.relative_to(self._root)
         step = _Step(
-            staged=place.with_name(_new_name()),
+            staged=place.with_name(temporary_name()),
             target=place,
             parts={Path(n): None if c is None else self._stage(c) for n, c in contents.items()},
             links={Path(name): destination for name, destination in links.items()},
         )
         self._steps.append(step)
 
-    def commit(self) -> None:
-        """Make all the changes or, after an error, none."""
-        if not self._steps:
+    def remove_folder(self, folder: Path) -> None:
+        """Delete a folder with all that is in it now, after the other changes."""
+        place = folder.relative_to(self._root)
+        self._removals.append(_Removal(folder=place, contents=_contents(folder)))
+
+    def commit(self, after_removal: Callable[[Path], None] = lambda _: None) -> None:
+        """Make all the changes or, after an error, none. Once a folder is gone, an error only stops."""
+        steps: list[_Step | _Removal] = [*self._steps, *self._removals]
+        if not steps:
             return
         journal = self._root / _JOURNAL
-        (self._root / self._stage(_STEPS.dump_json(self._steps))).rename(journal)
-        for done, step in enumerate(self._steps):
+        (self._root / self._stage(_STEPS.dump_json(steps))).rename(journal)
+        for done, step in enumerate(steps):
             try:
                 step.apply(self._root)
             except OSError:
                 journal.unlink()
-                for earlier in reversed(self._steps[:done]):
+                for earlier in reversed(self._steps[:done] if done <= len(self._steps) else []):
                     earlier.undo(self._root)
                 raise
+            if isinstance(step, _Removal):
+                after_removal(self._root / step.folder)
 
     def _stage(self, content: Content) -> Path:
-        file = self._root / _new_name()
+        file = self._root / temporary_name()
         if isinstance(content, Path):
             shutil.copyfile(content, file)
         else:
@@ -166,11 +207,12 @@ def _lock(repository: Path) -> Iterator[None]:
 
 
 def leftovers(repository: Path) -> list[Path]:
-    """What an `add` that is running, or was killed, has put in the repository."""
+    """What an `add` or a `remove` that is running, or was killed, has put in the repository."""
     return sorted([*repository.glob(f"{PREFIX}*"), *repository.glob(f"[!.]*/{PREFIX}*")])
 
 
-def _new_name() -> str:
+def temporary_name() -> str:
+    """For a file that the lock's holder clears away, in the root or in a model's folder."""
     return f"{PREFIX}{secrets.token_hex(6)}"
 
 
