@@ -146,7 +146,12 @@ class TritonProcess:
 
     def models(self, *states: str) -> set[str]:
         """Those with a version in one of these states of Triton's, such as READY or UNLOADING."""
-        return {model["name"] for model in self._post("index", 10) if model.get("state") in states}
+        return {name for name, _ in self.versions(*states)}
+
+    def versions(self, *states: str) -> set[tuple[str, str]]:
+        """The same, as each model's name and version."""
+        found = self._post("index", 10)
+        return {(m["name"], m["version"]) for m in found if m.get("state") in states}
 
     def failures(self) -> dict[tuple[str, int | None], str]:
         """Why it did not load, by model and version. With no version, the model's config is at fault."""

@@ -16,6 +16,7 @@ from monai_triton_server.embedded.process import TritonProcess, address
 from monai_triton_server.messages import Say
 from monai_triton_server.repository import layout
 from monai_triton_server.repository.cuda_pool import pool_bytes
+from monai_triton_server.repository.holds import Holds
 from monai_triton_server.repository.survey import Entry, Stamps, check_servable, survey
 
 _POLL_S = 0.5
@@ -53,6 +54,7 @@ class EmbeddedServer:
         self._failures: dict[tuple[Path, Stamps], str] = {}
         self._complaints: set[str] = set()
         self._replacing_until = 0.0
+        self._holds = Holds()
         self.models: list[str] = []
 
     @property
@@ -87,6 +89,7 @@ class EmbeddedServer:
             self._loaded, self._host, self.ports, self._device, pool, self._hear
         )
         try:
+            self._holds.hold(self._served_folders())
             self._process.wait_until_ready(self._stopping)
             # One version that fails takes all of its model's with it, so load those again.
             self._note_failures(self._loaded)
@@ -109,6 +112,7 @@ class EmbeddedServer:
                 raise MonaiTritonError("\n".join(lines) or "no model loaded")
         except BaseException:
             self._process.stop(gracefully=False)
+            self._holds.release(self._holds.folders)
             raise
         self._complain(lines)
         for name, needed in waiting.items():
@@ -145,6 +149,7 @@ class EmbeddedServer:
                     self._restart("A model's process" if self._process.alive else "The server")
                 else:
                     self._follow_repository()
+                    self._let_go()
                     region.remove_abandoned()
             except (MonaiTritonError, OSError) as error:
                 if not self._stopping.is_set():
@@ -166,15 +171,26 @@ class EmbeddedServer:
         self._say("Serving again.")
 
     def _follow_repository(self) -> None:
-        entries, before = survey(self._repository, self._failures), self._seen
-        self._seen = entries
-        if entries == before:  # a copy may be half-way: act when two looks agree
-            self._complain(self._take_up(entries, self._say))
+        with contextlib.suppress(FileNotFoundError):  # removed just now, as the next look will see
+            entries, before = survey(self._repository, self._failures), self._seen
+            self._seen = entries
+            if entries == before:  # a copy may be half-way: act when two looks agree
+                self._complain(self._take_up(entries, self._say))
+
+    def _served_folders(self) -> set[Path]:
+        return {version.folder for e in self._loaded.values() for version in e.good.values()}
+
+    def _let_go(self) -> None:
+        """Tell `remove` of the versions that have answered their last request."""
+        if leaving := self._holds.folders - self._served_folders():
+            busy = self._process.versions(*_ANSWERING)
+            self._holds.release(f for f in leaving if (f.parent.name, f.name) not in busy)
 
     def _take_up(self, entries: dict[str, Entry], say: Say) -> list[str]:
         """Make the server serve `entries`. Returns what is wrong with them."""
         complaints = [line for entry in entries.values() for line in entry.complaints]
-        for name in [n for n in self._loaded if n not in entries or _is_emptied(entries[n])]:
+        leaving = [n for n in self._loaded if n not in entries or _is_emptied(entries[n])]
+        for name in sorted(leaving, key=lambda n: -self._loaded[n].rank):  # callers first
             self._unload(name)
             why = "has no good version" if name in entries else "has left the repository"
             say(f"Unloaded {name}, which {why}.")
@@ -200,11 +216,14 @@ class EmbeddedServer:
 
     def _load(self, name: str, entry: Entry, say: Say) -> bool:
         replacing, self._loaded[name] = name in self._loaded, entry
+        self._holds.hold(self._served_folders())
         shadow.link(entry, self._process.shadow, on_gpu=self._device.on_gpu)
         try:
             self._process.load(name)
         except MonaiTritonError as error:
-            self._say(f"Warning: {name} cannot be loaded: {error}")
+            # A version that was removed meanwhile is no fault: the next look loads what is left.
+            if all((entry.folder / str(version)).exists() for version in entry.versions):
+                self._say(f"Warning: {name} cannot be loaded: {error}")
             return False
         if replacing:  # the old processes now unload, which Triton's list of models does not show
             self._replacing_until = time.monotonic() + _DRAIN_S
@@ -222,6 +241,7 @@ class EmbeddedServer:
                     drained = True
         finally:
             self._process.stop(gracefully=drained)
+            self._holds.release(self._holds.folders)
             region.remove_abandoned()
 
     def _drain(self) -> None:
