@@ -11,6 +11,7 @@ from monai_triton_server.plan.compiler import reorients
 from monai_triton_server.repository import layout
 from monai_triton_server.repository.configs import set_parameters
 from monai_triton_server.repository.files import EXPORT, versions
+from monai_triton_server.repository.removed import Removed
 from monai_triton_server.repository.transaction import Content, Transaction
 
 
@@ -44,7 +45,9 @@ class Destination:
         served = any(pipeline.glob(f"*/{EXPORT}")) or any(any(n.glob("*/model.*")) for n in called)
         filling = numbers == {1} and not served
         models = [_with_owners_edits(repository / c.name, c, served=served) for c in fresh]
-        return cls(models, 1 if filling else max(numbers, default=0) + 1, filling)
+        removed = Removed.read(repository).highest_version  # clients may still pin those
+        numbers |= {removed.get(model.name, 0) for model in (pipeline, network)}
+        return cls(models, 1 if filling else max(numbers) + 1, filling)
 
     def store(self) -> None:
         """Write what differs from the disk.
