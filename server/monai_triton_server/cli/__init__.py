@@ -1,7 +1,7 @@
 """The `monai-triton-server` command. Heavy imports wait inside the commands."""
 
 from monai_triton.cli import console
-from monai_triton_server.cli import building, serving
+from monai_triton_server.cli import building, serving, tidying
 
 app = console.new_app("Turn MONAI networks and bundles into Triton models, and serve them.")
 app.command()(building.init)
@@ -10,6 +10,8 @@ app.command(hidden=True)(building.download)
 app.command(hidden=True)(building.cuda_pool)
 app.command()(building.pack)
 app.command()(building.doctor)
+app.command("list")(tidying.list_models)
+app.command()(tidying.remove)
 app.command()(serving.serve)
 app.command()(serving.run)
 app.command()(serving.demo)

@@ -1,0 +1,1 @@
+"""`list` and `remove`: what a repository holds, and taking versions and models out of it."""

@@ -1,0 +1,23 @@
+import shutil
+
+import pytest
+
+from tests.support.bundles import add_quick
+
+
+@pytest.fixture(scope="package")
+def with_endpoint(quick, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("endpoint") / "models"
+    for other in (False, True):
+        add_quick(quick, folder, other=other, file_endpoint=True)
+    return folder
+
+
+@pytest.fixture
+def untidy(with_endpoint, tmp_path):
+    """`a`, with two versions and a file endpoint, and the hand-written `mine`."""
+    models = shutil.copytree(with_endpoint, tmp_path / "models")
+    (models / "mine/1").mkdir(parents=True)
+    (models / "mine/config.pbtxt").write_text('backend: "python"')
+    (models / "mine/1/model.py").write_text("# a week's work")
+    return models
