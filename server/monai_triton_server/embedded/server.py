@@ -89,7 +89,7 @@ class EmbeddedServer:
             self._loaded, self._host, self.ports, self._device, pool, self._hear
         )
         try:
-            self._holds.hold(self._served_folders())
+            self._holds.hold(self._served_folders() | {e.folder for e in self._loaded.values()})
             self._process.wait_until_ready(self._stopping)
             # One version that fails takes all of its model's with it, so load those again.
             self._note_failures(self._loaded)
@@ -112,7 +112,7 @@ class EmbeddedServer:
                 raise MonaiTritonError("\n".join(lines) or "no model loaded")
         except BaseException:
             self._process.stop(gracefully=False)
-            self._holds.release(self._holds.folders)
+            self._holds.close()
             raise
         self._complain(lines)
         for name, needed in waiting.items():
@@ -181,7 +181,7 @@ class EmbeddedServer:
         return {version.folder for e in self._loaded.values() for version in e.good.values()}
 
     def _let_go(self) -> None:
-        """Tell `remove` of the versions that have answered their last request."""
+        """Tell `remove` that loading is over, and which versions have answered their last request."""
         if leaving := self._holds.folders - self._served_folders():
             busy = self._process.versions(*_ANSWERING)
             self._holds.release(f for f in leaving if (f.parent.name, f.name) not in busy)
@@ -198,6 +198,8 @@ class EmbeddedServer:
             served = self._loaded.get(name)
             if entry.problem or entry == served:
                 continue
+            if not self._holds.hold({entry.folder}) or _has_lost_a_version(entry):
+                break  # `remove` is at work, and a later poll sees what it leaves
             if served and layout.signature(served.config) != layout.signature(entry.config):
                 complaints.append(f"{name} has changed its signature; restart to serve that.")
             elif self._load(name, entry, say):
@@ -221,9 +223,7 @@ class EmbeddedServer:
         try:
             self._process.load(name)
         except MonaiTritonError as error:
-            # A version that was removed meanwhile is no fault: the next look loads what is left.
-            if all((entry.folder / str(version)).exists() for version in entry.versions):
-                self._say(f"Warning: {name} cannot be loaded: {error}")
+            self._say(f"Warning: {name} cannot be loaded: {error}")
             return False
         if replacing:  # the old processes now unload, which Triton's list of models does not show
             self._replacing_until = time.monotonic() + _DRAIN_S
@@ -241,7 +241,7 @@ class EmbeddedServer:
                     drained = True
         finally:
             self._process.stop(gracefully=drained)
-            self._holds.release(self._holds.folders)
+            self._holds.close()
             region.remove_abandoned()
 
     def _drain(self) -> None:
@@ -262,6 +262,11 @@ def _working(entries: dict[str, Entry], ready: set[str]) -> list[str]:
         if name in ready and not entry.problem and entry.needs <= working:
             working.add(name)
     return sorted(working)
+
+
+def _has_lost_a_version(entry: Entry) -> bool:
+    """Since the survey, which is many seconds old once other models have been loaded."""
+    return not all((entry.folder / str(version)).exists() for version in entry.versions)
 
 
 def _is_emptied(entry: Entry) -> bool:

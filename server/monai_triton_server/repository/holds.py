@@ -2,6 +2,7 @@
 
 The server holds a shared lock on the version's folder. A lock leaves no file, ends with its
 process, and outlasts the folder, so `remove` can delete a version and then wait to take its network.
+While the server loads a model it holds the model's folder too, so that no file goes from under it.
 """
 
 import contextlib
@@ -33,31 +34,34 @@ class Holds:
                 self.release({folder} & self.folders)
                 self._descriptors[folder] = descriptor
 
-    def hold(self, folders: set[Path]) -> None:
-        """Mark these as served, until they are released."""
+    def hold(self, folders: set[Path]) -> bool:
+        """Mark these as in use, until they are released. Returns False if `remove` has one."""
         self.watch(folders)
-        for folder in folders & self.folders:
-            with contextlib.suppress(OSError):
-                fcntl.flock(self._descriptors[folder], fcntl.LOCK_SH | fcntl.LOCK_NB)
+        taken = [_take(self._descriptors[f], fcntl.LOCK_SH) for f in folders & self.folders]
+        return all(taken)
 
     def release(self, folders: Iterable[Path]) -> None:
         """Close these."""
         for folder in folders:
             os.close(self._descriptors.pop(folder))
 
+    def close(self) -> None:
+        """Release them all."""
+        self.release(self.folders)
+
     def wait(self, seconds: float) -> bool:
-        """Until no server holds a watched folder. Returns False if one still does."""
+        """Take the watched folders when no server holds them. Returns False if one still does."""
         deadline = time.monotonic() + seconds
-        while any(map(_is_held, self._descriptors.values())):
+        while not all(_take(opened, fcntl.LOCK_EX) for opened in self._descriptors.values()):
             if time.monotonic() >= deadline:
                 return False
             time.sleep(_POLL_S)
         return True
 
 
-def _is_held(descriptor: int) -> bool:
+def _take(descriptor: int, kind: int) -> bool:
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
     except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
+        return not isinstance(error, BlockingIOError)
+    return True

@@ -18,7 +18,7 @@ from monai_triton_server.repository.removed import REMOVED, Removed
 from monai_triton_server.repository.survey import survey
 from monai_triton_server.repository.transaction import Transaction, locked
 from monai_triton_server.tidying.archive import hand_over
-from monai_triton_server.tidying.calls import config_of
+from monai_triton_server.tidying.calls import config_of, folders_in
 from monai_triton_server.tidying.inventory import megabytes, size_bytes
 from monai_triton_server.tidying.selection import Selection, select
 
@@ -27,8 +27,11 @@ _WAIT_S = 180  # for a server to load the versions that stay, and to answer thos
 
 def remove(repository: Path, name: str, version: int | None, say: Say) -> None:
     """Remove one version of a model or, if `version` is None, all of it."""
-    layout.models_in(repository)  # the lock would make a repository that is not there
-    with locked(repository):
+    # Before the lock, which would make a repository that is not there.
+    model = [folder for folder in folders_in(repository) if folder.name == name]
+    with locked(repository), contextlib.closing(Holds()) as holds:
+        holds.watch(model)
+        _wait(holds, "finish loading it", say)
         removed = Removed.read(repository)
         chosen = select(repository, name, version, removed)
         hand_over(chosen.archive_links, chosen.folders, say)
@@ -38,29 +41,34 @@ def remove(repository: Path, name: str, version: int | None, say: Say) -> None:
             _update_config(changes, repository / name, version)
         for folder in chosen.folders:
             changes.remove_folder(folder)
-        _commit(changes, repository, chosen, say)
+        _commit(changes, repository, chosen, holds, say)
     for folder, why in sorted(chosen.kept.items()):
         say(f"Kept {folder}: {why}.")
     if (left := survey(repository).get(name)) and left.problem:
         say(f"Warning: {left.complaints[0]}")
 
 
-def _commit(changes: Transaction, repository: Path, chosen: Selection, say: Say) -> None:
+def _commit(
+    changes: Transaction, repository: Path, chosen: Selection, holds: Holds, say: Say
+) -> None:
     """A network stays until a running server has answered the last request that needs it."""
-    sizes, holds = {folder: size_bytes(folder) for folder in chosen.folders}, Holds()
+    sizes, model = {folder: size_bytes(folder) for folder in chosen.folders}, holds.folders
     holds.watch(v for folder in chosen.callers for v in _version_folders(repository, folder))
 
     def after_removal(folder: Path) -> None:
         say(f"Removed {folder} ({megabytes(sizes[folder])}).")
-        if [folder] == chosen.callers[-1:] and not holds.wait(0):
-            say("Waiting for the running server to unload it...")
-            if not holds.wait(_WAIT_S):
-                say(f"Warning: the server has not unloaded it in {_WAIT_S} s; going on.")
+        if [folder] == chosen.callers[-1:]:
+            holds.release(model)  # so that the server can load what is left of it
+            _wait(holds, "unload it", say)
 
-    try:
-        changes.commit(after_removal)
-    finally:
-        holds.release(holds.folders)
+    changes.commit(after_removal)
+
+
+def _wait(holds: Holds, task: str, say: Say) -> None:
+    if not holds.wait(0):
+        say(f"Waiting for the running server to {task}...")
+        if not holds.wait(_WAIT_S):
+            say(f"Warning: the server did not {task} in {_WAIT_S} s; going on.")
 
 
 def _version_folders(repository: Path, folder: Path) -> list[Path]:

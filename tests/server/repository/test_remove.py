@@ -15,6 +15,7 @@ import pytest
 from benchmarks.serve import wait_until
 from monai_triton import Client, MonaiTritonError
 from monai_triton_server.repository import layout, transaction
+from monai_triton_server.repository.holds import Holds
 from monai_triton_server.repository.survey import survey
 from monai_triton_server.tidying import removal
 from tests.server.adding.test_adding import at_change, kill
@@ -178,6 +179,18 @@ def test_a_checkout_is_removed_unless_its_network_was_placed_by_hand(untidy, tmp
     assert not left(models)
 
 
+def test_nothing_goes_while_a_server_loads_the_model(untidy):
+    def say(line):
+        if "finish loading" in line:
+            waited.append(snapshot(untidy))
+            server.close()
+
+    before, waited, server = snapshot(untidy), [], Holds()
+    server.hold({untidy / "a"})
+    removal.remove(untidy, "a", 1, say)
+    assert waited == [before] and not left(untidy, "a_network/1")
+
+
 def test_a_folder_that_changed_after_a_kill_is_not_removed_later(untidy):
     with transaction.locked(untidy), pytest.raises(KeyboardInterrupt):
         changes = transaction.Transaction(untidy)
@@ -222,16 +235,17 @@ def test_a_running_server_follows_and_fails_no_request(quick, flank, tmp_path):
     models, done, seen = tmp_path / "models", threading.Event(), {1: [], None: []}
     for other in (False, True):
         add_quick(quick, models, other=other)
+    voxels = flank.voxels[:48, :32, :32]  # two windows
     masks = {
-        version: stock_bundle(quick, quick / file).mask(flank.voxels[None], flank.affine)[0]
+        version: stock_bundle(quick, quick / file).mask(voxels[None], flank.affine)[0]
         for version, file in ((1, "models/model.pt"), (2, "other.pt"))
     }
 
     def keep_asking(pinned):
-        while not done.wait(0.2):
+        while not done.wait(0.5):
             # A new client each time: one that has seen version 2 refuses to fall back to 1.
             with Client(server.grpc_url, model="a") as client:
-                result = client.segment(flank.voxels, affine=flank.affine, version=pinned)
+                result = client.segment(voxels, affine=flank.affine, version=pinned)
             seen[pinned].append(version := result.report["model_version"])
             assert np.mean(result.mask == masks[version]) > 0.9999
 
@@ -247,7 +261,7 @@ def test_a_running_server_follows_and_fails_no_request(quick, flank, tmp_path):
             done.set()
         for client in clients:
             client.result()
-        assert "Waiting for the running server" in said.stdout and "Warning" not in said.stdout
+        assert "server to unload it" in said.stdout and "Warning" not in said.stdout
         assert set(seen[1]) == {1} and (seen[None][0], seen[None][-1]) == (2, 1)
         assert "Warning" not in remove(models, "a")
         wait_until(lambda: "Unloaded a_network" in server.said)
