@@ -4,21 +4,30 @@ import contextlib
 import json
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from monai_triton.core import contract
+from monai_triton.core.card import VersionCard
 from monai_triton.core.errors import ScanError, ServerUnavailableError
 from monai_triton.core.model_info import ModelInfo
 from monai_triton.core.report import MODES, ProbeReport
 from monai_triton.core.scan import Scan
 from monai_triton.finding.reading import read_bytes, read_scan
 from monai_triton.result import Classification, Segmentation
-from monai_triton.rpc.connection import Deadline, Endpoint, UnknownModelError, UnreachableError
+from monai_triton.rpc.connection import (
+    Deadline,
+    Endpoint,
+    MissingOutputError,
+    UnknownModelError,
+    UnreachableError,
+)
 from monai_triton.rpc.exchange import TRANSPORTS, Call, Exchange
+from monai_triton.rpc.options import Options, OutdatedServerError, label_texts
 from monai_triton.rpc.processes import PerProcess
 from monai_triton.rpc.replicas import DifferentWeightsError, Replica, Replicas
 
@@ -91,6 +100,8 @@ class Client:
         mode: str = "exact",
         keep_largest: bool | None = None,
         contour: bool = False,
+        labels: str | int | Iterable[str | int] | None = None,
+        probabilities: bool = False,
         series: str | Sequence[str] = (),
         model: str | None = None,
         version: int | None = None,
@@ -105,6 +116,8 @@ class Client:
             mode: `exact` or `fast`.
             keep_largest: Whether to keep only each label's largest part. None: as the model has it.
             contour: Whether to fetch the mask's outline too.
+            labels: The labels to return, by name or by value. The others become 0. None: all.
+            probabilities: Whether to fetch each of those labels' probabilities too.
             series: Which series of a DICOM study to take: a UID, or rules.
             model: Another model than the client's.
             version: One version of the model. None: the newest.
@@ -114,23 +127,9 @@ class Client:
         if loaded is None:
             limits = self._describe(model, version).limits if _reads_files(scan) else None
             loaded = read_scan(scan, affine=affine, series=series, limits=limits)
-        outputs = (contract.MASK, contract.CONTOUR) if contour else (contract.MASK,)
-        parameters: dict[str, str | bool] = {"mode": mode}
-        if keep_largest is not None:
-            parameters["keep_largest"] = bool(keep_largest)
-
-        def attempt(call: Call) -> Segmentation:
-            call.model.require_task("segmentation")
-            call.model.check(loaded)
-            volumes, report = Exchange(call, loaded, outputs, parameters).run(self._transport)
-            report["warnings"][:0] = [*loaded.warnings, *call.model.warnings(loaded)]
-            volumes = {name: v[0] if len(v) == 1 else v for name, v in volumes.items()}
-            return Segmentation(
-                volumes[contract.MASK], report, volumes.get(contract.CONTOUR), loaded
-            )
-
+        options = Options(mode, keep_largest, contour, label_texts(labels), probabilities)
         try:
-            return self._ask(attempt, model, version)
+            return self._ask(lambda call: self._segment(call, loaded, options), model, version)
         except ScanError as error:
             named = ScanError(f"{loaded.name}: {error}", error.code)
             raise named if loaded.files else error from None
@@ -178,6 +177,32 @@ class Client:
 
         return self._replicas.call(attempt, deadline)
 
+    def _segment(self, call: Call, scan: Scan, options: Options) -> Segmentation:
+        model = call.model
+        model.require_task("segmentation")
+        card = call.version_card() if options.needs_card else None
+        chosen = options.check(model, card)
+        model.check(scan)
+        exchange = Exchange(call, scan, options.outputs(model, len(chosen)), options.parameters)
+        try:
+            volumes, report = exchange.run(self._transport)
+        except MissingOutputError as error:
+            raise (
+                OutdatedServerError.of("probabilities") if options.probabilities else error
+            ) from None
+        options.confirm(report)
+        report["warnings"][:0] = [*scan.warnings, *model.warnings(scan)]
+        if options.labels is not None:
+            left_out = [label for label in card["labels"] if label not in chosen] if card else []
+            report["subset"] = {"mask_channels": len(volumes[contract.MASK]), "left_out": left_out}
+        if (shares := volumes.pop(contract.PROBABILITIES, None)) is not None:
+            # A region is sized by the card, and a new version may have been loaded since.
+            shares = shares[: len(report["labels"])].astype(np.float32)
+        volumes = {name: v[0] if len(v) == 1 else v for name, v in volumes.items()}
+        return Segmentation(
+            volumes[contract.MASK], report, volumes.get(contract.CONTOUR), scan, shares
+        )
+
     def _call(
         self, attempt: Callable[[Call], T], name: str, version: int | None, deadline: Deadline
     ) -> T:
@@ -205,6 +230,9 @@ class Client:
     def _describe(self, model: str | None = None, version: int | None = None) -> ModelInfo:
         deadline = Deadline(self._timeout)
         return self._call(lambda call: call.model, model or self._model, version, deadline)
+
+    def _version_card(self, version: int | None) -> VersionCard | None:
+        return self._call(Call.version_card, self._model, version, Deadline(self._timeout))
 
     def _identify(
         self, model: str | None = None, version: int | None = None, deadline: Deadline | None = None

@@ -5,25 +5,32 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from monai_triton.core import atomic
+from monai_triton.core.errors import OutputError
 from monai_triton.core.geometry import Affine
 from monai_triton.core.report import ClassificationReport, SegmentationReport
 from monai_triton.core.scan import Scan
 from monai_triton.core.summary import summary
 from monai_triton.formats.outputs.preview import draw_preview
+from monai_triton.formats.outputs.probabilities import encode_probabilities
 from monai_triton.formats.outputs.writing import refuse_input, write_mask
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Segmentation:
-    """A mask on the scan's grid. Where regions overlap, it has a first axis with one for each."""
+    """A mask on the scan's grid. Where regions overlap, it has a first axis with one for each.
+
+    `probabilities`, if they were asked for, have a first axis that follows `report["labels"]`.
+    """
 
     mask: NDArray[Any]
     report: SegmentationReport
     contour: NDArray[Any] | None
     _scan: Scan = field(repr=False)
+    probabilities: NDArray[np.float32] | None = None
 
     @property
     def affine(self) -> Affine | None:
@@ -37,6 +44,14 @@ class Segmentation:
         tilted or uneven and the format cannot hold that.
         """
         return write_mask(Path(path), format, self.mask, self._scan, self.report)
+
+    def save_probabilities(self, path: str | os.PathLike[str]) -> None:
+        """Write the probabilities as a float32 NIfTI: 3-D for one label, else with a fourth axis."""
+        if self.probabilities is None:
+            raise OutputError(f"{path}: there are no probabilities; pass probabilities=True")
+        refuse_input(Path(path), self._scan)
+        content = encode_probabilities(Path(path), self.probabilities, self._scan, self.report)
+        atomic.write_bytes(Path(path), content)
 
     def save_preview(self, path: str | os.PathLike[str]) -> None:
         """Write a PNG of three planes through the largest label."""

@@ -85,6 +85,8 @@ def segment(
     version: Version = None,
     mode: console.ModeOption = console.Mode.exact,
     keep_largest: console.KeepOption = None,
+    labels: console.LabelsOption = None,
+    probabilities: console.ProbabilitiesOption = False,
     formats: console.FormatOption = None,
     preview: console.PreviewOption = False,
     as_json: console.JsonOption = False,
@@ -147,6 +149,8 @@ def segment(
             retry_failed=retry_failed,
             overwrite=overwrite,
             store_in=archive if store else None,
+            labels=tuple(labels) if labels else None,
+            probabilities=probabilities,
         )
         jobs = jobs or len(urls or [""]) + 2
         raise typer.Exit(segmenting.run(client, inputs, out, settings, jobs=jobs, as_json=as_json))

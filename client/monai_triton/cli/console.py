@@ -35,6 +35,17 @@ KeepOption = Annotated[
         show_default=False,
     ),
 ]
+LabelsOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="NAME,...",
+        help="Only these labels, by name or by value. May be repeated. Default: all.",
+    ),
+]
+ProbabilitiesOption = Annotated[
+    bool,
+    typer.Option("--probabilities", help="Also write the labels' probabilities, as a NIfTI file."),
+]
 FormatOption = Annotated[
     list[Format] | None, typer.Option("--format", help="May be repeated. Default: nifti.")
 ]

@@ -31,6 +31,8 @@ def run(
     """Find the scans, and segment them into a file or a folder. Gives the exit status."""
     model = client._describe(version=settings.version)
     model.require_task("segmentation")
+    if settings.labels is not None or settings.probabilities:
+        settings = settings.checked(model, client._version_card(settings.version))
     findings = inputs.find(model.limits, len(model.channels))
     scans = findings.scans
     if 1 < len(model.channels) == len(inputs.typed):

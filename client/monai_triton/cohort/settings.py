@@ -1,14 +1,19 @@
 """What all the scans of one run share."""
 
+import csv
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from monai_triton.core.card import CardLabel, VersionCard
 from monai_triton.core.contract import Limits
-from monai_triton.core.errors import OutputError
+from monai_triton.core.errors import OutputError, ScanError
+from monai_triton.core.labels import select_labels
+from monai_triton.core.model_info import ModelInfo
 from monai_triton.finding.found import Found
+from monai_triton.rpc.options import Options
 
 if TYPE_CHECKING:
     from monai_triton.finding.pacs import Pacs
@@ -27,8 +32,22 @@ class Settings:
     retry_failed: bool
     overwrite: bool
     store_in: "Pacs | None"
+    labels: tuple[str, ...] | None = None  # None: all of the model's
+    probabilities: bool = False
     limits: Limits = Limits()  # noqa: RUF009 (it is frozen)
     inputs: frozenset[Path] = frozenset()  # the real paths of those that an output could land on
+
+    def checked(self, model: ModelInfo, card: VersionCard | None) -> "Settings":
+        """Refuses what the model cannot give, and spells each choice of labels in one way."""
+        offered = card["labels"] if card else []
+        labels = None if self.labels is None else tuple(_split(self.labels, offered))
+        options = Options(self.mode, labels=labels, probabilities=self.probabilities)
+        chosen = options.check(model, card)
+        if labels is None or (card and chosen == offered):
+            return replace(self, labels=None)
+        names = [label["name"] for label in chosen]
+        by_name = card and select_labels(offered, names) == chosen  # two labels may share a name
+        return replace(self, labels=tuple(sorted(set(names if by_name else labels))))
 
     def completed(self, limits: Limits, scans: Iterable[Found], out: Path) -> "Settings":
         """With the model's limits, and the scans' files that lie in `out` or beside it."""
@@ -41,3 +60,14 @@ class Settings:
         """Raise if writing there would destroy any of the run's scans."""
         if Path(os.path.realpath(path)) in self.inputs:
             raise OutputError(f"{path} is an input, and is not overwritten")
+
+
+def _split(typed: Iterable[str], offered: list[CardLabel]) -> Iterator[str]:
+    """Commas part labels, except within double quotes, or in a text that is one label's name."""
+    for text in typed:
+        try:
+            select_labels(offered, [text])
+            yield text
+        except ScanError:
+            cells = next(csv.reader([" ".join(text.split())], skipinitialspace=True), [])
+            yield from (cell.strip() for cell in cells if cell.strip())

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from monai_triton.cohort.record.changes import backup_name, digest_at
 from monai_triton.cohort.record.records import blank_record, failed
+from monai_triton.cohort.settings import Settings
 from monai_triton.cohort.steps.send import Outcome, Sender
-from monai_triton.cohort.steps.write import is_as_written
+from monai_triton.cohort.steps.write import Result, is_as_written
 from monai_triton.core import atomic
 from monai_triton.core.contract import Limits
 from monai_triton.core.errors import MonaiTritonError, OutputError, ScanError
@@ -19,6 +20,7 @@ from monai_triton.formats.kinds import VOLUME_FORMATS
 from monai_triton.formats.outputs import ours
 from monai_triton.formats.outputs.masks import onto_grid
 from monai_triton.formats.outputs.preview import draw_preview
+from monai_triton.formats.outputs.probabilities import encode_probabilities, holds_probabilities
 from monai_triton.formats.outputs.writing import encode_dicom, encode_mask, split_name
 from monai_triton.formats.volumes import read_volume
 
@@ -42,15 +44,21 @@ def _to_file(sender: Sender, found: Found, path: Path) -> Outcome:
     settings.refuse_input(path)
     if not settings.overwrite:
         _check_replaceable(path, scan, settings.limits)
-    result = sender.segment(scan)
+    result = Result.of(sender.segment(scan))
     files = encode_mask(path, settings.formats[0], result.mask, scan, result.report)
     if settings.preview:
         preview = path.with_name(split_name(path)[0] + ours.PREVIEW_ENDING)
         files[preview] = draw_preview(scan, result.mask, result.report)
+    order = list(reversed(files))
+    beside = path.with_name(split_name(path)[0] + ours.PROBABILITIES_ENDING)
+    if result.probabilities:
+        files[beside] = encode_probabilities(beside, result.probabilities[0], scan, result.report)
+        order.append(beside)
     for target in files:
         settings.refuse_input(target)
-    notices = []
-    for target in reversed(files):
+    # The earlier probabilities go first and the new ones last, so none lie beside another mask.
+    notices = _clear_probabilities(beside, settings)
+    for target in order:
         if not settings.overwrite and (notice := _back_up(target, files[target])):
             notices.append(notice)
         atomic.write_bytes(target, files[target])
@@ -61,6 +69,17 @@ def _to_file(sender: Sender, found: Found, path: Path) -> Outcome:
         except MonaiTritonError as error:
             record = failed(found, error, record)
     return Outcome(record, notices=tuple(notices))
+
+
+def _clear_probabilities(path: Path, settings: Settings) -> list[str]:
+    """Removes those of an earlier run. They are kept, unless new ones take the place of our own."""
+    if not holds_probabilities(path):
+        return []
+    settings.refuse_input(path)
+    if settings.overwrite or (settings.probabilities and is_as_written(path)):
+        path.unlink()
+        return []
+    return [f"the earlier {path.name} is kept as {path.rename(backup_name(path))}"]
 
 
 def _check_replaceable(path: Path, scan: Scan, limits: Limits) -> None:

@@ -12,12 +12,13 @@ from monai_triton.cohort.steps import write
 from monai_triton.cohort.steps.find import Job
 from monai_triton.cohort.steps.read import Earlier
 from monai_triton.cohort.steps.send import Outcome, Sender, is_fatal
-from monai_triton.cohort.steps.write import ENDINGS, PREVIEW, Outputs, Result
+from monai_triton.cohort.steps.write import ENDINGS, PREVIEW, PROBABILITIES, Outputs, Result
 from monai_triton.core.errors import OutputError, ScanError, cause_of
 from monai_triton.core.report import ProbeReport, SegmentationReport
 from monai_triton.core.scan import Scan
 from monai_triton.formats.dicom.scan import DicomScan
 from monai_triton.formats.outputs.ours import output_names
+from monai_triton.formats.outputs.probabilities import holds_probabilities
 
 _SOURCES_KEPT = 5
 _OF_THE_RESULT = (
@@ -50,6 +51,8 @@ class _Update:
         self._before = folder.records.get(stem) or blank_record(job.found)
         self._had, self._thumbnail = self._before["outputs"], folder.thumbnail(stem)
         self._asked = [*self._settings.formats, *[PREVIEW] * self._settings.preview]
+        self._asked += [PROBABILITIES] * self._settings.probabilities
+        self._probabilities = stem + ENDINGS[PROBABILITIES]
 
     @cached_property
     def _scan(self) -> Scan:
@@ -99,12 +102,15 @@ class _Update:
         wanted = [*self._asked, *["identify"] * settings.identify]
         wanted += [f"store {settings.store_in.url}"] if settings.store_in else []
         used = records.ModelId(model["model"], model["model_version"], model["weights"]["sha256"])
-        return {
+        made_from: MadeFrom = {
             "input": self._found.fingerprint,
             "model": used,
             "settings": {"mode": settings.mode, "keep_largest": keep},
             "wanted": sorted(wanted),
         }
+        if settings.labels is not None:
+            made_from["settings"]["labels"] = list(settings.labels)
+        return made_from
 
     @cached_property
     def _now(self) -> MadeFrom:
@@ -149,6 +155,10 @@ class _Update:
             return not self._settings.overwrite
         return earlier.record["made_from"]["settings"] == self._now["settings"]
 
+    @property
+    def _has_other_labels(self) -> bool:
+        return records.labels_asked(self._before) != self._now["settings"].get("labels")
+
     def _is_complete(self, earlier: Earlier, names: frozenset[str]) -> bool:
         archive, asked = self._settings.store_in, {self._stem + ENDINGS[k] for k in self._asked}
         stored = not archive or archive.url in earlier.stored
@@ -157,6 +167,7 @@ class _Update:
     def _needs_nothing(self, earlier: Earlier) -> bool:
         return (
             earlier.whole
+            and not self._has_other_labels
             and self._stays(earlier, edited=earlier.edited)
             and self._is_complete(earlier, frozenset(earlier.digests))
             and self._thumbnail.exists()
@@ -181,15 +192,14 @@ class _Update:
         recovered = self._recover(usable) if usable else None
         if recovered:
             record["made_from"]["settings"] = self._before["made_from"]["settings"]
-        result = recovered or self._segment(record)
-        same_mask, kinds = bool(recovered) and not result.changed, list(self._asked)
-        if earlier and self._before["made_from"]["model"] == self._now["model"]:
-            # The files that a result has stay with it, though this run does not ask for them.
-            kinds += [kind for kind, end in ENDINGS.items() if self._stem + end in earlier.digests]
+        result = self._with_probabilities(recovered) if recovered else self._segment(record)
+        same_mask = bool(recovered) and not result.changed
 
         path = self._folder.path / self._stem
         outputs = Outputs(self._settings, path, self._scan, result, self._had)
-        outputs.add(dict.fromkeys(kinds))
+        outputs.add(self._kinds(earlier, result))
+        if recovered and self._has_other_labels:
+            outputs.problems.append(_edited_with_other_labels(self._before))
         masks = {self._stem + ENDINGS[format] for format in self._settings.formats}
         if not recovered and masks.isdisjoint(outputs.names):
             raise outputs.problems[0]
@@ -209,8 +219,30 @@ class _Update:
         retire = None
         if earlier and not recovered and (obstacle or earlier.edited or outputs.problems):
             retire = obstacle or "they could not all be made again as they were"
-        self._folder.commit(self._stem, record, outputs.files, thumbnail, retire)
+        strays = [] if recovered else self._stray_probabilities(outputs)
+        self._folder.commit(self._stem, record, outputs.files, thumbnail, retire, strays)
         return Outcome(record, reused=same_mask and not outputs.files and not outputs.problems)
+
+    def _kinds(self, earlier: Earlier | None, result: Result) -> list[str]:
+        kinds = list(self._asked)
+        if earlier and self._before["made_from"]["model"] == self._now["model"]:
+            # The files that a result has stay with it, though this run does not ask for them.
+            kinds += [kind for kind, end in ENDINGS.items() if self._stem + end in earlier.digests]
+        # But no file can stand in for the model's probabilities.
+        return [k for k in dict.fromkeys(kinds) if k != PROBABILITIES or result.probabilities]
+
+    def _with_probabilities(self, recovered: Result) -> Result:
+        """Only the model has them. The mask stays as it is, since it may have been edited."""
+        lacking = self._settings.probabilities and self._probabilities not in recovered.in_place
+        if not lacking or self._has_other_labels:
+            return recovered
+        made = Result.of(self._sender.segment(self._scan))
+        return replace(recovered, probabilities=made.probabilities)
+
+    def _stray_probabilities(self, outputs: Outputs) -> list[str]:
+        """Those of an earlier mask, whose record is gone."""
+        path = self._folder.path / self._probabilities
+        return [path.name] if path.name not in outputs.names and holds_probabilities(path) else []
 
     def _recover(self, earlier: Earlier) -> Result | None:
         try:
@@ -225,9 +257,8 @@ class _Update:
         return result if enough else None
 
     def _segment(self, record: Record) -> Result:
-        made = self._sender.segment(self._scan)
-        record["made_from"] = self._made_from(made.report)
-        result = Result(made.mask, made.report, write.mask_checksum(made.mask))
+        result = Result.of(self._sender.segment(self._scan))
+        record["made_from"] = self._made_from(result.report)
         lost = not has_result(self._before) and self._thumbnail.exists()
         if not lost or self._settings.overwrite:
             return result
@@ -239,10 +270,12 @@ class _Update:
         drawn_at = self._thumbnail.stat().st_mtime_ns
         if any(path.stat().st_mtime_ns > drawn_at for path in self._found.paths):
             return result  # they may be of another scan, and are set aside
-        stand_in = record | {"outputs": self._had, "report": made.report}
+        had = [name for name in self._had if name != self._probabilities]
+        stand_in = record | {"outputs": had, "report": result.report}
         stand_in["mask_checksum"] = result.checksum
         found = self._earlier(stand_in).recover(self._scan) or result
-        return replace(found, voxels=made.mask) if found.voxels is None else found
+        voxels = result.voxels if found.voxels is None else found.voxels
+        return replace(found, voxels=voxels, probabilities=result.probabilities)
 
     def _digests(self, outputs: Outputs, earlier: Earlier | None) -> tuple[dict[str, str], ...]:
         digests = {name: records.sha256(content) for name, content in outputs.files.items()}
@@ -253,3 +286,12 @@ class _Update:
             ours = now == self._before.get("digests", {}).get(name)
             (digests if ours else kept)[name] = str(now)
         return digests, kept
+
+
+def _edited_with_other_labels(record: Record) -> OutputError:
+    labels = records.labels_asked(record)
+    was = f"--labels {','.join(labels)}" if labels else "all labels"
+    return OutputError(
+        f"its mask was made with {was} and then edited, so it is kept as it is. For other labels "
+        "choose another -o, or pass --overwrite to replace it"
+    )

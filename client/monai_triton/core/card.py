@@ -8,18 +8,11 @@ from typing import Literal
 from typing_extensions import NotRequired, TypedDict
 
 from monai_triton.core.contract import Limits
+from monai_triton.core.report import CardLabel as CardLabel
 from monai_triton.core.report import Mode, WeightsEntry
 
 PARAMETER = "model_card"
 FORMAT_VERSION = 1
-
-
-class CardLabel(TypedDict):
-    """A label's value in the mask, its name, and the mask's channel that holds it."""
-
-    value: int
-    name: str
-    channel: int
 
 
 class CardProof(TypedDict):

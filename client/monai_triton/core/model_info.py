@@ -13,7 +13,13 @@ from monai_triton.core.errors import ScanError, ServerError
 from monai_triton.core.report import Finding, warning
 from monai_triton.core.scan import Scan
 
-DTYPES = {"FP32": "float32", "INT16": "int16", "UINT8": "uint8", "UINT16": "uint16"}
+DTYPES = {
+    "FP32": "float32",
+    "FP16": "float16",
+    "INT16": "int16",
+    "UINT8": "uint8",
+    "UINT16": "uint16",
+}
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,14 @@ class WeightsEntry(TypedDict):
     sha256: str | None
 
 
+class CardLabel(TypedDict):
+    """A label's value in the mask, its name, and the mask's channel that holds it."""
+
+    value: int
+    name: str
+    channel: int
+
+
 class LabelEntry(TypedDict):
     """One label and its measures. Those in ml and mm are None for a scan without an affine."""
 
@@ -37,6 +45,13 @@ class LabelEntry(TypedDict):
     extent_mm: list[float] | None
     touches_edge: bool
     removed_ml: float | None
+
+
+class Subset(TypedDict):
+    """What a mask of only some labels lacks, by which it is read back after an edit."""
+
+    mask_channels: int  # it keeps those of the labels left out, empty
+    left_out: list[CardLabel]  # as far as the model's card names them
 
 
 class Report(TypedDict):
@@ -58,13 +73,15 @@ class ProbeReport(Report):
 
 
 class SegmentationReport(Report):
-    """The report of a mask. The client adds how the scan travelled."""
+    """The report of a mask. The client adds `subset`, and how the scan travelled."""
 
     mode: Mode
     keep_largest: bool
     labels: list[LabelEntry]
     windows: dict[str, int]
     seconds: dict[str, float]
+    probabilities: NotRequired[bool]  # true where they were sent with the mask
+    subset: NotRequired[Subset]
     transport: NotRequired[str]
     transport_reason: NotRequired[str]
 

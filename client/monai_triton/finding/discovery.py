@@ -217,10 +217,14 @@ class _Search:
             return False
         try:
             with reading(file):
-                return ours.is_as_signed(file) or (
-                    " mask " in signature
-                    and ours.looks_drawn(read_volume(file, kind, self._limits).voxels)
-                )
+                if ours.is_as_signed(file):
+                    return True
+                if " resampled " in signature:
+                    return False
+                voxels = read_volume(file, kind, self._limits).voxels
+                if " probabilities " in signature:
+                    return bool(0 <= voxels.min() <= voxels.max() <= 1)
+                return ours.looks_drawn(voxels)
         except ScanError:  # it is damaged
             return True
 

@@ -38,6 +38,10 @@ class SharedMemoryError(ServerError):
     """Shared memory cannot be used. `protocols.messages` gives the reasons that have a code."""
 
 
+class MissingOutputError(ServerError):
+    """The reply lacks an output that was asked for."""
+
+
 class TokenError(ValueError):
     """The token cannot be sent."""
 
@@ -146,6 +150,7 @@ class Request:
     inputs: dict[str, Input]
     outputs: dict[str, Shared | None]
     parameters: dict[str, str | bool] = field(default_factory=dict)
+    reply_bytes: int = 0  # of the outputs that come in the reply, as far as they are known
     id: str = field(default_factory=lambda: secrets.token_hex(8))  # the reply must repeat it
 
 
@@ -232,5 +237,5 @@ class Connection(ABC):
                 f"{self.url} sent the reply to another request; does a proxy cache or mix them?"
             )
         if missing := [name for name in request.outputs if result.get_output(name) is None]:
-            raise ServerError(f"{self.url} replied without {', '.join(missing)}")
+            raise MissingOutputError(f"{self.url} replied without {', '.join(missing)}")
         return {name: result.as_numpy(name) for name, to in request.outputs.items() if not to}

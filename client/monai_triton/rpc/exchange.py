@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from monai_triton.core import contract
+from monai_triton.core.card import VersionCard
 from monai_triton.core.errors import ServerError
 from monai_triton.core.geometry import Affine, permuted
 from monai_triton.core.report import ClassificationReport, ProbeReport, Report, SegmentationReport
@@ -37,12 +38,25 @@ class Call:
         self._version = "" if version is None else str(int(version))
         self.model = replica.model(name, self._version, deadline)
 
+    def version_card(self) -> VersionCard | None:
+        """The card of the version that will answer. The card's newest need not be loaded."""
+        cards = self.model.card.versions
+        if self._version or not cards:
+            return cards.get(self._version)
+        entries = self.replica.connection.statistics(self.deadline)
+        loaded = [int(entry["version"]) for entry in entries if entry["name"] == self.model.name]
+        return cards.get(str(max(loaded or map(int, cards))))
+
     def infer(
-        self, inputs: dict[str, Input], outputs: Outputs, parameters: Parameters
+        self,
+        inputs: dict[str, Input],
+        outputs: Outputs,
+        parameters: Parameters,
+        reply_bytes: int = 0,
     ) -> tuple[Volumes, Report]:
         """The outputs that were not sent to a region, and the report."""
         outputs = outputs | {contract.REPORT: None}
-        request = Request(self.model.name, self._version, inputs, outputs, parameters)
+        request = Request(self.model.name, self._version, inputs, outputs, parameters, reply_bytes)
         reply = self.replica.connection.infer(request, self.deadline)
         return reply, json.loads(reply[contract.REPORT].tobytes())
 
@@ -69,7 +83,7 @@ class Exchange:
 
     call: Call
     scan: Scan
-    outputs: tuple[str, ...]
+    outputs: dict[str, int]  # the number of channels of each
     parameters: Parameters
 
     def run(self, transport: str) -> tuple[Volumes, SegmentationReport]:
@@ -125,7 +139,7 @@ class Exchange:
         self, voxels: Any, affine: Affine | None, gpu: int | None
     ) -> tuple[Volumes, Report]:
         model, shapes = self.call.model, {contract.IMAGE: tuple(voxels.shape)}
-        shapes |= {name: (model.dims[name][0], *voxels.shape[1:]) for name in self.outputs}
+        shapes |= {name: (n, *voxels.shape[1:]) for name, n in self.outputs.items()}
         spans, end = {}, 0
         for name, shape in shapes.items():
             size = math.prod(shape) * model.dtype(name).itemsize
@@ -145,8 +159,9 @@ class Exchange:
         affine: Affine | None,
         to: Outputs,
     ) -> tuple[Volumes, Report]:
-        wire_shape = tuple(shape) if shape[0] == 1 else (1, *shape)
-        inputs = {contract.IMAGE: Input(self.call.model.types[contract.IMAGE], wire_shape, data)}
+        model, wire_shape = self.call.model, tuple(shape) if shape[0] == 1 else (1, *shape)
+        inputs = {contract.IMAGE: Input(model.types[contract.IMAGE], wire_shape, data)}
         if affine is not None:
             inputs[contract.AFFINE] = Input("FP64", (1, 4, 4), np.ascontiguousarray(affine))
-        return self.call.infer(inputs, to, self.parameters)
+        voxel_bytes = sum(self.outputs[n] * model.dtype(n).itemsize for n in to if not to[n])
+        return self.call.infer(inputs, to, self.parameters, voxel_bytes * math.prod(shape[1:]))

@@ -99,6 +99,8 @@ def run(
     exclude: console.ExcludeOption = None,
     mode: console.ModeOption = console.Mode.exact,
     keep_largest: console.KeepOption = None,
+    labels: console.LabelsOption = None,
+    probabilities: console.ProbabilitiesOption = False,
     formats: console.FormatOption = None,
     preview: console.PreviewOption = False,
     as_json: console.JsonOption = False,

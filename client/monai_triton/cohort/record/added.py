@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from monai_triton.cohort.record import table
 from monai_triton.cohort.record.folder import Folder
-from monai_triton.cohort.record.records import Record, has_result
+from monai_triton.cohort.record.records import Record, has_result, labels_asked
 from monai_triton.cohort.record.table import COLUMNS, PATIENT_COLUMNS, Added, Row, as_cell, rows_of
 from monai_triton.formats.outputs.ours import TABLE
 
@@ -39,7 +39,10 @@ def write_table(
     first = dict(reversed(folder.history))
     for stem in () if renamed else sorted(added.cells.keys() & records.keys() & first.keys()):
         if any(map(any, added.cells[stem].values())) and _is_another(first[stem], records[stem]):
-            notice = f"your columns stay with {stem}, though its scan or its model has changed"
+            what = "its scan or its model has"
+            if labels_asked(first[stem]) != labels_asked(records[stem]):
+                what = "its labels have"
+            notice = f"your columns stay with {stem}, though {what} changed"
             folder.notices.append(notice)
     content = table.render_table(records, added, identify=identify)
     folder.publish(TABLE, content, keep_earlier=bool(left), identified=identify)
@@ -51,7 +54,8 @@ def _is_another(was: Record, now: Record) -> bool:
     same_scan = was.get("scan_sha256") in (None, now.get("scan_sha256")) or (
         was.get("scan_checksum", "") == now.get("scan_checksum")
     )
-    return not same_scan or was["made_from"]["model"] != now["made_from"]["model"]
+    same_model = was["made_from"]["model"] == now["made_from"]["model"]
+    return not (same_scan and same_model and labels_asked(was) == labels_asked(now))
 
 
 def _read_added(folder: Folder, renamed: Mapping[str, str]) -> Added:

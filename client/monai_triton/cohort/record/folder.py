@@ -132,10 +132,12 @@ class Folder:
         files: Mapping[str, bytes] | None = None,
         thumbnail: bytes | None = None,
         retire: str | None = None,
+        strays: Iterable[str] = (),
     ) -> None:
         """Write a scan's files and its record, and remove the files that the record no longer has.
 
-        `retire` is a reason to set the whole earlier result aside, changed or not.
+        `retire` is a reason to set the whole earlier result aside, changed or not. `strays` are
+        files of no record that must not stay beside the new ones.
         """
         with self.changing:
             if self._closed:
@@ -146,7 +148,7 @@ class Folder:
             retiring = self._begin_retiring(None if self.overwrite else retire)
             ours = earlier.get("digests", {}) if earlier and not retiring else {}
             stale = [n for n in earlier["outputs"] if n not in record["outputs"]] if earlier else []
-            names = (*files, *stale)
+            names = dict.fromkeys((*files, *stale, *strays))
             changes = [Change(n, files.get(n), self._disposable(ours.get(n))) for n in names]
             if thumbnail:
                 changes.append(Change(_thumbnail(stem), thumbnail, None if retiring else ANYTHING))

@@ -13,6 +13,7 @@ from monai_triton.formats.outputs.ours import checksum, output_names
 
 FORMAT_VERSION = 1
 UNUSABLE_EDIT = "unusable_edit"  # an error's code
+_NOT_THE_FILES = ("series", "changed", "parameter", UNUSABLE_EDIT)  # the codes of such faults
 _TEXTS = ("identity", "source", "study_uid", "series_uid", "series_description")
 _LABEL_KEYS = {"name", "value", "channel", "voxels", "volume_ml", "extent_mm"}
 
@@ -25,7 +26,11 @@ class ModelId(NamedTuple):
     weights_sha256: str | None
 
 
-class _Options(TypedDict):
+class _SomeLabels(TypedDict, total=False):
+    labels: list[str]  # absent where the mask has all of the model's
+
+
+class _Options(_SomeLabels):
     mode: str
     keep_largest: bool
 
@@ -36,7 +41,7 @@ class MadeFrom(TypedDict):
     input: str  # the scan's fingerprint
     model: ModelId
     settings: _Options
-    wanted: list[str]  # the formats, "preview", "identify" and "store URL"
+    wanted: list[str]  # the formats, "preview", "probabilities", "identify" and "store URL"
 
 
 class Unedited(TypedDict):
@@ -120,7 +125,7 @@ def blank_record(found: Found) -> Record:
 
 def is_transient(error: BaseException) -> bool:
     """Whether the fault is not the file's own, so that the next run tries it again."""
-    if not isinstance(error, ScanError) or error.code in ("series", "changed", UNUSABLE_EDIT):
+    if not isinstance(error, ScanError) or error.code in _NOT_THE_FILES:
         return True
     while error.__cause__:
         error = error.__cause__
@@ -140,6 +145,11 @@ def failed(found: Found, error: BaseException, record: Record | None = None) -> 
 def has_result(record: Record) -> bool:
     """Whether a mask was written, even if something else failed."""
     return bool(record["report"] and record["outputs"])
+
+
+def labels_asked(record: Record) -> list[str] | None:
+    """The labels that its mask was limited to, if it was."""
+    return record["made_from"]["settings"].get("labels")
 
 
 def has_digests(record: Record) -> bool:

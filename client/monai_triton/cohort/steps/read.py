@@ -45,7 +45,7 @@ class Earlier:
         self.masks = {name: format for name, format in names.items() if name in self.digests}
         # The masks that differ from when they were last seen. Without digests, any may.
         self.changed = [name for name in self.masks if self.digests[name] != seen.get(name)]
-        # The preview and the resampled scan, unless they are known to have changed.
+        # The preview, the probabilities and the resampled scan, unless they are known to have changed.
         others = {name: now for name, now in self.digests.items() if name not in self.masks}
         self._companions = [name for name, now in others.items() if seen.get(name, now) == now]
 
@@ -57,7 +57,8 @@ class Earlier:
         return list(self.record.get("stored", asked))
 
     def _read(self, name: str, scan: Scan) -> Mask:
-        return read_mask(self._folder / name, scan, self.report["labels"], self._limits)
+        labels, subset = self.report["labels"], self.report.get("subset")
+        return read_mask(self._folder / name, scan, labels, self._limits, subset)
 
     def is_of(self, scan: Scan, sender: Sender) -> bool:
         """For a record with no digest of its scan: whether this scan gives its measures."""
@@ -116,8 +117,8 @@ class Earlier:
         name, mask = next(iter(edits.items()))
         checksum, recorded = mask_checksum(mask.voxels), self.record.get("mask_checksum")
         unedited = self.record.get("unedited") or {"checksum": recorded, "report": self.report}
-        resampled = (name for name in self._companions if not name.endswith(ours.PREVIEW_ENDING))
-        in_place = frozenset([*edits, *resampled])
+        unaffected = (name for name in self._companions if not name.endswith(ours.PREVIEW_ENDING))
+        in_place = frozenset([*edits, *unaffected])
         if _is_of(mask, scan, unedited["checksum"], unedited["report"]):  # the edit was undone
             return Result(mask.voxels, unedited["report"], checksum, in_place, changed=True)
         report = _edited_report(self.report, _measure(mask, scan), name)

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from monai_triton.client import Client
 from monai_triton.cohort.record.records import MadeFrom, Record, failed
 from monai_triton.cohort.settings import Settings
-from monai_triton.core.errors import OutputError, ServerUnavailableError
+from monai_triton.core.errors import OutputError, ScanError, ServerUnavailableError
 from monai_triton.core.scan import Scan
 from monai_triton.finding.found import Found
 from monai_triton.result import Segmentation
 from monai_triton.rpc.connection import UnreachableError
+from monai_triton.rpc.options import OutdatedServerError
 from monai_triton.rpc.replicas import DifferentWeightsError
 
 # One scan may bring a model down. This many in a row mean that the model is at fault.
@@ -36,7 +37,12 @@ class Sender:
         """With the run's model and settings."""
         settings = self.settings
         result = self._client.segment(
-            scan, mode=settings.mode, keep_largest=settings.keep_largest, version=settings.version
+            scan,
+            mode=settings.mode,
+            keep_largest=settings.keep_largest,
+            labels=settings.labels,
+            probabilities=settings.probabilities,
+            version=settings.version,
         )
         self._unavailable = 0
         return result
@@ -56,6 +62,8 @@ class Sender:
 
 
 def is_fatal(error: Exception) -> bool:
-    """Whether the fault is the disk's or the servers', so that the run had better stop."""
+    """Whether the fault is the disk's, the servers' or an option's, so that the run had better stop."""
     full = isinstance(error, OutputError) and error.code == "disk_full"
-    return full or isinstance(error, UnreachableError | DifferentWeightsError)
+    option = isinstance(error, ScanError) and error.code == "parameter"
+    servers = isinstance(error, UnreachableError | DifferentWeightsError | OutdatedServerError)
+    return full or option or servers

@@ -19,10 +19,13 @@ from monai_triton.formats.files import File, reading
 from monai_triton.formats.outputs import ours
 from monai_triton.formats.outputs.masks import read_mask
 from monai_triton.formats.outputs.preview import draw_preview
+from monai_triton.formats.outputs.probabilities import encode_probabilities
 from monai_triton.formats.outputs.writing import encode_dicom, encode_mask
+from monai_triton.result import Segmentation
 
-PREVIEW = "preview"
-ENDINGS = ours.ENDINGS | {PREVIEW: ours.PREVIEW_ENDING}  # by kind: a format, or the preview
+PREVIEW, PROBABILITIES = "preview", "probabilities"
+# By kind: a mask's format, or one of those two.
+ENDINGS = ours.ENDINGS | {PREVIEW: ours.PREVIEW_ENDING, PROBABILITIES: ours.PROBABILITIES_ENDING}
 _THUMBNAIL_SIZE = 190
 
 
@@ -36,6 +39,14 @@ class Result:
     in_place: frozenset[str] = frozenset()  # the files that already hold it
     unedited: Unedited | None = None
     changed: bool = False  # since its record was written
+    # Only where the model was asked for them in this run: with its own report, which names them.
+    probabilities: tuple[NDArray[Any], SegmentationReport] | None = None
+
+    @classmethod
+    def of(cls, made: Segmentation) -> "Result":
+        """The model's answer."""
+        shares = None if made.probabilities is None else (made.probabilities, made.report)
+        return cls(made.mask, made.report, mask_checksum(made.mask), probabilities=shares)
 
     @property
     def mask(self) -> NDArray[Any]:
@@ -83,10 +94,14 @@ class Outputs:
         if self._scan.resampled and kind in ours.RESAMPLED_ENDINGS:
             names.append(self._stem + ours.RESAMPLED_ENDINGS[kind])
         if not result.in_place.issuperset(names):
+            path = self._folder / names[0]
             if kind == PREVIEW:
                 contents = [draw_preview(self._scan, result.mask, result.report)]
+            elif kind == PROBABILITIES:
+                assert result.probabilities
+                shares, report = result.probabilities
+                contents = [encode_probabilities(path, shares, self._scan, report)]
             else:
-                path = self._folder / names[0]
                 encoded = encode_mask(path, kind, result.mask, self._scan, result.report)
                 contents = list(encoded.values())
             self.files |= {
@@ -105,7 +120,8 @@ class Outputs:
         if digest_at(path) in (None, sha256(content)) or is_as_written(path):
             return True
         with contextlib.suppress(ScanError):
-            theirs = read_mask(path, self._scan, self._result.report["labels"], settings.limits)
+            labels, subset = self._result.report["labels"], self._result.report.get("subset")
+            theirs = read_mask(path, self._scan, labels, settings.limits, subset)
             if mask_checksum(theirs.voxels) == self._result.checksum:
                 return False
         raise OutputError(

@@ -13,6 +13,7 @@ from monai_triton.core.card import CardLabel
 from monai_triton.core.contract import Limits
 from monai_triton.core.errors import ScanError
 from monai_triton.core.geometry import same_grid
+from monai_triton.core.report import Subset
 from monai_triton.core.scan import Scan
 from monai_triton.formats.files import File, reading
 from monai_triton.formats.kinds import VOLUME_FORMATS
@@ -32,25 +33,41 @@ class Mask:
     labels: list[CardLabel]  # the model's, then any that it does not know
 
 
-def read_mask(path: Path, scan: Scan, labels: Sequence[CardLabel], limits: Limits) -> Mask:
-    """Where a file names its segments, the names count, since editors number them anew."""
-    file = File(path)
+def read_mask(
+    path: Path,
+    scan: Scan,
+    labels: Sequence[CardLabel],
+    limits: Limits,
+    subset: Subset | None = None,
+) -> Mask:
+    """Where a file names its segments, the names count, since editors number them anew.
+
+    A label that `subset` left out, and that the user has drawn, keeps the model's name and value.
+    """
+    places = {(label["channel"], label["value"]) for label in labels}  # after an edit, maybe more
+    others = subset["left_out"] if subset else []
+    left_out = [label for label in others if (label["channel"], label["value"]) not in places]
+    channels = subset["mask_channels"] if subset else 1 + max(label["channel"] for label in labels)
+    mask = _read(File(path), scan, [*labels, *left_out], channels, limits)
+    absent = [each for each in left_out if each["value"] not in mask.voxels[each["channel"]]]
+    return Mask(mask.voxels, [label for label in mask.labels if label not in absent])
+
+
+def _read(file: File, scan: Scan, labels: list[CardLabel], channels: int, limits: Limits) -> Mask:
     with reading(file):
         kind = file.kind()
         if kind == "dicom":
             from monai_triton.formats.dicom.reading.drawn import read_segments
 
-            return _from_segments(read_segments(file, scan), scan, labels)
+            return _from_segments(read_segments(file, scan), scan, labels, channels)
         if kind not in VOLUME_FORMATS:
             raise ScanError("the file is empty or damaged", "unreadable")
         stored = read_volume(file, kind, limits)
         voxels = onto_grid(stored, scan)
         if segments := _slicer_segments(stored, voxels):
-            return _from_segments(segments, scan, labels)
-        if len(voxels) != _channels(labels):
-            raise ScanError(
-                f"it has {len(voxels)} channel(s), not {_channels(labels)}", "other_grid"
-            )
+            return _from_segments(segments, scan, labels, channels)
+        if len(voxels) != channels:
+            raise ScanError(f"it has {len(voxels)} channel(s), not {channels}", "other_grid")
         known = {(label["channel"], label["value"]) for label in labels}
         new: list[CardLabel] = [
             {"value": value, "name": f"label {value}", "channel": channel}
@@ -109,11 +126,9 @@ def _slicer_segments(stored: Scan, voxels: NDArray[Any]) -> "Segments | None":
     return ((name, voxels[layer] == value) for name, layer, value in places) if places else None
 
 
-def _channels(labels: Sequence[CardLabel]) -> int:
-    return 1 + max(label["channel"] for label in labels)
-
-
-def _from_segments(segments: "Segments", scan: Scan, labels: Sequence[CardLabel]) -> Mask:
+def _from_segments(
+    segments: "Segments", scan: Scan, labels: Sequence[CardLabel], channels: int
+) -> Mask:
     def key(name: str) -> str:
         return " ".join(name.casefold().split())[:60]
 
@@ -121,7 +136,7 @@ def _from_segments(segments: "Segments", scan: Scan, labels: Sequence[CardLabel]
     unused: dict[str, list[CardLabel]] = {}
     for label in labels:
         unused.setdefault(key(label["name"]), []).append(label)
-    voxels = np.zeros((_channels(labels), *scan.shape), np.uint16, order="F")
+    voxels = np.zeros((channels, *scan.shape), np.uint16, order="F")
     for name, inside in segments:
         if namesakes := unused.get(key(name)):
             label = namesakes.pop(0) if len(namesakes) > 1 else namesakes[0]

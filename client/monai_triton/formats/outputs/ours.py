@@ -19,7 +19,7 @@ ENDINGS = {
     "dicom-seg": "_seg.dcm",
     "rtstruct": "_rtstruct.dcm",
 }
-PREVIEW_ENDING = "_preview.png"
+PREVIEW_ENDING, PROBABILITIES_ENDING = "_preview.png", "_probabilities.nii.gz"
 RESAMPLED_ENDINGS = {
     name: "_resampled" + f.writes[0].removeprefix(".seg") for name, f in WRITTEN_FORMATS.items()
 }
@@ -27,8 +27,8 @@ RESAMPLED_ENDINGS = {
 HIDDEN, REPORTS, SET_ASIDE = ".monai-triton", "reports", "set_aside"
 TABLE, PAGE = "results.csv", "index.html"
 
-Role = Literal["mask", "resampled"]
-_SIGNATURE = re.compile(rb"monai-triton (mask|resampled) [0-9a-f]{8}")
+Role = Literal["mask", "resampled", "probabilities"]
+_SIGNATURE = re.compile(rb"monai-triton (mask|resampled|probabilities) [0-9a-f]{8}")
 _BLOCK_BYTES = 2**20
 _FEW_LABELS, _MOST_LABELS = 8, 255
 
@@ -80,7 +80,8 @@ def looks_drawn(voxels: NDArray[Any]) -> bool:
 
 def output_names(stem: str) -> set[str]:
     """Every name that a scan's outputs may have in a results folder."""
-    return {stem + end for end in (*ENDINGS.values(), *RESAMPLED_ENDINGS.values(), PREVIEW_ENDING)}
+    endings = (*ENDINGS.values(), *RESAMPLED_ENDINGS.values(), PREVIEW_ENDING, PROBABILITIES_ENDING)
+    return {stem + ending for ending in endings}
 
 
 class ResultsFolders:

@@ -21,6 +21,7 @@ from monai_triton.rpc.connection import (
 from monai_triton.rpc.protocols.messages import from_grpc
 
 _MAX_MESSAGE_BYTES = 2**31 - 1
+_REPORT_BYTES = 2**20  # room for the rest of a reply
 _FORK_TRIAL_S = 10
 
 _working_in: int | None = None  # the last process in which gRPC was seen to work
@@ -107,6 +108,12 @@ class GrpcConnection(Connection):
             raise ScanError(
                 f"the scan is {sent:,} bytes, over gRPC's limit of 2 GiB; use shared memory, "
                 "HTTP, or a model that takes int16",
+                "too_large",
+            )
+        if request.reply_bytes > _MAX_MESSAGE_BYTES - _REPORT_BYTES:
+            raise ScanError(
+                f"the reply would be {request.reply_bytes:,} bytes, over gRPC's limit of 2 GiB; "
+                "ask for the probabilities of fewer labels, or use shared memory",
                 "too_large",
             )
         inputs, outputs = self._encode(request)

@@ -101,6 +101,8 @@ class Derivation:
         ]
         if lowest := min(found.frame or 0 for found in self.stack.slices):
             entropy.append(str(lowest))  # another volume of the same file
+        if "subset" in self.report:  # the same voxels may be described as other segments
+            entropy.append(str(self.segments))
         return uid.generate_uid(entropy_srcs=entropy)
 
     def image(self, found: Slice, *, with_frame: bool = True) -> Dataset:
