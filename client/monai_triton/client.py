@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from monai_triton.core import contract
 from monai_triton.core.card import VersionCard
 from monai_triton.core.errors import ScanError, ServerUnavailableError
+from monai_triton.core.measures import drop_units
 from monai_triton.core.model_info import ModelInfo
 from monai_triton.core.report import MODES, ProbeReport
 from monai_triton.core.scan import Scan
@@ -36,6 +37,9 @@ ResultT = TypeVar("ResultT", Segmentation, Classification)
 
 DEFAULT_URL = "grpc://localhost:8001"
 DEFAULT_MODEL = "spleen_seg"
+_ANY_DEPTH = contract.Limits(
+    min_depth=1
+)  # for a scan in memory, which the model's limits meet later
 _SHM_PERMISSIONS = {"owner": 0o600, "group": 0o660, "all": 0o666}
 
 
@@ -111,7 +115,8 @@ class Client:
         Args:
             scan: A path (a file, a DICOM folder or a zip), a nibabel image, or a NumPy, torch or
                 CuPy array in NIfTI index order. For a model with several channels, a list of
-                those, or an array with the channels first.
+                those, or an array with the channels first. Some models also take a 2-D image,
+                such as a PNG; its mask is 2-D too.
             affine: For an array: from voxel index to RAS+ millimetres.
             mode: `exact` or `fast`.
             keep_largest: Whether to keep only each label's largest part. None: as the model has it.
@@ -125,7 +130,7 @@ class Client:
         _check_choice("mode", mode, MODES)
         loaded = scan if isinstance(scan, Scan) else None
         if loaded is None:
-            limits = self._describe(model, version).limits if _reads_files(scan) else None
+            limits = self._describe(model, version).limits if _reads_files(scan) else _ANY_DEPTH
             loaded = read_scan(scan, affine=affine, series=series, limits=limits)
         options = Options(mode, keep_largest, contour, label_texts(labels), probabilities)
         try:
@@ -182,7 +187,7 @@ class Client:
         model.require_task("segmentation")
         card = call.version_card() if options.needs_card else None
         chosen = options.check(model, card)
-        model.check(scan)
+        model.check(scan := model.fitted(scan))
         exchange = Exchange(call, scan, options.outputs(model, len(chosen)), options.parameters)
         try:
             volumes, report = exchange.run(self._transport)
@@ -192,6 +197,9 @@ class Client:
             ) from None
         options.confirm(report)
         report["warnings"][:0] = [*scan.warnings, *model.warnings(scan)]
+        if scan.picture:
+            drop_units(report)
+        volumes = {name: scan.as_given(volume) for name, volume in volumes.items()}
         if options.labels is not None:
             left_out = [label for label in card["labels"] if label not in chosen] if card else []
             report["subset"] = {"mask_channels": len(volumes[contract.MASK]), "left_out": left_out}

@@ -37,20 +37,25 @@ class Segmentation:
         """From the mask's voxel index to RAS+ millimetres. None if the scan came without one."""
         return self._scan.affine
 
+    @property
+    def _volume(self) -> NDArray[Any]:
+        return self._scan.as_volume(self.mask)
+
     def save(self, path: str | os.PathLike[str], format: str | None = None) -> list[Path]:
         """Write the mask as `nifti`, `nrrd`, `dicom-seg` or `rtstruct`; by default as the name says.
 
         Returns the files written: the mask, and the resampled scan if the original's slices were
         tilted or uneven and the format cannot hold that.
         """
-        return write_mask(Path(path), format, self.mask, self._scan, self.report)
+        return write_mask(Path(path), format, self._volume, self._scan, self.report)
 
     def save_probabilities(self, path: str | os.PathLike[str]) -> None:
         """Write the probabilities as a float32 NIfTI: 3-D for one label, else with a fourth axis."""
         if self.probabilities is None:
             raise OutputError(f"{path}: there are no probabilities; pass probabilities=True")
         refuse_input(Path(path), self._scan)
-        content = encode_probabilities(Path(path), self.probabilities, self._scan, self.report)
+        volume = self._scan.as_volume(self.probabilities)
+        content = encode_probabilities(Path(path), volume, self._scan, self.report)
         atomic.write_bytes(Path(path), content)
 
     def save_preview(self, path: str | os.PathLike[str]) -> None:
@@ -59,7 +64,7 @@ class Segmentation:
         atomic.write_bytes(Path(path), self._repr_png_())
 
     def _repr_png_(self) -> bytes:
-        return draw_preview(self._scan, self.mask, self.report)
+        return draw_preview(self._scan, self._volume, self.report)
 
     def __repr__(self) -> str:
         return f"<Segmentation {'x'.join(map(str, self.mask.shape))}: {summary(self.report)}>"

@@ -44,7 +44,7 @@ def _to_file(sender: Sender, found: Found, path: Path) -> Outcome:
     settings.refuse_input(path)
     if not settings.overwrite:
         _check_replaceable(path, scan, settings.limits)
-    result = Result.of(sender.segment(scan))
+    result = Result.of(sender.segment(scan), scan)
     files = encode_mask(path, settings.formats[0], result.mask, scan, result.report)
     if settings.preview:
         preview = path.with_name(split_name(path)[0] + ours.PREVIEW_ENDING)

@@ -236,7 +236,7 @@ class _Update:
         lacking = self._settings.probabilities and self._probabilities not in recovered.in_place
         if not lacking or self._has_other_labels:
             return recovered
-        made = Result.of(self._sender.segment(self._scan))
+        made = Result.of(self._sender.segment(self._scan), self._scan)
         return replace(recovered, probabilities=made.probabilities)
 
     def _stray_probabilities(self, outputs: Outputs) -> list[str]:
@@ -257,7 +257,7 @@ class _Update:
         return result if enough else None
 
     def _segment(self, record: Record) -> Result:
-        result = Result.of(self._sender.segment(self._scan))
+        result = Result.of(self._sender.segment(self._scan), self._scan)
         record["made_from"] = self._made_from(result.report)
         lost = not has_result(self._before) and self._thumbnail.exists()
         if not lost or self._settings.overwrite:

@@ -48,6 +48,11 @@ class Limits:
         """A limit that is not stated keeps its default."""
         return cls(**{f.name: int(parameters[f.name]) for f in fields(cls) if f.name in parameters})
 
+    @property
+    def takes_2d(self) -> bool:
+        """Whether a scan may be one voxel deep."""
+        return self.min_depth == 1
+
     def check_bytes(self, size: int) -> None:
         """Refuse a file that is, or unpacks to, too many bytes."""
         if size > self.max_file_bytes:

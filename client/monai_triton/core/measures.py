@@ -1,5 +1,6 @@
 """A label's entry in a report, from sums that the server takes with torch and the client with NumPy."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,7 +9,7 @@ from nibabel.affines import apply_affine
 
 from monai_triton.core.card import CardLabel
 from monai_triton.core.geometry import Affine, voxel_ml
-from monai_triton.core.report import LabelEntry
+from monai_triton.core.report import LabelEntry, SegmentationReport
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,16 @@ class Voxels:
     box: Sequence[slice]  # the smallest around them
     centre: Sequence[float]  # their mean index
     mean_intensity: float | None
+
+
+def drop_units(report: SegmentationReport) -> None:
+    """For a picture, which the server has measured as if its affine were in millimetres."""
+    for entry in report["labels"]:
+        entry["volume_ml"] = entry["removed_ml"] = entry["centroid_mm"] = entry["extent_mm"] = None
+    report["warnings"] = [w for w in report["warnings"] if w["code"] != "implausible_spacing"]
+    for finding in report["warnings"]:
+        if finding["code"] == "removed_components":
+            finding["message"] = re.sub(r"^[\d.]+ ml of", "some of", finding["message"])
 
 
 def label_entry(
@@ -47,7 +58,8 @@ def label_entry(
     if voxels is None:
         return entry
     first, stop = np.array([(side.start, side.stop) for side in voxels.box]).T
-    entry["touches_edge"] = bool((first == 0).any() or (stop == shape).any())
+    # A 2-D image has no edge above or below it.
+    entry["touches_edge"] = bool((((first == 0) | (stop == shape)) & (np.array(shape) > 1)).any())
     if voxels.mean_intensity is not None:
         entry["mean_intensity"] = round(voxels.mean_intensity, 3)
     if affine is not None:

@@ -1,6 +1,6 @@
 """What a served model takes and gives, as its config publishes it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -80,6 +80,16 @@ class ModelInfo:
                 f"{self.name} keeps the tutorial's contract: its mask is not on the scan's grid, "
                 "so only the tutorial's own clients can use it"
             )
+
+    def fitted(self, scan: Scan) -> Scan:
+        """A 2-D image in the form that this model takes, where that changes no value."""
+        voxels, channels = scan.voxels, len(self.channels)
+        if scan.picture and channels == 1 < scan.channels == 3 and (voxels == voxels[0]).all():
+            return replace(scan, voxels=voxels[0])  # grey, but stored in colour
+        array = not scan.files and scan.header is None and not scan.flat
+        if array and self.limits.takes_2d and voxels.ndim == 3 and len(voxels) == channels > 1:
+            return replace(scan, voxels=voxels[..., None], flat=True)
+        return scan
 
     def check(self, scan: Scan) -> None:
         """Refuse, before anything is sent, what the server would refuse or what would be altered."""

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from monai_triton.core.contract import format_shape
 from monai_triton.core.errors import ScanError
@@ -26,6 +27,8 @@ class Scan:
     header: Any = None  # nibabel's, if it was NIfTI
     fields: Mapping[str, str] = field(default_factory=dict)  # if it was NRRD or MetaImage
     resampled: bool = False  # onto a regular grid, from tilted or uneven slices
+    flat: bool = False  # it came with two axes, and was given a third of length 1
+    picture: bool = False  # its affine only lays it out, so nothing in it has a size in mm
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -36,6 +39,14 @@ class Scan:
     def channels(self) -> int:
         """1 for a scan that has no axis of channels."""
         return int(self.voxels.shape[0]) if self.voxels.ndim == 4 else 1
+
+    def as_given(self, volume: NDArray[Any]) -> NDArray[Any]:
+        """A volume on its grid, without the axis that a 2-D image was given."""
+        return volume[..., 0] if self.flat else volume
+
+    def as_volume(self, array: NDArray[Any]) -> NDArray[Any]:
+        """The reverse of `as_given`."""
+        return array[..., None] if self.flat else array
 
     @property
     def on_gpu(self) -> bool:

@@ -17,7 +17,7 @@ from monai_triton.finding.found import Findings, Found, NotRead
 from monai_triton.finding.selection import Rules
 from monai_triton.finding.studies import Studies
 from monai_triton.finding.walk import Exclusions, walk
-from monai_triton.formats import detached
+from monai_triton.formats import detached, picture
 from monai_triton.formats.files import File, open_zip, reading
 from monai_triton.formats.kinds import VOLUME_FORMATS
 from monai_triton.formats.outputs import ours
@@ -32,6 +32,7 @@ _SUFFIXES = (*(s for f in VOLUME_FORMATS.values() for s in f.suffixes), ".zip", 
 # A file with such a name that is not what it says is an error; any other stranger is only named.
 _IMAGE_SUFFIX = re.compile(rf"(\.seg)?({'|'.join(map(re.escape, _SUFFIXES))})(\.gz)?$", re.I)
 _DATA_SUFFIX = re.compile(r"\.img(\.gz)?$", re.I)  # of voxels whose header is another file
+_PICTURE_SUFFIX = re.compile(r"\.(png|jpe?g)$", re.I)
 _MAX_ZIP_ENTRIES = 200_000
 
 
@@ -92,7 +93,8 @@ class _Search:
         self._given = [_Given(path, path) for path in paths]
         self._rules, self._limits, self._as_given = rules, limits, as_given
         self._exclusions, self._globbed = Exclusions(exclude, paths), set(globbed)
-        self._results, self._studies = ours.ResultsFolders(), Studies[_Given]()
+        self._results = ours.ResultsFolders()
+        self._studies = Studies[_Given](single_slices=limits.takes_2d)
         self._real = cache(os.path.realpath)
         self._folders: set[str] = set()
         self._visited: set[tuple[str, str, str | None]] = set()
@@ -193,13 +195,11 @@ class _Search:
 
     def _take(self, given: _Given, file: File, kind: str | None) -> None:
         if kind == "dicom":
-            if reason := self._studies.add(file, given):
-                given.left.append((file, reason))
-                given.no_slices[reason] = None
-            else:
-                given.fruitful = True
+            self._take_dicom(given, file)
         elif kind == "zip":
             self._take_members(given, file)
+        elif kind is None and self._limits.takes_2d and picture.is_picture(file):
+            self._take_picture(given, file)
         elif kind is None:
             self._take_stranger(file)
             given.left.append((file, _STRANGER))
@@ -210,6 +210,29 @@ class _Search:
             self._data_files.update(map(self._key, data))
             stem, load = given.stem(file.location), partial(read_volume, file, kind)
             self._add(given, Found(str(file), stem, (file, *data), load))
+
+    def _take_dicom(self, given: _Given, file: File) -> None:
+        if not (reason := self._studies.add(file, given)):
+            given.fruitful = True
+            return
+        from monai_triton.formats.dicom.reading import header, picture  # they need the extra
+
+        if self._limits.takes_2d and reason in (header.COLOUR, header.UNPLACED):
+            load = partial(picture.read, file)
+            self._add(given, Found(str(file), given.stem(file.location), (file,), load))
+        else:
+            given.left.append((file, reason))
+            given.no_slices[reason] = None
+
+    def _take_picture(self, given: _Given, file: File) -> None:
+        named = file.location == given.path and given.path not in self._globbed
+        if file.location.name.endswith(ours.PREVIEW_ENDING) and not (
+            named and len(self._given) == 1
+        ):
+            given.left.append((file, OURS))
+        else:
+            stem = _PICTURE_SUFFIX.sub("", given.stem(file.location))
+            self._add(given, Found(str(file), stem, (file,), partial(picture.read, file)))
 
     def _is_ours(self, file: File, kind: str) -> bool:
         """A scan that a script saved with a mask's header has our signature too."""

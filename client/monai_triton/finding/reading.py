@@ -54,9 +54,9 @@ def _from_array(array: Any, affine: ArrayLike | None) -> Scan:
             raise ScanError(
                 f"expected a path, an image or an array of real numbers, got {array.dtype}"
             )
-    if affine is None:
-        return Scan(array, None)
-    return Scan(array, np.array(np.asarray(affine), dtype=np.float64))
+    flat = array.ndim == 2
+    affine = None if affine is None else np.array(np.asarray(affine), dtype=np.float64)
+    return Scan(array[..., None] if flat else array, affine, flat=flat)
 
 
 def read_bytes(file: str | os.PathLike[str] | bytes, limits: Limits) -> bytes:

@@ -55,7 +55,8 @@ class _Option(Generic[GivenT]):
 class Studies(Generic[GivenT]):
     """Collects DICOM files. `given` is the path that led to one; None if it only lay beside it."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, single_slices: bool) -> None:
+        self._single_slices = single_slices  # whether one is a scan
         self._parts: list[SeriesFiles[GivenT]] = []
         self._by_key: dict[object, list[SeriesFiles[GivenT]]] = defaultdict(list)
         self._unplaced: dict[object, list[str]] = defaultdict(list)
@@ -165,6 +166,8 @@ class Studies(Generic[GivenT]):
         studies = [list(_volumes_of(study)) for study in into_studies(self._parts)]
         twins = defaultdict(list)
         for option in (option for study in studies for option in study):
+            if self._single_slices and option.series.slices == 1:
+                option.volume.problem = None  # that it is no volume
             series = option.series
             twins[series.place, series.uid, series.number, series.volume].append(option)
         for same in (same for same in twins.values() if len(same) > 1):

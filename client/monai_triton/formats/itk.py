@@ -46,7 +46,7 @@ class Dialect:
 
     reader: str  # ITK's name for it
     oriented: str  # a pattern for a header that states its orientation
-    spaced: str  # and for one that states its voxel size
+    spaced: str  # and for one that states its voxel size, with AXES for their number
     check: Callable[[Path, str, int], None] = lambda *_: None  # given the header, and voxels' bytes
 
 
@@ -72,16 +72,17 @@ def read(file: File, limits: Limits, dialect: Dialect) -> Scan:
     if not re.search(f"(?im)^{dialect.oriented}", text):
         message = "the header states no orientation, so LPS was assumed"
         warnings.append(warning("no_orientation", message))
-    if not re.search(f"(?im)^{dialect.spaced}", text):
+    axes = len(spacing_mm)
+    if not re.search(f"(?im)^{dialect.spaced}".replace("AXES", str(axes)), text):
         message = "the header lacks a voxel size, so 1 mm was assumed"
         warnings.append(warning("assumed_spacing", message))
-    elif not np.allclose(spacing_mm, voxel_sizes(affine), rtol=0.01, atol=0):
+    elif not np.allclose(spacing_mm, voxel_sizes(affine)[:axes], rtol=0.01, atol=0):
         message = (
             "the header's directions are not of length 1; they were taken to scale its spacing"
         )
         warnings.append(warning("spacing_conflict", message))
     files = (file.path, *(file.path.parent / name for name in names))
-    return Scan(voxels, affine, str(file), files=files, warnings=tuple(warnings), fields=fields)
+    return Scan(voxels, affine, str(file), files, tuple(warnings), fields=fields, flat=axes == 2)
 
 
 def _read(
@@ -93,7 +94,7 @@ def _read(
     reader.SetFileName(str(path))
     _run(reader.ReadImageInformation)
     size, components = reader.GetSize(), reader.GetNumberOfComponents()
-    shape = (*(n for n in (*size[3:], components) if n != 1), *size[:3])
+    shape = (*(n for n in (*size[3:], components) if n != 1), *(*size, 1)[:3])
     limits.check_shape(shape)
     sample = sitk.GetArrayFromImage(sitk.Image([1, 1], reader.GetPixelID(), components))
     limits.check_bytes(voxel_bytes := math.prod(shape) * sample.itemsize)
@@ -103,11 +104,14 @@ def _read(
     image = _run(reader.Execute)
     voxels = sitk.GetArrayFromImage(image).T
     voxels = (np.moveaxis(voxels, 3, 0) if len(size) == 4 else voxels).reshape(shape)
-    directions = np.reshape(image.GetDirection(), (len(size), len(size)))[:3, :3]
-    affine = from_lps((directions * image.GetSpacing()[:3]).T, image.GetOrigin()[:3])
+    axes, steps = min(len(size), 3), np.eye(3)
+    directions = np.reshape(image.GetDirection(), (len(size), len(size)))[:axes, :axes]
+    steps[:axes, :axes] = (directions * image.GetSpacing()[:axes]).T
+    affine = from_lps(steps, (*image.GetOrigin(), 0)[:3])
     fields = {key: reader.GetMetaData(key) for key in reader.GetMetaDataKeys() if key.isascii()}
     unit_mm = _unit_mm(text)
-    affine[:3] *= unit_mm * np.reshape(_FLIPS_TO_LPS.get(fields.get("NRRD_space", ""), 1), (-1, 1))
+    affine[:axes] *= unit_mm
+    affine[:3] *= np.reshape(_FLIPS_TO_LPS.get(fields.get("NRRD_space", ""), 1), (-1, 1))
     return voxels, affine, unit_mm * np.array(image.GetSpacing()[:3]), fields
 
 

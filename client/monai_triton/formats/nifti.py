@@ -38,7 +38,7 @@ def read(file: File, limits: Limits) -> Scan:
         header = kind(head[: kind.sizeof_hdr], check=False)
         if not header["magic"].item().startswith(b"n"):
             raise ScanError("it is Analyze 7.5, which does not record left and right; use NIfTI")
-        spaced = bool(np.all(np.abs(header["pixdim"][1:4]) > 0))
+        spaced = bool(np.all(np.abs(header["pixdim"][1:4][: header["dim"][0]]) > 0))
         # As nibabel does on loading: mend what can be, such as a qfac of 0.
         header.check_fix(logger=SimpleNamespace(log=lambda *_: None), error_level=40)
         paired = header["magic"].item().startswith(b"ni")
@@ -84,8 +84,8 @@ def from_image(image: Any, limits: Limits) -> Scan:
 
 
 def _volume_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Without the axes of length 1 after the third, and with any channels first."""
-    return (*(n for n in shape[3:] if n != 1), *shape[:3])
+    """Three axes, without those of length 1 after the third, and with any channels first."""
+    return (*(n for n in shape[3:] if n != 1), *(*shape, 1)[:3])
 
 
 def _check_size(shape: tuple[int, ...], dtype: np.dtype[Any], limits: Limits) -> None:
@@ -122,20 +122,24 @@ def _scan(
     voxels = voxels.squeeze(tuple(a for a in range(3, voxels.ndim) if voxels.shape[a] == 1))
     voxels = np.moveaxis(voxels, 3, 0) if voxels.ndim == 4 else voxels
     affine = np.array(affine, dtype=np.float64)
+    if flat := voxels.ndim == 2:
+        voxels = voxels[..., None]
     if header is None:
-        return Scan(voxels, affine, name)
+        return Scan(voxels, affine, name, flat=flat)
     if not np.isfinite(affine).all():
         check_affine(affine)
     affine, warnings = _placed(header, affine, spaced=spaced)
     affine[:3] *= _MM_PER_UNIT.get(int(header["xyzt_units"]) % 8, 1.0)
     check_affine(affine)
-    return Scan(voxels, affine, name, warnings=warnings, header=header)
+    return Scan(voxels, affine, name, warnings=warnings, header=header, flat=flat)
 
 
 def _placed(header: Any, affine: Affine, *, spaced: bool) -> tuple[Affine, tuple[Finding, ...]]:
     """The affine to believe, and what in the header's geometry is missing or contradicts it."""
     warnings, used = [], "sform"
     pixdim, stated = np.abs(header["pixdim"][1:4]).astype(float), voxel_sizes(affine)
+    if header["dim"][0] == 2:  # it states no third size
+        pixdim[2] = stated[2]
     if not header["sform_code"] and not header["qform_code"]:
         message = "the header has neither sform nor qform, so left and right are a guess (LAS)"
         warnings.append(warning("no_orientation", message))
@@ -153,9 +157,8 @@ def _placed(header: Any, affine: Affine, *, spaced: bool) -> tuple[Affine, tuple
         warnings.append(warning("assumed_spacing", message))
     try:
         both = header["sform_code"] and header["qform_code"]
-        apart = both and not same_grid(
-            header.get_sform(), header.get_qform(), header.get_data_shape()[:3]
-        )
+        shape = _volume_shape(header.get_data_shape())[-3:]
+        apart = both and not same_grid(header.get_sform(), header.get_qform(), shape)
     except ValueError:  # the qform is no valid rotation
         apart = True
     if apart:
@@ -187,6 +190,8 @@ def encode(
         and _volume_shape(scan.header.get_data_shape()) == volume.shape[:3] == volume.shape
     ):
         volume = volume.reshape(scan.header.get_data_shape())
+    elif volume.ndim == 3:
+        volume = scan.as_given(volume)
     header.set_data_shape(volume.shape)
     header.set_data_dtype(volume.dtype)
     if scan.header is not None:
@@ -195,7 +200,7 @@ def encode(
             if name.startswith(("qform", "sform", "quatern", "qoffset", "srow", "pixdim", "xyzt")):
                 header[name] = scan.header[name]
     elif scan.affine is not None:
-        header.set_xyzt_units("mm")
+        header.set_xyzt_units("unknown" if scan.picture else "mm")
         header.set_sform(scan.affine, "scanner")
         header.set_qform(scan.affine, "scanner")
         if not same_grid(header.get_qform(), scan.affine, scan.shape):

@@ -19,8 +19,8 @@ from monai_triton.formats.files import File
 
 # ITK takes every other space, such as scanner-xyz, for LPS.
 _ORIENTED = r"space\s*:\s*(right|left|RAS|LAS|LPS)"
-# An axis with no size has `none` or `nan`, so three others must be there.
-_SPACED = r"(space ?directions\s*:([^(\n]*\(){3}|spacings\s*:(( +-?nan)* +[-+.\d]*\d\S*){3})"
+# An axis with no size has `none` or `nan`, so enough others must be there.
+_SPACED = r"(space ?directions\s*:([^(\n]*\(){AXES}|spacings\s*:(( +-?nan)* +[-+.\d]*\d\S*){AXES})"
 
 data_files = detached.data_files
 
@@ -35,12 +35,15 @@ def write(
 ) -> bytes:
     """With a report, a segmentation for 3D Slicer: names, colours, and a layer per channel."""
     sitk = itk.library()
-    image = sitk.GetImageFromArray(volume.T, isVector=volume.ndim == 4)
     lps = RAS_TO_LPS @ (np.eye(4) if scan.affine is None else scan.affine)
-    spacing = np.linalg.norm(lps[:3, :3], axis=0)
+    # A 2-D NRRD has no third coordinate, so an image that lies elsewhere keeps its third axis.
+    flat = scan.flat and np.allclose([lps[2], lps[:, 2]], (0, 0, 1, 0))
+    axes, stored = (2, scan.as_given(volume)) if flat else (3, volume)
+    image = sitk.GetImageFromArray(stored.T, isVector=volume.ndim == 4)
+    spacing = np.linalg.norm(lps[:axes, :axes], axis=0)
     image.SetSpacing(spacing.tolist())
-    image.SetOrigin(lps[:3, 3].tolist())
-    image.SetDirection((lps[:3, :3] / spacing).ravel().tolist())
+    image.SetOrigin(lps[:axes, 3].tolist())
+    image.SetDirection((lps[:axes, :axes] / spacing).ravel().tolist())
     if report:
         for name, value in _slicer_fields(report, scan.shape).items():
             image.SetMetaData(name, value)

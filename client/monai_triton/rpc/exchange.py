@@ -131,7 +131,8 @@ class Exchange:
     def _memory_order(self, scan: Scan) -> tuple[int, ...]:
         """Files store the first axis fastest. Sent as stored, with an affine to match, a scan
         needs no transposing on either side."""
-        if scan.on_gpu or scan.affine is None or not self.call.model.card.any_axis_order:
+        fixed = 1 in scan.shape or not self.call.model.card.any_axis_order
+        if scan.on_gpu or scan.affine is None or fixed:
             return (0, 1, 2)
         return tuple(sorted(range(3), key=lambda axis: -abs(scan.voxels.strides[axis - 3])))
 

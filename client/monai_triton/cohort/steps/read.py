@@ -134,6 +134,7 @@ def _is_of(mask: Mask, scan: Scan, checksum: str | None, report: SegmentationRep
 def _measure(mask: Mask, scan: Scan) -> _Labels:
     """The `labels` of a report, as the server would give them."""
     entries, intensities = [], scan.voxels[0] if scan.voxels.ndim == 4 else scan.voxels
+    affine = None if scan.picture else scan.affine
     for label in mask.labels:
         # Searching the transpose follows the order in memory, which is much quicker.
         indices, voxels = np.nonzero(label["value"] == mask.voxels[label["channel"]].T)[::-1], None
@@ -141,7 +142,7 @@ def _measure(mask: Mask, scan: Scan) -> _Labels:
             box = [slice(axis.min(), axis.max() + 1) for axis in indices]
             mean = float(intensities[indices].mean(dtype=np.float64))
             voxels = Voxels(count, box, [axis.mean() for axis in indices], mean)
-        entries.append(label_entry(label, voxels, scan.shape, scan.affine))
+        entries.append(label_entry(label, voxels, scan.shape, affine))
     return entries
 
 

@@ -43,10 +43,11 @@ class Result:
     probabilities: tuple[NDArray[Any], SegmentationReport] | None = None
 
     @classmethod
-    def of(cls, made: Segmentation) -> "Result":
-        """The model's answer."""
-        shares = None if made.probabilities is None else (made.probabilities, made.report)
-        return cls(made.mask, made.report, mask_checksum(made.mask), probabilities=shares)
+    def of(cls, made: Segmentation, scan: Scan) -> "Result":
+        """The model's answer for this scan."""
+        mask, given = scan.as_volume(made.mask), made.probabilities
+        shares = None if given is None else (scan.as_volume(given), made.report)
+        return cls(mask, made.report, mask_checksum(mask), probabilities=shares)
 
     @property
     def mask(self) -> NDArray[Any]:

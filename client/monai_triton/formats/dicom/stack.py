@@ -33,8 +33,9 @@ class Stack:
         axes = np.array([across, np.cross(normal, across), normal])
         self.axes = axes / np.linalg.norm(axes, axis=1, keepdims=True)
         whole = Pass(slices, self.axes[2])
-        whole.check()
-        self.slices, self._even, self._steps_mm = whole.slices, whole.even, whole.steps_mm
+        if not (single := len(whole) == 1):
+            whole.check()
+        self.slices, self._even, self._steps_mm = whole.slices, single or whole.even, whole.steps_mm
         self._positions_mm = np.array([found.position for found in self.slices])
         self._offsets_mm = (self._positions_mm - self._positions_mm[0]) @ self.axes.T
         self._heights_mm = self._offsets_mm[:, 2]
@@ -61,13 +62,17 @@ class Stack:
     def shape(self) -> tuple[int, ...]:
         """The grid's size, which holds every slice however it is shifted."""
         reach = 0 if self._upright else np.ceil(self._shifts.max(0) - 1e-3).astype(int)
-        finest_mm = max(self._steps_mm.min(), np.median(self._steps_mm) / 3)
-        planes = len(self.slices) if self._even else round(self._heights_mm[-1] / finest_mm) + 1
+        planes = len(self.slices)
+        if not self._even:
+            finest_mm = max(self._steps_mm.min(), np.median(self._steps_mm) / 3)
+            planes = round(self._heights_mm[-1] / finest_mm) + 1
         return (*(int(n) for n in reach - self._corner + self.slices[0].size), planes)
 
     @property
     def step_mm(self) -> float:
-        """The distance between the grid's planes."""
+        """The distance between the grid's planes. For a single slice, its thickness."""
+        if len(self.slices) == 1:
+            return self.slices[0].thickness_mm or 1.0
         return float(self._heights_mm[-1]) / (self.shape[2] - 1)
 
     @property

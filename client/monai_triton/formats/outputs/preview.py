@@ -1,10 +1,14 @@
-"""Three anatomical planes through the organ, sampled in world space, so with true aspect."""
+"""Three anatomical planes through the organ, sampled in world space, so with true aspect.
+
+A 2-D image is shown alone, column by row.
+"""
 
 import io
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from nibabel.affines import apply_affine
+from nibabel.affines import apply_affine, voxel_sizes
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
@@ -28,12 +32,38 @@ def draw_preview(
     voxels = scan.on_host().voxels
     voxels, mask = voxels[0] if voxels.ndim == 4 else voxels, mask if mask.ndim == 4 else mask[None]
     affine = np.eye(4) if scan.affine is None else scan.affine
-    corners = corners_mm(affine, scan.shape)
+    if 1 in scan.shape:
+        planes, marked = [_own_plane(affine, scan.shape, size)], False
+    else:
+        planes, marked = list(_planes(affine, mask, report, size)), scan.affine is not None
+    window = _window(voxels)
+    panels = [_panel(voxels, mask, report, at, window) for at in planes]
+    unknown = scan.affine is None and len(panels) > 1
+    caption = summary(report, 3) + " (no affine: sides and aspect unknown)" * unknown
+    buffer = io.BytesIO()
+    _compose(panels, caption, marked=marked).save(buffer, format)
+    return buffer.getvalue()
+
+
+def _own_plane(affine: Affine, shape: tuple[int, ...], size: int) -> NDArray[Any]:
+    """The voxel index of each pixel, for a scan that is one voxel deep."""
+    extent_mm = voxel_sizes(affine) * shape
+    across, down = (axis for axis in range(3) if shape[axis] > 1)
+    pixels = np.ceil(size * extent_mm / extent_mm[[across, down]].max()).astype(int)
+    at = np.zeros((3, pixels[down], pixels[across]))
+    at[across] = (np.arange(pixels[across]) + 0.5) * shape[across] / pixels[across] - 0.5
+    at[down] = ((np.arange(pixels[down]) + 0.5) * shape[down] / pixels[down] - 0.5)[:, None]
+    return at
+
+
+def _planes(
+    affine: Affine, mask: NDArray[Any], report: SegmentationReport, size: int
+) -> Iterator[NDArray[Any]]:
+    """The voxel index of each pixel, in each of the three planes."""
+    corners = corners_mm(affine, mask.shape[1:])
     low, high = corners.min(0), corners.max(0)
     mm_per_pixel = float((high - low).max()) / size
     centre = _centre(mask, affine, report, (low + high) / 2)
-    window = _window(voxels)
-    panels = []
     for across, down in _PLANES.values():
         points = (
             np.zeros((*(int((high - low)[a] / mm_per_pixel) + 1 for a in (down, across)), 3))
@@ -41,11 +71,7 @@ def draw_preview(
         )
         points[..., across] = high[across] - mm_per_pixel * np.arange(points.shape[1])
         points[..., down] = (high[down] - mm_per_pixel * np.arange(points.shape[0]))[:, None]
-        at = np.moveaxis(apply_affine(np.linalg.inv(affine), points), -1, 0)
-        panels.append(_panel(voxels, mask, report, at, window))
-    buffer = io.BytesIO()
-    _compose(panels, report, marked=scan.affine is not None).save(buffer, format)
-    return buffer.getvalue()
+        yield np.moveaxis(apply_affine(np.linalg.inv(affine), points), -1, 0)
 
 
 def _centre(
@@ -92,7 +118,7 @@ def _panel(
     return Image.fromarray(picture)
 
 
-def _compose(panels: list[Image.Image], report: SegmentationReport, *, marked: bool) -> Image.Image:
+def _compose(panels: list[Image.Image], caption: str, *, marked: bool) -> Image.Image:
     height = max(panel.height for panel in panels)
     width = sum(panel.width + 2 * _MARGIN for panel in panels)
     sheet = Image.new("RGB", (width, height + 3 * _MARGIN), "black")
@@ -102,7 +128,7 @@ def _compose(panels: list[Image.Image], report: SegmentationReport, *, marked: b
         draw.text((x, y), text, fill=colour, font=font, anchor="mm")
 
     left, middle = _MARGIN, _MARGIN + height / 2
-    for panel, (across, down) in zip(panels, _PLANES.values(), strict=True):
+    for panel, (across, down) in zip(panels, _PLANES.values(), strict=marked):
         top = int(middle - panel.height / 2)
         sheet.paste(panel, (left, top))
         if marked:
@@ -111,6 +137,5 @@ def _compose(panels: list[Image.Image], report: SegmentationReport, *, marked: b
             write(left + panel.width / 2, top - 11, _SIDES[down][0])
             write(left + panel.width / 2, top + panel.height + 11, _SIDES[down][1])
         left += panel.width + 2 * _MARGIN
-    caption = summary(report, 3) + ("" if marked else " (no affine: sides and aspect unknown)")
     write(width / 2, height + 2.45 * _MARGIN, caption, "white")
     return sheet

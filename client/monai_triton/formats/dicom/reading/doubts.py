@@ -29,11 +29,7 @@ def about_pixels(pixels: NDArray[Any], slices: list[Slice], header: Dataset) -> 
         _check_no_jump(sample, slices)
     hounsfield = ct and (abs(sample - AIR_HU) < 100).mean() > 0.01
     if text(header, "PhotometricInterpretation") == "MONOCHROME1" and not hounsfield:
-        yield warning(
-            "inverted_greys",
-            "the images are MONOCHROME1, which shows low values as white; they were read as "
-            "stored, so the model may have seen a negative",
-        )
+        yield inverted_greys()
     # In one pass, a slice is more like the next than like the one after that.
     if len(sample) >= 8 and sample[0].size >= 256:
         near, far = (np.median(abs(sample[n:] - sample[:-n]).mean((1, 2))) for n in (1, 2))
@@ -45,6 +41,15 @@ def about_pixels(pixels: NDArray[Any], slices: list[Slice], header: Dataset) -> 
     if blank := _blank(sample, slices, at_ends=ct):
         message = f"{some(blank)}: the pixels run into zeros, as after an interrupted copy"
         yield warning("blank_slices", message)
+
+
+def inverted_greys() -> Finding:
+    """The warning for MONOCHROME1."""
+    return warning(
+        "inverted_greys",
+        "the images are MONOCHROME1, which shows low values as white; they were read as "
+        "stored, so the model may have seen a negative",
+    )
 
 
 def _check_no_jump(sample: NDArray[np.float32], slices: list[Slice]) -> None:
@@ -65,7 +70,7 @@ def _blank(sample: NDArray[np.float32], slices: list[Slice], *, at_ends: bool) -
     zeros = np.array([found.intercept or 0 for found in slices], np.float32)
     backwards = sample.reshape(len(sample), -1)[:, ::-1] == zeros[:, None]
     shares = np.logical_and.accumulate(backwards, axis=1).mean(1)
-    if np.abs(np.diff(shares)).max() <= _BLANK_SHARE:  # anatomy changes by degrees
+    if np.abs(np.diff(shares)).max(initial=0) <= _BLANK_SHARE:  # anatomy changes by degrees
         return []
     before, after = np.minimum.accumulate(shares), np.minimum.accumulate(shares[::-1])[::-1]
     if at_ends:
@@ -79,6 +84,8 @@ def about_geometry(stack: Stack, header: Dataset) -> Iterator[Finding]:
     """Warnings where the headers contradict the slices' positions."""
     first, step_mm = stack.slices[0], stack.step_mm
     causes = []
+    if len(stack.slices) == 1 and not first.thickness_mm:
+        yield warning("assumed_spacing", "the slice states no thickness, so 1 mm was assumed")
     if abs(np.dot(first.orientation[:3], first.orientation[3:])) > _MAX_SKEW:
         causes.append("the rows and columns of ImageOrientationPatient were made perpendicular")
     if stack.regular and (thickness_mm := first.thickness_mm):

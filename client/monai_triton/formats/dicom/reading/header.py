@@ -10,6 +10,7 @@ from monai_triton.formats.files import File, reading
 
 MAX_FRAMES = 20_000
 LOCALIZER = "a localizer (scout view)"
+COLOUR, UNPLACED = "a colour picture", "an image with no position in space"
 _PATIENT = ("PatientID", "PatientName", "PatientSex", "PatientBirthDate", "PatientAge", "StudyDate")
 _DERIVED = ("SEG", "RTDOSE", "RTSTRUCT", "RTPLAN", "SR", "PR", "KO", "REG", "DOC")
 _VOLUME_CLASSES = tuple(
@@ -114,12 +115,12 @@ def _not_a_slice(header: Dataset, kind: str) -> str | None:
     if "LOCALIZER" in image_type or "SCOUT" in image_type:
         return LOCALIZER
     if header.get("SamplesPerPixel", 1) != 1:
-        return "a colour picture"
+        return COLOUR
     placed = text(header, "ImagePositionPatient").strip("\\ ") or any(
         f"{scope}FunctionalGroupsSequence" in header for scope in ("Shared", "PerFrame")
     )
     enhanced = kind in _VOLUME_CLASSES and (hint(header, "NumberOfFrames") or 1) > 1
-    return None if placed or enhanced else "an image with no position in space"
+    return None if placed or enhanced else UNPLACED
 
 
 def slices_of(file: File, header: Dataset) -> list[Slice]:

@@ -1,0 +1,37 @@
+"""A DICOM image that has no position in space, such as a radiograph, as a picture."""
+
+import numpy as np
+
+from monai_triton.core.contract import Limits
+from monai_triton.core.errors import ScanError
+from monai_triton.core.geometry import from_lps
+from monai_triton.core.scan import Scan
+from monai_triton.formats.dicom.parsing import hint, numbers, pydicom, read_dataset, text
+from monai_triton.formats.dicom.reading.doubts import inverted_greys
+from monai_triton.formats.files import File, reading
+
+
+def read(file: File, limits: Limits) -> Scan:
+    """Column by row in LPS, as ITK gives it."""
+    with reading(file):
+        limits.check_bytes(file.size)
+        dataset = read_dataset(file, pixels=True)
+        if (frames := int(hint(dataset, "NumberOfFrames") or 1)) > 1:
+            raise ScanError(f"it has {frames} frames, and no position for each", "not_a_volume")
+        limits.check_shape((int(dataset.Columns), int(dataset.Rows), 1))
+        kind = text(dataset, "PhotometricInterpretation")
+        if kind == "PALETTE COLOR":
+            raise ScanError("its pixels are indices into a palette, not intensities")
+        pixels = pydicom.pixels.apply_modality_lut(dataset.pixel_array, dataset)
+        stated = (numbers(dataset, name, 2) for name in ("PixelSpacing", "ImagerPixelSpacing"))
+        down, across = next((sizes for sizes in stated if sizes and min(sizes) > 0), (1, 1))
+    return Scan(
+        pixels.T[..., None],
+        from_lps(np.diag([across, down, 1]), (0, 0, 0)),
+        str(file),
+        (file.path,),
+        warnings=(inverted_greys(),) if kind == "MONOCHROME1" else (),
+        modality=text(dataset, "Modality") or None,
+        flat=True,
+        picture=True,
+    )
