@@ -11,6 +11,8 @@ from monai_triton.core.labels import select_labels
 from monai_triton.core.model_info import ModelInfo
 from monai_triton.core.report import SegmentationReport
 
+_ADD_AGAIN = "run `monai-triton-server add` for it again"
+
 
 class OutdatedServerError(ServerError):
     """The server's code is older than an option, and ignored it."""
@@ -91,7 +93,11 @@ class Options:
 
 def _why_no_probabilities(model: ModelInfo, card: VersionCard | None) -> str | None:
     if card and card.get("probabilities") is False:
-        return "its labels come from a vote, or are made from regions, and so have none"
+        # A launcher that rewrites an older card says false too.
+        return (
+            "labels that come from a vote, or are made from regions, have none. If an earlier "
+            f"release added it, {_ADD_AGAIN}"
+        )
     if not card or not card.get("probabilities") or contract.PROBABILITIES not in model.types:
-        return "an earlier release added it; run `monai-triton-server add` for it again"
+        return f"an earlier release added it; {_ADD_AGAIN}"
     return None
