@@ -115,11 +115,18 @@ def test_every_output_has_just_the_labels_of_the_latest_run(segment, tmp_path):
     assert [s.SegmentLabel for s in seg.SegmentSequence] == NAMES[
         2:
     ] and seg.pixel_array.sum() == 165
+    slices = map(pydicom.dcmread, (tmp_path / "scans/p").iterdir())
+    positions = {each.SOPInstanceUID: each.ImagePositionPatient for each in slices}
+    for frame in seg.PerFrameFunctionalGroupsSequence:
+        uid = frame.DerivationImageSequence[0].SourceImageSequence[0].ReferencedSOPInstanceUID
+        assert np.allclose(positions[uid], frame.PlanePositionSequence[0].ImagePositionPatient)
     regions = pydicom.dcmread(out / "p_rtstruct.dcm").StructureSetROISequence
     assert [region.ROIName for region in regions] == NAMES[2:]
     assert "done earlier" in segment("bands", "--labels", 'LIVER, "kidney, left"').stdout
 
+    changed = edit_mask(out / "p_probabilities.nii.gz", np.s_[:2])
     segment("bands")
+    assert np.array_equal(voxels_of(out / "set_aside/1/p_probabilities.nii.gz"), changed)
     assert np.array_equal(voxels_of(out / "p_mask.nii.gz"), TRUTH)
     assert not (out / "p_probabilities.nii.gz").exists()
 

@@ -31,9 +31,11 @@ def build(derivation: Derivation) -> Dataset:
     """The SEG. highdicom is given plain stand-ins for the slices, then their true references."""
     slices = derivation.stack.slices
     seg = _segmentation(derivation, _stand_ins(derivation))
-    for groups in seg.PerFrameFunctionalGroupsSequence:
-        (image,) = groups.DerivationImageSequence[0].SourceImageSequence
-        index = int(image.ReferencedSOPInstanceUID.rpartition(".")[2])
+    frames = seg.PerFrameFunctionalGroupsSequence
+    references = [frame.DerivationImageSequence[0].SourceImageSequence[0] for frame in frames]
+    # All are read before any is changed, since the segments' frames of one slice share theirs.
+    indices = [int(image.ReferencedSOPInstanceUID.rpartition(".")[2]) for image in references]
+    for image, index in zip(references, indices, strict=True):
         image.update(derivation.image(slices[index]))
     images = (derivation.image(found, with_frame=False) for found in slices)
     instances = list({image.ReferencedSOPInstanceUID: image for image in images}.values())
