@@ -7,10 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from monai_triton.core.card import CardLabel, VersionCard
+from monai_triton.core.card import CardLabel, VersionCard, select_labels
 from monai_triton.core.contract import Limits
 from monai_triton.core.errors import OutputError, ScanError
-from monai_triton.core.labels import select_labels
 from monai_triton.core.model_info import ModelInfo
 from monai_triton.finding.found import Found
 from monai_triton.rpc.options import Options

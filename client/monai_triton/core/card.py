@@ -1,15 +1,18 @@
 """The model card: what a model takes and gives, published in its config as one JSON value."""
 
+import difflib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Literal
 
 from typing_extensions import NotRequired, TypedDict
 
 from monai_triton.core.contract import Limits
+from monai_triton.core.errors import ScanError
 from monai_triton.core.report import CardLabel as CardLabel
 from monai_triton.core.report import Mode, WeightsEntry
+from monai_triton.core.summary import some
 
 PARAMETER = "model_card"
 FORMAT_VERSION = 1
@@ -88,3 +91,32 @@ def _versions(text: str) -> dict[str, VersionCard]:
         return whole if card["format_version"] == FORMAT_VERSION else {}
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return {}
+
+
+def select_labels(labels: Sequence[CardLabel], wanted: Sequence[str]) -> list[CardLabel]:
+    """Those that `wanted` names, by name or else by value, in the model's own order.
+
+    The client and the server both read a request's labels with this.
+    """
+    if not wanted:
+        raise ScanError("labels must name at least one label", "parameter")
+    chosen = [label for text in wanted for label in _named(labels, text)]
+    return [label for label in labels if label in chosen]
+
+
+def _named(labels: Sequence[CardLabel], text: str) -> list[CardLabel]:
+    for found in (
+        [label for label in labels if label["name"] == text],
+        [label for label in labels if _loosely(label["name"]) == _loosely(text)],
+        [label for label in labels if str(label["value"]) == text.strip()],
+    ):
+        if found:
+            return found
+    names = [label["name"] for label in labels]
+    close = difflib.get_close_matches(text, names, 1)
+    hint = f"did you mean {close[0]!r}?" if close else f"it has {some(names, 12)}"
+    raise ScanError(f"the model has no label {text!r}; {hint}", "parameter")
+
+
+def _loosely(name: str) -> list[str]:
+    return name.casefold().replace("_", " ").split()

@@ -5,9 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from monai_triton.core import contract
-from monai_triton.core.card import CardLabel, VersionCard
+from monai_triton.core.card import CardLabel, VersionCard, select_labels
 from monai_triton.core.errors import ScanError, ServerError
-from monai_triton.core.labels import select_labels
 from monai_triton.core.model_info import ModelInfo
 from monai_triton.core.report import SegmentationReport
 

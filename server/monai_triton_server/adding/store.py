@@ -91,7 +91,8 @@ def _with_owners_edits(folder: Path, fresh: layout.ModelConfig, *, served: bool)
     if existing and served:
         raise MonaiTritonError(
             f"{folder} exists with another signature (tensors, channels, axis order or runtime), "
-            "which its clients rely on; choose another --name, or remove it"
+            "which its clients rely on; choose another --name, or take it out with "
+            "`monai-triton-server remove`"
         )
     return Model(folder, copy.deepcopy(fresh), replaces_config=True)
 

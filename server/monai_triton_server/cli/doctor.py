@@ -84,7 +84,9 @@ def _weights(repository: Path) -> str:
         if entry.network and entry.network not in entries
     ]
     if left := leftovers(repository):
-        problems.append(f"{left[0]} is from an `add` that has not ended; the next one clears it.")
+        problems.append(
+            f"{left[0]} is from an `add` or `remove` that has not ended; the next one clears it."
+        )
     if problems:
         raise MonaiTritonError(" ".join(f"{line.rstrip('.')}." for line in problems))
     unchecked = [

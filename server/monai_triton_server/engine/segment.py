@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
+from monai_triton.core.card import select_labels
 from monai_triton.core.contract import Limits
 from monai_triton.core.errors import ScanError
 from monai_triton.core.geometry import Affine
-from monai_triton.core.labels import select_labels
 from monai_triton.core.report import Finding, LabelEntry, Mode
 from monai_triton_server.engine import findings, memory
 from monai_triton_server.engine.admission import admit
