@@ -47,6 +47,7 @@ def rehearse(plan: Plan, device: torch.device) -> tuple[float, float]:
     except Exception as error:
         if device.type == "cuda" and is_out_of_memory(error):
             raise  # no fault of the model's
-        raise SpecError(f"the transforms fail on a small scan: {error!r}") from error
+        cause = " ".join(f"{type(error).__name__}: {error}".split())
+        raise SpecError(f"the transforms fail on a small scan: {cause}") from error
     low, high = seen[0].tolist() if seen else (0.0, 1.0)
     return low, high

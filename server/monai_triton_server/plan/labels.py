@@ -68,11 +68,16 @@ def mask_labels(
         raise SpecError("the postprocessing turns every label into the background")
     beyond = max(names, default=0) >= classes
     one_channel = not any(place.channel for place in found.values())
-    if beyond and one_channel and {place.value for place in found.values()} <= names.keys():
+    values, numbers = {place.value for place in found.values()}, names.keys() - {0}
+    # Where classes are merged or dropped, names for just the values that remain are those values'.
+    remaining = numbers == values and len(numbers) < classes - 1
+    if one_channel and (remaining or (beyond and values <= numbers)):
         called = {key: names[place.value] for key, place in found.items()}
     else:
-        # Sigmoid channels often have no background among them, though their names start with it.
-        shift = int(beyond and is_background(names.get(0)) and Argmax() not in decoding)
+        # Sigmoid channels often have no background among them, though their numbers allow for one.
+        shift = int(
+            beyond and is_background(names.get(0, _BACKGROUND[0])) and Argmax() not in decoding
+        )
         listed = [names.get(c + shift, f"label {c}") for c in range(classes)]
         if classes == 1 and (not names or is_background(listed[0])):
             listed = ["label 1"]

@@ -43,6 +43,19 @@ class _Inert:
         return OrderedDict()
 
 
+class _Opaque:
+    """The same for an object whose state is no dictionary. It keeps nothing."""
+
+    def __init__(self, *_: object) -> None:
+        pass
+
+    def __setstate__(self, _: object) -> None:
+        pass
+
+
+_STAND_INS = {"functools.partial": _Opaque, "collections.deque": lambda *_: []}
+
+
 @dataclass(frozen=True)
 class Found:
     """One set of weights in a checkpoint. `key` leads to it, such as `state_dict/model`."""
@@ -74,14 +87,17 @@ def foreign_globals(file: Path) -> list[str]:
 def read_checkpoint(file: Path) -> Any:
     """Its content, in which an object of any class but torch's and NumPy's is a plain dictionary."""
     with explained(f"the weights {file.name} cannot be read"):
-        allowed = dict.fromkeys(foreign_globals(file), _Inert) | NUMPY_GLOBALS
+        allowed = {n: _STAND_INS.get(n, _Inert) for n in foreign_globals(file)} | NUMPY_GLOBALS
         try:
             with safe_globals([(value, name) for name, value in allowed.items()]):
                 return load(file, map_location="cpu", weights_only=True)
-        except pickle.UnpicklingError as error:  # its text advises turning the protection off
+        except (
+            pickle.UnpicklingError,
+            TypeError,
+        ) as error:  # torch advises turning the protection off
             raise MonaiTritonError(
                 f"the weights {file.name} cannot be read: they are no checkpoint, or hold objects "
-                "that cannot be loaded safely. Save network.state_dict() with torch.save."
+                "that cannot be loaded safely. Save network.state_dict() alone, by torch.save with its defaults."
             ) from error
 
 

@@ -13,6 +13,7 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +28,7 @@ from monai_triton_server.adding.add import add_spleen
 from monai_triton_server.adding.config_edits import edited
 from monai_triton_server.cli import doctor
 from monai_triton_server.packing.check import models_to_pack
+from monai_triton_server.plan.stored import Proof
 from monai_triton_server.repository import layout, transaction
 from monai_triton_server.repository.configs import Serving
 from monai_triton_server.repository.survey import survey
@@ -260,7 +262,9 @@ def test_a_new_version_gets_room_for_its_batches_and_no_warm_up_of_the_old_size(
 def demo_exported(demo_repository, export, monkeypatch):
     """Makes `add` of the demo instant."""
     file = demo_repository / "segmentation_3d/1/model.pt"
-    monkeypatch.setattr(adding._Addition, "_export", lambda *_: (file, export))
+    monkeypatch.setattr(adding._Addition, "_export", lambda *_: adding._Exported(file, export, []))
+    proof = Proof(proved="mask", against="MONAI", scan="synthetic")
+    monkeypatch.setattr(adding._Addition, "_prove", lambda *_: proof)
 
 
 def test_filling_a_checkout_changes_no_tracked_file(demo_exported, tmp_path):
@@ -286,8 +290,8 @@ def exported(quick, tmp_path, monkeypatch):
 
     def once(*arguments):
         if not kept:
-            file, record = export(*arguments)
-            kept.append((Path(shutil.copy(file, tmp_path)), record))
+            made = export(*arguments)
+            kept.append(replace(made, file=Path(shutil.copy(made.file, tmp_path))))
         return kept[0]
 
     monkeypatch.setattr(adding._Addition, "_export", once)

@@ -65,7 +65,7 @@ def test_serving_options_reach_the_configs_and_an_owners_edits_survive(repositor
     add(
         "demo",
         repository,
-        Options("spleen_seg", "segmentation_3d", keep_largest=True, serving=serving),
+        Options("spleen_seg", "segmentation_3d", keep_largest=True, check=False, serving=serving),
         print,
     )
     pipeline, network = (

@@ -126,15 +126,32 @@ def test_empty_masks_prove_only_the_scores_until_a_scan_shows_more(bundle, flank
 
 
 @pytest.mark.slow
-def test_a_workflow_that_cannot_run_here_is_named_and_its_parts_are_proved(bundle):
-    said, proof = added(edit_config(bundle, initialize=["$open('/no/such/list.csv')"]))
+def test_a_workflow_that_would_clear_its_results_is_stopped_and_its_parts_are_proved(bundle):
+    (bundle / "results").mkdir()
+    (bundle / "results/mine.nii").write_text("an earlier result")
+    clear = "$shutil.rmtree(@bundle_root + '/results', ignore_errors=True)"
+    before = snapshot(edit_config(bundle, imports=["$import shutil"], initialize=[clear]))
+    said, proof = added(bundle)
     assert proof["against"] == "MONAI's own transforms and inferer" and proof["proved"] == "mask"
-    assert "list.csv" in proof["caveats"][0] and "list.csv" in said
+    assert "would change results" in proof["caveats"][0] and "would change results" in said
+    assert snapshot(bundle) == before
+
+
+@pytest.mark.slow
+def test_a_mask_that_invertd_leaves_on_the_networks_grid_is_proved_by_its_affine(bundle):
+    config = json.loads((bundle / "configs/inference.json").read_text())
+    del config["postprocessing"]["transforms"][1]["orig_keys"]
+    _, proof = added(
+        edit_config(bundle, **config | {"network": "$torch.nn.DataParallel(@network_def)"})
+    )
+    assert proof["dice"] > 0.999 and proof["caveats"] == []
 
 
 @pytest.mark.slow
 def test_weights_that_an_expression_loads_are_proved_by_that_expression(bundle, tmp_path):
-    statement = "$@network.load_state_dict(torch.load('models/model.pt', 'cuda')['ema'])"
+    statement = (
+        "$@network.load_state_dict(torch.load(open('models/model.pt', 'rb'), 'cuda')['ema'])"
+    )
     copy = shutil.copytree(bundle, tmp_path / "other/b")
     _, proof = added(with_workflow(copy, evaluator={"val_handlers": None}, initialize=[statement]))
     assert (proof["against"], proof["caveats"]) == ("the bundle's own MONAI workflow", [])

@@ -344,6 +344,8 @@ class TestOneServerThroughTrouble:
         spleen = {
             "labels": [{"value": 1, "name": "spleen", "channel": 0}],
             "modes": ["exact", "fast"],
+            "probabilities": True,
+            "proof": None,
         }
         assert card["versions"] == {
             "1": spleen | {"weights": first.report["weights"]},

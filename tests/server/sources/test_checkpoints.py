@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import functools
 import os
 from pathlib import Path
 
@@ -59,6 +60,11 @@ AS_TRAINERS_WRITE = {
     "NumPy": {"net": STATE, "dice": np.float64(0.9), "each": np.ones(3, "f"), "at": np.int32(3)},
     "objects": {"net": STATE, "args": argparse.Namespace(out=Path("x")), "seen": {1, 2}},
     "history": {"net": STATE, "losses": collections.defaultdict(list, train=[0.5])},
+    "callables": {
+        "net": STATE,
+        "make": functools.partial(max, 1),
+        "last": collections.deque([1, 2]),
+    },
     "twice the same": {"best": STATE, "last": STATE},
 }
 

@@ -317,6 +317,8 @@ MAPPED = pred("MapLabelValued", orig_labels=[1, 2], target_labels=[5, 9])
         ([SIGMOID, HALF], 1, names("background", "a"), [(0, 1, "a")]),
         ([SIGMOID, HALF], 1, names("a"), [(0, 1, "a")]),
         ([SIGMOID, HALF], 2, names("background", "a", "b"), [(0, 1, "a"), (1, 1, "b")]),
+        ([SIGMOID, HALF], 2, {"channel_def": {1: "a", 2: "b"}}, [(0, 1, "a"), (1, 1, "b")]),
+        ([ARGMAX, MAPPED | {"target_labels": [0, 1]}], 3, names("bg", "b"), [(0, 1, "b")]),
         ([SOFTMAX, HALF], 2, names("background", "a"), [(0, 1, "a")]),
         (
             [SIGMOID, HALF, pred("Lambdad", func="$lambda x: x * 255")],
@@ -401,6 +403,23 @@ def test_the_weights_are_those_that_the_bundle_loads(tmp_path, workflow):
     (bundle / "configs/metadata.json").write_text(json.dumps({"network_data_format": metadata}))
     (found,) = find_source(str(with_workflow(bundle, **workflow)), None).load().networks
     assert torch.equal(found.weight, right["weight"])
+
+
+def test_a_key_or_a_file_that_the_user_names_takes_the_place_of_the_bundles(tmp_path):
+    bundle = bundle_of(tmp_path / "b")
+    wrong, right = (torch.load(bundle / f"models/{name}.pt") for name in ("model", "fold1"))
+    torch.save({"model": wrong, "ema": right}, bundle / "models/both.pt")
+    statement = f"$@network.load_state_dict(torch.load({FILE})['model'])"
+    with_workflow(bundle, evaluator={"val_handlers": None}, initialize=[statement])
+    assert torch.equal(
+        find_source(str(bundle), None).load(key="ema").networks[0].bias, right["bias"]
+    )
+    inner = {"val_handlers": [loader("model.pt", network="@network_def")]}
+    with_workflow(
+        bundle, evaluator=inner, initialize=[], network="$torch.nn.Sequential(@network_def)"
+    )
+    (found,) = find_source(str(bundle), None).load(bundle / "models/fold1.pt").networks
+    assert torch.equal(found[0].bias, right["bias"])
 
 
 def reading(**options):

@@ -94,7 +94,9 @@ class TestClassifiers:
                 with tarfile.open(folder / "covid.tar.gz", "w:gz") as archive:
                     archive.add(file, "covid19_model.ts")
                 file = folder / "covid.tar.gz"
-            add(name, folder / "models", Options(weights=file), print)
+            add(
+                name, folder / "models", Options(weights=file, check=name == "mednist_class"), print
+            )
         with serving(folder / "models") as server:
             yield server
 

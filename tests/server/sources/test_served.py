@@ -125,7 +125,7 @@ KINDS = {
         ]
     },
     "flips": {},
-    "keys": {"inputs": 2},
+    "keys": {"inputs": 2, "post": [SOFTMAX, invert(False) | {"orig_keys": "t1"}, ARGMAX]},
     "slices": {
         "network": FLAT,
         "inferer": WINDOWS | {"_target_": "SliceInferer", "roi_size": [48, 32], "spatial_dim": 2},

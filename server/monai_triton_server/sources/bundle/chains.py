@@ -10,8 +10,16 @@ from monai_triton_server.plan.ops.monai_step import IMAGE_KEY, PRED_KEY
 from monai_triton_server.plan.stored import SpecError, Step
 from monai_triton_server.sources.bundle import functions
 from monai_triton_server.sources.bundle.config import TARGET, Config, step_name
-from monai_triton_server.sources.bundle.steps import function_of, reader_options, steps_of, value
+from monai_triton_server.sources.bundle.steps import (
+    for_key,
+    function_of,
+    reader_options,
+    steps_of,
+    value,
+)
 from monai_triton_server.sources.bundle.streams import Stream, Streams, components, keys_of, moves
+
+_RESAMPLING = ("Spacingd", "Resized", "Zoomd", "Rotated", "Affined", "SpatialResampled")
 
 
 @dataclass(frozen=True)
@@ -65,7 +73,7 @@ def postprocessing(chain: object, before: Before, pred_keys: list[str], classes:
     def convert(component: Config, own: Stream) -> list[Step]:
         name = step_name(component[TARGET])
         if name == "Invertd":
-            return [_inversion(component, before)]
+            return _inversion(component, before)
         if name == "Lambdad":
             return [_table(component, own, classes)]
         renamed = {k: IMAGE_KEY for k, v in component.items() if "key" in k and v == before.key}
@@ -96,20 +104,35 @@ def _places(stream: Stream, classes: int) -> labels.Places | None:
     return labels.places(compiler.compile_decoding(stream.checked(PRED_KEY)), classes)
 
 
-def _inversion(component: Config, before: Before) -> Step:
+def _inversion(component: Config, before: Before) -> list[Step]:
+    """MONAI undoes only the steps that were done under `orig_keys`. Ours undoes all of them."""
     if component.get("post_func") is not None:
         raise SpecError("Invertd's post_func cannot be served")
-    undone = list(components(component.get("transform")))
-    for step in (c for c in before.components if c not in undone):
-        if moves(steps_of(step, IMAGE_KEY)) if before.key in keys_of(step) else None:
-            raise SpecError(f"Invertd's transform cannot be served: it lacks {step[TARGET]}")
-    key = keys_of(component, "orig_keys")[0] if component.get("orig_keys") else before.key
-    kinds = [[s["_target_"] for s in moves(before.streams[k].steps)] for k in (key, before.key)]
-    if key not in (PRED_KEY, before.key) and kinds[0] != kinds[1]:
-        raise SpecError(f"Invertd's orig_keys cannot be served: the network does not get '{key}'")
+    key = keys_of(component, "orig_keys")[0] if component.get("orig_keys") else PRED_KEY
+    named, undone = list(components(component.get("transform"))), []
+    for step in before.components:
+        if key in keys_of(step) and step_name(step[TARGET]) not in ("CopyItemsd", "ConcatItemsd"):
+            moved = moves(steps_of(for_key(step, keys_of(step), key), IMAGE_KEY))
+            if moved and step not in named:
+                raise SpecError(f"Invertd's transform cannot be served: it lacks {step[TARGET]}")
+            undone += [move["_target_"] for move in moved]
+    made = [move["_target_"] for move in moves(before.steps)]
+    if undone != made:
+        # What is left undone stays in the saved affine, which gives a nearest way back.
+        theirs, ours = ([name for name in names if name in _RESAMPLING] for names in (undone, made))
+        if (
+            undone != made[len(made) - len(undone) :]
+            or "Transposed" in made
+            or theirs not in ([], ours)
+        ):
+            raise SpecError(
+                f"Invertd's orig_keys cannot be served: the network does not get '{key}'"
+            )
+        if theirs != ours:
+            return []
     nearest = value(component.get("nearest_interp", True), "Invertd's nearest_interp")
     nearest = nearest[0] if isinstance(nearest, list) else nearest
-    return {"_target_": "Invertd", "keys": PRED_KEY, "nearest_interp": nearest}
+    return [{"_target_": "Invertd", "keys": PRED_KEY, "nearest_interp": nearest}]
 
 
 def _table(component: Config, own: Stream, classes: int) -> Step:

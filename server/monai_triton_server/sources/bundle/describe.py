@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import nibabel.orientations
 
+from monai_triton.core.summary import some
 from monai_triton_server.messages import Say
 from monai_triton_server.plan import compiler, labels
 from monai_triton_server.plan.ops.decoding import Argmax
@@ -84,6 +85,7 @@ def describe(
     if reading.segmenting:
         _without_background(post, classes, names)
         found = labels.mask_labels(compiler.compile_decoding(post, planar), classes, names)
+        _tell_labels(found, names, say)
         if not recipe.mask_shape:
             if not planar:
                 _put_in_order(pre, axis_order, say)
@@ -195,6 +197,23 @@ def _by_number(names: object) -> dict[int, str]:
         return {}
     numbered = {int(key): str(name) for key, name in names.items() if str(key).isdecimal()}
     return numbered or {n: str(name) for name, n in names.items() if isinstance(n, int)}
+
+
+def _tell_labels(found: tuple[Label, ...], names: dict[int, str], say: Say) -> None:
+    """No proof can show whether a name is right, so the user must see them."""
+    apart = any(label.channel for label in found)
+    say(
+        "Labels: "
+        + some([f"{f'channel {x.channel}' if apart else x.value} = {x.name}" for x in found], 8)
+        + "."
+    )
+    if any(names.keys()) and (
+        unnamed := [x.name for x in found if re.fullmatch(r"label \d+", x.name)]
+    ):
+        say(
+            f"Warning: the model names some labels, but not {some(unnamed)}. Check that its names "
+            "are numbered as the network's classes are, in which 0 is the background."
+        )
 
 
 def _without_background(post: list[Step], classes: int, names: dict[int, str]) -> None:

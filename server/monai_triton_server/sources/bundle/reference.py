@@ -187,6 +187,7 @@ def _has_itk() -> bool:
 
 def _run_runner(folder: Path) -> None:
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONDONTWRITEBYTECODE": "1"}
+    environment["TMPDIR"] = str(folder.absolute() / ".job")
     done = subprocess.run(
         [sys.executable, _RUNNER, ".job/job.json"],
         cwd=folder,

@@ -7,12 +7,23 @@ bundle saves, it writes `scores.npz`: a sample of what the networks gave, and th
 import itertools
 import json
 import math
+import os
 import pkgutil
 import sys
 from pathlib import Path
 from typing import Any
 
 _MOST_SCORES = 2**21
+_WRITING = os.O_WRONLY | os.O_RDWR
+# Python's audit events that change files, and how many of their arguments are paths.
+_CHANGES = {
+    "open": 1,
+    "os.remove": 1,
+    "os.rmdir": 1,
+    "os.rename": 2,
+    "os.truncate": 1,
+    "shutil.rmtree": 1,
+}
 
 
 def main(job: dict[str, Any]) -> None:
@@ -22,6 +33,7 @@ def main(job: dict[str, Any]) -> None:
     from monai.bundle import ConfigWorkflow
     from monai.engines import IterationEvents
 
+    _write_only_here()
     _load_safely(job["stand_ins"], job["numpy_globals"])
     _never_invert_normalisation()
     workflow = ConfigWorkflow(job["config"], job["metadata"], False, workflow_type=None)
@@ -45,19 +57,35 @@ def main(job: dict[str, Any]) -> None:
     np.savez("scores.npz", **kept)
 
 
+def _write_only_here() -> None:
+    """A bundle's statements may clear its results folder, or start its log anew. Not for a proof."""
+    allowed = (Path.cwd().resolve(), Path("/dev"), Path("/proc"))
+
+    def check(event: str, arguments: tuple[Any, ...]) -> None:
+        if event not in _CHANGES or (event == "open" and not arguments[2] & _WRITING):
+            return
+        for path in (p for p in arguments[: _CHANGES[event]] if not isinstance(p, int)):
+            real = Path(os.fsdecode(path)).resolve()
+            if not any(map(real.is_relative_to, allowed)):
+                raise PermissionError(f"it would change {real.name}, which a proof may not")
+
+    sys.addaudithook(check)
+
+
 def _load_safely(stand_ins: dict[str, str], numpy_globals: dict[str, str]) -> None:
     """On the CPU, and with `weights_only` whatever the bundle says."""
     import torch
 
     load = torch.load
-    allowed = [(pkgutil.resolve_name(here), name) for name, here in numpy_globals.items()]
+    allowed: Any = [(pkgutil.resolve_name(here), name) for name, here in numpy_globals.items()]
     torch.serialization.add_safe_globals(allowed)
 
     def safely(f: Any, *_: object, **__: object) -> Any:
-        return load(stand_ins.get(str(Path(f).resolve()), f), "cpu", weights_only=True)
+        file = Path(f if isinstance(f, str | os.PathLike) else f.name).resolve()
+        return load(stand_ins.get(str(file), file), "cpu", weights_only=True)
 
     torch.load = safely
-    torch.jit.load = lambda f, map_location=None, *more, **named: torch.jit._serialization.load(  # type: ignore[assignment]
+    torch.jit.load = lambda f, map_location=None, *more, **named: torch.jit._serialization.load(
         f, "cpu", *more, **named
     )
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import io
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -44,6 +45,12 @@ def load(workflow: Workflow, scratch: Path, given: Path | None, key: str | None)
     download = bundle.recipe.download
     if not given and workflow.may_load and (not download or _own_file(workflow).exists()):
         loaded = _execute(workflow, workflow.as_written().get(), key)
+        if key and loaded.files and not loaded.whole:  # a statement loads them, by its own key
+            if len(loaded.files) > 1 or workflow.is_ensemble:
+                raise MonaiTritonError(
+                    f"{bundle.name}'s own statements choose its weights, so --weights-key cannot"
+                )
+            given, loaded = next(iter(loaded.files)), None
     if not (loaded and loaded.files):
         if workflow.is_ensemble:
             cause = "--weights replaces one file" if given else "it loads no weights"
@@ -52,6 +59,8 @@ def load(workflow: Workflow, scratch: Path, given: Path | None, key: str | None)
         file = given or (fetch(download, scratch) if download and not own.exists() else own)
         file = unpack_member(file, download.member, scratch) if download and file.exists() else file
         loaded = _execute(workflow, _loading(workflow, file.absolute()), key)
+    if key and not loaded.whole:
+        raise MonaiTritonError("--weights-key is for a checkpoint, and not for TorchScript")
     if not loaded.whole >= set(map(id, loaded.networks)):
         _refuse_random_weights(workflow, loaded, key)
     return loaded
@@ -78,8 +87,11 @@ def _loading(workflow: Workflow, file: Path) -> Config:
         parser[f"{evaluator}::network"] = "$torch.jit.load(@_weights_)"
     else:
         named = (c["load_dict"] for c in loaders.values() if isinstance(c.get("load_dict"), dict))
-        own = (k for d in named for k, v in d.items() if workflow.concerns_network(v))
-        into = {next(own, ANY_KEY): f"@{workflow.network}"}
+        parts = {workflow.network, *workflow.bundle.components(workflow.network, deep=True)}
+        own = (
+            (k, v) for d in named for k, v in d.items() if parts & workflow.bundle.reached(v).keys()
+        )
+        into = dict([next(own, (ANY_KEY, f"@{workflow.network}"))])
         parser["_loader_"] = {"_target_": LOADER, "load_path": "@_weights_", "load_dict": into}
         statements.append(f"$@_loader_(@{evaluator})")
     parser["run"] = [*statements, start]
@@ -108,7 +120,7 @@ class _Files:
 
     def path(self, named: Any) -> Path:
         bundle = self.workflow.bundle
-        file = bundle.folder / named
+        file = bundle.folder / (named.name if isinstance(named, io.BufferedReader) else named)
         if not file.is_file():
             raise MonaiTritonError(
                 f"{bundle.name} comes without its weights ({file.name}); pass --weights FILE"
@@ -123,15 +135,18 @@ class _Files:
         return content
 
     def jit_load(self, f: Any, map_location: object = None, *more: Any, **named: Any) -> Any:
-        with explained(f"the weights {Path(f).name} cannot be read"):
-            return torch.jit._serialization.load(self.path(f), "cpu", *more, **named)
+        with explained(f"the weights {(file := self.path(f)).name} cannot be read"):
+            return torch.jit._serialization.load(file, "cpu", *more, **named)
 
     def fill(self, named: str, networks: Config, strict: bool) -> None:
         """As MONAI's CheckpointLoader, which also finds the weights under other keys and prefixes."""
         file = self.path(named)
         scripted = checkpoints.is_torchscript(file)
         content = self.jit_load(file).state_dict() if scripted else self.torch_load(file)
-        for own_key, network in networks.items():
+        for own_key, given in networks.items():
+            network = (
+                given.module if isinstance(given, torch.nn.DataParallel) else given
+            )  # as MONAI
             if not isinstance(network, torch.nn.Module):
                 continue
             stated = isinstance(content, dict) and own_key in content
@@ -145,7 +160,7 @@ class _Files:
                 network.load_state_dict(as_monai, strict=False)
                 continue
             network.load_state_dict(found.state)
-            self.loaded.whole.add(id(network))
+            self.loaded.whole.add(id(_unwrapped(network)))
             if (
                 scripted
                 or found.key != (own_key if stated else "")

@@ -10,14 +10,17 @@ import monai.inferers
 import monai.networks.nets
 import monai.transforms
 import torch
+from monai.data import MetaTensor
 
 from monai_triton_server.plan import compiler
-from monai_triton_server.plan.ops.monai_step import IMAGE_KEY, PRED_KEY
+from monai_triton_server.plan.ops.monai_step import IMAGE_KEY, PRED_KEY, MonaiStep
+from monai_triton_server.runtimes import probes
 from monai_triton_server.sources.bundle.config import TARGET, Config, map_components, step_name
 from monai_triton_server.sources.bundle.steps import for_key, inferer_step, steps_of
 from monai_triton_server.sources.one_file.lines import Value
 
 _THRESHOLD = re.compile(r"(?:lambda \w+: *)?\w+ *(>=|>|<=|<|!=) *(-?\d+(?:\.\d*)?)")
+_LABEL = re.compile(r"^(labels?|lbl|lab|seg(mentation)?s?|masks?|gt|targets?|truth)$", re.I)
 _OURS = ("keys", "transform", "orig_keys", "output_key")  # arguments that the file need not give
 # What these pass on to MONAI's other classes.
 _PASSED_ON = {
@@ -66,6 +69,10 @@ def _arguments(
             raise value.unknown(key, f"an argument of {name}", valid)
         if "_target_" in str(value.plain()):
             raise value.mistake(f"{key} takes a value, and not a component")
+        switch = key in named and str(named[key].annotation).startswith(("bool", "Sequence[bool]"))
+        for item in value.items() if switch else ():
+            if isinstance(item.plain(), str):  # any text would count as true
+                raise value.unknown(item.text(), f"a value of {key}", ("true", "false"))
     required = (key for key, p in named.items() if p.default is p.empty)
     if missing := [key for key in required if key not in (*given, *_OURS, "source_key")]:
         raise at.mistake(f"{name} needs {' and '.join(missing)}")
@@ -94,10 +101,21 @@ def network(value: Value, trust: bool) -> tuple[Config, torch.nn.Module]:
         return {"_target_": name, **arguments}, kind(**arguments)
 
 
+def _keys(given: dict[str, Value]) -> list[str]:
+    keys = given["keys"].plain() if "keys" in given else None
+    return [str(key) for key in (keys if isinstance(keys, list | tuple) else [keys]) if key]
+
+
+def image_keys(value: Value) -> list[str]:
+    """The keys that a step has kept from a script, without those of its labels."""
+    return [key for key in _keys(_named(value)[1]) if not _LABEL.search(key)]
+
+
 def transform(value: Value, key: str) -> Config:
     """One step, for the image or for the prediction."""
     written, given, at = _named(value)
     name = step_name(written)
+    name = "EnsureChannelFirstd" if name == "AddChanneld" else name  # which MONAI has dropped
     name += "d" if f"{name}d" in _transforms() else ""  # the same, as a script has it for arrays
     if name not in _transforms():
         raise at.unknown(written, "one of MONAI's transforms", _transforms())
@@ -106,10 +124,18 @@ def transform(value: Value, key: str) -> Config:
     pads = "Pad" in name or "Crop" in name
     more = _PADDING if pads else _PASSED_ON.get(name, ())
     arguments = _arguments(name, [_transforms()[name]], given, at, more)
-    if isinstance(keys := arguments.get("keys"), list) and keys:
-        arguments = for_key(arguments, keys, key if key in keys else keys[0])
+    if keys := _keys(given):
+        if not (images := image_keys(value)):
+            raise given["keys"].mistake(
+                f"{name} is only for the label, which a scan comes without; remove it"
+            )
+        arguments = for_key(arguments, keys, images[0])
     if name == "CropForegroundd":
-        arguments.setdefault("source_key", IMAGE_KEY)
+        if _LABEL.search(str(arguments.get("source_key"))):
+            raise given["source_key"].mistake(
+                "a scan comes without a label to crop it by; use image"
+            )
+        arguments["source_key"] = IMAGE_KEY
     component = {"_target_": name, **arguments, "keys": key}
     if "select_fn" in given:
         if not (found := _THRESHOLD.fullmatch(str(arguments["select_fn"]))):
@@ -137,6 +163,17 @@ def _check_choices(name: str, given: dict[str, Value]) -> None:
         axes = {"LRPAIS".find(code) // 2 for code in codes}
         if -1 in axes or len(axes) != len(codes):
             raise given["axcodes"].mistake(f"axcodes takes codes such as RAS or LPS, not {codes}")
+
+
+def try_in_turn(listed: list[Value], shape: list[int]) -> None:
+    """Run the transforms on an image of this shape, and show a failure at its line."""
+    data: Config = {IMAGE_KEY: MetaTensor(probes.noise(*shape))}
+    for value in listed:
+        component = transform(value, IMAGE_KEY)
+        described = {k: v for k, v in component.items() if k not in ("_target_", "select_fn")}
+        with value.blamed(f"{component['_target_']} fails on a small scan"):
+            for step in steps_of(described | {TARGET: component["_target_"]}, IMAGE_KEY):
+                data = MonaiStep(step.pop("_target_"), step)(data)
 
 
 def inferer(value: Value | None) -> Config:

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from typing_extensions import override
 
+from monai_triton_server.engine.rehearsal import rehearse
 from monai_triton_server.messages import Say
 from monai_triton_server.plan import compiler, labels
 from monai_triton_server.plan.ops.monai_step import IMAGE_KEY, PRED_KEY
-from monai_triton_server.plan.stored import PipelineSpec
+from monai_triton_server.plan.stored import PipelineSpec, SpecError
 from monai_triton_server.runtimes import probes
 from monai_triton_server.sources.base import Trained
 from monai_triton_server.sources.bundle.config import Bundle, Config
@@ -59,11 +60,18 @@ class OneFileSource(BundleSource):
     def describe(
         self, network_name: str, keep_largest: bool, axis_order: str | None, say: Say
     ) -> tuple[PipelineSpec, tuple[int, ...]]:
-        spec, shape = super().describe(network_name, keep_largest, axis_order, say)
-        used = " and ".join(label.name for label in spec.labels)
-        found = labels.places(compiler.compile_decoding(spec.postprocessing), self.reading.classes)
+        try:
+            spec, shape = super().describe(network_name, keep_largest, axis_order, say)
+            sides = [12, 14, 16][: spec.input.spatial_dims]
+            components.try_in_turn(self._listed("transforms"), [len(spec.input.channels), *sides])
+            rehearse(compiler.compile_plan(spec), torch.device("cpu"))
+        except SpecError as error:
+            if "postprocessing" not in self._given or "--axis-order" in str(error):
+                raise
+            raise self._given["postprocessing"].mistake(str(error)) from error
+        used = {label.name for label in spec.labels}
         for number, name in self._names().items():
-            if int(number) and name not in used and int(number) not in (found or ()):
+            if name not in used and int(number) >= self.reading.classes:
                 values = ", ".join(str(label.value) for label in spec.labels)
                 raise self._given["labels"].mistake(
                     f"{name} is label {number}, but the network's {self.reading.classes} channels "
@@ -170,9 +178,19 @@ class OneFileSource(BundleSource):
             raise at.mistake("the network must return one tensor, with scores for each voxel")
         return [inputs, *size], int(scores.shape[1])
 
+    def _listed(self, name: str) -> list[Value]:
+        return self._given[name].items() if name in self._given else []
+
     def _steps(self, name: str, key: str) -> list[Config]:
-        listed = self._given[name].items() if name in self._given else []
-        return [components.transform(value, key) for value in listed]
+        named: dict[str, None] = {}
+        for value in self._listed(name):
+            named |= dict.fromkeys(components.image_keys(value))
+            if len(named) > 1:
+                raise value.mistake(
+                    f"the keys {' and '.join(named)} are several images. Here all channels come as "
+                    "one, so leave out `keys`, and see `channel_wise`; a bundle can treat them apart."
+                )
+        return [components.transform(value, key) for value in self._listed(name)]
 
     def _chains(self, classes: int, folds: int) -> Config:
         pre, post = self._steps("transforms", IMAGE_KEY), self._steps("postprocessing", PRED_KEY)
