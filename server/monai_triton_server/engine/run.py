@@ -1,6 +1,7 @@
 """The run of a plan's parts: prepare the image, pass windows over it, and decode their scores."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -8,7 +9,7 @@ import torch
 from monai_triton.core.report import Finding, Mode, warning
 from monai_triton_server.engine.geometry.boxes import Box, slab_box
 from monai_triton_server.engine.geometry.prepare import Prepared, prepare
-from monai_triton_server.engine.mask.decode import Decoder, as_mask, run_ops
+from monai_triton_server.engine.mask.decode import AddingDecoder, Decoder, as_mask, run_ops
 from monai_triton_server.engine.mask.ensemble import mean_of, vote_of
 from monai_triton_server.engine.mask.probabilities import ProbabilityMaps
 from monai_triton_server.engine.mask.regions import Mask
@@ -20,8 +21,10 @@ from monai_triton_server.engine.tiling.fast import Doubt, body_tiles
 from monai_triton_server.engine.tiling.windows import Windows, air_windows, run_windows
 from monai_triton_server.plan.grid import Grid
 from monai_triton_server.plan.ops.ensemble import Mean
-from monai_triton_server.plan.plan import Decode, Ensemble, Part, Plan
+from monai_triton_server.plan.plan import Ensemble, Part, Plan
 from monai_triton_server.plan.stored import Label
+
+_NewDecoder = Callable[[int], Decoder]  # given the axis along which slabs will come
 
 
 class _Reader(Protocol):
@@ -64,7 +67,8 @@ class Run:
         if part.ensemble:
             mask = self._fold_by_fold(part, part.ensemble, prepared, folds, maps)
         else:
-            mask = self._decoded(part, part.decode, prepared, folds, maps)
+            new = partial(Decoder, part.decode, part.classes, prepared)
+            mask = self._decoded(part, new, prepared, folds, maps)
         self.probabilities = maps[0].finish() if maps else None
         return as_mask(mask, part, prepared, self._plan)
 
@@ -76,11 +80,7 @@ class Run:
         folds: list[Network],
         readers: Sequence[_Reader],
     ) -> Mask:
-        each = (self._decoded(part, ensemble.each, prepared, [fold], ()) for fold in folds)
-        if isinstance(ensemble.join, Mean):
-            joined = mean_of(each, ensemble.join.shares(len(folds)))
-        else:
-            joined = vote_of(each, ensemble.join, part.classes)
+        joined = self._joined(part, ensemble, prepared, folds)
         if joined.grid is not prepared.grid or not joined.values.is_floating_point():
             return run_ops(part.decode.ops, joined, prepared, self._plan, self._keep_largest)
         decoder = Decoder(part.decode, part.classes, prepared, 0)
@@ -90,28 +90,46 @@ class Run:
         del joined
         return decoder.finish(self._plan, keep_largest=self._keep_largest)
 
+    def _joined(
+        self, part: Part, ensemble: Ensemble, prepared: Prepared, folds: list[Network]
+    ) -> Mask:
+        new: _NewDecoder = partial(Decoder, ensemble.each, part.classes, prepared)
+        each = (self._decoded(part, new, prepared, [fold], ()) for fold in folds)
+        if not isinstance(ensemble.join, Mean):
+            return vote_of(each, ensemble.join, part.classes)
+        shares, total = ensemble.join.shares(len(folds)), None
+        if ensemble.each.rest:
+            return mean_of(each, shares)
+        for fold, share in zip(folds, shares, strict=True):
+            adding = partial(AddingDecoder, total, share, ensemble.each, prepared)
+            total = self._decoded(part, adding, prepared, [fold], ())
+        assert total is not None
+        return total
+
     def _decoded(
         self,
         part: Part,
-        decode: Decode,
+        new: _NewDecoder,
         prepared: Prepared,
         folds: list[Network],
         readers: Sequence[_Reader],
     ) -> Mask:
         network = FiniteNetwork(self._watch.follow(averaged(folds, part.mirror_axes, part.shares)))
-        decoder = self._fast_pass(part, prepared, network) if self._wanted == "fast" else None
+        decoder = self._fast_pass(part, new, prepared, network) if self._wanted == "fast" else None
         readers = (*readers, self._watch.observer)
-        decoder = decoder or self._exact_pass(part, decode, prepared, network, readers)
+        decoder = decoder or self._exact_pass(part, new, prepared, network, readers)
         network.check()
         return decoder.finish(self._plan, keep_largest=self._keep_largest)
 
-    def _fast_pass(self, part: Part, prepared: Prepared, network: Network) -> Decoder | None:
+    def _fast_pass(
+        self, part: Part, new: _NewDecoder, prepared: Prepared, network: Network
+    ) -> Decoder | None:
         """None if there is no such pass, or, with a warning, if it cannot be trusted."""
         if not part.stride:
             return None
         reason: str | None = "found nothing"
         if tiles := body_tiles(prepared.image, part.stride, part.classes, part.tiling):
-            decoder, doubt = self._start(part, part.decode, prepared, tiles, skipped=0), Doubt()
+            decoder, doubt = self._start(new, tiles, skipped=0), Doubt()
             results = run_windows(prepared.image, tiles, network, 1)
             for first, scores in blend(results, tiles, part.classes, prepared.image.device):
                 doubt.add(scores)
@@ -128,7 +146,7 @@ class Run:
     def _exact_pass(
         self,
         part: Part,
-        decode: Decode,
+        new: _NewDecoder,
         prepared: Prepared,
         network: Network,
         readers: Sequence[_Reader],
@@ -136,7 +154,7 @@ class Run:
         image = prepared.image
         windows = Windows.like_monai(image.shape[1:], part.tiling)
         air, batch = air_windows(image, windows), _batch_size(part, image.device)
-        decoder = self._start(part, decode, prepared, windows, skipped=max(len(air) - 1, 0))
+        decoder = self._start(new, windows, skipped=max(len(air) - 1, 0))
         if decoder.needs_slabs or slab_fits(windows, part.classes):
             results = run_windows(image, windows, network, batch, air)
             for first, scores in blend(results, windows, part.classes, image.device):
@@ -154,13 +172,11 @@ class Run:
             self._watch.lap("network")
         return decoder
 
-    def _start(
-        self, part: Part, decode: Decode, prepared: Prepared, windows: Windows, *, skipped: int
-    ) -> Decoder:
+    def _start(self, new: _NewDecoder, windows: Windows, *, skipped: int) -> Decoder:
         self._watch.windows_planned += len(windows.starts) - skipped
         self._watch.windows_skipped += skipped
         self._watch.lap("network")
-        decoder = Decoder(decode, part.classes, prepared, windows.axis)
+        decoder = new(windows.axis)
         self._watch.lap("post")
         return decoder
 

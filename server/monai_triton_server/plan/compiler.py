@@ -44,7 +44,7 @@ def compile_plan(spec: PipelineSpec, export: Export | None = None) -> Plan:
     part = Part(tuple(prepare), tiling, networks, Decode(()), mirror_axes=spec.flips)
     finish: tuple[KeepLargest, ...] = ()
     if segmenting:
-        after, finish = _split_finish(compile_decoding(spec.postprocessing, planar))
+        after, finish = _split_finish(_mean_first(compile_decoding(spec.postprocessing, planar)))
         part = _with_decoding(part, _with_places(after, part.classes))
         part = replace(part, probabilities=_probabilities(after, spec))
     else:  # the label is always the likeliest class, so the chain's own discretising is left out
@@ -121,6 +121,14 @@ def _ops(
     steps: Iterable[MonaiStep], table: Mapping[str, Callable[[MonaiStep], Sequence[_OpT]]]
 ) -> tuple[_OpT | MonaiStep, ...]:
     return tuple(op for s in steps for op in (table[s.name](s) if s.name in table else [s]))
+
+
+def _mean_first(ops: tuple[DecodeOp, ...]) -> tuple[DecodeOp, ...]:
+    """The way back is linear, so the folds' mean can take it once, in place of each fold."""
+    scoring = len(list(itertools.takewhile(lambda op: isinstance(op, Activate), ops)))
+    if [type(op) for op in ops[scoring : scoring + 2]] != [Restore, Mean]:
+        return ops
+    return (*ops[:scoring], ops[scoring + 1], ops[scoring], *ops[scoring + 2 :])
 
 
 def _split_finish(

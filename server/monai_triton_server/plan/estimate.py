@@ -38,7 +38,7 @@ def _part_bytes(part: Part, scan: Grid, inputs: int, maps: int) -> int:
         late = part.probabilities.after_restore
         total += both * 8 * part.classes if late else resampled * 4 * maps + both * 8
     if part.ensemble and isinstance(part.ensemble.join, Mean):
-        total += (both if part.ensemble.each.rest else resampled) * 8 * part.classes
+        total += (both * 8 if part.ensemble.each.rest else resampled * 4) * part.classes
     elif part.ensemble:
         total += both * len(part.networks) * (1 if part.ensemble.each.has_argmax else part.classes)
     decode = part.ensemble.each if part.ensemble and part.ensemble.each.has_argmax else part.decode

@@ -188,6 +188,21 @@ SERVED = {
         "post": [each(SOFTMAX), join("MeanEnsembled"), invert(False), ARGMAX],
         **ensemble(),
     },
+    "a weighted mean of probabilities on the scan's grid": {
+        "pre": [RAS, SPACING, SCALE],
+        "post": [
+            each(SOFTMAX),
+            each(invert(False)),
+            join("MeanEnsembled", weights=[1, 2, 5]),
+            ARGMAX,
+        ],
+        **ensemble(),
+    },
+    "a mean of probabilities that are made on the scan's grid": {
+        "pre": [RAS, SPACING, SCALE],
+        "post": [each(invert(False)), each(SOFTMAX), join("MeanEnsembled"), ARGMAX],
+        **ensemble(),
+    },
     "a vote": {
         "post": [each(ARGMAX), join("VoteEnsembled", num_classes=3), invert(True)],
         **ensemble(),
@@ -505,6 +520,8 @@ def test_the_chain_is_the_evaluators_whatever_it_is_called(tmp_path):
         ([SOFTMAX, invert(True)], {}),
         ([each(SOFTMAX), join("MeanEnsembled"), invert(False)], ensemble()),
         ([join("MeanEnsembled"), SOFTMAX, invert(False)], ensemble()),
+        ([each(SOFTMAX), each(invert(False)), join("MeanEnsembled")], ensemble()),
+        ([each(invert(False)), join("MeanEnsembled"), SOFTMAX], ensemble()),
     ],
 )
 def test_probabilities_are_what_the_bundle_has_before_its_argmax(tmp_path, post, more):

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 from monai.data import MetaTensor
+from typing_extensions import override
 
 from monai_triton_server.engine.geometry.boxes import Box, crop, slab_box
 from monai_triton_server.engine.geometry.prepare import Prepared, grid_of, on_grid, require_grid
@@ -54,9 +55,12 @@ class Decoder:
             values = scores[:, first : first + rows]
             for op in self._decode.per_voxel:
                 values = op(values)
-            if self._collected is None:
-                self._collected = values.new_empty((len(values), *self._prepared.grid.shape))
-            crop(self._collected, box)[:, first : first + rows].copy_(values)
+            self._keep(values, box, slice(first, first + rows))
+
+    def _keep(self, values: torch.Tensor, box: Box, rows: slice) -> None:
+        if self._collected is None:
+            self._collected = values.new_empty((len(values), *self._prepared.grid.shape))
+        crop(self._collected, box)[:, rows].copy_(values)
 
     def finish(self, plan: Plan, *, keep_largest: bool) -> Mask:
         """Run the ops that need the whole volume."""
@@ -66,6 +70,24 @@ class Decoder:
             assert self._collected is not None
             mask, self._collected = Mask(self._collected, self._prepared.grid), None
         return run_ops(self._rest, mask, self._prepared, plan, keep_largest)
+
+
+class AddingDecoder(Decoder):
+    """For ops that are all per voxel: adds a `share` of their values to the `total` so far."""
+
+    def __init__(
+        self, total: Mask | None, share: float, decode: Decode, prepared: Prepared, axis: int
+    ) -> None:
+        super().__init__(Decode(decode.per_voxel), 0, prepared, axis)
+        self._collected, self._share = total.values if total else None, share
+
+    @override
+    def _keep(self, values: torch.Tensor, box: Box, rows: slice) -> None:
+        if self._collected is None:
+            self._collected = self._prepared.image.new_zeros(
+                len(values), *self._prepared.grid.shape
+            )
+        crop(self._collected, box)[:, rows].add_(values, alpha=self._share)
 
 
 def run_ops(
