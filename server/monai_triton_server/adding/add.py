@@ -155,8 +155,9 @@ class _Addition:
         for name in (self.name, self.network_name):
             for version, why in sorted(entries[name].damaged.items()):
                 self.say(
-                    f"Warning: {name} version {version} is damaged: {why}. Restore or remove "
-                    f"{entries[name].folder / str(version)}."
+                    f"Warning: {name} version {version} is damaged: {why}. Restore "
+                    f"{entries[name].folder / str(version)}, or take it out with "
+                    "`monai-triton-server remove`."
                 )
         return self.name
 

@@ -5,21 +5,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import nibabel
 import numpy as np
 import torch
-from monai.data import MetaTensor
-from monai.transforms import ResampleToMatch
 from numpy.typing import NDArray
 from typing_extensions import override
 
 from monai_triton.core.contract import format_shape
 from monai_triton.core.errors import MonaiTritonError
-from monai_triton.core.geometry import same_grid
 from monai_triton.core.report import Mode
 from monai_triton.core.scan import Scan
 from monai_triton.core.summary import some
 from monai_triton_server.adding.check_scan import CheckScan
+from monai_triton_server.adding.their_mask import Labels, read_mask
 from monai_triton_server.engine.classify import Classifier
 from monai_triton_server.engine.geometry.boxes import Box, crop
 from monai_triton_server.engine.mask.agreement import dice
@@ -38,8 +35,6 @@ _MAX_SCORE_ERROR = 0.01  # root mean square, as a share of how much the scores v
 _MAX_PROBABILITY_ERROR = 1e-3
 _SMALL = "the smaller labels together"
 _CPU = torch.device("cpu")
-
-_Labels = NDArray[Any]  # channels first
 
 
 @dataclass(frozen=True)
@@ -78,7 +73,7 @@ class Comparison:
         assert isinstance(self.theirs.result, Path)
         sampler = _Sampler(self.theirs.scores)
         ours = self._segment("exact", sampler).mask.numpy()
-        expected = _read_mask(self.theirs.result, self.plan, self.on.scan)
+        expected = read_mask(self.theirs.result, self.plan, self.on.scan, ours)
         if expected.shape != ours.shape:
             shapes = f"{format_shape(ours.shape)}, and theirs {format_shape(expected.shape)}"
             raise self._refusal(f"its mask is {shapes}")
@@ -195,24 +190,7 @@ def _voxels(scan: Scan) -> torch.Tensor:
     return torch.from_numpy(np.array(scan.voxels, np.float32, order="C")).view(-1, *scan.shape)
 
 
-def _read_mask(file: Path, plan: Plan, scan: Scan) -> _Labels:
-    """Their labels where their file's affine puts them on the scan, without a background channel."""
-    image: Any = nibabel.load(file)
-    values = np.asarray(image.dataobj, np.float32)
-    values = np.moveaxis(values.reshape(*(*values.shape, 1)[:3], -1), -1, 0)
-    assert scan.affine is not None
-    same = values.shape[1:] == scan.shape and same_grid(image.affine, scan.affine, scan.shape)
-    if not (same or plan.mask_shape):
-        grid = MetaTensor(torch.zeros(1, *scan.shape), affine=torch.tensor(scan.affine))
-        theirs = MetaTensor(values, affine=torch.tensor(image.affine))
-        values = np.asarray(ResampleToMatch(mode="nearest", padding_mode="zeros")(theirs, grid))
-    labels: _Labels = np.rint(values).astype(np.int32)
-    if len(labels) == plan.mask_channels + 1:
-        return labels[1:]
-    return labels.argmax(0)[None] if len(labels) > 1 == plan.mask_channels else labels
-
-
-def _dice_by_label(plan: Plan, found: _Labels, expected: _Labels) -> dict[str, float]:
+def _dice_by_label(plan: Plan, found: Labels, expected: Labels) -> dict[str, float]:
     """Of the labels that show something: not those with few voxels, nor one that fills the scan."""
     scores: dict[str, float] = {}
     shared = total = 0

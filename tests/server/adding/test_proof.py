@@ -148,6 +148,23 @@ def test_a_mask_that_invertd_leaves_on_the_networks_grid_is_proved_by_its_affine
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("resample", [False, True])
+@pytest.mark.parametrize(
+    "step", [image("Spacingd", pixdim=[1.4, 1.4, 2.2]), image("Resized", spatial_size=[32, 24, 16])]
+)
+def test_a_voxel_midway_between_two_may_have_either_label(bundle, tmp_path, step, resample):
+    config = json.loads((bundle / "configs/inference.json").read_text())
+    config["preprocessing"]["transforms"][-1] = step
+    del config["postprocessing"]["transforms"][1]
+    config["postprocessing"]["transforms"][-1]["resample"] = resample
+    voxels = np.random.default_rng(0).uniform(-200, 900, (49, 36, 24)).astype(np.float32)
+    affine = nibabel.affines.from_matvec(np.diag([-0.7, 0.7, 1.1]), [111.3, -87.9, 402.7])
+    nibabel.save(nibabel.Nifti1Image(voxels, affine), scan := tmp_path / "scan.nii")
+    _, proof = added(edit_config(bundle, **config), check_scan=(scan,))
+    assert proof["dice"] > 0.999 and proof["labels_compared"] == 2
+
+
+@pytest.mark.slow
 def test_weights_that_an_expression_loads_are_proved_by_that_expression(bundle, tmp_path):
     statement = (
         "$@network.load_state_dict(torch.load(open('models/model.pt', 'rb'), 'cuda')['ema'])"
