@@ -18,7 +18,8 @@ TENSORRT_HALF = "tensorrt_half"
 FOLD = "FOLD__1"
 
 
-def _check_step(step: dict[str, Any]) -> dict[str, Any]:
+def check_step(step: dict[str, Any]) -> dict[str, Any]:
+    """The step, if it can be stored."""
     if not isinstance(step.get("_target_"), str):
         raise ValueError("a step needs a _target_")
     if step["_target_"] == "Spacingd":
@@ -28,7 +29,7 @@ def _check_step(step: dict[str, Any]) -> dict[str, Any]:
     return step
 
 
-Step = Annotated[dict[str, Any], AfterValidator(_check_step)]  # as in a MONAI bundle
+Step = Annotated[dict[str, Any], AfterValidator(check_step)]  # as in a MONAI bundle
 Task = Literal["segmentation", "classification"]
 Millimetres = Annotated[float, Field(gt=1e-3, lt=1e3)]
 StoredT = TypeVar("StoredT", bound="Stored")

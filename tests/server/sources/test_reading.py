@@ -496,6 +496,7 @@ def reading(**options):
             },
             "no weights for weight",
         ),
+        ({"pre": [image("Spacingd", pixdim=["1.5", 1, 1])]}, "Spacingd needs a pixdim"),
     ],
 )
 def test_what_is_not_served_is_refused_by_name(tmp_path, given, named):

@@ -14,6 +14,7 @@ from monai.data import MetaTensor
 
 from monai_triton_server.plan import compiler
 from monai_triton_server.plan.ops.monai_step import IMAGE_KEY, PRED_KEY, MonaiStep
+from monai_triton_server.plan.stored import check_step
 from monai_triton_server.runtimes import probes
 from monai_triton_server.sources.bundle.config import TARGET, Config, map_components, step_name
 from monai_triton_server.sources.bundle.steps import for_key, inferer_step, steps_of
@@ -146,7 +147,8 @@ def transform(value: Value, key: str) -> Config:
     _check_choices(name, given)
     with at.blamed(f"{name} refuses its arguments"):
         described = {k: v for k, v in component.items() if k not in ("_target_", "select_fn")}
-        compiler.compile_decoding(steps_of(described | {TARGET: name}, PRED_KEY))
+        steps = steps_of(described | {TARGET: name}, PRED_KEY)
+        compiler.compile_decoding([check_step(step) for step in steps])
     return component
 
 

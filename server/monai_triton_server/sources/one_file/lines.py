@@ -137,6 +137,6 @@ class Value:
             return value
         if value.startswith(("$", "@", "%")):
             raise self.mistake(f"{value} is a bundle's expression; this file holds only values")
-        with contextlib.suppress(ValueError, SyntaxError):
-            return ast.literal_eval(value) if getattr(self.node, "style", None) is None else value
+        with contextlib.suppress(ValueError, SyntaxError):  # in quotes too: "0.5", "false"
+            return ast.literal_eval(value.title() if value in ("true", "false") else value)
         return found[1] if (found := _QUALIFIED.fullmatch(value)) else value

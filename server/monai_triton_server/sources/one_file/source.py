@@ -279,7 +279,7 @@ class OneFileSource(BundleSource):
 
 def _check_keys(whole: Value) -> None:
     given = whole.entries()
-    if (version := given.get("format_version")) and version.plain() != FORMAT_VERSION:
+    if (version := given.get("format_version")) and version.text() != str(FORMAT_VERSION):
         raise version.mistake(
             f"this monai-triton reads format version {FORMAT_VERSION}, and not {version.text()}: upgrade it"
         )
