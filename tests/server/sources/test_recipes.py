@@ -239,7 +239,7 @@ def test_the_classifiers_take_a_densenets_state_dict(tmp_path, name, dims, class
         "--repository",
         tmp_path / "models",
     )
-    assert "probabilities are within" in said.stdout
+    assert "probabilities agree within" in said.stdout
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -214,9 +215,14 @@ def _execute(workflow: Workflow, config: Config, key: str | None) -> Loaded:
 
 @contextlib.contextmanager
 def _reading_by(files: _Files) -> Iterator[None]:
-    """A bundle's expressions and scripts call torch by themselves."""
+    """A bundle's expressions and scripts call torch by themselves, with paths from its folder."""
+    before = Path.cwd()
     with mock.patch("torch.load", files.torch_load), mock.patch("torch.jit.load", files.jit_load):
-        yield
+        os.chdir(files.workflow.bundle.folder)
+        try:
+            yield
+        finally:
+            os.chdir(before)
 
 
 def _unwrapped(network: Any) -> Any:
