@@ -154,7 +154,7 @@ def test_plain_tritonserver_loads_the_unedited_models_from_the_cpu_archive(clien
         if model.name != "spleen_seg":
             shutil.rmtree(model)
     stored = models / "spleen_seg/1/pipeline.json"
-    stored.write_text(json.dumps(json.loads(stored.read_text()) | {"format_version": 2}))
+    stored.write_text(json.dumps(json.loads(stored.read_text()) | {"format_version": 99}))
     assert "rebuild monai.tar.gz" in run(*command, env=bare, status=1).stderr
 
 
