@@ -45,6 +45,12 @@ class Frozen(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
+def first_fault(error: ValidationError) -> str:
+    """Where it is, and what is wrong there."""
+    first = error.errors()[0]
+    return f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+
+
 class Stored(Frozen):
     """A JSON file with a format version. Older ones than the newest still open."""
 
@@ -68,9 +74,7 @@ class Stored(Frozen):
         try:
             return cls.model_validate(content)
         except ValidationError as error:
-            first = error.errors()[0]
-            where = ".".join(str(part) for part in first["loc"])
-            raise SpecError(f"{name}: {where}: {first['msg']}") from error
+            raise SpecError(f"{name}: {first_fault(error)}") from error
 
     def dumps(self) -> str:
         """The file's text."""

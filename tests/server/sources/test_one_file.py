@@ -93,6 +93,12 @@ def test_the_file_as_people_write_it_means_the_same(folder, edits, saving):
     assert torch.equal(network(noise(1, 1, 8, 8, 8)), unet(0)(noise(1, 1, 8, 8, 8)))
 
 
+@pytest.mark.parametrize("off", ['"false"', "'False'"])
+def test_a_switch_in_quotes_is_off_when_it_says_so(folder, off):
+    spec, _ = read(written(folder, {"clip: true": f"clip: {off}"}))
+    assert spec.preprocessing[-1]["clip"] is False
+
+
 @pytest.mark.parametrize("name", ["no", "01", "$HOME", "@spleen", "50%"])
 def test_a_labels_name_stays_text(folder, name):
     written_as = name if name[0].isalnum() else f'"{name}"'

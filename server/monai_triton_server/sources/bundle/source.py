@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.messages import Say
-from monai_triton_server.plan.stored import PipelineSpec, SpecError
+from monai_triton_server.plan.stored import PipelineSpec, SpecError, first_fault
 from monai_triton_server.sources.base import Trained
 from monai_triton_server.sources.bundle import weights
 from monai_triton_server.sources.bundle.config import CONFIG_NAMES, Bundle, config_file, read_bundle
@@ -50,9 +50,7 @@ class BundleSource:
         try:
             spec = describe(self.reading, network_name, keep_largest, axis_order, say)
         except ValidationError as error:
-            first = error.errors()[0]
-            where = ".".join(map(str, first["loc"]))
-            raise SpecError(f"{self.name} cannot be served: {where}: {first['msg']}") from error
+            raise SpecError(f"{self.name} cannot be served: {first_fault(error)}") from error
         for statement in self.workflow.statements()[1]:
             say(f"Warning: what follows the evaluator's run is not served: {statement}")
         return spec, self.reading.shape
