@@ -1,6 +1,7 @@
 """Equivalent but faster forms of a network. Each works in place, and says if it changed any."""
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from monai.networks.nets import UNet
 from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
+from monai_triton_server.runtimes.torchscript.layers import WindowNorm, WinogradConv
+
 _MAX_NARROW_CHANNELS = 4
 
 
@@ -16,6 +19,19 @@ def _blocks(network: nn.Module) -> list[tuple[Convolution, nn.Module]]:
     """MONAI's convolution blocks, each with its norm, dropout and activation."""
     blocks = (m for m in network.modules() if type(m) is Convolution)
     return [(block, block.get_submodule("adn")) for block in blocks if hasattr(block, "adn")]
+
+
+def _replace(
+    network: nn.Module, chosen: Callable[[nn.Module], bool], by: Callable[[Any], nn.Module]
+) -> bool:
+    """A layer that has several parents stays one layer."""
+    layers = list(network.named_modules(remove_duplicate=False))[1:]
+    new = {layer: by(layer) for _, layer in layers if chosen(layer)}
+    for name, layer in reversed(layers):  # inner ones first, while their names still hold
+        if layer in new:
+            parent, _, own = name.rpartition(".")
+            setattr(network.get_submodule(parent), own, new[layer])
+    return bool(new)
 
 
 def fold_batch_norm(network: nn.Module) -> bool:
@@ -48,12 +64,7 @@ def work_in_place(network: nn.Module) -> bool:
         if isinstance(activation, nn.PReLU) and activation.num_parameters == 1:
             adn.A = nn.LeakyReLU(activation.weight.item(), inplace=True)
             changed = True
-    for parent in list(network.modules()):
-        for name, child in parent.named_children():
-            if type(child) is ResidualUnit:
-                setattr(parent, name, _InPlaceResidual(child))
-                changed = True
-    return changed
+    return _replace(network, lambda layer: type(layer) is ResidualUnit, _InPlaceResidual) or changed
 
 
 class _PackedHead(nn.Module):
@@ -120,15 +131,26 @@ def pack_head(network: nn.Module) -> bool:
 
 def channels_last(network: nn.Module) -> bool:
     """Store the convolutions' weights in the layout that has the fastest kernels."""
+
+    def per_window(layer: nn.Module) -> bool:
+        instance = type(layer) is nn.InstanceNorm3d and not layer.track_running_stats
+        return instance or type(layer) is nn.GroupNorm
+
     modules = list(network.modules())
-    # Instance norm has no channels-last kernel, and would copy there and back. Group norm's loses
-    # precision on large windows, which no check on a small one shows.
-    if any(isinstance(m, nn.InstanceNorm3d | nn.LayerNorm | nn.GroupNorm) for m in modules):
-        return False
+    norms = (m for m in modules if isinstance(m, nn.InstanceNorm3d | nn.LayerNorm | nn.GroupNorm))
     convolutions = [m for m in modules if isinstance(m, nn.Conv3d | nn.ConvTranspose3d)]
+    if not (convolutions and all(map(per_window, norms))):  # other norms cannot take this layout
+        return False
     for convolution in convolutions:
         convolution.weight.data = convolution.weight.to(memory_format=torch.channels_last_3d)
-    return bool(convolutions)
+    _replace(network, per_window, WindowNorm)
+    return True
 
 
-REWRITES = (fold_batch_norm, work_in_place, pack_head, channels_last)
+def winograd(network: nn.Module) -> bool:
+    """Multiply less in the wide layers of a network that normalises each window."""
+    normalises = any(isinstance(layer, WindowNorm) for layer in network.modules())
+    return normalises and _replace(network, WinogradConv.suits, WinogradConv)
+
+
+REWRITES = (fold_batch_norm, work_in_place, pack_head, channels_last, winograd)
