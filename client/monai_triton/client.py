@@ -118,7 +118,7 @@ class Client:
                 those, or an array with the channels first. Some models also take a 2-D image,
                 such as a PNG; its mask is 2-D too.
             affine: For an array: from voxel index to RAS+ millimetres.
-            mode: `exact` or `fast`.
+            mode: `exact`, `focused` (only the windows around the wanted labels) or `fast`.
             keep_largest: Whether to keep only each label's largest part. None: as the model has it.
             contour: Whether to fetch the mask's outline too.
             labels: The labels to return, by name or by value. The others become 0. None: all.

@@ -19,6 +19,7 @@ class Mode(str, Enum):
     """The choices of --mode."""
 
     exact = "exact"
+    focused = "focused"
     fast = "fast"
 
 
@@ -26,7 +27,12 @@ _FORMATS = {name: name for name in (*WRITTEN_FORMATS, "dicom-seg", "rtstruct")}
 Format = Enum("Format", _FORMATS, type=str)  # type: ignore[misc]  # the choices of --format
 
 
-ModeOption = Annotated[Mode, typer.Option(help="fast: one pass over the body in place of windows.")]
+ModeOption = Annotated[
+    Mode,
+    typer.Option(
+        help="focused: only the windows around the wanted labels. fast: one pass in place of windows."
+    ),
+]
 KeepOption = Annotated[
     bool | None,
     typer.Option(

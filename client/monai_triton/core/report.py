@@ -6,8 +6,8 @@ from typing_extensions import NotRequired, TypedDict
 
 FORMAT_VERSION = 1
 
-Mode = Literal["exact", "fast"]
-MODES: tuple[Mode, ...] = ("exact", "fast")
+Mode = Literal["exact", "fast", "focused"]
+MODES: tuple[Mode, ...] = ("exact", "fast", "focused")
 
 
 class Finding(TypedDict):

@@ -64,7 +64,8 @@ class Options:
     def check(self, model: ModelInfo, card: VersionCard | None) -> list[CardLabel]:
         """Refuse what this version cannot give. Returns the labels to expect, if it has a card."""
         if self.probabilities and self.mode != "exact":
-            raise ScanError("probabilities come only in exact mode, not in fast mode", "parameter")
+            message = f"probabilities come only in exact mode, not in {self.mode} mode"
+            raise ScanError(message, "parameter")
         if self.probabilities and (cause := _why_no_probabilities(model, card)):
             raise ScanError(f"{model.name} gives no probabilities: {cause}", "parameter")
         offered = card["labels"] if card else []

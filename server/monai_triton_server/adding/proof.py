@@ -107,7 +107,7 @@ class Comparison:
         if "fast" in self.plan.modes:
             fast = self._segment("fast", Observer())
             if scored := _dice_by_label(self.plan, fast.mask.numpy(), expected):
-                fell = "" if fast.mode == "fast" else ", after falling back to exact windows"
+                fell = "" if fast.mode == "fast" else f", after falling back to {fast.mode} windows"
                 self.say(f"fast: Dice {min(scored.values()):.4f}{fell}.")
         found = {"dice": round(agreement[worst], 5), "labels_compared": count}
         return {"proved": "mask", "score_error": error, **found}

@@ -12,7 +12,7 @@ from monai_triton.core.report import ClassificationReport, SegmentationReport
 _BUCKETS_S = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300]
 _FAMILIES = {
     "stage_seconds": ("Time per request in each stage", "HISTOGRAM"),
-    "windows_total": ("Windows run, and skipped as air", "COUNTER"),
+    "windows_total": ("Windows run, skipped, and run as a scout", "COUNTER"),
     "warnings_total": ("Warnings in reports", "COUNTER"),
     "refusals_total": ("Requests answered with an error", "COUNTER"),
 }

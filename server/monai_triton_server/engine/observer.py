@@ -51,6 +51,7 @@ class Watch:
         self.observer, self._device = observer, device
         self._last = time.perf_counter()
         self.windows_done = self.windows_planned = self.windows_skipped = 0
+        self.windows_scouted = 0  # those of the done that were none of MONAI's
 
     def lap(self, stage: Stage) -> None:
         """Book the time since the last lap, queued kernels included, to `stage`."""

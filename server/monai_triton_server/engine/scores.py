@@ -9,6 +9,9 @@ from monai_triton.core.errors import ScanError
 
 Network = Callable[[torch.Tensor], torch.Tensor]  # a batch of inputs to a batch of scores
 
+# A voxel is in doubt when a label wins or loses it by less than so many logits.
+DOUBT_LOGITS = 2.0
+
 _SAMPLE = 4096
 
 

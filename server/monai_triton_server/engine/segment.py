@@ -16,9 +16,10 @@ from monai_triton_server.engine.admission import admit
 from monai_triton_server.engine.mask.measure import measure
 from monai_triton_server.engine.mask.operations import contour_of, keep_largest, keep_only, merge
 from monai_triton_server.engine.observer import Observer, Watch
-from monai_triton_server.engine.run import Run
+from monai_triton_server.engine.run import Run, Wanted
 from monai_triton_server.engine.scores import Network
 from monai_triton_server.plan.grid import Grid
+from monai_triton_server.plan.labels import Place
 from monai_triton_server.plan.plan import Plan
 from monai_triton_server.plan.stored import Label
 
@@ -77,7 +78,8 @@ class Segmenter:
         warnings += findings.about_scan(plan, finite, grid, placed=affine is not None)
 
         filtering = plan.keep_largest if request.keep_largest is None else request.keep_largest
-        run = Run(plan, watch, request.mode, filtering, maps_of)
+        places = None if wanted == plan.labels else {Place(w.channel, w.value) for w in wanted}
+        run = Run(plan, watch, Wanted(request.mode, places), filtering, maps_of)
         mask = merge(run.masks(networks, scan, grid))
         for op in plan.finish if filtering else ():
             mask = keep_largest(op, mask, plan)
@@ -91,6 +93,11 @@ class Segmenter:
         contour = contour_of(mask) if request.contour else None
         watch.lap("post")
         windows = {"run": watch.windows_done, "skipped": watch.windows_skipped}
+        if run.mode == "focused":
+            windows |= {
+                "run": windows["run"] - watch.windows_scouted,
+                "scout": watch.windows_scouted,
+            }
         return Segmented(
             mask.values, contour, run.probabilities, run.mode, filtering, labels, warnings, windows
         )

@@ -4,3 +4,5 @@
 SLAB_BYTES = 256 * 2**20
 # A fast-mode tile's input and scores may take this much. Its activations take a few times more.
 TILE_BYTES = 160 * 2**20
+# Focused mode holds this much of the scores of the windows that it has run.
+HELD_BYTES = 256 * 2**20

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from monai_triton_server.plan import labels, order
+from monai_triton_server.plan.focus import compile_focus
 from monai_triton_server.plan.ops import AFTER_NETWORK, BEFORE_NETWORK, DecodeOp, Op, geometric
 from monai_triton_server.plan.ops.base import VoxelOp
 from monai_triton_server.plan.ops.channels import CHANNEL, OnChannel
@@ -47,6 +48,8 @@ def compile_plan(spec: PipelineSpec, export: Export | None = None) -> Plan:
         after, finish = _split_finish(_mean_first(compile_decoding(spec.postprocessing, planar)))
         part = _with_decoding(part, _with_places(after, part.classes))
         part = replace(part, probabilities=_probabilities(after, spec))
+        if tiling.window and not part.ensemble:
+            part = replace(part, focus=compile_focus((*after, *finish), part.classes))
     else:  # the label is always the likeliest class, so the chain's own discretising is left out
         steps = (_build(step) for step in spec.postprocessing)
         scoring = tuple(VoxelStep(step) for step in steps if step.name != "AsDiscreted")

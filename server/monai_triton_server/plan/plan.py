@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from monai_triton.core.report import MODES, Mode
+from monai_triton_server.plan.focus import Focus
 from monai_triton_server.plan.ops import DecodeOp, Op
 from monai_triton_server.plan.ops.base import VoxelOp
 from monai_triton_server.plan.ops.decoding import Activate, Argmax, KeepLargest
@@ -74,6 +75,13 @@ class Part:
     shares: tuple[float, ...] | None = None  # of each fold in that average; None: equal ones
     ensemble: Ensemble | None = None  # which comes before `decode`
     probabilities: Probabilities | None = None  # None: it has none to give
+    focus: Focus | None = None  # None: it has no focused mode
+
+    @property
+    def modes(self) -> tuple[Mode, ...]:
+        """Those in which it can run."""
+        has = {"exact": True, "fast": self.stride, "focused": self.focus}
+        return tuple(mode for mode in MODES if has[mode])
 
     @property
     def classes(self) -> int:
@@ -105,7 +113,7 @@ class Plan:
     @property
     def modes(self) -> tuple[Mode, ...]:
         """Those that a request may ask for, and get."""
-        return MODES if all(part.stride for part in self.parts) else MODES[:1]
+        return tuple(mode for mode in MODES if all(mode in part.modes for part in self.parts))
 
     @property
     def has_probabilities(self) -> bool:

@@ -81,14 +81,14 @@ def test_a_missing_or_wrong_cupy_is_a_fault(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
     assert "needs cupy" in components.cupy_fault.__wrapped__(CPU)
     for answer, fault in (
-        (torch.ones_like, "it gives a wrong result"),
-        (components._largest_with_cc3d, None),
+        (lambda inside: (inside.int(), 1), "it gives a wrong result"),
+        (components._parts_with_cc3d, None),
     ):
-        monkeypatch.setattr(components, "_largest_with_cupy", answer)
+        monkeypatch.setattr(components, "_parts_with_cupy", answer)
         assert components.cupy_fault.__wrapped__(CPU) == fault
 
 
-@pytest.mark.parametrize("mode", ["exact", "fast"])
+@pytest.mark.parametrize("mode", ["exact", "fast", "focused"])
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
 def test_one_score_that_is_not_finite_is_an_error(spec, export, network, flank, mode, value):
     def overflowing(batch):

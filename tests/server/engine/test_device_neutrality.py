@@ -16,7 +16,8 @@ from monai_triton_server.plan.tiling import Tiling
 from tests.support.engine import changed, segment
 
 META = torch.device("meta")
-WAIT_BUDGET = 11  # for one label and one slab; docs/architecture.md states it
+# For one label, one slab and one round of windows; docs/architecture.md states them.
+WAIT_BUDGETS = {"exact": 11, "fast": 11, "focused": 15}
 
 
 class OneDevice(TorchDispatchMode):
@@ -78,7 +79,7 @@ class Waits(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize("mode", ["exact", "fast"])
+@pytest.mark.parametrize("mode", WAIT_BUDGETS)
 def test_waits_are_few_and_small_and_do_not_grow_with_the_windows(
     spec, export, network, flank, monkeypatch, mode
 ):
@@ -87,7 +88,10 @@ def test_waits_are_few_and_small_and_do_not_grow_with_the_windows(
     monkeypatch.setattr(
         "monai_triton_server.engine.mask.operations.largest_component", lambda inside: inside
     )
-    for roi in (96, 64):
+    monkeypatch.setattr(
+        "monai_triton_server.engine.tiling.focus.components", lambda inside: (inside.int(), 1)
+    )
+    for roi in (64, 48) if mode == "focused" else (96, 64):
         sized = changed(spec, inferer=spec.inferer | {"roi_size": roi})
         waits = Waits()
         with monkeypatch.context() as patch, waits:
@@ -108,8 +112,8 @@ def test_waits_are_few_and_small_and_do_not_grow_with_the_windows(
         assert max(waits.sizes) < 1000, "no volume returns to the host"
         counts.append(len(waits.sizes))
         windows.append(result.windows["run"])
-    assert 0 < counts[0] == counts[1] <= WAIT_BUDGET
-    assert mode == "fast" or windows[1] > 4 * windows[0]
+    assert 0 < counts[0] == counts[1] <= WAIT_BUDGETS[mode]
+    assert windows[1] >= {"exact": 4, "fast": 1, "focused": 1.5}[mode] * windows[0]
 
 
 def only_after_cpu(method, copied):

@@ -69,13 +69,20 @@ def test_fast_mode_cuts_a_large_body_into_tiles(spec, export, network, monkeypat
     assert dice(result.mask[0], phantom.spleen) > 0.97
 
 
-def test_an_unsure_fast_pass_falls_back_to_exact_windows(spec, export, network, flank):
-    def timid(windows):
-        return network(windows) / 10
+@pytest.mark.parametrize(("timidity", "mode"), [(5, "focused"), (30, "exact")])
+def test_an_unsure_fast_pass_is_the_scout_for_monais_windows(spec, export, network, timidity, mode):
+    phantom, sizes = make_phantom(), []
 
-    result = segment(spec, flank.voxels, flank.affine, timid, export, mode="fast")
-    assert result.mode == "exact" and "fast_fallback" in warned(result)
-    assert torch.equal(result.mask, segment(spec, flank.voxels, flank.affine, timid).mask)
+    def timid(windows):
+        sizes.append(windows.shape[2:])
+        return network(windows) / timidity
+
+    result = segment(spec, phantom.voxels, phantom.affine, timid, export, mode="fast")
+    assert result.mode == mode and "fast_fallback" in warned(result)
+    assert set(sizes[1:]) == {(96, 96, 96)}, "no second scout"
+    exact = segment(spec, phantom.voxels, phantom.affine, timid)
+    assert torch.equal(result.mask, exact.mask)
+    assert (result.windows["run"] < exact.windows["run"]) == (mode == "focused")
 
 
 def test_a_network_without_fast_mode_runs_exact_windows_and_says_so(spec, network, flank):

@@ -25,7 +25,7 @@ def test_the_spleen_model_needs_no_stock_step(spec, export):
     (part,) = plan.parts
     assert kinds(part.prepare) == ["Reorient", "Resample", "ScaleRange"]
     assert part.decode.streamed.rest == () and kinds(plan.finish) == ["KeepLargest"]
-    assert (plan.spacing_mm, plan.modes) == ((1.5, 1.5, 2.0), ("exact", "fast"))
+    assert (plan.spacing_mm, plan.modes) == ((1.5, 1.5, 2.0), ("exact", "fast", "focused"))
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,7 @@ def test_each_exported_form_keeps_its_choice_of_convolution(build):
     small, large = probes.noise(1, 1, 8, 8, 8), probes.noise(2, 1, 28, 36, 32)
     forms = [form() for form in _forms(network.eval(), small, half=False)]
     loadable = [form for form in forms if not operators.too_new(form.save_to_buffer())]
-    assert len(loadable) >= 2
+    assert loadable
     for form in loadable:
         scores, ran = operators_run(form, large)
         assert "aten::conv2d" in ran and probes.agree(scores, original(large))

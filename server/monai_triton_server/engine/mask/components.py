@@ -1,4 +1,4 @@
-"""The largest connected component: the one step whose code depends on the device."""
+"""Connected components: the one step whose code depends on the device."""
 
 import functools
 
@@ -10,12 +10,19 @@ from monai_triton.core.extras import needs_extra
 from monai_triton_server.engine.faults import cause_of
 
 
-def largest_component(inside: torch.Tensor) -> torch.Tensor:
-    """The largest 26-connected part of a boolean volume that has at least one true voxel."""
+def components(inside: torch.Tensor) -> tuple[torch.Tensor, int]:
+    """A number from 1 on for each 26-connected part of a boolean volume, and how many there are."""
     inside = inside.contiguous()
     if inside.is_cuda and not cupy_fault(inside.device):
-        return _largest_with_cupy(inside)
-    return _largest_with_cc3d(inside.cpu()).to(inside.device)
+        return _parts_with_cupy(inside)
+    parts, count = _parts_with_cc3d(inside.cpu())
+    return parts.to(inside.device), count
+
+
+def largest_component(inside: torch.Tensor) -> torch.Tensor:
+    """The largest part of a boolean volume that has at least one true voxel."""
+    parts, count = components(inside)
+    return inside if count == 1 else parts == parts[inside].bincount().argmax()
 
 
 @functools.cache
@@ -24,21 +31,18 @@ def cupy_fault(device: torch.device) -> str | None:
     inside = torch.zeros((8, 8, 8), dtype=torch.bool, device=device)
     inside[:2, :2, :2] = inside[4:, 4:, 4:] = True
     try:
-        voxels = int(_largest_with_cupy(inside).count_nonzero())
+        sizes = _parts_with_cupy(inside)[0][inside].bincount().tolist()
     except Exception as error:
         return cause_of(error)
-    return None if voxels == 64 else "it gives a wrong result"
+    return None if sorted(sizes) == [0, 8, 64] else "it gives a wrong result"
 
 
-def _largest_with_cc3d(inside: torch.Tensor) -> torch.Tensor:
+def _parts_with_cc3d(inside: torch.Tensor) -> tuple[torch.Tensor, int]:
     parts, count = cc3d.connected_components(inside.numpy(), connectivity=26, return_N=True)
-    if count == 1:
-        return inside
-    sizes = np.bincount(parts[inside.numpy()])
-    return torch.from_numpy(parts == sizes.argmax())
+    return torch.from_numpy(parts.astype(np.int32)), count
 
 
-def _largest_with_cupy(inside: torch.Tensor) -> torch.Tensor:
+def _parts_with_cupy(inside: torch.Tensor) -> tuple[torch.Tensor, int]:
     with needs_extra(
         f"cuda{str(torch.version.cuda)[:2]}", "Keeping the largest component on a GPU"
     ):
@@ -48,7 +52,4 @@ def _largest_with_cupy(inside: torch.Tensor) -> torch.Tensor:
     with cupy.cuda.Device(inside.device.index):
         flags = cupy.from_dlpack(inside.view(torch.uint8))
         parts, count = ndimage.label(flags, structure=np.ones((3, 3, 3), dtype=bool))
-        if count == 1:
-            return inside
-        sizes = cupy.bincount(parts[parts > 0])
-        return torch.from_dlpack((parts == sizes.argmax()).view(cupy.uint8)).view(torch.bool)
+        return torch.from_dlpack(parts), int(count)

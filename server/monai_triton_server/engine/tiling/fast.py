@@ -8,25 +8,22 @@ import torch
 import torch.nn.functional as F
 
 from monai_triton_server.engine.geometry.boxes import Box, bounding_box, grow
-from monai_triton_server.engine.scores import best_label_score
+from monai_triton_server.engine.scores import DOUBT_LOGITS, best_label_score
 from monai_triton_server.engine.tiling.windows import Windows
 from monai_triton_server.plan.budgets import TILE_BYTES
-from monai_triton_server.plan.tiling import Tiling
+from monai_triton_server.plan.plan import Part
 
 _TILE_OVERLAP = 32
 _CELL = 8
 _SOLID_SHARE = 0.5
-# A voxel is in doubt when its best label and the background are within this many logits.
-_DOUBT_LOGITS = 2.0
 # The pass is trusted while the voxels in doubt are fewer than this share of those labelled.
 _MAX_DOUBT = 0.3
 
 
-def body_tiles(image: torch.Tensor, stride: int, channels: int, tiling: Tiling) -> Windows | None:
-    """As few tiles as cover the body; None if there is none. Waits for the device once."""
-    box = _body_box(image)
-    if box is None or tiling.window is None:
-        return None
+def body_tiles(image: torch.Tensor, box: Box, part: Part, share: float = 1) -> Windows:
+    """As few tiles as cover the body's `box`, of a `share` of the usual size at most."""
+    stride, channels, tiling = part.stride, part.classes, part.tiling
+    assert stride and tiling.window
     shape = tuple(image.shape[1:])
     firsts, spans = [], []
     for rows, size, window in zip(box, shape, tiling.window, strict=True):
@@ -36,7 +33,7 @@ def body_tiles(image: torch.Tensor, stride: int, channels: int, tiling: Tiling) 
         span = max(_round_up(rows.stop - first, stride), _round_up(window, stride))
         firsts.append(max(origin, min(first, _round_up(size, stride) - span)))
         spans.append(span)
-    max_voxels = TILE_BYTES // (4 * (channels + len(image)))
+    max_voxels = int(share * TILE_BYTES) // (4 * (channels + len(image)))
     tile, offsets = _cut(spans, stride, max_voxels, tiling.window)
     starts = tuple(
         tuple(f + o for f, o in zip(firsts, offset, strict=True))
@@ -47,8 +44,8 @@ def body_tiles(image: torch.Tensor, stride: int, channels: int, tiling: Tiling) 
     return Windows(shape, tile, starts, tiled).in_order()
 
 
-def _body_box(image: torch.Tensor) -> Box | None:
-    """Around the cells that are mostly not air, which leaves out the table's thin shell."""
+def body_box(image: torch.Tensor) -> Box | None:
+    """Around the cells that are mostly not air, and so not the table's thin shell. Waits once."""
     sparse = image[:, ::2, ::2, ::2]
     solid = (sparse > sparse.amin()).any(0, keepdim=True).float()
     side = [min(_CELL // 2, n) for n in solid.shape[1:]]
@@ -89,11 +86,11 @@ class Doubt:
     def __init__(self) -> None:
         self._counts: list[torch.Tensor] = []
 
-    def add(self, scores: torch.Tensor) -> None:
+    def add_box(self, box: Box, scores: torch.Tensor) -> None:
         """Count one slab."""
         lead = best_label_score(scores) - scores[0]
         # A lead of exactly zero is outside every tile.
-        flags = (lead > 0, lead == 0, lead.abs_() < _DOUBT_LOGITS)
+        flags = (lead > 0, lead == 0, lead.abs_() < DOUBT_LOGITS)
         self._counts.append(torch.stack([flag.count_nonzero() for flag in flags]))
 
     def reason(self) -> str | None:

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -46,6 +46,16 @@ class Windows:
     def axis(self) -> int:
         """Windows advance along the longest axis, so that memory does not grow with it."""
         return self.shape.index(max(self.shape))
+
+    @property
+    def box(self) -> Box:
+        """The smallest part of the image that holds them all."""
+        along = zip(*map(self.in_image, self.starts), strict=True)
+        return tuple(slice(min(s.start for s in rows), max(s.stop for s in rows)) for rows in along)
+
+    def only(self, chosen: Collection[Start]) -> "Windows":
+        """Those that start at one of these places, in their order."""
+        return replace(self, starts=tuple(start for start in self.starts if start in chosen))
 
     def in_order(self) -> "Windows":
         """Sorted along `axis`."""

@@ -9,7 +9,7 @@ from torch import nn
 _POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)
 
 
-@torch.jit.script_if_tracing
+@torch.jit.script_if_tracing  # type: ignore[untyped-decorator]
 def _normalised(
     x: torch.Tensor, groups: int, weight: torch.Tensor, bias: torch.Tensor, eps: float
 ) -> torch.Tensor:
@@ -52,7 +52,7 @@ class WindowNorm(nn.Module):
         return result
 
 
-@torch.jit.script_if_tracing
+@torch.jit.script_if_tracing  # type: ignore[untyped-decorator]
 def _convolved(
     x: torch.Tensor,
     weight: torch.Tensor,

@@ -1,0 +1,199 @@
+"""The passes of windows over one prepared image: exact, fast or focused."""
+
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Protocol
+
+import torch
+import torch.nn.functional as F
+
+from monai_triton.core.geometry import voxel_ml
+from monai_triton_server.engine.geometry.boxes import Box, crop, slab_box
+from monai_triton_server.engine.geometry.prepare import Prepared
+from monai_triton_server.engine.mask.decode import Decoder
+from monai_triton_server.engine.observer import Watch
+from monai_triton_server.engine.scores import Network
+from monai_triton_server.engine.tiling.blend import blend, slab_fits
+from monai_triton_server.engine.tiling.cells import blend_cells, in_cell_order
+from monai_triton_server.engine.tiling.fast import Doubt, body_box, body_tiles
+from monai_triton_server.engine.tiling.focus import Choice, reach
+from monai_triton_server.engine.tiling.held import HeldWindows
+from monai_triton_server.engine.tiling.scout import reduced, scout_inputs
+from monai_triton_server.engine.tiling.sighting import Sighting
+from monai_triton_server.engine.tiling.windows import Start, Windows, run_windows
+from monai_triton_server.plan.focus import Structure
+from monai_triton_server.plan.plan import Part
+
+NewDecoder = Callable[[int], Decoder]  # given the axis along which slabs will come
+
+# The score that stands for a window that has not run. In any blend it outweighs all real ones.
+_BLANK = 1e12
+# A scout that would cost more than this share of all the windows cannot pay for itself.
+_DEAREST_SCOUT = 2 / 3
+
+
+class Reader(Protocol):
+    """Whatever takes a pass's scores besides its decoder."""
+
+    def add_box(self, box: Box, scores: torch.Tensor) -> None:
+        """Read the final scores of a box of the network's grid."""
+
+
+class Passes:
+    """Each pass gives a decoder that has had all its scores. The `structures` are those wanted."""
+
+    def __init__(
+        self,
+        part: Part,
+        prepared: Prepared,
+        network: Network,
+        new: NewDecoder,
+        structures: Sequence[Structure],
+        watch: Watch,
+    ) -> None:
+        self._part, self._prepared, self._network = part, prepared, network
+        self._new, self._structures, self._watch = new, structures, watch
+        self._image = prepared.image
+        self._windows = Windows.like_monai(self._image.shape[1:], part.tiling)
+        self._fast_sighting: Sighting | None = None
+        self.ran_all = False
+        # What the scout saw of each filtered label where no voxel was settled.
+        self.unsettled_ml: dict[tuple[int, int], float] = {}
+
+    @cached_property
+    def _held(self) -> HeldWindows:
+        batch = _batch_size(self._part, self._image.device)
+        return HeldWindows(self._image, self._windows, self._network, batch, self._watch)
+
+    @cached_property
+    def _block(self) -> tuple[int, ...]:
+        return reach(self._prepared.grid, self._prepared.scan_grid)
+
+    def exact(self, readers: Sequence[Reader] = ()) -> Decoder:
+        """All of MONAI's windows."""
+        decoder = self._over(frozenset(self._windows.starts), readers, hold=False)
+        self._watch.windows_skipped += self._held.never_run
+        self.ran_all = True
+        return decoder
+
+    def fast(self) -> Decoder | str:
+        """One pass over the body; or else why that cannot be trusted."""
+        if not (body := body_box(self._image)):
+            return "found nothing"
+        tiles, decoder, doubt = body_tiles(self._image, body, self._part), self._decoder(), Doubt()
+        self._fast_sighting = self._sighting(tiles.box, self._block) if self._structures else None
+        readers: list[Reader] = [doubt, self._fast_sighting] if self._fast_sighting else [doubt]
+        self._in_slabs(self._tile_results(self._image, tiles), tiles, decoder, readers)
+        if reason := doubt.reason():
+            self._watch.windows_scouted += len(tiles.starts)
+        return reason or decoder
+
+    def focused(self) -> Decoder:
+        """The windows that the structures touch. A fast pass, if there was one, is the scout."""
+        before, windows = self._watch.windows_done, self._windows
+        scouted = self._fast_sighting.counts(windows.shape) if self._fast_sighting else None
+        scouted = self._scout() if scouted is None else scouted
+        self._fast_sighting = None
+        if scouted is None:
+            return self.exact()
+        choice, most = Choice(windows, self._structures, self._block, scouted), len(windows.starts)
+        # Scores that cannot be held must be made anew in each round, which has to end somewhere.
+        while not choice.is_all and self._watch.windows_done - before < most:
+            sighting = self._sighting(windows.only(choice.chosen).box, self._block)
+            decoder = self._over(choice.chosen, [sighting], hold=True)
+            if not choice.widen(sighting.counts(windows.shape)):
+                self._watch.windows_skipped += self._held.never_run
+                for structure, voxels in zip(self._structures, choice.left_out(), strict=True):
+                    if place := structure.largest_of:
+                        self.unsettled_ml[place] = voxels * voxel_ml(self._prepared.grid.affine)
+                return decoder
+            del decoder, sighting
+        return self.exact()
+
+    def _scout(self) -> torch.Tensor | None:
+        """What a first look at the body shows. None if there is no body, or no cheap look."""
+        windows, every_part = self._windows, not all(s.largest_of for s in self._structures)
+        # Small parts are lost at a smaller scale, which is no loss where only the largest counts.
+        image = self._image if every_part else reduced(self._image, windows.size)
+        if not (inputs := scout_inputs(image, self._part, every_part=every_part)):
+            return None
+        monais = image is self._image and inputs.size == windows.size
+        own = [start for start in inputs.starts if not (monais and start in windows.starts)]
+        cost = len(own) * math.prod(inputs.size) / math.prod(windows.size)
+        if cost > _DEAREST_SCOUT * self._held.cost(windows.starts):
+            return None
+        if monais:
+            results = self._held.results(inputs, inputs.starts, None, hold=True)
+        else:
+            results = self._tile_results(image, inputs)
+        sighting = self._sighting(inputs.box, self._block if image is self._image else (1, 1, 1))
+        # Where the inputs overlap, the later one counts: a scout needs no blend.
+        for start, scores in results:
+            sighting.add_box(inputs.in_image(start), crop(scores, inputs.in_window(start)))
+            del scores
+        self._watch.windows_scouted += len(own)
+        counts = sighting.counts(inputs.shape)
+        if image is not self._image:
+            blocks = [-(-size // n) for size, n in zip(windows.shape, self._block, strict=True)]
+            counts = F.adaptive_avg_pool3d(counts, blocks) * math.prod(self._block)  # type: ignore[arg-type]
+        return counts
+
+    def _sighting(self, within: Box, block: Sequence[int]) -> Sighting:
+        assert self._part.focus
+        threshold = self._part.focus.threshold
+        return Sighting(self._structures, threshold, within, block, self._image.device)
+
+    def _tile_results(
+        self, image: torch.Tensor, tiles: Windows
+    ) -> Iterator[tuple[Start, torch.Tensor]]:
+        self._watch.windows_planned += len(tiles.starts)
+        batch = 1 if self._part.stride else _batch_size(self._part, image.device)
+        return run_windows(image, tiles, self._network, batch)
+
+    def _decoder(self) -> Decoder:
+        self._watch.lap("network")
+        decoder = self._new(self._windows.axis)
+        self._watch.lap("post")
+        return decoder
+
+    def _over(self, chosen: Collection[Start], readers: Sequence[Reader], *, hold: bool) -> Decoder:
+        """Voxels that have any window besides the `chosen` ones come out as background."""
+        windows, decoder, blank = self._windows, self._decoder(), None
+        if focus := self._part.focus:
+            blank = self._image.new_full((self._part.classes, 1, 1, 1), -_BLANK)
+            blank[: focus.threshold is None].fill_(_BLANK)  # the background's own class
+            blank = blank.expand(-1, *windows.size)
+        if decoder.needs_slabs or slab_fits(windows, self._part.classes):
+            results = self._held.results(windows, chosen, blank, hold=hold)
+            self._in_slabs(results, windows, decoder, readers)
+            return decoder
+        windows = in_cell_order(windows)
+        results = self._held.results(windows, chosen, blank, hold=hold)
+        for box, scores in blend_cells(results, windows, self._image.device):
+            for reader in (decoder, *readers):
+                reader.add_box(box, scores)  # too small to time on a GPU: counts as blending
+        self._watch.lap("network")
+        return decoder
+
+    def _in_slabs(
+        self,
+        results: Iterable[tuple[Start, torch.Tensor]],
+        windows: Windows,
+        decoder: Decoder,
+        readers: Sequence[Reader],
+    ) -> None:
+        for first, scores in blend(results, windows, self._part.classes, self._image.device):
+            self._watch.lap("network")
+            decoder.add_slab(first, scores)
+            for reader in readers:
+                reader.add_box(slab_box(windows.axis, first, scores), scores)
+            self._watch.lap("post")
+
+
+def _batch_size(part: Part, device: torch.device) -> int:
+    if device.type == "cuda":
+        return min(network.gpu_batch for network in part.networks)
+    # On the CPU, more windows than threads only take more memory.
+    most = (network.most_windows for network in part.networks)
+    return min(part.tiling.sw_batch_size, max(torch.get_num_threads(), 2), *most)

@@ -1,0 +1,95 @@
+"""Focused mode's choice of windows: those that the wanted structures touch, or in doubt all."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from monai_triton_server.engine.geometry.boxes import crop, grow
+from monai_triton_server.engine.mask.components import components
+from monai_triton_server.engine.tiling.sighting import in_blocks
+from monai_triton_server.engine.tiling.windows import Start, Windows
+from monai_triton_server.plan.focus import Structure
+from monai_triton_server.plan.grid import Grid
+
+# A part is a rival of the largest if, with its doubtful voxels, it has this share of its size.
+_RIVAL = 0.1
+# A largest part under this share of a window is no larger than the specks that windows leave.
+_SPECK = 0.001
+# The scout is believed while its Dice with the windows' result is this high,
+_AGREEMENT = 0.8
+# and, where all parts are kept, while at most this share of the result is news to it.
+_UNSEEN = 0.0005
+
+
+def reach(network: Grid, scan: Grid) -> tuple[int, ...]:
+    """How far apart, on the network's grid, lie the scores that neighbours in the scan read."""
+    steps = np.abs(np.linalg.solve(network.affine, scan.affine)[:3, :3]).sum(1)
+    return tuple(math.ceil(step - 1e-3) + 1 for step in steps)
+
+
+class Choice:
+    """Grows `chosen` until no kept part comes within a `block` of another window.
+
+    A voxel is settled once all of its windows have run. Counts are those of `Sighting.counts`.
+    """
+
+    def __init__(
+        self,
+        windows: Windows,
+        structures: Sequence[Structure],
+        block: Sequence[int],
+        scouted: torch.Tensor,
+    ) -> None:
+        self._windows, self._structures, self._scouted = windows, structures, scouted
+        self._boxes = {s: in_blocks(windows.in_image(s), block) for s in windows.starts}
+        self.chosen: frozenset[Start] = frozenset()
+        self._open = torch.ones_like(scouted[0, 0], dtype=torch.bool)  # the unsettled blocks
+        self.widen(torch.zeros_like(scouted))
+
+    @property
+    def is_all(self) -> bool:
+        """Whether no window is left out."""
+        return len(self.chosen) == len(self._boxes)
+
+    def widen(self, exact: torch.Tensor) -> bool:
+        """Given what the chosen windows show, choose any more that are needed. Waits once."""
+        known = torch.where(self._open, torch.maximum(exact, self._scouted), exact)
+        judged = [self._judge(n, known[:, n], exact[0, n]) for n in range(len(self._structures))]
+        kept, lost, wrong = (torch.stack(each).any(0) for each in zip(*judged, strict=True))
+        touched = [crop(kept, grow(box, 1, kept.shape)).any() for box in self._boxes.values()]
+        *needed, is_lost, is_wrong = torch.stack([*touched, lost, wrong]).cpu().tolist()
+        chosen = self.chosen | frozenset(itertools.compress(self._boxes, needed))
+        # The scout is compared with the result only when that is whole.
+        if is_lost or (is_wrong and chosen == self.chosen):
+            chosen = frozenset(self._boxes)
+        grew, self.chosen = chosen != self.chosen, chosen
+        self._open.zero_()
+        for start in self._boxes.keys() - chosen:
+            crop(self._open, self._boxes[start]).fill_(True)
+        return grew
+
+    def _judge(
+        self, number: int, known: torch.Tensor, exact: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """The blocks that matter; whether too little is sure; and whether the scout was wrong."""
+        (labelled, possible), (scouted, hinted) = known, self._scouted[:, number]
+        scouted, exact = scouted * ~self._open, exact * ~self._open
+        shared = 2 * torch.minimum(scouted, exact).sum()
+        wrong = shared <= _AGREEMENT * (scouted.sum() + exact.sum())
+        lost = possible.sum() >= 2 * labelled.sum()  # nothing at all, or mostly doubt
+        if self._structures[number].largest_of is None:
+            near = F.max_pool3d(hinted[None], 3, 1, 1)[0] > 0
+            return possible > 0, lost, wrong | ((exact * ~near).sum() > _UNSEEN * exact.sum())
+        parts, count = components(possible > 0)
+        sizes = known.new_zeros(2, count + 1).index_add_(1, parts.flatten(), known.flatten(1))
+        largest = sizes[0].max()
+        rivals = (sizes[1] >= _RIVAL * largest)[parts] & (possible > 0)
+        return rivals, lost | (largest < _SPECK * math.prod(self._windows.size)), wrong
+
+    def left_out(self) -> list[float]:
+        """How many voxels of each structure the scout saw where none is settled. Waits once."""
+        return (self._scouted[0] * self._open).sum((1, 2, 3)).cpu().tolist()

@@ -1,0 +1,58 @@
+"""The scores of the windows that have run, so that a later pass need not run them again."""
+
+from collections.abc import Collection, Iterator
+
+import torch
+
+from monai_triton_server.engine.observer import Watch
+from monai_triton_server.engine.scores import Network
+from monai_triton_server.engine.tiling.windows import Start, Windows, air_windows, run_windows
+from monai_triton_server.plan.budgets import HELD_BYTES
+
+
+class HeldWindows:
+    """Runs MONAI's `windows` of one image, and holds as many of their scores as its budget allows."""
+
+    def __init__(
+        self, image: torch.Tensor, windows: Windows, network: Network, batch: int, watch: Watch
+    ) -> None:
+        self._image, self._network, self._batch, self._watch = image, network, batch, watch
+        self._air, self._starts = air_windows(image, windows), frozenset(windows.starts)
+        self._held: dict[Start, torch.Tensor] = {}
+        self._ran: set[Start] = set()
+
+    def cost(self, chosen: Collection[Start]) -> int:
+        """How many windows the network would have to run for these."""
+        return len(self._distinct([start for start in chosen if start not in self._held]))
+
+    @property
+    def never_run(self) -> int:
+        """How many of MONAI's windows the network has not been given."""
+        return len(self._starts - self._ran)
+
+    def results(
+        self, windows: Windows, chosen: Collection[Start], blank: torch.Tensor | None, *, hold: bool
+    ) -> Iterator[tuple[Start, torch.Tensor]]:
+        """Each window's scores, in order; for those that are not `chosen`, the `blank` ones."""
+        missing = windows.only(set(chosen) - self._held.keys())
+        distinct = self._distinct(missing.starts)
+        self._ran.update(distinct)
+        self._watch.windows_planned += len(distinct)
+        fresh = run_windows(self._image, missing, self._network, self._batch, self._air)
+        for start in windows.starts:
+            if start not in chosen:
+                assert blank is not None
+                yield start, blank
+            elif start in self._held:
+                yield start, self._held[start] if hold else self._held.pop(start)
+            else:
+                yield self._hold(*next(fresh)) if hold else next(fresh)
+
+    def _distinct(self, starts: Collection[Start]) -> list[Start]:
+        air = [start for start in starts if start in self._air]
+        return [start for start in starts if start not in self._air] + air[:1]
+
+    def _hold(self, start: Start, scores: torch.Tensor) -> tuple[Start, torch.Tensor]:
+        if start in self._starts and (len(self._held) + 1) * scores.nbytes <= HELD_BYTES:
+            self._held[start] = scores.clone()  # the network's own buffer is soon used again
+        return start, scores

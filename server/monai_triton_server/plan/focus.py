@@ -1,0 +1,103 @@
+"""What focused mode has to follow in a network's scores, to give some labels of the mask."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from monai_triton_server.plan import labels
+from monai_triton_server.plan.labels import Place
+from monai_triton_server.plan.ops import DecodeOp
+from monai_triton_server.plan.ops.decoding import (
+    Activate,
+    Argmax,
+    Discretise,
+    KeepLargest,
+    Regions,
+    Restore,
+)
+from monai_triton_server.plan.ops.ensemble import Mean
+from monai_triton_server.plan.ops.monai_step import MonaiStep
+
+# Each takes two bytes a voxel. More than these are followed as one.
+_MOST_STRUCTURES = 8
+
+
+@dataclass(frozen=True)
+class Structure:
+    """The voxels that any of these classes gets."""
+
+    classes: tuple[int, ...]
+    largest_of: Place | None = None  # the label that keeps only their largest part; None: all parts
+
+
+@dataclass(frozen=True)
+class Focus:
+    """How a part's labels come from its classes."""
+
+    threshold: float | None  # that a class's score must reach; None: it must be the highest
+    classes: tuple[int, ...]  # that are no background
+    sources: Mapping[Place, tuple[int, ...]] | None  # each label's; None: any may depend on all
+    filtered: frozenset[Place]  # the labels that keeping the largest parts leaves one part of
+
+    def structures(self, wanted: Collection[Place] | None, keep_largest: bool) -> list[Structure]:
+        """Those that decide the `wanted` labels; for None, the whole mask."""
+        sources = {p: c for p, c in (self.sources or {}).items() if wanted is None or p in wanted}
+        if sources and all(set(classes) <= set(self.classes) for classes in sources.values()):
+            largest = self.filtered if keep_largest else ()
+            found = [Structure(c, p if p in largest else None) for p, c in sources.items()]
+        else:
+            found = [Structure((c,)) for c in self.classes]
+        if len(found) > _MOST_STRUCTURES:
+            return [Structure(tuple(c for structure in found for c in structure.classes))]
+        return found
+
+
+def compile_focus(ops: Sequence[DecodeOp], classes: int) -> Focus | None:
+    """None unless each voxel's own scores decide its class. `ops` end with the plan's `finish`."""
+    scoring = list(itertools.takewhile(lambda op: isinstance(op, Activate | Restore | Mean), ops))
+    first, later = next(iter(ops[len(scoring) :]), None), ops[len(scoring) + 1 :]
+    softmax = [op.softmax for op in scoring if isinstance(op, Activate)]
+    cut = _cut(first) if isinstance(first, Discretise) else None
+    if classes > 1 and (first == Argmax() or (softmax == [True] and cut and cut >= 0.5)):
+        threshold = None
+    elif softmax == [False] and cut and 0 < cut < 1:
+        threshold = math.log(cut / (1 - cut))
+    elif not softmax and cut is not None:
+        threshold = cut
+    else:
+        return None
+    places = labels.places(ops, classes) or {}
+    sources = defaultdict(list)
+    for number, place in places.items():
+        if place.value:
+            sources[place].append(number)
+    channels = max((place.channel for place in places.values()), default=0) + 1
+    mixing = any(
+        isinstance(op, MonaiStep | Regions | Argmax)
+        or (isinstance(op, KeepLargest) and op.needs_stock(channels))
+        for op in later
+    )
+    # Only a last filter sees the labels as the mask has them.
+    last = next((op for op in reversed(later) if not isinstance(op, Restore)), None)
+    filtered = [
+        place
+        for place in sources
+        if isinstance(last, KeepLargest)
+        and sum(isinstance(op, KeepLargest) for op in later) == 1
+        and (not last.values or (place.channel == 0 and place.value in last.values))
+    ]
+    return Focus(
+        threshold,
+        tuple(range(threshold is None, classes)),
+        None if mixing else {place: tuple(numbers) for place, numbers in sources.items()},
+        frozenset(filtered),
+    )
+
+
+def _cut(op: Discretise) -> float | None:
+    """The value from which on it gives a label, if it is a plain threshold."""
+    threshold = op.stock.transform.threshold[0]
+    plain = op.stock.has_only("threshold", "dtype", argmax=False, to_onehot=None, rounding=None)
+    return float(threshold) if plain and threshold is not None else None
