@@ -1,10 +1,7 @@
 """The commands and their options. Heavy imports wait inside them, so that --help is quick."""
 
-import contextlib
 import json
 import os
-import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -43,23 +40,10 @@ Token = Annotated[
 CaFile = Annotated[Path | None, typer.Option(help="The certificate to trust for TLS.")]
 
 
-@contextlib.contextmanager
-def _wrong_call() -> Iterator[None]:
-    from monai_triton.rpc.connection import TokenError
-
-    try:
-        yield
-    except TokenError as error:  # it may come from the environment, where usage is no help
-        print(f"error: {error}", file=sys.stderr)
-        raise typer.Exit(2) from error
-    except ValueError as error:
-        raise typer.BadParameter(str(error)) from error
-
-
 def _client(urls: list[str] | None, **options: Any) -> "Client":
     from monai_triton.client import DEFAULT_URL, Client
 
-    with _wrong_call():
+    with console.wrong_call():
         return Client(urls or DEFAULT_URL, **options)
 
 
@@ -119,7 +103,7 @@ def segment(
     from monai_triton.finding.lists import read_list
     from monai_triton.finding.selection import parse_rules
 
-    with _wrong_call():
+    with console.wrong_call():
         archive = None
         if pacs:
             from monai_triton.finding.pacs import Pacs
@@ -128,8 +112,6 @@ def segment(
         elif store:
             raise ValueError("--store needs --pacs")
         listed = read_list(list_file) if list_file else []
-        if not all(Path(text).parts for text in exclude or []):
-            raise ValueError("--exclude takes a glob, such as '*_seg.nii.gz'")
         inputs = Inputs(scans or [], listed, parse_rules(series or []), archive, exclude or [])
         if not inputs.typed and not inputs.listed:
             raise ValueError("give at least one SCAN, or a --list that names one")

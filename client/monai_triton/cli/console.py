@@ -1,10 +1,12 @@
 """What the two commands share: their options' types, how they print, and how they end."""
 
+import contextlib
 import io
 import os
 import re
 import signal
 import sys
+from collections.abc import Iterator
 from enum import Enum
 from pathlib import Path
 from typing import Annotated, TextIO
@@ -129,3 +131,17 @@ def run_app(app: typer.Typer) -> None:
     except MonaiTritonError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(1)
+
+
+@contextlib.contextmanager
+def wrong_call() -> Iterator[None]:
+    """Inside it, a `ValueError` is a fault in the arguments."""
+    from monai_triton.rpc.connection import TokenError
+
+    try:
+        yield
+    except TokenError as error:  # it may come from the environment, where usage is no help
+        print(f"error: {error}", file=sys.stderr)
+        raise typer.Exit(2) from error
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from error

@@ -14,6 +14,7 @@ from monai_triton.cohort.run import Run
 from monai_triton.cohort.settings import Settings
 from monai_triton.cohort.steps.send import Sender
 from monai_triton.cohort.to_file import to_file
+from monai_triton.finding.found import Findings
 from monai_triton.finding.inputs import Inputs
 from monai_triton.formats.outputs.ours import HIDDEN, PAGE, TABLE
 from monai_triton.formats.outputs.writing import split_name
@@ -26,14 +27,21 @@ _OTHER_FILE = re.compile(
 
 
 def run(
-    client: Client, inputs: Inputs, out: Path, settings: Settings, *, jobs: int, as_json: bool
+    client: Client,
+    inputs: Inputs,
+    out: Path,
+    settings: Settings,
+    *,
+    jobs: int,
+    as_json: bool,
+    findings: Findings | None = None,
 ) -> int:
-    """Find the scans, and segment them into a file or a folder. Gives the exit status."""
+    """Find the scans if need be, and segment them into a file or a folder. Gives the exit status."""
     model = client._describe(version=settings.version)
     model.require_task("segmentation")
     if settings.labels is not None or settings.probabilities:
         settings = settings.checked(model, client._version_card(settings.version))
-    findings = inputs.find(model.limits, len(model.channels))
+    findings = findings or inputs.find(model.limits, len(model.channels))
     scans = findings.scans
     if 1 < len(model.channels) == len(inputs.typed):
         pairs = zip(model.channels, inputs.typed, strict=True)

@@ -24,13 +24,13 @@ class Settings:
 
     mode: str
     keep_largest: bool | None
-    version: int | None
     formats: tuple[str, ...]
     preview: bool
-    identify: bool
-    retry_failed: bool
     overwrite: bool
-    store_in: "Pacs | None"
+    version: int | None = None
+    identify: bool = False
+    retry_failed: bool = False
+    store_in: "Pacs | None" = None
     labels: tuple[str, ...] | None = None  # None: all of the model's
     probabilities: bool = False
     limits: Limits = Limits()  # noqa: RUF009 (it is frozen)

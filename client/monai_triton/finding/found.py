@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -36,6 +36,21 @@ class Found:
         if isinstance(self.load, MonaiTritonError):
             raise self.load
         return self.load(limits)
+
+    def read_ahead(self, limits: Limits) -> "Found":
+        """The same scan, whose next `read` takes no time unless its files have changed by then."""
+        stamp = self.stamp
+        try:
+            ready = [self.read(limits)]
+        except Exception:  # it is met again, and reported, when the scan's turn comes
+            return self
+
+        def load(wanted: Limits) -> Scan:
+            scan = ready.pop() if ready else None
+            fresh = wanted == limits and replace(self).stamp == stamp
+            return scan if scan is not None and fresh else self.read(wanted)
+
+        return replace(self, load=load)
 
     @property
     def paths(self) -> tuple[Path, ...]:

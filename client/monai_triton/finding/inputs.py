@@ -30,6 +30,10 @@ class Inputs:
     pacs: "Pacs | None" = None
     exclude: Sequence[str] = ()
 
+    def __post_init__(self) -> None:
+        if not all(Path(text).parts for text in self.exclude):
+            raise ValueError("--exclude takes a glob, such as '*_seg.nii.gz'")
+
     def find(self, limits: Limits, channels: int = 1, *, thorough: bool = False) -> Findings:
         """The scans. With `thorough`, a PACS is asked for each series' volumes even with no rule."""
         if self.pacs:

@@ -69,19 +69,28 @@ class _Exported:
 
 def add(text: str, repository: Path, options: Options, say: Say) -> str:
     """Add the source that `text` names, as a new model or a new version. Returns its name."""
+    return _added(text, repository, options, say).name
+
+
+def _added(text: str, repository: Path, options: Options, say: Say) -> "_Addition":
     with tempfile.TemporaryDirectory(prefix="monai-triton-add-") as scratch:
         source = find_source(text, Path(scratch), options.trust)
-        return _Addition(source, repository, options, say).run(Path(scratch))
+        (addition := _Addition(source, repository, options, say)).run(Path(scratch))
+    return addition
 
 
 def add_spleen(
     repository: Path, weights: str | None, say: Say, *, tutorial: bool = False, check: bool = True
-) -> None:
-    """Write `spleen_seg` and `segmentation_3d`. `weights` is a SOURCE, or just a weights file."""
+) -> dict[str, str]:
+    """Write `spleen_seg` and `segmentation_3d`. `weights` is a SOURCE, or just a weights file.
+
+    Returns the sha256 of each weights file that it loaded, unless that was a temporary one.
+    """
     published = "tutorial" if tutorial else "spleen_ct_segmentation"
     file = Path(weights) if weights and (tutorial or is_weights_file(weights)) else None
     options = Options("spleen_seg", "segmentation_3d", file, keep_largest=True, check=check)
-    add(weights if weights and not file else published, repository, options, say)
+    loaded = _added(weights if weights and not file else published, repository, options, say).loaded
+    return {os.path.abspath(path): sha256 for path, sha256 in loaded.items() if path.exists()}
 
 
 def _names(source: Source, options: Options) -> tuple[str, str]:
@@ -98,9 +107,9 @@ def _names(source: Source, options: Options) -> tuple[str, str]:
     return names
 
 
-def _weights(source: Source, trained: Trained, given: Path | None) -> Weights:
+def _weights(source: Source, digests: Sequence[str], given: Path | None) -> Weights:
     """Of several files, the digest is that of their digests, in the order of their loading."""
-    first, *others = (digest(file) for file in trained.files)
+    first, *others = digests
     sha256 = hashlib.sha256("".join([first, *others]).encode()).hexdigest() if others else first
     origin = f"{source.name} with {given.name}" if given else source.name
     return Weights(source=origin, sha256=sha256, demo=source.recipe.demo and not given)
@@ -121,6 +130,7 @@ class _Addition:
     def __init__(self, source: Source, repository: Path, options: Options, say: Say) -> None:
         self.source, self.repository, self.options, self.say = source, repository, options, say
         self.name, self.network_name = _names(source, options)
+        self.loaded: dict[Path, str] = {}  # the sha256 of each weights file
         self.spec, shape = source.describe(
             self.network_name, options.keep_largest, options.axis_order, say
         )
@@ -133,14 +143,15 @@ class _Addition:
         exporter: type[Exporter] = pkgutil.resolve_name(runtime.exporter)
         self.exporter = exporter(runtime, plan, shape, network, say)
 
-    def run(self, scratch: Path) -> str:
+    def run(self, scratch: Path) -> None:
         source, given = self.source, self.options.weights
         with locked(self.repository):
             Destination.of(self.repository, self.configs)  # so that a refusal precedes the download
         trained = source.load(given, self.options.weights_key)
         for key in dict.fromkeys(trained.keys):
             self.say(f"Taking the weights under {key}.")
-        weights = _weights(source, trained, given)
+        self.loaded = {file: digest(file) for file in trained.files}
+        weights = _weights(source, [self.loaded[file] for file in trained.files], given)
         # Exporting and proving are slow, so they take no lock, and the version is chosen afterwards.
         stored, proof = self._stored(trained, weights), None
         if stored and self.options.check and (self.options.check_scan or not stored.proof):
@@ -159,7 +170,6 @@ class _Addition:
                     f"{entries[name].folder / str(version)}, or take it out with "
                     "`monai-triton-server remove`."
                 )
-        return self.name
 
     @property
     def _file(self) -> str:

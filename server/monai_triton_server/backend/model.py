@@ -5,25 +5,38 @@ from collections.abc import Callable
 
 import triton_python_backend_utils as pb_utils
 
-from monai_triton_server.backend.pair import Pair
+from monai_triton_server.backend.imports import import_monai
 from monai_triton_server.backend.served import Served
-from monai_triton_server.backend.tasks.classification import Classification
-from monai_triton_server.backend.tasks.file_steps import FileStep
-from monai_triton_server.backend.tasks.segmentation import Segmentation
 from monai_triton_server.backend.tensors import Requests, Responses
 from monai_triton_server.plan.stored import SpecError
 from monai_triton_server.repository.files import versions
-from monai_triton_server.repository.integrity import FAIL_DAMAGED_VARIABLE, DamagedError
+from monai_triton_server.repository.integrity import FAIL_DAMAGED_VARIABLE, DamagedError, read_spec
 
 __all__ = ["TritonPythonModel"]
 
 
+def _pipeline(served: Served) -> Callable[[Requests], Responses]:
+    """Imports only what this model needs."""
+    import_monai(read_spec(served.folder))
+    from monai_triton_server.backend.pair import Pair
+
+    pair = Pair(served)
+    if pair.plan.task == "segmentation":
+        from monai_triton_server.backend.tasks.segmentation import Segmentation
+
+        return Segmentation(served, pair)
+    from monai_triton_server.backend.tasks.classification import Classification
+
+    return Classification(served, pair)
+
+
 def _handler(served: Served) -> Callable[[Requests], Responses]:
     if served.info.task in ("decode", "encode"):
+        from monai_triton_server.backend.tasks.file_steps import FileStep
+
         return FileStep(served)
     try:
-        pair = Pair(served)
-        return (Segmentation if pair.plan.task == "segmentation" else Classification)(served, pair)
+        return _pipeline(served)
     except (DamagedError, SpecError) as error:
         if len(versions(served.folder.parent)) < 2 or FAIL_DAMAGED_VARIABLE in os.environ:
             raise

@@ -13,7 +13,6 @@ from typing import Annotated
 
 import typer
 
-from monai_triton import cli
 from monai_triton.cli import console
 from monai_triton.core.errors import ScanError
 from monai_triton.core.extras import needs_extra
@@ -73,20 +72,16 @@ def _is_loopback(host: str) -> bool:
 
 
 @contextlib.contextmanager
-def _spleen_server(weights: str | None, device: str) -> Iterator[str]:
-    """The URL of a server of its own, on free ports."""
+def _spleen_repository(weights: str | None) -> Iterator[Path]:
+    """One of this command's own."""
     with needs_extra("server", "The embedded server"):
-        from monai_triton_server.adding.add import add_spleen
+        from monai_triton_server.adding.cache import spleen_repository
         from monai_triton_server.embedded import wheel
-        from monai_triton_server.embedded.server import EmbeddedServer
 
     wheel.check_platform()
     with tempfile.TemporaryDirectory(prefix="monai-triton-run-") as folder:
-        _say("Exporting the network...")
-        add_spleen(Path(folder), weights, lambda _: None, check=False)
-        _say("Starting Triton...")
-        with EmbeddedServer(Path(folder), say=_say, device=device) as server:
-            yield server.grpc_url
+        spleen_repository(weights, Path(folder, "models"), _say)
+        yield Path(folder, "models")
 
 
 def run(
@@ -106,14 +101,60 @@ def run(
     as_json: console.JsonOption = False,
     overwrite: console.OverwriteOption = False,
     device: Device = "auto",
+    repository: Annotated[
+        Path | None, typer.Option(help="A model repository, in place of the spleen model.")
+    ] = None,
+    model: Annotated[
+        str | None, typer.Option(help="Its model. Default: spleen_seg, or else its only one.")
+    ] = None,
 ) -> None:
-    """Start a server, segment the spleen in the scans, and stop it."""
-    # All the other arguments are `segment`'s own.
-    options = {k: v for k, v in locals().items() if k not in ("weights", "device")}
+    """Start a server, segment the scans, and stop it."""
+    with needs_extra("server", "The embedded server"):
+        from monai_triton_server.embedded.one_run import OneRunServer, choose_model
+        from monai_triton_server.repository.layout import parameters
+    from monai_triton.core.card import Card
+
+    if repository and weights:
+        raise typer.BadParameter("a repository has its own weights: give --weights or --repository")
+    if model not in (None, "spleen_seg") and not repository:
+        raise typer.BadParameter(f"--model {model} needs the --repository that holds it")
     if len(scans) == 1 and not os.path.exists(scans[0]) and not set(scans[0]) & set("*?["):
-        raise ScanError(f"{scans[0]}: No such file or directory")  # before the slow start
-    with _spleen_server(weights, device) as url:
-        cli.segment(urls=[url], **options)
+        raise ScanError(f"{scans[0]}: No such file or directory")  # before a slow export
+    from monai_triton.cli import segmenting
+    from monai_triton.client import Client
+    from monai_triton.cohort.settings import Settings
+    from monai_triton.finding.found import Findings
+    from monai_triton.finding.inputs import Inputs
+    from monai_triton.finding.selection import parse_rules
+
+    with console.wrong_call():
+        inputs = Inputs(scans, [], parse_rules(series or []), None, exclude or [])
+    settings = Settings(
+        mode=mode.value,
+        keep_largest=keep_largest,
+        formats=segmenting.formats_for(out, [format.value for format in formats or ()]),
+        preview=preview,
+        overwrite=overwrite,
+        labels=tuple(labels) if labels else None,
+        probabilities=probabilities,
+    )
+    with contextlib.ExitStack() as stack:
+        folder = repository or stack.enter_context(_spleen_repository(weights))
+        config, found = choose_model(folder, model), list[Findings]()
+
+        def read_ahead() -> None:
+            with contextlib.suppress(ValueError):  # a mistyped limit, which the load will name
+                card = Card.from_parameters(parameters(config))
+                found.append(findings := inputs.find(card.limits, len(card.channels) or 1))
+                findings.scans[:1] = [scan.read_ahead(card.limits) for scan in findings.scans[:1]]
+
+        _say("Starting Triton...")
+        server = stack.enter_context(OneRunServer(folder, config.name, read_ahead, _say, device))
+        client = stack.enter_context(Client(server.grpc_url, model=config.name))
+        status = segmenting.run(
+            client, inputs, out, settings, jobs=3, as_json=as_json, findings=next(iter(found), None)
+        )
+    raise typer.Exit(status)
 
 
 def demo(
@@ -121,7 +162,10 @@ def demo(
     device: Device = "auto",
 ) -> None:
     """Segment a phantom with the shipped demo network, offline."""
-    with _spleen_server("demo", device) as url:
+    with _spleen_repository("demo") as folder:
         from monai_triton_server.demo.show import segment_phantom
+        from monai_triton_server.embedded.one_run import OneRunServer
 
-        segment_phantom(url, out)
+        _say("Starting Triton...")
+        with OneRunServer(folder, "spleen_seg", lambda: None, _say, device) as server:
+            segment_phantom(server.grpc_url, out)

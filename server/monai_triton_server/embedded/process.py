@@ -135,7 +135,7 @@ class TritonProcess:
     def wait_until_ready(self, stopping: threading.Event) -> None:
         """Until it has tried to load every model. Raises with its reason if it ends first."""
         deadline = time.monotonic() + _START_S
-        while self.alive and time.monotonic() < deadline and not stopping.wait(0.1):
+        while self.alive and time.monotonic() < deadline and not stopping.wait(0.03):
             with contextlib.suppress(MonaiTritonError):
                 self._post("index", 2)
                 return

@@ -79,9 +79,15 @@ class EmbeddedServer:
         self._supervisor.start()
         return self
 
+    def _survey(self) -> dict[str, Entry]:
+        return survey(self._repository, self._failures)
+
+    def _while_loading(self) -> None:
+        """For a subclass that has something to do then."""
+
     def _start(self) -> None:
         self._failures.clear()
-        self._seen = entries = survey(self._repository)
+        self._seen = entries = self._survey()
         check_servable(self._repository, entries)
         self._loaded = {name: entry for name, entry in entries.items() if not entry.problem}
         pool = pool_bytes(self._repository)
@@ -90,13 +96,14 @@ class EmbeddedServer:
         )
         try:
             self._holds.hold(self._served_folders() | {e.folder for e in self._loaded.values()})
+            self._while_loading()
             self._process.wait_until_ready(self._stopping)
             # One version that fails takes all of its model's with it, so load those again.
             self._note_failures(self._loaded)
             known = 0
             while len(self._failures) > known:
                 known = len(self._failures)
-                self._seen = entries = survey(self._repository, self._failures)
+                self._seen = entries = self._survey()
                 self._take_up(entries, _ignore)
             self.models = _working(entries, self._process.models(*_ANSWERING))
             lines = [line for entry in entries.values() for line in entry.complaints] + [
@@ -172,7 +179,7 @@ class EmbeddedServer:
 
     def _follow_repository(self) -> None:
         with contextlib.suppress(FileNotFoundError):  # removed just now, as the next look will see
-            entries, before = survey(self._repository, self._failures), self._seen
+            entries, before = self._survey(), self._seen
             self._seen = entries
             if entries == before:  # a copy may be half-way: act when two looks agree
                 self._complain(self._take_up(entries, self._say))
@@ -237,14 +244,13 @@ class EmbeddedServer:
             self._supervisor.join()
             if kind is None:
                 with contextlib.suppress(MonaiTritonError):
-                    self._drain()
-                    drained = True
+                    drained = self._drain()
         finally:
             self._process.stop(gracefully=drained)
             self._holds.close()
             region.remove_abandoned()
 
-    def _drain(self) -> None:
+    def _drain(self) -> bool:
         """Triton stops all models at once, which fails the pipelines' calls to their networks."""
         deadline = time.monotonic() + _DRAIN_S
         for rank in (2, 1):
@@ -253,6 +259,7 @@ class EmbeddedServer:
                 self._process.unload(name)
             while names & self._process.models(*_ANSWERING) and time.monotonic() < deadline:
                 time.sleep(0.05)
+        return True
 
 
 def _working(entries: dict[str, Entry], ready: set[str]) -> list[str]:

@@ -19,7 +19,7 @@ from monai_triton_server.messages import Say
 from monai_triton_server.packing.check import STAMP, check_archive, models_to_pack
 from monai_triton_server.packing.targets import NEWEST, Target
 from monai_triton_server.repository import layout
-from monai_triton_server.sources.downloads import cache_folder
+from monai_triton_server.user_cache import cache_folder
 
 # NVIDIA's image sets PYTHONPATH to a folder with a NumPy of its own, which Python would prefer to
 # the archive's. This line runs when Python starts, and moves those folders to the end.

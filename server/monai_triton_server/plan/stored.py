@@ -144,6 +144,12 @@ class PipelineSpec(Stored):
     mask_shape: tuple[PositiveInt, PositiveInt, PositiveInt] | None = None
     flips: tuple[Literal[0, 1, 2], ...] = ()  # each window is also run mirrored along these axes
 
+    @property
+    def steps(self) -> list[tuple[str, dict[str, Any]]]:
+        """The name and the arguments of each transform, before the network and after it."""
+        chain = (*self.preprocessing, *self.postprocessing)
+        return [(s["_target_"], {k: v for k, v in s.items() if k != "_target_"}) for s in chain]
+
     def _content(self) -> dict[str, Any]:
         """In format 1 where that can say it, so that an older monai.tar.gz goes on serving it."""
         if self.flips or self.network.folds > 1:

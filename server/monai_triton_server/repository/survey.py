@@ -73,9 +73,15 @@ class Entry:
         return {self.network} if self.network else {step.model_name for step in steps}
 
 
-def survey(repository: Path, failures: Failures | None = None) -> dict[str, Entry]:
-    """The models by name, in the order to load them."""
-    found = [_read(folder, failures or {}) for folder in layout.models_in(repository)]
+def survey(
+    repository: Path, failures: Failures | None = None, only: str | None = None
+) -> dict[str, Entry]:
+    """The models by name, in the order to load them; or `only` one, and the networks it calls."""
+    folders = layout.models_in(repository)
+    found = [_read(folder, failures or {}) for folder in folders if only in (None, folder.name)]
+    if only:
+        called = {v.spec.network.model for entry in found for v in entry.pipelines.values()}
+        found += [_read(folder, failures or {}) for folder in folders if folder.name in called]
     entries = {entry.folder.name: entry for entry in sorted(found, key=lambda e: e.rank)}
     for name in list(entries):
         for number, version in entries[name].pipelines.items():

@@ -14,6 +14,7 @@ import pooch
 from pydantic import BaseModel
 
 from monai_triton.core.errors import MonaiTritonError
+from monai_triton_server.user_cache import cache_folder
 
 _HUB = "https://huggingface.co"
 
@@ -26,11 +27,6 @@ class Download(BaseModel, frozen=True):
     member: str | None = None
     checksum_of_member: bool = False
     checksums: dict[str, str] = {}  # by URL, where a host publishes one of its own
-
-
-def cache_folder() -> Path:
-    """Where downloads are kept, and where environments are built."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "monai-triton"
 
 
 def fetch(download: Download, scratch: Path) -> Path:

@@ -6,7 +6,7 @@ from pathlib import Path
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.sources import recipes
 from monai_triton_server.sources.bundle.source import BundleSource, bundle_in
-from monai_triton_server.sources.downloads import cache_folder
+from monai_triton_server.user_cache import cache_folder
 
 
 def find(text: str, scratch: Path, trust: bool) -> BundleSource | None:

@@ -1,0 +1,118 @@
+"""Exported and proved spleen models, kept so that `run` needs neither again, nor torch.
+
+Each is one zip, which is replaced whole and unpacked for each run. So runs need no lock, never see
+each other's work half-done, and learn of damage from its checksums.
+"""
+
+import contextlib
+import hashlib
+import importlib.metadata
+import json
+import os
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import monai_triton
+import monai_triton_server
+from monai_triton.core.extras import needs_extra
+from monai_triton_server.messages import Say
+from monai_triton_server.repository.files import digest
+from monai_triton_server.user_cache import cache_folder
+
+_PUBLISHED = "spleen_ct_segmentation"
+_FORMAT_VERSION = 1
+_RECORD = "record.json"
+_KEPT = 8
+_LIBRARIES = ("torch", "monai", "numpy")
+_SCANS = (".nii", ".gz", ".dcm", ".nrrd", ".mha", ".png")  # which people keep in bundles' folders
+
+
+def spleen_repository(weights: str | None, repository: Path, say: Say) -> None:
+    """Make a new `repository` with `spleen_seg`, as `add_spleen` would."""
+    key = _key(weights)
+    file = cache_folder() / "exported" / f"{key}.zip"
+    if key and _unpack(file, key, repository):
+        return
+    with needs_extra("server", "The embedded server"):
+        from monai_triton_server.adding.add import add_spleen
+
+    say("Exporting the network, and proving it..." + (" Later runs reuse it." if key else ""))
+    loaded = add_spleen(repository, weights, lambda _: None)
+    if key and key == _key(weights):  # or else the files have changed meanwhile
+        try:
+            _pack(repository, {"key": key, "weights": loaded}, file)
+        except OSError as error:
+            say(f"Warning: the model cannot be kept in {file.parent}: {error.strerror}")
+
+
+def _key(weights: str | None) -> str | None:
+    """A digest of all that the export depends on. None for a name that may get other weights."""
+    given = Path(os.path.expanduser(weights or _PUBLISHED))
+    if weights not in (None, "demo", _PUBLISHED) and not os.path.exists(given):
+        return None
+    # A bundle in the working directory takes the place of the published one.
+    roots = [
+        given,
+        Path(_PUBLISHED),
+        *map(Path, [*monai_triton.__path__, *monai_triton_server.__path__]),
+    ]
+    try:
+        contents = [[(str(f.relative_to(r)), digest(f)) for f in _files(r)] for r in roots]
+        versions = [importlib.metadata.version(name) for name in _LIBRARIES]
+    except (OSError, importlib.metadata.PackageNotFoundError):  # for the export to put in words
+        return None
+    place = os.path.exists(given) and os.path.realpath(given)  # its files may name their neighbours
+    facts = [_FORMAT_VERSION, os.getuid(), weights, place, contents, versions]
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+
+
+def _files(root: Path) -> Iterator[Path]:
+    if root.is_file():
+        yield root
+    for folder, inner, names in os.walk(root, followlinks=True):
+        here = Path(folder)
+        # Not through a link that leads back up, which would never end.
+        onward = (n for n in inner if not here.resolve().is_relative_to((here / n).resolve()))
+        inner[:] = sorted(n for n in onward if not n.startswith((".", "__pycache__")))
+        found = (
+            here / n for n in sorted(names) if not n.startswith(".") and not n.endswith(_SCANS)
+        )
+        yield from filter(Path.is_file, found)
+
+
+def _unpack(file: Path, key: str, repository: Path) -> bool:
+    try:
+        # A model is code, so in a shared cache only the user's own will do.
+        with file.open("rb") as stream, zipfile.ZipFile(stream) as archive:
+            record = json.loads(archive.read(_RECORD))
+            if (
+                os.fstat(stream.fileno()).st_uid != os.getuid()
+                or record["key"] != key
+                or any(digest(Path(path)) != sha256 for path, sha256 in record["weights"].items())
+            ):
+                return False
+            archive.extractall(repository, record["files"])
+    except Exception:  # damage takes many forms, and the remedy for all is to export again
+        shutil.rmtree(repository, ignore_errors=True)
+        return False
+    with contextlib.suppress(OSError):
+        file.touch()
+    return True
+
+
+def _pack(repository: Path, record: Mapping[str, object], file: Path) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    names = [str(f.relative_to(repository)) for f in _files(repository)]
+    with tempfile.TemporaryDirectory(dir=file.parent) as scratch:
+        with zipfile.ZipFile(new := Path(scratch, file.name), "w") as archive:
+            archive.writestr(_RECORD, json.dumps({**record, "files": names}))
+            for name in names:
+                archive.write(repository / name, name)
+        new.replace(file)
+    with contextlib.suppress(OSError):  # another run may be tidying too
+        own = [f for f in file.parent.glob("*.zip") if f.stat().st_uid == os.getuid()]
+        for old in sorted(own, key=lambda f: f.stat().st_mtime)[:-_KEPT]:
+            old.unlink()

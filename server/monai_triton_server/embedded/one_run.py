@@ -1,0 +1,63 @@
+"""The embedded server for one command of its starter's own."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from typing_extensions import override
+
+from monai_triton.core.errors import MonaiTritonError
+from monai_triton.core.summary import some
+from monai_triton_server.embedded.server import EmbeddedServer
+from monai_triton_server.messages import Say
+from monai_triton_server.repository import layout
+from monai_triton_server.repository.survey import Entry, survey
+
+_USUAL = "spleen_seg"
+
+
+def choose_model(repository: Path, name: str | None) -> layout.ModelConfig:
+    """The config of the segmentation model of this name; by default, of the usual or only one."""
+    folders = {folder.name: folder for folder in layout.models_in(repository)}
+    if (wanted := name or _USUAL) in folders and _segments(
+        config := layout.read_config(folders[wanted])
+    ):
+        return config
+    found = {n: e.config for n, e in survey(repository).items() if e.config and _segments(e.config)}
+    if len(found) == 1 and not name:
+        return next(iter(found.values()))
+    if not found:
+        raise MonaiTritonError(
+            f"{repository} holds no segmentation model. Add one with `monai-triton-server add`."
+        )
+    lacks = f"no segmentation model {name!r}" if name else "several models"
+    raise MonaiTritonError(
+        f"{repository} has {lacks}; give --model one of {some(sorted(found), 12)}"
+    )
+
+
+def _segments(config: layout.ModelConfig) -> bool:
+    return layout.parameters(config).get("task") == "segmentation"
+
+
+class OneRunServer(EmbeddedServer):
+    """Loads only one model and what it calls, and does `meanwhile` while those load."""
+
+    def __init__(
+        self, repository: Path, model: str, meanwhile: Callable[[], None], say: Say, device: str
+    ) -> None:
+        super().__init__(repository, say=say, device=device)
+        self._model, self._meanwhile = model, [meanwhile]
+
+    @override
+    def _survey(self) -> dict[str, Entry]:
+        return survey(self._repository, self._failures, self._model)
+
+    @override
+    def _while_loading(self) -> None:
+        while self._meanwhile:  # not again at a restart
+            self._meanwhile.pop()()
+
+    @override
+    def _drain(self) -> bool:
+        """Its only caller has all its answers."""
+        return False
