@@ -4,11 +4,11 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import chart, fast_mode, files, folds, serving, speed
+from benchmarks.parts import chart, files, folds, footprint, modes, networks, serving, shell, speed
 from benchmarks.subject import Subject
 from benchmarks.tables import ROOT, Results, machine
 
-_PARTS = ("memory", "folds", "speed", "files", "serving", "fast")
+_PARTS = ("memory", "folds", "speed", "networks", "shell", "files", "serving", "modes")
 _OUT = ROOT / "build" / "bench"
 
 
@@ -26,22 +26,33 @@ def main() -> None:
         subject = Subject.choose(options.scan, options.weights, Path(work))
         results.add("setup", f"{machine()}\n{subject}")
         if "memory" in options.only:  # first, while this process holds no freed memory
-            results.add("memory", speed.memory_table(subject))
+            results.add("memory", footprint.memory_table(subject))
         if "folds" in options.only:
             results.add("folds", folds.folds_table(subject))
         if "speed" in options.only:
-            usual, long = speed.race(subject, options.rounds)
-            results.add("speed", speed.speed_table(usual))
-            results.add("long", speed.speed_table(long))
+            races, tuning = speed.race(subject, options.rounds)
+            for name, sides in races.items():
+                results.add(name, speed.speed_table(sides))
+            results.add("tuning", f"Here that came to {tuning}.")
             results.add("floor", speed.floor(subject))
-            chart.draw(usual, machine(), (ROOT / "docs" if options.publish else _OUT) / "speed.png")
+            chart.draw(
+                races["speed"],
+                machine(),
+                (ROOT / "docs" if options.publish else _OUT) / "speed.png",
+            )
+        if "networks" in options.only:
+            results.add("networks", networks.network_table(subject, options.rounds // 2 + 1))
+        if "shell" in options.only:
+            results.add("shell", shell.shell_table(subject, options.rounds // 2 + 1))
         if "files" in options.only:
             results.add("files", files.file_table(subject, options.rounds))
         if "serving" in options.only:
             results.add("transports", serving.transport_table(subject, options.rounds))
             results.add("concurrency", serving.concurrency_table(subject, options.rounds))
-        if "fast" in options.only:
-            results.add("fast", fast_mode.accuracy_table(subject))
+        if "modes" in options.only:
+            focused, fast = modes.mode_tables(subject)
+            results.add("focused", focused)
+            results.add("fast", fast)
     print(f"The results are in {_OUT}.")
 
 

@@ -67,6 +67,8 @@ class StockBundle:
         started = time.perf_counter()
         with torch.no_grad():
             yield
+        if self._device != "cpu":
+            torch.cuda.synchronize()
         self.seconds[stage] = time.perf_counter() - started
 
     def _infer(self, voxels: Voxels, affine: Affine) -> Config:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from benchmarks.serve import Serve
 from benchmarks.stock import StockBundle
+from benchmarks.tuned import TunedBundle
 from monai_triton.core.contract import format_shape
 from monai_triton.core.scan import Scan
 from monai_triton.finding.reading import read_scan
@@ -27,6 +28,16 @@ def data_folder() -> Path | None:
     """The real scans and stand-in weights that the tests use too."""
     folder = os.environ.get("MONAI_TRITON_TEST_DATA")
     return Path(folder).resolve() if folder else None
+
+
+def as_array(file: Path) -> Scan:
+    """A file's scan in float32 and C order."""
+    scan = read_scan(file)
+    return Scan(np.array(scan.voxels, np.float32, order="C"), scan.affine)
+
+
+def _device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def resized(scan: Scan, shape: tuple[int, ...], mode: str = "trilinear") -> Scan:
@@ -71,9 +82,8 @@ class Subject:
 
     @cached_property
     def scan(self) -> Scan:
-        """Both sides get this array: float32, in C order."""
-        scan = read_scan(self.file)
-        return Scan(np.array(scan.voxels, np.float32, order="C"), scan.affine)
+        """Both sides get this array."""
+        return as_array(self.file)
 
     def __str__(self) -> str:
         assert self.scan.affine is not None
@@ -91,7 +101,11 @@ class Subject:
 
     def stock(self) -> StockBundle:
         """The baseline, on a GPU if there is one."""
-        return StockBundle(*self.network(), "cuda" if torch.cuda.is_available() else "cpu")
+        return StockBundle(*self.network(), _device())
+
+    def tuned(self) -> TunedBundle:
+        """The same as an expert would run it, once it has been told to `tune`."""
+        return TunedBundle(*self.network(), _device())
 
     def repository(self, name: str, **models: Options) -> Path:
         """A repository with a model for each keyword, written once."""

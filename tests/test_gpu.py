@@ -53,6 +53,19 @@ def test_tensors_on_the_gpu_go_through_cuda_shared_memory(client, flank):
         assert dice(result.mask, flank.spleen) > 0.95 and result.contour.any()
 
 
+@pytest.mark.parametrize("keep_largest", [True, False])
+def test_focused_mode_gives_the_exact_mask_from_fewer_windows(client, keep_largest):
+    phantom = make_phantom()
+    voxels, options = torch.from_numpy(phantom.voxels).cuda(), {"keep_largest": keep_largest}
+    exact, focused = (
+        client.segment(voxels, affine=phantom.affine, mode=mode, **options)
+        for mode in ("exact", "focused")
+    )
+    assert (focused.report["device"], focused.report["mode"]) == ("cuda:0", "focused")
+    assert dice(focused.mask, exact.mask) >= 0.9995
+    assert not keep_largest or focused.report["windows"]["run"] < exact.report["windows"]["run"]
+
+
 def test_concurrent_scans_that_share_batches_get_their_own_masks(tmp_path):
     add(
         "demo",
@@ -135,9 +148,9 @@ def test_an_onnx_networks_report_names_where_it_ran(quick, flank, tmp_path):
     assert device == ("cuda:0" if onnxruntime.get_device() == "GPU" else "cpu")
 
 
-@pytest.mark.parametrize("norm", ["batch", "instance"])
+@pytest.mark.parametrize("norm", ["batch", "instance", ("group", {"num_groups": 2})])
 def test_a_frozen_network_moves_to_the_gpu(tmp_path, norm):
-    bundle = quick_bundle(tmp_path / "b", SEGRESNET | {"norm": norm})
+    bundle = quick_bundle(tmp_path / "b", SEGRESNET | {"norm": norm, "init_filters": 32})
     add(str(bundle), tmp_path / "models", Options(check=False), print)
     file, windows = tmp_path / "models/b_network/1/model.pt", torch.rand(2, 1, 32, 32, 32)
     found = torch.jit.load(file, map_location="cuda")(windows.cuda()).cpu()

@@ -2,7 +2,6 @@
 
 import collections
 import json
-import os
 import shutil
 import signal
 import socket
@@ -13,25 +12,21 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import nibabel
 import numpy as np
 import pytest
 import torch
 import tritonclient.grpc
 from tritonclient.utils import InferenceServerException
-from typer.testing import CliRunner
 
 from benchmarks.serve import Serve, wait_until
 from monai_triton import Client, DeadlineError, MonaiTritonError, ScanError, ServerUnavailableError
 from monai_triton_server.adding.add import Options, add
-from monai_triton_server.cli import app
 from monai_triton_server.demo.phantom import make_phantom
 from monai_triton_server.embedded import shadow
-from monai_triton_server.embedded.process import TritonProcess
 from monai_triton_server.embedded.server import EmbeddedServer
 from monai_triton_server.repository.survey import survey
 from tests.server.backend.test_contract import infer
-from tests.support import dice, is_alive, run, save_nifti, serving, shm_files
+from tests.support import dice, is_alive, run, serving, shm_files
 from tests.support.bundles import bright_bundle
 from tests.support.cohort import command
 
@@ -184,22 +179,6 @@ def test_the_shadow_follows_versions_and_their_files(repository, tmp_path):
     assert after != before and files == {"1/pipeline.json", "1/export.json"}
     first.rename(first.with_name("2"))
     assert shadowed()[1] == {"2/pipeline.json", "2/export.json"}
-
-
-def test_run_starts_segments_and_stops(flank, tmp_path, monkeypatch):
-    def wait(process, stopping):
-        prefixes.append(process._regions)
-        return real_wait(process, stopping)
-
-    prefixes, real_wait = [f"monai_triton_{os.getpid()}_"], TritonProcess.wait_until_ready
-    monkeypatch.setattr(TritonProcess, "wait_until_ready", wait)
-    before, scan = leftovers(*prefixes), save_nifti(flank, tmp_path / "ct.nii.gz")
-    options = ("-o", tmp_path / "out", "--weights", bright_bundle(tmp_path / "b"), "--keep-all")
-    arguments = [str(part) for part in ("run", scan, *options, "--preview")]
-    assert CliRunner().invoke(app, arguments, catch_exceptions=False).exit_code == 0
-    assert dice(nibabel.load(tmp_path / "out/ct_mask.nii.gz").dataobj, flank.voxels > 50) == 1
-    assert (tmp_path / "out/ct_preview.png").exists()
-    assert len(prefixes) == 2 and leftovers(*prefixes) <= before
 
 
 class TestOneServerThroughTrouble:

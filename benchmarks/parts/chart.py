@@ -4,7 +4,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks.speed import Side
+from benchmarks.parts.speed import Side
 from benchmarks.tables import duration
 
 _STAGES = {

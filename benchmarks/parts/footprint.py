@@ -1,0 +1,43 @@
+"""The memory that an idle server holds, and what a scan adds in each mode."""
+
+from collections.abc import Callable
+from functools import partial
+
+import psutil
+
+from benchmarks.memory import PeakMemory
+from benchmarks.parts.speed import STOCK
+from benchmarks.subject import Subject, stock_mask
+from benchmarks.tables import gigabytes, table
+from monai_triton import Client
+from monai_triton_server.adding.add import Options
+
+_MODELS = 10
+
+
+def _row(
+    name: str, processes: Callable[[], list[psutil.Process]], run: Callable[[], object]
+) -> list[str]:
+    with PeakMemory(processes) as memory:
+        for _ in range(3):
+            run()
+    return [name, gigabytes(memory.idle), gigabytes(memory.peak - memory.idle)]
+
+
+def memory_table(subject: Subject) -> str:
+    """Each mode gets a fresh server, and the scan three times."""
+    rows = [
+        _row(STOCK, lambda: [psutil.Process()], partial(stock_mask, subject.stock(), subject.scan))
+    ]
+    for mode in ("exact", "focused", "fast"):
+        with subject.serve() as server, Client(server.grpc_url) as client:
+            rows.append(
+                _row(mode.title(), server.family, partial(client.segment, subject.scan, mode=mode))
+            )
+    many = subject.repository("many", **{f"model_{n}": Options() for n in range(_MODELS)})
+    with subject.serve(many) as server:
+        idle = PeakMemory(server.family).idle
+    return (
+        table(["", "Idle", "Added at the peak"], rows)
+        + f"\n\nA server with {_MODELS} such models idles at {gigabytes(idle)}."
+    )

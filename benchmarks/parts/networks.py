@@ -1,0 +1,71 @@
+"""The windows of networks that normalise each one, in stock MONAI and through Triton."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+import yaml
+from monai.networks import nets
+
+from benchmarks.parts.speed import STOCK, Side, flops, in_turns, monai_side, our_side
+from benchmarks.subject import Subject
+from benchmarks.tables import duration, table
+from monai_triton import Client
+from monai_triton_server.adding.add import Options
+
+_SIDES = {"spatial_dims": 3, "in_channels": 1, "out_channels": 2}
+_NNUNET = {"kernel_size": [3] * 5, "strides": [1, 2, 2, 2, 2], "upsample_kernel_size": [2] * 4}
+# Each with a spacing in mm that keeps the benchmark short.
+_NETWORKS: dict[str, tuple[str, dict[str, Any], float]] = {
+    "SegResNet, 16 filters": ("SegResNet", {"init_filters": 16}, 2),
+    "DynUNet, in nnU-Net's layout": ("DynUNet", _NNUNET, 3),
+}
+
+
+def _subject(subject: Subject, kind: str, arguments: dict[str, Any], mm: float) -> Subject:
+    (folder := subject.work / kind).mkdir()
+    torch.manual_seed(0)
+    network = getattr(nets, kind)(**_SIDES, **arguments)
+    torch.save(network.state_dict(), folder / "model.pt")
+    scaling = {"a_min": -1000, "a_max": 1000, "b_min": 0, "b_max": 1, "clip": True}
+    model = {
+        "network": {"_target_": kind, **_SIDES, **arguments},
+        "weights": "model.pt",
+        "transforms": [
+            {"Orientationd": {"axcodes": "RAS"}},
+            {"Spacingd": {"pixdim": [mm] * 3}},
+            {"ScaleIntensityRanged": scaling},
+        ],
+        "window": {"roi_size": [96] * 3, "sw_batch_size": 4, "overlap": 0.25},
+    }
+    (folder / "model.yaml").write_text(yaml.safe_dump(model))
+    return replace(subject, source=str(folder / "model.yaml"), weights=None, work=folder)
+
+
+def _row(name: str, subject: Subject, rounds: int) -> list[object]:
+    repository, scan = subject.repository("models", model=Options()), subject.scan
+    with subject.serve(repository) as server, Client(server.grpc_url, model="model") as client:
+        windows = client.segment(scan).report["windows"]["run"]
+        sides: list[Side] = [
+            monai_side(STOCK, subject.stock(), scan),
+            our_side("", client, scan, "model"),
+        ]
+        stock, ours = in_turns(sides, rounds, warm_ups=1)
+    work = windows * flops(subject.network()[1])
+    return [
+        name,
+        windows,
+        *(duration(side.median("network") / windows) for side in sides),
+        f"**{stock.median('network') / ours.median('network'):.1f}x**",
+        *(f"{work / side.median('network') / 1e9:.0f}" for side in sides),
+        f"{ours.agreement:.5f}",
+    ]
+
+
+def network_table(subject: Subject, rounds: int) -> str:
+    """The `network` stage alone, on the scan, with untrained weights."""
+    header = [f"Median of {rounds}", "Windows", "A window, stock", "Ours", "Ratio"]
+    return table(
+        [*header, "GFLOP/s, stock", "Ours", "Dice with stock"],
+        (_row(name, _subject(subject, *each), rounds) for name, each in _NETWORKS.items()),
+    )

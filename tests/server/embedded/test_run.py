@@ -1,0 +1,186 @@
+"""`run`: a server for one command, and the cache of what it has exported."""
+
+import json
+import os
+import subprocess
+import sys
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+
+import nibabel
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from benchmarks.serve import BIN
+from monai_triton.core.contract import Limits
+from monai_triton.finding.discovery import discover
+from monai_triton.finding.selection import parse_rules
+from monai_triton_server.adding import add, cache
+from monai_triton_server.cli import app
+from monai_triton_server.embedded.process import TritonProcess
+from tests.server.embedded.test_embedded import leftovers
+from tests.support import dice, save_nifti
+from tests.support.bundles import bright_bundle
+
+
+@pytest.fixture(autouse=True)
+def exported(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return tmp_path / "cache/monai-triton/exported"
+
+
+def run(*arguments, **environment):
+    command = [BIN / "monai-triton-server", "run", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+
+
+def test_run_starts_segments_and_stops(flank, tmp_path, monkeypatch):
+    def wait(process, stopping):
+        prefixes.append(process._regions)
+        return real_wait(process, stopping)
+
+    prefixes, real_wait = [f"monai_triton_{os.getpid()}_"], TritonProcess.wait_until_ready
+    monkeypatch.setattr(TritonProcess, "wait_until_ready", wait)
+    before, scan = leftovers(*prefixes), save_nifti(flank, tmp_path / "ct.nii.gz")
+    options = ("-o", tmp_path / "out", "--weights", bright_bundle(tmp_path / "b"), "--keep-all")
+    arguments = [str(part) for part in ("run", scan, *options, "--preview")]
+    assert CliRunner().invoke(app, arguments, catch_exceptions=False).exit_code == 0
+    assert dice(nibabel.load(tmp_path / "out/ct_mask.nii.gz").dataobj, flank.voxels > 50) == 1
+    assert (tmp_path / "out/ct_preview.png").exists()
+    assert len(prefixes) == 2 and leftovers(*prefixes) <= before
+
+    # The second time it neither exports nor imports torch.
+    again = run(scan, *options[2:], "-o", tmp_path / "m.nii.gz", PYTHONPROFILEIMPORTTIME="1")
+    assert again.returncode == 0 and "Exporting" not in again.stderr
+    assert " nibabel\n" in again.stderr and " torch\n" not in again.stderr
+    assert dice(nibabel.load(tmp_path / "m.nii.gz").dataobj, flank.voxels > 50) == 1
+
+
+def test_run_takes_several_scans_and_loads_one_model_of_a_repository(flank, tmp_path):
+    repository, bundle = tmp_path / "models", str(bright_bundle(tmp_path / "b"))
+    for name in ("one", "two"):
+        add.add(bundle, repository, add.Options(name, check=False), print)
+    (repository / "two/1/model.py").write_text("raise SystemExit")
+    scans = [save_nifti(flank, tmp_path / f"{name}.nii.gz") for name in "ab"]
+    common = (*scans, "-o", tmp_path / "out", "--repository", repository)
+    for options, said in (
+        ((), "several models; give --model one of one, two"),
+        (("--model", "one_network"), "no segmentation model 'one_network'"),
+        (("--weights", "demo"), "--weights or --repository"),
+    ):
+        assert said in (refused := run(*common, *options)).stderr and refused.returncode
+    done = run(*common, "--model", "one", "--json", "--mode", "focused")
+    assert done.returncode == 0 and "two" not in done.stderr
+    assert [json.loads(line)["model"] for line in done.stdout.splitlines()] == ["one", "one"]
+    assert dice(nibabel.load(tmp_path / "out/b_mask.nii.gz").dataobj, flank.voxels > 50) == 1
+
+
+def test_a_scan_that_changes_after_it_was_read_ahead_is_read_again(flank, tmp_path):
+    file = save_nifti(flank, tmp_path / "ct.nii.gz")
+    (found,) = discover(file, parse_rules([]), Limits())
+    untouched, changed = (found.read_ahead(Limits()) for _ in range(2))
+    assert untouched.read(Limits()).shape == untouched.read(Limits()).shape == flank.voxels.shape
+    nibabel.save(nibabel.Nifti1Image(flank.voxels[:9], flank.affine), file)
+    assert changed.read(Limits()).shape[0] == 9
+
+
+class TestCache:
+    @pytest.fixture
+    def bundle(self, tmp_path):
+        return bright_bundle(tmp_path / "b")
+
+    @pytest.fixture
+    def exports(self, bundle, tmp_path_factory, monkeypatch):
+        """Whether making the repository takes an export."""
+        real = add.add_spleen
+        monkeypatch.setattr(add, "add_spleen", lambda *given: real(*given, check=False))
+
+        def exports(weights=bundle):
+            folder = tmp_path_factory.mktemp("run") / "models"
+            cache.spleen_repository(str(weights), folder, (said := []).append)
+            torch.jit.load(folder / "segmentation_3d/1/model.pt")
+            assert (folder / "spleen_seg/config.pbtxt").exists()
+            exports.said = "".join(said)
+            return "Exporting" in exports.said
+
+        return exports
+
+    def test_the_kept_model_is_proved(self, bundle, tmp_path):
+        for name in ("first", "second"):
+            cache.spleen_repository(str(bundle), tmp_path / name, (said := []).append)
+        proof = json.loads((tmp_path / "second/spleen_seg/1/proof.json").read_text())
+        assert not said and proof["proved"] == "mask"
+
+    def test_other_weights_steps_or_versions_are_exported_anew(self, exports, bundle, monkeypatch):
+        assert exports() and not exports()
+        weights, config = bundle / "models/model.pt", bundle / "configs/inference.json"
+        before = weights.stat()
+        torch.save({k: v * 2 for k, v in torch.load(weights).items()}, weights)
+        os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
+        assert exports()
+        config.write_text(config.read_text() + " ")
+        assert exports()
+        (bundle / "mask.nii.gz").write_text("a result")
+        assert not exports()
+        monkeypatch.setattr(cache.importlib.metadata, "version", lambda name: "99")
+        assert exports()
+
+    def test_weights_that_lie_elsewhere_count_too(self, exports, tmp_path):
+        (tmp_path / "own").mkdir()
+        network = {
+            "_target_": "torch.nn.Conv3d",
+            "in_channels": 1,
+            "out_channels": 2,
+            "kernel_size": 1,
+        }
+        model = {"network": network, "weights": "../best.pt", "transforms": [], "window": [8, 8, 8]}
+        (file := tmp_path / "own/model.yaml").write_text(json.dumps(model))
+        for _ in range(2):
+            torch.save(torch.nn.Conv3d(1, 2, 1).state_dict(), tmp_path / "best.pt")
+            assert exports(file) and not exports(file)
+
+    def test_a_damaged_or_foreign_file_is_replaced(self, exports, exported, monkeypatch):
+        assert exports()
+        (file,) = exported.iterdir()
+        good = file.read_bytes()
+        at = good.index(b"max_input_voxels")
+        with zipfile.ZipFile(other := exported.parent / "other.zip", "w") as archive:
+            archive.writestr("record.json", '{"key": "", "weights": {}, "files": []}')
+        for bad in (b"", good[:-30], good[:at] + b"n" + good[at + 1 :], other.read_bytes()):
+            file.write_bytes(bad)
+            assert exports() and not exports()
+        real = os.fstat
+        with monkeypatch.context() as patch:
+            patch.setattr(
+                os, "fstat", lambda fd: os.stat_result([*real(fd)[:4], 4242, *real(fd)[5:]])
+            )
+            assert not cache._unpack(file, file.stem, exported / "unused")
+
+    def test_a_cache_that_cannot_be_written_is_done_without(self, exports, exported):
+        exported.parent.mkdir(parents=True)
+        exported.write_text("in the way")
+        assert exports() and "cannot be kept" in exports.said
+
+    def test_runs_at_once_leave_one_whole_file_and_old_ones_go(
+        self, exports, bundle, exported, tmp_path
+    ):
+        exported.mkdir(parents=True)
+        for age in range(10):
+            (old := exported / f"{age}.zip").touch()
+            os.utime(old, (age, age))
+        code = (
+            "from monai_triton_server.adding.cache import *; import sys\n"
+            "spleen_repository(sys.argv[1], Path(sys.argv[2]), print)"
+        )
+        with ThreadPoolExecutor() as pool:
+            list(
+                pool.map(
+                    lambda n: subprocess.run(
+                        [sys.executable, "-c", code, bundle, tmp_path / n], check=True
+                    ),
+                    "xy",
+                )
+            )
+        assert not exports() and len(list(exported.iterdir())) == 8
+        assert not (exported / "2.zip").exists() and (exported / "3.zip").exists()
