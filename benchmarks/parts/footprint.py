@@ -1,5 +1,6 @@
 """The memory that an idle server holds, and what a scan adds in each mode."""
 
+import time
 from collections.abc import Callable
 from functools import partial
 
@@ -11,6 +12,7 @@ from benchmarks.subject import Subject, stock_mask
 from benchmarks.tables import gigabytes, table
 from monai_triton import Client
 from monai_triton_server.adding.add import Options
+from monai_triton_server.backend.heap import REST_S
 
 _MODELS = 10
 
@@ -35,9 +37,13 @@ def memory_table(subject: Subject) -> str:
                 _row(mode.title(), server.family, partial(client.segment, subject.scan, mode=mode))
             )
     many = subject.repository("many", **{f"model_{n}": Options() for n in range(_MODELS)})
-    with subject.serve(many) as server:
+    with subject.serve(many) as server, Client(server.grpc_url) as client:
         idle = PeakMemory(server.family).idle
-    return (
-        table(["", "Idle", "Added at the peak"], rows)
-        + f"\n\nA server with {_MODELS} such models idles at {gigabytes(idle)}."
+        for number in range(_MODELS):
+            client.segment(subject.scan, model=f"model_{number}")
+        time.sleep(REST_S + 2)
+        rested = PeakMemory(server.family).idle
+    return table(["", "Idle", "Added at the peak"], rows) + (
+        f"\n\nA server with {_MODELS} such models idles at {gigabytes(idle)}, and at "
+        f"{gigabytes(rested)} a minute after each has had the scan."
     )

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import triton_python_backend_utils as pb_utils
 
+from monai_triton_server.backend.heap import Heap, release_freed_memory
 from monai_triton_server.backend.imports import import_monai
 from monai_triton_server.backend.served import Served
 from monai_triton_server.backend.tensors import Requests, Responses
@@ -51,12 +52,14 @@ class TritonPythonModel:
 
     def initialize(self, args: dict[str, str]) -> None:
         """Compile the plan and rehearse it, so that a fault fails the load."""
-        self._served = Served(args)
+        self._heap, self._served = Heap(), Served(args)
         self._handle = _handler(self._served)
+        release_freed_memory()
 
     def execute(self, requests: Requests) -> Responses:
         """One response for each request, whatever becomes of it."""
-        return self._handle(requests)
+        with self._heap.in_use():
+            return self._handle(requests)
 
     def finalize(self) -> None:
         """Called when the model is unloaded."""

@@ -7,9 +7,9 @@ import triton_python_backend_utils as pb_utils
 
 from monai_triton_server.backend import failures
 from monai_triton_server.backend.crossing import Crossing
+from monai_triton_server.backend.heap import release_freed_memory
 from monai_triton_server.backend.tensors import (
     HOST_TENSORS,
-    release_freed_memory,
     to_torch,
     to_triton,
 )

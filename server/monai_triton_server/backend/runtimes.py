@@ -11,6 +11,7 @@ import torch
 import triton_python_backend_utils as pb_utils
 
 from monai_triton_server.backend import tensors
+from monai_triton_server.backend.heap import Heap, release_freed_memory
 from monai_triton_server.backend.tensors import Requests, Responses
 from monai_triton_server.engine import memory
 from monai_triton_server.engine.faults import cause_of, is_out_of_memory
@@ -26,6 +27,7 @@ class StandIn:
     def initialize(self, args: dict[str, str]) -> None:
         """Load the version's file on the instance's device."""
         config, runtime = json.loads(args["model_config"]), RUNTIMES[self.runtime]
+        self._heap = Heap()
         self._device, _ = tensors.prepare_device(args)
         self._input_device = self._device if runtime.takes_gpu_tensors else torch.device("cpu")
         self._inputs, self._outputs = ([t["name"] for t in config[s]] for s in ("input", "output"))
@@ -40,11 +42,13 @@ class StandIn:
 
         job = Loading(file, self._inputs, self._outputs, parameters, self._device, fall_back)
         self._run: Run = pkgutil.resolve_name(runtime.loader)(job)
+        release_freed_memory()
 
     def execute(self, requests: Requests) -> Responses:
         """One response for each request. They fail together."""
         try:
-            return self._respond(requests)
+            with self._heap.in_use():
+                return self._respond(requests)
         except Exception as error:
             pb_utils.Logger.log_error(str(error))
             cause, exhausted = cause_of(error), is_out_of_memory(error)

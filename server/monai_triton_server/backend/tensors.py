@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import json
 import os
 
@@ -17,16 +16,12 @@ Requests = list["pb_utils.InferenceRequest"]
 Responses = list["pb_utils.InferenceResponse"]
 HOST_TENSORS = "host_tensors"  # a request parameter: the answer must not lie on a GPU
 
-_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_MAX = 1, -1, -4
-_KEPT_BYTES = 512 * 2**20
-
 
 def prepare_device(args: dict[str, str]) -> tuple[torch.device, str | None]:
     """Select the instance's device, which Triton names but does not select.
 
     If that is a GPU which torch cannot use, returns the CPU and the reason.
     """
-    _keep_freed_memory()
     if args["model_instance_kind"] != "GPU":
         return torch.device("cpu"), None
     device = torch.device("cuda", int(args["model_instance_device_id"]))
@@ -52,20 +47,6 @@ def log_fallback(model: str, note: str) -> str:
     """Warn in the log, in the form that the launcher looks for. Returns the note."""
     pb_utils.Logger.log_warn(f"{gpu.FALLBACK} {model}: {note}")
     return note
-
-
-def _keep_freed_memory() -> None:
-    # Reuse freed memory: glibc maps each large tensor afresh, and the page faults would cost more
-    # than the arithmetic.
-    libc = ctypes.CDLL(None)
-    libc.mallopt(_M_MMAP_MAX, 0)
-    libc.mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
-    libc.mallopt(_M_MXFAST, 0)  # small cached blocks would keep freed neighbours from merging
-
-
-def release_freed_memory() -> None:
-    """Hand the holes in the heap back to the system, which `free` does only for its end."""
-    ctypes.CDLL(None).malloc_trim(0)
 
 
 def to_torch(tensor: pb_utils.Tensor) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """Focused mode's choice of windows: those that the wanted structures touch, or in doubt all."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -59,8 +60,11 @@ class Choice:
         """Given what the chosen windows show, choose any more that are needed. Waits once."""
         known = torch.where(self._open, torch.maximum(exact, self._scouted), exact)
         judged = [self._judge(n, known[:, n], exact[0, n]) for n in range(len(self._structures))]
-        kept, lost, wrong = (torch.stack(each).any(0) for each in zip(*judged, strict=True))
-        touched = [crop(kept, grow(box, 1, kept.shape)).any() for box in self._boxes.values()]
+        kept, lost, wrong = (
+            functools.reduce(torch.logical_or, each) for each in zip(*judged, strict=True)
+        )
+        kept = kept.view(torch.uint8)  # whose maximum is found far sooner than a boolean's `any`
+        touched = [crop(kept, grow(box, 1, kept.shape)).amax() for box in self._boxes.values()]
         *needed, is_lost, is_wrong = torch.stack([*touched, lost, wrong]).cpu().tolist()
         chosen = self.chosen | frozenset(itertools.compress(self._boxes, needed))
         # The scout is compared with the result only when that is whole.
@@ -85,7 +89,7 @@ class Choice:
             near = F.max_pool3d(hinted[None], 3, 1, 1)[0] > 0
             return possible > 0, lost, wrong | ((exact * ~near).sum() > _UNSEEN * exact.sum())
         parts, count = components(possible > 0)
-        sizes = known.new_zeros(2, count + 1).index_add_(1, parts.flatten(), known.flatten(1))
+        sizes = [k.new_zeros(count + 1).index_add_(0, parts.flatten(), k.flatten()) for k in known]
         largest = sizes[0].max()
         rivals = (sizes[1] >= _RIVAL * largest)[parts] & (possible > 0)
         return rivals, lost | (largest < _SPECK * math.prod(self._windows.size)), wrong

@@ -51,8 +51,9 @@ class Sighting:
         sides = [-(-size // n) for size, n in zip(shape, self._block, strict=True)]
         counts = self._flags.new_zeros((*self._flags.shape[:2], *sides), dtype=torch.float32)
         for flags, target in zip(self._flags.flatten(0, 1), counts.flatten(0, 1), strict=True):
-            sums = F.avg_pool3d(flags[None].float(), tuple(self._block), divisor_override=1)
-            crop(target, self._blocks).copy_(sums[0])
+            if max(self._block) > 1:
+                flags = F.avg_pool3d(flags[None].float(), tuple(self._block), divisor_override=1)[0]
+            crop(target, self._blocks).copy_(flags)
         return counts
 
 
