@@ -6,8 +6,8 @@ from collections.abc import Callable
 import triton_python_backend_utils as pb_utils
 
 from monai_triton_server.backend.heap import Heap, release_freed_memory
-from monai_triton_server.backend.imports import import_monai
 from monai_triton_server.backend.served import Served
+from monai_triton_server.backend.tasks.imports import import_monai
 from monai_triton_server.backend.tensors import Requests, Responses
 from monai_triton_server.plan.stored import SpecError
 from monai_triton_server.repository.files import versions

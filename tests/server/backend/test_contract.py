@@ -88,14 +88,16 @@ def test_without_an_affine_there_are_no_millilitres(server, flank, affine):
     ] * 3
 
 
-@pytest.mark.parametrize("mode", ["exact", "fast"])
+@pytest.mark.parametrize("mode", ["exact", "fast", "focused"])
 @pytest.mark.parametrize("value", [0, -1000])
 def test_a_blank_volume_gives_an_empty_mask_and_a_warning(server, value, mode):
     mask, report = infer(server.grpc_url, np.full((200, 190, 30), value), mode=mode)
     assert mask.shape == (1, 1, 200, 190, 30) and not mask.any()
     assert "empty_mask" in codes(report)
     assert ("fast_fallback" in codes(report)) == (mode == "fast")
-    assert report["windows"] == {"run": 1, "skipped": 3}
+    assert report["windows"] == {"run": 1, "skipped": 3} | (
+        {"scout": 0} if mode == "focused" else {}
+    )
 
 
 def test_keep_largest_removes_a_second_spleen_and_says_so(server, flank):

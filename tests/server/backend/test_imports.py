@@ -5,12 +5,12 @@ import sys
 
 import pytest
 
-from monai_triton_server.backend import imports
+from monai_triton_server.backend.tasks import imports
 from tests.support.engine import changed
 
 REHEARSE = """
 import sys, torch
-from monai_triton_server.backend.imports import import_monai
+from monai_triton_server.backend.tasks.imports import import_monai
 from monai_triton_server.plan.stored import PipelineSpec
 spec = PipelineSpec.model_validate_json(sys.argv[1])
 import_monai(spec)

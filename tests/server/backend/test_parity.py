@@ -132,6 +132,31 @@ def test_fast_mode_is_as_near_the_truth_as_exact_mode(client, scale, centre_z):
     assert dice(fast.mask, phantom.spleen) > dice(exact.mask, phantom.spleen) - 0.01
 
 
+def test_focused_mode_gives_exact_modes_mask_from_fewer_windows(client):
+    shape = (180, 140, 48)
+    phantom = make_phantom(5, shape, centred_affine(shape, (2, 2.1, 4)))
+    exact, focused = (
+        client.segment(phantom.voxels, affine=phantom.affine, mode=m) for m in ("exact", "focused")
+    )
+    windows = focused.report["windows"]
+    assert exact.mask.any() and np.array_equal(exact.mask, focused.mask)
+    assert windows["run"] + windows["skipped"] == sum(exact.report["windows"].values())
+    assert (focused.report["mode"], windows["scout"]) == ("focused", 1)
+    assert windows["run"] <= exact.report["windows"]["run"] / 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["dicom/abdomen_512x512x109", "scans/abdomen_3mm.nii.gz", "dicom/abdomen_slab_jpeg2000"]
+)
+def test_focused_mode_on_real_scans(standin, data, name):
+    exact, focused = (
+        standin.segment(data / "data" / name, mode=mode, keep_largest=True)
+        for mode in ("exact", "focused")
+    )
+    assert dice(exact.mask, focused.mask) >= 0.9995
+
+
 @pytest.mark.slow
 def test_fast_mode_on_real_scans(standin, data):
     def both(name):

@@ -22,7 +22,9 @@ from tests.support.strategies import affines
 # Spacings of centimetres are valid but slow, so the wild values are tiny, huge or no numbers.
 wild = st.sampled_from([0.0, 1.0, -1.0, 2.5, 1e-3, 1e-9, 1e-300, 1e6, 1e300, np.nan, np.inf])
 scalars = st.one_of(
-    st.booleans(), st.integers(-2, 40), st.sampled_from(["exact", "fast", "true", "", "RAS", "é"])
+    st.booleans(),
+    st.integers(-2, 40),
+    st.sampled_from(["exact", "fast", "focused", "true", "", "RAS", "é"]),
 )
 
 

@@ -322,7 +322,7 @@ class TestOneServerThroughTrouble:
             (card,) = [model["card"] for model in fresh.models() if model["name"] == "spleen_seg"]
         spleen = {
             "labels": [{"value": 1, "name": "spleen", "channel": 0}],
-            "modes": ["exact", "fast"],
+            "modes": ["exact", "fast", "focused"],
             "probabilities": True,
             "proof": None,
         }

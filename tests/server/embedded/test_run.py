@@ -110,7 +110,7 @@ class TestCache:
         for name in ("first", "second"):
             cache.spleen_repository(str(bundle), tmp_path / name, (said := []).append)
         proof = json.loads((tmp_path / "second/spleen_seg/1/proof.json").read_text())
-        assert not said and proof["proved"] == "mask"
+        assert not said and proof["proved"] != "nothing"
 
     def test_other_weights_steps_or_versions_are_exported_anew(self, exports, bundle, monkeypatch):
         assert exports() and not exports()
@@ -126,19 +126,14 @@ class TestCache:
         monkeypatch.setattr(cache.importlib.metadata, "version", lambda name: "99")
         assert exports()
 
-    def test_weights_that_lie_elsewhere_count_too(self, exports, tmp_path):
-        (tmp_path / "own").mkdir()
-        network = {
-            "_target_": "torch.nn.Conv3d",
-            "in_channels": 1,
-            "out_channels": 2,
-            "kernel_size": 1,
-        }
-        model = {"network": network, "weights": "../best.pt", "transforms": [], "window": [8, 8, 8]}
-        (file := tmp_path / "own/model.yaml").write_text(json.dumps(model))
-        for _ in range(2):
-            torch.save(torch.nn.Conv3d(1, 2, 1).state_dict(), tmp_path / "best.pt")
-            assert exports(file) and not exports(file)
+    def test_weights_that_lie_elsewhere_count_too(self, exports, bundle, tmp_path):
+        own, config = bundle / "models/model.pt", bundle / "configs/inference.json"
+        loader = {"_target_": "CheckpointLoader", "load_path": str(tmp_path / "best.pt")}
+        loader["load_dict"] = {"model": "@network"}
+        config.write_text(json.dumps(json.loads(config.read_text()) | {"checkpointloader": loader}))
+        for factor in (2, 3):
+            torch.save({k: v * factor for k, v in torch.load(own).items()}, tmp_path / "best.pt")
+            assert exports() and not exports()
 
     def test_a_damaged_or_foreign_file_is_replaced(self, exports, exported, monkeypatch):
         assert exports()

@@ -59,7 +59,10 @@ def test_each_version_has_its_labels_modes_and_weights(models):
     )
     sources = {number: entry["weights"]["source"] for number, entry in card["versions"].items()}
     assert sources == {"1": "quick", "2": "quick with other.pt"}
-    assert card["versions"]["2"]["modes"] == ["exact"]  # its norm looks at the whole window
+    assert card["versions"]["2"]["modes"] == [
+        "exact",
+        "focused",
+    ]  # its norm looks at the whole window
     assert [label["name"] for label in card["versions"]["2"]["labels"]] == ["organ 1", "organ 2"]
     assert served(models / "a") == card and not stored(models / "a_network")
 
@@ -122,14 +125,14 @@ def test_with_fixed_windows_no_version_promises_a_fast_mode(tmp_path):
         return stored(tmp_path / "models/a")["versions"]["1"]["modes"]
 
     bright_bundle(tmp_path / "b")
-    assert modes() == ["exact", "fast"] and modes(tensorrt=True) == ["exact"]
+    assert modes() == ["exact", "fast", "focused"] and modes(tensorrt=True) == ["exact", "focused"]
 
 
 def test_a_checkout_is_served_with_the_weights_that_it_was_given(demo_repository, tmp_path):
     models = checkout_models(tmp_path / "models")
     shutil.copy(demo_repository / "segmentation_3d/1/model.pt", models / "segmentation_3d/1")
     by_hand = served(models / "spleen_seg")["versions"]["1"]
-    assert (by_hand["modes"], by_hand["weights"]["sha256"]) == (["exact"], None)
+    assert (by_hand["modes"], by_hand["weights"]["sha256"]) == (["exact", "focused"], None)
     shutil.copy(demo_repository / "spleen_seg/1/export.json", models / "spleen_seg/1")
     assert served(models / "spleen_seg") == stored(demo_repository / "spleen_seg")
 

@@ -289,7 +289,7 @@ class TestServed:
 
     def test_onnx_and_int16_give_the_right_mask_and_nothing_is_rounded(self, other, folder, flank):
         with Client(other.grpc_url) as onnx:
-            for mode in ("exact", "fast"):
+            for mode in ("exact", "focused", "fast"):
                 result = onnx.segment(flank.voxels.astype(float), affine=flank.affine, mode=mode)
                 assert dice(result.mask, flank.voxels > 50) >= 0.9995
             for lossy in (flank.voxels + 0.5, flank.voxels + 40000.0, flank.voxels * np.nan):
