@@ -12,7 +12,7 @@ import os
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import monai_triton
@@ -27,7 +27,7 @@ _FORMAT_VERSION = 1
 _RECORD = "record.json"
 _KEPT = 8
 _LIBRARIES = ("torch", "monai", "numpy")
-_SCANS = (".nii", ".gz", ".dcm", ".nrrd", ".mha", ".png")  # which people keep in bundles' folders
+_CONFIG = "configs/inference.*"
 
 
 def spleen_repository(weights: str | None, repository: Path, say: Say) -> None:
@@ -49,38 +49,42 @@ def spleen_repository(weights: str | None, repository: Path, say: Say) -> None:
 
 
 def _key(weights: str | None) -> str | None:
-    """A digest of all that the export depends on. None for a name that may get other weights."""
+    """A digest of what decides the export, but for a bundle's weights, which its record names.
+
+    None for a name that may get other weights from one day to the next.
+    """
     given = Path(os.path.expanduser(weights or _PUBLISHED))
     if weights not in (None, "demo", _PUBLISHED) and not os.path.exists(given):
         return None
-    # A bundle in the working directory takes the place of the published one.
-    roots = [
-        given,
-        Path(_PUBLISHED),
-        *map(Path, [*monai_triton.__path__, *monai_triton_server.__path__]),
-    ]
     try:
-        contents = [[(str(f.relative_to(r)), digest(f)) for f in _files(r)] for r in roots]
-        versions = [importlib.metadata.version(name) for name in _LIBRARIES]
+        # A bundle in the working directory takes the place of the published one.
+        bundles = [
+            config.parents[1] for root in (given, Path(_PUBLISHED)) for config in _configs(root)
+        ]
+        ours = [*monai_triton.__path__, *monai_triton_server.__path__]
+        folders = [
+            *map(Path, ours),
+            *(b / part for b in bundles for part in ("configs", "scripts")),
+        ]
+        files = [*filter(Path.is_file, [given]), *(f for folder in folders for f in _files(folder))]
+        facts = [
+            *(_FORMAT_VERSION, os.getuid(), weights),
+            [(str(file.resolve()), digest(file)) for file in files],
+            [str(file) for bundle in bundles for file in _files(bundle / "models")],
+            [importlib.metadata.version(name) for name in _LIBRARIES],
+        ]
     except (OSError, importlib.metadata.PackageNotFoundError):  # for the export to put in words
         return None
-    place = os.path.exists(given) and os.path.realpath(given)  # its files may name their neighbours
-    facts = [_FORMAT_VERSION, os.getuid(), weights, place, contents, versions]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
 
-def _files(root: Path) -> Iterator[Path]:
-    if root.is_file():
-        yield root
-    for folder, inner, names in os.walk(root, followlinks=True):
-        here = Path(folder)
-        # Not through a link that leads back up, which would never end.
-        onward = (n for n in inner if not here.resolve().is_relative_to((here / n).resolve()))
-        inner[:] = sorted(n for n in onward if not n.startswith((".", "__pycache__")))
-        found = (
-            here / n for n in sorted(names) if not n.startswith(".") and not n.endswith(_SCANS)
-        )
-        yield from filter(Path.is_file, found)
+def _configs(folder: Path) -> list[Path]:
+    """Of the bundle that is this folder, or else of those in it."""
+    return sorted(folder.glob(_CONFIG)) or sorted(folder.glob(f"*/{_CONFIG}"))
+
+
+def _files(folder: Path) -> list[Path]:
+    return sorted(f for f in folder.rglob("[!.]*") if f.is_file() and f.suffix != ".pyc")
 
 
 def _unpack(file: Path, key: str, repository: Path) -> bool:

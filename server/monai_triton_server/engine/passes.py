@@ -91,18 +91,21 @@ class Passes:
 
     def focused(self) -> Decoder:
         """The windows that the structures touch. A fast pass, if there was one, is the scout."""
-        before, windows = self._watch.windows_done, self._windows
+        windows = self._windows
         scouted = self._fast_sighting.counts(windows.shape) if self._fast_sighting else None
         scouted = self._scout() if scouted is None else scouted
         self._fast_sighting = None
         if scouted is None:
             return self.exact()
-        choice, most = Choice(windows, self._structures, self._block, scouted), len(windows.starts)
+        choice = Choice(windows, self._structures, self._block, scouted)
+        most = self._watch.windows_done + self._held.cost(windows.starts)
         # Scores that cannot be held must be made anew in each round, which has to end somewhere.
-        while not choice.is_all and self._watch.windows_done - before < most:
+        while (
+            not choice.is_all and self._watch.windows_done + self._held.cost(choice.chosen) <= most
+        ):
             sighting = self._sighting(windows.only(choice.chosen).box, self._block)
             decoder = self._over(choice.chosen, [sighting], hold=True)
-            if not choice.widen(sighting.counts(windows.shape)):
+            if not choice.widen(sighting.counts(windows.shape), sighting.largest()):
                 self._watch.windows_skipped += self._held.never_run
                 for structure, voxels in zip(self._structures, choice.left_out(), strict=True):
                     if place := structure.largest_of:

@@ -49,7 +49,7 @@ def compile_plan(spec: PipelineSpec, export: Export | None = None) -> Plan:
         part = _with_decoding(part, _with_places(after, part.classes))
         part = replace(part, probabilities=_probabilities(after, spec))
         if tiling.window and not part.ensemble:
-            part = replace(part, focus=compile_focus((*after, *finish), part.classes))
+            part = replace(part, focus=compile_focus(before, (*after, *finish), part.classes))
     else:  # the label is always the likeliest class, so the chain's own discretising is left out
         steps = (_build(step) for step in spec.postprocessing)
         scoring = tuple(VoxelStep(step) for step in steps if step.name != "AsDiscreted")

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -54,8 +55,12 @@ class Focus:
         return found
 
 
-def compile_focus(ops: Sequence[DecodeOp], classes: int) -> Focus | None:
-    """None unless each voxel's own scores decide its class. `ops` end with the plan's `finish`."""
+def compile_focus(
+    before: Sequence[MonaiStep], ops: Sequence[DecodeOp], classes: int
+) -> Focus | None:
+    """None unless the nearest scores decide a voxel's class. `ops` end with the plan's `finish`."""
+    if Restore(nearest=False) in ops and any(map(_reaches_far, before)):
+        return None
     scoring = list(itertools.takewhile(lambda op: isinstance(op, Activate | Restore | Mean), ops))
     first, later = next(iter(ops[len(scoring) :]), None), ops[len(scoring) + 1 :]
     softmax = [op.softmax for op in scoring if isinstance(op, Activate)]
@@ -74,7 +79,8 @@ def compile_focus(ops: Sequence[DecodeOp], classes: int) -> Focus | None:
         if place.value:
             sources[place].append(number)
     channels = max((place.channel for place in places.values()), default=0) + 1
-    mixing = any(
+    # A sigmoid makes high scores equal, so that the highest may not win the argmax after it.
+    mixing = (threshold is None and False in softmax) or any(
         isinstance(op, MonaiStep | Regions | Argmax)
         or (isinstance(op, KeepLargest) and op.needs_stock(channels))
         for op in later
@@ -94,6 +100,11 @@ def compile_focus(ops: Sequence[DecodeOp], classes: int) -> Focus | None:
         None if mixing else {place: tuple(numbers) for place, numbers in sources.items()},
         frozenset(filtered),
     )
+
+
+def _reaches_far(step: MonaiStep) -> bool:
+    """Whether it interpolates by more than the nearest voxels, and so with negative weights."""
+    return bool(re.search("(?i)cubic|lanczos|[2-5]", str(step.arguments.get("mode"))))
 
 
 def _cut(op: Discretise) -> float | None:

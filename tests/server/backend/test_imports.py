@@ -59,3 +59,17 @@ def test_scipy_is_imported_only_for_steps_that_use_it(spec, before, after, lean)
     loaded = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.split()
     assert "monai" in loaded and "matplotlib" not in loaded
     assert ("scipy" not in loaded) == lean
+
+
+def test_a_filter_on_several_channels_needs_scikit_image(spec):
+    def chain(*order):
+        given = {
+            "cut": ("AsDiscreted", {"threshold": 0.5}),
+            "filter": ("KeepLargestConnectedComponentd", {"applied_labels": [1]}),
+            "argmax": ("AsDiscreted", {"argmax": True}),
+        }
+        after = [steps("pred", dict([given[name]]))[0] for name in order]
+        return changed(spec, postprocessing=after)
+
+    assert imports._torch_will_do(chain("cut", "argmax", "filter"))
+    assert not imports._torch_will_do(chain("cut", "filter", "argmax"))

@@ -13,6 +13,7 @@ import torch
 from typer.testing import CliRunner
 
 from benchmarks.serve import BIN
+from monai_triton import MonaiTritonError
 from monai_triton.core.contract import Limits
 from monai_triton.finding.discovery import discover
 from monai_triton.finding.selection import parse_rules
@@ -151,6 +152,14 @@ class TestCache:
                 os, "fstat", lambda fd: os.stat_result([*real(fd)[:4], 4242, *real(fd)[5:]])
             )
             assert not cache._unpack(file, file.stem, exported / "unused")
+
+    def test_only_what_the_model_is_made_of_is_read(self, exports, bundle, tmp_path):
+        with (bundle / "dataset.npy").open("wb") as file:
+            file.truncate(2**40)  # a hole, which would take hours to read
+        assert exports() and not exports()
+        (bundle / "configs/inference.json").unlink()
+        with pytest.raises(MonaiTritonError, match="not one MONAI bundle"):
+            exports()
 
     def test_a_cache_that_cannot_be_written_is_done_without(self, exports, exported):
         exported.parent.mkdir(parents=True)

@@ -17,7 +17,7 @@ from tests.support.engine import changed, segment
 
 META = torch.device("meta")
 # For one label, one slab and one round of windows; docs/architecture.md states them.
-WAIT_BUDGETS = {"exact": 11, "fast": 11, "focused": 15}
+WAIT_BUDGETS = {"exact": 11, "fast": 11, "focused": 16}
 
 
 class OneDevice(TorchDispatchMode):
@@ -85,9 +85,10 @@ def test_waits_are_few_and_small_and_do_not_grow_with_the_windows(
 ):
     counts, windows, scan = [], [], torch.from_numpy(flank.voxels)[None]
     # CuPy's on a GPU; the GPU tests cover it.
-    monkeypatch.setattr(
-        "monai_triton_server.engine.mask.operations.largest_component", lambda inside: inside
-    )
+    for module in ("mask.operations", "tiling.sighting"):
+        monkeypatch.setattr(
+            f"monai_triton_server.engine.{module}.largest_component", lambda inside: inside
+        )
     monkeypatch.setattr(
         "monai_triton_server.engine.tiling.focus.components", lambda inside: (inside.int(), 1)
     )

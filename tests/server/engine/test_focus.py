@@ -1,5 +1,7 @@
 """Focused mode, against the mask that MONAI makes from all its windows."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -158,6 +160,48 @@ def test_a_scout_that_is_not_borne_out_gives_way_to_all_windows(three_classes, s
     scan = scene((A, (14, 30, 30), 9))
     result, share = both(three_classes, scan, network, LOCAL, labels=["a"], keep_largest=True)
     assert result.mask.any() and share == 1
+
+
+@pytest.mark.parametrize("export", [None, LOCAL])
+def test_many_small_parts_that_lie_close_do_not_count_as_one(three_classes, export):
+    scan = scene((A, (60, 52, 44), 7))
+    for corner in itertools.product((2, 12, 22), repeat=3):
+        scan[(0, *(slice(n, n + 9) for n in corner))] = scan[0, 60, 52, 44]
+    result, _ = both(three_classes, scan, export=export, labels=["a"], keep_largest=True)
+    assert result.mask[0, 60, 52, 44]
+
+
+def test_a_label_that_wins_only_by_a_saturated_sigmoid_is_kept(three_classes):
+    def network(batch):
+        scores = by_value(batch).clamp(max=10) * 4
+        scores[:, 1] = scores[:, 1].maximum(scores[:, 2] - 15)
+        return scores
+
+    spec = changed(three_classes, postprocessing=[SIGMOID, ARGMAX, NEAREST])
+    scan = scene((A, (14, 14, 14), 8), (B, (56, 48, 42), 9))
+    assert both(spec, scan, network, labels=["a"])[0].mask[0, 56, 48, 42]
+
+
+def test_without_held_scores_it_runs_at_most_twice_the_windows(three_classes, monkeypatch):
+    monkeypatch.setattr(held, "HELD_BYTES", 0)
+    scan = scene((A, (14, 14, 14), 13))
+    value = scan[0, 14, 14, 14]
+    scan[0, 14:64, 14, 14] = scan[0, 63, 14:56, 14] = scan[0, 63, 55, 14:50] = value
+    scan[0, 6:64, 55, 49] = value  # a long thread, which each round follows a little further
+    result, _ = both(three_classes, scan, export=LOCAL, labels=["a"], keep_largest=True)
+    total = sum(segment(three_classes, scan, AFFINE, by_value).windows.values())
+    assert result.mask[0, 6, 55, 49] and total < result.windows["run"] <= 2 * total
+
+
+@pytest.mark.parametrize(
+    "moving",
+    [("Spacingd", {"pixdim": [2, 2, 2], "mode": 3}), ("Zoomd", {"zoom": 2, "mode": ["bicubic"]})],
+)
+def test_a_cubic_way_back_rules_it_out(three_classes, moving):
+    before = [{"_target_": moving[0], "keys": "image", **moving[1]}]
+    for chain, offered in (([BACK, ARGMAX], False), ([ARGMAX, NEAREST], True)):
+        spec = changed(three_classes, preprocessing=before, postprocessing=chain)
+        assert ("focused" in compile_plan(spec).modes) == offered
 
 
 def test_no_window_runs_twice_and_the_report_counts_them(three_classes):

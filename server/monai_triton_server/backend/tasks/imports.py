@@ -36,9 +36,12 @@ def import_monai(spec: PipelineSpec) -> None:
 
 
 def _torch_will_do(spec: PipelineSpec) -> bool:
-    given = [arguments for _, arguments in spec.steps]
-    one_channel = any(a.get("argmax") for a in given) and not any(a.get("to_onehot") for a in given)
+    one_channel = False
     for name, arguments in spec.steps:
+        if arguments.get("to_onehot") or name == "PickChannelsd":
+            one_channel = False
+        elif arguments.get("argmax") is True and arguments["keys"] == "pred":
+            one_channel = True
         if name == "Spacingd":  # a number stands for one of SciPy's splines
             fits = arguments.get("mode", "bilinear") in ("bilinear", "nearest")
         elif name == "KeepLargestConnectedComponentd":  # the engine's own does only the plain one

@@ -49,17 +49,17 @@ class Choice:
         self._boxes = {s: in_blocks(windows.in_image(s), block) for s in windows.starts}
         self.chosen: frozenset[Start] = frozenset()
         self._open = torch.ones_like(scouted[0, 0], dtype=torch.bool)  # the unsettled blocks
-        self.widen(torch.zeros_like(scouted))
+        self.widen(torch.zeros_like(scouted), [None] * len(structures))
 
     @property
     def is_all(self) -> bool:
         """Whether no window is left out."""
         return len(self.chosen) == len(self._boxes)
 
-    def widen(self, exact: torch.Tensor) -> bool:
-        """Given what the chosen windows show, choose any more that are needed. Waits once."""
+    def widen(self, exact: torch.Tensor, largest: Sequence[torch.Tensor | int | None]) -> bool:
+        """Choose any more windows that are needed, given what the chosen ones show. Waits once."""
         known = torch.where(self._open, torch.maximum(exact, self._scouted), exact)
-        judged = [self._judge(n, known[:, n], exact[0, n]) for n in range(len(self._structures))]
+        judged = [self._judge(n, known[:, n], exact[0, n], size) for n, size in enumerate(largest)]
         kept, lost, wrong = (
             functools.reduce(torch.logical_or, each) for each in zip(*judged, strict=True)
         )
@@ -77,7 +77,11 @@ class Choice:
         return grew
 
     def _judge(
-        self, number: int, known: torch.Tensor, exact: torch.Tensor
+        self,
+        number: int,
+        known: torch.Tensor,
+        exact: torch.Tensor,
+        largest: torch.Tensor | int | None,
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """The blocks that matter; whether too little is sure; and whether the scout was wrong."""
         (labelled, possible), (scouted, hinted) = known, self._scouted[:, number]
@@ -90,7 +94,8 @@ class Choice:
             return possible > 0, lost, wrong | ((exact * ~near).sum() > _UNSEEN * exact.sum())
         parts, count = components(possible > 0)
         sizes = [k.new_zeros(count + 1).index_add_(0, parts.flatten(), k.flatten()) for k in known]
-        largest = sizes[0].max()
+        # Blocks join parts that lie close, so their sum will do only until one has been measured.
+        largest = sizes[0].max() if largest is None else largest
         rivals = (sizes[1] >= _RIVAL * largest)[parts] & (possible > 0)
         return rivals, lost | (largest < _SPECK * math.prod(self._windows.size)), wrong
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 
-from monai_triton_server.engine.geometry.boxes import Box, crop
+from monai_triton_server.engine.geometry.boxes import Box, bounding_box, crop
+from monai_triton_server.engine.mask.components import largest_component
 from monai_triton_server.engine.scores import DOUBT_LOGITS
 from monai_triton_server.plan.focus import Structure
 
@@ -55,6 +56,14 @@ class Sighting:
                 flags = F.avg_pool3d(flags[None].float(), tuple(self._block), divisor_override=1)[0]
             crop(target, self._blocks).copy_(flags)
         return counts
+
+    def largest(self) -> list[torch.Tensor | int]:
+        """The voxels in each structure's largest part, if only that is kept. Waits for each."""
+        sizes: list[torch.Tensor | int] = []
+        for structure, labelled in zip(self._structures, self._flags[0], strict=True):
+            box = structure.largest_of and bounding_box(labelled)
+            sizes.append(largest_component(crop(labelled, box)).count_nonzero() if box else 0)
+        return sizes
 
 
 def in_blocks(box: Box, block: Sequence[int]) -> Box:
