@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 
 import triton_python_backend_utils as pb_utils
+from threadpoolctl import ThreadpoolController
 
 from monai_triton_server.backend.heap import Heap, release_freed_memory
 from monai_triton_server.backend.served import Served
@@ -54,6 +55,8 @@ class TritonPythonModel:
         """Compile the plan and rehearse it, so that a fault fails the load."""
         self._heap, self._served = Heap(), Served(args)
         self._handle = _handler(self._served)
+        # Even a 4 x 4 affine wakes NumPy's threads, which then spin on the network's cores.
+        ThreadpoolController().select(threading_layer="pthreads").limit(limits=1)
         release_freed_memory()
 
     def execute(self, requests: Requests) -> Responses:

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from monai.inferers import SlidingWindowInferer
 
 from monai_triton_server.demo.phantom import make_phantom
+from monai_triton_server.engine.geometry.boxes import maxima
 from monai_triton_server.engine.tiling import blend, cells, fast
 from monai_triton_server.engine.tiling.windows import Windows, air_windows, run_windows
 from monai_triton_server.plan.tiling import Tiling
@@ -105,3 +106,12 @@ def test_running_out_of_memory_halves_the_batch(spec, network, error, monkeypatc
         dice(segment(spec, phantom.voxels, phantom.affine, cramped).mask[0], phantom.spleen) > 0.97
     )
     assert sizes[0] == 4 and max(sizes[1:]) == 2
+
+
+@seeded
+@given(shape=shapes, roi=st.tuples(*[st.integers(6, 14)] * 3))
+def test_boxes_that_share_sides_each_get_their_own_maximum(shape, roi):
+    volume = torch.rand(shape)
+    windows = Windows.like_monai(shape, Tiling(roi_size=roi, overlap=0.5))
+    boxes = [windows.in_image(start) for start in windows.starts]
+    assert maxima(volume, boxes).tolist() == [volume[box].max().item() for box in boxes]

@@ -1,6 +1,6 @@
 """Boxes of voxels, as one slice per spatial axis."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -15,6 +15,20 @@ def bounding_box(inside: torch.Tensor) -> Box | None:
     profiles = torch.cat([flags.amax((1, 2)), plane.amax(1), plane.amax(0)]).cpu().numpy()
     hits = [np.flatnonzero(p) for p in np.split(profiles, np.cumsum(inside.shape)[:-1])]
     return tuple(slice(int(h[0]), int(h[-1]) + 1) for h in hits) if len(hits[0]) else None
+
+
+def maxima(volume: torch.Tensor, boxes: Iterable[Box]) -> torch.Tensor:
+    """The highest value in each box. Boxes that share their first sides share that work."""
+    done: dict[tuple[tuple[int, int], ...], torch.Tensor] = {}
+    peaks = []
+    for box in boxes:
+        rest, sides = volume, tuple((side.start, side.stop) for side in box)
+        for count, side in enumerate(box, 1):
+            if sides[:count] not in done:
+                done[sides[:count]] = rest[side].amax(0)
+            rest = done[sides[:count]]
+        peaks.append(rest)
+    return torch.stack(peaks)
 
 
 def grow(box: Box, by: int, shape: Sequence[int]) -> Box:

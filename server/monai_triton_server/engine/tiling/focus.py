@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from monai_triton_server.engine.geometry.boxes import crop, grow
+from monai_triton_server.engine.geometry.boxes import crop, grow, maxima
 from monai_triton_server.engine.mask.components import components
 from monai_triton_server.engine.tiling.sighting import in_blocks
 from monai_triton_server.engine.tiling.windows import Start, Windows
@@ -64,8 +64,8 @@ class Choice:
             functools.reduce(torch.logical_or, each) for each in zip(*judged, strict=True)
         )
         kept = kept.view(torch.uint8)  # whose maximum is found far sooner than a boolean's `any`
-        touched = [crop(kept, grow(box, 1, kept.shape)).amax() for box in self._boxes.values()]
-        *needed, is_lost, is_wrong = torch.stack([*touched, lost, wrong]).cpu().tolist()
+        touched = maxima(kept, (grow(box, 1, kept.shape) for box in self._boxes.values()))
+        *needed, is_lost, is_wrong = torch.cat([touched, lost[None], wrong[None]]).cpu().tolist()
         chosen = self.chosen | frozenset(itertools.compress(self._boxes, needed))
         # The scout is compared with the result only when that is whole.
         if is_lost or (is_wrong and chosen == self.chosen):

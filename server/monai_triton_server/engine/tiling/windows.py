@@ -13,7 +13,7 @@ from monai.utils.misc import ensure_tuple_rep, fall_back_tuple
 
 from monai_triton_server.engine import memory
 from monai_triton_server.engine.faults import BatchTooLargeError, is_out_of_memory
-from monai_triton_server.engine.geometry.boxes import Box, crop
+from monai_triton_server.engine.geometry.boxes import Box, crop, maxima
 from monai_triton_server.engine.scores import Network
 from monai_triton_server.plan.tiling import Tiling
 
@@ -89,7 +89,8 @@ def air_windows(image: torch.Tensor, windows: Windows) -> frozenset[Start]:
     """The windows that hold nothing but the image's lowest value. Waits for the device once."""
     if len(windows.starts) == 1:
         return frozenset()
-    peaks = torch.stack([crop(image, windows.in_image(s)).amax() for s in windows.starts])
+    boxes = [windows.in_image(start) for start in windows.starts]
+    peaks = torch.stack([maxima(channel, boxes) for channel in image]).amax(0)
     return frozenset(itertools.compress(windows.starts, (peaks == image.amin()).cpu().tolist()))
 
 
