@@ -14,6 +14,7 @@ from monai_triton.core.errors import (
 
 if TYPE_CHECKING:
     from monai_triton.client import Client
+    from monai_triton.cohort.api import evaluate, segment_cohort
     from monai_triton.result import Classification, Segmentation
 
 __all__ = [
@@ -26,10 +27,13 @@ __all__ = [
     "Segmentation",
     "ServerError",
     "ServerUnavailableError",
+    "evaluate",
+    "segment_cohort",
 ]
 
 # Imported on first use, so that `monai-triton --help` does not wait for NumPy and gRPC.
 _LAZY = {"Client": "client", "Classification": "result", "Segmentation": "result"}
+_LAZY |= {"evaluate": "cohort.api", "segment_cohort": "cohort.api"}
 
 
 def __getattr__(name: str) -> object:

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from monai_triton.core import contract
 from monai_triton.core.card import VersionCard
-from monai_triton.core.errors import ScanError, ServerUnavailableError
+from monai_triton.core.errors import ScanError, ServerError, ServerUnavailableError
 from monai_triton.core.measures import drop_units
 from monai_triton.core.model_info import ModelInfo
 from monai_triton.core.report import MODES, ProbeReport
@@ -241,6 +241,13 @@ class Client:
 
     def _version_card(self, version: int | None) -> VersionCard | None:
         return self._call(Call.version_card, self._model, version, Deadline(self._timeout))
+
+    def _triton_version(self) -> str | None:
+        """None behind a gateway that does not pass the question on."""
+        deadline = Deadline(min(self._timeout, 5))
+        with contextlib.suppress(ServerError):
+            return self._replicas.call(lambda r: r.connection.triton_version(deadline), deadline)
+        return None
 
     def _identify(
         self, model: str | None = None, version: int | None = None, deadline: Deadline | None = None

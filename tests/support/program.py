@@ -26,7 +26,11 @@ def surface():
     from monai_triton_server.cli import app as server_app
 
     return {
-        "classes": {name: _class(getattr(monai_triton, name)) for name in monai_triton.__all__},
+        "classes": {
+            name: _class(getattr(monai_triton, name))
+            for name in monai_triton.__all__
+            if name[0].isupper()
+        },
         "codes": [ScanError("a").code, ScanError("a", "b").code, ScanError("a", code="b").code],
         "monai-triton": _commands(app),
         "monai-triton-server": _commands(server_app),

@@ -1,14 +1,18 @@
 """The commands and their options. Heavy imports wait inside them, so that --help is quick."""
 
+import contextlib
 import json
 import os
+import sys
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from monai_triton.cli import console
-from monai_triton.core.errors import ScanError
+from monai_triton.core.errors import ScanError, ServerUnavailableError
+from monai_triton.core.extras import needs_extra
 
 if TYPE_CHECKING:
     from monai_triton.client import Client
@@ -37,6 +41,7 @@ Timeout = Annotated[float, typer.Option(help="Seconds for each call, retries inc
 Token = Annotated[
     str | None, typer.Option(envvar="MONAI_TRITON_TOKEN", help="A bearer token for a gateway.")
 ]
+Results = Annotated[Path, typer.Argument(metavar="RESULTS", help="A folder that segment wrote.")]
 CaFile = Annotated[Path | None, typer.Option(help="The certificate to trust for TLS.")]
 
 
@@ -58,6 +63,10 @@ def segment(
     out: Annotated[Path | None, typer.Option("--out", "-o", help=console.OUT_HELP)] = None,
     list_file: Annotated[
         Path | None, typer.Option("--list", help="A file with a SCAN on each line.")
+    ] = None,
+    manifest: Annotated[
+        Path | None,
+        typer.Option(help="A CSV file with the columns case and image, in place of SCAN."),
     ] = None,
     series: console.SeriesOption = None,
     exclude: console.ExcludeOption = None,
@@ -101,6 +110,7 @@ def segment(
     from monai_triton.cohort.settings import Settings
     from monai_triton.finding.inputs import Inputs
     from monai_triton.finding.lists import read_list
+    from monai_triton.finding.manifest.cases import Manifest
     from monai_triton.finding.selection import parse_rules
 
     with console.wrong_call():
@@ -112,15 +122,21 @@ def segment(
         elif store:
             raise ValueError("--store needs --pacs")
         listed = read_list(list_file) if list_file else []
-        inputs = Inputs(scans or [], listed, parse_rules(series or []), archive, exclude or [])
-        if not inputs.typed and not inputs.listed:
-            raise ValueError("give at least one SCAN, or a --list that names one")
+        cases, rules = Manifest(manifest) if manifest else None, parse_rules(series or [])
+        inputs = Inputs(scans or [], listed, rules, archive, exclude or [], cases)
+        if not (inputs.typed or inputs.listed or cases):
+            raise ValueError("give at least one SCAN, a --list that names one, or a --manifest")
+    options = {"transport": transport, "shm_access": shm_access, "timeout": timeout}
+    connect = partial(_client, urls, model=model, token=token, ca_file=ca_file, **options)
     if dry_run:
-        raise typer.Exit(progress.show_dry_run(inputs, as_json=as_json))
+        channels = []
+        if cases and cases.names_channels:
+            with contextlib.suppress(ServerUnavailableError), connect() as client:
+                channels = client._describe(version=version).channels
+        raise typer.Exit(progress.show_dry_run(inputs, channels, as_json=as_json))
     if out is None:
         raise typer.BadParameter("say where the results go, with -o")
-    options = {"transport": transport, "shm_access": shm_access, "timeout": timeout}
-    with _client(urls, model=model, token=token, ca_file=ca_file, **options) as client:
+    with connect() as client:
         settings = Settings(
             mode=mode.value,
             keep_largest=keep_largest,
@@ -136,6 +152,48 @@ def segment(
         )
         jobs = jobs or len(urls or [""]) + 2
         raise typer.Exit(segmenting.run(client, inputs, out, settings, jobs=jobs, as_json=as_json))
+
+
+@app.command()
+def evaluate(
+    results: Results,
+    reference: Annotated[
+        str | None,
+        typer.Option(
+            metavar="PATTERN", help="Such as 'labels/{case}.nii.gz'. Default: the manifest's."
+        ),
+    ] = None,
+    tolerance_mm: Annotated[float, typer.Option(help="For surface Dice.")] = 2.0,
+    match: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="LABEL=VALUE",
+            help="A label's value or name in the references; join several with +. May be "
+            "repeated, and only these labels are scored.",
+        ),
+    ] = None,
+) -> None:
+    """Score each case against its reference, and write RESULTS/evaluation.csv."""
+    from monai_triton.cli import evaluating
+
+    raise typer.Exit(evaluating.run(results, reference, tolerance_mm, match or []))
+
+
+@app.command()
+def review(
+    results: Results,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="On 127.0.0.1. 0: a free one.")] = 0,
+) -> None:
+    """Go through the cases in a browser, and accept or reject each."""
+    with needs_extra("web", "The review page"):
+        from monai_triton.web.review.serving import serve
+
+    def started(url: str) -> None:
+        console.say(f"Review {results} at {url} (Ctrl-C ends it)")
+        if sys.stdout.isatty() and (sys.platform != "linux" or os.environ.get("DISPLAY")):
+            typer.launch(url)
+
+    serve(results, port, started, lambda notice: console.note(f"note: {notice}"))
 
 
 @app.command()

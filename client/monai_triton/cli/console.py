@@ -13,6 +13,7 @@ from typing import Annotated, TextIO
 
 import typer
 
+from monai_triton.core import VERSION
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton.formats.kinds import WRITTEN_FORMATS
 
@@ -93,9 +94,7 @@ def note(text: str) -> None:
 
 def _show_version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version
-
-        print(f"monai-triton {version('monai-triton')}")
+        print(f"monai-triton {VERSION}")
         raise typer.Exit
 
 
@@ -129,7 +128,8 @@ def run_app(app: typer.Typer) -> None:
     try:
         app()
     except MonaiTritonError as error:
-        print(f"error: {error}", file=sys.stderr)
+        for line in f"error: {error}".split("\n"):
+            note(line)
         sys.exit(1)
 
 

@@ -6,13 +6,14 @@ import json
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePath
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from monai_triton.cli.console import note, say
+from monai_triton.cohort.record.records import case_name
 from monai_triton.cohort.steps.send import Outcome
 from monai_triton.core.contract import Limits
 from monai_triton.core.report import FORMAT_VERSION, has_warning
@@ -25,24 +26,27 @@ from monai_triton.finding.selection import NOT_CHOSEN
 _MOST_NAMED = 30  # for each reason and type of file
 
 
-def show_dry_run(inputs: Inputs, *, as_json: bool) -> int:
+def show_dry_run(inputs: Inputs, channels: Sequence[str], *, as_json: bool) -> int:
     """List what would be taken and what left. Gives the exit status."""
-    findings = inputs.find(Limits(), thorough=True)
+    findings = inputs.find(Limits(), channels, thorough=True)
     for scan in findings.scans:
         series = None if scan.error else scan.series
         if as_json:
-            line = {
+            line: dict[str, object] = {
                 "source": scan.source,
                 "series_uid": series.uid if series else None,
                 "volume": (series.volume or None) if series else None,
                 "error": scan.error and str(scan.error),
             }
+            if case := scan.case:
+                line |= {"case": case.name, "reference": case.reference, "columns": case.columns}
             print(json.dumps(line))
             continue
+        named = f"{scan.case.name}: " if scan.case else ""
         if scan.error:
-            note(f"error: {scan.error}")
+            note(f"error: {named}{scan.error}")
         else:
-            say(f"take {scan.name}" + (f": {series}" if series else ""))
+            say(f"take {named}{scan.name}" + (f": {series}" if series else ""))
         for other in scan.passed_over:
             say(f"  leave {other}")
     _tell_not_read(findings, in_full=True, with_series=as_json)
@@ -91,15 +95,17 @@ class _Reporter:
         outputs = [str(self._folder / name) for name in record["outputs"]]
         if self._as_json:
             extra = {"source": record["source"], "outputs": outputs, "error": record["error"]}
+            extra |= {"case": case_name(outcome.stem, record)} if outcome.stem else {}
             line = {"format_version": FORMAT_VERSION, **(report or {}), **extra}
             print(json.dumps(line), flush=True)
+        case = f"{record['case']['name']}: " if "case" in record else ""
         if record["error"]:
             again = " (from an earlier run; --retry-failed tries again)" if outcome.reused else ""
-            note(f"{self._counter()}error: {record['error']}{again}")
+            note(f"{self._counter()}error: {case}{record['error']}{again}")
         if report and outputs and not self._as_json:
             state = " (edited)" * has_warning(report, "edited") + " (done earlier)" * outcome.reused
             done = f"{summary(report)}{state}"
-            say(f"{self._counter()}{record['source']}: {done} -> {', '.join(outputs)}")
+            say(f"{self._counter()}{case}{record['source']}: {done} -> {', '.join(outputs)}")
         fresh = None if outcome.reused else report
         for warning in fresh["warnings"] if fresh else ():
             tell = self._once if warning["code"] == "demo_weights" else note

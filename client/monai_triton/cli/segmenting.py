@@ -10,13 +10,12 @@ from monai_triton.cli.console import note
 from monai_triton.cli.progress import show_run
 from monai_triton.client import Client
 from monai_triton.cohort.record.folder import Folder
-from monai_triton.cohort.run import Run
+from monai_triton.cohort.run import Run, is_an_input, prepare
 from monai_triton.cohort.settings import Settings
-from monai_triton.cohort.steps.send import Sender
 from monai_triton.cohort.to_file import to_file
 from monai_triton.finding.found import Findings
 from monai_triton.finding.inputs import Inputs
-from monai_triton.formats.outputs.ours import HIDDEN, PAGE, TABLE
+from monai_triton.formats.outputs.ours import PAGE, TABLE
 from monai_triton.formats.outputs.writing import split_name
 
 _OTHER_FILE = re.compile(
@@ -37,22 +36,19 @@ def run(
     findings: Findings | None = None,
 ) -> int:
     """Find the scans if need be, and segment them into a file or a folder. Gives the exit status."""
-    model = client._describe(version=settings.version)
-    model.require_task("segmentation")
-    if settings.labels is not None or settings.probabilities:
-        settings = settings.checked(model, client._version_card(settings.version))
-    findings = findings or inputs.find(model.limits, len(model.channels))
+    if inputs.manifest and _names_a_file(out):
+        raise BadParameter(f"with a manifest, -o must name a folder, not {out}")
+    sender, findings, model = prepare(client, inputs, out, settings, findings)
     scans = findings.scans
     if 1 < len(model.channels) == len(inputs.typed):
         pairs = zip(model.channels, inputs.typed, strict=True)
         note("channels: " + ", ".join(f"{channel} = {path}" for channel, path in pairs))
-    sender = Sender(client, settings.completed(model.limits, scans, out))
     if _names_a_file(out):
         if len(scans) > 1:
             raise BadParameter(f"there are {len(scans)} scans, so -o must name a folder, not {out}")
         outcomes = (to_file(sender, scan, out) for scan in scans)
         return show_run(outcomes, findings, out.parent, as_json)
-    if _is_an_input(out, inputs.typed):
+    if is_an_input(out, inputs.typed):
         raise BadParameter(f"{out} is an input; give the results a folder of their own")
     identity = client._identify(version=settings.version)
     with Folder(out, overwrite=settings.overwrite) as folder:
@@ -64,12 +60,6 @@ def run(
                 note(f"note: {notice}")
     note(f"See {out / TABLE} and {out / PAGE}")
     return status
-
-
-def _is_an_input(out: Path, typed: list[str]) -> bool:
-    if len(typed) > 1 and os.path.isdir(out / HIDDEN):
-        return False  # `segment * -o results` names that folder too, from its second run on
-    return os.path.isdir(out) and any(os.path.isdir(text) and out.samefile(text) for text in typed)
 
 
 def _names_a_file(out: Path) -> bool:

@@ -1,27 +1,58 @@
 """One run into a results folder: a few scans at a time, with the table and the page kept in step."""
 
+import os
 import queue
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import cast
+from dataclasses import replace
+from pathlib import Path
 
+from monai_triton.client import Client
+from monai_triton.cohort import overview
 from monai_triton.cohort.record.added import write_table
 from monai_triton.cohort.record.folder import Folder
-from monai_triton.cohort.record.page import render_page
-from monai_triton.cohort.record.records import FORMAT_VERSION, Record, has_digests, has_result
-from monai_triton.cohort.record.table import render_table
+from monai_triton.cohort.record.records import Record, has_result
+from monai_triton.cohort.settings import Settings
 from monai_triton.cohort.steps.find import Job, plan_jobs
-from monai_triton.cohort.steps.read import Earlier
 from monai_triton.cohort.steps.send import Outcome, Sender
-from monai_triton.cohort.to_folder import to_folder
-from monai_triton.core.report import ProbeReport, warning
-from monai_triton.core.summary import some
-from monai_triton.finding.found import Found
-from monai_triton.formats.outputs.ours import PAGE, REPORTS, TABLE
+from monai_triton.cohort.to_folder import enrol, to_folder
+from monai_triton.core.errors import OutputError, ServerUnavailableError
+from monai_triton.core.model_info import ModelInfo
+from monai_triton.core.report import ProbeReport
+from monai_triton.finding.found import Findings, Found
+from monai_triton.finding.inputs import Inputs
+from monai_triton.formats.outputs.ours import EVALUATION, HIDDEN, PAGE, PROVENANCE, TABLE
 
 _REST_FACTOR = 20  # so that rewriting the table of a large cohort takes a twentieth of the time
+
+
+def prepare(
+    client: Client, inputs: Inputs, out: Path, settings: Settings, findings: Findings | None = None
+) -> tuple[Sender, Findings, ModelInfo]:
+    """Check the options against the model, and find the scans if need be. Nothing is written."""
+    try:
+        model = client._describe(version=settings.version)
+    except ServerUnavailableError:
+        if inputs.manifest and not inputs.manifest.names_channels:  # it can be mended meanwhile
+            inputs.manifest.cases((), in_pacs=bool(inputs.pacs))
+        raise
+    model.require_task("segmentation")
+    if settings.labels is not None or settings.probabilities:
+        settings = settings.checked(model, client._version_card(settings.version))
+    findings = findings or inputs.find(model.limits, model.channels)
+    ours = {os.path.realpath(out / name) for name in (TABLE, PAGE, PROVENANCE, EVALUATION)}
+    if inputs.manifest and os.path.realpath(file := inputs.manifest.file) in ours:
+        raise OutputError(f"{file} is an input, and the results need its name; rename it")
+    return Sender(client, settings.completed(model.limits, findings.scans, out)), findings, model
+
+
+def is_an_input(out: Path, typed: list[str]) -> bool:
+    """Whether the results would go into a folder that was given as a scan."""
+    if len(typed) > 1 and os.path.isdir(out / HIDDEN):
+        return False  # `segment * -o results` names that folder too, from its second run on
+    return os.path.isdir(out) and any(os.path.isdir(text) and out.samefile(text) for text in typed)
 
 
 class Run:
@@ -30,11 +61,10 @@ class Run:
     def __init__(self, sender: Sender, folder: Folder, model: ProbeReport) -> None:
         self._sender, self._folder, self._model = sender, folder, model
         self._identify, self._stop = sender.settings.identify, threading.Event()
-        self._listed = listed = dict(folder.records)  # as the table has them at the start
+        self._listed = dict(folder.records)  # as the table has them at the start
         self._checked: set[str] = set()  # the stems whose masks this run has looked at
         self._rest_until, self._behind = 0.0, False
-        folder.recognise(TABLE, (render_table(listed, identify=i) for i in (False, True)))
-        folder.recognise(PAGE, (render_page(folder, listed, identify=i) for i in (False, True)))
+        overview.recognise(folder)
 
     def start(self, scans: Sequence[Found], at_once: int) -> Iterator[Outcome]:
         """Outcomes as they come, until one is fatal. Memory holds only `at_once` scans."""
@@ -42,6 +72,8 @@ class Run:
         if renamed:
             write_table(self._folder, self._folder.records, self._identify, renamed)
             self._folder.history = list(self._folder.records.items())
+        for job in jobs:
+            enrol(self._sender, self._folder, job, self._model)
         return self._overlapped(jobs, min(at_once, len(jobs)))
 
     def _overlapped(self, jobs: list[Job], running: int) -> Iterator[Outcome]:
@@ -58,7 +90,7 @@ class Run:
                     outcome = to_folder(self._sender, self._folder, job, self._model)
                     if outcome.fatal:
                         self._stop.set()
-                    finished.put(outcome)
+                    finished.put(replace(outcome, stem=job.stem or job.found.stem))
             except BaseException as error:
                 finished.put(error)
             finished.put(None)
@@ -88,33 +120,10 @@ class Run:
 
     def finish(self) -> list[str]:
         """Stop, write the table and the page, and give the notices for the user."""
-        folder = self._folder
         self._stop.set()
-        folder.close_to_results()
-        records = {stem: self._as_on_disk(stem, record) for stem, record in folder.records.items()}
-        records |= {stem: _damaged(stem) for stem in folder.damaged}
-        write_table(folder, records, self._identify)
-        page = render_page(folder, records, identify=self._identify)
-        folder.publish(PAGE, page, identified=self._identify)
-        if names := list(dict.fromkeys(folder.changes.set_aside)):
-            folder.notices.append(
-                f"set aside in {folder.changes.aside}, not replaced: {some(names, 20)}"
-            )
-        return [*dict.fromkeys(folder.notices), *_repeated_scans(folder)]
-
-    def _as_on_disk(self, stem: str, record: Record) -> Record:
-        """Flags a result whose mask has changed, and which this run did not measure again."""
-        if stem in self._checked or not has_result(record):
-            return record
-        now = Earlier(self._folder.path, stem, record, self._sender.settings.limits)
-        changed = now.changed if has_digests(record) else []
-        if not changed and now.masks:
-            return record
-        state = f"{' and '.join(changed)} changed" if changed else "its mask is gone"
-        message = f"{state} after these measures were taken; run its scan again"
-        edited = [warning("edited", f"{name} was edited, and is kept") for name in changed]
-        report = now.report | {"warnings": [*now.report["warnings"], *edited]}
-        return record | {"report": report, "outdated": message}
+        self._folder.close_to_results()
+        overview.publish(self._folder, identify=self._identify, checked=self._checked)
+        return [*self._folder.told(), *_repeated_scans(self._folder)]
 
 
 def _repeated_scans(folder: Folder) -> Iterator[str]:
@@ -126,11 +135,3 @@ def _repeated_scans(folder: Folder) -> Iterator[str]:
     for (what, key), same in sources.items():
         if key and len(same) > 1:
             yield f"{len(same)} scans have the same {what}, and a row each: {', '.join(sorted(same)[:4])}"
-
-
-def _damaged(stem: str) -> Record:
-    """A stand-in, with just enough for a row and for the page."""
-    blank = dict.fromkeys(("source", "study_uid", "series_uid", "series_description"), "")
-    error = f"{REPORTS}/{stem}.json is damaged; its masks are kept. Run its scan again"
-    own = {"format_version": FORMAT_VERSION, "outputs": [], "report": None, "error": error}
-    return cast(Record, blank | own)

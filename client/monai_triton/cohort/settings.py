@@ -2,7 +2,7 @@
 
 import csv
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -48,10 +48,12 @@ class Settings:
         by_name = card and select_labels(offered, names) == chosen  # two labels may share a name
         return replace(self, labels=tuple(sorted(set(names if by_name else labels))))
 
-    def completed(self, limits: Limits, scans: Iterable[Found], out: Path) -> "Settings":
-        """With the model's limits, and the scans' files that lie in `out` or beside it."""
+    def completed(self, limits: Limits, scans: Sequence[Found], out: Path) -> "Settings":
+        """With the model's limits, and the scans and references that lie in `out` or beside it."""
         out = Path(os.path.realpath(out))
-        paths = (Path(os.path.realpath(path)) for scan in scans for path in scan.paths)
+        references = (scan.case.reference for scan in scans if scan.case and scan.case.reference)
+        given = [*(path for scan in scans for path in scan.paths), *map(Path, references)]
+        paths = (Path(os.path.realpath(path)) for path in given)
         near = frozenset(path for path in paths if path.parent in (out, out.parent))
         return replace(self, limits=limits, inputs=near)
 

@@ -1,5 +1,6 @@
 """Bring one scan's result in a results folder up to date, doing no more than that takes."""
 
+import os
 from dataclasses import replace
 from functools import cached_property
 from typing import cast
@@ -23,7 +24,7 @@ from monai_triton.formats.outputs.probabilities import holds_probabilities
 _SOURCES_KEPT = 5
 _OF_THE_RESULT = (
     *("outputs", "report", "mask_checksum", "scan_checksum"),
-    *("digests", "kept", "stored", "unedited"),
+    *("digests", "kept", "stored", "unedited", "versions"),
 )
 
 
@@ -44,6 +45,12 @@ def to_folder(sender: Sender, folder: Folder, job: Job, model: ProbeReport) -> O
         return outcome
 
 
+def enrol(sender: Sender, folder: Folder, job: Job, model: ProbeReport) -> None:
+    """Give a manifest's case its row before any work, so that no run, however it ends, omits it."""
+    if job.found.case and job.stem and job.stem not in folder.damaged:
+        _Update(sender, folder, job, job.stem, model).enrol()
+
+
 class _Update:
     def __init__(self, sender: Sender, folder: Folder, job: Job, stem: str, model: ProbeReport):
         self._sender, self._folder, self._job, self._stem = sender, folder, job, stem
@@ -62,6 +69,14 @@ class _Update:
     def _content(self) -> str:
         unchanged = self._before.get("stamp") == self._found.stamp
         return str((unchanged and self._before.get("scan_sha256")) or self._found.content)
+
+    def enrol(self) -> None:
+        if self._stem in self._folder.records:
+            record = self._before | {"case": blank_record(self._found)["case"]}
+        else:
+            waiting = ScanError("it has not been run yet", records.NOT_RUN)
+            record = failed(self._found, waiting, self._new_record())
+        self._folder.commit(self._stem, record)
 
     def run(self) -> Outcome:
         if self._found.error:
@@ -120,6 +135,11 @@ class _Update:
         found, sources = self._found, [self._before["source"], *self._before.get("was_at", ())]
         record = blank_record(found)
         record |= {"name": self._stem, "made_from": self._now.copy(), "stamp": found.stamp}
+        record["home"] = os.path.realpath(self._folder.path)
+        if found.channels:
+            record["other_channels"] = [channel.source for channel in found.channels[1:]]
+        if "case" in self._before:  # a run without the manifest keeps what that said
+            record.setdefault("case", self._before["case"])
         was_at = [source for source in sources if source != found.source][:_SOURCES_KEPT]
         return record | {"was_at": was_at} if was_at else record
 
@@ -192,6 +212,8 @@ class _Update:
         recovered = self._recover(usable) if usable else None
         if recovered:
             record["made_from"]["settings"] = self._before["made_from"]["settings"]
+            if "versions" in self._before:
+                record["versions"] = self._before["versions"]
         result = self._with_probabilities(recovered) if recovered else self._segment(record)
         same_mask = bool(recovered) and not result.changed
 
@@ -259,6 +281,7 @@ class _Update:
     def _segment(self, record: Record) -> Result:
         result = Result.of(self._sender.segment(self._scan), self._scan)
         record["made_from"] = self._made_from(result.report)
+        record["versions"] = self._sender.versions
         lost = not has_result(self._before) and self._thumbnail.exists()
         if not lost or self._settings.overwrite:
             return result

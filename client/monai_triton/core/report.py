@@ -63,6 +63,7 @@ class Report(TypedDict):
     weights: WeightsEntry
     device: str
     precision: str
+    versions: NotRequired[dict[str, str]]  # of the server's libraries; 0.1.0 gives none
     warnings: list[Finding]
 
 

@@ -2,6 +2,8 @@
 
 import hashlib
 import os
+import re
+import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -15,6 +17,22 @@ from monai_triton.formats.files import File, reading
 
 
 @dataclass(frozen=True)
+class Case:
+    """What a manifest says of a scan."""
+
+    name: str
+    reference: str | None  # an absolute path
+    columns: dict[str, str]  # the user's own
+
+    @property
+    def stem(self) -> str:
+        """Its name. Where no file can have that, a plain form, with a digest to keep it apart."""
+        plain = re.sub(r'[\x00-\x1f\x7f-\x9f/\\:*?"<>|;]+', "_", self.name).lstrip(". ")
+        plain = plain.encode()[:150].decode(errors="ignore")
+        return plain if plain == self.name else f"{plain}_{digest_of(self.name)[:8]}"
+
+
+@dataclass(frozen=True)
 class Found:
     """A scan that can be read, or the error that stands in its place."""
 
@@ -25,6 +43,7 @@ class Found:
     series: Series | None = None
     passed_over: tuple[Series, ...] = ()  # the rest of its study
     channels: tuple["Found", ...] = ()
+    case: Case | None = None
 
     @property
     def error(self) -> MonaiTritonError | None:
@@ -67,7 +86,8 @@ class Found:
         """A digest of its place, which tells it from every other scan, however it was typed."""
         series = self.series
         within = f"{series.uid}|{series.number}{series.distinction}" if series else ""
-        return digest_of(f"{self.source}|{within}")
+        case = f"|{self.case.name}" if self.case else ""  # two cases may have one scan
+        return digest_of(f"{self.source}|{within}{case}")
 
     @cached_property
     def fingerprint(self) -> str:
@@ -138,6 +158,11 @@ def fingerprint_of(
 def digest_of(text: str) -> str:
     """A short digest. Records store it, so it must never change."""
     return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:20]
+
+
+def folded(name: str) -> str:
+    """The same for names that are one file on macOS or Windows."""
+    return unicodedata.normalize("NFC", name).casefold()
 
 
 def _status(path: Path) -> os.stat_result | None:

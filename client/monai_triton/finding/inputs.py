@@ -1,5 +1,6 @@
-"""From what the user typed (paths, globs, UIDs) to the scans to process."""
+"""From what the user typed (paths, globs, UIDs, a manifest) to the scans to process."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,8 +10,10 @@ from typing import TYPE_CHECKING
 from monai_triton.core.contract import Limits
 from monai_triton.core.errors import ScanError
 from monai_triton.core.scan import Scan, as_channels
+from monai_triton.core.summary import some
 from monai_triton.finding.discovery import discover, search
 from monai_triton.finding.found import Findings, Found
+from monai_triton.finding.manifest.cases import Listed, Manifest
 from monai_triton.finding.selection import Rules
 from monai_triton.finding.walk import expand
 
@@ -22,24 +25,32 @@ _PACS_FAILURES_AT_START = 3
 
 @dataclass(frozen=True)
 class Inputs:
-    """The arguments and the rows of `--list`, with the options that narrow them down."""
+    """The arguments and the rows of `--list`, or a manifest, with the options that narrow them down."""
 
     typed: list[str]
     listed: list[list[str]]
     rules: Rules
     pacs: "Pacs | None" = None
     exclude: Sequence[str] = ()
+    manifest: Manifest | None = None
 
     def __post_init__(self) -> None:
+        if self.manifest and (self.typed or self.listed):
+            raise ValueError("a manifest names all the scans, so give no others with it")
         if not all(Path(text).parts for text in self.exclude):
             raise ValueError("--exclude takes a glob, such as '*_seg.nii.gz'")
 
-    def find(self, limits: Limits, channels: int = 1, *, thorough: bool = False) -> Findings:
+    def find(
+        self, limits: Limits, channels: Sequence[str] = (), *, thorough: bool = False
+    ) -> Findings:
         """The scans. With `thorough`, a PACS is asked for each series' volumes even with no rule."""
+        if self.manifest:
+            cases = self.manifest.cases(channels, in_pacs=bool(self.pacs))
+            return self._of_cases(cases, limits, thorough)
         if self.pacs:
             uids = [*self.typed, *(Path(row[0]).name for row in self.listed)]
             return _in_pacs(self.pacs, uids, self.rules, look_inside=thorough or bool(self.rules))
-        joined = channels > 1 and len(self.typed) == channels
+        joined = 1 < len(channels) == len(self.typed)
         groups = [*([self.typed] if joined else [[text] for text in self.typed]), *self.listed]
         findings = Findings()
         if single := [group[0] for group in groups if len(group) == 1]:
@@ -61,6 +72,45 @@ class Inputs:
                 places.add(scan.identity)
                 findings.scans.append(scan)
         return findings
+
+    def _of_cases(self, cases: list[Listed], limits: Limits, thorough: bool) -> Findings:
+        """Each case gives one scan, or one error."""
+        searched: list[Findings] = []
+
+        def scans_of(text: str, rules: Rules) -> list[Found]:
+            alone = Inputs([text], [], rules, self.pacs, self.exclude)
+            searched.append(alone.find(limits, thorough=thorough))
+            return searched[-1].scans
+
+        # Cases that pick their series by UID from one large export share one search of it.
+        uids: dict[str, frozenset[str]] = defaultdict(frozenset)
+        for listed in cases:
+            if listed.uid and not self.pacs:
+                uids[listed.images[0]] |= {listed.uid}
+        picked = defaultdict(list)
+        for text, wanted in uids.items():
+            for scan in scans_of(text, Rules(wanted)):
+                picked[text, scan.series and scan.series.uid].append(scan)
+        findings = Findings()
+        for listed in cases:
+            rules = self.rules if listed.rules is None else listed.rules
+            each = [
+                (listed.uid and picked[text, listed.uid]) or scans_of(text, rules)
+                for text in listed.images
+            ]
+            scan = _joined(each) if len(each) > 1 else _only(listed.images[0], each[0])
+            findings.scans.append(replace(scan, stem=listed.case.stem, case=listed.case))
+        findings.not_read = list(dict.fromkeys(x for part in searched for x in part.not_read))
+        findings.unused_globs = sorted(set.intersection(*(set(p.unused_globs) for p in searched)))
+        return findings
+
+
+def _only(path: str, scans: list[Found]) -> Found:
+    if len(scans) == 1:
+        return scans[0]
+    names = some([str(scan.series or scan.name) for scan in scans])
+    error = f"{path} holds {len(scans)} scans, and a case is one: {names}"
+    return Found(path, scans[0].stem, (), ScanError(error, "several_scans"))
 
 
 def _in_pacs(pacs: "Pacs", uids: list[str], rules: Rules, *, look_inside: bool) -> Findings:

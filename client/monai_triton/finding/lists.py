@@ -1,4 +1,4 @@
-"""`--list`: a text file of paths."""
+"""`--list`: a text file of paths; and how a path in such a file is found."""
 
 import codecs
 import os
@@ -30,7 +30,7 @@ def read_list(file: Path) -> list[list[str]]:
         cells = [cell for part in line.split("\t") if (cell := part.strip().strip('"'))]
         if cells and not line.lstrip().startswith("#"):
             rows.append([_listed_path(file, number, cell) for cell in cells])
-            there = [_is_there(path) for path in rows[-1]] if len(cells) > 1 else []
+            there = [is_there(path) for path in rows[-1]] if len(cells) > 1 else []
             if any(there) and not all(
                 t or re.search(r"[./\\]", c) for t, c in zip(there, cells, strict=True)
             ):
@@ -45,34 +45,41 @@ def _has_columns(file: Path, number: int, line: str) -> ValueError:
     )
 
 
-def _is_there(path: str) -> bool:
-    return os.path.lexists(path) or bool(expand(path))
+def is_there(path: str) -> bool:
+    """Whether it exists, or is a glob that matches."""
+    try:
+        return os.path.lexists(path) or bool(expand(path))
+    except UnicodeError:  # the locale cannot spell it
+        return False
+
+
+def located(file: Path, cell: str) -> str:
+    """A path that stands in `file`, and is relative to it. Backslashes may part its folders."""
+    texts = dict.fromkeys((cell, cell.replace("\\", "/")))
+    paths = [str(file.parent / os.path.expanduser(text)) for text in texts]
+    return next(filter(is_there, paths), paths[0])
+
+
+def unreachable(cell: str) -> str | None:
+    """Why no such path can be found on this machine, if that is plain from its text."""
+    try:
+        os.fsencode(cell)
+    except UnicodeError:
+        return "has a name outside this locale (set LC_ALL=C.UTF-8)"
+    if os.name != "nt" and re.match(r"[A-Za-z]:[\\/]|\\\\", cell):
+        return "has a Windows path (give it as this machine has it, or relative to this file)"
+    return None
 
 
 def _listed_path(file: Path, number: int, cell: str) -> str:
     """What is not found is left for its row to report, unless the list itself is the cause."""
-
-    def located(text: str) -> str:
-        return str(file.parent / os.path.expanduser(text))
-
-    try:
-        os.fsencode(cell)
-    except UnicodeError:
-        raise ValueError(
-            f"{file} has a name outside this locale (line {number}); set LC_ALL=C.UTF-8"
-        ) from None
-    if _is_there(path := located(cell)):
-        return path
-    if "\\" in cell and _is_there(path := located(cell.replace("\\", "/"))):
+    if is_there(path := located(file, cell)):
         return path
     if re.search("[\ud800-\udfff]", cell):
         raise ValueError(f"{file} is not UTF-8 (line {number}); save it as UTF-8 text or CSV UTF-8")
-    if os.name != "nt" and re.match(r"[A-Za-z]:[\\/]|\\\\", cell):
-        raise ValueError(
-            f"{file} has a Windows path (line {number}: {cell}); give paths as this machine has "
-            "them, or relative to the list"
-        )
-    fields = [field.strip(' "').replace("\\", "/") for field in re.split("[,;]", cell)]
-    if len(fields) > 1 and any(field and _is_there(located(field)) for field in fields):
+    if cause := unreachable(cell):
+        raise ValueError(f"{file} {cause} on line {number}: {cell}")
+    fields = [field.strip(' "') for field in re.split("[,;]", cell)]
+    if len(fields) > 1 and any(field and is_there(located(file, field)) for field in fields):
         raise _has_columns(file, number, cell)
-    return located(cell)
+    return path

@@ -170,6 +170,10 @@ class Connection(ABC):
         """The model's config.pbtxt, as JSON."""
 
     @abstractmethod
+    def triton_version(self, deadline: Deadline) -> str:
+        """Such as 2.51.0."""
+
+    @abstractmethod
     def statistics(self, deadline: Deadline) -> list[dict[str, Any]]:
         """An entry for each version of each loaded model."""
 

@@ -2,6 +2,10 @@
 
 from collections.abc import Sequence
 
+import monai
+import torch
+
+from monai_triton.core import VERSION
 from monai_triton.core.report import (
     FORMAT_VERSION,
     ClassificationReport,
@@ -21,6 +25,7 @@ from monai_triton_server.engine.segment import Segmented
 from monai_triton_server.plan.plan import Plan
 from monai_triton_server.plan.stored import TENSORRT_HALF
 
+_VERSIONS = {"monai-triton": VERSION, "monai": monai.__version__, "torch": str(torch.__version__)}
 _OVERFLOW = "half precision overflowed, so some or all of the network's work was done in float32"
 
 
@@ -78,5 +83,6 @@ class Reports:
             "weights": self._plan.weights.published(),
             "device": network.device,
             "precision": "float16" if half else "float32",
+            "versions": dict(_VERSIONS),
             "warnings": [*warnings, *(warning("gpu_fallback", note) for note in notes)],
         }

@@ -145,7 +145,7 @@ def run(
         def read_ahead() -> None:
             with contextlib.suppress(ValueError):  # a mistyped limit, which the load will name
                 card = Card.from_parameters(parameters(config))
-                found.append(findings := inputs.find(card.limits, len(card.channels) or 1))
+                found.append(findings := inputs.find(card.limits, card.channels))
                 findings.scans[:1] = [scan.read_ahead(card.limits) for scan in findings.scans[:1]]
 
         _say("Starting Triton...")

@@ -77,15 +77,19 @@ def old(released):
 
 
 def test_the_releases_folder_opens_whole_and_nothing_is_redone(bright, old, no_inference):
-    before = snapshot(old / "out")
+    before, table = snapshot(old / "out"), rows(old / "out")
     no_inference()
     for _ in range(2):
         said = bright(old / "scans/nifti", "-o", old / "out").stdout
         said += bright(old / "scans/dicom", "-o", old / "out", *FORMATS, "--preview").stdout
         assert said.count("done earlier") == 4
     after = snapshot(old / "out")
-    assert {name: after[name] for name in before} == before
-    assert all(name.startswith(".monai-triton") for name in after.keys() - before.keys())
+    assert [name for name in before if after[name] != before[name]] == ["results.csv"]
+    assert [list(row.items()) for row in rows(old / "out")] == [
+        [*row.items(), ("case", f"p{n}")] for n, row in enumerate(table)
+    ]
+    new = [name for name in after.keys() - before.keys() if not name.startswith(".monai-triton")]
+    assert new == ["provenance.json"]
 
 
 @pytest.mark.parametrize("changed", [[], ["index.html"], ["results.csv"]])
@@ -116,7 +120,8 @@ def test_the_releases_scans_are_known_after_a_move(bright, old, no_inference, co
     no_inference()
     bright(old / "moved/nifti", old / "moved/dicom", "-o", old / "out")
     assert rows(old / "out") == [
-        r | {"source": r["source"].replace("/scans/", "/moved/")} for r in table
+        r | {"source": r["source"].replace("/scans/", "/moved/"), "case": f"p{n}"}
+        for n, r in enumerate(table)
     ]
 
 

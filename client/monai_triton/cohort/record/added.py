@@ -6,8 +6,9 @@ from collections.abc import Collection, Iterable, Mapping
 
 from monai_triton.cohort.record import table
 from monai_triton.cohort.record.folder import Folder
-from monai_triton.cohort.record.records import Record, has_result, labels_asked
+from monai_triton.cohort.record.records import Record, case_name, has_result, labels_asked
 from monai_triton.cohort.record.table import COLUMNS, PATIENT_COLUMNS, Added, Row, as_cell, rows_of
+from monai_triton.cohort.record.verdicts import judgements
 from monai_triton.formats.outputs.ours import TABLE
 
 _PLACE = ("source", "series_uid", "series_description")
@@ -44,8 +45,21 @@ def write_table(
                 what = "its labels have"
             notice = f"your columns stay with {stem}, though {what} changed"
             folder.notices.append(notice)
-    content = table.render_table(records, added, identify=identify)
-    folder.publish(TABLE, content, keep_earlier=bool(left), identified=identify)
+    further = table.further_columns(records, judgements(folder, records), identify=identify)
+    content = table.render_table(records, further, added, identify=identify)
+    columns = [table.as_users_cell(name) for name in further]
+    folder.publish_table(content, columns, identified=identify, keep_earlier=bool(left))
+
+
+def is_identified(folder: Folder) -> bool:
+    """Whether the table has our patients' columns, for a command that has no `--identify`."""
+    if folder.identified is not None:
+        return folder.identified
+    try:
+        header, *lines = _lines(folder)
+    except (OSError, ValueError, csv.Error):
+        return False
+    return _has_our_patients(folder, header, lines)
 
 
 def _is_another(was: Record, now: Record) -> bool:
@@ -58,22 +72,28 @@ def _is_another(was: Record, now: Record) -> bool:
     return not (same_scan and same_model and labels_asked(was) == labels_asked(now))
 
 
+def _lines(folder: Folder) -> list[list[str]]:
+    """The header and the rows, all of one length."""
+    with (folder.path / TABLE).open(newline="", encoding="utf-8-sig") as file:
+        header, *lines = [line for line in csv.reader(file) if any(line)] or [list(COLUMNS)]
+    if not {"source", "outputs", *folder.further_columns[:1]} & set(header):
+        raise ValueError("its first row is not our header, parted by commas")
+    width = max(map(len, [header, *lines]))
+    return [line + [""] * (width - len(line)) for line in (header, *lines)]
+
+
 def _read_added(folder: Folder, renamed: Mapping[str, str]) -> Added:
     if not (folder.path / TABLE).is_file():
         return Added()
-    with (folder.path / TABLE).open(newline="", encoding="utf-8-sig") as file:
-        header, *lines = [line for line in csv.reader(file) if any(line)] or [list(COLUMNS)]
-    if not {"source", "outputs"} & set(header):
-        raise ValueError("its first row is not our header, parted by commas")
-    width = max(map(len, [header, *lines]))
-    header, *lines = [line + [""] * (width - len(line)) for line in (header, *lines)]
+    header, *lines = _lines(folder)
     at = _our_places(folder, header, lines)
-    theirs = [index for index in range(width) if index not in at.values()]
+    theirs = [index for index in range(len(header)) if index not in at.values()]
     added = Added([header[index] for index in theirs])
     if not theirs:
         return added
     rows = [{name: line[index] for name, index in at.items()} for line in lines]
-    owners = _Index(folder.history, at).owners(rows)
+    first = at.keys() - folder.further_columns
+    owners = _Index(folder.history, first).owners(rows)
     for row, line, owner in zip(rows, lines, owners, strict=True):
         cells, stem = [line[index] for index in theirs], renamed.get(owner, owner)
         own = added.cells.setdefault(stem, {}) if stem else None
@@ -86,14 +106,24 @@ def _our_places(folder: Folder, header: list[str], lines: list[list[str]]) -> di
     """Of two columns with one name, ours is the one that holds more of our values."""
     at: dict[str, int] = {}
     patients = PATIENT_COLUMNS if _has_our_patients(folder, header, lines) else ()
-    for name in (*COLUMNS, *patients):
+    for name in (*COLUMNS, *patients, *folder.further_columns):
         places = [index for index, other in enumerate(header) if other == name]
         if len(places) > 1:
-            values = {row[name] for _, record in folder.history for row in rows_of(record)}
+            values = _our_values(folder, name)
             hits = {index: sum(line[index] in values for line in lines) for index in places}
             places = [max(hits, key=hits.__getitem__)]
         at |= {name: places[0]} if places else {}
     return at
+
+
+def _our_values(folder: Folder, name: str) -> set[str]:
+    if name not in folder.further_columns:
+        return {row[name] for _, record in folder.history for row in rows_of(record)}
+    first = dict(reversed(folder.history))
+    further = table.further_columns(
+        first, judgements(folder, first), identify=bool(folder.identified)
+    )
+    return {"", *map(table.as_users_cell, further.get(name, {}).values())}
 
 
 def _has_our_patients(folder: Folder, header: list[str], lines: list[list[str]]) -> bool:
@@ -116,7 +146,9 @@ class _Index:
         self._placed: dict[_Name, set[str]] = defaultdict(set)
         self._once_named: dict[_Name, set[str]] = defaultdict(set)
         self._measured: dict[_Measures | None, set[str]] = defaultdict(set)
+        self._of_case: dict[str, set[str]] = defaultdict(set)
         for stem, record in history:
+            self._of_case[_case_key(table.as_users_cell(case_name(stem, record)))].add(stem)
             for whole in rows_of(record):
                 row = {name: whole[name] for name in columns}
                 place = _name(row)[:-1]
@@ -146,7 +178,17 @@ class _Index:
             name: named[name] & measured[name] or measured[name] - sure or named[name]
             for name in named
         }
-        return [min(own) if len(own := stems[_name(row)]) == 1 else "" for row in rows]
+        return [self._one(stems[_name(row)], row) for row in rows]
+
+    def _one(self, stems: set[str], row: Row) -> str:
+        if len(stems) > 1:
+            stems = stems & self._of_case[_case_key(row.get(table.CASE, ""))]
+        return min(stems) if len(stems) == 1 else ""
+
+
+def _case_key(cell: str) -> str:
+    """A spreadsheet saves 007 as 7."""
+    return cell.lstrip("0")
 
 
 def _name(row: Row) -> _Name:

@@ -3,8 +3,9 @@
 import json
 import os
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import filelock
 
@@ -13,56 +14,95 @@ from monai_triton.cohort.record.records import (
     BOOKKEEPING,
     Record,
     as_record,
+    blank_record,
     has_result,
     parse_json,
     sha256,
 )
 from monai_triton.core.atomic import PARTIAL_PREFIX
 from monai_triton.core.errors import OutputError
+from monai_triton.core.summary import some
 from monai_triton.finding.found import Found
-from monai_triton.formats.outputs.ours import ENDINGS, HIDDEN, PAGE, REPORTS, SET_ASIDE, TABLE
+from monai_triton.formats.outputs.ours import (
+    ENDINGS,
+    HIDDEN,
+    PAGE,
+    PROVENANCE,
+    REPORTS,
+    SET_ASIDE,
+    TABLE,
+    VERDICTS,
+)
 
 # A scan's own files, from its stem. The copy is a second record, with the digest of the first.
 _report = (REPORTS + "/{}.json").format
 _copy = (HIDDEN + "/records/{}.json").format
 _thumbnail = (HIDDEN + "/{}.jpg").format
-_WRITTEN = f"{HIDDEN}/written.json"  # the digests of the table and the page
-_IDENTIFIED = "identified"  # a key in that file
+_verdict = (VERDICTS + "/{}.json").format
+_WRITTEN = f"{HIDDEN}/written.json"  # the digests of the files that speak of all scans
+_IDENTIFIED, _COLUMNS = "identified", "columns"  # keys in that file, about the table
+_DOOR_S = 300
 
 
 class Folder:
-    """A context manager, which keeps a second run out of the folder. Threads may share it."""
+    """A context manager, which keeps a second run out of the folder. Threads may share it.
 
-    def __init__(self, path: Path, *, overwrite: bool = False) -> None:
-        self.path, self.overwrite = path, overwrite
+    One that enters `briefly` also holds the door, so that a run waits for it and does not fail.
+    """
+
+    def __init__(self, path: Path, *, overwrite: bool = False, briefly: bool = False) -> None:
+        self.path, self.overwrite, self._briefly = path, overwrite, briefly
         self.records: dict[str, Record] = {}  # by stem
         self.history: list[tuple[str, Record]] = []  # every version, for tables that are older
         self.damaged: set[str] = set()  # stems whose record is beyond repair
         self.notices: list[str] = []
         self._reports: dict[str, str] = {}  # the digest of each report that is ours to replace
-        self._written: dict[str, str | bool] = {}
+        self._written: dict[str, Any] = {}
         self.changes, self._closed = Changes(path), False
-        self._lock = filelock.FileLock(path / HIDDEN / "lock", timeout=0)
+        self._lock = filelock.FileLock(path / HIDDEN / "lock", timeout=0, thread_local=False)
+        self._door = filelock.FileLock(path / HIDDEN / "door", timeout=_DOOR_S, thread_local=False)
         self.changing = threading.RLock()
+
+    @classmethod
+    def read(cls, path: Path) -> "Folder":
+        """An existing folder as it is now, with no lock and no repair. Not for changing it."""
+        folder = cls(path)
+        folder._load(repair=False)
+        if not folder.records and not folder.damaged:
+            raise OutputError(
+                f"{path} is not a results folder; `monai-triton segment -o` makes one"
+            )
+        return folder
 
     def __enter__(self) -> "Folder":
         try:
+            self._open()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def _open(self) -> None:
+        try:
             self._refuse_foreign_files()
             (self.path / HIDDEN).mkdir(parents=True, exist_ok=True)
+            self._door.acquire()
             self._lock.acquire()
+            if not self._briefly:
+                self._door.release()
             for folder in (self.path, self.path / REPORTS):
                 for leftover in folder.glob(PARTIAL_PREFIX + "[0-9a-f]" * 12 + "*"):
                     leftover.unlink()  # of a run that was killed
             self.changes.recover()
-            self._load()
+            self._load(repair=True)
         except filelock.Timeout as error:
             raise OutputError(f"another run is writing to {self.path}") from error
         except OSError as error:
             raise OutputError.of(self.path, error) from error
-        return self
 
     def __exit__(self, *_: object) -> None:
         self._lock.release()
+        self._door.release()
 
     def close_to_results(self) -> None:
         """After Ctrl-C, scans in flight must not change what the table is about to say."""
@@ -76,7 +116,7 @@ class Folder:
                 raise OutputError(message)
         if self.overwrite or (self.path / HIDDEN).is_dir():
             return
-        theirs = [name for name in (TABLE, PAGE) if digest_at(self.path / name)]
+        theirs = [name for name in (TABLE, PAGE, PROVENANCE) if digest_at(self.path / name)]
         reports = (self.path / REPORTS).glob("*.json")
         if theirs and not any(as_record(parse_json(_read(f)), f.stem, f) for f in reports):
             raise OutputError(
@@ -84,7 +124,7 @@ class Folder:
                 "choose another -o, or pass --overwrite"
             )
 
-    def _load(self) -> None:
+    def _load(self, *, repair: bool) -> None:
         written = parse_json(_read(self.path / _WRITTEN))
         self._written = written if isinstance(written, dict) else {}
         stems = {file.stem for name in (_report, _copy) for file in self.path.glob(name("*"))}
@@ -96,7 +136,7 @@ class Folder:
                 places.add(record["identity"])
                 self.records[stem] = record
                 self.history.append((stem, record))
-                if not whole:
+                if repair and not whole:
                     self._commit(stem, record, [], stays=None, retiring=False)
             elif os.path.lexists(report := self.path / _report(stem)):
                 if not record and self.thumbnail(stem).exists():
@@ -124,6 +164,10 @@ class Folder:
     def thumbnail(self, stem: str) -> Path:
         """Where a scan's picture for the page is, if it has one."""
         return self.path / _thumbnail(stem)
+
+    def verdict_file(self, stem: str) -> Path:
+        """Where a scan's verdicts and notes are, if it has any."""
+        return self.path / _verdict(stem)
 
     def commit(
         self,
@@ -175,11 +219,15 @@ class Folder:
             if stem not in self.records or self._closed:
                 return
             hidden = None if self._begin_retiring(reason) else ANYTHING
-            changes = [Change(name, None, None) for name in self.records[stem]["outputs"]]
+            theirs = [*self.records[stem]["outputs"], *self._verdicts(stem)]
+            changes = [Change(name, None, None) for name in theirs]
             changes += [Change(name, None, hidden) for name in (_thumbnail(stem), _copy(stem))]
             changes.append(Change(_report(stem), None, None if reason else self._reports.get(stem)))
             self.changes.make(changes)
             del self.records[stem]
+
+    def _verdicts(self, stem: str) -> list[str]:
+        return [_verdict(stem)] * self.verdict_file(stem).is_file()
 
     def rename(self, stems: Mapping[str, str], scans: Mapping[str, Found]) -> None:
         """Give results other stems and their scans' new places, all at once. Keys are old stems."""
@@ -193,7 +241,10 @@ class Folder:
             record["identity"], record["source"] = scan.identity, scan.source
             record["digests"] = {names[n]: sha for n, sha in record.get("digests", {}).items()}
             record["kept"] = {names[n]: sha for n, sha in record.get("kept", {}).items()}
-            for name, target in {**names, _thumbnail(stem): _thumbnail(to)}.items():
+            if "case" in (fresh := blank_record(scan)):
+                record["case"] = fresh["case"]
+            names |= {own(stem): own(to) for own in (_thumbnail, _verdict)}
+            for name, target in names.items():
                 if digest := digest_at(self.path / name):
                     old[name], new[target] = digest, self.path / name
             old |= {_report(stem): self._reports.get(stem), _copy(stem): ANYTHING}
@@ -212,31 +263,64 @@ class Folder:
     def _disposable(self, digest: str | None) -> str | None:
         return ANYTHING if self.overwrite else digest
 
-    def recognise(self, name: str, possible: Iterable[bytes]) -> None:
-        """Where no digest of the table or the page is known, it is ours if we would write it so."""
-        now = None if name in self._written else digest_at(self.path / name)
+    def recognise(self, name: str, possible: Iterable[bytes], columns: Sequence[str] = ()) -> None:
+        """Where a file's digest is not known, it is ours if we would write it so."""
+        now = None if self.has_published(name) else digest_at(self.path / name)
         if now and now in map(sha256, possible):
-            self._written[name] = now
+            self._written |= {name: now} | ({_COLUMNS: list(columns)} if columns else {})
 
     @property
     def identified(self) -> bool | None:
         """Whether we last wrote the table with the patients' columns, if that is known."""
         return bool(self._written[_IDENTIFIED]) if _IDENTIFIED in self._written else None
 
-    def publish(
-        self, name: str, content: bytes, *, identified: bool, keep_earlier: bool = False
+    @property
+    def further_columns(self) -> list[str]:
+        """Those of ours that the table was last written with, beyond the ones of 0.1.0."""
+        return list(self._written.get(_COLUMNS, ()))
+
+    def has_published(self, name: str) -> bool:
+        """Whether we know the digest that we last wrote it with."""
+        return name in self._written
+
+    def publish(self, name: str, content: bytes, hidden: Mapping[str, bytes] = {}) -> None:
+        """Write a file that speaks of all scans, together with any that only we read."""
+        beside = [Change(other, own, ANYTHING) for other, own in hidden.items()]
+        self._publish(name, content, {}, beside, keep_earlier=False)
+
+    def publish_table(
+        self, content: bytes, columns: list[str], *, identified: bool, keep_earlier: bool
     ) -> None:
-        """Write the table or the page. `keep_earlier` sets it aside even with `overwrite`."""
+        """`keep_earlier` sets the table aside even with `overwrite`."""
+        facts = {_IDENTIFIED: identified, _COLUMNS: columns}
+        self._publish(TABLE, content, facts, [], keep_earlier=keep_earlier)
+
+    def _publish(
+        self,
+        name: str,
+        content: bytes,
+        facts: Mapping[str, object],
+        changes: list[Change],
+        *,
+        keep_earlier: bool,
+    ) -> None:
         with self.changing:
-            written = dict(self._written)
-            written[name], written[_IDENTIFIED] = sha256(content), identified
+            written = {**self._written, **facts, name: sha256(content)}
             ours = None if keep_earlier else self._disposable(str(self._written.get(name)))
-            same = digest_at(self.path / name) == written[name]
-            changes = [] if same else [Change(name, content, ours)]
+            if digest_at(self.path / name) != written[name]:
+                changes = [Change(name, content, ours), *changes]
             if changes or written != self._written or not (self.path / _WRITTEN).exists():
                 listing = json.dumps(written, sort_keys=True).encode()
                 self.changes.make([*changes, Change(_WRITTEN, listing, ANYTHING)])
             self._written = written
+
+    def told(self) -> list[str]:
+        """The notices for the user, with what was set aside."""
+        names = list(dict.fromkeys(self.changes.set_aside))
+        aside = (
+            [f"set aside in {self.changes.aside}, not replaced: {some(names, 20)}"] if names else []
+        )
+        return [*dict.fromkeys(self.notices), *aside]
 
 
 def _encoded(record: Record, report_sha256: str | None = None) -> tuple[bytes, bytes]:

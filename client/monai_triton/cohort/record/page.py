@@ -2,12 +2,12 @@
 
 import base64
 import io
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
 from monai_triton.cohort.record.folder import Folder
-from monai_triton.cohort.record.records import Record, has_result, warnings_of
+from monai_triton.cohort.record.records import Record, case_name, flags_of, has_result, warnings_of
 from monai_triton.core.summary import summary
 
 
@@ -15,7 +15,7 @@ from monai_triton.core.summary import summary
 class _Article:
     """What page.html shows of one scan."""
 
-    stem: str
+    name: str
     summary: str | None
     problems: list[str]
     details: tuple[str, ...]
@@ -30,22 +30,29 @@ def _renderer() -> Callable[..., Iterator[str]]:
     return templates.get_template("page.html").generate
 
 
-def render_page(folder: Folder, records: Mapping[str, Record], *, identify: bool) -> bytes:
-    """The same bytes as 0.1.0 gives, since its pages are recognised by rendering them again."""
+def render_page(
+    folder: Folder,
+    records: Mapping[str, Record],
+    *,
+    identify: bool,
+    notices: Sequence[str] = (),
+    scores_html: str = "",
+) -> bytes:
+    """With no notices or scores, the bytes of 0.1.0, whose pages are recognised by them."""
     groups: dict[str, list[_Article]] = {"failed": [], "flagged": [], "clear": []}
     models = set()
     for stem, record in sorted(records.items()):
         report, error, thumbnail = record["report"], record["error"], folder.thumbnail(stem)
         # That a run used the demo network is said once, at the top.
         demo = [w["message"] for w in warnings_of(record) if w["code"] == "demo_weights"]
-        flags = [w["message"] for w in warnings_of(record) if w["code"] != "demo_weights"]
+        flags = [w["message"] for w in flags_of(record)]
         if report:
             weights = "; ".join([report["weights"]["source"], *demo])
             models.add(f"{report['model']} v{report['model_version']} ({weights})")
         patient = " ".join(record.get("patient", {}).values()) if identify else ""
         jpeg = thumbnail.read_bytes() if has_result(record) and thumbnail.exists() else b""
         article = _Article(
-            stem,
+            case_name(stem, record),
             summary(report) if report else None,
             [error, *flags] if error else flags,
             (record["source"], record["series_description"], record["series_uid"], patient),
@@ -53,7 +60,9 @@ def render_page(folder: Folder, records: Mapping[str, Record], *, identify: bool
         )
         groups["failed" if error else "flagged" if flags else "clear"].append(article)
     page = io.BytesIO()  # piece by piece, since a large cohort's thumbnails take much memory
-    for piece in _renderer()(groups=groups, models=sorted(models)):
+    for piece in _renderer()(
+        groups=groups, models=sorted(models), notices=notices, scores_html=scores_html
+    ):
         text = str(piece).replace("&#39;", "&#x27;").replace("&#34;", "&quot;")  # as in 0.1.0
         page.write(text.encode(errors="backslashreplace"))
     return page.getvalue()

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict, cast
 
@@ -12,8 +13,8 @@ from monai_triton.finding.found import Found, digest_of
 from monai_triton.formats.outputs.ours import checksum, output_names
 
 FORMAT_VERSION = 1
-UNUSABLE_EDIT = "unusable_edit"  # an error's code
-_NOT_THE_FILES = ("series", "changed", "parameter", UNUSABLE_EDIT)  # the codes of such faults
+UNUSABLE_EDIT, NOT_RUN = "unusable_edit", "not_run"  # errors' codes
+_NOT_THE_FILES = ("series", "changed", "parameter", UNUSABLE_EDIT, NOT_RUN)  # of such faults
 _TEXTS = ("identity", "source", "study_uid", "series_uid", "series_description")
 _LABEL_KEYS = {"name", "value", "channel", "voxels", "volume_ml", "extent_mm"}
 
@@ -51,6 +52,14 @@ class Unedited(TypedDict):
     report: SegmentationReport
 
 
+class Case(TypedDict):
+    """As `finding.found.Case`."""
+
+    name: str
+    reference: str | None
+    columns: dict[str, str]
+
+
 class _Bookkeeping(TypedDict, total=False):
     """Records of 0.1.0 have only `made_from`. A change in these alone leaves reports/ as it is."""
 
@@ -58,6 +67,8 @@ class _Bookkeeping(TypedDict, total=False):
     made_from: MadeFrom
     distinction: str  # tells apart the volumes of one series
     was_at: list[str]  # its last few sources, which a table may still name
+    home: str  # where the results folder was, by which paths are found once a study has moved
+    other_channels: list[str]  # their sources, where each has files of its own
     stamp: str  # while it stays the same, the scan need not be read
     scan_sha256: str | None  # of its files
     scan_checksum: str  # of its voxels and their grid
@@ -71,6 +82,8 @@ BOOKKEEPING = frozenset(_Bookkeeping.__annotations__)
 
 
 class _Occasional(TypedDict, total=False):
+    case: Case  # only from a manifest
+    versions: dict[str, str | None]  # of the client and of Triton, when the mask was made
     patient: dict[str, str]  # only with --identify
     unedited: Unedited
     outdated: str  # why the result no longer fits the files
@@ -107,7 +120,7 @@ def scan_checksum(scan: Scan) -> str:
 def blank_record(found: Found) -> Record:
     """Says which scan it is, and nothing yet of what came of it."""
     series = None if found.error and found.error.code == "series" else found.series
-    return {
+    record: Record = {
         "format_version": FORMAT_VERSION,
         "identity": found.identity,
         "source": found.source,
@@ -121,6 +134,12 @@ def blank_record(found: Found) -> Record:
         "error_code": None,
         "transient": False,
     }
+    return record | {"case": cast(Case, asdict(found.case))} if found.case else record
+
+
+def case_name(stem: str, record: Record) -> str:
+    """As its manifest has it, or else the scan's name."""
+    return record["case"]["name"] if "case" in record else stem
 
 
 def is_transient(error: BaseException) -> bool:
@@ -152,6 +171,11 @@ def labels_asked(record: Record) -> list[str] | None:
     return record["made_from"]["settings"].get("labels")
 
 
+def model_report(record: Record) -> SegmentationReport | None:
+    """The report of the model's own mask, whatever was done to that since."""
+    return record["unedited"]["report"] if "unedited" in record else record["report"]
+
+
 def has_digests(record: Record) -> bool:
     """Whether it can tell that a file has changed. The results of 0.1.0 cannot."""
     return record.get("digests") is not None
@@ -161,6 +185,17 @@ def warnings_of(record: Record) -> list[Finding]:
     """Those of its report, and its own."""
     outdated = [warning("outdated", record["outdated"])] if record.get("outdated") else []
     return [*(record["report"]["warnings"] if record["report"] else ()), *outdated]
+
+
+def flags_of(record: Record) -> list[Finding]:
+    """The warnings that single out this scan. That the demo network ran is true of all."""
+    return [entry for entry in warnings_of(record) if entry["code"] != "demo_weights"]
+
+
+def check_version(value: Any, file: Path) -> None:
+    """Refuse what a later release wrote."""
+    if (version := value["format_version"]) > FORMAT_VERSION:
+        raise OutputError(f"{file} has format version {version}; upgrade monai-triton to go on")
 
 
 def parse_json(content: bytes | None) -> Any:
@@ -174,14 +209,15 @@ def parse_json(content: bytes | None) -> Any:
 def as_record(value: Any, stem: str, file: Path) -> Record | None:
     """None for what is damaged, is some other JSON, or is a copy of another scan's record."""
     try:
-        if (version := value["format_version"]) > FORMAT_VERSION and "identity" in value:
-            raise OutputError(f"{file} has format version {version}; upgrade monai-triton to go on")
+        if "identity" in value:
+            check_version(value, file)
         made_from = value["made_from"] | {"model": ModelId(*value["made_from"]["model"])}
         sound = (
             all(isinstance(value[key], str) for key in _TEXTS)
             and value.keys() >= Record.__required_keys__
             and made_from.keys() >= MadeFrom.__required_keys__
             and value.get("name", stem) == stem
+            and ("case" not in value or value["case"].keys() >= Case.__required_keys__)
             and set(value["outputs"]) <= output_names(stem)
             and (_is_report(value["report"]) if value["report"] else value["error"])
         )

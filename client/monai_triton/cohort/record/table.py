@@ -2,10 +2,15 @@
 
 import csv
 import io
-from collections.abc import Iterator, Mapping
+import re
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import Any
 
-from monai_triton.cohort.record.records import Record, warnings_of
+from monai_triton.cohort.record.records import Record, case_name, warnings_of
+from monai_triton.cohort.record.verdicts import Judgement
 
 COLUMNS = (
     *("source", "study_uid", "series_uid", "series_description", "label", "label_value", "voxels"),
@@ -14,9 +19,17 @@ COLUMNS = (
     *("weights_sha256", "format_version"),
 )
 PATIENT_COLUMNS = ("patient_id", "patient_name")
+CASE = "case"
+VERDICT_COLUMNS: dict[str, Callable[[Judgement], str]] = {
+    "verdict": str,
+    "verdict_note": attrgetter("note"),
+    "verdict_time": attrgetter("time"),
+}
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_HARMLESS = re.compile(r"[-+]+|[-+][\d.,]+([eE][-+]?\d+)?%?")
 
 Row = dict[str, str]
+Further = dict[str, dict[str, str]]  # columns that are the same for all labels: by name and stem
 
 
 @dataclass
@@ -44,19 +57,63 @@ class Added:
         return count
 
 
+def further_columns(
+    records: Mapping[str, Record], judged: Mapping[str, Judgement], *, identify: bool
+) -> Further:
+    """`case`, a manifest's own columns, and the verdicts if there are any."""
+    further = {CASE: {stem: case_name(stem, record) for stem, record in records.items()}}
+    taken = {*_first_columns(identify), CASE, *VERDICT_COLUMNS}
+    theirs: dict[str, dict[str, str]] = defaultdict(dict)
+    for stem, record in sorted(records.items()):
+        for name, cell in record["case"]["columns"].items() if "case" in record else ():
+            theirs[name][stem] = cell
+    further |= dict(zip(_apart(theirs, taken), theirs.values(), strict=True))
+    for name, cell_of in VERDICT_COLUMNS.items() if judged else ():
+        further[name] = {stem: cell_of(judgement) for stem, judgement in judged.items()}
+    return further
+
+
 def render_table(
-    records: Mapping[str, Record], added: Added | None = None, *, identify: bool
+    records: Mapping[str, Record], further: Further, added: Added | None = None, *, identify: bool
 ) -> bytes:
-    """Without `added`, the same bytes as 0.1.0 gives, by which its tables are recognised."""
-    columns, added = (*COLUMNS, *PATIENT_COLUMNS) if identify else COLUMNS, added or Added()
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow([*columns, *(f"{n} (yours)" if n in columns else n for n in added.names)])
+    """With no `further` or `added`, the bytes of 0.1.0, by which its tables are recognised."""
+    columns, added = _first_columns(identify), added or Added()
+    header = [*columns, *map(as_users_cell, further)]
+    lines = [[*header, *(_yours(name, header) for name in added.names)]]
     for stem in sorted(records, key=lambda stem: f"{stem}.json"):
         rows = rows_of(records[stem])
+        more = [as_users_cell(cells.get(stem, "")) for cells in further.values()]
         for row, theirs in zip(rows, added.of(stem, [row["label"] for row in rows]), strict=True):
-            writer.writerow([*(row[name] for name in columns), *theirs])
+            lines.append([*(row[name] for name in columns), *more, *theirs])
+    return as_csv(lines)
+
+
+def as_csv(lines: Iterable[Iterable[str]]) -> bytes:
+    """UTF-8, with commas."""
+    text = io.StringIO()
+    csv.writer(text).writerows(lines)
     return text.getvalue().encode()
+
+
+def _first_columns(identify: bool) -> tuple[str, ...]:
+    return (*COLUMNS, *PATIENT_COLUMNS) if identify else COLUMNS
+
+
+def _yours(name: str, taken: Container[str]) -> str:
+    return _yours(f"{name} (yours)", taken) if name in taken else name
+
+
+def _apart(names: Iterable[str], taken: set[str]) -> Iterator[str]:
+    for name in names:
+        taken.add(free := _yours(name, taken))
+        yield free
+
+
+def typed_rows(stem: str, record: Record) -> list[dict[str, Any]]:
+    """The scan's rows for Python: numbers stay numbers, and an empty cell is None."""
+    further = further_columns({stem: record}, {}, identify=False)
+    more = {name: cells[stem] for name, cells in further.items()}
+    return [{name: row.get(name) for name in COLUMNS} | more for row in _values(record)]
 
 
 def rows_of(record: Record) -> list[Row]:
@@ -71,6 +128,11 @@ def as_cell(value: object) -> str:
         return "" if value is None else str(value)
     text = value.encode(errors="backslashreplace").decode()
     return f"'{text}" if text.startswith(_FORMULA_STARTS) else text
+
+
+def as_users_cell(text: str) -> str:
+    """As `as_cell`, but a signed number and a lone dash are no formula, and stay as they are."""
+    return text if _HARMLESS.fullmatch(text) else as_cell(text)
 
 
 def _values(record: Record) -> Iterator[dict[str, object]]:

@@ -16,9 +16,11 @@ from itertools import chain
 from pathlib import PurePath
 
 from monai_triton.cohort.record.folder import Folder
-from monai_triton.cohort.record.records import Record, has_result, scan_checksum
+from monai_triton.cohort.record.records import Record, case_name, has_result, scan_checksum
+from monai_triton.cohort.steps.cases import match_cases
 from monai_triton.cohort.steps.read import Earlier
 from monai_triton.cohort.steps.send import Sender
+from monai_triton.core.summary import some
 from monai_triton.finding.found import Found, fingerprint_of
 
 
@@ -35,6 +37,8 @@ def plan_jobs(
     scans: Sequence[Found], folder: Folder, sender: Sender
 ) -> tuple[list[Job], dict[str, str]]:
     """A job for each scan; and the new stems, by the old, of the results that had to be renamed."""
+    if scans and scans[0].case:
+        return _plan_cases(scans, folder)
     claims = _Claims(scans, folder, sender)
     failures = {stem: record for stem, record in folder.records.items() if not has_result(record)}
     places = {record["identity"]: stem for stem, record in failures.items()}
@@ -71,6 +75,30 @@ def plan_jobs(
     folder.rename(renamed, moved)
     folder.notices.append("some scans have taken each other's names, and their results with them")
     return jobs, dict.fromkeys(displaced, "") | renamed
+
+
+def _plan_cases(scans: Sequence[Found], folder: Folder) -> tuple[list[Job], dict[str, str]]:
+    """A manifest fixes the stems, so a result that has another is renamed."""
+    own = {scan.stem for scan in scans}
+    failures = {s: r for s, r in folder.records.items() if s not in own and not has_result(r)}
+    _forget_settled(scans, failures, folder, set())
+    earlier = match_cases(scans, folder.records)
+    moved = {stem: scan for stem, scan in earlier.items() if stem != scan.stem}
+    renamed = {stem: scan.stem for stem, scan in moved.items()}
+    displaced = [to for to in renamed.values() if to in folder.records and to not in renamed]
+    for stem in displaced:
+        reason = "their cases now have other scans" if has_result(folder.records[stem]) else None
+        folder.forget(stem, reason)
+    if moved:
+        folder.rename(renamed, moved)
+        pairs = some([f"{stem} to {to}" for stem, to in renamed.items()])
+        folder.notices.append(f"earlier results were renamed after their scans' cases: {pairs}")
+    if others := [case_name(s, record) for s, record in folder.records.items() if s not in own]:
+        folder.notices.append(
+            f"the folder also has {some(others)}, which the manifest does not list; to drop a "
+            "case, delete its masks and its report"
+        )
+    return [Job(scan, scan.stem) for scan in scans], dict.fromkeys(displaced, "") | renamed
 
 
 class _Claims:
@@ -184,7 +212,8 @@ class _Claims:
         misnamed = {}
         for now, stem in self.stems.items():
             was = self._records[stem]["identity"]
-            if was != now and (now in self._places or was in self._present):
+            named = "case" in self._records[stem]  # by a manifest, and not after its file
+            if was != now and not named and (now in self._places or was in self._present):
                 misnamed[now] = stem
         return misnamed
 

@@ -1,10 +1,12 @@
 """Send a scan to the model, and tell when a failure means that no later scan can succeed."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from monai_triton.client import Client
 from monai_triton.cohort.record.records import MadeFrom, Record, failed
 from monai_triton.cohort.settings import Settings
+from monai_triton.core import VERSION
 from monai_triton.core.errors import OutputError, ScanError, ServerUnavailableError
 from monai_triton.core.scan import Scan
 from monai_triton.finding.found import Found
@@ -25,6 +27,7 @@ class Outcome:
     reused: bool = False
     fatal: bool = False  # the next scan would fail in the same way
     notices: tuple[str, ...] = ()
+    stem: str = ""  # of its files in a results folder
 
 
 class Sender:
@@ -32,6 +35,11 @@ class Sender:
 
     def __init__(self, client: Client, settings: Settings) -> None:
         self._client, self.settings, self._unavailable = client, settings, 0
+
+    @cached_property
+    def versions(self) -> dict[str, str | None]:
+        """Those that the server's report does not give."""
+        return {"client": VERSION, "triton": self._client._triton_version()}
 
     def segment(self, scan: Scan) -> Segmentation:
         """With the run's model and settings."""

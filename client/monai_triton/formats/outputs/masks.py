@@ -64,7 +64,7 @@ def _read(file: File, scan: Scan, labels: list[CardLabel], channels: int, limits
             raise ScanError("the file is empty or damaged", "unreadable")
         stored = read_volume(file, kind, limits)
         voxels = onto_grid(stored, scan)
-        if segments := _slicer_segments(stored, voxels):
+        if segments := slicer_segments(stored, voxels):
             return _from_segments(segments, scan, labels, channels)
         if len(voxels) != channels:
             raise ScanError(f"it has {len(voxels)} channel(s), not {channels}", "other_grid")
@@ -78,8 +78,8 @@ def _read(file: File, scan: Scan, labels: list[CardLabel], channels: int, limits
         return Mask(voxels, [*labels, *new])
 
 
-def onto_grid(stored: Scan, scan: Scan) -> NDArray[Any]:
-    """Its labels by channel, if it has the scan's voxels in any order, or a box of them."""
+def onto_grid(stored: Scan, scan: Scan, *, whole: bool = False) -> NDArray[Any]:
+    """Its labels by channel, if it has the scan's voxels in any order or, unless `whole`, a box."""
     assert stored.affine is not None and scan.affine is not None
     voxels = stored.voxels if stored.voxels.ndim == 4 else stored.voxels[None]
     if voxels.dtype.kind != "u" or voxels.itemsize > 2:
@@ -102,6 +102,10 @@ def onto_grid(stored: Scan, scan: Scan) -> NDArray[Any]:
     axes, signs = np.abs(steps).argmax(1), steps.sum(1)
     voxels = np.flip(voxels.transpose(0, *(axes + 1)), tuple(np.flatnonzero(signs < 0) + 1))
     start = to_scan[:3, 3] - (signs < 0) * (np.array(voxels.shape[1:]) - 1)
+    if not start.any() and voxels.shape[1:] == scan.shape:
+        return voxels
+    if whole:
+        raise ScanError("it covers another part of the scan's grid", "other_grid")
     low, high = start.clip(0, scan.shape), (start + voxels.shape[1:]).clip(0, scan.shape)
     inside = voxels[(slice(None), *map(slice, (low - start).clip(0), (high - start).clip(0)))]
     if np.count_nonzero(inside) < np.count_nonzero(voxels) or not inside.size:
@@ -111,7 +115,8 @@ def onto_grid(stored: Scan, scan: Scan) -> NDArray[Any]:
     return placed
 
 
-def _slicer_segments(stored: Scan, voxels: NDArray[Any]) -> "Segments | None":
+def slicer_segments(stored: Scan, voxels: NDArray[Any]) -> "Segments | None":
+    """The named segments of a .seg.nrrd, whose `voxels` are those of `onto_grid`."""
     fields = stored.fields
     prefixes = [key[:-4] for key in fields if re.fullmatch(r"Segment\d+_Name", key)]
     places = [

@@ -25,7 +25,8 @@ RESAMPLED_ENDINGS = {
 }
 # What else a results folder holds.
 HIDDEN, REPORTS, SET_ASIDE = ".monai-triton", "reports", "set_aside"
-TABLE, PAGE = "results.csv", "index.html"
+TABLE, PAGE, PROVENANCE = "results.csv", "index.html", "provenance.json"
+EVALUATION, VERDICTS = "evaluation.csv", "verdicts"
 
 Role = Literal["mask", "resampled", "probabilities"]
 _SIGNATURE = re.compile(rb"monai-triton (mask|resampled|probabilities) [0-9a-f]{8}")
@@ -94,7 +95,7 @@ class ResultsFolders:
     def holds(self, path: Path) -> bool:
         """Whether a run wrote this file or folder."""
         names = self._written_in(path.parent)
-        report = path.suffix == ".json" and path.parent.name == REPORTS
+        report = path.suffix == ".json" and path.parent.name in (REPORTS, VERDICTS)
         return (
             path.name in names
             or (report and bool(self._written_in(path.parent.parent)))
@@ -125,4 +126,5 @@ def _written_in(folder: Path) -> set[str]:
             names |= possible & set(json.loads((folder / REPORTS / name).read_bytes())["outputs"])
         except (OSError, ValueError, LookupError, TypeError, RecursionError):
             names |= possible if marked else set()
-    return names | {TABLE, PAGE, HIDDEN, SET_ASIDE} if names or marked else names
+    shared = {TABLE, PAGE, PROVENANCE, EVALUATION, HIDDEN, SET_ASIDE}
+    return names | shared if names or marked else names

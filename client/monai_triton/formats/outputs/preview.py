@@ -36,7 +36,7 @@ def draw_preview(
         planes, marked = [_own_plane(affine, scan.shape, size)], False
     else:
         planes, marked = list(_planes(affine, mask, report, size)), scan.affine is not None
-    window = _window(voxels)
+    window = window_of(voxels)
     panels = [_panel(voxels, mask, report, at, window) for at in planes]
     unknown = scan.affine is None and len(panels) > 1
     caption = summary(report, 3) + " (no affine: sides and aspect unknown)" * unknown
@@ -86,7 +86,8 @@ def _centre(
     return np.asarray(affine[:3] @ (*found.mean(0), 1))
 
 
-def _window(voxels: NDArray[Any]) -> tuple[float, float]:
+def window_of(voxels: NDArray[Any]) -> tuple[float, float]:
+    """The values that are black and white: soft tissue in a CT, and else the scan's own range."""
     low, high = np.percentile(voxels[::4, ::4, ::2].astype(float), (0.5, 99.5))
     return _SOFT_TISSUE_HU if low < -500 else (low, max(high, low + 1e-6))
 

@@ -98,6 +98,9 @@ class GrpcConnection(Connection):
         reply = self._call("get_model_config", deadline, model, version, as_json=True)
         return dict(reply["config"])
 
+    def triton_version(self, deadline: Deadline) -> str:
+        return str(self._call("get_server_metadata", deadline).version)
+
     def statistics(self, deadline: Deadline) -> list[dict[str, Any]]:
         reply = self._call("get_inference_statistics", deadline, as_json=True)
         return list(reply.get("model_stats", []))

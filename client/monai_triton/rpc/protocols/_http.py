@@ -82,7 +82,7 @@ class HttpConnection(Connection):
         try:
             response = self._pool.request(
                 "GET" if body is None else "POST",
-                f"{self.endpoint.path}/v2/{path}",
+                f"{self.endpoint.path}/v2/{path}".rstrip("/"),
                 body=self._blocks(body, deadline) if body else None,
                 headers=self._headers
                 | ({"Content-Length": str(len(body))} if body else {})
@@ -156,6 +156,9 @@ class HttpConnection(Connection):
     def config(self, model: str, version: str, deadline: Deadline) -> dict[str, Any]:
         path = f"{self._model_path(model, version)}/config"
         return self._get(path, deadline, lambda reply: {**reply, "name": reply["name"]})
+
+    def triton_version(self, deadline: Deadline) -> str:
+        return self._get("", deadline, lambda reply: str(reply["version"]))
 
     def statistics(self, deadline: Deadline) -> list[dict[str, Any]]:
         return self._get("models/stats", deadline, lambda reply: list(reply["model_stats"]))

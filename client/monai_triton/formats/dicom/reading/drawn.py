@@ -1,11 +1,14 @@
-"""The segments of a SEG or an RTSTRUCT, back on the grid of the series that they were drawn on."""
+"""The segments of a SEG or an RTSTRUCT, back on the grid of the scan that they were drawn on."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
+from nibabel.affines import apply_affine, voxel_sizes
 from numpy.typing import NDArray
 
 from monai_triton.core.errors import ScanError
+from monai_triton.core.geometry import LPS_TO_RAS
 from monai_triton.core.scan import Scan
 from monai_triton.formats.dicom.parsing import Dataset, RawDataElement, numbers, read_dataset, text
 from monai_triton.formats.dicom.scan import DicomScan
@@ -13,6 +16,7 @@ from monai_triton.formats.dicom.stack import Stack
 from monai_triton.formats.files import File
 
 Segments = Iterator[tuple[str, NDArray[np.bool_]]]
+_OFF_VOXELS = 0.3  # headers round their positions
 
 
 def read_segments(file: File, scan: Scan) -> Segments:
@@ -22,54 +26,110 @@ def read_segments(file: File, scan: Scan) -> Segments:
     cut = isinstance(last, RawDataElement) and len(last.value or b"") < last.length < 0xFFFFFFFF
     if cut or not text(dataset, "Modality"):
         raise ScanError("the file is truncated", "unreadable")
-    read = {"SEG": _from_seg, "RTSTRUCT": _from_rtstruct}.get(text(dataset, "Modality"))
-    if read is None or not isinstance(scan, DicomScan):
+    modality = text(dataset, "Modality")
+    stack = scan.stack if isinstance(scan, DicomScan) else None
+    if modality == "SEG" and (stack is None or stack.regular):
+        yield from _seg_on_grid(dataset, scan)
+        return
+    read = {"SEG": _seg_on_slices, "RTSTRUCT": _from_rtstruct}.get(modality)
+    if read is None or stack is None:
         raise ScanError("it is neither a SEG nor an RTSTRUCT of this scan", "not_a_mask")
-    for name, planes in read(dataset, scan.stack):
-        yield name, scan.stack.to_grid(planes.astype(np.int8)) > 0
+    for name, planes in read(dataset, stack):
+        yield name, stack.to_grid(planes.astype(np.int8)) > 0
 
 
 def _blank(stack: Stack) -> NDArray[np.bool_]:
     return np.zeros((len(stack.slices), *stack.slices[0].size[::-1]), bool)
 
 
-def _from_seg(seg: Dataset, stack: Stack) -> Segments:
-    frames = seg.pixel_array.reshape(-1, seg.Rows, seg.Columns)
+@dataclass(frozen=True)
+class _Frame:
+    """One segment's pixels in one plane. Editors turn and crop frames, so only LPS places them."""
+
+    inside: NDArray[np.bool_]
+    groups: list[Dataset]
+
+    @property
+    def steps_mm(self) -> NDArray[np.float64]:
+        """To the next column, and to the next row."""
+        cosines = _stated(self.groups, "PlaneOrientation", "ImageOrientationPatient", 6)
+        spacing_mm = _stated(self.groups, "PixelMeasures", "PixelSpacing", 2)[::-1]
+        return cosines.reshape(2, 3) * spacing_mm[:, None]
+
+    @property
+    def points_mm(self) -> NDArray[np.float64]:
+        corner_mm = _stated(self.groups, "PlanePosition", "ImagePositionPatient", 3)
+        return np.asarray(corner_mm + np.argwhere(self.inside.T) @ self.steps_mm)
+
+    @property
+    def depth_mm(self) -> float:
+        """The step to the next plane, as it is stated; else 0."""
+        measures = _group(self.groups, "PixelMeasures")
+        stated = (numbers(measures, key, 1) for key in ("SpacingBetweenSlices", "SliceThickness"))
+        return abs(next((values[0] for values in stated if values), 0))
+
+
+def _frames(seg: Dataset) -> Iterator[tuple[str, list[_Frame]]]:
+    """Each segment's name, and those of its frames that are not empty."""
+    pixels = seg.pixel_array.reshape(-1, seg.Rows, seg.Columns)
     shared = seg.SharedFunctionalGroupsSequence
     groups = [[own, *shared] for own in seg.PerFrameFunctionalGroupsSequence]
     half = seg.get("MaximumFractionalValue", 1) / 2
-    for segment in seg.SegmentSequence:
-        number, planes = segment.SegmentNumber, _blank(stack)
-        for frame, own in zip(frames, groups, strict=True):
+    for segment in (segment for segment in seg.SegmentSequence if segment.SegmentNumber):
+        number, frames = segment.SegmentNumber, []  # 0 is a label map's background
+        for frame, own in zip(pixels, groups, strict=True):
             if seg.SegmentationType == "LABELMAP":
-                _place(frame == number, own, stack, planes)
+                frames.append(_Frame(frame == number, own))
             elif _stated(own, "SegmentIdentification", "ReferencedSegmentNumber", 1) == number:
-                _place(frame > half, own, stack, planes)
-        if number:  # 0 is a label map's background
-            yield text(segment, "SegmentLabel"), planes
+                frames.append(_Frame(frame > half, own))
+        yield text(segment, "SegmentLabel"), [frame for frame in frames if frame.inside.any()]
+
+
+def _group(groups: list[Dataset], group: str) -> Dataset:
+    holder: Dataset = next(g[f"{group}Sequence"][0] for g in groups if f"{group}Sequence" in g)
+    return holder
 
 
 def _stated(groups: list[Dataset], group: str, keyword: str, count: int) -> NDArray[np.float64]:
-    holder = next(item[f"{group}Sequence"][0] for item in groups if f"{group}Sequence" in item)
-    return np.array(numbers(holder, keyword, count))
+    return np.array(numbers(_group(groups, group), keyword, count))
 
 
-def _place(
-    inside: NDArray[np.bool_], groups: list[Dataset], stack: Stack, planes: NDArray[np.bool_]
-) -> None:
-    """By patient coordinates, since an editor may turn or crop the frames."""
-    if not inside.any():
-        return
-    cosines = _stated(groups, "PlaneOrientation", "ImageOrientationPatient", 6).reshape(2, 3)
-    spacing_mm = _stated(groups, "PixelMeasures", "PixelSpacing", 2)[::-1]
-    corner_mm = _stated(groups, "PlanePosition", "ImagePositionPatient", 3)
-    plane, at = stack.locate(corner_mm + (np.argwhere(inside.T) * spacing_mm) @ cosines)
-    pixels, first = np.rint(at).astype(int), stack.slices[0]
-    same_size = np.allclose(sorted(spacing_mm), sorted(first.spacing_mm), rtol=0.01)
-    within = pixels.min() >= 0 and (pixels < first.size).all()
-    if not (same_size and within and np.abs(at - pixels).max() < 0.3):
-        raise ScanError("it does not lie on the scan's grid", "other_grid")
-    planes[plane, pixels[:, 1], pixels[:, 0]] = True
+def _seg_on_grid(seg: Dataset, scan: Scan) -> Segments:
+    assert scan.affine is not None
+    to_index = np.linalg.inv(scan.affine) @ LPS_TO_RAS
+    for name, frames in _frames(seg):
+        voxels, planes, depth = np.zeros(scan.shape, bool, order="F"), [], 0.0
+        for frame in frames:
+            at, steps = apply_affine(to_index, frame.points_mm), frame.steps_mm @ to_index[:3, :3].T
+            index, across = np.rint(at).astype(int), np.abs(steps).sum(0).argmin()
+            same_size = np.allclose(np.sort(np.abs(steps)), (0, 0, 1), atol=0.01)
+            within = index.min() >= 0 and (index < scan.shape).all()
+            if not (same_size and within and np.abs(at - index).max() < _OFF_VOXELS):
+                raise ScanError("it does not lie on the scan's grid", "other_grid")
+            voxels[tuple(index.T)] = True
+            planes.append(index[0, across])
+            depth = frame.depth_mm / voxel_sizes(scan.affine)[across]
+        # Planes twice as far apart as the scan's all lie on it, and would give half the mask.
+        if depth > 1.5 and np.gcd.reduce(np.diff(planes).astype(int)) > 1:
+            raise ScanError(
+                "it does not lie on the scan's grid: its slices are thicker", "other_grid"
+            )
+        yield name, voxels
+
+
+def _seg_on_slices(seg: Dataset, stack: Stack) -> Segments:
+    first = stack.slices[0]
+    for name, frames in _frames(seg):
+        planes = _blank(stack)
+        for frame in frames:
+            plane, at = stack.locate(frame.points_mm)
+            pixels, spacing_mm = np.rint(at).astype(int), np.linalg.norm(frame.steps_mm, axis=1)
+            same_size = np.allclose(sorted(spacing_mm), sorted(first.spacing_mm), rtol=0.01)
+            within = pixels.min() >= 0 and (pixels < first.size).all()
+            if not (same_size and within and np.abs(at - pixels).max() < _OFF_VOXELS):
+                raise ScanError("it does not lie on the scan's grid", "other_grid")
+            planes[plane, pixels[:, 1], pixels[:, 0]] = True
+        yield name, planes
 
 
 def _from_rtstruct(structures: Dataset, stack: Stack) -> Segments:

@@ -4,7 +4,6 @@ Nothing is copied from the source's headers but what `Source` cleaned and `Stack
 """
 
 import hashlib
-import importlib.metadata
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +18,6 @@ from monai_triton.formats.dicom.source import Source, long_string, usable_uid
 from monai_triton.formats.dicom.stack import Stack
 
 PRODUCT = "monai-triton"
-VERSION = importlib.metadata.version(PRODUCT)
 
 # Stand-ins for a SOP class that an anonymiser spoiled: for single frames, and for multi-frame files.
 _CLASSES = {

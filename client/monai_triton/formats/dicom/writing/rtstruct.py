@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
+from monai_triton.core import VERSION
 from monai_triton.core.extras import needs_extra
 
 with needs_extra("dicom", "Writing RTSTRUCT"):
@@ -14,7 +15,6 @@ with needs_extra("dicom", "Writing RTSTRUCT"):
 
     from monai_triton.formats.dicom.writing.derivation import (
         PRODUCT,
-        VERSION,
         Derivation,
         Segment,
         item,

@@ -5,6 +5,7 @@ import re
 import numpy as np
 from numpy.typing import ArrayLike
 
+from monai_triton.core import VERSION
 from monai_triton.core.extras import needs_extra
 
 with needs_extra("dicom", "Writing DICOM-SEG"):
@@ -18,7 +19,6 @@ with needs_extra("dicom", "Writing DICOM-SEG"):
     from monai_triton.formats.dicom.source import long_string
     from monai_triton.formats.dicom.writing.derivation import (
         PRODUCT,
-        VERSION,
         Derivation,
         Segment,
         item,

@@ -1,0 +1,54 @@
+"""`monai-triton evaluate`, from the user's arguments to the exit status."""
+
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import track
+
+from monai_triton.cli.console import note, say, wrong_call
+from monai_triton.cohort.evaluation.run import Scored, evaluate_folder
+from monai_triton.cohort.evaluation.summary import HEADER, LabelSummary
+from monai_triton.formats.outputs.ours import EVALUATION, PAGE
+
+
+def run(results: Path, pattern: str | None, tolerance_mm: float, typed: list[str]) -> int:
+    """The summary goes to stdout. The status is 1 if any case has a problem."""
+    with wrong_call():
+        done = evaluate_folder(results, pattern, tolerance_mm, _matches(typed), _with_bar)
+    problems = dict.fromkeys(f"{row.case}: {row.problem}" for row in done.rows if row.problem)
+    for problem in problems:
+        note(f"error: {problem}")
+    for summary in done.summaries:
+        _show(summary)
+    for notice in done.notices:
+        note(f"note: {notice}")
+    note(f"See {results / EVALUATION} and {results / PAGE}")
+    return int(bool(problems))
+
+
+def _matches(typed: list[str]) -> dict[str, list[str]]:
+    matches: dict[str, list[str]] = {}
+    for text in typed:
+        label, _, theirs = (part.strip() for part in text.partition("="))
+        keys = [key.strip() for key in theirs.split("+")]
+        if not (label and all(keys)):
+            raise ValueError(f"--match takes LABEL=VALUE, such as spleen=255; got {text!r}")
+        matches.setdefault(label, []).extend(keys)
+    return matches
+
+
+def _with_bar(scored: Iterable[Scored], total: int) -> Iterable[Scored]:
+    console, quiet = Console(stderr=True), not sys.stderr.isatty()
+    return scored if quiet else track(scored, "Scoring", total, console=console, transient=True)
+
+
+def _show(summary: LabelSummary) -> None:
+    say(summary.heading)
+    lines = [[statistic.title, *statistic.cells()] for statistic in summary.statistics.values()]
+    widths = [max(map(len, column)) for column in zip(HEADER, *lines, strict=True)]
+    for line in [HEADER, *lines] if lines else ():
+        say("  " + "  ".join(map(str.ljust, line, widths)).rstrip())
+    for remark in summary.remarks():
+        say(f"  {remark}")

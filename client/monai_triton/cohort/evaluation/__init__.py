@@ -1,0 +1,1 @@
+"""Score a results folder against references: `run` is the way in."""

@@ -1,0 +1,102 @@
+"""Each label's scores over the cohort: means, their intervals, and all that is not in them."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from monai_triton.cohort.evaluation.scoring import SCORED, UNSCORED, Score
+from monai_triton.core.summary import some
+
+_RESAMPLES = 2000
+_WORST = 5
+
+
+@dataclass(frozen=True)
+class Statistic:
+    """One column of one label."""
+
+    title: str
+    decimals: int
+    values: list[float]  # of the scored cases that have one
+
+    @property
+    def finite(self) -> list[float]:
+        """All but the HD95 of a miss."""
+        return [value for value in self.values if math.isfinite(value)]
+
+    def interval(self) -> tuple[float, float] | None:
+        """95%, of the mean, by the percentile bootstrap over cases. The seed is fixed."""
+        values, random = np.sort(self.finite), np.random.default_rng(0)
+        if len(values) < 2:
+            return None
+        means = values[random.integers(len(values), size=(_RESAMPLES, len(values)))].mean(1)
+        low, high = np.percentile(means, (2.5, 97.5))
+        return float(low), float(high)
+
+    def cells(self) -> list[str]:
+        """The mean, its interval, the median, and how many the mean is of."""
+        text, interval = f"{{:.{self.decimals}f}}".format, self.interval()
+        infinite = len(self.values) - len(self.finite)
+        return [
+            text(np.mean(self.finite or math.inf)),
+            " to ".join(map(text, interval)) if interval else "-",
+            text(np.median(self.values)),
+            f"{len(self.finite)}" + f" ({infinite} infinite, only in the median)" * bool(infinite),
+        ]
+
+
+@dataclass(frozen=True)
+class LabelSummary:
+    """The rows of one label."""
+
+    label: str
+    rows: list[Score]
+
+    @property
+    def scored(self) -> list[Score]:
+        """The worst first."""
+        return sorted((r for r in self.rows if r.dice is not None), key=lambda r: r.dice or 0)
+
+    @property
+    def statistics(self) -> dict[str, Statistic]:
+        """By column, for those that have a value."""
+        columns = {
+            "dice": ("Dice", 3),
+            "hd95_mm": ("HD95 (mm)", 1),
+            "surface_dice": (f"Surface Dice at {self.rows[0].tolerance_mm:g} mm", 3),
+            "volume_error_ml": ("Volume error (ml)", 2),
+        }
+        found = {c: [v for r in self.rows if (v := getattr(r, c)) is not None] for c in columns}
+        return {c: Statistic(*columns[c], values) for c, values in found.items() if values}
+
+    @property
+    def heading(self) -> str:
+        """How many cases the figures are of."""
+        return f"{self.label or 'no label'}: {len(self.scored)} of {len(self.rows)} cases scored"
+
+    def remarks(self) -> Iterator[str]:
+        """What a reader of the means must know."""
+        statuses = Counter(row.status for row in self.rows)
+        for start, meanings in (("In the means", SCORED), ("Left out", UNSCORED)):
+            for status, meaning in meanings.items():
+                if meaning and statuses[status]:
+                    cases = some([row.case for row in self.rows if row.status == status], 6)
+                    yield f"{start}: {statuses[status]} {meaning}: {cases}"
+        if edited := [row.case for row in self.scored if row.edited]:
+            yield f"Edited, so not the model's own: {len(edited)} mask(s): {some(edited, 6)}"
+        if worst := self.scored[:_WORST]:
+            yield "Worst by Dice: " + ", ".join(f"{row.case} ({row.dice:.3f})" for row in worst)
+
+
+HEADER = ("", "mean", "95% CI", "median", "cases")
+
+
+def summarise(rows: Sequence[Score]) -> list[LabelSummary]:
+    """In the order in which the labels first appear."""
+    by_label = defaultdict(list)
+    for row in rows:
+        by_label[row.label].append(row)
+    return [LabelSummary(label, own) for label, own in by_label.items()]

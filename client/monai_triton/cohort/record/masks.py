@@ -1,0 +1,86 @@
+"""A scan's mask files as they are now, which may no longer be as its record has them."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+from typing_extensions import TypedDict
+
+from monai_triton.cohort.record.changes import digest_at
+from monai_triton.cohort.record.records import Record, has_digests, sha256
+from monai_triton.formats.outputs.ours import ENDINGS
+
+
+class Seen(TypedDict):
+    """The mask that a verdict or a score is of."""
+
+    mask_sha256: dict[str, str]  # of each format's file
+    mask_checksum: str | None  # of the voxels, by which the same mask is known in another file
+    scan_checksum: str | None
+
+
+@dataclass(frozen=True)
+class MaskFiles:
+    """Known by their bytes; none is unpacked."""
+
+    sha256: dict[str, str]  # by format, of those that are there
+    changed: list[str]  # the names of those that differ from when a run last saw them
+    record: Record
+
+    @classmethod
+    def of(cls, folder: Path, stem: str, record: Record) -> "MaskFiles":
+        """A file is read only if it has been touched since this process last read it."""
+        return cls._from(stem, record, lambda name: _digest(f"{folder}/{name}"))
+
+    @classmethod
+    def as_recorded(cls, stem: str, record: Record) -> "MaskFiles":
+        """Without a look at the files."""
+        return cls._from(stem, record, lambda name: _last_seen(record).get(name, "unknown"))
+
+    @classmethod
+    def _from(cls, stem: str, record: Record, digest: Callable[[str], str | None]) -> "MaskFiles":
+        names = {f: stem + end for f, end in ENDINGS.items() if stem + end in record["outputs"]}
+        digests = {f: now for f, name in names.items() if (now := digest(name))}
+        seen = _last_seen(record)
+        changed = [names[f] for f, now in digests.items() if now != seen.get(names[f])]
+        return cls(digests, changed if has_digests(record) else [], record)
+
+    @property
+    def state(self) -> str:
+        """A token that differs whenever the mask or its scan may."""
+        return sha256(f"{self.sha256}|{self.record.get('scan_checksum')}".encode())[:16]
+
+    def seen(self, checksum: str | None = None) -> Seen:
+        """`checksum` is that of the voxels, if they were read."""
+        recorded = self.record.get("mask_checksum") if self.sha256 and not self.changed else None
+        return {
+            "mask_sha256": self.sha256,
+            "mask_checksum": recorded or checksum,
+            "scan_checksum": self.record.get("scan_checksum"),
+        }
+
+    def are_as(self, then: Seen) -> bool:
+        """Whether they hold that same mask, of that same scan."""
+        now = self.seen()
+        same_voxels = now["mask_checksum"] and now["mask_checksum"] == then["mask_checksum"]
+        same_mask = bool(same_voxels) or now["mask_sha256"] == then["mask_sha256"]
+        return same_mask and then["scan_checksum"] in (None, now["scan_checksum"])
+
+
+def _last_seen(record: Record) -> dict[str, str]:
+    return record.get("digests", {}) | record.get("kept", {})
+
+
+def _digest(path: str) -> str | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return digest_at(Path(path))
+    return _known(path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+@lru_cache(maxsize=2**16)
+def _known(path: str, *_: int) -> str | None:
+    return digest_at(Path(path))

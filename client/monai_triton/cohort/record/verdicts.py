@@ -1,0 +1,120 @@
+"""verdicts/NAME.json: all that was ever said of a case in review, the oldest first."""
+
+import datetime
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, cast
+
+import filelock
+from typing_extensions import NotRequired
+
+from monai_triton.cohort.record.changes import backup_name, digest_at
+from monai_triton.cohort.record.folder import Folder
+from monai_triton.cohort.record.masks import MaskFiles, Seen
+from monai_triton.cohort.record.records import FORMAT_VERSION, Record, check_version, parse_json
+from monai_triton.core import atomic
+from monai_triton.core.errors import OutputError
+from monai_triton.formats.outputs.ours import HIDDEN, VERDICTS
+
+Verdict = Literal["accepted", "rejected", ""]  # "" takes the last one back
+
+
+class Entry(Seen):
+    """A verdict or a note, and the mask that it was given on."""
+
+    time: str
+    verdict: NotRequired[Verdict]
+    note: NotRequired[str]
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """What holds of a case now."""
+
+    verdict: Verdict = ""
+    stale: bool = False  # it was given on another mask
+    time: str = ""
+    note: str = ""
+
+    @classmethod
+    def of(cls, history: list[Entry], masks: MaskFiles) -> "Judgement":
+        """From the last verdict and the last note."""
+        note = next((entry["note"] for entry in reversed(history) if "note" in entry), "")
+        last = next((entry for entry in reversed(history) if "verdict" in entry), None)
+        if last is None or not last["verdict"]:
+            return cls(note=note)
+        return cls(last["verdict"], not masks.are_as(last), last["time"], note)
+
+    def __str__(self) -> str:
+        """A stale verdict does not equal a fresh one, so no filter takes it by mistake."""
+        return f"{self.verdict} (stale)" if self.stale else self.verdict
+
+
+def read_history(file: Path) -> list[Entry] | None:
+    """None if the file is damaged, or is not ours."""
+    try:
+        value = parse_json(file.read_bytes()) if digest_at(file) else {"history": []}
+        if value["history"]:
+            check_version(value, file)
+        sound = all(
+            entry.keys() >= Entry.__required_keys__
+            and entry.get("verdict", "") in ("accepted", "rejected", "")
+            and isinstance(entry.get("note", "") + entry["time"], str)
+            for entry in value["history"]
+        )
+    except (OSError, LookupError, TypeError, AttributeError):
+        return None
+    return list(value["history"]) if sound else None
+
+
+def histories(folder: Folder) -> dict[str, list[Entry]]:
+    """By stem, for the cases that have one. A damaged one gets a notice."""
+    found = {}
+    for file in (folder.path / VERDICTS).glob("*.json"):
+        if file.stem in folder.records or file.stem in folder.damaged:
+            if (history := read_history(file)) is None:
+                folder.notices.append(f"{file} is damaged, so its verdicts are not used")
+            elif history:
+                found[file.stem] = history
+    return found
+
+
+def judgements(folder: Folder, records: Mapping[str, Record]) -> dict[str, Judgement]:
+    """By stem, for the cases that have a history."""
+    return {
+        stem: Judgement.of(history, MaskFiles.of(folder.path, stem, records[stem]))
+        for stem, history in histories(folder).items()
+        if stem in records
+    }
+
+
+def new_entry(seen: Seen) -> Entry:
+    """As yet without its verdict or note."""
+    now = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
+    return cast(Entry, {"time": now, **seen})
+
+
+def add_entry(folder: Folder, stem: str, entry: Entry, replaces_note: str = "") -> list[Entry]:
+    """On disk when it returns, with the whole history. A run may be going on meanwhile.
+
+    If someone else has written another note than `replaces_note` since, both are kept.
+    """
+    file = folder.verdict_file(stem)
+    try:
+        (folder.path / HIDDEN).mkdir(exist_ok=True)
+        with filelock.FileLock(folder.path / HIDDEN / "verdicts.lock", timeout=30):
+            if (history := read_history(file)) is None:
+                history = []
+                os.rename(file, backup_name(file))
+            theirs = next((each["note"] for each in reversed(history) if "note" in each), "")
+            if "note" in entry and theirs != replaces_note and theirs not in entry["note"]:
+                entry = entry | {"note": f"{theirs}\n{entry['note']}".strip()}
+            history.append(entry)
+            stored = {"format_version": FORMAT_VERSION, "history": history}
+            atomic.write_bytes(file, json.dumps(stored, indent=1).encode())
+    except OSError as error:
+        raise OutputError.of(file, error) from error
+    return history

@@ -1,0 +1,179 @@
+"""A case's reference: read onto the case's grid, and matched with the model's labels."""
+
+import os
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nibabel.affines import voxel_sizes
+from numpy.typing import NDArray
+
+from monai_triton.cohort.regions import Region, regions_by_value, union
+from monai_triton.cohort.stored import LIMITS, StoredCase
+from monai_triton.core.card import CardLabel
+from monai_triton.core.contract import format_shape
+from monai_triton.core.errors import ScanError
+from monai_triton.core.report import SegmentationReport
+from monai_triton.core.scan import Scan
+from monai_triton.core.summary import some
+from monai_triton.formats.files import File, reading
+from monai_triton.formats.kinds import VOLUME_FORMATS
+from monai_triton.formats.outputs.masks import onto_grid, slicer_segments
+from monai_triton.formats.volumes import read_volume
+
+Matches = Mapping[str, Sequence[str]]  # by label: the values or names that it has in references
+
+
+@dataclass(frozen=True)
+class Segment:
+    """One part of a reference. A label map's has a value and a channel; any other, a name."""
+
+    region: Region | None
+    name: str | None = None
+    value: int | None = None
+    channel: int = 0
+
+    def is_called(self, text: str) -> bool:
+        """By the value or the name that a user typed."""
+        return text == str(self.value) if self.name is None else same_name(self.name, text)
+
+    def __str__(self) -> str:
+        return str(self.value) if self.name is None else repr(self.name)
+
+
+@dataclass(frozen=True)
+class Reference:
+    """All that a reference's file holds."""
+
+    path: str
+    segments: list[Segment]
+    channels: int | None  # None where the segments have names
+
+    @staticmethod
+    def require(path: str) -> None:
+        """Raise unless it is there."""
+        if not os.path.isfile(path):
+            raise ScanError(f"{path}: there is no such file", "missing")
+
+    @classmethod
+    def read(cls, path: str, case: StoredCase) -> "Reference":
+        """Raises for one that is missing, is no mask, or lies on another grid."""
+        cls.require(path)
+        grid = case.grid
+        with reading(file := File(Path(path))):
+            if (kind := file.kind()) == "dicom":
+                return cls(path, _dicom_segments(file, case), None)
+            if kind not in VOLUME_FORMATS:
+                raise ScanError("it is neither NIfTI, NRRD nor DICOM SEG", "unreadable")
+            stored = read_volume(file, kind, LIMITS)
+            voxels = _onto_grid(stored, grid)
+            if named := slicer_segments(stored, voxels):
+                return cls(path, [Segment(Region.of(own), name) for name, own in named], None)
+        segments = [
+            Segment(region, None, value, channel)
+            for channel, own in enumerate(voxels)
+            for value, region in regions_by_value(own).items()
+        ]
+        return cls(path, segments, len(voxels))
+
+    def region_of(
+        self, label: CardLabel, known: Collection[CardLabel], matches: Matches
+    ) -> Region | None:
+        """None where the reference says that the label is absent. Raises where that is a guess."""
+        typed = next((own for name, own in matches.items() if same_name(name, label["name"])), None)
+        if typed is None:
+            own = [segment for segment in self.segments if _is(segment, label)]
+            strangers = [s for s in self.segments if s.region and not any(_is(s, k) for k in known)]
+            channels = 1 + max(other["channel"] for other in known)
+            if self.channels not in (None, channels):
+                cause = f"it has {self.channels} channel(s), and the model's masks {channels}"
+                raise self._unmatched(label, cause)
+            # One value that the model lacks shows that the others may mean something else too.
+            in_doubt = self.channels is not None or not own
+        else:
+            own = [s for s in self.segments if any(s.is_called(text) for text in typed)]
+            if self.channels is None:
+                own += [segment for segment in self.segments if _is(segment, label)]
+            spoken_for = [text for texts in matches.values() for text in texts]
+            strangers = [s for s in self.segments if s.region and not _any(s, spoken_for, known)]
+            by_value = self.channels == 1 and any(text.isdecimal() for text in typed)
+            in_doubt = not own and not by_value
+            if self.channels not in (None, 1):
+                raise self._unmatched(
+                    label, f"--match cannot name one of its {self.channels} channels"
+                )
+        if strangers and in_doubt:
+            listed = some([str(segment) for segment in strangers], 8)
+            raise self._unmatched(label, f"it has {listed}, which the model does not")
+        return union([segment.region for segment in own if segment.region])
+
+    def _unmatched(self, label: CardLabel, cause: str) -> ScanError:
+        return ScanError(
+            f"{self.path}: its labels cannot be matched: {cause}; say what {label['name']} is "
+            "there, with --match LABEL=VALUE or LABEL=NAME",
+            "unmatched",
+        )
+
+
+def known_labels(report: SegmentationReport) -> list[CardLabel]:
+    """All of the model's, with those that `--labels` left out."""
+    return [*report["labels"], *(report["subset"]["left_out"] if "subset" in report else ())]
+
+
+def same_name(first: str, second: str) -> bool:
+    """`kidney_left` is `Left kidney`. DICOM cuts a name at 64 bytes."""
+
+    def words(name: str) -> list[str]:
+        return sorted(re.findall(r"[^\W_]+", name.casefold()[:60])) or [name]
+
+    return words(first) == words(second)
+
+
+def _is(segment: Segment, label: CardLabel) -> bool:
+    if segment.name is not None:
+        return same_name(segment.name, label["name"])
+    return (segment.channel, segment.value) == (label["channel"], label["value"])
+
+
+def _any(segment: Segment, texts: Iterable[str], known: Collection[CardLabel]) -> bool:
+    named = segment.name is not None and any(_is(segment, label) for label in known)
+    return named or any(map(segment.is_called, texts))
+
+
+def _onto_grid(stored: Scan, grid: Scan) -> NDArray[Any]:
+    """3D Slicer crops a segmentation to its content. Any other file of another size is in doubt."""
+    cropped_by_slicer = any(key.startswith("Segment") for key in stored.fields)
+    try:
+        voxels = onto_grid(stored, grid, whole=not cropped_by_slicer)
+    except ScanError as error:
+        if error.code != "other_grid":
+            raise
+        raise ScanError(
+            f"it lies on another grid ({_grid_text(stored)}) than the scan ({_grid_text(grid)}); "
+            "check that it is this case's, and resample it",
+            error.code,
+        ) from None
+    return voxels
+
+
+def _grid_text(scan: Scan) -> str:
+    assert scan.affine is not None
+    origin = ", ".join(f"{mm:.1f}" for mm in scan.affine[:3, 3])
+    sizes = format_shape(voxel_sizes(scan.affine).round(3))
+    return f"{format_shape(scan.shape)} voxels of {sizes} mm, from {origin}"
+
+
+def _dicom_segments(file: File, case: StoredCase) -> list[Segment]:
+    from monai_triton.formats.dicom.reading.drawn import read_segments  # it needs the extra
+
+    def on(grid: Scan) -> list[Segment]:
+        return [Segment(Region.of(own), name) for name, own in read_segments(file, grid)]
+
+    try:
+        return on(case.grid)
+    except ScanError as error:
+        if error.code != "not_a_mask" or not case.record["series_uid"]:
+            raise
+    return on(case.scan)  # an RTSTRUCT needs the slices

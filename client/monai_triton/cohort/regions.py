@@ -1,0 +1,84 @@
+"""A label's voxels, held in their smallest box, since an organ fills little of its scan."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import ndimage
+
+Box = tuple[slice, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """It has at least one voxel."""
+
+    box: Box
+    inside: NDArray[np.bool_]
+
+    @classmethod
+    def of(cls, inside: NDArray[np.bool_]) -> "Region | None":
+        """From a whole volume. None if that is empty."""
+        box = _box_of(inside)
+        return cls(box, inside[box].copy(order="F")) if box else None
+
+    @cached_property
+    def count(self) -> int:
+        """Of its voxels."""
+        return int(np.count_nonzero(self.inside))
+
+    def within(self, box: Box) -> NDArray[np.bool_]:
+        """Its voxels in a box that holds its own."""
+        placed = np.zeros([side.stop - side.start for side in box], bool, order="F")
+        placed[_moved(self.box, [-side.start for side in box])] = self.inside
+        return placed
+
+
+def regions_by_value(voxels: NDArray[Any]) -> dict[int, Region]:
+    """Of a label map: each value that it holds, other than 0."""
+    if not (outer := _box_of(voxels)):
+        return {}
+    part = np.asfortranarray(voxels[outer])
+    whole = tuple(slice(0, size) for size in part.shape)
+    boxes = [whole[::-1]] if part.max() == 1 else ndimage.find_objects(part.T)
+    starts = [side.start for side in outer]
+    return {
+        value: Region(_moved(box[::-1], starts), part[box[::-1]] == value)
+        for value, box in enumerate(boxes, 1)
+        if box
+    }
+
+
+def common_box(regions: Sequence[Region]) -> Box:
+    """The smallest that holds them all."""
+    axes = zip(*(region.box for region in regions), strict=True)
+    return tuple(slice(min(s.start for s in sides), max(s.stop for s in sides)) for sides in axes)
+
+
+def union(regions: Sequence[Region]) -> Region | None:
+    """None for no regions."""
+    if len(regions) < 2:
+        return next(iter(regions), None)
+    box = common_box(regions)
+    inside = regions[0].within(box)
+    for region in regions[1:]:
+        inside |= region.within(box)
+    return Region(box, inside)
+
+
+def _box_of(voxels: NDArray[Any]) -> Box | None:
+    """The axis that is slowest in memory goes first, so that only one pass reads it all."""
+    box = [slice(0, size) for size in voxels.shape]
+    for axis in np.argsort(np.abs(voxels.strides))[::-1]:
+        others = tuple(other for other in range(voxels.ndim) if other != axis)
+        if not len(held := np.flatnonzero(voxels[tuple(box)].max(others))):
+            return None
+        box[axis] = slice(int(held[0]), int(held[-1]) + 1)
+    return tuple(box)
+
+
+def _moved(box: Box, by: Sequence[int]) -> Box:
+    return tuple(slice(s.start + step, s.stop + step) for s, step in zip(box, by, strict=True))

@@ -1,0 +1,1 @@
+"""A results folder under review, apart from how the page is served."""

@@ -1,0 +1,65 @@
+"""Carries verdicts into results.csv, behind the reviewer's back: a large table takes a while."""
+
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from monai_triton.cohort import overview
+from monai_triton.cohort.record.added import is_identified, write_table
+from monai_triton.cohort.record.folder import Folder
+from monai_triton.core.errors import cause_of
+from monai_triton.formats.outputs.ours import TABLE
+
+_REST_FACTOR = 5  # so that it takes no more than a sixth of the time
+_RETRY_S = 2.0
+
+
+class TableKeeper:
+    """While a run holds the folder, or a spreadsheet the table, it tries again."""
+
+    def __init__(self, path: Path, tell: Callable[[str], None]) -> None:
+        self._path, self._tell = path, tell
+        self.problem: str | None = None
+        self._behind, self._closed = False, threading.Event()
+        self._woken = threading.Event()
+        self._thread = threading.Thread(target=self._keep, daemon=True)
+        self._thread.start()
+
+    def update(self) -> None:
+        """Returns at once."""
+        self._behind = True
+        self._woken.set()
+
+    def close(self) -> None:
+        """With one last try."""
+        self._closed.set()
+        self._woken.set()
+        self._thread.join()
+        if self._behind:
+            self._write()
+        if self.problem:
+            self._tell(self.problem)
+
+    def _keep(self) -> None:
+        while self._woken.wait() and not self._closed.is_set():
+            self._woken.clear()
+            started = time.monotonic()
+            self._write()
+            rest_s = _RETRY_S if self.problem else _REST_FACTOR * (time.monotonic() - started)
+            if self._closed.wait(rest_s):
+                return
+
+    def _write(self) -> None:
+        self._behind = False
+        try:
+            with Folder(self._path, briefly=True) as folder:
+                overview.recognise(folder)
+                write_table(folder, overview.as_on_disk(folder), is_identified(folder))
+        except Exception as error:
+            self.problem = f"the verdicts are saved, but not yet in {TABLE}: {cause_of(error)}"
+            self.update()
+            return
+        self.problem = None
+        for notice in folder.told():
+            self._tell(notice)

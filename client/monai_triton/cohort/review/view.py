@@ -1,0 +1,122 @@
+"""What the viewer draws of one case: its scan, and one overlay for its mask and its reference."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from nibabel.affines import apply_affine
+from numpy.typing import NDArray
+
+from monai_triton.cohort.record.records import model_report
+from monai_triton.cohort.references import Matches, Reference, known_labels
+from monai_triton.cohort.regions import Region, regions_by_value
+from monai_triton.cohort.stored import StoredCase
+from monai_triton.core.errors import MonaiTritonError, ScanError
+from monai_triton.core.scan import Scan
+from monai_triton.formats import nifti
+from monai_triton.formats.colours import label_colour
+from monai_triton.formats.outputs.preview import window_of
+
+_MASK, _REFERENCE = "mask", "reference"
+_GPU_TYPES = ("uint8", "int16", "uint16", "float32")
+
+
+@dataclass
+class View:
+    """`facts` is for the page's script, and `volumes` are NIfTI files."""
+
+    facts: dict[str, Any]
+    volumes: dict[str, bytes] = field(default_factory=dict)
+    checksum: str | None = None  # of the mask's voxels
+
+
+def view_of(case: StoredCase, reference: str | None, matches: Matches) -> View:
+    """Whatever cannot be read is named in `problems`, and the rest is still shown."""
+    problems: list[str] = []
+    view = View({"source": case.record["source"], "problems": problems, "labels": []})
+
+    @contextlib.contextmanager
+    def noted() -> Iterator[None]:
+        try:
+            yield
+        except MonaiTritonError as error:
+            problems.extend({str(error)} - {*problems, case.record["error"]})
+
+    with noted():
+        scan = case.scan
+        voxels = scan.voxels if scan.voxels.dtype.name in _GPU_TYPES else scan.voxels.astype("f4")
+        view.volumes["scan"] = _as_nifti(voxels, scan)
+        channels = voxels if voxels.ndim == 4 else [voxels]
+        view.facts["windows"] = [np.nan_to_num(window_of(own)).tolist() for own in channels]
+        view.facts["flat"] = 1 in scan.shape
+    if not view.volumes:
+        return view
+    with noted():
+        mask = case.mask
+        view.checksum, view.facts["edited"] = mask.seen["mask_checksum"], mask.edited
+        by_channel = [regions_by_value(channel) for channel in mask.voxels]
+        layers = {_MASK: [by_channel[e["channel"]].get(e["value"]) for e in mask.labels]}
+        with noted():
+            layers |= _reference_layer(case, reference, matches, problems) if reference else {}
+        codes, view.facts["codes"] = _overlay(scan.shape, layers)
+        view.volumes["overlay"] = _as_nifti(codes, scan)
+        view.facts["reference"] = reference if _REFERENCE in layers else None
+        view.facts["centre"] = _centre_mm(layers, scan)
+        view.facts["labels"] = [
+            {"name": entry["name"], "colour": label_colour(number), "volume": entry["volume_ml"]}
+            for number, entry in enumerate(mask.labels)
+        ]
+    return view
+
+
+def _reference_layer(
+    case: StoredCase, path: str, matches: Matches, problems: list[str]
+) -> dict[str, list[Region | None]]:
+    """A region for each of the mask's labels; none at all if no label can be matched."""
+    reference, report, faults = Reference.read(path, case), model_report(case.record), []
+    assert report
+    regions: list[Region | None] = []
+    for label in case.mask.labels:
+        try:
+            regions.append(reference.region_of(label, known_labels(report), matches))
+        except ScanError as error:
+            regions.append(None)
+            faults.append(str(error))
+    if len(faults) == len(regions) or not matches:
+        problems += faults[:1]
+    return {_REFERENCE: regions} if len(faults) < len(regions) else {}
+
+
+def _overlay(
+    shape: Sequence[int], layers: dict[str, list[Region | None]]
+) -> tuple[NDArray[Any], list[dict[str, list[int]]]]:
+    """Each voxel gets a code for the labels that it has in each layer. Code 0 is for none."""
+    codes = np.zeros(shape, np.uint16, order="F")
+    meanings: list[dict[str, list[int]]] = [{_MASK: [], _REFERENCE: []}]
+    for layer, regions in layers.items():
+        for number, region in ((n, region) for n, region in enumerate(regions) if region):
+            old, part = codes[region.box][region.inside], codes[region.box]
+            new = np.zeros(len(meanings), np.uint16)
+            for code in np.flatnonzero(np.bincount(old)):
+                new[code] = len(meanings)
+                meanings.append(meanings[code] | {layer: [*meanings[code][layer], number]})
+            part[region.inside] = new[old]
+    return codes.astype(np.uint8) if len(meanings) <= 256 else codes, meanings
+
+
+def _centre_mm(layers: dict[str, list[Region | None]], scan: Scan) -> list[float] | None:
+    """The voxel of the largest label that is nearest to its centre, so that all planes cut it."""
+    regions = next((own for layer in layers.values() if (own := list(filter(None, layer)))), None)
+    if not regions:
+        return None
+    largest = max(regions, key=lambda region: region.count)
+    at = np.argwhere(largest.inside)
+    nearest = at[np.square(at - at.mean(0)).sum(1).argmin()] + [side.start for side in largest.box]
+    return list(apply_affine(scan.affine, nearest).tolist())
+
+
+def _as_nifti(volume: NDArray[Any], scan: Scan) -> bytes:
+    """With the affine that the mask was made by, and nothing else of the scan's header."""
+    return nifti.encode(volume, Scan(volume, scan.affine), packed=False)

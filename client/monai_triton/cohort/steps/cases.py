@@ -1,0 +1,49 @@
+"""Which earlier result belongs to each case of a manifest. A result follows its scan."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from monai_triton.cohort.record.records import Record, has_result
+from monai_triton.finding.found import Found, folded
+
+
+def match_cases(scans: Sequence[Found], records: Mapping[str, Record]) -> dict[str, Found]:
+    """The cases that have an earlier result, by its stem."""
+    free = {stem: record for stem, record in records.items() if has_result(record)}
+    matched = {
+        scan.stem: scan
+        for scan in scans
+        if scan.stem in free and (scan.error or _is_of(free[scan.stem], scan))
+    }
+    by_mark = defaultdict(list)
+    for stem in (stem for stem in free if stem not in matched):
+        by_mark[_mark(free[stem])].append(stem)
+    left = []
+    for scan in [scan for scan in scans if scan.stem not in matched]:
+        marks = _marks(scan) if by_mark and not scan.error else ()
+        if stems := next((by_mark[mark] for mark in marks if by_mark.get(mark)), None):
+            matched[stems.pop(0)] = scan
+        else:
+            left.append(scan)
+    # Its scan has changed, which is dealt with when its turn comes.
+    unmatched = {folded(stem): stem for stem in free if stem not in matched}
+    for scan in left:
+        exact = scan.stem in free and scan.stem not in matched
+        if namesake := scan.stem if exact else unmatched.get(folded(scan.stem)):
+            matched[namesake] = scan
+    return matched
+
+
+def _mark(record: Record) -> str:
+    return record.get("scan_sha256") or record["made_from"]["input"]
+
+
+def _marks(scan: Found) -> list[str]:
+    """Records of 0.1.0 have no digest of the content, but a fingerprint."""
+    if not scan.files:  # in a PACS
+        return [scan.content]
+    return [mark for mark in (scan.content_if_readable(), scan.fingerprint) if mark]
+
+
+def _is_of(record: Record, scan: Found) -> bool:
+    return record.get("stamp") == scan.stamp or _mark(record) in _marks(scan)

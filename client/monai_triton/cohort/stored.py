@@ -1,0 +1,147 @@
+"""One case of a results folder, read back with no server: its scan, and its mask as it is now."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from monai_triton.cohort.record.masks import MaskFiles, Seen
+from monai_triton.cohort.record.records import case_name, has_digests, model_report, scan_checksum
+from monai_triton.cohort.steps.read import Earlier
+from monai_triton.cohort.steps.write import mask_checksum
+from monai_triton.core.contract import Limits
+from monai_triton.core.errors import MonaiTritonError, ScanError
+from monai_triton.core.report import LabelEntry, has_warning
+from monai_triton.core.scan import Scan, as_channels
+from monai_triton.finding.discovery import discover
+from monai_triton.finding.found import Found
+from monai_triton.finding.selection import Rules
+from monai_triton.formats.files import File, reading
+from monai_triton.formats.kinds import WRITTEN_FORMATS
+from monai_triton.formats.outputs.masks import read_mask
+from monai_triton.formats.outputs.ours import ENDINGS
+from monai_triton.formats.volumes import read_volume
+
+# The model's own limits were met when it ran.
+LIMITS = Limits(max_input_voxels=2**32, max_file_bytes=2**34, min_depth=1)
+
+
+@dataclass(frozen=True)
+class StoredMask:
+    """On its case's `grid`."""
+
+    voxels: NDArray[Any]  # channel, X, Y, Z
+    labels: list[LabelEntry]
+    edited: bool
+    seen: Seen
+
+
+class StoredCase:
+    """Each part is read when it is first asked for, and raises a `ScanError` if it cannot be."""
+
+    def __init__(self, folder: Path, stem: str, files: MaskFiles) -> None:
+        self._folder, self.stem, self.files, self.record = folder, stem, files, files.record
+        self.name = case_name(stem, self.record)
+
+    def relocated(self, path: str, exists: Callable[[str], object] = os.path.exists) -> str:
+        """Where it is now, if the whole study has been moved."""
+        if exists(path) or "home" not in self.record:
+            return path
+        beside = os.path.relpath(path, self.record["home"])
+        moved = os.path.normpath(os.path.join(os.path.realpath(self._folder), beside))
+        return moved if exists(moved) else path
+
+    @property
+    def reference(self) -> str | None:
+        """The path that its manifest gave."""
+        stated = self.record["case"]["reference"] if "case" in self.record else None
+        return stated and self.relocated(stated)
+
+    @cached_property
+    def scan(self) -> Scan:
+        """Never another one than the mask was made of."""
+        record = self.record
+        first = self._find(record["source"], record["series_uid"])
+        others = [self._find(source, "") for source in record.get("other_channels", ())]
+        scans = [found.read(LIMITS) for found in (first, *others)]
+        scan = as_channels(scans) if others else scans[0]
+        known = record.get("scan_checksum")
+        if known and known != scan_checksum(scan) and record.get("scan_sha256") != first.content:
+            raise ScanError(f"{first.name} has changed since its mask was made", "changed")
+        return scan
+
+    def _find(self, source: str, uid: str) -> Found:
+        if "://" in source:
+            raise ScanError(f"the scan is in a PACS: {source}", "no_scan")
+        source = self.relocated(source, _on_disk)
+        if not (place := _on_disk(source)):
+            raise ScanError(f"the scan is missing: {source}", "no_scan")
+        found = discover(place, Rules(frozenset({uid} - {""}), several=True), LIMITS)
+        distinction = self.record.get("distinction", "") if uid or len(found) > 1 else None
+        own = [
+            each
+            for each in found
+            if each.source == os.path.realpath(source)
+            and distinction in (None, each.series.distinction if each.series else "")
+        ]
+        if len(own) > 1:
+            own = [each for each in own if each.content == self.record.get("scan_sha256")]
+        if len(own) != 1:
+            raise ScanError(f"the scan is no longer in {source}", "no_scan")
+        return own[0]
+
+    @cached_property
+    def grid(self) -> Scan:
+        """The scan's shape and affine. Its voxels are read only where no mask's file can tell."""
+        formats = [format for format in self.files.sha256 if format in WRITTEN_FORMATS]
+        whole = [f for f in formats if self._name(f) in self.record.get("digests", {})]
+        whole = [f for f in whole if self._name(f) not in self.files.changed]
+        report = self.record["report"]
+        plain = whole and not self.files.changed
+        if not plain or (report and has_warning(report, "resampled_grid")):
+            try:
+                return self.scan
+            except MonaiTritonError:
+                if not formats:
+                    raise
+        with reading(file := File(self._folder / self._name((whole or formats)[0]))):
+            stored = read_volume(file, file.kind() or "nifti", LIMITS)
+        return replace(stored, voxels=np.broadcast_to(np.int8(0), stored.shape))
+
+    def _name(self, format: str) -> str:
+        return self.stem + ENDINGS[format]
+
+    @cached_property
+    def mask(self) -> StoredMask:
+        """With any edit, whether or not a run has seen that yet."""
+        record, own = self.record, model_report(self.record)
+        if not (own and self.files.sha256):
+            raise ScanError(record["error"] or "its mask is gone; run its scan again", "no_mask")
+        grid, names = self.grid, [self._name(format) for format in self.files.sha256]
+        if not has_digests(record) and "scan" not in self.__dict__:
+            names = [name for name in names if not name.endswith(".dcm")]  # they need the scan
+        result = Earlier(self._folder, self.stem, record | {"outputs": names}, LIMITS).recover(grid)
+        if result is None:
+            raise ScanError("its mask is damaged; run its scan again", "no_mask")
+        labels, voxels = result.report["labels"], result.voxels
+        if voxels is None:  # only DICOM holds it, on slices that were resampled
+            voxels = read_mask(self._folder / names[0], grid, labels, LIMITS).voxels
+        edited = result.unedited is not None
+        if not record.get("mask_checksum"):
+            edited = [e["voxels"] for e in labels] != [e["voxels"] for e in own["labels"]]
+        checksum = mask_checksum(voxels) if self.files.changed or not result.checksum else None
+        return StoredMask(voxels, labels, edited, self.files.seen(checksum))
+
+
+def _on_disk(source: str) -> Path | None:
+    """The path itself, or the zip that it leads into."""
+    with contextlib.suppress(OSError):
+        place = next(path for path in (Path(source), *Path(source).parents) if path.exists())
+        return place if place == Path(source) or place.is_file() else None
+    return None

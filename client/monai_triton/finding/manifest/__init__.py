@@ -1,0 +1,1 @@
+"""A manifest: a spreadsheet of cases. `sheet` reads its cells, and `cases` says what they mean."""

@@ -1,0 +1,1 @@
+"""What is served to browsers. It needs the `web` extra."""

@@ -1,0 +1,117 @@
+"""The review's routes. A case is asked for by its name in the records, never by a path."""
+
+import hashlib
+import json
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
+
+from fastapi import FastAPI, HTTPException, Request, Response
+from fastapi.responses import FileResponse, JSONResponse
+from pydantic import BaseModel, Field
+
+from monai_triton.cohort.review.cohort import Cohort, UnknownCaseError
+from monai_triton.core.errors import MonaiTritonError
+
+_STATIC = Path(__file__).with_name("static")
+_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
+_HOSTS = ("127.0.0.1", "localhost", "::1")  # any port, since it may be forwarded
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src 'self' data: blob:; "
+    "script-src 'self' 'wasm-unsafe-eval'; frame-ancestors 'none'; base-uri 'none'",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-store",  # scans stay out of the browser's cache on disk
+}
+_STATUS_OF_CODE = {"unknown_case": 404, "changed": 409}
+
+
+class Said(BaseModel):
+    """A verdict, a note or both, on the mask that was shown."""
+
+    case: str
+    state: str
+    verdict: Literal["accepted", "rejected", ""] | None = None
+    note: Annotated[str, Field(max_length=20_000)] | None = None
+    old_note: str = ""
+
+
+def _refusal(request: Request) -> str | None:
+    """Another site's page can aim a request here, or have its own name resolve to this machine."""
+    host = request.headers.get("host", "")
+    if urlsplit(f"//{host}").hostname not in _HOSTS:
+        return "open this page as 127.0.0.1 or localhost"
+    foreign = request.headers.get("origin", f"http://{host}") != f"http://{host}"
+    foreign |= request.headers.get("sec-fetch-site", "none") not in ("none", "same-origin")
+    if foreign and (request.method, request.url.path) != ("GET", "/"):
+        return "only the review's own page may ask this"
+    if request.method != "GET" and request.headers.get("content-type") != "application/json":
+        return "send JSON"
+    return None
+
+
+def create_app(cohort: Cohort, viewer: bytes) -> FastAPI:
+    """`viewer` is NiiVue's script."""
+    app = FastAPI(openapi_url=None)
+    files = {file.name: file.read_bytes() for file in _STATIC.iterdir() if file.suffix in _TYPES}
+    files["niivue.umd.js"] = viewer
+
+    @app.middleware("http")
+    async def guard(request: Request, route: Callable[[Request], Awaitable[Response]]) -> Response:
+        refusal = _refusal(request)
+        response = _json({"detail": refusal}, 403) if refusal else await route(request)
+        response.headers.update(_HEADERS)
+        return response
+
+    @app.exception_handler(MonaiTritonError)
+    def failed(_: Request, error: MonaiTritonError) -> Response:
+        status = _STATUS_OF_CODE[error.code] if isinstance(error, UnknownCaseError) else 500
+        return _json({"detail": str(error)}, status)
+
+    @app.get("/api/cases")
+    def cases(request: Request) -> Response:
+        response = _json(cohort.listing())
+        tag = f'"{hashlib.sha256(response.body).hexdigest()[:16]}"'
+        response = (
+            Response(status_code=304) if request.headers.get("if-none-match") == tag else response
+        )
+        response.headers["ETag"] = tag
+        return response
+
+    @app.get("/api/view")
+    def view(case: str, state: str) -> Response:
+        return _json(cohort.view(case, state).facts)
+
+    @app.get("/api/volume")
+    def volume(case: str, state: str, name: str) -> Response:
+        if (content := cohort.view(case, state).volumes.get(name)) is None:
+            raise HTTPException(404)
+        return Response(content, media_type="application/octet-stream")
+
+    @app.get("/api/thumbnail")
+    def thumbnail(case: str) -> Response:
+        if not (file := cohort.thumbnail(case)).is_file() or file.is_symlink():
+            raise HTTPException(404)
+        return FileResponse(file, media_type="image/jpeg")
+
+    @app.post("/api/verdicts")
+    def judge(said: Said) -> Response:
+        return _json(cohort.judge(said.case, said.state, said.verdict, said.note, said.old_note))
+
+    @app.get("/")
+    def page() -> Response:
+        return static("index.html")
+
+    @app.get("/{name}")
+    def static(name: str) -> Response:
+        if name not in files:
+            raise HTTPException(404)
+        return Response(files[name], media_type=_TYPES[Path(name).suffix])
+
+    return app
+
+
+def _json(value: Any, status: int = 200) -> Response:
+    """As ASCII, since a path need not be valid Unicode."""
+    return Response(json.dumps(value), status, media_type=JSONResponse.media_type)

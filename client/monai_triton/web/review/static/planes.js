@@ -1,0 +1,154 @@
+// The three planes, drawn by NiiVue as radiologists view them, and the tools below them.
+
+import { byId, element, swatch } from "./dom.js";
+
+// The values that are black and white, in HU. Auto takes the scan's own.
+export const WINDOWS = [["Auto"], ["Soft tissue", -160, 240], ["Lung", -1350, 150], ["Bone", -500, 1300], ["Brain", 0, 80]];
+const BOTH = [70, 220, 120];
+const MASK_ONLY = [255, 60, 200];
+const REFERENCE_ONLY = [40, 150, 255];
+const LABEL_INTENT = 1002; // NIfTI's; with it NiiVue does not blend one code into the next
+
+export class Planes {
+  #viewer;
+  #view;
+  #window = 0;
+  #hidden = new Set(); // names of labels, kept from case to case
+
+  constructor() {
+    const buttons = WINDOWS.map(([name], index) =>
+      element("button", { onclick: () => this.setWindow(index) }, `${name} `, element("kbd", {}, index + 1)),
+    );
+    byId("windows").append(...buttons);
+    byId("mask").oninput = byId("reference").oninput = () => this.#paint();
+    byId("channel").oninput = () => this.#setChannel();
+  }
+
+  // Not before the first scan, so that the list need not wait for WebGL.
+  async #start() {
+    const viewer = new niivue.Niivue({
+      isRadiologicalConvention: true,
+      sagittalNoseLeft: true,
+      showAllOrientationMarkers: true,
+      multiplanarShowRender: niivue.SHOW_RENDER.NEVER,
+      multiplanarPadPixels: 6,
+      isNearestInterpolation: true,
+      isForceMouseClickToVoxelCenters: true,
+      crosshairColor: [1, 1, 0.6, 0.45],
+      crosshairWidth: 0.2,
+      crosshairWidthUnit: "percent",
+      crosshairGap: 8,
+      fontColor: [0.62, 0.83, 1, 1],
+      dragAndDropEnabled: false,
+      showLegend: false,
+      viewModeHotKey: "",
+      logLevel: "error",
+    });
+    await viewer.attachToCanvas(byId("canvas"), false);
+    byId("canvas").removeAttribute("tabindex"); // or NiiVue would take the keys as its own
+    viewer.onLocationChange = () => this.#tellPlace();
+    return viewer;
+  }
+
+  async show(view) {
+    const viewer = (this.#viewer ??= await this.#start());
+    const volumes = [];
+    for (const [name, file] of Object.entries(view.files)) {
+      const [cal_min, cal_max] = name === "scan" ? view.windows[0] : [0, view.codes.length];
+      volumes.push(await niivue.NVImage.loadFromUrl({ url: file, name: `${name}.nii`, cal_min, cal_max }));
+    }
+    const most = viewer.gl.getParameter(viewer.gl.MAX_3D_TEXTURE_SIZE);
+    if (Math.max(...volumes[0].dimsRAS.slice(1, 4)) > most) throw new Error(`this browser draws at most ${most} voxels a side`);
+    if (volumes[1]) Object.assign(volumes[1].hdr, { intent_code: LABEL_INTENT });
+    [this.#view, viewer.volumes, viewer.back, viewer.overlays] = [view, volumes, volumes[0], volumes.slice(1)];
+    viewer.opts.sliceType = view.flat ? [2, 1, 0][volumes[0].dimsRAS.slice(1, 4).indexOf(1)] : viewer.sliceTypeMultiplanar;
+    this.#offerTools();
+    this.#applyWindow();
+    this.#paint();
+    viewer.scene.crosshairPos = view.centre ? viewer.mm2frac(view.centre) : [0.5, 0.5, 0.5];
+    viewer.drawScene();
+    this.#tellPlace();
+  }
+
+  clear() {
+    this.#view = undefined;
+    byId("labels").replaceChildren();
+    byId("legend").replaceChildren();
+    byId("place").textContent = "";
+  }
+
+  setWindow(index) {
+    this.#window = index;
+    if (!this.#view) return;
+    this.#applyWindow();
+    this.#viewer.updateGLVolume();
+  }
+
+  // Towards the head for a positive step.
+  scroll(step) {
+    if (this.#view) this.#viewer.moveCrosshairInVox(0, 0, step);
+  }
+
+  #applyWindow() {
+    const [, ...preset] = WINDOWS[this.#window];
+    const scan = this.#viewer.volumes[0];
+    [scan.cal_min, scan.cal_max] = preset.length ? preset : this.#view.windows[scan.frame4D];
+    [...byId("windows").children].forEach((button, index) => (button.ariaPressed = index === this.#window));
+  }
+
+  #setChannel() {
+    this.#viewer.volumes[0].frame4D = byId("channel").selectedIndex;
+    this.setWindow(this.#window);
+  }
+
+  #offerTools() {
+    const { labels, windows, reference } = this.#view;
+    byId("reference-tool").hidden = !reference;
+    byId("channel").hidden = windows.length < 2;
+    byId("channel").replaceChildren(...windows.map((_, n) => element("option", {}, `Channel ${n + 1}`)));
+    const toggles = labels.map(({ name, colour, volume }) => {
+      const box = element("input", { type: "checkbox", checked: !this.#hidden.has(name) });
+      box.oninput = () => {
+        this.#hidden[box.checked ? "delete" : "add"](name);
+        this.#paint();
+      };
+      const size = element("span", { className: "quiet" }, volume === null ? "" : ` ${volume.toFixed(1)} ml`);
+      return element("label", {}, box, " ", swatch(colour), name, size);
+    });
+    byId("labels").replaceChildren(...toggles);
+  }
+
+  // Each code of the overlay stands for some labels of the mask and some of the reference.
+  #paint() {
+    if (!this.#view) return;
+    const { labels, codes, reference } = this.#view;
+    const [withMask, withReference] = [byId("mask").checked, reference && byId("reference").checked];
+    const visible = (numbers, on) => numbers.filter((n) => on && !this.#hidden.has(labels[n].name));
+    const colours = (codes ?? []).map((code) => {
+      const [ours, theirs] = [visible(code.mask, withMask), visible(code.reference, withReference)];
+      if (!withReference) return labels[ours.at(-1)]?.colour;
+      if (ours.some((n) => !theirs.includes(n))) return MASK_ONLY;
+      return theirs.length > ours.length ? REFERENCE_ONLY : ours.length ? BOTH : undefined;
+    });
+    const overlay = this.#viewer.volumes[1];
+    if (overlay) {
+      colours.push(undefined); // NiiVue needs at least two
+      const [R, G, B] = [0, 1, 2].map((part) => colours.map((colour) => colour?.[part] ?? 0));
+      overlay.setColormapLabel({ R, G, B, A: colours.map((colour) => (colour ? 255 : 0)), I: [...colours.keys()] });
+      overlay.opacity = 0.45;
+    }
+    this.#viewer.updateGLVolume();
+    const key = withMask ? [[BOTH, "both"], [MASK_ONLY, "mask only"], [REFERENCE_ONLY, "reference only"]] : [[REFERENCE_ONLY, "reference"]];
+    byId("legend").replaceChildren(...(withReference ? key : []).map(([colour, text]) => element("span", {}, swatch(colour), text)));
+  }
+
+  #tellPlace() {
+    if (!this.#view) return;
+    const [viewer, scan] = [this.#viewer, this.#viewer.volumes[0]];
+    const voxel = viewer.frac2vox(viewer.scene.crosshairPos);
+    const mm = [...viewer.frac2mm(viewer.scene.crosshairPos)].slice(0, 3);
+    const sides = mm.map((at, axis) => `${["LR", "PA", "IS"][axis][Number(at >= 0)]} ${Math.abs(at).toFixed(1)}`);
+    const value = Number(scan.getValue(...voxel, scan.frame4D).toPrecision(5));
+    byId("place").textContent = `Axial ${voxel[2] + 1} of ${scan.dimsRAS[3]} · ${sides.join(" ")} mm · value ${value}`;
+  }
+}

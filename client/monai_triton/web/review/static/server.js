@@ -1,0 +1,62 @@
+// The calls to the command that serves this page.
+
+async function call(path, options) {
+  const reply = await fetch(path, options).catch(() => {
+    throw new Error("monai-triton review does not answer; start it again on this port");
+  });
+  if (reply.ok || reply.status === 304) return reply;
+  const { detail } = await reply.json().catch(() => ({}));
+  const message = typeof detail === "string" ? detail : reply.statusText;
+  throw Object.assign(new Error(message), { status: reply.status });
+}
+
+const url = (route, entry, more) =>
+  `api/${route}?${new URLSearchParams({ case: entry.id, state: entry.state, ...more })}`;
+
+export const thumbnailUrl = (entry) => url("thumbnail", entry);
+
+// Null if nothing has changed since the listing that had this tag.
+export async function listing(tag) {
+  const reply = await call("api/cases", { headers: { "If-None-Match": tag ?? "" } });
+  return reply.status === 304 ? null : { ...(await reply.json()), tag: reply.headers.get("ETag") };
+}
+
+export async function judge(entry, said) {
+  const body = JSON.stringify({ case: entry.id, state: entry.state, ...said });
+  const headers = { "Content-Type": "application/json" };
+  return (await call("api/verdicts", { method: "POST", headers, body, keepalive: true })).json();
+}
+
+const loads = new Map();
+const keyOf = (entry) => `${entry.state}${entry.id}`;
+
+// A case's facts and volumes. A second call shares the first one's download.
+export function load(entry) {
+  const key = keyOf(entry);
+  if (!loads.has(key)) {
+    const abort = new AbortController();
+    const view = download(entry, abort.signal);
+    view.catch(() => loads.get(key)?.view === view && loads.delete(key));
+    loads.set(key, { view, abort });
+  }
+  return loads.get(key).view;
+}
+
+export function forgetAllBut(entries) {
+  const kept = entries.map(keyOf);
+  for (const [key, { abort }] of loads) {
+    if (!kept.includes(key)) {
+      abort.abort();
+      loads.delete(key);
+    }
+  }
+}
+
+async function download(entry, signal) {
+  const view = await (await call(url("view", entry), { signal })).json();
+  view.files = {};
+  for (const name of view.volumes) {
+    view.files[name] = await (await call(url("volume", entry, { name }), { signal })).arrayBuffer();
+  }
+  return view;
+}
