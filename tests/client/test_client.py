@@ -1,8 +1,8 @@
 """The client library, against the real server."""
 
+import importlib.metadata
 import json
 import os
-import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -23,7 +23,7 @@ from monai_triton import (
 )
 from monai_triton.formats.colours import label_colour
 from monai_triton_server.demo.phantom import make_phantom
-from tests.support import ROOT, free_port, run, save_nifti
+from tests.support import free_port, run, save_nifti
 from tests.support.cohort import AFFINE, block, command
 from tests.support.replicas import gives_the_right_mask
 
@@ -102,7 +102,7 @@ def test_a_token_that_cannot_be_sent_gets_one_line_without_the_token(token, monk
 
 @pytest.mark.parametrize("program", ["monai-triton", "monai-triton-server"])
 def test_both_commands_say_their_version(program):
-    (version,) = re.findall(r'^version = "(.+)"', (ROOT / "pyproject.toml").read_text(), re.M)
+    version = importlib.metadata.version("monai-triton")
     assert run(program, "--version").stdout == f"monai-triton {version}\n"
 
 

@@ -50,7 +50,6 @@ def view_of(case: StoredCase, reference: str | None, matches: Matches) -> View:
         view.volumes["scan"] = _as_nifti(voxels, scan)
         channels = voxels if voxels.ndim == 4 else [voxels]
         view.facts["windows"] = [np.nan_to_num(window_of(own)).tolist() for own in channels]
-        view.facts["flat"] = 1 in scan.shape
     if not view.volumes:
         return view
     with noted():

@@ -7,7 +7,13 @@ export const WINDOWS = [["Auto"], ["Soft tissue", -160, 240], ["Lung", -1350, 15
 const BOTH = [70, 220, 120];
 const MASK_ONLY = [255, 60, 200];
 const REFERENCE_ONLY = [40, 150, 255];
-const LABEL_INTENT = 1002; // NIfTI's; with it NiiVue does not blend one code into the next
+const { AXIAL, CORONAL, SAGITTAL } = niivue.SLICE_TYPE;
+// Left, top, width and height, as shares of the canvas.
+const LAYOUT = [
+  { sliceType: AXIAL, position: [0, 0, 0.59, 1] },
+  { sliceType: CORONAL, position: [0.6, 0, 0.4, 0.495] },
+  { sliceType: SAGITTAL, position: [0.6, 0.505, 0.4, 0.495] },
+];
 
 export class Planes {
   #viewer;
@@ -30,14 +36,12 @@ export class Planes {
       isRadiologicalConvention: true,
       sagittalNoseLeft: true,
       showAllOrientationMarkers: true,
-      multiplanarShowRender: niivue.SHOW_RENDER.NEVER,
-      multiplanarPadPixels: 6,
       isNearestInterpolation: true,
       isForceMouseClickToVoxelCenters: true,
-      crosshairColor: [1, 1, 0.6, 0.45],
-      crosshairWidth: 0.2,
+      crosshairColor: [0.6, 0.6, 0.35, 1],
+      crosshairWidth: 0.25,
       crosshairWidthUnit: "percent",
-      crosshairGap: 8,
+      crosshairGap: 12,
       fontColor: [0.62, 0.83, 1, 1],
       dragAndDropEnabled: false,
       showLegend: false,
@@ -58,10 +62,11 @@ export class Planes {
       volumes.push(await niivue.NVImage.loadFromUrl({ url: file, name: `${name}.nii`, cal_min, cal_max }));
     }
     const most = viewer.gl.getParameter(viewer.gl.MAX_3D_TEXTURE_SIZE);
-    if (Math.max(...volumes[0].dimsRAS.slice(1, 4)) > most) throw new Error(`this browser draws at most ${most} voxels a side`);
-    if (volumes[1]) Object.assign(volumes[1].hdr, { intent_code: LABEL_INTENT });
+    const sizes = volumes[0].dimsRAS.slice(1, 4);
+    if (Math.max(...sizes) > most) throw new Error(`this browser draws at most ${most} voxels a side`);
     [this.#view, viewer.volumes, viewer.back, viewer.overlays] = [view, volumes, volumes[0], volumes.slice(1)];
-    viewer.opts.sliceType = view.flat ? [2, 1, 0][volumes[0].dimsRAS.slice(1, 4).indexOf(1)] : viewer.sliceTypeMultiplanar;
+    const onlyPlane = [SAGITTAL, CORONAL, AXIAL][sizes.indexOf(1)]; // of a 2-D image
+    viewer.customLayout = onlyPlane === undefined ? LAYOUT : [{ sliceType: onlyPlane, position: [0, 0, 1, 1] }];
     this.#offerTools();
     this.#applyWindow();
     this.#paint();
