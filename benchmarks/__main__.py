@@ -4,11 +4,22 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks.parts import chart, files, folds, footprint, modes, networks, serving, shell, speed
+from benchmarks.parts import (
+    chart,
+    files,
+    folds,
+    footprint,
+    modes,
+    networks,
+    serving,
+    shell,
+    speed,
+    study,
+)
 from benchmarks.subject import Subject
 from benchmarks.tables import ROOT, Results, machine
 
-_PARTS = ("memory", "folds", "speed", "networks", "shell", "files", "serving", "modes")
+_PARTS = ("memory", "folds", "speed", "networks", "shell", "files", "study", "serving", "modes")
 _OUT = ROOT / "build" / "bench"
 
 
@@ -46,6 +57,9 @@ def main() -> None:
             results.add("shell", shell.shell_table(subject, options.rounds // 2 + 1))
         if "files" in options.only:
             results.add("files", files.file_table(subject, options.rounds))
+        if "study" in options.only:
+            results.add("scoring", study.scoring_table(subject, options.rounds))
+            results.add("review", study.review_table(subject))
         if "serving" in options.only:
             results.add("transports", serving.transport_table(subject, options.rounds))
             results.add("concurrency", serving.concurrency_table(subject, options.rounds))

@@ -18,7 +18,7 @@ from monai_triton import Client
 from monai_triton.finding.reading import read_scan
 
 
-def _medians(rounds: int, *tasks: Callable[[], Any]) -> list[float]:
+def medians(rounds: int, *tasks: Callable[[], Any]) -> list[float]:
     """In turns, after one round to warm up."""
     seconds = np.zeros((rounds + 1, len(tasks)))
     for turn, task in np.ndindex(seconds.shape):
@@ -37,7 +37,7 @@ def file_table(subject: Subject, rounds: int) -> str:
     save = SaveImage(subject.work, output_dtype=np.uint8, resample=False, print_log=False)
     theirs = load(subject.file).byte()
     theirs[0] = theirs.new_tensor(result.mask)
-    their_read, our_read, their_write, our_write, usage = _medians(
+    their_read, our_read, their_write, our_write, usage = medians(
         rounds,
         partial(load, subject.file),
         partial(read_scan, subject.file),

@@ -50,7 +50,7 @@ class Manifest:
         assert case is not None
         images = self._images(channels)
         others = self._others({case, reference, series, *images})
-        rows = [row for row in self._rows if not _is_comment(row, images)]
+        rows = [row for row in self._rows if not _is_comment(row)]
         if not rows:
             raise ManifestError.of(self.file, "it has a header, but no case")
         problems, listed = list(_naming_problems(rows, case)), []
@@ -141,8 +141,8 @@ class _Cells:
             return None
 
 
-def _is_comment(row: Row, images: list[int]) -> bool:
-    return row.cells[0].startswith("#") and not any(row.cells[i] for i in images if i > 0)
+def _is_comment(row: Row) -> bool:
+    return bool(re.match(r"#(?!\d)", row.cells[0])) and not any(row.cells[1:])
 
 
 def _naming_problems(rows: list[Row], column: int) -> Iterator[str]:
@@ -151,6 +151,8 @@ def _naming_problems(rows: list[Row], column: int) -> Iterator[str]:
     for row in rows:
         if name := row.cells[column]:
             alike[folded(name)].append(row)
+            if cause := unreachable(Case(name, None, {}).stem):
+                yield f"line {row.line}: the case {cause}"
         else:
             yield f"line {row.line} has no case; fill it in, or delete the row"
         if row.cells[0].startswith("#") and marked < len(rows):

@@ -58,10 +58,6 @@ def read_sheet(file: Path) -> tuple[list[str], list[Row]]:
                 f"line {row.line} has {len(row.cells)} cells and the header {width}; put a cell "
                 f"that holds {delimiter!r} in double quotes, or name the column",
             )
-        # Ditto marks do this, and the rows between two of them would be lost.
-        later = (part for cell in row.cells for part in cell.splitlines()[1:])
-        if any(part.count(delimiter) >= width - 1 for part in later):
-            raise ManifestError.of(file, _open_quote(row.line))
     whole = (Row(row.line, (row.cells + [""] * width)[:width]) for row in rows)
     return header, [row for row in whole if [column_key(cell) for cell in row.cells] != keys]
 
@@ -117,9 +113,14 @@ def _rows(file: Path, lines: list[str], start: int, delimiter: str) -> Iterator[
     # Strict, since a quote that is never closed would swallow the rest. That forbids padding.
     padded = (re.sub(rf'" +(?=[{delimiter}\r\n]|$)', '"', x) for x in lines[start:])
     reader = csv.reader(padded, delimiter=delimiter, skipinitialspace=True, strict=True)
-    line = start + 1
+    line, width = start + 1, 0
     try:
         for cells in reader:
+            # Ditto marks make one cell of the rows between them, whose cases would be lost.
+            within = (part for cell in cells for part in cell.splitlines()[1:])
+            if width and any(part.count(delimiter) >= width - 1 for part in within):
+                raise csv.Error
+            width = width or len(cells)
             if any(cells := [_cell(cell) for cell in cells]):
                 yield Row(line, cells)
             line = start + reader.line_num + 1

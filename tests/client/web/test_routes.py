@@ -1,0 +1,262 @@
+"""What the review stores, serves and refuses, asked as its page asks."""
+
+import contextlib
+import hashlib
+import json
+import shutil
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime, timezone
+
+import nibabel
+import numpy as np
+import psutil
+import pytest
+import requests
+
+from benchmarks.parts.study import reviewing
+from benchmarks.serve import wait_until
+from monai_triton.cohort.record.folder import Folder
+from monai_triton.cohort.review.cohort import Cohort, UnknownCaseError
+from monai_triton.web.review import viewer
+from tests.support import run, save_nifti, snapshot
+from tests.support.cohort import AFFINE, block, command, contents, edit_mask, rows, save_rows
+from tests.support.dicom import write_series
+from tests.support.study import column, save_labels, write_manifest, write_study
+
+
+@contextlib.contextmanager
+def opened(results):
+    with contextlib.closing(Cohort(results, print)) as cohort:
+        yield cohort
+
+
+def entries(cohort):
+    return {entry["id"]: entry for entry in cohort.listing()["cases"]}
+
+
+def look(cohort, case):
+    return cohort.view(case, entries(cohort)[case]["state"])
+
+
+def say(results, case, verdict=None, note=None):
+    with opened(results) as cohort:
+        look(cohort, case)
+        cohort.judge(
+            case, entries(cohort)[case]["state"], verdict, note, entries(cohort)[case]["note"]
+        )
+
+
+@pytest.fixture
+def rerun(bright, study):
+    return lambda *more: bright("--manifest", study.parent / "cases.csv", "-o", study, *more)
+
+
+def test_a_verdict_has_its_time_and_digest_and_outlives_reruns(study, rerun):
+    save_rows(study, [row | {"verdict": f"mine {row['case']}"} for row in rows(study)])
+    say(study, "002", "rejected", "=too big")
+    (entry,) = json.loads((study / "verdicts/002.json").read_text())["history"]
+    digest = hashlib.sha256((study / "002_mask.nii.gz").read_bytes()).hexdigest()
+    assert entry["mask_sha256"] == {"nifti": digest}
+    assert (
+        datetime.now(timezone.utc) - datetime.fromisoformat(entry["time"])
+    ).total_seconds() < 600
+    for more in (
+        None,
+        [],
+        ["--format=nrrd"],
+        ["--keep-largest", "--overwrite"],
+    ):  # all the same mask
+        more is None or rerun(*more)
+        assert list(rows(study)[1].values())[-4:] == [
+            "rejected",
+            "'=too big",
+            entry["time"],
+            "mine 002",
+        ]
+        assert column(study, "verdict") == {"001": "", "002": "rejected", "003": ""}
+
+
+def test_it_is_stale_while_the_mask_differs(study, rerun):
+    say(study, "001", "accepted")
+    original = (mask := study / "001_mask.nii.gz").read_bytes()
+    with opened(study) as cohort:
+        shown = entries(cohort)["001"]["state"]
+        edit_mask(mask)
+        assert entries(cohort)["001"]["stale"] and entries(cohort)["001"]["edited"]
+        with pytest.raises(UnknownCaseError, match="has changed"):
+            cohort.judge("001", shown, "rejected", None, "")
+    say(study, "001", note="a note does not renew it")
+    assert column(study, "verdict")["001"] == "accepted (stale)"
+    say(study, "001", "accepted")
+    rerun("--format=nrrd")  # it makes another file of the edit
+    assert column(study, "verdict")["001"] == "accepted"
+    rerun("--overwrite")
+    assert mask.read_bytes() == original and column(study, "verdict")["001"] == "accepted (stale)"
+
+
+def test_the_same_mask_on_another_scan_is_stale(study, rerun):
+    say(study, "001", "accepted")
+    (other := block(0)).voxels[other.spleen] += 5
+    save_nifti(other, study.parent / "scans/s0.nii.gz")
+    with opened(study) as cohort:
+        view = look(cohort, "001")
+    assert (
+        not view.volumes and view.facts["thumbnail"] and "has changed" in view.facts["problems"][0]
+    )
+    rerun()
+    assert column(study, "verdict")["001"] == "accepted (stale)"
+
+
+def test_verdicts_follow_their_scans_through_a_swap_of_names(study, rerun):
+    say(study, "001", "accepted")
+    write_manifest(
+        study.parent / "cases.csv",
+        ("case", "image"),
+        ("002", "scans/s0.nii.gz"),
+        ("001", "scans/s1.nii.gz"),
+    )
+    rerun()
+    assert column(study, "verdict") == {"001": "", "002": "accepted", "003": ""}
+
+
+def test_a_verdict_is_stored_during_a_run_and_reaches_the_table_after_it(study):
+    with opened(study) as cohort:
+        with Folder(study):
+            cohort.judge("001", entries(cohort)["001"]["state"], "accepted", None, "")
+            wait_until(lambda: "not yet in results.csv" in "".join(cohort.listing()["notices"]))
+            assert (study / "verdicts/001.json").exists() and "verdict" not in rows(study)[0]
+        wait_until(lambda: rows(study)[0].get("verdict") == "accepted")
+
+
+def test_a_damaged_file_of_verdicts_is_named_and_kept(study, rerun):
+    say(study, "001", "accepted")
+    (study / "verdicts/001.json").write_bytes(
+        cut := (study / "verdicts/001.json").read_bytes()[:60]
+    )
+    assert "001.json is damaged" in rerun().stderr
+    say(study, "001", "rejected")
+    assert cut in contents(study / "verdicts") and column(study, "verdict")["001"] == "rejected"
+
+
+def test_looking_changes_nothing(study):
+    before = snapshot(study)
+    with opened(study) as cohort:
+        look(cohort, "001")
+    assert snapshot(study) == before
+
+
+def test_the_overlay_holds_the_edit_and_the_evaluations_reference(study, tmp_path):
+    reference = np.roll(block(0).spleen, 3, 2)
+    save_labels(reference * 255, tmp_path / "new/001.nii")
+    command(
+        "evaluate",
+        study,
+        "--reference",
+        tmp_path / "new/{case}.nii",
+        "--match=spleen=255",
+        status=1,
+    )
+    edited = edit_mask(study / "001_mask.nii.gz")
+    with opened(study) as cohort:
+        view = look(cohort, "001")
+    scan, overlay = (
+        nibabel.Nifti1Image.from_bytes(view.volumes[name]) for name in ("scan", "overlay")
+    )
+    assert np.array_equal(scan.dataobj, block(0).voxels) and np.allclose(overlay.affine, AFFINE)
+    for layer, expected in {"mask": edited, "reference": reference}.items():
+        inside = np.array([bool(code[layer]) for code in view.facts["codes"]])
+        assert np.array_equal(inside[np.asarray(overlay.dataobj)], expected)
+
+
+def test_a_series_is_found_again_in_its_zip_and_after_a_move(bright, tmp_path):
+    for seed in (0, 1):
+        write_series(block(seed).voxels, AFFINE, tmp_path / f"export/{seed}", PatientID=f"P{seed}")
+    archive = shutil.make_archive(tmp_path / "a/export", "zip", tmp_path / "export")
+    bright(archive, "-o", tmp_path / "a/out", "--format=dicom-seg")
+    with opened((tmp_path / "a").rename(tmp_path / "b") / "out") as cohort:
+        for seed, case in enumerate(sorted(entries(cohort))):
+            volumes = look(cohort, case).volumes
+            assert np.array_equal(
+                nibabel.Nifti1Image.from_bytes(volumes["overlay"]).dataobj, block(seed).spleen
+            )
+    assert seed == 1
+
+
+def test_failed_flagged_and_outlying_cases_are_told_apart(bright, tmp_path):
+    write_study(tmp_path, [f"c{n}" for n in range(8)])
+    (tmp_path / "scans/s0.nii.gz").write_bytes(b"cut")
+    (tiny := block(1)).voxels[5:, :, :] = -60
+    (cut := block(2)).voxels[5, 6, :] = 100
+    for seed, phantom in {1: tiny, 2: cut}.items():
+        save_nifti(phantom, tmp_path / f"scans/s{seed}.nii.gz")
+    bright("--manifest", tmp_path / "cases.csv", "-o", tmp_path / "out", status=1)
+    with opened(tmp_path / "out") as cohort:
+        groups = [entry["group"] for _, entry in sorted(entries(cohort).items())]
+    assert groups == ["failed", "outlying", "flagged", *["clear"] * 5]
+
+
+def test_only_its_own_page_may_write_and_only_its_cohort_is_served(study):
+    with reviewing(study) as (url, process):
+        listening = [
+            c.laddr.ip
+            for c in psutil.Process(process.pid).net_connections()
+            if c.status == "LISTEN"
+        ]
+        assert listening == ["127.0.0.1"]
+        state = requests.get(f"{url}api/cases").json()["cases"][0]["state"]
+        said = {"case": "001", "state": state, "verdict": "accepted"}
+        for headers in (
+            {"Origin": "http://example.test"},
+            {"Origin": "http://127.0.0.1:1"},
+            {"Origin": "null"},
+            {"Sec-Fetch-Site": "same-site"},
+            {"Host": "example.test", "Origin": "http://example.test"},
+            {"Content-Type": "text/plain"},
+        ):
+            assert (
+                requests.post(f"{url}api/verdicts", json=said, headers=headers).status_code == 403
+            )
+        assert requests.get(f"{url}api/cases", headers={"Host": "example.test"}).status_code == 403
+        for path in (
+            "results.csv",
+            "..%2Fapp.py",
+            "api/thumbnail?case=../../cases",
+            f"api/volume?case=001&state={state}&name=../cases.csv",
+        ):
+            assert requests.get(url + path).status_code == 404
+        assert requests.post(f"{url}api/verdicts", json=said | {"case": "../x"}).status_code == 404
+        assert not (study / "verdicts").exists()
+        port = url.split(":")[2].strip("/")
+        assert (
+            "cannot listen on port"
+            in run("monai-triton", "review", study, "--port", port, status=1).stderr
+        )
+        assert requests.post(f"{url}api/verdicts", json=said).json()["verdict"] == "accepted"
+    assert column(study, "verdict")["001"] == "accepted"
+
+
+def test_two_reviews_of_one_folder_lose_no_note(study):
+    with opened(study) as first, opened(study) as second, ThreadPoolExecutor(4) as pool:
+        list(
+            pool.map(
+                lambda n: (first, second)[n % 2].judge("001", "", None, f"<{n}>", ""), range(20)
+            )
+        )
+        notes = entries(first)["001"]["note"].split()
+    assert sorted(notes) == sorted(f"<{n}>" for n in range(20))
+
+
+def test_the_viewer_is_installed_and_a_changed_one_is_never_served(tmp_path, monkeypatch):
+    with monkeypatch.context() as offline:
+        offline.setattr(socket, "create_connection", lambda *_, **__: pytest.fail("it went online"))
+        script = viewer.script()
+    (package := tmp_path / f"@niivue/niivue/-/niivue-{viewer.VERSION}.tgz").parent.mkdir(
+        parents=True
+    )
+    package.write_bytes(b"another package")
+    (tmp_path / "niivue.umd.js").write_bytes(script + b";")
+    monkeypatch.setattr(viewer, "FILE", tmp_path / "niivue.umd.js")
+    monkeypatch.setenv("NPM_CONFIG_REGISTRY", tmp_path.as_uri())
+    with pytest.raises(OSError, match="pinned SHA-256"):
+        viewer.script()
