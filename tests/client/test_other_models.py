@@ -1,5 +1,6 @@
 """Models with several labels, and models for 2-D images, whose right masks are known by a rule."""
 
+import contextlib
 import json
 
 import highdicom
@@ -12,13 +13,15 @@ import torch
 from PIL import Image
 from scipy.special import expit, softmax
 
-from monai_triton import Client, ScanError, ServerError
+from monai_triton import Client, ScanError, ServerError, evaluate, segment_cohort
+from monai_triton.cohort.review.cohort import Cohort
 from monai_triton.rpc.options import Options as RequestOptions
 from monai_triton_server.adding.add import Options, add
 from tests.support import serving
 from tests.support.bundles import image, pred, write_bundle
 from tests.support.cohort import AFFINE, VOXEL_ML, command, contents, edit_mask, rows
 from tests.support.dicom import write_series
+from tests.support.study import save_labels, write_manifest
 
 pytestmark = pytest.mark.ci
 
@@ -238,3 +241,50 @@ def test_a_single_slice_gets_a_seg_and_an_rtstruct(client, tmp_path):
     result.save(tmp_path / "seg.dcm"), result.save(tmp_path / "rt.dcm", "rtstruct")
     assert np.array_equal(pydicom.dcmread(tmp_path / "seg.dcm").pixel_array.T, PLANE)
     assert len(pydicom.dcmread(tmp_path / "rt.dcm").ROIContourSequence[0].ContourSequence) == 3
+
+
+def scores(out, **options):
+    return [(r["case"], r["label"], r["status"], r["dice"]) for r in evaluate(out, **options)]
+
+
+def test_every_case_is_scored_for_every_label_of_the_study(client, tmp_path):
+    save_labels(np.where(TRUTH == 2, 0, TRUTH), tmp_path / "labels.nii")
+    for offset, (case, labels) in enumerate({"a": None, "b": "liver"}.items()):
+        nibabel.save(nibabel.Nifti1Image(VOXELS + offset, AFFINE), scan := tmp_path / f"{case}.nii")
+        lines = ("case", "image", "reference"), (case, scan, "labels.nii")
+        file = write_manifest(tmp_path / f"{case}.csv", *lines)
+        list(segment_cohort(client, manifest=file, out=tmp_path / "out", labels=labels))
+    with pytest.warns(UserWarning, match="no reference holds kidney, left"):
+        found = scores(tmp_path / "out")
+    assert [row[2:] for row in found] == [
+        *[("ok", 1), ("reference_empty", 0), ("ok", 1)],
+        *[("not_segmented", None), ("not_segmented", None), ("ok", 1)],
+    ]
+    assert scores(tmp_path / "out", match={"Left kidney": [1, 3]})[0][1:] == (
+        "kidney, left",
+        "ok",
+        0,
+    )
+
+
+def test_regions_are_scored_by_channel_or_as_matched(segment, tmp_path):
+    nibabel.save(nibabel.Nifti1Image(VOXELS, AFFINE), tmp_path / "scans/a.nii")
+    segment("nested")
+    out, flat = tmp_path / "out", save_labels(TRUTH, tmp_path / "flat.nii")
+    stacked = save_labels(np.stack([n < TRUTH for n in range(3)], -1), tmp_path / "stacked.nii")
+    assert {row[2] for row in scores(out, reference=flat)} == {"labels_unmatched"}
+    match = {"whole": [1, 2, 3], "core": [2, 3], "centre": 3}
+    for found in (scores(out, reference=stacked), scores(out, reference=flat, match=match)):
+        assert [row[3] for row in found] == [1, 1, 1]
+
+
+def test_a_picture_has_only_a_dice_and_is_reviewed_upright(segment, tmp_path):
+    Image.fromarray(PLANE.T * 100).save(tmp_path / "scans/a.png")
+    Image.fromarray(PLANE.T * 255).save(tmp_path / "label.png")
+    segment("grey")
+    (row,) = evaluate(tmp_path / "out", reference=tmp_path / "label.png", match={"cell": 255})
+    assert (row["dice"], row["hd95_mm"], row["volume_error_ml"]) == (1, None, None)
+    with contextlib.closing(Cohort(tmp_path / "out", print)) as cohort:
+        view = cohort.view("a", cohort.listing()["cases"][0]["state"])
+    shown = nibabel.Nifti1Image.from_bytes(view.volumes["scan"])
+    assert nibabel.aff2axcodes(shown.affine) == ("L", "P", "S")  # to the right, and down

@@ -1,20 +1,19 @@
 """The files that speak of all scans: the table, the page and the provenance."""
 
 from collections.abc import Container
-from typing import cast
 
 from monai_triton.cohort.record.added import write_table
 from monai_triton.cohort.record.folder import Folder
 from monai_triton.cohort.record.masks import MaskFiles
 from monai_triton.cohort.record.page import render_page
 from monai_triton.cohort.record.provenance import Provenance
-from monai_triton.cohort.record.records import FORMAT_VERSION, Record, has_result
+from monai_triton.cohort.record.records import Record, has_result
 from monai_triton.cohort.record.scores import Scores
 from monai_triton.cohort.record.table import further_columns, render_table
 from monai_triton.cohort.record.verdicts import judgements
 from monai_triton.core.report import warning
 from monai_triton.core.summary import some
-from monai_triton.formats.outputs.ours import EVALUATION, PAGE, PROVENANCE, REPORTS, TABLE
+from monai_triton.formats.outputs.ours import EVALUATION, PAGE, PROVENANCE, TABLE
 
 
 def recognise(folder: Folder) -> None:
@@ -23,7 +22,7 @@ def recognise(folder: Folder) -> None:
     folder.recognise(TABLE, (render_table(records, {}, identify=i) for i in both))
     for i in both:  # the folder was copied without its hidden files
         if not folder.has_published(TABLE) and (folder.path / TABLE).exists():
-            further = further_columns(records, judgements(folder, records), identify=i)
+            further = further_columns(records, judgements(folder), identify=i)
             folder.recognise(TABLE, [render_table(records, further, identify=i)], list(further))
     folder.recognise(PAGE, (render_page(folder, records, identify=i) for i in both))
     folder.recognise(PROVENANCE, (Provenance.of(own).render() for own in [records]))
@@ -36,7 +35,7 @@ def publish(folder: Folder, *, identify: bool, checked: Container[str] = ()) -> 
     provenance, scores = Provenance.of(records), Scores.read(folder)
     folder.publish(PROVENANCE, provenance.render())
     notices = [provenance.mixed] if provenance.mixed else []
-    if outdated := scores and scores.outdated(folder, records):
+    if outdated := scores and scores.outdated(folder):
         notices.append(f"{EVALUATION} is older than {some(outdated)}; run evaluate again")
     html = scores.html if scores else ""
     folder.publish(
@@ -45,16 +44,11 @@ def publish(folder: Folder, *, identify: bool, checked: Container[str] = ()) -> 
     folder.notices += notices
 
 
-def all_records(folder: Folder) -> dict[str, Record]:
-    """With a stand-in for each that is damaged."""
-    return folder.records | {stem: _damaged(stem) for stem in folder.damaged}
-
-
 def as_on_disk(folder: Folder, checked: Container[str] = ()) -> dict[str, Record]:
     """The records, flagged where the mask has changed since it was measured."""
     return {
-        stem: record if stem in checked else flagged(MaskFiles.of(folder.path, stem, record))
-        for stem, record in all_records(folder).items()
+        stem: record if stem in checked else flagged(folder.masks(stem))
+        for stem, record in folder.all_records.items()
     }
 
 
@@ -68,11 +62,3 @@ def flagged(masks: MaskFiles) -> Record:
     edited = [warning("edited", f"{name} was edited, and is kept") for name in changed]
     report = report | {"warnings": [*report["warnings"], *edited]}
     return record | {"report": report, "outdated": message}
-
-
-def _damaged(stem: str) -> Record:
-    """A stand-in, with just enough for a row and for the page."""
-    blank = dict.fromkeys(("source", "study_uid", "series_uid", "series_description"), "")
-    error = f"{REPORTS}/{stem}.json is damaged; its masks are kept. Run its scan again"
-    own = {"format_version": FORMAT_VERSION, "outputs": [], "report": None, "error": error}
-    return cast(Record, blank | own)

@@ -1,7 +1,5 @@
 """A case's reference: read onto the case's grid, and matched with the model's labels."""
 
-import os
-import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,9 +16,10 @@ from monai_triton.core.errors import ScanError
 from monai_triton.core.report import SegmentationReport
 from monai_triton.core.scan import Scan
 from monai_triton.core.summary import some
+from monai_triton.formats import picture
 from monai_triton.formats.files import File, reading
 from monai_triton.formats.kinds import VOLUME_FORMATS
-from monai_triton.formats.outputs.masks import onto_grid, slicer_segments
+from monai_triton.formats.outputs.masks import name_key, onto_grid, slicer_segments
 from monai_triton.formats.volumes import read_volume
 
 Matches = Mapping[str, Sequence[str]]  # by label: the values or names that it has in references
@@ -51,23 +50,19 @@ class Reference:
     segments: list[Segment]
     channels: int | None  # None where the segments have names
 
-    @staticmethod
-    def require(path: str) -> None:
-        """Raise unless it is there."""
-        if not os.path.isfile(path):
-            raise ScanError(f"{path}: there is no such file", "missing")
-
     @classmethod
     def read(cls, path: str, case: StoredCase) -> "Reference":
-        """Raises for one that is missing, is no mask, or lies on another grid."""
-        cls.require(path)
+        """Raises for one that cannot be read, is no mask, or lies on another grid."""
         grid = case.grid
         with reading(file := File(Path(path))):
             if (kind := file.kind()) == "dicom":
                 return cls(path, _dicom_segments(file, case), None)
-            if kind not in VOLUME_FORMATS:
+            if kind in VOLUME_FORMATS:
+                stored = read_volume(file, kind, LIMITS)
+            elif case.is_picture and picture.is_picture(file):
+                stored = picture.read(file, LIMITS)
+            else:
                 raise ScanError("it is neither NIfTI, NRRD nor DICOM SEG", "unreadable")
-            stored = read_volume(file, kind, LIMITS)
             voxels = _onto_grid(stored, grid)
             if named := slicer_segments(stored, voxels):
                 return cls(path, [Segment(Region.of(own), name) for name, own in named], None)
@@ -107,13 +102,13 @@ class Reference:
         if strangers and in_doubt:
             listed = some([str(segment) for segment in strangers], 8)
             raise self._unmatched(label, f"it has {listed}, which the model does not")
-        return union([segment.region for segment in own if segment.region])
+        return union([segment.region for segment in own])
 
     def _unmatched(self, label: CardLabel, cause: str) -> ScanError:
         return ScanError(
             f"{self.path}: its labels cannot be matched: {cause}; say what {label['name']} is "
             "there, with --match LABEL=VALUE or LABEL=NAME",
-            "unmatched",
+            "labels_unmatched",
         )
 
 
@@ -123,12 +118,8 @@ def known_labels(report: SegmentationReport) -> list[CardLabel]:
 
 
 def same_name(first: str, second: str) -> bool:
-    """`kidney_left` is `Left kidney`. DICOM cuts a name at 64 bytes."""
-
-    def words(name: str) -> list[str]:
-        return sorted(re.findall(r"[^\W_]+", name.casefold()[:60])) or [name]
-
-    return words(first) == words(second)
+    """As an edited mask's segments are matched."""
+    return name_key(first) == name_key(second)
 
 
 def _is(segment: Segment, label: CardLabel) -> bool:
@@ -172,7 +163,7 @@ def _dicom_segments(file: File, case: StoredCase) -> list[Segment]:
         return [Segment(Region.of(own), name) for name, own in read_segments(file, grid)]
 
     try:
-        return on(case.grid)
+        return on(case.scan if case.resampled else case.grid)
     except ScanError as error:
         if error.code != "not_a_mask" or not case.record["series_uid"]:
             raise

@@ -58,8 +58,9 @@ def common_box(regions: Sequence[Region]) -> Box:
     return tuple(slice(min(s.start for s in sides), max(s.stop for s in sides)) for sides in axes)
 
 
-def union(regions: Sequence[Region]) -> Region | None:
-    """None for no regions."""
+def union(parts: Sequence[Region | None]) -> Region | None:
+    """None is an empty region."""
+    regions = [part for part in parts if part]
     if len(regions) < 2:
         return next(iter(regions), None)
     box = common_box(regions)

@@ -12,7 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from monai_triton.cohort.record.masks import MaskFiles, Seen
-from monai_triton.cohort.record.records import case_name, has_digests, model_report, scan_checksum
+from monai_triton.cohort.record.records import (
+    case_name,
+    has_digests,
+    has_result,
+    model_report,
+    scan_checksum,
+    stated_reference,
+)
 from monai_triton.cohort.steps.read import Earlier
 from monai_triton.cohort.steps.write import mask_checksum
 from monai_triton.core.contract import Limits
@@ -48,20 +55,44 @@ class StoredCase:
     def __init__(self, folder: Path, stem: str, files: MaskFiles) -> None:
         self._folder, self.stem, self.files, self.record = folder, stem, files, files.record
         self.name = case_name(stem, self.record)
+        self.doubts: list[str] = []  # of a scan that was read, and has no digest in its record
 
     def relocated(self, path: str, exists: Callable[[str], object] = os.path.exists) -> str:
-        """Where it is now, if the whole study has been moved."""
-        if exists(path) or "home" not in self.record:
+        """Where it is now, if the study was moved, or was copied together with its manifest."""
+        manifest = self.record["case"]["manifest"] if "case" in self.record else None
+        copied = manifest and os.path.exists(self._beside(manifest))
+        return (
+            self._beside(path)
+            if (copied or not exists(path)) and exists(self._beside(path))
+            else path
+        )
+
+    def _beside(self, path: str) -> str:
+        home, here = self.record.get("home"), os.path.realpath(self._folder)
+        if home in (None, here):
             return path
-        beside = os.path.relpath(path, self.record["home"])
-        moved = os.path.normpath(os.path.join(os.path.realpath(self._folder), beside))
-        return moved if exists(moved) else path
+        try:
+            return os.path.normpath(os.path.join(here, os.path.relpath(path, home)))
+        except ValueError:  # it is on another drive
+            return path
 
     @property
     def reference(self) -> str | None:
-        """The path that its manifest gave."""
-        stated = self.record["case"]["reference"] if "case" in self.record else None
+        """The one of its manifest."""
+        stated = stated_reference(self.record)
         return stated and self.relocated(stated)
+
+    @property
+    def is_picture(self) -> bool:
+        """Whether it is a 2-D image in which nothing has a size in millimetres."""
+        report = self.record["report"]
+        return bool(report and report["labels"][0]["volume_ml"] is None)
+
+    @property
+    def resampled(self) -> bool:
+        """Whether its mask lies between the scan's slices, so that only they can place a SEG."""
+        report = self.record["report"]
+        return bool(report and has_warning(report, "resampled_grid"))
 
     @cached_property
     def scan(self) -> Scan:
@@ -74,6 +105,8 @@ class StoredCase:
         known = record.get("scan_checksum")
         if known and known != scan_checksum(scan) and record.get("scan_sha256") != first.content:
             raise ScanError(f"{first.name} has changed since its mask was made", "changed")
+        if not known and has_result(record) and record["made_from"]["input"] != first.fingerprint:
+            self.doubts.append("the scan's files were touched since; run segment to check them")
         return scan
 
     def _find(self, source: str, uid: str) -> Found:
@@ -102,9 +135,7 @@ class StoredCase:
         formats = [format for format in self.files.sha256 if format in WRITTEN_FORMATS]
         whole = [f for f in formats if self._name(f) in self.record.get("digests", {})]
         whole = [f for f in whole if self._name(f) not in self.files.changed]
-        report = self.record["report"]
-        plain = whole and not self.files.changed
-        if not plain or (report and has_warning(report, "resampled_grid")):
+        if not whole or self.files.changed:
             try:
                 return self.scan
             except MonaiTritonError:

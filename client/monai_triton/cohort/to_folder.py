@@ -10,6 +10,7 @@ from monai_triton.cohort.record.changes import digest_at
 from monai_triton.cohort.record.folder import Folder
 from monai_triton.cohort.record.records import MadeFrom, Record, blank_record, failed, has_result
 from monai_triton.cohort.steps import write
+from monai_triton.cohort.steps.cases import is_of
 from monai_triton.cohort.steps.find import Job
 from monai_triton.cohort.steps.read import Earlier
 from monai_triton.cohort.steps.send import Outcome, Sender, is_fatal
@@ -73,10 +74,16 @@ class _Update:
     def enrol(self) -> None:
         if self._stem in self._folder.records:
             record = self._before | {"case": blank_record(self._found)["case"]}
+            if has_result(record) and not self._may_be_of(record):  # its turn may never come
+                record["outdated"] = "this result is of the scan that its case had earlier"
         else:
             waiting = ScanError("it has not been run yet", records.NOT_RUN)
             record = failed(self._found, waiting, self._new_record())
         self._folder.commit(self._stem, record)
+
+    def _may_be_of(self, record: Record) -> bool:
+        found = self._found
+        return found.source == record["source"] if found.error else is_of(record, found)
 
     def run(self) -> Outcome:
         if self._found.error:

@@ -21,8 +21,9 @@ class Case:
     """What a manifest says of a scan."""
 
     name: str
-    reference: str | None  # an absolute path
+    reference: str | None
     columns: dict[str, str]  # the user's own
+    manifest: str = ""  # both paths are absolute
 
     @property
     def stem(self) -> str:

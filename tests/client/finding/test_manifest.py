@@ -96,8 +96,12 @@ def test_every_repeat_and_every_missing_file_is_named_at_once(read):
 
 
 def test_no_column_of_the_users_is_lost(read):
-    (listed,) = read(',case,image,note,note,\n0,1,scans/a.nii,"two\r\nlines",b,\n')
-    assert listed.case.columns == {"column 1": "0", "note": "two\nlines", "note column 5": "b"}
+    (listed,) = read(',case,image,note,note,\n0,1,scans/a.nii,"two\r\n""lines"" , ok",b,\n')
+    assert listed.case.columns == {
+        "column 1": "0",
+        "note": 'two\n"lines" , ok',
+        "note column 5": "b",
+    }
 
 
 @pytest.mark.parametrize(

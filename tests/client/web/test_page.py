@@ -199,3 +199,17 @@ def test_2000_cases_sort_and_filter_and_the_next_is_loaded_ahead(bright, tab, tm
         page.select_option("#show", "all")
         page.fill("#search", "site=08")
         expect(page.locator("#cases li")).to_contain_text(["z"])
+
+
+def test_a_note_begun_while_a_verdict_is_on_its_way_stays_with_its_case(study, tab):
+    with reviewing(study) as (url, _):
+        shows(page := tab(url), "001")
+        held = []
+        page.route("**/api/verdicts", lambda route: held.append(route), times=1)
+        page.keyboard.type("rnleaks")
+        wait_until(lambda: page.title() and held)
+        held[0].continue_()
+        expect(page.locator("#verdict")).to_have_text("rejected")
+        page.keyboard.type(" into the kidney\n")
+        press(page, "j", "002")
+    assert column(study, "verdict_note") == {"001": "leaks into the kidney", "002": "", "003": ""}

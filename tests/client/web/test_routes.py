@@ -260,3 +260,24 @@ def test_the_viewer_is_installed_and_a_changed_one_is_never_served(tmp_path, mon
     monkeypatch.setenv("NPM_CONFIG_REGISTRY", tmp_path.as_uri())
     with pytest.raises(OSError, match="pinned SHA-256"):
         viewer.script()
+
+
+def test_a_mask_that_cannot_be_shown_cannot_be_accepted(study, tmp_path):
+    edit_mask(study / "001_mask.nii.gz")
+    (tmp_path / "scans/s0.nii.gz").unlink()  # and its thumbnail is of the mask before the edit
+    save_labels(np.ones((5, 5, 5)), study / "002_mask.nii.gz", np.eye(4))
+    (study / "003_mask.nii.gz").unlink()
+    for case in ("001", "002", "003"):
+        with pytest.raises(UnknownCaseError, match="no mask"):
+            say(study, case, "accepted")
+        say(study, case, "rejected")
+    assert set(column(study, "verdict").values()) == {"rejected"}
+
+
+def test_a_table_that_a_spreadsheet_saves_meanwhile_loses_nothing(study):
+    table = [row | {"verdict": "unsure"} for row in rows(study)]
+    with opened(study) as cohort:
+        cohort.judge("001", entries(cohort)["001"]["state"], "accepted", None, "")
+        wait_until(lambda: "verdict" in rows(study)[0])
+        save_rows(study, table)
+    assert (rows(study)[0]["verdict"], rows(study)[0]["verdict (yours)"]) == ("accepted", "unsure")

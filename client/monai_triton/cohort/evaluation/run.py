@@ -3,7 +3,9 @@
 import glob
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple, dataclass, fields
 from pathlib import Path
@@ -15,16 +17,17 @@ from monai_triton.cohort.evaluation.summary import LabelSummary, summarise
 from monai_triton.cohort.record.added import is_identified
 from monai_triton.cohort.record.folder import Folder
 from monai_triton.cohort.record.masks import MaskFiles, Seen
-from monai_triton.cohort.record.records import Record, model_report
+from monai_triton.cohort.record.records import Record, model_report, stated_reference
 from monai_triton.cohort.record.scores import Scores
 from monai_triton.cohort.record.table import as_cell, as_csv, as_users_cell
 from monai_triton.cohort.references import Matches, same_name
 from monai_triton.cohort.stored import StoredCase
-from monai_triton.core.card import CardLabel
 from monai_triton.core.errors import ScanError
 from monai_triton.core.summary import some
+from monai_triton.finding.manifest.cases import Manifest
 
 _CASE = "{case}"
+_IS_PATH = re.compile(r"[/\\]|^\.+$")
 _THREADS = min(4, os.cpu_count() or 1)  # each holds a case
 
 Scored = tuple[list[Score], Seen]
@@ -53,8 +56,8 @@ def evaluate_folder(
     Folder.read(path)  # so that no other folder is changed
     with Folder(path) as folder:
         overview.recognise(folder)
-        records = dict(sorted(overview.all_records(folder).items()))
-        files = {stem: MaskFiles.of(path, stem, record) for stem, record in records.items()}
+        records = dict(sorted(folder.all_records.items()))
+        files = {stem: folder.masks(stem) for stem in records}
         references = _references(folder, files, pattern)
         scorer = Scorer(tolerance_mm, matches, _labels(records.values(), matches))
 
@@ -68,11 +71,20 @@ def evaluate_folder(
             pool.shutdown(cancel_futures=True)
         rows = [row for own, _ in scored.values() for row in own]
         summaries = summarise(rows)
+        if absent := [summary.label for summary in summaries if summary.in_no_reference]:
+            folder.notices.append(
+                f"no reference holds {some(absent, 8)}; if they give a label another value, or "
+                "leave it out, name those to score with --match LABEL=VALUE"
+            )
         dice = {s: [r.dice for r in own if r.dice is not None] for s, (own, _) in scored.items()}
         scores = Scores(
             {stem: seen for stem, (_, seen) in scored.items()},
             {stem: min(values) for stem, values in dice.items() if values},
-            {stem: os.path.abspath(own) for stem, own in references.items() if pattern},
+            {
+                stem: os.path.abspath(references[stem]) if pattern else stated_reference(record)
+                for stem, record in records.items()
+            },
+            bool(pattern),
             {label: list(texts) for label, texts in matches.items()},
             render_scores(summaries),
         )
@@ -84,20 +96,23 @@ def evaluate_folder(
 def _references(
     folder: Folder, files: Mapping[str, MaskFiles], pattern: str | None
 ) -> dict[str, str]:
-    """By stem. The pattern takes the stem, which is the case's name unless that could be a path."""
+    """By stem."""
+    cases = {stem: StoredCase(folder.path, stem, own) for stem, own in files.items()}
+    folder.notices += _manifests_changes(cases.values(), with_references=pattern is None)
     if pattern is None:
-        stated = {stem: StoredCase(folder.path, stem, own).reference for stem, own in files.items()}
+        stated = {stem: case.reference for stem, case in cases.items()}
         if not any(stated.values()):
             raise ScanError(
                 f"no case in {folder.path} has a reference; give the manifest a column "
-                f"`reference`, or pass --reference 'labels/{_CASE}.nii.gz'",
+                f"`reference` and run segment again, or pass --reference 'labels/{_CASE}.nii.gz'",
                 "no_reference",
             )
         return {stem: path for stem, path in stated.items() if path}
     if _CASE not in pattern and len(files) > 1:
         raise ValueError(f"the references' pattern needs {_CASE}, as in 'labels/{_CASE}.nii.gz'")
     pattern = os.path.expanduser(pattern)
-    paths = {stem: pattern.replace(_CASE, stem) for stem in files}
+    names = {stem: stem if _IS_PATH.search(c.name) else c.name for stem, c in cases.items()}
+    paths = {stem: pattern.replace(_CASE, name) for stem, name in names.items()}
     if not any(map(os.path.isfile, paths.values())):
         tried = some(list(paths.values()), 2)
         raise ScanError(f"no case has a reference at {pattern}; tried {tried}", "no_reference")
@@ -110,14 +125,41 @@ def _references(
     return paths
 
 
-def _labels(records: Iterable[Record], matches: Matches) -> list[CardLabel]:
-    """Those of all the results. Refuses a match for any other."""
+def _manifests_changes(cases: Iterable[StoredCase], *, with_references: bool) -> Iterator[str]:
+    """Only `segment` takes them up, since a case's scan may have changed with its reference."""
+    by_manifest = defaultdict(list)
+    for case in (case for case in cases if "case" in case.record):
+        by_manifest[case.relocated(case.record["case"]["manifest"])].append(case)
+    for file, own in by_manifest.items():
+        try:
+            now = Manifest(Path(file)).references()
+        except ScanError:  # the results do not depend on it
+            continue
+        names = {case.name for case in own}
+        if gone := sorted(names - now.keys()):
+            yield (
+                f"{file} no longer lists {some(gone)}, but all cases of the folder count; to drop "
+                "one, delete its masks and its report"
+            )
+        other = [
+            c.name
+            for c in own
+            if with_references
+            and c.name in now
+            and now[c.name] not in (c.reference, stated_reference(c.record))
+        ]
+        if other:
+            yield f"{file} now has other references for {some(other)}, which count only once segment has run again"
+
+
+def _labels(records: Iterable[Record], matches: Matches) -> list[str]:
+    """Those of all the results, or those that `matches` names."""
     reports = (report for record in records if (report := model_report(record)))
-    labels: dict[str, CardLabel] = {e["name"]: e for report in reports for e in report["labels"]}
-    for name in matches if labels else ():
-        if not any(same_name(name, known) for known in labels):
-            raise ValueError(f"the results have no label {name!r}, only {some(list(labels), 12)}")
-    return list(labels.values())
+    names = list(dict.fromkeys(entry["name"] for report in reports for entry in report["labels"]))
+    for typed in matches if names else ():
+        if not any(same_name(typed, name) for name in names):
+            raise ValueError(f"the results have no label {typed!r}, only {some(names, 12)}")
+    return [n for n in names if not matches or any(same_name(n, typed) for typed in matches)]
 
 
 def _table(rows: Sequence[Score]) -> bytes:

@@ -1,15 +1,15 @@
 """One case's rows of evaluation.csv."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 
 from monai_triton.cohort.evaluation.metrics import MISSED, compare
 from monai_triton.cohort.record.masks import Seen
 from monai_triton.cohort.record.records import FORMAT_VERSION, model_report
-from monai_triton.cohort.references import Matches, Reference, known_labels, same_name
-from monai_triton.cohort.regions import Region, regions_by_value
+from monai_triton.cohort.references import Matches, Reference, known_labels
+from monai_triton.cohort.regions import Region, regions_by_value, union
 from monai_triton.cohort.stored import StoredCase
-from monai_triton.core.card import CardLabel
 from monai_triton.core.errors import MonaiTritonError, ScanError
 from monai_triton.core.geometry import voxel_ml
 
@@ -26,12 +26,9 @@ UNSCORED = {
     "reference_missing": "whose reference is missing",
     "other_grid": "whose reference lies on another grid",
     "labels_unmatched": "whose reference's labels cannot be matched",
+    "outdated": "whose mask is of an earlier scan",
+    "not_segmented": "run without this label",
     "unreadable": "whose reference or mask cannot be read",
-}
-_STATUS_OF_CODE = {
-    "missing": "reference_missing",
-    "other_grid": "other_grid",
-    "unmatched": "labels_unmatched",
 }
 
 
@@ -61,64 +58,57 @@ class Scorer:
 
     tolerance_mm: float
     matches: Matches
-    usual_labels: Sequence[CardLabel]  # for a case that has no report
+    names: Sequence[str]  # of the labels to score, for each of which every case gets a row
 
     def score(self, case: StoredCase, path: str | None) -> tuple[list[Score], Seen]:
-        """At least one row, whatever is wrong; and the mask that they are of."""
-        report = model_report(case.record)
-        labels = self.chosen(report["labels"] if report else self.usual_labels)
-        names = [label["name"] for label in labels] or [""]
-        rows = [Score(case.name, n, tolerance_mm=self.tolerance_mm, reference=path) for n in names]
-        if path is None or (report and not labels):
+        """Its rows, whatever is wrong; and the mask that they are of."""
+        rows = [
+            Score(case.name, name, tolerance_mm=self.tolerance_mm, reference=path)
+            for name in self.names or [""]
+        ]
+        if path is None:
             return [replace(row, status="no_reference") for row in rows], case.files.seen()
         try:
-            return self._compared(case, path, labels, rows), case.mask.seen
+            return self._compared(case, path, rows), case.mask.seen
         except MonaiTritonError as error:
             return [_failed(row, error) for row in rows], case.files.seen()
 
-    def chosen(self, labels: Sequence[CardLabel]) -> list[CardLabel]:
-        """With `matches`, only the labels that they name."""
-        return [
-            label
-            for label in labels
-            if not self.matches or any(same_name(name, label["name"]) for name in self.matches)
-        ]
-
-    def _compared(
-        self, case: StoredCase, path: str, labels: list[CardLabel], rows: list[Score]
-    ) -> list[Score]:
-        Reference.require(path)
+    def _compared(self, case: StoredCase, path: str, rows: list[Score]) -> list[Score]:
+        if not os.path.isfile(path):
+            raise ScanError(f"{path}: there is no such file", "reference_missing")
+        if outdated := case.record.get("outdated"):
+            raise ScanError(f"{outdated}; run segment again", "outdated")
         try:
             mask = case.mask
         except ScanError as error:  # its code must not be taken for one about the reference
             raise ScanError(str(error), "no_mask" if error.code == "no_mask" else "mask") from None
         reference, report = Reference.read(path, case), model_report(case.record)
         assert report
-        known = known_labels(report)
         regions = [regions_by_value(channel) for channel in mask.voxels]
-        scored = []
-        for label, row in zip(labels, rows, strict=True):
-            row = replace(row, edited=mask.edited)
-            try:
-                theirs = reference.region_of(label, known, self.matches)
+        known, scored = known_labels(report), []
+        for row in (replace(row, edited=mask.edited) for row in rows):
+            labels = [label for label in report["labels"] if label["name"] == row.label]
+            try:  # two labels may share a name, and count as one
+                theirs = [reference.region_of(label, known, self.matches) for label in labels]
             except ScanError as error:
                 scored.append(_failed(row, error))
-            else:
-                ours = regions[label["channel"]].get(label["value"])
-                scored.append(self._measured(row, ours, theirs, case))
+                continue
+            ours = [regions[label["channel"]].get(label["value"]) for label in labels]
+            measured = labels and self._measured(row, union(ours), union(theirs), case)
+            scored.append(measured or replace(row, status="not_segmented"))
         return scored
 
     def _measured(
         self, row: Score, mask: Region | None, reference: Region | None, case: StoredCase
     ) -> Score:
-        grid, report = case.grid, case.record["report"]
-        assert grid.affine is not None and report
+        grid = case.grid
+        assert grid.affine is not None
         agreement = compare(mask, reference, grid.shape, grid.affine, self.tolerance_mm)
         empty = ("ok", "mask_empty", "reference_empty", "both_empty")[
             (not mask) + 2 * (not reference)
         ]
         row = replace(row, dice=round(agreement.dice, 6), status=empty)
-        if report["labels"][0]["volume_ml"] is None:  # a picture, which has no millimetres
+        if case.is_picture:
             return row
         ours, theirs = (voxel_ml(grid.affine) * (r.count if r else 0) for r in (mask, reference))
         return replace(
@@ -134,4 +124,6 @@ class Scorer:
 def _failed(row: Score, error: MonaiTritonError) -> Score:
     if error.code == "no_mask":
         return replace(row, **asdict(MISSED), status="no_mask", problem=str(error))
-    return replace(row, status=_STATUS_OF_CODE.get(error.code, "unreadable"), problem=str(error))
+    return replace(
+        row, status=error.code if error.code in UNSCORED else "unreadable", problem=str(error)
+    )

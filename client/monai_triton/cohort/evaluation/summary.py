@@ -73,6 +73,12 @@ class LabelSummary:
         return {c: Statistic(*columns[c], values) for c, values in found.items() if values}
 
     @property
+    def in_no_reference(self) -> bool:
+        """Whether the model finds it, and no reference ever does."""
+        statuses = {row.status for row in self.rows}
+        return "reference_empty" in statuses and statuses.isdisjoint(("ok", "mask_empty"))
+
+    @property
     def heading(self) -> str:
         """How many cases the figures are of."""
         return f"{self.label or 'no label'}: {len(self.scored)} of {len(self.rows)} cases scored"

@@ -8,8 +8,8 @@ from monai_triton.cohort.record import table
 from monai_triton.cohort.record.folder import Folder
 from monai_triton.cohort.record.records import Record, case_name, has_result, labels_asked
 from monai_triton.cohort.record.table import COLUMNS, PATIENT_COLUMNS, Added, Row, as_cell, rows_of
-from monai_triton.cohort.record.verdicts import judgements
-from monai_triton.formats.outputs.ours import TABLE
+from monai_triton.cohort.record.verdicts import Judgement, judgements, read_history
+from monai_triton.formats.outputs.ours import TABLE, VERDICTS
 
 _PLACE = ("source", "series_uid", "series_description")
 
@@ -45,7 +45,7 @@ def write_table(
                 what = "its labels have"
             notice = f"your columns stay with {stem}, though {what} changed"
             folder.notices.append(notice)
-    further = table.further_columns(records, judgements(folder, records), identify=identify)
+    further = table.further_columns(records, judgements(folder), identify=identify)
     content = table.render_table(records, further, added, identify=identify)
     columns = [table.as_users_cell(name) for name in further]
     folder.publish_table(content, columns, identified=identify, keep_earlier=bool(left))
@@ -108,6 +108,9 @@ def _our_places(folder: Folder, header: list[str], lines: list[list[str]]) -> di
     patients = PATIENT_COLUMNS if _has_our_patients(folder, header, lines) else ()
     for name in (*COLUMNS, *patients, *folder.further_columns):
         places = [index for index, other in enumerate(header) if other == name]
+        if name in ("verdict", "verdict_note") and name in folder.further_columns:
+            said = _ever_said(folder)  # a column that holds anything else has become the user's
+            places = [index for index in places if all(line[index] in said for line in lines)]
         if len(places) > 1:
             values = _our_values(folder, name)
             hits = {index: sum(line[index] in values for line in lines) for index in places}
@@ -116,13 +119,18 @@ def _our_places(folder: Folder, header: list[str], lines: list[list[str]]) -> di
     return at
 
 
+def _ever_said(folder: Folder) -> set[str]:
+    files = (folder.path / VERDICTS).glob("*.json")
+    notes = (entry.get("note", "") for file in files for entry in read_history(file) or ())
+    verdicts = (Judgement(v, stale) for v in ("accepted", "rejected") for stale in (False, True))
+    return {"", *map(str, verdicts), *map(table.as_users_cell, notes)}
+
+
 def _our_values(folder: Folder, name: str) -> set[str]:
     if name not in folder.further_columns:
         return {row[name] for _, record in folder.history for row in rows_of(record)}
     first = dict(reversed(folder.history))
-    further = table.further_columns(
-        first, judgements(folder, first), identify=bool(folder.identified)
-    )
+    further = table.further_columns(first, judgements(folder), identify=bool(folder.identified))
     return {"", *map(table.as_users_cell, further.get(name, {}).values())}
 
 

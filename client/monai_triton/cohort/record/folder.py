@@ -5,13 +5,15 @@ import os
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import filelock
 
 from monai_triton.cohort.record.changes import ANYTHING, Change, Changes, digest_at
+from monai_triton.cohort.record.masks import MaskFiles
 from monai_triton.cohort.record.records import (
     BOOKKEEPING,
+    FORMAT_VERSION,
     Record,
     as_record,
     blank_record,
@@ -160,6 +162,15 @@ class Folder:
         masks = (self.path / f"{stem}{ending}" for ending in ENDINGS.values())
         deleted = content is None and not any(map(os.path.exists, masks))
         return None if deleted else own, False
+
+    @property
+    def all_records(self) -> dict[str, Record]:
+        """With a stand-in for each that is damaged."""
+        return self.records | {stem: _damaged(stem) for stem in self.damaged}
+
+    def masks(self, stem: str) -> MaskFiles:
+        """A scan's, as they are now."""
+        return MaskFiles.of(self.path, stem, self.records.get(stem) or _damaged(stem))
 
     def thumbnail(self, stem: str) -> Path:
         """Where a scan's picture for the page is, if it has one."""
@@ -321,6 +332,14 @@ class Folder:
             [f"set aside in {self.changes.aside}, not replaced: {some(names, 20)}"] if names else []
         )
         return [*dict.fromkeys(self.notices), *aside]
+
+
+def _damaged(stem: str) -> Record:
+    """A stand-in, with just enough for a row and for the page."""
+    blank = dict.fromkeys(("source", "study_uid", "series_uid", "series_description"), "")
+    error = f"{REPORTS}/{stem}.json is damaged; its masks are kept. Run its scan again"
+    own = {"format_version": FORMAT_VERSION, "outputs": [], "report": None, "error": error}
+    return cast(Record, blank | own)
 
 
 def _encoded(record: Record, report_sha256: str | None = None) -> tuple[bytes, bytes]:

@@ -18,7 +18,7 @@ class Seen(TypedDict):
 
     mask_sha256: dict[str, str]  # of each format's file
     mask_checksum: str | None  # of the voxels, by which the same mask is known in another file
-    scan_checksum: str | None
+    scan_checksum: str | None  # or why the result did not fit its scan
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class MaskFiles:
     @property
     def state(self) -> str:
         """A token that differs whenever the mask or its scan may."""
-        return sha256(f"{self.sha256}|{self.record.get('scan_checksum')}".encode())[:16]
+        return sha256(f"{self.sha256}|{self.seen()['scan_checksum']}".encode())[:16]
 
     def seen(self, checksum: str | None = None) -> Seen:
         """`checksum` is that of the voxels, if they were read."""
@@ -58,7 +58,7 @@ class MaskFiles:
         return {
             "mask_sha256": self.sha256,
             "mask_checksum": recorded or checksum,
-            "scan_checksum": self.record.get("scan_checksum"),
+            "scan_checksum": self.record.get("outdated") or self.record.get("scan_checksum"),
         }
 
     def are_as(self, then: Seen) -> bool:

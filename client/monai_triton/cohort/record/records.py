@@ -58,6 +58,7 @@ class Case(TypedDict):
     name: str
     reference: str | None
     columns: dict[str, str]
+    manifest: str
 
 
 class _Bookkeeping(TypedDict, total=False):
@@ -142,6 +143,11 @@ def case_name(stem: str, record: Record) -> str:
     return record["case"]["name"] if "case" in record else stem
 
 
+def stated_reference(record: Record) -> str | None:
+    """The path that its manifest gave."""
+    return record["case"]["reference"] if "case" in record else None
+
+
 def is_transient(error: BaseException) -> bool:
     """Whether the fault is not the file's own, so that the next run tries it again."""
     if not isinstance(error, ScanError) or error.code in _NOT_THE_FILES:
@@ -174,6 +180,11 @@ def labels_asked(record: Record) -> list[str] | None:
 def model_report(record: Record) -> SegmentationReport | None:
     """The report of the model's own mask, whatever was done to that since."""
     return record["unedited"]["report"] if "unedited" in record else record["report"]
+
+
+def mark_of(record: Record) -> str:
+    """Its scan's `Found.content`, or in a record of 0.1.0 its `Found.fingerprint`."""
+    return record.get("scan_sha256") or record["made_from"]["input"]
 
 
 def has_digests(record: Record) -> bool:

@@ -1,12 +1,16 @@
 """What the page and the review know of the last evaluation, without scoring anything."""
 
 import json
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 
 from monai_triton.cohort.record.folder import Folder
 from monai_triton.cohort.record.masks import MaskFiles, Seen
-from monai_triton.cohort.record.records import FORMAT_VERSION, Record, check_version, parse_json
+from monai_triton.cohort.record.records import (
+    FORMAT_VERSION,
+    check_version,
+    parse_json,
+    stated_reference,
+)
 from monai_triton.formats.outputs.ours import EVALUATION, HIDDEN
 
 _FILE = f"{HIDDEN}/evaluation.json"
@@ -18,7 +22,8 @@ class Scores:
 
     seen: dict[str, Seen]
     lowest_dice: dict[str, float]
-    references: dict[str, str]
+    references: dict[str, str | None]
+    by_pattern: bool  # or else the references are as the manifest stated them
     matches: dict[str, list[str]]  # by label, as `--match` gave them
     html: str  # its section of the page
 
@@ -38,11 +43,12 @@ class Scores:
         folder.publish(EVALUATION, table, {_FILE: json.dumps(stored).encode()})
 
     def hold_for(self, stem: str, masks: MaskFiles) -> bool:
-        """Whether the case was scored, and with the mask that it has now."""
-        return stem in self.seen and masks.are_as(self.seen[stem])
+        """Whether the case was scored, and with the mask and the reference that it has now."""
+        same = self.by_pattern or self.references.get(stem) == stated_reference(masks.record)
+        return same and stem in self.seen and masks.are_as(self.seen[stem])
 
-    def outdated(self, folder: Folder, records: Mapping[str, Record]) -> list[str]:
+    def outdated(self, folder: Folder) -> list[str]:
         """The stems that have changed, come or gone since."""
-        masks = {stem: MaskFiles.of(folder.path, stem, record) for stem, record in records.items()}
-        changed = [stem for stem in masks if not self.hold_for(stem, masks[stem])]
-        return sorted([*changed, *self.seen.keys() - masks.keys()])
+        stems = folder.all_records.keys()
+        changed = [stem for stem in stems if not self.hold_for(stem, folder.masks(stem))]
+        return sorted([*changed, *self.seen.keys() - stems])

@@ -3,7 +3,6 @@
 import datetime
 import json
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, cast
@@ -14,7 +13,7 @@ from typing_extensions import NotRequired
 from monai_triton.cohort.record.changes import backup_name, digest_at
 from monai_triton.cohort.record.folder import Folder
 from monai_triton.cohort.record.masks import MaskFiles, Seen
-from monai_triton.cohort.record.records import FORMAT_VERSION, Record, check_version, parse_json
+from monai_triton.cohort.record.records import FORMAT_VERSION, check_version, parse_json
 from monai_triton.core import atomic
 from monai_triton.core.errors import OutputError
 from monai_triton.formats.outputs.ours import HIDDEN, VERDICTS
@@ -82,12 +81,11 @@ def histories(folder: Folder) -> dict[str, list[Entry]]:
     return found
 
 
-def judgements(folder: Folder, records: Mapping[str, Record]) -> dict[str, Judgement]:
+def judgements(folder: Folder) -> dict[str, Judgement]:
     """By stem, for the cases that have a history."""
     return {
-        stem: Judgement.of(history, MaskFiles.of(folder.path, stem, records[stem]))
+        stem: Judgement.of(history, folder.masks(stem))
         for stem, history in histories(folder).items()
-        if stem in records
     }
 
 

@@ -8,11 +8,11 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from monai_triton.cohort import overview
 from monai_triton.cohort.record import verdicts
 from monai_triton.cohort.record.folder import Folder
 from monai_triton.cohort.record.masks import MaskFiles
 from monai_triton.cohort.record.provenance import Provenance
+from monai_triton.cohort.record.records import stated_reference
 from monai_triton.cohort.record.scores import Scores
 from monai_triton.cohort.record.verdicts import Judgement, Verdict
 from monai_triton.cohort.review import listing
@@ -38,7 +38,7 @@ class _Snapshot:
     def __init__(self, path: Path) -> None:
         self.stamp = _stamp(path)
         self.folder = folder = Folder.read(path)
-        self.records, self.scores = overview.all_records(folder), Scores.read(folder)
+        self.records, self.scores = folder.all_records, Scores.read(folder)
         self.outliers = listing.outliers(
             self.records, self.scores.lowest_dice if self.scores else {}
         )
@@ -61,6 +61,8 @@ class Cohort:
 
     def close(self) -> None:
         """Bring the table up to date, if it is not."""
+        if self._histories:  # a spreadsheet may have saved an older table meanwhile
+            self._keeper.update()
         self._keeper.close()
 
     def _now(self) -> _Snapshot:
@@ -81,7 +83,7 @@ class Cohort:
             for stem, record in now.records.items():
                 if stem in now.checked or time.monotonic() < until:
                     now.checked.add(stem)
-                    masks = MaskFiles.of(self.path, stem, record)
+                    masks = now.folder.masks(stem)
                 else:
                     masks = MaskFiles.as_recorded(stem, record)
                 entries.append(self._entry(now, stem, masks))
@@ -90,7 +92,12 @@ class Cohort:
             if said != self._said and not checking:
                 self._said = said
                 self._keeper.update()
-            notices = [now.mixed, self._keeper.problem, *dict.fromkeys(now.folder.notices)]
+            notices = [
+                now.mixed,
+                self._keeper.problem,
+                *self._keeper.notices,
+                *dict.fromkeys(now.folder.notices),
+            ]
         return {
             "folder": self.path.resolve().name,
             "cases": entries,
@@ -119,7 +126,8 @@ class Cohort:
     def view(self, stem: str, state: str) -> View:
         """Of the mask that the list gave that `state` for."""
         case, scores = StoredCase(self.path, stem, self._masks(stem, state)), self._snapshot.scores
-        reference = (scores and scores.references.get(stem)) or case.reference
+        reference = scores.references.get(stem) if scores and scores.by_pattern else None
+        reference = reference or stated_reference(case.record)
         reference = reference and case.relocated(reference)
         inputs = case.relocated(case.record["source"]), reference or "", f"{self.path}/{EVALUATION}"
         with self._viewing:  # one at a time, which bounds the memory
@@ -131,6 +139,7 @@ class Cohort:
         self._masks(stem, state)  # it may have been saved while it was read
         view.facts["volumes"] = list(view.volumes)
         view.facts["thumbnail"] = bool(case.record["report"]) and self.thumbnail(stem).is_file()
+        view.facts["as_in_thumbnail"] = bool(case.files.sha256) and not case.files.changed
         self._checksums[stem, state] = view.checksum
         return view
 
@@ -141,9 +150,14 @@ class Cohort:
 
         A verdict is refused if the mask is no longer the one of `state`. A note never is.
         """
+        if verdict and self._masks(stem, state).changed and (stem, state) not in self._checksums:
+            self.view(stem, state)  # for the checksum of the edit
         with self._lock:
             masks = self._masks(stem, None if verdict is None else state)
             entry = verdicts.new_entry(masks.seen(self._checksums.get((stem, masks.state))))
+            unseen = not masks.sha256 or (masks.changed and not entry["mask_checksum"])
+            if verdict == "accepted" and (unseen or "outdated" in masks.record):
+                raise UnknownCaseError("it has no mask of its scan that can be shown", "changed")
             if verdict is not None:
                 entry["verdict"] = verdict
             if note is not None:

@@ -21,6 +21,7 @@ class TableKeeper:
     def __init__(self, path: Path, tell: Callable[[str], None]) -> None:
         self._path, self._tell = path, tell
         self.problem: str | None = None
+        self.notices: list[str] = []  # the last that a write gave
         self._behind, self._closed = False, threading.Event()
         self._woken = threading.Event()
         self._thread = threading.Thread(target=self._keep, daemon=True)
@@ -61,5 +62,7 @@ class TableKeeper:
             self.update()
             return
         self.problem = None
-        for notice in folder.told():
-            self._tell(notice)
+        for notice in (told := folder.told()):
+            if notice not in self.notices:
+                self._tell(notice)
+        self.notices = told or self.notices

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from monai_triton.cohort.references import Matches, Reference, known_labels
 from monai_triton.cohort.regions import Region, regions_by_value
 from monai_triton.cohort.stored import StoredCase
 from monai_triton.core.errors import MonaiTritonError, ScanError
+from monai_triton.core.geometry import LPS_TO_RAS
 from monai_triton.core.scan import Scan
 from monai_triton.formats import nifti
 from monai_triton.formats.colours import label_colour
@@ -46,6 +47,10 @@ def view_of(case: StoredCase, reference: str | None, matches: Matches) -> View:
 
     with noted():
         scan = case.scan
+        problems += case.doubts
+        view.facts["picture"] = scan.picture
+        if scan.picture:  # its columns run to the right and its rows down, as those of DICOM do
+            scan = replace(scan, affine=LPS_TO_RAS)
         voxels = scan.voxels if scan.voxels.dtype.name in _GPU_TYPES else scan.voxels.astype("f4")
         view.volumes["scan"] = _as_nifti(voxels, scan)
         channels = voxels if voxels.ndim == 4 else [voxels]

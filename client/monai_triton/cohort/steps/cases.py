@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from monai_triton.cohort.record.records import Record, has_result
+from monai_triton.cohort.record.records import Record, has_result, mark_of
 from monai_triton.finding.found import Found, folded
 
 
@@ -13,11 +13,11 @@ def match_cases(scans: Sequence[Found], records: Mapping[str, Record]) -> dict[s
     matched = {
         scan.stem: scan
         for scan in scans
-        if scan.stem in free and (scan.error or _is_of(free[scan.stem], scan))
+        if scan.stem in free and (scan.error or is_of(free[scan.stem], scan))
     }
     by_mark = defaultdict(list)
     for stem in (stem for stem in free if stem not in matched):
-        by_mark[_mark(free[stem])].append(stem)
+        by_mark[mark_of(free[stem])].append(stem)
     left = []
     for scan in [scan for scan in scans if scan.stem not in matched]:
         marks = _marks(scan) if by_mark and not scan.error else ()
@@ -34,16 +34,12 @@ def match_cases(scans: Sequence[Found], records: Mapping[str, Record]) -> dict[s
     return matched
 
 
-def _mark(record: Record) -> str:
-    return record.get("scan_sha256") or record["made_from"]["input"]
-
-
 def _marks(scan: Found) -> list[str]:
-    """Records of 0.1.0 have no digest of the content, but a fingerprint."""
     if not scan.files:  # in a PACS
         return [scan.content]
     return [mark for mark in (scan.content_if_readable(), scan.fingerprint) if mark]
 
 
-def _is_of(record: Record, scan: Found) -> bool:
-    return record.get("stamp") == scan.stamp or _mark(record) in _marks(scan)
+def is_of(record: Record, scan: Found) -> bool:
+    """Whether the result was made from these very files."""
+    return record.get("stamp") == scan.stamp or mark_of(record) in _marks(scan)

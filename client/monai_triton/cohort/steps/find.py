@@ -16,12 +16,12 @@ from itertools import chain
 from pathlib import PurePath
 
 from monai_triton.cohort.record.folder import Folder
-from monai_triton.cohort.record.records import Record, case_name, has_result, scan_checksum
+from monai_triton.cohort.record.records import Record, case_name, has_result, mark_of, scan_checksum
 from monai_triton.cohort.steps.cases import match_cases
 from monai_triton.cohort.steps.read import Earlier
 from monai_triton.cohort.steps.send import Sender
 from monai_triton.core.summary import some
-from monai_triton.finding.found import Found, fingerprint_of
+from monai_triton.finding.found import Found, fingerprint_of, folded
 
 
 @dataclass(frozen=True)
@@ -51,10 +51,9 @@ def plan_jobs(
     settled = stems.keys() | _lost_sources(scans, folder)
     new = [scan for scan in scans if scan.identity in misnamed or scan.identity not in settled]
     taken = folder.records.keys() - {*displaced, *misnamed.values()}
-    # Names that differ only in case are one file on macOS and Windows.
-    uses = Counter(stem.casefold() for stem in (*taken, *(scan.stem for scan in new)))
+    uses = Counter(folded(stem) for stem in (*taken, *(scan.stem for scan in new)))
     for scan in new:
-        stem = scan.stem if uses[scan.stem.casefold()] == 1 else f"{scan.stem}_{scan.identity[:8]}"
+        stem = scan.stem if uses[folded(scan.stem)] == 1 else f"{scan.stem}_{scan.identity[:8]}"
         while stem in taken:  # of a scan that was here before it moved
             stem += "_"
         stems[scan.identity] = stem
@@ -115,7 +114,7 @@ class _Claims:
         self._akin: dict[str, list[str]] = defaultdict(list)  # by `_names`
         self._undigested: dict[str, list[str]] = defaultdict(list)  # by their sources' folders
         for stem, record in self.free.items():
-            mark = record.get("scan_sha256") or record["made_from"]["input"]
+            mark = mark_of(record)
             for key in ((mark, _plain(stem)), (mark, None)):
                 self._known[key].append(stem)
             for name in _names(record["source"], _plain(stem)):

@@ -59,11 +59,21 @@ class Manifest:
             paths = [cells.path(index, required=True, uid=in_pacs) for index in images]
             compared = "" if reference is None else cells.path(reference, required=False)
             columns = {name: row.cells[index] for index, name in others.items()}
-            own = Case(row.cells[case], os.path.abspath(compared) if compared else None, columns)
+            own = Case(row.cells[case], _absolute(compared), columns, os.path.abspath(self.file))
             listed.append(Listed(own, paths, None if series is None else cells.rules(series)))
         if problems:
             raise ManifestError.of(self.file, *problems)
         return listed
+
+    def references(self) -> dict[str, str | None]:
+        """By case, with nothing checked."""
+        case, reference = self._column(CASE), self._column(_REFERENCE)
+        assert case is not None
+        cells = {r.cells[case]: "" if reference is None else r.cells[reference] for r in self._rows}
+        return {
+            name: _absolute(cell and located(self.file, cell.strip('"')))
+            for name, cell in cells.items()
+        }
 
     def _column(self, *keys: str) -> int | None:
         places = [index for index, key in enumerate(self._keys) if key in keys]
@@ -139,6 +149,10 @@ class _Cells:
         except ValueError as error:
             self._problem(f"{error}; rename the column {self.header[index]!r} if it is your own")
             return None
+
+
+def _absolute(path: str) -> str | None:
+    return os.path.abspath(path) if path else None
 
 
 def _is_comment(row: Row) -> bool:

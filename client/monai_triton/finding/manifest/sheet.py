@@ -1,6 +1,7 @@
 """The header and the rows of a CSV file, as people and spreadsheets save it."""
 
 import csv
+import io
 import json
 import re
 import unicodedata
@@ -46,7 +47,7 @@ def column_key(name: str) -> str:
 
 def read_sheet(file: Path) -> tuple[list[str], list[Row]]:
     """The header, and the rows below it that are not empty. Each is as long as the header."""
-    lines = re.findall(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+", _text(file))
+    lines = io.StringIO(_text(file), newline="").readlines()
     start, delimiter = _find_header(file, lines)
     first, *rows = _rows(file, lines, start, delimiter)
     header, keys = first.cells, [column_key(name) for name in first.cells]
@@ -111,8 +112,9 @@ def _find_header(file: Path, lines: list[str]) -> tuple[int, str]:
 
 def _rows(file: Path, lines: list[str], start: int, delimiter: str) -> Iterator[Row]:
     # Strict, since a quote that is never closed would swallow the rest. That forbids padding.
-    padded = (re.sub(rf'" +(?=[{delimiter}\r\n]|$)', '"', x) for x in lines[start:])
-    reader = csv.reader(padded, delimiter=delimiter, skipinitialspace=True, strict=True)
+    quoted = re.compile(rf'((?<![^{delimiter}\r\n]) *"(?:[^"]|"")*") *')
+    text = io.StringIO(quoted.sub(r"\1", "".join(lines[start:])), newline="")
+    reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=True)
     line, width = start + 1, 0
     try:
         for cells in reader:

@@ -131,19 +131,22 @@ def slicer_segments(stored: Scan, voxels: NDArray[Any]) -> "Segments | None":
     return ((name, voxels[layer] == value) for name, layer, value in places) if places else None
 
 
+def name_key(name: str) -> tuple[str, ...]:
+    """The same for `kidney_left` and `Left kidney`, but not for `ER+` and `ER-`."""
+    words = re.findall(r"[^\W_]+(?:[+-](?![^\W_]))?", name.casefold()[:60])  # DICOM cuts long ones
+    return tuple(sorted(words)) or (name,)
+
+
 def _from_segments(
     segments: "Segments", scan: Scan, labels: Sequence[CardLabel], channels: int
 ) -> Mask:
-    def key(name: str) -> str:
-        return " ".join(name.casefold().split())[:60]
-
     labels = list(labels)
-    unused: dict[str, list[CardLabel]] = {}
+    unused: dict[tuple[str, ...], list[CardLabel]] = {}
     for label in labels:
-        unused.setdefault(key(label["name"]), []).append(label)
+        unused.setdefault(name_key(label["name"]), []).append(label)
     voxels = np.zeros((channels, *scan.shape), np.uint16, order="F")
     for name, inside in segments:
-        if namesakes := unused.get(key(name)):
+        if namesakes := unused.get(name_key(name)):
             label = namesakes.pop(0) if len(namesakes) > 1 else namesakes[0]
         else:
             value = 1 + max(other["value"] for other in labels)

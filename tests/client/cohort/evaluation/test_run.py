@@ -14,8 +14,9 @@ import scipy.stats
 import SimpleITK as sitk
 from pydicom.sr.codedict import codes
 
-from monai_triton import evaluate
+from monai_triton import Client, evaluate
 from monai_triton.cohort.evaluation.summary import Statistic
+from monai_triton.rpc.connection import UnreachableError
 from monai_triton_server.demo.phantom import Phantom
 from tests.support import run, save_nifti, snapshot
 from tests.support.cohort import AFFINE, VOXEL_ML, block, command, contents, edit_mask, rows
@@ -267,3 +268,43 @@ def test_only_an_unchanged_table_of_ours_is_replaced(study):
     (study / TABLE).write_bytes(changed := (study / TABLE).read_bytes() + b"my sum\n")
     command("evaluate", study)
     assert contents(study / "set_aside") == {b"mine", changed}
+
+
+def test_a_mask_of_the_cases_earlier_scan_is_not_scored(bright, study, tmp_path, monkeypatch):
+    def gone(*_, **__):
+        raise UnreachableError("the server is gone")
+
+    lines = [("case", "image", "reference")]
+    for seed, case in enumerate(("001", "002"), 5):
+        lines.append((case, save_nifti(block(seed), tmp_path / f"{seed}.nii"), "labels/r0.nii.gz"))
+    monkeypatch.setattr(Client, "segment", gone)
+    file = write_manifest(tmp_path / "cases.csv", *lines)
+    bright(
+        "--manifest", file, "-o", study, "--jobs=1", status=1
+    )  # 001 fails, and 002 is not reached
+    assert "no longer lists 003" in command("evaluate", study, status=1).stderr
+    assert column(study, "status", TABLE) == {"001": "outdated", "002": "outdated", "003": "ok"}
+
+
+def test_a_copy_of_the_study_uses_its_own_references(study, tmp_path, tmp_path_factory):
+    copy = shutil.copytree(tmp_path, tmp_path_factory.mktemp("copy") / "study")
+    save_labels(block(0).spleen, copy / "labels/r0.nii.gz")
+    assert [evaluate(results)[0]["dice"] for results in (copy / "results", study)] == [1, DICE[0]]
+
+
+def test_other_references_in_the_manifest_are_never_passed_over_in_silence(bright, study, tmp_path):
+    (file := tmp_path / "cases.csv").write_text(file.read_text().replace("r0.nii", "r1.nii"))
+    assert "other references for 001," in command("evaluate", study).stderr
+    assert "is older than 001;" in bright("--manifest", file, "-o", study).stderr
+    assert "note" not in command("evaluate", study).stderr
+
+
+def test_the_seg_of_an_uneven_series_needs_its_scan(bright, tmp_path):
+    write_series(block().voxels, AFFINE, tmp_path / "a", keep=[*range(10), *range(10, 20, 2)])
+    bright(tmp_path / "a", "-o", out := tmp_path / "out", "--format=nifti", "--format=dicom-seg")
+    assert evaluate(out, reference=out / "a_seg.dcm")[0]["dice"] > 0.95
+    shutil.rmtree(tmp_path / "a")
+    assert (
+        "scan is missing"
+        in command("evaluate", out, "--reference", out / "a_seg.dcm", status=1).stderr
+    )

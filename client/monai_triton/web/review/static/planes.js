@@ -67,6 +67,7 @@ export class Planes {
     [this.#view, viewer.volumes, viewer.back, viewer.overlays] = [view, volumes, volumes[0], volumes.slice(1)];
     const onlyPlane = [SAGITTAL, CORONAL, AXIAL][sizes.indexOf(1)]; // of a 2-D image
     viewer.customLayout = onlyPlane === undefined ? LAYOUT : [{ sliceType: onlyPlane, position: [0, 0, 1, 1] }];
+    viewer.opts.isOrientationTextVisible = !view.picture;
     this.#offerTools();
     this.#applyWindow();
     this.#paint();
@@ -154,6 +155,7 @@ export class Planes {
     const mm = [...viewer.frac2mm(viewer.scene.crosshairPos)].slice(0, 3);
     const sides = mm.map((at, axis) => `${["LR", "PA", "IS"][axis][Number(at >= 0)]} ${Math.abs(at).toFixed(1)}`);
     const value = Number(scan.getValue(...voxel, scan.frame4D).toPrecision(5));
-    byId("place").textContent = `Axial ${voxel[2] + 1} of ${scan.dimsRAS[3]} · ${sides.join(" ")} mm · value ${value}`;
+    const place = `Axial ${voxel[2] + 1} of ${scan.dimsRAS[3]} · ${sides.join(" ")} mm · `;
+    byId("place").textContent = `${this.#view.picture ? "" : place}value ${value}`;
   }
 }

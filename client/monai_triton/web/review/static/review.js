@@ -10,7 +10,7 @@ const list = new CaseList(open);
 const planes = new Planes();
 const note = byId("note");
 
-let current; // the open case: {id, state, view, shown}
+let current; // the open case: {id, state, view, shown, maskSeen}
 let notices = [];
 let tag;
 let oldNote = ""; // as it was when the user began to type
@@ -34,7 +34,7 @@ function describe() {
   const problems = [...stale, ...entry.problems, ...(current.view?.problems ?? []), ...notices];
   byId("problems").replaceChildren(...problems.map((text) => element("li", {}, text)));
   if (note.value === oldNote) note.value = oldNote = entry.note;
-  byId("accept").disabled = !current.shown || !current.view?.labels.length && !current.view?.thumbnail;
+  byId("accept").disabled = !current.shown || !current.maskSeen;
   byId("reject").disabled = !current.shown;
   document.body.dataset.shown = current.shown ? current.id : "";
 }
@@ -70,11 +70,12 @@ async function draw(own, entry) {
   let drawn = view.volumes.includes("overlay") || (view.volumes.length && !view.thumbnail);
   if (drawn) {
     await planes.show(view).catch((error) => {
-      [drawn, view.labels] = [false, []];
+      drawn = false;
       view.problems.push(`the scan cannot be drawn (the viewer needs WebGL2): ${error.message}`);
     });
   }
   if (own !== current) return planes.clear();
+  own.maskSeen = drawn ? view.volumes.includes("overlay") : view.thumbnail && view.as_in_thumbnail;
   if (drawn) byId("cover").hidden = true;
   else if (view.thumbnail) cover("Its thumbnail, from when it was last run", server.thumbnailUrl(entry));
   else cover("There is nothing to show");
@@ -122,7 +123,8 @@ async function judge(verdict) {
   const saved = (await saveNote()) && (await save(own, { verdict }));
   own.judging = false;
   describe();
-  if (saved && verdict && own === current) open(list.neighbour(1));
+  const typing = document.activeElement === note; // the rest would go to the next case
+  if (saved && verdict && own === current && !typing) open(list.neighbour(1));
 }
 
 async function refresh() {
@@ -137,7 +139,9 @@ async function refresh() {
   }
   const asked = current?.id ?? new URLSearchParams(location.hash.slice(1)).get("case");
   if (!list.entries.has(asked)) {
+    if (note.value !== oldNote) warn(`The case was renamed or removed, so this note was not saved: ${note.value}`);
     note.value = oldNote;
+    note.blur();
     open(list.firstOpen);
   } else if (list.entries.get(asked).state !== current?.state) open(asked);
   else describe();

@@ -6,8 +6,7 @@ async function call(path, options) {
   });
   if (reply.ok || reply.status === 304) return reply;
   const { detail } = await reply.json().catch(() => ({}));
-  const message = typeof detail === "string" ? detail : reply.statusText;
-  throw Object.assign(new Error(message), { status: reply.status });
+  throw new Error(typeof detail === "string" ? detail : reply.statusText);
 }
 
 const url = (route, entry, more) =>
