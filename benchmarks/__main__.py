@@ -11,10 +11,11 @@ from benchmarks.parts import (
     footprint,
     modes,
     networks,
+    review,
+    scoring,
     serving,
     shell,
     speed,
-    study,
 )
 from benchmarks.subject import Subject
 from benchmarks.tables import ROOT, Results, machine
@@ -58,8 +59,8 @@ def main() -> None:
         if "files" in options.only:
             results.add("files", files.file_table(subject, options.rounds))
         if "study" in options.only:
-            results.add("scoring", study.scoring_table(subject, options.rounds))
-            results.add("review", study.review_table(subject))
+            results.add("scoring", scoring.scoring_table(subject, options.rounds))
+            results.add("review", review.review_table(subject))
         if "serving" in options.only:
             results.add("transports", serving.transport_table(subject, options.rounds))
             results.add("concurrency", serving.concurrency_table(subject, options.rounds))

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
-from benchmarks.parts.study import chromium, multiply, reviewing
+from benchmarks.parts.review import chromium, multiply, reviewing
 from benchmarks.serve import wait_until
 from tests.support import free_port, tool
 from tests.support.cohort import edit_mask
@@ -213,3 +213,22 @@ def test_a_note_begun_while_a_verdict_is_on_its_way_stays_with_its_case(study, t
         page.keyboard.type(" into the kidney\n")
         press(page, "j", "002")
     assert column(study, "verdict_note") == {"001": "leaks into the kidney", "002": "", "003": ""}
+
+
+def test_hundreds_of_labels_leave_the_background_clear_and_each_can_be_hidden(study, tab):
+    edit_mask(study / "001_mask.nii.gz", np.s_[2:-2, 2:-2], np.arange(1, 361).reshape(20, 18, 1))
+    with reviewing(study) as (url, _):
+        shows(page := tab(url), "001")
+
+        def picture():
+            return np.asarray(Image.open(io.BytesIO(page.locator("canvas").screenshot())))[..., :3]
+
+        page.keyboard.press("e")
+        whole = picture()
+        page.keyboard.press("m")
+        bare = picture()
+        page.keyboard.press("m")
+        page.locator("#labels input").nth(200).click()
+        axial = np.s_[:, : int(whole.shape[1] * 0.59)]
+        covered, hidden = ((whole != other).any(-1)[axial].sum() for other in (bare, picture()))
+        assert covered / hidden == pytest.approx(360, rel=0.15)

@@ -14,7 +14,7 @@ import psutil
 import pytest
 import requests
 
-from benchmarks.parts.study import reviewing
+from benchmarks.parts.review import reviewing
 from benchmarks.serve import wait_until
 from monai_triton.cohort.record.folder import Folder
 from monai_triton.cohort.review.cohort import Cohort, UnknownCaseError

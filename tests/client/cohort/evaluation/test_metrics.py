@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from benchmarks.parts.study import monai_scores
+from benchmarks.parts.scoring import monai_scores
 from monai_triton import evaluate, segment_cohort
 from monai_triton.cohort.evaluation.metrics import compare
 from monai_triton.cohort.regions import Region, regions_by_value

@@ -138,9 +138,11 @@ export class Planes {
     });
     const overlay = this.#viewer.volumes[1];
     if (overlay) {
-      colours.push(undefined); // NiiVue needs at least two
+      // NiiVue never uses the lowest 2/256 of a table, so ours begins well below code 0.
+      const I = [...colours.keys(), -1 - Math.ceil(colours.length / 64)];
+      colours.push(undefined);
       const [R, G, B] = [0, 1, 2].map((part) => colours.map((colour) => colour?.[part] ?? 0));
-      overlay.setColormapLabel({ R, G, B, A: colours.map((colour) => (colour ? 255 : 0)), I: [...colours.keys()] });
+      overlay.setColormapLabel({ R, G, B, A: colours.map((colour) => (colour ? 255 : 0)), I });
       overlay.opacity = 0.45;
     }
     this.#viewer.updateGLVolume();

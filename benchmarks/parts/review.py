@@ -1,0 +1,99 @@
+"""The review page in Chromium, and how soon a large cohort can be used there."""
+
+import json
+import shutil
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import nibabel
+import numpy as np
+
+from benchmarks.serve import BIN
+from benchmarks.subject import Subject
+from benchmarks.tables import duration, table
+from monai_triton import Client, segment_cohort
+from monai_triton_server.demo.phantom import centred_affine, make_phantom
+
+if TYPE_CHECKING:
+    from playwright.sync_api import Browser
+
+_CASES = 2000
+_QUIET = (
+    *("--disable-quic", "--no-first-run", "--disable-background-networking"),
+    *("--disable-component-update", "--disable-sync", "--enable-unsafe-swiftshader"),
+)
+
+
+@contextmanager
+def chromium(program: str) -> Iterator["Browser"]:
+    """Headless, and drawing on the CPU."""
+    from playwright.sync_api import sync_playwright  # the other parts run without it
+
+    with sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=program, args=list(_QUIET))
+
+
+@contextmanager
+def reviewing(results: Path, port: int = 0) -> Iterator[tuple[str, "subprocess.Popen[str]"]]:
+    """`monai-triton review`: its URL, and its process."""
+    command = [str(BIN / "monai-triton"), "review", str(results), f"--port={port}"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            assert process.stdout
+            yield process.stdout.readline().rpartition(" at ")[2].split()[0], process
+        finally:
+            process.terminate()
+
+
+def multiply(results: Path, stem: str, count: int) -> None:
+    """Copies of one case's mask and record, under other names, as if each had been run."""
+    record = json.loads((results / f"reports/{stem}.json").read_text())
+    (mask,) = record["outputs"]
+    for name in (f"copy{number:04}" for number in range(count)):
+        own = mask.replace(stem, name, 1)
+        shutil.copy(results / mask, results / own)
+        copy = record | {"name": name, "identity": name, "outputs": [own]}
+        copy |= {"digests": {own: record["digests"][mask]}}
+        copy.pop("case", None)
+        (results / f"reports/{name}.json").write_text(json.dumps(copy))
+
+
+def review_table(subject: Subject) -> str:
+    """A cohort of 2,000 copies of one small case, opened in Chromium."""
+    if not (program := shutil.which("chromium")):
+        return "Not run: Chromium is not installed."
+    top, shape = subject.work / "review", (32, 32, 16)
+    top.mkdir()
+    phantom = make_phantom(0, shape, centred_affine(shape, (3, 3, 5), (-85, -28, 20)))
+    nibabel.save(nibabel.Nifti1Image(phantom.voxels, phantom.affine), top / "case.nii")
+    with subject.serve() as server, Client(server.grpc_url) as client:
+        list(segment_cohort(client, top / "case.nii", out=top / "out"))
+    multiply(top / "out", "case", _CASES - 1)
+    with chromium(program) as browser:
+        page, marks = browser.new_page(), [time.perf_counter()]
+
+        def reached(selector: str) -> None:
+            page.wait_for_selector(selector, state="attached")
+            marks.append(time.perf_counter())
+
+        with reviewing(top / "out") as (url, _):
+            marks.append(time.perf_counter())
+            page.goto(url, wait_until="commit")
+            reached(f"#cases li:nth-child({_CASES})")
+            reached("body[data-shown=case]")
+            page.keyboard.press("a")
+            reached("body[data-shown=copy0000]")
+            page.fill("#search", "copy1234")
+            reached("#cases li:only-child")
+    steps = [
+        "The command listens",
+        "The whole list is shown",
+        "The first case is drawn",
+        "A verdict is stored, and the next case drawn",
+        "The list is filtered",
+    ]
+    return table(["Step", "Time"], zip(steps, map(duration, np.diff(marks)), strict=True))
