@@ -10,6 +10,7 @@ import tarfile
 import grimp
 import numpy as np
 import pytest
+import requests
 import torch
 
 from monai_triton import Client, MonaiTritonError
@@ -24,6 +25,7 @@ from monai_triton_server.runtimes import RUNTIMES
 from tests.server.sources.test_bundles import CHAINS, prepare, scan_for, worst_dice
 from tests.support import ROOT, background, dice, free_port, run, stock_bundle
 from tests.support.bundles import add_quick, checkout_models
+from tests.support.study import write_study
 
 
 @pytest.mark.parametrize(
@@ -192,6 +194,15 @@ def test_installs_from_a_wheel_and_from_git(server, flank, tmp_path):
         "'server' extra"
         in run(programs / "monai-triton-server", "demo", status=1, cwd=tmp_path).stderr
     )
+    command, out = programs / "monai-triton", tmp_path / "out"
+    study = ("--manifest", write_study(tmp_path), "--url", server.grpc_url, "--model=bright")
+    run(command, "segment", *study, "-o", out)
+    assert "3 of 3 cases scored" in run(command, "evaluate", out).stdout
+    assert "'web' extra" in run(command, "review", out, status=1).stderr
+    new_environment(tmp_path / "venv", f"{built}[web]")
+    offline, port = os.environ | {"NPM_CONFIG_REGISTRY": (tmp_path / "none").as_uri()}, free_port()
+    with background(command, "review", out, "--port", port, port=port, env=offline):
+        assert b"Niivue" in requests.get(f"http://127.0.0.1:{port}/niivue.umd.js").content
     for requirement in (f"{built}[server]", f"monai-triton[server] @ git+file://localhost{ROOT}"):
         run(programs / "pip", "uninstall", "--yes", "monai-triton")
         new_environment(tmp_path / "venv", requirement)

@@ -58,6 +58,8 @@ class Cohort:
         self._checksums: dict[tuple[str, str], str | None] = {}
         self._views = lru_cache(_VIEWS_KEPT)(self._new_view)
         self._now()
+        if self._histories:  # the last review may have been killed
+            self._keeper.update()
 
     def close(self) -> None:
         """Bring the table up to date, if it is not."""
