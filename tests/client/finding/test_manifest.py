@@ -1,10 +1,13 @@
 """A manifest, however it was saved, is read right or refused with the cause."""
 
+import os
+
 import pytest
 
 from monai_triton import ScanError
 from monai_triton.finding.found import Case
 from monai_triton.finding.manifest.cases import Manifest
+from tests.support import run
 
 CLEAN = 'case,image,site\n007,scans/a.nii,"Zürich, ZH"\nP 2,scans/b.nii,08\n'
 SEMICOLONS = "case;image;site\n007;scans/a.nii;Zürich, ZH\nP 2;scans/b.nii;08\n"
@@ -123,3 +126,12 @@ def test_a_name_is_never_a_path_and_no_two_share_a_file():
     stems = [Case(name, None, {}).stem for name in names]
     assert len(set(stems)) == len(names) and stems[0] == "a_b"
     assert not [s for s in stems if set(s) & set("/\\") or s[0] == "." or len(s.encode()) > 160]
+
+
+def test_a_case_that_the_locale_cannot_spell_is_named(read, tmp_path):
+    read(CLEAN.replace("P 2", "Müller"))
+    plain = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    call = ("monai-triton", "segment", "--manifest", tmp_path / "cases.csv", "--dry-run")
+    assert (
+        "line 3: the case has a name outside this locale" in run(*call, env=plain, status=1).stderr
+    )

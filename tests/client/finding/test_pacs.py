@@ -17,6 +17,7 @@ from tests.client.formats.test_volumes import two_phases
 from tests.support import background, free_port, run, tool
 from tests.support.cohort import AFFINE, block, command, rows, volume_ml, volumes
 from tests.support.dicom import assert_valid, write_series
+from tests.support.study import column, save_labels, write_manifest
 
 LOGIN = "reader:hunter2"
 JSON = "application/dicom+json"
@@ -248,3 +249,15 @@ def test_ca_file_reaches_the_pacs(bright, archive, tmp_path):
     assert "check --ca-file" in bright(*call, status=1).stderr
     bright(*call, "--ca-file", certificate)
     assert len(archive.segs()) == 1
+
+
+def test_a_manifest_may_name_series_in_a_pacs(bright, archive, tmp_path):
+    uid, *call = archive.call()
+    reference = save_labels(block(slices=10).spleen, tmp_path / "label.nii")
+    lines = ("case", "image", "reference"), ("007", uid, reference), ("008", "1.2.3", "")
+    file = write_manifest(tmp_path / "cases.csv", *lines)
+    for earlier in (False, True):
+        assert ("done earlier" in bright("--manifest", file, *call, status=1).stdout) == earlier
+    assert "0 series with the UID 1.2.3" in column(tmp_path / "out", "error")["008"]
+    command("evaluate", tmp_path / "out")
+    assert column(tmp_path / "out", "dice", "evaluation.csv") == {"007": "1.0", "008": ""}
