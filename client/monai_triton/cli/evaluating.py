@@ -46,7 +46,7 @@ def _with_bar(scored: Iterable[Scored], total: int) -> Iterable[Scored]:
 
 def _show(summary: LabelSummary) -> None:
     say(summary.heading)
-    lines = [[statistic.title, *statistic.cells()] for statistic in summary.statistics.values()]
+    lines = [[statistic.title, *statistic.cells] for statistic in summary.statistics.values()]
     widths = [max(map(len, column)) for column in zip(HEADER, *lines, strict=True)]
     for line in [HEADER, *lines] if lines else ():
         say("  " + "  ".join(map(str.ljust, line, widths)).rstrip())

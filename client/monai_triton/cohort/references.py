@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,11 @@ class Segment:
     name: str | None = None
     value: int | None = None
     channel: int = 0
+
+    @cached_property
+    def key(self) -> object:
+        """One of the `_keys` of the label that it is."""
+        return (self.channel, self.value) if self.name is None else name_key(self.name)
 
     def is_called(self, text: str) -> bool:
         """By the value or the name that a user typed."""
@@ -78,9 +84,11 @@ class Reference:
     ) -> Region | None:
         """None where the reference says that the label is absent. Raises where that is a guess."""
         typed = next((own for name, own in matches.items() if same_name(name, label["name"])), None)
+        its_keys, known_keys = _keys([label]), _keys(known)
+        namesakes = [segment for segment in self.segments if segment.key in its_keys]
+        strangers = [s for s in self.segments if s.region and s.key not in known_keys]
         if typed is None:
-            own = [segment for segment in self.segments if _is(segment, label)]
-            strangers = [s for s in self.segments if s.region and not any(_is(s, k) for k in known)]
+            own = namesakes
             channels = 1 + max(other["channel"] for other in known)
             if self.channels not in (None, channels):
                 cause = f"it has {self.channels} channel(s), and the model's masks {channels}"
@@ -90,9 +98,11 @@ class Reference:
         else:
             own = [s for s in self.segments if any(s.is_called(text) for text in typed)]
             if self.channels is None:
-                own += [segment for segment in self.segments if _is(segment, label)]
+                own += namesakes
+            else:  # the model's values say nothing here
+                strangers = [segment for segment in self.segments if segment.region]
             spoken_for = [text for texts in matches.values() for text in texts]
-            strangers = [s for s in self.segments if s.region and not _any(s, spoken_for, known)]
+            strangers = [s for s in strangers if not any(map(s.is_called, spoken_for))]
             by_value = self.channels == 1 and any(text.isdecimal() for text in typed)
             in_doubt = not own and not by_value
             if self.channels not in (None, 1):
@@ -122,15 +132,9 @@ def same_name(first: str, second: str) -> bool:
     return name_key(first) == name_key(second)
 
 
-def _is(segment: Segment, label: CardLabel) -> bool:
-    if segment.name is not None:
-        return same_name(segment.name, label["name"])
-    return (segment.channel, segment.value) == (label["channel"], label["value"])
-
-
-def _any(segment: Segment, texts: Iterable[str], known: Collection[CardLabel]) -> bool:
-    named = segment.name is not None and any(_is(segment, label) for label in known)
-    return named or any(map(segment.is_called, texts))
+def _keys(labels: Iterable[CardLabel]) -> set[object]:
+    """By name, and by channel and value."""
+    return {key for e in labels for key in (name_key(e["name"]), (e["channel"], e["value"]))}
 
 
 def _onto_grid(stored: Scan, grid: Scan) -> NDArray[Any]:

@@ -104,10 +104,7 @@ class Scorer:
         grid = case.grid
         assert grid.affine is not None
         agreement = compare(mask, reference, grid.shape, grid.affine, self.tolerance_mm)
-        empty = ("ok", "mask_empty", "reference_empty", "both_empty")[
-            (not mask) + 2 * (not reference)
-        ]
-        row = replace(row, dice=round(agreement.dice, 6), status=empty)
+        row = replace(row, dice=round(agreement.dice, 6), status=_status(mask, reference))
         if case.is_picture:
             return row
         ours, theirs = (voxel_ml(grid.affine) * (r.count if r else 0) for r in (mask, reference))
@@ -119,6 +116,12 @@ class Scorer:
             volume_ml=round(ours, 4),
             reference_ml=round(theirs, 4),
         )
+
+
+def _status(mask: Region | None, reference: Region | None) -> str:
+    if mask:
+        return "ok" if reference else "reference_empty"
+    return "mask_empty" if reference else "both_empty"
 
 
 def _failed(row: Score, error: MonaiTritonError) -> Score:

@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -36,6 +37,7 @@ class Statistic:
         low, high = np.percentile(means, (2.5, 97.5))
         return float(low), float(high)
 
+    @cached_property
     def cells(self) -> list[str]:
         """The mean, its interval, the median, and how many the mean is of."""
         text, interval = f"{{:.{self.decimals}f}}".format, self.interval()
@@ -60,7 +62,7 @@ class LabelSummary:
         """The worst first."""
         return sorted((r for r in self.rows if r.dice is not None), key=lambda r: r.dice or 0)
 
-    @property
+    @cached_property
     def statistics(self) -> dict[str, Statistic]:
         """By column, for those that have a value."""
         columns = {

@@ -106,10 +106,11 @@ def _our_places(folder: Folder, header: list[str], lines: list[list[str]]) -> di
     """Of two columns with one name, ours is the one that holds more of our values."""
     at: dict[str, int] = {}
     patients = PATIENT_COLUMNS if _has_our_patients(folder, header, lines) else ()
+    judged = {"verdict", "verdict_note"}.intersection(folder.further_columns)
+    said = _ever_said(folder) if judged else set()
     for name in (*COLUMNS, *patients, *folder.further_columns):
         places = [index for index, other in enumerate(header) if other == name]
-        if name in ("verdict", "verdict_note") and name in folder.further_columns:
-            said = _ever_said(folder)  # a column that holds anything else has become the user's
+        if name in judged:  # a column that holds anything else has become the user's
             places = [index for index in places if all(line[index] in said for line in lines)]
         if len(places) > 1:
             values = _our_values(folder, name)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing_extensions import TypedDict
 
 from monai_triton.cohort.record.changes import digest_at
-from monai_triton.cohort.record.records import Record, has_digests, sha256
+from monai_triton.cohort.record.records import Record, has_digests, last_seen, sha256
 from monai_triton.formats.outputs.ours import ENDINGS
 
 
@@ -37,13 +37,13 @@ class MaskFiles:
     @classmethod
     def as_recorded(cls, stem: str, record: Record) -> "MaskFiles":
         """Without a look at the files."""
-        return cls._from(stem, record, lambda name: _last_seen(record).get(name, "unknown"))
+        return cls._from(stem, record, lambda name: last_seen(record).get(name, "unknown"))
 
     @classmethod
     def _from(cls, stem: str, record: Record, digest: Callable[[str], str | None]) -> "MaskFiles":
         names = {f: stem + end for f, end in ENDINGS.items() if stem + end in record["outputs"]}
         digests = {f: now for f, name in names.items() if (now := digest(name))}
-        seen = _last_seen(record)
+        seen = last_seen(record)
         changed = [names[f] for f, now in digests.items() if now != seen.get(names[f])]
         return cls(digests, changed if has_digests(record) else [], record)
 
@@ -67,10 +67,6 @@ class MaskFiles:
         same_voxels = now["mask_checksum"] and now["mask_checksum"] == then["mask_checksum"]
         same_mask = bool(same_voxels) or now["mask_sha256"] == then["mask_sha256"]
         return same_mask and then["scan_checksum"] in (None, now["scan_checksum"])
-
-
-def _last_seen(record: Record) -> dict[str, str]:
-    return record.get("digests", {}) | record.get("kept", {})
 
 
 def _digest(path: str) -> str | None:

@@ -192,6 +192,11 @@ def has_digests(record: Record) -> bool:
     return record.get("digests") is not None
 
 
+def last_seen(record: Record) -> dict[str, str]:
+    """The digest of each of its files when a run last saw it, whoever wrote it."""
+    return record.get("digests", {}) | record.get("kept", {})
+
+
 def warnings_of(record: Record) -> list[Finding]:
     """Those of its report, and its own."""
     outdated = [warning("outdated", record["outdated"])] if record.get("outdated") else []

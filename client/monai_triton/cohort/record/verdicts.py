@@ -10,7 +10,7 @@ from typing import Literal, cast
 import filelock
 from typing_extensions import NotRequired
 
-from monai_triton.cohort.record.changes import backup_name, digest_at
+from monai_triton.cohort.record.changes import backup_name
 from monai_triton.cohort.record.folder import Folder
 from monai_triton.cohort.record.masks import MaskFiles, Seen
 from monai_triton.cohort.record.records import FORMAT_VERSION, check_version, parse_json
@@ -41,7 +41,7 @@ class Judgement:
     @classmethod
     def of(cls, history: list[Entry], masks: MaskFiles) -> "Judgement":
         """From the last verdict and the last note."""
-        note = next((entry["note"] for entry in reversed(history) if "note" in entry), "")
+        note = _last_note(history)
         last = next((entry for entry in reversed(history) if "verdict" in entry), None)
         if last is None or not last["verdict"]:
             return cls(note=note)
@@ -52,10 +52,15 @@ class Judgement:
         return f"{self.verdict} (stale)" if self.stale else self.verdict
 
 
+def _last_note(history: list[Entry]) -> str:
+    return next((entry["note"] for entry in reversed(history) if "note" in entry), "")
+
+
 def read_history(file: Path) -> list[Entry] | None:
     """None if the file is damaged, or is not ours."""
     try:
-        value = parse_json(file.read_bytes()) if digest_at(file) else {"history": []}
+        content = file.read_bytes() if os.path.lexists(file) else b""
+        value = parse_json(content) if content else {"history": []}
         if value["history"]:
             check_version(value, file)
         sound = all(
@@ -107,7 +112,7 @@ def add_entry(folder: Folder, stem: str, entry: Entry, replaces_note: str = "") 
             if (history := read_history(file)) is None:
                 history = []
                 os.rename(file, backup_name(file))
-            theirs = next((each["note"] for each in reversed(history) if "note" in each), "")
+            theirs = _last_note(history)
             if "note" in entry and theirs != replaces_note and theirs not in entry["note"]:
                 entry = entry | {"note": f"{theirs}\n{entry['note']}".strip()}
             history.append(entry)

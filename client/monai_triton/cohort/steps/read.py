@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from monai_triton.cohort.record.changes import digest_at
-from monai_triton.cohort.record.records import UNUSABLE_EDIT, Record, is_transient
+from monai_triton.cohort.record.records import UNUSABLE_EDIT, Record, is_transient, last_seen
 from monai_triton.cohort.steps.send import Sender
 from monai_triton.cohort.steps.write import Result, mask_checksum
 from monai_triton.core.contract import Limits
@@ -39,7 +39,7 @@ class Earlier:
         self._folder, self._limits, self.record = folder, limits, record
         self.report, self.edited = record["report"], has_warning(record["report"], "edited")
         self.digests = {n: now for n in record["outputs"] if (now := digest_at(folder / n))}
-        self._seen = seen = record.get("digests", {}) | record.get("kept", {})
+        self._seen = seen = last_seen(record)
         self.whole = all(seen.get(n, "") == self.digests.get(n) for n in record["outputs"])
         names = {stem + ending: format for format, ending in ours.ENDINGS.items()}
         self.masks = {name: format for name, format in names.items() if name in self.digests}
