@@ -57,6 +57,7 @@ def url(tmp_path_factory):
     models = {
         "bands": (SLOPES, BIASES, NAMES, argmax),
         "nested": ([0.1] * 3, [-5, -15, -25], ["whole", "core", "centre"], above),
+        "difference": ([0, 0, 0.1, -0.1], [0, -5], ["background", "lesion"], argmax),
         "grey": ([0, 0.1], [0, -5], ["background", "cell"], argmax, 2),
         "red": ([0, 0, 0, 0.1, 0, 0], [0, -5], ["background", "cell"], argmax, 2),
     }
@@ -265,6 +266,19 @@ def test_every_case_is_scored_for_every_label_of_the_study(client, tmp_path):
         "ok",
         0,
     )
+
+
+def test_a_manifests_channels_reach_the_model_in_its_order(url, tmp_path):
+    for name, voxels in {"a.nii": VOXELS, "b.nii": np.full_like(VOXELS, 100)}.items():
+        nibabel.save(nibabel.Nifti1Image(voxels, AFFINE), tmp_path / name)
+    save_labels(TRUTH > 1, tmp_path / "labels.nii")
+    lines = [("ab", "b.nii", "a.nii", "labels.nii"), ("ba", "a.nii", "b.nii", "labels.nii")]
+    file = write_manifest(tmp_path / "cases.csv", ("case", "image_2", "image", "reference"), *lines)
+    out = tmp_path / "out"
+    command("segment", "--manifest", file, "-o", out, "--url", url, "--model=difference")
+    assert np.array_equal(voxels_of(out / "ab_mask.nii.gz"), TRUTH > 1)
+    assert np.array_equal(voxels_of(out / "ba_mask.nii.gz"), TRUTH == 0)
+    assert scores(out) == [("ab", "lesion", "ok", 1), ("ba", "lesion", "ok", 0)]
 
 
 def test_regions_are_scored_by_channel_or_as_matched(segment, tmp_path):
