@@ -1,9 +1,8 @@
 """Series for tests, written with pydicom; and what we write, read by other programs."""
 
-import highdicom
 import numpy as np
 import pydicom
-import SimpleITK as sitk
+import pytest
 from nibabel import Nifti1Image
 from nibabel.processing import resample_from_to
 from pydicom.uid import CTImageStorage, EnhancedMRImageStorage, ExplicitVRLittleEndian, generate_uid
@@ -134,6 +133,7 @@ def write_enhanced(file, frames, series_uid, number=1):
 
 
 def itk_volume(file):
+    sitk = pytest.importorskip("SimpleITK")
     image = sitk.ReadImage(file)
     lps = np.eye(4)
     lps[:3] = np.column_stack(
@@ -165,6 +165,10 @@ def seg_volume(file, like):
     return volume
 
 
+def _read_seg(file):
+    return pytest.importorskip("highdicom").seg.segread(file)
+
+
 def assert_valid(file, mask=None, affine=None):
     """By dciodvfy; and a SEG gives highdicom this mask, if one is given."""
     said = run(tool("dciodvfy"), file, status=None).stderr
@@ -179,7 +183,7 @@ def assert_valid(file, mask=None, affine=None):
         for n in (value if isinstance(value, pydicom.multival.MultiValue) else [value])
     )
     if mask is not None:
-        volume = highdicom.seg.segread(file).get_volume(combine_segments=True)
+        volume = _read_seg(file).get_volume(combine_segments=True)
         assert volume.array.size == mask.size
         found = on_grid(volume.array, LPS @ volume.affine, Phantom(mask, None, affine))
         assert np.array_equal(found, mask)
@@ -193,9 +197,7 @@ def save_valid(result, folder):
     assert_valid(seg, result.mask if stack.regular else None, result.affine)
     if not stack.regular:  # such slices are no volume to highdicom, so it is asked for each
         uids = [found.uid for found in stack.slices]
-        frames = highdicom.seg.segread(seg).get_pixels_by_source_instance(
-            uids, combine_segments=True
-        )
+        frames = _read_seg(seg).get_pixels_by_source_instance(uids, combine_segments=True)
         assert np.array_equal(frames, stack.to_slices(result.mask))
     return seg, structures
 
