@@ -25,6 +25,11 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or any(p in str(error).lower() for p in _OUT_OF_MEMORY)
 
 
+def asks_for_less(error: BaseException) -> bool:
+    """Whether a smaller batch may succeed."""
+    return is_out_of_memory(error) or isinstance(error, BatchTooLargeError)
+
+
 def cause_of(error: BaseException) -> str:
     """One line. TorchScript puts a traceback before the cause, and CUDA puts hints after it."""
     lines = [line for line in str(error).splitlines() if line.strip()] or [type(error).__name__]

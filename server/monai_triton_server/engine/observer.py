@@ -29,7 +29,7 @@ class Observer:
         self._seconds[stage] += seconds
 
     def progressed(self, done: int, total: int) -> None:
-        """So many windows have run. The total grows when another pass starts."""
+        """The networks have had so many inputs. The total may change when another pass starts."""
 
     def add_box(self, box: Box, scores: torch.Tensor) -> None:
         """Exact windows gave these blended scores; where folds run one by one, one fold's."""
@@ -51,7 +51,13 @@ class Watch:
         self.observer, self._device = observer, device
         self._last = time.perf_counter()
         self.windows_done = self.windows_planned = self.windows_skipped = 0
-        self.windows_scouted = 0  # those of the done that were none of MONAI's
+        self.windows_scouted = 0  # those of the done that were none of the inferer's
+        self.inputs_per_window = 1  # its folds and flips
+        self._inputs_done = self._parts_begun = self._parts_left = 0
+
+    def begin_part(self, left: int) -> None:
+        """Each of the parts that are `left` after this one is taken to cost what those before did."""
+        self._parts_begun, self._parts_left = self._parts_begun + 1, left
 
     def lap(self, stage: Stage) -> None:
         """Book the time since the last lap, queued kernels included, to `stage`."""
@@ -68,8 +74,20 @@ class Watch:
             if self.observer.is_cancelled():
                 raise CancelledError("the request was cancelled")
             scores = network(batch)
-            self.windows_done += len(batch)
-            self.observer.progressed(self.windows_done, self.windows_planned)
+            self._inputs_done += len(batch)
+            planned = self.windows_planned * self.inputs_per_window
+            planned += planned * self._parts_left // max(self._parts_begun, 1)
+            self.observer.progressed(self._inputs_done, max(planned, self._inputs_done))
             return scores
 
         return followed
+
+    def count(self, network: Network) -> Network:
+        """The network with all its folds and flips, whose every input now counts as a window."""
+
+        def counted(batch: torch.Tensor) -> torch.Tensor:
+            scores = network(batch)
+            self.windows_done += len(batch)
+            return scores
+
+        return counted

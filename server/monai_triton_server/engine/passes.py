@@ -55,7 +55,7 @@ class Passes:
         self._part, self._prepared, self._network = part, prepared, network
         self._new, self._structures, self._watch = new, structures, watch
         self._image = prepared.image
-        self._windows = Windows.like_monai(self._image.shape[1:], part.tiling)
+        self._windows = Windows.over(self._image.shape[1:], part.tiling)
         self._fast_sighting: Sighting | None = None
         self.ran_all = False
         # What the scout saw of each filtered label where no voxel was settled.
@@ -63,7 +63,7 @@ class Passes:
 
     @cached_property
     def _held(self) -> HeldWindows:
-        batch = _batch_size(self._part, self._image.device)
+        batch = batch_size(self._part, self._image.device)
         return HeldWindows(self._image, self._windows, self._network, batch, self._watch)
 
     @cached_property
@@ -71,7 +71,7 @@ class Passes:
         return reach(self._prepared.grid, self._prepared.scan_grid)
 
     def exact(self, readers: Sequence[Reader] = ()) -> Decoder:
-        """All of MONAI's windows."""
+        """All of the inferer's windows."""
         decoder = self._over(frozenset(self._windows.starts), readers, hold=False)
         self._watch.windows_skipped += self._held.never_run
         self.ran_all = True
@@ -116,7 +116,10 @@ class Passes:
 
     def _scout(self) -> torch.Tensor | None:
         """What a first look at the body shows. None if there is no body, or no cheap look."""
-        windows, every_part = self._windows, not all(s.largest_of for s in self._structures)
+        windows, focus = self._windows, self._part.focus
+        every_part = not (
+            (focus and focus.reduced_scout) or all(s.largest_of for s in self._structures)
+        )
         # Small parts are lost at a smaller scale, which is no loss where only the largest counts.
         image = self._image if every_part else reduced(self._image, windows.size)
         if not (inputs := scout_inputs(image, self._part, every_part=every_part)):
@@ -151,7 +154,7 @@ class Passes:
         self, image: torch.Tensor, tiles: Windows
     ) -> Iterator[tuple[Start, torch.Tensor]]:
         self._watch.windows_planned += len(tiles.starts)
-        batch = 1 if self._part.stride else _batch_size(self._part, image.device)
+        batch = 1 if self._part.stride else batch_size(self._part, image.device)
         return run_windows(image, tiles, self._network, batch)
 
     def _decoder(self) -> Decoder:
@@ -194,7 +197,8 @@ class Passes:
             self._watch.lap("post")
 
 
-def _batch_size(part: Part, device: torch.device) -> int:
+def batch_size(part: Part, device: torch.device) -> int:
+    """How many inputs a network gets in one call."""
     if device.type == "cuda":
         return min(network.gpu_batch for network in part.networks)
     # On the CPU, more windows than threads only take more memory.

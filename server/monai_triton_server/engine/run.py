@@ -1,6 +1,7 @@
 """The run of a plan's parts: prepare the image, pass windows over it, and decode their scores."""
 
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -11,11 +12,13 @@ from monai_triton_server.engine.geometry.boxes import slab_box
 from monai_triton_server.engine.geometry.prepare import Prepared, prepare
 from monai_triton_server.engine.mask.decode import AddingDecoder, Decoder, as_mask, run_ops
 from monai_triton_server.engine.mask.ensemble import mean_of, vote_of
+from monai_triton_server.engine.mask.operations import merge
 from monai_triton_server.engine.mask.probabilities import ProbabilityMaps
 from monai_triton_server.engine.mask.regions import Mask
 from monai_triton_server.engine.observer import Watch
-from monai_triton_server.engine.passes import NewDecoder, Passes, Reader
-from monai_triton_server.engine.scores import FiniteNetwork, Network, averaged, on_slices
+from monai_triton_server.engine.passes import NewDecoder, Passes, Reader, batch_size
+from monai_triton_server.engine.scores import FiniteNetwork, Network, averaged, mirrored, on_slices
+from monai_triton_server.engine.tiling.gaussian import rounded_as_nnunet
 from monai_triton_server.plan.grid import Grid
 from monai_triton_server.plan.labels import Place
 from monai_triton_server.plan.ops.ensemble import Mean
@@ -50,12 +53,35 @@ class Run:
         self.warnings: list[Finding] = []
         self.probabilities: torch.Tensor | None = None
 
-    def masks(self, networks: Sequence[Network], scan: torch.Tensor, grid: Grid) -> Iterator[Mask]:
-        """The labels that each part finds in the scan, one part at a time."""
+    def mask(self, networks: Sequence[Network], scan: torch.Tensor, grid: Grid) -> Mask:
+        """The labels that the parts find in the scan."""
+        if not self._plan.shared:
+            return merge(self._masks(networks, scan, grid))
+        if not (shared := prepare(self._plan.shared, scan, grid)):
+            return Mask.empty(self._plan, grid, scan.device)
+        mask = merge(self._masks(networks, shared.image, shared.grid))
+        return replace(mask, values=shared.restore_labels(mask.values), grid=grid)
+
+    def _masks(self, networks: Sequence[Network], scan: torch.Tensor, grid: Grid) -> Iterator[Mask]:
+        """Of each part that holds a wanted label, one at a time."""
         remaining = iter(networks)
-        for part in self._plan.parts:
-            folds = [on_slices(next(remaining), part.tiling.slice_axis) for _ in part.networks]
-            yield self._part(part, folds, scan, grid)
+        parts = [(part, [next(remaining) for _ in part.networks]) for part in self._plan.parts]
+        parts = [(part, folds) for part, folds in parts if self._is_wanted(part)] or parts[:1]
+        for number, (part, folds) in enumerate(parts, 1):
+            self._watch.begin_part(left=len(parts) - number)
+            mask = self._part(part, [self._fold(part, f, scan.device) for f in folds], scan, grid)
+            self._watch.lap("post")
+            yield mask
+
+    def _is_wanted(self, part: Part) -> bool:
+        places = self._wanted.places
+        return not (places and part.label_map) or any(p.value in part.label_map for p in places)
+
+    def _fold(self, part: Part, network: Network, device: torch.device) -> Network:
+        """One fold with all its flips, for windows of three axes."""
+        fold = on_slices(self._watch.follow(network), part.tiling.slice_axis)
+        fold = mirrored(fold, part.mirror_axes, batch_size(part, device))
+        return rounded_as_nnunet(fold) if part.tiling.step else fold
 
     def _part(self, part: Part, folds: list[Network], scan: torch.Tensor, grid: Grid) -> Mask:
         prepared = prepare(part.prepare, scan, grid)
@@ -66,7 +92,7 @@ class Run:
             return Mask.empty(self._plan, grid, scan.device)
         how = part.probabilities if self._maps_of else None
         maps = [ProbabilityMaps(how, self._maps_of, prepared)] if how else []
-        if self._wanted.mode not in part.modes:
+        if self._wanted.mode not in part.modes and not self.warnings:
             self.warnings.append(_UNAVAILABLE[self._wanted.mode].copy())
         if part.ensemble:
             mask = self._fold_by_fold(part, part.ensemble, prepared, folds, maps)
@@ -118,7 +144,8 @@ class Run:
         folds: list[Network],
         readers: Sequence[Reader],
     ) -> Mask:
-        network = FiniteNetwork(self._watch.follow(averaged(folds, part.mirror_axes, part.shares)))
+        network = FiniteNetwork(self._watch.count(averaged(folds, part.shares)))
+        self._watch.inputs_per_window = len(folds) * 2 ** len(part.mirror_axes)
         mode = self._wanted.mode if self._wanted.mode in part.modes else "exact"
         focus = part.focus if mode != "exact" else None
         structures = focus.structures(self._wanted.places, self._keep_largest) if focus else []

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from monai_triton.core.errors import ScanError
+from monai_triton_server.engine.faults import asks_for_less
 
 Network = Callable[[torch.Tensor], torch.Tensor]  # a batch of inputs to a batch of scores
 
@@ -15,27 +16,44 @@ DOUBT_LOGITS = 2.0
 _SAMPLE = 4096
 
 
-def averaged(
-    folds: Sequence[Network], mirror_axes: Sequence[int], shares: Sequence[float] | None = None
-) -> Network:
-    """The mean score of each fold on each set of flips along the image's `mirror_axes`."""
-    if len(folds) == 1 and not mirror_axes:
-        return folds[0]
-    dims = [2 + axis for axis in mirror_axes]
+def mirrored(network: Network, axes: Sequence[int], most: int) -> Network:
+    """The mean score over each set of flips along the image's `axes`, `most` inputs to a call."""
+    dims = [2 + axis for axis in axes]
     flips = [some for count in range(len(dims) + 1) for some in itertools.combinations(dims, count)]
 
     def mean(batch: torch.Tensor) -> torch.Tensor:
-        total = None
-        for fold, share in zip(folds, shares or [1 / len(folds)] * len(folds), strict=True):
-            for flip in flips:
-                scores = fold(batch.flip(flip)).flip(flip) if flip else fold(batch)
-                total = torch.zeros_like(scores) if total is None else total
-                total.add_(scores, alpha=share / len(flips))
-                del scores  # so that the network's buffer is free before the next call needs one
-        assert total is not None
+        total: torch.Tensor | None = None
+        together = max(most // len(batch), 1)
+        for first in range(0, len(flips), together):
+            some = flips[first : first + together]
+            try:
+                scores = network(torch.cat([batch.flip(flip) for flip in some]))
+            except (MemoryError, RuntimeError) as error:
+                if len(some) == 1 or not asks_for_less(error):
+                    raise
+                break
+            for flip, own in zip(some, scores.split(len(batch)), strict=True):
+                total = own.clone() if total is None else total.add_(own.flip(flip))
+            del scores, own  # so that the network's buffer is free before the next call needs one
+        else:
+            assert total is not None
+            return total.div_(len(flips))
+        return mirrored(network, axes, 1)(batch)
+
+    return mean if axes else network
+
+
+def averaged(folds: Sequence[Network], shares: Sequence[float] | None = None) -> Network:
+    """The folds' mean score."""
+
+    def mean(batch: torch.Tensor) -> torch.Tensor:
+        first, *others = shares or [1 / len(folds)] * len(folds)
+        total = folds[0](batch) * first
+        for fold, share in zip(folds[1:], others, strict=True):
+            total.add_(fold(batch), alpha=share)
         return total
 
-    return mean
+    return mean if len(folds) > 1 else folds[0]
 
 
 def on_slices(network: Network, axis: int | None) -> Network:

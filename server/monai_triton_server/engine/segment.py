@@ -14,7 +14,7 @@ from monai_triton.core.report import Finding, LabelEntry, Mode
 from monai_triton_server.engine import findings, memory
 from monai_triton_server.engine.admission import admit
 from monai_triton_server.engine.mask.measure import measure
-from monai_triton_server.engine.mask.operations import contour_of, keep_largest, keep_only, merge
+from monai_triton_server.engine.mask.operations import contour_of, keep_largest, keep_only
 from monai_triton_server.engine.observer import Observer, Watch
 from monai_triton_server.engine.run import Run, Wanted
 from monai_triton_server.engine.scores import Network
@@ -80,7 +80,7 @@ class Segmenter:
         filtering = plan.keep_largest if request.keep_largest is None else request.keep_largest
         places = None if wanted == plan.labels else {Place(w.channel, w.value) for w in wanted}
         run = Run(plan, watch, Wanted(request.mode, places), filtering, maps_of)
-        mask = merge(run.masks(networks, scan, grid))
+        mask = run.mask(networks, scan, grid)
         for op in plan.finish if filtering else ():
             mask = keep_largest(op, mask, plan)
         if wanted != plan.labels:

@@ -1,7 +1,7 @@
 """From `pipeline.json` to a `Plan`. This is the only code in a server that reads a `_target_`."""
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -9,25 +9,44 @@ from pydantic import ValidationError
 
 from monai_triton_server.plan import labels, order
 from monai_triton_server.plan.focus import compile_focus
-from monai_triton_server.plan.ops import AFTER_NETWORK, BEFORE_NETWORK, DecodeOp, Op, geometric
-from monai_triton_server.plan.ops.base import VoxelOp
+from monai_triton_server.plan.ops import (
+    AFTER_NETWORK,
+    BEFORE_NETWORK,
+    OWN_OPS,
+    DecodeOp,
+    Op,
+    geometric,
+)
+from monai_triton_server.plan.ops.base import Geometric, Intensity, OwnOp, VoxelOp
 from monai_triton_server.plan.ops.channels import CHANNEL, OnChannel
 from monai_triton_server.plan.ops.decoding import (
     Activate,
     Argmax,
     Discretise,
     KeepLargest,
+    KeepLargestUnion,
+    PaintRegions,
     Regions,
     Restore,
     VoxelStep,
 )
 from monai_triton_server.plan.ops.ensemble import Join, Mean
 from monai_triton_server.plan.ops.monai_step import MonaiStep
+from monai_triton_server.plan.ops.resizing import ResizeByCentres, ResizeByFaces
 from monai_triton_server.plan.plan import Decode, Ensemble, Part, Plan, Probabilities, Streamed
-from monai_triton_server.plan.stored import Export, PipelineSpec, SpecError, Step
+from monai_triton_server.plan.stored import (
+    EVEN_WINDOWS,
+    Export,
+    PipelineSpec,
+    SpecError,
+    Step,
+    StoredPart,
+    first_fault,
+)
 from monai_triton_server.plan.tiling import Tiling
 
 _OpT = TypeVar("_OpT")
+_Built = MonaiStep | OwnOp
 _INFERERS = ("SlidingWindowInferer", "SliceInferer", "SimpleInferer")
 
 
@@ -36,50 +55,94 @@ def compile_plan(spec: PipelineSpec, export: Export | None = None) -> Plan:
     export, segmenting = export or Export(), spec.task == "segmentation"
     planar = segmenting and spec.input.spatial_dims == 2
     before = [_build(step, planar) for step in spec.preprocessing]
-    # Our ops are for volumes whose result goes back to the scan. Stock MONAI runs all else.
-    table = BEFORE_NETWORK if segmenting and not planar else {}
-    prepare: list[Op] = []
-    for step, built in zip(spec.preprocessing, before, strict=True):
-        prepare += [OnChannel(step[CHANNEL], built)] if CHANNEL in step else _ops([built], table)
+    prepare = _preparation(spec.preprocessing, before, of_volumes=segmenting and not planar)
     networks, tiling = (spec.network,) * spec.network.folds, compile_tiling(spec.inferer, planar)
-    part = Part(tuple(prepare), tiling, networks, Decode(()), mirror_axes=spec.flips)
+    part = Part(prepare, tiling, networks, Decode(()), mirror_axes=spec.flips)
     finish: tuple[KeepLargest, ...] = ()
     if segmenting:
         after, finish = _split_finish(_mean_first(compile_decoding(spec.postprocessing, planar)))
         part = _with_decoding(part, _with_places(after, part.classes))
         part = replace(part, probabilities=_probabilities(after, spec))
         if tiling.window and not part.ensemble:
-            part = replace(part, focus=compile_focus(before, (*after, *finish), part.classes))
+            stock = [step for step in before if isinstance(step, MonaiStep)]
+            part = replace(part, focus=compile_focus(stock, (*after, *finish), part.classes))
     else:  # the label is always the likeliest class, so the chain's own discretising is left out
-        steps = (_build(step) for step in spec.postprocessing)
+        steps = (_stock(step) for step in spec.postprocessing)
         scoring = tuple(VoxelStep(step) for step in steps if step.name != "AsDiscreted")
         part = replace(part, decode=Decode(scoring))
     # Outside the body a fast pass leaves equal scores, which only an argmax reads as background.
     one_label = part.decode.has_argmax and not any(label.channel for label in spec.labels)
-    if tiling.window and one_label and not (part.ensemble or part.mirror_axes):
+    if tiling.window and one_label and not (part.ensemble or part.mirror_axes or tiling.step):
         part = replace(part, stride=export.stride)
-    spacings = [geometric.fixed_spacing_mm(step) for step in before if step.name == "Spacingd"]
     return Plan(
         task=spec.task,
         input=spec.input,
-        parts=(part,),
+        parts=tuple(_one_of_several(part, own, spec) for own in spec.parts) or (part,),
         finish=finish,
         labels=spec.labels,
         weights=export.weights,
         keep_largest=spec.keep_largest,
-        spacing_mm=spacings[0] if spacings and not planar else None,
-        any_axis_order=order.reorients(before) and not planar,
-        fills_nan=order.fills_nan(before),
+        spacing_mm=None if planar else _spacing_mm(before),
+        any_axis_order=order.reorients(_leading_stock(before)) and not planar,
+        fills_nan=order.fills_nan(_leading_stock(before)),
         mask_shape=spec.mask_shape,
+        shared=prepare if spec.parts else (),
     )
 
 
+def _preparation(
+    steps: Sequence[Step], built: Sequence[_Built], *, of_volumes: bool
+) -> tuple[Op, ...]:
+    """Our stand-ins are for volumes whose result goes back to the scan. Stock MONAI runs all else."""
+    prepare: list[Op] = []
+    for step, each in zip(steps, built, strict=True):
+        if isinstance(each, MonaiStep) and CHANNEL in step:
+            prepare.append(OnChannel(step[CHANNEL], each))
+        elif isinstance(each, MonaiStep):
+            prepare += _ops(each, BEFORE_NETWORK if of_volumes else {})
+        elif isinstance(each, Geometric | Intensity):
+            prepare.append(each)
+        else:
+            raise SpecError(f"{step['_target_']} cannot come before the network")
+    return tuple(prepare)
+
+
+def _one_of_several(model: Part, own: StoredPart, spec: PipelineSpec) -> Part:
+    """`model` is what the spec would be without its parts."""
+    folds, left = divmod(len(model.networks), len(spec.parts))
+    if left or model.ensemble or len(own.values) != model.classes:
+        raise SpecError("each part needs as many folds, and a value for each of their classes")
+    built = [_build(step) for step in own.preprocessing]
+    return replace(
+        model,
+        prepare=_preparation(own.preprocessing, built, of_volumes=True),
+        tiling=compile_tiling(own.inferer) if own.inferer else model.tiling,
+        networks=model.networks[:folds],
+        label_map=own.values,
+        probabilities=None,
+        focus=model.focus and model.focus.of_part(own.values, reduced_scout=own.reduced_scout),
+    )
+
+
+def _spacing_mm(before: Sequence[_Built]) -> tuple[float, ...] | None:
+    for step in before:
+        if isinstance(step, MonaiStep) and step.name == "Spacingd":
+            return geometric.fixed_spacing_mm(step)
+        if isinstance(step, ResizeByFaces | ResizeByCentres):
+            return (
+                tuple(map(float, filter(None, step.spacing_mm))) if all(step.spacing_mm) else None
+            )
+    return None
+
+
 def compile_tiling(inferer: Step, planar: bool = False) -> Tiling:
-    """The windows of one of MONAI's inferers. A `planar` image is a volume one voxel deep."""
+    """An inferer's windows. A `planar` image is a volume one voxel deep."""
     name, arguments = _name_and_arguments(inferer)
-    if name not in _INFERERS:
+    if name not in (*_INFERERS, EVEN_WINDOWS):
         raise SpecError(f"the inferer {name} cannot be served; {', '.join(_INFERERS)} can")
-    if planar or name == "SliceInferer":
+    if (name == EVEN_WINDOWS) != ("step" in arguments):
+        raise SpecError(f"{EVEN_WINDOWS} needs a step, and no other inferer takes one")
+    if name != EVEN_WINDOWS and (planar or name == "SliceInferer"):
         axis, size = 2 if planar else arguments.pop("spatial_dim", 0), arguments.get("roi_size", -1)
         size = list(size) if isinstance(size, list) else [size] * 2
         if len(size) != 2 or axis not in (0, 1, 2):
@@ -97,33 +160,59 @@ def compile_tiling(inferer: Step, planar: bool = False) -> Tiling:
 
 def compile_decoding(postprocessing: Sequence[Step], planar: bool = False) -> tuple[DecodeOp, ...]:
     """The ops of a segmentation's post-transforms, in their order."""
-    return _ops((_build(step, planar) for step in postprocessing), AFTER_NETWORK)
+    ops: list[DecodeOp] = []
+    for step in postprocessing:
+        built = _build(step, planar)
+        if isinstance(built, MonaiStep):
+            ops += _ops(built, AFTER_NETWORK)
+        elif isinstance(built, KeepLargestUnion):
+            ops.append(KeepLargest(built.values, together=True))
+        elif isinstance(built, VoxelOp):
+            ops.append(built)
+        else:
+            raise SpecError(f"{step['_target_']} cannot come after the network")
+    return tuple(ops)
 
 
 def reorients(preprocessing: Sequence[Step]) -> bool:
     """Whether the scan's own axis order is no matter to the chain."""
-    return order.reorients([_build(step) for step in preprocessing])
+    return order.reorients(_leading_stock([_build(step) for step in preprocessing]))
 
 
 def moves_voxels(step: Step) -> bool:
-    """Whether the way back to the scan has to undo this step."""
-    return _build(step).moves_voxels
+    """Whether the way back to the scan has to undo this step of MONAI's."""
+    return _stock(step).moves_voxels
 
 
 def _name_and_arguments(step: Step) -> tuple[str, dict[str, Any]]:
     return step["_target_"], {k: v for k, v in step.items() if k not in ("_target_", CHANNEL)}
 
 
-def _build(step: Step, planar: bool = False) -> MonaiStep:
+def _build(step: Step, planar: bool = False) -> _Built:
+    name, arguments = _name_and_arguments(step)
+    if name not in OWN_OPS:
+        return _stock(step, planar)
+    try:
+        return OWN_OPS[name].model_validate(arguments)
+    except ValidationError as error:
+        raise SpecError(f"{name} refuses its arguments: {first_fault(error)}") from error
+
+
+def _stock(step: Step, planar: bool = False) -> MonaiStep:
     name, arguments = _name_and_arguments(step)
     arguments.pop("lazy", None)  # MONAI's Compose overrides it; alone, the step would do nothing
     return MonaiStep(name, arguments, planar)
 
 
+def _leading_stock(steps: Sequence[_Built]) -> list[MonaiStep]:
+    leading = itertools.takewhile(lambda step: isinstance(step, MonaiStep), steps)
+    return [step for step in leading if isinstance(step, MonaiStep)]
+
+
 def _ops(
-    steps: Iterable[MonaiStep], table: Mapping[str, Callable[[MonaiStep], Sequence[_OpT]]]
-) -> tuple[_OpT | MonaiStep, ...]:
-    return tuple(op for s in steps for op in (table[s.name](s) if s.name in table else [s]))
+    step: MonaiStep, table: Mapping[str, Callable[[MonaiStep], Sequence[_OpT]]]
+) -> Sequence[_OpT | MonaiStep]:
+    return table[step.name](step) if step.name in table else [step]
 
 
 def _mean_first(ops: tuple[DecodeOp, ...]) -> tuple[DecodeOp, ...]:
@@ -138,6 +227,9 @@ def _split_finish(
     ops: tuple[DecodeOp, ...],
 ) -> tuple[tuple[DecodeOp, ...], tuple[KeepLargest, ...]]:
     """Any request may ask for the largest parts, so a chain that has no such step gains one."""
+    unions = [op for op in ops if isinstance(op, KeepLargest) and op.together]
+    if unions and list(ops[-len(unions) :]) == unions:
+        return ops[: -len(unions)], tuple(unions)
     if ops and isinstance(ops[-1], KeepLargest):
         return ops[:-1], (ops[-1],)
     return ops, () if any(isinstance(op, KeepLargest) for op in ops) else (KeepLargest(),)
@@ -156,7 +248,8 @@ def _with_places(ops: tuple[DecodeOp, ...], classes: int) -> tuple[DecodeOp, ...
 
 def _with_decoding(part: Part, ops: tuple[DecodeOp, ...]) -> Part:
     joins = [(at, op) for at, op in enumerate(ops) if isinstance(op, Join)]
-    if len(joins) != (len(part.networks) > 1):
+    # nnU-Net's inferer averages the folds itself.
+    if len(joins) != (len(part.networks) > 1 and not part.tiling.step):
         raise SpecError(
             f"{len(part.networks)} network(s) cannot be joined by {len(joins)} ensemble step(s)"
         )
@@ -177,8 +270,10 @@ def _decode(ops: tuple[DecodeOp, ...], classes: int) -> Decode:
     per_voxel = tuple(op for op in leading if isinstance(op, VoxelOp))
     activation = ops[0] if ops and isinstance(ops[0], Activate) else None
     following = ops[1:] if activation else ops
-    streams = classes > 1 and following[:2] == (Restore(nearest=False), Argmax())
-    streamed = Streamed(activation, following[2:]) if streams else None
+    choice = following[1] if following[:1] == (Restore(nearest=False),) and following[1:] else None
+    streamed = None
+    if (classes > 1 and isinstance(choice, Argmax)) or isinstance(choice, PaintRegions):
+        streamed = Streamed(activation, choice, following[2:])
     return Decode(per_voxel, ops[len(per_voxel) :], streamed)
 
 
@@ -196,6 +291,9 @@ def _probabilities(ops: tuple[DecodeOp, ...], spec: PipelineSpec) -> Probabiliti
         return None
     activation = activations[0] if activations else Activate(isinstance(labelling[0], Argmax))
     kinds = [type(op) for op in scoring]
+    own_inferer = spec.inferer["_target_"] == EVEN_WINDOWS
+    # nnU-Net takes its softmax last, and only when it is asked for probabilities.
+    late = own_inferer or (bool(activations) and Restore in kinds[: kinds.index(Activate)])
     of_each_fold = kinds[: kinds.index(Mean)] if Mean in kinds else []
     found = labels.places(ops, spec.network.out_channels) or {}
     classes = {
@@ -211,7 +309,8 @@ def _probabilities(ops: tuple[DecodeOp, ...], spec: PipelineSpec) -> Probabiliti
         return None
     return Probabilities(
         activation=None if Activate in of_each_fold else activation,
-        after_restore=bool(activations) and Restore in kinds[: kinds.index(Activate)],
+        after_restore=late,
         nearest=Restore(nearest=True) in ops,
         classes=classes,
+        zero_outside=own_inferer,
     )

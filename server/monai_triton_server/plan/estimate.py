@@ -16,7 +16,11 @@ def needed_bytes(plan: Plan, scan: Grid, maps: int = 0) -> int:
     """About the peak: the scan, its mask and so many `maps` of probability, and the largest part."""
     inputs = len(plan.input.channels)
     held = math.prod(scan.shape) * (8 * inputs + 3 + 4 * maps)  # half precision, and Triton's copy
-    return held + max(_part_bytes(part, scan, inputs, maps) for part in plan.parts)
+    grid = scan
+    for op in plan.shared:
+        grid = op.target(grid) if isinstance(op, Geometric) else grid
+    held += math.prod(grid.shape) * (4 * inputs + 3) * bool(plan.shared)
+    return held + max(_part_bytes(part, grid, inputs, maps) for part in plan.parts)
 
 
 def _part_bytes(part: Part, scan: Grid, inputs: int, maps: int) -> int:
@@ -30,8 +34,9 @@ def _part_bytes(part: Part, scan: Grid, inputs: int, maps: int) -> int:
             largest = max(largest, math.prod(grid.shape))
     resampled = max(largest, math.prod(grid.shape))
     slab = resampled * 4 * (part.classes + 1)
-    if part.tiling.window:
-        slab = min(slab, max(SLAB_BYTES, slab * max(part.tiling.window) // max(*grid.shape, 1)))
+    if window := part.tiling.window:
+        axis = part.tiling.slab_axis(grid.shape)
+        slab = min(slab, max(SLAB_BYTES, slab * window[axis] // max(grid.shape[axis], 1)))
     total = resampled * 12 * inputs + slab
     both = math.prod(scan.shape) + resampled
     if maps and part.probabilities:

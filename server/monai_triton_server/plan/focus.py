@@ -5,7 +5,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from monai_triton_server.plan import labels
 from monai_triton_server.plan.labels import Place
@@ -15,6 +15,7 @@ from monai_triton_server.plan.ops.decoding import (
     Argmax,
     Discretise,
     KeepLargest,
+    PaintRegions,
     Regions,
     Restore,
 )
@@ -41,6 +42,22 @@ class Focus:
     classes: tuple[int, ...]  # that are no background
     sources: Mapping[Place, tuple[int, ...]] | None  # each label's; None: any may depend on all
     filtered: frozenset[Place]  # the labels that keeping the largest parts leaves one part of
+    reduced_scout: bool = False  # a scout at a smaller scale will do even where all parts are kept
+
+    def of_part(self, values: Sequence[int], *, reduced_scout: bool) -> "Focus":
+        """For a part whose classes get these `values`, and are filtered only after the merge."""
+        classes = tuple(c for c in self.classes if values[c])
+        sources = {
+            Place(0, values[c]): tuple(k for k in classes if values[k] == values[c])
+            for c in classes
+        }
+        return replace(
+            self,
+            classes=classes,
+            sources=sources if self.sources else None,
+            filtered=frozenset(),
+            reduced_scout=reduced_scout,
+        )
 
     def structures(self, wanted: Collection[Place] | None, keep_largest: bool) -> list[Structure]:
         """Those that decide the `wanted` labels; for None, the whole mask."""
@@ -67,6 +84,8 @@ def compile_focus(
     cut = _cut(first) if isinstance(first, Discretise) else None
     if classes > 1 and (first == Argmax() or (softmax == [True] and cut and cut >= 0.5)):
         threshold = None
+    elif not softmax and isinstance(first, PaintRegions):
+        return Focus(0, tuple(range(classes)), None, frozenset())
     elif softmax == [False] and cut and 0 < cut < 1:
         threshold = math.log(cut / (1 - cut))
     elif not softmax and cut is not None:
@@ -82,7 +101,7 @@ def compile_focus(
     # A sigmoid makes high scores equal, so that the highest may not win the argmax after it.
     mixing = (threshold is None and False in softmax) or any(
         isinstance(op, MonaiStep | Regions | Argmax)
-        or (isinstance(op, KeepLargest) and op.needs_stock(channels))
+        or (isinstance(op, KeepLargest) and (op.together or op.needs_stock(channels)))
         for op in later
     )
     # Only a last filter sees the labels as the mask has them.
@@ -91,6 +110,7 @@ def compile_focus(
         place
         for place in sources
         if isinstance(last, KeepLargest)
+        and not last.together
         and sum(isinstance(op, KeepLargest) for op in later) == 1
         and (not last.values or (place.channel == 0 and place.value in last.values))
     ]

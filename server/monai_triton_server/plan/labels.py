@@ -4,7 +4,14 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from monai_triton_server.plan.ops import DecodeOp
-from monai_triton_server.plan.ops.decoding import Argmax, Discretise, Pick, Regions, Relabel
+from monai_triton_server.plan.ops.decoding import (
+    Argmax,
+    Discretise,
+    PaintRegions,
+    Pick,
+    Regions,
+    Relabel,
+)
 from monai_triton_server.plan.ops.ensemble import Vote
 from monai_triton_server.plan.stored import Label, SpecError
 
@@ -18,7 +25,7 @@ class Place(NamedTuple):
     value: int
 
 
-Places = dict[int, Place]  # by the class that a label stands for; after `Regions`, by its value
+Places = dict[int, Place]  # by the class that a label stands for; after regions, by its value
 
 
 def places(decoding: Sequence[DecodeOp], classes: int) -> Places | None:
@@ -28,6 +35,8 @@ def places(decoding: Sequence[DecodeOp], classes: int) -> Places | None:
             return follow({c: Place(0, c) for c in range(classes)}, decoding[at + 1 :])
         if isinstance(op, Discretise):
             return follow({c: Place(c, 1) for c in range(classes)}, decoding[at + 1 :])
+        if isinstance(op, PaintRegions):
+            return follow({v: Place(0, v) for v in op.values}, decoding[at + 1 :])
         if isinstance(op, Pick):
             raise SpecError("the scores' channels cannot be picked before they are labels")
     return None

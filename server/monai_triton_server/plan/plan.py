@@ -7,7 +7,7 @@ from monai_triton.core.report import MODES, Mode
 from monai_triton_server.plan.focus import Focus
 from monai_triton_server.plan.ops import DecodeOp, Op
 from monai_triton_server.plan.ops.base import VoxelOp
-from monai_triton_server.plan.ops.decoding import Activate, Argmax, KeepLargest
+from monai_triton_server.plan.ops.decoding import Activate, Argmax, KeepLargest, PaintRegions
 from monai_triton_server.plan.ops.ensemble import Join
 from monai_triton_server.plan.stored import Input, Label, NetworkRef, Task, Weights
 from monai_triton_server.plan.tiling import Tiling
@@ -15,12 +15,13 @@ from monai_triton_server.plan.tiling import Tiling
 
 @dataclass(frozen=True)
 class Streamed:
-    """A decoding that starts with an activation, a linear way back and an argmax.
+    """A decoding that starts with an activation, a linear way back, and an argmax or regions.
 
     Where the way back is one sampling, those run slab by slab, and then the `rest`.
     """
 
     activation: Activate | None
+    choice: Argmax | PaintRegions
     rest: tuple[DecodeOp, ...]
 
 
@@ -59,6 +60,7 @@ class Probabilities:
     after_restore: bool  # whether the model activates only on the scan's grid
     nearest: bool
     classes: Mapping[Label, tuple[int, ...]]  # whose probabilities add up to each label's
+    zero_outside: bool = False  # of what a crop has kept, where the restored scores are all zero
 
 
 @dataclass(frozen=True)
@@ -104,6 +106,7 @@ class Plan:
     any_axis_order: bool  # whether the result is the same however the scan's axes are ordered
     fills_nan: bool  # whether a scan may hold NaN, since its first steps replace that
     mask_shape: tuple[int, ...] | None  # a fixed one: the mask stays on the network's grid
+    shared: tuple[Op, ...] = ()  # before all parts. Their merged labels go back through these.
 
     @property
     def networks(self) -> tuple[NetworkRef, ...]:
@@ -118,7 +121,7 @@ class Plan:
     @property
     def has_probabilities(self) -> bool:
         """Whether a request in exact mode may ask for them."""
-        return len(self.parts) == 1 and self.parts[0].probabilities is not None
+        return len(self.parts) == 1 and bool(self.parts[0].probabilities)
 
     @property
     def planar(self) -> bool:
@@ -136,7 +139,7 @@ class Plan:
         decodes = [part.decode for part in self.parts]
         decodes += [part.ensemble.each for part in self.parts if part.ensemble]
         ops = (*self.finish, *(op for decode in decodes for op in decode.rest))
-        return any(isinstance(op, KeepLargest) and op.stock for op in ops)
+        return any(isinstance(op, KeepLargest) and (op.stock or op.together) for op in ops)
 
     @property
     def mask_channels(self) -> int:

@@ -18,6 +18,9 @@ from monai_triton_server.plan.grid import Grid
 # Headers store affines in float32, so no real pair of grids is exactly aligned.
 _ALIGNED_VOXELS = 2e-3
 
+# A cubic spline's weights fall by this factor with each voxel, so further ones are under 1e-6.
+_SPLINE_POLE, _SPLINE_REACH = 3**0.5 - 2, 11
+
 _Positions = NDArray[np.float64]
 
 
@@ -44,6 +47,22 @@ class Taps:
         indices = np.stack([np.floor(positions), np.ceil(positions)], 1).astype(np.int64)
         return cls(indices, np.stack([1 - share, share], 1))
 
+    @classmethod
+    def nearest(cls, positions: _Positions, size: int) -> "Taps":
+        """Each voxel copies the nearest of the source's; of two, the later."""
+        return cls.whole(np.floor(positions + 0.5).clip(0, size - 1), size)
+
+    @classmethod
+    def spline(cls, positions: _Positions, size: int) -> "Taps":
+        """The cubic B-spline through the source's voxels, as SciPy has it. The border repeats."""
+        knots = np.floor(positions).astype(np.int64)[:, None] + np.arange(-1, 3)
+        apart = np.abs(positions[:, None] - knots)
+        basis = ((2 - apart) ** 3 - 4 * np.maximum(1 - apart, 0) ** 3) / 6
+        indices = knots[:, :1] + np.arange(2 - _SPLINE_REACH, 2 + _SPLINE_REACH)
+        prefilter = _SPLINE_POLE ** np.abs(indices[:, None] - knots[..., None])
+        weights = (basis[..., None] * prefilter).sum(1)
+        return cls(indices.clip(0, size - 1), weights / weights.sum(1, keepdims=True))
+
     def __len__(self) -> int:
         return len(self.indices)
 
@@ -68,6 +87,11 @@ class Sampling:
 
     axes: tuple[int, ...]
     taps: tuple[Taps, ...]
+
+    @property
+    def only_copies(self) -> bool:
+        """Whether no voxel mixes several of the source's."""
+        return all(taps.indices.shape[1] == 1 for taps in self.taps)
 
     def then(self, following: "Sampling") -> "Sampling":
         """This sampling, and then the `following` one on its result."""

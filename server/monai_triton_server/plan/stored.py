@@ -16,6 +16,8 @@ FIXED_WINDOWS = "fixed_windows"
 TENSORRT_HALF = "tensorrt_half"
 # The second input of a network that holds several folds: the one to run, for each window.
 FOLD = "FOLD__1"
+# Our name for nnU-Net's inferer.
+EVEN_WINDOWS = "EvenWindows"
 
 
 def check_step(step: dict[str, Any]) -> dict[str, Any]:
@@ -128,10 +130,19 @@ class NetworkRef(Frozen):
         return max(self.gpu_batch, 2)
 
 
+class StoredPart(Frozen):
+    """One of several networks that each give some of the labels."""
+
+    preprocessing: tuple[Step, ...]
+    values: tuple[Annotated[int, Field(ge=0, le=32767)], ...]  # the label of each class
+    inferer: Step | None = None  # None: the model's
+    reduced_scout: bool = False  # its labels are whole organs, which show at a smaller scale too
+
+
 class PipelineSpec(Stored):
     """The content of `pipeline.json`. It does not depend on the weights."""
 
-    NEWEST: ClassVar[int] = 2
+    NEWEST: ClassVar[int] = 3
     task: Task = "segmentation"
     input: Input
     preprocessing: tuple[Step, ...]
@@ -143,18 +154,25 @@ class PipelineSpec(Stored):
     # A fixed shape means that the mask stays on the network's grid.
     mask_shape: tuple[PositiveInt, PositiveInt, PositiveInt] | None = None
     flips: tuple[Literal[0, 1, 2], ...] = ()  # each window is also run mirrored along these axes
+    # Each takes the image that `preprocessing` gives and its share of the folds, and is decoded by
+    # `postprocessing`. Their labels are merged in order, and go back to the scan's grid as labels.
+    parts: tuple[StoredPart, ...] = ()
 
     @property
     def steps(self) -> list[tuple[str, dict[str, Any]]]:
         """The name and the arguments of each transform, before the network and after it."""
-        chain = (*self.preprocessing, *self.postprocessing)
+        own = (step for part in self.parts for step in part.preprocessing)
+        chain = (*self.preprocessing, *own, *self.postprocessing)
         return [(s["_target_"], {k: v for k, v in s.items() if k != "_target_"}) for s in chain]
 
     def _content(self) -> dict[str, Any]:
-        """In format 1 where that can say it, so that an older monai.tar.gz goes on serving it."""
+        """In the oldest format that can say it, so that an older monai.tar.gz goes on serving it."""
+        if self.parts or self.inferer["_target_"] == EVEN_WINDOWS:
+            return super()._content() | {"format_version": 3}
         if self.flips or self.network.folds > 1:
-            return super()._content() | {"format_version": 2}
-        return self.model_dump(mode="json", exclude={"flips": True, "network": {"folds"}})
+            return self.model_dump(mode="json", exclude={"parts"}) | {"format_version": 2}
+        newer: dict[str, Any] = {"parts": True, "flips": True, "network": {"folds"}}
+        return self.model_dump(mode="json", exclude=newer)
 
 
 class Weights(Frozen):

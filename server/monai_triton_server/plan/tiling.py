@@ -1,5 +1,6 @@
 """How an image is cut into the network's windows, and how their scores are blended."""
 
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt
@@ -21,9 +22,10 @@ class Tiling(Frozen):
     sigma_scale: _Sigma | tuple[_Sigma, _Sigma, _Sigma] = 0.125
     padding_mode: Literal["constant", "reflect", "replicate", "circular"] = "constant"
     cval: float = 0.0
-    slice_axis: Literal[0, 1, 2] | None = (
-        None  # a 2-D network's windows are one voxel deep along it
-    )
+    # A 2-D network's windows are one voxel deep along it.
+    slice_axis: Literal[0, 1, 2] | None = None
+    # nnU-Net's windows, with its own weights: spread evenly, at most this share of a side apart.
+    step: Annotated[float, Field(gt=0, le=1)] | None = None
 
     @property
     def window(self) -> tuple[int, ...] | None:
@@ -35,3 +37,8 @@ class Tiling(Frozen):
     def network_window(self) -> tuple[int, ...] | None:
         """The same as the network gets it, which for a 2-D one has two sides."""
         return self.window and tuple(n for a, n in enumerate(self.window) if a != self.slice_axis)
+
+    def slab_axis(self, shape: Sequence[int]) -> int:
+        """Windows advance along the axis that holds most of them, so memory does not grow with it."""
+        sides = self.window or (1, 1, 1)
+        return max(range(len(shape)), key=lambda axis: shape[axis] / sides[axis])

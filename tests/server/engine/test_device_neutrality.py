@@ -42,7 +42,7 @@ def test_the_stages_make_no_tensor_on_the_host(spec, demo_repository, mode):
     with OneDevice():
         prepared = prepare(part.prepare, scan, grid)
         image, mask = prepared.image, torch.zeros_like(scan, dtype=torch.uint8)
-        windows = Windows.like_monai(image.shape[1:], Tiling(roi_size=96, mode=mode))
+        windows = Windows.over(image.shape[1:], Tiling(roi_size=96, mode=mode))
         back, activation = prepared.linear_way_back(), part.decode.streamed.activation
         restore = SlabRestore(back, windows.axis, activation, mask)
         for first, scores in blend(run_windows(image, windows, network, 4), windows, 2, META):

@@ -39,7 +39,7 @@ def test_blended_slabs_and_cells_are_monais_sliding_window(
         "mode": mode,
         "padding_mode": padding,
     }
-    windows = Windows.like_monai(shape, Tiling(**options))
+    windows = Windows.over(shape, Tiling(**options))
     results = run_windows(image, windows, uneven, 3, air_windows(image, windows))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(blend, "SLAB_BYTES", slab_bytes)
@@ -56,7 +56,7 @@ def test_blended_slabs_and_cells_are_monais_sliding_window(
 def test_scores_are_held_a_slab_at_a_time_however_long_the_scan():
     inferer = Tiling(roi_size=96)
     depths = {
-        blend.slab_depth(Windows.like_monai((300, 300, n), inferer), 105, blend.SLAB_BYTES)
+        blend.slab_depth(Windows.over((300, 300, n), inferer), 105, blend.SLAB_BYTES)
         for n in (400, 4000)
     }
     assert depths == {96}
@@ -112,6 +112,6 @@ def test_running_out_of_memory_halves_the_batch(spec, network, error, monkeypatc
 @given(shape=shapes, roi=st.tuples(*[st.integers(6, 14)] * 3))
 def test_boxes_that_share_sides_each_get_their_own_maximum(shape, roi):
     volume = torch.rand(shape)
-    windows = Windows.like_monai(shape, Tiling(roi_size=roi, overlap=0.5))
+    windows = Windows.over(shape, Tiling(roi_size=roi, overlap=0.5))
     boxes = [windows.in_image(start) for start in windows.starts]
     assert maxima(volume, boxes).tolist() == [volume[box].max().item() for box in boxes]

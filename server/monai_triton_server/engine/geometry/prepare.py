@@ -8,7 +8,7 @@ import torch
 from monai.data import MetaTensor
 from monai.transforms import Compose, Invertd
 
-from monai_triton_server.engine.geometry.resample import resample, resampled_copy
+from monai_triton_server.engine.geometry.resample import picked, resample, resampled_copy
 from monai_triton_server.plan import sampling
 from monai_triton_server.plan.grid import Grid
 from monai_triton_server.plan.ops import Op
@@ -72,9 +72,8 @@ class Prepared:
         """Take the image one op further."""
         action = op.move(self.grid, lambda: self.image) if isinstance(op, Geometric) else op
         if isinstance(action, Move):
-            self._way.append(action)
-            self._waiting.append(action)
-            self.grid = action.target
+            assert isinstance(op, Geometric)
+            self._move(op, action)
         elif isinstance(action, MonaiStep):
             data = action(self._other_keys | {IMAGE_KEY: on_grid(self.image, self.grid)})
             image, self._other_keys = data.pop(IMAGE_KEY), data
@@ -86,6 +85,23 @@ class Prepared:
         else:
             self._image = action(self.image)
 
+    def _move(self, op: Geometric, move: Move) -> None:
+        if move.target is move.source:
+            return
+        following = op.then(move, lambda: self.image)
+        self._way.append(move)
+        self._waiting.append(move)
+        self.grid = move.target
+        if following:
+            self._image = following(self.image)
+
+    def restore_labels(self, labels: torch.Tensor) -> torch.Tensor:
+        """As `restore` from the nearest voxels, but in the labels' own type."""
+        moves = [move for move in self._way if isinstance(move, Move)]
+        if len(moves) < len(self._way):
+            return self.restore(labels, nearest=True)[0].to(labels.dtype).contiguous()
+        return picked(labels, sampling.back(moves, nearest=True)) if moves else labels
+
     def linear_way_back(self) -> sampling.Sampling | None:
         """One sampling from the network's grid to the scan's. None if a stock step moved voxels."""
         moves = [move for move in self._way if isinstance(move, Move)]
@@ -96,7 +112,7 @@ class Prepared:
     def restore(self, values: torch.Tensor, *, nearest: bool) -> tuple[torch.Tensor, Grid]:
         """Undo the way there, for scores or labels on the network's grid."""
         values, grid = values.float(), Grid(tuple(values.shape[1:]), self.grid.affine)
-        for _, neighbours in itertools.groupby(reversed(self._way), type):
+        for _, neighbours in itertools.groupby(reversed(self._way), lambda m: isinstance(m, Move)):
             moves: list[Move] = []
             for move in neighbours:
                 if isinstance(move, Move):

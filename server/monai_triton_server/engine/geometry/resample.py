@@ -11,6 +11,7 @@ from monai_triton_server.plan.sampling import Sampling, Taps
 
 _INNERMOST = 2
 _CPU_CHUNK_VALUES = 2**22
+_MOST_TAPS, _MATRIX_ROWS = 8, 64
 
 
 def resample(volume: torch.Tensor, sampling: Sampling) -> torch.Tensor:
@@ -41,8 +42,42 @@ def resampled_copy(volume: torch.Tensor, sampling: Sampling) -> torch.Tensor:
     return target
 
 
+def picked(volume: torch.Tensor, sampling: Sampling) -> torch.Tensor:
+    """A new tensor of the same type, for a sampling that `only_copies`."""
+    volume = volume.permute(0, *(1 + axis for axis in sampling.axes)).contiguous()
+    for dim, taps in reversed(list(enumerate(sampling.taps, 1))):
+        indices = _upload(taps.indices[:, 0], volume)
+        if dim == 1 + _INNERMOST:  # where `index_select` would copy one value at a time
+            volume = volume.gather(dim, indices.expand(*volume.shape[:-1], -1))
+        else:
+            volume = volume.index_select(dim, indices)
+        if not taps.weights.all():
+            volume.index_fill_(dim, _upload(np.flatnonzero(taps.weights == 0), volume), 0)
+    return volume
+
+
+def _by_matrix(volume: torch.Tensor, dim: int, taps: Taps) -> torch.Tensor:
+    """For many taps. Each few rows are a matrix product with just the rows that they read."""
+    outer = math.prod(volume.shape[:dim])
+    source = volume.reshape(outer, volume.shape[dim], -1)
+    target = source.new_empty((outer, len(taps), source.shape[2]))
+    step = _MATRIX_ROWS if volume.is_cpu else len(taps)
+    for first in range(0, len(taps), step):
+        some, read = taps.rows(slice(first, first + step))
+        weights = np.zeros((len(some), read.stop - read.start), np.float32)
+        np.add.at(weights, (np.arange(len(some))[:, None], some.indices), some.weights)
+        matrix, rows = _upload(weights, volume), slice(first, first + step)
+        if source.shape[2] == 1:
+            target[:, rows, 0] = source[:, read, 0] @ matrix.T
+        else:
+            target[:, rows] = matrix.expand(outer, -1, -1).bmm(source[:, read])
+    return target.view(*volume.shape[:dim], len(taps), *volume.shape[dim + 1 :])
+
+
 def _along(volume: torch.Tensor, axis: int, taps: Taps) -> torch.Tensor:
     dim, size, count = 1 + axis, volume.shape[1 + axis], taps.indices.shape[1]
+    if count > _MOST_TAPS:
+        return _by_matrix(volume, dim, taps)
     weights = taps.weights.astype(np.float32)
     # The weights of an interpolation add up to one, and should in float32 too.
     interpolates = count <= 2 and np.allclose(taps.weights.sum(1), 1, rtol=0, atol=1e-12)

@@ -15,7 +15,7 @@ from monai_triton_server.engine.mask.restore import SlabRestore
 from monai_triton_server.plan.grid import Grid
 from monai_triton_server.plan.ops import DecodeOp
 from monai_triton_server.plan.ops.base import VoxelOp
-from monai_triton_server.plan.ops.decoding import KeepLargest, Restore
+from monai_triton_server.plan.ops.decoding import KeepLargest, PaintRegions, Restore
 from monai_triton_server.plan.ops.monai_step import IMAGE_KEY, PRED_KEY, SCAN_KEY, MonaiStep, plain
 from monai_triton_server.plan.plan import Decode, Part, Plan
 from monai_triton_server.plan.stored import SpecError
@@ -30,11 +30,18 @@ class Decoder:
         self._decode, self._prepared, self._axis = decode, prepared, axis
         self._collected: torch.Tensor | None = None
         self._restore, self._rest = None, decode.rest
-        if (streamed := decode.streamed) and (back := prepared.linear_way_back()):
-            dtype = torch.int16 if classes > 256 else torch.uint8
-            mask = prepared.image.new_zeros((1, *prepared.scan_grid.shape), dtype=dtype)
-            self._restore = SlabRestore(back, axis, streamed.activation, mask)
-            self._rest = streamed.rest
+        if not ((streamed := decode.streamed) and (back := prepared.linear_way_back())):
+            return
+        choice = streamed.choice
+        if back.only_copies and not streamed.activation:  # so labels may go back in place of scores
+            self._decode, self._rest = Decode((choice,)), (Restore(nearest=True), *streamed.rest)
+            return
+        regions = choice if isinstance(choice, PaintRegions) else None
+        wide = max(regions.values if regions else [classes - 1]) > 255
+        shape = (1, *prepared.scan_grid.shape)
+        mask = prepared.image.new_zeros(shape, dtype=torch.int16 if wide else torch.uint8)
+        self._restore = SlabRestore(back, axis, streamed.activation, mask, regions)
+        self._rest = streamed.rest
 
     @property
     def needs_slabs(self) -> bool:
@@ -123,8 +130,9 @@ def _run_stock(step: MonaiStep, mask: Mask, prepared: Prepared) -> Mask:
 def as_mask(mask: Mask, part: Part, prepared: Prepared, plan: Plan) -> Mask:
     """What a part's ops gave, once it is seen to hold the plan's labels on the scan's grid."""
     if part.label_map:
-        values = torch.tensor(part.label_map, device=mask.values.device)[mask.values.long()]
-        mask = replace(mask, values=values)
+        table = torch.tensor(part.label_map, dtype=torch.int16).to(mask.values.device)
+        classes = mask.values.to(torch.int32, memory_format=torch.contiguous_format)
+        mask = replace(mask, values=table.index_select(0, classes.view(-1)).view_as(classes))
     if len(mask.values) != plan.mask_channels:
         raise SpecError(
             f"the post-transforms give {len(mask.values)} channels, but the labels need "

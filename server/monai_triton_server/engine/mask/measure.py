@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from monai_triton.core.geometry import Affine
@@ -12,19 +13,51 @@ from monai_triton_server.engine.mask.regions import Mask, Region
 from monai_triton_server.plan.stored import Label
 
 _CHUNK_VOXELS = 2**22  # summing converts them to float, and a label may span the whole scan
+# More labels than a few are counted in one pass, which takes a bin for each value up to the highest.
+_FEW_LABELS, _MOST_BINS = 3, 1024
 
 
 def measure(
     mask: Mask, labels: Sequence[Label], scan: torch.Tensor | None, affine: Affine | None
 ) -> list[LabelEntry]:
     """Each label's entry in the report. `scan` and `affine` are None where they are not the mask's."""
-    entries = []
+    entries, top = [], max(label.value for label in labels)
+    at_once = len(mask.values) == 1 and len(labels) > _FEW_LABELS and top < _MOST_BINS
+    counted = _all_voxels(mask.values[0], top + 1, scan) if at_once else {}
     for label in labels:
-        region = mask.region(label.channel, label.value)
-        voxels = _voxels(region, scan) if region else None
+        region = None if at_once else mask.region(label.channel, label.value)
+        voxels = _voxels(region, scan) if region else counted.get(label.value)
         removed_ml = mask.removed_ml.get((label.channel, label.value), 0.0)
         entries.append(label_entry(label.published(), voxels, mask.grid.shape, affine, removed_ml))
     return entries
+
+
+def _all_voxels(labels: torch.Tensor, top: int, scan: torch.Tensor | None) -> dict[int, Voxels]:
+    """Of each value, from its number of voxels in each plane. Those above `top` count as it."""
+    profiles = [labels.new_zeros((size, top + 1), dtype=torch.float64) for size in labels.shape]
+    sums = torch.zeros_like(profiles[0][:1])
+    rows = max(_CHUNK_VOXELS // max(labels[0].numel(), max(labels.shape[1:]) * (top + 1)), 1)
+    for first in range(0, len(labels), rows):
+        bins = labels[first : first + rows].long().clamp_(max=top)
+        ones = bins.new_ones((), dtype=torch.float32).expand_as(bins)
+        lines = ones.new_zeros((*bins.shape[:2], top + 1)).scatter_add_(2, bins, ones)
+        profiles[0][first : first + rows] = lines.sum(1, dtype=torch.float64)
+        profiles[1] += lines.sum(0)
+        across = ones.new_zeros((len(bins), top + 1, bins.shape[2])).scatter_add_(1, bins, ones)
+        profiles[2] += across.sum(0).T
+        if scan is not None:
+            values = scan[first : first + rows]
+            sums += lines.zero_().scatter_add_(2, bins, values).sum((0, 1), dtype=torch.float64)
+    *counts, totals = np.split(torch.cat([*profiles, sums]).cpu().numpy(), np.cumsum(labels.shape))
+    found = {}
+    for value in np.flatnonzero(counts[0].sum(0)).tolist():
+        along = [profile[:, value] for profile in counts]
+        box = tuple(slice(int(h[0]), int(h[-1]) + 1) for h in map(np.flatnonzero, along))
+        count = float(along[0].sum())
+        centre = [float(line @ np.arange(len(line))) / count for line in along]
+        mean = None if scan is None else float(totals[0, value]) / count
+        found[value] = Voxels(int(count), box, centre, mean)
+    return found
 
 
 def _voxels(region: Region, scan: torch.Tensor | None) -> Voxels:

@@ -1,5 +1,6 @@
 """What makes a mask of masks: merging, selecting, keeping the largest parts, and outlining."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 
 from monai_triton.core.geometry import voxel_ml
 from monai_triton_server.engine.geometry.boxes import crop
-from monai_triton_server.engine.mask.components import largest_component
+from monai_triton_server.engine.mask.components import components, largest_component
 from monai_triton_server.engine.mask.regions import Mask
 from monai_triton_server.plan.ops.decoding import KeepLargest
 from monai_triton_server.plan.plan import Plan
@@ -37,11 +38,29 @@ def keep_largest(op: KeepLargest, mask: Mask, plan: Plan) -> Mask:
             erased = count - (mask.values[channel] == value).count_nonzero()
             mask.removed_ml[final] += int(erased) * ml
         return mask
+    if op.together:
+        return _keep_largest_union(op.values, mask, ml)
     for place in [(0, value) for value in op.values] or places:
         if region := mask.region(*place):
             rest = region.inside ^ largest_component(region.inside)
             crop(mask.values[place[0]], region.box).masked_fill_(rest, 0)
             mask.removed_ml[places.get(place, place)] += int(rest.count_nonzero()) * ml
+    return mask
+
+
+def _keep_largest_union(values: Sequence[int], mask: Mask, ml: float) -> Mask:
+    if not mask.boxes[0]:
+        return mask
+    labels = crop(mask.values[0], mask.boxes[0])
+    inside = functools.reduce(torch.logical_or, (labels == value for value in values))
+    parts, count = components(inside)
+    if count > 1:
+        sizes = parts[inside].bincount()
+        rest = inside & (sizes < sizes.max())[parts]
+        for value, erased in enumerate(labels[rest].int().bincount().tolist()):
+            if erased:
+                mask.removed_ml[0, value] += erased * ml
+        labels.masked_fill_(rest, 0)
     return mask
 
 

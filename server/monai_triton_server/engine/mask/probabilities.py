@@ -37,6 +37,8 @@ class ProbabilityMaps:
         maps = held.new_empty((len(self._labels), *scan.shape), dtype=torch.float16)
         if self._how.after_restore:
             self._activate(self._restore(held), maps)
+            if self._how.zero_outside:
+                maps.mul_(self._restore(torch.ones_like(held[:1])) > 0)
         else:
             for target, channel in zip(maps.split(1), held.split(1), strict=True):
                 target.copy_(self._restore(channel))

@@ -1,4 +1,4 @@
-"""Activate, go back to the scan's grid and take the argmax, only where a label can appear."""
+"""Activate, go back to the scan's grid and choose the labels, only where a label can appear."""
 
 import math
 
@@ -8,7 +8,7 @@ import torch
 from monai_triton_server.engine.geometry.boxes import Box, bounding_box, crop, grow
 from monai_triton_server.engine.geometry.resample import resample
 from monai_triton_server.engine.scores import best_label_score
-from monai_triton_server.plan.ops.decoding import Activate
+from monai_triton_server.plan.ops.decoding import Activate, Argmax, PaintRegions
 from monai_triton_server.plan.sampling import Sampling, Taps
 
 _CHUNK_VALUES = 2**24
@@ -22,9 +22,15 @@ class SlabRestore:
     """
 
     def __init__(
-        self, back: Sampling, axis: int, activation: Activate | None, mask: torch.Tensor
+        self,
+        back: Sampling,
+        axis: int,
+        activation: Activate | None,
+        mask: torch.Tensor,
+        regions: PaintRegions | None = None,
     ) -> None:
-        self._back, self._axis, self._activation = back, axis, activation
+        """Without `regions`, the labels are the argmax."""
+        self._back, self._axis, self._activation, self._regions = back, axis, activation, regions
         # How far apart, at most, the neighbours of one voxel lie.
         self._reach = max(1, *(int(np.ptp(taps.indices, axis=1).max()) for taps in back.taps))
         self._last_rows: torch.Tensor | None = None
@@ -43,7 +49,8 @@ class SlabRestore:
         self._last_rows = latest.narrow(dim, -kept, kept).clone()
 
     def _search(self, first: int, scores: torch.Tensor) -> None:
-        if box := bounding_box(best_label_score(scores) > scores[0]):
+        seen = scores.amax(0) > 0 if self._regions else best_label_score(scores) > scores[0]
+        if box := bounding_box(seen):
             self.restore(first, scores, grow(box, self._reach, scores.shape[1:]))
 
     def restore(self, first: int, scores: torch.Tensor, box: Box) -> None:
@@ -66,16 +73,10 @@ class SlabRestore:
             some, planes = taps[0].rows(slice(row, row + rows))
             part = scores.narrow(order[1], planes.start, planes.stop - planes.start)
             part = self._activation(part) if self._activation else part
-            leads = (part[1:] - part[0]).permute(order).contiguous()
-            _label(
-                labels[row : row + rows], resample(leads, Sampling((0, 1, 2), (some, *taps[1:])))
-            )
-
-
-def _label(labels: torch.Tensor, leads: torch.Tensor) -> None:
-    """The argmax, given how far each label's score lies above the background's."""
-    labels.copy_(leads[0] > 0)
-    best = leads[0]
-    for index in range(1, len(leads)):
-        labels.masked_fill_(leads[index] > best.clamp_(min=0), index + 1)
-        torch.maximum(best, leads[index], out=best)
+            sampling = Sampling((0, 1, 2), (some, *taps[1:]))
+            if len(part) == 2 and not self._regions:  # their difference says it all
+                chosen = resample((part[1:] - part[0]).permute(order).contiguous(), sampling) > 0
+            else:
+                choose = self._regions or Argmax()
+                chosen = choose(resample(part.permute(order).contiguous(), sampling))
+            labels[row : row + rows] = chosen[0]

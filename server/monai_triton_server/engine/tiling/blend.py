@@ -1,4 +1,4 @@
-"""Blend overlapping windows as MONAI does, handing on each slab as soon as it is final."""
+"""Blend overlapping windows as the model's own inferer does, handing on each slab as soon as it is final."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -7,6 +7,7 @@ import torch
 from monai.data.utils import compute_importance_map
 
 from monai_triton_server.engine.geometry.boxes import Box, crop
+from monai_triton_server.engine.tiling.gaussian import gaussian
 from monai_triton_server.engine.tiling.windows import Start, Windows
 from monai_triton_server.plan.budgets import SLAB_BYTES
 
@@ -35,7 +36,9 @@ class Weighting:
 
     def __init__(self, windows: Windows, device: torch.device) -> None:
         self._importance = None
-        if windows.tiling.mode == "gaussian":
+        if windows.tiling.step:
+            self._importance = gaussian(windows.size, device)
+        elif windows.tiling.mode == "gaussian":
             weights = compute_importance_map(windows.size, "gaussian", windows.tiling.sigma_scale)
             self._importance = weights[None].to(device, non_blocking=True)
 

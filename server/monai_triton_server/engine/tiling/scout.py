@@ -33,7 +33,7 @@ def scout_inputs(image: torch.Tensor, part: Part, *, every_part: bool) -> Window
         return None
     if part.stride:  # smaller than a fast pass's, which leaves memory for the windows' scores
         return body_tiles(image, box, part, share=0.5)
-    windows = Windows.like_monai(image.shape[1:], part.tiling)
+    windows = Windows.over(image.shape[1:], part.tiling)
     along = [sorted({start[axis] for start in windows.starts}) for axis in range(3)]
     starts = itertools.product(*map(_cover, box, windows.size, along))
     return replace(windows, starts=tuple(starts)).in_order()

@@ -12,7 +12,7 @@ from monai.data.utils import dense_patch_slices
 from monai.utils.misc import ensure_tuple_rep, fall_back_tuple
 
 from monai_triton_server.engine import memory
-from monai_triton_server.engine.faults import BatchTooLargeError, is_out_of_memory
+from monai_triton_server.engine.faults import asks_for_less
 from monai_triton_server.engine.geometry.boxes import Box, crop, maxima
 from monai_triton_server.engine.scores import Network
 from monai_triton_server.plan.tiling import Tiling
@@ -30,22 +30,28 @@ class Windows:
     tiling: Tiling
 
     @classmethod
-    def like_monai(cls, shape: Sequence[int], tiling: Tiling) -> "Windows":
-        """Where MONAI's sliding window inferer puts them."""
+    def over(cls, shape: Sequence[int], tiling: Tiling) -> "Windows":
+        """Where the model's own inferer puts them: MONAI's, or with a `step` nnU-Net's."""
         size = fall_back_tuple(tiling.roi_size, tuple(shape))
         padded = [max(n, s) for n, s in zip(shape, size, strict=True)]
-        overlaps = ensure_tuple_rep(tiling.overlap, 3)
-        steps = [max(int(s * (1 - o)), 1) for s, o in zip(size, overlaps, strict=True)]
+        if tiling.step:
+            along = (_even_starts(p, s, tiling.step) for p, s in zip(padded, size, strict=True))
+            firsts: list[Start] = list(itertools.product(*along))
+        else:
+            overlaps = ensure_tuple_rep(tiling.overlap, 3)
+            steps = [max(int(s * (1 - o)), 1) for s, o in zip(size, overlaps, strict=True)]
+            boxes = dense_patch_slices(padded, size, steps)
+            firsts = [tuple(int(side.start) for side in box) for box in boxes]
         starts = tuple(
-            tuple(int(s.start) - (p - n) // 2 for s, p, n in zip(box, padded, shape, strict=True))
-            for box in dense_patch_slices(padded, size, steps)
+            tuple(a - (p - n) // 2 for a, p, n in zip(first, padded, shape, strict=True))
+            for first in firsts
         )
         return cls(tuple(shape), size, starts, tiling).in_order()
 
     @property
     def axis(self) -> int:
-        """Windows advance along the longest axis, so that memory does not grow with it."""
-        return self.shape.index(max(self.shape))
+        """The one along which they advance."""
+        return self.tiling.slab_axis(self.shape)
 
     @property
     def box(self) -> Box:
@@ -83,6 +89,11 @@ class Windows:
             padding, mode = [*itertools.chain(*reversed(sides))], self.tiling.padding_mode
             window = F.pad(window, padding, mode, self.tiling.cval if mode == "constant" else None)
         return window
+
+
+def _even_starts(size: int, side: int, step: float) -> list[int]:
+    gaps = math.ceil((size - side) / (side * step)) if side > 1 else size - 1
+    return sorted({round((size - side) / max(gaps, 1) * gap) for gap in range(gaps + 1)})
 
 
 def air_windows(image: torch.Tensor, windows: Windows) -> frozenset[Start]:
@@ -124,7 +135,7 @@ def _in_batches(
                 network(torch.stack([windows.cut(image, s) for s in starts[done : done + count]]))
             )
         except (MemoryError, RuntimeError) as error:
-            if count == 1 or not (is_out_of_memory(error) or isinstance(error, BatchTooLargeError)):
+            if count == 1 or not asks_for_less(error):
                 raise
             scores = None
         if scores is None:  # outside `except`, where the traceback no longer holds any tensors

@@ -6,8 +6,15 @@ arguments that its entry does not cover, the op is the step itself: stock MONAI,
 
 from collections.abc import Callable, Sequence
 
-from monai_triton_server.plan.ops import decoding, ensemble, geometric, scale_range
-from monai_triton_server.plan.ops.base import Geometric, Intensity, VoxelOp
+from monai_triton_server.plan.ops import (
+    decoding,
+    ensemble,
+    geometric,
+    normalising,
+    resizing,
+    scale_range,
+)
+from monai_triton_server.plan.ops.base import Geometric, Intensity, OwnOp, VoxelOp
 from monai_triton_server.plan.ops.monai_step import MonaiStep
 
 Op = Geometric | Intensity | MonaiStep
@@ -41,4 +48,18 @@ AFTER_NETWORK: dict[str, Callable[[MonaiStep], Sequence[DecodeOp]]] = {
     "VoteEnsembled": ensemble.vote,
     "Invertd": decoding.invert,
     "KeepLargestConnectedComponentd": decoding.keep_largest,
+}
+
+# The steps that are ours, under their classes' names.
+OWN_OPS: dict[str, type[OwnOp]] = {
+    op.__name__: op
+    for op in (
+        resizing.PermuteAxes,
+        resizing.CropNonzero,
+        resizing.ResizeByFaces,
+        resizing.ResizeByCentres,
+        normalising.NormaliseChannels,
+        decoding.PaintRegions,
+        decoding.KeepLargestUnion,
+    )
 }

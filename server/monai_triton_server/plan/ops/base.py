@@ -8,8 +8,17 @@ import torch
 from monai_triton_server.plan.grid import Grid
 from monai_triton_server.plan.ops.monai_step import MonaiStep
 from monai_triton_server.plan.sampling import Move
+from monai_triton_server.plan.stored import Frozen, Step
 
 Voxels = Callable[[], torch.Tensor]  # the image so far, which is sampled only when asked for
+
+
+class OwnOp(Frozen):
+    """An op that MONAI has no transform for. A stored step is its name and its fields."""
+
+    def step(self) -> Step:
+        """As `pipeline.json` has it."""
+        return {"_target_": type(self).__name__, **self.model_dump(mode="json")}
 
 
 class Geometric(ABC):
@@ -22,6 +31,10 @@ class Geometric(ABC):
     def move(self, grid: Grid, voxels: Voxels) -> Move | MonaiStep:
         """Its way there and back on this scan, or the stock step if no sampling can do it."""
         return Move(grid, self.target(grid))
+
+    def then(self, move: Move, voxels: Voxels) -> "Intensity | None":
+        """What is done to the values after the `move`. `voxels` are those before it."""
+        return None
 
 
 class Intensity(ABC):

@@ -2,16 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from pydantic import Field
 from typing_extensions import override
 
-from monai_triton_server.plan.ops.base import VoxelOp
+from monai_triton_server.plan.ops.base import OwnOp, VoxelOp
 from monai_triton_server.plan.ops.monai_step import MonaiStep
 from monai_triton_server.plan.stored import SpecError
 
 _Place = tuple[int, int]  # a channel and a value
+_Value = Annotated[int, Field(ge=0, le=32767)]
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,26 @@ class Argmax(VoxelOp):
 
     @override
     def __call__(self, values: torch.Tensor) -> torch.Tensor:
-        return values.max(0, keepdim=True).indices.float()  # far faster than torch's argmax
+        if not (values.is_cpu and values.ndim == 4 and values.dtype == torch.float32):
+            return values.max(0, keepdim=True).indices.float()
+        # Of torch's ways to find an index on the CPU, only pooling works on many voxels at once.
+        classes, rows, *sides = values.shape
+        planes = values.contiguous().view(1, classes, rows, -1).permute(0, 3, 1, 2)
+        _, places = F.max_pool2d(planes, (classes, 1), return_indices=True)
+        return places.permute(0, 2, 3, 1).reshape(1, rows, *sides).add(0.5).div_(rows).floor_()
+
+
+class PaintRegions(OwnOp, VoxelOp):
+    """Each class whose score is positive paints its entry of `values`, over those before it."""
+
+    values: tuple[_Value, ...]
+
+    @override
+    def __call__(self, values: torch.Tensor) -> torch.Tensor:
+        labels = torch.zeros_like(values[:1])
+        for scores, value in zip(values, self.values, strict=True):
+            labels.masked_fill_(scores > 0, value)
+        return labels
 
 
 @dataclass(frozen=True)
@@ -100,11 +123,18 @@ class KeepLargest:
     stock: MonaiStep | None = None
     # Each label as this op sees it, and as the finished mask has it. None: the plan's labels.
     places: tuple[tuple[_Place, _Place], ...] | None = None
+    together: bool = False  # the values' union is one structure, and parts of equal size all stay
 
     def needs_stock(self, channels: int) -> MonaiStep | None:
         """The stock step, if it would do more than this op says."""
         plain = not self.stock or (channels == 1 and self.stock.has_only("applied_labels"))
         return None if plain else self.stock
+
+
+class KeepLargestUnion(OwnOp):
+    """How a `KeepLargest` is stored that takes its values `together`."""
+
+    values: tuple[_Value, ...] = Field(min_length=1)
 
 
 def activations(step: MonaiStep) -> list[VoxelOp]:

@@ -1,0 +1,210 @@
+"""nnU-Net's and TotalSegmentator's geometry. Both scale by shapes, where MONAI goes by affines."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from nibabel.affines import from_matvec, voxel_sizes
+from pydantic import field_validator
+from typing_extensions import override
+
+from monai_triton.core.geometry import permuted
+from monai_triton_server.plan.grid import Grid
+from monai_triton_server.plan.ops.base import Geometric, Intensity, OwnOp, Voxels
+from monai_triton_server.plan.sampling import Move, Sampling, Taps
+from monai_triton_server.plan.stored import Millimetres
+
+_AXES = (0, 1, 2)
+_ANISOTROPY = (
+    3  # slices that are over so many times as thick as their pixels are resized one by one
+)
+_NOISE = 1e-3  # of float32, in interpolating whole numbers of a CT's size
+
+
+class PermuteAxes(OwnOp, Geometric):
+    """Axis i becomes what was axis `axes[i]`."""
+
+    axes: tuple[int, int, int]
+
+    @field_validator("axes")
+    @classmethod
+    def _each_once(cls, axes: tuple[int, ...]) -> tuple[int, ...]:
+        if sorted(axes) != list(_AXES):
+            raise ValueError("must hold 0, 1 and 2")
+        return axes
+
+    @override
+    def target(self, grid: Grid) -> Grid:
+        return Grid(tuple(grid.shape[a] for a in self.axes), permuted(grid.affine, self.axes))
+
+
+class CropNonzero(OwnOp, Geometric):
+    """Keeps the box around the voxels that are not zero in some channel; all, if there are none."""
+
+    @override
+    def target(self, grid: Grid) -> Grid:
+        return grid
+
+    @override
+    def move(self, grid: Grid, voxels: Voxels) -> Move:
+        flags = voxels().bool().view(torch.uint8)
+        lines = [flags.amax([d for d in range(4) if d != 1 + axis]) for axis in _AXES]
+        hits = [np.flatnonzero(line.cpu().numpy()) for line in lines]
+        box = grid.boxed([(h[0], h[-1] + 1) for h in hits]) if len(hits[0]) else grid
+        return Move(grid, grid if box.shape == grid.shape else box)
+
+
+@dataclass(frozen=True)
+class _Scaling(Move):
+    """A move that brings its own taps. There is one way back, whether for scores or for labels."""
+
+    forth: tuple[Taps, ...] = ()
+    home: tuple[Taps, ...] = ()
+
+    @override
+    def there(self) -> Sampling:
+        return Sampling(_AXES, self.forth)
+
+    @override
+    def back(self, *, nearest: bool) -> Sampling:
+        return Sampling(_AXES, self.home)
+
+
+class ResizeByFaces(OwnOp, Geometric):
+    """nnU-Net's resampling, in which the outer faces of the outermost voxels stay in place."""
+
+    spacing_mm: tuple[Millimetres | None, Millimetres | None, Millimetres | None]  # None: as it is
+    order: Literal[0, 1, 3] = 3
+    order_back: Literal[0, 1] = 1
+    # Whether the coarsest axis takes the nearest slice. None: if it is much coarser than the others.
+    by_slice: bool | None = None
+    by_slice_back: bool | None = None
+    rounding: Literal["scipy", "torch"] = "scipy"  # whose choice between two slices equally near
+
+    def _spacings(self, grid: Grid) -> tuple[list[float], list[float]]:
+        own = header_spacing_mm(grid)
+        return own, [wanted or mm for wanted, mm in zip(self.spacing_mm, own, strict=True)]
+
+    @override
+    def target(self, grid: Grid) -> Grid:
+        shape = _scaled_shape(grid, *self._spacings(grid))
+        scale = np.divide(grid.shape, shape)
+        scaled = Grid(shape, grid.affine @ from_matvec(np.diag(scale), (scale - 1) / 2))
+        return grid if shape == grid.shape else scaled
+
+    @override
+    def move(self, grid: Grid, voxels: Voxels) -> Move:
+        target, (own, wanted) = self.target(grid), self._spacings(grid)
+        forth = self._taps(grid, target, self.order, _slice_axis(self.by_slice, own, wanted))
+        axis_back = _slice_axis(self.by_slice_back, wanted, own)
+        return _Scaling(
+            grid, target, True, forth, self._taps(target, grid, self.order_back, axis_back)
+        )
+
+    @override
+    def then(self, move: Move, voxels: Voxels) -> Intensity | None:
+        """A spline overshoots, and is cut to the range of what it read: a slice, or a channel."""
+        if self.order < 3:
+            return None
+        axis = _slice_axis(self.by_slice, *self._spacings(move.source))
+        dims = [1 + other for other in _AXES if other != axis]
+        ends = [end(voxels(), dims, keepdim=True) for end in (torch.amin, torch.amax)]
+        if axis is not None:
+            chosen = torch.from_numpy(move.there().taps[axis].indices[:, 0])
+            ends = [end.index_select(1 + axis, chosen.to(end.device)) for end in ends]
+        return _Clamp(*ends)
+
+    def _taps(
+        self, source: Grid, target: Grid, order: int, by_slice: int | None
+    ) -> tuple[Taps, ...]:
+        sizes = enumerate(zip(source.shape, target.shape, strict=True))
+        return tuple(self._along(n, m, 0 if axis == by_slice else order) for axis, (n, m) in sizes)
+
+    def _along(self, size: int, wanted: int, order: int) -> Taps:
+        positions = size / wanted * (np.arange(wanted) + 0.5) - 0.5
+        if order and size != wanted:
+            return (Taps.linear if order == 1 else Taps.spline)(positions, size)
+        if self.rounding == "torch":
+            line = F.interpolate(
+                torch.arange(float(size))[None, None], wanted, mode="nearest-exact"
+            )
+            positions = line[0, 0].double().numpy()
+        return Taps.nearest(positions, size)
+
+
+class ResizeByCentres(OwnOp, Geometric):
+    """TotalSegmentator's resampling, in which the centres of the outermost voxels stay in place.
+
+    It is linear, and drops the fractions of its values. Labels go back from the nearest voxel.
+    """
+
+    spacing_mm: tuple[Millimetres, Millimetres, Millimetres]
+
+    @override
+    def target(self, grid: Grid) -> Grid:
+        """Its affine has the spacing that was asked for, as that is what later ops are told."""
+        own = header_spacing_mm(grid)
+        if own == list(self.spacing_mm):
+            return grid
+        affine = grid.affine @ np.diag([*np.divide(self.spacing_mm, own), 1])
+        return Grid(_scaled_shape(grid, own, self.spacing_mm), affine)
+
+    @override
+    def move(self, grid: Grid, voxels: Voxels) -> Move:
+        def positions(size: int, wanted: int) -> np.typing.NDArray[np.float64]:
+            return np.arange(wanted) * ((size - 1) / max(wanted - 1, 1))
+
+        target = self.target(grid)
+        sizes = list(zip(grid.shape, target.shape, strict=True))
+        forth = tuple(Taps.linear(positions(n, m), n) for n, m in sizes)
+        home = tuple(Taps.nearest(positions(m, n), m) for n, m in sizes)
+        return _Scaling(grid, target, True, forth, home)
+
+    @override
+    def then(self, move: Move, voxels: Voxels) -> Intensity:
+        return _Truncate()
+
+
+@dataclass(frozen=True)
+class _Clamp(Intensity):
+    low: torch.Tensor
+    high: torch.Tensor
+
+    @override
+    def __call__(self, image: torch.Tensor) -> torch.Tensor:
+        return image.clamp_(self.low, self.high)
+
+
+class _Truncate(Intensity):
+    @override
+    def __call__(self, image: torch.Tensor) -> torch.Tensor:
+        return image.add_(image.sign(), alpha=_NOISE).trunc_()
+
+
+def header_spacing_mm(grid: Grid) -> list[float]:
+    """As a NIfTI header has it. Sizes that lie half-way, and thick slices, turn on its last digit."""
+    spacing_mm = voxel_sizes(grid.affine).tolist()
+    for axis, mm in enumerate(spacing_mm):
+        # An oblique axis' length is known only to the rounding of its three components.
+        oblique, short = np.count_nonzero(grid.affine[:3, axis]) > 1, float(f"{mm:.6g}")
+        if oblique and math.isclose(mm, short, rel_tol=2e-7):
+            spacing_mm[axis] = short
+    return [float(np.float32(mm)) for mm in spacing_mm]
+
+
+def _scaled_shape(grid: Grid, own: Sequence[float], wanted: Sequence[float]) -> tuple[int, ...]:
+    return tuple(max(round(a / b * n), 1) for a, b, n in zip(own, wanted, grid.shape, strict=True))
+
+
+def _slice_axis(
+    forced: bool | None, source: Sequence[float], target: Sequence[float]
+) -> int | None:
+    """The one coarsest axis of the first of these spacings that is resized slice by slice."""
+    for spacing in (source, target):
+        if forced or (forced is None and max(spacing) / min(spacing) > _ANISOTROPY):
+            return spacing.index(max(spacing)) if spacing.count(max(spacing)) == 1 else None
+    return None
