@@ -11,6 +11,7 @@ OUT ?= demo_output
 
 BIN := .venv/bin
 INSTALLED := .venv/.installed-$(subst $(COMMA),-,$(EXTRAS))
+ORACLES := build/oracles/.installed
 WEIGHTS_FLAG := $(if $(WEIGHTS),--weights "$(WEIGHTS)")
 SCAN_FLAG := $(if $(SCAN),--scan "$(SCAN)")
 # The two CuPys install into one folder, and each CUDA has its own build of torch.
@@ -19,7 +20,7 @@ OTHER_CUPY := $(if $(findstring cuda12,$(EXTRAS)),cupy-cuda13x,$(if $(findstring
 WORKER := tests/support/isolated_python.sh
 WORKERS ?= $(shell $(WORKER) -c '' 2>/dev/null && echo --dist loadfile --tx "2*popen//python=$(WORKER)")
 
-.PHONY: install demo serve env notebook test test-full lint pins bench soak gpu-check
+.PHONY: install oracles demo serve env notebook test test-full lint pins bench soak gpu-check
 
 install: $(INSTALLED)
 
@@ -31,6 +32,16 @@ ifneq ($(OTHER_CUPY),)
 endif
 	@rm -f .venv/.installed-*
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$(EXTRAS)]'
+	@# The nnunet extra, without timm and torchvision, which its U-Nets do not use.
+	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps dynamic-network-architectures
+	@touch $@
+
+# nnU-Net and TotalSegmentator, which the tests and the benchmark compare with, in a folder apart.
+oracles: $(ORACLES)
+
+$(ORACLES): tests/oracles.txt | $(INSTALLED)
+	rm -rf build/oracles
+	$(BIN)/pip install --quiet --no-deps --target build/oracles --requirement $<
 	@touch $@
 
 demo: install
@@ -52,10 +63,10 @@ notebook: install
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[notebook]'
 	$(BIN)/jupyter lab notebooks/client.ipynb
 
-test: install
+test: install oracles
 	$(if $(WORKERS),OMP_NUM_THREADS=1) $(BIN)/pytest -m 'not ci and not slow and not gpu' $(WORKERS) $(ARGS)
 
-test-full: install
+test-full: install oracles
 	$(BIN)/pytest -m 'not gpu' $(ARGS)
 
 lint: install
@@ -74,13 +85,13 @@ pins: install
 	    --extra dev --extra notebook $$cuda pyproject.toml >/dev/null || exit; \
 	done; done
 
-bench: install
+bench: install oracles
 	$(BIN)/python -m benchmarks $(SCAN_FLAG) $(WEIGHTS_FLAG) $(ARGS)
 
 soak: install
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
-gpu-check: install
+gpu-check: install oracles
 	@$(BIN)/python -c 'import sys; from monai_triton_server.embedded.device import examine; \
 	  gpu = examine(); gpu.name or sys.exit(gpu.problem or "no GPU is visible")'
 	$(BIN)/pytest -m gpu

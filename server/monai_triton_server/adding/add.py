@@ -7,7 +7,7 @@ import pkgutil
 import re
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 
 from monai_triton.core.errors import MonaiTritonError
@@ -29,7 +29,7 @@ from monai_triton_server.repository.transaction import locked
 from monai_triton_server.runtimes import RUNTIMES
 from monai_triton_server.runtimes.export import Exporter
 from monai_triton_server.sources import find_source, is_weights_file
-from monai_triton_server.sources.base import Source, Trained
+from monai_triton_server.sources.base import Selection, Source, Trained
 
 MODEL_PY = '''"""Triton's entry point. What the model does is stated in its config and its pipeline.json."""
 
@@ -56,6 +56,10 @@ class Options:
     check_scan: tuple[Path, ...] = ()
     serving: configs.Serving = field(default_factory=configs.Serving)
     weights_key: str | None = None
+    configuration: str | None = None
+    folds: tuple[str, ...] | None = None
+    mirror: bool = True
+    step: float | None = None
 
 
 @dataclass(frozen=True)
@@ -75,6 +79,9 @@ def add(text: str, repository: Path, options: Options, say: Say) -> str:
 def _added(text: str, repository: Path, options: Options, say: Say) -> "_Addition":
     with tempfile.TemporaryDirectory(prefix="monai-triton-add-") as scratch:
         source = find_source(text, Path(scratch), options.trust)
+        source.select(
+            Selection(**{f.name: getattr(options, f.name) for f in fields(Selection)}), say
+        )
         (addition := _Addition(source, repository, options, say)).run(Path(scratch))
     return addition
 
@@ -137,7 +144,10 @@ class _Addition:
         self.plan = plan = compile_plan(self.spec)
         runtime, fixed = RUNTIMES[options.runtime], source.recipe.network_shape
         if len(plan.networks) > 1 and not runtime.has_folds:
-            raise MonaiTritonError(f"an ensemble cannot be served with --runtime {options.runtime}")
+            raise MonaiTritonError(
+                f"an ensemble cannot be served with --runtime {options.runtime}, nor can several "
+                "folds or parts"
+            )
         network = configs.network_config(plan, runtime, shape, fixed, source.recipe.network_batch)
         self.configs = [network, *_pipeline_configs(self.name, plan, options)]
         exporter: type[Exporter] = pkgutil.resolve_name(runtime.exporter)
@@ -154,12 +164,15 @@ class _Addition:
         weights = _weights(source, [self.loaded[file] for file in trained.files], given)
         # Exporting and proving are slow, so they take no lock, and the version is chosen afterwards.
         stored, proof = self._stored(trained, weights), None
-        if stored and self.options.check and (self.options.check_scan or not stored.proof):
+        check = self.options.check and callable(trained.reference)
+        if self.options.check and not check:
+            self._tell_unproved(f"{trained.reference}", stored)
+        if stored and check and (self.options.check_scan or not stored.proof):
             networks = self.exporter.load(stored.network_folder / self._file, len(trained.networks))
             proof = self._prove(trained, stored.export, networks, scratch)
         if not (stored and self._store(trained, weights, None, proof)):
             new = self._export(trained, weights, scratch / "exported")
-            if self.options.check:
+            if check:
                 proof = self._prove(trained, new.record, new.networks, scratch)
             self._store(trained, weights, new, proof)
         entries = survey(self.repository)
@@ -171,17 +184,28 @@ class _Addition:
                     "`monai-triton-server remove`."
                 )
 
+    def _tell_unproved(self, cause: str, stored: PipelineVersion | None) -> None:
+        if self.options.check_scan:
+            raise MonaiTritonError(f"--check-scan cannot prove the model, since {cause}")
+        if not (stored and stored.proof):
+            self.say(f"Warning: the model is not proved against its makers' code, since {cause}.")
+
     @property
     def _file(self) -> str:
         return self.exporter.runtime.file
 
     def _export(self, trained: Trained, weights: Weights, folder: Path) -> _Exported:
         folder.mkdir()
-        export, networks = self.exporter.export_folds(trained.networks, file := folder / self._file)
+        exporter = replace(self.exporter, trained_in_half=trained.trained_in_half)
+        export, networks = exporter.export_folds(trained.networks, file := folder / self._file)
         record = NetworkFile(name=file.name, sha256=digest(file))
         export = export.model_copy(update={"weights": weights, "network_file": record})
         plan = compile_plan(self.spec, export)  # only now is it known whether it has a fast mode
-        if plan.task == "segmentation" and "fast" not in plan.modes:
+        if (
+            plan.task == "segmentation"
+            and "fast" not in plan.modes
+            and not plan.parts[0].tiling.step
+        ):
             self.say(
                 "No fast mode: it needs sliding windows, an argmax and a purely local network."
             )
@@ -197,9 +221,13 @@ class _Addition:
         else:
             size = self.exporter.shape[1:]
             scan = check_scan.synthetic_scan(plan, size, networks[0], order, folder)
-        return Comparison(
-            plan, networks, trained.reference(scan.theirs, folder), scan, self.say
-        ).prove()
+        assert callable(trained.reference)
+        theirs = trained.reference(scan.theirs, folder)
+        if less := theirs.lightened:
+            (part,), networks = plan.parts, networks[: less.folds]
+            part = replace(part, networks=part.networks[: less.folds], mirror_axes=less.mirror_axes)
+            plan = replace(plan, parts=(part,))
+        return Comparison(plan, networks, theirs, scan, self.say).prove()
 
     def _stored(self, trained: Trained, weights: Weights) -> PipelineVersion | None:
         """The newest version, if it is what this `add` would write."""

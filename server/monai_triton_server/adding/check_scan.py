@@ -19,6 +19,8 @@ from monai_triton_server.engine.geometry.prepare import prepare
 from monai_triton_server.engine.scores import Network, on_slices
 from monai_triton_server.plan.grid import Grid
 from monai_triton_server.plan.ops.geometric import Reorient
+from monai_triton_server.plan.ops.normalising import NormaliseChannels
+from monai_triton_server.plan.ops.resizing import PermuteAxes, ResizeByFaces
 from monai_triton_server.plan.plan import Plan
 from monai_triton_server.runtimes import probes
 
@@ -86,13 +88,16 @@ def _shapes(plan: Plan, size: Sequence[int]) -> Iterator[tuple[int, ...]]:
 
 def _phantom(plan: Plan, shape: tuple[int, ...]) -> Scan:
     """In the axis order that the network gets, and of this shape once it is resampled."""
-    spacing_mm = _COARSER * max(1.5, 90 / max(shape))
-    if plan.spacing_mm:
+    ops, spacing_mm = plan.parts[0].prepare, _COARSER * max(1.5, 90 / max(shape))
+    for op in (op for op in reversed(ops) if isinstance(op, PermuteAxes)):
+        shape = tuple(shape[op.axes.index(axis)] for axis in range(3))
+    resizes = any(isinstance(op, ResizeByFaces) for op in ops)
+    if target_mm := plan.spacing_mm or (resizes and plan.input.typical_spacing_mm):
         steps = np.array(shape) - 1
         own_steps = np.maximum(np.rint(steps / _COARSER), 1)
         shape = tuple(int(n) + 1 for n in own_steps)
-        spacing_mm = np.array(plan.spacing_mm) * steps / own_steps
-    turns = (op.axcodes for op in plan.parts[0].prepare if isinstance(op, Reorient))
+        spacing_mm = np.array(target_mm) * steps / own_steps
+    turns = (op.axcodes for op in ops if isinstance(op, Reorient))
     order = next(turns, "RAS") if plan.any_axis_order else _STORED_ORDER
     axes, signs = axcodes2ornt("LAS" if 1 in shape else order).astype(int).T
     affine = permuted(np.eye(4), axes) @ centred_affine(shape, spacing_mm * signs)
@@ -100,6 +105,8 @@ def _phantom(plan: Plan, shape: tuple[int, ...]) -> Scan:
     voxels = make_phantom(0, shape, affine).voxels.astype(np.float32)
     if not plan.input.hounsfield:
         voxels = (voxels.clip(AIR_HU / 5, None) - AIR_HU / 5) * 2
+    if any(isinstance(op, NormaliseChannels) and "bytes" in op.channels for op in ops):
+        voxels = (voxels / 3).clip(0, 255)
     channels = range(len(plan.input.channels))
     contrasts = np.stack([np.roll(voxels, 3 * channel, 0) for channel in channels])
     if plan.fills_nan:

@@ -42,24 +42,44 @@ def add(
     source: Annotated[
         str,
         typer.Argument(
-            help="The YAML file of `init`, a bundle's folder or zip, a model zoo name, a recipe, or demo."
+            help="The YAML file of `init`; the folder or zip of a bundle or of nnU-Net's results; a "
+            "model zoo name; a recipe, such as total; or demo."
         ),
     ],
     repository: Repository,
     name: Annotated[str | None, typer.Option(help="Default: the source's name.")] = None,
     network_name: Annotated[str | None, typer.Option(help="Default: NAME_network.")] = None,
     weights: Annotated[
-        Path | None, typer.Option(help="A weights file, in place of the bundle's.")
+        Path | None,
+        typer.Option(
+            help="A weights file, in place of the bundle's. For nnU-Net, a checkpoint's name; for "
+            "TotalSegmentator, its weights' folder."
+        ),
     ] = None,
     weights_key: Annotated[
         str | None, typer.Option(help="Which weights, where a checkpoint holds several sets.")
+    ] = None,
+    configuration: Annotated[
+        str | None, typer.Option(help="nnU-Net: which of several, such as 3d_fullres.")
+    ] = None,
+    folds: Annotated[
+        str | None, typer.Option(help="nnU-Net: such as 0,1 or all. Default: the numbered ones.")
+    ] = None,
+    no_mirror: Annotated[
+        bool, typer.Option("--no-mirror", help="nnU-Net: run no flips of each window.")
+    ] = False,
+    step: Annotated[
+        float | None,
+        typer.Option(
+            help="nnU-Net: the share of a side between windows. Default: 0.5; for TotalSegmentator 0.8."
+        ),
     ] = None,
     keep_largest: Annotated[
         bool, typer.Option("--keep-largest", help="By default, keep each label's largest part.")
     ] = False,
     axis_order: Annotated[
         str | None,
-        typer.Option(help="For a bundle that does not reorient: its order, such as RAS."),
+        typer.Option(help="For a model that does not reorient: its order, such as RAS."),
     ] = None,
     trust: Annotated[
         bool, typer.Option("--trust", help="Let the model's own Python code run now.")
@@ -82,7 +102,7 @@ def add(
         bool, typer.Option("--file-endpoint", help="Add NAME_file: .nii.gz in, .nii.gz out.")
     ] = False,
     check: Annotated[
-        bool, typer.Option(help="Prove it against MONAI's own run of one scan.")
+        bool, typer.Option(help="Prove it against its makers' own run of one scan.")
     ] = True,
     check_scan: Annotated[
         list[Path] | None,
@@ -94,14 +114,20 @@ def add(
     numbers = [text.strip() for text in gpus.split(",")] if gpus else []
     if not all(text.isdecimal() for text in numbers):
         raise typer.BadParameter(f"--gpus takes numbers such as 0,1; got {gpus}")
+    chosen = None if folds is None else tuple(folds.replace(",", " ").split())
+    if chosen is not None and not (chosen and all(f.isdecimal() or f == "all" for f in chosen)):
+        raise typer.BadParameter(f"--folds takes numbers such as 0,1, or all; got {folds}")
+    if step is not None and not 0.05 <= step <= 1:
+        raise typer.BadParameter(f"--step takes a share from 0.05 to 1; got {step}")
     if tensorrt and runtime not in (able := [n for n, r in RUNTIMES.items() if r.has_tensorrt]):
         raise typer.BadParameter(f"--tensorrt needs --runtime {' or '.join(able)}")
-    with needs_extra("server", "Adding a bundle"):
+    with needs_extra("server", "Adding a model"):
         from monai_triton_server.adding import add as adding
         from monai_triton_server.repository.configs import Serving
 
     serving = Serving(tuple(map(int, numbers)), instances, dynamic_batching, tensorrt)
     given |= {"serving": serving, "check_scan": tuple(check_scan or ())}
+    given |= {"folds": chosen, "mirror": not no_mirror}
     # Every other field of `Options` is the argument of the same name.
     options = adding.Options(**{field.name: given[field.name] for field in fields(adding.Options)})
     adding.add(source, repository, options, print)

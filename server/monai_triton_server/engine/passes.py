@@ -14,7 +14,7 @@ from monai_triton_server.engine.geometry.prepare import Prepared
 from monai_triton_server.engine.mask.decode import Decoder
 from monai_triton_server.engine.observer import Watch
 from monai_triton_server.engine.scores import Network
-from monai_triton_server.engine.tiling.blend import blend, slab_fits
+from monai_triton_server.engine.tiling.blend import BLANK, blend, slab_fits
 from monai_triton_server.engine.tiling.cells import blend_cells, in_cell_order
 from monai_triton_server.engine.tiling.fast import Doubt, body_box, body_tiles
 from monai_triton_server.engine.tiling.focus import Choice, reach
@@ -27,8 +27,6 @@ from monai_triton_server.plan.plan import Part
 
 NewDecoder = Callable[[int], Decoder]  # given the axis along which slabs will come
 
-# The score that stands for a window that has not run. In any blend it outweighs all real ones.
-_BLANK = 1e12
 # A scout that would cost more than this share of all the windows cannot pay for itself.
 _DEAREST_SCOUT = 2 / 3
 
@@ -167,8 +165,8 @@ class Passes:
         """Voxels that have any window besides the `chosen` ones come out as background."""
         windows, decoder, blank = self._windows, self._decoder(), None
         if focus := self._part.focus:
-            blank = self._image.new_full((self._part.classes, 1, 1, 1), -_BLANK)
-            blank[: focus.threshold is None].fill_(_BLANK)  # the background's own class
+            blank = self._image.new_full((self._part.classes, 1, 1, 1), -BLANK)
+            blank[: focus.threshold is None].fill_(BLANK)  # the background's own class
             blank = blank.expand(-1, *windows.size)
         if decoder.needs_slabs or slab_fits(windows, self._part.classes):
             results = self._held.results(windows, chosen, blank, hold=hold)

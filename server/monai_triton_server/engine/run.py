@@ -18,7 +18,7 @@ from monai_triton_server.engine.mask.regions import Mask
 from monai_triton_server.engine.observer import Watch
 from monai_triton_server.engine.passes import NewDecoder, Passes, Reader, batch_size
 from monai_triton_server.engine.scores import FiniteNetwork, Network, averaged, mirrored, on_slices
-from monai_triton_server.engine.tiling.gaussian import rounded_as_nnunet
+from monai_triton_server.engine.tiling.gaussian import HIGHEST_IN_HALF, rounded_as_nnunet
 from monai_triton_server.plan.grid import Grid
 from monai_triton_server.plan.labels import Place
 from monai_triton_server.plan.ops.ensemble import Mean
@@ -81,7 +81,7 @@ class Run:
         """One fold with all its flips, for windows of three axes."""
         fold = on_slices(self._watch.follow(network), part.tiling.slice_axis)
         fold = mirrored(fold, part.mirror_axes, batch_size(part, device))
-        return rounded_as_nnunet(fold) if part.tiling.step else fold
+        return rounded_as_nnunet(fold) if part.tiling.step and not part.tiling.half_sums else fold
 
     def _part(self, part: Part, folds: list[Network], scan: torch.Tensor, grid: Grid) -> Mask:
         prepared = prepare(part.prepare, scan, grid)
@@ -144,7 +144,10 @@ class Run:
         folds: list[Network],
         readers: Sequence[Reader],
     ) -> Mask:
-        network = FiniteNetwork(self._watch.count(averaged(folds, part.shares)))
+        network = FiniteNetwork(
+            self._watch.count(averaged(folds, part.shares)),
+            HIGHEST_IN_HALF if part.tiling.half_sums else None,
+        )
         self._watch.inputs_per_window = len(folds) * 2 ** len(part.mirror_axes)
         mode = self._wanted.mode if self._wanted.mode in part.modes else "exact"
         focus = part.focus if mode != "exact" else None

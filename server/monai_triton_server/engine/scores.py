@@ -66,14 +66,17 @@ def on_slices(network: Network, axis: int | None) -> Network:
 class FiniteNetwork:
     """Watches a network's scores: an argmax or a threshold would read NaN as background."""
 
-    def __init__(self, network: Network) -> None:
-        self._network = network
+    def __init__(self, network: Network, highest: float | None = None) -> None:
+        """A score above `highest` would overflow later, and counts as infinite."""
+        self._network, self._highest = network, highest
         self._sums: list[torch.Tensor] = []
 
     def __call__(self, batch: torch.Tensor) -> torch.Tensor:
         """The network's scores, unchanged."""
         scores = self._network(batch)
         self._sums.append(scores.sum())  # finite only if every score is
+        if self._highest:
+            self._sums.append(torch.where(scores.amax() > self._highest, torch.inf, 0))
         return scores
 
     def check(self) -> None:

@@ -56,7 +56,8 @@ def compile_plan(spec: PipelineSpec, export: Export | None = None) -> Plan:
     planar = segmenting and spec.input.spatial_dims == 2
     before = [_build(step, planar) for step in spec.preprocessing]
     prepare = _preparation(spec.preprocessing, before, of_volumes=segmenting and not planar)
-    networks, tiling = (spec.network,) * spec.network.folds, compile_tiling(spec.inferer, planar)
+    networks = (spec.network,) * spec.network.folds
+    tiling = _for_folds(compile_tiling(spec.inferer, planar), len(networks))
     part = Part(prepare, tiling, networks, Decode(()), mirror_axes=spec.flips)
     finish: tuple[KeepLargest, ...] = ()
     if segmenting:
@@ -116,12 +117,16 @@ def _one_of_several(model: Part, own: StoredPart, spec: PipelineSpec) -> Part:
     return replace(
         model,
         prepare=_preparation(own.preprocessing, built, of_volumes=True),
-        tiling=compile_tiling(own.inferer) if own.inferer else model.tiling,
+        tiling=_for_folds(compile_tiling(own.inferer or spec.inferer), folds),
         networks=model.networks[:folds],
         label_map=own.values,
         probabilities=None,
         focus=model.focus and model.focus.of_part(own.values, reduced_scout=own.reduced_scout),
     )
+
+
+def _for_folds(tiling: Tiling, folds: int) -> Tiling:
+    return tiling.model_copy(update={"half_sums": bool(tiling.step) and folds == 1})
 
 
 def _spacing_mm(before: Sequence[_Built]) -> tuple[float, ...] | None:
@@ -258,12 +263,12 @@ def _with_decoding(part: Part, ops: tuple[DecodeOp, ...]) -> Part:
         if shares and not at:  # blending is linear, so scores can be averaged window by window
             part = replace(part, shares=shares)
         else:
-            part = replace(part, ensemble=Ensemble(_decode(ops[:at], part.classes), join))
+            part = replace(part, ensemble=Ensemble(_decode(ops[:at], part), join))
         ops = ops[at + 1 :]
-    return replace(part, decode=_decode(ops, part.classes))
+    return replace(part, decode=_decode(ops, part))
 
 
-def _decode(ops: tuple[DecodeOp, ...], classes: int) -> Decode:
+def _decode(ops: tuple[DecodeOp, ...], part: Part) -> Decode:
     if ops[:2] == (Activate(softmax=True), Argmax()):
         ops = ops[1:]  # a softmax keeps the order of the classes
     leading = itertools.takewhile(lambda op: isinstance(op, VoxelOp), ops)
@@ -272,8 +277,8 @@ def _decode(ops: tuple[DecodeOp, ...], classes: int) -> Decode:
     following = ops[1:] if activation else ops
     choice = following[1] if following[:1] == (Restore(nearest=False),) and following[1:] else None
     streamed = None
-    if (classes > 1 and isinstance(choice, Argmax)) or isinstance(choice, PaintRegions):
-        streamed = Streamed(activation, choice, following[2:])
+    if (part.classes > 1 and isinstance(choice, Argmax)) or isinstance(choice, PaintRegions):
+        streamed = Streamed(activation, choice, following[2:], bool(part.tiling.step))
     return Decode(per_voxel, ops[len(per_voxel) :], streamed)
 
 

@@ -22,7 +22,8 @@ class Streamed:
 
     activation: Activate | None
     choice: Argmax | PaintRegions
-    rest: tuple[DecodeOp, ...]
+    rest: tuple[DecodeOp, ...] = ()
+    in_half: bool = False  # the choice is made in half precision, where more scores are equal
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,9 @@ class Tiling(Frozen):
     slice_axis: Literal[0, 1, 2] | None = None
     # nnU-Net's windows, with its own weights: spread evenly, at most this share of a side apart.
     step: Annotated[float, Field(gt=0, le=1)] | None = None
+    # Whether their sums are rounded just as nnU-Net's are, which is in half precision. It has
+    # sums for each fold, so with several folds that would take several times the memory.
+    half_sums: bool = False
 
     @property
     def window(self) -> tuple[int, ...] | None:
@@ -40,5 +43,7 @@ class Tiling(Frozen):
 
     def slab_axis(self, shape: Sequence[int]) -> int:
         """Windows advance along the axis that holds most of them, so memory does not grow with it."""
+        if self.half_sums:  # whose rounding depends on the windows' order
+            return 0
         sides = self.window or (1, 1, 1)
         return max(range(len(shape)), key=lambda axis: shape[axis] / sides[axis])

@@ -43,6 +43,7 @@ class Exporter(ABC):
     shape: tuple[int, ...]  # of a typical input, channels first
     config: ModelConfig  # the network's
     say: Say
+    trained_in_half: bool = False
     # Each makes a network faster in place, and says whether it changed anything.
     rewrites: ClassVar[Sequence[Callable[[nn.Module], bool]]] = ()
 
@@ -102,7 +103,7 @@ class Exporter(ABC):
                 f"for {self.plan.task} the network must return one tensor of {wanted}, not {found}"
             )
         network, rewrites = self._rewrite(original, sample, expected)
-        tiled = part.tiling.window and part.tiling.slice_axis is None
+        tiled = part.tiling.window and part.tiling.slice_axis is None and not part.tiling.step
         stride = probes.find_stride(network, *sample.shape[1:3]) if tiled else None
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch deprecates the formats that Triton serves

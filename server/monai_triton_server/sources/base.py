@@ -1,18 +1,24 @@
 """What `add` asks of a source: a description, its networks, and a reference to prove them against."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Protocol
 
+import nibabel.orientations
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from monai_triton_server.messages import Say
-from monai_triton_server.plan.stored import PipelineSpec
+from monai_triton_server.plan.ops.monai_step import IMAGE_KEY
+from monai_triton_server.plan.stored import PipelineSpec, SpecError, Step
 from monai_triton_server.sources.downloads import Download
+
+_GPU_BATCH_BYTES = 192 * 2**20
+_MAX_GPU_BATCH = 16
 
 
 class Recipe(BaseModel, frozen=True, extra="forbid"):
@@ -27,6 +33,25 @@ class Recipe(BaseModel, frozen=True, extra="forbid"):
     network_batch: int | None = None
     mask_shape: tuple[int, int, int] | None = None
     flips: tuple[Literal[0, 1, 2], ...] = ()
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The options of `add` that say which of a source's models is meant, and how it is to run."""
+
+    weights: Path | None = None
+    configuration: str | None = None
+    folds: tuple[str, ...] | None = None
+    mirror: bool = True
+    step: float | None = None
+
+
+@dataclass(frozen=True)
+class Lightened:
+    """The share of a model's work that a reference has done, where all would take too long."""
+
+    folds: int  # the first so many
+    mirror_axes: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -46,6 +71,7 @@ class Theirs:
     result: Path | NDArray[np.float32]  # the mask's NIfTI file, or a classifier's output
     scores: Scores | None
     caveats: tuple[str, ...] = ()  # all that was changed to run it, beyond paths and the device
+    lightened: Lightened | None = None
 
 
 # Takes a NIfTI file for each channel, and an empty folder to work in.
@@ -58,8 +84,9 @@ class Trained:
 
     networks: Sequence[torch.nn.Module]
     files: Sequence[Path]  # that the weights came from
-    reference: Reference
+    reference: Reference | str  # or else why there is none
     keys: Sequence[str] = ()  # under which they lay there, where they had to be looked for
+    trained_in_half: bool = False  # and run so on a GPU by its makers
 
 
 class Source(Protocol):
@@ -67,6 +94,9 @@ class Source(Protocol):
 
     name: str
     recipe: Recipe
+
+    def select(self, selection: Selection, say: Say) -> None:
+        """Called first. Raises for an option that it has no use for."""
 
     def describe(
         self, network_name: str, keep_largest: bool, axis_order: str | None, say: Say
@@ -79,3 +109,19 @@ class Source(Protocol):
 
 # Takes the arguments of `find_source`, and gives None if the text is not of its kind.
 Finder = Callable[[str, Path, bool], Source | None]
+
+
+def orientation_step(axis_order: str) -> Step:
+    """The step that puts a scan's axes in this order."""
+    try:
+        axes = nibabel.orientations.axcodes2ornt(axis_order.upper())[:, 0]
+    except ValueError:
+        axes = []
+    if sorted(axes) != [0, 1, 2]:
+        raise SpecError(f"--axis-order takes three codes such as RAS or LPS, not {axis_order}")
+    return {"_target_": "Orientationd", "keys": IMAGE_KEY, "axcodes": axis_order.upper()}
+
+
+def gpu_batch(window: Sequence[int], channels: int) -> int:
+    """How many windows go in one call on a GPU. `channels` are its input's and its scores'."""
+    return max(min(_GPU_BATCH_BYTES // (4 * channels * math.prod(window)), _MAX_GPU_BATCH), 1)

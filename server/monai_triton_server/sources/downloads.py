@@ -47,6 +47,36 @@ def fetch(download: Download, scratch: Path) -> Path:
     )
 
 
+def fetch_zip(url: str) -> Path:
+    """A zip whose makers publish no checksum, so that only its own can show it to be whole."""
+    file = cache_folder() / "zips" / "-".join(PurePosixPath(url).parts[-2:])
+    try:
+        _download(url, None, file)
+        with (
+            contextlib.suppress(zipfile.BadZipFile, EOFError, zlib.error),
+            zipfile.ZipFile(file) as archive,
+        ):
+            if archive.testzip() is None:
+                return file
+        file.unlink()
+        raise ValueError("it is not a whole zip")
+    except (OSError, ValueError) as error:
+        raise MonaiTritonError(
+            f"could not download {url}: {error}\n"
+            "Fetch it on another machine, and pass its folder as --weights FOLDER."
+        ) from error
+
+
+def _download(url: str, checksum: str | None, file: Path) -> None:
+    pooch.get_logger().setLevel("WARNING")
+    # The system's certificates, where a hospital installs its own; requests brings other ones.
+    trusted = ssl.get_default_verify_paths()
+    get = pooch.HTTPDownloader(True, 2**20, verify=trusted.cafile or trusted.capath or True)
+    pooch.retrieve(url, checksum, file.name, file.parent, downloader=get)
+    with contextlib.suppress(OSError):  # pooch's file is private, and a cache may be shared
+        file.chmod(file.parent.stat().st_mode & 0o666)
+
+
 def _cached(checksum: str) -> Path:
     return cache_folder() / checksum.replace(":", "-")
 
@@ -54,13 +84,7 @@ def _cached(checksum: str) -> Path:
 def _retrieve(url: str, checksum: str, member: str | None, scratch: Path) -> Path:
     """With a `member`, the checksum is that member's, which pooch cannot check by itself."""
     file, was_cached = _cached(checksum), _cached(checksum).exists()
-    pooch.get_logger().setLevel("WARNING")
-    # The system's certificates, where a hospital installs its own; requests brings other ones.
-    trusted = ssl.get_default_verify_paths()
-    get = pooch.HTTPDownloader(True, 2**20, verify=trusted.cafile or trusted.capath or True)
-    pooch.retrieve(url, None if member else checksum, file.name, file.parent, downloader=get)
-    with contextlib.suppress(OSError):  # pooch's file is private, and a cache may be shared
-        file.chmod(file.parent.stat().st_mode & 0o666)
+    _download(url, None if member else checksum, file)
     with contextlib.suppress(zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error):
         if not member or pooch.hashes.hash_matches(unpack_member(file, member, scratch), checksum):
             return file

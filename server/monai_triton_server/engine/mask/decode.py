@@ -36,11 +36,10 @@ class Decoder:
         if back.only_copies and not streamed.activation:  # so labels may go back in place of scores
             self._decode, self._rest = Decode((choice,)), (Restore(nearest=True), *streamed.rest)
             return
-        regions = choice if isinstance(choice, PaintRegions) else None
-        wide = max(regions.values if regions else [classes - 1]) > 255
+        wide = max(choice.values if isinstance(choice, PaintRegions) else [classes - 1]) > 255
         shape = (1, *prepared.scan_grid.shape)
         mask = prepared.image.new_zeros(shape, dtype=torch.int16 if wide else torch.uint8)
-        self._restore = SlabRestore(back, axis, streamed.activation, mask, regions)
+        self._restore = SlabRestore(back, axis, streamed, mask)
         self._rest = streamed.rest
 
     @property

@@ -8,7 +8,8 @@ import torch
 from monai_triton_server.engine.geometry.boxes import Box, bounding_box, crop, grow
 from monai_triton_server.engine.geometry.resample import resample
 from monai_triton_server.engine.scores import best_label_score
-from monai_triton_server.plan.ops.decoding import Activate, Argmax, PaintRegions
+from monai_triton_server.plan.ops.decoding import PaintRegions
+from monai_triton_server.plan.plan import Streamed
 from monai_triton_server.plan.sampling import Sampling, Taps
 
 _CHUNK_VALUES = 2**24
@@ -21,16 +22,9 @@ class SlabRestore:
     only beat the background there if it does so at one of them. Everywhere else the mask stays zero.
     """
 
-    def __init__(
-        self,
-        back: Sampling,
-        axis: int,
-        activation: Activate | None,
-        mask: torch.Tensor,
-        regions: PaintRegions | None = None,
-    ) -> None:
-        """Without `regions`, the labels are the argmax."""
-        self._back, self._axis, self._activation, self._regions = back, axis, activation, regions
+    def __init__(self, back: Sampling, axis: int, how: Streamed, mask: torch.Tensor) -> None:
+        self._back, self._axis, self._how = back, axis, how
+        self._regions = isinstance(how.choice, PaintRegions)
         # How far apart, at most, the neighbours of one voxel lie.
         self._reach = max(1, *(int(np.ptp(taps.indices, axis=1).max()) for taps in back.taps))
         self._last_rows: torch.Tensor | None = None
@@ -72,11 +66,12 @@ class SlabRestore:
         for row in range(0, len(labels), rows):
             some, planes = taps[0].rows(slice(row, row + rows))
             part = scores.narrow(order[1], planes.start, planes.stop - planes.start)
-            part = self._activation(part) if self._activation else part
+            part = self._how.activation(part) if self._how.activation else part
             sampling = Sampling((0, 1, 2), (some, *taps[1:]))
-            if len(part) == 2 and not self._regions:  # their difference says it all
-                chosen = resample((part[1:] - part[0]).permute(order).contiguous(), sampling) > 0
-            else:
-                choose = self._regions or Argmax()
-                chosen = choose(resample(part.permute(order).contiguous(), sampling))
-            labels[row : row + rows] = chosen[0]
+            labels[row : row + rows] = self._chosen(part.permute(order), sampling)[0]
+
+    def _chosen(self, scores: torch.Tensor, sampling: Sampling) -> torch.Tensor:
+        if len(scores) == 2 and not (self._regions or self._how.in_half):
+            return resample((scores[1:] - scores[0]).contiguous(), sampling) > 0
+        restored = resample(scores.contiguous(), sampling)
+        return self._how.choice(restored.half().float() if self._how.in_half else restored)

@@ -13,6 +13,9 @@ from monai_triton_server.plan.budgets import SLAB_BYTES
 
 _CPU_SLAB_BYTES = 48 * 2**20  # smaller, since on the CPU no slab has to wait for a device
 
+# The score that stands for a window that has not run. In any blend it outweighs all real ones.
+BLANK = 1e12
+
 _Slab = tuple[int, torch.Tensor]  # its first row along the windows' axis, and its scores
 
 
@@ -35,6 +38,7 @@ class Weighting:
     """Weighted sums of scores, with one more channel that sums the weights."""
 
     def __init__(self, windows: Windows, device: torch.device) -> None:
+        self.dtype = torch.float16 if windows.tiling.half_sums else torch.float32
         self._importance = None
         if windows.tiling.step:
             self._importance = gaussian(windows.size, device)
@@ -54,8 +58,10 @@ class Weighting:
 
     @staticmethod
     def mean(sums: torch.Tensor) -> torch.Tensor:
-        """The blended scores, made in place."""
-        return sums[:-1].div_(sums[-1:].clamp_(min=1e-20))
+        """The blended scores in float32, made in place if they can be."""
+        if sums.dtype == torch.float32:
+            return sums[:-1].div_(sums[-1:].clamp_(min=1e-20))
+        return sums[:-1].div_(sums[-1:]).float().clamp_(-BLANK, BLANK)  # which was infinite there
 
 
 def blend(
@@ -87,8 +93,10 @@ class _Ring:
         self.depth = slab_depth(windows, channels, budget)
         shape = [channels + 1, *windows.shape]
         shape[self._dim] = self.depth
-        self._sums = torch.zeros(shape, device=device)
         self._weighting = Weighting(windows, device)
+        self._sums = torch.zeros(shape, dtype=self._weighting.dtype, device=device)
+        # Sums in half precision are handed on as a copy, and so a few rows at a time.
+        self._piece = max(budget // _row_bytes(windows, channels), 2)
 
     def _runs(self, first: int, stop: int) -> Iterator[tuple[int, torch.Tensor]]:
         while first < stop:
@@ -106,7 +114,9 @@ class _Ring:
 
     def drain(self, stop: int, *, clear: bool) -> Iterator[_Slab]:
         for first, run in self._runs(self.done, stop):
-            yield first, self._weighting.mean(run)
+            rows = self._piece if self._windows.tiling.half_sums else self.depth
+            for number, piece in enumerate(run.split(rows, self._dim)):
+                yield first + number * rows, self._weighting.mean(piece)
             if clear:
                 run.zero_()
         self.done = stop

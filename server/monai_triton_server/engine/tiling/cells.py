@@ -20,6 +20,8 @@ _Cell = tuple[tuple[int, int], ...]  # its first row and its end, along each axi
 
 def in_cell_order(windows: Windows) -> Windows:
     """An axis' last window is pushed back over its neighbour, so the two are run together."""
+    if windows.tiling.half_sums:
+        return windows
     axes = sorted(range(3), key=lambda axis: -windows.shape[axis])
     last = {axis: sorted({start[axis] for start in windows.starts})[-2:][0] for axis in axes}
     order = sorted(windows.starts, key=lambda start: [min(start[a], last[a]) for a in axes])
@@ -50,7 +52,8 @@ def blend_cells(
         for cell in cells(start):
             part = tuple(slice(a - s, b - s) for (a, b), s in zip(cell, start, strict=True))
             if cell not in sums:
-                sums[cell] = scores.new_zeros((len(scores) + 1, *crop(scores, part).shape[1:]))
+                shape = (len(scores) + 1, *crop(scores, part).shape[1:])
+                sums[cell] = scores.new_zeros(shape, dtype=weighting.dtype)
             weighting.add(sums[cell], scores, part)
             waiting[cell] -= 1
             if not waiting[cell]:

@@ -8,6 +8,7 @@ import torch
 from monai_triton_server.engine.scores import Network
 
 _PEAK, _SIGMA_SHARE = 10, 1 / 8
+HIGHEST_IN_HALF = 65504 / _PEAK  # of the scores that can be weighted in half precision
 _FINEST_HALF = 2.0**-24  # the step between the smallest numbers of half precision
 
 
@@ -22,7 +23,8 @@ def gaussian(size: tuple[int, ...], device: torch.device) -> torch.Tensor:
 def rounded_as_nnunet(fold: Network) -> Network:
     """Towards a window's corners the weights are so small that a weighted score keeps few digits.
 
-    Where no other window overlaps, that rounding decides nnU-Net's labels, so it is repeated here.
+    Where no other window overlaps, that rounding decides nnU-Net's labels, so where folds are blended
+    together, in float32, it is repeated for each of them.
     """
 
     def rounded(batch: torch.Tensor) -> torch.Tensor:

@@ -16,7 +16,7 @@ from monai_triton.core.geometry import permuted
 from monai_triton_server.plan.grid import Grid
 from monai_triton_server.plan.ops.base import Geometric, Intensity, OwnOp, Voxels
 from monai_triton_server.plan.sampling import Move, Sampling, Taps
-from monai_triton_server.plan.stored import Millimetres
+from monai_triton_server.plan.stored import Frozen, Millimetres
 
 _AXES = (0, 1, 2)
 _ANISOTROPY = (
@@ -74,16 +74,48 @@ class _Scaling(Move):
         return Sampling(_AXES, self.home)
 
 
+class _Way(Frozen):
+    """How nnU-Net interpolates in one direction."""
+
+    order: Literal[0, 1, 3]
+    # Whether the coarsest axis takes the nearest slice. None: if it is much coarser than the others.
+    by_slice: bool | None = None
+    rounding: Literal["scipy", "torch"] = "scipy"  # whose choice between two slices equally near
+
+    def slice_axis(self, source_mm: Sequence[float], target_mm: Sequence[float]) -> int | None:
+        """The one coarsest axis of the first of these spacings that goes slice by slice."""
+        for mm in (source_mm, target_mm):
+            if self.by_slice or (self.by_slice is None and max(mm) / min(mm) > _ANISOTROPY):
+                return mm.index(max(mm)) if mm.count(max(mm)) == 1 else None
+        return None
+
+    def taps(self, source: Grid, target: Grid, slice_axis: int | None) -> tuple[Taps, ...]:
+        """For each axis."""
+        sizes = enumerate(zip(source.shape, target.shape, strict=True))
+        return tuple(self._along(n, m, 0 if a == slice_axis else self.order) for a, (n, m) in sizes)
+
+    def _along(self, size: int, wanted: int, order: int) -> Taps:
+        positions = size / wanted * (np.arange(wanted) + 0.5) - 0.5
+        if order and size != wanted:
+            return (Taps.linear if order == 1 else Taps.spline)(positions, size)
+        if self.rounding == "torch":
+            line = F.interpolate(
+                torch.arange(float(size))[None, None], wanted, mode="nearest-exact"
+            )
+            positions = line[0, 0].double().numpy()
+        return Taps.nearest(positions, size)
+
+
+class _WayBack(_Way):
+    order: Literal[0, 1]  # so that a label can win only next to where it does
+
+
 class ResizeByFaces(OwnOp, Geometric):
     """nnU-Net's resampling, in which the outer faces of the outermost voxels stay in place."""
 
     spacing_mm: tuple[Millimetres | None, Millimetres | None, Millimetres | None]  # None: as it is
-    order: Literal[0, 1, 3] = 3
-    order_back: Literal[0, 1] = 1
-    # Whether the coarsest axis takes the nearest slice. None: if it is much coarser than the others.
-    by_slice: bool | None = None
-    by_slice_back: bool | None = None
-    rounding: Literal["scipy", "torch"] = "scipy"  # whose choice between two slices equally near
+    there: _Way = _Way(order=3)
+    back: _WayBack = _WayBack(order=1)
 
     def _spacings(self, grid: Grid) -> tuple[list[float], list[float]]:
         own = header_spacing_mm(grid)
@@ -99,41 +131,22 @@ class ResizeByFaces(OwnOp, Geometric):
     @override
     def move(self, grid: Grid, voxels: Voxels) -> Move:
         target, (own, wanted) = self.target(grid), self._spacings(grid)
-        forth = self._taps(grid, target, self.order, _slice_axis(self.by_slice, own, wanted))
-        axis_back = _slice_axis(self.by_slice_back, wanted, own)
-        return _Scaling(
-            grid, target, True, forth, self._taps(target, grid, self.order_back, axis_back)
-        )
+        forth = self.there.taps(grid, target, self.there.slice_axis(own, wanted))
+        home = self.back.taps(target, grid, self.back.slice_axis(wanted, own))
+        return _Scaling(grid, target, True, forth, home)
 
     @override
     def then(self, move: Move, voxels: Voxels) -> Intensity | None:
         """A spline overshoots, and is cut to the range of what it read: a slice, or a channel."""
-        if self.order < 3:
+        if self.there.order < 3:
             return None
-        axis = _slice_axis(self.by_slice, *self._spacings(move.source))
+        axis = self.there.slice_axis(*self._spacings(move.source))
         dims = [1 + other for other in _AXES if other != axis]
         ends = [end(voxels(), dims, keepdim=True) for end in (torch.amin, torch.amax)]
         if axis is not None:
             chosen = torch.from_numpy(move.there().taps[axis].indices[:, 0])
             ends = [end.index_select(1 + axis, chosen.to(end.device)) for end in ends]
         return _Clamp(*ends)
-
-    def _taps(
-        self, source: Grid, target: Grid, order: int, by_slice: int | None
-    ) -> tuple[Taps, ...]:
-        sizes = enumerate(zip(source.shape, target.shape, strict=True))
-        return tuple(self._along(n, m, 0 if axis == by_slice else order) for axis, (n, m) in sizes)
-
-    def _along(self, size: int, wanted: int, order: int) -> Taps:
-        positions = size / wanted * (np.arange(wanted) + 0.5) - 0.5
-        if order and size != wanted:
-            return (Taps.linear if order == 1 else Taps.spline)(positions, size)
-        if self.rounding == "torch":
-            line = F.interpolate(
-                torch.arange(float(size))[None, None], wanted, mode="nearest-exact"
-            )
-            positions = line[0, 0].double().numpy()
-        return Taps.nearest(positions, size)
 
 
 class ResizeByCentres(OwnOp, Geometric):
@@ -198,13 +211,3 @@ def header_spacing_mm(grid: Grid) -> list[float]:
 
 def _scaled_shape(grid: Grid, own: Sequence[float], wanted: Sequence[float]) -> tuple[int, ...]:
     return tuple(max(round(a / b * n), 1) for a, b, n in zip(own, wanted, grid.shape, strict=True))
-
-
-def _slice_axis(
-    forced: bool | None, source: Sequence[float], target: Sequence[float]
-) -> int | None:
-    """The one coarsest axis of the first of these spacings that is resized slice by slice."""
-    for spacing in (source, target):
-        if forced or (forced is None and max(spacing) / min(spacing) > _ANISOTROPY):
-            return spacing.index(max(spacing)) if spacing.count(max(spacing)) == 1 else None
-    return None

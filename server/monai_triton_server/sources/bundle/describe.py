@@ -1,10 +1,7 @@
 """A bundle as a `PipelineSpec`."""
 
-import math
 import re
 from dataclasses import dataclass
-
-import nibabel.orientations
 
 from monai_triton.core.summary import some
 from monai_triton_server.messages import Say
@@ -13,6 +10,7 @@ from monai_triton_server.plan.ops.decoding import Argmax
 from monai_triton_server.plan.ops.monai_step import IMAGE_KEY, PRED_KEY, SCAN_KEY
 from monai_triton_server.plan.stored import Input, Label, NetworkRef, PipelineSpec, SpecError, Step
 from monai_triton_server.plan.tiling import Tiling
+from monai_triton_server.sources.base import gpu_batch, orientation_step
 from monai_triton_server.sources.bundle import chains
 from monai_triton_server.sources.bundle.config import TARGET, Bundle, Config
 from monai_triton_server.sources.bundle.steps import inferer_step
@@ -20,8 +18,6 @@ from monai_triton_server.sources.bundle.workflow import Workflow
 
 # Assumed of a scan that comes without an affine.
 _TYPICAL_SPACING_MM = {"CT": (0.8, 0.8, 5.0)}
-_GPU_BATCH_BYTES = 192 * 2**20
-_MAX_GPU_BATCH = 16
 _CLASS_FORMATS = ("classification", "classes", "probabilities")
 
 
@@ -235,10 +231,7 @@ def _without_background(post: list[Step], classes: int, names: dict[int, str]) -
 
 
 def _gpu_batch(inferer: Tiling, channels: int) -> int:
-    if inferer.window is None:
-        return 1
-    fitting = _GPU_BATCH_BYTES // (4 * channels * math.prod(inferer.window))
-    return max(min(fitting, _MAX_GPU_BATCH), inferer.sw_batch_size)
+    return max(gpu_batch(inferer.window, channels), inferer.sw_batch_size) if inferer.window else 1
 
 
 def _put_in_order(pre: list[Step], axis_order: str | None, say: Say) -> None:
@@ -247,14 +240,7 @@ def _put_in_order(pre: list[Step], axis_order: str | None, say: Say) -> None:
         if axis_order:
             raise SpecError("--axis-order is for bundles with no Orientation step; this has one")
     elif axis_order:
-        try:
-            axes = nibabel.orientations.axcodes2ornt(axis_order.upper())[:, 0]
-        except ValueError:
-            axes = []
-        if sorted(axes) != [0, 1, 2]:
-            raise SpecError(f"--axis-order takes three codes such as RAS or LPS, not {axis_order}")
-        codes = axis_order.upper()
-        pre.insert(0, {"_target_": "Orientationd", "keys": IMAGE_KEY, "axcodes": codes})
+        pre.insert(0, orientation_step(axis_order))
     else:
         late = " at its start" if _find(pre, "Orientationd") else ""
         say(

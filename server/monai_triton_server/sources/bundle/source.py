@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.messages import Say
 from monai_triton_server.plan.stored import PipelineSpec, SpecError, first_fault
-from monai_triton_server.sources.base import Trained
+from monai_triton_server.sources.base import Selection, Trained
 from monai_triton_server.sources.bundle import weights
 from monai_triton_server.sources.bundle.config import CONFIG_NAMES, Bundle, config_file, read_bundle
 from monai_triton_server.sources.bundle.describe import Reading, describe, read
@@ -38,6 +38,14 @@ class BundleSource:
     def reading(self) -> Reading:
         """What its configuration says."""
         return read(self.workflow)
+
+    def select(self, selection: Selection, say: Say) -> None:
+        """It holds one model, whose weights are given to `load`."""
+        if selection != Selection(selection.weights):
+            raise MonaiTritonError(
+                f"--configuration, --folds, --no-mirror and --step are for nnU-Net's models, and "
+                f"{self.name} is none"
+            )
 
     def describe(
         self, network_name: str, keep_largest: bool, axis_order: str | None, say: Say
@@ -88,7 +96,8 @@ def bundle_in(folder: Path, text: str) -> Path:
     found = [folder] if config_file(folder) else [f for f in folder.iterdir() if config_file(f)]
     if len(found) != 1:
         raise MonaiTritonError(
-            f"{text} is not one MONAI bundle: expected configs/inference.json or .yaml in it"
+            f"{text} is not one MONAI bundle: expected configs/inference.json or .yaml in it, or "
+            "else nnU-Net's plans.json and fold_0"
         )
     return found[0].resolve()
 

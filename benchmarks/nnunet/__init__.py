@@ -1,0 +1,1 @@
+"""nnU-Net and TotalSegmentator beside the served model, on networks with seeded weights."""

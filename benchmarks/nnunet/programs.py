@@ -1,0 +1,55 @@
+"""nnU-Net's and TotalSegmentator's own commands, from the folder that `make oracles` fills."""
+
+import json
+import os
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.tables import ROOT
+
+ORACLES = ROOT / "build/oracles"
+_PREDICT = "from nnunetv2.inference.predict_from_raw_data import predict_entry_point as p; p()"
+
+
+class Command(NamedTuple):
+    """A process to start, and the mask that it will write."""
+
+    arguments: list[str]
+    env: dict[str, str]
+    mask: Path
+
+
+def environment(results: Path) -> dict[str, str]:
+    """In which both can be imported, and find their models in `results`."""
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ORACLES)]))
+    folders = dict.fromkeys(("nnUNet_raw", "nnUNet_preprocessed", "nnUNet_results"), str(results))
+    return {**os.environ, **folders, "PYTHONPATH": path}
+
+
+def nnunet_predict(model: Path, files: Sequence[Path], work: Path, *flags: str) -> Command:
+    """`nnUNetv2_predict` on one case, which has a file for each channel."""
+    (work / "in").mkdir(parents=True, exist_ok=True)
+    ending = json.loads((model / "dataset.json").read_text())["file_ending"]
+    for channel, file in enumerate(files):
+        shutil.copyfile(file, work / f"in/case_{channel:04}{ending}")
+    trainer, _, configuration = model.name.split("__")
+    arguments = [
+        *(sys.executable, "-c", _PREDICT, "-i", str(work / "in"), "-o", str(work / "out")),
+        *("-d", model.parent.name, "-tr", trainer, "-c", configuration, *flags),
+    ]
+    return Command(arguments, environment(model.parents[1]), work / f"out/case{ending}")
+
+
+def totalsegmentator(weights: Path, scan: Path, work: Path, *flags: str) -> Command:
+    """Offline, and with its usage reports off. Without `--ml`, the mask is a folder."""
+    work.mkdir(parents=True, exist_ok=True)
+    config = {"totalseg_id": "benchmark", "send_usage_stats": False, "prediction_counter": 0}
+    (work / "config.json").write_text(json.dumps(config))
+    homes = {"TOTALSEG_HOME_DIR": str(work), "TOTALSEG_WEIGHTS_PATH": str(weights)}
+    mask = work / ("mask.nii.gz" if "--ml" in flags else "masks")
+    program = (sys.executable, "-m", "totalsegmentator.bin.TotalSegmentator")
+    arguments = [*program, "-i", str(scan), "-o", str(mask), *flags]
+    return Command(arguments, environment(weights) | homes, mask)

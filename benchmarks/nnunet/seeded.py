@@ -1,0 +1,157 @@
+"""Folders as nnU-Net and TotalSegmentator have them, with untrained networks that give every label."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from monai_triton_server.sources.nnunet import network
+from monai_triton_server.sources.nnunet.plans import Dataset, Plans
+from monai_triton_server.sources.nnunet.tasks import TASKS
+
+Json = dict[str, Any]
+FULL_SIZE = (32, 64, 128, 256, 320, 320)
+CT = {"percentile_00_5": -1024, "percentile_99_5": 276, "mean": -370.0004, "std": 436.5999}
+_RESAMPLING = "resample_data_or_seg_to_shape"
+
+
+def plans(
+    patch: Sequence[int],
+    spacing_mm: Sequence[float],
+    features: Sequence[int] = (8, 16, 16),
+    schemes: Sequence[str] = ("CTNormalization",),
+    reader: str = "NibabelIOWithReorient",
+) -> Json:
+    """With one configuration of a plain network, `2d` or `3d_fullres`."""
+    dims, stages = len(patch), len(features)
+    arguments = {
+        "n_stages": stages,
+        "features_per_stage": list(features),
+        "kernel_sizes": [[3] * dims] * stages,
+        "strides": [[1] * dims] + [[2] * dims] * (stages - 1),
+        "n_conv_per_stage": [2] * stages,
+        "n_conv_per_stage_decoder": [2] * (stages - 1),
+        "conv_op": f"torch.nn.modules.conv.Conv{dims}d",
+        "conv_bias": True,
+        "norm_op": f"torch.nn.modules.instancenorm.InstanceNorm{dims}d",
+        "norm_op_kwargs": {"eps": 1e-5, "affine": True},
+        "dropout_op": None,
+        "dropout_op_kwargs": None,
+        "nonlin": "torch.nn.LeakyReLU",
+        "nonlin_kwargs": {"inplace": True},
+    }
+    configuration = {
+        "preprocessor_name": "DefaultPreprocessor",
+        "patch_size": list(patch),
+        "spacing": list(spacing_mm),
+        "median_image_size_in_voxels": [2 * side for side in patch],
+        "normalization_schemes": list(schemes),
+        "use_mask_for_norm": [False] * len(schemes),
+        "architecture": {
+            "network_class_name": "dynamic_network_architectures.architectures.unet.PlainConvUNet",
+            "arch_kwargs": arguments,
+            "_kw_requires_import": ["conv_op", "norm_op", "dropout_op", "nonlin"],
+        },
+    }
+    for kind, order in (("data", 3), ("seg", 1), ("probabilities", 1)):
+        given = {"is_seg": kind == "seg", "order": order, "order_z": 0, "force_separate_z": None}
+        configuration |= {
+            f"resampling_fn_{kind}": _RESAMPLING,
+            f"resampling_fn_{kind}_kwargs": given,
+        }
+    return {
+        "dataset_name": "Dataset001_Seeded",
+        "plans_name": "nnUNetPlans",
+        "image_reader_writer": reader,
+        "transpose_forward": [0, 1, 2],
+        "transpose_backward": [0, 1, 2],
+        "configurations": {"2d" if dims == 2 else "3d_fullres": configuration},
+        "foreground_intensity_properties_per_channel": {str(c): CT for c in range(len(schemes))},
+    }
+
+
+def dataset(labels: int, channels: Sequence[str] = ("CT",)) -> Json:
+    """With so many labels besides the background."""
+    return {
+        "channel_names": dict(enumerate(channels)),
+        "labels": {"background": 0} | {f"label_{value}": value for value in range(1, labels + 1)},
+        "file_ending": ".nii.gz",
+    }
+
+
+def write_results(
+    root: Path,
+    own_plans: Json,
+    own_dataset: Json,
+    configuration: str | None = None,
+    folds: Sequence[int | str] = (0,),
+    mirror_axes: Sequence[int] | None = None,
+    trainer: str = "nnUNetTrainer",
+    background: float = 0.3,
+    seed: int = 0,
+) -> Path:
+    """The configuration's folder. About the share `background` of an image gets no label."""
+    configuration = configuration or next(iter(own_plans["configurations"]))
+    folder = root / own_plans["dataset_name"] / f"{trainer}__nnUNetPlans__{configuration}"
+    folder.mkdir(parents=True)
+    (folder / "plans.json").write_text(json.dumps(own_plans))
+    (folder / "dataset.json").write_text(json.dumps(own_dataset))
+    sizes = Plans.model_validate(own_plans).configuration(str(configuration))
+    data = Dataset.model_validate(own_dataset)
+    for number, fold in enumerate(folds):
+        with torch.random.fork_rng([]):
+            torch.manual_seed(100 * seed + number)
+            built = network.build(sizes, trainer, len(data.channel_names), data.classes)
+            # A mean of many unrelated scores lies nearer zero, and so must the background's.
+            runs = len(folds) << len(mirror_axes or ())
+            _even_out(built, len(data.channel_names), None if data.regions else background, runs)
+        checkpoint = {
+            "network_weights": built.state_dict(),
+            "trainer_name": trainer,
+            "init_args": {"configuration": configuration, "device": torch.device("cpu")},
+            "inference_allowed_mirroring_axes": mirror_axes and tuple(mirror_axes),
+            "_best_ema": np.float64(0.5),
+        }
+        (folder / f"fold_{fold}").mkdir()
+        torch.save(checkpoint, folder / f"fold_{fold}/checkpoint_final.pth")
+    return folder
+
+
+@torch.no_grad()
+def _even_out(built: Any, channels: int, background: float | None, runs: int) -> None:
+    """Give each class's score a mean of 0 and a spread of 1, on smooth noise."""
+    for norm in (m for m in built.modules() if "Norm" in type(m).__name__ and hasattr(m, "eps")):
+        norm.weight.uniform_(0.7, 1.3)
+        norm.bias.uniform_(-0.2, 0.2)
+    sides = np.maximum(2 * np.prod(built.encoder.strides, 0), 32).tolist()
+    coarse = torch.randn(1, channels, *[6] * len(sides))
+    image = F.interpolate(coarse, sides, mode="trilinear" if len(sides) == 3 else "bilinear")
+    scores, head = built(image)[0].flatten(1), built.decoder.seg_layers[-1]
+    spread, mean = torch.std_mean(scores, 1)
+    head.weight /= spread.view(-1, *[1] * (head.weight.ndim - 1))
+    head.bias.sub_(mean).div_(spread)
+    if background is not None:
+        best = ((scores - mean[:, None]) / spread[:, None])[1:].amax(0)
+        head.weight[0], head.bias[0] = 0, best.quantile(background) / runs**0.5
+
+
+def write_task(
+    root: Path, name: str, patch: Sequence[int], features: Sequence[int] = (8, 16, 16)
+) -> Path:
+    """A weights folder of TotalSegmentator's, with the parts of the recipe of this name."""
+    task = TASKS[name]
+    scheme = "CTNormalization" if task.modality == "CT" else "ZScoreNormalization"
+    for seed, (folder, labels) in enumerate(task.parts.items()):
+        write_results(
+            root,
+            plans(patch, [task.spacing_mm] * 3, features, [scheme]) | {"dataset_name": folder},
+            dataset(len(labels), [task.modality]),
+            trainer=task.trainer,
+            background=1 - 0.7 / len(task.parts),
+            seed=seed,
+        )
+    return root

@@ -1,0 +1,133 @@
+"""Where nnU-Net's files lie, in a folder or a zip: configurations, their folds, and checkpoints."""
+
+import json
+import re
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from monai_triton.core.errors import MonaiTritonError
+from monai_triton_server.messages import Say, explained
+from monai_triton_server.sources.bundle.config import CONFIG_NAMES
+
+Place = Path | zipfile.Path
+
+PLANS, DATASET, FINAL = "plans.json", "dataset.json", "checkpoint_final.pth"
+_POSTPROCESSING = "postprocessing.json"
+_FOLD = re.compile(r"fold_(\d+|all)")
+_DEEPEST = 3  # a folder around nnUNet_results' datasets, which hold the configurations
+
+
+@dataclass(frozen=True)
+class Results:
+    """The folder of one trained configuration, which nnU-Net names TRAINER__PLANS__CONFIGURATION."""
+
+    folder: Place
+    fold: str | None = None  # the one that the user's path has named
+    checkpoint: str = FINAL
+
+    @property
+    def named(self) -> tuple[str, str]:
+        """The trainer and the configuration, as far as the folder's name tells."""
+        parts = self.folder.name.split("__")
+        return (parts[0], parts[-1]) if len(parts) > 2 else ("", self.folder.name)
+
+    def read(self, name: str, folder: Place | None = None) -> Any:
+        """One of its JSON files."""
+        file = (folder or self.folder) / name
+        if not file.exists():
+            raise MonaiTritonError(f"{self.folder.name} has no {name}, which nnU-Net writes there")
+        with explained(f"{name} in {self.folder.name} cannot be read"):
+            return json.loads(file.read_bytes())
+
+    def folds(self, wanted: Sequence[str] | None, say: Say) -> list[str]:
+        """Those `wanted`; by default the numbered ones that are finished, or else `all`."""
+        there = _folds(self.folder)
+        finished = [fold for fold in there if self._file(fold).exists()]
+        if not finished:
+            others = {f.name for k in there for f in (self.folder / f"fold_{k}").iterdir()}
+            other = min((name for name in others if name.endswith(".pth")), default=None)
+            hint = f"; --weights {other} takes that instead" if other else ""
+            raise MonaiTritonError(f"no fold of {self.folder.name} has a {self.checkpoint}{hint}")
+        if wanted := wanted or (self.fold and [self.fold]):
+            if missing := [fold for fold in wanted if fold not in finished]:
+                raise MonaiTritonError(
+                    f"{self.folder.name} has no fold_{missing[0]}/{self.checkpoint}; its folds are "
+                    f"{', '.join(finished)}"
+                )
+            return [fold for fold in finished if fold in wanted]
+        for fold in (fold for fold in there if fold not in finished):
+            say(f"Warning: fold_{fold} has no {self.checkpoint}, and is left out.")
+        return [fold for fold in finished if fold != "all"] or finished
+
+    def checkpoint_file(self, fold: str, scratch: Path) -> Path:
+        """One that lies in a zip is unpacked."""
+        file = self._file(fold)
+        if isinstance(file, Path):
+            return file
+        copy = Path(tempfile.mkdtemp(dir=scratch), file.name)
+        with (
+            explained(f"{file} cannot be unpacked"),
+            file.open("rb") as packed,
+            copy.open("wb") as to,
+        ):
+            shutil.copyfileobj(packed, to)
+        return copy
+
+    def postprocessing(self, folds: Sequence[str]) -> Any:
+        """What the cross-validation of these folds chose, or else that of the most. None if none."""
+        own = "crossval_results_folds_" + "_".join(folds)
+        found = [
+            folder
+            for folder in _folders(self.folder)
+            if folder.name.startswith("crossval_results") and (folder / _POSTPROCESSING).exists()
+        ]
+        found.sort(key=lambda folder: (folder.name == own, len(folder.name), folder.name))
+        folder = found[-1] if found else self.folder
+        return self.read(_POSTPROCESSING, folder) if (folder / _POSTPROCESSING).exists() else None
+
+    def _file(self, fold: str) -> Place:
+        return self.folder / f"fold_{fold}" / self.checkpoint
+
+
+def find(path: Path) -> list[Results]:
+    """The configurations at or under `path`, which may also be a fold of one, or its checkpoint."""
+    whole = path.resolve()
+    fold = whole.parent if whole.suffix == ".pth" and whole.is_file() else whole
+    if (named := _FOLD.fullmatch(fold.name)) and (fold.parent / PLANS).exists():
+        return [Results(fold.parent, named[1], FINAL if fold == whole else whole.name)]
+    if not (path.is_dir() or zipfile.is_zipfile(path)):
+        return []
+    with explained(f"{path} cannot be read"):
+        return [
+            Results(f) for f in _trained(whole if path.is_dir() else zipfile.Path(path), _DEEPEST)
+        ]
+
+
+def _trained(folder: Place, depth: int) -> Iterator[Place]:
+    if any((folder / "configs" / name).exists() for name in CONFIG_NAMES):  # a MONAI bundle
+        return
+    if _folds(folder) and (folder / "plans.pkl").exists() and not (folder / PLANS).exists():
+        raise MonaiTritonError(f"{folder} is from nnU-Net v1, and only v2's models can be served")
+    if _folds(folder) and ((folder / PLANS).exists() or (folder / DATASET).exists()):
+        yield folder
+    elif depth:
+        for inner in _folders(folder):
+            yield from _trained(inner, depth - 1)
+
+
+def _folders(folder: Place) -> list[Place]:
+    try:
+        inner: list[Place] = [entry for entry in folder.iterdir() if entry.is_dir()]
+    except PermissionError:  # such as lost+found
+        return []
+    return sorted((f for f in inner if not f.name.startswith((".", "__"))), key=lambda f: f.name)
+
+
+def _folds(folder: Place) -> list[str]:
+    found = [match[1] for inner in _folders(folder) if (match := _FOLD.fullmatch(inner.name))]
+    return sorted(found, key=lambda fold: (len(fold), fold))

@@ -1,0 +1,183 @@
+"""What inference needs of nnU-Net's plans.json, dataset.json and postprocessing.json."""
+
+from typing import Any, Literal, TypeVar
+
+from pydantic import AliasChoices, BaseModel, Field, PositiveInt, ValidationError, model_validator
+
+from monai_triton_server.plan.stored import Millimetres, SpecError, first_fault
+
+_ModelT = TypeVar("_ModelT", bound=BaseModel)
+
+
+class Architecture(BaseModel):
+    """A network's class and its arguments. Those in `imports` are classes too, by dotted name."""
+
+    network_class_name: str
+    arch_kwargs: dict[str, Any]
+    imports: list[str] = Field(alias="_kw_requires_import")
+
+
+class Configuration(BaseModel):
+    """One entry of the plans, with what it inherits. Its sizes are in the transposed order."""
+
+    patch_size: list[PositiveInt] = Field(min_length=2, max_length=3)
+    spacing: list[Millimetres]
+    median_image_size_in_voxels: list[float] | None = None
+    normalization_schemes: list[str]
+    use_mask_for_norm: list[bool | None]
+    preprocessor_name: str = "DefaultPreprocessor"
+    previous_stage: str | None = None
+    resampling_fn_data: str
+    resampling_fn_data_kwargs: dict[str, Any]
+    resampling_fn_probabilities: str
+    resampling_fn_probabilities_kwargs: dict[str, Any]
+    architecture: Architecture
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_before_2024(cls, old: dict[str, Any]) -> dict[str, Any]:
+        """Those plans have only the sizes, and imply the layers."""
+        if "architecture" in old or "UNet_class_name" not in old:
+            return old
+        name, dims = old["UNet_class_name"], len(old["patch_size"])
+        blocks, base = old["n_conv_per_stage_encoder"], old["UNet_base_num_features"]
+        arguments = {
+            "n_stages": len(blocks),
+            "features_per_stage": [
+                min(base << stage, old["unet_max_num_features"]) for stage in range(len(blocks))
+            ],
+            "kernel_sizes": old["conv_kernel_sizes"],
+            "strides": old["pool_op_kernel_sizes"],
+            "n_conv_per_stage" if name == "PlainConvUNet" else "n_blocks_per_stage": blocks,
+            "n_conv_per_stage_decoder": old["n_conv_per_stage_decoder"],
+            "conv_op": f"torch.nn.Conv{dims}d",
+            "conv_bias": True,
+            "norm_op": f"torch.nn.InstanceNorm{dims}d",
+            "norm_op_kwargs": {"eps": 1e-5, "affine": True},
+            "nonlin": "torch.nn.LeakyReLU",
+            "nonlin_kwargs": {"inplace": True},
+        }
+        architecture = {
+            "network_class_name": f"dynamic_network_architectures.architectures.unet.{name}",
+            "arch_kwargs": arguments,
+            "_kw_requires_import": ["conv_op", "norm_op", "nonlin"],
+        }
+        return old | {"architecture": architecture}
+
+    @model_validator(mode="after")
+    def _has_a_spacing_for_each_side(self) -> "Configuration":
+        if len(self.spacing) != len(self.patch_size):
+            raise ValueError("spacing and patch_size must have as many entries")
+        return self
+
+
+class Intensities(BaseModel):
+    """Of one channel, inside the training set's labels."""
+
+    mean: float
+    std: float
+    percentile_00_5: float
+    percentile_99_5: float
+
+
+class Plans(BaseModel):
+    """plans.json."""
+
+    dataset_name: str = "nnunet"
+    image_reader_writer: str
+    label_manager: Literal["LabelManager"] = "LabelManager"
+    transpose_forward: tuple[int, int, int]
+    original_median_spacing_after_transp: tuple[float, float, float] = (1, 1, 1)
+    configurations: dict[str, dict[str, Any]]
+    intensities: dict[int, Intensities] = Field(
+        default={},
+        validation_alias=AliasChoices(
+            "foreground_intensity_properties_per_channel",
+            "foreground_intensity_properties_by_modality",
+        ),
+    )
+
+    @model_validator(mode="after")
+    def _transposes(self) -> "Plans":
+        if sorted(self.transpose_forward) != [0, 1, 2]:
+            raise ValueError("transpose_forward must hold 0, 1 and 2")
+        return self
+
+    def configuration(self, name: str) -> Configuration:
+        """A child's key replaces its parent's whole value."""
+        merged: dict[str, Any] = {}
+        line = [name]
+        while line[-1]:
+            if line[-1] not in self.configurations or line[-1] in line[:-1]:
+                raise SpecError(f"plans.json has no configuration {' from '.join(line)}")
+            merged = self.configurations[line[-1]] | merged
+            line.append(str(self.configurations[line[-1]].get("inherits_from") or ""))
+        return parsed(Configuration, merged, f"the configuration {name} in plans.json")
+
+
+class Dataset(BaseModel):
+    """dataset.json."""
+
+    channel_names: dict[int, str] = Field(
+        min_length=1, validation_alias=AliasChoices("channel_names", "modality")
+    )
+    labels: dict[str, int | list[int]]
+    regions_class_order: list[int] | None = None
+
+    @property
+    def members(self) -> dict[str, set[int]]:
+        """The values of each label or region, in the file's order. `ignore` is none."""
+        listed = {name: v if isinstance(v, list) else [v] for name, v in self.labels.items()}
+        return {name: set(values) for name, values in listed.items() if name != "ignore"}
+
+    @property
+    def regions(self) -> dict[str, set[int]] | None:
+        """Those that the network has a channel for. None if it has one for each value instead."""
+        if not any(isinstance(v, list) and len(v) > 1 for v in self.labels.values()):
+            return None
+        regions = {name: values for name, values in self.members.items() if values != {0}}
+        if len(self.regions_class_order or ()) != len(regions):
+            raise SpecError(
+                "dataset.json needs a regions_class_order, with a value for each region"
+            )
+        return regions
+
+    @property
+    def classes(self) -> int:
+        """How many scores the network gives a voxel."""
+        return len(self.regions or set().union(*self.members.values()))
+
+
+class _Filter(BaseModel, extra="forbid"):
+    labels_or_regions: int | list[int | list[int]]
+    background_label: Literal[0] = 0
+
+
+class Postprocessing(BaseModel):
+    """postprocessing.json, which says what the pickle beside it does."""
+
+    postprocessing_fns: list[Literal["remove_all_but_largest_component_from_segmentation"]]
+    postprocessing_kwargs: list[_Filter]
+
+    @property
+    def unions(self) -> list[tuple[int, ...]]:
+        """For each step, the values of whose union only the largest part is kept."""
+
+        def flat(values: Any) -> list[int]:
+            return [n for v in values for n in flat(v)] if isinstance(values, list) else [values]
+
+        return [
+            tuple(sorted({*flat(step.labels_or_regions)})) for step in self.postprocessing_kwargs
+        ]
+
+
+def parsed(kind: type[_ModelT], content: Any, name: str) -> _ModelT:
+    """Errors call the `content` by this `name`."""
+    try:
+        return kind.model_validate(content)
+    except ValidationError as error:
+        given = error.errors()[0]["input"]
+        shown = f", not {given}" if isinstance(given, str) else ""
+        raise SpecError(f"{name} cannot be served: {first_fault(error)}{shown}") from error
+    except (KeyError, TypeError) as error:
+        raise SpecError(f"{name} cannot be served: it lacks a valid {error}") from error

@@ -1,0 +1,109 @@
+"""Have nnU-Net, or TotalSegmentator's command, segment a scan in a process of its own."""
+
+import importlib.metadata
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from monai_triton.core.errors import MonaiTritonError
+from monai_triton_server.sources.base import Lightened, Reference, Scores, Theirs
+from monai_triton_server.sources.nnunet.model import Model
+from monai_triton_server.sources.nnunet.steps import Steps
+from monai_triton_server.sources.nnunet.tasks import Task
+
+# Both sides run on the CPU. With more work than this in a window, a proof would take many minutes.
+_MOST_FLOPS = 2e12
+_LINEAR_SINCE = (2, 16)  # earlier releases of TotalSegmentator resample by a spline
+
+
+def nnunet_reference(
+    model: Model, mirror_axes: tuple[int, ...], step: float, unions: Sequence[Sequence[int]]
+) -> Reference | str:
+    """A way to run it; or else why there is none."""
+    if not (version := _version("nnunetv2")):
+        return "nnunetv2 is not installed here"
+    folds, lightened, caveats = len(model.folds), None, []
+    passes = folds << len(mirror_axes)
+    if passes > 2 and passes * model.window_flops > _MOST_FLOPS:
+        folds, mirror_axes = 1, mirror_axes[-1:]
+        lightened = Lightened(folds, tuple(Steps(model).flips(mirror_axes)))
+        caveats.append(
+            f"to save minutes, both ran only fold {model.folds[0]} and {2 ** len(mirror_axes)} "
+            "flip(s); any other fold's network was compared alone"
+        )
+
+    def run(files: Sequence[Path], folder: Path) -> Theirs:
+        model.write_plain(folder / "model", folds)
+        job = {
+            "files": [str(file) for file in files],
+            "trainer": model.training.trainer,
+            "folds": folds,
+            "mirror_axes": mirror_axes,
+            "step": step,
+            "unions": unions,
+        }
+        (folder / "job.json").write_text(json.dumps(job))
+        unused = dict.fromkeys(("nnUNet_raw", "nnUNet_preprocessed", "nnUNet_results"), str(folder))
+        _run("nnU-Net", [str(Path(__file__).with_name("runner.py"))], folder, unused)
+        with np.load(folder / "scores.npz") as kept:
+            scores = Scores(kept["values"][None], tuple(kept["shape"].tolist()), int(kept["step"]))
+            lacks = [f"it lacks {job['trainer']}, and ran as nnUNetTrainer"] * int(kept["stood_in"])
+        runner = f"nnU-Net {version}"
+        return Theirs(runner, folder / "mask.nii.gz", scores, (*caveats, *lacks), lightened)
+
+    return run
+
+
+def totalsegmentator_reference(task: Task, models: Sequence[Model]) -> Reference | str:
+    """As `nnunet_reference`. It gets a home of its own, in which its usage reports are off."""
+    version = _version("TotalSegmentator")
+    if not version or tuple(map(int, version.split(".")[:2])) < _LINEAR_SINCE:
+        return "TotalSegmentator {}.{} or newer is not installed here".format(*_LINEAR_SINCE)
+
+    def run(files: Sequence[Path], folder: Path) -> Theirs:
+        config = {"totalseg_id": "proof", "send_usage_stats": False, "prediction_counter": 0}
+        (folder / "config.json").write_text(json.dumps(config))
+        for dataset, model in zip(task.parts, models, strict=True):
+            model.write_plain(folder / "weights" / dataset / model.results.folder.name, 1)
+        homes = {"TOTALSEG_HOME_DIR": str(folder), "TOTALSEG_WEIGHTS_PATH": str(folder / "weights")}
+        command = ["-m", "totalsegmentator.bin.TotalSegmentator", *task.flags, "--device", "cpu"]
+        mask = folder / "mask.nii.gz"
+        _run(
+            "TotalSegmentator",
+            [*command, "--ml", "-i", str(files[0]), "-o", str(mask)],
+            folder,
+            homes,
+        )
+        return Theirs(f"TotalSegmentator {version}", mask, None)
+
+    return run
+
+
+def _version(distribution: str) -> str | None:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _run(name: str, arguments: Sequence[str], folder: Path, variables: Mapping[str, str]) -> None:
+    path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path if entry)
+    done = subprocess.run(
+        [sys.executable, *arguments],
+        cwd=folder,
+        env={**os.environ, **variables, "PYTHONPATH": path},
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )
+    if done.returncode:
+        cause = (done.stderr.strip() or f"status {done.returncode}").splitlines()[-1]
+        raise MonaiTritonError(
+            f"{name} itself fails on the proof's scan ({cause}), so nothing was added; "
+            "--no-check adds the model without a proof"
+        )

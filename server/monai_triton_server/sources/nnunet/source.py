@@ -1,0 +1,145 @@
+"""nnU-Net's results as a `Source`."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from monai_triton.core.errors import MonaiTritonError
+from monai_triton_server.engine.tiling.windows import Windows
+from monai_triton_server.messages import Say
+from monai_triton_server.plan.compiler import compile_tiling
+from monai_triton_server.plan.ops.decoding import KeepLargestUnion
+from monai_triton_server.plan.stored import NetworkRef, PipelineSpec, SpecError, first_fault
+from monai_triton_server.sources.base import Recipe, Selection, Trained, gpu_batch, orientation_step
+from monai_triton_server.sources.nnunet import network, steps
+from monai_triton_server.sources.nnunet.folders import Results, find
+from monai_triton_server.sources.nnunet.model import Model
+from monai_triton_server.sources.nnunet.plans import Postprocessing, parsed
+from monai_triton_server.sources.nnunet.reference import nnunet_reference
+
+_STEP = 0.5
+
+
+class NnunetSource:
+    """One of the configurations that were `found` at the path `text`."""
+
+    recipe = Recipe()
+
+    def __init__(self, text: str, found: Sequence[Results], scratch: Path) -> None:
+        self._text, self._found, self._scratch = text, found, scratch
+
+    def select(self, selection: Selection, say: Say) -> None:
+        """Reads the checkpoints, since they say which configuration they belong to."""
+        results = self._results(selection)
+        self._model = model = Model.load(
+            results, results.folds(selection.folds, say), self._scratch
+        )
+        self.name = f"{model.plans.dataset_name}_{model.training.configuration}"[:90]
+        self._step = selection.step or _STEP
+        self._mirror_axes = model.training.mirror_axes if selection.mirror else ()
+        stored = results.postprocessing(model.folds)
+        self._unions = (
+            parsed(Postprocessing, stored, "postprocessing.json").unions if stored else []
+        )
+
+    def _results(self, selection: Selection) -> Results:
+        wanted = selection.configuration
+        chosen = [r for r in self._found if wanted in (None, r.named[1], r.folder.name)]
+        if len(chosen) != 1:
+            names = [results.named[1] for results in self._found]
+            if len(set(names)) < len(names):
+                names = [results.folder.name for results in self._found]
+            cure = f"say which with --configuration: {', '.join(names)}"
+            if len(set(names)) < len(names):
+                cure = f"give the folder of one, such as {self._found[0].folder}"
+            holds = "several trained models" if chosen else f"no configuration {wanted}"
+            raise MonaiTritonError(f"{self._text} holds {holds}; {cure}")
+        if not (weights := selection.weights):
+            return chosen[0]
+        if len(weights.parts) == 1:
+            return replace(chosen[0], checkpoint=weights.name)
+        if [own.folder for own in find(weights)] != [chosen[0].folder]:
+            raise MonaiTritonError(
+                f"{weights} is not in a fold of {chosen[0].folder.name}. For nnU-Net, --weights "
+                "names each fold's file, such as checkpoint_best.pth."
+            )
+        return find(weights)[0]
+
+    def describe(
+        self, network_name: str, keep_largest: bool, axis_order: str | None, say: Say
+    ) -> tuple[PipelineSpec, tuple[int, ...]]:
+        """Its `pipeline.json`, and the shape of its network's input, channels first."""
+        model, own = self._model, steps.Steps(self._model)
+        if axis_order and (own.reorients or own.pictures):
+            raise SpecError(
+                "--axis-order is for a model whose reader leaves a scan as it is stored"
+            )
+        shape = (len(model.dataset.channel_names), *model.configuration.patch_size)
+        order, classes = [orientation_step(axis_order)] if axis_order else [], model.dataset.classes
+        try:
+            spec = PipelineSpec(
+                input=own.input(),
+                preprocessing=(*order, *own.preprocessing()),
+                inferer=own.inferer(self._step),
+                network=NetworkRef(
+                    model=network_name,
+                    out_channels=classes,
+                    gpu_batch=gpu_batch(own.window, shape[0] + classes),
+                    folds=len(model.folds),
+                ),
+                postprocessing=(
+                    *steps.decoding(model.dataset),
+                    *(KeepLargestUnion(values=values).step() for values in self._unions),
+                ),
+                labels=steps.labels(model.dataset),
+                keep_largest=keep_largest or bool(self._unions),
+                flips=own.flips(self._mirror_axes),  # type: ignore[arg-type]
+            )
+        except ValidationError as error:
+            raise SpecError(f"{self.name} cannot be served: {first_fault(error)}") from error
+        self._tell(own, say)
+        if not (axis_order or own.reorients or own.pictures):
+            say(
+                f"Warning: {model.plans.image_reader_writer} does not reorient, so the result depends "
+                "on a scan's voxel order, as nnU-Net's does. State the order of the training set "
+                "with --axis-order (such as LPS)."
+            )
+        return spec, shape
+
+    def _tell(self, own: steps.Steps, say: Say) -> None:
+        model, flips = self._model, 2 ** len(self._mirror_axes)
+        folds, trainer = len(model.folds), model.training.trainer
+        say(
+            f"{self.name}: each window runs {folds * flips} time(s), for fold {', '.join(model.folds)} "
+            f"and {flips} flip(s), at {model.window_flops / 1e9:.3g} GFLOP each."
+        )
+        cheaper = [f"--folds {model.folds[0]} takes 1/{folds} of the time"] * (folds > 1)
+        cheaper += [f"--no-mirror takes 1/{flips} of the time"] * (flips > 1)
+        if median := model.configuration.median_image_size_in_voxels:
+            now, fewest = (self._windows(own, median, step) for step in (self._step, 1))
+            cheaper += [f"--step 1 takes {fewest} of a median scan's {now} windows"] * (
+                fewest < now
+            )
+        if cheaper:
+            say(f"{'; '.join(cheaper)}. Each changes the mask, and may cost accuracy.")
+        if self._unions:
+            say("Its stored post-processing is applied; a request's --keep-all leaves that out.")
+        if not network.is_stock(trainer):
+            say(
+                f"Warning: {trainer} is not one of nnU-Net's trainers. Its weights fit the plans' "
+                "network, which is served; any change that it makes to that network's code is not."
+            )
+
+    def _windows(self, own: steps.Steps, median: Sequence[float], step: float) -> int:
+        sides = [math.ceil(side) for side in median]
+        shape = [*sides, 1][:3] if own.pictures else [1, *sides][-3:]
+        return len(Windows.over(shape, compile_tiling(own.inferer(step))).starts)
+
+    def load(self, given: Path | None = None, key: str | None = None) -> Trained:
+        """The weights are those that were selected."""
+        model = self._model
+        reference = nnunet_reference(model, self._mirror_axes, self._step, self._unions)
+        return Trained(model.networks, model.files, reference, trained_in_half=True)

@@ -1,0 +1,181 @@
+"""What nnU-Net does around its network, as the steps of a `pipeline.json`."""
+
+from typing import Any
+
+from pydantic import ValidationError
+
+from monai_triton_server.plan.ops.decoding import PaintRegions
+from monai_triton_server.plan.ops.monai_step import IMAGE_KEY, PRED_KEY
+from monai_triton_server.plan.ops.normalising import Fixed, NormaliseChannels, Scheme
+from monai_triton_server.plan.ops.resizing import CropNonzero, PermuteAxes, ResizeByFaces
+from monai_triton_server.plan.stored import EVEN_WINDOWS, Input, Label, SpecError, Step, first_fault
+from monai_triton_server.sources.base import orientation_step
+from monai_triton_server.sources.nnunet.model import Model
+from monai_triton_server.sources.nnunet.plans import Dataset
+
+_PICTURES = "NaturalImage2DIO"
+_REORIENTING = ("NibabelIOWithReorient", "SimpleITKIOWithReorient")
+_READERS = ("SimpleITKIO", "NibabelIO", "Tiff3DIO", _PICTURES, *_REORIENTING)
+_SCHEMES: dict[str, Scheme] = {
+    "ZScoreNormalization": "z_score",
+    "RescaleTo01Normalization": "range",
+    "RGBTo01Normalization": "bytes",
+    "NoNormalization": "none",
+}
+_NO_RESAMPLING, _SCIPY, _TORCH = (
+    "no_resampling_hack",
+    "resample_data_or_seg_to_shape",
+    "resample_torch_fornnunet",
+)
+# The arguments of each resampling that must be as they are by default.
+_USUAL = {"is_seg": False, "separate_z_anisotropy_threshold": 3, "order_z": 0}
+_USUAL_IN_TORCH = {"mode": "linear", "aniso_axis_mode": "nearest-exact"}
+_SLICES_IN_A_CALL = 4
+
+
+class Steps:
+    """Of one model. Its sizes are in the network's axis order, and a step's in the scan's."""
+
+    def __init__(self, model: Model) -> None:
+        self._model, self._configuration = model, model.configuration
+        reader, patch = model.plans.image_reader_writer, model.configuration.patch_size
+        if reader not in _READERS:
+            raise SpecError(f"the reader {reader} cannot be served; {', '.join(_READERS)} can")
+        if (name := model.configuration.preprocessor_name) != "DefaultPreprocessor":
+            raise SpecError(f"the preprocessor {name} cannot be served; DefaultPreprocessor can")
+        self.reorients, self.pictures = reader in _REORIENTING, reader == _PICTURES
+        # Every reader reverses the file's axes.
+        self._axes = [2 - axis for axis in model.plans.transpose_forward]
+        self._slice_axis = 0 if len(patch) == 2 else None
+        self.window = [1, *patch][-3:]
+        if self.pictures and (len(patch), self._axes[0]) != (2, 2):
+            raise SpecError(f"a model that reads pictures must be 2d, not {len(patch)}d")
+        if self.pictures:  # the engine holds a picture with its short axis last
+            self._axes, self._slice_axis, self.window = [*self._axes[1:], 2], 2, [*patch, 1]
+
+    def input(self) -> Input:
+        """The images that it takes."""
+        names = [
+            name.replace(",", " ") for _, name in sorted(self._model.dataset.channel_names.items())
+        ]
+        modality = {"CT": "CT", "MR": "MR", "MRI": "MR"}.get(names[0].strip().upper())
+        median = self._model.plans.original_median_spacing_after_transp[0]
+        spacing = self._in_scan_order([min(median, 10), *self._configuration.spacing][-3:])
+        return Input(
+            channels=tuple(
+                f"{n} {c}".strip() if names.count(n) > 1 or not n else n
+                for c, n in enumerate(names)
+            ),
+            spatial_dims=2 if self.pictures else 3,
+            modality=modality,
+            hounsfield=modality == "CT",
+            typical_spacing_mm=(1, 1, 1) if self.pictures else spacing,
+        )
+
+    def preprocessing(self) -> list[Step]:
+        """nnU-Net transposes first. Last, it gives the same result from fewer voxels."""
+        channels = range(len(self._model.dataset.channel_names))
+        try:
+            ops = [
+                CropNonzero(),
+                NormaliseChannels(channels=tuple(map(self._scheme, channels))),
+                *self._resizing(),
+                PermuteAxes.model_validate({"axes": self._axes}),
+            ]
+        except ValidationError as error:
+            raise SpecError(f"plans.json cannot be served: {first_fault(error)}") from error
+        return [*([orientation_step("RAS")] if self.reorients else []), *(op.step() for op in ops)]
+
+    def inferer(self, step: float) -> Step:
+        """Windows that are `step` of a side apart."""
+        inferer = {"_target_": EVEN_WINDOWS, "roi_size": self.window, "step": step}
+        slices = {"slice_axis": self._slice_axis, "sw_batch_size": _SLICES_IN_A_CALL}
+        return inferer if self._slice_axis is None else inferer | slices
+
+    def flips(self, mirror_axes: tuple[int, ...]) -> list[int]:
+        """The windows' axes that are these of the network's."""
+        sides = [axis for axis in range(3) if axis != self._slice_axis]
+        return sorted({sides[axis] for axis in mirror_axes})
+
+    def _in_scan_order(self, sizes: list[Any]) -> tuple[Any, Any, Any]:
+        x, y, z = (sizes[self._axes.index(axis)] for axis in range(3))
+        return x, y, z
+
+    def _scheme(self, channel: int) -> Scheme:
+        names, masked = (
+            self._configuration.normalization_schemes,
+            self._configuration.use_mask_for_norm,
+        )
+        if channel >= min(len(names), len(masked)):
+            raise SpecError(
+                f"plans.json has no normalisation for channel {channel} of dataset.json"
+            )
+        if names[channel] == "CTNormalization":
+            if not (seen := self._model.plans.intensities.get(channel)):
+                raise SpecError(f"plans.json has no intensities for channel {channel}")
+            return Fixed(
+                low=seen.percentile_00_5, high=seen.percentile_99_5, mean=seen.mean, std=seen.std
+            )
+        if (scheme := _SCHEMES.get(names[channel])) is None:
+            raise SpecError(
+                f"the normalisation {names[channel]} is not nnU-Net's, and cannot be served"
+            )
+        return "masked_z_score" if scheme == "z_score" and masked[channel] else scheme
+
+    def _resizing(self) -> list[ResizeByFaces]:
+        given = self._configuration
+        forth, back = given.resampling_fn_data_kwargs, given.resampling_fn_probabilities_kwargs
+        function, other = given.resampling_fn_data, given.resampling_fn_probabilities
+        if function == other == _NO_RESAMPLING or (self.pictures and given.spacing == [1, 1]):
+            return []
+        if self.pictures or not {function, other} <= {_SCIPY, _TORCH}:
+            raise SpecError(f"resampling by {function}, and back by {other}, cannot be served")
+        for arguments in (forth, back):
+            for name, usual in (_USUAL | _USUAL_IN_TORCH).items():
+                if arguments.get(name, usual) != usual:
+                    raise SpecError(f"resampling with {name} {arguments[name]} cannot be served")
+
+        def way(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
+            if name == _TORCH:
+                return {
+                    "order": 1,
+                    "by_slice": arguments.get("force_separate_z"),
+                    "rounding": "torch",
+                }
+            return {
+                "order": arguments.get("order", 3),
+                "by_slice": arguments.get("force_separate_z", False),
+            }
+
+        spacing = self._in_scan_order([None, *given.spacing][-3:])
+        ways = {"there": way(function, forth), "back": way(other, back)}
+        return [ResizeByFaces.model_validate({"spacing_mm": spacing, **ways})]
+
+
+def decoding(dataset: Dataset) -> list[Step]:
+    """The scores go back to the scan's grid, and become labels there."""
+    back = {
+        "_target_": "Invertd",
+        "keys": PRED_KEY,
+        "orig_keys": IMAGE_KEY,
+        "nearest_interp": False,
+    }
+    if dataset.regions:
+        return [back, PaintRegions(values=tuple(dataset.regions_class_order or ())).step()]
+    return [back, {"_target_": "AsDiscreted", "keys": PRED_KEY, "argmax": True}]
+
+
+def labels(dataset: Dataset) -> tuple[Label, ...]:
+    """A region's label is what the later regions leave of it."""
+    names: dict[int, list[str]] = {}
+    if regions := list((dataset.regions or {}).items()):
+        for at, value in enumerate(dataset.regions_class_order or ()):
+            name, members = regions[at]
+            over = " and ".join(other for other, its in regions[at + 1 :] if its & members)
+            names.setdefault(value, []).append(f"{name} outside {over}" if over else name)
+    else:
+        for value in range(dataset.classes):
+            names[value] = [name for name, members in dataset.members.items() if members == {value}]
+        if not all(names.values()):
+            raise SpecError("the labels in dataset.json must count from 0 without a gap")
+    return tuple(Label(value=v, name=" and ".join(names[v])) for v in sorted(names) if v)

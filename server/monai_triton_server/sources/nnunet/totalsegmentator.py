@@ -1,0 +1,126 @@
+"""One of TotalSegmentator's tasks as a `Source`: nnU-Net models, on a grid that they share."""
+
+import math
+import os
+from pathlib import Path
+
+from monai_triton.core.errors import MonaiTritonError
+from monai_triton_server.messages import Say
+from monai_triton_server.plan.ops.resizing import ResizeByCentres
+from monai_triton_server.plan.stored import (
+    Input,
+    Label,
+    NetworkRef,
+    PipelineSpec,
+    SpecError,
+    StoredPart,
+)
+from monai_triton_server.sources.base import Recipe, Selection, Trained, gpu_batch, orientation_step
+from monai_triton_server.sources.downloads import fetch_zip
+from monai_triton_server.sources.nnunet import folders, network, steps
+from monai_triton_server.sources.nnunet.model import Model
+from monai_triton_server.sources.nnunet.reference import totalsegmentator_reference
+from monai_triton_server.sources.nnunet.tasks import Task
+
+RELEASES = "https://github.com/wasserth/TotalSegmentator/releases/download"
+STEP = 0.8
+_CREDIT = (
+    "TotalSegmentator is the work of Wasserthal et al., University Hospital Basel (Apache-2.0), on "
+    "nnU-Net by Isensee et al. Please cite both: https://github.com/wasserth/TotalSegmentator"
+)
+
+
+class TotalSegmentatorSource:
+    """Its weights come from the user's folder, or TotalSegmentator's own, or else its releases."""
+
+    recipe = Recipe()
+
+    def __init__(self, task: Task, scratch: Path) -> None:
+        self._task, self._scratch, self.name = task, scratch, task.name
+
+    def select(self, selection: Selection, say: Say) -> None:
+        """Finds or downloads the parts, since their plans are among their files."""
+        if selection.configuration or selection.folds not in (None, ("0",)):
+            raise MonaiTritonError(f"{self.name} has one configuration, and only fold 0")
+        say(_CREDIT)
+        self._step = selection.step or STEP
+        self._models = [self._part(name, selection.weights, say) for name in self._task.parts]
+
+    def _part(self, dataset: str, given: Path | None, say: Say) -> Model:
+        task, url = self._task, f"{RELEASES}/{self._task.release}/{dataset}.zip"
+        home = Path(os.environ.get("TOTALSEG_HOME_DIR") or Path.home() / ".totalsegmentator")
+        root = given or Path(os.environ.get("TOTALSEG_WEIGHTS_PATH") or home / "nnunet/results")
+        places = [root / dataset, root / "nnunet/results" / dataset, root / f"{dataset}.zip"]
+        place = next(filter(Path.exists, [root] if root.stem == dataset else places), None)
+        if not place and given:
+            raise MonaiTritonError(
+                f"{given} holds no {dataset}, as a folder or a zip; it is at {url}"
+            )
+        say(f"Taking {place}." if place else f"Taking {url}.")
+        name = f"{task.trainer}__nnUNetPlans__3d_fullres"
+        found = [r for r in folders.find(place or fetch_zip(url)) if r.folder.name == name]
+        if not found:
+            raise MonaiTritonError(f"{place or url} holds no {name} with its plans and its fold")
+        model = Model.load(found[0], found[0].folds(["0"], say), self._scratch)
+        wanted, dataset_file = len(task.parts[dataset]) + 1, model.dataset
+        if (
+            dataset_file.regions
+            or dataset_file.classes < wanted
+            or dataset_file.channel_names.keys() - {0}
+        ):
+            raise SpecError(f"{dataset} must take one channel and give {wanted} classes")
+        return model
+
+    @property
+    def _classes(self) -> int:
+        """The parts share one model in Triton, so each gives as many as the widest."""
+        return max(model.dataset.classes for model in self._models)
+
+    def describe(
+        self, network_name: str, keep_largest: bool, axis_order: str | None, say: Say
+    ) -> tuple[PipelineSpec, tuple[int, ...]]:
+        """Its `pipeline.json`, and the shape of its largest window, channels first."""
+        if axis_order:
+            raise SpecError(f"--axis-order is for a model that does not reorient; {self.name} does")
+        task, own = self._task, [steps.Steps(model) for model in self._models]
+        largest = max(own, key=lambda part: math.prod(part.window))
+        values = {name: value for value, name in enumerate(task.labels, 1)}
+        parts = [
+            StoredPart(
+                preprocessing=tuple(part.preprocessing()),
+                values=(0, *map(values.__getitem__, names), *[0] * self._classes)[: self._classes],
+                inferer=None if part.window == largest.window else part.inferer(self._step),
+                reduced_scout=True,
+            )
+            for part, names in zip(own, task.parts.values(), strict=True)
+        ]
+        spacing_mm = (task.spacing_mm,) * 3
+        spec = PipelineSpec(
+            input=Input(
+                modality=task.modality,
+                hounsfield=task.modality == "CT",
+                typical_spacing_mm=spacing_mm,
+            ),
+            preprocessing=(orientation_step("RAS"), ResizeByCentres(spacing_mm=spacing_mm).step()),
+            inferer=largest.inferer(self._step),
+            network=NetworkRef(
+                model=network_name,
+                out_channels=self._classes,
+                gpu_batch=gpu_batch(largest.window, 1 + self._classes),
+                folds=len(parts),
+            ),
+            postprocessing=tuple(steps.decoding(self._models[0].dataset)),
+            labels=tuple(Label(value=value, name=name) for name, value in values.items()),
+            keep_largest=keep_largest,
+            parts=tuple(parts),
+        )
+        return spec, (1, *largest.window)
+
+    def load(self, given: Path | None = None, key: str | None = None) -> Trained:
+        """A network for each part. The weights are those that were selected."""
+        networks = [network.widened(model.networks[0], self._classes) for model in self._models]
+        reference = totalsegmentator_reference(self._task, self._models)
+        if self._step != STEP:
+            reference = f"TotalSegmentator runs only with a step of {STEP}"
+        files = [model.files[0] for model in self._models]
+        return Trained(networks, files, reference, trained_in_half=True)
