@@ -42,6 +42,8 @@ oracles: $(ORACLES)
 $(ORACLES): tests/oracles.txt | $(INSTALLED)
 	rm -rf build/oracles
 	$(BIN)/pip install --quiet --no-deps --target build/oracles --requirement $<
+	@# The search for any trainer imports these, which need timm and torchvision.
+	rm -r build/oracles/nnunetv2/training/nnUNetTrainer/primus
 	@touch $@
 
 demo: install

@@ -96,7 +96,7 @@ def write_results(
 ) -> Path:
     """The configuration's folder. About the share `background` of an image gets no label."""
     configuration = configuration or next(iter(own_plans["configurations"]))
-    folder = root / own_plans["dataset_name"] / f"{trainer}__nnUNetPlans__{configuration}"
+    folder: Path = root / own_plans["dataset_name"] / f"{trainer}__nnUNetPlans__{configuration}"
     folder.mkdir(parents=True)
     (folder / "plans.json").write_text(json.dumps(own_plans))
     (folder / "dataset.json").write_text(json.dumps(own_dataset))

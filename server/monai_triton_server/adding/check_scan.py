@@ -19,7 +19,6 @@ from monai_triton_server.engine.geometry.prepare import prepare
 from monai_triton_server.engine.scores import Network, on_slices
 from monai_triton_server.plan.grid import Grid
 from monai_triton_server.plan.ops.geometric import Reorient
-from monai_triton_server.plan.ops.normalising import NormaliseChannels
 from monai_triton_server.plan.ops.resizing import PermuteAxes, ResizeByFaces
 from monai_triton_server.plan.plan import Plan
 from monai_triton_server.runtimes import probes
@@ -105,7 +104,7 @@ def _phantom(plan: Plan, shape: tuple[int, ...]) -> Scan:
     voxels = make_phantom(0, shape, affine).voxels.astype(np.float32)
     if not plan.input.hounsfield:
         voxels = (voxels.clip(AIR_HU / 5, None) - AIR_HU / 5) * 2
-    if any(isinstance(op, NormaliseChannels) and "bytes" in op.channels for op in ops):
+    if plan.takes_bytes:
         voxels = (voxels / 3).clip(0, 255)
     channels = range(len(plan.input.channels))
     contrasts = np.stack([np.roll(voxels, 3 * channel, 0) for channel in channels])

@@ -39,7 +39,8 @@ def rehearse(plan: Plan, device: torch.device) -> tuple[float, float]:
     networks = [functools.partial(two_parts, network.out_channels) for network in plan.networks]
     shape = (len(plan.input.channels), *_SHAPE[:2], 1 if plan.planar else _SHAPE[2])
     try:
-        scan = torch.linspace(*_AIR_TO_METAL_HU, int(np.prod(shape))).view(shape)
+        ends = (0, 255) if plan.takes_bytes else _AIR_TO_METAL_HU
+        scan = torch.linspace(*ends, int(np.prod(shape))).view(shape)
         affine = np.diag([*np.multiply(plan.spacing_mm or 1, (-1.1, 1.2, 1.3)), 1])
         Segmenter(whole, device)(Request(scan, affine, keep_largest=True, contour=True), networks)
     except SpecError:

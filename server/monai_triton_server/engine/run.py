@@ -144,10 +144,8 @@ class Run:
         folds: list[Network],
         readers: Sequence[Reader],
     ) -> Mask:
-        network = FiniteNetwork(
-            self._watch.count(averaged(folds, part.shares)),
-            HIGHEST_IN_HALF if part.tiling.half_sums else None,
-        )
+        highest = HIGHEST_IN_HALF if part.tiling.half_sums else None
+        network = FiniteNetwork(self._watch.count(averaged(folds, part.shares)), highest)
         self._watch.inputs_per_window = len(folds) * 2 ** len(part.mirror_axes)
         mode = self._wanted.mode if self._wanted.mode in part.modes else "exact"
         focus = part.focus if mode != "exact" else None

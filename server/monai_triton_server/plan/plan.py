@@ -9,6 +9,7 @@ from monai_triton_server.plan.ops import DecodeOp, Op
 from monai_triton_server.plan.ops.base import VoxelOp
 from monai_triton_server.plan.ops.decoding import Activate, Argmax, KeepLargest, PaintRegions
 from monai_triton_server.plan.ops.ensemble import Join
+from monai_triton_server.plan.ops.normalising import NormaliseChannels
 from monai_triton_server.plan.stored import Input, Label, NetworkRef, Task, Weights
 from monai_triton_server.plan.tiling import Tiling
 
@@ -133,6 +134,12 @@ class Plan:
     def takes_2d(self) -> bool:
         """Whether a scan may be one voxel deep."""
         return all(part.tiling.slice_axis is not None for part in self.parts)
+
+    @property
+    def takes_bytes(self) -> bool:
+        """Whether it refuses values outside 0 to 255."""
+        ops = (op for part in self.parts for op in part.prepare)
+        return any(isinstance(op, NormaliseChannels) and "bytes" in op.channels for op in ops)
 
     @property
     def filters_itself(self) -> bool:

@@ -43,8 +43,8 @@ def test_the_stages_make_no_tensor_on_the_host(spec, demo_repository, mode):
         prepared = prepare(part.prepare, scan, grid)
         image, mask = prepared.image, torch.zeros_like(scan, dtype=torch.uint8)
         windows = Windows.over(image.shape[1:], Tiling(roi_size=96, mode=mode))
-        back, activation = prepared.linear_way_back(), part.decode.streamed.activation
-        restore = SlabRestore(back, windows.axis, Streamed(activation, Argmax()), mask)
+        back = prepared.linear_way_back()
+        restore = SlabRestore(back, windows.axis, part.decode.streamed, mask)
         for first, scores in blend(run_windows(image, windows, network, 4), windows, 2, META):
             restore.restore(first, scores, tuple(slice(0, n) for n in scores.shape[1:]))
         contour = outline(mask[0])

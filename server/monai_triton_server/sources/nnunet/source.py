@@ -113,8 +113,8 @@ class NnunetSource:
         model, flips = self._model, 2 ** len(self._mirror_axes)
         folds, trainer = len(model.folds), model.training.trainer
         say(
-            f"{self.name}: each window runs {folds * flips} time(s), for fold {', '.join(model.folds)} "
-            f"and {flips} flip(s), at {model.window_flops / 1e9:.3g} GFLOP each."
+            f"{self.name}: each window takes {folds} fold(s) x {flips} flip(s) x "
+            f"{model.window_flops / 1e9:,.1f} GFLOP."
         )
         cheaper = [f"--folds {model.folds[0]} takes 1/{folds} of the time"] * (folds > 1)
         cheaper += [f"--no-mirror takes 1/{flips} of the time"] * (flips > 1)

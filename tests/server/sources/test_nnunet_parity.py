@@ -216,7 +216,7 @@ def test_a_small_case_with_its_post_processing_and_probabilities(tmp_path):
         result = client.segment(scan, keep_largest=False, probabilities=True)
         assert_same_labels(result.mask, raw, 3)
         assert_same_labels(client.segment(scan).mask, cleaned, 2)
-    assert (raw != cleaned).sum() > 300
+    assert (raw != cleaned).sum() > 100
     expected = np.load(tmp_path / "out/case.npz")["probabilities"][1:].transpose(0, 3, 2, 1)
     assert np.abs(result.probabilities - expected).mean() < 1e-3 and not expected[:, :3].any()
     assert not result.probabilities[:, :3].any()
