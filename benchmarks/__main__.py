@@ -4,6 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
+from benchmarks.nnunet import tables as nnunet
 from benchmarks.parts import (
     chart,
     files,
@@ -20,7 +21,20 @@ from benchmarks.parts import (
 from benchmarks.subject import Subject
 from benchmarks.tables import ROOT, Results, machine
 
-_PARTS = ("memory", "folds", "speed", "networks", "shell", "files", "study", "serving", "modes")
+_PARTS = (
+    "memory",
+    "folds",
+    "speed",
+    "networks",
+    "shell",
+    "files",
+    "study",
+    "serving",
+    "modes",
+    "nnunet",
+    "classes",
+    "totalsegmentator",
+)
 _OUT = ROOT / "build" / "bench"
 
 
@@ -68,6 +82,12 @@ def main() -> None:
             focused, fast = modes.mode_tables(subject)
             results.add("focused", focused)
             results.add("fast", fast)
+        if "nnunet" in options.only:
+            results.add("nnunet", nnunet.nnunet_table(subject))
+        if "classes" in options.only:
+            results.add("classes", nnunet.classes_table(subject))
+        if "totalsegmentator" in options.only:
+            results.add("totalsegmentator", nnunet.totalsegmentator_table(subject))
     print(f"The results are in {_OUT}.")
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from benchmarks.tables import ROOT
 
 ORACLES = ROOT / "build/oracles"
-_PREDICT = "from nnunetv2.inference.predict_from_raw_data import predict_entry_point as p; p()"
+_PREDICT = Path(__file__).with_name("timed.py").read_text()
 
 
 class Command(NamedTuple):

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from monai_triton.core.scan import Scan
 from monai_triton_server.sources.nnunet import network
 from monai_triton_server.sources.nnunet.plans import Dataset, Plans
 from monai_triton_server.sources.nnunet.tasks import TASKS
@@ -16,6 +17,8 @@ from monai_triton_server.sources.nnunet.tasks import TASKS
 Json = dict[str, Any]
 FULL_SIZE = (32, 64, 128, 256, 320, 320)
 CT = {"percentile_00_5": -1024, "percentile_99_5": 276, "mean": -370.0004, "std": 436.5999}
+_ORGAN_HU, _ORGAN_RADII_MM, _ORGAN_PLACE = 6000, (35, 45, 50), (0.72, 0.62, 0.62)
+_FAINT = 2.0**-12  # a signal so faint that a norm divides it by its epsilon alone
 _RESAMPLING = "resample_data_or_seg_to_shape"
 
 
@@ -155,3 +158,41 @@ def write_task(
             seed=seed,
         )
     return root
+
+
+def with_organ(scan: Scan) -> Scan:
+    """The scan with an ellipsoid of a spleen's size in it, brighter than any bone."""
+    assert scan.affine is not None
+    steps = np.linalg.norm(scan.affine[:3, :3], axis=0) / _ORGAN_RADII_MM
+    sides = zip(scan.shape, _ORGAN_PLACE, steps, strict=True)
+    x, y, z = np.ix_(*(((np.arange(n) - share * n) * step) ** 2 for n, share, step in sides))
+    return Scan(np.where(x + y + z < 1, np.float32(_ORGAN_HU), scan.voxels), scan.affine)
+
+
+def teach_organ(dataset_folder: Path) -> None:
+    """Have its class 1 be that ellipsoid alone, by way of one feature of the first and last stage.
+
+    Untrained, each class lies all over the scan, and focused mode would have nothing to leave out.
+    """
+    (file,) = dataset_folder.glob("*/fold_0/checkpoint_final.pth")
+    own = json.loads((plans_file := file.parents[1] / "plans.json").read_text())
+    own["foreground_intensity_properties_per_channel"]["0"]["percentile_99_5"] = _ORGAN_HU
+    plans_file.write_text(json.dumps(own))
+    checkpoint = torch.load(file, weights_only=False)
+    state = checkpoint["network_weights"]  # in which a layer's other names share its tensors
+    last = max(int(name.split(".")[2]) for name in state if name.startswith("decoder.stages."))
+    blocks = [
+        f"{stage}.convs.{n}"
+        for stage in ("encoder.stages.0.0", f"decoder.stages.{last}")
+        for n in (0, 1)
+    ]
+    for number, block in enumerate(blocks):
+        weight = state[f"{block}.conv.weight"]
+        weight[0] = state[f"{block}.conv.bias"][0] = 0
+        weight[0, len(weight) if number == 2 else 0, 1, 1, 1] = _FAINT  # the third reads the skip
+        state[f"{block}.norm.weight"][0] = 1e-5**0.5 / _FAINT
+        state[f"{block}.norm.bias"][0] = 0 if number else -7
+    head = state[f"decoder.seg_layers.{last}.weight"]
+    head[1], head[:, 0] = 0, 0
+    head[1, 0], state[f"decoder.seg_layers.{last}.bias"][1] = 6, -8
+    torch.save(checkpoint, file)

@@ -1,0 +1,186 @@
+"""The served models beside the two commands, each from the scan's file to the mask's."""
+
+import json
+import subprocess
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import nibabel
+import numpy as np
+import psutil
+import torch
+from numpy.typing import NDArray
+
+from benchmarks.memory import PeakMemory, private_bytes
+from benchmarks.nnunet import programs, seeded
+from benchmarks.serve import BIN, Serve
+from benchmarks.subject import Subject, resized
+from benchmarks.tables import duration, gigabytes, table
+from monai_triton import Client
+from monai_triton.core.scan import Scan
+from monai_triton_server.adding.add import Options, add
+from monai_triton_server.sources.nnunet.tasks import TASKS
+
+_ON_GPU = torch.cuda.is_available()
+# In its own process, which for one scan is no slower than with workers.
+_FLAGS = ("-device", "cuda" if _ON_GPU else "cpu", "-npp", "0", "-nps", "0")
+_READER = "NibabelIO"
+_STOP_AT = 3.5  # times our peak; going on would only take more of the machine's memory
+
+
+def _saved(scan: Scan, file: Path) -> Path:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    nibabel.save(nibabel.Nifti1Image(np.rint(scan.voxels).astype(np.int16), scan.affine), file)
+    return file
+
+
+def _served(source: object, folder: Path, **options: Any) -> Serve:
+    add(str(source), folder / "models", Options("ours", check=False, **options), lambda _: None)
+    return Serve(folder / "models", folder / "server.log")
+
+
+def _timed(arguments: Sequence[object], env: dict[str, str] | None = None) -> tuple[float, str]:
+    started = time.perf_counter()
+    done = subprocess.run([*map(str, arguments)], env=env, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(done.stderr[-3000:])
+    return time.perf_counter() - started, done.stdout
+
+
+def _labels(file: Path) -> NDArray[Any]:
+    return np.asarray(nibabel.load(file).dataobj)  # type: ignore[attr-defined]
+
+
+def _agreement(found: NDArray[Any], expected: NDArray[Any]) -> str:
+    """The lowest Dice of the labels that have over 300 voxels."""
+    kinds = (found, expected, found[found == expected])
+    ours, theirs, both = (np.bincount(kind.ravel("K"), minlength=256)[1:] for kind in kinds)
+    large = np.maximum(ours, theirs) > 300
+    return f"{(2 * both[large] / (ours + theirs)[large]).min():.4f} ({large.sum()} labels)"
+
+
+def _warm_up(client: Client, scan: Scan) -> None:
+    """A CPU needs no more than one window for that."""
+    client.segment(scan if _ON_GPU else Scan(scan.voxels[:64, :64, :16], scan.affine))
+
+
+def nnunet_table(subject: Subject) -> str:
+    """A full-size plain network of 25 classes with two folds. A CPU gets fewer windows and flips."""
+    folder, mirror_axes = subject.work / "nnunet", (0, 1, 2) if _ON_GPU else (2,)
+    plans = seeded.plans([128] * 3, [1.5 if _ON_GPU else 2.2] * 3, seeded.FULL_SIZE, reader=_READER)
+    model = seeded.write_results(
+        folder / "results", plans, seeded.dataset(24), None, (0, 1), mirror_axes
+    )
+    file = _saved(subject.scan, folder / "ct.nii.gz")
+    with _served(model, folder) as server, Client(server.grpc_url, model="ours") as client:
+        _warm_up(client, subject.scan)
+        started = time.perf_counter()
+        (result := client.segment(file)).save(folder / "ours.nii.gz")
+        wall, network = time.perf_counter() - started, result.report["seconds"]["network"]
+    command = programs.nnunet_predict(model, [file], folder, *_FLAGS, "-f", "0", "1")
+    their_wall, said = _timed(command.arguments, command.env)
+    theirs = json.loads(said.splitlines()[-1])
+    pairs = {
+        "The whole command, and a warm scan": (their_wall, wall),
+        "Without its start and its loading": (theirs["warm"], wall),
+        "The windows, with their blending": (theirs["network"], network),
+        "All around them, with the files": (theirs["warm"] - theirs["network"], wall - network),
+    }
+    rows = ([n, duration(a), duration(b), f"**{a / b:.1f}x**"] for n, (a, b) in pairs.items())
+    return table(["", "`nnUNetv2_predict`", "Ours", "Ratio"], rows) + (
+        f"\n\n{result.report['windows']['run']} windows, each with 2 folds and {2 ** len(mirror_axes)} "
+        f"flips. The lowest Dice is {_agreement(result.mask, _labels(command.mask))}."
+    )
+
+
+def classes_table(subject: Subject) -> str:
+    """The peak memory for 118 classes, on the scan in 400 slices."""
+    folder = subject.work / "classes"
+    plans = seeded.plans((128, 112, 112), [3] * 3, seeded.FULL_SIZE[:5], reader=_READER)
+    model = seeded.write_results(folder / "results", plans, seeded.dataset(117))
+    file = _saved(resized(subject.scan, (*subject.scan.shape[:2], 400)), folder / "ct.nii.gz")
+    before = PeakMemory(list).idle
+    with _served(model, folder) as server, PeakMemory(server.family) as memory:
+        ours = [BIN / "monai-triton", "segment", file, "--url", server.grpc_url, "--model", "ours"]
+        client_peak, seconds, _ = _peak([*ours, "-o", folder / "ours.nii.gz"], None, float("inf"))
+    peak = memory.peak - before + client_peak
+    command = programs.nnunet_predict(model, [file], folder, *_FLAGS, "-f", "0")
+    their_peak, their_seconds, ended = _peak(command.arguments, command.env, _STOP_AT * peak)
+    over = "" if ended else "over "
+    rows = [
+        [
+            "`nnUNetv2_predict`",
+            over + gigabytes(their_peak),
+            duration(their_seconds) + (", when it was stopped" * (not ended)),
+        ],
+        ["Ours: the server, the client and `/dev/shm`", gigabytes(peak), duration(seconds)],
+    ]
+    return table(["", "Peak memory", "Time"], rows)
+
+
+def _peak(
+    arguments: Sequence[object], env: dict[str, str] | None, most: float
+) -> tuple[int, float, bool]:
+    """A process's peak, its time, and whether it ended before it held `most` bytes."""
+    started, peak = time.perf_counter(), 0
+    most = min(most, 0.9 * psutil.virtual_memory().available)
+    with psutil.Popen([*map(str, arguments)], env=env, stdout=subprocess.DEVNULL) as process:
+        while process.poll() is None and peak < most:
+            peak = max(peak, private_bytes([process]))
+            time.sleep(0.02)
+        if not (ended := process.poll() is not None):
+            process.kill()
+        elif process.returncode:
+            raise RuntimeError(f"{arguments[:3]} failed")
+    return peak, time.perf_counter() - started, ended
+
+
+def totalsegmentator_table(subject: Subject) -> str:
+    """The five parts of `total`. On a CPU they are a quarter as wide."""
+    folder, features = (
+        subject.work / "total",
+        [n // (1 if _ON_GPU else 4) for n in seeded.FULL_SIZE],
+    )
+    weights = seeded.write_task(folder / "weights", "total", [128] * 3, features)
+    scan = seeded.with_organ(subject.scan)
+    seeded.teach_organ(weights / next(iter(TASKS["total"].parts)))
+    file, rows = _saved(scan, folder / "ct.nii.gz"), []
+    requests = {
+        "all": [],
+        "`--labels spleen`": ["--labels", "spleen"],
+        "`--labels spleen --mode focused`": ["--labels", "spleen", "--mode", "focused"],
+    }
+    with _served("total", folder, weights=weights) as server:
+        with Client(server.grpc_url, model="ours") as client:
+            _warm_up(client, scan)
+        ours = [BIN / "monai-triton", "segment", file, "--url", server.grpc_url, "--model", "ours"]
+        runs = [
+            _timed([*ours, "--json", *flags, "-o", folder / f"{number}.nii.gz"])
+            for number, flags in enumerate(requests.values())
+        ]
+    device = ("--device", "gpu" if _ON_GPU else "cpu")
+    command = programs.totalsegmentator(weights, file, folder / "home", "--ml", *device)
+    their_wall, _ = _timed(command.arguments, command.env)
+    expected, masks = _labels(command.mask), [_labels(folder / f"{n}.nii.gz") for n in range(3)]
+    rows.append(["`TotalSegmentator --ml`", duration(their_wall), "**1.0x**", "", "", "", ""])
+    whole_s = json.loads(runs[0][1])["seconds"]["total"]
+    for name, (wall, said), mask, other in zip(
+        requests, runs, masks, (expected, None, masks[1]), strict=True
+    ):
+        report = json.loads(said)
+        windows, server_s = report["windows"], report["seconds"]["total"]
+        rows.append(
+            [
+                f"`monai-triton segment`, {name}",
+                duration(wall),
+                f"**{their_wall / wall:.1f}x**",
+                duration(server_s),
+                f"{whole_s / server_s:.1f}x",
+                str(windows["run"] + windows.get("scout", 0)),
+                "" if other is None else _agreement(mask, other),
+            ]
+        )
+    header = ["", "Wall time", "Ratio", "In the server", "Against all", "Windows"]
+    return table([*header, "Lowest Dice with the row above"], rows)
