@@ -17,6 +17,7 @@ from monai_triton.core.report import Subset
 from monai_triton.core.scan import Scan
 from monai_triton.formats.files import File, reading
 from monai_triton.formats.kinds import VOLUME_FORMATS
+from monai_triton.formats.values import values_in
 from monai_triton.formats.volumes import read_volume
 
 if TYPE_CHECKING:
@@ -72,7 +73,7 @@ def _read(file: File, scan: Scan, labels: list[CardLabel], channels: int, limits
         new: list[CardLabel] = [
             {"value": value, "name": f"label {value}", "channel": channel}
             for channel, own in enumerate(voxels)
-            for value in np.unique(own[own > 0]).tolist()
+            for value in sorted(values_in(own))
             if (channel, value) not in known
         ]
         return Mask(voxels, [*labels, *new])
@@ -126,7 +127,7 @@ def slicer_segments(stored: Scan, voxels: NDArray[Any]) -> "Segments | None":
     # A program that only passes the names on may have drawn with a value that has none.
     named = {place[1:] for place in places}
     for layer, own in enumerate(voxels if places else ()):
-        values = np.unique(own[own > 0]).tolist()
+        values = sorted(values_in(own))
         places += [(f"label {v}", layer, v) for v in values if (layer, v) not in named]
     return ((name, voxels[layer] == value) for name, layer, value in places) if places else None
 
@@ -152,10 +153,12 @@ def _from_segments(
             value = 1 + max(other["value"] for other in labels)
             labels.append(label := CardLabel(value=value, name=name, channel=0))
         channel = voxels[label["channel"]]
-        if np.setdiff1d(channel[inside], [0, label["value"]]).size:
+        # Indexing by `inside` itself would cross the order in memory, and take 30 times as long.
+        at = np.unravel_index(np.flatnonzero(inside.T), scan.shape, order="F")
+        if values_in(channel[at]) - {label["value"]}:
             raise ScanError(
                 f"its segment {name!r} overlaps another, which this model's masks cannot hold",
                 "not_a_mask",
             )
-        channel[inside] = label["value"]
+        channel[at] = label["value"]
     return Mask(voxels.astype(np.uint8) if voxels.max() < 256 else voxels, labels)

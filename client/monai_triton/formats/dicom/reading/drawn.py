@@ -1,7 +1,8 @@
 """The segments of a SEG or an RTSTRUCT, back on the grid of the scan that they were drawn on."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from nibabel.affines import apply_affine, voxel_sizes
@@ -59,7 +60,8 @@ class _Frame:
     @property
     def points_mm(self) -> NDArray[np.float64]:
         corner_mm = _stated(self.groups, "PlanePosition", "ImagePositionPatient", 3)
-        return np.asarray(corner_mm + np.argwhere(self.inside.T) @ self.steps_mm)
+        rows, columns = np.divmod(np.flatnonzero(self.inside), self.inside.shape[1])
+        return np.asarray(corner_mm + np.column_stack([columns, rows]) @ self.steps_mm)
 
     @property
     def depth_mm(self) -> float:
@@ -71,18 +73,42 @@ class _Frame:
 
 def _frames(seg: Dataset) -> Iterator[tuple[str, list[_Frame]]]:
     """Each segment's name, and those of its frames that are not empty."""
-    pixels = seg.pixel_array.reshape(-1, seg.Rows, seg.Columns)
+    pixels = _pixels(seg)
     shared = seg.SharedFunctionalGroupsSequence
     groups = [[own, *shared] for own in seg.PerFrameFunctionalGroupsSequence]
-    half = seg.get("MaximumFractionalValue", 1) / 2
+    if len(groups) != int(seg.get("NumberOfFrames") or 1):
+        raise ScanError("the file is damaged: it does not place all its frames", "unreadable")
+    half, owners = seg.get("MaximumFractionalValue", 1) // 2, []
+    if not (label_map := seg.SegmentationType == "LABELMAP"):
+        owners = [_group(own, "SegmentIdentification").ReferencedSegmentNumber for own in groups]
     for segment in (segment for segment in seg.SegmentSequence if segment.SegmentNumber):
         number, frames = segment.SegmentNumber, []  # 0 is a label map's background
-        for frame, own in zip(pixels, groups, strict=True):
-            if seg.SegmentationType == "LABELMAP":
-                frames.append(_Frame(frame == number, own))
-            elif _stated(own, "SegmentIdentification", "ReferencedSegmentNumber", 1) == number:
-                frames.append(_Frame(frame > half, own))
+        for index, own in enumerate(groups):
+            if label_map:
+                frames.append(_Frame(pixels(index) == number, own))
+            elif owners[index] == number:
+                frames.append(_Frame(pixels(index) > half, own))
         yield text(segment, "SegmentLabel"), [frame for frame in frames if frame.inside.any()]
+
+
+def _pixels(seg: Dataset) -> Callable[[int], NDArray[Any]]:
+    """Gives a frame by its index. Bits stay packed until then, since a SEG may have thousands."""
+    shape, size, syntax = (
+        (seg.Rows, seg.Columns),
+        seg.Rows * seg.Columns,
+        seg.file_meta.TransferSyntaxUID,
+    )
+    if seg.BitsAllocated != 1 or syntax.is_encapsulated or not syntax.is_little_endian:
+        frames = seg.pixel_array.reshape(-1, *shape)
+        return lambda index: frames[index]
+    packed = np.frombuffer(seg.PixelData, np.uint8)
+
+    def unpacked(index: int) -> NDArray[Any]:
+        byte, bit = divmod(index * size, 8)
+        bits = np.unpackbits(packed[byte : byte + size // 8 + 2], bitorder="little")
+        return bits[bit : bit + size].reshape(shape)
+
+    return unpacked
 
 
 def _group(groups: list[Dataset], group: str) -> Dataset:
@@ -151,9 +177,12 @@ def _from_rtstruct(structures: Dataset, stack: Stack) -> Segments:
 def _inside(polygon: NDArray[np.float64], shape: tuple[int, ...]) -> NDArray[np.bool_]:
     """The pixels whose centre has an odd number of the polygon's edges to its left."""
     (x0, y0), (x1, y1) = polygon.T, np.roll(polygon, -1, 0).T
-    heights = np.arange(shape[0])[:, None]
+    top, bottom = np.ceil([y0.min(), y0.max()]).astype(int).clip(0, shape[0])
+    heights = np.arange(top, bottom)[:, None]
     rows, edges = np.nonzero((y0 <= heights) != (y1 <= heights))
-    x = x0[edges] + (rows - y0[edges]) * (x1 - x0)[edges] / (y1 - y0)[edges]
-    crossings = np.zeros((shape[0], shape[1] + 1), np.int32)
+    x = x0[edges] + (top + rows - y0[edges]) * (x1 - x0)[edges] / (y1 - y0)[edges]
+    crossings = np.zeros((len(heights), shape[1] + 1), np.int32)
     np.add.at(crossings, (rows, np.ceil(x).astype(int).clip(0, shape[1])), 1)
-    return np.asarray(crossings.cumsum(1)[:, :-1] % 2 == 1)
+    inside = np.zeros(shape, bool)
+    inside[top:bottom] = crossings.cumsum(1)[:, :-1] & 1
+    return inside

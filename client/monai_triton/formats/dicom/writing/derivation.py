@@ -5,6 +5,7 @@ Nothing is copied from the source's headers but what `Source` cleaned and `Stack
 
 import hashlib
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from monai_triton.formats.colours import label_colour
 from monai_triton.formats.dicom.slices import Slice
 from monai_triton.formats.dicom.source import Source, long_string, usable_uid
 from monai_triton.formats.dicom.stack import Stack
+from monai_triton.formats.values import values_in
 
 PRODUCT = "monai-triton"
 
@@ -58,7 +60,8 @@ class Derivation:
         self.stack, self.source, self.report = stack, source, report
         self.edited = has_warning(report, "edited")
         self._labels = [
-            stack.to_slices(channel) for channel in (mask if mask.ndim == 4 else mask[None])
+            np.ascontiguousarray(stack.to_slices(channel))
+            for channel in (mask if mask.ndim == 4 else mask[None])
         ]
         self._digest = hashlib.sha256(b"".join(m.tobytes() for m in self._labels)).hexdigest()
         entries = list(enumerate(report["labels"]))
@@ -70,9 +73,25 @@ class Derivation:
             for number, entry in [e for e in entries if e[1]["voxels"]] or entries[:1]
         ]
 
-    def pixels(self, segment: Segment) -> NDArray[np.bool_]:
-        """Where the segment is, by slice, row and column."""
-        return np.asarray(self._labels[segment.channel] == segment.value)
+    def pixels(self, segment: Segment, index: int | slice = slice(None)) -> NDArray[np.bool_]:
+        """Where the segment is, by slice, row and column; or on the slice of that `index`."""
+        return np.asarray(self._labels[segment.channel][index] == segment.value)
+
+    def slices_of(self, segment: Segment) -> list[int]:
+        """The indices of the slices that hold some of it."""
+        return [n for n, held in enumerate(self._held[segment.channel]) if segment.value in held]
+
+    @cached_property
+    def _held(self) -> list[list[set[int]]]:
+        return [[values_in(plane) for plane in channel] for channel in self._labels]
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether some pixel is in two segments."""
+        channels = [self._labels[n] for n in {segment.channel for segment in self.segments}]
+        return len(channels) > 1 and any(
+            np.count_nonzero(planes, axis=0).max() > 1 for planes in zip(*channels, strict=True)
+        )
 
     @property
     def description(self) -> str:

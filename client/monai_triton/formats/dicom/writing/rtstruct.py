@@ -13,6 +13,7 @@ with needs_extra("dicom", "Writing RTSTRUCT"):
     import contourpy
     from pydicom import Dataset, FileMetaDataset, uid
 
+    from monai_triton.formats.dicom.writing.anatomy import anatomy_of, code_item
     from monai_triton.formats.dicom.writing.derivation import (
         PRODUCT,
         Derivation,
@@ -55,20 +56,27 @@ def build(derivation: Derivation) -> Dataset:
             for number, segment in numbered
         ],
         ROIContourSequence=[_contours(number, segment, derivation) for number, segment in numbered],
-        RTROIObservationsSequence=[
-            item(
-                ObservationNumber=n,
-                ReferencedROINumber=n,
-                RTROIInterpretedType="ORGAN",
-                ROIInterpreter=None,
-            )
-            for n, _ in numbered
-        ],
+        RTROIObservationsSequence=[_observation(number, segment) for number, segment in numbered],
     )
     structures.file_meta = FileMetaDataset()
     # With explicit VR a contour could hold only 64 KB.
     structures.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian
     return structures
+
+
+def _observation(number: int, segment: Segment) -> Dataset:
+    observation = item(
+        ObservationNumber=number,
+        ReferencedROINumber=number,
+        RTROIInterpretedType="ORGAN",
+        ROIInterpreter=None,
+    )
+    if anatomy := anatomy_of(segment.name):
+        observation.SegmentedPropertyCategoryCodeSequence = [code_item(anatomy.category)]
+        observation.RTROIIdentificationCodeSequence = [anatomy.type_item()]
+        if region := anatomy.region_item():
+            observation.AnatomicRegionSequence = [region]
+    return observation
 
 
 def _frame_of_reference(derivation: Derivation) -> Dataset:
@@ -90,8 +98,9 @@ def _frame_of_reference(derivation: Derivation) -> Dataset:
 def _contours(number: int, segment: Segment, derivation: Derivation) -> Dataset:
     contours, stack = [], derivation.stack
     # At the stated positions, since a planning system finds a contour's slice by its height.
-    for inside, found in zip(derivation.pixels(segment), stack.slices, strict=True):
-        for polygon in _polygons(inside):
+    for index in derivation.slices_of(segment):
+        found = stack.slices[index]
+        for polygon in _polygons(derivation.pixels(segment, index)):
             points_mm = found.position + (polygon * found.spacing_mm) @ stack.axes[:2]
             contours.append(
                 item(
@@ -107,11 +116,12 @@ def _contours(number: int, segment: Segment, derivation: Derivation) -> Dataset:
 
 def _polygons(inside: NDArray[np.bool_]) -> Iterator[NDArray[np.float64]]:
     """Column and row of each island's outline, half-way between pixel centres."""
-    if not inside.any():
-        return
-    tracer = contourpy.contour_generator(z=np.pad(inside, 1), fill_type="OuterOffset")
+    columns, rows = (np.flatnonzero(inside.any(axis)) for axis in (0, 1))
+    box = np.pad(inside[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1], 1)
+    corner = (columns[0] - 1, rows[0] - 1)
+    tracer = contourpy.contour_generator(z=box, fill_type="OuterOffset")
     for points, offsets in zip(*tracer.filled(0.5, 2), strict=True):
-        outer, *holes = (_corners(ring[:-1] - 1) for ring in np.split(points, offsets[1:-1]))
+        outer, *holes = (_corners(ring[:-1] + corner) for ring in np.split(points, offsets[1:-1]))
         for hole in holes:
             outer = _with_keyhole(outer, hole)
         yield outer

@@ -1,7 +1,5 @@
 """DICOM Segmentation objects, through highdicom."""
 
-import re
-
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -12,19 +10,18 @@ with needs_extra("dicom", "Writing DICOM-SEG"):
     import highdicom
     from pydicom import Dataset
     from pydicom.sr.codedict import codes
-    from pydicom.sr.coding import Code
     from pydicom.uid import CTImageStorage
     from pydicom.valuerep import format_number_as_ds
 
     from monai_triton.formats.dicom.source import long_string
+    from monai_triton.formats.dicom.writing.anatomy import Anatomy, anatomy_of
     from monai_triton.formats.dicom.writing.derivation import (
         PRODUCT,
         Derivation,
         Segment,
         item,
     )
-
-_SIDES = ("left", "right")
+    from monai_triton.formats.dicom.writing.frames import add_further_segments
 
 
 def build(derivation: Derivation) -> Dataset:
@@ -33,7 +30,6 @@ def build(derivation: Derivation) -> Dataset:
     seg = _segmentation(derivation, _stand_ins(derivation))
     frames = seg.PerFrameFunctionalGroupsSequence
     references = [frame.DerivationImageSequence[0].SourceImageSequence[0] for frame in frames]
-    # All are read before any is changed, since the segments' frames of one slice share theirs.
     indices = [int(image.ReferencedSOPInstanceUID.rpartition(".")[2]) for image in references]
     for image, index in zip(references, indices, strict=True):
         image.update(derivation.image(slices[index]))
@@ -41,6 +37,9 @@ def build(derivation: Derivation) -> Dataset:
     instances = list({image.ReferencedSOPInstanceUID: image for image in images}.values())
     seg.ReferencedSeriesSequence[0].ReferencedInstanceSequence = instances
     seg.SourceImageSequence = instances
+    if further := list(enumerate(derivation.segments, 1))[1:]:
+        seg.SegmentSequence.extend([_describe(n, segment, derivation) for n, segment in further])
+        add_further_segments(seg, derivation, indices)
     return seg
 
 
@@ -71,14 +70,13 @@ def _stand_ins(derivation: Derivation) -> list[Dataset]:
 
 
 def _segmentation(derivation: Derivation, sources: list[Dataset]) -> Dataset:
-    frames = np.stack([derivation.pixels(segment) for segment in derivation.segments], -1)
+    """With only the first segment."""
+    first = derivation.segments[0]
     return highdicom.seg.Segmentation(
         source_images=sources,
-        pixel_array=frames,
+        pixel_array=derivation.pixels(first)[..., None],
         segmentation_type="BINARY",
-        segment_descriptions=[
-            _describe(n, s, derivation) for n, s in enumerate(derivation.segments, 1)
-        ],
+        segment_descriptions=[_describe(1, first, derivation)],
         series_instance_uid=derivation.uid("seg series"),
         series_number=9001,
         sop_instance_uid=derivation.uid("seg"),
@@ -98,12 +96,12 @@ def _segmentation(derivation: Derivation, sources: list[Dataset]) -> Dataset:
 def _describe(
     number: int, segment: Segment, derivation: Derivation
 ) -> highdicom.seg.SegmentDescription:
-    anatomy = _anatomy(segment.name)
-    return highdicom.seg.SegmentDescription(
+    anatomy = anatomy_of(segment.name) or Anatomy(codes.SCT.Tissue, codes.SCT.Tissue)
+    description = highdicom.seg.SegmentDescription(
         segment_number=number,
         segment_label=segment.name,
-        segmented_property_category=codes.SCT.AnatomicalStructure if anatomy else codes.SCT.Tissue,
-        segmented_property_type=anatomy or codes.SCT.Tissue,
+        segmented_property_category=anatomy.category,
+        segmented_property_type=anatomy.type,
         algorithm_type=derivation.algorithm_type,
         algorithm_identification=highdicom.AlgorithmIdentificationSequence(
             name=long_string(derivation.report["model"]),
@@ -112,10 +110,7 @@ def _describe(
         ),
         display_color=highdicom.color.CIELabColor.from_rgb(*segment.colour),
     )
-
-
-def _anatomy(name: str) -> Code | None:
-    """The code of this name among DICOM's anatomical segmentation types (CID 7192), if any."""
-    words = [word for word in re.findall(r"[a-z0-9]+", name.lower()) if word not in _SIDES]
-    concepts = codes.cid7192.concepts
-    return next((code for key, code in concepts.items() if key.lower() == "".join(words)), None)
+    description.update(item(SegmentedPropertyTypeCodeSequence=[anatomy.type_item()]))
+    if region := anatomy.region_item():
+        description.update(item(AnatomicRegionSequence=[region]))
+    return description

@@ -1,0 +1,131 @@
+"""The SNOMED CT codes that a label's name stands for. A name in any doubt gets none."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cache
+
+from pydicom import Dataset
+from pydicom.sr.codedict import codes
+from pydicom.sr.coding import Code
+
+from monai_triton.formats.dicom.writing.derivation import item
+
+_Words = tuple[str, ...]
+
+_SIDES = {"left": codes.SCT.Left, "right": codes.SCT.Right}
+_SPELLINGS = {
+    "cartilages": "cartilage",
+    "clavicula": "clavicle",
+    "discs": "disc",
+    "vertebrae": "vertebra",
+}
+# Other names for what DICOM's anatomical segmentation types (CID 7192) hold.
+_SYNONYMS = {
+    "brachiocephalic trunk": "InnominateArtery",
+    "brachiocephalic vein": "InnominateVein",
+    "iliac vena": "IliacVein",
+    "small bowel": "SmallIntestine",
+    "thyroid gland": "Thyroid",
+    "urinary bladder": "Bladder",
+}
+# What that list lacks.
+_FURTHER = {
+    "atrial appendage": ("68786006", "Auricular appendage"),
+    "autochthon": ("244849004", "Deep muscle of back"),
+    "gluteus maximus": ("181674001", "Gluteus maximus muscle"),
+    "gluteus medius": ("78333006", "Gluteus medius muscle"),
+    "gluteus minimus": ("75297007", "Gluteus minimus muscle"),
+    "iliopsoas": ("68455001", "Iliopsoas muscle"),
+    "intervertebral disc": ("360499006", "Intervertebral disc"),
+    "portal vein and splenic vein": ("110765007", "Portal vein and splenic vein"),
+    "rib 1": ("48535007", "First rib"),
+    "rib 2": ("78247007", "Second rib"),
+    "rib 3": ("25888004", "Third rib"),
+    "rib 4": ("25523003", "Fourth rib"),
+    "rib 5": ("15339008", "Fifth rib"),
+    "rib 6": ("59558009", "Sixth rib"),
+    "rib 7": ("24915002", "Seventh rib"),
+    "rib 8": ("5953002", "Eighth rib"),
+    "rib 9": ("22565002", "Ninth rib"),
+    "rib 10": ("77644006", "Tenth rib"),
+    "rib 11": ("58830002", "Eleventh rib"),
+    "rib 12": ("43993008", "Twelfth rib"),
+    "s1 vertebra": ("65985001", "S1 vertebra"),
+}
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    """What a segment is. A lesion also has the organ that it lies in, and the side is then that's."""
+
+    category: Code
+    type: Code
+    side: Code | None = None
+    region: Code | None = None
+
+    def type_item(self) -> Dataset:
+        """With the side as its modifier."""
+        side = None if self.region else self.side
+        return code_item(self.type, SegmentedPropertyTypeModifierCodeSequence=side)
+
+    def region_item(self) -> Dataset | None:
+        """Of a lesion, with the side as its modifier."""
+        if self.region is None:
+            return None
+        return code_item(self.region, AnatomicRegionModifierSequence=self.side)
+
+
+def code_item(code: Code, **modifiers: Code | None) -> Dataset:
+    """An item of a code sequence."""
+    return item(
+        CodeValue=code.value,
+        CodingSchemeDesignator=code.scheme_designator,
+        CodeMeaning=code.meaning,
+        **{keyword: [code_item(own)] for keyword, own in modifiers.items() if own is not None},
+    )
+
+
+def anatomy_of(name: str) -> Anatomy | None:
+    """Every word must be accounted for, so `liver tumour` is not taken for the liver."""
+    words = _words(name)
+    if whole := _structure(words):  # its side may be part of the code, as in `left atrium`
+        return Anatomy(codes.SCT.AnatomicalStructure, whole)
+    sides = {_SIDES[word] for word in words if word in _SIDES}
+    side = sides.pop() if len(sides) == 1 else None
+    words = tuple(word for word in words if word not in _SIDES)
+    if structure := _structure(words):
+        return Anatomy(codes.SCT.AnatomicalStructure, structure, side)
+    if "cyst" in words and (organ := _structure(tuple(w for w in words if w != "cyst"))):
+        return Anatomy(codes.SCT.MorphologicallyAbnormalStructure, codes.SCT.Cyst, side, organ)
+    return None
+
+
+def _words(name: str) -> _Words:
+    return tuple(_SPELLINGS.get(word, word) for word in re.findall(r"[^\W_]+", name.lower()))
+
+
+def _in_any_order(words: _Words) -> str:
+    """The same for `lung upper lobe` and `Upper lobe of lung`."""
+    return " ".join(sorted(word for word in words if word != "of"))
+
+
+def _structure(words: _Words) -> Code | None:
+    known = _known()
+    return known.get("".join(words)) or known.get(_in_any_order(words))
+
+
+@cache
+def _known() -> dict[str, Code]:
+    """By pydicom's keywords, and by the words of the codes' meanings and of our own names."""
+    concepts = codes.cid7192.concepts
+    meant = defaultdict(set)
+    for code in concepts.values():
+        meant[_in_any_order(_words(code.meaning))].add(code)
+    own = {name: concepts[keyword] for name, keyword in _SYNONYMS.items()}
+    own |= {name: Code(value, "SCT", meaning) for name, (value, meaning) in _FURTHER.items()}
+    return (
+        {words: found.pop() for words, found in meant.items() if len(found) == 1}
+        | {keyword.lower(): code for keyword, code in concepts.items()}
+        | {_in_any_order(_words(name)): code for name, code in own.items()}
+    )

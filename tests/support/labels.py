@@ -1,0 +1,46 @@
+"""Results with any labels, and TotalSegmentator's own names and codes as a reference."""
+
+import ast
+import csv
+import os
+
+import numpy as np
+import pytest
+
+from monai_triton import Segmentation
+from tests.support import ROOT
+
+
+def relabelled(result, mask, names, scan=None):
+    """The result with another mask, whose values from 1 have these names."""
+    (first,) = result.report["labels"]
+    labels = [
+        first | {"name": name, "value": value, "voxels": int(np.count_nonzero(mask == value))}
+        for value, name in enumerate(names, 1)
+    ]
+    return Segmentation(mask, result.report | {"labels": labels}, None, scan or result._scan)
+
+
+def _totalsegmentator_text(name):
+    file = ROOT / "build/oracles/totalsegmentator" / name
+    if not file.exists():
+        (pytest.fail if os.environ.get("MONAI_TRITON_REQUIRE_TOOLS") else pytest.skip)(
+            "TotalSegmentator is not installed; run `make oracles`"
+        )
+    return file.read_text()
+
+
+def totalsegmentator_names(task):
+    """In the order of their values. Its module is read, and not run."""
+    body = ast.parse(_totalsegmentator_text("map_to_binary.py")).body
+    assigned = {ast.unparse(n.targets[0]): n.value for n in body if isinstance(n, ast.Assign)}
+    return list(ast.literal_eval(assigned["class_map"])[task].values())
+
+
+def totalsegmentator_codes():
+    """By name: the values of its category, type, type's modifier, region and region's modifier."""
+    text = _totalsegmentator_text("resources/totalsegmentator_snomed_mapping.csv")
+    return {
+        row["Structure"]: tuple(cell for key, cell in row.items() if key.endswith(".CodeValue"))
+        for row in csv.DictReader(text.splitlines())
+    }
