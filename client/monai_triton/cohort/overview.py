@@ -24,7 +24,8 @@ def recognise(folder: Folder) -> None:
         if not folder.has_published(TABLE) and (folder.path / TABLE).exists():
             further = further_columns(records, judgements(folder), identify=i)
             folder.recognise(TABLE, [render_table(records, further, identify=i)], list(further))
-    folder.recognise(PAGE, (render_page(folder, records, identify=i) for i in both))
+    pages = (render_page(folder, records, identify=i, brief=b) for b in both for i in both)
+    folder.recognise(PAGE, pages)
     folder.recognise(PROVENANCE, (Provenance.of(own).render() for own in [records]))
 
 

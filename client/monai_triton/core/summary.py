@@ -1,6 +1,10 @@
 """A report, or a long list, in one line."""
 
-from monai_triton.core.report import SegmentationReport
+from collections.abc import Sequence
+
+from monai_triton.core.report import Finding, SegmentationReport, cut_by_edge, warning
+
+_MOST_CUT = 3  # labels that each get a line of their own
 
 
 def summary(report: SegmentationReport, most: int = 6) -> str:
@@ -14,6 +18,17 @@ def summary(report: SegmentationReport, most: int = 6) -> str:
     ]
     more = f" and {len(found) - most} more" if len(found) > most else ""
     return ", ".join(parts) + more if found else "nothing found"
+
+
+def briefly(warnings: Sequence[Finding]) -> list[Finding]:
+    """For a person to read: the labels that the scan's edge cuts share a line, if they are many."""
+    code, ending = "touches_edge", cut_by_edge("")["message"]
+    cut = [entry["message"].removesuffix(ending) for entry in warnings if entry["code"] == code]
+    if len(cut) <= _MOST_CUT:
+        return list(warnings)
+    message = f"{some(cut)} are cut by the scan's edge; their volumes are too low"
+    others = [entry for entry in warnings if entry["code"] != code]
+    return [*others, warning("touches_edge", message)]
 
 
 def some(items: list[str], most: int = 4) -> str:

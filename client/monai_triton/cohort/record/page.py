@@ -8,7 +8,7 @@ from functools import cache
 
 from monai_triton.cohort.record.folder import Folder
 from monai_triton.cohort.record.records import Record, case_name, flags_of, has_result, warnings_of
-from monai_triton.core.summary import summary
+from monai_triton.core.summary import briefly, summary
 
 
 @dataclass(frozen=True)
@@ -37,15 +37,16 @@ def render_page(
     identify: bool,
     notices: Sequence[str] = (),
     scores_html: str = "",
+    brief: bool = True,
 ) -> bytes:
-    """With no notices or scores, the bytes of 0.1.0, whose pages are recognised by them."""
+    """With no notices, scores or `brief`, the bytes of 0.1.0, whose pages are recognised by them."""
     groups: dict[str, list[_Article]] = {"failed": [], "flagged": [], "clear": []}
     models = set()
     for stem, record in sorted(records.items()):
         report, error, thumbnail = record["report"], record["error"], folder.thumbnail(stem)
         # That a run used the demo network is said once, at the top.
         demo = [w["message"] for w in warnings_of(record) if w["code"] == "demo_weights"]
-        flags = [w["message"] for w in flags_of(record)]
+        flags = [w["message"] for w in (briefly(flags_of(record)) if brief else flags_of(record))]
         if report:
             weights = "; ".join([report["weights"]["source"], *demo])
             models.add(f"{report['model']} v{report['model_version']} ({weights})")

@@ -11,7 +11,7 @@ from monai_triton.cohort.overview import flagged
 from monai_triton.cohort.record.masks import MaskFiles
 from monai_triton.cohort.record.records import Record, case_name, flags_of, has_result
 from monai_triton.cohort.record.verdicts import Judgement
-from monai_triton.core.summary import some
+from monai_triton.core.summary import briefly, some
 
 _FEWEST = 6  # cases, below which none is called outlying
 _OUTLYING = 3.5  # modified z-score (Iglewicz and Hoaglin)
@@ -49,7 +49,7 @@ def entry(
 ) -> dict[str, Any]:
     """As the page's script takes it."""
     record = flagged(masks)
-    error, flags, report = record["error"], flags_of(record), record["report"]
+    error, flags, report = record["error"], briefly(flags_of(record)), record["report"]
     volumes = [e["volume_ml"] for e in report["labels"]] if report and has_result(record) else []
     return {
         "id": stem,

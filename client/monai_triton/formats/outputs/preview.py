@@ -39,9 +39,10 @@ def draw_preview(
     window = window_of(voxels)
     panels = [_panel(voxels, mask, report, at, window) for at in planes]
     unknown = scan.affine is None and len(panels) > 1
-    caption = summary(report, 3) + " (no affine: sides and aspect unknown)" * unknown
+    doubt = " (no affine: sides and aspect unknown)" * unknown
+    captions = [summary(report, most) + doubt for most in (3, 2, 1)]
     buffer = io.BytesIO()
-    _compose(panels, caption, marked=marked).save(buffer, format)
+    _compose(panels, captions, marked=marked).save(buffer, format)
     return buffer.getvalue()
 
 
@@ -112,6 +113,8 @@ def _panel(
     labels = mask[(slice(None), *np.rint(at).astype(int))] * within
     for number, entry in enumerate(report["labels"]):
         inside = labels[entry["channel"]] == entry["value"]
+        if not inside.any():
+            continue
         padded = np.pad(inside, 1)
         interior = padded[2:, 1:-1] & padded[:-2, 1:-1] & padded[1:-1, 2:] & padded[1:-1, :-2]
         picture[inside] = 0.85 * picture[inside] + 0.15 * np.array(label_colour(number))
@@ -119,7 +122,8 @@ def _panel(
     return Image.fromarray(picture)
 
 
-def _compose(panels: list[Image.Image], caption: str, *, marked: bool) -> Image.Image:
+def _compose(panels: list[Image.Image], captions: list[str], *, marked: bool) -> Image.Image:
+    """With the first caption that fits, or else the last."""
     height = max(panel.height for panel in panels)
     width = sum(panel.width + 2 * _MARGIN for panel in panels)
     sheet = Image.new("RGB", (width, height + 3 * _MARGIN), "black")
@@ -138,5 +142,6 @@ def _compose(panels: list[Image.Image], caption: str, *, marked: bool) -> Image.
             write(left + panel.width / 2, top - 11, _SIDES[down][0])
             write(left + panel.width / 2, top + panel.height + 11, _SIDES[down][1])
         left += panel.width + 2 * _MARGIN
+    caption = next((text for text in captions if font.getlength(text) <= width), captions[-1])
     write(width / 2, height + 2.45 * _MARGIN, caption, "white")
     return sheet
