@@ -44,6 +44,7 @@ class Segmentation:
     def save(self, path: str | os.PathLike[str], format: str | None = None) -> list[Path]:
         """Write the mask as `nifti`, `nrrd`, `dicom-seg` or `rtstruct`; by default as the name says.
 
+        With `per-label`, `path` is a folder, which gets a binary NIfTI file for each label.
         Returns the files written: the mask, and the resampled scan if the original's slices were
         tilted or uneven and the format cannot hold that.
         """

@@ -162,6 +162,38 @@ def test_probabilities_whose_record_is_lost_do_not_stay_beside_a_new_mask(segmen
     assert not file.exists() and earlier in contents(out / "set_aside")
 
 
+def label_files(folder):
+    return {file.name.removesuffix(".nii.gz"): voxels_of(file) for file in folder.iterdir()}
+
+
+def test_the_labels_folder_has_just_the_labels_of_the_latest_run(segment, tmp_path):
+    nibabel.save(nibabel.Nifti1Image(VOXELS, AFFINE), tmp_path / "scans/p.nii")
+    out, folder = tmp_path / "out", tmp_path / "out/p_labels"
+    segment("bands", "--format=per-label")
+    expected = {"spleen": TRUTH == 1, "kidney_left": TRUTH == 2, "liver": TRUTH == 3}
+    np.testing.assert_equal(label_files(folder), expected)
+    segment("bands", "--labels", "spleen,liver")
+    assert label_files(folder).keys() == {"spleen", "liver"} and not (out / "set_aside").exists()
+    for record in list(out.rglob("p.json")):
+        record.unlink()
+    segment("bands", "--format=per-label", "--labels", "spleen")
+    np.testing.assert_equal(label_files(folder), {"spleen": TRUTH == 1})
+
+    segment("nested", "--format=per-label", "--labels", "whole,centre")
+    np.testing.assert_equal(label_files(folder), {"whole": TRUTH > 0, "centre": TRUTH > 2})
+    segment("bands")
+    assert not folder.exists()
+
+
+def test_a_seg_says_whether_its_segments_overlap(url, tmp_path):
+    write_series(VOXELS, AFFINE, tmp_path / "p")
+    for model, overlap, count in (("bands", "NO", 201), ("nested", "YES", 201 + 165 + 120)):
+        with Client(url, model=model) as client:
+            seg = pydicom.dcmread(client.segment(tmp_path / "p").save(tmp_path / "seg.dcm")[0])
+        assert (seg.SegmentsOverlap, seg.NumberOfFrames) == (overlap, 3 * 8)
+        assert seg.pixel_array.sum() == count
+
+
 def test_a_subset_of_overlapping_labels_keeps_its_channels(segment, tmp_path, no_inference):
     write_series(VOXELS, AFFINE, tmp_path / "scans/p")
     out, call = tmp_path / "out", ("nested", "--labels", "core", "--probabilities")

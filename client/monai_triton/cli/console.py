@@ -15,7 +15,7 @@ import typer
 
 from monai_triton.core import VERSION
 from monai_triton.core.errors import MonaiTritonError
-from monai_triton.formats.kinds import WRITTEN_FORMATS
+from monai_triton.formats.kinds import OUTPUT_FORMATS
 
 
 class Mode(str, Enum):
@@ -26,7 +26,7 @@ class Mode(str, Enum):
     fast = "fast"
 
 
-_FORMATS = {name: name for name in (*WRITTEN_FORMATS, "dicom-seg", "rtstruct")}
+_FORMATS = {name: name for name in OUTPUT_FORMATS}
 Format = Enum("Format", _FORMATS, type=str)  # type: ignore[misc]  # the choices of --format
 
 
@@ -56,7 +56,11 @@ ProbabilitiesOption = Annotated[
     typer.Option("--probabilities", help="Also write the labels' probabilities, as a NIfTI file."),
 ]
 FormatOption = Annotated[
-    list[Format] | None, typer.Option("--format", help="May be repeated. Default: nifti.")
+    list[Format] | None,
+    typer.Option(
+        "--format",
+        help="May be repeated. Default: nifti. per-label: also a folder with a file for each label.",
+    ),
 ]
 PreviewOption = Annotated[bool, typer.Option("--preview", help="Also draw three planes as a PNG.")]
 JsonOption = Annotated[

@@ -49,12 +49,12 @@ class Settings:
         return replace(self, labels=tuple(sorted(set(names if by_name else labels))))
 
     def completed(self, limits: Limits, scans: Sequence[Found], out: Path) -> "Settings":
-        """With the model's limits, and the scans and references that lie in `out` or beside it."""
+        """With the model's limits, and the scans and references that lie near `out`."""
         out = Path(os.path.realpath(out))
         references = (scan.case.reference for scan in scans if scan.case and scan.case.reference)
         given = [*(path for scan in scans for path in scan.paths), *map(Path, references)]
         paths = (Path(os.path.realpath(path)) for path in given)
-        near = frozenset(path for path in paths if path.parent in (out, out.parent))
+        near = frozenset(p for p in paths if p.parent == out.parent or out in p.parents[:2])
         return replace(self, limits=limits, inputs=near)
 
     def refuse_input(self, path: Path) -> None:

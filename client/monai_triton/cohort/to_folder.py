@@ -19,7 +19,9 @@ from monai_triton.core.errors import OutputError, ScanError, cause_of
 from monai_triton.core.report import ProbeReport, SegmentationReport
 from monai_triton.core.scan import Scan
 from monai_triton.formats.dicom.scan import DicomScan
-from monai_triton.formats.outputs.ours import output_names
+from monai_triton.formats.kinds import PER_LABEL
+from monai_triton.formats.outputs.ours import label_path, output_names
+from monai_triton.formats.outputs.per_label import possible_names
 from monai_triton.formats.outputs.probabilities import holds_probabilities
 
 _SOURCES_KEPT = 5
@@ -58,7 +60,11 @@ class _Update:
         self._found, self._settings, self._model = job.found, sender.settings, model
         self._before = folder.records.get(stem) or blank_record(job.found)
         self._had, self._thumbnail = self._before["outputs"], folder.thumbnail(stem)
-        self._asked = [*self._settings.formats, *[PREVIEW] * self._settings.preview]
+        formats = self._settings.formats
+        # The labels' files are made from a mask, which is what gets edited, scored and reviewed.
+        self._masks = list(dict.fromkeys("nifti" if f == PER_LABEL else f for f in formats))
+        self._asked = [*self._masks, *[PER_LABEL] * (PER_LABEL in formats)]
+        self._asked += [PREVIEW] * self._settings.preview
         self._asked += [PROBABILITIES] * self._settings.probabilities
         self._probabilities = stem + ENDINGS[PROBABILITIES]
 
@@ -187,7 +193,9 @@ class _Update:
         return records.labels_asked(self._before) != self._now["settings"].get("labels")
 
     def _is_complete(self, earlier: Earlier, names: frozenset[str]) -> bool:
-        archive, asked = self._settings.store_in, {self._stem + ENDINGS[k] for k in self._asked}
+        archive, report = self._settings.store_in, earlier.report
+        kinds = [*self._asked, *[PER_LABEL] * earlier.has_label_files]
+        asked = {name for kind in kinds for name in write.names_of(kind, self._stem, report)}
         stored = not archive or archive.url in earlier.stored
         return stored and asked | earlier.digests.keys() <= names
 
@@ -229,7 +237,7 @@ class _Update:
         outputs.add(self._kinds(earlier, result))
         if recovered and self._has_other_labels:
             outputs.problems.append(_edited_with_other_labels(self._before))
-        masks = {self._stem + ENDINGS[format] for format in self._settings.formats}
+        masks = {self._stem + ENDINGS[format] for format in self._masks}
         if not recovered and masks.isdisjoint(outputs.names):
             raise outputs.problems[0]
         record |= {"outputs": outputs.names, "report": result.report}
@@ -248,7 +256,7 @@ class _Update:
         retire = None
         if earlier and not recovered and (obstacle or earlier.edited or outputs.problems):
             retire = obstacle or "they could not all be made again as they were"
-        strays = [] if recovered else self._stray_probabilities(outputs)
+        strays = [] if recovered else self._strays(outputs, result.report)
         self._folder.commit(self._stem, record, outputs.files, thumbnail, retire, strays)
         return Outcome(record, reused=same_mask and not outputs.files and not outputs.problems)
 
@@ -257,6 +265,7 @@ class _Update:
         if earlier and self._before["made_from"]["model"] == self._now["model"]:
             # The files that a result has stay with it, though this run does not ask for them.
             kinds += [kind for kind, end in ENDINGS.items() if self._stem + end in earlier.digests]
+            kinds += [PER_LABEL] * earlier.has_label_files
         # But no file can stand in for the model's probabilities.
         return [k for k in dict.fromkeys(kinds) if k != PROBABILITIES or result.probabilities]
 
@@ -268,10 +277,14 @@ class _Update:
         made = Result.of(self._sender.segment(self._scan), self._scan)
         return replace(recovered, probabilities=made.probabilities)
 
-    def _stray_probabilities(self, outputs: Outputs) -> list[str]:
-        """Those of an earlier mask, whose record is gone."""
-        path = self._folder.path / self._probabilities
-        return [path.name] if path.name not in outputs.names and holds_probabilities(path) else []
+    def _strays(self, outputs: Outputs, report: SegmentationReport) -> list[str]:
+        """The probabilities and the labels' files of an earlier mask, whose record is gone."""
+        root, taken = self._folder.path, set(outputs.names)
+        labels = (label_path(self._stem, name) for name in possible_names(report).values())
+        strays = [name for name in labels if name not in taken and write.is_as_written(root / name)]
+        if self._probabilities not in taken and holds_probabilities(root / self._probabilities):
+            strays.append(self._probabilities)
+        return strays
 
     def _recover(self, earlier: Earlier) -> Result | None:
         try:

@@ -3,7 +3,6 @@
 import hashlib
 import os
 import re
-import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -159,11 +158,6 @@ def fingerprint_of(
 def digest_of(text: str) -> str:
     """A short digest. Records store it, so it must never change."""
     return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:20]
-
-
-def folded(name: str) -> str:
-    """The same for names that are one file on macOS or Windows."""
-    return unicodedata.normalize("NFC", name).casefold()
 
 
 def _status(path: Path) -> os.stat_result | None:

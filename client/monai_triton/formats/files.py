@@ -6,6 +6,7 @@ import hashlib
 import io
 import stat
 import struct
+import unicodedata
 import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -80,6 +81,11 @@ class File:
     def kind(self) -> str | None:
         """See `kinds.kind_of`."""
         return kind_of(self.head())
+
+
+def folded(name: str) -> str:
+    """The same for names that are one file on macOS or Windows."""
+    return unicodedata.normalize("NFC", name).casefold()
 
 
 def open_zip(path: Path) -> zipfile.ZipFile:

@@ -36,6 +36,9 @@ VOLUME_FORMATS = {
     "metaimage": VolumeFormat("MetaImage", _METAIMAGE, (".mha", ".mhd")),
 }
 WRITTEN_FORMATS = {name: format for name, format in VOLUME_FORMATS.items() if format.writes}
+DICOM_FORMATS = ("dicom-seg", "rtstruct")
+PER_LABEL = "per-label"  # a folder that is made from the mask, and is never read back
+OUTPUT_FORMATS = (*WRITTEN_FORMATS, *DICOM_FORMATS, PER_LABEL)
 
 
 def kind_of(head: bytes) -> str | None:

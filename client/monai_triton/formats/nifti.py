@@ -182,6 +182,15 @@ def encode(
 ) -> bytes:
     """`volume` as one NIfTI file, with the scan's own shape, qform and sform."""
     volume = np.moveaxis(volume, 0, 3) if volume.ndim == 4 else volume
+    header = encode_header(volume, scan, comment=comment, description=description)
+    content = header + volume.tobytes(order="F")
+    return pack(content) if packed else content
+
+
+def encode_header(
+    volume: NDArray[Any], scan: Scan, *, comment: str = "", description: str = ""
+) -> bytes:
+    """All that comes before the voxels, for a `volume` that has any channels last."""
     second = isinstance(scan.header, nibabel.Nifti2Header) or max(volume.shape) > _NIFTI1_MAX_SIDE
     kind = nibabel.Nifti2Image if second else nibabel.Nifti1Image
     header = kind.header_class()
@@ -210,9 +219,7 @@ def encode(
     if comment:
         header.extensions.append(nibabel.nifti1.Nifti1Extension("comment", comment.encode()))
     header.write_to(buffer)
-    buffer.seek(header.get_data_offset())
-    buffer.write(volume.tobytes(order="F"))
-    return pack(buffer.getvalue()) if packed else buffer.getvalue()
+    return buffer.getvalue().ljust(header.get_data_offset(), b"\0")
 
 
 def write(volume: NDArray[Any], scan: Scan, _: SegmentationReport | None, signature: str) -> bytes:

@@ -20,7 +20,7 @@ from monai_triton.cohort.record.records import parse_json
 from monai_triton.core.atomic import PARTIAL_PREFIX
 from monai_triton.core.errors import OutputError
 from monai_triton.formats.files import File
-from monai_triton.formats.outputs.ours import HIDDEN, SET_ASIDE
+from monai_triton.formats.outputs.ours import HIDDEN, LABELS_ENDING, SET_ASIDE
 
 ANYTHING = "*"  # in place of a digest: whatever is there may be destroyed
 _READY_PREFIX, _PLAN = "ready-", "plan.json"
@@ -100,6 +100,9 @@ class Changes:
                 new.replace(target)
             else:
                 target.unlink(missing_ok=True)
+                if target.parent.name.endswith(LABELS_ENDING) and target.parent != self._root:
+                    with contextlib.suppress(OSError):
+                        target.parent.rmdir()  # with its last file
         (ready / _PLAN).unlink(missing_ok=True)
         shutil.rmtree(ready)
 

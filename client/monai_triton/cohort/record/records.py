@@ -10,7 +10,7 @@ from monai_triton.core.errors import OutputError, ScanError, cause_of
 from monai_triton.core.report import Finding, SegmentationReport, warning
 from monai_triton.core.scan import Scan
 from monai_triton.finding.found import Found, digest_of
-from monai_triton.formats.outputs.ours import checksum, output_names
+from monai_triton.formats.outputs.ours import checksum, is_label_path, is_output_of
 
 FORMAT_VERSION = 1
 UNUSABLE_EDIT, NOT_RUN = "unusable_edit", "not_run"  # errors' codes
@@ -172,6 +172,12 @@ def has_result(record: Record) -> bool:
     return bool(record["report"] and record["outputs"])
 
 
+def brief_outputs(record: Record) -> list[str]:
+    """Its files' names, with their folder in place of those of the labels."""
+    names = (n.partition("/")[0] + "/" if is_label_path(n) else n for n in record["outputs"])
+    return list(dict.fromkeys(names))
+
+
 def labels_asked(record: Record) -> list[str] | None:
     """The labels that its mask was limited to, if it was."""
     return record["made_from"]["settings"].get("labels")
@@ -234,7 +240,7 @@ def as_record(value: Any, stem: str, file: Path) -> Record | None:
             and made_from.keys() >= MadeFrom.__required_keys__
             and value.get("name", stem) == stem
             and ("case" not in value or value["case"].keys() >= Case.__required_keys__)
-            and set(value["outputs"]) <= output_names(stem)
+            and all(is_output_of(stem, name) for name in value["outputs"])
             and (_is_report(value["report"]) if value["report"] else value["error"])
         )
     except (LookupError, TypeError, AttributeError):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any
 
-from monai_triton.cohort.record.records import Record, case_name, warnings_of
+from monai_triton.cohort.record.records import Record, brief_outputs, case_name, warnings_of
 from monai_triton.cohort.record.verdicts import Judgement
 
 COLUMNS = (
@@ -136,7 +136,7 @@ def as_users_cell(text: str) -> str:
 
 
 def _values(record: Record) -> Iterator[dict[str, object]]:
-    scan = {**record, "outputs": ";".join(record["outputs"])}
+    scan = {**record, "outputs": ";".join(brief_outputs(record))}
     scan |= {f"patient_{name}": value for name, value in record.get("patient", {}).items()}
     if not (report := record["report"]):
         yield scan

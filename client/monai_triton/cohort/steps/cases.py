@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from monai_triton.cohort.record.records import Record, has_result, mark_of
-from monai_triton.finding.found import Found, folded
+from monai_triton.finding.found import Found
+from monai_triton.formats.files import folded
 
 
 def match_cases(scans: Sequence[Found], records: Mapping[str, Record]) -> dict[str, Found]:

@@ -21,7 +21,8 @@ from monai_triton.cohort.steps.cases import match_cases
 from monai_triton.cohort.steps.read import Earlier
 from monai_triton.cohort.steps.send import Sender
 from monai_triton.core.summary import some
-from monai_triton.finding.found import Found, fingerprint_of, folded
+from monai_triton.finding.found import Found, fingerprint_of
+from monai_triton.formats.files import folded
 
 
 @dataclass(frozen=True)

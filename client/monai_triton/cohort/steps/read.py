@@ -20,9 +20,9 @@ from monai_triton.core.report import (
     warning,
 )
 from monai_triton.core.scan import Scan
+from monai_triton.formats.kinds import DICOM_FORMATS
 from monai_triton.formats.outputs import ours
 from monai_triton.formats.outputs.masks import Mask, read_mask
-from monai_triton.formats.outputs.writing import DICOM_FORMATS
 
 _CURE = "it is kept as it is. Mend it, or pass --overwrite to replace it"
 # The warnings that speak of one mask, and so do not hold after an edit.
@@ -39,13 +39,14 @@ class Earlier:
         self._folder, self._limits, self.record = folder, limits, record
         self.report, self.edited = record["report"], has_warning(record["report"], "edited")
         self.digests = {n: now for n in record["outputs"] if (now := digest_at(folder / n))}
+        self.has_label_files = any(map(ours.is_label_path, self.digests))
         self._seen = seen = last_seen(record)
         self.whole = all(seen.get(n, "") == self.digests.get(n) for n in record["outputs"])
         names = {stem + ending: format for format, ending in ours.ENDINGS.items()}
         self.masks = {name: format for name, format in names.items() if name in self.digests}
         # The masks that differ from when they were last seen. Without digests, any may.
         self.changed = [name for name in self.masks if self.digests[name] != seen.get(name)]
-        # The preview, the probabilities and the resampled scan, unless they are known to have changed.
+        # The files that are not masks, unless they are known to have changed.
         others = {name: now for name, now in self.digests.items() if name not in self.masks}
         self._companions = [name for name, now in others.items() if seen.get(name, now) == now]
 
@@ -117,12 +118,16 @@ class Earlier:
         name, mask = next(iter(edits.items()))
         checksum, recorded = mask_checksum(mask.voxels), self.record.get("mask_checksum")
         unedited = self.record.get("unedited") or {"checksum": recorded, "report": self.report}
-        unaffected = (name for name in self._companions if not name.endswith(ours.PREVIEW_ENDING))
+        unaffected = (name for name in self._companions if not _shows_the_mask(name))
         in_place = frozenset([*edits, *unaffected])
         if _is_of(mask, scan, unedited["checksum"], unedited["report"]):  # the edit was undone
             return Result(mask.voxels, unedited["report"], checksum, in_place, changed=True)
         report = _edited_report(self.report, _measure(mask, scan), name)
         return Result(mask.voxels, report, checksum, in_place, unedited, changed=True)
+
+
+def _shows_the_mask(name: str) -> bool:
+    return name.endswith(ours.PREVIEW_ENDING) or ours.is_label_path(name)
 
 
 def _is_of(mask: Mask, scan: Scan, checksum: str | None, report: SegmentationReport) -> bool:
@@ -137,7 +142,8 @@ def _measure(mask: Mask, scan: Scan) -> _Labels:
     affine = None if scan.picture else scan.affine
     for label in mask.labels:
         # Searching the transpose follows the order in memory, which is much quicker.
-        indices, voxels = np.nonzero(label["value"] == mask.voxels[label["channel"]].T)[::-1], None
+        at = np.flatnonzero(label["value"] == mask.voxels[label["channel"]].T)
+        indices, voxels = np.unravel_index(at, scan.shape, order="F"), None
         if count := len(indices[0]):
             box = [slice(axis.min(), axis.max() + 1) for axis in indices]
             mean = float(intensities[indices].mean(dtype=np.float64))

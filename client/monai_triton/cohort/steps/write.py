@@ -1,6 +1,7 @@
 """Make a result's files for a results folder. A format that fails costs none of the others."""
 
 import contextlib
+import os
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +17,8 @@ from monai_triton.core.errors import MonaiTritonError, OutputError, ScanError
 from monai_triton.core.report import SegmentationReport
 from monai_triton.core.scan import Scan
 from monai_triton.formats.files import File, reading
-from monai_triton.formats.outputs import ours
+from monai_triton.formats.kinds import PER_LABEL
+from monai_triton.formats.outputs import ours, per_label
 from monai_triton.formats.outputs.masks import read_mask
 from monai_triton.formats.outputs.preview import draw_preview
 from monai_triton.formats.outputs.probabilities import encode_probabilities
@@ -62,6 +64,13 @@ def mask_checksum(voxels: NDArray[Any]) -> str:
     return ours.checksum(voxels.astype(np.uint8 if voxels.max() < 256 else np.uint16, copy=False))
 
 
+def names_of(kind: str, stem: str, report: SegmentationReport) -> list[str]:
+    """The files of a kind, without a resampled scan."""
+    if kind == PER_LABEL:
+        return [ours.label_path(stem, name) for name in per_label.file_names(report)]
+    return [stem + ENDINGS[kind]]
+
+
 def is_as_written(path: Path) -> bool:
     """Whether it is a volume that we wrote, with the header and the voxels that we wrote."""
     with contextlib.suppress(MonaiTritonError), reading(file := File(path)):
@@ -85,7 +94,7 @@ class Outputs:
         """Encode the files of each kind that are not there yet, and note what fails."""
         for kind in kinds:
             try:
-                self._add(kind)
+                self._add_labels() if kind == PER_LABEL else self._add(kind)
             except Exception as error:
                 self.problems.append(error)
         self.names += sorted(self._result.in_place - set(self.names))
@@ -112,6 +121,18 @@ class Outputs:
             }
         self.names += names
 
+    def _add_labels(self) -> None:
+        result, folder = self._result, self._folder / (self._stem + ours.LABELS_ENDING)
+        names = names_of(PER_LABEL, self._stem, result.report)
+        if not result.in_place.issuperset(names):
+            if folder.is_symlink() or (os.path.lexists(folder) and not folder.is_dir()):
+                raise OutputError(f"{folder} is a file or a link, not a folder; move it away")
+            there = {Path(name).name for name in result.in_place.intersection(names)}
+            encoded = per_label.encode_labels(result.mask, self._scan, result.report, there)
+            files = {ours.label_path(self._stem, name): content for name, content in encoded}
+            self.files |= {n: own for n, own in files.items() if self._is_needed(n, own)}
+        self.names += names
+
     def _is_needed(self, name: str, content: bytes) -> bool:
         """False where a foreign file holds this very mask. Raises where it holds anything else."""
         path, settings = self._folder / name, self._settings
@@ -120,14 +141,18 @@ class Outputs:
             return True
         if digest_at(path) in (None, sha256(content)) or is_as_written(path):
             return True
-        with contextlib.suppress(ScanError):
-            labels, subset = self._result.report["labels"], self._result.report.get("subset")
-            theirs = read_mask(path, self._scan, labels, settings.limits, subset)
-            if mask_checksum(theirs.voxels) == self._result.checksum:
-                return False
+        if not ours.is_label_path(name) and self._holds_the_mask(path):
+            return False
         raise OutputError(
             f"{path} exists, and monai-triton did not write it; move it away, or pass --overwrite"
         )
+
+    def _holds_the_mask(self, path: Path) -> bool:
+        with contextlib.suppress(ScanError):
+            labels, subset = self._result.report["labels"], self._result.report.get("subset")
+            theirs = read_mask(path, self._scan, labels, self._settings.limits, subset)
+            return mask_checksum(theirs.voxels) == self._result.checksum
+        return False
 
     def store(self, stored: list[str]) -> list[str]:
         """The archives that hold the mask: those in `stored`, and the one that was asked for."""

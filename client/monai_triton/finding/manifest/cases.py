@@ -7,10 +7,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from monai_triton.finding.found import Case, folded
+from monai_triton.finding.found import Case
 from monai_triton.finding.lists import is_there, located, unreachable
 from monai_triton.finding.manifest.sheet import CASE, ManifestError, Row, column_key, read_sheet
 from monai_triton.finding.selection import Rules, parse_rules
+from monai_triton.formats.files import folded
 
 _IMAGE, _REFERENCE, _SERIES = "image", "reference", "series"
 

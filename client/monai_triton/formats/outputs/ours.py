@@ -23,6 +23,7 @@ PREVIEW_ENDING, PROBABILITIES_ENDING = "_preview.png", "_probabilities.nii.gz"
 RESAMPLED_ENDINGS = {
     name: "_resampled" + f.writes[0].removeprefix(".seg") for name, f in WRITTEN_FORMATS.items()
 }
+LABELS_ENDING, LABEL_SUFFIX = "_labels", ".nii.gz"  # of a folder, and of each label's file in it
 # What else a results folder holds.
 HIDDEN, REPORTS, SET_ASIDE = ".monai-triton", "reports", "set_aside"
 TABLE, PAGE, PROVENANCE = "results.csv", "index.html", "provenance.json"
@@ -44,9 +45,13 @@ def unsigned(role: Role) -> str:
     return f"monai-triton {role} 00000000"
 
 
-def signed(content: bytes) -> bytes:
-    """With a checksum of all its bytes, which shows whether anything in it has changed since."""
-    return _SIGNATURE.sub(rb"monai-triton \1 %08x" % isal_zlib.crc32(content), content, 1)
+def signed(content: bytes, rest_crc: int = 0, rest_size: int = 0) -> bytes:
+    """With a checksum of all its bytes, which shows whether anything in it has changed since.
+
+    If `content` is only the file's start, give the CRC-32 and the size of the rest.
+    """
+    crc = isal_zlib.crc32_combine(isal_zlib.crc32(content), rest_crc, rest_size)
+    return _SIGNATURE.sub(rb"monai-triton \1 %08x" % crc, content, 1)
 
 
 def is_as_signed(file: File) -> bool:
@@ -80,9 +85,25 @@ def looks_drawn(voxels: NDArray[Any]) -> bool:
 
 
 def output_names(stem: str) -> set[str]:
-    """Every name that a scan's outputs may have in a results folder."""
+    """Every name that a scan's outputs may have in a results folder, but for its labels' files."""
     endings = (*ENDINGS.values(), *RESAMPLED_ENDINGS.values(), PREVIEW_ENDING, PROBABILITIES_ENDING)
     return {stem + ending for ending in endings}
+
+
+def label_path(stem: str, file_name: str) -> str:
+    """How a record names a label's file."""
+    return f"{stem}{LABELS_ENDING}/{file_name}"
+
+
+def is_label_path(name: str) -> bool:
+    """Whether one of a record's outputs is a label's file."""
+    return "/" in name
+
+
+def is_output_of(stem: str, name: str) -> bool:
+    """Whether a scan's record may name this file."""
+    label = re.escape(label_path(stem, "")) + r"[\w.+~-]+" + re.escape(LABEL_SUFFIX)
+    return name in output_names(stem) or bool(re.fullmatch(label, name))
 
 
 class ResultsFolders:
@@ -99,8 +120,14 @@ class ResultsFolders:
         return (
             path.name in names
             or (report and bool(self._written_in(path.parent.parent)))
+            or self._is_label(path)
             or self._within_ours(path.parent)
         )
+
+    def _is_label(self, path: Path) -> bool:
+        folder = path.parent
+        names = self._written_in(folder.parent) if folder.name.endswith(LABELS_ENDING) else ()
+        return f"{folder.name}/{path.name}" in names or folder.name in names
 
     def _within_ours(self, folder: Path) -> bool:
         if folder not in self._inside:
@@ -121,10 +148,11 @@ def _written_in(folder: Path) -> set[str]:
     except OSError:
         reports = []
     for name in reports:
-        possible = output_names(name.removesuffix(".json"))
+        stem = name.removesuffix(".json")
         try:
-            names |= possible & set(json.loads((folder / REPORTS / name).read_bytes())["outputs"])
+            outputs = json.loads((folder / REPORTS / name).read_bytes())["outputs"]
+            names |= {output for output in outputs if is_output_of(stem, output)}
         except (OSError, ValueError, LookupError, TypeError, RecursionError):
-            names |= possible if marked else set()
+            names |= {*output_names(stem), stem + LABELS_ENDING} if marked else set()
     shared = {TABLE, PAGE, PROVENANCE, EVALUATION, HIDDEN, SET_ASIDE}
     return names | shared if names or marked else names

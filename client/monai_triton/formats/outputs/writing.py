@@ -1,6 +1,7 @@
 """Write a mask in one of the formats: atomically, and never over an input."""
 
 import io
+import os
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,11 @@ from monai_triton.core.report import SegmentationReport
 from monai_triton.core.scan import Scan
 from monai_triton.formats import nifti
 from monai_triton.formats.dicom.scan import DicomScan
-from monai_triton.formats.kinds import WRITTEN_FORMATS
+from monai_triton.formats.kinds import DICOM_FORMATS, OUTPUT_FORMATS, PER_LABEL, WRITTEN_FORMATS
 from monai_triton.formats.outputs import ours
+from monai_triton.formats.outputs.per_label import encode_labels
 from monai_triton.formats.volumes import codec
 
-DICOM_FORMATS = ("dicom-seg", "rtstruct")
 _SUFFIXES = {suffix: name for name, f in WRITTEN_FORMATS.items() for suffix in f.writes}
 _SUFFIXES[".dcm"] = "dicom-seg"
 
@@ -38,11 +39,14 @@ def write_mask(
 ) -> list[Path]:
     """As `Segmentation.save`. The mask comes last, so that it never lacks its resampled scan."""
     format = format or split_name(path)[1]
-    if format not in ours.ENDINGS:
+    if format not in OUTPUT_FORMATS:
         raise OutputError(
-            f"{path}: name it {', '.join(_SUFFIXES)}, or give a format: {', '.join(ours.ENDINGS)}"
+            f"{path}: name it {', '.join(_SUFFIXES)}, or give a format: {', '.join(OUTPUT_FORMATS)}"
         )
-    files = encode_mask(path, format, mask, scan, report)
+    if format == PER_LABEL:
+        files = _encode_folder(path, mask, scan, report)
+    else:
+        files = encode_mask(path, format, mask, scan, report)
     for target in files:
         refuse_input(target, scan)
     for target in reversed(files):
@@ -61,6 +65,18 @@ def encode_mask(
         stem = split_name(path)[0].removesuffix(WRITTEN_FORMATS[format].mask_tag)
         beside = path.with_name(stem + ours.RESAMPLED_ENDINGS[format])
         files[beside] = _encode_volume(beside, format, scan.voxels, scan, None)
+    return files
+
+
+def _encode_folder(
+    folder: Path, mask: NDArray[Any], scan: Scan, report: SegmentationReport
+) -> dict[Path, bytes]:
+    if os.path.lexists(folder) and not folder.is_dir():
+        raise OutputError(f"{folder} is not a folder, and {PER_LABEL} needs one")
+    files = {folder / name: content for name, content in encode_labels(mask, scan, report)}
+    if scan.resampled:  # beside the folder, where no script takes it for a label
+        beside = Path(os.path.abspath(folder) + ours.RESAMPLED_ENDINGS["nifti"])
+        files[beside] = _encode_volume(beside, "nifti", scan.voxels, scan, None)
     return files
 
 

@@ -1,0 +1,121 @@
+"""A folder with a binary NIfTI file for each label, as TotalSegmentator writes it.
+
+Most of each file is zeros. So it is packed block by block, a block of zeros is packed only once,
+and no file is ever held unpacked.
+"""
+
+import re
+import struct
+import zlib
+from collections import Counter
+from collections.abc import Container, Iterator
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from isal import isal_zlib
+from numpy.typing import NDArray
+
+from monai_triton.core.report import CardLabel, LabelEntry, SegmentationReport
+from monai_triton.core.scan import Scan
+from monai_triton.formats import nifti
+from monai_triton.formats.files import folded
+from monai_triton.formats.outputs import ours
+from monai_triton.formats.values import values_in
+
+_BLOCK_VOXELS = 2**18
+_NAME_BYTES = 150
+_WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.I)
+_GZIP_HEADER = b"\x1f\x8b\x08\0\0\0\0\0\0\xff"  # with no name and no time
+_LAST_BLOCK = b"\x03\0"  # an empty one, which ends a deflate stream
+_RAW = -zlib.MAX_WBITS
+
+_Place = tuple[int, int]  # a label's channel and value
+
+
+def file_names(report: SegmentationReport) -> list[str]:
+    """One for each of the report's labels, in their order."""
+    names = possible_names(report)
+    return [names[_place(entry)] for entry in report["labels"]]
+
+
+def possible_names(report: SegmentationReport) -> dict[_Place, str]:
+    """With those of the labels that were left out, so that `--labels` changes no file's name.
+
+    Of labels that would share a name, one that is spelt so keeps it, and the rest get ~2, ~3.
+    """
+    left_out = report["subset"]["left_out"] if "subset" in report else []
+    labels: list[CardLabel | LabelEntry] = [*left_out, *report["labels"]]
+    given = {_place(label): label["name"] for label in labels}
+    names, uses = {}, Counter[str]()
+    for place in sorted(given, key=lambda place: (_plain(given[place]) != given[place], place)):
+        plain = _plain(given[place])
+        uses[key := folded(plain)] += 1
+        names[place] = plain + f"~{uses[key]}" * (uses[key] > 1) + ours.LABEL_SUFFIX
+    return names
+
+
+def _place(label: CardLabel | LabelEntry) -> _Place:
+    return label["channel"], label["value"]
+
+
+def _plain(name: str) -> str:
+    """A name that is a visible file's on every system, and never a path."""
+    plain = re.sub(r"[^\w.+-]+", "_", name).lstrip(".")
+    plain = plain.encode()[:_NAME_BYTES].decode(errors="ignore") or "label"
+    return f"_{plain}" if _WINDOWS_DEVICE.match(plain) else plain
+
+
+def encode_labels(
+    mask: NDArray[Any], scan: Scan, report: SegmentationReport, skip: Container[str] = ()
+) -> Iterator[tuple[str, bytes]]:
+    """Each label's file name and content, other than the names in `skip`. Empty labels too."""
+    channels = mask if mask.ndim == 4 else mask[None]
+    blank = np.broadcast_to(np.uint8(0), channels.shape[1:])
+    header = nifti.encode_header(blank, scan, description=ours.unsigned("mask"))
+    named = zip(file_names(report), map(_place, report["labels"]), strict=True)
+    wanted = [(name, place) for name, place in named if name not in skip]
+    for channel in sorted({place[0] for _, place in wanted}):
+        voxels = channels[channel].ravel(order="F")
+        blocks = np.split(voxels, range(_BLOCK_VOXELS, voxels.size, _BLOCK_VOXELS))
+        held = [values_in(block) for block in blocks]
+        for name, (own, value) in wanted:
+            if own == channel:
+                parts = (
+                    _packed((block == value).tobytes()) if value in values else _zeros(len(block))
+                    for block, values in zip(blocks, held, strict=True)
+                )
+                yield name, _gzip(header, parts)
+
+
+class _Part(NamedTuple):
+    """Some bytes, packed so that any other part may follow them in one deflate stream."""
+
+    packed: bytes
+    size: int
+    crc: int
+
+
+def _packed(content: bytes) -> _Part:
+    packer = isal_zlib.compressobj(1, wbits=_RAW)
+    packed = packer.compress(content) + packer.flush(isal_zlib.Z_FULL_FLUSH)
+    return _Part(packed, len(content), isal_zlib.crc32(content))
+
+
+@lru_cache(maxsize=8)
+def _zeros(size: int) -> _Part:
+    packer, content = zlib.compressobj(9, wbits=_RAW), bytes(size)  # slower, and much smaller
+    packed = packer.compress(content) + packer.flush(zlib.Z_FULL_FLUSH)
+    return _Part(packed, size, zlib.crc32(content))
+
+
+def _gzip(header: bytes, parts: Iterator[_Part]) -> bytes:
+    """One gzip member, since some viewers read only the first. Its header is signed."""
+    pieces, size, crc = [], 0, 0
+    for part in parts:
+        pieces.append(part.packed)
+        size, crc = size + part.size, isal_zlib.crc32_combine(crc, part.crc, part.size)
+    first = _packed(ours.signed(header, crc, size))
+    crc = isal_zlib.crc32_combine(first.crc, crc, size)
+    trailer = struct.pack("<II", crc, (first.size + size) % 2**32)
+    return b"".join([_GZIP_HEADER, first.packed, *pieces, _LAST_BLOCK, trailer])

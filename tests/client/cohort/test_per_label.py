@@ -1,0 +1,98 @@
+"""The folder of a scan's labels keeps the promises of the results folder."""
+
+import contextlib
+import shutil
+
+import nibabel
+import numpy as np
+import pytest
+
+from monai_triton import evaluate
+from monai_triton.cohort.review.cohort import Cohort
+from tests.support import save_nifti, snapshot
+from tests.support.cohort import block, command, contents, edit_mask, rows
+from tests.support.study import write_study
+
+PER_LABEL = "--format=per-label"
+
+
+def voxels_of(file):
+    return np.asarray(nibabel.load(file).dataobj)
+
+
+@pytest.fixture
+def again(bright, scans, out, no_inference):
+    """Runs the command once more, after the labels' files were made from the masks alone."""
+    no_inference()
+    bright(scans, "-o", out, PER_LABEL)
+    return lambda *arguments, **options: bright(scans, "-o", out, *arguments, **options)
+
+
+def test_alone_it_brings_the_mask_that_is_scored_and_reviewed(bright, tmp_path):
+    out = tmp_path / "results"
+    bright("--manifest", write_study(tmp_path), "-o", out, PER_LABEL)
+    assert rows(out)[0]["outputs"] == "001_mask.nii.gz;001_labels/"
+    mask = voxels_of(out / "001_mask.nii.gz")
+    assert mask.any() and np.array_equal(voxels_of(out / "001_labels/spleen.nii.gz"), mask)
+    assert [row["status"] for row in evaluate(out)] == ["ok"] * 3
+    with contextlib.closing(Cohort(out, print)) as cohort:
+        first = cohort.listing()["cases"][0]
+        assert "overlay" in cohort.view(first["id"], first["state"]).volumes
+
+
+def test_only_what_is_missing_is_made_again(again, out):
+    assert np.array_equal(voxels_of(out / "p2_labels/spleen.nii.gz"), block(2).spleen)
+    before = snapshot(out)
+    assert again(PER_LABEL).stdout.count("done earlier") == 3
+    shutil.rmtree(out / "p0_labels")
+    assert again(PER_LABEL).stdout.count("done earlier") == 2
+    assert snapshot(out) == before
+
+
+def test_it_follows_an_edit_of_the_mask(again, out):
+    edit_mask(out / "p0_mask.nii.gz")
+    edited = edit_mask(out / "p0_mask.nii.gz", np.s_[0, 0, 0], 7)
+    again()
+    assert np.array_equal(voxels_of(out / "p0_labels/spleen.nii.gz"), edited == 1)
+    assert np.array_equal(voxels_of(out / "p0_labels/label_7.nii.gz"), edited == 7)
+    assert not (out / "set_aside").exists()
+
+
+def test_an_edited_file_is_set_aside_with_a_notice(again, out):
+    edited = edit_mask(file := out / "p0_labels/spleen.nii.gz")
+    assert "not replaced: p0_labels/spleen.nii.gz" in again().stderr
+    assert np.array_equal(voxels_of(out / "set_aside/1/p0_labels/spleen.nii.gz"), edited)
+    assert np.array_equal(voxels_of(file), block(0).spleen)
+
+
+def test_what_is_not_ours_stays_and_costs_only_that_format(bright, scans, out):
+    theirs = save_nifti(block(5), out / "p0_labels/spleen.nii.gz").read_bytes()
+    (out / "p1_labels").write_text("mine")
+    said = bright(scans, "-o", out, PER_LABEL, "--format=nrrd", status=1)
+    assert "did not write it" in said.stderr and "not a folder" in said.stderr
+    assert {theirs, b"mine"} <= contents(out) and not (out / "set_aside").exists()
+    assert len(list(out.glob("*.seg.nrrd"))) == 3 and (out / "p2_labels/spleen.nii.gz").exists()
+
+    file = out / "p0_labels/spleen.nii.gz"
+    said = bright(scans / "p0.nii.gz", file, "-o", out, PER_LABEL, "--overwrite", status=1)
+    assert "is an input" in said.stderr and file.read_bytes() == theirs
+    bright(scans / "p0.nii.gz", "-o", out, PER_LABEL, "--overwrite")
+    assert np.array_equal(voxels_of(file), block(0).spleen)
+
+
+def test_its_files_are_no_scans_even_when_edited(again, out):
+    edit_mask(out / "p0_labels/spleen.nii.gz")
+    scan = save_nifti(block(5), out / "p1_labels/scan.nii.gz")
+    assert command("segment", out, "--dry-run").stdout.splitlines() == [f"take {scan}"]
+
+
+def test_it_is_renamed_with_its_case(bright, again, scans, out, tmp_path):
+    (manifest := tmp_path / "cases.csv").write_text(f"case,image\nfirst,{scans}/p0.nii.gz\n")
+    assert "done earlier" in bright("--manifest", manifest, "-o", out, PER_LABEL).stdout
+    assert np.array_equal(voxels_of(out / "first_labels/spleen.nii.gz"), block(0).spleen)
+    assert not (out / "p0_labels").exists() and not (out / "set_aside").exists()
+
+
+def test_one_file_cannot_hold_it(bright, scans, tmp_path):
+    said = bright(scans / "p0.nii.gz", "-o", tmp_path / "mask.nii.gz", PER_LABEL, status=2)
+    assert "give -o a folder" in said.stderr
