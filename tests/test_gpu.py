@@ -7,6 +7,7 @@ import pytest
 import torch
 from scipy import ndimage
 
+from benchmarks.nnunet import seeded
 from benchmarks.serve import Serve
 from monai_triton import Client
 from monai_triton_server.adding.add import Options, add
@@ -155,3 +156,33 @@ def test_a_frozen_network_moves_to_the_gpu(tmp_path, norm):
     file, windows = tmp_path / "models/b_network/1/model.pt", torch.rand(2, 1, 32, 32, 32)
     found = torch.jit.load(file, map_location="cuda")(windows.cuda()).cpu()
     assert probes.agree(found, torch.jit.load(file)(windows), 2e-2)
+
+
+REGIONS = {"labels": {"background": 0, "a": [1, 2], "b": 2}, "regions_class_order": [1, 2]}
+
+
+@pytest.mark.parametrize("kind", ["folds", "2d regions", "parts"])
+def test_nnunets_models_give_the_cpus_mask(tmp_path, flank, kind):
+    source, weights = "total_mr", None
+    if kind == "parts":
+        weights = seeded.write_task(tmp_path / "weights", source, (48, 64, 56))
+    elif kind == "folds":
+        plans = seeded.plans((32, 48, 32), (3, 2, 2))
+        source = seeded.write_results(tmp_path, plans, seeded.dataset(5), None, (0, 1), (0, 1, 2))
+    else:
+        plans = seeded.plans((48, 32), (1.2, 1.2), schemes=["ZScoreNormalization"])
+        plans["configurations"]["2d"]["use_mask_for_norm"] = [True]
+        source = seeded.write_results(tmp_path, plans, seeded.dataset(2) | REGIONS)
+    add(str(source), tmp_path / "models", Options("m", weights=weights, check=False), print)
+    results = []
+    for device in ("cuda", "cpu"):
+        with (
+            EmbeddedServer(tmp_path / "models", device=device) as server,
+            Client(server.grpc_url, model="m") as client,
+        ):
+            results.append(client.segment(flank.voxels, affine=flank.affine))
+    found, expected = results
+    assert (found.report["device"], found.report["precision"]) == ("cuda:0", "float16")
+    assert (found.mask != expected.mask).mean() < 0.01 * expected.mask.astype(bool).mean()
+    for entry in found.report["labels"]:
+        assert entry["voxels"] == (found.mask == entry["value"]).sum()

@@ -132,3 +132,24 @@ def test_the_removed_share_of_a_mask_off_the_scans_grid_counts_its_own_voxels(th
     )
     result = segment(spec, scan, AFFINE, uneven, keep_largest=True)
     assert "25% of b lay apart" in str(result.warnings)
+
+
+def test_many_labels_are_measured_as_each_is_alone():
+    values = (noise(1, 21, 17, 13) * 9).to(torch.uint8)
+    values[:, :4], values[values == 3] = 0, 0
+    mask, scan = Mask(values, Grid((21, 17, 13), AFFINE)), noise(21, 17, 13, low=-900, high=900)
+    labels = [Label(value=value, name=str(value)) for value in range(1, 8)]
+    for label, entry in zip(labels, measure(mask, labels, scan, AFFINE), strict=True):
+        inside = values[0] == label.value
+        assert entry["voxels"] == inside.sum() and (entry["voxels"] == 0) == (label.value == 3)
+        (alone,) = measure(mask, [label], scan, AFFINE)
+        assert all(entry[key] == pytest.approx(alone[key], abs=0.011) for key in alone)
+
+
+def test_progress_counts_every_part_fold_and_flip_from_the_start(three_classes):
+    plan, follower = compile_plan(three_classes), Follower()
+    part = replace(plan.parts[0], networks=plan.networks * 2, mirror_axes=(0, 2))
+    segmenter = Segmenter(replace(plan, parts=(part,) * 3), CPU)
+    windows = segmenter(Request(SCAN, AFFINE), [uneven] * 6, follower).windows["run"]
+    done, totals = zip(*follower.progress, strict=True)
+    assert set(totals) == {done[-1]} == {windows * 2 * 4} and max(np.diff(done)) <= 4

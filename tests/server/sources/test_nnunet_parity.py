@@ -172,7 +172,7 @@ CASES = {
         "thick slices", configuration=resampling("resample_torch_fornnunet")
     ),
     "batch norm": Case("ct", training={"trainer": "nnUNetTrainerBN"}, labels=2),
-    "many classes": Case("fine ct", labels=117),
+    "many classes": Case("thick slices", spacing_mm=(4, 2.4, 2.7), labels=117),
     "colours": Case(
         "colours",
         (96, 128),

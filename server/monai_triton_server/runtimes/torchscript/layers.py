@@ -16,6 +16,12 @@ def _normalised(
     if x.dim() != 5:
         return F.group_norm(x, groups, weight, bias, eps)
     batch, channels, depth, height, width = x.shape
+    if x.is_cuda and groups == channels:  # a batch norm of one window, which sums in float32 there
+        each = [
+            torch.native_batch_norm(one, weight, bias, None, None, True, 0.0, eps)[0]
+            for one in x.split(1)
+        ]
+        return each[0] if batch == 1 else torch.cat(each)
     planes = x.permute(0, 2, 3, 4, 1).reshape(batch, depth, -1)
     # First along the depth alone, so that no running sum gets long enough to lose digits.
     moments = [torch.batch_norm_update_stats(one, None, None, 0.0) for one in planes.unbind()]
@@ -132,3 +138,30 @@ class WinogradConv(nn.Module):
         matrices = (self.of_input, self.of_kernel, self.of_products)
         result: torch.Tensor = _convolved(x, self.weight, self.bias, *matrices)
         return result
+
+
+class PlanarHead(nn.Module):
+    """A last 1 x 1 x 1 convolution as a matrix product, whose scores need no transposing."""
+
+    def __init__(self, convolution: nn.Conv3d) -> None:
+        super().__init__()
+        bias = (
+            torch.zeros(convolution.out_channels) if convolution.bias is None else convolution.bias
+        )
+        self.weight = nn.Parameter(convolution.weight.detach().flatten(1)[None].contiguous(), False)
+        self.bias = nn.Parameter(bias.detach()[:, None], False)
+
+    @staticmethod
+    def suits(layer: nn.Module) -> bool:
+        """Few classes cost little either way."""
+        return (
+            type(layer) is nn.Conv3d
+            and layer.kernel_size == layer.stride == (1, 1, 1)
+            and (layer.padding, layer.groups) == ((0, 0, 0), 1)
+            and layer.out_channels > 4
+        )
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        """The result is contiguous."""
+        scores = torch.baddbmm(self.bias, self.weight.expand(x.size(0), -1, -1), x.flatten(2))
+        return scores.view(x.size(0), -1, x.size(2), x.size(3), x.size(4))

@@ -10,7 +10,7 @@ from monai.networks.nets import UNet
 from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from monai_triton_server.runtimes.torchscript.layers import WindowNorm, WinogradConv
+from monai_triton_server.runtimes.torchscript.layers import PlanarHead, WindowNorm, WinogradConv
 
 _MAX_NARROW_CHANNELS = 4
 
@@ -43,6 +43,20 @@ def fold_batch_norm(network: nn.Module) -> bool:
             block.conv = fuse_conv_bn_eval(block.conv, norm, transpose=block.is_transposed)  # type: ignore[type-var]
             delattr(adn, name)
             changed = True
+    return changed
+
+
+def drop_biases(network: nn.Module) -> bool:
+    """An instance norm takes off what the convolution before it has added."""
+    changed = False
+    for chain in (layer for layer in network.modules() if type(layer) is nn.Sequential):
+        for first, norm in itertools.pairwise(chain):
+            centres = (
+                isinstance(norm, nn.InstanceNorm2d | nn.InstanceNorm3d)
+                and not norm.track_running_stats
+            )
+            if centres and isinstance(first, nn.Conv2d | nn.Conv3d) and first.bias is not None:
+                first.bias, changed = None, True
     return changed
 
 
@@ -153,4 +167,21 @@ def winograd(network: nn.Module) -> bool:
     return normalises and _replace(network, WinogradConv.suits, WinogradConv)
 
 
-REWRITES = (fold_batch_norm, work_in_place, pack_head, channels_last, winograd)
+def planar_head(network: nn.Module) -> bool:
+    """Have the last layer of a network that normalises each window give its scores by class."""
+    *layers, last = network.modules()
+    normalises = any(isinstance(layer, WindowNorm) for layer in layers)
+    return (
+        normalises and PlanarHead.suits(last) and _replace(network, lambda m: m is last, PlanarHead)
+    )
+
+
+REWRITES = (
+    fold_batch_norm,
+    drop_biases,
+    work_in_place,
+    pack_head,
+    channels_last,
+    winograd,
+    planar_head,
+)

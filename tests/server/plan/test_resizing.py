@@ -1,0 +1,68 @@
+"""nnU-Net's and TotalSegmentator's resampling, against SciPy and scikit-image."""
+
+import numpy as np
+import pytest
+import torch
+from nibabel.eulerangles import euler2mat
+from scipy import ndimage
+from skimage.transform import resize
+
+from monai_triton_server.engine.geometry.prepare import prepare
+from monai_triton_server.plan.grid import Grid
+from monai_triton_server.plan.ops.normalising import NormaliseChannels
+from monai_triton_server.plan.ops.resizing import ResizeByCentres, ResizeByFaces, header_spacing_mm
+
+VOXELS = np.random.default_rng(0).integers(-1000, 1000, (70, 23, 9)).astype(np.float64)
+
+
+def prepared(op, spacing_mm, voxels=VOXELS):
+    grid = Grid(voxels.shape, np.diag([*spacing_mm, 1]))
+    return prepare([op], torch.from_numpy(voxels).float()[None], grid)
+
+
+def resized(voxels, shape, order):
+    return resize(voxels, shape, order, mode="edge", anti_aliasing=False)
+
+
+def test_a_spline_goes_there_and_a_line_back():
+    found = prepared(ResizeByFaces(spacing_mm=(0.7, 2.1, 1.1)), (1, 1.3, 2))
+    expected = resized(VOXELS, (100, 14, 16), 3)
+    assert np.allclose(found.image[0], expected, atol=0.02)
+    back, _ = found.restore(found.image, nearest=False)
+    assert np.allclose(back[0], resized(expected, VOXELS.shape, 1), atol=0.02)
+
+
+def test_thick_slices_are_resized_one_by_one():
+    voxels = VOXELS * np.arange(1, 10) / 9  # so that each has a range of its own
+    found = prepared(ResizeByFaces(spacing_mm=(0.7, 2, 2.5)), (1, 1, 5), voxels)
+    slices = np.stack([resized(voxels[..., k], (100, 12), 3) for k in range(9)], 2)
+    assert np.allclose(found.image[0], slices.repeat(2, 2), atol=0.02)
+
+
+def test_by_centres_the_fractions_are_dropped_and_labels_go_back_whole():
+    found = prepared(ResizeByCentres(spacing_mm=(1.5, 1.5, 1.5)), (0.8, 3, 2.5))
+    expected = ndimage.zoom(VOXELS, np.divide((0.8, 3, 2.5), 1.5), order=1, mode="nearest")
+    assert (
+        found.image[0].numpy() != (expected + 1e-9 * np.sign(expected)).astype(int)
+    ).mean() < 2e-3
+    labels = np.random.default_rng(1).integers(0, 118, expected.shape, np.uint8)
+    back = ndimage.zoom(labels, np.divide(VOXELS.shape, labels.shape), order=0, mode="nearest")
+    assert np.array_equal(found.restore_labels(torch.from_numpy(labels)[None])[0], back)
+    untouched = prepared(ResizeByCentres(spacing_mm=(3, 3, 3)), (3, 3, 3), VOXELS / 8)
+    assert np.array_equal(untouched.image[0], VOXELS / 8)
+
+
+@pytest.mark.parametrize("angle", np.linspace(0.01, 0.7, 8))
+def test_an_oblique_scan_has_its_headers_spacing(angle):
+    affine = np.eye(4)
+    affine[:3, :3] = (euler2mat(angle, 0.2, 0.1) * (0.8, 0.8, 2.4)).astype(np.float32)
+    assert header_spacing_mm(Grid((2, 2, 2), affine)) == np.float32([0.8, 0.8, 2.4]).tolist()
+
+
+def test_the_masked_z_score_counts_enclosed_zeros():
+    voxels = np.pad(VOXELS, 2)
+    voxels[10:20, 8:12, 5:7] = voxels[:, 15:17, 5:7] = 0  # a hole, and a tunnel
+    body, expected = ndimage.binary_fill_holes(voxels != 0), voxels.copy()
+    expected[body] = (voxels[body] - voxels[body].mean()) / voxels[body].std()
+    found = prepared(NormaliseChannels(channels=("masked_z_score",)), (1, 1, 1), voxels)
+    assert np.allclose(found.image[0], expected, atol=1e-5) and expected[15, 10, 5] != 0

@@ -1,0 +1,245 @@
+"""What `add` makes of nnU-Net's files as users have them, and what it refuses."""
+
+import json
+import os
+import shutil
+import zipfile
+
+import pytest
+import torch
+
+from benchmarks.nnunet import programs, seeded
+from monai_triton import MonaiTritonError
+from monai_triton_server.adding.add import Options, add
+from monai_triton_server.plan.stored import PipelineSpec, Proof
+from monai_triton_server.sources import find_source
+from monai_triton_server.sources.base import Selection
+from monai_triton_server.sources.nnunet import reference, steps
+from tests.support import run
+from tests.support.nnunet import edit_json, require_oracles
+
+CHECKPOINT = "fold_0/checkpoint_final.pth"
+
+
+def small(root, patch=(16, 24, 16), dataset=None, **training):
+    plans = seeded.plans(patch, (3, 2.5, 2)[-len(patch) :], features=(4, 8))
+    return seeded.write_results(root, plans, dataset or seeded.dataset(2), **training)
+
+
+@pytest.fixture
+def model(tmp_path):
+    return small(tmp_path / "résultats 1", folds=(0, 1, "all"), mirror_axes=(0, 1, 2))
+
+
+def described(source, scratch, **selection):
+    """The spec, the folds' networks, and what was said."""
+    found, said = find_source(str(source), scratch), []
+    found.select(Selection(**selection), said.append)
+    spec, _ = found.describe("network", False, None, said.append)
+    return spec, found.load().networks, "\n".join(said)
+
+
+def edit_checkpoint(model, change, name=CHECKPOINT):
+    checkpoint = torch.load(model / name, weights_only=False)
+    change(checkpoint)
+    torch.save(checkpoint, model / name)
+
+
+def edit_configuration(model, **changes):
+    edit_json(
+        model / "plans.json", lambda plans: plans["configurations"]["3d_fullres"].update(changes)
+    )
+
+
+def same(first, second):
+    pairs = zip(first.state_dict().values(), second.state_dict().values(), strict=True)
+    return all(torch.equal(a, b) for a, b in pairs)
+
+
+def test_the_defaults_are_nnunets_and_each_option_has_its_price(model, tmp_path):
+    spec, networks, said = described(model, tmp_path)
+    assert (len(networks), spec.flips, spec.inferer["step"]) == (2, (0, 1, 2), 0.5)
+    for price in (
+        "--folds 0 takes 1/2",
+        "--no-mirror takes 1/8",
+        "8 of a median scan's 27 windows",
+    ):
+        assert price in said
+    spec, (alone,), _ = described(model, tmp_path, folds=("1",), mirror=False, step=1)
+    assert (spec.flips, spec.inferer["step"]) == ((), 1) and same(alone, networks[1])
+    stored = PipelineSpec.parse(spec.dumps(), "")
+    assert stored.format_version == 3 and stored.dumps() == spec.dumps()
+
+
+def test_every_way_to_name_the_results_gives_the_same_model(model, tmp_path):
+    spec, networks, _ = described(model, tmp_path)
+    for name in ("plans.json", "dataset.json"):  # as an editor on Windows saves them
+        (model / name).write_text((model / name).read_text(), "utf-8-sig", newline="\r\n")
+    export = shutil.make_archive(tmp_path / "export", "zip", model.parents[1])
+    with zipfile.ZipFile(export, "a") as archive:
+        archive.writestr(f"__MACOSX/{model.parent.name}/{model.name}/fold_0/._plans.json", "")
+    flat = shutil.make_archive(tmp_path / "flat", "zip", model)
+    for source in (model.parent, model.parents[1], export, flat):
+        found, own, _ = described(source, tmp_path)
+        assert found == spec and all(map(same, own, networks))
+    for source in (model / "fold_1", model / "fold_1/checkpoint_final.pth"):
+        (alone,) = described(source, tmp_path)[1]
+        assert same(alone, networks[1])
+
+
+def test_old_names_stripped_checkpoints_and_compiled_weights_are_read(model, tmp_path):
+    _, (expected,), _ = described(model, tmp_path, folds=("0",))
+
+    def strip(checkpoint):
+        weights = {f"_orig_mod.{k}": v for k, v in checkpoint["network_weights"].items()}
+        checkpoint.clear()
+        checkpoint["network_weights"] = weights
+
+    edit_checkpoint(model, strip)
+    old = {"modality": {"0": "CT"}, "labels": {"background": "0", "b": "2", "a": "1", "ignore": 3}}
+    (model / "dataset.json").write_text(json.dumps(old))
+    plans = model / "plans.json"
+    plans.write_text(plans.read_text().replace("per_channel", "by_modality"))
+    spec, (found,), _ = described(model, tmp_path, folds=("0",))
+    assert same(found, expected) and spec.flips == () and spec.input.hounsfield
+    assert [(label.value, label.name) for label in spec.labels] == [(1, "a"), (2, "b")]
+
+
+def test_several_configurations_and_unfinished_folds_are_named(model, tmp_path):
+    small(model.parents[1], (24, 16))
+    with pytest.raises(MonaiTritonError, match="--configuration: 2d, 3d_fullres"):
+        described(model.parent, tmp_path)
+    assert described(model.parent, tmp_path, configuration="2d")[0].inferer["slice_axis"] == 0
+    (model / CHECKPOINT).rename(model / "fold_0/checkpoint_best.pth")
+    assert "fold_0 has no checkpoint_final.pth" in described(model, tmp_path)[2]
+    with pytest.raises(MonaiTritonError, match="its folds are 1, all"):
+        described(model, tmp_path, folds=("0", "1"))
+    for fold in ("fold_1", "fold_all"):
+        shutil.rmtree(model / fold)
+    with pytest.raises(MonaiTritonError, match="--weights checkpoint_best"):
+        described(model, tmp_path)
+    assert len(described(model, tmp_path, weights=type(model)("checkpoint_best.pth"))[1]) == 1
+
+
+def test_a_region_is_named_for_what_the_later_ones_leave(tmp_path):
+    labels = {"background": 0, "kidney": [1, 2, 3], "mass": [2, 3], "tumour": 2, "vein": 4}
+    dataset = seeded.dataset(0) | {"labels": labels, "regions_class_order": [1, 3, 2, 4]}
+    spec, *_ = described(small(tmp_path, dataset=dataset), tmp_path)
+    names = ["kidney outside mass and tumour", "tumour", "mass outside tumour", "vein"]
+    assert [label.name for label in spec.labels] == names
+
+
+def architecture(model, name=None, **arguments):
+    def change(plans):
+        own = plans["configurations"]["3d_fullres"]["architecture"]
+        own["arch_kwargs"] |= arguments
+        own["network_class_name"] = name or own["network_class_name"]
+
+    edit_json(model / "plans.json", change)
+
+
+def with_another_head(checkpoint):
+    checkpoint["trainer_name"] = "OrganTrainer"
+    checkpoint["network_weights"]["decoder.organs.weight"] = torch.zeros(3)
+
+
+REFUSED = {
+    "3d_fullres is a cascade": lambda m: edit_configuration(m, previous_stage="3d_lowres"),
+    "OrganTrainer builds a network of its own": lambda m: edit_checkpoint(m, with_another_head),
+    "nnUNet_Primus_M_Trainer builds": lambda m: edit_checkpoint(
+        m, lambda checkpoint: checkpoint.update(trainer_name="nnUNet_Primus_M_Trainer")
+    ),
+    "the network my.Net cannot": lambda m: architecture(m, "my.Net"),
+    "the class pathlib.Path": lambda m: architecture(m, nonlin="pathlib.Path"),
+    "the normalisation Mine": lambda m: edit_configuration(m, normalization_schemes=["Mine"]),
+    "the preprocessor Mine": lambda m: edit_configuration(m, preprocessor_name="Mine"),
+    "resampling by mine": lambda m: edit_configuration(m, resampling_fn_data="mine"),
+    "order_z 3": lambda m: edit_configuration(m, resampling_fn_data_kwargs={"order_z": 3}),
+    "patch_size": lambda m: edit_configuration(m, patch_size=[15, 24, 16]),
+    "no configuration 3d_fullres from 3d_fullres": lambda m: edit_configuration(
+        m, inherits_from="3d_fullres"
+    ),
+    "this training's": lambda m: (m / "dataset.json").write_text(json.dumps(seeded.dataset(3))),
+    "has no dataset.json": lambda m: (m / "dataset.json").unlink(),
+    "plans.json in .* cannot be read": lambda m: (m / "plans.json").write_text("{"),
+    "checkpoint_final.pth cannot be read": lambda m: (m / CHECKPOINT).write_bytes(b"version https"),
+    "nnU-Net v1": lambda m: (m / "plans.json").rename(m / "plans.pkl"),
+    "not dilate": lambda m: (m / "postprocessing.json").write_text(
+        json.dumps({"postprocessing_fns": ["dilate"], "postprocessing_kwargs": []})
+    ),
+}
+
+
+@pytest.mark.parametrize("cause", REFUSED)
+def test_what_cannot_be_served_is_refused_by_name(tmp_path, cause):
+    REFUSED[cause](model := small(tmp_path / "results"))
+    with pytest.raises(MonaiTritonError, match=cause):
+        add(str(model), tmp_path / "models", Options(check=False), print)
+    assert not list(tmp_path.glob("models/*/config.pbtxt"))
+
+
+def test_nnunets_options_are_refused_for_other_models(tmp_path):
+    with pytest.raises(MonaiTritonError, match="are for nnU-Net's models"):
+        add("demo", tmp_path, Options(mirror=False), print)
+
+
+class Marks:
+    """Unpickling it in the usual way makes a folder."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.folder),)
+
+
+def test_without_nnunet_add_says_that_it_has_not_proved_and_runs_no_pickle(tmp_path, capsys):
+    model = small(tmp_path / "results", trainer="nnUNetTrainerMine")
+    edit_checkpoint(model, lambda checkpoint: checkpoint.update(logging=Marks(tmp_path / "ran")))
+    name = add(str(model), tmp_path / "models", Options(), print)
+    said = capsys.readouterr().out
+    assert "not proved against its makers' code, since nnunetv2 is not installed" in said
+    assert "nnUNetTrainerMine is not one of nnU-Net's trainers" in said
+    assert name == "Dataset001_Seeded_3d_fullres" and not (tmp_path / "ran").exists()
+    assert not (tmp_path / "models" / name / "1/proof.json").exists()
+
+
+@pytest.fixture
+def installed(monkeypatch):
+    require_oracles()
+    monkeypatch.syspath_prepend(programs.ORACLES)
+
+
+@pytest.mark.slow
+def test_the_command_proves_against_nnunet_which_gets_no_pickle(tmp_path):
+    require_oracles()
+    model = small(
+        tmp_path / "results", folds=(0, 1, 2), mirror_axes=(0, 2), trainer="nnUNetTrainerMine"
+    )
+    edit_checkpoint(model, lambda checkpoint: checkpoint.update(logging=Marks(tmp_path / "ran")))
+    flags = ("--repository", tmp_path / "models", "--name", "m", "--folds", "0,2", "--step", "0.7")
+    said = run(
+        "monai-triton-server", "add", model, *flags, env=programs.environment(tmp_path)
+    ).stdout
+    proof = Proof.parse((tmp_path / "models/m/1/proof.json").read_text(), "")
+    assert (proof.proved, proof.against, proof.labels_compared) == ("mask", "nnU-Net 2.8.1", 2)
+    assert "it lacks nnUNetTrainerMine" in said and not (tmp_path / "ran").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("reader", ["SimpleITKIO", "NaturalImage2DIO"])
+def test_a_costly_2d_model_is_proved_with_one_fold(installed, tmp_path, monkeypatch, reader):
+    monkeypatch.setattr(reference, "_MOST_FLOPS", 1)
+    plans = seeded.plans((48, 32), (1, 1), schemes=["ZScoreNormalization"], reader=reader)
+    model = seeded.write_results(tmp_path, plans, seeded.dataset(2, ["MR"]), None, (0, 1), (0, 1))
+    add(str(model), tmp_path / "models", Options("m"), print)
+    proof = Proof.parse((tmp_path / "models/m/1/proof.json").read_text(), "")
+    assert proof.proved == "mask" and proof.score_error < 1e-3 and "only fold 0" in proof.caveats[0]
+
+
+@pytest.mark.slow
+def test_the_proof_refuses_a_wrong_step(installed, tmp_path, monkeypatch):
+    monkeypatch.setattr(steps.Steps, "flips", lambda *_: [1])
+    with pytest.raises(MonaiTritonError, match="disagrees with nnU-Net"):
+        add(str(small(tmp_path, mirror_axes=(0,))), tmp_path / "models", Options("m"), print)
+    assert not (tmp_path / "models/m").exists()
