@@ -21,19 +21,10 @@ from benchmarks.parts import (
 from benchmarks.subject import Subject
 from benchmarks.tables import ROOT, Results, machine
 
+_NNUNETS = ("nnunet", "classes", "totalsegmentator")
 _PARTS = (
-    "memory",
-    "folds",
-    "speed",
-    "networks",
-    "shell",
-    "files",
-    "study",
-    "serving",
-    "modes",
-    "nnunet",
-    "classes",
-    "totalsegmentator",
+    *("memory", "folds", "speed", "networks", "shell", "files", "study", "serving", "modes"),
+    *_NNUNETS,
 )
 _OUT = ROOT / "build" / "bench"
 
@@ -50,7 +41,10 @@ def main() -> None:
     results = Results(_OUT, ROOT / "docs/performance.md" if options.publish else None)
     with tempfile.TemporaryDirectory(prefix="bench-") as work:
         subject = Subject.choose(options.scan, options.weights, Path(work))
-        results.add("setup", f"{machine()}\n{subject}")
+        if set(options.only) - set(_NNUNETS):
+            results.add("setup", f"{machine()}\n{subject}")
+        if set(options.only) & set(_NNUNETS):
+            results.add("nnunet_setup", machine())
         if "memory" in options.only:  # first, while this process holds no freed memory
             results.add("memory", footprint.memory_table(subject))
         if "folds" in options.only:
