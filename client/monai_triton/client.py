@@ -24,10 +24,12 @@ from monai_triton.rpc.connection import (
     Deadline,
     Endpoint,
     MissingOutputError,
+    Patience,
     UnknownModelError,
     UnreachableError,
 )
 from monai_triton.rpc.exchange import TRANSPORTS, Call, Exchange
+from monai_triton.rpc.following import CallbackError, OnProgress, Progress
 from monai_triton.rpc.options import Options, OutdatedServerError, label_texts
 from monai_triton.rpc.processes import PerProcess
 from monai_triton.rpc.replicas import DifferentWeightsError, Replica, Replicas
@@ -37,6 +39,7 @@ ResultT = TypeVar("ResultT", Segmentation, Classification)
 
 DEFAULT_URL = "grpc://localhost:8001"
 DEFAULT_MODEL = "spleen_seg"
+DEFAULT_TIMEOUT = Patience(600)
 _ANY_DEPTH = contract.Limits(
     min_depth=1
 )  # for a scan in memory, which the model's limits meet later
@@ -54,7 +57,8 @@ class Client:
         model: The model that calls go to unless they name another.
         transport: `auto`, `shm`, `cuda-shm` or `wire`. `auto` uses shared memory if the server can
             see it, and otherwise sends bytes; the report says which, and why.
-        timeout: The deadline of each call in seconds, retries included.
+        timeout: The deadline of each call in seconds, retries included. If none is given, a call
+            lasts as long as the server makes progress, and ends after 600 s without any.
         token: A bearer token, for a server behind a gateway.
         ca_file: The certificate to trust for TLS, in place of the usual ones.
         shm_access: Who may open the regions that hold scans: `owner`, `group` or `all`.
@@ -66,7 +70,7 @@ class Client:
         *,
         model: str = DEFAULT_MODEL,
         transport: str = "auto",
-        timeout: float = 600.0,
+        timeout: float = DEFAULT_TIMEOUT,
         token: str | None = None,
         ca_file: str | os.PathLike[str] | None = None,
         shm_access: str = "owner",
@@ -109,6 +113,7 @@ class Client:
         series: str | Sequence[str] = (),
         model: str | None = None,
         version: int | None = None,
+        progress: Callable[[Progress], object] | None = None,
     ) -> Segmentation:
         """Segment one scan.
 
@@ -126,6 +131,8 @@ class Client:
             series: Which series of a DICOM study to take: a UID, or rules.
             model: Another model than the client's.
             version: One version of the model. None: the newest.
+            progress: Called in this thread with a `Progress`, twice a second and at the end. If it
+                raises, the server stops its work on the scan, as it does after Ctrl-C.
         """
         _check_choice("mode", mode, MODES)
         loaded = scan if isinstance(scan, Scan) else None
@@ -134,10 +141,17 @@ class Client:
             loaded = read_scan(scan, affine=affine, series=series, limits=limits)
         options = Options(mode, keep_largest, contour, label_texts(labels), probabilities)
         try:
-            return self._ask(lambda call: self._segment(call, loaded, options), model, version)
+            result = self._ask(
+                lambda call: self._segment(call, loaded, options), model, version, progress
+            )
+        except CallbackError as carried:
+            raise carried.error from carried.error.__cause__
         except ScanError as error:
             named = ScanError(f"{loaded.name}: {error}", error.code)
             raise named if loaded.files else error from None
+        if progress:
+            progress(Progress(1.0, 0.0))
+        return result
 
     def classify(
         self,
@@ -212,10 +226,15 @@ class Client:
         )
 
     def _call(
-        self, attempt: Callable[[Call], T], name: str, version: int | None, deadline: Deadline
+        self,
+        attempt: Callable[[Call], T],
+        name: str,
+        version: int | None,
+        deadline: Deadline,
+        progress: OnProgress | None = None,
     ) -> T:
         def on(replica: Replica) -> T:
-            call = Call(replica, name, version, deadline)
+            call = Call(replica, name, version, deadline, progress)
             try:
                 return attempt(call)
             except UnknownModelError as error:  # it was unloaded after its config was read
@@ -224,14 +243,18 @@ class Client:
         return self._replicas.call(on, deadline)
 
     def _ask(
-        self, attempt: Callable[[Call], ResultT], model: str | None, version: int | None
+        self,
+        attempt: Callable[[Call], ResultT],
+        model: str | None,
+        version: int | None,
+        progress: OnProgress | None = None,
     ) -> ResultT:
         """As `_call`, for a result that must not depend on which replica gives it."""
         name, deadline = model or self._model, Deadline(self._timeout)
         if len(self._replicas.all) > 1 and (name, version) not in self._replicas.compared:
-            self._identify(name, version, deadline)
+            self._identify(name, version, deadline, progress)
         asked_at = time.monotonic()
-        result = self._call(attempt, name, version, deadline)
+        result = self._call(attempt, name, version, deadline, progress)
         self._replicas.check_weights(result.report, asked_at, pinned=version is not None)
         return result
 
@@ -250,15 +273,19 @@ class Client:
         return None
 
     def _identify(
-        self, model: str | None = None, version: int | None = None, deadline: Deadline | None = None
+        self,
+        model: str | None = None,
+        version: int | None = None,
+        deadline: Deadline | None = None,
+        progress: OnProgress | None = None,
     ) -> ProbeReport:
         """A report that names the model's weights, seen to be the same on every live replica."""
         name, deadline = model or self._model, deadline or Deadline(self._timeout)
 
         def probe(replica: Replica) -> ProbeReport:
-            return Call(replica, name, version, deadline).probe()
+            return Call(replica, name, version, deadline, progress).probe()
 
-        report, replicas = self._call(Call.probe, name, version, deadline), self._replicas
+        report, replicas = self._call(Call.probe, name, version, deadline, progress), self._replicas
         for replica in replicas.all if len(replicas.all) > 1 else ():
             if replica in replicas.shunned():
                 continue

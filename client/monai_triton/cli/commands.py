@@ -19,6 +19,14 @@ if TYPE_CHECKING:
 
 app = console.new_app("Call MONAI models on a Triton server.")
 
+
+def _patient_by_default(context: typer.Context, seconds: float) -> float:
+    from monai_triton.rpc.connection import Patience
+
+    source = context.get_parameter_source("timeout")
+    return Patience(seconds) if source and source.name == "DEFAULT" else seconds
+
+
 Transport = Annotated[
     Literal["auto", "shm", "cuda-shm", "wire"],
     typer.Option(help="auto: shared memory where it works."),
@@ -38,6 +46,15 @@ Urls = Annotated[
 Model = Annotated[str, typer.Option(help="The model's name.")]
 Version = Annotated[int | None, typer.Option("--model-version", min=1, help="Default: the newest.")]
 Timeout = Annotated[float, typer.Option(help="Seconds for each call, retries included.")]
+PatientTimeout = Annotated[
+    float,
+    typer.Option(
+        callback=_patient_by_default,
+        show_default=False,
+        help="Seconds for each call, retries included. Default: as long as the server makes "
+        "progress, and 600 s without any.",
+    ),
+]
 Token = Annotated[
     str | None, typer.Option(envvar="MONAI_TRITON_TOKEN", help="A bearer token for a gateway.")
 ]
@@ -101,7 +118,7 @@ def segment(
     ] = False,
     transport: Transport = "auto",
     shm_access: Access = "owner",
-    timeout: Timeout = 600,
+    timeout: PatientTimeout = 600,
     token: Token = None,
     ca_file: CaFile = None,
 ) -> None:
@@ -205,7 +222,7 @@ def classify(
     urls: Urls = None,
     version: Version = None,
     as_json: console.JsonOption = False,
-    timeout: Timeout = 600,
+    timeout: PatientTimeout = 600,
     token: Token = None,
     ca_file: CaFile = None,
 ) -> None:

@@ -1,20 +1,14 @@
 """What `segment` prints. Results go to stdout, and the rest to stderr."""
 
-import contextlib
-import datetime
 import json
-import sys
-import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePath
 
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
-
+from monai_triton.cli.bar import Bar
 from monai_triton.cli.console import note, say
 from monai_triton.cohort.record.records import case_name
-from monai_triton.cohort.steps.send import Outcome
+from monai_triton.cohort.steps.send import Outcome, Sender
 from monai_triton.core.contract import Limits
 from monai_triton.core.report import FORMAT_VERSION, has_warning
 from monai_triton.core.summary import some, summary
@@ -53,11 +47,13 @@ def show_dry_run(inputs: Inputs, channels: Sequence[str], *, as_json: bool) -> i
     return int(any(scan.error for scan in findings.scans))
 
 
-def show_run(outcomes: Iterable[Outcome], findings: Findings, folder: Path, as_json: bool) -> int:
+def show_run(
+    sender: Sender, outcomes: Iterable[Outcome], findings: Findings, folder: Path, as_json: bool
+) -> int:
     """Show each outcome as it comes, with a bar on a terminal. Gives the exit status."""
     total = len(findings.scans)
-    reporter = _Reporter(total, folder, as_json)
-    with contextlib.nullcontext() if reporter.bar.disable else reporter.bar:
+    with Bar(total) as bar:
+        reporter, sender.on_progress = _Reporter(bar, folder, as_json), bar.follow
         for outcome in outcomes:
             reporter.show(outcome)
     not_read = _tell_not_read(findings)
@@ -70,28 +66,16 @@ def show_run(outcomes: Iterable[Outcome], findings: Findings, folder: Path, as_j
 
 
 class _Reporter:
-    def __init__(self, total: int, folder: Path, as_json: bool) -> None:
-        self._total, self._folder, self._as_json = total, folder, as_json
-        self._started = time.monotonic()
+    def __init__(self, bar: Bar, folder: Path, as_json: bool) -> None:
+        self._bar, self._folder, self._as_json = bar, folder, as_json
         self._said: set[str] = set()
-        self.done = self.failed = self.reused = 0
-        self.bar = Progress(
-            *Progress.get_default_columns(),
-            MofNCompleteColumn(),
-            console=Console(stderr=True),
-            transient=True,
-            redirect_stdout=sys.stdout.isatty(),
-            disable=not sys.stderr.isatty(),
-            speed_estimate_period=600,
-        )
-        self._task = self.bar.add_task("Segmenting", total=total)
+        self.done = self.failed = 0
 
     def show(self, outcome: Outcome) -> None:
         record, report = outcome.record, outcome.record["report"]
         self.done += 1
         self.failed += bool(record["error"])
-        self.reused += outcome.reused
-        self.bar.advance(self._task)
+        self._bar.advance(reused=outcome.reused)
         outputs = [str(self._folder / name) for name in record["outputs"]]
         if self._as_json:
             extra = {"source": record["source"], "outputs": outputs, "error": record["error"]}
@@ -101,11 +85,11 @@ class _Reporter:
         case = f"{record['case']['name']}: " if "case" in record else ""
         if record["error"]:
             again = " (from an earlier run; --retry-failed tries again)" if outcome.reused else ""
-            note(f"{self._counter()}error: {case}{record['error']}{again}")
+            note(f"{self._bar.counter()}error: {case}{record['error']}{again}")
         if report and outputs and not self._as_json:
             state = " (edited)" * has_warning(report, "edited") + " (done earlier)" * outcome.reused
             done = f"{summary(report)}{state}"
-            say(f"{self._counter()}{case}{record['source']}: {done} -> {', '.join(outputs)}")
+            say(f"{self._bar.counter()}{case}{record['source']}: {done} -> {', '.join(outputs)}")
         fresh = None if outcome.reused else report
         for warning in fresh["warnings"] if fresh else ():
             tell = self._once if warning["code"] == "demo_weights" else note
@@ -119,13 +103,6 @@ class _Reporter:
         if text not in self._said:
             self._said.add(text)
             note(text)
-
-    def _counter(self) -> str:
-        if self._total == 1 or not self.bar.disable:
-            return ""
-        each_s = (time.monotonic() - self._started) / max(self.done - self.reused, 1)
-        left = datetime.timedelta(seconds=round(each_s * (self._total - self.done)))
-        return f"[{self.done}/{self._total}, ETA {left}] "
 
 
 def _tell_not_read(findings: Findings, *, in_full: bool = False, with_series: bool = True) -> int:

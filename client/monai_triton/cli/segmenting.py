@@ -6,6 +6,7 @@ from pathlib import Path
 
 from typer import BadParameter
 
+from monai_triton.cli.bar import tell_of_waiting
 from monai_triton.cli.console import note
 from monai_triton.cli.progress import show_run
 from monai_triton.client import Client
@@ -47,14 +48,14 @@ def run(
         if len(scans) > 1:
             raise BadParameter(f"there are {len(scans)} scans, so -o must name a folder, not {out}")
         outcomes = (to_file(sender, scan, out) for scan in scans)
-        return show_run(outcomes, findings, out.parent, as_json)
+        return show_run(sender, outcomes, findings, out.parent, as_json)
     if is_an_input(out, inputs.typed):
         raise BadParameter(f"{out} is an input; give the results a folder of their own")
-    identity = client._identify(version=settings.version)
+    identity = client._identify(version=settings.version, progress=tell_of_waiting())
     with Folder(out, overwrite=settings.overwrite) as folder:
         cohort = Run(sender, folder, identity)
         try:
-            status = show_run(cohort.start(scans, jobs), findings, out, as_json)
+            status = show_run(sender, cohort.start(scans, jobs), findings, out, as_json)
         finally:  # after Ctrl-C or a closed pipe too
             for notice in cohort.finish():
                 note(f"note: {notice}")

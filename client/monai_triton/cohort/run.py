@@ -122,7 +122,10 @@ class Run:
         """Stop, write the table and the page, and give the notices for the user."""
         self._stop.set()
         self._folder.close_to_results()
-        overview.publish(self._folder, identify=self._identify, checked=self._checked)
+        try:
+            self._sender.stop()
+        finally:  # after a second Ctrl-C too
+            overview.publish(self._folder, identify=self._identify, checked=self._checked)
         return [*self._folder.told(), *_repeated_scans(self._folder)]
 
 

@@ -4,6 +4,8 @@ import secrets
 import ssl
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
@@ -11,9 +13,12 @@ from urllib.parse import urlsplit
 
 from numpy.typing import NDArray
 
+from monai_triton.core.contract import BOARD
 from monai_triton.core.errors import DeadlineError, ServerError, ServerUnavailableError
 
 _DEFAULT_PORTS = {"grpc": 8001, "http": 8000, "grpcs": 443, "https": 443}
+
+Reply = dict[str, NDArray[Any]]
 
 
 class UnreachableError(ServerUnavailableError):
@@ -46,12 +51,23 @@ class TokenError(ValueError):
     """The token cannot be sent."""
 
 
+class Patience(float):
+    """A timeout that counts only the seconds since the server last made progress."""
+
+
 class Deadline:
     """The moment by which a call, with all its retries, must have ended."""
 
     def __init__(self, seconds: float) -> None:
-        self.seconds = seconds
+        self.seconds, self.patient = seconds, isinstance(seconds, Patience)
         self._end = time.monotonic() + seconds
+        self._counts: dict[str, int] = {}
+
+    def note(self, source: str, count: int, known: int | None = None) -> None:
+        """A patient one starts anew whenever a source's count of work differs from the `known`."""
+        if self.patient and self._counts.get(source, known) not in (None, count):
+            self._end = time.monotonic() + self.seconds
+        self._counts[source] = count
 
     @property
     def left(self) -> float:
@@ -154,10 +170,19 @@ class Request:
     id: str = field(default_factory=lambda: secrets.token_hex(8))  # the reply must repeat it
 
 
+@dataclass(frozen=True)
+class Pending:
+    """A request on its way. `abandon` drops it, and no other of its connection."""
+
+    reply: Future[Reply]
+    abandon: Callable[[], object]
+
+
 class Connection(ABC):
     """The calls of Triton's protocol. Safe to use from several threads."""
 
     codec: ModuleType  # tritonclient's module for the protocol
+    abandoning_cancels: bool  # whether Triton tells a model that its request was abandoned
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
@@ -174,12 +199,16 @@ class Connection(ABC):
         """Such as 2.51.0."""
 
     @abstractmethod
-    def statistics(self, deadline: Deadline) -> list[dict[str, Any]]:
+    def _statistics(self, deadline: Deadline) -> list[dict[str, Any]]:
         """An entry for each version of each loaded model."""
 
     @abstractmethod
-    def infer(self, request: Request, deadline: Deadline) -> dict[str, NDArray[Any]]:
+    def infer(self, request: Request, deadline: Deadline) -> Reply:
         """The outputs that were not sent to shared memory."""
+
+    @abstractmethod
+    def start(self, request: Request, deadline: Deadline) -> Pending:
+        """As `infer`, without waiting."""
 
     @abstractmethod
     def register(self, name: str, byte_size: int, deadline: Deadline) -> None:
@@ -217,6 +246,10 @@ class Connection(ABC):
         at, cause = self._aborted
         return cause if at >= moment else None
 
+    def statistics(self, deadline: Deadline) -> list[dict[str, Any]]:
+        """Without the board's: it is no model to call, and the questions to it are no work."""
+        return [entry for entry in self._statistics(deadline) if entry["name"] != BOARD]
+
     def executions(self, deadline: Deadline) -> int:
         """How many calls all the models have finished. It grows while the server works."""
         return sum(int(entry.get("execution_count", 0)) for entry in self.statistics(deadline))
@@ -235,7 +268,7 @@ class Connection(ABC):
                 outputs[-1].set_shared_memory(shared.region, shared.byte_size, shared.offset)
         return inputs, outputs
 
-    def _decode(self, request: Request, reply_id: object, result: Any) -> dict[str, NDArray[Any]]:
+    def _decode(self, request: Request, reply_id: object, result: Any) -> Reply:
         if reply_id != request.id:
             raise ServerError(
                 f"{self.url} sent the reply to another request; does a proxy cache or mix them?"

@@ -16,6 +16,7 @@ from monai_triton.core.geometry import Affine, permuted
 from monai_triton.core.report import ClassificationReport, ProbeReport, Report, SegmentationReport
 from monai_triton.core.scan import Scan
 from monai_triton.rpc.connection import Deadline, Input, Request, Shared, SharedMemoryError
+from monai_triton.rpc.following import Following, OnProgress
 from monai_triton.rpc.region import gpu_of
 from monai_triton.rpc.replicas import Replica
 
@@ -32,9 +33,14 @@ class Call:
     """A model on one server, for as long as the deadline allows. None is its newest version."""
 
     def __init__(
-        self, replica: Replica, name: str, version: int | None, deadline: Deadline
+        self,
+        replica: Replica,
+        name: str,
+        version: int | None,
+        deadline: Deadline,
+        progress: OnProgress | None = None,
     ) -> None:
-        self.replica, self.deadline = replica, deadline
+        self.replica, self.deadline, self._progress = replica, deadline, progress
         self._version = "" if version is None else str(int(version))
         self.model = replica.model(name, self._version, deadline)
 
@@ -57,7 +63,7 @@ class Call:
         """The outputs that were not sent to a region, and the report."""
         outputs = outputs | {contract.REPORT: None}
         request = Request(self.model.name, self._version, inputs, outputs, parameters, reply_bytes)
-        reply = self.replica.connection.infer(request, self.deadline)
+        reply = Following(self.replica.connection, request, self.deadline, self._progress).reply()
         return reply, json.loads(reply[contract.REPORT].tobytes())
 
     def classify(self, content: bytes, **parameters: bool) -> ClassificationReport:

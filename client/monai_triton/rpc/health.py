@@ -3,6 +3,7 @@
 import time
 
 from monai_triton.core.errors import DeadlineError
+from monai_triton.rpc import board
 from monai_triton.rpc.connection import BusyError, Deadline
 from monai_triton.rpc.exchange import Call
 from monai_triton.rpc.replicas import Replica
@@ -12,7 +13,9 @@ _PAUSE_S = 0.25
 
 
 def check_alive(replica: Replica, model: str, timeout_s: float) -> str:
-    """Returns "alive", or "busy" if the probe cannot get its turn while other work advances."""
+    """Returns "alive", or "busy" if the model is in a run that advances, or other work does."""
+    if board.is_working(replica.connection, model):  # probes would only fill its queue
+        return "busy"
     before = replica.connection.executions(Deadline(_STATISTICS_S))
     deadline = Deadline(timeout_s)
     while True:
@@ -20,7 +23,8 @@ def check_alive(replica: Replica, model: str, timeout_s: float) -> str:
             Call(replica, model, None, deadline).probe()
         except (BusyError, DeadlineError):
             # A hung model fills its queue too, so a full queue alone shows nothing.
-            if replica.connection.executions(Deadline(_STATISTICS_S)) != before:
+            advanced = replica.connection.executions(Deadline(_STATISTICS_S)) != before
+            if advanced or board.is_working(replica.connection):
                 return "busy"
             if deadline.left < 2 * _PAUSE_S:
                 raise

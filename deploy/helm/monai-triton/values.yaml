@@ -30,6 +30,7 @@ probe:
   startupSeconds: 600 # the archive is unpacked at each start
 
 # Triton stops its networks and pipelines at once, so a pod waits this long for requests in flight.
+# Where scans take minutes, make it as long as the longest.
 drainSeconds: 30
 
 service:

@@ -17,7 +17,11 @@ from typing import Any
 import psutil
 import urllib3
 
+from monai_triton.core.contract import BOARD
 from monai_triton.core.errors import MonaiTritonError
+from monai_triton.rpc import board
+from monai_triton.rpc.connection import Endpoint
+from monai_triton.rpc.protocols import connect
 from monai_triton.rpc.region import SHM_FOLDER
 from monai_triton_server import gpu
 from monai_triton_server.embedded import keeper, shadow, wheel
@@ -52,7 +56,7 @@ class TritonProcess:
         pool: int,
         log: Say,
     ) -> None:
-        self._url = f"http://{address(host, ports.http)}/v2"
+        self._endpoint = Endpoint.parse(f"http://{address(host, ports.http)}", None, None)
         self._secret = secrets.token_hex(16)
         self._regions = f"triton_python_backend_shm_region_monai_{secrets.token_hex(6)}_"
         self._tail: collections.deque[str] = collections.deque(maxlen=200)
@@ -63,6 +67,7 @@ class TritonProcess:
         try:
             self.shadow.mkdir()
             wheel.write_backends(work / "backends")
+            shadow.link_board(self.shadow)
             for entry in entries.values():
                 shadow.link(entry, self.shadow, on_gpu=device.on_gpu)
             keep = (sys.executable, "-I", keeper.__file__, work, f"{SHM_FOLDER / self._regions}*")
@@ -102,7 +107,7 @@ class TritonProcess:
             "--disable-auto-complete-config",  # it would import every model twice
             "--exit-on-error=false",
             "--strict-readiness=false",
-            *(f"--load-model={name}" for name in entries),
+            *(f"--load-model={name}" for name in (*entries, BOARD)),
         ]
 
     def _read_log(self, log: Say) -> None:
@@ -119,7 +124,7 @@ class TritonProcess:
         try:
             response = self._http.request(
                 "POST",
-                f"{self._url}/repository/{path}",
+                f"{self._endpoint}/v2/repository/{path}",
                 body="{}",
                 # Triton waits for open connections when it stops.
                 headers={_CONTROL_HEADER: self._secret, "Connection": "close"},
@@ -174,6 +179,11 @@ class TritonProcess:
     def unload(self, name: str) -> None:
         """Returns at once; the model's last requests still finish."""
         self._post(f"models/{name}/unload", 30)
+
+    def is_working(self) -> bool:
+        """Whether any model is in a run that advances."""
+        with contextlib.closing(connect(self._endpoint)) as connection:
+            return board.is_working(connection)
 
     @property
     def alive(self) -> bool:

@@ -6,6 +6,7 @@ import threading
 import time
 from pathlib import Path
 
+from monai_triton.core.contract import BOARD
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton.rpc import region
 from monai_triton_server import gpu
@@ -23,7 +24,8 @@ _POLL_S = 0.5
 # Loading and unloading pass through states that look like a dead process, but only briefly.
 _POLLS_TO_BE_SURE = 3
 _POLLS_WHILE_UNLOADING = 30  # on a busy machine, shared memory outlasts its process by seconds
-_DRAIN_S = 120
+_DRAIN_S = 120  # and for as long after that as a run advances
+_AFTER_RUN_S = 5
 _RETRY_S = 5
 _ANSWERING = ("READY", "UNLOADING")  # an unloading model still finishes its requests
 
@@ -80,7 +82,9 @@ class EmbeddedServer:
         return self
 
     def _survey(self) -> dict[str, Entry]:
-        return survey(self._repository, self._failures)
+        entries = survey(self._repository, self._failures)
+        entries.pop(BOARD, None)  # a copy for NVIDIA's server; this one brings its own
+        return entries
 
     def _while_loading(self) -> None:
         """For a subclass that has something to do then."""
@@ -157,6 +161,8 @@ class EmbeddedServer:
                 else:
                     self._follow_repository()
                     self._let_go()
+                    if time.monotonic() < self._replacing_until and self._process.is_working():
+                        self._replacing_until = time.monotonic() + _DRAIN_S  # an old one may be
                     region.remove_abandoned()
             except (MonaiTritonError, OSError) as error:
                 if not self._stopping.is_set():
@@ -257,7 +263,11 @@ class EmbeddedServer:
             names = {name for name, entry in self._loaded.items() if entry.rank == rank}
             for name in names:
                 self._process.unload(name)
-            while names & self._process.models(*_ANSWERING) and time.monotonic() < deadline:
+            while names & self._process.models(*_ANSWERING):
+                if time.monotonic() > deadline:
+                    if not self._process.is_working():
+                        break
+                    deadline = time.monotonic() + _AFTER_RUN_S
                 time.sleep(0.05)
         return True
 

@@ -6,12 +6,21 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from monai_triton.core.card import PARAMETER
+from monai_triton.core.contract import BOARD
 from monai_triton_server.embedded import wheel
 from monai_triton_server.plan.stored import FIXED_WINDOWS, TENSORRT_HALF
 from monai_triton_server.repository import card, layout
 from monai_triton_server.repository.survey import Entry
 from monai_triton_server.repository.transaction import PREFIX
 from monai_triton_server.runtimes import RUNTIMES
+
+_OWN_MODELS = Path(__file__).parents[1] / "backend" / "models"
+
+
+def link_board(shadow: Path) -> None:
+    """Add the model that tells clients of their scans' progress."""
+    (shadow / BOARD).mkdir()
+    _link_files((_OWN_MODELS / BOARD).iterdir(), shadow / BOARD)
 
 
 def link(entry: Entry, shadow: Path, *, on_gpu: bool) -> None:

@@ -1,7 +1,10 @@
 """Send a scan to the model, and tell when a failure means that no later scan can succeed."""
 
+import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from monai_triton.client import Client
 from monai_triton.cohort.record.records import MadeFrom, Record, failed
@@ -12,11 +15,13 @@ from monai_triton.core.scan import Scan
 from monai_triton.finding.found import Found
 from monai_triton.result import Segmentation
 from monai_triton.rpc.connection import UnreachableError
+from monai_triton.rpc.following import Progress
 from monai_triton.rpc.options import OutdatedServerError
 from monai_triton.rpc.replicas import DifferentWeightsError
 
 # One scan may bring a model down. This many in a row mean that the model is at fault.
 _UNAVAILABLE_IN_A_ROW = 6
+_CANCELLING_S = 4
 
 
 @dataclass(frozen=True)
@@ -30,11 +35,18 @@ class Outcome:
     stem: str = ""  # of its files in a results folder
 
 
+class _Stopped(BaseException):
+    """Ends a thread of a run that is over. It is no failure of the scan, so nothing records it."""
+
+
 class Sender:
     """The client with the run's settings. The run's threads share it."""
 
     def __init__(self, client: Client, settings: Settings) -> None:
         self._client, self.settings, self._unavailable = client, settings, 0
+        # Called in each scan's own thread; with None when the scan has left the server.
+        self.on_progress: Callable[[Scan, Progress | None], None] = lambda scan, progress: None
+        self._in_flight, self._stopped, self._changed = 0, False, threading.Condition()
 
     @cached_property
     def versions(self) -> dict[str, str | None]:
@@ -44,7 +56,7 @@ class Sender:
     def segment(self, scan: Scan) -> Segmentation:
         """With the run's model and settings."""
         settings = self.settings
-        result = self._client.segment(
+        result = self._send(
             scan,
             mode=settings.mode,
             keep_largest=settings.keep_largest,
@@ -58,9 +70,31 @@ class Sender:
     def repeat(self, was: MadeFrom, scan: Scan) -> Segmentation:
         """With the model and the settings of an earlier result."""
         model = was["model"]
-        return self._client.segment(
-            scan, model=model.name, version=model.version, **was["settings"]
-        )
+        return self._send(scan, model=model.name, version=model.version, **was["settings"])
+
+    def _send(self, scan: Scan, **options: Any) -> Segmentation:
+        def progressed(progress: Progress) -> None:
+            if self._stopped:
+                raise _Stopped
+            self.on_progress(scan, progress)
+
+        with self._changed:
+            if self._stopped:
+                raise _Stopped
+            self._in_flight += 1
+        try:
+            return self._client.segment(scan, progress=progressed, **options)
+        finally:
+            with self._changed:
+                self._in_flight -= 1
+                self._changed.notify_all()
+            self.on_progress(scan, None)
+
+    def stop(self) -> None:
+        """Send no more, and give the other threads the moment they need to cancel their scans."""
+        with self._changed:
+            self._stopped = True
+            self._changed.wait_for(lambda: not self._in_flight, _CANCELLING_S)
 
     def outcome_of(self, found: Found, error: Exception) -> Outcome:
         """The outcome of a scan that raised `error`, at whichever step."""

@@ -3,10 +3,11 @@
 import contextlib
 import os
 import threading
+from collections.abc import Iterator
+from concurrent.futures import Future
 from typing import Any
 
 import tritonclient.grpc
-from numpy.typing import NDArray
 from tritonclient.utils import InferenceServerException
 
 from monai_triton.core.errors import ScanError, ServerError
@@ -14,6 +15,8 @@ from monai_triton.rpc.connection import (
     Connection,
     Deadline,
     Endpoint,
+    Pending,
+    Reply,
     Request,
     Shared,
     UnreachableError,
@@ -54,11 +57,13 @@ class GrpcConnection(Connection):
     """tritonclient's gRPC client, with a deadline on every call."""
 
     codec = tritonclient.grpc
+    abandoning_cancels = True
 
     def __init__(self, endpoint: Endpoint) -> None:
         super().__init__(endpoint)
         _require_working_grpc(self)
         self._client = self._new_client()
+        self._starting = threading.Lock()
 
     def _new_client(self) -> Any:
         local = self.endpoint.host in ("localhost", "127.0.0.1", "::1")
@@ -83,8 +88,13 @@ class GrpcConnection(Connection):
     def _call(self, method: str, deadline: Deadline, *args: Any, **kwargs: Any) -> Any:
         kwargs |= {"headers": self._headers, "client_timeout": deadline.timeout(self.url)}
         client = self._client
-        try:
+        with self._failures(client, deadline):
             return getattr(client, method)(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _failures(self, client: Any, deadline: Deadline) -> Iterator[None]:
+        try:
+            yield
         except InferenceServerException as error:
             status, message = str(error.status()).rsplit(".", 1)[-1], error.message() or ""
             if status == "DEADLINE_EXCEEDED":
@@ -101,11 +111,34 @@ class GrpcConnection(Connection):
     def triton_version(self, deadline: Deadline) -> str:
         return str(self._call("get_server_metadata", deadline).version)
 
-    def statistics(self, deadline: Deadline) -> list[dict[str, Any]]:
+    def _statistics(self, deadline: Deadline) -> list[dict[str, Any]]:
         reply = self._call("get_inference_statistics", deadline, as_json=True)
         return list(reply.get("model_stats", []))
 
-    def infer(self, request: Request, deadline: Deadline) -> dict[str, NDArray[Any]]:
+    def infer(self, request: Request, deadline: Deadline) -> Reply:
+        result = self._call("infer", deadline, **self._arguments(request))
+        return self._decode(request, result.get_response().id, result)
+
+    def start(self, request: Request, deadline: Deadline) -> Pending:
+        reply, client, arguments = Future[Reply](), self._client, self._arguments(request)
+
+        def settle(result: Any, error: InferenceServerException | None) -> None:
+            try:
+                with self._failures(client, deadline):
+                    if error:
+                        raise error
+                reply.set_result(self._decode(request, result.get_response().id, result))
+            except Exception as failure:
+                reply.set_exception(failure)
+
+        # tritonclient keeps its last call in an attribute, where threads would swap theirs, and
+        # where a scan and its mask would stay in memory.
+        with self._starting:
+            call = self._call("async_infer", deadline, callback=settle, **arguments)
+            vars(client).pop("_call_future", None)
+        return Pending(reply, call.cancel)
+
+    def _arguments(self, request: Request) -> dict[str, Any]:
         sent = sum(i.data.nbytes for i in request.inputs.values() if not isinstance(i.data, Shared))
         if sent > _MAX_MESSAGE_BYTES - 2**16:
             raise ScanError(
@@ -120,17 +153,14 @@ class GrpcConnection(Connection):
                 "too_large",
             )
         inputs, outputs = self._encode(request)
-        result = self._call(
-            "infer",
-            deadline,
-            request.model,
-            inputs,
-            request.version,
-            outputs,
-            request_id=request.id,
-            parameters=request.parameters,
-        )
-        return self._decode(request, result.get_response().id, result)
+        return {
+            "model_name": request.model,
+            "model_version": request.version,
+            "inputs": inputs,
+            "outputs": outputs,
+            "request_id": request.id,
+            "parameters": request.parameters,
+        }
 
     def register(self, name: str, byte_size: int, deadline: Deadline) -> None:
         self._call("register_system_shared_memory", deadline, name, f"/{name}", byte_size)

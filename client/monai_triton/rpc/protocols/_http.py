@@ -7,20 +7,23 @@ to one thread, and take no deadline per call.
 import contextlib
 import json
 import socket
+import threading
 import weakref
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from typing import Any, TypeVar
 from urllib.parse import quote
 
 import tritonclient.http
 import urllib3
-from numpy.typing import NDArray
 
 from monai_triton.core.errors import ServerError, ServerUnavailableError
 from monai_triton.rpc.connection import (
     Connection,
     Deadline,
     Endpoint,
+    Pending,
+    Reply,
     Request,
     SilentError,
     UnreachableError,
@@ -39,16 +42,24 @@ _BLOCK_BYTES = 2**20
 _CONNECT_S = 10
 
 
+def _shut(open_socket: socket.socket | None) -> None:
+    if open_socket:
+        with contextlib.suppress(OSError):
+            socket.socket.shutdown(open_socket, socket.SHUT_RDWR)  # the raw one, under any TLS
+
+
 class HttpConnection(Connection):
     """A pool of connections, whose sockets are tracked so that `abort` can shut them."""
 
     codec = tritonclient.http
+    abandoning_cancels = False
 
     def __init__(self, endpoint: Endpoint) -> None:
         super().__init__(endpoint)
         trust = {"ca_certs": endpoint.ca_file} if endpoint.tls else {}
         self._pool = urllib3.connection_from_url(self.url, maxsize=32, retries=False, **trust)
         self._sockets = sockets = weakref.WeakValueDictionary[int, socket.socket]()
+        self._users = users = weakref.WeakKeyDictionary[Any, threading.Thread]()  # by connection
 
         class Tracked(self._pool.ConnectionCls):  # type: ignore[name-defined]
             timeout: float
@@ -61,15 +72,15 @@ class HttpConnection(Connection):
                 self.sock.settimeout(whole)
                 sockets[id(self.sock)] = self.sock
 
+            def request(self, *args: Any, **kwargs: Any) -> None:
+                users[self] = threading.current_thread()
+                super().request(*args, **kwargs)
+
         self._pool.ConnectionCls = Tracked
 
     def _disconnect(self) -> None:
         for reference in self._sockets.valuerefs():
-            with contextlib.suppress(OSError):
-                if open_socket := reference():
-                    socket.socket.shutdown(
-                        open_socket, socket.SHUT_RDWR
-                    )  # the raw one, under any TLS
+            _shut(reference())
 
     def _call(
         self,
@@ -160,10 +171,10 @@ class HttpConnection(Connection):
     def triton_version(self, deadline: Deadline) -> str:
         return self._get("", deadline, lambda reply: str(reply["version"]))
 
-    def statistics(self, deadline: Deadline) -> list[dict[str, Any]]:
+    def _statistics(self, deadline: Deadline) -> list[dict[str, Any]]:
         return self._get("models/stats", deadline, lambda reply: list(reply["model_stats"]))
 
-    def infer(self, request: Request, deadline: Deadline) -> dict[str, NDArray[Any]]:
+    def infer(self, request: Request, deadline: Deadline) -> Reply:
         codec = tritonclient.http.InferenceServerClient
         inputs, outputs = self._encode(request)
         body, json_bytes = codec.generate_request_body(
@@ -175,6 +186,23 @@ class HttpConnection(Connection):
         with self._reading():
             result = codec.parse_response_body(content, header_length=headers.get(_HEADER_LENGTH))
             return self._decode(request, result.get_response().get("id"), result)
+
+    def start(self, request: Request, deadline: Deadline) -> Pending:
+        reply = Future[Reply]()
+
+        def settle() -> None:
+            try:
+                reply.set_result(self.infer(request, deadline))
+            except Exception as error:
+                reply.set_exception(error)
+
+        def abandon() -> None:
+            for reference in self._users.keyrefs():
+                if (connection := reference()) and self._users.get(connection) is thread:
+                    _shut(connection.sock)
+
+        (thread := threading.Thread(target=settle, daemon=True)).start()
+        return Pending(reply, abandon)
 
     def register(self, name: str, byte_size: int, deadline: Deadline) -> None:
         region = {"key": f"/{name}", "offset": 0, "byte_size": byte_size}

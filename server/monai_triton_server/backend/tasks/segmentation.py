@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
+import time
 
 import torch
 import triton_python_backend_utils as pb_utils
@@ -12,7 +14,8 @@ from monai_triton.core import contract
 from monai_triton.core.errors import ScanError
 from monai_triton.core.report import MODES
 from monai_triton_server.backend.pair import Pair
-from monai_triton_server.backend.served import Served, Waiting
+from monai_triton_server.backend.served import Served
+from monai_triton_server.backend.tasks.following import Followed
 from monai_triton_server.backend.tensors import Requests, Responses, input_of, to_torch, to_triton
 from monai_triton_server.engine.mask.components import cupy_fault
 from monai_triton_server.engine.rehearsal import rehearse
@@ -25,6 +28,7 @@ _TORCH_TYPES = {
     "TYPE_FP32": torch.float32,
 }
 _BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
+_QUICK_PROBE_S = 2
 _LABELS = TypeAdapter(list[str | int])
 
 
@@ -37,6 +41,7 @@ class Segmentation:
         if served.device.type == "cuda" and (fault := cupy_fault(served.device)):
             served.fall_back(f"CuPy does not work ({fault}), so components are found on the CPU")
         rehearse(pair.plan, served.device)
+        self._probes_are_quick = False
         # Triton does not check a Python model's outputs against its config.
         self._types = {o["name"]: _TORCH_TYPES[o["data_type"]] for o in served.config["output"]}
 
@@ -46,14 +51,25 @@ class Segmentation:
 
     def _respond(self, request: pb_utils.InferenceRequest) -> pb_utils.InferenceResponse:
         try:
-            return self._pair.probe(request) or pb_utils.InferenceResponse(
-                output_tensors=self._outputs(request)
-            )
+            if json.loads(request.parameters()).get("probe") is True:
+                return self._probe(request)
+            with Followed(self._served.name, request) as observer:
+                return pb_utils.InferenceResponse(output_tensors=self._outputs(request, observer))
         except Exception as error:
             return self._served.failure(error)
 
-    def _outputs(self, request: pb_utils.InferenceRequest) -> list[pb_utils.Tensor]:
-        network, observer = self._pair.network(), Waiting([request])
+    def _probe(self, request: pb_utils.InferenceRequest) -> pb_utils.InferenceResponse:
+        """It counts as a run only if the network is slow. With a quick one, a late probe is a hang."""
+        started, followed = time.monotonic(), not self._probes_are_quick
+        with Followed(self._served.name, request) if followed else contextlib.nullcontext():
+            response = self._pair.probe(request)
+        self._probes_are_quick = time.monotonic() - started < _QUICK_PROBE_S
+        return response
+
+    def _outputs(
+        self, request: pb_utils.InferenceRequest, observer: Followed
+    ) -> list[pb_utils.Tensor]:
+        network = self._pair.network()
         asked, wanted = _read(request), request.requested_output_names()
         if asked.probabilities and contract.PROBABILITIES not in wanted:
             raise ScanError(

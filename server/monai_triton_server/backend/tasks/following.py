@@ -1,0 +1,67 @@
+"""A run's side of the board, `backend/models/monai_triton_progress`, which clients ask about it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import socket
+import time
+
+import triton_python_backend_utils as pb_utils
+from typing_extensions import override
+
+from monai_triton_server.backend.served import Waiting
+from monai_triton_server.engine.observer import Stage
+
+
+class Followed(Waiting):
+    """Around one request. Tells the board of each step, and hears from it of a cancellation.
+
+    It never waits for the board, and works as well on a server that has none.
+    """
+
+    def __init__(self, model: str, request: pb_utils.InferenceRequest) -> None:
+        super().__init__([request])
+        self._names = {"model": model, "request": request.request_id()}
+        self._line = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
+        self._first_call_at: float | None = None
+        self._done = 0.0
+        self._ends_at: float | None = None
+
+    def __enter__(self) -> Followed:
+        with contextlib.suppress(OSError):
+            namespace = os.stat("/proc/self/ns/pid").st_ino
+            self._line.connect(f"\0monai-triton-{namespace}-{os.getppid()}")  # as the board has it
+        self._tell()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._line.close()
+
+    @override
+    def timed(self, stage: Stage, seconds: float) -> None:
+        super().timed(stage, seconds)
+        self._tell()
+
+    @override
+    def progressed(self, done: int, total: int) -> None:
+        if done and self._first_call_at is not None:
+            now, self._done = time.monotonic(), done / max(done, total)
+            self._ends_at = self._first_call_at + (now - self._first_call_at) / self._done
+        self._tell()
+
+    @override
+    def is_cancelled(self) -> bool:
+        # Asked before each call. The time spent on preparing says nothing of the calls' pace.
+        self._first_call_at = self._first_call_at or time.monotonic()
+        with contextlib.suppress(OSError):
+            if self._line.recv(1, socket.MSG_PEEK):
+                return True
+        return super().is_cancelled()
+
+    def _tell(self) -> None:
+        left = self._ends_at and max(self._ends_at - time.monotonic(), 0.0)
+        message = json.dumps({**self._names, "done": self._done, "seconds_left": left})
+        with contextlib.suppress(OSError):
+            self._line.send(message.encode(), socket.MSG_NOSIGNAL)
