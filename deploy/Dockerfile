@@ -17,8 +17,7 @@ COPY env /src/env
 COPY server /src/server
 RUN python3 -m venv --without-pip /opt/monai-triton \
   && PIP_CONSTRAINT="" python3 -m pip --python /opt/monai-triton/bin/python install --no-cache-dir /src \
-  && ln -s /opt/monai-triton/bin/monai-triton /opt/monai-triton/bin/monai-triton-server /usr/local/bin/ \
-  && cp -r /src/server/monai_triton_server/backend/models /opt/monai-triton/progress
+  && ln -s /opt/monai-triton/bin/monai-triton /opt/monai-triton/bin/monai-triton-server /usr/local/bin/
 
 COPY deploy/serve.sh /usr/local/bin/serve-models
 COPY models /models

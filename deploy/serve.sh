@@ -4,7 +4,6 @@
 #
 #   CUDA_POOL_BYTES  Triton's memory pool on each GPU. Default: sized from the models.
 #   CLIENT_SHM       false where no client can share memory with the server. Default: true.
-#   PROGRESS_MODELS  The repository of the model that tells progress. Default: the image's.
 set -euo pipefail
 release=${TRITON_RELEASE:?set it to YY.MM}
 repository=${MODEL_REPOSITORY:-/models}
@@ -22,10 +21,6 @@ fi
 # Triton changes its working directory while it unpacks an archive, so the path must be absolute.
 [[ $repository == /* ]] || repository=$PWD/$repository
 flags=(--model-repository="$repository")
-progress=${PROGRESS_MODELS:-/opt/monai-triton/progress}
-if [[ -d $progress && ! -d $repository/monai_triton_progress ]]; then
-  flags+=(--model-repository="$progress")
-fi
 if gpus=$(nvidia-smi --query-gpu=index --format=csv,noheader 2>/dev/null); then
   pool=${CUDA_POOL_BYTES:-$(monai-triton-server cuda-pool --repository "$repository")}
   for gpu in $gpus; do flags+=(--cuda-memory-pool-byte-size="$gpu:$pool"); done

@@ -21,7 +21,7 @@ from tests.server.packing.test_packing import write_archive
 from tests.support import ROOT, plain_triton, run, tool
 
 DEPLOY = ROOT / "deploy"
-CHART, DOCKERFILE = DEPLOY / "helm/monai-triton", DEPLOY / "Dockerfile"
+CHART = DEPLOY / "helm/monai-triton"
 SINCE = {"--http-max-input-size": "25.06", "--allow-client-shm": "26.04"}
 SMALL_CONFIG = """backend: "python"
 input { name: "x" data_type: TYPE_FP32 dims: [1] } output { name: "y" data_type: TYPE_FP32 dims: [1] }
@@ -100,15 +100,6 @@ def test_the_script_makes_the_repository_absolute_and_sizes_each_gpus_pool(repos
     assert "--cuda-memory-pool-byte-size=0:4000000000" in started(tmp_path, chosen, gpus="0")
 
 
-def test_the_script_adds_the_progress_model_unless_the_repository_has_it(tmp_path):
-    source = re.search(r"cp -r /src/(\S+) /opt/monai-triton/progress", DOCKERFILE.read_text())[1]
-    environment = {"TRITON_RELEASE": "24.10", "MODEL_REPOSITORY": "models"}
-    environment["PROGRESS_MODELS"] = str(ROOT / source)
-    assert started(tmp_path, environment)[1:] == [f"--model-repository={ROOT / source}"]
-    shutil.copytree(ROOT / source, tmp_path / "models")
-    assert started(tmp_path, environment) == [f"--model-repository={tmp_path / 'models'}"]
-
-
 @pytest.mark.parametrize("absolute", [False, True])
 def test_a_relative_repository_is_lost_while_triton_unpacks_an_archive(tmp_path, absolute):
     for name, extra in (("packed", ARCHIVE_PARAMETER), ("plain", "")):
@@ -141,7 +132,7 @@ def test_no_page_or_script_gives_triton_a_relative_repository():
         for f in pages
         for m in re.findall(r"\bmodel[-_]repository[= :]+\"?([\w$/.]+)", f.read_text())
     ]
-    assert len(given) > 3 and set(given) <= {"$PWD/models", "$repository", "$progress", "/models"}
+    assert len(given) > 3 and set(given) <= {"$PWD/models", "$repository", "/models"}
 
 
 def test_the_archives_packages_come_before_those_of_the_images_pythonpath(tmp_path):

@@ -83,7 +83,7 @@ class EmbeddedServer:
 
     def _survey(self) -> dict[str, Entry]:
         entries = survey(self._repository, self._failures)
-        entries.pop(BOARD, None)  # a copy for NVIDIA's server; this one brings its own
+        entries.pop(BOARD, None)  # the copy for NVIDIA's server; this one brings its own
         return entries
 
     def _while_loading(self) -> None:

@@ -10,7 +10,7 @@ from monai_triton.core.contract import BOARD
 from monai_triton_server.embedded import wheel
 from monai_triton_server.plan.stored import FIXED_WINDOWS, TENSORRT_HALF
 from monai_triton_server.repository import card, layout
-from monai_triton_server.repository.survey import Entry
+from monai_triton_server.repository.survey import Entry, survey
 from monai_triton_server.repository.transaction import PREFIX
 from monai_triton_server.runtimes import RUNTIMES
 
@@ -19,8 +19,7 @@ _OWN_MODELS = Path(__file__).parents[1] / "backend" / "models"
 
 def link_board(shadow: Path) -> None:
     """Add the model that tells clients of their scans' progress."""
-    (shadow / BOARD).mkdir()
-    _link_files((_OWN_MODELS / BOARD).iterdir(), shadow / BOARD)
+    link(survey(_OWN_MODELS)[BOARD], shadow, on_gpu=False)
 
 
 def link(entry: Entry, shadow: Path, *, on_gpu: bool) -> None:

@@ -219,7 +219,7 @@ def on_a_terminal(*arguments):
     ("protocol", "scans", "number"),
     [
         pytest.param("http", 4, signal.SIGINT, marks=CI),
-        pytest.param("grpc", 1, signal.SIGINT, marks=CI),
+        pytest.param("grpc", 1, signal.SIGINT, marks=SLOW),
         pytest.param("grpc", 4, signal.SIGTERM, marks=SLOW),
         pytest.param("http", 1, signal.SIGTERM, marks=SLOW),
     ],
@@ -288,16 +288,15 @@ def test_each_replica_tells_of_its_own_scans(slow, server, tmp_path):
 @pytest.mark.parametrize("with_board", [False, True])
 def test_a_plain_triton_tells_progress_if_it_is_given_the_board(server, tmp_path, with_board):
     model = Slowed(server, tmp_path)
-    config = layout.read_config(model.repository / "bright")
-    del config.parameters[layout.ENVIRONMENT]
-    (model.repository / "bright" / layout.CONFIG).write_text(layout.config_text(config))
+    if with_board:
+        shutil.copytree(OWN_MODELS, model.repository, dirs_exist_ok=True)
+    for folder in layout.packed_models(model.repository):
+        config = layout.read_config(folder)
+        del config.parameters[layout.ENVIRONMENT]
+        (folder / layout.CONFIG).write_text(layout.config_text(config))
     model.set_call_s(0.4)
-    own = shutil.copytree(OWN_MODELS, tmp_path / "own")
     with (
-        plain_triton(model.repository, tmp_path, *[f"--model-repository={own}"] * with_board) as (
-            url,
-            _,
-        ),
+        plain_triton(model.repository, tmp_path) as (url, _),
         Client(url, model="bright", timeout=Patience(2)) as client,
     ):
         told, followed = segment(client), model.calls

@@ -1,10 +1,9 @@
-"""A run's side of the board, `backend/models/monai_triton_progress`, which clients ask about it."""
+"""A run's side of the board, which clients ask about it."""
 
 from __future__ import annotations
 
 import contextlib
 import json
-import os
 import socket
 import time
 
@@ -12,6 +11,7 @@ import triton_python_backend_utils as pb_utils
 from typing_extensions import override
 
 from monai_triton_server.backend.served import Waiting
+from monai_triton_server.backend.tasks import board
 from monai_triton_server.engine.observer import Stage
 
 
@@ -31,8 +31,7 @@ class Followed(Waiting):
 
     def __enter__(self) -> Followed:
         with contextlib.suppress(OSError):
-            namespace = os.stat("/proc/self/ns/pid").st_ino
-            self._line.connect(f"\0monai-triton-{namespace}-{os.getppid()}")  # as the board has it
+            self._line.connect(board.address())
         self._tell()
         return self
 

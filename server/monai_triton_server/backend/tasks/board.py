@@ -1,0 +1,115 @@
+"""The board: a model that knows how far each run on its server is, and can cancel it.
+
+A pipeline cannot answer while it works, so each of its runs keeps a socket to this process
+(`following.py`). The model's files are in `backend/models`. It imports no torch, to stay small.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import secrets
+import socket
+import threading
+import time
+from collections import Counter, deque
+from dataclasses import dataclass, field
+
+import numpy as np
+import triton_python_backend_utils as pb_utils
+
+from monai_triton.core.contract import REPORT
+
+_MESSAGE_BYTES = 4096
+_REMEMBERED_CANCELS = 1024
+
+
+def address() -> str:
+    """The same for all the models of one server, which is their parent. It leaves no file."""
+    # Containers may share a network, and have the same process IDs.
+    return f"\0monai-triton-{os.stat('/proc/self/ns/pid').st_ino}-{os.getppid()}"
+
+
+@dataclass
+class _Run:
+    model: str
+    request: str
+    done: float
+    seconds_left: float | None
+    heard_at: float = field(default_factory=time.monotonic)
+
+
+class TritonPythonModel:
+    """The class that Triton looks for, by this name."""
+
+    def initialize(self, _: dict[str, str]) -> None:
+        """Listen for the runs of this server's models."""
+        self._name, self._lock = secrets.token_hex(8), threading.Lock()
+        self._runs: dict[socket.socket, _Run] = {}
+        self._steps: Counter[str | socket.socket] = Counter()  # by model, and by run
+        self._cancelled: deque[str] = deque(maxlen=_REMEMBERED_CANCELS)  # some are still queued
+        listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        try:
+            listener.bind(address())
+        except OSError as error:  # to fail here would stop the whole server
+            pb_utils.Logger.log_warn(f"serving without progress: {error}")
+            return
+        listener.listen()
+        threading.Thread(target=self._accept, args=(listener,), daemon=True).start()
+
+    def _accept(self, listener: socket.socket) -> None:
+        while True:
+            threading.Thread(target=self._hear, args=(listener.accept()[0],), daemon=True).start()
+
+    def _hear(self, line: socket.socket) -> None:
+        """Until the run ends, or its process does."""
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            while message := line.recv(_MESSAGE_BYTES):
+                with self._lock:
+                    self._runs[line] = run = _Run(**json.loads(message))
+                    self._steps.update((run.model, line))
+                    if self._steps[line] == 1 and run.request in self._cancelled:
+                        line.send(b"x")
+        with self._lock, line:
+            self._runs.pop(line, None)
+            del self._steps[line]
+
+    def execute(
+        self, requests: list[pb_utils.InferenceRequest]
+    ) -> list[pb_utils.InferenceResponse]:
+        """Each request's parameters are a question, and its REPORT is the answer."""
+        responses = []
+        for request in requests:
+            asked = json.loads(request.parameters())
+            model, run = str(asked.get("model", "")), str(asked.get("request", ""))
+            with self._lock:
+                if run and asked.get("cancel") is True:
+                    self._cancel(run)
+                content = json.dumps(self._status(model, run)).encode()
+            # Not by DLPack: NumPy logs an error for each capsule that Triton has used.
+            report = pb_utils.Tensor(REPORT, np.frombuffer(content, np.uint8))
+            responses.append(pb_utils.InferenceResponse(output_tensors=[report]))
+        return responses
+
+    def _cancel(self, request: str) -> None:
+        self._cancelled.append(request)
+        for line, run in self._runs.items():
+            if run.request == request:
+                with contextlib.suppress(OSError):  # it has ended just now
+                    line.send(b"x", socket.MSG_DONTWAIT)
+
+    def _status(self, model: str, request: str) -> dict[str, object]:
+        now = time.monotonic()
+        quiet_s = [now - run.heard_at for run in self._runs.values() if model in ("", run.model)]
+        status: dict[str, object] = {
+            "board": self._name,
+            "model_steps": self._steps[model],
+            "quiet_s": min(quiet_s, default=None),
+            "run": None,
+        }
+        for line, run in self._runs.items():
+            if request and run.request == request:
+                left = run.seconds_left and max(run.seconds_left - (now - run.heard_at), 0.0)
+                status["run"] = {"steps": self._steps[line], "done": run.done, "seconds_left": left}
+        return status
