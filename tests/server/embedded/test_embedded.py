@@ -146,7 +146,7 @@ def test_stopping_leaves_nothing_and_unless_killed_lets_requests_finish(
     files, before = sorted(repository.rglob("*")), leftovers()
     with Serve(repository, tmp_path / "log") as server, ThreadPoolExecutor() as pool:
         family, regions = server.family(), region_prefix(server)
-        assert len(leftovers(regions) - before) == 3  # a folder, and a region for each model
+        assert len(leftovers(regions) - before) == 4  # a folder, and a region for each model
         assert {
             c.laddr.ip
             for c in server.child("tritonserver").net_connections()
