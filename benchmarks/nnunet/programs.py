@@ -51,5 +51,6 @@ def totalsegmentator(weights: Path, scan: Path, work: Path, *flags: str) -> Comm
     homes = {"TOTALSEG_HOME_DIR": str(work), "TOTALSEG_WEIGHTS_PATH": str(weights)}
     mask = work / ("mask.nii.gz" if "--ml" in flags else "masks")
     program = (sys.executable, "-m", "totalsegmentator.bin.TotalSegmentator")
-    arguments = [*program, "-i", str(scan), "-o", str(mask), *flags]
+    # For each part it starts this many workers, of which one scan keeps only one busy.
+    arguments = [*program, "-i", str(scan), "-o", str(mask), "--nr_thr_saving", "1", *flags]
     return Command(arguments, environment(weights) | homes, mask)

@@ -43,7 +43,8 @@ def test_every_output_holds_all_labels_and_follows_an_edit(tmp_path):
 
     with serving(tmp_path / "models") as server:
         call = ("segment", tmp_path / "p", "-o", out, "--url", server.grpc_url, "--model=total")
-        command(*call, *formats)
+        said = command(*call, *formats)
+        assert said.stdout.count("p_labels") == said.stderr.count("cut by the scan") == 1
         assert_all_hold(TRUTH)
         edited = edit_mask(out / "p_mask.nii.gz", np.s_[20:24, 20:24, 10:12], 117)
         command(*call)

@@ -193,5 +193,6 @@ def cut(file):
 
 def checkout_models(folder):
     """A copy of `models/` as git has it, whatever has been downloaded into this checkout."""
-    ignored = shutil.ignore_patterns("model.pt", "export.json", "*.tar.gz", "[2-9]", "__pycache__")
+    written = ("model.pt", "export.json", "*.tar.gz", "[2-9]", "monai_triton_progress")
+    ignored = shutil.ignore_patterns(*written, "__pycache__")
     return shutil.copytree(Path(__file__).parents[2] / "models", folder, ignore=ignored)

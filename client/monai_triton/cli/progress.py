@@ -7,11 +7,11 @@ from pathlib import Path, PurePath
 
 from monai_triton.cli.bar import Bar
 from monai_triton.cli.console import note, say
-from monai_triton.cohort.record.records import case_name
+from monai_triton.cohort.record.records import brief_outputs, case_name
 from monai_triton.cohort.steps.send import Outcome, Sender
 from monai_triton.core.contract import Limits
 from monai_triton.core.report import FORMAT_VERSION, has_warning
-from monai_triton.core.summary import some, summary
+from monai_triton.core.summary import briefly, some, summary
 from monai_triton.finding.discovery import OURS
 from monai_triton.finding.found import Findings, NotRead
 from monai_triton.finding.inputs import Inputs
@@ -89,9 +89,10 @@ class _Reporter:
         if report and outputs and not self._as_json:
             state = " (edited)" * has_warning(report, "edited") + " (done earlier)" * outcome.reused
             done = f"{summary(report)}{state}"
-            say(f"{self._bar.counter()}{case}{record['source']}: {done} -> {', '.join(outputs)}")
+            written = ", ".join(str(self._folder / name) for name in brief_outputs(record))
+            say(f"{self._bar.counter()}{case}{record['source']}: {done} -> {written}")
         fresh = None if outcome.reused else report
-        for warning in fresh["warnings"] if fresh else ():
+        for warning in briefly(fresh["warnings"]) if fresh else ():
             tell = self._once if warning["code"] == "demo_weights" else note
             tell(f"  warning: {warning['message']}")
         for notice in outcome.notices:

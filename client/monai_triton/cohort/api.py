@@ -21,7 +21,7 @@ from monai_triton.finding.found import Found
 from monai_triton.finding.inputs import Inputs
 from monai_triton.finding.manifest.cases import Manifest
 from monai_triton.finding.selection import parse_rules
-from monai_triton.formats.outputs.ours import ENDINGS
+from monai_triton.formats.kinds import OUTPUT_FORMATS
 from monai_triton.rpc.options import label_texts
 
 _Path = str | os.PathLike[str]
@@ -60,7 +60,7 @@ def segment_cohort(
         mode: As in `Client.segment`.
         keep_largest: As in `Client.segment`.
         labels: As in `Client.segment`.
-        formats: Any of `nifti`, `nrrd`, `dicom-seg` and `rtstruct`.
+        formats: Any of `nifti`, `nrrd`, `dicom-seg`, `rtstruct` and `per-label`.
         version: As in `Client.segment`.
         jobs: The number of cases in flight.
         retry_failed: Whether to try bad scans again.
@@ -70,7 +70,7 @@ def segment_cohort(
     formats = tuple(dict.fromkeys(_several(formats)))
     _check_choice("mode", mode, MODES)
     for format in formats or [""]:
-        _check_choice("formats", format, tuple(ENDINGS))
+        _check_choice("formats", format, OUTPUT_FORMATS)
     if not (typed or manifest) or jobs < 1:
         raise ValueError("a cohort needs scans or a manifest, and at least one job")
     if is_an_input(Path(out), typed):

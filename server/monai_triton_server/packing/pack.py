@@ -14,6 +14,7 @@ import monai_triton
 import monai_triton_server
 from monai_triton.client import DEFAULT_MODEL
 from monai_triton.core.atomic import atomic_write
+from monai_triton.core.contract import BOARD
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.messages import Say
 from monai_triton_server.packing.check import STAMP, check_archive, models_to_pack
@@ -45,7 +46,7 @@ def pack(repository: Path, target: Target, say: Say) -> None:
     """Write the archive for the repository's models. A failure leaves the old one in place."""
     if os.uname()[::4] != ("Linux", "x86_64"):
         raise MonaiTritonError("the environment is for Linux on x86-64, and must be built there")
-    models = models_to_pack(repository)
+    models = [model for model in models_to_pack(repository) if model.name != BOARD]
     if not models:
         raise MonaiTritonError(f"no model in {repository} names {layout.ARCHIVE}")
     conda = find_conda()
@@ -66,10 +67,19 @@ def pack(repository: Path, target: Target, say: Say) -> None:
             shutil.rmtree(prefix)  # so that the check cannot lean on it
             say("Checking...")
             contents = check_archive(partial, target, Path(work) / "elsewhere")
+    models.append(_write_board(repository))
     for link in {model / layout.ARCHIVE for model in models} - {archive}:
         link.unlink(missing_ok=True)
         link.symlink_to(layout.link_to(archive))
     say(f"Wrote {archive} ({archive.stat().st_size / 1e6:,.0f} MB): {contents}.")
+
+
+def _write_board(repository: Path) -> Path:
+    """The model that tells clients their progress. It comes with the archive that holds its code."""
+    source = Path(monai_triton_server.__path__[0], "backend", "models", BOARD)
+    bytecode = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(source, repository / BOARD, ignore=bytecode, dirs_exist_ok=True)
+    return repository / BOARD
 
 
 def _install(conda: str, prefix: Path, target: Target) -> None:

@@ -7,7 +7,7 @@ import nibabel
 import numpy as np
 import pytest
 
-from monai_triton import evaluate
+from monai_triton import evaluate, segment_cohort
 from monai_triton.cohort.review.cohort import Cohort
 from tests.support import save_nifti, snapshot
 from tests.support.cohort import block, command, contents, edit_mask, rows
@@ -38,6 +38,12 @@ def test_alone_it_brings_the_mask_that_is_scored_and_reviewed(bright, tmp_path):
     with contextlib.closing(Cohort(out, print)) as cohort:
         first = cohort.listing()["cases"][0]
         assert "overlay" in cohort.view(first["id"], first["state"]).volumes
+
+
+def test_a_cohort_from_python_gets_it(bright_client, scans, tmp_path):
+    (row,) = segment_cohort(bright_client, scans / "p1.nii.gz", out=tmp_path, formats="per-label")
+    assert row["outputs"] == "p1_mask.nii.gz;p1_labels/"
+    assert np.array_equal(voxels_of(tmp_path / "p1_labels/spleen.nii.gz"), block(1).spleen)
 
 
 def test_only_what_is_missing_is_made_again(again, out):

@@ -22,10 +22,10 @@ from monai_triton.rpc import board
 from monai_triton.rpc.connection import Deadline, Input, Patience, Request
 from monai_triton_server.embedded import server as embedded
 from monai_triton_server.repository import layout
+from tests.client.rpc.slow import Slowed, long_scan
 from tests.support import ROOT, plain_triton, save_nifti, serving
 from tests.support.cohort import block, command, rows
 from tests.support.replicas import gives_the_right_mask
-from tests.support.slow import Slowed, long_scan
 
 CI, SLOW = pytest.mark.ci, pytest.mark.slow
 BOTH = pytest.mark.parametrize("protocol", ["grpc", "http"])

@@ -14,6 +14,8 @@ import requests
 import torch
 
 from monai_triton import Client, MonaiTritonError
+from monai_triton.rpc import board
+from monai_triton.rpc.connection import Deadline
 from monai_triton_server.adding.add import Options, add, add_spleen
 from monai_triton_server.cli import doctor
 from monai_triton_server.embedded import wheel
@@ -141,6 +143,8 @@ def test_plain_tritonserver_loads_the_unedited_models_from_the_cpu_archive(clien
     with background(*command, port=port, env=bare), Client(f"grpc://127.0.0.1:{port}") as packed:
         masks = [c.segment(flank.voxels, affine=flank.affine).mask for c in (packed, client)]
         regions = packed.segment(voxels, affine=affine, model="regions").mask
+        connection = packed._replicas.all[0].connection
+        assert board.ask(connection, Deadline(10), model="regions")["model_steps"] > 0
         assert (
             len(
                 packed.classify(

@@ -15,8 +15,8 @@ from monai_triton_server.plan.stored import PipelineSpec, Proof
 from monai_triton_server.sources import find_source
 from monai_triton_server.sources.base import Selection
 from monai_triton_server.sources.nnunet import reference, steps
+from tests.server.sources.oracles import edit_json, require_oracles
 from tests.support import run
-from tests.support.nnunet import edit_json, require_oracles
 
 CHECKPOINT = "fold_0/checkpoint_final.pth"
 

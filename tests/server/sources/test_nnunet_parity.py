@@ -14,9 +14,9 @@ from PIL import Image
 from benchmarks.nnunet import programs, seeded
 from monai_triton import Client
 from monai_triton_server.adding.add import Options, add
+from tests.server.sources.oracles import assert_same_labels, labels_in, nnunet_mask, theirs
 from tests.support import left_flank, run, save_nifti, serving
 from tests.support.cohort import command
-from tests.support.nnunet import assert_same_labels, labels_in, nnunet_mask, theirs
 
 
 def segmented(source, files, folder, *flags, **options):

@@ -72,6 +72,7 @@ def totalsegmentator_reference(task: Task, models: Sequence[Model]) -> Reference
             model.write_plain(folder / "weights" / dataset / model.results.folder.name, 1)
         homes = {"TOTALSEG_HOME_DIR": str(folder), "TOTALSEG_WEIGHTS_PATH": str(folder / "weights")}
         command = ["-m", "totalsegmentator.bin.TotalSegmentator", *task.flags, "--device", "cpu"]
+        command += ["--nr_thr_saving", "1"]
         mask = folder / "mask.nii.gz"
         _run(
             "TotalSegmentator",
