@@ -25,7 +25,7 @@ def resized(voxels, shape, order):
 
 
 def test_a_spline_goes_there_and_a_line_back():
-    found = prepared(ResizeByFaces(spacing_mm=(0.7, 2.1, 1.1)), (1, 1.3, 2))
+    found = prepared(ResizeByFaces(spacing_mm=(0.7, 2, 1.1)), (1, 1.2, 2))
     expected = resized(VOXELS, (100, 14, 16), 3)
     assert np.allclose(found.image[0], expected, atol=0.02)
     back, _ = found.restore(found.image, nearest=False)

@@ -1,10 +1,10 @@
 """What `add` makes of nnU-Net's files as users have them, and what it refuses."""
 
 import json
-import os
 import shutil
 import zipfile
 
+import numpy as np
 import pytest
 import torch
 
@@ -184,13 +184,13 @@ def test_nnunets_options_are_refused_for_other_models(tmp_path):
 
 
 class Marks:
-    """Unpickling it in the usual way makes a folder."""
+    """Unpickling it in the usual way writes a file."""
 
-    def __init__(self, folder):
-        self.folder = folder
+    def __init__(self, file):
+        self.file = file
 
     def __reduce__(self):
-        return os.mkdir, (str(self.folder),)
+        return np.savetxt, (str(self.file), [0])
 
 
 def test_without_nnunet_add_says_that_it_has_not_proved_and_runs_no_pickle(tmp_path, capsys):

@@ -86,10 +86,10 @@ def test_weights_are_downloaded_once_or_taken_from_its_folder(releases, tmp_path
 
 @pytest.mark.slow
 def test_some_labels_take_only_their_parts_and_focused_only_their_windows(tmp_path):
-    weights = seeded.write_task(tmp_path / "weights", "total", (64, 64, 64))
+    weights = seeded.write_task(tmp_path / "weights", "total", (48, 48, 48), (8, 8))
     seeded.teach_organ(weights / next(iter(TASKS["total"].parts)))
     add("total", tmp_path / "models", Options(weights=weights, check=False), print)
-    affine = centred_affine(shape := (130, 120, 80), (-2.5, 2.4, 3.5))
+    affine = centred_affine(shape := (130, 110, 40), (-2.5, 2.4, 3))
     scan = seeded.with_organ(Scan(make_phantom(0, shape, affine).voxels, affine))
     with serving(tmp_path / "models") as server, Client(server.grpc_url, model="total") as client:
         whole, two, one, focused = (

@@ -1,5 +1,6 @@
 """What nnU-Net does around its network, as the steps of a `pipeline.json`."""
 
+import math
 from typing import Any
 
 from pydantic import ValidationError
@@ -30,7 +31,7 @@ _NO_RESAMPLING, _SCIPY, _TORCH = (
 # The arguments of each resampling that must be as they are by default.
 _USUAL = {"is_seg": False, "separate_z_anisotropy_threshold": 3, "order_z": 0}
 _USUAL_IN_TORCH = {"mode": "linear", "aniso_axis_mode": "nearest-exact"}
-_SLICES_IN_A_CALL = 4
+_VOXELS_IN_A_CALL = 2**21
 
 
 class Steps:
@@ -89,8 +90,9 @@ class Steps:
     def inferer(self, step: float) -> Step:
         """Windows that are `step` of a side apart."""
         inferer = {"_target_": EVEN_WINDOWS, "roi_size": self.window, "step": step}
-        slices = {"slice_axis": self._slice_axis, "sw_batch_size": _SLICES_IN_A_CALL}
-        return inferer if self._slice_axis is None else inferer | slices
+        # On the CPU, torch has a slow way for a single small window. Large ones take much memory.
+        inferer["sw_batch_size"] = min(max(_VOXELS_IN_A_CALL // math.prod(self.window), 1), 4)
+        return inferer if self._slice_axis is None else inferer | {"slice_axis": self._slice_axis}
 
     def flips(self, mirror_axes: tuple[int, ...]) -> list[int]:
         """The windows' axes that are these of the network's."""
