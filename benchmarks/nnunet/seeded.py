@@ -160,10 +160,13 @@ def write_task(
     return root
 
 
-def with_organ(scan: Scan) -> Scan:
-    """The scan with an ellipsoid of a spleen's size in it, brighter than any bone."""
+def with_organ(scan: Scan, scale: float = 1) -> Scan:
+    """The scan with an ellipsoid of a spleen's size in it, brighter than any bone.
+
+    It must be far smaller than a window, whose norms take off its mean.
+    """
     assert scan.affine is not None
-    steps = np.linalg.norm(scan.affine[:3, :3], axis=0) / _ORGAN_RADII_MM
+    steps = np.linalg.norm(scan.affine[:3, :3], axis=0) / _ORGAN_RADII_MM / scale
     sides = zip(scan.shape, _ORGAN_PLACE, steps, strict=True)
     x, y, z = np.ix_(*(((np.arange(n) - share * n) * step) ** 2 for n, share, step in sides))
     return Scan(np.where(x + y + z < 1, np.float32(_ORGAN_HU), scan.voxels), scan.affine)

@@ -1,5 +1,6 @@
 """`nnUNetv2_predict`, which also prints how long it took once it was loaded. Run as a script."""
 
+import functools
 import json
 import time
 from collections.abc import Callable
@@ -13,6 +14,7 @@ if __name__ == "__main__":
     def timed(stage: str, method: Callable[..., Any]) -> Callable[..., Any]:
         """The method, whose time is now booked to `stage`."""
 
+        @functools.wraps(method)  # nnU-Net reads its own signature
         def call(*arguments: Any, **options: Any) -> Any:
             started = time.perf_counter()
             result = method(*arguments, **options)

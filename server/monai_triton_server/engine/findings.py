@@ -1,7 +1,7 @@
 """The warnings of a report: results that are valid, but that a person should look at."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +17,7 @@ from monai_triton_server.plan.grid import Grid
 from monai_triton_server.plan.plan import Plan
 
 _PLAUSIBLE_SPACING_MM = (0.05, 12.0)
+_OTHER_UNIT = 100  # times as large, or as small
 _NO_AIR_HU = -300
 _ABSURD_HU = 70_000
 _BANDS_HU = {
@@ -84,6 +85,12 @@ def about_scan(plan: Plan, scan: torch.Tensor, grid: Grid, *, placed: bool) -> I
             "implausible_spacing",
             f"the voxels are {format_shape(spacing_mm)} mm; check the header and its units",
         )
+    elif plan.spacing_mm and not _alike(spacing_mm, plan.spacing_mm):
+        yield warning(
+            "implausible_spacing",
+            f"the voxels are {format_shape(spacing_mm)} mm, and the model's "
+            f"{format_shape(plan.spacing_mm)} mm; check the units of both",
+        )
     if not (plan.any_axis_order or plan.mask_shape or plan.planar):
         yield warning("voxel_order", "this model does not reorient, so it depends on voxel order")
     if plan.input.hounsfield and (cause := values.unlike_hounsfield()):
@@ -92,6 +99,11 @@ def about_scan(plan: Plan, scan: torch.Tensor, grid: Grid, *, placed: bool) -> I
             f"the values run from {values.low:.6g} to {values.high:.6g}, which does not look like "
             f"Hounsfield units: {cause}",
         )
+
+
+def _alike(first_mm: Iterable[float], second_mm: Iterable[float]) -> bool:
+    """nnU-Net's plans may be in microns, where those were its training set's unit."""
+    return abs(math.log(min(first_mm) / min(second_mm))) < math.log(_OTHER_UNIT)
 
 
 def about_mask(mask: Mask, entries: list[LabelEntry]) -> Iterator[Finding]:

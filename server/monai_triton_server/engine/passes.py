@@ -115,9 +115,11 @@ class Passes:
     def _scout(self) -> torch.Tensor | None:
         """What a first look at the body shows. None if there is no body, or no cheap look."""
         windows, focus = self._windows, self._part.focus
-        every_part = not (
-            (focus and focus.reduced_scout) or all(s.largest_of for s in self._structures)
+        # Only where each organ is followed alone does it show when the scout has missed one.
+        organs = (
+            focus and focus.reduced_scout and all(len(s.classes) == 1 for s in self._structures)
         )
+        every_part = not (organs or all(s.largest_of for s in self._structures))
         # Small parts are lost at a smaller scale, which is no loss where only the largest counts.
         image = self._image if every_part else reduced(self._image, windows.size)
         if not (inputs := scout_inputs(image, self._part, every_part=every_part)):

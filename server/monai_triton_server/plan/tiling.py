@@ -7,6 +7,8 @@ from pydantic import Field, PositiveInt
 
 from monai_triton_server.plan.stored import Frozen
 
+_MOST_FOR_ORDER = 4  # times the thinnest slab
+
 _Overlap = Annotated[float, Field(ge=0, lt=1)]
 _Sigma = Annotated[float, Field(gt=0)]
 _Side = Annotated[int, Field(le=4096)]
@@ -43,7 +45,7 @@ class Tiling(Frozen):
 
     def slab_axis(self, shape: Sequence[int]) -> int:
         """Windows advance along the axis that holds most of them, so memory does not grow with it."""
-        if self.half_sums:  # whose rounding depends on the windows' order
-            return 0
-        sides = self.window or (1, 1, 1)
-        return max(range(len(shape)), key=lambda axis: shape[axis] / sides[axis])
+        counts = [size / side for size, side in zip(shape, self.window or (1, 1, 1), strict=False)]
+        # How half sums are rounded depends on the windows' order, which is worth some memory.
+        in_order = self.half_sums and max(counts) <= _MOST_FOR_ORDER * max(counts[0], 1)
+        return 0 if in_order else counts.index(max(counts))

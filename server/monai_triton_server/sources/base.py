@@ -40,6 +40,7 @@ class Selection:
     """The options of `add` that say which of a source's models is meant, and how it is to run."""
 
     weights: Path | None = None
+    weights_key: str | None = None
     configuration: str | None = None
     folds: tuple[str, ...] | None = None
     mirror: bool = True

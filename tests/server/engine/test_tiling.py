@@ -115,3 +115,10 @@ def test_boxes_that_share_sides_each_get_their_own_maximum(shape, roi):
     windows = Windows.over(shape, Tiling(roi_size=roi, overlap=0.5))
     boxes = [windows.in_image(start) for start in windows.starts]
     assert maxima(volume, boxes).tolist() == [volume[box].max().item() for box in boxes]
+
+
+@pytest.mark.parametrize("axis", range(3))
+def test_nnunets_slab_does_not_grow_with_a_scans_length(axis):
+    tiling = Tiling(roi_size=64, step=0.5, half_sums=True)
+    shape = [2000 if along == axis else 128 for along in range(3)]
+    assert (tiling.slab_axis(shape), tiling.slab_axis((100, 200, 200))) == (axis, 0)

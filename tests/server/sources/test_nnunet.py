@@ -3,6 +3,7 @@
 import json
 import shutil
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,12 +12,14 @@ import torch
 from benchmarks.nnunet import programs, seeded
 from monai_triton import MonaiTritonError
 from monai_triton_server.adding.add import Options, add
+from monai_triton_server.plan.compiler import compile_plan
 from monai_triton_server.plan.stored import PipelineSpec, Proof
 from monai_triton_server.sources import find_source
 from monai_triton_server.sources.base import Selection
 from monai_triton_server.sources.nnunet import reference, steps
 from tests.server.sources.oracles import edit_json, require_oracles
 from tests.support import run
+from tests.support.engine import noise, segment, warned
 
 CHECKPOINT = "fold_0/checkpoint_final.pth"
 
@@ -118,7 +121,48 @@ def test_several_configurations_and_unfinished_folds_are_named(model, tmp_path):
         shutil.rmtree(model / fold)
     with pytest.raises(MonaiTritonError, match="--weights checkpoint_best"):
         described(model, tmp_path)
-    assert len(described(model, tmp_path, weights=type(model)("checkpoint_best.pth"))[1]) == 1
+    assert len(described(model, tmp_path, weights=Path("checkpoint_best.pth"))[1]) == 1
+
+
+def test_weights_are_a_name_or_lie_in_a_fold_which_may_be_a_link(model, tmp_path, monkeypatch):
+    (expected,) = described(model, tmp_path, folds=("1",))[1]
+    (model / "fold_1").rename(elsewhere := tmp_path / "scratch disk")
+    (model / "fold_1").symlink_to(elsewhere)
+    (found,) = described(model, tmp_path, weights=model / "fold_1/checkpoint_final.pth")[1]
+    assert same(found, expected)
+    monkeypatch.chdir(elsewhere)
+    with pytest.raises(MonaiTritonError, match="is not in a fold of"):
+        described(model, tmp_path, weights=Path("./checkpoint_final.pth"))
+
+
+def test_a_renamed_folder_goes_by_its_checkpoint_or_by_the_option(model, tmp_path):
+    model = model.rename(tmp_path / "mine")
+    spec = described(model, tmp_path, configuration="3d_fullres", folds=("0",))[0]
+    with pytest.raises(MonaiTritonError, match="holds 3d_fullres, and no 2d"):
+        described(model, tmp_path, configuration="2d")
+    edit_checkpoint(model, lambda checkpoint: checkpoint.pop("init_args"))
+    assert described(model, tmp_path, configuration="3d_fullres", folds=("0",))[0] == spec
+
+
+def test_keep_largest_follows_the_stored_post_processing(model, tmp_path):
+    stored = {
+        "postprocessing_fns": ["remove_all_but_largest_component_from_segmentation"],
+        "postprocessing_kwargs": [{"labels_or_regions": [[2, 1], 2]}],
+    }
+    (model / "postprocessing.json").write_text(json.dumps(stored))
+    (source := find_source(str(model), tmp_path)).select(Selection(), print)
+    plan = compile_plan(source.describe("network", True, None, print)[0])
+    assert [op.values for op in plan.finish] == [(1, 2), (1,), (2,)]
+
+
+def test_plans_in_microns_are_warned_of(tmp_path):
+    plans = seeded.plans((16, 16, 16), (100, 100, 100), features=(4, 8))
+    spec, (network,), _ = described(
+        seeded.write_results(tmp_path, plans, seeded.dataset(2)), tmp_path
+    )
+    for mm, doubted in ((0.1, True), (11, False)):
+        result = segment(spec, noise(20, 20, 20), np.diag([mm, mm, mm, 1]), network)
+        assert ("implausible_spacing" in warned(result)) == doubted
 
 
 def test_a_region_is_named_for_what_the_later_ones_leave(tmp_path):

@@ -246,8 +246,7 @@ numpy.save("cleaned", apply_postprocessing(mask, [{name}] * 2, pickle.load(open(
     ("task", "flags", "scan", "labels"),
     [
         ("total", (), "fine ct", 110),
-        ("total", (), "ct in another order", 110),
-        ("total_3mm", ("--fast",), "ct", 90),
+        ("total_3mm", ("--fast",), "ct in another order", 90),
         ("total_3mm", ("--fast",), "thick slices", 70),
         ("total_mr", ("--task", "total_mr"), "mr", 45),
         ("total_mr_3mm", ("--task", "total_mr", "--fast"), "mr", 30),

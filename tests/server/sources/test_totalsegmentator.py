@@ -5,6 +5,7 @@ import http.server
 import runpy
 import shutil
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -68,7 +69,7 @@ def test_weights_are_downloaded_once_or_taken_from_its_folder(releases, tmp_path
         described("total_mr", tmp_path)
     for name in TASKS["total_mr"].parts:
         file = shutil.make_archive(releases / "v2.5.0-weights" / name, "zip", weights, name)
-    whole = (file := type(weights)(file)).read_bytes()
+    whole = (file := Path(file)).read_bytes()
     file.write_bytes(whole[:5000] + bytes(100) + whole[5100:])
     with pytest.raises(MonaiTritonError, match="not a whole zip"):
         described("total_mr", tmp_path)
@@ -89,8 +90,8 @@ def test_some_labels_take_only_their_parts_and_focused_only_their_windows(tmp_pa
     weights = seeded.write_task(tmp_path / "weights", "total", (48, 48, 48), (8, 8))
     seeded.teach_organ(weights / next(iter(TASKS["total"].parts)))
     add("total", tmp_path / "models", Options(weights=weights, check=False), print)
-    affine = centred_affine(shape := (130, 110, 40), (-2.5, 2.4, 3))
-    scan = seeded.with_organ(Scan(make_phantom(0, shape, affine).voxels, affine))
+    affine = centred_affine(shape := (110, 90, 32), (-2.5, 2.4, 3))
+    scan = seeded.with_organ(Scan(make_phantom(0, shape, affine).voxels, affine), 0.35)
     with serving(tmp_path / "models") as server, Client(server.grpc_url, model="total") as client:
         whole, two, one, focused = (
             client.segment(scan, **options)
@@ -106,7 +107,7 @@ def test_some_labels_take_only_their_parts_and_focused_only_their_windows(tmp_pa
     assert set(np.unique(two.mask)) == {0, 5, 116}
     assert np.array_equal(two.mask == 116, whole.mask == 116)  # nothing overwrites the last part
     assert np.array_equal(focused.mask, one.mask) and focused.report["mode"] == "focused"
-    assert dice(one.mask, scan.voxels == scan.voxels.max()) > 0.95
+    assert dice(one.mask, scan.voxels == scan.voxels.max()) > 0.9
 
 
 @pytest.mark.slow

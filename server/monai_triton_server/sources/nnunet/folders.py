@@ -1,6 +1,7 @@
 """Where nnU-Net's files lie, in a folder or a zip: configurations, their folds, and checkpoints."""
 
 import json
+import os
 import re
 import shutil
 import tempfile
@@ -29,12 +30,13 @@ class Results:
     folder: Place
     fold: str | None = None  # the one that the user's path has named
     checkpoint: str = FINAL
+    configuration: str | None = None  # as the user has named it
 
     @property
     def named(self) -> tuple[str, str]:
         """The trainer and the configuration, as far as the folder's name tells."""
         parts = self.folder.name.split("__")
-        return (parts[0], parts[-1]) if len(parts) > 2 else ("", self.folder.name)
+        return parts[0] if len(parts) > 2 else "", self.configuration or parts[-1]
 
     def read(self, name: str, folder: Place | None = None) -> Any:
         """One of its JSON files."""
@@ -96,7 +98,7 @@ class Results:
 
 def find(path: Path) -> list[Results]:
     """The configurations at or under `path`, which may also be a fold of one, or its checkpoint."""
-    whole = path.resolve()
+    whole = Path(os.path.abspath(path))  # a fold or a checkpoint may be a link to another disk
     fold = whole.parent if whole.suffix == ".pth" and whole.is_file() else whole
     if (named := _FOLD.fullmatch(fold.name)) and (fold.parent / PLANS).exists():
         return [Results(fold.parent, named[1], FINAL if fold == whole else whole.name)]

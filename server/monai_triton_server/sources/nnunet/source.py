@@ -1,6 +1,7 @@
 """nnU-Net's results as a `Source`."""
 
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -33,10 +34,16 @@ class NnunetSource:
 
     def select(self, selection: Selection, say: Say) -> None:
         """Reads the checkpoints, since they say which configuration they belong to."""
+        if selection.weights_key:
+            raise MonaiTritonError("--weights-key is not for nnU-Net, whose weights have one place")
         results = self._results(selection)
         self._model = model = Model.load(
             results, results.folds(selection.folds, say), self._scratch
         )
+        if results.configuration not in (None, model.training.configuration):
+            raise MonaiTritonError(
+                f"{self._text} holds {model.training.configuration}, and no {results.configuration}"
+            )
         self.name = f"{model.plans.dataset_name}_{model.training.configuration}"[:90]
         self._step = selection.step or _STEP
         self._mirror_axes = model.training.mirror_axes if selection.mirror else ()
@@ -48,6 +55,8 @@ class NnunetSource:
     def _results(self, selection: Selection) -> Results:
         wanted = selection.configuration
         chosen = [r for r in self._found if wanted in (None, r.named[1], r.folder.name)]
+        if wanted and len(self._found) == 1:  # its folder may have been renamed
+            chosen = chosen or [replace(self._found[0], configuration=wanted)]
         if len(chosen) != 1:
             names = [results.named[1] for results in self._found]
             if len(set(names)) < len(names):
@@ -59,14 +68,15 @@ class NnunetSource:
             raise MonaiTritonError(f"{self._text} holds {holds}; {cure}")
         if not (weights := selection.weights):
             return chosen[0]
-        if len(weights.parts) == 1:
+        if len(weights.parts) == 1 and not weights.exists():
             return replace(chosen[0], checkpoint=weights.name)
-        if [own.folder for own in find(weights)] != [chosen[0].folder]:
+        own = next(iter(find(weights)), None)
+        if not own or os.path.realpath(str(own.folder)) != os.path.realpath(str(chosen[0].folder)):
             raise MonaiTritonError(
                 f"{weights} is not in a fold of {chosen[0].folder.name}. For nnU-Net, --weights "
                 "names each fold's file, such as checkpoint_best.pth."
             )
-        return find(weights)[0]
+        return replace(own, configuration=chosen[0].configuration)
 
     def describe(
         self, network_name: str, keep_largest: bool, axis_order: str | None, say: Say
@@ -80,6 +90,9 @@ class NnunetSource:
         shape = (len(model.dataset.channel_names), *model.configuration.patch_size)
         order, classes = [orientation_step(axis_order)] if axis_order else [], model.dataset.classes
         try:
+            labels = steps.labels(model.dataset)
+            if keep_largest and self._unions:  # which take the place of the usual filter
+                self._unions += [(label.value,) for label in labels]
             spec = PipelineSpec(
                 input=own.input(),
                 preprocessing=(*order, *own.preprocessing()),
@@ -94,7 +107,7 @@ class NnunetSource:
                     *steps.decoding(model.dataset),
                     *(KeepLargestUnion(values=values).step() for values in self._unions),
                 ),
-                labels=steps.labels(model.dataset),
+                labels=labels,
                 keep_largest=keep_largest or bool(self._unions),
                 flips=own.flips(self._mirror_axes),  # type: ignore[arg-type]
             )

@@ -40,8 +40,14 @@ class TotalSegmentatorSource:
 
     def select(self, selection: Selection, say: Say) -> None:
         """Finds or downloads the parts, since their plans are among their files."""
-        if selection.configuration or selection.folds not in (None, ("0",)):
-            raise MonaiTritonError(f"{self.name} has one configuration, and only fold 0")
+        if (
+            selection.configuration
+            or selection.weights_key
+            or selection.folds not in (None, ("0",))
+        ):
+            raise MonaiTritonError(
+                f"{self.name} has one configuration, with the one set of weights of fold 0"
+            )
         say(_CREDIT)
         self._step = selection.step or STEP
         self._models = [self._part(name, selection.weights, say) for name in self._task.parts]
