@@ -183,4 +183,7 @@ def totalsegmentator_table(subject: Subject) -> str:
             ]
         )
     header = ["", "Wall time", "Ratio", "In the server", "Against all", "Windows"]
-    return table([*header, "Lowest Dice with the row above"], rows)
+    target = f"{their_wall / runs[0][0]:.1f}x" if _ON_GPU else "not measured, for want of one"
+    return table([*header, "Lowest Dice with the row above"], rows) + (
+        f"\n\nOn a GPU, the target for all labels is 12x, and the result is {target}."
+    )

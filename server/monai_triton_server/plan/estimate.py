@@ -38,6 +38,8 @@ def _part_bytes(part: Part, scan: Grid, inputs: int, maps: int) -> int:
         axis = part.tiling.slab_axis(grid.shape)
         slab = min(slab, max(SLAB_BYTES, slab * window[axis] // max(grid.shape[axis], 1)))
     total = resampled * 12 * inputs + slab
+    if window and part.tiling.step:  # its windows are large, and cross between three processes
+        total += 3 * 4 * part.classes * math.prod(window)
     both = math.prod(scan.shape) + resampled
     if maps and part.probabilities:
         late = part.probabilities.after_restore

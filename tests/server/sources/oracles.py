@@ -11,6 +11,8 @@ from PIL import Image
 from benchmarks.nnunet import programs
 from tests.support import run
 
+# Or page faults would take most of their time.
+KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**30)}
 ON_CPU = ("-device", "cpu", "-npp", "0", "-nps", "0")
 
 
@@ -29,7 +31,7 @@ def labels_in(file):
 
 def theirs(command):
     require_oracles()
-    run(*command.arguments, env=command.env)
+    run(*command.arguments, env=command.env | KEEP_MEMORY)
     return command.mask
 
 

@@ -53,7 +53,7 @@ def real(data, tmp_path_factory):
         "ct": [ct],
         "ct in another order": [turned(ct, "SLP")],
         "thick slices": [fine.slicer[60:400:2, 100:400:2, 20:100:3]],
-        "fine ct": [fine.slicer[:300, 100:380, 30:80]],
+        "fine ct": [fine.slicer[:220, 130:310, 40:75]],
         "ct and pet": [ct, nibabel.Nifti1Image(pet, ct.affine)],
         "mr": [mr],
         "three stripped mr": [
@@ -107,7 +107,7 @@ def test_published_plans(data, real, tmp_path, name, configuration, scan, labels
 class Case:
     scan: str
     patch: tuple = (32, 48, 40)
-    spacing_mm: tuple = (3.5, 2.4, 2.7)
+    spacing_mm: tuple = (5.5, 3.8, 4.3)
     schemes: tuple = ("CTNormalization",)
     reader: str = "SimpleITKIO"
     plans: dict = field(default_factory=dict)
@@ -140,7 +140,7 @@ REGIONS = {
 }
 ENSEMBLE = {"folds": (0, 1, 2), "mirror_axes": (0, 1, 2)}
 CASES = {
-    "folds and flips": Case("ct", spacing_mm=(4, 4, 4), training=ENSEMBLE),
+    "folds and flips": Case("ct", spacing_mm=(7.5, 5.5, 6.5), training=ENSEMBLE),
     "fewer of them": Case(
         "mr",
         schemes=Z_SCORE,
@@ -150,13 +150,13 @@ CASES = {
     ),
     "a transpose": Case("thick slices", plans=TRANSPOSED, training={"mirror_axes": (0, 1)}),
     "a transposed 2d": Case(
-        "mr", (48, 32), (2.2, 1.7), Z_SCORE, plans=TRANSPOSED, training={"mirror_axes": (1,)}
+        "mr", (16, 48), (3.7, 4.2), Z_SCORE, plans=TRANSPOSED, training={"mirror_axes": (1,)}
     ),
     "nibabel reorients": Case("ct in another order", reader="NibabelIOWithReorient"),
     "itk reorients": Case(
         "ct in another order", reader="SimpleITKIOWithReorient", plans=TRANSPOSED
     ),
-    "thick slices wanted": Case("ct", (16, 48, 48), (7.5, 2, 2), reader="NibabelIO"),
+    "thick slices wanted": Case("ct", (16, 48, 48), (13, 4, 4), reader="NibabelIO"),
     "regions, masked": Case(
         "three stripped mr",
         schemes=(*Z_SCORE, "RescaleTo01Normalization", "NoNormalization"),
@@ -199,6 +199,7 @@ def test_a_small_case_with_its_post_processing_and_probabilities(tmp_path):
     case = Case(
         "",
         (16, 32, 24),
+        (3.5, 2.4, 2.7),
         plans=TRANSPOSED,
         training={"folds": (0, 1), "mirror_axes": (2,)},
         labels=3,

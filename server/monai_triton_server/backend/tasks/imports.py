@@ -21,6 +21,8 @@ _ON_TORCH = """
     Invertd LookupRegionsd MapLabelValued MeanEnsembled NormalizeIntensityd Orientationd
     PickChannelsd ResizeWithPadOrCropd Resized ScaleIntensityRanged ScaleIntensityd SpatialPadd
     ThresholdIntensityd VoteEnsembled
+    CropNonzero KeepLargestUnion NormaliseChannels PaintRegions PermuteAxes ResizeByCentres
+    ResizeByFaces
 """.split()  # noqa: SIM905
 
 
