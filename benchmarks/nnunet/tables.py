@@ -21,13 +21,14 @@ from benchmarks.tables import duration, gigabytes, table
 from monai_triton import Client
 from monai_triton.core.scan import Scan
 from monai_triton_server.adding.add import Options, add
+from monai_triton_server.engine.mask.agreement import dice
 from monai_triton_server.sources.nnunet.tasks import TASKS
 
 _ON_GPU = torch.cuda.is_available()
 # In its own process, which for one scan is no slower than with workers.
 _FLAGS = ("-device", "cuda" if _ON_GPU else "cpu", "-npp", "0", "-nps", "0")
 _READER = "NibabelIO"
-_STOP_AT = 3.5  # times our peak; going on would only take more of the machine's memory
+_STOP_AT = 3.1  # times our peak; going on would only take more of the machine's memory
 
 
 def _saved(scan: Scan, file: Path) -> Path:
@@ -69,7 +70,9 @@ def _warm_up(client: Client, scan: Scan) -> None:
 def nnunet_table(subject: Subject) -> str:
     """A full-size plain network of 25 classes with two folds. A CPU gets fewer windows and flips."""
     folder, mirror_axes = subject.work / "nnunet", (0, 1, 2) if _ON_GPU else (2,)
-    plans = seeded.plans([128] * 3, [1.5 if _ON_GPU else 2.2] * 3, seeded.FULL_SIZE, reader=_READER)
+    plans = seeded.plans(
+        [128] * 3, (1.5, 1.5, 1.5) if _ON_GPU else (2.2, 3.2, 2.2), seeded.FULL_SIZE, reader=_READER
+    )
     model = seeded.write_results(
         folder / "results", plans, seeded.dataset(24), None, (0, 1), mirror_axes
     )
@@ -146,9 +149,9 @@ def totalsegmentator_table(subject: Subject) -> str:
     weights = seeded.write_task(folder / "weights", "total", [128] * 3, features)
     scan = seeded.with_organ(subject.scan)
     seeded.teach_organ(weights / next(iter(TASKS["total"].parts)))
-    file, rows = _saved(scan, folder / "ct.nii.gz"), []
+    file = _saved(scan, folder / "ct.nii.gz")
     requests = {
-        "all": [],
+        "All labels": [],
         "`--labels spleen`": ["--labels", "spleen"],
         "`--labels spleen --mode focused`": ["--labels", "spleen", "--mode", "focused"],
     }
@@ -160,30 +163,30 @@ def totalsegmentator_table(subject: Subject) -> str:
             _timed([*ours, "--json", *flags, "-o", folder / f"{number}.nii.gz"])
             for number, flags in enumerate(requests.values())
         ]
-    device = ("--device", "gpu" if _ON_GPU else "cpu")
-    command = programs.totalsegmentator(weights, file, folder / "home", "--ml", *device)
-    their_wall, _ = _timed(command.arguments, command.env)
-    expected, masks = _labels(command.mask), [_labels(folder / f"{n}.nii.gz") for n in range(3)]
-    rows.append(["`TotalSegmentator --ml`", duration(their_wall), "**1.0x**", "", "", "", ""])
-    whole_s = json.loads(runs[0][1])["seconds"]["total"]
-    for name, (wall, said), mask, other in zip(
-        requests, runs, masks, (expected, None, masks[1]), strict=True
-    ):
-        report = json.loads(said)
-        windows, server_s = report["windows"], report["seconds"]["total"]
-        rows.append(
-            [
-                f"`monai-triton segment`, {name}",
-                duration(wall),
-                f"**{their_wall / wall:.1f}x**",
-                duration(server_s),
-                f"{whole_s / server_s:.1f}x",
-                str(windows["run"] + windows.get("scout", 0)),
-                "" if other is None else _agreement(mask, other),
-            ]
+    masks = [_labels(folder / f"{number}.nii.gz") for number in range(len(runs))]
+    reports = [json.loads(said) for _, said in runs]
+    server_s = [report["seconds"]["total"] for report in reports]
+    rows = [
+        [
+            name,
+            duration(runs[at][0]),
+            duration(server_s[at]),
+            f"**{server_s[0] / server_s[at]:.1f}x**",
+            reports[at]["windows"]["run"],
+            reports[at]["windows"].get("scout", 0),
+        ]
+        for at, name in enumerate(requests)
+    ]
+    beside = "That is not measured, for want of a GPU."
+    if _ON_GPU:
+        command = programs.totalsegmentator(weights, file, folder / "home", "--ml")
+        their_wall, _ = _timed(command.arguments, command.env)
+        beside = (
+            f"It takes {duration(their_wall)}, which is **{their_wall / runs[0][0]:.1f}x**. The "
+            f"lowest Dice with its mask is {_agreement(masks[0], _labels(command.mask))}."
         )
-    header = ["", "Wall time", "Ratio", "In the server", "Against all", "Windows"]
-    target = f"{their_wall / runs[0][0]:.1f}x" if _ON_GPU else "not measured, for want of one"
-    return table([*header, "Lowest Dice with the row above"], rows) + (
-        f"\n\nOn a GPU, the target for all labels is 12x, and the result is {target}."
+    header = ["`monai-triton segment`", "Wall time", "In the server", "Against all", "Windows"]
+    return table([*header, "Scout's"], rows) + (
+        f"\n\nThe focused mask's Dice with the exact one is {dice(masks[2], masks[1]):.5f}. On a GPU, "
+        f"the target for all labels is 12x as fast as `TotalSegmentator --ml`. {beside}"
     )
