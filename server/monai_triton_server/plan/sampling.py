@@ -5,6 +5,7 @@ source voxels, its taps. Taps of taps are taps again, so a chain of moves compos
 """
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -109,6 +110,8 @@ class Move:
     source: Grid
     target: Grid
     interpolates: bool = False
+    # Gives the target's voxels from the source's, where `there` would round them otherwise.
+    carry: Callable[[torch.Tensor], torch.Tensor] | None = None
 
     @property
     def is_separable(self) -> bool:

@@ -40,11 +40,10 @@ def test_thick_slices_are_resized_one_by_one():
 
 
 def test_by_centres_the_fractions_are_dropped_and_labels_go_back_whole():
-    found = prepared(ResizeByCentres(spacing_mm=(1.5, 1.5, 1.5)), (0.8, 3, 2.5))
-    expected = ndimage.zoom(VOXELS, np.divide((0.8, 3, 2.5), 1.5), order=1, mode="nearest")
-    assert (
-        found.image[0].numpy() != (expected + 1e-9 * np.sign(expected)).astype(int)
-    ).mean() < 2e-3
+    voxels, spacing_mm = VOXELS.clip(-100, None), np.float32([0.8, 3, 2.5])  # with equal neighbours
+    found = prepared(ResizeByCentres(spacing_mm=(1.5, 1.5, 1.5)), spacing_mm, voxels)
+    expected = ndimage.zoom(voxels, spacing_mm.astype(float) / 1.5, order=1, mode="nearest")
+    assert np.array_equal(found.image[0], expected.astype(int))
     labels = np.random.default_rng(1).integers(0, 118, expected.shape, np.uint8)
     back = ndimage.zoom(labels, np.divide(VOXELS.shape, labels.shape), order=0, mode="nearest")
     assert np.array_equal(found.restore_labels(torch.from_numpy(labels)[None])[0], back)

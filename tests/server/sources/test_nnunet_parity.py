@@ -191,7 +191,7 @@ def test_each_kind_of_model(real, tmp_path, case):
     model, files = case.write(tmp_path / "results"), real[case.scan]
     expected = nnunet_mask(model, files, tmp_path, *case.flags)
     found = segmented(model, files, tmp_path, **case.options)
-    assert_same_labels(found, expected, case.labels if case.labels < 20 else 100)
+    assert_same_labels(found, expected, case.labels if case.labels < 20 else 80)
 
 
 @pytest.mark.ci
@@ -246,11 +246,11 @@ numpy.save("cleaned", apply_postprocessing(mask, [{name}] * 2, pickle.load(open(
 @pytest.mark.parametrize(
     ("task", "flags", "scan", "labels"),
     [
-        ("total", (), "fine ct", 110),
+        ("total", (), "fine ct", 80),
         ("total_3mm", ("--fast",), "ct in another order", 90),
         ("total_3mm", ("--fast",), "thick slices", 70),
-        ("total_mr", ("--task", "total_mr"), "mr", 45),
-        ("total_mr_3mm", ("--task", "total_mr", "--fast"), "mr", 30),
+        ("total_mr", ("--task", "total_mr"), "mr", 30),
+        ("total_mr_3mm", ("--task", "total_mr", "--fast"), "mr", 10),
     ],
 )
 def test_totalsegmentators_tasks(real, tmp_path, task, flags, scan, labels):

@@ -90,7 +90,10 @@ class Prepared:
             return
         following = op.then(move, lambda: self.image)
         self._way.append(move)
-        self._waiting.append(move)
+        if move.carry:
+            self._image = move.carry(self.image)
+        else:
+            self._waiting.append(move)
         self.grid = move.target
         if following:
             self._image = following(self.image)

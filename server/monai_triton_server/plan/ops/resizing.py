@@ -3,12 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from nibabel.affines import from_matvec, voxel_sizes
+from numpy.typing import NDArray
 from pydantic import field_validator
 from typing_extensions import override
 
@@ -22,7 +24,7 @@ _AXES = (0, 1, 2)
 _ANISOTROPY = (
     3  # slices that are over so many times as thick as their pixels are resized one by one
 )
-_NOISE = 1e-3  # of float32, in interpolating whole numbers of a CT's size
+_CPU_CHUNK_VALUES, _GPU_CHUNK_VALUES = 2**19, 2**24
 
 
 class PermuteAxes(OwnOp, Geometric):
@@ -133,7 +135,7 @@ class ResizeByFaces(OwnOp, Geometric):
         target, (own, wanted) = self.target(grid), self._spacings(grid)
         forth = self.there.taps(grid, target, self.there.slice_axis(own, wanted))
         home = self.back.taps(target, grid, self.back.slice_axis(wanted, own))
-        return _Scaling(grid, target, True, forth, home)
+        return _Scaling(grid, target, True, None, forth, home)
 
     @override
     def then(self, move: Move, voxels: Voxels) -> Intensity | None:
@@ -168,18 +170,40 @@ class ResizeByCentres(OwnOp, Geometric):
 
     @override
     def move(self, grid: Grid, voxels: Voxels) -> Move:
-        def positions(size: int, wanted: int) -> np.typing.NDArray[np.float64]:
-            return np.arange(wanted) * ((size - 1) / max(wanted - 1, 1))
-
         target = self.target(grid)
         sizes = list(zip(grid.shape, target.shape, strict=True))
-        forth = tuple(Taps.linear(positions(n, m), n) for n, m in sizes)
-        home = tuple(Taps.nearest(positions(m, n), m) for n, m in sizes)
-        return _Scaling(grid, target, True, forth, home)
+        forth = tuple(Taps.linear(_centres(n, m), n) for n, m in sizes)
+        home = tuple(Taps.nearest(_centres(m, n), m) for n, m in sizes)
+        return _Scaling(grid, target, True, partial(_truncated, target.shape), forth, home)
 
-    @override
-    def then(self, move: Move, voxels: Voxels) -> Intensity:
-        return _Truncate()
+
+def _centres(size: int, wanted: int) -> NDArray[np.float64]:
+    return (np.arange(wanted) * ((size - 1) / max(wanted - 1, 1))).clip(0, size - 1)
+
+
+def _truncated(shape: Sequence[int], image: torch.Tensor) -> torch.Tensor:
+    """With SciPy's products and sums, in its order and in float64.
+
+    Between equal voxels, their rounding decides whether a value stays or falls by one.
+    """
+    taps = []
+    for axis, (size, wanted) in enumerate(zip(image.shape[1:], shape, strict=True)):
+        centres = torch.from_numpy(_centres(size, wanted)).to(image.device)
+        below, share = centres.long(), (1 - centres.frac()).view(-1, *[1] * (2 - axis))
+        taps.append([(below, share), ((below + 1).clamp_(max=size - 1), 1 - share)])
+    target = image.new_empty((len(image), *shape))
+    plane = max(image[:, 0].numel(), target[:, 0].numel())
+    step = max((_CPU_CHUNK_VALUES if image.is_cpu else _GPU_CHUNK_VALUES) // plane, 1)
+    for rows in (slice(first, first + step) for first in range(0, shape[0], step)):
+        total = torch.zeros_like(target[:, rows], dtype=torch.float64)
+        for x, of_x in taps[0]:
+            planes = image.index_select(1, x[rows]).double().mul_(of_x[rows])
+            for y, of_y in taps[1]:
+                lines = planes.index_select(2, y).mul_(of_y)
+                for z, of_z in taps[2]:
+                    total += lines.gather(3, z.expand_as(total)).mul_(of_z)
+        target[:, rows] = total.trunc_()
+    return target
 
 
 @dataclass(frozen=True)
@@ -190,12 +214,6 @@ class _Clamp(Intensity):
     @override
     def __call__(self, image: torch.Tensor) -> torch.Tensor:
         return image.clamp_(self.low, self.high)
-
-
-class _Truncate(Intensity):
-    @override
-    def __call__(self, image: torch.Tensor) -> torch.Tensor:
-        return image.add_(image.sign(), alpha=_NOISE).trunc_()
 
 
 def header_spacing_mm(grid: Grid) -> list[float]:
