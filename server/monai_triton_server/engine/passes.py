@@ -54,6 +54,7 @@ class Passes:
         self._new, self._structures, self._watch = new, structures, watch
         self._image = prepared.image
         self._windows = Windows.over(self._image.shape[1:], part.tiling)
+        self._channels = part.classes * max(part.tiling.half_sums, 1)
         self._fast_sighting: Sighting | None = None
         self.ran_all = False
         # What the scout saw of each filtered label where no voxel was settled.
@@ -170,7 +171,7 @@ class Passes:
             blank = self._image.new_full((self._part.classes, 1, 1, 1), -BLANK)
             blank[: focus.threshold is None].fill_(BLANK)  # the background's own class
             blank = blank.expand(-1, *windows.size)
-        if decoder.needs_slabs or slab_fits(windows, self._part.classes):
+        if decoder.needs_slabs or slab_fits(windows, self._channels):
             results = self._held.results(windows, chosen, blank, hold=hold)
             self._in_slabs(results, windows, decoder, readers)
             return decoder
@@ -189,7 +190,7 @@ class Passes:
         decoder: Decoder,
         readers: Sequence[Reader],
     ) -> None:
-        for first, scores in blend(results, windows, self._part.classes, self._image.device):
+        for first, scores in blend(results, windows, self._channels, self._image.device):
             self._watch.lap("network")
             decoder.add_slab(first, scores)
             for reader in readers:

@@ -17,7 +17,14 @@ from monai_triton_server.engine.mask.probabilities import ProbabilityMaps
 from monai_triton_server.engine.mask.regions import Mask
 from monai_triton_server.engine.observer import Watch
 from monai_triton_server.engine.passes import NewDecoder, Passes, Reader, batch_size
-from monai_triton_server.engine.scores import FiniteNetwork, Network, averaged, mirrored, on_slices
+from monai_triton_server.engine.scores import (
+    FiniteNetwork,
+    Network,
+    averaged,
+    mirrored,
+    on_slices,
+    side_by_side,
+)
 from monai_triton_server.engine.tiling.gaussian import HIGHEST_IN_HALF, rounded_as_nnunet
 from monai_triton_server.plan.grid import Grid
 from monai_triton_server.plan.labels import Place
@@ -80,8 +87,7 @@ class Run:
     def _fold(self, part: Part, network: Network, device: torch.device) -> Network:
         """One fold with all its flips, for windows of three axes."""
         fold = on_slices(self._watch.follow(network), part.tiling.slice_axis)
-        fold = mirrored(fold, part.mirror_axes, batch_size(part, device))
-        return rounded_as_nnunet(fold) if part.tiling.step and not part.tiling.half_sums else fold
+        return mirrored(fold, part.mirror_axes, batch_size(part, device))
 
     def _part(self, part: Part, folds: list[Network], scan: torch.Tensor, grid: Grid) -> Mask:
         prepared = prepare(part.prepare, scan, grid)
@@ -136,6 +142,13 @@ class Run:
         assert total is not None
         return total
 
+    def _joined_folds(self, part: Part, folds: list[Network]) -> FiniteNetwork:
+        self._watch.inputs_per_window = len(folds) * 2 ** len(part.mirror_axes)
+        if part.tiling.half_sums:
+            return FiniteNetwork(self._watch.count(side_by_side(folds)), HIGHEST_IN_HALF)
+        each = list(map(rounded_as_nnunet, folds)) if part.tiling.step else folds
+        return FiniteNetwork(self._watch.count(averaged(each, part.shares)))
+
     def _decoded(
         self,
         part: Part,
@@ -144,10 +157,11 @@ class Run:
         folds: list[Network],
         readers: Sequence[Reader],
     ) -> Mask:
-        highest = HIGHEST_IN_HALF if part.tiling.half_sums else None
-        network = FiniteNetwork(self._watch.count(averaged(folds, part.shares)), highest)
-        self._watch.inputs_per_window = len(folds) * 2 ** len(part.mirror_axes)
         mode = self._wanted.mode if self._wanted.mode in part.modes else "exact"
+        if mode == "exact" or len(folds) == 1:  # a scout reads one score for each class
+            tiling = part.tiling.for_folds(len(folds), part.classes, prepared.grid.shape)
+            part = replace(part, tiling=tiling)
+        network = self._joined_folds(part, folds)
         focus = part.focus if mode != "exact" else None
         structures = focus.structures(self._wanted.places, self._keep_largest) if focus else []
         passes = Passes(part, prepared, network, new, structures, self._watch)

@@ -56,6 +56,23 @@ def averaged(folds: Sequence[Network], shares: Sequence[float] | None = None) ->
     return mean if len(folds) > 1 else folds[0]
 
 
+def side_by_side(folds: Sequence[Network]) -> Network:
+    """All the folds' scores, one fold's classes after another's."""
+
+    def joined(batch: torch.Tensor) -> torch.Tensor:
+        scores = None
+        for number, fold in enumerate(folds):
+            own = fold(batch)  # which is valid only until the next call
+            if scores is None:
+                scores = own.new_empty((len(own), len(folds), *own.shape[1:]))
+            scores[:, number] = own
+            del own
+        assert scores is not None
+        return scores.flatten(1, 2)
+
+    return joined if len(folds) > 1 else folds[0]
+
+
 def on_slices(network: Network, axis: int | None) -> Network:
     """With an `axis`: a 2-D network, for windows that are one voxel deep along it."""
     if axis is None:

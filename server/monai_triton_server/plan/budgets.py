@@ -6,3 +6,5 @@ SLAB_BYTES = 256 * 2**20
 TILE_BYTES = 160 * 2**20
 # Focused mode holds this much of the scores of the windows that it has run.
 HELD_BYTES = 256 * 2**20
+# nnU-Net's folds are blended apart while that takes this much, and otherwise averaged first.
+FOLD_SUMS_BYTES = 2**30

@@ -57,7 +57,7 @@ def compile_plan(spec: PipelineSpec, export: Export | None = None) -> Plan:
     before = [_build(step, planar) for step in spec.preprocessing]
     prepare = _preparation(spec.preprocessing, before, of_volumes=segmenting and not planar)
     networks = (spec.network,) * spec.network.folds
-    tiling = _for_folds(compile_tiling(spec.inferer, planar), len(networks))
+    tiling = compile_tiling(spec.inferer, planar)
     part = Part(prepare, tiling, networks, Decode(()), mirror_axes=spec.flips)
     finish: tuple[KeepLargest, ...] = ()
     if segmenting:
@@ -117,16 +117,12 @@ def _one_of_several(model: Part, own: StoredPart, spec: PipelineSpec) -> Part:
     return replace(
         model,
         prepare=_preparation(own.preprocessing, built, of_volumes=True),
-        tiling=_for_folds(compile_tiling(own.inferer or spec.inferer), folds),
+        tiling=compile_tiling(own.inferer or spec.inferer),
         networks=model.networks[:folds],
         label_map=own.values,
         probabilities=None,
         focus=model.focus and model.focus.of_part(own.values, reduced_scout=own.reduced_scout),
     )
-
-
-def _for_folds(tiling: Tiling, folds: int) -> Tiling:
-    return tiling.model_copy(update={"half_sums": bool(tiling.step) and folds == 1})
 
 
 def _spacing_mm(before: Sequence[_Built]) -> tuple[float, ...] | None:
@@ -145,8 +141,8 @@ def compile_tiling(inferer: Step, planar: bool = False) -> Tiling:
     name, arguments = _name_and_arguments(inferer)
     if name not in (*_INFERERS, EVEN_WINDOWS):
         raise SpecError(f"the inferer {name} cannot be served; {', '.join(_INFERERS)} can")
-    if (name == EVEN_WINDOWS) != ("step" in arguments):
-        raise SpecError(f"{EVEN_WINDOWS} needs a step, and no other inferer takes one")
+    if (name == EVEN_WINDOWS) != ("step" in arguments) or "half_sums" in arguments:
+        raise SpecError(f"only {EVEN_WINDOWS} has a step, and no inferer states its half_sums")
     if name != EVEN_WINDOWS and (planar or name == "SliceInferer"):
         axis, size = 2 if planar else arguments.pop("spatial_dim", 0), arguments.get("roi_size", -1)
         size = list(size) if isinstance(size, list) else [size] * 2
@@ -278,7 +274,9 @@ def _decode(ops: tuple[DecodeOp, ...], part: Part) -> Decode:
     choice = following[1] if following[:1] == (Restore(nearest=False),) and following[1:] else None
     streamed = None
     if (part.classes > 1 and isinstance(choice, Argmax)) or isinstance(choice, PaintRegions):
-        streamed = Streamed(activation, choice, following[2:], bool(part.tiling.step))
+        resizes = (op for op in part.prepare if isinstance(op, ResizeByFaces))
+        in_half = any(op.back.rounding == "scipy" for op in resizes)
+        streamed = Streamed(activation, choice, following[2:], in_half)
     return Decode(per_voxel, ops[len(per_voxel) :], streamed)
 
 

@@ -2,7 +2,7 @@
 
 import math
 
-from monai_triton_server.plan.budgets import SLAB_BYTES
+from monai_triton_server.plan.budgets import FOLD_SUMS_BYTES, SLAB_BYTES
 from monai_triton_server.plan.grid import Grid
 from monai_triton_server.plan.ops.base import Geometric
 from monai_triton_server.plan.ops.decoding import Argmax
@@ -35,11 +35,12 @@ def _part_bytes(part: Part, scan: Grid, inputs: int, maps: int) -> int:
     resampled = max(largest, math.prod(grid.shape))
     slab = resampled * 4 * (part.classes + 1)
     if window := part.tiling.window:
-        axis = part.tiling.slab_axis(grid.shape)
+        tiling = part.tiling.for_folds(len(part.networks), part.classes, grid.shape)
+        axis = tiling.slab_axis(grid.shape)
         slab = min(slab, max(SLAB_BYTES, slab * window[axis] // max(grid.shape[axis], 1)))
     total = resampled * 12 * inputs + slab
     if window and part.tiling.step:  # its windows are large, and cross between three processes
-        total += 3 * 4 * part.classes * math.prod(window)
+        total += 3 * 4 * part.classes * math.prod(window) + FOLD_SUMS_BYTES * (tiling.half_sums > 1)
     both = math.prod(scan.shape) + resampled
     if maps and part.probabilities:
         late = part.probabilities.after_restore

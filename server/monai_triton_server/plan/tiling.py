@@ -1,10 +1,12 @@
 """How an image is cut into the network's windows, and how their scores are blended."""
 
+import math
 from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt
 
+from monai_triton_server.plan.budgets import FOLD_SUMS_BYTES
 from monai_triton_server.plan.stored import Frozen
 
 _MOST_FOR_ORDER = 4  # times the thinnest slab
@@ -28,9 +30,8 @@ class Tiling(Frozen):
     slice_axis: Literal[0, 1, 2] | None = None
     # nnU-Net's windows, with its own weights: spread evenly, at most this share of a side apart.
     step: Annotated[float, Field(gt=0, le=1)] | None = None
-    # Whether their sums are rounded just as nnU-Net's are, which is in half precision. It has
-    # sums for each fold, so with several folds that would take several times the memory.
-    half_sums: bool = False
+    # For how many folds there are sums of their own, in half precision, as in nnU-Net: `for_folds`.
+    half_sums: int = 0
 
     @property
     def window(self) -> tuple[int, ...] | None:
@@ -49,3 +50,13 @@ class Tiling(Frozen):
         # How half sums are rounded depends on the windows' order, which is worth some memory.
         in_order = self.half_sums and max(counts) <= _MOST_FOR_ORDER * max(counts[0], 1)
         return 0 if in_order else counts.index(max(counts))
+
+    def for_folds(self, folds: int, classes: int, shape: Sequence[int]) -> "Tiling":
+        """With nnU-Net's own sums, unless those of several folds would take too much memory."""
+        if not (self.step and self.window):
+            return self
+        own = self.model_copy(update={"half_sums": folds})
+        axis = own.slab_axis(shape)
+        slab = math.prod(shape) // shape[axis] * min(self.window[axis], shape[axis])
+        needed = folds * classes * (2 * slab + 4 * math.prod(self.window))
+        return own if folds == 1 or needed <= FOLD_SUMS_BYTES else self

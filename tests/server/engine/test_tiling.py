@@ -119,6 +119,12 @@ def test_boxes_that_share_sides_each_get_their_own_maximum(shape, roi):
 
 @pytest.mark.parametrize("axis", range(3))
 def test_nnunets_slab_does_not_grow_with_a_scans_length(axis):
-    tiling = Tiling(roi_size=64, step=0.5, half_sums=True)
+    tiling = Tiling(roi_size=64, step=0.5).for_folds(1, 118, (128, 128, 128))
     shape = [2000 if along == axis else 128 for along in range(3)]
     assert (tiling.slab_axis(shape), tiling.slab_axis((100, 200, 200))) == (axis, 0)
+
+
+def test_folds_have_sums_of_their_own_only_while_those_are_small():
+    tiling, shape = Tiling(roi_size=128, step=0.5), (400, 260, 260)
+    kinds = ((5, 3), (5, 118), (1, 118))
+    assert [tiling.for_folds(*kind, shape).half_sums for kind in kinds] == [5, 0, 1]

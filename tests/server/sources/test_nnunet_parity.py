@@ -8,15 +8,21 @@ from dataclasses import dataclass, field
 import nibabel
 import numpy as np
 import pytest
+import torch
 from nibabel.orientations import axcodes2ornt, io_orientation, ornt_transform
 from PIL import Image
 
 from benchmarks.nnunet import programs, seeded
 from monai_triton import Client
 from monai_triton_server.adding.add import Options, add
+from monai_triton_server.engine.segment import Request, Segmenter
+from monai_triton_server.plan import tiling
+from monai_triton_server.plan.compiler import compile_plan
 from tests.server.sources.oracles import assert_same_labels, labels_in, nnunet_mask, theirs
+from tests.server.sources.test_nnunet import described
 from tests.support import left_flank, run, save_nifti, serving
 from tests.support.cohort import command
+from tests.support.engine import CPU
 
 
 def segmented(source, files, folder, *flags, **options):
@@ -140,7 +146,7 @@ REGIONS = {
 }
 ENSEMBLE = {"folds": (0, 1, 2), "mirror_axes": (0, 1, 2)}
 CASES = {
-    "folds and flips": Case("ct", spacing_mm=(7.5, 5.5, 6.5), training=ENSEMBLE),
+    "folds and flips": Case("ct", spacing_mm=(7.5, 5.5, 6.5), training=ENSEMBLE, labels=14),
     "fewer of them": Case(
         "mr",
         schemes=Z_SCORE,
@@ -221,6 +227,19 @@ def test_a_small_case_with_its_post_processing_and_probabilities(tmp_path):
     expected = np.load(tmp_path / "out/case.npz")["probabilities"][1:].transpose(0, 3, 2, 1)
     assert np.abs(result.probabilities - expected).mean() < 1e-3 and not expected[:, :3].any()
     assert not result.probabilities[:, :3].any()
+
+
+@pytest.mark.slow
+def test_folds_that_are_averaged_first_to_save_memory(real, tmp_path, monkeypatch):
+    model = Case("ct", training={"folds": (0, 1)}).write(tmp_path / "results")
+    expected = nnunet_mask(model, real["ct"], tmp_path)
+    monkeypatch.setattr(tiling, "FOLD_SUMS_BYTES", 0)
+    spec, networks, _ = described(model, tmp_path)
+    scan = nibabel.load(*real["ct"])
+    request = Request(torch.from_numpy(scan.get_fdata(dtype=np.float32)[None].copy()), scan.affine)
+    assert_same_labels(
+        Segmenter(compile_plan(spec), CPU)(request, networks).mask[0].numpy(), expected, 5
+    )
 
 
 def post_processed(model, unions, folder):

@@ -93,19 +93,14 @@ def test_some_labels_take_only_their_parts_and_focused_only_their_windows(tmp_pa
     affine = centred_affine(shape := (110, 90, 32), (-2.5, 2.4, 3))
     scan = seeded.with_organ(Scan(make_phantom(0, shape, affine).voxels, affine), 0.35)
     with serving(tmp_path / "models") as server, Client(server.grpc_url, model="total") as client:
-        whole, two, one, focused = (
-            client.segment(scan, **options)
-            for options in (
-                {},
-                {"labels": ["liver", "sternum"]},
-                {"labels": "spleen"},
-                {"labels": "spleen", "mode": "focused"},
-            )
-        )
+        whole = client.segment(scan)
+        rib = max(whole.report["labels"][91:], key=lambda label: label["voxels"])["value"]
+        two, one = (client.segment(scan, labels=labels) for labels in (["spleen", rib], "spleen"))
+        focused = client.segment(scan, labels="spleen", mode="focused")
     runs = [result.report["windows"]["run"] for result in (whole, two, one, focused)]
     assert runs[:3] == [5 * runs[2], 2 * runs[2], runs[2]] and runs[3] <= runs[2] / 2
-    assert set(np.unique(two.mask)) == {0, 5, 116}
-    assert np.array_equal(two.mask == 116, whole.mask == 116)  # nothing overwrites the last part
+    assert set(np.unique(two.mask)) == {0, 1, rib}
+    assert np.array_equal(two.mask == rib, whole.mask == rib)  # nothing overwrites the last part
     assert np.array_equal(focused.mask, one.mask) and focused.report["mode"] == "focused"
     assert dice(one.mask, scan.voxels == scan.voxels.max()) > 0.9
 

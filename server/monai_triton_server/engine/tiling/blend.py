@@ -1,5 +1,6 @@
 """Blend overlapping windows as the model's own inferer does, handing on each slab as soon as it is final."""
 
+import functools
 import math
 from collections.abc import Iterable, Iterator
 
@@ -38,7 +39,8 @@ class Weighting:
     """Weighted sums of scores, with one more channel that sums the weights."""
 
     def __init__(self, windows: Windows, device: torch.device) -> None:
-        self.dtype = torch.float16 if windows.tiling.half_sums else torch.float32
+        self._folds = windows.tiling.half_sums
+        self.dtype = torch.float16 if self._folds else torch.float32
         self._importance = None
         if windows.tiling.step:
             self._importance = gaussian(windows.size, device)
@@ -56,12 +58,14 @@ class Weighting:
             sums[:-1].addcmul_(crop(scores, part), weights)
             sums[-1:].add_(weights)
 
-    @staticmethod
-    def mean(sums: torch.Tensor) -> torch.Tensor:
+    def mean(self, sums: torch.Tensor) -> torch.Tensor:
         """The blended scores in float32, made in place if they can be."""
-        if sums.dtype == torch.float32:
+        if not self._folds:
             return sums[:-1].div_(sums[-1:].clamp_(min=1e-20))
-        return sums[:-1].div_(sums[-1:]).float().clamp_(-BLANK, BLANK)  # which was infinite there
+        total, *others = sums[:-1].div_(sums[-1:]).chunk(self._folds)
+        if others:
+            functools.reduce(torch.Tensor.add_, others, total).div_(self._folds)
+        return total.float().clamp_(-BLANK, BLANK)  # which is infinite in half precision
 
 
 def blend(

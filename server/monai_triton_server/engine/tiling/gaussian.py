@@ -23,8 +23,8 @@ def gaussian(size: tuple[int, ...], device: torch.device) -> torch.Tensor:
 def rounded_as_nnunet(fold: Network) -> Network:
     """Towards a window's corners the weights are so small that a weighted score keeps few digits.
 
-    Where no other window overlaps, that rounding decides nnU-Net's labels, so where folds are blended
-    together, in float32, it is repeated for each of them.
+    Where no other window overlaps, that rounding decides nnU-Net's labels, so where folds are averaged
+    before they are blended, it is repeated for each of them.
     """
 
     def rounded(batch: torch.Tensor) -> torch.Tensor:
