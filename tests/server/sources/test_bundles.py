@@ -121,6 +121,9 @@ def test_add_needs_nothing_of_a_source_but_its_interface(spec, tmp_path, monkeyp
 
         name, recipe = "threshold", Recipe()
 
+        def select(self, selection, say):
+            assert selection.folds is None
+
         def describe(self, network_name, *_):
             network = spec.network.model_copy(update={"model": network_name})
             steps = {"preprocessing": spec.preprocessing[-1:], "postprocessing": (ARGMAX,)}
