@@ -62,11 +62,11 @@ def _by_matrix(volume: torch.Tensor, dim: int, taps: Taps) -> torch.Tensor:
     source = volume.reshape(outer, volume.shape[dim], -1)
     target = source.new_empty((outer, len(taps), source.shape[2]))
     step = _MATRIX_ROWS if volume.is_cpu else len(taps)
-    for first in range(0, len(taps), step):
-        some, read = taps.rows(slice(first, first + step))
+    for rows in (slice(first, first + step) for first in range(0, len(taps), step)):
+        some, read = taps.rows(rows)
         weights = np.zeros((len(some), read.stop - read.start), np.float32)
         np.add.at(weights, (np.arange(len(some))[:, None], some.indices), some.weights)
-        matrix, rows = _upload(weights, volume), slice(first, first + step)
+        matrix = _upload(weights, volume)
         if source.shape[2] == 1:
             target[:, rows, 0] = source[:, read, 0] @ matrix.T
         else:

@@ -26,10 +26,10 @@ class TorchScriptExporter(Exporter):
 
     def write(self, network: nn.Module, file: Path, trial: Trial) -> bool:
         """With a copy in half precision, if it was trained so, or is purely local and survives that."""
-        example = probes.noise(1, *self.shape)
         if self.trained_in_half:  # which a CPU would take minutes to try
             to_torchscript(network, trial.sample[:1], half=True).save(str(file))
             return True
+        example = probes.noise(1, *self.shape)
         half = bool(trial.stride) and survives_half(network, trial.sample[:1], trial.input_range)
         module = to_torchscript(network, example, half=half)
         # Tracing can freeze a dtype that the network's own code takes from its input.
