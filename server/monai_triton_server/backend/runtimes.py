@@ -15,6 +15,7 @@ from monai_triton_server.backend.heap import Heap, release_freed_memory
 from monai_triton_server.backend.tensors import Requests, Responses
 from monai_triton_server.engine import memory
 from monai_triton_server.engine.faults import cause_of, is_out_of_memory
+from monai_triton_server.plan.budgets import SLAB_BYTES
 from monai_triton_server.runtimes import RUNTIMES
 from monai_triton_server.runtimes.base import Loading, Run
 
@@ -64,6 +65,8 @@ class StandIn:
             for name in self._inputs
         }
         outputs = self._run({n: torch.cat(p) if len(p) > 1 else p[0] for n, p in parts.items()})
+        if any(output.is_cpu and output.nbytes > SLAB_BYTES for output in outputs):
+            release_freed_memory()  # Triton copies it twice, and no hole would hold such a copy
         sizes = [len(part) for part in parts[self._inputs[0]]]
         shares = [o.split(sizes) if len(requests) > 1 else [o] for o in outputs]
         return [self._answer(r, [share[i] for share in shares]) for i, r in enumerate(requests)]

@@ -54,8 +54,11 @@ class Weighting:
             sums[:-1].add_(crop(scores, part))
             sums[-1:].add_(1)
         else:
-            weights = crop(self._importance, part)
-            sums[:-1].addcmul_(crop(scores, part), weights)
+            weights, own = crop(self._importance, part), crop(scores, part)
+            # To add to half precision, the CPU makes two float32 copies of all that it is given.
+            at_once = 1 if self._folds and sums.is_cpu else len(own)
+            for total, values in zip(sums[:-1].split(at_once), own.split(at_once), strict=True):
+                total.addcmul_(values, weights)
             sums[-1:].add_(weights)
 
     def mean(self, sums: torch.Tensor) -> torch.Tensor:
