@@ -60,6 +60,7 @@ def url(tmp_path_factory):
         "difference": ([0, 0, 0.1, -0.1], [0, -5], ["background", "lesion"], argmax),
         "grey": ([0, 0.1], [0, -5], ["background", "cell"], argmax, 2),
         "red": ([0, 0, 0, 0.1, 0, 0], [0, -5], ["background", "cell"], argmax, 2),
+        "alpha": ([0, 0, 0, 0, 0.1, 0, 0, 0.1], [0, -30], ["background", "cell"], argmax, 2),
     }
     for name, arguments in models.items():
         bundle = linear_bundle(top / name, *arguments)
@@ -232,13 +233,15 @@ def test_a_picture_has_no_millimetres_and_the_models_channels(client, tmp_path):
     colours = np.stack([PLANE * 100, 0 * PLANE, 200 + PLANE])
     Image.fromarray(colours.T).save(tmp_path / "colour.png")
     Image.fromarray(colours[0].T).convert("RGB").save(tmp_path / "grey.png")
-    for name, model in (("colour.png", "red"), ("grey.png", "grey")):
+    Image.fromarray(colours.T).convert("RGBA").save(tmp_path / "opaque.png")
+    for name, model in (("colour.png", "red"), ("grey.png", "grey"), ("opaque.png", "alpha")):
         result = client.segment(tmp_path / name, model=model)
         (entry,) = result.report["labels"]
         assert np.array_equal(result.mask, PLANE) and entry["voxels"] == PLANE.sum()
         assert entry["volume_ml"] is entry["extent_mm"] is entry["centroid_mm"] is None
-    with pytest.raises(ScanError, match="takes 1 channel"):
-        client.segment(tmp_path / "colour.png", model="grey")
+    for model in ("grey", "alpha"):
+        with pytest.raises(ScanError, match=r"takes [14] channel"):
+            client.segment(tmp_path / "colour.png", model=model)
 
 
 def test_a_cohort_of_2d_files_gets_masks_on_their_own_grids(segment, tmp_path, no_inference):

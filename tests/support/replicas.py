@@ -9,6 +9,7 @@ import numpy as np
 
 from benchmarks.serve import Serve, wait_until
 from monai_triton.rpc.region import PREFIX, SHM_FOLDER
+from tests.support import background, free_port, tool
 from tests.support.cohort import block
 
 _HOLDING = """
@@ -59,6 +60,20 @@ class Second(Serve):
 
     def release(self):
         self._hold.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def haproxy(folder, servers, protocol, bind="", rules="", mode="http"):
+    port, h2 = free_port(), " proto h2" if protocol == "grpc" else ""
+    addresses = [getattr(server, f"{protocol}_url").split("://")[1] for server in servers]
+    (folder / "haproxy.cfg").write_text(
+        f"defaults\n mode {mode}\n timeout connect 2s\n timeout client 120s\n timeout server 120s\n"
+        " retries 3\n option redispatch 1\n"
+        f"listen triton\n bind 127.0.0.1:{port}{bind or h2}\n balance roundrobin\n{rules}\n"
+        + "".join(f" server s{i} {address}{h2}\n" for i, address in enumerate(addresses))
+    )
+    with background(tool("haproxy"), "-db", "-f", folder / "haproxy.cfg", port=port):
+        yield port
 
 
 def gives_the_right_mask(client, seed=0):

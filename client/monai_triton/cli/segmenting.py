@@ -52,7 +52,7 @@ def run(
     if is_an_input(out, inputs.typed):
         raise BadParameter(f"{out} is an input; give the results a folder of their own")
     identity = client._identify(version=settings.version, progress=tell_of_waiting())
-    with Folder(out, overwrite=settings.overwrite) as folder:
+    with Folder(out, overwrite=settings.overwrite, inputs=sender.settings.inputs) as folder:
         cohort = Run(sender, folder, identity)
         try:
             status = show_run(sender, cohort.start(scans, jobs), findings, out, as_json)

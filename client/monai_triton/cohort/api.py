@@ -100,7 +100,7 @@ def _rows(
     client: Client, sender: Sender, scans: list[Found], out: Path, jobs: int
 ) -> Generator[dict[str, Any], None, None]:
     model, left, cause = client._identify(version=sender.settings.version), len(scans), None
-    with Folder(out, overwrite=sender.settings.overwrite) as folder:
+    with Folder(out, overwrite=sender.settings.overwrite, inputs=sender.settings.inputs) as folder:
         run = Run(sender, folder, model)
         try:
             for outcome in run.start(scans, jobs):

@@ -20,8 +20,7 @@ from monai_triton.core.report import ProbeReport, SegmentationReport
 from monai_triton.core.scan import Scan
 from monai_triton.formats.dicom.scan import DicomScan
 from monai_triton.formats.kinds import PER_LABEL
-from monai_triton.formats.outputs.ours import label_path, output_names
-from monai_triton.formats.outputs.per_label import possible_names
+from monai_triton.formats.outputs.ours import LABEL_SUFFIX, LABELS_ENDING, label_path, output_names
 from monai_triton.formats.outputs.probabilities import holds_probabilities
 
 _SOURCES_KEPT = 5
@@ -256,7 +255,7 @@ class _Update:
         retire = None
         if earlier and not recovered and (obstacle or earlier.edited or outputs.problems):
             retire = obstacle or "they could not all be made again as they were"
-        strays = [] if recovered else self._strays(outputs, result.report)
+        strays = [] if recovered else self._strays(outputs)
         self._folder.commit(self._stem, record, outputs.files, thumbnail, retire, strays)
         return Outcome(record, reused=same_mask and not outputs.files and not outputs.problems)
 
@@ -277,10 +276,11 @@ class _Update:
         made = Result.of(self._sender.segment(self._scan), self._scan)
         return replace(recovered, probabilities=made.probabilities)
 
-    def _strays(self, outputs: Outputs, report: SegmentationReport) -> list[str]:
+    def _strays(self, outputs: Outputs) -> list[str]:
         """The probabilities and the labels' files of an earlier mask, whose record is gone."""
         root, taken = self._folder.path, set(outputs.names)
-        labels = (label_path(self._stem, name) for name in possible_names(report).values())
+        there = sorted((root / (self._stem + LABELS_ENDING)).glob(f"*{LABEL_SUFFIX}"))
+        labels = (label_path(self._stem, file.name) for file in there)
         strays = [name for name in labels if name not in taken and write.is_as_written(root / name)]
         if self._probabilities not in taken and holds_probabilities(root / self._probabilities):
             strays.append(self._probabilities)

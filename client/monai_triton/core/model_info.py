@@ -86,6 +86,9 @@ class ModelInfo:
         voxels, channels = scan.voxels, len(self.channels)
         if scan.picture and channels == 1 < scan.channels == 3 and (voxels == voxels[0]).all():
             return replace(scan, voxels=voxels[0])  # grey, but stored in colour
+        if scan.opaque and channels == scan.channels + 1:  # it was trained with the alpha
+            colours = voxels.reshape(-1, *scan.shape)
+            return replace(scan, voxels=np.concatenate([colours, np.full_like(colours[:1], 255)]))
         array = not scan.files and scan.header is None and not scan.flat
         if array and self.limits.takes_2d and voxels.ndim == 3 and len(voxels) == channels > 1:
             return replace(scan, voxels=voxels[..., None], flat=True)

@@ -29,6 +29,7 @@ class Scan:
     resampled: bool = False  # onto a regular grid, from tilted or uneven slices
     flat: bool = False  # it came with two axes, and was given a third of length 1
     picture: bool = False  # its affine only lays it out, so nothing in it has a size in mm
+    opaque: bool = False  # a picture whose file has an alpha of 255 throughout, which is left out
 
     @property
     def shape(self) -> tuple[int, ...]:

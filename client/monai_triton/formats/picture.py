@@ -25,6 +25,6 @@ def read(file: File, limits: Limits) -> Scan:
         if image.mode in _CONVERSIONS:
             image = image.convert(_CONVERSIONS[image.mode])
         voxels = np.asarray(image).T[..., None]
-    if image.mode in ("LA", "RGBA") and (voxels[-1] == 255).all():  # opaque, so it says nothing
+    if opaque := image.mode in ("LA", "RGBA") and bool((voxels[-1] == 255).all()):
         voxels = voxels[0] if image.mode == "LA" else voxels[:-1]
-    return Scan(voxels, np.eye(4), str(file), (file.path,), flat=True, picture=True)
+    return Scan(voxels, np.eye(4), str(file), (file.path,), flat=True, picture=True, opaque=opaque)

@@ -13,8 +13,8 @@ from monai_triton.rpc.protocols import connect
 
 # A run that has taken no step for this long hangs. One call of a network may take a minute.
 LONGEST_STEP_S = 300.0
-_ASKING_S, _CANCELLING_S = 2.0, 1.0
-_CANCEL_TRIES = 8
+ASKING_S = 2.0
+_CANCELLING_S, _CANCEL_TRIES = 1.0, 8
 
 
 class RunStatus(TypedDict):
@@ -46,7 +46,7 @@ def ask(connection: Connection, deadline: Deadline, **question: str | bool) -> S
 def is_working(connection: Connection, model: str = "") -> bool:
     """Whether the model, or any, is known to be in a run that advances."""
     with contextlib.suppress(MonaiTritonError):
-        quiet_s = ask(connection, Deadline(_ASKING_S), model=model)["quiet_s"]
+        quiet_s = ask(connection, Deadline(ASKING_S), model=model)["quiet_s"]
         return quiet_s is not None and quiet_s < LONGEST_STEP_S
     return False
 

@@ -182,7 +182,8 @@ class Connection(ABC):
     """The calls of Triton's protocol. Safe to use from several threads."""
 
     codec: ModuleType  # tritonclient's module for the protocol
-    abandoning_cancels: bool  # whether Triton tells a model that its request was abandoned
+    # Whether its calls share one socket, and Triton tells a model of one that was abandoned.
+    has_streams: bool
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint

@@ -16,9 +16,9 @@ from monai_triton.rpc.connection import (
     SharedMemoryError,
     UnknownModelError,
 )
+from monai_triton.rpc.protocols import connect
 
 _SHOWN_EVERY_S, _UNSHOWN_EVERY_S = 0.5, 5.0
-_ASKING_S = 2.0
 _NEVER_S = 1e7
 _ALL_BUT_DONE = 0.99  # after the last window, the mask is still to be finished and sent
 
@@ -57,6 +57,7 @@ class Following:
         self._deadline, self._show = deadline, show
         self._progress = Progress(0.0, None)
         self._has_board, self._seen_running = True, False
+        self._own_line: Connection | None = None
 
     def reply(self) -> Reply:
         """The outputs that were not sent to shared memory."""
@@ -71,9 +72,11 @@ class Following:
             raise
         except BaseException:
             pending.abandon()
-            if not self._connection.abandoning_cancels:
+            if not self._connection.has_streams:
                 board.cancel(self._connection, self._request)
             raise
+        finally:
+            self._hang_up()
 
     def _wait(self, reply: "futures.Future[Reply]") -> Reply:
         pause_s = _SHOWN_EVERY_S if self._show else _UNSHOWN_EVERY_S
@@ -98,7 +101,9 @@ class Following:
     def _ask(self) -> None:
         """Goes by the closest sign there is, so that others' work does not hide a run that hangs."""
         status = self._status()
-        if status and (run := status["run"]):
+        if not (run := status and status["run"]):
+            self._hang_up()  # a balancer of connections may give the next one to the scan's server
+        if run:
             self._seen_running = True
             self._deadline.note(self._request.id, run["steps"], known=0)
             done = max(self._progress.done, min(run["done"], _ALL_BUT_DONE))
@@ -111,13 +116,25 @@ class Following:
             self._deadline.note(self._connection.url, self._connection.executions(self._soon()))
 
     def _soon(self) -> Deadline:
-        return Deadline(min(_ASKING_S, self._deadline.left))
+        return Deadline(min(board.ASKING_S, self._deadline.left))
+
+    def _line(self) -> Connection:
+        """For questions. Over gRPC they share the scan's connection, and so its server."""
+        if self._connection.has_streams:
+            return self._connection
+        self._own_line = self._own_line or connect(self._connection.endpoint)
+        return self._own_line
+
+    def _hang_up(self) -> None:
+        if self._own_line:
+            self._own_line.close()
+            self._own_line = None
 
     def _status(self) -> board.Status | None:
         if self._has_board:
             try:
                 request, soon = self._request, self._soon()
-                return board.ask(self._connection, soon, model=request.model, request=request.id)
+                return board.ask(self._line(), soon, model=request.model, request=request.id)
             except UnknownModelError:
                 self._has_board = False
             except MonaiTritonError:  # the board has died, or a gateway keeps us from it

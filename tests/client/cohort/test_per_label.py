@@ -11,7 +11,7 @@ from monai_triton import evaluate, segment_cohort
 from monai_triton.cohort.review.cohort import Cohort
 from tests.support import save_nifti, snapshot
 from tests.support.cohort import block, command, contents, edit_mask, rows
-from tests.support.study import write_study
+from tests.support.study import write_manifest, write_study
 
 PER_LABEL = "--format=per-label"
 
@@ -84,6 +84,31 @@ def test_what_is_not_ours_stays_and_costs_only_that_format(bright, scans, out):
     assert "is an input" in said.stderr and file.read_bytes() == theirs
     bright(scans / "p0.nii.gz", "-o", out, PER_LABEL, "--overwrite")
     assert np.array_equal(voxels_of(file), block(0).spleen)
+
+
+@pytest.mark.parametrize("flags", [(), ("--overwrite",)])
+def test_a_corrected_file_that_has_become_a_reference_stays(
+    bright, again, scans, out, tmp_path, flags
+):
+    edited = edit_mask(file := out / "p0_labels/spleen.nii.gz")
+    lines = ("case", "image", "reference"), ("p0", scans / "p0.nii.gz", file)
+    manifest = write_manifest(tmp_path / "cases.csv", *lines)
+    said = bright("--manifest", manifest, "-o", out, PER_LABEL, *flags, status=1)
+    assert "is an input" in said.stderr and np.array_equal(voxels_of(file), edited)
+
+
+def test_another_models_files_are_set_aside_but_not_through_a_link(bright, scans, tmp_path):
+    first, second, scan = tmp_path / "first", tmp_path / "second", scans / "p0.nii.gz"
+    bright(scan, "-o", first, PER_LABEL)
+    shutil.copyfile(first / "p0_labels/spleen.nii.gz", other := first / "p0_labels/liver.nii.gz")
+    second.mkdir()
+    (second / "p0_labels").symlink_to(other.parent)
+    bright(scan, "-o", second, "--overwrite")
+    assert len(list(other.parent.iterdir())) == 2
+    for name in ("p0_mask.nii.gz", "reports/p0.json"):
+        (first / name).unlink()
+    bright(scan, "-o", first, PER_LABEL, "--overwrite")
+    assert not other.exists() and (first / "set_aside/1/p0_labels/liver.nii.gz").exists()
 
 
 def test_its_files_are_no_scans_even_when_edited(again, out):

@@ -82,6 +82,7 @@ def test_only_a_name_that_is_understood_whole_gets_a_code(named, tmp_path):
         "liver cyst": (LESION, "367643001", "", "10200004", ""),
     }
     unknown = ["liver tumor", "liver 腫瘍", "rib_left_13", "vertebrae_L6", "T1", "left", "of", "?"]
+    unknown += ["Ventricle", "ventricle_left"]
     expected |= dict.fromkeys(unknown, (TISSUE, TISSUE, "", "", ""))
     assert seg_codes(named(expected).save(tmp_path / "seg.dcm")[0]) == expected
 

@@ -25,7 +25,7 @@ from monai_triton_server.repository import layout
 from tests.client.rpc.slow import Slowed, long_scan
 from tests.support import ROOT, plain_triton, save_nifti, serving
 from tests.support.cohort import block, command, rows
-from tests.support.replicas import gives_the_right_mask
+from tests.support.replicas import gives_the_right_mask, haproxy
 
 CI, SLOW = pytest.mark.ci, pytest.mark.slow
 BOTH = pytest.mark.parametrize("protocol", ["grpc", "http"])
@@ -282,6 +282,18 @@ def test_each_replica_tells_of_its_own_scans(slow, server, tmp_path):
         told = list(pool.map(lambda seed: segment(client, long_scan(seed)), range(2)))
     assert slow.calls > before[0] + 3 and other.calls > before[1] + 3
     assert all(len(between(one)) >= 2 for one in told)
+
+
+@SLOW
+def test_questions_find_the_scans_server_behind_a_balancer_of_connections(slow, server, tmp_path):
+    other = Slowed(server, tmp_path)
+    other.set_call_s(0.25)
+    with (
+        serving(other.repository) as second,
+        haproxy(tmp_path, [slow.server, second], "http", mode="tcp") as port,
+        Client(f"http://127.0.0.1:{port}", model="bright", timeout=Patience(2)) as client,
+    ):
+        assert len(between(segment(client, long_scan(slices=900)))) >= 2
 
 
 @SLOW

@@ -13,23 +13,9 @@ import urllib3
 from monai_triton import Client, ServerError, ServerUnavailableError
 from monai_triton.rpc.connection import Deadline, Endpoint
 from monai_triton.rpc.replicas import Replicas
-from tests.support import background, free_port, run, save_nifti, tool
+from tests.support import free_port, run, save_nifti, tool
 from tests.support.cohort import AFFINE, block, command
-from tests.support.replicas import Second, gives_the_right_mask
-
-
-@contextlib.contextmanager
-def haproxy(folder, servers, protocol, bind="", rules=""):
-    port, h2 = free_port(), " proto h2" if protocol == "grpc" else ""
-    addresses = [getattr(server, f"{protocol}_url").split("://")[1] for server in servers]
-    (folder / "haproxy.cfg").write_text(
-        "defaults\n mode http\n timeout connect 2s\n timeout client 120s\n timeout server 120s\n"
-        " retries 3\n option redispatch 1\n"
-        f"listen triton\n bind 127.0.0.1:{port}{bind or h2}\n balance roundrobin\n{rules}\n"
-        + "".join(f" server s{i} {address}{h2}\n" for i, address in enumerate(addresses))
-    )
-    with background(tool("haproxy"), "-db", "-f", folder / "haproxy.cfg", port=port):
-        yield port
+from tests.support.replicas import Second, gives_the_right_mask, haproxy
 
 
 @pytest.mark.parametrize(

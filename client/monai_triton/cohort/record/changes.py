@@ -11,7 +11,7 @@ import json
 import os
 import secrets
 import shutil
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -48,8 +48,9 @@ def digest_at(path: Path) -> str | None:
 class Changes:
     """Makes the changes to one folder, and lists what it had to set aside."""
 
-    def __init__(self, root: Path) -> None:
-        self._root = root
+    def __init__(self, root: Path, inputs: Container[Path] = ()) -> None:
+        """`inputs` are the real paths of files that the run reads."""
+        self._root, self._inputs = root, inputs
         self.set_aside: list[str] = []
 
     @cached_property
@@ -68,6 +69,7 @@ class Changes:
 
     def make(self, changes: Sequence[Change]) -> None:
         """All of them, or none."""
+        changes = [c for c in changes if c.content is not None or self._may_remove(c.name)]
         token = secrets.token_hex(6)
         staged, name = self._root / HIDDEN / f"{PARTIAL_PREFIX}{token}", changes[0].name
         plan = [[change.name, change.content is not None, change.disposable] for change in changes]
@@ -83,6 +85,15 @@ class Changes:
             raise OutputError.of(error.filename2 or self._root / name, error) from error
         finally:
             shutil.rmtree(staged, ignore_errors=True)
+
+    def _may_remove(self, name: str) -> bool:
+        """Not an input, nor a label's file whose folder is a link to some other place."""
+        path = self._root / name
+        elsewhere = self._is_of_a_label(path) and path.parent.is_symlink()
+        return not elsewhere and Path(os.path.realpath(path.parent), path.name) not in self._inputs
+
+    def _is_of_a_label(self, path: Path) -> bool:
+        return path.parent.name.endswith(LABELS_ENDING) and path.parent != self._root
 
     def _finish(self, ready: Path) -> None:
         plan = parse_json((ready / _PLAN).read_bytes()) if (ready / _PLAN).exists() else None
@@ -100,7 +111,7 @@ class Changes:
                 new.replace(target)
             else:
                 target.unlink(missing_ok=True)
-                if target.parent.name.endswith(LABELS_ENDING) and target.parent != self._root:
+                if self._is_of_a_label(target):
                     with contextlib.suppress(OSError):
                         target.parent.rmdir()  # with its last file
         (ready / _PLAN).unlink(missing_ok=True)

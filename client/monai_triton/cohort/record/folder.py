@@ -3,7 +3,7 @@
 import json
 import os
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -52,7 +52,14 @@ class Folder:
     One that enters `briefly` also holds the door, so that a run waits for it and does not fail.
     """
 
-    def __init__(self, path: Path, *, overwrite: bool = False, briefly: bool = False) -> None:
+    def __init__(
+        self,
+        path: Path,
+        *,
+        overwrite: bool = False,
+        briefly: bool = False,
+        inputs: Container[Path] = (),
+    ) -> None:
         self.path, self.overwrite, self._briefly = path, overwrite, briefly
         self.records: dict[str, Record] = {}  # by stem
         self.history: list[tuple[str, Record]] = []  # every version, for tables that are older
@@ -60,7 +67,7 @@ class Folder:
         self.notices: list[str] = []
         self._reports: dict[str, str] = {}  # the digest of each report that is ours to replace
         self._written: dict[str, Any] = {}
-        self.changes, self._closed = Changes(path), False
+        self.changes, self._closed = Changes(path, inputs), False
         self._lock = filelock.FileLock(path / HIDDEN / "lock", timeout=0, thread_local=False)
         self._door = filelock.FileLock(path / HIDDEN / "door", timeout=_DOOR_S, thread_local=False)
         self.changing = threading.RLock()
@@ -192,7 +199,7 @@ class Folder:
         """Write a scan's files and its record, and remove the files that the record no longer has.
 
         `retire` is a reason to set the whole earlier result aside, changed or not. `strays` are
-        files of no record that must not stay beside the new ones.
+        files of no record that must not stay beside the new ones, and are set aside.
         """
         with self.changing:
             if self._closed:
@@ -203,8 +210,9 @@ class Folder:
             retiring = self._begin_retiring(None if self.overwrite else retire)
             ours = earlier.get("digests", {}) if earlier and not retiring else {}
             stale = [n for n in earlier["outputs"] if n not in record["outputs"]] if earlier else []
-            names = dict.fromkeys((*files, *stale, *strays))
+            names = dict.fromkeys((*files, *stale))
             changes = [Change(n, files.get(n), self._disposable(ours.get(n))) for n in names]
+            changes += [Change(name, None, None) for name in strays if name not in names]
             if thumbnail:
                 changes.append(Change(_thumbnail(stem), thumbnail, None if retiring else ANYTHING))
             same = earlier and not changes and _shown(record) == _shown(earlier)

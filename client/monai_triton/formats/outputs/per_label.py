@@ -34,13 +34,7 @@ _Place = tuple[int, int]  # a label's channel and value
 
 
 def file_names(report: SegmentationReport) -> list[str]:
-    """One for each of the report's labels, in their order."""
-    names = possible_names(report)
-    return [names[_place(entry)] for entry in report["labels"]]
-
-
-def possible_names(report: SegmentationReport) -> dict[_Place, str]:
-    """With those of the labels that were left out, so that `--labels` changes no file's name.
+    """One for each of the report's labels, in their order. `--labels` changes none of them.
 
     Of labels that would share a name, one that is spelt so keeps it, and the rest get ~2, ~3.
     """
@@ -52,7 +46,7 @@ def possible_names(report: SegmentationReport) -> dict[_Place, str]:
         plain = _plain(given[place])
         uses[key := folded(plain)] += 1
         names[place] = plain + f"~{uses[key]}" * (uses[key] > 1) + ours.LABEL_SUFFIX
-    return names
+    return [names[_place(entry)] for entry in report["labels"]]
 
 
 def _place(label: CardLabel | LabelEntry) -> _Place:

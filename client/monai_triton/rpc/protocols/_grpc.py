@@ -57,7 +57,7 @@ class GrpcConnection(Connection):
     """tritonclient's gRPC client, with a deadline on every call."""
 
     codec = tritonclient.grpc
-    abandoning_cancels = True
+    has_streams = True
 
     def __init__(self, endpoint: Endpoint) -> None:
         super().__init__(endpoint)

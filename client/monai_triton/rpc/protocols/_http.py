@@ -52,7 +52,7 @@ class HttpConnection(Connection):
     """A pool of connections, whose sockets are tracked so that `abort` can shut them."""
 
     codec = tritonclient.http
-    abandoning_cancels = False
+    has_streams = False
 
     def __init__(self, endpoint: Endpoint) -> None:
         super().__init__(endpoint)
@@ -197,7 +197,8 @@ class HttpConnection(Connection):
                 reply.set_exception(error)
 
         def abandon() -> None:
-            for reference in self._users.keyrefs():
+            # Once it has been answered, its connection is back in the pool for others.
+            for reference in () if reply.done() else self._users.keyrefs():
                 if (connection := reference()) and self._users.get(connection) is thread:
                     _shut(connection.sock)
 

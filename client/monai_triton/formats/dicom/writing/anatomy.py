@@ -89,6 +89,8 @@ def code_item(code: Code, **modifiers: Code | None) -> Dataset:
 def anatomy_of(name: str) -> Anatomy | None:
     """Every word must be accounted for, so `liver tumour` is not taken for the liver."""
     words = _words(name)
+    if set(words) - _SIDES.keys() == {"ventricle"}:  # of the heart, or of the brain
+        return None
     if whole := _structure(words):  # its side may be part of the code, as in `left atrium`
         return Anatomy(codes.SCT.AnatomicalStructure, whole)
     sides = {_SIDES[word] for word in words if word in _SIDES}
