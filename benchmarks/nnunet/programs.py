@@ -6,7 +6,10 @@ import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from benchmarks.tables import ROOT
 
@@ -54,3 +57,11 @@ def totalsegmentator(weights: Path, scan: Path, work: Path, *flags: str) -> Comm
     # For each part it starts this many workers, of which one scan keeps only one busy.
     arguments = [*program, "-i", str(scan), "-o", str(mask), "--nr_thr_saving", "1", *flags]
     return Command(arguments, environment(weights) | homes, mask)
+
+
+def dice_by_label(found: NDArray[Any], expected: NDArray[Any]) -> NDArray[np.float64]:
+    """Of the labels that have over 300 voxels in either mask."""
+    kinds, bins = (found, expected, found[found == expected]), max(found.max(), expected.max())
+    ours, theirs, both = (np.bincount(k.ravel("K"), minlength=int(bins) + 1)[1:] for k in kinds)
+    large = np.maximum(ours, theirs) > 300
+    return np.asarray(2 * both[large] / (ours + theirs)[large])

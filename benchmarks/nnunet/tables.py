@@ -55,11 +55,8 @@ def _labels(file: Path) -> NDArray[Any]:
 
 
 def _agreement(found: NDArray[Any], expected: NDArray[Any]) -> str:
-    """The lowest Dice of the labels that have over 300 voxels."""
-    kinds = (found, expected, found[found == expected])
-    ours, theirs, both = (np.bincount(kind.ravel("K"), minlength=256)[1:] for kind in kinds)
-    large = np.maximum(ours, theirs) > 300
-    return f"{(2 * both[large] / (ours + theirs)[large]).min():.4f} ({large.sum()} labels)"
+    scores = programs.dice_by_label(found, expected)
+    return f"{scores.min():.4f} ({len(scores)} labels)"
 
 
 def _warm_up(client: Client, scan: Scan) -> None:

@@ -6,6 +6,7 @@ import torch
 from monai.data import MetaTensor
 
 from monai_triton.core.contract import Limits
+from monai_triton_server.engine.observer import Observer
 from monai_triton_server.engine.segment import Request, Segmenter
 from monai_triton_server.plan.compiler import compile_plan
 
@@ -21,6 +22,18 @@ def segment(spec, scan, affine, network, export=None, limits=None, observer=None
     scan = torch.as_tensor(scan)
     request = Request(scan.view(-1, *scan.shape[-3:]), affine, **request)
     return segmenter(request, [network], observer)
+
+
+class Follower(Observer):
+    def __init__(self, patience=None):
+        super().__init__()
+        self.patience, self.progress = patience, []
+
+    def progressed(self, done, total):
+        self.progress.append((done, total))
+
+    def is_cancelled(self):
+        return len(self.progress) == self.patience
 
 
 def warned(result):

@@ -7,7 +7,7 @@ import pkgutil
 import re
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from monai_triton.core.errors import MonaiTritonError
@@ -40,12 +40,11 @@ __all__ = ["TritonPythonModel"]
 
 
 @dataclass(frozen=True)
-class Options:
+class Options(Selection):
     """The options of the `add` command, whose help explains them."""
 
     name: str | None = None
     network_name: str | None = None
-    weights: Path | None = None
     keep_largest: bool = False
     input_type: str = "fp32"
     runtime: str = "torchscript"
@@ -55,11 +54,6 @@ class Options:
     check: bool = True
     check_scan: tuple[Path, ...] = ()
     serving: configs.Serving = field(default_factory=configs.Serving)
-    weights_key: str | None = None
-    configuration: str | None = None
-    folds: tuple[str, ...] | None = None
-    mirror: bool = True
-    step: float | None = None
 
 
 @dataclass(frozen=True)
@@ -79,9 +73,7 @@ def add(text: str, repository: Path, options: Options, say: Say) -> str:
 def _added(text: str, repository: Path, options: Options, say: Say) -> "_Addition":
     with tempfile.TemporaryDirectory(prefix="monai-triton-add-") as scratch:
         source = find_source(text, Path(scratch), options.trust)
-        source.select(
-            Selection(**{f.name: getattr(options, f.name) for f in fields(Selection)}), say
-        )
+        source.select(options, say)
         (addition := _Addition(source, repository, options, say)).run(Path(scratch))
     return addition
 
@@ -95,7 +87,7 @@ def add_spleen(
     """
     published = "tutorial" if tutorial else "spleen_ct_segmentation"
     file = Path(weights) if weights and (tutorial or is_weights_file(weights)) else None
-    options = Options("spleen_seg", "segmentation_3d", file, keep_largest=True, check=check)
+    options = Options("spleen_seg", "segmentation_3d", weights=file, keep_largest=True, check=check)
     loaded = _added(weights if weights and not file else published, repository, options, say).loaded
     return {os.path.abspath(path): sha256 for path, sha256 in loaded.items() if path.exists()}
 

@@ -19,7 +19,7 @@ from monai_triton_server.engine.geometry.prepare import prepare
 from monai_triton_server.engine.scores import Network, on_slices
 from monai_triton_server.plan.grid import Grid
 from monai_triton_server.plan.ops.geometric import Reorient
-from monai_triton_server.plan.ops.resizing import PermuteAxes, ResizeByFaces
+from monai_triton_server.plan.ops.resizing import PermuteAxes
 from monai_triton_server.plan.plan import Plan
 from monai_triton_server.runtimes import probes
 
@@ -90,8 +90,7 @@ def _phantom(plan: Plan, shape: tuple[int, ...]) -> Scan:
     ops, spacing_mm = plan.parts[0].prepare, _COARSER * max(1.5, 90 / max(shape))
     for op in (op for op in reversed(ops) if isinstance(op, PermuteAxes)):
         shape = tuple(shape[op.axes.index(axis)] for axis in range(3))
-    resizes = any(isinstance(op, ResizeByFaces) for op in ops)
-    if target_mm := plan.spacing_mm or (resizes and plan.input.typical_spacing_mm):
+    if target_mm := plan.working_spacing_mm:
         steps = np.array(shape) - 1
         own_steps = np.maximum(np.rint(steps / _COARSER), 1)
         shape = tuple(int(n) + 1 for n in own_steps)

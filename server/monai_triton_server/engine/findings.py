@@ -85,11 +85,11 @@ def about_scan(plan: Plan, scan: torch.Tensor, grid: Grid, *, placed: bool) -> I
             "implausible_spacing",
             f"the voxels are {format_shape(spacing_mm)} mm; check the header and its units",
         )
-    elif plan.spacing_mm and not _alike(spacing_mm, plan.spacing_mm):
+    elif (own_mm := plan.working_spacing_mm) and not _alike(spacing_mm, own_mm):
         yield warning(
             "implausible_spacing",
             f"the voxels are {format_shape(spacing_mm)} mm, and the model's "
-            f"{format_shape(plan.spacing_mm)} mm; check the units of both",
+            f"{format_shape(own_mm)} mm; check the units of both",
         )
     if not (plan.any_axis_order or plan.mask_shape or plan.planar):
         yield warning("voxel_order", "this model does not reorient, so it depends on voxel order")

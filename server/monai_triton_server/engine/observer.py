@@ -1,7 +1,8 @@
 """Following a run: its time, its progress, and whether anyone still waits for it."""
 
 import time
-from typing import Literal
+from collections.abc import Iterator, Sequence
+from typing import Literal, TypeVar
 
 import torch
 
@@ -10,6 +11,7 @@ from monai_triton_server.engine.geometry.boxes import Box
 from monai_triton_server.engine.scores import Network
 
 Stage = Literal["pre", "network", "post"]
+_T = TypeVar("_T")
 
 
 class CancelledError(MonaiTritonError):
@@ -53,11 +55,14 @@ class Watch:
         self.windows_done = self.windows_planned = self.windows_skipped = 0
         self.windows_scouted = 0  # those of the done that were none of the inferer's
         self.inputs_per_window = 1  # its folds and flips
-        self._inputs_done = self._parts_begun = self._parts_left = 0
+        self.windows_to_come = 0  # at most, in a pass that is not planned yet
+        self._inputs_done, self._turn, self._turns = 0, 1, 1
 
-    def begin_part(self, left: int) -> None:
-        """Each of the parts that are `left` after this one is taken to cost what those before did."""
-        self._parts_begun, self._parts_left = self._parts_begun + 1, left
+    def in_turn(self, shares: Sequence[_T]) -> Iterator[_T]:
+        """The parts, or a lone part's folds. Each that is left counts as much as those before."""
+        for turn, share in enumerate(shares, 1):
+            self._turn, self._turns = turn, len(shares)
+            yield share
 
     def lap(self, stage: Stage) -> None:
         """Book the time since the last lap, queued kernels included, to `stage`."""
@@ -75,8 +80,8 @@ class Watch:
                 raise CancelledError("the request was cancelled")
             scores = network(batch)
             self._inputs_done += len(batch)
-            planned = self.windows_planned * self.inputs_per_window
-            planned += planned * self._parts_left // max(self._parts_begun, 1)
+            planned = (self.windows_planned + self.windows_to_come) * self.inputs_per_window
+            planned = planned * self._turns // self._turn
             self.observer.progressed(self._inputs_done, max(planned, self._inputs_done))
             return scores
 

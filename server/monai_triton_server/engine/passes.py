@@ -92,8 +92,9 @@ class Passes:
         """The windows that the structures touch. A fast pass, if there was one, is the scout."""
         windows = self._windows
         scouted = self._fast_sighting.counts(windows.shape) if self._fast_sighting else None
+        self._watch.windows_to_come = self._held.cost(windows.starts)
         scouted = self._scout() if scouted is None else scouted
-        self._fast_sighting = None
+        self._fast_sighting, self._watch.windows_to_come = None, 0
         if scouted is None:
             return self.exact()
         choice = Choice(windows, self._structures, self._block, scouted)

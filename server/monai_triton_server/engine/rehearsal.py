@@ -41,7 +41,7 @@ def rehearse(plan: Plan, device: torch.device) -> tuple[float, float]:
     try:
         ends = (0, 255) if plan.takes_bytes else _AIR_TO_METAL_HU
         scan = torch.linspace(*ends, int(np.prod(shape))).view(shape)
-        affine = np.diag([*np.multiply(plan.spacing_mm or 1, (-1.1, 1.2, 1.3)), 1])
+        affine = np.diag([*np.multiply(plan.working_spacing_mm or 1, (-1.1, 1.2, 1.3)), 1])
         Segmenter(whole, device)(Request(scan, affine, keep_largest=True, contour=True), networks)
     except SpecError:
         raise

@@ -74,8 +74,7 @@ class Run:
         remaining = iter(networks)
         parts = [(part, [next(remaining) for _ in part.networks]) for part in self._plan.parts]
         parts = [(part, folds) for part, folds in parts if self._is_wanted(part)] or parts[:1]
-        for number, (part, folds) in enumerate(parts, 1):
-            self._watch.begin_part(left=len(parts) - number)
+        for part, folds in self._watch.in_turn(parts):
             mask = self._part(part, [self._fold(part, f, scan.device) for f in folds], scan, grid)
             self._watch.lap("post")
             yield mask
@@ -130,13 +129,15 @@ class Run:
         self, part: Part, ensemble: Ensemble, prepared: Prepared, folds: list[Network]
     ) -> Mask:
         new: NewDecoder = partial(Decoder, ensemble.each, part.classes, prepared)
-        each = (self._decoded(part, new, prepared, [fold], ()) for fold in folds)
+        each = (
+            self._decoded(part, new, prepared, [fold], ()) for fold in self._watch.in_turn(folds)
+        )
         if not isinstance(ensemble.join, Mean):
             return vote_of(each, ensemble.join, part.classes)
         shares, total = ensemble.join.shares(len(folds)), None
         if ensemble.each.rest:
             return mean_of(each, shares)
-        for fold, share in zip(folds, shares, strict=True):
+        for fold, share in zip(self._watch.in_turn(folds), shares, strict=True):
             adding = partial(AddingDecoder, total, share, ensemble.each, prepared)
             total = self._decoded(part, adding, prepared, [fold], ())
         assert total is not None

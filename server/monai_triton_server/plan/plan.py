@@ -10,6 +10,7 @@ from monai_triton_server.plan.ops.base import VoxelOp
 from monai_triton_server.plan.ops.decoding import Activate, Argmax, KeepLargest, PaintRegions
 from monai_triton_server.plan.ops.ensemble import Join
 from monai_triton_server.plan.ops.normalising import NormaliseChannels
+from monai_triton_server.plan.ops.resizing import ResizeByFaces
 from monai_triton_server.plan.stored import Input, Label, NetworkRef, Task, Weights
 from monai_triton_server.plan.tiling import Tiling
 
@@ -114,6 +115,12 @@ class Plan:
     def networks(self) -> tuple[NetworkRef, ...]:
         """Those of all the parts, in the order in which the engine takes their callables."""
         return tuple(network for part in self.parts for network in part.networks)
+
+    @property
+    def working_spacing_mm(self) -> tuple[float, ...] | None:
+        """`spacing_mm`; or for a model that resamples only within slices, that of a usual scan."""
+        resizes = any(isinstance(op, ResizeByFaces) for op in self.parts[0].prepare)
+        return self.spacing_mm or (self.input.typical_spacing_mm if resizes else None)
 
     @property
     def modes(self) -> tuple[Mode, ...]:

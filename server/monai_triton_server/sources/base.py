@@ -35,7 +35,7 @@ class Recipe(BaseModel, frozen=True, extra="forbid"):
     flips: tuple[Literal[0, 1, 2], ...] = ()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Selection:
     """The options of `add` that say which of a source's models is meant, and how it is to run."""
 

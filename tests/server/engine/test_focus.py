@@ -12,7 +12,7 @@ from monai_triton_server.demo.phantom import centred_affine, make_phantom
 from monai_triton_server.engine.tiling import blend, held
 from monai_triton_server.plan.compiler import compile_plan
 from monai_triton_server.plan.stored import Export, Label
-from tests.support.engine import by_monai, changed, segment, warned
+from tests.support.engine import Follower, by_monai, changed, segment, warned
 from tests.support.strategies import seeded
 
 SHAPE = (72, 64, 56)
@@ -116,6 +116,13 @@ def test_a_few_windows_give_monais_own_mask(three_classes, chain, export):
     expected = by_monai(spec, scan, AFFINE, by_value)
     assert result.mask.any() and share < 0.6
     assert torch.equal(result.mask[bool(wanted) :], expected[bool(wanted) :])
+
+
+def test_progress_does_not_end_with_the_scout(three_classes):
+    scan, follower = scene((A, (20, 20, 20), 8)), Follower()
+    result = segment(three_classes, scan, AFFINE, by_value, LOCAL, None, follower, mode="focused")
+    done, total = follower.progress[0]
+    assert result.windows["scout"] and done / total < 0.5
 
 
 def test_one_label_costs_less_than_both(three_classes):

@@ -12,13 +12,15 @@ from monai_triton_server.engine import memory
 from monai_triton_server.engine.admission import admit
 from monai_triton_server.engine.mask.measure import measure
 from monai_triton_server.engine.mask.regions import Mask
-from monai_triton_server.engine.observer import CancelledError, Observer
+from monai_triton_server.engine.observer import CancelledError
 from monai_triton_server.engine.segment import Request, Segmenter
 from monai_triton_server.plan.compiler import compile_plan
 from monai_triton_server.plan.grid import Grid
+from monai_triton_server.plan.ops.ensemble import Mean
+from monai_triton_server.plan.plan import Decode, Ensemble
 from monai_triton_server.plan.stored import Label
 from tests.support.bundles import image, pred
-from tests.support.engine import CPU, by_monai, changed, noise, segment, uneven
+from tests.support.engine import CPU, Follower, by_monai, changed, noise, segment, uneven
 
 SCAN, AFFINE = noise(1, 30, 26, 22, low=-57, high=164), np.diag([-1.4, 1.7, 2.1, 1])
 
@@ -73,18 +75,6 @@ def test_parts_are_merged_in_order_with_their_own_values(three_classes):
     first, second = (by_monai(three_classes, SCAN, AFFINE, net) for net in (uneven, other))
     assert (found.mask != torch.where(second == 1, 300, first.long())).sum() <= 1
     assert [entry["voxels"] > 100 for entry in found.labels] == [True] * 3
-
-
-class Follower(Observer):
-    def __init__(self, patience=None):
-        super().__init__()
-        self.patience, self.progress = patience, []
-
-    def progressed(self, done, total):
-        self.progress.append((done, total))
-
-    def is_cancelled(self):
-        return len(self.progress) == self.patience
 
 
 def test_an_observer_gets_the_time_and_the_progress(three_classes):
@@ -144,6 +134,14 @@ def test_many_labels_are_measured_as_each_is_alone():
         assert entry["voxels"] == inside.sum() and (entry["voxels"] == 0) == (label.value == 3)
         (alone,) = measure(mask, [label], scan, AFFINE)
         assert all(entry[key] == pytest.approx(alone[key], abs=0.011) for key in alone)
+
+
+def test_progress_counts_the_folds_that_run_one_by_one(three_classes):
+    plan, follower = compile_plan(three_classes), Follower()
+    part = replace(plan.parts[0], networks=plan.networks * 3, ensemble=Ensemble(Decode(()), Mean()))
+    Segmenter(replace(plan, parts=(part,)), CPU)(Request(SCAN, AFFINE), [uneven] * 3, follower)
+    done, totals = zip(*follower.progress, strict=True)
+    assert set(totals) == {done[-1]}
 
 
 def test_progress_counts_every_part_fold_and_flip_from_the_start(three_classes):

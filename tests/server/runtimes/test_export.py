@@ -323,7 +323,12 @@ def test_a_network_gives_monais_scores_in_torch_2_5_without_monai(old_python, tm
         bundle = quick_bundle(tmp_path / "b", NETWORKS[name], WINDOWS | {"roi_size": [64, 64, 64]})
         weights = bundle / "models/model.pt"
         original = find_source(str(bundle), None).load(weights).networks[0]
-    add(str(bundle), tmp_path / "models", Options("a", "network", weights, check=False), print)
+    add(
+        str(bundle),
+        tmp_path / "models",
+        Options("a", "network", weights=weights, check=False),
+        print,
+    )
     torch.save(windows := probes.noise(3, 1, 64, 64, 64), tmp_path / "in.pt")
     run(old_python, "-I", "-c", IN_OLD_TORCH, tmp_path / "models/network/1/model.pt", cwd=tmp_path)
     found, expected = torch.load(tmp_path / "out.pt"), original(windows)

@@ -45,17 +45,9 @@ def nnunet_mask(model, files, work, *flags):
 def assert_same_labels(found, expected, at_least):
     """Dice 0.995 for each label of over 300 voxels, of which there must be so many."""
     assert found.shape == expected.shape
-    bins = int(max(found.max(), expected.max())) + 1
-    ours, own, both = (
-        np.bincount(values.ravel(), minlength=bins)[1:]
-        for values in (found, expected, found[found == expected])
-    )
-    large = np.maximum(ours, own) > 300
-    scores = 2 * both[large] / (ours + own)[large]
-    print(
-        f"{large.sum()} labels, lowest Dice {scores.min():.5f}, {(found != expected).mean():.1e} differ"
-    )
-    assert large.sum() >= at_least and scores.min() >= 0.995
+    scores, differ = programs.dice_by_label(found, expected), (found != expected).mean()
+    print(f"{len(scores)} labels, lowest Dice {scores.min():.5f}, {differ:.1e} differ")
+    assert len(scores) >= at_least and scores.min() >= 0.995
 
 
 def edit_json(file, change):

@@ -12,6 +12,8 @@ import torch
 from benchmarks.nnunet import programs, seeded
 from monai_triton import MonaiTritonError
 from monai_triton_server.adding.add import Options, add
+from monai_triton_server.engine import memory
+from monai_triton_server.engine.rehearsal import rehearse
 from monai_triton_server.plan.compiler import compile_plan
 from monai_triton_server.plan.stored import PipelineSpec, Proof
 from monai_triton_server.sources import find_source
@@ -19,7 +21,7 @@ from monai_triton_server.sources.base import Selection
 from monai_triton_server.sources.nnunet import reference, steps
 from tests.server.sources.oracles import edit_json, require_oracles
 from tests.support import run
-from tests.support.engine import noise, segment, warned
+from tests.support.engine import CPU, noise, segment, warned
 
 CHECKPOINT = "fold_0/checkpoint_final.pth"
 
@@ -119,6 +121,7 @@ def test_several_configurations_and_unfinished_folds_are_named(model, tmp_path):
         described(model, tmp_path, folds=("0", "1"))
     for fold in ("fold_1", "fold_all"):
         shutil.rmtree(model / fold)
+    (model / "fold_0/._checkpoint_best.pth").touch()
     with pytest.raises(MonaiTritonError, match="--weights checkpoint_best"):
         described(model, tmp_path)
     assert len(described(model, tmp_path, weights=Path("checkpoint_best.pth"))[1]) == 1
@@ -155,12 +158,54 @@ def test_keep_largest_follows_the_stored_post_processing(model, tmp_path):
     assert [op.values for op in plan.finish] == [(1, 2), (1,), (2,)]
 
 
-def test_plans_in_microns_are_warned_of(tmp_path):
-    plans = seeded.plans((16, 16, 16), (100, 100, 100), features=(4, 8))
+def test_a_pickle_alone_is_said_not_to_be_applied(model, tmp_path):
+    (folder := model / "crossval_results_folds_0_1").mkdir()
+    (folder / "postprocessing.pkl").write_bytes(b"")
+    assert "pkl in crossval_results_folds_0_1 is not applied" in described(model, tmp_path)[2]
+    (folder / "postprocessing.json").write_text("{}")
+    assert "pkl" not in described(model, tmp_path)[2]
+
+
+def test_channels_may_be_named_by_their_keys(tmp_path):
+    plans = seeded.plans((16, 16, 16), (1, 1, 1), (4, 8), ["CTNormalization"] * 2)
+    dataset = seeded.dataset(2) | {"channel_names": {"PET": "CT", "CT": "CT"}}
+    spec, *_ = described(seeded.write_results(tmp_path, plans, dataset), tmp_path)
+    assert spec.input.channels == ("PET", "CT") and not spec.input.hounsfield
+
+
+def test_the_rehearsal_of_a_2d_model_with_fine_pixels_is_small(tmp_path, monkeypatch):
+    plans = seeded.plans((16, 16), (0.02, 0.02), features=(4, 8))
+    spec, *_ = described(seeded.write_results(tmp_path, plans, seeded.dataset(2)), tmp_path)
+    monkeypatch.setattr(memory, "host_bytes", lambda: 2**24)
+    low, high = rehearse(compile_plan(spec), CPU)
+    assert low < 0 < high
+
+
+def test_a_variance_that_half_precision_cannot_hold_keeps_the_network_in_full(tmp_path):
+    def widen(checkpoint):
+        weights = checkpoint["network_weights"]
+        weights["encoder.stages.0.0.convs.0.norm.running_var"].fill_(1e6)
+
+    edit_checkpoint(model := small(tmp_path, trainer="nnUNetTrainerBN"), widen)
+    add(str(model), tmp_path / "models", Options("m", check=False), print)
+    assert json.loads((tmp_path / "models/m/1/export.json").read_text())["half_on_gpu"] is False
+
+
+def test_a_zip_with_backslashes_is_named(model, tmp_path):
+    with zipfile.ZipFile(tmp_path / "windows.zip", "w") as archive:
+        archive.write(model / "plans.json", f"{model.name}\\plans.json")
+    with pytest.raises(MonaiTritonError, match="backslashes"):
+        described(tmp_path / "windows.zip", tmp_path)
+
+
+@pytest.mark.parametrize("sides", [2, 3])
+def test_plans_in_microns_are_warned_of(tmp_path, sides):
+    plans = seeded.plans([16] * sides, [100] * sides, features=(4, 8))
+    plans["original_median_spacing_after_transp"] = [100] * 3
     spec, (network,), _ = described(
         seeded.write_results(tmp_path, plans, seeded.dataset(2)), tmp_path
     )
-    for mm, doubted in ((0.1, True), (11, False)):
+    for mm, doubted in ((0.09, True), (11, False)):
         result = segment(spec, noise(20, 20, 20), np.diag([mm, mm, mm, 1]), network)
         assert ("implausible_spacing" in warned(result)) == doubted
 
@@ -207,6 +252,11 @@ REFUSED = {
     "has no dataset.json": lambda m: (m / "dataset.json").unlink(),
     "plans.json in .* cannot be read": lambda m: (m / "plans.json").write_text("{"),
     "checkpoint_final.pth cannot be read": lambda m: (m / CHECKPOINT).write_bytes(b"version https"),
+    "nnUNetTrainer on 3d_fullres with mirroring .0., and fold_0 of": lambda m: edit_checkpoint(
+        shutil.copytree(m / "fold_0", m / "fold_1"),
+        lambda checkpoint: checkpoint.update(inference_allowed_mirroring_axes=(0,)),
+        "checkpoint_final.pth",
+    ),
     "nnU-Net v1": lambda m: (m / "plans.json").rename(m / "plans.pkl"),
     "not dilate": lambda m: (m / "postprocessing.json").write_text(
         json.dumps({"postprocessing_fns": ["dilate"], "postprocessing_kwargs": []})

@@ -98,19 +98,21 @@ class Prepared:
         if following:
             self._image = following(self.image)
 
+    @property
+    def _own_moves(self) -> list[Move] | None:
+        """All the way there. None if a stock step moved voxels."""
+        moves = [move for move in self._way if isinstance(move, Move)]
+        return None if len(moves) < len(self._way) else moves or [Move(self.grid, self.grid)]
+
     def restore_labels(self, labels: torch.Tensor) -> torch.Tensor:
         """As `restore` from the nearest voxels, but in the labels' own type."""
-        moves = [move for move in self._way if isinstance(move, Move)]
-        if len(moves) < len(self._way):
-            return self.restore(labels, nearest=True)[0].to(labels.dtype).contiguous()
-        return picked(labels, sampling.back(moves, nearest=True)) if moves else labels
+        if moves := self._own_moves:
+            return picked(labels, sampling.back(moves, nearest=True))
+        return self.restore(labels, nearest=True)[0].to(labels.dtype).contiguous()
 
     def linear_way_back(self) -> sampling.Sampling | None:
         """One sampling from the network's grid to the scan's. None if a stock step moved voxels."""
-        moves = [move for move in self._way if isinstance(move, Move)]
-        if len(moves) < len(self._way):
-            return None
-        return sampling.back(moves or [Move(self.grid, self.grid)], nearest=False)
+        return sampling.back(moves, nearest=False) if (moves := self._own_moves) else None
 
     def restore(self, values: torch.Tensor, *, nearest: bool) -> tuple[torch.Tensor, Grid]:
         """Undo the way there, for scores or labels on the network's grid."""

@@ -27,8 +27,10 @@ class TorchScriptExporter(Exporter):
     def write(self, network: nn.Module, file: Path, trial: Trial) -> bool:
         """With a copy in half precision, if it was trained so, or is purely local and survives that."""
         if self.trained_in_half:  # which a CPU would take minutes to try
-            to_torchscript(network, trial.sample[:1], half=True).save(str(file))
-            return True
+            # Its makers keep a batch norm's variance in float32, and it may be too large for half.
+            half = all(t.half().isfinite().all() for t in _float_tensors(network))
+            to_torchscript(network, trial.sample[:1], half=half).save(str(file))
+            return half
         example = probes.noise(1, *self.shape)
         half = bool(trial.stride) and survives_half(network, trial.sample[:1], trial.input_range)
         module = to_torchscript(network, example, half=half)
@@ -51,6 +53,10 @@ class TorchScriptExporter(Exporter):
         """Refuse operators that the oldest listed Triton lacks."""
         if unknown := ", ".join(operators.too_new(file.read_bytes())):
             raise MonaiTritonError(f"it holds {unknown}, which older Tritons cannot load")
+
+
+def _float_tensors(network: nn.Module) -> Iterator[torch.Tensor]:
+    return (tensor for tensor in network.state_dict().values() if tensor.is_floating_point())
 
 
 def survives_half(network: nn.Module, noise: torch.Tensor, given: tuple[float, float]) -> bool:

@@ -41,7 +41,7 @@ class BundleSource:
 
     def select(self, selection: Selection, say: Say) -> None:
         """It holds one model, whose weights are given to `load`."""
-        if selection != Selection(selection.weights, selection.weights_key):
+        if selection.configuration or selection.folds or selection.step or not selection.mirror:
             raise MonaiTritonError(
                 f"--configuration, --folds, --no-mirror and --step are for nnU-Net's models, and "
                 f"{self.name} is none"

@@ -14,6 +14,7 @@ from typing import Any
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.messages import Say, explained
 from monai_triton_server.sources.bundle.config import CONFIG_NAMES
+from monai_triton_server.sources.checkpoints import names_in_zip
 
 Place = Path | zipfile.Path
 
@@ -52,7 +53,7 @@ class Results:
         finished = [fold for fold in there if self._file(fold).exists()]
         if not finished:
             others = {f.name for k in there for f in (self.folder / f"fold_{k}").iterdir()}
-            other = min((name for name in others if name.endswith(".pth")), default=None)
+            other = min((name for name in others if re.fullmatch(r"[^.].*\.pth", name)), default="")
             hint = f"; --weights {other} takes that instead" if other else ""
             raise MonaiTritonError(f"no fold of {self.folder.name} has a {self.checkpoint}{hint}")
         if wanted := wanted or (self.fold and [self.fold]):
@@ -80,17 +81,20 @@ class Results:
             shutil.copyfileobj(packed, to)
         return copy
 
-    def postprocessing(self, folds: Sequence[str]) -> Any:
+    def postprocessing(self, folds: Sequence[str], say: Say) -> Any:
         """What the cross-validation of these folds chose, or else that of the most. None if none."""
         own = "crossval_results_folds_" + "_".join(folds)
-        found = [
-            folder
-            for folder in _folders(self.folder)
-            if folder.name.startswith("crossval_results") and (folder / _POSTPROCESSING).exists()
-        ]
-        found.sort(key=lambda folder: (folder.name == own, len(folder.name), folder.name))
-        folder = found[-1] if found else self.folder
-        return self.read(_POSTPROCESSING, folder) if (folder / _POSTPROCESSING).exists() else None
+        inner = [f for f in _folders(self.folder) if f.name.startswith("crossval_results")]
+        inner.sort(key=lambda f: (f.name == own, len(f.name), f.name), reverse=True)
+        for folder in (*inner, self.folder):
+            if (folder / _POSTPROCESSING).exists():
+                return self.read(_POSTPROCESSING, folder)
+            if (folder / "postprocessing.pkl").exists():
+                say(
+                    f"Warning: the postprocessing.pkl in {folder.name} is not applied, since "
+                    f"reading it would run it. Ask for the {_POSTPROCESSING} that lay beside it."
+                )
+        return None
 
     def _file(self, fold: str) -> Place:
         return self.folder / f"fold_{fold}" / self.checkpoint
@@ -105,6 +109,8 @@ def find(path: Path) -> list[Results]:
     if not (path.is_dir() or zipfile.is_zipfile(path)):
         return []
     with explained(f"{path} cannot be read"):
+        if path.is_file() and any(name.endswith(f"\\{PLANS}") for name in names_in_zip(path)):
+            raise MonaiTritonError(f"{path} has backslashes between its folders; unpack it first")
         return [
             Results(f) for f in _trained(whole if path.is_dir() else zipfile.Path(path), _DEEPEST)
         ]
@@ -119,14 +125,13 @@ def _trained(folder: Place, depth: int) -> Iterator[Place]:
         yield folder
     elif depth:
         for inner in _folders(folder):
-            yield from _trained(inner, depth - 1)
+            # Not lost+found, nor a colleague's dataset.
+            if not isinstance(inner, Path) or os.access(inner, os.R_OK | os.X_OK):
+                yield from _trained(inner, depth - 1)
 
 
 def _folders(folder: Place) -> list[Place]:
-    try:
-        inner: list[Place] = [entry for entry in folder.iterdir() if entry.is_dir()]
-    except PermissionError:  # such as lost+found
-        return []
+    inner: list[Place] = [entry for entry in folder.iterdir() if entry.is_dir()]
     return sorted((f for f in inner if not f.name.startswith((".", "__"))), key=lambda f: f.name)
 
 

@@ -27,6 +27,9 @@ class Training:
     configuration: str
     mirror_axes: tuple[int, ...]  # of the network's input
 
+    def __str__(self) -> str:
+        return f"{self.trainer} on {self.configuration} with mirroring {list(self.mirror_axes)}"
+
     @classmethod
     def of(cls, checkpoint: Mapping[str, Any], results: Results) -> "Training":
         """Published checkpoints are often stripped, and then their folder's name must tell."""
@@ -66,7 +69,10 @@ class Model:
                 )
             trainings.append(training := Training.of(checkpoint, results))
             if training != trainings[0]:
-                raise SpecError(f"{name} comes from another training than fold_{folds[0]}")
+                raise SpecError(
+                    f"{name} is of {training}, and fold_{folds[0]} of {trainings[0]}; choose those "
+                    "of one training with --folds"
+                )
             networks.append(_network(plans, dataset, training, checkpoint["network_weights"], name))
         configuration = plans.configuration(trainings[0].configuration)
         if not set(trainings[0].mirror_axes) <= set(range(len(configuration.patch_size))):

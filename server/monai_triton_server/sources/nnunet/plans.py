@@ -2,7 +2,15 @@
 
 from typing import Any, Literal, TypeVar
 
-from pydantic import AliasChoices, BaseModel, Field, PositiveInt, ValidationError, model_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    Field,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from monai_triton_server.plan.stored import Millimetres, SpecError, first_fault
 
@@ -123,6 +131,13 @@ class Dataset(BaseModel):
     )
     labels: dict[str, int | list[int]]
     regions_class_order: list[int] | None = None
+
+    @field_validator("channel_names", mode="before")
+    @classmethod
+    def _numbered(cls, given: Any) -> Any:
+        """nnU-Net reads no key, so people name a channel there, as in {"PET": "CT"}."""
+        named = isinstance(given, dict) and not all(str(key).strip().isdecimal() for key in given)
+        return dict(enumerate(given)) if named else given
 
     @property
     def members(self) -> dict[str, set[int]]:

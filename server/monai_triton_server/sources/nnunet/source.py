@@ -47,7 +47,7 @@ class NnunetSource:
         self.name = f"{model.plans.dataset_name}_{model.training.configuration}"[:90]
         self._step = selection.step or _STEP
         self._mirror_axes = model.training.mirror_axes if selection.mirror else ()
-        stored = results.postprocessing(model.folds)
+        stored = results.postprocessing(model.folds, say)
         self._unions = (
             parsed(Postprocessing, stored, "postprocessing.json").unions if stored else []
         )

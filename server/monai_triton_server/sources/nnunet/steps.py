@@ -130,7 +130,11 @@ class Steps:
         function, other = given.resampling_fn_data, given.resampling_fn_probabilities
         if function == other == _NO_RESAMPLING or (self.pictures and given.spacing == [1, 1]):
             return []
-        if self.pictures or not {function, other} <= {_SCIPY, _TORCH}:
+        if self.pictures:
+            raise SpecError(
+                f"pictures that are resampled, here to {given.spacing}, cannot be served"
+            )
+        if not {function, other} <= {_SCIPY, _TORCH}:
             raise SpecError(f"resampling by {function}, and back by {other}, cannot be served")
         for arguments in (forth, back):
             for name, usual in (_USUAL | _USUAL_IN_TORCH).items():
