@@ -34,6 +34,8 @@ endif
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$(EXTRAS)]'
 	@# The nnunet extra, without timm and torchvision, which its U-Nets do not use.
 	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps dynamic-network-architectures
+	@# pip compiles no editable package, and Python may be told to keep no bytecode.
+	@$(BIN)/python -m compileall -q client server
 	@touch $@
 
 # nnU-Net and TotalSegmentator, which the tests and the benchmark compare with, in a folder apart.

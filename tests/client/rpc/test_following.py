@@ -256,7 +256,7 @@ def test_without_a_terminal_a_long_scan_gets_a_few_lines(slow, tmp_path, monkeyp
     assert "left" not in said.stdout and "\x1b" not in said.stderr
 
 
-@CI
+@SLOW
 def test_each_scan_has_its_own_progress_on_two_instances(slow):
     slow.add_twice()
     wait_until(lambda: "Loaded twice" in slow.server.said, 120)

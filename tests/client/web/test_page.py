@@ -134,6 +134,7 @@ def test_verdicts_by_keyboard_outlive_a_kill_and_markup_stays_text(bright, tab, 
     assert column(out, "verdict_note")[name] == note
 
 
+@pytest.mark.slow
 def test_two_tabs_lose_no_verdict_and_no_note(study, tab):
     with reviewing(study) as (url, _):
         pages = tab(f"{url}#case=001"), tab(f"{url}#case=001")
@@ -171,6 +172,7 @@ def test_a_correction_shows_as_edited_and_a_missing_scan_as_its_thumbnail(study,
         page.screenshot(path=tmp_path / "edited.png")
 
 
+@pytest.mark.slow
 def test_2000_cases_sort_and_filter_and_the_next_is_loaded_ahead(bright, tab, tmp_path):
     write_study(tmp_path)
     (tmp_path / "cut.nii").write_bytes(b"cut")

@@ -329,7 +329,7 @@ def interrupt():
     raise KeyboardInterrupt
 
 
-@pytest.mark.parametrize("name", ["a", "new"])
+@pytest.mark.parametrize("name", ["a", pytest.param("new", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     "act",
     [

@@ -78,8 +78,13 @@ PLANTED = {
 }
 
 
-@pytest.mark.ci
-@pytest.mark.parametrize("fault", PLANTED)
+@pytest.mark.parametrize(
+    "fault",
+    [
+        pytest.param(fault, marks=pytest.mark.slow if number else pytest.mark.ci)
+        for number, fault in enumerate(PLANTED)
+    ],
+)
 def test_a_planted_fault_is_refused(bundle, monkeypatch, fault):
     describe, load = BundleSource.describe, BundleSource.load
 

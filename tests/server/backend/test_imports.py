@@ -48,6 +48,7 @@ def steps(key, arguments):
         ({}, {"FillHolesd": {}}, False),
     ],
 )
+@pytest.mark.slow
 def test_scipy_is_imported_only_for_steps_that_use_it(spec, before, after, lean):
     spec = changed(
         spec,

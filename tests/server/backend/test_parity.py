@@ -121,6 +121,7 @@ def test_small_scans_agree_with_stock_monai(client, stock, shape, spacing_mm):
     [(0.5, 0), (1.0, 0), (1.6, 0), (1.0, -70)],
     ids=["tiny", "usual", "huge", "cut"],
 )
+@pytest.mark.slow
 def test_fast_mode_is_as_near_the_truth_as_exact_mode(client, scale, centre_z):
     shape = (180, 140, 48)
     phantom = make_phantom(5, shape, centred_affine(shape, (2, 2.1, 4), (0, 0, centre_z)), scale)

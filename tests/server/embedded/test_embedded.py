@@ -134,8 +134,8 @@ def test_the_shadow_uses_one_gpu_or_none(repository, tmp_path):
 @pytest.mark.parametrize(
     "number",
     [
-        *(pytest.param(n, marks=pytest.mark.ci) for n in (signal.SIGTERM, signal.SIGKILL)),
-        pytest.param(signal.SIGINT, marks=pytest.mark.slow),
+        pytest.param(signal.SIGTERM, marks=pytest.mark.ci),
+        *(pytest.param(n, marks=pytest.mark.slow) for n in (signal.SIGINT, signal.SIGKILL)),
     ],
     ids=lambda n: n.name,
 )

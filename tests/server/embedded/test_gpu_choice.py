@@ -92,7 +92,7 @@ def test_make_installs_that_extra(tmp_path, driver, capability, extras):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="this machine's GPU works")
-@pytest.mark.ci
+@pytest.mark.slow
 def test_the_commands_say_that_a_gpu_cannot_be_used(demo_repository, tmp_path):
     environment, repository = with_card(tmp_path, "470.1", "8.0"), ("--repository", demo_repository)
     doctor = run(

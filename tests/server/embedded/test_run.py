@@ -58,6 +58,7 @@ def test_run_starts_segments_and_stops(flank, tmp_path, monkeypatch):
     assert dice(nibabel.load(tmp_path / "m.nii.gz").dataobj, flank.voxels > 50) == 1
 
 
+@pytest.mark.slow
 def test_run_takes_several_scans_and_loads_one_model_of_a_repository(flank, tmp_path):
     repository, bundle = tmp_path / "models", str(bright_bundle(tmp_path / "b"))
     for name in ("one", "two"):
@@ -166,6 +167,7 @@ class TestCache:
         exported.write_text("in the way")
         assert exports() and "cannot be kept" in exports.said
 
+    @pytest.mark.slow
     def test_runs_at_once_leave_one_whole_file_and_old_ones_go(
         self, exports, bundle, exported, tmp_path
     ):

@@ -251,6 +251,7 @@ def test_a_chain_that_cannot_be_followed_runs_all_windows_and_says_so(three_clas
 
 
 @pytest.mark.parametrize("case", ["none", "tiny", "cut", "usual"])
+@pytest.mark.slow
 def test_phantoms_with_the_demo_network(spec, export, network, case):
     shape, centre = (120, 95, 40), {"none": 330, "cut": 125}.get(case, 0)
     affine = centred_affine(shape, (3.2, 3.3, 5), (0, 0, centre))

@@ -137,7 +137,7 @@ def test_a_checkout_is_served_with_the_weights_that_it_was_given(demo_repository
     assert served(models / "spleen_seg") == stored(demo_repository / "spleen_seg")
 
 
-@pytest.mark.ci
+@pytest.mark.slow
 def test_a_polling_triton_takes_up_the_new_card_without_failing_a_request(quick, flank, tmp_path):
     add_quick(quick, models := tmp_path / "models", serving=Serving(instances=2))
     edit(models / "a", "EXECUTION_ENV_PATH", "no archive")

@@ -108,7 +108,7 @@ def test_the_embedded_server_serves_around_damage_and_follows_its_repair(
         assert "has died" not in server.said
 
 
-@pytest.mark.ci
+@pytest.mark.slow
 def test_in_a_plain_triton_a_damaged_version_refuses_and_the_others_serve(
     two_versions, models, served_version, tmp_path
 ):

@@ -230,7 +230,7 @@ def test_a_kill_at_any_step_leaves_a_repository_that_serves(untidy, quick, tmp_p
     assert number > 10 and snapshot(models) == snapshot(whole)
 
 
-@pytest.mark.ci
+@pytest.mark.slow
 def test_a_running_server_follows_and_fails_no_request(quick, flank, tmp_path):
     models, done, seen = tmp_path / "models", threading.Event(), {1: [], None: []}
     for other in (False, True):

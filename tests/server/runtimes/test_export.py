@@ -130,6 +130,7 @@ def source_of(file):
 
 
 @pytest.mark.parametrize("scripted", [False, True])
+@pytest.mark.slow
 def test_a_segresnet_holds_only_the_branch_that_it_runs(tmp_path, scripted):
     bundle = quick_bundle(tmp_path / "b", SEGRESNET)
     original = SegResNet(init_filters=8, blocks_down=(1, 1), blocks_up=(1,), out_channels=3).eval()

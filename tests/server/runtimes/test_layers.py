@@ -59,6 +59,7 @@ def test_winograd_gives_the_convolution_at_any_depth(shape, bias):
     ids=["SegResNet", "DynUNet"],
 )
 @torch.no_grad()
+@pytest.mark.slow
 def test_each_exported_form_keeps_its_choice_of_convolution(build):
     original = build().eval()
     network = copy.deepcopy(original)

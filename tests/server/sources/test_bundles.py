@@ -161,7 +161,7 @@ def test_each_kind_of_chain_agrees_with_stock_monai(flank, tmp_path, name, check
     assert ("voxel_order" in warned(result)) == (name == "table")
 
 
-@pytest.mark.ci
+@pytest.mark.slow
 def test_a_stated_axis_order_makes_a_bundle_independent_of_it(flank, tmp_path):
     bundle, said = (
         prepare(

@@ -73,6 +73,7 @@ def picture(file, seed, shape):
     return file
 
 
+@pytest.mark.slow
 class TestClassifiers:
     @pytest.fixture(scope="class")
     @classmethod
