@@ -287,16 +287,15 @@ class TestOneServerThroughTrouble:
     @pytest.mark.slow
     @pytest.mark.parametrize("victim", ["spleen_seg", "segmentation_3d", "tritonserver"])
     def test_a_process_killed_in_mid_request_is_replaced(self, server, client, victim):
-        regions, calls = (
-            {f for f in shm_files() if any(f in p.cmdline() for p in server.family())},
-            server.network_calls(),
-        )
+        models = ("spleen_seg", "segmentation_3d", "monai_triton_progress")
+        regions = {f for name in models for f in shm_files() & set(server.child(name).cmdline())}
+        calls = server.network_calls()
         with ThreadPoolExecutor() as pool:
             answer = pool.submit(long_request, client)
             wait_until(lambda: server.network_calls() > calls)
             server.child(victim).kill()
             assert answer.result().report["windows"]["run"] == 100
-        assert len(regions) == 2 and not regions & shm_files()
+        assert len(regions) == len(models) and not regions & shm_files()
 
     @pytest.mark.ci
     def test_a_new_version_is_taken_up_without_failing_a_request(
