@@ -287,15 +287,15 @@ class TestOneServerThroughTrouble:
     @pytest.mark.slow
     @pytest.mark.parametrize("victim", ["spleen_seg", "segmentation_3d", "tritonserver"])
     def test_a_process_killed_in_mid_request_is_replaced(self, server, client, victim):
-        models = ("spleen_seg", "segmentation_3d", "monai_triton_progress")
-        regions = {f for name in models for f in shm_files() & set(server.child(name).cmdline())}
-        calls = server.network_calls()
+        prefix, calls = region_prefix(server), server.network_calls()
+        regions = {name for name in shm_files() if name.startswith(prefix)}
         with ThreadPoolExecutor() as pool:
             answer = pool.submit(long_request, client)
             wait_until(lambda: server.network_calls() > calls)
             server.child(victim).kill()
             assert answer.result().report["windows"]["run"] == 100
-        assert len(regions) == len(models) and not regions & shm_files()
+        assert len(regions) == 3  # the pipeline's, the network's and the progress model's
+        assert not regions & shm_files()
 
     @pytest.mark.ci
     def test_a_new_version_is_taken_up_without_failing_a_request(
