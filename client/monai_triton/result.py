@@ -45,6 +45,7 @@ class Segmentation:
         """Write the mask as `nifti`, `nrrd`, `dicom-seg` or `rtstruct`; by default as the name says.
 
         With `per-label`, `path` is a folder, which gets a binary NIfTI file for each label.
+        `dicom-sr` writes the labels' volumes, and refers to the file that `dicom-seg` writes.
         Returns the files written: the mask, and the resampled scan if the original's slices were
         tilted or uneven and the format cannot hold that.
         """

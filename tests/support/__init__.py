@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shutil
-import socket
 import subprocess
 from pathlib import Path
 
@@ -13,6 +12,7 @@ import psutil
 import pytest
 import tritonclient.grpc
 
+from benchmarks.peers import free_port, listening
 from benchmarks.serve import BIN, Serve, wait_until
 from benchmarks.stock import StockBundle
 from monai_triton_server.demo.phantom import centred_affine, make_phantom
@@ -71,16 +71,6 @@ def run(*command, status=0, **options):
     )
     assert "Traceback" not in result.stderr, result.stderr
     return result
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
-def listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 @contextlib.contextmanager

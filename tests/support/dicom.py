@@ -1,5 +1,7 @@
 """Series for tests, written with pydicom; and what we write, read by other programs."""
 
+import re
+
 import numpy as np
 import pydicom
 import pytest
@@ -172,7 +174,7 @@ def _read_seg(file):
 def assert_valid(file, mask=None, affine=None):
     """By dciodvfy; and a SEG gives highdicom this mask, if one is given."""
     said = run(tool("dciodvfy"), file, status=None).stderr
-    assert "Segmentation" in said or "RTStructureSet" in said
+    assert any(kind in said for kind in ("Segmentation", "RTStructureSet", "ComprehensiveSR"))
     assert not [line for line in said.splitlines() if line.startswith("Error")], said
     numbers = [
         e.value for e in pydicom.dcmread(file).iterall() if e.VR == "DS" and e.value is not None
@@ -200,6 +202,17 @@ def save_valid(result, folder):
         frames = _read_seg(seg).get_pixels_by_source_instance(uids, combine_segments=True)
         assert np.array_equal(frames, stack.to_slices(result.mask))
     return seg, structures
+
+
+def sr_volumes(file, seg):
+    """By the name of the SEG's segment that each refers to: its volume in ml, as DCMTK reads it."""
+    assert_valid(file)
+    dump, seg = run(tool("dsrdump"), "+Pl", "+Pu", "+Pt", file), pydicom.dcmread(seg)
+    assert "TID 1500" in dump.stdout and not re.search(r"(?m)^[EF]:", dump.stderr)
+    numbers = re.findall(rf'"Referenced Segment"\)=\(.*"{seg.SOPInstanceUID}",(\d+)', dump.stdout)
+    volumes = re.findall(r'"Volume"\)="(.*?)" \(mL,UCUM', dump.stdout)
+    names = {segment.SegmentNumber: segment.SegmentLabel for segment in seg.SegmentSequence}
+    return {names[int(n)]: float(ml) for n, ml in zip(numbers, volumes, strict=True)}
 
 
 def raw(keyword, value):

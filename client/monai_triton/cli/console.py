@@ -59,7 +59,8 @@ FormatOption = Annotated[
     list[Format] | None,
     typer.Option(
         "--format",
-        help="May be repeated. Default: nifti. per-label: also a folder with a file for each label.",
+        help="May be repeated. Default: nifti. per-label: also a folder with a file for each label. "
+        "dicom-sr: the SEG, and a report of its volumes.",
     ),
 ]
 PreviewOption = Annotated[bool, typer.Option("--preview", help="Also draw three planes as a PNG.")]

@@ -60,7 +60,7 @@ def segment_cohort(
         mode: As in `Client.segment`.
         keep_largest: As in `Client.segment`.
         labels: As in `Client.segment`.
-        formats: Any of `nifti`, `nrrd`, `dicom-seg`, `rtstruct` and `per-label`.
+        formats: Any of `nifti`, `nrrd`, `dicom-seg`, `rtstruct`, `dicom-sr` and `per-label`.
         version: As in `Client.segment`.
         jobs: The number of cases in flight.
         retry_failed: Whether to try bad scans again.

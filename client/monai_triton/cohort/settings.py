@@ -1,17 +1,17 @@
 """What all the scans of one run share."""
 
-import csv
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from monai_triton.core.card import CardLabel, VersionCard, select_labels
+from monai_triton.core.card import VersionCard, select_labels, split_labels
 from monai_triton.core.contract import Limits
-from monai_triton.core.errors import OutputError, ScanError
+from monai_triton.core.errors import OutputError
 from monai_triton.core.model_info import ModelInfo
 from monai_triton.finding.found import Found
+from monai_triton.formats.kinds import DICOM_SR
 from monai_triton.rpc.options import Options
 
 if TYPE_CHECKING:
@@ -36,10 +36,18 @@ class Settings:
     limits: Limits = Limits()  # noqa: RUF009 (it is frozen)
     inputs: frozenset[Path] = frozenset()  # the real paths of those that an output could land on
 
+    @property
+    def to_store(self) -> list[str]:
+        """What a record's `stored` must name: the archive for the SEG, and once more for an SR."""
+        if not self.store_in:
+            return []
+        url = self.store_in.url
+        return [url, f"{url}#{DICOM_SR}"] if DICOM_SR in self.formats else [url]
+
     def checked(self, model: ModelInfo, card: VersionCard | None) -> "Settings":
         """Refuses what the model cannot give, and spells each choice of labels in one way."""
         offered = card["labels"] if card else []
-        labels = None if self.labels is None else tuple(_split(self.labels, offered))
+        labels = None if self.labels is None else tuple(split_labels(self.labels, card))
         options = Options(self.mode, labels=labels, probabilities=self.probabilities)
         chosen = options.check(model, card)
         if labels is None or (card and chosen == offered):
@@ -61,14 +69,3 @@ class Settings:
         """Raise if writing there would destroy any of the run's scans."""
         if Path(os.path.realpath(path)) in self.inputs:
             raise OutputError(f"{path} is an input, and is not overwritten")
-
-
-def _split(typed: Iterable[str], offered: list[CardLabel]) -> Iterator[str]:
-    """Commas part labels, except within double quotes, or in a text that is one label's name."""
-    for text in typed:
-        try:
-            select_labels(offered, [text])
-            yield text
-        except ScanError:
-            cells = next(csv.reader([" ".join(text.split())], skipinitialspace=True), [])
-            yield from (cell.strip() for cell in cells if cell.strip())

@@ -18,10 +18,11 @@ from monai_triton.formats.dicom.scan import DicomScan
 from monai_triton.formats.files import File, reading
 from monai_triton.formats.kinds import VOLUME_FORMATS
 from monai_triton.formats.outputs import ours
+from monai_triton.formats.outputs.dicom import encode_dicom
 from monai_triton.formats.outputs.masks import onto_grid
 from monai_triton.formats.outputs.preview import draw_preview
 from monai_triton.formats.outputs.probabilities import encode_probabilities, holds_probabilities
-from monai_triton.formats.outputs.writing import encode_dicom, encode_mask, split_name
+from monai_triton.formats.outputs.writing import encode_mask, split_name
 from monai_triton.formats.volumes import read_volume
 
 _DICOM_CONTENT = (

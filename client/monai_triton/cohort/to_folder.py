@@ -19,7 +19,7 @@ from monai_triton.core.errors import OutputError, ScanError, cause_of
 from monai_triton.core.report import ProbeReport, SegmentationReport
 from monai_triton.core.scan import Scan
 from monai_triton.formats.dicom.scan import DicomScan
-from monai_triton.formats.kinds import PER_LABEL
+from monai_triton.formats.kinds import MADE_FROM, PER_LABEL
 from monai_triton.formats.outputs.ours import LABEL_SUFFIX, LABELS_ENDING, label_path, output_names
 from monai_triton.formats.outputs.probabilities import holds_probabilities
 
@@ -60,9 +60,8 @@ class _Update:
         self._before = folder.records.get(stem) or blank_record(job.found)
         self._had, self._thumbnail = self._before["outputs"], folder.thumbnail(stem)
         formats = self._settings.formats
-        # The labels' files are made from a mask, which is what gets edited, scored and reviewed.
-        self._masks = list(dict.fromkeys("nifti" if f == PER_LABEL else f for f in formats))
-        self._asked = [*self._masks, *[PER_LABEL] * (PER_LABEL in formats)]
+        self._masks = list(dict.fromkeys(MADE_FROM.get(format, format) for format in formats))
+        self._asked = [*self._masks, *(format for format in MADE_FROM if format in formats)]
         self._asked += [PREVIEW] * self._settings.preview
         self._asked += [PROBABILITIES] * self._settings.probabilities
         self._probabilities = stem + ENDINGS[PROBABILITIES]
@@ -192,10 +191,10 @@ class _Update:
         return records.labels_asked(self._before) != self._now["settings"].get("labels")
 
     def _is_complete(self, earlier: Earlier, names: frozenset[str]) -> bool:
-        archive, report = self._settings.store_in, earlier.report
+        report = earlier.report
         kinds = [*self._asked, *[PER_LABEL] * earlier.has_label_files]
         asked = {name for kind in kinds for name in write.names_of(kind, self._stem, report)}
-        stored = not archive or archive.url in earlier.stored
+        stored = set(self._settings.to_store) <= set(earlier.stored)
         return stored and asked | earlier.digests.keys() <= names
 
     def _needs_nothing(self, earlier: Earlier) -> bool:

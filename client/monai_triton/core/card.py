@@ -1,10 +1,11 @@
 """The model card: what a model takes and gives, published in its config as one JSON value."""
 
+import csv
 import difflib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from typing_extensions import NotRequired, TypedDict
 
@@ -67,6 +68,28 @@ class Card:
             versions=_versions(parameters.get(PARAMETER, "")),
         )
 
+    @classmethod
+    def from_listed(cls, model: Mapping[str, Any]) -> "Card":
+        """From an entry of `Client.models`. Of its versions, it keeps the one that will answer."""
+        stated, newest = dict(model["card"]), str(max(model["versions"]))
+        del stated["format_version"]
+        stated["versions"] = {n: own for n, own in stated["versions"].items() if n == newest}
+        stated |= {key: tuple(stated[key] or ()) for key in ("channels", "spacing_mm")}
+        stated["limits"] = Limits(**stated["limits"])
+        return cls(**stated)
+
+    @property
+    def newest(self) -> VersionCard | None:
+        """None for a model that 0.1.0 added."""
+        return self.versions[max(self.versions, key=int)] if self.versions else None
+
+    def mismatch(self, modality: str | None) -> str | None:
+        """Why a scan of this DICOM modality is not for the model, if it is not."""
+        expected = (self.modality or "").upper().replace("MRI", "MR")
+        if expected in ("CT", "MR", "PT") and modality and modality != expected:
+            return f"the scan's modality is {modality}, but the model is for {expected}"
+        return None
+
     def dumps(self) -> str:
         """The value of the `model_card` parameter."""
         return json.dumps({"format_version": FORMAT_VERSION} | asdict(self))
@@ -102,6 +125,17 @@ def select_labels(labels: Sequence[CardLabel], wanted: Sequence[str]) -> list[Ca
         raise ScanError("labels must name at least one label", "parameter")
     chosen = [label for text in wanted for label in _named(labels, text)]
     return [label for label in labels if label in chosen]
+
+
+def split_labels(typed: Iterable[str], card: VersionCard | None) -> Iterator[str]:
+    """Commas part labels, except within double quotes, or in a text that is one label's name."""
+    for text in typed:
+        try:
+            select_labels(card["labels"] if card else [], [text])
+            yield text
+        except ScanError:
+            cells = next(csv.reader([" ".join(text.split())], skipinitialspace=True), [])
+            yield from (cell.strip() for cell in cells if cell.strip())
 
 
 def _named(labels: Sequence[CardLabel], text: str) -> list[CardLabel]:

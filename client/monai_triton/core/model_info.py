@@ -116,11 +116,8 @@ class ModelInfo:
 
     def warnings(self, scan: Scan) -> list[Finding]:
         """What is doubtful about this scan for this model."""
-        expected = (self.card.modality or "").upper().replace("MRI", "MR")
-        if expected in ("CT", "MR", "PT") and scan.modality and scan.modality != expected:
-            message = f"the scan's modality is {scan.modality}, but the model is for {expected}"
-            return [warning("wrong_modality", message)]
-        return []
+        mismatch = self.card.mismatch(scan.modality)
+        return [warning("wrong_modality", mismatch)] if mismatch else []
 
 
 def _fits_int16(voxels: Any) -> bool:

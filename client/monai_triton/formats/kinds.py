@@ -38,7 +38,10 @@ VOLUME_FORMATS = {
 WRITTEN_FORMATS = {name: format for name, format in VOLUME_FORMATS.items() if format.writes}
 DICOM_FORMATS = ("dicom-seg", "rtstruct")
 PER_LABEL = "per-label"  # a folder that is made from the mask, and is never read back
-OUTPUT_FORMATS = (*WRITTEN_FORMATS, *DICOM_FORMATS, PER_LABEL)
+DICOM_SR = "dicom-sr"  # the volumes of a SEG's segments
+OUTPUT_FORMATS = (*WRITTEN_FORMATS, *DICOM_FORMATS, PER_LABEL, DICOM_SR)
+# These hold no mask. In a results folder, each comes with a format that does.
+MADE_FROM = {PER_LABEL: "nifti", DICOM_SR: "dicom-seg"}
 
 
 def kind_of(head: bytes) -> str | None:

@@ -76,7 +76,7 @@ class _Bookkeeping(TypedDict, total=False):
     mask_checksum: str | None
     digests: dict[str, str]  # of each file that is as we wrote it
     kept: dict[str, str]  # of each file that someone has changed, or may have, as it was last seen
-    stored: list[str]  # the archives that hold this mask
+    stored: list[str]  # the archives that hold this mask; as URL#dicom-sr, those with its SR
 
 
 BOOKKEEPING = frozenset(_Bookkeeping.__annotations__)

@@ -48,6 +48,9 @@ class Earlier:
         self.changed = [name for name in self.masks if self.digests[name] != seen.get(name)]
         # The files that are not masks, unless they are known to have changed.
         others = {name: now for name, now in self.digests.items() if name not in self.masks}
+        seg = stem + ours.ENDINGS["dicom-seg"]
+        if seg in self.changed or seg not in self.masks:  # the SR refers to that very file
+            others.pop(stem + ours.SR_ENDING, None)
         self._companions = [name for name, now in others.items() if seen.get(name, now) == now]
 
     @property
@@ -127,7 +130,7 @@ class Earlier:
 
 
 def _shows_the_mask(name: str) -> bool:
-    return name.endswith(ours.PREVIEW_ENDING) or ours.is_label_path(name)
+    return name.endswith((ours.PREVIEW_ENDING, ours.SR_ENDING)) or ours.is_label_path(name)
 
 
 def _is_of(mask: Mask, scan: Scan, checksum: str | None, report: SegmentationReport) -> bool:

@@ -17,17 +17,19 @@ from monai_triton.core.errors import MonaiTritonError, OutputError, ScanError
 from monai_triton.core.report import SegmentationReport
 from monai_triton.core.scan import Scan
 from monai_triton.formats.files import File, reading
-from monai_triton.formats.kinds import PER_LABEL
+from monai_triton.formats.kinds import DICOM_SR, PER_LABEL
 from monai_triton.formats.outputs import ours, per_label
+from monai_triton.formats.outputs.dicom import encode_dicom, encode_sr
 from monai_triton.formats.outputs.masks import read_mask
 from monai_triton.formats.outputs.preview import draw_preview
 from monai_triton.formats.outputs.probabilities import encode_probabilities
-from monai_triton.formats.outputs.writing import encode_dicom, encode_mask
+from monai_triton.formats.outputs.writing import encode_mask
 from monai_triton.result import Segmentation
 
 PREVIEW, PROBABILITIES = "preview", "probabilities"
-# By kind: a mask's format, or one of those two.
+# By kind: a format, or one of those two.
 ENDINGS = ours.ENDINGS | {PREVIEW: ours.PREVIEW_ENDING, PROBABILITIES: ours.PROBABILITIES_ENDING}
+ENDINGS[DICOM_SR] = ours.SR_ENDING
 _THUMBNAIL_SIZE = 190
 
 
@@ -107,6 +109,8 @@ class Outputs:
             path = self._folder / names[0]
             if kind == PREVIEW:
                 contents = [draw_preview(self._scan, result.mask, result.report)]
+            elif kind == DICOM_SR:
+                contents = [encode_sr(self._seg(), result.mask, self._scan, result.report)]
             elif kind == PROBABILITIES:
                 assert result.probabilities
                 shares, report = result.probabilities
@@ -120,6 +124,13 @@ class Outputs:
                 if name not in result.in_place and self._is_needed(name, content)
             }
         self.names += names
+
+    def _seg(self) -> bytes:
+        """The SEG as the folder will have it."""
+        name = self._stem + ENDINGS["dicom-seg"]
+        if name not in self.names:
+            self._add("dicom-seg")
+        return self.files.get(name) or (self._folder / name).read_bytes()
 
     def _add_labels(self) -> None:
         result, folder = self._result, self._folder / (self._stem + ours.LABELS_ENDING)
@@ -155,17 +166,20 @@ class Outputs:
         return False
 
     def store(self, stored: list[str]) -> list[str]:
-        """The archives that hold the mask: those in `stored`, and the one that was asked for."""
-        archive, result = self._settings.store_in, self._result
-        if not archive or archive.url in stored:
+        """What archives hold of the result: that in `stored`, and what was asked for."""
+        archive, result, wanted = self._settings.store_in, self._result, self._settings.to_store
+        if not archive or set(wanted) <= set(stored):
             return stored
         try:
             seg = self.files.get(self._stem + ENDINGS["dicom-seg"])
-            archive.store(seg or encode_dicom("dicom-seg", result.mask, self._scan, result.report))
+            seg = seg or encode_dicom("dicom-seg", result.mask, self._scan, result.report)
+            archive.store(seg)
+            if DICOM_SR in self._settings.formats:
+                archive.store(encode_sr(seg, result.mask, self._scan, result.report))
         except Exception as error:
             self.problems.append(error)
             return stored
-        return [*stored, archive.url]
+        return list(dict.fromkeys([*stored, *wanted]))
 
     def thumbnail(self) -> bytes:
         """The picture for index.html."""

@@ -20,6 +20,7 @@ ENDINGS = {
     "rtstruct": "_rtstruct.dcm",
 }
 PREVIEW_ENDING, PROBABILITIES_ENDING = "_preview.png", "_probabilities.nii.gz"
+SR_ENDING = "_sr.dcm"
 RESAMPLED_ENDINGS = {
     name: "_resampled" + f.writes[0].removeprefix(".seg") for name, f in WRITTEN_FORMATS.items()
 }
@@ -87,7 +88,7 @@ def looks_drawn(voxels: NDArray[Any]) -> bool:
 def output_names(stem: str) -> set[str]:
     """Every name that a scan's outputs may have in a results folder, but for its labels' files."""
     endings = (*ENDINGS.values(), *RESAMPLED_ENDINGS.values(), PREVIEW_ENDING, PROBABILITIES_ENDING)
-    return {stem + ending for ending in endings}
+    return {stem + ending for ending in (*endings, SR_ENDING)}
 
 
 def label_path(stem: str, file_name: str) -> str:

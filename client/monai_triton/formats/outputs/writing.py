@@ -1,6 +1,5 @@
 """Write a mask in one of the formats: atomically, and never over an input."""
 
-import io
 import os
 from pathlib import Path
 from typing import Any
@@ -8,13 +7,19 @@ from typing import Any
 from numpy.typing import NDArray
 
 from monai_triton.core.atomic import write_bytes
-from monai_triton.core.errors import MonaiTritonError, OutputError, cause_of
+from monai_triton.core.errors import OutputError
 from monai_triton.core.report import SegmentationReport
 from monai_triton.core.scan import Scan
 from monai_triton.formats import nifti
-from monai_triton.formats.dicom.scan import DicomScan
-from monai_triton.formats.kinds import DICOM_FORMATS, OUTPUT_FORMATS, PER_LABEL, WRITTEN_FORMATS
+from monai_triton.formats.kinds import (
+    DICOM_FORMATS,
+    DICOM_SR,
+    OUTPUT_FORMATS,
+    PER_LABEL,
+    WRITTEN_FORMATS,
+)
 from monai_triton.formats.outputs import ours
+from monai_triton.formats.outputs.dicom import encode_dicom, encode_sr
 from monai_triton.formats.outputs.per_label import encode_labels
 from monai_triton.formats.volumes import codec
 
@@ -60,6 +65,8 @@ def encode_mask(
     """The mask's file; and the resampled scan's, where the mask does not lie on the original."""
     if format in DICOM_FORMATS:
         return {path: encode_dicom(format, mask, scan, report)}
+    if format == DICOM_SR:
+        return {path: encode_sr(encode_dicom("dicom-seg", mask, scan, report), mask, scan, report)}
     files = {path: _encode_volume(path, format, mask, scan, report)}
     if scan.resampled:
         stem = split_name(path)[0].removesuffix(WRITTEN_FORMATS[format].mask_tag)
@@ -87,25 +94,3 @@ def _encode_volume(
     content = ours.signed(codec(format).write(volume, scan, report, signature))
     packed = path.name.lower().endswith(".gz") and ours.ENDINGS[format].endswith(".gz")
     return nifti.pack(content) if packed else content
-
-
-def encode_dicom(format: str, mask: NDArray[Any], scan: Scan, report: SegmentationReport) -> bytes:
-    """A SEG or an RTSTRUCT, as a file's bytes."""
-    if not isinstance(scan, DicomScan):
-        raise OutputError(f"{scan.name} is not DICOM, and {format} must refer to DICOM images")
-    from monai_triton.formats.dicom.writing import rtstruct, seg
-    from monai_triton.formats.dicom.writing.derivation import Derivation
-
-    buffer = io.BytesIO()
-    try:
-        derivation = Derivation(mask, scan.stack, scan.source, report)
-        dataset = (rtstruct if format == "rtstruct" else seg).build(derivation)
-        scan.source.shorten_names(dataset)
-        dataset.save_as(buffer, enforce_file_format=True)
-    except MonaiTritonError:
-        raise
-    except Exception as error:  # highdicom raises whatever a check of its own runs into
-        raise OutputError(
-            f"{scan.name}: no valid {format} can be made: {cause_of(error)}"
-        ) from error
-    return buffer.getvalue()

@@ -1,1 +1,1 @@
-"""From a mask to a SEG or an RTSTRUCT."""
+"""From a mask to a SEG, an RTSTRUCT or an SR."""

@@ -76,6 +76,9 @@ class Anatomy:
         return code_item(self.region, AnatomicRegionModifierSequence=self.side)
 
 
+UNKNOWN = Anatomy(codes.SCT.Tissue, codes.SCT.Tissue)  # where a code is required
+
+
 def code_item(code: Code, **modifiers: Code | None) -> Dataset:
     """An item of a code sequence."""
     return item(

@@ -1,4 +1,4 @@
-"""What DICOM-SEG and RTSTRUCT share: their sources, segments, identifiers and equipment.
+"""What SEG, RTSTRUCT and SR share: their sources, segments, identifiers and equipment.
 
 Nothing is copied from the source's headers but what `Source` cleaned and `Stack` verified.
 """
@@ -52,12 +52,20 @@ class Segment:
 
 
 class Derivation:
-    """A mask on a series' original slices, ready to be written as a new series."""
+    """A mask on a series' original slices, ready to be written as a new series.
+
+    A `run` above 1 marks a result that takes the place of an earlier one of that series.
+    """
 
     def __init__(
-        self, mask: NDArray[Any], stack: Stack, source: Source, report: SegmentationReport
+        self,
+        mask: NDArray[Any],
+        stack: Stack,
+        source: Source,
+        report: SegmentationReport,
+        run: int = 1,
     ) -> None:
-        self.stack, self.source, self.report = stack, source, report
+        self.stack, self.source, self.report, self._run = stack, source, report, run
         self.edited = has_warning(report, "edited")
         self._labels = [
             np.ascontiguousarray(stack.to_slices(channel))
@@ -98,7 +106,17 @@ class Derivation:
         """The SeriesDescription, which viewers show."""
         demo = has_warning(self.report, "demo_weights")
         use = "DEMO, not for real scans" if demo else "Research only"
-        return long_string(f"{use}{', edited' * self.edited}: {self.report['model']}")
+        again = f", run {self._run}" if self._run > 1 else ""
+        return long_string(f"{use}{', edited' * self.edited}{again}: {self.report['model']}")
+
+    def series_number(self, last_digit: int) -> int:
+        """After the scanner's own series, and after those of earlier runs."""
+        return 9000 + 10 * (self._run - 1) + last_digit
+
+    def remarks(self, without: str = "") -> str:
+        """The warnings by their codes, since a message may name a file, and so a patient."""
+        codes = dict.fromkeys(w["code"] for w in self.report["warnings"] if w["code"] != without)
+        return f"Warnings: {', '.join(codes)}" if codes else ""
 
     @property
     def algorithm_type(self) -> str:
@@ -120,6 +138,8 @@ class Derivation:
             entropy.append(str(lowest))  # another volume of the same file
         if "subset" in self.report:  # the same voxels may be described as other segments
             entropy.append(str(self.segments))
+        if self._run > 1:
+            entropy.append(f"run {self._run}")
         return uid.generate_uid(entropy_srcs=entropy)
 
     def image(self, found: Slice, *, with_frame: bool = True) -> Dataset:

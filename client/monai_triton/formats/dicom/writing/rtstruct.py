@@ -35,7 +35,7 @@ def build(derivation: Derivation) -> Dataset:
         SeriesInstanceUID=derivation.uid("rtstruct series"),
         **source,
         Modality="RTSTRUCT",
-        SeriesNumber=9002,
+        SeriesNumber=derivation.series_number(2),
         InstanceNumber=1,
         SeriesDescription=derivation.description,
         OperatorsName=None,

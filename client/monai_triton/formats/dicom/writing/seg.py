@@ -14,7 +14,7 @@ with needs_extra("dicom", "Writing DICOM-SEG"):
     from pydicom.valuerep import format_number_as_ds
 
     from monai_triton.formats.dicom.source import long_string
-    from monai_triton.formats.dicom.writing.anatomy import Anatomy, anatomy_of
+    from monai_triton.formats.dicom.writing.anatomy import UNKNOWN, anatomy_of
     from monai_triton.formats.dicom.writing.derivation import (
         PRODUCT,
         Derivation,
@@ -37,6 +37,8 @@ def build(derivation: Derivation) -> Dataset:
     instances = list({image.ReferencedSOPInstanceUID: image for image in images}.values())
     seg.ReferencedSeriesSequence[0].ReferencedInstanceSequence = instances
     seg.SourceImageSequence = instances
+    if remarks := derivation.remarks():
+        seg.ImageComments = remarks
     if further := list(enumerate(derivation.segments, 1))[1:]:
         seg.SegmentSequence.extend([_describe(n, segment, derivation) for n, segment in further])
         add_further_segments(seg, derivation, indices)
@@ -78,7 +80,7 @@ def _segmentation(derivation: Derivation, sources: list[Dataset]) -> Dataset:
         segmentation_type="BINARY",
         segment_descriptions=[_describe(1, first, derivation)],
         series_instance_uid=derivation.uid("seg series"),
-        series_number=9001,
+        series_number=derivation.series_number(1),
         sop_instance_uid=derivation.uid("seg"),
         instance_number=1,
         manufacturer=PRODUCT,
@@ -96,7 +98,7 @@ def _segmentation(derivation: Derivation, sources: list[Dataset]) -> Dataset:
 def _describe(
     number: int, segment: Segment, derivation: Derivation
 ) -> highdicom.seg.SegmentDescription:
-    anatomy = anatomy_of(segment.name) or Anatomy(codes.SCT.Tissue, codes.SCT.Tissue)
+    anatomy = anatomy_of(segment.name) or UNKNOWN
     description = highdicom.seg.SegmentDescription(
         segment_number=number,
         segment_label=segment.name,

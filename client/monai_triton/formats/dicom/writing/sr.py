@@ -1,0 +1,91 @@
+"""A DICOM measurement report (TID 1500) with the volume of each segment of a SEG."""
+
+from collections.abc import Mapping
+
+from monai_triton.core import VERSION
+from monai_triton.core.extras import needs_extra
+from monai_triton.core.report import LabelEntry, cut_by_edge
+
+with needs_extra("dicom", "Writing DICOM-SR"):
+    from highdicom import sr
+    from pydicom import Dataset, uid
+    from pydicom.sr.codedict import codes
+    from pydicom.sr.coding import Code
+
+    from monai_triton.formats.dicom.source import long_string
+    from monai_triton.formats.dicom.writing.anatomy import UNKNOWN, anatomy_of
+    from monai_triton.formats.dicom.writing.derivation import PRODUCT, Derivation, item
+
+_MILLILITRE = Code("mL", "UCUM", "milliliter")
+_PROCEDURES = {
+    "CT": Code("25045-6", "LN", "CT unspecified body region"),
+    "MR": Code("25056-3", "LN", "MRI unspecified body region"),
+    "PT": Code("44136-0", "LN", "PET unspecified body region"),
+}
+_ANY_PROCEDURE = Code("363679005", "SCT", "Imaging procedure")
+
+
+def build(derivation: Derivation, seg: Dataset, labels: Mapping[int, LabelEntry]) -> Dataset:
+    """`labels` are the measures of the segments of `seg`, by their numbers."""
+    source = derivation.source
+    device = sr.DeviceObserverIdentifyingAttributes(
+        uid=uid.generate_uid(entropy_srcs=[PRODUCT]), name=PRODUCT
+    )
+    content = sr.MeasurementReport(
+        observation_context=sr.ObservationContext(
+            observer_device_context=sr.ObserverContext(codes.DCM.Device, device)
+        ),
+        procedure_reported=_PROCEDURES.get(source.modality, _ANY_PROCEDURE),
+        imaging_measurements=[_group(derivation, seg, *pair) for pair in labels.items()],
+    )
+    images = [derivation.image(found) for found in derivation.stack.slices]
+    evidence = [
+        (seg.SeriesInstanceUID, seg.SOPClassUID, seg.SOPInstanceUID),
+        *((source.series_uid, i.ReferencedSOPClassUID, i.ReferencedSOPInstanceUID) for i in images),
+    ]
+    return sr.ComprehensiveSR(
+        evidence=[
+            item(**source.attributes, SeriesInstanceUID=s, SOPClassUID=c, SOPInstanceUID=own)
+            for s, c, own in evidence
+        ],
+        content=content,
+        series_instance_uid=derivation.uid(f"sr series {seg.SOPInstanceUID}"),
+        series_number=derivation.series_number(3),
+        sop_instance_uid=derivation.uid(f"sr {seg.SOPInstanceUID}"),
+        instance_number=1,
+        manufacturer=PRODUCT,
+        software_versions=VERSION,
+        series_description=derivation.description,
+        specific_character_set="ISO_IR 192",
+        is_complete=True,
+    )
+
+
+def _group(
+    derivation: Derivation, seg: Dataset, number: int, label: LabelEntry
+) -> sr.VolumetricROIMeasurementsAndQualitativeEvaluations:
+    name, report = long_string(label["name"]), derivation.report
+    anatomy = anatomy_of(name) or UNKNOWN
+    sited = anatomy.region or anatomy.side
+    group = sr.VolumetricROIMeasurementsAndQualitativeEvaluations(
+        tracking_identifier=sr.TrackingIdentifier(derivation.uid(f"segment {number}"), name),
+        referenced_segment=sr.ReferencedSegment(
+            seg.SOPClassUID,
+            seg.SOPInstanceUID,
+            number,
+            source_series=sr.SourceSeriesForSegmentation(derivation.source.series_uid),
+        ),
+        finding_category=anatomy.category,
+        finding_type=anatomy.type,
+        finding_sites=[sr.FindingSite(anatomy.region or anatomy.type, anatomy.side)]
+        if sited
+        else None,
+        algorithm_id=sr.AlgorithmIdentification(
+            long_string(report["model"]), str(report["weights"]["sha256"] or "unknown")
+        ),
+        measurements=[sr.Measurement(codes.SCT.Volume, label["volume_ml"] or 0.0, _MILLILITRE)],
+    )
+    cut = cut_by_edge(name)["message"] if label["touches_edge"] else ""
+    for remark in filter(None, (cut, derivation.remarks(without="touches_edge"))):
+        group[0].ContentSequence.append(sr.TextContentItem(codes.DCM.Comment, remark, "CONTAINS"))
+    return group

@@ -1,0 +1,87 @@
+"""A result's DICOM objects as files' bytes. What builds them is imported on first use."""
+
+import io
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from numpy.typing import NDArray
+
+from monai_triton.core.errors import MonaiTritonError, OutputError, cause_of
+from monai_triton.core.report import LabelEntry, SegmentationReport
+from monai_triton.core.scan import Scan
+from monai_triton.formats.dicom.scan import DicomScan
+from monai_triton.formats.files import File
+from monai_triton.formats.kinds import DICOM_SR
+from monai_triton.formats.outputs.masks import name_key
+
+if TYPE_CHECKING:
+    from pydicom import Dataset
+
+    from monai_triton.formats.dicom.writing.derivation import Derivation
+
+
+def encode_dicom(
+    format: str, mask: NDArray[Any], scan: Scan, report: SegmentationReport, run: int = 1
+) -> bytes:
+    """A SEG or an RTSTRUCT. For `run`, see `Derivation`."""
+
+    def build(derivation: "Derivation") -> "Dataset":
+        from monai_triton.formats.dicom.writing import rtstruct, seg
+
+        return rtstruct.build(derivation) if format == "rtstruct" else seg.build(derivation)
+
+    return _encode(format, build, mask, scan, report, run)
+
+
+def encode_sr(
+    seg: bytes, mask: NDArray[Any], scan: Scan, report: SegmentationReport, run: int = 1
+) -> bytes:
+    """The volumes of a SEG of this mask. An editor may have given it other UIDs and numbers."""
+
+    def build(derivation: "Derivation") -> "Dataset":
+        from monai_triton.formats.dicom.parsing import read_dataset
+        from monai_triton.formats.dicom.writing import sr
+
+        dataset = read_dataset(File(Path("the SEG"), content=seg), pixels=True)
+        return sr.build(derivation, dataset, _by_segment(dataset, report))
+
+    return _encode(DICOM_SR, build, mask, scan, report, run)
+
+
+def _by_segment(seg: "Dataset", report: SegmentationReport) -> dict[int, LabelEntry]:
+    from monai_triton.formats.dicom.source import long_string
+
+    unused, labels = sorted(report["labels"], key=lambda entry: not entry["voxels"]), {}
+    for segment in seg.SegmentSequence:
+        name = name_key(str(segment.SegmentLabel))
+        if label := next((e for e in unused if name_key(long_string(e["name"])) == name), None):
+            unused.remove(label)
+            labels[int(segment.SegmentNumber)] = label
+    return labels
+
+
+def _encode(
+    format: str,
+    build: Callable[["Derivation"], "Dataset"],
+    mask: NDArray[Any],
+    scan: Scan,
+    report: SegmentationReport,
+    run: int,
+) -> bytes:
+    if not isinstance(scan, DicomScan):
+        raise OutputError(f"{scan.name} is not DICOM, and {format} must refer to DICOM images")
+    from monai_triton.formats.dicom.writing.derivation import Derivation
+
+    buffer = io.BytesIO()
+    try:
+        dataset = build(Derivation(mask, scan.stack, scan.source, report, run))
+        scan.source.shorten_names(dataset)
+        dataset.save_as(buffer, enforce_file_format=True)
+    except MonaiTritonError:
+        raise
+    except Exception as error:  # highdicom raises whatever a check of its own runs into
+        raise OutputError(
+            f"{scan.name}: no valid {format} can be made: {cause_of(error)}"
+        ) from error
+    return buffer.getvalue()
