@@ -12,6 +12,7 @@ OUT ?= demo_output
 BIN := .venv/bin
 INSTALLED := .venv/.installed-$(subst $(COMMA),-,$(EXTRAS))
 ORACLES := build/oracles/.installed
+MONAI_LABEL := build/monailabel/.installed
 WEIGHTS_FLAG := $(if $(WEIGHTS),--weights "$(WEIGHTS)")
 SCAN_FLAG := $(if $(SCAN),--scan "$(SCAN)")
 # The two CuPys install into one folder, and each CUDA has its own build of torch.
@@ -39,13 +40,19 @@ endif
 	@touch $@
 
 # nnU-Net and TotalSegmentator, which the tests and the benchmark compare with, in a folder apart.
-oracles: $(ORACLES)
+oracles: $(ORACLES) $(MONAI_LABEL)
 
 $(ORACLES): tests/oracles.txt | $(INSTALLED)
 	rm -rf build/oracles
 	$(BIN)/pip install --quiet --no-deps --target build/oracles --requirement $<
 	@# The search for any trainer imports these, which need timm and torchvision.
 	rm -r build/oracles/nnunetv2/training/nnUNetTrainer/primus
+	@touch $@
+
+# It has the client of Slicer's plugin and a built OHIF, with which the tests call the gateway.
+$(MONAI_LABEL): | $(INSTALLED)
+	rm -rf build/monailabel
+	$(BIN)/pip install --quiet --no-deps --no-compile --target build/monailabel monailabel==0.8.5
 	@touch $@
 
 demo: install

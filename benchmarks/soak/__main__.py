@@ -7,12 +7,14 @@ import sys
 import tempfile
 from pathlib import Path
 
+from benchmarks.peers import program
 from benchmarks.serve import Serve
 from benchmarks.soak import SoakError, require
 from benchmarks.soak.finding import finding
 from benchmarks.soak.growth import growth
 from benchmarks.soak.kills import kills
 from benchmarks.soak.load import load
+from benchmarks.soak.node import node_under_fire
 from benchmarks.soak.refusals import refusals
 from benchmarks.soak.rerun import rerun
 from benchmarks.soak.space import space
@@ -34,6 +36,12 @@ def soak(work: Path, results: Results, *, short: bool) -> None:
         results.add("space", space(server, repository, work))
         results.add("refusals", refusals(server.grpc_url, work, short=short))
         results.add("rerun", rerun(server, work))
+        if program("Orthanc") and program("storescu"):
+            count, node_kills = (12, 3) if short else (50, 10)
+            results.add("node", node_under_fire(server, work / "node", count, node_kills))
+        else:
+            require(not os.environ.get("MONAI_TRITON_REQUIRE_TOOLS"), "Orthanc and DCMTK are there")
+            print("The DICOM node was NOT tried, since that needs Orthanc and DCMTK's storescu.")
     if not short:
         results.add("finding", finding(work, 300))
         results.add("growth", growth(repository))
@@ -46,7 +54,7 @@ def main() -> None:
     """Run in a temporary folder, and exit with an error if a promise is broken."""
     parser = argparse.ArgumentParser("make soak ARGS=", description=__doc__)
     parser.add_argument(
-        "--short", action="store_true", help="80 requests; no long scans, few files"
+        "--short", action="store_true", help="80 requests; no long scans, few files, 12 series"
     )
     parser.add_argument("--publish", action="store_true", help="rewrite docs/reliability.md")
     options = parser.parse_args()

@@ -6,67 +6,29 @@ import os
 import sys
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated
 
 import typer
 
-from monai_triton.cli import console
+from monai_triton.cli import console, services
+from monai_triton.cli.connecting import (
+    Access,
+    CaFile,
+    Model,
+    PatientTimeout,
+    Timeout,
+    Token,
+    Transport,
+    Urls,
+    Version,
+    new_client,
+)
 from monai_triton.core.errors import ScanError, ServerUnavailableError
 from monai_triton.core.extras import needs_extra
 
-if TYPE_CHECKING:
-    from monai_triton.client import Client
-
 app = console.new_app("Call MONAI models on a Triton server.")
 
-
-def _patient_by_default(context: typer.Context, seconds: float) -> float:
-    from monai_triton.rpc.connection import Patience
-
-    source = context.get_parameter_source("timeout")
-    return Patience(seconds) if source and source.name == "DEFAULT" else seconds
-
-
-Transport = Annotated[
-    Literal["auto", "shm", "cuda-shm", "wire"],
-    typer.Option(help="auto: shared memory where it works."),
-]
-Access = Annotated[
-    Literal["owner", "group", "all"], typer.Option(help="Who may open the scans in shared memory.")
-]
-Urls = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--url",
-        envvar="MONAI_TRITON_URL",
-        help="grpc://, http://, grpcs:// or https://HOST:PORT. Repeat it for replicas. "
-        "Default: grpc://localhost:8001.",
-    ),
-]
-Model = Annotated[str, typer.Option(help="The model's name.")]
-Version = Annotated[int | None, typer.Option("--model-version", min=1, help="Default: the newest.")]
-Timeout = Annotated[float, typer.Option(help="Seconds for each call, retries included.")]
-PatientTimeout = Annotated[
-    float,
-    typer.Option(
-        callback=_patient_by_default,
-        show_default=False,
-        help="Seconds for each call, retries included. Default: as long as the server makes "
-        "progress, and 600 s without any.",
-    ),
-]
-Token = Annotated[
-    str | None, typer.Option(envvar="MONAI_TRITON_TOKEN", help="A bearer token for a gateway.")
-]
 Results = Annotated[Path, typer.Argument(metavar="RESULTS", help="A folder that segment wrote.")]
-CaFile = Annotated[Path | None, typer.Option(help="The certificate to trust for TLS.")]
-
-
-def _client(urls: list[str] | None, **options: Any) -> "Client":
-    from monai_triton.client import DEFAULT_URL, Client
-
-    with console.wrong_call():
-        return Client(urls or DEFAULT_URL, **options)
 
 
 @app.command()
@@ -144,7 +106,7 @@ def segment(
         if not (inputs.typed or inputs.listed or cases):
             raise ValueError("give at least one SCAN, a --list that names one, or a --manifest")
     options = {"transport": transport, "shm_access": shm_access, "timeout": timeout}
-    connect = partial(_client, urls, model=model, token=token, ca_file=ca_file, **options)
+    connect = partial(new_client, urls, model=model, token=token, ca_file=ca_file, **options)
     if dry_run:
         channels = []
         if cases and cases.names_channels:
@@ -228,7 +190,7 @@ def classify(
 ) -> None:
     """Print each file's label, and the probability of every class."""
     failed = False
-    with _client(urls, model=model, timeout=timeout, token=token, ca_file=ca_file) as client:
+    with new_client(urls, model=model, timeout=timeout, token=token, ca_file=ca_file) as client:
         for file in files:
             line: dict[str, object] = {"source": str(file), "error": None}
             try:
@@ -255,7 +217,7 @@ def models(
     ca_file: CaFile = None,
 ) -> None:
     """List the models that a server has."""
-    with _client(urls, timeout=timeout, token=token, ca_file=ca_file) as client:
+    with new_client(urls, timeout=timeout, token=token, ca_file=ca_file) as client:
         found = client.models()
     width = max((len(model["name"]) for model in found), default=0)
     for model in found:
@@ -276,6 +238,10 @@ def probe(
     """Succeed if the model and its network really answer, or are busy answering others."""
     from monai_triton.rpc.health import check_alive
 
-    with _client(urls, model=model, timeout=timeout, token=token, ca_file=ca_file) as client:
+    with new_client(urls, model=model, timeout=timeout, token=token, ca_file=ca_file) as client:
         for replica in client._replicas.all:
             print(f"{model} at {replica.connection.url}: {check_alive(replica, model, timeout)}")
+
+
+for service in (services.gateway, services.receive, services.spool):
+    app.command()(service)

@@ -74,6 +74,7 @@ class Rules:
     uids: frozenset[str] = frozenset()
     filters: tuple[Filter, ...] = ()
     several: bool = False
+    compares: bool = False  # whether a series' choice depends on the others of its study
 
     def __bool__(self) -> bool:
         return bool(self.uids or self.filters or self.several)
@@ -102,7 +103,8 @@ def parse_rules(texts: Sequence[str]) -> Rules:
     """From the values of `--series`, whose filters apply in the order given."""
     uids = {text for text in texts if re.fullmatch(r"\d+(\.\d+)+", text)}
     filters = tuple(_filter(text) for text in texts if text not in uids and text != "all")
-    return Rules(frozenset(uids), filters, "all" in texts)
+    compares = not {"most-slices", "thinnest"}.isdisjoint(texts)
+    return Rules(frozenset(uids), filters, "all" in texts, compares)
 
 
 def _filter(text: str) -> Filter:

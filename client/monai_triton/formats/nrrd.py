@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from monai_triton.core.contract import Limits
 from monai_triton.core.errors import OutputError
 from monai_triton.core.geometry import RAS_TO_LPS
-from monai_triton.core.report import SegmentationReport
+from monai_triton.core.report import CardLabel, SegmentationReport
 from monai_triton.core.scan import Scan
 from monai_triton.formats import detached, itk
 from monai_triton.formats.colours import label_colour
@@ -34,6 +35,18 @@ def write(
     volume: NDArray[Any], scan: Scan, report: SegmentationReport | None, signature: str
 ) -> bytes:
     """With a report, a segmentation for 3D Slicer: names, colours, and a layer per channel."""
+    return encode(volume, scan, report["labels"] if report else (), signature)
+
+
+def encode(
+    volume: NDArray[Any],
+    scan: Scan,
+    labels: Sequence[CardLabel] = (),
+    comment: str = "",
+    *,
+    packed: bool = True,
+) -> bytes:
+    """On the scan's grid. With `labels` it is a segmentation, and without a plain volume."""
     sitk = itk.library()
     lps = RAS_TO_LPS @ (np.eye(4) if scan.affine is None else scan.affine)
     # A 2-D NRRD has no third coordinate, so an image that lies elsewhere keeps its third axis.
@@ -44,13 +57,13 @@ def write(
     image.SetSpacing(spacing.tolist())
     image.SetOrigin(lps[:axes, 3].tolist())
     image.SetDirection((lps[:axes, :axes] / spacing).ravel().tolist())
-    if report:
-        for name, value in _slicer_fields(report, scan.shape).items():
+    if labels:
+        for name, value in _slicer_fields(labels, scan.shape).items():
             image.SetMetaData(name, value)
     try:
         with tempfile.TemporaryDirectory() as folder:
             path = os.path.join(folder, "volume.nrrd")
-            sitk.WriteImage(image, path, useCompression=True, compressionLevel=1)
+            sitk.WriteImage(image, path, useCompression=packed, compressionLevel=1)
             sitk.ReadImage(path)  # its writer can overlook a full disk
             magic, _, rest = Path(path).read_bytes().partition(b"\n")
     except (RuntimeError, OSError) as error:
@@ -58,16 +71,16 @@ def write(
             f"the NRRD cannot be written in {tempfile.gettempdir()}; is there no space left?",
             "disk_full",
         ) from error
-    return b"%s\n# %s\n%s" % (magic, signature.encode(), rest)
+    return b"\n".join([magic, *[f"# {comment}".encode()] * bool(comment), rest])
 
 
-def _slicer_fields(report: SegmentationReport, shape: tuple[int, ...]) -> dict[str, str]:
+def _slicer_fields(labels: Sequence[CardLabel], shape: tuple[int, ...]) -> dict[str, str]:
     fields = {
         "Segmentation_MasterRepresentation": "Binary labelmap",
         "Segmentation_ContainedRepresentationNames": "Binary labelmap|",
         "Segmentation_ReferenceImageExtentOffset": "0 0 0",
     }
-    for number, entry in enumerate(report["labels"]):
+    for number, entry in enumerate(labels):
         segment = {
             "ID": f"Segment_{number + 1}",
             "Name": " ".join(entry["name"].split()),

@@ -1,1 +1,1 @@
-"""What is served to browsers. It needs the `web` extra."""
+"""What is served to browsers and viewers. It needs the `web` extra."""

@@ -1,7 +1,6 @@
 """The commands that start the embedded server."""
 
 import contextlib
-import ipaddress
 import os
 import signal
 import sys
@@ -13,6 +12,7 @@ from typing import Annotated
 
 import typer
 
+from monai_triton.addresses import is_loopback
 from monai_triton.cli import console
 from monai_triton.core.errors import ScanError
 from monai_triton.core.extras import needs_extra
@@ -39,7 +39,7 @@ def serve(
         from monai_triton_server.embedded.process import is_worth_showing
         from monai_triton_server.embedded.server import EmbeddedServer
 
-    if not _is_loopback(host):
+    if not is_loopback(host):
         _say(
             f"Warning: Triton has no authentication; anyone who can reach {host} can use this server."
         )
@@ -62,13 +62,6 @@ def serve(
             while True:
                 signal.pause()
         _say("Stopping when the requests in flight are done; Ctrl-C stops at once.")
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 @contextlib.contextmanager

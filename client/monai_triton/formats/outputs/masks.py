@@ -118,6 +118,12 @@ def onto_grid(stored: Scan, scan: Scan, *, whole: bool = False) -> NDArray[Any]:
 
 def slicer_segments(stored: Scan, voxels: NDArray[Any]) -> "Segments | None":
     """The named segments of a .seg.nrrd, whose `voxels` are those of `onto_grid`."""
+    labels = slicer_labels(stored, voxels)
+    return ((e["name"], voxels[e["channel"]] == e["value"]) for e in labels) if labels else None
+
+
+def slicer_labels(stored: Scan, voxels: NDArray[Any]) -> list[CardLabel]:
+    """Where those segments are. None, if the file is a plain label map."""
     fields = stored.fields
     prefixes = [key[:-4] for key in fields if re.fullmatch(r"Segment\d+_Name", key)]
     places = [
@@ -129,7 +135,7 @@ def slicer_segments(stored: Scan, voxels: NDArray[Any]) -> "Segments | None":
     for layer, own in enumerate(voxels if places else ()):
         values = sorted(values_in(own))
         places += [(f"label {v}", layer, v) for v in values if (layer, v) not in named]
-    return ((name, voxels[layer] == value) for name, layer, value in places) if places else None
+    return [CardLabel(value=value, name=name, channel=layer) for name, layer, value in places]
 
 
 def name_key(name: str) -> tuple[str, ...]:

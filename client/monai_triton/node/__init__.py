@@ -1,0 +1,1 @@
+"""The DICOM node of `monai-triton receive`. It needs the `node` extra."""

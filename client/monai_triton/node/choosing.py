@@ -1,0 +1,52 @@
+"""Which volumes of a received series are to be segmented: by the model's card, then by `--series`."""
+
+import contextlib
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+
+from monai_triton.core.card import Card
+from monai_triton.core.contract import Limits
+from monai_triton.core.errors import ScanError
+from monai_triton.finding.discovery import search
+from monai_triton.finding.found import Found
+from monai_triton.finding.selection import NOT_CHOSEN, Rules, Series
+
+
+class PassedOver(Exception):
+    """The series is not for this model, which is no fault."""
+
+
+def choose(folder: Path, study: Iterable[Path], rules: Rules, card: Card) -> list[Found]:
+    """At least one. `study` has the folders that rules such as `thinnest` compare it with."""
+    own = _suitable(folder, card)
+    rivals: list[Series] = []
+    for other in (other for other in study if other != folder and rules.compares):
+        with contextlib.suppress(PassedOver, ScanError, FileNotFoundError):
+            rivals += _suitable(other, card)
+    with contextlib.suppress(ScanError):  # no series matches
+        wanted = replace(rules, several=True).choose([*own, *rivals])
+        if chosen := [found for series, found in own.items() if series in wanted]:
+            return chosen
+    raise PassedOver(NOT_CHOSEN)
+
+
+def _suitable(folder: Path, card: Card) -> dict[Series, Found]:
+    found = _search(folder, folder.stat().st_mtime_ns, card.limits)
+    for error in (scan.error for scan in found if scan.error and not scan.series):
+        raise PassedOver(str(error)) if error.code == "no_scan" else error
+    volumes = {scan.series: scan for scan in found if scan.series}
+    if any(series.patient for series in volumes):
+        raise ScanError("its images are of different patients", "not_a_volume")
+    if mismatch := next(filter(None, (card.mismatch(s.modality) for s in volumes)), None):
+        raise PassedOver(mismatch)
+    if not volumes or (all(s.slices == 1 for s in volumes) and not card.limits.takes_2d):
+        raise PassedOver("it is a single image, or only pictures")
+    return volumes
+
+
+@lru_cache(maxsize=16)
+def _search(folder: Path, _changed: int, limits: Limits) -> list[Found]:
+    """Reading a study's headers anew for each of its series would take quadratic time."""
+    return search([folder], Rules(several=True), limits).scans

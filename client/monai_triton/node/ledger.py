@@ -1,0 +1,250 @@
+"""Every change of a series' state, and whose turn it is. The node's threads share it."""
+
+import contextlib
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from monai_triton.core.errors import OutputError
+from monai_triton.finding.found import digest_of
+from monai_triton.node.settings import Settings
+from monai_triton.node.spool import Entry, Outcome, Spool
+
+Tell = Callable[[str], None]  # writes a line of the log, which must hold no patient data
+
+
+@dataclass(frozen=True)
+class Arrival:
+    """What an image's header says of where it belongs."""
+
+    patient_id: str  # since anonymisers reuse UIDs
+    study_uid: str
+    series_uid: str
+    instance: tuple[str, str]  # its UID and its number
+    sender: str
+
+    @property
+    def id(self) -> str:
+        """Of its series. The part before the hyphen stands for its study."""
+        study = ascii([self.patient_id, self.study_uid])
+        return f"{digest_of(study)[:10]}-{digest_of(study + self.series_uid)[:10]}"
+
+    @property
+    def key(self) -> str:
+        """Its file's name."""
+        return f"{digest_of(ascii(self.instance))}.dcm"
+
+
+@dataclass(frozen=True, eq=False)
+class Turn:
+    """A waiting series. Each image that comes gives it a new turn, and so ends the earlier one."""
+
+    id: str
+    due: float  # by `time.monotonic`
+    since: float = field(default_factory=time.monotonic)
+
+
+class Ledger:
+    """The spool, with a lock, and with the clocks that need not outlive the node."""
+
+    def __init__(self, spool: Spool, settings: Settings, tell: Tell) -> None:
+        self.spool, self._settings, self._tell = spool, settings, tell
+        self._lock = threading.RLock()
+        self._entries = spool.entries()
+        self._turns: dict[str, Turn] = {}
+        self._taken: set[str] = set()
+        self._refused: dict[str, set[str]] = defaultdict(set)  # that the spool does not know of yet
+
+    def resume(self) -> None:
+        """Call it once the node listens: what was half received gets its full quiet time again."""
+        with self._lock:
+            for id in (id for id, entry in self._entries.items() if entry.outcome == "waiting"):
+                self._wait(id)
+
+    def entry(self, id: str) -> Entry:
+        """As it is now."""
+        return self._entries.get(id) or Entry()
+
+    def study_of(self, id: str) -> list[str]:
+        """The series of its study, itself among them."""
+        with self._lock:
+            return [other for other in self._entries if _study(other) == _study(id)]
+
+    def receive(self, arrival: Arrival, content: bytes) -> bool:
+        """True once the image is safe on the disk; False if there is too little space."""
+        id, key, spool = arrival.id, arrival.key, self.spool
+        with self._lock:
+            if id in self._turns:  # also for a copy, since the rest of the series may follow it
+                self._wait(id)
+            if spool.holds(id, key, content):
+                return True
+        if spool.free_bytes() - len(content) < self._settings.min_free_bytes:
+            return False
+        with spool.staged(content) as staged, self._lock:
+            self._reopen(arrival)  # first, so that no kill can leave a new image unnoticed
+            spool.place(id, key, staged)
+        return True
+
+    def refuse(self, arrival: Arrival) -> None:
+        """Remember that its series lacks it, so that the rest is not taken for the whole."""
+        with self._lock, contextlib.suppress(OSError, OutputError):
+            self._refused[arrival.id].add(arrival.key)
+            if self.spool.has(arrival.id):
+                self._reopen(arrival)
+
+    def count_refused(self, id: str) -> int:
+        """How many of its images were refused, and have not come since."""
+        with self._lock:
+            return self.spool.count_refused(id) + len(self._refused.get(id, ()))
+
+    def _reopen(self, arrival: Arrival) -> None:
+        id = arrival.id
+        if not (known := id in self._entries and self.spool.has(id)):
+            self._entries[id] = self.spool.remembered(id).model_copy(update={"resend": True})
+        if not known or id not in self._turns:
+            self._change(
+                id,
+                outcome="waiting",
+                cause="",
+                series_uid=arrival.series_uid,
+                sender=arrival.sender,
+            )
+            self._tell(f"{id}: receiving from {arrival.sender}")
+        self._wait(id)
+        if id in self._refused:
+            self.spool.note_refused(id, self._refused[id])
+            del self._refused[id]
+
+    def _wait(self, id: str, seconds: float | None = None) -> None:
+        seconds = self._settings.quiet_s if seconds is None else seconds
+        self._turns[id] = Turn(id, time.monotonic() + seconds)
+
+    def _change(self, id: str, **changes: Any) -> None:
+        entry = self._entries[id].model_copy(update=changes | {"changed_at": time.time()})
+        self.spool.save(id, entry)
+        self._entries[id] = entry
+
+    def _is_there(self, id: str) -> bool:
+        """Deleting a series' folder is the way to drop it."""
+        if not (there := id in self._entries and self.spool.has(id)):
+            self._entries.pop(id, None)
+            self._turns.pop(id, None)
+        return there
+
+    @contextlib.contextmanager
+    def take(self) -> Iterator[Turn | None]:
+        """The series that has been due for longest, if there is one, for this thread alone."""
+        with self._lock:
+            now, turns = time.monotonic(), list(self._turns.values())
+            lively = {_study(t.id) for t in turns if now < t.since + self._settings.quiet_s}
+            held = lively if self._settings.rules.compares else set()
+            due = (t for t in turns if t.due <= now and _study(t.id) not in held)
+            free = [t for t in due if t.id not in self._taken and self._is_there(t.id)]
+            turn = min(free, key=lambda t: (self._entries[t.id].crashes, t.due), default=None)
+            taken = {turn.id} if turn else set()
+            self._taken |= taken
+        try:
+            yield turn
+        finally:
+            with self._lock:
+                self._taken -= taken
+
+    def is_current(self, turn: Turn) -> bool:
+        """False once another image of its series has come."""
+        with self._lock:
+            return self._is_there(turn.id) and self._turns.get(turn.id) is turn
+
+    @contextlib.contextmanager
+    def at_risk(self, id: str) -> Iterator[None]:
+        """If the process dies in this block, it counts against the series."""
+        before = self.entry(id).crashes
+        self._count_crashes(id, before + 1)
+        try:
+            yield
+        finally:
+            self._count_crashes(id, before)
+
+    def _count_crashes(self, id: str, crashes: int) -> None:
+        with self._lock:
+            if self._is_there(id):
+                self._change(id, crashes=crashes)
+
+    def postpone(self, turn: Turn, cause: str, seconds: float) -> None:
+        """It keeps waiting, behind the others."""
+        with self._lock:
+            if self.is_current(turn):
+                self._turns[turn.id] = Turn(turn.id, time.monotonic() + seconds, turn.since)
+                if self.entry(turn.id).cause != cause:
+                    self._change(turn.id, cause=cause)
+
+    def settle(
+        self,
+        turn: Turn,
+        outcome: Outcome,
+        said: str,
+        files: Mapping[str, bytes] | None = None,
+        **changes: Any,
+    ) -> None:
+        """Record what came of a turn, unless it is over. New `files` replace any that are unsent."""
+        with self._lock:
+            if not self.is_current(turn):
+                return
+            if files:
+                self.spool.put_results(turn.id, files)
+                changes |= {"unsent": tuple(files), "resend": False}
+            self._change(turn.id, **{"cause": "", "crashes": 0} | changes, outcome=outcome)
+            del self._turns[turn.id]
+            self._tell(f"{turn.id}: {said}")
+
+    def unsent(self) -> dict[str, tuple[str, ...]]:
+        """The files that are to be sent, by series. One that is to be rerun is held back."""
+        with self._lock:
+            ready = ((id, e) for id, e in self._entries.items() if e.outcome != "waiting")
+            return {id: entry.unsent for id, entry in ready if entry.unsent}
+
+    def sent(self, id: str, name: str) -> None:
+        """The PACS has confirmed that file."""
+        with self._lock:
+            if self._is_there(id) and name in (entry := self.entry(id)).unsent:
+                left = tuple(other for other in entry.unsent if other != name)
+                done = not left and entry.outcome == "segmented"
+                self._change(id, unsent=left, cause="" if done else entry.cause)
+                if not left:
+                    self._tell(f"{id}: delivered run {entry.run}")
+
+    def not_sent(self, id: str, cause: str) -> None:
+        """Note why, for `monai-triton spool`."""
+        with self._lock:
+            entry = self.entry(id)
+            if self._is_there(id) and entry.state == "sending" and entry.cause != cause:
+                self._change(id, cause=cause)
+                self._tell(f"{id}: not delivered yet: {cause}")
+
+    def redo(self, id: str) -> None:
+        """Segment it again now, and send the result even if it is the same."""
+        with self._lock:
+            if self._is_there(id) and id not in self._turns:
+                self._change(id, outcome="waiting", cause="", resend=True)
+                self._wait(id, 0)
+
+    def tidy(self) -> None:
+        """Take up the requests to retry, and delete what has expired."""
+        for id in self.spool.retries():
+            self.redo(id)
+            self.spool.end_retry(id)
+        with self._lock:
+            last = time.time() - self._settings.keep_s
+            for id, entry in [pair for pair in self._entries.items() if pair[1].changed_at < last]:
+                done = entry.state in ("delivered", "passed_over") and not entry.unsent
+                if done and self._is_there(id):
+                    self.spool.expire(id, entry)
+                    del self._entries[id]
+                    self._tell(f"{id}: expired")
+        self.spool.empty_trash()
+
+
+def _study(id: str) -> str:
+    return id.partition("-")[0]

@@ -1,0 +1,199 @@
+"""From a series that has gone quiet to its results in the spool, or to the cause why not."""
+
+import hashlib
+import threading
+from dataclasses import dataclass
+
+from monai_triton.client import Client
+from monai_triton.core.card import Card, split_labels
+from monai_triton.core.errors import (
+    DeadlineError,
+    MonaiTritonError,
+    OutputError,
+    ScanError,
+    ServerError,
+    ServerUnavailableError,
+    cause_of,
+)
+from monai_triton.finding.found import Found
+from monai_triton.formats.dicom.scan import DicomScan
+from monai_triton.formats.kinds import DICOM_SR
+from monai_triton.formats.outputs.dicom import encode_dicom, encode_sr
+from monai_triton.formats.outputs.ours import checksum
+from monai_triton.node.choosing import PassedOver, choose
+from monai_triton.node.ledger import Ledger, Tell, Turn
+from monai_triton.node.settings import Settings
+from monai_triton.result import Segmentation
+
+_MOST_STRIKES, _MOST_CRASHES = 3, 5
+_OUTAGE_PAUSE_S, _LONGEST_PAUSE_S = 2.0, 120.0
+
+
+class _Over(Exception):
+    """Another image has come, or the node is stopping."""
+
+
+@dataclass
+class _Trouble:
+    """How a series has fared on a server that seemed to be up."""
+
+    attempts: int = 0
+    strikes: int = 0  # the attempts whose failure was its own
+    successes: int = -1  # of other series, by its last attempt
+
+
+class Segmenter:
+    """The workers' threads share it."""
+
+    def __init__(
+        self, client: Client, ledger: Ledger, settings: Settings, tell: Tell, stop: threading.Event
+    ) -> None:
+        self._client, self._ledger, self._settings = client, ledger, settings
+        self._tell, self._stop = tell, stop
+        self._troubles: dict[str, _Trouble] = {}
+        self._successes, self._outage = 0, ""
+
+    def step(self) -> bool:
+        """Work on one series. False if none is due."""
+        with self._ledger.take() as turn:
+            if turn:
+                self._try(turn)
+        return turn is not None
+
+    def card(self) -> Card:
+        """The model's. Raises, and says so once, for as long as it cannot be used."""
+        try:
+            card = self._card()
+        except ServerError as error:
+            was, self._outage = self._outage, str(error)
+            if was != str(error):
+                self._tell(f"waiting for the model: {error}")
+            raise
+        self._outage = ""
+        return card
+
+    def _card(self) -> Card:
+        name, listed = self._settings.model, self._client.models()
+        usable = {m["name"]: m for m in listed if m["task"] == "segmentation"}
+        if name not in usable:
+            others = ", ".join(usable) or "none"
+            raise ServerError(f"the server has no segmentation model {name}; it has: {others}")
+        if len(channels := usable[name]["channels"]) > 1:
+            raise ServerError(f"{name} takes {len(channels)} channels, and a series gives one")
+        return Card.from_listed(usable[name])
+
+    def _try(self, turn: Turn) -> None:
+        try:
+            card = self.card()
+        except ServerError as error:
+            self._ledger.postpone(turn, str(error), _OUTAGE_PAUSE_S)
+            self._stop.wait(_OUTAGE_PAUSE_S)
+            return
+        try:
+            self._work(turn, card)
+        except _Over:
+            pass
+        except PassedOver as reason:
+            cause = self._plain(turn, str(reason))
+            self._ledger.settle(turn, "passed_over", "passed over", cause=cause)
+        except Exception as error:
+            self._failed(turn, error)
+            return
+        self._troubles.pop(turn.id, None)
+
+    def _work(self, turn: Turn, card: Card) -> None:
+        ledger, spool = self._ledger, self._ledger.spool
+        self._check_whole(turn.id)
+        with ledger.at_risk(turn.id):
+            study = map(spool.images, ledger.study_of(turn.id))
+            chosen = choose(spool.images(turn.id), study, self._settings.rules, card)
+        entry, digest, warnings = ledger.entry(turn.id), hashlib.sha256(), dict[str, None]()
+        results = []
+        for found in chosen:
+            scan, result = self._segment(turn, found, card)
+            digest.update(_identity(scan, result).encode())
+            warnings |= dict.fromkeys(warning["code"] for warning in result.report["warnings"])
+            results.append((scan, result))
+        is_new = digest.hexdigest() != entry.result
+        run, files = entry.run + is_new, dict[str, bytes]()
+        with ledger.at_risk(turn.id):
+            for number, (scan, result) in enumerate(results if is_new or entry.resend else (), 1):
+                encoded = self._encode(scan, result, run).items()
+                files |= {f"run{run}_volume{number}_{format}.dcm": own for format, own in encoded}
+        said = f"segmented, as run {run}" if is_new else f"the result is that of run {run}"
+        said += f", with the warnings {', '.join(warnings)}" * bool(warnings)
+        changes = {"run": run, "result": digest.hexdigest(), "warnings": tuple(warnings)}
+        ledger.settle(turn, "segmented", said, files, **changes)
+
+    def _check_whole(self, id: str) -> None:
+        entry, cure = self._ledger.entry(id), "send the whole series again"
+        if entry.crashes >= _MOST_CRASHES:
+            raise ScanError(f"the node ended {entry.crashes} times while it read it", "crashed")
+        if refused := self._ledger.count_refused(id):
+            raise ScanError(f"{refused} of its images could not be stored; {cure}", "incomplete")
+        if (count := self._ledger.spool.count(id)) < max(entry.least_images, 1):
+            had = f", and had {entry.least_images} before it expired" * bool(entry.least_images)
+            raise ScanError(f"it has {count} image(s){had}; {cure}", "incomplete")
+
+    def _segment(self, turn: Turn, found: Found, card: Card) -> tuple[DicomScan, Segmentation]:
+        def go_on(_: object = None) -> None:
+            if self._stop.is_set() or not self._ledger.is_current(turn):
+                raise _Over
+
+        with self._ledger.at_risk(turn.id):
+            scan = found.read(card.limits)
+        assert isinstance(scan, DicomScan)
+        go_on()
+        settings = self._settings
+        result = self._client.segment(
+            scan,
+            model=settings.model,
+            mode=settings.mode,
+            keep_largest=settings.keep_largest,
+            labels=settings.labels and split_labels(settings.labels, card.newest),
+            progress=go_on,
+        )
+        self._successes += 1
+        return scan, result
+
+    def _encode(self, scan: DicomScan, result: Segmentation, run: int) -> dict[str, bytes]:
+        """The SEG first, so that the PACS has it before the SR that refers to it."""
+        made = (result.mask, scan, result.report, run)
+        files = {"dicom-seg": encode_dicom("dicom-seg", *made)}
+        if "rtstruct" in self._settings.formats:
+            files["rtstruct"] = encode_dicom("rtstruct", *made)
+        if DICOM_SR in self._settings.formats:
+            files[DICOM_SR] = encode_sr(files["dicom-seg"], *made)
+        return files
+
+    def _failed(self, turn: Turn, error: Exception) -> None:
+        """An outage may look like a scan that kills the server, but then no other scan succeeds."""
+        code = error.code if isinstance(error, MonaiTritonError) else "internal"
+        trouble = self._troubles.setdefault(turn.id, _Trouble())
+        away = isinstance(error, ServerUnavailableError | DeadlineError) or code == "unknown_model"
+        full = code == "disk_full" or (
+            isinstance(error, OSError) and OutputError.of("", error).code == "disk_full"
+        )
+        trouble.strikes += 0 <= trouble.successes < self._successes if away else not full
+        trouble.attempts, trouble.successes = trouble.attempts + 1, self._successes
+        cause = self._plain(turn, cause_of(error))
+        if isinstance(error, ScanError) or trouble.strikes >= _MOST_STRIKES:
+            del self._troubles[turn.id]
+            self._ledger.settle(turn, "failed", f"set aside ({code})", cause=cause)
+        else:
+            self._tell(f"{turn.id}: it will be tried again ({code})")
+            self._ledger.postpone(turn, cause, min(2 ** min(trouble.attempts, 9), _LONGEST_PAUSE_S))
+
+    def _plain(self, turn: Turn, cause: str) -> str:
+        folder = self._ledger.spool.images(turn.id)
+        return cause.replace(f"{folder}: ", "").replace(f"{folder}/", "")
+
+
+def _identity(scan: DicomScan, result: Segmentation) -> str:
+    """All that a result says. It is the same for a series that came in another transfer syntax."""
+    images = [(found.uid, found.frame, found.position) for found in scan.stack.slices]
+    labels = [(entry["name"], entry["value"]) for entry in result.report["labels"]]
+    model = result.report["model"], result.report["weights"]["sha256"]
+    return ascii(
+        [sorted(scan.source.attributes.items()), images, model, labels, checksum(result.mask)]
+    )

@@ -1,0 +1,58 @@
+"""The node's threads, from its start to Ctrl-C."""
+
+import contextlib
+import importlib
+import threading
+from collections.abc import Callable
+
+from pynetdicom import _config
+
+from monai_triton.client import Client
+from monai_triton.core.errors import OutputError, ServerError, cause_of
+from monai_triton.node.delivery import Courier
+from monai_triton.node.intake import Intake
+from monai_triton.node.ledger import Ledger, Tell
+from monai_triton.node.segmenting import Segmenter
+from monai_triton.node.settings import Settings
+from monai_triton.node.spool import Spool
+
+_IDLE_S, _TIDY_S, _AFTER_FAULT_S, _STOPPING_S = 0.1, 0.5, 5, 5
+
+
+def serve(client: Client, settings: Settings, started: Callable[[int], None], tell: Tell) -> None:
+    """`started` gets the port. Triton and the PACS need not be there yet."""
+    _config.LOG_HANDLER_LEVEL = "none"  # its log would quote UIDs
+    stop = threading.Event()
+
+    def repeat(step: Callable[[], bool | None], idle_s: float = _IDLE_S) -> None:
+        while not stop.is_set():
+            try:
+                if not step():
+                    stop.wait(idle_s)
+            except Exception as error:  # only the disk's errors are sure to quote no header
+                of_disk = isinstance(error, OSError | OutputError)
+                tell(f"error: {cause_of(error) if of_disk else type(error).__name__}")
+                stop.wait(_AFTER_FAULT_S)
+
+    with Spool.owned(settings.spool) as spool, contextlib.suppress(KeyboardInterrupt):
+        ledger = Ledger(spool, settings, tell)
+        segmenter = Segmenter(client, ledger, settings, tell, stop)
+        courier = Courier(ledger, settings)
+        steps = [courier.step, *[segmenter.step] * settings.workers]
+        threads = [threading.Thread(target=repeat, args=[step], daemon=True) for step in steps]
+        with Intake(ledger, settings, tell).listening() as port:
+            ledger.resume()
+            started(port)
+            # Now, so that the first series does not wait for it.
+            importlib.import_module("monai_triton.formats.dicom.writing.seg")
+            for thread in threads:
+                thread.start()
+            try:
+                with contextlib.suppress(ServerError):
+                    segmenter.card()  # a mistyped --model shows at once
+                repeat(ledger.tidy, _TIDY_S)
+            finally:
+                stop.set()
+                courier.close()
+                for thread in threads:
+                    thread.join(_STOPPING_S)

@@ -1,0 +1,236 @@
+"""The node's folder. Each change is on the disk by the time that its method returns.
+
+    spool.json                  the format's version
+    series/ID/state.json        an `Entry`
+    series/ID/images/KEY.dcm    as they came
+    series/ID/refused/KEY.dcm   empty: an image for which there was no space
+    series/ID/results/*.dcm
+    expired/ID.json             what is remembered of a series whose files are gone
+    retry/ID                    empty: a request of `monai-triton spool --retry`
+    scratch/                    files on their way in or out
+
+IDs and KEYs are digests, so nothing that a sender writes becomes a path.
+"""
+
+import contextlib
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Literal
+
+import filelock
+from pydantic import BaseModel
+
+from monai_triton.core import atomic
+from monai_triton.core.errors import MonaiTritonError, OutputError
+
+FORMAT_VERSION = 1
+_MARKER, _STATE = "spool.json", "state.json"
+_FOLDERS = ("series", "expired", "retry", "scratch")
+
+Outcome = Literal["waiting", "segmented", "failed", "passed_over"]
+
+
+class Entry(BaseModel, frozen=True):
+    """How far a series has come."""
+
+    series_uid: str = ""
+    sender: str = ""  # an AE title
+    outcome: Outcome = "waiting"
+    cause: str = ""  # why it waits, has failed or was passed over
+    changed_at: float = 0.0  # since the epoch
+    run: int = 0  # how many different results it has had
+    result: str = ""  # a digest of the last
+    warnings: tuple[str, ...] = ()  # its codes
+    unsent: tuple[str, ...] = ()  # its files that the PACS does not have yet
+    resend: bool = False  # whether that same result is to go out again
+    least_images: int = 0  # as many as it had when it expired
+    crashes: int = 0  # how often the node ended while it read or wrote this series
+
+    @property
+    def state(self) -> str:
+        """As the user is told it."""
+        if self.outcome != "segmented":
+            return self.outcome
+        return "sending" if self.unsent else "delivered"
+
+
+class Spool:
+    """It has no locks of its own: one node changes it, and others only read or ask for retries."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            version = json.loads((path / _MARKER).read_bytes())["format_version"]
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            raise MonaiTritonError(
+                f"{path} is no spool of `monai-triton receive`: it has no readable {_MARKER}"
+            ) from error
+        if version != FORMAT_VERSION:
+            raise MonaiTritonError(f"{path} is a spool of a newer release; upgrade monai-triton")
+
+    @classmethod
+    @contextlib.contextmanager
+    def owned(cls, path: Path) -> Iterator["Spool"]:
+        """Made if need be, and held against any second node."""
+        with contextlib.ExitStack() as stack:
+            try:
+                if not any(os.path.lexists(path / name) for name in (_MARKER, *_FOLDERS)):
+                    _make(path)
+                    _write(path / _MARKER, json.dumps({"format_version": FORMAT_VERSION}).encode())
+                spool = cls(path)
+                stack.enter_context(filelock.FileLock(path / "spool.lock", timeout=0))
+                shutil.rmtree(path / "scratch", ignore_errors=True)
+                for name in _FOLDERS:
+                    _make(path / name)
+            except filelock.Timeout as error:
+                raise MonaiTritonError(f"another node is using {path}") from error
+            except OSError as error:
+                raise OutputError.of(path, error) from error
+            yield spool
+
+    def entries(self) -> dict[str, Entry]:
+        """By ID. One whose state is lost starts anew, since its images are what counts."""
+        folders = (folder for folder in (self.path / "series").glob("*-*") if folder.is_dir())
+        return {folder.name: _read(folder / _STATE) for folder in folders}
+
+    def has(self, id: str) -> bool:
+        """False once it has expired, or someone has deleted its folder."""
+        return self._folder(id).is_dir()
+
+    def remembered(self, id: str) -> Entry:
+        """Of a series that has expired; for any other, a blank one."""
+        return _read(self._tombstone(id))
+
+    def save(self, id: str, entry: Entry) -> None:
+        """Replace its state."""
+        _write(self._folder(id) / _STATE, entry.model_dump_json(indent=1).encode())
+
+    def images(self, id: str) -> Path:
+        """The folder of its images."""
+        return self._folder(id) / "images"
+
+    def count(self, id: str) -> int:
+        """How many images it has."""
+        return len(_names(self.images(id)))
+
+    def holds(self, id: str, key: str, content: bytes) -> bool:
+        """Whether it has that very image, safe on the disk."""
+        file = self.images(id) / key
+        if same := file.exists() and file.read_bytes() == content:
+            _sync(file.parent)  # a kill may have come between its renaming and that
+        return same
+
+    @contextlib.contextmanager
+    def staged(self, content: bytes) -> Iterator[Path]:
+        """A file for `place`. This is the slow part, and needs no lock."""
+        file = self._scratch()
+        try:
+            file.write_bytes(content)
+            _sync(file)
+            yield file
+        finally:
+            file.unlink(missing_ok=True)
+
+    def place(self, id: str, key: str, staged: Path) -> None:
+        """Make it one of the series' images, in place of any with that key."""
+        _make(folder := self.images(id))
+        staged.replace(folder / key)
+        _sync(folder)
+
+    def note_refused(self, id: str, keys: Iterable[str]) -> None:
+        """Remember images that the series lacks."""
+        _make(folder := self._folder(id) / "refused")
+        for key in keys:
+            (folder / key).touch()
+        _sync(folder)
+
+    def count_refused(self, id: str) -> int:
+        """How many of those have not come since."""
+        return len(_names(self._folder(id) / "refused") - _names(self.images(id)))
+
+    def result(self, id: str, name: str) -> Path:
+        """One of its results' files."""
+        return self._folder(id) / "results" / name
+
+    def put_results(self, id: str, files: Mapping[str, bytes]) -> None:
+        """They count once the series' entry names them."""
+        for name, content in files.items():
+            _write(self.result(id, name), content)
+
+    def expire(self, id: str, entry: Entry) -> None:
+        """Keep only what tells a late or repeated series from a new one. Then `empty_trash`."""
+        if entry.run:
+            kept = Entry(run=entry.run, result=entry.result, least_images=self.count(id))
+            _write(self._tombstone(id), kept.model_dump_json(exclude_defaults=True).encode())
+        self._folder(id).rename(self._scratch().with_suffix(".trash"))
+        _sync(self.path / "series")
+
+    def empty_trash(self) -> None:
+        """Free the space of what has expired."""
+        for folder in (self.path / "scratch").glob("*.trash"):
+            shutil.rmtree(folder)
+
+    def ask_retry(self, id: str) -> None:
+        """The node takes it up at once, or when it next starts."""
+        _write(self.path / "retry" / id, b"")
+
+    def retries(self) -> set[str]:
+        """The IDs that were asked for."""
+        return {name for name in _names(self.path / "retry") if not name.startswith(".")}
+
+    def end_retry(self, id: str) -> None:
+        """The request has been taken up."""
+        (self.path / "retry" / id).unlink(missing_ok=True)
+
+    def free_bytes(self) -> int:
+        """On its disk."""
+        return shutil.disk_usage(self.path).free
+
+    def _folder(self, id: str) -> Path:
+        return self.path / "series" / id
+
+    def _tombstone(self, id: str) -> Path:
+        return self.path / "expired" / f"{id}.json"
+
+    def _scratch(self) -> Path:
+        return self.path / "scratch" / secrets.token_hex(8)
+
+
+def _read(file: Path) -> Entry:
+    try:
+        return Entry.model_validate_json(file.read_bytes())
+    except (FileNotFoundError, ValueError):
+        return Entry()
+
+
+def _names(folder: Path) -> set[str]:
+    try:
+        return set(os.listdir(folder))
+    except FileNotFoundError:
+        return set()
+
+
+def _write(file: Path, content: bytes) -> None:
+    _make(file.parent)
+    atomic.write_bytes(file, content)
+    _sync(file.parent)
+
+
+def _make(folder: Path) -> None:
+    """For its owner alone. A new folder outlives a power cut only once its parent is synced."""
+    if not folder.is_dir():
+        _make(folder.parent)
+        folder.mkdir(0o700, exist_ok=True)
+        _sync(folder.parent)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

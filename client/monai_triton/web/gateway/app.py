@@ -1,0 +1,125 @@
+"""The gateway as a whole: who may call it, how its errors are told, and its start."""
+
+import contextlib
+import logging
+import re
+import threading
+from collections.abc import Callable
+from urllib.parse import urlsplit
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.responses import PlainTextResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from monai_triton.addresses import is_loopback
+from monai_triton.client import Client
+from monai_triton.core.errors import OutputError, cause_of
+from monai_triton.web.gateway import auto3dseg, monai_label
+from monai_triton.web.gateway.backing import Backing, Settings, address_of
+from monai_triton.web.gateway.refusals import ASK, Refusal
+from monai_triton.web.listening import listen
+
+_SWEEP_S = 60
+
+
+def origin(text: str) -> str:
+    """As a browser would send it. Raises ValueError for anything but one origin."""
+    found = re.fullmatch(r"(https?)://([^/\s*@?#]+?)(:\d+)?/?", text.strip().lower())
+    if not found:
+        raise ValueError(f"--allow-origin takes one such as http://viewer:3000; got {text!r}")
+    usual = {"http": ":80", "https": ":443"}[found[1]]
+    return f"{found[1]}://{found[2]}{'' if found[3] in (None, usual) else found[3]}"
+
+
+def serve(
+    client: Client, settings: Settings, started: Callable[[str], None], tell: Callable[[str], None]
+) -> None:
+    """Until Ctrl-C. `started` gets the URL, and `tell` each line of the log."""
+    logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # the caller is told
+    backing, stop = Backing(client, settings, tell), threading.Event()
+    try:
+        settings.folder.mkdir(0o700, parents=True, exist_ok=True)
+        backing.uploads.expire()
+    except OSError as error:
+        raise OutputError.of(settings.folder, error) from error
+
+    def sweep() -> None:
+        while not stop.wait(min(_SWEEP_S, max(settings.keep_s, 1))):
+            with contextlib.suppress(OSError):  # the next upload meets it too, and is told
+                backing.uploads.expire()
+
+    threading.Thread(target=sweep, daemon=True).start()
+    try:
+        listen(_create_app(backing), settings.host, settings.port, started)
+    finally:
+        stop.set()
+
+
+def _create_app(backing: Backing) -> FastAPI:
+    app = FastAPI(openapi_url=None)
+    app.include_router(monai_label.routes(backing))
+    app.include_router(auto3dseg.routes(backing))
+    app.add_middleware(_Guard, backing=backing)
+    app.add_middleware(CORSMiddleware, allow_origins=backing.settings.origins, allow_methods=["*"])
+
+    @app.exception_handler(HTTPException)
+    async def unknown(request: Request, error: HTTPException) -> Response:
+        if error.status_code == 400:
+            return _reply(Refusal(400, "the request's form cannot be read", "send it again"))
+        cause = "this gateway only runs automatic segmentation, and keeps submitted labels"
+        return _reply(Refusal(error.status_code, cause, "load a volume, choose a model and run it"))
+
+    @app.exception_handler(RequestValidationError)
+    async def invalid(request: Request, error: RequestValidationError) -> Response:
+        names = " and ".join(f"`{entry['loc'][-1]}`" for entry in error.errors())
+        return _reply(Refusal(400, f"the URL lacks a valid {names}", "see docs/gateway.md"))
+
+    return app
+
+
+class _Guard:
+    """Turns away other sites' pages, and answers every error with its sentence."""
+
+    def __init__(self, app: ASGIApp, backing: Backing) -> None:
+        self._app, self._backing, self._origins = app, backing, backing.settings.origins
+        self._hosts = {urlsplit(own).hostname for own in self._origins}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        request = Request(scope)
+        try:
+            self._check(request)
+            await self._app(scope, receive, send)
+        except ClientDisconnect:
+            pass
+        except Exception as error:
+            refusal = Refusal.of(error)
+            cause = error.__cause__ or error
+            detail = (
+                f" ({cause_of(cause)})" if refusal.status >= 500 and cause is not refusal else ""
+            )
+            self._backing.say(request, f"Error: {refusal}")
+            self._backing.tell(f"{address_of(request)}: {refusal}{detail}")
+            await _reply(refusal)(scope, receive, send)
+
+    def _check(self, request: Request) -> None:
+        """CORS alone would only hide the reply: a browser sends a form without asking first."""
+        if (page := request.headers.get("origin")) is not None and page not in self._origins:
+            cure = f"{ASK} to pass --allow-origin {page[:200]}"
+            raise Refusal(403, "this page may not use the gateway", cure)
+        # Another site can have its own name resolve to this machine.
+        local = is_loopback(self._backing.settings.host)
+        host = request.headers.get("host", "").lower().rsplit(":", 1)[0].strip("[]")
+        if local and host not in self._hosts and not is_loopback(host):
+            raise Refusal(403, "the gateway serves only this machine", "call it as 127.0.0.1")
+
+
+def _reply(refusal: Refusal) -> Response:
+    headers = {"X-Content-Type-Options": "nosniff"}
+    return PlainTextResponse(str(refusal).encode(errors="replace"), refusal.status, headers)

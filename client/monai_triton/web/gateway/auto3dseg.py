@@ -1,0 +1,114 @@
+"""The remote protocol of SlicerMONAIAuto3DSeg. It has no options, so each mode is a model of its own."""
+
+import csv
+import html
+import io
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from pydicom.sr.coding import Code
+from starlette.datastructures import FormData
+
+from monai_triton.core import VERSION
+from monai_triton.core.scan import as_channels
+from monai_triton.formats import nrrd
+from monai_triton.formats.dicom.writing.anatomy import anatomy_of
+from monai_triton.web.gateway import received
+from monai_triton.web.gateway.backing import Backing
+from monai_triton.web.gateway.offers import Offer, no_such_model
+
+_PARTS = ("image_file", "image_file_2", "image_file_3", "image_file_4")
+_SEQUENCES = (
+    "SegmentedPropertyCategoryCodeSequence",
+    "SegmentedPropertyTypeCodeSequence",
+    "SegmentedPropertyTypeModifierCodeSequence",
+    "AnatomicRegionSequence",
+    "AnatomicRegionModifierSequence",
+)
+_FIELDS = ("CodingSchemeDesignator", "CodeValue", "CodeMeaning")
+
+
+def routes(backing: Backing) -> APIRouter:
+    """It keeps nothing between calls."""
+    router = APIRouter()
+
+    def menu() -> dict[str, tuple[Offer, str]]:
+        pairs = ((offer, mode) for offer in backing.offers.all() for mode in offer.modes)
+        return {o.id if mode == "exact" else f"{o.id}@{mode}": (o, mode) for o, mode in pairs}
+
+    def chosen(id: str) -> tuple[Offer, str]:
+        if not (pair := menu().get(id)):
+            raise no_such_model()
+        return pair
+
+    @router.get("/monaiinfo")
+    async def version() -> str:
+        return f"monai-triton {VERSION}"
+
+    @router.get("/models")
+    def models() -> list[dict[str, Any]]:
+        return [_entry(id, *pair) for id, pair in menu().items()]
+
+    @router.get("/modelinfo")
+    def model(id: str) -> dict[str, Any]:
+        return _entry(id, *chosen(id))
+
+    @router.get("/labelDescriptions")
+    def labels(id: str) -> Response:
+        return Response(_descriptions(chosen(id)[0]), media_type="text/csv")
+
+    @router.post("/infer")
+    async def infer(request: Request, model_name: str) -> Response:
+        def work(form: FormData) -> bytes:
+            (offer, mode), scans = chosen(model_name), []
+            for number, part in enumerate(_PARTS, 1):
+                if number == 1 or part in form:
+                    with received.as_file(received.part_of(form, part).file) as file:
+                        scans.append(received.read(file, offer.card.limits, f"input {number}"))
+            scan = scans[0] if len(scans) == 1 else as_channels(scans)
+            return nrrd.encode(
+                backing.segment(request, offer, scan, mode, offer.own_values)[0], scan
+            )
+
+        async with received.form_of(request, backing.settings.upload_bytes) as form:
+            content = await backing.slowly(lambda: work(form))
+        return Response(content, media_type="application/octet-stream")
+
+    return router
+
+
+def _entry(id: str, offer: Offer, mode: str) -> dict[str, Any]:
+    channels = offer.card.channels if len(offer.card.channels) > 1 else ["Input volume"]
+    return {
+        "id": id,
+        "title": offer.id if mode == "exact" else f"{offer.id} - {mode}",
+        "version": str(offer.version),
+        "description": offer.description,
+        "details": f"<p>{html.escape(offer.description)}<p>{html.escape(', '.join(offer.names))}",
+        "imagingModality": offer.card.modality or "",
+        "inputs": [{"title": channel} for channel in channels],
+        "segmentNames": offer.names,
+        "sampleData": None,
+        "deprecated": False,
+    }
+
+
+def _descriptions(offer: Offer) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(["LabelValue", "Name", *(f"{s}.{f}" for s in _SEQUENCES for f in _FIELDS)])
+    for name, value in offer.own_values.items():
+        writer.writerow([value, name, *(cell for code in _codes(name) for cell in _cells(code))])
+    return text.getvalue()
+
+
+def _codes(name: str) -> tuple[Code | None, ...]:
+    """None for an unknown name, since the plugin renames a segment after its code."""
+    if not (known := anatomy_of(name)):
+        return (None,) * len(_SEQUENCES)
+    type_side, region_side = (None, known.side) if known.region else (known.side, None)
+    return known.category, known.type, type_side, known.region, region_side
+
+
+def _cells(code: Code | None) -> tuple[str, str, str]:
+    return (code.scheme_designator, code.value, code.meaning) if code else ("", "", "")

@@ -1,0 +1,97 @@
+"""What the routes of both protocols share: the models, the folders, and threads for slow work."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import anyio
+from fastapi import Request
+from numpy.typing import NDArray
+
+from monai_triton.client import Client
+from monai_triton.core.report import SegmentationReport
+from monai_triton.core.scan import Scan
+from monai_triton.core.summary import briefly, summary
+from monai_triton.web.gateway.corrections import Corrections
+from monai_triton.web.gateway.offers import Offer, Offers
+from monai_triton.web.gateway.refusals import Refusal
+from monai_triton.web.gateway.uploads import Uploads
+
+if TYPE_CHECKING:
+    from monai_triton.finding.pacs import Pacs
+
+T = TypeVar("T")
+
+_SCANS_AT_ONCE = 8  # each is held in memory
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The options of `monai-triton gateway`."""
+
+    host: str
+    port: int
+    origins: tuple[str, ...]
+    models: tuple[str, ...]  # none: all
+    pacs: "Pacs | None"
+    folder: Path
+    upload_bytes: float
+    quota_bytes: float
+    keep_s: float
+
+
+class Backing:
+    """One for the gateway."""
+
+    def __init__(self, client: Client, settings: Settings, tell: Callable[[str], None]) -> None:
+        self._client, self.settings, self.tell = client, settings, tell
+        self.offers = Offers(client, settings.models, tell)
+        self.uploads = Uploads(settings.folder / "uploads", settings.quota_bytes, settings.keep_s)
+        self.corrections = Corrections(settings.folder, self.uploads, settings.quota_bytes)
+        self._said: deque[tuple[str, str]] = deque(maxlen=1000)
+
+    @cached_property
+    def _scans(self) -> anyio.CapacityLimiter:
+        return anyio.CapacityLimiter(_SCANS_AT_ONCE)
+
+    async def slowly(self, work: Callable[[], T]) -> T:
+        """For work on a scan. It has threads of its own, so that no other call waits behind it."""
+        return await anyio.to_thread.run_sync(work, limiter=self._scans)
+
+    def segment(
+        self, request: Request, offer: Offer, scan: Scan, mode: str, values: dict[str, int]
+    ) -> tuple[NDArray[Any], SegmentationReport]:
+        """A label map with three axes. Call it within `slowly`."""
+
+        def stop_if_gone(_: object) -> None:
+            if anyio.from_thread.run(request.is_disconnected):
+                raise Refusal(408, "the viewer left before the mask was ready", "run it again")
+
+        if mode not in offer.modes:
+            raise Refusal(
+                422, f"{offer.model} has no such mode", f"choose {' or '.join(offer.modes)}"
+            )
+        result = self._client.segment(
+            scan, model=offer.model, version=offer.version, mode=mode, progress=stop_if_gone
+        )
+        labels = offer.label_map(scan.as_volume(result.mask), result.report, values)
+        warnings = "".join(f" Warning: {w['message']}." for w in briefly(result.report["warnings"]))
+        self.say(request, f"{offer.id}: {summary(result.report)}.{warnings}")
+        return labels, result.report
+
+    def say(self, request: Request, line: str) -> None:
+        """For `/logs/`: two of the three plugins show no error's text, and none shows a warning."""
+        self._said.append((address_of(request), f"{time.strftime('%Y-%m-%d %H:%M:%S')} {line}"))
+
+    def said_to(self, request: Request) -> list[str]:
+        """The lines for the address that asks, the latest last."""
+        return [line for address, line in list(self._said) if address == address_of(request)]
+
+
+def address_of(request: Request) -> str:
+    """The caller's. uvicorn takes it from X-Forwarded-For, if that comes from a proxy on loopback."""
+    return request.client.host if request.client else ""

@@ -1,0 +1,115 @@
+"""The labels that users submit, kept for good in the form in which `evaluate` takes references.
+
+labels/CASE.seg.nrrd    with the segments' names, since Slicer numbers them across all models
+scans/CASE.nii.gz       the upload that it was drawn on
+earlier/                each label that a later one took the place of
+"""
+
+import re
+import secrets
+import shutil
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import filelock
+from numpy.typing import NDArray
+
+from monai_triton.core import atomic
+from monai_triton.core.card import CardLabel
+from monai_triton.core.contract import Limits
+from monai_triton.core.errors import ScanError
+from monai_triton.formats import nrrd
+from monai_triton.formats.files import File
+from monai_triton.formats.outputs.masks import onto_grid, slicer_labels
+from monai_triton.formats.values import values_in
+from monai_triton.web.gateway import received
+from monai_triton.web.gateway.refusals import ASK, Refusal
+from monai_triton.web.gateway.uploads import Name, Uploads, folder_bytes
+
+FORMAT_VERSION = 1
+_LIMITS = Limits(min_depth=1)
+_SAVE = "save the segmentation in the viewer"
+
+
+class Corrections:
+    """Nothing in its folders is ever deleted."""
+
+    def __init__(self, folder: Path, uploads: Uploads, quota_bytes: float) -> None:
+        self._folder, self._uploads, self._quota_bytes = folder, uploads, quota_bytes
+
+    def keep(self, name: Name, file: Path, label_info: Any) -> dict[str, str]:
+        """Gives the files, within the folder. A label is kept even if its scan is gone."""
+        claim, upload = self._uploads.find(name)
+        drawn = received.read(file, _LIMITS, "the label")
+        scan = received.read(upload, _LIMITS) if upload else drawn
+        try:
+            voxels = onto_grid(drawn, scan)
+        except ScanError as error:
+            cure = f"{_SAVE}, and check that it is of the uploaded volume"
+            raise Refusal(422, f"the label was not kept, since {error}", cure) from error
+        last = claim.labels if claim else []
+        labels = slicer_labels(drawn, voxels) or _labels(voxels, label_info, last)
+        of = (claim and claim.sha256) or name.key
+        signature = f"monai-triton correction {FORMAT_VERSION} of {of}"
+        content = nrrd.encode(voxels[0] if len(voxels) == 1 else voxels, scan, labels, signature)
+        with filelock.FileLock(self._folder / ".labels.lock"):
+            case = self._case(name.text, of, signature)
+            label = self._label(case)
+            beside = upload and self._folder / "scans" / (case + received.suffix_of(upload))
+            self._check_room(len(content))
+            if upload and beside and not beside.exists():
+                _copy(upload, beside)
+            if label.exists() and label.read_bytes() != content:
+                when = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+                _copy(label, self._folder / "earlier" / f"{case}.{when}.seg.nrrd")
+            atomic.write_bytes(label, content)
+        kept = {"label": label, "scan": beside}
+        return {key: str(path.relative_to(self._folder)) for key, path in kept.items() if path}
+
+    def _label(self, case: str) -> Path:
+        return self._folder / "labels" / f"{case}.seg.nrrd"
+
+    def _case(self, name: str, of: str, signature: str) -> str:
+        """As `segment` would call a file of that name, unless another scan has that case."""
+        stem = re.sub(r"(?i)(\.seg|\.nii|\.nrrd|\.gz)+$", "", name)
+        plain = re.sub(r"[^\w.+-]+", "_", stem).lstrip(".").encode()[:120].decode(errors="ignore")
+        case = plain or "scan"
+        while self._is_anothers(case, of, signature):
+            case += "_" if case.endswith((of[:8], "_")) else f"_{of[:8]}"
+        return case
+
+    def _is_anothers(self, case: str, of: str, signature: str) -> bool:
+        label, scans = self._label(case), self._folder / "scans"
+        if label.exists():
+            return signature.encode() not in File(label).head()
+        there = (scans / (case + suffix) for suffix in (".nii.gz", ".nii", ".nrrd"))
+        return any(File(scan).sha256() != of for scan in there if scan.exists())
+
+    def _check_room(self, size: int) -> None:
+        used = sum(folder_bytes(self._folder / part) for part in ("labels", "scans", "earlier"))
+        if used + size > self._quota_bytes:
+            cure = f"{_SAVE}, and {ASK} to move some away or raise --quota-gb"
+            raise Refusal(507, "the gateway has no room for more labels", cure)
+
+
+def _labels(voxels: NDArray[Any], label_info: Any, last_mask: Sequence[str]) -> list[CardLabel]:
+    """Slicer exports its k-th segment as k, though its `idx` also counts those that it leaves out."""
+    values = values_in(voxels)
+    try:
+        names = dict(enumerate([str(entry["name"]) for entry in label_info or ()] or last_mask, 1))
+        if label_info and not values <= names.keys():  # another program, which means its `idx`
+            names = {int(entry["idx"]): str(entry["name"]) for entry in label_info}
+    except (LookupError, TypeError, ValueError) as error:
+        cure = "send a list with a `name` and an `idx` for each label"
+        raise Refusal(400, "`label_info` cannot be read", cure) from error
+    names |= {value: f"label {value}" for value in values - names.keys()}
+    if names and len(voxels) > 1:
+        raise Refusal(422, "the label has several layers with no names", "send it as .seg.nrrd")
+    return [CardLabel(value=value, name=names[value], channel=0) for value in sorted(names)]
+
+
+def _copy(source: Path, target: Path) -> None:
+    with atomic.atomic_write(target) as partial:
+        shutil.copyfile(source, partial)

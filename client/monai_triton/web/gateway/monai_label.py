@@ -1,0 +1,148 @@
+"""The part of MONAI Label's protocol that its Slicer and OHIF plugins use for automatic segmentation."""
+
+import json
+import secrets
+from typing import Any, Literal
+
+from fastapi import APIRouter, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import JSONResponse, PlainTextResponse
+from starlette.datastructures import FormData
+from urllib3 import encode_multipart_formdata
+
+from monai_triton.core import VERSION
+from monai_triton.core.scan import Scan
+from monai_triton.formats import nifti, nrrd
+from monai_triton.formats.dicom.scan import DicomScan
+from monai_triton.web.gateway import archive, received
+from monai_triton.web.gateway.backing import Backing, address_of
+from monai_triton.web.gateway.offers import MOST_LABELS, Offer
+from monai_triton.web.gateway.refusals import ASK, Refusal
+from monai_triton.web.gateway.uploads import Name
+
+Output = Literal["all", "image", "json"]
+_BYTES = "application/octet-stream"
+_EXTENSIONS = (".nrrd", ".nii.gz", ".nii")
+
+
+def routes(backing: Backing) -> APIRouter:
+    """`/train/` is not among them: Slicer takes any 200 from it for a training that runs."""
+    router, most_bytes = APIRouter(), backing.settings.upload_bytes
+
+    @router.get("/auth/")
+    async def auth() -> dict[str, bool]:
+        return {"enabled": False}
+
+    @router.get("/info/")
+    def info() -> dict[str, Any]:
+        return _info(backing.offers.all())
+
+    @router.get("/logs/")
+    async def logs(request: Request) -> Response:
+        return PlainTextResponse("\n".join(backing.said_to(request)[-100:]) or "Nothing yet.")
+
+    @router.put("/datastore/")
+    async def upload(request: Request, image: str) -> dict[str, str]:
+        def keep(form: FormData) -> None:
+            part, name = received.part_of(form, "file"), _name(request, image, form)
+            with received.as_file(part.file) as file:
+                backing.uploads.put(name, file, part.headers.get("content-disposition", ""))
+
+        async with received.form_of(request, most_bytes) as form:
+            await run_in_threadpool(keep, form)
+        return {"image": image}
+
+    @router.put("/datastore/label")
+    async def submit(request: Request, image: str) -> dict[str, str]:
+        def keep(form: FormData) -> dict[str, str]:
+            label_info = received.params_of(form).get("label_info")
+            with received.as_file(received.part_of(form, "label").file) as file:
+                return backing.corrections.keep(_name(request, image, form), file, label_info)
+
+        async with received.form_of(request, most_bytes) as form:
+            return {"image": image} | await run_in_threadpool(keep, form)
+
+    @router.post("/infer/{model}")
+    async def infer(
+        request: Request, model: str, image: str = "", output: Output = "all"
+    ) -> Response:
+        async with received.form_of(request, most_bytes) as form:
+            name = _name(request, image, form)
+            return await backing.slowly(lambda: _infer(backing, request, model, name, form, output))
+
+    return router
+
+
+def _info(offers: list[Offer]) -> dict[str, Any]:
+    return {
+        "name": "monai-triton",
+        "version": VERSION,
+        "description": "Models on a Triton server",
+        "labels": _all_names(offers),
+        "models": {
+            offer.id: {
+                "type": "segmentation",
+                "description": offer.description,
+                "dimension": 3,
+                "labels": offer.gapless,
+                "config": {"mode": offer.modes},  # a list is a menu
+            }
+            for offer in offers
+        },
+        **{key: {} for key in ("trainers", "strategies", "scoring", "train_stats", "datastore")},
+    }
+
+
+def _all_names(offers: list[Offer]) -> list[str]:
+    return list(dict.fromkeys(name for offer in offers for name in offer.names))
+
+
+def _name(request: Request, image: str, form: FormData) -> Name:
+    client_id = received.params_of(form).get("client_id")
+    return Name(image, address_of(request), str(client_id or "").strip())
+
+
+def _infer(
+    backing: Backing, request: Request, model: str, name: Name, form: FormData, output: Output
+) -> Response:
+    params, offer = received.params_of(form), backing.offers.named(model)
+    if (extension := params.get("result_extension") or ".nrrd") not in _EXTENSIONS:
+        cure = f"set `result_extension` to {' or '.join(_EXTENSIONS)}"
+        raise Refusal(422, "the gateway writes no such format", cure)
+    scan = _scan(backing, offer, name, form, output)
+    labels, report = backing.segment(
+        request, offer, scan, params.get("mode", "exact"), offer.gapless
+    )
+    backing.uploads.note_labels(name, offer.names)
+    said = {"label_names": offer.gapless, "report": report}
+    if output == "json":
+        return JSONResponse(said)
+    if output == "image" and isinstance(scan, DicomScan):
+        labels = scan.stack.to_slices(labels).T  # tilted or uneven slices, as the viewer has them
+    if extension == ".nrrd":  # OHIF cannot unpack an odd number of voxels
+        content = nrrd.encode(labels, scan, packed=output == "all")
+    else:
+        content = nifti.encode(labels, scan, packed=extension == ".nii.gz")
+    if output == "image":
+        return Response(content, media_type=_BYTES)
+    # The client saves it under this name, in a folder that other users may share.
+    image = (f"mask-{secrets.token_hex(8)}{extension}", content, _BYTES)
+    body, media_type = encode_multipart_formdata({"params": json.dumps(said), "image": image})
+    return Response(body, media_type=media_type)  # in one piece: the client misreads chunks
+
+
+def _scan(backing: Backing, offer: Offer, name: Name, form: FormData, output: Output) -> Scan:
+    if "file" in form:
+        with received.as_file(received.part_of(form, "file").file) as file:
+            return received.read(file, offer.card.limits)
+    # An upload may be named like a series, but OHIF, which sends no ID, never means one.
+    as_ohif = output == "image" and not name.client_id and archive.is_uid(name.text)
+    in_pacs = backing.settings.pacs and archive.is_uid(name.text)
+    if not as_ohif and not (in_pacs and not backing.uploads.find(name)[0]):
+        return received.read(backing.uploads.scan(name), offer.card.limits)
+    if as_ohif and not set(offer.names) <= set(
+        sorted(_all_names(backing.offers.all()))[:MOST_LABELS]
+    ):
+        cause = f"the models have over {MOST_LABELS} labels together, which OHIF would mix up"
+        raise Refusal(409, cause, f"{ASK} to offer fewer, with --model")
+    return archive.fetch(backing.settings.pacs, name.text, offer.card)

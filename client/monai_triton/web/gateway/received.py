@@ -1,0 +1,96 @@
+"""What a request brings: its form, within the size limit, and the volume files in it."""
+
+import contextlib
+import json
+import re
+import shutil
+import tempfile
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import IO, Any
+
+from fastapi import Request
+from starlette.datastructures import FormData, UploadFile
+from starlette.types import Message
+
+from monai_triton.core.contract import Limits
+from monai_triton.core.errors import ScanError
+from monai_triton.core.scan import Scan
+from monai_triton.formats.files import GZIP_MAGIC, File, reading
+from monai_triton.formats.volumes import read_volume
+from monai_triton.web.gateway.refusals import ASK, Refusal
+
+_HEADER_BYTES = 2**20
+
+
+@contextlib.asynccontextmanager
+async def form_of(request: Request, most_bytes: float) -> AsyncIterator[FormData]:
+    """The bytes are counted as they come, since a request need not state its length."""
+    stated, count = int(request.headers.get("content-length", 0)), 0
+
+    async def receive() -> Message:
+        nonlocal count
+        message = await request.receive()
+        if max(stated, count := count + len(message.get("body", b""))) > most_bytes:
+            cause = f"the upload is over the gateway's limit of {most_bytes / 1e6:g} MB"
+            raise Refusal(413, cause, f"crop the volume, or {ASK} to raise --max-upload-mb")
+        return message
+
+    async with Request(request.scope, receive).form(max_files=4, max_fields=8) as form:
+        yield form
+
+
+def params_of(form: FormData) -> dict[str, Any]:
+    """MONAI Label's part `params`."""
+    with contextlib.suppress(ValueError, TypeError, RecursionError):
+        if isinstance(params := json.loads(form.get("params") or "{}") or {}, dict):  # type: ignore[arg-type]
+            return params
+    raise Refusal(400, "the part `params` is not a JSON object", "send one, such as {}")
+
+
+def part_of(form: FormData, name: str) -> UploadFile:
+    """A file that must be there."""
+    if not isinstance(part := form.get(name), UploadFile):
+        raise Refusal(400, f"the request has no file in a part `{name}`", "send it as a form")
+    return part
+
+
+@contextlib.contextmanager
+def as_file(stream: IO[bytes]) -> Iterator[Path]:
+    """Alone in its folder, so that no reader finds another file beside it."""
+    with tempfile.TemporaryDirectory(prefix="monai-triton-") as folder:
+        with (path := Path(folder, "volume")).open("wb") as file:
+            shutil.copyfileobj(stream, file)
+        yield path
+
+
+def suffix_of(path: Path) -> str:
+    """What the file should be called. Refuses any but a NIfTI or a NRRD that holds its voxels."""
+    with _named(path, "the file"), reading(file := File(path)), file.open() as stream:
+        kind, start = file.kind(), stream.read(_HEADER_BYTES)
+    if kind == "nifti":
+        return ".nii.gz" if start.startswith(GZIP_MAGIC) else ".nii"
+    header, *voxels = re.split(rb"\r?\n\r?\n", start, maxsplit=1)
+    # A detached header could name any file of this machine, such as another user's scan.
+    if start.startswith(b"NRRD") and voxels and not re.search(rb"(?i)data\s*file\s*:", header):
+        return ".nrrd"
+    cause = "the file is not a NIfTI or a NRRD with its voxels in it"
+    raise Refusal(415, cause, "send it as .nii.gz or .nrrd")
+
+
+def read(path: Path, limits: Limits, name: str = "the volume") -> Scan:
+    """An error calls it `name`, and gives no path."""
+    kind = "nrrd" if suffix_of(path) == ".nrrd" else "nifti"
+    with _named(path, name), reading(path):
+        return replace(read_volume(File(path), kind, limits), name=name, files=())
+
+
+@contextlib.contextmanager
+def _named(path: Path, name: str) -> Iterator[None]:
+    try:
+        yield
+    except ScanError as error:
+        cause = str(error).replace(f"{path}: ", f"{name} cannot be used: ", 1)
+        cause = cause.replace(str(path), name).replace(str(path.parent), "")
+        raise ScanError(cause, error.code) from error

@@ -1,0 +1,42 @@
+"""Every error as an HTTP status, and one sentence that says what to do."""
+
+from monai_triton.core.errors import (
+    DeadlineError,
+    MonaiTritonError,
+    OutputError,
+    ScanError,
+    ServerUnavailableError,
+)
+
+ASK = "ask whoever runs the gateway"
+_ABOUT_SCANS = {
+    "channels": "choose another model, or use the MONAIAuto3DSeg extension, which sends several volumes",
+    "parameter": "choose other options",
+    "too_large": "crop it, or resample it",
+}
+
+
+class Refusal(MonaiTritonError):
+    """Its message is for the viewer's user, and names no path, address or patient."""
+
+    def __init__(self, status: int, cause: str, cure: str) -> None:
+        super().__init__(f"{cause[:1].upper()}{' '.join(cause[1:].split())}; {cure}.")
+        self.status = status
+
+    @classmethod
+    def of(cls, error: Exception) -> "Refusal":
+        """The details of a fault that is not the user's go only to the gateway's own log."""
+        if isinstance(error, Refusal):
+            return error
+        if isinstance(error, ScanError):
+            cause, _, own_cure = str(error).partition("; ")
+            cure = _ABOUT_SCANS.get(error.code) or own_cure or "check it, and send it again"
+            return cls(413 if error.code == "too_large" else 422, cause, cure.rstrip(".?"))
+        if isinstance(error, ServerUnavailableError | DeadlineError):
+            cause = "the model server is busy or does not answer"
+            return cls(503, cause, f"try again in a minute, or {ASK}")
+        if isinstance(error, OutputError | OSError):
+            return cls(507, "the gateway cannot write to its disk", f"{ASK} to make room")
+        if isinstance(error, MonaiTritonError):
+            return cls(502, "the model server could not do this", f"{ASK} to look at its log")
+        return cls(500, "the gateway failed", f"{ASK} to look at its log")

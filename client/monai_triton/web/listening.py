@@ -1,0 +1,24 @@
+"""Serve an application until Ctrl-C."""
+
+import contextlib
+import socket
+from collections.abc import Callable
+
+import uvicorn
+from fastapi import FastAPI
+
+from monai_triton.core.errors import MonaiTritonError
+
+
+def listen(app: FastAPI, host: str, port: int, started: Callable[[str], None]) -> None:
+    """`started` gets its URL."""
+    config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=5)
+    family, name = (socket.AF_INET6, f"[{host}]") if ":" in host else (socket.AF_INET, host)
+    try:
+        listener = socket.create_server((host, port), family=family)
+    except OSError as error:
+        cause = str(error.strerror).partition(" (")[0]
+        raise MonaiTritonError(f"cannot listen on port {port}: {cause}; try --port 0") from error
+    with listener, contextlib.suppress(KeyboardInterrupt):
+        started(f"http://{name}:{listener.getsockname()[1]}/")
+        uvicorn.Server(config).run([listener])

@@ -1,0 +1,147 @@
+"""Nothing that was acknowledged is lost."""
+
+import os
+import shutil
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from benchmarks.serve import wait_until
+from monai_triton.node.ledger import Arrival, Ledger
+from monai_triton.node.spool import Spool
+from tests.client.node.conftest import Pacs, header, is_mask_of, listed, reaches, read, send
+from tests.support import free_port
+from tests.support.cohort import block, command
+
+
+def test_an_image_its_folders_and_its_state_are_synced_before_it_counts(tmp_path, monkeypatch):
+    synced, fsync = [], os.fsync
+
+    def note(descriptor):
+        fsync(descriptor)
+        path = Path(f"/proc/self/fd/{descriptor}")
+        synced.append({*os.listdir(path)} if path.is_dir() else path.read_bytes())
+
+    arrival = Arrival("P", "1.2", "1.3", ("1.4", "1"), "SCANNER")
+    with Spool.owned(tmp_path) as spool:
+        monkeypatch.setattr(os, "fsync", note)
+        ledger = Ledger(spool, SimpleNamespace(quiet_s=1, min_free_bytes=0), print)
+        assert ledger.receive(arrival, b"pixels")
+    order = [b"pixels", {arrival.id}, {"state.json"}, {"state.json", "images"}, {arrival.key}]
+    assert [entry for entry in synced if entry in order] == order
+
+
+@pytest.mark.ci
+def test_after_a_kill_half_a_series_waits_a_full_quiet_time_for_the_rest(new_node, pacs, series):
+    files = series()
+    with new_node("--quiet-seconds=3") as node:
+        send(node, files[:10])
+        node.kill()
+        time.sleep(3)
+        node.start()
+        time.sleep(1.5)
+        send(node, files[10:])
+        reaches(node, files, "delivered", run=1)
+    assert is_mask_of(*pacs.of(files), block())
+
+
+@pytest.mark.ci
+def test_results_outlive_outages_and_kills_and_a_refused_one_holds_up_no_other(
+    new_node, server, series
+):
+    pacs, first, second = Pacs(), series(), series(block(1))
+    unwanted = header(first).StudyInstanceUID
+    with new_node(url=f"grpc://127.0.0.1:{free_port()}", send_to=pacs.address) as node:
+        send(node, [*first, *second])
+        wait_until(lambda: "no server answers" in reaches(node, first, "waiting")["cause"])
+        node.kill()
+        node.command = [own for own in node.command if not own.startswith("--url")]
+        node.start(f"--url={server.grpc_url}")
+        for files in (first, second):
+            reaches(node, files, "sending", cause=f"{pacs.address} does not answer")
+        node.kill()
+        lost = node.spool / "series" / reaches(node, second, "sending")["id"] / "results"
+        shutil.rmtree(lost)  # it is made again
+        pacs.status = lambda dataset: 0xA700 * (unwanted == dataset.StudyInstanceUID)
+        pacs.start()
+        try:
+            node.start(f"--url={server.grpc_url}")
+            reaches(node, second, "delivered", cause="")
+            assert "status 0xa700" in reaches(node, first, "sending")["cause"]
+            pacs.status = lambda dataset: 0
+            reaches(node, first, "delivered", cause="")
+        finally:
+            pacs.stop()
+    assert is_mask_of(*pacs.of(first), block()) and is_mask_of(*pacs.of(second), block(1))
+
+
+@pytest.mark.ci
+def test_with_too_little_disk_it_refuses_and_takes_no_part_for_the_whole(new_node, pacs, series):
+    files, other = series(), series()
+    with new_node("--quiet-seconds=60") as node:
+        send(node, files[:10])
+        node.kill()
+        node.start("--min-free-gb=1e9", "--quiet-seconds=1.5")
+        assert send(node, [*files[10:], *other]) == {0xA700} and send(node, files[:10]) == {0}
+        assert "10 of its images could not be stored" in reaches(node, files, "failed")["cause"]
+        assert len(listed(node)) == 1 == node.count("too little space")
+        node.kill()
+        node.start("--quiet-seconds=0.7")
+        assert send(node, files[10:]) == {0}
+        reaches(node, files, "delivered")
+    assert is_mask_of(*pacs.of(files), block())
+
+
+@pytest.mark.ci
+def test_only_what_is_done_expires_and_its_part_is_not_taken_for_a_new_series(
+    new_node, pacs, series
+):
+    files, holed = series(), series(keep=[0, 1, 2, 3, 9, 10, 11])
+    with new_node(f"--keep-days={1 / 86400}") as node:
+        send(node, [*holed, *files])
+        wait_until(lambda: node.count("expired"))
+        wait_until(lambda: len(list(node.spool.rglob("*.dcm"))) == len(holed))
+        assert [line["state"] for line in listed(node)] == ["failed"]
+        send(node, files[-5:])
+        assert "had 20 before it expired" in reaches(node, files, "failed")["cause"]
+        send(node, files)
+        wait_until(lambda: node.count("expired") == 2)
+        shutil.rmtree(node.spool / "series" / listed(node)[0]["id"])  # the way to drop one
+        assert send(node, holed) == {0} and reaches(node, holed, "failed")["images"] == 7
+    first, again = map(read, pacs.of(files))
+    assert first.SOPInstanceUID == again.SOPInstanceUID
+
+
+@pytest.mark.ci
+def test_a_series_that_keeps_ending_the_node_is_set_aside_until_it_is_retried(
+    new_node, pacs, series
+):
+    files = series()
+    with new_node("--quiet-seconds=60") as node:
+        send(node, files)
+        node.kill()
+        (id,) = (spool := Spool(node.spool)).entries()
+        for _ in range(5):
+            if not (child := os.fork()):
+                with Ledger(spool, None, print).at_risk(id):
+                    os._exit(0)
+            os.waitpid(child, 0)
+        node.start("--quiet-seconds=0")
+        assert "ended 5 times" in reaches(node, files, "failed")["cause"]
+        node.kill()
+        command("spool", node.spool, "--retry")
+        node.start()
+        reaches(node, files, "delivered")
+    assert is_mask_of(*pacs.of(files), block())
+
+
+@pytest.mark.ci
+def test_a_mistyped_model_loses_nothing(new_node, series):
+    files = series()
+    with new_node("--model=splen") as node:
+        send(node, files)
+        cause = "the server has no segmentation model splen; it has: bright, spleen_seg"
+        reaches(node, files, "waiting", cause=cause)
+        assert node.count(cause) == 1
