@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.nnunet import tables as nnunet
+from benchmarks.node import node_table
 from benchmarks.parts import (
     chart,
     files,
@@ -24,6 +25,7 @@ from benchmarks.tables import ROOT, Results, machine
 _NNUNETS = ("nnunet", "classes", "totalsegmentator")
 _PARTS = (
     *("memory", "folds", "speed", "networks", "shell", "files", "study", "serving", "modes"),
+    "node",
     *_NNUNETS,
 )
 _OUT = ROOT / "build" / "bench"
@@ -66,6 +68,8 @@ def main() -> None:
             results.add("shell", shell.shell_table(subject, options.rounds // 2 + 1))
         if "files" in options.only:
             results.add("files", files.file_table(subject, options.rounds))
+        if "node" in options.only:
+            results.add("node", node_table(subject, options.rounds))
         if "study" in options.only:
             results.add("scoring", scoring.scoring_table(subject, options.rounds))
             results.add("review", review.review_table(subject))

@@ -1,0 +1,387 @@
+"""The gateway, called as the plugins call it."""
+
+import csv
+import http.client
+import io
+import json
+import re
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import nibabel
+import numpy as np
+import pydicom
+import pytest
+import requests
+import SimpleITK as sitk
+
+from benchmarks.peers import Orthanc
+from benchmarks.serve import wait_until
+from monai_triton_server.adding.add import Options, add
+from monai_triton_server.demo.phantom import Phantom, make_phantom
+from tests.client.formats.test_volumes import two_phases
+from tests.client.test_other_models import BIASES, SLOPES, TRUTH, VOXELS, linear_bundle
+from tests.client.web.viewers import gateway, plugin
+from tests.support import free_port, save_nifti, serving, tool
+from tests.support.bundles import pred
+from tests.support.cohort import AFFINE, block, command
+from tests.support.dicom import POSES, itk_volume, posed, write_series
+
+pytestmark = pytest.mark.ci
+
+PAGE = "http://viewer.example:3000"
+OHIF = {"result_extension": ".nrrd", "result_dtype": "uint8", "result_compress": False}
+GAPS = {"spleen": 2, "kidney_left": 7, "Läsion <b>": 300}
+# Its axes run in another order than RAS, and two of them backwards.
+TURNED = np.array([[0, 0, -5.0, 40], [3, 0, 0, 30], [0, -4, 0, -20], [0, 0, 0, 1]])
+
+
+@pytest.fixture(scope="module")
+def triton(tmp_path_factory):
+    top, argmax = tmp_path_factory.mktemp("viewed"), pred("AsDiscreted", argmax=True)
+    above = [pred("Activationsd", sigmoid=True), pred("AsDiscreted", threshold=0.5)]
+    apart = pred("MapLabelValued", orig_labels=[0, 1, 2, 3], target_labels=[0, *GAPS.values()])
+    models = {
+        "gaps": (SLOPES, BIASES, ["background", *GAPS], [argmax, apart]),
+        "bright": ([0, 1], [0, -50], ["background", "blob"], [argmax]),
+        "nested": ([0.1] * 3, [-5, -15, -25], ["whole", "core", "core"], above),
+        "difference": ([0, 0, 0.1, -0.1], [0, -5], ["background", "lesion"], [argmax]),
+    }
+    for name, arguments in models.items():
+        bundle = linear_bundle(top / name, *arguments)
+        add(str(bundle), top / "models", Options(name, check=False), print)
+    with serving(top / "models") as server:
+        yield server.grpc_url
+
+
+@pytest.fixture(scope="module")
+def pacs(tmp_path_factory):
+    tool("Orthanc")
+    with Orthanc(tmp_path_factory.mktemp("pacs")) as pacs:
+        yield pacs
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    return tmp_path_factory.mktemp("gateway")
+
+
+@pytest.fixture(scope="module")
+def url(triton, pacs, home):
+    with gateway(triton, home, f"--pacs={pacs.url}/dicom-web", f"--allow-origin={PAGE}/") as url:
+        yield url
+
+
+@pytest.fixture
+def slicer(url, tmp_path):
+    return lambda user="user-xyz", at=url: plugin().MONAILabelClient(at, str(tmp_path), user)
+
+
+@pytest.fixture
+def saved(tmp_path):
+    """A scan's file, in the folder of one of Slicer's sessions."""
+
+    def save(phantom, session=0):
+        folder = tmp_path / f"slicer-monai-label2025-01-02_10+11+12.{session:03}"
+        return str(save_nifti(phantom, folder / f"tmp{len(list(folder.glob('*')))}.nii.gz"))
+
+    return save
+
+
+def run(client, model, name, **params):
+    """By name, the segments that Slicer makes: its k-th name gets the value k."""
+    params = {"result_extension": ".nrrd", "result_dtype": "uint8", **params}
+    file, said = client.infer(model, name, params)
+    (voxels, affine), values = itk_volume(file), said["label_names"]
+    assert voxels.dtype == np.uint8 and not file.endswith(".seg.nrrd")
+    names = sorted(values, key=values.get)
+    return {name: voxels == k for k, name in enumerate(names, 1)}, affine
+
+
+def finds(client, name, phantom):
+    return np.array_equal(run(client, "bright", name)[0]["blob"], phantom.spleen)
+
+
+def refusal(call, *arguments, **options):
+    """The status, and the one sentence that Slicer shows."""
+    with pytest.raises(plugin().MONAILabelClientException) as raised:
+        call(*arguments, **options)
+    status, text = re.fullmatch(r"Status: (\d+); Response: (.*)", raised.value.msg).groups()
+    assert re.fullmatch(r"[A-Z].*; .*\.", text) and ". " not in text and "/tmp" not in text
+    return int(status), text
+
+
+def test_slicers_calls_give_the_mask_of_segment_on_a_turned_scan_with_gaps_in_its_labels(
+    slicer, saved, triton, tmp_path
+):
+    client, scan = slicer(), saved(Phantom(VOXELS, None, TURNED))
+    assert not client.auth_enabled()
+    info = client.info()
+    assert not info.get("config") and not client.train_status(check_if_running=True)
+    assert info["models"]["gaps"]["labels"] == {"spleen": 1, "kidney_left": 2, "Läsion <b>": 3}
+    assert {*GAPS, "blob", "lesion"} <= set(info["labels"]) and "background" not in info["labels"]
+    assert client.upload_image(scan, "2: Abdomen / 5 mm") == {"image": "2: Abdomen / 5 mm"}
+    modes = info["models"]["gaps"]["config"]["mode"]
+    assert modes[0] == "exact" and len(modes) > 1
+    for mode in modes:
+        out = tmp_path / f"{mode}.nii.gz"
+        command("segment", scan, "-o", out, "--url", triton, "--model=gaps", "--mode", mode)
+        mask = np.asarray(nibabel.load(out).dataobj)
+        segments, affine = run(client, "gaps", "2: Abdomen / 5 mm", mode=mode)
+        assert np.allclose(affine, TURNED) and list(segments) == list(GAPS)
+        for number, (name, value) in enumerate(GAPS.items(), 1):
+            assert np.array_equal(segments[name], mask == value)
+            assert mode != "exact" or np.array_equal(segments[name], number == TRUTH)
+
+
+def test_a_script_may_send_its_scan_with_the_call_and_ask_for_nifti(slicer, saved):
+    file, said = slicer().infer("bright", "", {"result_extension": ".nii.gz"}, file=saved(block()))
+    assert np.array_equal(nibabel.load(file).dataobj, block().spleen)
+    assert said["report"]["labels"][0]["voxels"] == block().spleen.sum()
+
+
+def test_regions_that_overlap_are_offered_one_by_one_and_never_flattened(slicer, saved):
+    client = slicer()
+    client.upload_image(saved(Phantom(VOXELS, None, AFFINE)), "regions")
+    assert "nested:whole, nested:core_2" in refusal(run, client, "nested", "regions")[1]
+    for least, (model, name) in enumerate(
+        [("whole", "whole"), ("core_2", "core 2"), ("core_3", "core 3")], 1
+    ):
+        assert client.info()["models"][f"nested:{model}"]["labels"] == {name: 1}
+        assert np.array_equal(run(client, f"nested:{model}", "regions")[0][name], least <= TRUTH)
+
+
+def test_users_of_one_name_get_their_own_masks_or_are_told_how_to(slicer, saved, home):
+    name, (first, second, third) = "../../ct", map(block, range(3))
+    for user, phantom in (("anna", third), ("anna", first), ("ben", second)):
+        slicer(user).upload_image(saved(phantom), name)
+    assert finds(slicer("anna"), name, first) and finds(slicer("ben"), name, second)
+    assert refusal(run, slicer(), "bright", name)[0] == 404
+    for phantom in (second, first):  # with the ID that all have, in one session
+        slicer().upload_image(saved(phantom, session=1), name)
+        assert finds(slicer(), name, phantom)
+    slicer().upload_image(saved(first, session=2), name)  # the same scan harms nobody
+    assert finds(slicer(), name, first)
+    assert "Client/User-ID" in refusal(slicer().upload_image, saved(third, session=1), name)[1]
+    assert refusal(run, slicer(), "bright", name)[0] == 409
+    assert refusal(slicer().upload_image, saved(first, session=2), name)[0] == 409
+    assert finds(slicer("anna"), name, first) and not list(home.parent.rglob("ct"))
+
+
+def test_users_at_two_addresses_stay_apart_whatever_their_ids(url, saved):
+    def call(address, method, path, files):
+        kind, body = plugin().MONAILabelUtils.encode_multipart_formdata({"params": "{}"}, files)
+        connection = http.client.HTTPConnection(url[7:], source_address=(address, 0))
+        connection.request(method, path, body, {"Content-Type": kind})
+        return json.load(connection.getresponse())
+
+    for number in (2, 3):
+        call(
+            f"127.0.0.{number}",
+            "PUT",
+            "/datastore/?image=a",
+            {"file": saved(block(number), number)},
+        )
+    for number in (2, 3):
+        said = call(f"127.0.0.{number}", "POST", "/infer/bright?image=a&output=json", {})
+        assert said["report"]["labels"][0]["voxels"] == block(number).spleen.sum()
+
+
+def test_a_submitted_label_is_a_reference_and_none_is_ever_lost(
+    slicer, saved, triton, home, tmp_path
+):
+    client, scan = slicer("anna"), Phantom(VOXELS, None, TURNED)
+    client.upload_image(saved(scan), "case 1.nii.gz")
+    # Slicer has a segment for every model's labels, and exports them by their order.
+    names = ["blob", "kidney_left", "spleen", "Läsion <b>"]
+    info = {"label_info": [{"name": name, "idx": 2 + k} for k, name in enumerate(names)]}
+    drawn = np.array([0, 3, 2, 4], np.int16)[TRUTH]
+    client.save_label("case 1.nii.gz", saved(Phantom(drawn, None, TURNED)), params=info)
+    first = (label := home / "data/labels/case_1.seg.nrrd").read_bytes()
+    drawn[2] = 0  # a third of the spleen
+    kept = client.save_label("case 1.nii.gz", saved(Phantom(drawn, None, TURNED)), params=info)
+    assert (kept["label"], kept["scan"]) == ("labels/case_1.seg.nrrd", "scans/case_1.nii.gz")
+    assert [file.read_bytes() for file in (home / "data/earlier").iterdir()] == [first]
+
+    other, second = slicer("ben"), label.read_bytes()
+    other.upload_image(saved(Phantom(VOXELS[::-1], None, TURNED)), "case 1")
+    run(other, "gaps", "case 1")  # with no names, the values are those of the last mask
+    other.save_label("case 1", saved(Phantom(TRUTH[::-1], None, TURNED)))
+    assert label.read_bytes() == second
+    assert "grid" in refusal(other.save_label, "case 1", saved(Phantom(TRUTH, None, AFFINE)))[1]
+
+    command(
+        "segment",
+        home / "data/scans",
+        "-o",
+        out := tmp_path / "out",
+        "--url",
+        triton,
+        "--model=gaps",
+    )
+    command("evaluate", out, "--reference", home / "data/labels/{case}.seg.nrrd")
+    rows = list(csv.DictReader(io.StringIO((out / "evaluation.csv").read_text())))
+    dice = [(row["case"] == "case_1", row["label"], float(row["dice"])) for row in rows]
+    assert len(dice) == 6 and [row for row in dice if row[2] != 1] == [(True, "spleen", 0.8)]
+
+
+def test_uploads_have_a_limit_a_quota_and_an_expiry_and_outlive_a_restart(
+    slicer, saved, triton, tmp_path
+):
+    noise = np.random.default_rng(0).integers(-999, 0, (200, 200, 200), np.int16)
+    large, fits = (saved(Phantom(noise[:, :, :n], None, AFFINE)) for n in (200, 10))
+    limits = ("--max-upload-mb=1", "--quota-gb=0.001", "--model=bright")
+    with gateway(triton, tmp_path / "g", *limits) as url:
+        client = slicer(at=url)
+        assert list(client.info()["models"]) == ["bright"]
+        assert "limit of 1 MB" in refusal(client.upload_image, large, "a")[1]
+        chunks = iter(
+            [
+                b"--b\r\n",
+                b'Content-Disposition: form-data; name="file"; filename="a"\r\n\r\n',
+                bytes(2**21),
+            ]
+        )
+        kind = {"Content-Type": "multipart/form-data; boundary=b"}
+        assert (
+            requests.post(f"{url}/infer?model_name=bright", chunks, headers=kind).status_code == 413
+        )
+        client.upload_image(fits, "a")
+        assert refusal(client.upload_image, fits, "b")[0] == 507
+        client.upload_image(saved(block()), "c")
+    with gateway(triton, tmp_path / "g", *limits) as url:
+        assert finds(slicer(at=url), "c", block())
+    with gateway(triton, tmp_path / "g", *limits, f"--keep-hours={2 / 3600}") as url:
+        client = slicer(at=url)
+        wait_until(lambda: not list((tmp_path / "g/data").rglob("scan")), 20)
+        assert "load the volume again" in refusal(run, client, "bright", "c")[1]
+        label = saved(Phantom(block().spleen.astype(np.uint8), None, AFFINE))
+        assert client.save_label("c", label) == {"image": "c", "label": "labels/c.seg.nrrd"}
+        client.upload_image(fits, "b")
+        assert refusal(client.upload_image, saved(block(1), session=1), "c")[0] == 409
+
+
+def test_every_error_is_a_sentence_that_says_what_to_do(slicer, saved, url, tmp_path):
+    client, whole = slicer("errors"), Path(saved(block()))
+    detached = (
+        f"NRRD0004\ntype: uint8\ndimension: 3\nsizes: 4 4 4\nencoding: raw\ndatafile: {whole}\n\n"
+    )
+    for content in (b"", b"text", detached.encode()):
+        (tmp_path / "bad.nrrd").write_bytes(content)
+        assert refusal(client.upload_image, str(tmp_path / "bad.nrrd"), "bad")[0] == 415
+    (tmp_path / "cut").write_bytes(nibabel.load(whole).to_bytes()[:2000])
+    client.upload_image(str(tmp_path / "cut"), "cut")
+    client.upload_image(saved(Phantom(block().voxels * np.nan, None, AFFINE)), "nan")
+    client.upload_image(str(whole), "ct")
+    for model, name, params, said in (
+        ("bright", "cut", {}, "truncated"),
+        ("bright", "nan", {}, "NaN"),
+        ("gone", "ct", {}, "connect again"),
+        ("bright", "ct", {"mode": "quick"}, "choose exact"),
+        ("bright", "ct", {"result_extension": ".png"}, ".nrrd"),
+        ("difference", "ct", {}, "MONAIAuto3DSeg"),
+    ):
+        text = refusal(run, client, model, name, **params)[1]
+        assert said in text and text in requests.get(f"{url}/logs/").text
+    assert "only runs automatic" in refusal(client.create_session, str(whole))[1]
+    assert requests.post(f"{url}/infer/bright", {"params": "[1"}).status_code == 400
+    assert "`image`" in requests.put(f"{url}/datastore/").text
+    with gateway(f"grpc://127.0.0.1:{free_port()}", tmp_path / "g") as alone:
+        assert "try again in a minute" in refusal(slicer(at=alone).info)[1]
+
+
+def test_only_the_given_origins_and_this_machines_names_are_let_in(url):
+    def ask(method="GET", path="/info/", **headers):
+        reply = requests.request(method, url + path, headers=headers)
+        return reply.status_code, reply.headers.get("Access-Control-Allow-Origin")
+
+    assert ask(Origin=PAGE) == (200, PAGE) and ask("POST", "/infer/gone", Origin=PAGE) == (
+        404,
+        PAGE,
+    )
+    assert ask("OPTIONS", Origin=PAGE, **{"Access-Control-Request-Method": "PUT"}) == (200, PAGE)
+    for page in ("http://viewer.example", "null"):
+        assert ask(Origin=page) == ask("POST", "/infer/bright", Origin=page) == (403, None)
+    assert (ask(Host="other.example")[0], ask(Host="localhost:1")[0]) == (403, 200)
+    assert "--allow-origin takes" in command("gateway", "--allow-origin=*", status=2).stderr
+
+
+def test_other_calls_are_answered_while_a_slow_scan_runs(server, slicer, saved, tmp_path):
+    slow = make_phantom(0, (200, 200, 100))
+    with gateway(server.grpc_url, tmp_path / "g") as url, ThreadPoolExecutor() as pool:
+        client, calls = slicer(at=url), server.network_calls()
+        assert "DEMO" in client.info()["models"]["spleen_seg"]["description"]
+        client.upload_image(saved(slow), "slow")
+        server.child("segmentation_3d").suspend()
+        try:
+            running = pool.submit(run, slicer(at=url), "spleen_seg", "slow")
+            time.sleep(1)
+            client.upload_image(saved(block()), "quick")
+            assert np.array_equal(run(client, "bright", "quick")[0]["spleen"], block().spleen)
+            assert client.info() and not running.done()
+        finally:
+            server.child("segmentation_3d").resume()
+        assert running.result()[0]["spleen"].any() and server.network_calls() > calls
+
+
+def as_ohif(url, files, model="bright"):
+    query = {"image": pydicom.dcmread(files[0]).SeriesInstanceUID, "output": "image"}
+    form = {"params": (None, json.dumps(OHIF | {"restore_label_idx": False}))}
+    return requests.post(f"{url}/infer/{model}", params=query, files=form)
+
+
+@pytest.mark.parametrize("pose", POSES)
+def test_ohif_gets_raw_bytes_in_the_order_of_its_images(url, pacs, pose, tmp_path):
+    voxels = np.full((31, 27, 21), -60, np.int16)
+    voxels[3:12, 4:18, 2:8] = 160  # off the middle of each axis
+    pacs.hold(files := write_series(voxels, posed(pose, voxels.shape).affine, tmp_path))
+    images = [pydicom.dcmread(file) for file in files]
+    normal = np.cross(*np.reshape(images[0].ImageOrientationPatient, (2, 3)))
+    images.sort(key=lambda image: normal @ np.array(image.ImagePositionPatient, float))
+    wanted = np.stack([image.pixel_array > 1074 for image in images])
+    header, _, content = as_ohif(url, files).content.partition(b"\n\n")
+    assert b"encoding: raw" in header and b"type: unsigned char" in header
+    wrong = np.frombuffer(content, np.uint8).reshape(wanted.shape) != wanted
+    assert wrong.sum() <= (0.15 if pose == "tilted" else 0) * wanted.sum()  # it is resampled twice
+
+
+def test_a_series_on_which_ohif_would_misplace_the_mask_is_refused(url, pacs, tmp_path):
+    def with_scout(dataset, k):
+        dataset.ImageType = ["ORIGINAL", "PRIMARY", "AXIAL" if k else "LOCALIZER"]
+
+    phases = sorted(two_phases(tmp_path / "a", 0, "shuffled", "AcquisitionNumber").iterdir())
+    scouted = write_series(block().voxels, AFFINE, tmp_path / "b", change=with_scout)
+    assert as_ohif(url, phases).status_code == 404
+    pacs.hold([*phases, *scouted])
+    assert "several volumes; choose another series" in as_ohif(url, phases).text
+    assert "would misplace the mask" in as_ohif(url, scouted).text
+
+
+def test_auto3dsegs_calls_keep_the_gaps_and_take_several_channels(url, saved, tmp_path):
+    def infer(model, *volumes):
+        files = {}
+        for part, voxels in zip(("image_file", "image_file_2"), volumes, strict=False):
+            image = sitk.ReadImage(saved(Phantom(voxels, None, TURNED)))
+            sitk.WriteImage(image, tmp_path / "input.nrrd", useCompression=False)
+            files[part] = (tmp_path / "input.nrrd").read_bytes()
+        reply = requests.post(f"{url}/infer?model_name={model}", files=files)
+        (tmp_path / "output.nrrd").write_bytes(reply.content)
+        return itk_volume(tmp_path / "output.nrrd") if reply.ok else reply.status_code
+
+    models = {model["id"]: model for model in requests.get(f"{url}/models").json()}
+    assert requests.get(f"{url}/modelinfo?id=gaps").json() == models["gaps"]
+    assert "monai-triton" in requests.get(f"{url}/monaiinfo").json()
+    assert len(models["difference"]["inputs"]) == 2 and "<b>" not in models["gaps"]["details"]
+    table = list(csv.reader(io.StringIO(requests.get(f"{url}/labelDescriptions?id=gaps").text)))
+    assert {len(row) for row in table} == {17}
+    assert {row[1]: int(row[0]) for row in table[1:]} == GAPS
+    kidney = dict(zip(table[0], table[2], strict=True))
+    assert kidney["SegmentedPropertyTypeCodeSequence.CodeValue"] == "64033007"
+    assert kidney["SegmentedPropertyTypeModifierCodeSequence.CodeMeaning"] == "Left"
+    for model in ("gaps", "gaps@focused"):
+        mask, affine = infer(model, VOXELS)
+        assert np.array_equal(mask, np.array([0, *GAPS.values()])[TRUTH])
+        assert np.allclose(affine, TURNED)
+    assert np.array_equal(infer("difference", VOXELS, VOXELS // 2)[0], TRUTH > 1)
+    assert infer("difference", VOXELS) == infer("difference", VOXELS, VOXELS[1:]) == 422
