@@ -10,13 +10,14 @@ ENV TRITON_RELEASE=${TRITON}
 # It names DALI's folder, whose NumPy the models would take in place of their archive's.
 ENV PYTHONPATH=""
 
-# The client, for `monai-triton probe`, in a folder of its own: the image's packages stay as they are.
+# The client, for `probe`, `gateway` and `receive`, in a folder of its own: the image's packages stay
+# as they are.
 COPY LICENSE README.md pyproject.toml /src/
 COPY client /src/client
 COPY env /src/env
 COPY server /src/server
 RUN python3 -m venv --without-pip /opt/monai-triton \
-  && PIP_CONSTRAINT="" python3 -m pip --python /opt/monai-triton/bin/python install --no-cache-dir /src \
+  && PIP_CONSTRAINT="" python3 -m pip --python /opt/monai-triton/bin/python install --no-cache-dir '/src[gateway,node]' \
   && ln -s /opt/monai-triton/bin/monai-triton /opt/monai-triton/bin/monai-triton-server /usr/local/bin/
 
 COPY deploy/serve.sh /usr/local/bin/serve-models

@@ -1,7 +1,20 @@
 # From the checkout's root, after ./download_model_repo.sh and make env:
 #
 #   docker compose --file deploy/compose.yaml up --build
+#
+# Add --profile gateway for viewers, and --profile node with SEND_TO=AET@HOST:PORT for the PACS.
 name: monai-triton
+
+x-client: &client
+  image: monai-triton:${TRITON:-26.07}
+  pull_policy: never # triton builds it
+  depends_on: [triton]
+  environment:
+    MONAI_TRITON_URL: grpc://triton:8001
+  healthcheck:
+    disable: true # the image's is for Triton
+  restart: unless-stopped
+
 services:
   triton:
     image: monai-triton:${TRITON:-26.07}
@@ -29,3 +42,38 @@ services:
             - driver: nvidia
               count: 1
               capabilities: [gpu]
+
+  gateway:
+    <<: *client
+    profiles: [gateway]
+    command:
+      - monai-triton
+      - gateway
+      - --host=0.0.0.0
+      - --port=8010
+      - --folder=/data
+      - --pacs=${PACS_URL:-}
+      - --allow-origin=${OHIF_ORIGIN:-}
+    ports:
+      - ${GATEWAY_HOST:-127.0.0.1}:8010:8010
+    volumes:
+      - gateway:/data
+
+  node:
+    <<: *client
+    profiles: [node]
+    command:
+      - monai-triton
+      - receive
+      - --host=0.0.0.0
+      - --port=11112
+      - --spool=/spool
+      - --send-to=${SEND_TO:-}
+    ports:
+      - ${NODE_HOST:-127.0.0.1}:11112:11112
+    volumes:
+      - spool:/spool
+
+volumes:
+  gateway:
+  spool:

@@ -6,6 +6,7 @@ import re
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import kubernetes_validate
 import psutil
@@ -19,6 +20,7 @@ from monai_triton_server.packing.pack import OWN_PACKAGES_FIRST
 from monai_triton_server.packing.targets import NEWEST
 from tests.server.packing.test_packing import write_archive
 from tests.support import ROOT, plain_triton, run, tool
+from tests.support.cohort import command
 
 DEPLOY = ROOT / "deploy"
 CHART = DEPLOY / "helm/monai-triton"
@@ -56,6 +58,21 @@ def test_the_files_pass_their_linters_and_name_one_release():
     assert f"ARG TRITON={NEWEST}" in dockerfile
     for source in " ".join(re.findall(r"^COPY (.*) \S+$", dockerfile, re.M)).split():
         assert (ROOT / source).exists() and f"!{source}\n" in kept
+
+
+@pytest.mark.parametrize(
+    ("name", "module"), [("gateway", "web.gateway.app"), ("node", "node.service")]
+)
+def test_the_command_takes_each_services_arguments_and_its_files_are_in_a_volume(name, module):
+    call = ("--file", DEPLOY / "compose.yaml", "--profile", name, "config", "--format=json")
+    said = run(tool("docker-compose"), *call, env=os.environ | {"SEND_TO": "PACS@pacs:104"})
+    service = json.loads(said.stdout)["services"][name]
+    with mock.patch(f"monai_triton.{module}.serve") as serve:
+        command(*service["command"][1:])
+    settings, (port,), (volume,) = serve.call_args.args[1], service["ports"], service["volumes"]
+    assert (port["host_ip"], port["target"]) == ("127.0.0.1", settings.port)
+    assert volume["target"] == str(settings.spool if name == "node" else settings.folder)
+    assert name in re.search(r"/src\[(.*)\]", (DEPLOY / "Dockerfile").read_text())[1]
 
 
 def started(tmp_path, environment, gpus=""):

@@ -78,7 +78,7 @@ def gateway(
         settings = Settings(
             host=host,
             port=port,
-            origins=tuple(map(origin, allow_origin or ())),
+            origins=tuple(map(origin, filter(None, allow_origin or ()))),
             models=tuple(models or ()),
             pacs=Pacs(pacs, pacs_token, _PACS_TIMEOUT_S, ca_file) if pacs else None,
             folder=folder,

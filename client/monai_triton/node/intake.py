@@ -82,7 +82,7 @@ class Intake:
             where = f"{settings.host}:{settings.port}"
             raise MonaiTritonError(f"cannot listen on {where}: {error.strerror}") from error
         try:
-            assert server
+            assert server and server.socket
             server.socket.listen(_MOST_ASSOCIATIONS)  # its own backlog is 5
             yield server.server_address[1]
         finally:

@@ -195,5 +195,5 @@ def _identity(scan: DicomScan, result: Segmentation) -> str:
     labels = [(entry["name"], entry["value"]) for entry in result.report["labels"]]
     model = result.report["model"], result.report["weights"]["sha256"]
     return ascii(
-        [sorted(scan.source.attributes.items()), images, model, labels, checksum(result.mask)]
+        [sorted(scan.source.attributes.items()), images, model, labels, checksum(result.mask.T)]
     )
