@@ -18,6 +18,7 @@ import pytest
 
 from benchmarks.serve import BIN, Serve
 from monai_triton import Client, ScanError
+from tests.client.web.viewers import gateway, plugin
 from tests.support import ROOT, dice, run, save_nifti, serving, snapshot
 from tests.support.bundles import bright_bundle
 from tests.support.cohort import block, volume_ml
@@ -147,6 +148,16 @@ def test_a_refusal_has_the_servers_code_and_a_model_without_a_card_gets_one(
         (card,) = (model["card"] for model in client.models() if model["name"] == "bright")
     assert refusal.value.code == code
     assert (card["task"], card["versions"]) == ("segmentation", {})
+
+
+@pytest.mark.ci
+def test_the_gateway_offers_a_model_that_the_release_added(new_server, tmp_path):
+    scan = save_nifti(block(), tmp_path / "scan.nii.gz")
+    with gateway(new_server.grpc_url, tmp_path / "gateway") as url:
+        slicer = plugin().MONAILabelClient(url, str(tmp_path))
+        assert slicer.info()["models"]["bright"]["labels"] == {"spleen": 1}
+        mask, _ = slicer.infer("bright", "", {"result_extension": ".nii"}, file=str(scan))
+    assert np.array_equal(nibabel.load(mask).dataobj, block().spleen)
 
 
 @pytest.mark.ci

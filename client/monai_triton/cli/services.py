@@ -1,5 +1,6 @@
 """The commands for viewers and for the PACS. Heavy imports wait inside them."""
 
+import contextlib
 import datetime
 import math
 import os
@@ -32,7 +33,7 @@ def _finite(value: float) -> float:
 
 
 def _log(line: str) -> None:
-    with _ONE_LINE:
+    with _ONE_LINE, contextlib.suppress(OSError):  # a full disk or a closed pipe stops no work
         console.note(f"{datetime.datetime.now():%Y-%m-%d %H:%M:%S} {line}")
 
 

@@ -24,7 +24,7 @@ def choose(folder: Path, study: Iterable[Path], rules: Rules, card: Card) -> lis
     rivals: list[Series] = []
     for other in (other for other in study if other != folder and rules.compares):
         with contextlib.suppress(PassedOver, ScanError, FileNotFoundError):
-            rivals += _suitable(other, card)
+            rivals += [s for s, found in _suitable(other, card).items() if not found.error]
     with contextlib.suppress(ScanError):  # no series matches
         wanted = replace(rules, several=True).choose([*own, *rivals])
         if chosen := [found for series, found in own.items() if series in wanted]:

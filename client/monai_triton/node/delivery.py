@@ -8,29 +8,29 @@ from pynetdicom import AE, evt
 from pynetdicom.association import Association
 from pynetdicom.status import STORAGE_SERVICE_CLASS_STATUS
 
-from monai_triton.node.intake import send_at_once
+from monai_triton.node.connections import Connections
 from monai_triton.node.ledger import Ledger
 from monai_triton.node.settings import Settings
 
 _CLASSES = (uid.SegmentationStorage, uid.RTStructureSetStorage, uid.ComprehensiveSRStorage)
 # Success, three warnings, and an instance that it has already.
 _STORED = (0x0000, 0xB000, 0xB006, 0xB007, 0x0111)
-_LONGEST_PAUSE_S = 30.0
+_LONGEST_PAUSE_S, _CONNECTING_S, _SILENCE_S = 30.0, 5, 120
 
 
 class _Pause:
     """It doubles with each failure."""
 
     def __init__(self) -> None:
-        self._seconds = self._until = 0.0
+        self._seconds = self.until = 0.0
 
     @property
     def over(self) -> bool:
-        return time.monotonic() >= self._until
+        return time.monotonic() >= self.until
 
     def lengthen(self) -> None:
         self._seconds = min(2 * self._seconds or 1, _LONGEST_PAUSE_S)
-        self._until = time.monotonic() + self._seconds
+        self.until = time.monotonic() + self._seconds
 
 
 class Courier:
@@ -40,21 +40,22 @@ class Courier:
         self._ledger, self._peer = ledger, settings.send_to
         self._outage, self._refused = _Pause(), dict[tuple[str, str], _Pause]()
         self._node = AE(settings.title)
-        self._node.connection_timeout, self._node.dimse_timeout = 10, 120
-        self._node.network_timeout = 120
+        self._node.connection_timeout, self._connections = _CONNECTING_S, Connections(_SILENCE_S)
+        self._node.dimse_timeout = self._node.network_timeout = _SILENCE_S
         for sop_class in _CLASSES:
             for syntax in (uid.ExplicitVRLittleEndian, uid.ImplicitVRLittleEndian):
                 self._node.add_requested_context(sop_class, syntax)
 
     def close(self) -> None:
         """Abort what is being sent. It stays in the spool."""
-        self._node.shutdown()
+        self._connections.cut()
 
     def step(self) -> bool:
         """Send what is due, in one association. False if nothing is."""
         unsent = [(id, name) for id, names in self._ledger.unsent().items() for name in names]
         self._refused = {file: self._refused.get(file) or _Pause() for file in unsent}
         due = [file for file in unsent if self._refused[file].over]
+        due.sort(key=lambda file: self._refused[file].until)  # the PACS may hang on one
         if not due or not self._outage.over:
             return False
         association = self._associate()
@@ -79,7 +80,7 @@ class Courier:
                 peer.host,
                 peer.port,
                 ae_title=peer.title,
-                evt_handlers=[(evt.EVT_CONN_OPEN, send_at_once)],
+                evt_handlers=[(evt.EVT_CONN_OPEN, self._connections.opened)],
             )
         except OSError as error:
             return f"cannot be reached: {error.strerror}"

@@ -1,18 +1,20 @@
 """The listening side: C-ECHO, and C-STORE into the spool."""
 
 import contextlib
-import socket
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from pydicom import Dataset, uid
 from pynetdicom import AE, AllStoragePresentationContexts, build_context, evt
+from pynetdicom.association import Association
 from pynetdicom.events import Event
 
 from monai_triton.core.errors import MonaiTritonError, OutputError, ScanError
 from monai_triton.formats.dicom.parsing import read_dataset, text
 from monai_triton.formats.files import File, reading
+from monai_triton.node.connections import Connections
 from monai_triton.node.ledger import Arrival, Ledger, Tell
 from monai_triton.node.settings import Settings
 
@@ -41,15 +43,16 @@ _STORAGE = [
 ]
 _VERIFICATION = "1.2.840.10008.1.1"
 _STORED, _OUT_OF_RESOURCES, _NOT_OF_ITS_CLASS, _NOT_UNDERSTOOD = 0x0000, 0xA700, 0xA900, 0xC000
-_MOST_ASSOCIATIONS = 64
+_MOST_ASSOCIATIONS, _SILENCE_S = 64, 60
 _REPEAT_S = 60  # a sender that is refused may try thousands of images
 
 
-def send_at_once(event: Event) -> None:
-    """For EVT_CONN_OPEN. Nagle's algorithm would hold up every message for 40 ms."""
-    connection = event.assoc.dul.socket
-    if connection and connection.socket:
-        connection.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+@dataclass
+class _Call:
+    """An association that has sent images."""
+
+    series: set[str] = field(default_factory=set)
+    sound: bool = True  # whether all of them were understood
 
 
 class Intake:
@@ -58,6 +61,11 @@ class Intake:
     def __init__(self, ledger: Ledger, settings: Settings, tell: Tell) -> None:
         self._ledger, self._settings, self._tell = ledger, settings, tell
         self._told: dict[str, float] = {}
+        self._calls: dict[Association, _Call] = {}
+
+    def is_calling(self, id: str) -> bool:
+        """Whether a sender of that series is still connected, with nothing gone wrong."""
+        return any(call.sound and id in call.series for call in list(self._calls.values()))
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[int]:
@@ -65,40 +73,56 @@ class Intake:
         settings, node = self._settings, AE(self._settings.title)
         node.require_calling_aet = list(settings.callers)
         node.maximum_associations, node.maximum_pdu_size = _MOST_ASSOCIATIONS, 2**20
+        node.network_timeout, connections = _SILENCE_S, Connections(_SILENCE_S)
         node.add_supported_context(_VERIFICATION)
         try:
             server = node.start_server(
                 (settings.host, settings.port),
                 block=False,
                 evt_handlers=[
-                    (evt.EVT_CONN_OPEN, send_at_once),
+                    (evt.EVT_CONN_OPEN, connections.opened),
                     (evt.EVT_CONN_CLOSE, _free_its_place),
                     (evt.EVT_REQUESTED, _offer_storage),
                     (evt.EVT_REJECTED, self._rejected),
                     (evt.EVT_C_STORE, self._store),
+                    (evt.EVT_RELEASED, self._ended),
+                    (evt.EVT_ABORTED, self._ended),
                 ],
             )
         except OSError as error:
             where = f"{settings.host}:{settings.port}"
             raise MonaiTritonError(f"cannot listen on {where}: {error.strerror}") from error
+        assert server and server.socket
         try:
-            assert server and server.socket
             server.socket.listen(_MOST_ASSOCIATIONS)  # its own backlog is 5
             yield server.server_address[1]
         finally:
-            node.shutdown()
+            server.shutdown()
+            connections.cut()
+
+    def _ended(self, event: Event) -> None:
+        call = self._calls.get(event.assoc, _Call())
+        try:
+            for id in call.series if call.sound and event.event == evt.EVT_RELEASED else ():
+                self._ledger.finish(id)
+        finally:
+            self._calls.pop(event.assoc, None)
 
     def _rejected(self, event: Event) -> None:
         self._note(f"rejected a call from {event.assoc.requestor.ae_title}")
 
     def _store(self, event: Event) -> Dataset | int:
         sender, content = event.assoc.requestor.ae_title, event.encoded_dataset()
+        call = self._calls.setdefault(event.assoc, _Call())
         try:
             arrival = _arrival(content, sender)
         except ScanError:
+            call.sound = False
             return self._refuse(sender, _NOT_UNDERSTOOD, "its header cannot be read")
         if not arrival.series_uid:
+            call.sound = False
             return self._refuse(sender, _NOT_OF_ITS_CLASS, "it has no SeriesInstanceUID")
+        call.series.add(arrival.id)
         try:
             if self._ledger.receive(arrival, content):
                 return _STORED
@@ -136,12 +160,12 @@ def _free_its_place(event: Event) -> None:
 def _arrival(content: bytes, sender: str) -> Arrival:
     with reading(file := File(Path("the image"), content=content)):
         header = read_dataset(file)
-    patient, study, series, *instance = (
-        text(header, keyword)
-        for keyword in (
-            *("PatientID", "StudyInstanceUID", "SeriesInstanceUID"),
-            *("SOPInstanceUID", "InstanceNumber"),
-        )
+    return Arrival(
+        patient_id=text(header, "PatientID"),
+        study_uid=text(header, "StudyInstanceUID"),
+        series_uid=text(header, "SeriesInstanceUID"),
+        uid=text(header, "SOPInstanceUID") or text(header.file_meta, "MediaStorageSOPInstanceUID"),
+        number=text(header, "InstanceNumber"),
+        position=text(header, "ImagePositionPatient"),
+        sender=sender,
     )
-    own_uid = instance[0] or text(header.file_meta, "MediaStorageSOPInstanceUID")
-    return Arrival(patient, study, series, (own_uid, instance[1]), sender)

@@ -11,7 +11,7 @@ from typing import Any
 from monai_triton.core.errors import OutputError
 from monai_triton.finding.found import digest_of
 from monai_triton.node.settings import Settings
-from monai_triton.node.spool import Entry, Outcome, Spool
+from monai_triton.node.spool import Entry, Key, Outcome, Spool
 
 Tell = Callable[[str], None]  # writes a line of the log, which must hold no patient data
 
@@ -23,7 +23,9 @@ class Arrival:
     patient_id: str  # since anonymisers reuse UIDs
     study_uid: str
     series_uid: str
-    instance: tuple[str, str]  # its UID and its number
+    uid: str
+    number: str
+    position: str
     sender: str
 
     @property
@@ -33,9 +35,11 @@ class Arrival:
         return f"{digest_of(study)[:10]}-{digest_of(study + self.series_uid)[:10]}"
 
     @property
-    def key(self) -> str:
-        """Its file's name."""
-        return f"{digest_of(ascii(self.instance))}.dcm"
+    def key(self) -> Key:
+        """Of the image."""
+        parts = (self.uid, self.number or self.position, self.position or self.number)
+        uid, number, position = (digest_of(ascii(part)) for part in parts)
+        return Key(uid[:16], number[:8], position[:8])
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +60,7 @@ class Ledger:
         self._entries = spool.entries()
         self._turns: dict[str, Turn] = {}
         self._taken: set[str] = set()
-        self._refused: dict[str, set[str]] = defaultdict(set)  # that the spool does not know of yet
+        self._refused: dict[str, set[str]] = defaultdict(set)  # that a full disk did not take
 
     def resume(self) -> None:
         """Call it once the node listens: what was half received gets its full quiet time again."""
@@ -79,7 +83,7 @@ class Ledger:
         with self._lock:
             if id in self._turns:  # also for a copy, since the rest of the series may follow it
                 self._wait(id)
-            if spool.holds(id, key, content):
+            if key.uid not in self._refused.get(id, ()) and spool.holds(id, key, content):
                 return True
         if spool.free_bytes() - len(content) < self._settings.min_free_bytes:
             return False
@@ -88,12 +92,17 @@ class Ledger:
             spool.place(id, key, staged)
         return True
 
+    def finish(self, id: str) -> None:
+        """A sender of that series has ended its association in good order."""
+        with self._lock:
+            if self._is_there(id) and self.entry(id).unfinished:
+                self._change(id, unfinished=False)
+
     def refuse(self, arrival: Arrival) -> None:
         """Remember that its series lacks it, so that the rest is not taken for the whole."""
         with self._lock, contextlib.suppress(OSError, OutputError):
-            self._refused[arrival.id].add(arrival.key)
-            if self.spool.has(arrival.id):
-                self._reopen(arrival)
+            self._refused[arrival.id].add(arrival.key.uid)
+            self._reopen(arrival)
 
     def count_refused(self, id: str) -> int:
         """How many of its images were refused, and have not come since."""
@@ -104,14 +113,11 @@ class Ledger:
         id = arrival.id
         if not (known := id in self._entries and self.spool.has(id)):
             self._entries[id] = self.spool.remembered(id).model_copy(update={"resend": True})
-        if not known or id not in self._turns:
-            self._change(
-                id,
-                outcome="waiting",
-                cause="",
-                series_uid=arrival.series_uid,
-                sender=arrival.sender,
-            )
+        waits = known and id in self._turns
+        if not (waits and self._entries[id].unfinished):
+            whose = {"series_uid": arrival.series_uid, "sender": arrival.sender}
+            self._change(id, outcome="waiting", cause="", unfinished=True, **whose)
+        if not waits:
             self._tell(f"{id}: receiving from {arrival.sender}")
         self._wait(id)
         if id in self._refused:
@@ -200,18 +206,20 @@ class Ledger:
             self._tell(f"{turn.id}: {said}")
 
     def unsent(self) -> dict[str, tuple[str, ...]]:
-        """The files that are to be sent, by series. One that is to be rerun is held back."""
+        """The files that are to be sent, by series. Those of one that has changed since are not."""
         with self._lock:
-            ready = ((id, e) for id, e in self._entries.items() if e.outcome != "waiting")
-            return {id: entry.unsent for id, entry in ready if entry.unsent}
+            return {id: e.unsent for id, e in self._entries.items() if e.state == "sending"}
 
     def sent(self, id: str, name: str) -> None:
         """The PACS has confirmed that file."""
         with self._lock:
             if self._is_there(id) and name in (entry := self.entry(id)).unsent:
                 left = tuple(other for other in entry.unsent if other != name)
-                done = not left and entry.outcome == "segmented"
-                self._change(id, unsent=left, cause="" if done else entry.cause)
+                changes = {"unsent": left, "cause": entry.cause if left else ""}
+                # On a full disk it must not be sent over and over.
+                self._entries[id] = entry.model_copy(update=changes)
+                with contextlib.suppress(OSError, OutputError):
+                    self._change(id)
                 if not left:
                     self._tell(f"{id}: delivered run {entry.run}")
 
@@ -238,8 +246,8 @@ class Ledger:
         with self._lock:
             last = time.time() - self._settings.keep_s
             for id, entry in [pair for pair in self._entries.items() if pair[1].changed_at < last]:
-                done = entry.state in ("delivered", "passed_over") and not entry.unsent
-                if done and self._is_there(id):
+                empty = entry.state == "failed" and not self.spool.count(id)  # all were refused
+                if (empty or entry.state in ("delivered", "passed_over")) and self._is_there(id):
                     self.spool.expire(id, entry)
                     del self._entries[id]
                     self._tell(f"{id}: expired")

@@ -2,10 +2,11 @@
 
 import hashlib
 import threading
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from monai_triton.client import Client
-from monai_triton.core.card import Card, split_labels
+from monai_triton.core.card import Card, select_labels, split_labels
 from monai_triton.core.errors import (
     DeadlineError,
     MonaiTritonError,
@@ -15,6 +16,7 @@ from monai_triton.core.errors import (
     ServerUnavailableError,
     cause_of,
 )
+from monai_triton.core.report import warning
 from monai_triton.finding.found import Found
 from monai_triton.formats.dicom.scan import DicomScan
 from monai_triton.formats.kinds import DICOM_SR
@@ -43,13 +45,19 @@ class _Trouble:
 
 
 class Segmenter:
-    """The workers' threads share it."""
+    """The workers' threads share it. `is_calling` is that of the `Intake`."""
 
     def __init__(
-        self, client: Client, ledger: Ledger, settings: Settings, tell: Tell, stop: threading.Event
+        self,
+        client: Client,
+        ledger: Ledger,
+        settings: Settings,
+        tell: Tell,
+        is_calling: Callable[[str], bool],
+        stop: threading.Event,
     ) -> None:
         self._client, self._ledger, self._settings = client, ledger, settings
-        self._tell, self._stop = tell, stop
+        self._tell, self._is_calling, self._stop = tell, is_calling, stop
         self._troubles: dict[str, _Trouble] = {}
         self._successes, self._outage = 0, ""
 
@@ -80,7 +88,17 @@ class Segmenter:
             raise ServerError(f"the server has no segmentation model {name}; it has: {others}")
         if len(channels := usable[name]["channels"]) > 1:
             raise ServerError(f"{name} takes {len(channels)} channels, and a series gives one")
-        return Card.from_listed(usable[name])
+        card = Card.from_listed(usable[name])
+        if card.newest and (labels := self._labels(card)) is not None:
+            try:
+                select_labels(card.newest["labels"], labels)
+            except ScanError as error:  # no series is at fault
+                raise ServerError(str(error)) from error
+        return card
+
+    def _labels(self, card: Card) -> list[str] | None:
+        typed = self._settings.labels
+        return list(split_labels(typed, card.newest)) if typed else None
 
     def _try(self, turn: Turn) -> None:
         try:
@@ -112,7 +130,7 @@ class Segmenter:
         for found in chosen:
             scan, result = self._segment(turn, found, card)
             digest.update(_identity(scan, result).encode())
-            warnings |= dict.fromkeys(warning["code"] for warning in result.report["warnings"])
+            warnings |= dict.fromkeys(own["code"] for own in result.report["warnings"])
             results.append((scan, result))
         is_new = digest.hexdigest() != entry.result
         run, files = entry.run + is_new, dict[str, bytes]()
@@ -144,13 +162,16 @@ class Segmenter:
             scan = found.read(card.limits)
         assert isinstance(scan, DicomScan)
         go_on()
+        if not self._is_calling(turn.id) and self._ledger.entry(turn.id).unfinished:
+            message = "its sender was cut off, or sent an image that could not be read"
+            scan = replace(scan, warnings=(*scan.warnings, warning("interrupted", message)))
         settings = self._settings
         result = self._client.segment(
             scan,
             model=settings.model,
             mode=settings.mode,
             keep_largest=settings.keep_largest,
-            labels=settings.labels and split_labels(settings.labels, card.newest),
+            labels=self._labels(card),
             progress=go_on,
         )
         self._successes += 1

@@ -36,11 +36,12 @@ def serve(client: Client, settings: Settings, started: Callable[[int], None], te
 
     with Spool.owned(settings.spool) as spool, contextlib.suppress(KeyboardInterrupt):
         ledger = Ledger(spool, settings, tell)
-        segmenter = Segmenter(client, ledger, settings, tell, stop)
+        intake = Intake(ledger, settings, tell)
+        segmenter = Segmenter(client, ledger, settings, tell, intake.is_calling, stop)
         courier = Courier(ledger, settings)
         steps = [courier.step, *[segmenter.step] * settings.workers]
         threads = [threading.Thread(target=repeat, args=[step], daemon=True) for step in steps]
-        with Intake(ledger, settings, tell).listening() as port:
+        with intake.listening() as port:
             ledger.resume()
             started(port)
             # Now, so that the first series does not wait for it.

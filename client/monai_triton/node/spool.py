@@ -3,13 +3,13 @@
     spool.json                  the format's version
     series/ID/state.json        an `Entry`
     series/ID/images/KEY.dcm    as they came
-    series/ID/refused/KEY.dcm   empty: an image for which there was no space
+    series/ID/refused/UID       empty: an image for which there was no space
     series/ID/results/*.dcm
     expired/ID.json             what is remembered of a series whose files are gone
     retry/ID                    empty: a request of `monai-triton spool --retry`
     scratch/                    files on their way in or out
 
-IDs and KEYs are digests, so nothing that a sender writes becomes a path.
+IDs, KEYs and UIDs here are digests, so nothing that a sender writes becomes a path.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ import secrets
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import filelock
 from pydantic import BaseModel
@@ -34,6 +34,21 @@ _FOLDERS = ("series", "expired", "retry", "scratch")
 Outcome = Literal["waiting", "segmented", "failed", "passed_over"]
 
 
+class Key(NamedTuple):
+    """Digests of what tells an image from the others. Its UID should do, but anonymisers reuse it."""
+
+    uid: str
+    number: str
+    position: str
+
+    def __str__(self) -> str:
+        return f"{'-'.join(self)}.dcm"
+
+    def replaces(self, name: str) -> bool:
+        """Whether the file of that name is an earlier form of this image."""
+        return name.startswith(self.uid) and (self.number in name or self.position in name)
+
+
 class Entry(BaseModel, frozen=True):
     """How far a series has come."""
 
@@ -42,6 +57,7 @@ class Entry(BaseModel, frozen=True):
     outcome: Outcome = "waiting"
     cause: str = ""  # why it waits, has failed or was passed over
     changed_at: float = 0.0  # since the epoch
+    unfinished: bool = False  # whether its last association has yet to end in good order
     run: int = 0  # how many different results it has had
     result: str = ""  # a digest of the last
     warnings: tuple[str, ...] = ()  # its codes
@@ -117,10 +133,10 @@ class Spool:
         """How many images it has."""
         return len(_names(self.images(id)))
 
-    def holds(self, id: str, key: str, content: bytes) -> bool:
-        """Whether it has that very image, safe on the disk."""
-        file = self.images(id) / key
-        if same := file.exists() and file.read_bytes() == content:
+    def holds(self, id: str, key: Key, content: bytes) -> bool:
+        """Whether it has that very image, safe on the disk, and has refused no other form of it."""
+        file, refused = self.images(id) / str(key), self._folder(id) / "refused" / key.uid
+        if same := file.exists() and not refused.exists() and file.read_bytes() == content:
             _sync(file.parent)  # a kill may have come between its renaming and that
         return same
 
@@ -135,22 +151,28 @@ class Spool:
         finally:
             file.unlink(missing_ok=True)
 
-    def place(self, id: str, key: str, staged: Path) -> None:
-        """Make it one of the series' images, in place of any with that key."""
+    def place(self, id: str, key: Key, staged: Path) -> None:
+        """Make it one of the series' images, in place of an earlier form of it."""
         _make(folder := self.images(id))
-        staged.replace(folder / key)
+        file = folder / str(key)
+        if not file.exists() and (earlier := next(filter(key.replaces, _names(folder)), None)):
+            (folder / earlier).rename(file)  # first, so that no kill leaves both
+        staged.replace(file)
         _sync(folder)
+        if (refused := self._folder(id) / "refused" / key.uid).exists():
+            refused.unlink()
+            _sync(refused.parent)
 
-    def note_refused(self, id: str, keys: Iterable[str]) -> None:
+    def note_refused(self, id: str, uids: Iterable[str]) -> None:
         """Remember images that the series lacks."""
         _make(folder := self._folder(id) / "refused")
-        for key in keys:
-            (folder / key).touch()
+        for uid in uids:
+            (folder / uid).touch()
         _sync(folder)
 
     def count_refused(self, id: str) -> int:
         """How many of those have not come since."""
-        return len(_names(self._folder(id) / "refused") - _names(self.images(id)))
+        return len(_names(self._folder(id) / "refused"))
 
     def result(self, id: str, name: str) -> Path:
         """One of its results' files."""
@@ -163,6 +185,7 @@ class Spool:
 
     def expire(self, id: str, entry: Entry) -> None:
         """Keep only what tells a late or repeated series from a new one. Then `empty_trash`."""
+        shutil.rmtree(self._folder(id) / "results", ignore_errors=True)  # room on a full disk
         if entry.run:
             kept = Entry(run=entry.run, result=entry.result, least_images=self.count(id))
             _write(self._tombstone(id), kept.model_dump_json(exclude_defaults=True).encode())

@@ -3,6 +3,7 @@
 import contextlib
 import socket
 from collections.abc import Callable
+from types import FrameType
 
 import uvicorn
 from fastapi import FastAPI
@@ -10,8 +11,20 @@ from fastapi import FastAPI
 from monai_triton.core.errors import MonaiTritonError
 
 
-def listen(app: FastAPI, host: str, port: int, started: Callable[[str], None]) -> None:
-    """`started` gets its URL."""
+def listen(
+    app: FastAPI,
+    host: str,
+    port: int,
+    started: Callable[[str], None],
+    stopping: Callable[[], None] = lambda: None,
+) -> None:
+    """`started` gets its URL. After `stopping`, the open requests have a few seconds to end."""
+
+    class Server(uvicorn.Server):
+        def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+            stopping()
+            super().handle_exit(sig, frame)
+
     config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=5)
     family, name = (socket.AF_INET6, f"[{host}]") if ":" in host else (socket.AF_INET, host)
     try:
@@ -21,4 +34,4 @@ def listen(app: FastAPI, host: str, port: int, started: Callable[[str], None]) -
         raise MonaiTritonError(f"cannot listen on port {port}: {cause}; try --port 0") from error
     with listener, contextlib.suppress(KeyboardInterrupt):
         started(f"http://{name}:{listener.getsockname()[1]}/")
-        uvicorn.Server(config).run([listener])
+        Server(config).run([listener])

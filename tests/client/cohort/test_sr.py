@@ -1,6 +1,7 @@
 """`--format dicom-sr`: the volumes, beside the very SEG that they refer to."""
 
 import io
+import shutil
 
 import numpy as np
 import pydicom
@@ -8,6 +9,8 @@ import pytest
 from pydicom.uid import generate_uid
 
 from benchmarks.peers import Orthanc
+from monai_triton import OutputError
+from monai_triton.formats.outputs.dicom import encode_sr
 from tests.support import snapshot, tool
 from tests.support.cohort import AFFINE, TRUE, VOXEL_ML, block, edit_mask
 from tests.support.dicom import sr_volumes, write_series
@@ -65,6 +68,30 @@ def test_each_volume_is_its_own_segments_and_a_cut_one_says_so(client, tmp_path)
     ]
     assert pydicom.dcmread(seg).ImageComments == "Warnings: spacing_conflict"
     assert "Warnings: spacing_conflict" in texts and report.PatientName == "Müller^Jane"
+
+
+def test_other_volumes_give_another_uid_and_one_name_for_two_segments_is_refused(client, tmp_path):
+    write_series(block().voxels, AFFINE, tmp_path / "ct")
+    mask = block().spleen * np.uint8(2)
+    mask[0, 0, 0] = 1
+    result = relabelled(client.segment(tmp_path / "ct", model="bright"), mask, ["spleen", "liver"])
+    uids = set()
+    for ml in (1, 1, 2):
+        result.report["labels"][0]["volume_ml"] = ml
+        uids.add(pydicom.dcmread(*result.save(tmp_path / "sr", "dicom-sr")).SOPInstanceUID)
+    assert len(uids) == 2
+    seg = result.save(tmp_path / "seg.dcm")[0].read_bytes().replace(b"liver ", b"spleen")
+    with pytest.raises(OutputError, match="several segments called 'spleen'"):
+        encode_sr(seg, mask, result._scan, result.report)
+
+
+def test_it_is_known_again_without_its_record(bright, scans, tmp_path):
+    bright(scans / "p2", "-o", tmp_path / "out", "--format=dicom-sr")
+    (bare := tmp_path / "bare").mkdir()
+    for file in (tmp_path / "out").glob("*.dcm"):
+        shutil.copy(file, bare)
+    bright(scans / "p2", "-o", bare, "--format=dicom-sr")
+    assert volumes(bare) == {"spleen": TRUE[2]}
 
 
 def test_it_needs_dicom_and_a_folder(bright, scans, tmp_path):

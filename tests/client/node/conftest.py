@@ -8,10 +8,11 @@ import numpy as np
 import pydicom
 import pytest
 from pynetdicom import AE, AllStoragePresentationContexts, evt
+from pynetdicom.association import Association
 
 from benchmarks.peers import Node, free_port
 from benchmarks.serve import wait_until
-from monai_triton.node.intake import send_at_once
+from monai_triton.node.connections import Connections
 from tests.support.cohort import AFFINE, block, command
 from tests.support.dicom import seg_volume, write_series
 
@@ -56,18 +57,18 @@ def is_mask_of(content, phantom):
     return whole and np.array_equal(seg_volume(io.BytesIO(content), phantom), phantom.spleen)
 
 
-def send(node, files, title="SCANNER"):
+def send(node, files, title="SCANNER", end=Association.release):
     """The statuses. None if the call is rejected."""
     datasets = [f if isinstance(f, pydicom.Dataset) else pydicom.dcmread(f) for f in files]
     sender = AE(title)
     for kind in {(d.SOPClassUID, d.file_meta.TransferSyntaxUID) for d in datasets}:
         sender.add_requested_context(*kind)
-    handlers = [(evt.EVT_CONN_OPEN, send_at_once)]
+    handlers = [(evt.EVT_CONN_OPEN, Connections(60).opened)]
     association = sender.associate("127.0.0.1", node.port, evt_handlers=handlers)
     if not association.is_established:
         return None
     statuses = {association.send_c_store(dataset).Status for dataset in datasets}
-    association.release()
+    end(association)
     return statuses
 
 

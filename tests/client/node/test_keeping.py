@@ -2,15 +2,20 @@
 
 import os
 import shutil
+import socket
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
 from benchmarks.serve import wait_until
+from monai_triton.node import delivery
 from monai_triton.node.ledger import Arrival, Ledger
-from monai_triton.node.spool import Spool
+from monai_triton.node.settings import Peer
+from monai_triton.node.spool import Entry, Spool
 from tests.client.node.conftest import Pacs, header, is_mask_of, listed, reaches, read, send
 from tests.support import free_port
 from tests.support.cohort import block, command
@@ -24,12 +29,12 @@ def test_an_image_its_folders_and_its_state_are_synced_before_it_counts(tmp_path
         path = Path(f"/proc/self/fd/{descriptor}")
         synced.append({*os.listdir(path)} if path.is_dir() else path.read_bytes())
 
-    arrival = Arrival("P", "1.2", "1.3", ("1.4", "1"), "SCANNER")
+    arrival = Arrival("P", "1.2", "1.3", "1.4", "1", "0", "SCANNER")
     with Spool.owned(tmp_path) as spool:
         monkeypatch.setattr(os, "fsync", note)
         ledger = Ledger(spool, SimpleNamespace(quiet_s=1, min_free_bytes=0), print)
         assert ledger.receive(arrival, b"pixels")
-    order = [b"pixels", {arrival.id}, {"state.json"}, {"state.json", "images"}, {arrival.key}]
+    order = [b"pixels", {arrival.id}, {"state.json"}, {"state.json", "images"}, {str(arrival.key)}]
     assert [entry for entry in synced if entry in order] == order
 
 
@@ -86,11 +91,12 @@ def test_with_too_little_disk_it_refuses_and_takes_no_part_for_the_whole(new_nod
         node.start("--min-free-gb=1e9", "--quiet-seconds=1.5")
         assert send(node, [*files[10:], *other]) == {0xA700} and send(node, files[:10]) == {0}
         assert "10 of its images could not be stored" in reaches(node, files, "failed")["cause"]
-        assert len(listed(node)) == 1 == node.count("too little space")
+        assert reaches(node, other, "failed")["images"] == 0 and node.count("too little space") == 1
         node.kill()
         node.start("--quiet-seconds=0.7")
-        assert send(node, files[10:]) == {0}
+        assert send(node, [*files[10:], *other[3:]]) == {0}
         reaches(node, files, "delivered")
+        assert reaches(node, other, "failed", images=17)["cause"].startswith("3 of its images")
     assert is_mask_of(*pacs.of(files), block())
 
 
@@ -138,10 +144,75 @@ def test_a_series_that_keeps_ending_the_node_is_set_aside_until_it_is_retried(
 
 
 @pytest.mark.ci
-def test_a_mistyped_model_loses_nothing(new_node, series):
+@pytest.mark.parametrize(
+    ("option", "cause"),
+    [
+        ("--model=splen", "the server has no segmentation model splen; it has: bright, spleen_seg"),
+        ("--labels=splen", "the model has no label 'splen'; did you mean 'spleen'?"),
+    ],
+)
+def test_a_mistyped_option_loses_nothing(new_node, series, option, cause):
     files = series()
-    with new_node("--model=splen") as node:
+    with new_node(option) as node:
         send(node, files)
-        cause = "the server has no segmentation model splen; it has: bright, spleen_seg"
         reaches(node, files, "waiting", cause=cause)
-        assert node.count(cause) == 1
+        assert cause in node.said
+
+
+@pytest.mark.ci
+def test_an_unsent_result_stays_back_once_it_is_known_to_be_of_a_part(new_node, series):
+    pacs, files, other = Pacs(), series(), series()
+    with new_node(send_to=pacs.address) as node:
+        send(node, files[:10])
+        reaches(node, files, "sending")
+        send(node, [*files[11:], *other])
+        reaches(node, files, "failed")
+        pacs.start()
+        try:
+            reaches(node, other, "delivered")
+            send(node, files[10:11])
+            reaches(node, files, "delivered")
+        finally:
+            pacs.stop()
+    assert is_mask_of(*pacs.of(files), block())
+
+
+@pytest.mark.ci
+def test_peers_that_hang_in_the_middle_of_a_message_do_not_keep_it_from_stopping(new_node, series):
+    files = series()
+    with (
+        socket.create_server(("127.0.0.1", 0)) as deaf,
+        new_node(send_to=f"PACS@127.0.0.1:{deaf.getsockname()[1]}") as node,
+        socket.create_connection(("127.0.0.1", node.port)),
+        socket.create_connection(("127.0.0.1", node.port)) as sender,
+    ):
+        send(node, files)
+        deaf.settimeout(60)
+        with deaf.accept()[0] as pacs:
+            for peer, kind in ((sender, b"\x01"), (pacs, b"\x02")):
+                peer.sendall(kind + b"\x00\x00\x00\x01\x00half")
+            time.sleep(0.5)
+            node.process.terminate()
+            node.process.wait(25)  # sooner than any of their time limits
+    reaches(node, files, "sending")
+
+
+def test_a_pacs_that_falls_silent_in_the_middle_of_a_message_is_called_again(monkeypatch):
+    monkeypatch.setattr(delivery, "_SILENCE_S", 0.3)
+    ledger = mock.Mock(unsent=lambda: {"id": ("seg",)})
+    with socket.create_server(("127.0.0.1", 0)) as deaf, ThreadPoolExecutor() as pool:
+        peer = Peer("PACS", *deaf.getsockname())
+        step = pool.submit(delivery.Courier(ledger, SimpleNamespace(send_to=peer, title="A")).step)
+        with deaf.accept()[0] as pacs:
+            pacs.sendall(b"\x02\x00\x00\x00\x01\x00half")
+            step.result(20)
+    ledger.not_sent.assert_called_once_with("id", f"{peer} does not answer")
+
+
+def test_on_a_full_disk_a_confirmed_result_is_not_sent_again(tmp_path, monkeypatch):
+    with Spool.owned(tmp_path) as spool:
+        spool.save("a-b", Entry(outcome="segmented", unsent=("seg", "sr")))
+        ledger = Ledger(spool, None, print)
+        monkeypatch.setattr(spool, "save", mock.Mock(side_effect=OSError(28, "No space")))
+        ledger.sent("a-b", "seg")
+    assert ledger.unsent() == {"a-b": ("sr",)}

@@ -8,8 +8,10 @@ import numpy as np
 import pydicom
 import pytest
 from pydicom import uid
+from pynetdicom.association import Association
 
 from benchmarks.peers import Orthanc, program, storescu
+from benchmarks.serve import wait_until
 from monai_triton_server.demo.phantom import Phantom
 from tests.client.formats.test_volumes import two_phases
 from tests.client.node.conftest import header, is_mask_of, listed, reaches, read, send
@@ -69,6 +71,40 @@ def test_a_corrected_image_takes_the_place_of_the_first(node, pacs, series):
     send(node, [corrected])
     reaches(node, files, "delivered", run=2, images=20)
     assert is_mask_of(pacs.of(files)[1], Phantom(voxels, voxels > 50, AFFINE))
+
+
+def test_a_renumbered_series_replaces_itself_and_a_corrected_patient_gets_other_uids(
+    node, pacs, series
+):
+    images = [pydicom.dcmread(file) for file in (series())]
+    files = [image.filename for image in images]
+    send(node, images)
+    reaches(node, files, "delivered")
+    for image in images:
+        image.InstanceNumber += 100
+    send(node, images)
+    reaches(node, files, "delivered", images=20, run=1)
+    for image in images:
+        image.PatientID = "REAL42"
+    send(node, images)
+    first, second = map(read, wait_until(lambda: len(got := pacs.of(files)) == 2 and got))
+    assert second.PatientID == "REAL42" and first.SOPInstanceUID != second.SOPInstanceUID
+
+
+def test_a_series_whose_sender_was_cut_off_or_not_understood_says_so(node, pacs, series):
+    cut, spoiled, patient = series(), series(), series()
+    send(node, cut[:18], end=Association.abort)
+    last = pydicom.dcmread(spoiled[-1])
+    del last.SeriesInstanceUID
+    assert send(node, [*spoiled[:-1], last]) == {0, 0xA900}
+    for files in (cut, spoiled):
+        assert reaches(node, files, "delivered")["warnings"] == ["interrupted"]
+        assert read(*pacs.of(files)).ImageComments == "Warnings: interrupted"
+    send(node, cut[18:])
+    reaches(node, cut, "delivered", run=2, warnings=[])
+    # Some keep their association open for the next series.
+    send(node, patient, end=lambda own: (reaches(node, patient, "delivered"), own.release()))
+    reaches(node, patient, "delivered", warnings=[])
 
 
 def test_a_bad_series_is_set_aside_blocks_no_other_and_is_mended_by_its_slice(node, pacs, series):
@@ -156,13 +192,19 @@ def test_the_card_and_the_rules_choose_within_a_study(new_node, pacs, series, tm
     study(tmp_path, block())
     thin, thick, scout = (sorted((tmp_path / n).iterdir()) for n in ("thin", "thick", "scout"))
     mr = series(block(slices=30), Modality="MR", StudyInstanceUID=header(thin).StudyInstanceUID)
+    holed = series(
+        block(slices=30),
+        keep=[*range(9), *range(10, 30)],
+        StudyInstanceUID=header(thin).StudyInstanceUID,
+    )
     options = ("--model=spleen_seg", "--series=most-slices", "--allow-caller=SCANNER")
     with new_node(*options) as node:
         assert send(node, thin, "STRANGER") is None and not listed(node)
-        for files in (thick, *[scout, mr] * 6, thin):  # for longer than the quiet time
+        for files in (thick, *[scout, mr] * 6, holed, thin):  # for longer than the quiet time
             send(node, files)
         assert "demo_weights" in reaches(node, thin, "delivered")["warnings"]
         causes = [reaches(node, files, "passed_over")["cause"] for files in (thick, scout, mr)]
+        reaches(node, holed, "failed")
         assert node.count("rejected a call from STRANGER") == 1
     assert causes == [
         "not chosen by --series",

@@ -1,5 +1,6 @@
 """The gateway, called as the plugins call it."""
 
+import contextlib
 import csv
 import http.client
 import io
@@ -152,6 +153,44 @@ def test_regions_that_overlap_are_offered_one_by_one_and_never_flattened(slicer,
         assert np.array_equal(run(client, f"nested:{model}", "regions")[0][name], least <= TRUTH)
 
 
+def test_regions_are_kept_only_from_a_file_that_can_hold_their_overlap(
+    slicer, saved, triton, home, tmp_path
+):
+    client, scan = slicer("regions"), saved(Phantom(VOXELS, None, AFFINE))
+    client.upload_image(scan, "layered")
+    for region in ("whole", "core_2"):
+        run(client, f"nested:{region}", "layered")
+    info = {"label_info": [{"name": "whole", "idx": 1}, {"name": "core 2", "idx": 2}]}
+    flat = saved(Phantom(TRUTH.clip(max=2), None, AFFINE))
+    assert ".seg.nrrd" in refusal(client.save_label, "layered", flat, params=info)[1]
+    command(
+        "segment", scan, "-o", layers := tmp_path / "a.seg.nrrd", "--url", triton, "--model=nested"
+    )
+    kept = sitk.ReadImage(
+        home / "data" / client.save_label("layered", str(layers), params=info)["label"]
+    )
+    assert np.array_equal(sitk.GetArrayFromImage(kept).T, [least <= TRUTH for least in (1, 2, 3)])
+    assert kept.GetMetaData("Segment0_Name") == "whole"
+
+
+@pytest.mark.parametrize("user", ["two windows", "user-xyz"])
+def test_a_label_goes_with_the_scan_that_its_own_window_uploaded(slicer, saved, home, user):
+    client = slicer(user)
+    client.upload_image(saved(block(1), session=1), user)
+    with contextlib.suppress(plugin().MONAILabelClientException):  # with the ID that all have
+        client.upload_image(saved(block(2), session=2), user)
+    # Slicer crops it, here to one voxel.
+    dot = Phantom(
+        np.ones((1, 1, 1), np.uint8),
+        None,
+        AFFINE @ nibabel.affines.from_matvec(np.eye(3), (5, 6, 7)),
+    )
+    kept = client.save_label(user, saved(dot, session=1))
+    assert np.array_equal(nibabel.load(home / "data" / kept["scan"]).dataobj, block(1).voxels)
+    assert np.argwhere(itk_volume(home / "data" / kept["label"])[0]).tolist() == [[5, 6, 7]]
+    assert "scan" not in client.save_label(user, saved(dot, session=3))
+
+
 def test_users_of_one_name_get_their_own_masks_or_are_told_how_to(slicer, saved, home):
     name, (first, second, third) = "../../ct", map(block, range(3))
     for user, phantom in (("anna", third), ("anna", first), ("ben", second)):
@@ -188,10 +227,17 @@ def test_users_at_two_addresses_stay_apart_whatever_their_ids(url, saved):
         assert said["report"]["labels"][0]["voxels"] == block(number).spleen.sum()
 
 
+@pytest.fixture
+def own_url(triton, tmp_path):
+    with gateway(triton, tmp_path / "own") as url:
+        yield url
+
+
 def test_a_submitted_label_is_a_reference_and_none_is_ever_lost(
-    slicer, saved, triton, home, tmp_path
+    slicer, saved, triton, own_url, tmp_path
 ):
-    client, scan = slicer("anna"), Phantom(VOXELS, None, TURNED)
+    home = tmp_path / "own"
+    client, scan = slicer("anna", own_url), Phantom(VOXELS, None, TURNED)
     client.upload_image(saved(scan), "case 1.nii.gz")
     # Slicer has a segment for every model's labels, and exports them by their order.
     names = ["blob", "kidney_left", "spleen", "Läsion <b>"]
@@ -204,12 +250,12 @@ def test_a_submitted_label_is_a_reference_and_none_is_ever_lost(
     assert (kept["label"], kept["scan"]) == ("labels/case_1.seg.nrrd", "scans/case_1.nii.gz")
     assert [file.read_bytes() for file in (home / "data/earlier").iterdir()] == [first]
 
-    other, second = slicer("ben"), label.read_bytes()
-    other.upload_image(saved(Phantom(VOXELS[::-1], None, TURNED)), "case 1")
-    run(other, "gaps", "case 1")  # with no names, the values are those of the last mask
-    other.save_label("case 1", saved(Phantom(TRUTH[::-1], None, TURNED)))
+    other, second = slicer("ben", own_url), label.read_bytes()
+    other.upload_image(saved(Phantom(VOXELS[::-1], None, TURNED)), "Case 1")
+    run(other, "gaps", "Case 1")  # with no names, the values are those of the last mask
+    other.save_label("Case 1", saved(Phantom(TRUTH[::-1], None, TURNED)))
     assert label.read_bytes() == second
-    assert "grid" in refusal(other.save_label, "case 1", saved(Phantom(TRUTH, None, AFFINE)))[1]
+    assert "grid" in refusal(other.save_label, "Case 1", saved(Phantom(TRUTH, None, AFFINE)))[1]
 
     command(
         "segment",
@@ -231,10 +277,11 @@ def test_uploads_have_a_limit_a_quota_and_an_expiry_and_outlive_a_restart(
 ):
     noise = np.random.default_rng(0).integers(-999, 0, (200, 200, 200), np.int16)
     large, fits = (saved(Phantom(noise[:, :, :n], None, AFFINE)) for n in (200, 10))
-    limits = ("--max-upload-mb=1", "--quota-gb=0.001", "--model=bright")
+    limits = ("--max-upload-mb=1", "--quota-gb=0.001", "--model=bright", "--model=brigth")
     with gateway(triton, tmp_path / "g", *limits) as url:
         client = slicer(at=url)
         assert list(client.info()["models"]) == ["bright"]
+        assert "--model brigth is no" in (tmp_path / "g/log").read_text()
         assert "limit of 1 MB" in refusal(client.upload_image, large, "a")[1]
         chunks = iter(
             [
@@ -323,6 +370,17 @@ def test_other_calls_are_answered_while_a_slow_scan_runs(server, slicer, saved, 
         finally:
             server.child("segmentation_3d").resume()
         assert running.result()[0]["spleen"].any() and server.network_calls() > calls
+
+
+def test_a_scan_that_runs_when_the_gateway_stops_ends_with_a_sentence(
+    server, slicer, saved, tmp_path
+):
+    with ThreadPoolExecutor() as pool, gateway(server.grpc_url, tmp_path / "g") as url:
+        client, calls = slicer(at=url), server.network_calls()
+        client.upload_image(saved(make_phantom(0, (200, 200, 100))), "slow")
+        running = pool.submit(refusal, run, client, "spleen_seg", "slow")
+        wait_until(lambda: server.network_calls() > calls)
+    assert running.result()[0] == 503
 
 
 def as_ohif(url, files, model="bright"):

@@ -19,7 +19,7 @@ from monai_triton.core.scan import Scan
 from monai_triton.formats.files import File, reading
 from monai_triton.formats.kinds import DICOM_SR, PER_LABEL
 from monai_triton.formats.outputs import ours, per_label
-from monai_triton.formats.outputs.dicom import encode_dicom, encode_sr
+from monai_triton.formats.outputs.dicom import encode_dicom, encode_sr, is_same_object
 from monai_triton.formats.outputs.masks import read_mask
 from monai_triton.formats.outputs.preview import draw_preview
 from monai_triton.formats.outputs.probabilities import encode_probabilities
@@ -152,6 +152,8 @@ class Outputs:
             return True
         if digest_at(path) in (None, sha256(content)) or is_as_written(path):
             return True
+        if name.endswith(ours.SR_ENDING) and is_same_object(path, content):
+            return False
         if not ours.is_label_path(name) and self._holds_the_mask(path):
             return False
         raise OutputError(

@@ -1,5 +1,6 @@
 """A result's DICOM objects as files' bytes. What builds them is imported on first use."""
 
+import contextlib
 import io
 from collections.abc import Callable
 from pathlib import Path
@@ -7,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
-from monai_triton.core.errors import MonaiTritonError, OutputError, cause_of
+from monai_triton.core.errors import MonaiTritonError, OutputError, ScanError, cause_of
 from monai_triton.core.report import LabelEntry, SegmentationReport
 from monai_triton.core.scan import Scan
 from monai_triton.formats.dicom.scan import DicomScan
-from monai_triton.formats.files import File
+from monai_triton.formats.files import File, reading
 from monai_triton.formats.kinds import DICOM_SR
 from monai_triton.formats.outputs.masks import name_key
 
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 
 
 def encode_dicom(
-    format: str, mask: NDArray[Any], scan: Scan, report: SegmentationReport, run: int = 1
+    format: str, mask: NDArray[Any], scan: Scan, report: SegmentationReport, run: int = 0
 ) -> bytes:
     """A SEG or an RTSTRUCT. For `run`, see `Derivation`."""
 
@@ -35,7 +36,7 @@ def encode_dicom(
 
 
 def encode_sr(
-    seg: bytes, mask: NDArray[Any], scan: Scan, report: SegmentationReport, run: int = 1
+    seg: bytes, mask: NDArray[Any], scan: Scan, report: SegmentationReport, run: int = 0
 ) -> bytes:
     """The volumes of a SEG of this mask. An editor may have given it other UIDs and numbers."""
 
@@ -49,15 +50,30 @@ def encode_sr(
     return _encode(DICOM_SR, build, mask, scan, report, run)
 
 
+def is_same_object(path: Path, content: bytes) -> bool:
+    """Whether the file has the SOPInstanceUID of this content."""
+    from monai_triton.formats.dicom.parsing import read_dataset, text
+
+    with contextlib.suppress(ScanError), reading(path):
+        old, new = (read_dataset(file) for file in (File(path), File(path, content=content)))
+        return text(old, "SOPInstanceUID") == text(new, "SOPInstanceUID")
+    return False
+
+
 def _by_segment(seg: "Dataset", report: SegmentationReport) -> dict[int, LabelEntry]:
     from monai_triton.formats.dicom.source import long_string
 
     unused, labels = sorted(report["labels"], key=lambda entry: not entry["voxels"]), {}
     for segment in seg.SegmentSequence:
         name = name_key(str(segment.SegmentLabel))
-        if label := next((e for e in unused if name_key(long_string(e["name"])) == name), None):
-            unused.remove(label)
-            labels[int(segment.SegmentNumber)] = label
+        label = next((e for e in unused if name_key(long_string(e["name"])) == name), None)
+        if label is None:  # the mask has them as one, with one volume
+            raise OutputError(
+                f"the SEG has several segments called {segment.SegmentLabel!r}, so no "
+                f"{DICOM_SR} can give each its volume; merge them, or rename one"
+            )
+        unused.remove(label)
+        labels[int(segment.SegmentNumber)] = label
     return labels
 
 

@@ -40,7 +40,7 @@ def serve(
 ) -> None:
     """Until Ctrl-C. `started` gets the URL, and `tell` each line of the log."""
     logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # the caller is told
-    backing, stop = Backing(client, settings, tell), threading.Event()
+    backing = Backing(client, settings, tell)
     try:
         settings.folder.mkdir(0o700, parents=True, exist_ok=True)
         backing.uploads.expire()
@@ -48,15 +48,12 @@ def serve(
         raise OutputError.of(settings.folder, error) from error
 
     def sweep() -> None:
-        while not stop.wait(min(_SWEEP_S, max(settings.keep_s, 1))):
+        while not backing.stopping.wait(min(_SWEEP_S, max(settings.keep_s, 1))):
             with contextlib.suppress(OSError):  # the next upload meets it too, and is told
                 backing.uploads.expire()
 
     threading.Thread(target=sweep, daemon=True).start()
-    try:
-        listen(_create_app(backing), settings.host, settings.port, started)
-    finally:
-        stop.set()
+    listen(_create_app(backing), settings.host, settings.port, started, backing.stopping.set)
 
 
 def _create_app(backing: Backing) -> FastAPI:

@@ -1,5 +1,6 @@
 """What the routes of both protocols share: the models, the folders, and threads for slow work."""
 
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -52,6 +53,7 @@ class Backing:
         self.offers = Offers(client, settings.models, tell)
         self.uploads = Uploads(settings.folder / "uploads", settings.quota_bytes, settings.keep_s)
         self.corrections = Corrections(settings.folder, self.uploads, settings.quota_bytes)
+        self.stopping = threading.Event()
         self._said: deque[tuple[str, str]] = deque(maxlen=1000)
 
     @cached_property
@@ -68,13 +70,13 @@ class Backing:
         """A label map with three axes. Call it within `slowly`."""
 
         def stop_if_gone(_: object) -> None:
+            if self.stopping.is_set():
+                raise Refusal(503, "the gateway is stopping", "run it again when it is back")
             if anyio.from_thread.run(request.is_disconnected):
                 raise Refusal(408, "the viewer left before the mask was ready", "run it again")
 
         if mode not in offer.modes:
-            raise Refusal(
-                422, f"{offer.model} has no such mode", f"choose {' or '.join(offer.modes)}"
-            )
+            raise Refusal(422, "the model has no such mode", f"choose {' or '.join(offer.modes)}")
         result = self._client.segment(
             scan, model=offer.model, version=offer.version, mode=mode, progress=stop_if_gone
         )

@@ -20,17 +20,25 @@ from monai_triton.core import atomic
 from monai_triton.core.card import CardLabel
 from monai_triton.core.contract import Limits
 from monai_triton.core.errors import ScanError
+from monai_triton.core.summary import some
+from monai_triton.finding.found import digest_of
 from monai_triton.formats import nrrd
-from monai_triton.formats.files import File
+from monai_triton.formats.files import File, folded
 from monai_triton.formats.outputs.masks import onto_grid, slicer_labels
 from monai_triton.formats.values import values_in
 from monai_triton.web.gateway import received
 from monai_triton.web.gateway.refusals import ASK, Refusal
-from monai_triton.web.gateway.uploads import Name, Uploads, folder_bytes
+from monai_triton.web.gateway.uploads import Claim, Name, Uploads, folder_bytes
 
 FORMAT_VERSION = 1
-_LIMITS = Limits(min_depth=1)
 _SAVE = "save the segmentation in the viewer"
+
+
+class _AnyShape(Limits):
+    """Slicer crops a label to what was drawn, which may be one voxel."""
+
+    def check_shape(self, shape: Sequence[int]) -> None:
+        super().check_shape([max(side, 2) for side in shape])
 
 
 class Corrections:
@@ -39,28 +47,31 @@ class Corrections:
     def __init__(self, folder: Path, uploads: Uploads, quota_bytes: float) -> None:
         self._folder, self._uploads, self._quota_bytes = folder, uploads, quota_bytes
 
-    def keep(self, name: Name, file: Path, label_info: Any) -> dict[str, str]:
+    def keep(self, name: Name, file: Path, session: str, label_info: Any) -> dict[str, str]:
         """Gives the files, within the folder. A label is kept even if its scan is gone."""
-        claim, upload = self._uploads.find(name)
-        drawn = received.read(file, _LIMITS, "the label")
-        scan = received.read(upload, _LIMITS) if upload else drawn
+        claim, sha256, upload = self._uploads.find(name, session)
+        drawn = received.read(file, _AnyShape(), "the label")
+        try:
+            scan = received.read(upload, _AnyShape()) if upload else drawn
+        except ScanError:
+            scan, upload = drawn, None
         try:
             voxels = onto_grid(drawn, scan)
         except ScanError as error:
             cure = f"{_SAVE}, and check that it is of the uploaded volume"
             raise Refusal(422, f"the label was not kept, since {error}", cure) from error
-        last = claim.labels if claim else []
-        labels = slicer_labels(drawn, voxels) or _labels(voxels, label_info, last)
-        of = (claim and claim.sha256) or name.key
+        labels = slicer_labels(drawn, voxels) or _labels(voxels, label_info, claim or Claim())
+        of = sha256 or digest_of(name.key + session)
         signature = f"monai-triton correction {FORMAT_VERSION} of {of}"
         content = nrrd.encode(voxels[0] if len(voxels) == 1 else voxels, scan, labels, signature)
         with filelock.FileLock(self._folder / ".labels.lock"):
             case = self._case(name.text, of, signature)
             label = self._label(case)
             beside = upload and self._folder / "scans" / (case + received.suffix_of(upload))
-            self._check_room(len(content))
-            if upload and beside and not beside.exists():
-                _copy(upload, beside)
+            new_scan = upload if beside and not beside.exists() else None
+            self._check_room(len(content) + (new_scan.stat().st_size if new_scan else 0))
+            if new_scan and beside:
+                _copy(new_scan, beside)
             if label.exists() and label.read_bytes() != content:
                 when = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
                 _copy(label, self._folder / "earlier" / f"{case}.{when}.seg.nrrd")
@@ -82,6 +93,9 @@ class Corrections:
 
     def _is_anothers(self, case: str, of: str, signature: str) -> bool:
         label, scans = self._label(case), self._folder / "scans"
+        alike = (own for own in label.parent.glob("*") if folded(own.name) == folded(label.name))
+        if any(own != label for own in alike):  # `segment` would rename both
+            return True
         if label.exists():
             return signature.encode() not in File(label).head()
         there = (scans / (case + suffix) for suffix in (".nii.gz", ".nii", ".nrrd"))
@@ -94,11 +108,13 @@ class Corrections:
             raise Refusal(507, "the gateway has no room for more labels", cure)
 
 
-def _labels(voxels: NDArray[Any], label_info: Any, last_mask: Sequence[str]) -> list[CardLabel]:
+def _labels(voxels: NDArray[Any], label_info: Any, claim: Claim) -> list[CardLabel]:
     """Slicer exports its k-th segment as k, though its `idx` also counts those that it leaves out."""
     values = values_in(voxels)
     try:
-        names = dict(enumerate([str(entry["name"]) for entry in label_info or ()] or last_mask, 1))
+        names = dict(
+            enumerate([str(entry["name"]) for entry in label_info or ()] or claim.labels, 1)
+        )
         if label_info and not values <= names.keys():  # another program, which means its `idx`
             names = {int(entry["idx"]): str(entry["name"]) for entry in label_info}
     except (LookupError, TypeError, ValueError) as error:
@@ -107,6 +123,10 @@ def _labels(voxels: NDArray[Any], label_info: Any, last_mask: Sequence[str]) -> 
     names |= {value: f"label {value}" for value in values - names.keys()}
     if names and len(voxels) > 1:
         raise Refusal(422, "the label has several layers with no names", "send it as .seg.nrrd")
+    if len(regions := claim.regions & set(names.values())) > 1:
+        cause = f"{some(sorted(regions))} may overlap, which this label map cannot hold"
+        cure = "in MONAI Label's settings, set the file extension .seg.nrrd and allow overlapping segments"
+        raise Refusal(422, f"the label was not kept, since {cause}", cure)
     return [CardLabel(value=value, name=names[value], channel=0) for value in sorted(names)]
 
 

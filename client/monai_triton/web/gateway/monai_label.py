@@ -18,7 +18,7 @@ from monai_triton.web.gateway import archive, received
 from monai_triton.web.gateway.backing import Backing, address_of
 from monai_triton.web.gateway.offers import MOST_LABELS, Offer
 from monai_triton.web.gateway.refusals import ASK, Refusal
-from monai_triton.web.gateway.uploads import Name
+from monai_triton.web.gateway.uploads import Name, session_of
 
 Output = Literal["all", "image", "json"]
 _BYTES = "application/octet-stream"
@@ -46,7 +46,7 @@ def routes(backing: Backing) -> APIRouter:
         def keep(form: FormData) -> None:
             part, name = received.part_of(form, "file"), _name(request, image, form)
             with received.as_file(part.file) as file:
-                backing.uploads.put(name, file, part.headers.get("content-disposition", ""))
+                backing.uploads.put(name, file, session_of(part))
 
         async with received.form_of(request, most_bytes) as form:
             await run_in_threadpool(keep, form)
@@ -55,9 +55,10 @@ def routes(backing: Backing) -> APIRouter:
     @router.put("/datastore/label")
     async def submit(request: Request, image: str) -> dict[str, str]:
         def keep(form: FormData) -> dict[str, str]:
+            part, name = received.part_of(form, "label"), _name(request, image, form)
             label_info = received.params_of(form).get("label_info")
-            with received.as_file(received.part_of(form, "label").file) as file:
-                return backing.corrections.keep(_name(request, image, form), file, label_info)
+            with received.as_file(part.file) as file:
+                return backing.corrections.keep(name, file, session_of(part), label_info)
 
         async with received.form_of(request, most_bytes) as form:
             return {"image": image} | await run_in_threadpool(keep, form)
@@ -113,7 +114,7 @@ def _infer(
     labels, report = backing.segment(
         request, offer, scan, params.get("mode", "exact"), offer.gapless
     )
-    backing.uploads.note_labels(name, offer.names)
+    backing.uploads.note_mask(name, offer.names, is_region=offer.is_region)
     said = {"label_names": offer.gapless, "report": report}
     if output == "json":
         return JSONResponse(said)
@@ -138,7 +139,7 @@ def _scan(backing: Backing, offer: Offer, name: Name, form: FormData, output: Ou
     # An upload may be named like a series, but OHIF, which sends no ID, never means one.
     as_ohif = output == "image" and not name.client_id and archive.is_uid(name.text)
     in_pacs = backing.settings.pacs and archive.is_uid(name.text)
-    if not as_ohif and not (in_pacs and not backing.uploads.find(name)[0]):
+    if not as_ohif and not (in_pacs and not backing.uploads.find(name).claim):
         return received.read(backing.uploads.scan(name), offer.card.limits)
     if as_ohif and not set(offer.names) <= set(
         sorted(_all_names(backing.offers.all()))[:MOST_LABELS]

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,7 @@ class Offer:
     modes: tuple[str, ...]
     all_labels: tuple[CardLabel, ...]
     shown: tuple[int, ...]  # indices of those
+    is_region: bool = False  # one of several that may overlap
 
     @property
     def labels(self) -> list[CardLabel]:
@@ -41,10 +42,9 @@ class Offer:
     def names(self) -> list[str]:
         """Plugins know a segment by its name, and Slicer's drops one called `background`."""
         names = [" ".join(label["name"].split()) for label in self.all_labels]
-        uses = Counter([*names, "background", ""])
-        return [
-            names[i] if uses[names[i]] == 1 else f"{names[i]} {i + 1}".strip() for i in self.shown
-        ]
+        while clashes := {n for n, uses in Counter([*names, "background", ""]).items() if uses > 1}:
+            names = [f"{n} {i}".strip() if n in clashes else n for i, n in enumerate(names, 1)]
+        return [names[index] for index in self.shown]
 
     @property
     def gapless(self) -> dict[str, int]:
@@ -97,13 +97,15 @@ class Offers:
     """Asked anew for each call, since models come and go."""
 
     def __init__(self, client: Client, only: Sequence[str], tell: Callable[[str], None]) -> None:
-        self._client, self._only, self._tell = client, only, tell
+        self._client, self._only, self._tell = client, only, cache(tell)  # each line once
         self._tried: dict[tuple[str, int], Sequence[CardLabel]] = {}
 
     def all(self) -> list[Offer]:
         """In the order of their models' names."""
-        listed = (model for model in self._client.models() if model["task"] == "segmentation")
-        wanted = (model for model in listed if not self._only or model["name"] in self._only)
+        served = {m["name"]: m for m in self._client.models() if m["task"] == "segmentation"}
+        for name in set(self._only) - served.keys():
+            self._tell(f"--model {name} is no segmentation model of the server's")
+        wanted = (model for name, model in served.items() if not self._only or name in self._only)
         return [offer for model in wanted for offer in self._of(model)]
 
     def named(self, id: str) -> Offer:
@@ -124,7 +126,7 @@ class Offers:
             ids = [_part_id(name, own) for own in whole.names]
             for index, id in enumerate(ids):
                 unique = id if ids.count(id) == 1 else f"{id}:{index + 1}"
-                yield replace(whole, id=unique, shown=(index,))
+                yield replace(whole, id=unique, shown=(index,), is_region=True)
         elif len(labels) > MOST_LABELS:
             for part in (indices[start : start + MOST_LABELS] for start in indices[::MOST_LABELS]):
                 yield replace(whole, id=f"{name}:{part[0] + 1}-{part[-1] + 1}", shown=part)
@@ -140,8 +142,7 @@ class Offers:
                 raise
             except (ScanError, ServerError) as error:
                 self._tell(f"{name} is not offered, since its labels are unknown: {error}")
-                self._tried[name, version] = []
-        return self._tried[name, version]
+        return self._tried.get((name, version), [])
 
 
 def no_such_model() -> Refusal:

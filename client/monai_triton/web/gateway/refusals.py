@@ -11,6 +11,7 @@ from monai_triton.core.errors import (
 ASK = "ask whoever runs the gateway"
 _ABOUT_SCANS = {
     "channels": "choose another model, or use the MONAIAuto3DSeg extension, which sends several volumes",
+    "not_a_volume": "choose another model",
     "parameter": "choose other options",
     "too_large": "crop it, or resample it",
 }
@@ -30,6 +31,7 @@ class Refusal(MonaiTritonError):
             return error
         if isinstance(error, ScanError):
             cause, _, own_cure = str(error).partition("; ")
+            cause = cause if cause.startswith(("the ", "input ")) else f"it was refused: {cause}"
             cure = _ABOUT_SCANS.get(error.code) or own_cure or "check it, and send it again"
             return cls(413 if error.code == "too_large" else 422, cause, cure.rstrip(".?"))
         if isinstance(error, ServerUnavailableError | DeadlineError):

@@ -15,10 +15,11 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import filelock
 from pydantic import BaseModel
+from starlette.datastructures import UploadFile
 
 from monai_triton.core import atomic
 from monai_triton.formats.files import File
@@ -26,7 +27,7 @@ from monai_triton.web.gateway.received import suffix_of
 from monai_triton.web.gateway.refusals import ASK, Refusal
 
 _DEFAULT_IDS = ("", "user-xyz")
-_SESSION = re.compile(r"slicer-monai-label\d{4}-\d\d-\d\d_[\d+.]+")  # in an upload's file name
+_SESSION = re.compile(r"slicer-monai-label\d{4}-\d\d-\d\d_[\d+.]+")
 _CLAIM, _SCAN = re.compile(r"[0-9a-f]{32}\.json"), re.compile(r"[0-9a-f]{32}\.[0-9a-f]{64}")
 # A claim outlives its scan: a viewer that was left open must not get the next user's.
 _CLAIM_S = 30 * 24 * 3600
@@ -57,8 +58,17 @@ class Claim(BaseModel):
 
     format_version: Literal[1] = 1
     sha256: str | None = None  # None: for several, and nothing tells who asks for which
-    sessions: set[str] = set()  # of Slicer, that uploaded it; "" for any other program
+    sessions: dict[str, str] = {}  # what each Slicer window uploaded; "" for any other program
     labels: list[str] = []  # of the last mask that was given for it, from value 1
+    regions: set[str] = set()  # the labels that were given one by one, since they may overlap
+
+
+class Upload(NamedTuple):
+    """What is left of one."""
+
+    claim: Claim | None
+    sha256: str | None
+    scan: Path | None
 
 
 class Uploads:
@@ -73,24 +83,26 @@ class Uploads:
         with filelock.FileLock(self._folder / ".lock"):
             yield
 
-    def put(self, name: Name, file: Path, disposition: str) -> None:
-        """`disposition` is the header with its path on the user's machine."""
+    def put(self, name: Name, file: Path, session: str) -> None:
+        """`session` is that of `session_of`."""
         suffix_of(file)
-        sha256, session = File(file).sha256(), "".join(_SESSION.findall(disposition)[:1])
+        sha256 = File(file).sha256()
         with self._locked():
-            was = self._claim(name)
-            claim = was if was and was.sha256 == sha256 else Claim(sha256=sha256)
-            one_user = not name.anonymous or (was and session and was.sessions == {session})
-            if was and was is not claim:
-                shutil.rmtree(self._scan(name, was).parent, ignore_errors=True)
-                # The first user is refused too from now on, since the second may ask all the same.
-                claim = claim if one_user else Claim()
-            claim.sessions.add(session if claim.sha256 else "")
+            claim = self._claim(name) or Claim(sha256=sha256)
+            if claim.sha256 != sha256:
+                one_user = not name.anonymous or (session and claim.sessions.keys() == {session})
+                # Of two users the first is refused too, since the second may ask all the same.
+                claim.sha256 = None
+                if one_user:
+                    claim = Claim(sha256=sha256, sessions=claim.sessions)
+            replaced, claim.sessions[session] = claim.sessions.get(session), sha256
             self._save(name, claim)
+            if replaced not in claim.sessions.values():
+                shutil.rmtree(self._scan(name, replaced).parent, ignore_errors=True)
             if not claim.sha256:
                 raise _shared()
             self._expire()
-            if not (scan := self._scan(name, claim)).exists():
+            if not (scan := self._scan(name, sha256)).exists():
                 self._store(file, scan)
             os.utime(scan.parent)
 
@@ -101,21 +113,22 @@ class Uploads:
         with atomic.atomic_write(scan) as partial:
             shutil.copyfile(file, partial)
 
-    def find(self, name: Name) -> tuple[Claim | None, Path | None]:
-        """What is known of the name, and its scan if that is still there. It counts as a use."""
+    def find(self, name: Name, session: str = "") -> Upload:
+        """With a `session`, as that window uploaded it. It counts as a use."""
         with self._locked():
             self._expire()
             if not (claim := self._claim(name)):
-                return None, None
+                return Upload(None, None, None)
             os.utime(self._folder / f"{name.key}.json")
-            if not (scan := self._scan(name, claim)).exists():
-                return claim, None
+            sha256 = claim.sessions.get(session) if session else claim.sha256
+            if not (scan := self._scan(name, sha256)).exists():
+                return Upload(claim, sha256, None)
             os.utime(scan.parent)
-            return claim, scan
+            return Upload(claim, sha256, scan)
 
     def scan(self, name: Name) -> Path:
         """Raises if it is not there."""
-        claim, scan = self.find(name)
+        claim, _, scan = self.find(name)
         if claim and not claim.sha256:
             raise _shared()
         if not scan:
@@ -123,11 +136,13 @@ class Uploads:
             raise Refusal(404, cause, "save your work, and load the volume again to upload it")
         return scan
 
-    def note_labels(self, name: Name, labels: list[str]) -> None:
-        """For a correction that comes back without names."""
+    def note_mask(self, name: Name, labels: list[str], *, is_region: bool) -> None:
+        """For the correction that may come back."""
         with self._locked():
-            if (claim := self._claim(name)) and claim.labels != labels:
-                self._save(name, claim.model_copy(update={"labels": labels}))
+            if claim := self._claim(name):
+                claim.labels = labels
+                claim.regions |= set(labels if is_region else ())
+                self._save(name, claim)
 
     def expire(self) -> None:
         """Delete what has not been used for long enough."""
@@ -152,8 +167,13 @@ class Uploads:
     def _save(self, name: Name, claim: Claim) -> None:
         atomic.write_bytes(self._folder / f"{name.key}.json", claim.model_dump_json().encode())
 
-    def _scan(self, name: Name, claim: Claim) -> Path:
-        return self._folder / f"{name.key}.{claim.sha256}" / "scan"
+    def _scan(self, name: Name, sha256: str | None) -> Path:
+        return self._folder / f"{name.key}.{sha256}" / "scan"
+
+
+def session_of(part: UploadFile) -> str:
+    """Which Slicer window sent the file, by the folder that it was saved in. "" for any other."""
+    return "".join(_SESSION.findall(part.headers.get("content-disposition", ""))[:1])
 
 
 def folder_bytes(folder: Path) -> int:

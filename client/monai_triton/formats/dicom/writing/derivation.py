@@ -54,7 +54,7 @@ class Segment:
 class Derivation:
     """A mask on a series' original slices, ready to be written as a new series.
 
-    A `run` above 1 marks a result that takes the place of an earlier one of that series.
+    The DICOM node counts a series' results in `run`, from 1, since each replaces the one before.
     """
 
     def __init__(
@@ -63,7 +63,7 @@ class Derivation:
         stack: Stack,
         source: Source,
         report: SegmentationReport,
-        run: int = 1,
+        run: int = 0,
     ) -> None:
         self.stack, self.source, self.report, self._run = stack, source, report, run
         self.edited = has_warning(report, "edited")
@@ -111,7 +111,7 @@ class Derivation:
 
     def series_number(self, last_digit: int) -> int:
         """After the scanner's own series, and after those of earlier runs."""
-        return 9000 + 10 * (self._run - 1) + last_digit
+        return 9000 + 10 * max(self._run - 1, 0) + last_digit
 
     def remarks(self, without: str = "") -> str:
         """The warnings by their codes, since a message may name a file, and so a patient."""
@@ -138,8 +138,9 @@ class Derivation:
             entropy.append(str(lowest))  # another volume of the same file
         if "subset" in self.report:  # the same voxels may be described as other segments
             entropy.append(str(self.segments))
-        if self._run > 1:
-            entropy.append(f"run {self._run}")
+        if self._run:  # a series may come again under a corrected patient or study
+            whose = [self.source.attributes[key] for key in ("PatientID", "StudyInstanceUID")]
+            entropy.append(ascii([self._run, *whose]))
         return uid.generate_uid(entropy_srcs=entropy)
 
     def image(self, found: Slice, *, with_frame: bool = True) -> Dataset:

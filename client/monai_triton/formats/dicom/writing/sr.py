@@ -43,15 +43,18 @@ def build(derivation: Derivation, seg: Dataset, labels: Mapping[int, LabelEntry]
         (seg.SeriesInstanceUID, seg.SOPClassUID, seg.SOPInstanceUID),
         *((source.series_uid, i.ReferencedSOPClassUID, i.ReferencedSOPInstanceUID) for i in images),
     ]
+    # The volumes are of the scan's grid, where an edit may miss every slice that the SEG has.
+    measures = [(n, e["name"], e["volume_ml"], e["touches_edge"]) for n, e in labels.items()]
+    says = ascii([seg.SOPInstanceUID, measures, derivation.remarks()])
     return sr.ComprehensiveSR(
         evidence=[
             item(**source.attributes, SeriesInstanceUID=s, SOPClassUID=c, SOPInstanceUID=own)
             for s, c, own in evidence
         ],
         content=content,
-        series_instance_uid=derivation.uid(f"sr series {seg.SOPInstanceUID}"),
+        series_instance_uid=derivation.uid(f"sr series {says}"),
         series_number=derivation.series_number(3),
-        sop_instance_uid=derivation.uid(f"sr {seg.SOPInstanceUID}"),
+        sop_instance_uid=derivation.uid(f"sr {says}"),
         instance_number=1,
         manufacturer=PRODUCT,
         software_versions=VERSION,
