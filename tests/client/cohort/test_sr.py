@@ -26,6 +26,8 @@ def test_it_comes_with_its_seg_and_follows_an_edit_of_any_mask(bright, scans, ou
     call = (scans / "p2", "-o", out, "--format=dicom-sr")
     bright(*call)
     assert volumes(out) == {"spleen": TRUE[2]}
+    listed_as = pydicom.dcmread(out / "p2_sr.dcm").SeriesDescription
+    assert listed_as == f"spleen {TRUE[2]:.1f} ml; Research only: bright"
     before = snapshot(out)
     bright(*call)
     assert snapshot(out)["p2_sr.dcm"] == before["p2_sr.dcm"]

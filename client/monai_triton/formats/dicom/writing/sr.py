@@ -1,6 +1,6 @@
 """A DICOM measurement report (TID 1500) with the volume of each segment of a SEG."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from monai_triton.core import VERSION
 from monai_triton.core.extras import needs_extra
@@ -58,10 +58,18 @@ def build(derivation: Derivation, seg: Dataset, labels: Mapping[int, LabelEntry]
         instance_number=1,
         manufacturer=PRODUCT,
         software_versions=VERSION,
-        series_description=derivation.description,
+        series_description=_description(derivation, labels.values()),
         specific_character_set="ISO_IR 192",
         is_complete=True,
     )
+
+
+def _description(derivation: Derivation, labels: Collection[LabelEntry]) -> str:
+    """With the volume of a lone label, since some viewers list an SR that they cannot show."""
+    label, *others = labels
+    over = "over " * label["touches_edge"]
+    text = f"{label['name']} {over}{label['volume_ml'] or 0:.1f} ml; {derivation.description}"
+    return text if text == long_string(text) and not others else derivation.description
 
 
 def _group(
