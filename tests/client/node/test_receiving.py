@@ -123,20 +123,20 @@ def test_a_bad_series_is_set_aside_blocks_no_other_and_is_mended_by_its_slice(no
 
 
 def test_a_uid_is_never_a_path_and_two_patients_who_share_uids_stay_apart(node, pacs, series):
-    shared = {"StudyInstanceUID": uid.generate_uid(), "SeriesInstanceUID": "../../../escaped"}
+    shared = {"StudyInstanceUID": uid.generate_uid(), "SeriesInstanceUID": "../../../way_out"}
 
     def named(dataset, k):
-        dataset.SOPInstanceUID = f"../../../../escaped{k}"
+        dataset.SOPInstanceUID = f"../../../../way_out{k}"
 
     first, second = (series(block(n), PatientID=f"P{n}", change=named, **shared) for n in (1, 2))
     assert send(node, [f for pair in zip(first, second, strict=True) for f in pair]) == {0}
     reaches(node, first, "delivered")
-    ids = [line["id"] for line in listed(node, "../../../escaped")]
+    ids = [line["id"] for line in listed(node, "../../../way_out")]
     for id in ids:
         reaches(node, first, "delivered", id=id)
     results = {read(seg).PatientID: seg for seg in pacs.of(first)}
     assert is_mask_of(results["P1"], block(1)) and is_mask_of(results["P2"], block(2))
-    assert not list(node.spool.parent.parent.rglob("*escaped*"))
+    assert not list(node.spool.parent.parent.rglob("*way_out*"))
     assert (node.spool / "series").stat().st_mode & 0o077 == 0
 
 

@@ -192,7 +192,7 @@ def test_a_label_goes_with_the_scan_that_its_own_window_uploaded(slicer, saved, 
 
 
 def test_users_of_one_name_get_their_own_masks_or_are_told_how_to(slicer, saved, home):
-    name, (first, second, third) = "../../ct", map(block, range(3))
+    name, (first, second, third) = "../../way_out", map(block, range(3))
     for user, phantom in (("anna", third), ("anna", first), ("ben", second)):
         slicer(user).upload_image(saved(phantom), name)
     assert finds(slicer("anna"), name, first) and finds(slicer("ben"), name, second)
@@ -205,7 +205,7 @@ def test_users_of_one_name_get_their_own_masks_or_are_told_how_to(slicer, saved,
     assert "Client/User-ID" in refusal(slicer().upload_image, saved(third, session=1), name)[1]
     assert refusal(run, slicer(), "bright", name)[0] == 409
     assert refusal(slicer().upload_image, saved(first, session=2), name)[0] == 409
-    assert finds(slicer("anna"), name, first) and not list(home.parent.rglob("ct"))
+    assert finds(slicer("anna"), name, first) and not list(home.parent.rglob("way_out*"))
 
 
 def test_users_at_two_addresses_stay_apart_whatever_their_ids(url, saved):
