@@ -3,6 +3,7 @@
 import contextlib
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -32,3 +33,9 @@ def write_bytes(target: Path, content: bytes) -> None:
     """Replace the file with this content, or leave it as it was."""
     with atomic_write(target) as partial:
         partial.write_bytes(content)
+
+
+def copy(source: Path, target: Path) -> None:
+    """As `write_bytes`, with another file's content."""
+    with atomic_write(target) as partial:
+        shutil.copyfile(source, partial)

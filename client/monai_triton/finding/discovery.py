@@ -18,7 +18,7 @@ from monai_triton.finding.selection import Rules
 from monai_triton.finding.studies import Studies
 from monai_triton.finding.walk import Exclusions, walk
 from monai_triton.formats import detached, picture
-from monai_triton.formats.files import File, open_zip, reading
+from monai_triton.formats.files import File, open_zip, plain_name, reading
 from monai_triton.formats.kinds import VOLUME_FORMATS
 from monai_triton.formats.outputs import ours
 from monai_triton.formats.volumes import codec, read_volume
@@ -72,8 +72,7 @@ class _Given:
         own = Path(os.path.realpath(self.root)).name
         parts = inside if inside and (self.is_folder or not below) else (own, *inside)
         joined = "_".join(_IMAGE_SUFFIX.sub("", part) for part in parts if part != "..")
-        plain = re.sub(r"[^\w.+-]+", "_", joined).lstrip(".")
-        return plain.encode()[-150:].decode(errors="ignore") or "scan"
+        return plain_name(joined).encode()[-150:].decode(errors="ignore") or "scan"
 
     def failure(self, file: File, error: MonaiTritonError) -> Found:
         return Found(str(file), self.stem(file.location), (file,), error)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import io
+import re
 import stat
 import struct
 import unicodedata
@@ -86,6 +87,11 @@ class File:
 def folded(name: str) -> str:
     """The same for names that are one file on macOS or Windows."""
     return unicodedata.normalize("NFC", name).casefold()
+
+
+def plain_name(text: str) -> str:
+    """Fit to start a file's name: with no path in it, and not hidden."""
+    return re.sub(r"[^\w.+-]+", "_", text).lstrip(".")
 
 
 def open_zip(path: Path) -> zipfile.ZipFile:

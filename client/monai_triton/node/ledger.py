@@ -246,7 +246,7 @@ class Ledger:
         with self._lock:
             last = time.time() - self._settings.keep_s
             for id, entry in [pair for pair in self._entries.items() if pair[1].changed_at < last]:
-                empty = entry.state == "failed" and not self.spool.count(id)  # all were refused
+                empty = entry.state == "failed" and self.spool.is_empty(id)  # all were refused
                 if (empty or entry.state in ("delivered", "passed_over")) and self._is_there(id):
                     self.spool.expire(id, entry)
                     del self._entries[id]

@@ -133,6 +133,12 @@ class Spool:
         """How many images it has."""
         return len(_names(self.images(id)))
 
+    def is_empty(self, id: str) -> bool:
+        """Whether it has no image. Unlike `count`, this does not list them all."""
+        with contextlib.suppress(FileNotFoundError), os.scandir(self.images(id)) as files:
+            return next(files, None) is None
+        return True
+
     def holds(self, id: str, key: Key, content: bytes) -> bool:
         """Whether it has that very image, safe on the disk, and has refused no other form of it."""
         file, refused = self.images(id) / str(key), self._folder(id) / "refused" / key.uid

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from monai_triton.core.report import CardLabel, LabelEntry, SegmentationReport
 from monai_triton.core.scan import Scan
 from monai_triton.formats import nifti
-from monai_triton.formats.files import folded
+from monai_triton.formats.files import folded, plain_name
 from monai_triton.formats.outputs import ours
 from monai_triton.formats.values import values_in
 
@@ -55,7 +55,7 @@ def _place(label: CardLabel | LabelEntry) -> _Place:
 
 def _plain(name: str) -> str:
     """A name that is a visible file's on every system, and never a path."""
-    plain = re.sub(r"[^\w.+-]+", "_", name).lstrip(".")
+    plain = plain_name(name)
     plain = plain.encode()[:_NAME_BYTES].decode(errors="ignore") or "label"
     return f"_{plain}" if _WINDOWS_DEVICE.match(plain) else plain
 

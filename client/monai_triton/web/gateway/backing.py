@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import anyio
 from fastapi import Request
@@ -17,13 +17,11 @@ from monai_triton.client import Client
 from monai_triton.core.report import SegmentationReport
 from monai_triton.core.scan import Scan
 from monai_triton.core.summary import briefly, summary
+from monai_triton.finding.pacs import Pacs
 from monai_triton.web.gateway.corrections import Corrections
 from monai_triton.web.gateway.offers import Offer, Offers
 from monai_triton.web.gateway.refusals import Refusal
 from monai_triton.web.gateway.uploads import Uploads
-
-if TYPE_CHECKING:
-    from monai_triton.finding.pacs import Pacs
 
 T = TypeVar("T")
 
@@ -38,7 +36,7 @@ class Settings:
     port: int
     origins: tuple[str, ...]
     models: tuple[str, ...]  # none: all
-    pacs: "Pacs | None"
+    pacs: Pacs | None
     folder: Path
     upload_bytes: float
     quota_bytes: float

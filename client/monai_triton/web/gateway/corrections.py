@@ -7,7 +7,6 @@ earlier/                each label that a later one took the place of
 
 import re
 import secrets
-import shutil
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,7 +22,7 @@ from monai_triton.core.errors import ScanError
 from monai_triton.core.summary import some
 from monai_triton.finding.found import digest_of
 from monai_triton.formats import nrrd
-from monai_triton.formats.files import File, folded
+from monai_triton.formats.files import File, folded, plain_name
 from monai_triton.formats.outputs.masks import onto_grid, slicer_labels
 from monai_triton.formats.values import values_in
 from monai_triton.web.gateway import received
@@ -71,10 +70,10 @@ class Corrections:
             new_scan = upload if beside and not beside.exists() else None
             self._check_room(len(content) + (new_scan.stat().st_size if new_scan else 0))
             if new_scan and beside:
-                _copy(new_scan, beside)
+                atomic.copy(new_scan, beside)
             if label.exists() and label.read_bytes() != content:
                 when = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
-                _copy(label, self._folder / "earlier" / f"{case}.{when}.seg.nrrd")
+                atomic.copy(label, self._folder / "earlier" / f"{case}.{when}.seg.nrrd")
             atomic.write_bytes(label, content)
         kept = {"label": label, "scan": beside}
         return {key: str(path.relative_to(self._folder)) for key, path in kept.items() if path}
@@ -85,7 +84,7 @@ class Corrections:
     def _case(self, name: str, of: str, signature: str) -> str:
         """As `segment` would call a file of that name, unless another scan has that case."""
         stem = re.sub(r"(?i)(\.seg|\.nii|\.nrrd|\.gz)+$", "", name)
-        plain = re.sub(r"[^\w.+-]+", "_", stem).lstrip(".").encode()[:120].decode(errors="ignore")
+        plain = plain_name(stem).encode()[:120].decode(errors="ignore")
         case = plain or "scan"
         while self._is_anothers(case, of, signature):
             case += "_" if case.endswith((of[:8], "_")) else f"_{of[:8]}"
@@ -128,8 +127,3 @@ def _labels(voxels: NDArray[Any], label_info: Any, claim: Claim) -> list[CardLab
         cure = "in MONAI Label's settings, set the file extension .seg.nrrd and allow overlapping segments"
         raise Refusal(422, f"the label was not kept, since {cause}", cure)
     return [CardLabel(value=value, name=names[value], channel=0) for value in sorted(names)]
-
-
-def _copy(source: Path, target: Path) -> None:
-    with atomic.atomic_write(target) as partial:
-        shutil.copyfile(source, partial)

@@ -16,7 +16,7 @@ from monai_triton.formats import nifti, nrrd
 from monai_triton.formats.dicom.scan import DicomScan
 from monai_triton.web.gateway import archive, received
 from monai_triton.web.gateway.backing import Backing, address_of
-from monai_triton.web.gateway.offers import MOST_LABELS, Offer
+from monai_triton.web.gateway.offers import MOST_LABELS, Offer, no_such_model
 from monai_triton.web.gateway.refusals import ASK, Refusal
 from monai_triton.web.gateway.uploads import Name, session_of
 
@@ -106,11 +106,13 @@ def _name(request: Request, image: str, form: FormData) -> Name:
 def _infer(
     backing: Backing, request: Request, model: str, name: Name, form: FormData, output: Output
 ) -> Response:
-    params, offer = received.params_of(form), backing.offers.named(model)
+    params, offers = received.params_of(form), backing.offers.all()
+    if not (offer := next((offer for offer in offers if offer.id == model), None)):
+        raise no_such_model()
     if (extension := params.get("result_extension") or ".nrrd") not in _EXTENSIONS:
         cure = f"set `result_extension` to {' or '.join(_EXTENSIONS)}"
         raise Refusal(422, "the gateway writes no such format", cure)
-    scan = _scan(backing, offer, name, form, output)
+    scan = _scan(backing, offer, offers, name, form, output)
     labels, report = backing.segment(
         request, offer, scan, params.get("mode", "exact"), offer.gapless
     )
@@ -132,7 +134,9 @@ def _infer(
     return Response(body, media_type=media_type)  # in one piece: the client misreads chunks
 
 
-def _scan(backing: Backing, offer: Offer, name: Name, form: FormData, output: Output) -> Scan:
+def _scan(
+    backing: Backing, offer: Offer, offers: list[Offer], name: Name, form: FormData, output: Output
+) -> Scan:
     if "file" in form:
         with received.as_file(received.part_of(form, "file").file) as file:
             return received.read(file, offer.card.limits)
@@ -141,9 +145,7 @@ def _scan(backing: Backing, offer: Offer, name: Name, form: FormData, output: Ou
     in_pacs = backing.settings.pacs and archive.is_uid(name.text)
     if not as_ohif and not (in_pacs and not backing.uploads.find(name).claim):
         return received.read(backing.uploads.scan(name), offer.card.limits)
-    if as_ohif and not set(offer.names) <= set(
-        sorted(_all_names(backing.offers.all()))[:MOST_LABELS]
-    ):
+    if as_ohif and not set(offer.names) <= set(sorted(_all_names(offers))[:MOST_LABELS]):
         cause = f"the models have over {MOST_LABELS} labels together, which OHIF would mix up"
         raise Refusal(409, cause, f"{ASK} to offer fewer, with --model")
     return archive.fetch(backing.settings.pacs, name.text, offer.card)

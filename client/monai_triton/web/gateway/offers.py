@@ -108,12 +108,6 @@ class Offers:
         wanted = (model for name, model in served.items() if not self._only or name in self._only)
         return [offer for model in wanted for offer in self._of(model)]
 
-    def named(self, id: str) -> Offer:
-        """Raises if there is none."""
-        if offer := next((offer for offer in self.all() if offer.id == id), None):
-            return offer
-        raise no_such_model()
-
     def _of(self, model: dict[str, Any]) -> Iterator[Offer]:
         name, version, card = model["name"], max(model["versions"]), Card.from_listed(model)
         labels = card.newest["labels"] if card.newest else self._by_trying(name, version, card)

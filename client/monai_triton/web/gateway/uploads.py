@@ -110,8 +110,7 @@ class Uploads:
         if folder_bytes(self._folder) + file.stat().st_size > self._quota_bytes:
             cure = f"try again when some have expired, or {ASK} to raise --quota-gb"
             raise Refusal(507, "the gateway has no room for more uploads", cure)
-        with atomic.atomic_write(scan) as partial:
-            shutil.copyfile(file, partial)
+        atomic.copy(file, scan)
 
     def find(self, name: Name, session: str = "") -> Upload:
         """With a `session`, as that window uploaded it. It counts as a use."""
