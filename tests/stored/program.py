@@ -1,4 +1,4 @@
-"""A user's program, written against 0.1.0. It runs on any version, and prints what it sees as JSON.
+"""A user's program. It runs on any version, and prints what it sees as JSON.
 
 python program.py surface              the names, arguments and flags that are there
 python program.py use GRPC HTTP SCAN   what comes of using them; it writes to the current folder

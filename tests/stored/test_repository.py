@@ -1,0 +1,79 @@
+"""A release's repository is served, listed, added to and removed from."""
+
+import gzip
+import json
+
+import nibabel
+import numpy as np
+import pytest
+import requests
+
+from monai_triton import Client
+from monai_triton_server.adding.add import Options, add
+from tests.client.web.viewers import gateway, plugin
+from tests.support import dice, run, save_nifti, snapshot
+from tests.support.cohort import block
+
+MODELS = {"0.1.0": ["bundle"], "0.2.0": ["bundle", "folds", "nnunet", "total_mr"]}
+
+
+def assert_same(mask, file):
+    """But for ties, which another CPU may round otherwise."""
+    then = np.asarray(nibabel.load(file).dataobj)
+    assert len(np.unique(then)) > 2 and dice(mask, then) > 0.999 and np.mean(mask != then) < 1e-3
+
+
+@pytest.mark.ci
+def test_each_model_gives_the_mask_that_it_gave(stored, served, release):
+    with Client(served.grpc_url) as client:
+        for model in MODELS[release]:
+            mask = client.segment(stored / "scan.nii.gz", model=model).mask
+            assert_same(mask, stored / f"masks/{model}.nii.gz")
+    reply = requests.post(
+        f"{served.http_url}/v2/models/bundle_file/infer",
+        (stored / "scan.nii.gz").read_bytes(),
+        headers={"Inference-Header-Content-Length": "0"},
+    )
+    file = gzip.decompress(reply.content[int(reply.headers["Inference-Header-Content-Length"]) :])
+    mask = np.asarray(nibabel.Nifti1Image.from_bytes(file).dataobj)
+    assert_same(mask, stored / "masks/bundle.nii.gz")
+
+
+def test_list_finds_every_model_whole_with_its_proof(stored, release):
+    said = run("monai-triton-server", "list", "--json", "--repository", stored / "models").stdout
+    rows = {row["model"]: row for row in map(json.loads, said.splitlines())}
+    assert rows.keys() >= {"bright", *MODELS[release]}
+    assert not [row for row in rows.values() if row["damage"]]
+    assert rows["bundle"]["weights"]["source"] == "bundle"
+    assert release == "0.1.0" or rows["bundle"]["proof"]["proved"] == "mask"
+
+
+def test_the_same_source_is_up_to_date_and_a_removed_number_stays_unused(stored, release):
+    models, sources, said = stored / "models", stored / "sources", []
+    again = {"bundle": sources / "bundle"}
+    if release != "0.1.0":
+        again |= {"folds": sources / "folds.yaml", "nnunet": next(sources.glob("Dataset001*/*"))}
+    before = {name: snapshot(models / name / "1") for name in again}
+    for name, source in again.items():
+        add(str(source), models, Options(name, check=False), said.append)
+        assert "version 1 is up to date" in said[-1]
+    other = Options(weights=sources / "fold1.pt", check=False)
+    add(str(sources / "bundle"), models, other, said.append)
+    assert f"version {2 if release == '0.1.0' else 3} was added" in said[-1]
+    assert before == {name: snapshot(models / name / "1") for name in again}
+    run("monai-triton-server", "remove", "bundle", "--repository", models)
+    assert not list(models.glob("bundle*"))
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize("release", ["0.1.0"])
+def test_a_model_without_a_card_gets_one_and_the_gateway_offers_it(served, tmp_path):
+    with Client(served.grpc_url) as client:
+        (card,) = (model["card"] for model in client.models() if model["name"] == "bright")
+    assert (card["task"], card["versions"]) == ("segmentation", {})
+    scan = save_nifti(block(), tmp_path / "scan.nii.gz")
+    with gateway(served.grpc_url, tmp_path / "gateway", "--model=bright") as url:
+        slicer = plugin().MONAILabelClient(url, str(tmp_path))
+        assert slicer.info()["models"]["bright"]["labels"] == {"spleen": 1}
+        mask, _ = slicer.infer("bright", "", {"result_extension": ".nii"}, file=str(scan))
+    assert np.array_equal(nibabel.load(mask).dataobj, block().spleen)

@@ -1,0 +1,96 @@
+"""A release's study, with its edit, its added column, its scores and its verdicts."""
+
+import contextlib
+import json
+import shutil
+
+import nibabel
+import numpy as np
+import pytest
+
+from monai_triton import evaluate
+from monai_triton.cohort.review.cohort import Cohort
+from tests.stored.archives import LATER_RELEASES
+from tests.support import snapshot
+from tests.support.cohort import block, rows
+from tests.support.study import column, read_table
+
+FORMATS = ("--format=nifti", "--format=nrrd")
+NOTES = ["note 1", "note 2", "note 3"]
+VERDICTS = {"001": "accepted", "002": "rejected", "003": ""}
+
+
+@pytest.fixture(params=["in place", "moved"])
+def study(request, stored, tmp_path):
+    study = stored / "study"
+    return study if request.param == "in place" else shutil.move(study, tmp_path / "moved")
+
+
+def rerun(bright, study):
+    manifest = ["--manifest", study / "cases.csv", "--probabilities", "--format=per-label"]
+    given = manifest if (study / "cases.csv").exists() else [study / "scans"]
+    return bright(*given, "-o", study / "results", *FORMATS)
+
+
+@pytest.mark.ci
+def test_a_rerun_redoes_nothing_and_keeps_the_edit_and_every_cell(bright, study, no_inference):
+    results = study / "results"
+    before, table = snapshot(results), rows(results)
+    edited = np.count_nonzero(nibabel.load(results / "001_mask.nii.gz").dataobj)
+    no_inference()
+    rerun(bright, study)
+    after = snapshot(results)
+    assert before.keys() <= after.keys()
+    work = [
+        name for name in before if name.endswith(".gz") or name.startswith(("verdicts", "eval"))
+    ]
+    assert len(work) >= 3 and [name for name in work if after[name] != before[name]] == []
+    first, *_ = now = rows(results)
+    assert edited != block(0).spleen.sum()
+    assert (int(first["voxels"]), first["warnings"]) == (edited, "edited")
+    assert [row["note"] for row in now] == NOTES
+    unseen_edit = table[0]["warnings"] != "edited"  # 0.1.0 did not measure edits
+    for then, row in list(zip(table, now, strict=True))[unseen_edit:]:
+        assert {key: row[key] for key in then} == then | {"source": row["source"]}
+
+
+@pytest.mark.parametrize("release", ["0.1.0"])
+@pytest.mark.filterwarnings("ignore:set aside")
+def test_the_first_releases_study_is_scored_with_its_edit(stored):
+    scores = evaluate(stored / "study/results", reference=f"{stored}/study/labels/{{case}}.nii.gz")
+    assert [row["edited"] for row in scores] == [True, False, False]
+    assert [row["dice"] for row in scores[1:]] == pytest.approx([1 - 1 / 6, 1 - 1 / 7], abs=1e-5)
+    assert [row["note"] for row in rows(stored / "study/results")] == NOTES
+
+
+@pytest.mark.parametrize("release", LATER_RELEASES)
+def test_scoring_it_again_gives_the_stored_scores(study):
+    then = read_table(table := study / "results/evaluation.csv")
+    evaluate(study / "results")
+    assert [row["edited"] for row in then] == ["True", "False", "False"]
+    for old, new in zip(then, read_table(table), strict=True):
+        assert {key: new[key] for key in old} == old | {"reference": new["reference"]}
+
+
+@pytest.mark.parametrize("release", LATER_RELEASES)
+def test_its_verdicts_and_scores_still_hold_and_gain_more(study):
+    results = study / "results"
+    history = json.loads((results / "verdicts/002.json").read_text())["history"]
+    with contextlib.closing(Cohort(results, pytest.fail)) as cohort:
+        cases = {entry["id"]: entry for entry in cohort.listing()["cases"]}
+        assert {case: entry["verdict"] for case, entry in cases.items()} == VERDICTS
+        assert not [case for case, entry in cases.items() if entry["stale"]]
+        assert cases["002"]["note"] == "rejected é"
+        assert cases["002"]["dice"] == pytest.approx(1 - 1 / 6, abs=1e-3)
+        assert cohort.view("002", cases["002"]["state"]).volumes
+        cohort.judge("002", cases["002"]["state"], "accepted", None, "rejected é")
+    assert column(results, "verdict") == VERDICTS | {"002": "accepted"}
+    now = json.loads((results / "verdicts/002.json").read_text())["history"]
+    assert len(history) == 2 and now[:-1] == history
+
+
+@pytest.mark.ci
+def test_a_lone_mask_is_no_scan_and_may_be_replaced(stored, bright):
+    bright(stored / "scan.nii.gz", "-o", mask := stored / "masks/bundle.nii.gz")
+    bright_voxels = nibabel.load(stored / "scan.nii.gz").get_fdata() > 50
+    assert np.array_equal(nibabel.load(mask).dataobj, bright_voxels)
