@@ -30,10 +30,15 @@ def corners_mm(affine: Affine, shape: Sequence[int]) -> NDArray[np.float64]:
     return np.asarray(corners @ affine[:3].T, dtype=np.float64)
 
 
-def same_grid(first: Affine, second: Affine, shape: Sequence[int]) -> bool:
-    """Whether no voxel lies more than a tenth of a voxel apart under the two affines."""
-    apart_mm = np.linalg.norm(corners_mm(first, shape) - corners_mm(second, shape), axis=1)
-    return bool(apart_mm.max() <= 0.1 * np.linalg.norm(first[:3, :3], axis=0).min())
+def same_grid(first: Affine, second: Affine, shape: Sequence[int], *, turn_rad: float = 0) -> bool:
+    """Whether no voxel lies more than a tenth of a voxel apart under the two affines.
+
+    `turn_rad` also allows what a turn by that angle about the first voxel would move each corner.
+    """
+    corners = corners_mm(first, shape)
+    apart_mm = np.linalg.norm(corners - corners_mm(second, shape), axis=1)
+    turned_mm = turn_rad * np.linalg.norm(corners - corners[0], axis=1)
+    return bool((apart_mm - turned_mm).max() <= 0.1 * np.linalg.norm(first[:3, :3], axis=0).min())
 
 
 def voxel_ml(affine: Affine) -> float:

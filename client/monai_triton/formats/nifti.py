@@ -27,6 +27,9 @@ from monai_triton.formats.kinds import NIFTI_2
 _MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # metres, microns
 _BLOCK_BYTES = 2**24
 _NIFTI1_MAX_SIDE = 32767
+# A qform stores three parts of its quaternion in float32, and the fourth is the root of what their
+# squares leave of 1. In DICOM's voxel order that is nearly 0, where 4 ulps become this angle.
+_QFORM_ROUNDING_RAD = 2 * math.sqrt(4 * np.finfo(np.float32).eps)
 
 
 def read(file: File, limits: Limits) -> Scan:
@@ -155,18 +158,22 @@ def _placed(header: Any, affine: Affine, *, spaced: bool) -> tuple[Affine, tuple
     elif not (spaced or header["sform_code"]) or np.array_equal(affine, np.eye(4)):
         message = "the header's voxel size is missing, or a placeholder; 1 mm was assumed"
         warnings.append(warning("assumed_spacing", message))
-    try:
-        both = header["sform_code"] and header["qform_code"]
-        shape = _volume_shape(header.get_data_shape())[-3:]
-        apart = both and not same_grid(header.get_sform(), header.get_qform(), shape)
-    except ValueError:  # the qform is no valid rotation
-        apart = True
-    if apart:
+    shape = _volume_shape(header.get_data_shape())[-3:]
+    if header["sform_code"] and header["qform_code"] and not _forms_agree(header, shape):
         message = (
             f"the header's sform and qform disagree; the {used} was used, and the mask keeps both"
         )
         warnings.append(warning("sform_qform_differ", message))
     return affine, tuple(warnings)
+
+
+def _forms_agree(header: Any, shape: tuple[int, ...]) -> bool:
+    """Whether the qform puts the scan's corners where the sform does, as nearly as it can."""
+    try:
+        qform = header.get_qform()
+    except ValueError:  # it is no valid rotation
+        return False
+    return same_grid(header.get_sform(), qform, shape, turn_rad=_QFORM_ROUNDING_RAD)
 
 
 def _has_spacing(affine: Affine, spacing: NDArray[np.float64]) -> bool:
@@ -212,7 +219,7 @@ def encode_header(
         header.set_xyzt_units("unknown" if scan.picture else "mm")
         header.set_sform(scan.affine, "scanner")
         header.set_qform(scan.affine, "scanner")
-        if not same_grid(header.get_qform(), scan.affine, scan.shape):
+        if not _forms_agree(header, scan.shape):
             header["qform_code"] = 0  # a quaternion cannot hold shear
     header["descrip"] = description
     buffer = io.BytesIO()

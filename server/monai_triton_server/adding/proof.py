@@ -24,7 +24,6 @@ from monai_triton_server.engine.observer import Observer
 from monai_triton_server.engine.scores import Network
 from monai_triton_server.engine.segment import Request, Segmented, Segmenter
 from monai_triton_server.messages import Say, explained
-from monai_triton_server.plan.ops.geometric import CropForeground
 from monai_triton_server.plan.plan import Plan
 from monai_triton_server.plan.stored import Proof
 from monai_triton_server.sources.base import Scores, Theirs
@@ -125,10 +124,6 @@ class Comparison:
             return None
         shape = (*theirs.shape, 1)[:3]
         if tuple(sampler.shape) != shape:
-            # Whether a resampled voxel at the body's edge is above zero is a matter of rounding.
-            slack = 2 * any(isinstance(op, CropForeground) for op in part.prepare)
-            if np.abs(np.subtract(sampler.shape, shape)).max() <= slack:
-                return None
             sizes = f"{format_shape(sampler.shape)} voxels, and theirs {format_shape(shape)}"
             raise self._refusal(f"its network gets {sizes}")
         expected = np.average(theirs.values, 0, part.shares).reshape(sampler.sums.shape)

@@ -97,6 +97,8 @@ def _preparation(
     """Our stand-ins are for volumes whose result goes back to the scan. Stock MONAI runs all else."""
     prepare: list[Op] = []
     for step, each in zip(steps, built, strict=True):
+        if isinstance(each, MonaiStep) and order.magnifies_rounding(each):
+            prepare = [_rounding_as_monai(op) for op in prepare]
         if isinstance(each, MonaiStep) and CHANNEL in step:
             prepare.append(OnChannel(step[CHANNEL], each))
         elif isinstance(each, MonaiStep):
@@ -106,6 +108,10 @@ def _preparation(
         else:
             raise SpecError(f"{step['_target_']} cannot come before the network")
     return tuple(prepare)
+
+
+def _rounding_as_monai(op: Op) -> Op:
+    return replace(op, rounds_as_monai=True) if isinstance(op, geometric.Resample) else op
 
 
 def _one_of_several(model: Part, own: StoredPart, spec: PipelineSpec) -> Part:

@@ -24,8 +24,10 @@ def needed_bytes(plan: Plan, scan: Grid, maps: int = 0) -> int:
 
 
 def _part_bytes(part: Part, scan: Grid, inputs: int, maps: int) -> int:
-    grid, largest, stock_resamples, stock_moves = scan, 0, False, False
+    grid, largest, doubles, stock_resamples, stock_moves = scan, 0, 0, False, False
     for op in part.prepare:
+        if isinstance(op, Resample) and op.rounds_as_monai:  # it holds a channel as float64
+            doubles = max(doubles, math.prod(grid.shape))
         stock_resamples |= isinstance(op, Resample) and not op.sampled(grid)
         stock_moves |= isinstance(op, MonaiStep) and op.moves_voxels
         if isinstance(op, Geometric):
@@ -38,7 +40,7 @@ def _part_bytes(part: Part, scan: Grid, inputs: int, maps: int) -> int:
         tiling = part.tiling.for_folds(len(part.networks), part.classes, grid.shape)
         axis = tiling.slab_axis(grid.shape)
         slab = min(slab, max(SLAB_BYTES, slab * window[axis] // max(grid.shape[axis], 1)))
-    total = resampled * 12 * inputs + slab
+    total = resampled * 12 * inputs + max(slab, 8 * doubles)
     if window and part.tiling.step:  # its windows are large, and cross between three processes
         total += 3 * 4 * part.classes * math.prod(window) + FOLD_SUMS_BYTES * (tiling.half_sums > 1)
     both = math.prod(scan.shape) + resampled

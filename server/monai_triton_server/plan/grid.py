@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import nibabel.orientations
 import numpy as np
-from monai.data.utils import compute_shape_offset, zoom_affine
+from monai.data.utils import affine_to_spacing, compute_shape_offset, zoom_affine
 from nibabel.affines import from_matvec
 
 from monai_triton.core.geometry import Affine
 
-# MONAI does not resample when the grids are this close.
+# MONAI keeps a spacing that is this close to the one asked for, and likewise a whole grid.
 _MONAI_SAME_GRID = 1e-3
 
 
@@ -39,7 +39,9 @@ class Grid:
 
     def respaced(self, spacing_mm: tuple[float, ...]) -> "Grid":
         """The grid that MONAI's `Spacing` gives."""
-        affine = zoom_affine(self.affine, spacing_mm, diagonal=False)
+        own_mm = affine_to_spacing(self.affine)
+        kept = np.abs(own_mm - spacing_mm) <= _MONAI_SAME_GRID
+        affine = zoom_affine(self.affine, np.where(kept, own_mm, spacing_mm), diagonal=False)
         shape, affine[:3, 3] = compute_shape_offset(self.shape, self.affine, affine)
         respaced = Grid(tuple(int(size) for size in shape), affine)
         same = respaced.shape == self.shape and (

@@ -1,4 +1,4 @@
-"""What the order of a chain's first steps allows: any axis order, and NaN in the scan."""
+"""What the order of a chain's steps allows: any axis order, NaN in the scan, and other roundings."""
 
 import itertools
 from collections.abc import Sequence
@@ -30,6 +30,34 @@ _BY_AXIS = {
     "MedianSmoothd": ("radius",),
     "Spacingd": ("pixdim", "min_pixdim", "max_pixdim"),
 }
+# A small change in their input makes a small change in their output, unless `nonzero` is set.
+_CONTINUOUS = (
+    *_KEEP_NAN_IN_PLACE,
+    "AdjustContrastd",
+    "BorderPadd",
+    "CenterSpatialCropd",
+    "ClipIntensityPercentilesd",
+    "CopyItemsd",
+    "DivisiblePadd",
+    "Flipd",
+    "GaussianSharpend",
+    "GaussianSmoothd",
+    "Identityd",
+    "MedianSmoothd",
+    "NormalizeIntensityd",
+    "RepeatChanneld",
+    "ResizeWithPadOrCropd",
+    "Resized",
+    "Rotate90d",
+    "ScaleIntensityRangePercentilesd",
+    "ScaleIntensityd",
+    "ShiftIntensityd",
+    "Spacingd",
+    "SpatialCropd",
+    "SpatialPadd",
+    "StdShiftIntensityd",
+    "Transposed",
+)
 
 
 def reorients(steps: Sequence[MonaiStep]) -> bool:
@@ -41,6 +69,13 @@ def fills_nan(steps: Sequence[MonaiStep]) -> bool:
     """Whether the chain replaces NaN before any step spreads it."""
     leading = itertools.takewhile(lambda step: step.name in _KEEP_NAN_IN_PLACE, steps)
     return any(step.name == _FILL for step in leading)
+
+
+def magnifies_rounding(step: MonaiStep) -> bool:
+    """Whether it may treat 0 and 1e-12 quite differently, as a crop to the foreground does."""
+    if step.name == "CastToTyped":
+        return "float" not in str(step.transform.dtype)
+    return step.name not in _CONTINUOUS or bool(step.arguments.get("nonzero"))
 
 
 def _is_blind(step: MonaiStep) -> bool:

@@ -3,7 +3,10 @@
 import nibabel
 import numpy as np
 import pytest
+import SimpleITK as sitk
 from monai.transforms import LoadImage
+from nibabel.affines import from_matvec
+from scipy.spatial.transform import Rotation
 
 from monai_triton import ScanError
 from monai_triton.finding.reading import read_scan
@@ -47,6 +50,40 @@ def test_a_nifti_says_what_was_assumed(tmp_path, pixdim, sform, qform, voxel_mm3
     scan = read_scan(write(tmp_path / "ct.nii", pixdim, sform, qform))
     assert abs(np.linalg.det(scan.affine)) == pytest.approx(voxel_mm3)
     assert [warning["code"] for warning in scan.warnings] == expected
+
+
+def oblique(file, degrees):
+    """An axial MR of the prostate, as SimpleITK writes it."""
+    image = sitk.Image(384, 384, 19, sitk.sitkUInt8)
+    image.SetSpacing((0.5, 0.5, 3))
+    image.SetDirection(Rotation.from_euler("xyz", degrees, degrees=True).as_matrix().ravel())
+    sitk.WriteImage(image, file)
+    return nibabel.load(file, mmap=False)
+
+
+def test_forms_that_differ_by_their_rounding_agree(tmp_path):
+    random, apart_mm = np.random.default_rng(0), []
+    for _ in range(40):
+        header = oblique(tmp_path / "a.nii", random.normal(0, (15, 0.05, 0.05))).header
+        apart_mm.append(np.abs((header.get_sform() - header.get_qform()) @ (383, 383, 18, 1)).max())
+        assert not read_scan(tmp_path / "a.nii").warnings
+    assert max(apart_mm) > 0.15, "far more than a tenth of a voxel"
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        from_matvec(np.eye(3), (0.2, 0, 0)),
+        from_matvec(Rotation.from_euler("z", 0.2, degrees=True).as_matrix()),
+        np.diag([-1, 1, 1, 1]),
+    ],
+    ids=["moved by 0.2 mm", "turned by 1 mm at a corner", "mirrored"],
+)
+def test_forms_that_differ_by_more_disagree(tmp_path, change):
+    image = oblique(tmp_path / "a.nii", (10, 0.05, 0.03))
+    image.set_qform(change @ image.affine, 1, update_affine=False)
+    nibabel.save(image, tmp_path / "b.nii")
+    assert [w["code"] for w in read_scan(tmp_path / "b.nii").warnings] == ["sform_qform_differ"]
 
 
 NRRD = "NRRD0004\ntype: uchar\ndimension: 3\nsizes: 4 5 6\nencoding: raw\n{}\n"

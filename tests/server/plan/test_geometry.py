@@ -13,6 +13,7 @@ from monai.transforms import Compose, Invertd
 from monai_triton_server.engine.geometry import prepare, resample
 from monai_triton_server.plan.compiler import compile_plan
 from monai_triton_server.plan.grid import Grid
+from monai_triton_server.plan.ops import trilinear
 from tests.support.bundles import image
 from tests.support.engine import built, changed, noise
 from tests.support.strategies import affines, seeded
@@ -99,3 +100,38 @@ def test_any_chain_is_one_sampling_there_and_one_back(spec, steps, shape, affine
 )
 def test_other_steps_may_lie_between(spec, steps, shape, affine):
     both_ways(spec, steps, shape, affine)
+
+
+# Between these, new voxels lie on old ones. MONAI keeps a spacing within 0.001 mm of the one asked for.
+round_mm = three(st.sampled_from([0.5, 0.8, 1.0, 1.0005, 1.5, 3.0]))
+MAGNIFYING = [
+    image("NormalizeIntensityd", nonzero=True, channel_wise=True),
+    image("StdShiftIntensityd", factor=1, nonzero=True),
+    image("CropForegroundd", source_key="image"),
+    image("ThresholdIntensityd", threshold=0, cval=-5),
+    image("CastToTyped", dtype="int16"),
+]
+
+
+@settings(seeded, max_examples=100)
+@given(
+    later=st.sampled_from(MAGNIFYING),
+    spacing=step("Spacingd", pixdim=round_mm, dtype=st.sampled_from(["float64", "float32"])),
+    own_mm=round_mm,
+    shape=shapes,
+    affine=affines((1, 1)),
+)
+def test_a_zero_background_is_resampled_to_the_bit_where_a_later_step_can_tell(
+    spec, later, spacing, own_mm, shape, affine
+):
+    scan, affine = torch.zeros(2, *shape), (affine * (*own_mm, 1)).astype("f").astype(float)
+    scan[:, 2:-2, 3:-2, 2:-3] = noise(2, *np.subtract(shape, (4, 5, 5)), low=50, high=900).round()
+    steps = (image("Orientationd", axcodes="RAS"), spacing, later)
+    ops = compile_plan(changed(spec, preprocessing=steps)).parts[0].prepare
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(trilinear, "_VOXELS_PER_THREAD", 200)
+        ours = prepare.prepare(ops, scan, Grid(shape, affine))
+    assume(ours and min(ours.grid.shape) > 1)
+    chain = Compose([built(step) for step in steps])
+    monais = chain({"image": MetaTensor(scan.clone(), affine=torch.tensor(affine))})["image"]
+    assert torch.equal(ours.image, monais.as_tensor().float())

@@ -1,13 +1,17 @@
 """Reorient, Resample, Crop and Pad. Each says which grid it gives; the way back follows from that."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
+import torch
+from monai.utils import get_equivalent_dtype
 from typing_extensions import override
 
 from monai_triton_server.plan.grid import Grid
 from monai_triton_server.plan.ops.base import Geometric, Voxels
 from monai_triton_server.plan.ops.monai_step import IMAGE_KEY, MonaiStep
+from monai_triton_server.plan.ops.trilinear import resample_as_monai
 from monai_triton_server.plan.sampling import Move
 
 _Ops = Sequence[Geometric | MonaiStep]
@@ -37,6 +41,7 @@ class Resample(Geometric):
 
     spacing_mm: tuple[float, ...]
     stock: MonaiStep
+    rounds_as_monai: bool = False  # slower, for chains in which a later step can tell
 
     @override
     def target(self, grid: Grid) -> Grid:
@@ -44,7 +49,11 @@ class Resample(Geometric):
 
     @override
     def move(self, grid: Grid, voxels: Voxels) -> Move | MonaiStep:
-        return self.sampled(grid) or self.stock
+        if (move := self.sampled(grid)) and self.rounds_as_monai:
+            dtype = get_equivalent_dtype(self.stock.transform.dtype[0] or "float32", torch.Tensor)
+            carry = partial(resample_as_monai, source=grid, target=move.target, dtype=dtype)
+            return replace(move, carry=carry)
+        return move or self.stock
 
     def sampled(self, grid: Grid) -> Move | None:
         """None for a sheared scan, and for other interpolations than the trilinear one."""
