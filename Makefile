@@ -39,7 +39,7 @@ endif
 	@$(BIN)/python -m compileall -q client server
 	@touch $@
 
-# nnU-Net and TotalSegmentator, which the tests and the benchmark compare with, in a folder apart.
+# nnU-Net, TotalSegmentator and TAPS, which the tests and the benchmark compare with, in a folder apart.
 oracles: $(ORACLES) $(MONAI_LABEL)
 
 $(ORACLES): tests/oracles.txt | $(INSTALLED)

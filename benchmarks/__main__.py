@@ -19,13 +19,14 @@ from benchmarks.parts import (
     shell,
     speed,
 )
-from benchmarks.subject import Subject
+from benchmarks.real_model import real_model_table
+from benchmarks.subject import Subject, data_folder
 from benchmarks.tables import ROOT, Results, machine
 
 _NNUNETS = ("nnunet", "classes", "totalsegmentator")
 _PARTS = (
     *("memory", "folds", "speed", "networks", "shell", "files", "study", "serving", "modes"),
-    "node",
+    *("node", "real"),
     *_NNUNETS,
 )
 _OUT = ROOT / "build" / "bench"
@@ -43,7 +44,7 @@ def main() -> None:
     results = Results(_OUT, ROOT / "docs/performance.md" if options.publish else None)
     with tempfile.TemporaryDirectory(prefix="bench-") as work:
         subject = Subject.choose(options.scan, options.weights, Path(work))
-        if set(options.only) - set(_NNUNETS):
+        if set(options.only) - {*_NNUNETS, "real"}:
             results.add("setup", f"{machine()}\n{subject}")
         if set(options.only) & set(_NNUNETS):
             results.add("nnunet_setup", machine())
@@ -66,6 +67,9 @@ def main() -> None:
             results.add("networks", networks.network_table(subject, options.rounds // 2 + 1))
         if "shell" in options.only:
             results.add("shell", shell.shell_table(subject, options.rounds // 2 + 1))
+        if "real" in options.only and (data := data_folder()):
+            series = data / "real-model/ProstateX-0001"
+            results.add("real", real_model_table(series, subject.work, options.rounds // 2 + 1))
         if "files" in options.only:
             results.add("files", files.file_table(subject, options.rounds))
         if "node" in options.only:

@@ -41,6 +41,11 @@ class Scan:
         """1 for a scan that has no axis of channels."""
         return int(self.voxels.shape[0]) if self.voxels.ndim == 4 else 1
 
+    @property
+    def affine_for_model(self) -> Affine | None:
+        """What a model is told. Its last digits decide the voxels that lie midway in a resampling."""
+        return self.affine
+
     def as_given(self, volume: NDArray[Any]) -> NDArray[Any]:
         """A volume on its grid, without the axis that a 2-D image was given."""
         return volume[..., 0] if self.flat else volume

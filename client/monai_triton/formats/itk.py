@@ -13,6 +13,7 @@ from pathlib import Path, PurePath
 from types import ModuleType
 from typing import Any
 
+import nibabel
 import numpy as np
 from nibabel.affines import voxel_sizes
 from numpy.typing import NDArray
@@ -20,7 +21,7 @@ from numpy.typing import NDArray
 from monai_triton.core.contract import Limits, check_affine
 from monai_triton.core.errors import ScanError
 from monai_triton.core.extras import needs_extra
-from monai_triton.core.geometry import Affine, from_lps
+from monai_triton.core.geometry import RAS_TO_LPS, Affine, from_lps
 from monai_triton.core.report import warning
 from monai_triton.core.scan import Scan
 from monai_triton.formats import detached
@@ -113,6 +114,20 @@ def _read(
     affine[:axes] *= unit_mm
     affine[:3] *= np.reshape(_FLIPS_TO_LPS.get(fields.get("NRRD_space", ""), 1), (-1, 1))
     return voxels, affine, unit_mm * np.array(image.GetSpacing()[:3]), fields
+
+
+def as_stored_in_nifti(affine: Affine) -> Affine:
+    """With the roundings of ITK's NIfTI writer, which squares up oblique axes in float32."""
+    if np.count_nonzero(affine[:3, :3]) == 3:
+        return affine.astype(np.float32).astype(np.float64)
+    sitk, lps, spacing_mm = library(), RAS_TO_LPS @ affine, voxel_sizes(affine)
+    image = sitk.Image(2, 2, 2, sitk.sitkUInt8)
+    image.SetDirection((lps[:3, :3] / spacing_mm).ravel())
+    image.SetSpacing(spacing_mm)
+    image.SetOrigin(lps[:3, 3])
+    with tempfile.TemporaryDirectory() as folder:
+        sitk.WriteImage(image, file := Path(folder, "grid.nii"))
+        return np.asarray(nibabel.Nifti1Image.from_bytes(file.read_bytes()).affine)
 
 
 @contextlib.contextmanager

@@ -116,7 +116,7 @@ class Exchange:
         axes = self._memory_order(scan)
         voxels = scan.voxels[None] if scan.voxels.ndim == 3 else scan.voxels
         voxels = voxels if scan.on_gpu else voxels.transpose(0, *(1 + axis for axis in axes))
-        affine = None if scan.affine is None else permuted(scan.affine, axes)
+        affine = None if (own := scan.affine_for_model) is None else permuted(own, axes)
         if transport == "wire":
             data = np.ascontiguousarray(voxels, self.call.model.dtype(contract.IMAGE))
             reply, report = self._infer(voxels.shape, data, affine, dict.fromkeys(self.outputs))

@@ -47,6 +47,8 @@ def given_scan(plan: Plan, paths: Sequence[Path], order: str | None, folder: Pat
     )
     if as_they_are and not order and 1 not in scan.shape:
         return CheckScan(scan, [path.absolute() for path in paths], synthetic=False)
+    # Both sides get the affine as NIfTI holds it, or they would settle ties differently.
+    scan = replace(scan, affine=np.asarray(scan.affine_for_model, np.float32).astype(np.float64))
     return CheckScan(scan, _write(plan, scan, order, folder / "theirs"), synthetic=False)
 
 

@@ -6,7 +6,7 @@ source voxels, its taps. Taps of taps are taps again, so a chain of moves compos
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from monai_triton_server.plan.grid import Grid
 
 # Headers store affines in float32, so no real pair of grids is exactly aligned.
 _ALIGNED_VOXELS = 2e-3
+_TIE_VOXELS = 1e-4  # so near the middle between two voxels, that rounding decides the nearest
 
 # A cubic spline's weights fall by this factor with each voxel, so further ones are under 1e-6.
 _SPLINE_POLE, _SPLINE_REACH = 3**0.5 - 2, 11
@@ -118,6 +119,14 @@ class Move:
         """Whether the grids' axes are parallel, as after resampling a sheared scan they are not."""
         return bool(_positions(self.source, self.target) and _positions(self.target, self.source))
 
+    @property
+    def has_oblique_ties(self) -> bool:
+        """Whether the nearest way back differs from one line of voxels to the next, as no taps can."""
+        if not self.interpolates or np.count_nonzero(self.source.affine[:3, :3]) == 3:
+            return False
+        positions = (_positions(self.target, self.source) or {}).values()
+        return any((np.abs(along % 1 - 0.5) < _TIE_VOXELS).any() for along in positions)
+
     def there(self) -> Sampling:
         """From the source's voxels to the target's."""
         found = _positions(self.source, self.target)
@@ -140,8 +149,8 @@ class Move:
         scan, spaced = self.source, self.target
         line, size = [1, 1, 1], [1, 1, 1]
         line[axis], size[axis] = spaced.shape[axis], scan.shape[axis]
-        as_tracked = torch.tensor(scan.affine @ np.linalg.solve(scan.affine, spaced.affine))
-        indices = MetaTensor(torch.arange(line[axis]).view(1, *line), affine=as_tracked)
+        indices = torch.arange(line[axis]).view(1, *line)
+        indices = MetaTensor(indices, affine=torch.tensor(spaced.affine))
         chosen = SpatialResample(mode="nearest")(indices, torch.tensor(scan.affine), size)
         monais, exact = chosen.numpy().ravel(), (linear.indices * linear.weights).sum(1)
         return Taps.whole(np.where(abs(monais - exact) < 0.5 + 1e-6, monais, exact), line[axis])
@@ -150,6 +159,24 @@ class Move:
 def there(moves: list[Move]) -> Sampling:
     """One sampling that makes all the moves."""
     return functools.reduce(Sampling.then, (move.there() for move in moves))
+
+
+def as_tracked(moves: list[Move]) -> list[Move]:
+    """With the affines that MONAI has on its way back, whose last digits decide the nearest voxel.
+
+    It multiplies an image's affine by each step's matrix, and then by the inverse of each.
+    """
+    steps = [np.linalg.solve(move.source.affine, move.target.affine) for move in moves]
+    steps = [s if move.interpolates else np.rint(s) for move, s in zip(moves, steps, strict=True)]
+    tracked = list(moves)
+    for at, move in enumerate(moves):
+        if move.interpolates:
+            later = steps[at + 1 :]
+            factors = [move.source.affine, steps[at], *later, *map(np.linalg.inv, reversed(later))]
+            # In torch, as MONAI does it: NumPy rounds a product of matrices otherwise.
+            affine = functools.reduce(torch.matmul, map(torch.tensor, factors)).numpy()
+            tracked[at] = replace(move, target=Grid(move.target.shape, affine))
+    return tracked
 
 
 def back(moves: list[Move], *, nearest: bool) -> Sampling:

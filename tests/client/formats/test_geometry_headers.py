@@ -8,8 +8,10 @@ from monai.transforms import LoadImage
 from nibabel.affines import from_matvec
 from scipy.spatial.transform import Rotation
 
+from benchmarks.real_model import as_nifti
 from monai_triton import ScanError
 from monai_triton.finding.reading import read_scan
+from tests.support.dicom import write_series
 
 
 def write(file, pixdim, sform=None, qform=None):
@@ -84,6 +86,16 @@ def test_forms_that_differ_by_more_disagree(tmp_path, change):
     image.set_qform(change @ image.affine, 1, update_affine=False)
     nibabel.save(image, tmp_path / "b.nii")
     assert [w["code"] for w in read_scan(tmp_path / "b.nii").warnings] == ["sform_qform_differ"]
+
+
+@pytest.mark.parametrize("degrees", [(0, 0, 0), (11, 0, 0), (7, -2, 3), (-90, 0.04, 31)])
+def test_a_model_is_told_of_a_series_what_its_nifti_from_simpleitk_says(tmp_path, degrees):
+    turn = Rotation.from_euler("xyz", degrees, degrees=True).as_matrix()
+    affine = from_matvec(turn * (-0.5, -0.5, 3), (118.955304, 65.839781, -33.365889))
+    write_series(np.zeros((6, 7, 9), np.int16), affine, tmp_path / "series")
+    stored = nibabel.load(as_nifti(tmp_path / "series", tmp_path / "a.nii")).affine
+    scan = read_scan(tmp_path / "series")
+    assert np.array_equal(scan.affine_for_model, stored) and np.allclose(stored, affine, atol=1e-4)
 
 
 NRRD = "NRRD0004\ntype: uchar\ndimension: 3\nsizes: 4 5 6\nencoding: raw\n{}\n"

@@ -13,7 +13,7 @@ from monai.transforms import Compose, Invertd
 from monai_triton_server.engine.geometry import prepare, resample
 from monai_triton_server.plan.compiler import compile_plan
 from monai_triton_server.plan.grid import Grid
-from monai_triton_server.plan.ops import trilinear
+from monai_triton_server.plan.ops import exact_resampling
 from tests.support.bundles import image
 from tests.support.engine import built, changed, noise
 from tests.support.strategies import affines, seeded
@@ -129,9 +129,24 @@ def test_a_zero_background_is_resampled_to_the_bit_where_a_later_step_can_tell(
     steps = (image("Orientationd", axcodes="RAS"), spacing, later)
     ops = compile_plan(changed(spec, preprocessing=steps)).parts[0].prepare
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(trilinear, "_VOXELS_PER_THREAD", 200)
+        patch.setattr(exact_resampling, "_VOXELS_PER_THREAD", 200)
         ours = prepare.prepare(ops, scan, Grid(shape, affine))
     assume(ours and min(ours.grid.shape) > 1)
     chain = Compose([built(step) for step in steps])
     monais = chain({"image": MetaTensor(scan.clone(), affine=torch.tensor(affine))})["image"]
     assert torch.equal(ours.image, monais.as_tensor().float())
+
+
+@settings(seeded, max_examples=150)
+@given(
+    spacing=step("Spacingd", pixdim=three(st.sampled_from([0.8, 1.0, 1.5, 2.0]))),
+    later=st.lists(COMPOSING.filter(lambda drawn: drawn["_target_"] != "Spacingd"), max_size=1),
+    own_mm=three(st.sampled_from([0.5, 0.625, 0.75, 1.0, 2.5, 3.0])),
+    shape=shapes,
+    affine=affines((1, 1)),
+)
+def test_a_voxel_midway_between_two_gets_the_one_that_monai_takes(
+    spec, spacing, later, own_mm, shape, affine
+):
+    steps = [image("Orientationd", axcodes="RAS"), spacing, *later]
+    both_ways(spec, steps, shape, (affine * (*own_mm, 1)).astype("f").astype(float))

@@ -3,7 +3,11 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from typing_extensions import override
+
+from monai_triton.core.geometry import Affine
 from monai_triton.core.scan import Scan
+from monai_triton.formats import itk
 from monai_triton.formats.dicom.stack import Stack
 
 if TYPE_CHECKING:  # it needs pydicom
@@ -16,3 +20,9 @@ class DicomScan(Scan):
 
     stack: Stack
     source: "Source"
+
+    @property
+    @override
+    def affine_for_model(self) -> Affine:
+        """As in the NIfTI that SimpleITK makes of the series, so that the two give one mask."""
+        return itk.as_stored_in_nifti(self.stack.itk_affine)

@@ -32,6 +32,7 @@ class Stack:
         # Rounded cosines are not quite perpendicular, and ITK refuses what is not.
         axes = np.array([across, np.cross(normal, across), normal])
         self.axes = axes / np.linalg.norm(axes, axis=1, keepdims=True)
+        self._stated_down = down / np.linalg.norm(down)
         whole = Pass(slices, self.axes[2])
         if not (single := len(whole) == 1):
             whole.check()
@@ -78,7 +79,16 @@ class Stack:
     @property
     def affine(self) -> Affine:
         """From the grid's voxel index to RAS+ millimetres."""
-        steps = self.axes * np.array([*self.slices[0].spacing_mm, self.step_mm])[:, None]
+        return self._affine_along(self.axes)
+
+    @property
+    def itk_affine(self) -> Affine:
+        """The same but for the cosines' rounding: ITK keeps the second direction, and not the first."""
+        down, normal = self._stated_down, self.axes[2]
+        return self._affine_along(np.array([np.cross(down, normal), down, normal]))
+
+    def _affine_along(self, axes: NDArray[np.float64]) -> Affine:
+        steps = axes * np.array([*self.slices[0].spacing_mm, self.step_mm])[:, None]
         return from_lps(steps, self._positions_mm[0] + self._corner @ steps[:2])
 
     @property

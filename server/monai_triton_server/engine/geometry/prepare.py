@@ -13,6 +13,7 @@ from monai_triton_server.plan import sampling
 from monai_triton_server.plan.grid import Grid
 from monai_triton_server.plan.ops import Op
 from monai_triton_server.plan.ops.base import Geometric
+from monai_triton_server.plan.ops.exact_resampling import resample_as_monai
 from monai_triton_server.plan.ops.monai_step import IMAGE_KEY, PRED_KEY, MonaiStep, plain
 from monai_triton_server.plan.sampling import Move
 from monai_triton_server.plan.stored import SpecError
@@ -127,9 +128,21 @@ class Prepared:
                     values, grid = plain(undone).float(), grid_of(undone)
             if moves:
                 require_grid(grid, moves[-1].target)
-                values = resample(values, sampling.back(moves, nearest=nearest))
+                values = _undo(values, sampling.as_tracked(moves), nearest=nearest)
                 grid = moves[0].source
         return values, grid
+
+
+def _undo(values: torch.Tensor, moves: list[Move], *, nearest: bool) -> torch.Tensor:
+    """In one sampling, unless MONAI's own arithmetic has to settle ties."""
+    if not (nearest and any(move.has_oblique_ties for move in moves)):
+        return resample(values, sampling.back(moves, nearest=nearest))
+    for move in reversed(moves):
+        if move.interpolates:
+            values = resample_as_monai(values, move.target, move.source, mode="nearest")
+        else:
+            values = resample(values, move.back(nearest=True))
+    return values
 
 
 def prepare(ops: Sequence[Op], scan: torch.Tensor, grid: Grid) -> Prepared | None:

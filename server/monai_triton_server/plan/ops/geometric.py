@@ -10,8 +10,8 @@ from typing_extensions import override
 
 from monai_triton_server.plan.grid import Grid
 from monai_triton_server.plan.ops.base import Geometric, Voxels
+from monai_triton_server.plan.ops.exact_resampling import resample_as_monai
 from monai_triton_server.plan.ops.monai_step import IMAGE_KEY, MonaiStep
-from monai_triton_server.plan.ops.trilinear import resample_as_monai
 from monai_triton_server.plan.sampling import Move
 
 _Ops = Sequence[Geometric | MonaiStep]

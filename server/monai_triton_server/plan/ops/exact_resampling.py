@@ -1,11 +1,13 @@
-"""MONAI's trilinear resampling with its very roundings, for the chains that can tell.
+"""MONAI's resampling with its very roundings, for where those change the mask.
 
 Where a new voxel lies on an old one, MONAI's coordinate misses it by about 1e-14, so a zero next to
 tissue becomes 1e-12. A step such as `NormalizeIntensityd(nonzero=True)` then takes that voxel for
 tissue, and the network was trained on the outcome. The engine's own sampling leaves it zero.
+Likewise, on an oblique scan, rounding decides voxel by voxel which of two is the nearest.
 """
 
 import math
+from typing import Literal
 
 import numpy as np
 import torch
@@ -18,7 +20,11 @@ _VOXELS_PER_THREAD = 2**17
 
 
 def resample_as_monai(
-    image: torch.Tensor, source: Grid, target: Grid, dtype: torch.dtype
+    image: torch.Tensor,
+    source: Grid,
+    target: Grid,
+    dtype: torch.dtype = torch.float64,
+    mode: Literal["bilinear", "nearest"] = "bilinear",
 ) -> torch.Tensor:
     """`image` on the `target` grid. `dtype` is the one that `Spacingd` computes in.
 
@@ -43,6 +49,7 @@ def resample_as_monai(
             found = F.grid_sample(
                 volume.expand(batch, 1, *source.shape),
                 places.view(batch, 1, 1, -1, 3),
+                mode,
                 padding_mode="border",
                 align_corners=False,
             )
