@@ -13,6 +13,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed-$(subst $(COMMA),-,$(EXTRAS))
 ORACLES := build/oracles/.installed
 MONAI_LABEL := build/monailabel/.installed
+TORCHVISION := build/torchvision/.installed
 WEIGHTS_FLAG := $(if $(WEIGHTS),--weights "$(WEIGHTS)")
 SCAN_FLAG := $(if $(SCAN),--scan "$(SCAN)")
 # The two CuPys install into one folder, and each CUDA has its own build of torch.
@@ -25,7 +26,7 @@ WORKERS ?= $(shell $(WORKER) -c '' 2>/dev/null && echo --dist loadfile --tx "2*p
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml constraints.txt
+$(INSTALLED): pyproject.toml constraints.txt client/monai_triton/core/__init__.py
 	@test -n "$(PYTHON)" || { echo "Python 3.10, 3.11 or 3.12 is needed: make PYTHON=..."; exit 1; }
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 ifneq ($(OTHER_CUPY),)
@@ -40,7 +41,7 @@ endif
 	@touch $@
 
 # nnU-Net, TotalSegmentator and TAPS, which the tests and the benchmark compare with, in a folder apart.
-oracles: $(ORACLES) $(MONAI_LABEL)
+oracles: $(ORACLES) $(MONAI_LABEL) $(TORCHVISION)
 
 $(ORACLES): tests/oracles.txt | $(INSTALLED)
 	rm -rf build/oracles
@@ -53,6 +54,13 @@ $(ORACLES): tests/oracles.txt | $(INSTALLED)
 $(MONAI_LABEL): | $(INSTALLED)
 	rm -rf build/monailabel
 	$(BIN)/pip install --quiet --no-deps --no-compile --target build/monailabel monailabel==0.8.5
+	@touch $@
+
+# For the network of one recipe's test. Its compiled operators need CUDA's build of torch; that does not.
+$(TORCHVISION): | $(INSTALLED)
+	rm -rf build/torchvision
+	$(BIN)/pip install --quiet --no-deps --no-compile --target build/torchvision torchvision==0.28.0
+	: > build/torchvision/torchvision/_meta_registrations.py
 	@touch $@
 
 demo: install

@@ -2,7 +2,7 @@
 # Starts tritonserver with the flags that its release needs, and any further ones given.
 # With --check, only sees that the repository has its weights and an archive for this release.
 #
-#   CUDA_POOL_BYTES  Triton's memory pool on each GPU. Default: sized from the models.
+#   CUDA_POOL_BYTES  Triton's memory pool on each GPU that a model uses. Default: sized from the models.
 #   CLIENT_SHM       false where no client can share memory with the server. Default: true.
 set -euo pipefail
 release=${TRITON_RELEASE:?set it to YY.MM}
@@ -22,9 +22,25 @@ fi
 [[ $repository == /* ]] || repository=$PWD/$repository
 flags=(--model-repository="$repository")
 if gpus=$(nvidia-smi --query-gpu=index --format=csv,noheader 2>/dev/null); then
-  pool=${CUDA_POOL_BYTES:-$(monai-triton-server cuda-pool --repository "$repository")}
-  for gpu in $gpus; do flags+=(--cuda-memory-pool-byte-size="$gpu:$pool"); done
+  pools=$(monai-triton-server cuda-pool --repository "$repository" --gpus "$(wc -l <<<"$gpus")" \
+    ${CUDA_POOL_BYTES:+--size "$CUDA_POOL_BYTES"})
+  mapfile -t -O 1 flags <<<"$pools"
 fi
 ((${release/./} < 2506)) || flags+=(--http-max-input-size=4294967296)
 ((${release/./} < 2604)) || flags+=(--allow-client-shm="${CLIENT_SHM:-true}")
-exec tritonserver "${flags[@]}" "$@"
+
+# Without its pools, Triton says that it is ready, and crashes at the first scan.
+stop_without_pools() {
+  while IFS= read -r line; do
+    printf '%s\n' "$line"
+    if [[ $line == *"Failed to finalize CUDA memory manager"* ]]; then
+      echo "error: a GPU that the models use has no room for Triton's memory pool. See nvidia-smi."
+      # Again and again: as a container's first process, it ignores the signal until it has started.
+      (exec &>/dev/null && while kill $$; do sleep 1; done) &
+    fi
+  done
+}
+
+program=$(command -v tritonserver) || fail "there is no tritonserver on PATH"
+program=$(monai-triton-server triton-program "$program")
+exec "$program" "${flags[@]}" "$@" 2> >(stop_without_pools >&2)

@@ -9,7 +9,7 @@ import torch
 from monai_triton import Client
 from monai_triton_server.adding.add import Options, add, add_spleen
 from monai_triton_server.plan.stored import Export, PipelineSpec
-from tests.support import DEMO_BUNDLE, left_flank, save_nifti, serving, stock_bundle
+from tests.support import lacking, left_flank, save_nifti, serving
 from tests.support.bundles import bright_bundle, quick_bundle
 from tests.support.cohort import AFFINE, block, command
 from tests.support.dicom import write_series
@@ -33,7 +33,7 @@ def own_temporary_folder(tmp_path_factory):
 def data():
     """The folder of real scans, stand-in weights and model zoo configurations."""
     if not os.environ.get("MONAI_TRITON_TEST_DATA"):
-        pytest.skip("MONAI_TRITON_TEST_DATA is unset, so there is no real data")
+        lacking("MONAI_TRITON_TEST_DATA is unset, so there is no real data")
     return Path(os.environ["MONAI_TRITON_TEST_DATA"]).resolve()
 
 
@@ -90,11 +90,6 @@ def no_inference(monkeypatch):
 @pytest.fixture(scope="session")
 def flank():
     return left_flank()
-
-
-@pytest.fixture(scope="session")
-def stock():
-    return stock_bundle(DEMO_BUNDLE)
 
 
 @pytest.fixture(scope="session")

@@ -76,14 +76,16 @@ def test_the_command_takes_each_services_arguments_and_its_files_are_in_a_volume
 
 
 def started(tmp_path, environment, gpus=""):
-    """The flags that serve.sh gives. Bash's trace shows them; then it finds no tritonserver on PATH."""
+    """The flags that serve.sh gives. tests/cuda_stand_in has it start the real server."""
     (programs := tmp_path / "bin").mkdir(exist_ok=True)
-    if gpus:
-        (programs / "nvidia-smi").write_text(f"#!/bin/sh\necho '{gpus}'\n")
-        (programs / "nvidia-smi").chmod(0o755)
-    environment = environment | {"PATH": f"{programs}:{BIN}"}
-    trace = run(tool("bash"), "-x", DEPLOY / "serve.sh", env=environment, cwd=tmp_path, status=127)
-    return re.search(r"exec tritonserver (.*)", trace.stderr)[1].split()
+    scripts = {"tritonserver": 'echo "$@"'} | ({"nvidia-smi": f"echo '{gpus}'"} if gpus else {})
+    for name, script in scripts.items():
+        (programs / name).write_text(f"#!/bin/sh\n{script}\n")
+        (programs / name).chmod(0o755)
+    if not (programs / "wc").exists():
+        (programs / "wc").symlink_to(tool("wc"))
+    environment = environment | {"PATH": f"{programs}:{BIN}", "TMPDIR": str(tmp_path)}
+    return run(tool("bash"), DEPLOY / "serve.sh", env=environment, cwd=tmp_path).stdout.split()
 
 
 def pod_environment(*arguments):
@@ -109,12 +111,20 @@ def test_each_release_gets_its_flags_and_a_pod_no_shared_memory(release, tmp_pat
 def test_the_script_makes_the_repository_absolute_and_sizes_each_gpus_pool(repository, tmp_path):
     environment = {"TRITON_RELEASE": "24.10", "MODEL_REPOSITORY": "models"}
     pool = 64 * 2**20 + 16 * 96**3 * 3 * 4
-    assert started(tmp_path, environment, gpus="0\n1") == [
-        f"--model-repository={repository}",
-        *(f"--cuda-memory-pool-byte-size={gpu}:{pool}" for gpu in (0, 1)),
-    ]
+
+    def pools():
+        path, *flags = started(tmp_path, environment, gpus="0\n1")
+        assert path == f"--model-repository={repository}"
+        return [int(flag.partition(":")[2]) for flag in flags[:3]]
+
+    assert pools() == [pool, pool, 0]
+    for config in repository.glob("*/config.pbtxt"):
+        config.write_text(config.read_text().replace("count: 1", "count: 1 gpus: [1]"))
+    assert pools() == [0, pool, 0]
     chosen = pod_environment("--set", "cudaPoolBytes=4000000000")
-    assert "--cuda-memory-pool-byte-size=0:4000000000" in started(tmp_path, chosen, gpus="0")
+    assert "--cuda-memory-pool-byte-size=1:4000000000" in started(
+        tmp_path, environment | chosen, gpus="0\n1"
+    )
 
 
 @pytest.mark.parametrize("absolute", [False, True])

@@ -5,9 +5,11 @@ import re
 
 import pytest
 
+from monai_triton.core import VERSION
+from tests.stored.archives import RELEASES
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 TROUBLESHOOTING = (ROOT / "docs/troubleshooting.md").read_text()
 
 
@@ -48,3 +50,9 @@ def test_every_warning_is_explained(nodes):
     ]
     explained = first_column(TROUBLESHOOTING.split("## Warnings")[1])
     assert {call.args[0].value for call in calls} == explained
+
+
+def test_the_changelog_and_the_chart_name_this_version_and_each_earlier_one_is_stored():
+    newest, *earlier = re.findall(r"^## (\S+)", (ROOT / "CHANGELOG.md").read_text(), re.M)
+    assert newest == VERSION and set(earlier) <= set(RELEASES)
+    assert f"appVersion: {VERSION}\n" in (ROOT / "deploy/helm/monai-triton/Chart.yaml").read_text()

@@ -21,8 +21,9 @@ from monai_triton_server.engine.scores import came_from_half
 from monai_triton_server.repository.configs import Serving
 from monai_triton_server.runtimes import probes
 from tests.server.backend.test_gpu_faults import append
-from tests.support import codes, dice, left_flank
+from tests.support import DEMO_BUNDLE, codes, dice, left_flank
 from tests.support.bundles import SEGRESNET, quick_bundle
+from tests.support.stock import stock_mask
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 
@@ -36,12 +37,14 @@ def test_cupy_finds_the_component_that_scipy_finds():
 
 
 @pytest.mark.parametrize("transport", ["wire", "shm", "cuda-shm"])
-def test_half_precision_agrees_with_stock_monai_in_float32(server, stock, transport):
+def test_half_precision_agrees_with_stock_monai_in_float32(server, transport):
     phantom = make_phantom()
     with Client(server.grpc_url, transport=transport) as client:
         result = client.segment(phantom.voxels, affine=phantom.affine, keep_largest=False)
     assert (result.report["device"], result.report["precision"]) == ("cuda:0", "float16")
-    assert dice(result.mask, stock.mask(phantom.voxels[None], phantom.affine)[0]) >= 0.999
+    assert (
+        dice(result.mask, stock_mask(DEMO_BUNDLE, phantom.voxels[None], phantom.affine)[0]) >= 0.999
+    )
 
 
 def test_tensors_on_the_gpu_go_through_cuda_shared_memory(client, flank):

@@ -14,10 +14,8 @@ import tritonclient.grpc
 
 from benchmarks.peers import free_port, listening
 from benchmarks.serve import BIN, Serve, wait_until
-from benchmarks.stock import StockBundle
 from monai_triton_server.demo.phantom import centred_affine, make_phantom
 from monai_triton_server.embedded import wheel
-from monai_triton_server.sources import find_source
 
 ROOT = Path(__file__).parents[2]
 DEMO_BUNDLE = ROOT / "server/monai_triton_server/demo/bundle"
@@ -45,18 +43,14 @@ def save_nifti(phantom, path):
     return path
 
 
-def stock_bundle(source, weights=None):
-    bundle = find_source(str(source), Path("unused"))
-    return StockBundle(bundle, bundle.load(weights).networks[0])
+def lacking(what):
+    """Skips the test. In CI, where nothing may be missing, it fails it."""
+    (pytest.fail if os.environ.get("MONAI_TRITON_REQUIRE_TOOLS") else pytest.skip)(what)
 
 
 def tool(name):
     found = shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin:{ROOT}/build/tools/bin")
-    if not found:
-        (pytest.fail if os.environ.get("MONAI_TRITON_REQUIRE_TOOLS") else pytest.skip)(
-            f"{name} is not installed"
-        )
-    return found
+    return found or lacking(f"{name} is not installed")
 
 
 def run(*command, status=0, **options):

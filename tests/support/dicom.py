@@ -4,7 +4,6 @@ import re
 
 import numpy as np
 import pydicom
-import pytest
 from nibabel import Nifti1Image
 from nibabel.processing import resample_from_to
 from pydicom.uid import CTImageStorage, EnhancedMRImageStorage, ExplicitVRLittleEndian, generate_uid
@@ -135,7 +134,8 @@ def write_enhanced(file, frames, series_uid, number=1):
 
 
 def itk_volume(file):
-    sitk = pytest.importorskip("SimpleITK")
+    import SimpleITK as sitk  # not every test needs it
+
     image = sitk.ReadImage(file)
     lps = np.eye(4)
     lps[:3] = np.column_stack(
@@ -168,7 +168,9 @@ def seg_volume(file, like):
 
 
 def _read_seg(file):
-    return pytest.importorskip("highdicom").seg.segread(file)
+    import highdicom
+
+    return highdicom.seg.segread(file)
 
 
 def assert_valid(file, mask=None, affine=None):

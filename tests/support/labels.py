@@ -2,13 +2,11 @@
 
 import ast
 import csv
-import os
 
 import numpy as np
-import pytest
 
 from monai_triton import Segmentation
-from tests.support import ROOT
+from tests.support import ROOT, lacking
 
 
 def relabelled(result, mask, names, scan=None):
@@ -24,9 +22,7 @@ def relabelled(result, mask, names, scan=None):
 def _totalsegmentator_text(name):
     file = ROOT / "build/oracles/totalsegmentator" / name
     if not file.exists():
-        (pytest.fail if os.environ.get("MONAI_TRITON_REQUIRE_TOOLS") else pytest.skip)(
-            "TotalSegmentator is not installed; run `make oracles`"
-        )
+        lacking("TotalSegmentator is not installed; run `make oracles`")
     return file.read_text()
 
 

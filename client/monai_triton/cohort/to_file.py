@@ -46,7 +46,9 @@ def _to_file(sender: Sender, found: Found, path: Path) -> Outcome:
     if not settings.overwrite:
         _check_replaceable(path, scan, settings.limits)
     result = Result.of(sender.segment(scan), scan)
-    files = encode_mask(path, settings.formats[0], result.mask, scan, result.report)
+    triton = {"triton": version} if (version := sender.versions["triton"]) else {}
+    report = result.report | {"versions": result.report.get("versions", {}) | triton}
+    files = encode_mask(path, settings.formats[0], result.mask, scan, report)
     if settings.preview:
         preview = path.with_name(split_name(path)[0] + ours.PREVIEW_ENDING)
         files[preview] = draw_preview(scan, result.mask, result.report)

@@ -1,3 +1,3 @@
 """What the client and the server share: scans, the wire contract, reports, cards and errors."""
 
-VERSION = "0.1.0"  # here, since the packed environment has no package metadata
+VERSION = "0.3.0"  # here, since the packed environment has no package metadata

@@ -30,6 +30,7 @@ class ModelInfo:
     parameters: dict[str, str]
     types: dict[str, str]  # by tensor, as the protocol names them
     dims: dict[str, tuple[int, ...]]
+    gpus: frozenset[int] = frozenset()  # that it runs on, as the server numbers them
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "ModelInfo":
@@ -40,6 +41,9 @@ class ModelInfo:
             {k: v.get("string_value", "") for k, v in config.get("parameters", {}).items()},
             {t["name"]: t["data_type"].removeprefix("TYPE_") for t in tensors},
             {t["name"]: tuple(int(n) for n in t["dims"]) for t in tensors},
+            frozenset(
+                n for group in config.get("instance_group", []) for n in group.get("gpus", [])
+            ),
         )
 
     @cached_property

@@ -1,10 +1,14 @@
 """The report of one request. It stays a dictionary, as it is sent, returned and stored."""
 
+import json
 from typing import Literal
 
 from typing_extensions import NotRequired, TypedDict
 
+from monai_triton.core import VERSION
+
 FORMAT_VERSION = 1
+_ORIGIN_FORMAT_VERSION = 1
 
 Mode = Literal["exact", "fast", "focused"]
 MODES: tuple[Mode, ...] = ("exact", "fast", "focused")
@@ -109,3 +113,21 @@ def cut_by_edge(label: str) -> Finding:
 def has_warning(report: Report, code: str) -> bool:
     """Whether one of the report's warnings has this code."""
     return any(entry["code"] == code for entry in report["warnings"])
+
+
+def versions_of(report: Report) -> dict[str, str]:
+    """Of the programs that made a result, this client among them."""
+    return {**report.get("versions", {}), "client": VERSION}
+
+
+def origin_of(report: SegmentationReport) -> str:
+    """JSON for a mask's own file: what made it. It has no message, which might name a patient."""
+    how = ("model", "model_version", "weights", "mode", "keep_largest", "device", "precision")
+    return json.dumps(
+        {
+            "format_version": _ORIGIN_FORMAT_VERSION,
+            **{key: report.get(key) for key in how},
+            "versions": versions_of(report),
+            "edited": has_warning(report, "edited"),
+        }
+    )

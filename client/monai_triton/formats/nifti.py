@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from monai_triton.core.contract import Limits, check_affine, format_shape
 from monai_triton.core.errors import ScanError
 from monai_triton.core.geometry import Affine, same_grid
-from monai_triton.core.report import Finding, SegmentationReport, warning
+from monai_triton.core.report import Finding, SegmentationReport, origin_of, warning
 from monai_triton.core.scan import Scan
 from monai_triton.formats.detached import partner
 from monai_triton.formats.files import File, reading
@@ -229,9 +229,12 @@ def encode_header(
     return buffer.getvalue().ljust(header.get_data_offset(), b"\0")
 
 
-def write(volume: NDArray[Any], scan: Scan, _: SegmentationReport | None, signature: str) -> bytes:
-    """As `encode`, with the signature in `descrip`. NIfTI has no place for the labels' names."""
-    return encode(volume, scan, packed=False, description=signature)
+def write(
+    volume: NDArray[Any], scan: Scan, report: SegmentationReport | None, signature: str
+) -> bytes:
+    """As `encode`, with the signature in `descrip`, and a mask's origin in a comment."""
+    comment = origin_of(report) if report else ""
+    return encode(volume, scan, packed=False, comment=comment, description=signature)
 
 
 def pack(content: bytes) -> bytes:

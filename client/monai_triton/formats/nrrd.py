@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from monai_triton.core.contract import Limits
 from monai_triton.core.errors import OutputError
 from monai_triton.core.geometry import RAS_TO_LPS
-from monai_triton.core.report import CardLabel, SegmentationReport
+from monai_triton.core.report import CardLabel, SegmentationReport, origin_of
 from monai_triton.core.scan import Scan
 from monai_triton.formats import detached, itk
 from monai_triton.formats.colours import label_colour
@@ -35,7 +35,9 @@ def write(
     volume: NDArray[Any], scan: Scan, report: SegmentationReport | None, signature: str
 ) -> bytes:
     """With a report, a segmentation for 3D Slicer: names, colours, and a layer per channel."""
-    return encode(volume, scan, report["labels"] if report else (), signature)
+    if not report:
+        return encode(volume, scan, (), signature)
+    return encode(volume, scan, report["labels"], signature, origin=origin_of(report))
 
 
 def encode(
@@ -45,6 +47,7 @@ def encode(
     comment: str = "",
     *,
     packed: bool = True,
+    origin: str = "",
 ) -> bytes:
     """On the scan's grid. With `labels` it is a segmentation, and without a plain volume."""
     sitk = itk.library()
@@ -60,6 +63,8 @@ def encode(
     if labels:
         for name, value in _slicer_fields(labels, scan.shape).items():
             image.SetMetaData(name, value)
+    if origin:
+        image.SetMetaData("monai_triton", origin)
     try:
         with tempfile.TemporaryDirectory() as folder:
             path = os.path.join(folder, "volume.nrrd")

@@ -13,8 +13,8 @@ from monai_triton.node.ledger import Ledger
 from monai_triton.node.settings import Settings
 
 _CLASSES = (uid.SegmentationStorage, uid.RTStructureSetStorage, uid.ComprehensiveSRStorage)
-# Success, three warnings, and an instance that it has already.
-_STORED = (0x0000, 0xB000, 0xB006, 0xB007, 0x0111)
+# Success, an instance that it has already, and the warnings of PS3.7 annex C.
+_STORED = {0x0000, 0x0111, 0x0001, 0x0107, 0x0116, *range(0xB000, 0xC000)}
 _LONGEST_PAUSE_S, _CONNECTING_S, _SILENCE_S = 30.0, 5, 120
 
 

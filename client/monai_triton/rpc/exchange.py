@@ -122,7 +122,7 @@ class Exchange:
             reply, report = self._infer(voxels.shape, data, affine, dict.fromkeys(self.outputs))
             volumes = {name: reply[name][0].copy() for name in self.outputs}
         else:
-            gpu = gpu_of(voxels) if transport == "cuda-shm" else None
+            gpu = self._shared_gpu(scan) if transport == "cuda-shm" else None
             try:
                 volumes, report = self._through_region(voxels, affine, gpu)
             except SharedMemoryError as error:
@@ -133,6 +133,14 @@ class Exchange:
         back = (0, *(1 + int(axis) for axis in np.argsort(axes)))
         volumes = {name: volume.transpose(back) for name, volume in volumes.items()}
         return volumes, cast(SegmentationReport, report)
+
+    def _shared_gpu(self, scan: Scan) -> int:
+        """One that the model runs on. On any other, Triton may have no pool, and would crash."""
+        gpus = self.call.model.gpus
+        gpu = gpu_of(scan.voxels) if scan.on_gpu else min(gpus, default=0)
+        if gpu not in gpus:
+            raise SharedMemoryError(f"no CUDA shared memory: the model does not run on GPU {gpu}")
+        return gpu
 
     def _memory_order(self, scan: Scan) -> tuple[int, ...]:
         """Files store the first axis fastest. Sent as stored, with an affine to match, a scan

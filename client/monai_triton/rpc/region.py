@@ -103,9 +103,8 @@ def remove_abandoned() -> None:
 
 
 def gpu_of(voxels: Any) -> int:
-    """The number of the GPU that holds a CuPy or a torch array; 0 for any other array."""
-    device: Any = getattr(voxels, "device", None)
-    return int((device.index if hasattr(device, "type") else getattr(device, "id", 0)) or 0)
+    """The number of the GPU that holds a CuPy or a torch array."""
+    return int(voxels.device.index if hasattr(voxels, "detach") else voxels.device.id)
 
 
 class CudaRegion:
@@ -132,15 +131,18 @@ class CudaRegion:
     def write(self, voxels: Any, dtype: np.dtype[Any]) -> None:
         """Put the scan at its start, without a visit to the host if it is on a GPU."""
         # Flat, because tritonclient takes an axis of length 1 for a gap in the data.
-        if hasattr(voxels, "detach"):
-            flat = (
-                voxels.detach().to(getattr(sys.modules["torch"], dtype.name)).contiguous().view(-1)
+        if isinstance(voxels, np.ndarray):
+            self._cuda.set_shared_memory_region(
+                self._handle, [np.ascontiguousarray(voxels, dtype).ravel()]
             )
-        else:
-            flat = voxels.astype(dtype, order="C", copy=False).ravel()
-        if isinstance(flat, np.ndarray):
-            self._cuda.set_shared_memory_region(self._handle, [flat])
-        else:
+            return
+        torch = sys.modules["torch"] if hasattr(voxels, "detach") else None
+        # Neither torch nor CuPy hands over an array unless its GPU is the current one.
+        with torch.cuda.device(self.device) if torch else voxels.device:
+            if torch:
+                flat = voxels.detach().to(getattr(torch, dtype.name)).contiguous().view(-1)
+            else:
+                flat = voxels.astype(dtype, order="C", copy=False).ravel()
             self._cuda.set_shared_memory_region_from_dlpack(self._handle, [flat])
 
     def read(self, shape: tuple[int, ...], dtype: np.dtype[Any], offset: int) -> NDArray[Any]:

@@ -2,6 +2,6 @@ apiVersion: v2
 name: monai-triton
 description: MONAI models on NVIDIA's Triton Inference Server
 type: application
-version: 0.2.0
-appVersion: 0.1.0
+version: 0.3.0
+appVersion: 0.3.0
 kubeVersion: ">=1.23.0-0"

@@ -21,7 +21,7 @@ from monai_triton_server.messages import Say
 from monai_triton_server.plan.compiler import compile_plan
 from monai_triton_server.plan.plan import Plan
 from monai_triton_server.plan.stored import Export, NetworkFile, Proof, SpecError, Weights
-from monai_triton_server.repository import card, configs, layout
+from monai_triton_server.repository import card, configs, layout, upgrades
 from monai_triton_server.repository.files import EXPORT, PIPELINE, PROOF, digest, versions
 from monai_triton_server.repository.integrity import DamagedError, PipelineVersion, short
 from monai_triton_server.repository.survey import Entry, survey
@@ -285,15 +285,19 @@ class _Addition:
         files = to.models[0].folder.glob(f"*/{self._file}")
         recorded = set(files) <= {stored.network_file for stored in entry.pipelines.values()}
         self.exporter.tune(network, pipeline, callers, self.options.serving.tensorrt, recorded)
-        # For the card alone, neither fail on a read-only model nor replace its owner's link.
-        read_only = any(
-            f.exists() and not os.access(f, os.W_OK) for f in (self.repository, entry.folder)
-        )
-        if not read_only and not (entry.folder / layout.CONFIG).is_symlink():
+        if self._may_update(to.models[0].folder):
+            upgrades.mend(network)
+        if self._may_update(entry.folder):
+            upgrades.mend(pipeline)
             offers = {n: card.Offer(p.modes, p.has_probabilities) for n, p in plans.items()}
             if any(offer.probabilities for offer in offers.values()):
                 configs.offer_probabilities(pipeline)
             card.publish(pipeline, good, offers, {max(good): proof} if proof else None)
+
+    def _may_update(self, model: Path) -> bool:
+        """For what nobody asked for, neither fail on a read-only model nor replace its owner's link."""
+        read_only = any(f.exists() and not os.access(f, os.W_OK) for f in (self.repository, model))
+        return not read_only and not (model / layout.CONFIG).is_symlink()
 
     def _holds(
         self, stored: PipelineVersion, trained: Trained, weights: Weights, quietly: bool

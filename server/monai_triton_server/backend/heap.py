@@ -4,26 +4,33 @@ import contextlib
 import ctypes
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+
+import torch
+
+from monai_triton_server.engine import memory
 
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_MAX = 1, -1, -4
 _KEPT_BYTES = 512 * 2**20
 REST_S = 60
+_GPU_REST_S = 2  # another model may be waiting for that memory
 
 
 class Heap:
     """Reuses freed memory. glibc maps each large tensor afresh, and the page faults would cost more
     than the arithmetic."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
         libc.mallopt(_M_MXFAST, 0)  # small cached blocks would keep freed neighbours from merging
         self._last_work = time.monotonic()
         self._working = threading.Lock()
-        self._used = threading.Event()
-        threading.Thread(target=self._watch, daemon=True).start()
+        self._device, self._used = device, list[threading.Event]()
+        self._after_rest(REST_S, release_freed_memory)
+        if device.type == "cuda":
+            self._after_rest(_GPU_REST_S, self._release_gpu)
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
@@ -33,15 +40,25 @@ class Heap:
                 yield
             finally:
                 self._last_work = time.monotonic()
-                self._used.set()
+                for used in self._used:
+                    used.set()
 
-    def _watch(self) -> None:
-        while self._used.wait():
-            time.sleep(max(self._last_work + REST_S - time.monotonic(), 0))
-            with self._working:
-                if time.monotonic() >= self._last_work + REST_S:
-                    self._used.clear()
-                    release_freed_memory()
+    def _after_rest(self, seconds: float, release: Callable[[], None]) -> None:
+        self._used.append(used := threading.Event())
+
+        def watch() -> None:
+            while used.wait():
+                time.sleep(max(self._last_work + seconds - time.monotonic(), 0))
+                with self._working:
+                    if time.monotonic() >= self._last_work + seconds:
+                        used.clear()
+                        release()
+
+        threading.Thread(target=watch, daemon=True).start()
+
+    def _release_gpu(self) -> None:
+        with torch.cuda.device(self._device):  # a new thread starts on GPU 0
+            memory.release_cached()
 
 
 def release_freed_memory() -> None:

@@ -53,7 +53,8 @@ class TritonPythonModel:
 
     def initialize(self, args: dict[str, str]) -> None:
         """Compile the plan and rehearse it, so that a fault fails the load."""
-        self._heap, self._served = Heap(), Served(args)
+        self._served = Served(args)
+        self._heap = Heap(self._served.device)
         self._handle = _handler(self._served)
         # Even a 4 x 4 affine wakes NumPy's threads, which then spin on the network's cores.
         ThreadpoolController().select(threading_layer="pthreads").limit(limits=1)

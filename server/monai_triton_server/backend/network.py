@@ -8,11 +8,7 @@ import triton_python_backend_utils as pb_utils
 from monai_triton_server.backend import failures
 from monai_triton_server.backend.crossing import Crossing
 from monai_triton_server.backend.heap import release_freed_memory
-from monai_triton_server.backend.tensors import (
-    HOST_TENSORS,
-    to_torch,
-    to_triton,
-)
+from monai_triton_server.backend.tensors import GPU_ANSWER, to_torch, to_triton
 from monai_triton_server.engine.scores import Network, came_from_half
 from monai_triton_server.plan.budgets import SLAB_BYTES
 from monai_triton_server.plan.stored import FOLD
@@ -27,7 +23,6 @@ class BlsNetwork:
     ) -> None:
         """`crossing` is None while it is being found."""
         self._network, self._version = stored.spec.network, stored.network_version
-        self._may_halve = stored.export.half_on_gpu
         self._device, self._crossing = device, crossing
         self._held: torch.Tensor | None = None
         self._ran_on: set[str] = set()
@@ -45,7 +40,7 @@ class BlsNetwork:
         answer = self.exchange(batch.cpu() if crossing.by_host else batch, crossing.by_host, fold)
         self._ran_on.add(ran_on := crossing.network_device or str(answer.device))
         scores = answer.to(self._device)
-        if self._may_halve and ran_on != "cpu":
+        if ran_on != "cpu":
             self._halves.append(came_from_half(scores))
         return scores
 
@@ -55,13 +50,13 @@ class BlsNetwork:
         return ",".join(sorted(self._ran_on)) or str(self._device)
 
     def halves(self) -> list[bool]:
-        """For each call that could run in half precision, whether it did. Waits for the device."""
+        """For each call that ran on a GPU, whether its scores are half precision's. Waits for it."""
         return torch.stack(self._halves).cpu().tolist() if self._halves else []
 
     def exchange(self, batch: torch.Tensor, by_host: bool, fold: int = 0) -> torch.Tensor:
         """The scores, which unless they come `by_host` stay on the network's own device."""
         host = pb_utils.PreferredMemory(pb_utils.TRITONSERVER_MEMORY_CPU, 0)
-        options = {"preferred_memory": host, "parameters": {HOST_TENSORS: True}} if by_host else {}
+        options = {"preferred_memory": host} if by_host else {"parameters": {GPU_ANSWER: True}}
         try:
             inputs = [to_triton(self._network.input, batch)]
             if self._network.folds > 1:

@@ -36,7 +36,7 @@ class Pair:
         if served.info.parameters.get(FIXED_WINDOWS) == "true" and gpu.count():
             self.plan = compile_plan(spec, export.model_copy(update={"stride": None}))
             self._probe_shape = usual if window else self._probe_shape
-        self.reports = Reports(served, self.plan)
+        self.reports = Reports(served, self.plan, export.half_on_gpu)
         self._damage: DamagedError | None = None
         # A pipeline on the CPU may still call a network on a GPU.
         self._crossing = None if gpu.count() else Crossing()
@@ -45,11 +45,6 @@ class Pair:
                 f"{served.name}: {spec.network.model} is not in the same folder, so it cannot "
                 "be checked until it is"
             )
-
-    @property
-    def by_host(self) -> bool:
-        """Whether tensors must leave this process from the host's memory."""
-        return bool(self._crossing and self._crossing.by_host)
 
     def network(self) -> BlsNetwork:
         """A callable for one request, or for one batch of them."""

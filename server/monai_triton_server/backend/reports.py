@@ -32,8 +32,8 @@ _OVERFLOW = "half precision overflowed, so some or all of the network's work was
 class Reports:
     """Of one model. Each says which weights made it, on which device and in which precision."""
 
-    def __init__(self, served: Served, plan: Plan) -> None:
-        self._served, self._plan = served, plan
+    def __init__(self, served: Served, plan: Plan, half_on_gpu: bool) -> None:
+        self._served, self._plan, self._half_on_gpu = served, plan, half_on_gpu
         self._overflowed = False
 
     def of_probe(self, network: BlsNetwork) -> ProbeReport:
@@ -70,19 +70,25 @@ class Reports:
 
     def _common(self, network: BlsNetwork, warnings: Sequence[Finding]) -> Report:
         served, halves = self._served, network.halves()
-        notes = [*served.fallbacks, *([] if all(halves) else [_OVERFLOW])]
-        if not all(halves) and not self._overflowed:
+        overflowed = self._half_on_gpu and not all(halves)
+        notes = [*served.fallbacks, *[_OVERFLOW] * overflowed]
+        if overflowed and not self._overflowed:
             self._overflowed = True
             log_fallback(served.name, _OVERFLOW)
-        tensorrt = served.info.parameters.get(TENSORRT_HALF) == "true"
-        half = any(halves) or (tensorrt and network.device != "cpu")
         return {
             "format_version": FORMAT_VERSION,
             "model": served.name,
             "model_version": int(served.version),
             "weights": self._plan.weights.published(),
             "device": network.device,
-            "precision": "float16" if half else "float32",
+            "precision": self._precision(halves),
             "versions": dict(_VERSIONS),
             "warnings": [*warnings, *(warning("gpu_fallback", note) for note in notes)],
         }
+
+    def _precision(self, halves: list[bool]) -> str:
+        """By the scores, and never by what was asked for: TensorRT 11 ignores that."""
+        if halves and self._served.info.parameters.get(TENSORRT_HALF) == "true":
+            # It chooses layer by layer, so float32 scores say nothing of the layers before.
+            return "float16" if all(halves) else "float16 or float32"
+        return "float16" if self._half_on_gpu and any(halves) else "float32"

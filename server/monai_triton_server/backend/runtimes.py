@@ -28,8 +28,8 @@ class StandIn:
     def initialize(self, args: dict[str, str]) -> None:
         """Load the version's file on the instance's device."""
         config, runtime = json.loads(args["model_config"]), RUNTIMES[self.runtime]
-        self._heap = Heap()
         self._device, _ = tensors.prepare_device(args)
+        self._heap = Heap(self._device)
         self._input_device = self._device if runtime.takes_gpu_tensors else torch.device("cpu")
         self._inputs, self._outputs = ([t["name"] for t in config[s]] for s in ("input", "output"))
         parameters = {k: v.get("string_value", "") for k, v in config.get("parameters", {}).items()}
@@ -74,7 +74,7 @@ class StandIn:
     def _answer(
         self, request: pb_utils.InferenceRequest, outputs: Sequence[torch.Tensor]
     ) -> pb_utils.InferenceResponse:
-        """On the device that computed it, from which the pipeline learns where that was."""
-        by_host = json.loads(request.parameters()).get(tensors.HOST_TENSORS)
-        moved = [output.to("cpu" if by_host else self._device) for output in outputs]
+        """For a pipeline, on the device that computed it, from which it learns where that was."""
+        direct = json.loads(request.parameters()).get(tensors.GPU_ANSWER)
+        moved = [output.to(self._device if direct else "cpu") for output in outputs]
         return pb_utils.InferenceResponse(list(map(tensors.to_triton, self._outputs, moved)))

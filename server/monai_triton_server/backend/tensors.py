@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import os
+import re
+from pathlib import Path
 
 import torch
 import triton_python_backend_utils as pb_utils
@@ -11,19 +13,26 @@ import triton_python_backend_utils as pb_utils
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server import gpu
 from monai_triton_server.engine.faults import cause_of, is_out_of_memory
+from monai_triton_server.repository.files import CONFIG
 
 Requests = list["pb_utils.InferenceRequest"]
 Responses = list["pb_utils.InferenceResponse"]
-HOST_TENSORS = "host_tensors"  # a request parameter: the answer must not lie on a GPU
+# A parameter of a pipeline's call of its network: the answer may lie on a GPU. No other answer does.
+# For an ensemble's step Triton takes pinned memory when its pool is short, and never fills that.
+GPU_ANSWER = "gpu_answer"
 
 
 def prepare_device(args: dict[str, str]) -> tuple[torch.device, str | None]:
     """Select the instance's device, which Triton names but does not select.
 
-    If that is a GPU which torch cannot use, returns the CPU and the reason.
+    If the instance ought to have a GPU and cannot use one, returns the CPU and the reason.
     """
     if args["model_instance_kind"] != "GPU":
-        return torch.device("cpu"), None
+        wanted = os.environ.get(gpu.DEVICE_VARIABLE)
+        if wanted == "cpu" or _is_meant_for_cpu() or not (wanted == "cuda" or gpu.count()):
+            return torch.device("cpu"), None
+        reason = "Triton sees no GPU that it supports (see nvidia-smi; in Docker, pass --gpus all)"
+        return torch.device("cpu"), fall_back_to_cpu(args["model_name"], reason)
     device = torch.device("cuda", int(args["model_instance_device_id"]))
     try:
         torch.ones(1, device=device).add_(1).item()  # a card may be there, and lack kernels
@@ -34,6 +43,12 @@ def prepare_device(args: dict[str, str]) -> tuple[torch.device, str | None]:
         return torch.device("cpu"), fall_back_to_cpu(args["model_name"], reason)
     torch.cuda.set_device(device)
     return device, None
+
+
+def _is_meant_for_cpu() -> bool:
+    """Only the file tells. In the config that it passes on, Triton has filled in the kind."""
+    config = Path(pb_utils.get_model_dir()).with_name(CONFIG)
+    return config.exists() and bool(re.search(rb"(?m)^[^#\n]*KIND_CPU", config.read_bytes()))
 
 
 def fall_back_to_cpu(model: str, reason: str) -> str:

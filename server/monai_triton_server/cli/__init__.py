@@ -1,13 +1,14 @@
 """The `monai-triton-server` command. Heavy imports wait inside the commands."""
 
 from monai_triton.cli import console
-from monai_triton_server.cli import building, serving, tidying
+from monai_triton_server.cli import building, container, serving, tidying
 
 app = console.new_app("Turn MONAI networks and bundles into Triton models, and serve them.")
 app.command()(building.init)
 app.command()(building.add)
 app.command(hidden=True)(building.download)
-app.command(hidden=True)(building.cuda_pool)
+app.command(hidden=True)(container.cuda_pool)
+app.command(hidden=True)(container.triton_program)
 app.command()(building.pack)
 app.command()(building.doctor)
 app.command("list")(tidying.list_models)

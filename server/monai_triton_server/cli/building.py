@@ -158,13 +158,6 @@ def download(
     _warn_of_stale_archive(repository)
 
 
-def cuda_pool(repository: Repository) -> None:
-    """Print the bytes for --cuda-memory-pool-byte-size. This is what deploy/serve.sh calls."""
-    from monai_triton_server.repository.cuda_pool import pool_bytes
-
-    print(pool_bytes(repository))
-
-
 def pack(
     repository: Repository,
     triton: Annotated[

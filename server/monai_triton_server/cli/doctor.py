@@ -65,7 +65,7 @@ def _gpu() -> str:
 
     from monai_triton_server.engine.mask.components import cupy_fault
 
-    if fault := cupy_fault(torch.device("cuda", 0)):
+    if fault := cupy_fault(torch.device("cuda", found.index)):
         raise MonaiTritonError(f"CuPy does not work, so components are found on the CPU: {fault}")
     return f"{found.name}, CUDA {found.cuda}; torch and CuPy compute on it"
 

@@ -4,10 +4,13 @@ import importlib.util
 import json
 import subprocess
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server import gpu
+from monai_triton_server.repository.cuda_pool import gpus_of
+from monai_triton_server.repository.survey import Entry
 
 # In a process of its own, which takes its CUDA context with it. `is_available` alone is not
 # enough: it is true on a card for which torch has no kernels.
@@ -15,12 +18,14 @@ _TRIAL = """
 import json, torch
 from monai_triton_server.engine.faults import cause_of
 found = {"cuda": torch.version.cuda, "error": None}
-try:
-    ones = torch.ones(1, 1, 4, 4, 4, device="cuda")
-    torch.nn.functional.conv3d(ones, ones).item()
-    found["name"] = torch.cuda.get_device_name()
-except Exception as error:
-    found["error"] = cause_of(error)
+for index in range(max(torch.cuda.device_count(), 1)):
+    try:
+        ones = torch.ones(1, 1, 4, 4, 4, device=f"cuda:{index}")
+        torch.nn.functional.conv3d(ones, ones).item()
+        found |= {"name": torch.cuda.get_device_name(index), "index": index, "error": None}
+        break
+    except Exception as error:
+        found["error"] = found["error"] or cause_of(error)
 print(json.dumps(found))
 """
 
@@ -32,19 +37,27 @@ class Gpu:
     name: str | None = None
     cuda: str | None = None
     problem: str | None = None
+    index: int = 0
 
 
 @dataclass(frozen=True)
 class Choice:
     """Where the models run. `strict` forbids them to fall back to the CPU."""
 
-    on_gpu: bool
+    gpu: int | None  # of each model whose config names none; None: all run on the CPU
     strict: bool = False
     warning: str | None = None
 
+    def gpus_for(self, entries: Iterable[Entry]) -> set[int]:
+        """Those that these models run on; if that is none, the one that a later model may want."""
+        if self.gpu is None:
+            return set()
+        named = (gpus_of(entry.config, [self.gpu]) for entry in entries if entry.config)
+        return set().union(*named) or {self.gpu}
+
 
 def examine() -> Gpu:
-    """Try to compute on the first GPU, if there is one."""
+    """Find the first GPU on which torch can compute."""
     cards = gpu.cards()
     if not cards and not gpu.count():
         stale = "the NVIDIA driver was updated while it ran. Reboot."
@@ -57,13 +70,13 @@ def examine() -> Gpu:
         return Gpu(problem=f"torch fails to start ({last}). Install it again.")
     found = json.loads(done.stdout.splitlines()[-1])
     problem = gpu.problem(cards, gpu.count(), found["cuda"], found["error"])
-    return Gpu(None if problem else found["name"], found["cuda"], problem)
+    return Gpu(None if problem else found["name"], found["cuda"], problem, found.get("index", 0))
 
 
 def choose(device: str, found: Gpu) -> Choice:
     """What `--device auto` or `--device cuda` comes to on this machine."""
     if found.name:
-        return Choice(on_gpu=True, strict=device == "cuda")
+        return Choice(found.index, strict=device == "cuda")
     if device == "cuda":
         reason = found.problem or "no GPU is visible. Check nvidia-smi and CUDA_VISIBLE_DEVICES."
         raise MonaiTritonError(f"--device cuda cannot be met: {reason}")
@@ -71,4 +84,4 @@ def choose(device: str, found: Gpu) -> Choice:
         f"there is a GPU, but the models will run on the CPU: {found.problem} "
         "--device cpu silences this."
     )
-    return Choice(on_gpu=False, warning=warning)
+    return Choice(None, warning=warning)

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import json
+import os
 import re
 import secrets
 import shutil
@@ -26,8 +27,10 @@ from monai_triton.rpc.region import SHM_FOLDER
 from monai_triton_server import gpu
 from monai_triton_server.embedded import keeper, shadow, wheel
 from monai_triton_server.embedded.device import Choice
+from monai_triton_server.embedded.form_bodies import blind_to_forms
 from monai_triton_server.embedded.preflight import Ports
 from monai_triton_server.messages import Say
+from monai_triton_server.repository import cuda_pool
 from monai_triton_server.repository.integrity import FAIL_DAMAGED_VARIABLE
 from monai_triton_server.repository.survey import Entry
 
@@ -45,7 +48,7 @@ def address(host: str, port: int) -> str:
 
 
 class TritonProcess:
-    """Starts the server on a shadow of `entries`, with a CUDA pool of `pool` bytes on each GPU."""
+    """Starts the server on a shadow of `entries`, with a CUDA pool of `pool` bytes on their GPUs."""
 
     def __init__(
         self,
@@ -61,6 +64,8 @@ class TritonProcess:
         self._regions = f"triton_python_backend_shm_region_monai_{secrets.token_hex(6)}_"
         self._tail: collections.deque[str] = collections.deque(maxlen=200)
         self._rejected: dict[str, str] = {}  # the cause, by model
+        self._lacks_pools = False
+        self.gpus = device.gpus_for(entries.values())
         self._http = urllib3.PoolManager(retries=False)
         work = Path(tempfile.mkdtemp(prefix="monai-triton-server-"))
         self.shadow = work / "models"
@@ -69,17 +74,15 @@ class TritonProcess:
             wheel.write_backends(work / "backends")
             shadow.link_board(self.shadow)
             for entry in entries.values():
-                shadow.link(entry, self.shadow, on_gpu=device.on_gpu)
+                shadow.link(entry, self.shadow, device.gpu)
             keep = (sys.executable, "-I", keeper.__file__, work, f"{SHM_FOLDER / self._regions}*")
-            groups = (g for e in entries.values() if e.config for g in e.config.instance_group)
-            gpus = sorted({0, *(n for g in groups for n in g.gpus)}) if device.on_gpu else ()
-            pools = [f"--cuda-memory-pool-byte-size={index}:{pool}" for index in gpus]
+            pools = cuda_pool.pool_flags(self.gpus, pool) if self.gpus else []
             self._keeper = subprocess.Popen(
                 [*keep, *self._command(work, entries, host, ports), *pools],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                env=_environment(device, work) | {FAIL_DAMAGED_VARIABLE: "1"},
+                env=_environment(device, self.gpus, work) | {FAIL_DAMAGED_VARIABLE: "1"},
                 start_new_session=True,  # Ctrl-C is for the launcher, which lets requests finish
             )
         except BaseException:
@@ -91,7 +94,7 @@ class TritonProcess:
     def _command(self, work: Path, entries: dict[str, Entry], host: str, ports: Ports) -> list[str]:
         restriction = f"model-repository,logging,trace:{_CONTROL_HEADER}={self._secret}"
         return [
-            str(wheel.root() / "bin" / "tritonserver"),
+            str(blind_to_forms(wheel.root() / "bin" / "tritonserver", work)),
             f"--model-repository={self.shadow}",
             f"--backend-directory={work / 'backends'}",
             f"--backend-config=python,shm-region-prefix-name={self._regions}",
@@ -117,6 +120,7 @@ class TritonProcess:
                 self._tail.append(line := raw.decode(errors="replace").rstrip())
                 if rejection := _REJECTION.match(line):
                     self._rejected[rejection[1]] = rejection[2]
+                self._lacks_pools |= cuda_pool.NO_POOL in line
                 log(line)
 
     def _post(self, path: str, timeout_s: float) -> Any:
@@ -141,6 +145,11 @@ class TritonProcess:
         """Until it has tried to load every model. Raises with its reason if it ends first."""
         deadline = time.monotonic() + _START_S
         while self.alive and time.monotonic() < deadline and not stopping.wait(0.03):
+            if self._lacks_pools:
+                raise MonaiTritonError(
+                    f"GPU {' or '.join(map(str, sorted(self.gpus)))} has no room for Triton's memory "
+                    "pool. See nvidia-smi for what else uses it, or pass --device cpu."
+                )
             with contextlib.suppress(MonaiTritonError):
                 self._post("index", 2)
                 return
@@ -211,11 +220,16 @@ class TritonProcess:
             self._keeper.wait()
 
 
-def _environment(device: Choice, work: Path) -> dict[str, str]:
-    if not device.on_gpu:
+def _environment(device: Choice, gpus: set[int], work: Path) -> dict[str, str]:
+    if not gpus:
         return wheel.environment() | {"CUDA_VISIBLE_DEVICES": "", gpu.DEVICE_VARIABLE: "cpu"}
-    wanted = {gpu.DEVICE_VARIABLE: "cuda" if device.strict else "auto"}
-    return wheel.environment(wheel.link_driver(work / "driver")) | wanted
+    # Triton takes memory on every GPU that it sees. Hiding an earlier one would renumber the rest.
+    given = os.environ.get("CUDA_VISIBLE_DEVICES")
+    visible = given.split(",") if given else list(map(str, range(max(gpus) + 1)))
+    return wheel.environment(wheel.link_driver(work / "driver")) | {
+        "CUDA_VISIBLE_DEVICES": ",".join(visible[: max(gpus) + 1]),
+        gpu.DEVICE_VARIABLE: "cuda" if device.strict else "auto",
+    }
 
 
 def _cause(message: str) -> str:

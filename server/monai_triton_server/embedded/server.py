@@ -16,7 +16,7 @@ from monai_triton_server.embedded.preflight import Ports
 from monai_triton_server.embedded.process import TritonProcess, address
 from monai_triton_server.messages import Say
 from monai_triton_server.repository import layout
-from monai_triton_server.repository.cuda_pool import pool_bytes
+from monai_triton_server.repository.cuda_pool import gpus_of, pool_bytes
 from monai_triton_server.repository.holds import Holds
 from monai_triton_server.repository.survey import Entry, Stamps, check_servable, survey
 
@@ -74,7 +74,7 @@ class EmbeddedServer:
         preflight.check_shared_memory()
         self.ports = preflight.claim_ports(self._host, self.ports)
         wanted = self._wanted_device
-        self._device = Choice(on_gpu=False) if wanted == "cpu" else choose(wanted, examine())
+        self._device = Choice(None) if wanted == "cpu" else choose(wanted, examine())
         if self._device.warning:
             self._say(f"Warning: {self._device.warning}")
         self._start()
@@ -215,6 +215,10 @@ class EmbeddedServer:
                 break  # `remove` is at work, and a later poll sees what it leaves
             if served and layout.signature(served.config) != layout.signature(entry.config):
                 complaints.append(f"{name} has changed its signature; restart to serve that.")
+            elif others := self._other_gpus(entry):
+                complaints.append(
+                    f"{name} is to run on GPU {min(others)}; restart to serve it there."
+                )
             elif self._load(name, entry, say):
                 continue
             if served and entry.rewrites(served):
@@ -224,6 +228,12 @@ class EmbeddedServer:
                 break  # the next poll knows of this failure, and holds back what depends on it
         return complaints
 
+    def _other_gpus(self, entry: Entry) -> set[int]:
+        """Those that it needs, and that Triton has no pool on."""
+        if self._device.gpu is None:
+            return set()
+        return gpus_of(entry.config, [self._device.gpu]) - self._process.gpus
+
     def _unload(self, name: str) -> None:
         self._process.unload(name)
         shutil.rmtree(self._process.shadow / name, ignore_errors=True)
@@ -232,7 +242,7 @@ class EmbeddedServer:
     def _load(self, name: str, entry: Entry, say: Say) -> bool:
         replacing, self._loaded[name] = name in self._loaded, entry
         self._holds.hold(self._served_folders())
-        shadow.link(entry, self._process.shadow, on_gpu=self._device.on_gpu)
+        shadow.link(entry, self._process.shadow, self._device.gpu)
         try:
             self._process.load(name)
         except MonaiTritonError as error:

@@ -9,7 +9,7 @@ from monai_triton.core.card import PARAMETER
 from monai_triton.core.contract import BOARD
 from monai_triton_server.embedded import wheel
 from monai_triton_server.plan.stored import FIXED_WINDOWS, TENSORRT_HALF
-from monai_triton_server.repository import card, layout
+from monai_triton_server.repository import card, layout, upgrades
 from monai_triton_server.repository.survey import Entry, survey
 from monai_triton_server.repository.transaction import PREFIX
 from monai_triton_server.runtimes import RUNTIMES
@@ -19,11 +19,11 @@ _OWN_MODELS = Path(__file__).parents[1] / "backend" / "models"
 
 def link_board(shadow: Path) -> None:
     """Add the model that tells clients of their scans' progress."""
-    link(survey(_OWN_MODELS)[BOARD], shadow, on_gpu=False)
+    link(survey(_OWN_MODELS)[BOARD], shadow, None)
 
 
-def link(entry: Entry, shadow: Path, *, on_gpu: bool) -> None:
-    """Write or update the model's shadow, which has its good versions alone."""
+def link(entry: Entry, shadow: Path, gpu: int | None) -> None:
+    """Write or update the model's shadow, which has its good versions alone. See `Choice.gpu`."""
     target = shadow / entry.folder.name
     target.mkdir(parents=True, exist_ok=True)
     own, good = (layout.CONFIG, layout.ARCHIVE, wheel.STUB), set(map(str, entry.versions))
@@ -34,24 +34,27 @@ def link(entry: Entry, shadow: Path, *, on_gpu: bool) -> None:
     for stale in [file for file in target.rglob("*") if not file.exists()]:
         stale.unlink()
     _link_files(wanted, target)
-    text, file = layout.config_text(_config(entry, on_gpu=on_gpu)), target / layout.CONFIG
+    text, file = layout.config_text(_config(entry, gpu)), target / layout.CONFIG
     if not file.exists() or file.read_text() != text:  # a touched config reloads every version
         file.write_text(text)
 
 
-def _config(entry: Entry, *, on_gpu: bool) -> layout.ModelConfig:
+def _config(entry: Entry, gpu: int | None) -> layout.ModelConfig:
     config: layout.ModelConfig = copy.deepcopy(entry.config)
+    upgrades.mend(config)
     for name in (layout.ENVIRONMENT, FIXED_WINDOWS, TENSORRT_HALF):  # the wheel has no TensorRT
         config.parameters.pop(name, None)
     if PARAMETER in config.parameters:
         card.publish(config, entry.good)  # versions and limits may have changed since `add`
+    if not config.instance_group and config.platform != "ensemble":
+        config.instance_group.add(count=1)
     for group in config.instance_group:
-        if not on_gpu:
+        if gpu is None:
             group.kind = group.KIND_CPU
             group.ClearField("gpus")
         elif not group.gpus and group.kind in (group.KIND_AUTO, group.KIND_GPU):
-            group.gpus.append(0)  # or Triton would use every GPU
-    if not on_gpu:
+            group.gpus.append(gpu)  # or Triton would use every GPU
+    if gpu is None:
         config.ClearField("model_warmup")  # on the CPU it only delays the start
     elif any(
         r.takes_gpu_tensors and r.backend == layout.backend_of(config) for r in RUNTIMES.values()

@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from monai_triton_server.plan import labels, order
+from monai_triton_server.plan import labels
+from monai_triton_server.plan import steps as known
 from monai_triton_server.plan.focus import compile_focus
 from monai_triton_server.plan.ops import (
     AFTER_NETWORK,
@@ -84,8 +85,8 @@ def compile_plan(spec: PipelineSpec, export: Export | None = None) -> Plan:
         weights=export.weights,
         keep_largest=spec.keep_largest,
         spacing_mm=None if planar else _spacing_mm(before),
-        any_axis_order=order.reorients(_leading_stock(before)) and not planar,
-        fills_nan=order.fills_nan(_leading_stock(before)),
+        any_axis_order=known.reorients(_leading_stock(before)) and not planar,
+        fills_nan=known.fills_nan(_leading_stock(before)),
         mask_shape=spec.mask_shape,
         shared=prepare if spec.parts else (),
     )
@@ -97,7 +98,7 @@ def _preparation(
     """Our stand-ins are for volumes whose result goes back to the scan. Stock MONAI runs all else."""
     prepare: list[Op] = []
     for step, each in zip(steps, built, strict=True):
-        if isinstance(each, MonaiStep) and order.magnifies_rounding(each):
+        if isinstance(each, MonaiStep) and known.magnifies_rounding(each):
             prepare = [_rounding_as_monai(op) for op in prepare]
         if isinstance(each, MonaiStep) and CHANNEL in step:
             prepare.append(OnChannel(step[CHANNEL], each))
@@ -183,7 +184,7 @@ def compile_decoding(postprocessing: Sequence[Step], planar: bool = False) -> tu
 
 def reorients(preprocessing: Sequence[Step]) -> bool:
     """Whether the scan's own axis order is no matter to the chain."""
-    return order.reorients(_leading_stock([_build(step) for step in preprocessing]))
+    return known.reorients(_leading_stock([_build(step) for step in preprocessing]))
 
 
 def moves_voxels(step: Step) -> bool:

@@ -12,7 +12,7 @@ from monai_triton.core.report import WeightsEntry
 
 # A parameter of a pipeline's config: on a GPU, its network is built for its windows' size alone.
 FIXED_WINDOWS = "fixed_windows"
-# A parameter of a pipeline's config: on a GPU, TensorRT runs its network in half precision.
+# A parameter of a pipeline's config: on a GPU, TensorRT is asked to run its network in half precision.
 TENSORRT_HALF = "tensorrt_half"
 # The second input of a network that holds several folds: the one to run, for each window.
 FOLD = "FOLD__1"
@@ -157,13 +157,6 @@ class PipelineSpec(Stored):
     # Each takes the image that `preprocessing` gives and its share of the folds, and is decoded by
     # `postprocessing`. Their labels are merged in order, and go back to the scan's grid as labels.
     parts: tuple[StoredPart, ...] = ()
-
-    @property
-    def steps(self) -> list[tuple[str, dict[str, Any]]]:
-        """The name and the arguments of each transform, before the network and after it."""
-        own = (step for part in self.parts for step in part.preprocessing)
-        chain = (*self.preprocessing, *own, *self.postprocessing)
-        return [(s["_target_"], {k: v for k, v in s.items() if k != "_target_"}) for s in chain]
 
     def _content(self) -> dict[str, Any]:
         """In the oldest format that can say it, so that an older monai.tar.gz goes on serving it."""

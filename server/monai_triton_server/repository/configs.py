@@ -10,13 +10,13 @@ from monai_triton.core.card import PARAMETER, Card
 from monai_triton_server.plan.plan import Plan
 from monai_triton_server.plan.stored import FOLD
 from monai_triton_server.repository.layout import ARCHIVE, ENVIRONMENT
+from monai_triton_server.repository.upgrades import WARMUP
 from monai_triton_server.runtimes.base import ModelConfig, Runtime
 
 _QUEUE_LENGTH = 16
 _WINDOW_BATCHING_US = 2_000
-_FILE_BATCH, _FILE_BATCHING_US = 12, 50_000  # as in MONAI's Triton demo
+_FILE_BATCH = 12  # as in MONAI's Triton demo
 _ANY_VOLUME = (-1, -1, -1)
-_WARMUP = "zeros"
 
 Shape = tuple[int, ...]
 
@@ -96,8 +96,9 @@ def classification_config(name: str, plan: Plan) -> ModelConfig:
     """A pipeline that takes image files' bytes, and batches them."""
     config = python_config(name, _FILE_BATCH)
     describe(config, plan)
+    # Files that wait while a batch runs form the next. With a delay besides the queue's limit,
+    # Triton before 26.08 loses count of its idle instances, and slows down until it stalls.
     config.dynamic_batching.preferred_batch_size.extend(range(2, _FILE_BATCH + 1, 2))
-    config.dynamic_batching.max_queue_delay_microseconds = _FILE_BATCHING_US
     config.input.add(name=contract.IMAGE, data_type="TYPE_STRING", dims=(1,))
     config.output.add(name=contract.OUTPUT, data_type="TYPE_STRING", dims=(1,))
     config.output.add(name=contract.REPORT, data_type="TYPE_UINT8", dims=(-1,))
@@ -123,7 +124,8 @@ def network_config(
     set_parameters(config, runtime.parameters)
     # Only a network warms up: Triton would warm a pipeline up before its network has loaded.
     if plan.parts[0].tiling.window or fixed_size:
-        warmup = config.model_warmup.add(name=_WARMUP, batch_size=network.gpu_batch)
+        # One window: a request halves a batch that does not fit, but a warm-up would fail the load.
+        warmup = config.model_warmup.add(name=WARMUP, batch_size=1)
         for tensor, dims in zip(config.input, (shape, (1,)), strict=False):
             zeros = warmup.inputs[tensor.name]
             zeros.data_type, zeros.zero_data = tensor.data_type, True
@@ -138,7 +140,7 @@ def make_room(network: ModelConfig, fresh: ModelConfig, plan: Plan) -> None:
     wanted = [dict(warmup.inputs) for warmup in fresh.model_warmup]
     for warmup in list(network.model_warmup):
         # It runs for every version, and an input that does not suit one would fail its load.
-        if warmup.name == _WARMUP and dict(warmup.inputs) not in wanted:
+        if warmup.name == WARMUP and dict(warmup.inputs) not in wanted:
             network.model_warmup.remove(warmup)
 
 

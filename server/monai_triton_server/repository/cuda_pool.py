@@ -1,15 +1,42 @@
-"""How large Triton's CUDA memory pool must be. The container runs this with the client alone."""
+"""Which GPUs get a CUDA memory pool, and how large. The container runs this with the client alone."""
 
 import contextlib
 import json
 import math
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.plan.budgets import TILE_BYTES
 from monai_triton_server.repository import files, layout
 
+# Triton only logs this, and then crashes at the first tensor on a GPU. deploy/serve.sh has it too.
+NO_POOL = "Failed to finalize CUDA memory manager"
 _TRITONS_OWN_BYTES = 64 * 2**20
+_MOST_GPUS = 16
+
+
+def gpus_of(config: layout.ModelConfig, default: Iterable[int]) -> set[int]:
+    """Those that the model runs on. `default` are those of an instance that names none."""
+    if not config.instance_group:
+        return set() if config.platform == "ensemble" else set(default)
+    groups = (group for group in config.instance_group if group.kind != group.KIND_CPU)
+    return {number for group in groups for number in group.gpus or default}
+
+
+def used_gpus(repository: Path, count: int) -> set[int]:
+    """In NVIDIA's server, where an instance that names no GPU goes to each of the `count`."""
+    used: set[int] = set()
+    for model in layout.models_in(repository):
+        with contextlib.suppress(MonaiTritonError):  # the server names a config that is unreadable
+            used |= gpus_of(layout.read_config(model), range(count))
+    return used
+
+
+def pool_flags(used: Collection[int], size: int) -> list[str]:
+    """Triton gives each GPU a pool unless it is told 0, and makes none at all if one GPU is full."""
+    numbers = sorted({*used, *range(_MOST_GPUS)})
+    return [f"--cuda-memory-pool-byte-size={n}:{size if n in used else 0}" for n in numbers]
 
 
 def pool_bytes(repository: Path) -> int:

@@ -1,12 +1,19 @@
 """`-o FILE` replaces no scan, and keeps a copy of what may be the user's."""
 
+import hashlib
+import importlib.metadata
+import json
 import os
 import shutil
 from pathlib import Path
 
+import monai
 import nibabel
 import numpy as np
+import pydicom
 import pytest
+import SimpleITK as sitk
+import torch
 
 from tests.support import save_nifti, snapshot
 from tests.support.cohort import AFFINE, block, edit_mask
@@ -51,3 +58,24 @@ class TestOneFile:
         file.write_bytes(edited := file.read_bytes().replace(old, new, 1))
         bright(scans / "p0.nii.gz", "-o", file)
         assert Path(f"{file}.~1~").read_bytes() == edited != file.read_bytes()
+
+    def test_the_mask_says_what_made_it(self, bright, scans, server, tmp_path):
+        for name in ("m.nii.gz", "m.seg.nrrd", "seg.dcm"):
+            bright(scans / "p2", "-o", tmp_path / name)
+        bright(scans / "p2", "-o", tmp_path / "rt.dcm", "--format=rtstruct")
+        weights = server.log.with_name("bright") / "models/model.pt"
+        sha256 = hashlib.sha256(weights.read_bytes()).hexdigest()
+        ours = importlib.metadata.version("monai-triton")
+        versions = {"monai-triton": ours, "client": ours, "triton": "2.51.0"}
+        versions |= {"monai": monai.__version__, "torch": torch.__version__}
+        (comment,) = nibabel.load(tmp_path / "m.nii.gz").header.extensions
+        origin = json.loads(comment.content)
+        assert (origin["model"], origin["model_version"], origin["edited"]) == ("bright", 1, False)
+        assert (origin["weights"]["sha256"], origin["versions"]) == (sha256, versions)
+        field = sitk.ReadImage(tmp_path / "m.seg.nrrd").GetMetaData("monai_triton")
+        assert json.loads(field) == origin and "p2" not in field
+        for name in ("seg.dcm", "rt.dcm"):
+            model = pydicom.dcmread(tmp_path / name).ContributingEquipmentSequence[-1]
+            assert model.ManufacturerModelName == "bright"
+            assert f"version 1, weights SHA-256 {sha256}" in model.ContributionDescription
+            assert dict(map(str.split, model.SoftwareVersions)) == versions

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import time
 
 import numpy as np
 import pydicom
@@ -67,7 +68,12 @@ def send(node, files, title="SCANNER", end=Association.release):
     association = sender.associate("127.0.0.1", node.port, evt_handlers=handlers)
     if not association.is_established:
         return None
-    statuses = {association.send_c_store(dataset).Status for dataset in datasets}
+    statuses = set()
+    for dataset in datasets:
+        # While pynetdicom's thread wakes from the last message's pause, it may take the next answer.
+        while association._is_paused and association.is_established:
+            time.sleep(0.001)
+        statuses.add(association.send_c_store(dataset).Status)
     end(association)
     return statuses
 

@@ -41,6 +41,15 @@ def test_a_series_gives_one_seg_however_often_and_in_whichever_syntax_it_comes(n
     assert is_mask_of(seg, phantom) and node.count(f"{line['id']}: the result is that of run 1")
 
 
+@pytest.mark.parametrize("status", [0x0107, 0xB123])
+def test_a_pacs_that_stores_with_a_warning_is_not_sent_it_again(
+    node, pacs, series, monkeypatch, status
+):
+    monkeypatch.setattr(pacs, "status", lambda _: status)
+    send(node, files := series(block(slices=9)))
+    assert reaches(node, files, "delivered")["cause"] == ""
+
+
 def test_a_late_slice_gives_a_result_that_is_told_apart_and_our_own_start_nothing(
     node, pacs, series, tmp_path
 ):
@@ -160,9 +169,7 @@ def test_what_is_no_image_of_a_series_is_refused_and_noise_harms_nothing(node, s
         ("dcmconv +ti", "-xi"),
         ("dcmconv +tb", "-xb"),
         ("dcmconv +td", "-xd"),
-        ("dcmcjpeg +e1", "-xs"),
-        ("dcmcjpls +el", "-xt"),
-        ("dcmcrle", "-xr"),
+        ("dcmcjpls +el", "-xt"),  # for all the packed ones, which the node stores as they come
     ],
 )
 def test_dcmtk_sends_in_each_syntax(node, pacs, series, converter, option):

@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import tritonclient.grpc
 
 from benchmarks.perf_analyzer import perf_analyzer
 from benchmarks.serve import BIN, wait_until
@@ -296,9 +297,7 @@ def test_questions_find_the_scans_server_behind_a_balancer_of_connections(slow, 
         assert len(between(segment(client, long_scan(slices=900)))) >= 2
 
 
-@SLOW
-@pytest.mark.parametrize("with_board", [False, True])
-def test_a_plain_triton_tells_progress_if_it_is_given_the_board(server, tmp_path, with_board):
+def for_plain_triton(server, tmp_path, with_board):
     model = Slowed(server, tmp_path)
     if with_board:
         shutil.copytree(OWN_MODELS, model.repository, dirs_exist_ok=True)
@@ -306,6 +305,33 @@ def test_a_plain_triton_tells_progress_if_it_is_given_the_board(server, tmp_path
         config = layout.read_config(folder)
         del config.parameters[layout.ENVIRONMENT]
         (folder / layout.CONFIG).write_text(layout.config_text(config))
+    return model
+
+
+@CI
+def test_progress_goes_on_when_the_board_is_loaded_anew(server, tmp_path):
+    model, told = for_plain_triton(server, tmp_path, with_board=True), []
+    control = ("--model-control-mode=explicit", "--load-model=*")
+    with (
+        plain_triton(model.repository, tmp_path, *control) as (url, _),
+        Client(url, model="bright") as client,
+        tritonclient.grpc.InferenceServerClient(url[7:]) as raw,
+        ThreadPoolExecutor() as pool,
+    ):
+        model.set_call_s(HANG_S)
+        running = pool.submit(segment, client, long_scan(slices=600), progress=told.append)
+        model.wait_for_a_call(0)
+        (model.repository / "monai_triton_progress/1/model.py").touch()
+        raw.load_model("monai_triton_progress")
+        model.set_call_s(0.4)
+        running.result()
+    assert len(between(told)) > 2
+
+
+@SLOW
+@pytest.mark.parametrize("with_board", [False, True])
+def test_a_plain_triton_tells_progress_if_it_is_given_the_board(server, tmp_path, with_board):
+    model = for_plain_triton(server, tmp_path, with_board)
     model.set_call_s(0.4)
     with (
         plain_triton(model.repository, tmp_path) as (url, _),

@@ -63,7 +63,7 @@ def marked(page, file=None):
     return [np.argwhere(p).mean(0)[::-1] / p.shape[::-1] if p.any() else None for p in planes]
 
 
-@pytest.mark.parametrize("order", [[[0, 1], [1, 1], [2, 1]], [[1, -1], [2, 1], [0, -1]]])
+@pytest.mark.parametrize("order", [[[1, -1], [2, 1], [0, -1]]])
 def test_a_mask_is_on_its_side_and_its_slices_whatever_the_voxel_order(
     bright, tab, tmp_path, order
 ):

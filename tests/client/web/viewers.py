@@ -2,24 +2,19 @@
 
 import contextlib
 import functools
-import os
 import re
 import runpy
 import subprocess
 from types import SimpleNamespace
 
-import pytest
-
 from benchmarks.serve import BIN, wait_until
-from tests.support import ROOT
+from tests.support import ROOT, lacking
 
 
 def monai_label(path):
     file = ROOT / "build/monailabel/monailabel" / path
     if not file.exists():
-        (pytest.fail if os.environ.get("MONAI_TRITON_REQUIRE_TOOLS") else pytest.skip)(
-            "MONAI Label is not installed; run `make oracles`"
-        )
+        lacking("MONAI Label is not installed; run `make oracles`")
     return file
 
 

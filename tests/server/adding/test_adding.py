@@ -32,7 +32,7 @@ from monai_triton_server.plan.stored import Proof
 from monai_triton_server.repository import layout, transaction
 from monai_triton_server.repository.configs import Serving
 from monai_triton_server.repository.survey import survey
-from tests.support import run, snapshot, stock_bundle
+from tests.support import run, snapshot
 from tests.support.bundles import (
     WINDOWS,
     add_quick,
@@ -41,6 +41,7 @@ from tests.support.bundles import (
     cut,
     quick_bundle,
 )
+from tests.support.stock import stock_mask
 
 
 def but_the_card(models):
@@ -393,10 +394,7 @@ def test_add_killed_at_20_random_moments_leaves_a_model_that_serves(quick, first
     run(*command(shutil.copytree(first, tmp_path / "timed")))
     seconds, chance, outcomes = time.monotonic() - started, random.Random(0), []
     files = {1: quick / "models/model.pt", 2: quick / "other.pt"}
-    masks = {
-        n: stock_bundle(quick, f).mask(flank.voxels[None], flank.affine)[0]
-        for n, f in files.items()
-    }
+    masks = {n: stock_mask(quick, flank.voxels[None], flank.affine, f)[0] for n, f in files.items()}
     assert np.mean(masks[1] == masks[2]) < 0.9
     for turn in range(20):
         models = shutil.copytree(first, tmp_path / str(turn))

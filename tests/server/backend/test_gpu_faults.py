@@ -7,9 +7,12 @@ import sys
 import numpy as np
 import pytest
 import torch
+import tritonclient.grpc
+from tritonclient.utils import InferenceServerException
 
 from monai_triton import Client, ScanError
 from monai_triton_server.backend.crossing import Crossing, find_crossing
+from monai_triton_server.embedded import shadow
 from monai_triton_server.engine.classify import Classifier
 from monai_triton_server.engine.faults import cause_of, is_out_of_memory
 from monai_triton_server.engine.mask import components
@@ -18,7 +21,8 @@ from monai_triton_server.engine.rehearsal import rehearse
 from monai_triton_server.engine.scores import came_from_half
 from monai_triton_server.plan.compiler import compile_plan
 from monai_triton_server.repository.cuda_pool import pool_bytes
-from tests.support import codes, dice, serving
+from monai_triton_server.repository.survey import survey
+from tests.support import codes, dice, plain_triton, serving
 from tests.support.engine import segment
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 1)
@@ -171,7 +175,7 @@ class TritonPythonModel(StandIn):
     runtime = "torchscript"
 
     def _answer(self, request, outputs):
-        if not json.loads(request.parameters()).get("host_tensors"):
+        if json.loads(request.parameters()).get("gpu_answer"):
             raise RuntimeError({IPC!r})
         return super()._answer(request, outputs)
 """
@@ -196,3 +200,23 @@ def test_a_served_pair_goes_on_without_ipc_and_with_a_small_batch_limit(reposito
         assert (result.report["device"], result.report["precision"]) == ("cuda:0", "float32")
     assert server.said.count("GPU fallback: spleen_seg: GPU tensors cannot cross") == 1
     assert server.said.count("GPU fallback: spleen_seg: half precision overflowed") == 1
+
+
+@pytest.mark.ci
+def test_where_triton_sees_no_gpu_a_model_that_must_have_one_fails_to_load(
+    demo_repository, tmp_path, monkeypatch
+):
+    shadow.link(survey(demo_repository)["spleen_seg"], tmp_path / "models", None)
+    config = tmp_path / "models/spleen_seg/config.pbtxt"
+    for_the_cpu = config.read_text()
+    config.write_text(for_the_cpu.replace("kind: KIND_CPU", "# kind: KIND_CPU"))
+    monkeypatch.setenv("MONAI_TRITON_DEVICE", "cuda")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    with (
+        plain_triton(tmp_path / "models", tmp_path, "--model-control-mode=explicit") as (url, _),
+        tritonclient.grpc.InferenceServerClient(url[7:]) as raw,
+    ):
+        with pytest.raises(InferenceServerException, match=r"sees no GPU .* device is to be cuda"):
+            raw.load_model("spleen_seg")
+        config.write_text(for_the_cpu)
+        raw.load_model("spleen_seg")

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from monai_triton_server.backend.tasks import imports
+from monai_triton_server.plan.steps import run_on_torch_alone
 from tests.support.engine import changed
 
 REHEARSE = """
@@ -55,7 +55,7 @@ def test_scipy_is_imported_only_for_steps_that_use_it(spec, before, after, lean)
         preprocessing=(*spec.preprocessing, *steps("image", before)),
         postprocessing=(*spec.postprocessing, *steps("pred", after)),
     )
-    assert imports._torch_will_do(spec) == lean
+    assert run_on_torch_alone(spec) == lean
     command = [sys.executable, "-c", REHEARSE, spec.dumps()]
     loaded = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.split()
     assert "monai" in loaded and "matplotlib" not in loaded
@@ -72,5 +72,5 @@ def test_a_filter_on_several_channels_needs_scikit_image(spec):
         after = [steps("pred", dict([given[name]]))[0] for name in order]
         return changed(spec, postprocessing=after)
 
-    assert imports._torch_will_do(chain("cut", "argmax", "filter"))
-    assert not imports._torch_will_do(chain("cut", "filter", "argmax"))
+    assert run_on_torch_alone(chain("cut", "argmax", "filter"))
+    assert not run_on_torch_alone(chain("cut", "filter", "argmax"))

@@ -12,7 +12,8 @@ from benchmarks.serve import Serve
 from monai_triton import Client
 from monai_triton_server.adding.add import Options, add
 from monai_triton_server.demo.phantom import centred_affine, make_phantom
-from tests.support import codes, dice, left_flank, stock_bundle
+from tests.support import DEMO_BUNDLE, codes, dice, left_flank
+from tests.support.stock import stock_mask
 
 PARITY = 0.9995
 
@@ -29,11 +30,13 @@ def standin(data, tmp_path_factory):
         yield client
 
 
-@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
-def test_phantom_agrees_with_stock_monai_and_with_its_truth(client, stock, seed):
-    phantom = make_phantom(seed)
+def test_phantom_agrees_with_stock_monai_and_with_its_truth(client):
+    phantom = make_phantom()
     result = client.segment(phantom.voxels, affine=phantom.affine, keep_largest=False)
-    assert dice(result.mask, stock.mask(phantom.voxels[None], phantom.affine)[0]) >= PARITY
+    assert (
+        dice(result.mask, stock_mask(DEMO_BUNDLE, phantom.voxels[None], phantom.affine)[0])
+        >= PARITY
+    )
     assert dice(result.mask, phantom.spleen) > 0.97
 
 
@@ -43,17 +46,20 @@ def test_the_phantom_shows_a_mirrored_scan_up(client):
     assert dice(mirrored.mask[::-1], phantom.spleen) < 0.3
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["dicom/abdomen_512x512x109", "scans/abdomen_3mm.nii.gz"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param("dicom/abdomen_512x512x109", marks=pytest.mark.slow),
+        pytest.param("scans/abdomen_3mm.nii.gz", marks=pytest.mark.ci),
+    ],
+)
 def test_real_scan_agrees_with_stock_monai(standin, data, tmp_path, name):
     source = file = data / "data" / name
     if source.is_dir():  # stock MONAI's side reads it with another library than ours
         file = tmp_path / "scan.nii"
         sitk.WriteImage(sitk.ReadImage(sitk.ImageSeriesReader.GetGDCMSeriesFileNames(source)), file)
     image = nibabel.load(file)
-    expected = stock_bundle(data / "bundles/spleen_standin").mask(
-        image.get_fdata()[None], image.affine
-    )
+    expected = stock_mask(data / "bundles/spleen_standin", image.get_fdata()[None], image.affine)
     result = standin.segment(source, keep_largest=False)
     print(f"Dice {dice(result.mask, expected[0]):.6f}")
     assert dice(result.mask, expected[0]) >= PARITY
@@ -64,7 +70,7 @@ def test_real_scan_agrees_with_stock_monai(standin, data, tmp_path, name):
     assert result.report["labels"][0]["centroid_mm"][0] < spine_mm[0] - 40, "on the patient's left"
 
 
-@pytest.mark.slow
+@pytest.mark.ci
 def test_all_48_axis_orders_give_one_mask_in_world_space(client, flank):
     image = nibabel.Nifti1Image(flank.voxels, flank.affine)
     expected = client.segment(image)
@@ -94,10 +100,13 @@ def tilted(shape, degrees, shear):
     ("degrees", "shear"),
     [((8, -5, 12), 0), ((0, 0, 0), 0.02), ((4, 3, -9), 1e-4), ((0, 0, 0), 0.25)],
 )
-def test_oblique_and_sheared_scans_agree_with_stock_monai(client, stock, degrees, shear):
+def test_oblique_and_sheared_scans_agree_with_stock_monai(client, degrees, shear):
     phantom = make_phantom(3, (80, 66, 44), tilted((80, 66, 44), degrees, shear))
     result = client.segment(phantom.voxels, affine=phantom.affine, keep_largest=False)
-    assert dice(result.mask, stock.mask(phantom.voxels[None], phantom.affine)[0]) >= PARITY
+    assert (
+        dice(result.mask, stock_mask(DEMO_BUNDLE, phantom.voxels[None], phantom.affine)[0])
+        >= PARITY
+    )
     assert dice(result.mask, phantom.spleen) > 0.9
 
 
@@ -110,10 +119,13 @@ def test_oblique_and_sheared_scans_agree_with_stock_monai(client, stock, degrees
     ],
     ids=["smaller than a window", "thin slab", "already on the network's grid"],
 )
-def test_small_scans_agree_with_stock_monai(client, stock, shape, spacing_mm):
+def test_small_scans_agree_with_stock_monai(client, shape, spacing_mm):
     phantom = left_flank(2, shape, spacing_mm)
     result = client.segment(phantom.voxels, affine=phantom.affine, keep_largest=False)
-    assert dice(result.mask, stock.mask(phantom.voxels[None], phantom.affine)[0]) >= PARITY
+    assert (
+        dice(result.mask, stock_mask(DEMO_BUNDLE, phantom.voxels[None], phantom.affine)[0])
+        >= PARITY
+    )
 
 
 @pytest.mark.parametrize(

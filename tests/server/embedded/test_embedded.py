@@ -63,7 +63,9 @@ def test_the_launcher_and_the_help_need_no_torch_and_the_pool_no_pydantic():
         return set(run(sys.executable, "-c", code).stdout.split())
 
     assert "torch" not in imported("embedded.server, monai_triton_server.cli.doctor")
-    assert not {"torch", "pydantic"} & imported("cli, monai_triton_server.repository.cuda_pool")
+    assert not {"torch", "pydantic"} & imported(
+        "cli, monai_triton_server.repository.cuda_pool, monai_triton_server.embedded.form_bodies"
+    )
 
 
 def test_a_taken_port_is_explained(demo_repository):
@@ -121,7 +123,7 @@ def test_other_failed_starts_are_explained(repository, monkeypatch):
 
 def test_the_shadow_uses_one_gpu_or_none(repository, tmp_path):
     def shadowed(on_gpu):
-        shadow.link(survey(repository)["segmentation_3d"], tmp_path, on_gpu=on_gpu)
+        shadow.link(survey(repository)["segmentation_3d"], tmp_path, 0 if on_gpu else None)
         return (tmp_path / "segmentation_3d/config.pbtxt").read_text()
 
     assert all(part in shadowed(True) for part in ("gpus: [0]", "model_warmup", "FORCE_CPU_ONLY"))
@@ -168,7 +170,7 @@ def test_stopping_leaves_nothing_and_unless_killed_lets_requests_finish(
 def test_the_shadow_follows_versions_and_their_files(repository, tmp_path):
     def shadowed():
         entry = survey(repository)["spleen_seg"]
-        shadow.link(entry, tmp_path / "shadow", on_gpu=False)
+        shadow.link(entry, tmp_path / "shadow", None)
         return entry, {"/".join(f.parts[-2:]) for f in tmp_path.glob("shadow/*/*/*.json")}
 
     first = repository / "spleen_seg/1"

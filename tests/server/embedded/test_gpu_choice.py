@@ -57,8 +57,8 @@ def test_each_problem_has_its_cure(card, opened, cuda, error, cure):
 
 def test_cuda_never_falls_back_and_auto_never_does_so_in_silence():
     assert gpu.problem([H100], 1, "13.0", None) is None
-    assert choose("cuda", Gpu("H100")) == Choice(on_gpu=True, strict=True)
-    assert choose("auto", Gpu()) == Choice(on_gpu=False)
+    assert choose("cuda", Gpu("H100")) == Choice(0, strict=True)
+    assert choose("auto", Gpu()) == Choice(None)
     assert "run on the CPU: too old." in choose("auto", Gpu(problem="too old.")).warning
     for found, reason in ((Gpu(), "no GPU is visible"), (Gpu(problem="too old"), "too old")):
         with pytest.raises(MonaiTritonError, match=reason):

@@ -25,8 +25,9 @@ from monai_triton_server.packing.targets import Target
 from monai_triton_server.repository import layout
 from monai_triton_server.runtimes import RUNTIMES
 from tests.server.sources.test_bundles import CHAINS, prepare, scan_for, worst_dice
-from tests.support import ROOT, background, dice, free_port, run, stock_bundle
+from tests.support import ROOT, background, dice, free_port, run
 from tests.support.bundles import add_quick, checkout_models
+from tests.support.stock import stock_mask
 from tests.support.study import write_study
 
 
@@ -94,7 +95,7 @@ def test_models_share_one_archive_and_doctor_sees_that_it_is_stale(quick, reposi
         doctor.check_archive(repository)
 
 
-@pytest.mark.slow
+@pytest.mark.ci
 def test_plain_tritonserver_loads_the_unedited_models_from_the_cpu_archive(client, flank, tmp_path):
     models = checkout_models(tmp_path / "models")
     add_spleen(models, "demo", print, check=False)
@@ -154,7 +155,7 @@ def test_plain_tritonserver_loads_the_unedited_models_from_the_cpu_archive(clien
             == 6
         )
     assert np.array_equal(*masks) and dice(masks[0], flank.spleen) > 0.95
-    assert worst_dice(regions, stock_bundle(bundle).mask(voxels, affine))[0] >= 0.999
+    assert worst_dice(regions, stock_mask(bundle, voxels, affine))[0] >= 0.999
 
     for model in layout.models_in(models):
         if model.name != "spleen_seg":
@@ -178,6 +179,7 @@ def new_environment(folder, *requirements):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_installs_from_a_wheel_and_from_git(server, flank, tmp_path):
     run(
         sys.executable,

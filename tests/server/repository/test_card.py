@@ -39,7 +39,7 @@ def stored(model):
 def served(model):
     """The card that the embedded server gives Triton."""
     folder = model.parents[1] / "shadow"
-    shadow.link(survey(model.parent)[model.name], folder, on_gpu=False)
+    shadow.link(survey(model.parent)[model.name], folder, None)
     return stored(folder / model.name)
 
 

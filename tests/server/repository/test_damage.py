@@ -11,8 +11,9 @@ from benchmarks.serve import Serve, wait_until
 from monai_triton import Client, MonaiTritonError, ServerError
 from monai_triton_server.embedded import shadow
 from monai_triton_server.repository.survey import survey
-from tests.support import plain_triton, run, stock_bundle
+from tests.support import plain_triton, run
 from tests.support.bundles import add_quick, as_format_1, cut
+from tests.support.stock import stock_mask
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +33,7 @@ def models(two_versions, tmp_path):
 def served_version(quick, flank):
     """Segments a scan, and says which version's weights stock MONAI needs for that mask."""
     masks = {
-        version: stock_bundle(quick, quick / file).mask(flank.voxels[None], flank.affine)[0]
+        version: stock_mask(quick, flank.voxels[None], flank.affine, quick / file)[0]
         for version, file in ((1, "models/model.pt"), (2, "other.pt"))
     }
 
@@ -170,7 +171,7 @@ def test_a_link_that_is_pointed_at_another_repository_is_followed(two_versions, 
     for repository in (two_versions, models):
         (tmp_path / "current").unlink(missing_ok=True)
         (tmp_path / "current").symlink_to(repository)
-        shadow.link(survey(tmp_path / "current")["a_network"], tmp_path / "shadow", on_gpu=False)
+        shadow.link(survey(tmp_path / "current")["a_network"], tmp_path / "shadow", None)
         assert (tmp_path / "shadow/a_network/1/model.pt").resolve().is_relative_to(repository)
 
 

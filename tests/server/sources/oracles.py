@@ -1,15 +1,13 @@
 """The real nnU-Net and TotalSegmentator as references, and served models beside them."""
 
 import json
-import os
 
 import nibabel
 import numpy as np
-import pytest
 from PIL import Image
 
 from benchmarks.nnunet import programs
-from tests.support import run
+from tests.support import lacking, run
 
 # Or page faults would take most of their time.
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**30)}
@@ -18,9 +16,7 @@ ON_CPU = ("-device", "cpu", "-npp", "0", "-nps", "0")
 
 def require_oracles():
     if not (programs.ORACLES / "nnunetv2").is_dir():
-        (pytest.fail if os.environ.get("MONAI_TRITON_REQUIRE_TOOLS") else pytest.skip)(
-            "nnU-Net and TotalSegmentator are not installed: make oracles"
-        )
+        lacking("nnU-Net and TotalSegmentator are not installed: make oracles")
 
 
 def labels_in(file):

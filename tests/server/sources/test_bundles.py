@@ -16,17 +16,17 @@ from monai_triton import Client, MonaiTritonError, ScanError
 from monai_triton_server import sources
 from monai_triton_server.adding.add import Options, add
 from monai_triton_server.demo.phantom import Phantom, centred_affine, make_phantom
-from monai_triton_server.plan.stored import PipelineSpec
+from monai_triton_server.plan.stored import PipelineSpec, Proof
 from monai_triton_server.repository.configs import Serving
 from monai_triton_server.sources.base import Recipe, Theirs, Trained
 from tests.support import (
     ROOT,
     dice,
+    is_alive,
     left_flank,
     run,
     save_nifti,
     serving,
-    stock_bundle,
     tool,
 )
 from tests.support.bundles import (
@@ -41,6 +41,7 @@ from tests.support.bundles import (
 )
 from tests.support.cohort import command
 from tests.support.engine import segment, warned
+from tests.support.stock import stock_mask
 
 RAS, SPACING = image("Orientationd", axcodes="RAS"), image("Spacingd", pixdim=[3, 3.1, 3.3])
 WINDOW = image("ScaleIntensityRanged", a_min=-200, a_max=200, b_min=-3, b_max=3, clip=True)
@@ -67,6 +68,15 @@ CHAINS = {
             *REGIONS,
             pred("Lambdad", func="$lambda x: torch.where(x[[2]] > 0, 4, x[[0]] + x[[1]])"),
         ],
+    },
+    "zero_background": {
+        "pre": [
+            RAS,
+            image("Spacingd", pixdim=[4.5, 2.5, 3]),
+            image("NormalizeIntensityd", nonzero=True, channel_wise=True),
+            image("CropForegroundd", source_key="image", margin=2),
+        ],
+        "post": [ARGMAX, invert(True)],
     },
     "cropped": {
         "pre": [RAS, SPACING, WINDOW, image("CropForegroundd", source_key="image")],
@@ -156,9 +166,27 @@ def test_each_kind_of_chain_agrees_with_stock_monai(flank, tmp_path, name, check
     spec = PipelineSpec.parse((tmp_path / f"models/{name}/1/pipeline.json").read_text(), "")
     network = torch.jit.load(tmp_path / f"models/{name}_network/1/model.pt")
     result = segment(spec, voxels, affine, network)
-    assert worst_dice(result.mask.numpy(), stock_bundle(bundle).mask(voxels, affine))[0] >= 0.999
+    assert worst_dice(result.mask.numpy(), stock_mask(bundle, voxels, affine))[0] >= 0.999
     assert spec.keep_largest == (name == "filtered") == any(e["removed_ml"] for e in result.labels)
     assert ("voxel_order" in warned(result)) == (name == "table")
+
+
+@pytest.mark.ci
+def test_a_skull_stripped_scan_gets_monais_mask_where_only_what_is_not_zero_is_normalised(
+    flank, tmp_path
+):
+    """New voxels lie on old ones, where MONAI's rounding leaves the background not quite zero."""
+    voxels, affine = scan_for(1, flank)
+    x, y, z = np.ix_(*(np.linspace(-1.2, 1.2, size) ** 2 for size in voxels.shape[1:]))
+    voxels = np.where(x + y + z < 1, voxels.clip(-200) + 500, 0)
+    affine[:3, 3] += 0.123
+    affine = affine.astype(np.float32).astype(float)
+    bundle = prepare(tmp_path / "b", voxels, affine, **CHAINS["zero_background"])
+    add(str(bundle), tmp_path / "models", Options(), print)
+    assert Proof.parse((tmp_path / "models/b/1/proof.json").read_text(), "").score_error < 1e-4
+    spec = PipelineSpec.parse((tmp_path / "models/b/1/pipeline.json").read_text(), "")
+    result = segment(spec, voxels, affine, torch.jit.load(tmp_path / "models/b_network/1/model.pt"))
+    assert worst_dice(result.mask.numpy(), stock_mask(bundle, voxels, affine))[0] >= 0.9999
 
 
 @pytest.mark.slow
@@ -248,8 +276,7 @@ class TestServed:
             result = client.segment(voxels[0], affine=affine)
         assert result.mask.dtype == np.uint16 and 255 < result.mask.max() < 300
         assert (
-            worst_dice(result.mask, stock_bundle(folder / "many_labels").mask(voxels, affine))[0]
-            >= 0.999
+            worst_dice(result.mask, stock_mask(folder / "many_labels", voxels, affine))[0] >= 0.999
         )
         assert result.report["labels"][255]["name"] == "organ 256"
 
@@ -274,7 +301,7 @@ class TestServed:
             *formats,
         )
         mask = np.moveaxis(np.asarray(nibabel.load(tmp_path / "out/0_mask.nii.gz").dataobj), 3, 0)
-        assert worst_dice(mask, stock_bundle(folder / "regions").mask(voxels, affine)) == (
+        assert worst_dice(mask, stock_mask(folder / "regions", voxels, affine)) == (
             pytest.approx(1, abs=1e-3),
             3,
         )
@@ -309,11 +336,13 @@ class TestServed:
         ]
         script = script.replace("http://localhost:8000", other.http_url)
         voxels, affine = scan_for(1, flank)
-        save_nifti(Phantom(voxels[0], None, affine), tmp_path / "ct.nii.gz")
+        voxels = np.pad(voxels[0], [(0, 130)] * 3, constant_values=-1000)
+        voxels -= np.random.default_rng(0).integers(0, 200, voxels.shape, np.int16) * (voxels < 0)
+        file = save_nifti(Phantom(voxels, None, affine), tmp_path / "ct.nii.gz")
+        assert file.stat().st_size > 4 * 2**20 and "application/octet-stream" in script
         run("sh", "-ec", script, cwd=tmp_path)
         mask = nibabel.load(tmp_path / "mask.nii.gz")
-        assert np.array_equal(mask.affine, affine)
-        assert dice(nibabel.as_closest_canonical(mask).dataobj, flank.voxels > 50) == 1
+        assert np.array_equal(mask.affine, affine) and np.array_equal(mask.dataobj, voxels > 50)
         assert (
             json.loads(mask.header.extensions[0].content)["labels"][0]["voxels"]
             == mask.get_fdata().sum()
@@ -321,6 +350,14 @@ class TestServed:
         (tmp_path / "ct.nii.gz").write_text("no scan")
         assert run("sh", "-ec", script, cwd=tmp_path, status=None).returncode
         assert "not an image" in (tmp_path / "reply").read_text()
+
+    @pytest.mark.parametrize("path", ["models/spleen_seg_file/infer", "health/live"])
+    def test_100_mb_that_curl_calls_a_form_leave_the_server_running(self, other, tmp_path, path):
+        (tmp_path / "body").write_bytes(b"a" * 100_000_000)
+        triton = other.child("tritonserver")
+        post = ("--data-binary", "@body", "-H", "Inference-Header-Content-Length: 0")
+        said = run(tool("curl"), "-sS", *post, f"{other.http_url}/v2/{path}", cwd=tmp_path)
+        assert "error" in json.loads(said.stdout) and is_alive(triton)
 
 
 ZOO = {
@@ -334,8 +371,10 @@ ZOO = {
 }
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ZOO)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=pytest.mark.ci if "template" in n else pytest.mark.slow) for n in ZOO],
+)
 def test_model_zoo_bundles_agree_with_stock_monai(data, tmp_path, name):
     channels, shape, spacing_mm = ZOO[name]
     voxels, affine = scan_for(channels, left_flank(1, shape, spacing_mm))
@@ -350,7 +389,7 @@ def test_model_zoo_bundles_agree_with_stock_monai(data, tmp_path, name):
         Client(server.grpc_url, model=name) as client,
     ):
         result = client.segment(voxels, affine=affine)
-    score, labels = worst_dice(result.mask, stock_bundle(bundle, weights).mask(voxels, affine))
+    score, labels = worst_dice(result.mask, stock_mask(bundle, voxels, affine, weights))
     print(
         f"{name}: lowest Dice {score:.5f} over {labels} labels; {[e['name'] for e in result.report['labels'][:3]]}"
     )
@@ -373,6 +412,7 @@ def test_the_model_zoos_interactive_bundle_is_refused(data, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.timeout(3000)
 def test_105_classes_on_a_long_scan_fit_in_6_gb(data, tmp_path):
     name = "wholeBody_ct_segmentation"

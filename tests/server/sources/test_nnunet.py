@@ -337,3 +337,16 @@ def test_the_proof_refuses_a_wrong_step(installed, tmp_path, monkeypatch):
     with pytest.raises(MonaiTritonError, match="disagrees with nnU-Net"):
         add(str(small(tmp_path, mirror_axes=(0,))), tmp_path / "models", Options("m"), print)
     assert not (tmp_path / "models/m").exists()
+
+
+@pytest.mark.slow
+def test_plans_that_name_the_preset_res_enc_l_are_served_and_proved(tmp_path, monkeypatch):
+    require_oracles()
+    monkeypatch.syspath_prepend(programs.ORACLES)
+    plans = seeded.plans((64, 32, 32), (2, 2, 2))
+    preset = {"network_class_name": "ResEncL", "arch_kwargs": None, "_kw_requires_import": None}
+    plans["configurations"]["3d_fullres"]["architecture"] = preset
+    model = seeded.write_results(tmp_path, plans, seeded.dataset(2), trainer="PretrainedTrainer")
+    add(str(model), tmp_path / "models", Options("m"), (said := []).append)
+    assert Proof.parse((tmp_path / "models/m/1/proof.json").read_text(), "").proved == "mask"
+    assert not [line for line in said if "not one of nnU-Net's trainers" in line]

@@ -24,6 +24,8 @@ from tests.support import left_flank, run, save_nifti, serving
 from tests.support.cohort import command
 from tests.support.engine import CPU
 
+SLOW = pytest.mark.slow
+
 
 def segmented(source, files, folder, *flags, **options):
     """The mask that `add` and `segment` give, through Triton."""
@@ -261,15 +263,16 @@ numpy.save("cleaned", apply_postprocessing(mask, [{name}] * 2, pickle.load(open(
     return np.load(folder / "cleaned.npy")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "flags", "scan", "labels"),
     [
-        ("total", (), "fine ct", 80),
-        ("total_3mm", ("--fast",), "ct in another order", 90),
-        ("total_3mm", ("--fast",), "thick slices", 70),
-        ("total_mr", ("--task", "total_mr"), "mr", 30),
-        ("total_mr_3mm", ("--task", "total_mr", "--fast"), "mr", 10),
+        pytest.param("total", (), "fine ct", 80, marks=[SLOW, pytest.mark.long]),
+        pytest.param("total_3mm", ("--fast",), "ct in another order", 90, marks=SLOW),
+        pytest.param("total_3mm", ("--fast",), "thick slices", 70, marks=SLOW),
+        pytest.param("total_mr", ("--task", "total_mr"), "mr", 30, marks=SLOW),
+        pytest.param(
+            "total_mr_3mm", ("--task", "total_mr", "--fast"), "mr", 10, marks=pytest.mark.ci
+        ),
     ],
 )
 def test_totalsegmentators_tasks(real, tmp_path, task, flags, scan, labels):

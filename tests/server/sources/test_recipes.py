@@ -2,8 +2,10 @@
 
 import io
 import json
+import os
 import re
 import shlex
+import sys
 import tarfile
 import tempfile
 import zipfile
@@ -23,7 +25,7 @@ from benchmarks.serve import Serve
 from monai_triton import Client, ScanError, ServerError
 from monai_triton.finding.reading import read_scan
 from monai_triton_server.adding.add import Options, add, add_spleen
-from tests.support import dice, run, save_nifti, serving
+from tests.support import ROOT, dice, lacking, run, save_nifti, serving
 from tests.support.cohort import command
 
 
@@ -73,7 +75,7 @@ def picture(file, seed, shape):
     return file
 
 
-@pytest.mark.slow
+@pytest.mark.ci
 class TestClassifiers:
     @pytest.fixture(scope="class")
     @classmethod
@@ -198,21 +200,37 @@ def check_breast_density(server, network, folder):
     return np.abs(list(found.values()) - expected[0].sigmoid().numpy()).max()
 
 
+# What torchvision builds when the bundle asks for pretrained weights, without the download.
+INCEPTION = """
+import torch
+from monai.networks.nets import TorchVisionFCModel
+torch.manual_seed(0)
+network = TorchVisionFCModel(
+    "inception_v3", 4, pool=None, use_conv=False, transform_input=True, init_weights=False
+)
+with torch.no_grad():
+    torch.optim.swa_utils.update_bn([pictures := torch.rand(4, 3, 299, 299)], network)
+torch.save(network.eval().requires_grad_(False).state_dict(), "weights.pt")
+torch.jit.trace(network, pictures[:1]).save("traced.pt")
+"""
+
+
 @pytest.mark.slow
 def test_breast_density_with_its_own_inception(data, tmp_path):
-    pytest.importorskip("torchvision", reason="run it in an environment that has torchvision")
-    from monai.networks.nets import TorchVisionFCModel
-
-    torch.manual_seed(0)
-    # What torchvision builds when the bundle asks for pretrained weights, without the download.
-    network = TorchVisionFCModel(
-        "inception_v3", 4, pool=None, use_conv=False, transform_input=True, init_weights=False
-    )
-    with torch.no_grad():
-        torch.optim.swa_utils.update_bn([torch.rand(4, 3, 299, 299)], network)
-    torch.save(network.eval().requires_grad_(False).state_dict(), tmp_path / "weights.pt")
-    for source in ("breast_density", str(data / "zoo-configs/breast_density_classification")):
-        add(source, tmp_path / "models", Options(weights=tmp_path / "weights.pt"), print)
+    if not (folder := ROOT / "build/torchvision").is_dir():
+        lacking("torchvision is not installed: make oracles")
+    there = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(folder)}}
+    run(sys.executable, "-c", INCEPTION, **there)
+    for source in ("breast_density", data / "zoo-configs/breast_density_classification"):
+        run(
+            "monai-triton-server",
+            "add",
+            source,
+            "--weights=weights.pt",
+            "--repository=models",
+            **there,
+        )
+    network = torch.jit.load(tmp_path / "traced.pt")
     with Serve(tmp_path / "models", tmp_path / "log") as server, Client(server.grpc_url) as client:
         print("probabilities apart by", check_breast_density(server, network, tmp_path))
         recipe, zoo = (

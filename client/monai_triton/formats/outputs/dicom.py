@@ -91,7 +91,9 @@ def _encode(
 
     buffer = io.BytesIO()
     try:
-        dataset = build(Derivation(mask, scan.stack, scan.source, report, run))
+        dataset = build(derivation := Derivation(mask, scan.stack, scan.source, report, run))
+        others = dataset.get("ContributingEquipmentSequence", [])
+        dataset.ContributingEquipmentSequence = [*others, derivation.equipment()]
         scan.source.shorten_names(dataset)
         dataset.save_as(buffer, enforce_file_format=True)
     except MonaiTritonError:

@@ -23,6 +23,7 @@ from monai_triton.core.contract import REPORT
 
 _MESSAGE_BYTES = 4096
 _REMEMBERED_CANCELS = 1024
+_REBIND_S = 0.1
 
 
 def address() -> str:
@@ -49,18 +50,24 @@ class TritonPythonModel:
         self._runs: dict[socket.socket, _Run] = {}
         self._steps: Counter[str | socket.socket] = Counter()  # by model, and by run
         self._cancelled: deque[str] = deque(maxlen=_REMEMBERED_CANCELS)  # some are still queued
-        listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        try:
-            listener.bind(address())
-        except OSError as error:  # to fail here would stop the whole server
-            pb_utils.Logger.log_warn(f"serving without progress: {error}")
-            return
-        listener.listen()
-        threading.Thread(target=self._accept, args=(listener,), daemon=True).start()
+        self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        threading.Thread(target=self._accept, args=(self._bind(),), daemon=True).start()
 
-    def _accept(self, listener: socket.socket) -> None:
+    def _bind(self) -> bool:
+        try:
+            self._listener.bind(address())
+        except OSError:
+            return False
+        self._listener.listen()
+        return True
+
+    def _accept(self, bound: bool) -> None:
+        while not bound:  # at a reload, the board before this one has the address until it ends
+            time.sleep(_REBIND_S)
+            bound = self._bind()
         while True:
-            threading.Thread(target=self._hear, args=(listener.accept()[0],), daemon=True).start()
+            line, _ = self._listener.accept()
+            threading.Thread(target=self._hear, args=(line,), daemon=True).start()
 
     def _hear(self, line: socket.socket) -> None:
         """Until the run ends, or its process does."""

@@ -24,14 +24,12 @@ class Followed(Waiting):
     def __init__(self, model: str, request: pb_utils.InferenceRequest) -> None:
         super().__init__([request])
         self._names = {"model": model, "request": request.request_id()}
-        self._line = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
+        self._line = _new_line()
         self._first_call_at: float | None = None
         self._done = 0.0
         self._ends_at: float | None = None
 
     def __enter__(self) -> Followed:
-        with contextlib.suppress(OSError):
-            self._line.connect(board.address())
         self._tell()
         return self
 
@@ -63,4 +61,16 @@ class Followed(Waiting):
         left = self._ends_at and max(self._ends_at - time.monotonic(), 0.0)
         message = json.dumps({**self._names, "done": self._done, "seconds_left": left})
         with contextlib.suppress(OSError):
-            self._line.send(message.encode(), socket.MSG_NOSIGNAL)
+            try:
+                self._line.send(message.encode(), socket.MSG_NOSIGNAL)
+            except BlockingIOError:  # the board is behind, and will hear of a later step
+                pass
+            except OSError:  # this is the first step, or the board was loaded anew
+                self._line.close()
+                self._line = _new_line()
+                self._line.connect(board.address())
+                self._line.send(message.encode(), socket.MSG_NOSIGNAL)
+
+
+def _new_line() -> socket.socket:
+    return socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)

@@ -76,14 +76,13 @@ class Segmentation:
                 f"probabilities come as the output {contract.PROBABILITIES}", "parameter"
             )
         result = self._segmenter(asked, network.folds(), observer)
-        device = "cpu" if self._pair.by_host else self._served.device
         made = {
             contract.MASK: result.mask,
             contract.CONTOUR: result.contour,
             contract.PROBABILITIES: result.probabilities,
         }
-        volumes = [
-            to_triton(name, volume[None].to(device, self._types[name]))
+        volumes = [  # from the host: see `GPU_ANSWER`
+            to_triton(name, volume[None].to(self._types[name]).cpu())
             for name, volume in made.items()
             if name in wanted and volume is not None
         ]

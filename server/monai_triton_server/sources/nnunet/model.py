@@ -16,7 +16,13 @@ from monai_triton_server.plan.stored import SpecError
 from monai_triton_server.sources.checkpoints import find_weights, read_checkpoint
 from monai_triton_server.sources.nnunet import network
 from monai_triton_server.sources.nnunet.folders import DATASET, FINAL, PLANS, Results
-from monai_triton_server.sources.nnunet.plans import Configuration, Dataset, Plans, parsed
+from monai_triton_server.sources.nnunet.plans import (
+    RES_ENC_L,
+    Configuration,
+    Dataset,
+    Plans,
+    parsed,
+)
 
 
 @dataclass(frozen=True)
@@ -94,8 +100,14 @@ class Model:
     def write_plain(self, folder: Path, folds: int) -> None:
         """As nnU-Net reads it. That runs any code in a checkpoint, so it gets only the values."""
         folder.mkdir(parents=True)
-        for name in (PLANS, DATASET):
-            (folder / name).write_text(json.dumps(self.results.read(name)))
+        plans = self.results.read(PLANS)
+        for entry in plans[
+            "configurations"
+        ].values():  # no release of nnU-Net predicts by this name
+            if entry.get("architecture", {}).get("network_class_name") == RES_ENC_L:
+                entry["architecture"] = self.configuration.architecture.model_dump(by_alias=True)
+        (folder / PLANS).write_text(json.dumps(plans))
+        (folder / DATASET).write_text(json.dumps(self.results.read(DATASET)))
         for number, own in enumerate(self.networks[:folds]):
             checkpoint = {
                 "network_weights": own.state_dict(),

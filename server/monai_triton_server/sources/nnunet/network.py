@@ -26,6 +26,7 @@ _STOCK_TRAINER = re.compile(
     r"nnUNet_?Trainer(?:_?(?:\d+ep(?:ochs?)?|NoMirroring|onlyMirror01|NoDA|DA5|DA|[sS]eg|[oO]rd0|"
     r"noDummy2DDA|warmup|CosAnneal|(?:Vanilla)?Ada[mn]|\den\d|(?:Dice|CE|Top[kK]10)+Loss|LS01|"
     r"noSmooth|NoDeepSupervision|probabilisticOversampling(?:_0\d\d)?|BS8))*"
+    r"|PretrainedTrainer(?:_+(?:\d+ep|smallerlr|nomirroring|adam))*"
 )
 
 

@@ -15,6 +15,15 @@ from pydantic import (
 from monai_triton_server.plan.stored import Millimetres, SpecError, first_fault
 
 _ModelT = TypeVar("_ModelT", bound=BaseModel)
+RES_ENC_L = "ResEncL"
+_RES_ENC_L_SIZES = {
+    "n_stages": 6,
+    "features_per_stage": [32, 64, 128, 256, 320, 320],
+    "kernel_sizes": [[3, 3, 3]] * 6,
+    "strides": [[1, 1, 1]] + [[2, 2, 2]] * 5,
+    "n_blocks_per_stage": [1, 3, 4, 6, 6, 6],
+    "n_conv_per_stage_decoder": [1] * 5,
+}
 
 
 class Architecture(BaseModel):
@@ -23,6 +32,31 @@ class Architecture(BaseModel):
     network_class_name: str
     arch_kwargs: dict[str, Any]
     imports: list[str] = Field(alias="_kw_requires_import")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_preset(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Plans for fine-tuning a pretrained network may give only its name."""
+        if given["network_class_name"] == RES_ENC_L:
+            return _with_usual_layers("ResidualEncoderUNet", 3, _RES_ENC_L_SIZES)
+        empty: dict[str, Any] = {"arch_kwargs": {}, "_kw_requires_import": []}
+        return given | {key: value for key, value in empty.items() if given.get(key) is None}
+
+
+def _with_usual_layers(name: str, dims: int, sizes: dict[str, Any]) -> dict[str, Any]:
+    layers = {
+        "conv_op": f"torch.nn.Conv{dims}d",
+        "conv_bias": True,
+        "norm_op": f"torch.nn.InstanceNorm{dims}d",
+        "norm_op_kwargs": {"eps": 1e-5, "affine": True},
+        "nonlin": "torch.nn.LeakyReLU",
+        "nonlin_kwargs": {"inplace": True},
+    }
+    return {
+        "network_class_name": f"dynamic_network_architectures.architectures.unet.{name}",
+        "arch_kwargs": sizes | layers,
+        "_kw_requires_import": ["conv_op", "norm_op", "nonlin"],
+    }
 
 
 class Configuration(BaseModel):
@@ -49,7 +83,7 @@ class Configuration(BaseModel):
             return old
         name, dims = old["UNet_class_name"], len(old["patch_size"])
         blocks, base = old["n_conv_per_stage_encoder"], old["UNet_base_num_features"]
-        arguments = {
+        sizes = {
             "n_stages": len(blocks),
             "features_per_stage": [
                 min(base << stage, old["unet_max_num_features"]) for stage in range(len(blocks))
@@ -58,19 +92,8 @@ class Configuration(BaseModel):
             "strides": old["pool_op_kernel_sizes"],
             "n_conv_per_stage" if name == "PlainConvUNet" else "n_blocks_per_stage": blocks,
             "n_conv_per_stage_decoder": old["n_conv_per_stage_decoder"],
-            "conv_op": f"torch.nn.Conv{dims}d",
-            "conv_bias": True,
-            "norm_op": f"torch.nn.InstanceNorm{dims}d",
-            "norm_op_kwargs": {"eps": 1e-5, "affine": True},
-            "nonlin": "torch.nn.LeakyReLU",
-            "nonlin_kwargs": {"inplace": True},
         }
-        architecture = {
-            "network_class_name": f"dynamic_network_architectures.architectures.unet.{name}",
-            "arch_kwargs": arguments,
-            "_kw_requires_import": ["conv_op", "norm_op", "nonlin"],
-        }
-        return old | {"architecture": architecture}
+        return old | {"architecture": _with_usual_layers(name, dims, sizes)}
 
     @model_validator(mode="after")
     def _has_a_spacing_for_each_side(self) -> "Configuration":

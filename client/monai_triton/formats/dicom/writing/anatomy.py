@@ -9,7 +9,7 @@ from pydicom import Dataset
 from pydicom.sr.codedict import codes
 from pydicom.sr.coding import Code
 
-from monai_triton.formats.dicom.writing.derivation import item
+from monai_triton.formats.dicom.writing.derivation import code_item
 
 _Words = tuple[str, ...]
 
@@ -77,16 +77,6 @@ class Anatomy:
 
 
 UNKNOWN = Anatomy(codes.SCT.Tissue, codes.SCT.Tissue)  # where a code is required
-
-
-def code_item(code: Code, **modifiers: Code | None) -> Dataset:
-    """An item of a code sequence."""
-    return item(
-        CodeValue=code.value,
-        CodingSchemeDesignator=code.scheme_designator,
-        CodeMeaning=code.meaning,
-        **{keyword: [code_item(own)] for keyword, own in modifiers.items() if own is not None},
-    )
 
 
 def anatomy_of(name: str) -> Anatomy | None:

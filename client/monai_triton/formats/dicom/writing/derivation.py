@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from pydicom import Dataset, uid
+from pydicom.sr.codedict import codes
+from pydicom.sr.coding import Code
 
-from monai_triton.core.report import SegmentationReport, has_warning
+from monai_triton.core.report import SegmentationReport, has_warning, versions_of
 from monai_triton.formats.colours import label_colour
 from monai_triton.formats.dicom.slices import Slice
 from monai_triton.formats.dicom.source import Source, long_string, usable_uid
@@ -39,6 +41,16 @@ def item(**attributes: Any) -> Dataset:
     for keyword, value in attributes.items():
         setattr(dataset, keyword, value)
     return dataset
+
+
+def code_item(code: Code, **modifiers: Code | None) -> Dataset:
+    """An item of a code sequence."""
+    return item(
+        CodeValue=code.value,
+        CodingSchemeDesignator=code.scheme_designator,
+        CodeMeaning=code.meaning,
+        **{keyword: [code_item(own)] for keyword, own in modifiers.items() if own is not None},
+    )
 
 
 @dataclass(frozen=True)
@@ -115,13 +127,27 @@ class Derivation:
 
     def remarks(self, without: str = "") -> str:
         """The warnings by their codes, since a message may name a file, and so a patient."""
-        codes = dict.fromkeys(w["code"] for w in self.report["warnings"] if w["code"] != without)
-        return f"Warnings: {', '.join(codes)}" if codes else ""
+        given = dict.fromkeys(w["code"] for w in self.report["warnings"] if w["code"] != without)
+        return f"Warnings: {', '.join(given)}" if given else ""
 
     @property
     def algorithm_type(self) -> str:
         """DICOM's term for how the mask was made."""
         return "SEMIAUTOMATIC" if self.edited else "AUTOMATIC"
+
+    def equipment(self) -> Dataset:
+        """An item of ContributingEquipmentSequence: the model, its weights and the programs."""
+        report = self.report
+        return item(
+            PurposeOfReferenceCodeSequence=[code_item(codes.DCM.ProcessingEquipment)],
+            Manufacturer=PRODUCT,
+            ManufacturerModelName=long_string(report["model"]),
+            SoftwareVersions=[long_string(" ".join(each)) for each in versions_of(report).items()],
+            ContributionDescription=(
+                f"model version {report['model_version']}, weights SHA-256 "
+                f"{report['weights']['sha256'] or 'unknown'}, {report['mode']} mode"
+            ),
+        )
 
     def uid(self, purpose: str) -> uid.UID:
         """The same result gets the same UIDs, so storing it twice makes no second series."""

@@ -13,11 +13,12 @@ with needs_extra("dicom", "Writing RTSTRUCT"):
     import contourpy
     from pydicom import Dataset, FileMetaDataset, uid
 
-    from monai_triton.formats.dicom.writing.anatomy import anatomy_of, code_item
+    from monai_triton.formats.dicom.writing.anatomy import anatomy_of
     from monai_triton.formats.dicom.writing.derivation import (
         PRODUCT,
         Derivation,
         Segment,
+        code_item,
         item,
     )
 

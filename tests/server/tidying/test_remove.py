@@ -20,8 +20,9 @@ from monai_triton_server.repository.survey import survey
 from monai_triton_server.tidying import removal
 from tests.server.adding.test_adding import at_change, kill
 from tests.server.repository.test_card import edit, stored
-from tests.support import run, serving, snapshot, stock_bundle
+from tests.support import run, serving, snapshot
 from tests.support.bundles import add_quick, as_format_1, checkout_models, cut
+from tests.support.stock import stock_mask
 
 ARCHIVE = layout.ARCHIVE
 
@@ -230,14 +231,14 @@ def test_a_kill_at_any_step_leaves_a_repository_that_serves(untidy, quick, tmp_p
     assert number > 10 and snapshot(models) == snapshot(whole)
 
 
-@pytest.mark.slow
+@pytest.mark.ci
 def test_a_running_server_follows_and_fails_no_request(quick, flank, tmp_path):
     models, done, seen = tmp_path / "models", threading.Event(), {1: [], None: []}
     for other in (False, True):
         add_quick(quick, models, other=other)
     voxels = flank.voxels[:48, :32, :32]  # two windows
     masks = {
-        version: stock_bundle(quick, quick / file).mask(voxels[None], flank.affine)[0]
+        version: stock_mask(quick, voxels[None], flank.affine, quick / file)[0]
         for version, file in ((1, "models/model.pt"), (2, "other.pt"))
     }
 

@@ -1,9 +1,15 @@
-"""What the order of a chain's steps allows: any axis order, NaN in the scan, and other roundings."""
+"""What is known of MONAI's steps by their names. A model asks this before it imports MONAI."""
+
+from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from monai_triton_server.plan.ops.monai_step import MonaiStep
+from monai_triton_server.plan.stored import PipelineSpec
+
+if TYPE_CHECKING:
+    from monai_triton_server.plan.ops.monai_step import MonaiStep
 
 _FILL = "SignalFillEmptyd"
 _KEEP_NAN_IN_PLACE = (_FILL, "Orientationd", "PickChannelsd", "ScaleIntensityRanged")
@@ -58,6 +64,15 @@ _CONTINUOUS = (
     "StdShiftIntensityd",
     "Transposed",
 )
+# These steps run on torch alone.
+_ON_TORCH = """
+    Activationsd AsDiscreted BorderPadd CastToTyped CenterSpatialCropd CropForegroundd DivisiblePadd
+    Invertd LookupRegionsd MapLabelValued MeanEnsembled NormalizeIntensityd Orientationd
+    PickChannelsd ResizeWithPadOrCropd Resized ScaleIntensityRanged ScaleIntensityd SpatialPadd
+    ThresholdIntensityd VoteEnsembled
+    CropNonzero KeepLargestUnion NormaliseChannels PaintRegions PermuteAxes ResizeByCentres
+    ResizeByFaces
+""".split()  # noqa: SIM905
 
 
 def reorients(steps: Sequence[MonaiStep]) -> bool:
@@ -76,6 +91,27 @@ def magnifies_rounding(step: MonaiStep) -> bool:
     if step.name == "CastToTyped":
         return "float" not in str(step.transform.dtype)
     return step.name not in _CONTINUOUS or bool(step.arguments.get("nonzero"))
+
+
+def run_on_torch_alone(spec: PipelineSpec) -> bool:
+    """Whether none of its steps needs SciPy or scikit-image."""
+    one_channel = False
+    own = (step for part in spec.parts for step in part.preprocessing)
+    for arguments in map(dict, (*spec.preprocessing, *own, *spec.postprocessing)):
+        name = arguments.pop("_target_")
+        if arguments.get("to_onehot") or name == "PickChannelsd":
+            one_channel = False
+        elif arguments.get("argmax") is True and arguments["keys"] == "pred":
+            one_channel = True
+        if name == "Spacingd":  # a number stands for one of SciPy's splines
+            fits = arguments.get("mode", "bilinear") in ("bilinear", "nearest")
+        elif name == "KeepLargestConnectedComponentd":  # the engine's own does only the plain one
+            fits = one_channel and arguments.keys() <= {"keys", "applied_labels"}
+        else:
+            fits = name in _ON_TORCH
+        if not fits:
+            return False
+    return True
 
 
 def _is_blind(step: MonaiStep) -> bool:
