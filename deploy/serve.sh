@@ -22,8 +22,10 @@ fi
 [[ $repository == /* ]] || repository=$PWD/$repository
 flags=(--model-repository="$repository")
 if gpus=$(nvidia-smi --query-gpu=index --format=csv,noheader 2>/dev/null); then
-  pools=$(monai-triton-server cuda-pool --repository "$repository" --gpus "$(wc -l <<<"$gpus")" \
-    ${CUDA_POOL_BYTES:+--size "$CUDA_POOL_BYTES"})
+  asked=(--repository "$repository" --gpus "$(wc -l <<<"$gpus")" ${CUDA_POOL_BYTES:+--size "$CUDA_POOL_BYTES"})
+  # With these, models may come that the repository does not show now.
+  [[ $* != *--model-@(control-mode|repository|store)* ]] || asked+=(--every-gpu)
+  pools=$(monai-triton-server cuda-pool "${asked[@]}")
   mapfile -t -O 1 flags <<<"$pools"
 fi
 ((${release/./} < 2506)) || flags+=(--http-max-input-size=4294967296)
@@ -31,16 +33,13 @@ fi
 
 # Without its pools, Triton says that it is ready, and crashes at the first scan.
 stop_without_pools() {
-  while IFS= read -r line; do
-    printf '%s\n' "$line"
-    if [[ $line == *"Failed to finalize CUDA memory manager"* ]]; then
-      echo "error: a GPU that the models use has no room for Triton's memory pool. See nvidia-smi."
-      # Again and again: as a container's first process, it ignores the signal until it has started.
-      (exec &>/dev/null && while kill $$; do sleep 1; done) &
-    fi
-  done
+  grep -qF "Failed to finalize CUDA memory manager" || return 0
+  echo "error: a GPU that the models use has no room for Triton's memory pool. See nvidia-smi." >&2
+  # Again and again: as a container's first process, it ignores the signal until it has started.
+  exec &>/dev/null
+  while kill $$; do sleep 1; done
 }
 
 program=$(command -v tritonserver) || fail "there is no tritonserver on PATH"
 program=$(monai-triton-server triton-program "$program")
-exec "$program" "${flags[@]}" "$@" 2> >(stop_without_pools >&2)
+exec "$program" "${flags[@]}" "$@" 2> >(trap '' INT TERM && exec tee -p >(stop_without_pools) >&2)

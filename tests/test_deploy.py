@@ -75,17 +75,20 @@ def test_the_command_takes_each_services_arguments_and_its_files_are_in_a_volume
     assert name in re.search(r"/src\[(.*)\]", (DEPLOY / "Dockerfile").read_text())[1]
 
 
-def started(tmp_path, environment, gpus=""):
+def started(tmp_path, environment, *flags, gpus=""):
     """The flags that serve.sh gives. tests/cuda_stand_in has it start the real server."""
     (programs := tmp_path / "bin").mkdir(exist_ok=True)
     scripts = {"tritonserver": 'echo "$@"'} | ({"nvidia-smi": f"echo '{gpus}'"} if gpus else {})
     for name, script in scripts.items():
         (programs / name).write_text(f"#!/bin/sh\n{script}\n")
         (programs / name).chmod(0o755)
-    if not (programs / "wc").exists():
-        (programs / "wc").symlink_to(tool("wc"))
+    for name in ("grep", "tee", "wc"):
+        if not (programs / name).exists():
+            (programs / name).symlink_to(tool(name))
     environment = environment | {"PATH": f"{programs}:{BIN}", "TMPDIR": str(tmp_path)}
-    return run(tool("bash"), DEPLOY / "serve.sh", env=environment, cwd=tmp_path).stdout.split()
+    said = run(tool("bash"), DEPLOY / "serve.sh", *flags, env=environment, cwd=tmp_path)
+    assert not said.stderr
+    return said.stdout.split()
 
 
 def pod_environment(*arguments):
@@ -112,15 +115,15 @@ def test_the_script_makes_the_repository_absolute_and_sizes_each_gpus_pool(repos
     environment = {"TRITON_RELEASE": "24.10", "MODEL_REPOSITORY": "models"}
     pool = 64 * 2**20 + 16 * 96**3 * 3 * 4
 
-    def pools():
-        path, *flags = started(tmp_path, environment, gpus="0\n1")
+    def pools(*more):
+        path, *flags = started(tmp_path, environment, *more, gpus="0\n1")
         assert path == f"--model-repository={repository}"
         return [int(flag.partition(":")[2]) for flag in flags[:3]]
 
     assert pools() == [pool, pool, 0]
     for config in repository.glob("*/config.pbtxt"):
         config.write_text(config.read_text().replace("count: 1", "count: 1 gpus: [1]"))
-    assert pools() == [0, pool, 0]
+    assert pools() == [0, pool, 0] and pools("--model-control-mode=poll") == [pool, pool, 0]
     chosen = pod_environment("--set", "cudaPoolBytes=4000000000")
     assert "--cuda-memory-pool-byte-size=1:4000000000" in started(
         tmp_path, environment | chosen, gpus="0\n1"

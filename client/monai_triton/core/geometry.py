@@ -24,6 +24,11 @@ def permuted(affine: Affine, axes: Sequence[int]) -> Affine:
     return affine[:, [*axes, 3]]
 
 
+def is_oblique(affine: Affine) -> bool:
+    """Whether any axis strays at all from the patient's."""
+    return bool(np.count_nonzero(affine[:3, :3]) > 3)
+
+
 def corners_mm(affine: Affine, shape: Sequence[int]) -> NDArray[np.float64]:
     """The centres of the eight corner voxels."""
     corners = np.array(list(itertools.product(*((0, n - 1) for n in shape), (1,))))

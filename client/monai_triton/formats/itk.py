@@ -17,11 +17,12 @@ import nibabel
 import numpy as np
 from nibabel.affines import voxel_sizes
 from numpy.typing import NDArray
+from typing_extensions import override
 
 from monai_triton.core.contract import Limits, check_affine
 from monai_triton.core.errors import ScanError
 from monai_triton.core.extras import needs_extra
-from monai_triton.core.geometry import RAS_TO_LPS, Affine, from_lps
+from monai_triton.core.geometry import RAS_TO_LPS, Affine, from_lps, is_oblique
 from monai_triton.core.report import warning
 from monai_triton.core.scan import Scan
 from monai_triton.formats import detached
@@ -49,6 +50,17 @@ class Dialect:
     oriented: str  # a pattern for a header that states its orientation
     spaced: str  # and for one that states its voxel size, with AXES for their number
     check: Callable[[Path, str, int], None] = lambda *_: None  # given the header, and voxels' bytes
+
+
+class ItkScan(Scan):
+    """One that ITK has read."""
+
+    @property
+    @override
+    def affine_for_model(self) -> Affine:
+        """As in the NIfTI that SimpleITK makes of the file, so that the two give one mask."""
+        assert self.affine is not None
+        return as_stored_in_nifti(self.affine)
 
 
 def library() -> ModuleType:
@@ -83,7 +95,7 @@ def read(file: File, limits: Limits, dialect: Dialect) -> Scan:
         )
         warnings.append(warning("spacing_conflict", message))
     files = (file.path, *(file.path.parent / name for name in names))
-    return Scan(voxels, affine, str(file), files, tuple(warnings), fields=fields, flat=axes == 2)
+    return ItkScan(voxels, affine, str(file), files, tuple(warnings), fields=fields, flat=axes == 2)
 
 
 def _read(
@@ -118,11 +130,14 @@ def _read(
 
 def as_stored_in_nifti(affine: Affine) -> Affine:
     """With the roundings of ITK's NIfTI writer, which squares up oblique axes in float32."""
-    if np.count_nonzero(affine[:3, :3]) == 3:
+    lps, spacing_mm = RAS_TO_LPS @ affine, voxel_sizes(affine)
+    directions = lps[:3, :3] / spacing_mm
+    sheared = not np.allclose(directions.T @ directions, np.eye(3), atol=1e-5)
+    if sheared or not is_oblique(affine):
         return affine.astype(np.float32).astype(np.float64)
-    sitk, lps, spacing_mm = library(), RAS_TO_LPS @ affine, voxel_sizes(affine)
+    sitk = library()
     image = sitk.Image(2, 2, 2, sitk.sitkUInt8)
-    image.SetDirection((lps[:3, :3] / spacing_mm).ravel())
+    image.SetDirection(directions.ravel())
     image.SetSpacing(spacing_mm)
     image.SetOrigin(lps[:3, 3])
     with tempfile.TemporaryDirectory() as folder:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from monai_triton.core import contract
 from monai_triton.core.card import VersionCard
 from monai_triton.core.errors import ServerError
-from monai_triton.core.geometry import Affine, permuted
+from monai_triton.core.geometry import Affine, is_oblique, permuted
 from monai_triton.core.report import ClassificationReport, ProbeReport, Report, SegmentationReport
 from monai_triton.core.scan import Scan
 from monai_triton.rpc.connection import Deadline, Input, Request, Shared, SharedMemoryError
@@ -144,9 +144,10 @@ class Exchange:
 
     def _memory_order(self, scan: Scan) -> tuple[int, ...]:
         """Files store the first axis fastest. Sent as stored, with an affine to match, a scan
-        needs no transposing on either side."""
+        needs no transposing on either side. But on an oblique grid the order changes MONAI's
+        roundings, which can change the mask."""
         fixed = 1 in scan.shape or not self.call.model.card.any_axis_order
-        if scan.on_gpu or scan.affine is None or fixed:
+        if scan.on_gpu or scan.affine is None or fixed or is_oblique(scan.affine):
             return (0, 1, 2)
         return tuple(sorted(range(3), key=lambda axis: -abs(scan.voxels.strides[axis - 3])))
 

@@ -219,7 +219,7 @@ class _Addition:
             (part,), networks = plan.parts, networks[: less.folds]
             part = replace(part, networks=part.networks[: less.folds], mirror_axes=less.mirror_axes)
             plan = replace(plan, parts=(part,))
-        return Comparison(plan, networks, theirs, scan, self.say).prove()
+        return Comparison(plan, networks, theirs, scan.rounded_as(theirs.affine), self.say).prove()
 
     def _stored(self, trained: Trained, weights: Weights) -> PipelineVersion | None:
         """The newest version, if it is what this `add` would write."""

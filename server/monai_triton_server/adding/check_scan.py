@@ -11,7 +11,7 @@ import torch
 from nibabel.orientations import axcodes2ornt, io_orientation, ornt_transform
 
 from monai_triton.core.contract import Limits
-from monai_triton.core.geometry import permuted
+from monai_triton.core.geometry import Affine, permuted
 from monai_triton.core.scan import Scan
 from monai_triton.finding.reading import read_scan
 from monai_triton_server.demo.phantom import AIR_HU, centred_affine, make_phantom
@@ -28,6 +28,7 @@ _COARSER = np.array((0.917, 1.063, 1.271))
 _STORED_ORDER = "PSL"  # no axis is where RAS has it, and two point the other way
 _SPLEEN_MM = (-85, -30, 20)
 _SLICES = 7
+_ROUNDING_MM = 1e-3
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,19 @@ class CheckScan:
     theirs: Sequence[Path]
     synthetic: bool
 
+    def rounded_as(self, theirs: Affine | None) -> "CheckScan":
+        """With the last digits that their reader gave its affine, in whichever axis order.
+
+        Those digits settle ties, and would otherwise make the two sides differ on one scan.
+        """
+        own = self.scan.affine
+        if own is None or theirs is None or theirs.shape != own.shape:
+            return self
+        affine = theirs @ np.rint(np.linalg.solve(theirs, own))
+        if not np.allclose(affine, own, rtol=0, atol=_ROUNDING_MM):
+            return self  # they place it elsewhere, which the comparison is to show
+        return replace(self, scan=replace(self.scan, affine=affine))
+
 
 def given_scan(plan: Plan, paths: Sequence[Path], order: str | None, folder: Path) -> CheckScan:
     """The user's scan. The makers' code gets NIfTI, in the `order` that the user has stated."""
@@ -47,8 +61,7 @@ def given_scan(plan: Plan, paths: Sequence[Path], order: str | None, folder: Pat
     )
     if as_they_are and not order and 1 not in scan.shape:
         return CheckScan(scan, [path.absolute() for path in paths], synthetic=False)
-    # Both sides get the affine as NIfTI holds it, or they would settle ties differently.
-    scan = replace(scan, affine=np.asarray(scan.affine_for_model, np.float32).astype(np.float64))
+    scan = replace(scan, affine=scan.affine_for_model)
     return CheckScan(scan, _write(plan, scan, order, folder / "theirs"), synthetic=False)
 
 

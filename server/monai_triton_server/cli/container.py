@@ -13,11 +13,13 @@ def cuda_pool(
     repository: Repository,
     gpus: Annotated[int, typer.Option(help="How many GPUs the server sees.")],
     size: Annotated[int | None, typer.Option(min=1, help="Default: from the models.")] = None,
+    every_gpu: Annotated[bool, typer.Option("--every-gpu", help="Also the unused.")] = False,
 ) -> None:
     """Print the flags that size each GPU's memory pool, one to a line."""
     from monai_triton_server.repository.cuda_pool import pool_bytes, pool_flags, used_gpus
 
-    print(*pool_flags(used_gpus(repository, gpus), size or pool_bytes(repository)), sep="\n")
+    used = range(gpus) if every_gpu else used_gpus(repository, gpus)
+    print(*pool_flags(used, size or pool_bytes(repository)), sep="\n")
 
 
 def triton_program(program: Path) -> None:

@@ -14,6 +14,7 @@ from monai.data import MetaTensor
 from monai.transforms import SpatialResample
 from numpy.typing import NDArray
 
+from monai_triton.core.geometry import is_oblique
 from monai_triton_server.plan.grid import Grid
 
 # Headers store affines in float32, so no real pair of grids is exactly aligned.
@@ -122,7 +123,7 @@ class Move:
     @property
     def has_oblique_ties(self) -> bool:
         """Whether the nearest way back differs from one line of voxels to the next, as no taps can."""
-        if not self.interpolates or np.count_nonzero(self.source.affine[:3, :3]) == 3:
+        if not (self.interpolates and is_oblique(self.source.affine)):
             return False
         positions = (_positions(self.target, self.source) or {}).values()
         return any((np.abs(along % 1 - 0.5) < _TIE_VOXELS).any() for along in positions)

@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
+from monai_triton.core.geometry import Affine
 from monai_triton_server.messages import Say
 from monai_triton_server.plan.ops.monai_step import IMAGE_KEY
 from monai_triton_server.plan.stored import PipelineSpec, SpecError, Step
@@ -73,6 +74,7 @@ class Theirs:
     scores: Scores | None
     caveats: tuple[str, ...] = ()  # all that was changed to run it, beyond paths and the device
     lightened: Lightened | None = None
+    affine: Affine | None = None  # of the scan, to the last digit as their reader has it
 
 
 # Takes a NIfTI file for each channel, and an empty folder to work in.

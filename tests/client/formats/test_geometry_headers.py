@@ -96,6 +96,10 @@ def test_a_model_is_told_of_a_series_what_its_nifti_from_simpleitk_says(tmp_path
     stored = nibabel.load(as_nifti(tmp_path / "series", tmp_path / "a.nii")).affine
     scan = read_scan(tmp_path / "series")
     assert np.array_equal(scan.affine_for_model, stored) and np.allclose(stored, affine, atol=1e-4)
+    files = sitk.ImageSeriesReader.GetGDCMSeriesFileNames(tmp_path / "series")
+    for name in ("a.nrrd", "a.mha"):
+        sitk.WriteImage(sitk.ReadImage(files), tmp_path / name)
+        assert np.array_equal(read_scan(tmp_path / name).affine_for_model, stored)
 
 
 NRRD = "NRRD0004\ntype: uchar\ndimension: 3\nsizes: 4 5 6\nencoding: raw\n{}\n"

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 import torch
+from scipy.spatial.transform import Rotation
 
 from benchmarks.memory import PeakMemory
 from benchmarks.serve import Serve
@@ -77,6 +78,14 @@ CHAINS = {
             image("CropForegroundd", source_key="image", margin=2),
         ],
         "post": [ARGMAX, invert(True)],
+    },
+    "spaced_first": {
+        "pre": [
+            image("Spacingd", pixdim=[2.5] * 3),
+            RAS,
+            image("NormalizeIntensityd", nonzero=True),
+        ],
+        "post": [SOFTMAX, invert(False), ARGMAX],
     },
     "cropped": {
         "pre": [RAS, SPACING, WINDOW, image("CropForegroundd", source_key="image")],
@@ -171,22 +180,34 @@ def test_each_kind_of_chain_agrees_with_stock_monai(flank, tmp_path, name, check
     assert ("voxel_order" in warned(result)) == (name == "table")
 
 
-@pytest.mark.ci
-def test_a_skull_stripped_scan_gets_monais_mask_where_only_what_is_not_zero_is_normalised(
-    flank, tmp_path
-):
-    """New voxels lie on old ones, where MONAI's rounding leaves the background not quite zero."""
+def skull_stripped(flank):
+    """An oblique one, in float32's digits, as a file has them."""
     voxels, affine = scan_for(1, flank)
     x, y, z = np.ix_(*(np.linspace(-1.2, 1.2, size) ** 2 for size in voxels.shape[1:]))
-    voxels = np.where(x + y + z < 1, voxels.clip(-200) + 500, 0)
-    affine[:3, 3] += 0.123
-    affine = affine.astype(np.float32).astype(float)
-    bundle = prepare(tmp_path / "b", voxels, affine, **CHAINS["zero_background"])
-    add(str(bundle), tmp_path / "models", Options(), print)
-    assert Proof.parse((tmp_path / "models/b/1/proof.json").read_text(), "").score_error < 1e-4
-    spec = PipelineSpec.parse((tmp_path / "models/b/1/pipeline.json").read_text(), "")
-    result = segment(spec, voxels, affine, torch.jit.load(tmp_path / "models/b_network/1/model.pt"))
-    assert worst_dice(result.mask.numpy(), stock_mask(bundle, voxels, affine))[0] >= 0.9999
+    affine[:3] = Rotation.from_rotvec([0.1, 0.05, 0.02]).as_matrix() @ affine[:3]
+    return np.where(x + y + z < 1, voxels.clip(-200) + 500, 0), affine.astype("f").astype(float)
+
+
+@pytest.mark.parametrize(
+    ("reader", "order"),
+    [
+        pytest.param("ITKReader", None, marks=pytest.mark.slow),
+        pytest.param("NibabelReader", "RAS", marks=pytest.mark.slow),
+        pytest.param("ITKReader", "LPS", marks=pytest.mark.ci),
+    ],
+)
+def test_the_proof_holds_on_a_zero_background_however_their_reader_rounds(
+    flank, tmp_path, reader, order
+):
+    (voxels, affine), chain = skull_stripped(flank), CHAINS["zero_background"]
+    pre = chain["pre"][bool(order) :]
+    bundle = prepare(tmp_path / "b", voxels, affine, **chain | {"pre": pre})
+    config = bundle / "configs/inference.json"
+    config.write_text(config.read_text().replace('Imaged",', f'Imaged", "reader": "{reader}",'))
+    scan = save_nifti(Phantom(voxels[0], None, affine), tmp_path / "scan.nii")
+    add(str(bundle), tmp_path / "models", Options(check_scan=(scan,), axis_order=order), print)
+    proof = Proof.parse((tmp_path / "models/b/1/proof.json").read_text(), "")
+    assert proof.score_error < 1e-4 and proof.dice >= 0.9999
 
 
 @pytest.mark.slow
@@ -252,6 +273,9 @@ class TestServed:
         for name in ("regions", "many_labels"):
             prepare(folder / name, *scan_for(CHAINS[name].get("inputs", 1), flank), **CHAINS[name])
             add(str(folder / name), folder / "models", Options(check=False), print)
+        for name in ("zero_background", "spaced_first"):
+            prepare(folder / name, *skull_stripped(flank), **CHAINS[name])
+            add(str(folder / name), folder / "models", Options(check=False), print)
         tuned = Serving(dynamic_batching=True, tensorrt=True)
         options = Options(
             "spleen_seg",
@@ -269,6 +293,18 @@ class TestServed:
     def other(cls, folder):
         with serving(folder / "models") as server:
             yield server
+
+    @pytest.mark.parametrize("name", ["zero_background", "spaced_first"])
+    def test_a_skull_stripped_scan_gets_monais_mask_where_zeros_are_not_normalised(
+        self, other, folder, flank, tmp_path, name
+    ):
+        """New voxels lie on old ones, where MONAI's rounding leaves the background not quite zero."""
+        voxels, affine = skull_stripped(flank)
+        with Client(other.grpc_url, model=name) as client:
+            result = client.segment(
+                save_nifti(Phantom(voxels[0], None, affine), tmp_path / "a.nii")
+            )
+        assert worst_dice(result.mask, stock_mask(folder / name, voxels, affine))[0] >= 0.9999
 
     def test_over_255_labels_come_as_uint16(self, other, folder, flank):
         voxels, affine = scan_for(1, flank)

@@ -16,7 +16,7 @@ import numpy as np
 from isal import isal_zlib
 from numpy.typing import NDArray
 
-from monai_triton.core.report import CardLabel, LabelEntry, SegmentationReport
+from monai_triton.core.report import CardLabel, LabelEntry, SegmentationReport, origin_of
 from monai_triton.core.scan import Scan
 from monai_triton.formats import nifti
 from monai_triton.formats.files import folded, plain_name
@@ -66,7 +66,8 @@ def encode_labels(
     """Each label's file name and content, other than the names in `skip`. Empty labels too."""
     channels = mask if mask.ndim == 4 else mask[None]
     blank = np.broadcast_to(np.uint8(0), channels.shape[1:])
-    header = nifti.encode_header(blank, scan, description=ours.unsigned("mask"))
+    origin, signature = origin_of(report), ours.unsigned("mask")
+    header = nifti.encode_header(blank, scan, comment=origin, description=signature)
     named = zip(file_names(report), map(_place, report["labels"]), strict=True)
     wanted = [(name, place) for name, place in named if name not in skip]
     for channel in sorted({place[0] for _, place in wanted}):

@@ -109,9 +109,11 @@ class BundleReference:
         with np.load(folder / "scores.npz") as kept:
             scores = Scores(kept["values"], tuple(kept["shape"].tolist()), int(kept["step"]))
             result = kept["output"] if "output" in kept else next(folder.glob(f"{_SAVED}/*"), None)
+            affine = kept.get("affine")
         if result is None:
             raise _RunError("it saved no mask")
-        return Theirs(PARTS_ALONE if reduced else OWN_WORKFLOW, result, scores, tuple(caveats))
+        runner = PARTS_ALONE if reduced else OWN_WORKFLOW
+        return Theirs(runner, result, scores, tuple(caveats), affine=affine)
 
     def _data(self, files: Sequence[Path], folder: Path) -> Config:
         """The scan as the chain expects it: a file for each key, or all channels under one."""

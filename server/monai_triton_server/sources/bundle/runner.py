@@ -49,6 +49,9 @@ def main(job: dict[str, Any]) -> None:
         sample = (slice(None), *[slice(None, None, step)] * (scores[0].ndim - 1))
         values = [np.array(fold[sample].float()) for fold in scores]
         kept.update(values=values, shape=scores[0].shape[1:], step=step)
+        image = engine.state.batch.get("image")
+        if (affine := getattr(image, "meta", {}).get("original_affine")) is not None:
+            kept.update(affine=np.asarray(affine, np.float64).reshape(-1, *affine.shape[-2:])[0])
 
     evaluator.add_event_handler(IterationEvents.FORWARD_COMPLETED, keep_scores)
     workflow.run()
