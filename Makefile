@@ -20,7 +20,7 @@ SCAN_FLAG := $(if $(SCAN),--scan "$(SCAN)")
 OTHER_CUPY := $(if $(findstring cuda12,$(EXTRAS)),cupy-cuda13x,$(if $(findstring cuda13,$(EXTRAS)),cupy-cuda12x))
 # Two test workers, where each can have a /dev/shm of its own. Each then takes one thread.
 WORKER := tests/support/isolated_python.sh
-WORKERS ?= $(shell $(WORKER) -c '' 2>/dev/null && echo --dist loadfile --tx "2*popen//python=$(WORKER)")
+WORKERS ?= $(shell $(WORKER) -c '' 2>/dev/null && echo --dist loadfile --no-loadscope-reorder --tx "2*popen//python=$(WORKER)")
 
 .PHONY: install oracles demo serve env notebook test test-full lint pins bench soak gpu-check
 

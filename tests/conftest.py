@@ -15,6 +15,12 @@ from tests.support.cohort import AFFINE, block, command
 from tests.support.dicom import write_series
 
 
+def pytest_collection_modifyitems(items):
+    """The files with long tests go first, so that two workers end together."""
+    long = {test.path for test in items if test.get_closest_marker("ci")}
+    items.sort(key=lambda test: test.path not in long)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def own_temporary_folder(tmp_path_factory):
     """Several tests check that nothing is left in it, while another worker runs."""

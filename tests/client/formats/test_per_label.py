@@ -31,7 +31,8 @@ def test_every_label_gets_a_binary_file_on_the_scans_grid(result, tmp_path, orde
         assert voxels.dtype == np.uint8 and np.array_equal(voxels, mask == value)
         assert np.allclose(affine, AFFINE)
         one_member = zlib.decompressobj(31)  # which checks the checksum and the length
-        assert len(one_member.decompress(file.read_bytes())) == 352 + mask.size
+        size = nibabel.load(file).dataobj.offset + mask.size
+        assert len(one_member.decompress(file.read_bytes())) == size
         assert one_member.eof and not one_member.unused_data
     said = command("segment", tmp_path, "--dry-run", status=1)
     assert said.stderr.count("not read (written by monai-triton)") == 4

@@ -6,7 +6,6 @@ import http.client
 import io
 import json
 import re
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -25,9 +24,10 @@ from tests.client.formats.test_volumes import two_phases
 from tests.client.test_other_models import BIASES, SLOPES, TRUTH, VOXELS, linear_bundle
 from tests.client.web.viewers import gateway, plugin
 from tests.support import free_port, save_nifti, serving, tool
-from tests.support.bundles import pred
+from tests.support.bundles import bright_bundle, pred
 from tests.support.cohort import AFFINE, block, command
 from tests.support.dicom import POSES, itk_volume, posed, write_series
+from tests.support.replicas import Second
 
 pytestmark = pytest.mark.ci
 
@@ -355,21 +355,23 @@ def test_only_the_given_origins_and_this_machines_names_are_let_in(url):
 
 
 def test_other_calls_are_answered_while_a_slow_scan_runs(server, slicer, saved, tmp_path):
-    slow = make_phantom(0, (200, 200, 100))
-    with gateway(server.grpc_url, tmp_path / "g") as url, ThreadPoolExecutor() as pool:
-        client, calls = slicer(at=url), server.network_calls()
-        assert "DEMO" in client.info()["models"]["spleen_seg"]["description"]
-        client.upload_image(saved(slow), "slow")
-        server.child("segmentation_3d").suspend()
-        try:
-            running = pool.submit(run, slicer(at=url), "spleen_seg", "slow")
-            time.sleep(1)
+    def add_another(models):
+        add(str(bright_bundle(tmp_path / "other")), models, Options("other", check=False), print)
+
+    with (
+        Second(server, tmp_path / "second", add_another) as second,
+        gateway(second.grpc_url, tmp_path / "g") as url,
+        ThreadPoolExecutor() as pool,
+    ):
+        client = slicer(at=url)
+        client.upload_image(saved(block(1)), "slow")
+        with second.holding():
+            running = pool.submit(run, slicer(at=url), "bright", "slow")
+            second.wait_until_held()
             client.upload_image(saved(block()), "quick")
-            assert np.array_equal(run(client, "bright", "quick")[0]["spleen"], block().spleen)
+            assert np.array_equal(run(client, "other", "quick")[0]["spleen"], block().spleen)
             assert client.info() and not running.done()
-        finally:
-            server.child("segmentation_3d").resume()
-        assert running.result()[0]["spleen"].any() and server.network_calls() > calls
+        assert np.array_equal(running.result()[0]["spleen"], block(1).spleen)
 
 
 def test_a_scan_that_runs_when_the_gateway_stops_ends_with_a_sentence(
@@ -377,6 +379,7 @@ def test_a_scan_that_runs_when_the_gateway_stops_ends_with_a_sentence(
 ):
     with ThreadPoolExecutor() as pool, gateway(server.grpc_url, tmp_path / "g") as url:
         client, calls = slicer(at=url), server.network_calls()
+        assert "DEMO" in client.info()["models"]["spleen_seg"]["description"]
         client.upload_image(saved(make_phantom(0, (200, 200, 100))), "slow")
         running = pool.submit(refusal, run, client, "spleen_seg", "slow")
         wait_until(lambda: server.network_calls() > calls)
