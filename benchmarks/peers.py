@@ -1,8 +1,10 @@
 """`monai-triton receive` as a user runs it, between DCMTK's `storescu` and Orthanc."""
 
+import contextlib
 import io
 import json
 import os
+import random
 import re
 import shutil
 import socket
@@ -26,9 +28,12 @@ def program(name: str) -> str | None:
 
 
 def free_port() -> int:
-    """On loopback."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return int(listener.getsockname()[1])
+    """On loopback, and below those that the kernel may give to any connection meanwhile."""
+    while True:
+        with contextlib.suppress(OSError):
+            port = random.SystemRandom().randrange(10_000, 32_768)
+            socket.create_server(("127.0.0.1", port)).close()
+            return port
 
 
 def listening(port: int) -> bool:
