@@ -101,9 +101,8 @@ class Model:
         """As nnU-Net reads it. That runs any code in a checkpoint, so it gets only the values."""
         folder.mkdir(parents=True)
         plans = self.results.read(PLANS)
-        for entry in plans[
-            "configurations"
-        ].values():  # no release of nnU-Net predicts by this name
+        # No release of nnU-Net predicts from the preset's name, so it gets the preset's sizes.
+        for entry in plans["configurations"].values():
             if entry.get("architecture", {}).get("network_class_name") == RES_ENC_L:
                 entry["architecture"] = self.configuration.architecture.model_dump(by_alias=True)
         (folder / PLANS).write_text(json.dumps(plans))
