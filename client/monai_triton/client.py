@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from monai_triton.core import contract
 from monai_triton.core.card import VersionCard
 from monai_triton.core.errors import ScanError, ServerError, ServerUnavailableError
+from monai_triton.core.findings import parse_accept, refuse
 from monai_triton.core.measures import drop_units
 from monai_triton.core.model_info import ModelInfo
 from monai_triton.core.report import MODES, ProbeReport
@@ -111,6 +112,7 @@ class Client:
         labels: str | int | Iterable[str | int] | None = None,
         probabilities: bool = False,
         series: str | Sequence[str] = (),
+        accept: str | Iterable[str] = (),
         model: str | None = None,
         version: int | None = None,
         progress: Callable[[Progress], object] | None = None,
@@ -129,17 +131,20 @@ class Client:
             labels: The labels to return, by name or by value. The others become 0. None: all.
             probabilities: Whether to fetch each of those labels' probabilities too.
             series: Which series of a DICOM study to take: a UID, or rules.
+            accept: Codes of refusals to pass over, such as `not_hounsfield`. The report lists them.
             model: Another model than the client's.
             version: One version of the model. None: the newest.
             progress: Called in this thread with a `Progress`, twice a second and at the end. If it
                 raises, the server stops its work on the scan, as it does after Ctrl-C.
         """
         _check_choice("mode", mode, MODES)
+        options = Options(
+            mode, keep_largest, contour, label_texts(labels), probabilities, parse_accept(accept)
+        )
         loaded = scan if isinstance(scan, Scan) else None
         if loaded is None:
             limits = self._describe(model, version).limits if _reads_files(scan) else _ANY_DEPTH
             loaded = read_scan(scan, affine=affine, series=series, limits=limits)
-        options = Options(mode, keep_largest, contour, label_texts(labels), probabilities)
         try:
             result = self._ask(
                 lambda call: self._segment(call, loaded, options), model, version, progress
@@ -202,6 +207,8 @@ class Client:
         card = call.version_card() if options.needs_card else None
         chosen = options.check(model, card)
         model.check(scan := model.fitted(scan))
+        found = [*scan.warnings, *model.warnings(scan)]
+        refuse(found, options.accept)
         exchange = Exchange(call, scan, options.outputs(model, len(chosen)), options.parameters)
         try:
             volumes, report = exchange.run(self._transport)
@@ -210,9 +217,11 @@ class Client:
                 OutdatedServerError.of("probabilities") if options.probabilities else error
             ) from None
         options.confirm(report)
-        report["warnings"][:0] = [*scan.warnings, *model.warnings(scan)]
+        report["warnings"][:0] = found
         if scan.picture:
             drop_units(report)
+        if accepted := refuse(report["warnings"], options.accept):
+            report["accepted"] = accepted
         volumes = {name: scan.as_given(volume) for name, volume in volumes.items()}
         if options.labels is not None:
             left_out = [label for label in card["labels"] if label not in chosen] if card else []

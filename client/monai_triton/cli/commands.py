@@ -3,14 +3,13 @@
 import contextlib
 import json
 import os
-import sys
 from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from monai_triton.cli import console, services
+from monai_triton.cli import console, node, web
 from monai_triton.cli.connecting import (
     Access,
     CaFile,
@@ -24,11 +23,8 @@ from monai_triton.cli.connecting import (
     new_client,
 )
 from monai_triton.core.errors import ScanError, ServerUnavailableError
-from monai_triton.core.extras import needs_extra
 
 app = console.new_app("Call MONAI models on a Triton server.")
-
-Results = Annotated[Path, typer.Argument(metavar="RESULTS", help="A folder that segment wrote.")]
 
 
 @app.command()
@@ -135,7 +131,7 @@ def segment(
 
 @app.command()
 def evaluate(
-    results: Results,
+    results: console.Results,
     reference: Annotated[
         str | None,
         typer.Option(
@@ -156,23 +152,6 @@ def evaluate(
     from monai_triton.cli import evaluating
 
     raise typer.Exit(evaluating.run(results, reference, tolerance_mm, match or []))
-
-
-@app.command()
-def review(
-    results: Results,
-    port: Annotated[int, typer.Option(min=0, max=65535, help="On 127.0.0.1. 0: a free one.")] = 0,
-) -> None:
-    """Go through the cases in a browser, and accept or reject each."""
-    with needs_extra("web", "The review page"):
-        from monai_triton.web.review.serving import serve
-
-    def started(url: str) -> None:
-        console.say(f"Review {results} at {url} (Ctrl-C ends it)")
-        if sys.stdout.isatty() and (sys.platform != "linux" or os.environ.get("DISPLAY")):
-            typer.launch(url)
-
-    serve(results, port, started, lambda notice: console.note(f"note: {notice}"))
 
 
 @app.command()
@@ -243,5 +222,5 @@ def probe(
             print(f"{model} at {replica.connection.url}: {check_alive(replica, model, timeout)}")
 
 
-for service in (services.gateway, services.receive, services.spool):
+for service in (web.review, web.gateway, node.receive, node.spool):
     app.command()(service)

@@ -78,10 +78,18 @@ ExcludeOption = Annotated[
     list[str] | None,
     typer.Option(metavar="GLOB", help="Files or folders to leave out. May be repeated."),
 ]
+AcceptOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="CODE,...",
+        help="Segment a scan that would be refused with this code. The report records it.",
+    ),
+]
 OverwriteOption = Annotated[
     bool,
     typer.Option("--overwrite", help="Replace edited masks, and files that we did not write."),
 ]
+Results = Annotated[Path, typer.Argument(metavar="RESULTS", help="A folder that segment wrote.")]
 OUT_HELP = "A folder; for one scan also a .nii.gz, .nii, .seg.nrrd or .dcm file."
 OutOption = Annotated[Path, typer.Option("--out", "-o", help=OUT_HELP)]
 

@@ -15,7 +15,7 @@ MODES: tuple[Mode, ...] = ("exact", "fast", "focused")
 
 
 class Finding(TypedDict):
-    """A warning: the result is valid, but a person should look at it."""
+    """Something that we noticed. Its code has a kind in `findings.KINDS`."""
 
     code: str
     message: str
@@ -85,6 +85,7 @@ class SegmentationReport(Report):
     labels: list[LabelEntry]
     windows: dict[str, int]
     seconds: dict[str, float]
+    accepted: NotRequired[list[str]]  # the codes among its warnings that would have refused it
     probabilities: NotRequired[bool]  # true where they were sent with the mask
     subset: NotRequired[Subset]
     transport: NotRequired[str]

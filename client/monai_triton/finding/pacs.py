@@ -18,8 +18,8 @@ from urllib3.exceptions import InvalidHeader
 
 from monai_triton.core.contract import Limits
 from monai_triton.core.errors import MonaiTritonError, ScanError
-from monai_triton.core.extras import needs_extra
 from monai_triton.core.scan import Scan
+from monai_triton.extras import needs_extra
 from monai_triton.finding.found import Found
 from monai_triton.finding.selection import Rules, Series
 from monai_triton.finding.studies import describe

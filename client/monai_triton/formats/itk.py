@@ -21,10 +21,10 @@ from typing_extensions import override
 
 from monai_triton.core.contract import Limits, check_affine
 from monai_triton.core.errors import ScanError
-from monai_triton.core.extras import needs_extra
 from monai_triton.core.geometry import RAS_TO_LPS, Affine, from_lps, is_oblique
 from monai_triton.core.report import warning
 from monai_triton.core.scan import Scan
+from monai_triton.extras import needs_extra
 from monai_triton.formats import detached
 from monai_triton.formats.files import File, reading
 

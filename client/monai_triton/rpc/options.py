@@ -45,6 +45,7 @@ class Options:
     contour: bool = False
     labels: tuple[str, ...] | None = None
     probabilities: bool = False
+    accept: tuple[str, ...] = ()
 
     @property
     def needs_card(self) -> bool:

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from monai_triton.core.extras import needs_extra
+from monai_triton.extras import needs_extra
 from monai_triton.rpc.connection import Connection, Deadline, SharedMemoryError
 
 SHM_FOLDER = Path("/dev/shm")

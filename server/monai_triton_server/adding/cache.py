@@ -17,7 +17,7 @@ from pathlib import Path
 
 import monai_triton
 import monai_triton_server
-from monai_triton.core.extras import needs_extra
+from monai_triton.extras import needs_extra
 from monai_triton_server.messages import Say
 from monai_triton_server.repository.files import digest
 from monai_triton_server.user_cache import cache_folder

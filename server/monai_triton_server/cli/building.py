@@ -8,7 +8,7 @@ from typing import Annotated, Literal, TypeAlias
 import typer
 
 from monai_triton.core.errors import MonaiTritonError, OutputError
-from monai_triton.core.extras import needs_extra
+from monai_triton.extras import needs_extra
 from monai_triton_server.cli.options import Port, Repository, SpleenWeights
 from monai_triton_server.packing.targets import NEWEST, Target
 from monai_triton_server.runtimes import RUNTIMES

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from monai_triton.core.errors import MonaiTritonError
-from monai_triton.core.extras import needs_extra
+from monai_triton.extras import needs_extra
 from monai_triton_server.embedded import device, preflight, wheel
 from monai_triton_server.embedded.preflight import Ports
 from monai_triton_server.messages import Say

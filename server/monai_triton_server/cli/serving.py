@@ -15,7 +15,7 @@ import typer
 from monai_triton.addresses import is_loopback
 from monai_triton.cli import console
 from monai_triton.core.errors import ScanError
-from monai_triton.core.extras import needs_extra
+from monai_triton.extras import needs_extra
 from monai_triton_server.cli.options import Device, Port, Repository, SpleenWeights
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from monai_triton.cli import console
-from monai_triton.core.extras import needs_extra
+from monai_triton.extras import needs_extra
 from monai_triton_server.cli.options import Repository
 
 if TYPE_CHECKING:

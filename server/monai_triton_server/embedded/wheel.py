@@ -11,7 +11,7 @@ import sysconfig
 from pathlib import Path
 
 from monai_triton.core.errors import MonaiTritonError
-from monai_triton.core.extras import needs_extra
+from monai_triton.extras import needs_extra
 from monai_triton_server.runtimes import RUNTIMES
 
 STUB = "triton_python_backend_stub"

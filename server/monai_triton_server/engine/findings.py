@@ -91,8 +91,6 @@ def about_scan(plan: Plan, scan: torch.Tensor, grid: Grid, *, placed: bool) -> I
             f"the voxels are {format_shape(spacing_mm)} mm, and the model's "
             f"{format_shape(own_mm)} mm; check the units of both",
         )
-    if not (plan.any_axis_order or plan.mask_shape or plan.planar):
-        yield warning("voxel_order", "this model does not reorient, so it depends on voxel order")
     if plan.input.hounsfield and (cause := values.unlike_hounsfield()):
         yield warning(
             "not_hounsfield",

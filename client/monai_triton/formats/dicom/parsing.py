@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import IO, Any
 
 from monai_triton.core.errors import ScanError
-from monai_triton.core.extras import needs_extra
+from monai_triton.extras import needs_extra
 from monai_triton.formats.files import File
 
 with needs_extra("dicom", "Reading DICOM"):

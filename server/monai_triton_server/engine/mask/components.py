@@ -6,7 +6,7 @@ import cc3d
 import numpy as np
 import torch
 
-from monai_triton.core.extras import needs_extra
+from monai_triton.extras import needs_extra
 from monai_triton_server.engine.faults import cause_of
 
 

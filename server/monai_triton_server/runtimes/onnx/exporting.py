@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from monai_triton.core.errors import MonaiTritonError
-from monai_triton.core.extras import needs_extra
+from monai_triton.extras import needs_extra
 from monai_triton_server.messages import explained
 from monai_triton_server.plan.plan import Plan
 from monai_triton_server.plan.stored import FIXED_WINDOWS, TENSORRT_HALF

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from monai_triton.core.extras import needs_extra
+from monai_triton.extras import needs_extra
 from monai_triton_server.messages import explained
 from monai_triton_server.plan.stored import SpecError
 from monai_triton_server.sources.nnunet.plans import Configuration

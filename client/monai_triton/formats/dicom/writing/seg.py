@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from monai_triton.core import VERSION
-from monai_triton.core.extras import needs_extra
+from monai_triton.extras import needs_extra
 
 with needs_extra("dicom", "Writing DICOM-SEG"):
     import highdicom

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Mapping
 
 from monai_triton.core import VERSION
-from monai_triton.core.extras import needs_extra
 from monai_triton.core.report import LabelEntry, cut_by_edge
+from monai_triton.extras import needs_extra
 
 with needs_extra("dicom", "Writing DICOM-SR"):
     from highdicom import sr

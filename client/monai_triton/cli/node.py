@@ -1,0 +1,104 @@
+"""The commands of the DICOM node. Heavy imports wait inside them."""
+
+from enum import Enum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from monai_triton.addresses import is_loopback
+from monai_triton.cli import console
+from monai_triton.cli.connecting import CaFile, Model, Token, Urls, new_client
+from monai_triton.cli.services import HOUR_S, Host, Port, finite, log
+from monai_triton.extras import needs_extra
+from monai_triton.formats.kinds import DICOM_FORMATS, DICOM_SR
+
+_FORMATS = {name: name for name in (*DICOM_FORMATS, DICOM_SR)}
+DicomFormat = Enum("DicomFormat", _FORMATS, type=str)  # type: ignore[misc]  # the choices of --format
+
+
+def receive(
+    spool: Annotated[Path, typer.Option(help="The folder for series and their results.")],
+    send_to: Annotated[str, typer.Option(metavar="AET@HOST:PORT", help="The PACS.")],
+    port: Port = 11112,
+    host: Host = "127.0.0.1",
+    title: Annotated[str, typer.Option("--ae-title", help="This node's.")] = "MONAI_TRITON",
+    allow_caller: Annotated[
+        list[str] | None,
+        typer.Option(metavar="AET", help="Accept only this caller. May be repeated. Default: any."),
+    ] = None,
+    urls: Urls = None,
+    model: Model = "spleen_seg",
+    mode: console.ModeOption = console.Mode.exact,
+    keep_largest: console.KeepOption = None,
+    labels: console.LabelsOption = None,
+    series: console.SeriesOption = None,
+    formats: Annotated[
+        list[DicomFormat] | None,
+        typer.Option("--format", help="What to send besides the SEG. May be repeated."),
+    ] = None,
+    quiet_seconds: Annotated[
+        float, typer.Option(callback=finite, help="A series is whole after so much silence.")
+    ] = 30,
+    keep_days: Annotated[
+        float, typer.Option(callback=finite, help="A delivered series expires after so long.")
+    ] = 3,
+    min_free_gb: Annotated[
+        float, typer.Option(callback=finite, help="Refuse images that would leave less.")
+    ] = 2,
+    token: Token = None,
+    ca_file: CaFile = None,
+) -> None:
+    """Be a DICOM node: segment each series that is sent, and send its SEG to the PACS."""
+    with needs_extra("node", "The DICOM node"):
+        import pynetdicom  # noqa: F401 (so that the message names this extra)
+
+        from monai_triton.finding.selection import parse_rules
+        from monai_triton.node.service import serve
+        from monai_triton.node.settings import Peer, Settings, ae_title
+
+    with console.wrong_call():
+        settings = Settings(
+            host=host,
+            port=port,
+            title=ae_title(title),
+            callers=tuple(map(ae_title, allow_caller or ())),
+            spool=spool.absolute(),
+            send_to=Peer.parse(send_to),
+            quiet_s=quiet_seconds,
+            keep_s=keep_days * 24 * HOUR_S,
+            min_free_bytes=min_free_gb * 1e9,
+            workers=len(urls or [""]),
+            rules=parse_rules(series or []),
+            model=model,
+            mode=mode.value,
+            keep_largest=keep_largest,
+            labels=tuple(labels) if labels else None,
+            formats=tuple(format.value for format in formats or ()),
+        )
+
+    def started(port: int) -> None:
+        if not is_loopback(host) and not settings.callers:
+            console.note(f"warning: all who reach {host} can send images; see --allow-caller")
+        console.say(f"{settings.title} listens on {host}:{port} (Ctrl-C ends it)")
+
+    with new_client(urls, token=token, ca_file=ca_file) as client:
+        serve(client, settings, started, log)
+
+
+def spool(
+    folder: Annotated[Path, typer.Argument(metavar="SPOOL", help="That of `receive`.")],
+    ids: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[SERIES]...", help="IDs or series UIDs. Default: all."),
+    ] = None,
+    retry: Annotated[
+        bool, typer.Option("--retry", help="Run the failed series again, or those that are named.")
+    ] = False,
+    as_json: console.JsonOption = False,
+) -> None:
+    """Show what a node has waiting, failed and delivered, and retry what failed."""
+    with needs_extra("node", "The DICOM node"):
+        from monai_triton.cli import spooling
+
+    spooling.run(folder, ids or [], retry=retry, as_json=as_json)

@@ -1,0 +1,92 @@
+"""The commands that serve a browser or a viewer. Heavy imports wait inside them."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from monai_triton.addresses import is_loopback
+from monai_triton.cli import console
+from monai_triton.cli.connecting import CaFile, Token, Urls, new_client
+from monai_triton.cli.services import HOUR_S, Host, Port, finite, log
+from monai_triton.extras import needs_extra
+
+_PACS_TIMEOUT_S = 120
+
+
+def review(
+    results: console.Results,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="On 127.0.0.1. 0: a free one.")] = 0,
+) -> None:
+    """Go through the cases in a browser, and accept or reject each."""
+    with needs_extra("web", "The review page"):
+        from monai_triton.web.review.serving import serve
+
+    def started(url: str) -> None:
+        console.say(f"Review {results} at {url} (Ctrl-C ends it)")
+        if sys.stdout.isatty() and (sys.platform != "linux" or os.environ.get("DISPLAY")):
+            typer.launch(url)
+
+    serve(results, port, started, lambda notice: console.note(f"note: {notice}"))
+
+
+def gateway(
+    port: Port = 8010,
+    urls: Urls = None,
+    pacs: Annotated[
+        str | None, typer.Option(help="The DICOMweb URL of the archive that OHIF shows.")
+    ] = None,
+    host: Host = "127.0.0.1",
+    allow_origin: Annotated[
+        list[str] | None,
+        typer.Option(metavar="URL", help="Where OHIF is served from. May be repeated."),
+    ] = None,
+    models: Annotated[
+        list[str] | None,
+        typer.Option("--model", help="Offer only this one. May be repeated. Default: all."),
+    ] = None,
+    folder: Annotated[Path, typer.Option(help="For uploads and submitted labels.")] = Path(
+        "gateway_data"
+    ),
+    max_upload_mb: Annotated[float, typer.Option(callback=finite, help="Of one request.")] = 2000,
+    quota_gb: Annotated[
+        float, typer.Option(callback=finite, help="For all uploads, and as much for labels.")
+    ] = 20,
+    keep_hours: Annotated[
+        float, typer.Option(callback=finite, help="An upload expires so long after its last use.")
+    ] = 24,
+    token: Token = None,
+    ca_file: CaFile = None,
+) -> None:
+    """Offer the served models to 3D Slicer and OHIF."""
+    with needs_extra("gateway", "The gateway"):
+        import pydicom  # noqa: F401 (so that the message names this extra)
+        import python_multipart  # noqa: F401 (FastAPI would miss it only at the first upload)
+
+        from monai_triton.finding.pacs import Pacs
+        from monai_triton.web.gateway.app import origin, serve
+        from monai_triton.web.gateway.backing import Settings
+
+    with console.wrong_call():
+        pacs_token = os.environ.get("MONAI_TRITON_PACS_TOKEN")
+        settings = Settings(
+            host=host,
+            port=port,
+            origins=tuple(map(origin, filter(None, allow_origin or ()))),
+            models=tuple(models or ()),
+            pacs=Pacs(pacs, pacs_token, _PACS_TIMEOUT_S, ca_file) if pacs else None,
+            folder=folder,
+            upload_bytes=max_upload_mb * 1e6,
+            quota_bytes=quota_gb * 1e9,
+            keep_s=keep_hours * HOUR_S,
+        )
+
+    def started(url: str) -> None:
+        if not is_loopback(host):
+            console.note(f"warning: the gateway has no login, and all who reach {host} can use it")
+        console.say(f"The gateway is at {url} with its files in {folder} (Ctrl-C ends it)")
+
+    with new_client(urls, token=token, ca_file=ca_file) as client:
+        serve(client, settings, started, log)
