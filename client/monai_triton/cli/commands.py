@@ -61,6 +61,7 @@ def segment(
     retry_failed: Annotated[
         bool, typer.Option("--retry-failed", help="Try bad scans again.")
     ] = False,
+    accept: console.AcceptOption = None,
     overwrite: console.OverwriteOption = False,
     identify: Annotated[
         bool, typer.Option("--identify", help="Put patient IDs and names in the results.")
@@ -83,13 +84,14 @@ def segment(
     """Segment scans, and write each one's mask on its own grid."""
     from monai_triton.cli import progress, segmenting
     from monai_triton.cohort.settings import Settings
+    from monai_triton.core.findings import parse_accept
     from monai_triton.finding.inputs import Inputs
     from monai_triton.finding.lists import read_list
     from monai_triton.finding.manifest.cases import Manifest
     from monai_triton.finding.selection import parse_rules
 
     with console.wrong_call():
-        archive = None
+        archive, accepted = None, parse_accept(accept)
         if pacs:
             from monai_triton.finding.pacs import Pacs
 
@@ -124,6 +126,7 @@ def segment(
             store_in=archive if store else None,
             labels=tuple(labels) if labels else None,
             probabilities=probabilities,
+            accept=accepted,
         )
         jobs = jobs or len(urls or [""]) + 2
         raise typer.Exit(segmenting.run(client, inputs, out, settings, jobs=jobs, as_json=as_json))

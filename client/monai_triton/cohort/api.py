@@ -14,6 +14,7 @@ from monai_triton.cohort.run import Run, is_an_input, prepare
 from monai_triton.cohort.settings import Settings
 from monai_triton.cohort.steps.send import Sender
 from monai_triton.core.errors import MonaiTritonError
+from monai_triton.core.findings import parse_accept
 from monai_triton.core.report import MODES
 from monai_triton.core.summary import some
 from monai_triton.finding.discovery import OURS
@@ -43,6 +44,7 @@ def segment_cohort(
     jobs: int = 3,
     retry_failed: bool = False,
     overwrite: bool = False,
+    accept: str | Iterable[str] = (),
 ) -> Generator[dict[str, Any], None, None]:
     """Segment a cohort into a results folder, as `monai-triton segment` does.
 
@@ -65,6 +67,7 @@ def segment_cohort(
         jobs: The number of cases in flight.
         retry_failed: Whether to try bad scans again.
         overwrite: Whether to replace edited masks, and files that we did not write.
+        accept: As in `Client.segment`. A case keeps what was accepted for its scan.
     """
     typed = [os.fspath(scan) for scan in _several(scans)]
     formats = tuple(dict.fromkeys(_several(formats)))
@@ -87,6 +90,7 @@ def segment_cohort(
         version=version,
         retry_failed=retry_failed,
         labels=None if chosen is None else tuple(chosen),
+        accept=parse_accept(accept),
     )
     sender, findings, _ = prepare(client, inputs, Path(out), settings)
     if left := [

@@ -33,6 +33,7 @@ class Settings:
     store_in: "Pacs | None" = None
     labels: tuple[str, ...] | None = None  # None: all of the model's
     probabilities: bool = False
+    accept: tuple[str, ...] = ()
     limits: Limits = Limits()  # noqa: RUF009 (it is frozen)
     inputs: frozenset[Path] = frozenset()  # the real paths of those that an output could land on
 

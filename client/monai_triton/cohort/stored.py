@@ -16,8 +16,8 @@ from monai_triton.cohort.record.records import (
     case_name,
     has_digests,
     has_result,
+    has_voxels,
     model_report,
-    scan_checksum,
     stated_reference,
 )
 from monai_triton.cohort.steps.read import Earlier
@@ -103,7 +103,7 @@ class StoredCase:
         scans = [found.read(LIMITS) for found in (first, *others)]
         scan = as_channels(scans) if others else scans[0]
         known = record.get("scan_checksum")
-        if known and known != scan_checksum(scan) and record.get("scan_sha256") != first.content:
+        if known and not has_voxels(record, scan) and record.get("scan_sha256") != first.content:
             raise ScanError(f"{first.name} has changed since its mask was made", "changed")
         if not known and has_result(record) and record["made_from"]["input"] != first.fingerprint:
             self.doubts.append("the scan's files were touched since; run segment to check them")

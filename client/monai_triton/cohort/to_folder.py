@@ -16,6 +16,7 @@ from monai_triton.cohort.steps.read import Earlier
 from monai_triton.cohort.steps.send import Outcome, Sender, is_fatal
 from monai_triton.cohort.steps.write import ENDINGS, PREVIEW, PROBABILITIES, Outputs, Result
 from monai_triton.core.errors import OutputError, ScanError, cause_of
+from monai_triton.core.findings import refusing
 from monai_triton.core.report import ProbeReport, SegmentationReport
 from monai_triton.core.scan import Scan
 from monai_triton.formats.dicom.scan import DicomScan
@@ -65,6 +66,7 @@ class _Update:
         self._asked += [PREVIEW] * self._settings.preview
         self._asked += [PROBABILITIES] * self._settings.probabilities
         self._probabilities = stem + ENDINGS[PROBABILITIES]
+        self._accepted: list[str] = []  # for this very scan and model, in an earlier run
 
     @cached_property
     def _scan(self) -> Scan:
@@ -97,6 +99,9 @@ class _Update:
         record = self._new_record() | {"scan_sha256": self._content}
         earlier = self._earlier(self._before) if has_result(self._before) else None
         obstacle = self._obstacle(earlier) if earlier else None
+        if earlier and not obstacle:
+            self._accepted = earlier.report.get("accepted", [])
+            earlier = self._judged_anew(earlier) if records.is_refused(self._before) else earlier
         if earlier and not obstacle and self._needs_nothing(earlier):
             outcome = self._confirm(earlier, record)
         else:
@@ -118,7 +123,7 @@ class _Update:
             record = failed(found, error, before)
             if found.error or not same:
                 record["outdated"] = "this result is of the scan as it was read earlier"
-            elif record["error_code"] != records.UNUSABLE_EDIT:
+            elif record["error_code"] != records.UNUSABLE_EDIT and not records.is_refused(before):
                 return
             self._folder.commit(self._stem, record)
 
@@ -127,6 +132,7 @@ class _Update:
         keep = model["keep_largest"] if settings.keep_largest is None else settings.keep_largest
         wanted = [*self._asked, *["identify"] * settings.identify]
         wanted += [f"store {settings.store_in.url}"] if settings.store_in else []
+        wanted += [f"accept {code}" for code in settings.accept]
         used = records.ModelId(model["model"], model["model_version"], model["weights"]["sha256"])
         made_from: MadeFrom = {
             "input": self._found.fingerprint,
@@ -169,7 +175,12 @@ class _Update:
         if was["model"] != self._now["model"]:
             name, version, weights = was["model"]
             return f"they are of another model: {name} v{version}, weights {str(weights)[:12]}"
-        if known := earlier.record.get("scan_sha256"):
+        if records.is_refused(earlier.record):  # the same files may be read rightly now
+            if "scan_checksum" in earlier.record:
+                same = records.has_voxels(earlier.record, self._scan)
+            else:
+                same = earlier.is_of(self._scan, self._sender)
+        elif known := earlier.record.get("scan_sha256"):
             same = known == self._content or self._has_voxels_of(earlier.record)
         else:
             same = was["input"] == self._now["input"] or earlier.is_of(self._scan, self._sender)
@@ -178,7 +189,20 @@ class _Update:
     def _has_voxels_of(self, record: Record) -> bool:
         """Never true of DICOM, since its outputs repeat what its headers say."""
         dicom = record["series_uid"] or self._found.series
-        return not dicom and record.get("scan_checksum") == records.scan_checksum(self._scan)
+        return not dicom and records.has_voxels(record, self._scan)
+
+    def _judged_anew(self, earlier: Earlier) -> Earlier:
+        """A result from before its warning refused a scan. The rule may have been refined too."""
+        record, findings = earlier.record, earlier.report["warnings"]
+        accept = [*self._settings.accept, *self._accepted]
+        if refusing(findings, accept) and (count := records.readers_warnings(record, self._scan)):
+            findings = [*self._scan.warnings, *findings[count:]]
+        if refusing(findings, accept):
+            findings = self._sender.repeat(record["made_from"], self._scan).report["warnings"]
+        try:
+            return self._earlier(records.judged(record, findings, accept))
+        except ScanError as error:
+            raise ScanError(f"{self._found.name}: {error}", error.code) from None
 
     def _stays(self, earlier: Earlier, *, edited: bool) -> bool:
         """An edited mask stays whatever the settings; any other, only if they are the same."""
@@ -240,6 +264,8 @@ class _Update:
             raise outputs.problems[0]
         record |= {"outputs": outputs.names, "report": result.report}
         record["scan_checksum"] = records.scan_checksum(self._scan)
+        if earlier and records.has_voxels(earlier.record, self._scan):
+            record["scan_checksum"] = earlier.record["scan_checksum"]  # verdicts refer to it
         record["mask_checksum"] = result.checksum
         record["digests"], record["kept"] = self._digests(outputs, earlier)
         record |= {"unedited": result.unedited} if result.unedited else {}
@@ -272,7 +298,7 @@ class _Update:
         lacking = self._settings.probabilities and self._probabilities not in recovered.in_place
         if not lacking or self._has_other_labels:
             return recovered
-        made = Result.of(self._sender.segment(self._scan), self._scan)
+        made = Result.of(self._sender.segment(self._scan, self._accepted), self._scan)
         return replace(recovered, probabilities=made.probabilities)
 
     def _strays(self, outputs: Outputs) -> list[str]:
@@ -298,7 +324,7 @@ class _Update:
         return result if enough else None
 
     def _segment(self, record: Record) -> Result:
-        result = Result.of(self._sender.segment(self._scan), self._scan)
+        result = Result.of(self._sender.segment(self._scan, self._accepted), self._scan)
         record["made_from"] = self._made_from(result.report)
         record["versions"] = self._sender.versions
         lost = not has_result(self._before) and self._thumbnail.exists()

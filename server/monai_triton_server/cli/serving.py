@@ -92,6 +92,7 @@ def run(
     formats: console.FormatOption = None,
     preview: console.PreviewOption = False,
     as_json: console.JsonOption = False,
+    accept: console.AcceptOption = None,
     overwrite: console.OverwriteOption = False,
     device: Device = "auto",
     repository: Annotated[
@@ -116,12 +117,14 @@ def run(
     from monai_triton.cli import segmenting
     from monai_triton.client import Client
     from monai_triton.cohort.settings import Settings
+    from monai_triton.core.findings import parse_accept
     from monai_triton.finding.found import Findings
     from monai_triton.finding.inputs import Inputs
     from monai_triton.finding.selection import parse_rules
 
     with console.wrong_call():
         inputs = Inputs(scans, [], parse_rules(series or []), None, exclude or [])
+        accepted = parse_accept(accept)
     settings = Settings(
         mode=mode.value,
         keep_largest=keep_largest,
@@ -130,6 +133,7 @@ def run(
         overwrite=overwrite,
         labels=tuple(labels) if labels else None,
         probabilities=probabilities,
+        accept=accepted,
     )
     with contextlib.ExitStack() as stack:
         folder = repository or stack.enter_context(_spleen_repository(weights))

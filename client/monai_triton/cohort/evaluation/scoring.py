@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, replace
 
 from monai_triton.cohort.evaluation.metrics import MISSED, compare
 from monai_triton.cohort.record.masks import Seen
-from monai_triton.cohort.record.records import FORMAT_VERSION, model_report
+from monai_triton.cohort.record.records import FORMAT_VERSION, is_refused, model_report
 from monai_triton.cohort.references import Matches, Reference, known_labels
 from monai_triton.cohort.regions import Region, regions_by_value, union
 from monai_triton.cohort.stored import StoredCase
@@ -27,6 +27,7 @@ UNSCORED = {
     "other_grid": "whose reference lies on another grid",
     "labels_unmatched": "whose reference's labels cannot be matched",
     "outdated": "whose mask is of an earlier scan",
+    "refused": "whose scan is now refused",
     "not_segmented": "run without this label",
     "unreadable": "whose reference or mask cannot be read",
 }
@@ -78,6 +79,8 @@ class Scorer:
             raise ScanError(f"{path}: there is no such file", "reference_missing")
         if outdated := case.record.get("outdated"):
             raise ScanError(f"{outdated}; run segment again", "outdated")
+        if is_refused(case.record):
+            raise ScanError(str(case.record["error"]), "refused")
         try:
             mask = case.mask
         except ScanError as error:  # its code must not be taken for one about the reference

@@ -7,7 +7,14 @@ from dataclasses import dataclass
 from functools import cache
 
 from monai_triton.cohort.record.folder import Folder
-from monai_triton.cohort.record.records import Record, case_name, flags_of, has_result, warnings_of
+from monai_triton.cohort.record.records import (
+    Record,
+    case_name,
+    flags_of,
+    has_result,
+    is_refused,
+    warnings_of,
+)
 from monai_triton.core.summary import briefly, summary
 
 
@@ -54,7 +61,7 @@ def render_page(
         jpeg = thumbnail.read_bytes() if has_result(record) and thumbnail.exists() else b""
         article = _Article(
             case_name(stem, record),
-            summary(report) if report else None,
+            summary(report) if report and not is_refused(record) else None,
             [error, *flags] if error else flags,
             (record["source"], record["series_description"], record["series_uid"], patient),
             base64.b64encode(jpeg).decode(),

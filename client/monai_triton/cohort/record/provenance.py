@@ -6,7 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from monai_triton.cohort.record.records import FORMAT_VERSION, Record, case_name, has_result
+from monai_triton.cohort.record.records import (
+    FORMAT_VERSION,
+    Record,
+    case_name,
+    has_result,
+    is_refused,
+)
 from monai_triton.core.report import has_warning
 from monai_triton.formats.outputs.ours import PROVENANCE
 
@@ -27,7 +33,7 @@ class Provenance:
         cases, edited, without = defaultdict(list), [], []
         for stem, record in sorted(records.items()):
             name, report = case_name(stem, record), record["report"]
-            if report and has_result(record):
+            if report and has_result(record) and not is_refused(record):
                 cases[json.dumps(_way(record))].append(name)
                 edited += [name] * has_warning(report, "edited")
             else:
@@ -41,9 +47,8 @@ class Provenance:
         if len(self.ways) < 2:
             return None
         first, *others = self.ways
-        keys = [
-            key for key in first if key != "cases" and any(w[key] != first[key] for w in others)
-        ]
+        stated = dict.fromkeys(key for way in self.ways for key in way if key != "cases")
+        keys = [key for key in stated if any(way.get(key) != first.get(key) for way in others)]
         return (
             f"the results were made in {len(self.ways)} ways, which differ in {', '.join(keys)}; "
             f"{PROVENANCE} lists the cases of each"
@@ -75,6 +80,7 @@ def _way(record: Record) -> dict[str, object]:
         "mode": settings["mode"],  # as it was asked for; each row has the one that ran
         "keep_largest": settings["keep_largest"],
         "labels": settings.get("labels"),
+        **({"accepted": accepted} if (accepted := report.get("accepted")) else {}),
         "device": str(report.get("device")).partition(":")[0],  # which of the GPUs is no matter
         "precision": report.get("precision"),
         "versions": {**report.get("versions", {}), **record.get("versions", {})},
@@ -86,8 +92,12 @@ def _sentence(way: dict[str, Any]) -> str:
     parts = "each label's largest part" if way["keep_largest"] else "all parts"
     labels = f" of {', '.join(way['labels'])}" if way["labels"] else ""
     versions = [f"{_TITLES.get(name, name)} {own}" for name, own in way["versions"].items() if own]
+    accepted = (
+        f" For these, {', '.join(way['accepted'])} was accepted." if "accepted" in way else ""
+    )
     return (
         f"{len(way['cases'])} case(s) were segmented by the model {way['model']}, version "
         f"{way['model_version']} ({weights}), in {way['mode']} mode, keeping {parts}{labels}, on "
         f"{way['device']} in {way['precision']} ({', '.join(versions) or 'versions not recorded'})."
+        f"{accepted}"
     )

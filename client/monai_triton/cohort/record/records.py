@@ -2,11 +2,13 @@
 
 import hashlib
 import json
+from collections.abc import Collection
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict, cast
 
 from monai_triton.core.errors import OutputError, ScanError, cause_of
+from monai_triton.core.findings import REFUSED, refuse, refusing
 from monai_triton.core.report import Finding, SegmentationReport, warning
 from monai_triton.core.scan import Scan
 from monai_triton.finding.found import Found, digest_of
@@ -42,7 +44,7 @@ class MadeFrom(TypedDict):
     input: str  # the scan's fingerprint
     model: ModelId
     settings: _Options
-    wanted: list[str]  # the formats, "preview", "probabilities", "identify" and "store URL"
+    wanted: list[str]  # formats, "preview", "probabilities", "identify", "store URL", "accept CODE"
 
 
 class Unedited(TypedDict):
@@ -112,10 +114,29 @@ def sha256(content: bytes) -> str:
 
 
 def scan_checksum(scan: Scan) -> str:
-    """Of its voxels, grid and warnings, so that packing or converting the file keeps it."""
+    """Of its voxels and grid, so that packing or converting the file keeps it."""
+    return digest_of(f"{_voxels_and_grid(scan)}|[]")
+
+
+def _voxels_and_grid(scan: Scan) -> str:
     grid = None if scan.affine is None else (scan.affine.round(3) + 0).tolist()
-    doubts = [entry["code"] for entry in scan.warnings]
-    return digest_of(f"{checksum(scan.voxels)}|{scan.voxels.shape}|{grid}|{doubts}")
+    return f"{checksum(scan.voxels)}|{scan.voxels.shape}|{grid}"
+
+
+def readers_warnings(record: Record, scan: Scan) -> int | None:
+    """How many of its first warnings its checksum counts. None if that is not of this scan.
+
+    Version 0.2.0 put the codes that the scan's reader gave into the checksum.
+    """
+    codes = [entry["code"] for entry in record["report"]["warnings"]] if record["report"] else []
+    own = _voxels_and_grid(scan)
+    counts = {digest_of(f"{own}|{codes[:count]}"): count for count in range(len(codes) + 1)}
+    return counts.get(record.get("scan_checksum", ""))
+
+
+def has_voxels(record: Record, scan: Scan) -> bool:
+    """Whether its result was made from these very voxels, on this grid."""
+    return readers_warnings(record, scan) is not None
 
 
 def blank_record(found: Found) -> Record:
@@ -170,6 +191,40 @@ def failed(found: Found, error: BaseException, record: Record | None = None) -> 
 def has_result(record: Record) -> bool:
     """Whether a mask was written, even if something else failed."""
     return bool(record["report"] and record["outputs"])
+
+
+def is_refused(record: Record) -> bool:
+    """Whether it has a result of a scan that is refused today. Its measures are then not shown."""
+    report = record["report"]
+    return bool(report and refusing(report["warnings"], report.get("accepted", ())))
+
+
+def _with_refusal(record: Record) -> Record:
+    """With the cause for its error, if it `is_refused`."""
+    if (report := record["report"]) and not record["error"]:
+        try:
+            refuse(report["warnings"], report.get("accepted", ()))
+        except ScanError as error:
+            message = f"its measures are withheld until segment has judged it anew: {error}"
+            return record | {"error": message, "error_code": error.code, "transient": True}
+    return record
+
+
+def judged(record: Record, findings: list[Finding], accept: Collection[str]) -> Record:
+    """With today's findings in place of those that refused its result. Raises if they refuse it."""
+    accepted = refuse(findings, accept)
+
+    def mended(report: SegmentationReport) -> SegmentationReport:
+        others = [entry for entry in report["warnings"] if entry["code"] not in REFUSED]
+        # In their old order where none has gone, since `readers_warnings` goes by that.
+        warnings = findings if findings == report["warnings"] else [*refusing(findings), *others]
+        return report | {"warnings": warnings, "accepted": accepted}
+
+    assert record["report"]
+    record = record | {"report": mended(record["report"])}
+    if own := record.get("unedited"):
+        record["unedited"] = own | {"report": mended(own["report"])}
+    return record
 
 
 def brief_outputs(record: Record) -> list[str]:
@@ -245,7 +300,7 @@ def as_record(value: Any, stem: str, file: Path) -> Record | None:
         )
     except (LookupError, TypeError, AttributeError):
         return None
-    return cast(Record, value | {"made_from": made_from}) if sound else None
+    return _with_refusal(cast(Record, value | {"made_from": made_from})) if sound else None
 
 
 def _is_report(report: Any) -> bool:

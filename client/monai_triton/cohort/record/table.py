@@ -9,7 +9,13 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any
 
-from monai_triton.cohort.record.records import Record, brief_outputs, case_name, warnings_of
+from monai_triton.cohort.record.records import (
+    Record,
+    brief_outputs,
+    case_name,
+    is_refused,
+    warnings_of,
+)
 from monai_triton.cohort.record.verdicts import Judgement
 
 COLUMNS = (
@@ -144,7 +150,9 @@ def _values(record: Record) -> Iterator[dict[str, object]]:
     scan |= {name: report[name] for name in ("model", "model_version", "mode")}
     scan |= {"weights": report["weights"]["source"], "weights_sha256": report["weights"]["sha256"]}
     scan["warnings"] = ";".join(dict.fromkeys(warning["code"] for warning in warnings_of(record)))
+    refused = is_refused(record)
     for entry in report["labels"]:
         extents = zip(("lr", "ap", "si"), entry["extent_mm"] or (), strict=False)
+        measures = {**entry} | {f"extent_{axis}_mm": mm for axis, mm in extents}
         label = {"label": entry["name"], "label_value": entry["value"]}
-        yield {**scan, **entry, **label} | {f"extent_{axis}_mm": mm for axis, mm in extents}
+        yield scan | label | ({} if refused else measures)

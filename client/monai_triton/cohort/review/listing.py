@@ -9,7 +9,7 @@ import numpy as np
 
 from monai_triton.cohort.overview import flagged
 from monai_triton.cohort.record.masks import MaskFiles
-from monai_triton.cohort.record.records import Record, case_name, flags_of, has_result
+from monai_triton.cohort.record.records import Record, case_name, flags_of, has_result, is_refused
 from monai_triton.cohort.record.verdicts import Judgement
 from monai_triton.core.summary import briefly, some
 
@@ -50,7 +50,8 @@ def entry(
     """As the page's script takes it."""
     record = flagged(masks)
     error, flags, report = record["error"], briefly(flags_of(record)), record["report"]
-    volumes = [e["volume_ml"] for e in report["labels"]] if report and has_result(record) else []
+    measured = has_result(record) and not is_refused(record)
+    volumes = [e["volume_ml"] for e in report["labels"]] if report and measured else []
     return {
         "id": stem,
         "name": case_name(stem, record),

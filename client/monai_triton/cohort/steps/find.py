@@ -16,7 +16,7 @@ from itertools import chain
 from pathlib import PurePath
 
 from monai_triton.cohort.record.folder import Folder
-from monai_triton.cohort.record.records import Record, case_name, has_result, mark_of, scan_checksum
+from monai_triton.cohort.record.records import Record, case_name, has_result, has_voxels, mark_of
 from monai_triton.cohort.steps.cases import match_cases
 from monai_triton.cohort.steps.read import Earlier
 from monai_triton.cohort.steps.send import Sender
@@ -164,15 +164,16 @@ class _Claims:
     def _rewritten(self, scan: Found) -> Iterator[str]:
         """The same voxels in other files: packed, converted, or exported again with new UIDs."""
         beside = {series.uid for series in scan.passed_over}
-        checksums = {
-            checksum: stem
+        kin = [
+            stem
             for stem, record in self._free_kin(scan).items()
-            if (checksum := record.get("scan_checksum"))
+            if record.get("scan_checksum")
             and record["series_uid"] not in beside
             and (record["source"] == scan.source or not os.path.exists(record["source"]))
-        }
-        if checksums and (stem := checksums.get(scan_checksum(scan.read(self._limits)))):
-            yield stem
+        ]
+        if kin:
+            read = scan.read(self._limits)
+            yield from (stem for stem in kin if has_voxels(self._records[stem], read))
 
     def _unproven(self, scan: Found) -> Iterator[str]:
         """Records of 0.1.0 have no digest, so their scans are recognised by their measures."""

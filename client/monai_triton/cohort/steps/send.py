@@ -1,7 +1,7 @@
 """Send a scan to the model, and tell when a failure means that no later scan can succeed."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,6 +11,7 @@ from monai_triton.cohort.record.records import MadeFrom, Record, failed
 from monai_triton.cohort.settings import Settings
 from monai_triton.core import VERSION
 from monai_triton.core.errors import OutputError, ScanError, ServerUnavailableError
+from monai_triton.core.findings import REFUSED
 from monai_triton.core.scan import Scan
 from monai_triton.finding.found import Found
 from monai_triton.result import Segmentation
@@ -53,8 +54,8 @@ class Sender:
         """Those that the server's report does not give."""
         return {"client": VERSION, "triton": self._client._triton_version()}
 
-    def segment(self, scan: Scan) -> Segmentation:
-        """With the run's model and settings."""
+    def segment(self, scan: Scan, accepted: Iterable[str] = ()) -> Segmentation:
+        """With the run's model and settings. `accepted` are the codes of an earlier run."""
         settings = self.settings
         result = self._send(
             scan,
@@ -63,14 +64,15 @@ class Sender:
             labels=settings.labels,
             probabilities=settings.probabilities,
             version=settings.version,
+            accept=[*settings.accept, *accepted],
         )
         self._unavailable = 0
         return result
 
     def repeat(self, was: MadeFrom, scan: Scan) -> Segmentation:
-        """With the model and the settings of an earlier result."""
-        model = was["model"]
-        return self._send(scan, model=model.name, version=model.version, **was["settings"])
+        """With the model and the settings of an earlier result, and whatever is found."""
+        name, version, _ = was["model"]
+        return self._send(scan, model=name, version=version, accept=REFUSED, **was["settings"])
 
     def _send(self, scan: Scan, **options: Any) -> Segmentation:
         def progressed(progress: Progress) -> None:
