@@ -38,7 +38,8 @@ def _saved(scan: Scan, file: Path) -> Path:
 
 
 def _served(source: object, folder: Path, **options: Any) -> Serve:
-    add(str(source), folder / "models", Options("ours", check=False, **options), lambda _: None)
+    given = Options("ours", check=False, axis_order="as-stored", **options)  # as nnU-Net takes it
+    add(str(source), folder / "models", given, lambda _: None)
     return Serve(folder / "models", folder / "server.log")
 
 

@@ -204,10 +204,10 @@ class Client:
     def _segment(self, call: Call, scan: Scan, options: Options) -> Segmentation:
         model = call.model
         model.require_task("segmentation")
-        card = call.version_card() if options.needs_card else None
+        card = call.version_card() if options.needs_card or model.minds_order_of(scan) else None
         chosen = options.check(model, card)
         model.check(scan := model.fitted(scan))
-        found = [*scan.warnings, *model.warnings(scan)]
+        found = [*scan.warnings, *model.warnings(scan, card)]
         refuse(found, options.accept)
         exchange = Exchange(call, scan, options.outputs(model, len(chosen)), options.parameters)
         try:

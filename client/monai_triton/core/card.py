@@ -40,6 +40,8 @@ class VersionCard(TypedDict):
     weights: WeightsEntry
     probabilities: NotRequired[bool]  # whether a request in exact mode may ask for them
     proof: NotRequired[CardProof | None]
+    # Codes such as LAS, to which it turns every scan; `as-stored`; or None, if nobody has said.
+    axis_order: NotRequired[str | None]
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class Card:
     modality: str | None = None
     channels: tuple[str, ...] = ()
     spacing_mm: tuple[float, ...] | None = None  # that scans are resampled to
-    any_axis_order: bool = False  # whether the mask is the same however the axes are ordered
+    any_axis_order: bool = False  # whether every version turns a scan to an order of its own
     limits: Limits = field(default_factory=Limits)
     versions: Mapping[str, VersionCard] = field(default_factory=dict)  # by number
 

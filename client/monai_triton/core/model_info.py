@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from monai_triton.core import contract
-from monai_triton.core.card import Card
+from monai_triton.core.card import Card, VersionCard
 from monai_triton.core.contract import Limits
 from monai_triton.core.errors import ScanError, ServerError
 from monai_triton.core.report import Finding, warning
@@ -118,10 +118,25 @@ class ModelInfo:
                 "lossy",
             )
 
-    def warnings(self, scan: Scan) -> list[Finding]:
-        """What is doubtful about this scan for this model."""
+    def minds_order_of(self, scan: Scan) -> bool:
+        """Whether it is DICOM, which has no file's voxel order, and a version may depend on one."""
+        dicom = hasattr(scan, "stack") or (scan.picture and scan.modality is not None)
+        return dicom and not self.card.any_axis_order
+
+    def warnings(self, scan: Scan, version: VersionCard | None = None) -> list[Finding]:
+        """What is doubtful about this scan for this version of the model."""
         mismatch = self.card.mismatch(scan.modality)
-        return [warning("wrong_modality", mismatch)] if mismatch else []
+        found = [warning("wrong_modality", mismatch)] if mismatch else []
+        # An earlier release's card does not say, and its models of 2-D images need no order.
+        known = version["axis_order"] if version and "axis_order" in version else 1 in scan.shape
+        if self.minds_order_of(scan) and not known:
+            message = (
+                f"the mask of {self.name} depends on a scan's voxel order, and it is not known in "
+                "which order it needs DICOM. Add the model again with --like TRAINING_IMAGE or "
+                "--axis-order, or convert the series as its training set was converted"
+            )
+            found.append(warning("voxel_order", message))
+        return found
 
 
 def _fits_int16(voxels: Any) -> bool:

@@ -12,6 +12,8 @@ _ORIGIN_FORMAT_VERSION = 1
 
 Mode = Literal["exact", "fast", "focused"]
 MODES: tuple[Mode, ...] = ("exact", "fast", "focused")
+# In place of three axis codes: the model is meant to get a scan's axes as the scan has them.
+AS_STORED = "as-stored"
 
 
 class Finding(TypedDict):
@@ -68,6 +70,7 @@ class Report(TypedDict):
     device: str
     precision: str
     versions: NotRequired[dict[str, str]]  # of the server's libraries; 0.1.0 gives none
+    proved: NotRequired[bool]  # by `add`, against its makers' code; 0.2.0 does not say
     warnings: list[Finding]
 
 
@@ -82,6 +85,7 @@ class SegmentationReport(Report):
 
     mode: Mode
     keep_largest: bool
+    axis_order: NotRequired[str | None]  # as on its version's card
     labels: list[LabelEntry]
     windows: dict[str, int]
     seconds: dict[str, float]

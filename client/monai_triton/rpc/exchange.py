@@ -13,7 +13,13 @@ from monai_triton.core import contract
 from monai_triton.core.card import VersionCard
 from monai_triton.core.errors import ServerError
 from monai_triton.core.geometry import Affine, is_oblique, permuted
-from monai_triton.core.report import ClassificationReport, ProbeReport, Report, SegmentationReport
+from monai_triton.core.report import (
+    AS_STORED,
+    ClassificationReport,
+    ProbeReport,
+    Report,
+    SegmentationReport,
+)
 from monai_triton.core.scan import Scan
 from monai_triton.rpc.connection import Deadline, Input, Request, Shared, SharedMemoryError
 from monai_triton.rpc.following import Following, OnProgress
@@ -111,9 +117,9 @@ class Exchange:
             return volumes, report
         raise ServerError(f"the transport {transport} cannot be used: {reason}")
 
-    def _by(self, transport: str) -> tuple[Volumes, SegmentationReport]:
+    def _by(self, transport: str, *, as_given: bool = False) -> tuple[Volumes, SegmentationReport]:
         scan = self.scan if transport == "cuda-shm" else self.scan.on_host()
-        axes = self._memory_order(scan)
+        axes = (0, 1, 2) if as_given else self._memory_order(scan)
         voxels = scan.voxels[None] if scan.voxels.ndim == 3 else scan.voxels
         voxels = voxels if scan.on_gpu else voxels.transpose(0, *(1 + axis for axis in axes))
         affine = None if (own := scan.affine_for_model) is None else permuted(own, axes)
@@ -130,6 +136,8 @@ class Exchange:
                     raise
                 self.call.replica.regions.forget()
                 volumes, report = self._through_region(voxels, affine, gpu)
+        if axes != (0, 1, 2) and report.get("axis_order") == AS_STORED:
+            return self._by(transport, as_given=True)  # that version came after the config was read
         back = (0, *(1 + int(axis) for axis in np.argsort(axes)))
         volumes = {name: volume.transpose(back) for name, volume in volumes.items()}
         return volumes, cast(SegmentationReport, report)

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from monai_triton.core.errors import MonaiTritonError
+from monai_triton.core.report import AS_STORED
 from monai_triton_server.adding import check_scan
 from monai_triton_server.adding.file_endpoint import file_endpoint_configs
 from monai_triton_server.adding.ownership import stored_specs
@@ -20,6 +21,7 @@ from monai_triton_server.engine.scores import Network
 from monai_triton_server.messages import Say
 from monai_triton_server.plan.compiler import compile_plan
 from monai_triton_server.plan.plan import Plan
+from monai_triton_server.plan.steps import axis_order
 from monai_triton_server.plan.stored import Export, NetworkFile, Proof, SpecError, Weights
 from monai_triton_server.repository import card, configs, layout, upgrades
 from monai_triton_server.repository.files import EXPORT, PIPELINE, PROOF, digest, versions
@@ -29,6 +31,7 @@ from monai_triton_server.repository.transaction import locked
 from monai_triton_server.runtimes import RUNTIMES
 from monai_triton_server.runtimes.export import Exporter
 from monai_triton_server.sources import find_source, is_weights_file
+from monai_triton_server.sources.axis_order import stated_order
 from monai_triton_server.sources.base import Selection, Source, Trained
 
 MODEL_PY = '''"""Triton's entry point. What the model does is stated in its config and its pipeline.json."""
@@ -49,6 +52,7 @@ class Options(Selection):
     input_type: str = "fp32"
     runtime: str = "torchscript"
     axis_order: str | None = None
+    like: Path | None = None
     trust: bool = False
     file_endpoint: bool = False
     check: bool = True
@@ -123,6 +127,10 @@ def _pipeline_configs(name: str, plan: Plan, options: Options) -> list[layout.Mo
     return [pipeline, *(file_endpoint_configs(pipeline, plan) if options.file_endpoint else ())]
 
 
+def _is_proved(stored: PipelineVersion | None) -> bool:
+    return bool(stored and (proof := stored.proof) and proof.holds)
+
+
 class _Addition:
     """One source on its way into a repository."""
 
@@ -130,9 +138,11 @@ class _Addition:
         self.source, self.repository, self.options, self.say = source, repository, options, say
         self.name, self.network_name = _names(source, options)
         self.loaded: dict[Path, str] = {}  # the sha256 of each weights file
-        self.spec, shape = source.describe(
-            self.network_name, options.keep_largest, options.axis_order, say
-        )
+        order = source.axis_order(stated_order(options.axis_order, options.like, say), say)
+        self.turn = None if order == AS_STORED else order  # which its makers' code does not make
+        self.spec, shape = source.describe(self.network_name, options.keep_largest, self.turn, say)
+        if order == AS_STORED and not axis_order(self.spec):
+            self.spec = self.spec.model_copy(update={"as_stored": True})
         self.plan = plan = compile_plan(self.spec)
         runtime, fixed = RUNTIMES[options.runtime], source.recipe.network_shape
         if len(plan.networks) > 1 and not runtime.has_folds:
@@ -149,6 +159,7 @@ class _Addition:
         source, given = self.source, self.options.weights
         with locked(self.repository):
             Destination.of(self.repository, self.configs)  # so that a refusal precedes the download
+            self._check_order()
         trained = source.load(given, self.options.weights_key)
         for key in dict.fromkeys(trained.keys):
             self.say(f"Taking the weights under {key}.")
@@ -157,9 +168,11 @@ class _Addition:
         # Exporting and proving are slow, so they take no lock, and the version is chosen afterwards.
         stored, proof = self._stored(trained, weights), None
         check = self.options.check and callable(trained.reference)
+        if trained.needs_proof and not check:
+            raise MonaiTritonError(trained.needs_proof)
         if self.options.check and not check:
             self._tell_unproved(f"{trained.reference}", stored)
-        if stored and check and (self.options.check_scan or not stored.proof):
+        if stored and check and (self.options.check_scan or not _is_proved(stored)):
             networks = self.exporter.load(stored.network_folder / self._file, len(trained.networks))
             proof = self._prove(trained, stored.export, networks, scratch)
         if not (stored and self._store(trained, weights, None, proof)):
@@ -176,10 +189,26 @@ class _Addition:
                     "`monai-triton-server remove`."
                 )
 
+    def _check_order(self) -> None:
+        """A version without one may not follow a version that has one: it was only forgotten."""
+        if axis_order(self.spec) or self.plan.task != "segmentation" or self.plan.mask_shape:
+            return
+        cure = "--like TRAINING_IMAGE, or --axis-order"
+        specs = stored_specs(self.repository / self.name)
+        if specs and (known := axis_order(specs[max(specs)])):
+            raise MonaiTritonError(
+                f"version {max(specs)} of {self.name} has the axis order {known}, and this one "
+                f"would have none. State the order of its training set with {cure}."
+            )
+        self.say(
+            f"Warning: {self.name} does not reorient, so it takes each file as that is stored, and "
+            f"refuses DICOM. To state the order of its training set, add it again with {cure}."
+        )
+
     def _tell_unproved(self, cause: str, stored: PipelineVersion | None) -> None:
         if self.options.check_scan:
             raise MonaiTritonError(f"--check-scan cannot prove the model, since {cause}")
-        if not (stored and stored.proof):
+        if not _is_proved(stored):
             self.say(f"Warning: the model is not proved against its makers' code, since {cause}.")
 
     @property
@@ -206,7 +235,7 @@ class _Addition:
     def _prove(
         self, trained: Trained, export: Export, networks: Sequence[Network], scratch: Path
     ) -> Proof:
-        plan, order = compile_plan(self.spec, export), self.options.axis_order
+        plan, order = compile_plan(self.spec, export), self.turn
         folder = Path(tempfile.mkdtemp(dir=scratch))
         if paths := self.options.check_scan:
             scan = check_scan.given_scan(plan, paths, order, folder)
@@ -219,7 +248,10 @@ class _Addition:
             (part,), networks = plan.parts, networks[: less.folds]
             part = replace(part, networks=part.networks[: less.folds], mirror_axes=less.mirror_axes)
             plan = replace(plan, parts=(part,))
-        return Comparison(plan, networks, theirs, scan.rounded_as(theirs.affine), self.say).prove()
+        proof = Comparison(plan, networks, theirs, scan.rounded_as(theirs.affine), self.say).prove()
+        if trained.needs_proof and not proof.holds:
+            raise MonaiTritonError(trained.needs_proof)
+        return proof
 
     def _stored(self, trained: Trained, weights: Weights) -> PipelineVersion | None:
         """The newest version, if it is what this `add` would write."""

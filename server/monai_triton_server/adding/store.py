@@ -7,7 +7,7 @@ from pathlib import Path
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.adding.config_edits import edited
 from monai_triton_server.adding.ownership import check_ownership, stored_specs
-from monai_triton_server.plan.compiler import reorients
+from monai_triton_server.plan.steps import any_axis_order
 from monai_triton_server.repository import layout
 from monai_triton_server.repository.configs import set_parameters
 from monai_triton_server.repository.files import EXPORT, versions
@@ -82,28 +82,22 @@ class Destination:
 def _with_owners_edits(folder: Path, fresh: layout.ModelConfig, *, served: bool) -> Model:
     """The model with its existing config, if it has one of the same signature."""
     existing = layout.read_config(folder) if (folder / layout.CONFIG).exists() else None
-    if existing and _flag(fresh) == "true" and _flag(existing) == "false" and _all_reorient(folder):
-        set_parameters(
-            existing, {"any_axis_order": "true"}
-        )  # 0.1.0 saw only a first step that does
     if existing and layout.signature(existing) == layout.signature(fresh):
+        if _all_reorient(folder):  # the others were removed, or 0.1.0 saw only a first step
+            set_parameters(existing, {"any_axis_order": "true"})
         return Model(folder, existing)
     if existing and served:
         raise MonaiTritonError(
-            f"{folder} exists with another signature (tensors, channels, axis order or runtime), "
+            f"{folder} exists with another signature (tensors, channels or runtime), "
             "which its clients rely on; choose another --name, or take it out with "
             "`monai-triton-server remove`"
         )
     return Model(folder, copy.deepcopy(fresh), replaces_config=True)
 
 
-def _flag(config: layout.ModelConfig) -> str | None:
-    return layout.parameters(config).get("any_axis_order")
-
-
 def _all_reorient(pipeline: Path) -> bool:
     specs = stored_specs(pipeline).values()
-    return bool(specs) and all(reorients(spec.preprocessing) for spec in specs)
+    return 0 < len(specs) == len(versions(pipeline)) and all(map(any_axis_order, specs))
 
 
 def _put_model(changes: Transaction, model: Model) -> None:

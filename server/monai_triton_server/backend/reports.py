@@ -23,7 +23,9 @@ from monai_triton_server.engine.classify import Classified
 from monai_triton_server.engine.observer import Observer
 from monai_triton_server.engine.segment import Segmented
 from monai_triton_server.plan.plan import Plan
+from monai_triton_server.plan.steps import axis_order
 from monai_triton_server.plan.stored import TENSORRT_HALF
+from monai_triton_server.repository.integrity import PipelineVersion
 
 _VERSIONS = {"monai-triton": VERSION, "monai": monai.__version__, "torch": str(torch.__version__)}
 _OVERFLOW = "half precision overflowed, so some or all of the network's work was done in float32"
@@ -35,6 +37,9 @@ class Reports:
     def __init__(self, served: Served, plan: Plan, half_on_gpu: bool) -> None:
         self._served, self._plan, self._half_on_gpu = served, plan, half_on_gpu
         self._overflowed = False
+        stored = PipelineVersion.read(served.folder)
+        self._axis_order = axis_order(stored.spec)
+        self._proved = bool((proof := stored.proof) and proof.holds)
 
     def of_probe(self, network: BlsNetwork) -> ProbeReport:
         """What the model is, and that its network answers."""
@@ -48,6 +53,7 @@ class Reports:
             **self._common(network, result.warnings),  # type: ignore[typeddict-item]  # optional keys
             "mode": result.mode,
             "keep_largest": result.keep_largest,
+            "axis_order": self._axis_order,
             "labels": result.labels,
             "windows": result.windows,
             "seconds": observer.seconds(),
@@ -83,6 +89,7 @@ class Reports:
             "device": network.device,
             "precision": self._precision(halves),
             "versions": dict(_VERSIONS),
+            "proved": self._proved,
             "warnings": [*warnings, *(warning("gpu_fallback", note) for note in notes)],
         }
 

@@ -79,8 +79,22 @@ def add(
     ] = False,
     axis_order: Annotated[
         str | None,
-        typer.Option(help="For a model that does not reorient: its order, such as RAS."),
+        typer.Option(
+            metavar="LAS|as-stored",
+            help="For a model that does not reorient: its training set's voxel order, to which "
+            "every scan is turned. as-stored turns none. Default for nnU-Net: the order found.",
+        ),
     ] = None,
+    like: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="TRAINING_IMAGE", help="Take that order from this file, or folder of files."
+        ),
+    ] = None,
+    same_network: Annotated[
+        bool,
+        typer.Option("--same-network", help="nnU-Net: your own trainer changes only the training."),
+    ] = False,
     trust: Annotated[
         bool, typer.Option("--trust", help="Let the model's own Python code run now.")
     ] = False,

@@ -66,8 +66,8 @@ def _weights(weights: "Weights | None") -> str:
 def _proof(proof: "Proof | None") -> str:
     if not proof:
         return "not proved"
-    found = "inconclusive" if proof.proved == "nothing" else proof.proved
-    dice = f", Dice {proof.dice:.4f}" if proof.proved == "mask" and proof.dice is not None else ""
+    found = proof.proved if proof.holds else "inconclusive"
+    dice = f", Dice {proof.dice:.4f}" if found == "mask" and proof.dice is not None else ""
     return f"{found}{dice}, {proof.scan} scan{', with caveats' if proof.caveats else ''}"
 
 

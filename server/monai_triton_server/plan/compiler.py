@@ -85,7 +85,7 @@ def compile_plan(spec: PipelineSpec, export: Export | None = None) -> Plan:
         weights=export.weights,
         keep_largest=spec.keep_largest,
         spacing_mm=None if planar else _spacing_mm(before),
-        any_axis_order=known.reorients(_leading_stock(before)) and not planar,
+        any_axis_order=known.any_axis_order(spec),
         fills_nan=known.fills_nan(_leading_stock(before)),
         mask_shape=spec.mask_shape,
         shared=prepare if spec.parts else (),
@@ -180,11 +180,6 @@ def compile_decoding(postprocessing: Sequence[Step], planar: bool = False) -> tu
         else:
             raise SpecError(f"{step['_target_']} cannot come after the network")
     return tuple(ops)
-
-
-def reorients(preprocessing: Sequence[Step]) -> bool:
-    """Whether the scan's own axis order is no matter to the chain."""
-    return known.reorients(_leading_stock([_build(step) for step in preprocessing]))
 
 
 def moves_voxels(step: Step) -> bool:

@@ -6,7 +6,8 @@ import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from monai_triton_server.plan.stored import PipelineSpec
+from monai_triton.core.report import AS_STORED
+from monai_triton_server.plan.stored import PipelineSpec, Step
 
 if TYPE_CHECKING:
     from monai_triton_server.plan.ops.monai_step import MonaiStep
@@ -75,9 +76,22 @@ _ON_TORCH = """
 """.split()  # noqa: SIM905
 
 
-def reorients(steps: Sequence[MonaiStep]) -> bool:
-    """Whether the chain puts the axes in order before any step tells them apart."""
-    return any(step.name == "Orientationd" for step in itertools.takewhile(_is_blind, steps))
+def turns_to(steps: Sequence[Step]) -> str | None:
+    """The order into which the chain puts the axes, if it does before any step tells them apart."""
+    turns = (s for s in itertools.takewhile(_is_blind, steps) if s["_target_"] == "Orientationd")
+    return next((str(step.get("axcodes") or "RAS") for step in turns), None)
+
+
+def axis_order(spec: PipelineSpec) -> str | None:
+    """As a card has it. A 2-D image is always taken as it is stored."""
+    if spec.as_stored or spec.input.spatial_dims == 2:
+        return AS_STORED
+    return turns_to(spec.preprocessing)
+
+
+def any_axis_order(spec: PipelineSpec) -> bool:
+    """Whether the result is the same however a scan's axes are ordered."""
+    return axis_order(spec) not in (None, AS_STORED)
 
 
 def fills_nan(steps: Sequence[MonaiStep]) -> bool:
@@ -114,8 +128,8 @@ def run_on_torch_alone(spec: PipelineSpec) -> bool:
     return True
 
 
-def _is_blind(step: MonaiStep) -> bool:
-    if step.name not in _BY_AXIS:
-        return step.name in _BLIND_TO_AXES
-    values = (step.arguments.get(name) for name in _BY_AXIS[step.name])
+def _is_blind(step: Step) -> bool:
+    if step["_target_"] not in _BY_AXIS:
+        return step["_target_"] in _BLIND_TO_AXES
+    values = (step.get(name) for name in _BY_AXIS[step["_target_"]])
     return all(len(set(value)) == 1 for value in values if isinstance(value, list))

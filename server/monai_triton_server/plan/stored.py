@@ -18,6 +18,8 @@ TENSORRT_HALF = "tensorrt_half"
 FOLD = "FOLD__1"
 # Our name for nnU-Net's inferer.
 EVEN_WINDOWS = "EvenWindows"
+# How a proof's caveat ends, if nnU-Net lacked the trainer's own class.
+STOOD_IN = "and ran as nnUNetTrainer"
 
 
 def check_step(step: dict[str, Any]) -> dict[str, Any]:
@@ -142,7 +144,7 @@ class StoredPart(Frozen):
 class PipelineSpec(Stored):
     """The content of `pipeline.json`. It does not depend on the weights."""
 
-    NEWEST: ClassVar[int] = 3
+    NEWEST: ClassVar[int] = 4
     task: Task = "segmentation"
     input: Input
     preprocessing: tuple[Step, ...]
@@ -157,15 +159,20 @@ class PipelineSpec(Stored):
     # Each takes the image that `preprocessing` gives and its share of the folds, and is decoded by
     # `postprocessing`. Their labels are merged in order, and go back to the scan's grid as labels.
     parts: tuple[StoredPart, ...] = ()
+    as_stored: bool = False  # it does not reorient, and its owner has said that this is right
 
     def _content(self) -> dict[str, Any]:
         """In the oldest format that can say it, so that an older monai.tar.gz goes on serving it."""
+        content = super()._content()
+        if content.pop("as_stored"):
+            return content | {"as_stored": True, "format_version": 4}
         if self.parts or self.inferer["_target_"] == EVEN_WINDOWS:
-            return super()._content() | {"format_version": 3}
+            return content | {"format_version": 3}
+        del content["parts"]
         if self.flips or self.network.folds > 1:
-            return self.model_dump(mode="json", exclude={"parts"}) | {"format_version": 2}
-        newer: dict[str, Any] = {"parts": True, "flips": True, "network": {"folds"}}
-        return self.model_dump(mode="json", exclude=newer)
+            return content | {"format_version": 2}
+        del content["flips"], content["network"]["folds"]
+        return content
 
 
 class Weights(Frozen):
@@ -212,6 +219,11 @@ class Proof(Stored):
     labels_compared: int = 0
     score_error: float | None = None
     caveats: tuple[str, ...] = ()
+
+    @property
+    def holds(self) -> bool:
+        """Whether it shows that the networks are their makers'. Another trainer's class cannot."""
+        return self.proved != "nothing" and not any(c.endswith(STOOD_IN) for c in self.caveats)
 
     def published(self) -> CardProof:
         """As a card has it."""

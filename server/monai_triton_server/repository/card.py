@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from monai_triton.core.card import PARAMETER, Card, VersionCard
 from monai_triton.core.report import Mode
+from monai_triton_server.plan.steps import axis_order
 from monai_triton_server.plan.stored import FIXED_WINDOWS, Proof, Weights
 from monai_triton_server.repository.integrity import PipelineVersion
 from monai_triton_server.repository.layout import ModelConfig, parameters
@@ -48,6 +49,7 @@ def publish(
                 "weights": stored.export.weights.published(),
                 "probabilities": offer.probabilities,
                 "proof": proof.published() if proof else None,
+                "axis_order": axis_order(stored.spec),
             }
             # A checkout's card names no weights, and git tracks it: `add` leaves it while it fits.
             fits = offers and listed == {**entry, "weights": Weights().published(), "proof": None}

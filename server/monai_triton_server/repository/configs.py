@@ -9,7 +9,7 @@ from monai_triton.core import contract
 from monai_triton.core.card import PARAMETER, Card
 from monai_triton_server.plan.plan import Plan
 from monai_triton_server.plan.stored import FOLD
-from monai_triton_server.repository.layout import ARCHIVE, ENVIRONMENT
+from monai_triton_server.repository.layout import ARCHIVE, ENVIRONMENT, parameters
 from monai_triton_server.repository.upgrades import WARMUP
 from monai_triton_server.runtimes.base import ModelConfig, Runtime
 
@@ -50,16 +50,18 @@ def python_config(name: str, max_batch_size: int) -> ModelConfig:
     return config
 
 
-def set_parameters(config: ModelConfig, parameters: Mapping[str, str]) -> None:
+def set_parameters(config: ModelConfig, values: Mapping[str, str]) -> None:
     """Add these to the config's own, or replace them."""
-    for name, value in parameters.items():
+    for name, value in values.items():
         config.parameters[name].string_value = value
 
 
 def describe(pipeline: ModelConfig, plan: Plan) -> None:
     """Set the flat parameters of the model card, which tell of the newest version."""
     image = plan.input
-    card = Card(plan.task, image.modality, image.channels, plan.spacing_mm, plan.any_axis_order)
+    # Clients permute the axes of a scan for any version if this is true, so it tells of them all.
+    free = plan.any_axis_order and parameters(pipeline).get("any_axis_order") != "false"
+    card = Card(plan.task, image.modality, image.channels, plan.spacing_mm, free)
     set_parameters(pipeline, {k: v for k, v in card.parameters().items() if k != PARAMETER})
     if plan.takes_2d:
         set_parameters(pipeline, {"min_depth": "1"})

@@ -77,7 +77,7 @@ def signature(config: ModelConfig) -> list[object]:
     """What clients rely on, and so must be the same in every version of a model."""
     tensors = [(t.name, t.data_type, list(t.dims)) for t in (*config.input, *config.output)]
     tensors = [tensor for tensor in tensors if tensor[0] != PROBABILITIES]  # a model may gain it
-    relied_on = [parameters(config).get(name) for name in ("task", "channels", "any_axis_order")]
+    relied_on = [parameters(config).get(name) for name in ("task", "channels")]
     return [config.platform, config.backend, *tensors, *relied_on]
 
 

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from monai_triton.core.geometry import Affine
+from monai_triton.core.report import AS_STORED
 from monai_triton_server.messages import Say
 from monai_triton_server.plan.ops.monai_step import IMAGE_KEY
 from monai_triton_server.plan.stored import PipelineSpec, SpecError, Step
@@ -46,6 +47,7 @@ class Selection:
     folds: tuple[str, ...] | None = None
     mirror: bool = True
     step: float | None = None
+    same_network: bool = False
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,7 @@ class Trained:
     reference: Reference | str  # or else why there is none
     keys: Sequence[str] = ()  # under which they lay there, where they had to be looked for
     trained_in_half: bool = False  # and run so on a GPU by its makers
+    needs_proof: str | None = None  # the refusal, if only a proof can tell that these are right
 
 
 class Source(Protocol):
@@ -100,6 +103,9 @@ class Source(Protocol):
 
     def select(self, selection: Selection, say: Say) -> None:
         """Called first. Raises for an option that it has no use for."""
+
+    def axis_order(self, stated: str | None, say: Say) -> str | None:
+        """The one that the user has `stated`, or else its training set's, where that is needed."""
 
     def describe(
         self, network_name: str, keep_largest: bool, axis_order: str | None, say: Say
@@ -121,7 +127,9 @@ def orientation_step(axis_order: str) -> Step:
     except ValueError:
         axes = []
     if sorted(axes) != [0, 1, 2]:
-        raise SpecError(f"--axis-order takes three codes such as RAS or LPS, not {axis_order}")
+        raise SpecError(
+            f"--axis-order takes three codes such as LAS or LPS, or {AS_STORED}, not {axis_order}"
+        )
     return {"_target_": "Orientationd", "keys": IMAGE_KEY, "axcodes": axis_order.upper()}
 
 

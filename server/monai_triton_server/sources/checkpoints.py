@@ -1,12 +1,14 @@
 """Read a checkpoint without running anything in it, and find a network's weights there."""
 
+import codecs
 import contextlib
 import difflib
+import io
 import pickle
 import re
 import zipfile
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -99,6 +101,21 @@ def read_checkpoint(file: Path) -> Any:
                 f"the weights {file.name} cannot be read: they are no checkpoint, or hold objects "
                 "that cannot be loaded safely. Save network.state_dict() alone, by torch.save with its defaults."
             ) from error
+
+
+def read_pickle(content: bytes, functions: Collection[str] = ()) -> Any:
+    """Its values and NumPy's. Each of the dotted `functions` comes as its name; any other raises."""
+    allowed = NUMPY_GLOBALS | {"_codecs.encode": codecs.encode}  # protocol 2 stores bytes by that
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            if (dotted := f"{module}.{name}") in functions:
+                return name
+            if dotted not in allowed:
+                raise pickle.UnpicklingError(f"it names {dotted}, which is not run")
+            return allowed[dotted]
+
+    return Unpickler(io.BytesIO(content)).load()
 
 
 def find_weights(checkpoint: Any, network: torch.nn.Module, key: str | None, name: str) -> Found:

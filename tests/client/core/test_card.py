@@ -2,10 +2,15 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from monai_triton.core.card import PARAMETER, Card
+from monai_triton.core.contract import Limits
 from monai_triton.core.model_info import ModelInfo
+from monai_triton.finding.reading import read_scan
+from tests.support.cohort import AFFINE
+from tests.support.dicom import write_series
 
 VERSION = {"labels": [], "modes": ["exact"], "weights": {"source": "a.pt", "sha256": None}}
 CARD = Card("segmentation", "MR", ("t1", "t2"), (1.0, 1.5, 2.0), True, versions={"1": VERSION})
@@ -44,3 +49,24 @@ def test_a_mistyped_limit_is_an_error_only_in_a_model_of_ours():
     assert card_of({"max_file_bytes": "1 GB"}).task == "other"
     with pytest.raises(ValueError, match="1 GB"):
         card_of(CARD.parameters() | {"max_file_bytes": "1 GB"})
+
+
+@pytest.mark.parametrize(
+    ("reorients", "version", "slices", "refused"),
+    [
+        (False, VERSION | {"axis_order": None}, 1, True),
+        (False, VERSION | {"axis_order": "as-stored"}, 4, False),
+        (False, VERSION | {"axis_order": "LAS"}, 4, False),
+        # As 0.2.0 and 0.1.0 wrote them.
+        (False, VERSION, 4, True),
+        (False, VERSION, 1, False),
+        (False, None, 4, True),
+        (True, None, 4, False),
+    ],
+)
+def test_dicom_needs_a_version_whose_order_is_known(tmp_path, reorients, version, slices, refused):
+    model = ModelInfo("model", Card("segmentation", any_axis_order=reorients).parameters(), {}, {})
+    write_series(voxels := np.zeros((6, 5, slices), np.int16), AFFINE, tmp_path)
+    scan = read_scan(tmp_path, limits=Limits(min_depth=1))
+    assert [found["code"] for found in model.warnings(scan, version)] == ["voxel_order"] * refused
+    assert not model.warnings(read_scan(voxels, affine=AFFINE), version)

@@ -89,4 +89,4 @@ def test_pipeline_json_may_name_only_harmless_transforms(spec, target):
 
 def test_a_newer_pipeline_json_asks_for_a_rebuilt_archive(spec):
     with pytest.raises(SpecError, match=r"rebuild monai\.tar\.gz"):
-        PipelineSpec.parse(json.dumps(spec.model_dump() | {"format_version": 4}), "pipeline.json")
+        PipelineSpec.parse(json.dumps(spec.model_dump() | {"format_version": 5}), "pipeline.json")

@@ -17,6 +17,7 @@ from monai_triton import Client, MonaiTritonError, ScanError
 from monai_triton_server import sources
 from monai_triton_server.adding.add import Options, add
 from monai_triton_server.demo.phantom import Phantom, centred_affine, make_phantom
+from monai_triton_server.plan.compiler import compile_plan
 from monai_triton_server.plan.stored import PipelineSpec, Proof
 from monai_triton_server.repository.configs import Serving
 from monai_triton_server.sources.base import Recipe, Theirs, Trained
@@ -41,7 +42,7 @@ from tests.support.bundles import (
     write_bundle,
 )
 from tests.support.cohort import command
-from tests.support.engine import segment, warned
+from tests.support.engine import segment
 from tests.support.stock import stock_mask
 
 RAS, SPACING = image("Orientationd", axcodes="RAS"), image("Spacingd", pixdim=[3, 3.1, 3.3])
@@ -177,7 +178,7 @@ def test_each_kind_of_chain_agrees_with_stock_monai(flank, tmp_path, name, check
     result = segment(spec, voxels, affine, network)
     assert worst_dice(result.mask.numpy(), stock_mask(bundle, voxels, affine))[0] >= 0.999
     assert spec.keep_largest == (name == "filtered") == any(e["removed_ml"] for e in result.labels)
-    assert ("voxel_order" in warned(result)) == (name == "table")
+    assert compile_plan(spec).any_axis_order == (name != "table")
 
 
 def skull_stripped(flank):

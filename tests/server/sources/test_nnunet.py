@@ -1,6 +1,7 @@
 """What `add` makes of nnU-Net's files as users have them, and what it refuses."""
 
 import json
+import pickle
 import shutil
 import zipfile
 from pathlib import Path
@@ -158,12 +159,21 @@ def test_keep_largest_follows_the_stored_post_processing(model, tmp_path):
     assert [op.values for op in plan.finish] == [(1, 2), (1,), (2,)]
 
 
-def test_a_pickle_alone_is_said_not_to_be_applied(model, tmp_path):
+def test_a_pickle_alone_is_read_and_not_run(model, tmp_path):
     (folder := model / "crossval_results_folds_0_1").mkdir()
-    (folder / "postprocessing.pkl").write_bytes(b"")
-    assert "pkl in crossval_results_folds_0_1 is not applied" in described(model, tmp_path)[2]
-    (folder / "postprocessing.json").write_text("{}")
-    assert "pkl" not in described(model, tmp_path)[2]
+    steps = [{"labels_or_regions": [np.int64(2), 1]}, {"labels_or_regions": (np.uint8(2),)}]
+    name = b"nnunetv2.postprocessing.remove_connected_components\n"
+    name += b"remove_all_but_largest_component_from_segmentation"
+    content = pickle.dumps(([len, len], steps), 2).replace(b"__builtin__\nlen", name)
+    (folder / "postprocessing.pkl").write_bytes(content)
+    plan = compile_plan(described(model, tmp_path)[0])
+    assert plan.keep_largest and [op.values for op in plan.finish] == [(1, 2), (2,)]
+    (folder / "postprocessing.pkl").write_bytes(pickle.dumps(([], [])))
+    assert not described(model, tmp_path)[0].keep_largest
+    (folder / "postprocessing.pkl").write_bytes(pickle.dumps(([Marks(tmp_path / "ran")], [{}])))
+    with pytest.raises(MonaiTritonError, match=r"names numpy\S*savetxt, which is not run"):
+        described(model, tmp_path)
+    assert not (tmp_path / "ran").exists()
 
 
 def test_channels_may_be_named_by_their_keys(tmp_path):
@@ -287,13 +297,16 @@ class Marks:
         return np.savetxt, (str(self.file), [0])
 
 
-def test_without_nnunet_add_says_that_it_has_not_proved_and_runs_no_pickle(tmp_path, capsys):
+def test_without_nnunet_your_own_trainer_needs_your_word_and_no_pickle_runs(tmp_path, capsys):
     model = small(tmp_path / "results", trainer="nnUNetTrainerMine")
     edit_checkpoint(model, lambda checkpoint: checkpoint.update(logging=Marks(tmp_path / "ran")))
-    name = add(str(model), tmp_path / "models", Options(), print)
+    for check in (True, False):
+        with pytest.raises(MonaiTritonError, match=r"nnUNetTrainerMine is not .* --same-network"):
+            add(str(model), tmp_path / "models", Options(check=check), print)
+    assert not list(tmp_path.glob("models/*/config.pbtxt"))
+    name = add(str(model), tmp_path / "models", Options(same_network=True), print)
     said = capsys.readouterr().out
     assert "not proved against its makers' code, since nnunetv2 is not installed" in said
-    assert "nnUNetTrainerMine is not one of nnU-Net's trainers" in said
     assert name == "Dataset001_Seeded_3d_fullres" and not (tmp_path / "ran").exists()
     assert not (tmp_path / "models" / name / "1/proof.json").exists()
 
@@ -312,12 +325,44 @@ def test_the_command_proves_against_nnunet_which_gets_no_pickle(tmp_path):
     )
     edit_checkpoint(model, lambda checkpoint: checkpoint.update(logging=Marks(tmp_path / "ran")))
     flags = ("--repository", tmp_path / "models", "--name", "m", "--folds", "0,2", "--step", "0.7")
-    said = run(
-        "monai-triton-server", "add", model, *flags, env=programs.environment(tmp_path)
-    ).stdout
+    command, env = ("monai-triton-server", "add", model, *flags), programs.environment(tmp_path)
+    assert "--same-network" in run(*command, env=env, status=1).stderr
+    said = run(*command, "--same-network", env=env).stdout
     proof = Proof.parse((tmp_path / "models/m/1/proof.json").read_text(), "")
     assert (proof.proved, proof.against, proof.labels_compared) == ("mask", "nnU-Net 2.8.1", 2)
-    assert "it lacks nnUNetTrainerMine" in said and not (tmp_path / "ran").exists()
+    assert "it lacks nnUNetTrainerMine" in said and not proof.holds
+    assert not (tmp_path / "ran").exists()
+
+
+TRAINERS = """
+from torch import nn
+from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
+
+class Longer(nnUNetTrainer):
+    pass
+
+class WithGelu(nnUNetTrainer):
+    @staticmethod
+    def build_network_architecture(plans_manager, *arguments, **named):
+        built = nnUNetTrainer.build_network_architecture(plans_manager, *arguments, **named)
+        for block in list(built.modules()):
+            if hasattr(block, "all_modules") and hasattr(block, "nonlin"):
+                block.all_modules[-1] = nn.GELU()
+        return built
+"""
+
+
+@pytest.mark.slow
+def test_your_own_trainer_is_proved_by_its_own_class(installed, tmp_path, monkeypatch):
+    (tmp_path / "trainers").mkdir()
+    (tmp_path / "trainers/mine.py").write_text(TRAINERS)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("nnUNet_extTrainer", "trainers")
+    add(str(small(tmp_path, trainer="Longer")), tmp_path / "models", Options("m"), print)
+    assert Proof.parse((tmp_path / "models/m/1/proof.json").read_text(), "").holds
+    other = small(tmp_path, trainer="WithGelu")
+    with pytest.raises(MonaiTritonError, match="disagrees with nnU-Net"):
+        add(str(other), tmp_path / "models", Options("n", same_network=True), print)
 
 
 @pytest.mark.slow
@@ -326,7 +371,8 @@ def test_a_costly_2d_model_is_proved_with_one_fold(installed, tmp_path, monkeypa
     monkeypatch.setattr(reference, "_MOST_FLOPS", 1)
     plans = seeded.plans((48, 32), (1, 1), schemes=["ZScoreNormalization"], reader=reader)
     model = seeded.write_results(tmp_path, plans, seeded.dataset(2, ["MR"]), None, (0, 1), (0, 1))
-    add(str(model), tmp_path / "models", Options("m"), print)
+    order = "LAS" if reader == "SimpleITKIO" else None
+    add(str(model), tmp_path / "models", Options("m", axis_order=order), print)
     proof = Proof.parse((tmp_path / "models/m/1/proof.json").read_text(), "")
     assert proof.proved == "mask" and proof.score_error < 1e-3 and "only fold 0" in proof.caveats[0]
 
@@ -347,6 +393,5 @@ def test_plans_that_name_the_preset_res_enc_l_are_served_and_proved(tmp_path, mo
     preset = {"network_class_name": "ResEncL", "arch_kwargs": None, "_kw_requires_import": None}
     plans["configurations"]["3d_fullres"]["architecture"] = preset
     model = seeded.write_results(tmp_path, plans, seeded.dataset(2), trainer="PretrainedTrainer")
-    add(str(model), tmp_path / "models", Options("m"), (said := []).append)
+    add(str(model), tmp_path / "models", Options("m"), print)
     assert Proof.parse((tmp_path / "models/m/1/proof.json").read_text(), "").proved == "mask"
-    assert not [line for line in said if "not one of nnU-Net's trainers" in line]

@@ -1,7 +1,7 @@
 """Served models against `nnUNetv2_predict` and the `TotalSegmentator` command, from file to file."""
 
 import json
-import pickle
+import shutil
 import sys
 from dataclasses import dataclass, field
 
@@ -29,7 +29,8 @@ SLOW = pytest.mark.slow
 
 def segmented(source, files, folder, *flags, **options):
     """The mask that `add` and `segment` give, through Triton."""
-    add(str(source), folder / "models", Options("ours", check=False, **options), print)
+    given = Options("ours", check=False, axis_order="as-stored", **options)
+    add(str(source), folder / "models", given, print)
     with serving(folder / "models") as server:
         out = folder / "ours.nii.gz"
         command("segment", *files, "-o", out, "--url", server.grpc_url, "--model", "ours", *flags)
@@ -220,6 +221,7 @@ def test_a_small_case_with_its_post_processing_and_probabilities(tmp_path):
     scan, unions = save_nifti(phantom, tmp_path / "scan.nii.gz"), [[1, 2, 3], 2]
     raw = nnunet_mask(model, [scan], tmp_path, "--save_probabilities")
     cleaned = post_processed(model, unions, tmp_path)
+    shutil.copytree(tmp_path / "out", model / "fold_0/validation")  # which shows the voxel order
     add(str(model.parent), tmp_path / "models", Options("ours", check=False), print)
     with serving(tmp_path / "models") as server, Client(server.grpc_url, model="ours") as client:
         result = client.segment(scan, keep_largest=False, probabilities=True)
@@ -247,17 +249,15 @@ def test_folds_that_are_averaged_first_to_save_memory(real, tmp_path, monkeypatc
 def post_processed(model, unions, folder):
     """Store these steps with the model, and have nnU-Net apply them to its result."""
     name = "remove_all_but_largest_component_from_segmentation"
-    steps = {"postprocessing_kwargs": [{"labels_or_regions": union} for union in unions]}
     (stored := model / "crossval_results_folds_0_1").mkdir()
-    (stored / "postprocessing.json").write_text(
-        json.dumps(steps | {"postprocessing_fns": [name] * 2})
-    )
-    (folder / "steps").write_bytes(pickle.dumps(steps["postprocessing_kwargs"]))
     program = f"""
 import pickle, nibabel, numpy
 from nnunetv2.postprocessing.remove_connected_components import apply_postprocessing, {name}
 mask = numpy.asarray(nibabel.load("out/case.nii.gz").dataobj)
-numpy.save("cleaned", apply_postprocessing(mask, [{name}] * 2, pickle.load(open("steps", "rb"))))
+steps = [{name}] * 2, [dict(labels_or_regions=union) for union in {unions}]
+with open({str(stored / "postprocessing.pkl")!r}, "wb") as file:
+    pickle.dump(steps, file)
+numpy.save("cleaned", apply_postprocessing(mask, *steps))
 """
     run(sys.executable, "-c", program, cwd=folder, env=programs.environment(folder))
     return np.load(folder / "cleaned.npy")

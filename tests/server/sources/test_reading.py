@@ -11,6 +11,7 @@ from monai.bundle import ConfigParser
 from monai_triton import MonaiTritonError, ScanError
 from monai_triton_server.engine.segment import Request, Segmenter
 from monai_triton_server.plan.compiler import compile_plan
+from monai_triton_server.plan.steps import axis_order
 from monai_triton_server.plan.stored import PipelineSpec
 from monai_triton_server.sources import find_source
 from tests.support.bundles import (
@@ -23,7 +24,7 @@ from tests.support.bundles import (
     with_workflow,
     write_bundle,
 )
-from tests.support.engine import CPU, noise, warned
+from tests.support.engine import CPU, noise
 
 CONV = {"_target_": "torch.nn.Conv3d", "kernel_size": [3, 1, 5], "padding": "same"}
 FLAT = {"_target_": "torch.nn.Conv2d", "kernel_size": [3, 5], "padding": "same"}
@@ -259,9 +260,7 @@ def test_a_2d_image_goes_through_2d_transforms(tmp_path, inferer):
     )
     result = ours(bundle, flat, contour=True)
     assert_same(result, monais(bundle, flat, tmp_path))
-    assert 0 < result.contour.sum() < result.mask.count_nonzero() and "voxel_order" not in warned(
-        result
-    )
+    assert 0 < result.contour.sum() < result.mask.count_nonzero()
     with pytest.raises(ScanError, match="one 2-D image"):
         ours(bundle, scans())
 
@@ -307,7 +306,7 @@ def test_nan_is_taken_only_if_it_is_filled_before_it_spreads(tmp_path, fill):
 
 
 @pytest.mark.parametrize(
-    ("pre", "warns"),
+    ("pre", "matters"),
     [
         ([SCALE, image("CropForegroundd", source_key="image", margin=1), RAS], False),
         ([SPACING | {"pixdim": [2, 2, 2]}, RAS], False),
@@ -315,8 +314,13 @@ def test_nan_is_taken_only_if_it_is_filled_before_it_spreads(tmp_path, fill):
         ([image("Flipd", spatial_axis=0), RAS], True),
     ],
 )
-def test_voxel_order_is_warned_of_only_where_it_matters(tmp_path, pre, warns):
-    assert ("voxel_order" in warned(ours(bundle_of(tmp_path / "b", pre), scans()))) == warns
+def test_a_late_orientation_counts_unless_an_earlier_step_tells_the_axes_apart(
+    tmp_path, pre, matters
+):
+    spec, _ = find_source(str(bundle_of(tmp_path / "b", pre)), None).describe(
+        "n", False, None, print
+    )
+    assert axis_order(spec) == (None if matters else "RAS")
 
 
 def names(*listed):
@@ -366,6 +370,21 @@ def test_labels_keep_the_bundles_values_and_names(tmp_path, post, classes, outpu
         theirs = saved[at + 1] == 1 if apart else saved[entry["channel"]] == entry["value"]
         assert entry["voxels"] == theirs.sum() > 0
         assert np.array_equal(result.mask[entry["channel"]] == entry["value"], theirs)
+
+
+def test_names_that_seem_to_skip_the_background_are_refused(tmp_path):
+    with pytest.raises(MonaiTritonError, match="names class 0 liver, and has no name for class 2"):
+        ours(bundle_of(tmp_path / "a", post=[ARGMAX], output=names("liver", "tumour")), scans())
+    result = ours(bundle_of(tmp_path / "b", post=[ARGMAX], output=names("bg", "liver")), scans())
+    assert [entry["name"] for entry in result.labels] == ["liver", "label 2"]
+
+
+def test_a_statement_that_may_change_the_saved_mask_is_refused(tmp_path):
+    tidy = ["$print('saved in', @output_dir)", "$torch.cuda.empty_cache()", "$@writer.close()"]
+    assert ours(bundle_of(tmp_path / "a", finalize=tidy), scans()).mask.any()
+    later = ["$@evaluator.run()", "$cleaning.fill_holes(@output_dir)"]
+    with pytest.raises(MonaiTritonError, match=r"may change the mask.*fill_holes"):
+        ours(bundle_of(tmp_path / "b", run=later), scans())
 
 
 def test_what_keeping_the_largest_part_removes_is_booked_to_the_final_label(tmp_path):

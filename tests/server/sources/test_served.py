@@ -83,7 +83,7 @@ class TestCases:
         (label,) = result.report["labels"]
         print(case, result, codes(result.report))
         assert (label["name"], label["value"], result.mask.ndim) == ("organ", value, 3)
-        assert "voxel_order" not in codes(result.report)
+        assert result.report["axis_order"] and result.report["proved"]
         if voxels:
             assert (result.mask == value).sum() == label["voxels"] == voxels
         elif "lightning" not in case:

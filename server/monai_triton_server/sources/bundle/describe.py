@@ -8,6 +8,7 @@ from monai_triton_server.messages import Say
 from monai_triton_server.plan import compiler, labels
 from monai_triton_server.plan.ops.decoding import Argmax
 from monai_triton_server.plan.ops.monai_step import IMAGE_KEY, PRED_KEY, SCAN_KEY
+from monai_triton_server.plan.steps import turns_to
 from monai_triton_server.plan.stored import Input, Label, NetworkRef, PipelineSpec, SpecError, Step
 from monai_triton_server.plan.tiling import Tiling
 from monai_triton_server.sources.base import gpu_batch, orientation_step
@@ -78,15 +79,16 @@ def describe(
     given = _input(reading)
     planar = reading.segmenting and given.spatial_dims == 2
     tiling = compiler.compile_tiling(inferer, planar)
+    if axis_order:
+        _put_in_order(pre, axis_order, reading.segmenting and not (planar or recipe.mask_shape))
     if reading.segmenting:
         _without_background(post, classes, names)
-        found = labels.mask_labels(compiler.compile_decoding(post, planar), classes, names)
+        decoding = compiler.compile_decoding(post, planar)
+        found = labels.mask_labels(decoding, classes, names)
+        if Argmax() in decoding:
+            _check_numbering(found, names, classes)
         _tell_labels(found, names, say)
         if not recipe.mask_shape:
-            if not planar:
-                _put_in_order(pre, axis_order, say)
-            elif axis_order:
-                raise SpecError("--axis-order is for models of volumes; this one takes 2-D images")
             _return_to_scan(pre, post, say)
     elif reading.pred_keys[1:] or recipe.flips:
         raise SpecError("a classifier cannot be served as an ensemble, or with flips")
@@ -195,6 +197,17 @@ def _by_number(names: object) -> dict[int, str]:
     return numbered or {n: str(name) for name, n in names.items() if isinstance(n, int)}
 
 
+def _check_numbering(found: tuple[Label, ...], names: dict[int, str], classes: int) -> None:
+    """Names that skip the background would give each structure's volume to the next."""
+    last = classes - 1
+    one_short = last > 1 and names.keys() == set(range(last)) and not labels.is_background(names[0])
+    if one_short and any(label.name == f"label {last}" for label in found):
+        raise SpecError(
+            f"the model names class 0 {names[0]}, and has no name for class {last}. Class 0 is the "
+            "background, so every name seems to be off by one: number the structures from 1"
+        )
+
+
 def _tell_labels(found: tuple[Label, ...], names: dict[int, str], say: Say) -> None:
     """No proof can show whether a name is right, so the user must see them."""
     apart = any(label.channel for label in found)
@@ -234,19 +247,15 @@ def _gpu_batch(inferer: Tiling, channels: int) -> int:
     return max(gpu_batch(inferer.window, channels), inferer.sw_batch_size) if inferer.window else 1
 
 
-def _put_in_order(pre: list[Step], axis_order: str | None, say: Say) -> None:
-    """Make the result independent of the scan's axis order, or warn that it is not."""
-    if compiler.reorients(pre):
-        if axis_order:
-            raise SpecError("--axis-order is for bundles with no Orientation step; this has one")
-    elif axis_order:
-        pre.insert(0, orientation_step(axis_order))
-    else:
-        late = " at its start" if _find(pre, "Orientationd") else ""
-        say(
-            f"Warning: the bundle has no Orientation step{late}, so its result depends on a scan's "
-            "voxel order. State the order that it was trained on with --axis-order (such as RAS)."
+def _put_in_order(pre: list[Step], axis_order: str, segments_volumes: bool) -> None:
+    """Make the result independent of the scan's axis order."""
+    if not segments_volumes:
+        raise SpecError("--axis-order and --like are for models that give a volume its mask")
+    if turns_to(pre):
+        raise SpecError(
+            "--axis-order and --like are for bundles with no Orientation step; this has one"
         )
+    pre.insert(0, orientation_step(axis_order))
 
 
 def _return_to_scan(pre: list[Step], post: list[Step], say: Say) -> None:

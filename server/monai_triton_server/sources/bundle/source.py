@@ -1,6 +1,7 @@
 """A bundle's folder or zip as a `Source`."""
 
 import functools
+import re
 import zipfile
 from pathlib import Path
 
@@ -18,6 +19,12 @@ from monai_triton_server.sources.bundle.workflow import Workflow
 from monai_triton_server.sources.checkpoints import names_in_zip
 
 _MAX_UNPACKED_BYTES = 16 * 2**30
+# Statements that log or tidy up, and so leave a saved mask as it is.
+_TIDYING = re.compile(
+    r"\$\s*(print|logging\.\w+|gc\.collect|torch\.cuda\.\w+|(torch\.)?dist(ributed)?\.\w+)\(.*"
+    r"|.*\.(close|flush|finalize)\(\)\s*",
+    re.DOTALL,
+)
 
 
 class BundleSource:
@@ -41,11 +48,16 @@ class BundleSource:
 
     def select(self, selection: Selection, say: Say) -> None:
         """It holds one model, whose weights are given to `load`."""
-        if selection.configuration or selection.folds or selection.step or not selection.mirror:
+        given = (selection.configuration, selection.folds, selection.step, selection.same_network)
+        if any(given) or not selection.mirror:
             raise MonaiTritonError(
-                f"--configuration, --folds, --no-mirror and --step are for nnU-Net's models, and "
-                f"{self.name} is none"
+                "--configuration, --folds, --no-mirror, --step and --same-network are for "
+                f"nnU-Net's models, and {self.name} is none"
             )
+
+    def axis_order(self, stated: str | None, say: Say) -> str | None:
+        """It keeps nothing of its training set."""
+        return stated
 
     def describe(
         self, network_name: str, keep_largest: bool, axis_order: str | None, say: Say
@@ -60,7 +72,11 @@ class BundleSource:
         except ValidationError as error:
             raise SpecError(f"{self.name} cannot be served: {first_fault(error)}") from error
         for statement in self.workflow.statements()[1]:
-            say(f"Warning: what follows the evaluator's run is not served: {statement}")
+            if self.reading.segmenting and not _TIDYING.fullmatch(str(statement)):
+                raise SpecError(
+                    "what follows the evaluator's run may change the mask, and cannot be served: "
+                    f"{statement}. If it changes nothing, take it out of the configuration."
+                )
         return spec, self.reading.shape
 
     def load(self, given: Path | None = None, key: str | None = None) -> Trained:

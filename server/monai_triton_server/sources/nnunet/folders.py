@@ -14,12 +14,16 @@ from typing import Any
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.messages import Say, explained
 from monai_triton_server.sources.bundle.config import CONFIG_NAMES
-from monai_triton_server.sources.checkpoints import names_in_zip
+from monai_triton_server.sources.checkpoints import names_in_zip, read_pickle
 
 Place = Path | zipfile.Path
 
 PLANS, DATASET, FINAL = "plans.json", "dataset.json", "checkpoint_final.pth"
-_POSTPROCESSING = "postprocessing.json"
+_POSTPROCESSING, _PICKLED = "postprocessing.json", "postprocessing.pkl"
+_KEEP_LARGEST = (
+    "nnunetv2.postprocessing.remove_connected_components."
+    "remove_all_but_largest_component_from_segmentation"
+)
 _FOLD = re.compile(r"fold_(\d+|all)")
 _DEEPEST = 3  # a folder around nnUNet_results' datasets, which hold the configurations
 
@@ -69,35 +73,43 @@ class Results:
 
     def checkpoint_file(self, fold: str, scratch: Path) -> Path:
         """One that lies in a zip is unpacked."""
-        file = self._file(fold)
-        if isinstance(file, Path):
-            return file
-        copy = Path(tempfile.mkdtemp(dir=scratch), file.name)
-        with (
-            explained(f"{file} cannot be unpacked"),
-            file.open("rb") as packed,
-            copy.open("wb") as to,
-        ):
-            shutil.copyfileobj(packed, to)
-        return copy
+        return on_disk(self._file(fold), scratch)
 
-    def postprocessing(self, folds: Sequence[str], say: Say) -> Any:
+    def validated(self) -> list[Place]:
+        """The folders of masks that nnU-Net has made of its training set, in any fold."""
+        folders = [self.folder / f"fold_{fold}" / "validation" for fold in _folds(self.folder)]
+        return [folder for folder in (*folders, *self._cross_validations()) if folder.exists()]
+
+    def postprocessing(self, folds: Sequence[str]) -> Any:
         """What the cross-validation of these folds chose, or else that of the most. None if none."""
         own = "crossval_results_folds_" + "_".join(folds)
-        inner = [f for f in _folders(self.folder) if f.name.startswith("crossval_results")]
+        inner = self._cross_validations()
         inner.sort(key=lambda f: (f.name == own, len(f.name), f.name), reverse=True)
         for folder in (*inner, self.folder):
             if (folder / _POSTPROCESSING).exists():
                 return self.read(_POSTPROCESSING, folder)
-            if (folder / "postprocessing.pkl").exists():
-                say(
-                    f"Warning: the postprocessing.pkl in {folder.name} is not applied, since "
-                    f"reading it would run it. Ask for the {_POSTPROCESSING} that lay beside it."
-                )
+            if (folder / _PICKLED).exists():
+                with explained(f"the {_PICKLED} in {folder.name} cannot be served"):
+                    names, given = read_pickle((folder / _PICKLED).read_bytes(), [_KEEP_LARGEST])
+                    plain = json.loads(json.dumps(given, default=lambda number: number.tolist()))
+                return {"postprocessing_fns": names, "postprocessing_kwargs": plain}
         return None
+
+    def _cross_validations(self) -> list[Place]:
+        return [f for f in _folders(self.folder) if f.name.startswith("crossval_results")]
 
     def _file(self, fold: str) -> Place:
         return self.folder / f"fold_{fold}" / self.checkpoint
+
+
+def on_disk(file: Place, scratch: Path) -> Path:
+    """The file itself, or if it lies in a zip, a copy in `scratch`."""
+    if isinstance(file, Path):
+        return file
+    copy = Path(tempfile.mkdtemp(dir=scratch), file.name)
+    with explained(f"{file} cannot be unpacked"), file.open("rb") as packed, copy.open("wb") as to:
+        shutil.copyfileobj(packed, to)
+    return copy
 
 
 def find(path: Path) -> list[Results]:

@@ -192,7 +192,7 @@ class _Filter(BaseModel, extra="forbid"):
 
 
 class Postprocessing(BaseModel):
-    """postprocessing.json, which says what the pickle beside it does."""
+    """What postprocessing.json says, or the pickle beside it."""
 
     postprocessing_fns: list[Literal["remove_all_but_largest_component_from_segmentation"]]
     postprocessing_kwargs: list[_Filter]

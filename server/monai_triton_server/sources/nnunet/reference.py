@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from monai_triton.core.errors import MonaiTritonError
+from monai_triton_server.plan.stored import STOOD_IN
 from monai_triton_server.sources.base import Lightened, Reference, Scores, Theirs
 from monai_triton_server.sources.nnunet.model import Model
 from monai_triton_server.sources.nnunet.steps import Steps
@@ -18,13 +19,21 @@ from monai_triton_server.sources.nnunet.tasks import Task
 
 # Both sides run on the CPU. With more work than this in a window, a proof would take many minutes.
 _MOST_FLOPS = 2e12
+_TRAINERS = "nnUNet_extTrainer"
 _LINEAR_SINCE = (2, 16)  # earlier releases of TotalSegmentator resample by a spline
 
 
 def nnunet_reference(
-    model: Model, mirror_axes: tuple[int, ...], step: float, unions: Sequence[Sequence[int]]
+    model: Model,
+    mirror_axes: tuple[int, ...],
+    step: float,
+    unions: Sequence[Sequence[int]],
+    refusal: str | None,
 ) -> Reference | str:
-    """A way to run it; or else why there is none."""
+    """A way to run it; or else why there is none.
+
+    If nnU-Net lacks the trainer's class, that raises the `refusal`. Without one, its own stands in.
+    """
     if not (version := _version("nnunetv2")):
         return "nnunetv2 is not installed here"
     folds, lightened, caveats = len(model.folds), None, []
@@ -42,17 +51,22 @@ def nnunet_reference(
         job = {
             "files": [str(file) for file in files],
             "trainer": model.training.trainer,
+            "may_stand_in": not refusal,
             "folds": folds,
             "mirror_axes": mirror_axes,
             "step": step,
             "unions": unions,
         }
         (folder / "job.json").write_text(json.dumps(job))
-        unused = dict.fromkeys(("nnUNet_raw", "nnUNet_preprocessed", "nnUNet_results"), str(folder))
-        _run("nnU-Net", [str(Path(__file__).with_name("runner.py"))], folder, unused)
+        homes = dict.fromkeys(("nnUNet_raw", "nnUNet_preprocessed", "nnUNet_results"), str(folder))
+        if trainers := os.environ.get(_TRAINERS):  # it runs in another working directory
+            homes[_TRAINERS] = _absolute(trainers.split(os.pathsep))
+        _run("nnU-Net", [str(Path(__file__).with_name("runner.py"))], folder, homes)
+        if (stood_in := (folder / "lacks_trainer").exists()) and refusal:
+            raise MonaiTritonError(refusal)
         with np.load(folder / "scores.npz") as kept:
             scores = Scores(kept["values"][None], tuple(kept["shape"].tolist()), int(kept["step"]))
-            lacks = [f"it lacks {job['trainer']}, and ran as nnUNetTrainer"] * int(kept["stood_in"])
+        lacks = [f"it lacks {job['trainer']}, {STOOD_IN}"] * stood_in
         runner = f"nnU-Net {version}"
         return Theirs(runner, folder / "mask.nii.gz", scores, (*caveats, *lacks), lightened)
 
@@ -92,12 +106,15 @@ def _version(distribution: str) -> str | None:
         return None
 
 
+def _absolute(folders: Sequence[str]) -> str:
+    return os.pathsep.join(os.path.abspath(folder) for folder in folders if folder)
+
+
 def _run(name: str, arguments: Sequence[str], folder: Path, variables: Mapping[str, str]) -> None:
-    path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path if entry)
     done = subprocess.run(
         [sys.executable, *arguments],
         cwd=folder,
-        env={**os.environ, **variables, "PYTHONPATH": path},
+        env={**os.environ, **variables, "PYTHONPATH": _absolute(sys.path)},
         capture_output=True,
         text=True,
         errors="replace",

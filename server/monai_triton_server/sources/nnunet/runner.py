@@ -9,7 +9,7 @@ _SAMPLED_VALUES = 2**22
 
 
 def main() -> None:
-    """Writes mask.nii.gz, and a sample of the scores as scores.npz."""
+    """Writes mask.nii.gz, and a sample of the scores as scores.npz; and maybe lacks_trainer."""
     import nibabel
     import numpy as np
     import torch
@@ -28,10 +28,12 @@ def main() -> None:
     predictor = Predictor(job["step"], device=torch.device("cpu"), allow_tqdm=False)
     try:
         predictor.initialize_from_trained_model_folder("model", tuple(range(job["folds"])))
-        stood_in = False
     except RuntimeError as error:
-        if not (stood_in := job["trainer"] in str(error)):
+        if job["trainer"] not in str(error):
             raise
+        Path("lacks_trainer").touch()
+        if not job["may_stand_in"]:
+            return
         file = next(Path("model/fold_0").iterdir())
         torch.save(torch.load(file, weights_only=True) | {"trainer_name": "nnUNetTrainer"}, file)
         predictor.initialize_from_trained_model_folder("model", tuple(range(job["folds"])))
@@ -57,7 +59,7 @@ def main() -> None:
     whole = scores[0].movedim(1, -1) if first.ndim == 2 else scores[0]
     step = int((whole.numel() / _SAMPLED_VALUES) ** (1 / 3)) + 1
     sample = whole[:, ::step, ::step, ::step].float().numpy()
-    np.savez("scores.npz", values=sample, shape=whole.shape[1:], step=step, stood_in=stood_in)
+    np.savez("scores.npz", values=sample, shape=whole.shape[1:], step=step)
 
 
 if __name__ == "__main__":

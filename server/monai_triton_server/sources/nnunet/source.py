@@ -9,13 +9,15 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from monai_triton.core.errors import MonaiTritonError
+from monai_triton.core.report import AS_STORED
 from monai_triton_server.engine.tiling.windows import Windows
 from monai_triton_server.messages import Say
 from monai_triton_server.plan.compiler import compile_tiling
 from monai_triton_server.plan.ops.decoding import KeepLargestUnion
 from monai_triton_server.plan.stored import NetworkRef, PipelineSpec, SpecError, first_fault
+from monai_triton_server.sources.axis_order import counted, one_order
 from monai_triton_server.sources.base import Recipe, Selection, Trained, gpu_batch, orientation_step
-from monai_triton_server.sources.nnunet import network, steps
+from monai_triton_server.sources.nnunet import network, steps, training_set
 from monai_triton_server.sources.nnunet.folders import Results, find
 from monai_triton_server.sources.nnunet.model import Model
 from monai_triton_server.sources.nnunet.plans import Postprocessing, parsed
@@ -47,9 +49,10 @@ class NnunetSource:
         self.name = f"{model.plans.dataset_name}_{model.training.configuration}"[:90]
         self._step = selection.step or _STEP
         self._mirror_axes = model.training.mirror_axes if selection.mirror else ()
-        stored = results.postprocessing(model.folds, say)
+        self._same_network = selection.same_network or network.is_stock(model.training.trainer)
+        stored = results.postprocessing(model.folds)
         self._unions = (
-            parsed(Postprocessing, stored, "postprocessing.json").unions if stored else []
+            parsed(Postprocessing, stored, "the stored post-processing").unions if stored else []
         )
 
     def _results(self, selection: Selection) -> Results:
@@ -78,6 +81,26 @@ class NnunetSource:
             )
         return replace(own, configuration=chosen[0].configuration)
 
+    def axis_order(self, stated: str | None, say: Say) -> str | None:
+        """Raises if its reader needs one, and neither the user nor the training set tells which."""
+        own = steps.Steps(self._model)
+        if own.reorients or not own.has_orientation or stated == AS_STORED:
+            return stated
+        where, orders = training_set.orders(self._model, self._scratch)
+        if stated:  # the training set's headers may be wrong, which only its owner knows
+            if any(orders) and stated not in orders:
+                say(f"Warning: {stated} is not the order in {where}, which has {counted(orders)}.")
+            return stated
+        if not orders:
+            raise MonaiTritonError(
+                f"the mask of {self.name} depends on a scan's voxel order, and nothing here shows "
+                "that of its training set: no fold has validation masks, and neither "
+                "nnUNet_preprocessed nor nnUNet_raw has the dataset. Name one of its training "
+                "images with --like IMAGE, or state their order with --axis-order (dcm2niix writes "
+                f"axial scans as LAS). If they had several orders, use --axis-order {AS_STORED}."
+            )
+        return one_order(orders, where, say) if any(orders) else None
+
     def describe(
         self, network_name: str, keep_largest: bool, axis_order: str | None, say: Say
     ) -> tuple[PipelineSpec, tuple[int, ...]]:
@@ -85,7 +108,8 @@ class NnunetSource:
         model, own = self._model, steps.Steps(self._model)
         if axis_order and (own.reorients or own.pictures):
             raise SpecError(
-                "--axis-order is for a model whose reader leaves a scan as it is stored"
+                "--axis-order and --like are for a model whose reader leaves a volume as it is "
+                f"stored, and not for {model.plans.image_reader_writer}"
             )
         shape = (len(model.dataset.channel_names), *model.configuration.patch_size)
         order, classes = [orientation_step(axis_order)] if axis_order else [], model.dataset.classes
@@ -114,17 +138,11 @@ class NnunetSource:
         except ValidationError as error:
             raise SpecError(f"{self.name} cannot be served: {first_fault(error)}") from error
         self._tell(own, say)
-        if not (axis_order or own.reorients or own.pictures):
-            say(
-                f"Warning: {model.plans.image_reader_writer} does not reorient, so the result depends "
-                "on a scan's voxel order, as nnU-Net's does. State the order of the training set "
-                "with --axis-order (such as LPS)."
-            )
         return spec, shape
 
     def _tell(self, own: steps.Steps, say: Say) -> None:
         model, flips = self._model, 2 ** len(self._mirror_axes)
-        folds, trainer = len(model.folds), model.training.trainer
+        folds = len(model.folds)
         say(
             f"{self.name}: each window takes {folds} fold(s) x {flips} flip(s) x "
             f"{model.window_flops / 1e9:,.1f} GFLOP."
@@ -140,11 +158,6 @@ class NnunetSource:
             say(f"{'; '.join(cheaper)}. Each changes the mask, and may cost accuracy.")
         if self._unions:
             say("Its stored post-processing is applied; a request's --keep-all leaves that out.")
-        if not network.is_stock(trainer):
-            say(
-                f"Warning: {trainer} is not one of nnU-Net's trainers. Its weights fit the plans' "
-                "network, which is served; any change that it makes to that network's code is not."
-            )
 
     def _windows(self, own: steps.Steps, median: Sequence[float], step: float) -> int:
         sides = [math.ceil(side) for side in median]
@@ -154,5 +167,16 @@ class NnunetSource:
     def load(self, given: Path | None = None, key: str | None = None) -> Trained:
         """The weights are those that were selected."""
         model = self._model
-        reference = nnunet_reference(model, self._mirror_axes, self._step, self._unions)
-        return Trained(model.networks, model.files, reference, trained_in_half=True)
+        doubt = (
+            f"{model.training.trainer} is not known as one of nnU-Net's trainers, so it may build "
+            "another network than the plans', with weights that fit all the same. To prove it, add "
+            "it where nnunetv2 is installed and finds that class, as through nnUNet_extTrainer. If "
+            "it changes only the training, say so with --same-network"
+        )
+        needs_proof = None if self._same_network else doubt
+        reference = nnunet_reference(
+            model, self._mirror_axes, self._step, self._unions, needs_proof
+        )
+        return Trained(
+            model.networks, model.files, reference, trained_in_half=True, needs_proof=needs_proof
+        )

@@ -14,9 +14,9 @@ from monai_triton_server.sources.base import orientation_step
 from monai_triton_server.sources.nnunet.model import Model
 from monai_triton_server.sources.nnunet.plans import Dataset
 
-_PICTURES = "NaturalImage2DIO"
+_PICTURES, _TIFF = "NaturalImage2DIO", "Tiff3DIO"
 _REORIENTING = ("NibabelIOWithReorient", "SimpleITKIOWithReorient")
-_READERS = ("SimpleITKIO", "NibabelIO", "Tiff3DIO", _PICTURES, *_REORIENTING)
+_READERS = ("SimpleITKIO", "NibabelIO", _TIFF, _PICTURES, *_REORIENTING)
 _SCHEMES: dict[str, Scheme] = {
     "ZScoreNormalization": "z_score",
     "RescaleTo01Normalization": "range",
@@ -45,6 +45,7 @@ class Steps:
         if (name := model.configuration.preprocessor_name) != "DefaultPreprocessor":
             raise SpecError(f"the preprocessor {name} cannot be served; DefaultPreprocessor can")
         self.reorients, self.pictures = reader in _REORIENTING, reader == _PICTURES
+        self.has_orientation = reader not in (_PICTURES, _TIFF)  # whether its files can state one
         # Every reader reverses the file's axes.
         self._axes = [2 - axis for axis in model.plans.transpose_forward]
         self._slice_axis = 0 if len(patch) == 2 else None

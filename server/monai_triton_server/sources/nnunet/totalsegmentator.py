@@ -82,12 +82,18 @@ class TotalSegmentatorSource:
         """The parts share one model in Triton, so each gives as many as the widest."""
         return max(model.dataset.classes for model in self._models)
 
+    def axis_order(self, stated: str | None, say: Say) -> str | None:
+        """It reorients, and so needs none."""
+        return stated
+
     def describe(
         self, network_name: str, keep_largest: bool, axis_order: str | None, say: Say
     ) -> tuple[PipelineSpec, tuple[int, ...]]:
         """Its `pipeline.json`, and the shape of its largest window, channels first."""
         if axis_order:
-            raise SpecError(f"--axis-order is for a model that does not reorient; {self.name} does")
+            raise SpecError(
+                f"--axis-order and --like are for a model that does not reorient; {self.name} does"
+            )
         task, own = self._task, [steps.Steps(model) for model in self._models]
         largest = max(own, key=lambda part: math.prod(part.window))
         values = {name: value for value, name in enumerate(task.labels, 1)}
