@@ -14,6 +14,7 @@ INSTALLED := .venv/.installed-$(subst $(COMMA),-,$(EXTRAS))
 ORACLES := build/oracles/.installed
 MONAI_LABEL := build/monailabel/.installed
 TORCHVISION := build/torchvision/.installed
+ITK := build/itk/.installed
 WEIGHTS_FLAG := $(if $(WEIGHTS),--weights "$(WEIGHTS)")
 SCAN_FLAG := $(if $(SCAN),--scan "$(SCAN)")
 # The two CuPys install into one folder, and each CUDA has its own build of torch.
@@ -63,6 +64,12 @@ $(TORCHVISION): | $(INSTALLED)
 	: > build/torchvision/torchvision/_meta_registrations.py
 	@touch $@
 
+# For one slow test. It is large, and MONAI reads other formats with it wherever it finds it.
+$(ITK): | $(INSTALLED)
+	rm -rf build/itk
+	$(BIN)/pip install --quiet --no-deps --no-compile --target build/itk itk-core==5.4.7 itk-numerics==5.4.7
+	@touch $@
+
 demo: install
 ifdef SCAN
 	@$(BIN)/monai-triton-server run "$(SCAN)" -o "$(OUT)" --preview $(WEIGHTS_FLAG) $(ARGS)
@@ -85,7 +92,7 @@ notebook: install
 test: install oracles
 	$(if $(WORKERS),OMP_NUM_THREADS=1) $(BIN)/pytest -m 'not ci and not slow and not gpu' $(WORKERS) $(ARGS)
 
-test-full: install oracles
+test-full: install oracles $(ITK)
 	$(BIN)/pytest -m 'not gpu' $(ARGS)
 
 lint: install

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from monai_triton.core import contract
 from monai_triton.core.card import VersionCard
 from monai_triton.core.errors import ScanError, ServerError, ServerUnavailableError
-from monai_triton.core.findings import parse_accept, refuse
+from monai_triton.core.findings import parse_accept, refuse, settle
 from monai_triton.core.measures import drop_units
 from monai_triton.core.model_info import ModelInfo
 from monai_triton.core.report import MODES, ProbeReport
@@ -120,10 +120,10 @@ class Client:
         """Segment one scan.
 
         Args:
-            scan: A path (a file, a DICOM folder or a zip), a nibabel image, or a NumPy, torch or
-                CuPy array in NIfTI index order. For a model with several channels, a list of
-                those, or an array with the channels first. Some models also take a 2-D image,
-                such as a PNG; its mask is 2-D too.
+            scan: A path (a file, a DICOM folder or a zip); an image of nibabel, SimpleITK or ITK;
+                a MetaTensor; or a NumPy, torch or CuPy array in NIfTI index order. For a model
+                with several channels, a list of those, or an array with the channels first. Some
+                models also take a 2-D image, such as a PNG; its mask is 2-D too.
             affine: For an array: from voxel index to RAS+ millimetres.
             mode: `exact`, `focused` (only the windows around the wanted labels) or `fast`.
             keep_largest: Whether to keep only each label's largest part. None: as the model has it.
@@ -220,8 +220,7 @@ class Client:
         report["warnings"][:0] = found
         if scan.picture:
             drop_units(report)
-        if accepted := refuse(report["warnings"], options.accept):
-            report["accepted"] = accepted
+        settle(report, options.accept)
         volumes = {name: scan.as_given(volume) for name, volume in volumes.items()}
         if options.labels is not None:
             left_out = [label for label in card["labels"] if label not in chosen] if card else []

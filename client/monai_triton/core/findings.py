@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable
 from enum import Enum
 
 from monai_triton.core.errors import ScanError
-from monai_triton.core.report import Finding
+from monai_triton.core.report import Finding, SegmentationReport
 
 
 class Kind(Enum):
@@ -21,6 +21,7 @@ class Kind(Enum):
 
 KINDS: dict[str, Kind] = {
     "alternating_slices": Kind.REFUSE,
+    "assumed_geometry": Kind.REFUSE,
     "assumed_spacing": Kind.REFUSE,
     "blank_slices": Kind.REFUSE,
     "implausible_spacing": Kind.REFUSE,
@@ -28,10 +29,10 @@ KINDS: dict[str, Kind] = {
     "inverted_greys": Kind.REFUSE,
     "no_orientation": Kind.REFUSE,
     "not_hounsfield": Kind.REFUSE,
+    "orientation_conflict": Kind.REFUSE,
     "spacing_conflict": Kind.REFUSE,
     "voxel_order": Kind.REFUSE,
     "wrong_modality": Kind.REFUSE,
-    "assumed_geometry": Kind.WARN,
     "demo_weights": Kind.WARN,
     "edited": Kind.WARN,
     "empty_mask": Kind.WARN,
@@ -49,10 +50,15 @@ KINDS: dict[str, Kind] = {
 REFUSED = tuple(code for code, kind in KINDS.items() if kind is Kind.REFUSE)
 
 
+def split_codes(text: str) -> list[str]:
+    """Commas or spaces part them."""
+    return text.lower().replace(",", " ").split()
+
+
 def parse_accept(typed: str | Iterable[str] | None) -> tuple[str, ...]:
-    """The codes that a user accepts, sorted. Commas or spaces part them; an unknown one raises."""
+    """The codes that a user accepts, sorted. An unknown one raises."""
     texts = [typed] if isinstance(typed, str) else typed or ()
-    codes = {code for text in texts for code in str(text).lower().replace(",", " ").split()}
+    codes = {code for text in texts for code in split_codes(str(text))}
     for code in codes - KINDS.keys():
         close = difflib.get_close_matches(code, REFUSED, 1)
         hint = f"did you mean {close[0]}?" if close else f"the codes are {', '.join(REFUSED)}"
@@ -65,11 +71,16 @@ def refusing(findings: Iterable[Finding], accept: Collection[str] = ()) -> list[
     return [f for f in findings if f["code"] in REFUSED and f["code"] not in accept]
 
 
-def refuse(findings: Iterable[Finding], accept: Collection[str] = ()) -> list[str]:
-    """Raises, with the first one's code, if any stands in the way. Gives the codes let through."""
-    findings = list(findings)
+def refuse(findings: Iterable[Finding], accept: Collection[str] = ()) -> None:
+    """Raises, with the first one's code, if any stands in the way."""
     if against := refusing(findings, accept):
         causes = "; ".join(dict.fromkeys(finding["message"] for finding in against))
         codes = ",".join(dict.fromkeys(finding["code"] for finding in against))
         raise ScanError(f"{causes}. If you know better, pass --accept {codes}", against[0]["code"])
-    return sorted({finding["code"] for finding in refusing(findings)})
+
+
+def settle(report: SegmentationReport, accept: Collection[str]) -> None:
+    """As `refuse`, for a finished report, which then records what was accepted."""
+    refuse(report["warnings"], accept)
+    if accepted := sorted({finding["code"] for finding in refusing(report["warnings"])}):
+        report["accepted"] = accepted

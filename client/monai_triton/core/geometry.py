@@ -29,6 +29,11 @@ def is_oblique(affine: Affine) -> bool:
     return bool(np.count_nonzero(affine[:3, :3]) > 3)
 
 
+def is_placeholder(affine: Affine) -> bool:
+    """Whether it is what nibabel's users, MONAI or ITK give an array that has lost its geometry."""
+    return any(np.array_equal(affine, unit) for unit in (np.eye(4), LPS_TO_RAS))
+
+
 def corners_mm(affine: Affine, shape: Sequence[int]) -> NDArray[np.float64]:
     """The centres of the eight corner voxels."""
     corners = np.array(list(itertools.product(*((0, n - 1) for n in shape), (1,))))

@@ -26,7 +26,6 @@ def drop_units(report: SegmentationReport) -> None:
     """For a picture, which the server has measured as if its affine were in millimetres."""
     for entry in report["labels"]:
         entry["volume_ml"] = entry["removed_ml"] = entry["centroid_mm"] = entry["extent_mm"] = None
-    report["warnings"] = [w for w in report["warnings"] if w["code"] != "implausible_spacing"]
     for finding in report["warnings"]:
         if finding["code"] == "removed_components":
             finding["message"] = re.sub(r"^[\d.]+ ml of", "some of", finding["message"])

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from monai_triton.core.contract import format_shape
 from monai_triton.core.errors import ScanError
-from monai_triton.core.geometry import Affine, same_grid
-from monai_triton.core.report import Finding
+from monai_triton.core.geometry import Affine, is_placeholder, same_grid
+from monai_triton.core.report import Finding, warning
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,26 @@ class Scan:
         return replace(
             self, voxels=self.voxels.detach().cpu().numpy() if is_torch else self.voxels.get()
         )
+
+
+def placed(scan: Scan, *, oriented: bool = True, spaced: bool | None = None) -> Scan:
+    """With a finding for each part of its geometry that its source did not state.
+
+    `spaced` is None where only the affine can tell. A 2-D image needs neither part: no model turns
+    it, and without a pixel size it is a picture.
+    """
+    if spaced is None:
+        spaced = scan.affine is None or not is_placeholder(scan.affine)
+    if 1 in scan.shape:
+        return replace(scan, picture=not spaced)
+    findings = []
+    if not oriented:
+        message = "its header states no orientation, so left and right are a guess"
+        findings.append(warning("no_orientation", message))
+    if not spaced:
+        message = "its voxel size is missing, or is the 1 mm of an array that lost its geometry"
+        findings.append(warning("assumed_spacing", message))
+    return replace(scan, warnings=(*findings, *scan.warnings))
 
 
 def is_on_gpu(array: Any) -> bool:

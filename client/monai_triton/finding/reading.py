@@ -5,16 +5,22 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import nibabel
 import numpy as np
+from nibabel.spatialimages import SpatialImage
 from numpy.typing import ArrayLike
 
 from monai_triton.core.contract import Limits
 from monai_triton.core.errors import ScanError
-from monai_triton.core.scan import Scan, as_channels, is_on_gpu
+from monai_triton.core.geometry import LPS_TO_RAS
+from monai_triton.core.scan import Scan, as_channels, is_on_gpu, placed
 from monai_triton.finding.discovery import discover
 from monai_triton.finding.selection import parse_rules
-from monai_triton.formats import nifti
+from monai_triton.formats import itk, nifti
+from monai_triton.formats.files import reading
+
+# By the package that defines a type, so that none has to be imported.
+_ITK = {"SimpleITK": itk.from_simpleitk, "itk": itk.from_itk}
+_BARE_ARRAYS = {"builtins", "numpy", "torch", "cupy"}
 
 
 def read_scan(
@@ -24,17 +30,22 @@ def read_scan(
     series: str | Sequence[str] = (),
     limits: Limits | None = None,
 ) -> Scan:
-    """A path, a nibabel image or an array as a `Scan`; a list of them as one scan's channels."""
+    """A path, an image or an array as a `Scan`; a list of them as one scan's channels."""
     limits = limits or Limits()
     if isinstance(source, list | tuple) and source:
         scans = [read_scan(item, affine=affine, series=series, limits=limits) for item in source]
         return scans[0] if len(scans) == 1 else as_channels(scans)
-    if not isinstance(source, str | os.PathLike | nibabel.spatialimages.SpatialImage):
-        return _from_array(source, affine)
+    libraries = {kind.__module__.partition(".")[0] for kind in type(source).__mro__}
+    has_geometry = isinstance(source, str | os.PathLike | SpatialImage) or libraries & _ITK.keys()
+    if isinstance(source, np.ndarray) or not has_geometry:  # ITK has an array type of its own
+        return _from_array(source, affine, libraries)
     if affine is not None:
-        raise ValueError("affine= is for arrays; a file or a nibabel image has its own")
-    if isinstance(source, nibabel.spatialimages.SpatialImage):
+        raise ValueError("affine= is for arrays; a file or an image has its own")
+    if isinstance(source, SpatialImage):
         return nifti.from_image(source, limits)
+    for library in libraries & _ITK.keys():
+        with reading("the image"):
+            return _ITK[library](source)
     rules = parse_rules([series] if isinstance(series, str) else series)
     found = discover(Path(source), rules, limits)
     if len(found) > 1:
@@ -43,9 +54,16 @@ def read_scan(
     return found[0].read(limits)
 
 
-def _from_array(array: Any, affine: ArrayLike | None) -> Scan:
-    if affine is None:
-        affine = getattr(array, "affine", None)  # MONAI's MetaTensor
+def _from_array(array: Any, affine: ArrayLike | None, libraries: set[str]) -> Scan:
+    carried = affine is None and bool(libraries & {"monai", "torchio"})
+    if carried:
+        in_lps = getattr(array, "meta", {}).get("space") == "LPS"
+        affine = (LPS_TO_RAS if in_lps else np.eye(4)) @ np.asarray(array.affine)
+    elif affine is None and not libraries <= _BARE_ARRAYS:
+        raise ScanError(
+            f"the geometry of a {type(array).__module__}.{type(array).__name__} would be lost; pass "
+            "its file, a nibabel or SimpleITK image, or its array with affine="
+        )
     if hasattr(array, "as_tensor"):
         array = array.as_tensor()
     if not is_on_gpu(array):
@@ -56,7 +74,8 @@ def _from_array(array: Any, affine: ArrayLike | None) -> Scan:
             )
     flat = array.ndim == 2
     affine = None if affine is None else np.array(np.asarray(affine), dtype=np.float64)
-    return Scan(array[..., None] if flat else array, affine, flat=flat)
+    scan = Scan(array[..., None] if flat else array, affine, flat=flat)
+    return placed(scan) if carried else scan
 
 
 def read_bytes(file: str | os.PathLike[str] | bytes, limits: Limits) -> bytes:

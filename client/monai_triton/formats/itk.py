@@ -1,4 +1,4 @@
-"""What NRRD and MetaImage share: a header of text, and SimpleITK, which gives both in LPS."""
+"""What comes through ITK, in LPS: its images, and NRRD and MetaImage with their headers of text."""
 
 import contextlib
 import importlib
@@ -21,9 +21,9 @@ from typing_extensions import override
 
 from monai_triton.core.contract import Limits, check_affine
 from monai_triton.core.errors import ScanError
-from monai_triton.core.geometry import RAS_TO_LPS, Affine, from_lps, is_oblique
+from monai_triton.core.geometry import RAS_TO_LPS, Affine, from_lps, is_oblique, is_placeholder
 from monai_triton.core.report import warning
-from monai_triton.core.scan import Scan
+from monai_triton.core.scan import Scan, placed
 from monai_triton.extras import needs_extra
 from monai_triton.formats import detached
 from monai_triton.formats.files import File, reading
@@ -40,6 +40,7 @@ _FLIPS_TO_LPS = {
     "right-anterior-superior-time": (-1, -1, 1),
     "left-anterior-superior-time": (1, -1, 1),
 }
+_NIFTI_FORMS = ("qform_code", "sform_code")  # which an image keeps of the file that it came from
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ def library() -> ModuleType:
 
 
 def read(file: File, limits: Limits, dialect: Dialect) -> Scan:
-    """The scan, with a warning for each part of its geometry that had to be assumed."""
+    """The scan, with a finding for each part of its geometry that had to be assumed."""
     library()  # a broken install is no fault of the file's
     with reading(file):
         if file.member:
@@ -81,21 +82,56 @@ def read(file: File, limits: Limits, dialect: Dialect) -> Scan:
         with _reachable(file.path, names) as path:
             voxels, affine, spacing_mm, fields = _read(path, dialect, text, limits)
         check_affine(affine)
-    warnings = []
-    if not re.search(f"(?im)^{dialect.oriented}", text):
-        message = "the header states no orientation, so LPS was assumed"
-        warnings.append(warning("no_orientation", message))
-    axes = len(spacing_mm)
-    if not re.search(f"(?im)^{dialect.spaced}".replace("AXES", str(axes)), text):
-        message = "the header lacks a voxel size, so 1 mm was assumed"
-        warnings.append(warning("assumed_spacing", message))
-    elif not np.allclose(spacing_mm, voxel_sizes(affine)[:axes], rtol=0.01, atol=0):
-        message = (
-            "the header's directions are not of length 1; they were taken to scale its spacing"
-        )
+    axes, warnings = len(spacing_mm), []
+    spaced = bool(re.search(f"(?im)^{dialect.spaced}".replace("AXES", str(axes)), text))
+    if spaced and not np.allclose(spacing_mm, voxel_sizes(affine)[:axes], rtol=0.01, atol=0):
+        message = "its header's directions are not of length 1, so its voxel size is a guess"
         warnings.append(warning("spacing_conflict", message))
     files = (file.path, *(file.path.parent / name for name in names))
-    return ItkScan(voxels, affine, str(file), files, tuple(warnings), fields=fields, flat=axes == 2)
+    return placed(
+        ItkScan(voxels, affine, str(file), files, tuple(warnings), fields=fields, flat=axes == 2),
+        oriented=bool(re.search(f"(?im)^{dialect.oriented}", text)),
+        spaced=spaced and not is_placeholder(affine),
+    )
+
+
+def from_simpleitk(image: Any) -> Scan:
+    """A SimpleITK image, which is in LPS."""
+    voxels, affine = _unpacked(image)
+    stated = {key: image.GetMetaData(key) for key in _NIFTI_FORMS if image.HasMetaDataKey(key)}
+    scan = ItkScan(voxels, affine, "the image", flat=image.GetDimension() == 2)
+    return placed(scan, oriented=set(stated.values()) != {"0"})
+
+
+def from_itk(image: Any) -> Scan:
+    """An image of ITK's own Python package, whose voxels need not start at index 0."""
+    axes, array = image.GetImageDimension(), np.asarray(image)
+    copy = library().GetImageFromArray(array, isVector=array.ndim > axes)
+    directions = image.GetDirection()
+    copy.SetDirection([directions(row, column) for row, column in np.ndindex(axes, axes)])
+    copy.SetSpacing(tuple(image.GetSpacing()))
+    copy.SetOrigin(tuple(image.TransformIndexToPhysicalPoint(image.GetBufferedRegion().GetIndex())))
+    for key in filter(image.GetMetaDataDictionary().HasKey, _NIFTI_FORMS):
+        copy.SetMetaData(key, image[key])
+    return from_simpleitk(copy)
+
+
+def _shape(size: tuple[int, ...], components: int) -> tuple[int, ...]:
+    """Three axes, with any channels first."""
+    return (*(n for n in (*size[3:], components) if n != 1), *(*size, 1)[:3])
+
+
+def _unpacked(image: Any) -> tuple[NDArray[Any], Affine]:
+    """SimpleITK's array has the axes in reverse."""
+    size, voxels = image.GetSize(), library().GetArrayFromImage(image).T
+    if voxels.dtype.kind not in "iuf":
+        raise ScanError("its voxels are complex numbers, not intensities")
+    voxels = np.moveaxis(voxels, -1, 0) if len(size) == 4 else voxels
+    axes, steps = min(len(size), 3), np.eye(3)
+    directions = np.reshape(image.GetDirection(), (len(size), len(size)))[:axes, :axes]
+    steps[:axes, :axes] = (directions * image.GetSpacing()[:axes]).T
+    shape = _shape(size, image.GetNumberOfComponentsPerPixel())
+    return voxels.reshape(shape), from_lps(steps, (*image.GetOrigin(), 0)[:3])
 
 
 def _read(
@@ -106,24 +142,15 @@ def _read(
     reader.SetImageIO(dialect.reader)
     reader.SetFileName(str(path))
     _run(reader.ReadImageInformation)
-    size, components = reader.GetSize(), reader.GetNumberOfComponents()
-    shape = (*(n for n in (*size[3:], components) if n != 1), *(*size, 1)[:3])
-    limits.check_shape(shape)
+    components = reader.GetNumberOfComponents()
+    limits.check_shape(shape := _shape(reader.GetSize(), components))
     sample = sitk.GetArrayFromImage(sitk.Image([1, 1], reader.GetPixelID(), components))
     limits.check_bytes(voxel_bytes := math.prod(shape) * sample.itemsize)
-    if sample.dtype.kind not in "iuf":
-        raise ScanError("its voxels are complex numbers, not intensities")
     dialect.check(path, text, voxel_bytes)
-    image = _run(reader.Execute)
-    voxels = sitk.GetArrayFromImage(image).T
-    voxels = (np.moveaxis(voxels, 3, 0) if len(size) == 4 else voxels).reshape(shape)
-    axes, steps = min(len(size), 3), np.eye(3)
-    directions = np.reshape(image.GetDirection(), (len(size), len(size)))[:axes, :axes]
-    steps[:axes, :axes] = (directions * image.GetSpacing()[:axes]).T
-    affine = from_lps(steps, (*image.GetOrigin(), 0)[:3])
+    voxels, affine = _unpacked(image := _run(reader.Execute))
     fields = {key: reader.GetMetaData(key) for key in reader.GetMetaDataKeys() if key.isascii()}
     unit_mm = _unit_mm(text)
-    affine[:axes] *= unit_mm
+    affine[: min(image.GetDimension(), 3)] *= unit_mm
     affine[:3] *= np.reshape(_FLIPS_TO_LPS.get(fields.get("NRRD_space", ""), 1), (-1, 1))
     return voxels, affine, unit_mm * np.array(image.GetSpacing()[:3]), fields
 

@@ -17,19 +17,21 @@ from numpy.typing import NDArray
 
 from monai_triton.core.contract import Limits, check_affine, format_shape
 from monai_triton.core.errors import ScanError
-from monai_triton.core.geometry import Affine, same_grid
+from monai_triton.core.geometry import Affine, is_placeholder, same_grid
 from monai_triton.core.report import Finding, SegmentationReport, origin_of, warning
-from monai_triton.core.scan import Scan
+from monai_triton.core.scan import Scan, placed
 from monai_triton.formats.detached import partner
 from monai_triton.formats.files import File, reading
 from monai_triton.formats.kinds import NIFTI_2
 
+_MM = 2  # as `xyzt_units` has it
 _MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # metres, microns
 _BLOCK_BYTES = 2**24
 _NIFTI1_MAX_SIDE = 32767
 # A qform stores three parts of its quaternion in float32, and the fourth is the root of what their
 # squares leave of 1. In DICOM's voxel order that is nearly 0, where 4 ulps become this angle.
 _QFORM_ROUNDING_RAD = 2 * math.sqrt(4 * np.finfo(np.float32).eps)
+_REGISTRATION_RAD = math.radians(60)  # no head lies further from a template's
 
 
 def read(file: File, limits: Limits) -> Scan:
@@ -81,7 +83,8 @@ def from_image(image: Any, limits: Limits) -> Scan:
             image.update_header()
             header = image.header.copy()
         affine = image.header.get_best_affine() if image.affine is None else image.affine
-        scan = _scan(np.asanyarray(image.dataobj), header, affine, name)
+        oriented = image.affine is not None and not isinstance(image, nibabel.AnalyzeImage)
+        scan = _scan(np.asanyarray(image.dataobj), header, affine, name, oriented=oriented)
     files = [holder.filename for holder in image.file_map.values()]
     return replace(scan, files=tuple(Path(file) for file in files if file))
 
@@ -118,9 +121,18 @@ def _read_voxels(
 
 
 def _scan(
-    voxels: NDArray[Any], header: Any, affine: Affine, name: str, *, spaced: bool = True
+    voxels: NDArray[Any],
+    header: Any,
+    affine: Affine,
+    name: str,
+    *,
+    spaced: bool = True,
+    oriented: bool = True,
 ) -> Scan:
-    """`spaced` says whether the file stated a voxel size, since nibabel makes 1 of a 0."""
+    """`spaced` says whether the file stated a voxel size, since nibabel makes 1 of a 0.
+
+    `oriented` is for an image with no NIfTI `header`.
+    """
     voxels = voxels.astype(voxels.dtype.newbyteorder("="), copy=False)
     voxels = voxels.squeeze(tuple(a for a in range(3, voxels.ndim) if voxels.shape[a] == 1))
     voxels = np.moveaxis(voxels, 3, 0) if voxels.ndim == 4 else voxels
@@ -128,43 +140,68 @@ def _scan(
     if flat := voxels.ndim == 2:
         voxels = voxels[..., None]
     if header is None:
-        return Scan(voxels, affine, name, flat=flat)
+        return placed(Scan(voxels, affine, name, flat=flat), oriented=oriented)
     if not np.isfinite(affine).all():
         check_affine(affine)
-    affine, warnings = _placed(header, affine, spaced=spaced)
+    affine, warnings = _believed(header, affine, spaced=spaced)
+    lost = is_placeholder(affine) and not _is_on_a_template(header, voxels)
     affine[:3] *= _MM_PER_UNIT.get(int(header["xyzt_units"]) % 8, 1.0)
     check_affine(affine)
-    return Scan(voxels, affine, name, warnings=warnings, header=header, flat=flat)
+    return placed(
+        Scan(voxels, affine, name, warnings=warnings, header=header, flat=flat),
+        oriented=bool(header["sform_code"] or header["qform_code"]),
+        spaced=bool(spaced or header["sform_code"]) and not lost,
+    )
 
 
-def _placed(header: Any, affine: Affine, *, spaced: bool) -> tuple[Affine, tuple[Finding, ...]]:
-    """The affine to believe, and what in the header's geometry is missing or contradicts it."""
+def _is_on_a_template(header: Any, voxels: NDArray[Any]) -> bool:
+    """Sets of brain MRs state the identity, and mean it. It is not ITK's default, and unlike
+    nibabel's it comes with a qform and a unit. A CT, with its negative values, is never such."""
+    stated = header["qform_code"] and header["xyzt_units"] % 8 == _MM
+    return bool(stated and header.get_best_affine()[0, 0] > 0 and voxels.min() >= 0)
+
+
+def _believed(header: Any, affine: Affine, *, spaced: bool) -> tuple[Affine, tuple[Finding, ...]]:
+    """The affine to go by, and what in the header contradicts it."""
     warnings, used = [], "sform"
     pixdim, stated = np.abs(header["pixdim"][1:4]).astype(float), voxel_sizes(affine)
     if header["dim"][0] == 2:  # it states no third size
         pixdim[2] = stated[2]
-    if not header["sform_code"] and not header["qform_code"]:
-        message = "the header has neither sform nor qform, so left and right are a guess (LAS)"
-        warnings.append(warning("no_orientation", message))
     if header["sform_code"] and spaced and not _has_spacing(affine, pixdim):
         if np.allclose(stated, 1):  # a placeholder, from a program that ignores the spacing
             used = "qform" if header["qform_code"] else "pixdim"
             affine = header.get_qform() if used == "qform" else affine * (*pixdim, 1)
         message = (
-            f"the header's sform has voxels of {format_shape(stated)} and its pixdim of "
-            f"{format_shape(pixdim)}; the {used} was used, so check the volumes"
+            f"its header's sform has voxels of {format_shape(stated)} and its pixdim of "
+            f"{format_shape(pixdim)}, so that the {used} is a guess; save it with both alike"
         )
-        warnings.append(warning("spacing_conflict", message))
-    elif not (spaced or header["sform_code"]) or np.array_equal(affine, np.eye(4)):
-        message = "the header's voxel size is missing, or a placeholder; 1 mm was assumed"
-        warnings.append(warning("assumed_spacing", message))
+        return affine, (warning("spacing_conflict", message),)
     shape = _volume_shape(header.get_data_shape())[-3:]
     if header["sform_code"] and header["qform_code"] and not _forms_agree(header, shape):
-        message = (
-            f"the header's sform and qform disagree; the {used} was used, and the mask keeps both"
-        )
-        warnings.append(warning("sform_qform_differ", message))
+        if _forms_face_apart(header):
+            message = (
+                "its header's sform and qform give an axis different directions, so left and right "
+                "are a guess; save it with the right one as both"
+            )
+            warnings.append(warning("orientation_conflict", message))
+        else:
+            message = (
+                "the header's sform and qform differ; the sform was used, and the mask keeps both"
+            )
+            warnings.append(warning("sform_qform_differ", message))
     return affine, tuple(warnings)
+
+
+def _forms_face_apart(header: Any) -> bool:
+    """A registration moves a scan and turns it a little. A qform of zeros was never filled in."""
+    if not any(header[name] for name in header if name.startswith(("quatern", "qoffset"))):
+        return False
+    try:
+        forms = (header.get_sform(), header.get_qform())
+    except ValueError:  # the qform is no valid rotation
+        return False
+    first, second = (form[:3, :3] / voxel_sizes(form) for form in forms)
+    return bool((first * second).sum(0).min() < math.cos(_REGISTRATION_RAD))
 
 
 def _forms_agree(header: Any, shape: tuple[int, ...]) -> bool:

@@ -55,7 +55,7 @@ class Options:
     @property
     def parameters(self) -> dict[str, str | bool]:
         """The request's parameters."""
-        parameters: dict[str, str | bool] = {"mode": self.mode}
+        parameters: dict[str, str | bool] = {"mode": self.mode, "accept": ",".join(self.accept)}
         if self.keep_largest is not None:
             parameters["keep_largest"] = bool(self.keep_largest)
         if self.labels is not None:

@@ -9,6 +9,7 @@ from threadpoolctl import ThreadpoolController
 from monai_triton_server.backend.heap import Heap, release_freed_memory
 from monai_triton_server.backend.served import Served
 from monai_triton_server.backend.tasks.imports import import_monai
+from monai_triton_server.backend.tasks.privacy import close_shared_memory
 from monai_triton_server.backend.tensors import Requests, Responses
 from monai_triton_server.plan.stored import SpecError
 from monai_triton_server.repository.files import versions
@@ -53,6 +54,7 @@ class TritonPythonModel:
 
     def initialize(self, args: dict[str, str]) -> None:
         """Compile the plan and rehearse it, so that a fault fails the load."""
+        close_shared_memory()
         self._served = Served(args)
         self._heap = Heap(self._served.device)
         self._handle = _handler(self._served)

@@ -12,6 +12,7 @@ import triton_python_backend_utils as pb_utils
 
 from monai_triton_server.backend import tensors
 from monai_triton_server.backend.heap import Heap, release_freed_memory
+from monai_triton_server.backend.tasks.privacy import close_shared_memory
 from monai_triton_server.backend.tensors import Requests, Responses
 from monai_triton_server.engine import memory
 from monai_triton_server.engine.faults import cause_of, is_out_of_memory
@@ -27,6 +28,7 @@ class StandIn:
 
     def initialize(self, args: dict[str, str]) -> None:
         """Load the version's file on the instance's device."""
+        close_shared_memory()
         config, runtime = json.loads(args["model_config"]), RUNTIMES[self.runtime]
         self._device, _ = tensors.prepare_device(args)
         self._heap = Heap(self._device)

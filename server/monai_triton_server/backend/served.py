@@ -10,6 +10,7 @@ import triton_python_backend_utils as pb_utils
 from typing_extensions import override
 
 from monai_triton.core.contract import REPORT
+from monai_triton.core.findings import split_codes
 from monai_triton.core.model_info import ModelInfo
 from monai_triton.core.report import ClassificationReport, SegmentationReport
 from monai_triton_server.backend import failures
@@ -21,6 +22,12 @@ from monai_triton_server.backend.tensors import (
     prepare_device,
 )
 from monai_triton_server.engine.observer import Observer
+
+
+def accepted(request: pb_utils.InferenceRequest, otherwise: Sequence[str] = ()) -> Sequence[str]:
+    """The codes in a request's parameter `accept`. A newer client may know more than we do."""
+    given = json.loads(request.parameters())
+    return split_codes(str(given["accept"])) if "accept" in given else otherwise
 
 
 class Waiting(Observer):

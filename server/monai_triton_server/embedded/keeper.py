@@ -1,4 +1,4 @@
-"""Runs `tritonserver`, and cleans up after it: `keeper.py WORK_FOLDER REGION_GLOB COMMAND...`.
+"""Runs `tritonserver`, and cleans up after it: `keeper.py WORK_FOLDER REGION_GLOB`.
 
 SIGTERM stops the server in good order. It is killed when standard input closes, which happens
 however the launcher ends, SIGKILL included.
@@ -7,6 +7,7 @@ This file imports nothing but the standard library, so that it starts at once.
 
 import contextlib
 import glob
+import json
 import os
 import select
 import shutil
@@ -15,12 +16,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+COMMAND_VARIABLE = "MONAI_TRITON_COMMAND"  # as JSON. It holds a secret, so it is no argument.
 _GRACE_S = 8  # for answers on their way out; the launcher has let the models finish
 
 
 def main() -> None:
     """Run the command until it ends or is told to, and then remove its files."""
-    work_folder, region_glob, *command = sys.argv[1:]
+    work_folder, region_glob = sys.argv[1:]
+    command = json.loads(os.environ.pop(COMMAND_VARIABLE))
     stopping: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: stopping.append(number))
     try:

@@ -25,7 +25,7 @@ from monai_triton.rpc.connection import Endpoint
 from monai_triton.rpc.protocols import connect
 from monai_triton.rpc.region import SHM_FOLDER
 from monai_triton_server import gpu
-from monai_triton_server.embedded import keeper, shadow, wheel
+from monai_triton_server.embedded import keeper, privacy, shadow, wheel
 from monai_triton_server.embedded.device import Choice
 from monai_triton_server.embedded.form_bodies import blind_to_forms
 from monai_triton_server.embedded.preflight import Ports
@@ -38,6 +38,7 @@ _START_S = 600
 _CONTROL_HEADER = "monai-triton-launcher"
 # Why Triton rejects a config is in its log alone, which may reach us a moment after its answer.
 _REJECTION = re.compile(r"""E\d{4} [^"]*"Poll failed for model directory '(.+?)': (.*)"$""")
+_LOGGED = re.compile(r"[IWE]\d{4} ")
 _LOG_DELAY_S = 0.5
 
 
@@ -72,17 +73,21 @@ class TritonProcess:
         try:
             self.shadow.mkdir()
             wheel.write_backends(work / "backends")
+            privacy.heed_umask(work / "backends/python/libtriton_python.so")
             shadow.link_board(self.shadow)
             for entry in entries.values():
                 shadow.link(entry, self.shadow, device.gpu)
             keep = (sys.executable, "-I", keeper.__file__, work, f"{SHM_FOLDER / self._regions}*")
             pools = cuda_pool.pool_flags(self.gpus, pool) if self.gpus else []
+            command = [*self._command(work, entries, host, ports), *pools]
+            variables = {FAIL_DAMAGED_VARIABLE: "1", keeper.COMMAND_VARIABLE: json.dumps(command)}
             self._keeper = subprocess.Popen(
-                [*keep, *self._command(work, entries, host, ports), *pools],
+                keep,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                env=_environment(device, self.gpus, work) | {FAIL_DAMAGED_VARIABLE: "1"},
+                env=_environment(device, self.gpus, work) | variables,
+                umask=privacy.UMASK,
                 start_new_session=True,  # Ctrl-C is for the launcher, which lets requests finish
             )
         except BaseException:
@@ -115,9 +120,17 @@ class TritonProcess:
 
     def _read_log(self, log: Say) -> None:
         assert self._keeper.stdout
+        secret_shows = True
         with self._keeper.stdout as stream:
             for raw in stream:
                 self._tail.append(line := raw.decode(errors="replace").rstrip())
+                if secret_shows and _LOGGED.match(line):  # so it has read its options
+                    secret_shows = False
+                    with contextlib.suppress(
+                        psutil.Error, OSError
+                    ):  # it has ended, or a sandbox forbids it
+                        for server in psutil.Process(self._keeper.pid).children():
+                            privacy.hide_argument(server.pid, self._secret)
                 if rejection := _REJECTION.match(line):
                     self._rejected[rejection[1]] = rejection[2]
                 self._lacks_pools |= cuda_pool.NO_POOL in line

@@ -1,6 +1,6 @@
 """One scan through a plan: admit it, run each part, finish the mask, and measure it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,6 +9,7 @@ import torch
 from monai_triton.core.card import select_labels
 from monai_triton.core.contract import Limits
 from monai_triton.core.errors import ScanError
+from monai_triton.core.findings import REFUSED, refuse
 from monai_triton.core.geometry import Affine
 from monai_triton.core.report import Finding, LabelEntry, Mode
 from monai_triton_server.engine import findings, memory
@@ -35,6 +36,7 @@ class Request:
     contour: bool = False
     labels: Sequence[str] | None = None  # by name or value; None: all
     probabilities: bool = False
+    accept: Collection[str] = REFUSED  # a caller that delivers the mask must name its user's
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,7 @@ class Segmenter:
         finite = scan.nan_to_num(0, 0, 0) if plan.fills_nan else scan
         warnings = [*findings.about_weights(plan)]
         warnings += findings.about_scan(plan, finite, grid, placed=affine is not None)
+        refuse(warnings, request.accept)
 
         filtering = plan.keep_largest if request.keep_largest is None else request.keep_largest
         places = None if wanted == plan.labels else {Place(w.channel, w.value) for w in wanted}

@@ -56,8 +56,15 @@ def test_a_2d_volume_file_lies_where_itk_puts_it(tmp_path, name):
     assert scan.flat and np.array_equal(scan.voxels, PIXELS[..., :1].transpose(1, 0, 2))
     lps = image.TransformIndexToPhysicalPoint((7, 5))
     assert np.allclose(nibabel.affines.apply_affine(scan.affine, (7, 5, 0))[:2], -np.array(lps))
-    assert {w["code"] for w in scan.warnings} <= {"no_orientation"}
+    assert not scan.warnings and not scan.picture
     assert refused_by_other_models(file)
+
+
+@pytest.mark.parametrize("name", ["a.nii.gz", "a.nrrd", "a.mha"])
+def test_a_2d_file_with_no_pixel_size_is_a_picture(tmp_path, name):
+    sitk.WriteImage(sitk.GetImageFromArray(PIXELS[..., 0]), file := tmp_path / name)
+    scan = read_scan(file, limits=FLAT)
+    assert scan.picture and not scan.warnings
 
 
 def test_a_single_dicom_slice_is_as_deep_as_it_is_thick(tmp_path):
@@ -68,14 +75,15 @@ def test_a_single_dicom_slice_is_as_deep_as_it_is_thick(tmp_path):
     assert not scan.warnings and refused_by_other_models(tmp_path)
 
 
-def test_a_radiograph_is_a_picture(tmp_path):
+@pytest.mark.parametrize(("kind", "bits"), [(np.uint16, 12), (np.uint16, 16), (np.int16, 16)])
+@pytest.mark.parametrize("greys", ["MONOCHROME1", "MONOCHROME2"])
+def test_a_radiograph_is_a_picture_as_itk_gives_it(tmp_path, greys, kind, bits):
     def unplace(dataset, _):
         del dataset.ImagePositionPatient, dataset.ImageOrientationPatient
+        dataset.set_pixel_data(PIXELS[..., 0].astype(kind), greys, bits)
 
-    voxels = PIXELS[..., :1].astype(np.int16)
-    write_series(voxels, AFFINE, tmp_path, change=unplace, Modality="DX")
+    write_series(PIXELS[..., :1].astype(np.int16), AFFINE, tmp_path, change=unplace, Modality="DX")
     scan = read_scan(file := next(tmp_path.iterdir()), limits=FLAT)
-    assert scan.picture and np.array_equal(
-        scan.voxels, sitk.GetArrayFromImage(sitk.ReadImage(file)).T
-    )
+    assert scan.picture and not scan.warnings
+    assert np.array_equal(scan.voxels, sitk.GetArrayFromImage(sitk.ReadImage(file)).T)
     assert refused_by_other_models(file)

@@ -54,6 +54,29 @@ def test_a_nifti_says_what_was_assumed(tmp_path, pixdim, sform, qform, voxel_mm3
     assert [warning["code"] for warning in scan.warnings] == expected
 
 
+@pytest.mark.parametrize("name", ["a.nii", "a.nrrd", "a.mha"])
+def test_itks_default_geometry_is_a_placeholder_and_any_other_millimetre_is_not(tmp_path, name):
+    image = sitk.Image(4, 5, 6, sitk.sitkInt16)
+    sitk.WriteImage(image, file := tmp_path / name)
+    assert [w["code"] for w in read_scan(file).warnings] == ["assumed_spacing"]
+    image.SetOrigin((0, -239, 0))
+    sitk.WriteImage(image, file)
+    assert not read_scan(file).warnings
+
+
+@pytest.mark.parametrize(("lowest", "doubted"), [(0, False), (-1000, True)], ids=["MR", "CT"])
+def test_a_brain_mr_may_state_the_identity(lowest, doubted):
+    image = nibabel.Nifti1Image(np.full((4, 5, 6), lowest, np.int16), np.eye(4))
+    assert read_scan(image).warnings
+    image.set_qform(np.eye(4), "scanner"), image.header.set_xyzt_units("mm", "sec")
+    assert bool(read_scan(image).warnings) == doubted
+
+
+def test_a_qform_that_was_never_filled_in_contradicts_nothing(tmp_path):
+    file = write(tmp_path / "ct.nii", (2, 2, 3), (-2, -2, 3), (2, 2, 3))
+    assert [w["code"] for w in read_scan(file).warnings] == ["sform_qform_differ"]
+
+
 def oblique(file, degrees):
     """An axial MR of the prostate, as SimpleITK writes it."""
     image = sitk.Image(384, 384, 19, sitk.sitkUInt8)
@@ -73,19 +96,24 @@ def test_forms_that_differ_by_their_rounding_agree(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "change",
+    ("change", "code"),
     [
-        from_matvec(np.eye(3), (0.2, 0, 0)),
-        from_matvec(Rotation.from_euler("z", 0.2, degrees=True).as_matrix()),
-        np.diag([-1, 1, 1, 1]),
+        (from_matvec(np.eye(3), (0.2, 0, 0)), "sform_qform_differ"),
+        (
+            from_matvec(Rotation.from_euler("z", 0.2, degrees=True).as_matrix()),
+            "sform_qform_differ",
+        ),
+        (from_matvec(Rotation.from_euler("x", 25, degrees=True).as_matrix()), "sform_qform_differ"),
+        (np.diag([-1, 1, 1, 1]), "orientation_conflict"),
+        (np.diag([-1, -1, 1, 1]), "orientation_conflict"),
     ],
-    ids=["moved by 0.2 mm", "turned by 1 mm at a corner", "mirrored"],
+    ids=["moved by 0.2 mm", "turned by 1 mm at a corner", "registered", "mirrored", "LPS for RAS"],
 )
-def test_forms_that_differ_by_more_disagree(tmp_path, change):
+def test_forms_that_differ_by_more_disagree(tmp_path, change, code):
     image = oblique(tmp_path / "a.nii", (10, 0.05, 0.03))
     image.set_qform(change @ image.affine, 1, update_affine=False)
     nibabel.save(image, tmp_path / "b.nii")
-    assert [w["code"] for w in read_scan(tmp_path / "b.nii").warnings] == ["sform_qform_differ"]
+    assert [w["code"] for w in read_scan(tmp_path / "b.nii").warnings] == [code]
 
 
 @pytest.mark.parametrize("degrees", [(0, 0, 0), (11, 0, 0), (7, -2, 3), (-90, 0.04, 31)])

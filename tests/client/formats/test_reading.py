@@ -275,12 +275,6 @@ def test_padding_that_would_pass_for_bone_becomes_air(flank, tmp_path):
     )
 
 
-def test_another_modality_is_flagged(client, tmp_path):
-    assert "wrong_modality" in codes(
-        client.segment(series(block(), tmp_path, Modality="MR")).report
-    )
-
-
 def test_a_copy_of_a_slice_is_passed_over_and_named(flank, tmp_path):
     folder = series(flank, tmp_path)
     shutil.copy(folder / "IM0001", folder / "IM0001 (2)")

@@ -264,18 +264,18 @@ def test_a_malformed_number_is_read_right_or_its_tag_is_named(tmp_path, keyword,
 
 
 @pytest.mark.parametrize(
-    ("modality", "intercept", "warned"), [("MR", 0, True), ("CT", 0, True), ("CT", -1024, False)]
+    ("modality", "intercept", "doubted"), [("MR", 0, True), ("CT", 0, True), ("CT", -1024, False)]
 )
-def test_monochrome1_is_flagged_unless_it_gives_hounsfield_units(
-    client, tmp_path, modality, intercept, warned
+def test_monochrome1_is_doubted_unless_it_gives_hounsfield_units(
+    tmp_path, modality, intercept, doubted
 ):
     options = {"Modality": modality, "RescaleIntercept": intercept}
     write_series(
         block().voxels, AFFINE, tmp_path, PhotometricInterpretation="MONOCHROME1", **options
     )
-    result = client.segment(tmp_path, model="bright")
-    assert ("inverted_greys" in codes(result.report)) == warned
-    assert warned or np.array_equal(result.mask, block().spleen)
+    scan = read_scan(tmp_path)
+    assert [w["code"] for w in scan.warnings] == ["inverted_greys"] * doubted
+    assert doubted or np.array_equal(scan.voxels, block().voxels)
 
 
 @sweep(tag=["AcquisitionTime", "AcquisitionNumber", None], turns=[2, 3])

@@ -82,7 +82,7 @@ def test_report_measures_the_mask(server, flank):
 @pytest.mark.parametrize("affine", [None, np.zeros((4, 4))])
 def test_without_an_affine_there_are_no_millilitres(server, flank, affine):
     _, report = infer(server.grpc_url, flank.voxels, affine)
-    assert "assumed_geometry" in codes(report)
+    assert "assumed_geometry" in codes(report) and report["accepted"] == ["assumed_geometry"]
     assert [report["labels"][0][k] for k in ("volume_ml", "centroid_mm", "removed_ml")] == [
         None
     ] * 3
@@ -113,33 +113,27 @@ def test_keep_largest_removes_a_second_spleen_and_says_so(server, flank):
     assert "removed_components" in codes(report)
 
 
-def padded(voxels, value):
-    """With the corners that a scanner leaves outside its round field, and much air."""
-    voxels = voxels.copy()
-    voxels[:, :20] = voxels.min()
-    voxels[:8] = value
-    return voxels
-
-
 @pytest.mark.parametrize(
     ("change", "code"),
     [
         (lambda v, a: (v + 1024, a), "not_hounsfield"),
-        (lambda v, a: (padded(v + 1024, -2000), a), "not_hounsfield"),
-        (lambda v, a: (padded(v + 1024, -1024), a), "not_hounsfield"),
-        (lambda v, a: (padded(v - 1024, -3024), a), "not_hounsfield"),
-        (lambda v, a: (v[:, :, :22], a), "touches_edge"),
+        (lambda v, a: (v + 1024, None), "not_hounsfield"),
+        (lambda v, a: (v * 0, a), "not_hounsfield"),
         (lambda v, a: (v, a @ np.diag([1e-3, 1e-3, 1e-3, 1])), "implausible_spacing"),
     ],
 )
-def test_doubtful_scans_are_flagged(server, flank, change, code):
-    assert code in codes(infer(server.grpc_url, *change(flank.voxels, flank.affine))[1])
+def test_any_client_is_refused_a_wrong_result_unless_it_accepts_that(server, flank, change, code):
+    scan, calls = change(flank.voxels, flank.affine), server.network_calls()
+    with pytest.raises(InferenceServerException, match=rf"--accept {code} \[code: {code}\]"):
+        infer(server.grpc_url, *scan)
+    assert server.network_calls() == calls
+    _, report = infer(server.http_url, *scan, accept=f"assumed_geometry,{code},of_a_newer_client")
+    assert code in codes(report) and code in report["accepted"]
 
 
-@pytest.mark.parametrize("value", [-1024, -2048, -3024])
-def test_padding_alone_is_no_doubt(server, flank, value):
-    report = infer(server.grpc_url, padded(flank.voxels, value), flank.affine)[1]
-    assert "not_hounsfield" not in codes(report)
+def test_a_cut_organ_is_delivered_with_a_warning(server, flank):
+    _, report = infer(server.grpc_url, flank.voxels[:, :, :22], flank.affine)
+    assert "touches_edge" in codes(report) and "accepted" not in report
 
 
 ONES = np.ones((8, 9, 10))

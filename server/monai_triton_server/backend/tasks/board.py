@@ -20,6 +20,7 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from monai_triton.core.contract import REPORT
+from monai_triton_server.backend.tasks.privacy import close_shared_memory
 
 _MESSAGE_BYTES = 4096
 _REMEMBERED_CANCELS = 1024
@@ -46,6 +47,7 @@ class TritonPythonModel:
 
     def initialize(self, _: dict[str, str]) -> None:
         """Listen for the runs of this server's models."""
+        close_shared_memory()
         self._name, self._lock = secrets.token_hex(8), threading.Lock()
         self._runs: dict[socket.socket, _Run] = {}
         self._steps: Counter[str | socket.socket] = Counter()  # by model, and by run

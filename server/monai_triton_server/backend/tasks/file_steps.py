@@ -11,9 +11,10 @@ import triton_python_backend_utils as pb_utils
 from numpy.typing import NDArray
 
 from monai_triton.core import contract
+from monai_triton.core.findings import refuse, settle
 from monai_triton.core.scan import Scan
 from monai_triton.formats import nifti
-from monai_triton_server.backend.served import Served
+from monai_triton_server.backend.served import Served, accepted
 from monai_triton_server.backend.tasks import decode
 from monai_triton_server.backend.tensors import (
     Requests,
@@ -51,6 +52,7 @@ class FileStep:
         content = _input(request, contract.FILE).tobytes()
         scan = decode.decode_volume(content, len(self._info.channels), self._served.limits)
         self._info.check(scan)
+        refuse(scan.warnings, accepted(request))
         voxels = np.array(scan.voxels, self._info.dtype(contract.IMAGE), order="C")
         header = {"block": scan.header.binaryblock.hex(), "warnings": scan.warnings}
         return [
@@ -64,6 +66,7 @@ class FileStep:
             json.loads(_input(request, n).tobytes()) for n in (contract.HEADER, contract.REPORT)
         )
         report["warnings"] = source["warnings"] + report["warnings"]
+        settle(report, accepted(request))
         block = bytes.fromhex(source["block"])
         kind = (
             nibabel.Nifti1Header

@@ -12,9 +12,10 @@ from pydantic import TypeAdapter, ValidationError
 
 from monai_triton.core import contract
 from monai_triton.core.errors import ScanError
+from monai_triton.core.findings import settle
 from monai_triton.core.report import MODES
 from monai_triton_server.backend.pair import Pair
-from monai_triton_server.backend.served import Served
+from monai_triton_server.backend.served import Served, accepted
 from monai_triton_server.backend.tasks.following import Followed
 from monai_triton_server.backend.tensors import Requests, Responses, input_of, to_torch, to_triton
 from monai_triton_server.engine.mask.components import cupy_fault
@@ -87,6 +88,7 @@ class Segmentation:
             if name in wanted and volume is not None
         ]
         report = self._pair.reports.of_mask(network, result, observer)
+        settle(report, asked.accept)
         return [*volumes, self._served.finish(report, asked.scan.squeeze(0).shape)]
 
 
@@ -106,6 +108,8 @@ def _read(request: pb_utils.InferenceRequest) -> Request:
         labels=_labels(given["labels"]) if "labels" in given else None,
         # Not by the output alone: a client that names no outputs asks for all of them.
         probabilities=bool(_flag(given, "probabilities")),
+        # The tutorial's contract has no parameters, and takes an array as it comes.
+        accept=accepted(request, otherwise=("assumed_geometry",)),
     )
 
 

@@ -22,34 +22,30 @@ _MAX_SKEW = 0.02  # the cosine between rows and columns, about a degree off
 
 
 def about_pixels(pixels: NDArray[Any], slices: list[Slice], header: Dataset) -> Iterator[Finding]:
-    """Warnings of inverted, alternating or blank slices. Refuses a CT that is on two scales."""
+    """Finds inverted, alternating or blank slices. Refuses a CT that is on two scales."""
     stride = max(min(pixels.shape[1:]) // 48, 1)
     sample, ct = pixels[:, ::stride, ::stride].astype(np.float32), text(header, "Modality") == "CT"
     if ct:
         _check_no_jump(sample, slices)
     hounsfield = ct and (abs(sample - AIR_HU) < 100).mean() > 0.01
     if text(header, "PhotometricInterpretation") == "MONOCHROME1" and not hounsfield:
-        yield inverted_greys()
+        yield warning(
+            "inverted_greys",
+            "the images are MONOCHROME1, which shows low values as white, so the model may see a "
+            "negative; convert them as its training images were",
+        )
     # In one pass, a slice is more like the next than like the one after that.
     if len(sample) >= 8 and sample[0].size >= 256:
         near, far = (np.median(abs(sample[n:] - sample[:-n]).mean((1, 2))) for n in (1, 2))
         if near > 1.2 * far:
             yield warning(
                 "alternating_slices",
-                "every second slice looks different, as when two passes are stored as one",
+                "every second slice looks different, as when two passes are stored as one; put "
+                "the files of each pass in a folder of their own",
             )
     if blank := _blank(sample, slices, at_ends=ct):
         message = f"{some(blank)}: the pixels run into zeros, as after an interrupted copy"
-        yield warning("blank_slices", message)
-
-
-def inverted_greys() -> Finding:
-    """The warning for MONOCHROME1."""
-    return warning(
-        "inverted_greys",
-        "the images are MONOCHROME1, which shows low values as white; they were read as "
-        "stored, so the model may have seen a negative",
-    )
+        yield warning("blank_slices", f"{message}; export the series again")
 
 
 def _check_no_jump(sample: NDArray[np.float32], slices: list[Slice]) -> None:
@@ -81,13 +77,13 @@ def _blank(sample: NDArray[np.float32], slices: list[Slice], *, at_ends: bool) -
 
 
 def about_geometry(stack: Stack, header: Dataset) -> Iterator[Finding]:
-    """Warnings where the headers contradict the slices' positions."""
+    """Finds where the headers contradict the slices' positions."""
     first, step_mm = stack.slices[0], stack.step_mm
     causes = []
     if len(stack.slices) == 1 and not first.thickness_mm:
-        yield warning("assumed_spacing", "the slice states no thickness, so 1 mm was assumed")
+        yield warning("assumed_spacing", "the slice states no thickness, so its volume is a guess")
     if abs(np.dot(first.orientation[:3], first.orientation[3:])) > _MAX_SKEW:
-        causes.append("the rows and columns of ImageOrientationPatient were made perpendicular")
+        causes.append("the rows and columns of ImageOrientationPatient are not perpendicular")
     if stack.regular and (thickness_mm := first.thickness_mm):
         apart = f"slices of {thickness_mm:g} mm lie {step_mm:.3g} mm apart"
         # SpacingBetweenSlices alone is too often stale to count.
@@ -98,4 +94,4 @@ def about_geometry(stack: Stack, header: Dataset) -> Iterator[Finding]:
         elif step_mm > GAP_FACTOR * thickness_mm and min(strides) > 1:
             causes.append(f"{apart} and their numbers skip, so some may be missing")
     for cause in causes:
-        yield warning("spacing_conflict", f"{cause}; check the volumes")
+        yield warning("spacing_conflict", f"{cause}; export the series again")

@@ -7,7 +7,6 @@ from monai_triton.core.errors import ScanError
 from monai_triton.core.geometry import from_lps
 from monai_triton.core.scan import Scan
 from monai_triton.formats.dicom.parsing import hint, numbers, pydicom, read_dataset, text
-from monai_triton.formats.dicom.reading.doubts import inverted_greys
 from monai_triton.formats.files import File, reading
 
 
@@ -22,7 +21,10 @@ def read(file: File, limits: Limits) -> Scan:
         kind = text(dataset, "PhotometricInterpretation")
         if kind == "PALETTE COLOR":
             raise ScanError("its pixels are indices into a palette, not intensities")
-        pixels = pydicom.pixels.apply_modality_lut(dataset.pixel_array, dataset)
+        stored = dataset.pixel_array
+        if kind == "MONOCHROME1":  # low values are white, so turn them over within their range
+            stored = ~stored if dataset.PixelRepresentation else 2**dataset.BitsStored - 1 - stored
+        pixels = pydicom.pixels.apply_modality_lut(stored, dataset)
         stated = (numbers(dataset, name, 2) for name in ("PixelSpacing", "ImagerPixelSpacing"))
         down, across = next((sizes for sizes in stated if sizes and min(sizes) > 0), (1, 1))
     return Scan(
@@ -30,7 +32,6 @@ def read(file: File, limits: Limits) -> Scan:
         from_lps(np.diag([across, down, 1]), (0, 0, 0)),
         str(file),
         (file.path,),
-        warnings=(inverted_greys(),) if kind == "MONOCHROME1" else (),
         modality=text(dataset, "Modality") or None,
         flat=True,
         picture=True,

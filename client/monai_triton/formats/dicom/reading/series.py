@@ -26,7 +26,7 @@ Datasets = dict[File, Dataset]
 
 
 def read_volume(volume: Volume, name: str, limits: Limits) -> DicomScan:
-    """The pixels on a regular grid, with a warning for all that was left out or is doubtful."""
+    """The pixels on a regular grid, with a finding for all that was left out or is doubtful."""
     with reading(name):
         if volume.problem:
             raise volume.problem

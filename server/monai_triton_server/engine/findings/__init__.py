@@ -1,0 +1,84 @@
+"""What the engine notices about a scan and its mask. `core.findings` says what follows."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from nibabel.affines import voxel_sizes
+
+from monai_triton.core.contract import format_shape
+from monai_triton.core.geometry import is_placeholder, voxel_ml
+from monai_triton.core.report import Finding, LabelEntry, cut_by_edge, warning
+from monai_triton_server.engine.findings import hounsfield
+from monai_triton_server.engine.mask.regions import Mask
+from monai_triton_server.plan.grid import Grid
+from monai_triton_server.plan.plan import Plan
+
+_USUAL_MM = (0.1, 12.0)  # for the finest side of a patient's voxels
+_METRES_MM = 0.005  # finer than any micro-CT of an animal, and coarser than a CT's metres
+_SCANNERS = ("CT", "MR", "MRI", "PT", "PET")
+# Removing more than this share of a label, or this volume, is worth a warning.
+_MUCH_SHARE = 0.05
+_MUCH_ML = 1.0
+
+
+def about_weights(plan: Plan) -> Iterator[Finding]:
+    """That they are the demo's."""
+    if plan.weights.demo:
+        yield warning("demo_weights", "the demo network knows only phantoms; not for real scans")
+
+
+def about_scan(plan: Plan, scan: torch.Tensor, grid: Grid, *, placed: bool) -> Iterator[Finding]:
+    """Its geometry, which unless `placed` is assumed, and its values. Refuses any that is NaN."""
+    values, spacing_mm = hounsfield.Values.of(scan), voxel_sizes(grid.affine)
+    own_mm, volume = plan.working_spacing_mm, 1 not in grid.shape
+    if not placed and volume and (own_mm or plan.any_axis_order):
+        yield warning(
+            "assumed_geometry",
+            f"the array came with no affine, so RAS order and {format_shape(spacing_mm)} mm are a "
+            "guess; give its affine, or the file",
+        )
+    resamples_picture = own_mm and not volume and np.isclose(own_mm, 1).sum() < 2
+    if placed and resamples_picture and is_placeholder(grid.affine):
+        yield warning("assumed_spacing", "the image states no pixel size, and the model needs it")
+    if placed and _in_another_unit(plan, min(spacing_mm), volume=volume):
+        beside = f", and the model's {format_shape(own_mm)} mm" if own_mm else ""
+        yield warning(
+            "implausible_spacing",
+            f"the voxels are {format_shape(spacing_mm)} mm{beside}; check the header's units",
+        )
+    filler = not placed and values.low == values.high  # as a load generator sends
+    judged = plan.input.hounsfield and not filler
+    if judged and (cause := hounsfield.fault(values, hounsfield.window_of(plan))):
+        yield warning(
+            "not_hounsfield",
+            f"the model needs Hounsfield units, and the values run from {values.low:.6g} to "
+            f"{values.high:.6g}: {cause}; convert the original scan again",
+        )
+
+
+def _in_another_unit(plan: Plan, finest_mm: float, *, volume: bool) -> bool:
+    """A model's own spacing says what it is for, which may be mice, or cells in microns."""
+    if own_mm := plan.working_spacing_mm:
+        usual = not volume or _USUAL_MM[0] <= finest_mm <= _USUAL_MM[1]
+        return abs(math.log10(finest_mm / min(own_mm))) >= (2 if usual else 1)
+    of_scanner = plan.input.hounsfield or (plan.input.modality or "").upper() in _SCANNERS
+    return volume and (finest_mm > _USUAL_MM[1] or (of_scanner and finest_mm < _METRES_MM))
+
+
+def about_mask(mask: Mask, entries: list[LabelEntry]) -> Iterator[Finding]:
+    """Labels that the scan's edge cuts or that lost much, and a mask with none."""
+    for entry in entries:
+        name, lost_ml = entry["name"], mask.removed_ml.get((entry["channel"], entry["value"]), 0)
+        if entry["touches_edge"]:
+            yield cut_by_edge(name)
+        share = lost_ml and lost_ml / (lost_ml + entry["voxels"] * voxel_ml(mask.grid.affine))
+        if share > _MUCH_SHARE or (entry["removed_ml"] or 0) > _MUCH_ML:
+            amount = f"{share:.0%}" if entry["removed_ml"] is None else f"{lost_ml:.1f} ml"
+            yield warning(
+                "removed_components",
+                f"{amount} of {name} lay apart from its largest part and was removed",
+            )
+    if not any(entry["voxels"] for entry in entries):
+        yield warning("empty_mask", "nothing was found: the mask is empty")
