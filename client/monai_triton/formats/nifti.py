@@ -193,14 +193,14 @@ def _believed(header: Any, affine: Affine, *, spaced: bool) -> tuple[Affine, tup
 
 
 def _forms_face_apart(header: Any) -> bool:
-    """A registration moves a scan and turns it a little. A qform of zeros was never filled in."""
-    if not any(header[name] for name in header if name.startswith(("quatern", "qoffset"))):
-        return False
+    """A registration moves a scan, and turns it only a little."""
     try:
-        forms = (header.get_sform(), header.get_qform())
+        sform, qform = header.get_sform(), header.get_qform()
     except ValueError:  # the qform is no valid rotation
         return False
-    first, second = (form[:3, :3] / voxel_sizes(form) for form in forms)
+    if sform[:3, 3].any() and not qform[:3, 3].any():  # the qform was never filled in
+        return False
+    first, second = (form[:3, :3] / voxel_sizes(form) for form in (sform, qform))
     return bool((first * second).sum(0).min() < math.cos(_REGISTRATION_RAD))
 
 

@@ -72,9 +72,11 @@ def test_a_brain_mr_may_state_the_identity(lowest, doubted):
     assert bool(read_scan(image).warnings) == doubted
 
 
-def test_a_qform_that_was_never_filled_in_contradicts_nothing(tmp_path):
-    file = write(tmp_path / "ct.nii", (2, 2, 3), (-2, -2, 3), (2, 2, 3))
-    assert [w["code"] for w in read_scan(file).warnings] == ["sform_qform_differ"]
+def test_a_qform_that_was_never_filled_in_contradicts_nothing():
+    image = nibabel.Nifti1Image(np.zeros((4, 5, 6)), from_matvec(np.diag([-2, -2, 3]), (9, 8, 7)))
+    image.header["qform_code"], image.header["quatern_d"] = 1, 0
+    image.header["qoffset_x"] = image.header["qoffset_y"] = image.header["qoffset_z"] = 0
+    assert [w["code"] for w in read_scan(image).warnings] == ["sform_qform_differ"]
 
 
 def oblique(file, degrees):

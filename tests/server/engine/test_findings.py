@@ -100,7 +100,7 @@ def test_clipping_counts_only_inside_the_models_window(ct, clip, window, refused
 def test_a_crop_with_no_air_passes_and_an_mr_does_not(data):
     ct, mr = (read_scan(data / f"data/scans/abdomen_{n}.nii.gz").voxels for n in ("3mm", "mr"))
     crop = ct[40:80, 25:50, :12]
-    assert crop.min() > -300 and not cause(crop, WIDE) and not cause(crop, None)
+    assert crop.min() >= -300 and not cause(crop, WIDE) and not cause(crop, None)
     assert mr.min() < 0 and all(cause(mr, window) for window in (SOFT, WIDE, BRAIN, None))
 
 

@@ -32,6 +32,8 @@ def about_weights(plan: Plan) -> Iterator[Finding]:
 def about_scan(plan: Plan, scan: torch.Tensor, grid: Grid, *, placed: bool) -> Iterator[Finding]:
     """Its geometry, which unless `placed` is assumed, and its values. Refuses any that is NaN."""
     values, spacing_mm = hounsfield.Values.of(scan), voxel_sizes(grid.affine)
+    if not placed and values.low == values.high:
+        return  # no scan, but what a load generator sends
     own_mm, volume = plan.working_spacing_mm, 1 not in grid.shape
     if not placed and volume and (own_mm or plan.any_axis_order):
         yield warning(
@@ -48,9 +50,7 @@ def about_scan(plan: Plan, scan: torch.Tensor, grid: Grid, *, placed: bool) -> I
             "implausible_spacing",
             f"the voxels are {format_shape(spacing_mm)} mm{beside}; check the header's units",
         )
-    filler = not placed and values.low == values.high  # as a load generator sends
-    judged = plan.input.hounsfield and not filler
-    if judged and (cause := hounsfield.fault(values, hounsfield.window_of(plan))):
+    if plan.input.hounsfield and (cause := hounsfield.fault(values, hounsfield.window_of(plan))):
         yield warning(
             "not_hounsfield",
             f"the model needs Hounsfield units, and the values run from {values.low:.6g} to "
