@@ -6,6 +6,7 @@ import re
 import pytest
 
 from monai_triton.core import VERSION
+from monai_triton.core.findings import KINDS, REFUSED
 from tests.stored.archives import RELEASES
 from tests.support import ROOT
 
@@ -42,14 +43,16 @@ def test_troubleshooting_quotes_real_messages(nodes):
     assert len(quoted) > 30 and [key for key in quoted if key not in texts] == []
 
 
-def test_every_warning_is_explained(nodes):
+def test_every_finding_has_a_kind_and_is_explained_under_it(nodes):
     calls = [
         n
         for n in nodes
         if isinstance(n, ast.Call) and re.search(r"\bwarning$", ast.unparse(n.func))
     ]
-    explained = first_column(TROUBLESHOOTING.split("## Warnings")[1])
-    assert {call.args[0].value for call in calls} == explained
+    assert {call.args[0].value for call in calls} == KINDS.keys()
+    refused, warned = TROUBLESHOOTING.split("## Refused scans")[1].split("## Warnings")
+    assert first_column(refused) == set(REFUSED)
+    assert first_column(warned) == KINDS.keys() - set(REFUSED)
 
 
 def test_the_changelog_and_the_chart_name_this_version_and_each_earlier_one_is_stored():

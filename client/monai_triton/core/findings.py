@@ -71,16 +71,16 @@ def refusing(findings: Iterable[Finding], accept: Collection[str] = ()) -> list[
     return [f for f in findings if f["code"] in REFUSED and f["code"] not in accept]
 
 
-def refuse(findings: Iterable[Finding], accept: Collection[str] = ()) -> None:
-    """Raises, with the first one's code, if any stands in the way."""
+def refuse(findings: Collection[Finding], accept: Collection[str] = ()) -> list[str]:
+    """Raises, with the first one's code, if any stands in the way. Gives the codes let through."""
     if against := refusing(findings, accept):
         causes = "; ".join(dict.fromkeys(finding["message"] for finding in against))
         codes = ",".join(dict.fromkeys(finding["code"] for finding in against))
         raise ScanError(f"{causes}. If you know better, pass --accept {codes}", against[0]["code"])
+    return sorted({finding["code"] for finding in refusing(findings)})
 
 
 def settle(report: SegmentationReport, accept: Collection[str]) -> None:
     """As `refuse`, for a finished report, which then records what was accepted."""
-    refuse(report["warnings"], accept)
-    if accepted := sorted({finding["code"] for finding in refusing(report["warnings"])}):
+    if accepted := refuse(report["warnings"], accept):
         report["accepted"] = accepted

@@ -11,7 +11,7 @@ from pydicom.uid import generate_uid
 
 from monai_triton import ScanError
 from monai_triton.finding.reading import read_scan
-from tests.support import codes, run, tool
+from tests.support import run, tool
 from tests.support.cohort import AFFINE, block, command, rows, volume_ml, volumes
 from tests.support.dicom import raw, write_enhanced, write_series
 from tests.support.sweeps import sweep

@@ -29,7 +29,9 @@ def drawn_on(scan, bright_client):
     """A result with a box off the scan's centre. A real scan would take any network long."""
     mask = np.zeros(scan.shape, np.uint8)
     mask[tuple(slice(n // 3, n // 2 + 1) for n in scan.shape)] = 1
-    return Segmentation(mask, bright_client.segment(block().voxels).report, None, scan)
+    return Segmentation(
+        mask, bright_client.segment(block().voxels, affine=block().affine).report, None, scan
+    )
 
 
 def with_holes_and_islands(result):
