@@ -147,3 +147,18 @@ def test_a_voxel_size_is_judged_by_the_models_own(
     scan = torch.tensor(flank.voxels[None, :, :, :slices])
     grid = Grid(tuple(scan.shape[1:]), np.diag([*voxel_mm, 1.0]))
     assert [f["code"] for f in findings.about_scan(plan, scan, grid, placed=True)] == expected
+
+
+@pytest.mark.parametrize("axis", range(3))
+def test_blank_slices_count_inside_a_scan_and_not_at_its_ends(spec, ct, axis):
+    def found(where):
+        scan = torch.tensor(ct[None])
+        scan[0].movedim(axis, 0)[where] = -1024
+        grid = Grid(ct.shape, np.diag([2.0, 2, 3, 1]))
+        return [f["code"] for f in findings.about_scan(compile_plan(spec), scan, grid, placed=True)]
+
+    middle = ct.shape[axis] // 2
+    assert (
+        found(slice(middle, middle + 1)) == found(slice(middle - 2, middle + 3)) == ["blank_slices"]
+    )
+    assert found(slice(0, 0)) == found(slice(middle, None)) == found([0, 1, -1]) == []

@@ -18,6 +18,8 @@ from monai_triton_server.plan.plan import Plan
 _USUAL_MM = (0.1, 12.0)  # for the finest side of a patient's voxels
 _METRES_MM = 0.005  # finer than any micro-CT of an animal, and coarser than a CT's metres
 _SCANNERS = ("CT", "MR", "MRI", "PT", "PET")
+_SAMPLES = 32  # along each side of a slice
+_FULL_SHARE = 0.25  # of a slice's samples, which differ from the next: noise, and not a few edges
 # Removing more than this share of a label, or this volume, is worth a warning.
 _MUCH_SHARE = 0.05
 _MUCH_ML = 1.0
@@ -50,12 +52,35 @@ def about_scan(plan: Plan, scan: torch.Tensor, grid: Grid, *, placed: bool) -> I
             "implausible_spacing",
             f"the voxels are {format_shape(spacing_mm)} mm{beside}; check the header's units",
         )
+    if min(grid.shape) > 2 and _has_blank_slices(scan[0]):
+        yield warning(
+            "blank_slices",
+            "some slices inside the scan are blank, as after an interrupted copy; convert the "
+            "original scan again",
+        )
     if plan.input.hounsfield and (cause := hounsfield.fault(values, hounsfield.window_of(plan))):
         yield warning(
             "not_hounsfield",
             f"the model needs Hounsfield units, and the values run from {values.low:.6g} to "
             f"{values.high:.6g}: {cause}; convert the original scan again",
         )
+
+
+def _has_blank_slices(volume: torch.Tensor) -> bool:
+    """Between two full ones, along any axis. Anatomy ends by degrees, and padding lies outside."""
+    found = []
+    for axis in range(3):
+        slices = volume.movedim(axis, 0)
+        rows, columns = (max(side // _SAMPLES, 1) for side in slices.shape[1:])
+        sample = slices[:, ::rows, ::columns]
+        changes = (sample[..., 1:] != sample[..., :-1]).sum((1, 2))
+        blank, full = (
+            changes == 0,
+            changes > _FULL_SHARE * sample.shape[1] * max(sample.shape[2], _SAMPLES),
+        )
+        begun = (full[:-1] & blank[1:]).cumsum(0) > 0
+        found.append((begun & blank[:-1] & full[1:]).any())
+    return bool(torch.stack(found).any())
 
 
 def _in_another_unit(plan: Plan, finest_mm: float, *, volume: bool) -> bool:
