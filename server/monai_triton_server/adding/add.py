@@ -158,8 +158,8 @@ class _Addition:
     def run(self, scratch: Path) -> None:
         source, given = self.source, self.options.weights
         with locked(self.repository):
-            Destination.of(self.repository, self.configs)  # so that a refusal precedes the download
-            self._check_order()
+            # Now, so that a refusal precedes the download.
+            self._check_order(Destination.of(self.repository, self.configs))
         trained = source.load(given, self.options.weights_key)
         for key in dict.fromkeys(trained.keys):
             self.say(f"Taking the weights under {key}.")
@@ -189,12 +189,12 @@ class _Addition:
                     "`monai-triton-server remove`."
                 )
 
-    def _check_order(self) -> None:
+    def _check_order(self, to: Destination) -> None:
         """A version without one may not follow a version that has one: it was only forgotten."""
         if axis_order(self.spec) or self.plan.task != "segmentation" or self.plan.mask_shape:
             return
         cure = "--like TRAINING_IMAGE, or --axis-order"
-        specs = stored_specs(self.repository / self.name)
+        specs = {} if to.filling else stored_specs(self.repository / self.name)
         if specs and (known := axis_order(specs[max(specs)])):
             raise MonaiTritonError(
                 f"version {max(specs)} of {self.name} has the axis order {known}, and this one "

@@ -18,7 +18,7 @@ TENSORRT_HALF = "tensorrt_half"
 FOLD = "FOLD__1"
 # Our name for nnU-Net's inferer.
 EVEN_WINDOWS = "EvenWindows"
-# How a proof's caveat ends, if nnU-Net lacked the trainer's own class.
+# How a proof's caveat ends, if nnU-Net lacked the class of a trainer that we do not know.
 STOOD_IN = "and ran as nnUNetTrainer"
 
 

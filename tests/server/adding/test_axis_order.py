@@ -21,7 +21,7 @@ from monai_triton_server.sources.axis_order import stated_order
 from monai_triton_server.sources.base import Selection
 from monai_triton_server.tidying.removal import remove
 from tests.support import serving, snapshot
-from tests.support.bundles import add_quick, pred, write_bundle
+from tests.support.bundles import add_quick, checkout_models, pred, write_bundle
 from tests.support.cohort import AFFINE, block
 from tests.support.dicom import write_series
 
@@ -91,6 +91,7 @@ def test_without_them_it_is_that_of_nnunets_other_folders(model, tmp_path, folde
     "kept",
     [
         {"sitk_stuff": {"direction": (0, 0, 1, 1, 0, 0, 0, -1, 0)}},
+        {"sitk_stuff": {"direction": (-1, 0, 0, 0, -1, 0, 0, 0, 1), "original_orientation": "PIL"}},
         {"nibabel_stuff": {"original_affine": turned(block().voxels, "PIL").affine}},
     ],
 )
@@ -195,6 +196,12 @@ def test_an_order_cannot_be_lost_by_leaving_the_option_out(shifting, tmp_path):
     with pytest.raises(MonaiTritonError, match="version 1 of a has the axis order LAS"):
         add_quick(shifting, tmp_path)
     assert snapshot(tmp_path) == before
+
+
+def test_a_checkouts_empty_version_has_no_order_to_lose(shifting, tmp_path):
+    models = checkout_models(tmp_path / "models")
+    said = add_quick(shifting, models, "spleen_seg", network_name="segmentation_3d")
+    assert "version 1 was added" in said and not card_of(models / "spleen_seg").any_axis_order
 
 
 @pytest.mark.ci

@@ -14,6 +14,7 @@ from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.plan.stored import STOOD_IN
 from monai_triton_server.sources.base import Lightened, Reference, Scores, Theirs
 from monai_triton_server.sources.nnunet.model import Model
+from monai_triton_server.sources.nnunet.network import is_stock
 from monai_triton_server.sources.nnunet.steps import Steps
 from monai_triton_server.sources.nnunet.tasks import Task
 
@@ -66,7 +67,9 @@ def nnunet_reference(
             raise MonaiTritonError(refusal)
         with np.load(folder / "scores.npz") as kept:
             scores = Scores(kept["values"][None], tuple(kept["shape"].tolist()), int(kept["step"]))
-        lacks = [f"it lacks {job['trainer']}, {STOOD_IN}"] * stood_in
+        trainer = model.training.trainer
+        instead = "whose network nnUNetTrainer builds too" if is_stock(trainer) else STOOD_IN
+        lacks = [f"it lacks {trainer}, {instead}"] * stood_in
         runner = f"nnU-Net {version}"
         return Theirs(runner, folder / "mask.nii.gz", scores, (*caveats, *lacks), lightened)
 

@@ -80,6 +80,8 @@ def _of_properties(file: Place) -> Order:
     """Preprocessing keeps the image's geometry, as its reader gave it."""
     with explained(str(file)):
         kept = read_pickle(file.read_bytes())
+        if turned_from := kept.get("sitk_stuff", {}).get("original_orientation"):
+            return str(turned_from)  # for other plans, whose reader reorients
         if "sitk_stuff" in kept:
             affine = itk_affine(kept["sitk_stuff"]["direction"])
         else:
