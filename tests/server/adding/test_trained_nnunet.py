@@ -26,7 +26,7 @@ from nnunetv2.training.nnUNetTrainer.variants.data_augmentation.nnUNetTrainerNoD
 
 class Brief(nnUNetTrainerNoDA):
     def initialize(self):
-        self.num_epochs, self.num_iterations_per_epoch, self.num_val_iterations_per_epoch = 2, 40, 1
+        self.num_epochs, self.num_iterations_per_epoch, self.num_val_iterations_per_epoch = 1, 30, 1
         super().initialize()
 """
 
@@ -85,8 +85,8 @@ def trained(tmp_path_factory):
 
 
 def in_las(result, affine):
-    """A mask on the grid of dcm2niix's file, by where its voxels lie."""
-    mask = nibabel.Nifti1Image(result.mask, result.scan.affine)
+    """A mask of the series on the grid of dcm2niix's file, by where its voxels lie."""
+    mask = nibabel.Nifti1Image(result.mask, AFFINE)
     return np.asarray(resample_from_to(mask, (mask.shape, affine), order=0).dataobj)
 
 
