@@ -3,6 +3,7 @@
 #   docker compose --file deploy/compose.yaml up --build
 #
 # Add --profile gateway for viewers, and --profile node with SEND_TO=AET@HOST:PORT for the PACS.
+# Viewers call http://127.0.0.1:8010/KEY/, with the key that the gateway's log shows at its start.
 name: monai-triton
 
 x-client: &client

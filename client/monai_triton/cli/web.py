@@ -7,10 +7,10 @@ from typing import Annotated
 
 import typer
 
-from monai_triton.addresses import is_loopback
 from monai_triton.cli import console
 from monai_triton.cli.connecting import CaFile, Token, Urls, new_client
 from monai_triton.cli.services import HOUR_S, Host, Port, finite, log
+from monai_triton.core.findings import parse_accept
 from monai_triton.extras import needs_extra
 
 _PACS_TIMEOUT_S = 120
@@ -26,10 +26,9 @@ def review(
 
     def started(url: str) -> None:
         console.say(f"Review {results} at {url} (Ctrl-C ends it)")
-        if sys.stdout.isatty() and (sys.platform != "linux" or os.environ.get("DISPLAY")):
-            typer.launch(url)
 
-    serve(results, port, started, lambda notice: console.note(f"note: {notice}"))
+    browse = sys.stdout.isatty() and (sys.platform != "linux" or bool(os.environ.get("DISPLAY")))
+    serve(results, port, started, lambda notice: console.note(f"note: {notice}"), browse=browse)
 
 
 def gateway(
@@ -47,7 +46,8 @@ def gateway(
         list[str] | None,
         typer.Option("--model", help="Offer only this one. May be repeated. Default: all."),
     ] = None,
-    folder: Annotated[Path, typer.Option(help="For uploads and submitted labels.")] = Path(
+    accept: console.AcceptOption = None,
+    folder: Annotated[Path, typer.Option(help="For uploads, submitted labels and the key.")] = Path(
         "gateway_data"
     ),
     max_upload_mb: Annotated[float, typer.Option(callback=finite, help="Of one request.")] = 2000,
@@ -68,6 +68,7 @@ def gateway(
         from monai_triton.finding.pacs import Pacs
         from monai_triton.web.gateway.app import origin, serve
         from monai_triton.web.gateway.backing import Settings
+        from monai_triton.web.gateway.home import KEY_FILE
 
     with console.wrong_call():
         pacs_token = os.environ.get("MONAI_TRITON_PACS_TOKEN")
@@ -76,6 +77,7 @@ def gateway(
             port=port,
             origins=tuple(map(origin, filter(None, allow_origin or ()))),
             models=tuple(models or ()),
+            accept=parse_accept(accept),
             pacs=Pacs(pacs, pacs_token, _PACS_TIMEOUT_S, ca_file) if pacs else None,
             folder=folder,
             upload_bytes=max_upload_mb * 1e6,
@@ -83,10 +85,13 @@ def gateway(
             keep_s=keep_hours * HOUR_S,
         )
 
-    def started(url: str) -> None:
-        if not is_loopback(host):
-            console.note(f"warning: the gateway has no login, and all who reach {host} can use it")
+    def started(url: str, has_key: bool) -> None:
         console.say(f"The gateway is at {url} with its files in {folder} (Ctrl-C ends it)")
+        console.say(
+            "That address holds its key: whoever has it can use the gateway."
+            if has_key
+            else f"Other accounts and proxies need {url}KEY/, with the key in {folder / KEY_FILE}."
+        )
 
     with new_client(urls, token=token, ca_file=ca_file) as client:
         serve(client, settings, started, log)

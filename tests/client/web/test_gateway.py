@@ -5,12 +5,15 @@ import csv
 import http.client
 import io
 import json
+import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import filelock
 import nibabel
 import numpy as np
+import psutil
 import pydicom
 import pytest
 import requests
@@ -18,6 +21,7 @@ import SimpleITK as sitk
 
 from benchmarks.peers import Orthanc
 from benchmarks.serve import wait_until
+from monai_triton.web.gateway.home import scratch
 from monai_triton_server.adding.add import Options, add
 from monai_triton_server.demo.phantom import Phantom, make_phantom
 from tests.client.formats.test_volumes import two_phases
@@ -140,6 +144,7 @@ def test_a_script_may_send_its_scan_with_the_call_and_ask_for_nifti(slicer, save
     file, said = slicer().infer("bright", "", {"result_extension": ".nii.gz"}, file=saved(block()))
     assert np.array_equal(nibabel.load(file).dataobj, block().spleen)
     assert said["report"]["labels"][0]["voxels"] == block().spleen.sum()
+    assert json.loads(nibabel.load(file).header.extensions[0].content)["model"] == "bright"
 
 
 def test_regions_that_overlap_are_offered_one_by_one_and_never_flattened(slicer, saved):
@@ -188,7 +193,50 @@ def test_a_label_goes_with_the_scan_that_its_own_window_uploaded(slicer, saved, 
     kept = client.save_label(user, saved(dot, session=1))
     assert np.array_equal(nibabel.load(home / "data" / kept["scan"]).dataobj, block(1).voxels)
     assert np.argwhere(itk_volume(home / "data" / kept["label"])[0]).tolist() == [[5, 6, 7]]
-    assert "scan" not in client.save_label(user, saved(dot, session=3))
+    for session in (2, 3):  # the one that was refused, and one that uploaded nothing
+        assert refusal(client.save_label, user, saved(dot, session))[0] == 409
+
+
+@pytest.mark.parametrize("kind", ["Slicer", "scripts"])
+def test_two_windows_with_one_id_never_get_each_others_mask(slicer, saved, tmp_path, kind):
+    def file(seed, window):
+        own = tmp_path / f"{window}/{seed}.nii.gz"
+        return saved(block(seed), window) if kind == "Slicer" else str(save_nifti(block(seed), own))
+
+    client, name = slicer(f"anna with {kind}"), "2: Abdomen"
+    for seed in (0, 1):  # one window may go on to the next patient
+        client.upload_image(first := file(seed, 1), name)
+        assert finds(client, name, block(seed))
+    sitk.WriteImage(sitk.ReadImage(first), again := Path(file(1, 2)).with_name("saved.nrrd"))
+    client.upload_image(str(again), name)  # the same scan, in another window and format
+    assert finds(client, name, block(1))
+    assert "another name" in refusal(client.upload_image, file(2, 3), name)[1]
+    assert refusal(run, client, "bright", name)[0] == 409
+    client.upload_image(file(2, 3), "renamed")
+    assert finds(client, "renamed", block(2)) and refusal(run, client, "bright", name)[0] == 409
+
+
+def test_a_shared_name_comes_free_however_often_it_is_tried(slicer, saved, home):
+    client, uploads = slicer("patient"), home / "data/uploads"
+    others = set(uploads.glob("*.json"))
+    client.upload_image(saved(block(0), session=1), "daily")
+    (claim,) = set(uploads.glob("*.json")) - others
+    for days in (20, 12):
+        assert refusal(client.upload_image, saved(block(1), session=2), "daily")[0] == 409
+        os.utime(claim, (claim.stat().st_mtime - days * 24 * 3600,) * 2)
+    client.upload_image(saved(block(1), session=2), "daily")
+    assert finds(client, "daily", block(1))
+
+
+def test_a_name_that_the_last_release_gave_to_the_later_window_is_refused(slicer, saved, home):
+    client, uploads = slicer("upgraded"), home / "data/uploads"
+    others = set(uploads.glob("*.json"))
+    client.upload_image(saved(block(), session=2), "then")
+    (file,) = set(uploads.glob("*.json")) - others
+    claim = json.loads(file.read_text())
+    claim["sessions"]["slicer-monai-label2025-01-02_10+11+12.001"] = "0" * 64
+    file.write_text(json.dumps(claim))
+    assert refusal(run, client, "bright", "then")[0] == 409
 
 
 def test_users_of_one_name_get_their_own_masks_or_are_told_how_to(slicer, saved, home):
@@ -296,17 +344,95 @@ def test_uploads_have_a_limit_a_quota_and_an_expiry_and_outlive_a_restart(
         )
         client.upload_image(fits, "a")
         assert refusal(client.upload_image, fits, "b")[0] == 507
-        client.upload_image(saved(block()), "c")
+        for name in ("c", "d"):
+            client.upload_image(saved(block()), name)
+        label = saved(Phantom(block().spleen.astype(np.uint8), None, AFFINE))
+        kept = client.save_label("d", label)
     with gateway(triton, tmp_path / "g", *limits) as url:
         assert finds(slicer(at=url), "c", block())
     with gateway(triton, tmp_path / "g", *limits, f"--keep-hours={2 / 3600}") as url:
         client = slicer(at=url)
         wait_until(lambda: not list((tmp_path / "g/data").rglob("scan")), 20)
         assert "load the volume again" in refusal(run, client, "bright", "c")[1]
-        label = saved(Phantom(block().spleen.astype(np.uint8), None, AFFINE))
-        assert client.save_label("c", label) == {"image": "c", "label": "labels/c.seg.nrrd"}
+        for name in ("c", "never uploaded"):
+            assert "label was not kept" in refusal(client.save_label, name, label)[1]
+        assert client.save_label("d", label) == kept  # its scan came with the first label
+        assert os.listdir(tmp_path / "g/data/labels") == ["d.seg.nrrd"]
+        client.upload_image(saved(block()), "c")
+        assert client.save_label("c", label)["scan"] == "scans/c.nii.gz"
         client.upload_image(fits, "b")
         assert refusal(client.upload_image, saved(block(1), session=1), "c")[0] == 409
+
+
+def test_the_next_start_deletes_what_a_kill_left_but_not_what_is_in_use(
+    slicer, saved, triton, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("TMPDIR", str(temporary := tmp_path / "tmp"))
+    data, scan = tmp_path / "g/data", Path(saved(block()))
+
+    def leave(*files):
+        for file in files:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(scan.read_bytes())
+
+    def copies():
+        files = filter(Path.is_file, [*temporary.rglob("*"), *data.rglob("*")])
+        return [file for file in files if file.read_bytes() == scan.read_bytes()]
+
+    leave(mine := temporary / "monai-triton-notes/volume")
+    with ThreadPoolExecutor() as pool, gateway(triton, tmp_path / "g") as url:
+        with filelock.FileLock(data / "uploads/.lock"):  # the upload waits for it
+            pool.submit(slicer(at=url).upload_image, str(scan), "a")
+            (waiting,) = wait_until(lambda: set(copies()) - {mine})
+            with scratch(data):  # as a second gateway's start
+                assert waiting.exists()
+            children = psutil.Process().children()
+            (process,) = (p for p in children if p.as_dict(["cwd"])["cwd"] == str(data.parent))
+            process.kill()
+        assert waiting.exists() and not waiting.is_relative_to(temporary)
+    leave(temporary / "monai-triton-a1b2c3d4/volume")  # where 0.2.0 had it
+    leave(data / "scans/.partial-0123", data / "uploads/a.b/.partial-4567")
+    with gateway(triton, tmp_path / "g"):
+        assert copies() == [mine]
+    assert not list(data.glob(".monai-triton-*"))
+
+
+def test_a_doubtful_scan_is_refused_on_each_route_until_its_code_is_accepted(
+    slicer, url, triton, pacs, tmp_path
+):
+    image = nibabel.Nifti1Image(block().voxels, None)
+    image.header.set_zooms((3, 4, 5))
+    nibabel.save(image, file := tmp_path / "unoriented.nii")
+
+    def inverted(dataset, _):
+        dataset.PhotometricInterpretation = "MONOCHROME1"
+
+    airless = block().voxels.clip(-100)  # air would show that the values are right
+    pacs.hold(series := write_series(airless, AFFINE, tmp_path / "ct", change=inverted))
+
+    def replies(at):
+        slicer("doubts", at).upload_image(str(file), "a")
+        params = {"params": json.dumps({"client_id": "doubts"})}
+        by_name = requests.post(f"{at}/infer/bright?image=a&output=json", params)
+        files = {"image_file": file.read_bytes()}
+        return (
+            by_name,
+            requests.post(f"{at}/infer?model_name=bright", files=files),
+            as_ohif(at, series),
+        )
+
+    codes = ("no_orientation", "no_orientation", "inverted_greys")
+    for reply, code in zip(replies(url), codes, strict=True):
+        assert reply.status_code == 422 and reply.text.endswith(f"to pass --accept {code}.")
+        assert reply.text in requests.get(f"{url}/logs/").text
+    assert "neither sform nor qform" in refusal(run, slicer("doubts"), "bright", "a")[1]
+    options = (f"--pacs={pacs.url}/dicom-web", f"--accept={','.join(codes)}")
+    with gateway(triton, tmp_path / "g", *options) as lenient:
+        by_name, *masks = replies(lenient)
+    assert by_name.json()["report"]["accepted"] == ["no_orientation"]
+    for mask in masks:
+        assert json.loads(re.search(rb"monai_triton:=(.*)", mask.content)[1])["model"] == "bright"
+    assert "no_orientation" in command("gateway", "--accept=no_orientaton", status=2).stderr
 
 
 def test_every_error_is_a_sentence_that_says_what_to_do(slicer, saved, url, tmp_path):

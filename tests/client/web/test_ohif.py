@@ -66,8 +66,8 @@ def is_spleen_coloured(picture):
     return (red > green + 10) & (blue > green + 10)
 
 
-@pytest.mark.parametrize("pose", ["supine", "feet first"])
-def test_a_model_is_run_and_its_mask_lies_on_what_it_found(server, pose, tmp_path):
+@pytest.mark.parametrize(("pose", "keyed"), [("supine", False), ("feet first", True)])
+def test_a_model_is_run_and_its_mask_lies_on_what_it_found(server, pose, keyed, tmp_path):
     # Three bright arms of different lengths cross the three middle planes, off every axis.
     voxels = np.full((63, 55, 41), -60, np.int16)
     voxels[8:40, 8:16, 26:34] = voxels[8:18, 8:34, 26:34] = voxels[8:18, 8:16, 16:34] = 240
@@ -80,6 +80,8 @@ def test_a_model_is_run_and_its_mask_lies_on_what_it_found(server, pose, tmp_pat
         viewer = stack.enter_context(ohif(pacs))
         options = (f"--pacs={pacs.url}/dicom-web", f"--allow-origin={viewer}")
         url = stack.enter_context(gateway(server.grpc_url, tmp_path / "gateway", *options))
+        if keyed:
+            url += f"/{(tmp_path / 'gateway/data/gateway.key').read_text().strip()}/"
         browser = stack.enter_context(chromium(tool("chromium")))
         page = browser.new_page(viewport={"width": 1500, "height": 800})
         page.set_default_timeout(120_000)

@@ -227,7 +227,7 @@ def test_only_its_own_page_may_write_and_only_its_cohort_is_served(study):
             assert requests.get(url + path).status_code == 404
         assert requests.post(f"{url}api/verdicts", json=said | {"case": "../x"}).status_code == 404
         assert not (study / "verdicts").exists()
-        port = url.split(":")[2].strip("/")
+        port = url.split(":")[2].partition("/")[0]
         assert (
             "cannot listen on port"
             in run("monai-triton", "review", study, "--port", port, status=1).stderr

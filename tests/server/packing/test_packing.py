@@ -4,6 +4,7 @@ import io
 import json
 import os
 import shutil
+import subprocess
 import sys
 import tarfile
 
@@ -207,8 +208,10 @@ def test_installs_from_a_wheel_and_from_git(server, flank, tmp_path):
     assert "'web' extra" in run(command, "review", out, status=1).stderr
     new_environment(tmp_path / "venv", f"{built}[web]")
     offline, port = os.environ | {"NPM_CONFIG_REGISTRY": (tmp_path / "none").as_uri()}, free_port()
-    with background(command, "review", out, "--port", port, port=port, env=offline):
-        assert b"Niivue" in requests.get(f"http://127.0.0.1:{port}/niivue.umd.js").content
+    review = (command, "review", out, "--port", port)
+    with background(*review, port=port, env=offline, stdout=subprocess.PIPE, text=True) as process:
+        url = process.stdout.readline().rpartition(" at ")[2].split()[0]
+        assert b"Niivue" in requests.get(f"{url}niivue.umd.js").content
     for requirement in (f"{built}[server]", f"monai-triton[server] @ git+file://localhost{ROOT}"):
         run(programs / "pip", "uninstall", "--yes", "monai-triton")
         new_environment(tmp_path / "venv", requirement)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from urllib.parse import urlsplit
 
 from fastapi import FastAPI, Request, Response
+from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import PlainTextResponse
@@ -18,7 +19,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from monai_triton.addresses import is_loopback
 from monai_triton.client import Client
 from monai_triton.core.errors import OutputError, cause_of
-from monai_triton.web.gateway import auto3dseg, monai_label
+from monai_triton.web import access
+from monai_triton.web.gateway import auto3dseg, home, monai_label
 from monai_triton.web.gateway.backing import Backing, Settings, address_of
 from monai_triton.web.gateway.refusals import ASK, Refusal
 from monai_triton.web.listening import listen
@@ -36,31 +38,44 @@ def origin(text: str) -> str:
 
 
 def serve(
-    client: Client, settings: Settings, started: Callable[[str], None], tell: Callable[[str], None]
+    client: Client,
+    settings: Settings,
+    started: Callable[[str, bool], None],
+    tell: Callable[[str], None],
 ) -> None:
-    """Until Ctrl-C. `started` gets the URL, and `tell` each line of the log."""
+    """Until Ctrl-C. `started` gets the URL and whether it has the key, and `tell` the log's lines."""
     logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # the caller is told
     backing = Backing(client, settings, tell)
-    try:
-        settings.folder.mkdir(0o700, parents=True, exist_ok=True)
-        backing.uploads.expire()
-    except OSError as error:
-        raise OutputError.of(settings.folder, error) from error
+    # Off loopback even our own account needs the key: a container's forwarder may run as us.
+    for_owner = is_loopback(settings.host) and access.knows_accounts()
 
     def sweep() -> None:
         while not backing.stopping.wait(min(_SWEEP_S, max(settings.keep_s, 1))):
             with contextlib.suppress(OSError):  # the next upload meets it too, and is told
                 backing.uploads.expire()
 
-    threading.Thread(target=sweep, daemon=True).start()
-    listen(_create_app(backing), settings.host, settings.port, started, backing.stopping.set)
+    def announce(url: str) -> None:
+        started(url if for_owner else f"{url}{key}/", not for_owner)
+
+    with contextlib.ExitStack() as stack:
+        try:
+            home.prepare(settings.folder)
+            key = home.key_of(settings.folder)
+            stack.enter_context(home.scratch(settings.folder))
+            backing.uploads.expire()
+            backing.corrections.tidy()
+        except OSError as error:
+            raise OutputError.of(settings.folder, error) from error
+        threading.Thread(target=sweep, daemon=True).start()
+        app = _create_app(backing, key, for_owner)
+        listen(app, settings.host, settings.port, announce, backing.stopping.set)
 
 
-def _create_app(backing: Backing) -> FastAPI:
+def _create_app(backing: Backing, key: str, for_owner: bool) -> FastAPI:
     app = FastAPI(openapi_url=None)
     app.include_router(monai_label.routes(backing))
     app.include_router(auto3dseg.routes(backing))
-    app.add_middleware(_Guard, backing=backing)
+    app.add_middleware(_Guard, backing=backing, key=key, for_owner=for_owner)
     app.add_middleware(CORSMiddleware, allow_origins=backing.settings.origins, allow_methods=["*"])
 
     @app.exception_handler(HTTPException)
@@ -79,19 +94,25 @@ def _create_app(backing: Backing) -> FastAPI:
 
 
 class _Guard:
-    """Turns away other sites' pages, and answers every error with its sentence."""
+    """Turns away strangers and other sites' pages, and answers every error with its sentence."""
 
-    def __init__(self, app: ASGIApp, backing: Backing) -> None:
+    def __init__(self, app: ASGIApp, backing: Backing, key: str, for_owner: bool) -> None:
         self._app, self._backing, self._origins = app, backing, backing.settings.origins
+        self._key, self._for_owner = key, for_owner
         self._hosts = {urlsplit(own).hostname for own in self._origins}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        request = Request(scope)
+        scope["path"] = "/" + scope["path"].lstrip("/")  # a plugin may add a slash of its own
+        has_key, request = access.enter(scope, self._key), Request(scope)
+        if not has_key and not (self._for_owner and await run_in_threadpool(access.is_own, scope)):
+            cure = f"{ASK} for its address with the key, which is like http://HOST:PORT/KEY/"
+            await _reply(Refusal(403, "the gateway needs its key", cure))(scope, receive, send)
+            return
         try:
-            self._check(request)
+            self._check(request, has_key)
             await self._app(scope, receive, send)
         except ClientDisconnect:
             pass
@@ -105,15 +126,14 @@ class _Guard:
             self._backing.tell(f"{address_of(request)}: {refusal}{detail}")
             await _reply(refusal)(scope, receive, send)
 
-    def _check(self, request: Request) -> None:
+    def _check(self, request: Request, has_key: bool) -> None:
         """CORS alone would only hide the reply: a browser sends a form without asking first."""
         if (page := request.headers.get("origin")) is not None and page not in self._origins:
             cure = f"{ASK} to pass --allow-origin {page[:200]}"
             raise Refusal(403, "this page may not use the gateway", cure)
-        # Another site can have its own name resolve to this machine.
-        local = is_loopback(self._backing.settings.host)
+        # Another site can have its own name resolve to this machine, but it lacks the key.
         host = request.headers.get("host", "").lower().rsplit(":", 1)[0].strip("[]")
-        if local and host not in self._hosts and not is_loopback(host):
+        if not has_key and host not in self._hosts and not is_loopback(host):
             raise Refusal(403, "the gateway serves only this machine", "call it as 127.0.0.1")
 
 

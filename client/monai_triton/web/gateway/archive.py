@@ -37,8 +37,6 @@ def fetch(pacs: Pacs | None, uid: str, card: Card) -> DicomScan:
         cause = "it holds several volumes" if error.code == "series" else cause
         raise Refusal(422, f"the series cannot be segmented: {cause}", _ANOTHER) from error
     assert isinstance(scan, DicomScan) and found.series
-    if mismatch := card.mismatch(scan.modality):
-        raise Refusal(422, mismatch, f"{_ANOTHER}, or another model")
     left_out = any(warning["code"] == "images_passed_over" for warning in scan.warnings)
     if left_out or len({own.uid for own in scan.stack.slices}) != found.series.slices:
         cause = "the series has images that are not of its volume, so the viewer would misplace the mask"

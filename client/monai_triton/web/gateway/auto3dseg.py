@@ -10,6 +10,7 @@ from pydicom.sr.coding import Code
 from starlette.datastructures import FormData
 
 from monai_triton.core import VERSION
+from monai_triton.core.report import origin_of
 from monai_triton.core.scan import as_channels
 from monai_triton.formats import nrrd
 from monai_triton.formats.dicom.writing.anatomy import anatomy_of
@@ -66,9 +67,8 @@ def routes(backing: Backing) -> APIRouter:
                     with received.as_file(received.part_of(form, part).file) as file:
                         scans.append(received.read(file, offer.card.limits, f"input {number}"))
             scan = scans[0] if len(scans) == 1 else as_channels(scans)
-            return nrrd.encode(
-                backing.segment(request, offer, scan, mode, offer.own_values)[0], scan
-            )
+            labels, report = backing.segment(request, offer, scan, mode, offer.own_values)
+            return nrrd.encode(labels, scan, origin=origin_of(report))
 
         async with received.form_of(request, backing.settings.upload_bytes) as form:
             content = await backing.slowly(lambda: work(form))

@@ -36,6 +36,7 @@ class Settings:
     port: int
     origins: tuple[str, ...]
     models: tuple[str, ...]  # none: all
+    accept: tuple[str, ...]
     pacs: Pacs | None
     folder: Path
     upload_bytes: float
@@ -76,7 +77,12 @@ class Backing:
         if mode not in offer.modes:
             raise Refusal(422, "the model has no such mode", f"choose {' or '.join(offer.modes)}")
         result = self._client.segment(
-            scan, model=offer.model, version=offer.version, mode=mode, progress=stop_if_gone
+            scan,
+            model=offer.model,
+            version=offer.version,
+            mode=mode,
+            accept=self.settings.accept,
+            progress=stop_if_gone,
         )
         labels = offer.label_map(scan.as_volume(result.mask), result.report, values)
         warnings = "".join(f" Warning: {w['message']}." for w in briefly(result.report["warnings"]))

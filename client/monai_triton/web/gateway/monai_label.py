@@ -11,6 +11,7 @@ from starlette.datastructures import FormData
 from urllib3 import encode_multipart_formdata
 
 from monai_triton.core import VERSION
+from monai_triton.core.report import origin_of
 from monai_triton.core.scan import Scan
 from monai_triton.formats import nifti, nrrd
 from monai_triton.formats.dicom.scan import DicomScan
@@ -18,7 +19,7 @@ from monai_triton.web.gateway import archive, received
 from monai_triton.web.gateway.backing import Backing, address_of
 from monai_triton.web.gateway.offers import MOST_LABELS, Offer, no_such_model
 from monai_triton.web.gateway.refusals import ASK, Refusal
-from monai_triton.web.gateway.uploads import Name, session_of
+from monai_triton.web.gateway.uploads import Name, sender_of
 
 Output = Literal["all", "image", "json"]
 _BYTES = "application/octet-stream"
@@ -46,7 +47,7 @@ def routes(backing: Backing) -> APIRouter:
         def keep(form: FormData) -> None:
             part, name = received.part_of(form, "file"), _name(request, image, form)
             with received.as_file(part.file) as file:
-                backing.uploads.put(name, file, session_of(part))
+                backing.uploads.put(name, file, sender_of(part))
 
         async with received.form_of(request, most_bytes) as form:
             await run_in_threadpool(keep, form)
@@ -58,7 +59,7 @@ def routes(backing: Backing) -> APIRouter:
             part, name = received.part_of(form, "label"), _name(request, image, form)
             label_info = received.params_of(form).get("label_info")
             with received.as_file(part.file) as file:
-                return backing.corrections.keep(name, file, session_of(part), label_info)
+                return backing.corrections.keep(name, file, sender_of(part), label_info)
 
         async with received.form_of(request, most_bytes) as form:
             return {"image": image} | await run_in_threadpool(keep, form)
@@ -123,9 +124,11 @@ def _infer(
     if output == "image" and isinstance(scan, DicomScan):
         labels = scan.stack.to_slices(labels).T  # tilted or uneven slices, as the viewer has them
     if extension == ".nrrd":  # OHIF cannot unpack an odd number of voxels
-        content = nrrd.encode(labels, scan, packed=output == "all")
+        content = nrrd.encode(labels, scan, packed=output == "all", origin=origin_of(report))
     else:
-        content = nifti.encode(labels, scan, packed=extension == ".nii.gz")
+        content = nifti.encode(
+            labels, scan, packed=extension == ".nii.gz", comment=origin_of(report)
+        )
     if output == "image":
         return Response(content, media_type=_BYTES)
     # The client saves it under this name, in a folder that other users may share.

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from monai_triton.client import Client
 from monai_triton.core.card import Card, CardLabel
 from monai_triton.core.errors import ScanError, ServerError, ServerUnavailableError
+from monai_triton.core.findings import REFUSED
 from monai_triton.core.report import SegmentationReport
 from monai_triton.core.summary import some
 from monai_triton.web.gateway.refusals import ASK, Refusal
@@ -130,7 +131,9 @@ class Offers:
         if (name, version) not in self._tried:
             noise = np.random.default_rng(0).integers(1, 99, (len(card.channels) or 1, 8, 8, 8))
             try:
-                result = self._client.segment(noise, affine=np.eye(4), model=name, version=version)
+                result = self._client.segment(
+                    noise, affine=np.eye(4), model=name, version=version, accept=REFUSED
+                )
                 self._tried[name, version] = result.report["labels"]
             except ServerUnavailableError:
                 raise

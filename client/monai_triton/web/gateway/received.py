@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import shutil
 import tempfile
@@ -10,12 +11,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
 from fastapi import Request
 from starlette.datastructures import FormData, UploadFile
 from starlette.types import Message
 
 from monai_triton.core.contract import Limits
 from monai_triton.core.errors import ScanError
+from monai_triton.core.geometry import same_grid
 from monai_triton.core.scan import Scan
 from monai_triton.formats.files import GZIP_MAGIC, File, reading
 from monai_triton.formats.volumes import read_volume
@@ -37,6 +40,7 @@ async def form_of(request: Request, most_bytes: float) -> AsyncIterator[FormData
             raise Refusal(413, cause, f"crop the volume, or {ASK} to raise --max-upload-mb")
         return message
 
+    os.makedirs(tempfile.gettempdir(), exist_ok=True)  # it goes if --folder is moved away
     async with Request(request.scope, receive).form(max_files=4, max_fields=8) as form:
         yield form
 
@@ -59,7 +63,7 @@ def part_of(form: FormData, name: str) -> UploadFile:
 @contextlib.contextmanager
 def as_file(stream: IO[bytes]) -> Iterator[Path]:
     """Alone in its folder, so that no reader finds another file beside it."""
-    with tempfile.TemporaryDirectory(prefix="monai-triton-") as folder:
+    with tempfile.TemporaryDirectory() as folder:
         with (path := Path(folder, "volume")).open("wb") as file:
             shutil.copyfileobj(stream, file)
         yield path
@@ -84,6 +88,20 @@ def read(path: Path, limits: Limits, name: str = "the volume") -> Scan:
     kind = "nrrd" if suffix_of(path) == ".nrrd" else "nifti"
     with _named(path, name), reading(path):
         return replace(read_volume(File(path), kind, limits), name=name, files=())
+
+
+def same_volume(first: Path, second: Path) -> bool:
+    """Whether two files differ only in how they were saved."""
+    try:
+        one, other = (read(file, Limits(min_depth=1)) for file in (first, second))
+    except ScanError:
+        return False
+    assert one.affine is not None and other.affine is not None
+    return (
+        one.warnings == other.warnings
+        and same_grid(one.affine, other.affine, one.shape)
+        and np.array_equal(one.voxels, other.voxels)
+    )
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ from monai_triton.core.errors import (
     ScanError,
     ServerUnavailableError,
 )
+from monai_triton.core.findings import REFUSED
 
 ASK = "ask whoever runs the gateway"
 _ABOUT_SCANS = {
@@ -29,6 +30,11 @@ class Refusal(MonaiTritonError):
         """The details of a fault that is not the user's go only to the gateway's own log."""
         if isinstance(error, Refusal):
             return error
+        if isinstance(error, ScanError) and error.code in REFUSED:
+            causes, _, advice = str(error).partition(". If you know better")
+            codes = advice.partition("--accept ")[2] or error.code
+            cure = f"correct it, or if you know better, {ASK} to pass --accept {codes}"
+            return cls(422, f"the scan was refused: {causes}", cure)
         if isinstance(error, ScanError):
             cause, _, own_cure = str(error).partition("; ")
             cause = cause if cause.startswith(("the ", "input ")) else f"it was refused: {cause}"

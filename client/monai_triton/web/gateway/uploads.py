@@ -23,11 +23,11 @@ from starlette.datastructures import UploadFile
 
 from monai_triton.core import atomic
 from monai_triton.formats.files import File
-from monai_triton.web.gateway.received import suffix_of
+from monai_triton.web.gateway.received import same_volume, suffix_of
 from monai_triton.web.gateway.refusals import ASK, Refusal
 
 _DEFAULT_IDS = ("", "user-xyz")
-_SESSION = re.compile(r"slicer-monai-label\d{4}-\d\d-\d\d_[\d+.]+")
+_WINDOW = re.compile(r"slicer-monai-label\d{4}-\d\d-\d\d_[\d+.]+")
 _CLAIM, _SCAN = re.compile(r"[0-9a-f]{32}\.json"), re.compile(r"[0-9a-f]{32}\.[0-9a-f]{64}")
 # A claim outlives its scan: a viewer that was left open must not get the next user's.
 _CLAIM_S = 30 * 24 * 3600
@@ -58,7 +58,7 @@ class Claim(BaseModel):
 
     format_version: Literal[1] = 1
     sha256: str | None = None  # None: for several, and nothing tells who asks for which
-    sessions: dict[str, str] = {}  # what each Slicer window uploaded; "" for any other program
+    sessions: dict[str, str] = {}  # what each sender uploaded last
     labels: list[str] = []  # of the last mask that was given for it, from value 1
     regions: set[str] = set()  # the labels that were given one by one, since they may overlap
 
@@ -83,25 +83,29 @@ class Uploads:
         with filelock.FileLock(self._folder / ".lock"):
             yield
 
-    def put(self, name: Name, file: Path, session: str) -> None:
-        """`session` is that of `session_of`."""
+    def put(self, name: Name, file: Path, sender: str) -> None:
+        """`sender` is that of `sender_of`. Only a name's one sender may give it to another scan."""
         suffix_of(file)
-        sha256 = File(file).sha256()
+        sha256, held = File(file).sha256(), (self._claim(name) or Claim()).sha256
+        if held and held != sha256 and same_volume(self._scan(name, held), file):
+            sha256 = held
         with self._locked():
+            self._expire()
             claim = self._claim(name) or Claim(sha256=sha256)
-            if claim.sha256 != sha256:
-                one_user = not name.anonymous or (session and claim.sessions.keys() == {session})
-                # Of two users the first is refused too, since the second may ask all the same.
+            was_shared = not claim.sha256
+            if claim.sha256 not in (sha256, None):
+                alone = claim.sessions.keys() == {sender}
+                # Of two the first is refused too, since the second may ask all the same: a window
+                # in which the volume was then renamed still asks by the old name.
                 claim.sha256 = None
-                if one_user:
+                if alone and (_is_window(sender) or not name.anonymous):
                     claim = Claim(sha256=sha256, sessions=claim.sessions)
-            replaced, claim.sessions[session] = claim.sessions.get(session), sha256
-            self._save(name, claim)
+            replaced, claim.sessions[sender] = claim.sessions.get(sender), sha256
+            self._save(name, claim, is_use=not was_shared)
             if replaced not in claim.sessions.values():
                 shutil.rmtree(self._scan(name, replaced).parent, ignore_errors=True)
             if not claim.sha256:
-                raise _shared()
-            self._expire()
+                raise shared()
             if not (scan := self._scan(name, sha256)).exists():
                 self._store(file, scan)
             os.utime(scan.parent)
@@ -112,14 +116,14 @@ class Uploads:
             raise Refusal(507, "the gateway has no room for more uploads", cure)
         atomic.copy(file, scan)
 
-    def find(self, name: Name, session: str = "") -> Upload:
-        """With a `session`, as that window uploaded it. It counts as a use."""
+    def find(self, name: Name, sender: str = "") -> Upload:
+        """For a Slicer window, as that window uploaded it. It counts as a use."""
         with self._locked():
             self._expire()
             if not (claim := self._claim(name)):
                 return Upload(None, None, None)
-            os.utime(self._folder / f"{name.key}.json")
-            sha256 = claim.sessions.get(session) if session else claim.sha256
+            os.utime(self._file(name))
+            sha256 = claim.sessions.get(sender) if _is_window(sender) else claim.sha256
             if not (scan := self._scan(name, sha256)).exists():
                 return Upload(claim, sha256, None)
             os.utime(scan.parent)
@@ -129,7 +133,7 @@ class Uploads:
         """Raises if it is not there."""
         claim, _, scan = self.find(name)
         if claim and not claim.sha256:
-            raise _shared()
+            raise shared()
         if not scan:
             cause = "the gateway does not have this volume, or has let it expire"
             raise Refusal(404, cause, "save your work, and load the volume again to upload it")
@@ -144,8 +148,10 @@ class Uploads:
                 self._save(name, claim)
 
     def expire(self) -> None:
-        """Delete what has not been used for long enough."""
+        """Delete what has not been used for long enough, and what a kill left half written."""
         with self._locked():
+            for partial in self._folder.rglob(f"{atomic.PARTIAL_PREFIX}*"):
+                partial.unlink()
             self._expire()
 
     def _expire(self) -> None:
@@ -157,22 +163,40 @@ class Uploads:
 
     def _claim(self, name: Name) -> Claim | None:
         try:
-            return Claim.model_validate_json((self._folder / f"{name.key}.json").read_bytes())
+            claim = Claim.model_validate_json(self._file(name).read_bytes())
         except FileNotFoundError:
             return None
         except ValueError:  # it is damaged, so it may have been anyone's
             return Claim()
+        if len(set(claim.sessions.values())) > 1:  # 0.2.0 gave such a name to the last of them
+            claim.sha256 = None
+        return claim
 
-    def _save(self, name: Name, claim: Claim) -> None:
-        atomic.write_bytes(self._folder / f"{name.key}.json", claim.model_dump_json().encode())
+    def _save(self, name: Name, claim: Claim, *, is_use: bool = True) -> None:
+        """Uploads under a shared name are no use of it, or it would never become free."""
+        used = time.time() if is_use else self._file(name).stat().st_mtime
+        atomic.write_bytes(self._file(name), claim.model_dump_json().encode())
+        os.utime(self._file(name), (used, used))
+
+    def _file(self, name: Name) -> Path:
+        return self._folder / f"{name.key}.json"
 
     def _scan(self, name: Name, sha256: str | None) -> Path:
         return self._folder / f"{name.key}.{sha256}" / "scan"
 
 
-def session_of(part: UploadFile) -> str:
-    """Which Slicer window sent the file, by the folder that it was saved in. "" for any other."""
-    return "".join(_SESSION.findall(part.headers.get("content-disposition", ""))[:1])
+def sender_of(part: UploadFile) -> str:
+    """The folder that the file was sent from, which is all that tells two programs apart."""
+    said = part.headers.get("content-disposition", "")
+    if window := _WINDOW.search(said):
+        return window[0]
+    folder = re.search(r'filename="(.*)[/\\]', said)  # its name may be a patient's
+    return hashlib.sha256(folder[1].encode()).hexdigest()[:32] if folder else ""
+
+
+def _is_window(sender: str) -> bool:
+    """Each Slicer window saves all that it sends in a folder of its own."""
+    return bool(_WINDOW.fullmatch(sender))
 
 
 def folder_bytes(folder: Path) -> int:
@@ -184,9 +208,11 @@ def _age_s(entry: os.DirEntry[str]) -> float:
     return time.time() - entry.stat().st_mtime
 
 
-def _shared() -> Refusal:
+def shared() -> Refusal:
+    """For a name that stands for several scans."""
     return Refusal(
         409,
-        "different volumes were uploaded under this name, and the gateway cannot tell their users apart",
-        "set a Client/User-ID of your own in Slicer's settings for MONAI Label, and upload it again",
+        "different volumes were uploaded under this name and ID, and the gateway cannot tell whose call is whose",
+        "set a new Client/User-ID in Slicer's settings for MONAI Label and connect again, "
+        "or load the volume under another name",
     )

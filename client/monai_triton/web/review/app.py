@@ -8,11 +8,12 @@ from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
 from fastapi import FastAPI, HTTPException, Request, Response
-from fastapi.responses import FileResponse, JSONResponse
+from fastapi.responses import FileResponse, JSONResponse, RedirectResponse
 from pydantic import BaseModel, Field
 
 from monai_triton.cohort.review.cohort import Cohort, UnknownCaseError
 from monai_triton.core.errors import MonaiTritonError
+from monai_triton.web import access
 
 _STATIC = Path(__file__).with_name("static")
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
@@ -21,6 +22,7 @@ _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src 'self' data: blob:; "
     "script-src 'self' 'wasm-unsafe-eval'; frame-ancestors 'none'; base-uri 'none'",
     "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "same-origin",  # the address holds the token
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-store",  # scans stay out of the browser's cache on disk
 }
@@ -37,30 +39,38 @@ class Said(BaseModel):
     old_note: str = ""
 
 
-def _refusal(request: Request) -> str | None:
-    """Another site's page can aim a request here, or have its own name resolve to this machine."""
+def _refusal(request: Request, token: str) -> str | None:
+    """Any account can reach the port, and another site's page can aim a request at it."""
+    if not access.enter(request.scope, token):
+        return "open the whole address that `monai-triton review` printed; each start has a new one"
     host = request.headers.get("host", "")
     if urlsplit(f"//{host}").hostname not in _HOSTS:
         return "open this page as 127.0.0.1 or localhost"
     foreign = request.headers.get("origin", f"http://{host}") != f"http://{host}"
     foreign |= request.headers.get("sec-fetch-site", "none") not in ("none", "same-origin")
-    if foreign and (request.method, request.url.path) != ("GET", "/"):
+    if foreign and (request.method, request.scope["path"].rstrip("/")) != ("GET", f"/{token}"):
         return "only the review's own page may ask this"
     if request.method != "GET" and request.headers.get("content-type") != "application/json":
         return "send JSON"
     return None
 
 
-def create_app(cohort: Cohort, viewer: bytes) -> FastAPI:
-    """`viewer` is NiiVue's script."""
-    app = FastAPI(openapi_url=None)
+def create_app(cohort: Cohort, viewer: bytes, token: str, ticket: str) -> FastAPI:
+    """`viewer` is NiiVue's script. All lies under /`token`/, to which /`ticket` leads us once."""
+    app, unused = FastAPI(openapi_url=None), {f"/{ticket}"}
     files = {file.name: file.read_bytes() for file in _STATIC.iterdir() if file.suffix in _TYPES}
     files["niivue.umd.js"] = viewer
 
     @app.middleware("http")
     async def guard(request: Request, route: Callable[[Request], Awaitable[Response]]) -> Response:
-        refusal = _refusal(request)
-        response = _json({"detail": refusal}, 403) if refusal else await route(request)
+        response: Response
+        if request.scope["path"] in unused and access.is_own(request.scope):
+            unused.clear()
+            response = RedirectResponse(f"/{token}/")
+        elif refusal := _refusal(request, token):
+            response = _json({"detail": refusal}, 403)
+        else:
+            response = await route(request)
         response.headers.update(_HEADERS)
         return response
 

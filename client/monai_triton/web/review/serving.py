@@ -1,23 +1,42 @@
 """Serve one results folder on loopback, until Ctrl-C."""
 
 import contextlib
+import sys
+import webbrowser
 from collections.abc import Callable
 from http.client import HTTPException
 from pathlib import Path
 
+import typer
+
 from monai_triton.cohort.review.cohort import Cohort
 from monai_triton.core.errors import MonaiTritonError
+from monai_triton.web import access
 from monai_triton.web.listening import listen
 from monai_triton.web.review import viewer
 from monai_triton.web.review.app import create_app
 
 
 def serve(
-    results: Path, port: int, started: Callable[[str], None], tell: Callable[[str], None]
+    results: Path,
+    port: int,
+    started: Callable[[str], None],
+    tell: Callable[[str], None],
+    *,
+    browse: bool,
 ) -> None:
-    """`started` gets the page's URL, and `tell` each notice for the user."""
+    """`started` gets the page's URL, and `tell` each notice. `browse` opens it in a browser."""
+    token, ticket = access.new_secret(), access.new_secret()
+
+    def announce(url: str) -> None:
+        started(f"{url}{token}/")
+        if browse and sys.platform in ("darwin", "win32"):  # no other account sees it passed there
+            webbrowser.open(f"{url}{token}/")
+        elif browse and access.knows_accounts():  # `ps` shows the browser's arguments to everyone
+            typer.launch(f"{url}{ticket}")
+
     with contextlib.closing(Cohort(results, tell)) as cohort:
-        listen(create_app(cohort, _viewer()), "127.0.0.1", port, started)
+        listen(create_app(cohort, _viewer(), token, ticket), "127.0.0.1", port, announce)
 
 
 def _viewer() -> bytes:

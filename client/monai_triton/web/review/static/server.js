@@ -2,7 +2,7 @@
 
 async function call(path, options) {
   const reply = await fetch(path, options).catch(() => {
-    throw new Error("monai-triton review does not answer; start it again on this port");
+    throw new Error("monai-triton review does not answer; start it again, and open the address that it prints");
   });
   if (reply.ok || reply.status === 304) return reply;
   const { detail } = await reply.json().catch(() => ({}));
