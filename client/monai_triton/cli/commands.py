@@ -49,14 +49,20 @@ def segment(
         bool, typer.Option("--dry-run", help="Only list what would be taken.")
     ] = False,
     urls: Urls = None,
-    model: Model = "spleen_seg",
-    version: Version = None,
-    mode: console.ModeOption = console.Mode.exact,
+    model: Annotated[
+        str | None, typer.Option(help="The model's name. Default: the folder's, or spleen_seg.")
+    ] = None,
+    version: Annotated[
+        int | None,
+        typer.Option("--model-version", min=1, help="Default: the folder's, or the newest."),
+    ] = None,
+    switch_model: console.SwitchOption = False,
+    mode: console.FoldersMode = None,
     keep_largest: console.KeepOption = None,
     labels: console.LabelsOption = None,
-    probabilities: console.ProbabilitiesOption = False,
+    probabilities: console.ProbabilitiesOption = None,
     formats: console.FormatOption = None,
-    preview: console.PreviewOption = False,
+    preview: console.PreviewOption = None,
     as_json: console.JsonOption = False,
     retry_failed: Annotated[
         bool, typer.Option("--retry-failed", help="Try bad scans again.")
@@ -83,6 +89,7 @@ def segment(
 ) -> None:
     """Segment scans, and write each one's mask on its own grid."""
     from monai_triton.cli import progress, segmenting
+    from monai_triton.client import DEFAULT_MODEL
     from monai_triton.cohort.settings import Settings
     from monai_triton.core.findings import parse_accept
     from monai_triton.finding.inputs import Inputs
@@ -103,33 +110,38 @@ def segment(
         inputs = Inputs(scans or [], listed, rules, archive, exclude or [], cases)
         if not (inputs.typed or inputs.listed or cases):
             raise ValueError("give at least one SCAN, a --list that names one, or a --manifest")
+    if out is None and not dry_run:
+        raise typer.BadParameter("say where the results go, with -o")
+    settings = Settings.of(
+        model=model,
+        version=version,
+        switch_model=switch_model,
+        mode=mode and mode.value,
+        keep_largest=keep_largest,
+        formats=out and segmenting.formats_for(out, [format.value for format in formats or ()]),
+        preview=preview,
+        identify=identify,
+        retry_failed=retry_failed,
+        overwrite=overwrite,
+        store_in=archive if store else None,
+        labels=tuple(labels) if labels else None,
+        probabilities=probabilities,
+        accept=accepted,
+    )
+    study = segmenting.study_in(out, settings) if out else None
+    name = (study.name if study else model) or DEFAULT_MODEL
     options = {"transport": transport, "shm_access": shm_access, "timeout": timeout}
-    connect = partial(new_client, urls, model=model, token=token, ca_file=ca_file, **options)
-    if dry_run:
+    connect = partial(new_client, urls, model=name, token=token, ca_file=ca_file, **options)
+    if dry_run or out is None:
         channels = []
         if cases and cases.names_channels:
             with contextlib.suppress(ServerUnavailableError), connect() as client:
-                channels = client._describe(version=version).channels
+                channels = client._describe(version=study.version if study else version).channels
         raise typer.Exit(progress.show_dry_run(inputs, channels, as_json=as_json))
-    if out is None:
-        raise typer.BadParameter("say where the results go, with -o")
     with connect() as client:
-        settings = Settings(
-            mode=mode.value,
-            keep_largest=keep_largest,
-            version=version,
-            formats=segmenting.formats_for(out, [format.value for format in formats or ()]),
-            preview=preview,
-            identify=identify,
-            retry_failed=retry_failed,
-            overwrite=overwrite,
-            store_in=archive if store else None,
-            labels=tuple(labels) if labels else None,
-            probabilities=probabilities,
-            accept=accepted,
-        )
         jobs = jobs or len(urls or [""]) + 2
-        raise typer.Exit(segmenting.run(client, inputs, out, settings, jobs=jobs, as_json=as_json))
+        status = segmenting.run(client, inputs, out, settings, study, jobs=jobs, as_json=as_json)
+    raise typer.Exit(status)
 
 
 @app.command()
@@ -150,11 +162,17 @@ def evaluate(
             "repeated, and only these labels are scored.",
         ),
     ] = None,
+    corrected: Annotated[
+        bool,
+        typer.Option("--corrected", help="Score a corrected mask, in place of the model's own."),
+    ] = False,
 ) -> None:
     """Score each case against its reference, and write RESULTS/evaluation.csv."""
     from monai_triton.cli import evaluating
 
-    raise typer.Exit(evaluating.run(results, reference, tolerance_mm, match or []))
+    raise typer.Exit(
+        evaluating.run(results, reference, tolerance_mm, match or [], corrected=corrected)
+    )
 
 
 @app.command()

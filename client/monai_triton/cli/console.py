@@ -30,17 +30,16 @@ _FORMATS = {name: name for name in OUTPUT_FORMATS}
 Format = Enum("Format", _FORMATS, type=str)  # type: ignore[misc]  # the choices of --format
 
 
-ModeOption = Annotated[
-    Mode,
-    typer.Option(
-        help="focused: only the windows around the wanted labels. fast: one pass in place of windows."
-    ),
+_MODES = "focused: only the windows around the wanted labels. fast: one pass in place of windows."
+ModeOption = Annotated[Mode, typer.Option(help=_MODES)]
+FoldersMode = Annotated[
+    Mode | None, typer.Option(help=f"{_MODES} Default: as the folder has it, or exact.")
 ]
 KeepOption = Annotated[
     bool | None,
     typer.Option(
         "--keep-largest/--keep-all",
-        help="Keep only each label's largest part. Default: as the model has it.",
+        help="Keep only each label's largest part. Default: as the folder or the model has it.",
         show_default=False,
     ),
 ]
@@ -48,22 +47,32 @@ LabelsOption = Annotated[
     list[str] | None,
     typer.Option(
         metavar="NAME,...",
-        help="Only these labels, by name or by value. May be repeated. Default: all.",
+        help="Only these labels, by name or by value. May be repeated. Default: as the folder "
+        "has it, or all.",
     ),
 ]
 ProbabilitiesOption = Annotated[
-    bool,
-    typer.Option("--probabilities", help="Also write the labels' probabilities, as a NIfTI file."),
+    bool | None,
+    typer.Option(
+        "--probabilities/--no-probabilities",
+        help="Also write the labels' probabilities, as a NIfTI file.",
+        show_default=False,
+    ),
 ]
 FormatOption = Annotated[
     list[Format] | None,
     typer.Option(
         "--format",
-        help="May be repeated. Default: nifti. per-label: also a folder with a file for each label. "
-        "dicom-sr: the SEG, and a report of its volumes.",
+        help="May be repeated. Default: as the folder has it, or nifti. per-label: also a folder "
+        "with a file for each label. dicom-sr: the SEG, and a report of its volumes.",
     ),
 ]
-PreviewOption = Annotated[bool, typer.Option("--preview", help="Also draw three planes as a PNG.")]
+PreviewOption = Annotated[
+    bool | None,
+    typer.Option(
+        "--preview/--no-preview", help="Also draw three planes as a PNG.", show_default=False
+    ),
+]
 JsonOption = Annotated[
     bool, typer.Option("--json", help="Print one JSON object to a line, and nothing else.")
 ]
@@ -83,6 +92,14 @@ AcceptOption = Annotated[
     typer.Option(
         metavar="CODE,...",
         help="Segment a scan that would be refused with this code. The report records it.",
+    ),
+]
+SwitchOption = Annotated[
+    bool,
+    typer.Option(
+        "--switch-model",
+        help="Let the folder take another model or version. Its cases are done again, and their "
+        "earlier masks and corrections are set aside.",
     ),
 ]
 OverwriteOption = Annotated[

@@ -13,10 +13,14 @@ from monai_triton.cohort.evaluation.summary import HEADER, LabelSummary
 from monai_triton.formats.outputs.ours import EVALUATION, PAGE
 
 
-def run(results: Path, pattern: str | None, tolerance_mm: float, typed: list[str]) -> int:
+def run(
+    results: Path, pattern: str | None, tolerance_mm: float, typed: list[str], *, corrected: bool
+) -> int:
     """The summary goes to stdout. The status is 1 if any case has a problem."""
     with wrong_call():
-        done = evaluate_folder(results, pattern, tolerance_mm, _matches(typed), _with_bar)
+        done = evaluate_folder(
+            results, pattern, tolerance_mm, _matches(typed), _with_bar, corrected=corrected
+        )
     problems = dict.fromkeys(f"{row.case}: {row.problem}" for row in done.rows if row.problem)
     for problem in problems:
         note(f"error: {problem}")

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from typer import BadParameter
@@ -11,8 +12,9 @@ from monai_triton.cli.console import note
 from monai_triton.cli.progress import show_run
 from monai_triton.client import Client
 from monai_triton.cohort.record.folder import Folder
-from monai_triton.cohort.run import Run, is_an_input, prepare
+from monai_triton.cohort.run import Run, is_an_input, prepare, prepare_study
 from monai_triton.cohort.settings import Settings
+from monai_triton.cohort.study import Study
 from monai_triton.cohort.to_file import to_file
 from monai_triton.finding.found import Findings
 from monai_triton.finding.inputs import Inputs
@@ -26,36 +28,40 @@ _OTHER_FILE = re.compile(
 )
 
 
+def study_in(out: Path, settings: Settings) -> Study | None:
+    """None where -o names a file."""
+    return None if _names_a_file(out) else Study(out, settings)
+
+
 def run(
     client: Client,
     inputs: Inputs,
     out: Path,
     settings: Settings,
+    study: Study | None,
     *,
     jobs: int,
     as_json: bool,
     findings: Findings | None = None,
 ) -> int:
     """Find the scans if need be, and segment them into a file or a folder. Gives the exit status."""
-    if inputs.manifest and _names_a_file(out):
-        raise BadParameter(f"with a manifest, -o must name a folder, not {out}")
-    sender, findings, model = prepare(client, inputs, out, settings, findings)
-    scans = findings.scans
-    if 1 < len(model.channels) == len(inputs.typed):
-        pairs = zip(model.channels, inputs.typed, strict=True)
-        note("channels: " + ", ".join(f"{channel} = {path}" for channel, path in pairs))
-    if _names_a_file(out):
-        if len(scans) > 1:
+    if not study:
+        if inputs.manifest:
+            raise BadParameter(f"with a manifest, -o must name a folder, not {out}")
+        sender, findings = prepare(client, inputs, out, settings, findings)
+        _tell_channels(inputs, sender.settings.channels)
+        if len(scans := findings.scans) > 1:
             raise BadParameter(f"there are {len(scans)} scans, so -o must name a folder, not {out}")
         outcomes = (to_file(sender, scan, out) for scan in scans)
         return show_run(sender, outcomes, findings, out.parent, as_json)
     if is_an_input(out, inputs.typed):
         raise BadParameter(f"{out} is an input; give the results a folder of their own")
-    identity = client._identify(version=settings.version, progress=tell_of_waiting())
+    sender, findings = prepare_study(client, inputs, study, findings, tell_of_waiting())
+    _tell_channels(inputs, sender.settings.channels)
     with Folder(out, overwrite=settings.overwrite, inputs=sender.settings.inputs) as folder:
-        cohort = Run(sender, folder, identity)
+        cohort = Run(sender, folder, study)
         try:
-            status = show_run(sender, cohort.start(scans, jobs), findings, out, as_json)
+            status = show_run(sender, cohort.start(findings.scans, jobs), findings, out, as_json)
         finally:  # after Ctrl-C or a closed pipe too
             for notice in cohort.finish():
                 note(f"note: {notice}")
@@ -63,19 +69,25 @@ def run(
     return status
 
 
+def _tell_channels(inputs: Inputs, channels: Sequence[str]) -> None:
+    if 1 < len(channels) == len(inputs.typed):
+        pairs = zip(channels, inputs.typed, strict=True)
+        note("channels: " + ", ".join(f"{channel} = {path}" for channel, path in pairs))
+
+
 def _names_a_file(out: Path) -> bool:
     return split_name(out)[1] is not None and not os.path.isdir(out)
 
 
-def formats_for(out: Path, given: list[str]) -> tuple[str, ...]:
-    """The formats to write, from --format and from the name that -o gives."""
+def formats_for(out: Path, given: list[str]) -> tuple[str, ...] | None:
+    """The formats to write, from --format and from the name that -o gives, if either says."""
     if not _names_a_file(out):
         if not os.path.isdir(out) and (_OTHER_FILE.search(out.name) or os.path.isfile(out)):
             raise BadParameter(
                 f"no mask is written as {out.name}; give -o a folder, or a .nii.gz, .nii, "
                 ".seg.nrrd or .dcm file"
             )
-        return tuple(dict.fromkeys(given or ["nifti"]))
+        return tuple(dict.fromkeys(given)) or None
     by_name = str(split_name(out)[1])
     if len(set(given)) > 1 or (given and given[0].replace("rtstruct", "dicom-seg") != by_name):
         raise BadParameter(f"{out} cannot hold {' and '.join(given)}; give -o a folder")

@@ -10,9 +10,10 @@ from typing import Any
 from monai_triton.client import Client, _check_choice
 from monai_triton.cohort.record.folder import Folder
 from monai_triton.cohort.record.table import typed_rows
-from monai_triton.cohort.run import Run, is_an_input, prepare
+from monai_triton.cohort.run import Run, is_an_input, prepare_study
 from monai_triton.cohort.settings import Settings
 from monai_triton.cohort.steps.send import Sender
+from monai_triton.cohort.study import Study
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton.core.findings import parse_accept
 from monai_triton.core.report import MODES
@@ -36,15 +37,16 @@ def segment_cohort(
     out: _Path,
     manifest: _Path | None = None,
     series: str | Sequence[str] = (),
-    mode: str = "exact",
+    mode: str | None = None,
     keep_largest: bool | None = None,
     labels: _Key | Iterable[_Key] | None = None,
-    formats: str | Sequence[str] = "nifti",
+    formats: str | Sequence[str] | None = None,
     version: int | None = None,
     jobs: int = 3,
     retry_failed: bool = False,
     overwrite: bool = False,
     accept: str | Iterable[str] = (),
+    switch_model: bool = False,
 ) -> Generator[dict[str, Any], None, None]:
     """Segment a cohort into a results folder, as `monai-triton segment` does.
 
@@ -52,6 +54,8 @@ def segment_cohort(
     row has the columns of results.csv for one case and label, and comes as soon as that case is
     done. A case that fails gives a row with an `error`. A fault that no case could get past, such
     as a server that is gone, is raised. Notices come as warnings.
+
+    A folder stays on its model and version, and a setting that is None stays as the folder has it.
 
     Args:
         client: It names the servers and the model.
@@ -61,18 +65,19 @@ def segment_cohort(
         series: Which series of a DICOM study to take: a UID, or rules.
         mode: As in `Client.segment`.
         keep_largest: As in `Client.segment`.
-        labels: As in `Client.segment`.
+        labels: As in `Client.segment`; `all` takes an earlier choice back.
         formats: Any of `nifti`, `nrrd`, `dicom-seg`, `rtstruct`, `dicom-sr` and `per-label`.
         version: As in `Client.segment`.
         jobs: The number of cases in flight.
         retry_failed: Whether to try bad scans again.
         overwrite: Whether to replace edited masks, and files that we did not write.
         accept: As in `Client.segment`. A case keeps what was accepted for its scan.
+        switch_model: Whether a folder may take another model or version, which redoes its cases.
     """
     typed = [os.fspath(scan) for scan in _several(scans)]
-    formats = tuple(dict.fromkeys(_several(formats)))
-    _check_choice("mode", mode, MODES)
-    for format in formats or [""]:
+    formats = None if formats is None else tuple(dict.fromkeys(_several(formats)))
+    _check_choice("mode", MODES[0] if mode is None else mode, MODES)
+    for format in () if formats is None else formats or [""]:
         _check_choice("formats", format, OUTPUT_FORMATS)
     if not (typed or manifest) or jobs < 1:
         raise ValueError("a cohort needs scans or a manifest, and at least one job")
@@ -80,32 +85,32 @@ def segment_cohort(
         raise ValueError(f"{out} is an input; give the results a folder of their own")
     cases = Manifest(Path(manifest)) if manifest else None
     inputs = Inputs(typed, [], parse_rules(_several(series)), manifest=cases)
-    chosen = label_texts(labels)
-    settings = Settings(
+    settings = Settings.of(
+        model=client._model,
         mode=mode,
         keep_largest=keep_largest,
         formats=formats,
-        preview=False,
+        switch_model=switch_model,
         overwrite=overwrite,
         version=version,
         retry_failed=retry_failed,
-        labels=None if chosen is None else tuple(chosen),
+        labels=label_texts(labels),
         accept=parse_accept(accept),
     )
-    sender, findings, _ = prepare(client, inputs, Path(out), settings)
+    sender, findings = prepare_study(client, inputs, study := Study(Path(out), settings))
     if left := [
         f"{item.name} ({item.reason})" for item in findings.not_read if item.reason != OURS
     ]:
         warnings.warn(f"not read: {some(left, 10)}", stacklevel=2)
-    return _rows(client, sender, findings.scans, Path(out), jobs)
+    return _rows(sender, findings.scans, study, jobs)
 
 
 def _rows(
-    client: Client, sender: Sender, scans: list[Found], out: Path, jobs: int
+    sender: Sender, scans: list[Found], study: Study, jobs: int
 ) -> Generator[dict[str, Any], None, None]:
-    model, left, cause = client._identify(version=sender.settings.version), len(scans), None
+    out, left, cause = study.path, len(scans), None
     with Folder(out, overwrite=sender.settings.overwrite, inputs=sender.settings.inputs) as folder:
-        run = Run(sender, folder, model)
+        run = Run(sender, folder, study)
         try:
             for outcome in run.start(scans, jobs):
                 left, cause = left - 1, outcome.record["error"] if outcome.fatal else cause
@@ -123,6 +128,7 @@ def evaluate(
     reference: _Path | None = None,
     tolerance_mm: float = 2.0,
     match: Mapping[str, _Key | Iterable[_Key]] | None = None,
+    corrected: bool = False,
 ) -> list[dict[str, Any]]:
     """Score a results folder, as `monai-triton evaluate` does, and give evaluation.csv's rows.
 
@@ -134,12 +140,13 @@ def evaluate(
         reference: A pattern such as `labels/{case}.nii.gz`. None: as the manifest had them.
         tolerance_mm: For surface Dice.
         match: By label, its values or names in the references. Only these labels are scored.
+        corrected: Whether to score a corrected mask, in place of the model's own.
     """
     from monai_triton.cohort.evaluation.run import evaluate_folder  # SciPy is slow to import
 
     matches = {name: [str(key) for key in _several(own)] for name, own in (match or {}).items()}
     pattern = None if reference is None else os.fspath(reference)
-    done = evaluate_folder(Path(results), pattern, tolerance_mm, matches)
+    done = evaluate_folder(Path(results), pattern, tolerance_mm, matches, corrected=corrected)
     if left := list(dict.fromkeys(row.case for row in done.rows if row.dice is None)):
         done.notices.append(f"{len(left)} case(s) have rows without scores: {some(left, 10)}")
     for notice in done.notices:

@@ -2,7 +2,8 @@
 
 from collections.abc import Container
 
-from monai_triton.cohort.record.added import write_table
+from monai_triton.cohort import edits
+from monai_triton.cohort.record.added import is_identified, write_table
 from monai_triton.cohort.record.folder import Folder
 from monai_triton.cohort.record.masks import MaskFiles
 from monai_triton.cohort.record.page import render_page
@@ -45,12 +46,25 @@ def publish(folder: Folder, *, identify: bool, checked: Container[str] = ()) -> 
     folder.notices += notices
 
 
+def refresh(folder: Folder) -> None:
+    """Take up any edit, for a command that changes no record of its own."""
+    recognise(folder)
+    if edits.take_edits(folder):
+        publish(folder, identify=is_identified(folder))
+    else:
+        write_table(folder, as_on_disk(folder), is_identified(folder))
+
+
 def as_on_disk(folder: Folder, checked: Container[str] = ()) -> dict[str, Record]:
-    """The records, flagged where the mask has changed since it was measured."""
-    return {
-        stem: record if stem in checked else flagged(folder.masks(stem))
-        for stem, record in folder.all_records.items()
-    }
+    """The records, with the measures of any edit that could not be recorded, and a flag for it."""
+    records = {}
+    for stem, record in folder.all_records.items():
+        masks = None if stem in checked else folder.masks(stem)
+        records[stem] = flagged(masks) if masks else record
+        if masks and masks.changed and (now := edits.measured_now(folder.path, stem, masks)):
+            message = "its other files do not have the edit yet; run its scan again"
+            records[stem] = record | {"report": now, "outdated": record.get("outdated", message)}
+    return records
 
 
 def flagged(masks: MaskFiles) -> Record:

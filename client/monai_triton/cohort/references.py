@@ -14,7 +14,6 @@ from monai_triton.cohort.stored import LIMITS, StoredCase
 from monai_triton.core.card import CardLabel
 from monai_triton.core.contract import format_shape
 from monai_triton.core.errors import ScanError
-from monai_triton.core.report import SegmentationReport
 from monai_triton.core.scan import Scan
 from monai_triton.core.summary import some
 from monai_triton.formats import picture
@@ -120,11 +119,6 @@ class Reference:
             "there, with --match LABEL=VALUE or LABEL=NAME",
             "labels_unmatched",
         )
-
-
-def known_labels(report: SegmentationReport) -> list[CardLabel]:
-    """All of the model's, with those that `--labels` left out."""
-    return [*report["labels"], *(report["subset"]["left_out"] if "subset" in report else ())]
 
 
 def same_name(first: str, second: str) -> bool:

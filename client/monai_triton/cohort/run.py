@@ -10,27 +10,29 @@ from dataclasses import replace
 from pathlib import Path
 
 from monai_triton.client import Client
-from monai_triton.cohort import overview
+from monai_triton.cohort import edits, overview
 from monai_triton.cohort.record.added import write_table
 from monai_triton.cohort.record.folder import Folder
 from monai_triton.cohort.record.records import Record, has_result
 from monai_triton.cohort.settings import Settings
 from monai_triton.cohort.steps.find import Job, plan_jobs
 from monai_triton.cohort.steps.send import Outcome, Sender
+from monai_triton.cohort.study import Study
 from monai_triton.cohort.to_folder import enrol, to_folder
 from monai_triton.core.errors import OutputError, ServerUnavailableError
-from monai_triton.core.model_info import ModelInfo
-from monai_triton.core.report import ProbeReport
 from monai_triton.finding.found import Findings, Found
 from monai_triton.finding.inputs import Inputs
 from monai_triton.formats.outputs.ours import EVALUATION, HIDDEN, PAGE, PROVENANCE, TABLE
+from monai_triton.rpc.connection import UnknownModelError
+from monai_triton.rpc.following import OnProgress
+from monai_triton.rpc.options import Options
 
 _REST_FACTOR = 20  # so that rewriting the table of a large cohort takes a twentieth of the time
 
 
 def prepare(
     client: Client, inputs: Inputs, out: Path, settings: Settings, findings: Findings | None = None
-) -> tuple[Sender, Findings, ModelInfo]:
+) -> tuple[Sender, Findings]:
     """Check the options against the model, and find the scans if need be. Nothing is written."""
     try:
         model = client._describe(version=settings.version)
@@ -40,12 +42,48 @@ def prepare(
         raise
     model.require_task("segmentation")
     if settings.labels is not None or settings.probabilities:
-        settings = settings.checked(model, client._version_card(settings.version))
-    findings = findings or inputs.find(model.limits, model.channels)
+        settings = settings.with_labels_of(card := client._version_card(settings.version))
+        Options(settings.mode, probabilities=settings.probabilities).check(model, card)
+    findings = _found(inputs, out, findings or inputs.find(model.limits, model.channels))
+    settings = replace(settings, channels=tuple(model.channels))
+    return Sender(client, settings.completed(model.limits, findings.scans, out)), findings
+
+
+def prepare_study(
+    client: Client,
+    inputs: Inputs,
+    study: Study,
+    findings: Findings | None = None,
+    waiting: OnProgress | None = None,
+) -> tuple[Sender, Findings]:
+    """As `prepare`, and pinned to the folder's model. A folder with results needs no server."""
+    out, settings = study.path, replace(study.stated, version=study.version)
+    try:
+        sender, findings = prepare(client, inputs, out, settings, findings)
+        served = client._identify(version=study.version, progress=waiting)
+        return Sender(client, study.pin(sender.settings, served)), findings
+    except UnknownModelError as error:
+        if not study.is_bound:
+            raise
+        raise study.refusal(f"but {error}") from error
+    except ServerUnavailableError as error:
+        if not study.is_bound:
+            raise
+        if inputs.manifest and inputs.manifest.names_channels:  # only the model knows its columns
+            with Folder(out) as folder:
+                overview.refresh(folder)
+            raise
+        limits, channels = study.takes
+        findings = _found(inputs, out, findings or inputs.find(limits, channels))
+        settings = settings.with_labels_of(study.card).completed(limits, findings.scans, out)
+        return Sender(client, study.pin(settings, None), error), findings
+
+
+def _found(inputs: Inputs, out: Path, findings: Findings) -> Findings:
     ours = {os.path.realpath(out / name) for name in (TABLE, PAGE, PROVENANCE, EVALUATION)}
     if inputs.manifest and os.path.realpath(file := inputs.manifest.file) in ours:
         raise OutputError(f"{file} is an input, and the results need its name; rename it")
-    return Sender(client, settings.completed(model.limits, findings.scans, out)), findings, model
+    return findings
 
 
 def is_an_input(out: Path, typed: list[str]) -> bool:
@@ -58,8 +96,8 @@ def is_an_input(out: Path, typed: list[str]) -> bool:
 class Run:
     """Call `start`, take the outcomes, and call `finish` however that ends."""
 
-    def __init__(self, sender: Sender, folder: Folder, model: ProbeReport) -> None:
-        self._sender, self._folder, self._model = sender, folder, model
+    def __init__(self, sender: Sender, folder: Folder, study: Study) -> None:
+        self._sender, self._folder, self._study = sender, folder, study
         self._identify, self._stop = sender.settings.identify, threading.Event()
         self._listed = dict(folder.records)  # as the table has them at the start
         self._checked: set[str] = set()  # the stems whose masks this run has looked at
@@ -72,8 +110,11 @@ class Run:
         if renamed:
             write_table(self._folder, self._folder.records, self._identify, renamed)
             self._folder.history = list(self._folder.records.items())
+        if not self._folder.overwrite:  # with no server, a case's turn may never come
+            own = () if self._sender.unreachable else {job.stem for job in jobs}
+            edits.take_edits(self._folder, skip=own)
         for job in jobs:
-            enrol(self._sender, self._folder, job, self._model)
+            enrol(self._sender, self._folder, job, self._study)
         return self._overlapped(jobs, min(at_once, len(jobs)))
 
     def _overlapped(self, jobs: list[Job], running: int) -> Iterator[Outcome]:
@@ -87,7 +128,7 @@ class Run:
         def work() -> None:
             try:
                 while job := next_job():
-                    outcome = to_folder(self._sender, self._folder, job, self._model)
+                    outcome = to_folder(self._sender, self._folder, job, self._study)
                     if outcome.fatal:
                         self._stop.set()
                     finished.put(replace(outcome, stem=job.stem or job.found.stem))
@@ -126,6 +167,8 @@ class Run:
             self._sender.stop()
         finally:  # after a second Ctrl-C too
             overview.publish(self._folder, identify=self._identify, checked=self._checked)
+        if error := self._sender.unreachable:
+            self._folder.notices.append(f"only what needs no server was done: {error}")
         return [*self._folder.told(), *_repeated_scans(self._folder)]
 
 

@@ -1,41 +1,60 @@
-"""What all the scans of one run share."""
+"""The options of a run, and of each of its cases."""
 
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from monai_triton.cohort.record.records import ModelId
 from monai_triton.core.card import VersionCard, select_labels, split_labels
 from monai_triton.core.contract import Limits
 from monai_triton.core.errors import OutputError
-from monai_triton.core.model_info import ModelInfo
 from monai_triton.finding.found import Found
 from monai_triton.formats.kinds import DICOM_SR
-from monai_triton.rpc.options import Options
 
 if TYPE_CHECKING:
     from monai_triton.finding.pacs import Pacs
 
 
+_ALL_LABELS = ("all",)
+
+
 @dataclass(frozen=True)
 class Settings:
-    """The user's options, and what `completed` adds once the model and the scans are known."""
+    """The user's options, and what is added once the folder, the model and the scans are known."""
 
-    mode: str
-    keep_largest: bool | None
-    formats: tuple[str, ...]
-    preview: bool
-    overwrite: bool
+    model: str | None = None
     version: int | None = None
+    mode: str = "exact"
+    keep_largest: bool | None = None
+    labels: tuple[str, ...] | None = None  # None: all of the model's
+    formats: tuple[str, ...] = ("nifti",)
+    preview: bool = False
+    probabilities: bool = False
+    accept: tuple[str, ...] = ()
+    switch_model: bool = False
+    overwrite: bool = False
     identify: bool = False
     retry_failed: bool = False
     store_in: "Pacs | None" = None
-    labels: tuple[str, ...] | None = None  # None: all of the model's
-    probabilities: bool = False
-    accept: tuple[str, ...] = ()
+    stated: frozenset[str] = frozenset()  # the fields that the user gave
+    pinned: ModelId | None = None  # in a results folder, the only model whose answer is taken
     limits: Limits = Limits()  # noqa: RUF009 (it is frozen)
+    channels: tuple[str, ...] = ()
     inputs: frozenset[Path] = frozenset()  # the real paths of those that an output could land on
+
+    @classmethod
+    def of(cls, **options: Any) -> "Settings":
+        """From the user's options, of which None is one that was not given."""
+        stated = {name: value for name, value in options.items() if value is not None}
+        return cls(**stated, stated=frozenset(stated))
+
+    def with_unstated(self, **options: Any) -> "Settings":
+        """With these, where the user has given none."""
+        new = replace(self, **{k: value for k, value in options.items() if k not in self.stated})
+        possible = new.mode == "exact" or "probabilities" in self.stated
+        return new if possible else replace(new, probabilities=False)
 
     @property
     def to_store(self) -> list[str]:
@@ -45,16 +64,19 @@ class Settings:
         url = self.store_in.url
         return [url, f"{url}#{DICOM_SR}"] if DICOM_SR in self.formats else [url]
 
-    def checked(self, model: ModelInfo, card: VersionCard | None) -> "Settings":
-        """Refuses what the model cannot give, and spells each choice of labels in one way."""
-        offered = card["labels"] if card else []
-        labels = None if self.labels is None else tuple(split_labels(self.labels, card))
-        options = Options(self.mode, labels=labels, probabilities=self.probabilities)
-        chosen = options.check(model, card)
-        if labels is None or (card and chosen == offered):
+    def with_labels_of(self, card: VersionCard | None) -> "Settings":
+        """Refuses labels that the model lacks, and spells each choice of them in one way."""
+        if self.labels is None:
+            return self
+        offered, labels = card["labels"] if card else [], tuple(split_labels(self.labels, card))
+        if labels == _ALL_LABELS and not any(label["name"] in labels for label in offered):
+            return replace(self, labels=None)
+        if labels and not card:  # only the server knows the names
+            return replace(self, labels=tuple(sorted(set(labels))))
+        if (chosen := select_labels(offered, labels)) == offered:
             return replace(self, labels=None)
         names = [label["name"] for label in chosen]
-        by_name = card and select_labels(offered, names) == chosen  # two labels may share a name
+        by_name = select_labels(offered, names) == chosen  # two labels may share a name
         return replace(self, labels=tuple(sorted(set(names if by_name else labels))))
 
     def completed(self, limits: Limits, scans: Sequence[Found], out: Path) -> "Settings":

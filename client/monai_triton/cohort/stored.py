@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from monai_triton.cohort.record.folder import models_masks
 from monai_triton.cohort.record.masks import MaskFiles, Seen
 from monai_triton.cohort.record.records import (
     case_name,
@@ -24,7 +25,7 @@ from monai_triton.cohort.steps.read import Earlier
 from monai_triton.cohort.steps.write import mask_checksum
 from monai_triton.core.contract import Limits
 from monai_triton.core.errors import MonaiTritonError, ScanError
-from monai_triton.core.report import LabelEntry, has_warning
+from monai_triton.core.report import LabelEntry, SegmentationReport, has_warning
 from monai_triton.core.scan import Scan, as_channels
 from monai_triton.finding.discovery import discover
 from monai_triton.finding.found import Found
@@ -44,9 +45,14 @@ class StoredMask:
     """On its case's `grid`."""
 
     voxels: NDArray[Any]  # channel, X, Y, Z
-    labels: list[LabelEntry]
+    report: SegmentationReport  # with no mean intensities, where it was measured without its scan
     edited: bool
     seen: Seen
+
+    @property
+    def labels(self) -> list[LabelEntry]:
+        """With their measures."""
+        return self.report["labels"]
 
 
 class StoredCase:
@@ -157,6 +163,7 @@ class StoredCase:
         grid, names = self.grid, [self._name(format) for format in self.files.sha256]
         if not has_digests(record) and "scan" not in self.__dict__:
             names = [name for name in names if not name.endswith(".dcm")]  # they need the scan
+        names += list(self.files.drawn)
         result = Earlier(self._folder, self.stem, record | {"outputs": names}, LIMITS).recover(grid)
         if result is None:
             raise ScanError("its mask is damaged; run its scan again", "no_mask")
@@ -167,7 +174,28 @@ class StoredCase:
         if not record.get("mask_checksum"):
             edited = [e["voxels"] for e in labels] != [e["voxels"] for e in own["labels"]]
         checksum = mask_checksum(voxels) if self.files.changed or not result.checksum else None
-        return StoredMask(voxels, labels, edited, self.files.seen(checksum))
+        report = result.report
+        if result.changed and grid is not self.__dict__.get("scan"):
+            report = report | {"labels": [entry | {"mean_intensity": None} for entry in labels]}
+        return StoredMask(voxels, report, edited, self.files.seen(checksum))
+
+    @cached_property
+    def models_mask(self) -> NDArray[Any]:
+        """The voxels that the model gave, whatever was done to the mask since."""
+        if not self.mask.edited:
+            return self.mask.voxels
+        record, own = self.record, model_report(self.record)
+        assert own
+        known = (
+            record["unedited"]["checksum"] if "unedited" in record else record.get("mask_checksum")
+        )
+        for name in models_masks(self._folder, self.stem):
+            with contextlib.suppress(ScanError):
+                path, subset = self._folder / name, own.get("subset")
+                voxels = read_mask(path, self.grid, own["labels"], LIMITS, subset).voxels
+                if mask_checksum(voxels) == known:
+                    return voxels
+        raise ScanError("the model's own mask was not kept", "no_model_mask")
 
 
 def _on_disk(source: str) -> Path | None:

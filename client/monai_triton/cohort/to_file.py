@@ -45,7 +45,7 @@ def _to_file(sender: Sender, found: Found, path: Path) -> Outcome:
     settings.refuse_input(path)
     if not settings.overwrite:
         _check_replaceable(path, scan, settings.limits)
-    result = Result.of(sender.segment(scan), scan)
+    result = Result.of(sender.segment(scan, settings), scan)
     triton = {"triton": version} if (version := sender.versions["triton"]) else {}
     report = result.report | {"versions": result.report.get("versions", {}) | triton}
     files = encode_mask(path, settings.formats[0], result.mask, scan, report)

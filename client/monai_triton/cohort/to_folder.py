@@ -15,9 +15,9 @@ from monai_triton.cohort.steps.find import Job
 from monai_triton.cohort.steps.read import Earlier
 from monai_triton.cohort.steps.send import Outcome, Sender, is_fatal
 from monai_triton.cohort.steps.write import ENDINGS, PREVIEW, PROBABILITIES, Outputs, Result
+from monai_triton.cohort.study import OtherModelError, Study
 from monai_triton.core.errors import OutputError, ScanError, cause_of
 from monai_triton.core.findings import refusing
-from monai_triton.core.report import ProbeReport, SegmentationReport
 from monai_triton.core.scan import Scan
 from monai_triton.formats.dicom.scan import DicomScan
 from monai_triton.formats.kinds import MADE_FROM, PER_LABEL
@@ -31,33 +31,35 @@ _OF_THE_RESULT = (
 )
 
 
-def to_folder(sender: Sender, folder: Folder, job: Job, model: ProbeReport) -> Outcome:
+def to_folder(sender: Sender, folder: Folder, job: Job, study: Study) -> Outcome:
     """Read, send, write and record. An error of any type becomes the outcome."""
     if job.stem is None:
         assert job.found.error
         return Outcome(failed(job.found, job.found.error))
-    update = _Update(sender, folder, job, job.stem, model)
+    update = _Update(sender, folder, job, job.stem, study)
     try:
         return update.run()
     except Exception as error:
         outcome = sender.outcome_of(job.found, error)
         try:
-            update.record_failure(error)
+            if not sender.unreachable:  # the fault may be in what was assumed of the model
+                update.record_failure(error)
         except Exception as second:  # the first cause is the one to show
             return replace(outcome, fatal=outcome.fatal or is_fatal(second))
         return outcome
 
 
-def enrol(sender: Sender, folder: Folder, job: Job, model: ProbeReport) -> None:
+def enrol(sender: Sender, folder: Folder, job: Job, study: Study) -> None:
     """Give a manifest's case its row before any work, so that no run, however it ends, omits it."""
     if job.found.case and job.stem and job.stem not in folder.damaged:
-        _Update(sender, folder, job, job.stem, model).enrol()
+        _Update(sender, folder, job, job.stem, study).enrol()
 
 
 class _Update:
-    def __init__(self, sender: Sender, folder: Folder, job: Job, stem: str, model: ProbeReport):
+    def __init__(self, sender: Sender, folder: Folder, job: Job, stem: str, study: Study):
         self._sender, self._folder, self._job, self._stem = sender, folder, job, stem
-        self._found, self._settings, self._model = job.found, sender.settings, model
+        self._found = job.found
+        self._settings = study.settings_for(sender.settings, folder.records.get(stem), job.found)
         self._before = folder.records.get(stem) or blank_record(job.found)
         self._had, self._thumbnail = self._before["outputs"], folder.thumbnail(stem)
         formats = self._settings.formats
@@ -66,7 +68,6 @@ class _Update:
         self._asked += [PREVIEW] * self._settings.preview
         self._asked += [PROBABILITIES] * self._settings.probabilities
         self._probabilities = stem + ENDINGS[PROBABILITIES]
-        self._accepted: list[str] = []  # for this very scan and model, in an earlier run
 
     @cached_property
     def _scan(self) -> Scan:
@@ -98,9 +99,16 @@ class _Update:
             return Outcome(self._before, reused=True)
         record = self._new_record() | {"scan_sha256": self._content}
         earlier = self._earlier(self._before) if has_result(self._before) else None
+        if earlier and self._is_of_another_model and not self._settings.switch_model:
+            raise OtherModelError(
+                f"its result is of {self._before['made_from']['model']}, and is kept; "
+                "--switch-model would set it aside"
+            )
         obstacle = self._obstacle(earlier) if earlier else None
         if earlier and not obstacle:
-            self._accepted = earlier.report.get("accepted", [])
+            # What was accepted for this very scan and model stays so.
+            accept = (*self._settings.accept, *earlier.report.get("accepted", ()))
+            self._settings = replace(self._settings, accept=accept)
             earlier = self._judged_anew(earlier) if records.is_refused(self._before) else earlier
         if earlier and not obstacle and self._needs_nothing(earlier):
             outcome = self._confirm(earlier, record)
@@ -127,26 +135,22 @@ class _Update:
                 return
             self._folder.commit(self._stem, record)
 
-    def _made_from(self, model: ProbeReport | SegmentationReport) -> MadeFrom:
+    @cached_property
+    def _now(self) -> MadeFrom:
         settings = self._settings
-        keep = model["keep_largest"] if settings.keep_largest is None else settings.keep_largest
+        assert settings.pinned and settings.keep_largest is not None
         wanted = [*self._asked, *["identify"] * settings.identify]
         wanted += [f"store {settings.store_in.url}"] if settings.store_in else []
         wanted += [f"accept {code}" for code in settings.accept]
-        used = records.ModelId(model["model"], model["model_version"], model["weights"]["sha256"])
         made_from: MadeFrom = {
             "input": self._found.fingerprint,
-            "model": used,
-            "settings": {"mode": settings.mode, "keep_largest": keep},
+            "model": settings.pinned,
+            "settings": {"mode": settings.mode, "keep_largest": settings.keep_largest},
             "wanted": sorted(wanted),
         }
         if settings.labels is not None:
             made_from["settings"]["labels"] = list(settings.labels)
         return made_from
-
-    @cached_property
-    def _now(self) -> MadeFrom:
-        return self._made_from(self._model)
 
     def _new_record(self) -> Record:
         found, sources = self._found, [self._before["source"], *self._before.get("was_at", ())]
@@ -169,12 +173,15 @@ class _Update:
     def _earlier(self, record: Record) -> Earlier:
         return Earlier(self._folder.path, self._stem, record, self._settings.limits)
 
+    @property
+    def _is_of_another_model(self) -> bool:
+        return self._before["made_from"]["model"] != self._settings.pinned
+
     def _obstacle(self, earlier: Earlier) -> str | None:
         """Why the earlier result, edited or not, is of no use now."""
         was = earlier.record["made_from"]
-        if was["model"] != self._now["model"]:
-            name, version, weights = was["model"]
-            return f"they are of another model: {name} v{version}, weights {str(weights)[:12]}"
+        if self._is_of_another_model:
+            return f"they are of another model: {was['model']}"
         if records.is_refused(earlier.record):  # the same files may be read rightly now
             if "scan_checksum" in earlier.record:
                 same = records.has_voxels(earlier.record, self._scan)
@@ -194,7 +201,7 @@ class _Update:
     def _judged_anew(self, earlier: Earlier) -> Earlier:
         """A result from before its warning refused a scan. The rule may have been refined too."""
         record, findings = earlier.record, earlier.report["warnings"]
-        accept = [*self._settings.accept, *self._accepted]
+        accept = self._settings.accept
         if refusing(findings, accept) and (count := records.readers_warnings(record, self._scan)):
             findings = [*self._scan.warnings, *findings[count:]]
         if refusing(findings, accept):
@@ -262,13 +269,11 @@ class _Update:
         masks = {self._stem + ENDINGS[format] for format in self._masks}
         if not recovered and masks.isdisjoint(outputs.names):
             raise outputs.problems[0]
-        record |= {"outputs": outputs.names, "report": result.report}
+        read = earlier.digests if earlier else {}
+        record = outputs.entered(record, self._before.get("digests", {}), read)
         record["scan_checksum"] = records.scan_checksum(self._scan)
         if earlier and records.has_voxels(earlier.record, self._scan):
             record["scan_checksum"] = earlier.record["scan_checksum"]  # verdicts refer to it
-        record["mask_checksum"] = result.checksum
-        record["digests"], record["kept"] = self._digests(outputs, earlier)
-        record |= {"unedited": result.unedited} if result.unedited else {}
         record["stored"] = outputs.store(usable.stored if usable and same_mask else [])
         self._identify(record, usable)
         if outputs.problems:
@@ -286,7 +291,7 @@ class _Update:
 
     def _kinds(self, earlier: Earlier | None, result: Result) -> list[str]:
         kinds = list(self._asked)
-        if earlier and self._before["made_from"]["model"] == self._now["model"]:
+        if earlier and not self._is_of_another_model:
             # The files that a result has stay with it, though this run does not ask for them.
             kinds += [kind for kind, end in ENDINGS.items() if self._stem + end in earlier.digests]
             kinds += [PER_LABEL] * earlier.has_label_files
@@ -298,7 +303,7 @@ class _Update:
         lacking = self._settings.probabilities and self._probabilities not in recovered.in_place
         if not lacking or self._has_other_labels:
             return recovered
-        made = Result.of(self._sender.segment(self._scan, self._accepted), self._scan)
+        made = Result.of(self._sender.segment(self._scan, self._settings), self._scan)
         return replace(recovered, probabilities=made.probabilities)
 
     def _strays(self, outputs: Outputs) -> list[str]:
@@ -324,8 +329,7 @@ class _Update:
         return result if enough else None
 
     def _segment(self, record: Record) -> Result:
-        result = Result.of(self._sender.segment(self._scan, self._accepted), self._scan)
-        record["made_from"] = self._made_from(result.report)
+        result = Result.of(self._sender.segment(self._scan, self._settings), self._scan)
         record["versions"] = self._sender.versions
         lost = not has_result(self._before) and self._thumbnail.exists()
         if not lost or self._settings.overwrite:
@@ -344,16 +348,6 @@ class _Update:
         found = self._earlier(stand_in).recover(self._scan) or result
         voxels = result.voxels if found.voxels is None else found.voxels
         return replace(found, voxels=voxels, probabilities=result.probabilities)
-
-    def _digests(self, outputs: Outputs, earlier: Earlier | None) -> tuple[dict[str, str], ...]:
-        digests = {name: records.sha256(content) for name, content in outputs.files.items()}
-        kept: dict[str, str] = {}
-        for name in (name for name in outputs.names if name not in outputs.files):
-            # The digest from before it was read, so that a later save is noticed next time.
-            now = (earlier and earlier.digests.get(name)) or digest_at(self._folder.path / name)
-            ours = now == self._before.get("digests", {}).get(name)
-            (digests if ours else kept)[name] = str(now)
-        return digests, kept
 
 
 def _edited_with_other_labels(record: Record) -> OutputError:

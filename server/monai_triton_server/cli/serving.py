@@ -85,12 +85,12 @@ def run(
     weights: SpleenWeights = None,
     series: console.SeriesOption = None,
     exclude: console.ExcludeOption = None,
-    mode: console.ModeOption = console.Mode.exact,
+    mode: console.FoldersMode = None,
     keep_largest: console.KeepOption = None,
     labels: console.LabelsOption = None,
-    probabilities: console.ProbabilitiesOption = False,
+    probabilities: console.ProbabilitiesOption = None,
     formats: console.FormatOption = None,
-    preview: console.PreviewOption = False,
+    preview: console.PreviewOption = None,
     as_json: console.JsonOption = False,
     accept: console.AcceptOption = None,
     overwrite: console.OverwriteOption = False,
@@ -99,8 +99,10 @@ def run(
         Path | None, typer.Option(help="A model repository, in place of the spleen model.")
     ] = None,
     model: Annotated[
-        str | None, typer.Option(help="Its model. Default: spleen_seg, or else its only one.")
+        str | None,
+        typer.Option(help="Its model. Default: the folder's, spleen_seg, or its only one."),
     ] = None,
+    switch_model: console.SwitchOption = False,
 ) -> None:
     """Start a server, segment the scans, and stop it."""
     with needs_extra("server", "The embedded server"):
@@ -125,8 +127,10 @@ def run(
     with console.wrong_call():
         inputs = Inputs(scans, [], parse_rules(series or []), None, exclude or [])
         accepted = parse_accept(accept)
-    settings = Settings(
-        mode=mode.value,
+    settings = Settings.of(
+        model=model,
+        switch_model=switch_model,
+        mode=mode and mode.value,
         keep_largest=keep_largest,
         formats=segmenting.formats_for(out, [format.value for format in formats or ()]),
         preview=preview,
@@ -135,9 +139,16 @@ def run(
         probabilities=probabilities,
         accept=accepted,
     )
+    study = segmenting.study_in(out, settings)
+    usual = study.name if study else None
+    if study and study.is_bound and usual != "spleen_seg" and not repository:
+        raise study.refusal("which needs the --repository that holds it")
     with contextlib.ExitStack() as stack:
         folder = repository or stack.enter_context(_spleen_repository(weights))
-        config, found = choose_model(folder, model), list[Findings]()
+        held = usual and (folder / usual).is_dir()
+        if study and study.is_bound and not held:
+            raise study.refusal(f"which {folder} does not hold")
+        config, found = choose_model(folder, usual if held else model), list[Findings]()
 
         def read_ahead() -> None:
             with contextlib.suppress(ValueError):  # a mistyped limit, which the load will name
@@ -149,7 +160,14 @@ def run(
         server = stack.enter_context(OneRunServer(folder, config.name, read_ahead, _say, device))
         client = stack.enter_context(Client(server.grpc_url, model=config.name))
         status = segmenting.run(
-            client, inputs, out, settings, jobs=3, as_json=as_json, findings=next(iter(found), None)
+            client,
+            inputs,
+            out,
+            settings,
+            study,
+            jobs=3,
+            as_json=as_json,
+            findings=next(iter(found), None),
         )
     raise typer.Exit(status)
 

@@ -55,7 +55,7 @@ def killed_at(monkeypatch, step):
 
 @pytest.mark.parametrize("first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2))])
 def test_a_kill_at_any_step_never_makes_our_mask_look_edited(bright, tmp_path, monkeypatch, first):
-    call = (save_nifti(block(), tmp_path / "ct.nii"), "-o", tmp_path / "out")
+    call = (save_nifti(block(), tmp_path / "ct.nii"), "-o", tmp_path / "out", "--switch-model")
     bright(*call)
     for step in range(first, 30, 3):
         with killed_at(monkeypatch, step):
@@ -93,7 +93,7 @@ class Study:
             ["--format=nrrd", "--preview", "--keep-largest"], self.random.randrange(3)
         )
         given = (self.scans, "-o", self.out, "--model", self.model, "--format=nifti", "--jobs=1")
-        return self.bright(*given, *options, *extra, status=status)
+        return self.bright(*given, "--switch-model", *options, *extra, status=status)
 
     def run(self):
         self.call()

@@ -64,11 +64,52 @@ def test_it_follows_an_edit_of_the_mask(again, out):
     assert not (out / "set_aside").exists()
 
 
-def test_an_edited_file_is_set_aside_with_a_notice(again, out):
-    edited = edit_mask(file := out / "p0_labels/spleen.nii.gz")
-    assert "not replaced: p0_labels/spleen.nii.gz" in again().stderr
-    assert np.array_equal(voxels_of(out / "set_aside/1/p0_labels/spleen.nii.gz"), edited)
-    assert np.array_equal(voxels_of(file), block(0).spleen)
+def test_an_edited_file_reaches_the_mask_and_the_table_until_it_is_undone(again, out):
+    original = (file := out / "p0_labels/spleen.nii.gz").read_bytes()
+    edit_mask(file)
+    edited, saved = edit_mask(file, np.s_[4:6], 0), file.read_bytes()
+    again()
+    assert np.array_equal(voxels_of(out / "p0_mask.nii.gz"), edited) and file.read_bytes() == saved
+    assert (rows(out)[0]["voxels"], rows(out)[0]["warnings"]) == (str(edited.sum()), "edited")
+    file.write_bytes(original)
+    again()
+    assert np.array_equal(voxels_of(out / "p0_mask.nii.gz"), block(0).spleen)
+    assert rows(out)[0]["warnings"] == ""
+
+
+def test_an_edited_file_takes_voxels_from_another_label_unless_that_was_edited_too(again, out):
+    both = edit_mask(out / "p0_mask.nii.gz", np.s_[16:20, 14:18, 8:10], 7)
+    again()
+    edit_mask(out / "p0_labels/spleen.nii.gz", np.s_[16, 14, 8])
+    again()
+    both[16, 14, 8] = 1
+    assert np.array_equal(voxels_of(out / "p0_mask.nii.gz"), both)
+    assert np.array_equal(voxels_of(out / "p0_labels/label_7.nii.gz"), both == 7)
+    for name in ("spleen", "label_7"):
+        edit_mask(out / f"p0_labels/{name}.nii.gz", np.s_[0, 0, 0])
+    before = contents(out / "p0_labels")
+    assert "overlap" in again(status=1).stderr and contents(out / "p0_labels") == before
+
+
+def test_a_file_and_its_mask_that_disagree_are_both_kept(again, out):
+    for case, value in (("p0", 1), ("p1", 0)):  # p1's file is only saved again
+        edit_mask(out / f"{case}_labels/spleen.nii.gz", np.s_[0, 0, 0], value)
+        edited = edit_mask(out / f"{case}_mask.nii.gz")
+    edit_mask(out / "p2_labels/spleen.nii.gz", value=2)
+    again(status=1)
+    first, second, third = rows(out)
+    assert "in different ways" in first["error"] and "several labels" in third["error"]
+    assert voxels_of(out / "p0_labels/spleen.nii.gz")[0, 0, 0] and not second["error"]
+    assert np.array_equal(voxels_of(out / "p1_labels/spleen.nii.gz"), edited)
+
+
+def test_an_edited_file_outlives_its_mask_and_a_damaged_one_is_made_again(again, out):
+    edited = edit_mask(out / "p0_labels/spleen.nii.gz")
+    (out / "p0_mask.nii.gz").unlink()
+    (out / "p1_labels/spleen.nii.gz").write_bytes(b"cut")
+    again()
+    assert np.array_equal(voxels_of(out / "p0_mask.nii.gz"), edited)
+    assert np.array_equal(voxels_of(out / "p1_labels/spleen.nii.gz"), block(1).spleen)
 
 
 def test_what_is_not_ours_stays_and_costs_only_that_format(bright, scans, out):
@@ -86,14 +127,16 @@ def test_what_is_not_ours_stays_and_costs_only_that_format(bright, scans, out):
     assert np.array_equal(voxels_of(file), block(0).spleen)
 
 
-@pytest.mark.parametrize("flags", [(), ("--overwrite",)])
-def test_a_corrected_file_that_has_become_a_reference_stays(
-    bright, again, scans, out, tmp_path, flags
-):
+@pytest.mark.filterwarnings("ignore:.*without scores")
+def test_a_corrected_file_that_has_become_a_reference_stays(bright, scans, out, tmp_path):
+    bright(scans, "-o", out, PER_LABEL)
     edited = edit_mask(file := out / "p0_labels/spleen.nii.gz")
     lines = ("case", "image", "reference"), ("p0", scans / "p0.nii.gz", file)
-    manifest = write_manifest(tmp_path / "cases.csv", *lines)
-    said = bright("--manifest", manifest, "-o", out, PER_LABEL, *flags, status=1)
+    call = ("--manifest", write_manifest(tmp_path / "cases.csv", *lines), "-o", out)
+    bright(*call)
+    count = block(0).spleen.sum()
+    assert evaluate(out)[0]["dice"] == pytest.approx(2 * count / (count + edited.sum()), abs=1e-6)
+    said = bright(*call, "--overwrite", status=1)
     assert "is an input" in said.stderr and np.array_equal(voxels_of(file), edited)
 
 

@@ -30,7 +30,7 @@ def test_a_rerun_reads_no_scan_and_changes_no_file(bright, scans, out, monkeypat
 
 def test_a_failure_removes_no_earlier_result(bright, scans, out):
     before = masks(out)
-    for extra in ((), ("--keep-largest",), ("--model=spleen_seg",)):
+    for extra in ((), ("--keep-largest",), ("--model=spleen_seg", "--switch-model")):
         said = bright(scans / "p?.nii.gz", "-o", out, "--format=dicom-seg", *extra, status=1)
         assert "is not DICOM" in said.stderr and masks(out) == before and volumes(out) == TRUE
     (scans / "p0.nii.gz").write_bytes(b"cut")
@@ -46,7 +46,7 @@ def test_a_failure_removes_no_earlier_result(bright, scans, out):
 def test_another_models_results_are_set_aside_whole(bright, scans, out):
     edit_mask(out / "p0_mask.nii.gz")
     before, table = masks(out), rows(out)
-    said = bright(scans, "-o", out, "--model=spleen_seg").stderr
+    said = bright(scans, "-o", out, "--model=spleen_seg", "--switch-model").stderr
     assert "of another model: bright" in said and f"{out}/set_aside/1" in said
     assert masks(out / "set_aside/1") == before and rows(out / "set_aside/1") == table
     assert {row["model"] for row in rows(out)} == {"spleen_seg"}

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple, dataclass, fields
 from pathlib import Path
 
-from monai_triton.cohort import overview
+from monai_triton.cohort import edits, overview
 from monai_triton.cohort.evaluation.plots import render_scores
 from monai_triton.cohort.evaluation.scoring import Score, Scorer
 from monai_triton.cohort.evaluation.summary import LabelSummary, summarise
@@ -49,6 +49,8 @@ def evaluate_folder(
     tolerance_mm: float,
     matches: Matches,
     watch: Watch = lambda scored, _: scored,
+    *,
+    corrected: bool = False,
 ) -> Evaluation:
     """`watch` passes on each case's scores, of so many, and may show the progress."""
     if not 0 <= tolerance_mm < math.inf:
@@ -56,10 +58,11 @@ def evaluate_folder(
     Folder.read(path)  # so that no other folder is changed
     with Folder(path) as folder:
         overview.recognise(folder)
+        edits.take_edits(folder)
         records = dict(sorted(folder.all_records.items()))
         files = {stem: folder.masks(stem) for stem in records}
         references = _references(folder, files, pattern)
-        scorer = Scorer(tolerance_mm, matches, _labels(records.values(), matches))
+        scorer = Scorer(tolerance_mm, matches, _labels(records.values(), matches), corrected)
 
         def score(stem: str) -> Scored:
             return scorer.score(StoredCase(path, stem, files[stem]), references.get(stem))

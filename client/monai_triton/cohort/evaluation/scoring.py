@@ -6,8 +6,13 @@ from dataclasses import asdict, dataclass, replace
 
 from monai_triton.cohort.evaluation.metrics import MISSED, compare
 from monai_triton.cohort.record.masks import Seen
-from monai_triton.cohort.record.records import FORMAT_VERSION, is_refused, model_report
-from monai_triton.cohort.references import Matches, Reference, known_labels
+from monai_triton.cohort.record.records import (
+    FORMAT_VERSION,
+    is_refused,
+    known_labels,
+    model_report,
+)
+from monai_triton.cohort.references import Matches, Reference
 from monai_triton.cohort.regions import Region, regions_by_value, union
 from monai_triton.cohort.stored import StoredCase
 from monai_triton.core.errors import MonaiTritonError, ScanError
@@ -27,6 +32,7 @@ UNSCORED = {
     "other_grid": "whose reference lies on another grid",
     "labels_unmatched": "whose reference's labels cannot be matched",
     "outdated": "whose mask is of an earlier scan",
+    "no_model_mask": "corrected with no copy of the model's own mask",
     "refused": "whose scan is now refused",
     "not_segmented": "run without this label",
     "unreadable": "whose reference or mask cannot be read",
@@ -48,9 +54,10 @@ class Score:
     tolerance_mm: float | None = None
     status: str = "ok"
     problem: str | None = None
-    edited: bool = False
+    edited: bool = False  # whether the case has a correction, whichever mask was scored
     reference: str | None = None
     format_version: int = FORMAT_VERSION
+    scored_mask: str | None = None  # `model` or `corrected`
 
 
 @dataclass(frozen=True)
@@ -60,6 +67,7 @@ class Scorer:
     tolerance_mm: float
     matches: Matches
     names: Sequence[str]  # of the labels to score, for each of which every case gets a row
+    corrected: bool  # whether a correction is scored in place of the model's own mask
 
     def score(self, case: StoredCase, path: str | None) -> tuple[list[Score], Seen]:
         """Its rows, whatever is wrong; and the mask that they are of."""
@@ -85,11 +93,16 @@ class Scorer:
             mask = case.mask
         except ScanError as error:  # its code must not be taken for one about the reference
             raise ScanError(str(error), "no_mask" if error.code == "no_mask" else "mask") from None
+        try:
+            voxels = mask.voxels if self.corrected else case.models_mask
+        except ScanError as error:  # nothing is wrong that the user could mend
+            return [replace(row, edited=True, status=error.code) for row in rows]
         reference, report = Reference.read(path, case), model_report(case.record)
         assert report
-        regions = [regions_by_value(channel) for channel in mask.voxels]
+        regions = [regions_by_value(channel) for channel in voxels]
         known, scored = known_labels(report), []
-        for row in (replace(row, edited=mask.edited) for row in rows):
+        whose = "corrected" if self.corrected and mask.edited else "model"
+        for row in (replace(row, edited=mask.edited, scored_mask=whose) for row in rows):
             labels = [label for label in report["labels"] if label["name"] == row.label]
             try:  # two labels may share a name, and count as one
                 theirs = [reference.region_of(label, known, self.matches) for label in labels]

@@ -93,8 +93,10 @@ class LabelSummary:
                 if meaning and statuses[status]:
                     cases = some([row.case for row in self.rows if row.status == status], 6)
                     yield f"{start}: {statuses[status]} {meaning}: {cases}"
-        if edited := [row.case for row in self.scored if row.edited]:
-            yield f"Edited, so not the model's own: {len(edited)} mask(s): {some(edited, 6)}"
+        if edited := [row for row in self.scored if row.edited]:
+            own = edited[0].scored_mask == "model"
+            how = "and scored as the model gave them" if own else "so not the model's own"
+            yield f"Edited, {how}: {len(edited)} mask(s): {some([r.case for r in edited], 6)}"
         if worst := self.scored[:_WORST]:
             yield "Worst by Dice: " + ", ".join(f"{row.case} ({row.dice:.3f})" for row in worst)
 

@@ -18,6 +18,7 @@ from monai_triton.cohort.record.records import (
     as_record,
     blank_record,
     has_result,
+    last_seen,
     parse_json,
     sha256,
 )
@@ -40,6 +41,7 @@ from monai_triton.formats.outputs.ours import (
 _report = (REPORTS + "/{}.json").format
 _copy = (HIDDEN + "/records/{}.json").format
 _thumbnail = (HIDDEN + "/{}.jpg").format
+_models = (HIDDEN + "/masks/{}").format  # from a mask's name: its copy, as the model gave it
 _verdict = (VERDICTS + "/{}.json").format
 _WRITTEN = f"{HIDDEN}/written.json"  # the digests of the files that speak of all scans
 _IDENTIFIED, _COLUMNS = "identified", "columns"  # keys in that file, about the table
@@ -76,12 +78,16 @@ class Folder:
     def read(cls, path: Path) -> "Folder":
         """An existing folder as it is now, with no lock and no repair. Not for changing it."""
         folder = cls(path)
-        folder._load(repair=False)
+        folder.look()
         if not folder.records and not folder.damaged:
             raise OutputError(
                 f"{path} is not a results folder; `monai-triton segment -o` makes one"
             )
         return folder
+
+    def look(self) -> None:
+        """Read whatever records it has, with no lock and no repair."""
+        self._load(repair=False)
 
     def __enter__(self) -> "Folder":
         try:
@@ -183,6 +189,28 @@ class Folder:
         """Where a scan's picture for the page is, if it has one."""
         return self.path / _thumbnail(stem)
 
+    def keep_models_mask(self, stem: str) -> None:
+        """For a result of an earlier release, which kept no copy."""
+        with self.changing:
+            record = self.records[stem]
+            if not models_masks(self.path, stem) and (copy := self._copying(stem, record, {})):
+                self.changes.make(copy)
+
+    def _copying(
+        self, stem: str, record: Record, files: Mapping[str, bytes], retiring: bool = False
+    ) -> list[Change]:
+        """A copy of one file of an unedited mask, which the user may then correct in its place."""
+        if "unedited" in record:
+            return []
+        copies: dict[str, bytes | None] = dict.fromkeys(models_masks(self.path, stem))
+        digests = last_seen(record)
+        for name in (stem + ending for ending in ENDINGS.values() if stem + ending in digests):
+            content = files.get(name) or _read(self.path / name)
+            if content and sha256(content) == digests[name]:
+                copies[_models(name)] = content
+                break
+        return [Change(n, own, None if retiring else ANYTHING) for n, own in copies.items()]
+
     def verdict_file(self, stem: str) -> Path:
         """Where a scan's verdicts and notes are, if it has any."""
         return self.path / _verdict(stem)
@@ -216,6 +244,9 @@ class Folder:
             if thumbnail:
                 changes.append(Change(_thumbnail(stem), thumbnail, None if retiring else ANYTHING))
             same = earlier and not changes and _shown(record) == _shown(earlier)
+            copied = earlier and _voxels(earlier) == _voxels(record) and not retiring
+            if not (copied and models_masks(self.path, stem)):
+                changes += self._copying(stem, record, files, retiring)
             self._commit(stem, record, changes, self._reports.get(stem) if same else None, retiring)
 
     def _commit(
@@ -240,7 +271,8 @@ class Folder:
             hidden = None if self._begin_retiring(reason) else ANYTHING
             theirs = [*self.records[stem]["outputs"], *self._verdicts(stem)]
             changes = [Change(name, None, None) for name in theirs]
-            changes += [Change(name, None, hidden) for name in (_thumbnail(stem), _copy(stem))]
+            ours = [_thumbnail(stem), _copy(stem), *models_masks(self.path, stem)]
+            changes += [Change(name, None, hidden) for name in ours]
             changes.append(Change(_report(stem), None, None if reason else self._reports.get(stem)))
             self.changes.make(changes)
             del self.records[stem]
@@ -263,6 +295,7 @@ class Folder:
             if "case" in (fresh := blank_record(scan)):
                 record["case"] = fresh["case"]
             names |= {own(stem): own(to) for own in (_thumbnail, _verdict)}
+            names |= {_models(stem + end): _models(to + end) for end in ENDINGS.values()}
             for name, target in names.items():
                 if digest := digest_at(self.path / name):
                     old[name], new[target] = digest, self.path / name
@@ -340,6 +373,16 @@ class Folder:
             [f"set aside in {self.changes.aside}, not replaced: {some(names, 20)}"] if names else []
         )
         return [*dict.fromkeys(self.notices), *aside]
+
+
+def models_masks(folder: Path, stem: str) -> list[str]:
+    """The name of the copy of a case's mask as the model gave it, if the folder has one."""
+    names = (_models(stem + ending) for ending in ENDINGS.values())
+    return [name for name in names if os.path.exists(folder / name)]
+
+
+def _voxels(record: Record) -> tuple[str | None, str | None]:
+    return record.get("mask_checksum"), record.get("scan_checksum")
 
 
 def _damaged(stem: str) -> Record:

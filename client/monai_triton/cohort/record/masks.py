@@ -10,7 +10,7 @@ from typing_extensions import TypedDict
 
 from monai_triton.cohort.record.changes import digest_at
 from monai_triton.cohort.record.records import Record, has_digests, last_seen, sha256
-from monai_triton.formats.outputs.ours import ENDINGS
+from monai_triton.formats.outputs.ours import ENDINGS, is_label_path
 
 
 class Seen(TypedDict):
@@ -28,6 +28,7 @@ class MaskFiles:
     sha256: dict[str, str]  # by format, of those that are there
     changed: list[str]  # the names of those that differ from when a run last saw them
     record: Record
+    drawn: dict[str, str]  # by name, the digests of the changed ones that are a label's file
 
     @classmethod
     def of(cls, folder: Path, stem: str, record: Record) -> "MaskFiles":
@@ -45,18 +46,20 @@ class MaskFiles:
         digests = {f: now for f, name in names.items() if (now := digest(name))}
         seen = last_seen(record)
         changed = [names[f] for f, now in digests.items() if now != seen.get(names[f])]
-        return cls(digests, changed if has_digests(record) else [], record)
+        labels = {name: digest(name) for name in record["outputs"] if is_label_path(name)}
+        drawn = {name: now for name, now in labels.items() if now and now != seen.get(name)}
+        return cls(digests, [*changed, *drawn] if has_digests(record) else [], record, drawn)
 
     @property
     def state(self) -> str:
         """A token that differs whenever the mask or its scan may."""
-        return sha256(f"{self.sha256}|{self.seen()['scan_checksum']}".encode())[:16]
+        return sha256(f"{self.sha256 | self.drawn}|{self.seen()['scan_checksum']}".encode())[:16]
 
     def seen(self, checksum: str | None = None) -> Seen:
         """`checksum` is that of the voxels, if they were read."""
         recorded = self.record.get("mask_checksum") if self.sha256 and not self.changed else None
         return {
-            "mask_sha256": self.sha256,
+            "mask_sha256": self.sha256 | self.drawn,
             "mask_checksum": recorded or checksum,
             "scan_checksum": self.record.get("outdated") or self.record.get("scan_checksum"),
         }
@@ -77,6 +80,6 @@ def _digest(path: str) -> str | None:
     return _known(path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
-@lru_cache(maxsize=2**16)
+@lru_cache(maxsize=2**18)
 def _known(path: str, *_: int) -> str | None:
     return digest_at(Path(path))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypedDict, cast
 
 from monai_triton.core.errors import OutputError, ScanError, cause_of
 from monai_triton.core.findings import REFUSED, refuse, refusing
-from monai_triton.core.report import Finding, SegmentationReport, warning
+from monai_triton.core.report import CardLabel, Finding, Report, SegmentationReport, warning
 from monai_triton.core.scan import Scan
 from monai_triton.finding.found import Found, digest_of
 from monai_triton.formats.outputs.ours import checksum, is_label_path, is_output_of
@@ -27,6 +27,14 @@ class ModelId(NamedTuple):
     name: str
     version: int
     weights_sha256: str | None
+
+    @classmethod
+    def of(cls, report: Report) -> "ModelId":
+        """The one that gave this answer."""
+        return cls(report["model"], report["model_version"], report["weights"]["sha256"])
+
+    def __str__(self) -> str:
+        return f"{self.name} v{self.version} (weights {str(self.weights_sha256)[:12]})"
 
 
 class _SomeLabels(TypedDict, total=False):
@@ -48,7 +56,7 @@ class MadeFrom(TypedDict):
 
 
 class Unedited(TypedDict):
-    """The model's own mask and report, kept to tell when an edit has been undone."""
+    """Of the model's own mask, which the folder keeps a copy of."""
 
     checksum: str | None
     report: SegmentationReport
@@ -241,6 +249,11 @@ def labels_asked(record: Record) -> list[str] | None:
 def model_report(record: Record) -> SegmentationReport | None:
     """The report of the model's own mask, whatever was done to that since."""
     return record["unedited"]["report"] if "unedited" in record else record["report"]
+
+
+def known_labels(report: SegmentationReport) -> list[CardLabel]:
+    """All of the model's, with those that `--labels` left out."""
+    return [*report["labels"], *(report["subset"]["left_out"] if "subset" in report else ())]
 
 
 def mark_of(record: Record) -> str:

@@ -54,17 +54,15 @@ class Cohort:
         self._snapshot, self._keeper = _Snapshot(path), TableKeeper(path, tell)
         self._histories: dict[str, list[verdicts.Entry]] = {}
         self._verdicts_read: object = None
-        self._said: dict[str, tuple[str, bool]] = {}  # of each verdict, as the table last got it
+        self._said: dict[str, tuple[str, bool, str]] = {}  # of verdicts and edits, as last written
         self._checksums: dict[tuple[str, str], str | None] = {}
         self._views = lru_cache(_VIEWS_KEPT)(self._new_view)
         self._now()
-        if self._histories:  # the last review may have been killed
-            self._keeper.update()
+        self._keeper.update()  # a mask may have been edited, or the last review killed
 
     def close(self) -> None:
         """Bring the table up to date, if it is not."""
-        if self._histories:  # a spreadsheet may have saved an older table meanwhile
-            self._keeper.update()
+        self._keeper.update()  # a spreadsheet may have saved an older table meanwhile
         self._keeper.close()
 
     def _now(self) -> _Snapshot:
@@ -90,7 +88,8 @@ class Cohort:
                     masks = MaskFiles.as_recorded(stem, record)
                 entries.append(self._entry(now, stem, masks))
             checking = not now.checked >= now.records.keys()
-            said = {e["id"]: (e["time"], e["stale"]) for e in entries if e["id"] in self._histories}
+            worked_on = (e for e in entries if e["id"] in self._histories or e["edited"])
+            said = {e["id"]: (e["time"], e["stale"], e["state"]) for e in worked_on}
             if said != self._said and not checking:
                 self._said = said
                 self._keeper.update()

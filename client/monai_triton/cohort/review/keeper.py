@@ -1,15 +1,14 @@
-"""Carries verdicts into results.csv, behind the reviewer's back: a large table takes a while."""
+"""Carries verdicts and edits into results.csv, behind the reviewer's back: a large table takes a while."""
 
 import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-from monai_triton.cohort import overview
-from monai_triton.cohort.record.added import is_identified, write_table
+from monai_triton.cohort import edits, overview
 from monai_triton.cohort.record.folder import Folder
 from monai_triton.core.errors import cause_of
-from monai_triton.formats.outputs.ours import TABLE
+from monai_triton.formats.outputs.ours import TABLE, VERDICTS
 
 _REST_FACTOR = 5  # so that it takes no more than a sixth of the time
 _RETRY_S = 2.0
@@ -51,14 +50,23 @@ class TableKeeper:
             if self._closed.wait(rest_s):
                 return
 
+    def _has_news(self) -> bool:
+        if (self._path / VERDICTS).exists():
+            return True
+        folder = Folder.read(self._path)
+        return any(edits.has_changed(folder, stem) for stem in folder.records)
+
     def _write(self) -> None:
         self._behind = False
         try:
+            if not self._has_news():  # a folder that is only looked at may be read-only
+                return
             with Folder(self._path, briefly=True) as folder:
-                overview.recognise(folder)
-                write_table(folder, overview.as_on_disk(folder), is_identified(folder))
+                overview.refresh(folder)
         except Exception as error:
-            self.problem = f"the verdicts are saved, but not yet in {TABLE}: {cause_of(error)}"
+            self.problem = (
+                f"the verdicts and edits are saved, but not yet in {TABLE}: {cause_of(error)}"
+            )
             self.update()
             return
         self.problem = None

@@ -9,8 +9,8 @@ import numpy as np
 from nibabel.affines import apply_affine
 from numpy.typing import NDArray
 
-from monai_triton.cohort.record.records import model_report
-from monai_triton.cohort.references import Matches, Reference, known_labels
+from monai_triton.cohort.record.records import known_labels, model_report
+from monai_triton.cohort.references import Matches, Reference
 from monai_triton.cohort.regions import Region, regions_by_value
 from monai_triton.cohort.stored import StoredCase
 from monai_triton.core.errors import MonaiTritonError, ScanError

@@ -1,9 +1,13 @@
 """Read a scan's earlier result as it is on disk now: whole, damaged, or edited and measured anew."""
 
 import contextlib
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from monai_triton.cohort.record.changes import digest_at
 from monai_triton.cohort.record.records import UNUSABLE_EDIT, Record, is_transient, last_seen
@@ -13,6 +17,7 @@ from monai_triton.core.contract import Limits
 from monai_triton.core.errors import ScanError
 from monai_triton.core.measures import Voxels, label_entry
 from monai_triton.core.report import (
+    CardLabel,
     LabelEntry,
     SegmentationReport,
     cut_by_edge,
@@ -21,14 +26,15 @@ from monai_triton.core.report import (
 )
 from monai_triton.core.scan import Scan
 from monai_triton.formats.kinds import DICOM_FORMATS
-from monai_triton.formats.outputs import ours
-from monai_triton.formats.outputs.masks import Mask, read_mask
+from monai_triton.formats.outputs import ours, per_label
+from monai_triton.formats.outputs.masks import Mask, read_label, read_mask
 
 _CURE = "it is kept as it is. Mend it, or pass --overwrite to replace it"
 # The warnings that speak of one mask, and so do not hold after an edit.
 _OF_THE_MASK = ("touches_edge", "empty_mask", "removed_components", "edited")
 
 _Labels = list[LabelEntry]
+_Drawn = dict[str, NDArray[np.intp]]  # by a label's file, its voxels as `read_label` gives them
 
 
 class Earlier:
@@ -52,6 +58,10 @@ class Earlier:
         if seg in self.changed or seg not in self.masks:  # the SR refers to that very file
             others.pop(stem + ours.SR_ENDING, None)
         self._companions = [name for name, now in others.items() if seen.get(name, now) == now]
+        files = (ours.label_path(stem, name) for name in per_label.file_names(self.report))
+        labels = zip(files, self.report["labels"], strict=True) if self.has_label_files else ()
+        self._labels = dict(labels)  # by the name of its file
+        self.damaged: set[str] = set()  # the changed files that `recover` could not read
 
     @property
     def stored(self) -> list[str]:
@@ -78,6 +88,21 @@ class Earlier:
 
     def recover(self, scan: Scan) -> Result | None:
         """The result as the files have it now, with any edit. None if none of them holds it."""
+        result = self._from_masks(scan)
+        names = [name for name in self._labels if name in self.digests]
+        drawn = self._read_labels(scan, [name for name in names if name not in self._companions])
+        if not drawn:
+            return result
+        if result and result.voxels is not None:
+            return self._with_labels(result, drawn, scan)
+        drawn = self._read_labels(scan, names)
+        if len(drawn) < len(self._labels):
+            return result
+        channels = self.report["subset"]["mask_channels"] if "subset" in self.report else 0
+        channels = max(channels, *(1 + label["channel"] for label in self._labels.values()))
+        return self._painted(np.zeros((channels, *scan.shape), np.uint8), drawn, scan)
+
+    def _from_masks(self, scan: Scan) -> Result | None:
         # A DICOM mask lies on the original slices, so it only comes close to a resampled scan's.
         inexact = {name for name, f in self.masks.items() if scan.resampled and f in DICOM_FORMATS}
         masks = self._read_changed(scan, skip=inexact - self._seen.keys())
@@ -101,23 +126,75 @@ class Earlier:
         """The changed masks, without those that are damaged."""
         masks = {}
         for name in (name for name in self.changed if name not in skip):
-            try:
+            with self._unless_damaged(name):
                 masks[name] = self._read(name, scan)
-            except ScanError as error:
-                if error.code != "unreadable" or is_transient(error):
-                    raise ScanError(f"{error}; {_CURE}", UNUSABLE_EDIT) from None
         return masks
+
+    @contextlib.contextmanager
+    def _unless_damaged(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except ScanError as error:
+            if error.code != "unreadable" or is_transient(error):
+                raise ScanError(f"{error}; {_CURE}", UNUSABLE_EDIT) from None
+            self.damaged.add(name)
+
+    def _read_labels(self, scan: Scan, names: list[str]) -> _Drawn:
+        drawn = {}
+        for name in names:
+            with self._unless_damaged(name):
+                drawn[name] = read_label(self._folder / name, scan, self._limits)
+        return drawn
+
+    def _with_labels(self, result: Result, drawn: _Drawn, scan: Scan) -> Result:
+        """With the labels' files that have changed, which need not have other voxels for that."""
+        assert result.voxels is not None
+        voxels, differing = result.voxels, []
+        for name, at in drawn.items():
+            if np.array_equal(at, _voxels_of(self._labels[name], voxels)):
+                result = replace(result, in_place=result.in_place | {name})
+            elif not (result.changed and self._is_recorded_label(name, at, scan)):
+                differing.append(name)
+        if differing and result.changed:
+            raise self._in_different_ways([*self.changed, *differing])
+        return self._painted(voxels, drawn, scan) if differing else result
+
+    def _is_recorded_label(self, name: str, at: NDArray[np.intp], scan: Scan) -> bool:
+        return _agree([_measured(self._labels[name], at, scan)], [self._labels[name]])
+
+    def _painted(self, voxels: NDArray[Any], drawn: _Drawn, scan: Scan) -> Result:
+        """A label's file takes its voxels from the labels whose files were left alone."""
+        names = {(self._labels[n]["channel"], self._labels[n]["value"]): n for n in drawn}
+        rows = [channel.flatten("F").astype(np.uint16) for channel in voxels]
+        for channel, value in names:
+            rows[channel][rows[channel] == value] = 0
+        for (channel, value), name in names.items():
+            for other in np.unique(rows[channel][drawn[name]]).tolist():
+                if (channel, other) in names:
+                    raise ScanError(
+                        f"{names[channel, other]} and {name} in {self._folder} overlap, which "
+                        f"this model's masks cannot hold; {_CURE}",
+                        UNUSABLE_EDIT,
+                    )
+            rows[channel][drawn[name]] = value
+        voxels = np.stack([row.reshape(scan.shape, order="F") for row in rows])
+        voxels = voxels.astype(np.uint8) if voxels.max() < 256 else voxels
+        mask = Mask(voxels, list(self.report["labels"]))
+        return self._edited(dict.fromkeys(drawn, mask), scan)
+
+    def _in_different_ways(self, names: Iterable[str]) -> ScanError:
+        return ScanError(
+            f"{' and '.join(names)} in {self._folder} were edited in different ways; both are "
+            "kept as they are. Move away the one that is not to count",
+            UNUSABLE_EDIT,
+        )
 
     def _is_recorded(self, mask: Mask, scan: Scan) -> bool:
         return _is_of(mask, scan, self.record.get("mask_checksum"), self.report)
 
     def _edited(self, edits: dict[str, Mask], scan: Scan) -> Result:
         if len({mask_checksum(mask.voxels) for mask in edits.values()}) > 1:
-            raise ScanError(
-                f"{' and '.join(edits)} in {self._folder} were edited in different ways; both are "
-                "kept as they are. Move away the one that is not to count",
-                UNUSABLE_EDIT,
-            )
+            raise self._in_different_ways(edits)
         name, mask = next(iter(edits.items()))
         checksum, recorded = mask_checksum(mask.voxels), self.record.get("mask_checksum")
         unedited = self.record.get("unedited") or {"checksum": recorded, "report": self.report}
@@ -141,18 +218,22 @@ def _is_of(mask: Mask, scan: Scan, checksum: str | None, report: SegmentationRep
 
 def _measure(mask: Mask, scan: Scan) -> _Labels:
     """The `labels` of a report, as the server would give them."""
-    entries, intensities = [], scan.voxels[0] if scan.voxels.ndim == 4 else scan.voxels
-    affine = None if scan.picture else scan.affine
-    for label in mask.labels:
-        # Searching the transpose follows the order in memory, which is much quicker.
-        at = np.flatnonzero(label["value"] == mask.voxels[label["channel"]].T)
-        indices, voxels = np.unravel_index(at, scan.shape, order="F"), None
-        if count := len(indices[0]):
-            box = [slice(axis.min(), axis.max() + 1) for axis in indices]
-            mean = float(intensities[indices].mean(dtype=np.float64))
-            voxels = Voxels(count, box, [axis.mean() for axis in indices], mean)
-        entries.append(label_entry(label, voxels, scan.shape, affine))
-    return entries
+    return [_measured(label, _voxels_of(label, mask.voxels), scan) for label in mask.labels]
+
+
+def _voxels_of(label: CardLabel, voxels: NDArray[Any]) -> NDArray[np.intp]:
+    """Searching the transpose follows the order in memory, which is much quicker."""
+    return np.flatnonzero(label["value"] == voxels[label["channel"]].T)
+
+
+def _measured(label: CardLabel, at: NDArray[np.intp], scan: Scan) -> LabelEntry:
+    intensities = scan.voxels[0] if scan.voxels.ndim == 4 else scan.voxels
+    indices, voxels = np.unravel_index(at, scan.shape, order="F"), None
+    if len(at):
+        box = [slice(axis.min(), axis.max() + 1) for axis in indices]
+        mean = float(intensities[indices].mean(dtype=np.float64))
+        voxels = Voxels(len(at), box, [axis.mean() for axis in indices], mean)
+    return label_entry(label, voxels, scan.shape, None if scan.picture else scan.affine)
 
 
 def _agree(first: _Labels, second: _Labels) -> bool:

@@ -1,13 +1,13 @@
 """Send a scan to the model, and tell when a failure means that no later scan can succeed."""
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from monai_triton.client import Client
-from monai_triton.cohort.record.records import MadeFrom, Record, failed
+from monai_triton.cohort.record.records import MadeFrom, ModelId, Record, failed
 from monai_triton.cohort.settings import Settings
 from monai_triton.core import VERSION
 from monai_triton.core.errors import OutputError, ScanError, ServerUnavailableError
@@ -43,7 +43,11 @@ class _Stopped(BaseException):
 class Sender:
     """The client with the run's settings. The run's threads share it."""
 
-    def __init__(self, client: Client, settings: Settings) -> None:
+    def __init__(
+        self, client: Client, settings: Settings, unreachable: ServerUnavailableError | None = None
+    ) -> None:
+        """With `unreachable`, the run does what needs no server, and any sending fails at once."""
+        self.unreachable = unreachable
         self._client, self.settings, self._unavailable = client, settings, 0
         # Called in each scan's own thread; with None when the scan has left the server.
         self.on_progress: Callable[[Scan, Progress | None], None] = lambda scan, progress: None
@@ -54,43 +58,51 @@ class Sender:
         """Those that the server's report does not give."""
         return {"client": VERSION, "triton": self._client._triton_version()}
 
-    def segment(self, scan: Scan, accepted: Iterable[str] = ()) -> Segmentation:
-        """With the run's model and settings. `accepted` are the codes of an earlier run."""
-        settings = self.settings
+    def segment(self, scan: Scan, settings: Settings) -> Segmentation:
+        """With the settings of its case."""
         result = self._send(
             scan,
+            settings.pinned,
             mode=settings.mode,
             keep_largest=settings.keep_largest,
             labels=settings.labels,
             probabilities=settings.probabilities,
-            version=settings.version,
-            accept=[*settings.accept, *accepted],
+            accept=settings.accept,
         )
         self._unavailable = 0
         return result
 
     def repeat(self, was: MadeFrom, scan: Scan) -> Segmentation:
         """With the model and the settings of an earlier result, and whatever is found."""
-        name, version, _ = was["model"]
-        return self._send(scan, model=name, version=version, accept=REFUSED, **was["settings"])
+        return self._send(scan, was["model"], accept=REFUSED, **was["settings"])
 
-    def _send(self, scan: Scan, **options: Any) -> Segmentation:
+    def _send(self, scan: Scan, model: ModelId | None, **options: Any) -> Segmentation:
         def progressed(progress: Progress) -> None:
             if self._stopped:
                 raise _Stopped
             self.on_progress(scan, progress)
 
+        if self.unreachable:
+            raise UnreachableError(str(self.unreachable))
+        name, version = (model.name, model.version) if model else (None, self.settings.version)
         with self._changed:
             if self._stopped:
                 raise _Stopped
             self._in_flight += 1
         try:
-            return self._client.segment(scan, progress=progressed, **options)
+            result = self._client.segment(
+                scan, model=name, version=version, progress=progressed, **options
+            )
         finally:
             with self._changed:
                 self._in_flight -= 1
                 self._changed.notify_all()
             self.on_progress(scan, None)
+        if model and (answered := ModelId.of(result.report)) != model:
+            raise DifferentWeightsError(
+                f"the server now has {answered} in place of {model}; --switch-model takes it"
+            )
+        return result
 
     def stop(self) -> None:
         """Send no more, and give the other threads the moment they need to cancel their scans."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from monai_triton.cohort.record.changes import digest_at
-from monai_triton.cohort.record.records import Unedited, sha256
+from monai_triton.cohort.record.records import Record, Unedited, sha256
 from monai_triton.cohort.settings import Settings
 from monai_triton.core.errors import MonaiTritonError, OutputError, ScanError
 from monai_triton.core.report import SegmentationReport
@@ -71,6 +71,14 @@ def names_of(kind: str, stem: str, report: SegmentationReport) -> list[str]:
     if kind == PER_LABEL:
         return [ours.label_path(stem, name) for name in per_label.file_names(report)]
     return [stem + ENDINGS[kind]]
+
+
+def kinds_of(record: Record) -> list[str]:
+    """Those that it lists files of."""
+    outputs = record["outputs"]
+    volumes = [name for name in outputs if not ours.is_label_path(name)]
+    kinds = [kind for kind, end in ENDINGS.items() if any(n.endswith(end) for n in volumes)]
+    return kinds + [PER_LABEL] * (len(volumes) < len(outputs))
 
 
 def is_as_written(path: Path) -> bool:
@@ -166,6 +174,22 @@ class Outputs:
             theirs = read_mask(path, self._scan, labels, self._settings.limits, subset)
             return mask_checksum(theirs.voxels) == self._result.checksum
         return False
+
+    def entered(self, record: Record, ours: Mapping[str, str], read: Mapping[str, str]) -> Record:
+        """The record, with this result and its files.
+
+        `ours` are the digests that files were written with, and `read` those from before the result
+        was read from them, so that a later save is noticed next time.
+        """
+        result, digests = self._result, {n: sha256(content) for n, content in self.files.items()}
+        kept: dict[str, str] = {}
+        for name in (name for name in self.names if name not in self.files):
+            now = str(read.get(name) or digest_at(self._folder / name))
+            (digests if now == ours.get(name) else kept)[name] = now
+        record = record | {"outputs": self.names, "report": result.report}
+        record |= {"mask_checksum": result.checksum, "digests": digests, "kept": kept}
+        record.pop("unedited", None)
+        return record | {"unedited": result.unedited} if result.unedited else record
 
     def store(self, stored: list[str]) -> list[str]:
         """What archives hold of the result: that in `stored`, and what was asked for."""

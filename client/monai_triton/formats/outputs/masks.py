@@ -54,16 +54,28 @@ def read_mask(
     return Mask(mask.voxels, [label for label in mask.labels if label not in absent])
 
 
+def read_label(path: Path, scan: Scan, limits: Limits) -> NDArray[np.intp]:
+    """The voxels of one label's own file, as flat indices with the first axis fastest."""
+    with reading(file := File(path)):
+        voxels = onto_grid(_read_volume(file, limits), scan)
+        if len(voxels) > 1 or len(values_in(voxels[0])) > 1:
+            raise ScanError("it has several labels, and is the file of one", "not_a_mask")
+    return np.flatnonzero(voxels[0].T)
+
+
+def _read_volume(file: File, limits: Limits) -> Scan:
+    if (kind := file.kind()) not in VOLUME_FORMATS:
+        raise ScanError("the file is empty or damaged", "unreadable")
+    return read_volume(file, kind, limits)
+
+
 def _read(file: File, scan: Scan, labels: list[CardLabel], channels: int, limits: Limits) -> Mask:
     with reading(file):
-        kind = file.kind()
-        if kind == "dicom":
+        if file.kind() == "dicom":
             from monai_triton.formats.dicom.reading.drawn import read_segments
 
             return _from_segments(read_segments(file, scan), scan, labels, channels)
-        if kind not in VOLUME_FORMATS:
-            raise ScanError("the file is empty or damaged", "unreadable")
-        stored = read_volume(file, kind, limits)
+        stored = _read_volume(file, limits)
         voxels = onto_grid(stored, scan)
         if segments := slicer_segments(stored, voxels):
             return _from_segments(segments, scan, labels, channels)

@@ -256,7 +256,7 @@ def test_an_edit_is_scored_and_said_and_outdates_the_scores(bright, study, tmp_p
     assert "evaluation.csv is older than 002;" in said
     assert "is older than 002" in (page := (study / "index.html").read_text()) and "<svg" in page
     edit_mask(study / "003_mask.nii.gz")
-    assert "2 mask(s): 003, 002" in command("evaluate", study).stdout
+    assert "own: 2 mask(s): 003, 002" in command("evaluate", study, "--corrected").stdout
     assert column(study, "dice", TABLE)["002"] == "1.0"
     assert "is older" not in (study / "index.html").read_text()
 

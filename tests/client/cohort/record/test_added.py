@@ -40,7 +40,7 @@ def test_added_columns_stay_with_their_rows(bright, scans, tmp_path, dialect, mo
     save_nifti(block(5), scans / "a.nii")
     moved = scans.rename(tmp_path / "moved")
     for extra in ((), ("--model", model), ()):
-        bright(moved, "-o", out, *extra)
+        bright(moved, "-o", out, "--switch-model", *extra)
         assert [(row["patient_id"], row["note"]) for row in rows(out)] == [
             ("", ""),
             *((f"00{n}", notes[n]) for n in range(3)),

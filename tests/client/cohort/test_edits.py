@@ -1,0 +1,106 @@
+"""A correction reaches the table with no server, and the model's own mask is kept beside it."""
+
+import contextlib
+import shutil
+
+import nibabel
+import numpy as np
+import pytest
+
+from monai_triton import evaluate
+from monai_triton.cohort.review.cohort import Cohort
+from tests.support import save_nifti, snapshot
+from tests.support.cohort import block, command, edit_mask, rows
+from tests.support.dicom import itk_volume
+from tests.support.study import column, save_labels, shifted, write_manifest
+
+NO_SERVER = ("--url", "grpc://127.0.0.1:1")
+OWN_DICE = [4 / 5, 5 / 6, 6 / 7]
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def segment(study, status=0):
+    manifest = study.parent / "cases.csv"
+    return command("segment", "--manifest", manifest, "-o", study, *NO_SERVER, status=status)
+
+
+def review(study):
+    Cohort(study, print).close()
+
+
+@pytest.mark.parametrize("name", ["001_mask.nii.gz", "001_labels/spleen.nii.gz"])
+@pytest.mark.parametrize("how", [segment, evaluate, review])
+def test_an_edit_reaches_the_table_and_the_other_files(study, how, name):
+    formats = ("--format=per-label", "--format=nrrd", *NO_SERVER)
+    command("segment", "--manifest", study.parent / "cases.csv", "-o", study, *formats)
+    voxels = edit_mask(study / name)
+    how(study)
+    row = rows(study)[0]
+    assert (row["voxels"], row["warnings"]) == (str(voxels.sum()), "edited")
+    assert float(row["mean_intensity"]) == round(block(0).voxels[voxels > 0].mean(), 3)
+    assert np.array_equal(itk_volume(study / "001.seg.nrrd")[0], voxels)
+    assert not (study / "set_aside").exists()
+
+
+def test_an_edit_is_measured_even_where_its_scan_is_gone(study):
+    count = edit_mask(study / "001_mask.nii.gz").sum()
+    shutil.rmtree(study.parent / "scans")
+    evaluate(study)
+    assert (rows(study)[0]["voxels"], rows(study)[0]["mean_intensity"]) == (str(count), "")
+
+
+def test_a_file_that_is_still_being_saved_is_left_alone(study):
+    command("segment", study.parent / "scans", "-o", study, "--format=nrrd", *NO_SERVER)
+    (file := study / "001_mask.nii.gz").write_bytes(half := file.read_bytes()[:200])
+    review(study)
+    assert file.read_bytes() == half
+
+
+def test_a_scan_that_needs_the_server_fails_and_costs_no_edit(study):
+    count = edit_mask(study / "003_mask.nii.gz").sum()
+    save_nifti(block(7), study.parent / "scans/s0.nii.gz")
+    assert "127.0.0.1:1" in segment(study, status=1).stderr
+    assert column(study, "voxels")["003"] == str(count)
+    assert "outdated" in column(study, "warnings")["001"]
+
+
+def test_a_review_of_an_untouched_folder_writes_nothing(study):
+    before = snapshot(study)
+    review(study)
+    assert snapshot(study) == before
+
+
+def test_a_verdict_on_an_edit_holds_once_the_edit_is_recorded(study):
+    with contextlib.closing(Cohort(study, print)) as cohort:
+        edit_mask(study / "001_mask.nii.gz")
+        cohort.judge("001", cohort.listing()["cases"][0]["state"], "accepted", None, "")
+    assert (rows(study)[0]["verdict"], rows(study)[0]["warnings"]) == ("accepted", "edited")
+
+
+def test_the_models_own_mask_is_scored_whatever_became_of_it(study):
+    for seed in (0, 1):
+        save_labels(shifted(seed), study / f"00{seed + 1}_mask.nii.gz")
+    segment(study)
+    edit_mask(study / "002_mask.nii.gz")
+    lines = [(name, f"scans/s{n}.nii.gz", f"labels/r{n}.nii.gz") for n, name in enumerate("abc")]
+    write_manifest(study.parent / "cases.csv", ("case", "image", "reference"), *lines)
+    segment(study)
+    scores = evaluate(study)
+    assert [row["dice"] for row in scores] == pytest.approx(OWN_DICE, abs=1e-6)
+    assert [row["edited"] for row in scores] == [True, True, False]
+    first = evaluate(study, corrected=True)[0]
+    assert (first["dice"], first["scored_mask"]) == (1, "corrected")
+    kept = nibabel.load(study / ".monai-triton/masks/a_mask.nii.gz")
+    assert np.array_equal(kept.dataobj, block(0).spleen)
+
+
+def test_a_folder_without_the_copies_gains_them_and_leaves_out_what_it_cannot(study):
+    shutil.rmtree(study / ".monai-triton/masks")
+    save_labels(shifted(0), study / "001_mask.nii.gz")
+    said = command("evaluate", study).stdout
+    assert "2 of 3 cases scored" in said and "Left out: 1 corrected" in said
+    save_labels(shifted(1), study / "002_mask.nii.gz")
+    assert [row["dice"] for row in evaluate(study)] == pytest.approx(
+        [None, *OWN_DICE[1:]], abs=1e-6
+    )
