@@ -98,7 +98,7 @@ def test_a_folder_gains_probabilities_and_never_keeps_stale_ones(bright, tmp_pat
     assert np.array_equal(nibabel.load(file).get_fdata() > 0.5, block().spleen)
 
     mask.unlink()
-    bright(*call)
+    bright(*call, "--no-probabilities")
     assert not file.exists() and rows(out)[0]["outputs"] == mask.name
 
     bright(*call, "--probabilities")

@@ -130,7 +130,8 @@ def test_every_output_has_just_the_labels_of_the_latest_run(segment, tmp_path):
     assert "done earlier" in segment("bands", "--labels", 'LIVER, "kidney, left"').stdout
 
     changed = edit_mask(out / "p_probabilities.nii.gz", np.s_[:2])
-    segment("bands")
+    assert "done earlier" not in segment("bands").stdout and len(rows(out)) == 2
+    segment("bands", "--labels=all", "--no-probabilities")
     assert np.array_equal(voxels_of(out / "set_aside/1/p_probabilities.nii.gz"), changed)
     assert np.array_equal(voxels_of(out / "p_mask.nii.gz"), TRUTH)
     assert not (out / "p_probabilities.nii.gz").exists()
@@ -180,9 +181,9 @@ def test_the_labels_folder_has_just_the_labels_of_the_latest_run(segment, tmp_pa
     segment("bands", "--format=per-label", "--labels", "spleen")
     np.testing.assert_equal(label_files(folder), {"spleen": TRUTH == 1})
 
-    segment("nested", "--format=per-label", "--labels", "whole,centre")
+    segment("nested", "--switch-model", "--format=per-label", "--labels", "whole,centre")
     np.testing.assert_equal(label_files(folder), {"whole": TRUTH > 0, "centre": TRUTH > 2})
-    segment("bands")
+    segment("bands", "--switch-model", "--format=nifti")
     assert not folder.exists()
 
 

@@ -55,10 +55,12 @@ def test_a_rerun_redoes_nothing_and_keeps_the_edit_and_every_cell(bright, study,
 
 
 @pytest.mark.parametrize("release", ["0.1.0"])
-@pytest.mark.filterwarnings("ignore:set aside")
-def test_the_first_releases_study_is_scored_with_its_edit(stored):
+@pytest.mark.filterwarnings("ignore:set aside", "ignore:.*without scores")
+def test_the_first_releases_edit_is_measured_and_left_out_of_the_scores(stored):
     scores = evaluate(stored / "study/results", reference=f"{stored}/study/labels/{{case}}.nii.gz")
-    assert [row["edited"] for row in scores] == [True, False, False]
+    assert [row["edited"] for row in scores] == [True, False, False] and scores[0]["dice"] is None
+    edited = np.count_nonzero(nibabel.load(stored / "study/results/001_mask.nii.gz").dataobj)
+    assert rows(stored / "study/results")[0]["voxels"] == str(edited)
     assert [row["dice"] for row in scores[1:]] == pytest.approx([1 - 1 / 6, 1 - 1 / 7], abs=1e-5)
     assert [row["note"] for row in rows(stored / "study/results")] == NOTES
 
@@ -66,7 +68,9 @@ def test_the_first_releases_study_is_scored_with_its_edit(stored):
 @pytest.mark.parametrize("release", LATER_RELEASES)
 def test_scoring_it_again_gives_the_stored_scores(study):
     then = read_table(table := study / "results/evaluation.csv")
-    evaluate(study / "results")
+    with pytest.warns(UserWarning, match="without scores: 001"):  # its own mask was not kept
+        assert [row["status"] for row in evaluate(table.parent)] == ["no_model_mask", "ok", "ok"]
+    evaluate(table.parent, corrected=True)
     assert [row["edited"] for row in then] == ["True", "False", "False"]
     for old, new in zip(then, read_table(table), strict=True):
         assert {key: new[key] for key in old} == old | {"reference": new["reference"]}

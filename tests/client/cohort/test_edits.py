@@ -91,7 +91,7 @@ def test_the_models_own_mask_is_scored_whatever_became_of_it(study):
     assert [row["edited"] for row in scores] == [True, True, False]
     first = evaluate(study, corrected=True)[0]
     assert (first["dice"], first["scored_mask"]) == (1, "corrected")
-    kept = nibabel.load(study / ".monai-triton/masks/a_mask.nii.gz")
+    kept = nibabel.load(study / "model_masks/a_mask.nii.gz")
     assert np.array_equal(kept.dataobj, block(0).spleen)
 
 

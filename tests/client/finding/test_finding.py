@@ -61,7 +61,7 @@ def test_a_series_in_two_folders_is_one_scan(bright, tmp_path, second):
         (shutil.copy if k in (7, 8, 9) and second.step == 1 else shutil.move)(
             files[k], export / "b"
         )
-    bright(export / "a", "-o", tmp_path / "out")
+    bright(export / "a", "-o", tmp_path / "out", "--accept=spacing_conflict")
     assert taken(export) == taken(export / "*") == taken(*export.iterdir()) == taken(export / "*/*")
     assert "set aside" in bright(*export.iterdir(), "-o", tmp_path / "out").stderr
     assert volumes(tmp_path / "out") == [volume_ml(block())]
@@ -212,7 +212,7 @@ def test_our_outputs_and_only_they_are_passed_over(bright, tmp_path):
     bright(top / "p3", "-o", top / "uneven.nii")
     mask = nibabel.load(top / "p2/ct2_mask.nii.gz")
     nibabel.save(nibabel.Nifti1Image(mask.get_fdata() * 0, mask.affine), top / "p2/ct2_mask.nii.gz")
-    bright(second, "-o", top / "p2", "--model=spleen_seg")
+    bright(second, "-o", top / "p2", "--model=spleen_seg", "--switch-model")
     assert (top / "uneven_resampled.nii.gz").exists() and (top / "p2/set_aside").exists()
     for way in (
         [top],

@@ -29,6 +29,7 @@ from monai_triton.finding.found import Found
 from monai_triton.formats.outputs.ours import (
     ENDINGS,
     HIDDEN,
+    MODEL_MASKS,
     PAGE,
     PROVENANCE,
     REPORTS,
@@ -41,7 +42,9 @@ from monai_triton.formats.outputs.ours import (
 _report = (REPORTS + "/{}.json").format
 _copy = (HIDDEN + "/records/{}.json").format
 _thumbnail = (HIDDEN + "/{}.jpg").format
-_models = (HIDDEN + "/masks/{}").format  # from a mask's name: its copy, as the model gave it
+# From a mask's name, its copy as the model gave it. No glob for masks may find one of those that
+# are held in reserve; it comes out once the mask is corrected.
+_reserve, _models = (HIDDEN + "/masks/{}.copy").format, (MODEL_MASKS + "/{}").format
 _verdict = (VERDICTS + "/{}.json").format
 _WRITTEN = f"{HIDDEN}/written.json"  # the digests of the files that speak of all scans
 _IDENTIFIED, _COLUMNS = "identified", "columns"  # keys in that file, about the table
@@ -125,7 +128,7 @@ class Folder:
             self._closed = True
 
     def _refuse_foreign_files(self) -> None:
-        for folder in (self.path / name for name in (HIDDEN, REPORTS, SET_ASIDE)):
+        for folder in (self.path / name for name in (HIDDEN, REPORTS, SET_ASIDE, MODEL_MASKS)):
             if os.path.lexists(folder) and not folder.is_dir():
                 message = f"{folder} is not a folder, and the results need one; move it away"
                 raise OutputError(message)
@@ -200,16 +203,24 @@ class Folder:
         self, stem: str, record: Record, files: Mapping[str, bytes], retiring: bool = False
     ) -> list[Change]:
         """A copy of one file of an unedited mask, which the user may then correct in its place."""
+        names, there = [stem + end for end in ENDINGS.values()], models_masks(self.path, stem)
+        changes = []
         if "unedited" in record:
-            return []
-        copies: dict[str, bytes | None] = dict.fromkeys(models_masks(self.path, stem))
-        digests = last_seen(record)
-        for name in (stem + ending for ending in ENDINGS.values() if stem + ending in digests):
+            for name in (name for name in names if _reserve(name) in there):
+                changes.append(Change(_models(name), self.path / _reserve(name), None))
+                changes.append(Change(_reserve(name), None, ANYTHING))
+            return changes
+        copies: dict[str, bytes | None] = dict.fromkeys(there)
+        digests, same = last_seen(record), None
+        for name in (name for name in names if name in digests):
             content = files.get(name) or _read(self.path / name)
             if content and sha256(content) == digests[name]:
-                copies[_models(name)] = content
+                copies[_reserve(name)], same = content, digests[name]
                 break
-        return [Change(n, own, None if retiring else ANYTHING) for n, own in copies.items()]
+        for name, content in copies.items():
+            ours = ANYTHING if name.startswith(HIDDEN) else self._disposable(same)
+            changes.append(Change(name, content, None if retiring else ours))
+        return changes
 
     def verdict_file(self, stem: str) -> Path:
         """Where a scan's verdicts and notes are, if it has any."""
@@ -295,7 +306,7 @@ class Folder:
             if "case" in (fresh := blank_record(scan)):
                 record["case"] = fresh["case"]
             names |= {own(stem): own(to) for own in (_thumbnail, _verdict)}
-            names |= {_models(stem + end): _models(to + end) for end in ENDINGS.values()}
+            names |= dict(zip(_copies(stem), _copies(to), strict=True))
             for name, target in names.items():
                 if digest := digest_at(self.path / name):
                     old[name], new[target] = digest, self.path / name
@@ -377,8 +388,11 @@ class Folder:
 
 def models_masks(folder: Path, stem: str) -> list[str]:
     """The name of the copy of a case's mask as the model gave it, if the folder has one."""
-    names = (_models(stem + ending) for ending in ENDINGS.values())
-    return [name for name in names if os.path.exists(folder / name)]
+    return [name for name in _copies(stem) if os.path.exists(folder / name)]
+
+
+def _copies(stem: str) -> list[str]:
+    return [place(stem + ending) for place in (_models, _reserve) for ending in ENDINGS.values()]
 
 
 def _voxels(record: Record) -> tuple[str | None, str | None]:

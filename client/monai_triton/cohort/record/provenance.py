@@ -77,6 +77,7 @@ def _way(record: Record) -> dict[str, object]:
         "model": report["model"],
         "model_version": report["model_version"],
         "weights": report["weights"],
+        **({"proved": False} if report.get("proved") is False else {}),
         "mode": settings["mode"],  # as it was asked for; each row has the one that ran
         "keep_largest": settings["keep_largest"],
         "labels": settings.get("labels"),
@@ -95,9 +96,10 @@ def _sentence(way: dict[str, Any]) -> str:
     accepted = (
         f" For these, {', '.join(way['accepted'])} was accepted." if "accepted" in way else ""
     )
+    unproved = " The model was not proved against its makers' own code." * ("proved" in way)
     return (
         f"{len(way['cases'])} case(s) were segmented by the model {way['model']}, version "
         f"{way['model_version']} ({weights}), in {way['mode']} mode, keeping {parts}{labels}, on "
         f"{way['device']} in {way['precision']} ({', '.join(versions) or 'versions not recorded'})."
-        f"{accepted}"
+        f"{accepted}{unproved}"
     )

@@ -28,7 +28,7 @@ LABELS_ENDING, LABEL_SUFFIX = "_labels", ".nii.gz"  # of a folder, and of each l
 # What else a results folder holds.
 HIDDEN, REPORTS, SET_ASIDE = ".monai-triton", "reports", "set_aside"
 TABLE, PAGE, PROVENANCE = "results.csv", "index.html", "provenance.json"
-EVALUATION, VERDICTS = "evaluation.csv", "verdicts"
+EVALUATION, VERDICTS, MODEL_MASKS = "evaluation.csv", "verdicts", "model_masks"
 
 Role = Literal["mask", "resampled", "probabilities"]
 _SIGNATURE = re.compile(rb"monai-triton (mask|resampled|probabilities) [0-9a-f]{8}")
@@ -132,7 +132,9 @@ class ResultsFolders:
 
     def _within_ours(self, folder: Path) -> bool:
         if folder not in self._inside:
-            above = [f for f in (folder, *folder.parents) if f.name in (HIDDEN, SET_ASIDE)]
+            above = [
+                f for f in (folder, *folder.parents) if f.name in (HIDDEN, SET_ASIDE, MODEL_MASKS)
+            ]
             self._inside[folder] = any(self._written_in(f.parent) for f in above)
         return self._inside[folder]
 
@@ -155,5 +157,5 @@ def _written_in(folder: Path) -> set[str]:
             names |= {output for output in outputs if is_output_of(stem, output)}
         except (OSError, ValueError, LookupError, TypeError, RecursionError):
             names |= {*output_names(stem), stem + LABELS_ENDING} if marked else set()
-    shared = {TABLE, PAGE, PROVENANCE, EVALUATION, HIDDEN, SET_ASIDE}
+    shared = {TABLE, PAGE, PROVENANCE, EVALUATION, HIDDEN, SET_ASIDE, MODEL_MASKS}
     return names | shared if names or marked else names
