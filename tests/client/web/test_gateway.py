@@ -425,7 +425,7 @@ def test_a_doubtful_scan_is_refused_on_each_route_until_its_code_is_accepted(
     for reply, code in zip(replies(url), codes, strict=True):
         assert reply.status_code == 422 and reply.text.endswith(f"to pass --accept {code}.")
         assert reply.text in requests.get(f"{url}/logs/").text
-    assert "neither sform nor qform" in refusal(run, slicer("doubts"), "bright", "a")[1]
+    assert "left and right" in refusal(run, slicer("doubts"), "bright", "a")[1]
     options = (f"--pacs={pacs.url}/dicom-web", f"--accept={','.join(codes)}")
     with gateway(triton, tmp_path / "g", *options) as lenient:
         by_name, *masks = replies(lenient)
