@@ -145,9 +145,9 @@ def test_add_needs_nothing_of_a_source_but_its_interface(spec, tmp_path, monkeyp
             assert selection.folds is None
 
         def axis_order(self, stated, say):
-        return stated
+            return stated
 
-    def describe(self, network_name, *_):
+        def describe(self, network_name, *_):
             network = spec.network.model_copy(update={"model": network_name})
             steps = {"preprocessing": spec.preprocessing[-1:], "postprocessing": (ARGMAX,)}
             return spec.model_copy(update={"network": network, **steps}), (1, 96, 96, 32)
