@@ -1,5 +1,6 @@
 """Spread calls over servers, wait out a full queue, and survive the death of one."""
 
+import contextlib
 import random
 import threading
 import time
@@ -31,6 +32,7 @@ _SHUN_FACTOR = 10
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.05, 2.0
 # The embedded server takes about this long to notice a dead model, and accepts requests until then.
 _AFTER_LOSS_S = 2.5
+_ASKINGS, _ASKING_S = 8, 5.0  # several, since a URL may stand for several servers
 
 
 class DifferentWeightsError(ServerError):
@@ -182,15 +184,32 @@ class Replicas:
             return replica
 
     def check_weights(self, report: Report, asked_at: float, *, pinned: bool) -> None:
-        """Weights may change only with a new version, and an old version must not come back."""
+        """Weights may change with a new version, or once no server has the earlier ones any more."""
         model, version = report["model"], report["model_version"]
         sha256 = report["weights"]["sha256"]
         with self._lock:
-            for (name, other_version), (other, seen_at) in self._weights.items():
-                newer = other_version > version and seen_at < asked_at and not pinned
-                if name == model and other != sha256 and (other_version == version or newer):
-                    raise DifferentWeightsError.of(model, other, sha256)
+            seen = dict(self._weights)
             self._weights.setdefault((model, version), (sha256, time.monotonic()))
+        for (name, other_version), (other, seen_at) in seen.items():
+            newer = other_version > version and seen_at < asked_at and not pinned
+            if name == model and other != sha256 and (other_version == version or newer):
+                if self._still_served(model, other_version, other):
+                    raise DifferentWeightsError.of(model, other, sha256)
+                with self._lock:
+                    self._weights.pop((model, other_version), None)
+                    self._weights.setdefault((model, version), (sha256, time.monotonic()))
+
+    def _still_served(self, model: str, version: int, sha256: str | None) -> bool:
+        """False after a `remove`. A server that is away is compared when it answers again."""
+        for replica in set(self.all) - self.shunned():
+            deadline = Deadline(_ASKING_S)
+            for _ in range(_ASKINGS):
+                with contextlib.suppress(UnknownModelError, ServerUnavailableError, DeadlineError):
+                    stated = replica.model(model, str(version), deadline).card.versions
+                    card = stated.get(str(version))
+                    if not card or card["weights"]["sha256"] == sha256:
+                        return True
+        return False
 
     def close(self) -> None:
         """Release every server's regions, without waiting for one that hangs."""

@@ -3,6 +3,7 @@
 import contextlib
 import http.server
 import json
+import shutil
 import threading
 
 import nibabel
@@ -10,10 +11,12 @@ import numpy as np
 import pytest
 import urllib3
 
+from benchmarks.serve import wait_until
 from monai_triton import Client, ServerError, ServerUnavailableError
 from monai_triton.rpc.connection import Deadline, Endpoint
 from monai_triton.rpc.replicas import Replicas
-from tests.support import free_port, run, save_nifti, tool
+from tests.support import free_port, run, save_nifti, serving, tool
+from tests.support.bundles import add_quick
 from tests.support.cohort import AFFINE, block, command
 from tests.support.replicas import Second, gives_the_right_mask, haproxy
 
@@ -109,6 +112,43 @@ def test_replicas_with_different_weights_are_an_error(server, tmp_path):
                     client.segment(block().voxels, affine=AFFINE)
                     if turn % 2:  # or round robin would fall in step with the calls
                         client._describe()
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_weights_that_no_server_has_any_more_are_forgotten(server, version):
+    """As after a `remove` of version 2, or after the repository was made anew."""
+    earlier = {"model": "bright", "model_version": version, "weights": {"sha256": "f" * 64}}
+    with Client(server.grpc_url, model="bright") as client:
+        client._replicas.check_weights(earlier, 0, pinned=False)
+        assert gives_the_right_mask(client) and gives_the_right_mask(client, 1)
+
+
+@pytest.mark.slow
+def test_a_client_follows_a_removal_once_every_replica_has_it(quick, flank, tmp_path):
+    def version(client):
+        return client.segment(flank.voxels, affine=flank.affine).report["model_version"]
+
+    def remove(repository, server):
+        run("monai-triton-server", "remove", "a", "--version=2", "--repository", repository)
+        wait_until(lambda: "Loaded a_network, version 1." in server.said)
+
+    first, second = tmp_path / "first/models", tmp_path / "second/models"
+    for other in (False, True):
+        add_quick(quick, first, other=other)
+    shutil.copytree(first, second)
+    with (
+        serving(first) as one,
+        serving(second) as two,
+        Client(one.grpc_url, model="a") as lone,
+        Client([one.grpc_url, two.http_url], model="a") as both,
+    ):
+        assert (version(lone), version(both)) == (2, 2)
+        remove(first, one)
+        assert version(lone) == 1
+        with pytest.raises(ServerError, match="different weights"):
+            version(both), version(both)
+        remove(second, two)
+        assert (version(both), version(both)) == (1, 1)
 
 
 @pytest.mark.parametrize("protocol", ["grpc", "http"])

@@ -243,12 +243,11 @@ def test_a_running_server_follows_and_fails_no_request(quick, flank, tmp_path):
     }
 
     def keep_asking(pinned):
-        while not done.wait(0.5):
-            # A new client each time: one that has seen version 2 refuses to fall back to 1.
-            with Client(server.grpc_url, model="a") as client:
+        with Client(server.grpc_url, model="a") as client:
+            while not done.wait(0.5):
                 result = client.segment(voxels, affine=flank.affine, version=pinned)
-            seen[pinned].append(version := result.report["model_version"])
-            assert np.mean(result.mask == masks[version]) > 0.9999
+                seen[pinned].append(version := result.report["model_version"])
+                assert np.mean(result.mask == masks[version]) > 0.9999
 
     with serving(models) as server, ThreadPoolExecutor() as pool:
         clients = [pool.submit(keep_asking, pinned) for pinned in seen]
