@@ -9,14 +9,18 @@ import re
 import shutil
 import socket
 import subprocess
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import pydicom
 import requests
+from pynetdicom import AE, evt
+from pynetdicom.association import Association
 
 from benchmarks.serve import BIN, wait_until
+from monai_triton.node.connections import Connections
 
 _DICOMWEB = "/usr/share/orthanc/plugins/libOrthancDicomWeb.so"
 
@@ -49,6 +53,31 @@ def storescu(port: int, files: Sequence[Path], *options: str) -> list[Path]:
     said = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=600)
     sent = (said.stdout + said.stderr).split("Sending file: ")[1:]
     return [Path(text.partition("\n")[0]) for text in sent if "Store Response (Success)" in text]
+
+
+def associate(port: int, images: Sequence[pydicom.Dataset], title: str = "SCANNER") -> Association:
+    """For such images, from a sender that can be made to stall or to break off."""
+    sender = AE(title)
+    for kind in {(image.SOPClassUID, image.file_meta.TransferSyntaxUID) for image in images}:
+        sender.add_requested_context(*kind)
+    handlers: Any = [(evt.EVT_CONN_OPEN, Connections(60).opened)]
+    association = sender.associate("127.0.0.1", port, evt_handlers=handlers)
+    association.network_timeout = None
+    return association
+
+
+def store(association: Association, image: pydicom.Dataset) -> int:
+    """Gives the status."""
+    # While pynetdicom's thread wakes from the last message's pause, it may take the next answer.
+    while association._is_paused and association.is_established:
+        time.sleep(0.001)
+    return int(association.send_c_store(image).Status)
+
+
+def drop(association: Association) -> None:
+    """End it as when the sender's process is killed."""
+    assert association.dul.socket and association.dul.socket.socket
+    association.dul.socket.socket.shutdown(socket.SHUT_RDWR)
 
 
 class Orthanc:

@@ -173,7 +173,8 @@ def spool(top, url):
         return write_series(block(seed).voxels, AFFINE, top / "sent" / state, **options)
 
     (pacs := Pacs()).start()
-    with Node(top, url, pacs.address, "--model=bright", "--format=dicom-sr") as node:
+    options = ("--model=bright", "--series=all", "--format=dicom-sr")
+    with Node(top, url, pacs.address, *options) as node:
         node.kill()
         node.start("--quiet-seconds=1")
         scout = {"keep": [0], "ImageType": ["ORIGINAL", "PRIMARY", "LOCALIZER"]}

@@ -19,7 +19,7 @@ def test_the_node_goes_on_where_it_stopped(stored, served, seen, request):
     (pacs := Pacs()).start()
     request.addfinalizer(pacs.stop)
     options = ("--model=bright", "--format=dicom-sr", "--quiet-seconds=0.7", "--keep-days=36500")
-    node = Node(stored / "node", served.grpc_url, pacs.address, *options)
+    node = Node(stored / "node", served.grpc_url, pacs.address, "--series=all", *options)
     sent = {folder.name: sorted(folder.iterdir()) for folder in (stored / "node/sent").iterdir()}
     then = {line["state"]: line for line in seen["spool"]}
     now = {line["state"]: line for line in listed(node)}

@@ -1,5 +1,6 @@
 """The commands of the DICOM node. Heavy imports wait inside them."""
 
+import re
 from enum import Enum
 from pathlib import Path
 from typing import Annotated
@@ -10,9 +11,11 @@ from monai_triton.addresses import is_loopback
 from monai_triton.cli import console
 from monai_triton.cli.connecting import CaFile, Model, Token, Urls, new_client
 from monai_triton.cli.services import HOUR_S, Host, Port, finite, log
+from monai_triton.core.findings import parse_accept
 from monai_triton.extras import needs_extra
 from monai_triton.formats.kinds import DICOM_FORMATS, DICOM_SR
 
+_NAMING_RULE = r"modality=|description=|all$|\d"  # `thinnest` would choose a PET as well
 _FORMATS = {name: name for name in (*DICOM_FORMATS, DICOM_SR)}
 DicomFormat = Enum("DicomFormat", _FORMATS, type=str)  # type: ignore[misc]  # the choices of --format
 
@@ -25,7 +28,10 @@ def receive(
     title: Annotated[str, typer.Option("--ae-title", help="This node's.")] = "MONAI_TRITON",
     allow_caller: Annotated[
         list[str] | None,
-        typer.Option(metavar="AET", help="Accept only this caller. May be repeated. Default: any."),
+        typer.Option(
+            metavar="AET",
+            help="Accept only this caller; * for any. May be repeated. Needed off loopback.",
+        ),
     ] = None,
     urls: Urls = None,
     model: Model = "spleen_seg",
@@ -33,12 +39,14 @@ def receive(
     keep_largest: console.KeepOption = None,
     labels: console.LabelsOption = None,
     series: console.SeriesOption = None,
+    accept: console.AcceptOption = None,
     formats: Annotated[
         list[DicomFormat] | None,
         typer.Option("--format", help="What to send besides the SEG. May be repeated."),
     ] = None,
     quiet_seconds: Annotated[
-        float, typer.Option(callback=finite, help="A series is whole after so much silence.")
+        float,
+        typer.Option(callback=finite, help="How long to wait after a series' sender has gone."),
     ] = 30,
     keep_days: Annotated[
         float, typer.Option(callback=finite, help="A delivered series expires after so long.")
@@ -46,6 +54,9 @@ def receive(
     min_free_gb: Annotated[
         float, typer.Option(callback=finite, help="Refuse images that would leave less.")
     ] = 2,
+    max_image_mb: Annotated[
+        float, typer.Option(callback=finite, help="Refuse images that are larger.")
+    ] = 600,
     token: Token = None,
     ca_file: CaFile = None,
 ) -> None:
@@ -58,18 +69,27 @@ def receive(
         from monai_triton.node.settings import Peer, Settings, ae_title
 
     with console.wrong_call():
+        callers = tuple(map(ae_title, allow_caller or ()))
+        if not (callers or is_loopback(host)):
+            raise ValueError(
+                f"all who reach {host} could have results stored in the PACS; name each sender "
+                "with --allow-caller AET, or pass --allow-caller '*' if a firewall lets in no others"
+            )
         settings = Settings(
             host=host,
             port=port,
             title=ae_title(title),
-            callers=tuple(map(ae_title, allow_caller or ())),
+            callers=() if "*" in callers else callers,
             spool=spool.absolute(),
             send_to=Peer.parse(send_to),
             quiet_s=quiet_seconds,
             keep_s=keep_days * 24 * HOUR_S,
             min_free_bytes=min_free_gb * 1e9,
+            max_image_bytes=int(max_image_mb * 1e6),
             workers=len(urls or [""]),
             rules=parse_rules(series or []),
+            series_named=any(re.match(_NAMING_RULE, rule) for rule in series or ()),
+            accept=parse_accept(accept),
             model=model,
             mode=mode.value,
             keep_largest=keep_largest,
@@ -78,8 +98,6 @@ def receive(
         )
 
     def started(port: int) -> None:
-        if not is_loopback(host) and not settings.callers:
-            console.note(f"warning: all who reach {host} can send images; see --allow-caller")
         console.say(f"{settings.title} listens on {host}:{port} (Ctrl-C ends it)")
 
     with new_client(urls, token=token, ca_file=ca_file) as client:
@@ -95,10 +113,18 @@ def spool(
     retry: Annotated[
         bool, typer.Option("--retry", help="Run the failed series again, or those that are named.")
     ] = False,
+    release: Annotated[
+        bool, typer.Option("--release", help="Segment the held series that are named, as they are.")
+    ] = False,
+    accept: console.AcceptOption = None,
     as_json: console.JsonOption = False,
 ) -> None:
-    """Show what a node has waiting, failed and delivered, and retry what failed."""
+    """Show what a node has waiting, held, failed and delivered; retry or release a series."""
     with needs_extra("node", "The DICOM node"):
         from monai_triton.cli import spooling
 
-    spooling.run(folder, ids or [], retry=retry, as_json=as_json)
+    with console.wrong_call():
+        codes = parse_accept([*(accept or ()), *["interrupted"] * release])
+        if (release or accept) and not ids:
+            raise ValueError("--release and --accept need the ID or UID of each series")
+    spooling.run(folder, ids or [], retry=retry or bool(codes), accept=codes, as_json=as_json)

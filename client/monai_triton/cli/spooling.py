@@ -9,20 +9,29 @@ from monai_triton.cli.console import note, say
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton.node.spool import Entry, Spool
 
-_STATES = ("delivered", "passed_over", "sending", "waiting", "failed")  # the urgent come last
+_STATES = (
+    "delivered",
+    "passed_over",
+    "sending",
+    "waiting",
+    "held",
+    "failed",
+)  # the urgent come last
 
 
-def run(folder: Path, names: list[str], *, retry: bool, as_json: bool) -> None:
+def run(
+    folder: Path, names: list[str], *, retry: bool, accept: tuple[str, ...], as_json: bool
+) -> None:
     """A line for each series goes to stdout, and their counts to stderr."""
     spool = Spool(folder)
     entries = _named(spool.entries(), names)
     if retry:
         again = [id for id, entry in entries.items() if names or entry.state == "failed"]
         for id in again:
-            spool.ask_retry(id)
+            spool.ask_retry(id, accept)
         note(f"{len(again)} series will be run again, at once or when the node next starts")
-    for id in spool.retries() & entries.keys():
-        entries[id] = entries[id].model_copy(update={"outcome": "waiting", "cause": ""})
+    for id in {id for id, _ in spool.retries()} & entries.keys():
+        entries[id] = entries[id].model_copy(update={"outcome": "waiting", "cause": "", "code": ""})
     for id in sorted(
         entries, key=lambda id: (_STATES.index(entries[id].state), entries[id].changed_at)
     ):
@@ -41,10 +50,13 @@ def _show(id: str, entry: Entry, images: int, *, as_json: bool) -> None:
     when = datetime.datetime.fromtimestamp(entry.changed_at).astimezone()
     if as_json:
         line = {"id": id, "state": entry.state, "changed": when.isoformat(timespec="seconds")}
-        own = entry.model_dump(include={"series_uid", "sender", "cause", "run", "warnings"})
+        own = entry.model_dump(include={"series_uid", "sender", "code", "cause", "run", "warnings"})
         print(json.dumps(line | {"images": images} | own))
         return
-    remarks = [f"run {entry.run}" * (entry.run > 1), entry.cause]
+    remarks = [
+        f"run {entry.run}" * (entry.run > 1),
+        f"{entry.code}: " * bool(entry.code) + entry.cause,
+    ]
     remarks += [f"warnings: {', '.join(entry.warnings)}"] * bool(entry.warnings)
     say(
         f"{entry.state.replace('_', ' '):<11}  {id}  {when:%Y-%m-%d %H:%M}  {images:>4} images  "

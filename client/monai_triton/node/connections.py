@@ -1,4 +1,4 @@
-"""The node's sockets, which pynetdicom leaves with no time limit in the middle of a message."""
+"""The node's sockets, which pynetdicom leaves with no limit on a message's time or size."""
 
 import contextlib
 import socket
@@ -6,6 +6,8 @@ import threading
 import weakref
 
 from pynetdicom.events import Event
+
+_SMALL_BYTES = 2**21  # enough for any request, any command, and an image's header
 
 
 class Connections:
@@ -30,3 +32,24 @@ class Connections:
             for connection in self._open:
                 with contextlib.suppress(OSError):
                     connection.shutdown(socket.SHUT_RDWR)
+
+
+def limit_messages(event: Event, most_bytes: int) -> None:
+    """For EVT_CONN_OPEN. What an image has beyond that is dropped as it comes, and fills no memory.
+
+    The image stays too long, and keeps its header, so that it can be refused like any other.
+    """
+    association, wrapper = event.assoc, event.assoc.dul.socket
+    assert wrapper
+    receive, kept = wrapper.recv, max(most_bytes, _SMALL_BYTES)
+
+    def limited(count: int) -> bytearray:
+        message = association.dimse.message
+        if message and message.data_set and message.data_set.tell() > kept:
+            message.data_set.truncate(message.data_set.seek(kept + 1))
+        endless = message and message.encoded_command_set.tell() > _SMALL_BYTES
+        if endless or count > (kept if association.requestor.primitive else _SMALL_BYTES):
+            raise OSError("the message is too long")  # pynetdicom then ends the connection
+        return receive(count)
+
+    wrapper.recv = limited  # type: ignore[method-assign, assignment]

@@ -67,7 +67,8 @@ class Courier:
         self._outage = _Pause()
         try:
             for id, name in (file for file in due if association.is_established):
-                self._deliver(association, id, name)
+                if name in self._ledger.unsent().get(id, ()):  # an image may have come since
+                    self._deliver(association, id, name)
         finally:
             association.release()
         return True

@@ -3,18 +3,19 @@
 import contextlib
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from pydicom import Dataset, uid
 from pynetdicom import AE, AllStoragePresentationContexts, build_context, evt
 from pynetdicom.association import Association
 from pynetdicom.events import Event
+from pynetdicom.pdu_primitives import A_RELEASE
 
 from monai_triton.core.errors import MonaiTritonError, OutputError, ScanError
 from monai_triton.formats.dicom.parsing import read_dataset, text
 from monai_triton.formats.files import File, reading
-from monai_triton.node.connections import Connections
+from monai_triton.node.calls import Call
+from monai_triton.node.connections import Connections, limit_messages
 from monai_triton.node.ledger import Arrival, Ledger, Tell
 from monai_triton.node.settings import Settings
 
@@ -47,25 +48,19 @@ _MOST_ASSOCIATIONS, _SILENCE_S = 64, 60
 _REPEAT_S = 60  # a sender that is refused may try thousands of images
 
 
-@dataclass
-class _Call:
-    """An association that has sent images."""
-
-    series: set[str] = field(default_factory=set)
-    sound: bool = True  # whether all of them were understood
-
-
 class Intake:
     """Answers senders, each in a thread of its own."""
 
     def __init__(self, ledger: Ledger, settings: Settings, tell: Tell) -> None:
         self._ledger, self._settings, self._tell = ledger, settings, tell
         self._told: dict[str, float] = {}
-        self._calls: dict[Association, _Call] = {}
+        self._calls: dict[Association, Call] = {}
 
-    def is_calling(self, id: str) -> bool:
-        """Whether a sender of that series is still connected, with nothing gone wrong."""
-        return any(call.sound and id in call.series for call in list(self._calls.values()))
+    def tidy(self) -> None:
+        """After an error of its own, pynetdicom ends an association without telling us."""
+        for association in list(self._calls):
+            if not association.is_alive():
+                self._end(association, released=False)
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[int]:
@@ -73,7 +68,8 @@ class Intake:
         settings, node = self._settings, AE(self._settings.title)
         node.require_calling_aet = list(settings.callers)
         node.maximum_associations, node.maximum_pdu_size = _MOST_ASSOCIATIONS, 2**20
-        node.network_timeout, connections = _SILENCE_S, Connections(_SILENCE_S)
+        node.network_timeout = silence_s = max(_SILENCE_S, 2 * settings.quiet_s)
+        connections = Connections(silence_s)
         node.add_supported_context(_VERIFICATION)
         try:
             server = node.start_server(
@@ -81,12 +77,14 @@ class Intake:
                 block=False,
                 evt_handlers=[
                     (evt.EVT_CONN_OPEN, connections.opened),
+                    (evt.EVT_CONN_OPEN, limit_messages, [settings.max_image_bytes]),
                     (evt.EVT_CONN_CLOSE, _free_its_place),
                     (evt.EVT_REQUESTED, _offer_storage),
                     (evt.EVT_REJECTED, self._rejected),
+                    (evt.EVT_ESTABLISHED, self._established),
                     (evt.EVT_C_STORE, self._store),
-                    (evt.EVT_RELEASED, self._ended),
-                    (evt.EVT_ABORTED, self._ended),
+                    (evt.EVT_ACSE_RECV, self._asked_to_release),
+                    (evt.EVT_ABORTED, lambda event: self._end(event.assoc, released=False)),
                 ],
             )
         except OSError as error:
@@ -100,36 +98,45 @@ class Intake:
             server.shutdown()
             connections.cut()
 
-    def _ended(self, event: Event) -> None:
-        call = self._calls.get(event.assoc, _Call())
-        try:
-            for id in call.series if call.sound and event.event == evt.EVT_RELEASED else ():
-                self._ledger.finish(id)
-        finally:
-            self._calls.pop(event.assoc, None)
+    def _established(self, event: Event) -> None:
+        association, sender = event.assoc, event.assoc.requestor
+        if any(own.abstract_syntax != _VERIFICATION for own in association.accepted_contexts):
+            call = self._calls[association] = Call((sender.ae_title, sender.address))
+            self._ledger.begin(call)
+
+    def _asked_to_release(self, event: Event) -> None:
+        """Before the answer, so that no kill can take back what the sender has seen finished."""
+        if isinstance(event.primitive, A_RELEASE):  # type: ignore[attr-defined]
+            self._end(event.assoc, released=True)
+
+    def _end(self, association: Association, *, released: bool) -> None:
+        if call := self._calls.pop(association, None):
+            self._ledger.end(call, released=released)
 
     def _rejected(self, event: Event) -> None:
         self._note(f"rejected a call from {event.assoc.requestor.ae_title}")
 
     def _store(self, event: Event) -> Dataset | int:
         sender, content = event.assoc.requestor.ae_title, event.encoded_dataset()
-        call = self._calls.setdefault(event.assoc, _Call())
+        call = self._calls[event.assoc]
         try:
             arrival = _arrival(content, sender)
         except ScanError:
-            call.sound = False
+            call.understood = False
             return self._refuse(sender, _NOT_UNDERSTOOD, "its header cannot be read")
         if not arrival.series_uid:
-            call.sound = False
+            call.understood = False
             return self._refuse(sender, _NOT_OF_ITS_CLASS, "it has no SeriesInstanceUID")
-        call.series.add(arrival.id)
         try:
-            if self._ledger.receive(arrival, content):
+            if len(content) > (most := self._settings.max_image_bytes):
+                cause = f"it is larger than {most / 1e6:g} MB (--max-image-mb)"
+            elif self._ledger.receive(call, arrival, content):
                 return _STORED
-            cause = "the spool's disk has too little space"
+            else:
+                cause = "the spool's disk has too little space"
         except (OSError, OutputError):
             cause = "the spool cannot be written"
-        self._ledger.refuse(arrival)
+        self._ledger.refuse(call, arrival)
         return self._refuse(sender, _OUT_OF_RESOURCES, cause)
 
     def _refuse(self, sender: str, status: int, cause: str) -> Dataset:

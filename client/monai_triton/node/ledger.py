@@ -4,16 +4,19 @@ import contextlib
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from monai_triton.core.errors import OutputError
 from monai_triton.finding.found import digest_of
+from monai_triton.formats.kinds import DICOM_SR
+from monai_triton.node.calls import Call, Visit, comes_singly, is_resent, is_resumed
 from monai_triton.node.settings import Settings
 from monai_triton.node.spool import Entry, Key, Outcome, Spool
 
 Tell = Callable[[str], None]  # writes a line of the log, which must hold no patient data
+_CONNECTED = "its sender is still connected"
 
 
 @dataclass(frozen=True)
@@ -61,12 +64,21 @@ class Ledger:
         self._turns: dict[str, Turn] = {}
         self._taken: set[str] = set()
         self._refused: dict[str, set[str]] = defaultdict(set)  # that a full disk did not take
+        self._calls: set[Call] = set()  # that are open
+        self._visits: dict[str, list[Visit]] = {}  # to each waiting series, that are over
+        for id, entry in self._entries.items():
+            if entry.unfinished:  # the next change of its state records this
+                self._entries[id] = entry.model_copy(update={"unfinished": False, "cut": True})
 
     def resume(self) -> None:
         """Call it once the node listens: what was half received gets its full quiet time again."""
         with self._lock:
-            for id in (id for id, entry in self._entries.items() if entry.outcome == "waiting"):
-                self._wait(id)
+            for id, entry in list(self._entries.items()):
+                if entry.outcome == "held" and entry.code in self._settings.accept:
+                    self._change(id, outcome="waiting", cause="", code="")
+                if self._entries[id].outcome == "waiting":
+                    self._wait(id)
+        self._take_requests()  # now, so that a release is not taken to cover images yet to come
 
     def entry(self, id: str) -> Entry:
         """As it is now."""
@@ -77,32 +89,77 @@ class Ledger:
         with self._lock:
             return [other for other in self._entries if _study(other) == _study(id)]
 
-    def receive(self, arrival: Arrival, content: bytes) -> bool:
+    def begin(self, call: Call) -> None:
+        """A sender has connected. If its images come singly, this is likely its last series' next."""
+        with self._lock:
+            self._calls.add(call)
+            own = {id: v for id, v in self._visits.items() if v[-1].caller == call.caller}
+            last = max(own, key=lambda id: own[id][-1].last_at, default=None)
+            if last and last in self._turns and comes_singly(own[last]):
+                call.expected = last
+                self._wait(last)
+
+    def receive(self, call: Call, arrival: Arrival, content: bytes) -> bool:
         """True once the image is safe on the disk; False if there is too little space."""
         id, key, spool = arrival.id, arrival.key, self.spool
         with self._lock:
+            visit = call.brings(id, key, arrival.number)
             if id in self._turns:  # also for a copy, since the rest of the series may follow it
                 self._wait(id)
             if key.uid not in self._refused.get(id, ()) and spool.holds(id, key, content):
+                if (entry := self.entry(id)).cut or entry.awaited:
+                    self._look_again(id)  # all of it may be coming again
                 return True
         if spool.free_bytes() - len(content) < self._settings.min_free_bytes:
             return False
         with spool.staged(content) as staged, self._lock:
             self._reopen(arrival)  # first, so that no kill can leave a new image unnoticed
-            spool.place(id, key, staged)
+            visit.changed = True
+            visit.added += spool.place(id, key, staged)
         return True
 
-    def finish(self, id: str) -> None:
-        """A sender of that series has ended its association in good order."""
-        with self._lock:
-            if self._is_there(id) and self.entry(id).unfinished:
-                self._change(id, unfinished=False)
-
-    def refuse(self, arrival: Arrival) -> None:
+    def refuse(self, call: Call, arrival: Arrival) -> None:
         """Remember that its series lacks it, so that the rest is not taken for the whole."""
         with self._lock, contextlib.suppress(OSError, OutputError):
+            visit = call.brings(arrival.id, arrival.key, arrival.number)
+            visit.changed, visit.stored = True, False
             self._refused[arrival.id].add(arrival.key.uid)
             self._reopen(arrival)
+
+    def end(self, call: Call, *, released: bool) -> None:
+        """A sender has gone; `released`: in good order. The quiet time of its series starts now."""
+        with self._lock:
+            self._calls.discard(call)
+            call.end(released=released)
+            for id, visit in call.visits.items():
+                if self._is_there(id) and id in self._turns:
+                    self._visits.setdefault(id, []).append(visit)
+                    self._wait(id)
+                    self._change_if_possible(id, **self._after_visit(id))
+            # Other series' numbers and counts may explain those of one that is held.
+            studies = {_study(id) for id, visit in call.visits.items() if visit.added}
+            for id, entry in list(self._entries.items()):
+                if entry.outcome == "held" and not entry.cut and _study(id) in studies:
+                    self._look_again(id)
+
+    def _after_visit(self, id: str) -> dict[str, Any]:
+        entry, visits = self.entry(id), self._visits[id]
+        cut, awaited = entry.cut or visits[-1].broken, entry.awaited
+        if visits[-1].broken and (number := visits[-1].next_number):
+            awaited = (*awaited, number)
+        if (cut or awaited) and is_resent(visits, self.spool.count(id)):
+            cut, awaited = False, ()
+        more = comes_singly(visits) or id in self._connected()
+        changes = {"awaited": awaited, "unfinished": entry.unfinished and more, "cause": ""}
+        return changes | {"cut": cut and not is_resumed(visits)}
+
+    def _connected(self) -> set[str]:
+        return {id for call in self._calls for id in call.series}
+
+    def _look_again(self, id: str) -> None:
+        if self._is_there(id) and id not in self._turns:
+            self._change_if_possible(id, outcome="waiting", cause="", code="")
+            self._wait(id)
 
     def count_refused(self, id: str) -> int:
         """How many of its images were refused, and have not come since."""
@@ -114,9 +171,10 @@ class Ledger:
         if not (known := id in self._entries and self.spool.has(id)):
             self._entries[id] = self.spool.remembered(id).model_copy(update={"resend": True})
         waits = known and id in self._turns
-        if not (waits and self._entries[id].unfinished):
+        if not (waits and self._entries[id].unfinished) or self._entries[id].accepted:
             whose = {"series_uid": arrival.series_uid, "sender": arrival.sender}
-            self._change(id, outcome="waiting", cause="", unfinished=True, **whose)
+            anew = {"outcome": "waiting", "cause": "", "code": "", "accepted": ()}
+            self._change(id, unfinished=True, **anew, **whose)
         if not waits:
             self._tell(f"{id}: receiving from {arrival.sender}")
         self._wait(id)
@@ -133,21 +191,30 @@ class Ledger:
         self.spool.save(id, entry)
         self._entries[id] = entry
 
+    def _change_if_possible(self, id: str, **changes: Any) -> None:
+        """On a full disk it still holds for as long as the node runs."""
+        if (entry := self._entries[id].model_copy(update=changes)) != self._entries[id]:
+            self._entries[id] = entry
+            with contextlib.suppress(OSError, OutputError):
+                self._change(id)
+
     def _is_there(self, id: str) -> bool:
         """Deleting a series' folder is the way to drop it."""
         if not (there := id in self._entries and self.spool.has(id)):
             self._entries.pop(id, None)
             self._turns.pop(id, None)
+            self._visits.pop(id, None)
         return there
 
     @contextlib.contextmanager
     def take(self) -> Iterator[Turn | None]:
         """The series that has been due for longest, if there is one, for this thread alone."""
         with self._lock:
-            now, turns = time.monotonic(), list(self._turns.values())
-            lively = {_study(t.id) for t in turns if now < t.since + self._settings.quiet_s}
-            held = lively if self._settings.rules.compares else set()
-            due = (t for t in turns if t.due <= now and _study(t.id) not in held)
+            now, turns, connected = time.monotonic(), list(self._turns.values()), self._connected()
+            lively = {t.id for t in turns if now < t.since + self._settings.quiet_s} | connected
+            studies = set(map(_study, lively)) if self._settings.rules.compares else set()
+            due = (t for t in turns if t.due <= now and t.id not in connected)
+            due = (t for t in due if _study(t.id) not in studies)
             free = [t for t in due if t.id not in self._taken and self._is_there(t.id)]
             turn = min(free, key=lambda t: (self._entries[t.id].crashes, t.due), default=None)
             taken = {turn.id} if turn else set()
@@ -200,26 +267,24 @@ class Ledger:
                 return
             if files:
                 self.spool.put_results(turn.id, files)
-                changes |= {"unsent": tuple(files), "resend": False}
-            self._change(turn.id, **{"cause": "", "crashes": 0} | changes, outcome=outcome)
+                changes |= {"unsent": tuple(files), "resend": False, "checked": True}
+            blank = {"cause": "", "code": "", "warnings": (), "crashes": 0, "unfinished": False}
+            self._change(turn.id, **blank | changes, outcome=outcome)
             del self._turns[turn.id]
+            self._visits.pop(turn.id, None)
             self._tell(f"{turn.id}: {said}")
 
     def unsent(self) -> dict[str, tuple[str, ...]]:
         """The files that are to be sent, by series. Those of one that has changed since are not."""
         with self._lock:
-            return {id: e.unsent for id, e in self._entries.items() if e.state == "sending"}
+            return {id: _ready(e.unsent) for id, e in self._entries.items() if e.state == "sending"}
 
     def sent(self, id: str, name: str) -> None:
         """The PACS has confirmed that file."""
         with self._lock:
             if self._is_there(id) and name in (entry := self.entry(id)).unsent:
                 left = tuple(other for other in entry.unsent if other != name)
-                changes = {"unsent": left, "cause": entry.cause if left else ""}
-                # On a full disk it must not be sent over and over.
-                self._entries[id] = entry.model_copy(update=changes)
-                with contextlib.suppress(OSError, OutputError):
-                    self._change(id)
+                self._change_if_possible(id, unsent=left, cause=entry.cause if left else "")
                 if not left:
                     self._tell(f"{id}: delivered run {entry.run}")
 
@@ -231,19 +296,32 @@ class Ledger:
                 self._change(id, cause=cause)
                 self._tell(f"{id}: not delivered yet: {cause}")
 
-    def redo(self, id: str) -> None:
-        """Segment it again now, and send the result even if it is the same."""
+    def redo(self, id: str, accept: Iterable[str] = ()) -> None:
+        """Segment it again now, despite those codes, and send the result even if it is the same."""
         with self._lock:
+            if accept and self._is_there(id):
+                self._change(id, accepted=tuple(sorted({*self.entry(id).accepted, *accept})))
             if self._is_there(id) and id not in self._turns:
-                self._change(id, outcome="waiting", cause="", resend=True)
+                self._change(id, outcome="waiting", cause="", code="", resend=True)
                 self._wait(id, 0)
 
+    def _take_requests(self) -> None:
+        for request in self.spool.retries():
+            self.redo(*request)
+            self.spool.end_retry(*request)
+
+    def _note_silence(self) -> None:
+        now, connected = time.monotonic(), self._connected()
+        for id in [id for id, turn in self._turns.items() if turn.due <= now]:
+            if self._is_there(id):
+                changes = {"cause": _CONNECTED} if id in connected else {"unfinished": False}
+                self._change_if_possible(id, **changes)
+
     def tidy(self) -> None:
-        """Take up the requests to retry, and delete what has expired."""
-        for id in self.spool.retries():
-            self.redo(id)
-            self.spool.end_retry(id)
+        """Take up the requests to retry, note what has gone quiet, and delete what has expired."""
+        self._take_requests()
         with self._lock:
+            self._note_silence()
             last = time.time() - self._settings.keep_s
             for id, entry in [pair for pair in self._entries.items() if pair[1].changed_at < last]:
                 empty = entry.state == "failed" and self.spool.is_empty(id)  # all were refused
@@ -252,6 +330,12 @@ class Ledger:
                     del self._entries[id]
                     self._tell(f"{id}: expired")
         self.spool.empty_trash()
+
+
+def _ready(unsent: tuple[str, ...]) -> tuple[str, ...]:
+    """An SR waits until the PACS has the SEG that it refers to."""
+    waiting = {name.replace("dicom-seg", DICOM_SR) for name in unsent if "dicom-seg" in name}
+    return tuple(name for name in unsent if name not in waiting)
 
 
 def _study(id: str) -> str:

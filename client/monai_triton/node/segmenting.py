@@ -2,7 +2,7 @@
 
 import hashlib
 import threading
-from collections.abc import Callable
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from monai_triton.client import Client
@@ -16,19 +16,27 @@ from monai_triton.core.errors import (
     ServerUnavailableError,
     cause_of,
 )
-from monai_triton.core.report import warning
+from monai_triton.core.findings import REFUSED, refusing
+from monai_triton.core.report import Finding, warning
 from monai_triton.finding.found import Found
+from monai_triton.finding.selection import Series
 from monai_triton.formats.dicom.scan import DicomScan
+from monai_triton.formats.dicom.writing.description import SeriesName
 from monai_triton.formats.kinds import DICOM_SR
 from monai_triton.formats.outputs.dicom import encode_dicom, encode_sr
 from monai_triton.formats.outputs.ours import checksum
 from monai_triton.node.choosing import PassedOver, choose
 from monai_triton.node.ledger import Ledger, Tell, Turn
 from monai_triton.node.settings import Settings
+from monai_triton.node.shortfall import shortfall
 from monai_triton.result import Segmentation
 
 _MOST_STRIKES, _MOST_CRASHES = 3, 5
 _OUTAGE_PAUSE_S, _LONGEST_PAUSE_S = 2.0, 120.0
+_RELEASE = "`monai-triton spool SPOOL ID --release`"
+_WHERE_TO_ACCEPT = (
+    " (`monai-triton spool SPOOL ID` takes --accept for one series, `receive` for all)"
+)
 
 
 class _Over(Exception):
@@ -44,20 +52,45 @@ class _Trouble:
     successes: int = -1  # of other series, by its last attempt
 
 
+@dataclass(frozen=True)
+class _Made:
+    """One volume's result."""
+
+    series: Series
+    scan: DicomScan
+    result: Segmentation
+
+    @property
+    def identity(self) -> str:
+        """All that it says. It is the same for a series that came in another transfer syntax."""
+        scan, report = self.scan, self.result.report
+        images = [(found.uid, found.frame, found.position) for found in scan.stack.slices]
+        labels = [(entry["name"], entry["value"]) for entry in report["labels"]]
+        model, mask = (report["model"], report["weights"]["sha256"]), checksum(self.result.mask.T)
+        source = sorted(scan.source.attributes.items())
+        return ascii([source, images, model, labels, mask, *report.get("accepted", ())])
+
+    def encode(self, formats: Collection[str], run: int) -> dict[str, bytes]:
+        """The SEG, and those other formats."""
+        series, source = self.series, self.scan.source
+        name = SeriesName.of(source, series.number, series.volume, series.description)
+        made = (self.result.mask, self.scan, name.added_to(self.result.report), run)
+        files = {"dicom-seg": encode_dicom("dicom-seg", *made)}
+        if "rtstruct" in formats:
+            files["rtstruct"] = encode_dicom("rtstruct", *made)
+        if DICOM_SR in formats:
+            files[DICOM_SR] = encode_sr(files["dicom-seg"], *made)
+        return files
+
+
 class Segmenter:
-    """The workers' threads share it. `is_calling` is that of the `Intake`."""
+    """The workers' threads share it."""
 
     def __init__(
-        self,
-        client: Client,
-        ledger: Ledger,
-        settings: Settings,
-        tell: Tell,
-        is_calling: Callable[[str], bool],
-        stop: threading.Event,
+        self, client: Client, ledger: Ledger, settings: Settings, tell: Tell, stop: threading.Event
     ) -> None:
         self._client, self._ledger, self._settings = client, ledger, settings
-        self._tell, self._is_calling, self._stop = tell, is_calling, stop
+        self._tell, self._stop = tell, stop
         self._troubles: dict[str, _Trouble] = {}
         self._successes, self._outage = 0, ""
 
@@ -67,6 +100,13 @@ class Segmenter:
             if turn:
                 self._try(turn)
         return turn is not None
+
+    def check_unsent(self) -> None:
+        """Call it before any result is sent. A spool of format 1 may hold some that are wrong."""
+        for id in (id for id in self._ledger.unsent() if not self._ledger.entry(id).checked):
+            codes = {*self._ledger.entry(id).warnings, *(own["code"] for own in self._doubts(id))}
+            if codes & {*REFUSED, "empty_mask"}:
+                self._ledger.redo(id)
 
     def card(self) -> Card:
         """The model's. Raises, and says so once, for as long as it cannot be used."""
@@ -89,6 +129,11 @@ class Segmenter:
         if len(channels := usable[name]["channels"]) > 1:
             raise ServerError(f"{name} takes {len(channels)} channels, and a series gives one")
         card = Card.from_listed(usable[name])
+        if not (self._settings.series_named or card.mismatch("any other")):
+            raise ServerError(
+                f"{name} does not say which modality it is for, so the node needs --series: "
+                "modality=MR, description=TEXT, or all if it is sent nothing else"
+            )
         if card.newest and (labels := self._labels(card)) is not None:
             try:
                 select_labels(card.newest["labels"], labels)
@@ -125,49 +170,67 @@ class Segmenter:
         with ledger.at_risk(turn.id):
             study = map(spool.images, ledger.study_of(turn.id))
             chosen = choose(spool.images(turn.id), study, self._settings.rules, card)
-        entry, digest, warnings = ledger.entry(turn.id), hashlib.sha256(), dict[str, None]()
-        results = []
-        for found in chosen:
-            scan, result = self._segment(turn, found, card)
-            digest.update(_identity(scan, result).encode())
-            warnings |= dict.fromkeys(own["code"] for own in result.report["warnings"])
-            results.append((scan, result))
-        is_new = digest.hexdigest() != entry.result
+        entry, doubts = ledger.entry(turn.id), self._doubts(turn.id)
+        for error in (found.error for found in chosen if found.error and not entry.cut):
+            raise error  # no release would help it
+        for doubt in refusing(doubts, self._accept(turn.id)):
+            cause = f"{doubt['message']}; send the rest or all of it, or release it with {_RELEASE}"
+            ledger.settle(turn, "held", f"held ({doubt['code']})", cause=cause, code=doubt["code"])
+            return
+        self._record(turn, [self._segment(turn, found, card, doubts) for found in chosen])
+
+    def _record(self, turn: Turn, made: list[_Made]) -> None:
+        ledger, entry = self._ledger, self._ledger.entry(turn.id)
+        found = (finding["code"] for own in made for finding in own.result.report["warnings"])
+        warnings = tuple(dict.fromkeys(found))
+        sendable = {number: own for number, own in enumerate(made, 1) if own.result.mask.any()}
+        if not sendable:
+            cause = "the model found nothing in it, so nothing is sent"
+            ledger.settle(turn, "passed_over", cause, cause=cause, warnings=warnings)
+            return
+        digest = hashlib.sha256("".join(own.identity for own in made).encode()).hexdigest()
+        is_new = digest != entry.result
         run, files = entry.run + is_new, dict[str, bytes]()
         with ledger.at_risk(turn.id):
-            for number, (scan, result) in enumerate(results if is_new or entry.resend else (), 1):
-                encoded = self._encode(scan, result, run).items()
-                files |= {f"run{run}_volume{number}_{format}.dcm": own for format, own in encoded}
+            for number, own in sendable.items() if is_new or entry.resend else ():
+                for format, content in own.encode(self._settings.formats, run).items():
+                    files[f"run{run}_volume{number}_{format}.dcm"] = content
         said = f"segmented, as run {run}" if is_new else f"the result is that of run {run}"
         said += f", with the warnings {', '.join(warnings)}" * bool(warnings)
-        changes = {"run": run, "result": digest.hexdigest(), "warnings": tuple(warnings)}
-        ledger.settle(turn, "segmented", said, files, **changes)
+        ledger.settle(turn, "segmented", said, files, run=run, result=digest, warnings=warnings)
+
+    def _accept(self, id: str) -> tuple[str, ...]:
+        return (*self._settings.accept, *self._ledger.entry(id).accepted)
+
+    def _doubts(self, id: str) -> list[Finding]:
+        ledger, images = self._ledger, self._ledger.spool.images
+        cause = shortfall(ledger.entry(id), images(id), map(images, ledger.study_of(id)))
+        return [warning("interrupted", cause)] if cause else []
 
     def _check_whole(self, id: str) -> None:
         entry, cure = self._ledger.entry(id), "send the whole series again"
         if entry.crashes >= _MOST_CRASHES:
             raise ScanError(f"the node ended {entry.crashes} times while it read it", "crashed")
         if refused := self._ledger.count_refused(id):
-            raise ScanError(f"{refused} of its images could not be stored; {cure}", "incomplete")
+            cause = "could not be stored, for lack of space or as larger than --max-image-mb"
+            raise ScanError(f"{refused} of its images {cause}; {cure}", "incomplete")
         if (count := self._ledger.spool.count(id)) < max(entry.least_images, 1):
             had = f", and had {entry.least_images} before it expired" * bool(entry.least_images)
             raise ScanError(f"it has {count} image(s){had}; {cure}", "incomplete")
 
-    def _segment(self, turn: Turn, found: Found, card: Card) -> tuple[DicomScan, Segmentation]:
+    def _segment(self, turn: Turn, found: Found, card: Card, doubts: list[Finding]) -> _Made:
         def go_on(_: object = None) -> None:
             if self._stop.is_set() or not self._ledger.is_current(turn):
                 raise _Over
 
         with self._ledger.at_risk(turn.id):
             scan = found.read(card.limits)
-        assert isinstance(scan, DicomScan)
+        assert isinstance(scan, DicomScan) and found.series
         go_on()
-        if not self._is_calling(turn.id) and self._ledger.entry(turn.id).unfinished:
-            message = "its sender was cut off, or sent an image that could not be read"
-            scan = replace(scan, warnings=(*scan.warnings, warning("interrupted", message)))
         settings = self._settings
         result = self._client.segment(
-            scan,
+            replace(scan, warnings=(*doubts, *scan.warnings)),
+            accept=self._accept(turn.id),
             model=settings.model,
             mode=settings.mode,
             keep_largest=settings.keep_largest,
@@ -175,17 +238,7 @@ class Segmenter:
             progress=go_on,
         )
         self._successes += 1
-        return scan, result
-
-    def _encode(self, scan: DicomScan, result: Segmentation, run: int) -> dict[str, bytes]:
-        """The SEG first, so that the PACS has it before the SR that refers to it."""
-        made = (result.mask, scan, result.report, run)
-        files = {"dicom-seg": encode_dicom("dicom-seg", *made)}
-        if "rtstruct" in self._settings.formats:
-            files["rtstruct"] = encode_dicom("rtstruct", *made)
-        if DICOM_SR in self._settings.formats:
-            files[DICOM_SR] = encode_sr(files["dicom-seg"], *made)
-        return files
+        return _Made(found.series, scan, result)
 
     def _failed(self, turn: Turn, error: Exception) -> None:
         """An outage may look like a scan that kills the server, but then no other scan succeeds."""
@@ -198,9 +251,10 @@ class Segmenter:
         trouble.strikes += 0 <= trouble.successes < self._successes if away else not full
         trouble.attempts, trouble.successes = trouble.attempts + 1, self._successes
         cause = self._plain(turn, cause_of(error))
+        cause += _WHERE_TO_ACCEPT * (code in REFUSED)
         if isinstance(error, ScanError) or trouble.strikes >= _MOST_STRIKES:
             del self._troubles[turn.id]
-            self._ledger.settle(turn, "failed", f"set aside ({code})", cause=cause)
+            self._ledger.settle(turn, "failed", f"set aside ({code})", cause=cause, code=code)
         else:
             self._tell(f"{turn.id}: it will be tried again ({code})")
             self._ledger.postpone(turn, cause, min(2 ** min(trouble.attempts, 9), _LONGEST_PAUSE_S))
@@ -208,13 +262,3 @@ class Segmenter:
     def _plain(self, turn: Turn, cause: str) -> str:
         folder = self._ledger.spool.images(turn.id)
         return cause.replace(f"{folder}: ", "").replace(f"{folder}/", "")
-
-
-def _identity(scan: DicomScan, result: Segmentation) -> str:
-    """All that a result says. It is the same for a series that came in another transfer syntax."""
-    images = [(found.uid, found.frame, found.position) for found in scan.stack.slices]
-    labels = [(entry["name"], entry["value"]) for entry in result.report["labels"]]
-    model = result.report["model"], result.report["weights"]["sha256"]
-    return ascii(
-        [sorted(scan.source.attributes.items()), images, model, labels, checksum(result.mask.T)]
-    )

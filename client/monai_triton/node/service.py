@@ -37,21 +37,31 @@ def serve(client: Client, settings: Settings, started: Callable[[int], None], te
     with Spool.owned(settings.spool) as spool, contextlib.suppress(KeyboardInterrupt):
         ledger = Ledger(spool, settings, tell)
         intake = Intake(ledger, settings, tell)
-        segmenter = Segmenter(client, ledger, settings, tell, intake.is_calling, stop)
+        segmenter = Segmenter(client, ledger, settings, tell, stop)
         courier = Courier(ledger, settings)
+
+        def tidy() -> None:
+            intake.tidy()
+            ledger.tidy()
+
+        def look_at_model() -> None:
+            with contextlib.suppress(ServerError):
+                segmenter.card()  # a mistyped --model shows at once
+
         steps = [courier.step, *[segmenter.step] * settings.workers]
         threads = [threading.Thread(target=repeat, args=[step], daemon=True) for step in steps]
+        # Not in this thread, where a SIGTERM that comes during gRPC's imports can get lost.
+        threads.append(threading.Thread(target=look_at_model, daemon=True))
         with intake.listening() as port:
             ledger.resume()
             started(port)
+            segmenter.check_unsent()
             # Now, so that the first series does not wait for it.
             importlib.import_module("monai_triton.formats.dicom.writing.seg")
             for thread in threads:
                 thread.start()
             try:
-                with contextlib.suppress(ServerError):
-                    segmenter.card()  # a mistyped --model shows at once
-                repeat(ledger.tidy, _TIDY_S)
+                repeat(tidy, _TIDY_S)
             finally:
                 stop.set()
                 courier.close()

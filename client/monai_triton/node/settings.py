@@ -47,8 +47,11 @@ class Settings:
     quiet_s: float
     keep_s: float
     min_free_bytes: float
+    max_image_bytes: int
     workers: int
     rules: Rules
+    series_named: bool  # whether `--series` says what the model is for, or that all series are
+    accept: tuple[str, ...]
     model: str
     mode: str
     keep_largest: bool | None

@@ -3,10 +3,10 @@
     spool.json                  the format's version
     series/ID/state.json        an `Entry`
     series/ID/images/KEY.dcm    as they came
-    series/ID/refused/UID       empty: an image for which there was no space
+    series/ID/refused/UID       empty: an image that was too large, or had no space
     series/ID/results/*.dcm
     expired/ID.json             what is remembered of a series whose files are gone
-    retry/ID                    empty: a request of `monai-triton spool --retry`
+    retry/ID[,CODE...]          empty: a request of `monai-triton spool`, with the codes it accepts
     scratch/                    files on their way in or out
 
 IDs, KEYs and UIDs here are digests, so nothing that a sender writes becomes a path.
@@ -27,11 +27,11 @@ from pydantic import BaseModel
 from monai_triton.core import atomic
 from monai_triton.core.errors import MonaiTritonError, OutputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # format 1 differs only in lacking the state `held`, and some fields of `Entry`
 _MARKER, _STATE = "spool.json", "state.json"
 _FOLDERS = ("series", "expired", "retry", "scratch")
 
-Outcome = Literal["waiting", "segmented", "failed", "passed_over"]
+Outcome = Literal["waiting", "held", "segmented", "failed", "passed_over"]
 
 
 class Key(NamedTuple):
@@ -55,9 +55,14 @@ class Entry(BaseModel, frozen=True):
     series_uid: str = ""
     sender: str = ""  # an AE title
     outcome: Outcome = "waiting"
-    cause: str = ""  # why it waits, has failed or was passed over
+    cause: str = ""  # why it waits, is held, has failed or was passed over
+    code: str = ""  # of that cause, if it is held or has failed
     changed_at: float = 0.0  # since the epoch
-    unfinished: bool = False  # whether its last association has yet to end in good order
+    unfinished: bool = False  # whether it would be cut off if the node ended now
+    cut: bool = False  # whether it was cut off, and its rest has yet to come
+    awaited: tuple[int, ...] = ()  # the numbers of the images before which senders were cut off
+    accepted: tuple[str, ...] = ()  # the codes that the user lets pass, for the images it has now
+    checked: bool = False  # False if its result is of format 1, when no doubt kept one back
     run: int = 0  # how many different results it has had
     result: str = ""  # a digest of the last
     warnings: tuple[str, ...] = ()  # its codes
@@ -85,8 +90,9 @@ class Spool:
             raise MonaiTritonError(
                 f"{path} is no spool of `monai-triton receive`: it has no readable {_MARKER}"
             ) from error
-        if version != FORMAT_VERSION:
+        if version not in range(1, FORMAT_VERSION + 1):
             raise MonaiTritonError(f"{path} is a spool of a newer release; upgrade monai-triton")
+        self._version = version
 
     @classmethod
     @contextlib.contextmanager
@@ -94,14 +100,18 @@ class Spool:
         """Made if need be, and held against any second node."""
         with contextlib.ExitStack() as stack:
             try:
+                marker = json.dumps({"format_version": FORMAT_VERSION}).encode()
                 if not any(os.path.lexists(path / name) for name in (_MARKER, *_FOLDERS)):
-                    _make(path)
-                    _write(path / _MARKER, json.dumps({"format_version": FORMAT_VERSION}).encode())
+                    _write(path / _MARKER, marker)
                 spool = cls(path)
-                stack.enter_context(filelock.FileLock(path / "spool.lock", timeout=0))
+                stack.enter_context(filelock.FileLock(path / "spool.lock", timeout=0, mode=0o600))
+                if spool._version < FORMAT_VERSION:
+                    _write(path / _MARKER, marker)
                 shutil.rmtree(path / "scratch", ignore_errors=True)
                 for name in _FOLDERS:
                     _make(path / name)
+                    if (path / name).stat().st_mode & 0o007:  # a copy may have lost its modes
+                        (path / name).chmod(0o700)
             except filelock.Timeout as error:
                 raise MonaiTritonError(f"another node is using {path}") from error
             except OSError as error:
@@ -151,29 +161,32 @@ class Spool:
         """A file for `place`. This is the slow part, and needs no lock."""
         file = self._scratch()
         try:
+            file.touch(0o600)
             file.write_bytes(content)
             _sync(file)
             yield file
         finally:
             file.unlink(missing_ok=True)
 
-    def place(self, id: str, key: Key, staged: Path) -> None:
-        """Make it one of the series' images, in place of an earlier form of it."""
+    def place(self, id: str, key: Key, staged: Path) -> bool:
+        """Make it one of the series' images. False if it takes the place of an earlier form."""
         _make(folder := self.images(id))
         file = folder / str(key)
         if not file.exists() and (earlier := next(filter(key.replaces, _names(folder)), None)):
             (folder / earlier).rename(file)  # first, so that no kill leaves both
+        added = not file.exists()
         staged.replace(file)
         _sync(folder)
         if (refused := self._folder(id) / "refused" / key.uid).exists():
             refused.unlink()
             _sync(refused.parent)
+        return added
 
     def note_refused(self, id: str, uids: Iterable[str]) -> None:
         """Remember images that the series lacks."""
         _make(folder := self._folder(id) / "refused")
         for uid in uids:
-            (folder / uid).touch()
+            (folder / uid).touch(0o600)
         _sync(folder)
 
     def count_refused(self, id: str) -> int:
@@ -203,17 +216,18 @@ class Spool:
         for folder in (self.path / "scratch").glob("*.trash"):
             shutil.rmtree(folder)
 
-    def ask_retry(self, id: str) -> None:
+    def ask_retry(self, id: str, accept: Iterable[str] = ()) -> None:
         """The node takes it up at once, or when it next starts."""
-        _write(self.path / "retry" / id, b"")
+        _write(self.path / "retry" / ",".join([id, *accept]), b"")
 
-    def retries(self) -> set[str]:
-        """The IDs that were asked for."""
-        return {name for name in _names(self.path / "retry") if not name.startswith(".")}
+    def retries(self) -> list[tuple[str, list[str]]]:
+        """Each ID that was asked for, with the codes to accept."""
+        names = (name for name in _names(self.path / "retry") if not name.startswith("."))
+        return [(id, accept) for id, *accept in (name.split(",") for name in names)]
 
-    def end_retry(self, id: str) -> None:
+    def end_retry(self, id: str, accept: Iterable[str]) -> None:
         """The request has been taken up."""
-        (self.path / "retry" / id).unlink(missing_ok=True)
+        (self.path / "retry" / ",".join([id, *accept])).unlink(missing_ok=True)
 
     def free_bytes(self) -> int:
         """On its disk."""
@@ -245,7 +259,9 @@ def _names(folder: Path) -> set[str]:
 
 def _write(file: Path, content: bytes) -> None:
     _make(file.parent)
-    atomic.write_bytes(file, content)
+    with atomic.atomic_write(file) as partial:
+        partial.touch(0o600)
+        partial.write_bytes(content)
     _sync(file.parent)
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import io
 import json
-import time
 
 import numpy as np
 import pydicom
@@ -11,9 +10,8 @@ import pytest
 from pynetdicom import AE, AllStoragePresentationContexts, evt
 from pynetdicom.association import Association
 
-from benchmarks.peers import Node, free_port
+from benchmarks.peers import Node, associate, free_port, store
 from benchmarks.serve import wait_until
-from monai_triton.node.connections import Connections
 from tests.support.cohort import AFFINE, block, command
 from tests.support.dicom import seg_volume, write_series
 
@@ -61,19 +59,10 @@ def is_mask_of(content, phantom):
 def send(node, files, title="SCANNER", end=Association.release):
     """The statuses. None if the call is rejected."""
     datasets = [f if isinstance(f, pydicom.Dataset) else pydicom.dcmread(f) for f in files]
-    sender = AE(title)
-    for kind in {(d.SOPClassUID, d.file_meta.TransferSyntaxUID) for d in datasets}:
-        sender.add_requested_context(*kind)
-    handlers = [(evt.EVT_CONN_OPEN, Connections(60).opened)]
-    association = sender.associate("127.0.0.1", node.port, evt_handlers=handlers)
+    association = associate(node.port, datasets, title)
     if not association.is_established:
         return None
-    statuses = set()
-    for dataset in datasets:
-        # While pynetdicom's thread wakes from the last message's pause, it may take the next answer.
-        while association._is_paused and association.is_established:
-            time.sleep(0.001)
-        statuses.add(association.send_c_store(dataset).Status)
+    statuses = {store(association, dataset) for dataset in datasets}
     end(association)
     return statuses
 
@@ -108,14 +97,20 @@ def new_node(server, pacs, tmp_path_factory):
     """No test may leave a traceback, or anything of its patient, in a node's log."""
 
     @contextlib.contextmanager
-    def started(*options, url=server.grpc_url, send_to=pacs.address):
-        usual = ("--model=bright", f"--quiet-seconds={QUIET_S}")
+    def started(*options, url=server.grpc_url, send_to=pacs.address, rule=("--series=all",)):
+        usual = ("--model=bright", *rule, f"--quiet-seconds={QUIET_S}")
         with Node(tmp_path_factory.mktemp("node"), url, send_to, *usual, *options) as node:
             yield node
         secrets = ("Traceback", "error:", "SECRET123", "ller^Jane", "1.2.826.", "Abdomen")
         assert not [text for text in secrets if text in node.said], node.said
 
     return started
+
+
+@pytest.fixture(scope="module")
+def node(new_node):
+    with new_node() as node:
+        yield node
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ import pytest
 
 from benchmarks.serve import wait_until
 from monai_triton.node import delivery
+from monai_triton.node.calls import Call
 from monai_triton.node.ledger import Arrival, Ledger
 from monai_triton.node.settings import Peer
 from monai_triton.node.spool import Entry, Spool
@@ -33,7 +34,7 @@ def test_an_image_its_folders_and_its_state_are_synced_before_it_counts(tmp_path
     with Spool.owned(tmp_path) as spool:
         monkeypatch.setattr(os, "fsync", note)
         ledger = Ledger(spool, SimpleNamespace(quiet_s=1, min_free_bytes=0), print)
-        assert ledger.receive(arrival, b"pixels")
+        assert ledger.receive(Call(("SCANNER", "")), arrival, b"pixels")
     order = [b"pixels", {arrival.id}, {"state.json"}, {"state.json", "images"}, {str(arrival.key)}]
     assert [entry for entry in synced if entry in order] == order
 

@@ -8,22 +8,15 @@ import numpy as np
 import pydicom
 import pytest
 from pydicom import uid
-from pynetdicom.association import Association
 
 from benchmarks.peers import Orthanc, program, storescu
 from benchmarks.serve import wait_until
 from monai_triton_server.demo.phantom import Phantom
 from tests.client.formats.test_volumes import two_phases
 from tests.client.node.conftest import header, is_mask_of, listed, reaches, read, send
-from tests.support import run, tool
+from tests.support import left_flank, run, tool
 from tests.support.cohort import AFFINE, block, command, study, volume_ml
 from tests.support.dicom import assert_valid, posed, sr_volumes
-
-
-@pytest.fixture(scope="module")
-def node(new_node):
-    with new_node() as node:
-        yield node
 
 
 def test_a_series_gives_one_seg_however_often_and_in_whichever_syntax_it_comes(node, pacs, series):
@@ -61,8 +54,8 @@ def test_a_late_slice_gives_a_result_that_is_told_apart_and_our_own_start_nothin
     old, new = map(read, got := pacs.of(files))
     assert old.NumberOfFrames == 19 and is_mask_of(got[1], block())
     assert [(seg.SeriesNumber, seg.SeriesDescription) for seg in (old, new)] == [
-        (9001, "Research only: bright"),
-        (9011, "Research only, run 2: bright"),
+        (9001, "Research only: bright, series 2 Abdomen"),
+        (9011, "Research only, run 2: bright, series 2 Abdomen"),
     ]
     assert old.SeriesInstanceUID != new.SeriesInstanceUID
     (tmp_path / "seg").write_bytes(got[1])
@@ -98,22 +91,6 @@ def test_a_renumbered_series_replaces_itself_and_a_corrected_patient_gets_other_
     send(node, images)
     first, second = map(read, wait_until(lambda: len(got := pacs.of(files)) == 2 and got))
     assert second.PatientID == "REAL42" and first.SOPInstanceUID != second.SOPInstanceUID
-
-
-def test_a_series_whose_sender_was_cut_off_or_not_understood_says_so(node, pacs, series):
-    cut, spoiled, patient = series(), series(), series()
-    send(node, cut[:18], end=Association.abort)
-    last = pydicom.dcmread(spoiled[-1])
-    del last.SeriesInstanceUID
-    assert send(node, [*spoiled[:-1], last]) == {0, 0xA900}
-    for files in (cut, spoiled):
-        assert reaches(node, files, "delivered")["warnings"] == ["interrupted"]
-        assert read(*pacs.of(files)).ImageComments == "Warnings: interrupted"
-    send(node, cut[18:])
-    reaches(node, cut, "delivered", run=2, warnings=[])
-    # Some keep their association open for the next series.
-    send(node, patient, end=lambda own: (reaches(node, patient, "delivered"), own.release()))
-    reaches(node, patient, "delivered", warnings=[])
 
 
 def test_a_bad_series_is_set_aside_blocks_no_other_and_is_mended_by_its_slice(node, pacs, series):
@@ -191,12 +168,13 @@ def test_each_volume_of_a_series_gets_its_result(node, pacs, tmp_path):
     reaches(node, files, "delivered")
     first, second = map(read, pacs.of(files))
     assert first.SeriesInstanceUID != second.SeriesInstanceUID
+    assert "series 2 vol 1" in first.SeriesDescription and "vol 2" in second.SeriesDescription
     assert first.NumberOfFrames + second.NumberOfFrames == len(files)
 
 
 @pytest.mark.ci
 def test_the_card_and_the_rules_choose_within_a_study(new_node, pacs, series, tmp_path):
-    study(tmp_path, block())
+    study(tmp_path, left_flank(shape=(62, 56, 20), spacing_mm=(2.25, 2.5, 8.0)))
     thin, thick, scout = (sorted((tmp_path / n).iterdir()) for n in ("thin", "thick", "scout"))
     mr = series(block(slices=30), Modality="MR", StudyInstanceUID=header(thin).StudyInstanceUID)
     holed = series(
@@ -205,7 +183,7 @@ def test_the_card_and_the_rules_choose_within_a_study(new_node, pacs, series, tm
         StudyInstanceUID=header(thin).StudyInstanceUID,
     )
     options = ("--model=spleen_seg", "--series=most-slices", "--allow-caller=SCANNER")
-    with new_node(*options) as node:
+    with new_node(*options, rule=()) as node:
         assert send(node, thin, "STRANGER") is None and not listed(node)
         for files in (thick, *[scout, mr] * 6, holed, thin):  # for longer than the quiet time
             send(node, files)
@@ -267,6 +245,7 @@ def test_storescu_sends_the_real_series_and_orthanc_gets_one_valid_seg_of_every_
         ("--send-to=PACS@pacs:70000", "AET@HOST:PORT"),
         ("--ae-title=A_TITLE_THAT_IS_TOO_LONG", "1 to 16"),
         ("--quiet-seconds=nan", "0 or more"),
+        ("--accept=interupted", "did you mean interrupted?"),
         ("--series=widest", "a series rule is"),
     ],
 )
@@ -282,6 +261,6 @@ def test_a_spool_is_one_nodes_and_no_other_folder_is_taken_for_one(node, tmp_pat
     (tmp_path / "scratch/mine").write_text("kept")
     assert "is no spool" in command(*call, tmp_path, status=1).stderr
     assert (tmp_path / "scratch/mine").exists()
-    (tmp_path / "spool.json").write_text('{"format_version": 2}')
+    (tmp_path / "spool.json").write_text('{"format_version": 3}')
     assert "newer release" in command("spool", tmp_path, status=1).stderr
     assert "has no series 1.2" in command("spool", node.spool, "1.2", status=1).stderr

@@ -19,6 +19,7 @@ from monai_triton.formats.colours import label_colour
 from monai_triton.formats.dicom.slices import Slice
 from monai_triton.formats.dicom.source import Source, long_string, usable_uid
 from monai_triton.formats.dicom.stack import Stack
+from monai_triton.formats.dicom.writing.description import describe
 from monai_triton.formats.values import values_in
 
 PRODUCT = "monai-triton"
@@ -113,13 +114,9 @@ class Derivation:
             np.count_nonzero(planes, axis=0).max() > 1 for planes in zip(*channels, strict=True)
         )
 
-    @property
-    def description(self) -> str:
+    def description(self, headline: str = "") -> str:
         """The SeriesDescription, which viewers show."""
-        demo = has_warning(self.report, "demo_weights")
-        use = "DEMO, not for real scans" if demo else "Research only"
-        again = f", run {self._run}" if self._run > 1 else ""
-        return long_string(f"{use}{', edited' * self.edited}{again}: {self.report['model']}")
+        return describe(self.report, self._run, headline)
 
     def series_number(self, last_digit: int) -> int:
         """After the scanner's own series, and after those of earlier runs."""

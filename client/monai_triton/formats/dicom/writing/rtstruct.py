@@ -38,7 +38,7 @@ def build(derivation: Derivation) -> Dataset:
         Modality="RTSTRUCT",
         SeriesNumber=derivation.series_number(2),
         InstanceNumber=1,
-        SeriesDescription=derivation.description,
+        SeriesDescription=derivation.description(),
         OperatorsName=None,
         Manufacturer=PRODUCT,
         SoftwareVersions=VERSION,

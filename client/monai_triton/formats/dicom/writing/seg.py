@@ -87,7 +87,7 @@ def _segmentation(derivation: Derivation, sources: list[Dataset]) -> Dataset:
         manufacturer_model_name=PRODUCT,
         software_versions=VERSION,
         device_serial_number="0",
-        series_description=derivation.description,
+        series_description=derivation.description(),
         content_label="SEGMENTATION",
         specific_character_set="ISO_IR 192",
         # Some viewers shift a segmentation that omits its empty frames.

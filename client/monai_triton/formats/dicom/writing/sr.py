@@ -68,8 +68,8 @@ def _description(derivation: Derivation, labels: Collection[LabelEntry]) -> str:
     """With the volume of a lone label, since some viewers list an SR that they cannot show."""
     label, *others = labels
     over = "over " * label["touches_edge"]
-    text = f"{label['name']} {over}{label['volume_ml'] or 0:.1f} ml; {derivation.description}"
-    return text if text == long_string(text) and not others else derivation.description
+    headline = f"{label['name']} {over}{label['volume_ml'] or 0:.1f} ml"
+    return derivation.description("" if others else headline)
 
 
 def _group(
