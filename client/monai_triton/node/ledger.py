@@ -74,10 +74,10 @@ class Ledger:
         """Call it once the node listens: what was half received gets its full quiet time again."""
         with self._lock:
             for id, entry in list(self._entries.items()):
-                if entry.outcome == "held" and entry.code in self._settings.accept:
-                    self._change(id, outcome="waiting", cause="", code="")
-                if self._entries[id].outcome == "waiting":
+                if entry.outcome == "waiting":
                     self._wait(id)
+                elif entry.outcome == "held" and entry.code in self._settings.accept:
+                    self._look_again(id)
         self._take_requests()  # now, so that a release is not taken to cover images yet to come
 
     def entry(self, id: str) -> Entry:
@@ -300,9 +300,10 @@ class Ledger:
         """Segment it again now, despite those codes, and send the result even if it is the same."""
         with self._lock:
             if accept and self._is_there(id):
-                self._change(id, accepted=tuple(sorted({*self.entry(id).accepted, *accept})))
+                accepted = tuple(sorted({*self.entry(id).accepted, *accept}))
+                self._change_if_possible(id, accepted=accepted)
             if self._is_there(id) and id not in self._turns:
-                self._change(id, outcome="waiting", cause="", code="", resend=True)
+                self._change_if_possible(id, outcome="waiting", cause="", code="", resend=True)
                 self._wait(id, 0)
 
     def _take_requests(self) -> None:

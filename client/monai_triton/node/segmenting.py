@@ -167,13 +167,15 @@ class Segmenter:
     def _work(self, turn: Turn, card: Card) -> None:
         ledger, spool = self._ledger, self._ledger.spool
         self._check_whole(turn.id)
+        if "wrong_modality" in self._accept(turn.id):
+            card = replace(card, modality=None)
         with ledger.at_risk(turn.id):
             study = map(spool.images, ledger.study_of(turn.id))
             chosen = choose(spool.images(turn.id), study, self._settings.rules, card)
         entry, doubts = ledger.entry(turn.id), self._doubts(turn.id)
-        for error in (found.error for found in chosen if found.error and not entry.cut):
+        if not entry.cut and (error := next((own.error for own in chosen if own.error), None)):
             raise error  # no release would help it
-        for doubt in refusing(doubts, self._accept(turn.id)):
+        if doubt := next(iter(refusing(doubts, self._accept(turn.id))), None):
             cause = f"{doubt['message']}; send the rest or all of it, or release it with {_RELEASE}"
             ledger.settle(turn, "held", f"held ({doubt['code']})", cause=cause, code=doubt["code"])
             return

@@ -191,6 +191,8 @@ def test_the_card_and_the_rules_choose_within_a_study(new_node, pacs, series, tm
         causes = [reaches(node, files, "passed_over")["cause"] for files in (thick, scout, mr)]
         reaches(node, holed, "failed")
         assert node.count("rejected a call from STRANGER") == 1
+        command("spool", node.spool, header(mr).SeriesInstanceUID, "--accept=wrong_modality")
+        wait_until(lambda: reaches(node, mr, "passed_over")["warnings"])  # it has no spleen
     assert causes == [
         "not chosen by --series",
         "it holds no volume, only a localizer (scout view)",
