@@ -14,6 +14,7 @@ from monai_triton.core.geometry import Affine
 from monai_triton.core.report import ClassificationReport, SegmentationReport
 from monai_triton.core.scan import Scan
 from monai_triton.core.summary import summary
+from monai_triton.formats.outputs.access import allowed_mode
 from monai_triton.formats.outputs.preview import draw_preview
 from monai_triton.formats.outputs.probabilities import encode_probabilities
 from monai_triton.formats.outputs.writing import refuse_input, write_mask
@@ -58,12 +59,15 @@ class Segmentation:
         refuse_input(Path(path), self._scan)
         volume = self._scan.as_volume(self.probabilities)
         content = encode_probabilities(Path(path), volume, self._scan, self.report)
-        atomic.write_bytes(Path(path), content)
+        self._write(Path(path), content)
 
     def save_preview(self, path: str | os.PathLike[str]) -> None:
         """Write a PNG of three planes through the largest label."""
         refuse_input(Path(path), self._scan)
-        atomic.write_bytes(Path(path), self._repr_png_())
+        self._write(Path(path), self._repr_png_())
+
+    def _write(self, path: Path, content: bytes) -> None:
+        atomic.write_bytes(path, content, allowed_mode(self._scan.files, path))
 
     def _repr_png_(self) -> bytes:
         return draw_preview(self._scan, self._volume, self.report)

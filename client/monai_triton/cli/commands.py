@@ -69,9 +69,7 @@ def segment(
     ] = False,
     accept: console.AcceptOption = None,
     overwrite: console.OverwriteOption = False,
-    identify: Annotated[
-        bool, typer.Option("--identify", help="Put patient IDs and names in the results.")
-    ] = False,
+    identify: console.IdentifyOption = False,
     jobs: Annotated[
         int | None, typer.Option(min=1, help="Scans in flight. Default: 2 more than the URLs.")
     ] = None,

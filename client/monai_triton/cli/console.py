@@ -102,6 +102,10 @@ SwitchOption = Annotated[
         "earlier masks and corrections are set aside.",
     ),
 ]
+IdentifyOption = Annotated[
+    bool,
+    typer.Option("--identify", help="Put patient IDs and names in the results, in paths too."),
+]
 OverwriteOption = Annotated[
     bool,
     typer.Option("--overwrite", help="Replace edited masks, and files that we did not write."),

@@ -11,8 +11,7 @@ from monai_triton.cli.bar import tell_of_waiting
 from monai_triton.cli.console import note
 from monai_triton.cli.progress import show_run
 from monai_triton.client import Client
-from monai_triton.cohort.record.folder import Folder
-from monai_triton.cohort.run import Run, is_an_input, prepare, prepare_study
+from monai_triton.cohort.run import Run, is_an_input, open_folder, prepare, prepare_study
 from monai_triton.cohort.settings import Settings
 from monai_triton.cohort.study import Study
 from monai_triton.cohort.to_file import to_file
@@ -58,7 +57,7 @@ def run(
         raise BadParameter(f"{out} is an input; give the results a folder of their own")
     sender, findings = prepare_study(client, inputs, study, findings, tell_of_waiting())
     _tell_channels(inputs, sender.settings.channels)
-    with Folder(out, overwrite=settings.overwrite, inputs=sender.settings.inputs) as folder:
+    with open_folder(out, sender.settings) as folder:
         cohort = Run(sender, folder, study)
         try:
             status = show_run(sender, cohort.start(findings.scans, jobs), findings, out, as_json)

@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from monai_triton.client import Client, _check_choice
-from monai_triton.cohort.record.folder import Folder
 from monai_triton.cohort.record.table import typed_rows
-from monai_triton.cohort.run import Run, is_an_input, prepare_study
+from monai_triton.cohort.run import Run, is_an_input, open_folder, prepare_study
 from monai_triton.cohort.settings import Settings
 from monai_triton.cohort.steps.send import Sender
 from monai_triton.cohort.study import Study
@@ -47,6 +46,7 @@ def segment_cohort(
     overwrite: bool = False,
     accept: str | Iterable[str] = (),
     switch_model: bool = False,
+    identify: bool = False,
 ) -> Generator[dict[str, Any], None, None]:
     """Segment a cohort into a results folder, as `monai-triton segment` does.
 
@@ -73,6 +73,7 @@ def segment_cohort(
         overwrite: Whether to replace edited masks, and files that we did not write.
         accept: As in `Client.segment`. A case keeps what was accepted for its scan.
         switch_model: Whether a folder may take another model or version, which redoes its cases.
+        identify: Whether patients' names and IDs go into the results, in their paths too.
     """
     typed = [os.fspath(scan) for scan in _several(scans)]
     formats = None if formats is None else tuple(dict.fromkeys(_several(formats)))
@@ -91,6 +92,7 @@ def segment_cohort(
         keep_largest=keep_largest,
         formats=formats,
         switch_model=switch_model,
+        identify=identify,
         overwrite=overwrite,
         version=version,
         retry_failed=retry_failed,
@@ -109,7 +111,7 @@ def _rows(
     sender: Sender, scans: list[Found], study: Study, jobs: int
 ) -> Generator[dict[str, Any], None, None]:
     out, left, cause = study.path, len(scans), None
-    with Folder(out, overwrite=sender.settings.overwrite, inputs=sender.settings.inputs) as folder:
+    with open_folder(out, sender.settings) as folder:
         run = Run(sender, folder, study)
         try:
             for outcome in run.start(scans, jobs):

@@ -13,9 +13,9 @@ from monai_triton.client import Client
 from monai_triton.cohort import edits, overview
 from monai_triton.cohort.record.added import write_table
 from monai_triton.cohort.record.folder import Folder
-from monai_triton.cohort.record.records import Record, has_result
+from monai_triton.cohort.record.records import Record, as_shown, has_result
 from monai_triton.cohort.settings import Settings
-from monai_triton.cohort.steps.find import Job, plan_jobs
+from monai_triton.cohort.steps.find import Job, plan_jobs, stem_for
 from monai_triton.cohort.steps.send import Outcome, Sender
 from monai_triton.cohort.study import Study
 from monai_triton.cohort.to_folder import enrol, to_folder
@@ -86,6 +86,11 @@ def _found(inputs: Inputs, out: Path, findings: Findings) -> Findings:
     return findings
 
 
+def open_folder(out: Path, settings: Settings) -> Folder:
+    """For a `Run`. The settings are the sender's."""
+    return Folder(out, overwrite=settings.overwrite, inputs=settings.inputs, access=settings.access)
+
+
 def is_an_input(out: Path, typed: list[str]) -> bool:
     """Whether the results would go into a folder that was given as a scan."""
     if len(typed) > 1 and os.path.isdir(out / HIDDEN):
@@ -106,6 +111,9 @@ class Run:
 
     def start(self, scans: Sequence[Found], at_once: int) -> Iterator[Outcome]:
         """Outcomes as they come, until one is fatal. Memory holds only `at_once` scans."""
+        stamps = {record.get("stamp") for record in self._folder.records.values()}
+        if any(scan.stamp not in stamps for scan in scans):
+            self._folder.restrict()
         jobs, renamed = plan_jobs(scans, self._folder, self._sender)
         if renamed:
             write_table(self._folder, self._folder.records, self._identify, renamed)
@@ -131,7 +139,9 @@ class Run:
                     outcome = to_folder(self._sender, self._folder, job, self._study)
                     if outcome.fatal:
                         self._stop.set()
-                    finished.put(replace(outcome, stem=job.stem or job.found.stem))
+                    finished.put(
+                        replace(outcome, stem=job.stem or stem_for(job.found, self._identify))
+                    )
             except BaseException as error:
                 finished.put(error)
             finished.put(None)
@@ -144,7 +154,7 @@ class Run:
                 if isinstance(item, BaseException):
                     raise item
                 self._mend_table(item.record)
-                yield item
+                yield replace(item, record=as_shown(item.record, identify=self._identify))
 
     def _mend_table(self, record: Record) -> None:
         """A row that has become wrong is rewritten at once, in case the run is killed."""
@@ -169,15 +179,17 @@ class Run:
             overview.publish(self._folder, identify=self._identify, checked=self._checked)
         if error := self._sender.unreachable:
             self._folder.notices.append(f"only what needs no server was done: {error}")
-        return [*self._folder.told(), *_repeated_scans(self._folder)]
+        return [*self._folder.told(), *_repeated_scans(self._folder, self._identify)]
 
 
-def _repeated_scans(folder: Folder) -> Iterator[str]:
+def _repeated_scans(folder: Folder, identify: bool) -> Iterator[str]:
     sources = defaultdict(list)
     for record in filter(has_result, folder.records.values()):
         series = record["series_uid"] and record["series_uid"] + record.get("distinction", "")
         what = "series UID" if series else "content"
-        sources[what, series or record.get("scan_sha256")].append(record["source"])
+        sources[what, series or record.get("scan_sha256")].append(
+            as_shown(record, identify=identify)["source"]
+        )
     for (what, key), same in sources.items():
         if key and len(same) > 1:
             yield f"{len(same)} scans have the same {what}, and a row each: {', '.join(sorted(same)[:4])}"

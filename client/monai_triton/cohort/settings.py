@@ -12,6 +12,7 @@ from monai_triton.core.contract import Limits
 from monai_triton.core.errors import OutputError
 from monai_triton.finding.found import Found
 from monai_triton.formats.kinds import DICOM_SR
+from monai_triton.formats.outputs.access import OPEN, PRIVATE, allowed_mode
 
 if TYPE_CHECKING:
     from monai_triton.finding.pacs import Pacs
@@ -43,6 +44,7 @@ class Settings:
     limits: Limits = Limits()  # noqa: RUF009 (it is frozen)
     channels: tuple[str, ...] = ()
     inputs: frozenset[Path] = frozenset()  # the real paths of those that an output could land on
+    access: int = OPEN  # the most that the results may allow, as a folder's mode
 
     @classmethod
     def of(cls, **options: Any) -> "Settings":
@@ -80,13 +82,16 @@ class Settings:
         return replace(self, labels=tuple(sorted(set(names if by_name else labels))))
 
     def completed(self, limits: Limits, scans: Sequence[Found], out: Path) -> "Settings":
-        """With the model's limits, and the scans and references that lie near `out`."""
+        """With the model's limits, and the scans and references near `out`, and who may read it."""
         out = Path(os.path.realpath(out))
         references = (scan.case.reference for scan in scans if scan.case and scan.case.reference)
         given = [*(path for scan in scans for path in scan.paths), *map(Path, references)]
         paths = (Path(os.path.realpath(path)) for path in given)
         near = frozenset(p for p in paths if p.parent == out.parent or out in p.parents[:2])
-        return replace(self, limits=limits, inputs=near)
+        files = (path for scan in scans for path in scan.paths or [Path(scan.name)])
+        in_pacs = any("://" in scan.name for scan in scans)
+        access = PRIVATE if in_pacs else allowed_mode(files, out)
+        return replace(self, limits=limits, inputs=near, access=access)
 
     def refuse_input(self, path: Path) -> None:
         """Raise if writing there would destroy any of the run's scans."""

@@ -64,7 +64,7 @@ def _to_file(sender: Sender, found: Found, path: Path) -> Outcome:
     for target in order:
         if not settings.overwrite and (notice := _back_up(target, files[target])):
             notices.append(notice)
-        atomic.write_bytes(target, files[target])
+        atomic.write_bytes(target, files[target], settings.access)
     record = blank_record(found) | {"report": result.report, "outputs": [f.name for f in files]}
     if settings.store_in:
         try:

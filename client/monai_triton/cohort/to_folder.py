@@ -42,7 +42,8 @@ def to_folder(sender: Sender, folder: Folder, job: Job, study: Study) -> Outcome
     except Exception as error:
         outcome = sender.outcome_of(job.found, error)
         try:
-            if not sender.unreachable:  # the fault may be in what was assumed of the model
+            # With no server, a file may only seem to be no scan of this model's.
+            if not (sender.unreachable and job.found.error):
                 update.record_failure(error)
         except Exception as second:  # the first cause is the one to show
             return replace(outcome, fatal=outcome.fatal or is_fatal(second))
@@ -79,12 +80,13 @@ class _Update:
         return str((unchanged and self._before.get("scan_sha256")) or self._found.content)
 
     def enrol(self) -> None:
+        waiting = ScanError("it has not been run yet", records.NOT_RUN)
         if self._stem in self._folder.records:
             record = self._before | {"case": blank_record(self._found)["case"]}
             if has_result(record) and not self._may_be_of(record):  # its turn may never come
+                record = failed(self._found, waiting, record) | {"superseded": True}
                 record["outdated"] = "this result is of the scan that its case had earlier"
         else:
-            waiting = ScanError("it has not been run yet", records.NOT_RUN)
             record = failed(self._found, waiting, self._new_record())
         self._folder.commit(self._stem, record)
 
@@ -129,6 +131,8 @@ class _Update:
             if known := before.get("scan_sha256"):
                 same = known == found.content_if_readable()
             record = failed(found, error, before)
+            if not same and known and found.content_if_readable():
+                record["superseded"] = True
             if found.error or not same:
                 record["outdated"] = "this result is of the scan as it was read earlier"
             elif record["error_code"] != records.UNUSABLE_EDIT and not records.is_refused(before):
@@ -161,6 +165,8 @@ class _Update:
             record["other_channels"] = [channel.source for channel in found.channels[1:]]
         if "case" in self._before:  # a run without the manifest keeps what that said
             record.setdefault("case", self._before["case"])
+        if "aliases" in self._before:  # its earlier paths have them
+            record["aliases"] = record.get("aliases", {}) | self._before["aliases"]
         was_at = [source for source in sources if source != found.source][:_SOURCES_KEPT]
         return record | {"was_at": was_at} if was_at else record
 

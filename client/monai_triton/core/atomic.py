@@ -29,9 +29,10 @@ def atomic_write(target: Path, suffix: str = "") -> Iterator[Path]:
             partial.unlink()
 
 
-def write_bytes(target: Path, content: bytes) -> None:
-    """Replace the file with this content, or leave it as it was."""
+def write_bytes(target: Path, content: bytes, mode: int = 0o666) -> None:
+    """Replace the file with this content, or leave it as it was. It allows no more than `mode`."""
     with atomic_write(target) as partial:
+        partial.touch(mode & 0o666)
         partial.write_bytes(content)
 
 

@@ -44,6 +44,8 @@ class Found:
     passed_over: tuple[Series, ...] = ()  # the rest of its study
     channels: tuple["Found", ...] = ()
     case: Case | None = None
+    # By each text in its paths that names a patient, what results show in its place.
+    aliases: dict[str, str] = field(default_factory=dict)
 
     @property
     def error(self) -> MonaiTritonError | None:

@@ -1,7 +1,7 @@
 """From what the user typed (paths, globs, UIDs, a manifest) to the scans to process."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -11,6 +11,7 @@ from monai_triton.core.contract import Limits
 from monai_triton.core.errors import ScanError
 from monai_triton.core.scan import Scan, as_channels
 from monai_triton.core.summary import some
+from monai_triton.finding import names
 from monai_triton.finding.discovery import discover, search
 from monai_triton.finding.found import Findings, Found
 from monai_triton.finding.manifest.cases import Listed, Manifest
@@ -44,6 +45,10 @@ class Inputs:
         self, limits: Limits, channels: Sequence[str] = (), *, thorough: bool = False
     ) -> Findings:
         """The scans. With `thorough`, a PACS is asked for each series' volumes even with no rule."""
+        findings = self._find(limits, channels, thorough)
+        return replace(findings, scans=names.shared(findings.scans))
+
+    def _find(self, limits: Limits, channels: Sequence[str], thorough: bool) -> Findings:
         if self.manifest:
             cases = self.manifest.cases(channels, in_pacs=bool(self.pacs))
             return self._of_cases(cases, limits, thorough)
@@ -108,9 +113,15 @@ class Inputs:
 def _only(path: str, scans: list[Found]) -> Found:
     if len(scans) == 1:
         return scans[0]
-    names = some([str(scan.series or scan.name) for scan in scans])
-    error = f"{path} holds {len(scans)} scans, and a case is one: {names}"
-    return Found(path, scans[0].stem, (), ScanError(error, "several_scans"))
+    listed = some([str(scan.series or scan.name) for scan in scans])
+    error = ScanError(
+        f"{path} holds {len(scans)} scans, and a case is one: {listed}", "several_scans"
+    )
+    return Found(path, scans[0].stem, (), error, aliases=_aliases(scans))
+
+
+def _aliases(scans: Iterable[Found]) -> dict[str, str]:
+    return {text: alias for scan in scans for text, alias in scan.aliases.items()}
 
 
 def _in_pacs(pacs: "Pacs", uids: list[str], rules: Rules, *, look_inside: bool) -> Findings:
@@ -129,13 +140,14 @@ def _in_pacs(pacs: "Pacs", uids: list[str], rules: Rules, *, look_inside: bool) 
 def _joined(channels: list[list[Found]]) -> Found:
     first, parts = channels[0][0], tuple(channel[0] for channel in channels)
     files = tuple(file for part in parts for file in part.files)
+    aliases = _aliases(scan for channel in channels for scan in channel)
     if crowded := next((channel for channel in channels if len(channel) > 1), None):
         error = ScanError(
             f"{crowded[0].name}: a channel must be one scan, not {len(crowded)}", "channels"
         )
-        return Found(first.name, first.stem, files, error)
+        return Found(first.name, first.stem, files, error, aliases=aliases)
     load = next((part.error for part in parts if part.error), None) or partial(_read, parts)
-    return replace(first, files=files, load=load, channels=parts)
+    return replace(first, files=files, load=load, channels=parts, aliases=aliases)
 
 
 def _read(channels: Sequence[Found], limits: Limits) -> Scan:

@@ -94,6 +94,7 @@ def run(
     as_json: console.JsonOption = False,
     accept: console.AcceptOption = None,
     overwrite: console.OverwriteOption = False,
+    identify: console.IdentifyOption = False,
     device: Device = "auto",
     repository: Annotated[
         Path | None, typer.Option(help="A model repository, in place of the spleen model.")
@@ -135,6 +136,7 @@ def run(
         formats=segmenting.formats_for(out, [format.value for format in formats or ()]),
         preview=preview,
         overwrite=overwrite,
+        identify=identify,
         labels=tuple(labels) if labels else None,
         probabilities=probabilities,
         accept=accepted,

@@ -55,6 +55,7 @@ def test_a_file_that_is_still_being_saved_is_left_alone(study):
     (file := study / "001_mask.nii.gz").write_bytes(half := file.read_bytes()[:200])
     review(study)
     assert file.read_bytes() == half
+    assert rows(study)[0]["error"] and not rows(study)[0]["volume_ml"]
 
 
 def test_a_scan_that_needs_the_server_fails_and_costs_no_edit(study):
@@ -62,7 +63,7 @@ def test_a_scan_that_needs_the_server_fails_and_costs_no_edit(study):
     save_nifti(block(7), study.parent / "scans/s0.nii.gz")
     assert "127.0.0.1:1" in segment(study, status=1).stderr
     assert column(study, "voxels")["003"] == str(count)
-    assert "outdated" in column(study, "warnings")["001"]
+    assert (rows(study)[0]["warnings"], rows(study)[0]["volume_ml"]) == ("outdated", "")
 
 
 def test_a_review_of_an_untouched_folder_writes_nothing(study):

@@ -77,6 +77,21 @@ def test_run_takes_several_scans_and_loads_one_model_of_a_repository(flank, tmp_
     assert [json.loads(line)["model"] for line in done.stdout.splitlines()] == ["one", "one"]
     assert dice(nibabel.load(tmp_path / "out/b_mask.nii.gz").dataobj, flank.voxels > 50) == 1
 
+    # The folder knows its model and its mode.
+    nibabel.save(nibabel.Nifti1Image(flank.voxels, None), scans[1])
+    assert "--accept no_orientation" in run(*common).stderr
+    done = run(*common, "--accept=no_orientation,assumed_spacing", "--json")
+    assert done.returncode == 0 and done.stdout.count('"model": "one"') == 2
+
+
+def test_run_stops_before_its_server_starts_if_the_folders_model_is_not_there(scans, out, tmp_path):
+    (tmp_path / "models").mkdir()
+    for options in ((), ("--repository", tmp_path / "models")):
+        error = (
+            CliRunner().invoke(app, list(map(str, ("run", scans, "-o", out, *options)))).exception
+        )
+        assert "are of bright v1" in str(error) and "--switch-model" in str(error)
+
 
 def test_a_scan_that_changes_after_it_was_read_ahead_is_read_again(flank, tmp_path):
     file = save_nifti(flank, tmp_path / "ct.nii.gz")

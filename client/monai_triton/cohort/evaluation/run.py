@@ -7,7 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import astuple, dataclass, fields
+from dataclasses import astuple, dataclass, fields, replace
 from pathlib import Path
 
 from monai_triton.cohort import edits, overview
@@ -25,6 +25,7 @@ from monai_triton.cohort.stored import StoredCase
 from monai_triton.core.errors import ScanError
 from monai_triton.core.summary import some
 from monai_triton.finding.manifest.cases import Manifest
+from monai_triton.finding.names import hide
 
 _CASE = "{case}"
 _IS_PATH = re.compile(r"[/\\]|^\.+$")
@@ -62,10 +63,13 @@ def evaluate_folder(
         records = dict(sorted(folder.all_records.items()))
         files = {stem: folder.masks(stem) for stem in records}
         references = _references(folder, files, pattern)
+        identify = is_identified(folder)
         scorer = Scorer(tolerance_mm, matches, _labels(records.values(), matches), corrected)
 
         def score(stem: str) -> Scored:
-            return scorer.score(StoredCase(path, stem, files[stem]), references.get(stem))
+            rows, seen = scorer.score(StoredCase(path, stem, files[stem]), references.get(stem))
+            aliases = {} if identify else records[stem].get("aliases", {})
+            return [_without_names(row, aliases) for row in rows], seen
 
         pool = ThreadPoolExecutor(_THREADS)
         try:
@@ -92,8 +96,13 @@ def evaluate_folder(
             render_scores(summaries),
         )
         scores.publish(folder, _table(rows))
-        overview.publish(folder, identify=is_identified(folder))
+        overview.publish(folder, identify=identify)
         return Evaluation(rows, summaries, folder.told())
+
+
+def _without_names(row: Score, aliases: Mapping[str, str]) -> Score:
+    reference, problem = (text and hide(text, aliases) for text in (row.reference, row.problem))
+    return replace(row, reference=reference, problem=problem)
 
 
 def _references(
@@ -116,6 +125,10 @@ def _references(
     pattern = os.path.expanduser(pattern)
     names = {stem: stem if _IS_PATH.search(c.name) else c.name for stem, c in cases.items()}
     paths = {stem: pattern.replace(_CASE, name) for stem, name in names.items()}
+    for stem, case in cases.items():  # a reference is called after its scan, and has no alias
+        plain = pattern.replace(_CASE, case.record.get("plain_name", stem))
+        if "plain_name" in case.record and "case" not in case.record and os.path.isfile(plain):
+            paths[stem] = plain
     if not any(map(os.path.isfile, paths.values())):
         tried = some(list(paths.values()), 2)
         raise ScanError(f"no case has a reference at {pattern}; tried {tried}", "no_reference")

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from monai_triton.cohort.record import table
 from monai_triton.cohort.record.folder import Folder
-from monai_triton.cohort.record.records import Record, case_name, has_result, labels_asked
+from monai_triton.cohort.record.records import Record, as_shown, case_name, has_result, labels_asked
 from monai_triton.cohort.record.table import COLUMNS, PATIENT_COLUMNS, Added, Row, as_cell, rows_of
 from monai_triton.cohort.record.verdicts import Judgement, judgements, read_history
 from monai_triton.formats.outputs.ours import TABLE, VERDICTS
@@ -129,7 +129,7 @@ def _ever_said(folder: Folder) -> set[str]:
 
 def _our_values(folder: Folder, name: str) -> set[str]:
     if name not in folder.further_columns:
-        return {row[name] for _, record in folder.history for row in rows_of(record)}
+        return {row[name] for _, record in folder.history for row in _rows_either_way(record)}
     first = dict(reversed(folder.history))
     further = table.further_columns(first, judgements(folder), identify=bool(folder.identified))
     return {"", *map(table.as_users_cell, further.get(name, {}).values())}
@@ -158,13 +158,14 @@ class _Index:
         self._of_case: dict[str, set[str]] = defaultdict(set)
         for stem, record in history:
             self._of_case[_case_key(table.as_users_cell(case_name(stem, record)))].add(stem)
-            for whole in rows_of(record):
+            earlier_sources = {s for own in _either_way(record) for s in own.get("was_at", ())}
+            for whole in _rows_either_way(record):
                 row = {name: whole[name] for name in columns}
                 place = _name(row)[:-1]
                 self._placed[place].add(stem)
                 for output in row.get("outputs", "").split(";"):
                     self._named[(*place, output)].add(stem)
-                    for source in record.get("was_at", ()):
+                    for source in earlier_sources:
                         self._once_named[(as_cell(source), *place[1:], output)].add(stem)
                 if measures := _measures(row):
                     self._measured[measures].add(stem)
@@ -193,6 +194,15 @@ class _Index:
         if len(stems) > 1:
             stems = stems & self._of_case[_case_key(row.get(table.CASE, ""))]
         return min(stems) if len(stems) == 1 else ""
+
+
+def _either_way(record: Record) -> list[Record]:
+    """The table may have been written with `--identify` or without."""
+    return [record, as_shown(record, identify=False)] if "aliases" in record else [record]
+
+
+def _rows_either_way(record: Record) -> list[Row]:
+    return [row for own in _either_way(record) for row in rows_of(own)]
 
 
 def _case_key(cell: str) -> str:

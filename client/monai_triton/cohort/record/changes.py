@@ -11,6 +11,7 @@ import json
 import os
 import secrets
 import shutil
+import stat
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,6 +21,7 @@ from monai_triton.cohort.record.records import parse_json
 from monai_triton.core.atomic import PARTIAL_PREFIX
 from monai_triton.core.errors import OutputError
 from monai_triton.formats.files import File
+from monai_triton.formats.outputs.access import OPEN, PRIVATE
 from monai_triton.formats.outputs.ours import HIDDEN, LABELS_ENDING, SET_ASIDE
 
 ANYTHING = "*"  # in place of a digest: whatever is there may be destroyed
@@ -54,6 +56,17 @@ class Changes:
         self.set_aside: list[str] = []
 
     @cached_property
+    def access(self) -> int:
+        """The most that new files allow: what the hidden folder does, which its owner may change."""
+        hidden = self._root / HIDDEN
+        return (hidden.stat().st_mode | PRIVATE) & OPEN if hidden.exists() else OPEN
+
+    def restrict(self, access: int) -> None:
+        """For later commands too, unless the folder is another account's."""
+        self.access &= access
+        _narrow(self._root / HIDDEN, access)
+
+    @cached_property
     def aside(self) -> Path:
         """This run's own folder for what it must not destroy."""
         numbered = (self._root / SET_ASIDE / str(number) for number in itertools.count(1))
@@ -79,6 +92,7 @@ class Changes:
                 if change.content is not None:
                     name = change.name
                     _write(staged / str(index), change.content)
+                    _narrow(staged / str(index), self.access)
             _write(staged / _PLAN, json.dumps(plan).encode())
             self._finish(staged.rename(staged.with_name(f"{_READY_PREFIX}{token}")))
         except OSError as error:
@@ -107,7 +121,7 @@ class Changes:
             if now and now != disposable:
                 self._put_aside(name)
             if writes:
-                target.parent.mkdir(exist_ok=True)
+                target.parent.mkdir(self.access, exist_ok=True)
                 new.replace(target)
             else:
                 target.unlink(missing_ok=True)
@@ -119,6 +133,7 @@ class Changes:
 
     def _put_aside(self, name: str) -> None:
         source, place = self._root / name, self.aside / name
+        self.aside.mkdir(self.access, parents=True, exist_ok=True)
         place.parent.mkdir(parents=True, exist_ok=True)
         if not (place.is_file() and source.is_file() and filecmp.cmp(source, place, shallow=False)):
             source.rename(backup_name(place) if os.path.lexists(place) else place)
@@ -128,7 +143,7 @@ class Changes:
     def copy_aside(self, name: str) -> None:
         """Keep a file as it is now, once in a run, and leave it in place."""
         if os.access(self._root / name, os.R_OK) and not os.path.lexists(self.aside / name):
-            self.aside.mkdir(parents=True, exist_ok=True)
+            self.aside.mkdir(self.access, parents=True, exist_ok=True)
             shutil.copyfile(self._root / name, self.aside / name)
 
 
@@ -136,6 +151,12 @@ def backup_name(path: Path) -> Path:
     """The first free one of NAME.~1~, NAME.~2~, as `cp --backup` has them."""
     names = (path.with_name(f"{path.name}.~{number}~") for number in itertools.count(1))
     return next(name for name in names if not os.path.lexists(name))
+
+
+def _narrow(path: Path, access: int) -> None:
+    if (mode := path.stat().st_mode) & (closed := OPEN & ~access):
+        with contextlib.suppress(PermissionError):  # as on a disk that has no modes
+            path.chmod(stat.S_IMODE(mode) & ~closed)
 
 
 def _write(path: Path, content: bytes | Path) -> None:

@@ -16,6 +16,7 @@ from monai_triton.cohort.record.records import (
     FORMAT_VERSION,
     Record,
     as_record,
+    as_shown,
     blank_record,
     has_result,
     last_seen,
@@ -26,6 +27,7 @@ from monai_triton.core.atomic import PARTIAL_PREFIX
 from monai_triton.core.errors import OutputError
 from monai_triton.core.summary import some
 from monai_triton.finding.found import Found
+from monai_triton.formats.outputs.access import OPEN
 from monai_triton.formats.outputs.ours import (
     ENDINGS,
     HIDDEN,
@@ -64,7 +66,10 @@ class Folder:
         overwrite: bool = False,
         briefly: bool = False,
         inputs: Container[Path] = (),
+        access: int = OPEN,
     ) -> None:
+        """`access` is the most that it may allow if it is new, as a folder's mode."""
+        self._access = access
         self.path, self.overwrite, self._briefly = path, overwrite, briefly
         self.records: dict[str, Record] = {}  # by stem
         self.history: list[tuple[str, Record]] = []  # every version, for tables that are older
@@ -103,7 +108,8 @@ class Folder:
     def _open(self) -> None:
         try:
             self._refuse_foreign_files()
-            (self.path / HIDDEN).mkdir(parents=True, exist_ok=True)
+            for folder in (self.path, self.path / HIDDEN):
+                folder.mkdir(self._access, parents=True, exist_ok=True)
             self._door.acquire()
             self._lock.acquire()
             if not self._briefly:
@@ -121,6 +127,15 @@ class Folder:
     def __exit__(self, *_: object) -> None:
         self._lock.release()
         self._door.release()
+
+    def restrict(self) -> None:
+        """For scans that are new to it: what is written from now on is no more open than they."""
+        if self.changes.access & ~self._access:
+            self.changes.restrict(self._access)
+            self.notices.append(
+                f"fewer accounts can read these scans than {self.path}, so its new files are "
+                "closed to the others; chmod -R shares it again"
+            )
 
     def close_to_results(self) -> None:
         """After Ctrl-C, scans in flight must not change what the table is about to say."""
@@ -303,6 +318,8 @@ class Folder:
             record["identity"], record["source"] = scan.identity, scan.source
             record["digests"] = {names[n]: sha for n, sha in record.get("digests", {}).items()}
             record["kept"] = {names[n]: sha for n, sha in record.get("kept", {}).items()}
+            if scan.aliases:
+                record["aliases"] = scan.aliases | record.get("aliases", {})
             if "case" in (fresh := blank_record(scan)):
                 record["case"] = fresh["case"]
             names |= {own(stem): own(to) for own in (_thumbnail, _verdict)}
@@ -404,18 +421,22 @@ def _damaged(stem: str) -> Record:
     blank = dict.fromkeys(("source", "study_uid", "series_uid", "series_description"), "")
     error = f"{REPORTS}/{stem}.json is damaged; its masks are kept. Run its scan again"
     own = {"format_version": FORMAT_VERSION, "outputs": [], "report": None, "error": error}
-    return cast(Record, blank | own)
+    return cast(Record, blank | own | {"error_code": "failed"})
 
 
 def _encoded(record: Record, report_sha256: str | None = None) -> tuple[bytes, bytes]:
     """The report, and the second copy."""
-    report = json.dumps(record, indent=1).encode()
+    report = json.dumps(_as_report(record), indent=1).encode()
     copy = {"sha256": report_sha256 or sha256(report), "record": record}
     return report, json.dumps(copy).encode()
 
 
+def _as_report(record: Record) -> Record:
+    return as_shown(record, identify="identify" in record["made_from"]["wanted"])
+
+
 def _shown(record: Record) -> dict[str, object]:
-    return {key: value for key, value in record.items() if key not in BOOKKEEPING}
+    return {key: value for key, value in _as_report(record).items() if key not in BOOKKEEPING}
 
 
 def _read(path: Path) -> bytes | None:

@@ -9,10 +9,11 @@ from functools import cache
 from monai_triton.cohort.record.folder import Folder
 from monai_triton.cohort.record.records import (
     Record,
+    as_shown,
     case_name,
     flags_of,
     has_result,
-    is_refused,
+    is_withheld,
     warnings_of,
 )
 from monai_triton.core.summary import briefly, summary
@@ -49,7 +50,8 @@ def render_page(
     """With no notices, scores or `brief`, the bytes of 0.1.0, whose pages are recognised by them."""
     groups: dict[str, list[_Article]] = {"failed": [], "flagged": [], "clear": []}
     models = set()
-    for stem, record in sorted(records.items()):
+    for stem in sorted(records):
+        record = as_shown(records[stem], identify=identify)
         report, error, thumbnail = record["report"], record["error"], folder.thumbnail(stem)
         # That a run used the demo network is said once, at the top.
         demo = [w["message"] for w in warnings_of(record) if w["code"] == "demo_weights"]
@@ -61,7 +63,7 @@ def render_page(
         jpeg = thumbnail.read_bytes() if has_result(record) and thumbnail.exists() else b""
         article = _Article(
             case_name(stem, record),
-            summary(report) if report and not is_refused(record) else None,
+            summary(report) if report and not is_withheld(record) else None,
             [error, *flags] if error else flags,
             (record["source"], record["series_description"], record["series_uid"], patient),
             base64.b64encode(jpeg).decode(),

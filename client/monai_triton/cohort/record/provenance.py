@@ -49,9 +49,12 @@ class Provenance:
         first, *others = self.ways
         stated = dict.fromkeys(key for way in self.ways for key in way if key != "cases")
         keys = [key for key in stated if any(way.get(key) != first.get(key) for way in others)]
+        models = {"model", "model_version", "weights"}.intersection(keys)
         return (
             f"the results were made in {len(self.ways)} ways, which differ in {', '.join(keys)}; "
             f"{PROVENANCE} lists the cases of each"
+            + ", and --switch-model brings all to one model"
+            * bool(models)
         )
 
     def render(self) -> bytes:

@@ -12,12 +12,17 @@ from monai_triton.core.findings import REFUSED, refuse, refusing
 from monai_triton.core.report import CardLabel, Finding, Report, SegmentationReport, warning
 from monai_triton.core.scan import Scan
 from monai_triton.finding.found import Found, digest_of
+from monai_triton.finding.names import hide
 from monai_triton.formats.outputs.ours import checksum, is_label_path, is_output_of
 
 FORMAT_VERSION = 1
 UNUSABLE_EDIT, NOT_RUN = "unusable_edit", "not_run"  # errors' codes
 _NOT_THE_FILES = ("series", "changed", "parameter", UNUSABLE_EDIT, NOT_RUN)  # of such faults
 _TEXTS = ("identity", "source", "study_uid", "series_uid", "series_description")
+_WITH_PATHS = (  # the keys, at any depth, whose texts may repeat a scan's path
+    *("source", "was_at", "home", "other_channels", "reference", "manifest"),
+    *("error", "message", "series_description"),
+)
 _LABEL_KEYS = {"name", "value", "channel", "voxels", "volume_ml", "extent_mm"}
 
 
@@ -78,6 +83,8 @@ class _Bookkeeping(TypedDict, total=False):
     made_from: MadeFrom
     distinction: str  # tells apart the volumes of one series
     was_at: list[str]  # its last few sources, which a table may still name
+    aliases: dict[str, str]  # as `Found.aliases`. Only the hidden copy has these two
+    plain_name: str  # the stem that it would have had without them
     home: str  # where the results folder was, by which paths are found once a study has moved
     other_channels: list[str]  # their sources, where each has files of its own
     stamp: str  # while it stays the same, the scan need not be read
@@ -98,6 +105,7 @@ class _Occasional(TypedDict, total=False):
     patient: dict[str, str]  # only with --identify
     unedited: Unedited
     outdated: str  # why the result no longer fits the files
+    superseded: bool  # its case is known to have another scan now
 
 
 class Record(_Bookkeeping, _Occasional):
@@ -164,7 +172,25 @@ def blank_record(found: Found) -> Record:
         "error_code": None,
         "transient": False,
     }
+    if found.aliases:
+        record |= {"aliases": found.aliases, "plain_name": found.stem}
     return record | {"case": cast(Case, asdict(found.case))} if found.case else record
+
+
+def as_shown(record: Record, *, identify: bool) -> Record:
+    """As it may be read and passed on: unless `identify`, no path in it names its patient."""
+    shown = {key: value for key, value in record.items() if key not in ("aliases", "plain_name")}
+    if not identify and (aliases := record.get("aliases")):
+        return cast(Record, _hidden(shown, aliases))
+    return cast(Record, shown)
+
+
+def _hidden(value: Any, aliases: dict[str, str], key: str = "") -> Any:
+    if isinstance(value, dict) and key != "columns":  # those are the user's own
+        return {own: _hidden(item, aliases, own) for own, item in value.items()}
+    if isinstance(value, list):
+        return [_hidden(item, aliases, key) for item in value]
+    return hide(value, aliases) if key in _WITH_PATHS and isinstance(value, str) else value
 
 
 def case_name(stem: str, record: Record) -> str:
@@ -189,7 +215,10 @@ def is_transient(error: BaseException) -> bool:
 def failed(found: Found, error: BaseException, record: Record | None = None) -> Record:
     """The record, or else a blank one, with this error in it."""
     message = cause_of(error)
-    return (record or blank_record(found)) | {
+    record = record or blank_record(found)
+    if found.aliases:
+        record = record | {"aliases": record.get("aliases", {}) | found.aliases}
+    return record | {
         "error": message if found.name in message else f"{found.name}: {message}",
         "error_code": error.code if isinstance(error, ScanError) else "failed",
         "transient": is_transient(error),
@@ -202,9 +231,14 @@ def has_result(record: Record) -> bool:
 
 
 def is_refused(record: Record) -> bool:
-    """Whether it has a result of a scan that is refused today. Its measures are then not shown."""
+    """Whether it has a result of a scan that is refused today."""
     report = record["report"]
     return bool(report and refusing(report["warnings"], report.get("accepted", ())))
+
+
+def is_withheld(record: Record) -> bool:
+    """Whether its measures are kept out of sight, where they would be taken for the case's."""
+    return is_refused(record) or "superseded" in record or record["error_code"] == UNUSABLE_EDIT
 
 
 def _with_refusal(record: Record) -> Record:

@@ -11,9 +11,10 @@ from typing import Any
 
 from monai_triton.cohort.record.records import (
     Record,
+    as_shown,
     brief_outputs,
     case_name,
-    is_refused,
+    is_withheld,
     warnings_of,
 )
 from monai_triton.cohort.record.verdicts import Judgement
@@ -87,7 +88,7 @@ def render_table(
     header = [*columns, *map(as_users_cell, further)]
     lines = [[*header, *(_yours(name, header) for name in added.names)]]
     for stem in sorted(records, key=lambda stem: f"{stem}.json"):
-        rows = rows_of(records[stem])
+        rows = rows_of(as_shown(records[stem], identify=identify))
         more = [as_users_cell(cells.get(stem, "")) for cells in further.values()]
         for row, theirs in zip(rows, added.of(stem, [row["label"] for row in rows]), strict=True):
             lines.append([*(row[name] for name in columns), *more, *theirs])
@@ -150,9 +151,9 @@ def _values(record: Record) -> Iterator[dict[str, object]]:
     scan |= {name: report[name] for name in ("model", "model_version", "mode")}
     scan |= {"weights": report["weights"]["source"], "weights_sha256": report["weights"]["sha256"]}
     scan["warnings"] = ";".join(dict.fromkeys(warning["code"] for warning in warnings_of(record)))
-    refused = is_refused(record)
+    withheld = is_withheld(record)
     for entry in report["labels"]:
         extents = zip(("lr", "ap", "si"), entry["extent_mm"] or (), strict=False)
         measures = {**entry} | {f"extent_{axis}_mm": mm for axis, mm in extents}
         label = {"label": entry["name"], "label_value": entry["value"]}
-        yield scan | label | ({} if refused else measures)
+        yield scan | label | ({} if withheld else measures)

@@ -117,7 +117,7 @@ def add_entry(folder: Folder, stem: str, entry: Entry, replaces_note: str = "") 
                 entry = entry | {"note": f"{theirs}\n{entry['note']}".strip()}
             history.append(entry)
             stored = {"format_version": FORMAT_VERSION, "history": history}
-            atomic.write_bytes(file, json.dumps(stored, indent=1).encode())
+            atomic.write_bytes(file, json.dumps(stored, indent=1).encode(), folder.changes.access)
     except OSError as error:
         raise OutputError.of(file, error) from error
     return history

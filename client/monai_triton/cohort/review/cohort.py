@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from monai_triton.cohort.record import verdicts
+from monai_triton.cohort.record.added import is_identified
 from monai_triton.cohort.record.folder import Folder
 from monai_triton.cohort.record.masks import MaskFiles
 from monai_triton.cohort.record.provenance import Provenance
@@ -20,6 +21,7 @@ from monai_triton.cohort.review.keeper import TableKeeper
 from monai_triton.cohort.review.view import View, view_of
 from monai_triton.cohort.stored import StoredCase
 from monai_triton.core.errors import MonaiTritonError
+from monai_triton.finding.names import hide
 from monai_triton.formats.outputs.ours import EVALUATION, HIDDEN, REPORTS, VERDICTS
 
 _CHECKING_S = 0.3  # of one listing, for reading masks' files; the next one goes on from there
@@ -42,6 +44,7 @@ class _Snapshot:
         self.outliers = listing.outliers(
             self.records, self.scores.lowest_dice if self.scores else {}
         )
+        self.identify = is_identified(folder)
         self.mixed = Provenance.of(self.records).mixed
         self.checked: set[str] = set()  # the stems whose masks' digests are at hand
 
@@ -109,7 +112,9 @@ class Cohort:
     def _entry(self, now: _Snapshot, stem: str, masks: MaskFiles) -> dict[str, Any]:
         judgement, scores = Judgement.of(self._histories.get(stem, []), masks), now.scores
         dice = scores.lowest_dice.get(stem) if scores and scores.hold_for(stem, masks) else None
-        return listing.entry(stem, masks, judgement, now.outliers.get(stem), dice)
+        return listing.entry(
+            stem, masks, judgement, now.outliers.get(stem), dice, identify=now.identify
+        )
 
     def _masks(self, stem: str, state: str | None) -> MaskFiles:
         if (record := self._now().records.get(stem)) is None:
@@ -138,6 +143,10 @@ class Cohort:
         case, scores = StoredCase(self.path, stem, self._masks(stem, state)), self._snapshot.scores
         view = view_of(case, reference, scores.matches if scores else {})
         self._masks(stem, state)  # it may have been saved while it was read
+        aliases = {} if self._snapshot.identify else case.record.get("aliases", {})
+        view.facts["problems"] = [hide(text, aliases) for text in view.facts["problems"]]
+        for key in (key for key in ("source", "reference") if view.facts.get(key)):
+            view.facts[key] = hide(view.facts[key], aliases)
         view.facts["volumes"] = list(view.volumes)
         view.facts["thumbnail"] = bool(case.record["report"]) and self.thumbnail(stem).is_file()
         view.facts["as_in_thumbnail"] = bool(case.files.sha256) and not case.files.changed

@@ -9,7 +9,14 @@ import numpy as np
 
 from monai_triton.cohort.overview import flagged
 from monai_triton.cohort.record.masks import MaskFiles
-from monai_triton.cohort.record.records import Record, case_name, flags_of, has_result, is_refused
+from monai_triton.cohort.record.records import (
+    Record,
+    as_shown,
+    case_name,
+    flags_of,
+    has_result,
+    is_withheld,
+)
 from monai_triton.cohort.record.verdicts import Judgement
 from monai_triton.core.summary import briefly, some
 
@@ -45,12 +52,18 @@ def _far(values: Mapping[str, float]) -> dict[str, float]:
 
 
 def entry(
-    stem: str, masks: MaskFiles, judgement: Judgement, outlying: str | None, dice: float | None
+    stem: str,
+    masks: MaskFiles,
+    judgement: Judgement,
+    outlying: str | None,
+    dice: float | None,
+    *,
+    identify: bool,
 ) -> dict[str, Any]:
     """As the page's script takes it."""
-    record = flagged(masks)
+    record = as_shown(flagged(masks), identify=identify)
     error, flags, report = record["error"], briefly(flags_of(record)), record["report"]
-    measured = has_result(record) and not is_refused(record)
+    measured = has_result(record) and not is_withheld(record)
     volumes = [e["volume_ml"] for e in report["labels"]] if report and measured else []
     return {
         "id": stem,

@@ -22,6 +22,7 @@ from monai_triton.cohort.steps.read import Earlier
 from monai_triton.cohort.steps.send import Sender
 from monai_triton.core.summary import some
 from monai_triton.finding.found import Found, fingerprint_of
+from monai_triton.finding.names import hide
 from monai_triton.formats.files import folded
 
 
@@ -52,9 +53,10 @@ def plan_jobs(
     settled = stems.keys() | _lost_sources(scans, folder)
     new = [scan for scan in scans if scan.identity in misnamed or scan.identity not in settled]
     taken = folder.records.keys() - {*displaced, *misnamed.values()}
-    uses = Counter(folded(stem) for stem in (*taken, *(scan.stem for scan in new)))
-    for scan in new:
-        stem = scan.stem if uses[folded(scan.stem)] == 1 else f"{scan.stem}_{scan.identity[:8]}"
+    wanted = [stem_for(scan, sender.settings.identify) for scan in new]
+    uses = Counter(folded(stem) for stem in (*taken, *wanted))
+    for scan, own in zip(new, wanted, strict=True):
+        stem = own if uses[folded(own)] == 1 else f"{own}_{scan.identity[:8]}"
         while stem in taken:  # of a scan that was here before it moved
             stem += "_"
         stems[scan.identity] = stem
@@ -75,6 +77,11 @@ def plan_jobs(
     folder.rename(renamed, moved)
     folder.notices.append("some scans have taken each other's names, and their results with them")
     return jobs, dict.fromkeys(displaced, "") | renamed
+
+
+def stem_for(scan: Found, identify: bool) -> str:
+    """What a new scan's files are called, unless another's are too."""
+    return scan.stem if identify else hide(scan.stem, scan.aliases)
 
 
 def _plan_cases(scans: Sequence[Found], folder: Folder) -> tuple[list[Job], dict[str, str]]:

@@ -19,6 +19,7 @@ from monai_triton.formats.kinds import (
     WRITTEN_FORMATS,
 )
 from monai_triton.formats.outputs import ours
+from monai_triton.formats.outputs.access import allowed_mode
 from monai_triton.formats.outputs.dicom import encode_dicom, encode_sr
 from monai_triton.formats.outputs.per_label import encode_labels
 from monai_triton.formats.volumes import codec
@@ -54,8 +55,9 @@ def write_mask(
         files = encode_mask(path, format, mask, scan, report)
     for target in files:
         refuse_input(target, scan)
+    mode = allowed_mode(scan.files, path)
     for target in reversed(files):
-        write_bytes(target, files[target])
+        write_bytes(target, files[target], mode)
     return list(files)
 
 

@@ -1,0 +1,54 @@
+"""Who may read a result: nobody who could not read its scans."""
+
+import contextlib
+import os
+import stat
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+
+OPEN, PRIVATE = 0o777, 0o700
+_READ, _ENTER = 0o4, 0o1
+
+
+def allowed_mode(scans: Iterable[Path], target: Path) -> int:
+    """The most that `target` may allow, as a folder's mode. The umask still applies."""
+    if os.name != "posix":
+        return OPEN
+    target = Path(os.path.realpath(target))
+    # Whoever reaches the results has passed these already.
+    above = {folder for folder in (target, *target.parents) if os.path.isdir(folder)}
+    nearest = max(above, key=lambda folder: len(folder.parts)).stat()
+    group = nearest.st_gid if nearest.st_mode & stat.S_ISGID else os.getegid()
+
+    @cache
+    def through(folder: Path) -> int:
+        return OPEN if folder in above else _classes(folder, _ENTER, group) & through(folder.parent)
+
+    mode = OPEN
+    for scan in scans:
+        with contextlib.suppress(FileNotFoundError):
+            try:
+                real = Path(os.path.realpath(scan))
+                mode &= _classes(real, _READ, group) & through(real.parent)
+            except (PermissionError, NotADirectoryError):
+                mode = PRIVATE
+        if mode == PRIVATE:
+            break
+    return mode
+
+
+def _classes(path: Path, right: int, group: int) -> int:
+    """Of the results' group and everybody else, those who all have this right to the path."""
+    status = path.stat()
+    its_group = bool(status.st_mode >> 3 & right)
+    everybody = its_group and bool(status.st_mode & right)
+    if _has_acl(path):  # it may shut anybody out, and the group's bits then mean something else
+        return PRIVATE
+    return OPEN if everybody else 0o770 if its_group and status.st_gid == group else PRIVATE
+
+
+def _has_acl(path: Path) -> bool:
+    with contextlib.suppress(OSError, AttributeError):
+        return "system.posix_acl_access" in os.listxattr(path)
+    return False
