@@ -101,6 +101,8 @@ def test_a_folder_without_the_copies_gains_them_and_leaves_out_what_it_cannot(st
     save_labels(shifted(0), study / "001_mask.nii.gz")
     said = command("evaluate", study).stdout
     assert "2 of 3 cases scored" in said and "Left out: 1 corrected" in said
+    shutil.rmtree(study / ".monai-triton/masks")
+    review(study)
     save_labels(shifted(1), study / "002_mask.nii.gz")
     assert [row["dice"] for row in evaluate(study)] == pytest.approx(
         [None, *OWN_DICE[1:]], abs=1e-6

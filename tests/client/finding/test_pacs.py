@@ -143,6 +143,7 @@ def test_a_series_comes_from_orthanc_and_its_seg_goes_back_once(bright, archive,
         volume_ml(block(slices=10))
     ]
     assert "hunter2" not in said.stdout + said.stderr + (tmp_path / "out/results.csv").read_text()
+    assert (tmp_path / "out").stat().st_mode & 0o077 == 0
 
 
 FAILED = {"00081198": {"vr": "SQ", "Value": [{"00081197": {"vr": "US", "Value": [0xA700]}}]}}

@@ -1,12 +1,13 @@
 """Carries verdicts and edits into results.csv, behind the reviewer's back: a large table takes a while."""
 
+import os
 import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 from monai_triton.cohort import edits, overview
-from monai_triton.cohort.record.folder import Folder
+from monai_triton.cohort.record.folder import Folder, models_masks
 from monai_triton.core.errors import cause_of
 from monai_triton.formats.outputs.ours import TABLE, VERDICTS
 
@@ -54,6 +55,10 @@ class TableKeeper:
         if (self._path / VERDICTS).exists():
             return True
         folder = Folder.read(self._path)
+        # The copies that 0.2.0 did not keep must be made before the reviewer corrects a mask.
+        own = (s for s, r in folder.records.items() if r.get("digests") and "unedited" not in r)
+        if not all(models_masks(self._path, s) for s in own) and os.access(self._path, os.W_OK):
+            return True
         return any(edits.has_changed(folder, stem) for stem in folder.records)
 
     def _write(self) -> None:
