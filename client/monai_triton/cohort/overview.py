@@ -8,7 +8,7 @@ from monai_triton.cohort.record.folder import Folder
 from monai_triton.cohort.record.masks import MaskFiles
 from monai_triton.cohort.record.page import render_page
 from monai_triton.cohort.record.provenance import Provenance
-from monai_triton.cohort.record.records import UNUSABLE_EDIT, Record, has_result
+from monai_triton.cohort.record.records import Record, has_result
 from monai_triton.cohort.record.scores import Scores
 from monai_triton.cohort.record.table import further_columns, render_table
 from monai_triton.cohort.record.verdicts import judgements
@@ -63,12 +63,13 @@ def as_on_disk(folder: Folder, checked: Container[str] = ()) -> dict[str, Record
         records[stem] = flagged(masks) if masks else record
         if not (masks and masks.changed):
             continue
-        if now := edits.measured_now(folder.path, stem, masks):
+        now = edits.measured_now(folder.path, stem, masks)
+        if now and now != record["report"]:
             message = "its other files do not have the edit yet; run its scan again"
             records[stem] = record | {"report": now, "outdated": record.get("outdated", message)}
-        elif not record["error"]:
+        elif not (now or record["error"]):
             error = f"{some(masks.changed)} cannot be measured; run its scan again to see why"
-            records[stem] = records[stem] | {"error": error, "error_code": UNUSABLE_EDIT}
+            records[stem] = records[stem] | {"error": error}
     return records
 
 

@@ -421,7 +421,7 @@ def _damaged(stem: str) -> Record:
     blank = dict.fromkeys(("source", "study_uid", "series_uid", "series_description"), "")
     error = f"{REPORTS}/{stem}.json is damaged; its masks are kept. Run its scan again"
     own = {"format_version": FORMAT_VERSION, "outputs": [], "report": None, "error": error}
-    return cast(Record, blank | own | {"error_code": "failed"})
+    return cast(Record, blank | own)
 
 
 def _encoded(record: Record, report_sha256: str | None = None) -> tuple[bytes, bytes]:

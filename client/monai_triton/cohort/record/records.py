@@ -238,7 +238,7 @@ def is_refused(record: Record) -> bool:
 
 def is_withheld(record: Record) -> bool:
     """Whether its measures are kept out of sight, where they would be taken for the case's."""
-    return is_refused(record) or "superseded" in record or record["error_code"] == UNUSABLE_EDIT
+    return is_refused(record) or "superseded" in record
 
 
 def _with_refusal(record: Record) -> Record:

@@ -69,9 +69,7 @@ class TableKeeper:
             with Folder(self._path, briefly=True) as folder:
                 overview.refresh(folder)
         except Exception as error:
-            self.problem = (
-                f"the verdicts and edits are saved, but not yet in {TABLE}: {cause_of(error)}"
-            )
+            self.problem = f"the verdicts are saved, but not yet in {TABLE}: {cause_of(error)}"
             self.update()
             return
         self.problem = None

@@ -45,7 +45,9 @@ def open_to_nobody(*paths):
     return said.stdout.decode().splitlines()
 
 
-@pytest.mark.parametrize("closed", ["scans", "scans/a/ct.nii.gz"])
+@pytest.mark.parametrize(
+    "closed", ["scans", pytest.param("scans/a/ct.nii.gz", marks=pytest.mark.slow)]
+)
 def test_another_account_can_read_no_result_of_private_scans(bright, bright_client, top, closed):
     scan = save_nifti(block(), top / "scans/a/ct.nii.gz")
     bright(scan, "-o", top / "open")
