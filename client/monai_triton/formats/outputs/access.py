@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
-OPEN, PRIVATE = 0o777, 0o700
+OPEN, _WITH_GROUP, PRIVATE = 0o777, 0o770, 0o700
 _READ, _ENTER = 0o4, 0o1
 
 
@@ -27,12 +27,13 @@ def allowed_mode(scans: Iterable[Path], target: Path) -> int:
 
     mode = OPEN
     for scan in scans:
-        with contextlib.suppress(FileNotFoundError):
-            try:
-                real = Path(os.path.realpath(scan))
-                mode &= _classes(real, _READ, group) & through(real.parent)
-            except (PermissionError, NotADirectoryError):
-                mode = PRIVATE
+        try:
+            real = Path(os.path.realpath(scan))
+            mode &= _classes(real, _READ, group) & through(real.parent)
+        except (FileNotFoundError, ValueError):  # it is no file, so nothing is read from it
+            continue
+        except OSError:
+            mode = PRIVATE
         if mode == PRIVATE:
             break
     return mode
@@ -41,11 +42,12 @@ def allowed_mode(scans: Iterable[Path], target: Path) -> int:
 def _classes(path: Path, right: int, group: int) -> int:
     """Of the results' group and everybody else, those who all have this right to the path."""
     status = path.stat()
-    its_group = bool(status.st_mode >> 3 & right)
-    everybody = its_group and bool(status.st_mode & right)
-    if _has_acl(path):  # it may shut anybody out, and the group's bits then mean something else
+    # An ACL may shut anybody out, and the group's bits then mean something else.
+    if not status.st_mode >> 3 & right or _has_acl(path):
         return PRIVATE
-    return OPEN if everybody else 0o770 if its_group and status.st_gid == group else PRIVATE
+    if status.st_mode & right:
+        return OPEN
+    return _WITH_GROUP if status.st_gid == group else PRIVATE
 
 
 def _has_acl(path: Path) -> bool:
