@@ -2,7 +2,8 @@
 #
 #   docker compose --file deploy/compose.yaml up --build
 #
-# Add --profile gateway for viewers, and --profile node with SEND_TO=AET@HOST:PORT for the PACS.
+# Add --profile gateway for viewers, and --profile node with SEND_TO=AET@HOST:PORT and
+# ALLOW_CALLER=AET for the PACS.
 # Viewers call http://127.0.0.1:8010/KEY/, with the key that the gateway's log shows at its start.
 name: monai-triton
 
@@ -70,6 +71,7 @@ services:
       - --port=11112
       - --spool=/spool
       - --send-to=${SEND_TO:-}
+      - --allow-caller=${ALLOW_CALLER:-}
     ports:
       - ${NODE_HOST:-127.0.0.1}:11112:11112
     volumes:

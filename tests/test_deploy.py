@@ -65,7 +65,11 @@ def test_the_files_pass_their_linters_and_name_one_release():
 )
 def test_the_command_takes_each_services_arguments_and_its_files_are_in_a_volume(name, module):
     call = ("--file", DEPLOY / "compose.yaml", "--profile", name, "config", "--format=json")
-    said = run(tool("docker-compose"), *call, env=os.environ | {"SEND_TO": "PACS@pacs:104"})
+    said = run(
+        tool("docker-compose"),
+        *call,
+        env=os.environ | {"SEND_TO": "PACS@pacs:104", "ALLOW_CALLER": "PACS"},
+    )
     service = json.loads(said.stdout)["services"][name]
     with mock.patch(f"monai_triton.{module}.serve") as serve:
         command(*service["command"][1:])

@@ -120,8 +120,7 @@ class ModelInfo:
 
     def minds_order_of(self, scan: Scan) -> bool:
         """Whether it is DICOM, which has no file's voxel order, and a version may depend on one."""
-        dicom = hasattr(scan, "stack") or (scan.picture and scan.modality is not None)
-        return dicom and not self.card.any_axis_order
+        return scan.dicom and not self.card.any_axis_order
 
     def warnings(self, scan: Scan, version: VersionCard | None = None) -> list[Finding]:
         """What is doubtful about this scan for this version of the model."""

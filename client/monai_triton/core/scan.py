@@ -26,6 +26,7 @@ class Scan:
     modality: str | None = None
     header: Any = None  # nibabel's, if it was NIfTI
     fields: Mapping[str, str] = field(default_factory=dict)  # if it was NRRD or MetaImage
+    dicom: bool = False  # so its voxel order is ours, and not that of any converted file
     resampled: bool = False  # onto a regular grid, from tilted or uneven slices
     flat: bool = False  # it came with two axes, and was given a third of length 1
     picture: bool = False  # its affine only lays it out, so nothing in it has a size in mm
@@ -72,8 +73,8 @@ class Scan:
 def placed(scan: Scan, *, oriented: bool = True, spaced: bool | None = None) -> Scan:
     """With a finding for each part of its geometry that its source did not state.
 
-    `spaced` is None where only the affine can tell. A 2-D image needs neither part: no model turns
-    it, and without a pixel size it is a picture.
+    `spaced` is None where only the affine can tell. A 2-D image seldom has an orientation, and
+    without a pixel size it is a picture. The server refuses that if its model needs either.
     """
     if spaced is None:
         spaced = scan.affine is None or not is_placeholder(scan.affine)

@@ -11,6 +11,7 @@ from monai_triton_server.engine import findings
 from monai_triton_server.engine.findings.hounsfield import Values, Window, fault, window_of
 from monai_triton_server.plan.compiler import compile_plan
 from monai_triton_server.plan.grid import Grid
+from monai_triton_server.plan.ops.geometric import Reorient
 from monai_triton_server.plan.ops.normalising import Fixed, NormaliseChannels
 
 SOFT, WIDE, BRAIN = Window(-57, 164), Window(-1000, 1500), Window(0, 80)
@@ -162,3 +163,13 @@ def test_blank_slices_count_inside_a_scan_and_not_at_its_ends(spec, ct, axis):
         found(slice(middle, middle + 1)) == found(slice(middle - 2, middle + 3)) == ["blank_slices"]
     )
     assert found(slice(0, 0)) == found(slice(middle, None)) == found([0, 1, -1]) == []
+
+
+@pytest.mark.parametrize(("order", "refused"), [("RAS", False), ("LAS", True)])
+def test_a_picture_is_not_turned_by_a_guess(spec, flank, order, refused):
+    plan = replace(compile_plan(spec), spacing_mm=None)
+    plan = replace(plan, parts=(replace(plan.parts[0], prepare=(Reorient(order),)),))
+    scan = torch.tensor(flank.voxels[None, :, :, :1])
+    for placed, code in [(True, "assumed_spacing"), (False, "assumed_geometry")]:
+        found = findings.about_scan(plan, scan, Grid((70, 58, 1), np.eye(4)), placed=placed)
+        assert [finding["code"] for finding in found] == [code] * refused

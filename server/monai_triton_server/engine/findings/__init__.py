@@ -13,6 +13,7 @@ from monai_triton.core.report import Finding, LabelEntry, cut_by_edge, warning
 from monai_triton_server.engine.findings import hounsfield
 from monai_triton_server.engine.mask.regions import Mask
 from monai_triton_server.plan.grid import Grid
+from monai_triton_server.plan.ops.geometric import Reorient
 from monai_triton_server.plan.plan import Plan
 
 _USUAL_MM = (0.1, 12.0)  # for the finest side of a patient's voxels
@@ -37,15 +38,15 @@ def about_scan(plan: Plan, scan: torch.Tensor, grid: Grid, *, placed: bool) -> I
     if not placed and values.low == values.high:
         return  # no scan, but what a load generator sends
     own_mm, volume = plan.working_spacing_mm, 1 not in grid.shape
-    if not placed and volume and (own_mm or plan.any_axis_order):
+    if not placed and ((own_mm or plan.any_axis_order) if volume else _needs_placing(plan)):
         yield warning(
             "assumed_geometry",
             f"the array came with no affine, so RAS order and {format_shape(spacing_mm)} mm are a "
             "guess; give its affine, or the file",
         )
-    resamples_picture = own_mm and not volume and np.isclose(own_mm, 1).sum() < 2
-    if placed and resamples_picture and is_placeholder(grid.affine):
-        yield warning("assumed_spacing", "the image states no pixel size, and the model needs it")
+    if placed and not volume and is_placeholder(grid.affine) and _needs_placing(plan):
+        message = "the image states no pixel size or orientation, and the model needs them"
+        yield warning("assumed_spacing", message)
     if placed and _in_another_unit(plan, min(spacing_mm), volume=volume):
         beside = f", and the model's {format_shape(own_mm)} mm" if own_mm else ""
         yield warning(
@@ -64,6 +65,13 @@ def about_scan(plan: Plan, scan: torch.Tensor, grid: Grid, *, placed: bool) -> I
             f"the model needs Hounsfield units, and the values run from {values.low:.6g} to "
             f"{values.high:.6g}: {cause}; convert the original scan again",
         )
+
+
+def _needs_placing(plan: Plan) -> bool:
+    """Whether a picture, taken for 1 mm pixels in RAS order, would be resampled or turned."""
+    own_mm, ops = plan.working_spacing_mm, (*plan.shared, *plan.parts[0].prepare)
+    turned = any(isinstance(op, Reorient) and op.axcodes != "RAS" for op in ops)
+    return turned or bool(own_mm and np.isclose(own_mm, 1).sum() < 2)
 
 
 def _has_blank_slices(volume: torch.Tensor) -> bool:

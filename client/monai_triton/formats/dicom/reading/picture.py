@@ -33,6 +33,7 @@ def read(file: File, limits: Limits) -> Scan:
         str(file),
         (file.path,),
         modality=text(dataset, "Modality") or None,
+        dicom=True,
         flat=True,
         picture=True,
     )

@@ -56,6 +56,7 @@ def read_volume(volume: Volume, name: str, limits: Limits) -> DicomScan:
             *doubted,
         ),
         modality=source.modality or None,
+        dicom=True,
         resampled=not stack.regular,
         stack=stack,
         source=source,
