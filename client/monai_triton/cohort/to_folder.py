@@ -210,8 +210,10 @@ class _Update:
         accept = self._settings.accept
         if refusing(findings, accept) and (count := records.readers_warnings(record, self._scan)):
             findings = [*self._scan.warnings, *findings[count:]]
-        if refusing(findings, accept):
-            findings = self._sender.repeat(record["made_from"], self._scan).report["warnings"]
+        if refusing(findings, accept) and not self._sender.unreachable:
+            findings = self._sender.repeat(record["made_from"], self._scan, accept).report[
+                "warnings"
+            ]
         try:
             return self._earlier(records.judged(record, findings, accept))
         except ScanError as error:

@@ -60,10 +60,15 @@ def render_page(
             weights = "; ".join([report["weights"]["source"], *demo])
             models.add(f"{report['model']} v{report['model_version']} ({weights})")
         patient = " ".join(record.get("patient", {}).values()) if identify else ""
-        jpeg = thumbnail.read_bytes() if has_result(record) and thumbnail.exists() else b""
+        measured = not is_withheld(record)  # its thumbnail gives the volume too
+        jpeg = (
+            thumbnail.read_bytes()
+            if measured and has_result(record) and thumbnail.exists()
+            else b""
+        )
         article = _Article(
             case_name(stem, record),
-            summary(report) if report and not is_withheld(record) else None,
+            summary(report) if report and measured else None,
             [error, *flags] if error else flags,
             (record["source"], record["series_description"], record["series_uid"], patient),
             base64.b64encode(jpeg).decode(),

@@ -186,7 +186,8 @@ def as_shown(record: Record, *, identify: bool) -> Record:
 
 
 def _hidden(value: Any, aliases: dict[str, str], key: str = "") -> Any:
-    if isinstance(value, dict) and key != "columns":  # those are the user's own
+    # The columns are the user's own, and `edited` only names a file of the results.
+    if isinstance(value, dict) and key != "columns" and value.get("code") != "edited":
         return {own: _hidden(item, aliases, own) for own, item in value.items()}
     if isinstance(value, list):
         return [_hidden(item, aliases, key) for item in value]

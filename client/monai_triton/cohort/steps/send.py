@@ -72,9 +72,9 @@ class Sender:
         self._unavailable = 0
         return result
 
-    def repeat(self, was: MadeFrom, scan: Scan) -> Segmentation:
-        """With the model and the settings of an earlier result, and whatever is found."""
-        return self._send(scan, was["model"], accept=REFUSED, **was["settings"])
+    def repeat(self, was: MadeFrom, scan: Scan, accept: tuple[str, ...] = REFUSED) -> Segmentation:
+        """With the model and the settings of an earlier result."""
+        return self._send(scan, was["model"], accept=accept, **was["settings"])
 
     def _send(self, scan: Scan, model: ModelId | None, **options: Any) -> Segmentation:
         def progressed(progress: Progress) -> None:

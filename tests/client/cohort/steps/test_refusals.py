@@ -12,7 +12,7 @@ from monai_triton.core.report import warning
 from monai_triton.finding.found import digest_of
 from monai_triton.finding.reading import read_scan
 from tests.support import snapshot
-from tests.support.cohort import TRUE, block, edit_mask, masks, rows, save_rows, volumes
+from tests.support.cohort import TRUE, block, command, edit_mask, masks, rows, save_rows, volumes
 from tests.support.study import save_labels
 
 ACCEPT = "--accept=no_orientation"
@@ -78,11 +78,17 @@ def test_a_stored_result_that_is_now_refused_loses_its_number_and_nothing_else(
     count, before = edit_mask(out / "p3_mask.nii.gz").sum(), masks(out)
     save_labels(block(1).spleen, tmp_path / "labels/p3.nii.gz")
     assert evaluate(out, reference=f"{tmp_path}/labels/{{case}}.nii.gz")[3]["status"] == "refused"
-    for _ in range(2):
+
+    def assert_withheld():
         row = rows(out)[3]
         assert (row["voxels"], row["volume_ml"], row["note"]) == ("", "", "p3")
         assert "--accept no_orientation" in row["error"] and masks(out) == before
-        bright(scans, "-o", out, status=1)
+
+    assert_withheld()
+    bright(scans, "-o", out, status=1)
+    assert_withheld()
+    command("segment", scans, "-o", out, "--url=grpc://127.0.0.1:1", status=1)
+    assert_withheld()
     no_inference()
     bright(scans, "-o", out, ACCEPT)
     assert (rows(out)[3]["voxels"], rows(out)[3]["error"]) == (str(count), "")
