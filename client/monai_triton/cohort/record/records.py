@@ -348,7 +348,19 @@ def as_record(value: Any, stem: str, file: Path) -> Record | None:
         )
     except (LookupError, TypeError, AttributeError):
         return None
-    return _with_refusal(cast(Record, value | {"made_from": made_from})) if sound else None
+    if not sound:
+        return None
+    return _with_refusal(_without_idle_warning(cast(Record, value | {"made_from": made_from})))
+
+
+def _without_idle_warning(record: Record) -> Record:
+    """Up to 0.2.0, a model that does not reorient put `voxel_order` on files too, not only on DICOM."""
+    if record["series_uid"] or record["study_uid"] or record["series_description"]:
+        return record
+    for report in filter(None, (record["report"], model_report(record))):
+        if "voxel_order" not in report.get("accepted", ()):
+            report["warnings"] = [w for w in report["warnings"] if w["code"] != "voxel_order"]
+    return record
 
 
 def _is_report(report: Any) -> bool:

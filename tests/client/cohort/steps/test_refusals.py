@@ -114,3 +114,12 @@ def test_a_code_that_the_reader_no_longer_gives_redoes_nothing(
     no_inference()
     bright(shutil.move(scans, tmp_path / "moved/scans"), "-o", out)
     assert volumes(out) == TRUE and snapshot(out)["p0_mask.nii.gz"] == before["p0_mask.nii.gz"]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_old_warning_of_voxel_order_counts_only_for_dicom(out, tmp_path):
+    for seed in range(3):
+        as_released(out, f"p{seed}", "voxel_order")
+        save_labels(block(seed).spleen, tmp_path / f"labels/p{seed}.nii.gz")
+    scores = evaluate(out, reference=f"{tmp_path}/labels/{{case}}.nii.gz")
+    assert [row["status"] for row in scores] == ["ok", "ok", "refused"] and volumes(out) == TRUE[:2]
