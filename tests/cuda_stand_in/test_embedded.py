@@ -70,7 +70,7 @@ tritonclient.utils.cuda_shared_memory = types.SimpleNamespace(
 CudaRegion(voxels.nbytes, 1).write(voxels, np.dtype("float32"))
 assert len(handed) == 1 and torch.cuda.current_device() == 0
 with Client(sys.argv[1]) as client:
-    print(json.dumps(client.segment(voxels, affine=np.diag([2.0, 2, 2, 1])).report))
+    print(json.dumps(client.segment(voxels, affine=np.diag([2.0, 2, 2, 1]), accept="not_hounsfield").report))
 """
 
 

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from monai_triton.cohort.record.folder import models_masks
 from monai_triton.cohort.record.masks import MaskFiles, Seen
 from monai_triton.cohort.record.records import (
+    UNUSABLE_EDIT,
     case_name,
     has_digests,
     has_result,
@@ -180,9 +181,19 @@ class StoredCase:
         return StoredMask(voxels, report, edited, self.files.seen(checksum))
 
     @cached_property
+    def is_edited(self) -> bool:
+        """Also where the correction cannot be used, or is gone. Raises if no mask is whole."""
+        try:
+            return self.mask.edited
+        except ScanError as error:
+            if error.code == UNUSABLE_EDIT or "unedited" in self.record:
+                return True
+            raise
+
+    @cached_property
     def models_mask(self) -> NDArray[Any]:
         """The voxels that the model gave, whatever was done to the mask since."""
-        if not self.mask.edited:
+        if not self.is_edited:
             return self.mask.voxels
         record, own = self.record, model_report(self.record)
         assert own
@@ -193,7 +204,7 @@ class StoredCase:
             with contextlib.suppress(ScanError):
                 path, subset = self._folder / name, own.get("subset")
                 voxels = read_mask(path, self.grid, own["labels"], LIMITS, subset).voxels
-                if mask_checksum(voxels) == known:
+                if mask_checksum(voxels) == known or (self.resampled and name.endswith(".dcm")):
                     return voxels
         raise ScanError("the model's own mask was not kept", "no_model_mask")
 

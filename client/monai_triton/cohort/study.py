@@ -53,6 +53,12 @@ class Study:
         if self._results and not own and not stated.switch_model:
             version = f" v{stated.version}" if stated.version else ""
             raise self.refusal(f"not of {self.name}{version}")
+        names = {_model(record).name for record in self._results}
+        if stated.switch_model and not stated.model and len(names) > 1:
+            raise OtherModelError(
+                f"the results in {path} are of {' and '.join(sorted(names))}; say with --model "
+                "which of them to switch to"
+            )
 
     def _admits(self, model: ModelId) -> bool:
         stated = self.stated

@@ -66,7 +66,7 @@ def _to_file(sender: Sender, found: Found, path: Path) -> Outcome:
             notices.append(notice)
         atomic.write_bytes(target, files[target], settings.access)
     record = blank_record(found) | {"report": result.report, "outputs": [f.name for f in files]}
-    if settings.store_in:
+    if settings.store_in and result.mask.any():
         try:
             settings.store_in.store(encode_dicom("dicom-seg", result.mask, scan, result.report))
         except MonaiTritonError as error:

@@ -5,17 +5,17 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 from monai_triton.core.errors import ScanError
-from monai_triton.finding.found import Found, digest_of
+from monai_triton.finding.found import Found, Speller, digest_of
 from monai_triton.formats.files import File, plain_name, reading
 
 _NAMES = ("PatientName", "OtherPatientNames")
-_IDS = ("PatientID", "OtherPatientIDs", "PatientBirthDate")
+_IDS = ("PatientID", "OtherPatientIDs")
 _NOBODY = re.compile(r"anon[a-z]*|deident[a-z]*|unknown|none|patient|removed|test|name|0*")
 _SHORTEST_ID, _SHORTEST_NAME = 4, 3  # anything shorter names nobody, and is in too many paths
 _LONG_ID = 6  # such an ID counts even where letters touch its digits
@@ -40,23 +40,34 @@ class _Person:
     alias: str
 
     @cached_property
-    def _patterns(self) -> list[re.Pattern[str]]:
+    def _patterns(self) -> list[tuple[set[str], re.Pattern[str]]]:
+        """Each with texts of which any match has one, since looking for those is far quicker."""
         from monai_triton.formats.dicom.parsing import read_dataset, text
 
-        names, ids = [], []
+        names, ids, born = [], [], ""
         with contextlib.suppress(ScanError), reading(self.file):
             header = read_dataset(self.file)
             names = [name for key in _NAMES for name in re.split(r"[=\\]", text(header, key))]
             ids = [own for key in _IDS for own in text(header, key).split("\\")]
+            born = text(header, "PatientBirthDate")
         ids += [name for name in names if re.search(r"\d", name)]  # a pseudonym is one whole
-        patterns = [*map(_id_pattern, ids), *(_name_pattern(n) for n in names if n not in ids)]
-        return [re.compile(f"{_EDGE}(?:{own}){_EDGE}", re.I) for own in patterns if own]
+        patterns = [(own, _id_pattern(own)) for own in ids] + [(born[:4], _date_pattern(born))]
+        patterns += [(name, _name_pattern(name)) for name in names if name not in ids]
+        return [
+            (_parts(stated), re.compile(f"{_EDGE}(?:{own}){_EDGE}", re.I))
+            for stated, own in patterns
+            if own
+        ]
 
-    def spellings(self, paths: str) -> Iterator[str]:
-        for match in (match for own in self._patterns for match in own.finditer(paths)):
+    def aliases_in(self, paths: str) -> dict[str, str]:
+        """Its alias, by each text there that spells it."""
+        lower, found = paths.lower(), []
+        likely = (own for parts, own in self._patterns if any(part in lower for part in parts))
+        for match in (match for own in likely for match in own.finditer(paths)):
             letters = re.sub(r"[\W_]", "", match[0])
             if len(letters) >= _SHORTEST_NAME - (not re.match(_LETTER, letters)):
-                yield from (match[0], plain_name(match[0]))
+                found += [match[0], plain_name(match[0])]
+        return dict.fromkeys(found, self.alias)
 
 
 class Names:
@@ -86,20 +97,40 @@ class Names:
             titles = (series.description for series in (scan.series, *scan.passed_over) if series)
             paths = "/".join([scan.source, place, *names, *titles])
             people = own or below.get(Path(place), {})
-            aliases = {text: p.alias for p in people for text in p.spellings(paths)}
-            marked.append(replace(scan, aliases=aliases) if aliases else scan)
+            spellers = tuple(person.aliases_in for person in people)
+            marked.append(replace(scan, aliases=_aliases(spellers, paths), spellers=spellers))
         return marked
 
 
 def shared(scans: Sequence[Found]) -> list[Found]:
-    """What one scan's header shows to be a name is one in the others' paths too, as a NIfTI's."""
+    """What a header shows to be a name is one in a reference's path too, and in a NIfTI's."""
+    everybody = tuple(dict.fromkeys(own for scan in scans for own in scan.spellers))
     known = {text: alias for scan in scans for text, alias in scan.aliases.items()}
     marked = []
     for scan in scans:
-        paths = "/".join([scan.name, scan.stem, *(own.source for own in scan.channels or [scan])])
+        sources = [own.source for own in scan.channels or [scan]]
+        reference = scan.case and scan.case.reference
+        paths = "/".join([scan.name, scan.stem, *sources, reference or ""])
         others = {text: alias for text, alias in known.items() if text in paths}
+        others |= _aliases(scan.spellers or everybody, paths)
         marked.append(replace(scan, aliases=others | scan.aliases) if others else scan)
     return marked
+
+
+def _aliases(spellers: Iterable[Speller], paths: str) -> dict[str, str]:
+    return {text: alias for own in spellers for text, alias in own(paths).items()}
+
+
+def _parts(stated: str) -> set[str]:
+    runs = re.findall(r"\d+|[^\W\d_]+", unicodedata.normalize("NFC", stated).lower())
+    return {form for run in runs for form in _forms(run.lstrip("0") or run)}
+
+
+def _date_pattern(stated: str) -> str | None:
+    if not (found := re.fullmatch(r"([12]\d{3})(\d\d)(\d\d)", stated)):
+        return None
+    year, month, day = found.groups()
+    return "|".join(map(_GAP.join, [(year, month, day), (day, month, year), (month, day, year)]))
 
 
 def _id_pattern(stated: str) -> str | None:
@@ -107,10 +138,11 @@ def _id_pattern(stated: str) -> str | None:
     plain = "".join(runs)
     if len(plain) < _SHORTEST_ID or _NOBODY.fullmatch(plain.casefold()):
         return None
-    if plain.isdecimal() and len(plain.lstrip("0")) >= _LONG_ID:
-        runs[0] = f"0*{runs[0].lstrip('0')}"
     pattern = _GAP.join(runs)
-    return pattern if len(plain) >= _LONG_ID else rf"(?<![^\W_]){pattern}(?![^\W_])"
+    if len(plain) < _LONG_ID:
+        return rf"(?<![^\W_]){pattern}(?![^\W_])"
+    numbers = (run.lstrip("0") for run in runs if run.isdecimal() and len(run) >= _LONG_ID)
+    return "|".join([pattern, *(f"0*{own}" for own in numbers if len(own) > _SHORTEST_ID)])
 
 
 def _name_pattern(stated: str) -> str | None:

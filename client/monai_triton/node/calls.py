@@ -49,7 +49,7 @@ class Call:
 
     caller: Caller
     visits: dict[str, Visit] = field(default_factory=dict)  # by the series' ID
-    expected: str | None = None  # the series that it most likely continues
+    expected: str | None = None  # the series that it may continue
     understood: bool = True  # whether each of its images could be put with a series
     _orderly: bool = True  # whether it has sent one series after the other
 

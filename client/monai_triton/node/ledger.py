@@ -90,12 +90,12 @@ class Ledger:
             return [other for other in self._entries if _study(other) == _study(id)]
 
     def begin(self, call: Call) -> None:
-        """A sender has connected. If its images come singly, this is likely its last series' next."""
+        """A sender has connected. Until it brings an image, it may be going on with its last series."""
         with self._lock:
             self._calls.add(call)
             own = {id: v for id, v in self._visits.items() if v[-1].caller == call.caller}
             last = max(own, key=lambda id: own[id][-1].last_at, default=None)
-            if last and last in self._turns and comes_singly(own[last]):
+            if last and last in self._turns:
                 call.expected = last
                 self._wait(last)
 

@@ -5,13 +5,14 @@ import shutil
 
 import nibabel
 import numpy as np
+import pydicom
 import pytest
 
 from monai_triton import evaluate
 from monai_triton.cohort.review.cohort import Cohort
 from tests.support import save_nifti, snapshot
 from tests.support.cohort import block, command, edit_mask, rows
-from tests.support.dicom import itk_volume
+from tests.support.dicom import itk_volume, posed, write_series
 from tests.support.study import column, save_labels, shifted, write_manifest
 
 NO_SERVER = ("--url", "grpc://127.0.0.1:1")
@@ -112,3 +113,40 @@ def test_a_folder_without_the_copies_gains_them_and_leaves_out_what_it_cannot(st
     assert [row["dice"] for row in evaluate(study)] == pytest.approx(
         [None, *OWN_DICE[1:]], abs=1e-6
     )
+
+
+@pytest.mark.parametrize("fate", ["deleted", "resampled"])
+def test_the_models_score_does_not_depend_on_what_became_of_a_correction(study, fate):
+    before = [row["dice"] for row in evaluate(study)]
+    voxels = edit_mask(file := study / "001_mask.nii.gz")
+    if fate == "deleted":
+        evaluate(study)
+        file.unlink()
+    else:
+        nibabel.save(nibabel.Nifti1Image(voxels[::2], np.diag([8.0, 3, 5, 1])), file)
+    assert [row["dice"] for row in evaluate(study)] == before
+
+
+def test_a_corrected_mask_that_is_lost_is_made_again_from_its_labels_files(study):
+    command("segment", study.parent / "scans", "-o", study, "--format=per-label", *NO_SERVER)
+    voxels = edit_mask(study / "001_labels/spleen.nii.gz")
+    segment(study)
+    (study / "001_mask.nii.gz").unlink()
+    segment(study)
+    assert np.array_equal(nibabel.load(study / "001_mask.nii.gz").dataobj, voxels)
+    assert rows(study)[0]["voxels"] == str(voxels.sum()) and not (study / "set_aside").exists()
+
+
+@pytest.mark.slow
+def test_the_models_seg_of_a_tilted_series_is_scored_after_a_correction(bright, tmp_path):
+    phantom = posed("tilted")
+    write_series(phantom.voxels, phantom.affine, tmp_path / "scans/p")
+    bright(tmp_path / "scans", "-o", tmp_path / "truth")
+    bright(tmp_path / "scans", "-o", out := tmp_path / "out", "--format=dicom-seg")
+    reference = f"{tmp_path}/truth/{{case}}_mask.nii.gz"
+    (before,) = evaluate(out, reference=reference)
+    seg = pydicom.dcmread(out / "p_seg.dcm")
+    seg.PixelData = bytes(len(seg.PixelData) // 2) + seg.PixelData[len(seg.PixelData) // 2 :]
+    seg.save_as(out / "p_seg.dcm")
+    (after,) = evaluate(out, reference=reference)
+    assert after["edited"] and after["dice"] == before["dice"] > 0.9

@@ -74,6 +74,8 @@ def test_python_stops_too_and_may_switch(client, scans, out):
     with pytest.warns(UserWarning, match="set aside"):
         (row,) = segment_cohort(client, scans / "p0.nii.gz", out=out, switch_model=True)
     assert row["model"] == "spleen_seg"
+    said = command("segment", scans, "-o", out, "--switch-model", status=1).stderr
+    assert "of bright and spleen_seg; say with --model" in said
 
 
 def test_in_a_folder_of_two_versions_each_case_keeps_its_own(bright, scans, out, no_inference):

@@ -196,6 +196,13 @@ def test_a_store_counts_when_the_archive_names_the_instance(bright, archive, fau
     assert len(archive.segs()) == 1
 
 
+def test_an_empty_mask_is_not_stored(bright, archive):
+    call = archive.call(Phantom(block().voxels.clip(max=0), None, AFFINE))
+    assert "the mask is empty" in bright(*call, "--format=dicom-sr").stderr
+    bright(*call)
+    assert not archive.segs() and not archive.proxy.bodies
+
+
 def test_a_search_without_a_count_is_asked_for_the_instances(bright, archive):
     call = archive.call()
     archive.proxy.faults["search"] = [changed(change=lambda c: c.replace(b"00201209", b"00201208"))]

@@ -67,6 +67,16 @@ def test_nothing_is_segmented_while_its_sender_is_connected(node, pacs, small):
     assert are_whole(node, pacs, slow, other)
 
 
+def test_a_sender_that_stalls_between_two_batches_holds_the_series(node, pacs, small):
+    send(node, (files := small())[:7])
+    association = associate(node.port, [header(files)])
+    reaches(node, files, "waiting", cause="its sender is still connected")
+    drop(association)
+    assert are_held(node, pacs, files)
+    send(node, files[7:])
+    assert are_whole(node, pacs, files)
+
+
 def test_a_series_that_was_cut_off_waits_for_its_rest_and_not_for_one_more_image(node, pacs, small):
     cohort = aborted, dropped, spoiled, resent = small(), small(), small(), small()
     send(node, aborted[:7], end=Association.abort)

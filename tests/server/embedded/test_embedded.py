@@ -326,6 +326,7 @@ class TestOneServerThroughTrouble:
             "modes": ["exact", "fast", "focused"],
             "probabilities": True,
             "proof": None,
+            "axis_order": "RAS",
         }
         assert card["versions"] == {
             "1": spleen | {"weights": first.report["weights"]},

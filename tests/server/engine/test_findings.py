@@ -173,3 +173,19 @@ def test_a_picture_is_not_turned_by_a_guess(spec, flank, order, refused):
     for placed, code in [(True, "assumed_spacing"), (False, "assumed_geometry")]:
         found = findings.about_scan(plan, scan, Grid((70, 58, 1), np.eye(4)), placed=placed)
         assert [finding["code"] for finding in found] == [code] * refused
+
+
+def test_a_file_that_runs_into_zeros_is_refused_and_one_padded_with_them_is_not(spec, ct):
+    def found(voxels):
+        grid, scan = Grid(voxels.shape, np.diag([2.0, 2, 3, 1])), torch.tensor(voxels[None])
+        return [f["code"] for f in findings.about_scan(compile_plan(spec), scan, grid, placed=True)]
+
+    cut = ct.copy("F")
+    cut.reshape(-1, order="F")[int(0.56 * ct.size) :] = 0
+    assert found(cut) == ["blank_slices"] and found(np.pad(ct, (0, 3))) == []
+
+
+def test_air_that_is_not_near_its_value_is_seen(data):
+    ct = read_scan(data / "data/scans/abdomen_3mm.nii.gz").voxels
+    assert cause(ct + 250, SOFT) == cause(ct / 2, SOFT) == "the air is not near -1000"
+    assert not cause(ct.clip(-500), SOFT)

@@ -78,9 +78,13 @@ class Scorer:
         if path is None:
             return [replace(row, status="no_reference") for row in rows], case.files.seen()
         try:
-            return self._compared(case, path, rows), case.mask.seen
+            rows = self._compared(case, path, rows)
         except MonaiTritonError as error:
             return [_failed(row, error) for row in rows], case.files.seen()
+        try:
+            return rows, case.mask.seen
+        except ScanError:  # the correction, which was not scored
+            return rows, case.files.seen()
 
     def _compared(self, case: StoredCase, path: str, rows: list[Score]) -> list[Score]:
         if not os.path.isfile(path):
@@ -90,19 +94,19 @@ class Scorer:
         if is_refused(case.record):
             raise ScanError(str(case.record["error"]), "refused")
         try:
-            mask = case.mask
+            edited = case.mask.edited if self.corrected else case.is_edited
         except ScanError as error:  # its code must not be taken for one about the reference
             raise ScanError(str(error), "no_mask" if error.code == "no_mask" else "mask") from None
         try:
-            voxels = mask.voxels if self.corrected else case.models_mask
+            voxels = case.mask.voxels if self.corrected else case.models_mask
         except ScanError as error:  # nothing is wrong that the user could mend
             return [replace(row, edited=True, status=error.code) for row in rows]
         reference, report = Reference.read(path, case), model_report(case.record)
         assert report
         regions = [regions_by_value(channel) for channel in voxels]
         known, scored = known_labels(report), []
-        whose = "corrected" if self.corrected and mask.edited else "model"
-        for row in (replace(row, edited=mask.edited, scored_mask=whose) for row in rows):
+        whose = "corrected" if self.corrected and edited else "model"
+        for row in (replace(row, edited=edited, scored_mask=whose) for row in rows):
             labels = [label for label in report["labels"] if label["name"] == row.label]
             try:  # two labels may share a name, and count as one
                 theirs = [reference.region_of(label, known, self.matches) for label in labels]

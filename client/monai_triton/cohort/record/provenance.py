@@ -53,7 +53,7 @@ class Provenance:
         return (
             f"the results were made in {len(self.ways)} ways, which differ in {', '.join(keys)}; "
             f"{PROVENANCE} lists the cases of each"
-            + ", and --switch-model brings all to one model"
+            + ", and --switch-model with --model brings all to one model"
             * bool(models)
         )
 

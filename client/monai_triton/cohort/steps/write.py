@@ -196,6 +196,8 @@ class Outputs:
         archive, result, wanted = self._settings.store_in, self._result, self._settings.to_store
         if not archive or set(wanted) <= set(stored):
             return stored
+        if not result.mask.any():  # an archive's users would take it for a volume of 0
+            return list(dict.fromkeys([*stored, *wanted]))
         try:
             seg = self.files.get(self._stem + ENDINGS["dicom-seg"])
             seg = seg or encode_dicom("dicom-seg", result.mask, self._scan, result.report)

@@ -19,6 +19,7 @@ from monai_triton_server.plan.plan import Plan
 _USUAL_MM = (0.1, 12.0)  # for the finest side of a patient's voxels
 _METRES_MM = 0.005  # finer than any micro-CT of an animal, and coarser than a CT's metres
 _SCANNERS = ("CT", "MR", "MRI", "PT", "PET")
+_SOME_AIR = 0.01  # as a share of a scan
 _SAMPLES = 32  # along each side of a slice
 _FULL_SHARE = 0.25  # of a slice's samples, which differ from the next: noise, and not a few edges
 # Removing more than this share of a label, or this volume, is worth a warning.
@@ -53,10 +54,11 @@ def about_scan(plan: Plan, scan: torch.Tensor, grid: Grid, *, placed: bool) -> I
             "implausible_spacing",
             f"the voxels are {format_shape(spacing_mm)} mm{beside}; check the header's units",
         )
-    if min(grid.shape) > 2 and _has_blank_slices(scan[0]):
+    with_air = plan.input.hounsfield and values.air > _SOME_AIR
+    if min(grid.shape) > 2 and _has_blank_slices(scan[0], with_air=with_air):
         yield warning(
             "blank_slices",
-            "some slices inside the scan are blank, as after an interrupted copy; convert the "
+            "some of its slices are blank, as after an interrupted copy; convert the "
             "original scan again",
         )
     if plan.input.hounsfield and (cause := hounsfield.fault(values, hounsfield.window_of(plan))):
@@ -74,21 +76,25 @@ def _needs_placing(plan: Plan) -> bool:
     return turned or bool(own_mm and np.isclose(own_mm, 1).sum() < 2)
 
 
-def _has_blank_slices(volume: torch.Tensor) -> bool:
-    """Between two full ones, along any axis. Anatomy ends by degrees, and padding lies outside."""
-    found = []
+def _has_blank_slices(volume: torch.Tensor, *, with_air: bool) -> bool:
+    """Between full ones, along any axis: anatomy ends by degrees, and padding lies outside.
+
+    Or at one end alone of a CT `with_air`, where 0 is water, and so no background.
+    """
+    gaps, ends_of_zeros = [], []
     for axis in range(3):
         slices = volume.movedim(axis, 0)
         rows, columns = (max(side // _SAMPLES, 1) for side in slices.shape[1:])
         sample = slices[:, ::rows, ::columns]
         changes = (sample[..., 1:] != sample[..., :-1]).sum((1, 2))
-        blank, full = (
-            changes == 0,
-            changes > _FULL_SHARE * sample.shape[1] * max(sample.shape[2], _SAMPLES),
-        )
-        begun = (full[:-1] & blank[1:]).cumsum(0) > 0
-        found.append((begun & blank[:-1] & full[1:]).any())
-    return bool(torch.stack(found).any())
+        blank = changes == 0
+        full = changes > _FULL_SHARE * sample.shape[1] * max(sample.shape[2], _SAMPLES)
+        # The slice beside a blank one may be blank in part.
+        begun = (blank[2:] & (full[1:-1] | full[:-2])).cumsum(0) > 0
+        ended = blank[:-2] & (full[1:-1] | full[2:])
+        gaps.append((begun[:-2] & ended[2:]).any())
+        ends_of_zeros += [~sample[end].any() for end in (0, -1)]
+    return bool(torch.stack(gaps).any() | (with_air & (torch.stack(ends_of_zeros).sum() == 1)))
 
 
 def _in_another_unit(plan: Plan, finest_mm: float, *, volume: bool) -> bool:

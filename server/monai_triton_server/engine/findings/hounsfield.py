@@ -19,6 +19,8 @@ _PILE = 0.01  # the share of a scan's voxels at one end of its range that shows 
 # Soft tissue is a peak in any CT's histogram: its band holds far more than the band below it.
 _BANDS_HU = {
     "below_air": (-math.inf, -1200),
+    "air": (-1200, -900),
+    "lung": (-900, -400),
     "air_or_fat": (-math.inf, -20),
     "below_tissue": (-450, -150),
     "tissue": (-150, 150),
@@ -43,6 +45,8 @@ class Values(NamedTuple):
     at_high: float
     near_high: float  # just below it
     below_air: float
+    air: float
+    lung: float
     air_or_fat: float
     below_tissue: float
     tissue: float
@@ -91,6 +95,8 @@ def _wrong_scale(values: Values, window: Window | None) -> str | None:
     no_tissue = values.tissue <= 2 * values.below_tissue
     if no_tissue and (values.below_air > 0.01 or (only_bones and window and window.low > _LUNG_HU)):
         return "no soft tissue is near 0, as when the intercept is applied twice"
+    if values.air < 0.001 and values.lung - values.at_low > 0.15:  # a clipped floor is no air
+        return "the air is not near -1000"
     if values.low > _NO_AIR_HU and values.high - values.low < _NARROWEST_HU:
         return "they were normalised, or the scan is blank"
     # Without negative values, only a clipped or skull-stripped brain can be told from an MR.
