@@ -91,7 +91,7 @@ class Earlier:
         result = self._from_masks(scan)
         names = [name for name in self._labels if name in self.digests]
         drawn = self._read_labels(scan, [name for name in names if name not in self._companions])
-        if not drawn and (result or not self.edited):
+        if not drawn and (result or not (self.edited and names)):  # they may be all of an edit
             return result
         if result and result.voxels is not None:
             return self._with_labels(result, drawn, scan)
