@@ -174,6 +174,9 @@ def node_under_fire(server: Serve, work: Path, count: int, kills: int) -> str:
             sending = [senders.submit(_send, node, series, stop) for series in cohort]
             _disturb(node, pacs, server, count, kills)
             cut = sum(future.result(300) for future in sending)
+        except TimeoutError:
+            status = node.process.poll()
+            require(False, f"the node goes on; its status is {status}, and its log: {node.said}")
         finally:
             stop.set()
         _reach(node, {"delivered": count, "held": len(faulty) - 1})
