@@ -259,9 +259,7 @@ def _names(folder: Path) -> set[str]:
 
 def _write(file: Path, content: bytes) -> None:
     _make(file.parent)
-    with atomic.atomic_write(file) as partial:
-        partial.touch(0o600)
-        partial.write_bytes(content)
+    atomic.write_bytes(file, content, 0o600)
     _sync(file.parent)
 
 
