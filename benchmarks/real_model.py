@@ -11,7 +11,7 @@ from benchmarks.nnunet.programs import ORACLES, Command
 from benchmarks.serve import BIN, Serve
 from benchmarks.tables import ROOT, duration, machine, table
 from monai_triton.finding.reading import read_scan
-from monai_triton_server.adding.add import Options, add
+from monai_triton_server.adding.add import AddOptions, add
 from monai_triton_server.engine.mask.agreement import dice
 
 MODEL = ROOT / "examples/prostate.yaml"
@@ -38,7 +38,7 @@ def real_model_table(series: Path, work: Path, rounds: int) -> str:
     """In turns, after one round that is not counted."""
     (folder := work / "real").mkdir()
     scan, models = as_nifti(series, folder / "t2.nii.gz"), folder / "models"
-    add(str(MODEL), models, Options(weights=WEIGHTS, check=False), lambda _: None)
+    add(str(MODEL), models, AddOptions(weights=WEIGHTS, check=False), lambda _: None)
 
     def ours(name: str, program: str, *arguments: str | Path) -> Command:
         mask = folder / f"{name}.nii.gz"

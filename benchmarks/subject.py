@@ -18,7 +18,7 @@ from monai_triton.core.contract import format_shape
 from monai_triton.core.scan import Scan
 from monai_triton.finding.reading import read_scan
 from monai_triton.formats import nifti
-from monai_triton_server.adding.add import Options, add
+from monai_triton_server.adding.add import AddOptions, add
 from monai_triton_server.demo.phantom import centred_affine, make_phantom
 from monai_triton_server.sources import find_source, is_weights_file
 from monai_triton_server.sources.bundle.source import BundleSource
@@ -107,7 +107,7 @@ class Subject:
         """The same as an expert would run it, once it has been told to `tune`."""
         return TunedBundle(*self.network(), _device())
 
-    def repository(self, name: str, **models: Options) -> Path:
+    def repository(self, name: str, **models: AddOptions) -> Path:
         """A repository with a model for each keyword, written once."""
         folder = self.work / name
         for model, options in models.items() if not folder.exists() else ():
@@ -117,7 +117,9 @@ class Subject:
 
     def serve(self, repository: Path | None = None) -> Serve:
         """By default a server with the shipped model alone."""
-        repository = repository or self.repository("shipped", spleen_seg=Options(keep_largest=True))
+        repository = repository or self.repository(
+            "shipped", spleen_seg=AddOptions(keep_largest=True)
+        )
         return Serve(repository, self.work / "server.log")
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from monai_triton import Client
-from monai_triton_server.adding.add import Options, add, add_spleen
+from monai_triton_server.adding.add import AddOptions, add, add_spleen
 from monai_triton_server.plan.stored import Export, PipelineSpec
 from tests.support import lacking, left_flank, save_nifti, serving
 from tests.support.bundles import bright_bundle, quick_bundle
@@ -67,7 +67,7 @@ def server(demo_repository, tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
     shutil.copytree(demo_repository, folder / "models")
     bright = str(bright_bundle(folder / "bright"))
-    add(bright, folder / "models", Options("bright", check=False), print)
+    add(bright, folder / "models", AddOptions("bright", check=False), print)
     with serving(folder / "models") as server:
         yield server
 

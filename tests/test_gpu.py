@@ -10,7 +10,7 @@ from scipy import ndimage
 from benchmarks.nnunet import seeded
 from benchmarks.serve import Serve
 from monai_triton import Client
-from monai_triton_server.adding.add import Options, add
+from monai_triton_server.adding.add import AddOptions, add
 from monai_triton_server.cli import doctor
 from monai_triton_server.demo.phantom import make_phantom
 from monai_triton_server.embedded.server import EmbeddedServer
@@ -74,7 +74,7 @@ def test_concurrent_scans_that_share_batches_get_their_own_masks(tmp_path):
     add(
         "demo",
         tmp_path / "models",
-        Options(serving=Serving(instances=4, dynamic_batching=True)),
+        AddOptions(serving=Serving(instances=4, dynamic_batching=True)),
         print,
     )
     phantoms = [left_flank(seed) for seed in range(8)]
@@ -146,7 +146,7 @@ def test_without_cupy_or_ipc_the_mask_is_the_same(client, repository, flank, tmp
 
 def test_an_onnx_networks_report_names_where_it_ran(quick, flank, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
-    add(str(quick), tmp_path, Options(runtime="onnx", check=False), print)
+    add(str(quick), tmp_path, AddOptions(runtime="onnx", check=False), print)
     with EmbeddedServer(tmp_path) as server, Client(server.grpc_url, model="quick") as client:
         device = client.segment(flank.voxels, affine=flank.affine).report["device"]
     assert device == ("cuda:0" if onnxruntime.get_device() == "GPU" else "cpu")
@@ -155,7 +155,7 @@ def test_an_onnx_networks_report_names_where_it_ran(quick, flank, tmp_path):
 @pytest.mark.parametrize("norm", ["batch", "instance", ("group", {"num_groups": 2})])
 def test_a_frozen_network_moves_to_the_gpu(tmp_path, norm):
     bundle = quick_bundle(tmp_path / "b", SEGRESNET | {"norm": norm, "init_filters": 32})
-    add(str(bundle), tmp_path / "models", Options(check=False), print)
+    add(str(bundle), tmp_path / "models", AddOptions(check=False), print)
     file, windows = tmp_path / "models/b_network/1/model.pt", torch.rand(2, 1, 32, 32, 32)
     found = torch.jit.load(file, map_location="cuda")(windows.cuda()).cpu()
     assert probes.agree(found, torch.jit.load(file)(windows), 2e-2)
@@ -176,7 +176,7 @@ def test_nnunets_models_give_the_cpus_mask(tmp_path, flank, kind):
         plans = seeded.plans((48, 32), (1.2, 1.2), schemes=["ZScoreNormalization"])
         plans["configurations"]["2d"]["use_mask_for_norm"] = [True]
         source = seeded.write_results(tmp_path, plans, seeded.dataset(2) | REGIONS)
-    add(str(source), tmp_path / "models", Options("m", weights=weights, check=False), print)
+    add(str(source), tmp_path / "models", AddOptions("m", weights=weights, check=False), print)
     results = []
     for device in ("cuda", "cpu"):
         with (

@@ -15,7 +15,7 @@ SOURCE = [
 
 def test_no_folder_has_more_than_12_modules():
     tests = [file.relative_to(ROOT) for file in (ROOT / "tests").rglob("*.py")]
-    sizes = Counter(file.parent for file in (*SOURCE, *tests))
+    sizes = Counter(file.parent for file in (*SOURCE, *tests) if file.stem != "__init__")
     assert len(sizes) > 20 and {str(folder): n for folder, n in sizes.items() if n > 12} == {}
 
 

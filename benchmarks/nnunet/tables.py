@@ -20,7 +20,7 @@ from benchmarks.subject import Subject, resized
 from benchmarks.tables import duration, gigabytes, table
 from monai_triton import Client
 from monai_triton.core.scan import Scan
-from monai_triton_server.adding.add import Options, add
+from monai_triton_server.adding.add import AddOptions, add
 from monai_triton_server.engine.mask.agreement import dice
 from monai_triton_server.sources.nnunet.tasks import TASKS
 
@@ -38,7 +38,9 @@ def _saved(scan: Scan, file: Path) -> Path:
 
 
 def _served(source: object, folder: Path, **options: Any) -> Serve:
-    given = Options("ours", check=False, axis_order="as-stored", **options)  # as nnU-Net takes it
+    given = AddOptions(
+        "ours", check=False, axis_order="as-stored", **options
+    )  # as nnU-Net takes it
     add(str(source), folder / "models", given, lambda _: None)
     return Serve(folder / "models", folder / "server.log")
 

@@ -10,7 +10,7 @@ from benchmarks.memory import PeakMemory
 from benchmarks.subject import Subject
 from benchmarks.tables import duration, gigabytes, table
 from monai_triton import Client
-from monai_triton_server.adding.add import Options, add
+from monai_triton_server.adding.add import AddOptions, add
 
 _FOLDS = 5
 _ACTIVATE, _INVERT = {"Activationsd": {"softmax": True}}, {"Invertd": {"nearest_interp": False}}
@@ -56,7 +56,12 @@ def folds_table(subject: Subject) -> str:
     for number, (name, (folds, post, maps)) in enumerate(_ROWS.items()):
         own = {"weights": [f"{fold}.pt" for fold in range(folds)], "postprocessing": post}
         (folder / "model.yaml").write_text(yaml.safe_dump(model | own))
-        add(str(folder / "model.yaml"), folder / str(number), Options(check=False), lambda _: None)
+        add(
+            str(folder / "model.yaml"),
+            folder / str(number),
+            AddOptions(check=False),
+            lambda _: None,
+        )
         with (
             subject.serve(folder / str(number)) as server,
             Client(server.grpc_url, model="model") as client,

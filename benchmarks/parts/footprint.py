@@ -11,7 +11,7 @@ from benchmarks.parts.speed import STOCK
 from benchmarks.subject import Subject, stock_mask
 from benchmarks.tables import gigabytes, table
 from monai_triton import Client
-from monai_triton_server.adding.add import Options
+from monai_triton_server.adding.add import AddOptions
 from monai_triton_server.backend.heap import REST_S
 
 _MODELS = 10
@@ -36,7 +36,7 @@ def memory_table(subject: Subject) -> str:
             rows.append(
                 _row(mode.title(), server.family, partial(client.segment, subject.scan, mode=mode))
             )
-    many = subject.repository("many", **{f"model_{n}": Options() for n in range(_MODELS)})
+    many = subject.repository("many", **{f"model_{n}": AddOptions() for n in range(_MODELS)})
     with subject.serve(many) as server, Client(server.grpc_url) as client:
         idle = PeakMemory(server.family).idle
         for number in range(_MODELS):

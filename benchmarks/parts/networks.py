@@ -11,7 +11,7 @@ from benchmarks.parts.speed import STOCK, Side, flops, in_turns, monai_side, our
 from benchmarks.subject import Subject
 from benchmarks.tables import duration, table
 from monai_triton import Client
-from monai_triton_server.adding.add import Options
+from monai_triton_server.adding.add import AddOptions
 
 _SIDES = {"spatial_dims": 3, "in_channels": 1, "out_channels": 2}
 _NNUNET = {"kernel_size": [3] * 5, "strides": [1, 2, 2, 2, 2], "upsample_kernel_size": [2] * 4}
@@ -43,7 +43,7 @@ def _subject(subject: Subject, kind: str, arguments: dict[str, Any], mm: float) 
 
 
 def _row(name: str, subject: Subject, rounds: int) -> list[object]:
-    repository, scan = subject.repository("models", model=Options()), subject.scan
+    repository, scan = subject.repository("models", model=AddOptions()), subject.scan
     with subject.serve(repository) as server, Client(server.grpc_url, model="model") as client:
         windows = client.segment(scan).report["windows"]["run"]
         sides: list[Side] = [

@@ -20,7 +20,7 @@ from benchmarks.subject import Subject, as_array, data_folder, resized, stock_ma
 from benchmarks.tables import duration, table
 from monai_triton import Client
 from monai_triton.core.scan import Scan
-from monai_triton_server.adding.add import Options
+from monai_triton_server.adding.add import AddOptions
 from monai_triton_server.engine.mask.agreement import dice
 from monai_triton_server.repository import layout
 
@@ -47,11 +47,11 @@ class Side:
 
 
 def _repository(subject: Subject) -> Path:
-    models = {"fp32": Options(), "int16": Options(input_type="int16")}
+    models = {"fp32": AddOptions(), "int16": AddOptions(input_type="int16")}
     if importlib.util.find_spec("onnxruntime"):
-        models["onnx"] = Options(runtime="onnx")
+        models["onnx"] = AddOptions(runtime="onnx")
     if torch.cuda.is_available():
-        models["host"] = Options()
+        models["host"] = AddOptions()
     folder = subject.repository("speed", **models)
     if "host" in models:  # its transforms run on the CPU, and its network on the GPU
         config = layout.read_config(folder / "host")

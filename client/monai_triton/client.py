@@ -29,9 +29,9 @@ from monai_triton.rpc.connection import (
     UnknownModelError,
     UnreachableError,
 )
-from monai_triton.rpc.exchange import TRANSPORTS, Call, Exchange
+from monai_triton.rpc.exchange import TRANSPORTS, Exchange, ModelCall
 from monai_triton.rpc.following import CallbackError, OnProgress, Progress
-from monai_triton.rpc.options import Options, OutdatedServerError, label_texts
+from monai_triton.rpc.options import OutdatedServerError, SegmentOptions, label_texts
 from monai_triton.rpc.processes import PerProcess
 from monai_triton.rpc.replicas import DifferentWeightsError, Replica, Replicas
 
@@ -139,7 +139,7 @@ class Client:
                 raises, the server stops its work on the scan, as it does after Ctrl-C.
         """
         _check_choice("mode", mode, MODES)
-        options = Options(
+        options = SegmentOptions(
             mode, keep_largest, contour, label_texts(labels), probabilities, parse_accept(accept)
         )
         loaded = scan if isinstance(scan, Scan) else None
@@ -169,7 +169,7 @@ class Client:
     ) -> Classification:
         """Classify one image file (JPEG, PNG or NIfTI), given as a path or as its bytes."""
 
-        def attempt(call: Call) -> Classification:
+        def attempt(call: ModelCall) -> Classification:
             call.model.require_task("classification")
             content = read_bytes(file, call.model.limits)
             try:
@@ -203,7 +203,7 @@ class Client:
 
         return self._replicas.call(attempt, deadline)
 
-    def _segment(self, call: Call, scan: Scan, options: Options) -> Segmentation:
+    def _segment(self, call: ModelCall, scan: Scan, options: SegmentOptions) -> Segmentation:
         model = call.model
         model.require_task("segmentation")
         card = call.version_card() if options.needs_card or model.minds_order_of(scan) else None
@@ -237,14 +237,14 @@ class Client:
 
     def _call(
         self,
-        attempt: Callable[[Call], T],
+        attempt: Callable[[ModelCall], T],
         name: str,
         version: int | None,
         deadline: Deadline,
         progress: OnProgress | None = None,
     ) -> T:
         def on(replica: Replica) -> T:
-            call = Call(replica, name, version, deadline, progress)
+            call = ModelCall(replica, name, version, deadline, progress)
             try:
                 return attempt(call)
             except UnknownModelError as error:  # it was unloaded after its config was read
@@ -254,7 +254,7 @@ class Client:
 
     def _ask(
         self,
-        attempt: Callable[[Call], ResultT],
+        attempt: Callable[[ModelCall], ResultT],
         model: str | None,
         version: int | None,
         progress: OnProgress | None = None,
@@ -273,7 +273,7 @@ class Client:
         return self._call(lambda call: call.model, model or self._model, version, deadline)
 
     def _version_card(self, version: int | None) -> VersionCard | None:
-        return self._call(Call.version_card, self._model, version, Deadline(self._timeout))
+        return self._call(ModelCall.version_card, self._model, version, Deadline(self._timeout))
 
     def _triton_version(self) -> str | None:
         """None behind a gateway that does not pass the question on."""
@@ -293,9 +293,12 @@ class Client:
         name, deadline = model or self._model, deadline or Deadline(self._timeout)
 
         def probe(replica: Replica) -> ProbeReport:
-            return Call(replica, name, version, deadline, progress).probe()
+            return ModelCall(replica, name, version, deadline, progress).probe()
 
-        report, replicas = self._call(Call.probe, name, version, deadline, progress), self._replicas
+        report, replicas = (
+            self._call(ModelCall.probe, name, version, deadline, progress),
+            self._replicas,
+        )
         for replica in replicas.all if len(replicas.all) > 1 else ():
             if replica in replicas.shunned():
                 continue

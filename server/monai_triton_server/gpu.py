@@ -19,7 +19,7 @@ _NEEDS = {"cuda13": (580, 7.5), "cuda12": (525, 7.0)}
 
 
 @dataclass(frozen=True)
-class Card:
+class ListedGpu:
     """A GPU as nvidia-smi lists it."""
 
     name: str
@@ -42,7 +42,7 @@ def _ask(field: str) -> tuple[list[str], str]:
     return ([], done.stdout + done.stderr) if done.returncode else (done.stdout.splitlines(), "")
 
 
-def cards() -> list[Card]:
+def cards() -> list[ListedGpu]:
     """Those that the driver has, less any that CUDA_VISIBLE_DEVICES hides by number."""
 
     def numbers(field: str) -> dict[int, float]:
@@ -53,13 +53,13 @@ def cards() -> list[Card]:
         return []
     drivers, capabilities = numbers("driver_version"), numbers("compute_cap")
     listed = [
-        Card(name.strip(), int(drivers.get(index, 0)) or None, capabilities.get(index))
+        ListedGpu(name.strip(), int(drivers.get(index, 0)) or None, capabilities.get(index))
         for index, name in enumerate(names)
     ]
     return shown(listed, os.environ.get("CUDA_VISIBLE_DEVICES"))
 
 
-def shown(listed: list[Card], variable: str | None) -> list[Card]:
+def shown(listed: list[ListedGpu], variable: str | None) -> list[ListedGpu]:
     """The cards that this value of CUDA_VISIBLE_DEVICES leaves, in its order."""
     if variable is None or variable.startswith(("GPU-", "MIG-")):
         return listed
@@ -83,7 +83,7 @@ def count() -> int:
     return 0 if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(found)) else found.value
 
 
-def extra(found: Sequence[Card]) -> str | None:
+def extra(found: Sequence[ListedGpu]) -> str | None:
     """The newest extra that suits all the cards, or else the first card, which the server uses."""
     for wanted in (found, found[:1]) if found else ():
         if name := next((e for e in _NEEDS if all(card.suits(e) for card in wanted)), None):
@@ -92,7 +92,7 @@ def extra(found: Sequence[Card]) -> str | None:
 
 
 def problem(
-    found: Sequence[Card], opened: int, torch_cuda: str | None, error: str | None
+    found: Sequence[ListedGpu], opened: int, torch_cuda: str | None, error: str | None
 ) -> str | None:
     """Why a GPU that is there cannot be used, and the cure. None if it can.
 
@@ -101,7 +101,7 @@ def problem(
     """
     if opened and not error:
         return None
-    card = found[0] if found else Card("the GPU")
+    card = found[0] if found else ListedGpu("the GPU")
     best, built_for = extra([card]), f"cuda{(torch_cuda or '').split('.')[0]}"
     driver, capability = _NEEDS["cuda12"]
     if card.capability and card.capability < capability:

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 
-from monai_triton_server.adding.add import Options, add
+from monai_triton_server.adding.add import AddOptions, add
 from tests.client.test_other_models import FORMATS, linear_bundle, voxels_of
 from tests.support import serving
 from tests.support.bundles import pred
@@ -24,7 +24,7 @@ def test_every_output_holds_all_labels_and_follows_an_edit(tmp_path):
     # Class k wins where the voxel is 10 k.
     scores, post = (values / 10, -(values**2) / 2), [pred("AsDiscreted", argmax=True)]
     bundle = linear_bundle(tmp_path / "total", *scores, ["background", *names], post)
-    add(str(bundle), tmp_path / "models", Options("total", check=False), print)
+    add(str(bundle), tmp_path / "models", AddOptions("total", check=False), print)
     write_series(TRUTH.astype(np.int16) * 10, AFFINE, tmp_path / "p")
     out, formats = tmp_path / "out", [*FORMATS, "--format=per-label", "--preview"]
 

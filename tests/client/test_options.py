@@ -9,7 +9,7 @@ from monai_triton import Client, OutputError, ScanError, ServerError
 from monai_triton.core.model_info import ModelInfo
 from monai_triton.core.scan import Scan
 from monai_triton.rpc.exchange import Exchange
-from monai_triton.rpc.options import Options
+from monai_triton.rpc.options import SegmentOptions
 from tests.support.cohort import AFFINE, block, edit_mask, rows, volumes
 
 
@@ -63,12 +63,14 @@ def test_a_cohort_is_refused_once_and_before_any_work(bright, scans, tmp_path, n
 )
 def test_a_model_without_probabilities_says_why(card, cause):
     with pytest.raises(ScanError, match=cause):
-        Options(probabilities=True).check(ModelInfo("old", {}, {}, {}), card)
+        SegmentOptions(probabilities=True).check(ModelInfo("old", {}, {}, {}), card)
 
 
 @pytest.mark.parametrize("transport", ["shm", "wire"])
 def test_probabilities_that_were_not_sent_fail_the_call(server, monkeypatch, transport):
-    monkeypatch.setattr(Options, "parameters", {})  # to the effect of a server that ignores them
+    monkeypatch.setattr(
+        SegmentOptions, "parameters", {}
+    )  # to the effect of a server that ignores them
     with (
         Client(server.grpc_url, model="bright", transport=transport) as client,
         pytest.raises(ServerError, match="ignored the request for probabilities"),
@@ -77,7 +79,9 @@ def test_probabilities_that_were_not_sent_fail_the_call(server, monkeypatch, tra
 
 
 def test_a_reply_too_large_for_grpc_is_refused(server, monkeypatch):
-    monkeypatch.setattr(Options, "check", lambda *_: [{}] * 1100)  # as many labels as make 2.2 GB
+    monkeypatch.setattr(
+        SegmentOptions, "check", lambda *_: [{}] * 1100
+    )  # as many labels as make 2.2 GB
     with (
         Client(server.grpc_url, model="bright", transport="wire") as client,
         pytest.raises(ScanError, match="fewer labels"),

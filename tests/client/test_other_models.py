@@ -15,8 +15,8 @@ from scipy.special import expit, softmax
 
 from monai_triton import Client, ScanError, ServerError, evaluate, segment_cohort
 from monai_triton.cohort.review.cohort import Cohort
-from monai_triton.rpc.options import Options as RequestOptions
-from monai_triton_server.adding.add import Options, add
+from monai_triton.rpc.options import SegmentOptions
+from monai_triton_server.adding.add import AddOptions, add
 from tests.support import serving
 from tests.support.bundles import image, pred, write_bundle
 from tests.support.cohort import AFFINE, VOXEL_ML, command, contents, edit_mask, rows
@@ -64,7 +64,7 @@ def url(tmp_path_factory):
     }
     for name, arguments in models.items():
         bundle = linear_bundle(top / name, *arguments)
-        add(str(bundle), top / "models", Options(name, check=False), print)
+        add(str(bundle), top / "models", AddOptions(name, check=False), print)
     with serving(top / "models") as server:
         yield server.grpc_url
 
@@ -96,7 +96,7 @@ def test_labels_keep_their_values_and_probabilities_follow_the_models_order(clie
 
 
 def test_an_unfiltered_mask_is_never_returned_as_filtered(client, monkeypatch):
-    monkeypatch.setattr(RequestOptions, "parameters", {})  # as if the server ignored them
+    monkeypatch.setattr(SegmentOptions, "parameters", {})  # as if the server ignored them
     with pytest.raises(ServerError, match="ignored the request for only some labels"):
         client.segment(VOXELS, affine=AFFINE, labels="liver")
 

@@ -12,7 +12,7 @@ import pytest
 import tritonclient.http
 
 from monai_triton import Client
-from monai_triton_server.adding.add import Options, add
+from monai_triton_server.adding.add import AddOptions, add
 from monai_triton_server.embedded import shadow, wheel
 from monai_triton_server.repository.survey import survey
 from tests.support import ROOT, background, free_port, run, tool
@@ -35,7 +35,7 @@ def top(demo_repository, tmp_path_factory):
     top = tmp_path_factory.mktemp("container")
     added = shutil.copytree(demo_repository, top / "added")
     bright = edit_config(bright_bundle(top / "bright"), inferer=WINDOWS | {"roi_size": [64] * 3})
-    add(str(bright), added, Options(check=False, file_endpoint=True), print)
+    add(str(bright), added, AddOptions(check=False, file_endpoint=True), print)
     for entry in survey(added).values():
         shadow.link(entry, top / "models", 0)
     (top / "models/mine/1").mkdir(parents=True)

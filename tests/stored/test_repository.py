@@ -9,7 +9,7 @@ import pytest
 import requests
 
 from monai_triton import Client
-from monai_triton_server.adding.add import Options, add
+from monai_triton_server.adding.add import AddOptions, add
 from tests.client.web.viewers import gateway, plugin
 from tests.support import dice, run, save_nifti, snapshot
 from tests.support.cohort import block
@@ -55,9 +55,9 @@ def test_the_same_source_is_up_to_date_and_a_removed_number_stays_unused(stored,
         again |= {"folds": sources / "folds.yaml", "nnunet": next(sources.glob("Dataset001*/*"))}
     before = {name: snapshot(models / name / "1") for name in again}
     for name, source in again.items():
-        add(str(source), models, Options(name, check=False), said.append)
+        add(str(source), models, AddOptions(name, check=False), said.append)
         assert "version 1 is up to date" in said[-1]
-    other = Options(weights=sources / "fold1.pt", check=False)
+    other = AddOptions(weights=sources / "fold1.pt", check=False)
     add(str(sources / "bundle"), models, other, said.append)
     assert f"version {2 if release == '0.1.0' else 3} was added" in said[-1]
     after = {name: snapshot(models / name / "1") for name in again}

@@ -9,7 +9,7 @@ import torch
 from monai.data import MetaTensor
 
 from benchmarks.stock import StockBundle
-from monai_triton_server.adding.add import Options, add
+from monai_triton_server.adding.add import AddOptions, add
 from monai_triton_server.runtimes.export import Exporter
 from monai_triton_server.sources import find_source
 
@@ -182,7 +182,10 @@ def add_quick(bundle, models, name="a", other=False, **options):
     said, weights = [], bundle / "other.pt" if other else None
     with mock.patch.object(Exporter, "export", _export_once):
         add(
-            str(bundle), models, Options(name, weights=weights, check=False, **options), said.append
+            str(bundle),
+            models,
+            AddOptions(name, weights=weights, check=False, **options),
+            said.append,
         )
     return "\n".join(said)
 

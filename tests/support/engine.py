@@ -7,7 +7,7 @@ from monai.data import MetaTensor
 
 from monai_triton.core.contract import Limits
 from monai_triton_server.engine.observer import Observer
-from monai_triton_server.engine.segment import Request, Segmenter
+from monai_triton_server.engine.segment import ScanRequest, Segmenter
 from monai_triton_server.plan.compiler import compile_plan
 
 CPU = torch.device("cpu")
@@ -20,7 +20,7 @@ def changed(spec, **fields):
 def segment(spec, scan, affine, network, export=None, limits=None, observer=None, **request):
     segmenter = Segmenter(compile_plan(spec, export), CPU, limits or Limits())
     scan = torch.as_tensor(scan)
-    request = Request(scan.view(-1, *scan.shape[-3:]), affine, **request)
+    request = ScanRequest(scan.view(-1, *scan.shape[-3:]), affine, **request)
     return segmenter(request, [network], observer)
 
 

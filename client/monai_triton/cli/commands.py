@@ -88,7 +88,7 @@ def segment(
     """Segment scans, and write each one's mask on its own grid."""
     from monai_triton.cli import progress, segmenting
     from monai_triton.client import DEFAULT_MODEL
-    from monai_triton.cohort.settings import Settings
+    from monai_triton.cohort.settings import CohortSettings
     from monai_triton.core.findings import parse_accept
     from monai_triton.finding.inputs import Inputs
     from monai_triton.finding.manifest.cases import Manifest
@@ -110,7 +110,7 @@ def segment(
             raise ValueError("give at least one SCAN, a --list that names one, or a --manifest")
     if out is None and not dry_run:
         raise typer.BadParameter("say where the results go, with -o")
-    settings = Settings.of(
+    settings = CohortSettings.of(
         model=model,
         version=version,
         switch_model=switch_model,

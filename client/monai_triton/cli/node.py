@@ -72,7 +72,7 @@ def receive(
 
         from monai_triton.finding.selection import parse_rules
         from monai_triton.node.service import serve
-        from monai_triton.node.settings import Peer, Settings, ae_title
+        from monai_triton.node.settings import NodeSettings, Peer, ae_title
 
     with console.wrong_call():
         callers = tuple(map(ae_title, allow_caller or ()))
@@ -84,7 +84,7 @@ def receive(
         named = tuple(format.value for format in formats or ())
         if no_seg and set(named) != {"rtstruct"}:
             raise ValueError("--no-seg needs --format rtstruct and no other; an SR refers to a SEG")
-        settings = Settings(
+        settings = NodeSettings(
             host=host,
             port=port,
             title=ae_title(title),

@@ -11,8 +11,8 @@ from monai_triton.cli.bar import tell_of_waiting
 from monai_triton.cli.console import note
 from monai_triton.cli.progress import show_run
 from monai_triton.client import Client
-from monai_triton.cohort.run import Run, is_an_input, open_folder, prepare, prepare_study
-from monai_triton.cohort.settings import Settings
+from monai_triton.cohort.run import CohortRun, is_an_input, open_folder, prepare, prepare_study
+from monai_triton.cohort.settings import CohortSettings
 from monai_triton.cohort.study import Study
 from monai_triton.cohort.to_file import to_file
 from monai_triton.finding.found import Findings
@@ -27,7 +27,7 @@ _OTHER_FILE = re.compile(
 )
 
 
-def study_in(out: Path, settings: Settings) -> Study | None:
+def study_in(out: Path, settings: CohortSettings) -> Study | None:
     """None where -o names a file."""
     return None if _names_a_file(out) else Study(out, settings)
 
@@ -36,7 +36,7 @@ def run(
     client: Client,
     inputs: Inputs,
     out: Path,
-    settings: Settings,
+    settings: CohortSettings,
     study: Study | None,
     *,
     jobs: int,
@@ -58,7 +58,7 @@ def run(
     sender, findings = prepare_study(client, inputs, study, findings, tell_of_waiting())
     _tell_channels(inputs, findings, sender.settings.channels)
     with open_folder(out, sender.settings) as folder:
-        cohort = Run(sender, folder, study)
+        cohort = CohortRun(sender, folder, study)
         try:
             status = show_run(sender, cohort.start(findings.scans, jobs), findings, out, as_json)
         finally:  # after Ctrl-C or a closed pipe too

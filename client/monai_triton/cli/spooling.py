@@ -7,7 +7,7 @@ from pathlib import Path
 
 from monai_triton.cli.console import note, say
 from monai_triton.core.errors import MonaiTritonError
-from monai_triton.node.spool import Entry, Spool
+from monai_triton.node.spool import Spool, SpoolEntry
 
 _STATES = (
     "delivered",
@@ -40,13 +40,13 @@ def run(
     note(", ".join(f"{counts[state]} {state.replace('_', ' ')}" for state in reversed(_STATES)))
 
 
-def _named(entries: dict[str, Entry], names: list[str]) -> dict[str, Entry]:
+def _named(entries: dict[str, SpoolEntry], names: list[str]) -> dict[str, SpoolEntry]:
     if unknown := set(names) - entries.keys() - {entry.series_uid for entry in entries.values()}:
         raise MonaiTritonError(f"the spool has no series {', '.join(sorted(unknown))}")
     return {id: e for id, e in entries.items() if not names or id in names or e.series_uid in names}
 
 
-def _show(id: str, entry: Entry, images: int, *, as_json: bool) -> None:
+def _show(id: str, entry: SpoolEntry, images: int, *, as_json: bool) -> None:
     when = datetime.datetime.fromtimestamp(entry.changed_at).astimezone()
     if as_json:
         line = {"id": id, "state": entry.state, "changed": when.isoformat(timespec="seconds")}

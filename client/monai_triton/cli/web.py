@@ -67,12 +67,12 @@ def gateway(
 
         from monai_triton.finding.pacs import Pacs
         from monai_triton.web.gateway.app import origin, serve
-        from monai_triton.web.gateway.backing import Settings
+        from monai_triton.web.gateway.backing import GatewaySettings
         from monai_triton.web.gateway.home import KEY_FILE
 
     with console.wrong_call():
         pacs_token = os.environ.get("MONAI_TRITON_PACS_TOKEN")
-        settings = Settings(
+        settings = GatewaySettings(
             host=host,
             port=port,
             origins=tuple(map(origin, filter(None, allow_origin or ()))),

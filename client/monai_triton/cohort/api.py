@@ -9,8 +9,8 @@ from typing import Any
 
 from monai_triton.client import Client, _check_choice
 from monai_triton.cohort.record.table import typed_rows
-from monai_triton.cohort.run import Run, is_an_input, open_folder, prepare_study
-from monai_triton.cohort.settings import Settings
+from monai_triton.cohort.run import CohortRun, is_an_input, open_folder, prepare_study
+from monai_triton.cohort.settings import CohortSettings
 from monai_triton.cohort.steps.send import Sender
 from monai_triton.cohort.study import Study
 from monai_triton.core.errors import MonaiTritonError
@@ -18,7 +18,7 @@ from monai_triton.core.findings import parse_accept
 from monai_triton.core.report import MODES
 from monai_triton.core.summary import some
 from monai_triton.finding.discovery import OURS
-from monai_triton.finding.found import Found
+from monai_triton.finding.found import FoundScan
 from monai_triton.finding.inputs import Inputs
 from monai_triton.finding.manifest.cases import Manifest
 from monai_triton.finding.selection import parse_rules
@@ -86,7 +86,7 @@ def segment_cohort(
         raise ValueError(f"{out} is an input; give the results a folder of their own")
     cases = Manifest(Path(manifest)) if manifest else None
     inputs = Inputs(typed, [], parse_rules(_several(series)), manifest=cases)
-    settings = Settings.of(
+    settings = CohortSettings.of(
         model=client._model,
         mode=mode,
         keep_largest=keep_largest,
@@ -108,11 +108,11 @@ def segment_cohort(
 
 
 def _rows(
-    sender: Sender, scans: list[Found], study: Study, jobs: int
+    sender: Sender, scans: list[FoundScan], study: Study, jobs: int
 ) -> Generator[dict[str, Any], None, None]:
     out, left, cause = study.path, len(scans), None
     with open_folder(out, sender.settings) as folder:
-        run = Run(sender, folder, study)
+        run = CohortRun(sender, folder, study)
         try:
             for outcome in run.start(scans, jobs):
                 left, cause = left - 1, outcome.record["error"] if outcome.fatal else cause

@@ -15,7 +15,7 @@ from monai_triton.cohort.record.records import (
     is_refused,
     stated_reference,
 )
-from monai_triton.cohort.settings import Settings
+from monai_triton.cohort.settings import CohortSettings
 from monai_triton.cohort.steps.read import Earlier
 from monai_triton.cohort.steps.write import PROBABILITIES, Outputs, kinds_of
 from monai_triton.cohort.stored import LIMITS, StoredCase
@@ -75,7 +75,7 @@ def _take(folder: Folder, stem: str) -> bool:
         return False
     stated = filter(None, (case.reference, stated_reference(record)))
     references = (file for path in stated for file in reference_files(path))
-    settings = Settings(inputs=frozenset(Path(os.path.realpath(path)) for path in references))
+    settings = CohortSettings(inputs=frozenset(Path(os.path.realpath(path)) for path in references))
     outputs = Outputs(settings, folder.path / stem, scan, result, record["outputs"])
     outputs.add(kind for kind in kinds_of(record) if kind != PROBABILITIES)
     if outputs.problems:

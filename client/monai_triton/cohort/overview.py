@@ -12,7 +12,7 @@ from monai_triton.cohort.record.page import render_first_page, render_page
 from monai_triton.cohort.record.provenance import Provenance
 from monai_triton.cohort.record.ranking import dice_now
 from monai_triton.cohort.record.records import Record, has_result, in_study
-from monai_triton.cohort.record.scores import Scores
+from monai_triton.cohort.record.scores import StoredScores
 from monai_triton.cohort.record.table import further_columns, tables_ever_written
 from monai_triton.cohort.record.verdicts import judgements
 from monai_triton.core.report import warning
@@ -58,7 +58,7 @@ def refresh(folder: Folder) -> None:
 
 def _page(folder: Folder, records: Mapping[str, Record], identify: bool) -> tuple[bytes, list[str]]:
     """With the notices at its top."""
-    provenance, scores = Provenance.of(records), Scores.read(folder)
+    provenance, scores = Provenance.of(records), StoredScores.read(folder)
     records, notices = in_study(records), [provenance.mixed] if provenance.mixed else []
     if outdated := scores and scores.outdated(folder):
         notices.append(f"{EVALUATION} is older than {some(outdated)}; run evaluate again")

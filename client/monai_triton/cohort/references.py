@@ -19,8 +19,8 @@ from monai_triton.formats.drawn.matching import identify, is_called, name_key, p
 from monai_triton.formats.drawn.matching import same_name as same_name
 from monai_triton.formats.drawn.paths import LABEL, named_files
 from monai_triton.formats.drawn.reading import read_drawing, read_folder
-from monai_triton.formats.drawn.regions import Region, union
-from monai_triton.formats.drawn.segments import Drawing, Segment
+from monai_triton.formats.drawn.regions import DrawnRegion, union
+from monai_triton.formats.drawn.segments import Drawing, DrawnSegment
 from monai_triton.formats.files import File, reading
 from monai_triton.formats.kinds import VOLUME_FORMATS
 from monai_triton.formats.volumes import read_volume
@@ -70,7 +70,7 @@ class Reference:
 
     def region_of(
         self, label: CardLabel, known: Collection[CardLabel], matches: Matches
-    ) -> Region | None:
+    ) -> DrawnRegion | None:
         """None where the reference says that the label is absent. Raises where that is a guess.
 
         `label` may be a region, which has the `values` of several labels.
@@ -114,7 +114,7 @@ class Reference:
 
     def _by_itself(
         self, drawing: Drawing, label: CardLabel, labels: list[CardLabel], regions: list[str]
-    ) -> list[Segment]:
+    ) -> list[DrawnSegment]:
         """A segment may be named after one of the model's `regions`, and is then no stranger."""
         if values := _values(label):
             if namesakes := [s for s in drawing.segments if is_called(s, label["name"])]:
@@ -142,7 +142,7 @@ class Reference:
         labels: list[CardLabel],
         typed: Sequence[str],
         matches: Matches,
-    ) -> list[Segment]:
+    ) -> list[DrawnSegment]:
         own, by_number = _typed(drawing, typed), any(text.isdecimal() for text in typed)
         if own and drawing.partial and label["name"] != IGNORE:  # it may have only some of them
             for text in (t for t in typed if not (t.isdecimal() or _typed(drawing, [t]))):
@@ -160,7 +160,9 @@ class Reference:
         self._check_absence(label, drawing, [s for s in found if s not in (*spoken_for, *known)])
         return []
 
-    def _check_absence(self, label: CardLabel, drawing: Drawing, others: list[Segment]) -> None:
+    def _check_absence(
+        self, label: CardLabel, drawing: Drawing, others: list[DrawnSegment]
+    ) -> None:
         """Raise if the label may be one of the `others`, or in a file that is not there."""
         if drawing.partial:
             listed = some([repr(segment.name) for segment in drawing.segments], 8)
@@ -189,7 +191,7 @@ class Reference:
         drawing = self.drawing
         if not self.file_name or drawing.is_named or not _is_binary(drawing):
             return drawing
-        only = next(iter(drawing.segments), Segment(lambda: None, number=1, empty=True))
+        only = next(iter(drawing.segments), DrawnSegment(lambda: None, number=1, empty=True))
         by_value = next((e["name"] for e in labels if place_of(e) == only.place), "")
         words = rf"(?i)(?<![^\W_])({re.escape(self.case_name)}|{_NO_ORGAN})(?![^\W_])"
         name = re.sub(words, "", self.file_name)
@@ -228,7 +230,7 @@ def _with_ignore(drawing: Drawing, labels: list[CardLabel]) -> Drawing:
     if not (ignore := next((label for label in labels if label["name"] == IGNORE), None)):
         return drawing
 
-    def meant(segment: Segment) -> Segment:
+    def meant(segment: DrawnSegment) -> DrawnSegment:
         if drawing.background == len(labels) and segment.place:  # it only looks like a background
             return replace(segment, number=segment.place[0] or None)
         if segment.place == place_of(ignore) and _NOT_ANNOTATED.fullmatch(segment.name or ""):
@@ -238,7 +240,9 @@ def _with_ignore(drawing: Drawing, labels: list[CardLabel]) -> Drawing:
     return replace(drawing, segments=list(map(meant, drawing.segments)))
 
 
-def _identify(drawing: Drawing, labels: list[CardLabel]) -> dict[Segment, CardLabel | None] | None:
+def _identify(
+    drawing: Drawing, labels: list[CardLabel]
+) -> dict[DrawnSegment, CardLabel | None] | None:
     """A one-hot map may or may not have a channel for what was not annotated."""
     found = identify(drawing, labels)
     return identify(drawing, [e for e in labels if e["name"] != IGNORE]) if found is None else found
@@ -248,7 +252,7 @@ def _is(found: CardLabel | None, label: CardLabel) -> bool:
     return found is not None and place_of(found) == place_of(label)
 
 
-def _typed(drawing: Drawing, texts: Sequence[str]) -> list[Segment]:
+def _typed(drawing: Drawing, texts: Sequence[str]) -> list[DrawnSegment]:
     """The segments whose number or name a user typed."""
     return [
         segment

@@ -21,7 +21,7 @@ from monai_triton.cohort.record.records import (
     is_withdrawn,
     with_method,
 )
-from monai_triton.cohort.settings import Settings
+from monai_triton.cohort.settings import CohortSettings
 from monai_triton.cohort.steps.find import Job, plan_jobs, stem_for
 from monai_triton.cohort.steps.send import Outcome, Sender
 from monai_triton.cohort.steps.withdraw import follow_manifest, withdraw_unlisted
@@ -29,18 +29,22 @@ from monai_triton.cohort.study import Study
 from monai_triton.cohort.to_folder import enrol, to_folder
 from monai_triton.core.errors import OutputError, ServerUnavailableError
 from monai_triton.core.summary import some
-from monai_triton.finding.found import Findings, Found
+from monai_triton.finding.found import Findings, FoundScan
 from monai_triton.finding.inputs import Inputs
 from monai_triton.formats.outputs.ours import EVALUATION, HIDDEN, PAGE, PROVENANCE, TABLE
 from monai_triton.rpc.connection import UnknownModelError
 from monai_triton.rpc.following import OnProgress
-from monai_triton.rpc.options import Options
+from monai_triton.rpc.options import SegmentOptions
 
 _REST_FACTOR = 20  # so that rewriting the table of a large cohort takes a twentieth of the time
 
 
 def prepare(
-    client: Client, inputs: Inputs, out: Path, settings: Settings, findings: Findings | None = None
+    client: Client,
+    inputs: Inputs,
+    out: Path,
+    settings: CohortSettings,
+    findings: Findings | None = None,
 ) -> tuple[Sender, Findings]:
     """Check the options against the model, and find the scans if need be. Nothing is written."""
     try:
@@ -52,7 +56,7 @@ def prepare(
     model.require_task("segmentation")
     if settings.labels is not None or settings.probabilities:
         settings = settings.with_labels_of(card := client._version_card(settings.version))
-        Options(settings.mode, probabilities=settings.probabilities).check(model, card)
+        SegmentOptions(settings.mode, probabilities=settings.probabilities).check(model, card)
     findings = _found(inputs, out, findings or inputs.find(model.limits, model.channels))
     settings = replace(settings, channels=tuple(model.channels))
     return Sender(client, settings.completed(model.limits, findings.scans, out)), findings
@@ -95,8 +99,8 @@ def _found(inputs: Inputs, out: Path, findings: Findings) -> Findings:
     return findings
 
 
-def open_folder(out: Path, settings: Settings) -> Folder:
-    """For a `Run`. The settings are the sender's."""
+def open_folder(out: Path, settings: CohortSettings) -> Folder:
+    """For a `CohortRun`. The settings are the sender's."""
     return Folder(out, overwrite=settings.overwrite, inputs=settings.inputs, access=settings.access)
 
 
@@ -107,7 +111,7 @@ def is_an_input(out: Path, typed: list[str]) -> bool:
     return os.path.isdir(out) and any(os.path.isdir(text) and out.samefile(text) for text in typed)
 
 
-class Run:
+class CohortRun:
     """Call `start`, take the outcomes, and call `finish` however that ends."""
 
     def __init__(self, sender: Sender, folder: Folder, study: Study) -> None:
@@ -118,7 +122,7 @@ class Run:
         self._rest_until, self._behind = 0.0, False
         overview.recognise(folder)
 
-    def start(self, scans: Sequence[Found], at_once: int) -> Iterator[Outcome]:
+    def start(self, scans: Sequence[FoundScan], at_once: int) -> Iterator[Outcome]:
         """Outcomes as they come, until one is fatal. Memory holds only `at_once` scans."""
         stamps = {record.get("stamp") for record in self._folder.records.values()}
         if any(scan.stamp not in stamps for scan in scans):

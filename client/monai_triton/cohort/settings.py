@@ -11,7 +11,7 @@ from monai_triton.core.card import VersionCard, select_labels, split_labels
 from monai_triton.core.contract import Limits
 from monai_triton.core.errors import OutputError
 from monai_triton.core.report import Method
-from monai_triton.finding.found import Found
+from monai_triton.finding.found import FoundScan
 from monai_triton.formats.drawn.paths import reference_files
 from monai_triton.formats.kinds import DICOM_SR
 from monai_triton.formats.outputs.access import OPEN, PRIVATE, allowed_mode
@@ -24,7 +24,7 @@ _ALL_LABELS = ("all",)
 
 
 @dataclass(frozen=True)
-class Settings:
+class CohortSettings:
     """The user's options, and what is added once the folder, the model and the scans are known."""
 
     model: str | None = None
@@ -50,12 +50,12 @@ class Settings:
     access: int = OPEN  # the most that the results may allow, as a folder's mode
 
     @classmethod
-    def of(cls, **options: Any) -> "Settings":
+    def of(cls, **options: Any) -> "CohortSettings":
         """From the user's options, of which None is one that was not given."""
         stated = {name: value for name, value in options.items() if value is not None}
         return cls(**stated, stated=frozenset(stated))
 
-    def with_unstated(self, **options: Any) -> "Settings":
+    def with_unstated(self, **options: Any) -> "CohortSettings":
         """With these, where the user has given none."""
         new = replace(self, **{k: value for k, value in options.items() if k not in self.stated})
         possible = new.mode == "exact" or "probabilities" in self.stated
@@ -69,7 +69,7 @@ class Settings:
         url = self.store_in.url
         return [url, f"{url}#{DICOM_SR}"] if DICOM_SR in self.formats else [url]
 
-    def with_labels_of(self, card: VersionCard | None) -> "Settings":
+    def with_labels_of(self, card: VersionCard | None) -> "CohortSettings":
         """Refuses labels that the model lacks, and spells each choice of them in one way."""
         if self.labels is None:
             return self
@@ -84,7 +84,7 @@ class Settings:
         by_name = select_labels(offered, names) == chosen  # two labels may share a name
         return replace(self, labels=tuple(sorted(set(names if by_name else labels))))
 
-    def completed(self, limits: Limits, scans: Sequence[Found], out: Path) -> "Settings":
+    def completed(self, limits: Limits, scans: Sequence[FoundScan], out: Path) -> "CohortSettings":
         """With the model's limits, and the scans and references near `out`, and who may read it."""
         out = Path(os.path.realpath(out))
         references = (scan.case.reference for scan in scans if scan.case and scan.case.reference)

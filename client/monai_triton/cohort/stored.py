@@ -30,7 +30,7 @@ from monai_triton.core.errors import MonaiTritonError, ScanError
 from monai_triton.core.report import LabelEntry, SegmentationReport, has_warning
 from monai_triton.core.scan import Scan, as_channels
 from monai_triton.finding.discovery import discover
-from monai_triton.finding.found import Found
+from monai_triton.finding.found import FoundScan
 from monai_triton.finding.selection import Rules
 from monai_triton.formats.files import File, reading
 from monai_triton.formats.kinds import WRITTEN_FORMATS
@@ -111,7 +111,7 @@ class StoredCase:
             self.doubts.append("the scan's files were touched since; run segment to check them")
         return scan
 
-    def _find(self, source: str, uid: str) -> Found:
+    def _find(self, source: str, uid: str) -> FoundScan:
         if "://" in source:
             raise ScanError(f"the scan is in a PACS: {source}", "no_scan")
         source = self.relocated(source, _on_disk)

@@ -7,7 +7,7 @@ from typing import Any
 from monai_triton.cohort.record.records import Record, known_labels, method_of, model_report
 from monai_triton.cohort.references import IGNORE, Matches, Reference, same_name
 from monai_triton.core.report import RegionEntry
-from monai_triton.formats.drawn.regions import Region, union, without
+from monai_triton.formats.drawn.regions import DrawnRegion, union, without
 
 _MISTYPED = 0.7  # how like a label's name a text must be to be taken for a slip
 
@@ -81,14 +81,16 @@ class Structures:
             parts = [e["name"] for e in self._labels if e["value"] in region["values"]]
             yield f"{region['name']} is no label of the model's, so it is scored as {' + '.join(parts)}"
 
-    def in_mask(self, name: str, channels: Sequence[Mapping[int, Region]]) -> Region | None:
+    def in_mask(
+        self, name: str, channels: Sequence[Mapping[int, DrawnRegion]]
+    ) -> DrawnRegion | None:
         """`channels` has each one's regions by value. Two labels of one name count as one."""
         if name in self._regions:
             return union([channels[0].get(value) for value in self._regions[name]])
         own = (label for label in self._present if label["name"] == name)
         return union([channels[label["channel"]].get(label["value"]) for label in own])
 
-    def in_reference(self, name: str, reference: Reference) -> Region | None:
+    def in_reference(self, name: str, reference: Reference) -> DrawnRegion | None:
         """Raises where it cannot be told."""
         reference = reference.as_regions([region["name"] for region in self.trained_regions])
         if name in self._regions:
@@ -105,7 +107,7 @@ class Structures:
         rest = union([self.in_reference(region, reference) for region in inner])
         return without(self.in_reference(smallest, reference), rest)
 
-    def _region_in(self, name: str, reference: Reference) -> Region | None:
+    def _region_in(self, name: str, reference: Reference) -> DrawnRegion | None:
         """It holds its inner regions, even where their segments were cut out of its own."""
         matches = self._matches
         if any(name == r["name"] for r in self.typed_regions) and reference.names_any(self._labels):
@@ -120,7 +122,7 @@ class Structures:
     def _is_typed(self, name: str) -> bool:
         return any(same_name(name, typed) for typed in self._matches)
 
-    def ignored(self, reference: Reference) -> Region | None:
+    def ignored(self, reference: Reference) -> DrawnRegion | None:
         """The voxels that nobody has annotated."""
         return union([reference.region_of(e, self._known, self._matches) for e in self._ignore])
 

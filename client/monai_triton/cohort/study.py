@@ -16,14 +16,14 @@ from monai_triton.cohort.record.records import (
     known_labels,
     model_report,
 )
-from monai_triton.cohort.settings import Settings
+from monai_triton.cohort.settings import CohortSettings
 from monai_triton.cohort.steps.write import PREVIEW, PROBABILITIES, kinds_of
 from monai_triton.cohort.stored import LIMITS
 from monai_triton.core.card import VersionCard
 from monai_triton.core.contract import Limits
 from monai_triton.core.errors import OutputError
 from monai_triton.core.report import ProbeReport, SegmentationReport
-from monai_triton.finding.found import Found
+from monai_triton.finding.found import FoundScan
 from monai_triton.formats.kinds import DICOM_FORMATS, DICOM_SR, OUTPUT_FORMATS
 
 
@@ -39,7 +39,7 @@ class Study:
     So a case that has a result keeps its own model and settings, and a new one gets those of most.
     """
 
-    def __init__(self, path: Path, stated: Settings) -> None:
+    def __init__(self, path: Path, stated: CohortSettings) -> None:
         """Raises if the user names another model than the folder's."""
         self.path, self.stated, self._folder = path, stated, Folder(path)
         if os.path.isdir(path):
@@ -92,7 +92,7 @@ class Study:
             "another -o"
         )
 
-    def pin(self, settings: Settings, served: ProbeReport | None) -> Settings:
+    def pin(self, settings: CohortSettings, served: ProbeReport | None) -> CohortSettings:
         """Those of a new case, with the model that answers. Raises if that is another."""
         model = ModelId.of(served) if served else self.model
         assert model
@@ -104,7 +104,9 @@ class Study:
         ways = Counter(tuple(_way(record, model).items()) for record in own or self._records)
         return settings.with_unstated(**dict(ways.most_common(1)[0][0])) if ways else settings
 
-    def settings_for(self, usual: Settings, record: Record | None, found: Found) -> Settings:
+    def settings_for(
+        self, usual: CohortSettings, record: Record | None, found: FoundScan
+    ) -> CohortSettings:
         """Those of one case. `record` is the one that it has, if any."""
         assert usual.pinned
         if record and has_result(record):

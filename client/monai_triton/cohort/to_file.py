@@ -6,14 +6,14 @@ from pathlib import Path
 
 from monai_triton.cohort.record.changes import backup_name, digest_at
 from monai_triton.cohort.record.records import blank_record, failed
-from monai_triton.cohort.settings import Settings
+from monai_triton.cohort.settings import CohortSettings
 from monai_triton.cohort.steps.send import Outcome, Sender
 from monai_triton.cohort.steps.write import Result, is_as_written
 from monai_triton.core import atomic
 from monai_triton.core.contract import Limits
 from monai_triton.core.errors import MonaiTritonError, OutputError, ScanError
 from monai_triton.core.scan import Scan
-from monai_triton.finding.found import Found
+from monai_triton.finding.found import FoundScan
 from monai_triton.formats.dicom.scan import DicomScan
 from monai_triton.formats.drawn.reading import read_drawing
 from monai_triton.formats.files import File, reading
@@ -31,7 +31,7 @@ _DICOM_CONTENT = (
 )
 
 
-def to_file(sender: Sender, found: Found, path: Path) -> Outcome:
+def to_file(sender: Sender, found: FoundScan, path: Path) -> Outcome:
     """Read, send and write. An error of any type becomes the outcome."""
     try:
         return _to_file(sender, found, path)
@@ -39,7 +39,7 @@ def to_file(sender: Sender, found: Found, path: Path) -> Outcome:
         return sender.outcome_of(found, error)
 
 
-def _to_file(sender: Sender, found: Found, path: Path) -> Outcome:
+def _to_file(sender: Sender, found: FoundScan, path: Path) -> Outcome:
     settings = sender.settings
     scan = found.read(settings.limits)
     settings.refuse_input(path)
@@ -74,7 +74,7 @@ def _to_file(sender: Sender, found: Found, path: Path) -> Outcome:
     return Outcome(record, notices=tuple(notices))
 
 
-def _clear_probabilities(path: Path, settings: Settings) -> list[str]:
+def _clear_probabilities(path: Path, settings: CohortSettings) -> list[str]:
     """Removes those of an earlier run. They are kept, unless new ones take the place of our own."""
     if not holds_probabilities(path):
         return []

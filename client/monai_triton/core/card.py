@@ -45,7 +45,7 @@ class VersionCard(TypedDict):
 
 
 @dataclass(frozen=True)
-class Card:
+class ModelCard:
     """What a client may know before it sends a scan."""
 
     task: str = "other"
@@ -57,7 +57,7 @@ class Card:
     versions: Mapping[str, VersionCard] = field(default_factory=dict)  # by number
 
     @classmethod
-    def from_parameters(cls, parameters: Mapping[str, str]) -> "Card":
+    def from_parameters(cls, parameters: Mapping[str, str]) -> "ModelCard":
         """The flat parameters decide: owners edit the limits there, and 0.1.0 wrote no others."""
         spacing, channels = parameters.get("spacing_mm"), parameters.get("channels")
         return cls(
@@ -71,7 +71,7 @@ class Card:
         )
 
     @classmethod
-    def from_listed(cls, model: Mapping[str, Any]) -> "Card":
+    def from_listed(cls, model: Mapping[str, Any]) -> "ModelCard":
         """From an entry of `Client.models`. Of its versions, it keeps the one that will answer."""
         stated, newest = dict(model["card"]), str(max(model["versions"]))
         del stated["format_version"]

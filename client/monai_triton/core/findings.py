@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable
 from enum import Enum
 
 from monai_triton.core.errors import ScanError
-from monai_triton.core.report import Finding, SegmentationReport
+from monai_triton.core.report import ReportWarning, SegmentationReport
 
 
 class Kind(Enum):
@@ -67,12 +67,14 @@ def parse_accept(typed: str | Iterable[str] | None) -> tuple[str, ...]:
     return tuple(sorted(codes.intersection(REFUSED)))
 
 
-def refusing(findings: Iterable[Finding], accept: Collection[str] = ()) -> list[Finding]:
+def refusing(
+    findings: Iterable[ReportWarning], accept: Collection[str] = ()
+) -> list[ReportWarning]:
     """Those that stand in the way of a result."""
     return [f for f in findings if f["code"] in REFUSED and f["code"] not in accept]
 
 
-def refuse(findings: Collection[Finding], accept: Collection[str] = ()) -> list[str]:
+def refuse(findings: Collection[ReportWarning], accept: Collection[str] = ()) -> list[str]:
     """Raises, with the first one's code, if any stands in the way. Gives the codes let through."""
     if against := refusing(findings, accept):
         causes = "; ".join(dict.fromkeys(finding["message"] for finding in against))

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from monai_triton.core import contract
-from monai_triton.core.card import Card, VersionCard
+from monai_triton.core.card import ModelCard, VersionCard
 from monai_triton.core.contract import Limits
 from monai_triton.core.errors import ScanError, ServerError
-from monai_triton.core.report import Finding, warning
+from monai_triton.core.report import ReportWarning, warning
 from monai_triton.core.scan import Scan
 
 DTYPES = {
@@ -47,14 +47,14 @@ class ModelInfo:
         )
 
     @cached_property
-    def card(self) -> Card:
+    def card(self) -> ModelCard:
         """What the parameters say. All that follows reads this, and not them."""
         try:
-            return Card.from_parameters(self.parameters)
+            return ModelCard.from_parameters(self.parameters)
         except ValueError:
             if "task" in self.parameters:  # one of ours, whose owner must hear of a mistyped limit
                 raise
-            return Card()
+            return ModelCard()
 
     @property
     def task(self) -> str:
@@ -122,7 +122,7 @@ class ModelInfo:
         """Whether it is DICOM, which has no file's voxel order, and a version may depend on one."""
         return scan.dicom and not self.card.any_axis_order
 
-    def warnings(self, scan: Scan, version: VersionCard | None = None) -> list[Finding]:
+    def warnings(self, scan: Scan, version: VersionCard | None = None) -> list[ReportWarning]:
         """What is doubtful about this scan for this version of the model."""
         mismatch = self.card.mismatch(scan.modality)
         found = [warning("wrong_modality", mismatch)] if mismatch else []

@@ -16,7 +16,7 @@ MODES: tuple[Mode, ...] = ("exact", "fast", "focused")
 AS_STORED = "as-stored"
 
 
-class Finding(TypedDict):
+class ReportWarning(TypedDict):
     """Something that we noticed. Its code has a kind in `findings.KINDS`."""
 
     code: str
@@ -107,7 +107,7 @@ class Report(TypedDict):
     precision: str
     versions: NotRequired[dict[str, str]]  # of the server's libraries; 0.1.0 gives none
     proved: NotRequired[bool]  # by `add`, against its makers' code; 0.2.0 does not say
-    warnings: list[Finding]
+    warnings: list[ReportWarning]
 
 
 class ProbeReport(Report):
@@ -143,12 +143,12 @@ class ClassificationReport(Report):
     seconds: dict[str, float]
 
 
-def warning(code: str, message: str) -> Finding:
+def warning(code: str, message: str) -> ReportWarning:
     """An entry of a report's `warnings`. docs/troubleshooting.md explains each code."""
     return {"code": code, "message": message}
 
 
-def cut_by_edge(label: str) -> Finding:
+def cut_by_edge(label: str) -> ReportWarning:
     """The warning for a label that touches the scan's edge."""
     return warning("touches_edge", f"{label} is cut by the scan's edge; its volume is too low")
 

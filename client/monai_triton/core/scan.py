@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from monai_triton.core.contract import format_shape
 from monai_triton.core.errors import ScanError
 from monai_triton.core.geometry import Affine, is_placeholder, same_grid, turned_like
-from monai_triton.core.report import Finding, warning
+from monai_triton.core.report import ReportWarning, warning
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Scan:
     affine: Affine | None  # voxel index to RAS+ millimetres
     name: str = "the scan"
     files: tuple[Path, ...] = ()
-    warnings: tuple[Finding, ...] = ()
+    warnings: tuple[ReportWarning, ...] = ()
     modality: str | None = None
     header: Any = None  # nibabel's, if it was NIfTI
     fields: Mapping[str, str] = field(default_factory=dict)  # if it was NRRD or MetaImage

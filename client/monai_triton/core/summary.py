@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from monai_triton.core.report import Finding, SegmentationReport, cut_by_edge, warning
+from monai_triton.core.report import ReportWarning, SegmentationReport, cut_by_edge, warning
 
 _MOST_CUT = 3  # labels that each get a line of their own
 
@@ -20,7 +20,7 @@ def summary(report: SegmentationReport, most: int = 6) -> str:
     return ", ".join(parts) + more if found else "nothing found"
 
 
-def briefly(warnings: Sequence[Finding]) -> list[Finding]:
+def briefly(warnings: Sequence[ReportWarning]) -> list[ReportWarning]:
     """For a person to read: the labels that the scan's edge cuts share a line, if they are many."""
     code, ending = "touches_edge", cut_by_edge("")["message"]
     cut = [entry["message"].removesuffix(ending) for entry in warnings if entry["code"] == code]

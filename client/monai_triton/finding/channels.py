@@ -15,7 +15,7 @@ from monai_triton.core.contract import Limits
 from monai_triton.core.errors import MonaiTritonError, ScanError
 from monai_triton.core.scan import Scan, as_channels
 from monai_triton.core.summary import some
-from monai_triton.finding.found import Found
+from monai_triton.finding.found import FoundScan
 from monai_triton.formats.files import plain_name
 from monai_triton.formats.kinds import VOLUME_FORMATS
 
@@ -62,19 +62,19 @@ class _Name:
         return bool(_NNUNETS_FOLDER.fullmatch(os.path.basename(self.place)))
 
 
-_Files = list[tuple[_Name, Found]]  # of one case
+_Files = list[tuple[_Name, FoundScan]]  # of one case
 
 
-def is_numbered(scan: Found) -> bool:
+def is_numbered(scan: FoundScan) -> bool:
     """Whether it may be one of nnU-Net's channels."""
     return bool(_name_of(scan))
 
 
-def _name_of(scan: Found) -> _Name | None:
+def _name_of(scan: FoundScan) -> _Name | None:
     return None if scan.series or scan.channels else _Name.of(scan.name)
 
 
-def has_channels(scan: Found, limits: Limits) -> bool:
+def has_channels(scan: FoundScan, limits: Limits) -> bool:
     """Whether its one file holds several, as a colour picture does."""
     try:
         return not scan.series and scan.read(limits).channels > 1
@@ -82,13 +82,15 @@ def has_channels(scan: Found, limits: Limits) -> bool:
         return False
 
 
-def as_cases(scans: Sequence[Found], channels: Sequence[str], limits: Limits) -> list[Found]:
+def as_cases(
+    scans: Sequence[FoundScan], channels: Sequence[str], limits: Limits
+) -> list[FoundScan]:
     """The scans, with one for each of nnU-Net's cases in place of its files."""
     folders: dict[tuple[str, str], dict[str, _Files]] = defaultdict(lambda: defaultdict(list))
     for scan in scans:
         if name := _name_of(scan):
             folders[name.place, name.ending][name.case].append((name, scan))
-    made: list[tuple[_Files, Found]] = []
+    made: list[tuple[_Files, FoundScan]] = []
     for cases in folders.values():
         sorted_cases = [sorted(files, key=lambda file: file[0].number) for files in cases.values()]
         sample = next((s for files in sorted_cases for _, s in files if not s.error), None)
@@ -122,7 +124,7 @@ def _of_one_file(cases: list[_Files]) -> Iterable[_Files]:
             yield from whole
 
 
-def _case(files: _Files, channels: Sequence[str]) -> Found:
+def _case(files: _Files, channels: Sequence[str]) -> FoundScan:
     (name, first), parts = files[0], [scan for _, scan in files]
     numbers = [name.number for name, _ in files]
     if numbers == list(range(len(channels))):
@@ -139,10 +141,10 @@ def _case(files: _Files, channels: Sequence[str]) -> Found:
         "channels",
     )
     # It is known by its first channel's place, whichever files it has.
-    return Found(name.sibling(0), first.stem, (), error, channels=tuple(parts))
+    return FoundScan(name.sibling(0), first.stem, (), error, channels=tuple(parts))
 
 
-def _stems(name: _Name, first: Found) -> list[str]:
+def _stems(name: _Name, first: FoundScan) -> list[str]:
     """The best first. A label map in labelsTs has the bare case for its name."""
     with_folders = first.stem.removesuffix(f"_{name.number:04}")
     bare = name.in_nnunets_folder or any(file.member for file in first.files)
@@ -173,7 +175,7 @@ def channel_order(paths: Sequence[str], *, stated: bool = False) -> list[int]:
     raise ScanError(f"{some(list(paths))} are named as nnU-Net names {what}{advice}", "channels")
 
 
-def in_order(parts: Sequence[Found]) -> Found:
+def in_order(parts: Sequence[FoundScan]) -> FoundScan:
     """One scan of files that were given together, in the order that their names show, if any."""
     try:
         scan = joined([parts[at] for at in channel_order([part.name for part in parts])])
@@ -185,7 +187,7 @@ def in_order(parts: Sequence[Found]) -> Found:
     return scan
 
 
-def joined(parts: Sequence[Found]) -> Found:
+def joined(parts: Sequence[FoundScan]) -> FoundScan:
     """One scan, with these for its channels."""
     files = tuple(file for part in parts for file in part.files)
     aliases = {text: alias for part in parts for text, alias in part.aliases.items()}
@@ -193,5 +195,5 @@ def joined(parts: Sequence[Found]) -> Found:
     return replace(parts[0], files=files, load=load, channels=tuple(parts), aliases=aliases)
 
 
-def _read(channels: Sequence[Found], limits: Limits) -> Scan:
+def _read(channels: Sequence[FoundScan], limits: Limits) -> Scan:
     return as_channels([channel.read(limits) for channel in channels])

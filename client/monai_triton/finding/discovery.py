@@ -13,7 +13,7 @@ from pathlib import Path
 
 from monai_triton.core.contract import Limits
 from monai_triton.core.errors import MonaiTritonError, ScanError
-from monai_triton.finding.found import Findings, Found, NotRead
+from monai_triton.finding.found import Findings, FoundScan, NotRead
 from monai_triton.finding.selection import Rules
 from monai_triton.finding.studies import Studies
 from monai_triton.finding.walk import Exclusions, walk
@@ -36,7 +36,7 @@ _PICTURE_SUFFIX = re.compile(r"\.(png|jpe?g)$", re.I)
 _MAX_ZIP_ENTRIES = 200_000
 
 
-def discover(path: Path, rules: Rules, limits: Limits | None = None) -> list[Found]:
+def discover(path: Path, rules: Rules, limits: Limits | None = None) -> list[FoundScan]:
     """The scans under one path. A file is taken as it is, even if it is one of our masks."""
     return _Search([path], rules, limits or Limits(), (), (), as_given=True).run().scans
 
@@ -62,7 +62,7 @@ class _Given:
     root: Path  # outputs are named by their scan's path below this
     is_folder: bool = False
     fruitful: bool = False  # it led to a scan, though another path may have led there first
-    found: list[Found] = field(default_factory=list)
+    found: list[FoundScan] = field(default_factory=list)
     left: list[tuple[File, str]] = field(default_factory=list)
     no_slices: dict[str, None] = field(default_factory=dict)  # what its DICOM files were instead
 
@@ -74,8 +74,8 @@ class _Given:
         joined = "_".join(_IMAGE_SUFFIX.sub("", part) for part in parts if part != "..")
         return plain_name(joined).encode()[-150:].decode(errors="ignore") or "scan"
 
-    def failure(self, file: File, error: MonaiTritonError) -> Found:
-        return Found(str(file), self.stem(file.location), (file,), error)
+    def failure(self, file: File, error: MonaiTritonError) -> FoundScan:
+        return FoundScan(str(file), self.stem(file.location), (file,), error)
 
 
 class _Search:
@@ -118,7 +118,7 @@ class _Search:
         return self._real(file.path.parent), file.path.name, file.member
 
     @staticmethod
-    def _add(given: _Given, found: Found) -> None:
+    def _add(given: _Given, found: FoundScan) -> None:
         given.found.append(found)
         given.fruitful = True
 
@@ -211,7 +211,7 @@ class _Search:
             data = codec(kind).data_files(file)
             self._data_files.update(map(self._key, data))
             stem, load = given.stem(file.location), partial(read_volume, file, kind)
-            self._add(given, Found(str(file), stem, (file, *data), load))
+            self._add(given, FoundScan(str(file), stem, (file, *data), load))
 
     def _take_dicom(self, given: _Given, file: File) -> None:
         if not (reason := self._studies.add(file, given)):
@@ -221,7 +221,7 @@ class _Search:
 
         if self._limits.takes_2d and reason in (header.COLOUR, header.UNPLACED):
             load = partial(picture.read, file)
-            self._add(given, Found(str(file), given.stem(file.location), (file,), load))
+            self._add(given, FoundScan(str(file), given.stem(file.location), (file,), load))
         else:
             given.left.append((file, reason))
             given.no_slices[reason] = None
@@ -234,7 +234,7 @@ class _Search:
             given.left.append((file, OURS))
         else:
             stem = _PICTURE_SUFFIX.sub("", given.stem(file.location))
-            self._add(given, Found(str(file), stem, (file,), partial(picture.read, file)))
+            self._add(given, FoundScan(str(file), stem, (file,), partial(picture.read, file)))
 
     def _is_ours(self, file: File, kind: str) -> bool:
         """A scan that a script saved with a mask's header has our signature too."""

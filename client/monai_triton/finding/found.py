@@ -18,7 +18,7 @@ Speller = Callable[[str], dict[str, str]]  # gives a patient's aliases in any ot
 
 
 @dataclass(frozen=True)
-class Case:
+class ManifestCase:
     """What a manifest says of a scan."""
 
     name: str
@@ -35,7 +35,7 @@ class Case:
 
 
 @dataclass(frozen=True)
-class Found:
+class FoundScan:
     """A scan that can be read, or the error that stands in its place."""
 
     name: str  # its path or URL
@@ -44,8 +44,8 @@ class Found:
     load: Callable[[Limits], Scan] | MonaiTritonError
     series: Series | None = None
     passed_over: tuple[Series, ...] = ()  # the rest of its study
-    channels: tuple["Found", ...] = ()
-    case: Case | None = None
+    channels: tuple["FoundScan", ...] = ()
+    case: ManifestCase | None = None
     # By each text in its paths that names a patient, what results show in its place.
     aliases: dict[str, str] = field(default_factory=dict)
     spellers: tuple[Speller, ...] = field(default=(), compare=False)  # one for each of its patients
@@ -61,7 +61,7 @@ class Found:
             raise self.load
         return self.load(limits)
 
-    def read_ahead(self, limits: Limits) -> "Found":
+    def read_ahead(self, limits: Limits) -> "FoundScan":
         """The same scan, whose next `read` takes no time unless its files have changed by then."""
         stamp = self.stamp
         try:
@@ -147,7 +147,7 @@ class NotRead:
 class Findings:
     """All that a search came upon."""
 
-    scans: list[Found] = field(default_factory=list)
+    scans: list[FoundScan] = field(default_factory=list)
     not_read: list[NotRead] = field(default_factory=list)
     unused_globs: list[str] = field(default_factory=list)  # of `--exclude`
 
@@ -155,7 +155,7 @@ class Findings:
 def fingerprint_of(
     files: list[tuple[str, os.stat_result | None]], slices: int | None = None
 ) -> str:
-    """`Found.fingerprint`, from each file's name and status."""
+    """`FoundScan.fingerprint`, from each file's name and status."""
     marks = (f"{name}|{status and (status.st_size, status.st_mtime_ns)}" for name, status in files)
     return digest_of("\n".join(["" if slices is None else str(slices), *marks]))
 

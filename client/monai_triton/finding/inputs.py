@@ -20,7 +20,7 @@ from monai_triton.finding.channels import (
     joined,
 )
 from monai_triton.finding.discovery import discover, search
-from monai_triton.finding.found import Findings, Found
+from monai_triton.finding.found import Findings, FoundScan
 from monai_triton.finding.manifest.cases import Listed, Manifest
 from monai_triton.finding.selection import Rules
 from monai_triton.finding.walk import expand
@@ -81,11 +81,11 @@ class Inputs:
                 findings.scans.append(scan)
         return findings
 
-    def _each(self, texts: Sequence[str], limits: Limits) -> list[list[Found]]:
+    def _each(self, texts: Sequence[str], limits: Limits) -> list[list[FoundScan]]:
         paths = (expand(text) or [Path(text)] for text in texts)
         return [[f for path in own for f in discover(path, self.rules, limits)] for own in paths]
 
-    def _typed_as_one(self, limits: Limits) -> list[list[Found]] | None:
+    def _typed_as_one(self, limits: Limits) -> list[list[FoundScan]] | None:
         """As many arguments as the model has channels are those, unless they show otherwise."""
         each = self._each(self.typed, limits)
         several = (scan for scans in each if len(scans) > 1 for scan in scans)
@@ -106,7 +106,7 @@ class Inputs:
         named = bool(self.manifest and self.manifest.names_channels)
         within = channels if len(cases[0].images) == 1 else ()  # that one column holds them all
 
-        def scans_of(text: str, rules: Rules) -> list[Found]:
+        def scans_of(text: str, rules: Rules) -> list[FoundScan]:
             alone = Inputs([text], [], rules, self.pacs, self.exclude)
             searched.append(alone.find(limits, within, thorough=thorough))
             return searched[-1].scans
@@ -137,17 +137,17 @@ class Inputs:
         return findings
 
 
-def _only(path: str, scans: list[Found]) -> Found:
+def _only(path: str, scans: list[FoundScan]) -> FoundScan:
     if len(scans) == 1:
         return scans[0]
     listed = some([str(scan.series or scan.name) for scan in scans])
     error = ScanError(
         f"{path} holds {len(scans)} scans, and a case is one: {listed}", "several_scans"
     )
-    return Found(path, scans[0].stem, (), error, aliases=_aliases(scans))
+    return FoundScan(path, scans[0].stem, (), error, aliases=_aliases(scans))
 
 
-def _aliases(scans: Iterable[Found]) -> dict[str, str]:
+def _aliases(scans: Iterable[FoundScan]) -> dict[str, str]:
     return {text: alias for scan in scans for text, alias in scan.aliases.items()}
 
 
@@ -164,11 +164,11 @@ def _in_pacs(pacs: "Pacs", uids: list[str], rules: Rules, *, look_inside: bool) 
     return findings
 
 
-def _firsts(channels: list[list[Found]]) -> list[Found]:
+def _firsts(channels: list[list[FoundScan]]) -> list[FoundScan]:
     return [channel[0] for channel in channels]
 
 
-def _crowded(channels: list[list[Found]]) -> Found | None:
+def _crowded(channels: list[list[FoundScan]]) -> FoundScan | None:
     """The error that stands for a scan, if more than one was found for any of its channels."""
     if not (crowded := next((channel for channel in channels if len(channel) > 1), None)):
         return None
@@ -177,10 +177,10 @@ def _crowded(channels: list[list[Found]]) -> Found | None:
     )
     aliases = _aliases(scan for channel in channels for scan in channel)
     whole = joined(_firsts(channels))
-    return Found(whole.name, whole.stem, whole.files, error, aliases=aliases)
+    return FoundScan(whole.name, whole.stem, whole.files, error, aliases=aliases)
 
 
-def _in_columns(parts: list[Found], *, named: bool) -> Found:
+def _in_columns(parts: list[FoundScan], *, named: bool) -> FoundScan:
     """A manifest's order is never changed, so a row that its files' names contradict fails."""
     scan, paths = joined(parts), [part.name for part in parts]
     try:

@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 
 from monai_triton.core.errors import ScanError
-from monai_triton.finding.found import Found, Speller, digest_of
+from monai_triton.finding.found import FoundScan, Speller, digest_of
 from monai_triton.formats.files import File, plain_name, reading
 
 _NAMES = ("PatientName", "OtherPatientNames")
@@ -83,7 +83,7 @@ class Names:
             self._people[patient, uid] = _Person(file, f"anon-{digest_of(uid)[:8]}")
         self._of_file[file] = self._people[patient, uid]
 
-    def marked(self, scans: Sequence[Found]) -> list[Found]:
+    def marked(self, scans: Sequence[FoundScan]) -> list[FoundScan]:
         """With their `aliases`. A folder that gave no series goes by the headers below it."""
         below: dict[Path, dict[_Person, None]] = defaultdict(dict)
         for folder, person in {(f.location.parent, p): None for f, p in self._of_file.items()}:
@@ -102,7 +102,7 @@ class Names:
         return marked
 
 
-def shared(scans: Sequence[Found]) -> list[Found]:
+def shared(scans: Sequence[FoundScan]) -> list[FoundScan]:
     """What a header shows to be a name is one in a reference's path too, and in a NIfTI's."""
     everybody = tuple(dict.fromkeys(own for scan in scans for own in scan.spellers))
     known = {text: alias for scan in scans for text, alias in scan.aliases.items()}

@@ -20,7 +20,7 @@ from monai_triton.core.contract import Limits
 from monai_triton.core.errors import MonaiTritonError, ScanError
 from monai_triton.core.scan import Scan
 from monai_triton.extras import needs_extra
-from monai_triton.finding.found import Found
+from monai_triton.finding.found import FoundScan
 from monai_triton.finding.selection import Rules, Series
 from monai_triton.finding.studies import describe
 from monai_triton.formats.dicom.reading.volumes import Volume, split
@@ -144,7 +144,7 @@ class Pacs:
         meaning[_PARTIAL_CONTENT] = ": it sent only part of the series"
         return PacsError(f"{self.url} answered with HTTP {status}{meaning.get(status, '')}", status)
 
-    def find(self, uid: str, rules: Rules, *, look_inside: bool) -> list[Found]:
+    def find(self, uid: str, rules: Rules, *, look_inside: bool) -> list[FoundScan]:
         """A series' scans. Without `look_inside`, it is taken for one volume until it is read."""
         name = f"{self.url}/series/{uid}"
         stem = "".join(c for c in uid if c in "0123456789.")[:64].lstrip(".") or "series"
@@ -155,15 +155,17 @@ class Pacs:
             if len(volumes) < 2:
                 if volumes and rules.filters:
                     rules.choose(volumes)
-                return [Found(name, stem, (), partial(self._read, series, series, name), series)]
+                return [
+                    FoundScan(name, stem, (), partial(self._read, series, series, name), series)
+                ]
             chosen = replace(rules, uids=frozenset()).choose(volumes)
         except ScanError as error:
-            return [Found(name, stem, (), error)]
+            return [FoundScan(name, stem, (), error)]
         except PacsError as error:
-            return [Found(name, stem, (), error, series)]
+            return [FoundScan(name, stem, (), error, series)]
         rest = tuple(volume for volume in volumes if volume not in chosen)
         return [
-            Found(
+            FoundScan(
                 name,
                 stem + v.volume_suffix,
                 (),

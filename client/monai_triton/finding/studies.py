@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Generic
 from monai_triton.core.contract import Limits
 from monai_triton.core.errors import MonaiTritonError, ScanError
 from monai_triton.core.scan import Scan
-from monai_triton.finding.found import Found, NotRead, digest_of
+from monai_triton.finding.found import FoundScan, NotRead, digest_of
 from monai_triton.finding.grouping import TRIED, GivenT, SeriesFiles, common_folder, into_studies
 from monai_triton.finding.names import Names
 from monai_triton.finding.selection import NOT_CHOSEN, Rules, Series
@@ -118,7 +118,7 @@ class Studies(Generic[GivenT]):
 
     def choose(
         self, rules: Rules, stem_of: Callable[[GivenT, Path], str]
-    ) -> tuple[list[tuple[GivenT, Found]], list[NotRead]]:
+    ) -> tuple[list[tuple[GivenT, FoundScan]], list[NotRead]]:
         """The scans that the rules take, each with the path that led to it; and what is left."""
         self._blame_strangers()
         in_folder = Counter(part.files[0].location.parent for part in self._parts)
@@ -157,7 +157,7 @@ class Studies(Generic[GivenT]):
             if named and folder not in blamed and folder not in in_folder:
                 file, problem, given = named.pop(0)
                 chosen.append(
-                    (given, Found(str(file), stem_of(given, file.location), (file,), problem))
+                    (given, FoundScan(str(file), stem_of(given, file.location), (file,), problem))
                 )
             left += [NotRead(str(file), "damaged") for file, *_ in named[folder in blamed :]]
         return chosen, left
@@ -182,7 +182,7 @@ class Studies(Generic[GivenT]):
 
     def _found(
         self, option: _Option[GivenT], stem: str, rest: tuple[Series, ...], damaged: Path | None
-    ) -> Found:
+    ) -> FoundScan:
         name, files, problem = option.series.place, tuple(option.files), option.whole.problem
         if damaged is not None:
             file, problem, _ = self._damaged[damaged][0]
@@ -190,7 +190,7 @@ class Studies(Generic[GivenT]):
         elif not problem and (error := option.volume.problem):
             problem = ScanError(f"{name}: {error}", error.code)
         load = problem or partial(_read, option.volume, name)
-        return Found(name, stem, files, load, option.series, rest)
+        return FoundScan(name, stem, files, load, option.series, rest)
 
 
 def _volumes_of(study: list[SeriesFiles[GivenT]]) -> Iterator[_Option[GivenT]]:
@@ -235,12 +235,12 @@ def _suffix(series: Series, in_its_folder: int) -> str:
 
 def _undecided(
     options: list[_Option[GivenT]], error: ScanError, stem_of: Callable[[GivenT, Path], str]
-) -> Found:
+) -> FoundScan:
     first, place = options[0], common_folder(file for option in options for file in option.files)
     uid = first.series.study_uid
     study = Series(uid, uid, "", "", "", None, patient=first.owner)
     problem, choices = ScanError(f"{place}: {error}", error.code), (o.series for o in options)
-    return Found(str(place), stem_of(first.given, place), (), problem, study, tuple(choices))
+    return FoundScan(str(place), stem_of(first.given, place), (), problem, study, tuple(choices))
 
 
 def _is_zero_filled(file: File) -> bool:

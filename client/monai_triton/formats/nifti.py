@@ -20,7 +20,13 @@ from numpy.typing import NDArray
 from monai_triton.core.contract import Limits, check_affine, format_shape
 from monai_triton.core.errors import ScanError
 from monai_triton.core.geometry import Affine, is_placeholder, same_grid
-from monai_triton.core.report import CardLabel, Finding, SegmentationReport, origin_of, warning
+from monai_triton.core.report import (
+    CardLabel,
+    ReportWarning,
+    SegmentationReport,
+    origin_of,
+    warning,
+)
 from monai_triton.core.scan import Scan, placed
 from monai_triton.formats.colours import label_colour
 from monai_triton.formats.detached import partner
@@ -165,7 +171,9 @@ def _is_on_a_template(header: Any, voxels: NDArray[Any]) -> bool:
     return bool(stated and header.get_best_affine()[0, 0] > 0 and voxels.min() >= 0)
 
 
-def _believed(header: Any, affine: Affine, *, spaced: bool) -> tuple[Affine, tuple[Finding, ...]]:
+def _believed(
+    header: Any, affine: Affine, *, spaced: bool
+) -> tuple[Affine, tuple[ReportWarning, ...]]:
     """The affine to go by, and what in the header contradicts it."""
     warnings, used = [], "sform"
     pixdim, stated = np.abs(header["pixdim"][1:4]).astype(float), voxel_sizes(affine)

@@ -44,7 +44,7 @@ class Visit:
 
 
 @dataclass(eq=False)
-class Call:
+class IncomingAssociation:
     """An association."""
 
     caller: Caller

@@ -6,11 +6,11 @@ from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
-from monai_triton.core.card import Card
+from monai_triton.core.card import ModelCard
 from monai_triton.core.contract import Limits
 from monai_triton.core.errors import ScanError
 from monai_triton.finding.discovery import search
-from monai_triton.finding.found import Found
+from monai_triton.finding.found import FoundScan
 from monai_triton.finding.selection import NOT_CHOSEN, Rules, Series
 from monai_triton.formats.dicom.reading.purpose import other_than_volume
 from monai_triton.formats.files import File
@@ -24,7 +24,7 @@ class NoVolume(PassedOver):
     """Its images were never meant to form one."""
 
 
-def choose(folder: Path, study: Iterable[Path], rules: Rules, card: Card) -> list[Found]:
+def choose(folder: Path, study: Iterable[Path], rules: Rules, card: ModelCard) -> list[FoundScan]:
     """At least one. `study` has the folders that rules such as `thinnest` compare it with."""
     own = _suitable(folder, card)
     rivals: list[Series] = []
@@ -38,7 +38,7 @@ def choose(folder: Path, study: Iterable[Path], rules: Rules, card: Card) -> lis
     raise PassedOver(NOT_CHOSEN)
 
 
-def _suitable(folder: Path, card: Card) -> dict[Series, Found]:
+def _suitable(folder: Path, card: ModelCard) -> dict[Series, FoundScan]:
     found = _search(folder, folder.stat().st_mtime_ns, card.limits)
     for error in (scan.error for scan in found if scan.error and not scan.series):
         raise PassedOver(str(error)) if error.code == "no_scan" else error
@@ -55,6 +55,6 @@ def _suitable(folder: Path, card: Card) -> dict[Series, Found]:
 
 
 @lru_cache(maxsize=16)
-def _search(folder: Path, _changed: int, limits: Limits) -> list[Found]:
+def _search(folder: Path, _changed: int, limits: Limits) -> list[FoundScan]:
     """Reading a study's headers anew for each of its series would take quadratic time."""
     return search([folder], Rules(several=True), limits).scans

@@ -11,7 +11,7 @@ from pynetdicom.status import STORAGE_SERVICE_CLASS_STATUS
 
 from monai_triton.node.connections import Connections
 from monai_triton.node.ledger import Ledger
-from monai_triton.node.settings import Settings
+from monai_triton.node.settings import NodeSettings
 
 _CLASSES = (uid.SegmentationStorage, uid.RTStructureSetStorage, uid.ComprehensiveSRStorage)
 # Success, an instance that it has already, and the warnings of PS3.7 annex C.
@@ -42,7 +42,7 @@ class _Pause:
 class Courier:
     """A result that the PACS refuses has a pause of its own, and so holds up no other."""
 
-    def __init__(self, ledger: Ledger, settings: Settings) -> None:
+    def __init__(self, ledger: Ledger, settings: NodeSettings) -> None:
         self._ledger, self._peer = ledger, settings.send_to
         self._needs_seg = "dicom-seg" in settings.formats or "rtstruct" not in settings.formats
         self._stored_at = 0.0

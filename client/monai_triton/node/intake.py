@@ -14,10 +14,10 @@ from pynetdicom.pdu_primitives import A_RELEASE
 from monai_triton.core.errors import MonaiTritonError, OutputError, ScanError
 from monai_triton.formats.dicom.parsing import read_dataset, text
 from monai_triton.formats.files import File, reading
-from monai_triton.node.calls import Call
+from monai_triton.node.calls import IncomingAssociation
 from monai_triton.node.connections import Connections, limit_messages
 from monai_triton.node.ledger import Arrival, Ledger, Tell
-from monai_triton.node.settings import Settings
+from monai_triton.node.settings import NodeSettings
 
 # Of those that a sender offers together, the first here is taken, so the lossy ones come last.
 _TRANSFER_SYNTAXES = [
@@ -51,10 +51,10 @@ _REPEAT_S = 60  # a sender that is refused may try thousands of images
 class Intake:
     """Answers senders, each in a thread of its own."""
 
-    def __init__(self, ledger: Ledger, settings: Settings, tell: Tell) -> None:
+    def __init__(self, ledger: Ledger, settings: NodeSettings, tell: Tell) -> None:
         self._ledger, self._settings, self._tell = ledger, settings, tell
         self._told: dict[str, float] = {}
-        self._calls: dict[Association, Call] = {}
+        self._calls: dict[Association, IncomingAssociation] = {}
 
     def tidy(self) -> None:
         """After an error of its own, pynetdicom ends an association without telling us."""
@@ -101,7 +101,7 @@ class Intake:
     def _established(self, event: Event) -> None:
         association, sender = event.assoc, event.assoc.requestor
         if any(own.abstract_syntax != _VERIFICATION for own in association.accepted_contexts):
-            call = self._calls[association] = Call((sender.ae_title, sender.address))
+            call = self._calls[association] = IncomingAssociation((sender.ae_title, sender.address))
             self._ledger.begin(call)
 
     def _asked_to_release(self, event: Event) -> None:

@@ -11,9 +11,9 @@ from typing import Any
 from monai_triton.core.errors import OutputError
 from monai_triton.finding.found import digest_of
 from monai_triton.formats.kinds import DICOM_SR
-from monai_triton.node.calls import Call, Visit, comes_singly, is_resent, is_resumed
-from monai_triton.node.settings import Settings
-from monai_triton.node.spool import Entry, Key, Outcome, Spool
+from monai_triton.node.calls import IncomingAssociation, Visit, comes_singly, is_resent, is_resumed
+from monai_triton.node.settings import NodeSettings
+from monai_triton.node.spool import Key, Outcome, Spool, SpoolEntry
 
 Tell = Callable[[str], None]  # writes a line of the log, which must hold no patient data
 _CONNECTED = "its sender is still connected"
@@ -58,14 +58,14 @@ class Turn:
 class Ledger:
     """The spool, with a lock, and with the clocks that need not outlive the node."""
 
-    def __init__(self, spool: Spool, settings: Settings, tell: Tell) -> None:
+    def __init__(self, spool: Spool, settings: NodeSettings, tell: Tell) -> None:
         self.spool, self._settings, self._tell = spool, settings, tell
         self._lock = threading.RLock()
         self._entries = spool.entries()
         self._turns: dict[str, Turn] = {}
         self._taken: set[str] = set()
         self._refused: dict[str, set[str]] = defaultdict(set)  # that a full disk did not take
-        self._calls: set[Call] = set()  # that are open
+        self._calls: set[IncomingAssociation] = set()  # that are open
         self._visits: dict[str, list[Visit]] = {}  # to each waiting series, that are over
         for id, entry in self._entries.items():
             if entry.unfinished:  # the next change of its state records this
@@ -81,16 +81,16 @@ class Ledger:
                     self._look_again(id)
         self._take_requests()  # now, so that a release is not taken to cover images yet to come
 
-    def entry(self, id: str) -> Entry:
+    def entry(self, id: str) -> SpoolEntry:
         """As it is now."""
-        return self._entries.get(id) or Entry()
+        return self._entries.get(id) or SpoolEntry()
 
     def study_of(self, id: str) -> list[str]:
         """The series of its study, itself among them."""
         with self._lock:
             return [other for other in self._entries if _study(other) == _study(id)]
 
-    def begin(self, call: Call) -> None:
+    def begin(self, call: IncomingAssociation) -> None:
         """A sender has connected. Until it brings an image, it may be going on with its last series."""
         with self._lock:
             self._calls.add(call)
@@ -100,7 +100,7 @@ class Ledger:
                 call.expected = last
                 self._wait(last)
 
-    def receive(self, call: Call, arrival: Arrival, content: bytes) -> bool:
+    def receive(self, call: IncomingAssociation, arrival: Arrival, content: bytes) -> bool:
         """True once the image is safe on the disk; False if there is too little space."""
         id, key, spool = arrival.id, arrival.key, self.spool
         with self._lock:
@@ -119,7 +119,7 @@ class Ledger:
             visit.added += spool.place(id, key, staged)
         return True
 
-    def refuse(self, call: Call, arrival: Arrival) -> None:
+    def refuse(self, call: IncomingAssociation, arrival: Arrival) -> None:
         """Remember that its series lacks it, so that the rest is not taken for the whole."""
         with self._lock, contextlib.suppress(OSError, OutputError):
             visit = call.brings(arrival.id, arrival.key, arrival.number)
@@ -127,7 +127,7 @@ class Ledger:
             self._refused[arrival.id].add(arrival.key.uid)
             self._reopen(arrival)
 
-    def end(self, call: Call, *, released: bool) -> None:
+    def end(self, call: IncomingAssociation, *, released: bool) -> None:
         """A sender has gone; `released`: in good order. The quiet time of its series starts now."""
         with self._lock:
             self._calls.discard(call)

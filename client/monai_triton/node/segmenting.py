@@ -5,7 +5,7 @@ import threading
 from dataclasses import dataclass, replace
 
 from monai_triton.client import Client
-from monai_triton.core.card import Card, select_labels, split_labels
+from monai_triton.core.card import ModelCard, select_labels, split_labels
 from monai_triton.core.errors import (
     DeadlineError,
     MonaiTritonError,
@@ -16,8 +16,8 @@ from monai_triton.core.errors import (
     cause_of,
 )
 from monai_triton.core.findings import REFUSED, refusing
-from monai_triton.core.report import Finding, warning
-from monai_triton.finding.found import Found
+from monai_triton.core.report import ReportWarning, warning
+from monai_triton.finding.found import FoundScan
 from monai_triton.finding.selection import Series
 from monai_triton.formats.dicom.scan import DicomScan
 from monai_triton.formats.dicom.writing.description import SeriesName
@@ -26,7 +26,7 @@ from monai_triton.formats.outputs.dicom import encode_dicom, encode_sr
 from monai_triton.formats.outputs.ours import checksum
 from monai_triton.node.choosing import NoVolume, PassedOver, choose
 from monai_triton.node.ledger import Ledger, Tell, Turn
-from monai_triton.node.settings import Settings
+from monai_triton.node.settings import NodeSettings
 from monai_triton.node.shortfall import shortfall
 from monai_triton.result import Segmentation
 
@@ -69,7 +69,7 @@ class _Made:
         source = sorted(scan.source.attributes.items())
         return ascii([source, images, model, labels, mask, *report.get("accepted", ())])
 
-    def encode(self, settings: Settings, run: int) -> dict[str, bytes]:
+    def encode(self, settings: NodeSettings, run: int) -> dict[str, bytes]:
         """By format."""
         series, source = self.series, self.scan.source
         name = SeriesName.of(source, series.number, series.volume, series.description)
@@ -82,11 +82,16 @@ class _Made:
         return files
 
 
-class Segmenter:
+class SeriesSegmenter:
     """The workers' threads share it."""
 
     def __init__(
-        self, client: Client, ledger: Ledger, settings: Settings, tell: Tell, stop: threading.Event
+        self,
+        client: Client,
+        ledger: Ledger,
+        settings: NodeSettings,
+        tell: Tell,
+        stop: threading.Event,
     ) -> None:
         self._client, self._ledger, self._settings = client, ledger, settings
         self._tell, self._stop = tell, stop
@@ -107,7 +112,7 @@ class Segmenter:
             if codes & {*REFUSED, "empty_mask"}:
                 self._ledger.redo(id)
 
-    def card(self) -> Card:
+    def card(self) -> ModelCard:
         """The model's. Raises, and says so once, for as long as it cannot be used."""
         try:
             card = self._card()
@@ -119,7 +124,7 @@ class Segmenter:
         self._outage = ""
         return card
 
-    def _card(self) -> Card:
+    def _card(self) -> ModelCard:
         name, listed = self._settings.model, self._client.models()
         usable = {m["name"]: m for m in listed if m["task"] == "segmentation"}
         if name not in usable:
@@ -127,7 +132,7 @@ class Segmenter:
             raise ServerError(f"the server has no segmentation model {name}; it has: {others}")
         if len(channels := usable[name]["channels"]) > 1:
             raise ServerError(f"{name} takes {len(channels)} channels, and a series gives one")
-        card = Card.from_listed(usable[name])
+        card = ModelCard.from_listed(usable[name])
         if not (self._settings.series_named or card.mismatch("any other")):
             raise ServerError(
                 f"{name} does not say which modality it is for, so the node needs --series: "
@@ -140,7 +145,7 @@ class Segmenter:
                 raise ServerError(str(error)) from error
         return card
 
-    def _labels(self, card: Card) -> list[str] | None:
+    def _labels(self, card: ModelCard) -> list[str] | None:
         typed = self._settings.labels
         return list(split_labels(typed, card.newest)) if typed else None
 
@@ -163,7 +168,7 @@ class Segmenter:
             return
         self._troubles.pop(turn.id, None)
 
-    def _work(self, turn: Turn, card: Card) -> None:
+    def _work(self, turn: Turn, card: ModelCard) -> None:
         ledger, spool = self._ledger, self._ledger.spool
         self._check_whole(turn.id)
         if "wrong_modality" in self._accept(turn.id):
@@ -182,7 +187,7 @@ class Segmenter:
         if not self._hold(turn, doubts):
             self._record(turn, [self._segment(turn, found, card, doubts) for found in chosen])
 
-    def _hold(self, turn: Turn, doubts: list[Finding]) -> bool:
+    def _hold(self, turn: Turn, doubts: list[ReportWarning]) -> bool:
         """False if the user has accepted them all."""
         if doubt := next(iter(refusing(doubts, self._accept(turn.id))), None):
             cause = f"{doubt['message']}; send the rest or all of it, or release it with {_RELEASE}"
@@ -213,7 +218,7 @@ class Segmenter:
     def _accept(self, id: str) -> tuple[str, ...]:
         return (*self._settings.accept, *self._ledger.entry(id).accepted)
 
-    def _doubts(self, id: str, *, by_numbers: bool = True) -> list[Finding]:
+    def _doubts(self, id: str, *, by_numbers: bool = True) -> list[ReportWarning]:
         ledger, images = self._ledger, self._ledger.spool.images
         study = map(images, ledger.study_of(id))
         cause = shortfall(ledger.entry(id), images(id), study, by_numbers=by_numbers)
@@ -230,7 +235,9 @@ class Segmenter:
             had = f", and had {entry.least_images} before it expired" * bool(entry.least_images)
             raise ScanError(f"it has {count} image(s){had}; {cure}", "incomplete")
 
-    def _segment(self, turn: Turn, found: Found, card: Card, doubts: list[Finding]) -> _Made:
+    def _segment(
+        self, turn: Turn, found: FoundScan, card: ModelCard, doubts: list[ReportWarning]
+    ) -> _Made:
         def go_on(_: object = None) -> None:
             if self._stop.is_set() or not self._ledger.is_current(turn):
                 raise _Over

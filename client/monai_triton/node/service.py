@@ -12,14 +12,16 @@ from monai_triton.core.errors import OutputError, ServerError, cause_of
 from monai_triton.node.delivery import Courier
 from monai_triton.node.intake import Intake
 from monai_triton.node.ledger import Ledger, Tell
-from monai_triton.node.segmenting import Segmenter
-from monai_triton.node.settings import Settings
+from monai_triton.node.segmenting import SeriesSegmenter
+from monai_triton.node.settings import NodeSettings
 from monai_triton.node.spool import Spool
 
 _IDLE_S, _TIDY_S, _AFTER_FAULT_S, _STOPPING_S = 0.1, 0.5, 5, 5
 
 
-def serve(client: Client, settings: Settings, started: Callable[[int], None], tell: Tell) -> None:
+def serve(
+    client: Client, settings: NodeSettings, started: Callable[[int], None], tell: Tell
+) -> None:
     """`started` gets the port. Triton and the PACS need not be there yet."""
     _config.LOG_HANDLER_LEVEL = "none"  # its log would quote UIDs
     stop = threading.Event()
@@ -37,7 +39,7 @@ def serve(client: Client, settings: Settings, started: Callable[[int], None], te
     with Spool.owned(settings.spool) as spool, contextlib.suppress(KeyboardInterrupt):
         ledger = Ledger(spool, settings, tell)
         intake = Intake(ledger, settings, tell)
-        segmenter = Segmenter(client, ledger, settings, tell, stop)
+        segmenter = SeriesSegmenter(client, ledger, settings, tell, stop)
         courier = Courier(ledger, settings)
 
         def tidy() -> None:

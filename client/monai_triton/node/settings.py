@@ -35,7 +35,7 @@ class Peer:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class NodeSettings:
     """Where the node listens, what it segments, and where the results go."""
 
     host: str

@@ -14,7 +14,7 @@ from monai_triton.core.errors import ScanError
 from monai_triton.formats.dicom.parsing import hint, numbers, read_dataset, text
 from monai_triton.formats.dicom.passes import GAP_FACTOR
 from monai_triton.formats.files import File, reading
-from monai_triton.node.spool import Entry
+from monai_triton.node.spool import SpoolEntry
 
 _CUT = "its sender was cut off, or sent an image that could not be taken"
 # Numbers that start later than this many times the series' length were counted on from elsewhere.
@@ -36,7 +36,7 @@ _Others = Callable[[], list[list[_Image]]]  # the rest of the study, which is re
 
 
 def shortfall(
-    entry: Entry, folder: Path, study: Iterable[Path], *, by_numbers: bool = True
+    entry: SpoolEntry, folder: Path, study: Iterable[Path], *, by_numbers: bool = True
 ) -> str | None:
     """None if nothing speaks against the series in `folder` being whole."""
     images = _images(folder)

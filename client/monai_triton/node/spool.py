@@ -1,7 +1,7 @@
 """The node's folder. Each change is on the disk by the time that its method returns.
 
     spool.json                  the format's version
-    series/ID/state.json        an `Entry`
+    series/ID/state.json        an `SpoolEntry`
     series/ID/images/KEY.dcm    as they came
     series/ID/refused/UID       empty: an image that was too large, or had no space
     series/ID/results/*.dcm
@@ -27,7 +27,9 @@ from pydantic import BaseModel
 from monai_triton.core import atomic
 from monai_triton.core.errors import MonaiTritonError, OutputError
 
-FORMAT_VERSION = 2  # format 1 differs only in lacking the state `held`, and some fields of `Entry`
+FORMAT_VERSION = (
+    2  # format 1 differs only in lacking the state `held`, and some fields of `SpoolEntry`
+)
 _MARKER, _STATE = "spool.json", "state.json"
 _FOLDERS = ("series", "expired", "retry", "scratch")
 
@@ -49,7 +51,7 @@ class Key(NamedTuple):
         return name.startswith(self.uid) and (self.number in name or self.position in name)
 
 
-class Entry(BaseModel, frozen=True):
+class SpoolEntry(BaseModel, frozen=True):
     """How far a series has come."""
 
     series_uid: str = ""
@@ -118,7 +120,7 @@ class Spool:
                 raise OutputError.of(path, error) from error
             yield spool
 
-    def entries(self) -> dict[str, Entry]:
+    def entries(self) -> dict[str, SpoolEntry]:
         """By ID. One whose state is lost starts anew, since its images are what counts."""
         folders = (folder for folder in (self.path / "series").glob("*-*") if folder.is_dir())
         return {folder.name: _read(folder / _STATE) for folder in folders}
@@ -127,11 +129,11 @@ class Spool:
         """False once it has expired, or someone has deleted its folder."""
         return self._folder(id).is_dir()
 
-    def remembered(self, id: str) -> Entry:
+    def remembered(self, id: str) -> SpoolEntry:
         """Of a series that has expired; for any other, a blank one."""
         return _read(self._tombstone(id))
 
-    def save(self, id: str, entry: Entry) -> None:
+    def save(self, id: str, entry: SpoolEntry) -> None:
         """Replace its state."""
         _write(self._folder(id) / _STATE, entry.model_dump_json(indent=1).encode())
 
@@ -202,11 +204,11 @@ class Spool:
         for name, content in files.items():
             _write(self.result(id, name), content)
 
-    def expire(self, id: str, entry: Entry) -> None:
+    def expire(self, id: str, entry: SpoolEntry) -> None:
         """Keep only what tells a late or repeated series from a new one. Then `empty_trash`."""
         shutil.rmtree(self._folder(id) / "results", ignore_errors=True)  # room on a full disk
         if entry.run:
-            kept = Entry(run=entry.run, result=entry.result, least_images=self.count(id))
+            kept = SpoolEntry(run=entry.run, result=entry.result, least_images=self.count(id))
             _write(self._tombstone(id), kept.model_dump_json(exclude_defaults=True).encode())
         self._folder(id).rename(self._scratch().with_suffix(".trash"))
         _sync(self.path / "series")
@@ -243,11 +245,11 @@ class Spool:
         return self.path / "scratch" / secrets.token_hex(8)
 
 
-def _read(file: Path) -> Entry:
+def _read(file: Path) -> SpoolEntry:
     try:
-        return Entry.model_validate_json(file.read_bytes())
+        return SpoolEntry.model_validate_json(file.read_bytes())
     except (FileNotFoundError, ValueError):
-        return Entry()
+        return SpoolEntry()
 
 
 def _names(folder: Path) -> set[str]:

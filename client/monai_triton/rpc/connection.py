@@ -149,7 +149,7 @@ class Shared:
 
 
 @dataclass(frozen=True)
-class Input:
+class InputTensor:
     """A tensor, whose data travels in the request or lies in a region."""
 
     datatype: str
@@ -158,12 +158,12 @@ class Input:
 
 
 @dataclass(frozen=True)
-class Request:
+class InferenceRequest:
     """One inference. An output goes to its region, or with None comes in the reply."""
 
     model: str
     version: str
-    inputs: dict[str, Input]
+    inputs: dict[str, InputTensor]
     outputs: dict[str, Shared | None]
     parameters: dict[str, str | bool] = field(default_factory=dict)
     reply_bytes: int = 0  # of the outputs that come in the reply, as far as they are known
@@ -204,11 +204,11 @@ class Connection(ABC):
         """An entry for each version of each loaded model."""
 
     @abstractmethod
-    def infer(self, request: Request, deadline: Deadline) -> Reply:
+    def infer(self, request: InferenceRequest, deadline: Deadline) -> Reply:
         """The outputs that were not sent to shared memory."""
 
     @abstractmethod
-    def start(self, request: Request, deadline: Deadline) -> Pending:
+    def start(self, request: InferenceRequest, deadline: Deadline) -> Pending:
         """As `infer`, without waiting."""
 
     @abstractmethod
@@ -255,7 +255,7 @@ class Connection(ABC):
         """How many calls all the models have finished. It grows while the server works."""
         return sum(int(entry.get("execution_count", 0)) for entry in self.statistics(deadline))
 
-    def _encode(self, request: Request) -> tuple[list[Any], list[Any]]:
+    def _encode(self, request: InferenceRequest) -> tuple[list[Any], list[Any]]:
         inputs, outputs = [], []
         for name, tensor in request.inputs.items():
             inputs.append(self.codec.InferInput(name, list(tensor.shape), tensor.datatype))
@@ -269,7 +269,7 @@ class Connection(ABC):
                 outputs[-1].set_shared_memory(shared.region, shared.byte_size, shared.offset)
         return inputs, outputs
 
-    def _decode(self, request: Request, reply_id: object, result: Any) -> Reply:
+    def _decode(self, request: InferenceRequest, reply_id: object, result: Any) -> Reply:
         if reply_id != request.id:
             raise ServerError(
                 f"{self.url} sent the reply to another request; does a proxy cache or mix them?"

@@ -21,7 +21,13 @@ from monai_triton.core.report import (
     SegmentationReport,
 )
 from monai_triton.core.scan import Scan
-from monai_triton.rpc.connection import Deadline, Input, Request, Shared, SharedMemoryError
+from monai_triton.rpc.connection import (
+    Deadline,
+    InferenceRequest,
+    InputTensor,
+    Shared,
+    SharedMemoryError,
+)
 from monai_triton.rpc.following import Following, OnProgress
 from monai_triton.rpc.region import gpu_of
 from monai_triton.rpc.replicas import Replica
@@ -35,7 +41,7 @@ Parameters = dict[str, str | bool]
 _logger = logging.getLogger("monai_triton")
 
 
-class Call:
+class ModelCall:
     """A model on one server, for as long as the deadline allows. None is its newest version."""
 
     def __init__(
@@ -61,20 +67,22 @@ class Call:
 
     def infer(
         self,
-        inputs: dict[str, Input],
+        inputs: dict[str, InputTensor],
         outputs: Outputs,
         parameters: Parameters,
         reply_bytes: int = 0,
     ) -> tuple[Volumes, Report]:
         """The outputs that were not sent to a region, and the report."""
         outputs = outputs | {contract.REPORT: None}
-        request = Request(self.model.name, self._version, inputs, outputs, parameters, reply_bytes)
+        request = InferenceRequest(
+            self.model.name, self._version, inputs, outputs, parameters, reply_bytes
+        )
         reply = Following(self.replica.connection, request, self.deadline, self._progress).reply()
         return reply, json.loads(reply[contract.REPORT].tobytes())
 
     def classify(self, content: bytes, **parameters: bool) -> ClassificationReport:
         """Send an image file as it is."""
-        image = Input("BYTES", (1, 1), np.array([content], dtype=object))
+        image = InputTensor("BYTES", (1, 1), np.array([content], dtype=object))
         return cast(
             ClassificationReport, self.infer({contract.IMAGE: image}, {}, {**parameters})[1]
         )
@@ -85,7 +93,7 @@ class Call:
             return cast(ProbeReport, self.classify(b"", probe=True))
         shape = (1, *(n if n > 0 else 2 for n in self.model.dims[contract.IMAGE]))
         zeros = np.zeros(shape, self.model.dtype(contract.IMAGE))
-        image = Input(self.model.types[contract.IMAGE], shape, zeros)
+        image = InputTensor(self.model.types[contract.IMAGE], shape, zeros)
         return cast(ProbeReport, self.infer({contract.IMAGE: image}, {}, {"probe": True})[1])
 
 
@@ -93,7 +101,7 @@ class Call:
 class Exchange:
     """A scan there, and its mask back."""
 
-    call: Call
+    call: ModelCall
     scan: Scan
     outputs: dict[str, int]  # the number of channels of each
     parameters: Parameters
@@ -184,8 +192,8 @@ class Exchange:
         to: Outputs,
     ) -> tuple[Volumes, Report]:
         model, wire_shape = self.call.model, tuple(shape) if shape[0] == 1 else (1, *shape)
-        inputs = {contract.IMAGE: Input(model.types[contract.IMAGE], wire_shape, data)}
+        inputs = {contract.IMAGE: InputTensor(model.types[contract.IMAGE], wire_shape, data)}
         if affine is not None:
-            inputs[contract.AFFINE] = Input("FP64", (1, 4, 4), np.ascontiguousarray(affine))
+            inputs[contract.AFFINE] = InputTensor("FP64", (1, 4, 4), np.ascontiguousarray(affine))
         voxel_bytes = sum(self.outputs[n] * model.dtype(n).itemsize for n in to if not to[n])
         return self.call.infer(inputs, to, self.parameters, voxel_bytes * math.prod(shape[1:]))

@@ -6,13 +6,13 @@ from concurrent import futures
 from dataclasses import dataclass
 
 from monai_triton.core.errors import DeadlineError, MonaiTritonError, ScanError
-from monai_triton.rpc import board
+from monai_triton.rpc import progress
 from monai_triton.rpc.connection import (
     BusyError,
     Connection,
     Deadline,
+    InferenceRequest,
     Reply,
-    Request,
     SharedMemoryError,
     UnknownModelError,
 )
@@ -51,7 +51,11 @@ class Following:
     """One request. A reply that comes within half a second costs no further question."""
 
     def __init__(
-        self, connection: Connection, request: Request, deadline: Deadline, show: OnProgress | None
+        self,
+        connection: Connection,
+        request: InferenceRequest,
+        deadline: Deadline,
+        show: OnProgress | None,
     ) -> None:
         self._connection, self._request = connection, request
         self._deadline, self._show = deadline, show
@@ -73,7 +77,7 @@ class Following:
         except BaseException:
             pending.abandon()
             if not self._connection.has_streams:
-                board.cancel(self._connection, self._request)
+                progress.cancel(self._connection, self._request)
             raise
         finally:
             self._hang_up()
@@ -116,7 +120,7 @@ class Following:
             self._deadline.note(self._connection.url, self._connection.executions(self._soon()))
 
     def _soon(self) -> Deadline:
-        return Deadline(min(board.ASKING_S, self._deadline.left))
+        return Deadline(min(progress.ASKING_S, self._deadline.left))
 
     def _line(self) -> Connection:
         """For questions. Over gRPC they share the scan's connection, and so its server."""
@@ -130,11 +134,11 @@ class Following:
             self._own_line.close()
             self._own_line = None
 
-    def _status(self) -> board.Status | None:
+    def _status(self) -> progress.Status | None:
         if self._has_board:
             try:
                 request, soon = self._request, self._soon()
-                return board.ask(self._line(), soon, model=request.model, request=request.id)
+                return progress.ask(self._line(), soon, model=request.model, request=request.id)
             except UnknownModelError:
                 self._has_board = False
             except MonaiTritonError:  # the board has died, or a gateway keeps us from it

@@ -3,9 +3,9 @@
 import time
 
 from monai_triton.core.errors import DeadlineError
-from monai_triton.rpc import board
+from monai_triton.rpc import progress
 from monai_triton.rpc.connection import BusyError, Deadline
-from monai_triton.rpc.exchange import Call
+from monai_triton.rpc.exchange import ModelCall
 from monai_triton.rpc.replicas import Replica
 
 _STATISTICS_S = 5
@@ -14,17 +14,17 @@ _PAUSE_S = 0.25
 
 def check_alive(replica: Replica, model: str, timeout_s: float) -> str:
     """Returns "alive", or "busy" if the model is in a run that advances, or other work does."""
-    if board.is_working(replica.connection, model):  # probes would only fill its queue
+    if progress.is_working(replica.connection, model):  # probes would only fill its queue
         return "busy"
     before = replica.connection.executions(Deadline(_STATISTICS_S))
     deadline = Deadline(timeout_s)
     while True:
         try:
-            Call(replica, model, None, deadline).probe()
+            ModelCall(replica, model, None, deadline).probe()
         except (BusyError, DeadlineError):
             # A hung model fills its queue too, so a full queue alone shows nothing.
             advanced = replica.connection.executions(Deadline(_STATISTICS_S)) != before
-            if advanced or board.is_working(replica.connection):
+            if advanced or progress.is_working(replica.connection):
                 return "busy"
             if deadline.left < 2 * _PAUSE_S:
                 raise

@@ -37,7 +37,7 @@ def label_texts(labels: str | int | Iterable[str | int] | None) -> tuple[str, ..
 
 
 @dataclass(frozen=True)
-class Options:
+class SegmentOptions:
     """The arguments of `Client.segment` that say what is to come back."""
 
     mode: str = "exact"

@@ -20,7 +20,7 @@ from monai_triton.rpc.connection import (
 )
 from monai_triton.rpc.pool import RegionPool
 from monai_triton.rpc.protocols import connect
-from monai_triton.rpc.watch import Watch
+from monai_triton.rpc.watch import HangWatch
 
 T = TypeVar("T")
 
@@ -145,7 +145,7 @@ class Replicas:
         """`attempt` on this one server, for no longer than it shows signs of life."""
         started = time.monotonic()
         try:
-            with Watch(replica.connection, deadline, lambda: self._has_other(replica)):
+            with HangWatch(replica.connection, deadline, lambda: self._has_other(replica)):
                 return attempt(replica)
         except SilentError:
             now = time.monotonic()

@@ -14,7 +14,7 @@ _STALL_S = 30.0
 _SHORTEST_HANG_S = 1.5
 
 
-class Watch:
+class HangWatch:
     """Around one attempt. Ends it with a `SilentError` if the server hangs."""
 
     def __init__(

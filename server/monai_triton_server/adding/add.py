@@ -26,13 +26,13 @@ from monai_triton_server.plan.stored import Export, NetworkFile, Proof, SpecErro
 from monai_triton_server.repository import card, configs, layout, upgrades
 from monai_triton_server.repository.files import ABOUT, EXPORT, PIPELINE, PROOF, digest, versions
 from monai_triton_server.repository.integrity import DamagedError, PipelineVersion, short
-from monai_triton_server.repository.survey import Entry, survey
+from monai_triton_server.repository.survey import ModelFolder, survey
 from monai_triton_server.repository.transaction import locked
 from monai_triton_server.runtimes import RUNTIMES
 from monai_triton_server.runtimes.export import Exporter
 from monai_triton_server.sources import find_source, is_weights_file
 from monai_triton_server.sources.axis_order import stated_order
-from monai_triton_server.sources.base import Selection, Source, Trained
+from monai_triton_server.sources.base import Source, SourceOptions, Trained
 
 MODEL_PY = '''"""Triton's entry point. What the model does is stated in its config and its pipeline.json."""
 
@@ -43,7 +43,7 @@ __all__ = ["TritonPythonModel"]
 
 
 @dataclass(frozen=True)
-class Options(Selection):
+class AddOptions(SourceOptions):
     """The options of the `add` command, whose help explains them."""
 
     name: str | None = None
@@ -69,12 +69,12 @@ class _Exported:
     networks: Sequence[Network]
 
 
-def add(text: str, repository: Path, options: Options, say: Say) -> str:
+def add(text: str, repository: Path, options: AddOptions, say: Say) -> str:
     """Add the source that `text` names, as a new model or a new version. Returns its name."""
     return _added(text, repository, options, say).name
 
 
-def _added(text: str, repository: Path, options: Options, say: Say) -> "_Addition":
+def _added(text: str, repository: Path, options: AddOptions, say: Say) -> "_Addition":
     with tempfile.TemporaryDirectory(prefix="monai-triton-add-") as scratch:
         source = find_source(text, Path(scratch), options.trust)
         source.select(options, say)
@@ -91,12 +91,14 @@ def add_spleen(
     """
     published = "tutorial" if tutorial else "spleen_ct_segmentation"
     file = Path(weights) if weights and (tutorial or is_weights_file(weights)) else None
-    options = Options("spleen_seg", "segmentation_3d", weights=file, keep_largest=True, check=check)
+    options = AddOptions(
+        "spleen_seg", "segmentation_3d", weights=file, keep_largest=True, check=check
+    )
     loaded = _added(weights if weights and not file else published, repository, options, say).loaded
     return {os.path.abspath(path): sha256 for path, sha256 in loaded.items() if path.exists()}
 
 
-def _names(source: Source, options: Options) -> tuple[str, str]:
+def _names(source: Source, options: AddOptions) -> tuple[str, str]:
     name = options.name or source.recipe.name or re.sub(r"(?a)[^\w.-]", "_", source.name)
     own = None if options.name else source.recipe.network_name
     names = name, options.network_name or own or f"{name}_network"
@@ -118,7 +120,7 @@ def _weights(source: Source, digests: Sequence[str], given: Path | None) -> Weig
     return Weights(source=origin, sha256=sha256, demo=source.recipe.demo and not given)
 
 
-def _pipeline_configs(name: str, plan: Plan, options: Options) -> list[layout.ModelConfig]:
+def _pipeline_configs(name: str, plan: Plan, options: AddOptions) -> list[layout.ModelConfig]:
     """The pipeline's, and any file endpoint's."""
     if plan.task == "segmentation":
         pipeline = configs.segmentation_config(name, plan, options.input_type)
@@ -134,7 +136,7 @@ def _is_proved(stored: PipelineVersion | None) -> bool:
 class _Addition:
     """One source on its way into a repository."""
 
-    def __init__(self, source: Source, repository: Path, options: Options, say: Say) -> None:
+    def __init__(self, source: Source, repository: Path, options: AddOptions, say: Say) -> None:
         self.source, self.repository, self.options, self.say = source, repository, options, say
         self.name, self.network_name = _names(source, options)
         self.loaded: dict[Path, str] = {}  # the sha256 of each weights file
@@ -261,7 +263,7 @@ class _Addition:
         """The newest version, if it is what this `add` would write."""
         with locked(self.repository):
             folder = self.repository / self.name
-            entry = survey(self.repository).get(self.name, Entry(folder, None))
+            entry = survey(self.repository).get(self.name, ModelFolder(folder, None))
             newest = entry.good.get(max(versions(folder), default=0))
             return (
                 newest if newest and self._holds(newest, trained, weights, quietly=False) else None
@@ -274,7 +276,7 @@ class _Addition:
         with locked(self.repository):
             destination = Destination.of(self.repository, self.configs)
             network, pipeline, *steps = destination.models
-            entry = survey(self.repository).get(self.name, Entry(pipeline.folder, None))
+            entry = survey(self.repository).get(self.name, ModelFolder(pipeline.folder, None))
             good, version = entry.good, max(versions(pipeline.folder), default=0)
             if version in good and self._holds(good[version], trained, weights, quietly=True):
                 outcome = "is up to date"
@@ -307,7 +309,11 @@ class _Addition:
         return True
 
     def _configure(
-        self, to: Destination, entry: Entry, good: dict[int, PipelineVersion], proof: Proof | None
+        self,
+        to: Destination,
+        entry: ModelFolder,
+        good: dict[int, PipelineVersion],
+        proof: Proof | None,
     ) -> None:
         """Fit the two configs to the options, and to all versions. `good` has the newest too,
         and `proof` is that one's, if it is new."""
@@ -329,7 +335,7 @@ class _Addition:
             upgrades.mend(network)
         if self._may_update(entry.folder):
             upgrades.mend(pipeline)
-            offers = {n: card.Offer(p.modes, p.has_probabilities) for n, p in plans.items()}
+            offers = {n: card.Capabilities(p.modes, p.has_probabilities) for n, p in plans.items()}
             if any(offer.probabilities for offer in offers.values()):
                 configs.offer_probabilities(pipeline)
             card.publish(pipeline, good, offers, {max(good): proof} if proof else None)

@@ -22,11 +22,11 @@ from monai_triton_server.engine.geometry.boxes import Box, crop
 from monai_triton_server.engine.mask.agreement import dice
 from monai_triton_server.engine.observer import Observer
 from monai_triton_server.engine.scores import Network
-from monai_triton_server.engine.segment import Request, Segmented, Segmenter
+from monai_triton_server.engine.segment import ScanRequest, Segmented, Segmenter
 from monai_triton_server.messages import Say, explained
 from monai_triton_server.plan.plan import Plan
 from monai_triton_server.plan.stored import Proof
-from monai_triton_server.sources.base import Scores, Theirs
+from monai_triton_server.sources.base import ScoreSample, Theirs
 
 _MIN_DICE = 0.99
 _MIN_VOXELS = 200  # in a smaller label, a few ties decide the score
@@ -111,7 +111,9 @@ class Comparison:
 
     def _segment(self, mode: Mode, observer: Observer) -> Segmented:
         scan = self.on.scan
-        request = Request(_voxels(scan), scan.affine, mode, keep_largest=self.plan.filters_itself)
+        request = ScanRequest(
+            _voxels(scan), scan.affine, mode, keep_largest=self.plan.filters_itself
+        )
         with explained(f"the exported pipeline cannot run on {scan.name}"):
             return Segmenter(self.plan, _CPU)(request, self.networks, observer)
 
@@ -159,7 +161,7 @@ class Comparison:
 class _Sampler(Observer):
     """Adds up our scores at the voxels where theirs were sampled."""
 
-    def __init__(self, theirs: Scores | None) -> None:
+    def __init__(self, theirs: ScoreSample | None) -> None:
         super().__init__()
         self._step = theirs.step if theirs else 1
         self.sums = torch.zeros((*theirs.values.shape[1:], 1)[:4] if theirs else (0,) * 4)

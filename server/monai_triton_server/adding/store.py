@@ -16,7 +16,7 @@ from monai_triton_server.repository.transaction import Content, Transaction
 
 
 @dataclass
-class Model:
+class NewModel:
     """A model as it is to be stored."""
 
     folder: Path
@@ -31,7 +31,7 @@ class Model:
 class Destination:
     """Where an `add` writes. It holds only for as long as the repository stays locked."""
 
-    models: list[Model]  # the network, the pipeline and any file endpoint
+    models: list[NewModel]  # the network, the pipeline and any file endpoint
     version: int  # for a new one
     filling: bool  # a checkout has that version's folders already, without weights
 
@@ -79,20 +79,20 @@ class Destination:
                     link.symlink_to(destination)
 
 
-def _with_owners_edits(folder: Path, fresh: layout.ModelConfig, *, served: bool) -> Model:
+def _with_owners_edits(folder: Path, fresh: layout.ModelConfig, *, served: bool) -> NewModel:
     """The model with its existing config, if it has one of the same signature."""
     existing = layout.read_config(folder) if (folder / layout.CONFIG).exists() else None
     if existing and layout.signature(existing) == layout.signature(fresh):
         if _all_reorient(folder):  # the others were removed, or 0.1.0 saw only a first step
             set_parameters(existing, {"any_axis_order": "true"})
-        return Model(folder, existing)
+        return NewModel(folder, existing)
     if existing and served:
         raise MonaiTritonError(
             f"{folder} exists with another signature (tensors, channels or runtime), "
             "which its clients rely on; choose another --name, or take it out with "
             "`monai-triton-server remove`"
         )
-    return Model(folder, copy.deepcopy(fresh), replaces_config=True)
+    return NewModel(folder, copy.deepcopy(fresh), replaces_config=True)
 
 
 def _all_reorient(pipeline: Path) -> bool:
@@ -100,7 +100,7 @@ def _all_reorient(pipeline: Path) -> bool:
     return 0 < len(specs) == len(versions(pipeline)) and all(map(any_axis_order, specs))
 
 
-def _put_model(changes: Transaction, model: Model) -> None:
+def _put_model(changes: Transaction, model: NewModel) -> None:
     contents: dict[str, Content | None] = {
         layout.CONFIG: layout.config_text(model.config),
         str(model.version): None,
@@ -109,13 +109,13 @@ def _put_model(changes: Transaction, model: Model) -> None:
     changes.put_folder(model.folder, contents, _links(model))
 
 
-def _links(model: Model) -> dict[str, Path]:
+def _links(model: NewModel) -> dict[str, Path]:
     packed = layout.ARCHIVE in layout.parameters(model.config).get(layout.ENVIRONMENT, "")
     archive = layout.find_archive(model.folder.parent) if packed else None
     return {layout.ARCHIVE: layout.link_to(archive)} if archive else {}
 
 
-def _put_config(changes: Transaction, model: Model) -> None:
+def _put_config(changes: Transaction, model: NewModel) -> None:
     file = model.folder / layout.CONFIG
     if model.replaces_config:
         _fill(changes, file, layout.config_text(model.config))

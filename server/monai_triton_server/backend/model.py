@@ -25,12 +25,12 @@ def _pipeline(served: Served) -> Callable[[Requests], Responses]:
 
     pair = Pair(served)
     if pair.plan.task == "segmentation":
-        from monai_triton_server.backend.tasks.segmentation import Segmentation
+        from monai_triton_server.backend.tasks.segmentation import SegmentationTask
 
-        return Segmentation(served, pair)
-    from monai_triton_server.backend.tasks.classification import Classification
+        return SegmentationTask(served, pair)
+    from monai_triton_server.backend.tasks.classification import ClassificationTask
 
-    return Classification(served, pair)
+    return ClassificationTask(served, pair)
 
 
 def _handler(served: Served) -> Callable[[Requests], Responses]:

@@ -10,9 +10,9 @@ from monai_triton.core import VERSION
 from monai_triton.core.report import (
     FORMAT_VERSION,
     ClassificationReport,
-    Finding,
     ProbeReport,
     Report,
+    ReportWarning,
     SegmentationReport,
     warning,
 )
@@ -79,7 +79,7 @@ class Reports:
             "seconds": observer.seconds(),
         }
 
-    def _common(self, network: BlsNetwork, warnings: Sequence[Finding]) -> Report:
+    def _common(self, network: BlsNetwork, warnings: Sequence[ReportWarning]) -> Report:
         served, halves = self._served, network.halves()
         overflowed = self._half_on_gpu and not all(halves)
         notes = [*served.fallbacks, *[_OVERFLOW] * overflowed]

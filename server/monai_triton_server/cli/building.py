@@ -143,7 +143,9 @@ def add(
     given |= {"serving": serving, "check_scan": tuple(check_scan or ())}
     given |= {"folds": chosen, "mirror": not no_mirror}
     # Every other field of `Options` is the argument of the same name.
-    options = adding.Options(**{field.name: given[field.name] for field in fields(adding.Options)})
+    options = adding.AddOptions(
+        **{field.name: given[field.name] for field in fields(adding.AddOptions)}
+    )
     adding.add(source, repository, options, print)
     _warn_of_stale_archive(repository)
 

@@ -109,7 +109,7 @@ def run(
     with needs_extra("server", "The embedded server"):
         from monai_triton_server.embedded.one_run import OneRunServer, choose_model
         from monai_triton_server.repository.layout import parameters
-    from monai_triton.core.card import Card
+    from monai_triton.core.card import ModelCard
 
     if repository and weights:
         raise typer.BadParameter("a repository has its own weights: give --weights or --repository")
@@ -119,7 +119,7 @@ def run(
         raise ScanError(f"{scans[0]}: No such file or directory")  # before a slow export
     from monai_triton.cli import segmenting
     from monai_triton.client import Client
-    from monai_triton.cohort.settings import Settings
+    from monai_triton.cohort.settings import CohortSettings
     from monai_triton.core.findings import parse_accept
     from monai_triton.finding.found import Findings
     from monai_triton.finding.inputs import Inputs
@@ -128,7 +128,7 @@ def run(
     with console.wrong_call():
         inputs = Inputs(scans, [], parse_rules(series or []), None, exclude or [])
         accepted = parse_accept(accept)
-    settings = Settings.of(
+    settings = CohortSettings.of(
         model=model,
         switch_model=switch_model,
         mode=mode and mode.value,
@@ -154,7 +154,7 @@ def run(
 
         def read_ahead() -> None:
             with contextlib.suppress(ValueError):  # a mistyped limit, which the load will name
-                card = Card.from_parameters(parameters(config))
+                card = ModelCard.from_parameters(parameters(config))
                 found.append(findings := inputs.find(card.limits, card.channels))
                 findings.scans[:1] = [scan.read_ahead(card.limits) for scan in findings.scans[:1]]
 

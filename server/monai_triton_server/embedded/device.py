@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server import gpu
 from monai_triton_server.repository.cuda_pool import gpus_of
-from monai_triton_server.repository.survey import Entry
+from monai_triton_server.repository.survey import ModelFolder
 
 # In a process of its own, which takes its CUDA context with it. `is_available` alone is not
 # enough: it is true on a card for which torch has no kernels.
@@ -41,14 +41,14 @@ class Gpu:
 
 
 @dataclass(frozen=True)
-class Choice:
+class DeviceChoice:
     """Where the models run. `strict` forbids them to fall back to the CPU."""
 
     gpu: int | None  # of each model whose config names none; None: all run on the CPU
     strict: bool = False
     warning: str | None = None
 
-    def gpus_for(self, entries: Iterable[Entry]) -> set[int]:
+    def gpus_for(self, entries: Iterable[ModelFolder]) -> set[int]:
         """Those that these models run on; if that is none, the one that a later model may want."""
         if self.gpu is None:
             return set()
@@ -73,10 +73,10 @@ def examine() -> Gpu:
     return Gpu(None if problem else found["name"], found["cuda"], problem, found.get("index", 0))
 
 
-def choose(device: str, found: Gpu) -> Choice:
+def choose(device: str, found: Gpu) -> DeviceChoice:
     """What `--device auto` or `--device cuda` comes to on this machine."""
     if found.name:
-        return Choice(found.index, strict=device == "cuda")
+        return DeviceChoice(found.index, strict=device == "cuda")
     if device == "cuda":
         reason = found.problem or "no GPU is visible. Check nvidia-smi and CUDA_VISIBLE_DEVICES."
         raise MonaiTritonError(f"--device cuda cannot be met: {reason}")
@@ -84,4 +84,4 @@ def choose(device: str, found: Gpu) -> Choice:
         f"there is a GPU, but the models will run on the CPU: {found.problem} "
         "--device cpu silences this."
     )
-    return Choice(None, warning=warning)
+    return DeviceChoice(None, warning=warning)

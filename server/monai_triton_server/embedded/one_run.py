@@ -10,7 +10,7 @@ from monai_triton.core.summary import some
 from monai_triton_server.embedded.server import EmbeddedServer
 from monai_triton_server.messages import Say
 from monai_triton_server.repository import layout
-from monai_triton_server.repository.survey import Entry, survey
+from monai_triton_server.repository.survey import ModelFolder, survey
 
 _USUAL = "spleen_seg"
 
@@ -49,7 +49,7 @@ class OneRunServer(EmbeddedServer):
         self._model, self._meanwhile = model, [meanwhile]
 
     @override
-    def _survey(self) -> dict[str, Entry]:
+    def _survey(self) -> dict[str, ModelFolder]:
         return survey(self._repository, self._failures, self._model)
 
     @override

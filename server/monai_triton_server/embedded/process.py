@@ -20,19 +20,19 @@ import urllib3
 
 from monai_triton.core.contract import BOARD
 from monai_triton.core.errors import MonaiTritonError
-from monai_triton.rpc import board
+from monai_triton.rpc import progress
 from monai_triton.rpc.connection import Endpoint
 from monai_triton.rpc.protocols import connect
 from monai_triton.rpc.region import SHM_FOLDER
 from monai_triton_server import gpu
-from monai_triton_server.embedded import keeper, privacy, shadow, wheel
-from monai_triton_server.embedded.device import Choice
+from monai_triton_server.embedded import privacy, shadow, watchdog, wheel
+from monai_triton_server.embedded.device import DeviceChoice
 from monai_triton_server.embedded.form_bodies import blind_to_forms
 from monai_triton_server.embedded.preflight import Ports
 from monai_triton_server.messages import Say
 from monai_triton_server.repository import cuda_pool
 from monai_triton_server.repository.integrity import FAIL_DAMAGED_VARIABLE
-from monai_triton_server.repository.survey import Entry
+from monai_triton_server.repository.survey import ModelFolder
 
 _START_S = 600
 _CONTROL_HEADER = "monai-triton-launcher"
@@ -53,10 +53,10 @@ class TritonProcess:
 
     def __init__(
         self,
-        entries: dict[str, Entry],
+        entries: dict[str, ModelFolder],
         host: str,
         ports: Ports,
-        device: Choice,
+        device: DeviceChoice,
         pool: int,
         log: Say,
     ) -> None:
@@ -77,10 +77,10 @@ class TritonProcess:
             shadow.link_board(self.shadow)
             for entry in entries.values():
                 shadow.link(entry, self.shadow, device.gpu)
-            keep = (sys.executable, "-I", keeper.__file__, work, f"{SHM_FOLDER / self._regions}*")
+            keep = (sys.executable, "-I", watchdog.__file__, work, f"{SHM_FOLDER / self._regions}*")
             pools = cuda_pool.pool_flags(self.gpus, pool) if self.gpus else []
             command = [*self._command(work, entries, host, ports), *pools]
-            variables = {FAIL_DAMAGED_VARIABLE: "1", keeper.COMMAND_VARIABLE: json.dumps(command)}
+            variables = {FAIL_DAMAGED_VARIABLE: "1", watchdog.COMMAND_VARIABLE: json.dumps(command)}
             self._keeper = subprocess.Popen(
                 keep,
                 stdin=subprocess.PIPE,
@@ -96,7 +96,9 @@ class TritonProcess:
         self._reader = threading.Thread(target=self._read_log, args=(log,), daemon=True)
         self._reader.start()
 
-    def _command(self, work: Path, entries: dict[str, Entry], host: str, ports: Ports) -> list[str]:
+    def _command(
+        self, work: Path, entries: dict[str, ModelFolder], host: str, ports: Ports
+    ) -> list[str]:
         restriction = f"model-repository,logging,trace:{_CONTROL_HEADER}={self._secret}"
         return [
             str(blind_to_forms(wheel.root() / "bin" / "tritonserver", work)),
@@ -205,7 +207,7 @@ class TritonProcess:
     def is_working(self) -> bool:
         """Whether any model is in a run that advances."""
         with contextlib.closing(connect(self._endpoint)) as connection:
-            return board.is_working(connection)
+            return progress.is_working(connection)
 
     @property
     def alive(self) -> bool:
@@ -233,7 +235,7 @@ class TritonProcess:
             self._keeper.wait()
 
 
-def _environment(device: Choice, gpus: set[int], work: Path) -> dict[str, str]:
+def _environment(device: DeviceChoice, gpus: set[int], work: Path) -> dict[str, str]:
     if not gpus:
         return wheel.environment() | {"CUDA_VISIBLE_DEVICES": "", gpu.DEVICE_VARIABLE: "cpu"}
     # Triton takes memory on every GPU that it sees. Hiding an earlier one would renumber the rest.

@@ -11,14 +11,14 @@ from monai_triton.core.errors import MonaiTritonError
 from monai_triton.rpc import region
 from monai_triton_server import gpu
 from monai_triton_server.embedded import preflight, shadow, wheel
-from monai_triton_server.embedded.device import Choice, choose, examine
+from monai_triton_server.embedded.device import DeviceChoice, choose, examine
 from monai_triton_server.embedded.preflight import Ports
 from monai_triton_server.embedded.process import TritonProcess, address
 from monai_triton_server.messages import Say
 from monai_triton_server.repository import layout
 from monai_triton_server.repository.cuda_pool import gpus_of, pool_bytes
-from monai_triton_server.repository.holds import Holds
-from monai_triton_server.repository.survey import Entry, Stamps, check_servable, survey
+from monai_triton_server.repository.survey import ModelFolder, Stamps, check_servable, survey
+from monai_triton_server.repository.version_locks import Holds
 
 _POLL_S = 0.5
 # Loading and unloading pass through states that look like a dead process, but only briefly.
@@ -51,8 +51,8 @@ class EmbeddedServer:
         self._say, self._log = say, log
         self._stopping = threading.Event()
         self._supervisor = threading.Thread(target=self._supervise, daemon=True)
-        self._seen: dict[str, Entry] = {}
-        self._loaded: dict[str, Entry] = {}
+        self._seen: dict[str, ModelFolder] = {}
+        self._loaded: dict[str, ModelFolder] = {}
         self._failures: dict[tuple[Path, Stamps], str] = {}
         self._complaints: set[str] = set()
         self._replacing_until = 0.0
@@ -74,14 +74,14 @@ class EmbeddedServer:
         preflight.check_shared_memory()
         self.ports = preflight.claim_ports(self._host, self.ports)
         wanted = self._wanted_device
-        self._device = Choice(None) if wanted == "cpu" else choose(wanted, examine())
+        self._device = DeviceChoice(None) if wanted == "cpu" else choose(wanted, examine())
         if self._device.warning:
             self._say(f"Warning: {self._device.warning}")
         self._start()
         self._supervisor.start()
         return self
 
-    def _survey(self) -> dict[str, Entry]:
+    def _survey(self) -> dict[str, ModelFolder]:
         entries = survey(self._repository, self._failures)
         entries.pop(BOARD, None)  # the copy for NVIDIA's server; this one brings its own
         return entries
@@ -135,7 +135,7 @@ class EmbeddedServer:
         else:
             self._log(line)
 
-    def _note_failures(self, entries: dict[str, Entry]) -> bool:
+    def _note_failures(self, entries: dict[str, ModelFolder]) -> bool:
         """Remember the versions of these that Triton could not load. Returns whether any is new."""
         known = len(self._failures)
         for (name, version), why in self._process.failures().items():
@@ -199,7 +199,7 @@ class EmbeddedServer:
             busy = self._process.versions(*_ANSWERING)
             self._holds.release(f for f in leaving if (f.parent.name, f.name) not in busy)
 
-    def _take_up(self, entries: dict[str, Entry], say: Say) -> list[str]:
+    def _take_up(self, entries: dict[str, ModelFolder], say: Say) -> list[str]:
         """Make the server serve `entries`. Returns what is wrong with them."""
         complaints = [line for entry in entries.values() for line in entry.complaints]
         leaving = [n for n in self._loaded if n not in entries or _is_emptied(entries[n])]
@@ -228,7 +228,7 @@ class EmbeddedServer:
                 break  # the next poll knows of this failure, and holds back what depends on it
         return complaints
 
-    def _other_gpus(self, entry: Entry) -> set[int]:
+    def _other_gpus(self, entry: ModelFolder) -> set[int]:
         """Those that it needs, and that Triton has no pool on."""
         if self._device.gpu is None:
             return set()
@@ -239,7 +239,7 @@ class EmbeddedServer:
         shutil.rmtree(self._process.shadow / name, ignore_errors=True)
         del self._loaded[name]
 
-    def _load(self, name: str, entry: Entry, say: Say) -> bool:
+    def _load(self, name: str, entry: ModelFolder, say: Say) -> bool:
         replacing, self._loaded[name] = name in self._loaded, entry
         self._holds.hold(self._served_folders())
         shadow.link(entry, self._process.shadow, self._device.gpu)
@@ -282,7 +282,7 @@ class EmbeddedServer:
         return True
 
 
-def _working(entries: dict[str, Entry], ready: set[str]) -> list[str]:
+def _working(entries: dict[str, ModelFolder], ready: set[str]) -> list[str]:
     """The models that are loaded, as is all that they call."""
     working: set[str] = set()
     for name, entry in entries.items():  # what is called comes first
@@ -291,11 +291,11 @@ def _working(entries: dict[str, Entry], ready: set[str]) -> list[str]:
     return sorted(working)
 
 
-def _has_lost_a_version(entry: Entry) -> bool:
+def _has_lost_a_version(entry: ModelFolder) -> bool:
     """Since the survey, which is many seconds old once other models have been loaded."""
     return not all((entry.folder / str(version)).exists() for version in entry.versions)
 
 
-def _is_emptied(entry: Entry) -> bool:
+def _is_emptied(entry: ModelFolder) -> bool:
     """A config that cannot be read may be in the middle of an edit, so that model stays."""
     return entry.config is not None and not entry.versions

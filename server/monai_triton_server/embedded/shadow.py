@@ -10,7 +10,7 @@ from monai_triton.core.contract import BOARD
 from monai_triton_server.embedded import wheel
 from monai_triton_server.plan.stored import FIXED_WINDOWS, TENSORRT_HALF
 from monai_triton_server.repository import card, layout, upgrades
-from monai_triton_server.repository.survey import Entry, survey
+from monai_triton_server.repository.survey import ModelFolder, survey
 from monai_triton_server.repository.transaction import PREFIX
 from monai_triton_server.runtimes import RUNTIMES
 
@@ -22,7 +22,7 @@ def link_board(shadow: Path) -> None:
     link(survey(_OWN_MODELS)[BOARD], shadow, None)
 
 
-def link(entry: Entry, shadow: Path, gpu: int | None) -> None:
+def link(entry: ModelFolder, shadow: Path, gpu: int | None) -> None:
     """Write or update the model's shadow, which has its good versions alone. See `Choice.gpu`."""
     target = shadow / entry.folder.name
     target.mkdir(parents=True, exist_ok=True)
@@ -39,7 +39,7 @@ def link(entry: Entry, shadow: Path, gpu: int | None) -> None:
         file.write_text(text)
 
 
-def _config(entry: Entry, gpu: int | None) -> layout.ModelConfig:
+def _config(entry: ModelFolder, gpu: int | None) -> layout.ModelConfig:
     config: layout.ModelConfig = copy.deepcopy(entry.config)
     upgrades.mend(config)
     for name in (layout.ENVIRONMENT, FIXED_WINDOWS, TENSORRT_HALF):  # the wheel has no TensorRT

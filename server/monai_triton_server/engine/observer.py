@@ -46,7 +46,7 @@ class Observer:
         return {stage: round(seconds, 5) for stage, seconds in stages.items()}
 
 
-class Watch:
+class StageTimer:
     """The engine's side of an observer."""
 
     def __init__(self, observer: Observer, device: torch.device) -> None:

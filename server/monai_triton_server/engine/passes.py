@@ -12,15 +12,15 @@ from monai_triton.core.geometry import voxel_ml
 from monai_triton_server.engine.geometry.boxes import Box, crop, slab_box
 from monai_triton_server.engine.geometry.prepare import Prepared
 from monai_triton_server.engine.mask.decode import Decoder
-from monai_triton_server.engine.observer import Watch
+from monai_triton_server.engine.observer import StageTimer
 from monai_triton_server.engine.scores import Network
 from monai_triton_server.engine.tiling.blend import BLANK, blend, slab_fits
 from monai_triton_server.engine.tiling.cells import blend_cells, in_cell_order
+from monai_triton_server.engine.tiling.coarse_pass import reduced, scout_inputs
 from monai_triton_server.engine.tiling.fast import Doubt, body_box, body_tiles
-from monai_triton_server.engine.tiling.focus import Choice, reach
-from monai_triton_server.engine.tiling.held import HeldWindows
-from monai_triton_server.engine.tiling.scout import reduced, scout_inputs
-from monai_triton_server.engine.tiling.sighting import Sighting
+from monai_triton_server.engine.tiling.focus import WindowChoice, reach
+from monai_triton_server.engine.tiling.label_counts import Sighting
+from monai_triton_server.engine.tiling.window_cache import HeldWindows
 from monai_triton_server.engine.tiling.windows import Start, Windows, run_windows
 from monai_triton_server.plan.focus import Structure
 from monai_triton_server.plan.plan import Part
@@ -48,7 +48,7 @@ class Passes:
         network: Network,
         new: NewDecoder,
         structures: Sequence[Structure],
-        watch: Watch,
+        watch: StageTimer,
     ) -> None:
         self._part, self._prepared, self._network = part, prepared, network
         self._new, self._structures, self._watch = new, structures, watch
@@ -97,7 +97,7 @@ class Passes:
         self._fast_sighting, self._watch.windows_to_come = None, 0
         if scouted is None:
             return self.exact()
-        choice = Choice(windows, self._structures, self._block, scouted)
+        choice = WindowChoice(windows, self._structures, self._block, scouted)
         most = self._watch.windows_done + self._held.cost(windows.starts)
         # Scores that cannot be held must be made anew in each round, which has to end somewhere.
         while (

@@ -8,7 +8,7 @@ import torch
 
 from monai_triton_server.engine.faults import is_out_of_memory
 from monai_triton_server.engine.geometry.boxes import crop
-from monai_triton_server.engine.segment import Request, Segmenter
+from monai_triton_server.engine.segment import ScanRequest, Segmenter
 from monai_triton_server.plan.plan import Plan
 from monai_triton_server.plan.stored import SpecError
 from monai_triton_server.plan.tiling import Tiling
@@ -42,7 +42,9 @@ def rehearse(plan: Plan, device: torch.device) -> tuple[float, float]:
         ends = (0, 255) if plan.takes_bytes else _AIR_TO_METAL_HU
         scan = torch.linspace(*ends, int(np.prod(shape))).view(shape)
         affine = np.diag([*np.multiply(plan.working_spacing_mm or 1, (-1.1, 1.2, 1.3)), 1])
-        Segmenter(whole, device)(Request(scan, affine, keep_largest=True, contour=True), networks)
+        Segmenter(whole, device)(
+            ScanRequest(scan, affine, keep_largest=True, contour=True), networks
+        )
     except SpecError:
         raise
     except Exception as error:

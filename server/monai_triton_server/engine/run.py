@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from monai_triton.core.report import Finding, Mode, warning
+from monai_triton.core.report import Mode, ReportWarning, warning
 from monai_triton_server.engine.geometry.boxes import slab_box
 from monai_triton_server.engine.geometry.prepare import Prepared, prepare
 from monai_triton_server.engine.mask.decode import AddingDecoder, Decoder, as_mask, run_ops
@@ -15,7 +15,7 @@ from monai_triton_server.engine.mask.ensemble import mean_of, vote_of
 from monai_triton_server.engine.mask.operations import merge
 from monai_triton_server.engine.mask.probabilities import ProbabilityMaps
 from monai_triton_server.engine.mask.regions import Mask
-from monai_triton_server.engine.observer import Watch
+from monai_triton_server.engine.observer import StageTimer
 from monai_triton_server.engine.passes import NewDecoder, Passes, Reader, batch_size
 from monai_triton_server.engine.scores import (
     FiniteNetwork,
@@ -47,17 +47,22 @@ class Wanted(NamedTuple):
     places: Collection[Place] | None  # of the labels; None: the whole mask
 
 
-class Run:
+class ScanRun:
     """One request's run. Its `mode` is the one that made the mask."""
 
     def __init__(
-        self, plan: Plan, watch: Watch, wanted: Wanted, keep_largest: bool, maps_of: Sequence[Label]
+        self,
+        plan: Plan,
+        watch: StageTimer,
+        wanted: Wanted,
+        keep_largest: bool,
+        maps_of: Sequence[Label],
     ) -> None:
         """`maps_of` are the labels whose probabilities are wanted."""
         self._plan, self._watch = plan, watch
         self._wanted, self._keep_largest, self._maps_of = wanted, keep_largest, maps_of
         self.mode: Mode = "exact"
-        self.warnings: list[Finding] = []
+        self.warnings: list[ReportWarning] = []
         self.probabilities: torch.Tensor | None = None
 
     def mask(self, networks: Sequence[Network], scan: torch.Tensor, grid: Grid) -> Mask:

@@ -11,13 +11,13 @@ from monai_triton.core.contract import Limits
 from monai_triton.core.errors import ScanError
 from monai_triton.core.findings import REFUSED, refuse
 from monai_triton.core.geometry import Affine
-from monai_triton.core.report import Finding, LabelEntry, Mode
+from monai_triton.core.report import LabelEntry, Mode, ReportWarning
 from monai_triton_server.engine import findings, memory
 from monai_triton_server.engine.admission import admit
 from monai_triton_server.engine.mask.measure import measure
 from monai_triton_server.engine.mask.operations import contour_of, keep_largest, keep_only
-from monai_triton_server.engine.observer import Observer, Watch
-from monai_triton_server.engine.run import Run, Wanted
+from monai_triton_server.engine.observer import Observer, StageTimer
+from monai_triton_server.engine.run import ScanRun, Wanted
 from monai_triton_server.engine.scores import Network
 from monai_triton_server.plan.grid import Grid
 from monai_triton_server.plan.labels import Place
@@ -26,7 +26,7 @@ from monai_triton_server.plan.stored import Label
 
 
 @dataclass(frozen=True)
-class Request:
+class ScanRequest:
     """A scan with its channels first, and what is wanted of it."""
 
     scan: torch.Tensor
@@ -49,7 +49,7 @@ class Segmented:
     mode: Mode  # the one that ran
     keep_largest: bool
     labels: list[LabelEntry]
-    warnings: list[Finding]
+    warnings: list[ReportWarning]
     windows: dict[str, int]
 
 
@@ -63,10 +63,10 @@ class Segmenter:
 
     @torch.inference_mode()
     def __call__(
-        self, request: Request, networks: Sequence[Network], observer: Observer | None = None
+        self, request: ScanRequest, networks: Sequence[Network], observer: Observer | None = None
     ) -> Segmented:
         """`networks` has a callable for each of the plan's."""
-        plan, watch = self.plan, Watch(observer or Observer(), self.device)
+        plan, watch = self.plan, StageTimer(observer or Observer(), self.device)
         affine = request.affine if request.affine is not None and request.affine.any() else None
         assumed = np.diag([*plan.input.typical_spacing_mm, 1.0])
         grid = Grid(tuple(request.scan.shape[1:]), assumed if affine is None else affine)
@@ -82,7 +82,7 @@ class Segmenter:
 
         filtering = plan.keep_largest if request.keep_largest is None else request.keep_largest
         places = None if wanted == plan.labels else {Place(w.channel, w.value) for w in wanted}
-        run = Run(plan, watch, Wanted(request.mode, places), filtering, maps_of)
+        run = ScanRun(plan, watch, Wanted(request.mode, places), filtering, maps_of)
         mask = run.mask(networks, scan, grid)
         for op in plan.finish if filtering else ():
             mask = keep_largest(op, mask, plan)
@@ -106,7 +106,7 @@ class Segmenter:
         )
 
 
-def _wanted_labels(plan: Plan, request: Request) -> tuple[Label, ...]:
+def _wanted_labels(plan: Plan, request: ScanRequest) -> tuple[Label, ...]:
     """Raises if the request asks for what the plan does not give."""
     if request.probabilities and not plan.has_probabilities:
         raise ScanError("the model's labels do not come from probabilities", "parameter")

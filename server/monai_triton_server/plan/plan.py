@@ -11,7 +11,7 @@ from monai_triton_server.plan.ops.decoding import Activate, Argmax, KeepLargest,
 from monai_triton_server.plan.ops.ensemble import Join
 from monai_triton_server.plan.ops.normalising import NormaliseChannels
 from monai_triton_server.plan.ops.resizing import ResizeByFaces
-from monai_triton_server.plan.stored import Input, Label, NetworkRef, Task, Weights
+from monai_triton_server.plan.stored import InputSpec, Label, NetworkRef, Task, Weights
 from monai_triton_server.plan.tiling import Tiling
 
 
@@ -99,7 +99,7 @@ class Plan:
     """A model, from its input to its labels. Where parts overlap, the later one's label counts."""
 
     task: Task
-    input: Input
+    input: InputSpec
     parts: tuple[Part, ...]
     finish: tuple[KeepLargest, ...]  # on the merged mask
     labels: tuple[Label, ...]

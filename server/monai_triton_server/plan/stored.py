@@ -106,7 +106,7 @@ class Label(Frozen):
         return {"value": self.value, "name": self.name, "channel": self.channel}
 
 
-class Input(Frozen):
+class InputSpec(Frozen):
     """The images that a model takes."""
 
     channels: tuple[str, ...] = Field(default=("image",), min_length=1)
@@ -146,7 +146,7 @@ class PipelineSpec(Stored):
 
     NEWEST: ClassVar[int] = 4
     task: Task = "segmentation"
-    input: Input
+    input: InputSpec
     preprocessing: tuple[Step, ...]
     inferer: Step
     network: NetworkRef

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from monai_triton.core.card import PARAMETER, Card, VersionCard
+from monai_triton.core.card import PARAMETER, ModelCard, VersionCard
 from monai_triton.core.report import Mode
 from monai_triton_server.plan.steps import axis_order
 from monai_triton_server.plan.stored import FIXED_WINDOWS, Proof, Weights
@@ -13,7 +13,7 @@ from monai_triton_server.repository.integrity import PipelineVersion
 from monai_triton_server.repository.layout import ModelConfig, parameters
 
 
-class Offer(NamedTuple):
+class Capabilities(NamedTuple):
     """What only a version's compiled plan tells."""
 
     modes: Sequence[Mode]
@@ -23,7 +23,7 @@ class Offer(NamedTuple):
 def publish(
     config: ModelConfig,
     good: Mapping[int, PipelineVersion],
-    offers: Mapping[int, Offer] | None = None,
+    offers: Mapping[int, Capabilities] | None = None,
     unwritten: Mapping[int, Proof] | None = None,
 ) -> None:
     """Write the card anew, with the `good` versions and the limits as the owner has set them.
@@ -34,10 +34,10 @@ def publish(
     flat = parameters(config)
     config.parameters.pop(PARAMETER, None)
     with contextlib.suppress(ValueError):  # a mistyped limit: no card, and the load names the fault
-        card, versions = Card.from_parameters(flat), {}
+        card, versions = ModelCard.from_parameters(flat), {}
         for number, stored in sorted(good.items()):
             listed = card.versions.get(str(number))
-            as_listed = listed and Offer(listed["modes"], listed.get("probabilities", False))
+            as_listed = listed and Capabilities(listed["modes"], listed.get("probabilities", False))
             if not (offer := offers.get(number) if offers else as_listed):
                 continue
             # With fixed windows a GPU has no fast mode, so the card promises none.

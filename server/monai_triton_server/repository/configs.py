@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from tritonclient.grpc import model_config_pb2 as pb
 
 from monai_triton.core import contract
-from monai_triton.core.card import PARAMETER, Card
+from monai_triton.core.card import PARAMETER, ModelCard
 from monai_triton_server.plan.plan import Plan
 from monai_triton_server.plan.stored import FOLD
 from monai_triton_server.repository.layout import ARCHIVE, ENVIRONMENT, parameters
@@ -61,7 +61,7 @@ def describe(pipeline: ModelConfig, plan: Plan) -> None:
     image = plan.input
     # Clients permute the axes of a scan for any version if this is true, so it tells of them all.
     free = plan.any_axis_order and parameters(pipeline).get("any_axis_order") != "false"
-    card = Card(plan.task, image.modality, image.channels, plan.spacing_mm, free)
+    card = ModelCard(plan.task, image.modality, image.channels, plan.spacing_mm, free)
     set_parameters(pipeline, {k: v for k, v in card.parameters().items() if k != PARAMETER})
     if plan.takes_2d:
         set_parameters(pipeline, {"min_depth": "1"})

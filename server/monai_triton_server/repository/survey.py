@@ -18,7 +18,7 @@ Failures = Mapping[tuple[Path, Stamps], str]
 
 
 @dataclass(frozen=True)
-class Entry:
+class ModelFolder:
     """One model as found on disk. Two entries are equal only if none of its files has changed."""
 
     folder: Path
@@ -51,7 +51,7 @@ class Entry:
             return [f"{name} cannot be served: {self.problem}"]
         return [f"{name} version {v} is damaged: {why}" for v, why in sorted(self.damaged.items())]
 
-    def rewrites(self, earlier: "Entry") -> bool:
+    def rewrites(self, earlier: "ModelFolder") -> bool:
         """Whether one of the earlier entry's good versions has other files now."""
         changes = (self.stamps[v] ^ earlier.stamps[v] for v in earlier.versions if v in self.stamps)
         return any(Path(name).name != layout.CONFIG for change in changes for name, _ in change)
@@ -75,7 +75,7 @@ class Entry:
 
 def survey(
     repository: Path, failures: Failures | None = None, only: str | None = None
-) -> dict[str, Entry]:
+) -> dict[str, ModelFolder]:
     """The models by name, in the order to load them; or `only` one, and the networks it calls."""
     folders = layout.models_in(repository)
     found = [_read(folder, failures or {}) for folder in folders if only in (None, folder.name)]
@@ -89,7 +89,7 @@ def survey(
     return entries
 
 
-def check_servable(repository: Path, entries: dict[str, Entry]) -> None:
+def check_servable(repository: Path, entries: dict[str, ModelFolder]) -> None:
     """Refuse a repository in which nothing could answer a request."""
     if not entries:
         raise MonaiTritonError(
@@ -100,17 +100,17 @@ def check_servable(repository: Path, entries: dict[str, Entry]) -> None:
         raise MonaiTritonError("\n".join(c for e in broken.values() for c in e.complaints))
 
 
-def _read(folder: Path, failures: Failures) -> Entry:
+def _read(folder: Path, failures: Failures) -> ModelFolder:
     try:
         config = layout.read_config(folder)
     except MonaiTritonError as error:
-        return Entry(folder, None, fault=str(error))
+        return ModelFolder(folder, None, fault=str(error))
     name = layout.model_file(config)
     stamps = {v: _stamps(folder, v) for v in files.versions(folder)}
     if not any((folder / str(v) / name).exists() for v in stamps):
         mend = "Run ./download_model_repo.sh, or `monai-triton-server add`."
         fault = f"it has no weights ({folder / '1' / name}). {mend}"
-        return Entry(folder, config, stamps, fault=fault)
+        return ModelFolder(folder, config, stamps, fault=fault)
     pipelines, damaged = {}, {}
     for number in stamps:
         version = folder / str(number)
@@ -122,7 +122,7 @@ def _read(folder: Path, failures: Failures) -> Entry:
                 raise DamagedError(failure)
         except DamagedError as error:
             damaged[number] = str(error)
-    return Entry(folder, config, stamps, pipelines, damaged)
+    return ModelFolder(folder, config, stamps, pipelines, damaged)
 
 
 def _stamps(model: Path, version: int) -> Stamps:
@@ -142,7 +142,7 @@ def _check_file(file: Path) -> None:
 
 
 def _check_pair(
-    entries: dict[str, Entry], name: str, number: int, version: PipelineVersion
+    entries: dict[str, ModelFolder], name: str, number: int, version: PipelineVersion
 ) -> None:
     """Damage to a network's version is damage to the pipeline's version that calls it."""
 

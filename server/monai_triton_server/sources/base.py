@@ -39,7 +39,7 @@ class Recipe(BaseModel, frozen=True, extra="forbid"):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Selection:
+class SourceOptions:
     """The options of `add` that say which of a source's models is meant, and how it is to run."""
 
     weights: Path | None = None
@@ -60,7 +60,7 @@ class Lightened:
 
 
 @dataclass(frozen=True)
-class Scores:
+class ScoreSample:
     """A sample of what the networks gave, before any post-processing."""
 
     values: NDArray[np.float32]  # by fold, by class, and then every `step`th voxel along each axis
@@ -74,7 +74,7 @@ class Theirs:
 
     runner: str  # such as "the bundle's own MONAI workflow"
     result: Path | NDArray[np.float32]  # the mask's NIfTI file, or a classifier's output
-    scores: Scores | None
+    scores: ScoreSample | None
     caveats: tuple[str, ...] = ()  # all that was changed to run it, beyond paths and the device
     lightened: Lightened | None = None
     affine: Affine | None = None  # of the scan, to the last digit as their reader has it
@@ -104,7 +104,7 @@ class Source(Protocol):
     name: str
     recipe: Recipe
 
-    def select(self, selection: Selection, say: Say) -> None:
+    def select(self, selection: SourceOptions, say: Say) -> None:
         """Called first. Raises for an option that it has no use for."""
 
     def axis_order(self, stated: str | None, say: Say) -> str | None:

@@ -64,7 +64,7 @@ _STAND_INS = {"functools.partial": _Opaque, "collections.deque": lambda *_: []}
 
 
 @dataclass(frozen=True)
-class Found:
+class WeightSet:
     """One set of weights in a checkpoint. `key` leads to it, such as `state_dict/model`."""
 
     key: str
@@ -126,7 +126,7 @@ def read_pickle(content: bytes, functions: Collection[str] = ()) -> Any:
 
 def find_weights(
     checkpoint: Any, network: torch.nn.Module, key: str | None, name: str, run: Run | None = None
-) -> Found:
+) -> WeightSet:
     """The one set of weights, at or under `key`, that fits. Errors call the checkpoint `name`.
 
     With a way to `run` the network, they may lack layers that its scores do not depend on.
@@ -162,12 +162,12 @@ def find_weights(
             f"{', '.join(found.key for found in fitting)}. Say which with --weights-key, or weights_key in a YAML file."
         )
     own_names = {name: _WRAPPERS.sub("", name) for name in wanted}
-    return Found(
+    return WeightSet(
         first.key, {n: first.state.get(own_names[n], wanted[n]) for n in wanted}, first.notes
     )
 
 
-def _mended(found: Found, network: torch.nn.Module, run: Run) -> Found:
+def _mended(found: WeightSet, network: torch.nn.Module, run: Run) -> WeightSet:
     """Without the layers that MONAI never ran, and with NaN for any that this network never runs.
 
     So if a scan did reach such a layer, its request would fail, and give no wrong mask.
@@ -191,7 +191,7 @@ def _mended(found: Found, network: torch.nn.Module, run: Run) -> Found:
         spare and f"the checkpoint's {some(spare, 2)}, which no mask depends on, were left out",
         lacking and f"the checkpoint lacks {some(lacking, 2)}, which no mask depends on",
     )
-    return Found(found.key, state, tuple(note for note in notes if note))
+    return WeightSet(found.key, state, tuple(note for note in notes if note))
 
 
 @torch.no_grad()
@@ -205,7 +205,7 @@ def _same_scores(network: torch.nn.Module, first: State, second: State, run: Run
     return torch.equal(*scores)
 
 
-def _states(node: Any, key: str, depth: int = 0) -> Iterator[Found]:
+def _states(node: Any, key: str, depth: int = 0) -> Iterator[WeightSet]:
     """Each dictionary that has tensors."""
     if depth > _DEEPEST or not isinstance(node, Mapping | list | tuple):
         return
@@ -216,12 +216,12 @@ def _states(node: Any, key: str, depth: int = 0) -> Iterator[Found]:
         if isinstance(name, str) and isinstance(value, torch.Tensor) and name != "n_averaged"
     }
     if tensors:
-        yield Found(key, tensors)
+        yield WeightSet(key, tensors)
     for name, child in items.items():
         yield from _states(child, f"{key}/{name}".removeprefix("/"), depth + 1)
 
 
-def _by_prefix(found: Found, wanted: State) -> Iterator[Found]:
+def _by_prefix(found: WeightSet, wanted: State) -> Iterator[WeightSet]:
     """A trainer that holds the network as an attribute puts its name before each tensor's."""
     first = "." + _WRAPPERS.sub("", next(iter(wanted), ""))
     prefixes = [name.removesuffix(first) for name in found.state if name.endswith(first)]
@@ -230,7 +230,7 @@ def _by_prefix(found: Found, wanted: State) -> Iterator[Found]:
         state = {name[len(prefix) + 1 :]: found.state[name] for name in own}
         # A layer of a larger network may fit too, and is not what was trained.
         if first[1:] not in found.state:
-            yield Found(f"{found.key}/{prefix}".removeprefix("/"), state)
+            yield WeightSet(f"{found.key}/{prefix}".removeprefix("/"), state)
     yield found
 
 

@@ -13,7 +13,7 @@ from monai_triton_server.repository.integrity import DamagedError, PipelineVersi
 
 
 @dataclass(frozen=True)
-class Call:
+class Dependency:
     """What a pipeline's version or an ensemble needs. None: the record that would say is damaged."""
 
     caller: Path  # the version's folder, or the ensemble's
@@ -58,12 +58,12 @@ def holds_pipeline(model: Path) -> bool:
     return layout.is_pipeline(config) if config else any(model.glob(f"*/{PIPELINE}"))
 
 
-def calls_in(repository: Path) -> list[Call]:
+def calls_in(repository: Path) -> list[Dependency]:
     """Of every pipeline and ensemble. What hand-written Python calls cannot be known."""
     return [c for m in folders_in(repository) for c in (*_of_pipeline(m), *_of_ensemble(m))]
 
 
-def _of_pipeline(model: Path) -> list[Call]:
+def _of_pipeline(model: Path) -> list[Dependency]:
     specs, calls = stored_specs(model), []
     for number in versions(model) if holds_pipeline(model) else specs:
         folder = model / str(number)
@@ -73,15 +73,15 @@ def _of_pipeline(model: Path) -> list[Call]:
             export = export_of(folder)
             version = export.network_version or number if export else None
         calls.append(
-            Call(folder, specs[number].network.model if number in specs else None, version)
+            Dependency(folder, specs[number].network.model if number in specs else None, version)
         )
     return calls
 
 
-def _of_ensemble(model: Path) -> list[Call]:
+def _of_ensemble(model: Path) -> list[Dependency]:
     config, calls = config_of(model), []
     for step in config.ensemble_scheduling.step if config else ():
         newest = max(versions(model.parent / step.model_name), default=1)
         version = newest if step.model_version < 0 else step.model_version
-        calls.append(Call(model, step.model_name, version))
+        calls.append(Dependency(model, step.model_name, version))
     return calls

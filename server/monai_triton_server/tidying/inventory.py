@@ -10,15 +10,21 @@ from typing import Literal
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.plan.stored import Proof, Weights
 from monai_triton_server.repository.files import CONFIG, versions
-from monai_triton_server.repository.survey import Entry, survey
-from monai_triton_server.tidying.calls import Call, calls_in, export_of, folders_in, holds_pipeline
+from monai_triton_server.repository.survey import ModelFolder, survey
+from monai_triton_server.tidying.calls import (
+    Dependency,
+    calls_in,
+    export_of,
+    folders_in,
+    holds_pipeline,
+)
 from monai_triton_server.tidying.written import endpoints_pipeline
 
 Kind = Literal["pipeline", "file endpoint", "unused network", "other"]
 
 
 @dataclass(frozen=True)
-class Row:
+class VersionRow:
     """One version. That of a pipeline stands for its network's too."""
 
     model: str
@@ -39,7 +45,7 @@ class Row:
         }
 
 
-def inventory(repository: Path) -> list[Row]:
+def inventory(repository: Path) -> list[VersionRow]:
     """By model and version."""
     try:
         entries = survey(repository)
@@ -64,13 +70,15 @@ def megabytes(size: int) -> str:
     return f"{size / 1e6:,.1f} MB"
 
 
-def _rows(model: Path, entries: dict[str, Entry], calls: list[Call]) -> Iterator[Row]:
-    entry = entries.get(model.name) or Entry(model, None, fault=f"it has no {CONFIG}")
+def _rows(
+    model: Path, entries: dict[str, ModelFolder], calls: list[Dependency]
+) -> Iterator[VersionRow]:
+    entry = entries.get(model.name) or ModelFolder(model, None, fault=f"it has no {CONFIG}")
     called = {call.version for call in calls if call.model == model.name}
     own = {call.caller: call for call in calls if call.caller.parent == model}
     kind = _kind(model, is_called=bool(called))
     if not (numbers := versions(model)):
-        yield Row(model.name, None, kind, size_bytes(model), entry.fault)
+        yield VersionRow(model.name, None, kind, size_bytes(model), entry.fault)
     for number in numbers:
         folder, damage = model / str(number), entry.fault or entry.damaged.get(number)
         if folder in own:
@@ -78,7 +86,7 @@ def _rows(model: Path, entries: dict[str, Entry], calls: list[Call]) -> Iterator
         elif number not in called:
             unsure = any(call.may_need(model.name, number) for call in calls)
             shown = "other" if unsure and kind == "unused network" else kind
-            yield Row(model.name, number, shown, size_bytes(folder), damage)
+            yield VersionRow(model.name, number, shown, size_bytes(folder), damage)
 
 
 def _kind(model: Path, *, is_called: bool) -> Kind:
@@ -89,7 +97,9 @@ def _kind(model: Path, *, is_called: bool) -> Kind:
     return "unused network" if is_called else "other"
 
 
-def _pipeline_row(call: Call, entry: Entry, entries: dict[str, Entry]) -> Row:
+def _pipeline_row(
+    call: Dependency, entry: ModelFolder, entries: dict[str, ModelFolder]
+) -> VersionRow:
     number, size, export = int(call.caller.name), size_bytes(call.caller), export_of(call.caller)
     stored, damage = entry.pipelines.get(number), entry.fault or entry.damaged.get(number)
     network = entries.get(call.model or "")
@@ -97,7 +107,7 @@ def _pipeline_row(call: Call, entry: Entry, entries: dict[str, Entry]) -> Row:
         size += size_bytes(network.folder / str(call.version))
     if not damage and (not network or network.fault):
         damage = f"{call.model} cannot be served: {network.fault if network else 'it is missing'}"
-    return Row(
+    return VersionRow(
         entry.folder.name,
         number,
         "pipeline",

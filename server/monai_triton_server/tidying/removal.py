@@ -5,22 +5,22 @@ import copy
 from dataclasses import replace
 from pathlib import Path
 
-from monai_triton.core.card import PARAMETER, Card
+from monai_triton.core.card import PARAMETER, ModelCard
 from monai_triton_server.adding.config_edits import edited
 from monai_triton_server.adding.ownership import stored_specs
 from monai_triton_server.messages import Say
 from monai_triton_server.plan.stored import SpecError
 from monai_triton_server.repository import layout
 from monai_triton_server.repository.files import current_digest, versions
-from monai_triton_server.repository.holds import Holds
 from monai_triton_server.repository.integrity import short
 from monai_triton_server.repository.removed import REMOVED, Removed
 from monai_triton_server.repository.survey import survey
 from monai_triton_server.repository.transaction import Transaction, locked
+from monai_triton_server.repository.version_locks import Holds
 from monai_triton_server.tidying.archive import hand_over
 from monai_triton_server.tidying.calls import config_of, folders_in
 from monai_triton_server.tidying.inventory import megabytes, size_bytes
-from monai_triton_server.tidying.selection import Selection, select
+from monai_triton_server.tidying.selection import RemovalPlan, select
 
 _WAIT_S = 180  # for a server to load the versions that stay, and to answer those in flight
 
@@ -49,7 +49,7 @@ def remove(repository: Path, name: str, version: int | None, say: Say) -> None:
 
 
 def _commit(
-    changes: Transaction, repository: Path, chosen: Selection, holds: Holds, say: Say
+    changes: Transaction, repository: Path, chosen: RemovalPlan, holds: Holds, say: Say
 ) -> None:
     """A network stays until a running server has answered the last request that needs it."""
     sizes, model = {folder: size_bytes(folder) for folder in chosen.folders}, holds.folders
@@ -75,7 +75,7 @@ def _version_folders(repository: Path, folder: Path) -> list[Path]:
     return [folder / str(v) for v in versions(folder)] if folder.parent == repository else [folder]
 
 
-def _remember(repository: Path, chosen: Selection, removed: Removed) -> Removed:
+def _remember(repository: Path, chosen: RemovalPlan, removed: Removed) -> Removed:
     highest = dict(removed.highest_version)
     for version in (v for folder in chosen.folders for v in _version_folders(repository, folder)):
         if (number := int(version.name)) > highest.get(version.parent.name, 0):
@@ -94,7 +94,7 @@ def _update_config(changes: Transaction, model: Path, version: int) -> None:
     with contextlib.suppress(SpecError):  # then that version cannot be served either
         _describe_newest(config, model, version)
     with contextlib.suppress(ValueError):  # a mistyped limit, which the load names
-        card = Card.from_parameters(layout.parameters(config))
+        card = ModelCard.from_parameters(layout.parameters(config))
         if card.versions:
             staying = {n: entry for n, entry in card.versions.items() if n != str(version)}
             config.parameters[PARAMETER].string_value = replace(card, versions=staying).dumps()

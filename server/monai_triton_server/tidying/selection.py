@@ -20,7 +20,7 @@ from monai_triton_server.tidying.calls import (
 
 
 @dataclass
-class Selection:
+class RemovalPlan:
     """It holds only for as long as the repository stays locked."""
 
     callers: list[Path] = field(default_factory=list)  # models or a version, in the order to go
@@ -37,7 +37,7 @@ class Selection:
         return [*self.callers, *self.networks]
 
 
-def select(repository: Path, name: str, version: int | None, removed: Removed) -> Selection:
+def select(repository: Path, name: str, version: int | None, removed: Removed) -> RemovalPlan:
     """Raises unless all that has to go is what `add` wrote, and nothing else needs it."""
     return _Selector(repository, removed).select(name, version)
 
@@ -55,9 +55,9 @@ class _Selector:
         files = (file for model in self.models.values() for file in model.glob("*/model.*"))
         known = (file for file in files if short(file) in removed.networks and file.is_file())
         exported = {f for f in known if current_digest(f) == removed.networks[short(f)]}
-        self.chosen = Selection(exported=exported)
+        self.chosen = RemovalPlan(exported=exported)
 
-    def select(self, name: str, version: int | None) -> Selection:
+    def select(self, name: str, version: int | None) -> RemovalPlan:
         if name not in self.models:
             known = ", ".join(self.models) or "none"
             raise MonaiTritonError(f"{self.repository} has no model named {name!r}; it has {known}")

@@ -9,7 +9,7 @@ import torch
 from benchmarks.serve import wait_until
 from monai_triton import Client, MonaiTritonError, segment_cohort
 from monai_triton.cohort.review.cohort import Cohort
-from monai_triton_server.adding.add import Options, add
+from monai_triton_server.adding.add import AddOptions, add
 from tests.support import save_nifti, serving, snapshot
 from tests.support.bundles import bright_bundle
 from tests.support.cohort import TRUE, block, command, contents, edit_mask, masks, rows, volumes
@@ -89,7 +89,7 @@ def test_in_a_folder_of_two_versions_each_case_keeps_its_own(bright, scans, out,
 @pytest.mark.slow
 def test_a_version_that_is_added_meanwhile_changes_nothing(scans, tmp_path):
     bundle, models, out = bright_bundle(tmp_path / "b"), tmp_path / "models", tmp_path / "out"
-    add(str(bundle), models, Options("bright", check=False), print)
+    add(str(bundle), models, AddOptions("bright", check=False), print)
     with serving(models) as server, Client(server.grpc_url, model="bright") as client:
         real, added = client.segment, []
 
@@ -97,7 +97,7 @@ def test_a_version_that_is_added_meanwhile_changes_nothing(scans, tmp_path):
             if not added:
                 weights = torch.load(file := bundle / "models/model.pt")
                 torch.save(weights | {"conv.bias": torch.tensor([0.0, -110.5])}, file)
-                added.append(add(str(bundle), models, Options("bright", check=False), print))
+                added.append(add(str(bundle), models, AddOptions("bright", check=False), print))
                 wait_until(
                     lambda: any(
                         m["versions"] == [1, 2] for m in client.models() if m["name"] == "bright"

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from monai_triton.core.card import PARAMETER, Card
+from monai_triton.core.card import PARAMETER, ModelCard
 from monai_triton.core.contract import Limits
 from monai_triton.core.model_info import ModelInfo
 from monai_triton.finding.reading import read_scan
@@ -13,7 +13,7 @@ from tests.support.cohort import AFFINE
 from tests.support.dicom import write_series
 
 VERSION = {"labels": [], "modes": ["exact"], "weights": {"source": "a.pt", "sha256": None}}
-CARD = Card("segmentation", "MR", ("t1", "t2"), (1.0, 1.5, 2.0), True, versions={"1": VERSION})
+CARD = ModelCard("segmentation", "MR", ("t1", "t2"), (1.0, 1.5, 2.0), True, versions={"1": VERSION})
 
 
 def card_of(parameters):
@@ -65,7 +65,9 @@ def test_a_mistyped_limit_is_an_error_only_in_a_model_of_ours():
     ],
 )
 def test_dicom_needs_a_version_whose_order_is_known(tmp_path, reorients, version, slices, refused):
-    model = ModelInfo("model", Card("segmentation", any_axis_order=reorients).parameters(), {}, {})
+    model = ModelInfo(
+        "model", ModelCard("segmentation", any_axis_order=reorients).parameters(), {}, {}
+    )
     write_series(voxels := np.zeros((6, 5, slices), np.int16), AFFINE, tmp_path)
     scan = read_scan(tmp_path, limits=Limits(min_depth=1))
     assert [found["code"] for found in model.warnings(scan, version)] == ["voxel_order"] * refused

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from monai_triton import ScanError
-from monai_triton.finding.found import Case
+from monai_triton.finding.found import ManifestCase
 from monai_triton.finding.manifest.cases import Manifest
 from tests.support import run
 
@@ -129,7 +129,7 @@ def test_a_channel_without_a_column_is_named(read):
 
 def test_a_name_is_never_a_path_and_no_two_share_a_file():
     names = ["a_b", "a/b", "a\\b", "../a_b", "/a_b", ".", "..", ".a_b", "é" * 200, "é" * 201]
-    stems = [Case(name, None, {}).stem for name in names]
+    stems = [ManifestCase(name, None, {}).stem for name in names]
     assert len(set(stems)) == len(names) and stems[0] == "a_b"
     assert not [s for s in stems if set(s) & set("/\\") or s[0] == "." or len(s.encode()) > 160]
 

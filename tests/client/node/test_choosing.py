@@ -6,7 +6,7 @@ import pytest
 from pydicom import uid
 from pynetdicom.association import Association
 
-from monai_triton.core.card import Card
+from monai_triton.core.card import ModelCard
 from monai_triton.finding.selection import Rules
 from monai_triton.node.choosing import PassedOver, choose
 from tests.client.node.conftest import reaches, send
@@ -32,7 +32,7 @@ def chosen(files):
     folder = files[0].parent
     for file in files:
         file.rename(file.with_suffix(".dcm"))
-    return choose(folder, [], Rules(), Card())
+    return choose(folder, [], Rules(), ModelCard())
 
 
 NO_VOLUMES = {

@@ -13,10 +13,10 @@ import pytest
 
 from benchmarks.serve import wait_until
 from monai_triton.node import delivery
-from monai_triton.node.calls import Call
+from monai_triton.node.calls import IncomingAssociation
 from monai_triton.node.ledger import Arrival, Ledger
 from monai_triton.node.settings import Peer
-from monai_triton.node.spool import Entry, Spool
+from monai_triton.node.spool import Spool, SpoolEntry
 from tests.client.node.conftest import Pacs, header, is_mask_of, listed, reaches, read, send
 from tests.support import free_port
 from tests.support.cohort import block, command
@@ -34,7 +34,7 @@ def test_an_image_its_folders_and_its_state_are_synced_before_it_counts(tmp_path
     with Spool.owned(tmp_path) as spool:
         monkeypatch.setattr(os, "fsync", note)
         ledger = Ledger(spool, SimpleNamespace(quiet_s=1, min_free_bytes=0), print)
-        assert ledger.receive(Call(("SCANNER", "")), arrival, b"pixels")
+        assert ledger.receive(IncomingAssociation(("SCANNER", "")), arrival, b"pixels")
     order = [b"pixels", {arrival.id}, {"state.json"}, {"state.json", "images"}, {str(arrival.key)}]
     assert [entry for entry in synced if entry in order] == order
 
@@ -214,7 +214,7 @@ def test_a_pacs_that_falls_silent_in_the_middle_of_a_message_is_called_again(mon
 
 def test_on_a_full_disk_a_confirmed_result_is_not_sent_again(tmp_path, monkeypatch):
     with Spool.owned(tmp_path) as spool:
-        spool.save("a-b", Entry(outcome="segmented", unsent=("seg", "sr")))
+        spool.save("a-b", SpoolEntry(outcome="segmented", unsent=("seg", "sr")))
         ledger = Ledger(spool, None, print)
         monkeypatch.setattr(spool, "save", mock.Mock(side_effect=OSError(28, "No space")))
         ledger.sent("a-b", "seg")

@@ -9,7 +9,7 @@ import pydicom
 import pytest
 
 from benchmarks.serve import wait_until
-from monai_triton.formats.dicom.source import Source
+from monai_triton.formats.dicom.source import SourceSeries
 from monai_triton.formats.dicom.writing.description import SeriesName, describe
 from monai_triton_server.demo.phantom import Phantom
 from tests.client.node.conftest import is_mask_of, reaches, read, send
@@ -71,7 +71,9 @@ def test_a_description_always_has_its_series_and_never_its_patient(model, series
     image = pydicom.Dataset()
     image.update({"PatientName": "Müller^Jane", "PatientID": "SECRET123"})
     image.SeriesInstanceUID = "1.2.3456789"
-    report = SeriesName.of(Source.of(image), *series).added_to({"model": model, "warnings": []})
+    report = SeriesName.of(SourceSeries.of(image), *series).added_to(
+        {"model": model, "warnings": []}
+    )
     assert describe(report, 1) == expected
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.soak.refusals import ct_slice
 from monai_triton.node.shortfall import shortfall
-from monai_triton.node.spool import Entry
+from monai_triton.node.spool import SpoolEntry
 
 DERIVED = {"ImageType": ["DERIVED", "SECONDARY"]}
 
@@ -28,7 +28,7 @@ def judged(folder, *study, entry=None):
         (folder / str(number)).mkdir()
         for k, attributes in enumerate(images):
             (folder / f"{number}/{k}.dcm").write_bytes(ct_slice(number, k, **attributes))
-    return shortfall(entry or Entry(), folder / "0", list(folder.iterdir()))
+    return shortfall(entry or SpoolEntry(), folder / "0", list(folder.iterdir()))
 
 
 SHORT = {
@@ -92,7 +92,7 @@ def test_an_ordinary_series_is_not_taken_for_a_part(case, tmp_path):
 def test_only_a_count_that_all_images_state_clears_a_series_that_was_cut_off(
     images, held, tmp_path
 ):
-    assert bool(judged(tmp_path, images, entry=Entry(cut=True))) == held
+    assert bool(judged(tmp_path, images, entry=SpoolEntry(cut=True))) == held
 
 
 @pytest.mark.parametrize(
@@ -102,4 +102,4 @@ def test_only_a_count_that_all_images_state_clears_a_series_that_was_cut_off(
 def test_no_real_volume_is_taken_for_a_part(name, data, tmp_path):
     for number, file in enumerate((data / "data/dicom" / name).iterdir()):
         (tmp_path / f"{number}.dcm").symlink_to(file)
-    assert shortfall(Entry(), tmp_path, []) is None
+    assert shortfall(SpoolEntry(), tmp_path, []) is None

@@ -19,8 +19,8 @@ from benchmarks.perf_analyzer import perf_analyzer
 from benchmarks.serve import BIN, wait_until
 from monai_triton import Client, DeadlineError, Progress, ServerUnavailableError
 from monai_triton.cli import bar
-from monai_triton.rpc import board
-from monai_triton.rpc.connection import Deadline, Input, Patience, Request
+from monai_triton.rpc import progress
+from monai_triton.rpc.connection import Deadline, InferenceRequest, InputTensor, Patience
 from monai_triton_server.embedded import server as embedded
 from monai_triton_server.repository import layout
 from tests.client.rpc.slow import Slowed, long_scan
@@ -89,7 +89,7 @@ def test_progress_rises_to_the_end_while_the_time_left_falls(slow, protocol):
 def test_a_quick_scan_asks_nothing_more(slow, monkeypatch):
     slow.set_call_s(0)
     monkeypatch.setattr("monai_triton.rpc.following._SHOWN_EVERY_S", 30)
-    monkeypatch.setattr(board, "ask", lambda *_, **__: pytest.fail("it asked"))
+    monkeypatch.setattr(progress, "ask", lambda *_, **__: pytest.fail("it asked"))
     with connect(slow) as client:
         assert segment(client, block()) == [Progress(1, 0)]
 
@@ -154,8 +154,10 @@ def test_a_run_that_hangs_is_given_up_though_other_models_work(slow):
         before = connection.executions(Deadline(5))
 
         def other_work(_):
-            zeros = Input("FP32", (1, 1, 8, 8, 8), np.zeros(512, np.float32))
-            request = Request("bright_network", "", {"INPUT__0": zeros}, {"OUTPUT__0": None})
+            zeros = InputTensor("FP32", (1, 1, 8, 8, 8), np.zeros(512, np.float32))
+            request = InferenceRequest(
+                "bright_network", "", {"INPUT__0": zeros}, {"OUTPUT__0": None}
+            )
             connection.infer(request, Deadline(5))
 
         for _ in ("running", "queued"):
@@ -172,7 +174,7 @@ def test_a_probe_spares_a_long_call_of_the_network_but_not_an_endless_one(slow, 
         try:
             slow.wait_for_a_call(calls)
             assert "busy" in command(*probe).stdout
-            monkeypatch.setattr(board, "LONGEST_STEP_S", 0.01)
+            monkeypatch.setattr(progress, "LONGEST_STEP_S", 0.01)
             command(*probe, status=1)  # and its questions to the board did not count as work
         finally:
             slow.set_call_s(0)

@@ -9,7 +9,7 @@ import pytest
 
 from monai_triton import Client, DeadlineError, ServerError
 from monai_triton.rpc import watch
-from monai_triton.rpc.connection import Deadline, Endpoint, Input, Request, Shared
+from monai_triton.rpc.connection import Deadline, Endpoint, InferenceRequest, InputTensor, Shared
 from monai_triton.rpc.protocols import connect
 from tests.support import registered, save_nifti
 from tests.support.cohort import AFFINE, block, command, rows, volume_ml, volumes
@@ -77,8 +77,8 @@ def test_close_waits_until_the_server_has_let_go_of_a_region(other):
     assert gives_the_right_mask(client)
     (name,) = registered(other)
     # Triton holds a region for a moment after its reply; a second request makes that moment long.
-    image = Input("FP32", (1, *voxels.shape), Shared(name, 4 * voxels.size, 0))
-    request = Request("bright", "", {"INPUT0": image}, {"REPORT": None})
+    image = InputTensor("FP32", (1, *voxels.shape), Shared(name, 4 * voxels.size, 0))
+    request = InferenceRequest("bright", "", {"INPUT0": image}, {"REPORT": None})
     connection = connect(Endpoint.parse(other.grpc_url, None, None))
     with ThreadPoolExecutor(1) as pool, other.holding():
         holder = pool.submit(connection.infer, request, Deadline(60))

@@ -22,7 +22,7 @@ import SimpleITK as sitk
 from benchmarks.peers import Orthanc
 from benchmarks.serve import wait_until
 from monai_triton.web.gateway.home import scratch
-from monai_triton_server.adding.add import Options, add
+from monai_triton_server.adding.add import AddOptions, add
 from monai_triton_server.demo.phantom import Phantom, make_phantom
 from tests.client.formats.test_volumes import two_phases
 from tests.client.test_other_models import BIASES, SLOPES, TRUTH, VOXELS, linear_bundle
@@ -55,7 +55,7 @@ def triton(tmp_path_factory):
     }
     for name, arguments in models.items():
         bundle = linear_bundle(top / name, *arguments)
-        add(str(bundle), top / "models", Options(name, check=False), print)
+        add(str(bundle), top / "models", AddOptions(name, check=False), print)
     with serving(top / "models") as server:
         yield server.grpc_url
 
@@ -482,7 +482,7 @@ def test_only_the_given_origins_and_this_machines_names_are_let_in(url):
 
 def test_other_calls_are_answered_while_a_slow_scan_runs(server, slicer, saved, tmp_path):
     def add_another(models):
-        add(str(bright_bundle(tmp_path / "other")), models, Options("other", check=False), print)
+        add(str(bright_bundle(tmp_path / "other")), models, AddOptions("other", check=False), print)
 
     with (
         Second(server, tmp_path / "second", add_another) as second,

@@ -13,12 +13,12 @@ from nibabel.orientations import axcodes2ornt, io_orientation, ornt_transform
 
 from benchmarks.nnunet import seeded
 from monai_triton import Client, MonaiTritonError, ScanError
-from monai_triton.core.card import Card
-from monai_triton_server.adding.add import Options, add
+from monai_triton.core.card import ModelCard
+from monai_triton_server.adding.add import AddOptions, add
 from monai_triton_server.repository import layout
 from monai_triton_server.sources import find_source
 from monai_triton_server.sources.axis_order import stated_order
-from monai_triton_server.sources.base import Selection
+from monai_triton_server.sources.base import SourceOptions
 from monai_triton_server.tidying.removal import remove
 from tests.support import serving, snapshot
 from tests.support.bundles import add_quick, checkout_models, pred, write_bundle
@@ -55,7 +55,7 @@ def trained(root, reader="SimpleITKIO", patch=(16, 16, 16), **dataset):
 
 
 def found(source, tmp_path, stated=None, say=print):
-    (source := find_source(str(source), tmp_path)).select(Selection(), print)
+    (source := find_source(str(source), tmp_path)).select(SourceOptions(), print)
     return source.axis_order(stated, say)
 
 
@@ -119,7 +119,7 @@ def test_raw_images_that_were_turned_after_the_training_do_not_count(model, tmp_
 
 def test_a_model_whose_order_nothing_shows_is_not_added(model, tmp_path):
     with pytest.raises(MonaiTritonError, match=r"--like IMAGE.*--axis-order as-stored"):
-        add(str(model), tmp_path / "models", Options(check=False), print)
+        add(str(model), tmp_path / "models", AddOptions(check=False), print)
     assert not list(tmp_path.glob("models/*/config.pbtxt"))
 
 
@@ -172,7 +172,7 @@ def shifting(tmp_path_factory):
 
 
 def card_of(model):
-    return Card.from_parameters(layout.parameters(layout.read_config(model)))
+    return ModelCard.from_parameters(layout.parameters(layout.read_config(model)))
 
 
 def test_the_flag_by_which_clients_permute_a_scan_holds_for_every_version(shifting, tmp_path):
@@ -213,7 +213,7 @@ def test_each_version_gives_the_mask_of_its_own_order(shifting, tmp_path, monkey
     add_quick(shifting, models)
     add_quick(shifting, models, axis_order="as-stored")
     like = write_cases(tmp_path / "training", "LAS") / "case0.nii.gz"
-    add(str(shifting), models, Options("a", like=like), print)
+    add(str(shifting), models, AddOptions("a", like=like), print)
     to_the_front, to_the_back = (np.roll(voxels > 50, step, 1) for step in (-1, 1))
     with serving(models) as server, Client(server.grpc_url, model="a") as client:
         with pytest.raises(ScanError, match="--like") as refused:

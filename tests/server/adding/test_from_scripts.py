@@ -6,7 +6,7 @@ from monai.networks import nets
 from monai.networks.nets.swin_unetr import PatchMerging
 
 from monai_triton import MonaiTritonError
-from monai_triton_server.adding.add import Options, add
+from monai_triton_server.adding.add import AddOptions, add
 from monai_triton_server.plan.stored import Proof
 from monai_triton_server.sources import find_source
 from tests.support.bundles import TINY_UNET, image, pred, with_workflow, write_bundle
@@ -280,7 +280,7 @@ def test_of_a_dictionary_the_scores_of_the_windows_size_are_taken(tmp_path):
 
 def test_add_says_what_it_changed_without_a_proof_too(tmp_path):
     said, copied = [], steps("AddChanneld", SPACING % "mode: [bilinear, nearest]")
-    add(str(written(tmp_path, copied)), tmp_path / "models", Options(check=False), said.append)
+    add(str(written(tmp_path, copied)), tmp_path / "models", AddOptions(check=False), said.append)
     notes = [line for line in said if line.startswith("Note: ")]
     assert len(notes) == 2 and "AddChanneld" in notes[0] and "bilinear" in notes[1]
 
@@ -289,7 +289,7 @@ def test_add_says_what_it_changed_without_a_proof_too(tmp_path):
 def test_a_scripts_last_step_and_its_devices_do_not_stop_the_proof(tmp_path):
     said, window = [], "window: {roi_size: 32, sw_device: cuda:7, device: device}"
     copied = steps(PLAIN, "EnsureTyped: {device: device}", "ToTensord: {keys: [image, label]}")
-    add(str(written(tmp_path, copied, window)), tmp_path / "models", Options(), said.append)
+    add(str(written(tmp_path, copied, window)), tmp_path / "models", AddOptions(), said.append)
     assert any("with MONAI's own transforms" in line for line in said)
 
 
@@ -334,7 +334,7 @@ def test_a_bundle_is_brought_up_to_date_in_the_same_way(tmp_path):
 )
 def test_the_proof_holds_and_each_change_is_said_once(tmp_path, make, runtime):
     said = []
-    add(str(make(tmp_path)), tmp_path / "served", Options("m", runtime=runtime), said.append)
+    add(str(make(tmp_path)), tmp_path / "served", AddOptions("m", runtime=runtime), said.append)
     proof = Proof.parse((tmp_path / "served/m/1/proof.json").read_text(), "")
     assert proof.holds and "fails here" not in str(proof.caveats)
     assert [said.count(f"Note: {caveat}.") for caveat in proof.caveats] == [1] * len(proof.caveats)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from monai_triton import MonaiTritonError
-from monai_triton_server.adding.add import Options, add, add_spleen
+from monai_triton_server.adding.add import AddOptions, add, add_spleen
 from monai_triton_server.repository import files, layout
 from monai_triton_server.repository.configs import Serving
 from monai_triton_server.sources import find_source
@@ -15,7 +15,7 @@ from tests.support import DEMO_BUNDLE, ROOT, run
 from tests.support.bundles import checkout_models
 
 WEIGHTS = DEMO_BUNDLE / "models/model.pt"
-UNCHECKED = Options(check=False)
+UNCHECKED = AddOptions(check=False)
 
 
 def test_the_checked_in_models_are_what_add_writes_but_claim_no_weights(demo_repository, export):
@@ -65,7 +65,9 @@ def test_serving_options_reach_the_configs_and_an_owners_edits_survive(repositor
     add(
         "demo",
         repository,
-        Options("spleen_seg", "segmentation_3d", keep_largest=True, check=False, serving=serving),
+        AddOptions(
+            "spleen_seg", "segmentation_3d", keep_largest=True, check=False, serving=serving
+        ),
         print,
     )
     pipeline, network = (
@@ -82,13 +84,18 @@ def test_serving_options_reach_the_configs_and_an_owners_edits_survive(repositor
 
 def test_a_changed_signature_is_refused(repository):
     with pytest.raises(MonaiTritonError, match="another signature"):
-        add("demo", repository, Options("spleen_seg", "segmentation_3d", input_type="int16"), print)
+        add(
+            "demo",
+            repository,
+            AddOptions("spleen_seg", "segmentation_3d", input_type="int16"),
+            print,
+        )
     assert files.versions(repository / "spleen_seg") == [1]
 
 
 @pytest.mark.parametrize("name", ["../up", "a/b", "/tmp/x", ".hidden", "a b"])
 def test_a_models_name_cannot_be_a_path(tmp_path, name):
-    for options in (Options(name), Options("fine", name)):
+    for options in (AddOptions(name), AddOptions("fine", name)):
         with pytest.raises(MonaiTritonError, match="cannot name a model"):
             add("demo", tmp_path / "models", options, print)
 

@@ -12,7 +12,7 @@ from nibabel.orientations import io_orientation
 
 from monai_triton import MonaiTritonError
 from monai_triton_server.adding import check_scan
-from monai_triton_server.adding.add import Options, add
+from monai_triton_server.adding.add import AddOptions, add
 from monai_triton_server.plan.compiler import compile_plan
 from monai_triton_server.sources.bundle.source import BundleSource
 from tests.support import save_nifti, snapshot
@@ -50,7 +50,7 @@ def bundle(tmp_path):
 
 def added(bundle, **options):
     said = []
-    add(str(bundle), bundle.parent / "models", Options(**options), said.append)
+    add(str(bundle), bundle.parent / "models", AddOptions(**options), said.append)
     return "\n".join(said), json.loads((bundle.parent / "models/b/1/proof.json").read_text())
 
 
@@ -111,7 +111,7 @@ def test_a_version_gains_its_proof_and_the_bundle_is_left_as_it_was(bundle):
     (bundle / "eval").mkdir()
     (bundle / "eval/channel0_trans.nii.gz").write_text("an earlier result")
     before = snapshot(bundle)
-    add(str(bundle), bundle.parent / "models", Options(check=False), print)
+    add(str(bundle), bundle.parent / "models", AddOptions(check=False), print)
     said, proof = added(bundle)
     assert "exact: Dice 1.0000" in said and "version 1 is up to date" in said
     assert (proof["proved"], proof["labels_compared"], proof["caveats"]) == ("mask", 2, [])

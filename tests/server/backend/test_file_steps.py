@@ -9,13 +9,18 @@ import pytest
 import tritonclient.grpc as grpc
 from tritonclient.utils import InferenceServerException
 
-from monai_triton_server.adding.add import Options, add
+from monai_triton_server.adding.add import AddOptions, add
 from tests.support import DEMO_BUNDLE, dice, serving
 
 
 @pytest.mark.slow
 def test_a_doubtful_file_is_refused_unless_the_request_accepts_it(flank, tmp_path):
-    add(str(DEMO_BUNDLE), tmp_path / "models", Options("a", check=False, file_endpoint=True), print)
+    add(
+        str(DEMO_BUNDLE),
+        tmp_path / "models",
+        AddOptions("a", check=False, file_endpoint=True),
+        print,
+    )
 
     def post(image, **parameters):
         content = np.frombuffer(image.to_bytes(), np.uint8)[None]

@@ -10,7 +10,7 @@ from scipy.spatial.transform import Rotation
 
 from benchmarks.serve import Serve
 from monai_triton import Client
-from monai_triton_server.adding.add import Options, add
+from monai_triton_server.adding.add import AddOptions, add
 from monai_triton_server.demo.phantom import centred_affine, make_phantom
 from tests.support import DEMO_BUNDLE, codes, dice, left_flank
 from tests.support.stock import stock_mask
@@ -23,7 +23,7 @@ def standin(data, tmp_path_factory):
     """A client of the published spleen bundle, with test weights of its full size."""
     folder, options = (
         tmp_path_factory.mktemp("standin"),
-        Options("spleen_seg", keep_largest=True, check=False),
+        AddOptions("spleen_seg", keep_largest=True, check=False),
     )
     add(f"{data}/bundles/spleen_standin", folder / "models", options, print)
     with Serve(folder / "models", folder / "log") as server, Client(server.grpc_url) as client:

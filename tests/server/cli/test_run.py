@@ -62,7 +62,7 @@ def test_run_starts_segments_and_stops(flank, tmp_path, monkeypatch):
 def test_run_takes_several_scans_and_loads_one_model_of_a_repository(flank, tmp_path):
     repository, bundle = tmp_path / "models", str(bright_bundle(tmp_path / "b"))
     for name in ("one", "two"):
-        add.add(bundle, repository, add.Options(name, check=False), print)
+        add.add(bundle, repository, add.AddOptions(name, check=False), print)
     (repository / "two/1/model.py").write_text("raise SystemExit")
     scans = [save_nifti(flank, tmp_path / f"{name}.nii.gz") for name in "ab"]
     common = (*scans, "-o", tmp_path / "out", "--repository", repository)

@@ -20,7 +20,7 @@ from tritonclient.utils import InferenceServerException
 
 from benchmarks.serve import Serve, wait_until
 from monai_triton import Client, DeadlineError, MonaiTritonError, ScanError, ServerUnavailableError
-from monai_triton_server.adding.add import Options, add
+from monai_triton_server.adding.add import AddOptions, add
 from monai_triton_server.demo.phantom import make_phantom
 from monai_triton_server.embedded import shadow
 from monai_triton_server.embedded.server import EmbeddedServer
@@ -305,7 +305,7 @@ class TestOneServerThroughTrouble:
     ):
         first = client.segment(flank.voxels, affine=flank.affine)
         bright = str(bright_bundle(tmp_path / "bright"))
-        add(bright, models, Options("spleen_seg", "segmentation_3d", check=False), print)
+        add(bright, models, AddOptions("spleen_seg", "segmentation_3d", check=False), print)
 
         def answers_as_version_2():
             """Plain calls, which no retry can rescue. The new card makes Triton reload version 1."""

@@ -9,12 +9,12 @@ import torch
 from benchmarks.serve import FREE_PORTS
 from monai_triton import MonaiTritonError
 from monai_triton_server import gpu
-from monai_triton_server.embedded.device import Choice, Gpu, choose
-from monai_triton_server.gpu import Card
+from monai_triton_server.embedded.device import DeviceChoice, Gpu, choose
+from monai_triton_server.gpu import ListedGpu
 from tests.support import ROOT, run
 
-V100, T4, H100 = Card("V100", 580, 7.0), Card("T4", 535, 7.5), Card("H100", 580, 9.0)
-P100, STALE = Card("P100", 580, 6.0), Card("A100", 470)
+V100, T4, H100 = ListedGpu("V100", 580, 7.0), ListedGpu("T4", 535, 7.5), ListedGpu("H100", 580, 9.0)
+P100, STALE = ListedGpu("P100", 580, 6.0), ListedGpu("A100", 470)
 
 
 @pytest.mark.parametrize(
@@ -57,8 +57,8 @@ def test_each_problem_has_its_cure(card, opened, cuda, error, cure):
 
 def test_cuda_never_falls_back_and_auto_never_does_so_in_silence():
     assert gpu.problem([H100], 1, "13.0", None) is None
-    assert choose("cuda", Gpu("H100")) == Choice(0, strict=True)
-    assert choose("auto", Gpu()) == Choice(None)
+    assert choose("cuda", Gpu("H100")) == DeviceChoice(0, strict=True)
+    assert choose("auto", Gpu()) == DeviceChoice(None)
     assert "run on the CPU: too old." in choose("auto", Gpu(problem="too old.")).warning
     for found, reason in ((Gpu(), "no GPU is visible"), (Gpu(problem="too old"), "too old")):
         with pytest.raises(MonaiTritonError, match=reason):

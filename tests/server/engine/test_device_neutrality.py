@@ -85,7 +85,7 @@ def test_waits_are_few_and_small_and_do_not_grow_with_the_windows(
 ):
     counts, windows, scan = [], [], torch.from_numpy(flank.voxels)[None]
     # CuPy's on a GPU; the GPU tests cover it.
-    for module in ("mask.operations", "tiling.sighting"):
+    for module in ("mask.operations", "tiling.label_counts"):
         monkeypatch.setattr(
             f"monai_triton_server.engine.{module}.largest_component", lambda inside: inside
         )

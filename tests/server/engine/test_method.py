@@ -10,7 +10,7 @@ from monai_triton_server.engine.method import method_of
 from monai_triton_server.plan.compiler import compile_plan
 from monai_triton_server.plan.stored import About, Label
 from monai_triton_server.sources import find_source
-from monai_triton_server.sources.base import Selection
+from monai_triton_server.sources.base import SourceOptions
 from tests.server.sources.oracles import edit_json
 from tests.support.bundles import pred
 from tests.support.engine import changed
@@ -19,7 +19,7 @@ NAMES = ("liver", "spleen", "kidney")
 
 
 def about(source, scratch, given=None, **selection):
-    (found := find_source(str(source), scratch)).select(Selection(**selection), print)
+    (found := find_source(str(source), scratch)).select(SourceOptions(**selection), print)
     return found.load(given).about
 
 

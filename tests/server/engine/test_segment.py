@@ -13,7 +13,7 @@ from monai_triton_server.engine.admission import admit
 from monai_triton_server.engine.mask.measure import measure
 from monai_triton_server.engine.mask.regions import Mask
 from monai_triton_server.engine.observer import CancelledError
-from monai_triton_server.engine.segment import Request, Segmenter
+from monai_triton_server.engine.segment import ScanRequest, Segmenter
 from monai_triton_server.plan.compiler import compile_plan
 from monai_triton_server.plan.grid import Grid
 from monai_triton_server.plan.ops.ensemble import Mean
@@ -59,7 +59,7 @@ def test_folds_and_flips_are_averaged(three_classes):
 
     plan = compile_plan(three_classes)
     part = replace(plan.parts[0], networks=plan.networks * 2, mirror_axes=(2,))
-    found = Segmenter(replace(plan, parts=(part,)), CPU)(Request(SCAN, AFFINE), [uneven, other])
+    found = Segmenter(replace(plan, parts=(part,)), CPU)(ScanRequest(SCAN, AFFINE), [uneven, other])
     expected, alone = (by_monai(three_classes, SCAN, AFFINE, net) for net in (mean, uneven))
     assert (found.mask != expected).sum() <= 1 and (expected != alone).sum() > 100
 
@@ -71,7 +71,7 @@ def test_parts_are_merged_in_order_with_their_own_values(three_classes):
     plan = compile_plan(three_classes)
     parts = (plan.parts[0], replace(plan.parts[0], label_map=(0, 300, 0)))
     plan = replace(plan, parts=parts, labels=(*plan.labels, Label(value=300, name="c")))
-    found = Segmenter(plan, CPU)(Request(SCAN, AFFINE), [uneven, other])
+    found = Segmenter(plan, CPU)(ScanRequest(SCAN, AFFINE), [uneven, other])
     first, second = (by_monai(three_classes, SCAN, AFFINE, net) for net in (uneven, other))
     assert (found.mask != torch.where(second == 1, 300, first.long())).sum() <= 1
     assert [entry["voxels"] > 100 for entry in found.labels] == [True] * 3
@@ -139,7 +139,7 @@ def test_many_labels_are_measured_as_each_is_alone():
 def test_progress_counts_the_folds_that_run_one_by_one(three_classes):
     plan, follower = compile_plan(three_classes), Follower()
     part = replace(plan.parts[0], networks=plan.networks * 3, ensemble=Ensemble(Decode(()), Mean()))
-    Segmenter(replace(plan, parts=(part,)), CPU)(Request(SCAN, AFFINE), [uneven] * 3, follower)
+    Segmenter(replace(plan, parts=(part,)), CPU)(ScanRequest(SCAN, AFFINE), [uneven] * 3, follower)
     done, totals = zip(*follower.progress, strict=True)
     assert set(totals) == {done[-1]}
 
@@ -148,6 +148,6 @@ def test_progress_counts_every_part_fold_and_flip_from_the_start(three_classes):
     plan, follower = compile_plan(three_classes), Follower()
     part = replace(plan.parts[0], networks=plan.networks * 2, mirror_axes=(0, 2))
     segmenter = Segmenter(replace(plan, parts=(part,) * 3), CPU)
-    windows = segmenter(Request(SCAN, AFFINE), [uneven] * 6, follower).windows["run"]
+    windows = segmenter(ScanRequest(SCAN, AFFINE), [uneven] * 6, follower).windows["run"]
     done, totals = zip(*follower.progress, strict=True)
     assert set(totals) == {done[-1]} == {windows * 2 * 4} and max(np.diff(done)) <= 4

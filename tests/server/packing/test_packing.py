@@ -15,9 +15,9 @@ import requests
 import torch
 
 from monai_triton import Client, MonaiTritonError
-from monai_triton.rpc import board
+from monai_triton.rpc import progress
 from monai_triton.rpc.connection import Deadline
-from monai_triton_server.adding.add import Options, add, add_spleen
+from monai_triton_server.adding.add import AddOptions, add, add_spleen
 from monai_triton_server.cli import doctor
 from monai_triton_server.embedded import wheel
 from monai_triton_server.packing import pack
@@ -102,11 +102,11 @@ def test_plain_tritonserver_loads_the_unedited_models_from_the_cpu_archive(clien
     add_spleen(models, "demo", print, check=False)
     voxels, affine = scan_for(2, flank)
     bundle = prepare(tmp_path / "regions", voxels, affine, **CHAINS["regions"])
-    add(str(bundle), models, Options(check=False), print)
+    add(str(bundle), models, AddOptions(check=False), print)
     from tests.server.sources.test_recipes import picture, small_classifier
 
     torch.jit.script(small_classifier(2, 1, 6)).save(tmp_path / "classifier.ts")
-    add("mednist_class", models, Options(weights=tmp_path / "classifier.ts"), print)
+    add("mednist_class", models, AddOptions(weights=tmp_path / "classifier.ts"), print)
     print(
         run(
             "monai-triton-server", "pack", "--repository", models, "--cpu", "--triton", "24.10"
@@ -146,7 +146,7 @@ def test_plain_tritonserver_loads_the_unedited_models_from_the_cpu_archive(clien
         masks = [c.segment(flank.voxels, affine=flank.affine).mask for c in (packed, client)]
         regions = packed.segment(voxels, affine=affine, model="regions").mask
         connection = packed._replicas.all[0].connection
-        assert board.ask(connection, Deadline(10), model="regions")["model_steps"] > 0
+        assert progress.ask(connection, Deadline(10), model="regions")["model_steps"] > 0
         assert (
             len(
                 packed.classify(

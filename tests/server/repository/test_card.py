@@ -8,7 +8,7 @@ import time
 import pytest
 
 from monai_triton import Client
-from monai_triton_server.adding.add import Options, add
+from monai_triton_server.adding.add import AddOptions, add
 from monai_triton_server.embedded import shadow
 from monai_triton_server.repository import layout
 from monai_triton_server.repository.configs import Serving
@@ -111,16 +111,16 @@ def test_a_repository_of_the_first_release_gains_a_card_unless_it_is_read_only(
 
 
 def test_a_config_that_its_owner_has_linked_stays_a_link(quick, tmp_path):
-    add(str(quick), tmp_path / "models", Options(check=False), print)
+    add(str(quick), tmp_path / "models", AddOptions(check=False), print)
     config = tmp_path / "models/quick/config.pbtxt"
     config.symlink_to(config.rename(tmp_path / "kept.pbtxt"))
-    add(str(quick), tmp_path / "models", Options(weights=quick / "other.pt", check=False), print)
+    add(str(quick), tmp_path / "models", AddOptions(weights=quick / "other.pt", check=False), print)
     assert config.is_symlink() and (config.parent / "2").is_dir()
 
 
 def test_with_fixed_windows_no_version_promises_a_fast_mode(tmp_path):
     def modes(**serving):
-        options = Options("a", runtime="onnx", check=False, serving=Serving(**serving))
+        options = AddOptions("a", runtime="onnx", check=False, serving=Serving(**serving))
         add(str(tmp_path / "b"), tmp_path / "models", options, print)
         return stored(tmp_path / "models/a")["versions"]["1"]["modes"]
 

@@ -13,7 +13,7 @@ import torch
 from monai.networks.nets import SegResNet, UNet
 
 from monai_triton import MonaiTritonError
-from monai_triton_server.adding.add import Options, add
+from monai_triton_server.adding.add import AddOptions, add
 from monai_triton_server.packing.pack import find_conda
 from monai_triton_server.plan.compiler import compile_plan
 from monai_triton_server.repository import layout
@@ -138,7 +138,7 @@ def test_a_segresnet_holds_only_the_branch_that_it_runs(tmp_path, scripted):
     torch.jit.script(original).save(tmp_path / "whole.pt")
     assert "lanczos" in source_of(tmp_path / "whole.pt")
     weights = tmp_path / "whole.pt" if scripted else None
-    add(str(bundle), tmp_path / "models", Options("a", weights=weights, check=False), print)
+    add(str(bundle), tmp_path / "models", AddOptions("a", weights=weights, check=False), print)
     file = tmp_path / "models/a_network/1/model.pt"
     assert "lanczos" not in source_of(file) and "upsample_trilinear3d" in source_of(file)
     windows = probes.noise(3, 1, 16, 48, 24)
@@ -149,7 +149,9 @@ def test_a_segresnet_holds_only_the_branch_that_it_runs(tmp_path, scripted):
     as_format_1(tmp_path / "models/a/1")
     file.write_bytes((tmp_path / "whole.pt").read_bytes())
     said = []
-    add(str(bundle), tmp_path / "models", Options("a", weights=weights, check=False), said.append)
+    add(
+        str(bundle), tmp_path / "models", AddOptions("a", weights=weights, check=False), said.append
+    )
     assert re.search(r"(?s)lanczos2d_aa, which older Tritons.*version 2 was added", "".join(said))
 
 
@@ -214,13 +216,13 @@ def onnx_dims(file):
 
 @pytest.mark.slow
 def test_the_demo_network_as_onnx_agrees_with_stock_monai_in_both_modes(tmp_path):
-    add("demo", tmp_path, Options(runtime="onnx"), (said := []).append)
+    add("demo", tmp_path, AddOptions(runtime="onnx"), (said := []).append)
     assert re.search(r"exact: Dice (1\.0000|0\.999).*fast: Dice 0\.99", " ".join(said))
 
 
 def test_onnx_shapes_are_exactly_a_fixed_configs(tmp_path):
     torch.jit.script(torch.nn.Conv3d(1, 1, 1)).save(tmp_path / "w.pt")
-    options = Options(weights=tmp_path / "w.pt", runtime="onnx", check=False)
+    options = AddOptions(weights=tmp_path / "w.pt", runtime="onnx", check=False)
     add("lv_segmentation", tmp_path, options, print)
     assert onnx_dims(tmp_path / "lv_segmentation/1/model.onnx") == [[-1, 1, 256, 256, 24]] * 2
 
@@ -327,7 +329,7 @@ def test_a_network_gives_monais_scores_in_torch_2_5_without_monai(old_python, tm
     add(
         str(bundle),
         tmp_path / "models",
-        Options("a", "network", weights=weights, check=False),
+        AddOptions("a", "network", weights=weights, check=False),
         print,
     )
     torch.save(windows := probes.noise(3, 1, 64, 64, 64), tmp_path / "in.pt")

@@ -15,7 +15,7 @@ from benchmarks.memory import PeakMemory
 from benchmarks.serve import Serve
 from monai_triton import Client, MonaiTritonError, ScanError
 from monai_triton_server import sources
-from monai_triton_server.adding.add import Options, add
+from monai_triton_server.adding.add import AddOptions, add
 from monai_triton_server.demo.phantom import Phantom, centred_affine, make_phantom
 from monai_triton_server.plan.compiler import compile_plan
 from monai_triton_server.plan.stored import PipelineSpec, Proof
@@ -165,7 +165,7 @@ def test_add_needs_nothing_of_a_source_but_its_interface(spec, tmp_path, monkeyp
             return Theirs("a threshold", folder / "mask.nii", None)
 
     monkeypatch.setattr(sources, "FINDERS", (lambda *_: Threshold(), *sources.FINDERS))
-    assert add("anything", tmp_path, Options(), (said := []).append) == "threshold"
+    assert add("anything", tmp_path, AddOptions(), (said := []).append) == "threshold"
     assert any(line.startswith("exact: Dice 1.0000") for line in said)
 
 
@@ -175,7 +175,7 @@ def test_each_kind_of_chain_agrees_with_stock_monai(flank, tmp_path, name, check
     """In process, on the files that `add` wrote; TestServed serves the other two chains."""
     voxels, affine = scan_for(CHAINS[name].get("inputs", 1), flank)
     bundle = prepare(tmp_path / name, voxels, affine, **CHAINS[name])
-    add(str(bundle), tmp_path / "models", Options(check=check), print)
+    add(str(bundle), tmp_path / "models", AddOptions(check=check), print)
     spec = PipelineSpec.parse((tmp_path / f"models/{name}/1/pipeline.json").read_text(), "")
     network = torch.jit.load(tmp_path / f"models/{name}_network/1/model.pt")
     result = segment(spec, voxels, affine, network)
@@ -209,7 +209,7 @@ def test_the_proof_holds_on_a_zero_background_however_their_reader_rounds(
     config = bundle / "configs/inference.json"
     config.write_text(config.read_text().replace('Imaged",', f'Imaged", "reader": "{reader}",'))
     scan = save_nifti(Phantom(voxels[0], None, affine), tmp_path / "scan.nii")
-    add(str(bundle), tmp_path / "models", Options(check_scan=(scan,), axis_order=order), print)
+    add(str(bundle), tmp_path / "models", AddOptions(check_scan=(scan,), axis_order=order), print)
     proof = Proof.parse((tmp_path / "models/b/1/proof.json").read_text(), "")
     assert proof.score_error < 1e-4 and proof.dice >= 0.9999
 
@@ -227,9 +227,9 @@ def test_a_stated_axis_order_makes_a_bundle_independent_of_it(flank, tmp_path):
         ),
         [],
     )
-    add(str(bundle), tmp_path / "models", Options("plain", check=False), said.append)
+    add(str(bundle), tmp_path / "models", AddOptions("plain", check=False), said.append)
     assert any("--axis-order" in line for line in said)
-    add(str(bundle), tmp_path / "models", Options("ordered", axis_order="lps"), said.append)
+    add(str(bundle), tmp_path / "models", AddOptions("ordered", axis_order="lps"), said.append)
     assert any("exact: Dice 1.0000" in line for line in said)
     spec = json.loads((tmp_path / "models/ordered/1/pipeline.json").read_text())
     assert (spec["preprocessing"][0]["axcodes"], spec["postprocessing"][-1]["_target_"]) == (
@@ -251,7 +251,7 @@ def test_a_stated_axis_order_makes_a_bundle_independent_of_it(flank, tmp_path):
 def test_what_cannot_be_served_is_refused_by_name(tmp_path, chain, cause):
     bundle = write_bundle(tmp_path / "b", **{"pre": [RAS], "post": [ARGMAX]} | chain)
     with pytest.raises(MonaiTritonError, match=cause):
-        add(str(bundle), tmp_path / "models", Options(), print)
+        add(str(bundle), tmp_path / "models", AddOptions(), print)
 
 
 def test_scripts_run_only_with_trust(quick, tmp_path):
@@ -262,9 +262,9 @@ def test_scripts_run_only_with_trust(quick, tmp_path):
         json.dumps(json.loads(config.read_text()) | {"imports": ["$import own_script"]})
     )
     with pytest.raises(MonaiTritonError, match="--trust"):
-        add(str(bundle), tmp_path / "models", Options(check=False), print)
+        add(str(bundle), tmp_path / "models", AddOptions(check=False), print)
     assert not (tmp_path / "ran").exists()
-    add(str(bundle), tmp_path / "models", Options(check=False, trust=True), print)
+    add(str(bundle), tmp_path / "models", AddOptions(check=False, trust=True), print)
     assert (tmp_path / "ran").exists()
 
 
@@ -276,12 +276,12 @@ class TestServed:
         folder = tmp_path_factory.mktemp("bundles")
         for name in ("regions", "many_labels"):
             prepare(folder / name, *scan_for(CHAINS[name].get("inputs", 1), flank), **CHAINS[name])
-            add(str(folder / name), folder / "models", Options(check=False), print)
+            add(str(folder / name), folder / "models", AddOptions(check=False), print)
         for name in ("zero_background", "spaced_first"):
             prepare(folder / name, *skull_stripped(flank), **CHAINS[name])
-            add(str(folder / name), folder / "models", Options(check=False), print)
+            add(str(folder / name), folder / "models", AddOptions(check=False), print)
         tuned = Serving(dynamic_batching=True, tensorrt=True)
-        options = Options(
+        options = AddOptions(
             "spleen_seg",
             check=False,
             input_type="int16",
@@ -446,7 +446,7 @@ def test_the_model_zoos_interactive_bundle_is_refused(data, tmp_path):
         add(
             str(data / "zoo-configs/spleen_deepedit_annotation"),
             tmp_path / "models",
-            Options(),
+            AddOptions(),
             print,
         )
 
@@ -458,7 +458,7 @@ def test_105_classes_on_a_long_scan_fit_in_6_gb(data, tmp_path):
     name = "wholeBody_ct_segmentation"
     bundle, sample = data / "zoo-configs" / name, left_flank(1, *ZOO[name][1:])
     weights = seed_weights(bundle, tmp_path / "weights.pt", sample.voxels[None], sample.affine)
-    add(str(bundle), tmp_path / "models", Options("body", weights=weights, check=False), print)
+    add(str(bundle), tmp_path / "models", AddOptions("body", weights=weights, check=False), print)
     shape = (512, 512, 397)
     phantom = make_phantom(0, shape, centred_affine(shape, (0.8, 0.8, 1.5)))
     with (

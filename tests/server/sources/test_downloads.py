@@ -13,11 +13,11 @@ from pathlib import Path
 import pytest
 
 from monai_triton import MonaiTritonError
-from monai_triton_server.adding.add import Options, add
+from monai_triton_server.adding.add import AddOptions, add
 from monai_triton_server.sources import find_source, recipes
 from monai_triton_server.sources.downloads import Download, fetch
 
-UNCHECKED = Options(check=False)
+UNCHECKED = AddOptions(check=False)
 
 
 @pytest.fixture

@@ -12,13 +12,13 @@ import torch
 
 from benchmarks.nnunet import programs, seeded
 from monai_triton import MonaiTritonError
-from monai_triton_server.adding.add import Options, add
+from monai_triton_server.adding.add import AddOptions, add
 from monai_triton_server.engine import memory
 from monai_triton_server.engine.rehearsal import rehearse
 from monai_triton_server.plan.compiler import compile_plan
 from monai_triton_server.plan.stored import PipelineSpec, Proof
 from monai_triton_server.sources import find_source
-from monai_triton_server.sources.base import Selection
+from monai_triton_server.sources.base import SourceOptions
 from monai_triton_server.sources.nnunet import reference, steps
 from tests.server.sources.oracles import edit_json, require_oracles
 from tests.support import run
@@ -40,7 +40,7 @@ def model(tmp_path):
 def described(source, scratch, **selection):
     """The spec, the folds' networks, and what was said."""
     found, said = find_source(str(source), scratch), []
-    found.select(Selection(**selection), said.append)
+    found.select(SourceOptions(**selection), said.append)
     spec, _ = found.describe("network", False, None, said.append)
     return spec, found.load().networks, "\n".join(said)
 
@@ -154,7 +154,7 @@ def test_keep_largest_follows_the_stored_post_processing(model, tmp_path):
         "postprocessing_kwargs": [{"labels_or_regions": [[2, 1], 2]}],
     }
     (model / "postprocessing.json").write_text(json.dumps(stored))
-    (source := find_source(str(model), tmp_path)).select(Selection(), print)
+    (source := find_source(str(model), tmp_path)).select(SourceOptions(), print)
     plan = compile_plan(source.describe("network", True, None, print)[0])
     assert [op.values for op in plan.finish] == [(1, 2), (1,), (2,)]
 
@@ -221,7 +221,7 @@ def test_a_variance_that_half_precision_cannot_hold_keeps_the_network_in_full(tm
         weights["encoder.stages.0.0.convs.0.norm.running_var"].fill_(1e6)
 
     edit_checkpoint(model := small(tmp_path, trainer="nnUNetTrainerBN"), widen)
-    add(str(model), tmp_path / "models", Options("m", check=False), print)
+    add(str(model), tmp_path / "models", AddOptions("m", check=False), print)
     assert json.loads((tmp_path / "models/m/1/export.json").read_text())["half_on_gpu"] is False
 
 
@@ -302,13 +302,13 @@ REFUSED = {
 def test_what_cannot_be_served_is_refused_by_name(tmp_path, cause):
     REFUSED[cause](model := small(tmp_path / "results"))
     with pytest.raises(MonaiTritonError, match=cause):
-        add(str(model), tmp_path / "models", Options(check=False), print)
+        add(str(model), tmp_path / "models", AddOptions(check=False), print)
     assert not list(tmp_path.glob("models/*/config.pbtxt"))
 
 
 def test_nnunets_options_are_refused_for_other_models(tmp_path):
     with pytest.raises(MonaiTritonError, match="are for nnU-Net's models"):
-        add("demo", tmp_path, Options(mirror=False), print)
+        add("demo", tmp_path, AddOptions(mirror=False), print)
 
 
 class Marks:
@@ -326,9 +326,9 @@ def test_without_nnunet_your_own_trainer_needs_your_word_and_no_pickle_runs(tmp_
     edit_checkpoint(model, lambda checkpoint: checkpoint.update(logging=Marks(tmp_path / "ran")))
     for check in (True, False):
         with pytest.raises(MonaiTritonError, match=r"nnUNetTrainerMine is not .* --same-network"):
-            add(str(model), tmp_path / "models", Options(check=check), print)
+            add(str(model), tmp_path / "models", AddOptions(check=check), print)
     assert not list(tmp_path.glob("models/*/config.pbtxt"))
-    name = add(str(model), tmp_path / "models", Options(same_network=True), print)
+    name = add(str(model), tmp_path / "models", AddOptions(same_network=True), print)
     said = capsys.readouterr().out
     assert "not proved against its makers' code, since nnunetv2 is not installed" in said
     assert name == "Dataset001_Seeded_3d_fullres" and not (tmp_path / "ran").exists()
@@ -382,11 +382,11 @@ def test_your_own_trainer_is_proved_by_its_own_class(installed, tmp_path, monkey
     (tmp_path / "trainers/mine.py").write_text(TRAINERS)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("nnUNet_extTrainer", "trainers")
-    add(str(small(tmp_path, trainer="Longer")), tmp_path / "models", Options("m"), print)
+    add(str(small(tmp_path, trainer="Longer")), tmp_path / "models", AddOptions("m"), print)
     assert Proof.parse((tmp_path / "models/m/1/proof.json").read_text(), "").holds
     other = small(tmp_path, trainer="WithGelu")
     with pytest.raises(MonaiTritonError, match="disagrees with nnU-Net"):
-        add(str(other), tmp_path / "models", Options("n", same_network=True), print)
+        add(str(other), tmp_path / "models", AddOptions("n", same_network=True), print)
 
 
 @pytest.mark.slow
@@ -396,7 +396,7 @@ def test_a_costly_2d_model_is_proved_with_one_fold(installed, tmp_path, monkeypa
     plans = seeded.plans((48, 32), (1, 1), schemes=["ZScoreNormalization"], reader=reader)
     model = seeded.write_results(tmp_path, plans, seeded.dataset(2, ["MR"]), None, (0, 1), (0, 1))
     order = "LAS" if reader == "SimpleITKIO" else None
-    add(str(model), tmp_path / "models", Options("m", axis_order=order), print)
+    add(str(model), tmp_path / "models", AddOptions("m", axis_order=order), print)
     proof = Proof.parse((tmp_path / "models/m/1/proof.json").read_text(), "")
     assert proof.proved == "mask" and proof.score_error < 1e-3 and "only fold 0" in proof.caveats[0]
 
@@ -405,7 +405,7 @@ def test_a_costly_2d_model_is_proved_with_one_fold(installed, tmp_path, monkeypa
 def test_the_proof_refuses_a_wrong_step(installed, tmp_path, monkeypatch):
     monkeypatch.setattr(steps.Steps, "flips", lambda *_: [1])
     with pytest.raises(MonaiTritonError, match="disagrees with nnU-Net"):
-        add(str(small(tmp_path, mirror_axes=(0,))), tmp_path / "models", Options("m"), print)
+        add(str(small(tmp_path, mirror_axes=(0,))), tmp_path / "models", AddOptions("m"), print)
     assert not (tmp_path / "models/m").exists()
 
 
@@ -417,5 +417,5 @@ def test_plans_that_name_the_preset_res_enc_l_are_served_and_proved(tmp_path, mo
     preset = {"network_class_name": "ResEncL", "arch_kwargs": None, "_kw_requires_import": None}
     plans["configurations"]["3d_fullres"]["architecture"] = preset
     model = seeded.write_results(tmp_path, plans, seeded.dataset(2), trainer="PretrainedTrainer")
-    add(str(model), tmp_path / "models", Options("m"), print)
+    add(str(model), tmp_path / "models", AddOptions("m"), print)
     assert Proof.parse((tmp_path / "models/m/1/proof.json").read_text(), "").proved == "mask"

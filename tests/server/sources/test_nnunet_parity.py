@@ -14,8 +14,8 @@ from PIL import Image
 
 from benchmarks.nnunet import programs, seeded
 from monai_triton import Client
-from monai_triton_server.adding.add import Options, add
-from monai_triton_server.engine.segment import Request, Segmenter
+from monai_triton_server.adding.add import AddOptions, add
+from monai_triton_server.engine.segment import ScanRequest, Segmenter
 from monai_triton_server.plan import tiling
 from monai_triton_server.plan.compiler import compile_plan
 from tests.server.sources.oracles import assert_same_labels, labels_in, nnunet_mask, theirs
@@ -29,7 +29,7 @@ SLOW = pytest.mark.slow
 
 def segmented(source, files, folder, *flags, **options):
     """The mask that `add` and `segment` give, through Triton."""
-    given = Options("ours", check=False, axis_order="as-stored", **options)
+    given = AddOptions("ours", check=False, axis_order="as-stored", **options)
     add(str(source), folder / "models", given, print)
     with serving(folder / "models") as server:
         out = folder / "ours.nii.gz"
@@ -222,7 +222,7 @@ def test_a_small_case_with_its_post_processing_and_probabilities(tmp_path):
     raw = nnunet_mask(model, [scan], tmp_path, "--save_probabilities")
     cleaned = post_processed(model, unions, tmp_path)
     shutil.copytree(tmp_path / "out", model / "fold_0/validation")  # which shows the voxel order
-    add(str(model.parent), tmp_path / "models", Options("ours", check=False), print)
+    add(str(model.parent), tmp_path / "models", AddOptions("ours", check=False), print)
     with serving(tmp_path / "models") as server, Client(server.grpc_url, model="ours") as client:
         result = client.segment(scan, keep_largest=False, probabilities=True)
         assert_same_labels(result.mask, raw, 3)
@@ -240,7 +240,9 @@ def test_folds_that_are_averaged_first_to_save_memory(real, tmp_path, monkeypatc
     monkeypatch.setattr(tiling, "FOLD_SUMS_BYTES", 0)
     spec, networks, _ = described(model, tmp_path)
     scan = nibabel.load(*real["ct"])
-    request = Request(torch.from_numpy(scan.get_fdata(dtype=np.float32)[None].copy()), scan.affine)
+    request = ScanRequest(
+        torch.from_numpy(scan.get_fdata(dtype=np.float32)[None].copy()), scan.affine
+    )
     assert_same_labels(
         Segmenter(compile_plan(spec), CPU)(request, networks).mask[0].numpy(), expected, 5
     )

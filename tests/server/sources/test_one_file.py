@@ -8,8 +8,8 @@ from monai.inferers import sliding_window_inference
 from monai.networks.nets import UNet
 
 from monai_triton import MonaiTritonError
-from monai_triton_server.adding.add import Options, add
-from monai_triton_server.engine.segment import Request, Segmenter
+from monai_triton_server.adding.add import AddOptions, add
+from monai_triton_server.engine.segment import ScanRequest, Segmenter
 from monai_triton_server.plan.compiler import compile_plan
 from monai_triton_server.sources import find_source
 from tests.support import ROOT, run
@@ -180,7 +180,7 @@ def test_folds_and_flips_are_what_a_script_makes_of_them(folder, how):
         mirrored = (lambda x, n=n: (n(x) + n(x.flip(4)).flip(4)) / 2 for n in map(unet, range(3)))
         scores = torch.cat([sliding_window_inference(scan[None], 16, 4, n) for n in mirrored])
     expected = scores.mean(0).argmax(0) if how == "mean" else scores.argmax(1).sum(0) > 1
-    mask = Segmenter(compile_plan(spec), CPU)(Request(scan, None), networks).mask[0]
+    mask = Segmenter(compile_plan(spec), CPU)(ScanRequest(scan, None), networks).mask[0]
     assert (mask != expected).sum() <= 1 and 0.02 < expected.float().mean() < 0.98
     assert '"format_version": 2' in spec.dumps()
 
@@ -188,5 +188,5 @@ def test_folds_and_flips_are_what_a_script_makes_of_them(folder, how):
 @pytest.mark.slow
 def test_a_class_of_ones_own_is_served_with_trust(folder, tmp_path):
     file, said = written(folder, {"  UNet:": "  nets_of_mine.Mine:"}), []
-    add(str(file), tmp_path, Options(trust=True), said.append)
+    add(str(file), tmp_path, AddOptions(trust=True), said.append)
     assert "MONAI's own transforms and inferer" in "".join(said)

@@ -9,7 +9,7 @@ import torch
 from monai.bundle import ConfigParser
 
 from monai_triton import MonaiTritonError, ScanError
-from monai_triton_server.engine.segment import Request, Segmenter
+from monai_triton_server.engine.segment import ScanRequest, Segmenter
 from monai_triton_server.plan.compiler import compile_plan
 from monai_triton_server.plan.steps import axis_order
 from monai_triton_server.plan.stored import PipelineSpec
@@ -96,7 +96,9 @@ def ours(folder, voxels, **request):
     source = find_source(str(folder), None)
     spec = PipelineSpec.parse(source.describe("n", False, None, print)[0].dumps(), "")
     segmenter = Segmenter(compile_plan(spec), CPU)
-    return segmenter(Request(voxels.clone(), affine_of(voxels), **request), source.load().networks)
+    return segmenter(
+        ScanRequest(voxels.clone(), affine_of(voxels), **request), source.load().networks
+    )
 
 
 def monais(folder, voxels, out, keys=("image",)):

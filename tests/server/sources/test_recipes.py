@@ -24,7 +24,7 @@ from benchmarks.perf_analyzer import perf_analyzer
 from benchmarks.serve import Serve
 from monai_triton import Client, ScanError, ServerError
 from monai_triton.finding.reading import read_scan
-from monai_triton_server.adding.add import Options, add, add_spleen
+from monai_triton_server.adding.add import AddOptions, add, add_spleen
 from tests.support import ROOT, dice, lacking, run, save_nifti, serving
 from tests.support.cohort import command
 
@@ -98,7 +98,10 @@ class TestClassifiers:
                     archive.add(file, "covid19_model.ts")
                 file = folder / "covid.tar.gz"
             add(
-                name, folder / "models", Options(weights=file, check=name == "mednist_class"), print
+                name,
+                folder / "models",
+                AddOptions(weights=file, check=name == "mednist_class"),
+                print,
             )
         with serving(folder / "models") as server:
             yield server
@@ -278,7 +281,7 @@ def test_lv_segmentation(flank, tmp_path, real):
             {"weight": torch.full((1,) * 5, 100.0), "bias": torch.tensor([-4.7])}
         )
         torch.jit.script(network).save(tmp_path / "weights.pt")
-    add("lv_segmentation", tmp_path / "models", Options(weights=tmp_path / "weights.pt"), print)
+    add("lv_segmentation", tmp_path / "models", AddOptions(weights=tmp_path / "weights.pt"), print)
     resized = transforms.Resize((256, 256, 24))(flank.voxels[None].astype("f"))
     batch = transforms.ScaleIntensityRange(20, 1200, 0, 1, clip=True)(resized)[None].as_tensor()
     expected = network(batch)

@@ -10,7 +10,7 @@ import torch
 import tritonclient.grpc as grpc
 
 from monai_triton import Client, MonaiTritonError
-from monai_triton_server.adding.add import Options, add
+from monai_triton_server.adding.add import AddOptions, add
 from monai_triton_server.repository.configs import Serving
 from monai_triton_server.runtimes import probes
 from tests.support import codes, dice, run, serving
@@ -71,7 +71,7 @@ class TestCases:
     def client(cls, data, tmp_path_factory):
         models = tmp_path_factory.mktemp("cases") / "models"
         for case in CASES:
-            add(str(data / "cases" / case), models, Options(case.replace("/", ".")), print)
+            add(str(data / "cases" / case), models, AddOptions(case.replace("/", ".")), print)
         with serving(models) as server, Client(server.grpc_url) as client:
             yield client
 
@@ -94,7 +94,7 @@ class TestCases:
 
     def test_a_readers_option_is_refused_by_name(self, data, tmp_path):
         with pytest.raises(MonaiTritonError, match="reverse_indexing"):
-            add(str(data / "cases/reader_reverse_indexing/bundle"), tmp_path, Options(), print)
+            add(str(data / "cases/reader_reverse_indexing/bundle"), tmp_path, AddOptions(), print)
 
 
 FOLDS = [f"p{fold}" for fold in range(5)]
@@ -197,7 +197,7 @@ class TestKinds:
         )
         made = {kind: write_kind(folder / kind, kind, scan) for kind in KINDS}
         for bundle, _ in made.values():
-            add(str(bundle), folder / "models", Options(), print)
+            add(str(bundle), folder / "models", AddOptions(), print)
         with serving(folder / "models") as server:
             yield server.grpc_url, made
 
@@ -233,7 +233,7 @@ def test_one_file_holds_the_folds_and_each_window_of_a_batch_gets_its_own(tmp_pa
         "network:\n  UNet: {spatial_dims: 3, in_channels: 1, out_channels: 3, channels: [4, 8], strides: [2]}\n"
         "weights: [quick/models/model.pt, quick/other.pt]\nwindow: [32, 32, 32]\n"
     )
-    options = Options(check=False, serving=Serving(dynamic_batching=True))
+    options = AddOptions(check=False, serving=Serving(dynamic_batching=True))
     add(str(tmp_path / "folds.yaml"), tmp_path / "models", options, print)
     folds = [untrained(quick), untrained(quick)]
     for fold, file in zip(folds, ("models/model.pt", "other.pt"), strict=True):

@@ -14,7 +14,7 @@ import pytest
 from benchmarks.nnunet import programs, seeded
 from monai_triton import Client, MonaiTritonError
 from monai_triton.core.scan import Scan
-from monai_triton_server.adding.add import Options, add
+from monai_triton_server.adding.add import AddOptions, add
 from monai_triton_server.demo.phantom import centred_affine, make_phantom
 from monai_triton_server.plan.stored import Proof
 from monai_triton_server.sources.nnunet import totalsegmentator
@@ -90,7 +90,7 @@ def test_weights_are_downloaded_once_or_taken_from_its_folder(releases, tmp_path
 def test_some_labels_take_only_their_parts_and_focused_only_their_windows(tmp_path):
     weights = seeded.write_task(tmp_path / "weights", "total", (48, 48, 48), (8, 8))
     seeded.teach_organ(weights / next(iter(TASKS["total"].parts)))
-    add("total", tmp_path / "models", Options(weights=weights, check=False), print)
+    add("total", tmp_path / "models", AddOptions(weights=weights, check=False), print)
     affine = centred_affine(shape := (110, 90, 32), (-2.5, 2.4, 3))
     scan = seeded.with_organ(Scan(make_phantom(0, shape, affine).voxels, affine), 0.35)
     with serving(tmp_path / "models") as server, Client(server.grpc_url, model="total") as client:
@@ -111,7 +111,7 @@ def test_add_proves_a_task_against_the_command(tmp_path, monkeypatch):
     require_oracles()
     monkeypatch.syspath_prepend(programs.ORACLES)
     weights = seeded.write_task(tmp_path / "weights", "total_mr", (48, 48, 48))
-    add("total_mr", tmp_path / "models", Options(weights=weights), print)
+    add("total_mr", tmp_path / "models", AddOptions(weights=weights), print)
     proof = Proof.parse((tmp_path / "models/total_mr/1/proof.json").read_text(), "")
     assert proof.against == "TotalSegmentator 2.18.0" and proof.labels_compared > 20
     about = (tmp_path / "models/total_mr/1/about.json").read_text()
@@ -126,6 +126,8 @@ def test_an_mr_from_0_to_1_is_proved_against_the_command_on_1000_times_it(tmp_pa
     affine = centred_affine(shape := (60, 50, 24), (2.5, 2.4, 4))
     voxels = np.float32(make_phantom(0, shape, affine).voxels.clip(-200, 300) + 200) / 500
     nibabel.save(nibabel.Nifti1Image(voxels, affine), scan := tmp_path / "unit.nii")
-    add("total_mr_3mm", tmp_path / "m", Options("mr", weights=weights, check_scan=(scan,)), print)
+    add(
+        "total_mr_3mm", tmp_path / "m", AddOptions("mr", weights=weights, check_scan=(scan,)), print
+    )
     proof = Proof.parse((tmp_path / "m/mr/1/proof.json").read_text(), "")
     assert proof.holds and proof.labels_compared > 5 and "times 1,000" in proof.caveats[0]

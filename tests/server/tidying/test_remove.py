@@ -15,8 +15,8 @@ import pytest
 from benchmarks.serve import wait_until
 from monai_triton import Client, MonaiTritonError
 from monai_triton_server.repository import layout, transaction
-from monai_triton_server.repository.holds import Holds
 from monai_triton_server.repository.survey import survey
+from monai_triton_server.repository.version_locks import Holds
 from monai_triton_server.tidying import removal
 from tests.server.adding.test_adding import at_change, kill
 from tests.server.repository.test_card import edit, stored

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from scipy.spatial import KDTree
 
 from monai_triton.core.geometry import Affine
-from monai_triton.formats.drawn.regions import Region, common_box
+from monai_triton.formats.drawn.regions import DrawnRegion, common_box
 
 _PERCENTILE = 95
 _ROUNDING = 1e-6  # an affine is stored in single precision, and a distance may equal the tolerance
@@ -29,8 +29,8 @@ MISSED = Agreement(0.0, math.inf, 0.0)
 
 
 def compare(
-    mask: Region | None,
-    reference: Region | None,
+    mask: DrawnRegion | None,
+    reference: DrawnRegion | None,
     shape: Sequence[int],
     affine: Affine,
     tolerance_mm: float,

@@ -22,7 +22,7 @@ from monai_triton.cohort.record.records import (
     is_withdrawn,
     stated_reference,
 )
-from monai_triton.cohort.record.scores import Scores, reference_digest
+from monai_triton.cohort.record.scores import StoredScores, reference_digest
 from monai_triton.cohort.record.table import as_cell, as_csv, as_users_cell
 from monai_triton.cohort.references import IGNORE, Matches, same_name
 from monai_triton.cohort.steps.withdraw import References, withdraw_unlisted
@@ -105,7 +105,7 @@ def evaluate_folder(
         against = f"Scored against {pattern or 'the references of the manifest'}."
         for record in () if identify else records.values():
             against = hide(against, record.get("aliases", {}))
-        scores = Scores(
+        scores = StoredScores(
             path,
             {stem: seen for stem, (_, seen) in scored.items()},
             {stem: min(values) for stem, values in dice.items() if values},

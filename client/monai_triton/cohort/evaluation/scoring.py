@@ -13,7 +13,7 @@ from monai_triton.cohort.structures import Structures
 from monai_triton.core.errors import MonaiTritonError, ScanError
 from monai_triton.core.geometry import voxel_ml
 from monai_triton.formats.drawn.paths import reference_files
-from monai_triton.formats.drawn.regions import Region, common_box, regions_by_value, without
+from monai_triton.formats.drawn.regions import DrawnRegion, common_box, regions_by_value, without
 
 # The statuses that have scores, and how a summary says it. docs/study.md has their values.
 SCORED = {
@@ -147,9 +147,9 @@ class Scorer:
     def _measured(
         self,
         row: Score,
-        mask: Region | None,
-        reference: Region | None,
-        ignored: Region | None,
+        mask: DrawnRegion | None,
+        reference: DrawnRegion | None,
+        ignored: DrawnRegion | None,
         case: StoredCase,
     ) -> Score:
         grid, hidden = case.grid, _is_near(ignored, [mask, reference])
@@ -173,7 +173,7 @@ class Scorer:
         )
 
 
-def _is_near(ignored: Region | None, regions: Sequence[Region | None]) -> bool:
+def _is_near(ignored: DrawnRegion | None, regions: Sequence[DrawnRegion | None]) -> bool:
     """Whether any of it lies in their box, or beside that."""
     if not (ignored and (present := [region for region in regions if region])):
         return False

@@ -26,7 +26,7 @@ from monai_triton.cohort.record.records import (
 from monai_triton.core.atomic import PARTIAL_PREFIX
 from monai_triton.core.errors import OutputError
 from monai_triton.core.summary import some
-from monai_triton.finding.found import Found
+from monai_triton.finding.found import FoundScan
 from monai_triton.formats.outputs.access import OPEN
 from monai_triton.formats.outputs.ours import (
     ENDINGS,
@@ -306,7 +306,7 @@ class Folder:
     def _verdicts(self, stem: str) -> list[str]:
         return [_verdict(stem)] * self.verdict_file(stem).is_file()
 
-    def rename(self, stems: Mapping[str, str], scans: Mapping[str, Found]) -> None:
+    def rename(self, stems: Mapping[str, str], scans: Mapping[str, FoundScan]) -> None:
         """Give results other stems and their scans' new places, all at once. Keys are old stems."""
         old: dict[str, str | None] = {}  # the digests of the files that are left
         new: dict[str, bytes | Path] = {}

@@ -9,9 +9,9 @@ import numpy as np
 
 from monai_triton.cohort.record.masks import MaskFiles
 from monai_triton.cohort.record.records import NOT_RUN, Record, case_name, flags_of, is_withheld
-from monai_triton.cohort.record.scores import Scores
+from monai_triton.cohort.record.scores import StoredScores
 from monai_triton.cohort.record.verdicts import Judgement
-from monai_triton.core.report import Finding
+from monai_triton.core.report import ReportWarning
 from monai_triton.core.summary import briefly, some
 
 # A case may be of several kinds, and gets the colour of the first.
@@ -55,7 +55,7 @@ class Dice:
 
 
 def dice_now(
-    scores: Scores | None, stems: Iterable[str], masks_of: Callable[[str], MaskFiles]
+    scores: StoredScores | None, stems: Iterable[str], masks_of: Callable[[str], MaskFiles]
 ) -> Dice:
     """As far as the last evaluation still holds."""
     if not scores:
@@ -114,12 +114,18 @@ def ranked(
     return {stem: cases[stem] for stem in sorted(cases, key=keys.__getitem__)}
 
 
-def _flags(record: Record, judgement: Judgement | None, score_outdated: bool) -> list[Finding]:
+def _flags(
+    record: Record, judgement: Judgement | None, score_outdated: bool
+) -> list[ReportWarning]:
     flags = briefly(flags_of(record))
     if judgement and judgement.stale:
-        flags.append(Finding(code="stale", message=f"it was {judgement.verdict} with another mask"))
+        flags.append(
+            ReportWarning(code="stale", message=f"it was {judgement.verdict} with another mask")
+        )
     if score_outdated:
-        flags.append(Finding(code="score", message="its score is outdated; run evaluate again"))
+        flags.append(
+            ReportWarning(code="score", message="its score is outdated; run evaluate again")
+        )
     return flags
 
 

@@ -10,9 +10,16 @@ from typing import Any, NamedTuple, TypedDict, cast
 
 from monai_triton.core.errors import OutputError, ScanError, cause_of
 from monai_triton.core.findings import REFUSED, refuse, refusing
-from monai_triton.core.report import CardLabel, Finding, Method, Report, SegmentationReport, warning
+from monai_triton.core.report import (
+    CardLabel,
+    Method,
+    Report,
+    ReportWarning,
+    SegmentationReport,
+    warning,
+)
 from monai_triton.core.scan import Scan
-from monai_triton.finding.found import Found, digest_of
+from monai_triton.finding.found import FoundScan, digest_of
 from monai_triton.finding.names import hide
 from monai_triton.formats.outputs.ours import checksum, is_label_path, is_output_of
 
@@ -72,7 +79,7 @@ class _Withdrawal(TypedDict, total=False):
     withdrawn: bool  # whether its manifest no longer lists it
 
 
-class Case(_Withdrawal):
+class RecordedCase(_Withdrawal):
     """As `finding.found.Case`."""
 
     name: str
@@ -88,7 +95,7 @@ class _Bookkeeping(TypedDict, total=False):
     made_from: MadeFrom
     distinction: str  # tells apart the volumes of one series
     was_at: list[str]  # its last few sources, which a table may still name
-    aliases: dict[str, str]  # as `Found.aliases`. Only the hidden copy has these two
+    aliases: dict[str, str]  # as `FoundScan.aliases`. Only the hidden copy has these two
     plain_name: str  # the stem that it would have had without them
     home: str  # where the results folder was, by which paths are found once a study has moved
     other_channels: list[str]  # their sources, where each has files of its own
@@ -106,7 +113,7 @@ BOOKKEEPING = frozenset(_Bookkeeping.__annotations__)
 
 
 class _Occasional(TypedDict, total=False):
-    case: Case  # only from a manifest
+    case: RecordedCase  # only from a manifest
     versions: dict[str, str | None]  # of the client and of Triton, when the mask was made
     patient: dict[str, str]  # only with --identify
     unedited: Unedited
@@ -161,7 +168,7 @@ def has_voxels(record: Record, scan: Scan) -> bool:
     return readers_warnings(record, scan) is not None
 
 
-def blank_record(found: Found) -> Record:
+def blank_record(found: FoundScan) -> Record:
     """Says which scan it is, and nothing yet of what came of it."""
     series = None if found.error and found.error.code == "series" else found.series
     record: Record = {
@@ -180,7 +187,7 @@ def blank_record(found: Found) -> Record:
     }
     if found.aliases:
         record |= {"aliases": found.aliases, "plain_name": found.stem}
-    return record | {"case": cast(Case, asdict(found.case))} if found.case else record
+    return record | {"case": cast(RecordedCase, asdict(found.case))} if found.case else record
 
 
 def as_shown(record: Record, *, identify: bool) -> Record:
@@ -247,7 +254,7 @@ def is_transient(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or bool(getattr(error, "errno", None))
 
 
-def failed(found: Found, error: BaseException, record: Record | None = None) -> Record:
+def failed(found: FoundScan, error: BaseException, record: Record | None = None) -> Record:
     """The record, or else a blank one, with this error in it."""
     message = cause_of(error)
     record = record or blank_record(found)
@@ -287,7 +294,7 @@ def _with_refusal(record: Record) -> Record:
     return record
 
 
-def judged(record: Record, findings: list[Finding], accept: Collection[str]) -> Record:
+def judged(record: Record, findings: list[ReportWarning], accept: Collection[str]) -> Record:
     """With today's findings in place of those that refused its result. Raises if they refuse it."""
     accepted = refuse(findings, accept)
 
@@ -339,7 +346,7 @@ def known_labels(report: SegmentationReport) -> list[CardLabel]:
 
 
 def mark_of(record: Record) -> str:
-    """Its scan's `Found.content`, or in a record of 0.1.0 its `Found.fingerprint`."""
+    """Its scan's `FoundScan.content`, or in a record of 0.1.0 its `FoundScan.fingerprint`."""
     return record.get("scan_sha256") or record["made_from"]["input"]
 
 
@@ -353,14 +360,14 @@ def last_seen(record: Record) -> dict[str, str]:
     return record.get("digests", {}) | record.get("kept", {})
 
 
-def warnings_of(record: Record) -> list[Finding]:
+def warnings_of(record: Record) -> list[ReportWarning]:
     """Those of its report, and its own."""
     outdated = [warning("outdated", record["outdated"])] if record.get("outdated") else []
     withdrawn = [warning("withdrawn", "the manifest no longer lists it")] * is_withdrawn(record)
     return [*(record["report"]["warnings"] if record["report"] else ()), *outdated, *withdrawn]
 
 
-def flags_of(record: Record) -> list[Finding]:
+def flags_of(record: Record) -> list[ReportWarning]:
     """The warnings that single out this scan. That the demo network ran is true of all."""
     return [entry for entry in warnings_of(record) if entry["code"] != "demo_weights"]
 
@@ -390,7 +397,7 @@ def as_record(value: Any, stem: str, file: Path) -> Record | None:
             and value.keys() >= Record.__required_keys__
             and made_from.keys() >= MadeFrom.__required_keys__
             and value.get("name", stem) == stem
-            and ("case" not in value or value["case"].keys() >= Case.__required_keys__)
+            and ("case" not in value or value["case"].keys() >= RecordedCase.__required_keys__)
             and all(is_output_of(stem, name) for name in value["outputs"])
             and (_is_report(value["report"]) if value["report"] else value["error"])
         )

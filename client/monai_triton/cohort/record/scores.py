@@ -30,7 +30,7 @@ _HEADERS = (".hdr", ".mhd", ".nhdr")
 
 
 @dataclass(frozen=True)
-class Scores:
+class StoredScores:
     """The dictionaries are by stem."""
 
     folder: Path
@@ -45,7 +45,7 @@ class Scores:
     any_scan: bool = False  # whether `other_scan` was accepted
 
     @classmethod
-    def read(cls, folder: Folder) -> "Scores | None":
+    def read(cls, folder: Folder) -> "StoredScores | None":
         """None if there is no evaluation, or the user has deleted its table."""
         try:
             stored = parse_json((folder.path / _FILE).read_bytes())
@@ -60,7 +60,7 @@ class Scores:
 
     def publish(self, folder: Folder, table: bytes) -> None:
         """Together with evaluation.csv. The last one is kept if it answered another question."""
-        earlier = Scores.read(folder)
+        earlier = StoredScores.read(folder)
         if difference := earlier and earlier._difference(self):
             folder.changes.copy_aside(EVALUATION)
             folder.notices.append(
@@ -71,7 +71,7 @@ class Scores:
         stored = {"format_version": FORMAT_VERSION, "scores": scores}
         folder.publish(EVALUATION, table, {_FILE: json.dumps(stored).encode()})
 
-    def _difference(self, new: "Scores") -> str | None:
+    def _difference(self, new: "StoredScores") -> str | None:
         if self.corrected != new.corrected:
             return "of the corrected masks" if self.corrected else "of the model's own masks"
         if any(stem not in self.digests for stem in self.lowest_dice):

@@ -21,7 +21,7 @@ from monai_triton.formats.outputs.ours import HIDDEN, VERDICTS
 Verdict = Literal["accepted", "rejected", ""]  # "" takes the last one back
 
 
-class Entry(Seen):
+class VerdictEntry(Seen):
     """A verdict or a note, and the mask that it was given on."""
 
     time: str
@@ -45,7 +45,7 @@ class Judgement:
     note: str = ""
 
     @classmethod
-    def of(cls, history: list[Entry], masks: MaskFiles) -> "Judgement":
+    def of(cls, history: list[VerdictEntry], masks: MaskFiles) -> "Judgement":
         """From the last verdict and the last note."""
         note = _last_note(history)
         last = next((entry for entry in reversed(history) if "verdict" in entry), None)
@@ -58,17 +58,17 @@ class Judgement:
         return f"{self.verdict} (stale)" if self.stale else self.verdict
 
 
-def revision(history: list[Entry]) -> str:
+def revision(history: list[VerdictEntry]) -> str:
     """A token that differs after each verdict."""
     verdicts = [entry["verdict"] for entry in history if "verdict" in entry]
     return f"{len(verdicts)}{''.join(verdicts[-1:])}"
 
 
-def _last_note(history: list[Entry]) -> str:
+def _last_note(history: list[VerdictEntry]) -> str:
     return next((entry["note"] for entry in reversed(history) if "note" in entry), "")
 
 
-def read_history(file: Path) -> list[Entry] | None:
+def read_history(file: Path) -> list[VerdictEntry] | None:
     """None if the file is damaged, or is not ours."""
     try:
         content = file.read_bytes() if os.path.lexists(file) else b""
@@ -76,7 +76,7 @@ def read_history(file: Path) -> list[Entry] | None:
         if value["history"]:
             check_version(value, file)
         sound = all(
-            entry.keys() >= Entry.__required_keys__
+            entry.keys() >= VerdictEntry.__required_keys__
             and entry.get("verdict", "") in ("accepted", "rejected", "")
             and isinstance(entry.get("note", "") + entry["time"], str)
             for entry in value["history"]
@@ -86,7 +86,7 @@ def read_history(file: Path) -> list[Entry] | None:
     return list(value["history"]) if sound else None
 
 
-def histories(folder: Folder) -> dict[str, list[Entry]]:
+def histories(folder: Folder) -> dict[str, list[VerdictEntry]]:
     """By stem, for the cases that have one. A damaged one gets a notice."""
     found = {}
     for file in (folder.path / VERDICTS).glob("*.json"):
@@ -106,15 +106,15 @@ def judgements(folder: Folder) -> dict[str, Judgement]:
     }
 
 
-def new_entry(seen: Seen) -> Entry:
+def new_entry(seen: Seen) -> VerdictEntry:
     """As yet without its verdict or note."""
     now = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
-    return cast(Entry, {"time": now, **seen})
+    return cast(VerdictEntry, {"time": now, **seen})
 
 
 def add_entry(
-    folder: Folder, stem: str, entry: Entry, old_revision: str, old_note: str
-) -> list[Entry]:
+    folder: Folder, stem: str, entry: VerdictEntry, old_revision: str, old_note: str
+) -> list[VerdictEntry]:
     """On disk when it returns, with the whole history. A run may be going on meanwhile.
 
     `old_revision` and `old_note` are what its author saw.
@@ -139,8 +139,12 @@ def add_entry(
 
 
 def _news(
-    entry: Entry, history: list[Entry], masks: MaskFiles, old_revision: str, old_note: str
-) -> Entry:
+    entry: VerdictEntry,
+    history: list[VerdictEntry],
+    masks: MaskFiles,
+    old_revision: str,
+    old_note: str,
+) -> VerdictEntry:
     """Without what holds already, so that a request may arrive twice.
 
     A verdict never replaces one that its author has not seen. Such a note is kept beside the new one.

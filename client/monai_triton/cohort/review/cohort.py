@@ -16,10 +16,10 @@ from monai_triton.cohort.record.folder import Folder
 from monai_triton.cohort.record.masks import MaskFiles
 from monai_triton.cohort.record.provenance import Provenance
 from monai_triton.cohort.record.records import Record, as_shown, in_study, stated_reference
-from monai_triton.cohort.record.scores import Scores
+from monai_triton.cohort.record.scores import StoredScores
 from monai_triton.cohort.record.verdicts import Judgement, Verdict
 from monai_triton.cohort.review import listing
-from monai_triton.cohort.review.keeper import TableKeeper
+from monai_triton.cohort.review.table_writer import TableKeeper
 from monai_triton.cohort.review.view import View, view_of
 from monai_triton.cohort.stored import StoredCase
 from monai_triton.core.errors import MonaiTritonError
@@ -42,7 +42,7 @@ class _Snapshot:
     def __init__(self, path: Path) -> None:
         self.stamp = _stamp(path)
         self.folder = folder = Folder.read(path)
-        self.records, self.scores = in_study(folder.all_records), Scores.read(folder)
+        self.records, self.scores = in_study(folder.all_records), StoredScores.read(folder)
         self.identify = is_identified(folder)
         self.mixed = Provenance.of(self.records).mixed
         self.checked: set[str] = set()  # the stems whose masks' digests are at hand
@@ -62,7 +62,7 @@ class Cohort:
     def __init__(self, path: Path, tell: Callable[[str], None]) -> None:
         self.path, self._lock, self._viewing = path, threading.RLock(), threading.Lock()
         self._snapshot, self._keeper = _Snapshot(path), TableKeeper(path, tell)
-        self._histories: dict[str, list[verdicts.Entry]] = {}
+        self._histories: dict[str, list[verdicts.VerdictEntry]] = {}
         self._verdicts_read: object = None
         self._said: dict[str, tuple[str, str]] = {}  # verdicts, edits and scores, as last written
         self._checksums: dict[tuple[str, str], str | None] = {}  # of the masks that could be shown

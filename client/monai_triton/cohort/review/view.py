@@ -9,7 +9,7 @@ import numpy as np
 from nibabel.affines import apply_affine
 from numpy.typing import NDArray
 
-from monai_triton.cohort.record.scores import Scores
+from monai_triton.cohort.record.scores import StoredScores
 from monai_triton.cohort.references import Reference
 from monai_triton.cohort.review.listing import size_of
 from monai_triton.cohort.stored import StoredCase
@@ -19,7 +19,7 @@ from monai_triton.core.geometry import LPS_TO_RAS
 from monai_triton.core.scan import Scan
 from monai_triton.formats import nifti
 from monai_triton.formats.colours import label_colour
-from monai_triton.formats.drawn.regions import Region, regions_by_value
+from monai_triton.formats.drawn.regions import DrawnRegion, regions_by_value
 from monai_triton.formats.outputs.preview import window_of
 
 _MASK, _REFERENCE = "mask", "reference"
@@ -35,7 +35,7 @@ class View:
     checksum: str | None = None  # of the mask's voxels
 
 
-def view_of(case: StoredCase, reference: str | None, scores: Scores | None) -> View:
+def view_of(case: StoredCase, reference: str | None, scores: StoredScores | None) -> View:
     """Whatever cannot be read is named in `problems`, and the rest is still shown."""
     problems: list[str] = []
     view = View({"source": case.record["source"], "problems": problems, "labels": []})
@@ -78,13 +78,13 @@ def view_of(case: StoredCase, reference: str | None, scores: Scores | None) -> V
 
 
 def _reference_layer(
-    case: StoredCase, path: str, scores: Scores | None, problems: list[str]
-) -> dict[str, list[Region | None]]:
+    case: StoredCase, path: str, scores: StoredScores | None, problems: list[str]
+) -> dict[str, list[DrawnRegion | None]]:
     """A region for each of the mask's labels; none at all if no label can be matched."""
     matches, faults = scores.matches if scores else {}, []
     reference = Reference.read(path, case, any_scan=bool(scores and scores.any_scan))
     structures = Structures(case.record, matches)
-    regions: list[Region | None] = []
+    regions: list[DrawnRegion | None] = []
     for label in case.mask.labels:
         try:
             regions.append(structures.in_reference(label["name"], reference))
@@ -97,7 +97,7 @@ def _reference_layer(
 
 
 def _overlay(
-    shape: Sequence[int], layers: dict[str, list[Region | None]]
+    shape: Sequence[int], layers: dict[str, list[DrawnRegion | None]]
 ) -> tuple[NDArray[Any], list[dict[str, list[int]]]]:
     """Each voxel gets a code for the labels that it has in each layer. Code 0 is for none."""
     codes = np.zeros(shape, np.uint16, order="F")
@@ -113,7 +113,7 @@ def _overlay(
     return codes.astype(np.uint8) if len(meanings) <= 256 else codes, meanings
 
 
-def _centre_mm(layers: dict[str, list[Region | None]], scan: Scan) -> list[float] | None:
+def _centre_mm(layers: dict[str, list[DrawnRegion | None]], scan: Scan) -> list[float] | None:
     """The voxel of the largest label that is nearest to its centre, so that all planes cut it."""
     regions = next((own for layer in layers.values() if (own := list(filter(None, layer)))), None)
     if not regions:

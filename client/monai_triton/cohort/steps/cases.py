@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from monai_triton.cohort.record.records import Record, has_result, mark_of
-from monai_triton.finding.found import Found
+from monai_triton.finding.found import FoundScan
 from monai_triton.formats.files import folded
 
 
-def match_cases(scans: Sequence[Found], records: Mapping[str, Record]) -> dict[str, Found]:
+def match_cases(scans: Sequence[FoundScan], records: Mapping[str, Record]) -> dict[str, FoundScan]:
     """The cases that have an earlier result, by its stem."""
     free = {stem: record for stem, record in records.items() if has_result(record)}
     matched = {
@@ -35,12 +35,12 @@ def match_cases(scans: Sequence[Found], records: Mapping[str, Record]) -> dict[s
     return matched
 
 
-def _marks(scan: Found) -> list[str]:
+def _marks(scan: FoundScan) -> list[str]:
     if not scan.files:  # in a PACS
         return [scan.content]
     return [mark for mark in (scan.content_if_readable(), scan.fingerprint) if mark]
 
 
-def is_of(record: Record, scan: Found) -> bool:
+def is_of(record: Record, scan: FoundScan) -> bool:
     """Whether the result was made from these very files."""
     return record.get("stamp") == scan.stamp or mark_of(record) in _marks(scan)

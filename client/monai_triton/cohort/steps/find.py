@@ -22,7 +22,7 @@ from monai_triton.cohort.steps.read import Earlier
 from monai_triton.cohort.steps.send import Sender
 from monai_triton.core.summary import some
 from monai_triton.finding.channels import FIRST, is_numbered
-from monai_triton.finding.found import Found, fingerprint_of
+from monai_triton.finding.found import FoundScan, fingerprint_of
 from monai_triton.finding.names import hide
 from monai_triton.formats.files import folded
 
@@ -31,13 +31,13 @@ from monai_triton.formats.files import folded
 class Job:
     """A scan, and its place in the results folder."""
 
-    found: Found
+    found: FoundScan
     stem: str | None  # None for a path that is not there now, and has results from when it was
     supersedes: tuple[str, ...] = ()  # results of its files, as they were once taken together
 
 
 def plan_jobs(
-    scans: Sequence[Found], folder: Folder, sender: Sender
+    scans: Sequence[FoundScan], folder: Folder, sender: Sender
 ) -> tuple[list[Job], dict[str, str]]:
     """A job for each scan; and the new stems, by the old, of the results that had to be renamed."""
     if scans and scans[0].case:
@@ -83,12 +83,12 @@ def plan_jobs(
     return jobs, dict.fromkeys(displaced, "") | renamed
 
 
-def stem_for(scan: Found, identify: bool) -> str:
+def stem_for(scan: FoundScan, identify: bool) -> str:
     """What a new scan's files are called, unless another's are too."""
     return scan.stem if identify else hide(scan.stem, scan.aliases)
 
 
-def _plan_cases(scans: Sequence[Found], folder: Folder) -> tuple[list[Job], dict[str, str]]:
+def _plan_cases(scans: Sequence[FoundScan], folder: Folder) -> tuple[list[Job], dict[str, str]]:
     """A manifest fixes the stems, so a result that has another is renamed."""
     own = {scan.stem for scan in scans}
     failures = {s: r for s, r in folder.records.items() if s not in own and not has_result(r)}
@@ -110,7 +110,7 @@ def _plan_cases(scans: Sequence[Found], folder: Folder) -> tuple[list[Job], dict
 class _Claims:
     """The stem of each scan's earlier result, and the results that no scan claims."""
 
-    def __init__(self, scans: Sequence[Found], folder: Folder, sender: Sender) -> None:
+    def __init__(self, scans: Sequence[FoundScan], folder: Folder, sender: Sender) -> None:
         self._scans, self._folder, self._sender = scans, folder, sender
         self._records, self._limits = folder.records, sender.settings.limits
         self.free = {stem: record for stem, record in folder.records.items() if has_result(record)}
@@ -137,20 +137,20 @@ class _Claims:
                         self.stems[scan.identity] = claimed
                         del self.free[claimed]
 
-    def _unchanged(self, scan: Found) -> Iterator[str]:
+    def _unchanged(self, scan: FoundScan) -> Iterator[str]:
         if not scan.error and (stem := self._places.get(scan.identity)):
             record = self._records[stem]
             known = record.get("scan_sha256")
             if not known or record["stamp"] == scan.stamp or known == scan.content:
                 yield stem
 
-    def _namesake(self, scan: Found) -> Iterator[str]:
+    def _namesake(self, scan: FoundScan) -> Iterator[str]:
         return self._with_content(scan, scan.stem)
 
-    def _any_name(self, scan: Found) -> Iterator[str]:
+    def _any_name(self, scan: FoundScan) -> Iterator[str]:
         return self._with_content(scan, None)
 
-    def _with_content(self, scan: Found, name: str | None) -> Iterator[str]:
+    def _with_content(self, scan: FoundScan, name: str | None) -> Iterator[str]:
         for mark in (scan.content, *[scan.fingerprint] * bool(scan.files)):
             for stem in self._known.get((mark, name), ()):
                 source, place = self._records[stem]["source"], self._records[stem]["identity"]
@@ -159,15 +159,15 @@ class _Claims:
                 if gone or scan.series or PurePath(source).name == PurePath(scan.source).name:
                     yield stem
 
-    def _changed(self, scan: Found) -> Iterator[str]:
+    def _changed(self, scan: FoundScan) -> Iterator[str]:
         if stem := self._places.get(scan.identity):
             yield stem
 
-    def _free_kin(self, scan: Found) -> dict[str, Record]:
+    def _free_kin(self, scan: FoundScan) -> dict[str, Record]:
         stems = (stem for name in _names(scan.source, scan.stem) for stem in self._akin[name])
         return {stem: self.free[stem] for stem in stems if stem in self.free}
 
-    def _rewritten(self, scan: Found) -> Iterator[str]:
+    def _rewritten(self, scan: FoundScan) -> Iterator[str]:
         """The same voxels in other files: packed, converted, or exported again with new UIDs."""
         beside = {series.uid for series in scan.passed_over}
         kin = [
@@ -181,7 +181,7 @@ class _Claims:
             read = scan.read(self._limits)
             yield from (stem for stem in kin if has_voxels(self._records[stem], read))
 
-    def _unproven(self, scan: Found) -> Iterator[str]:
+    def _unproven(self, scan: FoundScan) -> Iterator[str]:
         """Records of 0.1.0 have no digest, so their scans are recognised by their measures."""
         uid = scan.series.uid if scan.series else ""
         namesakes = [
@@ -196,7 +196,7 @@ class _Claims:
                 if earlier.is_of(scan.read(self._limits), self._sender):
                     yield stem
 
-    def _renamed_in_place(self, scan: Found) -> Iterator[str]:
+    def _renamed_in_place(self, scan: FoundScan) -> Iterator[str]:
         """A file keeps its size and time, so under its old name it has its old fingerprint."""
         stems = self._undigested[os.path.dirname(scan.source)] if len(scan.paths) == 1 else []
         status = scan.paths[0].stat() if stems else None
@@ -240,11 +240,11 @@ def _with_parents(source: str) -> tuple[PurePath, ...]:
     return PurePath(source), *PurePath(source).parents
 
 
-def _move(record: Record, scan: Found) -> tuple[str, str]:
+def _move(record: Record, scan: FoundScan) -> tuple[str, str]:
     return os.path.dirname(record["source"]), os.path.dirname(scan.source)
 
 
-def _forget_failed_channels(scans: Sequence[Found], folder: Folder) -> None:
+def _forget_failed_channels(scans: Sequence[FoundScan], folder: Folder) -> None:
     """A file that failed under its own name, as CASE_0000, gives way to its case."""
     parts = ((part, scan) for scan in scans for part in scan.channels or [scan])
     own = {part.source: scan for part, scan in parts if is_numbered(part)}
@@ -255,7 +255,10 @@ def _forget_failed_channels(scans: Sequence[Found], folder: Folder) -> None:
 
 
 def _forget_settled(
-    scans: Sequence[Found], failures: dict[str, Record], folder: Folder, moves: set[tuple[str, str]]
+    scans: Sequence[FoundScan],
+    failures: dict[str, Record],
+    folder: Folder,
+    moves: set[tuple[str, str]],
 ) -> None:
     """Drop a failure's row once its path gives scans, or its scan is found elsewhere."""
     if not failures:
@@ -281,20 +284,20 @@ def _forget_settled(
             folder.forget(stem)
 
 
-def _lost_sources(scans: Sequence[Found], folder: Folder) -> set[str]:
+def _lost_sources(scans: Sequence[FoundScan], folder: Folder) -> set[str]:
     """The identities of paths that give no scan now, and gave some of the results."""
     results = [record for record in folder.records.values() if has_result(record)]
     above = {path for record in results for path in _with_parents(record["source"])}
     series = {PurePath(record["source"]) for record in results if record["series_uid"]}
 
-    def is_lost(scan: Found) -> bool:
+    def is_lost(scan: FoundScan) -> bool:
         path, pattern = PurePath(scan.source), glob.escape(scan.name) != scan.name
         return path in above or (not os.path.lexists(path) and (pattern or path.parent in series))
 
     return {s.identity for s in scans if results and s.error and not s.series and is_lost(s)}
 
 
-def _superseded(scan: Found, parts: dict[tuple[str, str], list[str]]) -> Iterator[str]:
+def _superseded(scan: FoundScan, parts: dict[tuple[str, str], list[str]]) -> Iterator[str]:
     for channel in filter(is_numbered, scan.channels[1:]):  # it was given first
         yield from parts.get(("", channel.source), ())
     if not scan.series or not parts:

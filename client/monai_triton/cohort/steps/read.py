@@ -27,7 +27,7 @@ from monai_triton.core.report import (
 from monai_triton.core.scan import Scan
 from monai_triton.formats.kinds import DICOM_FORMATS
 from monai_triton.formats.outputs import ours, per_label
-from monai_triton.formats.outputs.masks import Mask, read_label, read_mask
+from monai_triton.formats.outputs.masks import OutputMask, read_label, read_mask
 
 _CURE = "it is kept as it is. Mend it, or pass --overwrite to replace it"
 # The warnings that speak of one mask, and so do not hold after an edit.
@@ -70,7 +70,7 @@ class Earlier:
         asked = [entry.removeprefix("store ") for entry in wanted if entry.startswith("store ")]
         return list(self.record.get("stored", asked))
 
-    def _read(self, name: str, scan: Scan) -> Mask:
+    def _read(self, name: str, scan: Scan) -> OutputMask:
         labels, subset = self.report["labels"], self.report.get("subset")
         trusted = name not in self.changed
         return read_mask(self._folder / name, scan, labels, self._limits, subset, trusted=trusted)
@@ -124,7 +124,7 @@ class Earlier:
         in_place = frozenset([*holders, *self._companions])
         return Result(voxels, self.report, checksum, in_place, self.record.get("unedited"))
 
-    def _read_changed(self, scan: Scan, skip: set[str]) -> dict[str, Mask]:
+    def _read_changed(self, scan: Scan, skip: set[str]) -> dict[str, OutputMask]:
         """The changed masks, without those that are damaged."""
         masks = {}
         for name in (name for name in self.changed if name not in skip):
@@ -181,7 +181,7 @@ class Earlier:
             rows[channel][drawn[name]] = value
         voxels = np.stack([row.reshape(scan.shape, order="F") for row in rows])
         voxels = voxels.astype(np.uint8) if voxels.max() < 256 else voxels
-        mask = Mask(voxels, list(self.report["labels"]))
+        mask = OutputMask(voxels, list(self.report["labels"]))
         return self._edited(dict.fromkeys(drawn, mask), scan)
 
     def _in_different_ways(self, names: Iterable[str]) -> ScanError:
@@ -191,10 +191,10 @@ class Earlier:
             UNUSABLE_EDIT,
         )
 
-    def _is_recorded(self, mask: Mask, scan: Scan) -> bool:
+    def _is_recorded(self, mask: OutputMask, scan: Scan) -> bool:
         return _is_of(mask, scan, self.record.get("mask_checksum"), self.report)
 
-    def _edited(self, edits: dict[str, Mask], scan: Scan) -> Result:
+    def _edited(self, edits: dict[str, OutputMask], scan: Scan) -> Result:
         if len({mask_checksum(mask.voxels) for mask in edits.values()}) > 1:
             raise self._in_different_ways(edits)
         name, mask = next(iter(edits.items()))
@@ -212,13 +212,13 @@ def _shows_the_mask(name: str) -> bool:
     return name.endswith((ours.PREVIEW_ENDING, ours.SR_ENDING)) or ours.is_label_path(name)
 
 
-def _is_of(mask: Mask, scan: Scan, checksum: str | None, report: SegmentationReport) -> bool:
+def _is_of(mask: OutputMask, scan: Scan, checksum: str | None, report: SegmentationReport) -> bool:
     if checksum:
         return mask_checksum(mask.voxels) == checksum
     return _agree(_measure(mask, scan), report["labels"])
 
 
-def _measure(mask: Mask, scan: Scan) -> _Labels:
+def _measure(mask: OutputMask, scan: Scan) -> _Labels:
     """The `labels` of a report, as the server would give them."""
     return [_measured(label, _voxels_of(label, mask.voxels), scan) for label in mask.labels]
 

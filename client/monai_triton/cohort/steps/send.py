@@ -8,12 +8,12 @@ from typing import Any
 
 from monai_triton.client import Client
 from monai_triton.cohort.record.records import MadeFrom, ModelId, Record, failed
-from monai_triton.cohort.settings import Settings
+from monai_triton.cohort.settings import CohortSettings
 from monai_triton.core import VERSION
 from monai_triton.core.errors import OutputError, ScanError, ServerUnavailableError
 from monai_triton.core.findings import REFUSED
 from monai_triton.core.scan import Scan
-from monai_triton.finding.found import Found
+from monai_triton.finding.found import FoundScan
 from monai_triton.result import Segmentation
 from monai_triton.rpc.connection import UnreachableError
 from monai_triton.rpc.following import Progress
@@ -44,7 +44,10 @@ class Sender:
     """The client with the run's settings. The run's threads share it."""
 
     def __init__(
-        self, client: Client, settings: Settings, unreachable: ServerUnavailableError | None = None
+        self,
+        client: Client,
+        settings: CohortSettings,
+        unreachable: ServerUnavailableError | None = None,
     ) -> None:
         """With `unreachable`, the run does what needs no server, and any sending fails at once."""
         self.unreachable = unreachable
@@ -58,7 +61,7 @@ class Sender:
         """Those that the server's report does not give."""
         return {"client": VERSION, "triton": self._client._triton_version()}
 
-    def segment(self, scan: Scan, settings: Settings) -> Segmentation:
+    def segment(self, scan: Scan, settings: CohortSettings) -> Segmentation:
         """With the settings of its case."""
         result = self._send(
             scan,
@@ -110,7 +113,7 @@ class Sender:
             self._stopped = True
             self._changed.wait_for(lambda: not self._in_flight, _CANCELLING_S)
 
-    def outcome_of(self, found: Found, error: Exception) -> Outcome:
+    def outcome_of(self, found: FoundScan, error: Exception) -> Outcome:
         """The outcome of a scan that raised `error`, at whichever step."""
         self._unavailable += isinstance(error, ServerUnavailableError)
         fatal = is_fatal(error) or self._unavailable >= _UNAVAILABLE_IN_A_ROW

@@ -5,17 +5,17 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from monai_triton.cohort.record.folder import Folder
-from monai_triton.cohort.record.records import Case, is_withdrawn, relocated
+from monai_triton.cohort.record.records import RecordedCase, is_withdrawn, relocated
 from monai_triton.core.errors import ScanError
 from monai_triton.core.summary import some
-from monai_triton.finding.found import Found
+from monai_triton.finding.found import FoundScan
 from monai_triton.finding.manifest.cases import Manifest
 from monai_triton.formats.files import folded
 
 References = dict[str, str | None]  # by case
 
 
-def follow_manifest(folder: Folder, scans: Iterable[Found]) -> None:
+def follow_manifest(folder: Folder, scans: Iterable[FoundScan]) -> None:
     """A manifest that lists most of the cases of another takes its place, as its next version."""
     if not (listed := {folded(scan.case.name): scan.case.manifest for scan in scans if scan.case}):
         return
@@ -56,5 +56,5 @@ def withdraw_unlisted(folder: Folder) -> dict[str, References]:
     return manifests
 
 
-def _cases(folder: Folder) -> dict[str, Case]:
+def _cases(folder: Folder) -> dict[str, RecordedCase]:
     return {stem: record["case"] for stem, record in folder.records.items() if "case" in record}

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from monai_triton.cohort.record.changes import digest_at
 from monai_triton.cohort.record.records import Record, Unedited, sha256
-from monai_triton.cohort.settings import Settings
+from monai_triton.cohort.settings import CohortSettings
 from monai_triton.core.errors import MonaiTritonError, OutputError, ScanError
 from monai_triton.core.report import SegmentationReport
 from monai_triton.core.scan import Scan
@@ -92,7 +92,7 @@ class Outputs:
     """One scan's files. `had` are the names that were its own; any other in the way is foreign."""
 
     def __init__(
-        self, settings: Settings, stem: Path, scan: Scan, result: Result, had: Collection[str]
+        self, settings: CohortSettings, stem: Path, scan: Scan, result: Result, had: Collection[str]
     ) -> None:
         self._settings, self._folder, self._stem = settings, stem.parent, stem.name
         self._scan, self._result, self._had = scan, result, had

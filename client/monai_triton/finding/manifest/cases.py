@@ -7,9 +7,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from monai_triton.finding.found import Case
+from monai_triton.finding.found import ManifestCase
 from monai_triton.finding.manifest.lists import is_there, located, unreachable
-from monai_triton.finding.manifest.sheet import CASE, ManifestError, Row, column_key, read_sheet
+from monai_triton.finding.manifest.sheet import (
+    CASE,
+    ManifestError,
+    SheetRow,
+    column_key,
+    read_sheet,
+)
 from monai_triton.finding.selection import Rules, parse_rules
 from monai_triton.formats.drawn.paths import reference_files
 from monai_triton.formats.files import folded
@@ -21,7 +27,7 @@ _IMAGE, _REFERENCE, _SERIES = "image", "reference", "series"
 class Listed:
     """A case, and how its scan is found."""
 
-    case: Case
+    case: ManifestCase
     images: list[str]  # a path for each channel, or a series' UID in a PACS
     rules: Rules | None  # None: those of the whole run
 
@@ -61,7 +67,9 @@ class Manifest:
             paths = [cells.path(index, required=True, uid=in_pacs) for index in images]
             compared = "" if reference is None else cells.path(reference, required=False)
             columns = {name: row.cells[index] for index, name in others.items()}
-            own = Case(row.cells[case], _absolute(compared), columns, os.path.abspath(self.file))
+            own = ManifestCase(
+                row.cells[case], _absolute(compared), columns, os.path.abspath(self.file)
+            )
             listed.append(Listed(own, paths, None if series is None else cells.rules(series)))
         if problems:
             raise ManifestError.of(self.file, *problems)
@@ -125,7 +133,7 @@ class _Cells:
 
     file: Path
     header: list[str]
-    row: Row
+    row: SheetRow
     case: str
     problems: list[str]
 
@@ -157,17 +165,17 @@ def _absolute(path: str) -> str | None:
     return os.path.abspath(path) if path else None
 
 
-def _is_comment(row: Row) -> bool:
+def _is_comment(row: SheetRow) -> bool:
     return bool(re.match(r"#(?!\d)", row.cells[0])) and not any(row.cells[1:])
 
 
-def _naming_problems(rows: list[Row], column: int) -> Iterator[str]:
+def _naming_problems(rows: list[SheetRow], column: int) -> Iterator[str]:
     alike = defaultdict(list)
     marked = sum(row.cells[0].startswith("#") for row in rows)
     for row in rows:
         if name := row.cells[column]:
             alike[folded(name)].append(row)
-            if cause := unreachable(Case(name, None, {}).stem):
+            if cause := unreachable(ManifestCase(name, None, {}).stem):
                 yield f"line {row.line}: the case {cause}"
         else:
             yield f"line {row.line} has no case; fill it in, or delete the row"

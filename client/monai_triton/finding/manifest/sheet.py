@@ -41,7 +41,7 @@ class ManifestError(ScanError):
 
 
 @dataclass(frozen=True)
-class Row:
+class SheetRow:
     """The cells of one row, and the line that it starts on."""
 
     line: int
@@ -67,17 +67,17 @@ class Sheet:
         self._start, self.delimiter, header = _find_header(self._lines, needed, known)
         self.header = [plain(name) for name in header]
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self) -> Iterator[SheetRow]:
         """Those that are neither empty nor the header again. None is shorter than the header."""
         width, keys = len(self.header), [column_key(name) for name in self.header]
         named = next(index for index, key in enumerate(keys) if key)
         for row in islice(_rows(self._lines, self._start, self.delimiter), 1, None):
             cells = row.cells + [""] * (width - len(row.cells))
             if column_key(cells[named]) != keys[named] or [*map(column_key, cells[:width])] != keys:
-                yield Row(row.line, cells)
+                yield SheetRow(row.line, cells)
 
 
-def read_sheet(file: Path) -> tuple[list[str], list[Row]]:
+def read_sheet(file: Path) -> tuple[list[str], list[SheetRow]]:
     """A manifest's header, and its rows of plain cells. Each is as long as the header."""
     try:
         with file.open("rb") as stream:
@@ -85,7 +85,7 @@ def read_sheet(file: Path) -> tuple[list[str], list[Row]]:
         if len(content) > _MAX_MANIFEST_BYTES:
             raise SheetError("it is over 64 MB, too large for a table of cases")
         sheet = Sheet(content, [CASE], [CASE, "image"])
-        rows = [Row(row.line, [plain(cell) for cell in row.cells]) for row in sheet.rows()]
+        rows = [SheetRow(row.line, [plain(cell) for cell in row.cells]) for row in sheet.rows()]
     except OSError as error:
         raise ManifestError.of(file, str(error.strerror)) from error
     except SheetError as error:
@@ -98,7 +98,7 @@ def read_sheet(file: Path) -> tuple[list[str], list[Row]]:
                 f"line {row.line} has {len(row.cells)} cells and the header {width}; put a cell "
                 f"that holds {sheet.delimiter!r} in double quotes, or name the column",
             )
-    return sheet.header, [Row(row.line, row.cells[:width]) for row in rows]
+    return sheet.header, [SheetRow(row.line, row.cells[:width]) for row in rows]
 
 
 def _text(content: bytes) -> str:
@@ -140,7 +140,7 @@ def _find_header(
     )
 
 
-def _rows(lines: list[str], start: int, delimiter: str) -> Iterator[Row]:
+def _rows(lines: list[str], start: int, delimiter: str) -> Iterator[SheetRow]:
     # Strict, since a quote that is never closed would swallow the rest. That forbids padding.
     quoted = re.compile(rf'(?<![^{delimiter}\r\n]) *("(?:[^"]|"")*") *')
     text = io.StringIO(quoted.sub(r"\1", "".join(lines[start:])), newline="")
@@ -154,7 +154,7 @@ def _rows(lines: list[str], start: int, delimiter: str) -> Iterator[Row]:
                 raise csv.Error
             width = width or len(cells)
             if any(map(plain, cells)):
-                yield Row(line, cells)
+                yield SheetRow(line, cells)
             line = end + 1
     except csv.Error:
         raise SheetError(

@@ -11,7 +11,7 @@ from monai_triton.formats import itk
 from monai_triton.formats.dicom.stack import Stack
 
 if TYPE_CHECKING:  # it needs pydicom
-    from monai_triton.formats.dicom.source import Source
+    from monai_triton.formats.dicom.source import SourceSeries
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,7 +19,7 @@ class DicomScan(Scan):
     """It keeps its slices, patient and study, to which a SEG or an RTSTRUCT must refer."""
 
     stack: Stack
-    source: "Source"
+    source: "SourceSeries"
 
     @property
     @override

@@ -75,7 +75,7 @@ def usable_uid(stated: str, *stand_in_from: object) -> str:
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceSeries:
     """What a SEG or an RTSTRUCT takes over from its series."""
 
     attributes: Mapping[str, str]  # by keyword; with the UIDs of the study and its coordinates
@@ -86,7 +86,7 @@ class Source:
     character_set: str
 
     @classmethod
-    def of(cls, header: Dataset) -> "Source":
+    def of(cls, header: Dataset) -> "SourceSeries":
         """From the header of any of its slices."""
         attributes = {key: clean(text(header, key)) for key, clean in _REQUIRED.items()}
         attributes |= {k: v for k, clean in _OPTIONAL.items() if (v := clean(text(header, k)))}

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from monai_triton.core.errors import ScanError
 from monai_triton.core.geometry import Affine, from_lps
-from monai_triton.core.report import Finding, warning
+from monai_triton.core.report import ReportWarning, warning
 from monai_triton.formats.dicom.passes import JITTER_MM, Pass
 from monai_triton.formats.dicom.slices import Slice
 
@@ -119,7 +119,7 @@ class Stack:
         """From column, row and slice to the grid's X, Y, Z."""
         return inside if self.regular else self.to_grid(inside.T.astype(np.int8)) > 0
 
-    def warnings(self) -> list[Finding]:
+    def warnings(self) -> list[ReportWarning]:
         """One if the slices have to be resampled, with the reason."""
         if self.regular:
             return []

@@ -6,12 +6,12 @@ from dataclasses import replace
 from pydicom.sr.coding import Code
 
 from monai_triton.formats.dicom.parsing import Dataset, sequence, text
-from monai_triton.formats.drawn.segments import Segment
+from monai_triton.formats.drawn.segments import DrawnSegment
 
 _NO_NAME = re.compile(r"(segment|label|roi)?[\W_]*\d*", re.I)
 
 
-def named(segment: Segment, label: str, number: int, coded: list[Dataset]) -> Segment:
+def named(segment: DrawnSegment, label: str, number: int, coded: list[Dataset]) -> DrawnSegment:
     """`coded` is the sequence of its type. A label such as `Segment 1` says less than that does."""
     if not _NO_NAME.fullmatch(label):
         return replace(segment, name=label)

@@ -7,7 +7,7 @@ from monai_triton.core.scan import Scan
 from monai_triton.formats.dicom.parsing import Dataset, RawDataElement, read_dataset, sequence, text
 from monai_triton.formats.dicom.reading.patients import Patient
 from monai_triton.formats.dicom.scan import DicomScan
-from monai_triton.formats.dicom.source import Source, usable_uid
+from monai_triton.formats.dicom.source import SourceSeries, usable_uid
 from monai_triton.formats.drawn import rtstruct, seg
 from monai_triton.formats.drawn.segments import Drawing
 from monai_triton.formats.files import File
@@ -52,9 +52,9 @@ def _items(dataset: Dataset, path: Sequence[str]) -> Iterator[Dataset]:
         yield from _items(item, path[1:]) if path[1:] else [item]
 
 
-def _other_scan(dataset: Dataset, source: Source) -> str | None:
+def _other_scan(dataset: Dataset, source: SourceSeries) -> str | None:
     """An anonymiser may change every UID, so UIDs that all differ prove nothing."""
-    ours, theirs = source.attributes, Source.of(dataset)
+    ours, theirs = source.attributes, SourceSeries.of(dataset)
     holders = [dataset, *_items(dataset, [_FRAMES])]
     frames = {usable_uid(uid) for own in holders if (uid := text(own, "FrameOfReferenceUID"))}
     if ours["FrameOfReferenceUID"] in frames:

@@ -13,8 +13,8 @@ from monai_triton.core.geometry import is_placeholder, same_grid
 from monai_triton.core.scan import Scan
 from monai_triton.formats import picture
 from monai_triton.formats.drawn import headers
-from monai_triton.formats.drawn.regions import Region, regions_by_value
-from monai_triton.formats.drawn.segments import Drawing, Segment, leaves_the_scan
+from monai_triton.formats.drawn.regions import DrawnRegion, regions_by_value
+from monai_triton.formats.drawn.segments import Drawing, DrawnSegment, leaves_the_scan
 from monai_triton.formats.files import File
 from monai_triton.formats.values import values_in
 
@@ -35,7 +35,7 @@ def read(file: File, stored: Scan, scan: Scan, *, trusted: bool) -> Drawing:
     background = _background(voxels, labels) if one_hot else None
     regions = cache(lambda channel: regions_by_value(voxels[channel]))
 
-    def region(channel: int, value: int) -> Region | None:
+    def region(channel: int, value: int) -> DrawnRegion | None:
         return regions(channel).get(value) if value in held[channel] else None
 
     def number(channel: int, value: int) -> int | None:
@@ -45,7 +45,7 @@ def read(file: File, stored: Scan, scan: Scan, *, trusted: bool) -> Drawing:
 
     drawn = [(c, v) for c, values in enumerate(held) for v in sorted(values) or [1] * one_hot]
     segments = [
-        Segment(
+        DrawnSegment(
             partial(region, *place),
             names.get(place),
             number(*place),

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from monai_triton.core.card import CardLabel
-from monai_triton.formats.drawn.segments import Drawing, Segment
+from monai_triton.formats.drawn.segments import Drawing, DrawnSegment
 
 
 @lru_cache(maxsize=2**12)
@@ -21,7 +21,7 @@ def same_name(first: str, second: str) -> bool:
     return name_key(first) == name_key(second)
 
 
-def is_called(segment: Segment, name: str) -> bool:
+def is_called(segment: DrawnSegment, name: str) -> bool:
     """By its own name, or by the code that stands in for one."""
     by_code = segment.is_coded_as is not None and segment.is_coded_as(name)
     return by_code or (segment.name is not None and same_name(segment.name, name))
@@ -34,7 +34,7 @@ def place_of(label: CardLabel) -> tuple[int, int]:
 
 def identify(
     drawing: Drawing, labels: Sequence[CardLabel]
-) -> dict[Segment, CardLabel | None] | None:
+) -> dict[DrawnSegment, CardLabel | None] | None:
     """Names count first, since editors number segments anew. A one-hot background is left out.
 
     None for a map whose channels are neither the model's nor one for each label.
@@ -57,8 +57,8 @@ def identify(
 
 
 def _by_name(
-    segments: Sequence[Segment], labels: Sequence[CardLabel]
-) -> dict[Segment, CardLabel | None]:
+    segments: Sequence[DrawnSegment], labels: Sequence[CardLabel]
+) -> dict[DrawnSegment, CardLabel | None]:
     places = {place_of(label): label for label in labels}
     unused, found = defaultdict(list), {}
     for label in labels:

@@ -12,8 +12,8 @@ from monai_triton.core.errors import ScanError
 from monai_triton.core.scan import Scan
 from monai_triton.formats import picture
 from monai_triton.formats.drawn import maps
-from monai_triton.formats.drawn.regions import Region
-from monai_triton.formats.drawn.segments import Drawing, Segment
+from monai_triton.formats.drawn.regions import DrawnRegion
+from monai_triton.formats.drawn.segments import Drawing, DrawnSegment
 from monai_triton.formats.files import File, reading
 from monai_triton.formats.kinds import VOLUME_FORMATS
 from monai_triton.formats.volumes import read_volume
@@ -53,7 +53,7 @@ def read_drawing(
     return drawing
 
 
-def only_region(file: File, drawing: Drawing) -> Region | None:
+def only_region(file: File, drawing: Drawing) -> DrawnRegion | None:
     """Of one label's own file, whatever value or name the label has there."""
     with reading(file):
         drawn = [segment for segment in drawing.segments if not segment.empty]
@@ -66,8 +66,8 @@ def only_region(file: File, drawing: Drawing) -> Region | None:
 def read_folder(names: Mapping[Path, str], read: Callable[[File], Drawing]) -> Drawing:
     """A segment for each file, which is read only if that segment is asked for."""
 
-    def region(path: Path) -> Region | None:
+    def region(path: Path) -> DrawnRegion | None:
         return only_region(file := File(path), read(file))
 
-    segments = [Segment(cache(partial(region, path)), name) for path, name in names.items()]
+    segments = [DrawnSegment(cache(partial(region, path)), name) for path, name in names.items()]
     return Drawing(segments, partial=True)

@@ -12,14 +12,14 @@ Box = tuple[slice, ...]
 
 
 @dataclass(frozen=True, eq=False)
-class Region:
+class DrawnRegion:
     """It has at least one voxel."""
 
     box: Box
     inside: NDArray[np.bool_]
 
     @classmethod
-    def of(cls, inside: NDArray[np.bool_], start: Sequence[int] = ()) -> "Region | None":
+    def of(cls, inside: NDArray[np.bool_], start: Sequence[int] = ()) -> "DrawnRegion | None":
         """From a whole volume, or from the part of one at `start`. None if that is empty."""
         if not (box := inside.size and _box_of(inside)):
             return None
@@ -40,13 +40,13 @@ class Region:
             placed[_moved(shared, [-side.start for side in box])] = own
         return placed
 
-    def holds(self, other: "Region") -> bool:
+    def holds(self, other: "DrawnRegion") -> bool:
         """Whether it has every voxel of a region whose box lies in its own."""
         part = self.inside[_moved(other.box, [-side.start for side in self.box])]
         return bool(part[other.inside].all())
 
 
-def regions_by_value(voxels: NDArray[Any]) -> dict[int, Region]:
+def regions_by_value(voxels: NDArray[Any]) -> dict[int, DrawnRegion]:
     """Of a label map: each value that it holds, other than 0."""
     from scipy import ndimage  # it is slow to import, and most commands never need it
 
@@ -57,19 +57,19 @@ def regions_by_value(voxels: NDArray[Any]) -> dict[int, Region]:
     boxes = [whole[::-1]] if part.max() == 1 else ndimage.find_objects(part.T)
     starts = [side.start for side in outer]
     return {
-        value: Region(_moved(box[::-1], starts), part[box[::-1]] == value)
+        value: DrawnRegion(_moved(box[::-1], starts), part[box[::-1]] == value)
         for value, box in enumerate(boxes, 1)
         if box
     }
 
 
-def common_box(regions: Sequence[Region]) -> Box:
+def common_box(regions: Sequence[DrawnRegion]) -> Box:
     """The smallest that holds them all."""
     axes = zip(*(region.box for region in regions), strict=True)
     return tuple(slice(min(s.start for s in sides), max(s.stop for s in sides)) for sides in axes)
 
 
-def union(parts: Sequence[Region | None]) -> Region | None:
+def union(parts: Sequence[DrawnRegion | None]) -> DrawnRegion | None:
     """None is an empty region."""
     regions = [part for part in parts if part]
     if len(regions) < 2:
@@ -78,15 +78,15 @@ def union(parts: Sequence[Region | None]) -> Region | None:
     inside = regions[0].within(box)
     for region in regions[1:]:
         inside |= region.within(box)
-    return Region(box, inside)
+    return DrawnRegion(box, inside)
 
 
-def without(region: Region | None, other: Region | None) -> Region | None:
+def without(region: DrawnRegion | None, other: DrawnRegion | None) -> DrawnRegion | None:
     """The voxels of the first that the second lacks."""
     if not (region and other):
         return region
-    rest = Region.of(region.inside & ~other.within(region.box))
-    return rest and Region(_moved(rest.box, [side.start for side in region.box]), rest.inside)
+    rest = DrawnRegion.of(region.inside & ~other.within(region.box))
+    return rest and DrawnRegion(_moved(rest.box, [side.start for side in region.box]), rest.inside)
 
 
 def _box_of(voxels: NDArray[Any]) -> Box | None:

@@ -12,8 +12,8 @@ from monai_triton.core.errors import ScanError
 from monai_triton.formats.dicom.parsing import Dataset, numbers, sequence, text
 from monai_triton.formats.dicom.stack import Stack
 from monai_triton.formats.drawn.codes import named
-from monai_triton.formats.drawn.regions import Box, Region
-from monai_triton.formats.drawn.segments import Segment, leaves_the_scan
+from monai_triton.formats.drawn.regions import Box, DrawnRegion
+from monai_triton.formats.drawn.segments import DrawnSegment, leaves_the_scan
 
 _XOR = "CLOSEDPLANAR_XOR"
 _CLOSED = {"CLOSED_PLANAR", _XOR, "INTERPOLATED_PLANAR"}  # the last is not in the standard
@@ -36,7 +36,7 @@ class _Contour:
         x, y = self.points[:, :2].T
         return abs(float(x @ np.roll(y, 1) - y @ np.roll(x, 1))) / 2
 
-    def region(self, size: Sequence[int]) -> Region | None:
+    def region(self, size: Sequence[int]) -> DrawnRegion | None:
         """The pixels whose centre has an odd number of its edges to its left."""
         polygon = self.points[:, :2]
         low, high = np.ceil([polygon.min(0), polygon.max(0)]).clip(0, size[:2]).astype(int)
@@ -47,10 +47,10 @@ class _Contour:
         x = x0[edges] + (rows - y0[edges]) * (x1 - x0)[edges] / (y1 - y0)[edges]
         crossings = np.zeros((width + 1, height), np.int32)
         np.add.at(crossings, (np.ceil(x).clip(0, width).astype(int), rows), 1)
-        return Region.of(crossings.cumsum(0)[:-1] % 2 == 1, low.tolist())
+        return DrawnRegion.of(crossings.cumsum(0)[:-1] % 2 == 1, low.tolist())
 
 
-def segments(structures: Dataset, stack: Stack, *, of_this_series: bool) -> list[Segment]:
+def segments(structures: Dataset, stack: Stack, *, of_this_series: bool) -> list[DrawnSegment]:
     """Raises if they were drawn on thicker slices. Any other fault is its own structure's."""
     if "ROIContourSequence" not in structures:
         raise ScanError("the file is truncated, or has no contours", "unreadable")
@@ -74,7 +74,9 @@ def segments(structures: Dataset, stack: Stack, *, of_this_series: bool) -> list
             problem = ScanError(cause, "not_a_mask")
         steps += np.diff(sorted(contour.depth for contour in contours)).tolist()
         region, empty = cache(partial(_region, contours, stack)), set(kinds) <= {"POINT"}
-        segment = Segment(region, empty=empty, problem=problem or _misfit(contours, stack.size))
+        segment = DrawnSegment(
+            region, empty=empty, problem=problem or _misfit(contours, stack.size)
+        )
         found.append(named(segment, text(roi, "ROIName"), int(number), coded.get(number, [])))
     # Contours on every other slice all lie on the scan, and would give half the mask.
     step = min((step for step in steps if step > _ONE_PLANE), default=1)
@@ -114,13 +116,13 @@ def _misfit(contours: Sequence[_Contour], size: Sequence[int]) -> ScanError | No
     return None
 
 
-def _region(contours: Sequence[_Contour], stack: Stack) -> Region | None:
+def _region(contours: Sequence[_Contour], stack: Stack) -> DrawnRegion | None:
     voxels, by_slice = np.zeros(stack.size, bool, order="F"), defaultdict(list)
     for contour in contours:
         by_slice[round(contour.depth)].append(contour)
     for index in by_slice.keys() & range(stack.size[2]):
         _fill(voxels[..., index], by_slice[index])
-    return Region.of(stack.mask_to_grid(voxels))
+    return DrawnRegion.of(stack.mask_to_grid(voxels))
 
 
 def _fill(plane: NDArray[np.bool_], contours: Sequence[_Contour]) -> None:

@@ -15,8 +15,8 @@ from monai_triton.core.scan import Scan
 from monai_triton.formats.dicom.parsing import Dataset, numbers, sequence, text
 from monai_triton.formats.dicom.scan import DicomScan
 from monai_triton.formats.drawn.codes import named
-from monai_triton.formats.drawn.regions import Region
-from monai_triton.formats.drawn.segments import Segment, leaves_the_scan
+from monai_triton.formats.drawn.regions import DrawnRegion
+from monai_triton.formats.drawn.segments import DrawnSegment, leaves_the_scan
 from monai_triton.formats.values import values_in
 
 _OFF_VOXELS = 0.3  # headers round their positions
@@ -50,7 +50,7 @@ class _Frame:
         return abs(next((values[0] for values in stated if values), 0))
 
 
-def segments(seg: Dataset, scan: Scan) -> list[Segment]:
+def segments(seg: Dataset, scan: Scan) -> list[DrawnSegment]:
     """Raises if any frame lies between the scan's voxels."""
     pixels, shared = _pixels(seg), seg.get("SharedFunctionalGroupsSequence", [])
     groups = [[own, *shared] for own in seg.PerFrameFunctionalGroupsSequence]
@@ -72,7 +72,7 @@ def segments(seg: Dataset, scan: Scan) -> list[Segment]:
         segment = _placed([_Frame(*plane) for plane in planes if plane[0].any()], scan)
         if 0 < peak <= half:
             cause = f"is fractional, and none of its pixels is over half of {full}"
-            segment = Segment(lambda: None, problem=ScanError(cause, "not_a_mask"))
+            segment = DrawnSegment(lambda: None, problem=ScanError(cause, "not_a_mask"))
         coded = sequence(item, "SegmentedPropertyTypeCodeSequence")
         found.append(named(segment, text(item, "SegmentLabel"), number, coded))
     return found
@@ -107,7 +107,7 @@ def _stated(groups: list[Dataset], group: str, keyword: str, count: int) -> NDAr
     return np.array(numbers(_group(groups, group), keyword, count))
 
 
-def _placed(frames: list[_Frame], scan: Scan) -> Segment:
+def _placed(frames: list[_Frame], scan: Scan) -> DrawnSegment:
     """On the slices, where those had to be resampled."""
     assert scan.affine is not None
     stack = scan.stack if isinstance(scan, DicomScan) and not scan.stack.regular else None
@@ -132,5 +132,7 @@ def _placed(frames: list[_Frame], scan: Scan) -> Segment:
     # Planes twice as far apart as the scan's all lie on it, and would give half the mask.
     if depth > 1.5 and np.gcd.reduce(np.diff(planes).astype(int)) > 1:
         raise ScanError("it does not lie on the scan's grid: its slices are thicker", "other_grid")
-    region = Region.of(stack.mask_to_grid(voxels) if stack else voxels)
-    return Segment(lambda: region, empty=not frames, problem=leaves_the_scan() if leaves else None)
+    region = DrawnRegion.of(stack.mask_to_grid(voxels) if stack else voxels)
+    return DrawnSegment(
+        lambda: region, empty=not frames, problem=leaves_the_scan() if leaves else None
+    )

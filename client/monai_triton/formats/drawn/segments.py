@@ -7,14 +7,16 @@ from typing import Any
 from numpy.typing import NDArray
 
 from monai_triton.core.errors import ScanError
-from monai_triton.formats.drawn.regions import Region
+from monai_triton.formats.drawn.regions import DrawnRegion
 
 
 @dataclass(frozen=True, eq=False)
-class Segment:
+class DrawnSegment:
     """One thing that was drawn, with whatever its file says about it."""
 
-    region: Callable[[], Region | None]  # its voxels in the scan, found when they are first needed
+    region: Callable[
+        [], DrawnRegion | None
+    ]  # its voxels in the scan, found when they are first needed
     name: str | None = None
     number: int | None = None  # by which a user may name it; editors renumber named segments
     place: tuple[int, int] | None = None  # its channel and value, in a label map
@@ -42,7 +44,7 @@ class Segment:
 class Drawing:
     """The segments of one file, or of one file for each."""
 
-    segments: list[Segment]
+    segments: list[DrawnSegment]
     voxels: NDArray[Any] | None = None  # a label map's: channel, X, Y, Z
     background: int | None = None  # the channel of a one-hot map that holds all the rest
     partial: bool = False  # a label that has no segment here may be drawn elsewhere

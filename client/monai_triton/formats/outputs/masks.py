@@ -15,13 +15,13 @@ from monai_triton.core.report import Subset
 from monai_triton.core.scan import Scan
 from monai_triton.formats.drawn.matching import identify, name_key, place_of
 from monai_triton.formats.drawn.reading import only_region, read_drawing
-from monai_triton.formats.drawn.segments import Drawing, Segment
+from monai_triton.formats.drawn.segments import Drawing, DrawnSegment
 from monai_triton.formats.files import File, reading
 from monai_triton.formats.values import values_in
 
 
 @dataclass(frozen=True)
-class Mask:
+class OutputMask:
     """A mask on its scan's grid, and what its values mean."""
 
     voxels: NDArray[Any]  # channel, X, Y, Z
@@ -36,7 +36,7 @@ def read_mask(
     subset: Subset | None = None,
     *,
     trusted: bool = False,
-) -> Mask:
+) -> OutputMask:
     """A label that `subset` left out, and that the user has drawn, keeps the model's name and value.
 
     For `trusted`, see `read_drawing`.
@@ -48,7 +48,7 @@ def read_mask(
         drawing = read_drawing(file, scan, limits, trusted=trusted)
         mask = _as_mask(drawing, [*labels, *left_out], (channels, *scan.shape))
     absent = [each for each in left_out if each["value"] not in mask.voxels[each["channel"]]]
-    return Mask(mask.voxels, [label for label in mask.labels if label not in absent])
+    return OutputMask(mask.voxels, [label for label in mask.labels if label not in absent])
 
 
 def read_label(path: Path, scan: Scan, limits: Limits) -> NDArray[np.intp]:
@@ -58,7 +58,7 @@ def read_label(path: Path, scan: Scan, limits: Limits) -> NDArray[np.intp]:
     return np.flatnonzero(region.within(whole).T if region else [])
 
 
-def _as_mask(drawing: Drawing, labels: list[CardLabel], shape: tuple[int, ...]) -> Mask:
+def _as_mask(drawing: Drawing, labels: list[CardLabel], shape: tuple[int, ...]) -> OutputMask:
     stored = drawing.voxels
     if (found := identify(drawing, labels)) is None:
         assert stored is not None
@@ -71,7 +71,7 @@ def _as_mask(drawing: Drawing, labels: list[CardLabel], shape: tuple[int, ...]) 
     labels = [*labels, *{place_of(label): label for label in new.values()}.values()]
     in_place = all(segment.place == place_of(label) for segment, label in meant.items())
     if stored is not None and stored.shape == shape and in_place:
-        return Mask(stored, labels)
+        return OutputMask(stored, labels)
     voxels = np.zeros(shape, np.min_scalar_type(max(e["value"] for e in labels)), order="F")
     for segment, label in meant.items():
         if region := segment.region():
@@ -82,12 +82,12 @@ def _as_mask(drawing: Drawing, labels: list[CardLabel], shape: tuple[int, ...]) 
                     "not_a_mask",
                 )
             np.copyto(part, label["value"], where=region.inside)
-    return Mask(voxels.astype(np.uint8, copy=False) if voxels.max() < 256 else voxels, labels)
+    return OutputMask(voxels.astype(np.uint8, copy=False) if voxels.max() < 256 else voxels, labels)
 
 
 def _new_labels(
-    segments: Sequence[Segment], labels: Sequence[CardLabel], channels: int
-) -> dict[Segment, CardLabel]:
+    segments: Sequence[DrawnSegment], labels: Sequence[CardLabel], channels: int
+) -> dict[DrawnSegment, CardLabel]:
     """A bare value stays as it is, if no label has it. Any other segment gets the next one."""
     taken, new = set(map(place_of, labels)), {}
     by_name: dict[tuple[str, ...], CardLabel] = {}

@@ -15,9 +15,9 @@ from monai_triton.rpc.connection import (
     Connection,
     Deadline,
     Endpoint,
+    InferenceRequest,
     Pending,
     Reply,
-    Request,
     Shared,
     UnreachableError,
 )
@@ -115,11 +115,11 @@ class GrpcConnection(Connection):
         reply = self._call("get_inference_statistics", deadline, as_json=True)
         return list(reply.get("model_stats", []))
 
-    def infer(self, request: Request, deadline: Deadline) -> Reply:
+    def infer(self, request: InferenceRequest, deadline: Deadline) -> Reply:
         result = self._call("infer", deadline, **self._arguments(request))
         return self._decode(request, result.get_response().id, result)
 
-    def start(self, request: Request, deadline: Deadline) -> Pending:
+    def start(self, request: InferenceRequest, deadline: Deadline) -> Pending:
         reply, client, arguments = Future[Reply](), self._client, self._arguments(request)
 
         def settle(result: Any, error: InferenceServerException | None) -> None:
@@ -138,7 +138,7 @@ class GrpcConnection(Connection):
             vars(client).pop("_call_future", None)
         return Pending(reply, call.cancel)
 
-    def _arguments(self, request: Request) -> dict[str, Any]:
+    def _arguments(self, request: InferenceRequest) -> dict[str, Any]:
         sent = sum(i.data.nbytes for i in request.inputs.values() if not isinstance(i.data, Shared))
         if sent > _MAX_MESSAGE_BYTES - 2**16:
             raise ScanError(

@@ -22,9 +22,9 @@ from monai_triton.rpc.connection import (
     Connection,
     Deadline,
     Endpoint,
+    InferenceRequest,
     Pending,
     Reply,
-    Request,
     SilentError,
     UnreachableError,
 )
@@ -174,7 +174,7 @@ class HttpConnection(Connection):
     def _statistics(self, deadline: Deadline) -> list[dict[str, Any]]:
         return self._get("models/stats", deadline, lambda reply: list(reply["model_stats"]))
 
-    def infer(self, request: Request, deadline: Deadline) -> Reply:
+    def infer(self, request: InferenceRequest, deadline: Deadline) -> Reply:
         codec = tritonclient.http.InferenceServerClient
         inputs, outputs = self._encode(request)
         body, json_bytes = codec.generate_request_body(
@@ -187,7 +187,7 @@ class HttpConnection(Connection):
             result = codec.parse_response_body(content, header_length=headers.get(_HEADER_LENGTH))
             return self._decode(request, result.get_response().get("id"), result)
 
-    def start(self, request: Request, deadline: Deadline) -> Pending:
+    def start(self, request: InferenceRequest, deadline: Deadline) -> Pending:
         reply = Future[Reply]()
 
         def settle() -> None:

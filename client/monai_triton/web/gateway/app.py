@@ -21,7 +21,7 @@ from monai_triton.client import Client
 from monai_triton.core.errors import OutputError, cause_of
 from monai_triton.web import access
 from monai_triton.web.gateway import auto3dseg, home, monai_label
-from monai_triton.web.gateway.backing import Backing, Settings, address_of
+from monai_triton.web.gateway.backing import Backing, GatewaySettings, address_of
 from monai_triton.web.gateway.refusals import ASK, Refusal
 from monai_triton.web.listening import listen
 
@@ -39,7 +39,7 @@ def origin(text: str) -> str:
 
 def serve(
     client: Client,
-    settings: Settings,
+    settings: GatewaySettings,
     started: Callable[[str, bool], None],
     tell: Callable[[str], None],
 ) -> None:

@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from monai_triton.core.card import Card
+from monai_triton.core.card import ModelCard
 from monai_triton.core.errors import ScanError
 from monai_triton.finding.pacs import Pacs, PacsError
 from monai_triton.finding.selection import Rules
@@ -18,7 +18,7 @@ def is_uid(name: str) -> bool:
     return bool(re.fullmatch(r"\d+(\.\d+)+", name, re.ASCII))
 
 
-def fetch(pacs: Pacs | None, uid: str, card: Card) -> DicomScan:
+def fetch(pacs: Pacs | None, uid: str, card: ModelCard) -> DicomScan:
     """The series, if its one volume has all of its images: the viewer counts on that."""
     if not pacs:
         raise Refusal(

@@ -29,7 +29,7 @@ _SCANS_AT_ONCE = 8  # each is held in memory
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class GatewaySettings:
     """The options of `monai-triton gateway`."""
 
     host: str
@@ -47,7 +47,9 @@ class Settings:
 class Backing:
     """One for the gateway."""
 
-    def __init__(self, client: Client, settings: Settings, tell: Callable[[str], None]) -> None:
+    def __init__(
+        self, client: Client, settings: GatewaySettings, tell: Callable[[str], None]
+    ) -> None:
         self._client, self.settings, self.tell = client, settings, tell
         self.offers = Offers(client, settings.models, tell)
         self.uploads = Uploads(settings.folder / "uploads", settings.quota_bytes, settings.keep_s)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from monai_triton.client import Client
-from monai_triton.core.card import Card, CardLabel
+from monai_triton.core.card import CardLabel, ModelCard
 from monai_triton.core.errors import ScanError, ServerError, ServerUnavailableError
 from monai_triton.core.findings import REFUSED
 from monai_triton.core.report import SegmentationReport
@@ -28,7 +28,7 @@ class Offer:
     id: str
     model: str
     version: int
-    card: Card
+    card: ModelCard
     modes: tuple[str, ...]
     all_labels: tuple[CardLabel, ...]
     shown: tuple[int, ...]  # indices of those
@@ -110,7 +110,7 @@ class Offers:
         return [offer for model in wanted for offer in self._of(model)]
 
     def _of(self, model: dict[str, Any]) -> Iterator[Offer]:
-        name, version, card = model["name"], max(model["versions"]), Card.from_listed(model)
+        name, version, card = model["name"], max(model["versions"]), ModelCard.from_listed(model)
         labels = card.newest["labels"] if card.newest else self._by_trying(name, version, card)
         modes = sorted(card.newest["modes"] if card.newest else ["exact"], key="exact".__ne__)
         indices = tuple(range(len(labels)))
@@ -126,7 +126,7 @@ class Offers:
             for part in (indices[start : start + MOST_LABELS] for start in indices[::MOST_LABELS]):
                 yield replace(whole, id=f"{name}:{part[0] + 1}-{part[-1] + 1}", shown=part)
 
-    def _by_trying(self, name: str, version: int, card: Card) -> Sequence[CardLabel]:
+    def _by_trying(self, name: str, version: int, card: ModelCard) -> Sequence[CardLabel]:
         """A model that 0.1.0 added names its labels only in a report."""
         if (name, version) not in self._tried:
             noise = np.random.default_rng(0).integers(1, 99, (len(card.channels) or 1, 8, 8, 8))

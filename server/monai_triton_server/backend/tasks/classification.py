@@ -14,10 +14,10 @@ from monai_triton_server.backend.served import Served, Waiting
 from monai_triton_server.backend.tasks import decode
 from monai_triton_server.backend.tensors import Requests, Responses
 from monai_triton_server.engine.classify import Classifier
-from monai_triton_server.engine.observer import Watch
+from monai_triton_server.engine.observer import StageTimer
 
 
-class Classification:
+class ClassificationTask:
     """Runs the images of one shape in a dynamic batch through the network together."""
 
     def __init__(self, served: Served, pair: Pair) -> None:
@@ -26,7 +26,7 @@ class Classification:
 
     def __call__(self, requests: Requests) -> Responses:
         """A response for each request. One that fails leaves the others alone."""
-        watch = Watch(Waiting(requests), self._served.device)
+        watch = StageTimer(Waiting(requests), self._served.device)
         responses: dict[int, pb_utils.InferenceResponse] = {}
         by_shape: dict[torch.Size, dict[int, torch.Tensor]] = {}
         for index, request in enumerate(requests):
@@ -59,7 +59,7 @@ class Classification:
             decode.as_tensor(scan.voxels).view(-1, *scan.shape), scan.affine
         )
 
-    def _classify(self, images: list[torch.Tensor], watch: Watch) -> Responses:
+    def _classify(self, images: list[torch.Tensor], watch: StageTimer) -> Responses:
         shape = images[0].shape[1:]
         try:
             network = self._pair.network()

@@ -20,7 +20,7 @@ from monai_triton_server.backend.tasks.following import Followed
 from monai_triton_server.backend.tensors import Requests, Responses, input_of, to_torch, to_triton
 from monai_triton_server.engine.mask.components import cupy_fault
 from monai_triton_server.engine.rehearsal import rehearse
-from monai_triton_server.engine.segment import Request, Segmenter
+from monai_triton_server.engine.segment import ScanRequest, Segmenter
 
 _TORCH_TYPES = {
     "TYPE_FP16": torch.float16,
@@ -33,7 +33,7 @@ _QUICK_PROBE_S = 2
 _LABELS = TypeAdapter(list[str | int])
 
 
-class Segmentation:
+class SegmentationTask:
     """A scan's tensor in, and its mask, contour, probabilities and report out."""
 
     def __init__(self, served: Served, pair: Pair) -> None:
@@ -92,14 +92,14 @@ class Segmentation:
         return [*volumes, self._served.finish(report, asked.scan.squeeze(0).shape)]
 
 
-def _read(request: pb_utils.InferenceRequest) -> Request:
+def _read(request: pb_utils.InferenceRequest) -> ScanRequest:
     given = json.loads(request.parameters())
     mode = given.get("mode", "exact")
     if mode not in MODES:
         raise ScanError(f"mode must be one of {', '.join(MODES)}, got {mode!r}", "parameter")
     scan = input_of(request, contract.IMAGE)
     affine = pb_utils.get_input_tensor_by_name(request, contract.AFFINE)
-    return Request(
+    return ScanRequest(
         scan=scan if scan.ndim == 4 else scan[0],  # the batch axis of one doubles as one channel
         affine=None if affine is None else to_torch(affine)[0].cpu().numpy().copy(),
         mode=mode,

@@ -9,7 +9,7 @@ from nibabel.affines import voxel_sizes
 
 from monai_triton.core.contract import format_shape
 from monai_triton.core.geometry import is_placeholder, voxel_ml
-from monai_triton.core.report import Finding, LabelEntry, cut_by_edge, warning
+from monai_triton.core.report import LabelEntry, ReportWarning, cut_by_edge, warning
 from monai_triton_server.engine.findings import hounsfield
 from monai_triton_server.engine.mask.regions import Mask
 from monai_triton_server.plan.grid import Grid
@@ -27,13 +27,15 @@ _MUCH_SHARE = 0.05
 _MUCH_ML = 1.0
 
 
-def about_weights(plan: Plan) -> Iterator[Finding]:
+def about_weights(plan: Plan) -> Iterator[ReportWarning]:
     """That they are the demo's."""
     if plan.weights.demo:
         yield warning("demo_weights", "the demo network knows only phantoms; not for real scans")
 
 
-def about_scan(plan: Plan, scan: torch.Tensor, grid: Grid, *, placed: bool) -> Iterator[Finding]:
+def about_scan(
+    plan: Plan, scan: torch.Tensor, grid: Grid, *, placed: bool
+) -> Iterator[ReportWarning]:
     """Its geometry, which unless `placed` is assumed, and its values. Refuses any that is NaN."""
     values, spacing_mm = hounsfield.Values.of(scan), voxel_sizes(grid.affine)
     if not placed and values.low == values.high:
@@ -106,7 +108,7 @@ def _in_another_unit(plan: Plan, finest_mm: float, *, volume: bool) -> bool:
     return volume and (finest_mm > _USUAL_MM[1] or (of_scanner and finest_mm < _METRES_MM))
 
 
-def about_mask(mask: Mask, entries: list[LabelEntry]) -> Iterator[Finding]:
+def about_mask(mask: Mask, entries: list[LabelEntry]) -> Iterator[ReportWarning]:
     """Labels that the scan's edge cuts or that lost much, and a mask with none."""
     for entry in entries:
         name, lost_ml = entry["name"], mask.removed_ml.get((entry["channel"], entry["value"]), 0)

@@ -9,7 +9,7 @@ from monai_triton.core.geometry import Affine
 from monai_triton.core.measures import Voxels, label_entry
 from monai_triton.core.report import LabelEntry
 from monai_triton_server.engine.geometry.boxes import crop
-from monai_triton_server.engine.mask.regions import Mask, Region
+from monai_triton_server.engine.mask.regions import LabelRegion, Mask
 from monai_triton_server.plan.stored import Label
 
 _CHUNK_VOXELS = 2**22  # summing converts them to float, and a label may span the whole scan
@@ -60,7 +60,7 @@ def _all_voxels(labels: torch.Tensor, top: int, scan: torch.Tensor | None) -> di
     return found
 
 
-def _voxels(region: Region, scan: torch.Tensor | None) -> Voxels:
+def _voxels(region: LabelRegion, scan: torch.Tensor | None) -> Voxels:
     values = None if scan is None else crop(scan, region.box)
     count, *sums = _sums(region.inside, values).cpu().tolist()
     centre = [side.start + total / count for side, total in zip(region.box, sums[:3], strict=True)]

@@ -12,7 +12,7 @@ from monai_triton_server.plan.plan import Plan
 
 
 @dataclass(frozen=True)
-class Region:
+class LabelRegion:
     """The voxels of one label: the smallest box around them, and which voxels in it belong."""
 
     box: Box
@@ -46,13 +46,13 @@ class Mask:
         """For each channel, a box around all its labels. It still holds them after some are erased."""
         return [bounding_box(c if c.dtype == torch.uint8 else c != 0) for c in self.values]
 
-    def region(self, channel: int, value: int) -> Region | None:
+    def region(self, channel: int, value: int) -> LabelRegion | None:
         """None if no voxel has this label."""
         if not (outer := self.boxes[channel]):
             return None
         inside = crop(self.values[channel], outer) == value
         inner = bounding_box(inside)
-        return Region(nested(outer, inner), crop(inside, inner)) if inner else None
+        return LabelRegion(nested(outer, inner), crop(inside, inner)) if inner else None
 
 
 def _dtype(plan: Plan) -> torch.dtype:

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from monai_triton_server.engine.geometry.boxes import crop, grow, maxima
 from monai_triton_server.engine.mask.components import components
-from monai_triton_server.engine.tiling.sighting import in_blocks
+from monai_triton_server.engine.tiling.label_counts import in_blocks
 from monai_triton_server.engine.tiling.windows import Start, Windows
 from monai_triton_server.plan.focus import Structure
 from monai_triton_server.plan.grid import Grid
@@ -32,7 +32,7 @@ def reach(network: Grid, scan: Grid) -> tuple[int, ...]:
     return tuple(math.ceil(step - 1e-3) + 1 for step in steps)
 
 
-class Choice:
+class WindowChoice:
     """Grows `chosen` until no kept part comes within a `block` of another window.
 
     A voxel is settled once all of its windows have run. Counts are those of `Sighting.counts`.

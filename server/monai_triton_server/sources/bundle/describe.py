@@ -9,7 +9,14 @@ from monai_triton_server.plan import compiler, labels
 from monai_triton_server.plan.ops.decoding import Argmax
 from monai_triton_server.plan.ops.monai_step import IMAGE_KEY, PRED_KEY, SCAN_KEY
 from monai_triton_server.plan.steps import turns_to
-from monai_triton_server.plan.stored import Input, Label, NetworkRef, PipelineSpec, SpecError, Step
+from monai_triton_server.plan.stored import (
+    InputSpec,
+    Label,
+    NetworkRef,
+    PipelineSpec,
+    SpecError,
+    Step,
+)
 from monai_triton_server.plan.tiling import Tiling
 from monai_triton_server.sources.base import gpu_batch, orientation_step
 from monai_triton_server.sources.bundle import chains
@@ -121,7 +128,7 @@ def describe(
     return spec.model_copy(update={"input": placed})
 
 
-def _input(reading: Reading) -> Input:
+def _input(reading: Reading) -> InputSpec:
     image, before = _data_format(reading.workflow.bundle, "inputs"), reading.before
     count, joined = reading.shape[0], len(before.streams[before.key].origins)
     for step in reversed(before.steps):  # back from the network's channels to the scan's
@@ -142,7 +149,7 @@ def _input(reading: Reading) -> Input:
             f"channel_dim {before.channel_dim} cannot be served: it is one of the image's axes"
         )
     modality = str(image.get("modality", "none"))
-    return Input(
+    return InputSpec(
         channels=tuple(
             name.replace(",", ";") for name in channels
         ),  # a config joins them by commas

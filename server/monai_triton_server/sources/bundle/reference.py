@@ -19,7 +19,7 @@ from monai.bundle import ConfigParser
 
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.plan.ops.monai_step import NEVER_INVERTED
-from monai_triton_server.sources.base import Scores, Theirs
+from monai_triton_server.sources.base import ScoreSample, Theirs
 from monai_triton_server.sources.bundle.config import TARGET, Config, map_components, step_name
 from monai_triton_server.sources.bundle.describe import Reading
 from monai_triton_server.sources.bundle.streams import keys_of
@@ -108,7 +108,7 @@ class BundleReference:
         (folder / ".job/job.json").write_text(json.dumps(job))
         _run_runner(folder)
         with np.load(folder / "scores.npz") as kept:
-            scores = Scores(kept["values"], tuple(kept["shape"].tolist()), int(kept["step"]))
+            scores = ScoreSample(kept["values"], tuple(kept["shape"].tolist()), int(kept["step"]))
             result = kept["output"] if "output" in kept else next(folder.glob(f"{_SAVED}/*"), None)
             affine = kept.get("affine")
         if result is None:

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.messages import Say
 from monai_triton_server.plan.stored import About, PipelineSpec, SpecError, first_fault
-from monai_triton_server.sources.base import Selection, Trained, texts
+from monai_triton_server.sources.base import SourceOptions, Trained, texts
 from monai_triton_server.sources.bundle import weights
 from monai_triton_server.sources.bundle.config import CONFIG_NAMES, Bundle, config_file, read_bundle
 from monai_triton_server.sources.bundle.describe import Reading, describe, read
@@ -49,7 +49,7 @@ class BundleSource:
         """What its configuration says."""
         return read(self.workflow)
 
-    def select(self, selection: Selection, say: Say) -> None:
+    def select(self, selection: SourceOptions, say: Say) -> None:
         """It holds one model, whose weights are given to `load`."""
         given = (selection.configuration, selection.folds, selection.step, selection.same_network)
         if any(given) or not selection.mirror:

@@ -19,7 +19,7 @@ from monai_triton_server.sources.nnunet.folders import DATASET, FINAL, PLANS, Re
 from monai_triton_server.sources.nnunet.plans import (
     RES_ENC_L,
     Configuration,
-    Dataset,
+    DatasetJson,
     Plans,
     parsed,
 )
@@ -48,12 +48,12 @@ class Training:
 
 
 @dataclass(frozen=True)
-class Model:
+class NnunetModel:
     """All that nnU-Net's predictor reads."""
 
     results: Results
     plans: Plans
-    dataset: Dataset
+    dataset: DatasetJson
     training: Training
     configuration: Configuration
     folds: Sequence[str]
@@ -61,10 +61,10 @@ class Model:
     networks: Sequence[torch.nn.Module]
 
     @classmethod
-    def load(cls, results: Results, folds: Sequence[str], scratch: Path) -> "Model":
+    def load(cls, results: Results, folds: Sequence[str], scratch: Path) -> "NnunetModel":
         """Raises for what cannot be served, and names it."""
         plans = parsed(Plans, results.read(PLANS), PLANS)
-        dataset = parsed(Dataset, results.read(DATASET), DATASET)
+        dataset = parsed(DatasetJson, results.read(DATASET), DATASET)
         files = [results.checkpoint_file(fold, scratch) for fold in folds]
         trainings, networks = [], []
         for fold, file in zip(folds, files, strict=True):
@@ -119,7 +119,7 @@ class Model:
 
 
 def _network(
-    plans: Plans, dataset: Dataset, training: Training, weights: Any, name: str
+    plans: Plans, dataset: DatasetJson, training: Training, weights: Any, name: str
 ) -> torch.nn.Module:
     configuration, trainer = plans.configuration(training.configuration), training.trainer
     if stage := configuration.previous_stage:

@@ -152,7 +152,7 @@ class Plans(BaseModel):
         return parsed(Configuration, merged, f"the configuration {name} in plans.json")
 
 
-class Dataset(BaseModel, coerce_numbers_to_str=True):
+class DatasetJson(BaseModel, coerce_numbers_to_str=True):
     """dataset.json."""
 
     channel_names: dict[str, str] = Field(

@@ -12,8 +12,8 @@ import numpy as np
 
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.plan.stored import STOOD_IN
-from monai_triton_server.sources.base import Lightened, Reference, Scores, Theirs
-from monai_triton_server.sources.nnunet.model import Model
+from monai_triton_server.sources.base import Lightened, Reference, ScoreSample, Theirs
+from monai_triton_server.sources.nnunet.model import NnunetModel
 from monai_triton_server.sources.nnunet.network import is_stock
 from monai_triton_server.sources.nnunet.steps import Steps
 from monai_triton_server.sources.nnunet.tasks import Task
@@ -25,7 +25,7 @@ _LINEAR_SINCE = (2, 16)  # earlier releases of TotalSegmentator resample by a sp
 
 
 def nnunet_reference(
-    model: Model,
+    model: NnunetModel,
     mirror_axes: tuple[int, ...],
     step: float,
     unions: Sequence[Sequence[int]],
@@ -66,7 +66,9 @@ def nnunet_reference(
         if (stood_in := (folder / "lacks_trainer").exists()) and refusal:
             raise MonaiTritonError(refusal)
         with np.load(folder / "scores.npz") as kept:
-            scores = Scores(kept["values"][None], tuple(kept["shape"].tolist()), int(kept["step"]))
+            scores = ScoreSample(
+                kept["values"][None], tuple(kept["shape"].tolist()), int(kept["step"])
+            )
         trainer = model.training.trainer
         instead = "whose network nnUNetTrainer builds too" if is_stock(trainer) else STOOD_IN
         lacks = [f"it lacks {trainer}, {instead}"] * stood_in
@@ -76,7 +78,7 @@ def nnunet_reference(
     return run
 
 
-def totalsegmentator_reference(task: Task, models: Sequence[Model]) -> Reference | str:
+def totalsegmentator_reference(task: Task, models: Sequence[NnunetModel]) -> Reference | str:
     """As `nnunet_reference`. It gets a home of its own, in which its usage reports are off."""
     version = _version("TotalSegmentator")
     if not version or tuple(map(int, version.split(".")[:2])) < _LINEAR_SINCE:

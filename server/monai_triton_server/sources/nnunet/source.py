@@ -18,7 +18,7 @@ from monai_triton_server.plan.stored import About, NetworkRef, PipelineSpec, Spe
 from monai_triton_server.sources.axis_order import counted, one_order
 from monai_triton_server.sources.base import (
     Recipe,
-    Selection,
+    SourceOptions,
     Trained,
     gpu_batch,
     orientation_step,
@@ -26,7 +26,7 @@ from monai_triton_server.sources.base import (
 )
 from monai_triton_server.sources.nnunet import network, steps, training_set
 from monai_triton_server.sources.nnunet.folders import Results, find
-from monai_triton_server.sources.nnunet.model import Model
+from monai_triton_server.sources.nnunet.model import NnunetModel
 from monai_triton_server.sources.nnunet.plans import Postprocessing, parsed
 from monai_triton_server.sources.nnunet.reference import nnunet_reference
 
@@ -46,12 +46,12 @@ class NnunetSource:
     def __init__(self, text: str, found: Sequence[Results], scratch: Path) -> None:
         self._text, self._found, self._scratch = text, found, scratch
 
-    def select(self, selection: Selection, say: Say) -> None:
+    def select(self, selection: SourceOptions, say: Say) -> None:
         """Reads the checkpoints, since they say which configuration they belong to."""
         if selection.weights_key:
             raise MonaiTritonError("--weights-key is not for nnU-Net, whose weights have one place")
         results = self._results(selection)
-        self._model = model = Model.load(
+        self._model = model = NnunetModel.load(
             results, results.folds(selection.folds, say), self._scratch
         )
         if results.configuration not in (None, model.training.configuration):
@@ -67,7 +67,7 @@ class NnunetSource:
             parsed(Postprocessing, stored, "the stored post-processing").unions if stored else []
         )
 
-    def _results(self, selection: Selection) -> Results:
+    def _results(self, selection: SourceOptions) -> Results:
         wanted = selection.configuration
         chosen = [r for r in self._found if wanted in (None, r.named[1], r.folder.name)]
         if wanted and len(self._found) == 1:  # its folder may have been renamed

@@ -9,10 +9,17 @@ from monai_triton_server.plan.ops.decoding import PaintRegions
 from monai_triton_server.plan.ops.monai_step import IMAGE_KEY, PRED_KEY
 from monai_triton_server.plan.ops.normalising import Fixed, NormaliseChannels, Scheme
 from monai_triton_server.plan.ops.resizing import CropNonzero, PermuteAxes, ResizeByFaces
-from monai_triton_server.plan.stored import EVEN_WINDOWS, Input, Label, SpecError, Step, first_fault
+from monai_triton_server.plan.stored import (
+    EVEN_WINDOWS,
+    InputSpec,
+    Label,
+    SpecError,
+    Step,
+    first_fault,
+)
 from monai_triton_server.sources.base import orientation_step
-from monai_triton_server.sources.nnunet.model import Model
-from monai_triton_server.sources.nnunet.plans import Dataset
+from monai_triton_server.sources.nnunet.model import NnunetModel
+from monai_triton_server.sources.nnunet.plans import DatasetJson
 
 _PICTURES, _TIFF = "NaturalImage2DIO", "Tiff3DIO"
 _REORIENTING = ("NibabelIOWithReorient", "SimpleITKIOWithReorient")
@@ -37,7 +44,7 @@ _VOXELS_IN_A_CALL = 2**21
 class Steps:
     """Of one model. Its sizes are in the network's axis order, and a step's in the scan's."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: NnunetModel) -> None:
         self._model, self._configuration = model, model.configuration
         reader, patch = model.plans.image_reader_writer, model.configuration.patch_size
         if reader not in _READERS:
@@ -55,14 +62,14 @@ class Steps:
         if self.pictures:  # the engine holds a picture with its short axis last
             self._axes, self._slice_axis, self.window = [*self._axes[1:], 2], 2, [*patch, 1]
 
-    def input(self) -> Input:
+    def input(self) -> InputSpec:
         """The images that it takes."""
         given = self._model.dataset.channels(self._configuration.normalization_schemes)
         names = [name.replace(",", " ") for name in given]
         modality = {"CT": "CT", "MR": "MR", "MRI": "MR"}.get(names[0].strip().upper())
         median = self._model.plans.original_median_spacing_after_transp[0]
         spacing = self._in_scan_order([min(median, 10), *self._configuration.spacing][-3:])
-        return Input(
+        return InputSpec(
             channels=tuple(
                 f"{n} {c}".strip() if names.count(n) > 1 or not n else n
                 for c, n in enumerate(names)
@@ -158,7 +165,7 @@ class Steps:
         return [ResizeByFaces.model_validate({"spacing_mm": spacing, **ways})]
 
 
-def decoding(dataset: Dataset) -> list[Step]:
+def decoding(dataset: DatasetJson) -> list[Step]:
     """The scores go back to the scan's grid, and become labels there."""
     back = {
         "_target_": "Invertd",
@@ -171,7 +178,7 @@ def decoding(dataset: Dataset) -> list[Step]:
     return [back, {"_target_": "AsDiscreted", "keys": PRED_KEY, "argmax": True}]
 
 
-def labels(dataset: Dataset) -> tuple[Label, ...]:
+def labels(dataset: DatasetJson) -> tuple[Label, ...]:
     """A region's label is what the later regions leave of it."""
     names: dict[int, list[str]] = {}
     if regions := list((dataset.regions or {}).items()):

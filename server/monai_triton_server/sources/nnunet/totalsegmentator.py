@@ -16,7 +16,7 @@ from monai_triton_server.messages import Say
 from monai_triton_server.plan.ops.resizing import ResizeByCentres, steps_per_unit
 from monai_triton_server.plan.stored import (
     About,
-    Input,
+    InputSpec,
     Label,
     NetworkRef,
     PipelineSpec,
@@ -26,7 +26,7 @@ from monai_triton_server.plan.stored import (
 from monai_triton_server.sources.base import (
     Recipe,
     Reference,
-    Selection,
+    SourceOptions,
     Theirs,
     Trained,
     gpu_batch,
@@ -34,7 +34,7 @@ from monai_triton_server.sources.base import (
 )
 from monai_triton_server.sources.downloads import fetch_zip
 from monai_triton_server.sources.nnunet import folders, network, steps
-from monai_triton_server.sources.nnunet.model import Model
+from monai_triton_server.sources.nnunet.model import NnunetModel
 from monai_triton_server.sources.nnunet.reference import totalsegmentator_reference
 from monai_triton_server.sources.nnunet.tasks import Task
 
@@ -63,7 +63,7 @@ class TotalSegmentatorSource:
     def __init__(self, task: Task, scratch: Path) -> None:
         self._task, self._scratch, self.name = task, scratch, task.name
 
-    def select(self, selection: Selection, say: Say) -> None:
+    def select(self, selection: SourceOptions, say: Say) -> None:
         """Finds or downloads the parts, since their plans are among their files."""
         if (
             selection.configuration
@@ -77,7 +77,7 @@ class TotalSegmentatorSource:
         self._step = selection.step or STEP
         self._models = [self._part(name, selection.weights, say) for name in self._task.parts]
 
-    def _part(self, dataset: str, given: Path | None, say: Say) -> Model:
+    def _part(self, dataset: str, given: Path | None, say: Say) -> NnunetModel:
         task, url = self._task, f"{RELEASES}/{self._task.release}/{dataset}.zip"
         home = Path(os.environ.get("TOTALSEG_HOME_DIR") or Path.home() / ".totalsegmentator")
         root = given or Path(os.environ.get("TOTALSEG_WEIGHTS_PATH") or home / "nnunet/results")
@@ -92,7 +92,7 @@ class TotalSegmentatorSource:
         found = [r for r in folders.find(place or fetch_zip(url)) if r.folder.name == name]
         if not found:
             raise MonaiTritonError(f"{place or url} holds no {name} with its plans and its fold")
-        model = Model.load(found[0], found[0].folds(["0"], say), self._scratch)
+        model = NnunetModel.load(found[0], found[0].folds(["0"], say), self._scratch)
         wanted, dataset_file = len(task.parts[dataset]) + 1, model.dataset
         if (
             dataset_file.regions
@@ -133,7 +133,7 @@ class TotalSegmentatorSource:
         ]
         spacing_mm = (task.spacing_mm,) * 3
         spec = PipelineSpec(
-            input=Input(
+            input=InputSpec(
                 modality=task.modality,
                 hounsfield=task.modality == "CT",
                 typical_spacing_mm=spacing_mm,

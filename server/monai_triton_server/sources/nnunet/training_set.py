@@ -12,13 +12,13 @@ from monai_triton_server.messages import explained
 from monai_triton_server.sources.axis_order import Order, itk_affine, order_of, order_of_file
 from monai_triton_server.sources.checkpoints import read_pickle
 from monai_triton_server.sources.nnunet.folders import DATASET, Place, on_disk
-from monai_triton_server.sources.nnunet.model import Model
+from monai_triton_server.sources.nnunet.model import NnunetModel
 
 _Cases = dict[str, Order]  # by name
 _IDENTITY = ("labels", "channel_names", "numTraining")  # two datasets may have one name
 
 
-def orders(model: Model, scratch: Path) -> tuple[str, list[Order]]:
+def orders(model: NnunetModel, scratch: Path) -> tuple[str, list[Order]]:
     """Where the cases were found, and their orders. There may be none.
 
     A fold's validation masks are surely of this training, but may be of only a fifth of its cases.
@@ -44,7 +44,7 @@ def orders(model: Model, scratch: Path) -> tuple[str, list[Order]]:
     return "the folds' validation", list(validated.values())
 
 
-def _homes(model: Model, kind: str) -> Iterator[Path]:
+def _homes(model: NnunetModel, kind: str) -> Iterator[Path]:
     """The dataset's folders of this kind: by nnU-Net's variable, and beside its results."""
     roots, results = [os.environ.get(kind)], model.results.folder
     if isinstance(results, Path):

@@ -8,7 +8,7 @@ from scipy import ndimage
 from benchmarks.parts.scoring import monai_scores
 from monai_triton import evaluate, segment_cohort
 from monai_triton.cohort.evaluation.metrics import compare
-from monai_triton.formats.drawn.regions import Region, regions_by_value
+from monai_triton.formats.drawn.regions import DrawnRegion, regions_by_value
 from tests.support.study import save_labels
 
 TURNED = nibabel.eulerangles.euler2mat(0.3, 0.2, 0.1)
@@ -65,7 +65,7 @@ def test_real_masks(bright_client, data, tmp_path, name):
 def test_a_2d_image_has_an_outline_and_not_two_faces():
     square, larger = np.zeros((2, 30, 30, 1), bool)
     square[10:20, 10:20], larger[7:23, 7:23] = True, True
-    agreement = compare(Region.of(square), Region.of(larger), square.shape, np.eye(4), 2)
+    agreement = compare(DrawnRegion.of(square), DrawnRegion.of(larger), square.shape, np.eye(4), 2)
     assert agreement.surface_dice == 0 and 3 <= agreement.hd95_mm <= 3 * 2**0.5
 
 

@@ -16,7 +16,7 @@ from monai_triton import evaluate
 from monai_triton.cohort.record.folder import Folder
 from monai_triton.cohort.review.view import view_of
 from monai_triton.cohort.stored import StoredCase
-from monai_triton_server.adding.add import Options, add
+from monai_triton_server.adding.add import AddOptions, add
 from tests.client.formats.drawn.files import caret, nifti
 from tests.server.sources.oracles import labels_in, require_oracles
 from tests.support import run, save_nifti, serving
@@ -59,13 +59,13 @@ def made(tmp_path_factory):
     model, models = write_model(top), top / "models"
     for seed, case in enumerate(CASES):
         save_nifti(block(seed), top / f"scans/{case}.nii.gz")
-    add(str(model), models, Options("tumour", check=False), print)
+    add(str(model), models, AddOptions("tumour", check=False), print)
     (models / "tumour/1/about.json").unlink()
     segment = ("segment", top / "scans", "--model=tumour", "-o", top / "out", "--url")
     with serving(models) as server:
         command(*segment, server.grpc_url)
     shutil.copytree(top / "out", top / "old")
-    add(str(model), models, Options("tumour", check=False), print)
+    add(str(model), models, AddOptions("tumour", check=False), print)
     with serving(models) as server:
         said = command(*segment, server.grpc_url)
     assert not (models / "tumour/2").exists() and said.stdout.count("done earlier") == 4

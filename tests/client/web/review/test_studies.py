@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 from benchmarks.parts.review import reviewing
 from benchmarks.serve import wait_until
 from monai_triton import Client
-from monai_triton_server.adding.add import Options, add
+from monai_triton_server.adding.add import AddOptions, add
 from tests.client.test_other_models import linear_bundle
 from tests.client.web.review.browsing import listed, press, row, says, shows, stored
 from tests.support import save_nifti, serving
@@ -40,7 +40,7 @@ def segment(tmp_path_factory):
         add(
             str(linear_bundle(top / name, *arguments)),
             top / "models",
-            Options(name, check=False),
+            AddOptions(name, check=False),
             print,
         )
     with serving(top / "models") as server:

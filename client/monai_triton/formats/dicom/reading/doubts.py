@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from monai_triton.core.errors import ScanError
-from monai_triton.core.report import Finding, warning
+from monai_triton.core.report import ReportWarning, warning
 from monai_triton.core.summary import some
 from monai_triton.formats.dicom.parsing import Dataset, hint, text
 from monai_triton.formats.dicom.passes import GAP_FACTOR
@@ -21,7 +21,9 @@ _BLANK_SHARE = 0.25  # of a slice, beyond what is blank in the slices on either 
 _MAX_SKEW = 0.02  # the cosine between rows and columns, about a degree off
 
 
-def about_pixels(pixels: NDArray[Any], slices: list[Slice], header: Dataset) -> Iterator[Finding]:
+def about_pixels(
+    pixels: NDArray[Any], slices: list[Slice], header: Dataset
+) -> Iterator[ReportWarning]:
     """Finds inverted, alternating or blank slices. Refuses a CT that is on two scales."""
     stride = max(min(pixels.shape[1:]) // 48, 1)
     sample, ct = pixels[:, ::stride, ::stride].astype(np.float32), text(header, "Modality") == "CT"
@@ -76,7 +78,7 @@ def _blank(sample: NDArray[np.float32], slices: list[Slice], *, at_ends: bool) -
     ]
 
 
-def about_geometry(stack: Stack, header: Dataset) -> Iterator[Finding]:
+def about_geometry(stack: Stack, header: Dataset) -> Iterator[ReportWarning]:
     """Finds where the headers contradict the slices' positions."""
     first, step_mm = stack.slices[0], stack.step_mm
     causes = []

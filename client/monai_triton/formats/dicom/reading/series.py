@@ -18,7 +18,7 @@ from monai_triton.formats.dicom.reading.header import slices_of
 from monai_triton.formats.dicom.reading.volumes import Volume
 from monai_triton.formats.dicom.scan import DicomScan
 from monai_triton.formats.dicom.slices import Slice
-from monai_triton.formats.dicom.source import Source
+from monai_triton.formats.dicom.source import SourceSeries
 from monai_triton.formats.dicom.stack import Stack
 from monai_triton.formats.files import File, reading
 
@@ -39,7 +39,7 @@ def read_volume(volume: Volume, name: str, limits: Limits) -> DicomScan:
         check_affine(stack.affine)
         _check_one_scale(stack.slices, datasets)
         first = datasets[stack.slices[0].file]
-        source, pixels = Source.of(first), _pixels(stack.slices, datasets)
+        source, pixels = SourceSeries.of(first), _pixels(stack.slices, datasets)
         doubted = [*about_geometry(stack, first), *about_pixels(pixels, stack.slices, first)]
         voxels = stack.to_grid(pixels)
     notes = list(volume.passed_over)

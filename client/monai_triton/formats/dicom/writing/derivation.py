@@ -1,6 +1,6 @@
 """What SEG, RTSTRUCT and SR share: their sources, segments, identifiers and equipment.
 
-Nothing is copied from the source's headers but what `Source` cleaned and `Stack` verified.
+Nothing is copied from the source's headers but what `SourceSeries` cleaned and `Stack` verified.
 """
 
 import hashlib
@@ -17,7 +17,7 @@ from pydicom.sr.coding import Code
 from monai_triton.core.report import SegmentationReport, has_warning, versions_of
 from monai_triton.formats.colours import label_colour
 from monai_triton.formats.dicom.slices import Slice
-from monai_triton.formats.dicom.source import Source, long_string, usable_uid
+from monai_triton.formats.dicom.source import SourceSeries, long_string, usable_uid
 from monai_triton.formats.dicom.stack import Stack
 from monai_triton.formats.dicom.writing.description import describe
 from monai_triton.formats.values import values_in
@@ -55,7 +55,7 @@ def code_item(code: Code, **modifiers: Code | None) -> Dataset:
 
 
 @dataclass(frozen=True)
-class Segment:
+class WrittenSegment:
     """A label as it is written, and where the mask holds it."""
 
     name: str
@@ -74,7 +74,7 @@ class Derivation:
         self,
         mask: NDArray[Any],
         stack: Stack,
-        source: Source,
+        source: SourceSeries,
         report: SegmentationReport,
         run: int = 0,
     ) -> None:
@@ -88,17 +88,19 @@ class Derivation:
         entries = list(enumerate(report["labels"]))
         # An empty mask still describes a segment; an absent label among others is left out.
         self.segments = [
-            Segment(
+            WrittenSegment(
                 long_string(entry["name"]), label_colour(number), entry["channel"], entry["value"]
             )
             for number, entry in [e for e in entries if e[1]["voxels"]] or entries[:1]
         ]
 
-    def pixels(self, segment: Segment, index: int | slice = slice(None)) -> NDArray[np.bool_]:
+    def pixels(
+        self, segment: WrittenSegment, index: int | slice = slice(None)
+    ) -> NDArray[np.bool_]:
         """Where the segment is, by slice, row and column; or on the slice of that `index`."""
         return np.asarray(self._labels[segment.channel][index] == segment.value)
 
-    def slices_of(self, segment: Segment) -> list[int]:
+    def slices_of(self, segment: WrittenSegment) -> list[int]:
         """The indices of the slices that hold some of it."""
         return [n for n, held in enumerate(self._held[segment.channel]) if segment.value in held]
 

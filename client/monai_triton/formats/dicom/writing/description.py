@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import cast
 
 from monai_triton.core.report import SegmentationReport, has_warning
-from monai_triton.formats.dicom.source import Source, long_string
+from monai_triton.formats.dicom.source import SourceSeries, long_string
 
 _MOST_BYTES = 64
 _KEY = "source_series"
@@ -19,7 +19,7 @@ class SeriesName:
     text: str = ""  # its own description, which is the first to be cut short
 
     @classmethod
-    def of(cls, source: Source, number: str, volume: int, description: str) -> "SeriesName":
+    def of(cls, source: SourceSeries, number: str, volume: int, description: str) -> "SeriesName":
         """Without a description in which the patient's name or ID was typed."""
         number = number if re.fullmatch(r"-?[0-9]{1,12}", number) else f"..{source.series_uid[-6:]}"
         words = [source.patient["id"], *re.split(r"[\W_]+", source.patient["name"])]

@@ -17,7 +17,7 @@ with needs_extra("dicom", "Writing RTSTRUCT"):
     from monai_triton.formats.dicom.writing.derivation import (
         PRODUCT,
         Derivation,
-        Segment,
+        WrittenSegment,
         code_item,
         item,
     )
@@ -65,7 +65,7 @@ def build(derivation: Derivation) -> Dataset:
     return structures
 
 
-def _observation(number: int, segment: Segment) -> Dataset:
+def _observation(number: int, segment: WrittenSegment) -> Dataset:
     observation = item(
         ObservationNumber=number,
         ReferencedROINumber=number,
@@ -96,7 +96,7 @@ def _frame_of_reference(derivation: Derivation) -> Dataset:
     )
 
 
-def _contours(number: int, segment: Segment, derivation: Derivation) -> Dataset:
+def _contours(number: int, segment: WrittenSegment, derivation: Derivation) -> Dataset:
     contours, stack = [], derivation.stack
     # At the stated positions, since a planning system finds a contour's slice by its height.
     for index in derivation.slices_of(segment):

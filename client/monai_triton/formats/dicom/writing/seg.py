@@ -18,7 +18,7 @@ with needs_extra("dicom", "Writing DICOM-SEG"):
     from monai_triton.formats.dicom.writing.derivation import (
         PRODUCT,
         Derivation,
-        Segment,
+        WrittenSegment,
         item,
     )
     from monai_triton.formats.dicom.writing.frames import add_further_segments
@@ -96,7 +96,7 @@ def _segmentation(derivation: Derivation, sources: list[Dataset]) -> Dataset:
 
 
 def _describe(
-    number: int, segment: Segment, derivation: Derivation
+    number: int, segment: WrittenSegment, derivation: Derivation
 ) -> highdicom.seg.SegmentDescription:
     anatomy = anatomy_of(segment.name) or UNKNOWN
     description = highdicom.seg.SegmentDescription(

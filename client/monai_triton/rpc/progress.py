@@ -8,7 +8,7 @@ from typing_extensions import TypedDict
 
 from monai_triton.core.contract import BOARD, REPORT
 from monai_triton.core.errors import MonaiTritonError, ServerError
-from monai_triton.rpc.connection import Connection, Deadline, Request
+from monai_triton.rpc.connection import Connection, Deadline, InferenceRequest
 from monai_triton.rpc.protocols import connect
 
 # A run that has taken no step for this long hangs. One call of a network may take a minute.
@@ -36,7 +36,7 @@ class Status(TypedDict):
 
 def ask(connection: Connection, deadline: Deadline, **question: str | bool) -> Status:
     """About a `model`, and a `request` to it. A server without a board raises UnknownModelError."""
-    reply = connection.infer(Request(BOARD, "", {}, {REPORT: None}, question), deadline)
+    reply = connection.infer(InferenceRequest(BOARD, "", {}, {REPORT: None}, question), deadline)
     try:
         return cast(Status, json.loads(reply[REPORT].tobytes()))
     except (ValueError, AttributeError) as error:  # under NumPy 2, Triton 24.10 sends no bytes
@@ -51,7 +51,7 @@ def is_working(connection: Connection, model: str = "") -> bool:
     return False
 
 
-def cancel(connection: Connection, request: Request) -> None:
+def cancel(connection: Connection, request: InferenceRequest) -> None:
     """Have a request dropped, be it queued or running, if the server can be told within a moment."""
     deadline = Deadline(_CANCELLING_S)
     with contextlib.suppress(MonaiTritonError):

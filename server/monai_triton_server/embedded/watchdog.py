@@ -1,4 +1,4 @@
-"""Runs `tritonserver`, and cleans up after it: `keeper.py WORK_FOLDER REGION_GLOB`.
+"""Runs `tritonserver`, and cleans up after it: `watchdog.py WORK_FOLDER REGION_GLOB`.
 
 SIGTERM stops the server in good order. It is killed when standard input closes, which happens
 however the launcher ends, SIGKILL included.

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 
 import torch
 
-from monai_triton_server.engine.observer import Watch
+from monai_triton_server.engine.observer import StageTimer
 from monai_triton_server.engine.scores import Network
 from monai_triton_server.engine.tiling.windows import Start, Windows, air_windows, run_windows
 from monai_triton_server.plan.budgets import HELD_BYTES
@@ -14,7 +14,7 @@ class HeldWindows:
     """Runs MONAI's `windows` of one image, and holds as many of their scores as its budget allows."""
 
     def __init__(
-        self, image: torch.Tensor, windows: Windows, network: Network, batch: int, watch: Watch
+        self, image: torch.Tensor, windows: Windows, network: Network, batch: int, watch: StageTimer
     ) -> None:
         self._image, self._network, self._batch, self._watch = image, network, batch, watch
         self._air, self._starts = air_windows(image, windows), frozenset(windows.starts)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from monai_triton.cohort import edits, overview
 from monai_triton.cohort.record.folder import Folder, models_masks
-from monai_triton.cohort.record.scores import Scores
+from monai_triton.cohort.record.scores import StoredScores
 from monai_triton.core.errors import cause_of
 from monai_triton.formats.outputs.ours import TABLE, VERDICTS
 
@@ -58,7 +58,10 @@ class TableKeeper:
         folder = Folder.read(self._path)
         # The copies that 0.2.0 did not keep must be made before the reviewer corrects a mask.
         own = (s for s, r in folder.records.items() if r.get("digests") and "unedited" not in r)
-        uncopied, scores = not all(models_masks(self._path, s) for s in own), Scores.read(folder)
+        uncopied, scores = (
+            not all(models_masks(self._path, s) for s in own),
+            StoredScores.read(folder),
+        )
         if (uncopied or (scores and scores.outdated(folder))) and os.access(self._path, os.W_OK):
             return True
         return any(edits.has_changed(folder, stem) for stem in folder.records)
