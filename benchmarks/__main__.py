@@ -39,9 +39,11 @@ def main() -> None:
     parser.add_argument("--weights", help="a bundle, a model.pt or demo")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", nargs="+", choices=_PARTS, default=_PARTS)
-    parser.add_argument("--publish", action="store_true", help="rewrite docs/performance.md")
+    parser.add_argument(
+        "--publish", action="store_true", help="rewrite docs/reference/performance.md"
+    )
     options = parser.parse_args()
-    results = Results(_OUT, ROOT / "docs/performance.md" if options.publish else None)
+    results = Results(_OUT, ROOT / "docs/reference/performance.md" if options.publish else None)
     with tempfile.TemporaryDirectory(prefix="bench-") as work:
         subject = Subject.choose(options.scan, options.weights, Path(work))
         if set(options.only) - {*_NNUNETS, "real"}:
@@ -61,7 +63,7 @@ def main() -> None:
             chart.draw(
                 races["speed"],
                 machine(),
-                (ROOT / "docs" if options.publish else _OUT) / "speed.png",
+                (ROOT / "docs/images" if options.publish else _OUT) / "speed.png",
             )
         if "networks" in options.only:
             results.add("networks", networks.network_table(subject, options.rounds // 2 + 1))

@@ -26,7 +26,7 @@ run_config_search_max_concurrency: 4
 perf_analyzer_timeout: 1800
 perf_analyzer_flags:
   # Zeros cost one window, whatever the size. A folder that holds a scan's raw INPUT0 and AFFINE
-  # gives true figures: see docs/performance.md.
+  # gives true figures: see docs/reference/performance.md.
   input-data: zero
   shape: ["INPUT0:512,512,114"]
   shared-memory: system

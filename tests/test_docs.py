@@ -10,8 +10,8 @@ from monai_triton.core.findings import KINDS, REFUSED
 from tests.stored.archives import RELEASES
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
-TROUBLESHOOTING = (ROOT / "docs/troubleshooting.md").read_text()
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
+TROUBLESHOOTING = (ROOT / "docs/reference/troubleshooting.md").read_text()
 
 
 @pytest.fixture(scope="module")

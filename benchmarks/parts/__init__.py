@@ -1,1 +1,1 @@
-"""The parts of `make bench`. Each gives one or more tables of docs/performance.md."""
+"""The parts of `make bench`. Each gives one or more tables of docs/reference/performance.md."""

@@ -56,10 +56,12 @@ def main() -> None:
     parser.add_argument(
         "--short", action="store_true", help="80 requests; no long scans, few files, 12 series"
     )
-    parser.add_argument("--publish", action="store_true", help="rewrite docs/reliability.md")
+    parser.add_argument(
+        "--publish", action="store_true", help="rewrite docs/reference/reliability.md"
+    )
     options = parser.parse_args()
     results = Results(
-        ROOT / "build/soak", ROOT / "docs/reliability.md" if options.publish else None
+        ROOT / "build/soak", ROOT / "docs/reference/reliability.md" if options.publish else None
     )
     signal.signal(signal.SIGALRM, lambda *_: sys.exit(f"error: not done after {_LIMIT_S} s"))
     signal.alarm(_LIMIT_S)

@@ -1,7 +1,7 @@
 """What we may notice about a scan or its result, and what follows from each thing noticed.
 
 Where the right answer can be known, it is given, and there is nothing to report. All else has a
-code here. docs/troubleshooting.md explains each.
+code here. docs/reference/troubleshooting.md explains each.
 """
 
 import difflib

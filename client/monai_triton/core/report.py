@@ -144,7 +144,7 @@ class ClassificationReport(Report):
 
 
 def warning(code: str, message: str) -> ReportWarning:
-    """An entry of a report's `warnings`. docs/troubleshooting.md explains each code."""
+    """An entry of a report's `warnings`. docs/reference/troubleshooting.md explains each code."""
     return {"code": code, "message": message}
 
 

@@ -43,7 +43,7 @@ autoscaling:
   enabled: false
   minReplicas: 1
   maxReplicas: 4
-  # A metric of each pod, which prometheus-adapter must provide: see docs/deploy.md.
+  # A metric of each pod, which prometheus-adapter must provide: see docs/reference/deployment.md.
   metric: triton_queue_seconds
   queueSeconds: 500m
 

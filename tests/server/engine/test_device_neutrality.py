@@ -16,7 +16,7 @@ from monai_triton_server.plan.tiling import Tiling
 from tests.support.engine import changed, segment
 
 META = torch.device("meta")
-# For one label, one slab and one round of windows; docs/architecture.md states them.
+# For one label, one slab and one round of windows; docs/project/architecture.md states them.
 WAIT_BUDGETS = {"exact": 11, "fast": 11, "focused": 16}
 
 

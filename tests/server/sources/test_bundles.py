@@ -371,7 +371,9 @@ class TestServed:
         tool("curl")
         (script,) = [
             s
-            for s in re.findall(r"```sh\n(.*?)```", (ROOT / "docs/bundles.md").read_text(), re.S)
+            for s in re.findall(
+                r"```sh\n(.*?)```", (ROOT / "docs/reference/bundles.md").read_text(), re.S
+            )
             if "curl" in s
         ]
         script = script.replace("http://localhost:8000", other.http_url)

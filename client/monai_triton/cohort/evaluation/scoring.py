@@ -15,7 +15,7 @@ from monai_triton.core.geometry import voxel_ml
 from monai_triton.formats.drawn.paths import reference_files
 from monai_triton.formats.drawn.regions import DrawnRegion, common_box, regions_by_value, without
 
-# The statuses that have scores, and how a summary says it. docs/study.md has their values.
+# The statuses that have scores, and how a summary says it. docs/reference/scores.md has their values.
 SCORED = {
     "ok": "",
     "mask_empty": "with an empty mask, scored 0",

@@ -88,7 +88,9 @@ def _create_app(backing: Backing, key: str, for_owner: bool) -> FastAPI:
     @app.exception_handler(RequestValidationError)
     async def invalid(request: Request, error: RequestValidationError) -> Response:
         names = " and ".join(f"`{entry['loc'][-1]}`" for entry in error.errors())
-        return _reply(Refusal(400, f"the URL lacks a valid {names}", "see docs/gateway.md"))
+        return _reply(
+            Refusal(400, f"the URL lacks a valid {names}", "see docs/reference/gateway.md")
+        )
 
     return app
 
