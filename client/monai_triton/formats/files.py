@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import hashlib
 import io
 import re
 import stat
@@ -16,6 +15,7 @@ from typing import IO, cast
 
 from isal import igzip, isal_zlib
 
+from monai_triton.core.digests import stream_digest
 from monai_triton.core.errors import MonaiTritonError, ScanError
 from monai_triton.formats.kinds import HEAD_BYTES, kind_of
 
@@ -59,12 +59,9 @@ class File:
         return self.path.open("rb") if stat.S_ISREG(self.path.stat().st_mode) else io.BytesIO()
 
     def sha256(self) -> str:
-        """Of the bytes as they are stored."""
-        digest = hashlib.sha256()
+        """Return the digest of the bytes as they are stored."""
         with self.open() as stream:
-            while block := stream.read(2**20):
-                digest.update(block)
-        return digest.hexdigest()
+            return stream_digest(stream)
 
     @contextlib.contextmanager
     def unpacked(self) -> Iterator[IO[bytes]]:
