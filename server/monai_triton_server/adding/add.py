@@ -22,7 +22,14 @@ from monai_triton_server.messages import Say
 from monai_triton_server.plan.compiler import compile_plan
 from monai_triton_server.plan.plan import Plan
 from monai_triton_server.plan.steps import axis_order
-from monai_triton_server.plan.stored import Export, NetworkFile, Proof, SpecError, Weights
+from monai_triton_server.plan.stored import (
+    Export,
+    NetworkFile,
+    PipelineSpec,
+    Proof,
+    SpecError,
+    Weights,
+)
 from monai_triton_server.repository import card, configs, layout, upgrades
 from monai_triton_server.repository.files import ABOUT, EXPORT, PIPELINE, PROOF, digest, versions
 from monai_triton_server.repository.integrity import DamagedError, PipelineVersion, short
@@ -127,6 +134,12 @@ def _pipeline_configs(name: str, plan: Plan, options: AddOptions) -> list[layout
     else:
         pipeline = configs.classification_config(name, plan)
     return [pipeline, *(file_endpoint_configs(pipeline, plan) if options.file_endpoint else ())]
+
+
+def _same_pipeline(first: PipelineSpec, second: PipelineSpec) -> bool:
+    """Whether two specs describe the same pipeline, in whichever format each was stored."""
+    ignored = {"format_version"}
+    return first.model_dump_json(exclude=ignored) == second.model_dump_json(exclude=ignored)
 
 
 def _is_proved(stored: PipelineVersion | None) -> bool:
@@ -349,7 +362,7 @@ class _Addition:
         self, stored: PipelineVersion, trained: Trained, weights: Weights, quietly: bool
     ) -> bool:
         """Whether a good version is what this `add` would write."""
-        if stored.export.weights != weights or stored.spec.dumps() != self.spec.dumps():
+        if stored.export.weights != weights or not _same_pipeline(stored.spec, self.spec):
             return False
         try:
             stored.check_network()

@@ -167,6 +167,14 @@ def test_a_damaged_network_is_not_up_to_date(quick, models, harm, old):
     assert before.items() <= but_the_card(models).items()
 
 
+def test_a_pipeline_in_another_format_is_up_to_date_and_is_not_rewritten(quick, models):
+    spec = json.loads((file := models / "a/1/pipeline.json").read_text())
+    file.write_text(json.dumps(spec | {"format_version": 2, "flips": []}))
+    before = snapshot(models)
+    assert "version 1 is up to date" in add_quick(quick, models)
+    assert snapshot(models) == before
+
+
 def test_a_swapped_network_of_format_1_is_not_up_to_date(quick, models, tmp_path):
     as_format_1(models / "a/1")
     add_quick(quick, tmp_path / "other", other=True)
