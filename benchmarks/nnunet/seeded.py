@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from monai_triton.core.scan import Scan
 from monai_triton_server.sources.nnunet import network
-from monai_triton_server.sources.nnunet.plans import DatasetJson, Plans
+from monai_triton_server.sources.nnunet.plans import DatasetJson, PlansJson
 from monai_triton_server.sources.nnunet.tasks import TASKS
 
 Json = dict[str, Any]
@@ -103,7 +103,7 @@ def write_results(
     folder.mkdir(parents=True)
     (folder / "plans.json").write_text(json.dumps(own_plans))
     (folder / "dataset.json").write_text(json.dumps(own_dataset))
-    sizes = Plans.model_validate(own_plans).configuration(str(configuration))
+    sizes = PlansJson.model_validate(own_plans).configuration(str(configuration))
     data = DatasetJson.model_validate(own_dataset)
     for number, fold in enumerate(folds):
         with torch.random.fork_rng([]):

@@ -39,7 +39,7 @@ from monai_triton_server.runtimes import RUNTIMES
 from monai_triton_server.runtimes.export import Exporter
 from monai_triton_server.sources import find_source, is_weights_file
 from monai_triton_server.sources.axis_order import stated_order
-from monai_triton_server.sources.base import Source, SourceOptions, Trained
+from monai_triton_server.sources.base import Source, SourceOptions, TrainedModel
 
 MODEL_PY = '''"""Triton's entry point. What the model does is stated in its config and its pipeline.json."""
 
@@ -143,7 +143,7 @@ def _same_pipeline(first: PipelineSpec, second: PipelineSpec) -> bool:
 
 
 def _is_proved(stored: PipelineVersion | None) -> bool:
-    return bool(stored and (proof := stored.proof) and proof.holds)
+    return bool(stored and (proof := stored.proof) and proof.is_conclusive)
 
 
 class _Addition:
@@ -232,7 +232,7 @@ class _Addition:
     def _file(self) -> str:
         return self.exporter.runtime.file
 
-    def _export(self, trained: Trained, weights: Weights, folder: Path) -> _Exported:
+    def _export(self, trained: TrainedModel, weights: Weights, folder: Path) -> _Exported:
         folder.mkdir()
         exporter = replace(self.exporter, trained_in_half=trained.trained_in_half)
         export, networks = exporter.export_folds(trained.networks, file := folder / self._file)
@@ -250,7 +250,7 @@ class _Addition:
         return _Exported(file, export, networks)
 
     def _prove(
-        self, trained: Trained, export: Export, networks: Sequence[Network], scratch: Path
+        self, trained: TrainedModel, export: Export, networks: Sequence[Network], scratch: Path
     ) -> Proof:
         plan, order = compile_plan(self.spec, export), self.turn
         folder = Path(tempfile.mkdtemp(dir=scratch))
@@ -261,18 +261,18 @@ class _Addition:
             scan = check_scan.synthetic_scan(plan, size, networks[0], order, folder)
         assert callable(trained.reference)
         theirs = trained.reference(scan.theirs, folder)
-        if less := theirs.lightened:
+        if less := theirs.reduced_run:
             (part,), networks = plan.parts, networks[: less.folds]
             part = replace(part, networks=part.networks[: less.folds], mirror_axes=less.mirror_axes)
             plan = replace(plan, parts=(part,))
         proof = Comparison(plan, networks, theirs, scan.rounded_as(theirs.affine), self.say).prove()
         for caveat in (caveat for caveat in proof.caveats if caveat not in trained.changes):
             self.say(f"Note: {caveat}.")
-        if trained.needs_proof and not proof.holds:
+        if trained.needs_proof and not proof.is_conclusive:
             raise MonaiTritonError(trained.needs_proof)
         return proof
 
-    def _stored(self, trained: Trained, weights: Weights) -> PipelineVersion | None:
+    def _stored(self, trained: TrainedModel, weights: Weights) -> PipelineVersion | None:
         """The newest version, if it is what this `add` would write."""
         with locked(self.repository):
             folder = self.repository / self.name
@@ -283,7 +283,7 @@ class _Addition:
             )
 
     def _store(
-        self, trained: Trained, weights: Weights, new: _Exported | None, proof: Proof | None
+        self, trained: TrainedModel, weights: Weights, new: _Exported | None, proof: Proof | None
     ) -> bool:
         """Returns False, and changes nothing, if that needs a `new` network and there is none."""
         with locked(self.repository):
@@ -359,7 +359,7 @@ class _Addition:
         return not read_only and not (model / layout.CONFIG).is_symlink()
 
     def _holds(
-        self, stored: PipelineVersion, trained: Trained, weights: Weights, quietly: bool
+        self, stored: PipelineVersion, trained: TrainedModel, weights: Weights, quietly: bool
     ) -> bool:
         """Whether a good version is what this `add` would write."""
         if stored.export.weights != weights or not _same_pipeline(stored.spec, self.spec):

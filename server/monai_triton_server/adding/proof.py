@@ -22,11 +22,11 @@ from monai_triton_server.engine.geometry.boxes import Box, crop
 from monai_triton_server.engine.mask.agreement import dice
 from monai_triton_server.engine.observer import Observer
 from monai_triton_server.engine.scores import Network
-from monai_triton_server.engine.segment import ScanRequest, Segmented, Segmenter
+from monai_triton_server.engine.segment import ScanRequest, SegmentedScan, Segmenter
 from monai_triton_server.messages import Say, explained
 from monai_triton_server.plan.plan import Plan
 from monai_triton_server.plan.stored import Proof
-from monai_triton_server.sources.base import ScoreSample, Theirs
+from monai_triton_server.sources.base import ReferenceResult, ScoreSample
 
 _MIN_DICE = 0.99
 _MIN_VOXELS = 200  # in a smaller label, a few ties decide the score
@@ -42,7 +42,7 @@ class Comparison:
 
     plan: Plan
     networks: Sequence[Network]
-    theirs: Theirs
+    theirs: ReferenceResult
     on: CheckScan
     say: Say
 
@@ -109,7 +109,7 @@ class Comparison:
         found = {"dice": round(agreement[worst], 5), "labels_compared": count}
         return {"proved": "mask", "score_error": error, **found}
 
-    def _segment(self, mode: Mode, observer: Observer) -> Segmented:
+    def _segment(self, mode: Mode, observer: Observer) -> SegmentedScan:
         scan = self.on.scan
         request = ScanRequest(
             _voxels(scan), scan.affine, mode, keep_largest=self.plan.filters_itself

@@ -20,10 +20,10 @@ from monai_triton_server.backend.network import BlsNetwork
 from monai_triton_server.backend.served import Served
 from monai_triton_server.backend.tensors import log_fallback
 from monai_triton_server.engine import findings
-from monai_triton_server.engine.classify import Classified
+from monai_triton_server.engine.classify import ClassifiedImage
 from monai_triton_server.engine.method import method_of
 from monai_triton_server.engine.observer import Observer
-from monai_triton_server.engine.segment import Segmented
+from monai_triton_server.engine.segment import SegmentedScan
 from monai_triton_server.plan.plan import Plan
 from monai_triton_server.plan.steps import axis_order
 from monai_triton_server.plan.stored import TENSORRT_HALF
@@ -41,7 +41,7 @@ class Reports:
         self._overflowed = False
         stored = PipelineVersion.read(served.folder)
         self._axis_order = axis_order(stored.spec)
-        self._proved = bool((proof := stored.proof) and proof.holds)
+        self._proved = bool((proof := stored.proof) and proof.is_conclusive)
         self._method = method_of(plan, stored.about)
 
     def of_probe(self, network: BlsNetwork) -> ProbeReport:
@@ -50,7 +50,7 @@ class Reports:
         return cast(ProbeReport, {**self._common(network, []), **own})
 
     def of_mask(
-        self, network: BlsNetwork, result: Segmented, observer: Observer
+        self, network: BlsNetwork, result: SegmentedScan, observer: Observer
     ) -> SegmentationReport:
         """A mask's measures, and how it was made."""
         report: SegmentationReport = {
@@ -68,7 +68,7 @@ class Reports:
         return report
 
     def of_class(
-        self, network: BlsNetwork, found: Classified, batch: int, observer: Observer
+        self, network: BlsNetwork, found: ClassifiedImage, batch: int, observer: Observer
     ) -> ClassificationReport:
         """The likeliest class of one image, which ran in a `batch` of so many."""
         return {

@@ -18,7 +18,7 @@ from monai_triton_server.engine import memory
 from monai_triton_server.engine.faults import cause_of, is_out_of_memory
 from monai_triton_server.plan.budgets import SLAB_BYTES
 from monai_triton_server.runtimes import RUNTIMES
-from monai_triton_server.runtimes.base import Loading, Run
+from monai_triton_server.runtimes.base import LoadedNetwork, LoadJob
 
 
 class StandIn:
@@ -43,8 +43,8 @@ class StandIn:
             tensors.fall_back_to_cpu(config["name"], reason)
             self._device = torch.device("cpu")
 
-        job = Loading(file, self._inputs, self._outputs, parameters, self._device, fall_back)
-        self._run: Run = pkgutil.resolve_name(runtime.loader)(job)
+        job = LoadJob(file, self._inputs, self._outputs, parameters, self._device, fall_back)
+        self._run: LoadedNetwork = pkgutil.resolve_name(runtime.loader)(job)
         release_freed_memory()
 
     def execute(self, requests: Requests) -> Responses:

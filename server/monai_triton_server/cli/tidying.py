@@ -66,7 +66,7 @@ def _weights(weights: "Weights | None") -> str:
 def _proof(proof: "Proof | None") -> str:
     if not proof:
         return "not proved"
-    found = proof.proved if proof.holds else "inconclusive"
+    found = proof.proved if proof.is_conclusive else "inconclusive"
     dice = f", Dice {proof.dice:.4f}" if found == "mask" and proof.dice is not None else ""
     return f"{found}{dice}, {proof.scan} scan{', with caveats' if proof.caveats else ''}"
 

@@ -15,7 +15,7 @@ from monai_triton_server.plan.grid import Grid
 from monai_triton_server.plan.plan import Plan
 
 
-class Classified(NamedTuple):
+class ClassifiedImage(NamedTuple):
     """The likeliest class, and each one's probability."""
 
     label: str
@@ -47,7 +47,7 @@ class Classifier:
         return prepared.image
 
     @torch.inference_mode()
-    def read(self, scores: torch.Tensor) -> Classified:
+    def read(self, scores: torch.Tensor) -> ClassifiedImage:
         """What one image's scores say."""
         require_finite(scores)
         ops = self.plan.parts[0].decode.per_voxel
@@ -57,4 +57,6 @@ class Classifier:
             scores = scores.softmax(0) if len(scores) > 1 else scores.sigmoid()
         shares = scores.tolist() if len(scores) > 1 else [1 - scores.item(), scores.item()]
         names = [label.name for label in self.plan.labels]
-        return Classified(names[shares.index(max(shares))], dict(zip(names, shares, strict=True)))
+        return ClassifiedImage(
+            names[shares.index(max(shares))], dict(zip(names, shares, strict=True))
+        )

@@ -53,7 +53,7 @@ class StageTimer:
         self.observer, self._device = observer, device
         self._last = time.perf_counter()
         self.windows_done = self.windows_planned = self.windows_skipped = 0
-        self.windows_scouted = 0  # those of the done that were none of the inferer's
+        self.coarse_windows = 0  # those of the done that were none of the inferer's
         self.inputs_per_window = 1  # its folds and flips
         self.windows_to_come = 0  # at most, in a pass that is not planned yet
         self._inputs_done, self._turn, self._turns = 0, 1, 1

@@ -10,28 +10,28 @@ import torch.nn.functional as F
 
 from monai_triton.core.geometry import voxel_ml
 from monai_triton_server.engine.geometry.boxes import Box, crop, slab_box
-from monai_triton_server.engine.geometry.prepare import Prepared
+from monai_triton_server.engine.geometry.prepare import PreparedImage
 from monai_triton_server.engine.mask.decode import Decoder
 from monai_triton_server.engine.observer import StageTimer
 from monai_triton_server.engine.scores import Network
 from monai_triton_server.engine.tiling.blend import BLANK, blend, slab_fits
 from monai_triton_server.engine.tiling.cells import blend_cells, in_cell_order
-from monai_triton_server.engine.tiling.coarse_pass import reduced, scout_inputs
-from monai_triton_server.engine.tiling.fast import Doubt, body_box, body_tiles
+from monai_triton_server.engine.tiling.coarse_pass import coarse_inputs, reduced
+from monai_triton_server.engine.tiling.fast import DoubtCounter, body_box, body_tiles
 from monai_triton_server.engine.tiling.focus import WindowChoice, reach
-from monai_triton_server.engine.tiling.label_counts import Sighting
-from monai_triton_server.engine.tiling.window_cache import HeldWindows
+from monai_triton_server.engine.tiling.label_counts import LabelCounts
+from monai_triton_server.engine.tiling.window_cache import WindowCache
 from monai_triton_server.engine.tiling.windows import Start, Windows, run_windows
-from monai_triton_server.plan.focus import Structure
+from monai_triton_server.plan.focus import FocusTarget
 from monai_triton_server.plan.plan import Part
 
 NewDecoder = Callable[[int], Decoder]  # given the axis along which slabs will come
 
 # A scout that would cost more than this share of all the windows cannot pay for itself.
-_DEAREST_SCOUT = 2 / 3
+_MAX_COARSE_COST = 2 / 3
 
 
-class Reader(Protocol):
+class ScoreReader(Protocol):
     """Whatever takes a pass's scores besides its decoder."""
 
     def add_box(self, box: Box, scores: torch.Tensor) -> None:
@@ -44,35 +44,35 @@ class Passes:
     def __init__(
         self,
         part: Part,
-        prepared: Prepared,
+        prepared: PreparedImage,
         network: Network,
         new: NewDecoder,
-        structures: Sequence[Structure],
-        watch: StageTimer,
+        structures: Sequence[FocusTarget],
+        timer: StageTimer,
     ) -> None:
         self._part, self._prepared, self._network = part, prepared, network
-        self._new, self._structures, self._watch = new, structures, watch
+        self._new, self._structures, self._timer = new, structures, timer
         self._image = prepared.image
         self._windows = Windows.over(self._image.shape[1:], part.tiling)
         self._channels = part.classes * max(part.tiling.half_sums, 1)
-        self._fast_sighting: Sighting | None = None
+        self._fast_counts: LabelCounts | None = None
         self.ran_all = False
         # What the scout saw of each filtered label where no voxel was settled.
         self.unsettled_ml: dict[tuple[int, int], float] = {}
 
     @cached_property
-    def _held(self) -> HeldWindows:
+    def _cache(self) -> WindowCache:
         batch = batch_size(self._part, self._image.device)
-        return HeldWindows(self._image, self._windows, self._network, batch, self._watch)
+        return WindowCache(self._image, self._windows, self._network, batch, self._timer)
 
     @cached_property
     def _block(self) -> tuple[int, ...]:
         return reach(self._prepared.grid, self._prepared.scan_grid)
 
-    def exact(self, readers: Sequence[Reader] = ()) -> Decoder:
+    def exact(self, readers: Sequence[ScoreReader] = ()) -> Decoder:
         """All of the inferer's windows."""
-        decoder = self._over(frozenset(self._windows.starts), readers, hold=False)
-        self._watch.windows_skipped += self._held.never_run
+        decoder = self._over(frozenset(self._windows.starts), readers, cache=False)
+        self._timer.windows_skipped += self._cache.never_run
         self.ran_all = True
         return decoder
 
@@ -80,92 +80,102 @@ class Passes:
         """One pass over the body; or else why that cannot be trusted."""
         if not (body := body_box(self._image)):
             return "found nothing"
-        tiles, decoder, doubt = body_tiles(self._image, body, self._part), self._decoder(), Doubt()
-        self._fast_sighting = self._sighting(tiles.box, self._block) if self._structures else None
-        readers: list[Reader] = [doubt, self._fast_sighting] if self._fast_sighting else [doubt]
+        tiles, decoder, doubt = (
+            body_tiles(self._image, body, self._part),
+            self._decoder(),
+            DoubtCounter(),
+        )
+        self._fast_counts = self._label_counts(tiles.box, self._block) if self._structures else None
+        readers: list[ScoreReader] = [doubt, self._fast_counts] if self._fast_counts else [doubt]
         self._in_slabs(self._tile_results(self._image, tiles), tiles, decoder, readers)
         if reason := doubt.reason():
-            self._watch.windows_scouted += len(tiles.starts)
+            self._timer.coarse_windows += len(tiles.starts)
         return reason or decoder
 
     def focused(self) -> Decoder:
         """The windows that the structures touch. A fast pass, if there was one, is the scout."""
         windows = self._windows
-        scouted = self._fast_sighting.counts(windows.shape) if self._fast_sighting else None
-        self._watch.windows_to_come = self._held.cost(windows.starts)
-        scouted = self._scout() if scouted is None else scouted
-        self._fast_sighting, self._watch.windows_to_come = None, 0
-        if scouted is None:
+        coarse = self._fast_counts.counts(windows.shape) if self._fast_counts else None
+        self._timer.windows_to_come = self._cache.cost(windows.starts)
+        coarse = self._coarse_pass() if coarse is None else coarse
+        self._fast_counts, self._timer.windows_to_come = None, 0
+        if coarse is None:
             return self.exact()
-        choice = WindowChoice(windows, self._structures, self._block, scouted)
-        most = self._watch.windows_done + self._held.cost(windows.starts)
+        choice = WindowChoice(windows, self._structures, self._block, coarse)
+        most = self._timer.windows_done + self._cache.cost(windows.starts)
         # Scores that cannot be held must be made anew in each round, which has to end somewhere.
         while (
-            not choice.is_all and self._watch.windows_done + self._held.cost(choice.chosen) <= most
+            not choice.is_all and self._timer.windows_done + self._cache.cost(choice.chosen) <= most
         ):
-            sighting = self._sighting(windows.only(choice.chosen).box, self._block)
-            decoder = self._over(choice.chosen, [sighting], hold=True)
-            if not choice.widen(sighting.counts(windows.shape), sighting.largest()):
-                self._watch.windows_skipped += self._held.never_run
+            label_counts = self._label_counts(windows.only(choice.chosen).box, self._block)
+            decoder = self._over(choice.chosen, [label_counts], cache=True)
+            if not choice.widen(label_counts.counts(windows.shape), label_counts.largest()):
+                self._timer.windows_skipped += self._cache.never_run
                 for structure, voxels in zip(self._structures, choice.left_out(), strict=True):
                     if place := structure.largest_of:
                         self.unsettled_ml[place] = voxels * voxel_ml(self._prepared.grid.affine)
                 return decoder
-            del decoder, sighting
+            del decoder, label_counts
         return self.exact()
 
-    def _scout(self) -> torch.Tensor | None:
+    def _coarse_pass(self) -> torch.Tensor | None:
         """What a first look at the body shows. None if there is no body, or no cheap look."""
         windows, focus = self._windows, self._part.focus
         # Only where each organ is followed alone does it show when the scout has missed one.
         organs = (
-            focus and focus.reduced_scout and all(len(s.classes) == 1 for s in self._structures)
+            focus
+            and focus.reduced_coarse_pass
+            and all(len(s.classes) == 1 for s in self._structures)
         )
         every_part = not (organs or all(s.largest_of for s in self._structures))
         # Small parts are lost at a smaller scale, which is no loss where only the largest counts.
         image = self._image if every_part else reduced(self._image, windows.size)
-        if not (inputs := scout_inputs(image, self._part, every_part=every_part)):
+        if not (inputs := coarse_inputs(image, self._part, every_part=every_part)):
             return None
         monais = image is self._image and inputs.size == windows.size
         own = [start for start in inputs.starts if not (monais and start in windows.starts)]
         cost = len(own) * math.prod(inputs.size) / math.prod(windows.size)
-        if cost > _DEAREST_SCOUT * self._held.cost(windows.starts):
+        if cost > _MAX_COARSE_COST * self._cache.cost(windows.starts):
             return None
         if monais:
-            results = self._held.results(inputs, inputs.starts, None, hold=True)
+            results = self._cache.results(inputs, inputs.starts, None, cache=True)
         else:
             results = self._tile_results(image, inputs)
-        sighting = self._sighting(inputs.box, self._block if image is self._image else (1, 1, 1))
+        label_counts = self._label_counts(
+            inputs.box, self._block if image is self._image else (1, 1, 1)
+        )
         # Where the inputs overlap, the later one counts: a scout needs no blend.
         for start, scores in results:
-            sighting.add_box(inputs.in_image(start), crop(scores, inputs.in_window(start)))
+            label_counts.add_box(inputs.in_image(start), crop(scores, inputs.in_window(start)))
             del scores
-        self._watch.windows_scouted += len(own)
-        counts = sighting.counts(inputs.shape)
+        self._timer.coarse_windows += len(own)
+        counts = label_counts.counts(inputs.shape)
         if image is not self._image:
             blocks = [-(-size // n) for size, n in zip(windows.shape, self._block, strict=True)]
             counts = F.adaptive_avg_pool3d(counts, blocks) * math.prod(self._block)  # type: ignore[arg-type]
         return counts
 
-    def _sighting(self, within: Box, block: Sequence[int]) -> Sighting:
+    def _label_counts(self, within: Box, block: Sequence[int]) -> LabelCounts:
         assert self._part.focus
         threshold = self._part.focus.threshold
-        return Sighting(self._structures, threshold, within, block, self._image.device)
+        return LabelCounts(self._structures, threshold, within, block, self._image.device)
 
     def _tile_results(
         self, image: torch.Tensor, tiles: Windows
     ) -> Iterator[tuple[Start, torch.Tensor]]:
-        self._watch.windows_planned += len(tiles.starts)
+        self._timer.windows_planned += len(tiles.starts)
         batch = 1 if self._part.stride else batch_size(self._part, image.device)
         return run_windows(image, tiles, self._network, batch)
 
     def _decoder(self) -> Decoder:
-        self._watch.lap("network")
+        self._timer.lap("network")
         decoder = self._new(self._windows.axis)
-        self._watch.lap("post")
+        self._timer.lap("post")
         return decoder
 
-    def _over(self, chosen: Collection[Start], readers: Sequence[Reader], *, hold: bool) -> Decoder:
+    def _over(
+        self, chosen: Collection[Start], readers: Sequence[ScoreReader], *, cache: bool
+    ) -> Decoder:
         """Voxels that have any window besides the `chosen` ones come out as background."""
         windows, decoder, blank = self._windows, self._decoder(), None
         if focus := self._part.focus:
@@ -173,15 +183,15 @@ class Passes:
             blank[: focus.threshold is None].fill_(BLANK)  # the background's own class
             blank = blank.expand(-1, *windows.size)
         if decoder.needs_slabs or slab_fits(windows, self._channels):
-            results = self._held.results(windows, chosen, blank, hold=hold)
+            results = self._cache.results(windows, chosen, blank, cache=cache)
             self._in_slabs(results, windows, decoder, readers)
             return decoder
         windows = in_cell_order(windows)
-        results = self._held.results(windows, chosen, blank, hold=hold)
+        results = self._cache.results(windows, chosen, blank, cache=cache)
         for box, scores in blend_cells(results, windows, self._image.device):
             for reader in (decoder, *readers):
                 reader.add_box(box, scores)  # too small to time on a GPU: counts as blending
-        self._watch.lap("network")
+        self._timer.lap("network")
         return decoder
 
     def _in_slabs(
@@ -189,14 +199,14 @@ class Passes:
         results: Iterable[tuple[Start, torch.Tensor]],
         windows: Windows,
         decoder: Decoder,
-        readers: Sequence[Reader],
+        readers: Sequence[ScoreReader],
     ) -> None:
         for first, scores in blend(results, windows, self._channels, self._image.device):
-            self._watch.lap("network")
+            self._timer.lap("network")
             decoder.add_slab(first, scores)
             for reader in readers:
                 reader.add_box(slab_box(windows.axis, first, scores), scores)
-            self._watch.lap("post")
+            self._timer.lap("post")
 
 
 def batch_size(part: Part, device: torch.device) -> int:

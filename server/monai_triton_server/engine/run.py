@@ -9,14 +9,14 @@ import torch
 
 from monai_triton.core.report import Mode, ReportWarning, warning
 from monai_triton_server.engine.geometry.boxes import slab_box
-from monai_triton_server.engine.geometry.prepare import Prepared, prepare
+from monai_triton_server.engine.geometry.prepare import PreparedImage, prepare
 from monai_triton_server.engine.mask.decode import AddingDecoder, Decoder, as_mask, run_ops
 from monai_triton_server.engine.mask.ensemble import mean_of, vote_of
 from monai_triton_server.engine.mask.operations import merge
 from monai_triton_server.engine.mask.probabilities import ProbabilityMaps
 from monai_triton_server.engine.mask.regions import Mask
 from monai_triton_server.engine.observer import StageTimer
-from monai_triton_server.engine.passes import NewDecoder, Passes, Reader, batch_size
+from monai_triton_server.engine.passes import NewDecoder, Passes, ScoreReader, batch_size
 from monai_triton_server.engine.scores import (
     FiniteNetwork,
     Network,
@@ -27,7 +27,7 @@ from monai_triton_server.engine.scores import (
 )
 from monai_triton_server.engine.tiling.gaussian import HIGHEST_IN_HALF, rounded_as_nnunet
 from monai_triton_server.plan.grid import Grid
-from monai_triton_server.plan.labels import Place
+from monai_triton_server.plan.labels import LabelPlace
 from monai_triton_server.plan.ops.ensemble import Mean
 from monai_triton_server.plan.plan import Ensemble, Part, Plan
 from monai_triton_server.plan.stored import Label
@@ -40,11 +40,11 @@ _UNAVAILABLE = {
 }
 
 
-class Wanted(NamedTuple):
+class PassRequest(NamedTuple):
     """What a request asks of the passes."""
 
     mode: Mode
-    places: Collection[Place] | None  # of the labels; None: the whole mask
+    places: Collection[LabelPlace] | None  # of the labels; None: the whole mask
 
 
 class ScanRun:
@@ -53,13 +53,13 @@ class ScanRun:
     def __init__(
         self,
         plan: Plan,
-        watch: StageTimer,
-        wanted: Wanted,
+        timer: StageTimer,
+        wanted: PassRequest,
         keep_largest: bool,
         maps_of: Sequence[Label],
     ) -> None:
         """`maps_of` are the labels whose probabilities are wanted."""
-        self._plan, self._watch = plan, watch
+        self._plan, self._timer = plan, timer
         self._wanted, self._keep_largest, self._maps_of = wanted, keep_largest, maps_of
         self.mode: Mode = "exact"
         self.warnings: list[ReportWarning] = []
@@ -79,9 +79,9 @@ class ScanRun:
         remaining = iter(networks)
         parts = [(part, [next(remaining) for _ in part.networks]) for part in self._plan.parts]
         parts = [(part, folds) for part, folds in parts if self._is_wanted(part)] or parts[:1]
-        for part, folds in self._watch.in_turn(parts):
+        for part, folds in self._timer.in_turn(parts):
             mask = self._part(part, [self._fold(part, f, scan.device) for f in folds], scan, grid)
-            self._watch.lap("post")
+            self._timer.lap("post")
             yield mask
 
     def _is_wanted(self, part: Part) -> bool:
@@ -90,12 +90,12 @@ class ScanRun:
 
     def _fold(self, part: Part, network: Network, device: torch.device) -> Network:
         """One fold with all its flips, for windows of three axes."""
-        fold = on_slices(self._watch.follow(network), part.tiling.slice_axis)
+        fold = on_slices(self._timer.follow(network), part.tiling.slice_axis)
         return mirrored(fold, part.mirror_axes, batch_size(part, device))
 
     def _part(self, part: Part, folds: list[Network], scan: torch.Tensor, grid: Grid) -> Mask:
         prepared = prepare(part.prepare, scan, grid)
-        self._watch.lap("pre")
+        self._timer.lap("pre")
         if prepared is None:
             if self._maps_of:
                 self.probabilities = scan.new_zeros((len(self._maps_of), *grid.shape)).half()
@@ -116,9 +116,9 @@ class ScanRun:
         self,
         part: Part,
         ensemble: Ensemble,
-        prepared: Prepared,
+        prepared: PreparedImage,
         folds: list[Network],
-        readers: Sequence[Reader],
+        readers: Sequence[ScoreReader],
     ) -> Mask:
         joined = self._joined(part, ensemble, prepared, folds)
         if joined.grid is not prepared.grid or not joined.values.is_floating_point():
@@ -131,37 +131,37 @@ class ScanRun:
         return decoder.finish(self._plan, keep_largest=self._keep_largest)
 
     def _joined(
-        self, part: Part, ensemble: Ensemble, prepared: Prepared, folds: list[Network]
+        self, part: Part, ensemble: Ensemble, prepared: PreparedImage, folds: list[Network]
     ) -> Mask:
         new: NewDecoder = partial(Decoder, ensemble.each, part.classes, prepared)
         each = (
-            self._decoded(part, new, prepared, [fold], ()) for fold in self._watch.in_turn(folds)
+            self._decoded(part, new, prepared, [fold], ()) for fold in self._timer.in_turn(folds)
         )
         if not isinstance(ensemble.join, Mean):
             return vote_of(each, ensemble.join, part.classes)
         shares, total = ensemble.join.shares(len(folds)), None
         if ensemble.each.rest:
             return mean_of(each, shares)
-        for fold, share in zip(self._watch.in_turn(folds), shares, strict=True):
+        for fold, share in zip(self._timer.in_turn(folds), shares, strict=True):
             adding = partial(AddingDecoder, total, share, ensemble.each, prepared)
             total = self._decoded(part, adding, prepared, [fold], ())
         assert total is not None
         return total
 
     def _joined_folds(self, part: Part, folds: list[Network]) -> FiniteNetwork:
-        self._watch.inputs_per_window = len(folds) * 2 ** len(part.mirror_axes)
+        self._timer.inputs_per_window = len(folds) * 2 ** len(part.mirror_axes)
         if part.tiling.half_sums:
-            return FiniteNetwork(self._watch.count(side_by_side(folds)), HIGHEST_IN_HALF)
+            return FiniteNetwork(self._timer.count(side_by_side(folds)), HIGHEST_IN_HALF)
         each = list(map(rounded_as_nnunet, folds)) if part.tiling.step else folds
-        return FiniteNetwork(self._watch.count(averaged(each, part.shares)))
+        return FiniteNetwork(self._timer.count(averaged(each, part.shares)))
 
     def _decoded(
         self,
         part: Part,
         new: NewDecoder,
-        prepared: Prepared,
+        prepared: PreparedImage,
         folds: list[Network],
-        readers: Sequence[Reader],
+        readers: Sequence[ScoreReader],
     ) -> Mask:
         mode = self._wanted.mode if self._wanted.mode in part.modes else "exact"
         if mode == "exact" or len(folds) == 1:  # a scout reads one score for each class
@@ -170,11 +170,11 @@ class ScanRun:
         network = self._joined_folds(part, folds)
         focus = part.focus if mode != "exact" else None
         structures = focus.structures(self._wanted.places, self._keep_largest) if focus else []
-        passes = Passes(part, prepared, network, new, structures, self._watch)
+        passes = Passes(part, prepared, network, new, structures, self._timer)
         decoder = passes.fast() if mode == "fast" else None
         if not isinstance(decoder, Decoder):
             doubt = decoder
-            decoder = passes.focused() if focus else passes.exact((*readers, self._watch.observer))
+            decoder = passes.focused() if focus else passes.exact((*readers, self._timer.observer))
             if doubt:
                 mode = "exact" if passes.ran_all else "focused"
                 message = f"the fast pass {doubt}, so {mode} windows were used"

@@ -17,10 +17,10 @@ from monai_triton_server.engine.admission import admit
 from monai_triton_server.engine.mask.measure import measure
 from monai_triton_server.engine.mask.operations import contour_of, keep_largest, keep_only
 from monai_triton_server.engine.observer import Observer, StageTimer
-from monai_triton_server.engine.run import ScanRun, Wanted
+from monai_triton_server.engine.run import PassRequest, ScanRun
 from monai_triton_server.engine.scores import Network
 from monai_triton_server.plan.grid import Grid
-from monai_triton_server.plan.labels import Place
+from monai_triton_server.plan.labels import LabelPlace
 from monai_triton_server.plan.plan import Plan
 from monai_triton_server.plan.stored import Label
 
@@ -40,7 +40,7 @@ class ScanRequest:
 
 
 @dataclass(frozen=True)
-class Segmented:
+class SegmentedScan:
     """A mask with its channels first, and what there is to say of it."""
 
     mask: torch.Tensor
@@ -64,9 +64,9 @@ class Segmenter:
     @torch.inference_mode()
     def __call__(
         self, request: ScanRequest, networks: Sequence[Network], observer: Observer | None = None
-    ) -> Segmented:
+    ) -> SegmentedScan:
         """`networks` has a callable for each of the plan's."""
-        plan, watch = self.plan, StageTimer(observer or Observer(), self.device)
+        plan, timer = self.plan, StageTimer(observer or Observer(), self.device)
         affine = request.affine if request.affine is not None and request.affine.any() else None
         assumed = np.diag([*plan.input.typical_spacing_mm, 1.0])
         grid = Grid(tuple(request.scan.shape[1:]), assumed if affine is None else affine)
@@ -81,8 +81,8 @@ class Segmenter:
         refuse(warnings, request.accept)
 
         filtering = plan.keep_largest if request.keep_largest is None else request.keep_largest
-        places = None if wanted == plan.labels else {Place(w.channel, w.value) for w in wanted}
-        run = ScanRun(plan, watch, Wanted(request.mode, places), filtering, maps_of)
+        places = None if wanted == plan.labels else {LabelPlace(w.channel, w.value) for w in wanted}
+        run = ScanRun(plan, timer, PassRequest(request.mode, places), filtering, maps_of)
         mask = run.mask(networks, scan, grid)
         for op in plan.finish if filtering else ():
             mask = keep_largest(op, mask, plan)
@@ -94,14 +94,14 @@ class Segmenter:
         labels = measure(mask, wanted, under, placed)
         warnings += [*run.warnings, *findings.about_mask(mask, labels)]
         contour = contour_of(mask) if request.contour else None
-        watch.lap("post")
-        windows = {"run": watch.windows_done, "skipped": watch.windows_skipped}
+        timer.lap("post")
+        windows = {"run": timer.windows_done, "skipped": timer.windows_skipped}
         if run.mode == "focused":
             windows |= {
-                "run": windows["run"] - watch.windows_scouted,
-                "scout": watch.windows_scouted,
+                "run": windows["run"] - timer.coarse_windows,
+                "scout": timer.coarse_windows,
             }
-        return Segmented(
+        return SegmentedScan(
             mask.values, contour, run.probabilities, run.mode, filtering, labels, warnings, windows
         )
 

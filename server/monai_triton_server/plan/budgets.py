@@ -5,6 +5,6 @@ SLAB_BYTES = 256 * 2**20
 # A fast-mode tile's input and scores may take this much. Its activations take a few times more.
 TILE_BYTES = 160 * 2**20
 # Focused mode holds this much of the scores of the windows that it has run.
-HELD_BYTES = 256 * 2**20
+WINDOW_CACHE_BYTES = 256 * 2**20
 # nnU-Net's folds are blended apart while that takes this much, and otherwise averaged first.
 FOLD_SUMS_BYTES = 2**30

@@ -34,7 +34,14 @@ from monai_triton_server.plan.ops.decoding import (
 from monai_triton_server.plan.ops.ensemble import Join, Mean
 from monai_triton_server.plan.ops.monai_step import MonaiStep
 from monai_triton_server.plan.ops.resizing import ResizeByCentres, ResizeByFaces
-from monai_triton_server.plan.plan import Decode, Ensemble, Part, Plan, Probabilities, Streamed
+from monai_triton_server.plan.plan import (
+    Decode,
+    Ensemble,
+    Part,
+    Plan,
+    Probabilities,
+    StreamedDecode,
+)
 from monai_triton_server.plan.stored import (
     EVEN_WINDOWS,
     Export,
@@ -128,7 +135,8 @@ def _one_of_several(model: Part, own: StoredPart, spec: PipelineSpec) -> Part:
         networks=model.networks[:folds],
         label_map=own.values,
         probabilities=None,
-        focus=model.focus and model.focus.of_part(own.values, reduced_scout=own.reduced_scout),
+        focus=model.focus
+        and model.focus.of_part(own.values, reduced_coarse_pass=own.reduced_scout),
     )
 
 
@@ -278,7 +286,7 @@ def _decode(ops: tuple[DecodeOp, ...], part: Part) -> Decode:
     if (part.classes > 1 and isinstance(choice, Argmax)) or isinstance(choice, PaintRegions):
         resizes = (op for op in part.prepare if isinstance(op, ResizeByFaces))
         in_half = any(op.back.rounding == "scipy" for op in resizes)
-        streamed = Streamed(activation, choice, following[2:], in_half)
+        streamed = StreamedDecode(activation, choice, following[2:], in_half)
     return Decode(per_voxel, ops[len(per_voxel) :], streamed)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from monai_triton_server.plan import labels
-from monai_triton_server.plan.labels import Place
+from monai_triton_server.plan.labels import LabelPlace
 from monai_triton_server.plan.ops import DecodeOp
 from monai_triton_server.plan.ops.decoding import (
     Activate,
@@ -27,11 +27,13 @@ _MOST_STRUCTURES = 8
 
 
 @dataclass(frozen=True)
-class Structure:
+class FocusTarget:
     """The voxels that any of these classes gets."""
 
     classes: tuple[int, ...]
-    largest_of: Place | None = None  # the label that keeps only their largest part; None: all parts
+    largest_of: LabelPlace | None = (
+        None  # the label that keeps only their largest part; None: all parts
+    )
 
 
 @dataclass(frozen=True)
@@ -40,15 +42,19 @@ class Focus:
 
     threshold: float | None  # that a class's score must reach; None: it must be the highest
     classes: tuple[int, ...]  # that are no background
-    sources: Mapping[Place, tuple[int, ...]] | None  # each label's; None: any may depend on all
-    filtered: frozenset[Place]  # the labels that keeping the largest parts leaves one part of
-    reduced_scout: bool = False  # a scout at a smaller scale will do even where all parts are kept
+    sources: (
+        Mapping[LabelPlace, tuple[int, ...]] | None
+    )  # each label's; None: any may depend on all
+    filtered: frozenset[LabelPlace]  # the labels that keeping the largest parts leaves one part of
+    reduced_coarse_pass: bool = (
+        False  # a scout at a smaller scale will do even where all parts are kept
+    )
 
-    def of_part(self, values: Sequence[int], *, reduced_scout: bool) -> "Focus":
+    def of_part(self, values: Sequence[int], *, reduced_coarse_pass: bool) -> "Focus":
         """For a part whose classes get these `values`, and are filtered only after the merge."""
         classes = tuple(c for c in self.classes if values[c])
         sources = {
-            Place(0, values[c]): tuple(k for k in classes if values[k] == values[c])
+            LabelPlace(0, values[c]): tuple(k for k in classes if values[k] == values[c])
             for c in classes
         }
         return replace(
@@ -56,19 +62,21 @@ class Focus:
             classes=classes,
             sources=sources if self.sources else None,
             filtered=frozenset(),
-            reduced_scout=reduced_scout,
+            reduced_coarse_pass=reduced_coarse_pass,
         )
 
-    def structures(self, wanted: Collection[Place] | None, keep_largest: bool) -> list[Structure]:
+    def structures(
+        self, wanted: Collection[LabelPlace] | None, keep_largest: bool
+    ) -> list[FocusTarget]:
         """Those that decide the `wanted` labels; for None, the whole mask."""
         sources = {p: c for p, c in (self.sources or {}).items() if wanted is None or p in wanted}
         if sources and all(set(classes) <= set(self.classes) for classes in sources.values()):
             largest = self.filtered if keep_largest else ()
-            found = [Structure(c, p if p in largest else None) for p, c in sources.items()]
+            found = [FocusTarget(c, p if p in largest else None) for p, c in sources.items()]
         else:
-            found = [Structure((c,)) for c in self.classes]
+            found = [FocusTarget((c,)) for c in self.classes]
         if len(found) > _MOST_STRUCTURES:
-            return [Structure(tuple(c for structure in found for c in structure.classes))]
+            return [FocusTarget(tuple(c for structure in found for c in structure.classes))]
         return found
 
 

@@ -22,25 +22,25 @@ _BACKGROUND = re.compile(
 )
 
 
-class Place(NamedTuple):
+class LabelPlace(NamedTuple):
     """Where in a mask a label lies."""
 
     channel: int
     value: int
 
 
-Places = dict[int, Place]  # by the class that a label stands for; after regions, by its value
+Places = dict[int, LabelPlace]  # by the class that a label stands for; after regions, by its value
 
 
 def places(decoding: Sequence[DecodeOp], classes: int) -> Places | None:
     """Where these ops put each class. None if they leave scores."""
     for at, op in enumerate(decoding):
         if isinstance(op, Argmax):
-            return follow({c: Place(0, c) for c in range(classes)}, decoding[at + 1 :])
+            return follow({c: LabelPlace(0, c) for c in range(classes)}, decoding[at + 1 :])
         if isinstance(op, Discretise):
-            return follow({c: Place(c, 1) for c in range(classes)}, decoding[at + 1 :])
+            return follow({c: LabelPlace(c, 1) for c in range(classes)}, decoding[at + 1 :])
         if isinstance(op, PaintRegions):
-            return follow({v: Place(0, v) for v in op.values}, decoding[at + 1 :])
+            return follow({v: LabelPlace(0, v) for v in op.values}, decoding[at + 1 :])
         if isinstance(op, Pick):
             raise SpecError("the scores' channels cannot be picked before they are labels")
     return None
@@ -51,17 +51,17 @@ def follow(found: Places, decoding: Sequence[DecodeOp]) -> Places:
     for op in decoding:
         several = any(place.channel for place in found.values())
         if isinstance(op, Argmax) or (isinstance(op, Vote) and several):
-            found = {key: Place(0, place.channel) for key, place in found.items()}
+            found = {key: LabelPlace(0, place.channel) for key, place in found.items()}
         elif isinstance(op, Discretise) and op.one_hot:
-            found = {key: Place(place.value, 1) for key, place in found.items()}
+            found = {key: LabelPlace(place.value, 1) for key, place in found.items()}
         elif isinstance(op, Regions):
-            found = {value: Place(0, value) for value in op.table}
+            found = {value: LabelPlace(0, value) for value in op.table}
         elif isinstance(op, Pick):
             kept = {key: place for key, place in found.items() if place.channel in op.channels}
-            found = {key: Place(op.channels.index(c), v) for key, (c, v) in kept.items()}
+            found = {key: LabelPlace(op.channels.index(c), v) for key, (c, v) in kept.items()}
         elif isinstance(op, Relabel | Discretise):
             values = op.of_values([place.value for place in found.values()])
-            found = {k: Place(found[k].channel, v) for k, v in zip(found, values, strict=True)}
+            found = {k: LabelPlace(found[k].channel, v) for k, v in zip(found, values, strict=True)}
     return found
 
 

@@ -16,7 +16,7 @@ from monai_triton_server.plan.tiling import Tiling
 
 
 @dataclass(frozen=True)
-class Streamed:
+class StreamedDecode:
     """A decoding that starts with an activation, a linear way back, and an argmax or regions.
 
     Where the way back is one sampling, those run slab by slab, and then the `rest`.
@@ -34,7 +34,7 @@ class Decode:
 
     per_voxel: tuple[VoxelOp, ...]
     rest: tuple[DecodeOp, ...] = ()
-    streamed: Streamed | None = None  # a cheaper way to the same labels
+    streamed: StreamedDecode | None = None  # a cheaper way to the same labels
 
     @property
     def ops(self) -> tuple[DecodeOp, ...]:

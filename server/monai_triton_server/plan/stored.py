@@ -36,14 +36,14 @@ def check_step(step: dict[str, Any]) -> dict[str, Any]:
 Step = Annotated[dict[str, Any], AfterValidator(check_step)]  # as in a MONAI bundle
 Task = Literal["segmentation", "classification"]
 Millimetres = Annotated[float, Field(gt=1e-3, lt=1e3)]
-StoredT = TypeVar("StoredT", bound="Stored")
+VersionedJsonT = TypeVar("VersionedJsonT", bound="VersionedJson")
 
 
 class SpecError(MonaiTritonError):
     """A model's description is one that this engine cannot run."""
 
 
-class Frozen(BaseModel):
+class FrozenModel(BaseModel):
     """A value that is read from JSON: it takes no unknown key, and never changes."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
@@ -55,14 +55,14 @@ def first_fault(error: ValidationError) -> str:
     return f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
 
 
-class Stored(Frozen):
+class VersionedJson(FrozenModel):
     """A JSON file with a format version. Older ones than the newest still open."""
 
     NEWEST: ClassVar[int] = 1
     format_version: PositiveInt = 1
 
     @classmethod
-    def parse(cls: type[StoredT], text: str, name: str) -> StoredT:
+    def parse(cls: type[VersionedJsonT], text: str, name: str) -> VersionedJsonT:
         """Read a file's text. Errors call the file `name`."""
         try:
             content = json.loads(text)
@@ -94,7 +94,7 @@ def _one_line(match: re.Match[str]) -> str:
     return f"[{' '.join(match[1].split())}]"
 
 
-class Label(Frozen):
+class Label(FrozenModel):
     """A value of the mask, or a class, and its name."""
 
     value: int = Field(ge=0, le=32767)
@@ -106,7 +106,7 @@ class Label(Frozen):
         return {"value": self.value, "name": self.name, "channel": self.channel}
 
 
-class InputSpec(Frozen):
+class InputSpec(FrozenModel):
     """The images that a model takes."""
 
     channels: tuple[str, ...] = Field(default=("image",), min_length=1)
@@ -116,7 +116,7 @@ class InputSpec(Frozen):
     typical_spacing_mm: tuple[Millimetres, Millimetres, Millimetres] = (1.0, 1.0, 1.0)
 
 
-class NetworkRef(Frozen):
+class NetworkRef(FrozenModel):
     """The model that holds the network, and how to call it."""
 
     model: str
@@ -132,7 +132,7 @@ class NetworkRef(Frozen):
         return max(self.gpu_batch, 2)
 
 
-class StoredPart(Frozen):
+class StoredPart(FrozenModel):
     """One of several networks that each give some of the labels."""
 
     preprocessing: tuple[Step, ...]
@@ -141,7 +141,7 @@ class StoredPart(Frozen):
     reduced_scout: bool = False  # its labels are whole organs, which show at a smaller scale too
 
 
-class PipelineSpec(Stored):
+class PipelineSpec(VersionedJson):
     """The content of `pipeline.json`. It does not depend on the weights."""
 
     NEWEST: ClassVar[int] = 4
@@ -175,7 +175,7 @@ class PipelineSpec(Stored):
         return content
 
 
-class Weights(Frozen):
+class Weights(FrozenModel):
     """Where the weights came from. `demo` ones know only phantoms."""
 
     source: str = "unknown"
@@ -187,14 +187,14 @@ class Weights(Frozen):
         return {"source": self.source, "sha256": self.sha256}
 
 
-class NetworkFile(Frozen):
+class NetworkFile(FrozenModel):
     """The network's file as `add` wrote it."""
 
     name: str = Field(pattern=r"^model\.\w+$")
     sha256: str
 
 
-class Export(Stored):
+class Export(VersionedJson):
     """The content of `export.json`: what `add` learned of the network that it wrote."""
 
     NEWEST: ClassVar[int] = 2
@@ -209,7 +209,7 @@ class Export(Stored):
     probe_shape: tuple[PositiveInt, ...] | None = None  # a cheap input that the network takes
 
 
-class About(Stored):
+class About(VersionedJson):
     """The content of `about.json`: what a model's makers say of it. No mask depends on it."""
 
     title: str | None = None
@@ -223,7 +223,7 @@ class About(Stored):
         return self.model_dump(mode="json", exclude={"format_version"}, exclude_defaults=True)
 
 
-class Proof(Stored):
+class Proof(VersionedJson):
     """The content of `proof.json`: how a version compared with its makers' own code."""
 
     proved: Literal["mask", "scores", "nothing"]
@@ -235,7 +235,7 @@ class Proof(Stored):
     caveats: tuple[str, ...] = ()
 
     @property
-    def holds(self) -> bool:
+    def is_conclusive(self) -> bool:
         """Whether it shows that the networks are their makers'. Another trainer's class cannot."""
         return self.proved != "nothing" and not any(c.endswith(STOOD_IN) for c in self.caveats)
 

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import Field, PositiveInt
 
 from monai_triton_server.plan.budgets import FOLD_SUMS_BYTES
-from monai_triton_server.plan.stored import Frozen
+from monai_triton_server.plan.stored import FrozenModel
 
 _MOST_FOR_ORDER = 4  # times the thinnest slab
 
@@ -16,7 +16,7 @@ _Sigma = Annotated[float, Field(gt=0)]
 _Side = Annotated[int, Field(le=4096)]
 
 
-class Tiling(Frozen):
+class Tiling(FrozenModel):
     """The arguments of MONAI's `SlidingWindowInferer`. The defaults make a `SimpleInferer`."""
 
     roi_size: _Side | tuple[_Side, _Side, _Side] = -1

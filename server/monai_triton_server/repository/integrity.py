@@ -9,7 +9,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from monai_triton.core.errors import MonaiTritonError
-from monai_triton_server.plan.stored import About, Export, PipelineSpec, Proof, SpecError, StoredT
+from monai_triton_server.plan.stored import (
+    About,
+    Export,
+    PipelineSpec,
+    Proof,
+    SpecError,
+    VersionedJsonT,
+)
 from monai_triton_server.repository.files import (
     ABOUT,
     CONFIG,
@@ -109,7 +116,7 @@ def short(file: Path) -> str:
     return "/".join(file.parts[-3:])
 
 
-def _read(kind: type[StoredT], file: Path) -> StoredT:
+def _read(kind: type[VersionedJsonT], file: Path) -> VersionedJsonT:
     try:
         return kind.parse(file.read_text("utf-8-sig", "replace"), short(file))
     except FileNotFoundError as error:

@@ -5,12 +5,12 @@ from pathlib import Path
 from pydantic import PositiveInt
 
 from monai_triton.core.errors import MonaiTritonError
-from monai_triton_server.plan.stored import SpecError, Stored
+from monai_triton_server.plan.stored import SpecError, VersionedJson
 
 REMOVED = ".removed.json"
 
 
-class Removed(Stored):
+class Removed(VersionedJson):
     """The content of `.removed.json`, in the repository's root."""
 
     # By model. `add` counts on from here, so that a pinned number never means other weights.

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 ModelConfig = Any  # config.pbtxt, parsed; protobuf's generated classes have no types
 # A loaded network. It takes its inputs by name, and gives its outputs in the config's order.
-Run = Callable[[Mapping[str, "torch.Tensor"]], Sequence["torch.Tensor"]]
+LoadedNetwork = Callable[[Mapping[str, "torch.Tensor"]], Sequence["torch.Tensor"]]
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Runtime:
     file: str  # in each version's folder
     parameters: Mapping[str, str]  # of the network's config
     exporter: str  # a subclass of `export.Exporter`
-    loader: str  # a function from a `Loading` to a `Run`
+    loader: str  # a function from a `LoadJob` to a `LoadedNetwork`
     platform: str = ""  # only Triton's built-in backends have one, and it refuses any other
     looks_whole: Callable[[Path], bool] = Path.exists  # a quick check of a stored file
     takes_gpu_tensors: bool = False
@@ -31,7 +31,7 @@ class Runtime:
 
 
 @dataclass(frozen=True)
-class Loading:
+class LoadJob:
     """A network to load, for `add` or for the embedded server, and what its config says."""
 
     file: Path

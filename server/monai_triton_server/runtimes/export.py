@@ -21,11 +21,11 @@ from monai_triton_server.messages import Say, explained
 from monai_triton_server.plan.plan import Plan
 from monai_triton_server.plan.stored import FOLD, Export
 from monai_triton_server.runtimes import probes
-from monai_triton_server.runtimes.base import Loading, ModelConfig, Run, Runtime
+from monai_triton_server.runtimes.base import LoadedNetwork, LoadJob, ModelConfig, Runtime
 
 
 @dataclass(frozen=True)
-class Trial:
+class NetworkProbe:
     """What was learned of a network before it is written."""
 
     sample: torch.Tensor  # a small batch of noise from 0 to 1
@@ -48,7 +48,7 @@ class Exporter(ABC):
     rewrites: ClassVar[Sequence[Callable[[nn.Module], bool]]] = ()
 
     @abstractmethod
-    def write(self, network: nn.Module, file: Path, trial: Trial) -> bool:
+    def write(self, network: nn.Module, file: Path, trial: NetworkProbe) -> bool:
         """Write the file. Returns whether it computes in half precision on a GPU."""
 
     @abstractmethod
@@ -107,7 +107,7 @@ class Exporter(ABC):
         stride = probes.find_stride(network, *sample.shape[1:3]) if tiled else None
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch deprecates the formats that Triton serves
-            half = self.write(network, file, Trial(sample, expected, input_range, stride))
+            half = self.write(network, file, NetworkProbe(sample, expected, input_range, stride))
         (loaded,) = self.load(file)
         if not probes.agree(probes.attempt(loaded, sample), expected):
             # A traced network may work only for the size that it was traced with.
@@ -139,8 +139,8 @@ class Exporter(ABC):
             self.check(file)
         ref, runtime, cpu = self.plan.networks[0], self.runtime, torch.device("cpu")
         inputs = [ref.input, FOLD] if folds > 1 else [ref.input]
-        job = Loading(file, inputs, [ref.output], runtime.parameters, cpu, self.say)
-        run: Run = pkgutil.resolve_name(runtime.loader)(job)
+        job = LoadJob(file, inputs, [ref.output], runtime.parameters, cpu, self.say)
+        run: LoadedNetwork = pkgutil.resolve_name(runtime.loader)(job)
 
         def call(fold: int, batch: torch.Tensor) -> torch.Tensor:
             chosen = torch.full((len(batch), 1), fold, dtype=torch.int32)

@@ -52,7 +52,7 @@ class SourceOptions:
 
 
 @dataclass(frozen=True)
-class Lightened:
+class ReducedRun:
     """The share of a model's work that a reference has done, where all would take too long."""
 
     folds: int  # the first so many
@@ -69,28 +69,28 @@ class ScoreSample:
 
 
 @dataclass(frozen=True)
-class Theirs:
+class ReferenceResult:
     """What a model's makers' own code made of one scan."""
 
     runner: str  # such as "the bundle's own MONAI workflow"
     result: Path | NDArray[np.float32]  # the mask's NIfTI file, or a classifier's output
     scores: ScoreSample | None
     caveats: tuple[str, ...] = ()  # all that was changed to run it, beyond paths and the device
-    lightened: Lightened | None = None
+    reduced_run: ReducedRun | None = None
     affine: Affine | None = None  # of the scan, to the last digit as their reader has it
 
 
 # Takes a NIfTI file for each channel, and an empty folder to work in.
-Reference = Callable[[Sequence[Path], Path], Theirs]
+RunReference = Callable[[Sequence[Path], Path], ReferenceResult]
 
 
 @dataclass(frozen=True)
-class Trained:
+class TrainedModel:
     """A model's networks with their weights, in eval mode: one for each fold."""
 
     networks: Sequence[torch.nn.Module]
     files: Sequence[Path]  # that the weights came from
-    reference: Reference | str  # or else why there is none
+    reference: RunReference | str  # or else why there is none
     keys: Sequence[str] = ()  # under which they lay there, where they had to be looked for
     changes: Sequence[str] = ()  # what of the source was left out or read otherwise, in words
     trained_in_half: bool = False  # and run so on a GPU by its makers
@@ -115,7 +115,7 @@ class Source(Protocol):
     ) -> tuple[PipelineSpec, tuple[int, ...]]:
         """Its `pipeline.json`, and the shape of a typical input of its network, channels first."""
 
-    def load(self, given: Path | None = None, key: str | None = None) -> Trained:
+    def load(self, given: Path | None = None, key: str | None = None) -> TrainedModel:
         """With the weights `given`, else its own, else the published ones; those under `key`."""
 
 

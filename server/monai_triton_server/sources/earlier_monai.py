@@ -38,7 +38,7 @@ UNUSED_LAYERS = {
 }
 
 
-class Updated(NamedTuple):
+class UpdatedComponent(NamedTuple):
     """A component for today's MONAI."""
 
     target: str | None  # what stands in for its class, if anything does
@@ -46,12 +46,14 @@ class Updated(NamedTuple):
     notes: list[str]  # each change, in words
 
 
-def updated(name: str, arguments: Arguments) -> Updated:
+def updated(name: str, arguments: Arguments) -> UpdatedComponent:
     """`name` is that of a class of MONAI's, without its module. Any other is left as it is."""
     given = dict(arguments)
     if name in DROPPED_STEPS:
         note = f"EnsureChannelFirstd stood in for {name}, which MONAI has dropped"
-        return Updated("EnsureChannelFirstd", {"channel_dim": DROPPED_STEPS[name]} | given, [note])
+        return UpdatedComponent(
+            "EnsureChannelFirstd", {"channel_dim": DROPPED_STEPS[name]} | given, [note]
+        )
     if name == "SwinUNETR" and "img_size" in given:
         return _swin_unetr(given)
     if name == "AsDiscreted":
@@ -67,7 +69,7 @@ def updated(name: str, arguments: Arguments) -> Updated:
         for old in [old for old in given if old not in takes and old in _DROPPED]:
             del given[old]
             notes.append(f"{name}'s {old}, which MONAI has dropped, was left out")
-    return Updated(None, given, notes)
+    return UpdatedComponent(None, given, notes)
 
 
 def _parameters(module: Any, name: str) -> list[str]:
@@ -75,7 +77,7 @@ def _parameters(module: Any, name: str) -> list[str]:
     return list(inspect.signature(kind).parameters) if inspect.isclass(kind) else []
 
 
-def _as_discrete(given: Arguments) -> Updated:
+def _as_discrete(given: Arguments) -> UpdatedComponent:
     """It had a switch and a number, where it now has the number or nothing."""
     notes = []
     for new, switches, numbers, usual in (
@@ -91,17 +93,17 @@ def _as_discrete(given: Arguments) -> Updated:
         if old := " and ".join(on | stated):
             became = f"became {new}: {given[new]}" if any(on.values()) else "did nothing"
             notes.append(f"AsDiscreted's {old}, as an earlier MONAI had it, {became}")
-    return Updated(None, given, notes)
+    return UpdatedComponent(None, given, notes)
 
 
-def _swin_unetr(given: Arguments) -> Updated:
+def _swin_unetr(given: Arguments) -> UpdatedComponent:
     """MONAI needed `img_size` up to 1.4, and refuses it since 1.5, which also changed a layer."""
     del given["img_size"]
     notes = ["SwinUNETR's img_size, which MONAI has dropped, was left out"]
     if given.get("downsample", "merging") != "merging" or given.get("spatial_dims") == 2:
-        return Updated(None, given, notes)
+        return UpdatedComponent(None, given, notes)
     notes.append("SwinUNETR merges patches as before MONAI 1.5, since only those took an img_size")
-    return Updated(f"{__name__}.{swin_unetr_before_1_5.__name__}", given, notes)
+    return UpdatedComponent(f"{__name__}.{swin_unetr_before_1_5.__name__}", given, notes)
 
 
 def swin_unetr_before_1_5(**arguments: Any) -> SwinUNETR:

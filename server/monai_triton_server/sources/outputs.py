@@ -5,10 +5,10 @@ from typing import no_type_check
 
 import torch
 
-Place = tuple[int | str, ...]  # the indices and keys that lead to a tensor
+OutputPath = tuple[int | str, ...]  # the indices and keys that lead to a tensor
 
 
-def tensors_in(output: object, place: Place = ()) -> Iterator[tuple[Place, torch.Tensor]]:
+def tensors_in(output: object, place: OutputPath = ()) -> Iterator[tuple[OutputPath, torch.Tensor]]:
     """Each with its place."""
     if isinstance(output, torch.Tensor):
         yield place, output

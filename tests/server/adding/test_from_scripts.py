@@ -336,5 +336,5 @@ def test_the_proof_holds_and_each_change_is_said_once(tmp_path, make, runtime):
     said = []
     add(str(make(tmp_path)), tmp_path / "served", AddOptions("m", runtime=runtime), said.append)
     proof = Proof.parse((tmp_path / "served/m/1/proof.json").read_text(), "")
-    assert proof.holds and "fails here" not in str(proof.caveats)
+    assert proof.is_conclusive and "fails here" not in str(proof.caveats)
     assert [said.count(f"Note: {caveat}.") for caveat in proof.caveats] == [1] * len(proof.caveats)

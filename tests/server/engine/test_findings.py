@@ -8,17 +8,17 @@ import torch
 
 from monai_triton.finding.reading import read_scan
 from monai_triton_server.engine import findings
-from monai_triton_server.engine.findings.hounsfield import Values, Window, fault, window_of
+from monai_triton_server.engine.findings.hounsfield import ClipRange, ValueSummary, fault, window_of
 from monai_triton_server.plan.compiler import compile_plan
 from monai_triton_server.plan.grid import Grid
 from monai_triton_server.plan.ops.geometric import Reorient
-from monai_triton_server.plan.ops.normalising import Fixed, NormaliseChannels
+from monai_triton_server.plan.ops.normalising import ClipAndScale, NormaliseChannels
 
-SOFT, WIDE, BRAIN = Window(-57, 164), Window(-1000, 1500), Window(0, 80)
+SOFT, WIDE, BRAIN = ClipRange(-57, 164), ClipRange(-1000, 1500), ClipRange(0, 80)
 
 
 def cause(voxels, window):
-    return fault(Values.of(torch.tensor(np.array(voxels, np.float32))[None]), window)
+    return fault(ValueSummary.of(torch.tensor(np.array(voxels, np.float32))[None]), window)
 
 
 def padded(voxels, value):
@@ -112,7 +112,7 @@ def test_an_intercept_applied_twice_is_seen_after_its_air_was_clipped(data):
 
 def test_only_the_first_channel_is_a_ct(flank):
     ct = torch.tensor(flank.voxels).float()
-    assert not fault(Values.of(torch.stack([ct, ct.abs() * 1000])), SOFT)
+    assert not fault(ValueSummary.of(torch.stack([ct, ct.abs() * 1000])), SOFT)
 
 
 def test_the_window_is_the_one_that_the_plan_clips_to(spec):
@@ -122,7 +122,10 @@ def test_the_window_is_the_one_that_the_plan_clips_to(spec):
         return window_of(replace(plan, parts=(replace(plan.parts[0], prepare=ops),)))
 
     assert window_of(plan) == SOFT
-    assert after(NormaliseChannels(channels=(Fixed(low=-9, high=90, mean=0, std=1),))) == (-9, 90)
+    assert after(NormaliseChannels(channels=(ClipAndScale(low=-9, high=90, mean=0, std=1),))) == (
+        -9,
+        90,
+    )
     assert after(NormaliseChannels(channels=("z_score",))) is None
 
 

@@ -103,7 +103,7 @@ def test_the_mask_is_exact_modes(
     with pytest.MonkeyPatch.context() as patch:
         if cramped:  # as with a hundred classes
             patch.setattr(blend, "SLAB_BYTES", 1)
-            patch.setattr(window_cache, "HELD_BYTES", 0)
+            patch.setattr(window_cache, "WINDOW_CACHE_BYTES", 0)
         both(spec, scan, export=export, affine=np.diag([*spacing, 1]), labels=["a"])
 
 
@@ -190,7 +190,7 @@ def test_a_label_that_wins_only_by_a_saturated_sigmoid_is_kept(three_classes):
 
 
 def test_without_held_scores_it_runs_at_most_twice_the_windows(three_classes, monkeypatch):
-    monkeypatch.setattr(window_cache, "HELD_BYTES", 0)
+    monkeypatch.setattr(window_cache, "WINDOW_CACHE_BYTES", 0)
     scan = scene((A, (14, 14, 14), 13))
     value = scan[0, 14, 14, 14]
     scan[0, 14:64, 14, 14] = scan[0, 63, 14:56, 14] = scan[0, 63, 55, 14:50] = value

@@ -20,7 +20,7 @@ from monai_triton_server.demo.phantom import Phantom, centred_affine, make_phant
 from monai_triton_server.plan.compiler import compile_plan
 from monai_triton_server.plan.stored import PipelineSpec, Proof
 from monai_triton_server.repository.configs import Serving
-from monai_triton_server.sources.base import Recipe, Theirs, Trained
+from monai_triton_server.sources.base import Recipe, ReferenceResult, TrainedModel
 from tests.support import (
     ROOT,
     dice,
@@ -156,13 +156,13 @@ def test_add_needs_nothing_of_a_source_but_its_interface(spec, tmp_path, monkeyp
             network = torch.nn.Conv3d(1, 2, 1).requires_grad_(False)
             network.weight[:, 0, 0, 0, 0] = torch.tensor([0, 1])
             network.bias[:] = torch.tensor([107.5 / 221, 0])
-            return Trained([network.eval()], [ROOT / "LICENSE"], self.reference)
+            return TrainedModel([network.eval()], [ROOT / "LICENSE"], self.reference)
 
         def reference(self, files, folder):
             scan = nibabel.load(files[0])
             mask = nibabel.Nifti1Image((scan.get_fdata() > 50).astype("B"), scan.affine)
             nibabel.save(mask, folder / "mask.nii")
-            return Theirs("a threshold", folder / "mask.nii", None)
+            return ReferenceResult("a threshold", folder / "mask.nii", None)
 
     monkeypatch.setattr(sources, "FINDERS", (lambda *_: Threshold(), *sources.FINDERS))
     assert add("anything", tmp_path, AddOptions(), (said := []).append) == "threshold"

@@ -354,7 +354,7 @@ def test_the_command_proves_against_nnunet_which_gets_no_pickle(tmp_path):
     said = run(*command, "--same-network", env=env).stdout
     proof = Proof.parse((tmp_path / "models/m/1/proof.json").read_text(), "")
     assert (proof.proved, proof.against, proof.labels_compared) == ("mask", "nnU-Net 2.8.1", 2)
-    assert "it lacks nnUNetTrainerMine" in said and not proof.holds
+    assert "it lacks nnUNetTrainerMine" in said and not proof.is_conclusive
     assert not (tmp_path / "ran").exists()
 
 
@@ -383,7 +383,7 @@ def test_your_own_trainer_is_proved_by_its_own_class(installed, tmp_path, monkey
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("nnUNet_extTrainer", "trainers")
     add(str(small(tmp_path, trainer="Longer")), tmp_path / "models", AddOptions("m"), print)
-    assert Proof.parse((tmp_path / "models/m/1/proof.json").read_text(), "").holds
+    assert Proof.parse((tmp_path / "models/m/1/proof.json").read_text(), "").is_conclusive
     other = small(tmp_path, trainer="WithGelu")
     with pytest.raises(MonaiTritonError, match="disagrees with nnU-Net"):
         add(str(other), tmp_path / "models", AddOptions("n", same_network=True), print)
@@ -403,7 +403,7 @@ def test_a_costly_2d_model_is_proved_with_one_fold(installed, tmp_path, monkeypa
 
 @pytest.mark.slow
 def test_the_proof_refuses_a_wrong_step(installed, tmp_path, monkeypatch):
-    monkeypatch.setattr(steps.Steps, "flips", lambda *_: [1])
+    monkeypatch.setattr(steps.NnunetSteps, "flips", lambda *_: [1])
     with pytest.raises(MonaiTritonError, match="disagrees with nnU-Net"):
         add(str(small(tmp_path, mirror_axes=(0,))), tmp_path / "models", AddOptions("m"), print)
     assert not (tmp_path / "models/m").exists()

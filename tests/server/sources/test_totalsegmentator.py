@@ -130,4 +130,4 @@ def test_an_mr_from_0_to_1_is_proved_against_the_command_on_1000_times_it(tmp_pa
         "total_mr_3mm", tmp_path / "m", AddOptions("mr", weights=weights, check_scan=(scan,)), print
     )
     proof = Proof.parse((tmp_path / "m/mr/1/proof.json").read_text(), "")
-    assert proof.holds and proof.labels_compared > 5 and "times 1,000" in proof.caveats[0]
+    assert proof.is_conclusive and proof.labels_compared > 5 and "times 1,000" in proof.caveats[0]

@@ -37,7 +37,7 @@ def about_scan(
     plan: Plan, scan: torch.Tensor, grid: Grid, *, placed: bool
 ) -> Iterator[ReportWarning]:
     """Its geometry, which unless `placed` is assumed, and its values. Refuses any that is NaN."""
-    values, spacing_mm = hounsfield.Values.of(scan), voxel_sizes(grid.affine)
+    values, spacing_mm = hounsfield.ValueSummary.of(scan), voxel_sizes(grid.affine)
     if not placed and values.low == values.high:
         return  # no scan, but what a load generator sends
     own_mm, volume = plan.working_spacing_mm, 1 not in grid.shape

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from monai_triton.core.errors import ScanError
-from monai_triton_server.plan.ops.normalising import Fixed, NormaliseChannels
+from monai_triton_server.plan.ops.normalising import ClipAndScale, NormaliseChannels
 from monai_triton_server.plan.ops.scale_range import ScaleRange
 from monai_triton_server.plan.plan import Plan
 
@@ -29,14 +29,14 @@ _BANDS_HU = {
 }
 
 
-class Window(NamedTuple):
+class ClipRange(NamedTuple):
     """The range to which a model clips a scan, so that all values beyond an end look alike."""
 
     low: float
     high: float
 
 
-class Values(NamedTuple):
+class ValueSummary(NamedTuple):
     """The range of a scan's first channel, and the share of its voxels in each band."""
 
     low: float
@@ -54,7 +54,7 @@ class Values(NamedTuple):
     raised: float
 
     @classmethod
-    def of(cls, scan: torch.Tensor) -> "Values":
+    def of(cls, scan: torch.Tensor) -> "ValueSummary":
         """Refuses a scan with NaN in any channel. It waits for the device once."""
         x, y, z = (max(side // 64, 1) for side in scan.shape[1:])
         sample = scan[0, ::x, ::y, ::z].float()
@@ -69,22 +69,22 @@ class Values(NamedTuple):
         return cls(*numbers)
 
 
-def window_of(plan: Plan) -> Window | None:
+def window_of(plan: Plan) -> ClipRange | None:
     """None if the network's input depends on all of a scan's range."""
     for op in (*plan.shared, *plan.parts[0].prepare):
         if isinstance(op, ScaleRange) and op.clip and op.a_max - op.a_min >= _NARROWEST_HU:
-            return Window(op.a_min, op.a_max)
-        if isinstance(op, NormaliseChannels) and isinstance(first := op.channels[0], Fixed):
-            return Window(first.low, first.high)
+            return ClipRange(op.a_min, op.a_max)
+        if isinstance(op, NormaliseChannels) and isinstance(first := op.channels[0], ClipAndScale):
+            return ClipRange(first.low, first.high)
     return None
 
 
-def fault(values: Values, window: Window | None) -> str | None:
+def fault(values: ValueSummary, window: ClipRange | None) -> str | None:
     """Why a model with this window would misread the values, if it would."""
     return _wrong_scale(values, window) or _clipped(values, window)
 
 
-def _wrong_scale(values: Values, window: Window | None) -> str | None:
+def _wrong_scale(values: ValueSummary, window: ClipRange | None) -> str | None:
     if max(-values.low, values.high) > _ABSURD_HU:
         return "they are far too large"
     if values.raised > max(4 * values.below_raised, 0.1 * values.tissue, 0.02):
@@ -107,7 +107,7 @@ def _wrong_scale(values: Values, window: Window | None) -> str | None:
     return None
 
 
-def _clipped(values: Values, window: Window | None) -> str | None:
+def _clipped(values: ValueSummary, window: ClipRange | None) -> str | None:
     """Clipping does no harm where the model would clip there itself."""
     floor = values.low if values.at_low > _PILE else -math.inf
     if window is None:

@@ -49,7 +49,7 @@ class _StockMove:
         return undone
 
 
-class Prepared:
+class PreparedImage:
     """A scan on its way to the network. Moves wait, and are sampled as one when voxels are needed."""
 
     def __init__(self, scan: torch.Tensor, grid: Grid) -> None:
@@ -145,9 +145,9 @@ def _undo(values: torch.Tensor, moves: list[Move], *, nearest: bool) -> torch.Te
     return values
 
 
-def prepare(ops: Sequence[Op], scan: torch.Tensor, grid: Grid) -> Prepared | None:
+def prepare(ops: Sequence[Op], scan: torch.Tensor, grid: Grid) -> PreparedImage | None:
     """The scan after all the ops. None if a crop leaves nothing, as it does of a scan of air."""
-    prepared = Prepared(scan, grid)
+    prepared = PreparedImage(scan, grid)
     for op in ops:
         prepared.apply(op)
         if 0 in prepared.grid.shape:

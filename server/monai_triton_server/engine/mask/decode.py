@@ -8,7 +8,12 @@ from monai.data import MetaTensor
 from typing_extensions import override
 
 from monai_triton_server.engine.geometry.boxes import Box, crop, slab_box
-from monai_triton_server.engine.geometry.prepare import Prepared, grid_of, on_grid, require_grid
+from monai_triton_server.engine.geometry.prepare import (
+    PreparedImage,
+    grid_of,
+    on_grid,
+    require_grid,
+)
 from monai_triton_server.engine.mask import operations
 from monai_triton_server.engine.mask.regions import Mask
 from monai_triton_server.engine.mask.restore import SlabRestore
@@ -26,7 +31,7 @@ _CHUNK_VALUES = 2**24
 class Decoder:
     """Add each slab or box of scores as it is final, and then `finish`."""
 
-    def __init__(self, decode: Decode, classes: int, prepared: Prepared, axis: int) -> None:
+    def __init__(self, decode: Decode, classes: int, prepared: PreparedImage, axis: int) -> None:
         self._decode, self._prepared, self._axis = decode, prepared, axis
         self._collected: torch.Tensor | None = None
         self._restore, self._rest = None, decode.rest
@@ -82,7 +87,7 @@ class AddingDecoder(Decoder):
     """For ops that are all per voxel: adds a `share` of their values to the `total` so far."""
 
     def __init__(
-        self, total: Mask | None, share: float, decode: Decode, prepared: Prepared, axis: int
+        self, total: Mask | None, share: float, decode: Decode, prepared: PreparedImage, axis: int
     ) -> None:
         super().__init__(Decode(decode.per_voxel), 0, prepared, axis)
         self._collected, self._share = total.values if total else None, share
@@ -97,7 +102,7 @@ class AddingDecoder(Decoder):
 
 
 def run_ops(
-    ops: Sequence[DecodeOp], mask: Mask, prepared: Prepared, plan: Plan, keep_largest: bool
+    ops: Sequence[DecodeOp], mask: Mask, prepared: PreparedImage, plan: Plan, keep_largest: bool
 ) -> Mask:
     """Run the ops on a whole volume of scores or labels."""
     for op in ops:
@@ -114,7 +119,7 @@ def run_ops(
     return mask
 
 
-def _run_stock(step: MonaiStep, mask: Mask, prepared: Prepared) -> Mask:
+def _run_stock(step: MonaiStep, mask: Mask, prepared: PreparedImage) -> Mask:
     scan = prepared.scan_grid
     data = {
         PRED_KEY: on_grid(mask.values.float(), mask.grid),
@@ -126,7 +131,7 @@ def _run_stock(step: MonaiStep, mask: Mask, prepared: Prepared) -> Mask:
     return replace(mask, values=plain(pred), grid=grid_of(pred))
 
 
-def as_mask(mask: Mask, part: Part, prepared: Prepared, plan: Plan) -> Mask:
+def as_mask(mask: Mask, part: Part, prepared: PreparedImage, plan: Plan) -> Mask:
     """What a part's ops gave, once it is seen to hold the plan's labels on the scan's grid."""
     if part.label_map:
         table = torch.tensor(part.label_map, dtype=torch.int16).to(mask.values.device)

@@ -9,7 +9,7 @@ from monai_triton_server.engine.geometry.boxes import Box, bounding_box, crop, g
 from monai_triton_server.engine.geometry.resample import resample
 from monai_triton_server.engine.scores import best_label_score
 from monai_triton_server.plan.ops.decoding import PaintRegions
-from monai_triton_server.plan.plan import Streamed
+from monai_triton_server.plan.plan import StreamedDecode
 from monai_triton_server.plan.sampling import Sampling, Taps
 
 _CHUNK_VALUES = 2**24
@@ -22,7 +22,7 @@ class SlabRestore:
     only beat the background there if it does so at one of them. Everywhere else the mask stays zero.
     """
 
-    def __init__(self, back: Sampling, axis: int, how: Streamed, mask: torch.Tensor) -> None:
+    def __init__(self, back: Sampling, axis: int, how: StreamedDecode, mask: torch.Tensor) -> None:
         self._back, self._axis, self._how = back, axis, how
         self._regions = isinstance(how.choice, PaintRegions)
         # How far apart, at most, the neighbours of one voxel lie.

@@ -26,7 +26,7 @@ def reduced(image: torch.Tensor, window: tuple[int, ...]) -> torch.Tensor:
     return F.interpolate(image[None], sides, mode="trilinear")[0]
 
 
-def scout_inputs(image: torch.Tensor, part: Part, *, every_part: bool) -> Windows | None:
+def coarse_inputs(image: torch.Tensor, part: Part, *, every_part: bool) -> Windows | None:
     """Tiles, or else windows, that just cover the body; for `every_part`, all that is not air."""
     box = bounding_box((image > image.amin()).any(0)) if every_part else body_box(image)
     if not box:

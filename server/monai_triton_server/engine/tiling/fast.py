@@ -80,7 +80,7 @@ def _cut(
     return tuple(size), offsets
 
 
-class Doubt:
+class DoubtCounter:
     """Counts, over a pass's slabs, the voxels that are labelled and those that nearly flip."""
 
     def __init__(self) -> None:

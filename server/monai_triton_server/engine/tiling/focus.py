@@ -13,7 +13,7 @@ from monai_triton_server.engine.geometry.boxes import crop, grow, maxima
 from monai_triton_server.engine.mask.components import components
 from monai_triton_server.engine.tiling.label_counts import in_blocks
 from monai_triton_server.engine.tiling.windows import Start, Windows
-from monai_triton_server.plan.focus import Structure
+from monai_triton_server.plan.focus import FocusTarget
 from monai_triton_server.plan.grid import Grid
 
 # A part is a rival of the largest if, with its doubtful voxels, it has this share of its size.
@@ -41,15 +41,15 @@ class WindowChoice:
     def __init__(
         self,
         windows: Windows,
-        structures: Sequence[Structure],
+        structures: Sequence[FocusTarget],
         block: Sequence[int],
-        scouted: torch.Tensor,
+        coarse: torch.Tensor,
     ) -> None:
-        self._windows, self._structures, self._scouted = windows, structures, scouted
+        self._windows, self._structures, self._coarse = windows, structures, coarse
         self._boxes = {s: in_blocks(windows.in_image(s), block) for s in windows.starts}
         self.chosen: frozenset[Start] = frozenset()
-        self._open = torch.ones_like(scouted[0, 0], dtype=torch.bool)  # the unsettled blocks
-        self.widen(torch.zeros_like(scouted), [None] * len(structures))
+        self._open = torch.ones_like(coarse[0, 0], dtype=torch.bool)  # the unsettled blocks
+        self.widen(torch.zeros_like(coarse), [None] * len(structures))
 
     @property
     def is_all(self) -> bool:
@@ -58,7 +58,7 @@ class WindowChoice:
 
     def widen(self, exact: torch.Tensor, largest: Sequence[torch.Tensor | int | None]) -> bool:
         """Choose any more windows that are needed, given what the chosen ones show. Waits once."""
-        known = torch.where(self._open, torch.maximum(exact, self._scouted), exact)
+        known = torch.where(self._open, torch.maximum(exact, self._coarse), exact)
         judged = [self._judge(n, known[:, n], exact[0, n], size) for n, size in enumerate(largest)]
         kept, lost, wrong = (
             functools.reduce(torch.logical_or, each) for each in zip(*judged, strict=True)
@@ -84,10 +84,10 @@ class WindowChoice:
         largest: torch.Tensor | int | None,
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """The blocks that matter; whether too little is sure; and whether the scout was wrong."""
-        (labelled, possible), (scouted, hinted) = known, self._scouted[:, number]
-        scouted, exact = scouted * ~self._open, exact * ~self._open
-        shared = 2 * torch.minimum(scouted, exact).sum()
-        wrong = shared <= _AGREEMENT * (scouted.sum() + exact.sum())
+        (labelled, possible), (coarse, hinted) = known, self._coarse[:, number]
+        coarse, exact = coarse * ~self._open, exact * ~self._open
+        shared = 2 * torch.minimum(coarse, exact).sum()
+        wrong = shared <= _AGREEMENT * (coarse.sum() + exact.sum())
         lost = possible.sum() >= 2 * labelled.sum()  # nothing at all, or mostly doubt
         if self._structures[number].largest_of is None:
             near = F.max_pool3d(hinted[None], 3, 1, 1)[0] > 0
@@ -101,4 +101,4 @@ class WindowChoice:
 
     def left_out(self) -> list[float]:
         """How many voxels of each structure the scout saw where none is settled. Waits once."""
-        return (self._scouted[0] * self._open).sum((1, 2, 3)).cpu().tolist()
+        return (self._coarse[0] * self._open).sum((1, 2, 3)).cpu().tolist()

@@ -8,15 +8,15 @@ import torch.nn.functional as F
 from monai_triton_server.engine.geometry.boxes import Box, bounding_box, crop
 from monai_triton_server.engine.mask.components import largest_component
 from monai_triton_server.engine.scores import DOUBT_LOGITS
-from monai_triton_server.plan.focus import Structure
+from monai_triton_server.plan.focus import FocusTarget
 
 
-class Sighting:
+class LabelCounts:
     """Reads a pass's scores `within` a box of the network's grid, and counts them by the block."""
 
     def __init__(
         self,
-        structures: Sequence[Structure],
+        structures: Sequence[FocusTarget],
         threshold: float | None,
         within: Box,
         block: Sequence[int],

@@ -7,23 +7,23 @@ import torch
 from monai_triton_server.engine.observer import StageTimer
 from monai_triton_server.engine.scores import Network
 from monai_triton_server.engine.tiling.windows import Start, Windows, air_windows, run_windows
-from monai_triton_server.plan.budgets import HELD_BYTES
+from monai_triton_server.plan.budgets import WINDOW_CACHE_BYTES
 
 
-class HeldWindows:
+class WindowCache:
     """Runs MONAI's `windows` of one image, and holds as many of their scores as its budget allows."""
 
     def __init__(
-        self, image: torch.Tensor, windows: Windows, network: Network, batch: int, watch: StageTimer
+        self, image: torch.Tensor, windows: Windows, network: Network, batch: int, timer: StageTimer
     ) -> None:
-        self._image, self._network, self._batch, self._watch = image, network, batch, watch
+        self._image, self._network, self._batch, self._timer = image, network, batch, timer
         self._air, self._starts = air_windows(image, windows), frozenset(windows.starts)
-        self._held: dict[Start, torch.Tensor] = {}
+        self._cached: dict[Start, torch.Tensor] = {}
         self._ran: set[Start] = set()
 
     def cost(self, chosen: Collection[Start]) -> int:
         """How many windows the network would have to run for these."""
-        return len(self._distinct([start for start in chosen if start not in self._held]))
+        return len(self._distinct([start for start in chosen if start not in self._cached]))
 
     @property
     def never_run(self) -> int:
@@ -31,28 +31,33 @@ class HeldWindows:
         return len(self._starts - self._ran)
 
     def results(
-        self, windows: Windows, chosen: Collection[Start], blank: torch.Tensor | None, *, hold: bool
+        self,
+        windows: Windows,
+        chosen: Collection[Start],
+        blank: torch.Tensor | None,
+        *,
+        cache: bool,
     ) -> Iterator[tuple[Start, torch.Tensor]]:
         """Each window's scores, in order; for those that are not `chosen`, the `blank` ones."""
-        missing = windows.only(set(chosen) - self._held.keys())
+        missing = windows.only(set(chosen) - self._cached.keys())
         distinct = self._distinct(missing.starts)
         self._ran.update(distinct)
-        self._watch.windows_planned += len(distinct)
+        self._timer.windows_planned += len(distinct)
         fresh = run_windows(self._image, missing, self._network, self._batch, self._air)
         for start in windows.starts:
             if start not in chosen:
                 assert blank is not None
                 yield start, blank
-            elif start in self._held:
-                yield start, self._held[start] if hold else self._held.pop(start)
+            elif start in self._cached:
+                yield start, self._cached[start] if cache else self._cached.pop(start)
             else:
-                yield self._hold(*next(fresh)) if hold else next(fresh)
+                yield self._store(*next(fresh)) if cache else next(fresh)
 
     def _distinct(self, starts: Collection[Start]) -> list[Start]:
         air = [start for start in starts if start in self._air]
         return [start for start in starts if start not in self._air] + air[:1]
 
-    def _hold(self, start: Start, scores: torch.Tensor) -> tuple[Start, torch.Tensor]:
-        if start in self._starts and (len(self._held) + 1) * scores.nbytes <= HELD_BYTES:
-            self._held[start] = scores.clone()  # the network's own buffer is soon used again
+    def _store(self, start: Start, scores: torch.Tensor) -> tuple[Start, torch.Tensor]:
+        if start in self._starts and (len(self._cached) + 1) * scores.nbytes <= WINDOW_CACHE_BYTES:
+            self._cached[start] = scores.clone()  # the network's own buffer is soon used again
         return start, scores

@@ -8,12 +8,12 @@ import torch
 from monai_triton_server.plan.grid import Grid
 from monai_triton_server.plan.ops.monai_step import MonaiStep
 from monai_triton_server.plan.sampling import Move
-from monai_triton_server.plan.stored import Frozen, Step
+from monai_triton_server.plan.stored import FrozenModel, Step
 
 Voxels = Callable[[], torch.Tensor]  # the image so far, which is sampled only when asked for
 
 
-class OwnOp(Frozen):
+class OwnOp(FrozenModel):
     """An op that MONAI has no transform for. A stored step is its name and its fields."""
 
     def step(self) -> Step:

@@ -9,7 +9,7 @@ import torch
 from monai.data import MetaTensor
 from monai.transforms import Compose, InvertibleTransform, MapTransform, Randomizable
 
-from monai_triton_server.plan.ops.own_steps import OWN_STEPS, Switches
+from monai_triton_server.plan.ops.own_steps import OWN_STEPS, ThresholdSelector
 from monai_triton_server.plan.stored import SpecError
 
 IMAGE_KEY = "image"
@@ -54,7 +54,7 @@ class MonaiStep:
         given_by_us: _Data = {"transform": Compose()} if self.name == "Invertd" else {}
         try:
             if "select_fn" in arguments:
-                given_by_us["select_fn"] = Switches(**arguments["select_fn"])
+                given_by_us["select_fn"] = ThresholdSelector(**arguments["select_fn"])
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", FutureWarning)  # about defaults that we do not use
                 self.transform: Any = kind(**{**arguments, **given_by_us})

@@ -10,13 +10,13 @@ from typing_extensions import override
 
 from monai_triton.core.errors import ScanError
 from monai_triton_server.plan.ops.base import Intensity, OwnOp
-from monai_triton_server.plan.stored import Frozen
+from monai_triton_server.plan.stored import FrozenModel
 
 _LEAST_DIVISOR = 1e-8
 _BYTE = 255
 
 
-class Fixed(Frozen):
+class ClipAndScale(FrozenModel):
     """For values with a unit, as a CT's are: clips, and scales by the training set's statistics."""
 
     low: FiniteFloat
@@ -26,7 +26,7 @@ class Fixed(Frozen):
 
 
 # `masked_z_score` reads and changes only the body: what is not zero, and what that encloses.
-Scheme = Fixed | Literal["z_score", "masked_z_score", "range", "bytes", "none"]
+Scheme = ClipAndScale | Literal["z_score", "masked_z_score", "range", "bytes", "none"]
 
 
 class NormaliseChannels(OwnOp, Intensity):
@@ -38,7 +38,7 @@ class NormaliseChannels(OwnOp, Intensity):
     def __call__(self, image: torch.Tensor) -> torch.Tensor:
         body = _body(image) if "masked_z_score" in self.channels else None
         for values, scheme in zip(image, self.channels, strict=True):
-            if isinstance(scheme, Fixed):
+            if isinstance(scheme, ClipAndScale):
                 values.clamp_(scheme.low, scheme.high).sub_(scheme.mean)
                 values.div_(max(scheme.std, _LEAST_DIVISOR))
             elif scheme == "masked_z_score" and body is not None:

@@ -42,7 +42,7 @@ OWN_STEPS = {step.__name__: step for step in (LookupRegionsd, PickChannelsd)}
 
 
 @dataclass(frozen=True)
-class Switches:
+class ThresholdSelector:
     """A `select_fn`. Its answer is `lowest` for the lowest values, and turns above each of `above`."""
 
     above: Sequence[float]

@@ -18,7 +18,7 @@ from monai_triton.core.geometry import permuted
 from monai_triton_server.plan.grid import Grid
 from monai_triton_server.plan.ops.base import Geometric, Intensity, OwnOp, Voxels
 from monai_triton_server.plan.sampling import Move, Sampling, Taps
-from monai_triton_server.plan.stored import Frozen, Millimetres
+from monai_triton_server.plan.stored import FrozenModel, Millimetres
 
 _AXES = (0, 1, 2)
 _ANISOTROPY = (
@@ -77,7 +77,7 @@ class _Scaling(Move):
         return Sampling(_AXES, self.home)
 
 
-class _Way(Frozen):
+class _Way(FrozenModel):
     """How nnU-Net interpolates in one direction."""
 
     order: Literal[0, 1, 3]

@@ -13,7 +13,7 @@ from monai_triton_server.plan.plan import Plan
 from monai_triton_server.plan.stored import FIXED_WINDOWS, TENSORRT_HALF
 from monai_triton_server.runtimes import probes
 from monai_triton_server.runtimes.base import ModelConfig
-from monai_triton_server.runtimes.export import Exporter, Trial
+from monai_triton_server.runtimes.export import Exporter, NetworkProbe
 
 with needs_extra("onnx", "--runtime onnx"):
     import onnx
@@ -30,7 +30,7 @@ class OnnxExporter(Exporter):
         """Of the input and then the output, batch first; -1 is any size."""
         return {t.name: (-1, *t.dims) for t in (*self.config.input, *self.config.output)}
 
-    def write(self, network: torch.nn.Module, file: Path, trial: Trial) -> bool:
+    def write(self, network: torch.nn.Module, file: Path, trial: NetworkProbe) -> bool:
         """Always in float32."""
         dims, names = self._dims, list(self._dims)
         free = {n: {a: f"size_{a}" for a, size in enumerate(dims[n]) if size < 0} for n in names}

@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from monai_triton.extras import needs_extra
-from monai_triton_server.runtimes.base import Loading, Run
+from monai_triton_server.runtimes.base import LoadedNetwork, LoadJob
 
 _CUDA = "CUDAExecutionProvider"
 _QUICK_SEARCH = {"cudnn_conv_algo_search": "HEURISTIC"}  # what the config's parameter asks for
 
 
-def load(job: Loading) -> Run:
+def load(job: LoadJob) -> LoadedNetwork:
     """On the job's GPU, if this build of ONNX Runtime can use it."""
     with needs_extra("onnx", "Serving an ONNX model"):
         import onnxruntime

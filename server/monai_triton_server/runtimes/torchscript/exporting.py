@@ -12,7 +12,7 @@ from torch import nn
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.engine.faults import cause_of
 from monai_triton_server.runtimes import probes
-from monai_triton_server.runtimes.export import Exporter, Trial
+from monai_triton_server.runtimes.export import Exporter, NetworkProbe
 from monai_triton_server.runtimes.torchscript import operators
 from monai_triton_server.runtimes.torchscript.rewrites import REWRITES
 
@@ -24,7 +24,7 @@ class TorchScriptExporter(Exporter):
 
     rewrites = REWRITES
 
-    def write(self, network: nn.Module, file: Path, trial: Trial) -> bool:
+    def write(self, network: nn.Module, file: Path, trial: NetworkProbe) -> bool:
         """With a copy in half precision, if it was trained so, or is purely local and survives that."""
         if self.trained_in_half:  # which a CPU would take minutes to try
             # Its makers keep a batch norm's variance in float32, and it may be too large for half.

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from monai_triton_server.runtimes.base import Loading, Run
+from monai_triton_server.runtimes.base import LoadedNetwork, LoadJob
 
 
-def load(job: Loading) -> Run:
+def load(job: LoadJob) -> LoadedNetwork:
     """Inputs go by `forward`'s argument names, else by their `__<index>`, else in order."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)

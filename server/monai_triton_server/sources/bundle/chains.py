@@ -17,17 +17,23 @@ from monai_triton_server.sources.bundle.steps import (
     steps_of,
     value,
 )
-from monai_triton_server.sources.bundle.streams import Stream, Streams, components, keys_of, moves
+from monai_triton_server.sources.bundle.streams import (
+    KeyHistory,
+    KeyTracker,
+    components,
+    keys_of,
+    moves,
+)
 
 _RESAMPLING = ("Spacingd", "Resized", "Zoomd", "Rotated", "Affined", "SpatialResampled")
 
 
 @dataclass(frozen=True)
-class Before:
+class InputChain:
     """The way to the network."""
 
     components: list[Config]
-    streams: Streams
+    streams: KeyTracker
     key: str  # that the network gets
     steps: list[Step]
     inputs: tuple[str, ...]  # the keys whose files it needs
@@ -35,7 +41,7 @@ class Before:
 
 
 @dataclass(frozen=True)
-class After:
+class OutputChain:
     """The way from the network."""
 
     steps: list[Step]
@@ -43,13 +49,13 @@ class After:
     saver: Config | None
 
 
-def preprocessing(chain: object, key: str | None) -> Before:
+def preprocessing(chain: object, key: str | None) -> InputChain:
     """`key` is the one that the network gets. By default it is `image`, or else the first."""
     listed = list(components(chain))
-    streams = Streams(lambda component, _: steps_of(component, IMAGE_KEY))
+    streams = KeyTracker(lambda component, _: steps_of(component, IMAGE_KEY))
     first = keys_of(listed[0])[0] if listed else IMAGE_KEY
     if not any(step_name(component[TARGET]) == "LoadImaged" for component in listed):
-        streams[first] = Stream((first,))
+        streams[first] = KeyHistory((first,))
     for component in listed[:-1]:
         if component.get("track_meta") is False and step_name(component[TARGET]) != "Lambdad":
             raise SpecError(f"{step_name(component[TARGET])}'s track_meta cannot be served")
@@ -64,13 +70,15 @@ def preprocessing(chain: object, key: str | None) -> Before:
     reading = [c for c in listed if step_name(c[TARGET]) in ("LoadImaged", "EnsureChannelFirstd")]
     stated = [reader_options(c)[1].get("channel_dim") for c in reading if inputs[0] in keys_of(c)]
     channel_dim = next((dim for dim in stated if dim not in (None, "no_channel")), None)
-    return Before(listed, streams, key, steps, inputs, channel_dim)
+    return InputChain(listed, streams, key, steps, inputs, channel_dim)
 
 
-def postprocessing(chain: object, before: Before, pred_keys: list[str], classes: int) -> After:
+def postprocessing(
+    chain: object, before: InputChain, pred_keys: list[str], classes: int
+) -> OutputChain:
     """From the scores for so many classes to the last mask that the bundle saves."""
 
-    def convert(component: Config, own: Stream) -> list[Step]:
+    def convert(component: Config, own: KeyHistory) -> list[Step]:
         name = step_name(component[TARGET])
         if name == "Invertd":
             return _inversion(component, before)
@@ -79,8 +87,8 @@ def postprocessing(chain: object, before: Before, pred_keys: list[str], classes:
         renamed = {k: IMAGE_KEY for k, v in component.items() if "key" in k and v == before.key}
         return steps_of(component | renamed, PRED_KEY)
 
-    streams = Streams(convert, *pred_keys)
-    saved: list[tuple[Stream, str, Config | None]] = []
+    streams = KeyTracker(convert, *pred_keys)
+    saved: list[tuple[KeyHistory, str, Config | None]] = []
     for component in components(chain):
         streams.apply(component)
         if step_name(component[TARGET]) == "SaveImaged":
@@ -97,14 +105,14 @@ def postprocessing(chain: object, before: Before, pred_keys: list[str], classes:
     steps = stream.checked(key)
     if saver:
         _check_saver(saver, steps)
-    return After(steps, key, saver)
+    return OutputChain(steps, key, saver)
 
 
-def _places(stream: Stream, classes: int) -> labels.Places | None:
+def _places(stream: KeyHistory, classes: int) -> labels.Places | None:
     return labels.places(compiler.compile_decoding(stream.checked(PRED_KEY)), classes)
 
 
-def _inversion(component: Config, before: Before) -> list[Step]:
+def _inversion(component: Config, before: InputChain) -> list[Step]:
     """MONAI undoes only the steps that were done under `orig_keys`. Ours undoes all of them."""
     if component.get("post_func") is not None:
         raise SpecError("Invertd's post_func cannot be served")
@@ -135,7 +143,7 @@ def _inversion(component: Config, before: Before) -> list[Step]:
     return [{"_target_": "Invertd", "keys": PRED_KEY, "nearest_interp": nearest}]
 
 
-def _table(component: Config, own: Stream, classes: int) -> Step:
+def _table(component: Config, own: KeyHistory, classes: int) -> Step:
     """A `Lambdad` on labels, as the table that it is."""
     function, places = function_of(component), _places(own, classes)
     if places is None:

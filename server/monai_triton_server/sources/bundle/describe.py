@@ -30,20 +30,20 @@ _CLASS_FORMATS = ("classification", "classes", "probabilities")
 
 
 @dataclass(frozen=True)
-class Reading:
+class ParsedBundle:
     """All that a bundle's configuration says of its way from a file to a result."""
 
     workflow: Workflow
-    before: chains.Before
+    before: chains.InputChain
     inferer: Step
     pred_keys: list[str]  # one for each fold
-    after: chains.After
+    after: chains.OutputChain
     shape: tuple[int, ...]  # of a typical input of the network, channels first
     classes: int
     segmenting: bool
 
 
-def read(workflow: Workflow) -> Reading:
+def read(workflow: Workflow) -> ParsedBundle:
     """Raises, with its name, for any step or option that cannot be served."""
     bundle = workflow.bundle
     image, pred = _data_format(bundle, "inputs"), _data_format(bundle, "outputs")
@@ -71,13 +71,13 @@ def read(workflow: Workflow) -> Reading:
         or 0 < len(pred.get("spatial_shape", ())) < len(size)
         or pred.get("spatial_shape") == [1, classes]
     )
-    return Reading(
+    return ParsedBundle(
         workflow, before, inferer, pred_keys, after, (inputs, *size), classes, segmenting
     )
 
 
 def describe(
-    reading: Reading, network_name: str, keep_largest: bool, axis_order: str | None, say: Say
+    reading: ParsedBundle, network_name: str, keep_largest: bool, axis_order: str | None, say: Say
 ) -> PipelineSpec:
     """With whatever steps it takes to give a mask on the scan's grid."""
     bundle, classes, inferer = reading.workflow.bundle, reading.classes, reading.inferer
@@ -128,7 +128,7 @@ def describe(
     return spec.model_copy(update={"input": placed})
 
 
-def _input(reading: Reading) -> InputSpec:
+def _input(reading: ParsedBundle) -> InputSpec:
     image, before = _data_format(reading.workflow.bundle, "inputs"), reading.before
     count, joined = reading.shape[0], len(before.streams[before.key].origins)
     for step in reversed(before.steps):  # back from the network's channels to the scan's

@@ -9,7 +9,7 @@ import torch
 from monai.data import MetaTensor
 
 from monai_triton_server.messages import explained
-from monai_triton_server.plan.ops.own_steps import Switches
+from monai_triton_server.plan.ops.own_steps import ThresholdSelector
 from monai_triton_server.plan.stored import SpecError
 from monai_triton_server.sources.bundle.config import Config
 
@@ -63,7 +63,7 @@ def nan_replacement(function: Function) -> float:
 
 
 def as_switches(function: Function, what: str) -> Config:
-    """The arguments of the `Switches` that selects the same voxels."""
+    """The arguments of the `ThresholdSelector` that selects the same voxels."""
 
     def selected(values: Sequence[float] | torch.Tensor) -> list[float]:
         return _call(function, torch.as_tensor(values).view(1, -1, 1, 1), what).flatten().tolist()
@@ -77,7 +77,7 @@ def as_switches(function: Function, what: str) -> Config:
     answers = selected(_VALUES)
     pairs = itertools.pairwise(zip(_VALUES.tolist(), answers, strict=False))
     turns = [(low, high) for (low, a), (high, b) in pairs if a != b][:_MAX_SWITCHES]
-    switches = Switches([last_before_turn(*turn) for turn in turns], bool(answers[0]))
+    switches = ThresholdSelector([last_before_turn(*turn) for turn in turns], bool(answers[0]))
     ramp = _mixed(4000)[None] / 4000
     for sample in (_VALUES.view(1, -1, 1, 1), ramp, 4000 * ramp - 1024, 300 * ramp + 100):
         if not torch.equal(_call(function, sample, what), switches(sample).float()):

@@ -19,11 +19,11 @@ from monai.bundle import ConfigParser
 
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.plan.ops.monai_step import NEVER_INVERTED
-from monai_triton_server.sources.base import ScoreSample, Theirs
+from monai_triton_server.sources.base import ReferenceResult, ScoreSample
 from monai_triton_server.sources.bundle.config import TARGET, Config, map_components, step_name
-from monai_triton_server.sources.bundle.describe import Reading
+from monai_triton_server.sources.bundle.describe import ParsedBundle
 from monai_triton_server.sources.bundle.streams import keys_of
-from monai_triton_server.sources.bundle.weights import Loaded
+from monai_triton_server.sources.bundle.weights import LoadedWeights
 from monai_triton_server.sources.bundle.workflow import EVALUATOR
 from monai_triton_server.sources.checkpoints import NUMPY_GLOBALS
 
@@ -42,11 +42,11 @@ class _RunError(MonaiTritonError):
 class BundleReference:
     """A `Reference`. Only paths and the device are overridden, and all else is a caveat."""
 
-    reading: Reading
-    loaded: Loaded
+    reading: ParsedBundle
+    loaded: LoadedWeights
     is_bundle: bool  # or else the workflow is one that we wrote
 
-    def __call__(self, files: Sequence[Path], folder: Path) -> Theirs:
+    def __call__(self, files: Sequence[Path], folder: Path) -> ReferenceResult:
         """By the bundle's own workflow or, where that cannot run here, by its parts."""
         workflow, caveats = self.reading.workflow, list(self._caveats())
         if workflow.evaluator and workflow.dataset and self.is_bundle:
@@ -80,7 +80,7 @@ class BundleReference:
 
     def _run(
         self, files: Sequence[Path], folder: Path, caveats: list[str], reduced: bool
-    ) -> Theirs:
+    ) -> ReferenceResult:
         workflow, bundle = self.reading.workflow, self.reading.workflow.bundle
         (folder / ".job").mkdir(parents=True)
         for entry in bundle.folder.iterdir() if self.is_bundle else ():  # for its relative paths
@@ -114,7 +114,7 @@ class BundleReference:
         if result is None:
             raise _RunError("it saved no mask")
         runner = PARTS_ALONE if reduced else OWN_WORKFLOW
-        return Theirs(runner, result, scores, tuple(caveats), affine=affine)
+        return ReferenceResult(runner, result, scores, tuple(caveats), affine=affine)
 
     def _data(self, files: Sequence[Path], folder: Path) -> Config:
         """The scan as the chain expects it: a file for each key, or all channels under one."""

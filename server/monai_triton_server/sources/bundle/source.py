@@ -12,10 +12,10 @@ from pydantic import ValidationError
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.messages import Say
 from monai_triton_server.plan.stored import About, PipelineSpec, SpecError, first_fault
-from monai_triton_server.sources.base import SourceOptions, Trained, texts
+from monai_triton_server.sources.base import SourceOptions, TrainedModel, texts
 from monai_triton_server.sources.bundle import weights
 from monai_triton_server.sources.bundle.config import CONFIG_NAMES, Bundle, config_file, read_bundle
-from monai_triton_server.sources.bundle.describe import Reading, describe, read
+from monai_triton_server.sources.bundle.describe import ParsedBundle, describe, read
 from monai_triton_server.sources.bundle.reference import BundleReference
 from monai_triton_server.sources.bundle.workflow import Workflow
 from monai_triton_server.sources.checkpoints import names_in_zip
@@ -45,7 +45,7 @@ class BundleSource:
         return cls(read_bundle(name, folder, trust), scratch)
 
     @functools.cached_property
-    def reading(self) -> Reading:
+    def reading(self) -> ParsedBundle:
         """What its configuration says."""
         return read(self.workflow)
 
@@ -82,7 +82,7 @@ class BundleSource:
                 )
         return spec, self.reading.shape
 
-    def load(self, given: Path | None = None, key: str | None = None) -> Trained:
+    def load(self, given: Path | None = None, key: str | None = None) -> TrainedModel:
         """With the weights `given`, else its own, else the published ones; those under `key`."""
         loaded = weights.load(self.workflow, self.reading.shape, self._scratch, given, key)
         if len(loaded.networks) != len(self.reading.pred_keys):
@@ -91,7 +91,7 @@ class BundleSource:
                 f"{len(self.reading.pred_keys)}"
             )
         reference = BundleReference(self.reading, loaded, self.is_bundle)
-        return Trained(
+        return TrainedModel(
             [returning(network, self.recipe.output) for network in loaded.networks],
             list(loaded.files),
             reference,

@@ -16,7 +16,7 @@ _JOINS = ("ConcatItemsd", "MeanEnsembled", "VoteEnsembled")
 
 
 @dataclass(frozen=True)
-class Stream:
+class KeyHistory:
     """What a key holds: these `origins`, joined, after these steps."""
 
     origins: tuple[str, ...] = ()  # none: some step made it on the side
@@ -30,7 +30,7 @@ class Stream:
                 self.refusal or f"'{key}' cannot be served: no file or network gives it"
             )
         for step in self.steps:
-            for name in (n for n in _REFERENCES if isinstance(step.get(n), Stream)):
+            for name in (n for n in _REFERENCES if isinstance(step.get(n), KeyHistory)):
                 raise SpecError(
                     f"{step['_target_']}'s {name} cannot be served: it is another image"
                 )
@@ -67,15 +67,15 @@ def keys_of(component: Config, name: str = "keys") -> list[str]:
     return list(keys) if isinstance(keys, list) else [keys]
 
 
-class Streams(dict[str, Stream]):
+class KeyTracker(dict[str, KeyHistory]):
     """By key. `convert` takes a component and the stream so far, and gives its steps."""
 
-    def __init__(self, convert: Callable[[Config, Stream], list[Step]], *given: str) -> None:
-        super().__init__({key: Stream((key,)) for key in given})
+    def __init__(self, convert: Callable[[Config, KeyHistory], list[Step]], *given: str) -> None:
+        super().__init__({key: KeyHistory((key,)) for key in given})
         self._convert, self._given = convert, given
 
-    def __missing__(self, key: str) -> Stream:
-        return Stream()
+    def __missing__(self, key: str) -> KeyHistory:
+        return KeyHistory()
 
     def apply(self, component: Config) -> None:
         """Take the keys one transform further."""
@@ -92,11 +92,11 @@ class Streams(dict[str, Stream]):
             self[made] = _guarded(lambda: self._joined(component, keys))
         elif name not in ("DeleteItemsd", "SelectItemsd"):
             if name == "LoadImaged":
-                self.update({key: Stream((key,)) for key in keys})
+                self.update({key: KeyHistory((key,)) for key in keys})
             self.update({key: self._advanced(for_key(component, keys, key), key) for key in keys})
 
-    def _advanced(self, component: Config, key: str) -> Stream:
-        def advanced() -> Stream:
+    def _advanced(self, component: Config, key: str) -> KeyHistory:
+        def advanced() -> KeyHistory:
             own = self[key]
             for step in self._convert(component, own):
                 for name in (name for name in _REFERENCES if name in step):
@@ -107,7 +107,7 @@ class Streams(dict[str, Stream]):
 
         return self[key] if self[key].refusal else _guarded(advanced)
 
-    def _reference(self, own: Stream, key: str, own_key: str) -> tuple[Stream, Any]:
+    def _reference(self, own: KeyHistory, key: str, own_key: str) -> tuple[KeyHistory, Any]:
         """What a step calls another key that it reads: a key in the server, or else its stream."""
         other = self[key]
         if other == own:
@@ -124,7 +124,7 @@ class Streams(dict[str, Stream]):
             return replace(own, steps=(*other.steps, copy, *own.steps[count:])), copy["names"]
         return own, other
 
-    def _joined(self, component: Config, keys: list[str]) -> Stream:
+    def _joined(self, component: Config, keys: list[str]) -> KeyHistory:
         name, members = step_name(component[TARGET]), [self[key] for key in keys]
         for key, member in zip(keys, members, strict=True):
             if member.refusal or len(member.origins) != 1:
@@ -133,7 +133,7 @@ class Streams(dict[str, Stream]):
         if name == "ConcatItemsd":
             if component.get("dim", 0) != 0 or self._given:
                 raise SpecError("ConcatItemsd can be served only on the channels of the input")
-            return Stream(origins, tuple(_as_channels(members)))
+            return KeyHistory(origins, tuple(_as_channels(members)))
         if sorted(origins) != sorted(self._given) or any(
             m.steps != members[0].steps for m in members
         ):
@@ -143,14 +143,14 @@ class Streams(dict[str, Stream]):
         )
         if step.get("weights") and len(step["weights"]) == len(origins):
             step["weights"] = [step["weights"][origins.index(key)] for key in self._given]
-        return Stream(self._given, (*members[0].steps, step) if keys[1:] else members[0].steps)
+        return KeyHistory(self._given, (*members[0].steps, step) if keys[1:] else members[0].steps)
 
 
-def _guarded(make: Callable[[], Stream]) -> Stream:
+def _guarded(make: Callable[[], KeyHistory]) -> KeyHistory:
     try:
         return make()
     except SpecError as error:
-        return Stream(refusal=str(error))
+        return KeyHistory(refusal=str(error))
 
 
 def moves(steps: Sequence[Step]) -> list[Step]:
@@ -159,20 +159,22 @@ def moves(steps: Sequence[Step]) -> list[Step]:
 
 
 def _without_streams(step: Step) -> Step:
-    return {name: "other" if isinstance(given, Stream) else given for name, given in step.items()}
+    return {
+        name: "other" if isinstance(given, KeyHistory) else given for name, given in step.items()
+    }
 
 
-def _matches_own_grid(step: Step, own: Stream) -> bool:
+def _matches_own_grid(step: Step, own: KeyHistory) -> bool:
     """A scan's channels come on one grid, so to resample one to another changes nothing."""
     other = step.get("key_dst")
     return (
-        isinstance(other, Stream)
+        isinstance(other, KeyHistory)
         and step["keys"] == IMAGE_KEY
         and moves(other.steps) == moves(own.steps)
     )
 
 
-def _as_channels(members: Sequence[Stream]) -> Iterator[Step]:
+def _as_channels(members: Sequence[KeyHistory]) -> Iterator[Step]:
     """Steps for the stacked images: the same moves for all, and between them each one's own."""
     done = [0] * len(members)
     while True:
@@ -197,7 +199,7 @@ def _as_channels(members: Sequence[Stream]) -> Iterator[Step]:
         yield shared[0]
 
 
-def _cropping_by_channel(step: Step, channel: int, members: list[Stream]) -> Step:
+def _cropping_by_channel(step: Step, channel: int, members: list[KeyHistory]) -> Step:
     """A crop by one of the images is a crop of the stack by that channel."""
     source = members[channel] if step.get("source_key") == IMAGE_KEY else step.get("source_key")
     if step["_target_"] != "CropForegroundd" or source not in members:

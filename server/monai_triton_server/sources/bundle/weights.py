@@ -27,7 +27,7 @@ ANY_KEY = "_network_"  # in a loader of ours: whichever weights fit
 
 
 @dataclass
-class Loaded:
+class LoadedWeights:
     """The networks, and what was read for them."""
 
     config: Config  # that was executed
@@ -42,7 +42,7 @@ class Loaded:
 
 def load(
     workflow: Workflow, shape: Sequence[int], scratch: Path, given: Path | None, key: str | None
-) -> Loaded:
+) -> LoadedWeights:
     """With the file `given`, else with those that the bundle loads, else with its usual one.
 
     `shape` is that of an input of the network, channels first.
@@ -124,7 +124,7 @@ class _Files:
     """Reads a bundle's weights for it: on the CPU, and never running what a checkpoint holds."""
 
     workflow: Workflow
-    loaded: Loaded
+    loaded: LoadedWeights
     key: str | None
     shape: Sequence[int]
 
@@ -201,8 +201,10 @@ class _Loader:
         engine.at_start.append(self)
 
 
-def _execute(workflow: Workflow, config: Config, key: str | None, shape: Sequence[int]) -> Loaded:
-    files = _Files(workflow, Loaded(config), key, shape)
+def _execute(
+    workflow: Workflow, config: Config, key: str | None, shape: Sequence[int]
+) -> LoadedWeights:
+    files = _Files(workflow, LoadedWeights(config), key, shape)
 
     def ours(component: Config) -> Config:
         loads = step_name(component["_target_"]) == LOADER
@@ -245,7 +247,7 @@ def _unwrapped(network: Any) -> Any:
     return network.module if parallel else getattr(network, "_orig_mod", network)
 
 
-def _refuse_random_weights(workflow: Workflow, loaded: Loaded, again: Loaded) -> None:
+def _refuse_random_weights(workflow: Workflow, loaded: LoadedWeights, again: LoadedWeights) -> None:
     """What no file gave is drawn at random, and so differs when the network is built again."""
     for first, second in zip(loaded.networks, again.networks, strict=True):
         pairs = zip(first.state_dict().items(), second.state_dict().values(), strict=True)

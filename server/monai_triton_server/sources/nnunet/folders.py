@@ -16,7 +16,7 @@ from monai_triton_server.messages import Say, explained
 from monai_triton_server.sources.bundle.config import CONFIG_NAMES
 from monai_triton_server.sources.checkpoints import names_in_zip, read_pickle
 
-Place = Path | zipfile.Path
+PathOrZip = Path | zipfile.Path
 
 PLANS, DATASET, FINAL = "plans.json", "dataset.json", "checkpoint_final.pth"
 _POSTPROCESSING, _PICKLED = "postprocessing.json", "postprocessing.pkl"
@@ -29,10 +29,10 @@ _DEEPEST = 3  # a folder around nnUNet_results' datasets, which hold the configu
 
 
 @dataclass(frozen=True)
-class Results:
+class TrainedFolder:
     """The folder of one trained configuration, which nnU-Net names TRAINER__PLANS__CONFIGURATION."""
 
-    folder: Place
+    folder: PathOrZip
     fold: str | None = None  # the one that the user's path has named
     checkpoint: str = FINAL
     configuration: str | None = None  # as the user has named it
@@ -43,7 +43,7 @@ class Results:
         parts = self.folder.name.split("__")
         return parts[0] if len(parts) > 2 else "", self.configuration or parts[-1]
 
-    def read(self, name: str, folder: Place | None = None) -> Any:
+    def read(self, name: str, folder: PathOrZip | None = None) -> Any:
         """One of its JSON files."""
         file = (folder or self.folder) / name
         if not file.exists():
@@ -75,7 +75,7 @@ class Results:
         """One that lies in a zip is unpacked."""
         return on_disk(self._file(fold), scratch)
 
-    def validated(self) -> list[Place]:
+    def validated(self) -> list[PathOrZip]:
         """The folders of masks that nnU-Net has made of its training set, in any fold."""
         folders = [self.folder / f"fold_{fold}" / "validation" for fold in _folds(self.folder)]
         return [folder for folder in (*folders, *self._cross_validations()) if folder.exists()]
@@ -95,14 +95,14 @@ class Results:
                 return {"postprocessing_fns": names, "postprocessing_kwargs": plain}
         return None
 
-    def _cross_validations(self) -> list[Place]:
+    def _cross_validations(self) -> list[PathOrZip]:
         return [f for f in _folders(self.folder) if f.name.startswith("crossval_results")]
 
-    def _file(self, fold: str) -> Place:
+    def _file(self, fold: str) -> PathOrZip:
         return self.folder / f"fold_{fold}" / self.checkpoint
 
 
-def on_disk(file: Place, scratch: Path) -> Path:
+def on_disk(file: PathOrZip, scratch: Path) -> Path:
     """The file itself, or if it lies in a zip, a copy in `scratch`."""
     if isinstance(file, Path):
         return file
@@ -112,23 +112,24 @@ def on_disk(file: Place, scratch: Path) -> Path:
     return copy
 
 
-def find(path: Path) -> list[Results]:
+def find(path: Path) -> list[TrainedFolder]:
     """The configurations at or under `path`, which may also be a fold of one, or its checkpoint."""
     whole = Path(os.path.abspath(path))  # a fold or a checkpoint may be a link to another disk
     fold = whole.parent if whole.suffix == ".pth" and whole.is_file() else whole
     if (named := _FOLD.fullmatch(fold.name)) and (fold.parent / PLANS).exists():
-        return [Results(fold.parent, named[1], FINAL if fold == whole else whole.name)]
+        return [TrainedFolder(fold.parent, named[1], FINAL if fold == whole else whole.name)]
     if not (path.is_dir() or zipfile.is_zipfile(path)):
         return []
     with explained(f"{path} cannot be read"):
         if path.is_file() and any(name.endswith(f"\\{PLANS}") for name in names_in_zip(path)):
             raise MonaiTritonError(f"{path} has backslashes between its folders; unpack it first")
         return [
-            Results(f) for f in _trained(whole if path.is_dir() else zipfile.Path(path), _DEEPEST)
+            TrainedFolder(f)
+            for f in _trained(whole if path.is_dir() else zipfile.Path(path), _DEEPEST)
         ]
 
 
-def _trained(folder: Place, depth: int) -> Iterator[Place]:
+def _trained(folder: PathOrZip, depth: int) -> Iterator[PathOrZip]:
     if any((folder / "configs" / name).exists() for name in CONFIG_NAMES):  # a MONAI bundle
         return
     if _folds(folder) and (folder / "plans.pkl").exists() and not (folder / PLANS).exists():
@@ -142,11 +143,11 @@ def _trained(folder: Place, depth: int) -> Iterator[Place]:
                 yield from _trained(inner, depth - 1)
 
 
-def _folders(folder: Place) -> list[Place]:
-    inner: list[Place] = [entry for entry in folder.iterdir() if entry.is_dir()]
+def _folders(folder: PathOrZip) -> list[PathOrZip]:
+    inner: list[PathOrZip] = [entry for entry in folder.iterdir() if entry.is_dir()]
     return sorted((f for f in inner if not f.name.startswith((".", "__"))), key=lambda f: f.name)
 
 
-def _folds(folder: Place) -> list[str]:
+def _folds(folder: PathOrZip) -> list[str]:
     found = [match[1] for inner in _folders(folder) if (match := _FOLD.fullmatch(inner.name))]
     return sorted(found, key=lambda fold: (len(fold), fold))

@@ -15,12 +15,12 @@ from monai_triton_server.messages import explained
 from monai_triton_server.plan.stored import SpecError
 from monai_triton_server.sources.checkpoints import find_weights, read_checkpoint
 from monai_triton_server.sources.nnunet import network
-from monai_triton_server.sources.nnunet.folders import DATASET, FINAL, PLANS, Results
+from monai_triton_server.sources.nnunet.folders import DATASET, FINAL, PLANS, TrainedFolder
 from monai_triton_server.sources.nnunet.plans import (
     RES_ENC_L,
     Configuration,
     DatasetJson,
-    Plans,
+    PlansJson,
     parsed,
 )
 
@@ -37,7 +37,7 @@ class Training:
         return f"{self.trainer} on {self.configuration} with mirroring {list(self.mirror_axes)}"
 
     @classmethod
-    def of(cls, checkpoint: Mapping[str, Any], results: Results) -> "Training":
+    def of(cls, checkpoint: Mapping[str, Any], results: TrainedFolder) -> "Training":
         """Published checkpoints are often stripped, and then their folder's name must tell."""
         trainer, configuration = results.named
         return cls(
@@ -51,8 +51,8 @@ class Training:
 class NnunetModel:
     """All that nnU-Net's predictor reads."""
 
-    results: Results
-    plans: Plans
+    results: TrainedFolder
+    plans: PlansJson
     dataset: DatasetJson
     training: Training
     configuration: Configuration
@@ -61,9 +61,9 @@ class NnunetModel:
     networks: Sequence[torch.nn.Module]
 
     @classmethod
-    def load(cls, results: Results, folds: Sequence[str], scratch: Path) -> "NnunetModel":
+    def load(cls, results: TrainedFolder, folds: Sequence[str], scratch: Path) -> "NnunetModel":
         """Raises for what cannot be served, and names it."""
-        plans = parsed(Plans, results.read(PLANS), PLANS)
+        plans = parsed(PlansJson, results.read(PLANS), PLANS)
         dataset = parsed(DatasetJson, results.read(DATASET), DATASET)
         files = [results.checkpoint_file(fold, scratch) for fold in folds]
         trainings, networks = [], []
@@ -119,7 +119,7 @@ class NnunetModel:
 
 
 def _network(
-    plans: Plans, dataset: DatasetJson, training: Training, weights: Any, name: str
+    plans: PlansJson, dataset: DatasetJson, training: Training, weights: Any, name: str
 ) -> torch.nn.Module:
     configuration, trainer = plans.configuration(training.configuration), training.trainer
     if stage := configuration.previous_stage:

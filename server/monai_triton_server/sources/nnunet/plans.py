@@ -107,7 +107,7 @@ class Configuration(BaseModel):
         return self
 
 
-class Intensities(BaseModel):
+class ChannelIntensities(BaseModel):
     """Of one channel, inside the training set's labels."""
 
     mean: float
@@ -116,7 +116,7 @@ class Intensities(BaseModel):
     percentile_99_5: float
 
 
-class Plans(BaseModel):
+class PlansJson(BaseModel):
     """plans.json."""
 
     dataset_name: str = "nnunet"
@@ -126,7 +126,7 @@ class Plans(BaseModel):
     transpose_forward: tuple[int, int, int]
     original_median_spacing_after_transp: tuple[float, float, float] = (1, 1, 1)
     configurations: dict[str, dict[str, Any]]
-    intensities: dict[int, Intensities] = Field(
+    intensities: dict[int, ChannelIntensities] = Field(
         default={},
         validation_alias=AliasChoices(
             "foreground_intensity_properties_per_channel",
@@ -135,7 +135,7 @@ class Plans(BaseModel):
     )
 
     @model_validator(mode="after")
-    def _transposes(self) -> "Plans":
+    def _transposes(self) -> "PlansJson":
         if sorted(self.transpose_forward) != [0, 1, 2]:
             raise ValueError("transpose_forward must hold 0, 1 and 2")
         return self
@@ -212,7 +212,7 @@ class _Filter(BaseModel, extra="forbid"):
     background_label: Literal[0] = 0
 
 
-class Postprocessing(BaseModel):
+class PostprocessingJson(BaseModel):
     """What postprocessing.json says, or the pickle beside it."""
 
     postprocessing_fns: list[Literal["remove_all_but_largest_component_from_segmentation"]]

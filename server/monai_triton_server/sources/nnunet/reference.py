@@ -12,11 +12,11 @@ import numpy as np
 
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.plan.stored import STOOD_IN
-from monai_triton_server.sources.base import Lightened, Reference, ScoreSample, Theirs
+from monai_triton_server.sources.base import ReducedRun, ReferenceResult, RunReference, ScoreSample
 from monai_triton_server.sources.nnunet.model import NnunetModel
 from monai_triton_server.sources.nnunet.network import is_stock
-from monai_triton_server.sources.nnunet.steps import Steps
-from monai_triton_server.sources.nnunet.tasks import Task
+from monai_triton_server.sources.nnunet.steps import NnunetSteps
+from monai_triton_server.sources.nnunet.tasks import TotalSegmentatorTask
 
 # Both sides run on the CPU. With more work than this in a window, a proof would take many minutes.
 _MOST_FLOPS = 2e12
@@ -30,24 +30,24 @@ def nnunet_reference(
     step: float,
     unions: Sequence[Sequence[int]],
     refusal: str | None,
-) -> Reference | str:
+) -> RunReference | str:
     """A way to run it; or else why there is none.
 
     If nnU-Net lacks the trainer's class, that raises the `refusal`. Without one, its own stands in.
     """
     if not (version := _version("nnunetv2")):
         return "nnunetv2 is not installed here"
-    folds, lightened, caveats = len(model.folds), None, []
+    folds, reduced_run, caveats = len(model.folds), None, []
     passes = folds << len(mirror_axes)
     if passes > 2 and passes * model.window_flops > _MOST_FLOPS:
         folds, mirror_axes = 1, mirror_axes[-1:]
-        lightened = Lightened(folds, tuple(Steps(model).flips(mirror_axes)))
+        reduced_run = ReducedRun(folds, tuple(NnunetSteps(model).flips(mirror_axes)))
         caveats.append(
             f"to save minutes, both ran only fold {model.folds[0]} and {2 ** len(mirror_axes)} "
             "flip(s); any other fold's network was compared alone"
         )
 
-    def run(files: Sequence[Path], folder: Path) -> Theirs:
+    def run(files: Sequence[Path], folder: Path) -> ReferenceResult:
         model.write_plain(folder / "model", folds)
         job = {
             "files": [str(file) for file in files],
@@ -73,18 +73,22 @@ def nnunet_reference(
         instead = "whose network nnUNetTrainer builds too" if is_stock(trainer) else STOOD_IN
         lacks = [f"it lacks {trainer}, {instead}"] * stood_in
         runner = f"nnU-Net {version}"
-        return Theirs(runner, folder / "mask.nii.gz", scores, (*caveats, *lacks), lightened)
+        return ReferenceResult(
+            runner, folder / "mask.nii.gz", scores, (*caveats, *lacks), reduced_run
+        )
 
     return run
 
 
-def totalsegmentator_reference(task: Task, models: Sequence[NnunetModel]) -> Reference | str:
+def totalsegmentator_reference(
+    task: TotalSegmentatorTask, models: Sequence[NnunetModel]
+) -> RunReference | str:
     """As `nnunet_reference`. It gets a home of its own, in which its usage reports are off."""
     version = _version("TotalSegmentator")
     if not version or tuple(map(int, version.split(".")[:2])) < _LINEAR_SINCE:
         return "TotalSegmentator {}.{} or newer is not installed here".format(*_LINEAR_SINCE)
 
-    def run(files: Sequence[Path], folder: Path) -> Theirs:
+    def run(files: Sequence[Path], folder: Path) -> ReferenceResult:
         config = {"totalseg_id": "proof", "send_usage_stats": False, "prediction_counter": 0}
         (folder / "config.json").write_text(json.dumps(config))
         for dataset, model in zip(task.parts, models, strict=True):
@@ -99,7 +103,7 @@ def totalsegmentator_reference(task: Task, models: Sequence[NnunetModel]) -> Ref
             folder,
             homes,
         )
-        return Theirs(f"TotalSegmentator {version}", mask, None)
+        return ReferenceResult(f"TotalSegmentator {version}", mask, None)
 
     return run
 

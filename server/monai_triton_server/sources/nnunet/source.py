@@ -19,15 +19,15 @@ from monai_triton_server.sources.axis_order import counted, one_order
 from monai_triton_server.sources.base import (
     Recipe,
     SourceOptions,
-    Trained,
+    TrainedModel,
     gpu_batch,
     orientation_step,
     texts,
 )
 from monai_triton_server.sources.nnunet import network, steps, training_set
-from monai_triton_server.sources.nnunet.folders import Results, find
+from monai_triton_server.sources.nnunet.folders import TrainedFolder, find
 from monai_triton_server.sources.nnunet.model import NnunetModel
-from monai_triton_server.sources.nnunet.plans import Postprocessing, parsed
+from monai_triton_server.sources.nnunet.plans import PostprocessingJson, parsed
 from monai_triton_server.sources.nnunet.reference import nnunet_reference
 
 _STEP = 0.5
@@ -43,7 +43,7 @@ class NnunetSource:
 
     recipe = Recipe()
 
-    def __init__(self, text: str, found: Sequence[Results], scratch: Path) -> None:
+    def __init__(self, text: str, found: Sequence[TrainedFolder], scratch: Path) -> None:
         self._text, self._found, self._scratch = text, found, scratch
 
     def select(self, selection: SourceOptions, say: Say) -> None:
@@ -64,10 +64,12 @@ class NnunetSource:
         self._same_network = selection.same_network or network.is_stock(model.training.trainer)
         stored = results.postprocessing(model.folds)
         self._unions = (
-            parsed(Postprocessing, stored, "the stored post-processing").unions if stored else []
+            parsed(PostprocessingJson, stored, "the stored post-processing").unions
+            if stored
+            else []
         )
 
-    def _results(self, selection: SourceOptions) -> Results:
+    def _results(self, selection: SourceOptions) -> TrainedFolder:
         wanted = selection.configuration
         chosen = [r for r in self._found if wanted in (None, r.named[1], r.folder.name)]
         if wanted and len(self._found) == 1:  # its folder may have been renamed
@@ -95,7 +97,7 @@ class NnunetSource:
 
     def axis_order(self, stated: str | None, say: Say) -> str | None:
         """Raises if its reader needs one, and neither the user nor the training set tells which."""
-        own = steps.Steps(self._model)
+        own = steps.NnunetSteps(self._model)
         if own.reorients or not own.has_orientation or stated == AS_STORED:
             return stated
         where, orders = training_set.orders(self._model, self._scratch)
@@ -117,7 +119,7 @@ class NnunetSource:
         self, network_name: str, keep_largest: bool, axis_order: str | None, say: Say
     ) -> tuple[PipelineSpec, tuple[int, ...]]:
         """Its `pipeline.json`, and the shape of its network's input, channels first."""
-        model, own = self._model, steps.Steps(self._model)
+        model, own = self._model, steps.NnunetSteps(self._model)
         if axis_order and (own.reorients or own.pictures):
             raise SpecError(
                 "--axis-order and --like are for a model whose reader leaves a volume as it is "
@@ -152,7 +154,7 @@ class NnunetSource:
         self._tell(own, say)
         return spec, shape
 
-    def _tell(self, own: steps.Steps, say: Say) -> None:
+    def _tell(self, own: steps.NnunetSteps, say: Say) -> None:
         model, flips = self._model, 2 ** len(self._mirror_axes)
         folds = len(model.folds)
         say(
@@ -174,12 +176,12 @@ class NnunetSource:
         if self._unions:
             say("Its stored post-processing is applied; a request's --keep-all leaves that out.")
 
-    def _windows(self, own: steps.Steps, median: Sequence[float], step: float) -> int:
+    def _windows(self, own: steps.NnunetSteps, median: Sequence[float], step: float) -> int:
         sides = [math.ceil(side) for side in median]
         shape = [*sides, 1][:3] if own.pictures else [1, *sides][-3:]
         return len(Windows.over(shape, compile_tiling(own.inferer(step))).starts)
 
-    def load(self, given: Path | None = None, key: str | None = None) -> Trained:
+    def load(self, given: Path | None = None, key: str | None = None) -> TrainedModel:
         """The weights are those that were selected."""
         model = self._model
         doubt = (
@@ -192,7 +194,7 @@ class NnunetSource:
         reference = nnunet_reference(
             model, self._mirror_axes, self._step, self._unions, needs_proof
         )
-        return Trained(
+        return TrainedModel(
             model.networks,
             model.files,
             reference,

@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from monai_triton_server.plan.ops.decoding import PaintRegions
 from monai_triton_server.plan.ops.monai_step import IMAGE_KEY, PRED_KEY
-from monai_triton_server.plan.ops.normalising import Fixed, NormaliseChannels, Scheme
+from monai_triton_server.plan.ops.normalising import ClipAndScale, NormaliseChannels, Scheme
 from monai_triton_server.plan.ops.resizing import CropNonzero, PermuteAxes, ResizeByFaces
 from monai_triton_server.plan.stored import (
     EVEN_WINDOWS,
@@ -41,7 +41,7 @@ _USUAL_IN_TORCH = {"mode": "linear", "aniso_axis_mode": "nearest-exact"}
 _VOXELS_IN_A_CALL = 2**21
 
 
-class Steps:
+class NnunetSteps:
     """Of one model. Its sizes are in the network's axis order, and a step's in the scan's."""
 
     def __init__(self, model: NnunetModel) -> None:
@@ -122,7 +122,7 @@ class Steps:
         if names[channel] == "CTNormalization":
             if not (seen := self._model.plans.intensities.get(channel)):
                 raise SpecError(f"plans.json has no intensities for channel {channel}")
-            return Fixed(
+            return ClipAndScale(
                 low=seen.percentile_00_5, high=seen.percentile_99_5, mean=seen.mean, std=seen.std
             )
         if (scheme := _SCHEMES.get(names[channel])) is None:

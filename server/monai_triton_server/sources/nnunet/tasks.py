@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
-class Task:
+class TotalSegmentatorTask:
     """Each part is a dataset's folder, and the names of its classes after the background."""
 
     name: str
@@ -20,7 +20,7 @@ class Task:
         """Their values count from 1, through all the parts."""
         return [name for names in self.parts.values() for name in names]
 
-    def at_3mm(self, dataset: str, trainer: str) -> "Task":
+    def at_3mm(self, dataset: str, trainer: str) -> "TotalSegmentatorTask":
         """Its fast form, in which one network gives all the labels."""
         changes = {"name": f"{self.name}_3mm", "spacing_mm": 3.0, "trainer": trainer}
         return replace(self, parts={dataset: self.labels}, flags=(*self.flags, "--fast"), **changes)  # type: ignore[arg-type]
@@ -41,7 +41,7 @@ _LIMBS = "humerus< scapula< clavicula< femur< hip<"
 _MUSCLES = "gluteus_maximus< gluteus_medius< gluteus_minimus< autochthon< iliopsoas< brain"
 _SPINE = (("S", 1), ("L", 5), ("T", 12), ("C", 7))
 
-_CT = Task(
+_CT = TotalSegmentatorTask(
     name="total",
     modality="CT",
     spacing_mm=1.5,
@@ -72,7 +72,7 @@ _CT = Task(
     },
     flags=("--task", "total"),
 )
-_MR = Task(
+_MR = TotalSegmentatorTask(
     name="total_mr",
     modality="MR",
     spacing_mm=1.5,

@@ -25,10 +25,10 @@ from monai_triton_server.plan.stored import (
 )
 from monai_triton_server.sources.base import (
     Recipe,
-    Reference,
+    ReferenceResult,
+    RunReference,
     SourceOptions,
-    Theirs,
-    Trained,
+    TrainedModel,
     gpu_batch,
     orientation_step,
 )
@@ -36,7 +36,7 @@ from monai_triton_server.sources.downloads import fetch_zip
 from monai_triton_server.sources.nnunet import folders, network, steps
 from monai_triton_server.sources.nnunet.model import NnunetModel
 from monai_triton_server.sources.nnunet.reference import totalsegmentator_reference
-from monai_triton_server.sources.nnunet.tasks import Task
+from monai_triton_server.sources.nnunet.tasks import TotalSegmentatorTask
 
 RELEASES = "https://github.com/wasserth/TotalSegmentator/releases/download"
 STEP = 0.8
@@ -60,7 +60,7 @@ class TotalSegmentatorSource:
 
     recipe = Recipe()
 
-    def __init__(self, task: Task, scratch: Path) -> None:
+    def __init__(self, task: TotalSegmentatorTask, scratch: Path) -> None:
         self._task, self._scratch, self.name = task, scratch, task.name
 
     def select(self, selection: SourceOptions, say: Say) -> None:
@@ -119,7 +119,7 @@ class TotalSegmentatorSource:
             raise SpecError(
                 f"--axis-order and --like are for a model that does not reorient; {self.name} does"
             )
-        task, own = self._task, [steps.Steps(model) for model in self._models]
+        task, own = self._task, [steps.NnunetSteps(model) for model in self._models]
         largest = max(own, key=lambda part: math.prod(part.window))
         values = {name: value for value, name in enumerate(task.labels, 1)}
         parts = [
@@ -153,7 +153,7 @@ class TotalSegmentatorSource:
         )
         return spec, (1, *largest.window)
 
-    def load(self, given: Path | None = None, key: str | None = None) -> Trained:
+    def load(self, given: Path | None = None, key: str | None = None) -> TrainedModel:
         """A network for each part. The weights are those that were selected."""
         networks = [network.widened(model.networks[0], self._classes) for model in self._models]
         reference = totalsegmentator_reference(self._task, self._models)
@@ -167,10 +167,12 @@ class TotalSegmentatorSource:
             citations=(_CT_PAPER, *[_MR_PAPER] * (self._task.modality == "MR")),
             licence="Apache-2.0",
         )
-        return Trained(networks, files, reference, trained_in_half=True, about=about)
+        return TrainedModel(networks, files, reference, trained_in_half=True, about=about)
 
 
-def _in_whole_numbers(reference: Reference, files: Sequence[Path], folder: Path) -> Theirs:
+def _in_whole_numbers(
+    reference: RunReference, files: Sequence[Path], folder: Path
+) -> ReferenceResult:
     """An MR has no unit, so the command gets one of small values at a scale that it can keep."""
     image: Any = nibabel.load(files[0])
     voxels = image.get_fdata()

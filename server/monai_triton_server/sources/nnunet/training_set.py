@@ -11,7 +11,7 @@ from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.messages import explained
 from monai_triton_server.sources.axis_order import Order, itk_affine, order_of, order_of_file
 from monai_triton_server.sources.checkpoints import read_pickle
-from monai_triton_server.sources.nnunet.folders import DATASET, Place, on_disk
+from monai_triton_server.sources.nnunet.folders import DATASET, PathOrZip, on_disk
 from monai_triton_server.sources.nnunet.model import NnunetModel
 
 _Cases = dict[str, Order]  # by name
@@ -26,7 +26,7 @@ def orders(model: NnunetModel, scratch: Path) -> tuple[str, list[Order]]:
     """
     ending = str(model.results.read(DATASET).get("file_ending") or ".nii.gz")
 
-    def of_image(file: Place) -> Order:
+    def of_image(file: PathOrZip) -> Order:
         with tempfile.TemporaryDirectory(dir=scratch) as folder:
             return order_of_file(on_disk(file, Path(folder)))
 
@@ -63,7 +63,7 @@ def _a_case_each(preprocessed: Path) -> list[Path]:
     return list({file.parent: file for file in sorted(preprocessed.glob("*/*.pkl"))}.values())
 
 
-def _cases(folders: Iterable[Place], suffix: str, read: Callable[[Place], Order]) -> _Cases:
+def _cases(folders: Iterable[PathOrZip], suffix: str, read: Callable[[PathOrZip], Order]) -> _Cases:
     """What cannot be read is left out."""
     found: _Cases = {}
     for folder in folders:
@@ -76,7 +76,7 @@ def _cases(folders: Iterable[Place], suffix: str, read: Callable[[Place], Order]
     return found
 
 
-def _of_properties(file: Place) -> Order:
+def _of_properties(file: PathOrZip) -> Order:
     """Preprocessing keeps the image's geometry, as its reader gave it."""
     with explained(str(file)):
         kept = read_pickle(file.read_bytes())

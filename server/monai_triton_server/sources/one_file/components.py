@@ -20,7 +20,7 @@ from monai_triton_server.sources import earlier_monai
 from monai_triton_server.sources.bundle.config import TARGET, Config, map_components, step_name
 from monai_triton_server.sources.bundle.steps import inferer_step, steps_of
 from monai_triton_server.sources.one_file import keys
-from monai_triton_server.sources.one_file.lines import Value
+from monai_triton_server.sources.one_file.lines import YamlValue
 
 _THRESHOLD = re.compile(r"(?:lambda \w+: *)?\w+ *(>=|>|<=|<|!=) *(-?\d+(?:\.\d*)?)")
 _OURS = ("keys", "transform", "orig_keys", "output_key")  # arguments that the file need not give
@@ -43,7 +43,7 @@ def _transforms() -> dict[str, type]:
     return {name: kind for name, kind in found.items() if name.endswith("d")}
 
 
-def _named(value: Value) -> tuple[str, dict[str, Value], Value]:
+def _named(value: YamlValue) -> tuple[str, dict[str, YamlValue], YamlValue]:
     """`Name`, `Name: {arguments}`, or a bundle's `{_target_: Name, arguments}`; and the name's place."""
     if value.is_text:
         if "(" in value.text():
@@ -58,7 +58,7 @@ def _named(value: Value) -> tuple[str, dict[str, Value], Value]:
     return name, arguments.entries(), arguments
 
 
-def _values(given: dict[str, Value]) -> Config:
+def _values(given: dict[str, YamlValue]) -> Config:
     for key, value in given.items():
         if "_target_" in str(value.plain()):
             raise value.mistake(f"{key} takes a value, and not a component")
@@ -69,8 +69,8 @@ def _check(
     name: str,
     kinds: list[Any],
     arguments: Config,
-    given: dict[str, Value],
-    at: Value,
+    given: dict[str, YamlValue],
+    at: YamlValue,
     more: Any = (),
 ) -> None:
     """Against the constructors' own arguments. With `more` as None, any others are allowed."""
@@ -90,7 +90,7 @@ def _check(
         raise at.mistake(f"{name} needs {' and '.join(missing)}")
 
 
-def network(value: Value, trust: bool, notes: list[str]) -> tuple[Config, torch.nn.Module]:
+def network(value: YamlValue, trust: bool, notes: list[str]) -> tuple[Config, torch.nn.Module]:
     """The component, and the network that it builds. What it changes is added to the `notes`."""
     name, given, at = _named(value)
     nets = _classes(monai.networks.nets, torch.nn.Module)
@@ -116,7 +116,7 @@ def network(value: Value, trust: bool, notes: list[str]) -> tuple[Config, torch.
         return {"_target_": target or name, **arguments}, build(**arguments)
 
 
-def chain(listed: list[Value], key: str, channels: int, notes: list[str]) -> list[Config]:
+def chain(listed: list[YamlValue], key: str, channels: int, notes: list[str]) -> list[Config]:
     """The steps for an image of so many channels, or for the prediction. `notes` as in `network`."""
     steps = [_written(value) for value in listed]
     own, components = keys.own_key(steps, channels, key == PRED_KEY), []
@@ -135,7 +135,7 @@ def chain(listed: list[Value], key: str, channels: int, notes: list[str]) -> lis
     return components
 
 
-def _written(value: Value) -> keys.Written:
+def _written(value: YamlValue) -> keys.YamlStep:
     written, given, at = _named(value)
     name, known = step_name(written), [*_transforms(), *earlier_monai.DROPPED_STEPS]
     name += "d" if f"{name}d" in known else ""  # the same, as a script has it for arrays
@@ -143,10 +143,10 @@ def _written(value: Value) -> keys.Written:
         raise at.unknown(written, "one of MONAI's transforms", _transforms())
     if name.startswith("Rand"):
         raise at.mistake(f"{name} is for training; list only your validation transforms")
-    return keys.Written(name, _values(given), value)
+    return keys.YamlStep(name, _values(given), value)
 
 
-def _transform(name: str, arguments: Config, value: Value, key: str) -> Config:
+def _transform(name: str, arguments: Config, value: YamlValue, key: str) -> Config:
     _, given, at = _named(value)
     pads = "Pad" in name or "Crop" in name
     more = _PADDING if pads else _PASSED_ON.get(name, ())
@@ -172,7 +172,7 @@ def _transform(name: str, arguments: Config, value: Value, key: str) -> Config:
     return component
 
 
-def _check_choices(name: str, given: dict[str, Value]) -> None:
+def _check_choices(name: str, given: dict[str, YamlValue]) -> None:
     """MONAI looks at these only when the first scan comes."""
     if name in ("Spacingd", "Resized") and "mode" in given:
         modes = monai.utils.GridSampleMode if name == "Spacingd" else monai.utils.InterpolateMode
@@ -187,7 +187,7 @@ def _check_choices(name: str, given: dict[str, Value]) -> None:
             raise given["axcodes"].mistake(f"axcodes takes codes such as RAS or LPS, not {codes}")
 
 
-def try_in_turn(listed: list[Value], components: list[Config], shape: list[int]) -> None:
+def try_in_turn(listed: list[YamlValue], components: list[Config], shape: list[int]) -> None:
     """Run the transforms on an image of this shape, and show a failure at its line."""
     data: Config = {IMAGE_KEY: MetaTensor(probes.noise(*shape))}
     for value, component in zip(listed, components, strict=True):
@@ -197,7 +197,7 @@ def try_in_turn(listed: list[Value], components: list[Config], shape: list[int])
                 data = MonaiStep(step.pop("_target_"), step)(data)
 
 
-def inferer(value: Value | None) -> Config:
+def inferer(value: YamlValue | None) -> Config:
     """The window's arguments say which of MONAI's inferers it is."""
     if value is None or value.is_empty:
         return {"_target_": "SimpleInferer"}

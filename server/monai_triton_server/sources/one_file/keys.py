@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from monai_triton_server.plan.ops.monai_step import IMAGE_KEY
 from monai_triton_server.sources.bundle.config import Config
 from monai_triton_server.sources.bundle.steps import BY_KEY
-from monai_triton_server.sources.one_file.lines import Value
+from monai_triton_server.sources.one_file.lines import YamlValue
 
 _LABEL = re.compile(
     r"labels?|lbl|lab|seg(mentation)?s?|masks?|gt|targets?|(ground)?truth|anno(tation)?s?|y"
@@ -16,12 +16,12 @@ _IMAGE = re.compile(r"images?|img|im|vol(ume)?|scan|inputs?|data|x|ct|mri?")
 _PREDICTION = re.compile(r"pred(iction)?s?|outputs?|logits|probs?")
 
 
-class Written(NamedTuple):
+class YamlStep(NamedTuple):
     """A step of the file."""
 
     name: str
     arguments: Config
-    at: Value
+    at: YamlValue
 
     @property
     def keys(self) -> list[str]:
@@ -57,7 +57,7 @@ def _has(word: re.Pattern[str], key: str) -> bool:
     return any(word.fullmatch(w.lower()) for w in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", key))
 
 
-def own_key(steps: Sequence[Written], channels: int, predicted: bool) -> str | None:
+def own_key(steps: Sequence[YamlStep], channels: int, predicted: bool) -> str | None:
     """The one that is the image of so many `channels`, or the prediction. None if none is named."""
     joined = {key for step in steps if step.name == "ConcatItemsd" for key in step.keys}
     named = dict.fromkeys(key for step in steps for key in step.keys)
@@ -84,7 +84,7 @@ def own_key(steps: Sequence[Written], channels: int, predicted: bool) -> str | N
     return next(iter(left), None)
 
 
-def own_arguments(step: Written, key: str | None, chain: Sequence[Written]) -> Config:
+def own_arguments(step: YamlStep, key: str | None, chain: Sequence[YamlStep]) -> Config:
     """Without the other keys' values. `key` is the `own_key` of its `chain`."""
     if step.keys and key not in step.keys:
         raise step.at.mistake(
@@ -116,7 +116,7 @@ def own_arguments(step: Written, key: str | None, chain: Sequence[Written]) -> C
     return step.arguments | {name: values[places[0]] for name, values in step.lists.items()}
 
 
-def _own_places(step: Written, key: str | None, count: int) -> list[int]:
+def _own_places(step: YamlStep, key: str | None, count: int) -> list[int]:
     if key in step.keys and len(step.keys) == count:
         return [step.keys.index(key)]
     return [at for at in range(count) if at not in step.label_places]

@@ -5,7 +5,7 @@ import re
 from monai_triton_server.plan import compiler, labels
 from monai_triton_server.plan.ops.decoding import Argmax
 from monai_triton_server.plan.stored import PipelineSpec
-from monai_triton_server.sources.one_file.lines import Value
+from monai_triton_server.sources.one_file.lines import YamlValue
 
 _BACKGROUND = "background"
 # What people call the rest of a scan. Beside other sigmoid channels, each could be a structure.
@@ -19,7 +19,7 @@ _SIGMOID = (
 )
 
 
-def by_number(value: Value | None, classes: int, argmax: bool) -> dict[int, str]:
+def by_number(value: YamlValue | None, classes: int, argmax: bool) -> dict[int, str]:
     """They may be written as a list, and as `name: number` too."""
     if not value:
         return {}
@@ -48,7 +48,7 @@ def _is_the_rest(name: str) -> bool:
     return bool(_THE_REST.fullmatch(re.sub(r"[\W_]+", " ", name.casefold()).strip()))
 
 
-def check(value: Value, names: dict[int, str], spec: PipelineSpec) -> None:
+def check(value: YamlValue, names: dict[int, str], spec: PipelineSpec) -> None:
     """Raises if a structure that the file names could never be in a mask."""
     classes, decoding = spec.network.out_channels, compiler.compile_decoding(spec.postprocessing)
     first = (labels.places(decoding, classes) or {}).get(0)

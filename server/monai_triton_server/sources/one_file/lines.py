@@ -21,12 +21,12 @@ _QUALIFIED = re.compile(r"(?:Norm|Act|np|numpy|torch)\.(\w+)")
 _NO_TUPLES = "write a list in square brackets, as in [96, 96, 96]"
 
 
-class MistakeError(MonaiTritonError):
+class YamlLineError(MonaiTritonError):
     """Something in the file, at a line."""
 
 
 @dataclass(frozen=True)
-class Value:
+class YamlValue:
     """One value of the file. `line` is where its key stands, if it has one."""
 
     file: str
@@ -34,7 +34,7 @@ class Value:
     line: int
 
     @classmethod
-    def read(cls, file: Path) -> "Value":
+    def read(cls, file: Path) -> "YamlValue":
         """The whole file."""
         try:
             node = yaml.compose(file.read_bytes(), yaml.SafeLoader)
@@ -45,18 +45,18 @@ class Value:
             line = marks[0 if unclosed else -1].line + 1
             if unclosed and re.search(r": *\([\"']", marks[-1].get_snippet(max_length=999) or ""):
                 problem = _NO_TUPLES
-            raise MistakeError(f"{file.name}, line {line}: {problem}") from error
+            raise YamlLineError(f"{file.name}, line {line}: {problem}") from error
         except yaml.YAMLError as error:
-            raise MistakeError(f"{file.name} is not text in UTF-8; save it as that") from error
+            raise YamlLineError(f"{file.name} is not text in UTF-8; save it as that") from error
         if node is None:
-            raise MistakeError(f"{file.name} is empty; `monai-triton-server init` writes one")
+            raise YamlLineError(f"{file.name} is empty; `monai-triton-server init` writes one")
         return cls(file.name, node, node.start_mark.line + 1)
 
-    def mistake(self, message: str) -> MistakeError:
+    def mistake(self, message: str) -> YamlLineError:
         """An error about this value."""
-        return MistakeError(f"{self.file}, line {self.line}: {message}")
+        return YamlLineError(f"{self.file}, line {self.line}: {message}")
 
-    def unknown(self, name: str, what: str, valid: Collection[str]) -> MistakeError:
+    def unknown(self, name: str, what: str, valid: Collection[str]) -> YamlLineError:
         """The error for a name that is not one of the `valid` ones, with the nearest of those."""
         by_lower = {other.lower(): other for other in sorted(valid, reverse=True)}
         close = difflib.get_close_matches(name.lower(), by_lower, 1, 0.5)
@@ -73,7 +73,7 @@ class Value:
         try:
             with explained(what):
                 yield
-        except MistakeError:
+        except YamlLineError:
             raise
         except MonaiTritonError as error:
             raise self.mistake(str(error)) from error
@@ -99,22 +99,22 @@ class Value:
             raise self.mistake("expected a single value here")
         return str(self.node.value)
 
-    def items(self) -> list["Value"]:
+    def items(self) -> list["YamlValue"]:
         """Those of a list; any other value is a list of one."""
         if not self.is_list:
             return [] if self.is_empty else [self]
-        return [Value(self.file, node, node.start_mark.line + 1) for node in self.node.value]
+        return [YamlValue(self.file, node, node.start_mark.line + 1) for node in self.node.value]
 
-    def entries(self) -> dict[str, "Value"]:
+    def entries(self) -> dict[str, "YamlValue"]:
         """Those of a mapping, by their keys as written."""
         if not isinstance(self.node, yaml.MappingNode):
             if self.is_empty:
                 return {}
             raise self.mistake("expected `name: value` here, with a space after the colon")
-        found: dict[str, Value] = {}
+        found: dict[str, YamlValue] = {}
         for key, node in self.node.value:
-            entry = Value(self.file, node, key.start_mark.line + 1)
-            name = Value(self.file, key, entry.line).text()
+            entry = YamlValue(self.file, node, key.start_mark.line + 1)
+            name = YamlValue(self.file, key, entry.line).text()
             if name.endswith(")"):
                 raise entry.mistake(_NO_TUPLES)
             if "=" in name or (":" in name and entry.is_empty):

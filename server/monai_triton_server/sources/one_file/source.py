@@ -15,14 +15,14 @@ from monai_triton_server.plan import compiler
 from monai_triton_server.plan.ops.monai_step import IMAGE_KEY, PRED_KEY
 from monai_triton_server.plan.stored import PipelineSpec, SpecError
 from monai_triton_server.runtimes import probes
-from monai_triton_server.sources.base import Trained
+from monai_triton_server.sources.base import TrainedModel
 from monai_triton_server.sources.bundle.config import Bundle, Config
 from monai_triton_server.sources.bundle.source import BundleSource
 from monai_triton_server.sources.bundle.weights import ANY_KEY
 from monai_triton_server.sources.checkpoints import is_torchscript
 from monai_triton_server.sources.one_file import components, label_names
-from monai_triton_server.sources.one_file.lines import Value
-from monai_triton_server.sources.outputs import Place, tensors_in
+from monai_triton_server.sources.one_file.lines import YamlValue
+from monai_triton_server.sources.outputs import OutputPath, tensors_in
 
 FORMAT_VERSION = 1
 _KEYS = (
@@ -40,7 +40,7 @@ class OneFileSource(BundleSource):
     is_bundle = False
 
     def __init__(self, file: Path, scratch: Path, trust: bool) -> None:
-        self._folder, whole = file.resolve().parent, Value.read(file)
+        self._folder, whole = file.resolve().parent, YamlValue.read(file)
         self._given = {key: value for key, value in whole.entries().items() if not value.is_empty}
         _check_keys(whole)
         if trust:
@@ -88,7 +88,7 @@ class OneFileSource(BundleSource):
         return spec, shape
 
     @override
-    def load(self, given: Path | None = None, key: str | None = None) -> Trained:
+    def load(self, given: Path | None = None, key: str | None = None) -> TrainedModel:
         if given:
             return super().load(given, key)
         own_key = self._given["weights_key"].text() if "weights_key" in self._given else None
@@ -97,7 +97,7 @@ class OneFileSource(BundleSource):
         with self._weights[0].blamed("the weights cannot be loaded"):
             return super().load(None, key or own_key)
 
-    def _path(self, value: Value, *, needed: bool = True) -> Path:
+    def _path(self, value: YamlValue, *, needed: bool = True) -> Path:
         file = self._folder / Path(value.text().replace("\\", "/")).expanduser()
         if needed and not file.is_file():
             beside = [f.name for f in file.parent.glob("*") if f.suffix in (*_SCRIPTED, ".ckpt")]
@@ -109,7 +109,7 @@ class OneFileSource(BundleSource):
             )
         return file
 
-    def _networks(self, whole: Value, trust: bool) -> tuple[Config, torch.nn.Module]:
+    def _networks(self, whole: YamlValue, trust: bool) -> tuple[Config, torch.nn.Module]:
         """The configuration that builds and loads each fold; and the first, perhaps untrained."""
         network, weights = self._given.get("network"), self._given.get("weights")
         files = network.items() if network else []
@@ -160,7 +160,7 @@ class OneFileSource(BundleSource):
     @torch.no_grad()
     def _signature(
         self, networks: Config, first: torch.nn.Module, inferer: Config
-    ) -> tuple[list[int], int, Place]:
+    ) -> tuple[list[int], int, OutputPath]:
         """The shape of an input, channels first; the number of classes; and where the scores are."""
         kernel = next((p for p in first.parameters() if p.ndim in (4, 5)), torch.zeros((1,) * 5))
         stated = networks["folds"][0] if isinstance(networks["folds"][0], dict) else {}
@@ -184,7 +184,9 @@ class OneFileSource(BundleSource):
         )
         return [inputs, *size], int(scores.shape[1]), place
 
-    def _scores(self, returned: Any, sample: torch.Tensor, at: Value) -> tuple[Place, torch.Tensor]:
+    def _scores(
+        self, returned: Any, sample: torch.Tensor, at: YamlValue
+    ) -> tuple[OutputPath, torch.Tensor]:
         """The one tensor that has the window's size. Of several, only the user knows the right one."""
         tensors = dict(tensors_in(returned))
         fitting = {p: t for p, t in tensors.items() if t.shape[2:] == sample.shape[2:]}
@@ -211,7 +213,7 @@ class OneFileSource(BundleSource):
             )
         return next(iter(fitting.items()))
 
-    def _listed(self, name: str) -> list[Value]:
+    def _listed(self, name: str) -> list[YamlValue]:
         return self._given[name].items() if name in self._given else []
 
     def _chains(self, classes: int, folds: int) -> Config:
@@ -284,7 +286,7 @@ class OneFileSource(BundleSource):
         return sorted(set(axes))
 
 
-def _check_keys(whole: Value) -> None:
+def _check_keys(whole: YamlValue) -> None:
     given = whole.entries()
     if (version := given.get("format_version")) and version.text() != str(FORMAT_VERSION):
         raise version.mistake(
