@@ -1,11 +1,11 @@
 """The `monai-triton` command."""
 
 from monai_triton.cli import console
-from monai_triton.cli.commands import app, segment
+from monai_triton.cli.commands import app
 
-__all__ = ["app", "console", "main", "segment"]
+__all__ = ["app", "main"]
 
 
 def main() -> None:
-    """The entry point."""
+    """Run the command with the process's arguments."""
     console.run_app(app)

@@ -2,26 +2,14 @@
 
 import contextlib
 import json
-import os
 from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from monai_triton.cli import console, node, web
-from monai_triton.cli.connecting import (
-    Access,
-    CaFile,
-    Model,
-    PatientTimeout,
-    Timeout,
-    Token,
-    Transport,
-    Urls,
-    Version,
-    new_client,
-)
+from monai_triton.cli import connecting, console, node, options, web
+from monai_triton.cli.connecting import CaFile, Model, Token, Urls, new_client
 from monai_triton.core.errors import ScanError, ServerError
 
 app = console.new_app("Call MONAI models on a Triton server.")
@@ -31,61 +19,71 @@ app = console.new_app("Call MONAI models on a Triton server.")
 def segment(
     scans: Annotated[
         list[str] | None,
-        typer.Argument(
-            metavar="SCAN...", help="Files, folders, zips or globs; with --pacs, series UIDs."
-        ),
+        typer.Argument(metavar="SCAN...", help="Image files, DICOM folders, zips or globs."),
     ] = None,
-    out: Annotated[Path | None, typer.Option("--out", "-o", help=console.OUT_HELP)] = None,
+    out: Annotated[Path | None, typer.Option("--out", "-o", help=options.OUT_HELP)] = None,
     list_file: Annotated[
-        Path | None, typer.Option("--list", help="A file with a SCAN on each line.")
+        Path | None, typer.Option("--list", help="A text file that has a SCAN on each line.")
     ] = None,
     manifest: Annotated[
         Path | None,
-        typer.Option(help="A CSV file with the columns case and image, in place of SCAN."),
+        typer.Option(
+            help="A CSV file with the columns case and image. It takes the place of SCAN."
+        ),
     ] = None,
-    series: console.SeriesOption = None,
-    exclude: console.ExcludeOption = None,
+    series: options.SeriesOption = None,
+    exclude: options.ExcludeOption = None,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Only list what would be taken.")
+        bool, typer.Option("--dry-run", help="List the scans that were found, and segment none.")
     ] = False,
     urls: Urls = None,
     model: Annotated[
-        str | None, typer.Option(help="The model's name. Default: the folder's, or spleen_seg.")
+        str | None, typer.Option(help="The model. Default: the results folder's, or spleen_seg.")
     ] = None,
     version: Annotated[
         int | None,
-        typer.Option("--model-version", min=1, help="Default: the folder's, or the newest."),
+        typer.Option(
+            "--model-version",
+            min=1,
+            help="Default: the results folder's version, or the newest.",
+        ),
     ] = None,
-    switch_model: console.SwitchOption = False,
-    mode: console.FoldersMode = None,
-    keep_largest: console.KeepOption = None,
-    labels: console.LabelsOption = None,
-    probabilities: console.ProbabilitiesOption = None,
-    formats: console.FormatOption = None,
-    preview: console.PreviewOption = None,
-    as_json: console.JsonOption = False,
+    switch_model: options.SwitchOption = False,
+    mode: options.FolderModeOption = None,
+    keep_largest: options.KeepOption = None,
+    labels: options.LabelsOption = None,
+    probabilities: options.ProbabilitiesOption = None,
+    formats: options.FormatOption = None,
+    preview: options.PreviewOption = None,
+    as_json: options.JsonOption = False,
     retry_failed: Annotated[
-        bool, typer.Option("--retry-failed", help="Try bad scans again.")
+        bool,
+        typer.Option("--retry-failed", help="Try again the scans that failed before."),
     ] = False,
-    accept: console.AcceptOption = None,
-    overwrite: console.OverwriteOption = False,
-    identify: console.IdentifyOption = False,
+    accept: options.AcceptOption = None,
+    overwrite: options.OverwriteOption = False,
+    identify: options.IdentifyOption = False,
     jobs: Annotated[
-        int | None, typer.Option(min=1, help="Scans in flight. Default: 2 more than the URLs.")
+        int | None,
+        typer.Option(min=1, help="How many scans to work on at once. Default: servers + 2."),
     ] = None,
     pacs: Annotated[
-        str | None, typer.Option(help="A DICOMweb URL to take the series from.")
+        str | None, typer.Option(help="The DICOMweb URL of a PACS. Each SCAN is then a series UID.")
     ] = None,
     store: Annotated[
-        bool, typer.Option("--store", help="Store each DICOM-SEG in that PACS.")
+        bool, typer.Option("--store", help="Store each DICOM SEG in the PACS that --pacs names.")
     ] = False,
-    transport: Transport = "auto",
-    shm_access: Access = "owner",
-    timeout: PatientTimeout = 600,
+    transport: connecting.Transport = "auto",
+    shm_access: connecting.Access = "owner",
+    timeout: connecting.PatientTimeout = 600,
     token: Token = None,
     ca_file: CaFile = None,
 ) -> None:
-    """Segment scans, and write each one's mask on its own grid."""
+    """Segment scans, and write their masks and volumes.
+
+    Each mask lies on its scan's own grid. A second run into a results folder does only what is
+    missing, and keeps your corrections.
+    """
     from monai_triton.cli import progress, segmenting
     from monai_triton.client import DEFAULT_MODEL
     from monai_triton.cohort.settings import CohortSettings
@@ -96,12 +94,9 @@ def segment(
     from monai_triton.finding.selection import parse_rules
 
     with console.wrong_call():
-        archive, accepted = None, parse_accept(accept)
-        if pacs:
-            from monai_triton.finding.pacs import Pacs
-
-            archive = Pacs(pacs, os.environ.get("MONAI_TRITON_PACS_TOKEN"), timeout, ca_file)
-        elif store:
+        accepted = parse_accept(accept)
+        archive = connecting.new_pacs(pacs, timeout, ca_file) if pacs else None
+        if store and not pacs:
             raise ValueError("--store needs --pacs")
         listed = read_list(list_file) if list_file else []
         cases, rules = Manifest(manifest) if manifest else None, parse_rules(series or [])
@@ -114,7 +109,7 @@ def segment(
         model=model,
         version=version,
         switch_model=switch_model,
-        mode=mode and mode.value,
+        mode=mode,
         keep_largest=keep_largest,
         formats=out and segmenting.formats_for(out, [format.value for format in formats or ()]),
         preview=preview,
@@ -128,8 +123,8 @@ def segment(
     )
     study = segmenting.study_in(out, settings) if out else None
     name = (study.name if study else model) or DEFAULT_MODEL
-    options = {"transport": transport, "shm_access": shm_access, "timeout": timeout}
-    connect = partial(new_client, urls, model=name, token=token, ca_file=ca_file, **options)
+    sending = {"transport": transport, "shm_access": shm_access, "timeout": timeout}
+    connect = partial(new_client, urls, model=name, token=token, ca_file=ca_file, **sending)
     if dry_run or out is None:
 
         def channels() -> list[str]:
@@ -146,27 +141,31 @@ def segment(
 
 @app.command()
 def evaluate(
-    results: console.Results,
+    results: options.Results,
     reference: Annotated[
         str | None,
         typer.Option(
             metavar="PATTERN",
-            help="Such as 'labels/{case}.nii.gz', or 'labels/{case}' for a folder with a file "
-            "for each label. Default: the manifest's.",
+            help="Where the references are, such as 'labels/{case}.nii.gz', or 'labels/{case}' for "
+            "a folder with a file for each label. Default: the manifest's reference column.",
         ),
     ] = None,
-    tolerance_mm: Annotated[float, typer.Option(help="For surface Dice.")] = 2.0,
+    tolerance_mm: Annotated[
+        float,
+        typer.Option(help="Surfaces this close count as agreeing in surface Dice."),
+    ] = 2.0,
     match: Annotated[
         list[str] | None,
         typer.Option(
             metavar="LABEL=VALUE",
-            help="A label's value or name in the references; join several with +. May be "
-            "repeated, and only these labels are scored. ignore=VALUE names what was not annotated.",
+            help="Say which value or name a label has in the references, as in spleen=255 or "
+            "kidney=2+3. May be repeated, and only these labels are scored. ignore=VALUE names "
+            "the voxels that were not annotated.",
         ),
     ] = None,
     corrected: Annotated[
         bool,
-        typer.Option("--corrected", help="Score a corrected mask, in place of the model's own."),
+        typer.Option("--corrected", help="Score corrected masks in place of the model's own."),
     ] = False,
     accept: Annotated[
         str | None,
@@ -175,7 +174,10 @@ def evaluate(
         ),
     ] = None,
 ) -> None:
-    """Score each case against its reference, and write RESULTS/evaluation.csv."""
+    """Score the masks of a results folder against references.
+
+    The scores go to RESULTS/evaluation.csv, and their plots to index.html. No server is needed.
+    """
     from monai_triton.cli import evaluating
 
     raise typer.Exit(
@@ -192,13 +194,16 @@ def classify(
     ],
     model: Model,
     urls: Urls = None,
-    version: Version = None,
-    as_json: console.JsonOption = False,
-    timeout: PatientTimeout = 600,
+    version: Annotated[
+        int | None,
+        typer.Option("--model-version", min=1, help="The version to call. Default: the newest."),
+    ] = None,
+    as_json: options.JsonOption = False,
+    timeout: connecting.PatientTimeout = 600,
     token: Token = None,
     ca_file: CaFile = None,
 ) -> None:
-    """Print each file's label, and the probability of every class."""
+    """Classify images, and print each class's probability."""
     failed = False
     with new_client(urls, model=model, timeout=timeout, token=token, ca_file=ca_file) as client:
         for file in files:
@@ -221,8 +226,8 @@ def classify(
 @app.command()
 def models(
     urls: Urls = None,
-    as_json: console.JsonOption = False,
-    timeout: Timeout = 30,
+    as_json: options.JsonOption = False,
+    timeout: connecting.Timeout = 30,
     token: Token = None,
     ca_file: CaFile = None,
 ) -> None:
@@ -241,11 +246,14 @@ def models(
 def probe(
     urls: Urls = None,
     model: Model = "spleen_seg",
-    timeout: Timeout = 20,
+    timeout: connecting.Timeout = 20,
     token: Token = None,
     ca_file: CaFile = None,
 ) -> None:
-    """Succeed if the model and its network really answer, or are busy answering others."""
+    """Check that a model works, as for a container's health check.
+
+    The status is 0 if the model and its network answer, or are busy with other requests.
+    """
     from monai_triton.rpc.health import check_alive
 
     with new_client(urls, model=model, timeout=timeout, token=token, ca_file=ca_file) as client:

@@ -1,14 +1,14 @@
-"""What the two commands share: their options' types, how they print, and how they end."""
+"""How `monai-triton` and `monai-triton-server` start, print and end."""
 
 import contextlib
+import datetime
 import io
 import os
 import re
 import signal
 import sys
+import threading
 from collections.abc import Iterator
-from enum import Enum
-from pathlib import Path
 from typing import Annotated, TextIO
 
 import typer
@@ -16,104 +16,8 @@ import typer
 from monai_triton.core import VERSION
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton.extras import extra_named_in
-from monai_triton.formats.kinds import OUTPUT_FORMATS
 
-
-class Mode(str, Enum):
-    """The choices of --mode."""
-
-    exact = "exact"
-    focused = "focused"
-    fast = "fast"
-
-
-_FORMATS = {name: name for name in OUTPUT_FORMATS}
-Format = Enum("Format", _FORMATS, type=str)  # type: ignore[misc]  # the choices of --format
-
-
-_MODES = "focused: only the windows around the wanted labels. fast: one pass in place of windows."
-ModeOption = Annotated[Mode, typer.Option(help=_MODES)]
-FoldersMode = Annotated[
-    Mode | None, typer.Option(help=f"{_MODES} Default: as the folder has it, or exact.")
-]
-KeepOption = Annotated[
-    bool | None,
-    typer.Option(
-        "--keep-largest/--keep-all",
-        help="Keep only each label's largest part. Default: as the folder or the model has it.",
-        show_default=False,
-    ),
-]
-LabelsOption = Annotated[
-    list[str] | None,
-    typer.Option(
-        metavar="NAME,...",
-        help="Only these labels, by name or by value. May be repeated. Default: as the folder "
-        "has it, or all.",
-    ),
-]
-ProbabilitiesOption = Annotated[
-    bool | None,
-    typer.Option(
-        "--probabilities/--no-probabilities",
-        help="Also write the labels' probabilities, as a NIfTI file.",
-        show_default=False,
-    ),
-]
-FormatOption = Annotated[
-    list[Format] | None,
-    typer.Option(
-        "--format",
-        help="May be repeated. Default: as the folder has it, or nifti. per-label: also a folder "
-        "with a file for each label. dicom-sr: the SEG, and a report of its volumes.",
-    ),
-]
-PreviewOption = Annotated[
-    bool | None,
-    typer.Option(
-        "--preview/--no-preview", help="Also draw three planes as a PNG.", show_default=False
-    ),
-]
-JsonOption = Annotated[
-    bool, typer.Option("--json", help="Print one JSON object to a line, and nothing else.")
-]
-SeriesOption = Annotated[
-    list[str] | None,
-    typer.Option(
-        help="Which series of a study: a UID, all, most-slices, thinnest, modality=CT, "
-        "description=TEXT, volume=N or thickness<=3. May be repeated."
-    ),
-]
-ExcludeOption = Annotated[
-    list[str] | None,
-    typer.Option(metavar="GLOB", help="Files or folders to leave out. May be repeated."),
-]
-AcceptOption = Annotated[
-    list[str] | None,
-    typer.Option(
-        metavar="CODE,...",
-        help="Segment a scan that would be refused with this code. The report records it.",
-    ),
-]
-SwitchOption = Annotated[
-    bool,
-    typer.Option(
-        "--switch-model",
-        help="Let the folder take another model or version. Its cases are done again, and their "
-        "earlier masks and corrections are set aside.",
-    ),
-]
-IdentifyOption = Annotated[
-    bool,
-    typer.Option("--identify", help="Put patient IDs and names in the results, in paths too."),
-]
-OverwriteOption = Annotated[
-    bool,
-    typer.Option("--overwrite", help="Replace edited masks, and files that we did not write."),
-]
-Results = Annotated[Path, typer.Argument(metavar="RESULTS", help="A folder that segment wrote.")]
-OUT_HELP = "A folder; for one scan also a .nii.gz, .nii, .seg.nrrd or .dcm file."
-OutOption = Annotated[Path, typer.Option("--out", "-o", help=OUT_HELP)]
+_LOGGING = threading.Lock()
 
 
 def say(text: str, file: TextIO | None = None) -> None:
@@ -123,8 +27,14 @@ def say(text: str, file: TextIO | None = None) -> None:
 
 
 def note(text: str) -> None:
-    """As `say`, to stderr: all that is not a result goes there."""
+    """Print a line to stderr, where everything goes that is not a result."""
     say(text, sys.stderr)
+
+
+def log(line: str) -> None:
+    """Print a line of a service's log to stderr, with the time."""
+    with _LOGGING, contextlib.suppress(OSError):  # a full disk or a closed pipe stops no work
+        note(f"{datetime.datetime.now():%Y-%m-%d %H:%M:%S} {line}")
 
 
 def _show_version(asked: bool) -> None:
@@ -143,7 +53,7 @@ def _common_options(
 
 
 def new_app(purpose: str) -> typer.Typer:
-    """A command with --version, and with plain help."""
+    """Return a program that has --version and plain help, and no commands yet."""
     return typer.Typer(
         callback=_common_options,
         help=purpose,
@@ -155,7 +65,7 @@ def new_app(purpose: str) -> typer.Typer:
 
 
 def run_app(app: typer.Typer) -> None:
-    """Our own errors end in their message and status 1. SIGTERM unwinds as Ctrl-C does."""
+    """Run a program. A `MonaiTritonError` ends it with status 1, and SIGTERM acts as Ctrl-C."""
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may hold what the terminal cannot show
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -170,7 +80,7 @@ def run_app(app: typer.Typer) -> None:
 
 @contextlib.contextmanager
 def wrong_call() -> Iterator[None]:
-    """Inside it, a `ValueError` is a fault in the arguments."""
+    """Report a `ValueError` in the block as a mistake in the arguments, with status 2."""
     from monai_triton.rpc.connection import TokenError
 
     try:
@@ -182,14 +92,14 @@ def wrong_call() -> Iterator[None]:
         raise typer.BadParameter(str(error)) from error
 
 
-class Errors:
-    """Tells of a missing extra once, however many scans fail for it."""
+class ErrorPrinter:
+    """Prints errors. A missing extra is named only once, however many scans fail for it."""
 
     def __init__(self) -> None:
         self._extras: set[str] = set()
 
     def tell(self, line: str) -> None:
-        """As `note` does."""
+        """Print an error's line to stderr, unless it asks for an extra that was named already."""
         if (extra := extra_named_in(line)) not in self._extras:
             note(line)
         self._extras |= {extra} if extra else set()

@@ -7,7 +7,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import track
 
-from monai_triton.cli.console import Errors, note, say, wrong_call
+from monai_triton.cli.console import ErrorPrinter, note, say, wrong_call
 from monai_triton.cohort.evaluation.run import Scored, evaluate_folder
 from monai_triton.cohort.evaluation.summary import HEADER, LabelSummary
 from monai_triton.formats.outputs.ours import EVALUATION, PAGE
@@ -34,7 +34,7 @@ def run(
             accept=accept,
         )
     problems = dict.fromkeys(f"{row.case}: {row.problem}" for row in done.rows if row.problem)
-    errors = Errors()
+    errors = ErrorPrinter()
     for problem in problems:
         errors.tell(f"error: {problem}")
     for summary in done.summaries:

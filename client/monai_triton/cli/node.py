@@ -1,6 +1,5 @@
 """The commands of the DICOM node. Heavy imports wait inside them."""
 
-import re
 from enum import Enum
 from pathlib import Path
 from typing import Annotated
@@ -8,65 +7,60 @@ from typing import Annotated
 import typer
 
 from monai_triton.addresses import is_loopback
-from monai_triton.cli import console
+from monai_triton.cli import console, options
 from monai_triton.cli.connecting import CaFile, Model, Token, Urls, new_client
-from monai_triton.cli.services import HOUR_S, Host, Port, finite, log
+from monai_triton.cli.options import HOUR_S, Host, Port, amount
 from monai_triton.core.findings import parse_accept
 from monai_triton.extras import needs_extra
 from monai_triton.formats.kinds import DICOM_FORMATS, DICOM_SR
 
-_NAMING_RULE = r"modality=|description=|all$|\d"  # `thinnest` would choose a PET as well
 _FORMATS = {name: name for name in (*DICOM_FORMATS, DICOM_SR)}
 DicomFormat = Enum("DicomFormat", _FORMATS, type=str)  # type: ignore[misc]  # the choices of --format
 
 
 def receive(
-    spool: Annotated[Path, typer.Option(help="The folder for series and their results.")],
-    send_to: Annotated[str, typer.Option(metavar="AET@HOST:PORT", help="The PACS.")],
+    spool: Annotated[
+        Path, typer.Option(help="The folder that keeps the series and their results.")
+    ],
+    send_to: Annotated[
+        str, typer.Option(metavar="AET@HOST:PORT", help="The PACS that gets the results.")
+    ],
     port: Port = 11112,
     host: Host = "127.0.0.1",
-    title: Annotated[str, typer.Option("--ae-title", help="This node's.")] = "MONAI_TRITON",
+    title: Annotated[str, typer.Option("--ae-title", help="The node's AE title.")] = "MONAI_TRITON",
     allow_caller: Annotated[
         list[str] | None,
         typer.Option(
             metavar="AET",
-            help="Accept only this caller; * for any. May be repeated. Needed off loopback.",
+            help="Accept images only from this AE title, or with * from any. May be repeated. It "
+            "is required unless --host is a loopback address.",
         ),
     ] = None,
     urls: Urls = None,
     model: Model = "spleen_seg",
-    mode: console.ModeOption = console.Mode.exact,
-    keep_largest: console.KeepOption = None,
-    labels: console.LabelsOption = None,
-    series: console.SeriesOption = None,
-    accept: console.AcceptOption = None,
+    mode: options.ModeOption = "exact",
+    keep_largest: options.KeepOption = None,
+    labels: options.LabelsOption = None,
+    series: options.SeriesOption = None,
+    accept: options.AcceptOption = None,
     formats: Annotated[
         list[DicomFormat] | None,
-        typer.Option("--format", help="What to send besides the SEG. May be repeated."),
+        typer.Option("--format", help="Send this format besides the SEG. May be repeated."),
     ] = None,
     no_seg: Annotated[
-        bool,
-        typer.Option(
-            "--no-seg", help="Leave the SEG out; with --format rtstruct, send only the RTSTRUCT."
-        ),
+        bool, typer.Option("--no-seg", help="Send no SEG. This needs --format rtstruct.")
     ] = False,
-    quiet_seconds: Annotated[
-        float,
-        typer.Option(callback=finite, help="How long to wait after a series' sender has gone."),
-    ] = 30,
-    keep_days: Annotated[
-        float, typer.Option(callback=finite, help="A delivered series expires after so long.")
-    ] = 3,
-    min_free_gb: Annotated[
-        float, typer.Option(callback=finite, help="Refuse images that would leave less.")
-    ] = 2,
-    max_image_mb: Annotated[
-        float, typer.Option(callback=finite, help="Refuse images that are larger.")
-    ] = 600,
+    quiet_seconds: Annotated[float, amount("Wait this long for more images of a series.")] = 30,
+    keep_days: Annotated[float, amount("Delete a delivered series after this many days.")] = 3,
+    min_free_gb: Annotated[float, amount("Refuse images that would leave less disk free.")] = 2,
+    max_image_mb: Annotated[float, amount("Refuse images that are larger than this.")] = 600,
     token: Token = None,
     ca_file: CaFile = None,
 ) -> None:
-    """Be a DICOM node: segment each series that is sent, and send its SEG to the PACS."""
+    """Run a DICOM node that segments the series it receives.
+
+    The node sends each series' DICOM SEG to the PACS, and runs until Ctrl-C.
+    """
     with needs_extra("node", "The DICOM node"):
         import pynetdicom  # noqa: F401 (so that the message names this extra)
 
@@ -97,10 +91,9 @@ def receive(
             max_image_bytes=int(max_image_mb * 1e6),
             workers=len(urls or [""]),
             rules=parse_rules(series or []),
-            series_named=any(re.match(_NAMING_RULE, rule) for rule in series or ()),
             accept=parse_accept(accept),
             model=model,
-            mode=mode.value,
+            mode=mode,
             keep_largest=keep_largest,
             labels=tuple(labels) if labels else None,
             formats=named,
@@ -111,25 +104,28 @@ def receive(
         console.say(f"{settings.title} listens on {host}:{port} (Ctrl-C ends it)")
 
     with new_client(urls, token=token, ca_file=ca_file) as client:
-        serve(client, settings, started, log)
+        serve(client, settings, started, console.log)
 
 
 def spool(
-    folder: Annotated[Path, typer.Argument(metavar="SPOOL", help="That of `receive`.")],
+    folder: Annotated[Path, typer.Argument(metavar="SPOOL", help="The --spool folder of receive.")],
     ids: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[SERIES]...", help="IDs or series UIDs. Default: all."),
+        typer.Argument(metavar="[SERIES]...", help="The IDs or UIDs of series. Default: all."),
     ] = None,
     retry: Annotated[
-        bool, typer.Option("--retry", help="Run the failed series again, or those that are named.")
+        bool, typer.Option("--retry", help="Run the named series again, or else all failed ones.")
     ] = False,
     release: Annotated[
-        bool, typer.Option("--release", help="Segment the held series that are named, as they are.")
+        bool, typer.Option("--release", help="Segment the named held series, even if incomplete.")
     ] = False,
-    accept: console.AcceptOption = None,
-    as_json: console.JsonOption = False,
+    accept: options.AcceptOption = None,
+    as_json: options.JsonOption = False,
 ) -> None:
-    """Show what a node has waiting, held, failed and delivered; retry or release a series."""
+    """List a DICOM node's series, or retry or release some.
+
+    Each series is shown with its state. This works whether or not the node is running.
+    """
     with needs_extra("node", "The DICOM node"):
         from monai_triton.cli import spooling
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path, PurePath
 
 from monai_triton.cli.bar import Bar
-from monai_triton.cli.console import Errors, note, say
+from monai_triton.cli.console import ErrorPrinter, note, say
 from monai_triton.cohort.record.records import brief_outputs, case_name
 from monai_triton.cohort.steps.send import Outcome, Sender
 from monai_triton.core.contract import Limits
@@ -27,7 +27,7 @@ def show_dry_run(inputs: Inputs, channels: Callable[[], list[str]], *, as_json: 
     findings = inputs.find(Limits(), channels() if named else (), thorough=True)
     if not inputs.manifest and any(map(is_numbered, findings.scans)) and (known := channels()):
         findings = inputs.find(Limits(), known, thorough=True)
-    errors = Errors()
+    errors = ErrorPrinter()
     for scan in findings.scans:
         series = None if scan.error else scan.series
         if as_json:
@@ -75,7 +75,7 @@ class _Reporter:
     def __init__(self, bar: Bar, folder: Path, as_json: bool) -> None:
         self._bar, self._folder, self._as_json = bar, folder, as_json
         self._said: set[str] = set()
-        self._errors = Errors()
+        self._errors = ErrorPrinter()
         self.done = self.failed = 0
 
     def show(self, outcome: Outcome) -> None:

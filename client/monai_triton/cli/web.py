@@ -7,20 +7,20 @@ from typing import Annotated
 
 import typer
 
-from monai_triton.cli import console
-from monai_triton.cli.connecting import CaFile, Token, Urls, new_client
-from monai_triton.cli.services import HOUR_S, Host, Port, finite, log
+from monai_triton.cli import console, options
+from monai_triton.cli.connecting import CaFile, Token, Urls, new_client, new_pacs
+from monai_triton.cli.options import HOUR_S, Host, Port, amount
 from monai_triton.core.findings import parse_accept
 from monai_triton.extras import needs_extra
 
 _PACS_TIMEOUT_S = 120
 
 
-def review(
-    results: console.Results,
-    port: Annotated[int, typer.Option(min=0, max=65535, help="On 127.0.0.1. 0: a free one.")] = 0,
-) -> None:
-    """Go through the cases in a browser, and accept or reject each."""
+def review(results: options.Results, port: Port = 0) -> None:
+    """Accept or reject each case's mask in a browser.
+
+    The page is served on 127.0.0.1 until Ctrl-C, and the verdicts go into results.csv.
+    """
     with needs_extra("web", "The review page"):
         from monai_triton.web.review.serving import serve
 
@@ -40,45 +40,39 @@ def gateway(
     host: Host = "127.0.0.1",
     allow_origin: Annotated[
         list[str] | None,
-        typer.Option(metavar="URL", help="Where OHIF is served from. May be repeated."),
+        typer.Option(metavar="URL", help="The address that OHIF is served from. May be repeated."),
     ] = None,
     models: Annotated[
         list[str] | None,
-        typer.Option("--model", help="Offer only this one. May be repeated. Default: all."),
+        typer.Option("--model", help="Offer only this model. May be repeated. Default: all."),
     ] = None,
-    accept: console.AcceptOption = None,
-    folder: Annotated[Path, typer.Option(help="For uploads, submitted labels and the key.")] = Path(
-        "gateway_data"
-    ),
-    max_upload_mb: Annotated[float, typer.Option(callback=finite, help="Of one request.")] = 2000,
-    quota_gb: Annotated[
-        float, typer.Option(callback=finite, help="For all uploads, and as much for labels.")
-    ] = 20,
-    keep_hours: Annotated[
-        float, typer.Option(callback=finite, help="An upload expires so long after its last use.")
-    ] = 24,
+    accept: options.AcceptOption = None,
+    folder: Annotated[
+        Path, typer.Option(help="The folder that keeps uploads, submitted labels and the key.")
+    ] = Path("gateway_data"),
+    max_upload_mb: Annotated[float, amount("Refuse requests that are larger than this.")] = 2000,
+    quota_gb: Annotated[float, amount("The most disk for uploads. Labels get as much again.")] = 20,
+    keep_hours: Annotated[float, amount("Delete an upload that is unused for this long.")] = 24,
     token: Token = None,
     ca_file: CaFile = None,
 ) -> None:
-    """Offer the served models to 3D Slicer and OHIF."""
+    """Offer the server's models to 3D Slicer and OHIF."""
     with needs_extra("gateway", "The gateway"):
         import pydicom  # noqa: F401 (so that the message names this extra)
         import python_multipart  # noqa: F401 (FastAPI would miss it only at the first upload)
 
-        from monai_triton.finding.pacs import Pacs
         from monai_triton.web.gateway.app import origin, serve
         from monai_triton.web.gateway.backing import GatewaySettings
         from monai_triton.web.gateway.home import KEY_FILE
 
     with console.wrong_call():
-        pacs_token = os.environ.get("MONAI_TRITON_PACS_TOKEN")
         settings = GatewaySettings(
             host=host,
             port=port,
             origins=tuple(map(origin, filter(None, allow_origin or ()))),
             models=tuple(models or ()),
             accept=parse_accept(accept),
-            pacs=Pacs(pacs, pacs_token, _PACS_TIMEOUT_S, ca_file) if pacs else None,
+            pacs=new_pacs(pacs, _PACS_TIMEOUT_S, ca_file) if pacs else None,
             folder=folder,
             upload_bytes=max_upload_mb * 1e6,
             quota_bytes=quota_gb * 1e9,
@@ -94,4 +88,4 @@ def gateway(
         )
 
     with new_client(urls, token=token, ca_file=ca_file) as client:
-        serve(client, settings, started, log)
+        serve(client, settings, started, console.log)

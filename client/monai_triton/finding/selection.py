@@ -75,6 +75,7 @@ class Rules:
     filters: tuple[Filter, ...] = ()
     several: bool = False
     compares: bool = False  # whether a series' choice depends on the others of its study
+    names_kind: bool = False  # whether they say which kind of series is meant, or that all are
 
     def __bool__(self) -> bool:
         return bool(self.uids or self.filters or self.several)
@@ -104,7 +105,9 @@ def parse_rules(texts: Sequence[str]) -> Rules:
     uids = {text for text in texts if re.fullmatch(r"\d+(\.\d+)+", text)}
     filters = tuple(_filter(text) for text in texts if text not in uids and text != "all")
     compares = not {"most-slices", "thinnest"}.isdisjoint(texts)
-    return Rules(frozenset(uids), filters, "all" in texts, compares)
+    # `thinnest` names no kind: it would choose a PET as readily as a CT.
+    names_kind = any(t in uids or t.startswith(("all", "modality=", "description=")) for t in texts)
+    return Rules(frozenset(uids), filters, "all" in texts, compares, names_kind)
 
 
 def _filter(text: str) -> Filter:

@@ -133,7 +133,7 @@ class SeriesSegmenter:
         if len(channels := usable[name]["channels"]) > 1:
             raise ServerError(f"{name} takes {len(channels)} channels, and a series gives one")
         card = ModelCard.from_listed(usable[name])
-        if not (self._settings.series_named or card.mismatch("any other")):
+        if not (self._settings.rules.names_kind or card.mismatch("any other")):
             raise ServerError(
                 f"{name} does not say which modality it is for, so the node needs --series: "
                 "modality=MR, description=TEXT, or all if it is sent nothing else"

@@ -50,7 +50,6 @@ class NodeSettings:
     max_image_bytes: int
     workers: int
     rules: Rules
-    series_named: bool  # whether `--series` says what the model is for, or that all series are
     accept: tuple[str, ...]
     model: str
     mode: str

@@ -13,7 +13,7 @@ from typing import Annotated
 import typer
 
 from monai_triton.addresses import is_loopback
-from monai_triton.cli import console
+from monai_triton.cli import console, options
 from monai_triton.core.errors import ScanError
 from monai_triton.extras import needs_extra
 from monai_triton_server.cli.options import Device, Port, Repository, SpleenWeights
@@ -81,20 +81,20 @@ def run(
     scans: Annotated[
         list[str], typer.Argument(metavar="SCAN...", help="Files, folders, zips or globs.")
     ],
-    out: console.OutOption,
+    out: options.OutOption,
     weights: SpleenWeights = None,
-    series: console.SeriesOption = None,
-    exclude: console.ExcludeOption = None,
-    mode: console.FoldersMode = None,
-    keep_largest: console.KeepOption = None,
-    labels: console.LabelsOption = None,
-    probabilities: console.ProbabilitiesOption = None,
-    formats: console.FormatOption = None,
-    preview: console.PreviewOption = None,
-    as_json: console.JsonOption = False,
-    accept: console.AcceptOption = None,
-    overwrite: console.OverwriteOption = False,
-    identify: console.IdentifyOption = False,
+    series: options.SeriesOption = None,
+    exclude: options.ExcludeOption = None,
+    mode: options.FolderModeOption = None,
+    keep_largest: options.KeepOption = None,
+    labels: options.LabelsOption = None,
+    probabilities: options.ProbabilitiesOption = None,
+    formats: options.FormatOption = None,
+    preview: options.PreviewOption = None,
+    as_json: options.JsonOption = False,
+    accept: options.AcceptOption = None,
+    overwrite: options.OverwriteOption = False,
+    identify: options.IdentifyOption = False,
     device: Device = "auto",
     repository: Annotated[
         Path | None, typer.Option(help="A model repository, in place of the spleen model.")
@@ -103,7 +103,7 @@ def run(
         str | None,
         typer.Option(help="Its model. Default: the folder's, spleen_seg, or its only one."),
     ] = None,
-    switch_model: console.SwitchOption = False,
+    switch_model: options.SwitchOption = False,
 ) -> None:
     """Start a server, segment the scans, and stop it."""
     with needs_extra("server", "The embedded server"):
@@ -131,7 +131,7 @@ def run(
     settings = CohortSettings.of(
         model=model,
         switch_model=switch_model,
-        mode=mode and mode.value,
+        mode=mode,
         keep_largest=keep_largest,
         formats=segmenting.formats_for(out, [format.value for format in formats or ()]),
         preview=preview,

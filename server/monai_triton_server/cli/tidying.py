@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from monai_triton.cli import console
+from monai_triton.cli.options import JsonOption
 from monai_triton.extras import needs_extra
 from monai_triton_server.cli.options import Repository
 
@@ -16,7 +17,7 @@ _HEADINGS = ("MODEL", "VERSION", "WEIGHTS", "PROOF", "SIZE", "DAMAGE")
 _SHORT_SHA = 12
 
 
-def list_models(repository: Repository, as_json: console.JsonOption = False) -> None:
+def list_models(repository: Repository, as_json: JsonOption = False) -> None:
     """Show each version in a repository: its weights, proof, size and any damage."""
     with needs_extra("server", "Listing a repository"):
         from monai_triton_server.tidying.inventory import inventory, megabytes

@@ -48,7 +48,8 @@ def test_no_server_is_one_line(tmp_path):
 
 
 def test_help_imports_nothing_heavy():
-    code = "import sys, monai_triton.cli; print([m for m in ('numpy', 'grpc', 'torch', 'rich') if m in sys.modules])"
+    heavy = ("numpy", "pydantic", "grpc", "torch", "rich")
+    code = f"import sys, monai_triton.cli; print([m for m in {heavy} if m in sys.modules])"
     assert run(sys.executable, "-c", code).stdout == "[]\n"
 
 

@@ -1,0 +1,122 @@
+"""The options that several commands share, on the client's side and on the server's."""
+
+import math
+from enum import Enum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from monai_triton.core.report import Mode
+from monai_triton.formats.kinds import OUTPUT_FORMATS
+
+HOUR_S = 3600
+OUT_HELP = "The results folder. For one scan, it may be a .nii.gz, .nii, .seg.nrrd or .dcm file."
+_MODES = (
+    "exact runs every window of the scan, focused runs only those around the wanted labels, and "
+    "fast runs one pass in place of the windows."
+)
+_FORMATS = {name: name for name in OUTPUT_FORMATS}
+Format = Enum("Format", _FORMATS, type=str)  # type: ignore[misc]  # the choices of --format
+
+
+def amount(help: str) -> Any:
+    """Return an option for a size or a time, which must be finite and not negative."""
+
+    def check(value: float) -> float:
+        if not 0 <= value < math.inf:
+            raise typer.BadParameter("it must be a number of 0 or more")
+        return value
+
+    return typer.Option(callback=check, help=help)
+
+
+ModeOption = Annotated[Mode, typer.Option(help=_MODES)]
+FolderModeOption = Annotated[
+    Mode | None, typer.Option(help=f"{_MODES} Default: the results folder's mode, or else exact.")
+]
+KeepOption = Annotated[
+    bool | None,
+    typer.Option(
+        "--keep-largest/--keep-all",
+        help="Keep only each label's largest connected part, or all its parts. Default: the "
+        "results folder's setting, or else the model's.",
+        show_default=False,
+    ),
+]
+LabelsOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="NAME,...",
+        help="Segment only these labels, given by name or by value. May be repeated. Default: the "
+        "results folder's labels, or else all.",
+    ),
+]
+ProbabilitiesOption = Annotated[
+    bool | None,
+    typer.Option(
+        "--probabilities/--no-probabilities",
+        help="Also write the labels' probabilities as a NIfTI file. This needs exact mode.",
+        show_default=False,
+    ),
+]
+FormatOption = Annotated[
+    list[Format] | None,
+    typer.Option(
+        "--format",
+        help="Write the mask in this format. per-label adds a file for each label, and dicom-sr a "
+        "report of the SEG's volumes. May be repeated. Default: the results folder's, or nifti.",
+    ),
+]
+PreviewOption = Annotated[
+    bool | None,
+    typer.Option(
+        "--preview/--no-preview",
+        help="Also write a PNG that shows the mask on the scan, in three planes.",
+        show_default=False,
+    ),
+]
+JsonOption = Annotated[
+    bool, typer.Option("--json", help="Print one JSON object per line, in place of plain text.")
+]
+SeriesOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="RULE",
+        help="Choose among the series of a DICOM study. A rule is a UID, all, most-slices, "
+        "thinnest, modality=CT, description=TEXT, volume=N or thickness<=3. May be repeated.",
+    ),
+]
+ExcludeOption = Annotated[
+    list[str] | None,
+    typer.Option(metavar="GLOB", help="Leave out files and folders that match. May be repeated."),
+]
+AcceptOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="CODE,...",
+        help="Segment a scan that would be refused with this code. Its report records that.",
+    ),
+]
+SwitchOption = Annotated[
+    bool,
+    typer.Option(
+        "--switch-model",
+        help="Let the results folder take another model or version. Its cases are segmented "
+        "again, and their earlier masks and corrections are moved to set_aside/.",
+    ),
+]
+IdentifyOption = Annotated[
+    bool,
+    typer.Option("--identify", help="Put patients' names and IDs into the results and file names."),
+]
+OverwriteOption = Annotated[
+    bool,
+    typer.Option("--overwrite", help="Replace even corrected masks, and other files of your own."),
+]
+OutOption = Annotated[Path, typer.Option("--out", "-o", help=OUT_HELP)]
+Results = Annotated[Path, typer.Argument(metavar="RESULTS", help="A folder that segment wrote.")]
+Host = Annotated[str, typer.Option(help="The address to listen on. 0.0.0.0 means every address.")]
+Port = Annotated[
+    int, typer.Option(min=0, max=65535, help="The port to listen on. 0 takes a free port.")
+]
