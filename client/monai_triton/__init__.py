@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from monai_triton.client import Client
     from monai_triton.cohort.api import evaluate, segment_cohort
     from monai_triton.result import Classification, Segmentation
-    from monai_triton.rpc.following import Progress
+    from monai_triton.rpc.monitor import Progress
 
 __all__ = [
     "Classification",
@@ -35,7 +35,7 @@ __all__ = [
 
 # Imported on first use, so that `monai-triton --help` does not wait for NumPy and gRPC.
 _LAZY = {"Client": "client", "Classification": "result", "Segmentation": "result"}
-_LAZY |= {"evaluate": "cohort.api", "segment_cohort": "cohort.api", "Progress": "rpc.following"}
+_LAZY |= {"evaluate": "cohort.api", "segment_cohort": "cohort.api", "Progress": "rpc.monitor"}
 
 
 def __getattr__(name: str) -> object:

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from monai_triton.core import contract
 from monai_triton.core.card import VersionCard
 from monai_triton.core.errors import ScanError, ServerError, ServerUnavailableError
-from monai_triton.core.findings import parse_accept, refuse, settle
+from monai_triton.core.findings import enforce_findings, parse_accept, refuse
 from monai_triton.core.measures import drop_units
 from monai_triton.core.model_info import ModelInfo
 from monai_triton.core.report import MODES, ProbeReport
@@ -25,12 +25,12 @@ from monai_triton.rpc.connection import (
     Deadline,
     Endpoint,
     MissingOutputError,
-    Patience,
+    ProgressTimeout,
     UnknownModelError,
     UnreachableError,
 )
 from monai_triton.rpc.exchange import TRANSPORTS, Exchange, ModelCall
-from monai_triton.rpc.following import CallbackError, OnProgress, Progress
+from monai_triton.rpc.monitor import CallbackError, OnProgress, Progress
 from monai_triton.rpc.options import OutdatedServerError, SegmentOptions, label_texts
 from monai_triton.rpc.processes import PerProcess
 from monai_triton.rpc.replicas import DifferentWeightsError, Replica, Replicas
@@ -40,7 +40,7 @@ ResultT = TypeVar("ResultT", Segmentation, Classification)
 
 DEFAULT_URL = "grpc://localhost:8001"
 DEFAULT_MODEL = "spleen_seg"
-DEFAULT_TIMEOUT = Patience(600)
+DEFAULT_TIMEOUT = ProgressTimeout(600)
 _ANY_DEPTH = contract.Limits(
     min_depth=1
 )  # for a scan in memory, which the model's limits meet later
@@ -222,7 +222,7 @@ class Client:
         report["warnings"][:0] = found
         if scan.picture:
             drop_units(report)
-        settle(report, options.accept)
+        enforce_findings(report, options.accept)
         volumes = {name: scan.as_given(volume) for name, volume in volumes.items()}
         if options.labels is not None:
             left_out = [label for label in card["labels"] if label not in chosen] if card else []

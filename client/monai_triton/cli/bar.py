@@ -12,7 +12,7 @@ from rich.table import Column
 
 from monai_triton.cli.console import note
 from monai_triton.core.scan import Scan
-from monai_triton.rpc.following import OnProgress, Progress
+from monai_triton.rpc.monitor import OnProgress, Progress
 
 _FIRST_LINE_S = 30.0
 _LINE_GROWTH = 1.5  # a scan of an hour gets a dozen lines

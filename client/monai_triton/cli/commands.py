@@ -254,7 +254,7 @@ def probe(
 
     The status is 0 if the model and its network answer, or are busy with other requests.
     """
-    from monai_triton.rpc.health import check_alive
+    from monai_triton.rpc.exchange import check_alive
 
     with new_client(urls, model=model, timeout=timeout, token=token, ca_file=ca_file) as client:
         for replica in client._replicas.all:

@@ -14,10 +14,10 @@ if TYPE_CHECKING:
 
 
 def _patient_by_default(context: typer.Context, seconds: float) -> float:
-    from monai_triton.rpc.connection import Patience
+    from monai_triton.rpc.connection import ProgressTimeout
 
     source = context.get_parameter_source("timeout")
-    return Patience(seconds) if source and source.name == "DEFAULT" else seconds
+    return ProgressTimeout(seconds) if source and source.name == "DEFAULT" else seconds
 
 
 Transport = Annotated[

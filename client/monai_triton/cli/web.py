@@ -62,8 +62,8 @@ def gateway(
         import python_multipart  # noqa: F401 (FastAPI would miss it only at the first upload)
 
         from monai_triton.web.gateway.app import origin, serve
-        from monai_triton.web.gateway.backing import GatewaySettings
         from monai_triton.web.gateway.home import KEY_FILE
+        from monai_triton.web.gateway.service import GatewaySettings
 
     with console.wrong_call():
         settings = GatewaySettings(

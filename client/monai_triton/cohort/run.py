@@ -33,7 +33,7 @@ from monai_triton.finding.found import Findings, FoundScan
 from monai_triton.finding.inputs import Inputs
 from monai_triton.formats.outputs.ours import EVALUATION, HIDDEN, PAGE, PROVENANCE, TABLE
 from monai_triton.rpc.connection import UnknownModelError
-from monai_triton.rpc.following import OnProgress
+from monai_triton.rpc.monitor import OnProgress
 from monai_triton.rpc.options import SegmentOptions
 
 _REST_FACTOR = 20  # so that rewriting the table of a large cohort takes a twentieth of the time

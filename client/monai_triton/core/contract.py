@@ -20,7 +20,7 @@ REPORT = "REPORT"
 OUTPUT = "OUTPUT0"  # of the models that take a file's bytes
 FILE = "FILE"  # the input of a file endpoint
 HEADER = "HEADER"  # between a file endpoint's steps
-BOARD = "monai_triton_progress"  # the model that tells how far a server's runs are
+PROGRESS_MODEL = "monai_triton_progress"  # the model that tells how far a server's runs are
 
 
 def with_code(message: str, code: str) -> str:

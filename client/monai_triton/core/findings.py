@@ -83,7 +83,7 @@ def refuse(findings: Collection[ReportWarning], accept: Collection[str] = ()) ->
     return sorted({finding["code"] for finding in refusing(findings)})
 
 
-def settle(report: SegmentationReport, accept: Collection[str]) -> None:
+def enforce_findings(report: SegmentationReport, accept: Collection[str]) -> None:
     """As `refuse`, for a finished report, which then records what was accepted."""
     if accepted := refuse(report["warnings"], accept):
         report["accepted"] = accepted

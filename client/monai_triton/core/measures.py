@@ -13,7 +13,7 @@ from monai_triton.core.report import LabelEntry, SegmentationReport
 
 
 @dataclass(frozen=True)
-class Voxels:
+class LabelVoxels:
     """What is known of a label that has at least one voxel."""
 
     count: int
@@ -33,7 +33,7 @@ def drop_units(report: SegmentationReport) -> None:
 
 def label_entry(
     label: CardLabel,
-    voxels: Voxels | None,
+    voxels: LabelVoxels | None,
     shape: Sequence[int],
     affine: Affine | None,
     removed_ml: float = 0.0,

@@ -70,7 +70,9 @@ class Scan:
         )
 
 
-def placed(scan: Scan, *, oriented: bool = True, spaced: bool | None = None) -> Scan:
+def with_geometry_findings(
+    scan: Scan, *, oriented: bool = True, spaced: bool | None = None
+) -> Scan:
     """With a finding for each part of its geometry that its source did not state.
 
     `spaced` is None where only the affine can tell. A 2-D image seldom has an orientation, and

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from monai_triton.core.contract import Limits
 from monai_triton.core.errors import ScanError
 from monai_triton.core.geometry import LPS_TO_RAS
-from monai_triton.core.scan import Scan, as_channels, is_on_gpu, placed
+from monai_triton.core.scan import Scan, as_channels, is_on_gpu, with_geometry_findings
 from monai_triton.finding.channels import as_cases, channel_order
 from monai_triton.finding.discovery import discover
 from monai_triton.finding.selection import parse_rules
@@ -83,7 +83,7 @@ def _from_array(array: Any, affine: ArrayLike | None, libraries: set[str]) -> Sc
     flat = array.ndim == 2
     affine = None if affine is None else np.array(np.asarray(affine), dtype=np.float64)
     scan = Scan(array[..., None] if flat else array, affine, flat=flat)
-    return placed(scan) if carried else scan
+    return with_geometry_findings(scan) if carried else scan
 
 
 def read_bytes(file: str | os.PathLike[str] | bytes, limits: Limits) -> bytes:

@@ -23,7 +23,7 @@ from monai_triton.core.contract import Limits, check_affine
 from monai_triton.core.errors import ScanError
 from monai_triton.core.geometry import RAS_TO_LPS, Affine, from_lps, is_oblique, is_placeholder
 from monai_triton.core.report import warning
-from monai_triton.core.scan import Scan, placed
+from monai_triton.core.scan import Scan, with_geometry_findings
 from monai_triton.extras import needs_extra
 from monai_triton.formats import detached
 from monai_triton.formats.files import File, reading
@@ -88,7 +88,7 @@ def read(file: File, limits: Limits, dialect: Dialect) -> Scan:
         message = "its header's directions are not of length 1, so its voxel size is a guess"
         warnings.append(warning("spacing_conflict", message))
     files = (file.path, *(file.path.parent / name for name in names))
-    return placed(
+    return with_geometry_findings(
         ItkScan(voxels, affine, str(file), files, tuple(warnings), fields=fields, flat=axes == 2),
         oriented=bool(re.search(f"(?im)^{dialect.oriented}", text)),
         spaced=spaced and not is_placeholder(affine),
@@ -100,7 +100,7 @@ def from_simpleitk(image: Any) -> Scan:
     voxels, affine = _unpacked(image)
     stated = {key: image.GetMetaData(key) for key in _NIFTI_FORMS if image.HasMetaDataKey(key)}
     scan = ItkScan(voxels, affine, "the image", flat=image.GetDimension() == 2)
-    return placed(scan, oriented=set(stated.values()) != {"0"})
+    return with_geometry_findings(scan, oriented=set(stated.values()) != {"0"})
 
 
 def from_itk(image: Any) -> Scan:

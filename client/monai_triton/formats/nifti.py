@@ -27,7 +27,7 @@ from monai_triton.core.report import (
     origin_of,
     warning,
 )
-from monai_triton.core.scan import Scan, placed
+from monai_triton.core.scan import Scan, with_geometry_findings
 from monai_triton.formats.colours import label_colour
 from monai_triton.formats.detached import partner
 from monai_triton.formats.files import File, reading
@@ -150,14 +150,14 @@ def _scan(
     if flat := voxels.ndim == 2:
         voxels = voxels[..., None]
     if header is None:
-        return placed(Scan(voxels, affine, name, flat=flat), oriented=oriented)
+        return with_geometry_findings(Scan(voxels, affine, name, flat=flat), oriented=oriented)
     if not np.isfinite(affine).all():
         check_affine(affine)
     affine, warnings = _believed(header, affine, spaced=spaced)
     lost = is_placeholder(affine) and not _is_on_a_template(header, voxels)
     affine[:3] *= _MM_PER_UNIT.get(int(header["xyzt_units"]) % 8, 1.0)
     check_affine(affine)
-    return placed(
+    return with_geometry_findings(
         Scan(voxels, affine, name, warnings=warnings, header=header, flat=flat),
         oriented=bool(header["sform_code"] or header["qform_code"]),
         spaced=bool(spaced or header["sform_code"]) and not lost,

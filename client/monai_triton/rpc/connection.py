@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 from numpy.typing import NDArray
 
-from monai_triton.core.contract import BOARD
+from monai_triton.core.contract import PROGRESS_MODEL
 from monai_triton.core.errors import DeadlineError, ServerError, ServerUnavailableError
 
 _DEFAULT_PORTS = {"grpc": 8001, "http": 8000, "grpcs": 443, "https": 443}
@@ -51,7 +51,7 @@ class TokenError(ValueError):
     """The token cannot be sent."""
 
 
-class Patience(float):
+class ProgressTimeout(float):
     """A timeout that counts only the seconds since the server last made progress."""
 
 
@@ -59,7 +59,7 @@ class Deadline:
     """The moment by which a call, with all its retries, must have ended."""
 
     def __init__(self, seconds: float) -> None:
-        self.seconds, self.patient = seconds, isinstance(seconds, Patience)
+        self.seconds, self.patient = seconds, isinstance(seconds, ProgressTimeout)
         self._end = time.monotonic() + seconds
         self._counts: dict[str, int] = {}
 
@@ -249,7 +249,7 @@ class Connection(ABC):
 
     def statistics(self, deadline: Deadline) -> list[dict[str, Any]]:
         """Without the board's: it is no model to call, and the questions to it are no work."""
-        return [entry for entry in self._statistics(deadline) if entry["name"] != BOARD]
+        return [entry for entry in self._statistics(deadline) if entry["name"] != PROGRESS_MODEL]
 
     def executions(self, deadline: Deadline) -> int:
         """How many calls all the models have finished. It grows while the server works."""

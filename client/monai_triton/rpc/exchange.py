@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import time
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from monai_triton.core import contract
 from monai_triton.core.card import VersionCard
-from monai_triton.core.errors import ServerError
+from monai_triton.core.errors import DeadlineError, ServerError
 from monai_triton.core.geometry import Affine, is_oblique, permuted
 from monai_triton.core.report import (
     AS_STORED,
@@ -21,19 +22,22 @@ from monai_triton.core.report import (
     SegmentationReport,
 )
 from monai_triton.core.scan import Scan
+from monai_triton.rpc import progress
 from monai_triton.rpc.connection import (
+    BusyError,
     Deadline,
     InferenceRequest,
     InputTensor,
     Shared,
     SharedMemoryError,
 )
-from monai_triton.rpc.following import Following, OnProgress
+from monai_triton.rpc.monitor import Following, OnProgress
 from monai_triton.rpc.region import gpu_of
 from monai_triton.rpc.replicas import Replica
 
 TRANSPORTS = ("auto", "shm", "cuda-shm", "wire")
 _ALIGNMENT = 256
+_STATISTICS_S, _PAUSE_S = 5, 0.25
 
 Volumes = dict[str, NDArray[Any]]
 Outputs = dict[str, Shared | None]
@@ -197,3 +201,24 @@ class Exchange:
             inputs[contract.AFFINE] = InputTensor("FP64", (1, 4, 4), np.ascontiguousarray(affine))
         voxel_bytes = sum(self.outputs[n] * model.dtype(n).itemsize for n in to if not to[n])
         return self.call.infer(inputs, to, self.parameters, voxel_bytes * math.prod(shape[1:]))
+
+
+def check_alive(replica: Replica, model: str, timeout_s: float) -> str:
+    """Returns "alive", or "busy" if the model is in a run that advances, or other work does."""
+    if progress.is_working(replica.connection, model):  # probes would only fill its queue
+        return "busy"
+    before = replica.connection.executions(Deadline(_STATISTICS_S))
+    deadline = Deadline(timeout_s)
+    while True:
+        try:
+            ModelCall(replica, model, None, deadline).probe()
+        except (BusyError, DeadlineError):
+            # A hung model fills its queue too, so a full queue alone shows nothing.
+            advanced = replica.connection.executions(Deadline(_STATISTICS_S)) != before
+            if advanced or progress.is_working(replica.connection):
+                return "busy"
+            if deadline.left < 2 * _PAUSE_S:
+                raise
+            time.sleep(_PAUSE_S)
+        else:
+            return "alive"

@@ -6,7 +6,7 @@ from typing import cast
 
 from typing_extensions import TypedDict
 
-from monai_triton.core.contract import BOARD, REPORT
+from monai_triton.core.contract import PROGRESS_MODEL, REPORT
 from monai_triton.core.errors import MonaiTritonError, ServerError
 from monai_triton.rpc.connection import Connection, Deadline, InferenceRequest
 from monai_triton.rpc.protocols import connect
@@ -36,7 +36,9 @@ class Status(TypedDict):
 
 def ask(connection: Connection, deadline: Deadline, **question: str | bool) -> Status:
     """About a `model`, and a `request` to it. A server without a board raises UnknownModelError."""
-    reply = connection.infer(InferenceRequest(BOARD, "", {}, {REPORT: None}, question), deadline)
+    reply = connection.infer(
+        InferenceRequest(PROGRESS_MODEL, "", {}, {REPORT: None}, question), deadline
+    )
     try:
         return cast(Status, json.loads(reply[REPORT].tobytes()))
     except (ValueError, AttributeError) as error:  # under NumPy 2, Triton 24.10 sends no bytes

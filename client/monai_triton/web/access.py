@@ -24,7 +24,7 @@ def new_secret() -> str:
     return secrets.token_hex(16)
 
 
-def enter(scope: Scope, secret: str) -> bool:
+def strip_secret(scope: Scope, secret: str) -> bool:
     """Whether the request's path starts with the secret. If so, the routes see only the rest."""
     first, slash, rest = scope["path"].lstrip("/").partition("/")
     if not secrets.compare_digest(first.encode(errors="replace"), secret.encode()):
@@ -34,7 +34,7 @@ def enter(scope: Scope, secret: str) -> bool:
     return True
 
 
-def is_own(scope: Scope) -> bool:
+def is_same_account(scope: Scope) -> bool:
     """Whether our own account sent the request, over loopback and for nobody else."""
     # This comes first, since uvicorn replaces the peer by what X-Forwarded-For claims.
     if any(name in _OF_A_PROXY for name, _ in scope["headers"]):
@@ -44,7 +44,7 @@ def is_own(scope: Scope) -> bool:
 
 
 def knows_accounts() -> bool:
-    """Whether `is_own` can ever be true here. Only Linux tells whose a socket is."""
+    """Whether `is_same_account` can ever be true here. Only Linux tells whose a socket is."""
     with (
         contextlib.suppress(OSError),
         socket.create_server(("127.0.0.1", 0)) as listener,

@@ -18,7 +18,7 @@ from typing import Any
 import psutil
 import urllib3
 
-from monai_triton.core.contract import BOARD
+from monai_triton.core.contract import PROGRESS_MODEL
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton.rpc import progress
 from monai_triton.rpc.connection import Endpoint
@@ -117,7 +117,7 @@ class TritonProcess:
             "--disable-auto-complete-config",  # it would import every model twice
             "--exit-on-error=false",
             "--strict-readiness=false",
-            *(f"--load-model={name}" for name in (*entries, BOARD)),
+            *(f"--load-model={name}" for name in (*entries, PROGRESS_MODEL)),
         ]
 
     def _read_log(self, log: Say) -> None:

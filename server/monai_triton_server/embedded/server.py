@@ -6,7 +6,7 @@ import threading
 import time
 from pathlib import Path
 
-from monai_triton.core.contract import BOARD
+from monai_triton.core.contract import PROGRESS_MODEL
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton.rpc import region
 from monai_triton_server import gpu
@@ -83,7 +83,7 @@ class EmbeddedServer:
 
     def _survey(self) -> dict[str, ModelFolder]:
         entries = survey(self._repository, self._failures)
-        entries.pop(BOARD, None)  # the copy for NVIDIA's server; this one brings its own
+        entries.pop(PROGRESS_MODEL, None)  # the copy for NVIDIA's server; this one brings its own
         return entries
 
     def _while_loading(self) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from monai_triton.core.card import PARAMETER
-from monai_triton.core.contract import BOARD
+from monai_triton.core.contract import PROGRESS_MODEL
 from monai_triton_server.embedded import wheel
 from monai_triton_server.plan.stored import FIXED_WINDOWS, TENSORRT_HALF
 from monai_triton_server.repository import card, layout, upgrades
@@ -19,7 +19,7 @@ _OWN_MODELS = Path(__file__).parents[1] / "backend" / "models"
 
 def link_board(shadow: Path) -> None:
     """Add the model that tells clients of their scans' progress."""
-    link(survey(_OWN_MODELS)[BOARD], shadow, None)
+    link(survey(_OWN_MODELS)[PROGRESS_MODEL], shadow, None)
 
 
 def link(entry: ModelFolder, shadow: Path, gpu: int | None) -> None:

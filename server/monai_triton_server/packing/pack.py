@@ -14,7 +14,7 @@ import monai_triton
 import monai_triton_server
 from monai_triton.client import DEFAULT_MODEL
 from monai_triton.core.atomic import atomic_write
-from monai_triton.core.contract import BOARD
+from monai_triton.core.contract import PROGRESS_MODEL
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.messages import Say
 from monai_triton_server.packing.check import STAMP, check_archive, models_to_pack
@@ -46,7 +46,7 @@ def pack(repository: Path, target: Target, say: Say) -> None:
     """Write the archive for the repository's models. A failure leaves the old one in place."""
     if os.uname()[::4] != ("Linux", "x86_64"):
         raise MonaiTritonError("the environment is for Linux on x86-64, and must be built there")
-    models = [model for model in models_to_pack(repository) if model.name != BOARD]
+    models = [model for model in models_to_pack(repository) if model.name != PROGRESS_MODEL]
     if not models:
         raise MonaiTritonError(f"no model in {repository} names {layout.ARCHIVE}")
     conda = find_conda()
@@ -76,10 +76,10 @@ def pack(repository: Path, target: Target, say: Say) -> None:
 
 def _write_board(repository: Path) -> Path:
     """The model that tells clients their progress. It comes with the archive that holds its code."""
-    source = Path(monai_triton_server.__path__[0], "backend", "models", BOARD)
+    source = Path(monai_triton_server.__path__[0], "backend", "models", PROGRESS_MODEL)
     bytecode = shutil.ignore_patterns("__pycache__")
-    shutil.copytree(source, repository / BOARD, ignore=bytecode, dirs_exist_ok=True)
-    return repository / BOARD
+    shutil.copytree(source, repository / PROGRESS_MODEL, ignore=bytecode, dirs_exist_ok=True)
+    return repository / PROGRESS_MODEL
 
 
 def _install(conda: str, prefix: Path, target: Target) -> None:

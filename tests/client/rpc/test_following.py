@@ -20,7 +20,7 @@ from benchmarks.serve import BIN, wait_until
 from monai_triton import Client, DeadlineError, Progress, ServerUnavailableError
 from monai_triton.cli import bar
 from monai_triton.rpc import progress
-from monai_triton.rpc.connection import Deadline, InferenceRequest, InputTensor, Patience
+from monai_triton.rpc.connection import Deadline, InferenceRequest, InputTensor, ProgressTimeout
 from monai_triton_server.embedded import server as embedded
 from monai_triton_server.repository import layout
 from tests.client.rpc.slow import Slowed, long_scan
@@ -88,7 +88,7 @@ def test_progress_rises_to_the_end_while_the_time_left_falls(slow, protocol):
 
 def test_a_quick_scan_asks_nothing_more(slow, monkeypatch):
     slow.set_call_s(0)
-    monkeypatch.setattr("monai_triton.rpc.following._SHOWN_EVERY_S", 30)
+    monkeypatch.setattr("monai_triton.rpc.monitor._SHOWN_EVERY_S", 30)
     monkeypatch.setattr(progress, "ask", lambda *_, **__: pytest.fail("it asked"))
     with connect(slow) as client:
         assert segment(client, block()) == [Progress(1, 0)]
@@ -125,7 +125,10 @@ def test_an_explicit_timeout_ends_a_run_that_advances_and_the_server_stops(slow,
 
 def test_the_default_timeout_spares_a_run_and_those_in_or_before_its_queue(slow, monkeypatch):
     monkeypatch.setattr("monai_triton.rpc.replicas._LONGEST_PAUSE_S", 0.2)
-    with connect(slow, "http", timeout=Patience(1.5)) as client, ThreadPoolExecutor(4) as pool:
+    with (
+        connect(slow, "http", timeout=ProgressTimeout(1.5)) as client,
+        ThreadPoolExecutor(4) as pool,
+    ):
         calls, started = slow.calls, time.monotonic()
         first = pool.submit(segment, client, long_scan(slices=500), progress=None)
         slow.wait_for_a_call(calls)
@@ -143,13 +146,18 @@ def test_only_a_timeout_that_is_not_given_is_patient(slow, monkeypatch):
         with pytest.raises(AttributeError):
             command("segment", "scan.nii", "-o", "out", f"--url={slow.server.grpc_url}", *given)
     timeouts += [Client()._timeout, Client(timeout=600.0)._timeout]
-    assert [isinstance(seconds, Patience) for seconds in timeouts] == [True, False, True, False]
+    assert [isinstance(seconds, ProgressTimeout) for seconds in timeouts] == [
+        True,
+        False,
+        True,
+        False,
+    ]
 
 
 @CI
 def test_a_run_that_hangs_is_given_up_though_other_models_work(slow):
     slow.set_call_s(HANG_S)
-    with connect(slow, timeout=Patience(1.5)) as client:
+    with connect(slow, timeout=ProgressTimeout(1.5)) as client:
         connection = client._replicas.all[0].connection
         before = connection.executions(Deadline(5))
 
@@ -294,7 +302,7 @@ def test_questions_find_the_scans_server_behind_a_balancer_of_connections(slow, 
     with (
         serving(other.repository) as second,
         haproxy(tmp_path, [slow.server, second], "http", mode="tcp") as port,
-        Client(f"http://127.0.0.1:{port}", model="bright", timeout=Patience(2)) as client,
+        Client(f"http://127.0.0.1:{port}", model="bright", timeout=ProgressTimeout(2)) as client,
     ):
         assert len(between(segment(client, long_scan(slices=900)))) >= 2
 
@@ -337,7 +345,7 @@ def test_a_plain_triton_tells_progress_if_it_is_given_the_board(server, tmp_path
     model.set_call_s(0.4)
     with (
         plain_triton(model.repository, tmp_path) as (url, _),
-        Client(url, model="bright", timeout=Patience(2)) as client,
+        Client(url, model="bright", timeout=ProgressTimeout(2)) as client,
     ):
         told, followed = segment(client), model.calls
         model.set_call_s(0)

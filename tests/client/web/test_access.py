@@ -82,10 +82,10 @@ def test_a_socket_is_our_own_only_while_it_is_open(listens, calls):
         caller.connect((calls, listener.getsockname()[1]))
         with listener.accept()[0] as taken:
             scope = {"client": taken.getpeername(), "server": taken.getsockname(), "headers": []}
-            assert access.is_own(scope)
-            assert not access.is_own(scope | {"server": (listens, 1)})
+            assert access.is_same_account(scope)
+            assert not access.is_same_account(scope | {"server": (listens, 1)})
             caller.close()  # Linux now lists it as root's
-            assert not access.is_own(scope)
+            assert not access.is_same_account(scope)
 
 
 def test_a_system_that_lists_no_sockets_is_noticed(monkeypatch, tmp_path):

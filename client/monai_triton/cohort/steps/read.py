@@ -15,7 +15,7 @@ from monai_triton.cohort.steps.send import Sender
 from monai_triton.cohort.steps.write import Result, mask_checksum
 from monai_triton.core.contract import Limits
 from monai_triton.core.errors import ScanError
-from monai_triton.core.measures import Voxels, label_entry
+from monai_triton.core.measures import LabelVoxels, label_entry
 from monai_triton.core.report import (
     CardLabel,
     LabelEntry,
@@ -234,7 +234,7 @@ def _measured(label: CardLabel, at: NDArray[np.intp], scan: Scan) -> LabelEntry:
     if len(at):
         box = [slice(axis.min(), axis.max() + 1) for axis in indices]
         mean = float(intensities[indices].mean(dtype=np.float64))
-        voxels = Voxels(len(at), box, [axis.mean() for axis in indices], mean)
+        voxels = LabelVoxels(len(at), box, [axis.mean() for axis in indices], mean)
     return label_entry(label, voxels, scan.shape, None if scan.picture else scan.affine)
 
 

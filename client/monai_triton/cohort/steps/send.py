@@ -16,7 +16,7 @@ from monai_triton.core.scan import Scan
 from monai_triton.finding.found import FoundScan
 from monai_triton.result import Segmentation
 from monai_triton.rpc.connection import UnreachableError
-from monai_triton.rpc.following import Progress
+from monai_triton.rpc.monitor import Progress
 from monai_triton.rpc.options import OutdatedServerError
 from monai_triton.rpc.replicas import DifferentWeightsError
 

@@ -21,8 +21,8 @@ from monai_triton.client import Client
 from monai_triton.core.errors import OutputError, cause_of
 from monai_triton.web import access
 from monai_triton.web.gateway import auto3dseg, home, monai_label
-from monai_triton.web.gateway.backing import Backing, GatewaySettings, address_of
 from monai_triton.web.gateway.refusals import ASK, Refusal
+from monai_triton.web.gateway.service import Gateway, GatewaySettings, address_of
 from monai_triton.web.listening import listen
 
 _SWEEP_S = 60
@@ -45,14 +45,14 @@ def serve(
 ) -> None:
     """Until Ctrl-C. `started` gets the URL and whether it has the key, and `tell` the log's lines."""
     logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # the caller is told
-    backing = Backing(client, settings, tell)
+    gateway = Gateway(client, settings, tell)
     # Off loopback even our own account needs the key: a container's forwarder may run as us.
     for_owner = is_loopback(settings.host) and access.knows_accounts()
 
     def sweep() -> None:
-        while not backing.stopping.wait(min(_SWEEP_S, max(settings.keep_s, 1))):
+        while not gateway.stopping.wait(min(_SWEEP_S, max(settings.keep_s, 1))):
             with contextlib.suppress(OSError):  # the next upload meets it too, and is told
-                backing.uploads.expire()
+                gateway.uploads.expire()
 
     def announce(url: str) -> None:
         started(url if for_owner else f"{url}{key}/", not for_owner)
@@ -62,21 +62,21 @@ def serve(
             home.prepare(settings.folder)
             key = home.key_of(settings.folder)
             stack.enter_context(home.scratch(settings.folder))
-            backing.uploads.expire()
-            backing.corrections.tidy()
+            gateway.uploads.expire()
+            gateway.corrections.tidy()
         except OSError as error:
             raise OutputError.of(settings.folder, error) from error
         threading.Thread(target=sweep, daemon=True).start()
-        app = _create_app(backing, key, for_owner)
-        listen(app, settings.host, settings.port, announce, backing.stopping.set)
+        app = _create_app(gateway, key, for_owner)
+        listen(app, settings.host, settings.port, announce, gateway.stopping.set)
 
 
-def _create_app(backing: Backing, key: str, for_owner: bool) -> FastAPI:
+def _create_app(gateway: Gateway, key: str, for_owner: bool) -> FastAPI:
     app = FastAPI(openapi_url=None)
-    app.include_router(monai_label.routes(backing))
-    app.include_router(auto3dseg.routes(backing))
-    app.add_middleware(_Guard, backing=backing, key=key, for_owner=for_owner)
-    app.add_middleware(CORSMiddleware, allow_origins=backing.settings.origins, allow_methods=["*"])
+    app.include_router(monai_label.routes(gateway))
+    app.include_router(auto3dseg.routes(gateway))
+    app.add_middleware(_Guard, gateway=gateway, key=key, for_owner=for_owner)
+    app.add_middleware(CORSMiddleware, allow_origins=gateway.settings.origins, allow_methods=["*"])
 
     @app.exception_handler(HTTPException)
     async def unknown(request: Request, error: HTTPException) -> Response:
@@ -98,8 +98,8 @@ def _create_app(backing: Backing, key: str, for_owner: bool) -> FastAPI:
 class _Guard:
     """Turns away strangers and other sites' pages, and answers every error with its sentence."""
 
-    def __init__(self, app: ASGIApp, backing: Backing, key: str, for_owner: bool) -> None:
-        self._app, self._backing, self._origins = app, backing, backing.settings.origins
+    def __init__(self, app: ASGIApp, gateway: Gateway, key: str, for_owner: bool) -> None:
+        self._app, self._gateway, self._origins = app, gateway, gateway.settings.origins
         self._key, self._for_owner = key, for_owner
         self._hosts = {urlsplit(own).hostname for own in self._origins}
 
@@ -108,8 +108,10 @@ class _Guard:
             await self._app(scope, receive, send)
             return
         scope["path"] = "/" + scope["path"].lstrip("/")  # a plugin may add a slash of its own
-        has_key, request = access.enter(scope, self._key), Request(scope)
-        if not has_key and not (self._for_owner and await run_in_threadpool(access.is_own, scope)):
+        has_key, request = access.strip_secret(scope, self._key), Request(scope)
+        if not has_key and not (
+            self._for_owner and await run_in_threadpool(access.is_same_account, scope)
+        ):
             cure = f"{ASK} for its address with the key, which is like http://HOST:PORT/KEY/"
             await _reply(Refusal(403, "the gateway needs its key", cure))(scope, receive, send)
             return
@@ -124,8 +126,8 @@ class _Guard:
             detail = (
                 f" ({cause_of(cause)})" if refusal.status >= 500 and cause is not refusal else ""
             )
-            self._backing.say(request, f"Error: {refusal}")
-            self._backing.tell(f"{address_of(request)}: {refusal}{detail}")
+            self._gateway.say(request, f"Error: {refusal}")
+            self._gateway.tell(f"{address_of(request)}: {refusal}{detail}")
             await _reply(refusal)(scope, receive, send)
 
     def _check(self, request: Request, has_key: bool) -> None:

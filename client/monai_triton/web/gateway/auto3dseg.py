@@ -15,8 +15,8 @@ from monai_triton.core.scan import as_channels
 from monai_triton.formats import nrrd
 from monai_triton.formats.dicom.writing.anatomy import anatomy_of
 from monai_triton.web.gateway import received
-from monai_triton.web.gateway.backing import Backing
 from monai_triton.web.gateway.offers import Offer, no_such_model
+from monai_triton.web.gateway.service import Gateway
 
 _PARTS = ("image_file", "image_file_2", "image_file_3", "image_file_4")
 _SEQUENCES = (
@@ -29,12 +29,12 @@ _SEQUENCES = (
 _FIELDS = ("CodingSchemeDesignator", "CodeValue", "CodeMeaning")
 
 
-def routes(backing: Backing) -> APIRouter:
+def routes(gateway: Gateway) -> APIRouter:
     """It keeps nothing between calls."""
     router = APIRouter()
 
     def menu() -> dict[str, tuple[Offer, str]]:
-        pairs = ((offer, mode) for offer in backing.offers.all() for mode in offer.modes)
+        pairs = ((offer, mode) for offer in gateway.offers.all() for mode in offer.modes)
         return {o.id if mode == "exact" else f"{o.id}@{mode}": (o, mode) for o, mode in pairs}
 
     def chosen(id: str) -> tuple[Offer, str]:
@@ -67,11 +67,11 @@ def routes(backing: Backing) -> APIRouter:
                     with received.as_file(received.part_of(form, part).file) as file:
                         scans.append(received.read(file, offer.card.limits, f"input {number}"))
             scan = scans[0] if len(scans) == 1 else as_channels(scans)
-            labels, report = backing.segment(request, offer, scan, mode, offer.own_values)
+            labels, report = gateway.segment(request, offer, scan, mode, offer.own_values)
             return nrrd.encode(labels, scan, origin=origin_of(report))
 
-        async with received.form_of(request, backing.settings.upload_bytes) as form:
-            content = await backing.slowly(lambda: work(form))
+        async with received.form_of(request, gateway.settings.upload_bytes) as form:
+            content = await gateway.slowly(lambda: work(form))
         return Response(content, media_type="application/octet-stream")
 
     return router

@@ -16,9 +16,9 @@ from monai_triton.core.scan import Scan
 from monai_triton.formats import nifti, nrrd
 from monai_triton.formats.dicom.scan import DicomScan
 from monai_triton.web.gateway import archive, received
-from monai_triton.web.gateway.backing import Backing, address_of
 from monai_triton.web.gateway.offers import MOST_LABELS, Offer, no_such_model
 from monai_triton.web.gateway.refusals import ASK, Refusal
+from monai_triton.web.gateway.service import Gateway, address_of
 from monai_triton.web.gateway.uploads import Name, sender_of
 
 Output = Literal["all", "image", "json"]
@@ -26,9 +26,9 @@ _BYTES = "application/octet-stream"
 _EXTENSIONS = (".nrrd", ".nii.gz", ".nii")
 
 
-def routes(backing: Backing) -> APIRouter:
+def routes(gateway: Gateway) -> APIRouter:
     """`/train/` is not among them: Slicer takes any 200 from it for a training that runs."""
-    router, most_bytes = APIRouter(), backing.settings.upload_bytes
+    router, most_bytes = APIRouter(), gateway.settings.upload_bytes
 
     @router.get("/auth/")
     async def auth() -> dict[str, bool]:
@@ -36,18 +36,18 @@ def routes(backing: Backing) -> APIRouter:
 
     @router.get("/info/")
     def info() -> dict[str, Any]:
-        return _info(backing.offers.all())
+        return _info(gateway.offers.all())
 
     @router.get("/logs/")
     async def logs(request: Request) -> Response:
-        return PlainTextResponse("\n".join(backing.said_to(request)[-100:]) or "Nothing yet.")
+        return PlainTextResponse("\n".join(gateway.said_to(request)[-100:]) or "Nothing yet.")
 
     @router.put("/datastore/")
     async def upload(request: Request, image: str) -> dict[str, str]:
         def keep(form: FormData) -> None:
             part, name = received.part_of(form, "file"), _name(request, image, form)
             with received.as_file(part.file) as file:
-                backing.uploads.put(name, file, sender_of(part))
+                gateway.uploads.put(name, file, sender_of(part))
 
         async with received.form_of(request, most_bytes) as form:
             await run_in_threadpool(keep, form)
@@ -59,7 +59,7 @@ def routes(backing: Backing) -> APIRouter:
             part, name = received.part_of(form, "label"), _name(request, image, form)
             label_info = received.params_of(form).get("label_info")
             with received.as_file(part.file) as file:
-                return backing.corrections.keep(name, file, sender_of(part), label_info)
+                return gateway.corrections.keep(name, file, sender_of(part), label_info)
 
         async with received.form_of(request, most_bytes) as form:
             return {"image": image} | await run_in_threadpool(keep, form)
@@ -70,7 +70,7 @@ def routes(backing: Backing) -> APIRouter:
     ) -> Response:
         async with received.form_of(request, most_bytes) as form:
             name = _name(request, image, form)
-            return await backing.slowly(lambda: _infer(backing, request, model, name, form, output))
+            return await gateway.slowly(lambda: _infer(gateway, request, model, name, form, output))
 
     return router
 
@@ -105,19 +105,19 @@ def _name(request: Request, image: str, form: FormData) -> Name:
 
 
 def _infer(
-    backing: Backing, request: Request, model: str, name: Name, form: FormData, output: Output
+    gateway: Gateway, request: Request, model: str, name: Name, form: FormData, output: Output
 ) -> Response:
-    params, offers = received.params_of(form), backing.offers.all()
+    params, offers = received.params_of(form), gateway.offers.all()
     if not (offer := next((offer for offer in offers if offer.id == model), None)):
         raise no_such_model()
     if (extension := params.get("result_extension") or ".nrrd") not in _EXTENSIONS:
         cure = f"set `result_extension` to {' or '.join(_EXTENSIONS)}"
         raise Refusal(422, "the gateway writes no such format", cure)
-    scan = _scan(backing, offer, offers, name, form, output)
-    labels, report = backing.segment(
+    scan = _scan(gateway, offer, offers, name, form, output)
+    labels, report = gateway.segment(
         request, offer, scan, params.get("mode", "exact"), offer.gapless
     )
-    backing.uploads.note_mask(name, offer.names, is_region=offer.is_region)
+    gateway.uploads.note_mask(name, offer.names, is_region=offer.is_region)
     said = {"label_names": offer.gapless, "report": report}
     if output == "json":
         return JSONResponse(said)
@@ -138,17 +138,17 @@ def _infer(
 
 
 def _scan(
-    backing: Backing, offer: Offer, offers: list[Offer], name: Name, form: FormData, output: Output
+    gateway: Gateway, offer: Offer, offers: list[Offer], name: Name, form: FormData, output: Output
 ) -> Scan:
     if "file" in form:
         with received.as_file(received.part_of(form, "file").file) as file:
             return received.read(file, offer.card.limits)
     # An upload may be named like a series, but OHIF, which sends no ID, never means one.
     as_ohif = output == "image" and not name.client_id and archive.is_uid(name.text)
-    in_pacs = backing.settings.pacs and archive.is_uid(name.text)
-    if not as_ohif and not (in_pacs and not backing.uploads.find(name).claim):
-        return received.read(backing.uploads.scan(name), offer.card.limits)
+    in_pacs = gateway.settings.pacs and archive.is_uid(name.text)
+    if not as_ohif and not (in_pacs and not gateway.uploads.find(name).claim):
+        return received.read(gateway.uploads.scan(name), offer.card.limits)
     if as_ohif and not set(offer.names) <= set(sorted(_all_names(offers))[:MOST_LABELS]):
         cause = f"the models have over {MOST_LABELS} labels together, which OHIF would mix up"
         raise Refusal(409, cause, f"{ASK} to offer fewer, with --model")
-    return archive.fetch(backing.settings.pacs, name.text, offer.card)
+    return archive.fetch(gateway.settings.pacs, name.text, offer.card)

@@ -42,7 +42,7 @@ class Said(BaseModel):
 
 def _refusal(request: Request, token: str) -> str | None:
     """Any account can reach the port, and another site's page can aim a request at it."""
-    if not access.enter(request.scope, token):
+    if not access.strip_secret(request.scope, token):
         return "open the whole address that `monai-triton review` printed; each start has a new one"
     host = request.headers.get("host", "")
     if urlsplit(f"//{host}").hostname not in _HOSTS:
@@ -65,7 +65,7 @@ def create_app(cohort: Cohort, viewer: bytes, token: str, ticket: str) -> FastAP
     @app.middleware("http")
     async def guard(request: Request, route: Callable[[Request], Awaitable[Response]]) -> Response:
         response: Response
-        if request.scope["path"] in unused and access.is_own(request.scope):
+        if request.scope["path"] in unused and access.is_same_account(request.scope):
             unused.clear()
             response = RedirectResponse(f"/{token}/")
         elif refusal := _refusal(request, token):

@@ -11,7 +11,7 @@ import triton_python_backend_utils as pb_utils
 from numpy.typing import NDArray
 
 from monai_triton.core import contract
-from monai_triton.core.findings import refuse, settle
+from monai_triton.core.findings import enforce_findings, refuse
 from monai_triton.core.scan import Scan
 from monai_triton.formats import nifti
 from monai_triton_server.backend.served import Served, accepted
@@ -66,7 +66,7 @@ class FileStep:
             json.loads(_input(request, n).tobytes()) for n in (contract.HEADER, contract.REPORT)
         )
         report["warnings"] = source["warnings"] + report["warnings"]
-        settle(report, accepted(request))
+        enforce_findings(report, accepted(request))
         block = bytes.fromhex(source["block"])
         kind = (
             nibabel.Nifti1Header

@@ -12,7 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from monai_triton.core import contract
 from monai_triton.core.errors import ScanError
-from monai_triton.core.findings import settle
+from monai_triton.core.findings import enforce_findings
 from monai_triton.core.report import MODES
 from monai_triton_server.backend.pair import Pair
 from monai_triton_server.backend.served import Served, accepted
@@ -88,7 +88,7 @@ class SegmentationTask:
             if name in wanted and volume is not None
         ]
         report = self._pair.reports.of_mask(network, result, observer)
-        settle(report, asked.accept)
+        enforce_findings(report, asked.accept)
         return [*volumes, self._served.finish(report, asked.scan.squeeze(0).shape)]
 
 

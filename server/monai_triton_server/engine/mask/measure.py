@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from monai_triton.core.geometry import Affine
-from monai_triton.core.measures import Voxels, label_entry
+from monai_triton.core.measures import LabelVoxels, label_entry
 from monai_triton.core.report import LabelEntry
 from monai_triton_server.engine.geometry.boxes import crop
 from monai_triton_server.engine.mask.regions import LabelRegion, Mask
@@ -32,7 +32,9 @@ def measure(
     return entries
 
 
-def _all_voxels(labels: torch.Tensor, top: int, scan: torch.Tensor | None) -> dict[int, Voxels]:
+def _all_voxels(
+    labels: torch.Tensor, top: int, scan: torch.Tensor | None
+) -> dict[int, LabelVoxels]:
     """Of each value, from its number of voxels in each plane. Those above `top` count as it."""
     profiles = [labels.new_zeros((size, top + 1), dtype=torch.float64) for size in labels.shape]
     sums = torch.zeros_like(profiles[0][:1])
@@ -56,15 +58,15 @@ def _all_voxels(labels: torch.Tensor, top: int, scan: torch.Tensor | None) -> di
         count = float(along[0].sum())
         centre = [float(line @ np.arange(len(line))) / count for line in along]
         mean = None if scan is None else float(totals[0, value]) / count
-        found[value] = Voxels(int(count), box, centre, mean)
+        found[value] = LabelVoxels(int(count), box, centre, mean)
     return found
 
 
-def _voxels(region: LabelRegion, scan: torch.Tensor | None) -> Voxels:
+def _voxels(region: LabelRegion, scan: torch.Tensor | None) -> LabelVoxels:
     values = None if scan is None else crop(scan, region.box)
     count, *sums = _sums(region.inside, values).cpu().tolist()
     centre = [side.start + total / count for side, total in zip(region.box, sums[:3], strict=True)]
-    return Voxels(int(count), region.box, centre, None if scan is None else sums[3] / count)
+    return LabelVoxels(int(count), region.box, centre, None if scan is None else sums[3] / count)
 
 
 def _sums(inside: torch.Tensor, values: torch.Tensor | None) -> torch.Tensor:

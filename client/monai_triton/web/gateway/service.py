@@ -44,7 +44,7 @@ class GatewaySettings:
     keep_s: float
 
 
-class Backing:
+class Gateway:
     """One for the gateway."""
 
     def __init__(
