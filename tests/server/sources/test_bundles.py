@@ -372,7 +372,7 @@ class TestServed:
         (script,) = [
             s
             for s in re.findall(
-                r"```sh\n(.*?)```", (ROOT / "docs/reference/bundles.md").read_text(), re.S
+                r"```sh\n(.*?)```", (ROOT / "docs/reference/wire-contract.md").read_text(), re.S
             )
             if "curl" in s
         ]
