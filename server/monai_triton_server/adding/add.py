@@ -1,7 +1,6 @@
 """`add`: one source becomes a pipeline model and the network model that it calls."""
 
 import contextlib
-import hashlib
 import os
 import pkgutil
 import re
@@ -10,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from monai_triton.core.digests import file_digest, sha256
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton.core.report import AS_STORED
 from monai_triton_server.adding import check_scan
@@ -31,7 +31,7 @@ from monai_triton_server.plan.stored import (
     Weights,
 )
 from monai_triton_server.repository import card, configs, layout, upgrades
-from monai_triton_server.repository.files import ABOUT, EXPORT, PIPELINE, PROOF, digest, versions
+from monai_triton_server.repository.files import ABOUT, EXPORT, PIPELINE, PROOF, versions
 from monai_triton_server.repository.integrity import DamagedError, PipelineVersion, short
 from monai_triton_server.repository.survey import ModelFolder, survey
 from monai_triton_server.repository.transaction import locked
@@ -102,7 +102,7 @@ def add_spleen(
         "spleen_seg", "segmentation_3d", weights=file, keep_largest=True, check=check
     )
     loaded = _added(weights if weights and not file else published, repository, options, say).loaded
-    return {os.path.abspath(path): sha256 for path, sha256 in loaded.items() if path.exists()}
+    return {os.path.abspath(path): digest for path, digest in loaded.items() if path.exists()}
 
 
 def _names(source: Source, options: AddOptions) -> tuple[str, str]:
@@ -122,9 +122,9 @@ def _names(source: Source, options: AddOptions) -> tuple[str, str]:
 def _weights(source: Source, digests: Sequence[str], given: Path | None) -> Weights:
     """Of several files, the digest is that of their digests, in the order of their loading."""
     first, *others = digests
-    sha256 = hashlib.sha256("".join([first, *others]).encode()).hexdigest() if others else first
+    digest = sha256("".join([first, *others]).encode()) if others else first
     origin = f"{source.name} with {given.name}" if given else source.name
-    return Weights(source=origin, sha256=sha256, demo=source.recipe.demo and not given)
+    return Weights(source=origin, sha256=digest, demo=source.recipe.demo and not given)
 
 
 def _pipeline_configs(name: str, plan: Plan, options: AddOptions) -> list[layout.ModelConfig]:
@@ -180,7 +180,7 @@ class _Addition:
             self.say(f"Taking the weights under {key}.")
         for change in trained.changes:
             self.say(f"Note: {change}.")
-        self.loaded = {file: digest(file) for file in trained.files}
+        self.loaded = {file: file_digest(file) for file in trained.files}
         weights = _weights(source, [self.loaded[file] for file in trained.files], given)
         # Exporting and proving are slow, so they take no lock, and the version is chosen afterwards.
         stored, proof = self._stored(trained, weights), None
@@ -236,7 +236,7 @@ class _Addition:
         folder.mkdir()
         exporter = replace(self.exporter, trained_in_half=trained.trained_in_half)
         export, networks = exporter.export_folds(trained.networks, file := folder / self._file)
-        record = NetworkFile(name=file.name, sha256=digest(file))
+        record = NetworkFile(name=file.name, sha256=file_digest(file))
         export = export.model_copy(update={"weights": weights, "network_file": record})
         plan = compile_plan(self.spec, export)  # only now is it known whether it has a fast mode
         if (
@@ -331,7 +331,7 @@ class _Addition:
         """Fit the two configs to the options, and to all versions. `good` has the newest too,
         and `proof` is that one's, if it is new."""
         network, pipeline = (model.config for model in to.models[:2])
-        configs.describe(pipeline, self.plan)
+        card.describe(pipeline, self.plan)
         configs.make_room(network, self.configs[0], self.plan)
         if to.filling and not network.model_warmup:
             network.model_warmup.extend(self.configs[0].model_warmup)
@@ -344,19 +344,11 @@ class _Addition:
         files = to.models[0].folder.glob(f"*/{self._file}")
         recorded = set(files) <= {stored.network_file for stored in entry.pipelines.values()}
         self.exporter.tune(network, pipeline, callers, self.options.serving.tensorrt, recorded)
-        if self._may_update(to.models[0].folder):
+        if layout.may_update(to.models[0].folder):
             upgrades.mend(network)
-        if self._may_update(entry.folder):
+        if layout.may_update(entry.folder):
             upgrades.mend(pipeline)
-            offers = {n: card.Capabilities(p.modes, p.has_probabilities) for n, p in plans.items()}
-            if any(offer.probabilities for offer in offers.values()):
-                configs.offer_probabilities(pipeline)
-            card.publish(pipeline, good, offers, {max(good): proof} if proof else None)
-
-    def _may_update(self, model: Path) -> bool:
-        """For what nobody asked for, neither fail on a read-only model nor replace its owner's link."""
-        read_only = any(f.exists() and not os.access(f, os.W_OK) for f in (self.repository, model))
-        return not read_only and not (model / layout.CONFIG).is_symlink()
+            card.write_card(pipeline, good, proof)
 
     def _holds(
         self, stored: PipelineVersion, trained: TrainedModel, weights: Weights, quietly: bool

@@ -5,21 +5,21 @@ each other's work half-done, and learn of damage from its checksums.
 """
 
 import contextlib
-import hashlib
 import importlib.metadata
 import json
 import os
 import shutil
-import tempfile
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 
 import monai_triton
 import monai_triton_server
+from monai_triton.core.atomic import atomic_write
+from monai_triton.core.digests import file_digest, sha256
+from monai_triton.core.errors import OutputError
 from monai_triton.extras import needs_extra
 from monai_triton_server.messages import Say
-from monai_triton_server.repository.files import digest
 from monai_triton_server.user_cache import cache_folder
 
 _PUBLISHED = "spleen_ct_segmentation"
@@ -44,8 +44,8 @@ def spleen_repository(weights: str | None, repository: Path, say: Say) -> None:
     if key and key == _key(weights):  # or else the files have changed meanwhile
         try:
             _pack(repository, {"key": key, "weights": loaded}, file)
-        except OSError as error:
-            say(f"Warning: the model cannot be kept in {file.parent}: {error.strerror}")
+        except OutputError as error:
+            say(f"Warning: the model cannot be kept: {error}")
 
 
 def _key(weights: str | None) -> str | None:
@@ -69,13 +69,13 @@ def _key(weights: str | None) -> str | None:
         files = [*filter(Path.is_file, [given]), *(f for folder in folders for f in _files(folder))]
         facts = [
             *(_FORMAT_VERSION, os.getuid(), weights),
-            [(str(file.resolve()), digest(file)) for file in files],
+            [(str(file.resolve()), file_digest(file)) for file in files],
             [str(file) for bundle in bundles for file in _files(bundle / "models")],
             [importlib.metadata.version(name) for name in _LIBRARIES],
         ]
     except (OSError, importlib.metadata.PackageNotFoundError):  # for the export to put in words
         return None
-    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+    return sha256(json.dumps(facts).encode())
 
 
 def _configs(folder: Path) -> list[Path]:
@@ -95,7 +95,7 @@ def _unpack(file: Path, key: str, repository: Path) -> bool:
             if (
                 os.fstat(stream.fileno()).st_uid != os.getuid()
                 or record["key"] != key
-                or any(digest(Path(path)) != sha256 for path, sha256 in record["weights"].items())
+                or any(file_digest(path) != digest for path, digest in record["weights"].items())
             ):
                 return False
             archive.extractall(repository, record["files"])
@@ -108,14 +108,11 @@ def _unpack(file: Path, key: str, repository: Path) -> bool:
 
 
 def _pack(repository: Path, record: Mapping[str, object], file: Path) -> None:
-    file.parent.mkdir(parents=True, exist_ok=True)
     names = [str(f.relative_to(repository)) for f in _files(repository)]
-    with tempfile.TemporaryDirectory(dir=file.parent) as scratch:
-        with zipfile.ZipFile(new := Path(scratch, file.name), "w") as archive:
-            archive.writestr(_RECORD, json.dumps({**record, "files": names}))
-            for name in names:
-                archive.write(repository / name, name)
-        new.replace(file)
+    with atomic_write(file) as partial, zipfile.ZipFile(partial, "w") as archive:
+        archive.writestr(_RECORD, json.dumps({**record, "files": names}))
+        for name in names:
+            archive.write(repository / name, name)
     with contextlib.suppress(OSError):  # another run may be tidying too
         own = [f for f in file.parent.glob("*.zip") if f.stat().st_uid == os.getuid()]
         for old in sorted(own, key=lambda f: f.stat().st_mtime)[:-_KEPT]:

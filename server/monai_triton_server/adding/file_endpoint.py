@@ -5,8 +5,8 @@ from tritonclient.grpc import model_config_pb2 as pb
 from monai_triton.core.contract import AFFINE, FILE, HEADER, IMAGE, MASK, OUTPUT, REPORT
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.plan.plan import Plan
-from monai_triton_server.repository.configs import base_config, python_config, set_parameters
-from monai_triton_server.repository.layout import ModelConfig
+from monai_triton_server.repository.configs import base_config, python_config
+from monai_triton_server.repository.layout import ModelConfig, set_parameters
 
 
 def file_endpoint_configs(segmentation: ModelConfig, plan: Plan) -> list[ModelConfig]:

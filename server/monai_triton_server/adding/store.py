@@ -5,11 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from monai_triton.core.errors import MonaiTritonError
-from monai_triton_server.adding.config_edits import edited
 from monai_triton_server.adding.ownership import check_ownership, stored_specs
 from monai_triton_server.plan.steps import any_axis_order
 from monai_triton_server.repository import layout
-from monai_triton_server.repository.configs import set_parameters
 from monai_triton_server.repository.files import EXPORT, versions
 from monai_triton_server.repository.removed import Removed
 from monai_triton_server.repository.transaction import Content, Transaction
@@ -84,7 +82,7 @@ def _with_owners_edits(folder: Path, fresh: layout.ModelConfig, *, served: bool)
     existing = layout.read_config(folder) if (folder / layout.CONFIG).exists() else None
     if existing and layout.signature(existing) == layout.signature(fresh):
         if _all_reorient(folder):  # the others were removed, or 0.1.0 saw only a first step
-            set_parameters(existing, {"any_axis_order": "true"})
+            layout.set_parameters(existing, {"any_axis_order": "true"})
         return NewModel(folder, existing)
     if existing and served:
         raise MonaiTritonError(
@@ -119,8 +117,8 @@ def _put_config(changes: Transaction, model: NewModel) -> None:
     file = model.folder / layout.CONFIG
     if model.replaces_config:
         _fill(changes, file, layout.config_text(model.config))
-    elif layout.read_config(model.folder) != model.config:
-        changes.put_file(file, edited(file.read_bytes().decode(), model.config))
+    else:
+        changes.put_config(model.folder, model.config)
 
 
 def _fill(changes: Transaction, file: Path, content: Content) -> None:

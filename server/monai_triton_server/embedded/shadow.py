@@ -5,7 +5,6 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from monai_triton.core.card import PARAMETER
 from monai_triton.core.contract import PROGRESS_MODEL
 from monai_triton_server.embedded import wheel
 from monai_triton_server.plan.stored import FIXED_WINDOWS, TENSORRT_HALF
@@ -44,8 +43,8 @@ def _config(entry: ModelFolder, gpu: int | None) -> layout.ModelConfig:
     upgrades.mend(config)
     for name in (layout.ENVIRONMENT, FIXED_WINDOWS, TENSORRT_HALF):  # the wheel has no TensorRT
         config.parameters.pop(name, None)
-    if PARAMETER in config.parameters:
-        card.publish(config, entry.good)  # versions and limits may have changed since `add`
+    if entry.good:
+        card.refresh_card(config, entry.good)  # versions and limits may have changed since `add`
     if not config.instance_group and config.platform != "ensemble":
         config.instance_group.add(count=1)
     for group in config.instance_group:

@@ -19,7 +19,7 @@ from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.messages import Say
 from monai_triton_server.packing.check import STAMP, check_archive, models_to_pack
 from monai_triton_server.packing.targets import NEWEST, Target
-from monai_triton_server.repository import layout
+from monai_triton_server.repository import layout, upgrades
 from monai_triton_server.user_cache import cache_folder
 
 # NVIDIA's image sets PYTHONPATH to a folder with a NumPy of its own, which Python would prefer to
@@ -71,6 +71,7 @@ def pack(repository: Path, target: Target, say: Say) -> None:
     for link in {model / layout.ARCHIVE for model in models} - {archive}:
         link.unlink(missing_ok=True)
         link.symlink_to(layout.link_to(archive))
+    upgrades.add_missing_cards(repository, say)
     say(f"Wrote {archive} ({archive.stat().st_size / 1e6:,.0f} MB): {contents}.")
 
 

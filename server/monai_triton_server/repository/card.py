@@ -1,57 +1,99 @@
-"""Keep a pipeline's model card true to its versions. The launcher runs this, without torch."""
+"""Keep a pipeline's model card true to its versions. Importing this module needs no torch."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
 from monai_triton.core.card import PARAMETER, ModelCard, VersionCard
+from monai_triton.core.contract import PROBABILITIES
 from monai_triton.core.report import Mode
 from monai_triton_server.plan.steps import axis_order
-from monai_triton_server.plan.stored import FIXED_WINDOWS, Proof, Weights
+from monai_triton_server.plan.stored import FIXED_WINDOWS, Proof, SpecError, Weights
 from monai_triton_server.repository.integrity import PipelineVersion
-from monai_triton_server.repository.layout import ModelConfig, parameters
+from monai_triton_server.repository.layout import ModelConfig, parameters, set_parameters
+
+if TYPE_CHECKING:
+    from monai_triton_server.plan.plan import Plan
 
 
-class Capabilities(NamedTuple):
-    """What only a version's compiled plan tells."""
+def describe(config: ModelConfig, plan: "Plan") -> None:
+    """Set the card's flat parameters from the plan of the newest version."""
+    image = plan.input
+    # Clients permute a scan's axes for any version if this is true, so it must hold for them all.
+    any_order = plan.any_axis_order and parameters(config).get("any_axis_order") != "false"
+    card = ModelCard(plan.task, image.modality, image.channels, plan.spacing_mm, any_order)
+    set_parameters(config, {k: v for k, v in card.parameters().items() if k != PARAMETER})
+    if plan.takes_2d:
+        set_parameters(config, {"min_depth": "1"})
 
-    modes: Sequence[Mode]
-    probabilities: bool
 
-
-def publish(
-    config: ModelConfig,
-    good: Mapping[int, PipelineVersion],
-    offers: Mapping[int, Capabilities] | None = None,
-    unwritten: Mapping[int, Proof] | None = None,
+def write_card(
+    config: ModelConfig, good: Mapping[int, PipelineVersion], new_proof: Proof | None = None
 ) -> None:
-    """Write the card anew, with the `good` versions and the limits as the owner has set them.
+    """List the `good` versions with all that their plans offer. This imports torch.
 
-    `add` gives each version's `offers`, and the proofs that are not on disk yet. The launcher,
-    which compiles no plan, keeps the offers that are listed.
+    `new_proof` is the newest version's proof, if that is not on disk yet.
     """
-    flat = parameters(config)
+    from monai_triton_server.plan.compiler import compile_plan
+
+    listed, entries = listed_versions(config), {}
+    for number, stored in good.items():
+        with contextlib.suppress(SpecError):  # then the version cannot be served either
+            plan = compile_plan(stored.spec, stored.export)
+            entry = _entry(config, stored, plan.modes, plan.has_probabilities)
+            if new_proof and number == max(good):
+                entry["proof"] = new_proof.published()
+            # A checkout's card names no weights, and git tracks it, so it stays while it fits.
+            as_in_git = {**entry, "weights": Weights().published(), "proof": None}
+            entries[number] = listed[number] if listed.get(number) == as_in_git else entry
+    has_output = any(tensor.name == PROBABILITIES for tensor in config.output)
+    if not has_output and any(entry["probabilities"] for entry in entries.values()):
+        config.output.add(name=PROBABILITIES, data_type="TYPE_FP16", dims=(-1, -1, -1, -1))
+    list_versions(config, entries)
+
+
+def refresh_card(config: ModelConfig, good: Mapping[int, PipelineVersion]) -> None:
+    """List the `good` versions from their records alone, for the launcher, which has no torch.
+
+    Only a compiled plan tells a version's modes and whether it has probabilities. A version keeps
+    what the card says of those, and one that the card lacks promises exact mode alone.
+    """
+    listed, entries = listed_versions(config), {}
+    for number, stored in good.items():
+        if old := listed.get(number):
+            entries[number] = _entry(config, stored, old["modes"], old.get("probabilities", False))
+        else:
+            entries[number] = _entry(config, stored, ["exact"], probabilities=False)
+    list_versions(config, entries)
+
+
+def listed_versions(config: ModelConfig) -> dict[int, VersionCard]:
+    """Return the entries of the config's card, by version."""
+    card = ModelCard.from_parameters({PARAMETER: parameters(config).get(PARAMETER, "")})
+    return {int(number): entry for number, entry in card.versions.items() if number.isdecimal()}
+
+
+def list_versions(config: ModelConfig, entries: Mapping[int, VersionCard]) -> None:
+    """Write the card anew, with these entries and with the limits that the config has now."""
     config.parameters.pop(PARAMETER, None)
     with contextlib.suppress(ValueError):  # a mistyped limit: no card, and the load names the fault
-        card, versions = ModelCard.from_parameters(flat), {}
-        for number, stored in sorted(good.items()):
-            listed = card.versions.get(str(number))
-            as_listed = listed and Capabilities(listed["modes"], listed.get("probabilities", False))
-            if not (offer := offers.get(number) if offers else as_listed):
-                continue
-            # With fixed windows a GPU has no fast mode, so the card promises none.
-            tiles = stored.export.stride and flat.get(FIXED_WINDOWS) != "true"
-            proof = (unwritten or {}).get(number) or stored.proof
-            entry: VersionCard = {
-                "labels": [label.published() for label in stored.spec.labels],
-                "modes": [mode for mode in offer.modes if tiles or mode != "fast"],
-                "weights": stored.export.weights.published(),
-                "probabilities": offer.probabilities,
-                "proof": proof.published() if proof else None,
-                "axis_order": axis_order(stored.spec),
-            }
-            # A checkout's card names no weights, and git tracks it: `add` leaves it while it fits.
-            fits = offers and listed == {**entry, "weights": Weights().published(), "proof": None}
-            versions[str(number)] = listed if listed and fits else entry
-        config.parameters[PARAMETER].string_value = replace(card, versions=versions).dumps()
+        card = ModelCard.from_parameters(parameters(config))
+        versions = {str(number): entries[number] for number in sorted(entries)}
+        set_parameters(config, {PARAMETER: replace(card, versions=versions).dumps()})
+
+
+def _entry(
+    config: ModelConfig, stored: PipelineVersion, modes: Sequence[Mode], probabilities: bool
+) -> VersionCard:
+    # With fixed windows a GPU has no fast mode, so the card promises none.
+    has_fast = stored.export.stride and parameters(config).get(FIXED_WINDOWS) != "true"
+    proof = stored.proof
+    return {
+        "labels": [label.published() for label in stored.spec.labels],
+        "modes": [mode for mode in modes if has_fast or mode != "fast"],
+        "weights": stored.export.weights.published(),
+        "probabilities": probabilities,
+        "proof": proof.published() if proof else None,
+        "axis_order": axis_order(stored.spec),
+    }

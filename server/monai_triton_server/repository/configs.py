@@ -1,16 +1,14 @@
 """The config.pbtxt of each kind of model."""
 
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 
 from tritonclient.grpc import model_config_pb2 as pb
 
 from monai_triton.core import contract
-from monai_triton.core.card import PARAMETER, ModelCard
 from monai_triton_server.plan.plan import Plan
 from monai_triton_server.plan.stored import FOLD
-from monai_triton_server.repository.layout import ARCHIVE, ENVIRONMENT, parameters
-from monai_triton_server.repository.upgrades import WARMUP
+from monai_triton_server.repository.card import describe
+from monai_triton_server.repository.layout import ARCHIVE, ENVIRONMENT, WARMUP, set_parameters
 from monai_triton_server.runtimes.base import ModelConfig, Runtime
 
 _QUEUE_LENGTH = 16
@@ -48,30 +46,6 @@ def python_config(name: str, max_batch_size: int) -> ModelConfig:
     limits = asdict(contract.Limits()).items()
     set_parameters(config, {name: str(limit) for name, limit in limits if name.startswith("max_")})
     return config
-
-
-def set_parameters(config: ModelConfig, values: Mapping[str, str]) -> None:
-    """Add these to the config's own, or replace them."""
-    for name, value in values.items():
-        config.parameters[name].string_value = value
-
-
-def describe(pipeline: ModelConfig, plan: Plan) -> None:
-    """Set the flat parameters of the model card, which tell of the newest version."""
-    image = plan.input
-    # Clients permute the axes of a scan for any version if this is true, so it tells of them all.
-    free = plan.any_axis_order and parameters(pipeline).get("any_axis_order") != "false"
-    card = ModelCard(plan.task, image.modality, image.channels, plan.spacing_mm, free)
-    set_parameters(pipeline, {k: v for k, v in card.parameters().items() if k != PARAMETER})
-    if plan.takes_2d:
-        set_parameters(pipeline, {"min_depth": "1"})
-
-
-def offer_probabilities(pipeline: ModelConfig) -> None:
-    """Give a segmentation's config that output, unless it has it."""
-    if all(tensor.name != contract.PROBABILITIES for tensor in pipeline.output):
-        dims = (-1, *_ANY_VOLUME)
-        pipeline.output.add(name=contract.PROBABILITIES, data_type="TYPE_FP16", dims=dims)
 
 
 def segmentation_config(name: str, plan: Plan, input_type: str) -> ModelConfig:

@@ -8,6 +8,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from monai_triton.core.digests import current_digest
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.plan.stored import (
     About,
@@ -23,7 +24,6 @@ from monai_triton_server.repository.files import (
     EXPORT,
     PIPELINE,
     PROOF,
-    current_digest,
     versions,
 )
 

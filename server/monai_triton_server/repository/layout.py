@@ -1,7 +1,7 @@
 """The files of a model repository. This module is light: it needs no torch."""
 
-import hashlib
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from google.protobuf import text_format
@@ -10,6 +10,7 @@ from tritonclient.grpc import model_config_pb2
 import monai_triton
 import monai_triton_server
 from monai_triton.core.contract import PROBABILITIES
+from monai_triton.core.digests import sha256
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.repository.files import CONFIG
 from monai_triton_server.runtimes import RUNTIMES
@@ -17,6 +18,7 @@ from monai_triton_server.runtimes.base import ModelConfig
 
 ARCHIVE = "monai.tar.gz"
 ENVIRONMENT = "EXECUTION_ENV_PATH"
+WARMUP = "zeros"  # the name of the warm-up that `add` writes
 _MODEL_FILES = {"python": "model.py"} | {r.backend: r.file for r in RUNTIMES.values()}
 _BACKENDS = {r.platform: r.backend for r in RUNTIMES.values() if r.platform}
 # The code that runs inside Triton, by package.
@@ -68,6 +70,18 @@ def parameters(config: ModelConfig) -> dict[str, str]:
     return {name: value.string_value for name, value in config.parameters.items()}
 
 
+def set_parameters(config: ModelConfig, values: Mapping[str, str]) -> None:
+    """Add these parameters to the config, or replace their values."""
+    for name, value in values.items():
+        config.parameters[name].string_value = value
+
+
+def may_update(model: Path) -> bool:
+    """Whether to update a config unasked: not in a read-only folder, nor its owner's link."""
+    read_only = any(f.exists() and not os.access(f, os.W_OK) for f in (model.parent, model))
+    return not read_only and not (model / CONFIG).is_symlink()
+
+
 def is_pipeline(config: ModelConfig) -> bool:
     """Whether it publishes what `add` gives every pipeline, and so runs a pipeline.json."""
     tasks = ("segmentation", "classification")
@@ -116,4 +130,4 @@ def served_modules() -> Iterator[tuple[str, Path]]:
 def engine_digest() -> str:
     """Identifies the code that runs inside Triton."""
     code = b"".join(file.read_bytes() for _, file in served_modules())
-    return hashlib.sha256(code).hexdigest()[:16]
+    return sha256(code)[:16]

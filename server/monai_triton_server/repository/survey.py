@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from monai_triton.core.digests import Stamp, stamp
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.repository import files, layout
 from monai_triton_server.repository.integrity import DamagedError, PipelineVersion, short
@@ -12,7 +13,7 @@ from monai_triton_server.runtimes import RUNTIMES
 
 _LOAD_ORDER = {"python": 1, "ensemble": 2}  # after the networks, which they call
 
-Stamps = frozenset[tuple[str, files.Stamp]]
+Stamps = frozenset[tuple[str, Stamp]]
 # Why a server could not load a version, by its folder and by the files that it then had.
 Failures = Mapping[tuple[Path, Stamps], str]
 
@@ -130,7 +131,7 @@ def _stamps(model: Path, version: int) -> Stamps:
     folder = model / str(version)
     present = {Path(top, name) for top, _, names in os.walk(folder) for name in names}
     found = [file for file in present - {folder / files.PROOF} if file.suffix != ".pyc"]
-    return frozenset((str(file), files.stamp(file)) for file in (model / layout.CONFIG, *found))
+    return frozenset((str(file), stamp(file)) for file in (model / layout.CONFIG, *found))
 
 
 def _check_file(file: Path) -> None:

@@ -16,8 +16,10 @@ from pathlib import Path
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
+from monai_triton.core.digests import Stamp, file_digest
 from monai_triton.core.errors import MonaiTritonError
-from monai_triton_server.repository.files import Stamp, digest
+from monai_triton_server.repository import layout
+from monai_triton_server.repository.config_edits import edited
 
 PREFIX = ".adding-"
 _JOURNAL = f"{PREFIX}journal"
@@ -41,8 +43,8 @@ class _Step(BaseModel):
         if self.parts is None:
             if not staged.exists():
                 return
-            expected = self.before and digest(root / self.before)
-            if (digest(target) if target.exists() else None) != expected:
+            expected = self.before and file_digest(root / self.before)
+            if (file_digest(target) if target.exists() else None) != expected:
                 raise FileExistsError(0, f"{self.target} was changed meanwhile")
         elif target.exists() and not staged.exists():
             if any(file and (root / file).exists() for file in self.parts.values()):
@@ -121,6 +123,12 @@ class Transaction:
             shutil.copymode(target, self._root / file)
         place = target.relative_to(self._root)
         self._steps.append(_Step(staged=staged, target=place, before=before))
+
+    def put_config(self, model: Path, config: layout.ModelConfig) -> None:
+        """Rewrite those settings of a model's config.pbtxt that differ, and keep its comments."""
+        if layout.read_config(model) != config:
+            file = model / layout.CONFIG
+            self.put_file(file, edited(file.read_bytes().decode(), config))
 
     def put_folder(
         self, target: Path, contents: Mapping[str, Content | None], links: Mapping[str, Path]

@@ -6,12 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from monai_triton.core.card import PARAMETER, ModelCard
-from monai_triton_server.adding.config_edits import edited
+from monai_triton.core.digests import current_digest
 from monai_triton_server.adding.ownership import stored_specs
 from monai_triton_server.messages import Say
 from monai_triton_server.plan.stored import SpecError
 from monai_triton_server.repository import layout
-from monai_triton_server.repository.files import current_digest, versions
+from monai_triton_server.repository.config_edits import edited
+from monai_triton_server.repository.files import versions
 from monai_triton_server.repository.integrity import short
 from monai_triton_server.repository.removed import REMOVED, Removed
 from monai_triton_server.repository.survey import survey
@@ -109,6 +110,6 @@ def _describe_newest(config: layout.ModelConfig, model: Path, leaving: int) -> N
     if specs and max(specs) < leaving and specs[max(specs)] != gone:
         # Only here, since they import torch.
         from monai_triton_server.plan.compiler import compile_plan
-        from monai_triton_server.repository.configs import describe
+        from monai_triton_server.repository.card import describe
 
         describe(config, compile_plan(specs[max(specs)]))

@@ -4,9 +4,10 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from monai_triton.core.digests import current_digest
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.repository import layout
-from monai_triton_server.repository.files import current_digest, versions
+from monai_triton_server.repository.files import versions
 from monai_triton_server.repository.integrity import short
 from monai_triton_server.repository.removed import Removed
 from monai_triton_server.tidying import written

@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from monai_triton.core.digests import current_digest
 from monai_triton_server.plan.stored import Export
 from monai_triton_server.repository import layout
 from monai_triton_server.repository.files import (
@@ -13,7 +14,6 @@ from monai_triton_server.repository.files import (
     EXPORT,
     PIPELINE,
     PROOF,
-    current_digest,
 )
 from monai_triton_server.runtimes import RUNTIMES
 from monai_triton_server.tidying.calls import config_of

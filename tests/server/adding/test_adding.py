@@ -25,11 +25,11 @@ from benchmarks.serve import BIN, Serve
 from monai_triton import Client, MonaiTritonError
 from monai_triton_server.adding import add as adding
 from monai_triton_server.adding.add import add_spleen
-from monai_triton_server.adding.config_edits import edited
 from monai_triton_server.cli import doctor
 from monai_triton_server.packing.check import models_to_pack
 from monai_triton_server.plan.stored import Proof
 from monai_triton_server.repository import layout, transaction
+from monai_triton_server.repository.config_edits import edited
 from monai_triton_server.repository.configs import Serving
 from monai_triton_server.repository.survey import survey
 from tests.support import run, snapshot

@@ -10,7 +10,7 @@ import pytest
 from monai_triton import Client
 from monai_triton_server.adding.add import AddOptions, add
 from monai_triton_server.embedded import shadow
-from monai_triton_server.repository import layout
+from monai_triton_server.repository import layout, upgrades
 from monai_triton_server.repository.configs import Serving
 from monai_triton_server.repository.survey import survey
 from tests.server.backend.test_contract import infer
@@ -95,7 +95,7 @@ def test_the_card_follows_the_owners_limits_and_is_left_out_beside_a_mistyped_on
 
 
 def test_a_repository_of_the_first_release_gains_a_card_unless_it_is_read_only(
-    quick, models, monkeypatch
+    quick, models, monkeypatch, tmp_path
 ):
     card = stored(models / "a")
     edit(models / "a", r'parameters {\n  key: "model_card"\n.*\n.*\n.*\n}\n', "")
@@ -105,7 +105,12 @@ def test_a_repository_of_the_first_release_gains_a_card_unless_it_is_read_only(
     with monkeypatch.context() as patch:
         patch.setattr("os.access", lambda *_: False)  # the tests may run as root
         assert "up to date" in add_quick(quick, models, other=True)
-    assert snapshot(models) == before and not served(models / "a")
+    assert snapshot(models) == before
+    exact_only = {"modes": ["exact"], "probabilities": False}
+    versions = {number: entry | exact_only for number, entry in card["versions"].items()}
+    assert served(models / "a") == card | {"versions": versions}
+    upgrades.add_missing_cards(packed := shutil.copytree(models, tmp_path / "packed"), print)
+    assert stored(packed / "a") == card
     assert "up to date" in add_quick(quick, models, other=True)
     assert stored(models / "a") == card
 
