@@ -1,7 +1,9 @@
 """A version's records: what the model does, what its network is, and how it was proved."""
 
+import contextlib
 import json
 import re
+from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal, TypeVar, cast
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PositiveInt, ValidationError
@@ -16,14 +18,14 @@ FIXED_WINDOWS = "fixed_windows"
 TENSORRT_HALF = "tensorrt_half"
 # The second input of a network that holds several folds: the one to run, for each window.
 FOLD = "FOLD__1"
-# Our name for nnU-Net's inferer.
+# The `_target_` that stands for nnU-Net's inferer.
 EVEN_WINDOWS = "EvenWindows"
-# How a proof's caveat ends, if nnU-Net lacked the class of a trainer that we do not know.
+# How a proof's caveat ends, if nnU-Net lacked the class of an unknown trainer.
 STOOD_IN = "and ran as nnUNetTrainer"
 
 
 def check_step(step: dict[str, Any]) -> dict[str, Any]:
-    """The step, if it can be stored."""
+    """Return the step, or raise ValueError if it is not fit to be stored."""
     if not isinstance(step.get("_target_"), str):
         raise ValueError("a step needs a _target_")
     if step["_target_"] == "Spacingd":
@@ -36,11 +38,12 @@ def check_step(step: dict[str, Any]) -> dict[str, Any]:
 Step = Annotated[dict[str, Any], AfterValidator(check_step)]  # as in a MONAI bundle
 Task = Literal["segmentation", "classification"]
 Millimetres = Annotated[float, Field(gt=1e-3, lt=1e3)]
+LabelValue = Annotated[int, Field(ge=0, le=32767)]
 VersionedJsonT = TypeVar("VersionedJsonT", bound="VersionedJson")
 
 
 class SpecError(MonaiTritonError):
-    """A model's description is one that this engine cannot run."""
+    """A model is described in a way that the engine cannot run."""
 
 
 class FrozenModel(BaseModel):
@@ -50,20 +53,29 @@ class FrozenModel(BaseModel):
 
 
 def first_fault(error: ValidationError) -> str:
-    """Where it is, and what is wrong there."""
+    """Return the key of the first invalid value, and what is wrong with that value."""
     first = error.errors()[0]
     return f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
 
 
+@contextlib.contextmanager
+def validating(what: str) -> Iterator[None]:
+    """Turn pydantic's error in the block into a `SpecError` that begins with `what`."""
+    try:
+        yield
+    except ValidationError as error:
+        raise SpecError(f"{what}: {first_fault(error)}") from error
+
+
 class VersionedJson(FrozenModel):
-    """A JSON file with a format version. Older ones than the newest still open."""
+    """A JSON file with a format version. It is always written in the newest format."""
 
     NEWEST: ClassVar[int] = 1
     format_version: PositiveInt = 1
 
     @classmethod
     def parse(cls: type[VersionedJsonT], text: str, name: str) -> VersionedJsonT:
-        """Read a file's text. Errors call the file `name`."""
+        """Read a file's text into the newest format. Errors call the file `name`."""
         try:
             content = json.loads(text)
         except ValueError as error:
@@ -75,19 +87,17 @@ class VersionedJson(FrozenModel):
                 f"{cls.NEWEST}: upgrade it, and rebuild monai.tar.gz with "
                 "`monai-triton-server pack`"
             )
-        try:
-            return cls.model_validate(content)
-        except ValidationError as error:
-            raise SpecError(f"{name}: {first_fault(error)}") from error
+        # Each format has only added keys, so their defaults convert a file of an earlier format:
+        # pipeline.json gained `flips` and `folds` in format 2, `parts` in 3 and `as_stored` in 4,
+        # and export.json gained `network_file` in 2.
+        with validating(name):
+            return cls.model_validate(content).model_copy(update={"format_version": cls.NEWEST})
 
     def dumps(self) -> str:
-        """The file's text."""
-        text = json.dumps(self._content(), indent=2)
+        """Return the file's text."""
+        text = json.dumps(self.model_dump(mode="json"), indent=2)
         # Lists of numbers read better on one line.
         return re.sub(r"\[\n\s+([-+\de.,\s]+?)\n\s+\]", _one_line, text) + "\n"
-
-    def _content(self) -> dict[str, Any]:
-        return self.model_dump(mode="json")
 
 
 def _one_line(match: re.Match[str]) -> str:
@@ -97,12 +107,12 @@ def _one_line(match: re.Match[str]) -> str:
 class Label(FrozenModel):
     """A value of the mask, or a class, and its name."""
 
-    value: int = Field(ge=0, le=32767)
+    value: LabelValue
     name: str
     channel: int = Field(default=0, ge=0)  # of MASK; overlapping regions have one each
 
     def published(self) -> CardLabel:
-        """As a card and a report name it."""
+        """Return the label as a model card and a report list it."""
         return {"value": self.value, "name": self.name, "channel": self.channel}
 
 
@@ -117,18 +127,18 @@ class InputSpec(FrozenModel):
 
 
 class NetworkRef(FrozenModel):
-    """The model that holds the network, and how to call it."""
+    """The Triton model that holds the network, and how to call it."""
 
     model: str
     input: str = "INPUT__0"
     output: str = "OUTPUT__0"
     out_channels: int = Field(gt=0, le=32767)
     gpu_batch: PositiveInt = 1  # windows in a call on a GPU; on the CPU at most the inferer's
-    folds: int = Field(default=1, ge=1, le=100)  # in its file, of which the input FOLD chooses
+    folds: int = Field(default=1, ge=1, le=100)  # in the one file; the input FOLD picks one
 
     @property
     def most_windows(self) -> int:
-        """In one call, on any device. The network's `max_batch_size` must be no less."""
+        """The most windows in one call, on any device. `max_batch_size` must be no less."""
         return max(self.gpu_batch, 2)
 
 
@@ -136,15 +146,16 @@ class StoredPart(FrozenModel):
     """One of several networks that each give some of the labels."""
 
     preprocessing: tuple[Step, ...]
-    values: tuple[Annotated[int, Field(ge=0, le=32767)], ...]  # the label of each class
-    inferer: Step | None = None  # None: the model's
-    reduced_scout: bool = False  # its labels are whole organs, which show at a smaller scale too
+    values: tuple[LabelValue, ...]  # the label of each class
+    inferer: Step | None = None  # None: the pipeline's own inferer
+    reduced_scout: bool = False  # the coarse pass may run at a smaller scale
 
 
 class PipelineSpec(VersionedJson):
     """The content of `pipeline.json`. It does not depend on the weights."""
 
     NEWEST: ClassVar[int] = 4
+    format_version: PositiveInt = NEWEST
     task: Task = "segmentation"
     input: InputSpec
     preprocessing: tuple[Step, ...]
@@ -156,34 +167,21 @@ class PipelineSpec(VersionedJson):
     # A fixed shape means that the mask stays on the network's grid.
     mask_shape: tuple[PositiveInt, PositiveInt, PositiveInt] | None = None
     flips: tuple[Literal[0, 1, 2], ...] = ()  # each window is also run mirrored along these axes
-    # Each takes the image that `preprocessing` gives and its share of the folds, and is decoded by
-    # `postprocessing`. Their labels are merged in order, and go back to the scan's grid as labels.
+    # Each part takes the image that `preprocessing` gives and its share of the folds, and is decoded
+    # by `postprocessing`. The parts' labels are merged in order, and then go back to the scan's grid.
     parts: tuple[StoredPart, ...] = ()
-    as_stored: bool = False  # it does not reorient, and its owner has said that this is right
-
-    def _content(self) -> dict[str, Any]:
-        """In the oldest format that can say it, so that an older monai.tar.gz goes on serving it."""
-        content = super()._content()
-        if content.pop("as_stored"):
-            return content | {"as_stored": True, "format_version": 4}
-        if self.parts or self.inferer["_target_"] == EVEN_WINDOWS:
-            return content | {"format_version": 3}
-        del content["parts"]
-        if self.flips or self.network.folds > 1:
-            return content | {"format_version": 2}
-        del content["flips"], content["network"]["folds"]
-        return content
+    as_stored: bool = False  # the model does not reorient, and its owner has confirmed that
 
 
 class Weights(FrozenModel):
-    """Where the weights came from. `demo` ones know only phantoms."""
+    """Where the weights came from. The `demo` weights were trained on phantoms alone."""
 
     source: str = "unknown"
     sha256: str | None = None
     demo: bool = False
 
     def published(self) -> WeightsEntry:
-        """As a card and a report name them."""
+        """Return the weights as a model card and a report name them."""
         return {"source": self.source, "sha256": self.sha256}
 
 
@@ -201,7 +199,9 @@ class Export(VersionedJson):
     format_version: PositiveInt = NEWEST
     weights: Weights = Weights()
     network_version: PositiveInt | None = None
-    network_file: NetworkFile | None = None  # format 1 does not record it
+    network_file: NetworkFile | None = (
+        None  # None: the file was not recorded, and cannot be checked
+    )
     half_on_gpu: bool = False
     # Input sizes must be multiples of this. None: the network has no fast mode.
     stride: PositiveInt | None = None
@@ -219,7 +219,7 @@ class About(VersionedJson):
     ignore_label: PositiveInt | None = None
 
     def published(self) -> dict[str, Any]:
-        """As a report's `method` has it."""
+        """Return the entries that a report's `method` repeats."""
         return self.model_dump(mode="json", exclude={"format_version"}, exclude_defaults=True)
 
 
@@ -236,9 +236,9 @@ class Proof(VersionedJson):
 
     @property
     def is_conclusive(self) -> bool:
-        """Whether it shows that the networks are their makers'. Another trainer's class cannot."""
+        """Whether the networks were shown to be their makers'. A stand-in trainer shows nothing."""
         return self.proved != "nothing" and not any(c.endswith(STOOD_IN) for c in self.caveats)
 
     def published(self) -> CardProof:
-        """As a card has it."""
+        """Return the proof as a model card has it."""
         return cast(CardProof, self.model_dump(mode="json", exclude={"format_version"}))

@@ -90,3 +90,19 @@ def test_pipeline_json_may_name_only_harmless_transforms(spec, target):
 def test_a_newer_pipeline_json_asks_for_a_rebuilt_archive(spec):
     with pytest.raises(SpecError, match=r"rebuild monai\.tar\.gz"):
         PipelineSpec.parse(json.dumps(spec.model_dump() | {"format_version": 5}), "pipeline.json")
+
+
+@pytest.mark.parametrize(
+    ("version", "lacking"),
+    [
+        (1, {"flips", "folds", "parts", "as_stored"}),
+        (2, {"parts", "as_stored"}),
+        (3, {"as_stored"}),
+    ],
+)
+def test_an_earlier_pipeline_json_is_read_as_todays(spec, version, lacking):
+    content = json.loads(
+        spec.dumps(), object_hook=lambda entry: {k: v for k, v in entry.items() if k not in lacking}
+    )
+    read = PipelineSpec.parse(json.dumps(content | {"format_version": version}), "pipeline.json")
+    assert read == spec and json.loads(read.dumps())["format_version"] == 4

@@ -74,7 +74,7 @@ def test_the_defaults_are_nnunets_and_each_option_has_its_price(model, tmp_path)
     spec, (alone,), _ = described(model, tmp_path, folds=("1",), mirror=False, step=1)
     assert (spec.flips, spec.inferer["step"]) == ((), 1) and same(alone, networks[1])
     stored = PipelineSpec.parse(spec.dumps(), "")
-    assert stored.format_version == 3 and stored.dumps() == spec.dumps()
+    assert stored.format_version == 4 and stored.dumps() == spec.dumps()
 
 
 def test_every_way_to_name_the_results_gives_the_same_model(model, tmp_path):

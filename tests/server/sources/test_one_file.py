@@ -182,7 +182,7 @@ def test_folds_and_flips_are_what_a_script_makes_of_them(folder, how):
     expected = scores.mean(0).argmax(0) if how == "mean" else scores.argmax(1).sum(0) > 1
     mask = Segmenter(compile_plan(spec), CPU)(ScanRequest(scan, None), networks).mask[0]
     assert (mask != expected).sum() <= 1 and 0.02 < expected.float().mean() < 0.98
-    assert '"format_version": 2' in spec.dumps()
+    assert '"format_version": 4' in spec.dumps()
 
 
 @pytest.mark.slow
