@@ -349,7 +349,7 @@ class _Search:
         if not findings.scans:
             first = self._given[0]
             findings.scans.append(first.failure(File(first.path), self._why_empty(first)))
-        findings.scans = self._studies.names.marked(findings.scans)
+        findings.scans = self._studies.patients.with_aliases(findings.scans)
         findings.not_read = [*dict.fromkeys(findings.not_read), *left_series]
         findings.unused_globs = sorted(self._exclusions.unused)
         return findings

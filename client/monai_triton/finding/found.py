@@ -14,7 +14,7 @@ from monai_triton.core.scan import Scan
 from monai_triton.finding.selection import Series
 from monai_triton.formats.files import File, reading
 
-Speller = Callable[[str], dict[str, str]]  # gives a patient's aliases in any other path
+AliasFinder = Callable[[str], dict[str, str]]  # gives one patient's `aliases` in any path
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class FoundScan:
     case: ManifestCase | None = None
     # By each text in its paths that names a patient, what results show in its place.
     aliases: dict[str, str] = field(default_factory=dict)
-    spellers: tuple[Speller, ...] = field(default=(), compare=False)  # one for each of its patients
+    alias_finders: tuple[AliasFinder, ...] = field(default=(), compare=False)  # for its patients
 
     @property
     def error(self) -> MonaiTritonError | None:

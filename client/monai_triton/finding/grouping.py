@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 import numpy as np
 
 from monai_triton.core.errors import MonaiTritonError
-from monai_triton.formats.dicom.reading.patients import Patient
+from monai_triton.formats.dicom.patients import Patient
 from monai_triton.formats.dicom.slices import Mark, Slice
 from monai_triton.formats.files import File
 

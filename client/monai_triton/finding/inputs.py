@@ -1,7 +1,7 @@
 """From what the user typed (paths, globs, UIDs, a manifest) to the scans to process."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 from monai_triton.core.contract import Limits
 from monai_triton.core.errors import ScanError
 from monai_triton.core.summary import some
-from monai_triton.finding import names
 from monai_triton.finding.channels import (
     as_cases,
     channel_order,
@@ -22,6 +21,7 @@ from monai_triton.finding.channels import (
 from monai_triton.finding.discovery import discover, search
 from monai_triton.finding.found import Findings, FoundScan
 from monai_triton.finding.manifest.cases import Listed, Manifest
+from monai_triton.finding.names import all_aliases, share_aliases
 from monai_triton.finding.selection import Rules
 from monai_triton.finding.walk import expand
 
@@ -53,7 +53,7 @@ class Inputs:
     ) -> Findings:
         """The scans. With `thorough`, a PACS is asked for each series' volumes even with no rule."""
         findings = self._find(limits, channels, thorough)
-        return replace(findings, scans=names.shared(findings.scans))
+        return replace(findings, scans=share_aliases(findings.scans))
 
     def _find(self, limits: Limits, channels: Sequence[str], thorough: bool) -> Findings:
         if self.manifest:
@@ -144,11 +144,7 @@ def _only(path: str, scans: list[FoundScan]) -> FoundScan:
     error = ScanError(
         f"{path} holds {len(scans)} scans, and a case is one: {listed}", "several_scans"
     )
-    return FoundScan(path, scans[0].stem, (), error, aliases=_aliases(scans))
-
-
-def _aliases(scans: Iterable[FoundScan]) -> dict[str, str]:
-    return {text: alias for scan in scans for text, alias in scan.aliases.items()}
+    return FoundScan(path, scans[0].stem, (), error, aliases=all_aliases(scans))
 
 
 def _in_pacs(pacs: "Pacs", uids: list[str], rules: Rules, *, look_inside: bool) -> Findings:
@@ -175,7 +171,7 @@ def _crowded(channels: list[list[FoundScan]]) -> FoundScan | None:
     error = ScanError(
         f"{crowded[0].name}: a channel must be one scan, not {len(crowded)}", "channels"
     )
-    aliases = _aliases(scan for channel in channels for scan in channel)
+    aliases = all_aliases(scan for channel in channels for scan in channel)
     whole = joined(_firsts(channels))
     return FoundScan(whole.name, whole.stem, whole.files, error, aliases=aliases)
 

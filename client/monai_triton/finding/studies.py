@@ -13,7 +13,7 @@ from monai_triton.core.errors import MonaiTritonError, ScanError
 from monai_triton.core.scan import Scan
 from monai_triton.finding.found import FoundScan, NotRead, digest_of
 from monai_triton.finding.grouping import TRIED, GivenT, SeriesFiles, common_folder, into_studies
-from monai_triton.finding.names import Names
+from monai_triton.finding.names import PatientIndex
 from monai_triton.finding.selection import NOT_CHOSEN, Rules, Series
 from monai_triton.formats.dicom.passes import GapError
 from monai_triton.formats.dicom.reading.volumes import Volume, split
@@ -58,7 +58,7 @@ class Studies(Generic[GivenT]):
 
     def __init__(self, *, single_slices: bool) -> None:
         self._single_slices = single_slices  # whether one is a scan
-        self.names = Names()
+        self.patients = PatientIndex()
         self._parts: list[SeriesFiles[GivenT]] = []
         self._by_key: dict[object, list[SeriesFiles[GivenT]]] = defaultdict(list)
         self._unplaced: dict[object, list[str]] = defaultdict(list)
@@ -74,7 +74,7 @@ class Studies(Generic[GivenT]):
         except ScanError as error:
             self.add_damaged(file, error, given)
             return None
-        self.names.add(file, found.patient, found.study_uid or found.series_uid)
+        self.patients.add(file, found.identifiers, found.study_uid or found.series_uid)
         # An anonymiser may have emptied the UIDs, which leaves the folder and the number.
         number = "" if found.series_uid else found.number
         key = (file.location.parent, found.patient.id, found.series_uid, number)

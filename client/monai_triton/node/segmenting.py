@@ -20,7 +20,7 @@ from monai_triton.core.report import ReportWarning, warning
 from monai_triton.finding.found import FoundScan
 from monai_triton.finding.selection import Series
 from monai_triton.formats.dicom.scan import DicomScan
-from monai_triton.formats.dicom.writing.description import SeriesName
+from monai_triton.formats.dicom.writing.description import NodeRun
 from monai_triton.formats.kinds import DICOM_SR
 from monai_triton.formats.outputs.dicom import encode_dicom, encode_sr
 from monai_triton.formats.outputs.ours import checksum
@@ -72,8 +72,8 @@ class _Made:
     def encode(self, settings: NodeSettings, run: int) -> dict[str, bytes]:
         """By format."""
         series, source = self.series, self.scan.source
-        name = SeriesName.of(source, series.number, series.volume, series.description)
-        made = (self.result.mask, self.scan, name.added_to(self.result.report), run)
+        node_run = NodeRun.of(run, source, series.number, series.volume, series.description)
+        made = (self.result.mask, self.scan, self.result.report, node_run)
         files = {"dicom-seg": encode_dicom("dicom-seg", *made)} if settings.with_seg else {}
         if "rtstruct" in settings.formats:
             files["rtstruct"] = encode_dicom("rtstruct", *made)

@@ -10,7 +10,7 @@ import pytest
 
 from benchmarks.serve import wait_until
 from monai_triton.formats.dicom.source import SourceSeries
-from monai_triton.formats.dicom.writing.description import SeriesName, describe
+from monai_triton.formats.dicom.writing.description import NodeRun, describe
 from monai_triton_server.demo.phantom import Phantom
 from tests.client.node.conftest import is_mask_of, reaches, read, send
 from tests.support.cohort import AFFINE, block, command, volume_ml
@@ -61,6 +61,7 @@ def test_an_sr_follows_its_seg_and_each_result_names_its_series(node, pacs, seri
     ("model", "series", "expected"),
     [
         ("m", ("2", 0, "CT of MÜLLER"), "Research only: m, series 2"),
+        ("m", ("2", 0, "ctmueller"), "Research only: m, series 2"),
         ("m", ("2", 3, "secret123 again"), "Research only: m, series 2 vol 3"),
         ("m", ("", 0, "Venous"), "Research only: m, series ..456789 Venous"),
         ("m" * 60, ("12", 0, "Venous"), f"Research only: {'m' * 38}, series 12"),
@@ -71,10 +72,8 @@ def test_a_description_always_has_its_series_and_never_its_patient(model, series
     image = pydicom.Dataset()
     image.update({"PatientName": "Müller^Jane", "PatientID": "SECRET123"})
     image.SeriesInstanceUID = "1.2.3456789"
-    report = SeriesName.of(SourceSeries.of(image), *series).added_to(
-        {"model": model, "warnings": []}
-    )
-    assert describe(report, 1) == expected
+    run = NodeRun.of(1, SourceSeries.of(image), *series)
+    assert describe({"model": model, "warnings": []}, run) == expected
 
 
 def test_an_image_that_is_too_large_is_refused_without_being_kept_in_memory(node, pacs, series):

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from monai_triton.core.errors import ScanError
 from monai_triton.core.scan import Scan
 from monai_triton.formats.dicom.parsing import Dataset, RawDataElement, read_dataset, sequence, text
-from monai_triton.formats.dicom.reading.patients import Patient
+from monai_triton.formats.dicom.patients import Patient
 from monai_triton.formats.dicom.scan import DicomScan
 from monai_triton.formats.dicom.source import SourceSeries, usable_uid
 from monai_triton.formats.drawn import rtstruct, seg

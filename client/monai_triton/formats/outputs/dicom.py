@@ -20,12 +20,17 @@ if TYPE_CHECKING:
     from pydicom import Dataset
 
     from monai_triton.formats.dicom.writing.derivation import Derivation
+    from monai_triton.formats.dicom.writing.description import NodeRun
 
 
 def encode_dicom(
-    format: str, mask: NDArray[Any], scan: Scan, report: SegmentationReport, run: int = 0
+    format: str,
+    mask: NDArray[Any],
+    scan: Scan,
+    report: SegmentationReport,
+    run: "NodeRun | None" = None,
 ) -> bytes:
-    """A SEG or an RTSTRUCT. For `run`, see `Derivation`."""
+    """Return the file of a SEG or an RTSTRUCT."""
 
     def build(derivation: "Derivation") -> "Dataset":
         from monai_triton.formats.dicom.writing import rtstruct, seg
@@ -36,7 +41,11 @@ def encode_dicom(
 
 
 def encode_sr(
-    seg: bytes, mask: NDArray[Any], scan: Scan, report: SegmentationReport, run: int = 0
+    seg: bytes,
+    mask: NDArray[Any],
+    scan: Scan,
+    report: SegmentationReport,
+    run: "NodeRun | None" = None,
 ) -> bytes:
     """The volumes of a SEG of this mask. An editor may have given it other UIDs and numbers."""
 
@@ -83,7 +92,7 @@ def _encode(
     mask: NDArray[Any],
     scan: Scan,
     report: SegmentationReport,
-    run: int,
+    run: "NodeRun | None",
 ) -> bytes:
     if not isinstance(scan, DicomScan):
         raise OutputError(f"{scan.name} is not DICOM, and {format} must refer to DICOM images")

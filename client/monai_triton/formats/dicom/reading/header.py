@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from monai_triton.core.errors import ScanError
 from monai_triton.formats.dicom.parsing import Dataset, hint, numbers, read_dataset, sequence, text
-from monai_triton.formats.dicom.reading.patients import Patient
+from monai_triton.formats.dicom.patients import Patient, PatientIdentifiers
 from monai_triton.formats.dicom.slices import Mark, Slice
 from monai_triton.formats.files import File, reading
 
@@ -59,6 +59,7 @@ class Summary:
     """What it takes to sort a file into its series and volume, and to choose between those."""
 
     patient: Patient
+    identifiers: PatientIdentifiers
     study_uid: str
     series_uid: str
     number: str
@@ -87,8 +88,11 @@ def summarise_header(file: File, header: Dataset) -> Summary:
             slices = [] if not_a_slice else slices_of(file, header)
     except ScanError as error:
         problem = error
+    id, name, sex, born, age, date = (text(header, keyword) for keyword in _PATIENT)
+    other_names, other_ids = text(header, "OtherPatientNames"), text(header, "OtherPatientIDs")
     return Summary(
-        patient=Patient.of(*(text(header, keyword) for keyword in _PATIENT)),
+        patient=Patient.of(id, name, sex, born, age, date),
+        identifiers=PatientIdentifiers(f"{name}\\{other_names}", f"{id}\\{other_ids}", born),
         study_uid=text(header, "StudyInstanceUID"),
         series_uid=text(header, "SeriesInstanceUID"),
         number=text(header, "SeriesNumber"),

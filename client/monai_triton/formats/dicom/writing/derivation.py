@@ -19,7 +19,7 @@ from monai_triton.formats.colours import label_colour
 from monai_triton.formats.dicom.slices import Slice
 from monai_triton.formats.dicom.source import SourceSeries, long_string, usable_uid
 from monai_triton.formats.dicom.stack import Stack
-from monai_triton.formats.dicom.writing.description import describe
+from monai_triton.formats.dicom.writing.description import NodeRun, describe
 from monai_triton.formats.values import values_in
 
 PRODUCT = "monai-triton"
@@ -65,10 +65,7 @@ class WrittenSegment:
 
 
 class Derivation:
-    """A mask on a series' original slices, ready to be written as a new series.
-
-    The DICOM node counts a series' results in `run`, from 1, since each replaces the one before.
-    """
+    """A mask on a series' original slices, ready to be written as a new series."""
 
     def __init__(
         self,
@@ -76,9 +73,9 @@ class Derivation:
         stack: Stack,
         source: SourceSeries,
         report: SegmentationReport,
-        run: int = 0,
+        run: NodeRun | None,
     ) -> None:
-        self.stack, self.source, self.report, self._run = stack, source, report, run
+        self.stack, self.source, self.report, self._run = stack, source, report, run or NodeRun()
         self.edited = has_warning(report, "edited")
         self._labels = [
             np.ascontiguousarray(stack.to_slices(channel))
@@ -122,7 +119,7 @@ class Derivation:
 
     def series_number(self, last_digit: int) -> int:
         """After the scanner's own series, and after those of earlier runs."""
-        return 9000 + 10 * max(self._run - 1, 0) + last_digit
+        return 9000 + 10 * max(self._run.count - 1, 0) + last_digit
 
     def remarks(self, without: str = "") -> str:
         """The warnings by their codes, since a message may name a file, and so a patient."""
@@ -163,9 +160,9 @@ class Derivation:
             entropy.append(str(lowest))  # another volume of the same file
         if "subset" in self.report:  # the same voxels may be described as other segments
             entropy.append(str(self.segments))
-        if self._run:  # a series may come again under a corrected patient or study
+        if self._run.count:  # a series may come again under a corrected patient or study
             whose = [self.source.attributes[key] for key in ("PatientID", "StudyInstanceUID")]
-            entropy.append(ascii([self._run, *whose]))
+            entropy.append(ascii([self._run.count, *whose]))
         return uid.generate_uid(entropy_srcs=entropy)
 
     def image(self, found: Slice, *, with_frame: bool = True) -> Dataset:
