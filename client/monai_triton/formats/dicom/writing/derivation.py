@@ -63,6 +63,11 @@ class WrittenSegment:
     channel: int
     value: int
 
+    def __repr__(self) -> str:
+        """Return the text that goes into UIDs, which must not follow the name of this class."""
+        label = f"name={self.name!r}, colour={self.colour}"
+        return f"Segment({label}, channel={self.channel}, value={self.value})"
+
 
 class Derivation:
     """A mask on a series' original slices, ready to be written as a new series."""
