@@ -20,7 +20,7 @@ from monai_triton.finding.channels import (
 )
 from monai_triton.finding.discovery import discover, search
 from monai_triton.finding.found import Findings, FoundScan
-from monai_triton.finding.manifest.cases import Listed, Manifest
+from monai_triton.finding.manifest.cases import Manifest, ManifestRow
 from monai_triton.finding.names import all_aliases, share_aliases
 from monai_triton.finding.selection import Rules
 from monai_triton.finding.walk import expand
@@ -99,7 +99,7 @@ class Inputs:
         return each
 
     def _of_cases(
-        self, cases: list[Listed], limits: Limits, channels: Sequence[str], thorough: bool
+        self, cases: list[ManifestRow], limits: Limits, channels: Sequence[str], thorough: bool
     ) -> Findings:
         """Each case gives one scan, or one error."""
         searched: list[Findings] = []

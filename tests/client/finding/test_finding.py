@@ -236,7 +236,9 @@ def test_our_outputs_and_only_they_are_passed_over(bright, tmp_path):
         (b"ID\tImage\r\n1\ta.nii\r\n", "has columns"),
         (b"a.nii\r\nb \xe9.nii\r\n", "is not UTF-8"),
         (b"C:\\scans\\a.nii\r\n", "has a Windows path"),
-        (b"\xff\xfea", "not a text file"),
+        (b"\xff\xfea", "is not UTF-8"),
+        ("a.nii".encode("utf-16-le"), "is not UTF-8"),
+        (b"PK\x03\x04", "is a workbook"),
         (b"a.nii\r\nsub\\c.nii\r\n", None),
     ],
 )

@@ -1,1 +1,1 @@
-"""Files that name scans: `lists`, and a manifest, which `sheet` reads and `cases` makes sense of."""
+"""Files that name scans: a list of paths, or a manifest, which is a table of cases."""

@@ -1,4 +1,4 @@
-"""The cases of a manifest. Whatever is wrong with them is named at once, before any work."""
+"""The cases of a manifest. All their problems are reported together, before any work."""
 
 import os
 import re
@@ -7,77 +7,89 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from monai_triton.core.errors import ScanError
 from monai_triton.finding.found import ManifestCase
 from monai_triton.finding.manifest.lists import is_there, located, unreachable
 from monai_triton.finding.manifest.sheet import (
-    CASE,
-    ManifestError,
+    Sheet,
+    SheetError,
     SheetRow,
     column_key,
-    read_sheet,
+    plain,
+    read_limited,
 )
 from monai_triton.finding.selection import Rules, parse_rules
 from monai_triton.formats.drawn.paths import reference_files
 from monai_triton.formats.files import folded
 
-_IMAGE, _REFERENCE, _SERIES = "image", "reference", "series"
+_CASE, _IMAGE, _REFERENCE, _SERIES = "case", "image", "reference", "series"
 
 
 @dataclass(frozen=True)
-class Listed:
-    """A case, and how its scan is found."""
+class ManifestRow:
+    """A manifest's case, and how its scan is found."""
 
     case: ManifestCase
     images: list[str]  # a path for each channel, or a series' UID in a PACS
-    rules: Rules | None  # None: those of the whole run
+    rules: Rules | None  # None if the run's `--series` applies
 
     @property
     def uid(self) -> str | None:
-        """The series' UID, if that alone picks its one image."""
+        """The series' UID, if the case has one image and that UID is its only rule."""
         rules = self.rules
         alone = rules and len(rules.uids) == len(self.images) == 1 and not rules.filters
         return min(rules.uids) if rules and alone else None
 
 
 class Manifest:
-    """A file that has been read. What its columns mean depends on the model's channels."""
+    """A table of cases. What its columns mean depends on the model's channels."""
 
     def __init__(self, file: Path) -> None:
         self.file = file
-        self._header, self._rows = read_sheet(file)
+        try:
+            sheet = Sheet(read_limited(file), [_CASE], [_CASE, _IMAGE])
+            self._rows = [SheetRow(row.line, [*map(plain, row.cells)]) for row in sheet.rows()]
+        except SheetError as error:
+            raise self._error(str(error)) from None
+        self._header, width = sheet.header, len(sheet.header)
         self._keys = [column_key(name) for name in self._header]
+        if row := next((row for row in self._rows if any(row.cells[width:])), None):
+            raise self._error(
+                f"line {row.line} has {len(row.cells)} cells and the header {width}; put a cell "
+                f"that holds {sheet.delimiter!r} in double quotes, or name the column"
+            )
 
     @property
     def names_channels(self) -> bool:
-        """Whether only the model can tell which columns hold the images."""
+        """Whether the image columns are named after a model's channels, and not numbered."""
         return not self._numbered()
 
-    def cases(self, channels: Sequence[str], *, in_pacs: bool = False) -> list[Listed]:
-        """In the file's order. `channels` is empty where the model is not known."""
-        case, reference, series = (self._column(key) for key in (CASE, _REFERENCE, _SERIES))
+    def cases(self, channels: Sequence[str], *, in_pacs: bool = False) -> list[ManifestRow]:
+        """Return the cases in the file's order. `channels` is empty if the model is not known."""
+        case, reference, series = (self._column(key) for key in (_CASE, _REFERENCE, _SERIES))
         assert case is not None
         images = self._images(channels)
         others = self._others({case, reference, series, *images})
         rows = [row for row in self._rows if not _is_comment(row)]
         if not rows:
-            raise ManifestError.of(self.file, "it has a header, but no case")
-        problems, listed = list(_naming_problems(rows, case)), []
+            raise self._error("it has a header, but no case")
+        problems, cases = list(_naming_problems(rows, case)), []
         for row in rows:
-            cells = _Cells(self.file, self._header, row, row.cells[case], problems)
-            paths = [cells.path(index, required=True, uid=in_pacs) for index in images]
-            compared = "" if reference is None else cells.path(reference, required=False)
-            columns = {name: row.cells[index] for index, name in others.items()}
-            own = ManifestCase(
-                row.cells[case], _absolute(compared), columns, os.path.abspath(self.file)
-            )
-            listed.append(Listed(own, paths, None if series is None else cells.rules(series)))
+            name, faults = row.cells[case], list[str]()
+            paths = [self._path(row, at, faults, required=True, uid=in_pacs) for at in images]
+            mask = "" if reference is None else self._path(row, reference, faults, required=False)
+            rules = None if series is None else self._rules(row, series, faults)
+            columns = {title: row.cells[at] for at, title in others.items()}
+            stated = ManifestCase(name, _absolute(mask), columns, os.path.abspath(self.file))
+            cases.append(ManifestRow(stated, paths, rules))
+            problems += [f"line {row.line}, case {name!r}: {fault}" for fault in faults]
         if problems:
-            raise ManifestError.of(self.file, *problems)
-        return listed
+            raise self._error(*problems)
+        return cases
 
     def references(self) -> dict[str, str | None]:
-        """By case, with nothing checked."""
-        case, reference = self._column(CASE), self._column(_REFERENCE)
+        """Return each case's reference, without checking that anything exists."""
+        case, reference = self._column(_CASE), self._column(_REFERENCE)
         assert case is not None
         cells = {r.cells[case]: "" if reference is None else r.cells[reference] for r in self._rows}
         return {
@@ -85,20 +97,27 @@ class Manifest:
             for name, cell in cells.items()
         }
 
+    def _error(self, *problems: str) -> ScanError:
+        start = f"{self.file}: "
+        if len(problems) > 1:
+            start = f"{self.file} has {len(problems)} problems:\n  "
+        return ScanError(start + "\n  ".join(problems), "manifest")
+
     def _column(self, *keys: str) -> int | None:
         places = [index for index, key in enumerate(self._keys) if key in keys]
         if len(places) > 1:
             names = " and ".join(repr(self._header[index]) for index in places)
-            raise ManifestError.of(self.file, f"the columns {names} mean the same; rename one")
+            raise self._error(f"the columns {names} mean the same; rename one")
         return places[0] if places else None
 
     def _numbered(self) -> list[int]:
-        """`image`, `image_2` and so on, in order."""
+        """Return the columns `image`, `image_2` and so on, in that order."""
         keys = {key for key in self._keys if re.fullmatch(rf"{_IMAGE}\d*", key)}
         ordered = sorted(keys, key=lambda key: int(key.removeprefix(_IMAGE) or -1))
         return [index for key in ordered if (index := self._column(key)) is not None]
 
     def _images(self, channels: Sequence[str]) -> list[int]:
+        """Return the column of each channel, or the one column that holds all the channels."""
         numbered = self._numbered()
         if numbered and len(channels) in (0, len(numbered)):
             return numbered
@@ -115,49 +134,38 @@ class Manifest:
         wanted = f"one column, {_IMAGE}"
         if len(channels) > 1:
             wanted = f"a column for each of {', '.join(channels)}, so named or as image, image_2..."
-        raise ManifestError.of(self.file, f"the model needs {wanted}; the header has {has}")
+        raise self._error(f"the model needs {wanted}; the header has {has}")
 
-    def _others(self, ours: set[int | None]) -> dict[int, str]:
-        """The user's own columns, each with a name that no other has."""
+    def _others(self, used: set[int | None]) -> dict[int, str]:
+        """Return the user's own columns, each with a unique name."""
         names: dict[int, str] = {}
         for index, name in enumerate(self._header):
-            if index not in ours and (name or any(row.cells[index] for row in self._rows)):
-                plain = name and name not in names.values()
-                names[index] = name if plain else f"{name} column {index + 1}".lstrip()
+            if index not in used and (name or any(row.cells[index] for row in self._rows)):
+                unique = name and name not in names.values()
+                names[index] = name if unique else f"{name} column {index + 1}".lstrip()
         return names
 
-
-@dataclass(frozen=True)
-class _Cells:
-    """Reads one row, and adds what is wrong with it to `problems`."""
-
-    file: Path
-    header: list[str]
-    row: SheetRow
-    case: str
-    problems: list[str]
-
-    def _problem(self, text: str) -> None:
-        self.problems.append(f"line {self.row.line}, case {self.case!r}: {text}")
-
-    def path(self, index: int, *, required: bool, uid: bool = False) -> str:
-        cell, column = self.row.cells[index].strip('"'), self.header[index]
+    def _path(
+        self, row: SheetRow, at: int, faults: list[str], *, required: bool, uid: bool = False
+    ) -> str:
+        """Return the path or the UID in a cell, and add what is wrong with it to `faults`."""
+        cell, column = row.cells[at].strip('"'), self._header[at]
         if not cell and required:
-            self._problem(f"it has no {column}")
+            faults.append(f"it has no {column}")
         if not cell or uid:
             return cell
         path = located(self.file, cell)
         if not (is_there(path) if required else reference_files(path)):
             cause = unreachable(cell) or ("holds no mask" if os.path.isdir(path) else "is missing")
-            self._problem(f"its {column} {cause}: {cell if unreachable(cell) else path}")
+            faults.append(f"its {column} {cause}: {cell if unreachable(cell) else path}")
         return path
 
-    def rules(self, index: int) -> Rules | None:
-        texts = [text.strip() for text in self.row.cells[index].split(";") if text.strip()]
+    def _rules(self, row: SheetRow, at: int, faults: list[str]) -> Rules | None:
+        texts = [text.strip() for text in row.cells[at].split(";") if text.strip()]
         try:
             return parse_rules(texts) if texts else None
         except ValueError as error:
-            self._problem(f"{error}; rename the column {self.header[index]!r} if it is your own")
+            faults.append(f"{error}; rename the column {self._header[at]!r} if it is your own")
             return None
 
 

@@ -1,40 +1,29 @@
-"""`--list`: a text file of paths; and how a path in such a file is found."""
+"""The text file of `--list`, and the paths that a list or a manifest holds."""
 
-import codecs
 import os
 import re
 import unicodedata
 from pathlib import Path
 
+from monai_triton.finding.manifest.sheet import SheetError, decode, read_limited
 from monai_triton.finding.walk import expand
-
-_MAX_LIST_BYTES = 2**26
 
 
 def read_list(file: Path) -> list[list[str]]:
-    """A path to a line, relative to the list; a scan's channels share a line, parted by tabs."""
+    """Return the paths of each line. Tabs part the channels of one scan."""
     try:
-        with file.open("rb") as stream:
-            content = stream.read(_MAX_LIST_BYTES + 1)
-        wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = content.decode("utf-16" if wide else "utf-8-sig", errors="surrogateescape")
-    except OSError as error:
-        raise ValueError(f"{file}: {error.strerror}") from error
-    except UnicodeError:
-        text = "\0"
-    if "\0" in text or len(content) > _MAX_LIST_BYTES:
-        raise ValueError(
-            f"{file} is not a text file with a path on each line; save it as UTF-8 text"
-        )
+        text = decode(read_limited(file))
+    except SheetError as error:
+        raise ValueError(f"{file}: {error}") from error
     rows = []
     for number, line in enumerate(text.splitlines(), 1):
         cells = [cell for part in line.split("\t") if (cell := part.strip().strip('"'))]
-        if cells and not line.lstrip().startswith("#"):
-            rows.append([_listed_path(file, number, cell) for cell in cells])
-            there = [is_there(path) for path in rows[-1]] if len(cells) > 1 else []
-            if any(there) and not all(
-                t or re.search(r"[./\\]", c) for t, c in zip(there, cells, strict=True)
-            ):
+        if not cells or line.lstrip().startswith("#"):
+            continue
+        rows.append(paths := [_listed_path(file, number, cell) for cell in cells])
+        if len(cells) > 1 and any(map(is_there, paths)):
+            missing = (cell for cell, path in zip(cells, paths, strict=True) if not is_there(path))
+            if not all(re.search(r"[./\\]", cell) for cell in missing):  # an ID beside a path
                 raise _has_columns(file, number, line)
     return rows
 
@@ -47,7 +36,7 @@ def _has_columns(file: Path, number: int, line: str) -> ValueError:
 
 
 def is_there(path: str) -> bool:
-    """Whether it exists, or is a glob that matches."""
+    """Return whether the path exists, or is a glob that matches something."""
     try:
         return os.path.lexists(path) or bool(expand(path))
     except UnicodeError:  # the locale cannot spell it
@@ -55,18 +44,18 @@ def is_there(path: str) -> bool:
 
 
 def located(file: Path, cell: str) -> str:
-    """A path that stands in `file`, and is relative to it. Backslashes may part its folders.
+    """Return the path in a cell of `file`, relative to that file. Backslashes may part folders.
 
-    macOS stores an accent apart from its letter, and either the file or the cell may come from there.
+    macOS stores an accent apart from its letter, so both spellings are tried.
     """
     spelt = (cell, unicodedata.normalize("NFC", cell), unicodedata.normalize("NFD", cell))
-    texts = dict.fromkeys(text for own in spelt for text in (own, own.replace("\\", "/")))
+    texts = dict.fromkeys(text for form in spelt for text in (form, form.replace("\\", "/")))
     paths = [str(file.parent / os.path.expanduser(text)) for text in texts]
     return next(filter(is_there, paths), paths[0])
 
 
 def unreachable(cell: str) -> str | None:
-    """Why no such path can be found on this machine, if that is plain from its text."""
+    """Return why this machine can have no such path, if the path's text shows that."""
     try:
         os.fsencode(cell)
     except UnicodeError:
@@ -77,11 +66,9 @@ def unreachable(cell: str) -> str | None:
 
 
 def _listed_path(file: Path, number: int, cell: str) -> str:
-    """What is not found is left for its row to report, unless the list itself is the cause."""
+    """Return a cell's path. A missing file fails later, unless the list itself is at fault."""
     if is_there(path := located(file, cell)):
         return path
-    if re.search("[\ud800-\udfff]", cell):
-        raise ValueError(f"{file} is not UTF-8 (line {number}); save it as UTF-8 text or CSV UTF-8")
     if cause := unreachable(cell):
         raise ValueError(f"{file} {cause} on line {number}: {cell}")
     fields = [field.strip(' "') for field in re.split("[,;]", cell)]

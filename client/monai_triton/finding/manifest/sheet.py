@@ -1,8 +1,7 @@
-"""The header and the rows of a CSV file, as people and spreadsheets save it."""
+"""The text of a list or a table, and a table's rows, as people and spreadsheets save them."""
 
 import csv
 import io
-import json
 import re
 import unicodedata
 from collections.abc import Collection, Iterator
@@ -10,11 +9,10 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from monai_triton.core.errors import ScanError
+import webencodings
 
-CASE = "case"
 _DELIMITERS = ",;\t|"
-_MAX_MANIFEST_BYTES = 2**26
+_MAX_FILE_BYTES = 2**26
 _MOST_TITLE_LINES = 200
 _NAMES_OF_A_HEADER = 3  # a title may have fewer of the columns' names by chance
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # .xlsx and .ods; .xls
@@ -24,20 +22,7 @@ _BLANKS = "\u200b\u200c\u200d\u200e\u200f\u2060\ufeff\x1a" + "".join(
 
 
 class SheetError(ValueError):
-    """Why a file cannot be read as a table."""
-
-
-class ManifestError(ScanError):
-    """All that is wrong with a manifest."""
-
-    code = "manifest"
-
-    @classmethod
-    def of(cls, file: Path, *problems: str) -> "ManifestError":
-        """With a line for each problem, if there are several."""
-        if len(problems) == 1:
-            return cls(f"{file}: {problems[0]}")
-        return cls("\n  ".join([f"{file} has {len(problems)} problems:", *problems]))
+    """A file cannot be read as a list or a table. The message says why, without the file's name."""
 
 
 @dataclass(frozen=True)
@@ -49,26 +34,26 @@ class SheetRow:
 
 
 def column_key(name: str) -> str:
-    """The same for `Image 2`, `image-2` and `IMAGE_2`."""
+    """Return a key that is the same for the columns `Image 2`, `image-2` and `IMAGE_2`."""
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def plain(cell: str) -> str:
-    """Without the space around it. `="007"` is how programs make Excel keep the zeros."""
+    """Return a cell without the space around it, or the `="007"` that keeps zeros in Excel."""
     cell = cell.replace("\r\n", "\n").replace("\r", "\n").strip(_BLANKS)
     return re.sub(r'^="([^"]*)"$', r"\1", cell) if cell.startswith("=") else cell
 
 
 class Sheet:
-    """A table, whose header is the row with one of the columns `needed` and most of those `known`."""
+    """A table. Its header is the row with a `needed` column and the most `known` columns."""
 
     def __init__(self, content: bytes, needed: Collection[str], known: Collection[str]) -> None:
-        self._lines = io.StringIO(_text(content), newline="").readlines()
+        self._lines = io.StringIO(decode(content), newline="").readlines()
         self._start, self.delimiter, header = _find_header(self._lines, needed, known)
         self.header = [plain(name) for name in header]
 
     def rows(self) -> Iterator[SheetRow]:
-        """Those that are neither empty nor the header again. None is shorter than the header."""
+        """Yield the rows, padded to the header's length, but no empty row or repeated header."""
         width, keys = len(self.header), [column_key(name) for name in self.header]
         named = next(index for index, key in enumerate(keys) if key)
         for row in islice(_rows(self._lines, self._start, self.delimiter), 1, None):
@@ -77,46 +62,40 @@ class Sheet:
                 yield SheetRow(row.line, cells)
 
 
-def read_sheet(file: Path) -> tuple[list[str], list[SheetRow]]:
-    """A manifest's header, and its rows of plain cells. Each is as long as the header."""
+def read_limited(file: Path) -> bytes:
+    """Return the content of a list or a manifest, unless the file is too large to be either."""
     try:
         with file.open("rb") as stream:
-            content = stream.read(_MAX_MANIFEST_BYTES + 1)
-        if len(content) > _MAX_MANIFEST_BYTES:
-            raise SheetError("it is over 64 MB, too large for a table of cases")
-        sheet = Sheet(content, [CASE], [CASE, "image"])
-        rows = [SheetRow(row.line, [plain(cell) for cell in row.cells]) for row in sheet.rows()]
+            content = stream.read(_MAX_FILE_BYTES + 1)
     except OSError as error:
-        raise ManifestError.of(file, str(error.strerror)) from error
-    except SheetError as error:
-        raise ManifestError.of(file, str(error)) from None
-    width = len(sheet.header)
-    for row in rows:
-        if any(row.cells[width:]):
-            raise ManifestError.of(
-                file,
-                f"line {row.line} has {len(row.cells)} cells and the header {width}; put a cell "
-                f"that holds {sheet.delimiter!r} in double quotes, or name the column",
-            )
-    return sheet.header, [SheetRow(row.line, row.cells[:width]) for row in rows]
+        raise SheetError(error.strerror) from error
+    if len(content) > _MAX_FILE_BYTES:
+        raise SheetError("it is over 64 MB, too large for a table of cases")
+    return content
 
 
-def _text(content: bytes) -> str:
+def decode(content: bytes) -> str:
+    """Return a file's text, which is UTF-8 unless a byte order mark says that it is UTF-16."""
     if content.startswith(_WORKBOOKS):
         raise SheetError("it is a workbook; save the sheet as CSV UTF-8")
     try:
-        text = content.decode(json.detect_encoding(content))
+        text, _ = webencodings.decode(content, "utf-8", "strict")
     except UnicodeDecodeError as error:
-        line = len(content[: error.start + 1].splitlines())
-        raise SheetError(f"it is not UTF-8 (line {line}); save it as CSV UTF-8") from None
-    if "\0" in text:
-        raise SheetError("it is not text; save the sheet as CSV UTF-8")
-    return text
+        raise _not_text(error.object, error.start) from None
+    if "\0" in text:  # no path can hold one
+        raise _not_text(content, content.index(0))
+    return str(text)
+
+
+def _not_text(content: bytes, offset: int) -> SheetError:
+    line = len(content[: offset + 1].splitlines())
+    return SheetError(f"it is not UTF-8 (line {line}); save it as UTF-8 text or CSV UTF-8")
 
 
 def _find_header(
     lines: list[str], needed: Collection[str], known: Collection[str]
 ) -> tuple[int, str, list[str]]:
+    """Return the index of the header's line, the delimiter, and the header's cells."""
     candidates, known_keys = [], {column_key(name) for name in known}
     for start, line in enumerate(lines[:_MOST_TITLE_LINES]):
         for delimiter in _DELIMITERS if any(name in line.casefold() for name in needed) else ():
@@ -164,7 +143,7 @@ def _rows(lines: list[str], start: int, delimiter: str) -> Iterator[SheetRow]:
 
 
 def _holds_rows(cell: str, delimiter: str, width: int) -> bool:
-    """Two stray quotes, such as ditto marks, make one cell of all that is between them."""
+    """Return whether two stray quotes, such as ditto marks, have made one cell of several rows."""
     first, *others = (part.count(delimiter) for part in re.split(r"\r\n?|\n", cell))
     dittos = others and {cell[0], cell[-1]} <= {delimiter, "\r", "\n"}
     return width - 1 in others or bool(dittos and first + others[-1] == width - 1)
