@@ -1,4 +1,4 @@
-"""How far `segment` is: bars on a terminal, and elsewhere a line now and then for a long scan."""
+"""Progress bars on a terminal. Elsewhere, a long scan gets a line now and then."""
 
 import datetime
 import sys
@@ -22,6 +22,8 @@ _NAME_WIDTH = 32
 
 @dataclass
 class _InFlight:
+    """A scan that is on the server, with its own bar or the count of lines printed for it."""
+
     row: rich.TaskID | None = None
     done: float = 0.0
     started: float = field(default_factory=time.monotonic)
@@ -29,7 +31,7 @@ class _InFlight:
 
 
 class Bar:
-    """One bar for the run. With several scans, those that take a while get one each below it."""
+    """A bar for the whole run. Among several scans, each slow scan gets another below it."""
 
     def __init__(self, total: int) -> None:
         self._total, self._done, self._reused = total, 0, 0
@@ -47,7 +49,7 @@ class Bar:
             redirect_stdout=sys.stdout.isatty(),
             refresh_per_second=4,
         )
-        # With no total it pulses, which is all that can be shown of a server that tells nothing.
+        # A bar without a total pulses, which suits a server that reports no progress.
         self._row = self._bars.add_task("Segmenting", total=None, text="")
         self._show_cohort()
 
@@ -61,19 +63,19 @@ class Bar:
             self._bars.stop()
 
     def advance(self, *, reused: bool) -> None:
-        """A scan has its outcome."""
+        """Count a finished scan. A `reused` result took no time, so it is left out of the pace."""
         with self._lock:
             self._done, self._reused = self._done + 1, self._reused + reused
             self._show_cohort()
 
     def counter(self) -> str:
-        """What starts an outcome's line where there is no bar."""
+        """Return the count and time left that start a scan's line where there is no bar."""
         if self._total == 1 or self._on_terminal:
             return ""
         return f"[{self._done}/{self._total}, ETA {_clock(self._cohort_left_s() or 0)}] "
 
     def follow(self, scan: Scan, progress: Progress | None) -> None:
-        """From the thread that sent the scan. None: it has left the server."""
+        """Show the progress of the calling thread's scan. None means that it left the server."""
         with self._lock:
             if progress is None:
                 gone = self._scans.pop(threading.get_ident(), None)
@@ -100,7 +102,7 @@ class Bar:
 
     def _show_cohort(self) -> None:
         if self._total > 1:
-            # It does not fall back while a scan is being written, and counts in neither term.
+            # A scan that is being written is neither in flight nor done, and the bar must not drop.
             partly = sum(flight.done for flight in self._scans.values())
             self._furthest = max(self._furthest, self._done + partly)
             text = f"{self._done}/{self._total} {_left(self._cohort_left_s())}"
@@ -113,7 +115,7 @@ class Bar:
 
 
 def tell_of_waiting() -> OnProgress:
-    """For the question that precedes a run, and that may be queued behind another's long scan."""
+    """Return a callback that says, once, that a run's first call is waiting for a busy model."""
     due = [time.monotonic() + _WAITING_S]
 
     def tell(_: Progress) -> None:

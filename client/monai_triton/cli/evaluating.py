@@ -22,7 +22,7 @@ def run(
     corrected: bool,
     accept: str | None,
 ) -> int:
-    """The summary goes to stdout. The status is 1 if any case has a problem."""
+    """Score the folder and print the summary. Return status 1 if any case has a problem."""
     with wrong_call():
         done = evaluate_folder(
             results,
@@ -48,10 +48,11 @@ def run(
 
 
 def _matches(typed: list[str]) -> dict[str, list[str]]:
+    """Parse the values of --match."""
     matches: dict[str, list[str]] = {}
     for text in typed:
-        label, _, theirs = (part.strip() for part in text.partition("="))
-        keys = [key.strip() for key in theirs.split("+")]
+        label, _, in_references = (part.strip() for part in text.partition("="))
+        keys = [key.strip() for key in in_references.split("+")]
         if not (label and all(keys)):
             raise ValueError(f"--match takes LABEL=VALUE, such as spleen=255; got {text!r}")
         matches.setdefault(label, []).extend(keys)

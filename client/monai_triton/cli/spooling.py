@@ -9,20 +9,14 @@ from monai_triton.cli.console import note, say
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton.node.spool import Spool, SpoolEntry
 
-_STATES = (
-    "delivered",
-    "passed_over",
-    "sending",
-    "waiting",
-    "held",
-    "failed",
-)  # the urgent come last
+# In the order of the list, which ends with the series that need attention.
+_STATES = ("delivered", "passed_over", "sending", "waiting", "held", "failed")
 
 
 def run(
     folder: Path, names: list[str], *, retry: bool, accept: tuple[str, ...], as_json: bool
 ) -> None:
-    """A line for each series goes to stdout, and their counts to stderr."""
+    """Ask for any retries, and print a line for each series and the count of each state."""
     spool = Spool(folder)
     entries = _named(spool.entries(), names)
     if retry:
@@ -50,8 +44,10 @@ def _show(id: str, entry: SpoolEntry, images: int, *, as_json: bool) -> None:
     when = datetime.datetime.fromtimestamp(entry.changed_at).astimezone()
     if as_json:
         line = {"id": id, "state": entry.state, "changed": when.isoformat(timespec="seconds")}
-        own = entry.model_dump(include={"series_uid", "sender", "code", "cause", "run", "warnings"})
-        print(json.dumps(line | {"images": images} | own))
+        stored = entry.model_dump(
+            include={"series_uid", "sender", "code", "cause", "run", "warnings"}
+        )
+        print(json.dumps(line | {"images": images} | stored))
         return
     remarks = [
         f"run {entry.run}" * (entry.run > 1),

@@ -127,7 +127,7 @@ class Reference:
             raise self._unmatched(label, drawing, cause)
         own = [segment for segment, its in found.items() if _is(its, label)]
         wholes = [s for s in found if any(is_called(s, name) for name in regions)]
-        if drawing.partial and len(wholes) >= len(regions) > 0:  # it has a file for each region
+        if drawing.per_label and len(wholes) >= len(regions) > 0:  # it has a file for each region
             return own
         # One value that the model lacks shows that the others may mean something else too.
         if not any(segment.name for segment in own):
@@ -144,7 +144,7 @@ class Reference:
         matches: Matches,
     ) -> list[DrawnSegment]:
         own, by_number = _typed(drawing, typed), any(text.isdecimal() for text in typed)
-        if own and drawing.partial and label["name"] != IGNORE:  # it may have only some of them
+        if own and drawing.per_label and label["name"] != IGNORE:  # it may have only some of them
             for text in (t for t in typed if not (t.isdecimal() or _typed(drawing, [t]))):
                 self._check_absence(label | {"name": text}, drawing, [])
         namesakes = [s for s in drawing.segments if is_called(s, label["name"]) and s not in own]
@@ -164,7 +164,7 @@ class Reference:
         self, label: CardLabel, drawing: Drawing, others: list[DrawnSegment]
     ) -> None:
         """Raise if the label may be one of the `others`, or in a file that is not there."""
-        if drawing.partial:
+        if drawing.per_label:
             listed = some([repr(segment.name) for segment in drawing.segments], 8)
             raise ScanError(
                 f"{self.path}: its labels cannot be matched: it has a file for {listed}, and none "
@@ -202,7 +202,7 @@ class Reference:
         # A longer name counts only against the value, since `liver_001` may be a case's.
         elif not is_organ or only.empty or same_name(name, by_value):
             return drawing
-        return Drawing([replace(only, name=name.strip(" _-."), place=None)], partial=True)
+        return Drawing([replace(only, name=name.strip(" _-."), place=None)], per_label=True)
 
 
 def _texts(name: str, matches: Matches) -> Sequence[str]:

@@ -1,1 +1,1 @@
-"""What someone drew, in any file or folder, read onto a scan's grid as segments."""
+"""Reads references and corrected masks, in any format, as segments on a scan's grid."""

@@ -1,4 +1,4 @@
-"""What a SEG or an RTSTRUCT calls a segment: its own label, or else its anatomical code."""
+"""Names a segment of a SEG or an RTSTRUCT by its label, or else by its anatomical code."""
 
 import re
 from dataclasses import replace
@@ -12,7 +12,7 @@ _NO_NAME = re.compile(r"(segment|label|roi)?[\W_]*\d*", re.I)
 
 
 def named(segment: DrawnSegment, label: str, number: int, coded: list[Dataset]) -> DrawnSegment:
-    """`coded` is the sequence of its type. A label such as `Segment 1` says less than that does."""
+    """Return the segment with a name. Its type code, in `coded`, beats a label like `Segment 1`."""
     if not _NO_NAME.fullmatch(label):
         return replace(segment, name=label)
     from monai_triton.formats.dicom.writing.anatomy import UNKNOWN, anatomy_of  # it is slow
@@ -23,9 +23,13 @@ def named(segment: DrawnSegment, label: str, number: int, coded: list[Dataset]) 
     codes = [kind, *map(_code, modifiers)]
 
     def is_coded_as(name: str) -> bool:
-        own = anatomy_of(name)
-        meant = [own.type, *filter(None, [own.side])] if own and not own.region else None
-        return codes == meant or (bool(label) and name.casefold() == label.casefold())
+        anatomy = anatomy_of(name)
+        expected = (
+            [anatomy.type, *filter(None, [anatomy.side])]
+            if anatomy and not anatomy.region
+            else None
+        )
+        return codes == expected or (bool(label) and name.casefold() == label.casefold())
 
     meaning = " ".join(code.meaning for code in codes).strip()
     return replace(segment, name=meaning or label or None, number=number, is_coded_as=is_coded_as)

@@ -18,14 +18,14 @@ _Entries = Iterator[tuple[Any, Any, Any]]  # channel, value and name, as they ar
 _MITK = "org.mitk.multilabel.segmentation.labelgroups"
 
 
-def slicer_names(fields: Mapping[str, str], held: Sequence[set[int]]) -> dict[Place, str]:
-    """Of a .seg.nrrd, whose layers hold these values. Up to Slicer 4.10, segment N was layer N."""
+def slicer_names(fields: Mapping[str, str], present: Sequence[set[int]]) -> dict[Place, str]:
+    """Return the names in a .seg.nrrd's header. `present` has the values found in each layer."""
     names: dict[Place, str] = {}
     numbers = (re.fullmatch(r"Segment(\d+)_Name", key) for key in fields)
     for number in sorted(int(found[1]) for found in numbers if found):
-        try:
-            layer = int(fields.get(f"Segment{number}_Layer", number if len(held) > 1 else 0))
-            values = held[layer] if layer in range(len(held)) else set()
+        try:  # up to Slicer 4.10 no layer is stated, and segment N is layer N
+            layer = int(fields.get(f"Segment{number}_Layer", number if len(present) > 1 else 0))
+            values = present[layer] if layer in range(len(present)) else set()
             only = min(values) if len(values) == 1 else 1
             place = layer, int(fields.get(f"Segment{number}_LabelValue", only))
         except ValueError:
@@ -41,7 +41,7 @@ def slicer_names(fields: Mapping[str, str], held: Sequence[set[int]]) -> dict[Pl
 
 
 def other_names(file: File, stored: Scan) -> dict[Place, str]:
-    """Those of MITK's NRRD, or of the last extension of a NIfTI that has any."""
+    """Return the names in MITK's NRRD header, or in the last NIfTI extension that has names."""
     try:
         tables = [_mitk(stored.fields), *map(_extension, _extensions(file, stored))]
         for entries in reversed(tables):  # a program that adds its own keeps the earlier ones
@@ -80,7 +80,7 @@ def _extension(content: bytes) -> _Entries:
 
 
 def _json(content: bytes) -> _Entries:
-    """`labels` as a report has them, or as an object of values and names either way round."""
+    """Read `labels` as a report lists them, or as an object from values to names or back."""
     try:
         stated = json.loads(content)
         labels = stated.get("labels", stated)

@@ -1,4 +1,4 @@
-"""A label map as segments: in any voxel order, cropped or padded, with one layer or several."""
+"""Reads a label map as segments. It may have any voxel order, be cropped, or have layers."""
 
 from functools import cache, partial
 from typing import Any
@@ -22,35 +22,37 @@ _MAX_LABEL = 2**16 - 1
 
 
 def read(file: File, stored: Scan, scan: Scan, *, trusted: bool) -> Drawing:
-    """`stored` is the file's volume."""
+    """Split `stored`, which is the volume in `file`, into segments on the scan's grid."""
     labels = _whole_numbers(stored)
-    held = [values_in(channel) for channel in labels]
-    by_slicer = headers.slicer_names(stored.fields, held)
+    present = [values_in(channel) for channel in labels]
+    by_slicer = headers.slicer_names(stored.fields, present)
     names = by_slicer or headers.other_names(file, stored)
-    if any(channel not in range(len(held)) for channel, _ in names):
-        raise ScanError(f"its header names more layers than its {len(held)}", "not_a_mask")
+    if any(channel not in range(len(present)) for channel, _ in names):
+        raise ScanError(f"its header names more layers than its {len(present)}", "not_a_mask")
     voxels, outside = _onto_grid(labels, stored, scan, may_be_moved=trusted or bool(by_slicer))
-    binary_layers = len(held) > 1 and all(len(values) < 2 for values in held)
-    one_hot = binary_layers and not names and not picture.is_picture(file)  # those are colours
+    binary_layers = len(present) > 1 and all(len(values) < 2 for values in present)
+    one_hot = (
+        binary_layers and not names and not picture.is_picture(file)
+    )  # a picture's are colours
     background = _background(voxels, labels) if one_hot else None
     regions = cache(lambda channel: regions_by_value(voxels[channel]))
 
     def region(channel: int, value: int) -> DrawnRegion | None:
-        return regions(channel).get(value) if value in held[channel] else None
+        return regions(channel).get(value) if value in present[channel] else None
 
     def number(channel: int, value: int) -> int | None:
         if one_hot:
             return None if channel == background else channel + (background != 0)
-        return None if by_slicer or len(held) > 1 else value
+        return None if by_slicer or len(present) > 1 else value
 
-    drawn = [(c, v) for c, values in enumerate(held) for v in sorted(values) or [1] * one_hot]
+    drawn = [(c, v) for c, values in enumerate(present) for v in sorted(values) or [1] * one_hot]
     segments = [
         DrawnSegment(
             partial(region, *place),
             names.get(place),
             number(*place),
             place,
-            empty=place[1] not in held[place[0]],
+            empty=place[1] not in present[place[0]],
             problem=leaves_the_scan() if place in outside else None,
         )
         for place in dict.fromkeys([*names, *drawn])
@@ -59,9 +61,10 @@ def read(file: File, stored: Scan, scan: Scan, *, trusted: bool) -> Drawing:
 
 
 def _whole_numbers(stored: Scan) -> NDArray[Any]:
-    """By channel. A NIfTI's scaling can only come within half of its step of each label."""
+    """Return the voxels as integers, channel first. Raises if the values are not labels."""
     voxels = stored.voxels if stored.voxels.ndim == 4 else stored.voxels[None]
     if voxels.dtype.kind != "u" or voxels.itemsize > 2:
+        # A NIfTI that scales integers can only come within half of its step of each label.
         scaled = stored.header is not None and stored.header.get_data_dtype().kind in "iu"
         step = abs(stored.header.get_slope_inter()[0] or 1) if scaled else 1
         rounded = np.rint(voxels) if voxels.dtype.kind == "f" else voxels
@@ -79,7 +82,7 @@ def _whole_numbers(stored: Scan) -> NDArray[Any]:
 def _onto_grid(
     voxels: NDArray[Any], stored: Scan, scan: Scan, *, may_be_moved: bool
 ) -> tuple[NDArray[Any], set[headers.Place]]:
-    """The voxels on the scan's grid, and the labels that have others beyond it."""
+    """Return the voxels on the scan's grid, and the labels that reach outside the scan."""
     assert stored.affine is not None and scan.affine is not None
     to_scan = np.rint(np.linalg.inv(scan.affine) @ stored.affine).astype(int)
     steps = to_scan[:3, :3]
@@ -102,11 +105,11 @@ def _onto_grid(
     placed[(slice(None), *map(slice, low, high))] = voxels[within]
     beyond = voxels.copy(order="K")
     beyond[within] = 0
-    return placed, {(c, value) for c, own in enumerate(beyond) for value in values_in(own)}
+    return placed, {(c, value) for c, layer in enumerate(beyond) for value in values_in(layer)}
 
 
 def _background(voxels: NDArray[Any], stored: NDArray[Any]) -> int | None:
-    """If each voxel is in just one channel: the first, unless the last has the rest of the scan."""
+    """Return the background's channel, first or last, if each voxel is in exactly one channel."""
     counts = np.count_nonzero(voxels, axis=0)
     covered = counts.all() or np.count_nonzero(stored, axis=0).all()
     if counts.max() > 1 or not covered:

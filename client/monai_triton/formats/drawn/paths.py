@@ -14,7 +14,7 @@ _MASK_NAME = re.compile(rf"([^.].*?)(?:{_SUFFIXES})(?:\.gz)?", re.I | re.S)
 
 
 def named_files(path: str) -> dict[Path, str]:
-    """One file, a folder's masks, or those that fit `{label}`; each with what it is called."""
+    """Return the file, the folder's masks, or the files that fit `{label}`, each with its name."""
     if os.path.isfile(path):
         named = _MASK_NAME.fullmatch(os.path.basename(path))
         return {Path(path): named[1] if named else Path(path).stem}
@@ -32,12 +32,12 @@ def named_files(path: str) -> dict[Path, str]:
 
 
 def reference_files(path: str) -> list[Path]:
-    """Those of `named_files`. Empty if there are none."""
+    """Return the files that a reference's path stands for, which may be none."""
     return list(named_files(path))
 
 
 def _files(parts: list[str]) -> list[str]:
-    """Those with any text between the parts."""
+    """Return the files whose path is these parts with any text between them."""
     try:
         return sorted(filter(os.path.isfile, glob.glob("*".join(map(glob.escape, parts)))))
     except ValueError:  # no path can be spelt so

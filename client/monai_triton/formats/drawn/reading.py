@@ -19,24 +19,24 @@ from monai_triton.formats.kinds import VOLUME_FORMATS
 from monai_triton.formats.volumes import read_volume
 
 
-class AnyShape(Limits):
-    """An editor crops a label map to what was drawn, which may be one voxel."""
+class LabelMapLimits(Limits):
+    """Limits that let a map be one voxel thin, since editors crop it to what was drawn."""
 
     @override
     def check_shape(self, shape: Sequence[int]) -> None:
-        """Only its size can refuse it."""
+        """Refuse a map that is too large."""
         super().check_shape([max(side, 2) for side in shape])
 
 
 def read_drawing(
     file: File, scan: Scan, limits: Limits, *, trusted: bool = False, any_scan: bool = False
 ) -> Drawing:
-    """Raises for a file that cannot be read, is no mask, or is not of this scan or on its grid.
+    """Read a mask's file. Raises if it is unreadable, no mask, or of another scan or grid.
 
-    A `trusted` one was taken for this scan's mask before, so nothing in it is doubted now.
-    With `any_scan`, it may say that it is of another patient or study.
+    A `trusted` file was accepted as this scan's mask before, so it is not checked again. With
+    `any_scan`, the file may say that it is of another patient or study.
     """
-    limits = AnyShape(**asdict(limits))
+    limits = LabelMapLimits(**asdict(limits))
     with reading(file):
         if (kind := file.kind()) == "dicom":
             from monai_triton.formats.drawn import dicom  # it needs the extra
@@ -54,7 +54,7 @@ def read_drawing(
 
 
 def only_region(file: File, drawing: Drawing) -> DrawnRegion | None:
-    """Of one label's own file, whatever value or name the label has there."""
+    """Return the voxels in a file that holds one label, under any value or name."""
     with reading(file):
         drawn = [segment for segment in drawing.segments if not segment.empty]
         if len(drawn) > 1:
@@ -64,10 +64,10 @@ def only_region(file: File, drawing: Drawing) -> DrawnRegion | None:
 
 
 def read_folder(names: Mapping[Path, str], read: Callable[[File], Drawing]) -> Drawing:
-    """A segment for each file, which is read only if that segment is asked for."""
+    """Return a segment for each file. A file is read only when its voxels are asked for."""
 
     def region(path: Path) -> DrawnRegion | None:
         return only_region(file := File(path), read(file))
 
     segments = [DrawnSegment(cache(partial(region, path)), name) for path, name in names.items()]
-    return Drawing(segments, partial=True)
+    return Drawing(segments, per_label=True)

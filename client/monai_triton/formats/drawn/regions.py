@@ -1,4 +1,4 @@
-"""A label's voxels, held in their smallest box, since an organ fills little of its scan."""
+"""A label's voxels, kept in their bounding box, since an organ fills little of its scan."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,41 +13,41 @@ Box = tuple[slice, ...]
 
 @dataclass(frozen=True, eq=False)
 class DrawnRegion:
-    """It has at least one voxel."""
+    """A label's voxels and their bounding box. An empty region is None."""
 
     box: Box
     inside: NDArray[np.bool_]
 
     @classmethod
     def of(cls, inside: NDArray[np.bool_], start: Sequence[int] = ()) -> "DrawnRegion | None":
-        """From a whole volume, or from the part of one at `start`. None if that is empty."""
+        """Return the region of a binary volume, or of a part that begins at the voxel `start`."""
         if not (box := inside.size and _box_of(inside)):
             return None
         return cls(_moved(box, start) if start else box, inside[box].copy(order="F"))
 
     @cached_property
     def count(self) -> int:
-        """Of its voxels."""
+        """The number of voxels."""
         return int(np.count_nonzero(self.inside))
 
     def within(self, box: Box) -> NDArray[np.bool_]:
-        """Those of its voxels that lie in a box."""
+        """Return a binary array that fills `box`, with the region's voxels set."""
         placed = np.zeros([side.stop - side.start for side in box], bool, order="F")
         pairs = zip(self.box, box, strict=True)
         shared = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs)
         if all(side.start < side.stop for side in shared):
-            own = self.inside[_moved(shared, [-side.start for side in self.box])]
-            placed[_moved(shared, [-side.start for side in box])] = own
+            overlap = self.inside[_moved(shared, [-side.start for side in self.box])]
+            placed[_moved(shared, [-side.start for side in box])] = overlap
         return placed
 
-    def holds(self, other: "DrawnRegion") -> bool:
-        """Whether it has every voxel of a region whose box lies in its own."""
+    def contains(self, other: "DrawnRegion") -> bool:
+        """Whether this region has every voxel of `other`, whose box must lie within this box."""
         part = self.inside[_moved(other.box, [-side.start for side in self.box])]
         return bool(part[other.inside].all())
 
 
 def regions_by_value(voxels: NDArray[Any]) -> dict[int, DrawnRegion]:
-    """Of a label map: each value that it holds, other than 0."""
+    """Return the region of each value of a label map, other than 0."""
     from scipy import ndimage  # it is slow to import, and most commands never need it
 
     if not (outer := _box_of(voxels)):
@@ -64,13 +64,13 @@ def regions_by_value(voxels: NDArray[Any]) -> dict[int, DrawnRegion]:
 
 
 def common_box(regions: Sequence[DrawnRegion]) -> Box:
-    """The smallest that holds them all."""
+    """Return the smallest box around all the regions."""
     axes = zip(*(region.box for region in regions), strict=True)
     return tuple(slice(min(s.start for s in sides), max(s.stop for s in sides)) for sides in axes)
 
 
 def union(parts: Sequence[DrawnRegion | None]) -> DrawnRegion | None:
-    """None is an empty region."""
+    """Return the voxels that are in any of the regions."""
     regions = [part for part in parts if part]
     if len(regions) < 2:
         return next(iter(regions), None)
@@ -82,21 +82,22 @@ def union(parts: Sequence[DrawnRegion | None]) -> DrawnRegion | None:
 
 
 def without(region: DrawnRegion | None, other: DrawnRegion | None) -> DrawnRegion | None:
-    """The voxels of the first that the second lacks."""
+    """Return the voxels of `region` that are not in `other`."""
     if not (region and other):
         return region
-    rest = DrawnRegion.of(region.inside & ~other.within(region.box))
-    return rest and DrawnRegion(_moved(rest.box, [side.start for side in region.box]), rest.inside)
+    start = [side.start for side in region.box]
+    return DrawnRegion.of(region.inside & ~other.within(region.box), start)
 
 
 def _box_of(voxels: NDArray[Any]) -> Box | None:
-    """The axis that is slowest in memory goes first, so that only one pass reads it all."""
+    """Return the bounding box of the voxels that are not 0."""
     box = [slice(0, size) for size in voxels.shape]
+    # The axis that is slowest in memory goes first, so that only one pass reads every voxel.
     for axis in np.argsort(np.abs(voxels.strides))[::-1]:
         others = tuple(other for other in range(voxels.ndim) if other != axis)
-        if not len(held := np.flatnonzero(voxels[tuple(box)].max(others))):
+        if not len(filled := np.flatnonzero(voxels[tuple(box)].max(others))):
             return None
-        box[axis] = slice(int(held[0]), int(held[-1]) + 1)
+        box[axis] = slice(int(filled[0]), int(filled[-1]) + 1)
     return tuple(box)
 
 

@@ -22,7 +22,7 @@ _MIDWAY, _ONE_PLANE = 0.45, 0.1  # in steps from one slice to the next
 
 @dataclass(frozen=True, eq=False)
 class _Contour:
-    """A closed one."""
+    """A closed contour, in the scan's voxel coordinates."""
 
     points: NDArray[np.float64]  # column, row and slice
     exclusive: bool
@@ -37,7 +37,7 @@ class _Contour:
         return abs(float(x @ np.roll(y, 1) - y @ np.roll(x, 1))) / 2
 
     def region(self, size: Sequence[int]) -> DrawnRegion | None:
-        """The pixels whose centre has an odd number of its edges to its left."""
+        """Return the pixels inside: those with an odd number of edges left of their centre."""
         polygon = self.points[:, :2]
         low, high = np.ceil([polygon.min(0), polygon.max(0)]).clip(0, size[:2]).astype(int)
         (x0, y0), (x1, y1) = (polygon - low).T, np.roll(polygon - low, -1, 0).T
@@ -51,15 +51,15 @@ class _Contour:
 
 
 def segments(structures: Dataset, stack: Stack, *, of_this_series: bool) -> list[DrawnSegment]:
-    """Raises if they were drawn on thicker slices. Any other fault is its own structure's."""
+    """Return a segment for each structure. Raises if they were drawn on thicker slices."""
     if "ROIContourSequence" not in structures:
         raise ScanError("the file is truncated, or has no contours", "unreadable")
     items: dict[int, list[Dataset]] = defaultdict(list)
     coded = {}
     for roi in structures.ROIContourSequence:
         items[roi.ReferencedROINumber] += roi.get("ContourSequence") or []
-    for own in structures.get("RTROIObservationsSequence") or []:
-        coded[own.get("ReferencedROINumber")] = sequence(own, "RTROIIdentificationCodeSequence")
+    for item in structures.get("RTROIObservationsSequence") or []:
+        coded[item.get("ReferencedROINumber")] = sequence(item, "RTROIIdentificationCodeSequence")
     found, steps = [], []
     for roi in structures.StructureSetROISequence:
         number, problem = roi.ROINumber, None
@@ -98,7 +98,10 @@ def _contour(item: Dataset, stack: Stack) -> _Contour | None:
 
 
 def _misfit(contours: Sequence[_Contour], size: Sequence[int]) -> ScanError | None:
-    """A contour may lie off its slice's centre, if the next one lies on the next slice."""
+    """Return the error, if the contours do not lie on the scan's slices or reach outside them.
+
+    A contour may lie off its slice's centre, as long as the next contour lies on the next slice.
+    """
     if not contours:
         return None
     depths = np.sort([contour.depth for contour in contours])
@@ -126,7 +129,7 @@ def _region(contours: Sequence[_Contour], stack: Stack) -> DrawnRegion | None:
 
 
 def _fill(plane: NDArray[np.bool_], contours: Sequence[_Contour]) -> None:
-    """Contours that overlap are joined. One within another is a hole, or an island in a hole."""
+    """Fill a slice. Overlapping contours are joined, and nested ones are holes and islands."""
     ordered = sorted(contours, key=lambda contour: -contour.area)
     filled = [(c.area, region) for c in ordered if (region := c.region(plane.shape))]
     if any(contour.exclusive for contour in contours):
@@ -138,7 +141,7 @@ def _fill(plane: NDArray[np.bool_], contours: Sequence[_Contour]) -> None:
     solids: dict[int, NDArray[np.bool_]] = {}
     for index, (area, region) in enumerate(filled):
         nearby = np.flatnonzero((boxes[:index] <= boxes[index]).all(1)).tolist()
-        around = [n for n in nearby if n in is_hole and filled[n][1].holds(region)]
+        around = [n for n in nearby if n in is_hole and filled[n][1].contains(region)]
         if around and np.isclose(filled[around[-1]][0], area):  # it is there twice
             continue
         is_hole[index] = bool(around) and not is_hole[around[-1]]
@@ -152,5 +155,5 @@ def _fill(plane: NDArray[np.bool_], contours: Sequence[_Contour]) -> None:
 
 
 def _limits(box: Box) -> list[int]:
-    """Each is at most that of any box within it."""
+    """Return numbers for a box, none of which exceeds the same number of a box within it."""
     return [limit for side in box for limit in (side.start, -side.stop)]

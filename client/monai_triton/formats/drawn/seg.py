@@ -31,7 +31,7 @@ class _Frame:
 
     @property
     def steps_mm(self) -> NDArray[np.float64]:
-        """To the next column, and to the next row."""
+        """The vectors from a pixel to the next column and to the next row."""
         cosines = _stated(self.groups, "PlaneOrientation", "ImageOrientationPatient", 6)
         spacing_mm = _stated(self.groups, "PixelMeasures", "PixelSpacing", 2)[::-1]
         return cosines.reshape(2, 3) * spacing_mm[:, None]
@@ -44,31 +44,33 @@ class _Frame:
 
     @property
     def depth_mm(self) -> float:
-        """The step to the next plane, as it is stated; else 0."""
+        """The stated distance to the next plane, or 0."""
         measures = _group(self.groups, "PixelMeasures")
         stated = (numbers(measures, key, 1) for key in ("SpacingBetweenSlices", "SliceThickness"))
         return abs(next((values[0] for values in stated if values), 0))
 
 
 def segments(seg: Dataset, scan: Scan) -> list[DrawnSegment]:
-    """Raises if any frame lies between the scan's voxels."""
+    """Return the SEG's segments. Raises if any frame lies between the scan's voxels."""
     pixels, shared = _pixels(seg), seg.get("SharedFunctionalGroupsSequence", [])
-    groups = [[own, *shared] for own in seg.PerFrameFunctionalGroupsSequence]
+    groups = [[frame, *shared] for frame in seg.PerFrameFunctionalGroupsSequence]
     if len(groups) != int(seg.get("NumberOfFrames") or 1):
         raise ScanError("the file is damaged: it does not place all its frames", "unreadable")
     if label_map := seg.SegmentationType == "LABELMAP":
-        held = [values_in(pixels(index)) for index in range(len(groups))]
+        present = [values_in(pixels(index)) for index in range(len(groups))]
     else:
-        held = [{_group(own, "SegmentIdentification").ReferencedSegmentNumber} for own in groups]
+        present = [{_group(g, "SegmentIdentification").ReferencedSegmentNumber} for g in groups]
     full, found = seg.get("MaximumFractionalValue") or 1, []
     is_binary = cache(lambda: all(values_in(pixels(i)) <= {1, full} for i in range(len(groups))))
     for item in (item for item in seg.SegmentSequence if item.SegmentNumber):  # 0: the background
         number = int(item.SegmentNumber)
-        own = [index for index, numbers in enumerate(held) if number in numbers]
-        peak = max((int(pixels(index).max()) for index in own), default=0) if full > 1 else 0
+        indices = [index for index, numbers in enumerate(present) if number in numbers]
+        peak = max((int(pixels(index).max()) for index in indices), default=0) if full > 1 else 0
         # Some programs write 1 for a full pixel, whatever maximum they state.
         half = 0 if peak == 1 and is_binary() else full // 2
-        planes = ((pixels(i) == number if label_map else pixels(i) > half, groups[i]) for i in own)
+        planes = (
+            (pixels(i) == number if label_map else pixels(i) > half, groups[i]) for i in indices
+        )
         segment = _placed([_Frame(*plane) for plane in planes if plane[0].any()], scan)
         if 0 < peak <= half:
             cause = f"is fractional, and none of its pixels is over half of {full}"
@@ -79,12 +81,9 @@ def segments(seg: Dataset, scan: Scan) -> list[DrawnSegment]:
 
 
 def _pixels(seg: Dataset) -> Callable[[int], NDArray[Any]]:
-    """Gives a frame by its index. Bits stay packed until then, since a SEG may have thousands."""
-    shape, size, syntax = (
-        (seg.Rows, seg.Columns),
-        seg.Rows * seg.Columns,
-        seg.file_meta.TransferSyntaxUID,
-    )
+    """Return a function that unpacks one frame at a time, since a SEG may have thousands."""
+    shape, size = (seg.Rows, seg.Columns), seg.Rows * seg.Columns
+    syntax = seg.file_meta.TransferSyntaxUID
     if seg.BitsAllocated != 1 or syntax.is_encapsulated or not syntax.is_little_endian:
         frames = seg.pixel_array.reshape(-1, *shape)
         return lambda index: frames[index]
@@ -108,7 +107,7 @@ def _stated(groups: list[Dataset], group: str, keyword: str, count: int) -> NDAr
 
 
 def _placed(frames: list[_Frame], scan: Scan) -> DrawnSegment:
-    """On the slices, where those had to be resampled."""
+    """Return the frames as a segment, resampled like the scan if its slices are irregular."""
     assert scan.affine is not None
     stack = scan.stack if isinstance(scan, DicomScan) and not scan.stack.regular else None
     locate = (

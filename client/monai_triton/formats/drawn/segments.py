@@ -1,4 +1,4 @@
-"""What every drawn file becomes once it lies on a scan's grid."""
+"""The segments that a mask's file is read into, whatever its format."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,25 +12,23 @@ from monai_triton.formats.drawn.regions import DrawnRegion
 
 @dataclass(frozen=True, eq=False)
 class DrawnSegment:
-    """One thing that was drawn, with whatever its file says about it."""
+    """One structure that was drawn, with what its file says about it."""
 
-    region: Callable[
-        [], DrawnRegion | None
-    ]  # its voxels in the scan, found when they are first needed
+    region: Callable[[], DrawnRegion | None]  # finds its voxels, which may take a while
     name: str | None = None
-    number: int | None = None  # by which a user may name it; editors renumber named segments
+    number: int | None = None  # what --match may call it; None where an editor may renumber it
     place: tuple[int, int] | None = None  # its channel and value, in a label map
     empty: bool = False  # it is listed, and has no volume anywhere
     problem: ScanError | None = None  # why its region is not all that was drawn
-    is_coded_as: Callable[[str], bool] | None = None  # where its name is only its code's meaning
+    is_coded_as: Callable[[str], bool] | None = None  # whether its anatomical code means a name
 
     @property
     def title(self) -> str:
-        """Its name, or one that is made for it."""
+        """The segment's name, or `label N` if it has none."""
         return self.name or f"label {self.place[1] if self.place else self.number}"
 
     def check(self) -> None:
-        """Raise its problem, if it has one."""
+        """Raise the segment's problem, if it has one."""
         if self.problem:
             raise ScanError(f"its segment {self} {self.problem}", self.problem.code)
 
@@ -42,12 +40,12 @@ class DrawnSegment:
 
 @dataclass(frozen=True)
 class Drawing:
-    """The segments of one file, or of one file for each."""
+    """The segments of one file, or of a folder that has a file for each label."""
 
     segments: list[DrawnSegment]
     voxels: NDArray[Any] | None = None  # a label map's: channel, X, Y, Z
     background: int | None = None  # the channel of a one-hot map that holds all the rest
-    partial: bool = False  # a label that has no segment here may be drawn elsewhere
+    per_label: bool = False  # each file is one label, so a label without a segment is unknown
 
     @property
     def is_named(self) -> bool:
@@ -55,12 +53,12 @@ class Drawing:
         return any(segment.name for segment in self.segments)
 
     def check(self) -> None:
-        """Raise the first problem of anything that has a volume."""
+        """Raise the first problem of any segment that is not empty."""
         for segment in self.segments:
             if not segment.empty:
                 segment.check()
 
 
 def leaves_the_scan() -> ScanError:
-    """A segment's problem."""
+    """Return the problem of a segment that has voxels outside the scan."""
     return ScanError("reaches outside the scan", "other_grid")

@@ -22,7 +22,7 @@ from monai_triton.core.scan import Scan
 from monai_triton.core.summary import some
 from monai_triton.formats import nrrd
 from monai_triton.formats.drawn.matching import identify, place_of
-from monai_triton.formats.drawn.reading import AnyShape, read_drawing
+from monai_triton.formats.drawn.reading import LabelMapLimits, read_drawing
 from monai_triton.formats.drawn.segments import Drawing
 from monai_triton.formats.files import File, folded, plain_name, reading
 from monai_triton.web.gateway import received
@@ -53,7 +53,7 @@ class Corrections:
                 f"{_SAVE}, load the volume again to upload it, then import the label and submit it"
             )
             raise Refusal(404, cause, cure)
-        scan = received.read(upload, AnyShape())
+        scan = received.read(upload, LabelMapLimits())
         drawing = _read(file, scan)
         last = dict(enumerate(claim.labels, 1))
         names = _stated(label_info, drawing, sender) if label_info else last

@@ -4,15 +4,15 @@ import hashlib
 import json
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 from urllib.parse import urlsplit
 
 from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.responses import FileResponse, JSONResponse, RedirectResponse
 from pydantic import BaseModel, Field
 
-from monai_triton.cohort.record.verdicts import ConflictError
-from monai_triton.cohort.review.cohort import Cohort, UnknownCaseError
+from monai_triton.cohort.record.verdicts import Verdict
+from monai_triton.cohort.review.cohort import Cohort
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton.web import access
 
@@ -30,18 +30,18 @@ _HEADERS = {
 _STATUS_OF_CODE = {"unknown_case": 404, "changed": 409, "conflict": 409}
 
 
-class Said(BaseModel):
+class VerdictRequest(BaseModel):
     """A verdict, a note or both, on the case as it was shown."""
 
     case: str
     state: str
-    verdict: Literal["accepted", "rejected", ""] | None = None
+    verdict: Verdict | None = None
     note: Annotated[str, Field(max_length=20_000)] | None = None
     old_note: str = ""
 
 
 def _refusal(request: Request, token: str) -> str | None:
-    """Any account can reach the port, and another site's page can aim a request at it."""
+    """Return why a request is refused, if it is. Any account or web page can reach the port."""
     if not access.strip_secret(request.scope, token):
         return "open the whole address that `monai-triton review` printed; each start has a new one"
     host = request.headers.get("host", "")
@@ -57,7 +57,10 @@ def _refusal(request: Request, token: str) -> str | None:
 
 
 def create_app(cohort: Cohort, viewer: bytes, token: str, ticket: str) -> FastAPI:
-    """`viewer` is NiiVue's script. All lies under /`token`/, to which /`ticket` leads us once."""
+    """Return the app, which lies under /`token`/. `viewer` is NiiVue's script.
+
+    /`ticket` redirects there once, and only for the account that runs the review.
+    """
     app, unused = FastAPI(openapi_url=None), {f"/{ticket}"}
     files = {file.name: file.read_bytes() for file in _STATIC.iterdir() if file.suffix in _TYPES}
     files["niivue.umd.js"] = viewer
@@ -77,17 +80,15 @@ def create_app(cohort: Cohort, viewer: bytes, token: str, ticket: str) -> FastAP
 
     @app.exception_handler(MonaiTritonError)
     def failed(_: Request, error: MonaiTritonError) -> Response:
-        known = isinstance(error, UnknownCaseError | ConflictError)
-        status = _STATUS_OF_CODE[error.code] if known else 500
+        status = _STATUS_OF_CODE.get(error.code, 500)
         return _json({"detail": str(error), "code": error.code}, status)
 
     @app.get("/api/cases")
     def cases(request: Request) -> Response:
         response = _json(cohort.listing())
         tag = f'"{hashlib.sha256(response.body).hexdigest()[:16]}"'
-        response = (
-            Response(status_code=304) if request.headers.get("if-none-match") == tag else response
-        )
+        if request.headers.get("if-none-match") == tag:
+            response = Response(status_code=304)
         response.headers["ETag"] = tag
         return response
 
@@ -108,8 +109,8 @@ def create_app(cohort: Cohort, viewer: bytes, token: str, ticket: str) -> FastAP
         return FileResponse(file, media_type="image/jpeg")
 
     @app.post("/api/verdicts")
-    def judge(said: Said) -> Response:
-        return _json(cohort.judge(said.case, said.state, said.verdict, said.note, said.old_note))
+    def save_verdict(body: VerdictRequest) -> Response:
+        return _json(cohort.judge(body.case, body.state, body.verdict, body.note, body.old_note))
 
     @app.get("/")
     def page() -> Response:
@@ -125,5 +126,5 @@ def create_app(cohort: Cohort, viewer: bytes, token: str, ticket: str) -> FastAP
 
 
 def _json(value: Any, status: int = 200) -> Response:
-    """As ASCII, since a path need not be valid Unicode."""
+    """Return a JSON response in ASCII, since a path need not be valid Unicode."""
     return Response(json.dumps(value), status, media_type=JSONResponse.media_type)

@@ -9,10 +9,10 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 
 class ViewerHook(BuildHookInterface):  # type: ignore[type-arg]
-    """Only `review` needs the script, so the build goes on without it."""
+    """A build hook that only warns if the download fails, since only `review` needs the script."""
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        """Before the files are collected."""
+        """Fetch the script. Hatch calls this before it collects the package's files."""
         try:
             runpy.run_path(str(Path(__file__).with_name("viewer.py")))["script"]()
         except (OSError, HTTPException) as error:

@@ -25,12 +25,12 @@ def serve(
     *,
     browse: bool,
 ) -> None:
-    """`started` gets the page's URL, and `tell` each notice. `browse` opens it in a browser."""
+    """Serve the review. `started` gets its URL, `tell` each notice, and `browse` opens the page."""
     token, ticket = access.new_secret(), access.new_secret()
 
     def announce(url: str) -> None:
         started(f"{url}{token}/")
-        if browse and sys.platform in ("darwin", "win32"):  # no other account sees it passed there
+        if browse and sys.platform in ("darwin", "win32"):  # these hide the URL from other accounts
             webbrowser.open(f"{url}{token}/")
         elif browse and access.knows_accounts():  # `ps` shows the browser's arguments to everyone
             typer.launch(f"{url}{ticket}")

@@ -19,7 +19,7 @@ _MAX_BYTES = 2**24
 
 
 def script() -> bytes:
-    """The installed copy, or else a download, which is kept if it can be. Raises `OSError`."""
+    """Return the installed script, or else download it and try to keep it. Raises `OSError`."""
     with contextlib.suppress(OSError):
         if hashlib.sha256(content := FILE.read_bytes()).hexdigest() == _SCRIPT_SHA256:
             return content

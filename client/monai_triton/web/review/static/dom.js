@@ -14,7 +14,7 @@ export function swatch(colour) {
   return made;
 }
 
-// Something has gone wrong. It stays until the same `source` has something else to say.
+// Shows an error until the same `source` gives another text, or an empty one.
 const alerts = new Map();
 export function warn(source, text) {
   alerts.set(source, text);
@@ -22,7 +22,7 @@ export function warn(source, text) {
   Object.assign(byId("alert"), { textContent: all, hidden: !all });
 }
 
-// Why nothing happened, or what to do next.
+// Tells the user why nothing happened, or what to do next.
 export function hint(text) {
   byId("hint").textContent = text;
 }

@@ -1,4 +1,4 @@
-// What is typed into the filter: words, and conditions such as `site: New York`, `age=4` or `dice<0.5`.
+// The list's filter, which takes words, and conditions such as `site: New York`, `age=4` or `dice<0.5`.
 
 const asNumber = (text) => (/^[-+]?(\d*[.,])?\d+$/.test(text) ? Number(text.replace(",", ".")) : NaN);
 const plain = (text) => String(text ?? "").trim().toLowerCase().replace(/\s+/g, " ");
@@ -19,7 +19,7 @@ const SIGNS = {
 
 export const isOpen = (entry) => !entry.verdict || entry.stale;
 
-// All that the Show menu can ask of a case.
+// The choices of the Show menu that list this case.
 export function kindsOf(entry) {
   const verdict = entry.stale ? "stale" : entry.verdict;
   const kinds = entry.kinds.filter((kind) => kind !== "rejected"); // the verdict may be newer
@@ -28,18 +28,18 @@ export function kindsOf(entry) {
 }
 
 function cellsOf({ name, verdict, note, dice, volume, columns }) {
-  const ours = Object.entries({ case: name, verdict, note, dice: dice?.toFixed(3), volume: volume?.toFixed(1) });
-  return new Map([...ours, ...columns].map((pair) => pair.map(plain)));
+  const builtIn = Object.entries({ case: name, verdict, note, dice: dice?.toFixed(3), volume: volume?.toFixed(1) });
+  return new Map([...builtIn, ...columns].map((pair) => pair.map(plain)));
 }
 
 function textOf(entry) {
   const { name, verdict, note, score, problems, usual, codes, columns } = entry;
   const marks = [...kindsOf(entry).filter((kind) => kind !== "open"), entry.missing && "scan missing"];
-  const said = [name, verdict, note, entry.dice === null && score, ...marks, ...problems, ...usual, ...codes];
-  return [...said, ...columns.flat()].filter(Boolean).map(plain).join("\n");
+  const texts = [name, verdict, note, entry.dice === null && score, ...marks, ...problems, ...usual, ...codes];
+  return [...texts, ...columns.flat()].filter(Boolean).map(plain).join("\n");
 }
 
-// The entries that fit every part of what was typed.
+// Returns the entries that fit every part of what was typed.
 export function matching(entries, typed) {
   let rest = plain(typed);
   if (!rest) return entries;
@@ -57,11 +57,11 @@ export function matching(entries, typed) {
     const [, name, sign] = take(condition) ?? [];
     if (!rest) break; // its value is yet to be typed
     // A value may have spaces without quotes, if some case has it.
-    const cells = name ? longestFirst(cases.map((own) => own.cells.get(name))) : [];
+    const cells = name ? longestFirst(cases.map((row) => row.cells.get(name))) : [];
     const known = cells.find((cell) => rest.startsWith(cell) && /^([,;]? |$)/.test(rest.slice(cell.length)));
     const [whole, quoted] = known ? take(new RegExp(`^${escaped(known)}`)) : word();
     const value = quoted ?? whole;
-    fitting = fitting.filter((own) => (name ? SIGNS[sign](own.cells.get(name) ?? "", value) : own.text.includes(value)));
+    fitting = fitting.filter((row) => (name ? SIGNS[sign](row.cells.get(name) ?? "", value) : row.text.includes(value)));
   }
-  return fitting.map((own) => own.entry);
+  return fitting.map((row) => row.entry);
 }

@@ -3,10 +3,10 @@
 import { byId, hint } from "./dom.js";
 
 const ALONE_MS = 600; // after any other letter
-const TYPING_MS = 1500; // after a letter that is no key of ours
+const TYPING_MS = 1500; // after a letter that is no shortcut
 
-// Each of the three maps a key to what it does, which gets the event and that of its word's first letter.
-// Only later letters show that a word is being typed, and then `onWord` gets the first.
+// `verdicts`, `repeating` and `others` map keys to actions. An action gets its event, and the event of the
+// word's first letter. Only later letters show that a word is being typed; `onWord` then gets that first event.
 export function listen({ verdicts, repeating, others, onWord }) {
   let [aloneFrom, typingUntil, wordUntil, first] = [0, 0, 0, undefined];
 
@@ -14,7 +14,7 @@ export function listen({ verdicts, repeating, others, onWord }) {
     const [key, at, { target }] = [event.key?.toLowerCase() ?? "", event.timeStamp, event];
     if (event.ctrlKey || event.metaKey || event.altKey || event.isComposing) return;
     if (target.matches("textarea, [type=search], select")) {
-      // The keys are the control's own, and so are those that follow on their heels if it loses the focus.
+      // These keys are for the control. If it loses the focus, the keys that follow at once give no verdict.
       aloneFrom = key === "escape" ? 0 : at + ALONE_MS;
       typingUntil = 0;
       if (key === "escape" || (key === "enter" && target !== byId("note"))) {
@@ -38,7 +38,7 @@ export function listen({ verdicts, repeating, others, onWord }) {
     if (isLetter) aloneFrom = at + ALONE_MS;
   });
 
-  // What the mouse has used gives the keys back, or else Space or Enter would press it again.
+  // A control that was clicked gives up the focus, or else Space or Enter would press it again.
   let byMouse = false;
   for (const type of ["pointerdown", "keydown"]) document.addEventListener(type, () => (byMouse = type === "pointerdown"));
   document.addEventListener("click", (event) => byMouse && event.target.closest("button")?.blur());

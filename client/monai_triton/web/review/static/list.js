@@ -60,11 +60,11 @@ export class CaseList {
     this.#append(this.#wanted());
   }
 
-  // What a case's verdict or note has become.
-  update(said) {
-    if (!this.entries.has(said.id)) return;
-    this.entries.set(said.id, { ...this.entries.get(said.id), ...said });
-    if (this.#rows.has(said.id)) this.#fill(said.id);
+  // Shows a case's new verdict or note.
+  update(saved) {
+    if (!this.entries.has(saved.id)) return;
+    this.entries.set(saved.id, { ...this.entries.get(saved.id), ...saved });
+    if (this.#rows.has(saved.id)) this.#fill(saved.id);
     this.#count();
   }
 
@@ -77,18 +77,18 @@ export class CaseList {
     this.#selected = id;
     this.#rows.get(id)?.setAttribute("aria-selected", "true");
     this.#rows.get(id)?.scrollIntoView({ block: "nearest" });
-    const kept = CONTROLS.map(byId).filter((own) => own.value && own.selectedIndex !== 0);
-    const address = new URLSearchParams([["case", id ?? ""], ...kept.map((own) => [own.id, own.value])]);
+    const kept = CONTROLS.map(byId).filter((control) => control.value && control.selectedIndex !== 0);
+    const address = new URLSearchParams([["case", id ?? ""], ...kept.map(({ id, value }) => [id, value])]);
     history.replaceState(null, "", `#${address}`);
   }
 
-  // The id that lies so many rows from the selected one, if any does.
+  // The id of the case that is `step` rows below the selected case, if there is such a row.
   neighbour(step) {
     const shown = [...this.#rows.keys()];
     return shown[shown.indexOf(this.#selected) + step];
   }
 
-  // The shown cases that need a verdict, but for the selected one.
+  // The shown cases that need a verdict, above and below the selected case.
   get open() {
     const shown = [...this.#rows.keys()];
     const [at, needs] = [shown.indexOf(this.#selected), (id) => isOpen(this.entries.get(id))];
@@ -104,7 +104,7 @@ export class CaseList {
     return [...this.entries.values()].filter(isOpen).length;
   }
 
-  // The case `kept` is listed whatever the filter says.
+  // The ids that fit the filter, in the chosen order. The case `kept` is listed whatever the filter says.
   #wanted(kept) {
     const [all, show] = [[...this.entries.values()], byId("show").value];
     const found = new Set(matching(all, byId("search").value));

@@ -30,7 +30,7 @@ export class Planes {
     byId("channel").oninput = () => this.#setChannel();
   }
 
-  // Not before the first scan, so that the list need not wait for WebGL.
+  // NiiVue starts with the first scan, so that the list need not wait for WebGL.
   async #start() {
     const viewer = new niivue.Niivue({
       isRadiologicalConvention: true,
@@ -54,7 +54,7 @@ export class Planes {
     return viewer;
   }
 
-  // `again` is for the case that is shown already, which keeps its slices.
+  // With `again`, this case is already shown, and it stays on its slices.
   async show(view, again) {
     const viewer = (this.#viewer ??= await this.#start());
     if (viewer.gl.isContextLost()) throw new Error("the browser has taken it away; reload the page");
@@ -95,7 +95,7 @@ export class Planes {
     this.#viewer.updateGLVolume();
   }
 
-  // Towards the head for a positive step.
+  // A positive step scrolls towards the head.
   scroll(step) {
     if (this.#view) this.#viewer.moveCrosshairInVox(0, 0, step);
   }
@@ -136,14 +136,14 @@ export class Planes {
     const [withMask, withReference] = [byId("mask").checked, reference && byId("reference").checked];
     const visible = (numbers, on) => numbers.filter((n) => on && !this.#hidden.has(labels[n].name));
     const colours = (codes ?? []).map((code) => {
-      const [ours, theirs] = [visible(code.mask, withMask), visible(code.reference, withReference)];
-      if (!withReference) return labels[ours.at(-1)]?.colour;
-      if (ours.some((n) => !theirs.includes(n))) return MASK_ONLY;
-      return theirs.length > ours.length ? REFERENCE_ONLY : ours.length ? BOTH : undefined;
+      const [inMask, inReference] = [visible(code.mask, withMask), visible(code.reference, withReference)];
+      if (!withReference) return labels[inMask.at(-1)]?.colour;
+      if (inMask.some((n) => !inReference.includes(n))) return MASK_ONLY;
+      return inReference.length > inMask.length ? REFERENCE_ONLY : inMask.length ? BOTH : undefined;
     });
     const overlay = this.#viewer.volumes[1];
     if (overlay) {
-      // NiiVue never uses the lowest 2/256 of a table, so ours begins well below code 0.
+      // NiiVue never uses the lowest 2/256 of a table, so this table begins well below code 0.
       const I = [...colours.keys(), -1 - Math.ceil(colours.length / 64)];
       colours.push(undefined);
       const [R, G, B] = [0, 1, 2].map((part) => colours.map((colour) => colour?.[part] ?? 0));

@@ -1,4 +1,4 @@
-// The review: which case is open, and what the user says of it.
+// The review: opens a case, and takes the user's verdict on it.
 
 import { byId, element, hint, warn } from "./dom.js";
 import { listen } from "./keys.js";
@@ -13,13 +13,13 @@ const list = new CaseList(open);
 const planes = new Planes();
 const saving = new Saving(list);
 
-// The open case: {id, key, state, view, drawn, error, refusal, seenAt, cameFrom, judged}. Its `state` keeps
+// The open case: {id, key, state, view, drawn, error, refusal, seenAt, cameFrom, gotVerdict}. Its `state` keeps
 // the verdict that it was opened with, so that the server refuses to replace one that came since.
 let current;
 let last; // this page's last verdict: {id, state, verdict, before, event}
-let judging; // a promise, while a verdict is on its way
-let listed = {}; // the last listing: {tag, number, saves}, the latter as counted before it
-let asked = 0; // listings
+let pendingVerdict; // a promise, while a verdict is on its way
+let listed = {}; // the last listing: its tag, its number, and how many saves had ended before it
+let asked = 0; // how many listings were asked for
 let drawing = Promise.resolve();
 
 const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
@@ -47,9 +47,9 @@ function describeLast() {
   const entry = list.entries.get(last?.id);
   byId("last").hidden = !entry;
   if (!entry) return;
-  const replaced = !judging && server.revisionOf(entry) !== server.revisionOf(last);
-  const said = `${entry.name} was ${(replaced ? entry : last).verdict || "cleared"}`;
-  Object.assign(byId("said"), { textContent: replaced ? `${said} elsewhere, after your verdict` : said, className: verdictClass(entry) });
+  const replaced = !pendingVerdict && server.revisionOf(entry) !== server.revisionOf(last);
+  const text = `${entry.name} was ${(replaced ? entry : last).verdict || "cleared"}`;
+  Object.assign(byId("said"), { textContent: replaced ? `${text} elsewhere, after your verdict` : text, className: verdictClass(entry) });
   byId("take-back").hidden = replaced;
 }
 
@@ -61,7 +61,7 @@ async function open(id, cameFrom) {
   if (!entry || (again && current.key === server.keyOf(entry))) return;
   const wasDrawn = again && current.drawn;
   hint(again && server.maskOf(entry) !== server.maskOf(current) ? "Its mask has changed on disk, and this is the new one." : "");
-  const own = (current = { id, key: server.keyOf(entry), state: server.stateOf(entry, again ? current : entry), cameFrom });
+  const opened = (current = { id, key: server.keyOf(entry), state: server.stateOf(entry, again ? current : entry), cameFrom });
   list.select(id);
   planes.clear();
   cover("Loading…");
@@ -69,38 +69,38 @@ async function open(id, cameFrom) {
   const ahead = list.entries.get(list.open.below[0] ?? list.neighbour(1));
   server.forgetAllBut([entry, ahead].filter(Boolean));
   try {
-    own.view = await server.load(entry);
-    if (own !== current) return;
+    opened.view = await server.load(entry);
+    if (opened !== current) return;
     describe(); // first, since this changes the room that the planes have
     if (ahead) server.load(ahead);
-    await (drawing = drawing.catch(() => {}).then(() => own === current && draw(own, entry, wasDrawn)));
-    if (own === current) describe();
+    await (drawing = drawing.catch(() => {}).then(() => opened === current && draw(opened, entry, wasDrawn)));
+    if (opened === current) describe();
     // A frame comes only once the last one is on the screen, and never in a hidden tab.
     for (const _ of [1, 2]) await new Promise(requestAnimationFrame);
     await sleep(SEEN_MS);
-    own.seenAt = performance.now();
+    opened.seenAt = performance.now();
   } catch (error) {
-    if (own === current) cover(error.message);
-    Object.assign(own, { error: error.message, key: undefined }); // so that it is tried again
+    if (opened === current) cover(error.message);
+    Object.assign(opened, { error: error.message, key: undefined }); // so that it is tried again
   }
-  if (own === current) describe();
+  if (opened === current) describe();
 }
 
-async function draw(own, entry, again) {
-  const { view } = own;
+async function draw(opened, entry, again) {
+  const { view } = opened;
   let drawn = view.volumes.includes("overlay") || (view.volumes.length && !view.thumbnail);
   if (!view.acceptable) {
-    own.refusal = entry.missing ? "its scan is missing" : entry.size ? "its mask cannot be shown on its scan" : "it has no mask to show";
+    opened.refusal = entry.missing ? "its scan is missing" : entry.size ? "its mask cannot be shown on its scan" : "it has no mask to show";
   }
   if (drawn) {
     await planes.show(view, again).catch((error) => {
       drawn = false;
-      own.refusal ??= "its scan cannot be drawn";
+      opened.refusal ??= "its scan cannot be drawn";
       view.problems.push(`the scan cannot be drawn (the viewer needs WebGL2): ${error.message}`);
     });
   }
-  if (own !== current) return planes.clear();
-  own.drawn = drawn;
+  if (opened !== current) return planes.clear();
+  opened.drawn = drawn;
   if (drawn) byId("cover").hidden = true;
   else if (view.thumbnail) await cover("Its thumbnail, from when it was last run", server.thumbnailUrl(entry));
   else cover("There is nothing to show");
@@ -113,11 +113,11 @@ function cover(text, picture) {
   return picture && byId("thumbnail").decode().catch(() => {});
 }
 
-// `at` is when the key went down, which may be long before a busy page gets to it.
+// Returns why a verdict is refused, if it is. `at` is when the key went down, which may be long before a busy page gets to it.
 function whyNot(verdict, at) {
   if (!list.entries.has(current?.id)) return "No case is open.";
   const name = nameOf(current.id);
-  if (judging) return "The last verdict is still being saved, so this one was not taken.";
+  if (pendingVerdict) return "The last verdict is still being saved, so this one was not taken.";
   if (current.error) return `${name} could not be loaded, so it takes no verdict.`;
   if (verdict === "accepted" && current.refusal) return `${name} cannot be accepted: ${current.refusal}. R rejects it, and → skips it.`;
   if (!byId("cover").hidden && !current.seenAt) return `${name} is still loading, so it got no verdict.`;
@@ -128,58 +128,58 @@ function ask(verdict, event) {
   if (event.detail > 1) return; // the second half of a double click
   const refusal = whyNot(verdict, event.timeStamp);
   hint(refusal ?? "");
-  if (!refusal) judging = judge(current, verdict, event).finally(() => (judging = undefined));
+  if (!refusal) pendingVerdict = giveVerdict(current, verdict, event).finally(() => (pendingVerdict = undefined));
 }
 
-async function judge(own, verdict, event) {
-  const entry = list.entries.get(own.id);
+async function giveVerdict(opened, verdict, event) {
+  const entry = list.entries.get(opened.id);
   const before = entry.stale ? "" : entry.verdict; // undoing must not renew a stale one
-  if (!(await store(own, verdict))) return;
-  if (verdict !== before || entry.stale) last = { id: own.id, state: own.state, verdict, before, event };
-  own.judged = Boolean(verdict);
+  if (!(await store(opened, verdict))) return;
+  if (verdict !== before || entry.stale) last = { id: opened.id, state: opened.state, verdict, before, event };
+  opened.gotVerdict = Boolean(verdict);
   describe();
   // A case whose note has been begun stays, and so does a rejected one, so that its reason can follow.
-  if (own !== current || document.activeElement === byId("note")) return;
+  if (opened !== current || document.activeElement === byId("note")) return;
   if (!verdict) hint(before || entry.stale ? "" : `${entry.name} has no verdict to clear.`);
   else if (verdict === "rejected") hint(ending() ?? "Press N to give a reason, or → to go on.");
   else goOn(Boolean(before));
 }
 
-// Resolves to whether it is on disk. The list is then up to date, unless it is slow to come.
-async function store(own, verdict) {
-  const { state, error } = (await saving.note()) ? await saving.send(own, { verdict }) : {};
-  if (state) own.state = server.stateOf(own, { state });
+// Saves a verdict, and resolves to whether it is on disk. The list is then up to date, unless it is slow to come.
+async function store(opened, verdict) {
+  const { state, error } = (await saving.note()) ? await saving.send(opened, { verdict }) : {};
+  if (state) opened.state = server.stateOf(opened, { state });
   const refreshed = (state || error?.code) && refresh().catch(() => {});
   if (error?.code === "conflict") {
     await refreshed; // the user now sees the other verdict, and may replace it
-    own.state = server.stateOf(own, list.entries.get(own.id) ?? own);
-    if (own.seenAt) own.seenAt = performance.now() + SEEN_MS;
+    opened.state = server.stateOf(opened, list.entries.get(opened.id) ?? opened);
+    if (opened.seenAt) opened.seenAt = performance.now() + SEEN_MS;
   } else await Promise.race([refreshed, sleep(1000)]);
   return Boolean(state);
 }
 
-// A verdict that is still on its way is the one that is meant.
+// Undoes the last verdict, which may be one that is still being saved.
 async function takeBack(event) {
   if (event.detail > 1) return;
-  const [earlier, meant] = [last, judging];
+  const [earlier, meant] = [last, pendingVerdict];
   await meant;
-  if (judging || !last || (meant && last === earlier)) return hint("There is nothing to undo.");
+  if (pendingVerdict || !last || (meant && last === earlier)) return hint("There is nothing to undo.");
   const undone = { ...last };
-  if (!(await (judging = store(undone, undone.before).finally(() => (judging = undefined))))) return;
+  if (!(await (pendingVerdict = store(undone, undone.before).finally(() => (pendingVerdict = undefined))))) return;
   last = undefined;
   await open(undone.id);
-  if (current.id === undone.id) Object.assign(current, { state: server.stateOf(current, undone), judged: false });
+  if (current.id === undone.id) Object.assign(current, { state: server.stateOf(current, undone), gotVerdict: false });
   describe();
   hint(`Undone: ${nameOf(undone.id)} ${undone.before ? `is ${undone.before} again` : "has no verdict"}.`);
 }
 
-// Takes back the verdict of a key that began a word. With `before`, only if it replaced that one.
+// Takes back the verdict of a key that began a word. With `before`, only if it replaced that verdict.
 async function retract(event, before) {
-  await judging;
-  if (last?.event === event && !judging && (!before || last.before === before)) takeBack(event);
+  await pendingVerdict;
+  if (last?.event === event && !pendingVerdict && (!before || last.before === before)) takeBack(event);
 }
 
-// What there is to say if no case below this one needs a verdict.
+// The hint to show if no case below the open case needs a verdict.
 function ending() {
   const [{ above, below }, left, all] = [list.open, list.left, list.entries.size];
   if (below.length) return undefined;
@@ -187,24 +187,24 @@ function ending() {
   return left ? `That was the last case shown. Still to review outside this filter: ${left}.` : `Done: that was the last case, and all ${all} are reviewed.`;
 }
 
-// After a verdict: to the next case that needs one, or to the next row if the user goes over them again.
+// After a verdict, opens the next case that needs one, or the next row if the user goes over them again.
 function goOn(again) {
   const next = list.open.below[0] ?? (again ? list.neighbour(1) : undefined);
   if (next === undefined) hint(ending());
   else open(next, current.id);
 }
 
-// From a case that has just been judged, forward is to one that needs a verdict.
+// Opens a neighbour. After a verdict, going forward skips to a case that needs a verdict.
 function step(by) {
-  const { above, below } = by > 0 && current?.judged ? list.open : {};
+  const { above, below } = by > 0 && current?.gotVerdict ? list.open : {};
   const next = below?.[0] ?? above?.[0] ?? list.neighbour(by);
   if (next !== undefined) open(next);
-  else hint(current?.judged && by > 0 ? ending() : `This is the ${by > 0 ? "last" : "first"} case of the list.`);
+  else hint(current?.gotVerdict && by > 0 ? ending() : `This is the ${by > 0 ? "last" : "first"} case of the list.`);
 }
 
 function writeNote(event, first) {
   retract(first, "rejected"); // a reason such as "undersegmented" or "anterior", typed without N
-  // Until the case that a verdict led to has been seen, a note is about the one that was judged.
+  // Until the case that a verdict led to has been seen, a note is about the case that got the verdict.
   if (current?.cameFrom !== undefined && !(event.timeStamp >= current.seenAt)) open(current.cameFrom);
   byId("note").focus();
 }
@@ -242,7 +242,7 @@ const ACTIONS = {
 };
 for (const [id, action] of Object.entries(ACTIONS)) byId(id).onclick = action;
 byId("note").onfocus = () => hint("Enter saves the note, and Esc leaves it.");
-byId("note").addEventListener("blur", () => hint(current?.judged ? (ending() ?? "Press → to go on.") : ""));
+byId("note").addEventListener("blur", () => hint(current?.gotVerdict ? (ending() ?? "Press → to go on.") : ""));
 listen({
   onWord: retract,
   verdicts: { a: ACTIONS.accept, r: ACTIONS.reject, u: ACTIONS.undo },

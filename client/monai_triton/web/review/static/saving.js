@@ -1,10 +1,10 @@
-// Verdicts and notes on their way to the disk, one at a time, so that they arrive in order.
+// Saves verdicts and notes one at a time, so that they arrive in order.
 
 import { byId, warn } from "./dom.js";
 import * as server from "./server.js";
 
 export class Saving {
-  count = 0; // of those that have ended
+  count = 0; // of the saves that have ended
   #queue = Promise.resolve();
   #list;
   #noted; // the case whose note is in the box
@@ -21,12 +21,12 @@ export class Saving {
   }
 
   // Resolves to the case's new state, or to the error, which the user has been told of.
-  send({ id, state }, said) {
+  send({ id, state }, change) {
     const name = this.#list.entries.get(id)?.name ?? id;
     const late = (cause) => warn("saving", `Not saved yet, for ${name}: ${cause}`);
     const sent = async () => {
       try {
-        const now = await server.patiently(server.judge({ id, state }, said), late);
+        const now = await server.patiently(server.save({ id, state }, change), late);
         this.#list.update(now);
         warn("saving", "");
         return { state: now.state };
@@ -46,7 +46,7 @@ export class Saving {
     return text === this.#oldNote.trim() ? undefined : text;
   }
 
-  // True, or a promise of whether the note is on disk.
+  // Saves the note. Returns true if it is unchanged, or else a promise of whether it was saved.
   note() {
     const [id, text] = [this.#noted, this.#typed];
     if (text === undefined || id === undefined) return true;
@@ -59,7 +59,7 @@ export class Saving {
     }));
   }
 
-  // What the user is typing stays, as long as its case does.
+  // Puts a case's note into the box, unless the user is typing a note on that same case.
   showNote(entry) {
     const note = byId("note");
     if (entry?.id === this.#noted && (this.#typed !== undefined || entry?.note === this.#oldNote)) return;

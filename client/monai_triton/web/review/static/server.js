@@ -17,7 +17,7 @@ export function patiently(answer, onLate) {
   return answer.finally(() => clearTimeout(timer));
 }
 
-// An entry's `state` stands for its mask and for its verdict.
+// An entry's `state` is two tokens with a dot between them: one for its mask, and one for its verdict.
 export const maskOf = (entry) => entry.state.split(".")[0];
 export const revisionOf = (entry) => entry.state.split(".")[1];
 export const stateOf = (withMask, withVerdict) => `${maskOf(withMask)}.${revisionOf(withVerdict)}`;
@@ -27,24 +27,24 @@ const url = (route, entry, more) =>
 
 export const thumbnailUrl = (entry) => url("thumbnail", entry);
 
-// Null if nothing has changed since the listing that had this tag.
+// Fetches the cases, or gives null if nothing has changed since the listing that had this tag.
 export async function listing(tag) {
   const reply = await call("api/cases", { headers: { "If-None-Match": tag ?? "" } });
   return reply.status === 304 ? null : { ...(await reply.json()), tag: reply.headers.get("ETag") };
 }
 
-export async function judge(entry, said) {
-  const body = JSON.stringify({ case: entry.id, state: entry.state, ...said });
+export async function save(entry, change) {
+  const body = JSON.stringify({ case: entry.id, state: entry.state, ...change });
   const headers = { "Content-Type": "application/json" };
   return (await call("api/verdicts", { method: "POST", headers, body, keepalive: true })).json();
 }
 
 const loads = new Map();
 
-// It differs whenever there may be something else to draw.
+// A case's key changes whenever there may be something else to draw.
 export const keyOf = (entry) => [maskOf(entry), entry.missing, entry.score, entry.id].join();
 
-// A case's facts and volumes. A second call shares the first one's download.
+// Fetches a case's facts and volumes. A second call shares the first one's download.
 export function load(entry) {
   const key = keyOf(entry);
   if (!loads.has(key)) {
