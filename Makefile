@@ -23,7 +23,7 @@ OTHER_CUPY := $(if $(findstring cuda12,$(EXTRAS)),cupy-cuda13x,$(if $(findstring
 WORKER := tests/support/isolated_python.sh
 WORKERS ?= $(shell $(WORKER) -c '' 2>/dev/null && echo --dist loadfile --no-loadscope-reorder --tx "2*popen//python=$(WORKER)")
 
-.PHONY: install oracles demo serve env notebook test test-full lint pins bench soak gpu-check
+.PHONY: install oracles demo serve env notebook docs test-quick test test-full lint pins bench soak gpu-check
 
 install: $(INSTALLED)
 
@@ -88,6 +88,13 @@ env: install
 notebook: install
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[notebook]'
 	$(BIN)/jupyter lab notebooks/client.ipynb
+
+docs: install
+	$(BIN)/mkdocs build --strict
+	@echo "The manual is at build/site/index.html"
+
+test-quick: install
+	$(if $(WORKERS),OMP_NUM_THREADS=1) $(BIN)/pytest -m 'not ci and not slow and not gpu' --without-server $(WORKERS) $(ARGS)
 
 test: install oracles
 	$(if $(WORKERS),OMP_NUM_THREADS=1) $(BIN)/pytest -m 'not ci and not slow and not gpu' $(WORKERS) $(ARGS)

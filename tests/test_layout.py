@@ -19,6 +19,13 @@ def test_no_folder_has_more_than_12_modules():
     assert len(sizes) > 20 and {str(folder): n for folder, n in sizes.items() if n > 12} == {}
 
 
+def test_no_two_public_classes_share_a_name():
+    trees = [ast.parse((ROOT / file).read_text()) for file in SOURCE]
+    classes = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ClassDef)]
+    counts = Counter(node.name for node in classes if not node.name.startswith("_"))
+    assert len(counts) > 100 and [name for name, count in counts.items() if count > 1] == []
+
+
 def test_only_the_plan_and_the_sources_know_monais_steps():
     names = {
         "_target_",
