@@ -103,6 +103,7 @@ def review_as_the_tutorial_says(url, picture):
         page.keyboard.press("n")
         page.keyboard.type("cut off")
         page.keyboard.press("Enter")
+        page.keyboard.press("Escape")
         pause(page)
         _, *others = listed(page)
         for key, case in zip(("ArrowRight", "a", "a"), others, strict=True):
