@@ -29,15 +29,16 @@ plugins:
         python:
           paths: [client]
           options:
-            filters: ["!^_"]
+            docstring_section_style: list
+            filters: ["!^_", "!^of$"]
             merge_init_into_class: true
             separate_signature: true
-            show_docstring_modules: false
-            show_root_toc_entry: false
+            show_root_heading: true
+            show_root_full_path: false
             show_source: false
 
 nav:
-  - index.md
+  - Home: index.md
   - Start:
       - start/install.md
       - Tutorial: start/tutorial.md

@@ -21,7 +21,7 @@ def sections() -> Iterator[str]:
         yield f"## {program}\n\n{group.help}"
         for name, command in group.commands.items():
             if not command.hidden:
-                context = typer.Context(command, info_name=f"{program} {name}", terminal_width=84)
+                context = typer.Context(command, info_name=f"{program} {name}", terminal_width=79)
                 yield f"### {name}\n\n```text\n{command.get_help(context)}\n```"
 
 

@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+import monai_triton
 from monai_triton.core import VERSION
 from monai_triton.core.findings import KINDS, REFUSED
 from tests.stored.archives import RELEASES
@@ -35,6 +36,13 @@ def test_links_lead_somewhere(page):
         assert target.exists(), path
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else [""]
         assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_python_reference_has_every_public_name():
+    listed = re.findall(
+        r"^::: monai_triton\.(\w+)", (ROOT / "docs/reference/python.md").read_text(), re.M
+    )
+    assert sorted(listed) == sorted(monai_triton.__all__)
 
 
 def test_troubleshooting_quotes_real_messages(nodes):
