@@ -46,9 +46,9 @@ def test_the_releases_records_load_as_typed_values_and_lose_nothing(stored):
     with Folder(stored / "reviewed") as folder:
         assert len(folder.records) == 3
         for stem, record in folder.records.items():
-            assert record["made_from"]["model"].name == "bright"
+            assert record.model.name == "bright"
             stored = (folder.path / f"reports/{stem}.json").read_text()
-            assert json.loads(json.dumps(record)) == json.loads(stored)
+            assert json.loads(json.dumps(record.as_json())) == json.loads(stored) | {"name": stem}
 
 
 @pytest.mark.parametrize("copy", [shutil.copy2, shutil.copyfile])

@@ -7,7 +7,6 @@ from pathlib import Path, PurePath
 
 from monai_triton.cli.bar import Bar
 from monai_triton.cli.console import ErrorPrinter, note, say
-from monai_triton.cohort.record.records import brief_outputs, case_name
 from monai_triton.cohort.steps.send import Outcome, Sender
 from monai_triton.core.contract import Limits
 from monai_triton.core.report import FORMAT_VERSION, has_warning
@@ -79,25 +78,25 @@ class _Reporter:
         self.done = self.failed = 0
 
     def show(self, outcome: Outcome) -> None:
-        record, report = outcome.record, outcome.record["report"]
+        record, report = outcome.record, outcome.record.report
         self.done += 1
-        self.failed += bool(record["error"])
+        self.failed += bool(record.error)
         self._bar.advance(reused=outcome.reused)
-        outputs = [str(self._folder / name) for name in record["outputs"]]
+        outputs = [str(self._folder / name) for name in record.outputs]
         if self._as_json:
-            extra = {"source": record["source"], "outputs": outputs, "error": record["error"]}
-            extra |= {"case": case_name(outcome.stem, record)} if outcome.stem else {}
+            extra = {"source": record.source, "outputs": outputs, "error": record.error}
+            extra |= {"case": record.case_name} if record.name else {}
             line = {"format_version": FORMAT_VERSION, **(report or {}), **extra}
             print(json.dumps(line), flush=True)
-        case = f"{record['case']['name']}: " if "case" in record else ""
-        if record["error"]:
+        case = f"{record.case_name}: " if record.case else ""
+        if record.error:
             again = " (from an earlier run; --retry-failed tries again)" if outcome.reused else ""
-            self._errors.tell(f"{self._bar.counter()}error: {case}{record['error']}{again}")
+            self._errors.tell(f"{self._bar.counter()}error: {case}{record.error}{again}")
         if report and outputs and not self._as_json:
             state = " (edited)" * has_warning(report, "edited") + " (done earlier)" * outcome.reused
             done = f"{summary(report)}{state}"
-            written = ", ".join(str(self._folder / name) for name in brief_outputs(record))
-            say(f"{self._bar.counter()}{case}{record['source']}: {done} -> {written}")
+            written = ", ".join(str(self._folder / name) for name in record.brief_outputs)
+            say(f"{self._bar.counter()}{case}{record.source}: {done} -> {written}")
         fresh = None if outcome.reused else report
         for warning in briefly(fresh["warnings"]) if fresh else ():
             tell = self._once if warning["code"] == "demo_weights" else note

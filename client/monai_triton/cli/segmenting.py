@@ -11,9 +11,9 @@ from monai_triton.cli.bar import tell_of_waiting
 from monai_triton.cli.console import note
 from monai_triton.cli.progress import show_run
 from monai_triton.client import Client
+from monai_triton.cohort.memory import FolderMemory
 from monai_triton.cohort.run import CohortRun, is_an_input, open_folder, prepare, prepare_study
 from monai_triton.cohort.settings import CohortSettings
-from monai_triton.cohort.study import Study
 from monai_triton.cohort.to_file import to_file
 from monai_triton.finding.found import Findings
 from monai_triton.finding.inputs import Inputs
@@ -27,9 +27,9 @@ _OTHER_FILE = re.compile(
 )
 
 
-def study_in(out: Path, settings: CohortSettings) -> Study | None:
+def study_in(out: Path, settings: CohortSettings) -> FolderMemory | None:
     """None where -o names a file."""
-    return None if _names_a_file(out) else Study(out, settings)
+    return None if _names_a_file(out) else FolderMemory(out, settings)
 
 
 def run(
@@ -37,7 +37,7 @@ def run(
     inputs: Inputs,
     out: Path,
     settings: CohortSettings,
-    study: Study | None,
+    study: FolderMemory | None,
     *,
     jobs: int,
     as_json: bool,

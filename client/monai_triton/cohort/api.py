@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from monai_triton.client import Client, _check_choice
+from monai_triton.cohort.memory import FolderMemory
 from monai_triton.cohort.record.table import typed_rows
 from monai_triton.cohort.run import CohortRun, is_an_input, open_folder, prepare_study
 from monai_triton.cohort.settings import CohortSettings
 from monai_triton.cohort.steps.send import Sender
-from monai_triton.cohort.study import Study
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton.core.findings import parse_accept
 from monai_triton.core.report import MODES
@@ -99,7 +99,7 @@ def segment_cohort(
         labels=label_texts(labels),
         accept=parse_accept(accept),
     )
-    sender, findings = prepare_study(client, inputs, study := Study(Path(out), settings))
+    sender, findings = prepare_study(client, inputs, study := FolderMemory(Path(out), settings))
     if left := [
         f"{item.name} ({item.reason})" for item in findings.not_read if item.reason != OURS
     ]:
@@ -108,15 +108,15 @@ def segment_cohort(
 
 
 def _rows(
-    sender: Sender, scans: list[FoundScan], study: Study, jobs: int
+    sender: Sender, scans: list[FoundScan], study: FolderMemory, jobs: int
 ) -> Generator[dict[str, Any], None, None]:
     out, left, cause = study.path, len(scans), None
     with open_folder(out, sender.settings) as folder:
         run = CohortRun(sender, folder, study)
         try:
             for outcome in run.start(scans, jobs):
-                left, cause = left - 1, outcome.record["error"] if outcome.fatal else cause
-                yield from typed_rows(outcome.stem, outcome.record)
+                left, cause = left - 1, outcome.record.error if outcome.fatal else cause
+                yield from typed_rows(outcome.record)
         finally:  # also when the caller stops early
             for notice in run.finish():
                 warnings.warn(notice, stacklevel=2)

@@ -8,16 +8,10 @@ from pathlib import Path
 
 from monai_triton.cohort.record.folder import Folder
 from monai_triton.cohort.record.masks import MaskFiles
-from monai_triton.cohort.record.records import (
-    UNUSABLE_EDIT,
-    has_digests,
-    has_result,
-    is_refused,
-    stated_reference,
-)
+from monai_triton.cohort.record.records import UNUSABLE_EDIT
 from monai_triton.cohort.settings import CohortSettings
-from monai_triton.cohort.steps.read import Earlier
-from monai_triton.cohort.steps.write import PROBABILITIES, Outputs, kinds_of
+from monai_triton.cohort.steps.read import EarlierResult
+from monai_triton.cohort.steps.write import Outputs, kinds_among
 from monai_triton.cohort.stored import LIMITS, StoredCase
 from monai_triton.core.errors import MonaiTritonError, ScanError
 from monai_triton.core.report import SegmentationReport
@@ -25,7 +19,7 @@ from monai_triton.formats.drawn.paths import reference_files
 
 
 def take_edits(folder: Folder, skip: Container[str | None] = ()) -> bool:
-    """Record each edit, and make the case's other files from it. True if there was any."""
+    """Record each edit, and make the case's other files from it. Return whether there was any."""
     taken = False
     for stem in list(folder.records):
         folder.keep_models_mask(stem)  # first, since another format may still hold it
@@ -36,54 +30,54 @@ def take_edits(folder: Folder, skip: Container[str | None] = ()) -> bool:
 
 
 def has_changed(folder: Folder, stem: str) -> bool:
-    """Whether a case's masks are no longer as its record has them."""
+    """Return whether a case's masks are no longer as its record has them."""
     masks = folder.masks(stem)
-    if not has_result(masks.record) or has_digests(masks.record):
-        return bool(masks.changed)
-    return measured_now(folder.path, stem, masks) not in (None, masks.record["report"])
+    if masks.record.is_unverified:
+        return measured_now(folder.path, masks) not in (None, masks.record.report)
+    return bool(masks.changed)
 
 
 def is_edited(folder: Folder, stem: str) -> bool:
-    """Whether or not a run has seen that."""
-    return "unedited" in folder.records[stem] or has_changed(folder, stem)
+    """Return whether a case has a correction, whether or not a run has seen it."""
+    return folder.records[stem].is_edited or has_changed(folder, stem)
 
 
-def measured_now(path: Path, stem: str, masks: MaskFiles) -> SegmentationReport | None:
-    """The report of the masks as they are, if they can be read. That needs no scan."""
-    known = _known(path, stem, masks.state, str(masks.record.get("mask_checksum")))
-    if not known:
+def measured_now(path: Path, masks: MaskFiles) -> SegmentationReport | None:
+    """Return the report of the masks as they are, if they can be read. That needs no scan."""
+    cached = _cache_slot(path, masks.record.name, masks.state, masks.record.mask_checksum)
+    if not cached:
         try:
-            known.append(StoredCase(path, stem, masks).mask.report)
+            cached.append(StoredCase(path, masks).mask.report)
         except MonaiTritonError:
             return None
-    return known[0]
+    return cached[0]
 
 
 @lru_cache(maxsize=2**12)
-def _known(*_: object) -> list[SegmentationReport]:
-    """A place for what was measured, since a review writes the table after every verdict."""
+def _cache_slot(*_: object) -> list[SegmentationReport]:
+    """Return a place for what was measured, since a review writes the table after every verdict."""
     return []
 
 
 def _take(folder: Folder, stem: str) -> bool:
-    case = StoredCase(folder.path, stem, folder.masks(stem))
+    case = StoredCase(folder.path, folder.masks(stem))
     record, scan = case.record, case.scan
-    earlier = Earlier(folder.path, stem, record, LIMITS)
+    earlier = EarlierResult(folder.path, record, LIMITS)
     result = earlier.recover(scan)
     # A file that looks damaged may be one that an editor is just saving.
     if result is None or result.voxels is None or earlier.damaged or case.doubts:
         return False
-    stated = filter(None, (case.reference, stated_reference(record)))
+    stated = filter(None, (case.reference, record.stated_reference))
     references = (file for path in stated for file in reference_files(path))
     settings = CohortSettings(inputs=frozenset(Path(os.path.realpath(path)) for path in references))
-    outputs = Outputs(settings, folder.path / stem, scan, result, record["outputs"])
-    outputs.add(kind for kind in kinds_of(record) if kind != PROBABILITIES)
+    outputs = Outputs(settings, folder.path / stem, scan, result, record.outputs)
+    outputs.add(kinds_among(record.outputs))
     if outputs.problems:
         return False
-    new = outputs.entered(record, record.get("digests", {}), earlier.digests)
+    new = outputs.recorded_in(record, earlier.digests)
     if result.changed:
-        new["stored"] = []
-    if record["error_code"] == UNUSABLE_EDIT and not is_refused(new):
-        new |= {"error": None, "error_code": None, "transient": False}
-    folder.commit(stem, new, outputs.files, outputs.thumbnail() if result.changed else None)
+        new = new.replace(stored=[])
+    if record.error_code == UNUSABLE_EDIT and not new.is_refused:
+        new = new.without_error()
+    folder.commit(new, outputs.files, outputs.thumbnail() if result.changed else None)
     return True

@@ -281,11 +281,11 @@ def _scan_for(file: File, case: StoredCase) -> Scan:
     """The scan itself is read only where its slices or its patient are needed."""
     with reading(file):
         kind = file.kind()
-        if not case.record["report"] and kind in VOLUME_FORMATS:
+        if not case.record.report and kind in VOLUME_FORMATS:
             # With no mask to compare it with, all that counts is which labels it holds.
             own = read_volume(file, str(kind), LIMITS)
             return Scan(np.broadcast_to(np.int8(0), own.shape), own.affine)
-    if not (kind == "dicom" and case.record["series_uid"]):
+    if not (kind == "dicom" and case.record.series_uid):
         return case.grid
     from monai_triton.formats.drawn.dicom import series_of_seg  # it needs the extra
 
@@ -293,7 +293,7 @@ def _scan_for(file: File, case: StoredCase) -> Scan:
         series = series_of_seg(file)
     if series is None or case.resampled:
         return case.scan
-    if case.record["series_uid"] not in series:
+    if case.record.series_uid not in series:
         with contextlib.suppress(ScanError):  # a SEG is still held to the scan's very voxels
             return case.scan
     return case.grid

@@ -11,21 +11,14 @@ from pathlib import Path
 
 from monai_triton.client import Client
 from monai_triton.cohort import edits, overview
+from monai_triton.cohort.memory import FolderMemory
 from monai_triton.cohort.record.added import write_table
 from monai_triton.cohort.record.folder import Folder
-from monai_triton.cohort.record.records import (
-    Record,
-    as_shown,
-    case_name,
-    has_result,
-    is_withdrawn,
-    with_method,
-)
+from monai_triton.cohort.record.records import Record
 from monai_triton.cohort.settings import CohortSettings
-from monai_triton.cohort.steps.find import Job, plan_jobs, stem_for
+from monai_triton.cohort.steps.find import Job, plan_jobs
 from monai_triton.cohort.steps.send import Outcome, Sender
 from monai_triton.cohort.steps.withdraw import follow_manifest, withdraw_unlisted
-from monai_triton.cohort.study import Study
 from monai_triton.cohort.to_folder import enrol, to_folder
 from monai_triton.core.errors import OutputError, ServerUnavailableError
 from monai_triton.core.summary import some
@@ -65,7 +58,7 @@ def prepare(
 def prepare_study(
     client: Client,
     inputs: Inputs,
-    study: Study,
+    study: FolderMemory,
     findings: Findings | None = None,
     waiting: OnProgress | None = None,
 ) -> tuple[Sender, Findings]:
@@ -114,7 +107,7 @@ def is_an_input(out: Path, typed: list[str]) -> bool:
 class CohortRun:
     """Call `start`, take the outcomes, and call `finish` however that ends."""
 
-    def __init__(self, sender: Sender, folder: Folder, study: Study) -> None:
+    def __init__(self, sender: Sender, folder: Folder, study: FolderMemory) -> None:
         self._sender, self._folder, self._study = sender, folder, study
         self._identify, self._stop = sender.settings.identify, threading.Event()
         self._listed = dict(folder.records)  # as the table has them at the start
@@ -124,7 +117,7 @@ class CohortRun:
 
     def start(self, scans: Sequence[FoundScan], at_once: int) -> Iterator[Outcome]:
         """Outcomes as they come, until one is fatal. Memory holds only `at_once` scans."""
-        stamps = {record.get("stamp") for record in self._folder.records.values()}
+        stamps = {record.stamp for record in self._folder.records.values()}
         if any(scan.stamp not in stamps for scan in scans):
             self._folder.restrict()
         self._describe_earlier_results()
@@ -146,15 +139,13 @@ class CohortRun:
     def _describe_earlier_results(self) -> None:
         """A model that was added again may have more to say, such as its regions."""
         settings = self._sender.settings
-        for stem, record in list(self._folder.records.items()):
-            if settings.method and record["made_from"]["model"] == settings.pinned:
-                self._folder.commit(stem, with_method(record, settings.method))
+        for record in list(self._folder.records.values()):
+            if settings.method and record.model == settings.pinned:
+                self._folder.commit(record.with_method(settings.method))
 
     def _name_other_cases(self, listed: Container[str | None]) -> None:
         records = self._folder.records.items()
-        if others := [
-            case_name(s, r) for s, r in records if s not in listed and not is_withdrawn(r)
-        ]:
+        if others := [r.case_name for s, r in records if s not in listed and not r.is_withdrawn]:
             self._folder.notices.append(
                 f"the folder also has {some(sorted(others))}, from another manifest or from none, "
                 "and they count in the study too; to drop a case, take it off its own manifest, or "
@@ -175,9 +166,7 @@ class CohortRun:
                     outcome = to_folder(self._sender, self._folder, job, self._study)
                     if outcome.fatal:
                         self._stop.set()
-                    finished.put(
-                        replace(outcome, stem=job.stem or stem_for(job.found, self._identify))
-                    )
+                    finished.put(outcome)
             except BaseException as error:
                 finished.put(error)
             finished.put(None)
@@ -190,15 +179,15 @@ class CohortRun:
                 if isinstance(item, BaseException):
                     raise item
                 self._mend_table(item.record)
-                yield replace(item, record=as_shown(item.record, identify=self._identify))
+                yield replace(item, record=item.record.shown(identify=self._identify))
 
     def _mend_table(self, record: Record) -> None:
         """A row that has become wrong is rewritten at once, in case the run is killed."""
-        stem = record.get("name")
-        if stem is None or not has_result(record):
+        stem = record.name
+        if not record.has_result:
             return
         self._checked.add(stem)
-        self._behind |= stem in self._listed and self._listed[stem]["report"] != record["report"]
+        self._behind |= stem in self._listed and self._listed[stem].report != record.report
         if self._behind and (started := time.monotonic()) >= self._rest_until:
             with self._folder.changing:
                 write_table(self._folder, self._folder.records, self._identify)
@@ -215,17 +204,15 @@ class CohortRun:
             overview.publish(self._folder, identify=self._identify, checked=self._checked)
         if error := self._sender.unreachable:
             self._folder.notices.append(f"only what needs no server was done: {error}")
-        return [*self._folder.told(), *_repeated_scans(self._folder, self._identify)]
+        return [*self._folder.all_notices(), *_repeated_scans(self._folder, self._identify)]
 
 
 def _repeated_scans(folder: Folder, identify: bool) -> Iterator[str]:
     sources = defaultdict(list)
-    for record in filter(has_result, folder.records.values()):
-        series = record["series_uid"] and record["series_uid"] + record.get("distinction", "")
+    for record in (record for record in folder.records.values() if record.has_result):
+        series = record.series_uid and record.series_uid + record.distinction
         what = "series UID" if series else "content"
-        sources[what, series or record.get("scan_sha256")].append(
-            as_shown(record, identify=identify)["source"]
-        )
+        sources[what, series or record.scan_sha256].append(record.shown(identify=identify).source)
     for (what, key), same in sources.items():
         if key and len(same) > 1:
             yield f"{len(same)} scans have the same {what}, and a row each: {', '.join(sorted(same)[:4])}"

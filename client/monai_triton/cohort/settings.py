@@ -6,20 +6,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from monai_triton.cohort.record.records import ModelId
+from monai_triton.cohort.record.records import MadeFrom, MaskSettings, ModelId
 from monai_triton.core.card import VersionCard, select_labels, split_labels
 from monai_triton.core.contract import Limits
 from monai_triton.core.errors import OutputError
 from monai_triton.core.report import Method
 from monai_triton.finding.found import FoundScan
 from monai_triton.formats.drawn.paths import reference_files
-from monai_triton.formats.kinds import DICOM_SR
+from monai_triton.formats.kinds import DICOM_SR, MADE_FROM
 from monai_triton.formats.outputs.access import OPEN, PRIVATE, allowed_mode
 
 if TYPE_CHECKING:
     from monai_triton.finding.pacs import Pacs
 
-
+PREVIEW, PROBABILITIES = "preview", "probabilities"  # kinds of output, beside the formats
 _ALL_LABELS = ("all",)
 
 
@@ -43,23 +43,46 @@ class CohortSettings:
     store_in: "Pacs | None" = None
     stated: frozenset[str] = frozenset()  # the fields that the user gave
     pinned: ModelId | None = None  # in a results folder, the only model whose answer is taken
-    method: Method | None = None  # what that model says of itself
+    method: Method | None = None  # what the pinned model says of itself
     limits: Limits = Limits()  # noqa: RUF009 (it is frozen)
     channels: tuple[str, ...] = ()
-    inputs: frozenset[Path] = frozenset()  # the real paths of those that an output could land on
+    inputs: frozenset[Path] = frozenset()  # the real paths of inputs that an output may land on
     access: int = OPEN  # the most that the results may allow, as a folder's mode
 
     @classmethod
     def of(cls, **options: Any) -> "CohortSettings":
-        """From the user's options, of which None is one that was not given."""
+        """Return the settings for the user's options. An option that is None was not given."""
         stated = {name: value for name, value in options.items() if value is not None}
         return cls(**stated, stated=frozenset(stated))
 
     def with_unstated(self, **options: Any) -> "CohortSettings":
-        """With these, where the user has given none."""
+        """Return the settings with these options, except for those that the user has given."""
         new = replace(self, **{k: value for k, value in options.items() if k not in self.stated})
         possible = new.mode == "exact" or "probabilities" in self.stated
         return new if possible else replace(new, probabilities=False)
+
+    @property
+    def mask_formats(self) -> list[str]:
+        """The formats of the masks to write. An SR needs a SEG, and the labels' files a NIfTI."""
+        return list(dict.fromkeys(MADE_FROM.get(format, format) for format in self.formats))
+
+    @property
+    def kinds(self) -> list[str]:
+        """The kinds of output to write, in their order."""
+        kinds = [*self.mask_formats, *(format for format in MADE_FROM if format in self.formats)]
+        return kinds + [PREVIEW] * self.preview + [PROBABILITIES] * self.probabilities
+
+    def made_from(self, found: FoundScan) -> MadeFrom:
+        """Return what a result of this scan with these settings would be made from."""
+        assert self.pinned and self.keep_largest is not None
+        wanted = [*self.kinds, *["identify"] * self.identify]
+        wanted += [f"store {self.store_in.url}"] if self.store_in else []
+        wanted += [f"accept {code}" for code in self.accept]
+        mask = MaskSettings(mode=self.mode, keep_largest=self.keep_largest)
+        mask = mask.replace(labels=self.labels)
+        return MadeFrom(
+            input=found.fingerprint, model=self.pinned, settings=mask, wanted=sorted(wanted)
+        )
 
     @property
     def to_store(self) -> list[str]:
@@ -70,7 +93,7 @@ class CohortSettings:
         return [url, f"{url}#{DICOM_SR}"] if DICOM_SR in self.formats else [url]
 
     def with_labels_of(self, card: VersionCard | None) -> "CohortSettings":
-        """Refuses labels that the model lacks, and spells each choice of them in one way."""
+        """Return the settings with the labels spelt in one way. Raise if the model lacks any."""
         if self.labels is None:
             return self
         offered, labels = card["labels"] if card else [], tuple(split_labels(self.labels, card))
@@ -85,7 +108,7 @@ class CohortSettings:
         return replace(self, labels=tuple(sorted(set(names if by_name else labels))))
 
     def completed(self, limits: Limits, scans: Sequence[FoundScan], out: Path) -> "CohortSettings":
-        """With the model's limits, and the scans and references near `out`, and who may read it."""
+        """Return the settings with the model's limits, the inputs near `out`, and its access."""
         out = Path(os.path.realpath(out))
         references = (scan.case.reference for scan in scans if scan.case and scan.case.reference)
         given = [
@@ -100,6 +123,6 @@ class CohortSettings:
         return replace(self, limits=limits, inputs=near, access=access)
 
     def refuse_input(self, path: Path) -> None:
-        """Raise if writing there would destroy any of the run's scans."""
+        """Raise if writing there would destroy a scan or a reference of this run."""
         if Path(os.path.realpath(path)) in self.inputs:
             raise OutputError(f"{path} is an input, and is not overwritten")

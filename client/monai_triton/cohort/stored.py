@@ -11,19 +11,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from monai_triton.cohort.record.folder import models_masks
-from monai_triton.cohort.record.masks import MaskFiles, Seen
-from monai_triton.cohort.record.records import (
-    UNUSABLE_EDIT,
-    case_name,
-    has_digests,
-    has_result,
-    has_voxels,
-    model_report,
-    relocated,
-    stated_reference,
-)
-from monai_triton.cohort.steps.read import Earlier
+from monai_triton.cohort.record.folder.model_masks import models_masks
+from monai_triton.cohort.record.masks import MaskFiles, MaskIdentity
+from monai_triton.cohort.record.records import UNUSABLE_EDIT
+from monai_triton.cohort.steps.compare import Likeness, compare
+from monai_triton.cohort.steps.read import EarlierResult
 from monai_triton.cohort.steps.write import mask_checksum
 from monai_triton.core.contract import Limits
 from monai_triton.core.errors import MonaiTritonError, ScanError
@@ -44,70 +36,64 @@ LIMITS = Limits(max_input_voxels=2**32, max_file_bytes=2**34, min_depth=1)
 
 @dataclass(frozen=True)
 class StoredMask:
-    """On its case's `grid`."""
+    """A case's mask as it is on disk now, on the case's `grid`."""
 
     voxels: NDArray[Any]  # channel, X, Y, Z
     report: SegmentationReport  # with no mean intensities, where it was measured without its scan
     edited: bool
-    seen: Seen
+    identity: MaskIdentity
 
     @property
     def labels(self) -> list[LabelEntry]:
-        """With their measures."""
+        """The mask's labels, with their measures."""
         return self.report["labels"]
 
 
 class StoredCase:
-    """Each part is read when it is first asked for, and raises a `ScanError` if it cannot be."""
+    """One case's files. Each is read when first asked for, and raises a `ScanError` if it cannot be."""
 
-    def __init__(self, folder: Path, stem: str, files: MaskFiles) -> None:
-        self._folder, self.stem, self.files, self.record = folder, stem, files, files.record
-        self.name = case_name(stem, self.record)
-        self.doubts: list[str] = []  # of a scan that was read, and has no digest in its record
+    def __init__(self, folder: Path, files: MaskFiles) -> None:
+        self._folder, self.files, self.record = folder, files, files.record
+        self.stem, self.name = self.record.name, self.record.case_name
+        self.doubts: list[str] = []  # after `scan` was read, if the record cannot vouch for it
 
     def relocated(self, path: str, exists: Callable[[str], object] = os.path.exists) -> str:
-        """Where it is now, if the study was moved, or was copied together with its manifest."""
-        return relocated(self.record, self._folder, path, exists)
+        """Return where a recorded path is now, if it was moved or copied along with the folder."""
+        return self.record.relocated(self._folder, path, exists)
 
     @property
     def reference(self) -> str | None:
-        """The one of its manifest."""
-        stated = stated_reference(self.record)
+        """The path of the reference that the case's manifest gave, where that is now."""
+        stated = self.record.stated_reference
         return stated and self.relocated(stated)
 
     @property
     def scan_is_missing(self) -> bool:
         """Whether a path of its scan leads nowhere, or to an emptied folder. No file is read."""
-        sources = (self.record["source"], *self.record.get("other_channels", ()))
+        sources = (self.record.source, *self.record.other_channels)
         return not all(
             "://" in source or _has_files(_on_disk(self.relocated(source, _on_disk)))
             for source in sources
         )
 
     @property
-    def is_picture(self) -> bool:
-        """Whether it is a 2-D image in which nothing has a size in millimetres."""
-        report = self.record["report"]
-        return bool(report and report["labels"][0]["volume_ml"] is None)
-
-    @property
     def resampled(self) -> bool:
         """Whether its mask lies between the scan's slices, so that only they can place a SEG."""
-        report = self.record["report"]
+        report = self.record.report
         return bool(report and has_warning(report, "resampled_grid"))
 
     @cached_property
     def scan(self) -> Scan:
-        """Never another one than the mask was made of."""
+        """The scan that the mask was made of. Raises if that has changed or is missing."""
         record = self.record
-        first = self._find(record["source"], record["series_uid"])
-        others = [self._find(source, "") for source in record.get("other_channels", ())]
+        first = self._find(record.source, record.series_uid)
+        others = [self._find(source, "") for source in record.other_channels]
         scans = [found.read(LIMITS) for found in (first, *others)]
         scan = as_channels(scans) if others else scans[0]
-        known = record.get("scan_checksum")
-        if known and not has_voxels(record, scan) and record.get("scan_sha256") != first.content:
+        likeness = compare(record, first, lambda: scan) if record.has_result else None
+        if likeness is Likeness.CHANGED:
             raise ScanError(f"{first.name} has changed since its mask was made", "changed")
-        if not known and has_result(record) and record["made_from"]["input"] != first.fingerprint:
+        if likeness is Likeness.UNKNOWN:
             self.doubts.append("the scan's files were touched since; run segment to check them")
         return scan
 
@@ -118,7 +104,7 @@ class StoredCase:
         if not (place := _on_disk(source)):
             raise ScanError(f"the scan is missing: {source}", "no_scan")
         found = discover(place, Rules(frozenset({uid} - {""}), several=True), LIMITS)
-        distinction = self.record.get("distinction", "") if uid or len(found) > 1 else None
+        distinction = self.record.distinction if uid or len(found) > 1 else None
         own = [
             each
             for each in found
@@ -126,7 +112,7 @@ class StoredCase:
             and distinction in (None, each.series.distinction if each.series else "")
         ]
         if len(own) > 1:
-            own = [each for each in own if each.content == self.record.get("scan_sha256")]
+            own = [each for each in own if each.content == self.record.scan_sha256]
         if len(own) != 1:
             raise ScanError(f"the scan is no longer in {source}", "no_scan")
         return own[0]
@@ -135,7 +121,7 @@ class StoredCase:
     def grid(self) -> Scan:
         """The scan's shape and affine. Its voxels are read only where no mask's file can tell."""
         formats = [format for format in self.files.sha256 if format in WRITTEN_FORMATS]
-        whole = [f for f in formats if self._name(f) in self.record.get("digests", {})]
+        whole = [f for f in formats if self._name(f) in self.record.digests]
         whole = [f for f in whole if self._name(f) not in self.files.changed]
         if not whole or self.files.changed:
             try:
@@ -152,36 +138,36 @@ class StoredCase:
 
     @cached_property
     def mask(self) -> StoredMask:
-        """With any edit, whether or not a run has seen that yet."""
-        record, own = self.record, model_report(self.record)
+        """The mask with any edit, whether or not a run has seen that yet."""
+        record, own = self.record, self.record.model_report
         if not (own and self.files.sha256):
-            raise ScanError(record["error"] or "its mask is gone; run its scan again", "no_mask")
+            raise ScanError(record.error or "its mask is gone; run its scan again", "no_mask")
         grid, names = self.grid, [self._name(format) for format in self.files.sha256]
-        if not has_digests(record) and "scan" not in self.__dict__:
+        if record.is_unverified and "scan" not in self.__dict__:
             names = [name for name in names if not name.endswith(".dcm")]  # they need the scan
         names += list(self.files.drawn)
-        result = Earlier(self._folder, self.stem, record | {"outputs": names}, LIMITS).recover(grid)
+        result = EarlierResult(self._folder, record.replace(outputs=names), LIMITS).recover(grid)
         if result is None:
             raise ScanError("its mask is damaged; run its scan again", "no_mask")
         labels, voxels = result.report["labels"], result.voxels
         if voxels is None:  # only DICOM holds it, on slices that were resampled
             voxels = read_mask(self._folder / names[0], grid, labels, LIMITS, trusted=True).voxels
         edited = result.unedited is not None
-        if not record.get("mask_checksum"):
+        if not record.mask_checksum:
             edited = [e["voxels"] for e in labels] != [e["voxels"] for e in own["labels"]]
         checksum = mask_checksum(voxels) if self.files.changed or not result.checksum else None
         report = result.report
         if result.changed and grid is not self.__dict__.get("scan"):
             report = report | {"labels": [entry | {"mean_intensity": None} for entry in labels]}
-        return StoredMask(voxels, report, edited, self.files.seen(checksum))
+        return StoredMask(voxels, report, edited, self.files.identity(checksum))
 
     @cached_property
     def is_edited(self) -> bool:
-        """Also where the correction cannot be used, or is gone. Raises if no mask is whole."""
+        """Whether the mask was corrected, even if that is unusable or gone. Raises if it is damaged."""
         try:
             return self.mask.edited
         except ScanError as error:
-            if error.code == UNUSABLE_EDIT or "unedited" in self.record:
+            if error.code == UNUSABLE_EDIT or self.record.unedited:
                 return True
             raise
 
@@ -190,11 +176,9 @@ class StoredCase:
         """The voxels that the model gave, whatever was done to the mask since."""
         if not self.is_edited:
             return self.mask.voxels
-        record, own = self.record, model_report(self.record)
+        record, own = self.record, self.record.model_report
         assert own
-        known = (
-            record["unedited"]["checksum"] if "unedited" in record else record.get("mask_checksum")
-        )
+        known = record.unedited.checksum if record.unedited else record.mask_checksum
         for name in models_masks(self._folder, self.stem):
             with contextlib.suppress(ScanError):
                 path, subset = self._folder / name, own.get("subset")
@@ -207,7 +191,7 @@ class StoredCase:
 
 
 def _has_files(place: Path | None) -> bool:
-    """Whether it is a file, or a folder with one that is not hidden."""
+    """Return whether the place is a file, or a folder with a file that is not hidden."""
     if not place:
         return False
     try:
@@ -218,7 +202,7 @@ def _has_files(place: Path | None) -> bool:
 
 
 def _on_disk(source: str) -> Path | None:
-    """The path itself, or the zip that it leads into."""
+    """Return the path itself, or the zip that it leads into, or None if neither is there."""
     with contextlib.suppress(OSError):
         place = next(path for path in (Path(source), *Path(source).parents) if path.exists())
         return place if place == Path(source) or place.is_file() else None

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from monai_triton.cohort.record.records import Record, known_labels, method_of, model_report
+from monai_triton.cohort.record.records import Record
 from monai_triton.cohort.references import IGNORE, Matches, Reference, same_name
 from monai_triton.core.report import RegionEntry
 from monai_triton.formats.drawn.regions import DrawnRegion, union, without
@@ -16,9 +16,9 @@ class Structures:
     """Those of one result, by name, with what `--match` says of them."""
 
     def __init__(self, record: Record, matches: Matches) -> None:
-        report, method = model_report(record), method_of(record)
+        report, method = record.model_report, record.known_method
         assert report
-        self._matches, self._present, self._labels = matches, report["labels"], known_labels(report)
+        self._matches, self._present, self._labels = matches, report["labels"], record.known_labels
         self.trained_regions = method.get("regions", []) if method else []
         self.typed_regions = [r for name in matches if (r := self._typed_region(name))]
         self._regions = {

@@ -21,7 +21,7 @@ def test_a_rerun_reads_no_scan_and_changes_no_file(bright, scans, out, monkeypat
     }
     before, hashed, real = snapshot(out), [], File.sha256
     monkeypatch.setattr(
-        "monai_triton.finding.found.Found.read", lambda *_: pytest.fail("it was read")
+        "monai_triton.finding.found.FoundScan.read", lambda *_: pytest.fail("it was read")
     )
     monkeypatch.setattr(File, "sha256", lambda file: hashed.append(file.path) or real(file))
     assert bright(scans, "-o", out).stdout.count("done earlier") == 3

@@ -15,13 +15,8 @@ from monai_triton.cohort.evaluation.scoring import Score, Scorer
 from monai_triton.cohort.evaluation.summary import LabelSummary, overall, summarise
 from monai_triton.cohort.record.added import is_identified
 from monai_triton.cohort.record.folder import Folder
-from monai_triton.cohort.record.masks import MaskFiles, Seen
-from monai_triton.cohort.record.records import (
-    case_name,
-    in_study,
-    is_withdrawn,
-    stated_reference,
-)
+from monai_triton.cohort.record.masks import MaskFiles, MaskIdentity
+from monai_triton.cohort.record.records import in_cohort
 from monai_triton.cohort.record.scores import StoredScores, reference_digest
 from monai_triton.cohort.record.table import as_cell, as_csv, as_users_cell
 from monai_triton.cohort.references import IGNORE, Matches, same_name
@@ -39,7 +34,7 @@ _CASE = "{case}"
 _IS_PATH = re.compile(r"[/\\]|^\.+$")
 _THREADS = min(4, os.cpu_count() or 1)  # each holds a case
 
-Scored = tuple[list[Score], Seen]
+Scored = tuple[list[Score], MaskIdentity]
 Watch = Callable[[Iterable[Scored], int], Iterable[Scored]]
 
 
@@ -73,19 +68,19 @@ def evaluate_folder(
         overview.recognise(folder)
         edits.take_edits(folder)
         manifests = withdraw_unlisted(folder)
-        records = dict(sorted(in_study(folder.all_records).items()))
+        records = dict(sorted(in_cohort(folder.all_records).items()))
         files = {stem: folder.masks(stem) for stem in records}
         references = _references(folder, files, pattern, manifests)
         digests = {stem: reference_digest(own) for stem, own in references.items()}
         identify = is_identified(folder)
-        results = [Structures(record, matches) for record in records.values() if record["report"]]
+        results = [Structures(record, matches) for record in records.values() if record.report]
         usual = next(iter(results), None)
         scorer = Scorer(tolerance_mm, matches, _names(results, matches), usual, corrected, any_scan)
         folder.notices += usual.explanations() if usual else ()
 
         def score(stem: str) -> Scored:
-            rows, seen = scorer.score(StoredCase(path, stem, files[stem]), references.get(stem))
-            aliases = {} if identify else records[stem].get("aliases", {})
+            rows, seen = scorer.score(StoredCase(path, files[stem]), references.get(stem))
+            aliases = {} if identify else records[stem].aliases
             return [_without_names(row, aliases) for row in rows], seen
 
         pool = ThreadPoolExecutor(_THREADS)
@@ -104,13 +99,13 @@ def evaluate_folder(
         mean = overall(summaries, [r["name"] for r in usual.trained_regions] if usual else ())
         against = f"Scored against {pattern or 'the references of the manifest'}."
         for record in () if identify else records.values():
-            against = hide(against, record.get("aliases", {}))
+            against = hide(against, record.aliases)
         scores = StoredScores(
             path,
             {stem: seen for stem, (_, seen) in scored.items()},
             {stem: min(values) for stem, values in dice.items() if values},
             {
-                stem: os.path.abspath(references[stem]) if pattern else stated_reference(record)
+                stem: os.path.abspath(references[stem]) if pattern else record.stated_reference
                 for stem, record in records.items()
             },
             bool(pattern),
@@ -122,7 +117,7 @@ def evaluate_folder(
         )
         scores.publish(folder, _table(rows))
         overview.publish(folder, identify=identify)
-        return Evaluation(rows, summaries, mean, folder.told())
+        return Evaluation(rows, summaries, mean, folder.all_notices())
 
 
 def _without_names(row: Score, aliases: Mapping[str, str]) -> Score:
@@ -137,7 +132,7 @@ def _references(
     manifests: Mapping[str, References],
 ) -> dict[str, str]:
     """By stem."""
-    cases = {stem: StoredCase(folder.path, stem, own) for stem, own in files.items()}
+    cases = {stem: StoredCase(folder.path, own) for stem, own in files.items()}
     _check_listed(folder, cases.values(), manifests)
     if pattern is None:
         _check_stated(cases.values(), manifests)
@@ -157,10 +152,10 @@ def _references(
         for s, c in cases.items()
     }
     for stem, case in cases.items():  # a reference is called after its scan, and has no alias
-        name = case.record.get("plain_name", stem)
+        name = case.record.plain_name or stem
         # Earlier releases left nnU-Net's suffix in a case's name.
         plain = (pattern.replace(_CASE, own) for own in (name, name.removesuffix(FIRST)))
-        if "case" not in case.record:
+        if not case.record.case:
             paths[stem] = next(filter(reference_files, plain), paths[stem])
     if not any(map(reference_files, paths.values())):
         tried = some(list(paths.values()), 2)
@@ -176,7 +171,7 @@ def _orphans(folder: Folder, pattern: str, paths: Iterable[str]) -> list[str]:
     """The files that fit the pattern, and are the reference of no case, withdrawn or not."""
     of_case = pattern.split(LABEL)[0].rpartition("/")[0] if LABEL in pattern else pattern
     alike = glob.glob("*".join(map(glob.escape, of_case.split(_CASE)))) if _CASE in of_case else []
-    withdrawn = [case_name(s, r) for s, r in folder.records.items() if is_withdrawn(r)]
+    withdrawn = [r.case_name for s, r in folder.records.items() if r.is_withdrawn]
     paths_taken = (*paths, *(pattern.replace(_CASE, name) for name in withdrawn))
     taken = {str(place) for own in paths_taken for place in (Path(own), *Path(own).parents)}
     return sorted(path for path in alike if str(Path(path)) not in taken)
@@ -205,11 +200,15 @@ def _check_listed(
 def _check_stated(cases: Iterable[StoredCase], manifests: Mapping[str, References]) -> None:
     """Only `segment` takes up another reference, since the case's scan may have changed with it."""
     other = []
-    for case in (case for case in cases if "case" in case.record):
-        now = manifests.get(case.relocated(case.record["case"]["manifest"]), {})
+    for case in cases:
+        now = (
+            manifests.get(case.relocated(stated.manifest), {})
+            if (stated := case.record.case)
+            else {}
+        )
         if now.get(case.name, case.reference) not in (
             case.reference,
-            stated_reference(case.record),
+            case.record.stated_reference,
         ):
             other.append(case.name)
     if other:

@@ -5,8 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from monai_triton.cohort.evaluation.metrics import MISSED, compare
-from monai_triton.cohort.record.masks import Seen
-from monai_triton.cohort.record.records import FORMAT_VERSION, is_refused
+from monai_triton.cohort.record.masks import MaskIdentity
 from monai_triton.cohort.references import Matches, Reference
 from monai_triton.cohort.stored import StoredCase
 from monai_triton.cohort.structures import Structures
@@ -15,6 +14,7 @@ from monai_triton.core.geometry import voxel_ml
 from monai_triton.formats.drawn.paths import reference_files
 from monai_triton.formats.drawn.regions import DrawnRegion, common_box, regions_by_value, without
 
+FORMAT_VERSION = 1  # of evaluation.csv
 # The statuses that have scores, and how a summary says it. docs/reference/scores.md has their values.
 SCORED = {
     "ok": "",
@@ -71,33 +71,33 @@ class Scorer:
     corrected: bool  # whether a correction is scored in place of the model's own mask
     any_scan: bool  # whether a reference may say that it is of another scan
 
-    def score(self, case: StoredCase, path: str | None) -> tuple[list[Score], Seen]:
+    def score(self, case: StoredCase, path: str | None) -> tuple[list[Score], MaskIdentity]:
         """Its rows, whatever is wrong; and the mask that they are of."""
         rows = [
             Score(case.name, name, tolerance_mm=self.tolerance_mm, reference=path)
             for name in self.names or [""]
         ]
         if path is None:
-            return [replace(row, status="no_reference") for row in rows], case.files.seen()
+            return [replace(row, status="no_reference") for row in rows], case.files.identity()
         try:
             rows = self._compared(case, path, rows)
         except MonaiTritonError as error:
             rows = [_failed(row, error) for row in rows]
             if error.code == "no_mask":
                 rows = self._missed(case, path, rows)
-            return rows, case.files.seen()
+            return rows, case.files.identity()
         try:
-            return rows, case.mask.seen
+            return rows, case.mask.identity
         except ScanError:  # the correction, which was not scored
-            return rows, case.files.seen()
+            return rows, case.files.identity()
 
     def _compared(self, case: StoredCase, path: str, rows: list[Score]) -> list[Score]:
         if not reference_files(path):
             raise ScanError(f"{path}: there is no such file", "reference_missing")
-        if outdated := case.record.get("outdated"):
+        if outdated := case.record.outdated:
             raise ScanError(f"{outdated}; run segment again", "outdated")
-        if is_refused(case.record):
-            raise ScanError(str(case.record["error"]), "refused")
+        if case.record.is_refused:
+            raise ScanError(str(case.record.error), "refused")
         try:
             edited = case.mask.edited if self.corrected else case.is_edited
         except ScanError as error:  # its code must not be taken for one about the reference
@@ -156,14 +156,14 @@ class Scorer:
         assert grid.affine is not None
         mask, reference = without(mask, ignored), without(reference, ignored)
         ours, theirs = (voxel_ml(grid.affine) * (r.count if r else 0) for r in (mask, reference))
-        if not case.is_picture:
+        if not case.record.is_picture:
             row = replace(row, volume_ml=round(ours, 4), reference_ml=round(theirs, 4))
         if not (mask or reference):
             return replace(row, status=ABSENT)
         agreement = compare(mask, reference, grid.shape, grid.affine, self.tolerance_mm)
         status = "mask_empty" if not mask else "ok" if reference else "reference_empty"
         row = replace(row, dice=round(agreement.dice, 6), status=status)
-        if case.is_picture:
+        if case.record.is_picture:
             return row
         row = replace(row, volume_error_ml=round(ours - theirs, 4) + 0.0)
         if hidden:  # the surfaces would be those of the gaps in the annotation

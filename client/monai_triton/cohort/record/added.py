@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from monai_triton.cohort.record import table
 from monai_triton.cohort.record.folder import Folder
-from monai_triton.cohort.record.records import Record, as_shown, case_name, has_result, labels_asked
+from monai_triton.cohort.record.records import Record
 from monai_triton.cohort.record.table import COLUMNS, PATIENT_COLUMNS, Added, Row, as_cell, rows_of
 from monai_triton.cohort.record.verdicts import Judgement, judgements, read_history
 from monai_triton.finding.manifest.sheet import Sheet, SheetError, column_key, plain
@@ -44,20 +44,20 @@ def write_table(
     for stem in () if renamed else sorted(added.cells.keys() & records.keys() & first.keys()):
         if any(map(any, added.cells[stem].values())) and _is_another(first[stem], records[stem]):
             what = "its scan or its model has"
-            if labels_asked(first[stem]) != labels_asked(records[stem]):
+            if first[stem].made_from.settings.labels != records[stem].made_from.settings.labels:
                 what = "its labels have"
             notice = f"your columns stay with {stem}, though {what} changed"
             folder.notices.append(notice)
     further = table.further_columns(records, judgements(folder), identify=identify)
     content = table.render_table(records, further, added, identify=identify)
     columns = [table.as_users_cell(name) for name in further]
-    folder.publish_table(content, columns, identified=identify, keep_earlier=bool(left))
+    folder.shared.publish_table(content, columns, identified=identify, keep_earlier=bool(left))
 
 
 def is_identified(folder: Folder) -> bool:
     """Whether the table has our patients' columns, for a command that has no `--identify`."""
-    if folder.identified is not None:
-        return folder.identified
+    if folder.shared.identified is not None:
+        return folder.shared.identified
     try:
         header, *lines = _lines(folder)
     except (OSError, SheetError):
@@ -66,18 +66,20 @@ def is_identified(folder: Folder) -> bool:
 
 
 def _is_another(was: Record, now: Record) -> bool:
-    if not (has_result(was) and has_result(now)):
+    if not (was.has_result and now.has_result):
         return False
-    same_scan = was.get("scan_sha256") in (None, now.get("scan_sha256")) or (
-        was.get("scan_checksum", "") == now.get("scan_checksum")
+    same_scan = was.scan_sha256 in (None, now.scan_sha256) or (
+        was.scan_checksum is not None and was.scan_checksum == now.scan_checksum
     )
-    same_model = was["made_from"]["model"] == now["made_from"]["model"]
-    return not (same_scan and same_model and labels_asked(was) == labels_asked(now))
+    same_model = was.model == now.model
+    return not (
+        same_scan and same_model and was.made_from.settings.labels == now.made_from.settings.labels
+    )
 
 
 def _lines(folder: Folder) -> list[list[str]]:
     """The header and the rows, all of one length."""
-    needed = ["source", "outputs", *folder.further_columns[:1]]
+    needed = ["source", "outputs", *folder.shared.further_columns[:1]]
     sheet = Sheet((folder.path / TABLE).read_bytes(), needed, [*needed, *COLUMNS])
     lines = [sheet.header, *(row.cells for row in sheet.rows())]
     width = max(map(len, lines))
@@ -109,9 +111,9 @@ def _read_added(folder: Folder, renamed: Mapping[str, str]) -> Added:
 def _our_places(folder: Folder, header: list[str], lines: list[list[str]]) -> dict[str, int]:
     """Of two columns with one name, ours is the one that holds more of our values."""
     patients = PATIENT_COLUMNS if _has_our_patients(folder, header, lines) else ()
-    judged = {"verdict", "verdict_note"}.intersection(folder.further_columns)
+    judged = {"verdict", "verdict_note"}.intersection(folder.shared.further_columns)
     said = _ever_said(folder) if judged else set()
-    names = (*COLUMNS, *patients, *folder.further_columns)
+    names = (*COLUMNS, *patients, *folder.shared.further_columns)
     same = {n: [i for i, other in enumerate(header) if _key(other) == _key(n)] for n in names}
     taken, keys = {i for places in same.values() for i in places}, [*map(column_key, header)]
     alike = {
@@ -144,22 +146,24 @@ def _ever_said(folder: Folder) -> set[str]:
 
 
 def _our_values(folder: Folder, name: str) -> set[str]:
-    if name not in folder.further_columns:
+    if name not in folder.shared.further_columns:
         return {_key(row[name]) for _, record in folder.history for row in _rows_either_way(record)}
     first = dict(reversed(folder.history))
-    further = table.further_columns(first, judgements(folder), identify=bool(folder.identified))
+    further = table.further_columns(
+        first, judgements(folder), identify=bool(folder.shared.identified)
+    )
     return {"", *(_key(as_cell(cell)) for cell in further.get(name, {}).values())}
 
 
 def _has_our_patients(folder: Folder, header: list[str], lines: list[list[str]]) -> bool:
     """The user may have added a `patient_id` of their own."""
-    if folder.identified is not None:
-        return folder.identified
+    if folder.shared.identified is not None:
+        return folder.shared.identified
     # Version 0.1.0 did not note it, so see whether the cells hold what the records say.
     places = [index for index, name in enumerate(header) if name.lower() in PATIENT_COLUMNS]
     stated = {line[index] for line in lines for index in places}
     first = dict(reversed(folder.history)).values()
-    known = {as_cell(value) for record in first for value in record.get("patient", {}).values()}
+    known = {as_cell(value) for record in first for value in record.patient.values()}
     return len(places) > 1 and (stated <= {""} or bool(stated & known - {""}))
 
 
@@ -174,8 +178,8 @@ class _Index:
         self._of_case: dict[str, set[str]] = defaultdict(set)
         self.labels: dict[tuple[str, str], str] = {}  # as we write them, by stem and key
         for stem, record in history:
-            self._of_case[_key(as_cell(case_name(stem, record)))].add(stem)
-            earlier_sources = {s for own in _either_way(record) for s in own.get("was_at", ())}
+            self._of_case[_key(as_cell(record.case_name))].add(stem)
+            earlier_sources = {s for own in _either_way(record) for s in own.was_at}
             for whole in _rows_either_way(record):
                 row = {name: _key(whole[name]) for name in columns}
                 self.labels[stem, _key(whole["label"])] = whole["label"]
@@ -216,7 +220,7 @@ class _Index:
 
 def _either_way(record: Record) -> list[Record]:
     """The table may have been written with `--identify` or without."""
-    return [record, as_shown(record, identify=False)] if "aliases" in record else [record]
+    return [record, record.shown(identify=False)] if record.aliases else [record]
 
 
 def _rows_either_way(record: Record) -> list[Row]:

@@ -17,14 +17,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from monai_triton.cohort.record.records import parse_json
+from monai_triton.cohort.record.storage import parse_json
 from monai_triton.core.atomic import PARTIAL_PREFIX
 from monai_triton.core.errors import OutputError
 from monai_triton.formats.files import File
 from monai_triton.formats.outputs.access import OPEN, PRIVATE
 from monai_triton.formats.outputs.ours import HIDDEN, LABELS_ENDING, SET_ASIDE
+from monai_triton.formats.outputs.replacing import backup_name, may_replace
 
-ANYTHING = "*"  # in place of a digest: whatever is there may be destroyed
+ANYTHING, UNKNOWN = "*", ""  # in place of a digest: one that every file has, and one that none has
 _READY_PREFIX, _PLAN = "ready-", "plan.json"
 
 
@@ -34,25 +35,17 @@ class Change:
 
     name: str  # below the folder
     content: bytes | Path | None  # a path is copied, and None removes the file
-    disposable: str | None  # the digest of what may be destroyed there; all else is set aside
-
-
-def digest_at(path: Path) -> str | None:
-    """None where there is nothing to lose: no file, or an empty one."""
-    if not os.path.lexists(path):
-        return None
-    with contextlib.suppress(OSError):
-        if path.is_file():
-            return File(path).sha256() if path.stat().st_size else None
-    return "unreadable"
+    # The digest that we wrote the file with. A file that has another is set aside, unless the
+    # user has passed --overwrite. With None, whatever is there is set aside in any case.
+    disposable: str | None
 
 
 class Changes:
     """Makes the changes to one folder, and lists what it had to set aside."""
 
-    def __init__(self, root: Path, inputs: Container[Path] = ()) -> None:
+    def __init__(self, root: Path, inputs: Container[Path], overwrite: bool) -> None:
         """`inputs` are the real paths of files that the run reads."""
-        self._root, self._inputs = root, inputs
+        self._root, self._inputs, self._overwrite = root, inputs, overwrite
         self.set_aside: list[str] = []
 
     @cached_property
@@ -81,11 +74,13 @@ class Changes:
                 self._finish(ready)
 
     def make(self, changes: Sequence[Change]) -> None:
-        """All of them, or none."""
+        """Make all of the changes, or none."""
         changes = [c for c in changes if c.content is not None or self._may_remove(c.name)]
+        if not changes:
+            return
         token = secrets.token_hex(6)
         staged, name = self._root / HIDDEN / f"{PARTIAL_PREFIX}{token}", changes[0].name
-        plan = [[change.name, change.content is not None, change.disposable] for change in changes]
+        plan = [[c.name, c.content is not None, self._disposable(c)] for c in changes]
         try:
             staged.mkdir()
             for index, change in enumerate(changes):
@@ -99,6 +94,9 @@ class Changes:
             raise OutputError.of(error.filename2 or self._root / name, error) from error
         finally:
             shutil.rmtree(staged, ignore_errors=True)
+
+    def _disposable(self, change: Change) -> str | None:
+        return ANYTHING if self._overwrite and change.disposable is not None else change.disposable
 
     def _may_remove(self, name: str) -> bool:
         """Not an input, nor a label's file whose folder is a link to some other place."""
@@ -115,10 +113,13 @@ class Changes:
             new, target = ready / str(index), self._root / name
             if (writes and not new.exists()) or ".." in Path(name).parts or Path(name).anchor:
                 continue
-            now = None if disposable == ANYTHING and not target.is_dir() else digest_at(target)
-            if writes and now and disposable is not None and now == digest_at(new):
-                continue
-            if now and now != disposable:
+            if disposable is None:  # not even an equal file is replaced in its place
+                keep = not may_replace(target, None, UNKNOWN)
+            elif disposable == ANYTHING:
+                keep = target.is_dir()
+            else:
+                keep = not may_replace(target, File(new) if writes else None, disposable)
+            if keep:
                 self._put_aside(name)
             if writes:
                 target.parent.mkdir(self.access, exist_ok=True)
@@ -145,12 +146,6 @@ class Changes:
         if os.access(self._root / name, os.R_OK) and not os.path.lexists(self.aside / name):
             self.aside.mkdir(self.access, parents=True, exist_ok=True)
             shutil.copyfile(self._root / name, self.aside / name)
-
-
-def backup_name(path: Path) -> Path:
-    """The first free one of NAME.~1~, NAME.~2~, as `cp --backup` has them."""
-    names = (path.with_name(f"{path.name}.~{number}~") for number in itertools.count(1))
-    return next(name for name in names if not os.path.lexists(name))
 
 
 def _narrow(path: Path, access: int) -> None:

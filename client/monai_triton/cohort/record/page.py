@@ -10,15 +10,7 @@ from typing import TYPE_CHECKING
 
 from monai_triton.cohort.record.folder import Folder
 from monai_triton.cohort.record.ranking import KINDS, Dice, ranked
-from monai_triton.cohort.record.records import (
-    Record,
-    as_shown,
-    case_name,
-    flags_of,
-    has_result,
-    is_withheld,
-    warnings_of,
-)
+from monai_triton.cohort.record.records import Record
 from monai_triton.cohort.record.verdicts import judgements
 from monai_triton.core.summary import briefly, summary
 
@@ -37,14 +29,14 @@ class _Article:
 
     @classmethod
     def of(cls, folder: Folder, stem: str, record: Record, identify: bool) -> "_Article":
-        report, thumbnail = record["report"], folder.thumbnail(stem)
-        patient = " ".join(record.get("patient", {}).values()) if identify else ""
-        measured = not is_withheld(record)  # its thumbnail gives the volume too
-        shown = measured and has_result(record) and thumbnail.exists()
+        report, thumbnail = record.report, folder.thumbnail(stem)
+        patient = " ".join(record.patient.values()) if identify else ""
+        measured = not record.is_withheld  # its thumbnail gives the volume too
+        shown = measured and record.has_result and thumbnail.exists()
         return cls(
-            case_name(stem, record),
+            record.case_name,
             summary(report) if report and measured else None,
-            (record["source"], record["series_description"], record["series_uid"], patient),
+            (record.source, record.series_description, record.series_uid, patient),
             base64.b64encode(thumbnail.read_bytes() if shown else b"").decode(),
         )
 
@@ -59,7 +51,7 @@ def render_page(
     scores_html: str = "",
 ) -> bytes:
     """With the verdicts that the folder has now."""
-    records = {stem: as_shown(record, identify=identify) for stem, record in records.items()}
+    records = {stem: record.shown(identify=identify) for stem, record in records.items()}
     cases = ranked(records, judgements(folder), dice)
     counts = Counter(case.kinds[0] for case in cases.values())
     return _render(
@@ -75,11 +67,11 @@ def render_page(
 
 def render_first_page(folder: Folder, *, identify: bool, brief: bool) -> bytes:
     """The bytes of 0.1.0, or with `brief` of 0.2.0, by which their pages are known as ours."""
-    records = {s: as_shown(own, identify=identify) for s, own in sorted(folder.records.items())}
+    records = {s: own.shown(identify=identify) for s, own in sorted(folder.records.items())}
     groups: dict[str, list[tuple[_Article, list[str]]]] = {"failed": [], "flagged": [], "clear": []}
     for stem, record in records.items():
-        flags = [w["message"] for w in (briefly(flags_of(record)) if brief else flags_of(record))]
-        error, article = record["error"], _Article.of(folder, stem, record, identify)
+        flags = [w["message"] for w in (briefly(record.flags) if brief else record.flags)]
+        error, article = record.error, _Article.of(folder, stem, record, identify)
         group = "failed" if error else "flagged" if flags else "clear"
         groups[group].append((article, [error, *flags] if error else flags))
     return _render("first_page.html", groups=groups, models=_models(records.values()))
@@ -89,8 +81,8 @@ def _models(records: Iterable[Record]) -> list[str]:
     """That a run used the demo network is said here, and not of each scan."""
     models = set()
     for record in records:
-        if report := record["report"]:
-            demo = [w["message"] for w in warnings_of(record) if w["code"] == "demo_weights"]
+        if report := record.report:
+            demo = [w["message"] for w in record.warnings if w["code"] == "demo_weights"]
             weights = "; ".join([report["weights"]["source"], *demo])
             models.add(f"{report['model']} v{report['model_version']} ({weights})")
     return sorted(models)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from monai_triton.cohort.record.masks import MaskFiles
-from monai_triton.cohort.record.records import NOT_RUN, Record, case_name, flags_of, is_withheld
+from monai_triton.cohort.record.records import NOT_RUN, Record
 from monai_triton.cohort.record.scores import StoredScores
 from monai_triton.cohort.record.verdicts import Judgement
 from monai_triton.core.report import ReportWarning
@@ -72,7 +72,7 @@ def ranked(
 ) -> dict[str, Standing]:
     """By stem: the failed cases, and then the others from the worst to the best."""
     dice = scores.lowest
-    sound = {stem: record for stem, record in records.items() if not record["error"]}
+    sound = {stem: record for stem, record in records.items() if not record.error}
     flags = {
         s: _flags(record, judged.get(s), dice.get(s, 0) is None) for s, record in records.items()
     }
@@ -90,8 +90,8 @@ def ranked(
             edited = any(flag["code"] == "edited" for flag in flags[stem])
             if edited and case.dice is not None and not scores.of_corrections:
                 case.score += " before the edit"
-        if error := record["error"]:
-            case.add("not run" if record.get("error_code") == NOT_RUN else "failed", error)
+        if error := record.error:
+            case.add("not run" if record.error_code == NOT_RUN else "failed", error)
         if case.judgement.verdict == "rejected" and not case.judgement.stale:
             case.add("rejected")
         if holding.get(stem, 1) < _POOR_DICE:
@@ -109,7 +109,7 @@ def ranked(
         odd = 1.0 if empty and "empty_mask" not in usual else odd_shares.get(stem, 0.0)
         loss = 1 - holding[stem] if stem in holding else odd
         loss = max(loss, *(_LEAST_LOSS.get(kind, 0) for kind in case.kinds))
-        name = re.sub(r"\d+", lambda n: n[0].zfill(20), case_name(stem, record).casefold())
+        name = re.sub(r"\d+", lambda n: n[0].zfill(20), record.case_name.casefold())
         keys[stem] = _PLACES.get(case.kinds[0], 1), -loss, -odd, case.dice or 0, name, stem
     return {stem: cases[stem] for stem in sorted(cases, key=keys.__getitem__)}
 
@@ -117,7 +117,7 @@ def ranked(
 def _flags(
     record: Record, judgement: Judgement | None, score_outdated: bool
 ) -> list[ReportWarning]:
-    flags = briefly(flags_of(record))
+    flags = briefly(record.flags)
     if judgement and judgement.stale:
         flags.append(
             ReportWarning(code="stale", message=f"it was {judgement.verdict} with another mask")
@@ -136,8 +136,8 @@ def _odd_volumes(records: Mapping[str, Record]) -> tuple[dict[str, list[str]], d
     """
     volumes: dict[str, dict[str, float]] = defaultdict(dict)
     for stem, record in records.items():
-        if record["report"] and not is_withheld(record):
-            for entry in record["report"]["labels"]:
+        if record.report and not record.is_withheld:
+            for entry in record.report["labels"]:
                 volumes[entry["name"]][stem] = entry["volume_ml"] or entry["voxels"]
     odd, typical = defaultdict(list), 0.0
     for label, own in volumes.items():

@@ -1,37 +1,62 @@
-"""A scan's record: its report, and what was made from what. It is stored as this very JSON."""
+"""A scan's record: its report, what the result was made from, and the files that hold it."""
 
-import hashlib
-import json
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, NamedTuple, TypedDict, cast
+from typing import Annotated, Any, NamedTuple, cast
 
-from monai_triton.core.errors import OutputError, ScanError, cause_of
-from monai_triton.core.findings import REFUSED, refuse, refusing
+from pydantic import AfterValidator, Field, GetPydanticSchema, TypeAdapter
+from typing_extensions import TypedDict
+
+from monai_triton.cohort.record.storage import StoredModel
+from monai_triton.core.errors import ScanError, cause_of
+from monai_triton.core.findings import refusing
 from monai_triton.core.report import (
     CardLabel,
+    LabelEntry,
     Method,
     Report,
     ReportWarning,
     SegmentationReport,
+    WeightsEntry,
     warning,
 )
-from monai_triton.core.scan import Scan
-from monai_triton.finding.found import FoundScan, digest_of
+from monai_triton.finding.found import FoundScan
 from monai_triton.finding.names import hide
-from monai_triton.formats.outputs.ours import checksum, is_label_path, is_output_of
+from monai_triton.formats.outputs.ours import is_label_path
 
 FORMAT_VERSION = 1
-UNUSABLE_EDIT, NOT_RUN = "unusable_edit", "not_run"  # errors' codes
-_NOT_THE_FILES = ("series", "changed", "parameter", UNUSABLE_EDIT, NOT_RUN)  # of such faults
-_TEXTS = ("identity", "source", "study_uid", "series_uid", "series_description")
-_WITH_PATHS = (  # the keys, at any depth, whose texts may repeat a scan's path
+UNUSABLE_EDIT, NOT_RUN = "unusable_edit", "not_run"  # error codes
+_RETRIED_CODES = ("series", "changed", "parameter", UNUSABLE_EDIT, NOT_RUN)
+_KEYS_WITH_PATHS = (  # at any depth, the keys whose texts may repeat a scan's path
     *("source", "was_at", "home", "other_channels", "reference", "manifest"),
     *("error", "message", "series_description"),
 )
-_LABEL_KEYS = {"name", "value", "channel", "voxels", "volume_ml", "extent_mm"}
+
+
+class _ReportEssentials(TypedDict):
+    """The part of a report without which a record counts as damaged."""
+
+    model: str
+    model_version: int
+    mode: str
+    weights: WeightsEntry
+    warnings: list[ReportWarning]
+    labels: list[LabelEntry]
+
+
+_ESSENTIALS = TypeAdapter(_ReportEssentials)
+
+
+def _checked(report: Any) -> Any:
+    _ESSENTIALS.validate_python(report, strict=True)
+    return report
+
+
+# What the server sent stays the very dictionary that it was, with the order of its keys.
+_AS_SENT = GetPydanticSchema(lambda _, schema_of: schema_of(Any))
+_StoredReport = Annotated[SegmentationReport, _AS_SENT, AfterValidator(_checked)]
 
 
 class ModelId(NamedTuple):
@@ -43,86 +68,78 @@ class ModelId(NamedTuple):
 
     @classmethod
     def of(cls, report: Report) -> "ModelId":
-        """The one that gave this answer."""
+        """Return the model that gave this report."""
         return cls(report["model"], report["model_version"], report["weights"]["sha256"])
 
     def __str__(self) -> str:
         return f"{self.name} v{self.version} (weights {str(self.weights_sha256)[:12]})"
 
 
-class _SomeLabels(TypedDict, total=False):
-    labels: list[str]  # absent where the mask has all of the model's
+class MaskSettings(StoredModel):
+    """The settings that change which mask a model gives."""
 
-
-class _Options(_SomeLabels):
     mode: str
     keep_largest: bool
+    labels: list[str] | None = None  # None: all of the model's
 
 
-class MadeFrom(TypedDict):
-    """All that decides whether a result still holds."""
+class MadeFrom(StoredModel):
+    """The scan, the model and the options that a result was made from."""
 
     input: str  # the scan's fingerprint
     model: ModelId
-    settings: _Options
+    settings: MaskSettings
     wanted: list[str]  # formats, "preview", "probabilities", "identify", "store URL", "accept CODE"
 
 
-class Unedited(TypedDict):
-    """Of the model's own mask, which the folder keeps a copy of."""
+class Unedited(StoredModel):
+    """The checksum and the report of the model's own mask, for a case that was corrected."""
 
     checksum: str | None
-    report: SegmentationReport
+    report: _StoredReport
 
 
-class _Withdrawal(TypedDict, total=False):
-    withdrawn: bool  # whether its manifest no longer lists it
-
-
-class RecordedCase(_Withdrawal):
-    """As `finding.found.Case`."""
+class RecordedCase(StoredModel):
+    """What a manifest said of a case, as in `ManifestCase`."""
 
     name: str
     reference: str | None
     columns: dict[str, str]
     manifest: str
+    withdrawn: bool = False  # its manifest no longer lists it
 
 
-class _Bookkeeping(TypedDict, total=False):
-    """Records of 0.1.0 have only `made_from`. A change in these alone leaves reports/ as it is."""
-
-    name: str  # its stem, which starts the names of all its files
-    made_from: MadeFrom
-    distinction: str  # tells apart the volumes of one series
-    was_at: list[str]  # its last few sources, which a table may still name
-    aliases: dict[str, str]  # as `FoundScan.aliases`. Only the hidden copy has these two
-    plain_name: str  # the stem that it would have had without them
-    home: str  # where the results folder was, by which paths are found once a study has moved
-    other_channels: list[str]  # their sources, where each has files of its own
-    stamp: str  # while it stays the same, the scan need not be read
-    scan_sha256: str | None  # of its files
-    scan_checksum: str  # of its voxels and their grid
-    mask_checksum: str | None
-    method: Method  # where its model has said more of itself than the report has
-    digests: dict[str, str]  # of each file that is as we wrote it
-    kept: dict[str, str]  # of each file that someone has changed, or may have, as it was last seen
-    stored: list[str]  # the archives that hold this mask; as URL#dicom-sr, those with its SR
+def _not_made() -> MadeFrom:
+    settings = MaskSettings(mode="", keep_largest=False)
+    return MadeFrom(input="", model=ModelId("", 0, None), settings=settings, wanted=[])
 
 
-BOOKKEEPING = frozenset(_Bookkeeping.__annotations__)
+class _Bookkeeping(StoredModel):
+    """The keys that only we read. A change in these alone leaves reports/ as it is."""
+
+    name: str = ""  # the stem, which starts the names of all the scan's files
+    made_from: MadeFrom = Field(default_factory=_not_made)  # every stored record has it
+    distinction: str = ""  # tells apart the volumes of one series
+    was_at: list[str] = Field(default_factory=list)  # earlier sources, which a table may name
+    aliases: dict[str, str] = Field(default_factory=dict)  # as `FoundScan.aliases`
+    plain_name: str | None = None  # the stem without aliases. Only the hidden copy has these two
+    home: str | None = None  # where the results folder was, by which moved paths are found
+    other_channels: list[str] = Field(default_factory=list)  # their sources, if in other files
+    stamp: str | None = None  # while it stays the same, the scan need not be read
+    scan_sha256: str | None = None  # of the scan's files
+    scan_checksum: str | None = None  # of the scan's voxels and their grid
+    mask_checksum: str | None = None  # of the mask's voxels
+    method: Annotated[Method | None, _AS_SENT] = None  # if the model has said more since its report
+    digests: dict[str, str] = Field(default_factory=dict)  # of each file that is as we wrote it
+    kept: dict[str, str] = Field(default_factory=dict)  # of each other file, as it was last seen
+    stored: list[str] = Field(default_factory=list)  # URLs that hold the mask; URL#dicom-sr, its SR
 
 
-class _Occasional(TypedDict, total=False):
-    case: RecordedCase  # only from a manifest
-    versions: dict[str, str | None]  # of the client and of Triton, when the mask was made
-    patient: dict[str, str]  # only with --identify
-    unedited: Unedited
-    outdated: str  # why the result no longer fits the files
-    superseded: bool  # its case is known to have another scan now
+BOOKKEEPING = frozenset(_Bookkeeping.model_fields)
 
 
-class Record(_Bookkeeping, _Occasional):
-    """One scan's entry. It has a report, an error, or both."""
+class Record(_Bookkeeping):
+    """One scan's entry in a results folder. It has a report, an error, or both."""
 
     format_version: int
     identity: str
@@ -131,299 +148,232 @@ class Record(_Bookkeeping, _Occasional):
     series_uid: str
     series_description: str
     outputs: list[str]
-    report: SegmentationReport | None
+    report: _StoredReport | None
     error: str | None
     error_code: str | None
     transient: bool  # whether the next run tries again
+    case: RecordedCase | None = None  # only from a manifest
+    versions: dict[str, str | None] = Field(default_factory=dict)  # of the client and of Triton
+    patient: dict[str, str] = Field(default_factory=dict)  # only with --identify
+    unedited: Unedited | None = None
+    outdated: str | None = None  # why the result no longer fits the files
+    superseded: bool = False  # its case is known to have another scan now
+
+    @classmethod
+    def blank(cls, name: str) -> "Record":
+        """Return a record that says nothing but its name."""
+        return cls(
+            name=name,
+            format_version=FORMAT_VERSION,
+            identity="",
+            source="",
+            study_uid="",
+            series_uid="",
+            series_description="",
+            outputs=[],
+            report=None,
+            error=None,
+            error_code=None,
+            transient=False,
+        )
+
+    @classmethod
+    def of(cls, found: FoundScan, name: str = "") -> "Record":
+        """Return a record that says which scan it is, and nothing yet of what came of it."""
+        return cls.blank(name).located(found)
+
+    def located(self, found: FoundScan) -> "Record":
+        """Return the record with where its scan is now, and what the scan's headers say."""
+        series = None if found.error and found.error.code == "series" else found.series
+        return self.replace(
+            identity=found.identity,
+            source=found.source,
+            study_uid=found.series.study_uid if found.series else "",
+            series_uid=series.uid if series else "",
+            series_description=series.title if series else "",
+            distinction=series.distinction if series else "",
+            aliases=found.aliases | self.aliases or None,  # its earlier paths have those
+            plain_name=found.stem if found.aliases else None,
+            case=asdict(found.case) if found.case else self.case,
+        )
+
+    @property
+    def case_name(self) -> str:
+        """The case's name in its manifest, or else the scan's name."""
+        return self.case.name if self.case else self.name
+
+    @property
+    def stated_reference(self) -> str | None:
+        """The path of the reference that the case's manifest gave."""
+        return self.case.reference if self.case else None
+
+    @property
+    def model(self) -> ModelId:
+        """The model that the scan was sent to."""
+        return self.made_from.model
+
+    @property
+    def has_result(self) -> bool:
+        """Whether a mask was written, even if something else failed."""
+        return bool(self.report and self.outputs)
+
+    @property
+    def is_edited(self) -> bool:
+        """Whether a run has taken up a correction of the mask."""
+        return self.unedited is not None
+
+    @property
+    def is_picture(self) -> bool:
+        """Whether the result is of a 2-D image, in which nothing has a size in millimetres."""
+        return bool(self.report and self.report["labels"][0]["volume_ml"] is None)
+
+    @property
+    def scan_digest(self) -> str:
+        """The scan's `FoundScan.content`, or until that is verified its `FoundScan.fingerprint`."""
+        return self.scan_sha256 or self.made_from.input
+
+    @property
+    def is_unverified(self) -> bool:
+        """Whether the result has no digests of its files, so that any mask may be edited."""
+        return self.has_result and not (self.digests or self.kept)
+
+    @property
+    def is_withdrawn(self) -> bool:
+        """Whether the case was taken off its manifest, and so is no part of the cohort."""
+        return bool(self.case and self.case.withdrawn)
+
+    @property
+    def is_refused(self) -> bool:
+        """Whether the result has a warning that refuses a scan, and that nobody has accepted."""
+        report = self.report
+        return bool(report and refusing(report["warnings"], report.get("accepted", ())))
+
+    @property
+    def is_withheld(self) -> bool:
+        """Whether the measures are kept out of sight, as they would be taken for the case's."""
+        return self.is_refused or self.superseded or self.is_withdrawn
+
+    @property
+    def known_method(self) -> Method | None:
+        """How the mask was made, if its server has said so."""
+        return self.method or (self.report.get("method") if self.report else None)
+
+    @property
+    def model_report(self) -> SegmentationReport | None:
+        """The report of the model's own mask, whatever was done to the mask since."""
+        return self.unedited.report if self.unedited else self.report
+
+    @property
+    def known_labels(self) -> list[CardLabel]:
+        """All of the model's labels, with those that `--labels` left out."""
+        report = self.model_report
+        assert report
+        return [*report["labels"], *(report["subset"]["left_out"] if "subset" in report else ())]
+
+    @property
+    def brief_outputs(self) -> list[str]:
+        """The names of the files, with the labels' folder in place of each label's file."""
+        names = (n.partition("/")[0] + "/" if is_label_path(n) else n for n in self.outputs)
+        return list(dict.fromkeys(names))
+
+    @property
+    def last_seen(self) -> dict[str, str]:
+        """Each file's digest when a run last saw it, whoever wrote it."""
+        return self.digests | self.kept
+
+    @property
+    def warnings(self) -> list[ReportWarning]:
+        """The report's warnings, and then the record's own."""
+        warnings = list(self.report["warnings"]) if self.report else []
+        if self.outdated:
+            warnings.append(warning("outdated", self.outdated))
+        if self.is_withdrawn:
+            warnings.append(warning("withdrawn", "the manifest no longer lists it"))
+        return warnings
+
+    @property
+    def flags(self) -> list[ReportWarning]:
+        """The warnings that single out this scan. That the demo network ran is true of all."""
+        return [entry for entry in self.warnings if entry["code"] != "demo_weights"]
+
+    def shown(self, *, identify: bool) -> "Record":
+        """Return the record as it may be passed on: unless `identify`, no path names a patient."""
+        if not self.aliases:
+            return self
+        shown = self.replace(aliases=None, plain_name=None)
+        return shown if identify else Record(**_with_aliases(shown.as_json(), self.aliases))
+
+    def failed(self, found: FoundScan, error: BaseException) -> "Record":
+        """Return the record with this error in it."""
+        message = cause_of(error)
+        return self.replace(
+            aliases=self.aliases | found.aliases or None,
+            error=message if found.name in message else f"{found.name}: {message}",
+            error_code=error.code if isinstance(error, ScanError) else "failed",
+            transient=is_transient(error),
+        )
+
+    def without_error(self) -> "Record":
+        """Return the record as if nothing had failed."""
+        return self.replace(error=None, error_code=None, transient=False)
+
+    def renamed(self, stem: str, found: FoundScan) -> "Record":
+        """Return the record with another stem, and with the place where its scan is now."""
+        names = {name: stem + name.removeprefix(self.name) for name in self.outputs}
+        return self.replace(
+            name=stem,
+            identity=found.identity,
+            source=found.source,
+            outputs=list(names.values()),
+            digests={names[name]: digest for name, digest in self.digests.items()},
+            kept={names[name]: digest for name, digest in self.kept.items()},
+            aliases=found.aliases | self.aliases or None,
+            case=self.located(found).case,
+        )
+
+    def with_method(self, served: Method) -> "Record":
+        """Return the record with what its model now says of itself. How the mask was made stays."""
+        known = self.known_method
+        made = {k: value for k, value in (known or {}).items() if k in Method.__required_keys__}
+        now = cast(Method, {**served, **made})
+        return self.replace(method=now) if self.report and now != known else self
+
+    def relocated(
+        self, folder: Path, path: str, exists: Callable[[str], object] = os.path.exists
+    ) -> str:
+        """Return where a recorded path is now, if it was moved or copied along with the folder."""
+        home, here = self.home, os.path.realpath(folder)
+        if home in (None, here):
+            return path
+
+        def beside(old: str) -> str:
+            try:
+                return os.path.normpath(os.path.join(here, os.path.relpath(old, home)))
+            except ValueError:  # it is on another drive
+                return old
+
+        copied = self.case and os.path.exists(beside(self.case.manifest))
+        return beside(path) if (copied or not exists(path)) and exists(beside(path)) else path
 
 
-def sha256(content: bytes) -> str:
-    """The digest by which a file is known to be unchanged."""
-    return hashlib.sha256(content).hexdigest()
-
-
-def scan_checksum(scan: Scan) -> str:
-    """Of its voxels and grid, so that packing or converting the file keeps it."""
-    return digest_of(f"{_voxels_and_grid(scan)}|[]")
-
-
-def _voxels_and_grid(scan: Scan) -> str:
-    grid = None if scan.affine is None else (scan.affine.round(3) + 0).tolist()
-    return f"{checksum(scan.voxels)}|{scan.voxels.shape}|{grid}"
-
-
-def readers_warnings(record: Record, scan: Scan) -> int | None:
-    """How many of its first warnings its checksum counts. None if that is not of this scan.
-
-    Version 0.2.0 put the codes that the scan's reader gave into the checksum.
-    """
-    codes = [entry["code"] for entry in record["report"]["warnings"]] if record["report"] else []
-    own = _voxels_and_grid(scan)
-    counts = {digest_of(f"{own}|{codes[:count]}"): count for count in range(len(codes) + 1)}
-    return counts.get(record.get("scan_checksum", ""))
-
-
-def has_voxels(record: Record, scan: Scan) -> bool:
-    """Whether its result was made from these very voxels, on this grid."""
-    return readers_warnings(record, scan) is not None
-
-
-def blank_record(found: FoundScan) -> Record:
-    """Says which scan it is, and nothing yet of what came of it."""
-    series = None if found.error and found.error.code == "series" else found.series
-    record: Record = {
-        "format_version": FORMAT_VERSION,
-        "identity": found.identity,
-        "source": found.source,
-        "study_uid": found.series.study_uid if found.series else "",
-        "series_uid": series.uid if series else "",
-        "series_description": series.title if series else "",
-        "distinction": series.distinction if series else "",
-        "outputs": [],
-        "report": None,
-        "error": None,
-        "error_code": None,
-        "transient": False,
-    }
-    if found.aliases:
-        record |= {"aliases": found.aliases, "plain_name": found.stem}
-    return record | {"case": cast(RecordedCase, asdict(found.case))} if found.case else record
-
-
-def as_shown(record: Record, *, identify: bool) -> Record:
-    """As it may be read and passed on: unless `identify`, no path in it names its patient."""
-    shown = {key: value for key, value in record.items() if key not in ("aliases", "plain_name")}
-    if not identify and (aliases := record.get("aliases")):
-        return cast(Record, _hidden(shown, aliases))
-    return cast(Record, shown)
-
-
-def _hidden(value: Any, aliases: dict[str, str], key: str = "") -> Any:
+def _with_aliases(value: Any, aliases: dict[str, str], key: str = "") -> Any:
     # The columns are the user's own, and `edited` only names a file of the results.
     if isinstance(value, dict) and key != "columns" and value.get("code") != "edited":
-        return {own: _hidden(item, aliases, own) for own, item in value.items()}
+        return {name: _with_aliases(item, aliases, name) for name, item in value.items()}
     if isinstance(value, list):
-        return [_hidden(item, aliases, key) for item in value]
-    return hide(value, aliases) if key in _WITH_PATHS and isinstance(value, str) else value
+        return [_with_aliases(item, aliases, key) for item in value]
+    return hide(value, aliases) if key in _KEYS_WITH_PATHS and isinstance(value, str) else value
 
 
-def case_name(stem: str, record: Record) -> str:
-    """As its manifest has it, or else the scan's name."""
-    return record["case"]["name"] if "case" in record else stem
-
-
-def stated_reference(record: Record) -> str | None:
-    """The path that its manifest gave."""
-    return record["case"]["reference"] if "case" in record else None
-
-
-def is_withdrawn(record: Record) -> bool:
-    """Whether its case was taken off the manifest, and so is no part of the study."""
-    return "case" in record and record["case"].get("withdrawn", False)
-
-
-def in_study(records: Mapping[str, Record]) -> dict[str, Record]:
-    """All but the withdrawn ones."""
-    return {stem: record for stem, record in records.items() if not is_withdrawn(record)}
-
-
-def relocated(
-    record: Record, folder: Path, path: str, exists: Callable[[str], object] = os.path.exists
-) -> str:
-    """Where it is now, if the study was moved, or was copied together with its manifest."""
-    home, here = record.get("home"), os.path.realpath(folder)
-    if home in (None, here):
-        return path
-
-    def beside(old: str) -> str:
-        try:
-            return os.path.normpath(os.path.join(here, os.path.relpath(old, home)))
-        except ValueError:  # it is on another drive
-            return old
-
-    copied = "case" in record and os.path.exists(beside(record["case"]["manifest"]))
-    return beside(path) if (copied or not exists(path)) and exists(beside(path)) else path
+def in_cohort(records: Mapping[str, Record]) -> dict[str, Record]:
+    """Return the records without those of withdrawn cases."""
+    return {stem: record for stem, record in records.items() if not record.is_withdrawn}
 
 
 def is_transient(error: BaseException) -> bool:
-    """Whether the fault is not the file's own, so that the next run tries it again."""
-    if not isinstance(error, ScanError) or error.code in _NOT_THE_FILES:
+    """Return whether the fault is not the scan's own, so that the next run tries it again."""
+    if not isinstance(error, ScanError) or error.code in _RETRIED_CODES:
         return True
     while error.__cause__:
         error = error.__cause__
     return isinstance(error, MemoryError) or bool(getattr(error, "errno", None))
-
-
-def failed(found: FoundScan, error: BaseException, record: Record | None = None) -> Record:
-    """The record, or else a blank one, with this error in it."""
-    message = cause_of(error)
-    record = record or blank_record(found)
-    if found.aliases:
-        record = record | {"aliases": record.get("aliases", {}) | found.aliases}
-    return record | {
-        "error": message if found.name in message else f"{found.name}: {message}",
-        "error_code": error.code if isinstance(error, ScanError) else "failed",
-        "transient": is_transient(error),
-    }
-
-
-def has_result(record: Record) -> bool:
-    """Whether a mask was written, even if something else failed."""
-    return bool(record["report"] and record["outputs"])
-
-
-def is_refused(record: Record) -> bool:
-    """Whether it has a result of a scan that is refused today."""
-    report = record["report"]
-    return bool(report and refusing(report["warnings"], report.get("accepted", ())))
-
-
-def is_withheld(record: Record) -> bool:
-    """Whether its measures are kept out of sight, where they would be taken for the case's."""
-    return is_refused(record) or "superseded" in record or is_withdrawn(record)
-
-
-def _with_refusal(record: Record) -> Record:
-    """With the cause for its error, if it `is_refused`."""
-    if (report := record["report"]) and not record["error"]:
-        try:
-            refuse(report["warnings"], report.get("accepted", ()))
-        except ScanError as error:
-            message = f"its measures are withheld until segment has judged it anew: {error}"
-            return record | {"error": message, "error_code": error.code, "transient": True}
-    return record
-
-
-def judged(record: Record, findings: list[ReportWarning], accept: Collection[str]) -> Record:
-    """With today's findings in place of those that refused its result. Raises if they refuse it."""
-    accepted = refuse(findings, accept)
-
-    def mended(report: SegmentationReport) -> SegmentationReport:
-        others = [entry for entry in report["warnings"] if entry["code"] not in REFUSED]
-        # In their old order where none has gone, since `readers_warnings` goes by that.
-        warnings = findings if findings == report["warnings"] else [*refusing(findings), *others]
-        return report | {"warnings": warnings, "accepted": accepted}
-
-    assert record["report"]
-    record = record | {"report": mended(record["report"])}
-    if own := record.get("unedited"):
-        record["unedited"] = own | {"report": mended(own["report"])}
-    return record
-
-
-def method_of(record: Record) -> Method | None:
-    """How its mask was made. None for a result of 0.2.0 that has not met its server since."""
-    return record.get("method") or (record["report"].get("method") if record["report"] else None)
-
-
-def with_method(record: Record, served: Method) -> Record:
-    """With what its model says of itself now. How its mask was made stays, if that is on record."""
-    known = method_of(record)
-    made = {key: value for key, value in (known or {}).items() if key in Method.__required_keys__}
-    now = cast(Method, {**served, **made})
-    return record | {"method": now} if record["report"] and now != known else record
-
-
-def brief_outputs(record: Record) -> list[str]:
-    """Its files' names, with their folder in place of those of the labels."""
-    names = (n.partition("/")[0] + "/" if is_label_path(n) else n for n in record["outputs"])
-    return list(dict.fromkeys(names))
-
-
-def labels_asked(record: Record) -> list[str] | None:
-    """The labels that its mask was limited to, if it was."""
-    return record["made_from"]["settings"].get("labels")
-
-
-def model_report(record: Record) -> SegmentationReport | None:
-    """The report of the model's own mask, whatever was done to that since."""
-    return record["unedited"]["report"] if "unedited" in record else record["report"]
-
-
-def known_labels(report: SegmentationReport) -> list[CardLabel]:
-    """All of the model's, with those that `--labels` left out."""
-    return [*report["labels"], *(report["subset"]["left_out"] if "subset" in report else ())]
-
-
-def mark_of(record: Record) -> str:
-    """Its scan's `FoundScan.content`, or in a record of 0.1.0 its `FoundScan.fingerprint`."""
-    return record.get("scan_sha256") or record["made_from"]["input"]
-
-
-def has_digests(record: Record) -> bool:
-    """Whether it can tell that a file has changed. The results of 0.1.0 cannot."""
-    return record.get("digests") is not None
-
-
-def last_seen(record: Record) -> dict[str, str]:
-    """The digest of each of its files when a run last saw it, whoever wrote it."""
-    return record.get("digests", {}) | record.get("kept", {})
-
-
-def warnings_of(record: Record) -> list[ReportWarning]:
-    """Those of its report, and its own."""
-    outdated = [warning("outdated", record["outdated"])] if record.get("outdated") else []
-    withdrawn = [warning("withdrawn", "the manifest no longer lists it")] * is_withdrawn(record)
-    return [*(record["report"]["warnings"] if record["report"] else ()), *outdated, *withdrawn]
-
-
-def flags_of(record: Record) -> list[ReportWarning]:
-    """The warnings that single out this scan. That the demo network ran is true of all."""
-    return [entry for entry in warnings_of(record) if entry["code"] != "demo_weights"]
-
-
-def check_version(value: Any, file: Path) -> None:
-    """Refuse what a later release wrote."""
-    if (version := value["format_version"]) > FORMAT_VERSION:
-        raise OutputError(f"{file} has format version {version}; upgrade monai-triton to go on")
-
-
-def parse_json(content: bytes | None) -> Any:
-    """None for what is missing or is no JSON."""
-    try:
-        return json.loads(content or b"")
-    except (ValueError, RecursionError):
-        return None
-
-
-def as_record(value: Any, stem: str, file: Path) -> Record | None:
-    """None for what is damaged, is some other JSON, or is a copy of another scan's record."""
-    try:
-        if "identity" in value:
-            check_version(value, file)
-        made_from = value["made_from"] | {"model": ModelId(*value["made_from"]["model"])}
-        sound = (
-            all(isinstance(value[key], str) for key in _TEXTS)
-            and value.keys() >= Record.__required_keys__
-            and made_from.keys() >= MadeFrom.__required_keys__
-            and value.get("name", stem) == stem
-            and ("case" not in value or value["case"].keys() >= RecordedCase.__required_keys__)
-            and all(is_output_of(stem, name) for name in value["outputs"])
-            and (_is_report(value["report"]) if value["report"] else value["error"])
-        )
-    except (LookupError, TypeError, AttributeError):
-        return None
-    if not sound:
-        return None
-    return _with_refusal(_without_idle_warning(cast(Record, value | {"made_from": made_from})))
-
-
-def _without_idle_warning(record: Record) -> Record:
-    """Up to 0.2.0, a model that does not reorient put `voxel_order` on files too, not only on DICOM."""
-    if record["series_uid"] or record["study_uid"] or record["series_description"]:
-        return record
-    for report in filter(None, (record["report"], model_report(record))):
-        if "voxel_order" not in report.get("accepted", ()):
-            report["warnings"] = [w for w in report["warnings"] if w["code"] != "voxel_order"]
-    return record
-
-
-def _is_report(report: Any) -> bool:
-    labels = report["labels"]
-    return (
-        report.keys() >= {"model", "model_version", "mode"}
-        and report["weights"].keys() >= {"source", "sha256"}
-        and all(entry.keys() >= {"code", "message"} for entry in report["warnings"])
-        and all(entry.keys() >= _LABEL_KEYS for entry in labels)
-        and all(isinstance(e["voxels"] + (e["volume_ml"] or 0), int | float) for e in labels)
-    )

@@ -7,17 +7,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from monai_triton.cohort.record.folder import Folder
-from monai_triton.cohort.record.masks import MaskFiles, Seen, current_digest
-from monai_triton.cohort.record.records import (
-    FORMAT_VERSION,
-    Record,
-    check_version,
-    in_study,
-    parse_json,
-    relocated,
-    sha256,
-    stated_reference,
-)
+from monai_triton.cohort.record.masks import MaskFiles, MaskIdentity, current_digest
+from monai_triton.cohort.record.records import Record, in_cohort
+from monai_triton.cohort.record.storage import check_version, parse_json, sha256
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton.formats.drawn.paths import named_files, reference_files
 from monai_triton.formats.files import File, reading
@@ -25,6 +17,7 @@ from monai_triton.formats.kinds import VOLUME_FORMATS
 from monai_triton.formats.outputs.ours import EVALUATION, HIDDEN
 from monai_triton.formats.volumes import codec
 
+FORMAT_VERSION = 1
 _FILE = f"{HIDDEN}/evaluation.json"
 _HEADERS = (".hdr", ".mhd", ".nhdr")
 
@@ -34,7 +27,7 @@ class StoredScores:
     """The dictionaries are by stem."""
 
     folder: Path
-    seen: dict[str, Seen]
+    seen: dict[str, MaskIdentity]
     lowest_dice: dict[str, float]
     references: dict[str, str | None]
     by_pattern: bool  # or else the references are as the manifest stated them
@@ -49,7 +42,7 @@ class StoredScores:
         """None if there is no evaluation, or the user has deleted its table."""
         try:
             stored = parse_json((folder.path / _FILE).read_bytes())
-            check_version(stored, folder.path / _FILE)
+            check_version(stored, folder.path / _FILE, FORMAT_VERSION)
             return (
                 cls(folder.path, **stored["scores"])
                 if (folder.path / EVALUATION).exists()
@@ -69,7 +62,7 @@ class StoredScores:
             )
         scores = {name: value for name, value in asdict(self).items() if name != "folder"}
         stored = {"format_version": FORMAT_VERSION, "scores": scores}
-        folder.publish(EVALUATION, table, {_FILE: json.dumps(stored).encode()})
+        folder.shared.publish(EVALUATION, table, {_FILE: json.dumps(stored).encode()})
 
     def _difference(self, new: "StoredScores") -> str | None:
         if self.corrected != new.corrected:
@@ -86,15 +79,15 @@ class StoredScores:
         """Whether the case was scored, and with the mask and the reference that it has now."""
         return (
             stem in self.seen
-            and masks.are_as(self.seen[stem])
+            and masks.match(self.seen[stem])
             and self._has_same_reference(stem, masks.record)
         )
 
     def _has_same_reference(self, stem: str, record: Record) -> bool:
         """One that is out of reach, as when the folder was passed on, has not changed."""
         then = self.references.get(stem)
-        now = then if self.by_pattern else stated_reference(record)
-        path = relocated(record, self.folder, now, reference_files) if now else ""
+        now = then if self.by_pattern else record.stated_reference
+        path = record.relocated(self.folder, now, reference_files) if now else ""
         if stem in self.digests and (digest := reference_digest(path)):
             return digest == self.digests[stem]
         try:  # 0.2.0 kept no digests
@@ -107,7 +100,7 @@ class StoredScores:
 
     def outdated(self, folder: Folder) -> list[str]:
         """The stems that have changed, come or gone since."""
-        stems = in_study(folder.all_records).keys()
+        stems = in_cohort(folder.all_records).keys()
         changed = [stem for stem in stems if not self.hold_for(stem, folder.masks(stem))]
         return sorted([*changed, *self.seen.keys() - stems])
 

@@ -9,14 +9,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any
 
-from monai_triton.cohort.record.records import (
-    Record,
-    as_shown,
-    brief_outputs,
-    case_name,
-    is_withheld,
-    warnings_of,
-)
+from monai_triton.cohort.record.records import Record
 from monai_triton.cohort.record.verdicts import Judgement
 
 COLUMNS = (
@@ -72,11 +65,11 @@ def further_columns(
     records: Mapping[str, Record], judged: Mapping[str, Judgement], *, identify: bool
 ) -> Further:
     """`case`, a manifest's own columns, and the verdicts if there are any."""
-    further = {CASE: {stem: case_name(stem, record) for stem, record in records.items()}}
+    further = {CASE: {stem: record.case_name for stem, record in records.items()}}
     taken = {*_first_columns(identify), CASE, *VERDICT_COLUMNS}
     theirs: dict[str, dict[str, str]] = defaultdict(dict)
     for stem, record in sorted(records.items()):
-        for name, cell in record["case"]["columns"].items() if "case" in record else ():
+        for name, cell in record.case.columns.items() if record.case else ():
             theirs[name][stem] = cell
     further |= dict(zip(_apart(theirs, taken), theirs.values(), strict=True))
     for name, cell_of in VERDICT_COLUMNS.items() if judged else ():
@@ -107,7 +100,7 @@ def _lines(
     header = [*columns, *map(as_users_cell, further)]
     lines = [[*header, *(_yours(name, header) for name in added.names)]]
     for stem in sorted(records, key=lambda stem: f"{stem}.json"):
-        rows = rows_of(as_shown(records[stem], identify=identify))
+        rows = rows_of(records[stem].shown(identify=identify))
         more = [as_users_cell(cells.get(stem, "")) for cells in further.values()]
         for row, theirs in zip(rows, added.of(stem, [row["label"] for row in rows]), strict=True):
             lines.append([*(row[name] for name in columns), *more, *theirs])
@@ -140,10 +133,10 @@ def _apart(names: Iterable[str], taken: set[str]) -> Iterator[str]:
         yield free
 
 
-def typed_rows(stem: str, record: Record) -> list[dict[str, Any]]:
+def typed_rows(record: Record) -> list[dict[str, Any]]:
     """The scan's rows for Python: numbers stay numbers, and an empty cell is None."""
-    further = further_columns({stem: record}, {}, identify=False)
-    more = {name: cells[stem] for name, cells in further.items()}
+    further = further_columns({record.name: record}, {}, identify=False)
+    more = {name: cells[record.name] for name, cells in further.items()}
     return [{name: row.get(name) for name in COLUMNS} | more for row in _values(record)]
 
 
@@ -167,15 +160,19 @@ def as_users_cell(text: str) -> str:
 
 
 def _values(record: Record) -> Iterator[dict[str, object]]:
-    scan = {**record, "outputs": ";".join(brief_outputs(record))}
-    scan |= {f"patient_{name}": value for name, value in record.get("patient", {}).items()}
-    if not (report := record["report"]):
+    copied = ("source", "study_uid", "series_uid", "series_description", "error", "format_version")
+    scan: dict[str, object] = {
+        **{name: getattr(record, name) for name in copied},
+        "outputs": ";".join(record.brief_outputs),
+    }
+    scan |= {f"patient_{name}": value for name, value in record.patient.items()}
+    if not (report := record.report):
         yield scan
         return
     scan |= {name: report[name] for name in ("model", "model_version", "mode")}
     scan |= {"weights": report["weights"]["source"], "weights_sha256": report["weights"]["sha256"]}
-    scan["warnings"] = ";".join(dict.fromkeys(warning["code"] for warning in warnings_of(record)))
-    withheld = is_withheld(record)
+    scan["warnings"] = ";".join(dict.fromkeys(warning["code"] for warning in record.warnings))
+    withheld = record.is_withheld
     for entry in report["labels"]:
         extents = zip(("lr", "ap", "si"), entry["extent_mm"] or (), strict=False)
         measures = {**entry} | {f"extent_{axis}_mm": mm for axis, mm in extents}

@@ -10,18 +10,19 @@ from typing import Literal, cast
 import filelock
 from typing_extensions import NotRequired
 
-from monai_triton.cohort.record.changes import backup_name
 from monai_triton.cohort.record.folder import Folder
-from monai_triton.cohort.record.masks import MaskFiles, Seen
-from monai_triton.cohort.record.records import FORMAT_VERSION, check_version, parse_json
+from monai_triton.cohort.record.masks import MaskFiles, MaskIdentity
+from monai_triton.cohort.record.storage import check_version, parse_json
 from monai_triton.core import atomic
 from monai_triton.core.errors import MonaiTritonError, OutputError
 from monai_triton.formats.outputs.ours import HIDDEN, VERDICTS
+from monai_triton.formats.outputs.replacing import backup_name
 
+FORMAT_VERSION = 1
 Verdict = Literal["accepted", "rejected", ""]  # "" takes the last one back
 
 
-class VerdictEntry(Seen):
+class VerdictEntry(MaskIdentity):
     """A verdict or a note, and the mask that it was given on."""
 
     time: str
@@ -51,7 +52,7 @@ class Judgement:
         last = next((entry for entry in reversed(history) if "verdict" in entry), None)
         if last is None or not last["verdict"]:
             return cls(note=note)
-        return cls(last["verdict"], not masks.are_as(last), last["time"], note)
+        return cls(last["verdict"], not masks.match(last), last["time"], note)
 
     def __str__(self) -> str:
         """A stale verdict does not equal a fresh one, so no filter takes it by mistake."""
@@ -74,7 +75,7 @@ def read_history(file: Path) -> list[VerdictEntry] | None:
         content = file.read_bytes() if os.path.lexists(file) else b""
         value = parse_json(content) if content else {"history": []}
         if value["history"]:
-            check_version(value, file)
+            check_version(value, file, FORMAT_VERSION)
         sound = all(
             entry.keys() >= VerdictEntry.__required_keys__
             and entry.get("verdict", "") in ("accepted", "rejected", "")
@@ -106,7 +107,7 @@ def judgements(folder: Folder) -> dict[str, Judgement]:
     }
 
 
-def new_entry(seen: Seen) -> VerdictEntry:
+def new_entry(seen: MaskIdentity) -> VerdictEntry:
     """As yet without its verdict or note."""
     now = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
     return cast(VerdictEntry, {"time": now, **seen})

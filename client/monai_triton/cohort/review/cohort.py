@@ -15,7 +15,7 @@ from monai_triton.cohort.record.added import is_identified
 from monai_triton.cohort.record.folder import Folder
 from monai_triton.cohort.record.masks import MaskFiles
 from monai_triton.cohort.record.provenance import Provenance
-from monai_triton.cohort.record.records import Record, as_shown, in_study, stated_reference
+from monai_triton.cohort.record.records import Record, in_cohort
 from monai_triton.cohort.record.scores import StoredScores
 from monai_triton.cohort.record.verdicts import Judgement, Verdict
 from monai_triton.cohort.review import listing
@@ -42,7 +42,7 @@ class _Snapshot:
     def __init__(self, path: Path) -> None:
         self.stamp = _stamp(path)
         self.folder = folder = Folder.read(path)
-        self.records, self.scores = in_study(folder.all_records), StoredScores.read(folder)
+        self.records, self.scores = in_cohort(folder.all_records), StoredScores.read(folder)
         self.identify = is_identified(folder)
         self.mixed = Provenance.of(self.records).mixed
         self.checked: set[str] = set()  # the stems whose masks' digests are at hand
@@ -51,8 +51,8 @@ class _Snapshot:
     def shown(self, stem: str, masks: MaskFiles) -> Record:
         """A case's record as the page may have it, with the measures of these masks."""
         if (key := (stem, masks.state)) not in self._shown:
-            record = overview.record_now(self.folder.path, stem, masks)
-            self._shown[key] = as_shown(record, identify=self.identify)
+            record = overview.record_now(self.folder.path, masks)
+            self._shown[key] = record.shown(identify=self.identify)
         return self._shown[key]
 
 
@@ -95,7 +95,7 @@ class Cohort:
                     now.checked.add(stem)
                     masks[stem] = now.folder.masks(stem)
                 else:
-                    masks[stem] = MaskFiles.as_recorded(stem, record)
+                    masks[stem] = MaskFiles.as_recorded(record)
             checking = not now.checked >= now.records.keys()
             records = {stem: now.shown(stem, own) for stem, own in masks.items()}
             histories = {stem: self._histories.get(stem, []) for stem in records}
@@ -103,7 +103,7 @@ class Cohort:
             dice = ranking.dice_now(now.scores, records, masks.__getitem__)
             cases = ranking.ranked(records, judged, dice)
             entries = [
-                listing.entry(StoredCase(self.path, stem, masks[stem]), record, cases[stem])
+                listing.entry(StoredCase(self.path, masks[stem]), record, cases[stem])
                 | {"state": f"{masks[stem].state}.{verdicts.revision(histories[stem])}"}
                 for stem, record in records.items()
             ]
@@ -129,7 +129,7 @@ class Cohort:
     def _masks(self, stem: str, state: str | None) -> MaskFiles:
         if (record := self._now().records.get(stem)) is None:
             raise UnknownCaseError("the folder has no such case")
-        masks = MaskFiles.of(self.path, stem, record)
+        masks = MaskFiles.of(self.path, record)
         if state is not None and state.partition(".")[0] != masks.state:
             raise UnknownCaseError("the mask has changed since it was shown", "changed")
         return masks
@@ -141,29 +141,29 @@ class Cohort:
 
     def view(self, stem: str, state: str) -> View:
         """Of the mask that the list gave that `state` for."""
-        case, scores = StoredCase(self.path, stem, self._masks(stem, state)), self._snapshot.scores
+        case, scores = StoredCase(self.path, self._masks(stem, state)), self._snapshot.scores
         reference = scores.references.get(stem) if scores and scores.by_pattern else None
-        reference = reference or stated_reference(case.record)
+        reference = reference or case.record.stated_reference
         reference = reference and case.relocated(reference)
-        inputs = case.relocated(case.record["source"]), reference or "", f"{self.path}/{EVALUATION}"
+        inputs = case.relocated(case.record.source), reference or "", f"{self.path}/{EVALUATION}"
         with self._viewing:  # one at a time, which bounds the memory
             stamps = case.scan_is_missing, *map(_changed_at, inputs)
             return self._views(stem, case.files.state, reference, *stamps)
 
     def _new_view(self, stem: str, state: str, reference: str | None, *_: object) -> View:
-        case, scores = StoredCase(self.path, stem, self._masks(stem, state)), self._snapshot.scores
+        case, scores = StoredCase(self.path, self._masks(stem, state)), self._snapshot.scores
         view = view_of(case, reference, scores)
         self._masks(stem, state)  # it may have been saved while it was read
-        aliases = {} if self._snapshot.identify else case.record.get("aliases", {})
+        aliases = {} if self._snapshot.identify else case.record.aliases
         view.facts["problems"] = [hide(text, aliases) for text in view.facts["problems"]]
         for key in (key for key in ("source", "reference") if view.facts.get(key)):
             view.facts[key] = hide(view.facts[key], aliases)
         view.facts["volumes"] = list(view.volumes)
-        view.facts["thumbnail"] = bool(case.record["report"]) and self.thumbnail(stem).is_file()
+        view.facts["thumbnail"] = bool(case.record.report) and self.thumbnail(stem).is_file()
         # A review cannot read a PACS, so the thumbnail is all that it will ever show of such a case.
         as_drawn = view.facts["thumbnail"] and case.files.sha256 and not case.files.changed
-        seen = "overlay" in view.volumes or ("://" in case.record["source"] and as_drawn)
-        view.facts["acceptable"] = bool(seen) and "outdated" not in case.record
+        seen = "overlay" in view.volumes or ("://" in case.record.source and as_drawn)
+        view.facts["acceptable"] = bool(seen) and not case.record.outdated
         if view.facts["acceptable"]:
             self._checksums[stem, state] = view.checksum
         return view
@@ -184,7 +184,7 @@ class Cohort:
             masks = self._masks(stem, state if verdict else None)
             if verdict == "accepted" and key not in self._checksums:
                 raise UnknownCaseError("it has no mask that can be shown on its scan", "changed")
-            entry = verdicts.new_entry(masks.seen(self._checksums.get((stem, masks.state))))
+            entry = verdicts.new_entry(masks.identity(self._checksums.get((stem, masks.state))))
             if verdict is not None:
                 entry["verdict"] = verdict
             if note is not None:

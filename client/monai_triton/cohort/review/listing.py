@@ -5,15 +5,15 @@ from dataclasses import asdict
 from typing import Any
 
 from monai_triton.cohort.record.ranking import Standing
-from monai_triton.cohort.record.records import Record, flags_of, has_result, is_withheld
+from monai_triton.cohort.record.records import Record
 from monai_triton.cohort.stored import StoredCase
 from monai_triton.core.report import LabelEntry
 
 
 def entry(case: StoredCase, record: Record, standing: Standing) -> dict[str, Any]:
     """As the page's script takes it. `record` is the case's, as it may be shown now."""
-    report, codes = record["report"], [flag["code"] for flag in flags_of(record)]
-    unmeasured = is_withheld(record) or (record["error"] and case.files.changed)
+    report, codes = record.report, [flag["code"] for flag in record.flags]
+    unmeasured = record.is_withheld or (record.error and case.files.changed)
     measured = report and case.files.sha256 and not unmeasured
     volume, size = size_of(report["labels"]) if report and measured else (None, "")
     return {
@@ -24,12 +24,12 @@ def entry(case: StoredCase, record: Record, standing: Standing) -> dict[str, Any
         "usual": standing.usual,
         "codes": list(dict.fromkeys(codes)),
         "edited": "edited" in codes,
-        "missing": has_result(record) and case.scan_is_missing,
+        "missing": record.has_result and case.scan_is_missing,
         "volume": volume,
         "size": size,
         "dice": standing.dice,
         "score": standing.score,
-        "columns": list(record["case"]["columns"].items()) if "case" in record else [],
+        "columns": list(record.case.columns.items()) if record.case else [],
         **asdict(standing.judgement),
     }
 

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from monai_triton.cohort import edits, overview
-from monai_triton.cohort.record.folder import Folder, models_masks
+from monai_triton.cohort.record.folder import Folder
+from monai_triton.cohort.record.folder.model_masks import models_masks
 from monai_triton.cohort.record.scores import StoredScores
 from monai_triton.core.errors import cause_of
 from monai_triton.formats.outputs.ours import TABLE, VERDICTS
@@ -57,7 +58,7 @@ class TableKeeper:
             return True
         folder = Folder.read(self._path)
         # The copies that 0.2.0 did not keep must be made before the reviewer corrects a mask.
-        own = (s for s, r in folder.records.items() if r.get("digests") and "unedited" not in r)
+        own = (s for s, r in folder.records.items() if r.digests and not r.unedited)
         uncopied, scores = (
             not all(models_masks(self._path, s) for s in own),
             StoredScores.read(folder),
@@ -78,7 +79,7 @@ class TableKeeper:
             self.update()
             return
         self.problem = None
-        for notice in (told := folder.told()):
+        for notice in (told := folder.all_notices()):
             if notice not in self.notices:
                 self._tell(notice)
         self.notices = told or self.notices

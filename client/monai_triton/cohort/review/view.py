@@ -38,14 +38,14 @@ class View:
 def view_of(case: StoredCase, reference: str | None, scores: StoredScores | None) -> View:
     """Whatever cannot be read is named in `problems`, and the rest is still shown."""
     problems: list[str] = []
-    view = View({"source": case.record["source"], "problems": problems, "labels": []})
+    view = View({"source": case.record.source, "problems": problems, "labels": []})
 
     @contextlib.contextmanager
     def noted() -> Iterator[None]:
         try:
             yield
         except MonaiTritonError as error:
-            problems.extend({str(error)} - {*problems, case.record["error"]})
+            problems.extend({str(error)} - {*problems, case.record.error})
 
     with noted():
         scan = case.scan
@@ -61,7 +61,7 @@ def view_of(case: StoredCase, reference: str | None, scores: StoredScores | None
         return view
     with noted():
         mask = case.mask
-        view.checksum, view.facts["edited"] = mask.seen["mask_checksum"], mask.edited
+        view.checksum, view.facts["edited"] = mask.identity["mask_checksum"], mask.edited
         by_channel = [regions_by_value(channel) for channel in mask.voxels]
         layers = {_MASK: [by_channel[e["channel"]].get(e["value"]) for e in mask.labels]}
         with noted():

@@ -1,7 +1,7 @@
 """Read a scan's earlier result as it is on disk now: whole, damaged, or edited and measured anew."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from monai_triton.cohort.record.changes import digest_at
-from monai_triton.cohort.record.records import UNUSABLE_EDIT, Record, is_transient, last_seen
+from monai_triton.cohort.record.records import UNUSABLE_EDIT, Record, Unedited, is_transient
+from monai_triton.cohort.settings import CohortSettings
 from monai_triton.cohort.steps.send import Sender
-from monai_triton.cohort.steps.write import Result, mask_checksum
+from monai_triton.cohort.steps.write import MaskResult, mask_checksum, names_of
 from monai_triton.core.contract import Limits
 from monai_triton.core.errors import ScanError
 from monai_triton.core.measures import LabelVoxels, label_entry
@@ -21,33 +21,32 @@ from monai_triton.core.report import (
     LabelEntry,
     SegmentationReport,
     cut_by_edge,
-    has_warning,
     warning,
 )
 from monai_triton.core.scan import Scan
-from monai_triton.formats.kinds import DICOM_FORMATS
-from monai_triton.formats.outputs import ours, per_label
+from monai_triton.formats.kinds import DICOM_FORMATS, PER_LABEL
+from monai_triton.formats.outputs import ours
 from monai_triton.formats.outputs.masks import OutputMask, read_label, read_mask
+from monai_triton.formats.outputs.replacing import digest_at
 
 _CURE = "it is kept as it is. Mend it, or pass --overwrite to replace it"
 # The warnings that speak of one mask, and so do not hold after an edit.
-_OF_THE_MASK = ("touches_edge", "empty_mask", "removed_components", "edited")
+_MASK_WARNINGS = ("touches_edge", "empty_mask", "removed_components", "edited")
 
 _Labels = list[LabelEntry]
 _Drawn = dict[str, NDArray[np.intp]]  # by a label's file, its voxels as `read_label` gives them
 
 
-class Earlier:
-    """A record that has a result, beside the files that it names."""
+class EarlierResult:
+    """A record that has a result, and the files that it names as they are on disk now."""
 
-    def __init__(self, folder: Path, stem: str, record: Record, limits: Limits) -> None:
-        assert record["report"]
+    def __init__(self, folder: Path, record: Record, limits: Limits) -> None:
+        assert record.report
         self._folder, self._limits, self.record = folder, limits, record
-        self.report, self.edited = record["report"], has_warning(record["report"], "edited")
-        self.digests = {n: now for n in record["outputs"] if (now := digest_at(folder / n))}
-        self.has_label_files = any(map(ours.is_label_path, self.digests))
-        self._seen = seen = last_seen(record)
-        self.whole = all(seen.get(n, "") == self.digests.get(n) for n in record["outputs"])
+        self.report, stem = record.report, record.name
+        self.digests = {n: now for n in record.outputs if (now := digest_at(folder / n))}
+        self._seen = seen = record.last_seen
+        self.whole = all(seen.get(n, "") == self.digests.get(n) for n in record.outputs)
         names = {stem + ending: format for format, ending in ours.ENDINGS.items()}
         self.masks = {name: format for name, format in names.items() if name in self.digests}
         # The masks that differ from when they were last seen. Without digests, any may.
@@ -58,25 +57,26 @@ class Earlier:
         if seg in self.changed or seg not in self.masks:  # the SR refers to that very file
             others.pop(stem + ours.SR_ENDING, None)
         self._companions = [name for name, now in others.items() if seen.get(name, now) == now]
-        files = (ours.label_path(stem, name) for name in per_label.file_names(self.report))
-        labels = zip(files, self.report["labels"], strict=True) if self.has_label_files else ()
-        self._labels = dict(labels)  # by the name of its file
+        self._labels: dict[str, LabelEntry] = {}  # by file name, if labels have their own files
+        if any(map(ours.is_label_path, self.digests)):
+            files = names_of(PER_LABEL, stem, self.report)
+            self._labels.update(zip(files, self.report["labels"], strict=True))
         self.damaged: set[str] = set()  # the changed files that `recover` could not read
 
-    @property
-    def stored(self) -> list[str]:
-        """The archives that hold the mask. Records of 0.1.0 only say what was asked for."""
-        wanted = () if self.record["error"] else self.record["made_from"]["wanted"]
-        asked = [entry.removeprefix("store ") for entry in wanted if entry.startswith("store ")]
-        return list(self.record.get("stored", asked))
+    def is_complete(self, settings: CohortSettings, names: Collection[str]) -> bool:
+        """Return whether these files are all that the result has and that the settings ask for."""
+        kinds = [*settings.kinds, *[PER_LABEL] * bool(self._labels)]
+        asked = {name for kind in kinds for name in names_of(kind, self.record.name, self.report)}
+        stored = set(settings.to_store) <= set(self.record.stored)
+        return stored and asked | self.digests.keys() <= set(names)
 
     def _read(self, name: str, scan: Scan) -> OutputMask:
         labels, subset = self.report["labels"], self.report.get("subset")
         trusted = name not in self.changed
         return read_mask(self._folder / name, scan, labels, self._limits, subset, trusted=trusted)
 
-    def is_of(self, scan: Scan, sender: Sender) -> bool:
-        """For a record with no digest of its scan: whether this scan gives its measures."""
+    def has_measures_of(self, scan: Scan, sender: Sender) -> bool:
+        """Return whether this scan gives the recorded measures, for a record with no digest of it."""
         labels, on_grid = self.report["labels"], False
         for name in self.masks:
             with contextlib.suppress(ScanError):
@@ -84,15 +84,17 @@ class Earlier:
                 if same and any(entry["voxels"] for entry in labels):
                     return True
         # The mask was edited, or the scan is another. The model that made it can tell which.
-        was = self.record["made_from"]
+        was = self.record.made_from
         return on_grid and _agree(sender.repeat(was, scan).report["labels"], labels)
 
-    def recover(self, scan: Scan) -> Result | None:
-        """The result as the files have it now, with any edit. None if none of them holds it."""
+    def recover(self, scan: Scan) -> MaskResult | None:
+        """Return the result that the files hold now, with any edit, or None if no file holds it."""
         result = self._from_masks(scan)
         names = [name for name in self._labels if name in self.digests]
         drawn = self._read_labels(scan, [name for name in names if name not in self._companions])
-        if not drawn and (result or not (self.edited and names)):  # they may be all of an edit
+        if not drawn and (
+            result or not (self.record.is_edited and names)
+        ):  # they may be all of an edit
             return result
         if result and result.voxels is not None:
             return self._with_labels(result, drawn, scan)
@@ -103,7 +105,7 @@ class Earlier:
         channels = max(channels, *(1 + label["channel"] for label in self._labels.values()))
         return self._painted(np.zeros((channels, *scan.shape), np.uint8), drawn, scan)
 
-    def _from_masks(self, scan: Scan) -> Result | None:
+    def _from_masks(self, scan: Scan) -> MaskResult | None:
         # A DICOM mask lies on the original slices, so it only comes close to a resampled scan's.
         inexact = {name for name, f in self.masks.items() if scan.resampled and f in DICOM_FORMATS}
         masks = self._read_changed(scan, skip=inexact - self._seen.keys())
@@ -114,18 +116,18 @@ class Earlier:
         holders = [name for name in self.masks if name not in damaged]
         if not holders:
             return None
-        exact = next((n for n in holders if n not in inexact or self.edited), None)
+        exact = next((n for n in holders if n not in inexact or self.record.is_edited), None)
         mask = masks.get(exact) or self._read(exact, scan) if exact else None
-        if self.edited and exact and mask and not self._is_recorded(mask, scan):
-            # This is all that is left of the edit, or an earlier release read it otherwise.
+        if self.record.is_edited and exact and mask and not self._is_recorded(mask, scan):
+            # This is all that is left of the edit, or it was read otherwise when it was recorded.
             return self._edited({exact: mask}, scan)
         voxels = mask.voxels if mask else None
-        checksum = self.record.get("mask_checksum") if voxels is None else mask_checksum(voxels)
+        checksum = self.record.mask_checksum if voxels is None else mask_checksum(voxels)
         in_place = frozenset([*holders, *self._companions])
-        return Result(voxels, self.report, checksum, in_place, self.record.get("unedited"))
+        return MaskResult(voxels, self.report, checksum, in_place, self.record.unedited)
 
     def _read_changed(self, scan: Scan, skip: set[str]) -> dict[str, OutputMask]:
-        """The changed masks, without those that are damaged."""
+        """Read the masks that have changed, but for those in `skip` and those that are damaged."""
         masks = {}
         for name in (name for name in self.changed if name not in skip):
             with self._unless_damaged(name):
@@ -148,8 +150,8 @@ class Earlier:
                 drawn[name] = read_label(self._folder / name, scan, self._limits)
         return drawn
 
-    def _with_labels(self, result: Result, drawn: _Drawn, scan: Scan) -> Result:
-        """With the labels' files that have changed, which need not have other voxels for that."""
+    def _with_labels(self, result: MaskResult, drawn: _Drawn, scan: Scan) -> MaskResult:
+        """Return the result with any edit in the labels' files. Some were only saved again."""
         assert result.voxels is not None
         voxels, differing = result.voxels, []
         for name, at in drawn.items():
@@ -164,8 +166,8 @@ class Earlier:
     def _is_recorded_label(self, name: str, at: NDArray[np.intp], scan: Scan) -> bool:
         return _agree([_measured(self._labels[name], at, scan)], [self._labels[name]])
 
-    def _painted(self, voxels: NDArray[Any], drawn: _Drawn, scan: Scan) -> Result:
-        """A label's file takes its voxels from the labels whose files were left alone."""
+    def _painted(self, voxels: NDArray[Any], drawn: _Drawn, scan: Scan) -> MaskResult:
+        """Paint the labels' files into the mask, over the labels whose files were left alone."""
         names = {(self._labels[n]["channel"], self._labels[n]["value"]): n for n in drawn}
         rows = [channel.flatten("F").astype(np.uint16) for channel in voxels]
         for channel, value in names:
@@ -192,39 +194,41 @@ class Earlier:
         )
 
     def _is_recorded(self, mask: OutputMask, scan: Scan) -> bool:
-        return _is_of(mask, scan, self.record.get("mask_checksum"), self.report)
+        return _is_same_mask(mask, scan, self.record.mask_checksum, self.report)
 
-    def _edited(self, edits: dict[str, OutputMask], scan: Scan) -> Result:
+    def _edited(self, edits: dict[str, OutputMask], scan: Scan) -> MaskResult:
         if len({mask_checksum(mask.voxels) for mask in edits.values()}) > 1:
             raise self._in_different_ways(edits)
         name, mask = next(iter(edits.items()))
-        checksum, recorded = mask_checksum(mask.voxels), self.record.get("mask_checksum")
-        unedited = self.record.get("unedited") or {"checksum": recorded, "report": self.report}
+        checksum, recorded = mask_checksum(mask.voxels), self.record.mask_checksum
+        unedited = self.record.unedited or Unedited(checksum=recorded, report=self.report)
         unaffected = (name for name in self._companions if not _shows_the_mask(name))
         in_place = frozenset([*edits, *unaffected])
-        if _is_of(mask, scan, unedited["checksum"], unedited["report"]):  # the edit was undone
-            return Result(mask.voxels, unedited["report"], checksum, in_place, changed=True)
+        if _is_same_mask(mask, scan, unedited.checksum, unedited.report):  # the edit was undone
+            return MaskResult(mask.voxels, unedited.report, checksum, in_place, changed=True)
         report = _edited_report(self.report, _measure(mask, scan), name)
-        return Result(mask.voxels, report, checksum, in_place, unedited, changed=True)
+        return MaskResult(mask.voxels, report, checksum, in_place, unedited, changed=True)
 
 
 def _shows_the_mask(name: str) -> bool:
     return name.endswith((ours.PREVIEW_ENDING, ours.SR_ENDING)) or ours.is_label_path(name)
 
 
-def _is_of(mask: OutputMask, scan: Scan, checksum: str | None, report: SegmentationReport) -> bool:
+def _is_same_mask(
+    mask: OutputMask, scan: Scan, checksum: str | None, report: SegmentationReport
+) -> bool:
     if checksum:
         return mask_checksum(mask.voxels) == checksum
     return _agree(_measure(mask, scan), report["labels"])
 
 
 def _measure(mask: OutputMask, scan: Scan) -> _Labels:
-    """The `labels` of a report, as the server would give them."""
+    """Return the `labels` of a report, as the server would give them."""
     return [_measured(label, _voxels_of(label, mask.voxels), scan) for label in mask.labels]
 
 
 def _voxels_of(label: CardLabel, voxels: NDArray[Any]) -> NDArray[np.intp]:
-    """Searching the transpose follows the order in memory, which is much quicker."""
+    """Return a label's flat indices. The transpose has the order in memory, and so is quicker."""
     return np.flatnonzero(label["value"] == voxels[label["channel"]].T)
 
 
@@ -239,7 +243,7 @@ def _measured(label: CardLabel, at: NDArray[np.intp], scan: Scan) -> LabelEntry:
 
 
 def _agree(first: _Labels, second: _Labels) -> bool:
-    """Whether two sets of measures are of one mask on one scan, as far as they can tell."""
+    """Return whether two sets of measures are of one mask on one scan, as far as they can tell."""
 
     def figures(labels: _Labels) -> list[float]:
         keys = ("volume_ml", "mean_intensity", "centroid_mm", "extent_mm")
@@ -250,7 +254,7 @@ def _agree(first: _Labels, second: _Labels) -> bool:
 
 
 def _edited_report(report: SegmentationReport, labels: _Labels, name: str) -> SegmentationReport:
-    warnings = [entry for entry in report["warnings"] if entry["code"] not in _OF_THE_MASK]
+    warnings = [entry for entry in report["warnings"] if entry["code"] not in _MASK_WARNINGS]
     message = f"{name} was edited; it is kept, and the measures and other formats are made from it"
     warnings.append(warning("edited", message))
     warnings += [cut_by_edge(entry["name"]) for entry in labels if entry["touches_edge"]]

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from monai_triton.client import Client
-from monai_triton.cohort.record.records import MadeFrom, ModelId, Record, failed
+from monai_triton.cohort.record.records import MadeFrom, ModelId, Record
 from monai_triton.cohort.settings import CohortSettings
 from monai_triton.core import VERSION
 from monai_triton.core.errors import OutputError, ScanError, ServerUnavailableError
@@ -33,7 +33,6 @@ class Outcome:
     reused: bool = False
     fatal: bool = False  # the next scan would fail in the same way
     notices: tuple[str, ...] = ()
-    stem: str = ""  # of its files in a results folder
 
 
 class _Stopped(BaseException):
@@ -41,7 +40,7 @@ class _Stopped(BaseException):
 
 
 class Sender:
-    """The client with the run's settings. The run's threads share it."""
+    """Sends scans through the client, with the run's settings. The run's threads share it."""
 
     def __init__(
         self,
@@ -58,11 +57,11 @@ class Sender:
 
     @cached_property
     def versions(self) -> dict[str, str | None]:
-        """Those that the server's report does not give."""
+        """The versions of the programs that the server's report does not give."""
         return {"client": VERSION, "triton": self._client._triton_version()}
 
     def segment(self, scan: Scan, settings: CohortSettings) -> Segmentation:
-        """With the settings of its case."""
+        """Segment a scan with the settings of its case."""
         result = self._send(
             scan,
             settings.pinned,
@@ -76,8 +75,8 @@ class Sender:
         return result
 
     def repeat(self, was: MadeFrom, scan: Scan, accept: tuple[str, ...] = REFUSED) -> Segmentation:
-        """With the model and the settings of an earlier result."""
-        return self._send(scan, was["model"], accept=accept, **was["settings"])
+        """Segment a scan with the model and the settings of an earlier result."""
+        return self._send(scan, was.model, accept=accept, **was.settings.as_json())
 
     def _send(self, scan: Scan, model: ModelId | None, **options: Any) -> Segmentation:
         def progressed(progress: Progress) -> None:
@@ -113,15 +112,15 @@ class Sender:
             self._stopped = True
             self._changed.wait_for(lambda: not self._in_flight, _CANCELLING_S)
 
-    def outcome_of(self, found: FoundScan, error: Exception) -> Outcome:
-        """The outcome of a scan that raised `error`, at whichever step."""
+    def outcome_of(self, found: FoundScan, error: Exception, stem: str = "") -> Outcome:
+        """Return the outcome of a scan that raised `error`, at whichever step."""
         self._unavailable += isinstance(error, ServerUnavailableError)
         fatal = is_fatal(error) or self._unavailable >= _UNAVAILABLE_IN_A_ROW
-        return Outcome(failed(found, error), fatal=fatal)
+        return Outcome(Record.of(found, stem).failed(found, error), fatal=fatal)
 
 
 def is_fatal(error: Exception) -> bool:
-    """Whether the fault is the disk's, the servers' or an option's, so that the run had better stop."""
+    """Return whether the fault is the disk's, the servers' or an option's, and so stops the run."""
     full = isinstance(error, OutputError) and error.code == "disk_full"
     option = isinstance(error, ScanError) and error.code == "parameter"
     servers = isinstance(error, UnreachableError | DifferentWeightsError | OutdatedServerError)

@@ -1,11 +1,11 @@
-"""A case that is taken off its manifest leaves the study. Its files and verdicts stay."""
+"""A case that is taken off its manifest leaves the cohort. Its files and verdicts stay."""
 
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
 from monai_triton.cohort.record.folder import Folder
-from monai_triton.cohort.record.records import RecordedCase, is_withdrawn, relocated
+from monai_triton.cohort.record.records import RecordedCase
 from monai_triton.core.errors import ScanError
 from monai_triton.core.summary import some
 from monai_triton.finding.found import FoundScan
@@ -16,25 +16,22 @@ References = dict[str, str | None]  # by case
 
 
 def follow_manifest(folder: Folder, scans: Iterable[FoundScan]) -> None:
-    """A manifest that lists most of the cases of another takes its place, as its next version."""
+    """Take a manifest that lists most of the cases of another for that one's next version."""
     if not (listed := {folded(scan.case.name): scan.case.manifest for scan in scans if scan.case}):
         return
     cases = _cases(folder)
-    counts = Counter(case["manifest"] for case in cases.values())
-    kept = Counter(case["manifest"] for case in cases.values() if folded(case["name"]) in listed)
+    counts = Counter(case.manifest for case in cases.values())
+    kept = Counter(case.manifest for case in cases.values() if folded(case.name) in listed)
     manifest = next(iter(listed.values()))
     for stem, case in cases.items():
-        if (
-            2 * kept[case["manifest"]] > counts[case["manifest"]]
-            and folded(case["name"]) not in listed
-        ):
-            folder.commit(stem, folder.records[stem] | {"case": case | {"manifest": manifest}})
+        if 2 * kept[case.manifest] > counts[case.manifest] and folded(case.name) not in listed:
+            folder.commit(folder.records[stem].replace(case=case.replace(manifest=manifest)))
 
 
 def withdraw_unlisted(folder: Folder) -> dict[str, References]:
-    """By the manifests as they are now, which it gives. One that cannot be read changes nothing."""
+    """Withdraw the cases that no manifest lists now, and return the manifests that can be read."""
     cases = _cases(folder)
-    files = {s: relocated(folder.records[s], folder.path, c["manifest"]) for s, c in cases.items()}
+    files = {s: folder.records[s].relocated(folder.path, c.manifest) for s, c in cases.items()}
     manifests = {}
     for file in dict.fromkeys(files.values()):
         try:
@@ -42,13 +39,13 @@ def withdraw_unlisted(folder: Folder) -> dict[str, References]:
         except ScanError:
             continue
     listed = {folded(name) for references in manifests.values() for name in references}
-    if listed.isdisjoint(folded(case["name"]) for case in cases.values()):
-        return manifests  # it has renamed them all, or is of another study now
+    if listed.isdisjoint(folded(case.name) for case in cases.values()):
+        return manifests  # they have renamed every case, or are of another cohort now
     for stem, case in cases.items():
-        unlisted = folded(case["name"]) not in listed
-        if files[stem] in manifests and unlisted != is_withdrawn(record := folder.records[stem]):
-            folder.commit(stem, record | {"case": case | {"withdrawn": unlisted}})
-    if names := sorted(case["name"] for case in _cases(folder).values() if case.get("withdrawn")):
+        unlisted = folded(case.name) not in listed
+        if files[stem] in manifests and unlisted != case.withdrawn:
+            folder.commit(folder.records[stem].replace(case=case.replace(withdrawn=unlisted)))
+    if names := sorted(case.name for case in _cases(folder).values() if case.withdrawn):
         folder.notices.append(
             f"the manifest no longer lists {some(names)}: {len(names)} case(s) are withdrawn, and "
             "in no count, mean or methods. Their files stay, and listing them again brings them back"
@@ -57,4 +54,4 @@ def withdraw_unlisted(folder: Folder) -> dict[str, References]:
 
 
 def _cases(folder: Folder) -> dict[str, RecordedCase]:
-    return {stem: record["case"] for stem, record in folder.records.items() if "case" in record}
+    return {stem: record.case for stem, record in folder.records.items() if record.case}

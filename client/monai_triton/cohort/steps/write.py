@@ -1,6 +1,5 @@
 """Make a result's files for a results folder. A format that fails costs none of the others."""
 
-import contextlib
 import os
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -10,206 +9,200 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from monai_triton.cohort.record.changes import digest_at
-from monai_triton.cohort.record.records import Record, Unedited, sha256
-from monai_triton.cohort.settings import CohortSettings
-from monai_triton.core.errors import MonaiTritonError, OutputError, ScanError
+from monai_triton.cohort.record.records import Record, Unedited
+from monai_triton.cohort.record.storage import sha256
+from monai_triton.cohort.settings import PREVIEW, PROBABILITIES, CohortSettings
+from monai_triton.core.errors import OutputError
 from monai_triton.core.report import SegmentationReport
 from monai_triton.core.scan import Scan
-from monai_triton.formats.files import File, reading
+from monai_triton.formats.files import File
 from monai_triton.formats.kinds import DICOM_SR, PER_LABEL
 from monai_triton.formats.outputs import ours, per_label
-from monai_triton.formats.outputs.dicom import encode_dicom, encode_sr, is_same_object
-from monai_triton.formats.outputs.masks import read_mask
+from monai_triton.formats.outputs.dicom import encode_dicom, encode_sr
 from monai_triton.formats.outputs.preview import draw_preview
-from monai_triton.formats.outputs.probabilities import encode_probabilities
+from monai_triton.formats.outputs.probabilities import encode_probabilities, holds_probabilities
+from monai_triton.formats.outputs.replacing import digest_at, is_as_written, may_replace
 from monai_triton.formats.outputs.writing import encode_mask
 from monai_triton.result import Segmentation
 
-PREVIEW, PROBABILITIES = "preview", "probabilities"
-# By kind: a format, or one of those two.
+# By kind of output, which is a format, the preview or the probabilities.
 ENDINGS = ours.ENDINGS | {PREVIEW: ours.PREVIEW_ENDING, PROBABILITIES: ours.PROBABILITIES_ENDING}
 ENDINGS[DICOM_SR] = ours.SR_ENDING
 _THUMBNAIL_SIZE = 190
 
 
 @dataclass(frozen=True)
-class Result:
+class MaskResult:
     """A mask with its report, from the model or from an earlier run's files."""
 
-    voxels: NDArray[Any] | None  # None if no file holds it exactly
+    voxels: NDArray[Any] | None  # None if no file holds the mask exactly
     report: SegmentationReport
     checksum: str | None
-    in_place: frozenset[str] = frozenset()  # the files that already hold it
+    in_place: frozenset[str] = frozenset()  # the files that already hold this result
     unedited: Unedited | None = None
     changed: bool = False  # since its record was written
-    # Only where the model was asked for them in this run: with its own report, which names them.
+    # Only where the model was asked for them in this run: with the report that names them.
     probabilities: tuple[NDArray[Any], SegmentationReport] | None = None
 
     @classmethod
-    def of(cls, made: Segmentation, scan: Scan) -> "Result":
-        """The model's answer for this scan."""
+    def of(cls, made: Segmentation, scan: Scan) -> "MaskResult":
+        """Return the result that the model gave for this scan."""
         mask, given = scan.as_volume(made.mask), made.probabilities
-        shares = None if given is None else (scan.as_volume(given), made.report)
-        return cls(mask, made.report, mask_checksum(mask), probabilities=shares)
+        probabilities = None if given is None else (scan.as_volume(given), made.report)
+        return cls(mask, made.report, mask_checksum(mask), probabilities=probabilities)
 
     @property
     def mask(self) -> NDArray[Any]:
-        """Without a channel axis, unless it has several channels."""
+        """The voxels without a channel axis, unless there are several channels."""
         assert self.voxels is not None
         return self.voxels[0] if self.voxels.shape[:-3] == (1,) else self.voxels
 
 
 def mask_checksum(voxels: NDArray[Any]) -> str:
-    """The same for the same labels, whichever type a file holds them in."""
+    """Return a checksum that is the same for the same labels, whichever type holds them."""
     voxels = voxels if voxels.ndim == 4 else voxels[None]
     return ours.checksum(voxels.astype(np.uint8 if voxels.max() < 256 else np.uint16, copy=False))
 
 
 def names_of(kind: str, stem: str, report: SegmentationReport) -> list[str]:
-    """The files of a kind, without a resampled scan."""
+    """Return the names of the files of one kind, without that of a resampled scan."""
     if kind == PER_LABEL:
         return [ours.label_path(stem, name) for name in per_label.file_names(report)]
     return [stem + ENDINGS[kind]]
 
 
-def kinds_of(record: Record) -> list[str]:
-    """Those that it lists files of."""
-    outputs = record["outputs"]
-    volumes = [name for name in outputs if not ours.is_label_path(name)]
+def kinds_among(names: Collection[str]) -> list[str]:
+    """Return the kinds of output that one scan's files are of."""
+    volumes = [name for name in names if not ours.is_label_path(name)]
     kinds = [kind for kind, end in ENDINGS.items() if any(n.endswith(end) for n in volumes)]
-    return kinds + [PER_LABEL] * (len(volumes) < len(outputs))
-
-
-def is_as_written(path: Path) -> bool:
-    """Whether it is a volume that we wrote, with the header and the voxels that we wrote."""
-    with contextlib.suppress(MonaiTritonError), reading(file := File(path)):
-        return ours.is_as_signed(file)
-    return False
+    return kinds + [PER_LABEL] * (len(volumes) < len(names))
 
 
 class Outputs:
-    """One scan's files. `had` are the names that were its own; any other in the way is foreign."""
+    """One scan's files. Of those on disk, only the names in `listed` count as the scan's own."""
 
     def __init__(
-        self, settings: CohortSettings, stem: Path, scan: Scan, result: Result, had: Collection[str]
+        self,
+        settings: CohortSettings,
+        stem: Path,
+        scan: Scan,
+        result: MaskResult,
+        listed: Collection[str],
     ) -> None:
         self._settings, self._folder, self._stem = settings, stem.parent, stem.name
-        self._scan, self._result, self._had = scan, result, had
+        self._scan, self.result, self._listed = scan, result, listed
         self.names: list[str] = []
         self.files: dict[str, bytes] = {}  # those that are to be written
         self.problems: list[Exception] = []
 
     def add(self, kinds: Iterable[str]) -> None:
         """Encode the files of each kind that are not there yet, and note what fails."""
-        for kind in kinds:
+        for kind in dict.fromkeys(kinds):
             try:
-                self._add_labels() if kind == PER_LABEL else self._add(kind)
+                if kind != PROBABILITIES or self.result.probabilities:  # no mask gives them
+                    self._add(kind)
             except Exception as error:
                 self.problems.append(error)
-        self.names += sorted(self._result.in_place - set(self.names))
+        self.names += sorted(self.result.in_place - set(self.names))
 
     def _add(self, kind: str) -> None:
-        names, result = [self._stem + ENDINGS[kind]], self._result
+        names, in_place = names_of(kind, self._stem, self.result.report), self.result.in_place
         if self._scan.resampled and kind in ours.RESAMPLED_ENDINGS:
             names.append(self._stem + ours.RESAMPLED_ENDINGS[kind])
-        if not result.in_place.issuperset(names):
-            path = self._folder / names[0]
-            if kind == PREVIEW:
-                contents = [draw_preview(self._scan, result.mask, result.report)]
-            elif kind == DICOM_SR:
-                contents = [encode_sr(self._seg(), result.mask, self._scan, result.report)]
-            elif kind == PROBABILITIES:
-                assert result.probabilities
-                shares, report = result.probabilities
-                contents = [encode_probabilities(path, shares, self._scan, report)]
-            else:
-                encoded = encode_mask(path, kind, result.mask, self._scan, result.report)
-                contents = list(encoded.values())
-            self.files |= {
-                name: content
-                for name, content in zip(names, contents, strict=True)
-                if name not in result.in_place and self._is_needed(name, content)
-            }
+        if not in_place.issuperset(names):
+            files = {n: content for n, content in self._encode(kind, names) if n not in in_place}
+            for name, content in files.items():
+                self._refuse_foreign(name, content)
+            self.files |= files
         self.names += names
 
+    def _encode(self, kind: str, names: list[str]) -> Iterable[tuple[str, bytes]]:
+        path, result, scan = self._folder / names[0], self.result, self._scan
+        if kind == PER_LABEL:
+            if path.parent.is_symlink() or (
+                os.path.lexists(path.parent) and not path.parent.is_dir()
+            ):
+                raise OutputError(f"{path.parent} is a file or a link, not a folder; move it away")
+            there = {Path(name).name for name in result.in_place.intersection(names)}
+            encoded = per_label.encode_labels(result.mask, scan, result.report, there)
+            return [(ours.label_path(self._stem, name), content) for name, content in encoded]
+        if kind == PREVIEW:
+            contents = [draw_preview(scan, result.mask, result.report)]
+        elif kind == DICOM_SR:
+            contents = [encode_sr(self._seg(), result.mask, scan, result.report)]
+        elif kind == PROBABILITIES:
+            assert result.probabilities
+            probabilities, report = result.probabilities
+            contents = [encode_probabilities(path, probabilities, scan, report)]
+        else:
+            contents = list(encode_mask(path, kind, result.mask, scan, result.report).values())
+        return zip(names, contents, strict=True)
+
     def _seg(self) -> bytes:
-        """The SEG as the folder will have it."""
+        """Return the SEG as the folder will have it."""
         name = self._stem + ENDINGS["dicom-seg"]
         if name not in self.names:
             self._add("dicom-seg")
         return self.files.get(name) or (self._folder / name).read_bytes()
 
-    def _add_labels(self) -> None:
-        result, folder = self._result, self._folder / (self._stem + ours.LABELS_ENDING)
-        names = names_of(PER_LABEL, self._stem, result.report)
-        if not result.in_place.issuperset(names):
-            if folder.is_symlink() or (os.path.lexists(folder) and not folder.is_dir()):
-                raise OutputError(f"{folder} is a file or a link, not a folder; move it away")
-            there = {Path(name).name for name in result.in_place.intersection(names)}
-            encoded = per_label.encode_labels(result.mask, self._scan, result.report, there)
-            files = {ours.label_path(self._stem, name): content for name, content in encoded}
-            self.files |= {n: own for n, own in files.items() if self._is_needed(n, own)}
-        self.names += names
+    def _refuse_foreign(self, name: str, content: bytes) -> None:
+        self._settings.refuse_input(path := self._folder / name)
+        allowed = self._settings.overwrite or name in self._listed
+        if not (allowed or may_replace(path, File(path, content=content))):
+            raise OutputError(
+                f"{path} exists, and monai-triton did not write it; move it away, or pass --overwrite"
+            )
 
-    def _is_needed(self, name: str, content: bytes) -> bool:
-        """False where a foreign file holds this very mask. Raises where it holds anything else."""
-        path, settings = self._folder / name, self._settings
-        settings.refuse_input(path)
-        if settings.overwrite or name in self._had:
-            return True
-        if digest_at(path) in (None, sha256(content)) or is_as_written(path):
-            return True
-        if name.endswith(ours.SR_ENDING) and is_same_object(path, content):
-            return False
-        if not ours.is_label_path(name) and self._holds_the_mask(path):
-            return False
-        raise OutputError(
-            f"{path} exists, and monai-triton did not write it; move it away, or pass --overwrite"
-        )
+    def strays(self) -> list[str]:
+        """Return the labels' files and the probabilities that an earlier mask has left behind."""
+        folder, probabilities = self._folder, self._stem + ours.PROBABILITIES_ENDING
+        there = sorted((folder / (self._stem + ours.LABELS_ENDING)).glob(f"*{ours.LABEL_SUFFIX}"))
+        labels = (ours.label_path(self._stem, file.name) for file in there)
+        strays = [
+            name for name in labels if name not in self.names and is_as_written(folder / name)
+        ]
+        if probabilities not in self.names and holds_probabilities(folder / probabilities):
+            strays.append(probabilities)
+        return strays
 
-    def _holds_the_mask(self, path: Path) -> bool:
-        with contextlib.suppress(ScanError):
-            labels, subset = self._result.report["labels"], self._result.report.get("subset")
-            theirs = read_mask(path, self._scan, labels, self._settings.limits, subset)
-            return mask_checksum(theirs.voxels) == self._result.checksum
-        return False
+    def recorded_in(self, record: Record, read: Mapping[str, str]) -> Record:
+        """Return the record with this result and its files.
 
-    def entered(self, record: Record, ours: Mapping[str, str], read: Mapping[str, str]) -> Record:
-        """The record, with this result and its files.
-
-        `ours` are the digests that files were written with, and `read` those from before the result
-        was read from them, so that a later save is noticed next time.
+        `read` has the files' digests from before the result was read from them, so that the next
+        run notices a later save.
         """
-        result, digests = self._result, {n: sha256(content) for n, content in self.files.items()}
+        digests = {name: sha256(content) for name, content in self.files.items()}
         kept: dict[str, str] = {}
         for name in (name for name in self.names if name not in self.files):
             now = str(read.get(name) or digest_at(self._folder / name))
-            (digests if now == ours.get(name) else kept)[name] = now
-        record = record | {"outputs": self.names, "report": result.report}
-        record |= {"mask_checksum": result.checksum, "digests": digests, "kept": kept}
-        record.pop("unedited", None)
-        return record | {"unedited": result.unedited} if result.unedited else record
+            (digests if now == record.digests.get(name) else kept)[name] = now
+        return record.replace(
+            outputs=self.names,
+            report=self.result.report,
+            mask_checksum=self.result.checksum,
+            digests=digests,
+            kept=kept,
+            unedited=self.result.unedited,
+        )
 
     def store(self, stored: list[str]) -> list[str]:
-        """What archives hold of the result: that in `stored`, and what was asked for."""
-        archive, result, wanted = self._settings.store_in, self._result, self._settings.to_store
+        """Send the result to the archive, unless `stored` names it. Return what is stored now."""
+        archive, result, wanted = self._settings.store_in, self.result, self._settings.to_store
         if not archive or set(wanted) <= set(stored):
             return stored
-        if not result.mask.any():  # an archive's users would take it for a volume of 0
-            return list(dict.fromkeys([*stored, *wanted]))
         try:
-            seg = self.files.get(self._stem + ENDINGS["dicom-seg"])
-            seg = seg or encode_dicom("dicom-seg", result.mask, self._scan, result.report)
-            archive.store(seg)
-            if DICOM_SR in self._settings.formats:
-                archive.store(encode_sr(seg, result.mask, self._scan, result.report))
+            if result.mask.any():  # an archive's users would take an empty SEG for a volume of 0
+                seg = self.files.get(self._stem + ENDINGS["dicom-seg"])
+                seg = seg or encode_dicom("dicom-seg", result.mask, self._scan, result.report)
+                archive.store(seg)
+                if DICOM_SR in self._settings.formats:
+                    archive.store(encode_sr(seg, result.mask, self._scan, result.report))
         except Exception as error:
             self.problems.append(error)
             return stored
         return list(dict.fromkeys([*stored, *wanted]))
 
     def thumbnail(self) -> bytes:
-        """The picture for index.html."""
-        result = self._result
+        """Return the picture for index.html."""
+        result = self.result
         return draw_preview(self._scan, result.mask, result.report, _THUMBNAIL_SIZE, "JPEG")

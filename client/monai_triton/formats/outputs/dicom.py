@@ -1,6 +1,5 @@
 """A result's DICOM objects as files' bytes. What builds them is imported on first use."""
 
-import contextlib
 import io
 from collections.abc import Callable
 from pathlib import Path
@@ -8,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
-from monai_triton.core.errors import MonaiTritonError, OutputError, ScanError, cause_of
+from monai_triton.core.errors import MonaiTritonError, OutputError, cause_of
 from monai_triton.core.report import LabelEntry, SegmentationReport
 from monai_triton.core.scan import Scan
 from monai_triton.formats.dicom.scan import DicomScan
 from monai_triton.formats.drawn.matching import name_key
-from monai_triton.formats.files import File, reading
+from monai_triton.formats.files import File
 from monai_triton.formats.kinds import DICOM_SR
 
 if TYPE_CHECKING:
@@ -57,16 +56,6 @@ def encode_sr(
         return sr.build(derivation, dataset, _by_segment(dataset, report))
 
     return _encode(DICOM_SR, build, mask, scan, report, run)
-
-
-def is_same_object(path: Path, content: bytes) -> bool:
-    """Whether the file has the SOPInstanceUID of this content."""
-    from monai_triton.formats.dicom.parsing import read_dataset, text
-
-    with contextlib.suppress(ScanError), reading(path):
-        old, new = (read_dataset(file) for file in (File(path), File(path, content=content)))
-        return text(old, "SOPInstanceUID") == text(new, "SOPInstanceUID")
-    return False
 
 
 def _by_segment(seg: "Dataset", report: SegmentationReport) -> dict[int, LabelEntry]:

@@ -196,7 +196,7 @@ def test_the_ignore_labels_value_is_an_organ_in_references_that_number_otherwise
 
 
 def test_the_review_shows_a_reference_that_has_the_ignore_label(top):
-    case = StoredCase(top / "out", "b", Folder.read(top / "out").masks("b"))
+    case = StoredCase(top / "out", Folder.read(top / "out").masks("b"))
     facts = view_of(case, str(top / "labels/b.nii.gz"), None).facts
     assert facts["problems"] == [] and facts["reference"]
 

@@ -7,10 +7,10 @@ import nibabel
 import pytest
 
 from monai_triton import evaluate, segment_cohort
-from monai_triton.cohort.record import records
 from monai_triton.core.report import warning
 from monai_triton.finding.found import digest_of
 from monai_triton.finding.reading import read_scan
+from monai_triton.formats.outputs.ours import checksum
 from tests.support import snapshot
 from tests.support.cohort import TRUE, block, command, edit_mask, masks, rows, save_rows, volumes
 from tests.support.study import save_labels
@@ -37,8 +37,10 @@ def as_released(out, stem, *codes, read_from=None):
     record["report"].pop("accepted", None)
     record["report"]["warnings"][:0] = [warning(code, f"it is {code}") for code in codes]
     if read_from:  # they were its reader's
-        scan = records._voxels_and_grid(read_scan(read_from))
-        record["scan_checksum"] = digest_of(f"{scan}|{list(codes)}")
+        scan = read_scan(read_from)
+        grid = (scan.affine.round(3) + 0).tolist()
+        voxels = f"{checksum(scan.voxels)}|{scan.voxels.shape}|{grid}"
+        record["scan_checksum"] = digest_of(f"{voxels}|{list(codes)}")
     file.write_text(json.dumps(record))
     (out / f".monai-triton/records/{stem}.json").unlink()
 

@@ -32,7 +32,7 @@ def results(series, tmp_path, monkeypatch):
 def read(series):
     """What a reference has for a label, as a model with the labels `known` would be scored."""
     out = series.with_name("out")
-    case = StoredCase(out, "p", Folder.read(out).masks("p"))
+    case = StoredCase(out, Folder.read(out).masks("p"))
 
     def voxels(path, label="spleen", known=LABELS, **matches):
         label = next((own for own in known if own["name"] == label), label)

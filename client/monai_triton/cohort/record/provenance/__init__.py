@@ -7,18 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from monai_triton.cohort.record.provenance.methods import citations, methods_text
-from monai_triton.cohort.record.records import (
-    FORMAT_VERSION,
-    Record,
-    case_name,
-    has_result,
-    is_withdrawn,
-    is_withheld,
-    method_of,
-)
+from monai_triton.cohort.record.records import Record
 from monai_triton.core.report import Mode, has_warning
 from monai_triton.formats.outputs.ours import PROVENANCE
 
+FORMAT_VERSION = 1
 _OF_CASES = ("cases", "ran_exact")
 
 
@@ -35,11 +28,11 @@ class Provenance:
     def of(cls, records: Mapping[str, Record]) -> "Provenance":
         """From the records alone."""
         cases, edited, without, withdrawn = defaultdict(list), [], [], []
-        for stem, record in sorted(records.items()):
-            name, report = case_name(stem, record), record["report"]
-            if is_withdrawn(record):
+        for _, record in sorted(records.items()):
+            name, report = record.case_name, record.report
+            if record.is_withdrawn:
                 withdrawn.append(name)
-            elif report and has_result(record) and not is_withheld(record):
+            elif report and record.has_result and not record.is_withheld:
                 cases[json.dumps(_way(record))].append((name, report["mode"]))
                 edited += [name] * has_warning(report, "edited")
             else:
@@ -79,21 +72,21 @@ class Provenance:
 
 
 def _way(record: Record) -> dict[str, object]:
-    report, settings = record["report"], record["made_from"]["settings"]
+    report, settings = record.report, record.made_from.settings
     assert report
     return {
         "model": report["model"],
         "model_version": report["model_version"],
         "weights": report["weights"],
         **({"proved": False} if report.get("proved") is False else {}),
-        "method": method_of(record),
-        "mode": settings["mode"],  # as it was asked for
-        "keep_largest": settings["keep_largest"],
-        "labels": settings.get("labels"),
+        "method": record.known_method,
+        "mode": settings.mode,  # as it was asked for
+        "keep_largest": settings.keep_largest,
+        "labels": settings.labels,
         **({"accepted": accepted} if (accepted := report.get("accepted")) else {}),
         "device": str(report.get("device")).partition(":")[0],  # which of the GPUs is no matter
         "precision": report.get("precision"),
-        "versions": {**report.get("versions", {}), **record.get("versions", {})},
+        "versions": {**report.get("versions", {}), **record.versions},
     }
 
 
