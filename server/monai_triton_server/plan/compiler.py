@@ -1,9 +1,9 @@
 """From `pipeline.json` to a `Plan`. This is the only code in a server that reads a `_target_`."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -18,7 +18,7 @@ from monai_triton_server.plan.ops import (
     Op,
     geometric,
 )
-from monai_triton_server.plan.ops.base import Geometric, Intensity, OwnOp, VoxelOp
+from monai_triton_server.plan.ops.base import OwnOp, VoxelOp
 from monai_triton_server.plan.ops.channels import CHANNEL, OnChannel
 from monai_triton_server.plan.ops.decoding import (
     Activate,
@@ -49,17 +49,16 @@ from monai_triton_server.plan.stored import (
     SpecError,
     Step,
     StoredPart,
-    first_fault,
+    validating,
 )
 from monai_triton_server.plan.tiling import Tiling
 
-_OpT = TypeVar("_OpT")
 _Built = MonaiStep | OwnOp
 _INFERERS = ("SlidingWindowInferer", "SliceInferer", "SimpleInferer")
 
 
 def compile_plan(spec: PipelineSpec, export: Export | None = None) -> Plan:
-    """The plan of a stored model. Without its `export`, it has no weights and no fast mode."""
+    """Return a stored model's plan. Without an `export`, the plan has no weights and no fast mode."""
     export, segmenting = export or Export(), spec.task == "segmentation"
     planar = segmenting and spec.input.spatial_dims == 2
     before = [_build(step, planar) for step in spec.preprocessing]
@@ -86,14 +85,14 @@ def compile_plan(spec: PipelineSpec, export: Export | None = None) -> Plan:
     return Plan(
         task=spec.task,
         input=spec.input,
-        parts=tuple(_one_of_several(part, own, spec) for own in spec.parts) or (part,),
+        parts=tuple(_as_part(part, stored, spec) for stored in spec.parts) or (part,),
         finish=finish,
         labels=spec.labels,
         weights=export.weights,
         keep_largest=spec.keep_largest,
         spacing_mm=None if planar else _spacing_mm(before),
         any_axis_order=known.any_axis_order(spec),
-        fills_nan=known.fills_nan(_leading_stock(before)),
+        fills_nan=known.fills_nan(spec.preprocessing),
         mask_shape=spec.mask_shape,
         shared=prepare if spec.parts else (),
     )
@@ -102,17 +101,17 @@ def compile_plan(spec: PipelineSpec, export: Export | None = None) -> Plan:
 def _preparation(
     steps: Sequence[Step], built: Sequence[_Built], *, of_volumes: bool
 ) -> tuple[Op, ...]:
-    """Our stand-ins are for volumes whose result goes back to the scan. Stock MONAI runs all else."""
+    """Return the ops before the network. Only a segmentation of volumes gets the faster ops."""
     prepare: list[Op] = []
-    for step, each in zip(steps, built, strict=True):
-        if isinstance(each, MonaiStep) and known.magnifies_rounding(each):
-            prepare = [_rounding_as_monai(op) for op in prepare]
-        if isinstance(each, MonaiStep) and CHANNEL in step:
-            prepare.append(OnChannel(step[CHANNEL], each))
-        elif isinstance(each, MonaiStep):
-            prepare += _ops(each, BEFORE_NETWORK if of_volumes else {})
-        elif isinstance(each, Geometric | Intensity):
-            prepare.append(each)
+    for step, op in zip(steps, built, strict=True):
+        if isinstance(op, MonaiStep) and known.magnifies_rounding(step):
+            prepare = [_rounding_as_monai(earlier) for earlier in prepare]
+        if isinstance(op, MonaiStep) and CHANNEL in step:
+            prepare.append(OnChannel(step[CHANNEL], op))
+        elif isinstance(op, MonaiStep) and of_volumes and op.name in BEFORE_NETWORK:
+            prepare += BEFORE_NETWORK[op.name](op)
+        elif isinstance(op, Op):
+            prepare.append(op)
         else:
             raise SpecError(f"{step['_target_']} cannot come before the network")
     return tuple(prepare)
@@ -122,21 +121,20 @@ def _rounding_as_monai(op: Op) -> Op:
     return replace(op, rounds_as_monai=True) if isinstance(op, geometric.Resample) else op
 
 
-def _one_of_several(model: Part, own: StoredPart, spec: PipelineSpec) -> Part:
-    """`model` is what the spec would be without its parts."""
+def _as_part(model: Part, stored: StoredPart, spec: PipelineSpec) -> Part:
+    """Return one of a model's several parts. `model` is the spec compiled without its parts."""
     folds, left = divmod(len(model.networks), len(spec.parts))
-    if left or model.ensemble or len(own.values) != model.classes:
+    if left or model.ensemble or len(stored.values) != model.classes:
         raise SpecError("each part needs as many folds, and a value for each of their classes")
-    built = [_build(step) for step in own.preprocessing]
+    built = [_build(step) for step in stored.preprocessing]
     return replace(
         model,
-        prepare=_preparation(own.preprocessing, built, of_volumes=True),
-        tiling=compile_tiling(own.inferer or spec.inferer),
+        prepare=_preparation(stored.preprocessing, built, of_volumes=True),
+        tiling=compile_tiling(stored.inferer or spec.inferer),
         networks=model.networks[:folds],
-        label_map=own.values,
+        label_map=stored.values,
         probabilities=None,
-        focus=model.focus
-        and model.focus.of_part(own.values, reduced_coarse_pass=own.reduced_scout),
+        focus=model.focus and model.focus.of_part(stored),
     )
 
 
@@ -145,14 +143,12 @@ def _spacing_mm(before: Sequence[_Built]) -> tuple[float, ...] | None:
         if isinstance(step, MonaiStep) and step.name == "Spacingd":
             return geometric.fixed_spacing_mm(step)
         if isinstance(step, ResizeByFaces | ResizeByCentres):
-            return (
-                tuple(map(float, filter(None, step.spacing_mm))) if all(step.spacing_mm) else None
-            )
+            return tuple(filter(None, step.spacing_mm)) if all(step.spacing_mm) else None
     return None
 
 
 def compile_tiling(inferer: Step, planar: bool = False) -> Tiling:
-    """An inferer's windows. A `planar` image is a volume one voxel deep."""
+    """Return an inferer's windows. A `planar` image is a volume one voxel deep."""
     name, arguments = _name_and_arguments(inferer)
     if name not in (*_INFERERS, EVEN_WINDOWS):
         raise SpecError(f"the inferer {name} cannot be served; {', '.join(_INFERERS)} can")
@@ -175,12 +171,12 @@ def compile_tiling(inferer: Step, planar: bool = False) -> Tiling:
 
 
 def compile_decoding(postprocessing: Sequence[Step], planar: bool = False) -> tuple[DecodeOp, ...]:
-    """The ops of a segmentation's post-transforms, in their order."""
+    """Return the ops of a segmentation's post-transforms, in their order."""
     ops: list[DecodeOp] = []
     for step in postprocessing:
         built = _build(step, planar)
         if isinstance(built, MonaiStep):
-            ops += _ops(built, AFTER_NETWORK)
+            ops += AFTER_NETWORK[built.name](built) if built.name in AFTER_NETWORK else [built]
         elif isinstance(built, KeepLargestUnion):
             ops.append(KeepLargest(built.values, together=True))
         elif isinstance(built, VoxelOp):
@@ -203,10 +199,8 @@ def _build(step: Step, planar: bool = False) -> _Built:
     name, arguments = _name_and_arguments(step)
     if name not in OWN_OPS:
         return _stock(step, planar)
-    try:
+    with validating(f"{name} refuses its arguments"):
         return OWN_OPS[name].model_validate(arguments)
-    except ValidationError as error:
-        raise SpecError(f"{name} refuses its arguments: {first_fault(error)}") from error
 
 
 def _stock(step: Step, planar: bool = False) -> MonaiStep:
@@ -215,19 +209,8 @@ def _stock(step: Step, planar: bool = False) -> MonaiStep:
     return MonaiStep(name, arguments, planar)
 
 
-def _leading_stock(steps: Sequence[_Built]) -> list[MonaiStep]:
-    leading = itertools.takewhile(lambda step: isinstance(step, MonaiStep), steps)
-    return [step for step in leading if isinstance(step, MonaiStep)]
-
-
-def _ops(
-    step: MonaiStep, table: Mapping[str, Callable[[MonaiStep], Sequence[_OpT]]]
-) -> Sequence[_OpT | MonaiStep]:
-    return table[step.name](step) if step.name in table else [step]
-
-
 def _mean_first(ops: tuple[DecodeOp, ...]) -> tuple[DecodeOp, ...]:
-    """The way back is linear, so the folds' mean can take it once, in place of each fold."""
+    """Average the folds before the way back, which is linear, so that it is taken only once."""
     scoring = len(list(itertools.takewhile(lambda op: isinstance(op, Activate), ops)))
     if [type(op) for op in ops[scoring : scoring + 2]] != [Restore, Mean]:
         return ops
@@ -237,7 +220,7 @@ def _mean_first(ops: tuple[DecodeOp, ...]) -> tuple[DecodeOp, ...]:
 def _split_finish(
     ops: tuple[DecodeOp, ...],
 ) -> tuple[tuple[DecodeOp, ...], tuple[KeepLargest, ...]]:
-    """Any request may ask for the largest parts, so a chain that has no such step gains one."""
+    """Split off the last largest-part filters. A chain without any gains one, for requests to ask for."""
     unions = [op for op in ops if isinstance(op, KeepLargest) and op.together]
     if unions and list(ops[-len(unions) :]) == unions:
         return ops[: -len(unions)], tuple(unions)
@@ -249,12 +232,14 @@ def _split_finish(
 def _with_places(ops: tuple[DecodeOp, ...], classes: int) -> tuple[DecodeOp, ...]:
     """Tell each `KeepLargest` which labels it sees, since later ops may give them other values."""
 
-    def told(op: KeepLargest, at: int) -> KeepLargest:
+    def with_places(op: KeepLargest, at: int) -> KeepLargest:
         here = labels.places(ops[:at], classes) or {}
         ends = {place: labels.follow({0: place}, ops[at:]).get(0) for place in here.values()}
         return replace(op, places=tuple((a, b) for a, b in ends.items() if a.value and b))
 
-    return tuple(told(op, at) if isinstance(op, KeepLargest) else op for at, op in enumerate(ops))
+    return tuple(
+        with_places(op, at) if isinstance(op, KeepLargest) else op for at, op in enumerate(ops)
+    )
 
 
 def _with_decoding(part: Part, ops: tuple[DecodeOp, ...]) -> Part:
@@ -291,7 +276,7 @@ def _decode(ops: tuple[DecodeOp, ...], part: Part) -> Decode:
 
 
 def _probabilities(ops: tuple[DecodeOp, ...], spec: PipelineSpec) -> Probabilities | None:
-    """None unless the labels come straight from the classes' scores."""
+    """Return how to get probabilities. None unless the labels come straight from the scores."""
     scoring = list(itertools.takewhile(lambda op: isinstance(op, Activate | Restore | Mean), ops))
     labelling = ops[len(scoring) :]
     activations = [op for op in scoring if isinstance(op, Activate)]
@@ -304,9 +289,9 @@ def _probabilities(ops: tuple[DecodeOp, ...], spec: PipelineSpec) -> Probabiliti
         return None
     activation = activations[0] if activations else Activate(isinstance(labelling[0], Argmax))
     kinds = [type(op) for op in scoring]
-    own_inferer = spec.inferer["_target_"] == EVEN_WINDOWS
+    is_nnunet = spec.inferer["_target_"] == EVEN_WINDOWS
     # nnU-Net takes its softmax last, and only when it is asked for probabilities.
-    late = own_inferer or (bool(activations) and Restore in kinds[: kinds.index(Activate)])
+    late = is_nnunet or (bool(activations) and Restore in kinds[: kinds.index(Activate)])
     of_each_fold = kinds[: kinds.index(Mean)] if Mean in kinds else []
     found = labels.places(ops, spec.network.out_channels) or {}
     classes = {
@@ -325,5 +310,5 @@ def _probabilities(ops: tuple[DecodeOp, ...], spec: PipelineSpec) -> Probabiliti
         after_restore=late,
         nearest=Restore(nearest=True) in ops,
         classes=classes,
-        zero_outside=own_inferer,
+        zero_outside=is_nnunet,
     )

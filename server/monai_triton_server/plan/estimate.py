@@ -13,20 +13,20 @@ from monai_triton_server.plan.plan import Part, Plan
 
 
 def needed_bytes(plan: Plan, scan: Grid, maps: int = 0) -> int:
-    """About the peak: the scan, its mask and so many `maps` of probability, and the largest part."""
+    """Estimate the peak: the scan, its mask, `maps` probability maps, and the largest part's run."""
     inputs = len(plan.input.channels)
-    held = math.prod(scan.shape) * (8 * inputs + 3 + 4 * maps)  # half precision, and Triton's copy
+    kept = math.prod(scan.shape) * (8 * inputs + 3 + 4 * maps)  # half precision, and Triton's copy
     grid = scan
     for op in plan.shared:
         grid = op.target(grid) if isinstance(op, Geometric) else grid
-    held += math.prod(grid.shape) * (4 * inputs + 3) * bool(plan.shared)
-    return held + max(_part_bytes(part, grid, inputs, maps) for part in plan.parts)
+    kept += math.prod(grid.shape) * (4 * inputs + 3) * bool(plan.shared)
+    return kept + max(_part_bytes(part, grid, inputs, maps) for part in plan.parts)
 
 
 def _part_bytes(part: Part, scan: Grid, inputs: int, maps: int) -> int:
     grid, largest, doubles, stock_resamples, stock_moves = scan, 0, 0, False, False
     for op in part.prepare:
-        if isinstance(op, Resample) and op.rounds_as_monai:  # it holds a channel as float64
+        if isinstance(op, Resample) and op.rounds_as_monai:  # takes a channel as float64
             doubles = max(doubles, math.prod(grid.shape))
         stock_resamples |= isinstance(op, Resample) and not op.sampled(grid)
         stock_moves |= isinstance(op, MonaiStep) and op.moves_voxels
@@ -41,7 +41,7 @@ def _part_bytes(part: Part, scan: Grid, inputs: int, maps: int) -> int:
         axis = tiling.slab_axis(grid.shape)
         slab = min(slab, max(SLAB_BYTES, slab * window[axis] // max(grid.shape[axis], 1)))
     total = resampled * 12 * inputs + max(slab, 8 * doubles)
-    if window and part.tiling.step:  # its windows are large, and cross between three processes
+    if window and part.tiling.step:  # nnU-Net's large windows cross three processes
         total += 3 * 4 * part.classes * math.prod(window) + FOLD_SUMS_BYTES * (tiling.half_sums > 1)
     both = math.prod(scan.shape) + resampled
     if maps and part.probabilities:

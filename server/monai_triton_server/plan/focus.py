@@ -21,19 +21,18 @@ from monai_triton_server.plan.ops.decoding import (
 )
 from monai_triton_server.plan.ops.ensemble import Mean
 from monai_triton_server.plan.ops.monai_step import MonaiStep
+from monai_triton_server.plan.stored import StoredPart
 
-# Each takes two bytes a voxel. More than these are followed as one.
-_MOST_STRUCTURES = 8
+# Each target takes two bytes a voxel. More targets than this are followed as one.
+_MOST_TARGETS = 8
 
 
 @dataclass(frozen=True)
 class FocusTarget:
-    """The voxels that any of these classes gets."""
+    """A structure that focused mode follows: the voxels that get any of these classes."""
 
     classes: tuple[int, ...]
-    largest_of: LabelPlace | None = (
-        None  # the label that keeps only their largest part; None: all parts
-    )
+    largest_of: LabelPlace | None = None  # the label that keeps only its largest part, if any
 
 
 @dataclass(frozen=True)
@@ -41,17 +40,15 @@ class Focus:
     """How a part's labels come from its classes."""
 
     threshold: float | None  # that a class's score must reach; None: it must be the highest
-    classes: tuple[int, ...]  # that are no background
-    sources: (
-        Mapping[LabelPlace, tuple[int, ...]] | None
-    )  # each label's; None: any may depend on all
-    filtered: frozenset[LabelPlace]  # the labels that keeping the largest parts leaves one part of
-    reduced_coarse_pass: bool = (
-        False  # a scout at a smaller scale will do even where all parts are kept
-    )
+    classes: tuple[int, ...]  # all but the background
+    # The classes of each label. None: any label may depend on all the classes.
+    sources: Mapping[LabelPlace, tuple[int, ...]] | None
+    filtered: frozenset[LabelPlace]  # the labels of which only the largest part may be kept
+    reduced_coarse_pass: bool = False  # a smaller scale will do even where all parts are kept
 
-    def of_part(self, values: Sequence[int], *, reduced_coarse_pass: bool) -> "Focus":
-        """For a part whose classes get these `values`, and are filtered only after the merge."""
+    def of_part(self, part: StoredPart) -> "Focus":
+        """Return the focus of one of several parts, whose labels are filtered only after the merge."""
+        values = part.values
         classes = tuple(c for c in self.classes if values[c])
         sources = {
             LabelPlace(0, values[c]): tuple(k for k in classes if values[k] == values[c])
@@ -62,20 +59,20 @@ class Focus:
             classes=classes,
             sources=sources if self.sources else None,
             filtered=frozenset(),
-            reduced_coarse_pass=reduced_coarse_pass,
+            reduced_coarse_pass=part.reduced_scout,
         )
 
     def structures(
         self, wanted: Collection[LabelPlace] | None, keep_largest: bool
     ) -> list[FocusTarget]:
-        """Those that decide the `wanted` labels; for None, the whole mask."""
+        """Return the structures that decide the `wanted` labels, or for None the whole mask."""
         sources = {p: c for p, c in (self.sources or {}).items() if wanted is None or p in wanted}
         if sources and all(set(classes) <= set(self.classes) for classes in sources.values()):
             largest = self.filtered if keep_largest else ()
             found = [FocusTarget(c, p if p in largest else None) for p, c in sources.items()]
         else:
             found = [FocusTarget((c,)) for c in self.classes]
-        if len(found) > _MOST_STRUCTURES:
+        if len(found) > _MOST_TARGETS:
             return [FocusTarget(tuple(c for structure in found for c in structure.classes))]
         return found
 
@@ -83,7 +80,7 @@ class Focus:
 def compile_focus(
     before: Sequence[MonaiStep], ops: Sequence[DecodeOp], classes: int
 ) -> Focus | None:
-    """None unless the nearest scores decide a voxel's class. `ops` end with the plan's `finish`."""
+    """Return the focus, if nearby scores alone decide a voxel's class. `ops` include the `finish`."""
     if Restore(nearest=False) in ops and any(map(_reaches_far, before)):
         return None
     scoring = list(itertools.takewhile(lambda op: isinstance(op, Activate | Restore | Mean), ops))
@@ -131,12 +128,12 @@ def compile_focus(
 
 
 def _reaches_far(step: MonaiStep) -> bool:
-    """Whether it interpolates by more than the nearest voxels, and so with negative weights."""
+    """Whether the step interpolates by more than the nearest voxels, and so with negative weights."""
     return bool(re.search("(?i)cubic|lanczos|[2-5]", str(step.arguments.get("mode"))))
 
 
 def _cut(op: Discretise) -> float | None:
-    """The value from which on it gives a label, if it is a plain threshold."""
+    """Return the lowest value that gets a label, if the op is a plain threshold."""
     threshold = op.stock.transform.threshold[0]
     plain = op.stock.has_only("threshold", "dtype", argmax=False, to_onehot=None, rounding=None)
     return float(threshold) if plain and threshold is not None else None

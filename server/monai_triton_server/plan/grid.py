@@ -22,14 +22,14 @@ class Grid:
     affine: Affine
 
     def matches(self, other: "Grid") -> bool:
-        """Whether the two have one shape, and no voxel lies over half a voxel from its twin."""
+        """Whether both grids have one shape, and place each voxel within half a voxel of each other."""
         if (self.shape, self.affine.shape) != (other.shape, other.affine.shape):
             return False
         drift = np.linalg.solve(self.affine, other.affine) - np.eye(len(self.affine))
         return bool((abs(drift) @ (*self.shape, 1, 1, 1)[: len(drift)]).max() <= 0.5)
 
     def reoriented(self, axcodes: str) -> "Grid":
-        """The grid that MONAI's `Orientation` gives."""
+        """Return the grid that MONAI's `Orientation` gives."""
         turn = nibabel.orientations.ornt_transform(
             nibabel.orientations.io_orientation(self.affine),
             nibabel.orientations.axcodes2ornt(axcodes),
@@ -38,7 +38,7 @@ class Grid:
         return Grid(shape, self.affine @ nibabel.orientations.inv_ornt_aff(turn, self.shape))
 
     def respaced(self, spacing_mm: tuple[float, ...]) -> "Grid":
-        """The grid that MONAI's `Spacing` gives."""
+        """Return the grid that MONAI's `Spacing` gives."""
         own_mm = affine_to_spacing(self.affine)
         kept = np.abs(own_mm - spacing_mm) <= _MONAI_SAME_GRID
         affine = zoom_affine(self.affine, np.where(kept, own_mm, spacing_mm), diagonal=False)
@@ -51,6 +51,6 @@ class Grid:
         return self if same else respaced
 
     def boxed(self, spans: Sequence[tuple[int, int]]) -> "Grid":
-        """The voxels from each span's first to its stop, which may lie outside this grid."""
+        """Return the grid of a box with a (first, stop) for each axis. The box may reach outside."""
         shape = tuple(max(int(stop - first), 0) for first, stop in spans)
         return Grid(shape, self.affine @ from_matvec(np.eye(3), [first for first, _ in spans]))

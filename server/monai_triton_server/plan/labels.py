@@ -23,7 +23,7 @@ _BACKGROUND = re.compile(
 
 
 class LabelPlace(NamedTuple):
-    """Where in a mask a label lies."""
+    """The channel of a mask that holds a label, and the label's value there."""
 
     channel: int
     value: int
@@ -33,7 +33,7 @@ Places = dict[int, LabelPlace]  # by the class that a label stands for; after re
 
 
 def places(decoding: Sequence[DecodeOp], classes: int) -> Places | None:
-    """Where these ops put each class. None if they leave scores."""
+    """Return where these ops put each class in the mask, or None if they leave scores."""
     for at, op in enumerate(decoding):
         if isinstance(op, Argmax):
             return follow({c: LabelPlace(0, c) for c in range(classes)}, decoding[at + 1 :])
@@ -47,7 +47,7 @@ def places(decoding: Sequence[DecodeOp], classes: int) -> Places | None:
 
 
 def follow(found: Places, decoding: Sequence[DecodeOp]) -> Places:
-    """Where these ops move labels to."""
+    """Return where these ops move the labels that are at the places `found`."""
     for op in decoding:
         several = any(place.channel for place in found.values())
         if isinstance(op, Argmax) or (isinstance(op, Vote) and several):
@@ -66,14 +66,14 @@ def follow(found: Places, decoding: Sequence[DecodeOp]) -> Places:
 
 
 def is_background(name: str | None) -> bool:
-    """Whether a class of this name is no structure."""
+    """Whether a class's name is one of the usual words for the background."""
     return bool(_BACKGROUND.fullmatch(re.sub(r"[\W_]+", "", name or "").casefold()))
 
 
 def mask_labels(
     decoding: Sequence[DecodeOp], classes: int, names: Mapping[int, str]
 ) -> tuple[Label, ...]:
-    """The labels that these ops give. `names` goes by class or, where only that fits, by value."""
+    """Return the labels that these ops give. `names` goes by class or, if only that fits, by value."""
     if (found := places(decoding, classes)) is None:
         raise SpecError("the postprocessing has no AsDiscreted, so it gives scores and not a mask")
     found = {key: place for key, place in found.items() if place.value}
@@ -107,9 +107,14 @@ def mask_labels(
 
 
 def _region_name(table: Sequence[int], value: int, regions: Sequence[str]) -> str:
-    """A label is the region that gives it, less the regions that take precedence."""
+    """Name a label for the region that gives it, less the regions that take precedence."""
     own = next((r for r in range(len(regions)) if table[1 << r] == value), None)
     if own is None:
         return f"label {value}"
     above = [name for r, name in enumerate(regions) if table[1 << r | 1 << own] != value]
-    return f"{regions[own]} outside {' and '.join(above)}" if above else regions[own]
+    return name_outside(regions[own], above)
+
+
+def name_outside(region: str, covering: Sequence[str]) -> str:
+    """Name what the `covering` regions leave of a region, as in `tumour outside core`."""
+    return f"{region} outside {' and '.join(covering)}" if covering else region

@@ -19,7 +19,7 @@ from monai_triton_server.plan.tiling import Tiling
 class StreamedDecode:
     """A decoding that starts with an activation, a linear way back, and an argmax or regions.
 
-    Where the way back is one sampling, those run slab by slab, and then the `rest`.
+    Where the way back is one sampling, these three run slab by slab, and the `rest` follows.
     """
 
     activation: Activate | None
@@ -38,7 +38,7 @@ class Decode:
 
     @property
     def ops(self) -> tuple[DecodeOp, ...]:
-        """All of them, in their order."""
+        """All the ops, in their order."""
         return (*self.per_voxel, *self.rest)
 
     @property
@@ -57,34 +57,34 @@ class Ensemble:
 
 @dataclass(frozen=True)
 class Probabilities:
-    """From what a part's `decode` is given to its labels' probabilities on the scan's grid."""
+    """How the scores that a part decodes become its labels' probabilities on the scan's grid."""
 
-    activation: Activate | None  # None: they are probabilities already
+    activation: Activate | None  # None: the scores are probabilities already
     after_restore: bool  # whether the model activates only on the scan's grid
     nearest: bool
     classes: Mapping[Label, tuple[int, ...]]  # whose probabilities add up to each label's
-    zero_outside: bool = False  # of what a crop has kept, where the restored scores are all zero
+    zero_outside: bool = False  # what a crop has cut off gets a probability of zero
 
 
 @dataclass(frozen=True)
 class Part:
-    """One way from the scan to some of the labels."""
+    """One network, or one network's folds, with the ops that lead from the scan to its labels."""
 
     prepare: tuple[Op, ...]
     tiling: Tiling
-    networks: tuple[NetworkRef, ...]  # folds, whose scores are averaged unless it has an `ensemble`
+    networks: tuple[NetworkRef, ...]  # folds; without an `ensemble`, their scores are averaged
     decode: Decode
     stride: int | None = None  # a fast pass's input grows in steps of this; None: there is none
     mirror_axes: tuple[int, ...] = ()  # the scores are averaged over each set of flips along these
     label_map: tuple[int, ...] | None = None  # the plan's value for each that `decode` gives
     shares: tuple[float, ...] | None = None  # of each fold in that average; None: equal ones
     ensemble: Ensemble | None = None  # which comes before `decode`
-    probabilities: Probabilities | None = None  # None: it has none to give
-    focus: Focus | None = None  # None: it has no focused mode
+    probabilities: Probabilities | None = None  # None: the part cannot give any
+    focus: Focus | None = None  # None: the part has no focused mode
 
     @property
     def modes(self) -> tuple[Mode, ...]:
-        """Those in which it can run."""
+        """The modes in which the part can run."""
         has = {"exact": True, "fast": self.stride, "focused": self.focus}
         return tuple(mode for mode in MODES if has[mode])
 
@@ -96,7 +96,7 @@ class Part:
 
 @dataclass(frozen=True)
 class Plan:
-    """A model, from its input to its labels. Where parts overlap, the later one's label counts."""
+    """A model, from its input to its labels. Where parts overlap, the later part's label counts."""
 
     task: Task
     input: InputSpec
@@ -108,33 +108,33 @@ class Plan:
     spacing_mm: tuple[float, ...] | None  # that scans are resampled to, if there is a fixed one
     any_axis_order: bool  # whether the result is the same however the scan's axes are ordered
     fills_nan: bool  # whether a scan may hold NaN, since its first steps replace that
-    mask_shape: tuple[int, ...] | None  # a fixed one: the mask stays on the network's grid
+    mask_shape: tuple[int, ...] | None  # if there is one, the mask stays on the network's grid
     shared: tuple[Op, ...] = ()  # before all parts. Their merged labels go back through these.
 
     @property
     def networks(self) -> tuple[NetworkRef, ...]:
-        """Those of all the parts, in the order in which the engine takes their callables."""
+        """All the parts' networks, in the order in which the engine takes their callables."""
         return tuple(network for part in self.parts for network in part.networks)
 
     @property
     def working_spacing_mm(self) -> tuple[float, ...] | None:
-        """`spacing_mm`; or for a model that resamples only within slices, that of a usual scan."""
+        """`spacing_mm`, or a typical scan's spacing for a model that resamples only within slices."""
         resizes = any(isinstance(op, ResizeByFaces) for op in self.parts[0].prepare)
         return self.spacing_mm or (self.input.typical_spacing_mm if resizes else None)
 
     @property
     def modes(self) -> tuple[Mode, ...]:
-        """Those that a request may ask for, and get."""
+        """The modes in which every part can run."""
         return tuple(mode for mode in MODES if all(mode in part.modes for part in self.parts))
 
     @property
     def has_probabilities(self) -> bool:
-        """Whether a request in exact mode may ask for them."""
+        """Whether a request in exact mode may ask for probabilities."""
         return len(self.parts) == 1 and bool(self.parts[0].probabilities)
 
     @property
     def planar(self) -> bool:
-        """Whether it segments 2-D images, and no volumes."""
+        """Whether the model segments 2-D images, and not volumes."""
         return self.task == "segmentation" and self.input.spatial_dims == 2
 
     @property
@@ -144,7 +144,7 @@ class Plan:
 
     @property
     def takes_bytes(self) -> bool:
-        """Whether it refuses values outside 0 to 255."""
+        """Whether the model refuses values outside 0 to 255."""
         ops = (op for part in self.parts for op in part.prepare)
         return any(isinstance(op, NormaliseChannels) and "bytes" in op.channels for op in ops)
 
@@ -163,7 +163,7 @@ class Plan:
 
     @property
     def mask_channels(self) -> int:
-        """More than one where labels may overlap."""
+        """The number of the mask's channels, which is more than one where labels may overlap."""
         return max(label.channel for label in self.labels) + 1
 
     @property

@@ -36,13 +36,13 @@ class Taps:
 
     @classmethod
     def whole(cls, positions: _Positions, size: int) -> "Taps":
-        """Each voxel copies one of the source's `size`, and is zero where it lies outside them."""
+        """Return taps that copy one of the source's `size` voxels, and give zero outside the source."""
         indices = np.rint(positions).astype(np.int64)[:, None]
         return cls(indices.clip(0, size - 1), ((indices >= 0) & (indices < size)).astype(float))
 
     @classmethod
     def linear(cls, positions: _Positions, size: int) -> "Taps":
-        """Each voxel lies between two of the source's. Outside, it repeats the border."""
+        """Return taps that interpolate between two voxels, and repeat the border outside the source."""
         positions = positions.clip(0, size - 1).round(9)  # so that whole positions are whole
         share = positions - np.floor(positions)
         if not share.any():
@@ -52,12 +52,12 @@ class Taps:
 
     @classmethod
     def nearest(cls, positions: _Positions, size: int) -> "Taps":
-        """Each voxel copies the nearest of the source's; of two, the later."""
+        """Return taps that copy the nearest voxel. Of two that are equally near, they take the later."""
         return cls.whole(np.floor(positions + 0.5).clip(0, size - 1), size)
 
     @classmethod
     def spline(cls, positions: _Positions, size: int) -> "Taps":
-        """The cubic B-spline through the source's voxels, as SciPy has it. The border repeats."""
+        """Return the taps of SciPy's cubic B-spline through the source's voxels. The border repeats."""
         knots = np.floor(positions).astype(np.int64)[:, None] + np.arange(-1, 3)
         apart = np.abs(positions[:, None] - knots)
         basis = ((2 - apart) ** 3 - 4 * np.maximum(1 - apart, 0) ** 3) / 6
@@ -70,7 +70,7 @@ class Taps:
         return len(self.indices)
 
     def then(self, following: "Taps") -> "Taps":
-        """This sampling, and then the `following` one on its result."""
+        """Return this sampling and the `following` one, composed into one."""
         indices = self.indices[following.indices].reshape(len(following), -1)
         weights = self.weights[following.indices] * following.weights[..., None]
         order = indices.argsort(1, kind="stable")
@@ -78,7 +78,7 @@ class Taps:
         return Taps(indices, np.take_along_axis(weights.reshape(order.shape), order, 1))
 
     def rows(self, wanted: slice) -> tuple["Taps", slice]:
-        """The taps of some voxels alone, and the part of the source that they now count from."""
+        """Return the taps of the `wanted` voxels, and the part of the source that they count from."""
         indices = self.indices[wanted]
         first, last = int(indices.min()), int(indices.max())
         return Taps(indices - first, self.weights[wanted]), slice(first, last + 1)
@@ -97,7 +97,7 @@ class Sampling:
         return all(taps.indices.shape[1] == 1 for taps in self.taps)
 
     def then(self, following: "Sampling") -> "Sampling":
-        """This sampling, and then the `following` one on its result."""
+        """Return this sampling and the `following` one, composed into one."""
         pairs = zip(following.axes, following.taps, strict=True)
         return Sampling(
             tuple(self.axes[axis] for axis in following.axes),
@@ -122,14 +122,14 @@ class Move:
 
     @property
     def has_oblique_ties(self) -> bool:
-        """Whether the nearest way back differs from one line of voxels to the next, as no taps can."""
+        """Whether the nearest way back differs between lines of voxels, which taps cannot express."""
         if not (self.interpolates and is_oblique(self.source.affine)):
             return False
         positions = (_positions(self.target, self.source) or {}).values()
         return any((np.abs(along % 1 - 0.5) < _TIE_VOXELS).any() for along in positions)
 
     def there(self) -> Sampling:
-        """From the source's voxels to the target's."""
+        """Return the sampling from the source's voxels to the target's."""
         found = _positions(self.source, self.target)
         assert found
         read = Taps.linear if self.interpolates else Taps.whole
@@ -138,7 +138,7 @@ class Move:
         )
 
     def back(self, *, nearest: bool) -> Sampling:
-        """From the target's voxels to the source's, as MONAI's `Invertd` goes."""
+        """Return the sampling from the target's voxels to the source's, as in MONAI's `Invertd`."""
         linear = Move(self.target, self.source, self.interpolates).there()
         if not (nearest and self.interpolates):
             return linear
@@ -158,14 +158,14 @@ class Move:
 
 
 def there(moves: list[Move]) -> Sampling:
-    """One sampling that makes all the moves."""
+    """Return one sampling that makes all the moves."""
     return functools.reduce(Sampling.then, (move.there() for move in moves))
 
 
 def as_tracked(moves: list[Move]) -> list[Move]:
-    """With the affines that MONAI has on its way back, whose last digits decide the nearest voxel.
+    """Return the moves with MONAI's affines of the way back, whose last digits decide ties.
 
-    It multiplies an image's affine by each step's matrix, and then by the inverse of each.
+    MONAI multiplies an image's affine by each step's matrix, and then by the inverse of each.
     """
     steps = [np.linalg.solve(move.source.affine, move.target.affine) for move in moves]
     steps = [s if move.interpolates else np.rint(s) for move, s in zip(moves, steps, strict=True)]
@@ -181,12 +181,12 @@ def as_tracked(moves: list[Move]) -> list[Move]:
 
 
 def back(moves: list[Move], *, nearest: bool) -> Sampling:
-    """One sampling that undoes all the moves."""
+    """Return one sampling that undoes all the moves."""
     return functools.reduce(Sampling.then, (move.back(nearest=nearest) for move in moves[::-1]))
 
 
 def _positions(source: Grid, target: Grid) -> dict[int, _Positions] | None:
-    """For each target axis in turn: the source's axis along it, and where its voxels lie on that."""
+    """Map the source's axis along each target axis to the positions of the target's voxels on it."""
     target_to_source = np.linalg.solve(source.affine, target.affine)
     linear = target_to_source[:3, :3]
     axes = [int(axis) for axis in np.abs(linear).argmax(axis=0)]

@@ -1,26 +1,19 @@
 """What is known of MONAI's steps by their names. A model asks this before it imports MONAI."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from monai_triton.core.report import AS_STORED
 from monai_triton_server.plan.stored import PipelineSpec, Step
 
-if TYPE_CHECKING:
-    from monai_triton_server.plan.ops.monai_step import MonaiStep
-
 _FILL = "SignalFillEmptyd"
 _KEEP_NAN_IN_PLACE = (_FILL, "Orientationd", "PickChannelsd", "ScaleIntensityRanged")
-_BLIND_TO_AXES = (
+# These steps treat all axes alike, and are continuous too.
+_SMOOTH_ON_VALUES = (
     *_KEEP_NAN_IN_PLACE,
     "AdjustContrastd",
-    "CastToTyped",
     "ClipIntensityPercentilesd",
     "CopyItemsd",
-    "HistogramNormalized",
     "Identityd",
     "NormalizeIntensityd",
     "RepeatChanneld",
@@ -28,8 +21,8 @@ _BLIND_TO_AXES = (
     "ScaleIntensityd",
     "ShiftIntensityd",
     "StdShiftIntensityd",
-    "ThresholdIntensityd",
 )
+_BLIND_TO_AXES = (*_SMOOTH_ON_VALUES, "CastToTyped", "HistogramNormalized", "ThresholdIntensityd")
 # These treat all axes alike if each of these arguments does.
 _BY_AXIS = {
     "CropForegroundd": ("margin", "k_divisible"),
@@ -39,30 +32,20 @@ _BY_AXIS = {
 }
 # A small change in their input makes a small change in their output, unless `nonzero` is set.
 _CONTINUOUS = (
-    *_KEEP_NAN_IN_PLACE,
-    "AdjustContrastd",
+    *_SMOOTH_ON_VALUES,
     "BorderPadd",
     "CenterSpatialCropd",
-    "ClipIntensityPercentilesd",
-    "CopyItemsd",
     "DivisiblePadd",
     "Flipd",
     "GaussianSharpend",
     "GaussianSmoothd",
-    "Identityd",
     "MedianSmoothd",
-    "NormalizeIntensityd",
-    "RepeatChanneld",
     "ResizeWithPadOrCropd",
     "Resized",
     "Rotate90d",
-    "ScaleIntensityRangePercentilesd",
-    "ScaleIntensityd",
-    "ShiftIntensityd",
     "Spacingd",
     "SpatialCropd",
     "SpatialPadd",
-    "StdShiftIntensityd",
     "Transposed",
 )
 # These steps run on torch alone.
@@ -77,13 +60,13 @@ _ON_TORCH = """
 
 
 def turns_to(steps: Sequence[Step]) -> str | None:
-    """The order into which the chain puts the axes, if it does before any step tells them apart."""
+    """Return the axis order that the chain sets, if it does so before any step tells axes apart."""
     turns = (s for s in itertools.takewhile(_is_blind, steps) if s["_target_"] == "Orientationd")
     return next((str(step.get("axcodes") or "RAS") for step in turns), None)
 
 
 def axis_order(spec: PipelineSpec) -> str | None:
-    """As a card has it. A 2-D image is always taken as it is stored."""
+    """Return the axis order as a model card has it. A 2-D image is always taken as it is stored."""
     if spec.as_stored or spec.input.spatial_dims == 2:
         return AS_STORED
     return turns_to(spec.preprocessing)
@@ -94,21 +77,21 @@ def any_axis_order(spec: PipelineSpec) -> bool:
     return axis_order(spec) not in (None, AS_STORED)
 
 
-def fills_nan(steps: Sequence[MonaiStep]) -> bool:
+def fills_nan(steps: Sequence[Step]) -> bool:
     """Whether the chain replaces NaN before any step spreads it."""
-    leading = itertools.takewhile(lambda step: step.name in _KEEP_NAN_IN_PLACE, steps)
-    return any(step.name == _FILL for step in leading)
+    names = (step["_target_"] for step in steps)
+    return _FILL in itertools.takewhile(lambda name: name in _KEEP_NAN_IN_PLACE, names)
 
 
-def magnifies_rounding(step: MonaiStep) -> bool:
-    """Whether it may treat 0 and 1e-12 quite differently, as a crop to the foreground does."""
-    if step.name == "CastToTyped":
-        return "float" not in str(step.transform.dtype)
-    return step.name not in _CONTINUOUS or bool(step.arguments.get("nonzero"))
+def magnifies_rounding(step: Step) -> bool:
+    """Whether the step may treat 0 and 1e-12 quite differently, as a crop to the foreground does."""
+    if step["_target_"] == "CastToTyped":
+        return "float" not in str(step.get("dtype", "float32"))
+    return step["_target_"] not in _CONTINUOUS or bool(step.get("nonzero"))
 
 
 def run_on_torch_alone(spec: PipelineSpec) -> bool:
-    """Whether none of its steps needs SciPy or scikit-image."""
+    """Whether none of a model's steps needs SciPy or scikit-image."""
     one_channel = False
     own = (step for part in spec.parts for step in part.preprocessing)
     for arguments in map(dict, (*spec.preprocessing, *own, *spec.postprocessing)):
@@ -119,7 +102,7 @@ def run_on_torch_alone(spec: PipelineSpec) -> bool:
             one_channel = True
         if name == "Spacingd":  # a number stands for one of SciPy's splines
             fits = arguments.get("mode", "bilinear") in ("bilinear", "nearest")
-        elif name == "KeepLargestConnectedComponentd":  # the engine's own does only the plain one
+        elif name == "KeepLargestConnectedComponentd":  # the engine does only its plain form
             fits = one_channel and arguments.keys() <= {"keys", "applied_labels"}
         else:
             fits = name in _ON_TORCH

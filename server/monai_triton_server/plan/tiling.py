@@ -30,29 +30,29 @@ class Tiling(FrozenModel):
     slice_axis: Literal[0, 1, 2] | None = None
     # nnU-Net's windows, with its own weights: spread evenly, at most this share of a side apart.
     step: Annotated[float, Field(gt=0, le=1)] | None = None
-    # For how many folds there are sums of their own, in half precision, as in nnU-Net: `for_folds`.
+    # How many folds are each summed apart in half precision, as in nnU-Net. `for_folds` sets this.
     half_sums: int = 0
 
     @property
     def window(self) -> tuple[int, ...] | None:
-        """The window's size, unless it follows the scan's."""
+        """The window's size, or None if that follows the scan's size."""
         size = self.roi_size if isinstance(self.roi_size, tuple) else (self.roi_size,) * 3
         return size if min(size) > 0 else None
 
     @property
     def network_window(self) -> tuple[int, ...] | None:
-        """The same as the network gets it, which for a 2-D one has two sides."""
+        """The window's size as the network gets it, which for a 2-D network has two sides."""
         return self.window and tuple(n for a, n in enumerate(self.window) if a != self.slice_axis)
 
     def slab_axis(self, shape: Sequence[int]) -> int:
-        """Windows advance along the axis that holds most of them, so memory does not grow with it."""
+        """Return the axis along which windows advance: the one that holds most, to save memory."""
         counts = [size / side for size, side in zip(shape, self.window or (1, 1, 1), strict=False)]
         # How half sums are rounded depends on the windows' order, which is worth some memory.
         in_order = self.half_sums and max(counts) <= _MOST_FOR_ORDER * max(counts[0], 1)
         return 0 if in_order else counts.index(max(counts))
 
     def for_folds(self, folds: int, classes: int, shape: Sequence[int]) -> "Tiling":
-        """With nnU-Net's own sums, unless those of several folds would take too much memory."""
+        """Return the tiling with nnU-Net's sums in half precision, unless they take too much memory."""
         if not (self.step and self.window):
             return self
         own = self.model_copy(update={"half_sums": folds})

@@ -50,7 +50,7 @@ AFTER_NETWORK: dict[str, Callable[[MonaiStep], Sequence[DecodeOp]]] = {
     "KeepLargestConnectedComponentd": decoding.keep_largest,
 }
 
-# The steps that are ours, under their classes' names.
+# The ops that MONAI has no transform for. They are stored under their classes' names.
 OWN_OPS: dict[str, type[OwnOp]] = {
     op.__name__: op
     for op in (

@@ -17,37 +17,37 @@ class OwnOp(FrozenModel):
     """An op that MONAI has no transform for. A stored step is its name and its fields."""
 
     def step(self) -> Step:
-        """As `pipeline.json` has it."""
+        """Return the op as a step of `pipeline.json`."""
         return {"_target_": type(self).__name__, **self.model_dump(mode="json")}
 
 
 class Geometric(ABC):
-    """Gives the image another grid. Neighbouring ones compose into one sampling."""
+    """An op that gives the image another grid. Neighbouring ones compose into one sampling."""
 
     @abstractmethod
     def target(self, grid: Grid) -> Grid:
-        """The grid that it gives; where the voxels decide that, one that stands for the largest."""
+        """Return the new grid. Where the voxels decide that grid, return the largest possible."""
 
     def move(self, grid: Grid, voxels: Voxels) -> Move | MonaiStep:
-        """Its way there and back on this scan, or the stock step if no sampling can do it."""
+        """Return the way there and back on this scan, or the stock step if no sampling can do it."""
         return Move(grid, self.target(grid))
 
     def then(self, move: Move, voxels: Voxels) -> "Intensity | None":
-        """What is done to the values after the `move`. `voxels` are those before it."""
+        """Return an op for the values after the `move`, if any. `voxels` are those before the move."""
         return None
 
 
 class Intensity(ABC):
-    """Changes the image's values, and leaves its grid alone."""
+    """An op that changes the image's values, and leaves its grid alone."""
 
     @abstractmethod
     def __call__(self, image: torch.Tensor) -> torch.Tensor:
-        """`image` is float32 with channels first, and may be changed in place."""
+        """Return the new values. `image` is float32, channels first, and may be changed in place."""
 
 
 class VoxelOp(ABC):
-    """Turns one voxel's scores into others, or into a label. It can run on any part of a volume."""
+    """An op that turns each voxel's scores into others or a label, on any piece of a volume."""
 
     @abstractmethod
     def __call__(self, values: torch.Tensor) -> torch.Tensor:
-        """`values` has channels first, and must not be changed."""
+        """Return the new values. `values` has channels first, and must not be changed."""

@@ -14,7 +14,7 @@ CHANNEL = "_channel_"  # in a stored step
 
 @dataclass(frozen=True)
 class OnChannel(Intensity):
-    """Runs a stock step that leaves the grid alone on one channel."""
+    """Runs a stock step on one channel. The step must leave the grid alone."""
 
     channel: int
     stock: MonaiStep

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated
 
 import numpy as np
 import torch
@@ -12,10 +11,9 @@ from typing_extensions import override
 
 from monai_triton_server.plan.ops.base import OwnOp, VoxelOp
 from monai_triton_server.plan.ops.monai_step import MonaiStep
-from monai_triton_server.plan.stored import SpecError
+from monai_triton_server.plan.stored import LabelValue, SpecError
 
 _Place = tuple[int, int]  # a channel and a value
-_Value = Annotated[int, Field(ge=0, le=32767)]
 
 
 @dataclass(frozen=True)
@@ -47,7 +45,7 @@ class Argmax(VoxelOp):
 class PaintRegions(OwnOp, VoxelOp):
     """Each class whose score is positive paints its entry of `values`, over those before it."""
 
-    values: tuple[_Value, ...]
+    values: tuple[LabelValue, ...]
 
     @override
     def __call__(self, values: torch.Tensor) -> torch.Tensor:
@@ -68,7 +66,7 @@ class VoxelStep(VoxelOp):
         return self.stock.on_scores(values)
 
     def of_values(self, values: Sequence[int]) -> list[int]:
-        """What it makes of these labels."""
+        """Return the values that the step gives to these labels."""
         given = self(torch.tensor(values, dtype=torch.float32).view(1, -1, 1, 1)).float().flatten()
         if not torch.equal(given, given.round().clamp(0, 32767)):
             raise SpecError(
@@ -126,26 +124,26 @@ class KeepLargest:
     together: bool = False  # the values' union is one structure, and parts of equal size all stay
 
     def needs_stock(self, channels: int) -> MonaiStep | None:
-        """The stock step, if it would do more than this op says."""
+        """Return the stock step, if that would do more than this op says."""
         plain = not self.stock or (channels == 1 and self.stock.has_only("applied_labels"))
         return None if plain else self.stock
 
 
 class KeepLargestUnion(OwnOp):
-    """How a `KeepLargest` is stored that takes its values `together`."""
+    """The stored form of a `KeepLargest` that takes its values `together`."""
 
-    values: tuple[_Value, ...] = Field(min_length=1)
+    values: tuple[LabelValue, ...] = Field(min_length=1)
 
 
 def activations(step: MonaiStep) -> list[VoxelOp]:
-    """For `Activationsd`."""
+    """Return the op for `Activationsd`."""
     softmax, sigmoid = step.transform.softmax[0], step.transform.sigmoid[0]
     one = bool(softmax) != bool(sigmoid) and step.has_only("softmax", "sigmoid", other=None)
     return [Activate(bool(softmax)) if one else VoxelStep(step)]
 
 
 def as_discrete(step: MonaiStep) -> list[VoxelOp]:
-    """For `AsDiscreted`, which takes its argmax first."""
+    """Return the ops for `AsDiscreted`, which takes its argmax first."""
     given = step.transform
     one_hot = given.to_onehot[0] is not None
     free = ("argmax", "to_onehot", "threshold", "rounding", "dtype")
@@ -160,31 +158,31 @@ def as_discrete(step: MonaiStep) -> list[VoxelOp]:
 
 
 def voxel_step(step: MonaiStep) -> list[VoxelOp]:
-    """For any stock step that looks at each voxel alone."""
+    """Return the op for any stock step that looks at each voxel alone."""
     return [VoxelStep(step)]
 
 
 def relabel(step: MonaiStep) -> list[VoxelOp | MonaiStep]:
-    """For any stock step that gives each value another, whatever its channel and neighbours."""
+    """Return the op for a stock step that maps each value, whatever its channel and neighbours."""
     return [step if step.arguments.get("merge_channels") else Relabel(step)]
 
 
 def pick(step: MonaiStep) -> list[VoxelOp]:
-    """For `PickChannelsd`."""
+    """Return the op for `PickChannelsd`."""
     return [Pick(step, tuple(step.arguments["channels"]))]
 
 
 def regions(step: MonaiStep) -> list[VoxelOp]:
-    """For `LookupRegionsd`."""
+    """Return the op for `LookupRegionsd`."""
     return [Regions(step, tuple(step.arguments["table"]))]
 
 
 def invert(step: MonaiStep) -> list[Restore]:
-    """For `Invertd`."""
+    """Return the op for `Invertd`."""
     return [Restore(nearest=bool(step.transform.nearest_interp[0]))]
 
 
 def keep_largest(step: MonaiStep) -> list[KeepLargest]:
-    """For `KeepLargestConnectedComponentd`."""
+    """Return the op for `KeepLargestConnectedComponentd`."""
     values = np.atleast_1d(step.arguments.get("applied_labels") or []).tolist()
     return [KeepLargest(tuple(values), step)]

@@ -1,4 +1,4 @@
-"""The op that joins an ensemble's folds. What comes before it is done for each fold."""
+"""The ops that join an ensemble's folds. The ops before the join run for each fold."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ class Mean:
     weights: tuple[float, ...] | None = None
 
     def shares(self, folds: int) -> tuple[float, ...]:
-        """What each fold counts for. They add up to one."""
+        """Return each fold's share of the mean. The shares add up to one."""
         weights = self.weights or (1.0,) * folds
         if len(weights) != folds or not sum(weights) > 0:
             raise SpecError(f"MeanEnsembled needs a positive weight for each of {folds} folds")
@@ -27,12 +27,12 @@ class Mean:
 
 @dataclass(frozen=True)
 class Vote:
-    """The label that most folds give; of several, the lowest."""
+    """The label that most folds give. The lowest label wins a tie."""
 
     stock: MonaiStep
 
     def __call__(self, votes: Sequence[torch.Tensor]) -> torch.Tensor:
-        """Takes the same voxels of each fold's labels."""
+        """Return the winning labels. `votes` has the same voxels of each fold's labels."""
         return plain(self.stock.transform({PRED_KEY: list(votes)})[PRED_KEY])
 
 
@@ -40,7 +40,7 @@ Join = Mean | Vote
 
 
 def mean(step: MonaiStep) -> list[Mean]:
-    """For `MeanEnsembled`."""
+    """Return the ops for `MeanEnsembled`."""
     weights = step.transform.ensemble.weights
     if weights is not None and weights.ndim != 1:
         raise SpecError("MeanEnsembled cannot be served with weights for each class")
@@ -48,7 +48,7 @@ def mean(step: MonaiStep) -> list[Mean]:
 
 
 def vote(step: MonaiStep) -> list[Join | VoxelOp]:
-    """For `VoteEnsembled`, which without `num_classes` rounds the mean."""
+    """Return the ops for `VoteEnsembled`, which without `num_classes` rounds the mean."""
     if step.arguments.get("num_classes") is not None:
         return [Vote(step)]
     rounding = MonaiStep("AsDiscreted", {"keys": PRED_KEY, "rounding": "torchrounding"})

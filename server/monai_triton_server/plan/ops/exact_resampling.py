@@ -26,9 +26,9 @@ def resample_as_monai(
     dtype: torch.dtype = torch.float64,
     mode: Literal["bilinear", "nearest"] = "bilinear",
 ) -> torch.Tensor:
-    """`image` on the `target` grid. `dtype` is the one that `Spacingd` computes in.
+    """Return `image` on the `target` grid. `dtype` is the one that `Spacingd` computes in.
 
-    It works on the CPU, since a GPU rounds otherwise. It takes a few rows at a time, where MONAI
+    This runs on the CPU, since a GPU rounds otherwise. It takes a few rows at a time, where MONAI
     holds 56 bytes of coordinates for each voxel and uses one thread.
     """
     to_source = torch.from_numpy(np.linalg.solve(source.affine, target.affine)).to(dtype)
@@ -58,6 +58,6 @@ def resample_as_monai(
 
 
 def _centres(size: int, dtype: torch.dtype) -> torch.Tensor:
-    """Of the voxels along one axis, between -1 and 1."""
+    """Return the voxels' centres along one axis, between -1 and 1."""
     line = torch.eye(2, 3, dtype=dtype)[None]
     return F.affine_grid(line, [1, 1, 1, size], align_corners=False)[0, 0, :, 0]

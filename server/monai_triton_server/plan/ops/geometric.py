@@ -56,7 +56,7 @@ class Resample(Geometric):
         return move or self.stock
 
     def sampled(self, grid: Grid) -> Move | None:
-        """None for a sheared scan, and for other interpolations than the trilinear one."""
+        """Return the move as a sampling. None for a sheared scan, or an interpolation that is not trilinear."""
         move = Move(grid, self.target(grid), interpolates=True)
         trilinear = self.stock.has_only("pixdim", "dtype", **_TRILINEAR)
         return move if trilinear and move.is_separable else None
@@ -95,7 +95,7 @@ class CropForeground(Geometric):
 
 @dataclass(frozen=True)
 class Pad(Geometric):
-    """Adds zeros. `widths` gives how many before and after each axis, the channels' first."""
+    """Adds zeros. `widths` gives how many before and after each axis, starting with the channels."""
 
     widths: Callable[[_Shape], Sequence[tuple[int, int]]]
 
@@ -106,42 +106,42 @@ class Pad(Geometric):
 
 
 def orientation(step: MonaiStep) -> _Ops:
-    """For `Orientationd`."""
+    """Return the ops for `Orientationd`."""
     return [Reorient(step.arguments["axcodes"]) if step.has_only("axcodes") else step]
 
 
 def spacing(step: MonaiStep) -> _Ops:
-    """For `Spacingd`."""
+    """Return the ops for `Spacingd`."""
     spacing_mm = fixed_spacing_mm(step)
     return [Resample(spacing_mm, step) if spacing_mm else step]
 
 
 def fixed_spacing_mm(step: MonaiStep) -> tuple[float, ...] | None:
-    """What a `Spacingd` resamples to. None if it keeps the scan's spacing along some axis."""
+    """Return the spacing of a `Spacingd`, or None if it keeps the scan's along some axis."""
     sizes = step.transform.spacing_transform.pixdim.tolist()
     spacing_mm = tuple((*sizes, sizes[-1], sizes[-1])[:3])
     return spacing_mm if min(spacing_mm) > 0 else None
 
 
 def centre_crop(step: MonaiStep) -> _Ops:
-    """For `CenterSpatialCropd`."""
+    """Return the ops for `CenterSpatialCropd`."""
     return [Crop(step.transform.cropper.compute_slices) if step.has_only("roi_size") else step]
 
 
 def crop_foreground(step: MonaiStep) -> _Ops:
-    """For `CropForegroundd`."""
+    """Return the ops for `CropForegroundd`."""
     free = ("margin", "allow_smaller", "k_divisible", "channel_indices", "mode", "select_fn")
     return [CropForeground(step) if step.has_only(*free, source_key=IMAGE_KEY) else step]
 
 
 def pad(step: MonaiStep) -> _Ops:
-    """For `SpatialPadd`, `BorderPadd` and `DivisiblePadd`."""
+    """Return the ops for `SpatialPadd`, `BorderPadd` and `DivisiblePadd`."""
     zeros = step.has_only("spatial_size", "spatial_border", "k", "method", mode="constant")
     return [Pad(step.transform.padder.compute_pad_width) if zeros else step]
 
 
 def crop_or_pad(step: MonaiStep) -> _Ops:
-    """For `ResizeWithPadOrCropd`."""
+    """Return the ops for `ResizeWithPadOrCropd`."""
     if not step.has_only("spatial_size", "method", mode="constant"):
         return [step]
     both = step.transform.padder

@@ -1,4 +1,4 @@
-"""The op that runs a stock MONAI transform, and only a harmless one."""
+"""The op that runs a stock MONAI transform. Transforms that touch files or call code are refused."""
 
 import warnings
 from collections.abc import Callable, Mapping
@@ -27,7 +27,7 @@ _PER_KEY = ("mode", "padding_mode", "align_corners", "dtype")
 
 
 def transform_class(name: str) -> type[MapTransform]:
-    """The transform of this name. Raises unless it is one that a server may run."""
+    """Return the transform of this name. Raise unless a server may run it."""
     found = OWN_STEPS.get(name) or getattr(monai.transforms, name, None)
     if (
         not isinstance(found, type)
@@ -45,7 +45,7 @@ def transform_class(name: str) -> type[MapTransform]:
 class MonaiStep:
     """One of MONAI's dictionary transforms, built with a stored step's arguments.
 
-    A `planar` one is for 2-D images, which the engine holds as volumes one voxel deep.
+    A `planar` step is for 2-D images, which the engine holds as volumes one voxel deep.
     """
 
     def __init__(self, name: str, arguments: Mapping[str, Any], planar: bool = False) -> None:
@@ -62,7 +62,7 @@ class MonaiStep:
             raise SpecError(f"{self.name} refuses its arguments: {error}") from error
 
     def __call__(self, data: _Data, instead: Callable[[Any], Any] | None = None) -> _Data:
-        """Run it on volumes by key, or `instead` of it a transform that undoes it."""
+        """Run the transform on volumes by key, or run its inverse, which is given as `instead`."""
         transform = instead or self.transform
         if not self._planar:
             return dict(transform(data))
@@ -71,7 +71,7 @@ class MonaiStep:
 
     @property
     def moves_voxels(self) -> bool:
-        """Whether the way back to the scan has to undo it."""
+        """Whether the way back to the scan has to undo this step."""
         return isinstance(self.transform, InvertibleTransform) and self.name not in NEVER_INVERTED
 
     def has_only(self, *free: str, **fixed: object) -> bool:
@@ -86,7 +86,7 @@ class MonaiStep:
         return True
 
     def on_scores(self, values: torch.Tensor) -> torch.Tensor:
-        """Run it on scores or labels, where it needs neither their grid nor the image."""
+        """Run the step on scores or labels alone, without their grid or the image."""
         return plain(self({PRED_KEY: values})[PRED_KEY])
 
 
@@ -95,5 +95,5 @@ def _has_axes(value: object, count: int) -> bool:
 
 
 def plain(values: torch.Tensor) -> torch.Tensor:
-    """Without MONAI's metadata, which slows every operation down."""
+    """Return the tensor without MONAI's metadata, which slows every operation down."""
     return values.as_tensor() if isinstance(values, MetaTensor) else values

@@ -17,7 +17,7 @@ _BYTE = 255
 
 
 class ClipAndScale(FrozenModel):
-    """For values with a unit, as a CT's are: clips, and scales by the training set's statistics."""
+    """The scheme for values with a unit, such as a CT's: clip, and scale as the training set was."""
 
     low: FiniteFloat
     high: FiniteFloat
@@ -30,7 +30,7 @@ Scheme = ClipAndScale | Literal["z_score", "masked_z_score", "range", "bytes", "
 
 
 class NormaliseChannels(OwnOp, Intensity):
-    """A scheme for each channel."""
+    """Normalises each channel by its own scheme."""
 
     channels: tuple[Scheme, ...]
 
@@ -68,7 +68,7 @@ def _require_bytes(values: torch.Tensor) -> None:
 
 
 def _body(image: torch.Tensor) -> torch.Tensor | None:
-    """All but the zeros that reach the image's border. None if that is everything, or nothing."""
+    """Return all but the zeros that reach the image's border. None if that is all or nothing."""
     zeros = (image == 0).all(0).cpu().numpy()
     if zeros.all() or not zeros.any():
         return None

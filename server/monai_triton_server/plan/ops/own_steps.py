@@ -1,4 +1,4 @@
-"""What `pipeline.json` says in values where a bundle has code, or several keys."""
+"""Transforms that `pipeline.json` states in values, where a bundle has code or several keys."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ class LookupRegionsd(MapTransform):
 
 
 class PickChannelsd(MapTransform):
-    """Keeps these channels, in this order. One may be named twice."""
+    """Keeps these channels, in this order. A channel may be named twice."""
 
     def __init__(self, keys: str, channels: Sequence[int]) -> None:
         super().__init__(keys)
@@ -43,13 +43,13 @@ OWN_STEPS = {step.__name__: step for step in (LookupRegionsd, PickChannelsd)}
 
 @dataclass(frozen=True)
 class ThresholdSelector:
-    """A `select_fn`. Its answer is `lowest` for the lowest values, and turns above each of `above`."""
+    """A `select_fn` that answers `lowest` for the lowest values, and flips past each of `above`."""
 
     above: Sequence[float]
     lowest: bool = False
 
     def __call__(self, image: torch.Tensor) -> torch.Tensor:
-        """Which voxels are selected."""
+        """Return which voxels are selected."""
         selected = torch.full_like(image, self.lowest, dtype=torch.bool)
         for value in self.above:
             selected ^= image > value

@@ -21,9 +21,8 @@ from monai_triton_server.plan.sampling import Move, Sampling, Taps
 from monai_triton_server.plan.stored import FrozenModel, Millimetres
 
 _AXES = (0, 1, 2)
-_ANISOTROPY = (
-    3  # slices that are over so many times as thick as their pixels are resized one by one
-)
+# Slices that are over this many times as thick as their pixels are resized one by one.
+_ANISOTROPY = 3
 _CPU_CHUNK_VALUES, _GPU_CHUNK_VALUES = 2**19, 2**24
 _LEAST_SPREAD = 8  # a standard deviation; below it, whole numbers are too coarse for a scan
 
@@ -63,7 +62,7 @@ class CropNonzero(OwnOp, Geometric):
 
 @dataclass(frozen=True)
 class _Scaling(Move):
-    """A move that brings its own taps. There is one way back, whether for scores or for labels."""
+    """A move with ready taps, whose way back is the same for scores and for labels."""
 
     forth: tuple[Taps, ...] = ()
     home: tuple[Taps, ...] = ()
@@ -77,7 +76,7 @@ class _Scaling(Move):
         return Sampling(_AXES, self.home)
 
 
-class _Way(FrozenModel):
+class _Interpolation(FrozenModel):
     """How nnU-Net interpolates in one direction."""
 
     order: Literal[0, 1, 3]
@@ -86,14 +85,14 @@ class _Way(FrozenModel):
     rounding: Literal["scipy", "torch"] = "scipy"  # whose choice between two slices equally near
 
     def slice_axis(self, source_mm: Sequence[float], target_mm: Sequence[float]) -> int | None:
-        """The one coarsest axis of the first of these spacings that goes slice by slice."""
+        """Return the coarsest axis, if either spacing calls for resizing slice by slice."""
         for mm in (source_mm, target_mm):
             if self.by_slice or (self.by_slice is None and max(mm) / min(mm) > _ANISOTROPY):
                 return mm.index(max(mm)) if mm.count(max(mm)) == 1 else None
         return None
 
     def taps(self, source: Grid, target: Grid, slice_axis: int | None) -> tuple[Taps, ...]:
-        """For each axis."""
+        """Return the taps of each axis."""
         sizes = enumerate(zip(source.shape, target.shape, strict=True))
         return tuple(self._along(n, m, 0 if a == slice_axis else self.order) for a, (n, m) in sizes)
 
@@ -109,16 +108,16 @@ class _Way(FrozenModel):
         return Taps.nearest(positions, size)
 
 
-class _WayBack(_Way):
-    order: Literal[0, 1]  # so that a label can win only next to where it does
+class _InterpolationBack(_Interpolation):
+    order: Literal[0, 1]  # no negative weights, so a label wins only near where it did
 
 
 class ResizeByFaces(OwnOp, Geometric):
     """nnU-Net's resampling, in which the outer faces of the outermost voxels stay in place."""
 
     spacing_mm: tuple[Millimetres | None, Millimetres | None, Millimetres | None]  # None: as it is
-    there: _Way = _Way(order=3)
-    back: _WayBack = _WayBack(order=1)
+    there: _Interpolation = _Interpolation(order=3)
+    back: _InterpolationBack = _InterpolationBack(order=1)
 
     def _spacings(self, grid: Grid) -> tuple[list[float], list[float]]:
         own = header_spacing_mm(grid)
@@ -140,7 +139,7 @@ class ResizeByFaces(OwnOp, Geometric):
 
     @override
     def then(self, move: Move, voxels: Voxels) -> Intensity | None:
-        """A spline overshoots, and is cut to the range of what it read: a slice, or a channel."""
+        """Clamp a spline's overshoot to the range of the slice or the channel that it read."""
         if self.there.order < 3:
             return None
         axis = self.there.slice_axis(*self._spacings(move.source))
@@ -155,15 +154,15 @@ class ResizeByFaces(OwnOp, Geometric):
 class ResizeByCentres(OwnOp, Geometric):
     """TotalSegmentator's resampling, in which the centres of the outermost voxels stay in place.
 
-    It is linear, and drops the fractions of its values, unless the scan is made of those: see
-    `steps_per_unit`. Labels go back from the nearest voxel.
+    It is linear, and cuts the values to whole numbers, or to finer steps for a scan of small values:
+    see `steps_per_unit`. Labels go back from the nearest voxel.
     """
 
     spacing_mm: tuple[Millimetres, Millimetres, Millimetres]
 
     @override
     def target(self, grid: Grid) -> Grid:
-        """Its affine has the spacing that was asked for, as that is what later ops are told."""
+        """Return a grid with exactly the spacing that was asked for, as later ops are to see it."""
         own = header_spacing_mm(grid)
         if own == list(self.spacing_mm):
             return grid
@@ -184,9 +183,9 @@ def _centres(size: int, wanted: int) -> NDArray[np.float64]:
 
 
 def steps_per_unit(image: torch.Tensor) -> float:
-    """1 where whole numbers can hold the scan. Otherwise the least power of 1000 at which they can.
+    """Return the least power of 1000 by which to scale a scan, so that whole numbers can hold it.
 
-    TotalSegmentator would make zeros of an MR from 0 to 1. It gets the mask of 1000 times that scan.
+    TotalSegmentator would make zeros of an MR from 0 to 1. Such an MR gets the mask of 1000 times itself.
     """
     spread, steps = float(image.std()), 1.0
     if 0 < spread < _LEAST_SPREAD and image.frac().any():
@@ -196,9 +195,9 @@ def steps_per_unit(image: torch.Tensor) -> float:
 
 
 def _truncated(shape: Sequence[int], image: torch.Tensor) -> torch.Tensor:
-    """With SciPy's products and sums, in its order and in float64.
+    """Resize linearly and drop the fractions, with SciPy's order of operations and in float64.
 
-    Between equal voxels, their rounding decides whether a value stays or falls by one.
+    Between equal voxels, the rounding decides whether a value stays or falls by one.
     """
     taps, steps = [], steps_per_unit(image)
     for axis, (size, wanted) in enumerate(zip(image.shape[1:], shape, strict=True)):
@@ -231,7 +230,7 @@ class _Clamp(Intensity):
 
 
 def header_spacing_mm(grid: Grid) -> list[float]:
-    """As a NIfTI header has it. Sizes that lie half-way, and thick slices, turn on its last digit."""
+    """Return the spacing as a NIfTI header holds it. Its last digit can decide a resized shape."""
     spacing_mm = voxel_sizes(grid.affine).tolist()
     for axis, mm in enumerate(spacing_mm):
         # An oblique axis' length is known only to the rounding of its three components.

@@ -30,7 +30,7 @@ class ScaleRange(Intensity):
 
 
 def scale_range(step: MonaiStep) -> list[Intensity | MonaiStep]:
-    """For `ScaleIntensityRanged`."""
+    """Return the op for `ScaleIntensityRanged`."""
     ends = {name: step.arguments[name] for name in _ENDS if step.arguments.get(name) is not None}
     if len(ends) < 4 or ends["a_min"] == ends["a_max"] or not step.has_only(*_ENDS, "clip"):
         return [step]
