@@ -51,7 +51,7 @@ class StockBundle:
 
     def __init__(self, source: BundleSource, network: torch.nn.Module, device: str = "cpu") -> None:
         self._key, self._network, self._device = (
-            source.reading.before.key,
+            source.parsed.before.key,
             network.to(device),
             device,
         )

@@ -44,8 +44,8 @@ def _write_folds(subject: Subject, folder: Path) -> dict[str, object]:
             for name, tensor in network.state_dict().items()
         }
         torch.save(state, folder / f"{fold}.pt")
-    window = {k: v for k, v in source.reading.inferer.items() if k != "_target_"}
-    steps = source.reading.before.steps
+    window = {k: v for k, v in source.parsed.inferer.items() if k != "_target_"}
+    steps = source.parsed.before.steps
     return {"network": source.bundle.raw("network_def"), "transforms": steps, "window": window}
 
 

@@ -26,7 +26,7 @@ from monai_triton_server.engine.segment import ScanRequest, SegmentedScan, Segme
 from monai_triton_server.messages import Say, explained
 from monai_triton_server.plan.plan import Plan
 from monai_triton_server.plan.stored import Proof
-from monai_triton_server.sources.base import ReferenceResult, ScoreSample
+from monai_triton_server.sources.references import ReferenceResult, ScoreSample
 
 _MIN_DICE = 0.99
 _MIN_VOXELS = 200  # in a smaller label, a few ties decide the score

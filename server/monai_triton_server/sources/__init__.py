@@ -14,7 +14,7 @@ FINDERS: tuple[Finder, ...] = (recipes.find, one_file.find, nnunet.find, find_bu
 
 
 def find_source(text: str, scratch: Path, trust: bool = False) -> Source:
-    """The model that `add`'s SOURCE names. Its own scripts may run only with `trust`."""
+    """Return the model that `add`'s SOURCE names. The model's own scripts run only with `trust`."""
     for find in FINDERS:
         if source := find(text, scratch, trust):
             return source

@@ -15,23 +15,23 @@ from monai_triton.formats import itk
 from monai_triton.formats.files import File, reading
 from monai_triton.formats.kinds import VOLUME_FORMATS
 from monai_triton_server.messages import Say
+from monai_triton_server.plan.stored import SpecError, Step
+from monai_triton_server.sources.base import image_step
 
 Order = str | None  # three codes such as LAS; None for an image that does not show how it lies
 
 
 def stated_order(codes: str | None, like: Path | None, say: Say) -> str | None:
-    """What `--axis-order` or `--like` says. `like` is an image, or a folder of them."""
+    """Return the order that `--axis-order` or `--like` gives. `like` is an image, or a folder."""
     if like is None:
         as_stored = codes and codes.lower().replace("_", "-") == AS_STORED
         return AS_STORED if as_stored else codes and codes.upper()
     if codes:
         raise MonaiTritonError("--axis-order and --like say the same thing; give one of them")
-    like, orders = like.expanduser(), []
+    like = like.expanduser()
     with reading(like):
         files = sorted(filter(Path.is_file, like.iterdir())) if like.is_dir() else [like]
-        for file in files:
-            if File(file).kind() in VOLUME_FORMATS:
-                orders.append(order_of_file(file))
+        orders = [order_of_file(file) for file in files if File(file).kind() in VOLUME_FORMATS]
     if not orders:
         raise MonaiTritonError(
             f"--like takes a NIfTI, NRRD or MetaImage file that the model was trained on, and {like} "
@@ -44,8 +44,18 @@ def stated_order(codes: str | None, like: Path | None, say: Say) -> str | None:
     return one_order(orders, str(like), say)
 
 
+def orientation_step(axis_order: str) -> Step:
+    """Return the step that puts a scan's axes in this order."""
+    with contextlib.suppress(ValueError):
+        if sorted(nibabel.orientations.axcodes2ornt(axis_order.upper())[:, 0]) == [0, 1, 2]:
+            return image_step("Orientationd", axcodes=axis_order.upper())
+    raise SpecError(
+        f"--axis-order takes three codes such as LAS or LPS, or {AS_STORED}, not {axis_order}"
+    )
+
+
 def one_order(orders: Sequence[Order], where: str, say: Say) -> str:
-    """That of all the images, which lie `where`. Raises if they differ."""
+    """Return the order that all the images have, or raise. Messages say that they lie `where`."""
     commonest = Counter(filter(None, orders)).most_common(1)[0][0]
     if len(set(orders)) > 1:
         raise MonaiTritonError(
@@ -58,12 +68,12 @@ def one_order(orders: Sequence[Order], where: str, say: Say) -> str:
 
 
 def counted(orders: Iterable[Order]) -> str:
-    """Such as `12 LAS, 3 RAS`."""
+    """Return how many images have each order, as in `12 LAS, 3 RAS`."""
     return ", ".join(f"{n} {order or 'with none'}" for order, n in Counter(orders).most_common())
 
 
 def order_of_file(file: Path) -> Order:
-    """Only its header is read, since a training set has thousands."""
+    """Return an image file's order. Only the header is read, since a training set has thousands."""
     with reading(file):
         if File(file).kind() == "nifti":
             header = nibabel.load(file).header
@@ -77,7 +87,7 @@ def order_of_file(file: Path) -> Order:
 
 
 def order_of(affine: Affine | None, shape: Sequence[int]) -> Order:
-    """None for a 2-D image, whose affine is seldom more than a placeholder."""
+    """Return an affine's order. None for a 2-D image, whose affine is mostly a placeholder."""
     if affine is None or len(shape) < 3 or 1 in shape[:3]:
         return None
     with contextlib.suppress(TypeError):  # an axis of no length has no code
@@ -86,7 +96,7 @@ def order_of(affine: Affine | None, shape: Sequence[int]) -> Order:
 
 
 def itk_affine(direction: Sequence[float]) -> Affine | None:
-    """Of unit steps along ITK's directions. None for a 2-D image's."""
+    """Return an affine with unit steps along ITK's directions, or None for a 2-D image."""
     if (axes := round(len(direction) ** 0.5)) < 3:
         return None
     return from_lps(np.reshape(direction, (axes, axes))[:3, :3].T, (0, 0, 0))

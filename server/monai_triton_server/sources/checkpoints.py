@@ -24,9 +24,8 @@ from monai_triton_server.messages import explained
 from monai_triton_server.sources.earlier_monai import UNUSED_LAYERS
 
 State = dict[str, torch.Tensor]
-Run = Callable[
-    [torch.nn.Module], torch.Tensor | None
-]  # gives its scores for one and the same input
+# Gives a network's scores for an input that is always the same, or None if the network fails.
+ScoresOf = Callable[[torch.nn.Module], torch.Tensor | None]
 # What pickle needs for NumPy's numbers and arrays, under their names in NumPy 1 and 2.
 NUMPY_GLOBALS: dict[str, Any] = {
     **{
@@ -44,14 +43,14 @@ _DEEPEST = 4
 
 
 class _Inert:
-    """Stands for any class or function that `weights_only` does not allow. It keeps only items."""
+    """Stands in for any class or function that `weights_only` does not allow, and keeps its items."""
 
     def __new__(cls, *_: object) -> Any:
         return OrderedDict()
 
 
 class _Opaque:
-    """The same for an object whose state is no dictionary. It keeps nothing."""
+    """Stands in for a class whose state is no dictionary, and keeps nothing."""
 
     def __init__(self, *_: object) -> None:
         pass
@@ -73,7 +72,7 @@ class WeightSet:
 
 
 def names_in_zip(file: Path) -> set[str]:
-    """Of the entries, without their folders. Torch's own files are zips too."""
+    """Return the names of a zip's entries, without their folders. Torch's own files are zips too."""
     if not zipfile.is_zipfile(file):
         return set()
     with zipfile.ZipFile(file) as archive:
@@ -86,23 +85,21 @@ def is_torchscript(file: Path) -> bool:
 
 
 def foreign_globals(file: Path) -> list[str]:
-    """The classes and functions that a checkpoint names, and that torch would refuse."""
+    """Return the classes and functions that a checkpoint names, and that torch would refuse."""
     with contextlib.suppress(ValueError, pickle.UnpicklingError):  # the format before torch 1.6
         return get_unsafe_globals_in_checkpoint(file)
     return []
 
 
 def read_checkpoint(file: Path) -> Any:
-    """Its content, in which an object of any class but torch's and NumPy's is a plain dictionary."""
+    """Return a checkpoint's content. Objects that are not torch's or NumPy's become dictionaries."""
     with explained(f"the weights {file.name} cannot be read"):
         allowed = {n: _STAND_INS.get(n, _Inert) for n in foreign_globals(file)} | NUMPY_GLOBALS
         try:
             with safe_globals([(value, name) for name, value in allowed.items()]):
                 return load(file, map_location="cpu", weights_only=True)
-        except (
-            pickle.UnpicklingError,
-            TypeError,
-        ) as error:  # torch advises turning the protection off
+        except (pickle.UnpicklingError, TypeError) as error:
+            # Torch's own message would advise turning the protection off.
             raise MonaiTritonError(
                 f"the weights {file.name} cannot be read: they are no checkpoint, or hold objects "
                 "that cannot be loaded safely. Save network.state_dict() alone, by torch.save with its defaults."
@@ -110,7 +107,10 @@ def read_checkpoint(file: Path) -> Any:
 
 
 def read_pickle(content: bytes, functions: Collection[str] = ()) -> Any:
-    """Its values and NumPy's. Each of the dotted `functions` comes as its name; any other raises."""
+    """Read a pickle of plain and NumPy values. Each of the dotted `functions` comes as its name.
+
+    A pickle that names any other class or function is refused.
+    """
     allowed = NUMPY_GLOBALS | {"_codecs.encode": codecs.encode}  # protocol 2 stores bytes by that
 
     class Unpickler(pickle.Unpickler):
@@ -125,13 +125,17 @@ def read_pickle(content: bytes, functions: Collection[str] = ()) -> Any:
 
 
 def find_weights(
-    checkpoint: Any, network: torch.nn.Module, key: str | None, name: str, run: Run | None = None
+    checkpoint: Any,
+    network: torch.nn.Module,
+    key: str | None,
+    name: str,
+    run: ScoresOf | None = None,
 ) -> WeightSet:
-    """The one set of weights, at or under `key`, that fits. Errors call the checkpoint `name`.
+    """Return the one set of weights, at or under `key`, that fits. Errors call the file `name`.
 
-    With a way to `run` the network, they may lack layers that its scores do not depend on.
+    With a way to `run` the network, the weights may lack layers that the scores do not depend on.
     """
-    wanted = network.state_dict()
+    wanted = _bare_state(network)
     sets = [found for state in _states(checkpoint, "") for found in _by_prefix(state, wanted)]
     if not sets:
         raise MonaiTritonError(
@@ -148,33 +152,42 @@ def find_weights(
             raise MonaiTritonError(f"{name} has no weights under {key}{hint}")
     fitting = [found for found in sets if not _misfit(found.state, wanted)]
     if not fitting:
-        bare = {_WRAPPERS.sub("", name) for name in wanted}
-        nearest = max(sets, key=lambda found: len(bare & found.state.keys()))
+        nearest = max(sets, key=lambda found: len(wanted.keys() & found.state.keys()))
         under_key = f" under {nearest.key}" if nearest.key else ""
         raise MonaiTritonError(
             f"the weights{under_key} in {name} do not fit the network: "
             + str(_misfit(nearest.state, wanted))
         )
     first = next((found for found in fitting if found.key == key), fitting[0])
-    if first.key != key and any(_differ(first.state, other.state) for other in fitting):
+    pairs = ((first.state[n], t) for s in fitting for n, t in s.state.items() if n in first.state)
+    if first.key != key and any(differ(*pair) for pair in pairs):
         raise MonaiTritonError(
             f"{name} holds several sets of weights that fit: "
             f"{', '.join(found.key for found in fitting)}. Say which with --weights-key, or weights_key in a YAML file."
         )
-    own_names = {name: _WRAPPERS.sub("", name) for name in wanted}
-    return WeightSet(
-        first.key, {n: first.state.get(own_names[n], wanted[n]) for n in wanted}, first.notes
-    )
+    return WeightSet(first.key, _named_for(network, wanted | first.state), first.notes)
 
 
-def _mended(found: WeightSet, network: torch.nn.Module, run: Run) -> WeightSet:
-    """Without the layers that MONAI never ran, and with NaN for any that this network never runs.
+def _bare(name: str) -> str:
+    return _WRAPPERS.sub("", name)
 
-    So if a scan did reach such a layer, its request would fail, and give no wrong mask.
+
+def _bare_state(network: torch.nn.Module) -> State:
+    return {_bare(name): tensor for name, tensor in network.state_dict().items()}
+
+
+def _named_for(network: torch.nn.Module, bare: State) -> State:
+    return {name: bare[_bare(name)] for name in network.state_dict()}
+
+
+def _mended(found: WeightSet, network: torch.nn.Module, run: ScoresOf) -> WeightSet:
+    """Drop spare layers that MONAI never ran, and put NaN for missing ones that no score reads.
+
+    If a scan did reach such a layer, its request would fail, and give no wrong mask.
     """
-    wanted = {_WRAPPERS.sub("", name): tensor for name, tensor in network.state_dict().items()}
+    wanted = _bare_state(network)
     unused = tuple(
-        _WRAPPERS.sub("", f"{path}.{layer}.".lstrip("."))
+        _bare(f"{path}.{layer}.".lstrip("."))
         for path, module in network.named_modules(remove_duplicate=False)
         for layer in UNUSED_LAYERS.get(type(module).__name__, ())
     )
@@ -195,10 +208,10 @@ def _mended(found: WeightSet, network: torch.nn.Module, run: Run) -> WeightSet:
 
 
 @torch.no_grad()
-def _same_scores(network: torch.nn.Module, first: State, second: State, run: Run) -> bool:
+def _same_scores(network: torch.nn.Module, first: State, second: State, run: ScoresOf) -> bool:
     trial, scores = copy.deepcopy(network).eval(), []
     for state in (first, second):
-        trial.load_state_dict({name: state[_WRAPPERS.sub("", name)] for name in trial.state_dict()})
+        trial.load_state_dict(_named_for(trial, state))
         if not isinstance(given := run(trial), torch.Tensor):
             return False
         scores.append(given)
@@ -206,12 +219,12 @@ def _same_scores(network: torch.nn.Module, first: State, second: State, run: Run
 
 
 def _states(node: Any, key: str, depth: int = 0) -> Iterator[WeightSet]:
-    """Each dictionary that has tensors."""
+    """Yield each dictionary within `node` that holds tensors."""
     if depth > _DEEPEST or not isinstance(node, Mapping | list | tuple):
         return
     items = dict(node.items() if isinstance(node, Mapping) else enumerate(node))
     tensors = {
-        _WRAPPERS.sub("", name): value
+        _bare(name): value
         for name, value in items.items()
         if isinstance(name, str) and isinstance(value, torch.Tensor) and name != "n_averaged"
     }
@@ -222,8 +235,8 @@ def _states(node: Any, key: str, depth: int = 0) -> Iterator[WeightSet]:
 
 
 def _by_prefix(found: WeightSet, wanted: State) -> Iterator[WeightSet]:
-    """A trainer that holds the network as an attribute puts its name before each tensor's."""
-    first = "." + _WRAPPERS.sub("", next(iter(wanted), ""))
+    """Yield the weights, and those after each prefix that a trainer's attribute may have added."""
+    first = "." + next(iter(wanted), "")
     prefixes = [name.removesuffix(first) for name in found.state if name.endswith(first)]
     for prefix in prefixes:
         own = (name for name in found.state if name.startswith(f"{prefix}."))
@@ -234,8 +247,7 @@ def _by_prefix(found: WeightSet, wanted: State) -> Iterator[WeightSet]:
     yield found
 
 
-def _misfit(state: State, network: State) -> str | None:
-    wanted = {_WRAPPERS.sub("", name): tensor for name, tensor in network.items()}
+def _misfit(state: State, wanted: State) -> str | None:
     missing = [n for n in wanted if n not in state and not n.endswith("num_batches_tracked")]
     for name in (name for name in wanted if name in state):
         if state[name].shape != wanted[name].shape:
@@ -248,6 +260,6 @@ def _misfit(state: State, network: State) -> str | None:
     return "; ".join(causes) or None
 
 
-def _differ(first: State, second: State) -> bool:
-    shared = first.keys() & second.keys()
-    return any(not torch.equal(first[n].nan_to_num(), second[n].nan_to_num()) for n in shared)
+def differ(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether two tensors differ. NaN, which stands for an unused layer, equals itself here."""
+    return not torch.equal(first.nan_to_num(), second.nan_to_num())

@@ -30,7 +30,7 @@ class Download(BaseModel, frozen=True):
 
 
 def fetch(download: Download, scratch: Path) -> Path:
-    """The verified file, from the cache or from the first URL that gives it."""
+    """Return the verified file, from the cache or from the first URL that gives it."""
     checksums = {url: download.checksums.get(url, download.checksum) for url in download.urls}
     failures = []
     for url in sorted(checksums, key=lambda url: not _cached(checksums[url]).exists()):
@@ -48,7 +48,7 @@ def fetch(download: Download, scratch: Path) -> Path:
 
 
 def fetch_zip(url: str) -> Path:
-    """A zip whose makers publish no checksum, so that only its own can show it to be whole."""
+    """Download a zip that has no published checksum, and check it by the zip's own checksums."""
     file = cache_folder() / "zips" / "-".join(PurePosixPath(url).parts[-2:])
     try:
         _download(url, None, file)
@@ -82,7 +82,7 @@ def _cached(checksum: str) -> Path:
 
 
 def _retrieve(url: str, checksum: str, member: str | None, scratch: Path) -> Path:
-    """With a `member`, the checksum is that member's, which pooch cannot check by itself."""
+    """Download and verify a file. With a `member`, the checksum is that of this entry in the file."""
     file, was_cached = _cached(checksum), _cached(checksum).exists()
     _download(url, None if member else checksum, file)
     with contextlib.suppress(zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error):
@@ -95,7 +95,7 @@ def _retrieve(url: str, checksum: str, member: str | None, scratch: Path) -> Pat
 
 
 def unpack_member(file: Path, member: str | None, scratch: Path) -> Path:
-    """The entry whose path ends in `member`, or `file` itself if it is no archive with one."""
+    """Unpack the entry whose path ends in `member`. Return `file` itself if it has no such entry."""
 
     def keep(stream: IO[bytes], name: str) -> Path:
         target = scratch / PurePosixPath(name).name

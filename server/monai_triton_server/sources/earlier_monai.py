@@ -14,7 +14,7 @@ from monai_triton_server.plan.stored import SpecError
 
 Arguments = dict[str, Any]
 _RENAMED = {"dimensions": "spatial_dims", "pos_embed": "proj_type", "n_classes": "num_classes"}
-# A transform's. None of these bore on the voxels.
+# Arguments that transforms have lost. None of them changed any voxel.
 _DROPPED = ("meta_keys", "meta_key_postfix", "as_tensor_output", "num_workers", "logger_handler")
 DROPPED_STEPS = {"AddChanneld": "no_channel", "AsChannelFirstd": -1}  # with their `channel_dim`
 # Two corners of the eight come twice, and two not at all. Weights were trained to expect that.
@@ -41,13 +41,13 @@ UNUSED_LAYERS = {
 class UpdatedComponent(NamedTuple):
     """A component for today's MONAI."""
 
-    target: str | None  # what stands in for its class, if anything does
+    target: str | None  # what stands in for the component's class, if anything does
     arguments: Arguments
     notes: list[str]  # each change, in words
 
 
 def updated(name: str, arguments: Arguments) -> UpdatedComponent:
-    """`name` is that of a class of MONAI's, without its module. Any other is left as it is."""
+    """Return a component for today's MONAI. `name` is a bare class name; unknown ones are kept."""
     given = dict(arguments)
     if name in DROPPED_STEPS:
         note = f"EnsureChannelFirstd stood in for {name}, which MONAI has dropped"
@@ -78,7 +78,7 @@ def _parameters(module: Any, name: str) -> list[str]:
 
 
 def _as_discrete(given: Arguments) -> UpdatedComponent:
-    """It had a switch and a number, where it now has the number or nothing."""
+    """Convert `AsDiscreted`, which had a switch and a number where it now has only the number."""
     notes = []
     for new, switches, numbers, usual in (
         ("threshold", ("threshold_values", "threshold"), ("logit_thresh",), 0.5),
@@ -107,7 +107,7 @@ def _swin_unetr(given: Arguments) -> UpdatedComponent:
 
 
 def swin_unetr_before_1_5(**arguments: Any) -> SwinUNETR:
-    """The same weights fit today's, and give other scores there."""
+    """Build a SwinUNETR as before MONAI 1.5. Its weights fit today's too, but give other scores."""
     arguments["downsample"] = _MergingBefore15
     return SwinUNETR(**arguments)
 

@@ -8,18 +8,18 @@ import torch
 OutputPath = tuple[int | str, ...]  # the indices and keys that lead to a tensor
 
 
-def tensors_in(output: object, place: OutputPath = ()) -> Iterator[tuple[OutputPath, torch.Tensor]]:
-    """Each with its place."""
+def tensors_in(output: object, path: OutputPath = ()) -> Iterator[tuple[OutputPath, torch.Tensor]]:
+    """Yield each tensor in a network's output, with the path that leads to it."""
     if isinstance(output, torch.Tensor):
-        yield place, output
+        yield path, output
     elif isinstance(output, Mapping | list | tuple):
         for key, item in output.items() if isinstance(output, Mapping) else enumerate(output):
-            yield from tensors_in(item, (*place, key))
+            yield from tensors_in(item, (*path, key))
 
 
-def returning(network: torch.nn.Module, place: Sequence[int | str]) -> torch.nn.Module:
-    """The network, with only the tensor at this place for its output."""
-    for key in place:
+def returning(network: torch.nn.Module, path: Sequence[int | str]) -> torch.nn.Module:
+    """Return the network, wrapped so that its output is only the tensor at this path."""
+    for key in path:
         scripted, network = isinstance(network, torch.jit.ScriptModule), _Item(network, key).eval()
         network = torch.jit.script(network) if scripted else network
     return network

@@ -20,7 +20,8 @@ from monai_triton_server.demo.phantom import Phantom, centred_affine, make_phant
 from monai_triton_server.plan.compiler import compile_plan
 from monai_triton_server.plan.stored import PipelineSpec, Proof
 from monai_triton_server.repository.configs import Serving
-from monai_triton_server.sources.base import Recipe, ReferenceResult, TrainedModel
+from monai_triton_server.sources.base import Recipe, TrainedModel
+from monai_triton_server.sources.references import ReferenceResult
 from tests.support import (
     ROOT,
     dice,

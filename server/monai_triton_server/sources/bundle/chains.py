@@ -8,41 +8,37 @@ import torch
 from monai_triton_server.plan import compiler, labels
 from monai_triton_server.plan.ops.monai_step import IMAGE_KEY, PRED_KEY
 from monai_triton_server.plan.stored import SpecError, Step
+from monai_triton_server.sources.base import image_step, pred_step
 from monai_triton_server.sources.bundle import functions
-from monai_triton_server.sources.bundle.config import TARGET, Config, step_name
+from monai_triton_server.sources.bundle.config import TARGET, Config, name_of
 from monai_triton_server.sources.bundle.steps import (
     for_key,
     function_of,
+    keys_of,
     reader_options,
     steps_of,
     value,
 )
-from monai_triton_server.sources.bundle.streams import (
-    KeyHistory,
-    KeyTracker,
-    components,
-    keys_of,
-    moves,
-)
+from monai_triton_server.sources.bundle.streams import KeyHistory, KeyTracker, components, moves
 
 _RESAMPLING = ("Spacingd", "Resized", "Zoomd", "Rotated", "Affined", "SpatialResampled")
 
 
 @dataclass(frozen=True)
 class InputChain:
-    """The way to the network."""
+    """A bundle's pre-processing: the way from its files to the network."""
 
     components: list[Config]
-    streams: KeyTracker
-    key: str  # that the network gets
+    histories: KeyTracker
+    key: str  # under which the network gets its input
     steps: list[Step]
-    inputs: tuple[str, ...]  # the keys whose files it needs
+    inputs: tuple[str, ...]  # the keys whose files the chain needs
     channel_dim: Any  # where a file has its channels, if the chain says
 
 
 @dataclass(frozen=True)
 class OutputChain:
-    """The way from the network."""
+    """A bundle's post-processing: the way from the network's scores to the mask."""
 
     steps: list[Step]
     key: str  # of the mask
@@ -50,36 +46,38 @@ class OutputChain:
 
 
 def preprocessing(chain: object, key: str | None) -> InputChain:
-    """`key` is the one that the network gets. By default it is `image`, or else the first."""
+    """Follow a pre-processing to `key`, the network's input: by default `image`, or the first key."""
     listed = list(components(chain))
-    streams = KeyTracker(lambda component, _: steps_of(component, IMAGE_KEY))
+    histories = KeyTracker(lambda component, _: steps_of(component, IMAGE_KEY))
     first = keys_of(listed[0])[0] if listed else IMAGE_KEY
-    if not any(step_name(component[TARGET]) == "LoadImaged" for component in listed):
-        streams[first] = KeyHistory((first,))
+    if not any(name_of(component) == "LoadImaged" for component in listed):
+        histories[first] = KeyHistory((first,))
     for component in listed[:-1]:
-        if component.get("track_meta") is False and step_name(component[TARGET]) != "Lambdad":
-            raise SpecError(f"{step_name(component[TARGET])}'s track_meta cannot be served")
+        if component.get("track_meta") is False and name_of(component) != "Lambdad":
+            raise SpecError(f"{name_of(component)}'s track_meta cannot be served")
     for component in listed:
-        streams.apply(component)
-    key = key or (IMAGE_KEY if streams[IMAGE_KEY].origins or streams[IMAGE_KEY].refusal else first)
-    steps, origins = streams[key].checked(key), streams[key].origins
+        histories.apply(component)
+    key = key or (
+        IMAGE_KEY if histories[IMAGE_KEY].origins or histories[IMAGE_KEY].refusal else first
+    )
+    steps, origins = histories[key].checked(key), histories[key].origins
     inputs = tuple(dict.fromkeys(origins))
     if inputs != origins:
         channels = [inputs.index(origin) for origin in origins]
-        steps.insert(0, {"_target_": "PickChannelsd", "keys": IMAGE_KEY, "channels": channels})
-    reading = [c for c in listed if step_name(c[TARGET]) in ("LoadImaged", "EnsureChannelFirstd")]
+        steps.insert(0, image_step("PickChannelsd", channels=channels))
+    reading = [c for c in listed if name_of(c) in ("LoadImaged", "EnsureChannelFirstd")]
     stated = [reader_options(c)[1].get("channel_dim") for c in reading if inputs[0] in keys_of(c)]
     channel_dim = next((dim for dim in stated if dim not in (None, "no_channel")), None)
-    return InputChain(listed, streams, key, steps, inputs, channel_dim)
+    return InputChain(listed, histories, key, steps, inputs, channel_dim)
 
 
 def postprocessing(
     chain: object, before: InputChain, pred_keys: list[str], classes: int
 ) -> OutputChain:
-    """From the scores for so many classes to the last mask that the bundle saves."""
+    """Follow a post-processing from the scores to the last mask that the bundle saves."""
 
     def convert(component: Config, own: KeyHistory) -> list[Step]:
-        name = step_name(component[TARGET])
+        name = name_of(component)
         if name == "Invertd":
             return _inversion(component, before)
         if name == "Lambdad":
@@ -87,13 +85,13 @@ def postprocessing(
         renamed = {k: IMAGE_KEY for k, v in component.items() if "key" in k and v == before.key}
         return steps_of(component | renamed, PRED_KEY)
 
-    streams = KeyTracker(convert, *pred_keys)
+    histories = KeyTracker(convert, *pred_keys)
     saved: list[tuple[KeyHistory, str, Config | None]] = []
     for component in components(chain):
-        streams.apply(component)
-        if step_name(component[TARGET]) == "SaveImaged":
-            results = [k for k in keys_of(component) if k not in before.streams]
-            saved += [(streams[key], key, component) for key in results]
+        histories.apply(component)
+        if name_of(component) == "SaveImaged":
+            results = [k for k in keys_of(component) if k not in before.histories]
+            saved += [(histories[key], key, component) for key in results]
     # Beside its mask, a bundle may save scores, or each fold's own.
     masks = [
         entry
@@ -101,26 +99,26 @@ def postprocessing(
         if entry[0].refusal
         or (len(entry[0].origins) == len(pred_keys) and _places(entry[0], classes) is not None)
     ]
-    stream, key, saver = (masks or saved or [(streams[PRED_KEY], PRED_KEY, None)])[-1]
-    steps = stream.checked(key)
+    history, key, saver = (masks or saved or [(histories[PRED_KEY], PRED_KEY, None)])[-1]
+    steps = history.checked(key)
     if saver:
         _check_saver(saver, steps)
     return OutputChain(steps, key, saver)
 
 
-def _places(stream: KeyHistory, classes: int) -> labels.Places | None:
-    return labels.places(compiler.compile_decoding(stream.checked(PRED_KEY)), classes)
+def _places(history: KeyHistory, classes: int) -> labels.Places | None:
+    return labels.places(compiler.compile_decoding(history.checked(PRED_KEY)), classes)
 
 
 def _inversion(component: Config, before: InputChain) -> list[Step]:
-    """MONAI undoes only the steps that were done under `orig_keys`. Ours undoes all of them."""
+    """Convert `Invertd`. MONAI undoes only the steps under `orig_keys`, and the engine undoes all."""
     if component.get("post_func") is not None:
         raise SpecError("Invertd's post_func cannot be served")
     key = keys_of(component, "orig_keys")[0] if component.get("orig_keys") else PRED_KEY
     named, undone = list(components(component.get("transform"))), []
     for step in before.components:
-        if key in keys_of(step) and step_name(step[TARGET]) not in ("CopyItemsd", "ConcatItemsd"):
-            moved = moves(steps_of(for_key(step, keys_of(step), key), IMAGE_KEY))
+        if key in keys_of(step) and name_of(step) not in ("CopyItemsd", "ConcatItemsd"):
+            moved = moves(steps_of(for_key(step, key), IMAGE_KEY))
             if moved and step not in named:
                 raise SpecError(f"Invertd's transform cannot be served: it lacks {step[TARGET]}")
             undone += [move["_target_"] for move in moved]
@@ -140,21 +138,19 @@ def _inversion(component: Config, before: InputChain) -> list[Step]:
             return []
     nearest = value(component.get("nearest_interp", True), "Invertd's nearest_interp")
     nearest = nearest[0] if isinstance(nearest, list) else nearest
-    return [{"_target_": "Invertd", "keys": PRED_KEY, "nearest_interp": nearest}]
+    return [pred_step("Invertd", nearest_interp=nearest)]
 
 
 def _table(component: Config, own: KeyHistory, classes: int) -> Step:
-    """A `Lambdad` on labels, as the table that it is."""
+    """Convert a `Lambdad` on labels to a step that looks them up in a table."""
     function, places = function_of(component), _places(own, classes)
     if places is None:
         raise SpecError("Lambdad cannot be served on scores, only on labels")
     if regions := max(place.channel for place in places.values()):
-        table = functions.regions_table(function, regions + 1)
-        return {"_target_": "LookupRegionsd", "keys": PRED_KEY, "table": table}
+        return pred_step("LookupRegionsd", table=functions.regions_table(function, regions + 1))
     values = sorted({0, *(place.value for place in places.values())})
     mapped = functions.as_table(function, torch.tensor([values], dtype=torch.float32))
-    mapping = {"orig_labels": values, "target_labels": mapped}
-    return {"_target_": "MapLabelValued", "keys": PRED_KEY, **mapping}
+    return pred_step("MapLabelValued", orig_labels=values, target_labels=mapped)
 
 
 def _check_saver(saver: Config, steps: list[Step]) -> None:

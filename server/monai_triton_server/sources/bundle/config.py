@@ -5,15 +5,16 @@ import itertools
 import json
 import re
 import sys
+import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from monai.bundle import ConfigParser, ReferenceResolver
-from pydantic import ValidationError
 
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.messages import explained
+from monai_triton_server.plan.stored import validating
 from monai_triton_server.sources import earlier_monai
 from monai_triton_server.sources.base import Recipe
 
@@ -25,28 +26,37 @@ _CUDA = re.compile(r"""(["'])cuda(:\d+)?\1""")
 _OUTPUTS = ("output_dir", "save_dir", "log_dir", "cache_dir", "mapping_file_path")
 
 
-def config_file(folder: Path) -> Path | None:
-    """A bundle's inference configuration; None if the folder is no bundle."""
+def config_file(folder: Path | zipfile.Path) -> Path | zipfile.Path | None:
+    """Return a bundle's inference configuration, or None if the folder is no bundle."""
     return next((f for name in CONFIG_NAMES if (f := folder / "configs" / name).is_file()), None)
 
 
-def short_name(target: object) -> str:
-    """A class's name without its module's."""
-    return str(target).rsplit(".", 1)[-1]
-
-
 def step_name(target: object) -> str:
-    """MONAI's one name for a class of its own; any other keeps its whole path."""
+    """Return MONAI's usual name for a class of its own, or the whole path of any other class."""
     if "." in str(target) and not str(target).startswith("monai."):
         return str(target)
-    name = short_name(target)
-    return next((name[: -len(end)] + "d" for end in ("Dict", "D") if name.endswith(end)), name)
+    return re.sub(r"(Dict|D)$", "d", str(target).rsplit(".", 1)[-1])
+
+
+def name_of(component: Config) -> str:
+    """Return the `step_name` of a component, which may be as written or resolved."""
+    return step_name(component.get("_target_", component.get(TARGET)))
+
+
+def without(component: Config, *names: str) -> Config:
+    """Return a copy of the component that lacks these arguments."""
+    return {name: value for name, value in component.items() if name not in names}
+
+
+def only(component: Config, *names: str) -> Config:
+    """Return a copy of the component that has no other arguments than these."""
+    return {name: value for name, value in component.items() if name in names}
 
 
 def map_components(
     node: Any, change: Callable[[Config], Config] = dict, text: Callable[[str], str] = str
 ) -> Any:
-    """A copy of a configuration, with each dictionary that has a target and each text changed."""
+    """Return a copy of a configuration, with each component and each text changed."""
     if isinstance(node, list | tuple):
         return [map_components(item, change, text) for item in node]
     if not isinstance(node, dict):
@@ -56,7 +66,7 @@ def map_components(
 
 
 def read_bundle(name: str, folder: Path, trust: bool) -> "Bundle":
-    """The bundle in a folder. Its own scripts may run only with `trust`."""
+    """Read the bundle in a folder. The bundle's own scripts may run only with `trust`."""
     file = folder / "configs" / "metadata.json"
     try:
         metadata = dict(json.loads(file.read_text("utf-8-sig"))) if file.exists() else {}
@@ -82,21 +92,18 @@ class Bundle:
 
     def __init__(self, name: str, folder: Path, config: Config, metadata: Config, trust: bool):
         self.name, self.folder, self.metadata, self.trust = name, folder, metadata, trust
-        self.updates: dict[str, None] = {}  # what was changed for today's MONAI, as an ordered set
-        try:
+        self.notes: list[str] = []  # what was changed for today's MONAI
+        with validating("metadata.json: monai_triton"):
             self.recipe = Recipe.model_validate(metadata.get("monai_triton", {}))
-        except ValidationError as error:
-            raise MonaiTritonError(f"metadata.json: monai_triton: {error}") from error
         if trust:
             sys.path.insert(0, str(folder))
         numbers = itertools.count()
 
         def updated(component: Config) -> Config:
             outputs = [name for name in _OUTPUTS if name in component]
-            outputs += ["output_dir"] * (step_name(component["_target_"]) == "SaveImaged")
-            return self._for_todays_monai(component) | {
-                n: f"output-{next(numbers)}" for n in outputs
-            }
+            outputs += ["output_dir"] * (name_of(component) == "SaveImaged")
+            paths = {name: f"output-{next(numbers)}" for name in outputs}
+            return self._for_todays_monai(component) | paths
 
         config = {
             key: [item for item in value if not _is_missing_import(item)]
@@ -113,22 +120,22 @@ class Bundle:
         )
 
     def parser(self, change: Callable[[Config], Config] = dict) -> ConfigParser:
-        """MONAI's parser, on a copy in which each component has been through `change`."""
+        """Return MONAI's parser, on a copy in which each component has been through `change`."""
         return ConfigParser(map_components(self.config, change))
 
     def raw(self, key: str | None) -> Any:
-        """An entry as it is written; None if there is none."""
+        """Return an entry as it is written, or None if there is no such entry."""
         return self._raw[key] if key and key in self._raw else None
 
     def resolved(self, key: str) -> Any:
-        """An entry with its references and expressions resolved, but no component built."""
+        """Return an entry with its references and expressions resolved, but no component built."""
         if key not in self._described:
             raise MonaiTritonError(f"{self.name} has no '{key}' in its configuration")
         with explained(f"{self.name}: '{key}' cannot be resolved"):
             return map_components(self._described.get_parsed_content(key))
 
     def find(self, key: str, *names: str) -> str | None:
-        """The id of the entry that these names lead to from `key`, through any references."""
+        """Return the id of the entry that these names lead to from `key`, through any references."""
         for _ in range(100):  # references may go round in a circle
             if not (isinstance(value := self.raw(key), str) and value.startswith("@")):
                 break
@@ -140,7 +147,7 @@ class Bundle:
         return key
 
     def reached(self, node: Any, key: str = "", *, deep: bool = True) -> dict[str, Any]:
-        """By id, all that `node` holds or refers to; unless `deep`, nothing within a component."""
+        """Return, by id, all that `node` holds or refers to. Only `deep` looks inside components."""
         found: dict[str, Any] = {}
         waiting = [(key, node)]
         for key, node in waiting:
@@ -151,7 +158,7 @@ class Bundle:
         return found
 
     def components(self, key: str | None, *, deep: bool = False) -> dict[str, Config]:
-        """By id, the components that an entry is, holds or refers to."""
+        """Return, by id, the components that an entry is, holds or refers to."""
         reached = self.reached(self.raw(key), key or "", deep=deep).items()
         return {k: node for k, node in reached if isinstance(node, dict) and "_target_" in node}
 
@@ -163,13 +170,13 @@ class Bundle:
                 yield f"{key}::{name}".removeprefix("::"), child
 
     def _for_todays_monai(self, component: Config) -> Config:
-        name = step_name(component["_target_"])
+        name = name_of(component)
         target, component, notes = earlier_monai.updated(name, component)
         component["_target_"] = target or component["_target_"]
-        self.updates |= dict.fromkeys(notes)
+        self.notes += notes
         if component.get("pretrained") is not True:
             return component
-        self.updates[f"{name}'s pretrained weights were not downloaded"] = None
+        self.notes.append(f"{name}'s pretrained weights were not downloaded")
         # The bundle's own weights replace whatever this would download. In torchvision, asking for
         # Inception's also turns on a rescaling of the input, which the bundle's were trained with.
         inception = component.get("model_name") in ("inception_v3", "googlenet")
@@ -184,7 +191,7 @@ def _on_cpu(text: str) -> str:
 
 
 def _is_missing_import(item: object) -> bool:
-    """Bundles import what only their data loading needs. One that is needed fails when used."""
+    """Whether the item imports a package that is not here. Mostly only data loading needs it."""
     if not isinstance(item, str) or not item.startswith(("$import ", "$from ")):
         return False
     try:

@@ -1,7 +1,6 @@
 """A bundle as a `PipelineSpec`."""
 
 import re
-from dataclasses import dataclass
 
 from monai_triton.core.summary import some
 from monai_triton_server.messages import Say
@@ -18,9 +17,10 @@ from monai_triton_server.plan.stored import (
     Step,
 )
 from monai_triton_server.plan.tiling import Tiling
-from monai_triton_server.sources.base import gpu_batch, orientation_step
+from monai_triton_server.sources.axis_order import orientation_step
+from monai_triton_server.sources.base import gpu_batch, pred_step
 from monai_triton_server.sources.bundle import chains
-from monai_triton_server.sources.bundle.config import TARGET, Bundle, Config
+from monai_triton_server.sources.bundle.config import TARGET, Bundle, Config, without
 from monai_triton_server.sources.bundle.steps import inferer_step
 from monai_triton_server.sources.bundle.workflow import Workflow
 
@@ -29,66 +29,51 @@ _TYPICAL_SPACING_MM = {"CT": (0.8, 0.8, 5.0)}
 _CLASS_FORMATS = ("classification", "classes", "probabilities")
 
 
-@dataclass(frozen=True)
 class ParsedBundle:
     """All that a bundle's configuration says of its way from a file to a result."""
 
-    workflow: Workflow
-    before: chains.InputChain
-    inferer: Step
-    pred_keys: list[str]  # one for each fold
-    after: chains.OutputChain
-    shape: tuple[int, ...]  # of a typical input of the network, channels first
-    classes: int
-    segmenting: bool
-
-
-def read(workflow: Workflow) -> ParsedBundle:
-    """Raises, with its name, for any step or option that cannot be served."""
-    bundle = workflow.bundle
-    image, pred = _data_format(bundle, "inputs"), _data_format(bundle, "outputs")
-    key = IMAGE_KEY if workflow.evaluator else None
-    before = chains.preprocessing(bundle.resolved(workflow.pre), key)
-    inputs = _channel_count(workflow, image, "in_channels")
-    classes = _channel_count(workflow, pred, "out_channels", "num_classes")
-    pred_keys = workflow.pred_keys or [PRED_KEY]
-    if workflow.is_ensemble and not workflow.pred_keys:
-        named = set(
-            re.findall(r"'(pred_\d+)'", str(workflow.post and bundle.resolved(workflow.post)))
+    def __init__(self, workflow: Workflow) -> None:
+        """Raise for any step or option that cannot be served, and name it."""
+        self.workflow, bundle = workflow, workflow.bundle
+        image, pred = _data_format(bundle, "inputs"), _data_format(bundle, "outputs")
+        key = IMAGE_KEY if workflow.evaluator else None
+        self.before = chains.preprocessing(bundle.resolved(workflow.pre), key)
+        inputs = _channel_count(workflow, image, "in_channels")
+        self.classes = _channel_count(workflow, pred, "out_channels", "num_classes")
+        post = workflow.post and bundle.resolved(workflow.post)
+        self.pred_keys = workflow.pred_keys or [PRED_KEY]  # one for each fold
+        if workflow.is_ensemble and not workflow.pred_keys:
+            named = set(re.findall(r"'(pred_\d+)'", str(post)))
+            self.pred_keys = [f"pred_{fold}" for fold in range(len(named))]
+        self.after = chains.postprocessing(post, self.before, self.pred_keys, self.classes)
+        given = bundle.resolved(workflow.inferer) if workflow.inferer else {TARGET: "SimpleInferer"}
+        if not isinstance(given, dict):
+            raise SpecError(
+                f"the inferer {type(given).__name__} cannot be served: an expression builds it"
+            )
+        self.inferer = inferer_step(given)
+        size = _input_size(workflow, self.before.steps, self.inferer, image)
+        self.shape = (inputs, *size)  # of a typical input of the network
+        self.segmenting = self.inferer["_target_"] != "SimpleInferer" or not (
+            pred.get("format") in _CLASS_FORMATS
+            or 0 < len(pred.get("spatial_shape", ())) < len(size)
+            or pred.get("spatial_shape") == [1, self.classes]
         )
-        pred_keys = [f"pred_{fold}" for fold in range(len(named))]
-    post = workflow.post and bundle.resolved(workflow.post)
-    after = chains.postprocessing(post, before, pred_keys, classes)
-    given = bundle.resolved(workflow.inferer) if workflow.inferer else {TARGET: "SimpleInferer"}
-    if not isinstance(given, dict):
-        raise SpecError(
-            f"the inferer {type(given).__name__} cannot be served: an expression builds it"
-        )
-    inferer = inferer_step(given)
-    size = _input_size(workflow, before.steps, inferer, image)
-    segmenting = inferer["_target_"] != "SimpleInferer" or not (
-        pred.get("format") in _CLASS_FORMATS
-        or 0 < len(pred.get("spatial_shape", ())) < len(size)
-        or pred.get("spatial_shape") == [1, classes]
-    )
-    return ParsedBundle(
-        workflow, before, inferer, pred_keys, after, (inputs, *size), classes, segmenting
-    )
 
 
 def describe(
-    reading: ParsedBundle, network_name: str, keep_largest: bool, axis_order: str | None, say: Say
+    parsed: ParsedBundle, network_name: str, keep_largest: bool, axis_order: str | None, say: Say
 ) -> PipelineSpec:
-    """With whatever steps it takes to give a mask on the scan's grid."""
-    bundle, classes, inferer = reading.workflow.bundle, reading.classes, reading.inferer
+    """Return the bundle's spec, with any further steps that put the mask on the scan's grid."""
+    bundle, classes, inferer = parsed.workflow.bundle, parsed.classes, parsed.inferer
     recipe, names = bundle.recipe, _label_names(bundle)
-    pre, post = list(reading.before.steps), list(reading.after.steps)
-    given = _input(reading)
-    planar = reading.segmenting and given.spatial_dims == 2
+    pre, post = list(parsed.before.steps), list(parsed.after.steps)
+    given = _input(parsed)
+    planar = parsed.segmenting and given.spatial_dims == 2
     tiling = compiler.compile_tiling(inferer, planar)
     if axis_order:
-        _put_in_order(pre, axis_order, reading.segmenting and not (planar or recipe.mask_shape))
-    if reading.segmenting:
+        _put_in_order(pre, axis_order, parsed.segmenting and not (planar or recipe.mask_shape))
+    if parsed.segmenting:
         _without_background(post, classes, names)
         decoding = compiler.compile_decoding(post, planar)
         found = labels.mask_labels(decoding, classes, names)
@@ -97,13 +82,13 @@ def describe(
         _tell_labels(found, names, say)
         if not recipe.mask_shape:
             _return_to_scan(pre, post, say)
-    elif reading.pred_keys[1:] or recipe.flips:
+    elif parsed.pred_keys[1:] or recipe.flips:
         raise SpecError("a classifier cannot be served as an ensemble, or with flips")
     else:  # a single output is the probability of the second of two classes
         values = range(max(classes, 2))
         found = tuple(Label(value=v, name=names.get(v, f"class {v}")) for v in values)
     spec = PipelineSpec(
-        task="segmentation" if reading.segmenting else "classification",
+        task="segmentation" if parsed.segmenting else "classification",
         input=given,
         preprocessing=tuple(pre),
         inferer=inferer,
@@ -112,8 +97,8 @@ def describe(
             input=recipe.network_tensors[0],
             output=recipe.network_tensors[1],
             out_channels=classes,
-            gpu_batch=_gpu_batch(tiling, reading.shape[0] + classes),
-            folds=len(reading.pred_keys),
+            gpu_batch=_gpu_batch(tiling, parsed.shape[0] + classes),
+            folds=len(parsed.pred_keys),
         ),
         postprocessing=tuple(post),
         labels=found,
@@ -128,31 +113,28 @@ def describe(
     return spec.model_copy(update={"input": placed})
 
 
-def _input(reading: ParsedBundle) -> InputSpec:
-    image, before = _data_format(reading.workflow.bundle, "inputs"), reading.before
-    count, joined = reading.shape[0], len(before.streams[before.key].origins)
+def _input(parsed: ParsedBundle) -> InputSpec:
+    image, before = _data_format(parsed.workflow.bundle, "inputs"), parsed.before
+    count, joined = parsed.shape[0], len(before.histories[before.key].origins)
     for step in reversed(before.steps):  # back from the network's channels to the scan's
         count -= len(step["spatial_dims"]) if step["_target_"] == "AddCoordinateChannelsd" else 0
         count //= step["repeats"] if step["_target_"] == "RepeatChanneld" else 1
     if joined > 1 and count != joined:
         raise SpecError("ConcatItemsd can be served only on keys that have one channel each")
     if joined > 1:
-        channels = before.inputs if before.inputs[1:] else ("image",)
+        channels = before.inputs
     else:
         names = _by_number(image.get("channel_def"))
-        channels = (
-            tuple(names.get(c, f"channel {c}") for c in range(count)) if count > 1 else ("image",)
-        )
-    dims = 3 if reading.inferer["_target_"] == "SliceInferer" else len(reading.shape[1:])
+        channels = tuple(names.get(c, f"channel {c}") for c in range(count))
+    dims = 3 if parsed.inferer["_target_"] == "SliceInferer" else len(parsed.shape[1:])
     if before.channel_dim not in (None, 0, -1, dims):
         raise SpecError(
             f"channel_dim {before.channel_dim} cannot be served: it is one of the image's axes"
         )
     modality = str(image.get("modality", "none"))
+    channels = tuple(name.replace(",", ";") for name in channels)  # a config joins them by commas
     return InputSpec(
-        channels=tuple(
-            name.replace(",", ";") for name in channels
-        ),  # a config joins them by commas
+        channels=channels if channels[1:] else ("image",),
         spatial_dims=3 if dims == 3 else 2,
         modality=None if modality.lower() in ("none", "n/a") else modality,
         hounsfield=image.get("format") == "hounsfield",
@@ -187,7 +169,7 @@ def _channel_count(workflow: Workflow, data_format: Config, argument: str, other
 
 
 def _label_names(bundle: Bundle) -> dict[int, str]:
-    """From the metadata or, failing that, from the configuration."""
+    """Return the classes' names, from the metadata or else from the configuration."""
     pred = _data_format(bundle, "outputs")
     stated = (pred.get("channel_def"), pred.get("label_def"))
     own = (bundle.config.get(key) for key in ("labels", "label_names"))
@@ -195,7 +177,7 @@ def _label_names(bundle: Bundle) -> dict[int, str]:
 
 
 def _by_number(names: object) -> dict[int, str]:
-    """Names as a list, by their numbers, or as the keys of their numbers."""
+    """Return names by number. They may be given as a list, or as a mapping in either direction."""
     if isinstance(names, list):
         names = dict(enumerate(names))
     if not isinstance(names, dict):
@@ -205,7 +187,7 @@ def _by_number(names: object) -> dict[int, str]:
 
 
 def _check_numbering(found: tuple[Label, ...], names: dict[int, str], classes: int) -> None:
-    """Names that skip the background would give each structure's volume to the next."""
+    """Refuse names that skip the background, which would give each structure's volume to the next."""
     last = classes - 1
     one_short = last > 1 and names.keys() == set(range(last)) and not labels.is_background(names[0])
     if one_short and any(label.name == f"label {last}" for label in found):
@@ -216,16 +198,12 @@ def _check_numbering(found: tuple[Label, ...], names: dict[int, str], classes: i
 
 
 def _tell_labels(found: tuple[Label, ...], names: dict[int, str], say: Say) -> None:
-    """No proof can show whether a name is right, so the user must see them."""
+    """Show the user the labels' names, since no proof can show whether a name is right."""
     apart = any(label.channel for label in found)
-    say(
-        "Labels: "
-        + some([f"{f'channel {x.channel}' if apart else x.value} = {x.name}" for x in found], 8)
-        + "."
-    )
-    if any(names.keys()) and (
-        unnamed := [x.name for x in found if re.fullmatch(r"label \d+", x.name)]
-    ):
+    listed = [f"{f'channel {x.channel}' if apart else x.value} = {x.name}" for x in found]
+    say(f"Labels: {some(listed, 8)}.")
+    unnamed = [label.name for label in found if re.fullmatch(r"label \d+", label.name)]
+    if unnamed and any(names.keys()):
         say(
             f"Warning: the model names some labels, but not {some(unnamed)}. Check that its names "
             "are numbered as the network's classes are, in which 0 is the background."
@@ -233,21 +211,19 @@ def _tell_labels(found: tuple[Label, ...], names: dict[int, str], say: Say) -> N
 
 
 def _without_background(post: list[Step], classes: int, names: dict[int, str]) -> None:
-    """Where the bundle's mask has a channel for each class, the background's is no structure."""
+    """Change the steps so that a mask with a channel for each class has none for the background."""
     decoding = compiler.compile_decoding(post)
-    channels = max(
-        (place.channel for place in (labels.places(decoding, classes) or {}).values()), default=0
-    )
+    places = labels.places(decoding, classes) or {}
+    channels = max((place.channel for place in places.values()), default=0)
     softmax = any(step.get("softmax") for step in post)
     named = labels.is_background(names.get(0)) and max(names) < classes
     if channels and Argmax() in decoding:  # one-hot, so one channel of labels says the same
         if post[-1].get("argmax") and post[-1].get("threshold") is None:
-            post[-1] = {name: value for name, value in post[-1].items() if name != "to_onehot"}
+            post[-1] = without(post[-1], "to_onehot")
         else:
-            post.append({"_target_": "AsDiscreted", "keys": PRED_KEY, "argmax": True})
+            post.append(pred_step("AsDiscreted", argmax=True))
     elif channels and (named or (softmax and 0 not in names)):
-        others = list(range(1, channels + 1))
-        post.append({"_target_": "PickChannelsd", "keys": PRED_KEY, "channels": others})
+        post.append(pred_step("PickChannelsd", channels=list(range(1, channels + 1))))
 
 
 def _gpu_batch(inferer: Tiling, channels: int) -> int:
@@ -278,9 +254,9 @@ def _return_to_scan(pre: list[Step], post: list[Step], say: Say) -> None:
     elif spatial - {"Orientationd", "Spacingd"} and not invert:
         # By the affines: MONAI's nearest inverse of a Resize is half a voxel off.
         matching = {"key_dst": SCAN_KEY, "mode": "nearest", "padding_mode": "zeros"}
-        post.append({"_target_": "ResampleToMatchd", "keys": PRED_KEY, **matching})
+        post.append(pred_step("ResampleToMatchd", **matching))
     elif spatial and not invert:
-        post.append({"_target_": "Invertd", "keys": PRED_KEY, "nearest_interp": True})
+        post.append(pred_step("Invertd", nearest_interp=True))
     elif invert:
         discrete = any(step.get("argmax") for step in post[: post.index(invert)])
         if discrete and not invert["nearest_interp"]:

@@ -26,12 +26,12 @@ def _call(function: Function, values: torch.Tensor, what: str) -> torch.Tensor:
 
 
 def _mixed(count: int) -> torch.Tensor:
-    """Indices in a volume with no symmetry, on which any look at a neighbour shows."""
+    """Return a volume of indices with no symmetry, which shows if a function reads neighbours."""
     return torch.randint(count, (9, 10, 11), generator=torch.Generator().manual_seed(0))
 
 
 def as_table(function: Function, inputs: torch.Tensor) -> list[int]:
-    """The label that `function` gives each column of `inputs`, if that is all it looks at."""
+    """Return the label that `function` gives each column of `inputs`. Raise if it reads more."""
     table = _call(function, inputs[..., None, None], "Lambdad").flatten()
     labels = table.round().clamp(0, 32767)
     # Also without the last column, which shows a function that looks at the whole, as by its max.
@@ -44,7 +44,7 @@ def as_table(function: Function, inputs: torch.Tensor) -> list[int]:
 
 
 def regions_table(function: Function, regions: int) -> list[int]:
-    """The label for each combination of regions."""
+    """Return the label that `function` gives each combination of regions."""
     if regions > _MAX_REGIONS:
         raise SpecError(f"Lambdad cannot be served on more than {_MAX_REGIONS} regions")
     combinations = torch.arange(2**regions)
@@ -52,7 +52,7 @@ def regions_table(function: Function, regions: int) -> list[int]:
 
 
 def nan_replacement(function: Function) -> float:
-    """What `function` puts for NaN, if it changes nothing else."""
+    """Return the value that `function` puts for NaN. Raise if it changes anything else."""
     values = _VALUES[_mixed(len(_VALUES))][None]
     values[0, 0, 0, 0] = torch.nan
     found = _call(function, values, "Lambdad")
@@ -62,8 +62,8 @@ def nan_replacement(function: Function) -> float:
     return replacement
 
 
-def as_switches(function: Function, what: str) -> Config:
-    """The arguments of the `ThresholdSelector` that selects the same voxels."""
+def as_selector(function: Function, what: str) -> Config:
+    """Return the arguments of the `ThresholdSelector` that selects the same voxels."""
 
     def selected(values: Sequence[float] | torch.Tensor) -> list[float]:
         return _call(function, torch.as_tensor(values).view(1, -1, 1, 1), what).flatten().tolist()
@@ -77,9 +77,9 @@ def as_switches(function: Function, what: str) -> Config:
     answers = selected(_VALUES)
     pairs = itertools.pairwise(zip(_VALUES.tolist(), answers, strict=False))
     turns = [(low, high) for (low, a), (high, b) in pairs if a != b][:_MAX_SWITCHES]
-    switches = ThresholdSelector([last_before_turn(*turn) for turn in turns], bool(answers[0]))
+    selector = ThresholdSelector([last_before_turn(*turn) for turn in turns], bool(answers[0]))
     ramp = _mixed(4000)[None] / 4000
     for sample in (_VALUES.view(1, -1, 1, 1), ramp, 4000 * ramp - 1024, 300 * ramp + 100):
-        if not torch.equal(_call(function, sample, what), switches(sample).float()):
+        if not torch.equal(_call(function, sample, what), selector(sample).float()):
             raise SpecError(f"{what} cannot be served: it is not a fixed threshold on each voxel")
-    return asdict(switches)
+    return asdict(selector)

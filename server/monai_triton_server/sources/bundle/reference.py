@@ -2,10 +2,7 @@
 
 import importlib.util
 import json
-import os
 import re
-import subprocess
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,46 +16,55 @@ from monai.bundle import ConfigParser
 
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.plan.ops.monai_step import NEVER_INVERTED
-from monai_triton_server.sources.base import ReferenceResult, ScoreSample
-from monai_triton_server.sources.bundle.config import TARGET, Config, map_components, step_name
+from monai_triton_server.sources.bundle.config import (
+    Config,
+    map_components,
+    name_of,
+    only,
+    without,
+)
 from monai_triton_server.sources.bundle.describe import ParsedBundle
-from monai_triton_server.sources.bundle.streams import keys_of
+from monai_triton_server.sources.bundle.steps import keys_of
 from monai_triton_server.sources.bundle.weights import LoadedWeights
-from monai_triton_server.sources.bundle.workflow import EVALUATOR
 from monai_triton_server.sources.checkpoints import NUMPY_GLOBALS
+from monai_triton_server.sources.references import (
+    ReferenceResult,
+    ReferenceRunError,
+    ScoreSample,
+    run_python,
+)
 
 OWN_WORKFLOW = "the bundle's own MONAI workflow"
 PARTS_ALONE = "MONAI's own transforms and inferer"
 _RUNNER = Path(__file__).with_name("runner.py")
 _SAVED = "output-mask"
 _NAMING = ("writer", "output_format", "output_name_formatter", "folder_layout", "data_root_dir")
-
-
-class _RunError(MonaiTritonError):
-    """The other process has failed."""
+_WORKERS = ("num_workers", "persistent_workers", "prefetch_factor", "pin_memory")
+_FOR_ANY_READER = ("_target_", "keys", "dtype", "image_only", "ensure_channel_first", "channel_dim")
 
 
 @dataclass(frozen=True)
 class BundleReference:
-    """A `Reference`. Only paths and the device are overridden, and all else is a caveat."""
+    """A `RunReference`. Only paths and the device are overridden; any other change is a caveat."""
 
-    reading: ParsedBundle
+    parsed: ParsedBundle
     loaded: LoadedWeights
-    is_bundle: bool  # or else the workflow is one that we wrote
+    is_bundle: bool  # False for a YAML file, whose workflow was generated
+    notes: Sequence[str]  # what was changed to read the bundle and its weights
 
     def __call__(self, files: Sequence[Path], folder: Path) -> ReferenceResult:
-        """By the bundle's own workflow or, where that cannot run here, by its parts."""
-        workflow, caveats = self.reading.workflow, list(self._caveats())
+        """Run the bundle's own workflow or, where that cannot run here, only its parts."""
+        workflow, caveats = self.parsed.workflow, list(self._caveats())
         if workflow.evaluator and workflow.dataset and self.is_bundle:
             try:
                 return self._run(files, folder / "own", caveats, reduced=False)
-            except _RunError as error:
+            except ReferenceRunError as error:
                 caveats.append(f"its own workflow fails here ({error}), so only its parts ran")
         elif workflow.evaluator and self.is_bundle:
             caveats.append("its own dataset cannot be given a file, so only its parts ran")
         try:
             return self._run(files, folder / "parts", caveats, reduced=True)
-        except _RunError as error:
+        except ReferenceRunError as error:
             raise MonaiTritonError(
                 f"MONAI cannot run {workflow.bundle.name} on that scan ({error}), so it was not "
                 "added. Pass a scan that suits it with --check-scan, or add it unproved with "
@@ -66,22 +72,22 @@ class BundleReference:
             ) from error
 
     def _caveats(self) -> Iterator[str]:
-        reading, bundle = self.reading, self.reading.workflow.bundle
-        yield from (*bundle.updates, *self.loaded.notes)
+        parsed = self.parsed
+        yield from self.notes
         if self.loaded.stand_ins and self.is_bundle:
             yield "MONAI cannot load the checkpoint as it is, so it got the weights that were found in it"
-        names = {step["_target_"] for step in (*reading.before.steps, *reading.after.steps)}
+        names = {step["_target_"] for step in (*parsed.before.steps, *parsed.after.steps)}
         if "Invertd" in names and names & {*NEVER_INVERTED} and self.is_bundle:
             yield "Invertd left NormalizeIntensityd alone, as it did before MONAI 1.6.2"
-        if "itkreader" in str(reading.before.components).lower() and not _has_itk():
+        if _needs_missing_itk(parsed.before.components):
             yield "NibabelReader stood in for ITKReader, which needs the itk extra"
-        for statement in reading.workflow.statements()[1]:
+        for statement in parsed.workflow.statements()[1]:
             yield f"what follows the evaluator's run is neither served nor compared: {statement}"
 
     def _run(
         self, files: Sequence[Path], folder: Path, caveats: list[str], reduced: bool
     ) -> ReferenceResult:
-        workflow, bundle = self.reading.workflow, self.reading.workflow.bundle
+        workflow, bundle = self.parsed.workflow, self.parsed.workflow.bundle
         (folder / ".job").mkdir(parents=True)
         for entry in bundle.folder.iterdir() if self.is_bundle else ():  # for its relative paths
             if not re.fullmatch(r"output(-.*)?|\.job|scores\.npz", entry.name):
@@ -94,9 +100,9 @@ class BundleReference:
             "config": ".job/inference.yaml",
             "metadata": ".job/metadata.json",
             "paths": [str(bundle.folder)] if bundle.trust else [],
-            "evaluator": workflow.evaluator or EVALUATOR,
-            "pred_keys": self.reading.pred_keys,
-            "classifies": not self.reading.segmenting,
+            "evaluator": workflow.evaluator_id,
+            "pred_keys": self.parsed.pred_keys,
+            "classifies": not self.parsed.segmenting,
             "flips": bundle.recipe.flips,
             "output": bundle.recipe.output,
             "stand_ins": stand_ins,
@@ -106,20 +112,22 @@ class BundleReference:
         (folder / ".job/inference.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
         (folder / ".job/metadata.json").write_text(json.dumps(bundle.metadata))
         (folder / ".job/job.json").write_text(json.dumps(job))
-        _run_runner(folder)
+        variables = {"CUDA_VISIBLE_DEVICES": "", "PYTHONDONTWRITEBYTECODE": "1"}
+        variables["TMPDIR"] = str(folder.absolute() / ".job")
+        run_python([_RUNNER, ".job/job.json"], folder, variables)
         with np.load(folder / "scores.npz") as kept:
-            scores = ScoreSample(kept["values"], tuple(kept["shape"].tolist()), int(kept["step"]))
+            scores = ScoreSample.of(kept)
             result = kept["output"] if "output" in kept else next(folder.glob(f"{_SAVED}/*"), None)
             affine = kept.get("affine")
         if result is None:
-            raise _RunError("it saved no mask")
+            raise ReferenceRunError("it saved no mask")
         runner = PARTS_ALONE if reduced else OWN_WORKFLOW
         return ReferenceResult(runner, result, scores, tuple(caveats), affine=affine)
 
     def _data(self, files: Sequence[Path], folder: Path) -> Config:
-        """The scan as the chain expects it: a file for each key, or all channels under one."""
-        before, paths = self.reading.before, [str(file) for file in files]
-        readers = (c for c in before.components if step_name(c[TARGET]) == "LoadImaged")
+        """Return the scan as the chain expects it: a file for each key, or all channels under one."""
+        before, paths = self.parsed.before, [str(file) for file in files]
+        readers = (c for c in before.components if name_of(c) == "LoadImaged")
         data: Config = {key: paths[0] for reader in readers for key in keys_of(reader)}
         if len(before.inputs) > 1:
             return data | dict(zip(before.inputs, paths, strict=True))
@@ -131,76 +139,48 @@ class BundleReference:
         return data | {before.inputs[0]: paths if paths[1:] else paths[0]}
 
     def _config(self, data: Config, reduced: bool) -> Config:
-        reading, workflow = self.reading, self.reading.workflow
-        parser = ConfigParser(map_components(self.loaded.config, self._with_our_paths))
-        evaluator = workflow.evaluator or EVALUATOR
+        parsed, workflow = self.parsed, self.parsed.workflow
+        parser = ConfigParser(map_components(self.loaded.config, self._for_proof))
+        evaluator = workflow.evaluator_id
         if reduced:
             workflow.reduce(parser)
-            key = reading.before.key
+            key = parsed.before.key
             chain: list[Any] = [f"@{workflow.pre}"]
-            if "LoadImage" not in str(reading.before.components):
-                chain.insert(
-                    0, {"_target_": "LoadImaged", "keys": key, "ensure_channel_first": True}
-                )
+            if "LoadImage" not in str(parsed.before.components):
+                reader = {"_target_": "LoadImaged", "keys": key, "ensure_channel_first": True}
+                chain.insert(0, reader)
             if key != "image":
                 chain.append({"_target_": "CopyItemsd", "keys": key, "names": "image"})
             dataset = {"_target_": "Dataset", "data": [data], "transform": _composed(chain)}
             parser[f"{evaluator}::val_data_loader"] = {"_target_": "DataLoader", "dataset": dataset}
         else:
             parser[f"{workflow.dataset}::data"] = [data]
-        if reading.segmenting and not reading.after.saver:
-            saver = {"_target_": "SaveImaged", "keys": reading.after.key, "output_dir": _SAVED}
+        if parsed.segmenting and not parsed.after.saver:
+            saver = {"_target_": "SaveImaged", "keys": parsed.after.key, "output_dir": _SAVED}
             chain = [f"@{workflow.post}", saver | {"separate_folder": False}]
             if workflow.post == f"{evaluator}::postprocessing":
                 chain[0] = parser[workflow.post]
             parser[f"{evaluator}::postprocessing"] = _composed(chain)
         return dict(parser.get())
 
-    def _with_our_paths(self, component: Config) -> Config:
-        name, after = step_name(component["_target_"]), self.reading.after
-        if "DataLoader" in name:  # in this one process
-            workers = ("num_workers", "persistent_workers", "prefetch_factor", "pin_memory")
-            return {k: v for k, v in component.items() if k not in workers}
-        if name == "LoadImaged" and "itkreader" in str(component).lower() and not _has_itk():
-            kept = (
-                "_target_",
-                "keys",
-                "dtype",
-                "image_only",
-                "ensure_channel_first",
-                "channel_dim",
-            )
-            return {k: v for k, v in component.items() if k in kept}
+    def _for_proof(self, component: Config) -> Config:
+        """Return the component, set to run in one process and to save the mask in a known place."""
+        name, after = name_of(component), self.parsed.after
+        if "DataLoader" in name:
+            return without(component, *_WORKERS)
+        if name == "LoadImaged" and _needs_missing_itk(component):
+            return only(component, *_FOR_ANY_READER)
         if name != "SaveImaged":
             return component
         if not after.saver or component["output_dir"] != after.saver["output_dir"]:
-            return {k: v for k, v in component.items() if k not in _NAMING}
+            return without(component, *_NAMING)
         path = {"output_dir": _SAVED, "output_ext": ".nii.gz", "separate_folder": False}
-        own = {k: v for k, v in component.items() if k not in (*_NAMING, "meta_keys")}
-        return own | path | {"keys": after.key}
+        return without(component, *_NAMING, "meta_keys") | path | {"keys": after.key}
 
 
 def _composed(transforms: list[Any]) -> Config:
     return {"_target_": "Compose", "transforms": transforms}
 
 
-def _has_itk() -> bool:
-    return importlib.util.find_spec("itk") is not None
-
-
-def _run_runner(folder: Path) -> None:
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONDONTWRITEBYTECODE": "1"}
-    environment["TMPDIR"] = str(folder.absolute() / ".job")
-    done = subprocess.run(
-        [sys.executable, _RUNNER, ".job/job.json"],
-        cwd=folder,
-        env=environment,
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        errors="replace",
-    )
-    if done.returncode:
-        # Python prints the innermost cause first, and MONAI wraps it in several of its own.
-        raised = re.search(r"^[\w.]*(Error|Exception)\b.*", done.stderr, re.M)
-        raise _RunError(raised[0][:300] if raised else f"it ended with status {done.returncode}")
+def _needs_missing_itk(components: object) -> bool:
+    return "itkreader" in str(components).lower() and not importlib.util.find_spec("itk")

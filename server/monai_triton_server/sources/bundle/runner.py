@@ -65,7 +65,7 @@ def main(job: dict[str, Any]) -> None:
 
 
 def _write_only_here() -> None:
-    """A bundle's statements may clear its results folder, or start its log anew. Not for a proof."""
+    """Forbid changes outside the working directory: a bundle may clear its results folder."""
     allowed = (Path.cwd().resolve(), Path("/dev"), Path("/proc"))
 
     def check(event: str, arguments: tuple[Any, ...]) -> None:
@@ -80,7 +80,7 @@ def _write_only_here() -> None:
 
 
 def _load_safely(stand_ins: dict[str, str], numpy_globals: dict[str, str]) -> None:
-    """On the CPU, and with `weights_only` whatever the bundle says."""
+    """Make torch load onto the CPU, and with `weights_only`, whatever the bundle says."""
     import torch
 
     load = torch.load
@@ -98,7 +98,7 @@ def _load_safely(stand_ins: dict[str, str], numpy_globals: dict[str, str]) -> No
 
 
 def _never_invert_normalisation() -> None:
-    """As before MONAI 1.6.2, whose `Invertd` would turn labels into intensities."""
+    """Make `Invertd` leave the normalisation alone. Since MONAI 1.6.2 it would undo it on labels."""
     from monai.transforms import NormalizeIntensity
 
     def forget(self: Any, data: Any) -> Any:
@@ -110,14 +110,14 @@ def _never_invert_normalisation() -> None:
 
 
 def _with_output(inferer: Any, place: list[Any]) -> Any:
-    """The inferer, on one of the tensors that the network returns."""
+    """Return the inferer, applied to one of the tensors that the network returns."""
     return lambda image, network: inferer(
         image, lambda batch: functools.reduce(operator.getitem, place, network(batch))
     )
 
 
 def _with_flips(inferer: Any, axes: list[int]) -> Any:
-    """The inferer, with each window's scores averaged over its mirror images."""
+    """Return the inferer, with each window's scores averaged over its mirror images."""
     from monai.transforms import Flip
 
     sliced = getattr(inferer, "spatial_dim", None)  # a 2-D network does not see that axis

@@ -7,15 +7,15 @@ import textwrap
 import zipfile
 from pathlib import Path
 
-from pydantic import ValidationError
+from typing_extensions import override
 
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.messages import Say
-from monai_triton_server.plan.stored import About, PipelineSpec, SpecError, first_fault
-from monai_triton_server.sources.base import SourceOptions, TrainedModel, texts
+from monai_triton_server.plan.stored import About, SpecError, validating
+from monai_triton_server.sources.base import Description, Source, SourceOptions, TrainedModel, texts
 from monai_triton_server.sources.bundle import weights
 from monai_triton_server.sources.bundle.config import CONFIG_NAMES, Bundle, config_file, read_bundle
-from monai_triton_server.sources.bundle.describe import ParsedBundle, describe, read
+from monai_triton_server.sources.bundle.describe import ParsedBundle, describe
 from monai_triton_server.sources.bundle.reference import BundleReference
 from monai_triton_server.sources.bundle.workflow import Workflow
 from monai_triton_server.sources.checkpoints import names_in_zip
@@ -30,10 +30,10 @@ _TIDYING = re.compile(
 )
 
 
-class BundleSource:
-    """A bundle, with all that `add` asks of a source. What has to be unpacked goes to `scratch`."""
+class BundleSource(Source):
+    """A MONAI bundle. Whatever has to be unpacked goes to `scratch`."""
 
-    is_bundle = True  # its makers wrote the configuration
+    is_bundle = True  # False where the configuration was generated from a YAML file
 
     def __init__(self, bundle: Bundle, scratch: Path) -> None:
         self.bundle, self.name, self.recipe = bundle, bundle.name, bundle.recipe
@@ -41,16 +41,16 @@ class BundleSource:
 
     @classmethod
     def at(cls, name: str, folder: Path, scratch: Path, trust: bool) -> "BundleSource":
-        """The one in this folder."""
+        """Return the bundle in this folder."""
         return cls(read_bundle(name, folder, trust), scratch)
 
     @functools.cached_property
-    def reading(self) -> ParsedBundle:
-        """What its configuration says."""
-        return read(self.workflow)
+    def parsed(self) -> ParsedBundle:
+        """What the bundle's configuration says."""
+        return ParsedBundle(self.workflow)
 
+    @override
     def select(self, selection: SourceOptions, say: Say) -> None:
-        """It holds one model, whose weights are given to `load`."""
         given = (selection.configuration, selection.folds, selection.step, selection.same_network)
         if any(given) or not selection.mirror:
             raise MonaiTritonError(
@@ -58,50 +58,45 @@ class BundleSource:
                 f"nnU-Net's models, and {self.name} is none"
             )
 
-    def axis_order(self, stated: str | None, say: Say) -> str | None:
-        """It keeps nothing of its training set."""
-        return stated
-
+    @override
     def describe(
         self, network_name: str, keep_largest: bool, axis_order: str | None, say: Say
-    ) -> tuple[PipelineSpec, tuple[int, ...]]:
-        """Its `pipeline.json`, and the shape of a typical input of its network, channels first."""
+    ) -> Description:
         if self.is_bundle:
             say(
                 f"Reading {self.name}. Its expressions and scripts run now, and never in the server."
             )
-        try:
-            spec = describe(self.reading, network_name, keep_largest, axis_order, say)
-        except ValidationError as error:
-            raise SpecError(f"{self.name} cannot be served: {first_fault(error)}") from error
+        with validating(f"{self.name} cannot be served"):
+            spec = describe(self.parsed, network_name, keep_largest, axis_order, say)
         for statement in self.workflow.statements()[1]:
-            if self.reading.segmenting and not _TIDYING.fullmatch(str(statement)):
+            if self.parsed.segmenting and not _TIDYING.fullmatch(str(statement)):
                 raise SpecError(
                     "what follows the evaluator's run may change the mask, and cannot be served: "
                     f"{statement}. If it changes nothing, take it out of the configuration."
                 )
-        return spec, self.reading.shape
+        return spec, self.parsed.shape
 
+    @override
     def load(self, given: Path | None = None, key: str | None = None) -> TrainedModel:
-        """With the weights `given`, else its own, else the published ones; those under `key`."""
-        loaded = weights.load(self.workflow, self.reading.shape, self._scratch, given, key)
-        if len(loaded.networks) != len(self.reading.pred_keys):
+        loaded = weights.load(self.workflow, self.parsed.shape, self._scratch, given, key)
+        if len(loaded.networks) != len(self.parsed.pred_keys):
             raise MonaiTritonError(
                 f"{self.name} has {len(loaded.networks)} networks, and its ensemble step joins "
-                f"{len(self.reading.pred_keys)}"
+                f"{len(self.parsed.pred_keys)}"
             )
-        reference = BundleReference(self.reading, loaded, self.is_bundle)
+        notes = list(dict.fromkeys([*self.bundle.notes, *loaded.notes]))
+        reference = BundleReference(self.parsed, loaded, self.is_bundle, notes)
         return TrainedModel(
             [returning(network, self.recipe.output) for network in loaded.networks],
             list(loaded.files),
             reference,
             loaded.keys,
-            changes=[*self.bundle.updates, *loaded.notes],
+            changes=notes,
             about=self._about(own_weights=not given),
         )
 
     def _about(self, *, own_weights: bool) -> About:
-        """Its title and its licence are of its own weights, and say nothing of a user's."""
+        """Return the credits. The title and the licence hold only for the bundle's own weights."""
         metadata = self.bundle.metadata
         citations = tuple(texts(metadata.get("references")))
         if not (own_weights and self.is_bundle):
@@ -116,17 +111,16 @@ class BundleSource:
         )
 
     def _licence_file(self) -> list[str]:
-        """The heading of the bundle's licence, which names it."""
+        """Return the heading of the bundle's licence file, which names the licence."""
         file = self.bundle.folder / "LICENSE"
-        lines = (
-            file.read_text("utf-8-sig", "replace").strip().splitlines() if file.is_file() else []
-        )
+        text = file.read_text("utf-8-sig", "replace") if file.is_file() else ""
+        lines = text.strip().splitlines()
         heading = textwrap.shorten(" ".join(itertools.takewhile(str.strip, lines)), 100)
         return [f"{heading} (see the bundle's LICENSE)"] if heading else []
 
 
 def find_bundle(text: str, scratch: Path, trust: bool) -> BundleSource | None:
-    """The bundle in the folder or zip at this path, if there is such a path."""
+    """Return the bundle in the folder or zip at this path, or None if there is no such path."""
     path = Path(text).expanduser()
     if path.is_dir():
         return BundleSource.at(path.resolve().name, bundle_in(path, text), scratch, trust)
@@ -142,7 +136,7 @@ def is_weights_file(text: str) -> bool:
 
 
 def bundle_in(folder: Path, text: str) -> Path:
-    """The folder if it is a bundle, else the one bundle in it. An error calls it `text`."""
+    """Return the folder if it is a bundle, else the one bundle in it. Errors call the folder `text`."""
     found = [folder] if config_file(folder) else [f for f in folder.iterdir() if config_file(f)]
     if len(found) != 1:
         raise MonaiTritonError(

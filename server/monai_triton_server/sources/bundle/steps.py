@@ -8,16 +8,24 @@ import torch
 
 from monai_triton_server.plan.ops.monai_step import IMAGE_KEY, transform_class
 from monai_triton_server.plan.stored import SpecError, Step
+from monai_triton_server.sources.base import image_step
 from monai_triton_server.sources.bundle import functions
-from monai_triton_server.sources.bundle.config import TARGET, Config, step_name
+from monai_triton_server.sources.bundle.config import (
+    TARGET,
+    Config,
+    name_of,
+    only,
+    step_name,
+    without,
+)
 
 # Arguments that do not change a result: MONAI's own, about keys, and about where the work is done.
-_DIRECTIVES = (TARGET, "_disabled_", "_desc_", "_requires_", "_mode_")
+_DIRECTIVES = ("_target_", TARGET, "_disabled_", "_desc_", "_requires_", "_mode_")
 _BOOKKEEPING = (*_DIRECTIVES, "keys", "allow_missing_keys", "meta_keys", "meta_key_postfix")
 _BUFFERING = ("cache_roi_weight_map", "cpu_thresh", "buffer_steps", "buffer_dim")
 _PLACEMENT = ("device", "sw_device", "progress", *_BUFFERING)
 # MONAI lets each of these be a list with a value for each key. Other lists go by axis or by label.
-BY_KEY = (
+_BY_KEY = (
     *("mode", "padding_mode", "align_corners", "dtype", "scale_extent", "anti_aliasing"),
     *("anti_aliasing_sigma", "sigmoid", "softmax", "other", "argmax", "to_onehot", "threshold"),
     *("rounding", "nearest_interp", "to_tensor", "device", "post_func", "func", "inv_func"),
@@ -40,19 +48,27 @@ _CONVERSIONS = ("EnsureTyped", "ToTensord", "ToNumpyd", "ToDeviced", "ToMetaTens
 _REPORTS = ("DataStatsd", "SaveImaged", "SaveClassificationd", "WriteFileMappingd", "Identityd")
 
 
-def for_key(component: Config, keys: list[str], key: str) -> Config:
-    """The component with only that key's arguments."""
-    return {
-        name: value[keys.index(key)]
-        if isinstance(value, list) and len(value) == len(keys) > 1 and name in BY_KEY
-        else value
-        for name, value in component.items()
-    }
+def keys_of(component: Config, name: str = "keys") -> list[str]:
+    """Return a component's keys, or the list under another name."""
+    keys = value(component[name], f"{name_of(component)}'s {name}")
+    return list(keys) if isinstance(keys, list) else [keys]
+
+
+def per_key(component: Config) -> dict[str, list[Any]]:
+    """Return the arguments that list a value for each of several keys."""
+    by_key = only(component, *_BY_KEY).items()
+    return {name: values for name, values in by_key if isinstance(values, list) and values[1:]}
+
+
+def for_key(component: Config, key: str) -> Config:
+    """Return the component with only this key's value in each of its `per_key` arguments."""
+    keys, lists = keys_of(component), per_key(component).items()
+    return component | {name: v[keys.index(key)] for name, v in lists if len(v) == len(keys)}
 
 
 def steps_of(component: Config, key: str) -> list[Step]:
-    """No step for what the client and the engine do themselves: files, tensors and devices."""
-    name = step_name(component[TARGET])
+    """Return a component's steps. Files, tensors and devices need none: the engine handles them."""
+    name = name_of(component)
     if name == "LoadImaged":
         return _reading(component)
     if name in _CONVERSIONS or (name == "CastToTyped" and key == IMAGE_KEY):
@@ -61,38 +77,35 @@ def steps_of(component: Config, key: str) -> list[Step]:
         return []
     if name == "Lambdad" and key == IMAGE_KEY:
         fill = functions.nan_replacement(function_of(component))
-        return [{"_target_": "SignalFillEmptyd", "keys": key, "replacement": fill}]
+        return [image_step("SignalFillEmptyd", replacement=fill)]
     name = transform_class(name).__name__
-    return [{"_target_": name, "keys": key} | arguments(component, name)]
+    return [{"_target_": name, "keys": key} | _arguments(component, name)]
 
 
 def inferer_step(component: Config) -> Step:
-    """How the network is passed over the image."""
-    name = step_name(component[TARGET]).removesuffix("Adapt")
-    return {"_target_": name} | arguments(component, name, _PLACEMENT)
+    """Return the stored form of a bundle's inferer."""
+    name = name_of(component).removesuffix("Adapt")
+    return {"_target_": name} | _arguments(without(component, *_PLACEMENT), name)
 
 
 def function_of(component: Config) -> functions.Function:
-    """What a `Lambdad` does."""
+    """Return the function of a `Lambdad`."""
     if component.get("overwrite", True) is not True or "inv_func" in component:
         raise SpecError("Lambdad cannot be served with overwrite or inv_func")
     function: functions.Function = component["func"]
     return function
 
 
-def arguments(component: Config, name: str, ignored: tuple[str, ...] = ()) -> Config:
-    """Those that bear on the result, as JSON can hold them."""
-    given = {k: v for k, v in component.items() if k not in _BOOKKEEPING + ignored}
+def _arguments(component: Config, name: str) -> Config:
+    """Return the arguments that bear on the result, as JSON can hold them."""
     return {
-        k: functions.as_switches(v, f"{name}'s {k}")
-        if k == "select_fn"
-        else value(v, f"{name}'s {k}")
-        for k, v in given.items()
+        key: (functions.as_selector if key == "select_fn" else value)(given, f"{name}'s {key}")
+        for key, given in without(component, *_BOOKKEEPING).items()
     }
 
 
 def value(given: Any, what: str) -> Any:
-    """An argument as JSON can hold it. An error calls it `what`."""
+    """Return an argument as JSON can hold it. An error calls the argument `what`."""
     if isinstance(given, enum.Enum):
         return given.value
     if isinstance(given, np.ndarray | np.generic | torch.Tensor):
@@ -109,11 +122,11 @@ def value(given: Any, what: str) -> Any:
 
 
 def reader_options(component: Config) -> tuple[str, Config]:
-    """The name of a `LoadImaged`'s reader, and its own and that reader's arguments."""
+    """Return the name of a `LoadImaged`'s reader, and the arguments of the step and the reader."""
     reader = component.get("reader")
     own = reader if isinstance(reader, dict) else {}
     name = step_name(own.get(TARGET) or getattr(reader, "__name__", reader) or "NibabelReader")
-    return name, {k: v for k, v in (component | own).items() if k not in (*_BOOKKEEPING, "reader")}
+    return name, without(component | own, *_BOOKKEEPING, "reader")
 
 
 def _reading(component: Config) -> list[Step]:
@@ -122,7 +135,7 @@ def _reading(component: Config) -> list[Step]:
         raise SpecError(f"LoadImaged's reader {reader} cannot be served")
     steps = _cast(options.pop("dtype", None), IMAGE_KEY, "LoadImaged")
     if options.pop("as_closest_canonical", False):
-        steps.append({"_target_": "Orientationd", "keys": IMAGE_KEY, "axcodes": "RAS"})
+        steps.append(image_step("Orientationd", axcodes="RAS"))
     usual = _USUAL_READING | {"reverse_indexing": reader.lower() == "pilreader"}
     harmless = (*_HARMLESS_READING, "channel_dim", "squeeze_non_spatial_dims")
     for name, given in options.items():

@@ -8,8 +8,14 @@ from monai_triton_server.plan import compiler
 from monai_triton_server.plan.ops.channels import CHANNEL
 from monai_triton_server.plan.ops.monai_step import IMAGE_KEY, transform_class
 from monai_triton_server.plan.stored import SpecError, Step
-from monai_triton_server.sources.bundle.config import TARGET, Config, short_name, step_name
-from monai_triton_server.sources.bundle.steps import for_key, value
+from monai_triton_server.sources.base import image_step
+from monai_triton_server.sources.bundle.config import (
+    TARGET,
+    Config,
+    name_of,
+    without,
+)
+from monai_triton_server.sources.bundle.steps import for_key, keys_of
 
 _REFERENCES = ("source_key", "mask_key", "key_dst")
 _JOINS = ("ConcatItemsd", "MeanEnsembled", "VoteEnsembled")
@@ -17,14 +23,14 @@ _JOINS = ("ConcatItemsd", "MeanEnsembled", "VoteEnsembled")
 
 @dataclass(frozen=True)
 class KeyHistory:
-    """What a key holds: these `origins`, joined, after these steps."""
+    """What a key holds: its `origins`, joined as channels or folds, after these steps."""
 
-    origins: tuple[str, ...] = ()  # none: some step made it on the side
+    origins: tuple[str, ...] = ()  # empty: some step made the key on the side
     steps: tuple[Step, ...] = ()
-    refusal: str | None = None  # which matters only if the result comes from this key
+    refusal: str | None = None  # raised only if the result comes from this key
 
     def checked(self, key: str) -> list[Step]:
-        """The steps, unless they cannot be served."""
+        """Return the steps, or raise if they cannot be served."""
         if self.refusal or not self.origins:
             raise SpecError(
                 self.refusal or f"'{key}' cannot be served: no file or network gives it"
@@ -38,7 +44,7 @@ class KeyHistory:
 
 
 def components(node: object) -> Iterator[Config]:
-    """The transforms of a chain, in their order."""
+    """Yield the transforms of a chain, in their order."""
     if isinstance(node, list):
         for item in node:
             yield from components(item)
@@ -48,27 +54,21 @@ def components(node: object) -> Iterator[Config]:
         raise SpecError(f"{type(node).__name__} cannot be served: it is built by an expression")
     elif str(node.get("_disabled_", False)).lower() == "true":
         return
-    elif short_name(node[TARGET]) == "Compose":
+    elif str(node[TARGET]).rsplit(".", 1)[-1] == "Compose":
         if node.get("lazy") or (node.get("lazy", False) is None and "'lazy': True" in str(node)):
             raise SpecError("Compose with lazy resampling cannot be served")
         yield from components(node.get("transforms") or [])
     elif "keys" not in node:
         raise SpecError(
-            f"{step_name(node[TARGET])} cannot be served: it is not a transform of the image alone, "
+            f"{name_of(node)} cannot be served: it is not a transform of the image alone, "
             "so it needs prompts or the bundle's own code"
         )
     else:
         yield node
 
 
-def keys_of(component: Config, name: str = "keys") -> list[str]:
-    """A component's keys, or the list under another name."""
-    keys = value(component[name], f"{step_name(component[TARGET])}'s {name}")
-    return list(keys) if isinstance(keys, list) else [keys]
-
-
 class KeyTracker(dict[str, KeyHistory]):
-    """By key. `convert` takes a component and the stream so far, and gives its steps."""
+    """Each key's history. `convert` gives the steps of a component, after the history so far."""
 
     def __init__(self, convert: Callable[[Config, KeyHistory], list[Step]], *given: str) -> None:
         super().__init__({key: KeyHistory((key,)) for key in given})
@@ -79,9 +79,9 @@ class KeyTracker(dict[str, KeyHistory]):
 
     def apply(self, component: Config) -> None:
         """Take the keys one transform further."""
-        name, keys = step_name(component[TARGET]), keys_of(component)
+        name, keys = name_of(component), keys_of(component)
         if "." in name:
-            transform_class(name)  # which refuses it: a custom one may act on more than its keys
+            transform_class(name)  # raises: a custom transform may act on more than its keys
         if name == "CopyItemsd":
             copied = keys * component.get("times", 1)
             numbered = [f"{key}_{at // len(keys)}" for at, key in enumerate(copied)]
@@ -93,7 +93,7 @@ class KeyTracker(dict[str, KeyHistory]):
         elif name not in ("DeleteItemsd", "SelectItemsd"):
             if name == "LoadImaged":
                 self.update({key: KeyHistory((key,)) for key in keys})
-            self.update({key: self._advanced(for_key(component, keys, key), key) for key in keys})
+            self.update({key: self._advanced(for_key(component, key), key) for key in keys})
 
     def _advanced(self, component: Config, key: str) -> KeyHistory:
         def advanced() -> KeyHistory:
@@ -108,7 +108,7 @@ class KeyTracker(dict[str, KeyHistory]):
         return self[key] if self[key].refusal else _guarded(advanced)
 
     def _reference(self, own: KeyHistory, key: str, own_key: str) -> tuple[KeyHistory, Any]:
-        """What a step calls another key that it reads: a key in the server, or else its stream."""
+        """Resolve another key that a step reads: to a key in the server, or else to its history."""
         other = self[key]
         if other == own:
             return own, own_key
@@ -116,16 +116,12 @@ class KeyTracker(dict[str, KeyHistory]):
             return own, key  # the prepared image, or what an earlier step left on the side
         count = len(other.steps)
         if own_key == IMAGE_KEY and other == replace(own, steps=own.steps[:count]):
-            copy = {
-                "_target_": "CopyItemsd",
-                "keys": own_key,
-                "names": f"{key} at {len(own.steps)}",
-            }
+            copy = image_step("CopyItemsd", names=f"{key} at {len(own.steps)}")
             return replace(own, steps=(*other.steps, copy, *own.steps[count:])), copy["names"]
         return own, other
 
     def _joined(self, component: Config, keys: list[str]) -> KeyHistory:
-        name, members = step_name(component[TARGET]), [self[key] for key in keys]
+        name, members = name_of(component), [self[key] for key in keys]
         for key, member in zip(keys, members, strict=True):
             if member.refusal or len(member.origins) != 1:
                 raise SpecError(member.refusal or f"{name} cannot be served on '{key}'")
@@ -134,13 +130,10 @@ class KeyTracker(dict[str, KeyHistory]):
             if component.get("dim", 0) != 0 or self._given:
                 raise SpecError("ConcatItemsd can be served only on the channels of the input")
             return KeyHistory(origins, tuple(_as_channels(members)))
-        if sorted(origins) != sorted(self._given) or any(
-            m.steps != members[0].steps for m in members
-        ):
+        alike = all(member.steps == members[0].steps for member in members)
+        if sorted(origins) != sorted(self._given) or not alike:
             raise SpecError(f"{name} can be served only on all the networks, treated alike")
-        (step,) = self._convert(
-            {k: v for k, v in component.items() if k != "output_key"}, members[0]
-        )
+        (step,) = self._convert(without(component, "output_key"), members[0])
         if step.get("weights") and len(step["weights"]) == len(origins):
             step["weights"] = [step["weights"][origins.index(key)] for key in self._given]
         return KeyHistory(self._given, (*members[0].steps, step) if keys[1:] else members[0].steps)
@@ -154,18 +147,18 @@ def _guarded(make: Callable[[], KeyHistory]) -> KeyHistory:
 
 
 def moves(steps: Sequence[Step]) -> list[Step]:
-    """Those that change the grid."""
-    return [step for step in steps if compiler.moves_voxels(_without_streams(step))]
+    """Return the steps that change the grid."""
+    return [step for step in steps if compiler.moves_voxels(_without_histories(step))]
 
 
-def _without_streams(step: Step) -> Step:
+def _without_histories(step: Step) -> Step:
     return {
         name: "other" if isinstance(given, KeyHistory) else given for name, given in step.items()
     }
 
 
 def _matches_own_grid(step: Step, own: KeyHistory) -> bool:
-    """A scan's channels come on one grid, so to resample one to another changes nothing."""
+    """Whether the step resamples one channel to another's grid, which all channels share anyway."""
     other = step.get("key_dst")
     return (
         isinstance(other, KeyHistory)
@@ -175,7 +168,7 @@ def _matches_own_grid(step: Step, own: KeyHistory) -> bool:
 
 
 def _as_channels(members: Sequence[KeyHistory]) -> Iterator[Step]:
-    """Steps for the stacked images: the same moves for all, and between them each one's own."""
+    """Yield the stacked images' steps: the moves that all share, and each channel's other steps."""
     done = [0] * len(members)
     while True:
         shared = []
@@ -200,7 +193,7 @@ def _as_channels(members: Sequence[KeyHistory]) -> Iterator[Step]:
 
 
 def _cropping_by_channel(step: Step, channel: int, members: list[KeyHistory]) -> Step:
-    """A crop by one of the images is a crop of the stack by that channel."""
+    """Turn a crop by one of the images into a crop of the stack by that channel."""
     source = members[channel] if step.get("source_key") == IMAGE_KEY else step.get("source_key")
     if step["_target_"] != "CropForegroundd" or source not in members:
         return step

@@ -18,32 +18,37 @@ from monai_triton.core.summary import some
 from monai_triton_server.messages import explained
 from monai_triton_server.runtimes import probes
 from monai_triton_server.sources import checkpoints
-from monai_triton_server.sources.bundle.config import Config, map_components, step_name
-from monai_triton_server.sources.bundle.workflow import EVALUATOR, LOADER, Workflow
+from monai_triton_server.sources.bundle.config import (
+    Config,
+    map_components,
+    name_of,
+    only,
+)
+from monai_triton_server.sources.bundle.workflow import LOADER, Workflow
 from monai_triton_server.sources.downloads import fetch, unpack_member
 from monai_triton_server.sources.outputs import returning
 
-ANY_KEY = "_network_"  # in a loader of ours: whichever weights fit
+ANY_KEY = "_network_"  # as a loader's key: take whichever weights fit
 
 
 @dataclass
 class LoadedWeights:
-    """The networks, and what was read for them."""
+    """A bundle's networks, and what was read to fill them."""
 
-    config: Config  # that was executed
+    config: Config  # the configuration that was executed
     networks: list[torch.nn.Module] = field(default_factory=list)
     files: dict[Path, None] = field(default_factory=dict)  # an ordered set
     # For a file that MONAI cannot load as it is: the weights in it, and where they lay.
     stand_ins: dict[Path, Any] = field(default_factory=dict)
     keys: list[str] = field(default_factory=list)
-    notes: dict[str, None] = field(default_factory=dict)  # of layers that it lacked or had to spare
+    notes: list[str] = field(default_factory=list)  # of layers that a file lacked or had to spare
     whole: set[int] = field(default_factory=set)  # the ids of the networks that a loader filled
 
 
 def load(
     workflow: Workflow, shape: Sequence[int], scratch: Path, given: Path | None, key: str | None
 ) -> LoadedWeights:
-    """With the file `given`, else with those that the bundle loads, else with its usual one.
+    """Load the file `given`, else the files that the bundle loads, else its usual file.
 
     `shape` is that of an input of the network, channels first.
     """
@@ -76,7 +81,7 @@ def load(
 
 
 def _own_file(workflow: Workflow) -> Path:
-    """The file that the bundle's first checkpoint loader names, or else the usual one."""
+    """Return the file that the bundle's first checkpoint loader names, or else the usual file."""
     bundle = workflow.bundle
     for key in workflow.loaders():
         return bundle.folder / str(bundle.resolved(f"{key}::load_path"))
@@ -84,16 +89,15 @@ def _own_file(workflow: Workflow) -> Path:
 
 
 def _loading(workflow: Workflow, file: Path) -> Config:
-    """The configuration with this file in place of whatever weights it loads."""
+    """Return the configuration with this file in place of whatever weights it loads."""
     parser, loaders = workflow.as_written(), workflow.loaders()
     *statements, start = parser["run"]
     statements = [s for s in statements if not workflow.concerns_network(s)]
-    evaluator = workflow.evaluator or EVALUATOR
     for key in loaders:
         parser[f"{key}::_disabled_"] = True
     parser["_weights_"] = str(file)
     if file.is_file() and checkpoints.is_torchscript(file):
-        parser[f"{evaluator}::network"] = "$torch.jit.load(@_weights_)"
+        parser[f"{workflow.evaluator_id}::network"] = "$torch.jit.load(@_weights_)"
     else:
         named = (c["load_dict"] for c in loaders.values() if isinstance(c.get("load_dict"), dict))
         parts = {workflow.network, *workflow.bundle.components(workflow.network, deep=True)}
@@ -102,13 +106,13 @@ def _loading(workflow: Workflow, file: Path) -> Config:
         )
         into = dict([next(own, (ANY_KEY, f"@{workflow.network}"))])
         parser["_loader_"] = {"_target_": LOADER, "load_path": "@_weights_", "load_dict": into}
-        statements.append(f"$@_loader_(@{evaluator})")
+        statements.append(f"$@_loader_(@{workflow.evaluator_id})")
     parser["run"] = [*statements, start]
     return dict(parser.get())
 
 
 class _Evaluator:
-    """Stands for MONAI's, and stops where that would read the first scan."""
+    """Stands in for MONAI's evaluator, and stops where that would read the first scan."""
 
     def __init__(self, network: Any = None, networks: Any = None, val_handlers: Any = ()) -> None:
         self.network, self.networks = network, networks
@@ -120,8 +124,8 @@ class _Evaluator:
 
 
 @dataclass
-class _Files:
-    """Reads a bundle's weights for it: on the CPU, and never running what a checkpoint holds."""
+class _WeightsReader:
+    """Reads the files that a bundle asks for: on the CPU, and never running code that they hold."""
 
     workflow: Workflow
     loaded: LoadedWeights
@@ -149,19 +153,17 @@ class _Files:
             return torch.jit._serialization.load(file, "cpu", *more, **named)
 
     def run(self, network: torch.nn.Module) -> torch.Tensor | None:
-        """Its scores for some input, if it can run."""
+        """Return the network's scores for a small input, or None if it cannot run."""
         served = returning(network, self.workflow.bundle.recipe.output)
         return probes.attempt(served, probes.small_input(served, self.shape))
 
     def fill(self, named: str, networks: Config, strict: bool) -> None:
-        """As MONAI's CheckpointLoader, which also finds the weights under other keys and prefixes."""
+        """Do the work of MONAI's CheckpointLoader, but also look under other keys and prefixes."""
         file = self.path(named)
         scripted = checkpoints.is_torchscript(file)
         content = self.jit_load(file).state_dict() if scripted else self.torch_load(file)
         for own_key, given in networks.items():
-            network = (
-                given.module if isinstance(given, torch.nn.DataParallel) else given
-            )  # as MONAI
+            network = given.module if isinstance(given, torch.nn.DataParallel) else given
             if not isinstance(network, torch.nn.Module):
                 continue
             stated = isinstance(content, dict) and own_key in content
@@ -175,7 +177,7 @@ class _Files:
                 network.load_state_dict(as_monai, strict=False)
                 continue
             network.load_state_dict(found.state)
-            self.loaded.notes |= dict.fromkeys(found.notes)
+            self.loaded.notes += found.notes
             self.loaded.whole.add(id(_unwrapped(network)))
             if (
                 scripted
@@ -188,9 +190,11 @@ class _Files:
 
 
 class _Loader:
-    """Stands for MONAI's CheckpointLoader."""
+    """Stands in for MONAI's CheckpointLoader."""
 
-    def __init__(self, files: _Files, load_path: str, load_dict: Config, **options: Any) -> None:
+    def __init__(
+        self, files: _WeightsReader, load_path: str, load_dict: Config, **options: Any
+    ) -> None:
         strict = options.get("strict", True) and options.get("strict_shape", True)
         self._load = functools.partial(files.fill, load_path, load_dict, strict)
 
@@ -204,20 +208,16 @@ class _Loader:
 def _execute(
     workflow: Workflow, config: Config, key: str | None, shape: Sequence[int]
 ) -> LoadedWeights:
-    files = _Files(workflow, LoadedWeights(config), key, shape)
+    files = _WeightsReader(workflow, LoadedWeights(config), key, shape)
 
-    def ours(component: Config) -> Config:
-        loads = step_name(component["_target_"]) == LOADER
-        return (
-            component | {"_target_": lambda **given: _Loader(files, **given)}
-            if loads
-            else component
-        )
+    def with_loader(component: Config) -> Config:
+        stand_in = {"_target_": lambda **given: _Loader(files, **given)}
+        return component | stand_in if name_of(component) == LOADER else component
 
-    name, parser = workflow.evaluator or EVALUATOR, ConfigParser(map_components(config, ours))
+    name, parser = workflow.evaluator_id, ConfigParser(map_components(config, with_loader))
     workflow.reduce(parser)
-    kept = ("network", "networks", "val_handlers", "_requires_")
-    parser[name] = {k: v for k, v in parser[name].items() if k in kept} | {"_target_": _Evaluator}
+    kept = only(parser[name], "network", "networks", "val_handlers", "_requires_")
+    parser[name] = kept | {"_target_": _Evaluator}
     with explained(f"the network of {workflow.bundle.name} cannot be built"), _reading_by(files):
         for at in range(len(parser["run"])):
             parser.get_parsed_content(f"run::{at}")
@@ -231,8 +231,8 @@ def _execute(
 
 
 @contextlib.contextmanager
-def _reading_by(files: _Files) -> Iterator[None]:
-    """A bundle's expressions and scripts call torch by themselves, with paths from its folder."""
+def _reading_by(files: _WeightsReader) -> Iterator[None]:
+    """Replace torch's loaders, which a bundle's own code may call with paths from its folder."""
     before = Path.cwd()
     with mock.patch("torch.load", files.torch_load), mock.patch("torch.jit.load", files.jit_load):
         os.chdir(files.workflow.bundle.folder)
@@ -248,12 +248,10 @@ def _unwrapped(network: Any) -> Any:
 
 
 def _refuse_random_weights(workflow: Workflow, loaded: LoadedWeights, again: LoadedWeights) -> None:
-    """What no file gave is drawn at random, and so differs when the network is built again."""
+    """Refuse tensors that no file gave. They are random, so they differ in a second build."""
     for first, second in zip(loaded.networks, again.networks, strict=True):
         pairs = zip(first.state_dict().items(), second.state_dict().values(), strict=True)
-        if drawn := [
-            name for (name, a), b in pairs if not torch.equal(a.nan_to_num(), b.nan_to_num())
-        ]:
+        if drawn := [name for (name, a), b in pairs if checkpoints.differ(a, b)]:
             raise MonaiTritonError(
                 f"{workflow.bundle.name} loads no weights for {some(drawn, 2)}, which would be random"
             )

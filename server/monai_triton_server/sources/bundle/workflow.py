@@ -6,7 +6,7 @@ from typing import Any
 from monai.bundle import ConfigParser
 
 from monai_triton_server.plan.stored import SpecError
-from monai_triton_server.sources.bundle.config import Bundle, Config, step_name
+from monai_triton_server.sources.bundle.config import Bundle, Config, name_of, only, step_name
 
 EVALUATOR = "evaluator"
 LOADER = "CheckpointLoader"
@@ -26,13 +26,14 @@ _LOADS = re.compile(rf"load\w*\(|{LOADER}")
 
 
 class Workflow:
-    """The ids of a bundle's parts, as its evaluator has them. Without one, their usual names."""
+    """The ids of the parts that a bundle's evaluator runs; without an evaluator, the usual ids."""
 
     def __init__(self, bundle: Bundle) -> None:
         self.bundle = bundle
         entries = sorted(bundle.config.items(), key=lambda entry: entry[0] != EVALUATOR)
         own = (k for k, v in entries if isinstance(v, dict) and "val_data_loader" in v)
         self.evaluator = evaluator = next(own, None)
+        self.evaluator_id = evaluator or EVALUATOR  # a bundle without one is given one
         self.dataset, self.handlers = None, {}
         if evaluator is None:
             self.inferer, self.post = bundle.find("inferer"), bundle.find("postprocessing")
@@ -54,7 +55,7 @@ class Workflow:
 
     @property
     def is_ensemble(self) -> bool:
-        """Whether `network` is a list of them."""
+        """Whether `network` is the id of a list of networks."""
         return bool(self.evaluator and self.bundle.find(self.evaluator, "networks"))
 
     @property
@@ -74,7 +75,7 @@ class Workflow:
             if given not in (None, default) and not usual:
                 raise SpecError(f"the evaluator's {name} cannot be served")
         for key, handler in self.handlers.items():
-            name = step_name(handler["_target_"])
+            name = name_of(handler)
             off = "_disabled_" in handler and bundle.resolved(f"{key}::_disabled_")
             foreign = "." in name and not name.startswith("ignite.")
             if (name in _ALTERING or foreign) and str(off).lower() != "true":
@@ -84,14 +85,14 @@ class Workflow:
                 )
 
     def network_argument(self, name: str) -> Any:
-        """What the configuration passes to the network's constructor under this name, or None."""
+        """Return what the configuration passes to the network's constructor under this name."""
         built = next(iter(self.bundle.components(self.network)), None)
         key = built and self.bundle.find(built, name)
         return self.bundle.resolved(key) if key else None
 
     def statements(self) -> tuple[list[Any], list[Any]]:
-        """What the bundle executes up to and with its evaluator's run, and what after that."""
-        config, start = self.bundle.config, f"@{self.evaluator or EVALUATOR}.run("
+        """Return the statements up to and with the evaluator's run, and those that follow it."""
+        config, start = self.bundle.config, f"@{self.evaluator_id}.run("
         runs = sorted((k for k in config if start in str(config[k])), key=lambda k: k != "run")
         listed = [config.get(key) or [] for key in ("initialize", *runs[:1], "finalize")]
         flat = [s for entry in listed for s in (entry if isinstance(entry, list) else [entry])]
@@ -104,18 +105,18 @@ class Workflow:
         """Whether a statement may load weights, or change the network or the evaluator."""
         reached = self.bundle.reached(statement)
         texts = (node for node in reached.values() if isinstance(node, str))
-        return bool({self.network, self.evaluator} & reached.keys()) or any(
-            map(_LOADS.search, texts)
+        return (
+            self.network in reached or self.evaluator in reached or any(map(_LOADS.search, texts))
         )
 
     def loaders(self) -> dict[str, Config]:
-        """By id, each checkpoint loader in the configuration, whether or not it runs."""
+        """Return, by id, each checkpoint loader in the configuration, whether or not it runs."""
         everywhere = (self.bundle.components(key, deep=True) for key in self.bundle.config)
         found = {key: node for components in everywhere for key, node in components.items()}
-        return {key: node for key, node in found.items() if step_name(node["_target_"]) == LOADER}
+        return {key: node for key, node in found.items() if name_of(node) == LOADER}
 
     def as_written(self) -> ConfigParser:
-        """A copy of the configuration, with an evaluator and with all its statements in `run`."""
+        """Return a copy of the configuration, with an evaluator and all statements in `run`."""
         parser = self.bundle.parser()
         parser.update({"initialize": [], "run": self.statements()[0], "finalize": []})
         if not self.evaluator:
@@ -131,11 +132,9 @@ class Workflow:
 
     def reduce(self, parser: ConfigParser) -> None:
         """Leave only what loads the weights and makes the result: no logging, no metrics."""
-        evaluator = self.evaluator or EVALUATOR
-        kept = {k: v for k, v in parser[evaluator].items() if k in ("val_handlers", "_requires_")}
         for key, handler in self.handlers.items():
-            if step_name(handler["_target_"]) != LOADER:
+            if name_of(handler) != LOADER:
                 parser[f"{key}::_disabled_"] = True
-        network = {k: v for k, v in parser[evaluator].items() if k == "network"}
-        parser[evaluator] = self._plain_evaluator() | kept | network
+        kept = only(parser[self.evaluator_id], "network", "val_handlers", "_requires_")
+        parser[self.evaluator_id] = self._plain_evaluator() | kept
         parser["run"] = [*filter(self.concerns_network, parser["run"][:-1]), parser["run"][-1]]

@@ -10,7 +10,7 @@ from monai_triton_server.sources.nnunet.totalsegmentator import TotalSegmentator
 
 
 def find(text: str, scratch: Path, trust: bool) -> NnunetSource | TotalSegmentatorSource | None:
-    """The results in the folder or zip at this path, or else the task of this name."""
+    """Return the trained models in the folder or zip at this path, or else the task of this name."""
     path = Path(text).expanduser()
     if found := folders.find(path):
         return NnunetSource(text, found, scratch)

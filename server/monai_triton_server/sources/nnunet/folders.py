@@ -13,7 +13,7 @@ from typing import Any
 
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.messages import Say, explained
-from monai_triton_server.sources.bundle.config import CONFIG_NAMES
+from monai_triton_server.sources.bundle.config import config_file
 from monai_triton_server.sources.checkpoints import names_in_zip, read_pickle
 
 PathOrZip = Path | zipfile.Path
@@ -33,7 +33,7 @@ class TrainedFolder:
     """The folder of one trained configuration, which nnU-Net names TRAINER__PLANS__CONFIGURATION."""
 
     folder: PathOrZip
-    fold: str | None = None  # the one that the user's path has named
+    fold: str | None = None  # the fold that the user's path names
     checkpoint: str = FINAL
     configuration: str | None = None  # as the user has named it
 
@@ -44,7 +44,7 @@ class TrainedFolder:
         return parts[0] if len(parts) > 2 else "", self.configuration or parts[-1]
 
     def read(self, name: str, folder: PathOrZip | None = None) -> Any:
-        """One of its JSON files."""
+        """Read a JSON file of the configuration's folder, or of another `folder`."""
         file = (folder or self.folder) / name
         if not file.exists():
             raise MonaiTritonError(f"{self.folder.name} has no {name}, which nnU-Net writes there")
@@ -52,7 +52,7 @@ class TrainedFolder:
             return json.loads(file.read_bytes())
 
     def folds(self, wanted: Sequence[str] | None, say: Say) -> list[str]:
-        """Those `wanted`; by default the numbered ones that are finished, or else `all`."""
+        """Return the folds `wanted`. The default is the finished numbered folds, or else `all`."""
         there = _folds(self.folder)
         finished = [fold for fold in there if self._file(fold).exists()]
         if not finished:
@@ -72,16 +72,16 @@ class TrainedFolder:
         return [fold for fold in finished if fold != "all"] or finished
 
     def checkpoint_file(self, fold: str, scratch: Path) -> Path:
-        """One that lies in a zip is unpacked."""
+        """Return a fold's checkpoint. One that lies in a zip is unpacked to `scratch`."""
         return on_disk(self._file(fold), scratch)
 
     def validated(self) -> list[PathOrZip]:
-        """The folders of masks that nnU-Net has made of its training set, in any fold."""
+        """Return the folders of the masks that nnU-Net has made of its training set, in any fold."""
         folders = [self.folder / f"fold_{fold}" / "validation" for fold in _folds(self.folder)]
         return [folder for folder in (*folders, *self._cross_validations()) if folder.exists()]
 
     def postprocessing(self, folds: Sequence[str]) -> Any:
-        """What the cross-validation of these folds chose, or else that of the most. None if none."""
+        """Return the post-processing chosen for these folds, else that for the most folds, or None."""
         own = "crossval_results_folds_" + "_".join(folds)
         inner = self._cross_validations()
         inner.sort(key=lambda f: (f.name == own, len(f.name), f.name), reverse=True)
@@ -103,7 +103,7 @@ class TrainedFolder:
 
 
 def on_disk(file: PathOrZip, scratch: Path) -> Path:
-    """The file itself, or if it lies in a zip, a copy in `scratch`."""
+    """Return the file's path. A file that lies in a zip is first copied to `scratch`."""
     if isinstance(file, Path):
         return file
     copy = Path(tempfile.mkdtemp(dir=scratch), file.name)
@@ -113,7 +113,7 @@ def on_disk(file: PathOrZip, scratch: Path) -> Path:
 
 
 def find(path: Path) -> list[TrainedFolder]:
-    """The configurations at or under `path`, which may also be a fold of one, or its checkpoint."""
+    """Return the configurations at or under `path`, which may also be a fold or a checkpoint."""
     whole = Path(os.path.abspath(path))  # a fold or a checkpoint may be a link to another disk
     fold = whole.parent if whole.suffix == ".pth" and whole.is_file() else whole
     if (named := _FOLD.fullmatch(fold.name)) and (fold.parent / PLANS).exists():
@@ -123,14 +123,12 @@ def find(path: Path) -> list[TrainedFolder]:
     with explained(f"{path} cannot be read"):
         if path.is_file() and any(name.endswith(f"\\{PLANS}") for name in names_in_zip(path)):
             raise MonaiTritonError(f"{path} has backslashes between its folders; unpack it first")
-        return [
-            TrainedFolder(f)
-            for f in _trained(whole if path.is_dir() else zipfile.Path(path), _DEEPEST)
-        ]
+        root = whole if path.is_dir() else zipfile.Path(path)
+        return [TrainedFolder(folder) for folder in _trained(root, _DEEPEST)]
 
 
 def _trained(folder: PathOrZip, depth: int) -> Iterator[PathOrZip]:
-    if any((folder / "configs" / name).exists() for name in CONFIG_NAMES):  # a MONAI bundle
+    if config_file(folder):  # a MONAI bundle
         return
     if _folds(folder) and (folder / "plans.pkl").exists() and not (folder / PLANS).exists():
         raise MonaiTritonError(f"{folder} is from nnU-Net v1, and only v2's models can be served")
@@ -138,7 +136,7 @@ def _trained(folder: PathOrZip, depth: int) -> Iterator[PathOrZip]:
         yield folder
     elif depth:
         for inner in _folders(folder):
-            # Not lost+found, nor a colleague's dataset.
+            # Skip what the user may not read, such as lost+found or a colleague's dataset.
             if not isinstance(inner, Path) or os.access(inner, os.R_OK | os.X_OK):
                 yield from _trained(inner, depth - 1)
 

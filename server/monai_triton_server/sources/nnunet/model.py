@@ -16,13 +16,7 @@ from monai_triton_server.plan.stored import SpecError
 from monai_triton_server.sources.checkpoints import find_weights, read_checkpoint
 from monai_triton_server.sources.nnunet import network
 from monai_triton_server.sources.nnunet.folders import DATASET, FINAL, PLANS, TrainedFolder
-from monai_triton_server.sources.nnunet.plans import (
-    RES_ENC_L,
-    Configuration,
-    DatasetJson,
-    PlansJson,
-    parsed,
-)
+from monai_triton_server.sources.nnunet.plans import RES_ENC_L, DatasetJson, PlansJson, parsed
 
 
 @dataclass(frozen=True)
@@ -38,7 +32,7 @@ class Training:
 
     @classmethod
     def of(cls, checkpoint: Mapping[str, Any], results: TrainedFolder) -> "Training":
-        """Published checkpoints are often stripped, and then their folder's name must tell."""
+        """Read a checkpoint's settings. The folder's name stands in for those that were stripped."""
         trainer, configuration = results.named
         return cls(
             str(checkpoint.get("trainer_name") or trainer or "nnUNetTrainer"),
@@ -47,43 +41,57 @@ class Training:
         )
 
 
-@dataclass(frozen=True)
 class NnunetModel:
-    """All that nnU-Net's predictor reads."""
+    """All that nnU-Net's predictor reads: the plans, the dataset, and each fold's network."""
 
-    results: TrainedFolder
-    plans: PlansJson
-    dataset: DatasetJson
-    training: Training
-    configuration: Configuration
-    folds: Sequence[str]
-    files: Sequence[Path]
-    networks: Sequence[torch.nn.Module]
-
-    @classmethod
-    def load(cls, results: TrainedFolder, folds: Sequence[str], scratch: Path) -> "NnunetModel":
-        """Raises for what cannot be served, and names it."""
-        plans = parsed(PlansJson, results.read(PLANS), PLANS)
-        dataset = parsed(DatasetJson, results.read(DATASET), DATASET)
-        files = [results.checkpoint_file(fold, scratch) for fold in folds]
-        trainings, networks = [], []
-        for fold, file in zip(folds, files, strict=True):
+    def __init__(self, results: TrainedFolder, folds: Sequence[str], scratch: Path) -> None:
+        """Raise for anything that cannot be served, and name it."""
+        self.results, self.folds = results, folds
+        self.plans = parsed(PlansJson, results.read(PLANS), PLANS)
+        self.dataset = parsed(DatasetJson, results.read(DATASET), DATASET)
+        self.files = [results.checkpoint_file(fold, scratch) for fold in folds]
+        self.networks: list[torch.nn.Module] = []
+        for fold, file in zip(folds, self.files, strict=True):
             checkpoint, name = read_checkpoint(file), f"fold_{fold}/{file.name}"
             if not (isinstance(checkpoint, Mapping) and "network_weights" in checkpoint):
                 raise SpecError(
                     f"{name} has no network_weights, so it is no checkpoint of nnU-Net v2"
                 )
-            trainings.append(training := Training.of(checkpoint, results))
-            if training != trainings[0]:
+            training = Training.of(checkpoint, results)
+            if not self.networks:
+                self.training = training
+                self.configuration = self.plans.configuration(training.configuration)
+            elif training != self.training:
                 raise SpecError(
-                    f"{name} is of {training}, and fold_{folds[0]} of {trainings[0]}; choose those "
+                    f"{name} is of {training}, and fold_{folds[0]} of {self.training}; choose those "
                     "of one training with --folds"
                 )
-            networks.append(_network(plans, dataset, training, checkpoint["network_weights"], name))
-        configuration = plans.configuration(trainings[0].configuration)
-        if not set(trainings[0].mirror_axes) <= set(range(len(configuration.patch_size))):
+            self.networks.append(self._with_weights(checkpoint["network_weights"], name))
+        if not set(self.training.mirror_axes) <= set(range(len(self.configuration.patch_size))):
             raise SpecError(f"fold_{folds[0]} mirrors along an axis that its network does not have")
-        return cls(results, plans, dataset, trainings[0], configuration, folds, files, networks)
+
+    def _build(self) -> torch.nn.Module:
+        channels, classes = len(self.dataset.channel_names), self.dataset.classes
+        return network.build(self.configuration, self.training.trainer, channels, classes)
+
+    def _with_weights(self, weights: Any, name: str) -> torch.nn.Module:
+        if stage := self.configuration.previous_stage:
+            raise SpecError(
+                f"{self.training.configuration} is a cascade, which takes the mask of {stage} "
+                f"beside the scan, and cannot be served. Add {stage} or 3d_fullres instead."
+            )
+        built, trainer = self._build(), self.training.trainer
+        try:
+            built.load_state_dict(find_weights(weights, built, None, name).state)
+        except MonaiTritonError as error:
+            if network.is_stock(trainer):
+                raise SpecError(
+                    f"{error}. Are plans.json and dataset.json this training's?"
+                ) from error
+            raise SpecError(
+                f"the trainer {trainer} builds a network of its own, which cannot be served: {error}"
+            ) from error
+        return built
 
     @cached_property
     def window_flops(self) -> int:
@@ -91,14 +99,11 @@ class NnunetModel:
         channels = len(self.dataset.channel_names)
         unfit = f"the network cannot take the plans' patch_size of {self.configuration.patch_size}"
         with explained(unfit), torch.device("meta"), FlopCounterMode(display=False) as counter:
-            built = network.build(
-                self.configuration, self.training.trainer, channels, self.dataset.classes
-            )
-            built(torch.empty(1, channels, *self.configuration.patch_size))
+            self._build()(torch.empty(1, channels, *self.configuration.patch_size))
         return int(counter.get_total_flops())
 
     def write_plain(self, folder: Path, folds: int) -> None:
-        """As nnU-Net reads it. That runs any code in a checkpoint, so it gets only the values."""
+        """Write the model for nnU-Net, with values only: nnU-Net runs any code in a checkpoint."""
         folder.mkdir(parents=True)
         plans = self.results.read(PLANS)
         # No release of nnU-Net predicts from the preset's name, so it gets the preset's sizes.
@@ -116,26 +121,3 @@ class NnunetModel:
             }
             (folder / f"fold_{number}").mkdir()
             torch.save(checkpoint, folder / f"fold_{number}" / FINAL)
-
-
-def _network(
-    plans: PlansJson, dataset: DatasetJson, training: Training, weights: Any, name: str
-) -> torch.nn.Module:
-    configuration, trainer = plans.configuration(training.configuration), training.trainer
-    if stage := configuration.previous_stage:
-        raise SpecError(
-            f"{training.configuration} is a cascade, which takes the mask of {stage} beside the "
-            f"scan, and cannot be served. Add {stage} or 3d_fullres instead."
-        )
-    built: torch.nn.Module = network.build(
-        configuration, trainer, len(dataset.channel_names), dataset.classes
-    )
-    try:
-        built.load_state_dict(find_weights(weights, built, None, name).state)
-    except MonaiTritonError as error:
-        if network.is_stock(trainer):
-            raise SpecError(f"{error}. Are plans.json and dataset.json this training's?") from error
-        raise SpecError(
-            f"the trainer {trainer} builds a network of its own, which cannot be served: {error}"
-        ) from error
-    return built

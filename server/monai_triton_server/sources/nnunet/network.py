@@ -1,4 +1,4 @@
-"""Build the network that the plans name. nnU-Net imports any name; here only the listed will do."""
+"""Build the network that the plans name. Unlike nnU-Net, this imports only listed classes."""
 
 import copy
 import re
@@ -35,8 +35,8 @@ def is_stock(trainer: str) -> bool:
     return trainer == _BATCH_NORM or bool(_STOCK_TRAINER.fullmatch(trainer))
 
 
-def build(configuration: Configuration, trainer: str, channels: int, classes: int) -> Any:
-    """Without its weights, and without the outputs of deep supervision."""
+def build(configuration: Configuration, trainer: str, channels: int, classes: int) -> nn.Module:
+    """Build the network, without its weights and without the outputs of deep supervision."""
     architecture = configuration.architecture
     if "Primus" in trainer:
         raise SpecError(
@@ -55,13 +55,12 @@ def build(configuration: Configuration, trainer: str, channels: int, classes: in
     with needs_extra("nnunet", "An nnU-Net model"):
         from dynamic_network_architectures.architectures import unet
     with explained(f"{named[1]} refuses the arguments in plans.json"):
-        return getattr(unet, named[1])(
-            input_channels=channels, num_classes=classes, **arguments
-        ).eval()
+        kind: type[nn.Module] = getattr(unet, named[1])
+        return kind(input_channels=channels, num_classes=classes, **arguments).eval()
 
 
 def widened(network: Any, classes: int) -> Any:
-    """With copies of the background's score as further classes, which so never win."""
+    """Return a copy with more classes. The new ones repeat the background's score, so never win."""
     network = copy.deepcopy(network)
     head = network.decoder.seg_layers[-1]
     rows = torch.tensor([*range(head.out_channels), *[0] * (classes - head.out_channels)])

@@ -32,7 +32,7 @@ _SCHEME_OF_NAME = {
 
 
 class Architecture(BaseModel):
-    """A network's class and its arguments. Those in `imports` are classes too, by dotted name."""
+    """A network's class and its arguments. The arguments in `imports` are dotted names of classes."""
 
     network_class_name: str
     arch_kwargs: dict[str, Any]
@@ -41,7 +41,7 @@ class Architecture(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _from_preset(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """Plans for fine-tuning a pretrained network may give only its name."""
+        """Fill in the sizes where plans for fine-tuning give only a pretrained network's name."""
         if given["network_class_name"] == RES_ENC_L:
             return _with_usual_layers("ResidualEncoderUNet", 3, _RES_ENC_L_SIZES)
         empty: dict[str, Any] = {"arch_kwargs": {}, "_kw_requires_import": []}
@@ -83,7 +83,7 @@ class Configuration(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _from_before_2024(cls, old: dict[str, Any]) -> dict[str, Any]:
-        """Those plans have only the sizes, and imply the layers."""
+        """Convert plans from before 2024, which have only the sizes and imply the layers."""
         if "architecture" in old or "UNet_class_name" not in old:
             return old
         name, dims = old["UNet_class_name"], len(old["patch_size"])
@@ -108,7 +108,7 @@ class Configuration(BaseModel):
 
 
 class ChannelIntensities(BaseModel):
-    """Of one channel, inside the training set's labels."""
+    """The statistics of one channel, inside the training set's labels."""
 
     mean: float
     std: float
@@ -117,7 +117,7 @@ class ChannelIntensities(BaseModel):
 
 
 class PlansJson(BaseModel):
-    """plans.json."""
+    """The content of plans.json."""
 
     dataset_name: str = "nnunet"
     plans_name: str = ""
@@ -141,7 +141,7 @@ class PlansJson(BaseModel):
         return self
 
     def configuration(self, name: str) -> Configuration:
-        """A child's key replaces its parent's whole value."""
+        """Return a configuration with what it inherits. A child's key replaces the parent's value."""
         merged: dict[str, Any] = {}
         line = [name]
         while line[-1]:
@@ -153,23 +153,23 @@ class PlansJson(BaseModel):
 
 
 class DatasetJson(BaseModel, coerce_numbers_to_str=True):
-    """dataset.json."""
+    """The content of dataset.json."""
 
     channel_names: dict[str, str] = Field(
         min_length=1, validation_alias=AliasChoices("channel_names", "modality")
     )
     labels: dict[str, int | list[int]]
     regions_class_order: list[int] | None = None
-    # Of the training set, and whatever its makers typed there.
+    # The training set's credits. Its makers may have typed values of any type here.
     citation: Any = None
     reference: Any = None
     licence: Any = Field(default=None, validation_alias=AliasChoices("licence", "license"))
 
     def channels(self, schemes: list[str]) -> list[str]:
-        """Their names, in the order of the files _0000, _0001... `schemes` are the plans'.
+        """Return the channels' names in the order of the files _0000, _0001...
 
         nnU-Net reads no key, and goes by the order in the file. But a program that sorts JSON puts
-        "10" before "2". So keys that are the files' numbers hold, if the plans agree with them.
+        "10" before "2". So numeric keys count, if the plans' normalisation `schemes` agree.
         """
         given = {key.strip(): name for key, name in self.channel_names.items()}
         if not all(map(str.isdecimal, given)):  # people name a channel there, as in {"PET": "CT"}
@@ -177,21 +177,18 @@ class DatasetJson(BaseModel, coerce_numbers_to_str=True):
         by_number = {int(key): name for key, name in given.items()}
         by_key = [by_number[number] for number in range(len(given)) if number in by_number]
         implied = [_SCHEME_OF_NAME.get(name.casefold(), "ZScoreNormalization") for name in by_key]
-        return (
-            by_key
-            if len(by_key) == len(given) and implied == schemes
-            else list(self.channel_names.values())
-        )
+        keys_count = len(by_key) == len(given) and implied == schemes
+        return by_key if keys_count else list(self.channel_names.values())
 
     @property
     def members(self) -> dict[str, set[int]]:
-        """The values of each label or region, in the file's order. `ignore` is none."""
+        """The values of each label or region, in the file's order. `ignore` is left out."""
         listed = {name: v if isinstance(v, list) else [v] for name, v in self.labels.items()}
         return {name: set(values) for name, values in listed.items() if name != "ignore"}
 
     @property
     def regions(self) -> dict[str, set[int]] | None:
-        """Those that the network has a channel for. None if it has one for each value instead."""
+        """The regions that the network has a channel for, or None if it has one for each value."""
         if not any(isinstance(v, list) and len(v) > 1 for v in self.labels.values()):
             return None
         regions = {name: values for name, values in self.members.items() if values != {0}}
@@ -231,7 +228,7 @@ class PostprocessingJson(BaseModel):
 
 
 def parsed(kind: type[_ModelT], content: Any, name: str) -> _ModelT:
-    """Errors call the `content` by this `name`."""
+    """Return the content of a file as this `kind`. Errors call the file `name`."""
     try:
         return kind.model_validate(content)
     except ValidationError as error:

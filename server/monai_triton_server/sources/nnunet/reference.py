@@ -3,7 +3,6 @@
 import importlib.metadata
 import json
 import os
-import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,11 +11,18 @@ import numpy as np
 
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.plan.stored import STOOD_IN
-from monai_triton_server.sources.base import ReducedRun, ReferenceResult, RunReference, ScoreSample
 from monai_triton_server.sources.nnunet.model import NnunetModel
 from monai_triton_server.sources.nnunet.network import is_stock
 from monai_triton_server.sources.nnunet.steps import NnunetSteps
 from monai_triton_server.sources.nnunet.tasks import TotalSegmentatorTask
+from monai_triton_server.sources.references import (
+    ReducedRun,
+    ReferenceResult,
+    ReferenceRunError,
+    RunReference,
+    ScoreSample,
+    run_python,
+)
 
 # Both sides run on the CPU. With more work than this in a window, a proof would take many minutes.
 _MOST_FLOPS = 2e12
@@ -31,9 +37,9 @@ def nnunet_reference(
     unions: Sequence[Sequence[int]],
     refusal: str | None,
 ) -> RunReference | str:
-    """A way to run it; or else why there is none.
+    """Return a way to run nnU-Net on the model, or else the reason why there is none.
 
-    If nnU-Net lacks the trainer's class, that raises the `refusal`. Without one, its own stands in.
+    If nnU-Net lacks the trainer's class, the `refusal` is raised, or else nnUNetTrainer stands in.
     """
     if not (version := _version("nnunetv2")):
         return "nnunetv2 is not installed here"
@@ -60,22 +66,18 @@ def nnunet_reference(
         }
         (folder / "job.json").write_text(json.dumps(job))
         homes = dict.fromkeys(("nnUNet_raw", "nnUNet_preprocessed", "nnUNet_results"), str(folder))
-        if trainers := os.environ.get(_TRAINERS):  # it runs in another working directory
+        if trainers := os.environ.get(_TRAINERS):  # made absolute for the other process
             homes[_TRAINERS] = _absolute(trainers.split(os.pathsep))
         _run("nnU-Net", [str(Path(__file__).with_name("runner.py"))], folder, homes)
         if (stood_in := (folder / "lacks_trainer").exists()) and refusal:
             raise MonaiTritonError(refusal)
         with np.load(folder / "scores.npz") as kept:
-            scores = ScoreSample(
-                kept["values"][None], tuple(kept["shape"].tolist()), int(kept["step"])
-            )
+            scores = ScoreSample.of(kept)
         trainer = model.training.trainer
         instead = "whose network nnUNetTrainer builds too" if is_stock(trainer) else STOOD_IN
         lacks = [f"it lacks {trainer}, {instead}"] * stood_in
-        runner = f"nnU-Net {version}"
-        return ReferenceResult(
-            runner, folder / "mask.nii.gz", scores, (*caveats, *lacks), reduced_run
-        )
+        mask = folder / "mask.nii.gz"
+        return ReferenceResult(f"nnU-Net {version}", mask, scores, (*caveats, *lacks), reduced_run)
 
     return run
 
@@ -83,7 +85,7 @@ def nnunet_reference(
 def totalsegmentator_reference(
     task: TotalSegmentatorTask, models: Sequence[NnunetModel]
 ) -> RunReference | str:
-    """As `nnunet_reference`. It gets a home of its own, in which its usage reports are off."""
+    """Return a way to run TotalSegmentator with its usage reports off, or why there is none."""
     version = _version("TotalSegmentator")
     if not version or tuple(map(int, version.split(".")[:2])) < _LINEAR_SINCE:
         return "TotalSegmentator {}.{} or newer is not installed here".format(*_LINEAR_SINCE)
@@ -95,14 +97,9 @@ def totalsegmentator_reference(
             model.write_plain(folder / "weights" / dataset / model.results.folder.name, 1)
         homes = {"TOTALSEG_HOME_DIR": str(folder), "TOTALSEG_WEIGHTS_PATH": str(folder / "weights")}
         command = ["-m", "totalsegmentator.bin.TotalSegmentator", *task.flags, "--device", "cpu"]
-        command += ["--nr_thr_saving", "1"]
         mask = folder / "mask.nii.gz"
-        _run(
-            "TotalSegmentator",
-            [*command, "--ml", "-i", str(files[0]), "-o", str(mask)],
-            folder,
-            homes,
-        )
+        command += ["--nr_thr_saving", "1", "--ml", "-i", str(files[0]), "-o", str(mask)]
+        _run("TotalSegmentator", command, folder, homes)
         return ReferenceResult(f"TotalSegmentator {version}", mask, None)
 
     return run
@@ -120,17 +117,10 @@ def _absolute(folders: Sequence[str]) -> str:
 
 
 def _run(name: str, arguments: Sequence[str], folder: Path, variables: Mapping[str, str]) -> None:
-    done = subprocess.run(
-        [sys.executable, *arguments],
-        cwd=folder,
-        env={**os.environ, **variables, "PYTHONPATH": _absolute(sys.path)},
-        capture_output=True,
-        text=True,
-        errors="replace",
-    )
-    if done.returncode:
-        cause = (done.stderr.strip() or f"status {done.returncode}").splitlines()[-1]
+    try:
+        run_python(arguments, folder, {**variables, "PYTHONPATH": _absolute(sys.path)})
+    except ReferenceRunError as error:
         raise MonaiTritonError(
-            f"{name} itself fails on the proof's scan ({cause}), so nothing was added; "
+            f"{name} itself fails on the proof's scan ({error}), so nothing was added; "
             "--no-check adds the model without a proof"
-        )
+        ) from error

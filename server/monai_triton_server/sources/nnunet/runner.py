@@ -1,4 +1,4 @@
-"""Runs nnU-Net's own predictor on the job in the working directory. It imports nothing of ours."""
+"""A program that runs nnU-Net's own predictor on `job.json`. It imports nothing of this package."""
 
 import json
 import sys
@@ -9,7 +9,7 @@ _SAMPLED_VALUES = 2**22
 
 
 def main() -> None:
-    """Writes mask.nii.gz, and a sample of the scores as scores.npz; and maybe lacks_trainer."""
+    """Write mask.nii.gz and scores.npz; and the file lacks_trainer if the trainer is not found."""
     import nibabel
     import numpy as np
     import torch
@@ -59,7 +59,7 @@ def main() -> None:
     whole = scores[0].movedim(1, -1) if first.ndim == 2 else scores[0]
     step = int((whole.numel() / _SAMPLED_VALUES) ** (1 / 3)) + 1
     sample = whole[:, ::step, ::step, ::step].float().numpy()
-    np.savez("scores.npz", values=sample, shape=whole.shape[1:], step=step)
+    np.savez("scores.npz", values=sample[None], shape=whole.shape[1:], step=step)
 
 
 if __name__ == "__main__":

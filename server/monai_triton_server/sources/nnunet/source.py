@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from pydantic import ValidationError
+from typing_extensions import override
 
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton.core.report import AS_STORED
@@ -14,16 +14,14 @@ from monai_triton_server.engine.tiling.windows import Windows
 from monai_triton_server.messages import Say
 from monai_triton_server.plan.compiler import compile_tiling
 from monai_triton_server.plan.ops.decoding import KeepLargestUnion
-from monai_triton_server.plan.stored import About, NetworkRef, PipelineSpec, SpecError, first_fault
-from monai_triton_server.sources.axis_order import counted, one_order
-from monai_triton_server.sources.base import (
-    Recipe,
-    SourceOptions,
-    TrainedModel,
-    gpu_batch,
-    orientation_step,
-    texts,
+from monai_triton_server.plan.stored import (
+    About,
+    PipelineSpec,
+    SpecError,
+    validating,
 )
+from monai_triton_server.sources.axis_order import counted, one_order, orientation_step
+from monai_triton_server.sources.base import Description, Source, SourceOptions, TrainedModel, texts
 from monai_triton_server.sources.nnunet import network, steps, training_set
 from monai_triton_server.sources.nnunet.folders import TrainedFolder, find
 from monai_triton_server.sources.nnunet.model import NnunetModel
@@ -31,27 +29,25 @@ from monai_triton_server.sources.nnunet.plans import PostprocessingJson, parsed
 from monai_triton_server.sources.nnunet.reference import nnunet_reference
 
 _STEP = 0.5
-_NO_LICENCE = "Whoever converted this dataset"  # so starts the text that nnU-Net puts in for none
+_NO_LICENCE = "Whoever converted this dataset"  # how nnU-Net's placeholder for a licence starts
 _RESIDUAL_PRESETS = (
     "Isensee F, Wald T, Ulrich C, et al. nnU-Net Revisited: A Call for Rigorous Validation in 3D "
     "Medical Image Segmentation. arXiv:2404.09556, 2024."
 )
 
 
-class NnunetSource:
-    """One of the configurations that were `found` at the path `text`."""
-
-    recipe = Recipe()
+class NnunetSource(Source):
+    """One of the trained configurations that were `found` at the path `text`."""
 
     def __init__(self, text: str, found: Sequence[TrainedFolder], scratch: Path) -> None:
         self._text, self._found, self._scratch = text, found, scratch
 
     def select(self, selection: SourceOptions, say: Say) -> None:
-        """Reads the checkpoints, since they say which configuration they belong to."""
+        """Choose a configuration and read its checkpoints, which say what they were trained as."""
         if selection.weights_key:
             raise MonaiTritonError("--weights-key is not for nnU-Net, whose weights have one place")
         results = self._results(selection)
-        self._model = model = NnunetModel.load(
+        self._model = model = NnunetModel(
             results, results.folds(selection.folds, say), self._scratch
         )
         if results.configuration not in (None, model.training.configuration):
@@ -63,16 +59,14 @@ class NnunetSource:
         self._mirror_axes = model.training.mirror_axes if selection.mirror else ()
         self._same_network = selection.same_network or network.is_stock(model.training.trainer)
         stored = results.postprocessing(model.folds)
-        self._unions = (
-            parsed(PostprocessingJson, stored, "the stored post-processing").unions
-            if stored
-            else []
-        )
+        what = "the stored post-processing"
+        self._unions = parsed(PostprocessingJson, stored, what).unions if stored else []
+        self._steps = steps.NnunetSteps(model)
 
     def _results(self, selection: SourceOptions) -> TrainedFolder:
         wanted = selection.configuration
         chosen = [r for r in self._found if wanted in (None, r.named[1], r.folder.name)]
-        if wanted and len(self._found) == 1:  # its folder may have been renamed
+        if wanted and len(self._found) == 1:  # the folder may have been renamed
             chosen = chosen or [replace(self._found[0], configuration=wanted)]
         if len(chosen) != 1:
             names = [results.named[1] for results in self._found]
@@ -96,9 +90,8 @@ class NnunetSource:
         return replace(own, configuration=chosen[0].configuration)
 
     def axis_order(self, stated: str | None, say: Say) -> str | None:
-        """Raises if its reader needs one, and neither the user nor the training set tells which."""
-        own = steps.NnunetSteps(self._model)
-        if own.reorients or not own.has_orientation or stated == AS_STORED:
+        """Return the stated order or the training set's. Raise if one is needed, and there is none."""
+        if self._steps.reorients or not self._steps.has_orientation or stated == AS_STORED:
             return stated
         where, orders = training_set.orders(self._model, self._scratch)
         if stated:  # the training set's headers may be wrong, which only its owner knows
@@ -115,46 +108,38 @@ class NnunetSource:
             )
         return one_order(orders, where, say) if any(orders) else None
 
+    @override
     def describe(
         self, network_name: str, keep_largest: bool, axis_order: str | None, say: Say
-    ) -> tuple[PipelineSpec, tuple[int, ...]]:
-        """Its `pipeline.json`, and the shape of its network's input, channels first."""
-        model, own = self._model, steps.NnunetSteps(self._model)
-        if axis_order and (own.reorients or own.pictures):
+    ) -> Description:
+        model = self._model
+        if axis_order and (self._steps.reorients or self._steps.pictures):
             raise SpecError(
                 "--axis-order and --like are for a model whose reader leaves a volume as it is "
                 f"stored, and not for {model.plans.image_reader_writer}"
             )
-        shape = (len(model.dataset.channel_names), *model.configuration.patch_size)
         order, classes = [orientation_step(axis_order)] if axis_order else [], model.dataset.classes
-        try:
+        with validating(f"{self.name} cannot be served"):
             labels = steps.labels(model.dataset)
-            if keep_largest and self._unions:  # which take the place of the usual filter
+            if keep_largest and self._unions:  # the unions take the place of the usual filter
                 self._unions += [(label.value,) for label in labels]
             spec = PipelineSpec(
-                input=own.input(),
-                preprocessing=(*order, *own.preprocessing()),
-                inferer=own.inferer(self._step),
-                network=NetworkRef(
-                    model=network_name,
-                    out_channels=classes,
-                    gpu_batch=gpu_batch(own.window, shape[0] + classes),
-                    folds=len(model.folds),
-                ),
+                input=self._steps.input(),
+                preprocessing=(*order, *self._steps.preprocessing()),
+                inferer=self._steps.inferer(self._step),
+                network=self._steps.network(network_name, classes, len(model.folds)),
                 postprocessing=(
                     *steps.decoding(model.dataset),
                     *(KeepLargestUnion(values=values).step() for values in self._unions),
                 ),
                 labels=labels,
                 keep_largest=keep_largest or bool(self._unions),
-                flips=own.flips(self._mirror_axes),  # type: ignore[arg-type]
+                flips=self._steps.flips(self._mirror_axes),  # type: ignore[arg-type]
             )
-        except ValidationError as error:
-            raise SpecError(f"{self.name} cannot be served: {first_fault(error)}") from error
-        self._tell(own, say)
-        return spec, shape
+        self._tell(spec.input.channels, say)
+        return spec, (len(model.dataset.channel_names), *model.configuration.patch_size)
 
-    def _tell(self, own: steps.NnunetSteps, say: Say) -> None:
+    def _tell(self, channels: Sequence[str], say: Say) -> None:
         model, flips = self._model, 2 ** len(self._mirror_axes)
         folds = len(model.folds)
         say(
@@ -164,25 +149,24 @@ class NnunetSource:
         cheaper = [f"--folds {model.folds[0]} takes 1/{folds} of the time"] * (folds > 1)
         cheaper += [f"--no-mirror takes 1/{flips} of the time"] * (flips > 1)
         if median := model.configuration.median_image_size_in_voxels:
-            now, fewest = (self._windows(own, median, step) for step in (self._step, 1))
-            cheaper += [f"--step 1 takes {fewest} of a median scan's {now} windows"] * (
-                fewest < now
-            )
+            now, fewest = (self._windows(median, step) for step in (self._step, 1))
+            if fewest < now:
+                cheaper.append(f"--step 1 takes {fewest} of a median scan's {now} windows")
         if cheaper:
             say(f"{'; '.join(cheaper)}. Each changes the mask, and may cost accuracy.")
-        if len(channels := own.input().channels) > 1:
+        if len(channels) > 1:
             files = ", ".join(f"{name} (_{number:04})" for number, name in enumerate(channels))
             say(f"Its channels are {files}.")
         if self._unions:
             say("Its stored post-processing is applied; a request's --keep-all leaves that out.")
 
-    def _windows(self, own: steps.NnunetSteps, median: Sequence[float], step: float) -> int:
+    def _windows(self, median: Sequence[float], step: float) -> int:
         sides = [math.ceil(side) for side in median]
-        shape = [*sides, 1][:3] if own.pictures else [1, *sides][-3:]
-        return len(Windows.over(shape, compile_tiling(own.inferer(step))).starts)
+        shape = [*sides, 1][:3] if self._steps.pictures else [1, *sides][-3:]
+        return len(Windows.over(shape, compile_tiling(self._steps.inferer(step))).starts)
 
     def load(self, given: Path | None = None, key: str | None = None) -> TrainedModel:
-        """The weights are those that were selected."""
+        """Return the networks, whose weights `select` has loaded."""
         model = self._model
         doubt = (
             f"{model.training.trainer} is not known as one of nnU-Net's trainers, so it may build "

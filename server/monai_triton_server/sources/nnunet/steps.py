@@ -3,21 +3,22 @@
 import math
 from typing import Any
 
-from pydantic import ValidationError
-
+from monai_triton_server.plan.labels import name_outside
 from monai_triton_server.plan.ops.decoding import PaintRegions
-from monai_triton_server.plan.ops.monai_step import IMAGE_KEY, PRED_KEY
+from monai_triton_server.plan.ops.monai_step import IMAGE_KEY
 from monai_triton_server.plan.ops.normalising import ClipAndScale, NormaliseChannels, Scheme
 from monai_triton_server.plan.ops.resizing import CropNonzero, PermuteAxes, ResizeByFaces
 from monai_triton_server.plan.stored import (
     EVEN_WINDOWS,
     InputSpec,
     Label,
+    NetworkRef,
     SpecError,
     Step,
-    first_fault,
+    validating,
 )
-from monai_triton_server.sources.base import orientation_step
+from monai_triton_server.sources.axis_order import orientation_step
+from monai_triton_server.sources.base import gpu_batch, pred_step
 from monai_triton_server.sources.nnunet.model import NnunetModel
 from monai_triton_server.sources.nnunet.plans import DatasetJson
 
@@ -42,7 +43,7 @@ _VOXELS_IN_A_CALL = 2**21
 
 
 class NnunetSteps:
-    """Of one model. Its sizes are in the network's axis order, and a step's in the scan's."""
+    """The steps of one model. The plans' sizes are in the network's axis order, a step's in the scan's."""
 
     def __init__(self, model: NnunetModel) -> None:
         self._model, self._configuration = model, model.configuration
@@ -52,7 +53,10 @@ class NnunetSteps:
         if (name := model.configuration.preprocessor_name) != "DefaultPreprocessor":
             raise SpecError(f"the preprocessor {name} cannot be served; DefaultPreprocessor can")
         self.reorients, self.pictures = reader in _REORIENTING, reader == _PICTURES
-        self.has_orientation = reader not in (_PICTURES, _TIFF)  # whether its files can state one
+        self.has_orientation = reader not in (
+            _PICTURES,
+            _TIFF,
+        )  # whether the reader's files state one
         # Every reader reverses the file's axes.
         self._axes = [2 - axis for axis in model.plans.transpose_forward]
         self._slice_axis = 0 if len(patch) == 2 else None
@@ -63,7 +67,7 @@ class NnunetSteps:
             self._axes, self._slice_axis, self.window = [*self._axes[1:], 2], 2, [*patch, 1]
 
     def input(self) -> InputSpec:
-        """The images that it takes."""
+        """Return the images that the model takes."""
         given = self._model.dataset.channels(self._configuration.normalization_schemes)
         names = [name.replace(",", " ") for name in given]
         modality = {"CT": "CT", "MR": "MR", "MRI": "MR"}.get(names[0].strip().upper())
@@ -81,28 +85,31 @@ class NnunetSteps:
         )
 
     def preprocessing(self) -> list[Step]:
-        """nnU-Net transposes first. Last, it gives the same result from fewer voxels."""
+        """Return the steps before the network. nnU-Net transposes first; doing so last is cheaper."""
         channels = range(len(self._model.dataset.channel_names))
-        try:
+        with validating("plans.json cannot be served"):
             ops = [
                 CropNonzero(),
                 NormaliseChannels(channels=tuple(map(self._scheme, channels))),
                 *self._resizing(),
                 PermuteAxes.model_validate({"axes": self._axes}),
             ]
-        except ValidationError as error:
-            raise SpecError(f"plans.json cannot be served: {first_fault(error)}") from error
         return [*([orientation_step("RAS")] if self.reorients else []), *(op.step() for op in ops)]
 
     def inferer(self, step: float) -> Step:
-        """Windows that are `step` of a side apart."""
+        """Return the inferer, whose windows are `step` of a side apart."""
         inferer = {"_target_": EVEN_WINDOWS, "roi_size": self.window, "step": step}
         # On the CPU, torch has a slow way for a single small window. Large ones take much memory.
         inferer["sw_batch_size"] = min(max(_VOXELS_IN_A_CALL // math.prod(self.window), 1), 4)
         return inferer if self._slice_axis is None else inferer | {"slice_axis": self._slice_axis}
 
+    def network(self, name: str, classes: int, folds: int) -> NetworkRef:
+        """Return how to call a Triton model of this `name` on the model's windows."""
+        batch = gpu_batch(self.window, len(self._model.dataset.channel_names) + classes)
+        return NetworkRef(model=name, out_channels=classes, gpu_batch=batch, folds=folds)
+
     def flips(self, mirror_axes: tuple[int, ...]) -> list[int]:
-        """The windows' axes that are these of the network's."""
+        """Return the windows' axes that correspond to the network's `mirror_axes`."""
         sides = [axis for axis in range(3) if axis != self._slice_axis]
         return sorted({sides[axis] for axis in mirror_axes})
 
@@ -111,10 +118,8 @@ class NnunetSteps:
         return x, y, z
 
     def _scheme(self, channel: int) -> Scheme:
-        names, masked = (
-            self._configuration.normalization_schemes,
-            self._configuration.use_mask_for_norm,
-        )
+        names = self._configuration.normalization_schemes
+        masked = self._configuration.use_mask_for_norm
         if channel >= min(len(names), len(masked)):
             raise SpecError(
                 f"plans.json has no normalisation for channel {channel} of dataset.json"
@@ -148,44 +153,34 @@ class NnunetSteps:
                 if arguments.get(name, usual) != usual:
                     raise SpecError(f"resampling with {name} {arguments[name]} cannot be served")
 
-        def way(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
-            if name == _TORCH:
-                return {
-                    "order": 1,
-                    "by_slice": arguments.get("force_separate_z"),
-                    "rounding": "torch",
-                }
-            return {
-                "order": arguments.get("order", 3),
-                "by_slice": arguments.get("force_separate_z", False),
-            }
-
         spacing = self._in_scan_order([None, *given.spacing][-3:])
-        ways = {"there": way(function, forth), "back": way(other, back)}
+        ways = {"there": _interpolation(function, forth), "back": _interpolation(other, back)}
         return [ResizeByFaces.model_validate({"spacing_mm": spacing, **ways})]
 
 
+def _interpolation(function: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    if function == _TORCH:
+        return {"order": 1, "by_slice": arguments.get("force_separate_z"), "rounding": "torch"}
+    by_slice = arguments.get("force_separate_z", False)
+    return {"order": arguments.get("order", 3), "by_slice": by_slice}
+
+
 def decoding(dataset: DatasetJson) -> list[Step]:
-    """The scores go back to the scan's grid, and become labels there."""
-    back = {
-        "_target_": "Invertd",
-        "keys": PRED_KEY,
-        "orig_keys": IMAGE_KEY,
-        "nearest_interp": False,
-    }
+    """Return the steps that take the scores back to the scan's grid, and make labels there."""
+    back = pred_step("Invertd", orig_keys=IMAGE_KEY, nearest_interp=False)
     if dataset.regions:
         return [back, PaintRegions(values=tuple(dataset.regions_class_order or ())).step()]
-    return [back, {"_target_": "AsDiscreted", "keys": PRED_KEY, "argmax": True}]
+    return [back, pred_step("AsDiscreted", argmax=True)]
 
 
 def labels(dataset: DatasetJson) -> tuple[Label, ...]:
-    """A region's label is what the later regions leave of it."""
+    """Return the mask's labels. A region's label is what the later regions leave of that region."""
     names: dict[int, list[str]] = {}
     if regions := list((dataset.regions or {}).items()):
         for at, value in enumerate(dataset.regions_class_order or ()):
             name, members = regions[at]
-            over = " and ".join(other for other, its in regions[at + 1 :] if its & members)
-            names.setdefault(value, []).append(f"{name} outside {over}" if over else name)
+            covering = [other for other, values in regions[at + 1 :] if values & members]
+            names.setdefault(value, []).append(name_outside(name, covering))
     else:
         for value in range(dataset.classes):
             names[value] = [name for name, members in dataset.members.items() if members == {value}]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 @dataclass(frozen=True)
 class TotalSegmentatorTask:
-    """Each part is a dataset's folder, and the names of its classes after the background."""
+    """A task. `parts` maps each network's dataset to its classes' names, without the background."""
 
     name: str
     modality: str
@@ -17,17 +17,17 @@ class TotalSegmentatorTask:
 
     @property
     def labels(self) -> list[str]:
-        """Their values count from 1, through all the parts."""
+        """The labels' names. Their values count from 1, through all the parts."""
         return [name for names in self.parts.values() for name in names]
 
     def at_3mm(self, dataset: str, trainer: str) -> "TotalSegmentatorTask":
-        """Its fast form, in which one network gives all the labels."""
+        """Return the task's fast form, in which one network gives all the labels."""
         changes = {"name": f"{self.name}_3mm", "spacing_mm": 3.0, "trainer": trainer}
         return replace(self, parts={dataset: self.labels}, flags=(*self.flags, "--fast"), **changes)  # type: ignore[arg-type]
 
 
 def _names(text: str) -> list[str]:
-    """`<` after a name stands for its left and then its right one, and `>` for the reverse."""
+    """Split a text into names. `name<` stands for its left and then its right, `name>` the reverse."""
     sides = {"<": ("_left", "_right"), ">": ("_right", "_left")}
     return [
         word.rstrip("<>") + side for word in text.split() for side in sides.get(word[-1], ("",))

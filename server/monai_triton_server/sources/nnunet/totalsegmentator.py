@@ -10,6 +10,7 @@ from typing import Any
 
 import nibabel
 import torch
+from typing_extensions import override
 
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.messages import Say
@@ -18,25 +19,18 @@ from monai_triton_server.plan.stored import (
     About,
     InputSpec,
     Label,
-    NetworkRef,
     PipelineSpec,
     SpecError,
     StoredPart,
 )
-from monai_triton_server.sources.base import (
-    Recipe,
-    ReferenceResult,
-    RunReference,
-    SourceOptions,
-    TrainedModel,
-    gpu_batch,
-    orientation_step,
-)
+from monai_triton_server.sources.axis_order import orientation_step
+from monai_triton_server.sources.base import Description, Source, SourceOptions, TrainedModel
 from monai_triton_server.sources.downloads import fetch_zip
 from monai_triton_server.sources.nnunet import folders, network, steps
 from monai_triton_server.sources.nnunet.model import NnunetModel
 from monai_triton_server.sources.nnunet.reference import totalsegmentator_reference
 from monai_triton_server.sources.nnunet.tasks import TotalSegmentatorTask
+from monai_triton_server.sources.references import ReferenceResult, RunReference
 
 RELEASES = "https://github.com/wasserth/TotalSegmentator/releases/download"
 STEP = 0.8
@@ -55,16 +49,14 @@ _MR_PAPER = (
 )
 
 
-class TotalSegmentatorSource:
-    """Its weights come from the user's folder, or TotalSegmentator's own, or else its releases."""
-
-    recipe = Recipe()
+class TotalSegmentatorSource(Source):
+    """A task, with weights from the user's folder, from TotalSegmentator's, or else downloaded."""
 
     def __init__(self, task: TotalSegmentatorTask, scratch: Path) -> None:
         self._task, self._scratch, self.name = task, scratch, task.name
 
     def select(self, selection: SourceOptions, say: Say) -> None:
-        """Finds or downloads the parts, since their plans are among their files."""
+        """Find or download the parts, whose plans are needed to describe the task."""
         if (
             selection.configuration
             or selection.weights_key
@@ -92,29 +84,21 @@ class TotalSegmentatorSource:
         found = [r for r in folders.find(place or fetch_zip(url)) if r.folder.name == name]
         if not found:
             raise MonaiTritonError(f"{place or url} holds no {name} with its plans and its fold")
-        model = NnunetModel.load(found[0], found[0].folds(["0"], say), self._scratch)
-        wanted, dataset_file = len(task.parts[dataset]) + 1, model.dataset
-        if (
-            dataset_file.regions
-            or dataset_file.classes < wanted
-            or len(dataset_file.channel_names) > 1
-        ):
+        model = NnunetModel(found[0], found[0].folds(["0"], say), self._scratch)
+        wanted, stated = len(task.parts[dataset]) + 1, model.dataset
+        if stated.regions or stated.classes < wanted or len(stated.channel_names) > 1:
             raise SpecError(f"{dataset} must take one channel and give {wanted} classes")
         return model
 
     @property
     def _classes(self) -> int:
-        """The parts share one model in Triton, so each gives as many as the widest."""
+        """The classes of the widest part. All parts give as many, since they share a Triton model."""
         return max(model.dataset.classes for model in self._models)
 
-    def axis_order(self, stated: str | None, say: Say) -> str | None:
-        """It reorients, and so needs none."""
-        return stated
-
+    @override
     def describe(
         self, network_name: str, keep_largest: bool, axis_order: str | None, say: Say
-    ) -> tuple[PipelineSpec, tuple[int, ...]]:
-        """Its `pipeline.json`, and the shape of its largest window, channels first."""
+    ) -> Description:
         if axis_order:
             raise SpecError(
                 f"--axis-order and --like are for a model that does not reorient; {self.name} does"
@@ -140,12 +124,7 @@ class TotalSegmentatorSource:
             ),
             preprocessing=(orientation_step("RAS"), ResizeByCentres(spacing_mm=spacing_mm).step()),
             inferer=largest.inferer(self._step),
-            network=NetworkRef(
-                model=network_name,
-                out_channels=self._classes,
-                gpu_batch=gpu_batch(largest.window, 1 + self._classes),
-                folds=len(parts),
-            ),
+            network=largest.network(network_name, self._classes, len(parts)),
             postprocessing=tuple(steps.decoding(self._models[0].dataset)),
             labels=tuple(Label(value=value, name=name) for name, value in values.items()),
             keep_largest=keep_largest,
@@ -154,7 +133,7 @@ class TotalSegmentatorSource:
         return spec, (1, *largest.window)
 
     def load(self, given: Path | None = None, key: str | None = None) -> TrainedModel:
-        """A network for each part. The weights are those that were selected."""
+        """Return a network for each part, with the weights that `select` has loaded."""
         networks = [network.widened(model.networks[0], self._classes) for model in self._models]
         reference = totalsegmentator_reference(self._task, self._models)
         if self._step != STEP:
@@ -173,7 +152,7 @@ class TotalSegmentatorSource:
 def _in_whole_numbers(
     reference: RunReference, files: Sequence[Path], folder: Path
 ) -> ReferenceResult:
-    """An MR has no unit, so the command gets one of small values at a scale that it can keep."""
+    """Run the reference on an MR, scaled up if its values are too small to be cut to whole numbers."""
     image: Any = nibabel.load(files[0])
     voxels = image.get_fdata()
     if (factor := steps_per_unit(torch.from_numpy(voxels))) == 1:

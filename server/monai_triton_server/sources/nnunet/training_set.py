@@ -19,10 +19,10 @@ _IDENTITY = ("labels", "channel_names", "numTraining")  # two datasets may have 
 
 
 def orders(model: NnunetModel, scratch: Path) -> tuple[str, list[Order]]:
-    """Where the cases were found, and their orders. There may be none.
+    """Return where the training cases were found, and their orders. There may be no cases.
 
     A fold's validation masks are surely of this training, but may be of only a fifth of its cases.
-    So nnU-Net's other folders count in their place, if they have the same of those cases.
+    So another of nnU-Net's folders is preferred, if it agrees with those masks on their cases.
     """
     ending = str(model.results.read(DATASET).get("file_ending") or ".nii.gz")
 
@@ -45,7 +45,7 @@ def orders(model: NnunetModel, scratch: Path) -> tuple[str, list[Order]]:
 
 
 def _homes(model: NnunetModel, kind: str) -> Iterator[Path]:
-    """The dataset's folders of this kind: by nnU-Net's variable, and beside its results."""
+    """Yield the dataset's folders of this kind: by nnU-Net's variable, and beside the results."""
     roots, results = [os.environ.get(kind)], model.results.folder
     if isinstance(results, Path):
         roots += [str(parent / kind) for parent in results.parents[2:3]]
@@ -59,12 +59,12 @@ def _homes(model: NnunetModel, kind: str) -> Iterator[Path]:
 
 
 def _a_case_each(preprocessed: Path) -> list[Path]:
-    """One from each configuration's folder."""
+    """Return one case's file from each configuration's folder."""
     return list({file.parent: file for file in sorted(preprocessed.glob("*/*.pkl"))}.values())
 
 
 def _cases(folders: Iterable[PathOrZip], suffix: str, read: Callable[[PathOrZip], Order]) -> _Cases:
-    """What cannot be read is left out."""
+    """Return the order of each case in these folders. Files that cannot be read are left out."""
     found: _Cases = {}
     for folder in folders:
         with contextlib.suppress(OSError):
@@ -77,7 +77,7 @@ def _cases(folders: Iterable[PathOrZip], suffix: str, read: Callable[[PathOrZip]
 
 
 def _of_properties(file: PathOrZip) -> Order:
-    """Preprocessing keeps the image's geometry, as its reader gave it."""
+    """Return the order in a preprocessed case's pickle, which keeps the image's geometry."""
     with explained(str(file)):
         kept = read_pickle(file.read_bytes())
         if turned_from := kept.get("sitk_stuff", {}).get("original_orientation"):

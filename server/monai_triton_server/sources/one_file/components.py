@@ -17,14 +17,25 @@ from monai_triton_server.plan.ops.monai_step import IMAGE_KEY, PRED_KEY, MonaiSt
 from monai_triton_server.plan.stored import check_step
 from monai_triton_server.runtimes import probes
 from monai_triton_server.sources import earlier_monai
-from monai_triton_server.sources.bundle.config import TARGET, Config, map_components, step_name
-from monai_triton_server.sources.bundle.steps import inferer_step, steps_of
+from monai_triton_server.sources.bundle.config import (
+    Config,
+    map_components,
+    step_name,
+    without,
+)
+from monai_triton_server.sources.bundle.steps import inferer_step, per_key, steps_of
 from monai_triton_server.sources.one_file import keys
 from monai_triton_server.sources.one_file.lines import YamlValue
 
 _THRESHOLD = re.compile(r"(?:lambda \w+: *)?\w+ *(>=|>|<=|<|!=) *(-?\d+(?:\.\d*)?)")
-_OURS = ("keys", "transform", "orig_keys", "output_key")  # arguments that the file need not give
-# What these pass on to MONAI's other classes.
+_IMPLIED = (
+    "keys",
+    "transform",
+    "orig_keys",
+    "output_key",
+    "source_key",
+)  # the file need not give these
+# Arguments that these transforms pass on to MONAI's other classes.
 _PASSED_ON = {
     "AsDiscreted": ("dim", "keepdim", "dtype"),
     "Activationsd": ("dim",),
@@ -44,7 +55,7 @@ def _transforms() -> dict[str, type]:
 
 
 def _named(value: YamlValue) -> tuple[str, dict[str, YamlValue], YamlValue]:
-    """`Name`, `Name: {arguments}`, or a bundle's `{_target_: Name, arguments}`; and the name's place."""
+    """Return the name, arguments and place of `Name`, `Name: {...}` or `{_target_: Name, ...}`."""
     if value.is_text:
         if "(" in value.text():
             raise value.mistake("write `Name: {argument: value}`, and not a call")
@@ -73,7 +84,7 @@ def _check(
     at: YamlValue,
     more: Any = (),
 ) -> None:
-    """Against the constructors' own arguments. With `more` as None, any others are allowed."""
+    """Check arguments against the constructors'. `**kwargs` takes `more`, or for None any name."""
     parameters = [p for kind in kinds for p in inspect.signature(kind).parameters.values()]
     named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
     is_open = any(p.kind == p.VAR_KEYWORD for p in parameters)
@@ -86,12 +97,12 @@ def _check(
             if isinstance(item.plain(), str):  # any text would count as true
                 raise value.unknown(item.text(), f"a value of {key}", ("true", "false"))
     required = (key for key, p in named.items() if p.default is p.empty)
-    if missing := [key for key in required if key not in (*arguments, *_OURS, "source_key")]:
+    if missing := [key for key in required if key not in (*arguments, *_IMPLIED)]:
         raise at.mistake(f"{name} needs {' and '.join(missing)}")
 
 
 def network(value: YamlValue, trust: bool, notes: list[str]) -> tuple[Config, torch.nn.Module]:
-    """The component, and the network that it builds. What it changes is added to the `notes`."""
+    """Return the network's component, and the network. Changes for today's MONAI go to `notes`."""
     name, given, at = _named(value)
     nets = _classes(monai.networks.nets, torch.nn.Module)
     if "." not in name:
@@ -117,19 +128,19 @@ def network(value: YamlValue, trust: bool, notes: list[str]) -> tuple[Config, to
 
 
 def chain(listed: list[YamlValue], key: str, channels: int, notes: list[str]) -> list[Config]:
-    """The steps for an image of so many channels, or for the prediction. `notes` as in `network`."""
+    """Return the transforms for the image or the prediction. What was changed goes to `notes`."""
     steps = [_written(value) for value in listed]
-    own, components = keys.own_key(steps, channels, key == PRED_KEY), []
+    script_key, components = keys.image_key(steps, channels, key == PRED_KEY), []
     for step in steps:
-        arguments = keys.own_arguments(step, own, steps)
-        for name, values in step.lists.items() if len(step.keys) < 2 else ():
+        arguments = keys.image_arguments(step, script_key, steps)
+        for name, values in per_key(step.arguments).items() if len(step.keys) < 2 else ():
             notes.append(
                 f"{step.name}'s {name} has {len(values)} values, of which {arguments[name]} was taken as the image's"
             )
         with step.at.blamed(f"{step.name} refuses its arguments"):
             target, arguments, changes = earlier_monai.updated(step.name, arguments)
         notes += changes
-        if step.name == "AddChanneld":  # our channels come as one image, and the reader marks them
+        if step.name == "AddChanneld":  # all channels come as one image, and the reader marks them
             del arguments["channel_dim"]
         components.append(_transform(target or step.name, arguments, step.at, key))
     return components
@@ -154,7 +165,7 @@ def _transform(name: str, arguments: Config, value: YamlValue, key: str) -> Conf
     component = {"_target_": name, **arguments, "keys": key}
     if "device" in arguments:  # the script's machine is not this one
         component["device"] = "cpu"
-    if name == "ToTensord":  # older scripts end with it, and today's makes `Invertd` fail
+    if name == "ToTensord":  # many scripts end with it, and it now makes `Invertd` fail
         component["_target_"] = "EnsureTyped"
     if name == "CropForegroundd":
         component["source_key"] = IMAGE_KEY
@@ -166,14 +177,13 @@ def _transform(name: str, arguments: Config, value: YamlValue, key: str) -> Conf
         return component | {"transform": "@preprocessing", "orig_keys": IMAGE_KEY}
     _check_choices(name, given)
     with at.blamed(f"{name} refuses its arguments"):
-        described = {k: v for k, v in component.items() if k not in ("_target_", "select_fn")}
-        steps = steps_of(described | {TARGET: name}, PRED_KEY)
+        steps = steps_of(without(component, "select_fn"), PRED_KEY)
         compiler.compile_decoding([check_step(step) for step in steps])
     return component
 
 
 def _check_choices(name: str, given: dict[str, YamlValue]) -> None:
-    """MONAI looks at these only when the first scan comes."""
+    """Check the arguments that MONAI would look at only when the first scan comes."""
     if name in ("Spacingd", "Resized") and "mode" in given:
         modes = monai.utils.GridSampleMode if name == "Spacingd" else monai.utils.InterpolateMode
         valid = {mode.value for mode in modes} | {"trilinear", *"012345"}
@@ -191,14 +201,13 @@ def try_in_turn(listed: list[YamlValue], components: list[Config], shape: list[i
     """Run the transforms on an image of this shape, and show a failure at its line."""
     data: Config = {IMAGE_KEY: MetaTensor(probes.noise(*shape))}
     for value, component in zip(listed, components, strict=True):
-        described = {k: v for k, v in component.items() if k not in ("_target_", "select_fn")}
         with value.blamed(f"{component['_target_']} fails on a small scan"):
-            for step in steps_of(described | {TARGET: component["_target_"]}, IMAGE_KEY):
+            for step in steps_of(without(component, "select_fn"), IMAGE_KEY):
                 data = MonaiStep(step.pop("_target_"), step)(data)
 
 
 def inferer(value: YamlValue | None) -> Config:
-    """The window's arguments say which of MONAI's inferers it is."""
+    """Return the inferer's component. The window's arguments say which of MONAI's it is."""
     if value is None or value.is_empty:
         return {"_target_": "SimpleInferer"}
     given = {"roi_size": value} if value.is_list or value.is_text else value.entries()
@@ -210,5 +219,5 @@ def inferer(value: YamlValue | None) -> Config:
     size = component["roi_size"]
     planar = isinstance(size, list) and len(size) == 2 and "spatial_dim" not in given
     with value.blamed("the window is not valid"):
-        compiler.compile_tiling(inferer_step(component | {TARGET: name}), planar)
+        compiler.compile_tiling(inferer_step(component | {"_target_": name}), planar)
     return {"_target_": name, **{k: v for k, v in component.items() if not k.endswith("device")}}

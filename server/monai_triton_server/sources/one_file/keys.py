@@ -1,12 +1,12 @@
-"""A script's steps are for an image and its label. Which key, and which value, is the image's."""
+"""Steps pasted from a script are for an image and its label. Find the image's key and values."""
 
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from monai_triton_server.plan.ops.monai_step import IMAGE_KEY
 from monai_triton_server.sources.bundle.config import Config
-from monai_triton_server.sources.bundle.steps import BY_KEY
+from monai_triton_server.sources.bundle.steps import per_key
 from monai_triton_server.sources.one_file.lines import YamlValue
 
 _LABEL = re.compile(
@@ -17,7 +17,7 @@ _PREDICTION = re.compile(r"pred(iction)?s?|outputs?|logits|probs?")
 
 
 class YamlStep(NamedTuple):
-    """A step of the file."""
+    """A step as the file has it."""
 
     name: str
     arguments: Config
@@ -25,20 +25,14 @@ class YamlStep(NamedTuple):
 
     @property
     def keys(self) -> list[str]:
-        """Those that it has kept from a script."""
+        """The keys that the step has kept from a script, if any."""
         keys = self.arguments.get("keys")
         return [str(key) for key in (keys if isinstance(keys, list) else [keys]) if key]
 
     @property
-    def lists(self) -> dict[str, list[Any]]:
-        """The arguments that have a value for each of several keys."""
-        by_key = ((name, value) for name, value in self.arguments.items() if name in BY_KEY)
-        return {name: value for name, value in by_key if isinstance(value, list) and value[1:]}
-
-    @property
     def label_places(self) -> set[int]:
-        """In those lists, where a value suits a label and another does not."""
-        for name, values in sorted(self.lists.items(), key=lambda entry: entry[0] != "mode"):
+        """The positions in the `per_key` lists where a value suits a label, while others do not."""
+        for name, values in sorted(per_key(self.arguments).items(), key=lambda e: e[0] != "mode"):
             places = {at for at, value in enumerate(values) if _suits_a_label(name, value)}
             if 0 < len(places) < len(values):
                 return places
@@ -57,14 +51,14 @@ def _has(word: re.Pattern[str], key: str) -> bool:
     return any(word.fullmatch(w.lower()) for w in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", key))
 
 
-def own_key(steps: Sequence[YamlStep], channels: int, predicted: bool) -> str | None:
-    """The one that is the image of so many `channels`, or the prediction. None if none is named."""
+def image_key(steps: Sequence[YamlStep], channels: int, predicted: bool) -> str | None:
+    """Return the key of the image, which has so many `channels`, or of the prediction, if any."""
     joined = {key for step in steps if step.name == "ConcatItemsd" for key in step.keys}
     named = dict.fromkeys(key for step in steps for key in step.keys)
     left = [key for key in named if key in joined or not _LABEL.fullmatch(key.lower())]
     coarse = {key for s in steps for at, key in enumerate(s.keys) if at in s.label_places}
     scaled = {key for step in steps if "Intensity" in step.name for key in step.keys}
-    # The surest signs come first. As many keys as channels may be those, whatever is done to them.
+    # The surest signs come first. If there are as many keys as channels, each may be a channel.
     signs: list[Callable[[str], bool]] = [
         lambda key: predicted and _has(_PREDICTION, key),
         lambda key: key not in coarse and len(left) != channels,
@@ -84,8 +78,8 @@ def own_key(steps: Sequence[YamlStep], channels: int, predicted: bool) -> str | 
     return next(iter(left), None)
 
 
-def own_arguments(step: YamlStep, key: str | None, chain: Sequence[YamlStep]) -> Config:
-    """Without the other keys' values. `key` is the `own_key` of its `chain`."""
+def image_arguments(step: YamlStep, key: str | None, chain: Sequence[YamlStep]) -> Config:
+    """Return a step's arguments without other keys' values. `key` is the chain's `image_key`."""
     if step.keys and key not in step.keys:
         raise step.at.mistake(
             f"{step.name} is only for the label ({', '.join(step.keys)}), which a scan comes "
@@ -94,29 +88,29 @@ def own_arguments(step: YamlStep, key: str | None, chain: Sequence[YamlStep]) ->
     source = str(step.arguments.get("source_key", IMAGE_KEY))
     if source not in (key, IMAGE_KEY) and (key or _has(_LABEL, source)):
         raise step.at.mistake(f"a scan comes without a label to crop it by; use {key or IMAGE_KEY}")
-    if not step.lists:
+    if not (lists := per_key(step.arguments)):
         return step.arguments
-    count = len(step.keys if step.keys[1:] else next(iter(step.lists.values())))
-    for name, values in step.lists.items():
+    count = len(step.keys if step.keys[1:] else next(iter(lists.values())))
+    for name, values in lists.items():
         if len(values) != count:
             raise step.at.mistake(
                 f"{step.name}'s {name} has {len(values)} values for {count} keys; give the image's alone"
             )
-    places = _own_places(step, key, count)
+    places = _image_places(step, key, count)
     if len(places) == count:  # a script has its keys in one order, mostly with the image first
-        alike = (s for s in chain if count in map(len, (s.keys, *s.lists.values())))
-        places = min((_own_places(s, key, count) for s in alike), key=len)
+        alike = (s for s in chain if count in map(len, (s.keys, *per_key(s.arguments).values())))
+        places = min((_image_places(s, key, count) for s in alike), key=len)
         places = places[:1] if len(places) == count else places
-    for name, values in step.lists.items():
+    for name, values in lists.items():
         if any(values[at] != values[places[0]] for at in places):
             raise step.at.mistake(
                 f"{step.name}'s {name} differs between images, and all channels come as one here; "
                 "give one value"
             )
-    return step.arguments | {name: values[places[0]] for name, values in step.lists.items()}
+    return step.arguments | {name: values[places[0]] for name, values in lists.items()}
 
 
-def _own_places(step: YamlStep, key: str | None, count: int) -> list[int]:
+def _image_places(step: YamlStep, key: str | None, count: int) -> list[int]:
     if key in step.keys and len(step.keys) == count:
         return [step.keys.index(key)]
     return [at for at in range(count) if at not in step.label_places]

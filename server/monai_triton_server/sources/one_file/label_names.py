@@ -20,7 +20,7 @@ _SIGMOID = (
 
 
 def by_number(value: YamlValue | None, classes: int, argmax: bool) -> dict[int, str]:
-    """They may be written as a list, and as `name: number` too."""
+    """Return the names by class. The file may have a list, `number: name` or `name: number`."""
     if not value:
         return {}
 
@@ -49,7 +49,7 @@ def _is_the_rest(name: str) -> bool:
 
 
 def check(value: YamlValue, names: dict[int, str], spec: PipelineSpec) -> None:
-    """Raises if a structure that the file names could never be in a mask."""
+    """Raise if a structure that the file names could never be in a mask."""
     classes, decoding = spec.network.out_channels, compiler.compile_decoding(spec.postprocessing)
     first = (labels.places(decoding, classes) or {}).get(0)
     drops_first = Argmax() in decoding and not (first and first.value)

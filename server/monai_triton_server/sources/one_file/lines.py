@@ -22,12 +22,12 @@ _NO_TUPLES = "write a list in square brackets, as in [96, 96, 96]"
 
 
 class YamlLineError(MonaiTritonError):
-    """Something in the file, at a line."""
+    """A mistake in a model's YAML file. The message names the line."""
 
 
 @dataclass(frozen=True)
 class YamlValue:
-    """One value of the file. `line` is where its key stands, if it has one."""
+    """One value of the file. `line` is where the value's key stands, if it has a key."""
 
     file: str
     node: yaml.Node
@@ -35,7 +35,7 @@ class YamlValue:
 
     @classmethod
     def read(cls, file: Path) -> "YamlValue":
-        """The whole file."""
+        """Read a whole file."""
         try:
             node = yaml.compose(file.read_bytes(), yaml.SafeLoader)
         except yaml.MarkedYAMLError as error:
@@ -53,19 +53,16 @@ class YamlValue:
         return cls(file.name, node, node.start_mark.line + 1)
 
     def mistake(self, message: str) -> YamlLineError:
-        """An error about this value."""
+        """Return an error that names this value's line."""
         return YamlLineError(f"{self.file}, line {self.line}: {message}")
 
     def unknown(self, name: str, what: str, valid: Collection[str]) -> YamlLineError:
-        """The error for a name that is not one of the `valid` ones, with the nearest of those."""
+        """Return the error for a name that is not `valid`, which suggests the nearest valid name."""
         by_lower = {other.lower(): other for other in sorted(valid, reverse=True)}
         close = difflib.get_close_matches(name.lower(), by_lower, 1, 0.5)
-        hint = (
-            f"did you mean {by_lower[close[0]]}?"
-            if close
-            else f"it may be {some(sorted(valid), 12)}"
-        )
-        return self.mistake(f"{name} is not {what}; {hint}")
+        if close:
+            return self.mistake(f"{name} is not {what}; did you mean {by_lower[close[0]]}?")
+        return self.mistake(f"{name} is not {what}; it may be {some(sorted(valid), 12)}")
 
     @contextlib.contextmanager
     def blamed(self, what: str) -> Iterator[None]:
@@ -80,33 +77,33 @@ class YamlValue:
 
     @property
     def is_list(self) -> bool:
-        """Whether it is a sequence."""
+        """Whether the value is a sequence."""
         return isinstance(self.node, yaml.SequenceNode)
 
     @property
     def is_text(self) -> bool:
-        """Whether it is neither a sequence nor a mapping."""
+        """Whether the value is neither a sequence nor a mapping."""
         return isinstance(self.node, yaml.ScalarNode)
 
     @property
     def is_empty(self) -> bool:
-        """Whether it is null, in YAML's or in Python's spelling."""
+        """Whether the value is null, in YAML's or in Python's spelling."""
         return self.is_text and self.node.value in ("", "~", "null", "None", "none")
 
     def text(self) -> str:
-        """As it is written, so that a label `no` or `01` stays that."""
+        """Return the value as it is written, so that a label `no` or `01` stays that."""
         if not self.is_text:
             raise self.mistake("expected a single value here")
         return str(self.node.value)
 
     def items(self) -> list["YamlValue"]:
-        """Those of a list; any other value is a list of one."""
+        """Return a list's items. Any other value counts as a list of one."""
         if not self.is_list:
             return [] if self.is_empty else [self]
         return [YamlValue(self.file, node, node.start_mark.line + 1) for node in self.node.value]
 
     def entries(self) -> dict[str, "YamlValue"]:
-        """Those of a mapping, by their keys as written."""
+        """Return a mapping's values, by their keys as written."""
         if not isinstance(self.node, yaml.MappingNode):
             if self.is_empty:
                 return {}
@@ -127,7 +124,7 @@ class YamlValue:
         return found
 
     def plain(self, depth: int = 0) -> Any:
-        """As Python's values. What was pasted from a script means what it meant there."""
+        """Return the value in Python's types. Text pasted from a script means what it meant there."""
         if depth > _DEEPEST:
             raise self.mistake("this value holds itself")
         if self.is_list:

@@ -13,9 +13,9 @@ from monai_triton_server.engine.rehearsal import rehearse
 from monai_triton_server.messages import Say
 from monai_triton_server.plan import compiler
 from monai_triton_server.plan.ops.monai_step import IMAGE_KEY, PRED_KEY
-from monai_triton_server.plan.stored import PipelineSpec, SpecError
+from monai_triton_server.plan.stored import SpecError
 from monai_triton_server.runtimes import probes
-from monai_triton_server.sources.base import TrainedModel
+from monai_triton_server.sources.base import Description, TrainedModel, image_step, pred_step
 from monai_triton_server.sources.bundle.config import Bundle, Config
 from monai_triton_server.sources.bundle.source import BundleSource
 from monai_triton_server.sources.bundle.weights import ANY_KEY
@@ -35,7 +35,7 @@ _SCRIPTED = (".ts", ".pt", ".pth", ".jit", ".torchscript")
 
 
 class OneFileSource(BundleSource):
-    """Its paths count from its own folder."""
+    """A model in a YAML file. The file's paths count from its own folder."""
 
     is_bundle = False
 
@@ -64,12 +64,12 @@ class OneFileSource(BundleSource):
         }
         config = {"inferer": inferer, **networks, **chains}
         super().__init__(Bundle(file.stem, self._folder, config, metadata, trust), scratch)
-        self.bundle.updates |= dict.fromkeys(self._notes)
+        self.bundle.notes += self._notes
 
     @override
     def describe(
         self, network_name: str, keep_largest: bool, axis_order: str | None, say: Say
-    ) -> tuple[PipelineSpec, tuple[int, ...]]:
+    ) -> Description:
         try:
             spec, shape = super().describe(network_name, keep_largest, axis_order, say)
             small = [len(spec.input.channels), *[12, 14, 16][: spec.input.spatial_dims]]
@@ -101,16 +101,13 @@ class OneFileSource(BundleSource):
         file = self._folder / Path(value.text().replace("\\", "/")).expanduser()
         if needed and not file.is_file():
             beside = [f.name for f in file.parent.glob("*") if f.suffix in (*_SCRIPTED, ".ckpt")]
-            what = f"a file in {file.parent}"
-            raise (
-                value.unknown(file.name, what, beside)
-                if beside
-                else value.mistake(f"{file}: no such file")
-            )
+            if beside:
+                raise value.unknown(file.name, f"a file in {file.parent}", beside)
+            raise value.mistake(f"{file}: no such file")
         return file
 
     def _networks(self, whole: YamlValue, trust: bool) -> tuple[Config, torch.nn.Module]:
-        """The configuration that builds and loads each fold; and the first, perhaps untrained."""
+        """Return the configuration that builds and loads the folds, and one, perhaps untrained."""
         network, weights = self._given.get("network"), self._given.get("weights")
         files = network.items() if network else []
         if all(value.is_text and value.text().lower().endswith(_SCRIPTED) for value in files):
@@ -147,30 +144,26 @@ class OneFileSource(BundleSource):
             ]
         evaluator: Config = {"_target_": "SupervisedEvaluator", "network": "@folds::0"}
         if paths[1:]:
-            keys = [f"fold {fold}" for fold in range(len(paths))]
+            keys = _fold_keys(len(paths))
             evaluator = {"_target_": "EnsembleEvaluator", "networks": "@folds", "pred_keys": keys}
         evaluator |= {"inferer": "@inferer", "postprocessing": "@postprocessing"}
         evaluator |= {"val_data_loader": [], "val_handlers": loaders}
-        return {
-            "files": list(map(str, paths)),
-            "folds": built,
-            "evaluator": evaluator,
-        }, first.eval()
+        config = {"files": list(map(str, paths)), "folds": built, "evaluator": evaluator}
+        return config, first.eval()
 
     @torch.no_grad()
     def _signature(
         self, networks: Config, first: torch.nn.Module, inferer: Config
     ) -> tuple[list[int], int, OutputPath]:
-        """The shape of an input, channels first; the number of classes; and where the scores are."""
+        """Return an input's shape, the number of classes, and the scores' path in the output."""
         kernel = next((p for p in first.parameters() if p.ndim in (4, 5)), torch.zeros((1,) * 5))
         stated = networks["folds"][0] if isinstance(networks["folds"][0], dict) else {}
-        inputs, dims = (
-            stated.get("in_channels", kernel.shape[1]),
-            stated.get("spatial_dims", kernel.ndim - 2),
-        )
+        inputs = stated.get("in_channels", kernel.shape[1])
+        dims = stated.get("spatial_dims", kernel.ndim - 2)
         size = inferer.get("roi_size", 96)
         size = [n if n > 0 else 96 for n in (size if isinstance(size, list) else [size] * dims)]
-        at = self._given.get("window") or self._given.get("network") or self._weights[0]
+        network = self._given.get("network") or self._weights[0]
+        at = self._given.get("window") or network
         if len(size) != dims:
             hint = ", and spatial_dim for volumes" if dims == 2 else ""
             raise at.mistake(
@@ -179,15 +172,13 @@ class OneFileSource(BundleSource):
         with at.blamed(f"the network cannot run on a window of {size}"):
             sample = probes.small_input(first, (inputs, *size))
             returned = first(sample.clone())
-        place, scores = self._scores(
-            returned, sample, self._given.get("network") or self._weights[0]
-        )
-        return [inputs, *size], int(scores.shape[1]), place
+        path, scores = self._scores(returned, sample, network)
+        return [inputs, *size], int(scores.shape[1]), path
 
     def _scores(
         self, returned: Any, sample: torch.Tensor, at: YamlValue
     ) -> tuple[OutputPath, torch.Tensor]:
-        """The one tensor that has the window's size. Of several, only the user knows the right one."""
+        """Return the one output that has the window's size. Of several, the user must name one."""
         tensors = dict(tensors_in(returned))
         fitting = {p: t for p, t in tensors.items() if t.shape[2:] == sample.shape[2:]}
         if not fitting:
@@ -196,7 +187,7 @@ class OneFileSource(BundleSource):
                 f"the network must return scores for each voxel, and for {format_shape(sample.shape[1:])} "
                 f"it returns {shapes}"
             )
-        by_name = {"/".join(map(str, place)): place for place in fitting}
+        by_name = {"/".join(map(str, path)): path for path in fitting}
         if stated := self._given.get("output"):
             if isinstance(returned, torch.Tensor):
                 raise stated.mistake("the network returns one tensor; remove this line")
@@ -219,52 +210,38 @@ class OneFileSource(BundleSource):
     def _chains(self, classes: int, folds: int) -> Config:
         pre = list(self._pre)
         post = components.chain(self._listed("postprocessing"), PRED_KEY, 1, self._notes)
+        post = post or _usual_postprocessing(classes)
         for at, name in enumerate(("LoadImaged", "EnsureChannelFirstd")):
             if all(step["_target_"] != name for step in pre):
-                pre.insert(at, {"_target_": name, "keys": IMAGE_KEY})
-        if not post:
-            ends = (
-                ({"softmax": True}, {"argmax": True})
-                if classes > 1
-                else ({"sigmoid": True}, {"threshold": 0.5})
-            )
-            invert = {
-                "transform": "@preprocessing",
-                "orig_keys": IMAGE_KEY,
-                "nearest_interp": False,
-            }
-            steps = zip(
-                ("Activationsd", "Invertd", "AsDiscreted"), (ends[0], invert, ends[1]), strict=True
-            )
-            post = [{"_target_": name, "keys": PRED_KEY, **given} for name, given in steps]
+                pre.insert(at, image_step(name))
         chains = {"preprocessing": pre, "postprocessing": self._joined(post, classes, folds)}
         return {
             name: {"_target_": "Compose", "transforms": steps} for name, steps in chains.items()
         }
 
     def _joined(self, post: list[Config], classes: int, folds: int) -> list[Config]:
-        """The steps before the one that joins the folds are done for each of them."""
+        """Return the steps with one that joins the folds. The steps before it run for each fold."""
         names, how = [step["_target_"] for step in post], self._given.get("ensemble")
         if how and how.text() not in _JOINS:
             raise how.unknown(how.text(), "a kind of ensemble", _JOINS)
-        own = next((at for at, name in enumerate(names) if name in _JOINS.values()), None)
+        join = next((at for at, name in enumerate(names) if name in _JOINS.values()), None)
         if folds == 1:
-            if how or own is not None:
+            if how or join is not None:
                 raise (how or self._given["postprocessing"]).mistake(
                     "an ensemble needs a list of weights"
                 )
             return post
-        if own is None:
+        if join is None:
             kind = _JOINS[how.text() if how else "mean"]
             votes = kind == "VoteEnsembled" and "AsDiscreted" in names
-            own = names.index("AsDiscreted") + 1 if votes else 0
-            single = votes and post[own - 1].get("argmax") and not post[own - 1].get("to_onehot")
-            post.insert(own, {"_target_": kind, **({"num_classes": classes} if single else {})})
-        elif how and _JOINS[how.text()] != names[own]:
-            raise how.mistake(f"the postprocessing joins the folds by {names[own]}")
-        keys = [f"fold {fold}" for fold in range(folds)]
-        each = [step | {"keys": key} for step in post[:own] for key in keys]
-        return [*each, post[own] | {"keys": keys, "output_key": PRED_KEY}, *post[own + 1 :]]
+            join = names.index("AsDiscreted") + 1 if votes else 0
+            single = votes and post[join - 1].get("argmax") and not post[join - 1].get("to_onehot")
+            post.insert(join, {"_target_": kind, **({"num_classes": classes} if single else {})})
+        elif how and _JOINS[how.text()] != names[join]:
+            raise how.mistake(f"the postprocessing joins the folds by {names[join]}")
+        keys = _fold_keys(folds)
+        each = [step | {"keys": key} for step in post[:join] for key in keys]
+        return [*each, post[join] | {"keys": keys, "output_key": PRED_KEY}, *post[join + 1 :]]
 
     def _image(self) -> Config:
         value, channels = self._given.get("modality"), self._given.get("channels")
@@ -284,6 +261,23 @@ class OneFileSource(BundleSource):
         if not all(axis in range(dims) for axis in axes):
             raise value.mistake(f"flips takes the image's axes, as in {list(range(dims))}")
         return sorted(set(axes))
+
+
+def _fold_keys(folds: int) -> list[str]:
+    return [f"fold {fold}" for fold in range(folds)]
+
+
+def _usual_postprocessing(classes: int) -> list[Config]:
+    back = pred_step(
+        "Invertd", transform="@preprocessing", orig_keys=IMAGE_KEY, nearest_interp=False
+    )
+    if classes > 1:
+        return [
+            pred_step("Activationsd", softmax=True),
+            back,
+            pred_step("AsDiscreted", argmax=True),
+        ]
+    return [pred_step("Activationsd", sigmoid=True), back, pred_step("AsDiscreted", threshold=0.5)]
 
 
 def _check_keys(whole: YamlValue) -> None:

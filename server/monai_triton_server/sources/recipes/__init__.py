@@ -10,7 +10,7 @@ NAMES = sorted(folder.name for folder in _HERE.iterdir() if config_file(folder))
 
 
 def find(text: str, scratch: Path, trust: bool) -> BundleSource | None:
-    """The recipe of this name, unless the working directory has a bundle of that name."""
+    """Return the recipe of this name, unless the working directory has a bundle of that name."""
     if text == "demo":
         return BundleSource.at(text, _HERE.parents[1] / "demo" / "bundle", scratch, trust)
     known = text in NAMES and not config_file(Path(text))
