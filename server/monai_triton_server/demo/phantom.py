@@ -24,7 +24,7 @@ class Phantom:
 def centred_affine(
     shape: tuple[int, ...], spacing_mm: ArrayLike, centre_mm: ArrayLike = (0, 0, 0)
 ) -> NDArray[np.float64]:
-    """An RAS grid whose middle lies at `centre_mm`."""
+    """Return the affine of an RAS grid whose middle lies at `centre_mm`."""
     affine = np.diag([*np.asarray(spacing_mm, dtype=float), 1.0])
     affine[:3, 3] = np.asarray(centre_mm) - affine[:3, :3] @ (np.array(shape) - 1) / 2
     return affine

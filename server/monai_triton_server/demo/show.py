@@ -15,7 +15,7 @@ _MIN_DICE = 0.9
 
 
 def segment_phantom(url: str, out: Path) -> None:
-    """Write the scan, its mask and a preview to `out`. Raises if the mask is poor."""
+    """Write the scan, its mask and a preview to `out`. Raise if the mask is poor."""
     phantom = make_phantom()
     file, mask = out / "phantom.nii.gz", out / "phantom_mask.nii.gz"
     scan, preview = Scan(phantom.voxels, phantom.affine), out / "phantom_preview.png"

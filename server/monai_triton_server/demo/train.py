@@ -21,7 +21,7 @@ PATCH = 96
 
 
 def _example(seed: int, preprocessing: Compose) -> torch.Tensor:
-    """Image and truth as two channels on the network's grid, from a scan of random geometry."""
+    """Return a random scan's image and truth, as two channels on the network's grid."""
     random = np.random.default_rng(seed)
     spacing_mm = random.uniform((1.0, 1.0, 1.5), (2.5, 2.5, 5.0))
     extent_mm = random.uniform((340, 270, 120), (420, 380, 280))
@@ -68,7 +68,7 @@ def _train(network: torch.nn.Module, examples: list[torch.Tensor]) -> None:
 
 
 def _save(network: torch.nn.Module, examples: list[torch.Tensor]) -> None:
-    """Half precision keeps the file under 1 MB, but the norms' variances overflow it."""
+    """Save the weights in half precision, to stay under 1 MB. The norms' variances need float32."""
     images = (batch[:, :1] for batch in _batches(examples, 100, seed=1))
     torch.optim.swa_utils.update_bn(images, network.half().float())
     halved = dict(network.named_parameters())

@@ -1,1 +1,1 @@
-"""Tensors in, tensors out. Nothing here knows of Triton."""
+"""Runs a plan on a scan: tensors in, tensors out. Nothing here knows of Triton."""

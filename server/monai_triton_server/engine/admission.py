@@ -15,7 +15,7 @@ from monai_triton_server.plan.plan import Plan
 def admit(
     plan: Plan, channels: int, grid: Grid, limits: Limits, device: torch.device, maps: int = 0
 ) -> None:
-    """Raises unless the plan takes a scan with these channels on this grid, within the limits.
+    """Raise unless the plan takes a scan with these channels on this grid, within the limits.
 
     `maps` is the number of labels whose probabilities are wanted.
     """

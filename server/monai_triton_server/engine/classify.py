@@ -1,4 +1,4 @@
-"""Images through a classification plan: a label and probabilities for each."""
+"""Run a classification plan: each image gets a label and its classes' probabilities."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from monai_triton_server.plan.plan import Plan
 
 
 class ClassifiedImage(NamedTuple):
-    """The likeliest class, and each one's probability."""
+    """An image's likeliest class, and the probability of each class."""
 
     label: str
     probabilities: dict[str, float]
@@ -24,7 +24,7 @@ class ClassifiedImage(NamedTuple):
 
 @dataclass(frozen=True)
 class Classifier:
-    """What comes before and after the network, whose batches the caller makes."""
+    """The steps before and after a classifier's network. The caller runs the network in batches."""
 
     plan: Plan
     device: torch.device
@@ -32,7 +32,7 @@ class Classifier:
 
     @torch.inference_mode()
     def prepare(self, image: torch.Tensor, affine: Affine) -> torch.Tensor:
-        """The network's input for one channels-first image."""
+        """Return the network's input for one channels-first image."""
         check_affine(affine)
         if self.plan.spacing_mm and image.ndim == 4:
             self.limits.check_resampled(image.shape, affine, self.plan.spacing_mm)
@@ -48,7 +48,7 @@ class Classifier:
 
     @torch.inference_mode()
     def read(self, scores: torch.Tensor) -> ClassifiedImage:
-        """What one image's scores say."""
+        """Return the class and the probabilities for one image's scores."""
         require_finite(scores)
         ops = self.plan.parts[0].decode.per_voxel
         for op in ops:
@@ -57,6 +57,5 @@ class Classifier:
             scores = scores.softmax(0) if len(scores) > 1 else scores.sigmoid()
         shares = scores.tolist() if len(scores) > 1 else [1 - scores.item(), scores.item()]
         names = [label.name for label in self.plan.labels]
-        return ClassifiedImage(
-            names[shares.index(max(shares))], dict(zip(names, shares, strict=True))
-        )
+        likeliest = names[shares.index(max(shares))]
+        return ClassifiedImage(likeliest, dict(zip(names, shares, strict=True)))

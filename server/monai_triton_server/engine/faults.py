@@ -31,7 +31,7 @@ def asks_for_less(error: BaseException) -> bool:
 
 
 def cause_of(error: BaseException) -> str:
-    """One line. TorchScript puts a traceback before the cause, and CUDA puts hints after it."""
+    """Return an error's cause in one line, without TorchScript's traceback or CUDA's hints."""
     lines = [line for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
     raised = [line for line in lines if re.match(r"[\w.]*(Error|Exception): ", line)]
     return (raised[-1] if raised else lines[0]).strip()

@@ -10,7 +10,7 @@ _STAGING_VALUES = 2**22
 
 
 def host_bytes(root: Path = Path("/")) -> int:
-    """The machine's memory, or the tightest limit of this process's cgroups if that is less."""
+    """Return the machine's memory, or the tightest limit of this process's cgroups if that is less."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     membership = root / "proc/self/cgroup"
     for line in membership.read_text().splitlines() if membership.exists() else []:
@@ -27,7 +27,7 @@ def host_bytes(root: Path = Path("/")) -> int:
 
 
 def device_bytes(device: torch.device) -> int:
-    """All the memory that the device has, whether free or not."""
+    """Return all the memory that the device has, whether free or not."""
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
     return host_bytes()
@@ -41,7 +41,7 @@ def release_cached() -> None:
 
 
 def to_device(scan: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """The scan as float32 on `device`. It crosses the bus in its own type."""
+    """Return the scan as float32 on `device`. The scan crosses the bus in its own type."""
     if device.type != "cuda" or scan.is_cuda:
         return scan.to(device).float()
     uploaded = torch.empty(scan.shape, dtype=scan.dtype, device=device)

@@ -10,7 +10,7 @@ from monai_triton_server.plan.stored import About
 
 
 def method_of(plan: Plan, about: About) -> Method:
-    """The parts of a plan differ only in their windows and their labels."""
+    """Return a report's `method`. A plan's parts differ only in their windows and their labels."""
     part = plan.parts[0]
     tiling, windows = part.tiling, dict.fromkeys(p.tiling.network_window for p in plan.parts)
     overlaps = tiling.overlap if isinstance(tiling.overlap, tuple) else (tiling.overlap,)

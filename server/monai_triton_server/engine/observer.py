@@ -27,39 +27,39 @@ class Observer:
         self._seconds = {"pre": 0.0, "network": 0.0, "post": 0.0}
 
     def timed(self, stage: Stage, seconds: float) -> None:
-        """Some more time was spent in `stage`."""
+        """Add some seconds to a stage's time."""
         self._seconds[stage] += seconds
 
     def progressed(self, done: int, total: int) -> None:
-        """The networks have had so many inputs. The total may change when another pass starts."""
+        """Note that the networks have had `done` inputs. The total may change with each pass."""
 
     def add_box(self, box: Box, scores: torch.Tensor) -> None:
-        """Exact windows gave these blended scores; where folds run one by one, one fold's."""
+        """Read a box of exact mode's blended scores. Folds that run one by one each give theirs."""
 
     def is_cancelled(self) -> bool:
-        """Asked before each call of a network."""
+        """Whether to stop the run. The engine asks before each call of a network."""
         return False
 
     def seconds(self) -> dict[str, float]:
-        """Each stage's time so far, and the total."""
+        """Return each stage's time so far, and the total."""
         stages = self._seconds | {"total": sum(self._seconds.values())}
         return {stage: round(seconds, 5) for stage, seconds in stages.items()}
 
 
 class StageTimer:
-    """The engine's side of an observer."""
+    """Times a run's stages and counts its windows, and tells an observer of both."""
 
     def __init__(self, observer: Observer, device: torch.device) -> None:
         self.observer, self._device = observer, device
         self._last = time.perf_counter()
         self.windows_done = self.windows_planned = self.windows_skipped = 0
-        self.coarse_windows = 0  # those of the done that were none of the inferer's
-        self.inputs_per_window = 1  # its folds and flips
+        self.coarse_windows = 0  # done for a coarse pass, and not among the inferer's windows
+        self.inputs_per_window = 1  # folds times flips
         self.windows_to_come = 0  # at most, in a pass that is not planned yet
         self._inputs_done, self._turn, self._turns = 0, 1, 1
 
     def in_turn(self, shares: Sequence[_T]) -> Iterator[_T]:
-        """The parts, or a lone part's folds. Each that is left counts as much as those before."""
+        """Yield the parts or the folds. For the progress, each one left costs as much as those done."""
         for turn, share in enumerate(shares, 1):
             self._turn, self._turns = turn, len(shares)
             yield share
@@ -73,7 +73,7 @@ class StageTimer:
         self._last = now
 
     def follow(self, network: Network) -> Network:
-        """The network, whose every call now counts as progress, and may be cancelled."""
+        """Wrap a network, so that each call counts as progress, and may be cancelled."""
 
         def followed(batch: torch.Tensor) -> torch.Tensor:
             if self.observer.is_cancelled():
@@ -88,7 +88,7 @@ class StageTimer:
         return followed
 
     def count(self, network: Network) -> Network:
-        """The network with all its folds and flips, whose every input now counts as a window."""
+        """Wrap a network with all its folds and flips, so that each input counts as a window."""
 
         def counted(batch: torch.Tensor) -> torch.Tensor:
             scores = network(batch)

@@ -27,19 +27,22 @@ from monai_triton_server.plan.plan import Part
 
 NewDecoder = Callable[[int], Decoder]  # given the axis along which slabs will come
 
-# A scout that would cost more than this share of all the windows cannot pay for itself.
+# A coarse pass that would cost more than this share of all the windows cannot pay for itself.
 _MAX_COARSE_COST = 2 / 3
 
 
 class ScoreReader(Protocol):
-    """Whatever takes a pass's scores besides its decoder."""
+    """Anything that reads a pass's scores, besides the decoder."""
 
     def add_box(self, box: Box, scores: torch.Tensor) -> None:
         """Read the final scores of a box of the network's grid."""
 
 
 class Passes:
-    """Each pass gives a decoder that has had all its scores. The `structures` are those wanted."""
+    """Runs each mode's pass, which gives a decoder that has had all the scores.
+
+    `structures` are those that the wanted labels depend on.
+    """
 
     def __init__(
         self,
@@ -57,7 +60,7 @@ class Passes:
         self._channels = part.classes * max(part.tiling.half_sums, 1)
         self._fast_counts: LabelCounts | None = None
         self.ran_all = False
-        # What the scout saw of each filtered label where no voxel was settled.
+        # How much of each filtered label the coarse pass saw where not all windows have run.
         self.unsettled_ml: dict[tuple[int, int], float] = {}
 
     @cached_property
@@ -70,21 +73,18 @@ class Passes:
         return reach(self._prepared.grid, self._prepared.scan_grid)
 
     def exact(self, readers: Sequence[ScoreReader] = ()) -> Decoder:
-        """All of the inferer's windows."""
+        """Run all of the inferer's windows."""
         decoder = self._over(frozenset(self._windows.starts), readers, cache=False)
         self._timer.windows_skipped += self._cache.never_run
         self.ran_all = True
         return decoder
 
     def fast(self) -> Decoder | str:
-        """One pass over the body; or else why that cannot be trusted."""
+        """Run one pass over the body. If its result cannot be trusted, return the reason."""
         if not (body := body_box(self._image)):
             return "found nothing"
-        tiles, decoder, doubt = (
-            body_tiles(self._image, body, self._part),
-            self._decoder(),
-            DoubtCounter(),
-        )
+        tiles = body_tiles(self._image, body, self._part)
+        decoder, doubt = self._decoder(), DoubtCounter()
         self._fast_counts = self._label_counts(tiles.box, self._block) if self._structures else None
         readers: list[ScoreReader] = [doubt, self._fast_counts] if self._fast_counts else [doubt]
         self._in_slabs(self._tile_results(self._image, tiles), tiles, decoder, readers)
@@ -93,7 +93,7 @@ class Passes:
         return reason or decoder
 
     def focused(self) -> Decoder:
-        """The windows that the structures touch. A fast pass, if there was one, is the scout."""
+        """Run the windows that the structures touch. An earlier fast pass serves as the coarse pass."""
         windows = self._windows
         coarse = self._fast_counts.counts(windows.shape) if self._fast_counts else None
         self._timer.windows_to_come = self._cache.cost(windows.starts)
@@ -103,7 +103,7 @@ class Passes:
             return self.exact()
         choice = WindowChoice(windows, self._structures, self._block, coarse)
         most = self._timer.windows_done + self._cache.cost(windows.starts)
-        # Scores that cannot be held must be made anew in each round, which has to end somewhere.
+        # Scores that the cache has no room for are computed again in each round, so limit the cost.
         while (
             not choice.is_all and self._timer.windows_done + self._cache.cost(choice.chosen) <= most
         ):
@@ -119,9 +119,9 @@ class Passes:
         return self.exact()
 
     def _coarse_pass(self) -> torch.Tensor | None:
-        """What a first look at the body shows. None if there is no body, or no cheap look."""
+        """Return a coarse pass's label counts, or None if there is no body or no cheap pass."""
         windows, focus = self._windows, self._part.focus
-        # Only where each organ is followed alone does it show when the scout has missed one.
+        # Only where each organ is followed alone does it show if the coarse pass missed one.
         organs = (
             focus
             and focus.reduced_coarse_pass
@@ -132,23 +132,22 @@ class Passes:
         image = self._image if every_part else reduced(self._image, windows.size)
         if not (inputs := coarse_inputs(image, self._part, every_part=every_part)):
             return None
-        monais = image is self._image and inputs.size == windows.size
-        own = [start for start in inputs.starts if not (monais and start in windows.starts)]
-        cost = len(own) * math.prod(inputs.size) / math.prod(windows.size)
+        as_windows = image is self._image and inputs.size == windows.size
+        extra = [start for start in inputs.starts if not (as_windows and start in windows.starts)]
+        cost = len(extra) * math.prod(inputs.size) / math.prod(windows.size)
         if cost > _MAX_COARSE_COST * self._cache.cost(windows.starts):
             return None
-        if monais:
+        if as_windows:
             results = self._cache.results(inputs, inputs.starts, None, cache=True)
         else:
             results = self._tile_results(image, inputs)
-        label_counts = self._label_counts(
-            inputs.box, self._block if image is self._image else (1, 1, 1)
-        )
-        # Where the inputs overlap, the later one counts: a scout needs no blend.
+        block = self._block if image is self._image else (1, 1, 1)
+        label_counts = self._label_counts(inputs.box, block)
+        # Where the inputs overlap, the later one counts: a coarse pass needs no blend.
         for start, scores in results:
             label_counts.add_box(inputs.in_image(start), crop(scores, inputs.in_window(start)))
             del scores
-        self._timer.coarse_windows += len(own)
+        self._timer.coarse_windows += len(extra)
         counts = label_counts.counts(inputs.shape)
         if image is not self._image:
             blocks = [-(-size // n) for size, n in zip(windows.shape, self._block, strict=True)]
@@ -176,7 +175,7 @@ class Passes:
     def _over(
         self, chosen: Collection[Start], readers: Sequence[ScoreReader], *, cache: bool
     ) -> Decoder:
-        """Voxels that have any window besides the `chosen` ones come out as background."""
+        """Run the `chosen` windows. A voxel that also lies in any other window becomes background."""
         windows, decoder, blank = self._windows, self._decoder(), None
         if focus := self._part.focus:
             blank = self._image.new_full((self._part.classes, 1, 1, 1), -BLANK)
@@ -210,7 +209,7 @@ class Passes:
 
 
 def batch_size(part: Part, device: torch.device) -> int:
-    """How many inputs a network gets in one call."""
+    """Return how many inputs a network gets in one call."""
     if device.type == "cuda":
         return min(network.gpu_batch for network in part.networks)
     # On the CPU, more windows than threads only take more memory.

@@ -18,11 +18,11 @@ _AIR_TO_METAL_HU = (-1000, 3000)
 
 
 def rehearse(plan: Plan, device: torch.device) -> tuple[float, float]:
-    """Segment a small scan with a made-up network. Returns the range of that network's input."""
+    """Segment a small scan with a made-up network. Return the range of that network's input."""
     seen = []
 
     def two_parts(classes: int, batch: torch.Tensor) -> torch.Tensor:
-        """The last class in a large and a small corner, so that one is found and one removed."""
+        """Score the last class in a large and a small corner, so that one part is removed."""
         seen.append(torch.stack(torch.aminmax(batch)))
         scores = batch.new_full((len(batch), classes, *batch.shape[2:]), -10)
         scores[:, :-1][:, :1] = 10  # the background, where there is a channel for it

@@ -48,7 +48,7 @@ class PassRequest(NamedTuple):
 
 
 class ScanRun:
-    """One request's run. Its `mode` is the one that made the mask."""
+    """One request's run through a plan. `mode` is the mode that has made the mask."""
 
     def __init__(
         self,
@@ -66,7 +66,7 @@ class ScanRun:
         self.probabilities: torch.Tensor | None = None
 
     def mask(self, networks: Sequence[Network], scan: torch.Tensor, grid: Grid) -> Mask:
-        """The labels that the parts find in the scan."""
+        """Return the labels that the plan's parts find in the scan."""
         if not self._plan.shared:
             return merge(self._masks(networks, scan, grid))
         if not (shared := prepare(self._plan.shared, scan, grid)):
@@ -75,7 +75,7 @@ class ScanRun:
         return replace(mask, values=shared.restore_labels(mask.values), grid=grid)
 
     def _masks(self, networks: Sequence[Network], scan: torch.Tensor, grid: Grid) -> Iterator[Mask]:
-        """Of each part that holds a wanted label, one at a time."""
+        """Yield the mask of each part that gives a wanted label, one at a time."""
         remaining = iter(networks)
         parts = [(part, [next(remaining) for _ in part.networks]) for part in self._plan.parts]
         parts = [(part, folds) for part, folds in parts if self._is_wanted(part)] or parts[:1]
@@ -89,7 +89,7 @@ class ScanRun:
         return not (places and part.label_map) or any(p.value in part.label_map for p in places)
 
     def _fold(self, part: Part, network: Network, device: torch.device) -> Network:
-        """One fold with all its flips, for windows of three axes."""
+        """Return one fold with all its flips, as a network for 3-D windows."""
         fold = on_slices(self._timer.follow(network), part.tiling.slice_axis)
         return mirrored(fold, part.mirror_axes, batch_size(part, device))
 
@@ -164,7 +164,7 @@ class ScanRun:
         readers: Sequence[ScoreReader],
     ) -> Mask:
         mode = self._wanted.mode if self._wanted.mode in part.modes else "exact"
-        if mode == "exact" or len(folds) == 1:  # a scout reads one score for each class
+        if mode == "exact" or len(folds) == 1:  # a coarse pass reads one score for each class
             tiling = part.tiling.for_folds(len(folds), part.classes, prepared.grid.shape)
             part = replace(part, tiling=tiling)
         network = self._joined_folds(part, folds)
@@ -180,7 +180,7 @@ class ScanRun:
                 message = f"the fast pass {doubt}, so {mode} windows were used"
                 self.warnings.append(warning("fast_fallback", message))
         self.mode, unsettled_ml = mode, passes.unsettled_ml
-        del passes  # and the scores that it holds
+        del passes  # frees the cached scores
         network.check()
         mask = decoder.finish(self._plan, keep_largest=self._keep_largest)
         for place, ml in unsettled_ml.items():

@@ -17,7 +17,7 @@ _SAMPLE = 4096
 
 
 def mirrored(network: Network, axes: Sequence[int], most: int) -> Network:
-    """The mean score over each set of flips along the image's `axes`, `most` inputs to a call."""
+    """Wrap a network to average its scores over all flips along `axes`, `most` inputs a call."""
     dims = [2 + axis for axis in axes]
     flips = [some for count in range(len(dims) + 1) for some in itertools.combinations(dims, count)]
 
@@ -44,7 +44,7 @@ def mirrored(network: Network, axes: Sequence[int], most: int) -> Network:
 
 
 def averaged(folds: Sequence[Network], shares: Sequence[float] | None = None) -> Network:
-    """The folds' mean score."""
+    """Return a network that gives the folds' mean score."""
 
     def mean(batch: torch.Tensor) -> torch.Tensor:
         first, *others = shares or [1 / len(folds)] * len(folds)
@@ -57,7 +57,7 @@ def averaged(folds: Sequence[Network], shares: Sequence[float] | None = None) ->
 
 
 def side_by_side(folds: Sequence[Network]) -> Network:
-    """All the folds' scores, one fold's classes after another's."""
+    """Return a network that gives all the folds' scores, one fold's classes after another's."""
 
     def joined(batch: torch.Tensor) -> torch.Tensor:
         scores = None
@@ -74,7 +74,7 @@ def side_by_side(folds: Sequence[Network]) -> Network:
 
 
 def on_slices(network: Network, axis: int | None) -> Network:
-    """With an `axis`: a 2-D network, for windows that are one voxel deep along it."""
+    """Wrap a 2-D network for windows that are one voxel deep along `axis`, if there is one."""
     if axis is None:
         return network
     return lambda batch: network(batch.squeeze(2 + axis)).unsqueeze(2 + axis)
@@ -89,7 +89,7 @@ class FiniteNetwork:
         self._sums: list[torch.Tensor] = []
 
     def __call__(self, batch: torch.Tensor) -> torch.Tensor:
-        """The network's scores, unchanged."""
+        """Return the network's scores, unchanged."""
         scores = self._network(batch)
         self._sums.append(scores.sum())  # finite only if every score is
         if self._highest:
@@ -97,7 +97,7 @@ class FiniteNetwork:
         return scores
 
     def check(self) -> None:
-        """Raises if any score so far was not finite. Waits for the device once."""
+        """Raise if any score so far was not finite. Waits for the device once."""
         if self._sums:
             require_finite(torch.stack(self._sums))
 
@@ -114,7 +114,7 @@ def require_finite(scores: torch.Tensor) -> None:
 
 
 def best_label_score(scores: torch.Tensor) -> torch.Tensor:
-    """The highest score of any class but the background."""
+    """Return the highest score of any class but the background."""
     return scores[1] if len(scores) == 2 else scores[1:].amax(0)
 
 

@@ -27,26 +27,26 @@ from monai_triton_server.plan.stored import Label
 
 @dataclass(frozen=True)
 class ScanRequest:
-    """A scan with its channels first, and what is wanted of it."""
+    """A scan with its channels first, and the options of its request."""
 
     scan: torch.Tensor
-    affine: Affine | None  # None or all zero: one is assumed
+    affine: Affine | None  # None or all zero: an affine is assumed
     mode: Mode = "exact"
     keep_largest: bool | None = None  # None: as the plan has it
     contour: bool = False
     labels: Sequence[str] | None = None  # by name or value; None: all
     probabilities: bool = False
-    accept: Collection[str] = REFUSED  # a caller that delivers the mask must name its user's
+    accept: Collection[str] = REFUSED  # a caller that delivers the mask passes its user's codes
 
 
 @dataclass(frozen=True)
 class SegmentedScan:
-    """A mask with its channels first, and what there is to say of it."""
+    """A scan's mask, with its channels first, and what goes into its report."""
 
     mask: torch.Tensor
     contour: torch.Tensor | None
     probabilities: torch.Tensor | None  # a channel for each of `labels`
-    mode: Mode  # the one that ran
+    mode: Mode  # the mode that ran
     keep_largest: bool
     labels: list[LabelEntry]
     warnings: list[ReportWarning]
@@ -55,7 +55,7 @@ class SegmentedScan:
 
 @dataclass(frozen=True)
 class Segmenter:
-    """A plan on one device."""
+    """Runs one plan on one device."""
 
     plan: Plan
     device: torch.device
@@ -65,7 +65,7 @@ class Segmenter:
     def __call__(
         self, request: ScanRequest, networks: Sequence[Network], observer: Observer | None = None
     ) -> SegmentedScan:
-        """`networks` has a callable for each of the plan's."""
+        """Segment a scan. `networks` has a callable for each of the plan's networks."""
         plan, timer = self.plan, StageTimer(observer or Observer(), self.device)
         affine = request.affine if request.affine is not None and request.affine.any() else None
         assumed = np.diag([*plan.input.typical_spacing_mm, 1.0])
@@ -107,7 +107,7 @@ class Segmenter:
 
 
 def _wanted_labels(plan: Plan, request: ScanRequest) -> tuple[Label, ...]:
-    """Raises if the request asks for what the plan does not give."""
+    """Return the labels that were asked for. Raise if the plan cannot give what is asked."""
     if request.probabilities and not plan.has_probabilities:
         raise ScanError("the model's labels do not come from probabilities", "parameter")
     if request.probabilities and request.mode != "exact":

@@ -1,4 +1,4 @@
-"""What a runtime states of itself. The launcher and `--help` read this, so it needs no torch."""
+"""The description of a runtime. The launcher and `--help` read this module, so it needs no torch."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ LoadedNetwork = Callable[[Mapping[str, "torch.Tensor"]], Sequence["torch.Tensor"
 
 @dataclass(frozen=True)
 class Runtime:
-    """One of Triton's backends. Its code is named as `module:name`, and imported only for use."""
+    """One of Triton's backends. Its exporter and loader are named as `module:name`, to import late."""
 
     title: str
     backend: str
@@ -27,7 +27,7 @@ class Runtime:
     looks_whole: Callable[[Path], bool] = Path.exists  # a quick check of a stored file
     takes_gpu_tensors: bool = False
     has_tensorrt: bool = False
-    has_folds: bool = False  # its exporter can `join` an ensemble's networks
+    has_folds: bool = False  # the exporter can `join` an ensemble's networks
 
 
 @dataclass(frozen=True)

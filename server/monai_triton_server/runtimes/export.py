@@ -26,7 +26,7 @@ from monai_triton_server.runtimes.base import LoadedNetwork, LoadJob, ModelConfi
 
 @dataclass(frozen=True)
 class NetworkProbe:
-    """What was learned of a network before it is written."""
+    """What trial runs have shown of a network, before it is written."""
 
     sample: torch.Tensor  # a small batch of noise from 0 to 1
     expected: torch.Tensor  # the original's scores for it
@@ -48,8 +48,8 @@ class Exporter(ABC):
     rewrites: ClassVar[Sequence[Callable[[nn.Module], bool]]] = ()
 
     @abstractmethod
-    def write(self, network: nn.Module, file: Path, trial: NetworkProbe) -> bool:
-        """Write the file. Returns whether it computes in half precision on a GPU."""
+    def write(self, network: nn.Module, file: Path, probe: NetworkProbe) -> bool:
+        """Write the file. Return whether the network computes in half precision on a GPU."""
 
     @abstractmethod
     def check(self, file: Path) -> None:
@@ -69,13 +69,13 @@ class Exporter(ABC):
         """
 
     def join(self, folds: Sequence[Path], file: Path) -> None:
-        """Write one file that holds these, and runs the one that its input FOLD names."""
+        """Write one file that holds these folds, and runs the fold that its input FOLD names."""
         raise NotImplementedError  # `add` asks only a runtime that `has_folds`
 
     def export_folds(
         self, originals: Sequence[nn.Module], file: Path
     ) -> tuple[Export, list[Network]]:
-        """As `export`. Folds share one file, and so one process and its working memory."""
+        """Export all folds to one file, so that they share one process and its working memory."""
         if len(originals) == 1:
             export, network = self.export(originals[0], file)
             return export, [network]
@@ -90,7 +90,7 @@ class Exporter(ABC):
 
     @torch.no_grad()
     def export(self, original: nn.Module, file: Path) -> tuple[Export, Network]:
-        """Returns what there is to record of the network, and the network as the file has it."""
+        """Write one network. Return its record, and the network as loaded from the file."""
         part, segmenting = self.plan.parts[0], self.plan.task == "segmentation"
         input_range = rehearse(self.plan, torch.device("cpu")) if segmenting else (0, 1)
         sample = probes.small_input(original, self.shape)
@@ -119,7 +119,7 @@ class Exporter(ABC):
 
     @torch.no_grad()
     def fault(self, file: Path, *originals: nn.Module) -> str | None:
-        """Why a stored network cannot stand for these folds, if it cannot."""
+        """Return why a stored network cannot stand for these folds, if it cannot."""
         try:
             folds = self.load(file, len(originals))
         except Exception as error:
@@ -133,7 +133,7 @@ class Exporter(ABC):
         return None
 
     def load(self, file: Path, folds: int = 1) -> list[Network]:
-        """Each fold of a stored network, on the CPU."""
+        """Load each fold of a stored network, on the CPU."""
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             self.check(file)

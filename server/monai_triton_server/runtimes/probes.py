@@ -11,12 +11,12 @@ _STRIP_LENGTH = 512
 
 
 def noise(*shape: int) -> torch.Tensor:
-    """Values from 0 to 1, the same in every call."""
+    """Return random values from 0 to 1, the same in every call."""
     return torch.rand(shape, generator=torch.Generator().manual_seed(0))
 
 
 def attempt(network: Network, batch: torch.Tensor) -> torch.Tensor | None:
-    """The network's scores, or None if it cannot take this input."""
+    """Return the network's scores, or None if the network cannot take this input."""
     try:
         return network(batch.clone())
     except Exception:
@@ -24,14 +24,14 @@ def attempt(network: Network, batch: torch.Tensor) -> torch.Tensor | None:
 
 
 def agree(found: torch.Tensor | None, expected: torch.Tensor, tolerance: float = 1e-4) -> bool:
-    """Whether there are scores, and within `tolerance` of the largest expected one."""
+    """Whether scores were `found`, and differ by at most `tolerance` times the largest expected."""
     if found is None or found.shape != expected.shape:
         return False
     return bool((found - expected).abs().max() <= tolerance * expected.abs().max())
 
 
 def small_input(network: Network, shape: Sequence[int]) -> torch.Tensor:
-    """A batch that the network takes and that is cheap to run; at worst one of `shape`."""
+    """Return a batch that the network takes and that is cheap to run; at worst one of `shape`."""
     for side in (32, 64):
         sizes = (min(side * k, n) for k, n in zip((1, 2, 1), shape[1:], strict=False))
         batch = noise(2, shape[0], *sizes)
@@ -41,7 +41,7 @@ def small_input(network: Network, shape: Sequence[int]) -> torch.Tensor:
 
 
 def find_stride(network: Network, channels: int, side: int) -> int | None:
-    """The step by which the input may move and grow, with the scores just moving along.
+    """Return the step by which the input may move and grow, with the scores just moving along.
 
     None if scores depend on voxels far away, as they do with attention or a norm per window:
     such a network gives other answers on a larger input than it was trained to give.

@@ -1,7 +1,7 @@
 """Networks and transforms as MONAI 0.6 to 1.4 had them, in terms that mean the same today."""
 
 import inspect
-from typing import Any, NamedTuple
+from typing import Any
 
 import monai.networks.nets
 import monai.transforms
@@ -12,7 +12,7 @@ from typing_extensions import override
 
 from monai_triton_server.plan.stored import SpecError
 
-Arguments = dict[str, Any]
+Component = dict[str, Any]
 _RENAMED = {"dimensions": "spatial_dims", "pos_embed": "proj_type", "n_classes": "num_classes"}
 # Arguments that transforms have lost. None of them changed any voxel.
 _DROPPED = ("meta_keys", "meta_key_postfix", "as_tensor_output", "num_workers", "logger_handler")
@@ -38,28 +38,20 @@ UNUSED_LAYERS = {
 }
 
 
-class UpdatedComponent(NamedTuple):
-    """A component for today's MONAI."""
+def updated(name: str, component: Component, notes: list[str]) -> Component:
+    """Return a copy of the component for today's MONAI, and describe each change in `notes`.
 
-    target: str | None  # what stands in for the component's class, if anything does
-    arguments: Arguments
-    notes: list[str]  # each change, in words
-
-
-def updated(name: str, arguments: Arguments) -> UpdatedComponent:
-    """Return a component for today's MONAI. `name` is a bare class name; unknown ones are kept."""
-    given = dict(arguments)
+    `name` is that of the component's class, without its module. Unknown classes are left alone.
+    """
+    given = dict(component)
     if name in DROPPED_STEPS:
-        note = f"EnsureChannelFirstd stood in for {name}, which MONAI has dropped"
-        return UpdatedComponent(
-            "EnsureChannelFirstd", {"channel_dim": DROPPED_STEPS[name]} | given, [note]
-        )
+        notes.append(f"EnsureChannelFirstd stood in for {name}, which MONAI has dropped")
+        return {"channel_dim": DROPPED_STEPS[name]} | given | {"_target_": "EnsureChannelFirstd"}
     if name == "SwinUNETR" and "img_size" in given:
-        return _swin_unetr(given)
-    if name == "AsDiscreted":
-        return _as_discrete(given)
-    notes = []
-    if takes := _parameters(monai.networks.nets, name):
+        _update_swin_unetr(given, notes)
+    elif name == "AsDiscreted":
+        _update_as_discrete(given, notes)
+    elif takes := _parameters(monai.networks.nets, name):
         for old in [old for old in given if old not in takes and _RENAMED.get(old) in takes]:
             new, value = _RENAMED[old], given.pop(old)
             if value is not None and given.setdefault(new, value) != value:
@@ -69,7 +61,7 @@ def updated(name: str, arguments: Arguments) -> UpdatedComponent:
         for old in [old for old in given if old not in takes and old in _DROPPED]:
             del given[old]
             notes.append(f"{name}'s {old}, which MONAI has dropped, was left out")
-    return UpdatedComponent(None, given, notes)
+    return given
 
 
 def _parameters(module: Any, name: str) -> list[str]:
@@ -77,9 +69,8 @@ def _parameters(module: Any, name: str) -> list[str]:
     return list(inspect.signature(kind).parameters) if inspect.isclass(kind) else []
 
 
-def _as_discrete(given: Arguments) -> UpdatedComponent:
+def _update_as_discrete(given: Component, notes: list[str]) -> None:
     """Convert `AsDiscreted`, which had a switch and a number where it now has only the number."""
-    notes = []
     for new, switches, numbers, usual in (
         ("threshold", ("threshold_values", "threshold"), ("logit_thresh",), 0.5),
         ("to_onehot", ("to_onehot",), ("n_classes", "num_classes"), None),
@@ -93,17 +84,17 @@ def _as_discrete(given: Arguments) -> UpdatedComponent:
         if old := " and ".join(on | stated):
             became = f"became {new}: {given[new]}" if any(on.values()) else "did nothing"
             notes.append(f"AsDiscreted's {old}, as an earlier MONAI had it, {became}")
-    return UpdatedComponent(None, given, notes)
 
 
-def _swin_unetr(given: Arguments) -> UpdatedComponent:
+def _update_swin_unetr(given: Component, notes: list[str]) -> None:
     """MONAI needed `img_size` up to 1.4, and refuses it since 1.5, which also changed a layer."""
     del given["img_size"]
-    notes = ["SwinUNETR's img_size, which MONAI has dropped, was left out"]
-    if given.get("downsample", "merging") != "merging" or given.get("spatial_dims") == 2:
-        return UpdatedComponent(None, given, notes)
-    notes.append("SwinUNETR merges patches as before MONAI 1.5, since only those took an img_size")
-    return UpdatedComponent(f"{__name__}.{swin_unetr_before_1_5.__name__}", given, notes)
+    notes.append("SwinUNETR's img_size, which MONAI has dropped, was left out")
+    if given.get("downsample", "merging") == "merging" and given.get("spatial_dims") != 2:
+        given["_target_"] = f"{__name__}.{swin_unetr_before_1_5.__name__}"
+        notes.append(
+            "SwinUNETR merges patches as before MONAI 1.5, since only those took an img_size"
+        )
 
 
 def swin_unetr_before_1_5(**arguments: Any) -> SwinUNETR:

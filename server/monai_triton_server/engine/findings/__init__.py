@@ -1,4 +1,4 @@
-"""What the engine notices about a scan and its mask. `core.findings` says what follows."""
+"""What the engine notices about a scan and its mask. `core.findings` says which of it refuses a scan."""
 
 import math
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ _MUCH_ML = 1.0
 
 
 def about_weights(plan: Plan) -> Iterator[ReportWarning]:
-    """That they are the demo's."""
+    """Yield a warning if the weights are the demo's."""
     if plan.weights.demo:
         yield warning("demo_weights", "the demo network knows only phantoms; not for real scans")
 
@@ -36,7 +36,7 @@ def about_weights(plan: Plan) -> Iterator[ReportWarning]:
 def about_scan(
     plan: Plan, scan: torch.Tensor, grid: Grid, *, placed: bool
 ) -> Iterator[ReportWarning]:
-    """Its geometry, which unless `placed` is assumed, and its values. Refuses any that is NaN."""
+    """Yield warnings of a scan's geometry and values. `placed` says that it came with an affine."""
     values, spacing_mm = hounsfield.ValueSummary.of(scan), voxel_sizes(grid.affine)
     if not placed and values.low == values.high:
         return  # no scan, but what a load generator sends
@@ -79,9 +79,9 @@ def _needs_placing(plan: Plan) -> bool:
 
 
 def _has_blank_slices(volume: torch.Tensor, *, with_air: bool) -> bool:
-    """Between full ones, along any axis: anatomy ends by degrees, and padding lies outside.
+    """Whether blank slices lie between full ones, along any axis, as neither anatomy nor padding does.
 
-    Or at one end alone of a CT `with_air`, where 0 is water, and so no background.
+    In a CT `with_air`, 0 is water and no background, so zeros at just one end count too.
     """
     gaps, ends_of_zeros = [], []
     for axis in range(3):
@@ -100,7 +100,7 @@ def _has_blank_slices(volume: torch.Tensor, *, with_air: bool) -> bool:
 
 
 def _in_another_unit(plan: Plan, finest_mm: float, *, volume: bool) -> bool:
-    """A model's own spacing says what it is for, which may be mice, or cells in microns."""
+    """Whether the spacing seems not to be in mm. A model's own spacing may be for mice, or cells."""
     if own_mm := plan.working_spacing_mm:
         usual = not volume or _USUAL_MM[0] <= finest_mm <= _USUAL_MM[1]
         return abs(math.log10(finest_mm / min(own_mm))) >= (2 if usual else 1)
@@ -109,7 +109,7 @@ def _in_another_unit(plan: Plan, finest_mm: float, *, volume: bool) -> bool:
 
 
 def about_mask(mask: Mask, entries: list[LabelEntry]) -> Iterator[ReportWarning]:
-    """Labels that the scan's edge cuts or that lost much, and a mask with none."""
+    """Yield warnings of labels that the scan's edge cuts or the filter shrank, and of an empty mask."""
     for entry in entries:
         name, lost_ml = entry["name"], mask.removed_ml.get((entry["channel"], entry["value"]), 0)
         if entry["touches_edge"]:

@@ -43,7 +43,7 @@ class ValueSummary(NamedTuple):
     high: float
     at_low: float
     at_high: float
-    near_high: float  # just below it
+    near_high: float  # just below the highest value
     below_air: float
     air: float
     lung: float
@@ -55,7 +55,7 @@ class ValueSummary(NamedTuple):
 
     @classmethod
     def of(cls, scan: torch.Tensor) -> "ValueSummary":
-        """Refuses a scan with NaN in any channel. It waits for the device once."""
+        """Summarise a scan, and refuse it if any channel holds NaN. Waits for the device once."""
         x, y, z = (max(side // 64, 1) for side in scan.shape[1:])
         sample = scan[0, ::x, ::y, ::z].float()
         ends = torch.stack([torch.stack(torch.aminmax(channel)) for channel in scan]).float()
@@ -70,7 +70,7 @@ class ValueSummary(NamedTuple):
 
 
 def window_of(plan: Plan) -> ClipRange | None:
-    """None if the network's input depends on all of a scan's range."""
+    """Return the range to which the model clips a scan, or None if it does not clip."""
     for op in (*plan.shared, *plan.parts[0].prepare):
         if isinstance(op, ScaleRange) and op.clip and op.a_max - op.a_min >= _NARROWEST_HU:
             return ClipRange(op.a_min, op.a_max)
@@ -80,7 +80,7 @@ def window_of(plan: Plan) -> ClipRange | None:
 
 
 def fault(values: ValueSummary, window: ClipRange | None) -> str | None:
-    """Why a model with this window would misread the values, if it would."""
+    """Return why a model that clips to this window would misread the values, if it would."""
     return _wrong_scale(values, window) or _clipped(values, window)
 
 
@@ -108,7 +108,7 @@ def _wrong_scale(values: ValueSummary, window: ClipRange | None) -> str | None:
 
 
 def _clipped(values: ValueSummary, window: ClipRange | None) -> str | None:
-    """Clipping does no harm where the model would clip there itself."""
+    """Return how the scan was clipped, unless the model would clip there itself."""
     floor = values.low if values.at_low > _PILE else -math.inf
     if window is None:
         return "the air was clipped, and the model would see that" if floor > _NO_AIR_HU else None

@@ -9,7 +9,7 @@ Box = tuple[slice, ...]
 
 
 def bounding_box(inside: torch.Tensor) -> Box | None:
-    """The smallest box around the true voxels. Waits for the device once."""
+    """Return the smallest box around the true voxels, if any. Waits for the device once."""
     flags = inside.view(torch.uint8)
     plane = flags.amax(0)
     profiles = torch.cat([flags.amax((1, 2)), plane.amax(1), plane.amax(0)]).cpu().numpy()
@@ -18,7 +18,7 @@ def bounding_box(inside: torch.Tensor) -> Box | None:
 
 
 def maxima(volume: torch.Tensor, boxes: Iterable[Box]) -> torch.Tensor:
-    """The highest value in each box. Boxes that share their first sides share that work."""
+    """Return the highest value in each box. Boxes that share their first sides share that work."""
     done: dict[tuple[tuple[int, int], ...], torch.Tensor] = {}
     peaks = []
     for box in boxes:
@@ -32,25 +32,25 @@ def maxima(volume: torch.Tensor, boxes: Iterable[Box]) -> torch.Tensor:
 
 
 def grow(box: Box, by: int, shape: Sequence[int]) -> Box:
-    """The box with a margin, as far as `shape` has room for one."""
+    """Return the box with a margin, as far as `shape` has room for one."""
     return tuple(
         slice(max(s.start - by, 0), min(s.stop + by, n)) for s, n in zip(box, shape, strict=True)
     )
 
 
 def nested(outer: Box, inner: Box) -> Box:
-    """Where `inner`, a box of the crop `outer`, lies in the whole."""
+    """Return where `inner`, a box within the crop `outer`, lies in the whole volume."""
     return tuple(
         slice(o.start + i.start, o.start + i.stop) for o, i in zip(outer, inner, strict=True)
     )
 
 
 def crop(volume: torch.Tensor, box: Box) -> torch.Tensor:
-    """A view of the box, with any leading axes kept."""
+    """Return a view of the box, with any leading axes kept."""
     return volume[(slice(None),) * (volume.ndim - len(box)) + box]
 
 
 def slab_box(axis: int, first: int, slab: torch.Tensor) -> Box:
-    """Where a channels-first slab lies that starts at row `first` of `axis`."""
+    """Return the box of a channels-first slab that starts at row `first` of `axis`."""
     starts = [first if along == axis else 0 for along in range(3)]
     return tuple(slice(a, a + size) for a, size in zip(starts, slab.shape[1:], strict=True))

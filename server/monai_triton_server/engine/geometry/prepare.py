@@ -20,17 +20,17 @@ from monai_triton_server.plan.stored import SpecError
 
 
 def on_grid(values: torch.Tensor, grid: Grid) -> MetaTensor:
-    """As a stock step takes them."""
+    """Return the values with the grid's affine, as a stock step takes them."""
     return MetaTensor(values, affine=torch.tensor(grid.affine))
 
 
 def grid_of(values: MetaTensor) -> Grid:
-    """Where a stock step has left them."""
+    """Return the grid on which a stock step has left its result."""
     return Grid(tuple(values.shape[1:]), values.affine.numpy())
 
 
 def require_grid(found: Grid, wanted: Grid) -> None:
-    """MONAI only warns when it skips an inversion, and a mirrored mask has the right shape."""
+    """Raise unless the grids match. MONAI only warns when it skips an inversion."""
     if not wanted.matches(found):
         raise SpecError("the post-transforms do not bring the mask back to the scan's grid")
 
@@ -50,7 +50,7 @@ class _StockMove:
 
 
 class PreparedImage:
-    """A scan on its way to the network. Moves wait, and are sampled as one when voxels are needed."""
+    """A scan on its way to the network. Moves are queued, and sampled as one when voxels are needed."""
 
     def __init__(self, scan: torch.Tensor, grid: Grid) -> None:
         self.scan_grid = self.grid = grid
@@ -61,7 +61,7 @@ class PreparedImage:
 
     @property
     def image(self) -> torch.Tensor:
-        """The voxels on `grid`, as float32. Never the caller's own, as ops work in place."""
+        """The voxels on `grid`, as float32. They are never the caller's tensor, as ops work in place."""
         if self._waiting:
             self._image = resampled_copy(self._image, sampling.there(self._waiting))
             self._waiting = []
@@ -101,22 +101,22 @@ class PreparedImage:
 
     @property
     def _own_moves(self) -> list[Move] | None:
-        """All the way there. None if a stock step moved voxels."""
+        """All the moves so far, or None if a stock step has moved voxels."""
         moves = [move for move in self._way if isinstance(move, Move)]
         return None if len(moves) < len(self._way) else moves or [Move(self.grid, self.grid)]
 
     def restore_labels(self, labels: torch.Tensor) -> torch.Tensor:
-        """As `restore` from the nearest voxels, but in the labels' own type."""
+        """Return labels on the scan's grid, from the nearest voxels and in the labels' own type."""
         if moves := self._own_moves:
             return picked(labels, sampling.back(moves, nearest=True))
         return self.restore(labels, nearest=True)[0].to(labels.dtype).contiguous()
 
     def linear_way_back(self) -> sampling.Sampling | None:
-        """One sampling from the network's grid to the scan's. None if a stock step moved voxels."""
+        """Return one sampling back to the scan's grid, or None if a stock step has moved voxels."""
         return sampling.back(moves, nearest=False) if (moves := self._own_moves) else None
 
     def restore(self, values: torch.Tensor, *, nearest: bool) -> tuple[torch.Tensor, Grid]:
-        """Undo the way there, for scores or labels on the network's grid."""
+        """Return scores or labels of the network's grid with all moves undone, and their grid."""
         values, grid = values.float(), Grid(tuple(values.shape[1:]), self.grid.affine)
         for _, neighbours in itertools.groupby(reversed(self._way), lambda m: isinstance(m, Move)):
             moves: list[Move] = []
@@ -134,7 +134,7 @@ class PreparedImage:
 
 
 def _undo(values: torch.Tensor, moves: list[Move], *, nearest: bool) -> torch.Tensor:
-    """In one sampling, unless MONAI's own arithmetic has to settle ties."""
+    """Undo the moves in one sampling, unless MONAI's own arithmetic has to settle ties."""
     if not (nearest and any(move.has_oblique_ties for move in moves)):
         return resample(values, sampling.back(moves, nearest=nearest))
     for move in reversed(moves):
@@ -146,7 +146,7 @@ def _undo(values: torch.Tensor, moves: list[Move], *, nearest: bool) -> torch.Te
 
 
 def prepare(ops: Sequence[Op], scan: torch.Tensor, grid: Grid) -> PreparedImage | None:
-    """The scan after all the ops. None if a crop leaves nothing, as it does of a scan of air."""
+    """Return the scan after all the ops, or None if a crop leaves nothing, as of a scan of air."""
     prepared = PreparedImage(scan, grid)
     for op in ops:
         prepared.apply(op)

@@ -15,7 +15,7 @@ _MOST_TAPS, _MATRIX_ROWS = 8, 64
 
 
 def resample(volume: torch.Tensor, sampling: Sampling) -> torch.Tensor:
-    """Channels-first `volume` on the target grid. The result may be a view of `volume`."""
+    """Return a channels-first volume on the target grid. The result may be a view of `volume`."""
     by_axis = dict(zip(sampling.axes, sampling.taps, strict=True))
 
     def turn(axis: int) -> int:
@@ -30,7 +30,7 @@ def resample(volume: torch.Tensor, sampling: Sampling) -> torch.Tensor:
 
 
 def resampled_copy(volume: torch.Tensor, sampling: Sampling) -> torch.Tensor:
-    """A new tensor. On the CPU it is made a few planes at a time, which takes little memory."""
+    """Resample into a new tensor; on the CPU a few planes at a time, to save memory."""
     target = torch.empty((len(volume), *map(len, sampling.taps)), device=volume.device)
     along, taps = sampling.axes.index(0), list(sampling.taps)
     chunks = max(volume.numel(), target.numel()) / _CPU_CHUNK_VALUES if volume.is_cpu else 1
@@ -43,7 +43,7 @@ def resampled_copy(volume: torch.Tensor, sampling: Sampling) -> torch.Tensor:
 
 
 def picked(volume: torch.Tensor, sampling: Sampling) -> torch.Tensor:
-    """A new tensor of the same type, for a sampling that `only_copies`."""
+    """Resample into a new tensor of the same type. The sampling must only copy voxels."""
     volume = volume.permute(0, *(1 + axis for axis in sampling.axes)).contiguous()
     for dim, taps in reversed(list(enumerate(sampling.taps, 1))):
         indices = _upload(taps.indices[:, 0], volume)
@@ -57,7 +57,7 @@ def picked(volume: torch.Tensor, sampling: Sampling) -> torch.Tensor:
 
 
 def _by_matrix(volume: torch.Tensor, dim: int, taps: Taps) -> torch.Tensor:
-    """For many taps. Each few rows are a matrix product with just the rows that they read."""
+    """Apply many taps along an axis, as matrix products with just the rows that are read."""
     outer = math.prod(volume.shape[:dim])
     source = volume.reshape(outer, volume.shape[dim], -1)
     target = source.new_empty((outer, len(taps), source.shape[2]))

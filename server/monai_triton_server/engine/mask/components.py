@@ -11,7 +11,7 @@ from monai_triton_server.engine.faults import cause_of
 
 
 def components(inside: torch.Tensor) -> tuple[torch.Tensor, int]:
-    """A number from 1 on for each 26-connected part of a boolean volume, and how many there are."""
+    """Number the 26-connected parts of a boolean volume from 1 on, and return their count too."""
     inside = inside.contiguous()
     if inside.is_cuda and not cupy_fault(inside.device):
         return _parts_with_cupy(inside)
@@ -20,14 +20,14 @@ def components(inside: torch.Tensor) -> tuple[torch.Tensor, int]:
 
 
 def largest_component(inside: torch.Tensor) -> torch.Tensor:
-    """The largest part of a boolean volume that has at least one true voxel."""
+    """Return the largest part of a boolean volume, which must not be empty."""
     parts, count = components(inside)
     return inside if count == 1 else parts == parts[inside].bincount().argmax()
 
 
 @functools.cache
 def cupy_fault(device: torch.device) -> str | None:
-    """Why CuPy cannot find components on this device, if it cannot. Compiles its kernels."""
+    """Return why CuPy cannot find components on this device, if it cannot. Compiles its kernels."""
     inside = torch.zeros((8, 8, 8), dtype=torch.bool, device=device)
     inside[:2, :2, :2] = inside[4:, 4:, 4:] = True
     try:

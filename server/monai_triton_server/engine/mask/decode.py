@@ -29,7 +29,7 @@ _CHUNK_VALUES = 2**24
 
 
 class Decoder:
-    """Add each slab or box of scores as it is final, and then `finish`."""
+    """Turns scores into labels. Add each slab or box of scores once it is final, and then `finish`."""
 
     def __init__(self, decode: Decode, classes: int, prepared: PreparedImage, axis: int) -> None:
         self._decode, self._prepared, self._axis = decode, prepared, axis
@@ -49,7 +49,7 @@ class Decoder:
 
     @property
     def needs_slabs(self) -> bool:
-        """Whether it takes only whole slabs, in order, and no boxes."""
+        """Whether the decoder takes only whole slabs, in order, and no boxes."""
         return self._restore is not None
 
     def add_slab(self, first: int, scores: torch.Tensor) -> None:
@@ -84,7 +84,7 @@ class Decoder:
 
 
 class AddingDecoder(Decoder):
-    """For ops that are all per voxel: adds a `share` of their values to the `total` so far."""
+    """Decodes one fold by per-voxel ops, and adds a `share` of the result to the folds' `total`."""
 
     def __init__(
         self, total: Mask | None, share: float, decode: Decode, prepared: PreparedImage, axis: int
@@ -132,7 +132,7 @@ def _run_stock(step: MonaiStep, mask: Mask, prepared: PreparedImage) -> Mask:
 
 
 def as_mask(mask: Mask, part: Part, prepared: PreparedImage, plan: Plan) -> Mask:
-    """What a part's ops gave, once it is seen to hold the plan's labels on the scan's grid."""
+    """Return a part's result as a mask. Raise unless it has the plan's labels, on the scan's grid."""
     if part.label_map:
         table = torch.tensor(part.label_map, dtype=torch.int16).to(mask.values.device)
         classes = mask.values.to(torch.int32, memory_format=torch.contiguous_format)

@@ -12,7 +12,7 @@ _CHUNK_VALUES = 2**21
 
 
 def mean_of(folds: Iterator[Mask], shares: Sequence[float]) -> Mask:
-    """The weighted mean of the folds' values."""
+    """Return the weighted mean of the folds' values."""
     first = next(folds)
     total = first.values.float().mul_(shares[0])
     for share in shares[1:]:
@@ -21,7 +21,7 @@ def mean_of(folds: Iterator[Mask], shares: Sequence[float]) -> Mask:
 
 
 def vote_of(folds: Iterator[Mask], vote: Vote, classes: int) -> Mask:
-    """The label that most folds give."""
+    """Return the label that most folds give each voxel."""
     dtype = torch.int16 if classes > 256 else torch.uint8
     masks = list(map(lambda mask: replace(mask, values=mask.values.to(dtype)), folds))  # noqa: C417  # a loop's variable would hold a fold's floats
     first = masks[0].values

@@ -20,7 +20,7 @@ _FEW_LABELS, _MOST_BINS = 3, 1024
 def measure(
     mask: Mask, labels: Sequence[Label], scan: torch.Tensor | None, affine: Affine | None
 ) -> list[LabelEntry]:
-    """Each label's entry in the report. `scan` and `affine` are None where they are not the mask's."""
+    """Return each label's entry in the report. `scan` and `affine` are None for a mask on another grid."""
     entries, top = [], max(label.value for label in labels)
     at_once = len(mask.values) == 1 and len(labels) > _FEW_LABELS and top < _MOST_BINS
     counted = _all_voxels(mask.values[0], top + 1, scan) if at_once else {}
@@ -35,7 +35,7 @@ def measure(
 def _all_voxels(
     labels: torch.Tensor, top: int, scan: torch.Tensor | None
 ) -> dict[int, LabelVoxels]:
-    """Of each value, from its number of voxels in each plane. Those above `top` count as it."""
+    """Measure all values at once, from their counts in each plane. Values above `top` count as `top`."""
     profiles = [labels.new_zeros((size, top + 1), dtype=torch.float64) for size in labels.shape]
     sums = torch.zeros_like(profiles[0][:1])
     rows = max(_CHUNK_VOXELS // max(labels[0].numel(), max(labels.shape[1:]) * (top + 1)), 1)
@@ -70,7 +70,7 @@ def _voxels(region: LabelRegion, scan: torch.Tensor | None) -> LabelVoxels:
 
 
 def _sums(inside: torch.Tensor, values: torch.Tensor | None) -> torch.Tensor:
-    """The count, the sums of the three indices, and the sum of `values`, over the true voxels."""
+    """Return the count, the sums of the three indices, and the sum of `values`, over the true voxels."""
     rows = max(_CHUNK_VOXELS // inside[0].numel(), 1)
     chunks = []
     for first in range(0, len(inside), rows):

@@ -1,4 +1,4 @@
-"""What makes a mask of masks: merging, selecting, keeping the largest parts, and outlining."""
+"""Operations on masks: merging, selecting labels, keeping the largest parts, and outlining."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,7 @@ from monai_triton_server.plan.stored import Label
 
 
 def merge(masks: Iterator[Mask]) -> Mask:
-    """The masks of a plan's parts as one. Where they overlap, the later one's label counts."""
+    """Merge the masks of a plan's parts. Where they overlap, the later part's label counts."""
     merged = next(masks)
     for mask in masks:
         values = torch.where(mask.values != 0, mask.values, merged.values)
@@ -76,7 +76,7 @@ def keep_only(labels: Sequence[Label], mask: Mask) -> None:
 
 
 def outline(labels: torch.Tensor) -> torch.Tensor:
-    """MONAI's `LabelToContour`, whose Laplacian is 27 times a voxel less its 3 x 3 x 3 sum."""
+    """Do as MONAI's `LabelToContour`, whose Laplacian is 27 times a voxel less its 3 x 3 x 3 sum."""
     labels = labels.to(torch.int16 if labels.dtype == torch.uint8 else torch.int32)
     sums = F.pad(labels, (1, 1) * labels.ndim)
     for dim, size in enumerate(labels.shape):
@@ -86,7 +86,7 @@ def outline(labels: torch.Tensor) -> torch.Tensor:
 
 
 def contour_of(mask: Mask) -> torch.Tensor:
-    """The outline of each channel, as zeros and ones."""
+    """Return the outline of each channel, as zeros and ones."""
     contour = torch.zeros_like(mask.values, dtype=torch.uint8)
     for channel, box, target in zip(mask.values, mask.boxes, contour, strict=True):
         if box:

@@ -13,7 +13,7 @@ _CHUNK_VALUES = 2**22
 
 
 class ProbabilityMaps:
-    """Add each box of scores as it is final, and then `finish`. Holds only the labels asked for."""
+    """Collects the probabilities of some labels. Add each final box of scores, and then `finish`."""
 
     def __init__(
         self, how: Probabilities, labels: Sequence[Label], prepared: PreparedImage
@@ -33,7 +33,7 @@ class ProbabilityMaps:
             self._activate(scores, crop(self._scores, box))
 
     def finish(self) -> torch.Tensor:
-        """As float16, with a channel for each label."""
+        """Return the probabilities on the scan's grid, as float16 with a channel for each label."""
         scores, self._scores, scan = self._scores, None, self._prepared.scan_grid
         assert scores is not None
         maps = scores.new_empty((len(self._labels), *scan.shape), dtype=torch.float16)

@@ -21,7 +21,7 @@ class LabelRegion:
 
 @dataclass(frozen=True)
 class Mask:
-    """Labels with their channels first; on the way there, scores."""
+    """A volume of labels with its channels first. While it is being decoded, it may hold scores."""
 
     values: torch.Tensor
     grid: Grid
@@ -30,24 +30,24 @@ class Mask:
 
     @classmethod
     def empty(cls, plan: Plan, scan: Grid, device: torch.device) -> "Mask":
-        """The mask of a scan in which there is nothing to look at."""
+        """Return a mask with no labels, for a scan that a crop has left nothing of."""
         grid = Grid(plan.mask_shape or scan.shape, scan.affine)
         shape = (plan.mask_channels, *grid.shape)
         return cls(torch.zeros(shape, dtype=_dtype(plan), device=device), grid)
 
     def as_labels(self, plan: Plan, *, wide: bool = False) -> "Mask":
-        """In the plan's integer type, or 16 bits. Some bundles interpolate labels, which leaves fractions."""
+        """Return the mask in the plan's integer type, or if `wide` in 16 bits. Fractions are rounded."""
         values = self.values.round_() if self.values.is_floating_point() else self.values
         values = values.to(torch.int16 if wide else _dtype(plan)).contiguous()
         return self if values is self.values else replace(self, values=values)
 
     @cached_property
     def boxes(self) -> list[Box | None]:
-        """For each channel, a box around all its labels. It still holds them after some are erased."""
+        """A box around each channel's labels. The box stays valid when some voxels are erased."""
         return [bounding_box(c if c.dtype == torch.uint8 else c != 0) for c in self.values]
 
     def region(self, channel: int, value: int) -> LabelRegion | None:
-        """None if no voxel has this label."""
+        """Return a label's voxels and their bounding box, or None if no voxel has the label."""
         if not (outer := self.boxes[channel]):
             return None
         inside = crop(self.values[channel], outer) == value

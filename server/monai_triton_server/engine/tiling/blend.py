@@ -25,7 +25,7 @@ def _row_bytes(windows: Windows, channels: int) -> int:
 
 
 def slab_depth(windows: Windows, channels: int, budget: int) -> int:
-    """Rows held at a time: as many as fit in `budget` bytes, and at least one window's."""
+    """Return how many rows to keep at a time: what fits in `budget` bytes, and at least a window."""
     fitting = budget // _row_bytes(windows, channels)
     return min(windows.shape[windows.axis], max(windows.size[windows.axis], fitting))
 
@@ -62,13 +62,13 @@ class Weighting:
             sums[-1:].add_(weights)
 
     def mean(self, sums: torch.Tensor) -> torch.Tensor:
-        """The blended scores in float32, made in place if they can be."""
+        """Return the blended scores in float32, made in place where that is possible."""
         if not self._folds:
             return sums[:-1].div_(sums[-1:].clamp_(min=1e-20))
         total, *others = sums[:-1].div_(sums[-1:]).chunk(self._folds)
         if others:
             functools.reduce(torch.Tensor.add_, others, total).div_(self._folds)
-        return total.float().clamp_(-BLANK, BLANK)  # which is infinite in half precision
+        return total.float().clamp_(-BLANK, BLANK)  # BLANK is infinite in half precision
 
 
 def blend(
@@ -77,7 +77,7 @@ def blend(
     channels: int,
     device: torch.device,
 ) -> Iterator[_Slab]:
-    """Slabs of blended scores, each valid until the next. Where no window lies they are zero."""
+    """Yield slabs of blended scores, each valid until the next. Outside all windows they are zero."""
     ring = _Ring(windows, channels, device)
     for start, scores in results:
         rows = windows.in_image(start)[windows.axis]

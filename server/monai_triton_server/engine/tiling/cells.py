@@ -19,7 +19,7 @@ _Cell = tuple[tuple[int, int], ...]  # its first row and its end, along each axi
 
 
 def in_cell_order(windows: Windows) -> Windows:
-    """An axis' last window is pushed back over its neighbour, so the two are run together."""
+    """Reorder the windows, so that an axis' last one runs with the neighbour that it overlaps most."""
     if windows.tiling.half_sums:
         return windows
     axes = sorted(range(3), key=lambda axis: -windows.shape[axis])
@@ -31,7 +31,7 @@ def in_cell_order(windows: Windows) -> Windows:
 def blend_cells(
     results: Iterable[tuple[Start, torch.Tensor]], windows: Windows, device: torch.device
 ) -> Iterator[tuple[Box, torch.Tensor]]:
-    """Each cell's blended scores, as soon as they are final. The windows must cover the image."""
+    """Yield each cell's blended scores once they are final. The windows must cover the image."""
     boxes = {start: windows.in_image(start) for start in windows.starts}
     edges = [
         sorted({edge for box in boxes.values() for edge in (box[axis].start, box[axis].stop)})

@@ -1,4 +1,4 @@
-"""Focused mode's first look at the whole body, for far less than all the windows cost."""
+"""Focused mode's coarse pass: a first look at the whole body, far cheaper than all the windows."""
 
 import itertools
 import math
@@ -18,7 +18,7 @@ _REDUCED = 2 / 3
 
 
 def reduced(image: torch.Tensor, window: tuple[int, ...]) -> torch.Tensor:
-    """The image at a smaller scale, unless it is so thin that it would leave windows half empty."""
+    """Return the image at a smaller scale, unless that would leave the windows half empty."""
     shape = image.shape[1:]
     if any(size * _REDUCED < side / 2 for size, side in zip(shape, window, strict=True)):
         return image
@@ -27,7 +27,7 @@ def reduced(image: torch.Tensor, window: tuple[int, ...]) -> torch.Tensor:
 
 
 def coarse_inputs(image: torch.Tensor, part: Part, *, every_part: bool) -> Windows | None:
-    """Tiles, or else windows, that just cover the body; for `every_part`, all that is not air."""
+    """Return tiles or windows that just cover the body; for `every_part`, all that is not air."""
     box = bounding_box((image > image.amin()).any(0)) if every_part else body_box(image)
     if not box:
         return None
@@ -39,11 +39,11 @@ def coarse_inputs(image: torch.Tensor, part: Part, *, every_part: bool) -> Windo
     return replace(windows, starts=tuple(starts)).in_order()
 
 
-def _cover(rows: slice, side: int, monais: list[int]) -> list[int]:
-    """The fewest starts along one axis. They are MONAI's if they can be, so as to count twice."""
+def _cover(rows: slice, side: int, usual: list[int]) -> list[int]:
+    """Return the fewest starts that cover `rows`. The inferer's are preferred, as their scores are reused."""
     chosen: list[int] = []
     while (reached := chosen[-1] + side if chosen else rows.start) < rows.stop:
-        chosen.append(max(start for start in monais if start <= reached))
+        chosen.append(max(start for start in usual if start <= reached))
     fewest = math.ceil((rows.stop - rows.start) / side)
     if len(chosen) == fewest:
         return chosen

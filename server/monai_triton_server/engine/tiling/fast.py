@@ -21,7 +21,7 @@ _MAX_DOUBT = 0.3
 
 
 def body_tiles(image: torch.Tensor, box: Box, part: Part, share: float = 1) -> Windows:
-    """As few tiles as cover the body's `box`, of a `share` of the usual size at most."""
+    """Return the fewest tiles that cover the body's `box`, each at most a `share` of the usual size."""
     stride, channels, tiling = part.stride, part.classes, part.tiling
     assert stride and tiling.window
     shape = tuple(image.shape[1:])
@@ -45,7 +45,7 @@ def body_tiles(image: torch.Tensor, box: Box, part: Part, share: float = 1) -> W
 
 
 def body_box(image: torch.Tensor) -> Box | None:
-    """Around the cells that are mostly not air, and so not the table's thin shell. Waits once."""
+    """Return the box around the cells that are mostly not air, as the table's are. Waits for the device."""
     sparse = image[:, ::2, ::2, ::2]
     solid = (sparse > sparse.amin()).any(0, keepdim=True).float()
     side = [min(_CELL // 2, n) for n in solid.shape[1:]]
@@ -64,7 +64,7 @@ def _round_up(size: float, stride: int) -> int:
 def _cut(
     spans: list[int], stride: int, max_voxels: int, smallest: tuple[int, ...]
 ) -> tuple[tuple[int, ...], list[list[int]]]:
-    """A tile size under `max_voxels`, but no less than a window, and the tiles' offsets."""
+    """Return a tile size under `max_voxels`, but no less than a window, and the tiles' offsets."""
     counts, size = [1, 1, 1], list(spans)
     least = [_round_up(side, stride) for side in smallest]
     while math.prod(size) > max_voxels and size != least:
@@ -94,7 +94,7 @@ class DoubtCounter:
         self._counts.append(torch.stack([flag.count_nonzero() for flag in flags]))
 
     def reason(self) -> str | None:
-        """Why the pass should not be trusted, if it should not. Waits for the device once."""
+        """Return why the pass should not be trusted, if it should not. Waits for the device once."""
         labelled, outside, close = torch.stack(self._counts).sum(0).cpu().tolist()
         if labelled == 0:
             return "found nothing"

@@ -20,20 +20,20 @@ from monai_triton_server.plan.grid import Grid
 _RIVAL = 0.1
 # A largest part under this share of a window is no larger than the specks that windows leave.
 _SPECK = 0.001
-# The scout is believed while its Dice with the windows' result is this high,
+# The coarse pass is believed while its Dice with the windows' result is this high,
 _AGREEMENT = 0.8
-# and, where all parts are kept, while at most this share of the result is news to it.
+# and, where all parts are kept, while at most this share of the result is new to that pass.
 _UNSEEN = 0.0005
 
 
 def reach(network: Grid, scan: Grid) -> tuple[int, ...]:
-    """How far apart, on the network's grid, lie the scores that neighbours in the scan read."""
+    """Return how far apart, on the network's grid, the scores of neighbouring scan voxels lie."""
     steps = np.abs(np.linalg.solve(network.affine, scan.affine)[:3, :3]).sum(1)
     return tuple(math.ceil(step - 1e-3) + 1 for step in steps)
 
 
 class WindowChoice:
-    """Grows `chosen` until no kept part comes within a `block` of another window.
+    """Grows the `chosen` windows until no kept part comes within a `block` of any other window.
 
     A voxel is settled once all of its windows have run. Counts are those of `Sighting.counts`.
     """
@@ -57,17 +57,19 @@ class WindowChoice:
         return len(self.chosen) == len(self._boxes)
 
     def widen(self, exact: torch.Tensor, largest: Sequence[torch.Tensor | int | None]) -> bool:
-        """Choose any more windows that are needed, given what the chosen ones show. Waits once."""
+        """Choose any more windows that the results so far call for, and say if any. Waits for the device."""
         known = torch.where(self._open, torch.maximum(exact, self._coarse), exact)
-        judged = [self._judge(n, known[:, n], exact[0, n], size) for n, size in enumerate(largest)]
+        assessed = [
+            self._assess(n, known[:, n], exact[0, n], size) for n, size in enumerate(largest)
+        ]
         kept, lost, wrong = (
-            functools.reduce(torch.logical_or, each) for each in zip(*judged, strict=True)
+            functools.reduce(torch.logical_or, each) for each in zip(*assessed, strict=True)
         )
         kept = kept.view(torch.uint8)  # whose maximum is found far sooner than a boolean's `any`
         touched = maxima(kept, (grow(box, 1, kept.shape) for box in self._boxes.values()))
         *needed, is_lost, is_wrong = torch.cat([touched, lost[None], wrong[None]]).cpu().tolist()
         chosen = self.chosen | frozenset(itertools.compress(self._boxes, needed))
-        # The scout is compared with the result only when that is whole.
+        # The coarse pass is compared with the result only when that is complete.
         if is_lost or (is_wrong and chosen == self.chosen):
             chosen = frozenset(self._boxes)
         grew, self.chosen = chosen != self.chosen, chosen
@@ -76,14 +78,14 @@ class WindowChoice:
             crop(self._open, self._boxes[start]).fill_(True)
         return grew
 
-    def _judge(
+    def _assess(
         self,
         number: int,
         known: torch.Tensor,
         exact: torch.Tensor,
         largest: torch.Tensor | int | None,
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """The blocks that matter; whether too little is sure; and whether the scout was wrong."""
+        """Return the blocks that matter, whether too little is sure, and whether the coarse pass erred."""
         (labelled, possible), (coarse, hinted) = known, self._coarse[:, number]
         coarse, exact = coarse * ~self._open, exact * ~self._open
         shared = 2 * torch.minimum(coarse, exact).sum()
@@ -100,5 +102,5 @@ class WindowChoice:
         return rivals, lost | (largest < _SPECK * math.prod(self._windows.size)), wrong
 
     def left_out(self) -> list[float]:
-        """How many voxels of each structure the scout saw where none is settled. Waits once."""
+        """Return each structure's voxels that the coarse pass saw in unsettled blocks. Waits for the device."""
         return (self._coarse[0] * self._open).sum((1, 2, 3)).cpu().tolist()

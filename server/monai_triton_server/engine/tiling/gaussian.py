@@ -14,17 +14,17 @@ _FINEST_HALF = 2.0**-24  # the step between the smallest numbers of half precisi
 
 @functools.lru_cache(maxsize=8)
 def gaussian(size: tuple[int, ...], device: torch.device) -> torch.Tensor:
-    """A window's weights, with a channel axis. None of them is zero."""
+    """Return a window's weights, with a channel axis. No weight is zero."""
     lines = [np.exp(-(((np.arange(n) - n // 2) / (n * _SIGMA_SHARE)) ** 2) / 2) for n in size]
     weights = (_PEAK * functools.reduce(np.multiply.outer, lines)).astype(np.float16)
     return torch.from_numpy(weights.clip(weights[weights > 0].min())[None]).float().to(device)
 
 
 def rounded_as_nnunet(fold: Network) -> Network:
-    """Towards a window's corners the weights are so small that a weighted score keeps few digits.
+    """Wrap a fold to round its scores as nnU-Net's weighted sums in half precision would.
 
-    Where no other window overlaps, that rounding decides nnU-Net's labels, so where folds are averaged
-    before they are blended, it is repeated for each of them.
+    Towards a window's corners a weighted score keeps few digits. Where no other window overlaps, that
+    decides nnU-Net's labels, so it must be repeated for folds that are averaged before the blend.
     """
 
     def rounded(batch: torch.Tensor) -> torch.Tensor:

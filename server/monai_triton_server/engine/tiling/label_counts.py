@@ -1,4 +1,4 @@
-"""Where a pass has seen some structures, or nearly so."""
+"""Count the voxels that a pass gives to each structure, or nearly gives."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ from monai_triton_server.plan.focus import FocusTarget
 
 
 class LabelCounts:
-    """Reads a pass's scores `within` a box of the network's grid, and counts them by the block."""
+    """Reads a pass's scores `within` a box, and counts each structure's voxels block by block."""
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class LabelCounts:
             labelled[number], possible[number] = lead >= 0, lead > -DOUBT_LOGITS
 
     def counts(self, shape: Sequence[int]) -> torch.Tensor:
-        """Each structure's voxels in each block: those labelled, and those labelled or nearly."""
+        """Return each structure's voxels in each block: those labelled, and those labelled or nearly."""
         sides = [-(-size // n) for size, n in zip(shape, self._block, strict=True)]
         counts = self._flags.new_zeros((*self._flags.shape[:2], *sides), dtype=torch.float32)
         for flags, target in zip(self._flags.flatten(0, 1), counts.flatten(0, 1), strict=True):
@@ -58,7 +58,7 @@ class LabelCounts:
         return counts
 
     def largest(self) -> list[torch.Tensor | int]:
-        """The voxels in each structure's largest part, if only that is kept. Waits for each."""
+        """Return the size of each structure's largest part, if only that is kept. Waits for the device."""
         sizes: list[torch.Tensor | int] = []
         for structure, labelled in zip(self._structures, self._flags[0], strict=True):
             box = structure.largest_of and bounding_box(labelled)
@@ -67,7 +67,7 @@ class LabelCounts:
 
 
 def in_blocks(box: Box, block: Sequence[int]) -> Box:
-    """The blocks that hold some of a box's voxels."""
+    """Return the blocks that hold some of a box's voxels."""
     return tuple(slice(s.start // n, -(-s.stop // n)) for s, n in zip(box, block, strict=True))
 
 

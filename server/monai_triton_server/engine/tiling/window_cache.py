@@ -11,7 +11,7 @@ from monai_triton_server.plan.budgets import WINDOW_CACHE_BYTES
 
 
 class WindowCache:
-    """Runs MONAI's `windows` of one image, and holds as many of their scores as its budget allows."""
+    """Runs the inferer's windows on one image, and caches as many of their scores as fit."""
 
     def __init__(
         self, image: torch.Tensor, windows: Windows, network: Network, batch: int, timer: StageTimer
@@ -22,12 +22,12 @@ class WindowCache:
         self._ran: set[Start] = set()
 
     def cost(self, chosen: Collection[Start]) -> int:
-        """How many windows the network would have to run for these."""
+        """Return how many windows the network would still have to run for the `chosen` ones."""
         return len(self._distinct([start for start in chosen if start not in self._cached]))
 
     @property
     def never_run(self) -> int:
-        """How many of MONAI's windows the network has not been given."""
+        """How many of the inferer's windows the network has not been given."""
         return len(self._starts - self._ran)
 
     def results(
@@ -38,7 +38,7 @@ class WindowCache:
         *,
         cache: bool,
     ) -> Iterator[tuple[Start, torch.Tensor]]:
-        """Each window's scores, in order; for those that are not `chosen`, the `blank` ones."""
+        """Yield each window's scores, in order. A window that is not `chosen` gets the `blank` scores."""
         missing = windows.only(set(chosen) - self._cached.keys())
         distinct = self._distinct(missing.starts)
         self._ran.update(distinct)

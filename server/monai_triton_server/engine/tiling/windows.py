@@ -22,7 +22,7 @@ Start = tuple[int, ...]  # of a window; it may lie outside the image
 
 @dataclass(frozen=True)
 class Windows:
-    """Windows of one size on an image. Where one reaches outside the image, it is padded."""
+    """Windows of one size on an image. A window that reaches outside the image is padded."""
 
     shape: tuple[int, ...]
     size: tuple[int, ...]
@@ -31,7 +31,7 @@ class Windows:
 
     @classmethod
     def over(cls, shape: Sequence[int], tiling: Tiling) -> "Windows":
-        """Where the model's own inferer puts them: MONAI's, or with a `step` nnU-Net's."""
+        """Place the windows as the model's own inferer does: MONAI's, or with a `step` nnU-Net's."""
         size = fall_back_tuple(tiling.roi_size, tuple(shape))
         padded = [max(n, s) for n, s in zip(shape, size, strict=True)]
         if tiling.step:
@@ -50,37 +50,37 @@ class Windows:
 
     @property
     def axis(self) -> int:
-        """The one along which they advance."""
+        """The axis along which the windows advance."""
         return self.tiling.slab_axis(self.shape)
 
     @property
     def box(self) -> Box:
-        """The smallest part of the image that holds them all."""
+        """The smallest part of the image that holds all the windows."""
         along = zip(*map(self.in_image, self.starts), strict=True)
         return tuple(slice(min(s.start for s in rows), max(s.stop for s in rows)) for rows in along)
 
     def only(self, chosen: Collection[Start]) -> "Windows":
-        """Those that start at one of these places, in their order."""
+        """Return the windows that have one of these starts, in their order."""
         return replace(self, starts=tuple(start for start in self.starts if start in chosen))
 
     def in_order(self) -> "Windows":
-        """Sorted along `axis`."""
+        """Return the windows sorted along `axis`."""
         return replace(self, starts=tuple(sorted(self.starts, key=lambda s: s[self.axis])))
 
     def in_image(self, start: Start) -> Box:
-        """The part of the image that a window covers."""
+        """Return the part of the image that a window covers."""
         return tuple(
             slice(max(a, 0), min(a + s, n))
             for a, s, n in zip(start, self.size, self.shape, strict=True)
         )
 
     def in_window(self, start: Start) -> Box:
-        """The part of a window that is not padding."""
+        """Return the part of a window that is not padding."""
         box = self.in_image(start)
         return tuple(slice(s.start - a, s.stop - a) for s, a in zip(box, start, strict=True))
 
     def cut(self, image: torch.Tensor, start: Start) -> torch.Tensor:
-        """A window's voxels."""
+        """Return a window's voxels, padded to its full size."""
         window = crop(image, self.in_image(start))
         sides = [
             (s.start, n - s.stop) for s, n in zip(self.in_window(start), self.size, strict=True)
@@ -97,7 +97,7 @@ def _even_starts(size: int, side: int, step: float) -> list[int]:
 
 
 def air_windows(image: torch.Tensor, windows: Windows) -> frozenset[Start]:
-    """The windows that hold nothing but the image's lowest value. Waits for the device once."""
+    """Return the windows that hold only the image's lowest value. Waits for the device once."""
     if len(windows.starts) == 1:
         return frozenset()
     boxes = [windows.in_image(start) for start in windows.starts]
@@ -112,7 +112,7 @@ def run_windows(
     batch_size: int,
     alike: frozenset[Start] = frozenset(),
 ) -> Iterator[tuple[Start, torch.Tensor]]:
-    """Each window's scores, in order. Of the windows that are `alike`, only the first is run."""
+    """Yield each window's scores, in order. Of the windows that are `alike`, only the first is run."""
     first_alike = next((start for start in windows.starts if start in alike), None)
     distinct = [start for start in windows.starts if start not in alike or start == first_alike]
     results = _in_batches(image, windows, distinct, network, batch_size)

@@ -27,11 +27,11 @@ class OnnxExporter(Exporter):
 
     @property
     def _dims(self) -> dict[str, tuple[int, ...]]:
-        """Of the input and then the output, batch first; -1 is any size."""
+        """The shapes of the input and the output, batch first. -1 stands for any size."""
         return {t.name: (-1, *t.dims) for t in (*self.config.input, *self.config.output)}
 
-    def write(self, network: torch.nn.Module, file: Path, trial: NetworkProbe) -> bool:
-        """Always in float32."""
+    def write(self, network: torch.nn.Module, file: Path, probe: NetworkProbe) -> bool:
+        """Write the file, which always computes in float32."""
         dims, names = self._dims, list(self._dims)
         free = {n: {a: f"size_{a}" for a, size in enumerate(dims[n]) if size < 0} for n in names}
         with explained("the network cannot be exported to ONNX"):
@@ -85,8 +85,8 @@ class OnnxExporter(Exporter):
         for settings in (a.parameters for a in accelerators if a.name == "tensorrt"):
             half = settings.get("precision_mode") == "FP16"
             pipeline.parameters[TENSORRT_HALF].string_value = str(half).lower()
-            # A graph with no recorded digest is too old to be named by its weights, so the cache
-            # would run another version's engine for it.
+            # A graph with no recorded digest may not be named by its weights, and the cache
+            # would then run another version's engine for it.
             if recorded and "trt_engine_cache_enable" not in settings:
                 settings["trt_engine_cache_enable"] = "true"
                 settings["trt_engine_cache_path"] = f"/tmp/tensorrt-engines-{network.name}"
@@ -100,7 +100,7 @@ class OnnxExporter(Exporter):
 
 
 def _profile(network: ModelConfig, plans: Sequence[Plan]) -> list[list[int]] | None:
-    """The least, the usual and the largest input; None if its size follows the scan's."""
+    """Return the least, the usual and the largest input, or None if the size follows the scan's."""
     channels, *dims = network.input[0].dims
     windows = [dims if min(dims) > 0 else plan.parts[0].tiling.network_window for plan in plans]
     if not all(windows):

@@ -12,7 +12,7 @@ _QUICK_SEARCH = {"cudnn_conv_algo_search": "HEURISTIC"}  # what the config's par
 
 
 def load(job: LoadJob) -> LoadedNetwork:
-    """On the job's GPU, if this build of ONNX Runtime can use it."""
+    """Load the network, on the job's GPU if this build of ONNX Runtime can use it."""
     with needs_extra("onnx", "Serving an ONNX model"):
         import onnxruntime
 

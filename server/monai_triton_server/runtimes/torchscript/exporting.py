@@ -24,25 +24,25 @@ class TorchScriptExporter(Exporter):
 
     rewrites = REWRITES
 
-    def write(self, network: nn.Module, file: Path, trial: NetworkProbe) -> bool:
-        """With a copy in half precision, if it was trained so, or is purely local and survives that."""
-        if self.trained_in_half:  # which a CPU would take minutes to try
-            # Its makers keep a batch norm's variance in float32, and it may be too large for half.
+    def write(self, network: nn.Module, file: Path, probe: NetworkProbe) -> bool:
+        """Write the file, with a half-precision copy if the network was trained so, or survives that."""
+        if self.trained_in_half:  # not tried, which would take a CPU minutes
+            # The makers keep a batch norm's variance in float32, and it may be too large for half.
             half = all(t.half().isfinite().all() for t in _float_tensors(network))
-            to_torchscript(network, trial.sample[:1], half=half).save(str(file))
+            to_torchscript(network, probe.sample[:1], half=half).save(str(file))
             return half
         example = probes.noise(1, *self.shape)
-        half = bool(trial.stride) and survives_half(network, trial.sample[:1], trial.input_range)
+        half = bool(probe.stride) and survives_half(network, probe.sample[:1], probe.input_range)
         module = to_torchscript(network, example, half=half)
         # Tracing can freeze a dtype that the network's own code takes from its input.
-        scores = probes.attempt(module.half_unless_it_overflows, trial.sample) if half else None
-        if half and not probes.agree(scores, trial.expected, _HALF_TOLERANCE):
+        scores = probes.attempt(module.half_unless_it_overflows, probe.sample) if half else None
+        if half and not probes.agree(scores, probe.expected, _HALF_TOLERANCE):
             half, module = False, to_torchscript(network, example, half=False)
         module.save(str(file))
         return half
 
     def join(self, folds: Sequence[Path], file: Path) -> None:
-        """Each fold keeps its own form and precision."""
+        """Join the folds' files. Each fold keeps its own form and precision."""
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             torch.jit.script(_Folds([torch.jit.load(fold) for fold in folds]).eval()).save(
@@ -60,7 +60,7 @@ def _float_tensors(network: nn.Module) -> Iterator[torch.Tensor]:
 
 
 def survives_half(network: nn.Module, noise: torch.Tensor, given: tuple[float, float]) -> bool:
-    """On `noise` from 0 to 1, and on that noise spread over the range that it is really `given`."""
+    """Whether half precision keeps the scores, on `noise` and on that spread over the `given` range."""
     halved, (low, high) = copy.deepcopy(network).half(), given
     for sample in [noise] if (low, high) == (0, 1) else [noise, low + noise * (high - low)]:
         scores = probes.attempt(lambda batch: halved(batch.half()).float(), sample)
@@ -98,7 +98,7 @@ class _HalfOnGpu(nn.Module):
 
 
 class _Folds(nn.Module):
-    """Dynamic batching may join the windows of requests that are at different folds."""
+    """Runs each window through its own fold, since dynamic batching may mix requests' folds."""
 
     def __init__(self, folds: Sequence[nn.Module]) -> None:
         super().__init__()
@@ -118,7 +118,7 @@ class _Folds(nn.Module):
 
 
 def to_torchscript(network: nn.Module, example: torch.Tensor, *, half: bool) -> Any:
-    """Scripted, frozen or traced: the first of these that holds no operator that is too new."""
+    """Return the network scripted, frozen or traced: the first form with no operator that is too new."""
     reason = ""
     for form in _forms(network, example, half=half):
         try:
@@ -139,7 +139,7 @@ def to_torchscript(network: nn.Module, example: torch.Tensor, *, half: bool) -> 
 def _forms(
     network: nn.Module, example: torch.Tensor, *, half: bool
 ) -> Iterator[Callable[[], torch.jit.ScriptModule]]:
-    """From the one that keeps most of the network's own code to the one that keeps least."""
+    """Yield ways to compile the network, starting with the one that keeps most of its own code."""
 
     def served(inner: Any) -> Any:
         outer = _HalfOnGpu(inner, copy.deepcopy(inner).half()) if half else _Contiguous(inner)

@@ -53,7 +53,7 @@ class WindowNorm(nn.Module):
         self.weight, self.bias = (nn.Parameter(p.detach(), False) for p in (weight, bias))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        """The result is channels-last."""
+        """Normalise each window. The result is channels-last."""
         result: torch.Tensor = _normalised(x, self.groups, self.weight, self.bias, self.eps)
         return result
 
@@ -124,7 +124,7 @@ class WinogradConv(nn.Module):
 
     @staticmethod
     def suits(layer: nn.Module) -> bool:
-        """With fewer channels, the mixing costs all that is saved."""
+        """Whether this can replace the layer. Below 32 channels, mixing costs all that is saved."""
         return (
             type(layer) is nn.Conv3d
             and layer.kernel_size == (3, 3, 3)
@@ -134,7 +134,7 @@ class WinogradConv(nn.Module):
         )
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        """The result is channels-last."""
+        """Convolve the windows. The result is channels-last."""
         matrices = (self.of_input, self.of_kernel, self.of_products)
         result: torch.Tensor = _convolved(x, self.weight, self.bias, *matrices)
         return result
@@ -153,7 +153,7 @@ class PlanarHead(nn.Module):
 
     @staticmethod
     def suits(layer: nn.Module) -> bool:
-        """Few classes cost little either way."""
+        """Whether this can replace the layer, and the layer has enough classes to gain by that."""
         return (
             type(layer) is nn.Conv3d
             and layer.kernel_size == layer.stride == (1, 1, 1)
@@ -162,6 +162,6 @@ class PlanarHead(nn.Module):
         )
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        """The result is contiguous."""
+        """Return the scores, which are contiguous."""
         scores = torch.baddbmm(self.bias, self.weight.expand(x.size(0), -1, -1), x.flatten(2))
         return scores.view(x.size(0), -1, x.size(2), x.size(3), x.size(4))

@@ -10,7 +10,7 @@ from monai_triton_server.runtimes.base import LoadedNetwork, LoadJob
 
 
 def load(job: LoadJob) -> LoadedNetwork:
-    """Inputs go by `forward`'s argument names, else by their `__<index>`, else in order."""
+    """Load the network. Inputs go by `forward`'s argument names, else by `__<index>`, else in order."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)
         module = torch.jit.load(job.file, map_location=job.device)

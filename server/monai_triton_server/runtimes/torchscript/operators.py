@@ -1,4 +1,4 @@
-"""Which of a TorchScript file's operators the oldest Triton that we list does not have.
+"""Find the operators of a TorchScript file that the oldest supported Triton does not have.
 
 libtorch compiles every branch of a file when it loads, so an operator that is never run counts too.
 """
@@ -25,7 +25,7 @@ def _known() -> dict[str, int]:
 
 
 def too_new(saved: bytes) -> list[str]:
-    """The operators, and new arguments of old ones, that would keep this file from loading."""
+    """Return the operators, and new arguments of old ones, that would keep this file from loading."""
     # As loaded, with the overloads that its source resolves to.
     found = {name for node in _nodes(torch.jit.load(io.BytesIO(saved))) if (name := _fault(node))}
     # The source also has the branches that this torch's compiler drops as dead.

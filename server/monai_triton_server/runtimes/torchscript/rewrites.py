@@ -1,4 +1,4 @@
-"""Equivalent but faster forms of a network. Each works in place, and says if it changed any."""
+"""Rewrites that make a network faster. Each works in place, and returns whether it changed anything."""
 
 import itertools
 from collections.abc import Callable
@@ -16,7 +16,7 @@ _MAX_NARROW_CHANNELS = 4
 
 
 def _blocks(network: nn.Module) -> list[tuple[Convolution, nn.Module]]:
-    """MONAI's convolution blocks, each with its norm, dropout and activation."""
+    """Return MONAI's convolution blocks, each with its norm, dropout and activation."""
     blocks = (m for m in network.modules() if type(m) is Convolution)
     return [(block, block.get_submodule("adn")) for block in blocks if hasattr(block, "adn")]
 
@@ -24,7 +24,7 @@ def _blocks(network: nn.Module) -> list[tuple[Convolution, nn.Module]]:
 def _replace(
     network: nn.Module, chosen: Callable[[nn.Module], bool], by: Callable[[Any], nn.Module]
 ) -> bool:
-    """A layer that has several parents stays one layer."""
+    """Replace the `chosen` layers, and return whether there were any. A shared layer stays shared."""
     layers = list(network.named_modules(remove_duplicate=False))[1:]
     new = {layer: by(layer) for _, layer in layers if chosen(layer)}
     for name, layer in reversed(layers):  # inner ones first, while their names still hold
@@ -47,7 +47,7 @@ def fold_batch_norm(network: nn.Module) -> bool:
 
 
 def drop_biases(network: nn.Module) -> bool:
-    """An instance norm takes off what the convolution before it has added."""
+    """Drop the bias of each convolution that an instance norm follows, since the norm cancels it."""
     changed = False
     for chain in (layer for layer in network.modules() if type(layer) is nn.Sequential):
         for first, norm in itertools.pairwise(chain):

@@ -24,16 +24,40 @@ from monai_triton_server.sources.bundle.streams import KeyHistory, KeyTracker, c
 _RESAMPLING = ("Spacingd", "Resized", "Zoomd", "Rotated", "Affined", "SpatialResampled")
 
 
-@dataclass(frozen=True)
 class InputChain:
     """A bundle's pre-processing: the way from its files to the network."""
 
-    components: list[Config]
-    histories: KeyTracker
-    key: str  # under which the network gets its input
-    steps: list[Step]
-    inputs: tuple[str, ...]  # the keys whose files the chain needs
-    channel_dim: Any  # where a file has its channels, if the chain says
+    def __init__(self, chain: object, key: str | None) -> None:
+        """`key` is the one that the network gets. By default it is `image`, or else the first."""
+        self.components = listed = list(components(chain))
+        self.histories = KeyTracker(lambda component, _: steps_of(component, IMAGE_KEY))
+        first = keys_of(listed[0])[0] if listed else IMAGE_KEY
+        if not any(name_of(component) == "LoadImaged" for component in listed):
+            self.histories[first] = KeyHistory((first,))
+        for component in listed[:-1]:
+            if component.get("track_meta") is False and name_of(component) != "Lambdad":
+                raise SpecError(f"{name_of(component)}'s track_meta cannot be served")
+        for component in listed:
+            self.histories.apply(component)
+        image = self.histories[IMAGE_KEY]
+        self.key = key or (IMAGE_KEY if image.origins or image.refusal else first)
+        self.steps = self.histories[self.key].checked(self.key)
+        self.origins = self.histories[self.key].origins  # the key of each channel's file
+        self.inputs = tuple(dict.fromkeys(self.origins))  # the same, without repeats
+        if self.inputs != self.origins:
+            channels = [self.inputs.index(origin) for origin in self.origins]
+            self.steps.insert(0, image_step("PickChannelsd", channels=channels))
+
+    @property
+    def channel_dim(self) -> Any:
+        """The axis along which a file has its channels, if the chain states one."""
+        readers = (
+            c for c in self.components if name_of(c) in ("LoadImaged", "EnsureChannelFirstd")
+        )
+        stated = (
+            reader_options(c)[1].get("channel_dim") for c in readers if self.inputs[0] in keys_of(c)
+        )
+        return next((dim for dim in stated if dim not in (None, "no_channel")), None)
 
 
 @dataclass(frozen=True)
@@ -43,32 +67,6 @@ class OutputChain:
     steps: list[Step]
     key: str  # of the mask
     saver: Config | None
-
-
-def preprocessing(chain: object, key: str | None) -> InputChain:
-    """Follow a pre-processing to `key`, the network's input: by default `image`, or the first key."""
-    listed = list(components(chain))
-    histories = KeyTracker(lambda component, _: steps_of(component, IMAGE_KEY))
-    first = keys_of(listed[0])[0] if listed else IMAGE_KEY
-    if not any(name_of(component) == "LoadImaged" for component in listed):
-        histories[first] = KeyHistory((first,))
-    for component in listed[:-1]:
-        if component.get("track_meta") is False and name_of(component) != "Lambdad":
-            raise SpecError(f"{name_of(component)}'s track_meta cannot be served")
-    for component in listed:
-        histories.apply(component)
-    key = key or (
-        IMAGE_KEY if histories[IMAGE_KEY].origins or histories[IMAGE_KEY].refusal else first
-    )
-    steps, origins = histories[key].checked(key), histories[key].origins
-    inputs = tuple(dict.fromkeys(origins))
-    if inputs != origins:
-        channels = [inputs.index(origin) for origin in origins]
-        steps.insert(0, image_step("PickChannelsd", channels=channels))
-    reading = [c for c in listed if name_of(c) in ("LoadImaged", "EnsureChannelFirstd")]
-    stated = [reader_options(c)[1].get("channel_dim") for c in reading if inputs[0] in keys_of(c)]
-    channel_dim = next((dim for dim in stated if dim not in (None, "no_channel")), None)
-    return InputChain(listed, histories, key, steps, inputs, channel_dim)
 
 
 def postprocessing(

@@ -171,9 +171,7 @@ class Bundle:
 
     def _for_todays_monai(self, component: Config) -> Config:
         name = name_of(component)
-        target, component, notes = earlier_monai.updated(name, component)
-        component["_target_"] = target or component["_target_"]
-        self.notes += notes
+        component = earlier_monai.updated(name, component, self.notes)
         if component.get("pretrained") is not True:
             return component
         self.notes.append(f"{name}'s pretrained weights were not downloaded")

@@ -37,7 +37,7 @@ class ParsedBundle:
         self.workflow, bundle = workflow, workflow.bundle
         image, pred = _data_format(bundle, "inputs"), _data_format(bundle, "outputs")
         key = IMAGE_KEY if workflow.evaluator else None
-        self.before = chains.preprocessing(bundle.resolved(workflow.pre), key)
+        self.before = chains.InputChain(bundle.resolved(workflow.pre), key)
         inputs = _channel_count(workflow, image, "in_channels")
         self.classes = _channel_count(workflow, pred, "out_channels", "num_classes")
         post = workflow.post and bundle.resolved(workflow.post)
@@ -115,7 +115,7 @@ def describe(
 
 def _input(parsed: ParsedBundle) -> InputSpec:
     image, before = _data_format(parsed.workflow.bundle, "inputs"), parsed.before
-    count, joined = parsed.shape[0], len(before.histories[before.key].origins)
+    count, joined = parsed.shape[0], len(before.origins)
     for step in reversed(before.steps):  # back from the network's channels to the scan's
         count -= len(step["spatial_dims"]) if step["_target_"] == "AddCoordinateChannelsd" else 0
         count //= step["repeats"] if step["_target_"] == "RepeatChanneld" else 1

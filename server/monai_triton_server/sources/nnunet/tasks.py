@@ -13,7 +13,7 @@ class TotalSegmentatorTask:
     release: str
     trainer: str
     parts: dict[str, list[str]]
-    flags: tuple[str, ...]  # with which TotalSegmentator's command runs it
+    flags: tuple[str, ...]  # that make TotalSegmentator's command run this task
 
     @property
     def labels(self) -> list[str]:

@@ -120,11 +120,10 @@ def network(value: YamlValue, trust: bool, notes: list[str]) -> tuple[Config, to
         raise at.mistake(f"{name} is no network class, in this file's folder or among the packages")
     with at.blamed(f"{kind.__name__} refuses its arguments"):
         stock = kind.__name__ if kind.__module__.startswith("monai.") else name
-        target, arguments, changes = earlier_monai.updated(stock, _values(given))
-        _check(kind.__name__, [kind], arguments, given, at, None)
-        notes += changes
-        build: Any = pydoc.locate(target or name)
-        return {"_target_": target or name, **arguments}, build(**arguments)
+        component = earlier_monai.updated(stock, _values(given) | {"_target_": name}, notes)
+        _check(kind.__name__, [kind], component, given, at, None)
+        build: Any = pydoc.locate(component["_target_"])
+        return component, build(**without(component, "_target_"))
 
 
 def chain(listed: list[YamlValue], key: str, channels: int, notes: list[str]) -> list[Config]:
@@ -138,11 +137,10 @@ def chain(listed: list[YamlValue], key: str, channels: int, notes: list[str]) ->
                 f"{step.name}'s {name} has {len(values)} values, of which {arguments[name]} was taken as the image's"
             )
         with step.at.blamed(f"{step.name} refuses its arguments"):
-            target, arguments, changes = earlier_monai.updated(step.name, arguments)
-        notes += changes
+            component = earlier_monai.updated(step.name, arguments | {"_target_": step.name}, notes)
         if step.name == "AddChanneld":  # all channels come as one image, and the reader marks them
-            del arguments["channel_dim"]
-        components.append(_transform(target or step.name, arguments, step.at, key))
+            del component["channel_dim"]
+        components.append(_transform(component | {"keys": key}, step.at))
     return components
 
 
@@ -157,20 +155,18 @@ def _written(value: YamlValue) -> keys.YamlStep:
     return keys.YamlStep(name, _values(given), value)
 
 
-def _transform(name: str, arguments: Config, value: YamlValue, key: str) -> Config:
-    _, given, at = _named(value)
-    pads = "Pad" in name or "Crop" in name
-    more = _PADDING if pads else _PASSED_ON.get(name, ())
-    _check(name, [_transforms()[name]], arguments, given, at, more)
-    component = {"_target_": name, **arguments, "keys": key}
-    if "device" in arguments:  # the script's machine is not this one
+def _transform(component: Config, value: YamlValue) -> Config:
+    name, (_, given, at) = component["_target_"], _named(value)
+    more = _PADDING if "Pad" in name or "Crop" in name else _PASSED_ON.get(name, ())
+    _check(name, [_transforms()[name]], component, given, at, more)
+    if "device" in component:  # the script's machine is not this one
         component["device"] = "cpu"
     if name == "ToTensord":  # many scripts end with it, and it now makes `Invertd` fail
         component["_target_"] = "EnsureTyped"
     if name == "CropForegroundd":
         component["source_key"] = IMAGE_KEY
     if "select_fn" in given:
-        if not (found := _THRESHOLD.fullmatch(str(arguments["select_fn"]))):
+        if not (found := _THRESHOLD.fullmatch(str(component["select_fn"]))):
             raise given["select_fn"].mistake('select_fn takes a threshold, such as "x > -500"')
         component["select_fn"] = f"$lambda x: x {found[1]} {float(found[2])}"
     if name == "Invertd":
