@@ -9,6 +9,11 @@ from monai_triton.core.errors import MonaiTritonError
 Say = Callable[[str], None]  # takes one line for the user
 
 
+def megabytes(size_bytes: int) -> str:
+    """Return a size as people read it, such as 19.3 MB."""
+    return f"{size_bytes / 1e6:,.1f} MB"
+
+
 @contextmanager
 def explained(what: str) -> Iterator[None]:
     """Turn any error in the block into one line: `what`, and the innermost of its causes."""

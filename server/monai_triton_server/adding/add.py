@@ -14,7 +14,6 @@ from monai_triton.core.errors import MonaiTritonError
 from monai_triton.core.report import AS_STORED
 from monai_triton_server.adding import check_scan
 from monai_triton_server.adding.file_endpoint import file_endpoint_configs
-from monai_triton_server.adding.ownership import stored_specs
 from monai_triton_server.adding.proof import Comparison
 from monai_triton_server.adding.store import Destination
 from monai_triton_server.engine.scores import Network
@@ -25,15 +24,14 @@ from monai_triton_server.plan.steps import axis_order
 from monai_triton_server.plan.stored import (
     Export,
     NetworkFile,
-    PipelineSpec,
     Proof,
     SpecError,
     Weights,
 )
 from monai_triton_server.repository import card, configs, layout, upgrades
 from monai_triton_server.repository.files import ABOUT, EXPORT, PIPELINE, PROOF, versions
-from monai_triton_server.repository.integrity import DamagedError, PipelineVersion, short
-from monai_triton_server.repository.survey import ModelFolder, survey
+from monai_triton_server.repository.integrity import DamagedError, PipelineVersion, short_name
+from monai_triton_server.repository.survey import survey
 from monai_triton_server.repository.transaction import locked
 from monai_triton_server.runtimes import RUNTIMES
 from monai_triton_server.runtimes.export import Exporter
@@ -136,12 +134,6 @@ def _pipeline_configs(name: str, plan: Plan, options: AddOptions) -> list[layout
     return [pipeline, *(file_endpoint_configs(pipeline, plan) if options.file_endpoint else ())]
 
 
-def _same_pipeline(first: PipelineSpec, second: PipelineSpec) -> bool:
-    """Whether two specs describe the same pipeline, in whichever format each was stored."""
-    ignored = {"format_version"}
-    return first.model_dump_json(exclude=ignored) == second.model_dump_json(exclude=ignored)
-
-
 def _is_proved(stored: PipelineVersion | None) -> bool:
     return bool(stored and (proof := stored.proof) and proof.is_conclusive)
 
@@ -211,7 +203,7 @@ class _Addition:
         if axis_order(self.spec) or self.plan.task != "segmentation" or self.plan.mask_shape:
             return
         cure = "--like TRAINING_IMAGE, or --axis-order"
-        specs = {} if to.filling else stored_specs(self.repository / self.name)
+        specs = {} if to.filling else to.existing.specs
         if specs and (known := axis_order(specs[max(specs)])):
             raise MonaiTritonError(
                 f"version {max(specs)} of {self.name} has the axis order {known}, and this one "
@@ -275,9 +267,8 @@ class _Addition:
     def _stored(self, trained: TrainedModel, weights: Weights) -> PipelineVersion | None:
         """The newest version, if it is what this `add` would write."""
         with locked(self.repository):
-            folder = self.repository / self.name
-            entry = survey(self.repository).get(self.name, ModelFolder(folder, None))
-            newest = entry.good.get(max(versions(folder), default=0))
+            existing = Destination.of(self.repository, self.configs).existing
+            newest = existing.good.get(max(existing.stamps, default=0))
             return (
                 newest if newest and self._holds(newest, trained, weights, quietly=False) else None
             )
@@ -289,8 +280,7 @@ class _Addition:
         with locked(self.repository):
             destination = Destination.of(self.repository, self.configs)
             network, pipeline, *steps = destination.models
-            entry = survey(self.repository).get(self.name, ModelFolder(pipeline.folder, None))
-            good, version = entry.good, max(versions(pipeline.folder), default=0)
+            good, version = destination.existing.good, max(destination.existing.stamps, default=0)
             if version in good and self._holds(good[version], trained, weights, quietly=True):
                 outcome = "is up to date"
             elif new:
@@ -315,7 +305,7 @@ class _Addition:
                 proof = None
             for step in (step for step in steps if not versions(step.folder)):
                 step.files = {"model.py": MODEL_PY} if step.config.backend == "python" else {}
-            self._configure(destination, entry, good, proof)
+            self._configure(destination, good, proof)
             destination.store()
         where = f"in {self.repository}, with {self.network_name}"
         self.say(f"{self.name} version {version} {outcome} {where}.")
@@ -324,7 +314,6 @@ class _Addition:
     def _configure(
         self,
         to: Destination,
-        entry: ModelFolder,
         good: dict[int, PipelineVersion],
         proof: Proof | None,
     ) -> None:
@@ -337,16 +326,16 @@ class _Addition:
             network.model_warmup.extend(self.configs[0].model_warmup)
         configs.tune(pipeline, network, self.options.serving)
         plans = {}
-        for number, spec in sorted((stored_specs(entry.folder) | {max(good): self.spec}).items()):
+        for number, spec in sorted((to.existing.specs | {max(good): self.spec}).items()):
             with contextlib.suppress(SpecError):  # then it cannot be served either
                 plans[number] = compile_plan(spec, good[number].export if number in good else None)
         callers = [plan for plan in plans.values() if plan.networks[0].model == network.name]
         files = to.models[0].folder.glob(f"*/{self._file}")
-        recorded = set(files) <= {stored.network_file for stored in entry.pipelines.values()}
+        recorded = set(files) <= {stored.network_file for stored in to.existing.pipelines.values()}
         self.exporter.tune(network, pipeline, callers, self.options.serving.tensorrt, recorded)
         if layout.may_update(to.models[0].folder):
             upgrades.mend(network)
-        if layout.may_update(entry.folder):
+        if layout.may_update(to.existing.folder):
             upgrades.mend(pipeline)
             card.write_card(pipeline, good, proof)
 
@@ -354,7 +343,7 @@ class _Addition:
         self, stored: PipelineVersion, trained: TrainedModel, weights: Weights, quietly: bool
     ) -> bool:
         """Whether a good version is what this `add` would write."""
-        if stored.export.weights != weights or not _same_pipeline(stored.spec, self.spec):
+        if stored.export.weights != weights or stored.spec.dumps() != self.spec.dumps():
             return False
         try:
             stored.check_network()
@@ -365,7 +354,7 @@ class _Addition:
         fault = self.exporter.fault(network, *trained.networks)
         if fault and not stored.network_file and not quietly:
             self.say(
-                f"Warning: {short(network)} is unfit: {fault}. Remove {stored.folder} and "
+                f"Warning: {short_name(network)} is unfit: {fault}. Remove {stored.folder} and "
                 f"{stored.network_folder} when the new version is there."
             )
         return not fault

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from monai_triton.core.errors import MonaiTritonError
-from monai_triton_server.adding.ownership import check_ownership, stored_specs
+from monai_triton_server.adding.ownership import check_ownership
 from monai_triton_server.plan.steps import any_axis_order
 from monai_triton_server.repository import layout
 from monai_triton_server.repository.files import EXPORT, versions
 from monai_triton_server.repository.removed import Removed
+from monai_triton_server.repository.survey import ModelFolder, find_archive, survey
 from monai_triton_server.repository.transaction import Content, Transaction
 
 
@@ -19,10 +20,10 @@ class NewModel:
 
     folder: Path
     config: layout.ModelConfig
-    replaces_config: bool = False  # there is none on disk, or another that never served
-    files: dict[str, Content] | None = None  # of a new version; None: there is none
+    replaces_config: bool = False  # the folder has no config, or one that never served
+    files: dict[str, Content] | None = None  # of a new version, if there is one
     version: int = 1
-    replaced: dict[Path, Content] = field(default_factory=dict)  # files of a version that it has
+    replaced: dict[Path, Content] = field(default_factory=dict)  # files of an existing version
 
 
 @dataclass(frozen=True)
@@ -30,22 +31,30 @@ class Destination:
     """Where an `add` writes. It holds only for as long as the repository stays locked."""
 
     models: list[NewModel]  # the network, the pipeline and any file endpoint
-    version: int  # for a new one
+    existing: ModelFolder  # the pipeline as it is on disk now
+    version: int  # the number for a new version
     filling: bool  # a checkout has that version's folders already, without weights
+    archive: Path | None  # the repository's monai.tar.gz
 
     @classmethod
     def of(cls, repository: Path, fresh: list[layout.ModelConfig]) -> "Destination":
-        """Raises if a model on disk is not ours, or has served with another signature."""
-        check_ownership(repository, fresh)
-        network, pipeline = (repository / config.name for config in fresh[:2])
+        """Raises if `add` did not write a model on disk, or if that has another signature."""
+        found, folders = survey(repository, every_folder=True), [repository / c.name for c in fresh]
+        check_ownership(found, folders)
+        network, pipeline = folders[:2]
+        existing = found.get(pipeline.name, ModelFolder(pipeline))
         numbers = {*versions(pipeline), *versions(network)}
-        called = {network, *(repository / s.network.model for s in stored_specs(pipeline).values())}
+        called = {network, *(repository / spec.network.model for spec in existing.specs.values())}
         served = any(pipeline.glob(f"*/{EXPORT}")) or any(any(n.glob("*/model.*")) for n in called)
         filling = numbers == {1} and not served
         models = [_with_owners_edits(repository / c.name, c, served=served) for c in fresh]
+        if _all_reorient(existing) and not models[1].replaces_config:  # any others were removed
+            layout.set_parameters(models[1].config, {"any_axis_order": "true"})
         removed = Removed.read(repository).highest_version  # clients may still pin those
         numbers |= {removed.get(model.name, 0) for model in (pipeline, network)}
-        return cls(models, 1 if filling else max(numbers) + 1, filling)
+        return cls(
+            models, existing, 1 if filling else max(numbers) + 1, filling, find_archive(found)
+        )
 
     def store(self) -> None:
         """Write what differs from the disk.
@@ -63,7 +72,7 @@ class Destination:
         for model in [pipeline, network, *steps] if self.filling else self.models:
             folder = model.folder / str(model.version)
             if model not in present:
-                _put_model(changes, model)
+                _put_model(changes, model, self._links(model))
             elif model.files is not None and not folder.is_dir():
                 changes.put_folder(folder, model.files, {})
             else:
@@ -71,18 +80,20 @@ class Destination:
                     _fill(changes, folder / name, content)
         changes.commit()
         for model in present:
-            for name, destination in _links(model).items():
+            for name, destination in self._links(model).items():
                 if not (link := model.folder / name).exists():
                     link.unlink(missing_ok=True)
                     link.symlink_to(destination)
 
+    def _links(self, model: NewModel) -> dict[str, Path]:
+        packed = layout.ARCHIVE in layout.parameters(model.config).get(layout.ENVIRONMENT, "")
+        return {layout.ARCHIVE: layout.link_to(self.archive)} if packed and self.archive else {}
+
 
 def _with_owners_edits(folder: Path, fresh: layout.ModelConfig, *, served: bool) -> NewModel:
-    """The model with its existing config, if it has one of the same signature."""
+    """Return the model with its existing config, if that has the same signature as `fresh`."""
     existing = layout.read_config(folder) if (folder / layout.CONFIG).exists() else None
     if existing and layout.signature(existing) == layout.signature(fresh):
-        if _all_reorient(folder):  # the others were removed, or 0.1.0 saw only a first step
-            layout.set_parameters(existing, {"any_axis_order": "true"})
         return NewModel(folder, existing)
     if existing and served:
         raise MonaiTritonError(
@@ -93,24 +104,18 @@ def _with_owners_edits(folder: Path, fresh: layout.ModelConfig, *, served: bool)
     return NewModel(folder, copy.deepcopy(fresh), replaces_config=True)
 
 
-def _all_reorient(pipeline: Path) -> bool:
-    specs = stored_specs(pipeline).values()
-    return 0 < len(specs) == len(versions(pipeline)) and all(map(any_axis_order, specs))
+def _all_reorient(pipeline: ModelFolder) -> bool:
+    specs = pipeline.specs.values()
+    return 0 < len(specs) == len(pipeline.stamps) and all(map(any_axis_order, specs))
 
 
-def _put_model(changes: Transaction, model: NewModel) -> None:
+def _put_model(changes: Transaction, model: NewModel, links: dict[str, Path]) -> None:
     contents: dict[str, Content | None] = {
         layout.CONFIG: layout.config_text(model.config),
         str(model.version): None,
         **{f"{model.version}/{name}": content for name, content in (model.files or {}).items()},
     }
-    changes.put_folder(model.folder, contents, _links(model))
-
-
-def _links(model: NewModel) -> dict[str, Path]:
-    packed = layout.ARCHIVE in layout.parameters(model.config).get(layout.ENVIRONMENT, "")
-    archive = layout.find_archive(model.folder.parent) if packed else None
-    return {layout.ARCHIVE: layout.link_to(archive)} if archive else {}
+    changes.put_folder(model.folder, contents, links)
 
 
 def _put_config(changes: Transaction, model: NewModel) -> None:
@@ -122,7 +127,7 @@ def _put_config(changes: Transaction, model: NewModel) -> None:
 
 
 def _fill(changes: Transaction, file: Path, content: Content) -> None:
-    """A file that says something else may hold its owner's edits, so it is kept beside."""
+    """Write a file. An existing one that differs may hold its owner's edits, so it becomes .orig."""
     if file.exists():
         if isinstance(content, str) and file.read_text("utf-8", "replace") == content:
             return

@@ -1,7 +1,7 @@
 """The `monai-triton-server` command. Heavy imports wait inside the commands."""
 
 from monai_triton.cli import console
-from monai_triton_server.cli import building, container, serving, tidying
+from monai_triton_server.cli import building, container, listing, removing, serving
 
 app = console.new_app("Turn MONAI networks and bundles into Triton models, and serve them.")
 app.command()(building.init)
@@ -11,8 +11,9 @@ app.command(hidden=True)(container.cuda_pool)
 app.command(hidden=True)(container.triton_program)
 app.command()(building.pack)
 app.command()(building.doctor)
-app.command("list")(tidying.list_models)
-app.command()(tidying.remove)
+app.command("list")(listing.list_models)
+app.command()(removing.remove)
+app.command()(removing.restore)
 app.command()(serving.serve)
 app.command()(serving.run)
 app.command()(serving.demo)

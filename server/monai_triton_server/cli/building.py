@@ -147,10 +147,11 @@ def add(
         **{field.name: given[field.name] for field in fields(adding.AddOptions)}
     )
     adding.add(source, repository, options, print)
-    _warn_of_stale_archive(repository)
+    warn_of_stale_archive(repository)
 
 
-def _warn_of_stale_archive(repository: Path) -> None:
+def warn_of_stale_archive(repository: Path) -> None:
+    """Tell the user if `pack` has to be run again."""
     from monai_triton_server.cli.doctor import check_archive
 
     try:
@@ -171,7 +172,7 @@ def download(
         from monai_triton_server.adding.add import add_spleen
 
     add_spleen(repository, weights, print, tutorial=tutorial)
-    _warn_of_stale_archive(repository)
+    warn_of_stale_archive(repository)
 
 
 def pack(

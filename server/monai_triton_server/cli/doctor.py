@@ -85,7 +85,8 @@ def _weights(repository: Path) -> str:
     ]
     if left := leftovers(repository):
         problems.append(
-            f"{left[0]} is from an `add` or `remove` that has not ended; the next one clears it."
+            f"{left[0]} is from an `add`, `remove` or `restore` that has not ended; the next "
+            "one clears it."
         )
     if problems:
         raise MonaiTritonError(" ".join(f"{line.rstrip('.')}." for line in problems))

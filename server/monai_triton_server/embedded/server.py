@@ -18,7 +18,7 @@ from monai_triton_server.messages import Say
 from monai_triton_server.repository import layout
 from monai_triton_server.repository.cuda_pool import gpus_of, pool_bytes
 from monai_triton_server.repository.survey import ModelFolder, Stamps, check_servable, survey
-from monai_triton_server.repository.version_locks import Holds
+from monai_triton_server.repository.version_locks import FolderLocks
 
 _POLL_S = 0.5
 # Loading and unloading pass through states that look like a dead process, but only briefly.
@@ -56,7 +56,7 @@ class EmbeddedServer:
         self._failures: dict[tuple[Path, Stamps], str] = {}
         self._complaints: set[str] = set()
         self._replacing_until = 0.0
-        self._holds = Holds()
+        self._locks = FolderLocks()
         self.models: list[str] = []
 
     @property
@@ -99,7 +99,7 @@ class EmbeddedServer:
             self._loaded, self._host, self.ports, self._device, pool, self._hear
         )
         try:
-            self._holds.hold(self._served_folders() | {e.folder for e in self._loaded.values()})
+            self._locks.hold(self._served_folders() | {e.folder for e in self._loaded.values()})
             self._while_loading()
             self._process.wait_until_ready(self._stopping)
             # One version that fails takes all of its model's with it, so load those again.
@@ -123,7 +123,7 @@ class EmbeddedServer:
                 raise MonaiTritonError("\n".join(lines) or "no model loaded")
         except BaseException:
             self._process.stop(gracefully=False)
-            self._holds.close()
+            self._locks.close()
             raise
         self._complain(lines)
         for name, needed in waiting.items():
@@ -195,9 +195,9 @@ class EmbeddedServer:
 
     def _let_go(self) -> None:
         """Tell `remove` that loading is over, and which versions have answered their last request."""
-        if leaving := self._holds.folders - self._served_folders():
+        if leaving := self._locks.folders - self._served_folders():
             busy = self._process.versions(*_ANSWERING)
-            self._holds.release(f for f in leaving if (f.parent.name, f.name) not in busy)
+            self._locks.release(f for f in leaving if (f.parent.name, f.name) not in busy)
 
     def _take_up(self, entries: dict[str, ModelFolder], say: Say) -> list[str]:
         """Make the server serve `entries`. Returns what is wrong with them."""
@@ -211,7 +211,7 @@ class EmbeddedServer:
             served = self._loaded.get(name)
             if entry.problem or entry == served:
                 continue
-            if not self._holds.hold({entry.folder}) or _has_lost_a_version(entry):
+            if not self._locks.hold({entry.folder}) or _has_lost_a_version(entry):
                 break  # `remove` is at work, and a later poll sees what it leaves
             if served and layout.signature(served.config) != layout.signature(entry.config):
                 complaints.append(f"{name} has changed its signature; restart to serve that.")
@@ -241,7 +241,7 @@ class EmbeddedServer:
 
     def _load(self, name: str, entry: ModelFolder, say: Say) -> bool:
         replacing, self._loaded[name] = name in self._loaded, entry
-        self._holds.hold(self._served_folders())
+        self._locks.hold(self._served_folders())
         shadow.link(entry, self._process.shadow, self._device.gpu)
         try:
             self._process.load(name)
@@ -263,7 +263,7 @@ class EmbeddedServer:
                     drained = self._drain()
         finally:
             self._process.stop(gracefully=drained)
-            self._holds.close()
+            self._locks.close()
             region.remove_abandoned()
 
     def _drain(self) -> bool:

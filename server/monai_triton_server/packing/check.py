@@ -9,6 +9,7 @@ from pathlib import Path
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.packing.targets import Target
 from monai_triton_server.repository import layout
+from monai_triton_server.repository.survey import ModelFolder, survey
 
 STAMP = "monai-triton.json"  # in the archive: what it was built for, and from which version
 
@@ -28,7 +29,7 @@ print(json.dumps({
 
 
 def check_archive(archive: Path, target: Target, scratch: Path) -> str:
-    """Raises unless the archive suits the target. Returns the versions that it holds."""
+    """Raise unless the archive suits the target. Returns the versions that it holds, as text."""
     scratch.mkdir()
     tar = subprocess.run(["tar", "-xf", archive, "-C", scratch], capture_output=True, text=True)
     if tar.returncode:
@@ -65,7 +66,7 @@ def _require(holds: bool, problem: str) -> None:
 
 
 def read_stamp(archive: Path) -> dict[str, str]:
-    """What the archive was built for. That is packed first, so little of it is read."""
+    """Read what the archive was built for. The stamp is packed first, so this is quick."""
     try:
         with tarfile.open(archive, "r|*") as tar:
             for entry in itertools.islice(tar, 16):
@@ -77,15 +78,16 @@ def read_stamp(archive: Path) -> dict[str, str]:
 
 
 def models_to_pack(repository: Path) -> list[Path]:
-    """Those that name the archive, less any hand-written one that has an archive of its own."""
+    """Return the models that name the archive, but for hand-written ones with their own archive."""
 
-    def has_its_own(model: Path) -> bool:
-        if layout.runs_our_code(model) or not (model / layout.ARCHIVE).exists():
+    def has_its_own(model: ModelFolder) -> bool:
+        if model.kind != "other" or not (model.folder / layout.ARCHIVE).exists():
             return False
         try:
-            read_stamp(model / layout.ARCHIVE)
+            read_stamp(model.folder / layout.ARCHIVE)
         except MonaiTritonError:
             return True
         return False
 
-    return [model for model in layout.packed_models(repository) if not has_its_own(model)]
+    folders = sorted(m.folder for m in survey(repository).values() if not has_its_own(m))
+    return [f for f in folders if layout.ARCHIVE.encode() in (f / layout.CONFIG).read_bytes()]

@@ -74,7 +74,7 @@ class VersionedJson(FrozenModel):
     format_version: PositiveInt = 1
 
     @classmethod
-    def parse(cls: type[VersionedJsonT], text: str, name: str) -> VersionedJsonT:
+    def parse(cls: type[VersionedJsonT], text: str | bytes, name: str) -> VersionedJsonT:
         """Read a file's text into the newest format. Errors call the file `name`."""
         try:
             content = json.loads(text)

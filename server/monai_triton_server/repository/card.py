@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING
 from monai_triton.core.card import PARAMETER, ModelCard, VersionCard
 from monai_triton.core.contract import PROBABILITIES
 from monai_triton.core.report import Mode
-from monai_triton_server.plan.steps import axis_order
-from monai_triton_server.plan.stored import FIXED_WINDOWS, Proof, SpecError, Weights
+from monai_triton_server.plan.steps import any_axis_order, axis_order
+from monai_triton_server.plan.stored import FIXED_WINDOWS, PipelineSpec, Proof, SpecError, Weights
 from monai_triton_server.repository.integrity import PipelineVersion
 from monai_triton_server.repository.layout import ModelConfig, parameters, set_parameters
+from monai_triton_server.repository.survey import ModelFolder
 
 if TYPE_CHECKING:
     from monai_triton_server.plan.plan import Plan
@@ -38,6 +39,7 @@ def write_card(
     from monai_triton_server.plan.compiler import compile_plan
 
     listed, entries = listed_versions(config), {}
+    config.parameters.pop(PARAMETER, None)
     for number, stored in good.items():
         with contextlib.suppress(SpecError):  # then the version cannot be served either
             plan = compile_plan(stored.spec, stored.export)
@@ -50,7 +52,7 @@ def write_card(
     has_output = any(tensor.name == PROBABILITIES for tensor in config.output)
     if not has_output and any(entry["probabilities"] for entry in entries.values()):
         config.output.add(name=PROBABILITIES, data_type="TYPE_FP16", dims=(-1, -1, -1, -1))
-    list_versions(config, entries)
+    _list_versions(config, entries)
 
 
 def refresh_card(config: ModelConfig, good: Mapping[int, PipelineVersion]) -> None:
@@ -60,12 +62,38 @@ def refresh_card(config: ModelConfig, good: Mapping[int, PipelineVersion]) -> No
     what the card says of those, and one that the card lacks promises exact mode alone.
     """
     listed, entries = listed_versions(config), {}
+    config.parameters.pop(PARAMETER, None)
     for number, stored in good.items():
         if old := listed.get(number):
             entries[number] = _entry(config, stored, old["modes"], old.get("probabilities", False))
         else:
             entries[number] = _entry(config, stored, ["exact"], probabilities=False)
-    list_versions(config, entries)
+    _list_versions(config, entries)
+
+
+def change_version(
+    config: ModelConfig,
+    model: ModelFolder,
+    number: int,
+    spec: PipelineSpec | None,
+    entry: VersionCard | None,
+) -> None:
+    """Fit the card to a version that comes back with this spec and entry, or goes with neither."""
+    specs = {n: own for n, own in (model.specs | {number: spec}).items() if own}
+    if specs and specs[max(specs)] != model.specs.get(max(model.stamps, default=0)):
+        from monai_triton_server.plan.compiler import compile_plan
+
+        with contextlib.suppress(SpecError):  # then that version cannot be served either
+            describe(config, compile_plan(specs[max(specs)]))
+    if spec and not any_axis_order(spec):
+        set_parameters(config, {"any_axis_order": "false"})
+    if (listed := listed_versions(config)) or entry:
+        _list_versions(config, {n: own for n, own in (listed | {number: entry}).items() if own})
+
+
+def takes_any_order(config: ModelConfig) -> bool:
+    """Whether the config lets clients permute a scan's axes."""
+    return parameters(config).get("any_axis_order") == "true"
 
 
 def listed_versions(config: ModelConfig) -> dict[int, VersionCard]:
@@ -74,10 +102,9 @@ def listed_versions(config: ModelConfig) -> dict[int, VersionCard]:
     return {int(number): entry for number, entry in card.versions.items() if number.isdecimal()}
 
 
-def list_versions(config: ModelConfig, entries: Mapping[int, VersionCard]) -> None:
+def _list_versions(config: ModelConfig, entries: Mapping[int, VersionCard]) -> None:
     """Write the card anew, with these entries and with the limits that the config has now."""
-    config.parameters.pop(PARAMETER, None)
-    with contextlib.suppress(ValueError):  # a mistyped limit: no card, and the load names the fault
+    with contextlib.suppress(ValueError):  # a mistyped limit, which the load names
         card = ModelCard.from_parameters(parameters(config))
         versions = {str(number): entries[number] for number in sorted(entries)}
         set_parameters(config, {PARAMETER: replace(card, versions=versions).dumps()})

@@ -8,7 +8,13 @@ from monai_triton.core import contract
 from monai_triton_server.plan.plan import Plan
 from monai_triton_server.plan.stored import FOLD
 from monai_triton_server.repository.card import describe
-from monai_triton_server.repository.layout import ARCHIVE, ENVIRONMENT, WARMUP, set_parameters
+from monai_triton_server.repository.layout import (
+    ARCHIVE,
+    ENVIRONMENT,
+    WARMUP,
+    set_parameters,
+    warmup_inputs,
+)
 from monai_triton_server.runtimes.base import ModelConfig, Runtime
 
 _QUEUE_LENGTH = 16
@@ -30,14 +36,14 @@ class Serving:
 
 
 def base_config(name: str, max_batch_size: int, **fields: str) -> ModelConfig:
-    """What all models have in common."""
+    """Return a config with what all models have in common."""
     config = pb.ModelConfig(name=name, max_batch_size=max_batch_size, **fields)
     config.version_policy.all.SetInParent()  # so that a client can pin one
     return config
 
 
 def python_config(name: str, max_batch_size: int) -> ModelConfig:
-    """A model that runs our code in the packed environment, with the default limits."""
+    """Return the config of a model that runs in the packed environment, with the default limits."""
     config = base_config(name, max_batch_size, backend="python")
     config.instance_group.add(count=1)  # with no kind: a GPU if there is one, else the CPU
     # Triton limits a queue only under dynamic batching, even with batches of one.
@@ -49,7 +55,7 @@ def python_config(name: str, max_batch_size: int) -> ModelConfig:
 
 
 def segmentation_config(name: str, plan: Plan, input_type: str) -> ModelConfig:
-    """A pipeline that takes a scan's voxels, as `input_type`."""
+    """Return the config of a pipeline that takes a scan's voxels, as `input_type`."""
     config = python_config(name, 1)
     describe(config, plan)
     set_parameters(config, {"FORCE_CPU_ONLY_INPUT_TENSORS": "no"})
@@ -69,7 +75,7 @@ def segmentation_config(name: str, plan: Plan, input_type: str) -> ModelConfig:
 
 
 def classification_config(name: str, plan: Plan) -> ModelConfig:
-    """A pipeline that takes image files' bytes, and batches them."""
+    """Return the config of a pipeline that takes image files' bytes, and batches them."""
     config = python_config(name, _FILE_BATCH)
     describe(config, plan)
     # Files that wait while a batch runs form the next. With a delay besides the queue's limit,
@@ -84,7 +90,10 @@ def classification_config(name: str, plan: Plan) -> ModelConfig:
 def network_config(
     plan: Plan, runtime: Runtime, shape: Shape, fixed_size: Shape | None, batch: int | None
 ) -> ModelConfig:
-    """`shape` is a typical input's, channels first. A recipe may fix the size and the batch."""
+    """Return the config of a network whose typical input has this `shape`, channels first.
+
+    A recipe may fix the input's size and the batch.
+    """
     network, segmenting = plan.networks[0], plan.task == "segmentation"
     # Room for two scans' windows, which dynamic batching may join.
     batch = batch or (2 * network.gpu_batch if segmenting else _FILE_BATCH)
@@ -110,13 +119,12 @@ def network_config(
 
 
 def make_room(network: ModelConfig, fresh: ModelConfig, plan: Plan) -> None:
-    """One config serves every version of a network, so it must also suit the one being added."""
+    """Make a network's config, which all its versions share, suit a new version too."""
     if network.max_batch_size < min(plan.networks[0].most_windows, fresh.max_batch_size):
         network.max_batch_size = fresh.max_batch_size
-    wanted = [dict(warmup.inputs) for warmup in fresh.model_warmup]
-    for warmup in list(network.model_warmup):
-        # It runs for every version, and an input that does not suit one would fail its load.
-        if warmup.name == WARMUP and dict(warmup.inputs) not in wanted:
+    # A warm-up runs for every version, and an input that does not suit one would fail its load.
+    if warmup_inputs(network) != warmup_inputs(fresh):
+        for warmup in [warmup for warmup in network.model_warmup if warmup.name == WARMUP]:
             network.model_warmup.remove(warmup)
 
 

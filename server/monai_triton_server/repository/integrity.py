@@ -50,7 +50,7 @@ class PipelineVersion:
 
     @classmethod
     def read(cls, folder: Path) -> "PipelineVersion":
-        """Raises `DamagedError` if a record is missing or unreadable."""
+        """Read a version's records. Raises `DamagedError` if one is missing or unreadable."""
         spec = read_spec(folder)
         about = _read(About, folder / ABOUT) if (folder / ABOUT).exists() else About()
         if (folder / EXPORT).exists() or len(versions(folder.parent)) > 1:
@@ -60,30 +60,27 @@ class PipelineVersion:
 
     @property
     def proof(self) -> Proof | None:
-        """None if there is no record of one that can be read. Serving does not depend on it."""
-        try:
-            return _read(Proof, self.folder / PROOF)
-        except DamagedError:
-            return None
+        """The record of the proof, if there is a readable one. Serving does not depend on it."""
+        return read_if_whole(Proof, self.folder / PROOF)
 
     @property
     def network_version(self) -> int:
-        """The recorded one, or else the one with this version's own number."""
+        """The number of the network's version: the recorded one, or else this version's own."""
         return self.export.network_version or int(self.folder.name)
 
     @property
     def network_folder(self) -> Path:
-        """Of the network's version that this one calls."""
+        """The folder of the network's version that this version calls."""
         return self.folder.parents[1] / self.spec.network.model / str(self.network_version)
 
     @property
     def network_file(self) -> Path | None:
-        """None if the record is too old to name it."""
+        """The network's file, or None if no name and digest are recorded."""
         recorded = self.export.network_file
         return self.network_folder / recorded.name if recorded else None
 
     def check_network(self) -> None:
-        """Raises if the network's file is there, and is not the recorded one."""
+        """Raise `DamagedError` if the network's file is there, and is not the recorded one."""
         file, recorded = self.network_file, self.export.network_file
         if not (file and recorded):
             return
@@ -91,37 +88,53 @@ class PipelineVersion:
             chosen = _DEFAULT_FILE.search((file.parents[1] / CONFIG).read_bytes())
             if chosen and chosen[1] != recorded.name.encode():
                 raise DamagedError(
-                    f"{self.spec.network.model}'s config names another file than {short(file)}"
+                    f"{self.spec.network.model}'s config names another file than {short_name(file)}"
                 )
         try:
             found = current_digest(file)
         except FileNotFoundError:
             return
         except OSError as error:
-            raise DamagedError(f"{short(file)} cannot be read: {error.strerror}") from error
+            raise DamagedError(f"{short_name(file)} cannot be read: {error.strerror}") from error
         if found != recorded.sha256:
             raise DamagedError(
-                f"{short(file)} is not the network that {'/'.join(self.folder.parts[-2:])} was "
+                f"{short_name(file)} is not the network that {'/'.join(self.folder.parts[-2:])} was "
                 "exported with: it was replaced, or not copied whole"
             )
 
 
 def read_spec(folder: Path) -> PipelineSpec:
-    """The pipeline.json in a version's folder. Raises `DamagedError`."""
+    """Read the pipeline.json in a version's folder. Raises `DamagedError`."""
     return _read(PipelineSpec, folder / PIPELINE)
 
 
-def short(file: Path) -> str:
-    """A version's file as MODEL/VERSION/NAME."""
+def read_if_whole(kind: type[VersionedJsonT], file: Path) -> VersionedJsonT | None:
+    """Read a record, or return None if it is missing or damaged."""
+    try:
+        return _read(kind, file)
+    except DamagedError:
+        return None
+
+
+def has_digest(file: Path, sha256: str) -> bool:
+    """Whether the file is there, can be read, and has this digest."""
+    try:
+        return file.is_file() and current_digest(file) == sha256
+    except OSError:
+        return False
+
+
+def short_name(file: Path) -> str:
+    """Return the name of a version's file as MODEL/VERSION/NAME."""
     return "/".join(file.parts[-3:])
 
 
 def _read(kind: type[VersionedJsonT], file: Path) -> VersionedJsonT:
     try:
-        return kind.parse(file.read_text("utf-8-sig", "replace"), short(file))
+        return kind.parse(file.read_bytes(), short_name(file))
     except FileNotFoundError as error:
-        raise DamagedError(f"{short(file)} is missing") from error
+        raise DamagedError(f"{short_name(file)} is missing") from error
     except OSError as error:
-        raise DamagedError(f"{short(file)} cannot be read: {error.strerror}") from error
+        raise DamagedError(f"{short_name(file)} cannot be read: {error.strerror}") from error
     except SpecError as error:
         raise DamagedError(str(error)) from error

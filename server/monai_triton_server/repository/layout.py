@@ -30,15 +30,16 @@ _SERVED = {
 }
 
 
-def models_in(repository: Path) -> list[Path]:
-    """The folders that have a config, by name."""
+def models_in(repository: Path, *, every_folder: bool = False) -> list[Path]:
+    """Return the models' folders by name: those with a config, or `every_folder` not hidden."""
     if not repository.is_dir():
         raise MonaiTritonError(f"{repository}: no such model repository")
-    return sorted(f.parent for f in repository.glob(f"[!.]*/{CONFIG}"))
+    folders = filter(os.path.isdir, repository.glob("[!.]*"))
+    return sorted(f for f in folders if every_folder or os.path.exists(f / CONFIG))
 
 
 def read_config(model: Path) -> ModelConfig:
-    """The config.pbtxt in a model's folder."""
+    """Read the config.pbtxt in a model's folder."""
     try:
         return parse_config((model / CONFIG).read_text("utf-8"))
     except (text_format.ParseError, OSError, UnicodeError) as error:
@@ -46,27 +47,27 @@ def read_config(model: Path) -> ModelConfig:
 
 
 def parse_config(text: str) -> ModelConfig:
-    """Raises protobuf's `ParseError`."""
+    """Parse the text of a config.pbtxt. Raises protobuf's `ParseError`."""
     return text_format.Parse(text, model_config_pb2.ModelConfig())
 
 
 def config_text(config: ModelConfig) -> str:
-    """As config.pbtxt has it."""
+    """Return the text of a config.pbtxt."""
     return str(text_format.MessageToString(config, use_short_repeated_primitives=True))
 
 
 def backend_of(config: ModelConfig) -> str:
-    """The backend's name, which a config may state through its platform."""
+    """Return the backend's name, which a config may state through its platform."""
     return str(config.backend or _BACKENDS.get(config.platform, config.platform))
 
 
 def model_file(config: ModelConfig) -> str:
-    """The file that each version must have; empty if it needs none that we know of."""
+    """Return the name of the file that each version needs, or "" if none is known."""
     return str(config.default_model_filename or _MODEL_FILES.get(backend_of(config), ""))
 
 
 def parameters(config: ModelConfig) -> dict[str, str]:
-    """A copy, since asking protobuf's own map for a missing key would add it."""
+    """Return a copy of the parameters: asking protobuf's own map for a missing key would add it."""
     return {name: value.string_value for name, value in config.parameters.items()}
 
 
@@ -83,43 +84,31 @@ def may_update(model: Path) -> bool:
 
 
 def is_pipeline(config: ModelConfig) -> bool:
-    """Whether it publishes what `add` gives every pipeline, and so runs a pipeline.json."""
+    """Whether the config has the parameters that `add` gives every pipeline."""
     tasks = ("segmentation", "classification")
     return parameters(config).get("task") in tasks and "any_axis_order" in config.parameters
 
 
 def signature(config: ModelConfig) -> list[object]:
-    """What clients rely on, and so must be the same in every version of a model."""
+    """Return what clients rely on, which must be the same for every version of a model."""
     tensors = [(t.name, t.data_type, list(t.dims)) for t in (*config.input, *config.output)]
     tensors = [tensor for tensor in tensors if tensor[0] != PROBABILITIES]  # a model may gain it
     relied_on = [parameters(config).get(name) for name in ("task", "channels")]
     return [config.platform, config.backend, *tensors, *relied_on]
 
 
-def packed_models(repository: Path) -> list[Path]:
-    """The models that run in the packed environment."""
-    return [m for m in models_in(repository) if ARCHIVE.encode() in (m / CONFIG).read_bytes()]
-
-
-def runs_our_code(model: Path) -> bool:
-    """Whether `add` wrote one of its `model.py` files."""
-    entries = model.glob("*/model.py")
-    return any(b"monai_triton_server.backend" in file.read_bytes() for file in entries)
-
-
-def find_archive(repository: Path) -> Path | None:
-    """The real file, to which the other models link."""
-    archives = (model / ARCHIVE for model in packed_models(repository) if runs_our_code(model))
-    return next((file for file in archives if file.is_file() and not file.is_symlink()), None)
+def warmup_inputs(config: ModelConfig) -> list[object]:
+    """Return the inputs of the warm-up that `add` wrote, which runs for every version."""
+    return [dict(warmup.inputs) for warmup in config.model_warmup if warmup.name == WARMUP]
 
 
 def link_to(archive: Path) -> Path:
-    """From another model's folder. Relative, so that the repository can move."""
+    """Return the way to the archive from another model. It is relative, so a repository can move."""
     return Path("..") / archive.parent.name / ARCHIVE
 
 
 def served_modules() -> Iterator[tuple[str, Path]]:
-    """The name and the file of each module that runs inside Triton."""
+    """Yield the name and the file of each module that runs inside Triton."""
     for package, patterns in _SERVED.items():
         root = Path(package.__path__[0])
         for file in sorted(f for pattern in patterns.split() for f in root.glob(f"{pattern}.py")):
@@ -128,6 +117,6 @@ def served_modules() -> Iterator[tuple[str, Path]]:
 
 
 def engine_digest() -> str:
-    """Identifies the code that runs inside Triton."""
+    """Return a digest that identifies the code that runs inside Triton."""
     code = b"".join(file.read_bytes() for _, file in served_modules())
     return sha256(code)[:16]

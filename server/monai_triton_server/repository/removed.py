@@ -1,4 +1,4 @@
-"""What a repository remembers of the versions that `remove` took out of it."""
+"""What a repository keeps of the versions that `remove` took out of it."""
 
 from pathlib import Path
 
@@ -8,6 +8,9 @@ from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.plan.stored import SpecError, VersionedJson
 
 REMOVED = ".removed.json"
+# A backup is a file in the root, since Triton takes every folder there for a model.
+# .gitignore and .dockerignore have this pattern too.
+BACKUP_PATTERN = "removed-*.tar"
 
 
 class Removed(VersionedJson):
@@ -15,15 +18,15 @@ class Removed(VersionedJson):
 
     # By model. `add` counts on from here, so that a pinned number never means other weights.
     highest_version: dict[str, PositiveInt] = {}  # noqa: RUF012 (pydantic copies it)
-    # The sha256 by MODEL/VERSION/FILE: what shows that `add` wrote a network whose caller is gone.
+    # The sha256 by MODEL/VERSION/FILE, by which a network is still known when its caller is gone.
     networks: dict[str, str] = {}  # noqa: RUF012
 
     @classmethod
     def read(cls, repository: Path) -> "Removed":
-        """Empty if nothing was ever removed."""
+        """Read the record, which is empty if nothing was ever removed."""
         file = repository / REMOVED
         try:
-            return cls.parse(file.read_text("utf-8-sig", "replace"), str(file))
+            return cls.parse(file.read_bytes(), str(file))
         except FileNotFoundError:
             return cls()
         except (OSError, SpecError) as error:

@@ -1,16 +1,30 @@
-"""What a repository holds: each model's good versions, and what is wrong with the others."""
+"""The one view of a repository: what kind each model is, what it calls, and what is damaged."""
 
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Literal
 
+from monai_triton.core.contract import PROGRESS_MODEL
 from monai_triton.core.digests import Stamp, stamp
 from monai_triton.core.errors import MonaiTritonError
+from monai_triton_server.plan.stored import Export, PipelineSpec
 from monai_triton_server.repository import files, layout
-from monai_triton_server.repository.integrity import DamagedError, PipelineVersion, short
+from monai_triton_server.repository.integrity import (
+    DamagedError,
+    PipelineVersion,
+    has_digest,
+    read_if_whole,
+    short_name,
+)
+from monai_triton_server.repository.removed import REMOVED, Removed
 from monai_triton_server.runtimes import RUNTIMES
 
+# "other" is a model that monai-triton did not write, and that no command changes.
+Kind = Literal["pipeline", "network", "file endpoint", "progress model", "other"]
+# The tasks of a file endpoint's models, callers first. Each is named PIPELINE_TASK.
+ENDPOINT_TASKS = ("file", "decode", "encode")
 _LOAD_ORDER = {"python": 1, "ensemble": 2}  # after the networks, which they call
 
 Stamps = frozenset[tuple[str, Stamp]]
@@ -19,19 +33,36 @@ Failures = Mapping[tuple[Path, Stamps], str]
 
 
 @dataclass(frozen=True)
+class Dependency:
+    """A version that a pipeline or an ensemble calls. None stands for what a damaged record hides."""
+
+    caller: Path  # the folder of the pipeline's version, or of the ensemble
+    model: str | None
+    version: int | None
+
+    def may_need(self, model: str, version: int | None = None) -> bool:
+        """Whether the caller may need that version of the model or, without one, any version."""
+        return self.model in (None, model) and (version is None or self.version in (None, version))
+
+
+@dataclass(frozen=True)
 class ModelFolder:
-    """One model as found on disk. Two entries are equal only if none of its files has changed."""
+    """One model as found on disk. Two are equal only if none of the model's files has changed."""
 
     folder: Path
-    config: layout.ModelConfig | None
+    config: layout.ModelConfig | None = None
+    kind: Kind = field(default="other", compare=False)
     stamps: dict[int, Stamps] = field(default_factory=dict)  # of every version
+    # The records that can be read, by version, also where the rest of the version is damaged.
+    specs: dict[int, PipelineSpec] = field(default_factory=dict, compare=False)
+    exports: dict[int, Export] = field(default_factory=dict, compare=False)
     pipelines: dict[int, PipelineVersion] = field(default_factory=dict, compare=False)
-    damaged: dict[int, str] = field(default_factory=dict)
+    damaged: dict[int, str] = field(default_factory=dict)  # the cause, by version
     fault: str | None = None  # of the model as a whole
 
     @property
     def versions(self) -> tuple[int, ...]:
-        """Those that can be served."""
+        """The numbers of the versions that can be served."""
         return () if self.fault else tuple(v for v in self.stamps if v not in self.damaged)
 
     @property
@@ -46,117 +77,195 @@ class ModelFolder:
 
     @property
     def complaints(self) -> list[str]:
-        """A line for each thing that is wrong with it."""
+        """A line for each thing that is wrong with the model."""
         name = self.folder.name
         if self.problem:
             return [f"{name} cannot be served: {self.problem}"]
         return [f"{name} version {v} is damaged: {why}" for v, why in sorted(self.damaged.items())]
 
     def rewrites(self, earlier: "ModelFolder") -> bool:
-        """Whether one of the earlier entry's good versions has other files now."""
+        """Whether a version that was good at an earlier survey has other files now."""
         changes = (self.stamps[v] ^ earlier.stamps[v] for v in earlier.versions if v in self.stamps)
         return any(Path(name).name != layout.CONFIG for change in changes for name, _ in change)
 
     @property
     def rank(self) -> int:
-        """0 for a network, 1 for a pipeline and 2 for an ensemble: each calls lower ones."""
+        """0 for a network, 1 for a pipeline and 2 for an ensemble: each calls lower ranks."""
         return _LOAD_ORDER.get(layout.backend_of(self.config), 0) if self.config else 0
 
     @property
     def network(self) -> str | None:
-        """The model that this one's newest good version calls."""
+        """The name of the model that the newest good version calls."""
         return self.good[max(self.good)].spec.network.model if self.good else None
 
     @property
-    def needs(self) -> set[str]:
-        """The models without which this one answers nothing."""
+    def ensemble_steps(self) -> list[tuple[str, int]]:
+        """The model and the version that each step of an ensemble calls. -1 is the newest."""
         steps = self.config.ensemble_scheduling.step if self.config else ()
-        return {self.network} if self.network else {step.model_name for step in steps}
+        return [(step.model_name, step.model_version) for step in steps]
+
+    @property
+    def needs(self) -> set[str]:
+        """The names of the models without which this one answers nothing."""
+        return {self.network} if self.network else {name for name, _ in self.ensemble_steps}
+
+    @property
+    def network_calls(self) -> list[Dependency]:
+        """The network that each of a pipeline's versions calls, as far as its records still tell."""
+        calls = []
+        for number in self.stamps if self.kind == "pipeline" else self.specs:
+            spec, export = self.specs.get(number), self.exports.get(number)
+            known = number if export or number in self.pipelines else None
+            version = (export.network_version if export else None) or known
+            model = spec.network.model if spec else None
+            calls.append(Dependency(self.folder / str(number), model, version))
+        return calls
+
+
+Survey = dict[str, ModelFolder]  # by name, in the order in which to load them
 
 
 def survey(
-    repository: Path, failures: Failures | None = None, only: str | None = None
-) -> dict[str, ModelFolder]:
-    """The models by name, in the order to load them; or `only` one, and the networks it calls."""
-    folders = layout.models_in(repository)
+    repository: Path,
+    failures: Failures | None = None,
+    only: str | None = None,
+    *,
+    every_folder: bool = False,
+) -> Survey:
+    """Read all models, or `only` one and its networks. `every_folder` adds those with no config."""
+    folders = layout.models_in(repository, every_folder=every_folder)
     found = [_read(folder, failures or {}) for folder in folders if only in (None, folder.name)]
+    called = {spec.network.model for model in found for spec in model.specs.values()}
     if only:
-        called = {v.spec.network.model for entry in found for v in entry.pipelines.values()}
         found += [_read(folder, failures or {}) for folder in folders if folder.name in called]
-    entries = {entry.folder.name: entry for entry in sorted(found, key=lambda e: e.rank)}
-    for name in list(entries):
-        for number, version in entries[name].pipelines.items():
-            _check_pair(entries, name, number, version)
-    return entries
+    models = {model.folder.name: model for model in sorted(found, key=lambda model: model.rank)}
+    for name in (called | _networks_of_removed_pipelines(repository)) & models.keys():
+        if _may_be_network(models[name]):
+            models[name] = replace(models[name], kind="network")
+    for name in list(models):
+        for number, version in models[name].pipelines.items():
+            _check_pair(models, name, number, version)
+    return models
 
 
-def check_servable(repository: Path, entries: dict[str, ModelFolder]) -> None:
+def check_servable(repository: Path, models: Survey) -> None:
     """Refuse a repository in which nothing could answer a request."""
-    if not entries:
+    if not models:
         raise MonaiTritonError(
             f"{repository} holds no model. Add one with `monai-triton-server add`."
         )
-    broken = {name: entry for name, entry in entries.items() if entry.problem}
-    if all(name in broken or entry.network in broken for name, entry in entries.items()):
-        raise MonaiTritonError("\n".join(c for e in broken.values() for c in e.complaints))
+    broken = {name: model for name, model in models.items() if model.problem}
+    if all(name in broken or model.network in broken for name, model in models.items()):
+        raise MonaiTritonError("\n".join(c for model in broken.values() for c in model.complaints))
+
+
+def find_archive(models: Survey) -> Path | None:
+    """Return the one real monai.tar.gz, to which the other models link."""
+    archives = sorted(m.folder / layout.ARCHIVE for m in models.values() if m.kind != "other")
+    return next((file for file in archives if file.is_file() and not file.is_symlink()), None)
 
 
 def _read(folder: Path, failures: Failures) -> ModelFolder:
+    stamps = {number: _stamps(folder, number) for number in files.versions(folder)}
+    specs = {n: read_if_whole(PipelineSpec, folder / str(n) / files.PIPELINE) for n in stamps}
+    exports = {n: read_if_whole(Export, folder / str(n) / files.EXPORT) for n in stamps}
+    model = ModelFolder(
+        folder,
+        stamps=stamps,
+        specs={number: spec for number, spec in specs.items() if spec},
+        exports={number: export for number, export in exports.items() if export},
+    )
     try:
         config = layout.read_config(folder)
     except MonaiTritonError as error:
-        return ModelFolder(folder, None, fault=str(error))
-    name = layout.model_file(config)
-    stamps = {v: _stamps(folder, v) for v in files.versions(folder)}
-    if not any((folder / str(v) / name).exists() for v in stamps):
-        mend = "Run ./download_model_repo.sh, or `monai-triton-server add`."
-        fault = f"it has no weights ({folder / '1' / name}). {mend}"
-        return ModelFolder(folder, config, stamps, fault=fault)
-    pipelines, damaged = {}, {}
-    for number in stamps:
-        version = folder / str(number)
-        try:
-            _check_file(version / name)
-            if layout.is_pipeline(config):
-                pipelines[number] = PipelineVersion.read(version)
-            if failure := failures.get((version, stamps[number])):
-                raise DamagedError(failure)
-        except DamagedError as error:
-            damaged[number] = str(error)
-    return ModelFolder(folder, config, stamps, pipelines, damaged)
+        fault = str(error) if os.path.exists(folder / files.CONFIG) else f"it has no {files.CONFIG}"
+        return replace(model, kind="pipeline" if model.specs else "other", fault=fault)
+    return _check_versions(replace(model, config=config, kind=_kind(folder, config)), failures)
+
+
+def _kind(folder: Path, config: layout.ModelConfig) -> Kind:
+    """A network's folder alone does not show its kind, so `survey` tells that by its callers."""
+    task = layout.parameters(config).get("task")
+    if task in ENDPOINT_TASKS and folder.name.endswith(f"_{task}"):
+        return "file endpoint"
+    if folder.name == PROGRESS_MODEL:
+        return "progress model"
+    # A hand-written model may have a copy of a pipeline's config, but has none of its files.
+    versions = [folder / str(number) for number in files.versions(folder)]
+    if layout.is_pipeline(config) and (not versions or any(map(_has_pipeline_files, versions))):
+        return "pipeline"
+    return "other"
+
+
+def _has_pipeline_files(version: Path) -> bool:
+    if any(os.path.exists(version / name) for name in (files.PIPELINE, files.EXPORT)):
+        return True
+    try:
+        return b"monai_triton_server.backend" in (version / "model.py").read_bytes()
+    except OSError:
+        return False
+
+
+def _may_be_network(model: ModelFolder) -> bool:
+    """An edited pipeline may call a hand-written model, for a backend that `add` never uses."""
+    backends = {runtime.backend for runtime in RUNTIMES.values()}
+    return layout.backend_of(model.config) in backends if model.config else model.kind == "other"
+
+
+def _networks_of_removed_pipelines(repository: Path) -> set[str]:
+    removed = read_if_whole(Removed, repository / REMOVED) or Removed()
+    known = (name for name, sha in removed.networks.items() if has_digest(repository / name, sha))
+    return {name.partition("/")[0] for name in known}
 
 
 def _stamps(model: Path, version: int) -> Stamps:
-    """With the config's, since that too decides whether a version loads. The proof does not."""
+    """Stamp the files that decide whether a version loads: the config does, the proof does not."""
     folder = model / str(version)
     present = {Path(top, name) for top, _, names in os.walk(folder) for name in names}
     found = [file for file in present - {folder / files.PROOF} if file.suffix != ".pyc"]
     return frozenset((str(file), stamp(file)) for file in (model / layout.CONFIG, *found))
 
 
+def _check_versions(model: ModelFolder, failures: Failures) -> ModelFolder:
+    name = layout.model_file(model.config)
+    if not any((model.folder / str(number) / name).exists() for number in model.stamps):
+        cure = "Run ./download_model_repo.sh, or `monai-triton-server add`."
+        return replace(model, fault=f"it has no weights ({model.folder / '1' / name}). {cure}")
+    pipelines, damaged = {}, {}
+    for number, stamps in model.stamps.items():
+        version = model.folder / str(number)
+        try:
+            _check_file(version / name)
+            if model.kind == "pipeline":
+                pipelines[number] = PipelineVersion.read(version)
+            if failure := failures.get((version, stamps)):
+                raise DamagedError(failure)
+        except DamagedError as error:
+            damaged[number] = str(error)
+    return replace(model, pipelines=pipelines, damaged=damaged)
+
+
 def _check_file(file: Path) -> None:
     if not file.exists():
-        raise DamagedError(f"{short(file)} is missing")
+        raise DamagedError(f"{short_name(file)} is missing")
     for runtime in RUNTIMES.values():
         if file.name == runtime.file and not runtime.looks_whole(file):
-            raise DamagedError(f"{short(file)} is cut short, or is not {runtime.title}")
+            raise DamagedError(f"{short_name(file)} is cut short, or is not {runtime.title}")
 
 
-def _check_pair(
-    entries: dict[str, ModelFolder], name: str, number: int, version: PipelineVersion
-) -> None:
+def _check_pair(models: Survey, name: str, number: int, version: PipelineVersion) -> None:
     """Damage to a network's version is damage to the pipeline's version that calls it."""
 
     def mark(model: str, damaged_version: int, why: str) -> None:
-        entry = entries[model]
-        entries[model] = replace(entry, damaged={damaged_version: why} | entry.damaged)
+        found = models[model]
+        models[model] = replace(found, damaged={damaged_version: why} | found.damaged)
 
     called, wanted = version.spec.network.model, version.network_version
-    if called not in entries or entries[called].fault:
+    if called not in models or models[called].fault:
         return  # the pipeline itself answers that its network is missing
     try:
         version.check_network()
     except DamagedError as error:
         mark(called, wanted, str(error))
-    if wanted not in entries[called].versions:
-        mark(name, number, entries[called].damaged.get(wanted, f"{called}/{wanted} is missing"))
+    if wanted not in models[called].versions:
+        mark(name, number, models[called].damaged.get(wanted, f"{called}/{wanted} is missing"))

@@ -3,16 +3,18 @@
 All bytes are first written to hidden files in the repository's root: files, since Triton takes
 every folder there for a model. Then a journal lists the renames that put them in place, in an order
 in which each state can be served. An error undoes the renames; after a kill, whoever next takes
-the lock finishes them. Removals come last, since they alone cannot be undone.
+the lock finishes them. Removals come last, since an error does not undo them.
 """
 
 import contextlib
+import errno
 import fcntl
 import os
 import secrets
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import IO, NamedTuple
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
@@ -24,7 +26,23 @@ from monai_triton_server.repository.config_edits import edited
 PREFIX = ".adding-"
 _JOURNAL = f"{PREFIX}journal"
 
-Content = str | bytes | Path  # a text, bytes, or a file to copy
+# A text, a file to copy, or a function that writes to a stream. That one's file is private.
+Content = str | bytes | Path | Callable[[IO[bytes]], None]
+
+
+class Permissions(NamedTuple):
+    """The mode and the owners of a file or a folder."""
+
+    mode: int
+    uid: int
+    gid: int
+
+    def give_to(self, path: Path) -> None:
+        """Set the mode, and the owners as far as this account may."""
+        for owners in ((-1, self.gid), (self.uid, -1)):
+            with contextlib.suppress(OSError):
+                os.chown(path, *owners)
+        path.chmod(self.mode & (0o2777 if path.is_dir() else 0o777))
 
 
 class _Step(BaseModel):
@@ -36,6 +54,7 @@ class _Step(BaseModel):
     # A folder is put together from these just before its rename. None stands for an empty folder.
     parts: dict[Path, Path | None] | None = None
     links: dict[Path, Path] = {}
+    permissions: dict[Path, Permissions] = {}
 
     def apply(self, root: Path) -> None:
         """Make the rename, unless it has been made already."""
@@ -64,6 +83,8 @@ class _Step(BaseModel):
         for name, destination in self.links.items():
             if not (folder / name).is_symlink():
                 (folder / name).symlink_to(destination)
+        for name, permissions in self.permissions.items():
+            permissions.give_to(folder / name)
 
     def undo(self, root: Path) -> None:
         if self.before:
@@ -77,14 +98,18 @@ class _Removal(BaseModel):
 
     folder: Path
     contents: dict[Path, Stamp]
+    backup: Path | None = None  # the file that must hold a copy by then
 
     def apply(self, root: Path) -> None:
-        """Remove it, unless it is gone already."""
+        """Remove the folder, unless it is gone already."""
         folder = root / self.folder
         if not os.path.lexists(folder):
             return
         if _contents(folder) != self.contents:
             raise FileExistsError(0, f"{self.folder} was changed meanwhile")
+        if self.backup:
+            _sync(root / self.backup)  # which raises if it is missing
+            _sync(root)  # for the backup's name
         hidden = folder.rename(folder.with_name(temporary_name()))
         # Deleting large files is slow, and Triton would take this folder for a model meanwhile.
         for name in self.contents:
@@ -95,13 +120,24 @@ class _Removal(BaseModel):
 
 
 def _contents(folder: Path) -> dict[Path, Stamp]:
-    """Follows no link. The folder's own change time tells it from a restored copy."""
+    """Stamp a folder's files, following no link. Its own change time tells it from a copy."""
     contents: dict[Path, Stamp] = {Path(): (folder.lstat().st_ctime_ns,)}
     for top, _, names in os.walk(folder):
         for file in (Path(top, name) for name in names if not name.endswith(".pyc")):
             status = file.lstat()
             contents[file.relative_to(folder)] = status.st_ino, status.st_size, status.st_mtime_ns
     return contents
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # some file systems cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)
 
 
 _STEPS = TypeAdapter(list[_Step | _Removal])
@@ -131,7 +167,11 @@ class Transaction:
             self.put_file(file, edited(file.read_bytes().decode(), config))
 
     def put_folder(
-        self, target: Path, contents: Mapping[str, Content | None], links: Mapping[str, Path]
+        self,
+        target: Path,
+        contents: Mapping[str, Content | None],
+        links: Mapping[str, Path],
+        permissions: Mapping[str, Permissions] | None = None,
     ) -> None:
         """Write a new folder, which appears whole. None stands for an empty folder in it."""
         place = target.relative_to(self._root)
@@ -140,13 +180,14 @@ class Transaction:
             target=place,
             parts={Path(n): None if c is None else self._stage(c) for n, c in contents.items()},
             links={Path(name): destination for name, destination in links.items()},
+            permissions={Path(name): given for name, given in (permissions or {}).items()},
         )
         self._steps.append(step)
 
-    def remove_folder(self, folder: Path) -> None:
-        """Delete a folder with all that is in it now, after the other changes."""
-        place = folder.relative_to(self._root)
-        self._removals.append(_Removal(folder=place, contents=_contents(folder)))
+    def remove_folder(self, folder: Path, backup: Path) -> None:
+        """Delete a folder as it is now, after the other changes have written its `backup`."""
+        place, copy = folder.relative_to(self._root), backup.relative_to(self._root)
+        self._removals.append(_Removal(folder=place, contents=_contents(folder), backup=copy))
 
     def commit(self, after_removal: Callable[[Path], None] = lambda _: None) -> None:
         """Make all the changes or, after an error, none. Once a folder is gone, an error only stops."""
@@ -170,10 +211,12 @@ class Transaction:
         file = self._root / temporary_name()
         if isinstance(content, Path):
             shutil.copyfile(content, file)
+        elif callable(content):
+            with open(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as stream:
+                content(stream)
         else:
             file.write_bytes(content.encode() if isinstance(content, str) else content)
-        with file.open("rb") as written:
-            os.fsync(written.fileno())
+        _sync(file)
         return Path(file.name)
 
 
@@ -197,7 +240,7 @@ def locked(repository: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _lock(repository: Path) -> Iterator[None]:
-    """On the folder itself, so that it leaves no file and ends with its process."""
+    """Lock the folder itself, so that the lock leaves no file and ends with its process."""
     while True:
         repository.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as stack:
@@ -215,12 +258,12 @@ def _lock(repository: Path) -> Iterator[None]:
 
 
 def leftovers(repository: Path) -> list[Path]:
-    """What an `add` or a `remove` that is running, or was killed, has put in the repository."""
+    """Return the temporary files of a command that is running, or was killed."""
     return sorted([*repository.glob(f"{PREFIX}*"), *repository.glob(f"[!.]*/{PREFIX}*")])
 
 
 def temporary_name() -> str:
-    """For a file that the lock's holder clears away, in the root or in a model's folder."""
+    """Return a name for a file, in the root or in a model's folder, that `locked` clears away."""
     return f"{PREFIX}{secrets.token_hex(6)}"
 
 

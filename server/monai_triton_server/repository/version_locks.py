@@ -15,19 +15,19 @@ from pathlib import Path
 _POLL_S = 0.1
 
 
-class Holds:
-    """Open folders. One that is missing, or on a file system without locks, counts as free."""
+class FolderLocks:
+    """Locks on folders. A folder that is missing, or on a file system without locks, is free."""
 
     def __init__(self) -> None:
         self._descriptors: dict[Path, int] = {}
 
     @property
     def folders(self) -> set[Path]:
-        """Those that are open."""
+        """The folders that are open."""
         return set(self._descriptors)
 
     def watch(self, folders: Iterable[Path]) -> None:
-        """Open these, so that `wait` can ask about them when they are gone."""
+        """Open these folders, so that `wait` can ask about them even when they are gone."""
         for folder in folders:
             with contextlib.suppress(OSError):
                 descriptor = os.open(folder, os.O_RDONLY)
@@ -35,18 +35,18 @@ class Holds:
                 self._descriptors[folder] = descriptor
 
     def hold(self, folders: set[Path]) -> bool:
-        """Mark these as in use, until they are released. Returns False if `remove` has one."""
+        """Mark folders as in use until they are released. Returns False if `remove` has locked one."""
         self.watch(folders)
         taken = [_take(self._descriptors[f], fcntl.LOCK_SH) for f in folders & self.folders]
         return all(taken)
 
     def release(self, folders: Iterable[Path]) -> None:
-        """Close these."""
+        """Close these folders, which ends their locks."""
         for folder in folders:
             os.close(self._descriptors.pop(folder))
 
     def close(self) -> None:
-        """Release them all."""
+        """Release all folders."""
         self.release(self.folders)
 
     def wait(self, seconds: float) -> bool:

@@ -22,6 +22,7 @@ from monai_triton.cli import bar
 from monai_triton.rpc import progress
 from monai_triton.rpc.connection import Deadline, InferenceRequest, InputTensor, ProgressTimeout
 from monai_triton_server.embedded import server as embedded
+from monai_triton_server.packing.check import models_to_pack
 from monai_triton_server.repository import layout
 from tests.client.rpc.slow import Slowed, long_scan
 from tests.support import ROOT, plain_triton, save_nifti, serving
@@ -311,7 +312,7 @@ def for_plain_triton(server, tmp_path, with_board):
     model = Slowed(server, tmp_path)
     if with_board:
         shutil.copytree(OWN_MODELS, model.repository, dirs_exist_ok=True)
-    for folder in layout.packed_models(model.repository):
+    for folder in models_to_pack(model.repository):
         config = layout.read_config(folder)
         del config.parameters[layout.ENVIRONMENT]
         (folder / layout.CONFIG).write_text(layout.config_text(config))

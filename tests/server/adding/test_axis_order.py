@@ -15,11 +15,11 @@ from benchmarks.nnunet import seeded
 from monai_triton import Client, MonaiTritonError, ScanError
 from monai_triton.core.card import ModelCard
 from monai_triton_server.adding.add import AddOptions, add
+from monai_triton_server.removing.removal import remove
 from monai_triton_server.repository import layout
 from monai_triton_server.sources import find_source
 from monai_triton_server.sources.axis_order import stated_order
 from monai_triton_server.sources.base import SourceOptions
-from monai_triton_server.tidying.removal import remove
 from tests.support import serving, snapshot
 from tests.support.bundles import add_quick, checkout_models, pred, write_bundle
 from tests.support.cohort import AFFINE, block

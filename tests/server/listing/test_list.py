@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 from monai_triton import MonaiTritonError
 from monai_triton_server.cli import app
 from monai_triton_server.plan.stored import Proof
+from monai_triton_server.removing.removal import remove
 from monai_triton_server.repository.survey import survey
 from tests.support import run, snapshot
 from tests.support.bundles import as_format_1, checkout_models, cut
@@ -59,6 +60,16 @@ def test_other_models_and_damage_are_shown_and_names_stay_text(untidy):
     assert listed(untidy)[1].startswith(r"[red]x\x1b[2J")
     shutil.rmtree(untidy / "a_network")
     assert "a_network cannot be served: it is missing" in rows(untidy)["a", 2]["damage"]
+
+
+def test_a_backup_has_a_row_and_a_long_cell_stays_whole(untidy):
+    backup = remove(untidy, "a", 1, print)
+    (untidy / ("long" * 50)).mkdir()
+    row = rows(untidy)[backup.name, None]
+    assert (row["kind"], row["size_bytes"]) == ("backup", backup.stat().st_size)
+    lines = listed(untidy)
+    assert lines[-1].split()[:3] == [backup.name, "-", "(backup)"]
+    assert len(lines) == 1 + len(rows(untidy)) and "long" * 50 in lines[-3]
 
 
 def test_a_checkout_says_that_it_has_no_weights(tmp_path):

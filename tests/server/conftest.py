@@ -5,7 +5,7 @@ import pytest
 from tests.support.bundles import add_quick
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def with_endpoint(quick, tmp_path_factory):
     folder = tmp_path_factory.mktemp("endpoint") / "models"
     for other in (False, True):

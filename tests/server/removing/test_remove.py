@@ -1,11 +1,14 @@
-"""`remove` takes what `add` wrote and nothing else, beside a user, a kill and a running server."""
+"""`remove` takes only the models that `add` wrote, beside a user, a kill and a running server."""
 
 import itertools
 import json
 import multiprocessing
 import os
 import re
+import resource
+import shlex
 import shutil
+import tarfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,10 +17,10 @@ import pytest
 
 from benchmarks.serve import wait_until
 from monai_triton import Client, MonaiTritonError
+from monai_triton_server.removing import removal, restoring
 from monai_triton_server.repository import layout, transaction
-from monai_triton_server.repository.survey import survey
-from monai_triton_server.repository.version_locks import Holds
-from monai_triton_server.tidying import removal
+from monai_triton_server.repository.survey import find_archive, survey
+from monai_triton_server.repository.version_locks import FolderLocks
 from tests.server.adding.test_adding import at_change, kill
 from tests.server.repository.test_card import edit, stored
 from tests.support import run, serving, snapshot
@@ -41,7 +44,36 @@ def refused(models, why, name, version=None):
 
 
 def left(models, pattern="[!.]*"):
-    return sorted(str(path.relative_to(models)) for path in models.glob(pattern))
+    return sorted(
+        str(path.relative_to(models)) for path in models.glob(pattern) if path.suffix != ".tar"
+    )
+
+
+def backups(models):
+    return sorted(models.glob("removed-*.tar"), key=os.path.getmtime)
+
+
+def restore(models, backup=None):
+    said = []
+    restoring.restore(backup or backups(models)[-1], models, said.append)
+    return "\n".join(said)
+
+
+def served_files(models):
+    """A snapshot without the backups and the record of removed numbers."""
+    return {name: content for name, content in snapshot(models).items() if "removed" not in name}
+
+
+def undone(models, name, version=None):
+    """Remove and restore, and see that all is as it was. Returns the files that were gone."""
+    before = served_files(models)
+    remove(models, name, version)
+    gone = before.keys() - served_files(models).keys()
+    with tarfile.open(backups(models)[-1]) as tar:
+        assert all(tar.extractfile(n).read() == before[n] for n in gone if before[n])
+    restore(models)
+    assert served_files(models) == before
+    return gone
 
 
 def copy_as_b(models):
@@ -105,16 +137,51 @@ def test_what_is_not_a_pipeline_of_ours_is_refused(untidy, name, version, why):
     "file",
     ["a/notes.txt", "a/config.pbtxt.orig", "a/1/model.py", "a_network/2/best.pt", "a_file/1/x"],
 )
-def test_a_users_file_is_named_and_kept(untidy, file):
+def test_a_users_file_goes_into_the_backup_and_comes_back(untidy, file):
     with (untidy / file).open("a") as stream:
         stream.write("mine = 1\n")
-    refused(untidy, f"wrote {untidy / file}, so nothing was removed", "a")
+    assert file in undone(untidy, "a")
 
 
-def test_a_network_that_was_put_in_by_hand_is_kept(untidy):
-    shutil.copy(untidy / "a_network/1/model.pt", untidy / "a_network/2")
-    refused(untidy, "a_network/2/model.pt", "a", 2)
-    remove(untidy, "a", 1)
+@pytest.mark.parametrize("version", [2, None])
+def test_an_edited_pipeline_json_comes_back(untidy, version):
+    (file := untidy / "a/2/pipeline.json").write_text(file.read_text().replace("organ 1", "liver"))
+    assert "a/2/pipeline.json" in undone(untidy, "a", version) and "liver" in file.read_text()
+
+
+@pytest.mark.parametrize("old", [False, True])
+@pytest.mark.parametrize("is_zip", [False, True])
+def test_a_network_that_was_put_in_by_hand_comes_back(untidy, old, is_zip):
+    if old:
+        as_format_1(untidy / "a/2")
+    mine = (untidy / "a_network/1/model.pt").read_bytes() if is_zip else b"my only copy"
+    (untidy / "a_network/2/model.pt").write_bytes(mine)
+    assert "a_network/2/model.pt" in undone(untidy, "a", 2)
+
+
+def test_a_hand_written_model_that_an_edited_pipeline_calls_stays(untidy):
+    (file := untidy / "a/1/pipeline.json").write_text(file.read_text().replace("a_network", "mine"))
+    assert "mine/1: nothing shows that `add` wrote it" in remove(untidy, "a")
+    assert left(untidy) == ["mine"]
+
+
+def test_nothing_goes_if_the_backup_cannot_be_written(untidy):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
+    try:
+        with pytest.raises(
+            MonaiTritonError, match=r"backup cannot be written.*nothing was removed"
+        ):
+            before = snapshot(untidy)
+            remove(untidy, "a")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert snapshot(untidy) == before
+
+
+def test_what_a_backup_cannot_hold_is_refused(untidy):
+    os.mkfifo(untidy / "a/1/pipe")
+    refused(untidy, "pipe cannot be kept in a backup", "a", 1)
 
 
 @pytest.mark.parametrize("path", ["a", "a/1", "a_network", "a_network/1", "a_network/1/model.pt"])
@@ -167,15 +234,20 @@ def test_the_archive_stays_for_the_models_that_link_to_it(untidy):
     copy_as_b(untidy)
     pack(untidy, "a_decode", "b", "mine")
     assert f"Moved {ARCHIVE} to b." in remove(untidy, "a")
-    assert layout.find_archive(untidy) == untidy / "b" / ARCHIVE
+    assert find_archive(survey(untidy)) == untidy / "b" / ARCHIVE
     assert (untidy / "mine" / ARCHIVE).read_text() == "an environment"
+    with tarfile.open(backups(untidy)[-1]) as tar:
+        assert tar.getmember(f"a/{ARCHIVE}").issym()
+    restore(untidy)
+    assert all(
+        (untidy / name / ARCHIVE).samefile(untidy / "b" / ARCHIVE) for name in ("a", "a_decode")
+    )
 
 
-def test_a_checkout_is_removed_unless_its_network_was_placed_by_hand(untidy, tmp_path):
+def test_a_checkout_is_removed_with_a_network_that_was_placed_by_hand(untidy, tmp_path):
     models = checkout_models(tmp_path / "checkout")
-    network = shutil.copy(untidy / "a_network/1/model.pt", models / "segmentation_3d/1")
-    refused(models, "segmentation_3d/1/model.pt", "spleen_seg")
-    os.unlink(network)
+    shutil.copy(untidy / "a_network/1/model.pt", models / "segmentation_3d/1")
+    assert "segmentation_3d/1/model.pt" in undone(models, "spleen_seg")
     remove(models, "spleen_seg")
     assert not left(models)
 
@@ -186,7 +258,7 @@ def test_nothing_goes_while_a_server_loads_the_model(untidy):
             waited.append(snapshot(untidy))
             server.close()
 
-    before, waited, server = snapshot(untidy), [], Holds()
+    before, waited, server = snapshot(untidy), [], FolderLocks()
     server.hold({untidy / "a"})
     removal.remove(untidy, "a", 1, say)
     assert waited == [before] and not left(untidy, "a_network/1")
@@ -196,7 +268,7 @@ def test_a_folder_that_changed_after_a_kill_is_not_removed_later(untidy):
     with transaction.locked(untidy), pytest.raises(KeyboardInterrupt):
         changes = transaction.Transaction(untidy)
         for folder in ("a/1", "a_network/1"):
-            changes.remove_folder(untidy / folder)
+            changes.remove_folder(untidy / folder, untidy / "mine/config.pbtxt")
 
         def stop(_):
             (untidy / "a_network/1/notes.txt").touch()
@@ -225,10 +297,13 @@ def test_a_kill_at_any_step_leaves_a_repository_that_serves(untidy, quick, tmp_p
         assert all(not e.complaints and e.needs <= entries.keys() for e in entries.values())
         assert (models / "b" / ARCHIVE).exists()
         with transaction.locked(models):  # as the next `add` or `remove` begins
-            assert snapshot(models) in (snapshot(untidy), snapshot(whole))
+            assert served_files(models) in (served_files(untidy), served_files(whole))
+        if backups(models):
+            restore(models)
+        assert served_files(models) == served_files(untidy)
         if process.exitcode == 0:
             break
-    assert number > 10 and snapshot(models) == snapshot(whole)
+    assert number > 10 and backups(models)
 
 
 @pytest.mark.ci
@@ -263,6 +338,12 @@ def test_a_running_server_follows_and_fails_no_request(quick, flank, tmp_path):
             client.result()
         assert "server to unload it" in said.stdout and "Warning" not in said.stdout
         assert set(seen[1]) == {1} and (seen[None][0], seen[None][-1]) == (2, 1)
+        loads = server.said.count("Loaded a, version 1, 2.")
+        run(*shlex.split(said.stdout.splitlines()[-1]))
+        wait_until(lambda: server.said.count("Loaded a, version 1, 2.") > loads)
+        with Client(server.grpc_url, model="a") as client:
+            result = client.segment(voxels, affine=flank.affine)
+        assert result.report["model_version"] == 2 and np.mean(result.mask == masks[2]) > 0.9999
         assert "Warning" not in remove(models, "a")
         wait_until(lambda: "Unloaded a_network" in server.said)
         assert not re.findall(r"Warning.*|has died|damaged|status=(?!ok)\w+", server.said)

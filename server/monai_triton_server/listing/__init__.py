@@ -1,0 +1,1 @@
+"""`list`: what a repository holds."""
