@@ -14,7 +14,7 @@ from PIL import Image
 from scipy.special import expit, softmax
 
 from monai_triton import Client, ScanError, ServerError, evaluate, segment_cohort
-from monai_triton.cohort.review.cohort import Cohort
+from monai_triton.cohort.review.cohort import CohortReview
 from monai_triton.rpc.options import SegmentOptions
 from monai_triton_server.adding.add import AddOptions, add
 from tests.support import serving
@@ -334,7 +334,7 @@ def test_a_picture_has_only_a_dice_and_is_reviewed_upright(segment, tmp_path):
     segment("grey")
     (row,) = evaluate(tmp_path / "out", reference=tmp_path / "label.png", match={"cell": 255})
     assert (row["dice"], row["hd95_mm"], row["volume_error_ml"]) == (1, None, None)
-    with contextlib.closing(Cohort(tmp_path / "out", print)) as cohort:
+    with contextlib.closing(CohortReview(tmp_path / "out", print)) as cohort:
         view = cohort.view("a", cohort.listing()["cases"][0]["state"])
     shown = nibabel.Nifti1Image.from_bytes(view.volumes["scan"])
     assert nibabel.aff2axcodes(shown.affine) == ("L", "P", "S")  # to the right, and down

@@ -28,18 +28,19 @@ def test_the_releases_folder_opens_whole_and_nothing_is_redone(bright, stored, n
         [*row.items(), ("case", f"p{n}")] for n, row in enumerate(table)
     ]
     new = [name for name in after.keys() - before.keys() if not name.startswith(".monai-triton")]
-    assert new == ["provenance.json"]
+    assert sorted(new) == ["provenance.json", "set_aside", "set_aside/1", "set_aside/1/index.html"]
+    assert after["set_aside/1/index.html"] == before["index.html"]
 
 
 @pytest.mark.parametrize("changed", [[], ["index.html"], ["results.csv"]])
-def test_the_releases_page_and_table_are_known_as_ours_unless_changed(bright, stored, changed):
+def test_the_releases_page_is_set_aside_and_its_table_only_if_changed(bright, stored, changed):
     out = stored / "reviewed"
     assert "1 failed, 1 flagged, 1 clear" in (out / "index.html").read_text()
     for name in changed:
         (out / name).write_bytes((out / name).read_bytes() + b"\n")
     bright(stored / "scans/nifti/p0.nii.gz", "-o", out)
     assert len(rows(out)) == (out / "index.html").read_text().count("<article") == 4
-    assert [file.name for file in out.glob("set_aside/*/*")] == changed
+    assert {file.name for file in out.glob("set_aside/*/*")} == {"index.html", *changed}
 
 
 def test_the_releases_records_load_as_typed_values_and_lose_nothing(stored):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from monai_triton import evaluate
-from monai_triton.cohort.review.cohort import Cohort
+from monai_triton.cohort.review.cohort import CohortReview
 from tests.stored.archives import LATER_RELEASES
 from tests.support import snapshot
 from tests.support.cohort import block, rows
@@ -80,7 +80,7 @@ def test_scoring_it_again_gives_the_stored_scores(study):
 def test_its_verdicts_and_scores_still_hold_and_gain_more(study):
     results = study / "results"
     history = json.loads((results / "verdicts/002.json").read_text())["history"]
-    with contextlib.closing(Cohort(results, pytest.fail)) as cohort:
+    with contextlib.closing(CohortReview(results, pytest.fail)) as cohort:
         cases = {entry["id"]: entry for entry in cohort.listing()["cases"]}
         assert {case: entry["verdict"] for case, entry in cases.items()} == VERDICTS
         assert not [case for case, entry in cases.items() if entry["stale"]]

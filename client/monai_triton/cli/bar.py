@@ -33,7 +33,7 @@ class _InFlight:
 class Bar:
     """A bar for the whole run. Among several scans, each slow scan gets another below it."""
 
-    def __init__(self, total: int) -> None:
+    def __init__(self, title: str, total: int) -> None:
         self._total, self._done, self._reused = total, 0, 0
         self._started, self._lock = time.monotonic(), threading.Lock()
         self._scans: dict[int, _InFlight] = {}  # by the thread that sent each
@@ -50,7 +50,7 @@ class Bar:
             refresh_per_second=4,
         )
         # A bar without a total pulses, which suits a server that reports no progress.
-        self._row = self._bars.add_task("Segmenting", total=None, text="")
+        self._row = self._bars.add_task(title, total=None, text="")
         self._show_cohort()
 
     def __enter__(self) -> "Bar":
@@ -62,7 +62,7 @@ class Bar:
         if self._on_terminal:
             self._bars.stop()
 
-    def advance(self, *, reused: bool) -> None:
+    def advance(self, *, reused: bool = False) -> None:
         """Count a finished scan. A `reused` result took no time, so it is left out of the pace."""
         with self._lock:
             self._done, self._reused = self._done + 1, self._reused + reused

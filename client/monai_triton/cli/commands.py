@@ -84,7 +84,7 @@ def segment(
     Each mask lies on its scan's own grid. A second run into a results folder does only what is
     missing, and keeps your corrections.
     """
-    from monai_triton.cli import progress, segmenting
+    from monai_triton.cli import outcomes, segmenting
     from monai_triton.client import DEFAULT_MODEL
     from monai_triton.cohort.settings import CohortSettings
     from monai_triton.core.findings import parse_accept
@@ -121,21 +121,21 @@ def segment(
         probabilities=probabilities,
         accept=accepted,
     )
-    study = segmenting.study_in(out, settings) if out else None
-    name = (study.name if study else model) or DEFAULT_MODEL
+    memory = segmenting.memory_of(out, settings) if out else None
+    name = (memory.name if memory else model) or DEFAULT_MODEL
     sending = {"transport": transport, "shm_access": shm_access, "timeout": timeout}
     connect = partial(new_client, urls, model=name, token=token, ca_file=ca_file, **sending)
     if dry_run or out is None:
 
         def channels() -> list[str]:
             with contextlib.suppress(ServerError), connect() as client:
-                return client._describe(version=study.version if study else version).channels
+                return client._describe(version=memory.version if memory else version).channels
             return []
 
-        raise typer.Exit(progress.show_dry_run(inputs, channels, as_json=as_json))
+        raise typer.Exit(outcomes.show_dry_run(inputs, channels, as_json=as_json))
     with connect() as client:
         jobs = jobs or len(urls or [""]) + 2
-        status = segmenting.run(client, inputs, out, settings, study, jobs=jobs, as_json=as_json)
+        status = segmenting.run(client, inputs, out, settings, memory, jobs=jobs, as_json=as_json)
     raise typer.Exit(status)
 
 

@@ -1,12 +1,9 @@
 """`monai-triton evaluate`, from the user's arguments to the exit status."""
 
-import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from rich.console import Console
-from rich.progress import track
-
+from monai_triton.cli.bar import Bar
 from monai_triton.cli.console import ErrorPrinter, note, say, wrong_call
 from monai_triton.cohort.evaluation.run import Scored, evaluate_folder
 from monai_triton.cohort.evaluation.summary import HEADER, LabelSummary
@@ -60,8 +57,10 @@ def _matches(typed: list[str]) -> dict[str, list[str]]:
 
 
 def _with_bar(scored: Iterable[Scored], total: int) -> Iterable[Scored]:
-    console, quiet = Console(stderr=True), not sys.stderr.isatty()
-    return scored if quiet else track(scored, "Scoring", total, console=console, transient=True)
+    with Bar("Scoring", total) as bar:
+        for case in scored:
+            bar.advance()
+            yield case
 
 
 def _show(summary: LabelSummary) -> None:

@@ -9,10 +9,10 @@ from typer import BadParameter
 
 from monai_triton.cli.bar import tell_of_waiting
 from monai_triton.cli.console import note
-from monai_triton.cli.progress import show_run
+from monai_triton.cli.outcomes import show_run
 from monai_triton.client import Client
 from monai_triton.cohort.memory import FolderMemory
-from monai_triton.cohort.run import CohortRun, is_an_input, open_folder, prepare, prepare_study
+from monai_triton.cohort.run import cohort_run, is_an_input, prepare, prepare_folder
 from monai_triton.cohort.settings import CohortSettings
 from monai_triton.cohort.to_file import to_file
 from monai_triton.finding.found import Findings
@@ -27,8 +27,8 @@ _OTHER_FILE = re.compile(
 )
 
 
-def study_in(out: Path, settings: CohortSettings) -> FolderMemory | None:
-    """None where -o names a file."""
+def memory_of(out: Path, settings: CohortSettings) -> FolderMemory | None:
+    """Return what the results folder remembers of earlier runs, or None if -o names a file."""
     return None if _names_a_file(out) else FolderMemory(out, settings)
 
 
@@ -37,14 +37,14 @@ def run(
     inputs: Inputs,
     out: Path,
     settings: CohortSettings,
-    study: FolderMemory | None,
+    memory: FolderMemory | None,
     *,
     jobs: int,
     as_json: bool,
     findings: Findings | None = None,
 ) -> int:
-    """Find the scans if need be, and segment them into a file or a folder. Gives the exit status."""
-    if not study:
+    """Segment the scans into a file or a folder, and return the exit status."""
+    if not memory:
         if inputs.manifest:
             raise BadParameter(f"with a manifest, -o must name a folder, not {out}")
         sender, findings = prepare(client, inputs, out, settings, findings)
@@ -55,21 +55,16 @@ def run(
         return show_run(sender, outcomes, findings, out.parent, as_json)
     if is_an_input(out, inputs.typed):
         raise BadParameter(f"{out} is an input; give the results a folder of their own")
-    sender, findings = prepare_study(client, inputs, study, findings, tell_of_waiting())
+    sender, findings = prepare_folder(client, inputs, memory, findings, tell_of_waiting())
     _tell_channels(inputs, findings, sender.settings.channels)
-    with open_folder(out, sender.settings) as folder:
-        cohort = CohortRun(sender, folder, study)
-        try:
-            status = show_run(sender, cohort.start(findings.scans, jobs), findings, out, as_json)
-        finally:  # after Ctrl-C or a closed pipe too
-            for notice in cohort.finish():
-                note(f"note: {notice}")
+    with cohort_run(sender, memory, lambda notice: note(f"note: {notice}")) as cohort:
+        status = show_run(sender, cohort.start(findings.scans, jobs), findings, out, as_json)
     note(f"See {out / TABLE} and {out / PAGE}")
     return status
 
 
 def _tell_channels(inputs: Inputs, findings: Findings, channels: Sequence[str]) -> None:
-    """Of the first scan that has a file for each."""
+    """Say which file went to which channel, for the first scan that has several files."""
     scan = next((scan for scan in findings.scans if scan.channels and not scan.error), None)
     if scan and inputs.typed:
         pairs = zip(channels, scan.channels, strict=False)
@@ -81,7 +76,7 @@ def _names_a_file(out: Path) -> bool:
 
 
 def formats_for(out: Path, given: list[str]) -> tuple[str, ...] | None:
-    """The formats to write, from --format and from the name that -o gives, if either says."""
+    """Return the formats to write, from --format and from the name that -o gives, if either says."""
     if not _names_a_file(out):
         if not os.path.isdir(out) and (_OTHER_FILE.search(out.name) or os.path.isfile(out)):
             raise BadParameter(

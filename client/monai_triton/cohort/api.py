@@ -1,16 +1,17 @@
-"""A study from Python. Both calls give rows that `pandas.DataFrame` takes as they are."""
+"""Segment and score a cohort from Python. Both calls give rows that `pandas.DataFrame` takes as they are."""
 
 import os
 import warnings
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from monai_triton.client import Client, _check_choice
 from monai_triton.cohort.memory import FolderMemory
 from monai_triton.cohort.record.table import typed_rows
-from monai_triton.cohort.run import CohortRun, is_an_input, open_folder, prepare_study
+from monai_triton.cohort.run import cohort_run, is_an_input, prepare_folder
 from monai_triton.cohort.settings import CohortSettings
 from monai_triton.cohort.steps.send import Sender
 from monai_triton.core.errors import MonaiTritonError
@@ -50,30 +51,41 @@ def segment_cohort(
 ) -> Generator[dict[str, Any], None, None]:
     """Segment a cohort into a results folder, as `monai-triton segment` does.
 
-    The manifest and the options are checked at once; the work is done as the rows are taken. A
-    row has the columns of results.csv for one case and label, and comes as soon as that case is
-    done. A case that fails gives a row with an `error`. A fault that no case could get past, such
-    as a server that is gone, is raised. Notices come as warnings.
+    The manifest and the options are checked at once, but the scans are segmented only as you take
+    the rows. Closing the generator cancels the scans in flight. Notices come as Python warnings.
 
-    A folder stays on its model and version, and a setting that is None stays as the folder has it.
+    A results folder keeps its model and version, and a setting that is None stays as the folder
+    has it.
 
     Args:
-        client: It names the servers and the model.
-        scans: Files, folders, zips or globs; or else give `manifest`.
-        out: The results folder. Cases that it already holds are not done again.
+        client: The client, which names the servers and the model.
+        scans: Image files, DICOM folders, zips or globs. Give these or a `manifest`.
+        out: The results folder. Cases that it already has are not segmented again.
         manifest: A CSV file with the columns `case` and `image`.
-        series: Which series of a DICOM study to take: a UID, or rules.
-        mode: As in `Client.segment`.
-        keep_largest: As in `Client.segment`.
-        labels: As in `Client.segment`; `all` takes an earlier choice back.
+        series: Which series of a DICOM study to take: a UID, or rules such as `modality=CT`.
+        mode: `exact`, `focused` or `fast`. A new folder gets `exact`.
+        keep_largest: Whether to keep only each label's largest part. By default the model decides.
+        labels: The labels to segment, by name or by value. `all` takes an earlier choice back.
         formats: Any of `nifti`, `nrrd`, `dicom-seg`, `rtstruct`, `dicom-sr` and `per-label`.
-        version: As in `Client.segment`.
-        jobs: The number of cases in flight.
-        retry_failed: Whether to try bad scans again.
-        overwrite: Whether to replace edited masks, and files that we did not write.
-        accept: As in `Client.segment`. A case keeps what was accepted for its scan.
-        switch_model: Whether a folder may take another model or version, which redoes its cases.
-        identify: Whether patients' names and IDs go into the results, in their paths too.
+        version: The model's version. A new folder gets the newest.
+        jobs: How many cases to work on at once.
+        retry_failed: Whether to try again the scans that failed in an earlier run.
+        overwrite: Whether to replace even corrected masks, and other files of your own.
+        accept: The codes that are not to refuse a scan. Later runs remember them for that scan.
+        switch_model: Whether the folder may take another model or version, and redo its cases.
+        identify: Whether patients' names and IDs go into the results and their file names.
+
+    Yields:
+        The row of results.csv for each case and label, as soon as that case is done. A case that
+        fails gives a row with an `error`.
+
+    Raises:
+        ValueError: An argument is wrong.
+        ScanError: The manifest cannot be used, or the model has no such label or option.
+        OutputError: The folder cannot be written, or its results are of another model.
+        ServerError: The server does not answer, or lacks the model.
+        MonaiTritonError: With the code `stopped`, if the run met a fault that no further case
+            could get past, such as a lost server or a full disk.
     """
     typed = [os.fspath(scan) for scan in _several(scans)]
     formats = None if formats is None else tuple(dict.fromkeys(_several(formats)))
@@ -99,27 +111,23 @@ def segment_cohort(
         labels=label_texts(labels),
         accept=parse_accept(accept),
     )
-    sender, findings = prepare_study(client, inputs, study := FolderMemory(Path(out), settings))
+    sender, findings = prepare_folder(client, inputs, memory := FolderMemory(Path(out), settings))
     if left := [
         f"{item.name} ({item.reason})" for item in findings.not_read if item.reason != OURS
     ]:
         warnings.warn(f"not read: {some(left, 10)}", stacklevel=2)
-    return _rows(sender, findings.scans, study, jobs)
+    return _rows(sender, findings.scans, memory, jobs)
 
 
 def _rows(
-    sender: Sender, scans: list[FoundScan], study: FolderMemory, jobs: int
+    sender: Sender, scans: list[FoundScan], memory: FolderMemory, jobs: int
 ) -> Generator[dict[str, Any], None, None]:
-    out, left, cause = study.path, len(scans), None
-    with open_folder(out, sender.settings) as folder:
-        run = CohortRun(sender, folder, study)
-        try:
-            for outcome in run.start(scans, jobs):
-                left, cause = left - 1, outcome.record.error if outcome.fatal else cause
-                yield from typed_rows(outcome.record)
-        finally:  # also when the caller stops early
-            for notice in run.finish():
-                warnings.warn(notice, stacklevel=2)
+    left, cause = len(scans), None
+    warn = partial(warnings.warn, stacklevel=4)  # at the caller, past `cohort_run` and its `with`
+    with cohort_run(sender, memory, warn) as run:
+        for outcome in run.start(scans, jobs):
+            left, cause = left - 1, outcome.record.error if outcome.fatal else cause
+            yield from typed_rows(outcome.record)
     if cause:
         raise MonaiTritonError(f"stopped with {left} case(s) to go: {cause}", "stopped")
 
@@ -133,25 +141,33 @@ def evaluate(
     corrected: bool = False,
     accept: str | None = None,
 ) -> list[dict[str, Any]]:
-    """Score a results folder, as `monai-triton evaluate` does, and give evaluation.csv's rows.
+    """Score a results folder's masks against references, as `monai-triton evaluate` does.
 
-    Every case has a row for each label and region. Those that could not be scored say why in `status` and
-    `problem`, and a warning counts them.
+    This writes evaluation.csv and index.html, and needs no server. Notices come as Python warnings.
 
     Args:
         results: The results folder.
         reference: A pattern such as `labels/{case}.nii.gz`, `labels/{case}` for a folder, or
-            `labels/{case}/{label}.nii.gz`. None: as the manifest had them.
-        tolerance_mm: For surface Dice.
-        match: By label, its values or names in the references. Only these labels are scored.
-            Under `ignore`, those that mark what nobody has annotated.
-        corrected: Whether to score a corrected mask, in place of the model's own.
-        accept: `other_scan` scores references that say they were drawn on another scan.
+            `labels/{case}/{label}.nii.gz`. By default the manifest's references are used.
+        tolerance_mm: How far apart two surfaces may be, and still agree in surface Dice.
+        match: Each label's values or names in the references, as in `{"kidney": [2, 3]}`. Only
+            these labels are scored. The key `ignore` gives those of what was not annotated.
+        corrected: Whether to score corrected masks in place of the model's own.
+        accept: With `other_scan`, references that say they are of another scan are scored too.
+
+    Returns:
+        The row of evaluation.csv for each case and each label or region. A row without scores
+        says why in `status` and `problem`.
+
+    Raises:
+        ValueError: An argument is wrong, or `match` names a label that the results lack.
+        ScanError: No case has a reference, or the manifest has changed and needs a new run.
+        OutputError: The folder is no results folder, is in use by a run, or cannot be written.
     """
     from monai_triton.cohort.evaluation.run import evaluate_folder  # SciPy is slow to import
     from monai_triton.cohort.evaluation.scoring import ABSENT
 
-    matches = {name: [str(key) for key in _several(own)] for name, own in (match or {}).items()}
+    matches = {name: list(map(str, _several(keys))) for name, keys in (match or {}).items()}
     pattern = None if reference is None else os.fspath(reference)
     done = evaluate_folder(
         Path(results), pattern, tolerance_mm, matches, corrected=corrected, accept=accept

@@ -77,7 +77,7 @@ class FolderMemory:
         """Return an error that counts what is at stake. `cause` follows the folder's model in it."""
         folder, models = self._folder, dict.fromkeys(str(r.model) for r in self._results)
         corrected = sum(edits.is_edited(folder, stem) for stem in folder.records)
-        judged = sum(bool(own.verdict) for own in verdicts.judgements(folder).values())
+        judged = sum(bool(status.verdict) for status in verdicts.review_statuses(folder).values())
         return OtherModelError(
             f"the results in {folder.path} are of {' and '.join(models)}, {cause}. "
             f"Nothing was sent. --switch-model would make all {len(self._results)} anew, set "

@@ -1,107 +1,113 @@
-"""The files that speak of all scans: the table, the page and the provenance."""
+"""Writes the files that cover all of a folder's cases: the table, the page and the provenance."""
 
-from collections.abc import Container, Mapping
-from itertools import chain
+import threading
+import time
+from collections.abc import Callable, Container
 from pathlib import Path
 
 from monai_triton.cohort import edits
-from monai_triton.cohort.record.added import is_identified, write_table
+from monai_triton.cohort.record.added import adopt_table, is_identified, write_table
 from monai_triton.cohort.record.folder import Folder
 from monai_triton.cohort.record.masks import MaskFiles
-from monai_triton.cohort.record.page import render_first_page, render_page
+from monai_triton.cohort.record.page import render_page
 from monai_triton.cohort.record.provenance import Provenance
-from monai_triton.cohort.record.ranking import dice_now
+from monai_triton.cohort.record.ranking import ranked
 from monai_triton.cohort.record.records import Record, in_cohort
 from monai_triton.cohort.record.scores import StoredScores
-from monai_triton.cohort.record.table import further_columns, tables_ever_written
-from monai_triton.cohort.record.verdicts import judgements
+from monai_triton.cohort.record.verdicts import review_statuses
 from monai_triton.core.report import warning
 from monai_triton.core.summary import some
-from monai_triton.formats.outputs.ours import EVALUATION, PAGE, PROVENANCE, TABLE
+from monai_triton.formats.outputs.ours import EVALUATION, PAGE, PROVENANCE
+
+_RETRY_S = 2.0
 
 
-def recognise(folder: Folder) -> None:
-    """Before any record changes: learn whether files that have no digest are ours."""
-    records, both = folder.records, (False, True)
-    folder.shared.recognise(
-        TABLE, (t for i in both for t in tables_ever_written(records, {}, identify=i))
-    )
-    for i in both:  # the folder was copied without its hidden files
-        if not folder.shared.has_published(TABLE) and (folder.path / TABLE).exists():
-            further = further_columns(records, judgements(folder), identify=i)
-            folder.shared.recognise(
-                TABLE, tables_ever_written(records, further, identify=i), list(further)
-            )
-    first = (render_first_page(folder, identify=i, brief=b) for b in both for i in both)
-    folder.shared.recognise(PAGE, chain(first, (_page(folder, records, i)[0] for i in both)))
-    folder.shared.recognise(PROVENANCE, (Provenance.of(own).render() for own in [records]))
+def publish(
+    folder: Folder, *, identify: bool, checked: Container[str] = (), with_provenance: bool = True
+) -> list[str]:
+    """Write the three files, and return the notices that the page begins with.
 
-
-def publish(folder: Folder, *, identify: bool, checked: Container[str] = ()) -> None:
-    """Write all three. `checked` are the stems whose records are known to fit their files."""
-    records = as_on_disk(folder, checked)
-    write_table(folder, records, identify)
-    folder.shared.publish(PROVENANCE, Provenance.of(records).render())
-    page, notices = _page(folder, records, identify)
-    folder.shared.publish(PAGE, page)
-    folder.notices += notices
-
-
-def refresh(folder: Folder) -> None:
-    """Take up any edit or verdict, for a command that changes no record of its own."""
-    recognise(folder)
-    edited = edits.take_edits(folder)
-    records, identify = as_on_disk(folder), is_identified(folder)
-    write_table(folder, records, identify)
-    if edited:
-        folder.shared.publish(PROVENANCE, Provenance.of(records).render())
-    folder.shared.publish(PAGE, _page(folder, records, identify)[0])
-
-
-def _page(folder: Folder, records: Mapping[str, Record], identify: bool) -> tuple[bytes, list[str]]:
-    """With the notices at its top."""
-    provenance, scores = Provenance.of(records), StoredScores.read(folder)
-    records, notices = in_cohort(records), [provenance.mixed] if provenance.mixed else []
-    if outdated := scores and scores.outdated(folder):
-        notices.append(f"{EVALUATION} is older than {some(outdated)}; run evaluate again")
-    dice, html = dice_now(scores, records, folder.masks), scores.html if scores else ""
-    left = [f"withdrawn, and not shown: {some(provenance.withdrawn)}"] * bool(provenance.withdrawn)
-    page = render_page(
-        folder, records, dice, identify=identify, notices=notices + left, scores_html=html
-    )
-    return page, notices
-
-
-def as_on_disk(folder: Folder, checked: Container[str] = ()) -> dict[str, Record]:
-    """The records, each as `record_now` gives it."""
-    return {
+    `checked` has the stems whose records are known to fit their mask files.
+    """
+    records = {
         stem: record if stem in checked else record_now(folder.path, folder.masks(stem))
         for stem, record in folder.all_records.items()
     }
+    write_table(folder, records, identify)
+    provenance, scores = Provenance.of(records), StoredScores.read(folder)
+    if with_provenance:
+        folder.shared.publish(PROVENANCE, provenance.render())
+    notices = [provenance.mixed] if provenance.mixed else []
+    if outdated := scores.outdated(folder):
+        notices.append(f"{EVALUATION} is older than {some(outdated)}; run evaluate again")
+    left = [f"withdrawn, and not shown: {some(provenance.withdrawn)}"] * bool(provenance.withdrawn)
+    shown = {stem: record.shown(identify=identify) for stem, record in in_cohort(records).items()}
+    cases = ranked(shown, review_statuses(folder), scores, set(outdated))
+    page = render_page(folder, cases, notices + left, scores.html, identify=identify)
+    folder.shared.publish(PAGE, page)
+    return notices
+
+
+def refresh(folder: Folder) -> None:
+    """Take up any correction or verdict, for a command that segments nothing."""
+    adopt_table(folder)
+    edited = edits.take_edits(folder)
+    publish(folder, identify=is_identified(folder), with_provenance=edited)
 
 
 def record_now(path: Path, masks: MaskFiles) -> Record:
-    """Their record, with the measures of any edit that is not recorded, and a flag for it."""
-    record = masks.record
-    if not masks.changed:
-        return _flagged(masks)
-    now = edits.measured_now(path, masks)
-    if now and now != record.report:
-        message = "its other files do not have the edit yet; run its scan again"
-        return record.replace(report=now, outdated=record.outdated or message)
-    if now or record.error:
-        return _flagged(masks)
-    error = f"{some(masks.changed)} cannot be measured; run its scan again to see why"
-    return _flagged(masks).replace(error=error)
-
-
-def _flagged(masks: MaskFiles) -> Record:
-    """Their record, with a warning if it no longer fits them."""
+    """Return the masks' record, flagged if they have changed, and with any edit's measures."""
     record, changed = masks.record, masks.changed
-    if not (report := record.report) or not record.has_result or (masks.sha256 and not changed):
-        return record
-    state = f"{' and '.join(changed)} changed" if changed else "its mask is gone"
-    message = f"{state} after these measures were taken; run its scan again"
-    edited = [warning("edited", f"{name} was edited, and is kept") for name in changed]
-    report = report | {"warnings": [*report["warnings"], *edited]}
-    return record.replace(report=report, outdated=message)
+    measured = edits.measured_now(path, masks) if changed else None
+    if measured and measured != record.report:
+        message = "its other files do not have the edit yet; run its scan again"
+        return record.replace(report=measured, outdated=record.outdated or message)
+    if (report := record.report) and record.has_result and (changed or not masks.sha256):
+        state = f"{' and '.join(changed)} changed" if changed else "its mask is gone"
+        edited = [warning("edited", f"{name} was edited, and is kept") for name in changed]
+        record = record.replace(
+            report=report | {"warnings": [*report["warnings"], *edited]},
+            outdated=f"{state} after these measures were taken; run its scan again",
+        )
+    if changed and not (measured or record.error):
+        error = f"{some(changed)} cannot be measured; run its scan again to see why"
+        return record.replace(error=error)
+    return record
+
+
+class BackgroundWriter:
+    """Calls `write` in a thread whenever it is asked to, since a large table takes a while.
+
+    After a write it rests `rest_factor` times as long as that took. A write that fails, as while a
+    spreadsheet holds the table, is tried again.
+    """
+
+    def __init__(self, write: Callable[[], None], rest_factor: float) -> None:
+        self._write, self._rest_factor = write, rest_factor
+        self._asked, self._stopped = threading.Event(), threading.Event()
+        self.error: BaseException | None = None  # of the last write
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+
+    def ask(self) -> None:
+        """Ask for a write, and return at once."""
+        self._asked.set()
+
+    def stop(self) -> None:
+        """Wait for any write that has begun. The last write is left to the caller."""
+        self._stopped.set()
+        self._asked.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        while self._asked.wait() and not self._stopped.is_set():
+            self._asked.clear()
+            started = time.monotonic()
+            try:
+                self._write()
+                self.error, rest_s = None, self._rest_factor * (time.monotonic() - started)
+            except BaseException as error:
+                self.error, rest_s = error, _RETRY_S
+                self.ask()
+            if self._stopped.wait(rest_s):
+                return

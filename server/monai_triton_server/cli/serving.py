@@ -141,15 +141,15 @@ def run(
         probabilities=probabilities,
         accept=accepted,
     )
-    study = segmenting.study_in(out, settings)
-    usual = study.name if study else None
-    if study and study.is_bound and usual != "spleen_seg" and not repository:
-        raise study.refusal("which needs the --repository that holds it")
+    memory = segmenting.memory_of(out, settings)
+    usual = memory.name if memory else None
+    if memory and memory.is_bound and usual != "spleen_seg" and not repository:
+        raise memory.refusal("which needs the --repository that holds it")
     with contextlib.ExitStack() as stack:
         folder = repository or stack.enter_context(_spleen_repository(weights))
         held = usual and (folder / usual).is_dir()
-        if study and study.is_bound and not held:
-            raise study.refusal(f"which {folder} does not hold")
+        if memory and memory.is_bound and not held:
+            raise memory.refusal(f"which {folder} does not hold")
         config, found = choose_model(folder, usual if held else model), list[Findings]()
 
         def read_ahead() -> None:
@@ -166,7 +166,7 @@ def run(
             inputs,
             out,
             settings,
-            study,
+            memory,
             jobs=3,
             as_json=as_json,
             findings=next(iter(found), None),

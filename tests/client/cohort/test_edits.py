@@ -9,7 +9,7 @@ import pydicom
 import pytest
 
 from monai_triton import evaluate
-from monai_triton.cohort.review.cohort import Cohort
+from monai_triton.cohort.review.cohort import CohortReview
 from tests.support import save_nifti, snapshot
 from tests.support.cohort import block, command, edit_mask, rows
 from tests.support.dicom import itk_volume, posed, write_series
@@ -27,7 +27,7 @@ def segment(study, status=0):
 
 
 def review(study):
-    Cohort(study, print).close()
+    CohortReview(study, print).close()
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_a_review_of_an_untouched_folder_writes_nothing(study):
 
 
 def test_a_verdict_on_an_edit_holds_once_the_edit_is_recorded(study):
-    with contextlib.closing(Cohort(study, print)) as cohort:
+    with contextlib.closing(CohortReview(study, print)) as cohort:
         edit_mask(study / "001_mask.nii.gz")
         cohort.judge("001", cohort.listing()["cases"][0]["state"], "accepted", None, "")
     assert (rows(study)[0]["verdict"], rows(study)[0]["warnings"]) == ("accepted", "edited")

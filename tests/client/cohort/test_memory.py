@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.serve import wait_until
 from monai_triton import Client, MonaiTritonError, segment_cohort
-from monai_triton.cohort.review.cohort import Cohort
+from monai_triton.cohort.review.cohort import CohortReview
 from monai_triton_server.adding.add import AddOptions, add
 from tests.support import save_nifti, serving, snapshot
 from tests.support.bundles import bright_bundle
@@ -53,7 +53,7 @@ def test_what_a_rerun_does_not_state_stays_and_a_new_scan_gets_it_too(server, sc
 def test_another_model_stops_the_run_and_what_is_at_stake_is_counted(
     bright, scans, out, version, weights, options, cause
 ):
-    with contextlib.closing(Cohort(out, print)) as cohort:
+    with contextlib.closing(CohortReview(out, print)) as cohort:
         cohort.judge("p2", cohort.listing()["cases"][2]["state"], "accepted", None, "")
     made_by(out, ("p0", "p1", "p2"), version, weights)
     for stem in ("p0", "p1"):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from monai_triton import evaluate, segment_cohort
-from monai_triton.cohort.review.cohort import Cohort
+from monai_triton.cohort.review.cohort import CohortReview
 from tests.support import save_nifti, snapshot
 from tests.support.cohort import block, command, contents, edit_mask, rows
 from tests.support.study import write_manifest, write_study
@@ -35,7 +35,7 @@ def test_alone_it_brings_the_mask_that_is_scored_and_reviewed(bright, tmp_path):
     mask = voxels_of(out / "001_mask.nii.gz")
     assert mask.any() and np.array_equal(voxels_of(out / "001_labels/spleen.nii.gz"), mask)
     assert [row["status"] for row in evaluate(out)] == ["ok"] * 3
-    with contextlib.closing(Cohort(out, print)) as cohort:
+    with contextlib.closing(CohortReview(out, print)) as cohort:
         first = cohort.listing()["cases"][0]
         assert "overlay" in cohort.view(first["id"], first["state"]).volumes
 

@@ -1,1 +1,1 @@
-"""Score a results folder against references: `run` is the way in."""
+"""Scores a results folder against references. `run.evaluate_folder` does all of it."""

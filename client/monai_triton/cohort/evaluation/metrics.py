@@ -1,4 +1,4 @@
-"""Dice, HD95 and surface Dice as MONAI defines them, worked out within the masks' own box."""
+"""Dice, HD95 and surface Dice as MONAI defines them, worked out within the masks' bounding box."""
 
 import math
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ _ROUNDING = 1e-6  # an affine is stored in single precision, and a distance may 
 
 @dataclass(frozen=True)
 class Agreement:
-    """Of one label's mask with its reference."""
+    """How well one label's mask agrees with its reference."""
 
     dice: float
     hd95_mm: float
@@ -35,7 +35,7 @@ def compare(
     affine: Affine,
     tolerance_mm: float,
 ) -> Agreement:
-    """One of the two may be None, which is empty. `shape` and `affine` are those of the grid."""
+    """Compare two regions on the grid of this shape and affine. An empty region scores as a miss."""
     if mask is None or reference is None:
         return MISSED
     box = common_box([mask, reference])
@@ -50,18 +50,18 @@ def compare(
 
 
 def _surface(inside: NDArray[np.bool_], axes: list[int]) -> NDArray[np.bool_]:
-    """The voxels that have a face towards the outside. Slices are quicker than an erosion."""
+    """Return the voxels that have a face towards the outside. Slices are quicker than an erosion."""
     core = inside.copy(order="K")
     for axis in axes:
-        own, kept = np.moveaxis(inside, axis, 0), np.moveaxis(core, axis, 0)
-        kept[1:] &= own[:-1]
-        kept[:-1] &= own[1:]
+        whole, kept = np.moveaxis(inside, axis, 0), np.moveaxis(core, axis, 0)
+        kept[1:] &= whole[:-1]
+        kept[:-1] &= whole[1:]
         kept[0] = kept[-1] = False
     return inside ^ core
 
 
 def _distances_mm(start: NDArray[np.bool_], end: NDArray[np.bool_], affine: Affine) -> NDArray[Any]:
-    """From each voxel of one surface to the nearest of the other. Shared ones need no search."""
+    """Return each voxel's distance from one surface to the other. Shared voxels need no search."""
     tree = KDTree(_points_mm(end, affine), leafsize=32, balanced_tree=False)
     apart, _ = tree.query(_points_mm(start & ~end, affine), workers=-1)
     return np.concatenate([apart, np.zeros(np.count_nonzero(start) - len(apart))])

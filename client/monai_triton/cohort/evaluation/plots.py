@@ -4,20 +4,20 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import jinja2
 import numpy as np
 
 from monai_triton.cohort.evaluation.scoring import Score
 from monai_triton.cohort.evaluation.summary import HEADER, LabelSummary, Statistic
+from monai_triton.cohort.record.page import template
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 48, 268, 10, 160  # of a plot's area, in its SVG
 _BINS = 20
-_OPEN_LABELS = 3  # with more, each is folded
+_OPEN_LABELS = 3  # with more labels, each one's section starts folded
 
 
 @dataclass(frozen=True)
 class _Axis:
-    """From values to the SVG's coordinates, between round numbers."""
+    """An axis that runs between round numbers. Calling it turns a value into an SVG coordinate."""
 
     ticks: list[float]
     start: float
@@ -25,7 +25,7 @@ class _Axis:
 
     @classmethod
     def over(cls, values: Sequence[float], start: float, end: float, least: float) -> "_Axis":
-        """`least` is the smallest step."""
+        """Return an axis that spans these values, with ticks at least `least` apart."""
         low, high = min(values), max(values)
         rough = max((high - low) / 4, least)
         decade = 10 ** math.floor(math.log10(rough))
@@ -82,9 +82,8 @@ def _plots(summary: LabelSummary) -> list[dict[str, object]]:
 
 
 def render_scores(summaries: Sequence[LabelSummary], introduction: Sequence[str]) -> str:
-    """HTML with inline SVG, which needs no script."""
-    templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True)
-    return templates.get_template("scores.html").render(
+    """Return the section as HTML with inline SVG, which needs no script."""
+    return template(__name__, "scores.html").render(
         labels=[(summary, _plots(summary)) for summary in summaries],
         introduction=introduction,
         header=HEADER,

@@ -13,20 +13,20 @@ from monai_triton.cohort import edits, overview
 from monai_triton.cohort.evaluation.plots import render_scores
 from monai_triton.cohort.evaluation.scoring import Score, Scorer
 from monai_triton.cohort.evaluation.summary import LabelSummary, overall, summarise
-from monai_triton.cohort.record.added import is_identified
+from monai_triton.cohort.record.added import adopt_table, is_identified
 from monai_triton.cohort.record.folder import Folder
 from monai_triton.cohort.record.masks import MaskFiles, MaskIdentity
-from monai_triton.cohort.record.records import in_cohort
+from monai_triton.cohort.record.records import Record, in_cohort
 from monai_triton.cohort.record.scores import StoredScores, reference_digest
 from monai_triton.cohort.record.table import as_cell, as_csv, as_users_cell
-from monai_triton.cohort.references import IGNORE, Matches, same_name
+from monai_triton.cohort.record.upgrade import scan_names
 from monai_triton.cohort.steps.withdraw import References, withdraw_unlisted
 from monai_triton.cohort.stored import StoredCase
-from monai_triton.cohort.structures import Structures
+from monai_triton.cohort.structures import IGNORE, Matches, Structures
 from monai_triton.core.errors import ScanError
 from monai_triton.core.summary import some
-from monai_triton.finding.channels import FIRST
 from monai_triton.finding.names import hide
+from monai_triton.formats.drawn.matching import same_name
 from monai_triton.formats.drawn.paths import LABEL, reference_files
 from monai_triton.formats.files import folded
 
@@ -40,7 +40,7 @@ Watch = Callable[[Iterable[Scored], int], Iterable[Scored]]
 
 @dataclass(frozen=True)
 class Evaluation:
-    """What was written."""
+    """The rows that an evaluation wrote, their summaries, and its notices for the user."""
 
     rows: list[Score]
     summaries: list[LabelSummary]
@@ -58,20 +58,20 @@ def evaluate_folder(
     corrected: bool = False,
     accept: str | None = None,
 ) -> Evaluation:
-    """`watch` passes on each case's scores, of so many, and may show the progress."""
+    """Score every case. `watch` gets the cases' scores and their number, and yields the scores."""
     if not 0 <= tolerance_mm < math.inf:
         raise ValueError(f"the tolerance must be 0 mm or more, got {tolerance_mm}")
     if not (any_scan := accept == "other_scan") and accept:
         raise ValueError(f"evaluate can accept only other_scan, got {accept!r}")
     Folder.read(path)  # so that no other folder is changed
     with Folder(path) as folder:
-        overview.recognise(folder)
+        adopt_table(folder)
         edits.take_edits(folder)
         manifests = withdraw_unlisted(folder)
         records = dict(sorted(in_cohort(folder.all_records).items()))
         files = {stem: folder.masks(stem) for stem in records}
         references = _references(folder, files, pattern, manifests)
-        digests = {stem: reference_digest(own) for stem, own in references.items()}
+        digests = {stem: reference_digest(file) for stem, file in references.items()}
         identify = is_identified(folder)
         results = [Structures(record, matches) for record in records.values() if record.report]
         usual = next(iter(results), None)
@@ -88,35 +88,32 @@ def evaluate_folder(
             scored = dict(zip(records, watch(pool.map(score, records), len(records)), strict=True))
         finally:
             pool.shutdown(cancel_futures=True)
-        rows = [row for own, _ in scored.values() for row in own]
+        rows = [row for of_case, _ in scored.values() for row in of_case]
         summaries = summarise(rows)
         if absent := [summary.label for summary in summaries if summary.in_no_reference]:
             folder.notices.append(
                 f"no reference holds {some(absent, 8)}; if they give a label another value, or "
                 "leave it out, name those to score with --match LABEL=VALUE"
             )
-        dice = {s: [r.dice for r in own if r.dice is not None] for s, (own, _) in scored.items()}
-        mean = overall(summaries, [r["name"] for r in usual.trained_regions] if usual else ())
+        dice = {s: [r.dice for r in scored[s][0] if r.dice is not None] for s in scored}
+        mean = overall(summaries, usual.trained_regions if usual else ())
         against = f"Scored against {pattern or 'the references of the manifest'}."
         for record in () if identify else records.values():
             against = hide(against, record.aliases)
+        stated = {stem: record.stated_reference for stem, record in records.items()}
         scores = StoredScores(
-            path,
-            {stem: seen for stem, (_, seen) in scored.items()},
-            {stem: min(values) for stem, values in dice.items() if values},
-            {
-                stem: os.path.abspath(references[stem]) if pattern else record.stated_reference
-                for stem, record in records.items()
-            },
-            bool(pattern),
-            {label: list(texts) for label, texts in matches.items()},
-            render_scores(summaries, [against, *[f"{mean}."] * bool(mean)]),
-            digests,
-            corrected,
-            any_scan,
+            seen={stem: seen for stem, (_, seen) in scored.items()},
+            lowest_dice={stem: min(values) for stem, values in dice.items() if values},
+            references={s: os.path.abspath(references[s]) for s in records} if pattern else stated,
+            by_pattern=bool(pattern),
+            matches={label: list(texts) for label, texts in matches.items()},
+            html=render_scores(summaries, [against, *[f"{mean}."] * bool(mean)]),
+            digests=digests,
+            corrected=corrected,
+            any_scan=any_scan,
         )
         scores.publish(folder, _table(rows))
-        overview.publish(folder, identify=identify)
+        folder.notices += overview.publish(folder, identify=identify)
         return Evaluation(rows, summaries, mean, folder.all_notices())
 
 
@@ -131,8 +128,8 @@ def _references(
     pattern: str | None,
     manifests: Mapping[str, References],
 ) -> dict[str, str]:
-    """By stem."""
-    cases = {stem: StoredCase(folder.path, own) for stem, own in files.items()}
+    """Return the path of each case's reference by stem, from the pattern or else the manifest."""
+    cases = {stem: StoredCase(folder.path, masks) for stem, masks in files.items()}
     _check_listed(folder, cases.values(), manifests)
     if pattern is None:
         _check_stated(cases.values(), manifests)
@@ -147,16 +144,7 @@ def _references(
     if _CASE not in pattern and len(files) > 1:
         raise ValueError(f"the references' pattern needs {_CASE}, as in 'labels/{_CASE}.nii.gz'")
     pattern = os.path.expanduser(pattern)
-    paths = {
-        s: pattern.replace(_CASE, s if _IS_PATH.search(c.name) else c.name)
-        for s, c in cases.items()
-    }
-    for stem, case in cases.items():  # a reference is called after its scan, and has no alias
-        name = case.record.plain_name or stem
-        # Earlier releases left nnU-Net's suffix in a case's name.
-        plain = (pattern.replace(_CASE, own) for own in (name, name.removesuffix(FIRST)))
-        if not case.record.case:
-            paths[stem] = next(filter(reference_files, plain), paths[stem])
+    paths = {stem: _by_pattern(pattern, case.record) for stem, case in cases.items()}
     if not any(map(reference_files, paths.values())):
         tried = some(list(paths.values()), 2)
         raise ScanError(f"no case has a reference at {pattern}; tried {tried}", "no_reference")
@@ -167,20 +155,27 @@ def _references(
     return paths
 
 
+def _by_pattern(pattern: str, record: Record) -> str:
+    """Return a case's reference. Without a manifest it is named after the scan, with no alias."""
+    name = record.name if _IS_PATH.search(record.case_name) else record.case_name
+    after_scan = () if record.case else (pattern.replace(_CASE, n) for n in scan_names(record))
+    return next(filter(reference_files, after_scan), pattern.replace(_CASE, name))
+
+
 def _orphans(folder: Folder, pattern: str, paths: Iterable[str]) -> list[str]:
-    """The files that fit the pattern, and are the reference of no case, withdrawn or not."""
+    """Return the files that fit the pattern, and are the reference of no case, withdrawn or not."""
     of_case = pattern.split(LABEL)[0].rpartition("/")[0] if LABEL in pattern else pattern
     alike = glob.glob("*".join(map(glob.escape, of_case.split(_CASE)))) if _CASE in of_case else []
-    withdrawn = [r.case_name for s, r in folder.records.items() if r.is_withdrawn]
+    withdrawn = [r.case_name for r in folder.records.values() if r.is_withdrawn]
     paths_taken = (*paths, *(pattern.replace(_CASE, name) for name in withdrawn))
-    taken = {str(place) for own in paths_taken for place in (Path(own), *Path(own).parents)}
+    taken = {str(place) for path in map(Path, paths_taken) for place in (path, *path.parents)}
     return sorted(path for path in alike if str(Path(path)) not in taken)
 
 
 def _check_listed(
     folder: Folder, cases: Iterable[StoredCase], manifests: Mapping[str, References]
 ) -> None:
-    """Raises if the manifests list none of these cases, and names those that they have gained."""
+    """Raise if the manifests list none of these cases, and give notice of any new cases."""
     names = {folded(case.name) for case in cases}
     if manifests and names.isdisjoint(folded(n) for listed in manifests.values() for n in listed):
         raise ScanError(
@@ -198,18 +193,12 @@ def _check_listed(
 
 
 def _check_stated(cases: Iterable[StoredCase], manifests: Mapping[str, References]) -> None:
-    """Only `segment` takes up another reference, since the case's scan may have changed with it."""
+    """Raise if a manifest has new references. The scans may be new too, so `segment` must run."""
     other = []
     for case in cases:
-        now = (
-            manifests.get(case.relocated(stated.manifest), {})
-            if (stated := case.record.case)
-            else {}
-        )
-        if now.get(case.name, case.reference) not in (
-            case.reference,
-            case.record.stated_reference,
-        ):
+        stated = case.record.case
+        now = manifests.get(case.relocated(stated.manifest), {}) if stated else {}
+        if stated and now.get(case.name, case.reference) not in (case.reference, stated.reference):
             other.append(case.name)
     if other:
         raise ScanError(
@@ -220,7 +209,7 @@ def _check_stated(cases: Iterable[StoredCase], manifests: Mapping[str, Reference
 
 
 def _names(results: Sequence[Structures], matches: Matches) -> list[str]:
-    """Of the structures of all the results, or of those that `matches` names."""
+    """Return the names to score: all the results' structures, or those that `matches` names."""
     names = list(dict.fromkeys(name for structures in results for name in structures.names))
     wanted = [typed for typed in matches if any(same_name(typed, name) for name in names)]
     for typed in matches if names else ():

@@ -1,4 +1,4 @@
-"""One case's rows of evaluation.csv."""
+"""Scores one case, which gives its rows of evaluation.csv."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
@@ -6,9 +6,9 @@ from typing import Any
 
 from monai_triton.cohort.evaluation.metrics import MISSED, compare
 from monai_triton.cohort.record.masks import MaskIdentity
-from monai_triton.cohort.references import Matches, Reference
+from monai_triton.cohort.references import Reference
 from monai_triton.cohort.stored import StoredCase
-from monai_triton.cohort.structures import Structures
+from monai_triton.cohort.structures import Matches, Structures
 from monai_triton.core.errors import MonaiTritonError, ScanError
 from monai_triton.core.geometry import voxel_ml
 from monai_triton.formats.drawn.paths import reference_files
@@ -40,7 +40,7 @@ UNSCORED = {
 
 @dataclass(frozen=True)
 class Score:
-    """A row. The fields are the columns, in order."""
+    """A row of evaluation.csv. The fields are the columns, in order."""
 
     case: str
     label: str
@@ -62,17 +62,17 @@ class Score:
 
 @dataclass(frozen=True)
 class Scorer:
-    """The settings of one evaluation."""
+    """Scores cases with the settings of one evaluation."""
 
     tolerance_mm: float
     matches: Matches
     names: Sequence[str]  # of the labels to score, for each of which every case gets a row
-    usual: Structures | None  # of a case that has a result, for those that have none
+    usual: Structures | None  # those of any result, which stand in where a case has no result
     corrected: bool  # whether a correction is scored in place of the model's own mask
     any_scan: bool  # whether a reference may say that it is of another scan
 
     def score(self, case: StoredCase, path: str | None) -> tuple[list[Score], MaskIdentity]:
-        """Its rows, whatever is wrong; and the mask that they are of."""
+        """Return a case's rows, even if it cannot be scored, and which mask they are of."""
         rows = [
             Score(case.name, name, tolerance_mm=self.tolerance_mm, reference=path)
             for name in self.names or [""]
@@ -106,10 +106,10 @@ class Scorer:
             voxels = case.mask.voxels if self.corrected else case.models_mask
         except ScanError as error:  # nothing is wrong that the user could mend
             return [replace(row, edited=True, status=error.code) for row in rows]
-        reference = Reference.read(path, case, any_scan=self.any_scan)
-        channels = [regions_by_value(channel) for channel in voxels]
         structures, scored = Structures(case.record, self.matches), []
-        segmented, ignored = structures.names, structures.ignored(reference)
+        reference = Reference.read(path, case, structures, any_scan=self.any_scan)
+        channels = [regions_by_value(channel) for channel in voxels]
+        segmented, ignored = structures.names, reference.ignored()
         whose = "corrected" if self.corrected and edited else "model"
         for row in rows:
             row = replace(row, edited=edited, scored_mask=whose, partly_annotated=bool(ignored))
@@ -117,32 +117,25 @@ class Scorer:
                 scored.append(replace(row, status="not_segmented"))
                 continue
             try:
-                theirs = structures.in_reference(row.label, reference)
+                drawn = reference.region_of(row.label)
             except ScanError as error:
                 scored.append(_failed(row, error))
                 continue
-            ours = structures.in_mask(row.label, channels)
-            scored.append(self._measured(row, ours, theirs, ignored, case))
+            mask = structures.in_mask(row.label, channels)
+            scored.append(self._measured(row, mask, drawn, ignored, case))
         return scored
 
     def _missed(self, case: StoredCase, path: str, rows: list[Score]) -> list[Score]:
-        """A case without a mask has missed only what its reference holds."""
+        """Return the rows of a case without a mask, which has missed only what its reference has."""
         if not self.usual:
             return rows
         try:
-            reference = Reference.read(path, case, any_scan=self.any_scan)
-            held = {
-                n: self.usual.in_reference(n, reference)
-                for n in self.usual.names
-                if n in self.names
-            }
+            reference = Reference.read(path, case, self.usual, any_scan=self.any_scan)
+            absent = [n for n in self.usual.names if n in self.names and not reference.region_of(n)]
         except MonaiTritonError:
             return rows
-        absent: dict[str, Any] = dict.fromkeys(asdict(MISSED))
-        return [
-            row if held.get(row.label, True) else replace(row, status=ABSENT, **absent)
-            for row in rows
-        ]
+        empty: dict[str, Any] = dict.fromkeys(asdict(MISSED))
+        return [replace(r, status=ABSENT, **empty) if r.label in absent else r for r in rows]
 
     def _measured(
         self,
@@ -155,9 +148,11 @@ class Scorer:
         grid, hidden = case.grid, _is_near(ignored, [mask, reference])
         assert grid.affine is not None
         mask, reference = without(mask, ignored), without(reference, ignored)
-        ours, theirs = (voxel_ml(grid.affine) * (r.count if r else 0) for r in (mask, reference))
+        mask_ml, drawn_ml = (
+            voxel_ml(grid.affine) * (r.count if r else 0) for r in (mask, reference)
+        )
         if not case.record.is_picture:
-            row = replace(row, volume_ml=round(ours, 4), reference_ml=round(theirs, 4))
+            row = replace(row, volume_ml=round(mask_ml, 4), reference_ml=round(drawn_ml, 4))
         if not (mask or reference):
             return replace(row, status=ABSENT)
         agreement = compare(mask, reference, grid.shape, grid.affine, self.tolerance_mm)
@@ -165,7 +160,7 @@ class Scorer:
         row = replace(row, dice=round(agreement.dice, 6), status=status)
         if case.record.is_picture:
             return row
-        row = replace(row, volume_error_ml=round(ours - theirs, 4) + 0.0)
+        row = replace(row, volume_error_ml=round(mask_ml - drawn_ml, 4) + 0.0)
         if hidden:  # the surfaces would be those of the gaps in the annotation
             return row
         return replace(
@@ -174,7 +169,7 @@ class Scorer:
 
 
 def _is_near(ignored: DrawnRegion | None, regions: Sequence[DrawnRegion | None]) -> bool:
-    """Whether any of it lies in their box, or beside that."""
+    """Return whether any ignored voxel lies in the regions' bounding box, or beside it."""
     if not (ignored and (present := [region for region in regions if region])):
         return False
     around = tuple(slice(side.start - 1, side.stop + 1) for side in common_box(present))
@@ -184,6 +179,5 @@ def _is_near(ignored: DrawnRegion | None, regions: Sequence[DrawnRegion | None])
 def _failed(row: Score, error: MonaiTritonError) -> Score:
     if error.code == "no_mask":
         return replace(row, **asdict(MISSED), status="no_mask", problem=str(error))
-    return replace(
-        row, status=error.code if error.code in UNSCORED else "unreadable", problem=str(error)
-    )
+    status = error.code if error.code in UNSCORED else "unreadable"
+    return replace(row, status=status, problem=str(error))

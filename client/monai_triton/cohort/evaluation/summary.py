@@ -17,7 +17,7 @@ _WORST = 5
 
 @dataclass(frozen=True)
 class Statistic:
-    """One column of one label."""
+    """One label's values in one column of scores, such as Dice."""
 
     title: str
     decimals: int
@@ -25,11 +25,11 @@ class Statistic:
 
     @property
     def finite(self) -> list[float]:
-        """All but the HD95 of a miss."""
+        """The values without the infinite HD95 of a miss."""
         return [value for value in self.values if math.isfinite(value)]
 
     def interval(self) -> tuple[float, float] | None:
-        """95%, of the mean, by the percentile bootstrap over cases. The seed is fixed."""
+        """Return the mean's 95% interval, by a seeded percentile bootstrap over the cases."""
         values, random = np.sort(self.finite), np.random.default_rng(0)
         if len(values) < 2:
             return None
@@ -52,19 +52,19 @@ class Statistic:
 
 @dataclass(frozen=True)
 class LabelSummary:
-    """The rows of one label."""
+    """One label's rows of scores, and their statistics."""
 
     label: str
     rows: list[Score]
 
     @property
     def scored(self) -> list[Score]:
-        """The worst first."""
+        """The rows that have a Dice, the worst first."""
         return sorted((r for r in self.rows if r.dice is not None), key=lambda r: r.dice or 0)
 
     @cached_property
     def statistics(self) -> dict[str, Statistic]:
-        """By column, for those that have a value."""
+        """The statistic of each column that has any value."""
         columns = {
             "dice": ("Dice", 3),
             "hd95_mm": ("HD95 (mm)", 1),
@@ -76,33 +76,33 @@ class LabelSummary:
 
     @property
     def in_no_reference(self) -> bool:
-        """Whether the model finds it, and no reference ever does."""
+        """Whether the model finds the label, and no reference has it."""
         statuses = {row.status for row in self.rows}
         return "reference_empty" in statuses and statuses.isdisjoint(("ok", "mask_empty"))
 
     @property
     def heading(self) -> str:
-        """How many cases the figures are of."""
+        """The label's name, and how many cases its figures are of."""
         absent = sum(row.status == ABSENT for row in self.rows)
         text = f"{self.label or 'no label'}: {len(self.scored)} of {len(self.rows)} cases scored"
         return text + f", and absent from {absent}" * bool(absent)
 
     def remarks(self) -> Iterator[str]:
-        """What a reader of the means must know."""
+        """Yield what a reader of the means must know, such as which cases were left out."""
         statuses = Counter(row.status for row in self.rows)
         for start, meanings in (("In the means", SCORED), ("Left out", UNSCORED)):
             for status, meaning in meanings.items():
                 if meaning and statuses[status]:
                     cases = some([row.case for row in self.rows if row.status == status], 6)
                     yield f"{start}: {statuses[status]} {meaning}: {cases}"
-        held = [row.dice or 0 for row in self.scored if row.status != "reference_empty"]
-        if held and statuses["reference_empty"]:
-            yield f"Of the {len(held)} case(s) whose reference has it, the mean Dice is {np.mean(held):.3f}"
+        present = [row.dice or 0 for row in self.scored if row.status != "reference_empty"]
+        if present and statuses["reference_empty"]:
+            yield f"Of the {len(present)} case(s) whose reference has it, the mean Dice is {np.mean(present):.3f}"
         if partly := [row.case for row in self.scored if row.partly_annotated]:
             yield f"Scored only where they were annotated: {len(partly)} case(s): {some(partly, 6)}"
         if edited := [row for row in self.scored if row.edited]:
-            own = edited[0].scored_mask == "model"
-            how = "and scored as the model gave them" if own else "so not the model's own"
+            of_model = edited[0].scored_mask == "model"
+            how = "and scored as the model gave them" if of_model else "so not the model's own"
             yield f"Edited, {how}: {len(edited)} mask(s): {some([r.case for r in edited], 6)}"
         if worst := self.scored[:_WORST]:
             yield "Worst by Dice: " + ", ".join(f"{row.case} ({row.dice:.3f})" for row in worst)
@@ -112,19 +112,19 @@ HEADER = ("", "mean", "95% CI", "median", "cases")
 
 
 def summarise(rows: Sequence[Score]) -> list[LabelSummary]:
-    """In the order in which the labels first appear."""
+    """Return a summary of each label, in the order in which the labels first appear."""
     by_label = defaultdict(list)
     for row in rows:
         by_label[row.label].append(row)
-    return [LabelSummary(label, own) for label, own in by_label.items()]
+    return [LabelSummary(label, group) for label, group in by_label.items()]
 
 
 def overall(summaries: Sequence[LabelSummary], regions: Container[str]) -> str | None:
-    """As nnU-Net's foreground mean, which is of a model's `regions` if it has any."""
+    """Return a line with the mean over labels, or as in nnU-Net over a model's `regions`."""
     scored = [summary for summary in summaries if summary.scored]
     of_regions = [summary for summary in scored if summary.label in regions]
     means = [np.mean(summary.statistics["dice"].values) for summary in of_regions or scored]
     what = "regions" if of_regions else "labels"
-    return (
-        f"The mean of {len(means)} {what}' mean Dice is {np.mean(means):.3f}" if means[1:] else None
-    )
+    if len(means) < 2:
+        return None
+    return f"The mean of {len(means)} {what}' mean Dice is {np.mean(means):.3f}"

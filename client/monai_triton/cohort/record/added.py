@@ -1,5 +1,7 @@
 """Rewrite results.csv so that each cell that the user added stays with its scan and label."""
 
+import csv
+import io
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
@@ -7,13 +9,20 @@ from collections.abc import Collection, Iterable, Mapping
 from monai_triton.cohort.record import table
 from monai_triton.cohort.record.folder import Folder
 from monai_triton.cohort.record.records import Record
-from monai_triton.cohort.record.table import COLUMNS, PATIENT_COLUMNS, Added, Row, as_cell, rows_of
-from monai_triton.cohort.record.verdicts import Judgement, judgements, read_history
+from monai_triton.cohort.record.table import COLUMNS, PATIENT_COLUMNS, Row, as_cell, rows_of
+from monai_triton.cohort.record.verdicts import ReviewStatus, VerdictFile, review_statuses
 from monai_triton.finding.manifest.sheet import Sheet, SheetError, column_key, plain
 from monai_triton.formats.outputs.ours import TABLE, VERDICTS
 
 _PLACE = ("source", "series_uid", "series_description")
-_TELLING = (*_PLACE, "outputs", "label", "voxels", "mean_intensity", table.CASE)  # whose row it is
+_IDENTIFYING = (
+    *_PLACE,
+    "outputs",
+    "label",
+    "voxels",
+    "mean_intensity",
+    table.CASE,
+)  # say whose row it is
 _NUMBER = re.compile(r"(?:\+|(-))?0*(\d+)(?:[.,](\d*?)0*)?")
 _TEXT_MARK = re.compile(r"""(?<![^;\t\n])'(?="*[-=+@\t\n])""")  # as the table puts before a formula
 
@@ -24,8 +33,8 @@ _Measures = tuple[str, float, float]
 def write_table(
     folder: Folder, records: Mapping[str, Record], identify: bool, renamed: Mapping[str, str] = {}
 ) -> None:
-    """`renamed` gives the stems that results have taken since the table was last written."""
-    added, left, path = Added(), None, folder.path / TABLE
+    """Write the table. `renamed` has the new stem of each result that was renamed meanwhile."""
+    added, left, path = table.UserColumns(), None, folder.path / TABLE
     try:
         added = _read_added(folder, renamed)
     except (OSError, SheetError) as error:
@@ -33,7 +42,7 @@ def write_table(
             f"no column of {path} could be carried over, because {error}. To keep yours, mend "
             "the table that was set aside, put it back, and run the command again"
         )
-    if count := added.homeless(records):
+    if count := added.count_unplaced(records):
         left = (
             f"your cells in {count} row(s) of {path} were not carried over, because no one scan "
             "and label fits them now; they are in the table that was set aside"
@@ -42,20 +51,36 @@ def write_table(
         folder.notices.append(left)
     first = dict(reversed(folder.history))
     for stem in () if renamed else sorted(added.cells.keys() & records.keys() & first.keys()):
-        if any(map(any, added.cells[stem].values())) and _is_another(first[stem], records[stem]):
-            what = "its scan or its model has"
-            if first[stem].made_from.settings.labels != records[stem].made_from.settings.labels:
-                what = "its labels have"
-            notice = f"your columns stay with {stem}, though {what} changed"
-            folder.notices.append(notice)
-    further = table.further_columns(records, judgements(folder), identify=identify)
-    content = table.render_table(records, further, added, identify=identify)
+        has_cells = any(map(any, added.cells[stem].values()))
+        if has_cells and (change := _change(first[stem], records[stem])):
+            folder.notices.append(f"your columns stay with {stem}, though {change}")
+    further = table.further_columns(records, review_statuses(folder), identify=identify)
+    content = table.as_csv(table.table_lines(records, further, added, identify=identify))
     columns = [table.as_users_cell(name) for name in further]
     folder.shared.publish_table(content, columns, identified=identify, keep_earlier=bool(left))
 
 
+def adopt_table(folder: Folder) -> None:
+    """Take a table whose digest is not known for ours, if it holds only what we would write.
+
+    Call this before any record changes. A folder lacks the digest if its hidden files were lost.
+    """
+    if folder.shared.has_published(TABLE):
+        return
+    try:
+        content = (folder.path / TABLE).read_bytes()
+        header, *lines = csv.reader(io.StringIO(content.decode(), newline=""))
+    except (OSError, ValueError, csv.Error):
+        return
+    for identify in (False, True):
+        further = table.further_columns(folder.records, review_statuses(folder), identify=identify)
+        ours = table.table_lines(folder.records, further, table.UserColumns(), identify=identify)
+        if table.as_csv(line[: len(header)] for line in ours) == table.as_csv([header, *lines]):
+            folder.shared.adopt_table(content, header[len(table.fixed_columns(identify)) :])
+
+
 def is_identified(folder: Folder) -> bool:
-    """Whether the table has our patients' columns, for a command that has no `--identify`."""
+    """Return whether the table has the patients' columns, for a command without `--identify`."""
     if folder.shared.identified is not None:
         return folder.shared.identified
     try:
@@ -65,20 +90,19 @@ def is_identified(folder: Folder) -> bool:
     return _has_our_patients(folder, header, lines)
 
 
-def _is_another(was: Record, now: Record) -> bool:
+def _change(was: Record, now: Record) -> str | None:
+    """Say what has changed between two results of a case, if the user's cells may not fit now."""
     if not (was.has_result and now.has_result):
-        return False
-    same_scan = was.scan_sha256 in (None, now.scan_sha256) or (
-        was.scan_checksum is not None and was.scan_checksum == now.scan_checksum
-    )
-    same_model = was.model == now.model
-    return not (
-        same_scan and same_model and was.made_from.settings.labels == now.made_from.settings.labels
-    )
+        return None
+    if was.made_from.settings.labels != now.made_from.settings.labels:
+        return "its labels have changed"
+    same_voxels = was.scan_checksum is not None and was.scan_checksum == now.scan_checksum
+    same_scan = same_voxels or was.scan_sha256 in (None, now.scan_sha256)
+    return None if same_scan and was.model == now.model else "its scan or its model has changed"
 
 
 def _lines(folder: Folder) -> list[list[str]]:
-    """The header and the rows, all of one length."""
+    """Read the table's header and rows, and pad them all to one length."""
     needed = ["source", "outputs", *folder.shared.further_columns[:1]]
     sheet = Sheet((folder.path / TABLE).read_bytes(), needed, [*needed, *COLUMNS])
     lines = [sheet.header, *(row.cells for row in sheet.rows())]
@@ -86,33 +110,33 @@ def _lines(folder: Folder) -> list[list[str]]:
     return [line + [""] * (width - len(line)) for line in lines]
 
 
-def _read_added(folder: Folder, renamed: Mapping[str, str]) -> Added:
+def _read_added(folder: Folder, renamed: Mapping[str, str]) -> table.UserColumns:
     if not (folder.path / TABLE).is_file():
-        return Added()
+        return table.UserColumns()
     header, *lines = _lines(folder)
     at = _our_places(folder, header, lines)
     others = (index for index in range(len(header)) if index not in at.values())
-    theirs = [i for i in others if header[i] or any(plain(line[i]) for line in lines)]
-    added = Added([header[index] for index in theirs])
-    if not theirs:
+    users = [i for i in others if header[i] or any(plain(line[i]) for line in lines)]
+    added = table.UserColumns([header[index] for index in users])
+    if not users:
         return added
-    telling = at.keys() & _TELLING
-    rows = [{name: _key(line[at[name]]) for name in telling} for line in lines]
-    known = _Index(folder.history, telling - {table.CASE})
+    identifying = at.keys() & _IDENTIFYING
+    rows = [{name: _key(line[at[name]]) for name in identifying} for line in lines]
+    known = _Index(folder.history, identifying - {table.CASE})
     for row, line, owner in zip(rows, lines, known.owners(rows), strict=True):
-        cells, stem = [line[index] for index in theirs], renamed.get(owner, owner)
-        own = added.cells.setdefault(stem, {}) if stem else None
+        cells, stem = [line[index] for index in users], renamed.get(owner, owner)
+        by_label = added.cells.setdefault(stem, {}) if stem else None
         label = known.labels.get((owner, label := row.get("label", "")), label)
-        placed = own is not None and own.setdefault(label, cells) == cells
+        placed = by_label is not None and by_label.setdefault(label, cells) == cells
         added.strays += any(cells) and not placed
     return added
 
 
 def _our_places(folder: Folder, header: list[str], lines: list[list[str]]) -> dict[str, int]:
-    """Of two columns with one name, ours is the one that holds more of our values."""
+    """Return the index of each of our columns. Of two namesakes, ours has more of our values."""
     patients = PATIENT_COLUMNS if _has_our_patients(folder, header, lines) else ()
-    judged = {"verdict", "verdict_note"}.intersection(folder.shared.further_columns)
-    said = _ever_said(folder) if judged else set()
+    of_review = {"verdict", "verdict_note"}.intersection(folder.shared.further_columns)
+    review_texts = _review_texts(folder) if of_review else set()
     names = (*COLUMNS, *patients, *folder.shared.further_columns)
     same = {n: [i for i, other in enumerate(header) if _key(other) == _key(n)] for n in names}
     taken, keys = {i for places in same.values() for i in places}, [*map(column_key, header)]
@@ -126,8 +150,8 @@ def _our_places(folder: Folder, header: list[str], lines: list[list[str]]) -> di
     for name in names:
         places = same[name] + alike[name] if restyled else same[name] or alike[name]
         places = [index for index in places if index not in at.values()]
-        if name in judged:  # a column that holds anything else has become the user's
-            places = [i for i in places if all(_key(line[i]) in said for line in lines)]
+        if name in of_review:  # a column that holds anything else has become the user's
+            places = [i for i in places if all(_key(line[i]) in review_texts for line in lines)]
         sure = restyled or same[name]
         if len(places) > 1 or (places and not sure):
             values = _our_values(folder, name)
@@ -138,28 +162,30 @@ def _our_places(folder: Folder, header: list[str], lines: list[list[str]]) -> di
     return at
 
 
-def _ever_said(folder: Folder) -> set[str]:
+def _review_texts(folder: Folder) -> set[str]:
+    """Return every text that we may ever have written as a verdict or a note."""
     files = (folder.path / VERDICTS).glob("*.json")
-    notes = (entry.get("note", "") for file in files for entry in read_history(file) or ())
-    verdicts = (Judgement(v, stale) for v in ("accepted", "rejected") for stale in (False, True))
-    return {"", *map(str, verdicts), *(_key(as_cell(note)) for note in notes)}
+    entries = (
+        entry for file in filter(None, map(VerdictFile.read, files)) for entry in file.history
+    )
+    verdicts = (ReviewStatus(v, stale) for v in ("accepted", "rejected") for stale in (False, True))
+    return {"", *map(str, verdicts), *(_key(as_cell(entry.note)) for entry in entries)}
 
 
 def _our_values(folder: Folder, name: str) -> set[str]:
     if name not in folder.shared.further_columns:
         return {_key(row[name]) for _, record in folder.history for row in _rows_either_way(record)}
     first = dict(reversed(folder.history))
-    further = table.further_columns(
-        first, judgements(folder), identify=bool(folder.shared.identified)
-    )
+    identify = bool(folder.shared.identified)
+    further = table.further_columns(first, review_statuses(folder), identify=identify)
     return {"", *(_key(as_cell(cell)) for cell in further.get(name, {}).values())}
 
 
 def _has_our_patients(folder: Folder, header: list[str], lines: list[list[str]]) -> bool:
-    """The user may have added a `patient_id` of their own."""
+    """Return whether we wrote the patients' columns. The user may have added a `patient_id`."""
     if folder.shared.identified is not None:
         return folder.shared.identified
-    # Version 0.1.0 did not note it, so see whether the cells hold what the records say.
+    # The folder has no note of it, so see whether the cells hold what the records say.
     places = [index for index, name in enumerate(header) if name.lower() in PATIENT_COLUMNS]
     stated = {line[index] for line in lines for index in places}
     first = dict(reversed(folder.history)).values()
@@ -168,7 +194,7 @@ def _has_our_patients(folder: Folder, header: list[str], lines: list[list[str]])
 
 
 class _Index:
-    """The records' stems, by what their rows say in those of our columns that the user kept."""
+    """Finds the scan of a row, by those of our columns that the user has kept."""
 
     def __init__(self, history: Iterable[tuple[str, Record]], columns: Collection[str]) -> None:
         self._named: dict[_Name, set[str]] = defaultdict(set)
@@ -179,7 +205,7 @@ class _Index:
         self.labels: dict[tuple[str, str], str] = {}  # as we write them, by stem and key
         for stem, record in history:
             self._of_case[_key(as_cell(record.case_name))].add(stem)
-            earlier_sources = {s for own in _either_way(record) for s in own.was_at}
+            earlier_sources = {s for shown in _either_way(record) for s in shown.was_at}
             for whole in _rows_either_way(record):
                 row = {name: _key(whole[name]) for name in columns}
                 self.labels[stem, _key(whole["label"])] = whole["label"]
@@ -193,7 +219,7 @@ class _Index:
                     self._measured[measures].add(stem)
 
     def owners(self, rows: list[Row]) -> list[str]:
-        """The stem of each row, or "" where that is in doubt.
+        """Return the stem of each row, or "" where that is in doubt.
 
         The table may have been open in a spreadsheet while scans moved or took each other's names.
         So measures count for more than a name, and a name counts only together with its place.
@@ -219,16 +245,16 @@ class _Index:
 
 
 def _either_way(record: Record) -> list[Record]:
-    """The table may have been written with `--identify` or without."""
+    """Return the record as a table shows it with `--identify`, and as one shows it without."""
     return [record, record.shown(identify=False)] if record.aliases else [record]
 
 
 def _rows_either_way(record: Record) -> list[Row]:
-    return [row for own in _either_way(record) for row in rows_of(own)]
+    return [row for shown in _either_way(record) for row in rows_of(shown)]
 
 
 def _key(cell: str) -> str:
-    """The same for a cell of ours and for what a spreadsheet saves: 007 as 7, and 1.50 as 1,5."""
+    """Return a key for a cell that survives a spreadsheet, which saves 007 as 7, and 1.50 as 1,5."""
     text = plain(_TEXT_MARK.sub("", plain(cell)) if "'" in cell else cell)
     if number := _NUMBER.fullmatch(text):
         return "{}{}.{}".format(*number.groups(""))
@@ -240,7 +266,7 @@ def _name(row: Row) -> _Name:
 
 
 def _measures(row: Row) -> _Measures | None:
-    """An empty mask has none."""
+    """Return a row's label, voxel count and mean intensity, or None for an empty mask."""
     try:
         return row.get("label", ""), float(row["voxels"]), float(row["mean_intensity"])
     except (KeyError, ValueError):

@@ -2,16 +2,15 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from monai_triton.cohort.record.masks import MaskFiles
 from monai_triton.cohort.record.records import NOT_RUN, Record
 from monai_triton.cohort.record.scores import StoredScores
-from monai_triton.cohort.record.verdicts import Judgement
-from monai_triton.core.report import ReportWarning
+from monai_triton.cohort.record.verdicts import ReviewStatus
+from monai_triton.core.report import ReportWarning, warning
 from monai_triton.core.summary import briefly, some
 
 # A case may be of several kinds, and gets the colour of the first.
@@ -19,80 +18,66 @@ KINDS = ("not run", "failed", "rejected", "poor", "outlying", "flagged", "usual"
 _PLACES = {"failed": 0, "usual": 2, "clear": 2, "not run": 3}  # the other kinds share 1
 
 _POOR_DICE = 0.7
-_USUAL_SHARE, _FEWEST_USUAL = 0.75, 3  # of the cases, from which a flag singles out none
+_USUAL_SHARE, _FEWEST_USUAL = 0.75, 3  # a flag that so many cases have singles out none
 _FEWEST = 6  # cases, below which none is called outlying
 _OUTLYING = 3.5  # modified z-score (Iglewicz and Hoaglin)
 _MAD_TO_SD = 1.4826
 # So that a cohort of near copies has no outliers: 2% of a volume, or 0.02 of Dice.
 _LEAST_SPREAD = 0.02
-# What has no measure of its own counts as the loss of so much Dice.
+# A rejection or a flag has no measure, so it ranks like the loss of this much Dice.
 _LEAST_LOSS = {"rejected": 1 - _POOR_DICE, "flagged": 0.1}
 
 
 @dataclass
-class Standing:
-    """One case, among the others of its study."""
+class RankedCase:
+    """A case, with what sets it apart from the others of its cohort."""
 
-    judgement: Judgement
-    dice: float | None = None
+    record: Record
+    review: ReviewStatus
+    dice: float | None  # of its worst label, if its score still holds
     kinds: list[str] = field(default_factory=list)  # in the order of `KINDS`
     problems: list[str] = field(default_factory=list)
     usual: list[str] = field(default_factory=list)  # its flags that nearly every case has
     score: str = ""  # its Dice, as text
 
     def add(self, kind: str, *problems: str) -> None:
-        """One more thing that is true of the case."""
+        """Add a kind that the case is of, with the reasons."""
         self.kinds = sorted({*self.kinds, kind}, key=KINDS.index)
         self.problems += problems
 
 
-@dataclass(frozen=True)
-class Dice:
-    """Of the cases that were scored."""
-
-    lowest: Mapping[str, float | None]  # by stem, that of a case's worst label; None if outdated
-    of_corrections: bool = False
-
-
-def dice_now(
-    scores: StoredScores | None, stems: Iterable[str], masks_of: Callable[[str], MaskFiles]
-) -> Dice:
-    """As far as the last evaluation still holds."""
-    if not scores:
-        return Dice({})
-    scored = ((stem, scores.lowest_dice[stem]) for stem in stems if stem in scores.lowest_dice)
-    lowest = {
-        stem: dice if scores.hold_for(stem, masks_of(stem)) else None for stem, dice in scored
-    }
-    return Dice(lowest, scores.corrected)
-
-
 def ranked(
-    records: Mapping[str, Record], judged: Mapping[str, Judgement], scores: Dice
-) -> dict[str, Standing]:
-    """By stem: the failed cases, and then the others from the worst to the best."""
-    dice = scores.lowest
+    records: Mapping[str, Record],
+    reviews: Mapping[str, ReviewStatus],
+    scores: StoredScores,
+    outdated: Container[str],
+) -> dict[str, RankedCase]:
+    """Return the cases by stem: the failed ones, and then the others from the worst to the best.
+
+    `outdated` has the stems whose scores no longer hold.
+    """
+    dice = {stem: None if stem in outdated else d for stem, d in scores.lowest_dice.items()}
     sound = {stem: record for stem, record in records.items() if not record.error}
     flags = {
-        s: _flags(record, judged.get(s), dice.get(s, 0) is None) for s, record in records.items()
+        s: _flags(record, reviews.get(s), dice.get(s, 0) is None) for s, record in records.items()
     }
     counts = Counter(code for stem in sound for code in {flag["code"] for flag in flags[stem]})
     usual = {c for c, n in counts.items() if n >= max(_USUAL_SHARE * len(sound), _FEWEST_USUAL)}
-    holding = {stem: own for stem in sound if (own := dice.get(stem)) is not None}
+    holding = {stem: value for stem in sound if (value := dice.get(stem)) is not None}
     low = {stem for stem, z in _far(holding, list(holding.values())).items() if z < 0}
     odd_volumes, odd_shares = _odd_volumes(sound)
 
     cases, keys = {}, {}
     for stem, record in records.items():
-        cases[stem] = case = Standing(judged.get(stem, Judgement()), dice.get(stem))
+        cases[stem] = case = RankedCase(record, reviews.get(stem, ReviewStatus()), dice.get(stem))
         if stem in dice:
             case.score = "score outdated" if case.dice is None else f"Dice {case.dice:.3f}"
             edited = any(flag["code"] == "edited" for flag in flags[stem])
-            if edited and case.dice is not None and not scores.of_corrections:
+            if edited and case.dice is not None and not scores.corrected:
                 case.score += " before the edit"
         if error := record.error:
             case.add("not run" if record.error_code == NOT_RUN else "failed", error)
-        if case.judgement.verdict == "rejected" and not case.judgement.stale:
+        if case.review.verdict == "rejected" and not case.review.stale:
             case.add("rejected")
         if holding.get(stem, 1) < _POOR_DICE:
             case.add("poor", *["its Dice is low"] * (stem not in low))
@@ -115,24 +100,21 @@ def ranked(
 
 
 def _flags(
-    record: Record, judgement: Judgement | None, score_outdated: bool
+    record: Record, review: ReviewStatus | None, score_outdated: bool
 ) -> list[ReportWarning]:
     flags = briefly(record.flags)
-    if judgement and judgement.stale:
-        flags.append(
-            ReportWarning(code="stale", message=f"it was {judgement.verdict} with another mask")
-        )
+    if review and review.stale:
+        flags.append(warning("stale", f"it was {review.verdict} with another mask"))
     if score_outdated:
-        flags.append(
-            ReportWarning(code="score", message="its score is outdated; run evaluate again")
-        )
+        flags.append(warning("score", "its score is outdated; run evaluate again"))
     return flags
 
 
 def _odd_volumes(records: Mapping[str, Record]) -> tuple[dict[str, list[str]], dict[str, float]]:
-    """By stem, the labels whose volume stands out on a log scale, the one that is most amiss first.
+    """Find the cases that have a label whose volume stands out on a log scale.
 
-    And the Dice that such a mask would lose, at the least, against one of the median volumes.
+    Return by stem a reason for each such label, the furthest off first; and by stem the least Dice
+    that the mask would lose against a mask of the median volumes.
     """
     volumes: dict[str, dict[str, float]] = defaultdict(dict)
     for stem, record in records.items():
@@ -140,21 +122,22 @@ def _odd_volumes(records: Mapping[str, Record]) -> tuple[dict[str, list[str]], d
             for entry in record.report["labels"]:
                 volumes[entry["name"]][stem] = entry["volume_ml"] or entry["voxels"]
     odd, typical = defaultdict(list), 0.0
-    for label, own in volumes.items():
-        values = np.array(list(own.values()), float)
+    for label, by_stem in volumes.items():
+        values = np.array(list(by_stem.values()), float)
         typical += (median := float(np.median(values)))
-        for stem, z in _far(own, np.log(values.clip(1e-3)).tolist()).items():
+        for stem, z in _far(by_stem, np.log(values.clip(1e-3)).tolist()).items():
             reason = f"{label} is unusually {'large' if z > 0 else 'small'}"
-            odd[stem].append((abs(own[stem] - median), reason))
+            odd[stem].append((abs(by_stem[stem] - median), reason))
     reasons, shares = {}, {}
     for stem, found in odd.items():
         reasons[stem] = [reason for _, reason in sorted(found, reverse=True)]
-        whole = typical + sum(own.get(stem, 0) for own in volumes.values())
+        whole = typical + sum(by_stem.get(stem, 0) for by_stem in volumes.values())
         shares[stem] = sum(amiss for amiss, _ in found) / whole
     return reasons, shares
 
 
 def _far(stems: Mapping[str, object], values: list[float]) -> dict[str, float]:
+    """Return the modified z-score of each stem whose value is outlying."""
     if len(values) < _FEWEST:
         return {}
     apart = np.array(values) - np.median(values)

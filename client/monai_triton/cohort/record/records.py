@@ -6,10 +6,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, cast
 
-from pydantic import AfterValidator, Field, GetPydanticSchema, TypeAdapter
+from pydantic import AfterValidator, Field, TypeAdapter
 from typing_extensions import TypedDict
 
-from monai_triton.cohort.record.storage import StoredModel
+from monai_triton.cohort.record.storage import AS_SENT, StoredModel
 from monai_triton.core.errors import ScanError, cause_of
 from monai_triton.core.findings import refusing
 from monai_triton.core.report import (
@@ -54,9 +54,7 @@ def _checked(report: Any) -> Any:
     return report
 
 
-# What the server sent stays the very dictionary that it was, with the order of its keys.
-_AS_SENT = GetPydanticSchema(lambda _, schema_of: schema_of(Any))
-_StoredReport = Annotated[SegmentationReport, _AS_SENT, AfterValidator(_checked)]
+_StoredReport = Annotated[SegmentationReport, AS_SENT, AfterValidator(_checked)]
 
 
 class ModelId(NamedTuple):
@@ -129,7 +127,7 @@ class _Bookkeeping(StoredModel):
     scan_sha256: str | None = None  # of the scan's files
     scan_checksum: str | None = None  # of the scan's voxels and their grid
     mask_checksum: str | None = None  # of the mask's voxels
-    method: Annotated[Method | None, _AS_SENT] = None  # if the model has said more since its report
+    method: Annotated[Method | None, AS_SENT] = None  # if the model has said more since its report
     digests: dict[str, str] = Field(default_factory=dict)  # of each file that is as we wrote it
     kept: dict[str, str] = Field(default_factory=dict)  # of each other file, as it was last seen
     stored: list[str] = Field(default_factory=list)  # URLs that hold the mask; URL#dicom-sr, its SR

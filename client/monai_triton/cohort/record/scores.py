@@ -3,13 +3,14 @@
 import contextlib
 import json
 import os
-from dataclasses import asdict, dataclass, field
 from pathlib import Path
+
+from pydantic import Field
 
 from monai_triton.cohort.record.folder import Folder
 from monai_triton.cohort.record.masks import MaskFiles, MaskIdentity, current_digest
 from monai_triton.cohort.record.records import Record, in_cohort
-from monai_triton.cohort.record.storage import check_version, parse_json, sha256
+from monai_triton.cohort.record.storage import StoredModel, check_version, parse_json, sha256
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton.formats.drawn.paths import named_files, reference_files
 from monai_triton.formats.files import File, reading
@@ -22,100 +23,92 @@ _FILE = f"{HIDDEN}/evaluation.json"
 _HEADERS = (".hdr", ".mhd", ".nhdr")
 
 
-@dataclass(frozen=True)
-class StoredScores:
-    """The dictionaries are by stem."""
+class StoredScores(StoredModel):
+    """An evaluation's results and what they were of, by stem. With no evaluation, all is empty."""
 
-    folder: Path
-    seen: dict[str, MaskIdentity]
-    lowest_dice: dict[str, float]
-    references: dict[str, str | None]
-    by_pattern: bool  # or else the references are as the manifest stated them
-    matches: dict[str, list[str]]  # by label, as `--match` gave them
-    html: str  # its section of the page
-    digests: dict[str, str | None] = field(default_factory=dict)  # as `reference_digest` gave them
-    corrected: bool = False
+    seen: dict[str, MaskIdentity] = Field(default_factory=dict)  # every case's mask
+    lowest_dice: dict[str, float] = Field(default_factory=dict)  # that of a case's worst label
+    references: dict[str, str | None] = Field(default_factory=dict)
+    by_pattern: bool = False  # or else the references are as the manifest stated them
+    matches: dict[str, list[str]] = Field(default_factory=dict)  # by label, from `--match`
+    html: str = ""  # the page's section of scores
+    digests: dict[str, str | None] = Field(default_factory=dict)  # from `reference_digest`
+    corrected: bool = False  # whether corrections were scored in place of the model's masks
     any_scan: bool = False  # whether `other_scan` was accepted
 
     @classmethod
-    def read(cls, folder: Folder) -> "StoredScores | None":
-        """None if there is no evaluation, or the user has deleted its table."""
-        try:
-            stored = parse_json((folder.path / _FILE).read_bytes())
-            check_version(stored, folder.path / _FILE, FORMAT_VERSION)
-            return (
-                cls(folder.path, **stored["scores"])
-                if (folder.path / EVALUATION).exists()
-                else None
-            )
-        except (OSError, LookupError, TypeError):
-            return None
+    def read(cls, folder: Folder) -> "StoredScores":
+        """Return the last evaluation. It no longer counts once the user has deleted its table."""
+        with contextlib.suppress(OSError, LookupError, TypeError, ValueError):
+            stored = parse_json((file := folder.path / _FILE).read_bytes())
+            check_version(stored, file, FORMAT_VERSION)
+            if (folder.path / EVALUATION).exists():
+                scores = cls.model_validate(stored["scores"])
+                return scores if "digests" in stored["scores"] else scores._upgraded(folder)
+        return cls()
+
+    def _upgraded(self, folder: Folder) -> "StoredScores":
+        """Convert an evaluation of 0.2.0, which scored the corrections and kept no digests."""
+        scored_at, digests = os.path.getmtime(folder.path / _FILE), {}
+        for stem in self.seen.keys() & folder.records.keys():
+            path, is_same = self._reference_now(folder.path, folder.records[stem])
+            if is_same and all(os.path.getmtime(f) <= scored_at for f in reference_files(path)):
+                digests[stem] = reference_digest(path)
+        return self.replace(digests=digests, corrected=True)
 
     def publish(self, folder: Folder, table: bytes) -> None:
-        """Together with evaluation.csv. The last one is kept if it answered another question."""
-        earlier = StoredScores.read(folder)
-        if difference := earlier and earlier._difference(self):
+        """Write these with evaluation.csv. The last table is kept if it scored something else."""
+        if difference := StoredScores.read(folder)._difference(self):
             folder.changes.copy_aside(EVALUATION)
             folder.notices.append(
                 f"the last evaluation was {difference}; its table is kept as "
                 f"{folder.changes.aside / EVALUATION}"
             )
-        scores = {name: value for name, value in asdict(self).items() if name != "folder"}
-        stored = {"format_version": FORMAT_VERSION, "scores": scores}
+        stored = {"format_version": FORMAT_VERSION, "scores": self.as_json()}
         folder.shared.publish(EVALUATION, table, {_FILE: json.dumps(stored).encode()})
 
     def _difference(self, new: "StoredScores") -> str | None:
-        if self.corrected != new.corrected:
+        if self.seen and self.corrected != new.corrected:
             return "of the corrected masks" if self.corrected else "of the model's own masks"
-        if any(stem not in self.digests for stem in self.lowest_dice):
-            return "by an earlier release"
-        if any(new.digests.get(s) != self.digests[s] for s in self.lowest_dice if s in new.seen):
+        digests = {stem: self.digests.get(stem, "unknown") for stem in self.lowest_dice}
+        if any(new.digests.get(stem) != digests[stem] for stem in digests if stem in new.seen):
             return "against other references"
-        if not {self.digests[stem] for stem in self.lowest_dice} <= {*new.digests.values()}:
+        if not {*digests.values()} <= {*new.digests.values()}:
             return "of other cases"  # a case that was only renamed has its reference still
-        return "with another --match" if self.lowest_dice and self.matches != new.matches else None
+        return "with another --match" if digests and self.matches != new.matches else None
 
-    def hold_for(self, stem: str, masks: MaskFiles) -> bool:
-        """Whether the case was scored, and with the mask and the reference that it has now."""
-        return (
-            stem in self.seen
-            and masks.match(self.seen[stem])
-            and self._has_same_reference(stem, masks.record)
-        )
-
-    def _has_same_reference(self, stem: str, record: Record) -> bool:
-        """One that is out of reach, as when the folder was passed on, has not changed."""
-        then = self.references.get(stem)
-        now = then if self.by_pattern else record.stated_reference
-        path = record.relocated(self.folder, now, reference_files) if now else ""
-        if stem in self.digests and (digest := reference_digest(path)):
-            return digest == self.digests[stem]
-        try:  # 0.2.0 kept no digests
-            scored_at = os.path.getmtime(self.folder / _FILE)
-            return now == then and all(
-                os.path.getmtime(f) <= scored_at for f in reference_files(path)
-            )
-        except OSError:
+    def hold_for(self, folder: Path, masks: MaskFiles) -> bool:
+        """Return whether a case was scored with the mask and the reference that it has now."""
+        if (stem := masks.record.name) not in self.seen or not masks.match(self.seen[stem]):
             return False
+        path, is_same = self._reference_now(folder, masks.record)
+        # A reference that is out of reach, as when the folder was passed on, has not changed.
+        return digest == self.digests.get(stem) if (digest := reference_digest(path)) else is_same
+
+    def _reference_now(self, folder: Path, record: Record) -> tuple[str, bool]:
+        """Return where a case's reference is, and whether the case still names the scored path."""
+        then = self.references.get(record.name)
+        now = then if self.by_pattern else record.stated_reference
+        return record.relocated(folder, now, reference_files) if now else "", now == then
 
     def outdated(self, folder: Folder) -> list[str]:
-        """The stems that have changed, come or gone since."""
-        stems = in_cohort(folder.all_records).keys()
-        changed = [stem for stem in stems if not self.hold_for(stem, folder.masks(stem))]
+        """Return the stems of the cases that have changed, come or gone since the evaluation."""
+        stems = in_cohort(folder.all_records).keys() if self.seen else set()
+        changed = [stem for stem in stems if not self.hold_for(folder.path, folder.masks(stem))]
         return sorted([*changed, *self.seen.keys() - stems])
 
 
 def reference_digest(path: str) -> str | None:
-    """Of all its files, with their names where there are several. None if it has none."""
+    """Return a digest of a reference's files, and of their names if it has several files."""
     files = named_files(path)
     digests = sorted((name * (len(files) > 1), _digest(f)) for f, name in files.items())
     return sha256(repr(digests).encode()) if files else None
 
 
 def _digest(path: Path) -> str:
-    """With the files that hold its voxels, since two raters' headers may be the same."""
+    """A header counts with the files that hold its voxels: two raters' headers may be equal."""
     files = [file := File(path)]
     with contextlib.suppress(MonaiTritonError), reading(file):
         if path.suffix.lower() in _HEADERS and (kind := file.kind()) in VOLUME_FORMATS:
             files += codec(str(kind)).data_files(file)
-    return "".join(str(current_digest(str(own.path))) for own in files)
+    return "".join(str(current_digest(str(part.path))) for part in files)

@@ -5,10 +5,13 @@ import json
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, GetPydanticSchema
 from typing_extensions import Self
 
 from monai_triton.core.errors import OutputError
+
+# What the server sent stays the very dictionary that it was, with the order of its keys.
+AS_SENT = GetPydanticSchema(lambda _, schema_of: schema_of(Any))
 
 
 class StoredModel(BaseModel):

@@ -1,7 +1,5 @@
 """results.csv: a row for each scan and label, with our columns and then the user's."""
 
-import csv
-import io
 import re
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
@@ -10,7 +8,7 @@ from operator import attrgetter
 from typing import Any
 
 from monai_triton.cohort.record.records import Record
-from monai_triton.cohort.record.verdicts import Judgement
+from monai_triton.cohort.record.verdicts import ReviewStatus
 
 COLUMNS = (
     *("source", "study_uid", "series_uid", "series_description", "label", "label_value", "voxels"),
@@ -20,7 +18,7 @@ COLUMNS = (
 )
 PATIENT_COLUMNS = ("patient_id", "patient_name")
 CASE = "case"
-VERDICT_COLUMNS: dict[str, Callable[[Judgement], str]] = {
+VERDICT_COLUMNS: dict[str, Callable[[ReviewStatus], str]] = {
     "verdict": str,
     "verdict_note": attrgetter("note"),
     "verdict_time": attrgetter("time"),
@@ -33,26 +31,28 @@ _INNER_FORMULA = re.compile(r'(?<=[;\t\r\n])"*[-=+@][^;\t\r\n]*')
 _NEEDS_QUOTES = re.compile(r'[,;\t"\r\n]')
 
 Row = dict[str, str]
-Further = dict[str, dict[str, str]]  # columns that are the same for all labels: by name and stem
+CaseColumns = dict[
+    str, dict[str, str]
+]  # columns that are the same for all labels: by name and stem
 
 
 @dataclass
-class Added:
-    """The columns that the user added."""
+class UserColumns:
+    """The columns that the user added to the table, with their cells."""
 
     names: list[str] = field(default_factory=list)
     cells: dict[str, dict[str, list[str]]] = field(default_factory=dict)  # by stem and label
     strays: int = 0  # rows that have such cells, but cannot be matched with a scan
 
     def of(self, stem: str, labels: list[str]) -> list[list[str]]:
-        """The cells for each label. If all are new, they get the cells that the old rows share."""
+        """Return each label's cells. If all labels are new, they get what the old rows share."""
         rows, others = self.cells.get(stem, {}), [""] * len(self.names)
         if rows and rows.keys().isdisjoint(labels):
             others = [c[0] if len(set(c)) == 1 else "" for c in zip(*rows.values(), strict=True)]
         return [rows.get(label, others) for label in labels]
 
-    def homeless(self, records: Mapping[str, Record]) -> int:
-        """The number of rows whose cells have no row to go to."""
+    def count_unplaced(self, records: Mapping[str, Record]) -> int:
+        """Return the number of old rows whose cells have no new row to go to."""
         count = self.strays
         for stem, rows in self.cells.items():
             labels = [row["label"] for row in rows_of(records[stem])] if stem in records else []
@@ -62,53 +62,39 @@ class Added:
 
 
 def further_columns(
-    records: Mapping[str, Record], judged: Mapping[str, Judgement], *, identify: bool
-) -> Further:
-    """`case`, a manifest's own columns, and the verdicts if there are any."""
+    records: Mapping[str, Record], reviews: Mapping[str, ReviewStatus], *, identify: bool
+) -> CaseColumns:
+    """Return our columns after the fixed ones: `case`, the manifest's, and any verdicts."""
     further = {CASE: {stem: record.case_name for stem, record in records.items()}}
-    taken = {*_first_columns(identify), CASE, *VERDICT_COLUMNS}
-    theirs: dict[str, dict[str, str]] = defaultdict(dict)
+    taken = {*fixed_columns(identify), *VERDICT_COLUMNS}
+    of_manifest: dict[str, dict[str, str]] = defaultdict(dict)
     for stem, record in sorted(records.items()):
         for name, cell in record.case.columns.items() if record.case else ():
-            theirs[name][stem] = cell
-    further |= dict(zip(_apart(theirs, taken), theirs.values(), strict=True))
-    for name, cell_of in VERDICT_COLUMNS.items() if judged else ():
-        further[name] = {stem: cell_of(judgement) for stem, judgement in judged.items()}
+            of_manifest[name][stem] = cell
+    for name, cells in of_manifest.items():
+        further[_yours(name, {*taken, *further})] = cells
+    for name, cell_of in VERDICT_COLUMNS.items() if reviews else ():
+        further[name] = {stem: cell_of(status) for stem, status in reviews.items()}
     return further
 
 
-def render_table(
-    records: Mapping[str, Record], further: Further, added: Added, *, identify: bool
-) -> bytes:
-    """The file's content."""
-    return as_csv(_lines(records, further, added, identify))
-
-
-def tables_ever_written(
-    records: Mapping[str, Record], further: Further, *, identify: bool
-) -> Iterator[bytes]:
-    """As it is written today, and as earlier releases quoted it. 0.1.0 had no `further`."""
-    yield as_csv(lines := _lines(records, further, Added(), identify))
-    csv.writer(text := io.StringIO()).writerows(lines)
-    yield text.getvalue().encode()
-
-
-def _lines(
-    records: Mapping[str, Record], further: Further, added: Added, identify: bool
+def table_lines(
+    records: Mapping[str, Record], further: CaseColumns, added: UserColumns, *, identify: bool
 ) -> list[list[str]]:
-    columns = _first_columns(identify)
+    """Return the header and the rows."""
+    columns = fixed_columns(identify)
     header = [*columns, *map(as_users_cell, further)]
     lines = [[*header, *(_yours(name, header) for name in added.names)]]
     for stem in sorted(records, key=lambda stem: f"{stem}.json"):
         rows = rows_of(records[stem].shown(identify=identify))
-        more = [as_users_cell(cells.get(stem, "")) for cells in further.values()]
-        for row, theirs in zip(rows, added.of(stem, [row["label"] for row in rows]), strict=True):
-            lines.append([*(row[name] for name in columns), *more, *theirs])
+        more = [as_users_cell(column.get(stem, "")) for column in further.values()]
+        for row, cells in zip(rows, added.of(stem, [row["label"] for row in rows]), strict=True):
+            lines.append([*(row[name] for name in columns), *more, *cells])
     return lines
 
 
 def as_csv(lines: Iterable[Iterable[str]]) -> bytes:
-    """UTF-8, with commas. No part of a cell becomes a formula, whatever a spreadsheet parts at."""
+    """Return UTF-8 with commas, in which no separator makes a formula of a part of a cell."""
     return "".join(",".join(map(_quoted, line)) + "\r\n" for line in lines).encode()
 
 
@@ -119,7 +105,8 @@ def _quoted(cell: str) -> str:
     return '"' + text.replace('"', '""') + '"'
 
 
-def _first_columns(identify: bool) -> tuple[str, ...]:
+def fixed_columns(identify: bool) -> tuple[str, ...]:
+    """Return the columns that every table begins with."""
     return (*COLUMNS, *PATIENT_COLUMNS) if identify else COLUMNS
 
 
@@ -127,27 +114,21 @@ def _yours(name: str, taken: Container[str]) -> str:
     return _yours(f"{name} (yours)", taken) if name in taken else name
 
 
-def _apart(names: Iterable[str], taken: set[str]) -> Iterator[str]:
-    for name in names:
-        taken.add(free := _yours(name, taken))
-        yield free
-
-
 def typed_rows(record: Record) -> list[dict[str, Any]]:
-    """The scan's rows for Python: numbers stay numbers, and an empty cell is None."""
+    """Return a scan's rows for Python: numbers stay numbers, and an empty cell is None."""
     further = further_columns({record.name: record}, {}, identify=False)
     more = {name: cells[record.name] for name, cells in further.items()}
     return [{name: row.get(name) for name in COLUMNS} | more for row in _values(record)]
 
 
 def rows_of(record: Record) -> list[Row]:
-    """A row for each label, with every one of our columns."""
+    """Return a scan's row for each label, with the fixed columns and the patient's."""
     names = (*COLUMNS, *PATIENT_COLUMNS)
     return [{name: as_cell(row.get(name)) for name in names} for row in _values(record)]
 
 
 def as_cell(value: object) -> str:
-    """As text, with a quote before what a spreadsheet would run as a formula."""
+    """Return a value as text, with a quote before what a spreadsheet would run as a formula."""
     if not isinstance(value, str):
         return "" if value is None else str(value)
     text = value.encode(errors="backslashreplace").decode()
@@ -155,7 +136,7 @@ def as_cell(value: object) -> str:
 
 
 def as_users_cell(text: str) -> str:
-    """As `as_cell`, but a signed number and a lone dash are no formula, and stay as they are."""
+    """Return `as_cell` of a user's text, but leave a signed number or a lone dash as it is."""
     return text if _HARMLESS.fullmatch(text) else as_cell(text)
 
 

@@ -13,6 +13,7 @@ from monai_triton.core.errors import ScanError
 from monai_triton.core.findings import REFUSED, refuse, refusing
 from monai_triton.core.report import ReportWarning, SegmentationReport
 from monai_triton.core.scan import Scan
+from monai_triton.finding.channels import FIRST
 from monai_triton.finding.found import digest_of
 from monai_triton.formats.files import reading
 from monai_triton.formats.outputs.ours import checksum
@@ -38,6 +39,11 @@ def converted(record: Record, stem: str) -> Record:
             message = f"its measures are withheld until segment has judged it anew: {error}"
             return record.replace(error=message, error_code=error.code, transient=True)
     return record
+
+
+def scan_names(record: Record) -> list[str]:
+    """Return the names of a record's scan. Up to 0.2.0, nnU-Net's suffix stayed in the stem."""
+    return [name := record.plain_name or record.name, name.removesuffix(FIRST)]
 
 
 def outranks_copy(report: Any) -> bool:

@@ -1,33 +1,25 @@
-"""verdicts/NAME.json: all that was ever said of a case in review, the oldest first."""
+"""verdicts/NAME.json: every verdict and note that a case was given in review."""
 
 import datetime
 import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, cast
+from typing import Literal
 
 import filelock
-from typing_extensions import NotRequired
 
 from monai_triton.cohort.record.folder import Folder
 from monai_triton.cohort.record.masks import MaskFiles, MaskIdentity
-from monai_triton.cohort.record.storage import check_version, parse_json
+from monai_triton.cohort.record.storage import StoredModel, check_version, parse_json
 from monai_triton.core import atomic
 from monai_triton.core.errors import MonaiTritonError, OutputError
 from monai_triton.formats.outputs.ours import HIDDEN, VERDICTS
 from monai_triton.formats.outputs.replacing import backup_name
 
 FORMAT_VERSION = 1
-Verdict = Literal["accepted", "rejected", ""]  # "" takes the last one back
 
-
-class VerdictEntry(MaskIdentity):
-    """A verdict or a note, and the mask that it was given on."""
-
-    time: str
-    verdict: NotRequired[Verdict]
-    note: NotRequired[str]
+Verdict = Literal["accepted", "rejected", ""]  # "" takes the last verdict back
 
 
 class ConflictError(MonaiTritonError):
@@ -37,128 +29,122 @@ class ConflictError(MonaiTritonError):
 
 
 @dataclass(frozen=True)
-class Judgement:
-    """What holds of a case now."""
+class ReviewStatus:
+    """A case's last verdict and last note."""
 
     verdict: Verdict = ""
-    stale: bool = False  # it was given on another mask
+    stale: bool = False  # the verdict was given on another mask
     time: str = ""
     note: str = ""
-
-    @classmethod
-    def of(cls, history: list[VerdictEntry], masks: MaskFiles) -> "Judgement":
-        """From the last verdict and the last note."""
-        note = _last_note(history)
-        last = next((entry for entry in reversed(history) if "verdict" in entry), None)
-        if last is None or not last["verdict"]:
-            return cls(note=note)
-        return cls(last["verdict"], not masks.match(last), last["time"], note)
 
     def __str__(self) -> str:
         """A stale verdict does not equal a fresh one, so no filter takes it by mistake."""
         return f"{self.verdict} (stale)" if self.stale else self.verdict
 
 
-def revision(history: list[VerdictEntry]) -> str:
-    """A token that differs after each verdict."""
-    verdicts = [entry["verdict"] for entry in history if "verdict" in entry]
-    return f"{len(verdicts)}{''.join(verdicts[-1:])}"
+class VerdictEntry(StoredModel):
+    """A verdict, a note or both, with the `MaskIdentity` of the mask that the reviewer saw."""
+
+    time: str
+    mask_sha256: dict[str, str]
+    mask_checksum: str | None
+    scan_checksum: str | None
+    verdict: Verdict | None = None
+    note: str | None = None
 
 
-def _last_note(history: list[VerdictEntry]) -> str:
-    return next((entry["note"] for entry in reversed(history) if "note" in entry), "")
+class VerdictFile(StoredModel):
+    """The content of a case's file."""
 
+    format_version: int = FORMAT_VERSION
+    history: tuple[VerdictEntry, ...] = ()  # the oldest first
 
-def read_history(file: Path) -> list[VerdictEntry] | None:
-    """None if the file is damaged, or is not ours."""
-    try:
-        content = file.read_bytes() if os.path.lexists(file) else b""
-        value = parse_json(content) if content else {"history": []}
-        if value["history"]:
-            check_version(value, file, FORMAT_VERSION)
-        sound = all(
-            entry.keys() >= VerdictEntry.__required_keys__
-            and entry.get("verdict", "") in ("accepted", "rejected", "")
-            and isinstance(entry.get("note", "") + entry["time"], str)
-            for entry in value["history"]
+    @classmethod
+    def read(cls, file: Path) -> "VerdictFile | None":
+        """Return None if the file is damaged or is not ours. A missing file has no entries."""
+        try:
+            if not (content := os.path.lexists(file) and file.read_bytes()):
+                return cls()
+            check_version(stored := parse_json(content), file, FORMAT_VERSION)
+            return cls.model_validate(stored) if "history" in stored else None
+        except (OSError, LookupError, TypeError, ValueError):
+            return None
+
+    @property
+    def revision(self) -> str:
+        """A token that differs after each verdict."""
+        verdicts = [entry.verdict for entry in self.history if entry.verdict is not None]
+        return f"{len(verdicts)}{''.join(verdicts[-1:])}"
+
+    def status(self, masks: MaskFiles) -> ReviewStatus:
+        """Return the last verdict and note, and whether that verdict is of these masks."""
+        note = next((e.note for e in reversed(self.history) if e.note is not None), "")
+        last = next((e for e in reversed(self.history) if e.verdict is not None), None)
+        if not (last and last.verdict):
+            return ReviewStatus(note=note)
+        then = MaskIdentity(
+            mask_sha256=last.mask_sha256,
+            mask_checksum=last.mask_checksum,
+            scan_checksum=last.scan_checksum,
         )
-    except (OSError, LookupError, TypeError, AttributeError):
-        return None
-    return list(value["history"]) if sound else None
+        return ReviewStatus(last.verdict, not masks.match(then), last.time, note)
 
 
-def histories(folder: Folder) -> dict[str, list[VerdictEntry]]:
-    """By stem, for the cases that have one. A damaged one gets a notice."""
+def verdict_files(folder: Folder) -> dict[str, VerdictFile]:
+    """Return by stem each case's file that has entries. A damaged file gets a notice."""
     found = {}
     for file in (folder.path / VERDICTS).glob("*.json"):
         if file.stem in folder.records or file.stem in folder.damaged:
-            if (history := read_history(file)) is None:
+            if (verdicts := VerdictFile.read(file)) is None:
                 folder.notices.append(f"{file} is damaged, so its verdicts are not used")
-            elif history:
-                found[file.stem] = history
+            elif verdicts.history:
+                found[file.stem] = verdicts
     return found
 
 
-def judgements(folder: Folder) -> dict[str, Judgement]:
-    """By stem, for the cases that have a history."""
-    return {
-        stem: Judgement.of(history, folder.masks(stem))
-        for stem, history in histories(folder).items()
-    }
+def review_statuses(folder: Folder) -> dict[str, ReviewStatus]:
+    """Return by stem the status of each case that was ever given a verdict or a note."""
+    return {stem: file.status(folder.masks(stem)) for stem, file in verdict_files(folder).items()}
 
 
-def new_entry(seen: MaskIdentity) -> VerdictEntry:
-    """As yet without its verdict or note."""
+def new_entry(mask: MaskIdentity, verdict: Verdict | None, note: str | None) -> VerdictEntry:
+    """Return an entry with the present time."""
     now = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
-    return cast(VerdictEntry, {"time": now, **seen})
+    return VerdictEntry(time=now, **mask).replace(verdict=verdict, note=note)
 
 
 def add_entry(
     folder: Folder, stem: str, entry: VerdictEntry, old_revision: str, old_note: str
-) -> list[VerdictEntry]:
-    """On disk when it returns, with the whole history. A run may be going on meanwhile.
+) -> VerdictFile:
+    """Add an entry to a case's file on disk, and return that file. A run may be going on.
 
-    `old_revision` and `old_note` are what its author saw.
+    `old_revision` and `old_note` are what the reviewer saw. A verdict never replaces one that the
+    reviewer has not seen, and a note that the reviewer has not seen is kept above the new note.
     """
     file = folder.verdict_file(stem)
     try:
         (folder.path / HIDDEN).mkdir(exist_ok=True)
         with filelock.FileLock(folder.path / HIDDEN / "verdicts.lock", timeout=30):
-            history = (sound := read_history(file)) or []
-            entry = _news(entry, history, folder.masks(stem), old_revision, old_note)
-            if "verdict" in entry or "note" in entry:
+            verdicts = (sound := VerdictFile.read(file)) or VerdictFile()
+            entry = _news(entry, now := verdicts.status(folder.masks(stem)), old_note)
+            if entry.verdict is not None and old_revision != verdicts.revision:
+                raise ConflictError(f"it was {now.verdict or 'cleared'} elsewhere meanwhile")
+            if entry.verdict is not None or entry.note is not None:
                 if sound is None:
                     os.rename(file, backup_name(file))
-                history.append(entry)
-                stored = json.dumps(
-                    {"format_version": FORMAT_VERSION, "history": history}, indent=1
-                )
-                atomic.write_bytes(file, stored.encode(), folder.changes.access)
+                history = (*verdicts.history, entry)
+                verdicts = verdicts.replace(format_version=FORMAT_VERSION, history=history)
+                content = json.dumps(verdicts.as_json(), indent=1).encode()
+                atomic.write_bytes(file, content, folder.changes.access)
     except OSError as error:
         raise OutputError.of(file, error) from error
-    return history
+    return verdicts
 
 
-def _news(
-    entry: VerdictEntry,
-    history: list[VerdictEntry],
-    masks: MaskFiles,
-    old_revision: str,
-    old_note: str,
-) -> VerdictEntry:
-    """Without what holds already, so that a request may arrive twice.
-
-    A verdict never replaces one that its author has not seen. Such a note is kept beside the new one.
-    """
-    entry, now = entry.copy(), Judgement.of(history, masks)
-    if entry.get("verdict") == now.verdict and not now.stale:
-        del entry["verdict"]
-    if "verdict" in entry and old_revision != revision(history):
-        raise ConflictError(f"it was {now.verdict or 'cleared'} elsewhere meanwhile")
-    if "note" in entry and now.note != old_note:
-        theirs = now.note.splitlines()
-        added = [line for line in entry["note"].splitlines() if line not in theirs]
-        entry["note"] = "\n".join([*theirs, *added])
-    if entry.get("note") == now.note:
-        del entry["note"]
-    return entry
+def _news(entry: VerdictEntry, now: ReviewStatus, old_note: str) -> VerdictEntry:
+    """Return the entry without what the case has already, so that a request may arrive twice."""
+    verdict = None if entry.verdict == now.verdict and not now.stale else entry.verdict
+    if (note := entry.note) is not None and now.note != old_note:
+        unseen = now.note.splitlines()
+        note = "\n".join([*unseen, *(line for line in note.splitlines() if line not in unseen)])
+    return entry.replace(verdict=verdict, note=None if note == now.note else note)

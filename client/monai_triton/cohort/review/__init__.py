@@ -1,1 +1,1 @@
-"""A results folder under review, apart from how the page is served."""
+"""What the review page shows of a results folder, and the verdicts it stores. It has no HTTP."""

@@ -9,25 +9,32 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from monai_triton.cohort import overview
-from monai_triton.cohort.record import ranking, verdicts
+from monai_triton.cohort import edits, overview
 from monai_triton.cohort.record.added import is_identified
 from monai_triton.cohort.record.folder import Folder
+from monai_triton.cohort.record.folder.model_masks import models_masks
 from monai_triton.cohort.record.masks import MaskFiles
 from monai_triton.cohort.record.provenance import Provenance
+from monai_triton.cohort.record.ranking import ranked
 from monai_triton.cohort.record.records import Record, in_cohort
 from monai_triton.cohort.record.scores import StoredScores
-from monai_triton.cohort.record.verdicts import Judgement, Verdict
+from monai_triton.cohort.record.verdicts import (
+    Verdict,
+    VerdictFile,
+    add_entry,
+    new_entry,
+    verdict_files,
+)
 from monai_triton.cohort.review import listing
-from monai_triton.cohort.review.table_writer import TableKeeper
-from monai_triton.cohort.review.view import View, view_of
+from monai_triton.cohort.review.view import CaseView, view_of
 from monai_triton.cohort.stored import StoredCase
-from monai_triton.core.errors import MonaiTritonError
+from monai_triton.core.errors import MonaiTritonError, cause_of
 from monai_triton.finding.names import hide
-from monai_triton.formats.outputs.ours import EVALUATION, HIDDEN, REPORTS, VERDICTS
+from monai_triton.formats.outputs.ours import EVALUATION, HIDDEN, REPORTS, TABLE, VERDICTS
 
-_CHECKING_S = 0.3  # of one listing, for reading masks' files; the next one goes on from there
+_CHECKING_S = 0.3  # of one listing, for reading masks' files; the next listing goes on from there
 _VIEWS_KEPT = 3  # this case, the next, and the last
+_REST_FACTOR = 5  # so that writing the table takes no more than a sixth of the time
 
 
 class UnknownCaseError(MonaiTritonError):
@@ -45,88 +52,106 @@ class _Snapshot:
         self.records, self.scores = in_cohort(folder.all_records), StoredScores.read(folder)
         self.identify = is_identified(folder)
         self.mixed = Provenance.of(self.records).mixed
-        self.checked: set[str] = set()  # the stems whose masks' digests are at hand
         self._shown: dict[tuple[str, str], Record] = {}
 
-    def shown(self, stem: str, masks: MaskFiles) -> Record:
-        """A case's record as the page may have it, with the measures of these masks."""
-        if (key := (stem, masks.state)) not in self._shown:
+    def shown(self, masks: MaskFiles) -> Record:
+        """Return a case's record as the page may show it, with the measures of these masks."""
+        if (key := (masks.record.name, masks.state)) not in self._shown:
             record = overview.record_now(self.folder.path, masks)
             self._shown[key] = record.shown(identify=self.identify)
         return self._shown[key]
 
 
-class Cohort:
-    """Threads may share it. `tell` gets the notices for the user."""
+class CohortReview:
+    """One review of a results folder. Threads may share it. `tell` gets the user's notices.
+
+    A case's `state` is two tokens with a dot between them: one for its mask, and one for its
+    verdict. The page sends it back, to say what the user saw.
+    """
 
     def __init__(self, path: Path, tell: Callable[[str], None]) -> None:
         self.path, self._lock, self._viewing = path, threading.RLock(), threading.Lock()
-        self._snapshot, self._keeper = _Snapshot(path), TableKeeper(path, tell)
-        self._histories: dict[str, list[verdicts.VerdictEntry]] = {}
+        self._snapshot, self._tell = _Snapshot(path), tell
+        self._checked: set[str] = set()  # the stems whose masks' digests are at hand
+        self._verdicts: dict[str, VerdictFile] = {}
         self._verdicts_read: object = None
-        self._said: dict[str, tuple[str, str]] = {}  # verdicts, edits and scores, as last written
+        self._in_table: dict[str, tuple[str, str]] = {}  # states and scores, as last written
+        self._notices: list[str] = []  # the last that writing the table gave
         self._checksums: dict[tuple[str, str], str | None] = {}  # of the masks that could be shown
         self._views = lru_cache(_VIEWS_KEPT)(self._new_view)
         self._now()
-        self._keeper.update()  # a mask may have been edited, or the last review killed
+        self._writer = overview.BackgroundWriter(self._write, _REST_FACTOR)
+        self._writer.ask()  # a mask may have been edited, or the last review killed
 
     def close(self) -> None:
-        """Bring the table up to date, if it is not."""
-        self._keeper.update()  # a spreadsheet may have saved an older table meanwhile
-        self._keeper.close()
+        """Write the table a last time, since a spreadsheet may have saved an older one."""
+        self._writer.stop()
+        try:
+            self._write()
+        except Exception as error:
+            self._tell(_not_in_table(error))
+
+    def _write(self) -> None:
+        if not _has_news(self.path):  # a folder that is only looked at may be read-only
+            return
+        with Folder(self.path, briefly=True) as folder:
+            overview.refresh(folder)
+        for notice in (notices := folder.all_notices()):
+            if notice not in self._notices:
+                self._tell(notice)
+        self._notices = notices or self._notices
 
     def _now(self) -> _Snapshot:
         with self._lock:
             if self._snapshot.stamp != _stamp(self.path):
-                checked, self._snapshot = self._snapshot.checked, _Snapshot(self.path)
-                self._snapshot.checked, self._verdicts_read = checked, None
+                self._snapshot, self._verdicts_read = _Snapshot(self.path), None
             if self._verdicts_read != (stamp := [_changed_at(self.path / VERDICTS)]):
-                self._verdicts_read = stamp
-                self._histories = verdicts.histories(self._snapshot.folder)
+                self._verdicts_read, self._verdicts = stamp, verdict_files(self._snapshot.folder)
             return self._snapshot
 
     def listing(self) -> dict[str, Any]:
-        """Every case. While `checking`, some masks were taken to be as their records say."""
+        """Return the list of cases. While `checking`, some masks' files have yet to be read."""
         with self._lock:
             now = self._now()
             masks, until = {}, time.monotonic() + _CHECKING_S
             for stem, record in now.records.items():
-                if stem in now.checked or time.monotonic() < until:
-                    now.checked.add(stem)
+                if stem in self._checked or time.monotonic() < until:
+                    self._checked.add(stem)
                     masks[stem] = now.folder.masks(stem)
                 else:
                     masks[stem] = MaskFiles.as_recorded(record)
-            checking = not now.checked >= now.records.keys()
-            records = {stem: now.shown(stem, own) for stem, own in masks.items()}
-            histories = {stem: self._histories.get(stem, []) for stem in records}
-            judged = {stem: Judgement.of(own, masks[stem]) for stem, own in histories.items()}
-            dice = ranking.dice_now(now.scores, records, masks.__getitem__)
-            cases = ranking.ranked(records, judged, dice)
-            entries = [
-                listing.entry(StoredCase(self.path, masks[stem]), record, cases[stem])
-                | {"state": f"{masks[stem].state}.{verdicts.revision(histories[stem])}"}
-                for stem, record in records.items()
-            ]
-            said = {
-                entry["id"]: (entry["state"], entry["score"])
-                for entry in entries
-                if histories[entry["id"]]
-                or entry["edited"]
-                or dice.lowest.get(entry["id"], 0) is None
+            checking = not self._checked >= masks.keys()
+            verdicts = {stem: self._verdicts.get(stem) or VerdictFile() for stem in masks}
+            scored = masks.keys() & now.scores.lowest_dice.keys()
+            outdated = {stem for stem in scored if not now.scores.hold_for(self.path, masks[stem])}
+            records = {stem: now.shown(masks[stem]) for stem in masks}
+            reviews = {stem: verdicts[stem].status(masks[stem]) for stem in masks}
+            cases = ranked(records, reviews, now.scores, outdated)
+            entries = {
+                stem: listing.entry(StoredCase(self.path, masks[stem]), cases[stem])
+                | {"state": f"{masks[stem].state}.{verdicts[stem].revision}"}
+                for stem in masks
             }
-            if said != self._said and not checking:
-                self._said = said
-                self._keeper.update()
-            notices = [now.mixed, self._keeper.problem, *self._keeper.notices, *now.folder.notices]
+            for_table = {
+                stem: (entry["state"], entry["score"])
+                for stem, entry in entries.items()
+                if stem in self._verdicts or entry["edited"] or stem in outdated
+            }
+            if for_table != self._in_table and not checking:
+                self._in_table = for_table
+                self._writer.ask()
+            problem = (error := self._writer.error) and _not_in_table(error)
+            notices = [now.mixed, problem, *self._notices, *now.folder.notices]
         return {
             "folder": self.path.resolve().name,
-            "cases": entries,
+            "cases": list(entries.values()),
             "worst_first": list(cases),
             "checking": checking,
             "notices": list(dict.fromkeys(filter(None, notices))),
         }
 
     def _masks(self, stem: str, state: str | None) -> MaskFiles:
+        """Return a case's masks. Raises if a `state` is given, and is no longer theirs."""
         if (record := self._now().records.get(stem)) is None:
             raise UnknownCaseError("the folder has no such case")
         masks = MaskFiles.of(self.path, record)
@@ -135,46 +160,44 @@ class Cohort:
         return masks
 
     def thumbnail(self, stem: str) -> Path:
-        """Where it would be."""
+        """Return the path of a case's thumbnail, whether or not it has one."""
         self._masks(stem, None)
         return self._snapshot.folder.thumbnail(stem)
 
-    def view(self, stem: str, state: str) -> View:
-        """Of the mask that the list gave that `state` for."""
+    def view(self, stem: str, state: str) -> CaseView:
+        """Return what the viewer draws of a case, if its mask still has that `state`."""
         case, scores = StoredCase(self.path, self._masks(stem, state)), self._snapshot.scores
-        reference = scores.references.get(stem) if scores and scores.by_pattern else None
+        reference = scores.references.get(stem) if scores.by_pattern else None
         reference = reference or case.record.stated_reference
         reference = reference and case.relocated(reference)
         inputs = case.relocated(case.record.source), reference or "", f"{self.path}/{EVALUATION}"
         with self._viewing:  # one at a time, which bounds the memory
-            stamps = case.scan_is_missing, *map(_changed_at, inputs)
+            stamps = case.scan_is_missing, *map(_changed_at, inputs)  # only for the cache's key
             return self._views(stem, case.files.state, reference, *stamps)
 
-    def _new_view(self, stem: str, state: str, reference: str | None, *_: object) -> View:
-        case, scores = StoredCase(self.path, self._masks(stem, state)), self._snapshot.scores
-        view = view_of(case, reference, scores)
+    def _new_view(self, stem: str, state: str, reference: str | None, *_: object) -> CaseView:
+        case = StoredCase(self.path, self._masks(stem, state))
+        view = view_of(case, reference, self._snapshot.scores)
         self._masks(stem, state)  # it may have been saved while it was read
-        aliases = {} if self._snapshot.identify else case.record.aliases
-        view.facts["problems"] = [hide(text, aliases) for text in view.facts["problems"]]
-        for key in (key for key in ("source", "reference") if view.facts.get(key)):
-            view.facts[key] = hide(view.facts[key], aliases)
-        view.facts["volumes"] = list(view.volumes)
-        view.facts["thumbnail"] = bool(case.record.report) and self.thumbnail(stem).is_file()
+        facts, aliases = view.facts, {} if self._snapshot.identify else case.record.aliases
+        facts["problems"] = [hide(text, aliases) for text in facts["problems"]]
+        facts |= {k: hide(facts[k], aliases) for k in ("source", "reference") if facts.get(k)}
+        facts["volumes"] = list(view.volumes)
+        facts["thumbnail"] = bool(case.record.report) and self.thumbnail(stem).is_file()
         # A review cannot read a PACS, so the thumbnail is all that it will ever show of such a case.
-        as_drawn = view.facts["thumbnail"] and case.files.sha256 and not case.files.changed
-        seen = "overlay" in view.volumes or ("://" in case.record.source and as_drawn)
-        view.facts["acceptable"] = bool(seen) and not case.record.outdated
-        if view.facts["acceptable"]:
+        as_drawn = facts["thumbnail"] and case.files.sha256 and not case.files.changed
+        is_visible = "overlay" in view.volumes or ("://" in case.record.source and as_drawn)
+        facts["acceptable"] = bool(is_visible) and not case.record.outdated
+        if facts["acceptable"]:
             self._checksums[stem, state] = view.checksum
         return view
 
     def judge(
         self, stem: str, state: str, verdict: Verdict | None, note: str | None, old_note: str
     ) -> dict[str, Any]:
-        """Store a verdict, a note or both, and give what holds of the case now.
+        """Store a verdict, a note or both, and return the case's new state and status.
 
-        `state` is the list's, and stands for the mask and the verdict that the user saw. A verdict
-        is refused if either has changed. A note never is.
+        A verdict is refused if the mask or the verdict in `state` has changed. A note never is.
         """
         mask_state, _, old_revision = state.partition(".")
         key = stem, mask_state
@@ -184,20 +207,34 @@ class Cohort:
             masks = self._masks(stem, state if verdict else None)
             if verdict == "accepted" and key not in self._checksums:
                 raise UnknownCaseError("it has no mask that can be shown on its scan", "changed")
-            entry = verdicts.new_entry(masks.identity(self._checksums.get((stem, masks.state))))
-            if verdict is not None:
-                entry["verdict"] = verdict
-            if note is not None:
-                entry["note"] = note
+            mask = masks.identity(self._checksums.get((stem, masks.state)))
             self._verdicts_read = None  # a folder's time is too coarse to tell of every write
-            history = verdicts.add_entry(self._snapshot.folder, stem, entry, old_revision, old_note)
-            self._keeper.update()
-        now = {"id": stem, "state": f"{masks.state}.{verdicts.revision(history)}"}
-        return now | asdict(Judgement.of(history, masks))
+            entry = new_entry(mask, verdict, note)
+            verdicts = add_entry(self._snapshot.folder, stem, entry, old_revision, old_note)
+            self._writer.ask()
+        now = {"id": stem, "state": f"{masks.state}.{verdicts.revision}"}
+        return now | asdict(verdicts.status(masks))
+
+
+def _has_news(path: Path) -> bool:
+    """Return whether the review has anything to write into the folder."""
+    if (path / VERDICTS).exists():
+        return True
+    folder = Folder.read(path)
+    # The folder needs a copy of the model's mask before the reviewer corrects that mask.
+    unedited = (s for s, record in folder.records.items() if record.digests and not record.unedited)
+    lacks_copy = not all(models_masks(path, stem) for stem in unedited)
+    if (lacks_copy or StoredScores.read(folder).outdated(folder)) and os.access(path, os.W_OK):
+        return True
+    return any(edits.has_changed(folder, stem) for stem in folder.records)
+
+
+def _not_in_table(error: BaseException) -> str:
+    return f"the verdicts are saved, but not yet in {TABLE}: {cause_of(error)}"
 
 
 def _stamp(path: Path) -> list[int | None]:
-    """Files are replaced by renaming, which changes their folder's time."""
+    """Return times that change with any record: files are replaced by renaming them."""
     return [_changed_at(path / name) for name in (REPORTS, f"{HIDDEN}/records", EVALUATION)]
 
 

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from monai_triton.cohort.record.ranking import Standing
-from monai_triton.cohort.record.records import Record
+from monai_triton.cohort.record.ranking import RankedCase
 from monai_triton.cohort.stored import StoredCase
 from monai_triton.core.report import LabelEntry
 
 
-def entry(case: StoredCase, record: Record, standing: Standing) -> dict[str, Any]:
-    """As the page's script takes it. `record` is the case's, as it may be shown now."""
+def entry(case: StoredCase, ranked: RankedCase) -> dict[str, Any]:
+    """Return the JSON object that the page's script takes for one case."""
+    record = ranked.record
     report, codes = record.report, [flag["code"] for flag in record.flags]
     unmeasured = record.is_withheld or (record.error and case.files.changed)
     measured = report and case.files.sha256 and not unmeasured
@@ -19,23 +19,23 @@ def entry(case: StoredCase, record: Record, standing: Standing) -> dict[str, Any
     return {
         "id": case.stem,
         "name": case.name,
-        "kinds": standing.kinds,
-        "problems": standing.problems,
-        "usual": standing.usual,
+        "kinds": ranked.kinds,
+        "problems": ranked.problems,
+        "usual": ranked.usual,
         "codes": list(dict.fromkeys(codes)),
         "edited": "edited" in codes,
         "missing": record.has_result and case.scan_is_missing,
         "volume": volume,
         "size": size,
-        "dice": standing.dice,
-        "score": standing.score,
+        "dice": ranked.dice,
+        "score": ranked.score,
         "columns": list(record.case.columns.items()) if record.case else [],
-        **asdict(standing.judgement),
+        **asdict(ranked.review),
     }
 
 
 def size_of(labels: Sequence[LabelEntry]) -> tuple[float, str]:
-    """As a number and as text: of all the labels, or of the largest where they may overlap."""
+    """Return the total volume as a number and as text; the largest label's, if they may overlap."""
     if len({label["channel"] for label in labels}) > 1:
         largest = max(labels, key=lambda label: label["voxels"])
         volume, text = size_of([largest])

@@ -27,18 +27,18 @@ _GPU_TYPES = ("uint8", "int16", "uint16", "float32")
 
 
 @dataclass
-class View:
-    """`facts` is for the page's script, and `volumes` are NIfTI files."""
+class CaseView:
+    """A case for the viewer: `facts` for the page's script, and `volumes` as NIfTI files."""
 
     facts: dict[str, Any]
     volumes: dict[str, bytes] = field(default_factory=dict)
     checksum: str | None = None  # of the mask's voxels
 
 
-def view_of(case: StoredCase, reference: str | None, scores: StoredScores | None) -> View:
-    """Whatever cannot be read is named in `problems`, and the rest is still shown."""
+def view_of(case: StoredCase, reference: str | None, scores: StoredScores) -> CaseView:
+    """Return a case's view. What cannot be read is named in `problems`, and the rest is shown."""
     problems: list[str] = []
-    view = View({"source": case.record.source, "problems": problems, "labels": []})
+    view = CaseView({"source": case.record.source, "problems": problems, "labels": []})
 
     @contextlib.contextmanager
     def noted() -> Iterator[None]:
@@ -56,7 +56,7 @@ def view_of(case: StoredCase, reference: str | None, scores: StoredScores | None
         voxels = scan.voxels if scan.voxels.dtype.name in _GPU_TYPES else scan.voxels.astype("f4")
         view.volumes["scan"] = _as_nifti(voxels, scan)
         channels = voxels if voxels.ndim == 4 else [voxels]
-        view.facts["windows"] = [np.nan_to_num(window_of(own)).tolist() for own in channels]
+        view.facts["windows"] = [np.nan_to_num(window_of(one)).tolist() for one in channels]
     if not view.volumes:
         return view
     with noted():
@@ -78,20 +78,19 @@ def view_of(case: StoredCase, reference: str | None, scores: StoredScores | None
 
 
 def _reference_layer(
-    case: StoredCase, path: str, scores: StoredScores | None, problems: list[str]
+    case: StoredCase, path: str, scores: StoredScores, problems: list[str]
 ) -> dict[str, list[DrawnRegion | None]]:
-    """A region for each of the mask's labels; none at all if no label can be matched."""
-    matches, faults = scores.matches if scores else {}, []
-    reference = Reference.read(path, case, any_scan=bool(scores and scores.any_scan))
-    structures = Structures(case.record, matches)
+    """Return the reference's region for each of the mask's labels, unless none can be matched."""
+    structures, faults = Structures(case.record, scores.matches), []
+    reference = Reference.read(path, case, structures, any_scan=scores.any_scan)
     regions: list[DrawnRegion | None] = []
     for label in case.mask.labels:
         try:
-            regions.append(structures.in_reference(label["name"], reference))
+            regions.append(reference.region_of(label["name"]))
         except ScanError as error:
             regions.append(None)
             faults.append(str(error))
-    if len(faults) == len(regions) or not matches:
+    if len(faults) == len(regions) or not scores.matches:
         problems += faults[:1]
     return {_REFERENCE: regions} if len(faults) < len(regions) else {}
 
@@ -99,7 +98,7 @@ def _reference_layer(
 def _overlay(
     shape: Sequence[int], layers: dict[str, list[DrawnRegion | None]]
 ) -> tuple[NDArray[Any], list[dict[str, list[int]]]]:
-    """Each voxel gets a code for the labels that it has in each layer. Code 0 is for none."""
+    """Return a code for each voxel, and each code's labels in each layer. Code 0 has none."""
     codes = np.zeros(shape, np.uint16, order="F")
     meanings: list[dict[str, list[int]]] = [{_MASK: [], _REFERENCE: []}]
     for layer, regions in layers.items():
@@ -114,16 +113,15 @@ def _overlay(
 
 
 def _centre_mm(layers: dict[str, list[DrawnRegion | None]], scan: Scan) -> list[float] | None:
-    """The voxel of the largest label that is nearest to its centre, so that all planes cut it."""
-    regions = next((own for layer in layers.values() if (own := list(filter(None, layer)))), None)
-    if not regions:
+    """Return the largest label's voxel that is nearest to its centre, so that all planes cut it."""
+    if not (regions := next(filter(any, layers.values()), None)):
         return None
-    largest = max(regions, key=lambda region: region.count)
+    largest = max(filter(None, regions), key=lambda region: region.count)
     at = np.argwhere(largest.inside)
     nearest = at[np.square(at - at.mean(0)).sum(1).argmin()] + [side.start for side in largest.box]
     return list(apply_affine(scan.affine, nearest).tolist())
 
 
 def _as_nifti(volume: NDArray[Any], scan: Scan) -> bytes:
-    """With the affine that the mask was made by, and nothing else of the scan's header."""
+    """Return a NIfTI file with the scan's affine, and nothing else of the scan's header."""
     return nifti.encode(volume, Scan(volume, scan.affine), packed=False)

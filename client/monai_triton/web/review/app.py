@@ -12,7 +12,7 @@ from fastapi.responses import FileResponse, JSONResponse, RedirectResponse
 from pydantic import BaseModel, Field
 
 from monai_triton.cohort.record.verdicts import Verdict
-from monai_triton.cohort.review.cohort import Cohort
+from monai_triton.cohort.review.cohort import CohortReview
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton.web import access
 
@@ -56,7 +56,7 @@ def _refusal(request: Request, token: str) -> str | None:
     return None
 
 
-def create_app(cohort: Cohort, viewer: bytes, token: str, ticket: str) -> FastAPI:
+def create_app(cohort: CohortReview, viewer: bytes, token: str, ticket: str) -> FastAPI:
     """Return the app, which lies under /`token`/. `viewer` is NiiVue's script.
 
     /`ticket` redirects there once, and only for the account that runs the review.

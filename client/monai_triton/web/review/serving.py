@@ -9,7 +9,7 @@ from pathlib import Path
 
 import typer
 
-from monai_triton.cohort.review.cohort import Cohort
+from monai_triton.cohort.review.cohort import CohortReview
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton.web import access
 from monai_triton.web.listening import listen
@@ -35,7 +35,7 @@ def serve(
         elif browse and access.knows_accounts():  # `ps` shows the browser's arguments to everyone
             typer.launch(f"{url}{ticket}")
 
-    with contextlib.closing(Cohort(results, tell)) as cohort:
+    with contextlib.closing(CohortReview(results, tell)) as cohort:
         listen(create_app(cohort, _viewer(), token, ticket), "127.0.0.1", port, announce)
 
 

@@ -14,6 +14,7 @@ import torch
 from benchmarks.nnunet import programs, seeded
 from monai_triton import evaluate
 from monai_triton.cohort.record.folder import Folder
+from monai_triton.cohort.record.scores import StoredScores
 from monai_triton.cohort.review.view import view_of
 from monai_triton.cohort.stored import StoredCase
 from monai_triton_server.adding.add import AddOptions, add
@@ -134,6 +135,7 @@ def test_match_names_a_region_and_keeps_the_ignore_label(top):
 def test_match_states_both_for_results_that_do_not_know_them(top):
     expected = {key: value for key, value in dice(top).items() if key[1] == "whole"}
     assert dice(top, "old", match={"whole": [1, 2, 3], "ignore": IGNORE}) == expected
+    assert dice(top, "old", match={"ignore": [1, 2]}).keys() == dice(top, "old").keys()  # no region
     with pytest.raises(ValueError, match="no label 'cist'"):
         dice(top, "old", match={"cist": [2, 3]})
 
@@ -197,7 +199,7 @@ def test_the_ignore_labels_value_is_an_organ_in_references_that_number_otherwise
 
 def test_the_review_shows_a_reference_that_has_the_ignore_label(top):
     case = StoredCase(top / "out", Folder.read(top / "out").masks("b"))
-    facts = view_of(case, str(top / "labels/b.nii.gz"), None).facts
+    facts = view_of(case, str(top / "labels/b.nii.gz"), StoredScores()).facts
     assert facts["problems"] == [] and facts["reference"]
 
 

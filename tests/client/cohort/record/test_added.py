@@ -1,11 +1,14 @@
 """A cell that the user added to results.csv stays with its scan and label, or is set aside."""
 
+import contextlib
 import csv
 import re
 import shutil
 
 import pytest
 
+from benchmarks.serve import wait_until
+from monai_triton import segment_cohort
 from monai_triton.cohort.record.table import COLUMNS
 from tests.support import save_nifti
 from tests.support.cohort import AFFINE, TRUE, block, contents, edit_mask, rows, save_rows, volumes
@@ -118,6 +121,17 @@ def test_no_part_of_a_cell_is_a_formula_whatever_the_table_is_parted_at(bright, 
         assert not [cell for cell in cells if re.match(r"[=+@]|-\D", cell)]
     kept = [cell.replace("'", "") for cell in rows(out)[0].values()]
     assert kept[len(COLUMNS) :] == ["x;+y", *texts, "b;=3"] and rows(out)[0]["c4;'=2"] == "a;-5"
+
+
+@pytest.mark.filterwarnings("ignore:set aside")
+def test_a_row_that_has_become_wrong_is_rewritten_while_the_run_goes_on(bright_client, scans, out):
+    notes, count = add_notes(out), edit_mask(out / "p0_mask.nii.gz").sum()
+    with contextlib.closing(segment_cohort(bright_client, scans, out=out, jobs=1)) as run:
+        next(run)
+        # The user's table is moved to set_aside/ a moment before the new one takes its place.
+        wait_until(lambda: list(out.glob("set_aside/*/*.csv")) and (out / "results.csv").exists())
+        assert rows(out)[0]["voxels"] == str(count)
+        assert [row["note"] for row in rows(out)] == [row["note"] for row in notes]
 
 
 def test_a_table_with_an_earlier_releases_quotes_is_known_as_ours(bright, scans, out):

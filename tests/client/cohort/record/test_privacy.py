@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from monai_triton.cohort.review.cohort import Cohort
+from monai_triton.cohort.review.cohort import CohortReview
 from monai_triton.formats.outputs.access import allowed_mode
 from tests.support import save_nifti
 from tests.support.cohort import AFFINE, TRUE, block, command, edit_mask, rows, save_rows, volumes
@@ -61,7 +61,7 @@ def test_another_account_can_read_no_result_of_private_scans(bright, bright_clie
     result.save_preview(top / "saved.png")
     edit_mask(out / "ct_mask.nii.gz")
     (out / "ct_mask.nii.gz").chmod(0o600)
-    with contextlib.closing(Cohort(out, print)) as cohort:
+    with contextlib.closing(CohortReview(out, print)) as cohort:
         cohort.judge("ct", cohort.listing()["cases"][0]["state"], "rejected", "a note", "")
     command("evaluate", out, "--reference", save_labels(block().spleen, top / "open/r.nii"))
     bright(scan, "-o", out, "--model=spleen_seg", "--switch-model")
@@ -116,7 +116,7 @@ def test_no_path_gives_a_patient_away(bright, tmp_path):
     command("evaluate", out, "--reference", tmp_path / "labels/{case}.nii.gz", status=1)
     assert volumes(out) == TRUE and len(errors) == 2
     assert "1.0" in column(out, "dice", "evaluation.csv").values()
-    with contextlib.closing(Cohort(out, print)) as cohort:
+    with contextlib.closing(CohortReview(out, print)) as cohort:
         cases = cohort.listing()["cases"]
         views = [cohort.view(case["id"], case["state"]) for case in cases]
     assert sum("overlay" in view.volumes for view in views) == 3

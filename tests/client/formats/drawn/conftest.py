@@ -7,6 +7,7 @@ import pytest
 from monai_triton.cohort.record.folder import Folder
 from monai_triton.cohort.references import Reference
 from monai_triton.cohort.stored import StoredCase
+from monai_triton.cohort.structures import Structures
 from tests.support.cohort import AFFINE, block, command
 from tests.support.dicom import write_series
 
@@ -35,9 +36,19 @@ def read(series):
     case = StoredCase(out, Folder.read(out).masks("p"))
 
     def voxels(path, label="spleen", known=LABELS, **matches):
-        label = next((own for own in known if own["name"] == label), label)
-        matches = {name: typed.split("+") for name, typed in matches.items()}
-        region = Reference.read(str(path), case).region_of(label, known, matches)
+        known = known if isinstance(label, str) else [*known, label]
+        name = label if isinstance(label, str) else label["name"]
+        ignore = next((e for e in known if e["name"] == "ignore"), {})
+        method = {
+            "regions": [e for e in known if "values" in e],
+            "ignore_label": ignore.get("value"),
+        }
+        (measured,) = case.record.report["labels"]
+        labels = [measured | e for e in known if e is not ignore and "values" not in e]
+        record = case.record.replace(report=case.record.report | {"labels": labels}, method=method)
+        structures = Structures(record, {key: typed.split("+") for key, typed in matches.items()})
+        reference = Reference.read(str(path), case, structures)
+        region = reference.ignored() if name == "ignore" else reference.drawn_as(name)
         return region and region.within(tuple(slice(0, size) for size in case.grid.shape))
 
     return voxels

@@ -18,7 +18,7 @@ from benchmarks.parts.review import reviewing
 from benchmarks.serve import wait_until
 from monai_triton.cohort.record.folder import Folder
 from monai_triton.cohort.record.verdicts import ConflictError
-from monai_triton.cohort.review.cohort import Cohort, UnknownCaseError
+from monai_triton.cohort.review.cohort import CohortReview, UnknownCaseError
 from monai_triton.cohort.review.listing import size_of
 from monai_triton.web.review import viewer
 from tests.client.web.review.browsing import stored
@@ -39,7 +39,7 @@ from tests.support.study import column, save_labels, shifted, write_manifest, wr
 
 @contextlib.contextmanager
 def opened(results):
-    with contextlib.closing(Cohort(results, print)) as cohort:
+    with contextlib.closing(CohortReview(results, print)) as cohort:
         yield cohort
 
 

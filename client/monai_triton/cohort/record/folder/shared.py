@@ -2,7 +2,7 @@
 
 import json
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,11 +23,9 @@ class SharedFiles:
         written = parse_json(read_bytes(path / _WRITTEN))
         self._written: dict[str, Any] = written if isinstance(written, dict) else {}
 
-    def recognise(self, name: str, possible: Iterable[bytes], columns: Sequence[str] = ()) -> None:
-        """Take a file whose digest is not known for ours, if we would write it just so."""
-        now = None if self.has_published(name) else digest_at(self._path / name)
-        if now and now in map(sha256, possible):
-            self._written |= {name: now} | ({_COLUMNS: list(columns)} if columns else {})
+    def adopt_table(self, content: bytes, columns: list[str]) -> None:
+        """Note that we wrote the table with this content, and these columns after the fixed ones."""
+        self._written |= {TABLE: sha256(content), _COLUMNS: columns}
 
     @property
     def identified(self) -> bool | None:

@@ -1,11 +1,11 @@
-"""A paragraph for a paper's methods, from the ways of provenance.json."""
+"""The ways in which masks were made, and a paragraph on them for a paper's methods."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Annotated
 
-from monai_triton.core.report import LargestParts, Method
-
-Way = dict[str, Any]
+from monai_triton.cohort.record.records import Record
+from monai_triton.cohort.record.storage import AS_SENT, StoredModel
+from monai_triton.core.report import LargestParts, Method, WeightsEntry
 
 _TITLES = {"monai": "MONAI", "torch": "PyTorch", "triton": "Triton", "client": "the client"}
 _PAPERS = {
@@ -17,29 +17,66 @@ _PAPERS = {
 }
 
 
+class Way(StoredModel):
+    """A model, its settings and the software that ran it, with the cases that were made so."""
+
+    model: str
+    model_version: int
+    weights: Annotated[WeightsEntry, AS_SENT]
+    proved: bool = True
+    method: Annotated[Method | None, AS_SENT]
+    mode: str  # as it was asked for
+    keep_largest: bool
+    labels: list[str] | None
+    accepted: tuple[str, ...] = ()
+    device: str
+    precision: str | None
+    versions: dict[str, str | None]
+    ran_exact: tuple[str, ...] = ()  # the cases that ran in exact mode, though it was not asked for
+    cases: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, record: Record) -> "Way":
+        """Return the way of one result, with no cases yet."""
+        report, settings = record.report, record.made_from.settings
+        assert report
+        return cls(
+            model=report["model"],
+            model_version=report["model_version"],
+            weights=report["weights"],
+            proved=report.get("proved") is not False,
+            method=record.known_method,
+            mode=settings.mode,
+            keep_largest=settings.keep_largest,
+            labels=settings.labels,
+            accepted=tuple(report.get("accepted", ())),
+            device=str(report.get("device")).partition(":")[0],  # which GPU it was is no matter
+            precision=report.get("precision"),
+            versions={**report.get("versions", {}), **record.versions},
+        )
+
+
 def methods_text(ways: Sequence[Way], edited: int, without_mask: int) -> str:
-    """It ends with the numbered `citations`."""
+    """Return the paragraph, which ends with the numbered `citations`."""
     cited = citations(ways)
     sentences = [sentence for way in ways for sentence in _sentences(way, cited)]
-    sentences += [f"No mask was made of {_counted(without_mask, 'other case')}."] * bool(
-        without_mask
-    )
+    if without_mask:
+        sentences.append(f"No mask was made of {_counted(without_mask, 'other case')}.")
     sentences += [f"{_counted(edited, 'mask')} {_was(edited)} edited afterwards."] * bool(edited)
     sentences += ["References:"] * bool(cited)
     return " ".join([*sentences, *(f"[{n}] {text}" for n, text in enumerate(cited, 1))])
 
 
 def citations(ways: Sequence[Way]) -> list[str]:
-    """Those that the makers of the models ask for."""
-    methods: list[Method] = [way["method"] for way in ways if way["method"]]
-    own = ((*method.get("citations", ()), _PAPERS[method["inference"]]) for method in methods)
-    return list(dict.fromkeys(text for texts in own for text in texts))
+    """Return the citations that the makers of the models ask for."""
+    methods = [way.method for way in ways if way.method]
+    asked = ((*method.get("citations", ()), _PAPERS[method["inference"]]) for method in methods)
+    return list(dict.fromkeys(text for texts in asked for text in texts))
 
 
 def _sentences(way: Way, cited: list[str]) -> Iterator[str]:
-    method: Method | None = way["method"]
-    count, weights = len(way["cases"]), way["weights"]
-    model = f"the model {way['model']}, version {way['model_version']}"
+    method, count, weights = way.method, len(way.cases), way.weights
+    model = f"the model {way.model}, version {way.model_version}"
     facts = f"weights {weights['source']}, SHA-256 {weights['sha256'] or 'unknown'}"
     if method:
         model = f"{method['title']}, served as {model}" if "title" in method else model
@@ -49,22 +86,24 @@ def _sentences(way: Way, cited: list[str]) -> Iterator[str]:
     if method:
         yield from _inference(method, cited)
     yield _mode(way)
-    if way["labels"]:
-        yield f"The masks were limited to {_listed(way['labels'])}."
-    if not way["keep_largest"]:
+    if way.labels:
+        yield f"The masks were limited to {_listed(way.labels)}."
+    if not way.keep_largest:
         yield "All connected components were kept."
     elif method:
         yield from map(_filter, method["largest_parts"])
-    else:  # an earlier release did not record which labels it applies to
+    else:  # the record does not say which labels the filter applies to
         yield "The model's filter for the largest connected components was applied."
-    versions = [f"{_TITLES.get(name, name)} {own}" for name, own in way["versions"].items() if own]
+    versions = [
+        f"{_TITLES.get(name, name)} {number}" for name, number in way.versions.items() if number
+    ]
     yield (
-        f"The network ran on {way['device']} in {way['precision']} "
+        f"The network ran on {way.device} in {way.precision} "
         f"({', '.join(versions) or 'versions not recorded'})."
     )
-    if "accepted" in way:
-        yield f"For these, {', '.join(way['accepted'])} was accepted."
-    if "proved" in way:
+    if way.accepted:
+        yield f"For these, {', '.join(way.accepted)} was accepted."
+    if not way.proved:
         yield "The model was not proved against its makers' own code."
 
 
@@ -94,11 +133,11 @@ def _mode(way: Way) -> str:
         "focused": "only the windows near the labels were run",
         "fast": "one pass over the body took the place of the windows",
     }
-    exact = len(way.get("ran_exact", ()))
-    if way["mode"] == "exact" or exact == len(way["cases"]):
+    exact = len(way.ran_exact)
+    if way.mode == "exact" or exact == len(way.cases):
         return "All ran in exact mode."
     but = f", except that {_counted(exact, 'case')} ran in exact mode" * bool(exact)
-    return f"In {way['mode']} mode, {meaning[way['mode']]}{but}."
+    return f"In {way.mode} mode, {meaning[way.mode]}{but}."
 
 
 def _filter(step: LargestParts) -> str:

@@ -1,4 +1,4 @@
-"""What `segment` prints. Results go to stdout, and the rest to stderr."""
+"""What `segment` prints about each scan. Results go to stdout, and the rest to stderr."""
 
 import json
 from collections import defaultdict
@@ -21,7 +21,7 @@ _MOST_NAMED = 30  # for each reason and type of file
 
 
 def show_dry_run(inputs: Inputs, channels: Callable[[], list[str]], *, as_json: bool) -> int:
-    """List what would be taken and what left, and give the exit status. `channels` asks the model."""
+    """List the scans that were found, and return the exit status. `channels` asks the model."""
     named = bool(inputs.manifest and inputs.manifest.names_channels)
     findings = inputs.find(Limits(), channels() if named else (), thorough=True)
     if not inputs.manifest and any(map(is_numbered, findings.scans)) and (known := channels()):
@@ -55,9 +55,9 @@ def show_dry_run(inputs: Inputs, channels: Callable[[], list[str]], *, as_json: 
 def show_run(
     sender: Sender, outcomes: Iterable[Outcome], findings: Findings, folder: Path, as_json: bool
 ) -> int:
-    """Show each outcome as it comes, with a bar on a terminal. Gives the exit status."""
+    """Show each outcome as it comes, with a bar on a terminal. Return the exit status."""
     total = len(findings.scans)
-    with Bar(total) as bar:
+    with Bar("Segmenting", total) as bar:
         reporter, sender.on_progress = _Reporter(bar, folder, as_json), bar.follow
         for outcome in outcomes:
             reporter.show(outcome)
@@ -71,9 +71,11 @@ def show_run(
 
 
 class _Reporter:
+    """Prints each scan's result, error and warnings, and counts the scans."""
+
     def __init__(self, bar: Bar, folder: Path, as_json: bool) -> None:
         self._bar, self._folder, self._as_json = bar, folder, as_json
-        self._said: set[str] = set()
+        self._printed: set[str] = set()
         self._errors = ErrorPrinter()
         self.done = self.failed = 0
 
@@ -107,13 +109,13 @@ class _Reporter:
             self._once(f"  sent by {fresh['transport']}, because {reason}")
 
     def _once(self, text: str) -> None:
-        if text not in self._said:
-            self._said.add(text)
+        if text not in self._printed:
+            self._printed.add(text)
             note(text)
 
 
 def _tell_not_read(findings: Findings, *, in_full: bool = False, with_series: bool = True) -> int:
-    """Names what was given and not read, and returns how much that is, our own outputs aside."""
+    """Name what was given and not read, and return its count without our own outputs."""
     left = [
         NotRead(f"{series.place or scan.name}: {series}", NOT_CHOSEN)
         for scan in findings.scans
