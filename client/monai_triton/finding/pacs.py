@@ -24,6 +24,7 @@ from monai_triton.finding.found import FoundScan
 from monai_triton.finding.selection import Rules, Series
 from monai_triton.finding.studies import describe
 from monai_triton.formats.dicom.reading.volumes import Volume, split
+from monai_triton.formats.dicom.slices import LOCALIZER, FileSummary
 from monai_triton.formats.files import File, reading
 from monai_triton.rpc.connection import check_token
 
@@ -60,7 +61,7 @@ class _Retry(Retry):
 
 
 class _Adapter(requests.adapters.HTTPAdapter):
-    """dicomweb-client's own retry sends a large body only once, so the retries are made here."""
+    """Adds a timeout and retries, since dicomweb-client's own retry sends a large body once."""
 
     def __init__(self, trusted: ssl.SSLContext | None, timeout_s: float) -> None:
         self._trusted, self._timeout_s = trusted, timeout_s
@@ -110,7 +111,7 @@ class Pacs:
         check_token(token, "MONAI_TRITON_PACS_TOKEN")
         self._token, self._timeout_s = token, timeout_s
         self._trusted = None
-        if ca_file:  # beside the usual ones, since it may be meant for Triton alone
+        if ca_file:  # added to the system's certificates, since it may be meant only for Triton
             self._trusted = ssl.create_default_context()
             try:
                 self._trusted.load_verify_locations(os.fspath(ca_file))
@@ -145,7 +146,7 @@ class Pacs:
         return PacsError(f"{self.url} answered with HTTP {status}{meaning.get(status, '')}", status)
 
     def find(self, uid: str, rules: Rules, *, look_inside: bool) -> list[FoundScan]:
-        """A series' scans. Without `look_inside`, it is taken for one volume until it is read."""
+        """Return a series' scans. Without `look_inside`, it is one volume until it is read."""
         name = f"{self.url}/series/{uid}"
         stem = "".join(c for c in uid if c in "0123456789.")[:64].lstrip(".") or "series"
         series = None
@@ -155,26 +156,18 @@ class Pacs:
             if len(volumes) < 2:
                 if volumes and rules.filters:
                     rules.choose(volumes)
-                return [
-                    FoundScan(name, stem, (), partial(self._read, series, series, name), series)
-                ]
+                return [FoundScan(name, stem, (), partial(self._read, series, 0, name), series)]
             chosen = replace(rules, uids=frozenset()).choose(volumes)
         except ScanError as error:
             return [FoundScan(name, stem, (), error)]
         except PacsError as error:
             return [FoundScan(name, stem, (), error, series)]
-        rest = tuple(volume for volume in volumes if volume not in chosen)
-        return [
-            FoundScan(
-                name,
-                stem + v.volume_suffix,
-                (),
-                partial(self._read, series, v, name),
-                replace(v, number=""),
-                rest,
-            )
-            for v in chosen
-        ]
+        rest, scans = tuple(volume for volume in volumes if volume not in chosen), []
+        for volume in chosen:
+            load = partial(self._read, series, volume.volume, name)
+            shown = replace(volume, number="")
+            scans.append(FoundScan(name, stem + volume.volume_suffix, (), load, shown, rest))
+        return scans
 
     def _series(self, uid: str) -> Series:
         with self._client() as client:
@@ -194,9 +187,8 @@ class Pacs:
             for entry in client.retrieve_series_metadata(series.study_uid, series.uid):
                 standard = {tag: value for tag, value in entry.items() if int(tag[:4], 16) % 2 == 0}
                 dataset = pydicom.Dataset.from_json(standard, lambda *_: b"")
-                summaries.append(
-                    header.summarise_header(File(Path(_value(entry, _INSTANCE_UID))), dataset)
-                )
+                file = File(Path(_value(entry, _INSTANCE_UID)))
+                summaries.append(header.summarise_header(file, dataset))
         self._check_whole(series, len(summaries))
         with reading(name):
             return [described for described, _ in _split(summaries)]
@@ -207,7 +199,8 @@ class Pacs:
                 f"{self.url} lists {series.slices} instances of the series, but sent {received}"
             )
 
-    def _read(self, series: Series, wanted: Series, name: str, limits: Limits) -> Scan:
+    def _read(self, series: Series, volume: int, name: str, limits: Limits) -> Scan:
+        """Fetch the series and read one volume, counted from 1. With 0 there must be only one."""
         files, total = {}, 0
         with self._client() as client:
             as_stored = (("application/dicom", "*"),)
@@ -220,9 +213,9 @@ class Pacs:
         try:
             with reading(name):
                 volumes = _split([header.summarise(file) for file in files.values()])
-                if not wanted.volume:
+                if not volume:
                     Rules().choose([described for described, _ in volumes])
-                return read_volume(volumes[max(wanted.volume - 1, 0)][1], name, limits)
+                return read_volume(volumes[max(volume - 1, 0)][1], name, limits)
         except ScanError as error:
             if error.code == "unreadable":  # it may have been cut on the way
                 raise PacsError(str(error)) from error
@@ -236,30 +229,24 @@ class Pacs:
             with self._client() as client:
                 client.set_chunk_size(2 * len(content) + 2**20)  # in one piece, which can be resent
                 reply = client.store_instances([dataset])
-                named = [
-                    i.get("ReferencedSOPInstanceUID")
-                    for i in reply.get("ReferencedSOPSequence") or []
-                ]
+                named = reply.get("ReferencedSOPSequence") or []
                 failures = reply.get("FailedSOPSequence") or []
-                reason = "".join(
-                    f" (reason {i.get('FailureReason') or 0:#06x})" for i in failures[:1]
-                )
-                stored = uid in named and not any(
-                    i.get("ReferencedSOPInstanceUID") == uid for i in failures
-                )
+                stored = _is_listed(uid, named) and not _is_listed(uid, failures)
+                if failures:
+                    reason = f" (reason {failures[0].get('FailureReason') or 0:#06x})"
         except PacsError as error:
             if error.status != _CONFLICT:
                 raise
             with self._client() as client:  # some archives answer so for what they already hold
-                held = _instances(client, dataset.StudyInstanceUID, dataset.SeriesInstanceUID)
-            stored, reason = uid in held, " (HTTP 409)"
+                there = _instances(client, dataset.StudyInstanceUID, dataset.SeriesInstanceUID)
+            stored, reason = uid in there, " (HTTP 409)"
         if not stored:
             verdict = "refused" if reason else "did not confirm that it stored"
             raise PacsError(f"{self.url} {verdict} the {dataset.Modality}{reason}")
 
 
 def _instances(client: Any, study_uid: str, series_uid: str) -> set[str]:
-    """Page by page, since an archive may limit its answers. Some ignore the offset."""
+    """Return the UIDs of a series' instances, page by page. Some archives ignore the offset."""
     uids: set[str] = set()
     while True:
         page = client.search_for_instances(study_uid, series_uid, offset=len(uids) or None)
@@ -268,11 +255,16 @@ def _instances(client: Any, study_uid: str, series_uid: str) -> set[str]:
         uids |= new
 
 
+def _is_listed(uid: str, items: list[pydicom.Dataset]) -> bool:
+    return any(item.get("ReferencedSOPInstanceUID") == uid for item in items)
+
+
 def _value(entry: dict[str, Any], tag: str) -> Any:
     return (entry.get(tag, {}).get("Value") or [""])[0]
 
 
-def _split(summaries: list[header.Summary]) -> list[tuple[Series, Volume]]:
+def _split(summaries: list[FileSummary]) -> list[tuple[Series, Volume]]:
+    """Return the volumes of a series, or refuse a series that is not one patient's slices."""
     if problem := next((summary.problem for summary in summaries if summary.problem), None):
         raise problem
     placed = [summary for summary in summaries if summary.slices]
@@ -280,8 +272,8 @@ def _split(summaries: list[header.Summary]) -> list[tuple[Series, Volume]]:
         raise ScanError("it holds no slices of a volume", "not_a_volume")
     if not all(summary.patient.may_be(placed[0].patient) for summary in placed):
         raise ScanError("its images are of different patients", "not_a_volume")
-    volumes = split([found for summary in placed for found in summary.slices], placed[0].modality)
-    others = Counter(s.not_a_slice for s in summaries if s.not_a_slice != header.LOCALIZER)
+    volumes = split([image for summary in placed for image in summary.slices], placed[0].modality)
+    others = Counter(s.not_a_slice for s in summaries if s.not_a_slice != LOCALIZER)
     for volume in volumes:
         volume.passed_over += [
             f"{n} instance(s), each {what}" for what, n in others.items() if what

@@ -19,7 +19,7 @@ from monai_triton.finding.selection import parse_rules
 from monai_triton.formats import itk, nifti
 from monai_triton.formats.files import reading
 
-# By the package that defines a type, so that none has to be imported.
+# Images are known by the package that defines their type, so that no package has to be imported.
 _ITK = {"SimpleITK": itk.from_simpleitk, "itk": itk.from_itk}
 _BARE_ARRAYS = {"builtins", "numpy", "torch", "cupy"}
 
@@ -32,9 +32,9 @@ def read_scan(
     limits: Limits | None = None,
     channels: Sequence[str] = (),
 ) -> Scan:
-    """A path, an image or an array as a `Scan`; a list of them as one scan's channels.
+    """Read a path, an image or an array as a scan, or a list of them as one scan's channels.
 
-    With the model's `channels`, a folder or a zip may hold a file for each, as nnU-Net names them.
+    With the model's `channels`, a folder or a zip may hold a file for each, named as for nnU-Net.
     """
     limits = limits or Limits()
     if isinstance(source, list | tuple) and source:
@@ -87,7 +87,7 @@ def _from_array(array: Any, affine: ArrayLike | None, libraries: set[str]) -> Sc
 
 
 def read_bytes(file: str | os.PathLike[str] | bytes, limits: Limits) -> bytes:
-    """The content of a file that is sent as it is."""
+    """Return the content of a file that is to be sent as it is."""
     try:
         size = len(file) if isinstance(file, bytes) else Path(file).stat().st_size
         limits.check_bytes(size)

@@ -34,10 +34,10 @@ class Series:
     slices: int = 0
     volume: int = 0  # from 1, if the series holds several
     label: str = ""  # what tells that volume from the others
-    frames: tuple[int, ...] = ()  # which of a multi-frame file's are that volume's
+    frames: tuple[int, ...] = ()  # the volume's frames in a multi-frame file
     place: str = ""  # its folder
-    patient: str = ""  # a digest, if another has the same folder, UID and number
-    named: bool = False  # by a path that leads to nothing else of its study
+    patient: str = ""  # a digest, if another series has the same folder, UID and number
+    named: bool = False  # the user gave a path that leads to no other series of its study
 
     @property
     def _which(self) -> str:
@@ -45,17 +45,17 @@ class Series:
 
     @property
     def title(self) -> str:
-        """Its description, and which volume it is."""
+        """The series' description, and which of its volumes this is."""
         return f"{self.description} ({self._which})".lstrip() if self.volume else self.description
 
     @property
     def volume_suffix(self) -> str:
-        """What its outputs' names get, if the series has several volumes."""
+        """What is added to the outputs' names if the series has several volumes."""
         return f"_volume{self.volume}" if self.volume else ""
 
     @property
     def distinction(self) -> str:
-        """What tells it from others of its folder, UID and number."""
+        """A text that tells this volume from others of the same folder, UID and number."""
         return self.volume_suffix + self.patient
 
     def __str__(self) -> str:
@@ -69,11 +69,11 @@ Filter = Callable[[list[Series]], list[Series]]
 
 @dataclass(frozen=True)
 class Rules:
-    """What `--series` asks for. `several`: a study may give more than one scan."""
+    """The rules of `--series`."""
 
     uids: frozenset[str] = frozenset()
     filters: tuple[Filter, ...] = ()
-    several: bool = False
+    several: bool = False  # whether a study may give more than one scan
     compares: bool = False  # whether a series' choice depends on the others of its study
     names_kind: bool = False  # whether they say which kind of series is meant, or that all are
 
@@ -81,7 +81,7 @@ class Rules:
         return bool(self.uids or self.filters or self.several)
 
     def choose(self, study: list[Series]) -> list[Series]:
-        """The series to take. Nothing is guessed: it is an error if none or too many are left."""
+        """Return the series to take. It is an error if none is left, or too many."""
         chosen = [series for series in study if series.uid in self.uids or not self.uids]
         if not chosen:
             return []  # the UID belongs to another study
@@ -101,7 +101,7 @@ class Rules:
 
 
 def parse_rules(texts: Sequence[str]) -> Rules:
-    """From the values of `--series`, whose filters apply in the order given."""
+    """Parse the values of `--series`, whose filters apply in the order given."""
     uids = {text for text in texts if re.fullmatch(r"\d+(\.\d+)+", text)}
     filters = tuple(_filter(text) for text in texts if text not in uids and text != "all")
     compares = not {"most-slices", "thinnest"}.isdisjoint(texts)

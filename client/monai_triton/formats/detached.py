@@ -15,7 +15,7 @@ _NUMBERED = re.compile(r"(.*%\d*d.*?)\s+(-?\d+)\s+(-?\d+)\s+(-?[1-9]\d*)(?:\s+\d
 
 
 def partner(file: File, suffix: str) -> File | None:
-    """The other half of a .hdr/.img pair, in whatever case and gzipped or not."""
+    """Return the other half of a .hdr/.img pair, in upper or lower case, gzipped or not."""
     if file.content is not None:
         return None
     name = file.member or file.path.name
@@ -33,7 +33,7 @@ def partner(file: File, suffix: str) -> File | None:
 
 @functools.lru_cache(maxsize=64)
 def _names_in(holder: Path, _changed: int) -> dict[str, list[str]]:
-    """Listing a folder or a zip anew for each of its pairs would take quadratic time."""
+    """Index the names in a folder or a zip, since a listing for each pair would be quadratic."""
     names = defaultdict(list)
     for name in os.listdir(holder) if holder.is_dir() else open_zip(holder).namelist():
         names[name.lower().removesuffix(".gz")].append(name)
@@ -41,20 +41,20 @@ def _names_in(holder: Path, _changed: int) -> dict[str, list[str]]:
 
 
 def text_header(file: File) -> str:
-    """The start of a NRRD or a MetaImage, a character to a byte."""
+    """Return the start of a NRRD or a MetaImage as text, with one character for each byte."""
     with file.open() as stream:
         text = stream.read(_HEADER_BYTES).decode("latin-1")
     return re.split(r"\r?\n\r?\n", text, maxsplit=1)[0] if text.startswith("NRRD") else text
 
 
 def data_offset(header: str) -> int:
-    """Where a MetaImage's attached voxels begin."""
+    """Return the offset at which a MetaImage's attached voxels begin."""
     line = _DATA_FILE.search(header)
     return line.end() + 1 if line else 0
 
 
 def data_names(header: str) -> list[str]:
-    """The files that hold the voxels of a NRRD or a MetaImage, as its header names them."""
+    """Return the names of the files that hold the voxels of a NRRD or a MetaImage."""
     line = _DATA_FILE.search(header)
     if not line or line[1].upper() == "LOCAL":
         return []
@@ -71,6 +71,6 @@ def data_names(header: str) -> list[str]:
 
 
 def data_files(file: File) -> list[File]:
-    """Those of `data_names`. In a zip there are none, since ITK cannot read them there."""
+    """Return the files of `data_names`, or none in a zip, where ITK cannot read them."""
     names = [] if file.member else data_names(text_header(file))
     return [File(file.path.parent / name) for name in names]

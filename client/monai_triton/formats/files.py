@@ -24,7 +24,7 @@ GZIP_MAGIC = b"\x1f\x8b"
 
 @dataclass(frozen=True, slots=True)
 class File:
-    """Bytes with a name. It holds nothing open."""
+    """A file on disk, in a zip or in memory. It keeps nothing open."""
 
     path: Path
     member: str | None = None  # within the zip at `path`
@@ -35,12 +35,12 @@ class File:
 
     @property
     def location(self) -> Path:
-        """Its path, with a zip taken for a folder."""
+        """The file's path, in which a zip counts as a folder."""
         return self.path / self.member.lstrip("/") if self.member else self.path
 
     @property
     def size(self) -> int:
-        """In bytes, as `open` gives them."""
+        """The number of bytes that `open` gives."""
         if self.content is not None:
             return len(self.content)
         return (
@@ -50,7 +50,7 @@ class File:
         )
 
     def open(self) -> IO[bytes]:
-        """The bytes as they are stored."""
+        """Open the bytes as they are stored."""
         if self.content is not None:
             return io.BytesIO(self.content)
         if self.member:
@@ -65,47 +65,47 @@ class File:
 
     @contextlib.contextmanager
     def unpacked(self) -> Iterator[IO[bytes]]:
-        """The content, with gzip undone if there is any."""
+        """Open the content, decompressed if it is gzipped."""
         with self.open() as stream:
             packed = stream.read(2) == GZIP_MAGIC
             stream.seek(0)
             yield cast(IO[bytes], igzip.IGzipFile(fileobj=stream)) if packed else stream
 
     def head(self) -> bytes:
-        """Its first bytes, unpacked."""
+        """Return the first bytes of the unpacked content."""
         with self.unpacked() as stream:
             return stream.read(HEAD_BYTES)
 
     def kind(self) -> str | None:
-        """See `kinds.kind_of`."""
+        """Return the file's format, as `kinds.kind_of` names it."""
         return kind_of(self.head())
 
 
 def folded(name: str) -> str:
-    """The same for names that are one file on macOS or Windows."""
+    """Return a key that is the same for names that are one file on macOS or Windows."""
     return unicodedata.normalize("NFC", name).casefold()
 
 
 def plain_name(text: str) -> str:
-    """Fit to start a file's name: with no path in it, and not hidden."""
+    """Return the text as the start of a file's name, with no folder in it, and not hidden."""
     return re.sub(r"[^\w.+-]+", "_", text).lstrip(".")
 
 
 def open_zip(path: Path) -> zipfile.ZipFile:
-    """The archive, shared between callers for as long as it is unchanged. Do not close it."""
+    """Return the archive, which callers share for as long as it is unchanged. Do not close it."""
     status = path.stat()
     return _open_zip(path, status.st_mtime_ns, status.st_size)
 
 
 @functools.lru_cache(maxsize=8)
 def _open_zip(path: Path, *_: int) -> zipfile.ZipFile:
-    """Reading a zip's index anew for each of its slices would take quadratic time."""
+    """Keep a zip open, since reading its index for each slice would take quadratic time."""
     return zipfile.ZipFile(path)
 
 
 @contextlib.contextmanager
 def reading(name: object) -> Iterator[None]:
-    """Whatever goes wrong in the block becomes one line with the file's name and the cause."""
+    """Turn any error in the block into a one-line `ScanError` that names the file and the cause."""
     try:
         yield
     except ScanError as error:

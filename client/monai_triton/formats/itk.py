@@ -1,4 +1,4 @@
-"""What comes through ITK, in LPS: its images, and NRRD and MetaImage with their headers of text."""
+"""Scans that come through ITK, which works in LPS: its images, and NRRD and MetaImage files."""
 
 import contextlib
 import importlib
@@ -40,38 +40,40 @@ _FLIPS_TO_LPS = {
     "right-anterior-superior-time": (-1, -1, 1),
     "left-anterior-superior-time": (1, -1, 1),
 }
-_NIFTI_FORMS = ("qform_code", "sform_code")  # which an image keeps of the file that it came from
+_NIFTI_FORMS = ("qform_code", "sform_code")  # an image keeps these from its NIfTI file
 
 
 @dataclass(frozen=True)
 class Dialect:
-    """What differs between the formats. ITK silently fills in what a header does not state."""
+    """What differs between NRRD and MetaImage. ITK silently fills in what a header lacks."""
 
-    reader: str  # ITK's name for it
+    reader: str  # ITK's name for the format's reader
     oriented: str  # a pattern for a header that states its orientation
-    spaced: str  # and for one that states its voxel size, with AXES for their number
-    check: Callable[[Path, str, int], None] = lambda *_: None  # given the header, and voxels' bytes
+    spaced: str  # likewise for its voxel size; AXES stands for the number of axes
+    check: Callable[[Path, str, int], None] = lambda *_: (
+        None
+    )  # takes the path, header and data size
 
 
 class ItkScan(Scan):
-    """One that ITK has read."""
+    """A scan that ITK has read."""
 
     @property
     @override
     def affine_for_model(self) -> Affine:
-        """As in the NIfTI that SimpleITK makes of the file, so that the two give one mask."""
+        """The affine of the NIfTI that SimpleITK makes of the file, so both give one mask."""
         assert self.affine is not None
         return as_stored_in_nifti(self.affine)
 
 
 def library() -> ModuleType:
-    """SimpleITK, which is slow to import, and not needed for finding files."""
+    """Return SimpleITK, which is slow to import and not needed for finding files."""
     with needs_extra("dicom", "NRRD and MetaImage"):
         return importlib.import_module("SimpleITK")
 
 
 def read(file: File, limits: Limits, dialect: Dialect) -> Scan:
-    """The scan, with a finding for each part of its geometry that had to be assumed."""
+    """Read a scan, with a warning for each part of its geometry that had to be assumed."""
     library()  # a broken install is no fault of the file's
     with reading(file):
         if file.member:
@@ -96,7 +98,7 @@ def read(file: File, limits: Limits, dialect: Dialect) -> Scan:
 
 
 def from_simpleitk(image: Any) -> Scan:
-    """A SimpleITK image, which is in LPS."""
+    """Return a SimpleITK image as a scan."""
     voxels, affine = _unpacked(image)
     stated = {key: image.GetMetaData(key) for key in _NIFTI_FORMS if image.HasMetaDataKey(key)}
     scan = ItkScan(voxels, affine, "the image", flat=image.GetDimension() == 2)
@@ -104,7 +106,7 @@ def from_simpleitk(image: Any) -> Scan:
 
 
 def from_itk(image: Any) -> Scan:
-    """An image of ITK's own Python package, whose voxels need not start at index 0."""
+    """Return an image of the `itk` package as a scan. Its voxels need not start at index 0."""
     axes, array = image.GetImageDimension(), np.asarray(image)
     copy = library().GetImageFromArray(array, isVector=array.ndim > axes)
     directions = image.GetDirection()
@@ -117,12 +119,12 @@ def from_itk(image: Any) -> Scan:
 
 
 def _shape(size: tuple[int, ...], components: int) -> tuple[int, ...]:
-    """Three axes, with any channels first."""
+    """Return a shape of three axes, with any channels before them."""
     return (*(n for n in (*size[3:], components) if n != 1), *(*size, 1)[:3])
 
 
 def _unpacked(image: Any) -> tuple[NDArray[Any], Affine]:
-    """SimpleITK's array has the axes in reverse."""
+    """Return an image's voxels and affine. SimpleITK's array has the axes in reverse."""
     size, voxels = image.GetSize(), library().GetArrayFromImage(image).T
     if voxels.dtype.kind not in "iuf":
         raise ScanError("its voxels are complex numbers, not intensities")
@@ -137,6 +139,7 @@ def _unpacked(image: Any) -> tuple[NDArray[Any], Affine]:
 def _read(
     path: Path, dialect: Dialect, text: str, limits: Limits
 ) -> tuple[NDArray[Any], Affine, NDArray[np.float64], dict[str, str]]:
+    """Return the voxels, the affine, the stated voxel size in mm, and the header's fields."""
     sitk = library()
     reader = sitk.ImageFileReader()
     reader.SetImageIO(dialect.reader)
@@ -156,7 +159,7 @@ def _read(
 
 
 def as_stored_in_nifti(affine: Affine) -> Affine:
-    """With the roundings of ITK's NIfTI writer, which squares up oblique axes in float32."""
+    """Round an affine as ITK's NIfTI writer does, which squares up oblique axes in float32."""
     lps, spacing_mm = RAS_TO_LPS @ affine, voxel_sizes(affine)
     directions = lps[:3, :3] / spacing_mm
     sheared = not np.allclose(directions.T @ directions, np.eye(3), atol=1e-5)
@@ -174,7 +177,7 @@ def as_stored_in_nifti(affine: Affine) -> Affine:
 
 @contextlib.contextmanager
 def _reachable(path: Path, data_names: list[str]) -> Iterator[Path]:
-    """Given a path that is not UTF-8, ITK aborts the process. So it gets links in its place."""
+    """Yield a path to the file that is UTF-8, by links if need be, or ITK aborts the process."""
     if not re.search("[\ud800-\udfff]", str(path)):
         yield path
         return
@@ -194,7 +197,7 @@ def _reachable(path: Path, data_names: list[str]) -> Iterator[Path]:
 
 
 def _unit_mm(header: str) -> float:
-    """ITK ignores the units of both formats."""
+    """Return the header's unit of length in mm, which ITK ignores in both formats."""
     stated = " ".join(re.findall(r"(?im)^(?:(?:space ?)?units\s*: |DistanceUnits\s*=)(.*)", header))
     words = re.findall(r'[^" \r]+', stated)
     found = {mm for mm, unit in _MM_PER_UNIT.items() for w in words if re.fullmatch(unit, w, re.I)}

@@ -17,7 +17,7 @@ _METAIMAGE = rb"(?=.*NDims)\s*(ObjectType|NDims|Comment)"
 
 @dataclass(frozen=True)
 class VolumeFormat:
-    """How a format's files are known and named."""
+    """How the files of a format are recognised and named."""
 
     title: str
     start: bytes  # a pattern for its first bytes, after any gzip is undone
@@ -26,7 +26,7 @@ class VolumeFormat:
 
     @property
     def mask_tag(self) -> str:
-        """What marks a mask's name in a results folder, unless its suffix does."""
+        """The text that marks a mask's name in a results folder, unless its suffix does."""
         return "" if self.writes[0].startswith(".seg") else "_mask"
 
 
@@ -35,6 +35,7 @@ VOLUME_FORMATS = {
     "nrrd": VolumeFormat("NRRD", b"NRRD000", (".nrrd", ".nhdr"), (".seg.nrrd", ".nrrd")),
     "metaimage": VolumeFormat("MetaImage", _METAIMAGE, (".mha", ".mhd")),
 }
+VOLUME_SUFFIXES = tuple(suffix for format in VOLUME_FORMATS.values() for suffix in format.suffixes)
 WRITTEN_FORMATS = {name: format for name, format in VOLUME_FORMATS.items() if format.writes}
 DICOM_FORMATS = ("dicom-seg", "rtstruct")
 PER_LABEL = "per-label"  # a folder that is made from the mask
@@ -45,7 +46,7 @@ MADE_FROM = {PER_LABEL: "nifti", DICOM_SR: "dicom-seg"}
 
 
 def kind_of(head: bytes) -> str | None:
-    """A key of `VOLUME_FORMATS`, `dicom` or `zip`; or None for any other file."""
+    """Return a key of `VOLUME_FORMATS`, `dicom` or `zip`, or None for any other file."""
     if head[128:132] == b"DICM":
         return "dicom"
     for name, format in VOLUME_FORMATS.items():

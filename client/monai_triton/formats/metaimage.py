@@ -9,14 +9,14 @@ from monai_triton.formats import detached, itk
 
 
 def _check_whole(path: Path, header: str, voxel_bytes: int) -> None:
-    """Given a truncated file, ITK would print its own complaints straight to the terminal."""
-    held = sum((path.parent / name).stat().st_size for name in detached.data_names(header))
-    held = held or path.stat().st_size - detached.data_offset(header)
+    """Refuse a truncated file, about which ITK would print complaints to the terminal."""
+    size = sum((path.parent / name).stat().st_size for name in detached.data_names(header))
+    size = size or path.stat().st_size - detached.data_offset(header)
     stated = re.search(r"(?m)^CompressedDataSize\s*=\s*(\d+)", header)
     unknown = re.search(r"(?m)^(CompressedData\s*=\s*True|BinaryData\s*=\s*False)", header)
     needed = int(stated[1]) if stated else 0 if unknown else voxel_bytes
-    if held < needed:
-        raise ScanError(f"the file is truncated: it has {held:,} of {needed:,} bytes", "unreadable")
+    if size < needed:
+        raise ScanError(f"the file is truncated: it has {size:,} of {needed:,} bytes", "unreadable")
 
 
 _ORIENTED, _SPACED = r"(TransformMatrix|Orientation|Rotation)\s*=", r"Element(Spacing|Size)\s*="

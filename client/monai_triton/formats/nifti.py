@@ -45,7 +45,7 @@ _REGISTRATION_RAD = math.radians(60)  # no head lies further from a template's
 
 
 def read(file: File, limits: Limits) -> Scan:
-    """The scan. Its size is checked against the limits before any voxel is read."""
+    """Read a scan. Its size is checked against the limits before any voxel is read."""
     with reading(file):
         limits.check_bytes(file.size)
         head = file.head()
@@ -78,13 +78,13 @@ def read(file: File, limits: Limits) -> Scan:
 
 
 def data_files(file: File) -> list[File]:
-    """The .img of a .hdr."""
+    """Return the .img file that belongs to a .hdr file."""
     paired = re.search(r"(?i)\.hdr(\.gz)?$", file.location.name)
     return [half] if paired and (half := partner(file, ".img")) else []
 
 
 def from_image(image: Any, limits: Limits) -> Scan:
-    """As `read`, for any of nibabel's images."""
+    """Return any of nibabel's images as a scan."""
     name = image.get_filename() or "the image"
     with reading(name):
         _check_size(image.shape, image.get_data_dtype(), limits)
@@ -100,7 +100,7 @@ def from_image(image: Any, limits: Limits) -> Scan:
 
 
 def _volume_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Three axes, without those of length 1 after the third, and with any channels first."""
+    """Return a shape of three axes, with any further axes longer than 1 before them."""
     return (*(n for n in shape[3:] if n != 1), *(*shape, 1)[:3])
 
 
@@ -139,9 +139,9 @@ def _scan(
     spaced: bool = True,
     oriented: bool = True,
 ) -> Scan:
-    """`spaced` says whether the file stated a voxel size, since nibabel makes 1 of a 0.
+    """Make a scan of the voxels. `oriented` counts only for an image with no NIfTI `header`.
 
-    `oriented` is for an image with no NIfTI `header`.
+    `spaced` says whether the file stated a voxel size, since nibabel turns a size of 0 into 1.
     """
     voxels = voxels.astype(voxels.dtype.newbyteorder("="), copy=False)
     voxels = voxels.squeeze(tuple(a for a in range(3, voxels.ndim) if voxels.shape[a] == 1))
@@ -153,7 +153,7 @@ def _scan(
         return with_geometry_findings(Scan(voxels, affine, name, flat=flat), oriented=oriented)
     if not np.isfinite(affine).all():
         check_affine(affine)
-    affine, warnings = _believed(header, affine, spaced=spaced)
+    affine, warnings = _checked_affine(header, affine, spaced=spaced)
     lost = is_placeholder(affine) and not _is_on_a_template(header, voxels)
     affine[:3] *= _MM_PER_UNIT.get(int(header["xyzt_units"]) % 8, 1.0)
     check_affine(affine)
@@ -165,16 +165,18 @@ def _scan(
 
 
 def _is_on_a_template(header: Any, voxels: NDArray[Any]) -> bool:
-    """Sets of brain MRs state the identity, and mean it. It is not ITK's default, and unlike
-    nibabel's it comes with a qform and a unit. A CT, with its negative values, is never such."""
+    """Return whether an identity affine is meant, as it is in some sets of brain MRs.
+
+    Unlike a library's default, it then has a qform and a unit. A CT's negative values rule it out.
+    """
     stated = header["qform_code"] and header["xyzt_units"] % 8 == _MM
     return bool(stated and header.get_best_affine()[0, 0] > 0 and voxels.min() >= 0)
 
 
-def _believed(
+def _checked_affine(
     header: Any, affine: Affine, *, spaced: bool
 ) -> tuple[Affine, tuple[ReportWarning, ...]]:
-    """The affine to go by, and what in the header contradicts it."""
+    """Return the affine to go by, and a warning if the header contradicts it."""
     warnings, used = [], "sform"
     pixdim, stated = np.abs(header["pixdim"][1:4]).astype(float), voxel_sizes(affine)
     if header["dim"][0] == 2:  # it states no third size
@@ -205,7 +207,7 @@ def _believed(
 
 
 def _forms_face_apart(header: Any) -> bool:
-    """A registration moves a scan, and turns it only a little."""
+    """Return whether the sform and qform differ by a larger turn than a registration makes."""
     try:
         sform, qform = header.get_sform(), header.get_qform()
     except ValueError:  # the qform is no valid rotation
@@ -217,7 +219,7 @@ def _forms_face_apart(header: Any) -> bool:
 
 
 def _forms_agree(header: Any, shape: tuple[int, ...]) -> bool:
-    """Whether the qform puts the scan's corners where the sform does, as nearly as it can."""
+    """Return whether the qform puts the scan's corners where the sform does, but for rounding."""
     try:
         qform = header.get_qform()
     except ValueError:  # it is no valid rotation
@@ -226,10 +228,10 @@ def _forms_agree(header: Any, shape: tuple[int, ...]) -> bool:
 
 
 def _has_spacing(affine: Affine, spacing: NDArray[np.float64]) -> bool:
-    """Of sheared slices, pixdim may give the step along the axis, or straight across them."""
+    """Return whether pixdim fits the affine, along its axes or straight across sheared slices."""
     across = np.abs(np.diag(np.linalg.qr(affine[:3, :3], mode="r")))
     return any(
-        np.allclose(own, spacing, rtol=0.01, atol=0) for own in (voxel_sizes(affine), across)
+        np.allclose(step, spacing, rtol=0.01, atol=0) for step in (voxel_sizes(affine), across)
     )
 
 
@@ -242,7 +244,7 @@ def encode(
     description: str = "",
     labels: Sequence[CardLabel] = (),
 ) -> bytes:
-    """`volume` as one NIfTI file, with the scan's own shape, qform and sform."""
+    """Return the volume as one NIfTI file, with the scan's own shape, qform and sform."""
     volume = np.moveaxis(volume, 0, 3) if volume.ndim == 4 else volume
     header = encode_header(volume, scan, comment=comment, description=description, labels=labels)
     content = header + volume.tobytes(order="F")
@@ -257,9 +259,9 @@ def encode_header(
     description: str = "",
     labels: Sequence[CardLabel] = (),
 ) -> bytes:
-    """All that comes before the voxels, for a `volume` that has any channels last."""
-    second = isinstance(scan.header, nibabel.Nifti2Header) or max(volume.shape) > _NIFTI1_MAX_SIDE
-    kind = nibabel.Nifti2Image if second else nibabel.Nifti1Image
+    """Return the bytes that come before the voxels, for a volume that has any channels last."""
+    nifti2 = isinstance(scan.header, nibabel.Nifti2Header) or max(volume.shape) > _NIFTI1_MAX_SIDE
+    kind = nibabel.Nifti2Image if nifti2 else nibabel.Nifti1Image
     header = kind.header_class()
     if (
         scan.header is not None
@@ -292,7 +294,7 @@ def encode_header(
 
 
 def _label_table(labels: Sequence[CardLabel]) -> bytes:
-    """The names, as the XML that TotalSegmentator keeps them in."""
+    """Return the labels' names in the XML that TotalSegmentator keeps them in."""
     root, tables = ElementTree.Element("CaretExtension"), {}
     for number, label in enumerate(labels):
         if not (name := _NOT_IN_XML.sub(" ", label["name"]).strip()):
@@ -312,11 +314,11 @@ def _label_table(labels: Sequence[CardLabel]) -> bytes:
 def write(
     volume: NDArray[Any], scan: Scan, report: SegmentationReport | None, signature: str
 ) -> bytes:
-    """As `encode`, with the signature in `descrip`, and a mask's names and origin."""
+    """Return a file with the signature in `descrip`, and with a mask's names and origin."""
     comment, labels = (origin_of(report), report["labels"]) if report else ("", [])
     return encode(volume, scan, packed=False, comment=comment, description=signature, labels=labels)
 
 
 def pack(content: bytes) -> bytes:
-    """Fast gzip, which gives the same bytes for the same content."""
+    """Return the content gzipped, quickly, and always as the same bytes."""
     return igzip.compress(content, 1, mtime=0)

@@ -27,14 +27,14 @@ data_files = detached.data_files
 
 
 def read(file: File, limits: Limits) -> Scan:
-    """The scan, whose `fields` hold the names of any segments."""
+    """Read a scan, whose `fields` then hold the names of any segments."""
     return itk.read(file, limits, itk.Dialect("NrrdImageIO", _ORIENTED, _SPACED))
 
 
 def write(
     volume: NDArray[Any], scan: Scan, report: SegmentationReport | None, signature: str
 ) -> bytes:
-    """With a report, a segmentation for 3D Slicer: names, colours, and a layer per channel."""
+    """Return a volume's file, or with a report a segmentation's, with a layer for each channel."""
     if not report:
         return encode(volume, scan, (), signature)
     return encode(volume, scan, report["labels"], signature, origin=origin_of(report))
@@ -49,7 +49,7 @@ def encode(
     packed: bool = True,
     origin: str = "",
 ) -> bytes:
-    """On the scan's grid. With `labels` it is a segmentation, and without a plain volume."""
+    """Return a NRRD on the scan's grid. With `labels` it is a segmentation for 3D Slicer."""
     sitk = itk.library()
     lps = RAS_TO_LPS @ (np.eye(4) if scan.affine is None else scan.affine)
     # A 2-D NRRD has no third coordinate, so an image that lies elsewhere keeps its third axis.

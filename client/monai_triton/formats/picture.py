@@ -12,12 +12,12 @@ _CONVERSIONS = {"1": "L", "P": "RGBA", "CMYK": "RGB"}
 
 
 def is_picture(file: File) -> bool:
-    """By its first bytes."""
+    """Return whether the file's first bytes are those of a PNG or a JPEG."""
     return file.head().startswith(_STARTS)
 
 
 def read(file: File, limits: Limits) -> Scan:
-    """Column by row with an identity affine, as MONAI's `PILReader` gives it. Colours are channels."""
+    """Read column by row with an identity affine, as MONAI's `PILReader` does."""
     with reading(file), file.unpacked() as stream:
         limits.check_bytes(file.size)
         image: Image.Image = Image.open(stream, formats=("PNG", "JPEG"))

@@ -7,6 +7,6 @@ from numpy.typing import NDArray
 
 
 def values_in(voxels: NDArray[Any]) -> set[int]:
-    """Its values other than 0, in a fraction of the time that sorting them all would take."""
+    """Return the values other than 0, far more quickly than `np.unique` would."""
     flat = voxels.ravel(order="K")
     return set(np.flatnonzero(np.bincount(flat[flat != 0])).tolist())

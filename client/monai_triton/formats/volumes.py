@@ -12,28 +12,28 @@ from monai_triton.formats.files import File
 
 
 class Codec(Protocol):
-    """What a format's module defines."""
+    """The functions that each format's module defines."""
 
     def read(self, file: File, limits: Limits) -> Scan:
-        """The scan, with its affine in RAS+ millimetres. Check the limits before the voxels."""
+        """Return the scan, with its affine in RAS+ mm. Check the limits before any voxel."""
 
     def data_files(self, file: File) -> list[File]:
-        """The other files that hold its voxels, if its header may lie apart from them."""
+        """Return the other files that hold the voxels, if the header may lie apart from them."""
 
     def write(
         self, volume: NDArray[Any], scan: Scan, report: SegmentationReport | None, signature: str
     ) -> bytes:
-        """If the format `writes`: a mask's file, or without a report the resampled scan's.
+        """Return a mask's file, or without a report a resampled scan's, if the format `writes`.
 
         `signature` must appear as plain text within the first `kinds.HEAD_BYTES`.
         """
 
 
 def codec(kind: str) -> Codec:
-    """The module of a key of `VOLUME_FORMATS`, imported on first use."""
+    """Return the module for a key of `VOLUME_FORMATS`, which is imported on first use."""
     return importlib.import_module(f"{__package__}.{kind}")
 
 
 def read_volume(file: File, kind: str, limits: Limits) -> Scan:
-    """`kind` is what `file.kind()` gave."""
+    """Read a file of the format `kind`, which is what `file.kind()` gave."""
     return codec(kind).read(file, limits)

@@ -1,1 +1,1 @@
-"""DICOM. The modules here hold what reading and writing share: slices, and where they lie."""
+"""DICOM. The modules here hold what reading and writing share: patients, slices and their grid."""

@@ -43,7 +43,7 @@ def _too_large(what: str, limit: int) -> ScanError:
 
 
 class _Bounded:
-    """A stream with limits. pydicom takes any 8 zeros for an attribute, and would parse gigabytes."""
+    """A stream with limits. pydicom takes 8 zeros for an attribute, and would parse gigabytes."""
 
     def __init__(self, stream: IO[bytes], *, pixels: bool = False, reads: int = _MAX_READS) -> None:
         self._stream, self._pixels, self._most_reads = stream, pixels, reads
@@ -85,6 +85,7 @@ class _Bounded:
             raise _too_large("inflated bytes", _MAX_INFLATED_BYTES)
 
     def ends_at(self, tag: BaseTag, *_: object) -> bool:
+        """Return whether pydicom is to stop before this attribute."""
         self._attributes += 1
         if self._attributes > _MAX_ATTRIBUTES:
             raise _too_large("attributes", _MAX_ATTRIBUTES)
@@ -106,7 +107,7 @@ class _Bounded:
 
 
 def read_dataset(file: File, *, pixels: bool = False) -> Dataset:
-    """Without `pixels`, only as much as it takes to know what the file is, and where it lies."""
+    """Parse a file. Without `pixels`, stop once it is known what the file is and where it lies."""
     reads = _MAX_READS if pixels else _MAX_SINGLE_FRAME_READS
     with file.unpacked() as stream:
         # Unbuffered, each step back in a zip's member would start it again from the top.
@@ -127,7 +128,7 @@ def read_dataset(file: File, *, pixels: bool = False) -> Dataset:
 
 
 def sequence(dataset: Dataset, keyword: str, *, small: bool = False) -> list[Dataset]:
-    """A sequence's items. pydicom would parse them on first use, without our limits."""
+    """Return a sequence's items. pydicom would parse them on first use, without our limits."""
     element = dataset.get_item(pydicom.datadict.keyword_dict[keyword])
     if element is None or not element.value:
         return []
@@ -142,7 +143,7 @@ def sequence(dataset: Dataset, keyword: str, *, small: bool = False) -> list[Dat
 
 
 def text(dataset: Dataset, keyword: str) -> str:
-    """An attribute's values, parted by backslashes. Empty if it is absent or cannot be decoded."""
+    """Return an attribute's values, parted by backslashes, or "" if it is absent or malformed."""
     element = dataset.get_item(pydicom.datadict.keyword_dict[keyword])
     if element is None or element.VR == "SQ":
         return ""
@@ -158,7 +159,7 @@ def text(dataset: Dataset, keyword: str) -> str:
 
 
 def numbers(dataset: Dataset, keyword: str, count: int) -> tuple[float, ...] | None:
-    """None if the attribute is absent or empty. A decimal comma counts as a point."""
+    """Return an attribute's numbers, or None if it is empty. A decimal comma counts as a point."""
     if not (stated := text(dataset, keyword)):
         return None
     try:
@@ -172,7 +173,7 @@ def numbers(dataset: Dataset, keyword: str, count: int) -> tuple[float, ...] | N
 
 
 def hint(dataset: Dataset, keyword: str) -> float | None:
-    """A number that the voxels do not depend on, so that a malformed one counts as absent."""
+    """Return a number that the voxels do not depend on, or None if it is absent or malformed."""
     try:
         values = numbers(dataset, keyword, 1)
     except ScanError:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from monai_triton.core.errors import ScanError
 from monai_triton.core.summary import some
-from monai_triton.formats.dicom.slices import Mark, Slice
+from monai_triton.formats.dicom.slices import Slice, SliceTag
 
 SAME_POSITION_MM = 0.01
 JITTER_MM = 0.11  # headers round their positions, often to a tenth of a millimetre
@@ -27,7 +27,7 @@ class Pass:
 
     def __init__(self, slices: Iterable[Slice], normal: NDArray[np.float64]) -> None:
         slices = list(slices)
-        heights_mm = np.array([found.position for found in slices]) @ normal
+        heights_mm = np.array([image.position for image in slices]) @ normal
         order = np.argsort(heights_mm, kind="stable")
         self.slices = [slices[index] for index in order]
         self.heights_mm, self.normal = heights_mm[order], normal
@@ -48,13 +48,13 @@ class Pass:
 
     @property
     def step_mm(self) -> float:
-        """The usual step, or 0 if all lie at one position."""
+        """The median step, or 0 if all slices lie at one position."""
         steps_mm = np.diff(self.heights_mm[self.distinct])
         return float(np.median(steps_mm)) if len(steps_mm) else 0.0
 
     @cached_property
     def even(self) -> bool:
-        """Whether its positions, of which there are several, are equally far apart."""
+        """Whether the slices lie at several positions that are equally far apart."""
         return self._is_within(min(JITTER_MM, 0.2 * self._mean_step_mm))
 
     @property
@@ -67,7 +67,7 @@ class Pass:
         return len(heights_mm) > 1 and bool(np.abs(heights_mm - ideal_mm).max() <= tolerance_mm)
 
     def check(self) -> None:
-        """Refuse it unless it is one volume, and name the slices at fault."""
+        """Refuse the slices unless they are one volume, and name those at fault."""
         if len(self.distinct) < 2:
             raise ScanError(
                 f"its {len(self)} image(s) lie at one position, so it is not a volume",
@@ -113,7 +113,7 @@ class Pass:
         ]
 
     def _gaps(self, stretches: list["_Stretch"]) -> Iterator[int]:
-        """The steps that are too long to be the scanner's own."""
+        """Yield the steps that are too long to be the scanner's own."""
         regular = [s for s in stretches if len(s.steps) > 1]
         regular = regular or [min(stretches, key=lambda s: s.step_mm)]
         starts = np.array([s.steps.start for s in regular])
@@ -128,7 +128,7 @@ class Pass:
                 yield from (step for step in stretch.steps if skips[step] or not meant)
 
     def _numbers_skip(self) -> NDArray[np.bool_]:
-        """For each step, whether InstanceNumber shows that a file is missing there."""
+        """Return for each step whether InstanceNumber shows that a file is missing there."""
         numbers = np.array([self.slices[index].number for index in self.distinct], float)
         steps = np.diff(numbers)  # NaN where there is no number
         in_order = max((steps > 0).mean(), (steps < 0).mean()) >= 0.8
@@ -145,10 +145,10 @@ class _Stretch:
 
     @property
     def thickness_mm(self) -> float:
-        return float(np.median([found.thickness_mm or 0 for found in self.slices]))
+        return float(np.median([image.thickness_mm or 0 for image in self.slices]))
 
     def is_meant(self, finer: list["_Stretch"], beside: list["_Stretch"], *, at_end: bool) -> bool:
-        """Whether the scanner took longer steps here than in the `finer` stretches beside it."""
+        """Return whether the scanner itself took longer steps here than in the `finer` ones."""
         if len(self.steps) == 1 and not at_end:
             return len(finer) < len(beside)  # the seam between a fine and a coarse stretch
         thicker = all(self.thickness_mm > other.thickness_mm for other in finer)
@@ -156,6 +156,6 @@ class _Stretch:
             return True
         if len(finer) > 1 or self.step_mm > _MAX_STEP_CHANGE * finer[0].step_mm:
             return False
-        acquisitions = {found.marks.get(Mark.ACQUISITION) for found in self.slices}
-        others = {found.marks.get(Mark.ACQUISITION) for found in finer[0].slices[1:-1]}
+        acquisitions = {image.tags.get(SliceTag.ACQUISITION) for image in self.slices}
+        others = {image.tags.get(SliceTag.ACQUISITION) for image in finer[0].slices[1:-1]}
         return len(self.steps) > 2 or (len(acquisitions) == 1 and acquisitions.isdisjoint(others))

@@ -16,7 +16,7 @@ if TYPE_CHECKING:  # it needs pydicom
 
 @dataclass(frozen=True, kw_only=True)
 class DicomScan(Scan):
-    """It keeps its slices, patient and study, to which a SEG or an RTSTRUCT must refer."""
+    """A scan with the slices, patient and study to which a SEG or an RTSTRUCT must refer."""
 
     stack: Stack
     source: "SourceSeries"
@@ -24,5 +24,5 @@ class DicomScan(Scan):
     @property
     @override
     def affine_for_model(self) -> Affine:
-        """As in the NIfTI that SimpleITK makes of the series, so that the two give one mask."""
+        """The affine of the NIfTI that SimpleITK makes of the series, so both give one mask."""
         return itk.as_stored_in_nifti(self.stack.itk_affine)

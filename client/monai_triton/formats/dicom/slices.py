@@ -1,4 +1,4 @@
-"""One image of a series, as its header describes it."""
+"""The images of a series and the files that hold them, as their headers describe them."""
 
 import math
 from collections.abc import Mapping
@@ -8,11 +8,17 @@ from enum import Enum
 import numpy as np
 from numpy.typing import NDArray
 
+from monai_triton.core.errors import ScanError
+from monai_triton.formats.dicom.patients import Patient, PatientIdentifiers
 from monai_triton.formats.files import File
 
+# What a file may be in place of a slice.
+LOCALIZER = "a localizer (scout view)"
+COLOUR, UNPLACED = "a colour picture", "an image with no position in space"
 
-class Mark(Enum):
-    """What may tell the volumes of one series apart. Each value is its wording for the user."""
+
+class SliceTag(Enum):
+    """A tag that may tell a series' volumes apart. Each value is its wording for the user."""
 
     KIND = "{}"  # water or fat, magnitude or phase
     ECHO = "echo {}"
@@ -31,7 +37,7 @@ class Mark(Enum):
 
 @dataclass(frozen=True, slots=True)
 class Slice:
-    """Where it lies, how its values are scaled, and which file holds it."""
+    """One image: where it lies, how its values are scaled, and which file holds it."""
 
     file: File
     uid: str  # of the file
@@ -45,7 +51,7 @@ class Slice:
     thickness_mm: float | None
     slope: float | None
     intercept: float | None
-    marks: Mapping[Mark, float | str]
+    tags: Mapping[SliceTag, float | str]
 
     def __str__(self) -> str:
         name = self.file.location.name
@@ -53,15 +59,31 @@ class Slice:
 
     @property
     def normal(self) -> NDArray[np.float64]:
-        """The unit vector across its plane, in LPS."""
+        """The unit vector across the image's plane, in LPS."""
         normal = np.cross(self.orientation[:3], self.orientation[3:])
         return np.asarray(normal / (np.linalg.norm(normal) or 1), np.float64)
 
     def parallel_to(self, other: "Slice") -> bool:
-        """Whether the two have the same orientation, size and pixel spacing."""
+        """Return whether the two images have the same orientation, size and pixel spacing."""
         cosines = zip(self.orientation, other.orientation, strict=True)
         return (
             self.size == other.size
-            and all(abs(mine - theirs) < 2e-3 for mine, theirs in cosines)
+            and all(abs(a - b) < 2e-3 for a, b in cosines)
             and math.dist(self.spacing_mm, other.spacing_mm) < 1e-3
         )
+
+
+@dataclass(frozen=True, slots=True)
+class FileSummary:
+    """The part of a file's header by which it is sorted into a study, a series and a volume."""
+
+    patient: Patient
+    identifiers: PatientIdentifiers
+    study_uid: str
+    series_uid: str
+    number: str  # of the series
+    description: str
+    modality: str
+    slices: tuple[Slice, ...]
+    not_a_slice: str | None  # what the file is, if it has no slices
+    problem: ScanError | None  # why its slices cannot be placed

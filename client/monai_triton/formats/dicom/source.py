@@ -16,18 +16,18 @@ _CONTROL = r"[\\\x00-\x1f\x7f-\x9f\ud800-\udfff]"
 
 
 def long_string(value: str) -> str:
-    """The text as a valid value of DICOM's type LO: 64 bytes, with no control characters."""
+    """Return the text as a valid value of DICOM's type LO: 64 bytes, with no control characters."""
     return re.sub(_CONTROL, " ", value).encode()[:64].decode(errors="ignore").strip()
 
 
 def _name(value: str) -> str:
-    """The standard allows 64 characters to a group, and a name must match its study's."""
+    """Cut a name only to the standard's 64 characters a group, since it must match its study's."""
     groups = re.sub(_CONTROL, " ", value).split("=")[:3]
     return "=".join("^".join(group.split("^")[:5])[:64].strip() for group in groups)
 
 
 def _identifier(most_bytes: int) -> Callable[[str], str]:
-    """An identifier that is too long is dropped, since a part of it would name something else."""
+    """Return a filter that drops an invalid identifier, since a part would name something else."""
     return lambda v: "" if re.search(_CONTROL, v) or len(v.encode()) > most_bytes else v
 
 
@@ -68,7 +68,7 @@ _OPTIONAL = {
 
 
 def usable_uid(stated: str, *stand_in_from: object) -> str:
-    """The UID as stated, which is how an archive finds it; or a stand-in, if it is not valid."""
+    """Return the UID as stated, by which an archive finds it, or a stand-in if it is invalid."""
     if len(stated) <= 64 and re.fullmatch(r"\d+(\.\d+)+", stated, re.ASCII):
         return stated
     return generate_uid(entropy_srcs=[ascii(stated or stand_in_from)])
@@ -87,17 +87,17 @@ class SourceSeries:
 
     @classmethod
     def of(cls, header: Dataset) -> "SourceSeries":
-        """From the header of any of its slices."""
+        """Take the values from the header of any of the series' slices."""
         attributes = {key: clean(text(header, key)) for key, clean in _REQUIRED.items()}
         attributes |= {k: v for k, clean in _OPTIONAL.items() if (v := clean(text(header, k)))}
         if attributes.get("PatientIdentityRemoved") == "YES":
             attributes.setdefault("DeidentificationMethod", "Not stated in the source images")
-        own = [text(header, k) for k in ("SOPInstanceUID", "PatientID", "ImagePositionPatient")]
+        seed = [text(header, k) for k in ("SOPInstanceUID", "PatientID", "ImagePositionPatient")]
         for keyword in ("StudyInstanceUID", "FrameOfReferenceUID", "SeriesInstanceUID"):
-            attributes[keyword] = usable_uid(text(header, keyword), keyword, *own)
+            attributes[keyword] = usable_uid(text(header, keyword), keyword, *seed)
         series_uid = attributes.pop("SeriesInstanceUID")
         if attributes["FrameOfReferenceUID"] == attributes["StudyInstanceUID"]:  # as anonymisers do
-            attributes["FrameOfReferenceUID"] = usable_uid("", series_uid, *own)
+            attributes["FrameOfReferenceUID"] = usable_uid("", series_uid, *seed)
         return cls(
             attributes,
             series_uid,
@@ -108,7 +108,7 @@ class SourceSeries:
         )
 
     def shorten_names(self, dataset: Dataset) -> None:
-        """Validators count a name's bytes, and it may fit only in the source's character set."""
+        """Use the source's character set if a name is too long in UTF-8 for a validator."""
         too_long = any(len(value.encode()) > 64 for value in self.attributes.values())
         if too_long and self.character_set.startswith("ISO_IR 1"):
             texts = (str(e.value) for e in dataset.iterall() if e.VR in CUSTOMIZABLE_CHARSET_VR)

@@ -37,7 +37,7 @@ class Stack:
         if not (single := len(whole) == 1):
             whole.check()
         self.slices, self._even, self._steps_mm = whole.slices, single or whole.even, whole.steps_mm
-        self._positions_mm = np.array([found.position for found in self.slices])
+        self._positions_mm = np.array([image.position for image in self.slices])
         self._offsets_mm = (self._positions_mm - self._positions_mm[0]) @ self.axes.T
         self._heights_mm = self._offsets_mm[:, 2]
         self._shifts = self._offsets_mm[:, :2] / slices[0].spacing_mm  # in pixels
@@ -78,12 +78,12 @@ class Stack:
 
     @property
     def affine(self) -> Affine:
-        """From the grid's voxel index to RAS+ millimetres."""
+        """The affine from the grid's voxel index to RAS+ millimetres."""
         return self._affine_along(self.axes)
 
     @property
     def itk_affine(self) -> Affine:
-        """The same but for the cosines' rounding: ITK keeps the second direction, and not the first."""
+        """The affine as ITK has it, which mends rounded cosines in the first direction."""
         down, normal = self._stated_down, self.axes[2]
         return self._affine_along(np.array([np.cross(down, normal), down, normal]))
 
@@ -105,7 +105,7 @@ class Stack:
         return (*self.slices[0].size, len(self.slices))
 
     def locate(self, points_mm: NDArray[np.float64]) -> NDArray[np.float64]:
-        """Each LPS point's column, row and slice, with their fractions, also beyond the ends."""
+        """Return each LPS point's fractional column, row and slice, also beyond the ends."""
         heights_mm, count = (points_mm - self._positions_mm[0]) @ self.axes[2], len(self.slices)
         first_mm, last_mm = self._steps_mm[[0, -1]] if count > 1 else (self.step_mm,) * 2
         depths = np.interp(heights_mm, self._heights_mm, np.arange(count))
@@ -116,11 +116,11 @@ class Stack:
         return np.column_stack([pixels, depths])
 
     def mask_to_grid(self, inside: NDArray[np.bool_]) -> NDArray[np.bool_]:
-        """From column, row and slice to the grid's X, Y, Z."""
+        """Return a mask of column, row and slice on the grid's X, Y and Z."""
         return inside if self.regular else self.to_grid(inside.T.astype(np.int8)) > 0
 
     def warnings(self) -> list[ReportWarning]:
-        """One if the slices have to be resampled, with the reason."""
+        """Return a warning, with the reason, if the slices have to be resampled."""
         if self.regular:
             return []
         tilt = math.degrees(math.atan2(math.hypot(*self._offsets_mm[-1, :2]), self._heights_mm[-1]))
@@ -133,23 +133,23 @@ class Stack:
         return [warning("resampled_grid", message)]
 
     def to_grid(self, pixels: NDArray[Any]) -> NDArray[Any]:
-        """From slice, row, column to the grid's X, Y, Z, with each slice at its true position."""
+        """Return pixels of slice, row and column on the grid, each slice where it truly lies."""
         if self.regular:
             return pixels.T
         grid = np.zeros(self.shape[::-1], np.float32)
         outside = max(float(pixels.min()), -1024.0)
         for index, image in enumerate(pixels):
-            own = np.zeros(len(pixels))
-            own[index] = 1
+            one_hot = np.zeros(len(pixels))
+            one_hot[index] = 1
             planes = np.arange(self.shape[2]) * self.step_mm
-            weights = own if self._even else np.interp(planes, self._heights_mm, own)
+            weights = one_hot if self._even else np.interp(planes, self._heights_mm, one_hot)
             placed = _placed(image, self._place(index), self.shape[:2], outside)
             for plane in np.flatnonzero(weights):
                 grid[plane] += np.float32(weights[plane]) * placed
         return (np.rint(grid).astype(pixels.dtype) if pixels.dtype.kind == "i" else grid).T
 
     def to_slices(self, mask: NDArray[Any]) -> NDArray[Any]:
-        """From the grid's X, Y, Z to slice, row, column, by nearest voxel."""
+        """Return a mask on the grid as slice, row and column, by nearest voxel."""
         if self.regular:
             return mask.T
         columns, rows = self.slices[0].size
@@ -166,7 +166,7 @@ class Stack:
 def _placed(
     image: NDArray[Any], at: NDArray[np.float64], size: tuple[int, ...], outside: float
 ) -> NDArray[Any]:
-    """`image` on a larger plane, with its first pixel at the fractional position `at`."""
+    """Return the image on a larger plane, with its first pixel at the fractional position `at`."""
     plane = np.zeros((size[1] + 1, size[0] + 1), np.float32)
     above = image.astype(np.float32) - outside
     (x, y), (right, down) = np.floor(at).astype(int), at % 1

@@ -1,1 +1,1 @@
-"""From DICOM files to volumes, and from a SEG or an RTSTRUCT to its segments."""
+"""From DICOM files to volumes."""

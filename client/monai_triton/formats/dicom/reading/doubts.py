@@ -24,7 +24,7 @@ _MAX_SKEW = 0.02  # the cosine between rows and columns, about a degree off
 def about_pixels(
     pixels: NDArray[Any], slices: list[Slice], header: Dataset
 ) -> Iterator[ReportWarning]:
-    """Finds inverted, alternating or blank slices. Refuses a CT that is on two scales."""
+    """Warn of inverted, alternating or blank slices, and refuse a CT that is on two scales."""
     stride = max(min(pixels.shape[1:]) // 48, 1)
     sample, ct = pixels[:, ::stride, ::stride].astype(np.float32), text(header, "Modality") == "CT"
     if ct:
@@ -51,7 +51,7 @@ def about_pixels(
 
 
 def _check_no_jump(sample: NDArray[np.float32], slices: list[Slice]) -> None:
-    """Slices may each have their own rescale, but air and tissue keep their Hounsfield units."""
+    """Refuse a CT whose Hounsfield units jump where its slices' rescale changes."""
     for index, (before, after) in enumerate(pairwise(slices)):
         if (before.slope, before.intercept) == (after.slope, after.intercept):
             continue
@@ -64,8 +64,8 @@ def _check_no_jump(sample: NDArray[np.float32], slices: list[Slice]) -> None:
 
 
 def _blank(sample: NDArray[np.float32], slices: list[Slice], *, at_ends: bool) -> list[str]:
-    """MR and PET often end in empty slices, so there only those between others count."""
-    zeros = np.array([found.intercept or 0 for found in slices], np.float32)
+    """Name the slices that run into zeros. MR and PET often end in empty ones, unlike CT."""
+    zeros = np.array([image.intercept or 0 for image in slices], np.float32)
     backwards = sample.reshape(len(sample), -1)[:, ::-1] == zeros[:, None]
     shares = np.logical_and.accumulate(backwards, axis=1).mean(1)
     if np.abs(np.diff(shares)).max(initial=0) <= _BLANK_SHARE:  # anatomy changes by degrees
@@ -79,7 +79,7 @@ def _blank(sample: NDArray[np.float32], slices: list[Slice], *, at_ends: bool) -
 
 
 def about_geometry(stack: Stack, header: Dataset) -> Iterator[ReportWarning]:
-    """Finds where the headers contradict the slices' positions."""
+    """Warn where the headers contradict the slices' positions."""
     first, step_mm = stack.slices[0], stack.step_mm
     causes = []
     if len(stack.slices) == 1 and not first.thickness_mm:

@@ -5,33 +5,38 @@ from dataclasses import dataclass
 from monai_triton.core.errors import ScanError
 from monai_triton.formats.dicom.parsing import Dataset, hint, numbers, read_dataset, sequence, text
 from monai_triton.formats.dicom.patients import Patient, PatientIdentifiers
-from monai_triton.formats.dicom.slices import Mark, Slice
+from monai_triton.formats.dicom.slices import (
+    COLOUR,
+    LOCALIZER,
+    UNPLACED,
+    FileSummary,
+    Slice,
+    SliceTag,
+)
 from monai_triton.formats.files import File, reading
 
-MAX_FRAMES = 20_000
-LOCALIZER = "a localizer (scout view)"
-COLOUR, UNPLACED = "a colour picture", "an image with no position in space"
+_MAX_FRAMES = 20_000
 _PATIENT = ("PatientID", "PatientName", "PatientSex", "PatientBirthDate", "PatientAge", "StudyDate")
 _DERIVED = ("SEG", "RTDOSE", "RTSTRUCT", "RTPLAN", "SR", "PR", "KO", "REG", "DOC")
 _VOLUME_CLASSES = tuple(
     f"1.2.840.10008.5.1.4.1.1.{n}" for n in ("2", "2.1", "2.2", "4", "4.1", "4.4", "128", "130")
 )
-# Each mark's attributes, those of multi-frame files first.
+# Each tag's attributes, those of multi-frame files first.
 _NUMBERS = {
-    Mark.ECHO: ("EchoNumbers",),
-    Mark.ECHO_TIME: ("EffectiveEchoTime", "EchoTime"),
-    Mark.B_VALUE: ("DiffusionBValue",),
-    Mark.TIME_POINT: ("TemporalPositionIndex", "TemporalPositionIdentifier"),
-    Mark.ACQUISITION: ("FrameAcquisitionNumber", "AcquisitionNumber"),
-    Mark.THICKNESS: ("SliceThickness",),
-    Mark.TRIGGER: ("NominalCardiacTriggerDelayTime", "TriggerTime"),
+    SliceTag.ECHO: ("EchoNumbers",),
+    SliceTag.ECHO_TIME: ("EffectiveEchoTime", "EchoTime"),
+    SliceTag.B_VALUE: ("DiffusionBValue",),
+    SliceTag.TIME_POINT: ("TemporalPositionIndex", "TemporalPositionIdentifier"),
+    SliceTag.ACQUISITION: ("FrameAcquisitionNumber", "AcquisitionNumber"),
+    SliceTag.THICKNESS: ("SliceThickness",),
+    SliceTag.TRIGGER: ("NominalCardiacTriggerDelayTime", "TriggerTime"),
 }
 _TEXTS = {
-    Mark.KIND: ("FrameType", "ImageType"),
-    Mark.KERNEL: ("ConvolutionKernel",),
-    Mark.STACK: ("StackID",),
-    Mark.FRAME_OF_REFERENCE: ("FrameOfReferenceUID",),
-    Mark.TIME: ("FrameAcquisitionDateTime", "AcquisitionDateTime", "AcquisitionTime"),
+    SliceTag.KIND: ("FrameType", "ImageType"),
+    SliceTag.KERNEL: ("ConvolutionKernel",),
+    SliceTag.STACK: ("StackID",),
+    SliceTag.FRAME_OF_REFERENCE: ("FrameOfReferenceUID",),
+    SliceTag.TIME: ("FrameAcquisitionDateTime", "AcquisitionDateTime", "AcquisitionTime"),
 }
 # The functional group in which a multi-frame file keeps each attribute.
 _GROUPS = {
@@ -54,30 +59,14 @@ _GROUPS = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Summary:
-    """What it takes to sort a file into its series and volume, and to choose between those."""
-
-    patient: Patient
-    identifiers: PatientIdentifiers
-    study_uid: str
-    series_uid: str
-    number: str
-    description: str
-    modality: str
-    slices: tuple[Slice, ...]
-    not_a_slice: str | None  # why it has no slices
-    problem: ScanError | None  # why its slices cannot be placed
-
-
-def summarise(file: File) -> Summary:
-    """Reads the header alone."""
+def summarise(file: File) -> FileSummary:
+    """Read a file's header, without its pixels."""
     with reading(file):
         return summarise_header(file, read_dataset(file))
 
 
-def summarise_header(file: File, header: Dataset) -> Summary:
-    """For a header that is already parsed, as a PACS sends it."""
+def summarise_header(file: File, header: Dataset) -> FileSummary:
+    """Summarise a header that is already parsed, as a PACS sends it."""
     kind = _sop_class(header)
     if (not kind or kind in _VOLUME_CLASSES) and not header.get("Rows"):
         raise ScanError("the file is truncated: its header ends early", "unreadable")
@@ -90,7 +79,7 @@ def summarise_header(file: File, header: Dataset) -> Summary:
         problem = error
     id, name, sex, born, age, date = (text(header, keyword) for keyword in _PATIENT)
     other_names, other_ids = text(header, "OtherPatientNames"), text(header, "OtherPatientIDs")
-    return Summary(
+    return FileSummary(
         patient=Patient.of(id, name, sex, born, age, date),
         identifiers=PatientIdentifiers(f"{name}\\{other_names}", f"{id}\\{other_ids}", born),
         study_uid=text(header, "StudyInstanceUID"),
@@ -128,17 +117,17 @@ def _not_a_slice(header: Dataset, kind: str) -> str | None:
 
 
 def slices_of(file: File, header: Dataset) -> list[Slice]:
-    """One for each of the file's frames."""
+    """Return a slice for each of the file's frames."""
     count = int(hint(header, "NumberOfFrames") or 1)
-    if count > MAX_FRAMES:
-        raise ScanError(f"it has {count:,} frames, over the limit of {MAX_FRAMES:,}", "too_large")
-    own = sequence(header, "PerFrameFunctionalGroupsSequence")
+    if count > _MAX_FRAMES:
+        raise ScanError(f"it has {count:,} frames, over the limit of {_MAX_FRAMES:,}", "too_large")
+    frames = sequence(header, "PerFrameFunctionalGroupsSequence")
     shared = sequence(header, "SharedFunctionalGroupsSequence")[:1]
-    if count > 1 and len(own) != count:
+    if count > 1 and len(frames) != count:
         raise ScanError(f"it has {count} frames, but not a position for each")
-    if not own:
+    if not frames:
         return [_Frame(header, shared).as_slice(file, None, count)]
-    return [_Frame(header, [own[i], *shared]).as_slice(file, i, count) for i in range(count)]
+    return [_Frame(header, [frames[i], *shared]).as_slice(file, i, count) for i in range(count)]
 
 
 @dataclass(frozen=True)
@@ -147,6 +136,7 @@ class _Frame:
     groups: list[Dataset]  # its own functional groups, then the shared ones
 
     def _holder(self, keyword: str) -> Dataset:
+        """Return the functional group that states the attribute, or else the header."""
         for groups in self.groups:
             for name in _GROUPS.get(keyword, ()):
                 for item in sequence(groups, name, small=True)[:1]:
@@ -159,19 +149,19 @@ class _Frame:
             raise ScanError(f"its {keyword} is missing")
         return values
 
-    def _marks(self) -> dict[Mark, float | str]:
-        marks: dict[Mark, float | str] = {}
+    def _tags(self) -> dict[SliceTag, float | str]:
+        tags: dict[SliceTag, float | str] = {}
         for table, read in ((_NUMBERS, hint), (_TEXTS, text)):
-            for mark, keywords in table.items():
+            for tag, keywords in table.items():
                 values = (read(self._holder(keyword), keyword) for keyword in keywords)
                 if (value := next((v for v in values if v not in (None, "")), None)) is not None:
-                    marks[mark] = value
+                    tags[tag] = value
         if part := text(self._holder("ComplexImageComponent"), "ComplexImageComponent"):
-            marks[Mark.KIND] = f"{marks.get(Mark.KIND, '')}\\{part}"
-        return marks
+            tags[SliceTag.KIND] = f"{tags.get(SliceTag.KIND, '')}\\{part}"
+        return tags
 
     def as_slice(self, file: File, frame: int | None, count: int) -> Slice:
-        header, marks = self.header, self._marks()
+        header, tags = self.header, self._tags()
         between_rows, between_columns = self._required("PixelSpacing", 2)
         if min(between_rows, between_columns) <= 0:
             raise ScanError("its PixelSpacing is not positive")
@@ -179,12 +169,15 @@ class _Frame:
             numbers(self._holder(keyword), keyword, 1)
             for keyword in ("RescaleSlope", "RescaleIntercept")
         )
-        number, thickness = hint(header, "InstanceNumber"), float(marks.get(Mark.THICKNESS, 0))
-        for mark in marks.keys() & {Mark.THICKNESS, Mark.ECHO_TIME}:  # these carry rounding noise
-            marks[mark] = float(f"{marks[mark]:.3g}")
+        number, thickness = hint(header, "InstanceNumber"), float(tags.get(SliceTag.THICKNESS, 0))
+        for tag in tags.keys() & {
+            SliceTag.THICKNESS,
+            SliceTag.ECHO_TIME,
+        }:  # these carry rounding noise
+            tags[tag] = float(f"{tags[tag]:.3g}")
         uid = text(header, "SOPInstanceUID") or text(_meta(header), "MediaStorageSOPInstanceUID")
         if count > 1:
-            marks[Mark.INSTANCE] = uid if number is None else number
+            tags[SliceTag.INSTANCE] = uid if number is None else number
             number = frame
         return Slice(
             file,
@@ -199,5 +192,5 @@ class _Frame:
             thickness_mm=thickness if thickness > 0 else None,
             slope=slope[0] if slope else None,
             intercept=intercept[0] if intercept else None,
-            marks=marks,
+            tags=tags,
         )

@@ -11,7 +11,7 @@ from monai_triton.formats.files import File, reading
 
 
 def read(file: File, limits: Limits) -> Scan:
-    """Column by row in LPS, as ITK gives it."""
+    """Read the image column by row, in LPS, as ITK does."""
     with reading(file):
         limits.check_bytes(file.size)
         dataset = read_dataset(file, pixels=True)

@@ -9,7 +9,7 @@ import numpy as np
 from monai_triton.core.errors import ScanError
 from monai_triton.formats.dicom.parsing import hint, read_dataset, text
 from monai_triton.formats.dicom.reading.header import summarise_header
-from monai_triton.formats.dicom.slices import Mark, Slice
+from monai_triton.formats.dicom.slices import Slice, SliceTag
 from monai_triton.formats.files import File, reading
 
 _RENDERED = re.compile(r"(?<![A-Z])(MIP|MINIP|MNIP|MAX_IP|MIN_IP|VRT)(?![A-Z])")  # in ImageType
@@ -22,7 +22,7 @@ _Planes = dict[tuple[float, ...], Counter[tuple[float | None, ...]]]  # the imag
 
 
 def other_than_volume(files: Iterable[File]) -> str | None:
-    """What one series is instead. None if it may be a volume, which its first files soon show."""
+    """Return what a series is instead of a volume, or None as soon as it may be one."""
     planes: _Planes = defaultdict(Counter)
     slices: list[Slice] = []
     rendered, captures, unplaced = True, True, 0
@@ -37,11 +37,11 @@ def other_than_volume(files: Iterable[File]) -> str | None:
         if summary.problem:
             unplaced += int(frames)
             captures &= f"{kind}.".startswith(f"{_SECONDARY_CAPTURE}.")
-        for found in summary.slices:
-            slices.append(found)
-            rendered &= bool(_RENDERED.search(str(found.marks.get(Mark.KIND, "")).upper()))
-            plane = planes[tuple(np.round(found.orientation, 2))]
-            plane[(*np.round(found.position, 1), location)] += 1
+        for image in summary.slices:
+            slices.append(image)
+            rendered &= bool(_RENDERED.search(str(image.tags.get(SliceTag.KIND, "")).upper()))
+            plane = planes[tuple(np.round(image.orientation, 2))]
+            plane[(*np.round(image.position, 1), location)] += 1
             if len(plane) > _MOST_POSITIONS and not rendered:
                 return None
     if unplaced:
@@ -54,7 +54,7 @@ def other_than_volume(files: Iterable[File]) -> str | None:
 def _by_planes(planes: _Planes, slices: list[Slice]) -> str | None:
     most = max(map(len, planes.values()))
     if len(planes) > 1:
-        turned = any(abs(found.normal @ slices[0].normal) < _TURNED_COSINE for found in slices)
+        turned = any(abs(image.normal @ slices[0].normal) < _TURNED_COSINE for image in slices)
         few = most <= (_MOST_POSITIONS if len(planes) > 2 else 1)
         return f"views in {len(planes)} planes" if turned and few else None
     (positions,) = planes.values()

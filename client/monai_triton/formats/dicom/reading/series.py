@@ -26,11 +26,11 @@ Datasets = dict[File, Dataset]
 
 
 def read_volume(volume: Volume, name: str, limits: Limits) -> DicomScan:
-    """The pixels on a regular grid, with a finding for all that was left out or is doubtful."""
+    """Read the pixels onto a regular grid, with a warning for all that is left out or doubtful."""
     with reading(name):
         if volume.problem:
             raise volume.problem
-        files = list(dict.fromkeys(found.file for found in volume.slices))
+        files = list(dict.fromkeys(image.file for image in volume.slices))
         limits.check_bytes(sum(file.size for file in files))
         datasets, slices = _read_again(volume.slices, files)
         unique = _without_copies(slices, datasets)
@@ -64,34 +64,34 @@ def read_volume(volume: Volume, name: str, limits: Limits) -> DicomScan:
 
 
 def _read_again(slices: list[Slice], files: list[File]) -> tuple[Datasets, list[Slice]]:
-    """Hours may have passed since the headers were read, so the geometry comes with the pixels."""
+    """Read the files whole, and refuse any whose geometry has changed since it was found."""
     datasets: Datasets = {}
     fresh: dict[tuple[File, int | None], Slice] = {}
     for file in files:
         with reading(file):
             datasets[file] = read_dataset(file, pixels=True)
             fresh |= {(file, s.frame): s for s in slices_of(file, datasets[file])}
-    for found in slices:
-        now = fresh.get((found.file, found.frame))
-        if not now or replace(now, slope=found.slope, intercept=found.intercept) != found:
-            raise ScanError(f"{found.file}: it changed during the run; run it again", "changed")
-    return datasets, [fresh[found.file, found.frame] for found in slices]
+    for image in slices:
+        now = fresh.get((image.file, image.frame))
+        if not now or replace(now, slope=image.slope, intercept=image.intercept) != image:
+            raise ScanError(f"{image.file}: it changed during the run; run it again", "changed")
+    return datasets, [fresh[image.file, image.frame] for image in slices]
 
 
 def _without_copies(slices: list[Slice], datasets: Datasets) -> list[Slice]:
     unique: dict[object, Slice] = {}
-    for found in slices:
-        content = hash(datasets[found.file].get("PixelData"))
-        unique.setdefault((found.uid, found.frame, found.position, content), found)
+    for image in slices:
+        content = hash(datasets[image.file].get("PixelData"))
+        unique.setdefault((image.uid, image.frame, image.position, content), image)
     return list(unique.values())
 
 
 def _check_one_scale(slices: list[Slice], datasets: Datasets) -> None:
-    """Slices may each have their own rescale, but one that lost it is on another scale."""
-    linear = [found for found in slices if "ModalityLUTSequence" not in datasets[found.file]]
+    """Refuse slices of which only some have a rescale, since they are on different scales."""
+    linear = [image for image in slices if "ModalityLUTSequence" not in datasets[image.file]]
     stated = {
-        "RescaleSlope": ([found.slope for found in linear], 1),
-        "RescaleIntercept": ([found.intercept for found in linear], 0),
+        "RescaleSlope": ([image.slope for image in linear], 1),
+        "RescaleIntercept": ([image.intercept for image in linear], 0),
     }
     for keyword, (values, neutral) in stated.items():
         if None in values and (set(values) - {None, neutral} or len(linear) < len(slices)):
@@ -106,11 +106,11 @@ def _check_one_scale(slices: list[Slice], datasets: Datasets) -> None:
 
 
 def _pixels(slices: list[Slice], datasets: Datasets) -> NDArray[Any]:
-    """Slice, row, column: as int16 where that loses nothing, else as float32."""
+    """Return slice, row and column, as int16 if that loses nothing, and otherwise as float32."""
     pixels = np.empty((len(slices), *slices[0].size[::-1]), np.int16)
     planes = defaultdict(list)
-    for index, found in enumerate(slices):
-        planes[found.file].append(index)
+    for index, image in enumerate(slices):
+        planes[image.file].append(index)
     for file, indices in planes.items():
         with reading(file):
             frames = _decode(datasets[file], [slices[index].frame or 0 for index in indices])
@@ -123,7 +123,7 @@ def _pixels(slices: list[Slice], datasets: Datasets) -> NDArray[Any]:
 
 
 def _decode(dataset: Dataset, frames: list[int]) -> Iterator[NDArray[Any]]:
-    """The dataset keeps no pixels afterwards."""
+    """Yield the frames' stored values, and then free the dataset's pixels."""
     syntax = dataset.file_meta.TransferSyntaxUID
     keyword = next((k for k in ("PixelData", "FloatPixelData") if dataset.get(k)), None)
     if keyword is None:
@@ -142,8 +142,8 @@ def _decode(dataset: Dataset, frames: list[int]) -> Iterator[NDArray[Any]]:
     del dataset[keyword]
 
 
-def _rescale(stored: NDArray[Any], found: Slice, header: Dataset) -> NDArray[Any]:
-    slope, intercept = found.slope or 1.0, found.intercept or 0.0
+def _rescale(stored: NDArray[Any], image: Slice, header: Dataset) -> NDArray[Any]:
+    slope, intercept = image.slope or 1.0, image.intercept or 0.0
     if header.get("ModalityLUTSequence"):
         return np.asarray(pydicom.pixels.apply_modality_lut(stored, header), np.float32)
     ends = (slope * float(stored.min()) + intercept, slope * float(stored.max()) + intercept)
@@ -159,7 +159,7 @@ def _rescale(stored: NDArray[Any], found: Slice, header: Dataset) -> NDArray[Any
     padding = [header.get(k) for k in ("PixelPaddingValue", "PixelPaddingRangeLimit")]
     if padding[0] is not None and header.get("Modality") == "CT":
         # Scanners write a signed -2000 as an unsigned 63536, so read it in the pixels' own type.
-        marks = np.array([p for p in padding if isinstance(p, int)]).astype(stored.dtype)
-        if len(marks) and (marks * slope + intercept).max() > AIR_HU:  # it would pass for tissue
-            values[(stored >= marks.min()) & (stored <= marks.max())] = AIR_HU
+        pads = np.array([p for p in padding if isinstance(p, int)]).astype(stored.dtype)
+        if len(pads) and (pads * slope + intercept).max() > AIR_HU:  # it would pass for tissue
+            values[(stored >= pads.min()) & (stored <= pads.max())] = AIR_HU
     return values

@@ -57,7 +57,7 @@ _FURTHER = {
 
 @dataclass(frozen=True)
 class Anatomy:
-    """What a segment is. A lesion also has the organ that it lies in, and the side is then that's."""
+    """The codes of a segment. A lesion's `region` is its organ, and `side` is then the organ's."""
 
     category: Code
     type: Code
@@ -65,12 +65,12 @@ class Anatomy:
     region: Code | None = None
 
     def type_item(self) -> Dataset:
-        """With the side as its modifier."""
+        """Return the code item of the segment's type, with the side as its modifier."""
         side = None if self.region else self.side
         return code_item(self.type, SegmentedPropertyTypeModifierCodeSequence=side)
 
     def region_item(self) -> Dataset | None:
-        """Of a lesion, with the side as its modifier."""
+        """Return the code item of a lesion's organ, with the side as its modifier."""
         if self.region is None:
             return None
         return code_item(self.region, AnatomicRegionModifierSequence=self.side)
@@ -80,7 +80,7 @@ UNKNOWN = Anatomy(codes.SCT.Tissue, codes.SCT.Tissue)  # where a code is require
 
 
 def anatomy_of(name: str) -> Anatomy | None:
-    """Every word must be accounted for, so `liver tumour` is not taken for the liver."""
+    """Return a name's codes, if they explain every word: `liver tumour` is not the liver."""
     words = _words(name)
     if set(words) - _SIDES.keys() == {"ventricle"}:  # of the heart, or of the brain
         return None
@@ -101,7 +101,7 @@ def _words(name: str) -> _Words:
 
 
 def _in_any_order(words: _Words) -> str:
-    """The same for `lung upper lobe` and `Upper lobe of lung`."""
+    """Return a key that is the same for `lung upper lobe` and `Upper lobe of lung`."""
     return " ".join(sorted(word for word in words if word != "of"))
 
 
@@ -112,15 +112,15 @@ def _structure(words: _Words) -> Code | None:
 
 @cache
 def _known() -> dict[str, Code]:
-    """By pydicom's keywords, and by the words of the codes' meanings and of our own names."""
+    """Return the codes by pydicom's keywords, by their meanings' words, and by our own names."""
     concepts = codes.cid7192.concepts
     meant = defaultdict(set)
     for code in concepts.values():
         meant[_in_any_order(_words(code.meaning))].add(code)
-    own = {name: concepts[keyword] for name, keyword in _SYNONYMS.items()}
-    own |= {name: Code(value, "SCT", meaning) for name, (value, meaning) in _FURTHER.items()}
+    extra = {name: concepts[keyword] for name, keyword in _SYNONYMS.items()}
+    extra |= {name: Code(value, "SCT", meaning) for name, (value, meaning) in _FURTHER.items()}
     return (
         {words: found.pop() for words, found in meant.items() if len(found) == 1}
         | {keyword.lower(): code for keyword, code in concepts.items()}
-        | {_in_any_order(_words(name)): code for name, code in own.items()}
+        | {_in_any_order(_words(name)): code for name, code in extra.items()}
     )

@@ -3,7 +3,6 @@
 Nothing is copied from the source's headers but what `SourceSeries` cleaned and `Stack` verified.
 """
 
-import hashlib
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,6 +13,7 @@ from pydicom import Dataset, uid
 from pydicom.sr.codedict import codes
 from pydicom.sr.coding import Code
 
+from monai_triton.core.digests import sha256
 from monai_triton.core.report import SegmentationReport, has_warning, versions_of
 from monai_triton.formats.colours import label_colour
 from monai_triton.formats.dicom.slices import Slice
@@ -37,7 +37,7 @@ _OTHER_CLASSES = (
 
 
 def item(**attributes: Any) -> Dataset:
-    """A dataset with these attributes, by keyword."""
+    """Return a dataset with these attributes, which are given by their keywords."""
     dataset = Dataset()
     for keyword, value in attributes.items():
         setattr(dataset, keyword, value)
@@ -45,12 +45,14 @@ def item(**attributes: Any) -> Dataset:
 
 
 def code_item(code: Code, **modifiers: Code | None) -> Dataset:
-    """An item of a code sequence."""
+    """Return an item of a code sequence."""
     return item(
         CodeValue=code.value,
         CodingSchemeDesignator=code.scheme_designator,
         CodeMeaning=code.meaning,
-        **{keyword: [code_item(own)] for keyword, own in modifiers.items() if own is not None},
+        **{
+            keyword: [code_item(value)] for keyword, value in modifiers.items() if value is not None
+        },
     )
 
 
@@ -86,7 +88,7 @@ class Derivation:
             np.ascontiguousarray(stack.to_slices(channel))
             for channel in (mask if mask.ndim == 4 else mask[None])
         ]
-        self._digest = hashlib.sha256(b"".join(m.tobytes() for m in self._labels)).hexdigest()
+        self._digest = sha256(b"".join(m.tobytes() for m in self._labels))
         entries = list(enumerate(report["labels"]))
         # An empty mask still describes a segment; an absent label among others is left out.
         self.segments = [
@@ -99,15 +101,15 @@ class Derivation:
     def pixels(
         self, segment: WrittenSegment, index: int | slice = slice(None)
     ) -> NDArray[np.bool_]:
-        """Where the segment is, by slice, row and column; or on the slice of that `index`."""
+        """Return the segment's mask as slice, row and column, or on the slice of that `index`."""
         return np.asarray(self._labels[segment.channel][index] == segment.value)
 
     def slices_of(self, segment: WrittenSegment) -> list[int]:
-        """The indices of the slices that hold some of it."""
-        return [n for n, held in enumerate(self._held[segment.channel]) if segment.value in held]
+        """Return the indices of the slices that hold some of the segment."""
+        return [n for n, here in enumerate(self._values[segment.channel]) if segment.value in here]
 
     @cached_property
-    def _held(self) -> list[list[set[int]]]:
+    def _values(self) -> list[list[set[int]]]:
         return [[values_in(plane) for plane in channel] for channel in self._labels]
 
     @property
@@ -119,15 +121,15 @@ class Derivation:
         )
 
     def description(self, headline: str = "") -> str:
-        """The SeriesDescription, which viewers show."""
+        """Return the SeriesDescription, which viewers show."""
         return describe(self.report, self._run, headline)
 
     def series_number(self, last_digit: int) -> int:
-        """After the scanner's own series, and after those of earlier runs."""
+        """Return a number above the scanner's own series, and above those of earlier runs."""
         return 9000 + 10 * max(self._run.count - 1, 0) + last_digit
 
     def remarks(self, without: str = "") -> str:
-        """The warnings by their codes, since a message may name a file, and so a patient."""
+        """Return the warnings' codes. Their messages may name a file, and so a patient."""
         given = dict.fromkeys(w["code"] for w in self.report["warnings"] if w["code"] != without)
         return f"Warnings: {', '.join(given)}" if given else ""
 
@@ -137,7 +139,7 @@ class Derivation:
         return "SEMIAUTOMATIC" if self.edited else "AUTOMATIC"
 
     def equipment(self) -> Dataset:
-        """An item of ContributingEquipmentSequence: the model, its weights and the programs."""
+        """Return an item of ContributingEquipmentSequence: the model, weights and programs."""
         report = self.report
         return item(
             PurposeOfReferenceCodeSequence=[code_item(codes.DCM.ProcessingEquipment)],
@@ -151,7 +153,7 @@ class Derivation:
         )
 
     def uid(self, purpose: str) -> uid.UID:
-        """The same result gets the same UIDs, so storing it twice makes no second series."""
+        """Return a UID that depends only on the result, so storing it twice makes one series."""
         first = self.stack.slices[0]
         entropy = [
             purpose,
@@ -161,7 +163,7 @@ class Derivation:
             str(np.array(first.position)),
             first.uid or self.source.series_uid,
         ]
-        if lowest := min(found.frame or 0 for found in self.stack.slices):
+        if lowest := min(image.frame or 0 for image in self.stack.slices):
             entropy.append(str(lowest))  # another volume of the same file
         if "subset" in self.report:  # the same voxels may be described as other segments
             entropy.append(str(self.segments))
@@ -170,16 +172,16 @@ class Derivation:
             entropy.append(ascii([self._run.count, *whose]))
         return uid.generate_uid(entropy_srcs=entropy)
 
-    def image(self, found: Slice, *, with_frame: bool = True) -> Dataset:
-        """A reference to one of the source's slices."""
-        sop_class = uid.UID(found.sop_class)
-        single = found.frame is not None and any(sop_class == pair[0] for pair in _CLASSES.values())
+    def image(self, image: Slice, *, with_frame: bool = True) -> Dataset:
+        """Return a reference to one of the source's slices."""
+        sop_class = uid.UID(image.sop_class)
+        single = image.frame is not None and any(sop_class == pair[0] for pair in _CLASSES.values())
         if sop_class.type != "SOP Class" or single:
-            sop_class = _CLASSES.get(self.source.modality, _OTHER_CLASSES)[found.frame is not None]
-        own = (self.source.series_uid, found.position if found.frame is None else found.file.size)
+            sop_class = _CLASSES.get(self.source.modality, _OTHER_CLASSES)[image.frame is not None]
+        seed = (self.source.series_uid, image.position if image.frame is None else image.file.size)
         reference = item(
-            ReferencedSOPClassUID=sop_class, ReferencedSOPInstanceUID=usable_uid(found.uid, *own)
+            ReferencedSOPClassUID=sop_class, ReferencedSOPInstanceUID=usable_uid(image.uid, *seed)
         )
-        if with_frame and found.frame is not None:
-            reference.ReferencedFrameNumber = found.frame + 1
+        if with_frame and image.frame is not None:
+            reference.ReferencedFrameNumber = image.frame + 1
         return reference

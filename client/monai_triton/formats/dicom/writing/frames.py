@@ -13,7 +13,7 @@ _MOST_FULL_SEGMENTS = 16
 
 
 def add_further_segments(seg: Dataset, derivation: Derivation, slices: Sequence[int]) -> None:
-    """`seg` has the first segment's frames, which lie on these of the source's slices."""
+    """Add the other segments to a SEG that has the first one's frames, which lie on `slices`."""
     segments, first_frames = derivation.segments, list(seg.PerFrameFunctionalGroupsSequence)
     full = len(segments) <= _MOST_FULL_SEGMENTS
     frames, planes = [], []
@@ -39,7 +39,7 @@ def add_further_segments(seg: Dataset, derivation: Derivation, slices: Sequence[
 
 
 def _packed(planes: Iterable[NDArray[np.bool_]]) -> Iterator[bytes]:
-    """A frame starts at the next bit, not the next byte, and the whole has an even length."""
+    """Pack the frames' bits with no padding between frames, to an even number of bytes."""
     left = np.zeros(0, bool)
     for plane in planes:
         bits = np.concatenate([left, plane.ravel()])

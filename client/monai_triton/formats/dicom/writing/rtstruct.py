@@ -26,7 +26,7 @@ _STUDY_CLASS = "1.2.840.10008.3.1.2.3.1"
 
 
 def build(derivation: Derivation) -> Dataset:
-    """The structure set, with a region of interest for each segment."""
+    """Return the structure set, with a region of interest for each segment."""
     source, now = derivation.source.attributes, datetime.datetime.now()
     numbered = list(enumerate(derivation.segments, 1))
     structures = item(
@@ -116,7 +116,7 @@ def _contours(number: int, segment: WrittenSegment, derivation: Derivation) -> D
 
 
 def _polygons(inside: NDArray[np.bool_]) -> Iterator[NDArray[np.float64]]:
-    """Column and row of each island's outline, half-way between pixel centres."""
+    """Yield each island's outline as columns and rows, half-way between pixel centres."""
     columns, rows = (np.flatnonzero(inside.any(axis)) for axis in (0, 1))
     box = np.pad(inside[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1], 1)
     corner = (columns[0] - 1, rows[0] - 1)
@@ -129,12 +129,13 @@ def _polygons(inside: NDArray[np.bool_]) -> Iterator[NDArray[np.float64]]:
 
 
 def _corners(ring: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Return a ring without the points at which it runs straight on."""
     before, after = ring - np.roll(ring, 1, 0), np.roll(ring, -1, 0) - ring
     return np.asarray(ring[before[:, 0] * after[:, 1] != before[:, 1] * after[:, 0]])
 
 
 def _with_keyhole(outer: NDArray[np.float64], hole: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Join a hole by a channel of no width. Readers disagree on what a contour inside another means."""
+    """Join a hole to its outline by a slit, since readers disagree about nested contours."""
     distances = np.linalg.norm(outer[:, None] - hole, axis=-1)
     leave, enter = np.unravel_index(distances.argmin(), distances.shape)
     return np.concatenate([outer[: leave + 1], hole[enter:], hole[: enter + 1], outer[leave:]])

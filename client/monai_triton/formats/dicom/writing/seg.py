@@ -25,7 +25,7 @@ with needs_extra("dicom", "Writing DICOM-SEG"):
 
 
 def build(derivation: Derivation) -> Dataset:
-    """The SEG. highdicom is given plain stand-ins for the slices, then their true references."""
+    """Return the SEG. highdicom gets stand-ins for the slices, whose references are set after."""
     slices = derivation.stack.slices
     seg = _segmentation(derivation, _stand_ins(derivation))
     frames = seg.PerFrameFunctionalGroupsSequence
@@ -72,7 +72,7 @@ def _stand_ins(derivation: Derivation) -> list[Dataset]:
 
 
 def _segmentation(derivation: Derivation, sources: list[Dataset]) -> Dataset:
-    """With only the first segment."""
+    """Return a SEG that has only the first segment."""
     first = derivation.segments[0]
     return highdicom.seg.Segmentation(
         source_images=sources,

@@ -26,7 +26,7 @@ _ANY_PROCEDURE = Code("363679005", "SCT", "Imaging procedure")
 
 
 def build(derivation: Derivation, seg: Dataset, labels: Mapping[int, LabelEntry]) -> Dataset:
-    """`labels` are the measures of the segments of `seg`, by their numbers."""
+    """Return the report. `labels` has the measures of the SEG's segments, by their numbers."""
     source = derivation.source
     device = sr.DeviceObserverIdentifyingAttributes(
         uid=uid.generate_uid(entropy_srcs=[PRODUCT]), name=PRODUCT
@@ -45,16 +45,16 @@ def build(derivation: Derivation, seg: Dataset, labels: Mapping[int, LabelEntry]
     ]
     # The volumes are of the scan's grid, where an edit may miss every slice that the SEG has.
     measures = [(n, e["name"], e["volume_ml"], e["touches_edge"]) for n, e in labels.items()]
-    says = ascii([seg.SOPInstanceUID, measures, derivation.remarks()])
+    stated = ascii([seg.SOPInstanceUID, measures, derivation.remarks()])
     return sr.ComprehensiveSR(
         evidence=[
-            item(**source.attributes, SeriesInstanceUID=s, SOPClassUID=c, SOPInstanceUID=own)
-            for s, c, own in evidence
+            item(**source.attributes, SeriesInstanceUID=s, SOPClassUID=c, SOPInstanceUID=i)
+            for s, c, i in evidence
         ],
         content=content,
-        series_instance_uid=derivation.uid(f"sr series {says}"),
+        series_instance_uid=derivation.uid(f"sr series {stated}"),
         series_number=derivation.series_number(3),
-        sop_instance_uid=derivation.uid(f"sr {says}"),
+        sop_instance_uid=derivation.uid(f"sr {stated}"),
         instance_number=1,
         manufacturer=PRODUCT,
         software_versions=VERSION,
@@ -65,7 +65,7 @@ def build(derivation: Derivation, seg: Dataset, labels: Mapping[int, LabelEntry]
 
 
 def _description(derivation: Derivation, labels: Collection[LabelEntry]) -> str:
-    """With the volume of a lone label, since some viewers list an SR that they cannot show."""
+    """Describe the SR with a lone label's volume, since some viewers list what they cannot show."""
     label, *others = labels
     over = "over " * label["touches_edge"]
     headline = f"{label['name']} {over}{label['volume_ml'] or 0:.1f} ml"
