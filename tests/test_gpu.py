@@ -18,7 +18,7 @@ from monai_triton_server.engine import memory
 from monai_triton_server.engine.faults import is_out_of_memory
 from monai_triton_server.engine.mask.components import largest_component
 from monai_triton_server.engine.scores import came_from_half
-from monai_triton_server.repository.configs import Serving
+from monai_triton_server.repository.configs import ServingOptions
 from monai_triton_server.runtimes import probes
 from tests.server.backend.test_gpu_faults import append
 from tests.support import DEMO_BUNDLE, codes, dice, left_flank
@@ -74,7 +74,7 @@ def test_concurrent_scans_that_share_batches_get_their_own_masks(tmp_path):
     add(
         "demo",
         tmp_path / "models",
-        AddOptions(serving=Serving(instances=4, dynamic_batching=True)),
+        AddOptions(serving=ServingOptions(instances=4, dynamic_batching=True)),
         print,
     )
     phantoms = [left_flank(seed) for seed in range(8)]

@@ -10,7 +10,7 @@ from benchmarks.serve import Serve
 from benchmarks.subject import Subject
 from benchmarks.tables import duration, table
 from monai_triton_server.adding.add import AddOptions
-from monai_triton_server.repository.configs import Serving
+from monai_triton_server.repository.configs import ServingOptions
 
 _TRANSPORTS = {
     "HTTP": ("http", "none"),
@@ -70,7 +70,9 @@ def transport_table(subject: Subject, rounds: int) -> str:
 
 def concurrency_table(subject: Subject, rounds: int) -> str:
     """Throughput and latency with one to four scans at once."""
-    shared = AddOptions(keep_largest=True, serving=Serving(instances=2, dynamic_batching=True))
+    shared = AddOptions(
+        keep_largest=True, serving=ServingOptions(instances=2, dynamic_batching=True)
+    )
     setups = {
         "One instance": (None, _INPUTS),
         "`--instances 2 --dynamic-batching`": (

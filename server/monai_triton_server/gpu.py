@@ -27,13 +27,13 @@ class ListedGpu:
     capability: float | None = None  # drivers before 510 do not tell
 
     def suits(self, extra: str) -> bool:
-        """Whether that extra's torch runs on it. What is not known counts in its favour."""
+        """Whether that extra's torch runs on this card. An unknown driver or capability passes."""
         driver, capability = _NEEDS[extra]
         return (self.driver or driver) >= driver and (self.capability or capability) >= capability
 
 
 def _ask(field: str) -> tuple[list[str], str]:
-    """nvidia-smi's line for each card, or else its complaint."""
+    """Return nvidia-smi's line for each card, or else its complaint."""
     command = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader"]
     try:
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=30)
@@ -43,7 +43,7 @@ def _ask(field: str) -> tuple[list[str], str]:
 
 
 def cards() -> list[ListedGpu]:
-    """Those that the driver has, less any that CUDA_VISIBLE_DEVICES hides by number."""
+    """Return the driver's GPUs, but for those that CUDA_VISIBLE_DEVICES hides by number."""
 
     def numbers(field: str) -> dict[int, float]:
         found = (re.match(r"\s*(\d+\.\d+)", line) for line in _ask(field)[0])
@@ -60,7 +60,7 @@ def cards() -> list[ListedGpu]:
 
 
 def shown(listed: list[ListedGpu], variable: str | None) -> list[ListedGpu]:
-    """The cards that this value of CUDA_VISIBLE_DEVICES leaves, in its order."""
+    """Return the cards that this value of CUDA_VISIBLE_DEVICES leaves, in its order."""
     if variable is None or variable.startswith(("GPU-", "MIG-")):
         return listed
     wanted = [int(part) for part in variable.split(",") if part.strip().isdecimal()]
@@ -74,7 +74,7 @@ def driver_is_stale() -> bool:
 
 @functools.cache
 def count() -> int:
-    """How many GPUs CUDA's own library can open in this process."""
+    """Return how many GPUs CUDA's own library can open in this process."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -84,7 +84,7 @@ def count() -> int:
 
 
 def extra(found: Sequence[ListedGpu]) -> str | None:
-    """The newest extra that suits all the cards, or else the first card, which the server uses."""
+    """Return the newest extra that suits all cards, or else the first, which the server uses."""
     for wanted in (found, found[:1]) if found else ():
         if name := next((e for e in _NEEDS if all(card.suits(e) for card in wanted)), None):
             return name
@@ -94,7 +94,7 @@ def extra(found: Sequence[ListedGpu]) -> str | None:
 def problem(
     found: Sequence[ListedGpu], opened: int, torch_cuda: str | None, error: str | None
 ) -> str | None:
-    """Why a GPU that is there cannot be used, and the cure. None if it can.
+    """Return why a GPU that is there cannot be used, with the cure, or None if it can.
 
     `opened` is `count()`; `torch_cuda` is the CUDA version that torch was built for; `error` is
     what torch said when it was asked to compute there.

@@ -5,5 +5,5 @@ from pathlib import Path
 
 
 def cache_folder() -> Path:
-    """Where downloads and exported models are kept, and where environments are built."""
+    """Return the folder for downloads, exported models and environments that are being built."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "monai-triton"

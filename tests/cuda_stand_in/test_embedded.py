@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.serve import FREE_PORTS, wait_until
 from monai_triton import Client
-from monai_triton_server.repository.configs import Serving
+from monai_triton_server.repository.configs import ServingOptions
 from tests.support import dice, run
 from tests.support.bundles import add_quick
 
@@ -83,7 +83,7 @@ def test_a_clients_tensor_may_lie_on_the_second_gpu(second_full, programs, with_
 
 
 def test_a_model_for_a_gpu_without_a_pool_waits_for_a_restart(second_full, models, quick):
-    add_quick(quick, models, serving=Serving(gpus=(1,)))
+    add_quick(quick, models, serving=ServingOptions(gpus=(1,)))
     wait_until(lambda: "a is to run on GPU 1; restart" in second_full.said)
     with Client(second_full.grpc_url) as client:
         assert "a" not in [model["name"] for model in client.models()]

@@ -14,7 +14,7 @@ from monai_triton.core.errors import MonaiTritonError
 from monai_triton.core.report import AS_STORED
 from monai_triton_server.adding import check_scan
 from monai_triton_server.adding.file_endpoint import file_endpoint_configs
-from monai_triton_server.adding.proof import Comparison
+from monai_triton_server.adding.proof import ProofComparison
 from monai_triton_server.adding.store import Destination
 from monai_triton_server.engine.scores import Network
 from monai_triton_server.messages import Say
@@ -62,12 +62,12 @@ class AddOptions(SourceOptions):
     file_endpoint: bool = False
     check: bool = True
     check_scan: tuple[Path, ...] = ()
-    serving: configs.Serving = field(default_factory=configs.Serving)
+    serving: configs.ServingOptions = field(default_factory=configs.ServingOptions)
 
 
 @dataclass(frozen=True)
 class _Exported:
-    """A network's file, what is recorded of it, and its folds as that file has them."""
+    """An exported network: its file, its record, and its folds as loaded from that file."""
 
     file: Path
     record: Export
@@ -105,8 +105,8 @@ def add_spleen(
 
 def _names(source: Source, options: AddOptions) -> tuple[str, str]:
     name = options.name or source.recipe.name or re.sub(r"(?a)[^\w.-]", "_", source.name)
-    own = None if options.name else source.recipe.network_name
-    names = name, options.network_name or own or f"{name}_network"
+    from_recipe = None if options.name else source.recipe.network_name
+    names = name, options.network_name or from_recipe or f"{name}_network"
     for candidate in names:
         if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}", candidate):
             raise MonaiTritonError(
@@ -118,7 +118,7 @@ def _names(source: Source, options: AddOptions) -> tuple[str, str]:
 
 
 def _weights(source: Source, digests: Sequence[str], given: Path | None) -> Weights:
-    """Of several files, the digest is that of their digests, in the order of their loading."""
+    """Return the weights' record. Several files get the digest of their digests, in loading order."""
     first, *others = digests
     digest = sha256("".join([first, *others]).encode()) if others else first
     origin = f"{source.name} with {given.name}" if given else source.name
@@ -126,7 +126,7 @@ def _weights(source: Source, digests: Sequence[str], given: Path | None) -> Weig
 
 
 def _pipeline_configs(name: str, plan: Plan, options: AddOptions) -> list[layout.ModelConfig]:
-    """The pipeline's, and any file endpoint's."""
+    """Return the configs of the pipeline and of any file endpoint."""
     if plan.task == "segmentation":
         pipeline = configs.segmentation_config(name, plan, options.input_type)
     else:
@@ -146,8 +146,10 @@ class _Addition:
         self.name, self.network_name = _names(source, options)
         self.loaded: dict[Path, str] = {}  # the sha256 of each weights file
         order = source.axis_order(stated_order(options.axis_order, options.like, say), say)
-        self.turn = None if order == AS_STORED else order  # which its makers' code does not make
-        self.spec, shape = source.describe(self.network_name, options.keep_largest, self.turn, say)
+        self.reordering = None if order == AS_STORED else order  # the makers' code has none
+        self.spec, shape = source.describe(
+            self.network_name, options.keep_largest, self.reordering, say
+        )
         if order == AS_STORED and not axis_order(self.spec):
             self.spec = self.spec.model_copy(update={"as_stored": True})
         self.plan = plan = compile_plan(self.spec)
@@ -165,7 +167,7 @@ class _Addition:
     def run(self, scratch: Path) -> None:
         source, given = self.source, self.options.weights
         with locked(self.repository):
-            # Now, so that a refusal precedes the download.
+            # Check the destination now, so that a refusal comes before any download.
             self._check_order(Destination.of(self.repository, self.configs))
         trained = source.load(given, self.options.weights_key)
         for key in dict.fromkeys(trained.keys):
@@ -189,21 +191,21 @@ class _Addition:
             if check:
                 proof = self._prove(trained, new.record, new.networks, scratch)
             self._store(trained, weights, new, proof)
-        entries = survey(self.repository)
+        models = survey(self.repository)
         for name in (self.name, self.network_name):
-            for version, why in sorted(entries[name].damaged.items()):
+            for version, why in sorted(models[name].damaged.items()):
                 self.say(
                     f"Warning: {name} version {version} is damaged: {why}. Restore "
-                    f"{entries[name].folder / str(version)}, or take it out with "
+                    f"{models[name].folder / str(version)}, or take it out with "
                     "`monai-triton-server remove`."
                 )
 
-    def _check_order(self, to: Destination) -> None:
-        """A version without one may not follow a version that has one: it was only forgotten."""
+    def _check_order(self, destination: Destination) -> None:
+        """Refuse a version without an axis order after a version with one: it was forgotten."""
         if axis_order(self.spec) or self.plan.task != "segmentation" or self.plan.mask_shape:
             return
         cure = "--like TRAINING_IMAGE, or --axis-order"
-        specs = {} if to.filling else to.existing.specs
+        specs = {} if destination.filling else destination.existing.specs
         if specs and (known := axis_order(specs[max(specs)])):
             raise MonaiTritonError(
                 f"version {max(specs)} of {self.name} has the axis order {known}, and this one "
@@ -244,7 +246,7 @@ class _Addition:
     def _prove(
         self, trained: TrainedModel, export: Export, networks: Sequence[Network], scratch: Path
     ) -> Proof:
-        plan, order = compile_plan(self.spec, export), self.turn
+        plan, order = compile_plan(self.spec, export), self.reordering
         folder = Path(tempfile.mkdtemp(dir=scratch))
         if paths := self.options.check_scan:
             scan = check_scan.given_scan(plan, paths, order, folder)
@@ -252,12 +254,16 @@ class _Addition:
             size = self.exporter.shape[1:]
             scan = check_scan.synthetic_scan(plan, size, networks[0], order, folder)
         assert callable(trained.reference)
-        theirs = trained.reference(scan.theirs, folder)
-        if less := theirs.reduced_run:
-            (part,), networks = plan.parts, networks[: less.folds]
-            part = replace(part, networks=part.networks[: less.folds], mirror_axes=less.mirror_axes)
+        reference = trained.reference(scan.reference_files, folder)
+        if reduced := reference.reduced_run:
+            (part,), networks = plan.parts, networks[: reduced.folds]
+            part = replace(
+                part, networks=part.networks[: reduced.folds], mirror_axes=reduced.mirror_axes
+            )
             plan = replace(plan, parts=(part,))
-        proof = Comparison(plan, networks, theirs, scan.rounded_as(theirs.affine), self.say).prove()
+        proof = ProofComparison(
+            plan, networks, reference, scan.rounded_as(reference.affine), self.say
+        ).prove()
         for caveat in (caveat for caveat in proof.caveats if caveat not in trained.changes):
             self.say(f"Note: {caveat}.")
         if trained.needs_proof and not proof.is_conclusive:
@@ -265,23 +271,27 @@ class _Addition:
         return proof
 
     def _stored(self, trained: TrainedModel, weights: Weights) -> PipelineVersion | None:
-        """The newest version, if it is what this `add` would write."""
+        """Return the newest stored version, if it is what this `add` would write."""
         with locked(self.repository):
             existing = Destination.of(self.repository, self.configs).existing
             newest = existing.good.get(max(existing.stamps, default=0))
             return (
-                newest if newest and self._holds(newest, trained, weights, quietly=False) else None
+                newest
+                if newest and self._is_up_to_date(newest, trained, weights, quietly=False)
+                else None
             )
 
     def _store(
         self, trained: TrainedModel, weights: Weights, new: _Exported | None, proof: Proof | None
     ) -> bool:
-        """Returns False, and changes nothing, if that needs a `new` network and there is none."""
+        """Write the result. Returns False, unchanged, if that needs a `new` network and has none."""
         with locked(self.repository):
             destination = Destination.of(self.repository, self.configs)
             network, pipeline, *steps = destination.models
             good, version = destination.existing.good, max(destination.existing.stamps, default=0)
-            if version in good and self._holds(good[version], trained, weights, quietly=True):
+            if version in good and self._is_up_to_date(
+                good[version], trained, weights, quietly=True
+            ):
                 outcome = "is up to date"
             elif new:
                 outcome, version = "was added", destination.version
@@ -313,33 +323,37 @@ class _Addition:
 
     def _configure(
         self,
-        to: Destination,
+        destination: Destination,
         good: dict[int, PipelineVersion],
         proof: Proof | None,
     ) -> None:
-        """Fit the two configs to the options, and to all versions. `good` has the newest too,
-        and `proof` is that one's, if it is new."""
-        network, pipeline = (model.config for model in to.models[:2])
+        """Fit the two configs to the options and to all `good` versions, the new one included.
+
+        `proof` is the newest version's, if it is not on disk yet.
+        """
+        network, pipeline = (model.config for model in destination.models[:2])
         card.describe(pipeline, self.plan)
         configs.make_room(network, self.configs[0], self.plan)
-        if to.filling and not network.model_warmup:
+        if destination.filling and not network.model_warmup:
             network.model_warmup.extend(self.configs[0].model_warmup)
         configs.tune(pipeline, network, self.options.serving)
         plans = {}
-        for number, spec in sorted((to.existing.specs | {max(good): self.spec}).items()):
+        for number, spec in sorted((destination.existing.specs | {max(good): self.spec}).items()):
             with contextlib.suppress(SpecError):  # then it cannot be served either
                 plans[number] = compile_plan(spec, good[number].export if number in good else None)
         callers = [plan for plan in plans.values() if plan.networks[0].model == network.name]
-        files = to.models[0].folder.glob(f"*/{self._file}")
-        recorded = set(files) <= {stored.network_file for stored in to.existing.pipelines.values()}
+        files = destination.models[0].folder.glob(f"*/{self._file}")
+        recorded = set(files) <= {
+            stored.network_file for stored in destination.existing.pipelines.values()
+        }
         self.exporter.tune(network, pipeline, callers, self.options.serving.tensorrt, recorded)
-        if layout.may_update(to.models[0].folder):
+        if layout.may_update(destination.models[0].folder):
             upgrades.mend(network)
-        if layout.may_update(to.existing.folder):
+        if layout.may_update(destination.existing.folder):
             upgrades.mend(pipeline)
             card.write_card(pipeline, good, proof)
 
-    def _holds(
+    def _is_up_to_date(
         self, stored: PipelineVersion, trained: TrainedModel, weights: Weights, quietly: bool
     ) -> bool:
         """Whether a good version is what this `add` would write."""

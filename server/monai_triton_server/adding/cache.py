@@ -1,4 +1,4 @@
-"""Exported and proved spleen models, kept so that `run` needs neither again, nor torch.
+"""A cache of exported and proved spleen models, so that `run` starts quickly and without torch.
 
 Each is one zip, which is replaced whole and unpacked for each run. So runs need no lock, never see
 each other's work half-done, and learn of damage from its checksums.
@@ -49,9 +49,9 @@ def spleen_repository(weights: str | None, repository: Path, say: Say) -> None:
 
 
 def _key(weights: str | None) -> str | None:
-    """A digest of what decides the export, but for a bundle's weights, which its record names.
+    """Return a digest of all that decides the export, but for the weights that the zip records.
 
-    None for a name that may get other weights from one day to the next.
+    Returns None for a name that may get other weights from one day to the next.
     """
     given = Path(os.path.expanduser(weights or _PUBLISHED))
     if weights not in (None, "demo", _PUBLISHED) and not os.path.exists(given):
@@ -73,13 +73,13 @@ def _key(weights: str | None) -> str | None:
             [str(file) for bundle in bundles for file in _files(bundle / "models")],
             [importlib.metadata.version(name) for name in _LIBRARIES],
         ]
-    except (OSError, importlib.metadata.PackageNotFoundError):  # for the export to put in words
+    except (OSError, importlib.metadata.PackageNotFoundError):  # the export will explain it
         return None
     return sha256(json.dumps(facts).encode())
 
 
 def _configs(folder: Path) -> list[Path]:
-    """Of the bundle that is this folder, or else of those in it."""
+    """Return the config of the bundle in this folder, or else those of the bundles below it."""
     return sorted(folder.glob(_CONFIG)) or sorted(folder.glob(f"*/{_CONFIG}"))
 
 

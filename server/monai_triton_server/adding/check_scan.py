@@ -1,4 +1,4 @@
-"""The scan of a proof, as files: one that we serve, and the same for the makers' code."""
+"""The scan on which `add` proves a model, as files for our pipeline and for the makers' code."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -33,28 +33,32 @@ _ROUNDING_MM = 1e-3
 
 @dataclass(frozen=True)
 class CheckScan:
-    """`scan` is what we read from the files. `theirs` has a NIfTI file for each channel."""
+    """The `scan` that our pipeline gets, and a NIfTI file of each channel for the makers' code."""
 
     scan: Scan
-    theirs: Sequence[Path]
+    reference_files: Sequence[Path]
     synthetic: bool
 
-    def rounded_as(self, theirs: Affine | None) -> "CheckScan":
-        """With the last digits that their reader gave its affine, in whichever axis order.
+    def rounded_as(self, reference_affine: Affine | None) -> "CheckScan":
+        """Return this scan with its affine rounded as the makers' reader did, in any axis order.
 
-        Those digits settle ties, and would otherwise make the two sides differ on one scan.
+        Those last digits settle ties, and would otherwise make the two sides differ on one scan.
         """
-        own = self.scan.affine
-        if own is None or theirs is None or theirs.shape != own.shape:
+        affine_read = self.scan.affine
+        if (
+            affine_read is None
+            or reference_affine is None
+            or reference_affine.shape != affine_read.shape
+        ):
             return self
-        affine = theirs @ np.rint(np.linalg.solve(theirs, own))
-        if not np.allclose(affine, own, rtol=0, atol=_ROUNDING_MM):
-            return self  # they place it elsewhere, which the comparison is to show
+        affine = reference_affine @ np.rint(np.linalg.solve(reference_affine, affine_read))
+        if not np.allclose(affine, affine_read, rtol=0, atol=_ROUNDING_MM):
+            return self  # their reader places the scan elsewhere, which the proof is to show
         return replace(self, scan=replace(self.scan, affine=affine))
 
 
 def given_scan(plan: Plan, paths: Sequence[Path], order: str | None, folder: Path) -> CheckScan:
-    """The user's scan. The makers' code gets NIfTI, in the `order` that the user has stated."""
+    """Read the user's scan. The makers' code gets it as NIfTI, in the stated axis `order`."""
     scan = _read(plan, paths)
     as_they_are = len(paths) == scan.channels and all(
         path.is_file() and path.name.endswith((".nii", ".nii.gz")) for path in paths
@@ -68,14 +72,14 @@ def given_scan(plan: Plan, paths: Sequence[Path], order: str | None, folder: Pat
 def synthetic_scan(
     plan: Plan, size: Sequence[int], network: Network, order: str | None, folder: Path
 ) -> CheckScan:
-    """The left of the phantom's abdomen, for a network whose typical input has this `size`."""
+    """Make a scan of the phantom's left abdomen, for a network whose input has this `size`."""
     scans = [_phantom(plan, shape) for shape in _shapes(plan, size)]
     made = next((scan for scan in scans[:-1] if _suits(plan, scan, network)), scans[-1])
-    turn = _STORED_ORDER if plan.any_axis_order else None
-    files = _write(plan, made, turn, folder / "ours")
+    reordering = _STORED_ORDER if plan.any_axis_order else None
+    files = _write(plan, made, reordering, folder / "ours")
     scan = replace(_read(plan, files), name="a synthetic scan")
-    theirs = _write(plan, scan, order, folder / "theirs") if order else files
-    return CheckScan(scan, theirs, synthetic=True)
+    for_reference = _write(plan, scan, order, folder / "theirs") if order else files
+    return CheckScan(scan, for_reference, synthetic=True)
 
 
 def _read(plan: Plan, paths: Sequence[Path]) -> Scan:
@@ -85,9 +89,9 @@ def _read(plan: Plan, paths: Sequence[Path]) -> Scan:
 
 
 def _shapes(plan: Plan, size: Sequence[int]) -> Iterator[tuple[int, ...]]:
-    """On the network's grid. The first has no two sides alike, and any network takes the last."""
+    """Yield shapes on the network's grid. The first has no two sides alike; any network takes the last."""
     tiling, sides = plan.parts[0].tiling, list(size)
-    if tiling.window:  # a little more than one, so that two are blended
+    if tiling.window:  # a little more than one window, so that two are blended
         sides = [math.ceil(n * f) for n, f in zip(size, (1.3, 0.95, 0.85), strict=False)]
     uneven = list(sides)
     for axis in range(len(sides)):
@@ -101,15 +105,15 @@ def _shapes(plan: Plan, size: Sequence[int]) -> Iterator[tuple[int, ...]]:
 
 
 def _phantom(plan: Plan, shape: tuple[int, ...]) -> Scan:
-    """In the axis order that the network gets, and of this shape once it is resampled."""
+    """Make a phantom in the network's axis order, which has this shape once it is resampled."""
     ops, spacing_mm = plan.parts[0].prepare, _COARSER * max(1.5, 90 / max(shape))
     for op in (op for op in reversed(ops) if isinstance(op, PermuteAxes)):
         shape = tuple(shape[op.axes.index(axis)] for axis in range(3))
     if target_mm := plan.working_spacing_mm:
         steps = np.array(shape) - 1
-        own_steps = np.maximum(np.rint(steps / _COARSER), 1)
-        shape = tuple(int(n) + 1 for n in own_steps)
-        spacing_mm = np.array(target_mm) * steps / own_steps
+        scan_steps = np.maximum(np.rint(steps / _COARSER), 1)
+        shape = tuple(int(n) + 1 for n in scan_steps)
+        spacing_mm = np.array(target_mm) * steps / scan_steps
     turns = (op.axcodes for op in ops if isinstance(op, Reorient))
     order = next(turns, "RAS") if plan.any_axis_order else _STORED_ORDER
     axes, signs = axcodes2ornt("LAS" if 1 in shape else order).astype(int).T
@@ -129,7 +133,7 @@ def _phantom(plan: Plan, shape: tuple[int, ...]) -> Scan:
 
 @torch.no_grad()
 def _suits(plan: Plan, scan: Scan, network: Network) -> bool:
-    """A network that gets the whole image at once may take only some sizes."""
+    """Whether the network takes this scan. One that gets a whole image may take only some sizes."""
     assert scan.affine is not None
     voxels, part = torch.from_numpy(scan.voxels), plan.parts[0]
     if plan.task == "classification" and plan.input.spatial_dims == 2:
@@ -146,8 +150,8 @@ def _write(plan: Plan, scan: Scan, order: str | None, folder: Path) -> list[Path
         flat = plan.input.spatial_dims == 2
         image = nibabel.Nifti1Image(voxels[..., 0] if flat else voxels, scan.affine)
         if order:
-            turn = ornt_transform(io_orientation(scan.affine), axcodes2ornt(order.upper()))
-            image = image.as_reoriented(turn)
+            reordering = ornt_transform(io_orientation(scan.affine), axcodes2ornt(order.upper()))
+            image = image.as_reoriented(reordering)
         files.append(folder / f"channel{number}.nii")
         nibabel.save(image, files[-1])
     return files

@@ -10,7 +10,7 @@ from monai_triton_server.repository.layout import ModelConfig, set_parameters
 
 
 def file_endpoint_configs(segmentation: ModelConfig, plan: Plan) -> list[ModelConfig]:
-    """The two steps' and the ensemble's. Files travel as UINT8, which curl can send and save."""
+    """Return the configs of the two steps and the ensemble. Files travel as UINT8, which suits curl."""
     if plan.task != "segmentation" or plan.mask_shape:
         raise MonaiTritonError("--file-endpoint is for models that give a mask on the scan's grid")
     name = segmentation.name

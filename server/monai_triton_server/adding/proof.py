@@ -16,7 +16,7 @@ from monai_triton.core.report import Mode
 from monai_triton.core.scan import Scan
 from monai_triton.core.summary import some
 from monai_triton_server.adding.check_scan import CheckScan
-from monai_triton_server.adding.their_mask import Labels, read_mask
+from monai_triton_server.adding.reference_mask import Labels, read_mask
 from monai_triton_server.engine.classify import Classifier
 from monai_triton_server.engine.geometry.boxes import Box, crop
 from monai_triton_server.engine.mask.agreement import dice
@@ -37,40 +37,40 @@ _CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
-class Comparison:
-    """Of the exported `networks` in their plan with `theirs`, on one scan."""
+class ProofComparison:
+    """Compares the exported `networks`, run in their plan, with the makers' result on one scan."""
 
     plan: Plan
     networks: Sequence[Network]
-    theirs: ReferenceResult
-    on: CheckScan
+    reference: ReferenceResult
+    check_scan: CheckScan
     say: Say
 
     def prove(self) -> Proof:
         """Say what agrees, and what this scan cannot show. Raises if anything disagrees."""
         found = self._masks() if self.plan.task == "segmentation" else self._classes()
         return Proof(
-            against=self.theirs.runner,
-            scan="synthetic" if self.on.synthetic else "given",
-            caveats=self.theirs.caveats,
+            against=self.reference.runner,
+            scan="synthetic" if self.check_scan.synthetic else "given",
+            caveats=self.reference.caveats,
             **found,
         )
 
     @property
-    def _with_them(self) -> str:
-        return f"with {self.theirs.runner} on {self.on.scan.name}"
+    def _with_reference(self) -> str:
+        return f"with {self.reference.runner} on {self.check_scan.scan.name}"
 
     def _refusal(self, cause: str) -> MonaiTritonError:
-        caveats = "".join(f" Note: {caveat}." for caveat in self.theirs.caveats)
+        caveats = "".join(f" Note: {caveat}." for caveat in self.reference.caveats)
         return MonaiTritonError(
-            f"the exported model disagrees {self._with_them}: {cause}. It was not added.{caveats}"
+            f"the exported model disagrees {self._with_reference}: {cause}. It was not added.{caveats}"
         )
 
     def _masks(self) -> dict[str, Any]:
-        assert isinstance(self.theirs.result, Path)
-        sampler = _Sampler(self.theirs.scores)
+        assert isinstance(self.reference.result, Path)
+        sampler = _ScoreSampler(self.reference.scores)
         ours = self._segment("exact", sampler).mask.numpy()
-        expected = read_mask(self.theirs.result, self.plan, self.on.scan, ours)
+        expected = read_mask(self.reference.result, self.plan, self.check_scan.scan, ours)
         if expected.shape != ours.shape:
             shapes = f"{format_shape(ours.shape)}, and theirs {format_shape(expected.shape)}"
             raise self._refusal(f"its mask is {shapes}")
@@ -87,7 +87,7 @@ class Comparison:
             proved = (
                 "Nothing was proved."
                 if error is None
-                else f"Compared {self._with_them}, {scores}. The post-processing, the labels and "
+                else f"Compared {self._with_reference}, {scores}. The post-processing, the labels and "
                 "the way back to the scan are not proved."
             )
             self.say(
@@ -98,7 +98,7 @@ class Comparison:
         count, total = len(agreement.keys() - {_SMALL}), len(self.plan.labels)
         lowest = f", the lowest of the {count} of {total} labels that it shows" if total > 1 else ""
         self.say(
-            f"exact: Dice {agreement[worst]:.4f} {self._with_them} ({worst}{lowest})"
+            f"exact: Dice {agreement[worst]:.4f} {self._with_reference} ({worst}{lowest})"
             + ("." if error is None else f"; {scores}.")
         )
         if "fast" in self.plan.modes:
@@ -110,16 +110,16 @@ class Comparison:
         return {"proved": "mask", "score_error": error, **found}
 
     def _segment(self, mode: Mode, observer: Observer) -> SegmentedScan:
-        scan = self.on.scan
+        scan = self.check_scan.scan
         request = ScanRequest(
             _voxels(scan), scan.affine, mode, keep_largest=self.plan.filters_itself
         )
         with explained(f"the exported pipeline cannot run on {scan.name}"):
             return Segmenter(self.plan, _CPU)(request, self.networks, observer)
 
-    def _score_error(self, sampler: "_Sampler") -> float | None:
-        """None if the scores cannot be compared, or are the same everywhere."""
-        theirs, part = self.theirs.scores, self.plan.parts[0]
+    def _score_error(self, sampler: "_ScoreSampler") -> float | None:
+        """Return the scores' relative error, or None if they are missing or the same everywhere."""
+        theirs, part = self.reference.scores, self.plan.parts[0]
         if theirs is None or not any(sampler.shape):
             return None
         shape = (*theirs.shape, 1)[:3]
@@ -137,13 +137,13 @@ class Comparison:
 
     @torch.inference_mode()
     def _classes(self) -> dict[str, Any]:
-        scan, classifier = self.on.scan, Classifier(self.plan, _CPU)
+        scan, classifier = self.check_scan.scan, Classifier(self.plan, _CPU)
         image = _voxels(scan)[..., 0] if self.plan.input.spatial_dims == 2 else _voxels(scan)
-        assert scan.affine is not None and self.theirs.scores
+        assert scan.affine is not None and self.reference.scores
         with explained(f"the exported pipeline cannot run on {scan.name}"):
             scores = self.networks[0](classifier.prepare(image, scan.affine)[None])[0]
         found = np.array([*classifier.read(scores).probabilities.values()])
-        raw, final = self.theirs.scores.values[0], np.ravel(np.asarray(self.theirs.result))
+        raw, final = self.reference.scores.values[0], np.ravel(np.asarray(self.reference.result))
         expected = np.array([*classifier.read(torch.from_numpy(raw)).probabilities.values()])
         # Their final output, unless it is raw scores or a label.
         if self.plan.parts[0].decode.ops and final.shape == raw.shape and (final % 1).any():
@@ -154,12 +154,12 @@ class Comparison:
             raise self._refusal(
                 f"the probabilities differ by {apart:.2g}, and the scores by {error:.2g}"
             )
-        self.say(f"The probabilities agree within {max(apart, 1e-7):.1g} {self._with_them}.")
+        self.say(f"The probabilities agree within {max(apart, 1e-7):.1g} {self._with_reference}.")
         return {"proved": "scores", "score_error": float(f"{error:.2g}")}
 
 
-class _Sampler(Observer):
-    """Adds up our scores at the voxels where theirs were sampled."""
+class _ScoreSampler(Observer):
+    """Adds up our scores at the voxels where the makers' scores were sampled."""
 
     def __init__(self, theirs: ScoreSample | None) -> None:
         super().__init__()
@@ -186,7 +186,7 @@ def _voxels(scan: Scan) -> torch.Tensor:
 
 
 def _dice_by_label(plan: Plan, found: Labels, expected: Labels) -> dict[str, float]:
-    """Of the labels that show something: not those with few voxels, nor one that fills the scan."""
+    """Return each label's Dice. Small labels are pooled, and one that fills the scan is left out."""
     scores: dict[str, float] = {}
     shared = total = 0
     for label in plan.labels:

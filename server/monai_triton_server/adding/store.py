@@ -28,7 +28,7 @@ class NewModel:
 
 @dataclass(frozen=True)
 class Destination:
-    """Where an `add` writes. It holds only for as long as the repository stays locked."""
+    """Where an `add` writes. It is valid only while the repository stays locked."""
 
     models: list[NewModel]  # the network, the pipeline and any file endpoint
     existing: ModelFolder  # the pipeline as it is on disk now
@@ -38,7 +38,7 @@ class Destination:
 
     @classmethod
     def of(cls, repository: Path, fresh: list[layout.ModelConfig]) -> "Destination":
-        """Raises if `add` did not write a model on disk, or if that has another signature."""
+        """Find the destination. Raises for a model that `add` did not write, or another signature."""
         found, folders = survey(repository, every_folder=True), [repository / c.name for c in fresh]
         check_ownership(found, folders)
         network, pipeline = folders[:2]

@@ -17,12 +17,12 @@ _SHARED_MEMORY_FULL = "No space left"
 
 
 def not_ready(network: str, version: int) -> ServerUnavailableError:
-    """The error for a network model that is not loaded."""
+    """Return the error for a network model that is not loaded."""
     return ServerUnavailableError(f"the network model {network} (version {version}) is not ready")
 
 
 def from_triton(message: str, network: str, version: int, *, ipc_works: bool) -> Exception:
-    """What Triton means by the message with which it failed a call of the network."""
+    """Turn the message with which Triton failed a call of the network into an exception."""
     if is_out_of_memory(RuntimeError(message)) or _SHARED_MEMORY_FULL in message:
         return MemoryError(message)
     # When Triton finds no GPU memory for an input, it sets no error and leaves its handle unwritten.
@@ -41,7 +41,7 @@ def is_about_input_size(error: Exception) -> bool:
 
 
 def for_caller(error: Exception, model: str, version: str) -> MonaiTritonError:
-    """What the caller is told of any error. Tracebacks and paths go to the log alone."""
+    """Return the error that the caller is told. Tracebacks and paths go to the log alone."""
     if isinstance(error, ScanError | ServerUnavailableError | CancelledError):
         return error
     if isinstance(error, DamagedError):
@@ -58,7 +58,7 @@ def for_caller(error: Exception, model: str, version: str) -> MonaiTritonError:
 
 
 def to_response(error: MonaiTritonError) -> pb_utils.InferenceResponse:
-    """The error as it crosses the wire: a status for any client, and its code for ours."""
+    """Return the response for an error, with a status for any client and a code for ours."""
     statuses = {
         ScanError: pb_utils.TritonError.INVALID_ARG,
         ServerUnavailableError: pb_utils.TritonError.UNAVAILABLE,

@@ -17,8 +17,7 @@ _GPU_REST_S = 2  # another model may be waiting for that memory
 
 
 class Heap:
-    """Reuses freed memory. glibc maps each large tensor afresh, and the page faults would cost more
-    than the arithmetic."""
+    """Reuses freed memory, since the page faults of a new tensor cost more than its arithmetic."""
 
     def __init__(self, device: torch.device) -> None:
         libc = ctypes.CDLL(None)
@@ -34,7 +33,7 @@ class Heap:
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        """Around the model's work."""
+        """Mark the model as working within the block, so that no memory is handed back."""
         with self._working:
             try:
                 yield

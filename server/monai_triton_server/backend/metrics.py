@@ -19,7 +19,7 @@ _FAMILIES = {
 
 
 class Metrics:
-    """Of one version of a model. Where Triton has metrics turned off, nothing is recorded."""
+    """The metrics of one version of a model. If Triton's metrics are off, nothing is recorded."""
 
     def __init__(self, model: str, version: str) -> None:
         self._labels = {"model": model, "version": version}
@@ -61,5 +61,5 @@ class Metrics:
         self._record("refusals_total", "code", code, 1)
 
     def close(self) -> None:
-        """Keep them for good: a reloaded version shares them, and Triton crashes if they are freed."""
+        """Keep the metrics for good: a reloaded version shares them, and freeing them crashes Triton."""
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))

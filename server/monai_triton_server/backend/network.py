@@ -6,9 +6,9 @@ import torch
 import triton_python_backend_utils as pb_utils
 
 from monai_triton_server.backend import failures
-from monai_triton_server.backend.crossing import Crossing
 from monai_triton_server.backend.heap import release_freed_memory
-from monai_triton_server.backend.tensors import GPU_ANSWER, to_torch, to_triton
+from monai_triton_server.backend.route import TensorRoute
+from monai_triton_server.backend.tensors import GPU_ANSWER, to_triton
 from monai_triton_server.engine.scores import Network, came_from_half
 from monai_triton_server.plan.budgets import SLAB_BYTES
 from monai_triton_server.plan.stored import FOLD
@@ -19,26 +19,26 @@ class BlsNetwork:
     """Calls one version of the network model, and notes how it ran."""
 
     def __init__(
-        self, stored: PipelineVersion, device: torch.device, crossing: Crossing | None
+        self, stored: PipelineVersion, device: torch.device, route: TensorRoute | None
     ) -> None:
-        """`crossing` is None while it is being found."""
+        """`route` is None while `find_route` is still trying the routes."""
         self._network, self._version = stored.spec.network, stored.network_version
-        self._device, self._crossing = device, crossing
-        self._held: torch.Tensor | None = None
+        self._device, self._route = device, route
+        self._last_scores: torch.Tensor | None = None
         self._ran_on: set[str] = set()
         self._halves: list[torch.Tensor] = []
 
     def folds(self) -> list[Network]:
-        """A callable for each fold that the network's file holds."""
+        """Return a callable for each fold that the network's file holds."""
         return [functools.partial(self, fold=fold) for fold in range(self._network.folds)]
 
     def __call__(self, batch: torch.Tensor, fold: int = 0) -> torch.Tensor:
-        """The scores of a batch, on the pipeline's device."""
+        """Return the scores of a batch, on the pipeline's device."""
         if not batch.is_cuda and batch[:, 0].nbytes * self._network.out_channels > SLAB_BYTES:
             release_freed_memory()  # blending scores this large leaves big holes in the heap
-        crossing = self._crossing or Crossing()
-        answer = self.exchange(batch.cpu() if crossing.by_host else batch, crossing.by_host, fold)
-        self._ran_on.add(ran_on := crossing.network_device or str(answer.device))
+        route = self._route or TensorRoute()
+        answer = self.exchange(batch.cpu() if route.by_host else batch, route.by_host, fold)
+        self._ran_on.add(ran_on := route.network_device or str(answer.device))
         scores = answer.to(self._device)
         if ran_on != "cpu":
             self._halves.append(came_from_half(scores))
@@ -46,15 +46,15 @@ class BlsNetwork:
 
     @property
     def device(self) -> str:
-        """Where the network ran; if it was not needed, where the transforms did."""
+        """The device that ran the network or, if it was not needed, the transforms."""
         return ",".join(sorted(self._ran_on)) or str(self._device)
 
     def halves(self) -> list[bool]:
-        """For each call that ran on a GPU, whether its scores are half precision's. Waits for it."""
+        """Return for each call on a GPU whether it ran in half precision. This waits for the GPU."""
         return torch.stack(self._halves).cpu().tolist() if self._halves else []
 
     def exchange(self, batch: torch.Tensor, by_host: bool, fold: int = 0) -> torch.Tensor:
-        """The scores, which unless they come `by_host` stay on the network's own device."""
+        """Call the network. Its scores stay on its own device, unless they come `by_host`."""
         host = pb_utils.PreferredMemory(pb_utils.TRITONSERVER_MEMORY_CPU, 0)
         options = {"preferred_memory": host} if by_host else {"parameters": {GPU_ANSWER: True}}
         try:
@@ -63,7 +63,7 @@ class BlsNetwork:
                 inputs.append(to_triton(FOLD, torch.full((len(batch), 1), fold, dtype=torch.int32)))
             # Triton frees an output at once, whatever kernels still read it. Handing over the next
             # input has waited for those, so holding it until here costs no wait of its own.
-            self._held = None
+            self._last_scores = None
             response = pb_utils.InferenceRequest(
                 model_name=self._network.model,
                 model_version=self._version,
@@ -78,9 +78,9 @@ class BlsNetwork:
         scores = pb_utils.get_output_tensor_by_name(response, self._network.output)
         if not scores.is_cpu() and not torch.cuda.is_available():
             raise RuntimeError(f"torch {torch.__version__} cannot read a GPU's tensors")
-        self._held = to_torch(scores)
-        return self._held
+        self._last_scores = torch.from_dlpack(scores)
+        return self._last_scores
 
     def _failure(self, message: str) -> Exception:
-        crossed = self._crossing is not None
-        return failures.from_triton(message, self._network.model, self._version, ipc_works=crossed)
+        tried = self._route is not None
+        return failures.from_triton(message, self._network.model, self._version, ipc_works=tried)

@@ -16,8 +16,8 @@ from monai_triton.core.report import (
     SegmentationReport,
     warning,
 )
+from monai_triton_server.backend.instance import ModelInstance
 from monai_triton_server.backend.network import BlsNetwork
-from monai_triton_server.backend.served import Served
 from monai_triton_server.backend.tensors import log_fallback
 from monai_triton_server.engine import findings
 from monai_triton_server.engine.classify import ClassifiedImage
@@ -33,26 +33,25 @@ _VERSIONS = {"monai-triton": VERSION, "monai": monai.__version__, "torch": str(t
 _OVERFLOW = "half precision overflowed, so some or all of the network's work was done in float32"
 
 
-class Reports:
-    """Of one model. Each says which weights made it, on which device and in which precision."""
+class ReportWriter:
+    """Writes one model's reports, each with the weights, the device and the precision used."""
 
-    def __init__(self, served: Served, plan: Plan, half_on_gpu: bool) -> None:
-        self._served, self._plan, self._half_on_gpu = served, plan, half_on_gpu
+    def __init__(self, instance: ModelInstance, plan: Plan, stored: PipelineVersion) -> None:
+        self._instance, self._plan, self._half_on_gpu = instance, plan, stored.export.half_on_gpu
         self._overflowed = False
-        stored = PipelineVersion.read(served.folder)
         self._axis_order = axis_order(stored.spec)
         self._proved = bool((proof := stored.proof) and proof.is_conclusive)
         self._method = method_of(plan, stored.about)
 
     def of_probe(self, network: BlsNetwork) -> ProbeReport:
-        """What the model is, and that its network answers."""
+        """Return the report of a probe, which says what the model is."""
         own = {"keep_largest": self._plan.keep_largest, "method": self._method}
         return cast(ProbeReport, {**self._common(network, []), **own})
 
     def of_mask(
         self, network: BlsNetwork, result: SegmentedScan, observer: Observer
     ) -> SegmentationReport:
-        """A mask's measures, and how it was made."""
+        """Return the report of a mask: its measures, and how it was made."""
         report: SegmentationReport = {
             **self._common(network, result.warnings),  # type: ignore[typeddict-item]  # optional keys
             "mode": result.mode,
@@ -70,7 +69,7 @@ class Reports:
     def of_class(
         self, network: BlsNetwork, found: ClassifiedImage, batch: int, observer: Observer
     ) -> ClassificationReport:
-        """The likeliest class of one image, which ran in a `batch` of so many."""
+        """Return the report of one image, which ran in a batch of `batch` images."""
         return {
             **self._common(network, [*findings.about_weights(self._plan)]),
             "label": found.label,
@@ -80,16 +79,16 @@ class Reports:
         }
 
     def _common(self, network: BlsNetwork, warnings: Sequence[ReportWarning]) -> Report:
-        served, halves = self._served, network.halves()
+        instance, halves = self._instance, network.halves()
         overflowed = self._half_on_gpu and not all(halves)
-        notes = [*served.fallbacks, *[_OVERFLOW] * overflowed]
+        notes = [*instance.fallbacks, *[_OVERFLOW] * overflowed]
         if overflowed and not self._overflowed:
             self._overflowed = True
-            log_fallback(served.name, _OVERFLOW)
+            log_fallback(instance.name, _OVERFLOW)
         return {
             "format_version": FORMAT_VERSION,
-            "model": served.name,
-            "model_version": int(served.version),
+            "model": instance.name,
+            "model_version": int(instance.version),
             "weights": self._plan.weights.published(),
             "device": network.device,
             "precision": self._precision(halves),
@@ -99,8 +98,8 @@ class Reports:
         }
 
     def _precision(self, halves: list[bool]) -> str:
-        """By the scores, and never by what was asked for: TensorRT 11 ignores that."""
-        if halves and self._served.info.parameters.get(TENSORRT_HALF) == "true":
+        """Tell the precision from the scores, since TensorRT 11 ignores what was asked for."""
+        if halves and self._instance.info.parameters.get(TENSORRT_HALF) == "true":
             # It chooses layer by layer, so float32 scores say nothing of the layers before.
             return "float16" if all(halves) else "float16 or float32"
         return "float16" if self._half_on_gpu and any(halves) else "float32"

@@ -21,7 +21,7 @@ from monai_triton_server.runtimes import RUNTIMES
 from monai_triton_server.runtimes.base import LoadedNetwork, LoadJob
 
 
-class StandIn:
+class StandInBackend:
     """Runs the requests of a dynamic batch as one call, and parts the outputs again."""
 
     runtime: str  # a key of `RUNTIMES`, which the backend's `model.py` sets in a subclass
@@ -48,7 +48,7 @@ class StandIn:
         release_freed_memory()
 
     def execute(self, requests: Requests) -> Responses:
-        """One response for each request. They fail together."""
+        """Return one response for each request. The requests of a batch fail together."""
         try:
             with self._heap.in_use():
                 return self._respond(requests)
@@ -76,7 +76,7 @@ class StandIn:
     def _answer(
         self, request: pb_utils.InferenceRequest, outputs: Sequence[torch.Tensor]
     ) -> pb_utils.InferenceResponse:
-        """For a pipeline, on the device that computed it, from which it learns where that was."""
+        """A pipeline's answer stays on the network's device, which shows it where that ran."""
         direct = json.loads(request.parameters()).get(tensors.GPU_ANSWER)
         moved = [output.to(self._device if direct else "cpu") for output in outputs]
         return pb_utils.InferenceResponse(list(map(tensors.to_triton, self._outputs, moved)))

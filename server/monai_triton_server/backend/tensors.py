@@ -17,6 +17,7 @@ from monai_triton_server.repository.files import CONFIG
 
 Requests = list["pb_utils.InferenceRequest"]
 Responses = list["pb_utils.InferenceResponse"]
+Outputs = list["pb_utils.Tensor"]
 # A parameter of a pipeline's call of its network: the answer may lie on a GPU. No other answer does.
 # For an ensemble's step Triton takes pinned memory when its pool is short, and never fills that.
 GPU_ANSWER = "gpu_answer"
@@ -46,13 +47,13 @@ def prepare_device(args: dict[str, str]) -> tuple[torch.device, str | None]:
 
 
 def _is_meant_for_cpu() -> bool:
-    """Only the file tells. In the config that it passes on, Triton has filled in the kind."""
+    """Read config.pbtxt itself, as Triton fills in the kind in the config that it passes on."""
     config = Path(pb_utils.get_model_dir()).with_name(CONFIG)
     return config.exists() and bool(re.search(rb"(?m)^[^#\n]*KIND_CPU", config.read_bytes()))
 
 
 def fall_back_to_cpu(model: str, reason: str) -> str:
-    """Say so in the log, unless the operator has forbidden it. Returns a note for reports."""
+    """Log a fallback to the CPU, or raise if that is forbidden. Returns a note for reports."""
     if os.environ.get(gpu.DEVICE_VARIABLE) == "cuda":
         raise MonaiTritonError(f"{reason}, and the device is to be cuda")
     return log_fallback(model, f"{reason}; using the CPU")
@@ -64,28 +65,23 @@ def log_fallback(model: str, note: str) -> str:
     return note
 
 
-def to_torch(tensor: pb_utils.Tensor) -> torch.Tensor:
-    """The same memory, on whichever device it lies."""
-    return torch.from_dlpack(tensor)
-
-
 def input_of(request: pb_utils.InferenceRequest, name: str) -> torch.Tensor:
-    """A request's input, with its batch axis."""
-    return to_torch(pb_utils.get_input_tensor_by_name(request, name))
+    """Return a request's input, with its batch axis. It shares Triton's memory."""
+    return torch.from_dlpack(pb_utils.get_input_tensor_by_name(request, name))
 
 
 def bytes_to_triton(name: str, content: bytes) -> pb_utils.Tensor:
-    """As a batch of one row of uint8."""
+    """Return bytes as a tensor of uint8, in a batch of one."""
     return to_triton(name, torch.frombuffer(bytearray(content), dtype=torch.uint8)[None])
 
 
 def json_to_triton(name: str, value: object) -> pb_utils.Tensor:
-    """As UTF-8 bytes."""
+    """Return a value as a tensor that holds its JSON in UTF-8."""
     return bytes_to_triton(name, json.dumps(value).encode())
 
 
 def to_triton(name: str, tensor: torch.Tensor) -> pb_utils.Tensor:
-    """The same memory, unless it has to be made contiguous."""
+    """Return a Triton tensor that shares this one's memory, if that is contiguous."""
     # Triton waits for the GPU's stream only when given the tensor itself, never for a capsule;
     # it overlooks a stride on the first axis; and its NumPy route sends nothing under NumPy 2.
     return pb_utils.Tensor.from_dlpack(name, tensor.contiguous())

@@ -9,8 +9,14 @@ import typer
 
 from monai_triton.core.errors import MonaiTritonError, OutputError
 from monai_triton.extras import needs_extra
-from monai_triton_server.cli.options import Port, Repository, SpleenWeights
-from monai_triton_server.packing.targets import NEWEST, Target
+from monai_triton_server.cli.options import (
+    GrpcPort,
+    HttpPort,
+    MetricsPort,
+    Repository,
+    SpleenWeights,
+)
+from monai_triton_server.packing.targets import NEWEST, TritonRelease
 from monai_triton_server.runtimes import RUNTIMES
 
 RuntimeName: TypeAlias = Literal[tuple(RUNTIMES)]  # type: ignore[valid-type]
@@ -19,7 +25,9 @@ _TEMPLATE = Path(__file__).parents[1] / "sources/one_file/template.yaml"
 
 
 def init(
-    file: Annotated[Path, typer.Argument(help="The file to write.")] = Path("model.yaml"),
+    file: Annotated[
+        Path, typer.Argument(help="The YAML file to write. It must not exist yet.")
+    ] = Path("model.yaml"),
 ) -> None:
     """Write a short YAML file in which to describe a network that you have trained."""
     if file.suffix.lower() not in (".yaml", ".yml"):
@@ -42,88 +50,137 @@ def add(
     source: Annotated[
         str,
         typer.Argument(
-            help="The YAML file of `init`; the folder or zip of a bundle or of nnU-Net's results; a "
-            "model zoo name; a recipe, such as total; or demo."
+            help="What to add: the YAML file that `init` wrote, the folder or zip of a MONAI bundle or of "
+            "nnU-Net's results, a name in MONAI's model zoo, a recipe such as total, or demo."
         ),
     ],
     repository: Repository,
-    name: Annotated[str | None, typer.Option(help="Default: the source's name.")] = None,
-    network_name: Annotated[str | None, typer.Option(help="Default: NAME_network.")] = None,
+    name: Annotated[
+        str | None, typer.Option(help="The model's name. By default it is the source's name.")
+    ] = None,
+    network_name: Annotated[
+        str | None,
+        typer.Option(
+            help="The name of the model that holds the network. By default it is NAME_network."
+        ),
+    ] = None,
     weights: Annotated[
         Path | None,
         typer.Option(
-            help="A weights file, in place of the bundle's. For nnU-Net, a checkpoint's name; for "
-            "TotalSegmentator, its weights' folder."
+            help="Use this weights file in place of the source's own. For nnU-Net, give a checkpoint's "
+            "name; for TotalSegmentator, the folder of its weights."
         ),
     ] = None,
     weights_key: Annotated[
-        str | None, typer.Option(help="Which weights, where a checkpoint holds several sets.")
+        str | None,
+        typer.Option(help="The key of the weights to take, if a checkpoint holds several sets."),
     ] = None,
     configuration: Annotated[
-        str | None, typer.Option(help="nnU-Net: which of several, such as 3d_fullres.")
+        str | None, typer.Option(help="For nnU-Net, the configuration to add, such as 3d_fullres.")
     ] = None,
     folds: Annotated[
-        str | None, typer.Option(help="nnU-Net: such as 0,1 or all. Default: the numbered ones.")
+        str | None,
+        typer.Option(
+            help="For nnU-Net, the folds to average, such as 0,1, or all for fold_all. By default every "
+            "numbered fold is used."
+        ),
     ] = None,
     no_mirror: Annotated[
-        bool, typer.Option("--no-mirror", help="nnU-Net: run no flips of each window.")
+        bool, typer.Option("--no-mirror", help="For nnU-Net, do not also run each window mirrored.")
     ] = False,
     step: Annotated[
         float | None,
         typer.Option(
-            help="nnU-Net: the share of a side between windows. Default: 0.5; for TotalSegmentator 0.8."
+            help="For nnU-Net, the step between windows, as a share of a window's side. The default is "
+            "0.5, and 0.8 for TotalSegmentator."
         ),
     ] = None,
     keep_largest: Annotated[
-        bool, typer.Option("--keep-largest", help="By default, keep each label's largest part.")
+        bool,
+        typer.Option(
+            "--keep-largest",
+            help="Keep only each label's largest part, unless a request says otherwise.",
+        ),
     ] = False,
     axis_order: Annotated[
         str | None,
         typer.Option(
             metavar="LAS|as-stored",
-            help="For a model that does not reorient: its training set's voxel order, to which "
-            "every scan is turned. as-stored turns none. Default for nnU-Net: the order found.",
+            help="For a model that does not reorient scans, the voxel order of its training set, such as "
+            "LAS. Every scan is turned to it; as-stored turns none. For nnU-Net, the order is read "
+            "from the training set if that is found.",
         ),
     ] = None,
     like: Annotated[
         Path | None,
         typer.Option(
-            metavar="TRAINING_IMAGE", help="Take that order from this file, or folder of files."
+            metavar="TRAINING_IMAGE",
+            help="Read the voxel order from this training image, or folder of images.",
         ),
     ] = None,
     same_network: Annotated[
         bool,
-        typer.Option("--same-network", help="nnU-Net: your own trainer changes only the training."),
+        typer.Option(
+            "--same-network",
+            help="For nnU-Net, state that your own trainer changes only the training, and not the network.",
+        ),
     ] = False,
     trust: Annotated[
-        bool, typer.Option("--trust", help="Let the model's own Python code run now.")
+        bool,
+        typer.Option(
+            "--trust", help="Let Python code that comes with the model run while it is added."
+        ),
     ] = False,
     input_type: Annotated[
-        Literal["fp32", "int16"], typer.Option(help="int16 halves the bytes sent.")
+        Literal["fp32", "int16"],
+        typer.Option(
+            help="The type in which voxels are sent. int16 halves the bytes, but takes only whole numbers."
+        ),
     ] = "fp32",
-    gpus: Annotated[str | None, typer.Option(help="The GPUs to use, such as 0,1.")] = None,
+    gpus: Annotated[
+        str | None, typer.Option(help="The GPUs on which the model runs, such as 0,1.")
+    ] = None,
     instances: Annotated[
-        int | None, typer.Option(min=1, help="Scans in progress at once, per GPU.")
+        int | None,
+        typer.Option(min=1, help="How many scans the model works on at once, on each GPU."),
     ] = None,
     dynamic_batching: Annotated[
-        bool, typer.Option("--dynamic-batching", help="Let concurrent scans share batches.")
+        bool,
+        typer.Option(
+            "--dynamic-batching", help="Let scans that run at once share the network's batches."
+        ),
     ] = False,
-    runtime: Annotated[RuntimeName, typer.Option(help="The network's format.")] = "torchscript",
+    runtime: Annotated[
+        RuntimeName, typer.Option(help="The format in which the network is stored.")
+    ] = "torchscript",
     tensorrt: Annotated[
-        bool, typer.Option("--tensorrt", help="With onnx: accelerate by TensorRT.")
+        bool,
+        typer.Option(
+            "--tensorrt",
+            help="Ask Triton to run the network with TensorRT. This needs --runtime onnx.",
+        ),
     ] = False,
     file_endpoint: Annotated[
-        bool, typer.Option("--file-endpoint", help="Add NAME_file: .nii.gz in, .nii.gz out.")
+        bool,
+        typer.Option(
+            "--file-endpoint",
+            help="Also add the model NAME_file, which takes a .nii.gz file and returns one.",
+        ),
     ] = False,
     check: Annotated[
-        bool, typer.Option(help="Prove it against its makers' own run of one scan.")
+        bool,
+        typer.Option(
+            help="Prove the model: run one scan through its makers' own code too, and compare the results."
+        ),
     ] = True,
     check_scan: Annotated[
         list[Path] | None,
-        typer.Option(help="That scan; once per channel. Default: a synthetic one."),
+        typer.Option(
+            help="The scan for the proof, given once for each channel. By default a synthetic scan is used."
+        ),
     ] = None,
 ) -> None:
-    """Add a model to a repository, as a new one or as a new version."""
+    """Add a model to a repository, or a new version if the repository has that name already."""
     given = dict(locals())
     numbers = [text.strip() for text in gpus.split(",")] if gpus else []
     if not all(text.isdecimal() for text in numbers):
@@ -137,12 +194,12 @@ def add(
         raise typer.BadParameter(f"--tensorrt needs --runtime {' or '.join(able)}")
     with needs_extra("server", "Adding a model"):
         from monai_triton_server.adding import add as adding
-        from monai_triton_server.repository.configs import Serving
+        from monai_triton_server.repository.configs import ServingOptions
 
-    serving = Serving(tuple(map(int, numbers)), instances, dynamic_batching, tensorrt)
+    serving = ServingOptions(tuple(map(int, numbers)), instances, dynamic_batching, tensorrt)
     given |= {"serving": serving, "check_scan": tuple(check_scan or ())}
     given |= {"folds": chosen, "mirror": not no_mirror}
-    # Every other field of `Options` is the argument of the same name.
+    # Every other field of `AddOptions` is the argument of the same name.
     options = adding.AddOptions(
         **{field.name: given[field.name] for field in fields(adding.AddOptions)}
     )
@@ -178,13 +235,18 @@ def download(
 def pack(
     repository: Repository,
     triton: Annotated[
-        str, typer.Option(metavar="YY.MM", help="The release of Triton's container.")
+        str,
+        typer.Option(
+            metavar="YY.MM", help="The release of Triton's container that will run the models."
+        ),
     ] = NEWEST,
-    cpu: Annotated[bool, typer.Option("--cpu", help="A small archive, without CUDA.")] = False,
+    cpu: Annotated[
+        bool, typer.Option("--cpu", help="Build a small archive without CUDA, for the CPU.")
+    ] = False,
 ) -> None:
     """Build monai.tar.gz, the environment that NVIDIA's server needs for a repository's models."""
     try:
-        target = Target(triton, cpu)
+        target = TritonRelease(triton, cpu)
     except ValueError as error:
         raise typer.BadParameter(str(error)) from error
     with needs_extra("server", "Packing"):
@@ -195,9 +257,9 @@ def pack(
 
 def doctor(
     repository: Repository = Path("models"),
-    http_port: Port = 8000,
-    grpc_port: Port = 8001,
-    metrics_port: Port = 8002,
+    http_port: HttpPort = 8000,
+    grpc_port: GrpcPort = 8001,
+    metrics_port: MetricsPort = 8002,
 ) -> None:
     """Check this machine and a repository, and say how to mend what is wrong."""
     from monai_triton_server.cli.doctor import examine

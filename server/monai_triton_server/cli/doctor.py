@@ -17,7 +17,7 @@ _PACKAGES = ("monai-triton", "torch", "monai", "numpy", "tritonclient", "nvidia-
 
 
 def examine(repository: Path, ports: Ports, say: Say) -> bool:
-    """Says one line for each check. Returns whether all passed."""
+    """Say one line for each check. Returns whether all passed."""
     checks: dict[str, Callable[[], str]] = {
         "platform": _platform,
         "versions": _versions,
@@ -101,7 +101,7 @@ def _weights(repository: Path) -> str:
 
 
 def check_archive(repository: Path) -> str:
-    """Raises if the repository has an archive that is missing somewhere, or out of date."""
+    """Describe the repository's monai.tar.gz. Raises if a model lacks it, or it is out of date."""
     files = [model / layout.ARCHIVE for model in models_to_pack(repository)]
     mend = f"Run `monai-triton-server pack --repository {repository}`."
     if not any(file.exists() or file.is_symlink() for file in files):

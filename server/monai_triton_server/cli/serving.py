@@ -16,7 +16,14 @@ from monai_triton.addresses import is_loopback
 from monai_triton.cli import console, options
 from monai_triton.core.errors import ScanError
 from monai_triton.extras import needs_extra
-from monai_triton_server.cli.options import Device, Port, Repository, SpleenWeights
+from monai_triton_server.cli.options import (
+    Device,
+    GrpcPort,
+    HttpPort,
+    MetricsPort,
+    Repository,
+    SpleenWeights,
+)
 
 
 def _say(text: str) -> None:
@@ -26,14 +33,17 @@ def _say(text: str) -> None:
 
 def serve(
     repository: Repository,
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    http_port: Port = 8000,
-    grpc_port: Port = 8001,
-    metrics_port: Port = 8002,
+    host: Annotated[
+        str,
+        typer.Option(help="The address to listen on. Anyone who reaches it can use the server."),
+    ] = "127.0.0.1",
+    http_port: HttpPort = 8000,
+    grpc_port: GrpcPort = 8001,
+    metrics_port: MetricsPort = 8002,
     verbose: Annotated[bool, typer.Option("--verbose", help="Show all of Triton's log.")] = False,
     device: Device = "auto",
 ) -> None:
-    """Serve a repository with the embedded Triton, until Ctrl-C or SIGTERM."""
+    """Serve a repository's models with the embedded Triton, until Ctrl-C or SIGTERM stops it."""
     with needs_extra("server", "The embedded server"):
         from monai_triton_server.embedded.preflight import Ports
         from monai_triton_server.embedded.process import is_worth_showing
@@ -66,7 +76,7 @@ def serve(
 
 @contextlib.contextmanager
 def _spleen_repository(weights: str | None) -> Iterator[Path]:
-    """One of this command's own."""
+    """Yield a temporary repository that holds the spleen model."""
     with needs_extra("server", "The embedded server"):
         from monai_triton_server.adding.cache import spleen_repository
         from monai_triton_server.embedded import wheel
@@ -79,7 +89,8 @@ def _spleen_repository(weights: str | None) -> Iterator[Path]:
 
 def run(
     scans: Annotated[
-        list[str], typer.Argument(metavar="SCAN...", help="Files, folders, zips or globs.")
+        list[str],
+        typer.Argument(metavar="SCAN...", help="The scans: files, folders, zips or glob patterns."),
     ],
     out: options.OutOption,
     weights: SpleenWeights = None,
@@ -97,15 +108,19 @@ def run(
     identify: options.IdentifyOption = False,
     device: Device = "auto",
     repository: Annotated[
-        Path | None, typer.Option(help="A model repository, in place of the spleen model.")
+        Path | None,
+        typer.Option(help="Take the model from this repository, and not the spleen model."),
     ] = None,
     model: Annotated[
         str | None,
-        typer.Option(help="Its model. Default: the folder's, spleen_seg, or its only one."),
+        typer.Option(
+            help="Which of the repository's models to run. By default this is the results folder's "
+            "model, or else spleen_seg, or else the only model."
+        ),
     ] = None,
     switch_model: options.SwitchOption = False,
 ) -> None:
-    """Start a server, segment the scans, and stop it."""
+    """Segment scans without a running server: start one, do as `segment` does, and stop it."""
     with needs_extra("server", "The embedded server"):
         from monai_triton_server.embedded.one_run import OneRunServer, choose_model
         from monai_triton_server.repository.layout import parameters
@@ -142,15 +157,16 @@ def run(
         accept=accepted,
     )
     memory = segmenting.memory_of(out, settings)
-    usual = memory.name if memory else None
-    if memory and memory.is_bound and usual != "spleen_seg" and not repository:
+    remembered = memory.name if memory else None
+    if memory and memory.is_bound and remembered != "spleen_seg" and not repository:
         raise memory.refusal("which needs the --repository that holds it")
     with contextlib.ExitStack() as stack:
         folder = repository or stack.enter_context(_spleen_repository(weights))
-        held = usual and (folder / usual).is_dir()
-        if memory and memory.is_bound and not held:
+        has_remembered = remembered and (folder / remembered).is_dir()
+        if memory and memory.is_bound and not has_remembered:
             raise memory.refusal(f"which {folder} does not hold")
-        config, found = choose_model(folder, usual if held else model), list[Findings]()
+        config = choose_model(folder, remembered if has_remembered else model)
+        found: list[Findings] = []
 
         def read_ahead() -> None:
             with contextlib.suppress(ValueError):  # a mistyped limit, which the load will name
@@ -175,10 +191,12 @@ def run(
 
 
 def demo(
-    out: Annotated[Path, typer.Option("--out", "-o", help="A folder.")] = Path("demo_output"),
+    out: Annotated[
+        Path, typer.Option("--out", "-o", help="The folder for the scan and its results.")
+    ] = Path("demo_output"),
     device: Device = "auto",
 ) -> None:
-    """Segment a phantom with the shipped demo network, offline."""
+    """Segment a synthetic CT scan with the small demo network. This needs no download."""
     with _spleen_repository("demo") as folder:
         from monai_triton_server.demo.show import segment_phantom
         from monai_triton_server.embedded.one_run import OneRunServer

@@ -12,7 +12,7 @@ from monai_triton_server import gpu
 from monai_triton_server.repository.cuda_pool import gpus_of
 from monai_triton_server.repository.survey import ModelFolder
 
-# In a process of its own, which takes its CUDA context with it. `is_available` alone is not
+# This runs in a process of its own, which takes its CUDA context with it. `is_available` alone is not
 # enough: it is true on a card for which torch has no kernels.
 _TRIAL = """
 import json, torch
@@ -31,8 +31,8 @@ print(json.dumps(found))
 
 
 @dataclass(frozen=True)
-class Gpu:
-    """What was found. With neither a name nor a problem, there is no GPU."""
+class GpuTrial:
+    """The outcome of trying the GPUs. With neither a name nor a problem, there is no GPU."""
 
     name: str | None = None
     cuda: str | None = None
@@ -44,37 +44,39 @@ class Gpu:
 class DeviceChoice:
     """Where the models run. `strict` forbids them to fall back to the CPU."""
 
-    gpu: int | None  # of each model whose config names none; None: all run on the CPU
+    gpu: int | None  # for each model whose config names no GPU; None: all run on the CPU
     strict: bool = False
     warning: str | None = None
 
     def gpus_for(self, entries: Iterable[ModelFolder]) -> set[int]:
-        """Those that these models run on; if that is none, the one that a later model may want."""
+        """Return the GPUs that these models run on or, if none, the one that a later model gets."""
         if self.gpu is None:
             return set()
         named = (gpus_of(entry.config, [self.gpu]) for entry in entries if entry.config)
         return set().union(*named) or {self.gpu}
 
 
-def examine() -> Gpu:
+def examine() -> GpuTrial:
     """Find the first GPU on which torch can compute."""
     cards = gpu.cards()
     if not cards and not gpu.count():
         stale = "the NVIDIA driver was updated while it ran. Reboot."
-        return Gpu(problem=stale if gpu.driver_is_stale() else None)
+        return GpuTrial(problem=stale if gpu.driver_is_stale() else None)
     if not importlib.util.find_spec("torch"):
-        return Gpu(problem="torch is not installed. Install the 'server' extra.")
+        return GpuTrial(problem="torch is not installed. Install the 'server' extra.")
     done = subprocess.run([sys.executable, "-c", _TRIAL], capture_output=True, text=True)
     if done.returncode:
         last = (done.stderr.strip() or f"status {done.returncode}").splitlines()[-1]
-        return Gpu(problem=f"torch fails to start ({last}). Install it again.")
+        return GpuTrial(problem=f"torch fails to start ({last}). Install it again.")
     found = json.loads(done.stdout.splitlines()[-1])
     problem = gpu.problem(cards, gpu.count(), found["cuda"], found["error"])
-    return Gpu(None if problem else found["name"], found["cuda"], problem, found.get("index", 0))
+    return GpuTrial(
+        None if problem else found["name"], found["cuda"], problem, found.get("index", 0)
+    )
 
 
-def choose(device: str, found: Gpu) -> DeviceChoice:
-    """What `--device auto` or `--device cuda` comes to on this machine."""
+def choose(device: str, found: GpuTrial) -> DeviceChoice:
+    """Decide what `--device auto` or `--device cuda` means on this machine."""
     if found.name:
         return DeviceChoice(found.index, strict=device == "cuda")
     if device == "cuda":

@@ -13,7 +13,7 @@ _NO_HEADER = _FORM.replace(b"/", b"\n")
 
 
 def blind_to_forms(program: Path, folder: Path) -> Path:
-    """A copy of this `tritonserver` below `folder`; or the program itself, if it knows no forms."""
+    """Return a patched copy of `tritonserver` in `folder`, or the program if it parses no forms."""
     content = program.read_bytes()
     if _FORM not in content:
         return program

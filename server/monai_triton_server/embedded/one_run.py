@@ -1,4 +1,4 @@
-"""The embedded server for one command of its starter's own."""
+"""An embedded server that lives for one command, and has that command as its only client."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -10,15 +10,15 @@ from monai_triton.core.summary import some
 from monai_triton_server.embedded.server import EmbeddedServer
 from monai_triton_server.messages import Say
 from monai_triton_server.repository import layout
-from monai_triton_server.repository.survey import ModelFolder, survey
+from monai_triton_server.repository.survey import Survey, survey
 
-_USUAL = "spleen_seg"
+_DEFAULT_MODEL = "spleen_seg"
 
 
 def choose_model(repository: Path, name: str | None) -> layout.ModelConfig:
-    """The config of the segmentation model of this name; by default, of the usual or only one."""
+    """Return the config of the named segmentation model, or else of spleen_seg or the only one."""
     folders = {folder.name: folder for folder in layout.models_in(repository)}
-    if (wanted := name or _USUAL) in folders and _segments(
+    if (wanted := name or _DEFAULT_MODEL) in folders and _segments(
         config := layout.read_config(folders[wanted])
     ):
         return config
@@ -40,24 +40,24 @@ def _segments(config: layout.ModelConfig) -> bool:
 
 
 class OneRunServer(EmbeddedServer):
-    """Loads only one model and what it calls, and does `meanwhile` while those load."""
+    """Loads only one model and its network, and calls `while_loading` meanwhile."""
 
     def __init__(
-        self, repository: Path, model: str, meanwhile: Callable[[], None], say: Say, device: str
+        self, repository: Path, model: str, while_loading: Callable[[], None], say: Say, device: str
     ) -> None:
         super().__init__(repository, say=say, device=device)
-        self._model, self._meanwhile = model, [meanwhile]
+        self._model, self._pending = model, [while_loading]
 
     @override
-    def _survey(self) -> dict[str, ModelFolder]:
+    def _survey(self) -> Survey:
         return survey(self._repository, self._failures, self._model)
 
     @override
     def _while_loading(self) -> None:
-        while self._meanwhile:  # not again at a restart
-            self._meanwhile.pop()()
+        while self._pending:  # not again at a restart
+            self._pending.pop()()
 
     @override
     def _drain(self) -> bool:
-        """Its only caller has all its answers."""
+        """Wait for nothing, since the only client has all its answers."""
         return False

@@ -20,7 +20,7 @@ class Ports(NamedTuple):
 
 
 def claim_ports(host: str, ports: Ports) -> Ports:
-    """The same ports, seen to be free, with a free one for each 0."""
+    """Check that the ports are free, and return them with a free port in place of each 0."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     claimed = {}
     with contextlib.ExitStack() as listeners:  # all stay open until the end, so that they differ

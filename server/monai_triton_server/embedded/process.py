@@ -32,7 +32,7 @@ from monai_triton_server.embedded.preflight import Ports
 from monai_triton_server.messages import Say
 from monai_triton_server.repository import cuda_pool
 from monai_triton_server.repository.integrity import FAIL_DAMAGED_VARIABLE
-from monai_triton_server.repository.survey import ModelFolder
+from monai_triton_server.repository.survey import Survey
 
 _START_S = 600
 _CONTROL_HEADER = "monai-triton-launcher"
@@ -43,7 +43,7 @@ _LOG_DELAY_S = 0.5
 
 
 def address(host: str, port: int) -> str:
-    """Where a client on this machine reaches a server that listens on `host`."""
+    """Return the address at which this machine reaches a server that listens on `host`."""
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
@@ -53,7 +53,7 @@ class TritonProcess:
 
     def __init__(
         self,
-        entries: dict[str, ModelFolder],
+        entries: Survey,
         host: str,
         ports: Ports,
         device: DeviceChoice,
@@ -74,15 +74,21 @@ class TritonProcess:
             self.shadow.mkdir()
             wheel.write_backends(work / "backends")
             privacy.heed_umask(work / "backends/python/libtriton_python.so")
-            shadow.link_board(self.shadow)
+            shadow.link_progress_model(self.shadow)
             for entry in entries.values():
                 shadow.link(entry, self.shadow, device.gpu)
-            keep = (sys.executable, "-I", watchdog.__file__, work, f"{SHM_FOLDER / self._regions}*")
+            watch = (
+                sys.executable,
+                "-I",
+                watchdog.__file__,
+                work,
+                f"{SHM_FOLDER / self._regions}*",
+            )
             pools = cuda_pool.pool_flags(self.gpus, pool) if self.gpus else []
             command = [*self._command(work, entries, host, ports), *pools]
             variables = {FAIL_DAMAGED_VARIABLE: "1", watchdog.COMMAND_VARIABLE: json.dumps(command)}
-            self._keeper = subprocess.Popen(
-                keep,
+            self._watchdog = subprocess.Popen(
+                watch,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -96,9 +102,7 @@ class TritonProcess:
         self._reader = threading.Thread(target=self._read_log, args=(log,), daemon=True)
         self._reader.start()
 
-    def _command(
-        self, work: Path, entries: dict[str, ModelFolder], host: str, ports: Ports
-    ) -> list[str]:
+    def _command(self, work: Path, entries: Survey, host: str, ports: Ports) -> list[str]:
         restriction = f"model-repository,logging,trace:{_CONTROL_HEADER}={self._secret}"
         return [
             str(blind_to_forms(wheel.root() / "bin" / "tritonserver", work)),
@@ -121,17 +125,18 @@ class TritonProcess:
         ]
 
     def _read_log(self, log: Say) -> None:
-        assert self._keeper.stdout
+        assert self._watchdog.stdout
         secret_shows = True
-        with self._keeper.stdout as stream:
+        with self._watchdog.stdout as stream:
             for raw in stream:
                 self._tail.append(line := raw.decode(errors="replace").rstrip())
-                if secret_shows and _LOGGED.match(line):  # so it has read its options
+                if secret_shows and _LOGGED.match(
+                    line
+                ):  # a log line shows that the options are read
                     secret_shows = False
-                    with contextlib.suppress(
-                        psutil.Error, OSError
-                    ):  # it has ended, or a sandbox forbids it
-                        for server in psutil.Process(self._keeper.pid).children():
+                    # The server may have ended, or a sandbox may forbid this.
+                    with contextlib.suppress(psutil.Error, OSError):
+                        for server in psutil.Process(self._watchdog.pid).children():
                             privacy.hide_argument(server.pid, self._secret)
                 if rejection := _REJECTION.match(line):
                     self._rejected[rejection[1]] = rejection[2]
@@ -139,7 +144,7 @@ class TritonProcess:
                 log(line)
 
     def _post(self, path: str, timeout_s: float) -> Any:
-        """The JSON that the model control API answers."""
+        """Call the model control API, and return its JSON."""
         try:
             response = self._http.request(
                 "POST",
@@ -157,7 +162,7 @@ class TritonProcess:
         return answer
 
     def wait_until_ready(self, stopping: threading.Event) -> None:
-        """Until it has tried to load every model. Raises with its reason if it ends first."""
+        """Wait until Triton has tried to load every model. Raises with the cause if it ends first."""
         deadline = time.monotonic() + _START_S
         while self.alive and time.monotonic() < deadline and not stopping.wait(0.03):
             if self._lacks_pools:
@@ -174,16 +179,16 @@ class TritonProcess:
         raise MonaiTritonError(f"tritonserver did not start: {reason}")
 
     def models(self, *states: str) -> set[str]:
-        """Those with a version in one of these states of Triton's, such as READY or UNLOADING."""
+        """Return the models with a version in one of these states, such as READY or UNLOADING."""
         return {name for name, _ in self.versions(*states)}
 
     def versions(self, *states: str) -> set[tuple[str, str]]:
-        """The same, as each model's name and version."""
+        """Return the name and the number of each version that is in one of these states."""
         found = self._post("index", 10)
         return {(m["name"], m["version"]) for m in found if m.get("state") in states}
 
     def failures(self) -> dict[tuple[str, int | None], str]:
-        """Why it did not load, by model and version. With no version, the model's config is at fault."""
+        """Return why loads failed, by model and version. With no version, the config is at fault."""
         failed = {
             (m["name"], int(m["version"]) if "version" in m else None): _cause(m["reason"])
             for m in self._post("index", 10)
@@ -201,7 +206,7 @@ class TritonProcess:
             raise MonaiTritonError(self._rejected.get(name, str(error))) from error
 
     def unload(self, name: str) -> None:
-        """Returns at once; the model's last requests still finish."""
+        """Start to unload a model. This returns at once, and its last requests still finish."""
         self._post(f"models/{name}/unload", 30)
 
     def is_working(self) -> bool:
@@ -212,27 +217,27 @@ class TritonProcess:
     @property
     def alive(self) -> bool:
         """Whether the server's process still runs."""
-        return self._keeper.poll() is None
+        return self._watchdog.poll() is None
 
     def orphaned_regions(self) -> set[str]:
-        """Shared memory whose model's process is gone. Triton 24.10 takes no notice of that."""
+        """Return the shared memory of models whose process has died, which Triton 24.10 overlooks."""
         regions = {file.name for file in SHM_FOLDER.glob(f"{self._regions}*")}
         with contextlib.suppress(psutil.Error):
-            for process in psutil.Process(self._keeper.pid).children(recursive=True):
+            for process in psutil.Process(self._watchdog.pid).children(recursive=True):
                 with contextlib.suppress(psutil.Error):  # it may have ended just now
                     regions -= set(process.cmdline())
         return regions
 
     def stop(self, *, gracefully: bool) -> None:
         """End the server, and wait until it has been cleaned up after."""
-        assert self._keeper.stdin
+        assert self._watchdog.stdin
         try:
             if gracefully:
-                self._keeper.terminate()
-                self._keeper.wait()
+                self._watchdog.terminate()
+                self._watchdog.wait()
         finally:
-            self._keeper.stdin.close()
-            self._keeper.wait()
+            self._watchdog.stdin.close()
+            self._watchdog.wait()
 
 
 def _environment(device: DeviceChoice, gpus: set[int], work: Path) -> dict[str, str]:
@@ -248,10 +253,10 @@ def _environment(device: DeviceChoice, gpus: set[int], work: Path) -> dict[str, 
 
 
 def _cause(message: str) -> str:
-    """A Python model's error comes with its traceback; keep the error."""
+    """Return a Python model's error without its traceback."""
     return " ".join(message.split("\n\nAt:")[0].split())
 
 
 def is_worth_showing(line: str) -> bool:
-    """Warnings, errors and the line for each request; not Triton's account of its own workings."""
+    """Whether a line of Triton's log is a warning, an error or the line for a request."""
     return bool(re.match(r"[WE]\d{4} ", line)) or "request model=" in line

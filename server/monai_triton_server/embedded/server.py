@@ -17,7 +17,13 @@ from monai_triton_server.embedded.process import TritonProcess, address
 from monai_triton_server.messages import Say
 from monai_triton_server.repository import layout
 from monai_triton_server.repository.cuda_pool import gpus_of, pool_bytes
-from monai_triton_server.repository.survey import ModelFolder, Stamps, check_servable, survey
+from monai_triton_server.repository.survey import (
+    ModelFolder,
+    Stamps,
+    Survey,
+    check_servable,
+    survey,
+)
 from monai_triton_server.repository.version_locks import FolderLocks
 
 _POLL_S = 0.5
@@ -35,7 +41,7 @@ def _ignore(_: str) -> None:
 
 
 class EmbeddedServer:
-    """A context manager. `say` gets the launcher's messages, and `log` the server's own log."""
+    """Runs Triton within a `with` block. `say` gets our messages, and `log` gets Triton's log."""
 
     def __init__(
         self,
@@ -51,8 +57,8 @@ class EmbeddedServer:
         self._say, self._log = say, log
         self._stopping = threading.Event()
         self._supervisor = threading.Thread(target=self._supervise, daemon=True)
-        self._seen: dict[str, ModelFolder] = {}
-        self._loaded: dict[str, ModelFolder] = {}
+        self._last_survey: Survey = {}
+        self._loaded: Survey = {}
         self._failures: dict[tuple[Path, Stamps], str] = {}
         self._complaints: set[str] = set()
         self._replacing_until = 0.0
@@ -61,12 +67,12 @@ class EmbeddedServer:
 
     @property
     def grpc_url(self) -> str:
-        """Where a client on this machine reaches it by gRPC."""
+        """The URL at which a client on this machine reaches the server by gRPC."""
         return f"grpc://{address(self._host, self.ports.grpc)}"
 
     @property
     def http_url(self) -> str:
-        """The same for HTTP."""
+        """The URL at which a client on this machine reaches the server by HTTP."""
         return f"http://{address(self._host, self.ports.http)}"
 
     def __enter__(self) -> "EmbeddedServer":
@@ -81,22 +87,22 @@ class EmbeddedServer:
         self._supervisor.start()
         return self
 
-    def _survey(self) -> dict[str, ModelFolder]:
+    def _survey(self) -> Survey:
         entries = survey(self._repository, self._failures)
         entries.pop(PROGRESS_MODEL, None)  # the copy for NVIDIA's server; this one brings its own
         return entries
 
     def _while_loading(self) -> None:
-        """For a subclass that has something to do then."""
+        """Do nothing. A subclass may use the time in which Triton loads its models."""
 
     def _start(self) -> None:
         self._failures.clear()
-        self._seen = entries = self._survey()
+        self._last_survey = entries = self._survey()
         check_servable(self._repository, entries)
         self._loaded = {name: entry for name, entry in entries.items() if not entry.problem}
         pool = pool_bytes(self._repository)
         self._process = TritonProcess(
-            self._loaded, self._host, self.ports, self._device, pool, self._hear
+            self._loaded, self._host, self.ports, self._device, pool, self._on_log_line
         )
         try:
             self._locks.hold(self._served_folders() | {e.folder for e in self._loaded.values()})
@@ -107,8 +113,8 @@ class EmbeddedServer:
             known = 0
             while len(self._failures) > known:
                 known = len(self._failures)
-                self._seen = entries = self._survey()
-                self._take_up(entries, _ignore)
+                self._last_survey = entries = self._survey()
+                self._serve(entries, _ignore)
             self.models = _working(entries, self._process.models(*_ANSWERING))
             lines = [line for entry in entries.values() for line in entry.complaints] + [
                 f"{name} cannot be served: {why}"
@@ -129,14 +135,14 @@ class EmbeddedServer:
         for name, needed in waiting.items():
             self._say(f"Warning: {name} will answer UNAVAILABLE until {needed} is added.")
 
-    def _hear(self, line: str) -> None:
+    def _on_log_line(self, line: str) -> None:
         if gpu.FALLBACK in line:
             self._say("Warning: " + line[line.index(gpu.FALLBACK) :].rstrip('"'))
         else:
             self._log(line)
 
-    def _note_failures(self, entries: dict[str, ModelFolder]) -> bool:
-        """Remember the versions of these that Triton could not load. Returns whether any is new."""
+    def _note_failures(self, entries: Survey) -> bool:
+        """Remember the versions that Triton could not load. Returns whether any of them is new."""
         known = len(self._failures)
         for (name, version), why in self._process.failures().items():
             if version is not None and name in entries and version in entries[name].versions:
@@ -145,14 +151,14 @@ class EmbeddedServer:
         return len(self._failures) > known
 
     def _complain(self, lines: list[str]) -> None:
-        """Each is said once, for as long as it holds."""
+        """Warn of each problem once, and again only after it has been gone."""
         for line in lines:
             if line not in self._complaints:
                 self._say(f"Warning: {line}")
         self._complaints = set(lines)
 
     def _supervise(self) -> None:
-        polls: dict[str, int] = {}  # for how many in a row each region has had no process
+        polls: dict[str, int] = {}  # for each region, the polls in a row that found no process
         while not self._stopping.wait(_POLL_S):
             polls = {name: polls.get(name, 0) + 1 for name in self._process.orphaned_regions()}
             try:
@@ -160,9 +166,11 @@ class EmbeddedServer:
                     self._restart("A model's process" if self._process.alive else "The server")
                 else:
                     self._follow_repository()
-                    self._let_go()
+                    self._release_locks()
                     if time.monotonic() < self._replacing_until and self._process.is_working():
-                        self._replacing_until = time.monotonic() + _DRAIN_S  # an old one may be
+                        self._replacing_until = (
+                            time.monotonic() + _DRAIN_S
+                        )  # an old process may be busy
                     region.remove_abandoned()
             except (MonaiTritonError, OSError) as error:
                 if not self._stopping.is_set():
@@ -185,22 +193,22 @@ class EmbeddedServer:
 
     def _follow_repository(self) -> None:
         with contextlib.suppress(FileNotFoundError):  # removed just now, as the next look will see
-            entries, before = self._survey(), self._seen
-            self._seen = entries
+            entries, before = self._survey(), self._last_survey
+            self._last_survey = entries
             if entries == before:  # a copy may be half-way: act when two looks agree
-                self._complain(self._take_up(entries, self._say))
+                self._complain(self._serve(entries, self._say))
 
     def _served_folders(self) -> set[Path]:
         return {version.folder for e in self._loaded.values() for version in e.good.values()}
 
-    def _let_go(self) -> None:
+    def _release_locks(self) -> None:
         """Tell `remove` that loading is over, and which versions have answered their last request."""
         if leaving := self._locks.folders - self._served_folders():
             busy = self._process.versions(*_ANSWERING)
             self._locks.release(f for f in leaving if (f.parent.name, f.name) not in busy)
 
-    def _take_up(self, entries: dict[str, ModelFolder], say: Say) -> list[str]:
-        """Make the server serve `entries`. Returns what is wrong with them."""
+    def _serve(self, entries: Survey, say: Say) -> list[str]:
+        """Load and unload models until the server has `entries`. Returns what is wrong with them."""
         complaints = [line for entry in entries.values() for line in entry.complaints]
         leaving = [n for n in self._loaded if n not in entries or _is_emptied(entries[n])]
         for name in sorted(leaving, key=lambda n: -self._loaded[n].rank):  # callers first
@@ -229,7 +237,7 @@ class EmbeddedServer:
         return complaints
 
     def _other_gpus(self, entry: ModelFolder) -> set[int]:
-        """Those that it needs, and that Triton has no pool on."""
+        """Return the GPUs that a model needs, and on which Triton has no memory pool."""
         if self._device.gpu is None:
             return set()
         return gpus_of(entry.config, [self._device.gpu]) - self._process.gpus
@@ -267,7 +275,7 @@ class EmbeddedServer:
             region.remove_abandoned()
 
     def _drain(self) -> bool:
-        """Triton stops all models at once, which fails the pipelines' calls to their networks."""
+        """Unload the callers first. Triton would stop all models at once, and fail their calls."""
         deadline = time.monotonic() + _DRAIN_S
         for rank in (2, 1):
             names = {name for name, entry in self._loaded.items() if entry.rank == rank}
@@ -282,8 +290,8 @@ class EmbeddedServer:
         return True
 
 
-def _working(entries: dict[str, ModelFolder], ready: set[str]) -> list[str]:
-    """The models that are loaded, as is all that they call."""
+def _working(entries: Survey, ready: set[str]) -> list[str]:
+    """Return the models that are loaded together with all that they call."""
     working: set[str] = set()
     for name, entry in entries.items():  # what is called comes first
         if name in ready and not entry.problem and entry.needs <= working:
@@ -292,10 +300,10 @@ def _working(entries: dict[str, ModelFolder], ready: set[str]) -> list[str]:
 
 
 def _has_lost_a_version(entry: ModelFolder) -> bool:
-    """Since the survey, which is many seconds old once other models have been loaded."""
+    """Whether a version has gone since the survey, which other models' loads may have delayed."""
     return not all((entry.folder / str(version)).exists() for version in entry.versions)
 
 
 def _is_emptied(entry: ModelFolder) -> bool:
-    """A config that cannot be read may be in the middle of an edit, so that model stays."""
+    """Whether a model has no good version. An unreadable config may be mid-edit, so it is not."""
     return entry.config is not None and not entry.versions

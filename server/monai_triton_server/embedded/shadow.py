@@ -1,4 +1,4 @@
-"""A repository as the embedded server sees it: links, and configs that need no packed environment."""
+"""The shadow: the embedded server's private copy of a repository, as links and adapted configs."""
 
 import copy
 import shutil
@@ -16,13 +16,13 @@ from monai_triton_server.runtimes import RUNTIMES
 _OWN_MODELS = Path(__file__).parents[1] / "backend" / "models"
 
 
-def link_board(shadow: Path) -> None:
+def link_progress_model(shadow: Path) -> None:
     """Add the model that tells clients of their scans' progress."""
     link(survey(_OWN_MODELS)[PROGRESS_MODEL], shadow, None)
 
 
 def link(entry: ModelFolder, shadow: Path, gpu: int | None) -> None:
-    """Write or update the model's shadow, which has its good versions alone. See `Choice.gpu`."""
+    """Write or update a model's shadow, with its good versions alone. See `DeviceChoice.gpu`."""
     target = shadow / entry.folder.name
     target.mkdir(parents=True, exist_ok=True)
     own, good = (layout.CONFIG, layout.ARCHIVE, wheel.STUB), set(map(str, entry.versions))
@@ -64,7 +64,7 @@ def _config(entry: ModelFolder, gpu: int | None) -> layout.ModelConfig:
 
 
 def _link_files(files: Iterable[Path], target: Path) -> None:
-    """Only files are links. Through a linked folder, Python would write into the repository."""
+    """Link files, but never folders, through which Python would write into the repository."""
     for file in files:
         if file.name == "__pycache__" or file.name.startswith(PREFIX):
             continue

@@ -21,8 +21,8 @@ _GLIBC = (2, 35)
 # For glibc's malloc: no per-thread caches, whose small blocks keep freed tensors from merging, so
 # that the heap grows; and huge pages, which make the first write to a new tensor cheap.
 _MALLOC = "glibc.malloc.tcache_count=0:glibc.malloc.hugetlb=1"
-_STAND_IN = """from monai_triton_server.backend.runtimes import StandIn
-class TritonPythonModel(StandIn):
+_STAND_IN = """from monai_triton_server.backend.runtimes import StandInBackend
+class TritonPythonModel(StandInBackend):
     runtime = {!r}
 """
 
@@ -44,7 +44,7 @@ def check_platform() -> None:
 
 
 def root() -> Path:
-    """The wheel's folder, with `bin/tritonserver` and its Python backend."""
+    """Return the wheel's folder, with `bin/tritonserver` and its Python backend."""
     with needs_extra("server", "The embedded server"):
         # Not imported: only its files are used.
         spec = importlib.util.find_spec("pytriton")
@@ -54,7 +54,7 @@ def root() -> Path:
 
 
 def libpython_folder() -> Path | None:
-    """Where this interpreter's shared library is. None: the system's loader finds it."""
+    """Return the folder of this Python's shared library, or None if the system's loader finds it."""
     name = f"libpython{_PYTHON}.so.1.0"
     for folder in (Path(sys.base_prefix) / "lib", sysconfig.get_config_var("LIBDIR")):
         if folder and (Path(folder) / name).exists():
@@ -68,7 +68,7 @@ def libpython_folder() -> Path | None:
 
 
 def environment(*libraries: Path) -> dict[str, str]:
-    """Triton's environment. Its Python models find Python on PATH, and need this one's library."""
+    """Return Triton's environment, in which its models find this Python and its library."""
 
     def first(variable: str, *folders: Path | None) -> str:
         return os.pathsep.join(str(f) for f in (*folders, os.environ.get(variable)) if f)
@@ -82,7 +82,7 @@ def environment(*libraries: Path) -> dict[str, str]:
 
 
 def write_backends(folder: Path, python: str = _PYTHON) -> None:
-    """The Python backend, copied since Triton refuses links there, and the runtimes' stand-ins."""
+    """Write the runtimes' stand-ins, and copy the Python backend: Triton refuses links there."""
     shutil.copytree(root() / "backends" / "python", folder / "python")
     stub = root() / "python_backend_stubs" / python / STUB
     Path(shutil.copy(stub, folder / "python")).chmod(0o755)
@@ -92,7 +92,7 @@ def write_backends(folder: Path, python: str = _PYTHON) -> None:
 
 
 def link_driver(folder: Path) -> Path:
-    """A folder with `libcuda.so`. Triton opens that name, which only the CUDA toolkit installs."""
+    """Make a folder with `libcuda.so`. Triton opens that name, which only the CUDA toolkit installs."""
     folder.mkdir()
     loaded = Path("/proc/self/maps").read_text()  # counting the GPUs has loaded the driver
     if found := re.search(r"/\S*/libcuda\.so\S*", loaded):

@@ -7,7 +7,7 @@ import tarfile
 from pathlib import Path
 
 from monai_triton.core.errors import MonaiTritonError
-from monai_triton_server.packing.targets import Target
+from monai_triton_server.packing.targets import TritonRelease
 from monai_triton_server.repository import layout
 from monai_triton_server.repository.survey import ModelFolder, survey
 
@@ -28,7 +28,7 @@ print(json.dumps({
 """
 
 
-def check_archive(archive: Path, target: Target, scratch: Path) -> str:
+def check_archive(archive: Path, target: TritonRelease, scratch: Path) -> str:
     """Raise unless the archive suits the target. Returns the versions that it holds, as text."""
     scratch.mkdir()
     tar = subprocess.run(["tar", "-xf", archive, "-C", scratch], capture_output=True, text=True)

@@ -18,7 +18,7 @@ from monai_triton.core.contract import PROGRESS_MODEL
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.messages import Say
 from monai_triton_server.packing.check import STAMP, check_archive, models_to_pack
-from monai_triton_server.packing.targets import NEWEST, Target
+from monai_triton_server.packing.targets import NEWEST, TritonRelease
 from monai_triton_server.repository import layout, upgrades
 from monai_triton_server.user_cache import cache_folder
 
@@ -31,7 +31,7 @@ OWN_PACKAGES_FIRST = (
 
 
 def find_conda() -> str:
-    """The first of micromamba, mamba and conda that is installed."""
+    """Return the first of micromamba, mamba and conda that is installed."""
     for name in ("micromamba", "mamba", "conda"):
         variable = f"{name.removeprefix('micro').upper()}_EXE"
         if found := shutil.which(name) or os.environ.get(variable):
@@ -42,7 +42,7 @@ def find_conda() -> str:
     )
 
 
-def pack(repository: Path, target: Target, say: Say) -> None:
+def pack(repository: Path, target: TritonRelease, say: Say) -> None:
     """Write the archive for the repository's models. A failure leaves the old one in place."""
     if os.uname()[::4] != ("Linux", "x86_64"):
         raise MonaiTritonError("the environment is for Linux on x86-64, and must be built there")
@@ -67,7 +67,7 @@ def pack(repository: Path, target: Target, say: Say) -> None:
             shutil.rmtree(prefix)  # so that the check cannot lean on it
             say("Checking...")
             contents = check_archive(partial, target, Path(work) / "elsewhere")
-    models.append(_write_board(repository))
+    models.append(_write_progress_model(repository))
     for link in {model / layout.ARCHIVE for model in models} - {archive}:
         link.unlink(missing_ok=True)
         link.symlink_to(layout.link_to(archive))
@@ -75,15 +75,15 @@ def pack(repository: Path, target: Target, say: Say) -> None:
     say(f"Wrote {archive} ({archive.stat().st_size / 1e6:,.0f} MB): {contents}.")
 
 
-def _write_board(repository: Path) -> Path:
-    """The model that tells clients their progress. It comes with the archive that holds its code."""
+def _write_progress_model(repository: Path) -> Path:
+    """Copy in the model that tells clients their progress, whose code is in the archive."""
     source = Path(monai_triton_server.__path__[0], "backend", "models", PROGRESS_MODEL)
     bytecode = shutil.ignore_patterns("__pycache__")
     shutil.copytree(source, repository / PROGRESS_MODEL, ignore=bytecode, dirs_exist_ok=True)
     return repository / PROGRESS_MODEL
 
 
-def _install(conda: str, prefix: Path, target: Target) -> None:
+def _install(conda: str, prefix: Path, target: TritonRelease) -> None:
     packages = ("--override-channels", "-c", "conda-forge", "--file", target.locks / "conda.txt")
     _run(conda, "create", "--yes", "--quiet", "--prefix", prefix, *packages)
     pip = (prefix / "bin" / "python", "-I", "-m", "pip")

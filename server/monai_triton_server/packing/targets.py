@@ -10,7 +10,7 @@ OLDEST, NEWEST = "24.10", "26.07"
 
 
 @dataclass(frozen=True)
-class Target:
+class TritonRelease:
     """A release of the container, as YY.MM, with or without CUDA."""
 
     release: str
@@ -24,28 +24,28 @@ class Target:
 
     @property
     def python(self) -> str:
-        """The version that its Python backend was built for."""
+        """The version of Python that the release's backend was built for."""
         return "3.10" if self.release < "24.11" else "3.12"
 
     @property
     def takes_numpy_2(self) -> bool:
-        """The Python backend of 24.10 sends empty tensors under NumPy 2."""
+        """Whether NumPy 2 works. Under it, the Python backend of 24.10 sends empty tensors."""
         return self.release >= "24.11"
 
     @property
     def glibcxx(self) -> str:
-        """The environment's libstdc++ shadows the container's, so it must offer as much."""
+        """The symbol version that the environment's libstdc++ needs, as it hides the container's."""
         return "GLIBCXX_3.4.30" if self.release < "24.11" else "GLIBCXX_3.4.33"
 
     @property
     def flavour(self) -> str:
-        """The name of its folder of locks."""
+        """The name of the target's folder of lock files."""
         device = "cpu" if self.cpu else "cuda12" if self.release < "25.08" else "cuda13"
         return f"py{self.python.replace('.', '')}-{device}"
 
     @property
     def locks(self) -> Path:
-        """Its folder in the checkout's env/, or in a wheel's copy of that."""
+        """The folder of lock files, in the checkout's env/ or in a wheel's copy of that."""
         here = Path(__file__).parent
         for folder in (here / "env", here.parents[2] / "env"):
             if (folder / self.flavour).is_dir():

@@ -14,7 +14,7 @@ _Setting = tuple[str, str | None]  # a top-level field and, for a parameter, its
 
 
 def edited(text: str, wanted: ModelConfig) -> str:
-    """`text`, with only those statements written anew that `wanted` changes."""
+    """Return a config's `text` with only those statements written anew that `wanted` changes."""
     old, new = _settings(parse_config(text)), _settings(wanted)
     statements = _statements(text)
     changed = {key for key in old.keys() | new.keys() if old.get(key) != new.get(key)}
@@ -33,7 +33,7 @@ def edited(text: str, wanted: ModelConfig) -> str:
 
 
 def _settings(config: ModelConfig) -> dict[_Setting, str]:
-    """Each setting as protobuf would write it."""
+    """Return the text of each setting, as protobuf would write it."""
     parts: dict[_Setting, dict[str, object]] = {}
     for field, value in config.ListFields():
         for key in sorted(value) if field.name == "parameters" else [None]:
@@ -42,7 +42,7 @@ def _settings(config: ModelConfig) -> dict[_Setting, str]:
 
 
 def _statements(text: str) -> list[tuple[str, set[_Setting]]]:
-    """The shortest runs of lines that parse on their own, with what each sets."""
+    """Split a config into the shortest runs of lines that parse, each with the settings it makes."""
     runs: list[str] = []
     pending = ""
     for line in text.removesuffix("\n").split("\n"):

@@ -26,7 +26,7 @@ Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Serving:
+class ServingOptions:
     """The options of `add` that tune a model. What is not given stays as the config has it."""
 
     gpus: tuple[int, ...] = ()
@@ -128,7 +128,7 @@ def make_room(network: ModelConfig, fresh: ModelConfig, plan: Plan) -> None:
             network.model_warmup.remove(warmup)
 
 
-def tune(pipeline: ModelConfig, network: ModelConfig, serving: Serving) -> None:
+def tune(pipeline: ModelConfig, network: ModelConfig, serving: ServingOptions) -> None:
     """Apply the options that were given to the two configs."""
     for config in (pipeline, network):
         if not config.instance_group:

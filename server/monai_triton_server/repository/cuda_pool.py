@@ -17,7 +17,7 @@ _MOST_GPUS = 16
 
 
 def gpus_of(config: layout.ModelConfig, default: Iterable[int]) -> set[int]:
-    """Those that the model runs on. `default` are those of an instance that names none."""
+    """Return the GPUs that a model runs on. An instance that names none gets the `default`."""
     if not config.instance_group:
         return set() if config.platform == "ensemble" else set(default)
     groups = (group for group in config.instance_group if group.kind != group.KIND_CPU)
@@ -25,7 +25,7 @@ def gpus_of(config: layout.ModelConfig, default: Iterable[int]) -> set[int]:
 
 
 def used_gpus(repository: Path, count: int) -> set[int]:
-    """In NVIDIA's server, where an instance that names no GPU goes to each of the `count`."""
+    """Return the GPUs in use in NVIDIA's server, where an instance that names none gets them all."""
     used: set[int] = set()
     for model in layout.models_in(repository):
         with contextlib.suppress(MonaiTritonError):  # the server names a config that is unreadable
@@ -34,13 +34,13 @@ def used_gpus(repository: Path, count: int) -> set[int]:
 
 
 def pool_flags(used: Collection[int], size: int) -> list[str]:
-    """Triton gives each GPU a pool unless it is told 0, and makes none at all if one GPU is full."""
+    """Return flags that give pools to the `used` GPUs alone: one full GPU would fail all pools."""
     numbers = sorted({*used, *range(_MOST_GPUS)})
     return [f"--cuda-memory-pool-byte-size={n}:{size if n in used else 0}" for n in numbers]
 
 
 def pool_bytes(repository: Path) -> int:
-    """For each GPU: one call's input and scores for every pipeline instance, and Triton's default."""
+    """Return a pool's size: Triton's default, and one call's tensors for each pipeline instance."""
     total = _TRITONS_OWN_BYTES
     for model in layout.models_in(repository):
         with contextlib.suppress(MonaiTritonError):  # the server names a config that is unreadable
@@ -52,7 +52,7 @@ def pool_bytes(repository: Path) -> int:
 
 
 def _call_bytes(file: Path) -> int:
-    """Reads the JSON by its keys, as the container has neither pydantic nor torch."""
+    """Return the bytes of one call. This reads plain JSON, as the container has no pydantic."""
     try:
         spec = json.loads(file.read_bytes())
         side = spec["inferer"].get("roi_size", -1)

@@ -30,7 +30,7 @@ from monai_triton_server.packing.check import models_to_pack
 from monai_triton_server.plan.stored import Proof
 from monai_triton_server.repository import layout, transaction
 from monai_triton_server.repository.config_edits import edited
-from monai_triton_server.repository.configs import Serving
+from monai_triton_server.repository.configs import ServingOptions
 from monai_triton_server.repository.survey import survey
 from tests.support import run, snapshot
 from tests.support.bundles import (
@@ -226,7 +226,7 @@ def test_comments_survive_a_change_of_the_config(quick, models):
     text = "# Ask Zoë first.\n" + file.read_text().replace("count: 1", "count: 1  # one GPU")
     file.write_text(text.replace('"600000000"', '"123"  # small machine'))
     file.chmod(0o640)
-    add_quick(quick, models, serving=Serving(instances=2))
+    add_quick(quick, models, serving=ServingOptions(instances=2))
     assert layout.read_config(models / "a").instance_group[0].count == 2
     assert (
         file.read_text().startswith("# Ask Zoë first.\n") and file.stat().st_mode & 0o777 == 0o640
@@ -350,7 +350,7 @@ def test_an_add_that_stops_at_any_step_leaves_the_old_pair_or_the_new(
     quick, first, exported, tmp_path, name, act
 ):
     def change(models):
-        serving = Serving(instances=2, dynamic_batching=True)
+        serving = ServingOptions(instances=2, dynamic_batching=True)
         add_quick(quick, models, name, other=True, serving=serving, file_endpoint=True)
 
     def child(number, models):

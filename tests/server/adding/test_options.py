@@ -9,7 +9,7 @@ import torch
 from monai_triton import MonaiTritonError
 from monai_triton_server.adding.add import AddOptions, add, add_spleen
 from monai_triton_server.repository import files, layout
-from monai_triton_server.repository.configs import Serving
+from monai_triton_server.repository.configs import ServingOptions
 from monai_triton_server.sources import find_source
 from tests.support import DEMO_BUNDLE, ROOT, run
 from tests.support.bundles import checkout_models
@@ -61,7 +61,7 @@ def test_the_script_fills_a_checkouts_models_and_changes_no_tracked_file(tmp_pat
 def test_serving_options_reach_the_configs_and_an_owners_edits_survive(repository):
     file = repository / "spleen_seg/config.pbtxt"
     file.write_text(file.read_text().replace("600000000", "123"))
-    serving = Serving(gpus=(0, 1), instances=3, dynamic_batching=True)
+    serving = ServingOptions(gpus=(0, 1), instances=3, dynamic_batching=True)
     add(
         "demo",
         repository,

@@ -156,6 +156,8 @@ BAD_REQUESTS = {
     ),
     "mode must be": ("parameter", {"voxels": ONES, "mode": "quick"}),
     "keep_largest must be": ("parameter", {"voxels": ONES, "keep_largest": "perhaps"}),
+    "labels must be": ("parameter", {"voxels": ONES, "labels": "spleen"}),
+    "no parameter 'keep-largest'": ("parameter", {"voxels": ONES, "keep-largest": True}),
 }
 
 
@@ -169,6 +171,18 @@ def test_a_bad_request_gets_invalid_arg_and_the_next_one_works(server, flank, ca
         assert ".py" not in caught.value.message()
         assert caught.value.message().endswith(f" [code: {code}]")
     assert dice(infer(server.grpc_url, flank.voxels, flank.affine)[0][0, 0], flank.spleen) > 0.95
+
+
+@pytest.mark.parametrize("protocol", ["grpc", "http"])
+def test_parameters_that_are_not_meant_for_the_model_pass(server, protocol):
+    codec, voxels = getattr(tritonclient, protocol), ONES[None].astype(np.float32)
+    image = codec.InferInput("INPUT0", voxels.shape, "FP32").set_data_from_numpy(voxels)
+    tritons = {"priority": 1, "timeout": 10**9, "sequence_id": 7, "sequence_start": True}
+    given = {"X-Request-ID": "a", "keep_largest": "FALSE", "probabilities": 0, "labels": "[1]"}
+    with codec.InferenceServerClient(getattr(server, f"{protocol}_url").split("://")[1]) as client:
+        # With no outputs named, HTTP's client adds binary_data_output.
+        reply = client.infer("spleen_seg", [image], parameters=given, **tritons)
+    assert json.loads(reply.as_numpy("REPORT").tobytes())["keep_largest"] is False
 
 
 def test_requests_show_in_the_metrics_and_in_one_log_line(server, flank):

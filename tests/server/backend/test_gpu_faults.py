@@ -11,7 +11,7 @@ import tritonclient.grpc
 from tritonclient.utils import InferenceServerException
 
 from monai_triton import Client, ScanError
-from monai_triton_server.backend.crossing import Crossing, find_crossing
+from monai_triton_server.backend.route import TensorRoute, find_route
 from monai_triton_server.embedded import shadow
 from monai_triton_server.engine.classify import Classifier
 from monai_triton_server.engine.faults import cause_of, is_out_of_memory
@@ -39,11 +39,11 @@ Compile with `TORCH_USE_CUDA_DSA` to enable device-side assertions.
 @pytest.mark.parametrize(
     ("pipeline", "network", "ipc", "expected"),
     [
-        (GPU, GPU, True, Crossing()),
-        (CPU, CPU, False, Crossing()),
-        (GPU, GPU, False, Crossing(True, "cuda:1", IPC)),
-        (GPU, CPU, False, Crossing(True, "cpu", IPC)),
-        (CPU, GPU, False, Crossing(True, "cuda:0", IPC)),
+        (GPU, GPU, True, TensorRoute()),
+        (CPU, CPU, False, TensorRoute()),
+        (GPU, GPU, False, TensorRoute(True, "cuda:1", IPC)),
+        (GPU, CPU, False, TensorRoute(True, "cpu", IPC)),
+        (CPU, GPU, False, TensorRoute(True, "cuda:0", IPC)),
     ],
 )
 def test_host_tensors_are_used_where_gpu_tensors_cannot_cross(pipeline, network, ipc, expected):
@@ -53,7 +53,7 @@ def test_host_tensors_are_used_where_gpu_tensors_cannot_cross(pipeline, network,
             raise RuntimeError(IPC)
         return answer
 
-    assert find_crossing(pipeline, call) == expected
+    assert find_route(pipeline, call) == expected
 
 
 @pytest.mark.parametrize("error", [RuntimeError("a broken network"), MemoryError()])
@@ -63,7 +63,7 @@ def test_another_failure_decides_nothing(error):
             raise error
 
     with pytest.raises(type(error)):
-        find_crossing(GPU, call)
+        find_route(GPU, call)
 
 
 def test_the_rehearsal_has_a_part_to_remove_and_learns_the_networks_range(spec, monkeypatch):
@@ -169,9 +169,9 @@ def append(file, text):
 # A network whose answers cannot cross unless they are asked for as host tensors.
 NO_IPC = f"""
 import json
-from monai_triton_server.backend.runtimes import StandIn
+from monai_triton_server.backend.runtimes import StandInBackend
 
-class TritonPythonModel(StandIn):
+class TritonPythonModel(StandInBackend):
     runtime = "torchscript"
 
     def _answer(self, request, outputs):

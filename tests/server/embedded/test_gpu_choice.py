@@ -9,7 +9,7 @@ import torch
 from benchmarks.serve import FREE_PORTS
 from monai_triton import MonaiTritonError
 from monai_triton_server import gpu
-from monai_triton_server.embedded.device import DeviceChoice, Gpu, choose
+from monai_triton_server.embedded.device import DeviceChoice, GpuTrial, choose
 from monai_triton_server.gpu import ListedGpu
 from tests.support import ROOT, run
 
@@ -57,10 +57,13 @@ def test_each_problem_has_its_cure(card, opened, cuda, error, cure):
 
 def test_cuda_never_falls_back_and_auto_never_does_so_in_silence():
     assert gpu.problem([H100], 1, "13.0", None) is None
-    assert choose("cuda", Gpu("H100")) == DeviceChoice(0, strict=True)
-    assert choose("auto", Gpu()) == DeviceChoice(None)
-    assert "run on the CPU: too old." in choose("auto", Gpu(problem="too old.")).warning
-    for found, reason in ((Gpu(), "no GPU is visible"), (Gpu(problem="too old"), "too old")):
+    assert choose("cuda", GpuTrial("H100")) == DeviceChoice(0, strict=True)
+    assert choose("auto", GpuTrial()) == DeviceChoice(None)
+    assert "run on the CPU: too old." in choose("auto", GpuTrial(problem="too old.")).warning
+    for found, reason in (
+        (GpuTrial(), "no GPU is visible"),
+        (GpuTrial(problem="too old"), "too old"),
+    ):
         with pytest.raises(MonaiTritonError, match=reason):
             choose("cuda", found)
 

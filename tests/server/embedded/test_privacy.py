@@ -72,7 +72,7 @@ def test_the_embedded_servers_memory_is_never_open_even_while_it_loads(repositor
 @pytest.mark.ci
 def test_a_users_own_triton_closes_its_memory_at_each_load(repository, flank, tmp_path):
     (models := tmp_path / "shadow").mkdir()
-    shadow.link_board(models)
+    shadow.link_progress_model(models)
     for entry in survey(repository).values():
         shadow.link(entry, models, None)
     before = shm_files()

@@ -22,7 +22,7 @@ from monai_triton_server.cli import doctor
 from monai_triton_server.embedded import wheel
 from monai_triton_server.packing import pack
 from monai_triton_server.packing.check import check_archive
-from monai_triton_server.packing.targets import Target
+from monai_triton_server.packing.targets import TritonRelease
 from monai_triton_server.repository import layout
 from monai_triton_server.runtimes import RUNTIMES
 from tests.server.sources.test_bundles import CHAINS, prepare, scan_for, worst_dice
@@ -43,11 +43,12 @@ from tests.support.study import write_study
     ],
 )
 def test_each_release_gets_its_python_numpy_and_cuda(release, flavour, cupy):
-    assert Target(release).flavour == flavour
-    pins = (Target(release).locks / "pip.txt").read_text()
+    assert TritonRelease(release).flavour == flavour
+    pins = (TritonRelease(release).locks / "pip.txt").read_text()
     assert f"cupy-cuda{cupy}x==" in pins and "numpy==1." in pins and "monai==" in pins
     assert (
-        f"python=3.{flavour[3:5]}." in (Target(release, cpu=True).locks / "conda.txt").read_text()
+        f"python=3.{flavour[3:5]}."
+        in (TritonRelease(release, cpu=True).locks / "conda.txt").read_text()
     )
 
 
@@ -55,7 +56,7 @@ def test_packing_says_what_it_lacks(repository, monkeypatch):
     run("monai-triton-server", "pack", "--repository", repository, "--triton", "21.12", status=2)
     monkeypatch.setattr(os, "environ", {"PATH": ""})
     with pytest.raises(MonaiTritonError, match=r"micromamba, mamba or conda.*https://"):
-        pack.pack(repository, Target("24.10"), print)
+        pack.pack(repository, TritonRelease("24.10"), print)
 
 
 def test_the_engines_digest_covers_all_that_a_model_imports():
@@ -83,7 +84,7 @@ def test_the_check_refuses_an_old_libstdcxx(tmp_path):
         tmp_path / "a.tar.gz", {"bin/activate": b"", "lib/libstdc++.so.6": b"GLIBCXX_3.4.30\0"}
     )
     with pytest.raises(MonaiTritonError, match=r"lacks GLIBCXX_3\.4\.33"):
-        check_archive(archive, Target("25.01"), tmp_path / "scratch")
+        check_archive(archive, TritonRelease("25.01"), tmp_path / "scratch")
 
 
 def test_models_share_one_archive_and_doctor_sees_that_it_is_stale(quick, repository):

@@ -11,7 +11,7 @@ from monai_triton import Client
 from monai_triton_server.adding.add import AddOptions, add
 from monai_triton_server.embedded import shadow
 from monai_triton_server.repository import layout, upgrades
-from monai_triton_server.repository.configs import Serving
+from monai_triton_server.repository.configs import ServingOptions
 from monai_triton_server.repository.survey import survey
 from tests.server.backend.test_contract import infer
 from tests.support import plain_triton, snapshot
@@ -125,7 +125,7 @@ def test_a_config_that_its_owner_has_linked_stays_a_link(quick, tmp_path):
 
 def test_with_fixed_windows_no_version_promises_a_fast_mode(tmp_path):
     def modes(**serving):
-        options = AddOptions("a", runtime="onnx", check=False, serving=Serving(**serving))
+        options = AddOptions("a", runtime="onnx", check=False, serving=ServingOptions(**serving))
         add(str(tmp_path / "b"), tmp_path / "models", options, print)
         return stored(tmp_path / "models/a")["versions"]["1"]["modes"]
 
@@ -144,7 +144,7 @@ def test_a_checkout_is_served_with_the_weights_that_it_was_given(demo_repository
 
 @pytest.mark.slow
 def test_a_polling_triton_takes_up_the_new_card_without_failing_a_request(quick, flank, tmp_path):
-    add_quick(quick, models := tmp_path / "models", serving=Serving(instances=2))
+    add_quick(quick, models := tmp_path / "models", serving=ServingOptions(instances=2))
     edit(models / "a", "EXECUTION_ENV_PATH", "no archive")
     polling = ("--model-control-mode=poll", "--repository-poll-secs=1")
     with (

@@ -17,7 +17,7 @@ from monai_triton_server.adding.add import AddOptions, add
 from monai_triton_server.packing.pack import find_conda
 from monai_triton_server.plan.compiler import compile_plan
 from monai_triton_server.repository import layout
-from monai_triton_server.repository.configs import Serving, network_config
+from monai_triton_server.repository.configs import ServingOptions, network_config
 from monai_triton_server.runtimes import RUNTIMES, probes
 from monai_triton_server.runtimes.torchscript import operators, rewrites
 from monai_triton_server.runtimes.torchscript.exporting import (
@@ -237,7 +237,7 @@ def test_tensorrt_gets_a_profile_for_all_versions_and_a_cache_that_tells_them_ap
         )
 
     models = tmp_path / "models"
-    add_quick(quick, models, runtime="onnx", serving=Serving(tensorrt=True))
+    add_quick(quick, models, runtime="onnx", serving=ServingOptions(tensorrt=True))
     other = quick_bundle(tmp_path / "b", inferer=WINDOWS | {"roi_size": [16, 48, 32]})
     add_quick(other, models, other=True, runtime="onnx")
     assert [settings()[f"trt_profile_{kind}_shapes"] for kind in ("min", "opt", "max")] == [
@@ -263,7 +263,7 @@ def test_tensorrt_gets_a_profile_for_all_versions_and_a_cache_that_tells_them_ap
 def test_tensorrt_gets_no_cache_beside_a_graph_that_its_weights_do_not_name(quick, tmp_path):
     add_quick(quick, tmp_path, runtime="onnx")
     as_format_1(tmp_path / "a/1")
-    add_quick(quick, tmp_path, other=True, runtime="onnx", serving=Serving(tensorrt=True))
+    add_quick(quick, tmp_path, other=True, runtime="onnx", serving=ServingOptions(tensorrt=True))
     text = (tmp_path / "a_network/config.pbtxt").read_text()
     assert "trt_profile_max_shapes" in text and "trt_engine_cache" not in text
 

@@ -19,7 +19,7 @@ from monai_triton_server.adding.add import AddOptions, add
 from monai_triton_server.demo.phantom import Phantom, centred_affine, make_phantom
 from monai_triton_server.plan.compiler import compile_plan
 from monai_triton_server.plan.stored import PipelineSpec, Proof
-from monai_triton_server.repository.configs import Serving
+from monai_triton_server.repository.configs import ServingOptions
 from monai_triton_server.sources.base import Recipe, TrainedModel
 from monai_triton_server.sources.references import ReferenceResult
 from tests.support import (
@@ -281,7 +281,7 @@ class TestServed:
         for name in ("zero_background", "spaced_first"):
             prepare(folder / name, *skull_stripped(flank), **CHAINS[name])
             add(str(folder / name), folder / "models", AddOptions(check=False), print)
-        tuned = Serving(dynamic_batching=True, tensorrt=True)
+        tuned = ServingOptions(dynamic_batching=True, tensorrt=True)
         options = AddOptions(
             "spleen_seg",
             check=False,

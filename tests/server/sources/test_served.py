@@ -11,7 +11,7 @@ import tritonclient.grpc as grpc
 
 from monai_triton import Client, MonaiTritonError
 from monai_triton_server.adding.add import AddOptions, add
-from monai_triton_server.repository.configs import Serving
+from monai_triton_server.repository.configs import ServingOptions
 from monai_triton_server.runtimes import probes
 from tests.support import codes, dice, run, serving
 from tests.support.bundles import (
@@ -233,7 +233,7 @@ def test_one_file_holds_the_folds_and_each_window_of_a_batch_gets_its_own(tmp_pa
         "network:\n  UNet: {spatial_dims: 3, in_channels: 1, out_channels: 3, channels: [4, 8], strides: [2]}\n"
         "weights: [quick/models/model.pt, quick/other.pt]\nwindow: [32, 32, 32]\n"
     )
-    options = AddOptions(check=False, serving=Serving(dynamic_batching=True))
+    options = AddOptions(check=False, serving=ServingOptions(dynamic_batching=True))
     add(str(tmp_path / "folds.yaml"), tmp_path / "models", options, print)
     folds = [untrained(quick), untrained(quick)]
     for fold, file in zip(folds, ("models/model.pt", "other.pt"), strict=True):

@@ -1,7 +1,8 @@
-"""The board: a model that knows how far each run on its server is, and can cancel it.
+"""The progress model, which knows how far each run on its server is, and can cancel a run.
 
 A pipeline cannot answer while it works, so each of its runs keeps a socket to this process
-(`following.py`). The model's files are in `backend/models`. It imports no torch, to stay small.
+(`progress_reporter.py`). The model's files are in `backend/models`, and its stored model.py imports
+this module by name. It imports no torch, to stay small.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ _REBIND_S = 0.1
 
 
 def address() -> str:
-    """The same for all the models of one server, which is their parent. It leaves no file."""
+    """Return the socket's address, which comes from the server's process and leaves no file."""
     # Containers may share a network, and have the same process IDs.
     return f"\0monai-triton-{os.stat('/proc/self/ns/pid').st_ino}-{os.getppid()}"
 
@@ -39,11 +40,11 @@ class _Run:
     request: str
     done: float
     seconds_left: float | None
-    heard_at: float = field(default_factory=time.monotonic)
+    reported_at: float = field(default_factory=time.monotonic)
 
 
-class TritonPythonModel:
-    """The class that Triton looks for, by this name."""
+class ProgressModel:
+    """Answers clients' questions about the runs that report to its socket."""
 
     def initialize(self, _: dict[str, str]) -> None:
         """Listen for the runs of this server's models."""
@@ -64,30 +65,30 @@ class TritonPythonModel:
         return True
 
     def _accept(self, bound: bool) -> None:
-        while not bound:  # at a reload, the board before this one has the address until it ends
+        while not bound:  # at a reload, the previous process has the address until it ends
             time.sleep(_REBIND_S)
             bound = self._bind()
         while True:
-            line, _ = self._listener.accept()
-            threading.Thread(target=self._hear, args=(line,), daemon=True).start()
+            connection, _ = self._listener.accept()
+            threading.Thread(target=self._follow, args=(connection,), daemon=True).start()
 
-    def _hear(self, line: socket.socket) -> None:
-        """Until the run ends, or its process does."""
+    def _follow(self, connection: socket.socket) -> None:
+        """Take one run's messages until the run ends, or its process does."""
         with contextlib.suppress(OSError, ValueError, TypeError):
-            while message := line.recv(_MESSAGE_BYTES):
+            while message := connection.recv(_MESSAGE_BYTES):
                 with self._lock:
-                    self._runs[line] = run = _Run(**json.loads(message))
-                    self._steps.update((run.model, line))
-                    if self._steps[line] == 1 and run.request in self._cancelled:
-                        line.send(b"x")
-        with self._lock, line:
-            self._runs.pop(line, None)
-            del self._steps[line]
+                    self._runs[connection] = run = _Run(**json.loads(message))
+                    self._steps.update((run.model, connection))
+                    if self._steps[connection] == 1 and run.request in self._cancelled:
+                        connection.send(b"x")
+        with self._lock, connection:
+            self._runs.pop(connection, None)
+            del self._steps[connection]
 
     def execute(
         self, requests: list[pb_utils.InferenceRequest]
     ) -> list[pb_utils.InferenceResponse]:
-        """Each request's parameters are a question, and its REPORT is the answer."""
+        """Answer the question in each request's parameters with a REPORT."""
         responses = []
         for request in requests:
             asked = json.loads(request.parameters())
@@ -103,22 +104,29 @@ class TritonPythonModel:
 
     def _cancel(self, request: str) -> None:
         self._cancelled.append(request)
-        for line, run in self._runs.items():
+        for connection, run in self._runs.items():
             if run.request == request:
                 with contextlib.suppress(OSError):  # it has ended just now
-                    line.send(b"x", socket.MSG_DONTWAIT)
+                    connection.send(b"x", socket.MSG_DONTWAIT)
 
     def _status(self, model: str, request: str) -> dict[str, object]:
         now = time.monotonic()
-        quiet_s = [now - run.heard_at for run in self._runs.values() if model in ("", run.model)]
+        quiet_s = [now - run.reported_at for run in self._runs.values() if model in ("", run.model)]
         status: dict[str, object] = {
             "board": self._name,
             "model_steps": self._steps[model],
             "quiet_s": min(quiet_s, default=None),
             "run": None,
         }
-        for line, run in self._runs.items():
+        for connection, run in self._runs.items():
             if request and run.request == request:
-                left = run.seconds_left and max(run.seconds_left - (now - run.heard_at), 0.0)
-                status["run"] = {"steps": self._steps[line], "done": run.done, "seconds_left": left}
+                left = run.seconds_left and max(run.seconds_left - (now - run.reported_at), 0.0)
+                status["run"] = {
+                    "steps": self._steps[connection],
+                    "done": run.done,
+                    "seconds_left": left,
+                }
         return status
+
+
+TritonPythonModel = ProgressModel  # the name that Triton looks for, and that model.py imports

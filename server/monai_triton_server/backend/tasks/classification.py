@@ -9,9 +9,10 @@ import triton_python_backend_utils as pb_utils
 from monai_triton.core import contract
 from monai_triton.core.errors import ScanError
 from monai_triton_server.backend.failures import is_about_input_size
-from monai_triton_server.backend.pair import Pair
-from monai_triton_server.backend.served import Served, Waiting
+from monai_triton_server.backend.instance import CancelWatcher, ModelInstance
+from monai_triton_server.backend.pipeline import LoadedPipeline
 from monai_triton_server.backend.tasks import decode
+from monai_triton_server.backend.tasks.parameters import RequestParameters
 from monai_triton_server.backend.tensors import Requests, Responses
 from monai_triton_server.engine.classify import Classifier
 from monai_triton_server.engine.observer import StageTimer
@@ -20,27 +21,29 @@ from monai_triton_server.engine.observer import StageTimer
 class ClassificationTask:
     """Runs the images of one shape in a dynamic batch through the network together."""
 
-    def __init__(self, served: Served, pair: Pair) -> None:
-        self._served, self._pair = served, pair
-        self._classifier = Classifier(pair.plan, served.device, served.limits)
+    def __init__(self, instance: ModelInstance, pipeline: LoadedPipeline) -> None:
+        self._instance, self._pipeline = instance, pipeline
+        self._classifier = Classifier(pipeline.plan, instance.device, instance.limits)
 
     def __call__(self, requests: Requests) -> Responses:
-        """A response for each request. One that fails leaves the others alone."""
-        watch = StageTimer(Waiting(requests), self._served.device)
+        """Return a response for each request. A request that fails leaves the others alone."""
+        timer = StageTimer(CancelWatcher(requests), self._instance.device)
         responses: dict[int, pb_utils.InferenceResponse] = {}
         by_shape: dict[torch.Size, dict[int, torch.Tensor]] = {}
         for index, request in enumerate(requests):
             try:
-                if probed := self._pair.probe(request):
-                    responses[index] = probed
+                if RequestParameters.parse(request.parameters()).probe:
+                    responses[index] = pb_utils.InferenceResponse(
+                        output_tensors=self._pipeline.probe()
+                    )
                 else:
                     image = self._prepare(request)
                     by_shape.setdefault(image.shape, {})[index] = image
             except Exception as error:
-                responses[index] = self._served.failure(error)
-        watch.lap("pre")
+                responses[index] = self._instance.failure(error)
+        timer.lap("pre")
         for images in by_shape.values():
-            answers = self._classify(list(images.values()), watch)
+            answers = self._classify(list(images.values()), timer)
             responses.update(zip(images, answers, strict=True))
         return [responses[index] for index in range(len(requests))]
 
@@ -50,8 +53,12 @@ class ClassificationTask:
             raise ScanError(
                 f"send one file in a request, not {files.size}; the server batches them"
             )
-        arguments = (bytes(files.item()), len(self._pair.plan.input.channels), self._served.limits)
-        if self._pair.plan.input.spatial_dims == 2:
+        arguments = (
+            bytes(files.item()),
+            len(self._pipeline.plan.input.channels),
+            self._instance.limits,
+        )
+        if self._pipeline.plan.input.spatial_dims == 2:
             return self._classifier.prepare(decode.decode_picture(*arguments), np.eye(4))
         scan = decode.decode_volume(*arguments)
         assert scan.affine is not None
@@ -59,27 +66,30 @@ class ClassificationTask:
             decode.as_tensor(scan.voxels).view(-1, *scan.shape), scan.affine
         )
 
-    def _classify(self, images: list[torch.Tensor], watch: StageTimer) -> Responses:
+    def _classify(self, images: list[torch.Tensor], timer: StageTimer) -> Responses:
         shape = images[0].shape[1:]
         try:
-            network = self._pair.network()
-            scores = watch.follow(network)(torch.stack(images)).cpu()
+            network = self._pipeline.network()
+            scores = timer.follow(network)(torch.stack(images)).cpu()
         except Exception as error:
             if is_about_input_size(error):
                 size = contract.format_shape(shape)
                 error = ScanError(f"the network cannot take an image of {size}")
-            return [self._served.failure(error) for _ in images]
-        watch.lap("network")
+            return [self._instance.failure(error) for _ in images]
+        timer.lap("network")
 
         def answer(one: torch.Tensor) -> pb_utils.InferenceResponse:
             try:
                 found = self._classifier.read(one)
             except Exception as error:
-                return self._served.failure(error)
-            report = self._pair.reports.of_class(network, found, len(images), watch.observer)
+                return self._instance.failure(error)
+            report = self._pipeline.reports.of_class(network, found, len(images), timer.observer)
             # No batch axis: the published clients read element 0 as the label.
             label = np.array([report["label"].encode()], dtype=object)
-            outputs = [pb_utils.Tensor(contract.OUTPUT, label), self._served.finish(report, shape)]
+            outputs = [
+                pb_utils.Tensor(contract.OUTPUT, label),
+                self._instance.finish(report, shape),
+            ]
             return pb_utils.InferenceResponse(output_tensors=outputs)
 
         return [answer(one) for one in scores]

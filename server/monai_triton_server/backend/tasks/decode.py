@@ -1,4 +1,4 @@
-"""A file's bytes as an image, in memory: nothing is written to disk."""
+"""Decode a file's bytes in memory. Nothing is written to disk."""
 
 import io
 from pathlib import Path
@@ -19,7 +19,7 @@ _GREY_MODES = ("L", "I", "I;16", "F")
 
 
 def decode_volume(content: bytes, channels: int, limits: Limits) -> Scan:
-    """A NIfTI file's bytes as a scan of so many channels."""
+    """Decode a NIfTI file's bytes as a scan, which must have this number of channels."""
     # The published clients send an np.bytes_, which drops the zeros that a gzip file ends in.
     padding = bytes(4) if content.startswith(GZIP_MAGIC) else b""
     file = File(Path(_NAME), content=content + padding)
@@ -37,12 +37,12 @@ def decode_volume(content: bytes, channels: int, limits: Limits) -> Scan:
 
 
 def as_tensor(voxels: NDArray[np.generic]) -> torch.Tensor:
-    """A float32 copy."""
+    """Return a float32 copy of the voxels."""
     return torch.from_numpy(np.array(voxels, np.float32, order="C"))
 
 
 def decode_picture(content: bytes, channels: int, limits: Limits) -> torch.Tensor:
-    """Channel, column, row: the order that MONAI's reader gives."""
+    """Decode a 2-D image as channel, column and row, the order that MONAI's reader gives."""
     with reading(_NAME):
         limits.check_bytes(len(content))
         try:

@@ -14,9 +14,11 @@ from monai_triton.core import contract
 from monai_triton.core.findings import enforce_findings, refuse
 from monai_triton.core.scan import Scan
 from monai_triton.formats import nifti
-from monai_triton_server.backend.served import Served, accepted
+from monai_triton_server.backend.instance import ModelInstance
 from monai_triton_server.backend.tasks import decode
+from monai_triton_server.backend.tasks.parameters import RequestParameters
 from monai_triton_server.backend.tensors import (
+    Outputs,
     Requests,
     Responses,
     bytes_to_triton,
@@ -31,28 +33,22 @@ def _input(request: pb_utils.InferenceRequest, name: str) -> NDArray[np.generic]
 
 
 class FileStep:
-    """Either step; the model's `task` parameter says which."""
+    """The decoding or the encoding step, as the model's `task` parameter says."""
 
-    def __init__(self, served: Served) -> None:
-        self._served = served
-        self._info = served.info
+    def __init__(self, instance: ModelInstance) -> None:
+        self._instance = instance
+        self._info = instance.info
 
     def __call__(self, requests: Requests) -> Responses:
-        """A response for each request. One that fails leaves the others alone."""
-        return [self._respond(request) for request in requests]
+        """Return a response for each request."""
+        step = self._decode if self._info.task == "decode" else self._encode
+        return self._instance.answer_each(requests, step)
 
-    def _respond(self, request: pb_utils.InferenceRequest) -> pb_utils.InferenceResponse:
-        try:
-            step = self._decode if self._info.task == "decode" else self._encode
-            return pb_utils.InferenceResponse(output_tensors=step(request))
-        except Exception as error:
-            return self._served.failure(error)
-
-    def _decode(self, request: pb_utils.InferenceRequest) -> list[pb_utils.Tensor]:
+    def _decode(self, request: pb_utils.InferenceRequest) -> Outputs:
         content = _input(request, contract.FILE).tobytes()
-        scan = decode.decode_volume(content, len(self._info.channels), self._served.limits)
+        scan = decode.decode_volume(content, len(self._info.channels), self._instance.limits)
         self._info.check(scan)
-        refuse(scan.warnings, accepted(request))
+        refuse(scan.warnings, RequestParameters.parse(request.parameters()).accepted())
         voxels = np.array(scan.voxels, self._info.dtype(contract.IMAGE), order="C")
         header = {"block": scan.header.binaryblock.hex(), "warnings": scan.warnings}
         return [
@@ -61,12 +57,12 @@ class FileStep:
             json_to_triton(contract.HEADER, header),
         ]
 
-    def _encode(self, request: pb_utils.InferenceRequest) -> list[pb_utils.Tensor]:
+    def _encode(self, request: pb_utils.InferenceRequest) -> Outputs:
         source, report = (
             json.loads(_input(request, n).tobytes()) for n in (contract.HEADER, contract.REPORT)
         )
         report["warnings"] = source["warnings"] + report["warnings"]
-        enforce_findings(report, accepted(request))
+        enforce_findings(report, RequestParameters.parse(request.parameters()).accepted())
         block = bytes.fromhex(source["block"])
         kind = (
             nibabel.Nifti1Header

@@ -19,7 +19,7 @@ _IMAGING = ("scipy", "skimage")
 
 
 def import_monai(spec: PipelineSpec) -> None:
-    """Call it before anything else imports MONAI. Each model's version has a process of its own."""
+    """Import MONAI, before anything else does. Each version of a model has its own process."""
     hidden = {*_NEVER, *(_IMAGING if run_on_torch_alone(spec) else ())} - sys.modules.keys()
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     try:

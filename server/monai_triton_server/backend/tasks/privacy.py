@@ -5,9 +5,9 @@ from pathlib import Path
 
 
 def close_shared_memory() -> None:
-    """Triton's Python backend makes each process a file that all may read, whatever the umask.
+    """Make this process's files in /dev/shm private. Triton lets all read them, whatever the umask.
 
-    No request reaches a model before its `initialize` has returned, so each calls this there.
+    Each model calls this in `initialize`, since no request reaches it before that has returned.
     """
     mapped = Path("/proc/self/maps").read_text(errors="surrogateescape")
     for file in set(re.findall(r" (/dev/shm/\S+)$", mapped, re.M)):

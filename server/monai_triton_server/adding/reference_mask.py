@@ -20,10 +20,10 @@ _TIE = 1e-3  # in voxels: above the rounding of an affine that a NIfTI file hold
 
 
 def read_mask(file: Path, plan: Plan, scan: Scan, ours: Labels) -> Labels:
-    """Their labels where their file's affine puts them on the scan, without a background channel.
+    """Read the makers' labels onto the scan's grid, by their affine, with no background channel.
 
-    A voxel of the scan that lies midway between theirs has several right labels. If `ours` is one
-    of them, it gets that.
+    A voxel of the scan that lies midway between their voxels has several right labels. If the label
+    in our mask, `ours`, is among those, the voxel gets it.
     """
     image: Any = nibabel.load(file)
     values = np.asarray(image.dataobj, np.float32)
@@ -50,10 +50,10 @@ def _labels(values: NDArray[Any], plan: Plan) -> Labels:
 
 def _settle_ties(labels: Labels, ours: Labels, saved: Labels, to_saved: Affine) -> None:
     differing = np.argwhere(labels != ours)
-    channel, own = differing[:, 0], ours[tuple(differing.T)]
+    channel, our_labels = differing[:, 0], ours[tuple(differing.T)]
     places = nibabel.affines.apply_affine(to_saved, differing[:, 1:])
     for shift in itertools.product((-_TIE, _TIE), repeat=3):
         near = np.rint(places + shift).astype(int)
         within = near.clip(0, np.subtract(saved.shape[1:], 1))
-        right = own == saved[(channel, *within.T)] * (near == within).all(1)
-        labels[tuple(differing[right].T)] = own[right]
+        right = our_labels == saved[(channel, *within.T)] * (near == within).all(1)
+        labels[tuple(differing[right].T)] = our_labels[right]

@@ -1,22 +1,23 @@
-"""What every served pipeline shares: its device, and how it answers and fails."""
+"""What every loaded model has: its config, its device, and the way it answers and fails."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import triton_python_backend_utils as pb_utils
 from typing_extensions import override
 
 from monai_triton.core.contract import REPORT
-from monai_triton.core.findings import split_codes
 from monai_triton.core.model_info import ModelInfo
 from monai_triton.core.report import ClassificationReport, SegmentationReport
 from monai_triton_server.backend import failures
 from monai_triton_server.backend.metrics import Metrics
 from monai_triton_server.backend.tensors import (
+    Outputs,
     Requests,
+    Responses,
     json_to_triton,
     log_fallback,
     prepare_device,
@@ -24,13 +25,7 @@ from monai_triton_server.backend.tensors import (
 from monai_triton_server.engine.observer import Observer
 
 
-def accepted(request: pb_utils.InferenceRequest, otherwise: Sequence[str] = ()) -> Sequence[str]:
-    """The codes in a request's parameter `accept`. A newer client may know more than we do."""
-    given = json.loads(request.parameters())
-    return split_codes(str(given["accept"])) if "accept" in given else otherwise
-
-
-class Waiting(Observer):
+class CancelWatcher(Observer):
     """Cancels a run when none of its requests' callers waits any longer."""
 
     def __init__(self, requests: Requests) -> None:
@@ -42,7 +37,7 @@ class Waiting(Observer):
         return all(request.is_cancelled() for request in self._requests)
 
 
-class Served:
+class ModelInstance:
     """One instance of one version of a model."""
 
     def __init__(self, args: dict[str, str]) -> None:
@@ -70,6 +65,18 @@ class Served:
             f"seconds={report['seconds']['total']:.3f} warnings={warnings or 'none'}"
         )
         return json_to_triton(REPORT, report)
+
+    def answer_each(
+        self, requests: Requests, answer: Callable[[pb_utils.InferenceRequest], Outputs]
+    ) -> Responses:
+        """Return a response for each request. A request that fails leaves the others alone."""
+        responses = []
+        for request in requests:
+            try:
+                responses.append(pb_utils.InferenceResponse(output_tensors=answer(request)))
+            except Exception as error:
+                responses.append(self.failure(error))
+        return responses
 
     def failure(self, error: Exception) -> pb_utils.InferenceResponse:
         """Count and log a failed request, and return its response."""

@@ -1,6 +1,6 @@
-"""How tensors cross between a model's process and Triton's. This needs no Triton to be tested.
+"""The route of tensors between a model's process and Triton's. This needs no Triton to be tested.
 
-A GPU tensor crosses by CUDA IPC, which some machines lack, WSL2 among them. Host tensors always do.
+A GPU tensor goes by CUDA IPC, which some machines lack, WSL2 among them. A host tensor always works.
 """
 
 from collections.abc import Callable
@@ -12,8 +12,8 @@ from monai_triton_server.engine.faults import cause_of
 
 
 @dataclass(frozen=True)
-class Crossing:
-    """Whether tensors go `by_host`, and the `fault` of the direct way that made them."""
+class TensorRoute:
+    """Whether tensors go `by_host` and, if they do, the `fault` that ruled out the GPU route."""
 
     by_host: bool = False
     network_device: str | None = None  # with host tensors, an answer cannot show it
@@ -25,8 +25,8 @@ class Crossing:
 Call = Callable[[torch.device, bool], torch.device]
 
 
-def find_crossing(device: torch.device, call: Call) -> Crossing:
-    """Host tensors, if they work where GPU tensors do not. Any other failure is raised.
+def find_route(device: torch.device, call: Call) -> TensorRoute:
+    """Try GPU tensors, and choose host tensors if only those work. Any other failure is raised.
 
     A lack of memory or of the network must not be a RuntimeError: it passes, and proves nothing.
     """
@@ -36,10 +36,10 @@ def find_crossing(device: torch.device, call: Call) -> Crossing:
     except RuntimeError as error:
         fault = cause_of(error)
     else:
-        return Crossing()
+        return TensorRoute()
     call(host, True)
     try:
         network_device = call(host, False)
     except RuntimeError:  # only its answer's way differs from the last call, so that was on a GPU
         network_device = torch.device("cuda", device.index or 0)
-    return Crossing(True, str(network_device), fault)
+    return TensorRoute(True, str(network_device), fault)

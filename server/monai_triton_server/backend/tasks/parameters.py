@@ -1,0 +1,62 @@
+"""The parameters of a request."""
+
+import json
+from collections.abc import Sequence
+
+from pydantic import BaseModel, ConfigDict, Field, Json, ValidationError
+
+from monai_triton.core.errors import ScanError
+from monai_triton.core.findings import split_codes
+from monai_triton.core.report import MODES, Mode
+
+# Triton's own parameters, which its clients set by themselves, and a header for tracing that
+# Triton can be told to forward. Any other that is not meant for us has one of the prefixes.
+_NOT_FOR_US = (
+    "binary_data_output",
+    "headers",
+    "priority",
+    "sequence_end",
+    "sequence_id",
+    "sequence_start",
+    "timeout",
+    "traceparent",
+    "tracestate",
+)
+_PREFIXES_NOT_FOR_US = ("triton_", "x-")
+
+
+class RequestParameters(BaseModel):
+    """What a request may ask for. Each description completes the error "NAME must be ..."."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    mode: Mode = Field("exact", description=f"one of {', '.join(MODES)}")
+    keep_largest: bool | None = Field(None, description="true or false")
+    labels: Json[list[str | int]] | None = Field(
+        None, description='a JSON list, such as ["spleen"]'
+    )
+    probabilities: bool = Field(False, description="true or false")
+    accept: str | None = Field(None, description="codes that are separated by commas")
+    probe: bool = Field(False, description="true or false")
+
+    @classmethod
+    def parse(cls, text: str) -> "RequestParameters":
+        """Read Triton's JSON. An unknown name is refused, so that no option is silently ignored."""
+        given = {
+            name: value
+            for name, value in json.loads(text).items()
+            if name not in _NOT_FOR_US and not name.lower().startswith(_PREFIXES_NOT_FOR_US)
+        }
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            name = str(error.errors()[0]["loc"][0])
+            if field := cls.model_fields.get(name):
+                message = f"{name} must be {field.description}, got {given[name]!r}"
+            else:
+                message = f"there is no parameter {name!r}; there are {', '.join(cls.model_fields)}"
+            raise ScanError(message, "parameter") from error
+
+    def accepted(self, otherwise: Sequence[str] = ()) -> Sequence[str]:
+        """Return the codes in `accept`. They are not checked, as a newer client may know more."""
+        return otherwise if self.accept is None else split_codes(self.accept)
