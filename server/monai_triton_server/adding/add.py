@@ -146,7 +146,8 @@ class _Addition:
         self.name, self.network_name = _names(source, options)
         self.loaded: dict[Path, str] = {}  # the sha256 of each weights file
         order = source.axis_order(stated_order(options.axis_order, options.like, say), say)
-        self.reordering = None if order == AS_STORED else order  # the makers' code has none
+        # The order to which we turn scans, a step that the makers' code does not have.
+        self.reordering = None if order == AS_STORED else order
         self.spec, shape = source.describe(
             self.network_name, options.keep_largest, self.reordering, say
         )

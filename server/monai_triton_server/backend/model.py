@@ -49,7 +49,7 @@ def _handler(instance: ModelInstance) -> Callable[[Requests], Responses]:
         return lambda requests: [instance.failure(damage) for _ in requests]
 
 
-class StoredModel:
+class ServedModel:
     """A pipeline or a step of a file endpoint, as Triton runs it."""
 
     def initialize(self, args: dict[str, str]) -> None:
@@ -72,4 +72,4 @@ class StoredModel:
         self._instance.metrics.close()
 
 
-TritonPythonModel = StoredModel  # the name that Triton looks for, and that each model.py imports
+TritonPythonModel = ServedModel  # the name that Triton looks for, and that each model.py imports

@@ -130,9 +130,8 @@ class TritonProcess:
         with self._watchdog.stdout as stream:
             for raw in stream:
                 self._tail.append(line := raw.decode(errors="replace").rstrip())
-                if secret_shows and _LOGGED.match(
-                    line
-                ):  # a log line shows that the options are read
+                # A line of the log shows that Triton has read its options.
+                if secret_shows and _LOGGED.match(line):
                     secret_shows = False
                     # The server may have ended, or a sandbox may forbid this.
                     with contextlib.suppress(psutil.Error, OSError):

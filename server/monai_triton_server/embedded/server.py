@@ -168,9 +168,8 @@ class EmbeddedServer:
                     self._follow_repository()
                     self._release_locks()
                     if time.monotonic() < self._replacing_until and self._process.is_working():
-                        self._replacing_until = (
-                            time.monotonic() + _DRAIN_S
-                        )  # an old process may be busy
+                        # The busy process may be one that is being replaced.
+                        self._replacing_until = time.monotonic() + _DRAIN_S
                     region.remove_abandoned()
             except (MonaiTritonError, OSError) as error:
                 if not self._stopping.is_set():

@@ -117,6 +117,7 @@ def test_in_a_plain_triton_a_damaged_version_refuses_and_the_others_serve(
     shutil.rmtree(models / "a_network/2")
     config = models / "a/config.pbtxt"
     config.write_text(config.read_text().replace("EXECUTION_ENV_PATH", "no archive"))
+    (models / "removed-b-20260101-120000.tar").write_text("Triton passes over a backup")
     with plain_triton(models, tmp_path) as (url, _):
         with pytest.raises(ServerError, match=r"version 2 is damaged: a/2/export\.json is missing"):
             served_version(url)

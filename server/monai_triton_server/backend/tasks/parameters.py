@@ -9,8 +9,8 @@ from monai_triton.core.errors import ScanError
 from monai_triton.core.findings import split_codes
 from monai_triton.core.report import MODES, Mode
 
-# Triton's own parameters, which its clients set by themselves, and a header for tracing that
-# Triton can be told to forward. Any other that is not meant for us has one of the prefixes.
+# These pass unread: Triton's own parameters, which its clients set by themselves, the headers for
+# tracing that Triton can be told to forward, and any name that has one of the prefixes.
 _NOT_FOR_US = (
     "binary_data_output",
     "headers",
