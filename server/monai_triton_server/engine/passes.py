@@ -22,7 +22,7 @@ from monai_triton_server.engine.tiling.focus import WindowChoice, reach
 from monai_triton_server.engine.tiling.label_counts import LabelCounts
 from monai_triton_server.engine.tiling.window_cache import WindowCache
 from monai_triton_server.engine.tiling.windows import Start, Windows, run_windows
-from monai_triton_server.plan.focus import FocusTarget
+from monai_triton_server.plan.focus import Structure
 from monai_triton_server.plan.plan import Part
 
 NewDecoder = Callable[[int], Decoder]  # given the axis along which slabs will come
@@ -50,7 +50,7 @@ class Passes:
         prepared: PreparedImage,
         network: Network,
         new: NewDecoder,
-        structures: Sequence[FocusTarget],
+        structures: Sequence[Structure],
         timer: StageTimer,
     ) -> None:
         self._part, self._prepared, self._network = part, prepared, network

@@ -26,8 +26,8 @@ from monai_triton_server.plan.ops.decoding import (
     Discretise,
     KeepLargest,
     KeepLargestUnion,
+    LookupRegionsd,
     PaintRegions,
-    Regions,
     Restore,
     VoxelStep,
 )
@@ -188,7 +188,7 @@ def compile_decoding(postprocessing: Sequence[Step], planar: bool = False) -> tu
 
 def moves_voxels(step: Step) -> bool:
     """Whether the way back to the scan has to undo this step of MONAI's."""
-    return _stock(step).moves_voxels
+    return step["_target_"] not in OWN_OPS and _stock(step).moves_voxels
 
 
 def _name_and_arguments(step: Step) -> tuple[str, dict[str, Any]]:
@@ -232,14 +232,12 @@ def _split_finish(
 def _with_places(ops: tuple[DecodeOp, ...], classes: int) -> tuple[DecodeOp, ...]:
     """Tell each `KeepLargest` which labels it sees, since later ops may give them other values."""
 
-    def with_places(op: KeepLargest, at: int) -> KeepLargest:
+    def placed(op: KeepLargest, at: int) -> KeepLargest:
         here = labels.places(ops[:at], classes) or {}
         ends = {place: labels.follow({0: place}, ops[at:]).get(0) for place in here.values()}
         return replace(op, places=tuple((a, b) for a, b in ends.items() if a.value and b))
 
-    return tuple(
-        with_places(op, at) if isinstance(op, KeepLargest) else op for at, op in enumerate(ops)
-    )
+    return tuple(placed(op, at) if isinstance(op, KeepLargest) else op for at, op in enumerate(ops))
 
 
 def _with_decoding(part: Part, ops: tuple[DecodeOp, ...]) -> Part:
@@ -283,7 +281,7 @@ def _probabilities(ops: tuple[DecodeOp, ...], spec: PipelineSpec) -> Probabiliti
     if (
         spec.mask_shape
         or not (labelling and isinstance(labelling[0], Argmax | Discretise))
-        or any(isinstance(op, Join | Regions) for op in labelling)
+        or any(isinstance(op, Join | LookupRegionsd) for op in labelling)
         or len(activations) > 1
     ):
         return None

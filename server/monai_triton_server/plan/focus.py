@@ -15,20 +15,20 @@ from monai_triton_server.plan.ops.decoding import (
     Argmax,
     Discretise,
     KeepLargest,
+    LookupRegionsd,
     PaintRegions,
-    Regions,
     Restore,
 )
 from monai_triton_server.plan.ops.ensemble import Mean
 from monai_triton_server.plan.ops.monai_step import MonaiStep
 from monai_triton_server.plan.stored import StoredPart
 
-# Each target takes two bytes a voxel. More targets than this are followed as one.
-_MOST_TARGETS = 8
+# Each structure takes two bytes a voxel. More structures than this are followed as one.
+_MOST_STRUCTURES = 8
 
 
 @dataclass(frozen=True)
-class FocusTarget:
+class Structure:
     """A structure that focused mode follows: the voxels that get any of these classes."""
 
     classes: tuple[int, ...]
@@ -64,16 +64,16 @@ class Focus:
 
     def structures(
         self, wanted: Collection[LabelPlace] | None, keep_largest: bool
-    ) -> list[FocusTarget]:
+    ) -> list[Structure]:
         """Return the structures that decide the `wanted` labels, or for None the whole mask."""
         sources = {p: c for p, c in (self.sources or {}).items() if wanted is None or p in wanted}
         if sources and all(set(classes) <= set(self.classes) for classes in sources.values()):
             largest = self.filtered if keep_largest else ()
-            found = [FocusTarget(c, p if p in largest else None) for p, c in sources.items()]
+            found = [Structure(c, p if p in largest else None) for p, c in sources.items()]
         else:
-            found = [FocusTarget((c,)) for c in self.classes]
-        if len(found) > _MOST_TARGETS:
-            return [FocusTarget(tuple(c for structure in found for c in structure.classes))]
+            found = [Structure((c,)) for c in self.classes]
+        if len(found) > _MOST_STRUCTURES:
+            return [Structure(tuple(c for structure in found for c in structure.classes))]
         return found
 
 
@@ -105,7 +105,7 @@ def compile_focus(
     channels = max((place.channel for place in places.values()), default=0) + 1
     # A sigmoid makes high scores equal, so that the highest may not win the argmax after it.
     mixing = (threshold is None and False in softmax) or any(
-        isinstance(op, MonaiStep | Regions | Argmax)
+        isinstance(op, MonaiStep | LookupRegionsd | Argmax)
         or (isinstance(op, KeepLargest) and (op.together or op.needs_stock(channels)))
         for op in later
     )

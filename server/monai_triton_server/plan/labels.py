@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from monai_triton_server.plan.ops import DecodeOp
+from monai_triton_server.plan.ops.channels import PickChannelsd
 from monai_triton_server.plan.ops.decoding import (
     Argmax,
     Discretise,
+    LookupRegionsd,
     PaintRegions,
-    Pick,
-    Regions,
     Relabel,
 )
 from monai_triton_server.plan.ops.ensemble import Vote
@@ -41,7 +41,7 @@ def places(decoding: Sequence[DecodeOp], classes: int) -> Places | None:
             return follow({c: LabelPlace(c, 1) for c in range(classes)}, decoding[at + 1 :])
         if isinstance(op, PaintRegions):
             return follow({v: LabelPlace(0, v) for v in op.values}, decoding[at + 1 :])
-        if isinstance(op, Pick):
+        if isinstance(op, PickChannelsd):
             raise SpecError("the scores' channels cannot be picked before they are labels")
     return None
 
@@ -54,9 +54,9 @@ def follow(found: Places, decoding: Sequence[DecodeOp]) -> Places:
             found = {key: LabelPlace(0, place.channel) for key, place in found.items()}
         elif isinstance(op, Discretise) and op.one_hot:
             found = {key: LabelPlace(place.value, 1) for key, place in found.items()}
-        elif isinstance(op, Regions):
+        elif isinstance(op, LookupRegionsd):
             found = {value: LabelPlace(0, value) for value in op.table}
-        elif isinstance(op, Pick):
+        elif isinstance(op, PickChannelsd):
             kept = {key: place for key, place in found.items() if place.channel in op.channels}
             found = {key: LabelPlace(op.channels.index(c), v) for key, (c, v) in kept.items()}
         elif isinstance(op, Relabel | Discretise):
@@ -94,7 +94,7 @@ def mask_labels(
         listed = [names.get(c + shift, f"label {c}") for c in range(classes)]
         if classes == 1 and (not names or is_background(listed[0])):
             listed = ["label 1"]
-        regions = next((op.table for op in decoding if isinstance(op, Regions)), None)
+        regions = next((op.table for op in decoding if isinstance(op, LookupRegionsd)), None)
         called = {k: _region_name(regions, k, listed) if regions else listed[k] for k in found}
     return tuple(
         Label(

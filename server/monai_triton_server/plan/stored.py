@@ -35,9 +35,16 @@ def check_step(step: dict[str, Any]) -> dict[str, Any]:
     return step
 
 
+def _check_permutation(axes: tuple[int, ...]) -> tuple[int, ...]:
+    if sorted(axes) != [0, 1, 2]:
+        raise ValueError("must hold 0, 1 and 2")
+    return axes
+
+
 Step = Annotated[dict[str, Any], AfterValidator(check_step)]  # as in a MONAI bundle
 Task = Literal["segmentation", "classification"]
 Millimetres = Annotated[float, Field(gt=1e-3, lt=1e3)]
+Permutation = Annotated[tuple[int, int, int], AfterValidator(_check_permutation)]
 LabelValue = Annotated[int, Field(ge=0, le=32767)]
 VersionedJsonT = TypeVar("VersionedJsonT", bound="VersionedJson")
 
@@ -199,9 +206,7 @@ class Export(VersionedJson):
     format_version: PositiveInt = NEWEST
     weights: Weights = Weights()
     network_version: PositiveInt | None = None
-    network_file: NetworkFile | None = (
-        None  # None: the file was not recorded, and cannot be checked
-    )
+    network_file: NetworkFile | None = None  # None: not recorded, so it cannot be checked
     half_on_gpu: bool = False
     # Input sizes must be multiples of this. None: the network has no fast mode.
     stride: PositiveInt | None = None

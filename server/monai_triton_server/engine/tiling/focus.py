@@ -13,7 +13,7 @@ from monai_triton_server.engine.geometry.boxes import crop, grow, maxima
 from monai_triton_server.engine.mask.components import components
 from monai_triton_server.engine.tiling.label_counts import in_blocks
 from monai_triton_server.engine.tiling.windows import Start, Windows
-from monai_triton_server.plan.focus import FocusTarget
+from monai_triton_server.plan.focus import Structure
 from monai_triton_server.plan.grid import Grid
 
 # A part is a rival of the largest if, with its doubtful voxels, it has this share of its size.
@@ -35,13 +35,13 @@ def reach(network: Grid, scan: Grid) -> tuple[int, ...]:
 class WindowChoice:
     """Grows the `chosen` windows until no kept part comes within a `block` of any other window.
 
-    A voxel is settled once all of its windows have run. Counts are those of `Sighting.counts`.
+    A voxel is settled once all of its windows have run. Counts are those of `LabelCounts.counts`.
     """
 
     def __init__(
         self,
         windows: Windows,
-        structures: Sequence[FocusTarget],
+        structures: Sequence[Structure],
         block: Sequence[int],
         coarse: torch.Tensor,
     ) -> None:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from monai_triton_server.engine.geometry.boxes import Box, bounding_box, crop
 from monai_triton_server.engine.mask.components import largest_component
 from monai_triton_server.engine.scores import DOUBT_LOGITS
-from monai_triton_server.plan.focus import FocusTarget
+from monai_triton_server.plan.focus import Structure
 
 
 class LabelCounts:
@@ -16,7 +16,7 @@ class LabelCounts:
 
     def __init__(
         self,
-        structures: Sequence[FocusTarget],
+        structures: Sequence[Structure],
         threshold: float | None,
         within: Box,
         block: Sequence[int],

@@ -7,6 +7,7 @@ arguments that its entry does not cover, the op is the step itself: stock MONAI,
 from collections.abc import Callable, Sequence
 
 from monai_triton_server.plan.ops import (
+    channels,
     decoding,
     ensemble,
     geometric,
@@ -36,8 +37,6 @@ AFTER_NETWORK: dict[str, Callable[[MonaiStep], Sequence[DecodeOp]]] = {
     "Activationsd": decoding.activations,
     "AsDiscreted": decoding.as_discrete,
     "CastToTyped": decoding.voxel_step,
-    "LookupRegionsd": decoding.regions,
-    "PickChannelsd": decoding.pick,
     "MapLabelValued": decoding.relabel,
     "LabelFilterd": decoding.relabel,
     "LabelToMaskd": decoding.relabel,
@@ -59,6 +58,8 @@ OWN_OPS: dict[str, type[OwnOp]] = {
         resizing.ResizeByFaces,
         resizing.ResizeByCentres,
         normalising.NormaliseChannels,
+        channels.PickChannelsd,
+        decoding.LookupRegionsd,
         decoding.PaintRegions,
         decoding.KeepLargestUnion,
     )

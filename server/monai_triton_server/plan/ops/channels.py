@@ -1,4 +1,4 @@
-"""A step that a bundle gives to only one of the images that it joins as channels."""
+"""The ops that treat channels apart: picking some, and running a step on only one."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,7 @@ import torch
 from monai.data import MetaTensor
 from typing_extensions import override
 
-from monai_triton_server.plan.ops.base import Intensity
+from monai_triton_server.plan.ops.base import Intensity, OwnOp, VoxelOp
 from monai_triton_server.plan.ops.monai_step import IMAGE_KEY, MonaiStep, plain
 
 CHANNEL = "_channel_"  # in a stored step
@@ -24,3 +24,14 @@ class OnChannel(Intensity):
         own = image[self.channel : self.channel + 1]
         own.copy_(plain(self.stock({IMAGE_KEY: MetaTensor(own)})[IMAGE_KEY]))
         return image
+
+
+class PickChannelsd(OwnOp, Intensity, VoxelOp):
+    """Keeps these channels of the image or the mask, in this order. A channel may be named twice."""
+
+    keys: str
+    channels: tuple[int, ...]
+
+    @override
+    def __call__(self, values: torch.Tensor, /) -> torch.Tensor:
+        return torch.cat([values[c : c + 1] for c in self.channels])

@@ -86,24 +86,23 @@ class Relabel(VoxelStep):
 
 
 @dataclass(frozen=True)
-class Pick(VoxelStep):
-    """Keeps some of a mask's channels."""
-
-    channels: tuple[int, ...]
-
-
-@dataclass(frozen=True)
 class Discretise(VoxelStep):
     """What `AsDiscreted` does besides an argmax: a threshold, rounding, or a channel per class."""
 
     one_hot: bool
 
 
-@dataclass(frozen=True)
-class Regions(VoxelStep):
+class LookupRegionsd(OwnOp, VoxelOp):
     """Overlapping regions to one label: `table[i]`, where bit c of i is set if region c is on."""
 
-    table: tuple[int, ...]
+    keys: str
+    table: tuple[LabelValue, ...]
+
+    @override
+    def __call__(self, values: torch.Tensor) -> torch.Tensor:
+        index = sum((values[c : c + 1] > 0).long() << c for c in range(len(values)))
+        table = torch.tensor(self.table, dtype=torch.int16).to(values.device, non_blocking=True)
+        return table[index]
 
 
 @dataclass(frozen=True)
@@ -165,16 +164,6 @@ def voxel_step(step: MonaiStep) -> list[VoxelOp]:
 def relabel(step: MonaiStep) -> list[VoxelOp | MonaiStep]:
     """Return the op for a stock step that maps each value, whatever its channel and neighbours."""
     return [step if step.arguments.get("merge_channels") else Relabel(step)]
-
-
-def pick(step: MonaiStep) -> list[VoxelOp]:
-    """Return the op for `PickChannelsd`."""
-    return [Pick(step, tuple(step.arguments["channels"]))]
-
-
-def regions(step: MonaiStep) -> list[VoxelOp]:
-    """Return the op for `LookupRegionsd`."""
-    return [Regions(step, tuple(step.arguments["table"]))]
 
 
 def invert(step: MonaiStep) -> list[Restore]:

@@ -1,7 +1,8 @@
 """The op that runs a stock MONAI transform. Transforms that touch files or call code are refused."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import monai.transforms
@@ -9,7 +10,6 @@ import torch
 from monai.data import MetaTensor
 from monai.transforms import Compose, InvertibleTransform, MapTransform, Randomizable
 
-from monai_triton_server.plan.ops.own_steps import OWN_STEPS, ThresholdSelector
 from monai_triton_server.plan.stored import SpecError
 
 IMAGE_KEY = "image"
@@ -28,7 +28,7 @@ _PER_KEY = ("mode", "padding_mode", "align_corners", "dtype")
 
 def transform_class(name: str) -> type[MapTransform]:
     """Return the transform of this name. Raise unless a server may run it."""
-    found = OWN_STEPS.get(name) or getattr(monai.transforms, name, None)
+    found = getattr(monai.transforms, name, None)
     if (
         not isinstance(found, type)
         or not issubclass(found, MapTransform)
@@ -40,6 +40,21 @@ def transform_class(name: str) -> type[MapTransform]:
             "transforms that neither touches files nor calls other code"
         )
     return found
+
+
+@dataclass(frozen=True)
+class ThresholdSelector:
+    """A `select_fn` that answers `lowest` for the lowest values, and flips past each of `above`."""
+
+    above: Sequence[float]
+    lowest: bool = False
+
+    def __call__(self, image: torch.Tensor) -> torch.Tensor:
+        """Return which voxels are selected."""
+        selected = torch.full_like(image, self.lowest, dtype=torch.bool)
+        for value in self.above:
+            selected ^= image > value
+        return selected
 
 
 class MonaiStep:

@@ -11,14 +11,13 @@ import torch
 import torch.nn.functional as F
 from nibabel.affines import from_matvec, voxel_sizes
 from numpy.typing import NDArray
-from pydantic import field_validator
 from typing_extensions import override
 
 from monai_triton.core.geometry import permuted
 from monai_triton_server.plan.grid import Grid
 from monai_triton_server.plan.ops.base import Geometric, Intensity, OwnOp, Voxels
 from monai_triton_server.plan.sampling import Move, Sampling, Taps
-from monai_triton_server.plan.stored import FrozenModel, Millimetres
+from monai_triton_server.plan.stored import FrozenModel, Millimetres, Permutation
 
 _AXES = (0, 1, 2)
 # Slices that are over this many times as thick as their pixels are resized one by one.
@@ -30,14 +29,7 @@ _LEAST_SPREAD = 8  # a standard deviation; below it, whole numbers are too coars
 class PermuteAxes(OwnOp, Geometric):
     """Axis i becomes what was axis `axes[i]`."""
 
-    axes: tuple[int, int, int]
-
-    @field_validator("axes")
-    @classmethod
-    def _each_once(cls, axes: tuple[int, ...]) -> tuple[int, ...]:
-        if sorted(axes) != list(_AXES):
-            raise ValueError("must hold 0, 1 and 2")
-        return axes
+    axes: Permutation
 
     @override
     def target(self, grid: Grid) -> Grid:

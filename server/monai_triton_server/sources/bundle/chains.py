@@ -51,12 +51,9 @@ class InputChain:
     @property
     def channel_dim(self) -> Any:
         """The axis along which a file has its channels, if the chain states one."""
-        readers = (
-            c for c in self.components if name_of(c) in ("LoadImaged", "EnsureChannelFirstd")
-        )
-        stated = (
-            reader_options(c)[1].get("channel_dim") for c in readers if self.inputs[0] in keys_of(c)
-        )
+        on_input = (c for c in self.components if self.inputs[0] in keys_of(c))
+        readers = (c for c in on_input if name_of(c) in ("LoadImaged", "EnsureChannelFirstd"))
+        stated = (reader_options(reader)[1].get("channel_dim") for reader in readers)
         return next((dim for dim in stated if dim not in (None, "no_channel")), None)
 
 

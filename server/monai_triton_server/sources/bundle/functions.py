@@ -9,7 +9,7 @@ import torch
 from monai.data import MetaTensor
 
 from monai_triton_server.messages import explained
-from monai_triton_server.plan.ops.own_steps import ThresholdSelector
+from monai_triton_server.plan.ops.monai_step import ThresholdSelector
 from monai_triton_server.plan.stored import SpecError
 from monai_triton_server.sources.bundle.config import Config
 

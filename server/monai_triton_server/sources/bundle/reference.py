@@ -16,13 +16,7 @@ from monai.bundle import ConfigParser
 
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.plan.ops.monai_step import NEVER_INVERTED
-from monai_triton_server.sources.bundle.config import (
-    Config,
-    map_components,
-    name_of,
-    only,
-    without,
-)
+from monai_triton_server.sources.bundle.config import Config, map_components, name_of, only, without
 from monai_triton_server.sources.bundle.describe import ParsedBundle
 from monai_triton_server.sources.bundle.steps import keys_of
 from monai_triton_server.sources.bundle.weights import LoadedWeights

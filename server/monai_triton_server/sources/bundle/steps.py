@@ -34,15 +34,12 @@ _BY_KEY = (
 )
 
 _READERS = ("nibabelreader", "itkreader", "pydicomreader", "nrrdreader", "pilreader", "numpyreader")
-_ABOUT_METADATA = (
-    "overwriting",
-    "image_only",
-    "simple_keys",
-    "prune_meta_pattern",
-    "prune_meta_sep",
+# A reader's arguments about metadata, files and channels. None of them moves a voxel.
+_HARMLESS_READING = (
+    *("overwriting", "image_only", "simple_keys", "prune_meta_pattern", "prune_meta_sep"),
+    *("expanduser", "series_name", "series_meta", "prune_metadata", "fname_regex", "npz_keys"),
+    *("ensure_channel_first", "channel_dim", "squeeze_non_spatial_dims", "to_gpu"),
 )
-_ABOUT_FILES = ("expanduser", "series_name", "series_meta", "prune_metadata", "fname_regex")
-_HARMLESS_READING = (*_ABOUT_METADATA, *_ABOUT_FILES, "ensure_channel_first", "to_gpu", "npz_keys")
 _USUAL_READING = {"affine_lps_to_ras": True, "swap_ij": True, "index_order": "F", "converter": None}
 _CONVERSIONS = ("EnsureTyped", "ToTensord", "ToNumpyd", "ToDeviced", "ToMetaTensord")
 _REPORTS = ("DataStatsd", "SaveImaged", "SaveClassificationd", "WriteFileMappingd", "Identityd")
@@ -137,9 +134,8 @@ def _reading(component: Config) -> list[Step]:
     if options.pop("as_closest_canonical", False):
         steps.append(image_step("Orientationd", axcodes="RAS"))
     usual = _USUAL_READING | {"reverse_indexing": reader.lower() == "pilreader"}
-    harmless = (*_HARMLESS_READING, "channel_dim", "squeeze_non_spatial_dims")
-    for name, given in options.items():
-        if name not in harmless and (name, given) not in usual.items():
+    for name, given in without(options, *_HARMLESS_READING).items():
+        if (name, given) not in usual.items():
             raise SpecError(
                 f"LoadImaged's {name} cannot be served: a scan reaches the server as its affine "
                 "places it, in NIfTI's voxel order, whatever its file was"

@@ -9,12 +9,7 @@ from monai_triton_server.plan.ops.channels import CHANNEL
 from monai_triton_server.plan.ops.monai_step import IMAGE_KEY, transform_class
 from monai_triton_server.plan.stored import SpecError, Step
 from monai_triton_server.sources.base import image_step
-from monai_triton_server.sources.bundle.config import (
-    TARGET,
-    Config,
-    name_of,
-    without,
-)
+from monai_triton_server.sources.bundle.config import TARGET, Config, name_of, without
 from monai_triton_server.sources.bundle.steps import for_key, keys_of
 
 _REFERENCES = ("source_key", "mask_key", "key_dst")
@@ -89,23 +84,26 @@ class KeyTracker(dict[str, KeyHistory]):
             self.update({new: self[key] for new, key in zip(names, copied, strict=False)})
         elif name in _JOINS:
             made = component.get("name") or component.get("output_key") or keys[0]
-            self[made] = _guarded(lambda: self._joined(component, keys))
+            try:
+                self[made] = self._joined(component, keys)
+            except SpecError as error:
+                self[made] = KeyHistory(refusal=str(error))
         elif name not in ("DeleteItemsd", "SelectItemsd"):
             if name == "LoadImaged":
                 self.update({key: KeyHistory((key,)) for key in keys})
             self.update({key: self._advanced(for_key(component, key), key) for key in keys})
 
     def _advanced(self, component: Config, key: str) -> KeyHistory:
-        def advanced() -> KeyHistory:
-            own = self[key]
-            for step in self._convert(component, own):
+        history = self[key]
+        try:
+            for step in [] if history.refusal else self._convert(component, history):
                 for name in (name for name in _REFERENCES if name in step):
-                    own, step[name] = self._reference(own, step[name], step["keys"])
-                if not _matches_own_grid(step, own):
-                    own = replace(own, steps=(*own.steps, step))
-            return own
-
-        return self[key] if self[key].refusal else _guarded(advanced)
+                    history, step[name] = self._reference(history, step[name], step["keys"])
+                if not _matches_own_grid(step, history):
+                    history = replace(history, steps=(*history.steps, step))
+        except SpecError as error:
+            return KeyHistory(refusal=str(error))
+        return history
 
     def _reference(self, own: KeyHistory, key: str, own_key: str) -> tuple[KeyHistory, Any]:
         """Resolve another key that a step reads: to a key in the server, or else to its history."""
@@ -137,13 +135,6 @@ class KeyTracker(dict[str, KeyHistory]):
         if step.get("weights") and len(step["weights"]) == len(origins):
             step["weights"] = [step["weights"][origins.index(key)] for key in self._given]
         return KeyHistory(self._given, (*members[0].steps, step) if keys[1:] else members[0].steps)
-
-
-def _guarded(make: Callable[[], KeyHistory]) -> KeyHistory:
-    try:
-        return make()
-    except SpecError as error:
-        return KeyHistory(refusal=str(error))
 
 
 def moves(steps: Sequence[Step]) -> list[Step]:

@@ -5,7 +5,6 @@ import functools
 import io
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -18,12 +17,7 @@ from monai_triton.core.summary import some
 from monai_triton_server.messages import explained
 from monai_triton_server.runtimes import probes
 from monai_triton_server.sources import checkpoints
-from monai_triton_server.sources.bundle.config import (
-    Config,
-    map_components,
-    name_of,
-    only,
-)
+from monai_triton_server.sources.bundle.config import Config, map_components, name_of, only
 from monai_triton_server.sources.bundle.workflow import LOADER, Workflow
 from monai_triton_server.sources.downloads import fetch, unpack_member
 from monai_triton_server.sources.outputs import returning
@@ -31,23 +25,9 @@ from monai_triton_server.sources.outputs import returning
 ANY_KEY = "_network_"  # as a loader's key: take whichever weights fit
 
 
-@dataclass
-class LoadedWeights:
-    """A bundle's networks, and what was read to fill them."""
-
-    config: Config  # the configuration that was executed
-    networks: list[torch.nn.Module] = field(default_factory=list)
-    files: dict[Path, None] = field(default_factory=dict)  # an ordered set
-    # For a file that MONAI cannot load as it is: the weights in it, and where they lay.
-    stand_ins: dict[Path, Any] = field(default_factory=dict)
-    keys: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)  # of layers that a file lacked or had to spare
-    whole: set[int] = field(default_factory=set)  # the ids of the networks that a loader filled
-
-
 def load(
     workflow: Workflow, shape: Sequence[int], scratch: Path, given: Path | None, key: str | None
-) -> LoadedWeights:
+) -> "LoadedWeights":
     """Load the file `given`, else the files that the bundle loads, else its usual file.
 
     `shape` is that of an input of the network, channels first.
@@ -58,7 +38,7 @@ def load(
         raise MonaiTritonError(f"{given}: no such file")
     download = bundle.recipe.download
     if not given and workflow.may_load and (not download or _own_file(workflow).exists()):
-        loaded = _execute(workflow, workflow.as_written().get(), key, shape)
+        loaded = LoadedWeights(workflow, workflow.as_written().get(), key, shape)
         if key and loaded.files and not loaded.whole:  # a statement loads them, by its own key
             if len(loaded.files) > 1 or workflow.is_ensemble:
                 raise MonaiTritonError(
@@ -72,11 +52,11 @@ def load(
         own = _own_file(workflow)
         file = given or (fetch(download, scratch) if download and not own.exists() else own)
         file = unpack_member(file, download.member, scratch) if download and file.exists() else file
-        loaded = _execute(workflow, _loading(workflow, file.absolute()), key, shape)
+        loaded = LoadedWeights(workflow, _loading(workflow, file.absolute()), key, shape)
     if key and not loaded.whole:
         raise MonaiTritonError("--weights-key is for a checkpoint, and not for TorchScript")
     if not loaded.whole >= set(map(id, loaded.networks)):
-        _refuse_random_weights(workflow, loaded, _execute(workflow, loaded.config, key, shape))
+        _refuse_random_weights(workflow, loaded, LoadedWeights(workflow, loaded.config, key, shape))
     return loaded
 
 
@@ -123,123 +103,123 @@ class _Evaluator:
             loader()
 
 
-@dataclass
-class _WeightsReader:
-    """Reads the files that a bundle asks for: on the CPU, and never running code that they hold."""
+class LoadedWeights:
+    """A bundle's networks after its own statements have run, and what was read to fill them.
 
-    workflow: Workflow
-    loaded: LoadedWeights
-    key: str | None
-    shape: Sequence[int]
+    Files are read onto the CPU, and any code that a checkpoint holds is never run.
+    """
 
-    def path(self, named: Any) -> Path:
-        bundle = self.workflow.bundle
+    def __init__(self, workflow: Workflow, config: Config, key: str | None, shape: Sequence[int]):
+        self._workflow, self.config, self._key, self._shape = workflow, config, key, shape
+        self.files: dict[Path, None] = {}  # an ordered set
+        # For a file that MONAI cannot load as it is: the weights in it, and where they lay.
+        self.stand_ins: dict[Path, Any] = {}
+        self.keys: list[str] = []
+        self.notes: list[str] = []  # of layers that a file lacked or had to spare
+        self.whole: set[int] = set()  # the ids of the networks that a loader filled
+        self.networks = self._execute()
+
+    def _execute(self) -> list[torch.nn.Module]:
+        name, bundle = self._workflow.evaluator_id, self._workflow.bundle
+        parser = ConfigParser(map_components(self.config, self._with_loader))
+        self._workflow.reduce(parser)
+        kept = only(parser[name], "network", "networks", "val_handlers", "_requires_")
+        parser[name] = kept | {"_target_": _Evaluator}
+        with explained(f"the network of {bundle.name} cannot be built"), self._as_torch():
+            for at in range(len(parser["run"])):
+                parser.get_parsed_content(f"run::{at}")
+            evaluator = parser.get_parsed_content(name)
+            networks = [_unwrapped(n).eval() for n in evaluator.networks or [evaluator.network]]
+            for parameter in (p for network in networks for p in network.parameters()):
+                parameter.requires_grad_(False)
+        return networks
+
+    def _with_loader(self, component: Config) -> Config:
+        stand_in = {"_target_": lambda **given: _Loader(self, **given)}
+        return component | stand_in if name_of(component) == LOADER else component
+
+    @contextlib.contextmanager
+    def _as_torch(self) -> Iterator[None]:
+        """Replace torch's loaders, which a bundle's own code may call with paths from its folder."""
+        before = Path.cwd()
+        with mock.patch("torch.load", self._load), mock.patch("torch.jit.load", self._jit_load):
+            os.chdir(self._workflow.bundle.folder)
+            try:
+                yield
+            finally:
+                os.chdir(before)
+
+    def _path(self, named: Any) -> Path:
+        bundle = self._workflow.bundle
         file = bundle.folder / (named.name if isinstance(named, io.BufferedReader) else named)
         if not file.is_file():
             raise MonaiTritonError(
                 f"{bundle.name} comes without its weights ({file.name}); pass --weights FILE"
             )
-        self.loaded.files[file] = None
+        self.files[file] = None
         return Path(file)
 
-    def torch_load(self, f: Any, *_: object, **__: object) -> Any:
-        content = checkpoints.read_checkpoint(file := self.path(f))
+    def _load(self, f: Any, *_: object, **__: object) -> Any:
+        content = checkpoints.read_checkpoint(file := self._path(f))
         if set(checkpoints.foreign_globals(file)) - checkpoints.NUMPY_GLOBALS.keys():
-            self.loaded.stand_ins[file] = content
+            self.stand_ins[file] = content
         return content
 
-    def jit_load(self, f: Any, map_location: object = None, *more: Any, **named: Any) -> Any:
-        with explained(f"the weights {(file := self.path(f)).name} cannot be read"):
+    def _jit_load(self, f: Any, map_location: object = None, *more: Any, **named: Any) -> Any:
+        with explained(f"the weights {(file := self._path(f)).name} cannot be read"):
             return torch.jit._serialization.load(file, "cpu", *more, **named)
 
-    def run(self, network: torch.nn.Module) -> torch.Tensor | None:
+    def _scores(self, network: torch.nn.Module) -> torch.Tensor | None:
         """Return the network's scores for a small input, or None if it cannot run."""
-        served = returning(network, self.workflow.bundle.recipe.output)
-        return probes.attempt(served, probes.small_input(served, self.shape))
+        served = returning(network, self._workflow.bundle.recipe.output)
+        return probes.attempt(served, probes.small_input(served, self._shape))
 
     def fill(self, named: str, networks: Config, strict: bool) -> None:
         """Do the work of MONAI's CheckpointLoader, but also look under other keys and prefixes."""
-        file = self.path(named)
+        file = self._path(named)
         scripted = checkpoints.is_torchscript(file)
-        content = self.jit_load(file).state_dict() if scripted else self.torch_load(file)
+        content = self._jit_load(file).state_dict() if scripted else self._load(file)
         for own_key, given in networks.items():
             network = given.module if isinstance(given, torch.nn.DataParallel) else given
             if not isinstance(network, torch.nn.Module):
                 continue
             stated = isinstance(content, dict) and own_key in content
             as_monai = content[own_key] if stated else content
-            key = self.key or (own_key if stated else None)
+            key = self._key or (own_key if stated else None)
             try:
-                found = checkpoints.find_weights(content, network, key, file.name, self.run)
+                found = checkpoints.find_weights(content, network, key, file.name, self._scores)
             except MonaiTritonError:
-                if strict or self.key:
+                if strict or self._key:
                     raise
                 network.load_state_dict(as_monai, strict=False)
                 continue
             network.load_state_dict(found.state)
-            self.loaded.notes += found.notes
-            self.loaded.whole.add(id(_unwrapped(network)))
+            self.notes += found.notes
+            self.whole.add(id(_unwrapped(network)))
             if (
                 scripted
                 or found.key != (own_key if stated else "")
                 or found.state.keys() != as_monai.keys()
             ):
-                others = self.loaded.stand_ins.get(file, content if stated else {})
-                self.loaded.stand_ins[file] = {**others, own_key: found.state}
-                self.loaded.keys += [found.key] if found.key else []
+                others = self.stand_ins.get(file, content if stated else {})
+                self.stand_ins[file] = {**others, own_key: found.state}
+                self.keys += [found.key] if found.key else []
 
 
 class _Loader:
     """Stands in for MONAI's CheckpointLoader."""
 
     def __init__(
-        self, files: _WeightsReader, load_path: str, load_dict: Config, **options: Any
+        self, loaded: LoadedWeights, load_path: str, load_dict: Config, **options: Any
     ) -> None:
         strict = options.get("strict", True) and options.get("strict_shape", True)
-        self._load = functools.partial(files.fill, load_path, load_dict, strict)
+        self._load = functools.partial(loaded.fill, load_path, load_dict, strict)
 
     def __call__(self, engine: object = None) -> None:
         self._load()
 
     def attach(self, engine: _Evaluator) -> None:
         engine.at_start.append(self)
-
-
-def _execute(
-    workflow: Workflow, config: Config, key: str | None, shape: Sequence[int]
-) -> LoadedWeights:
-    files = _WeightsReader(workflow, LoadedWeights(config), key, shape)
-
-    def with_loader(component: Config) -> Config:
-        stand_in = {"_target_": lambda **given: _Loader(files, **given)}
-        return component | stand_in if name_of(component) == LOADER else component
-
-    name, parser = workflow.evaluator_id, ConfigParser(map_components(config, with_loader))
-    workflow.reduce(parser)
-    kept = only(parser[name], "network", "networks", "val_handlers", "_requires_")
-    parser[name] = kept | {"_target_": _Evaluator}
-    with explained(f"the network of {workflow.bundle.name} cannot be built"), _reading_by(files):
-        for at in range(len(parser["run"])):
-            parser.get_parsed_content(f"run::{at}")
-        evaluator = parser.get_parsed_content(name)
-        networks: Sequence[Any] = evaluator.networks or [evaluator.network]
-        for network in map(_unwrapped, networks):
-            for parameter in network.eval().parameters():
-                parameter.requires_grad_(False)
-            files.loaded.networks.append(network)
-    return files.loaded
-
-
-@contextlib.contextmanager
-def _reading_by(files: _WeightsReader) -> Iterator[None]:
-    """Replace torch's loaders, which a bundle's own code may call with paths from its folder."""
-    before = Path.cwd()
-    with mock.patch("torch.load", files.torch_load), mock.patch("torch.jit.load", files.jit_load):
-        os.chdir(files.workflow.bundle.folder)
-        try:
-            yield
-        finally:
-            os.chdir(before)
 
 
 def _unwrapped(network: Any) -> Any:

@@ -105,9 +105,8 @@ class Workflow:
         """Whether a statement may load weights, or change the network or the evaluator."""
         reached = self.bundle.reached(statement)
         texts = (node for node in reached.values() if isinstance(node, str))
-        return (
-            self.network in reached or self.evaluator in reached or any(map(_LOADS.search, texts))
-        )
+        loads = any(map(_LOADS.search, texts))
+        return loads or self.network in reached or self.evaluator in reached
 
     def loaders(self) -> dict[str, Config]:
         """Return, by id, each checkpoint loader in the configuration, whether or not it runs."""

@@ -2,16 +2,9 @@
 
 from typing import Any, Literal, TypeVar
 
-from pydantic import (
-    AliasChoices,
-    BaseModel,
-    Field,
-    PositiveInt,
-    ValidationError,
-    model_validator,
-)
+from pydantic import AliasChoices, BaseModel, Field, PositiveInt, ValidationError, model_validator
 
-from monai_triton_server.plan.stored import Millimetres, SpecError, first_fault
+from monai_triton_server.plan.stored import Millimetres, Permutation, SpecError, first_fault
 
 _ModelT = TypeVar("_ModelT", bound=BaseModel)
 RES_ENC_L = "ResEncL"
@@ -123,7 +116,7 @@ class PlansJson(BaseModel):
     plans_name: str = ""
     image_reader_writer: str
     label_manager: Literal["LabelManager"] = "LabelManager"
-    transpose_forward: tuple[int, int, int]
+    transpose_forward: Permutation
     original_median_spacing_after_transp: tuple[float, float, float] = (1, 1, 1)
     configurations: dict[str, dict[str, Any]]
     intensities: dict[int, ChannelIntensities] = Field(
@@ -133,12 +126,6 @@ class PlansJson(BaseModel):
             "foreground_intensity_properties_by_modality",
         ),
     )
-
-    @model_validator(mode="after")
-    def _transposes(self) -> "PlansJson":
-        if sorted(self.transpose_forward) != [0, 1, 2]:
-            raise ValueError("transpose_forward must hold 0, 1 and 2")
-        return self
 
     def configuration(self, name: str) -> Configuration:
         """Return a configuration with what it inherits. A child's key replaces the parent's value."""

@@ -14,12 +14,7 @@ from monai_triton_server.engine.tiling.windows import Windows
 from monai_triton_server.messages import Say
 from monai_triton_server.plan.compiler import compile_tiling
 from monai_triton_server.plan.ops.decoding import KeepLargestUnion
-from monai_triton_server.plan.stored import (
-    About,
-    PipelineSpec,
-    SpecError,
-    validating,
-)
+from monai_triton_server.plan.stored import About, PipelineSpec, SpecError, validating
 from monai_triton_server.sources.axis_order import counted, one_order, orientation_step
 from monai_triton_server.sources.base import Description, Source, SourceOptions, TrainedModel, texts
 from monai_triton_server.sources.nnunet import network, steps, training_set

@@ -53,10 +53,7 @@ class NnunetSteps:
         if (name := model.configuration.preprocessor_name) != "DefaultPreprocessor":
             raise SpecError(f"the preprocessor {name} cannot be served; DefaultPreprocessor can")
         self.reorients, self.pictures = reader in _REORIENTING, reader == _PICTURES
-        self.has_orientation = reader not in (
-            _PICTURES,
-            _TIFF,
-        )  # whether the reader's files state one
+        self.has_orientation = reader not in (_PICTURES, _TIFF)  # whether its files can state one
         # Every reader reverses the file's axes.
         self._axes = [2 - axis for axis in model.plans.transpose_forward]
         self._slice_axis = 0 if len(patch) == 2 else None

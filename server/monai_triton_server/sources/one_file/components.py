@@ -17,30 +17,21 @@ from monai_triton_server.plan.ops.monai_step import IMAGE_KEY, PRED_KEY, MonaiSt
 from monai_triton_server.plan.stored import check_step
 from monai_triton_server.runtimes import probes
 from monai_triton_server.sources import earlier_monai
-from monai_triton_server.sources.bundle.config import (
-    Config,
-    map_components,
-    step_name,
-    without,
-)
+from monai_triton_server.sources.bundle.config import Config, map_components, step_name, without
 from monai_triton_server.sources.bundle.steps import inferer_step, per_key, steps_of
 from monai_triton_server.sources.one_file import keys
 from monai_triton_server.sources.one_file.lines import YamlValue
 
 _THRESHOLD = re.compile(r"(?:lambda \w+: *)?\w+ *(>=|>|<=|<|!=) *(-?\d+(?:\.\d*)?)")
-_IMPLIED = (
-    "keys",
-    "transform",
-    "orig_keys",
-    "output_key",
-    "source_key",
-)  # the file need not give these
+# Arguments that the file need not give.
+_IMPLIED = ("keys", "transform", "orig_keys", "output_key", "source_key")
 # Arguments that these transforms pass on to MONAI's other classes.
 _PASSED_ON = {
     "AsDiscreted": ("dim", "keepdim", "dtype"),
     "Activationsd": ("dim",),
     "LoadImaged": ("channel_dim", "as_closest_canonical", "reverse_indexing"),
 }
+UNDO_ALL = {"transform": "@preprocessing", "orig_keys": IMAGE_KEY}  # `Invertd`'s arguments
 _PADDING = ("value", "constant_values")
 
 
@@ -170,7 +161,7 @@ def _transform(component: Config, value: YamlValue) -> Config:
             raise given["select_fn"].mistake('select_fn takes a threshold, such as "x > -500"')
         component["select_fn"] = f"$lambda x: x {found[1]} {float(found[2])}"
     if name == "Invertd":
-        return component | {"transform": "@preprocessing", "orig_keys": IMAGE_KEY}
+        return component | UNDO_ALL
     _check_choices(name, given)
     with at.blamed(f"{name} refuses its arguments"):
         steps = steps_of(without(component, "select_fn"), PRED_KEY)

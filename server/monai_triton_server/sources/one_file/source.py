@@ -268,16 +268,10 @@ def _fold_keys(folds: int) -> list[str]:
 
 
 def _usual_postprocessing(classes: int) -> list[Config]:
-    back = pred_step(
-        "Invertd", transform="@preprocessing", orig_keys=IMAGE_KEY, nearest_interp=False
-    )
-    if classes > 1:
-        return [
-            pred_step("Activationsd", softmax=True),
-            back,
-            pred_step("AsDiscreted", argmax=True),
-        ]
-    return [pred_step("Activationsd", sigmoid=True), back, pred_step("AsDiscreted", threshold=0.5)]
+    activation = {"softmax": True} if classes > 1 else {"sigmoid": True}
+    choice = {"argmax": True} if classes > 1 else {"threshold": 0.5}
+    back = pred_step("Invertd", **components.UNDO_ALL, nearest_interp=False)
+    return [pred_step("Activationsd", **activation), back, pred_step("AsDiscreted", **choice)]
 
 
 def _check_keys(whole: YamlValue) -> None:
