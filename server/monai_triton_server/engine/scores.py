@@ -62,7 +62,7 @@ def side_by_side(folds: Sequence[Network]) -> Network:
     def joined(batch: torch.Tensor) -> torch.Tensor:
         scores = None
         for number, fold in enumerate(folds):
-            own = fold(batch)  # which is valid only until the next call
+            own = fold(batch)  # valid only until the next call
             if scores is None:
                 scores = own.new_empty((len(own), len(folds), *own.shape[1:]))
             scores[:, number] = own

@@ -82,7 +82,7 @@ def mask_labels(
     beyond = max(names, default=0) >= classes
     one_channel = not any(place.channel for place in found.values())
     values, numbers = {place.value for place in found.values()}, names.keys() - {0}
-    # Where classes are merged or dropped, names for just the values that remain are those values'.
+    # Where classes are merged or dropped, names for just the remaining values go by value.
     remaining = numbers == values and len(numbers) < classes - 1
     if one_channel and (remaining or (beyond and values <= numbers)):
         called = {key: names[place.value] for key, place in found.items()}

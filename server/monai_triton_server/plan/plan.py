@@ -78,7 +78,7 @@ class Part:
     mirror_axes: tuple[int, ...] = ()  # the scores are averaged over each set of flips along these
     label_map: tuple[int, ...] | None = None  # the plan's value for each that `decode` gives
     shares: tuple[float, ...] | None = None  # of each fold in that average; None: equal ones
-    ensemble: Ensemble | None = None  # which comes before `decode`
+    ensemble: Ensemble | None = None  # joins the folds before `decode`
     probabilities: Probabilities | None = None  # None: the part cannot give any
     focus: Focus | None = None  # None: the part has no focused mode
 
@@ -105,10 +105,10 @@ class Plan:
     labels: tuple[Label, ...]
     weights: Weights
     keep_largest: bool  # unless a request says otherwise
-    spacing_mm: tuple[float, ...] | None  # that scans are resampled to, if there is a fixed one
+    spacing_mm: tuple[float, ...] | None  # that scans are resampled to, if it is fixed
     any_axis_order: bool  # whether the result is the same however the scan's axes are ordered
     fills_nan: bool  # whether a scan may hold NaN, since its first steps replace that
-    mask_shape: tuple[int, ...] | None  # if there is one, the mask stays on the network's grid
+    mask_shape: tuple[int, ...] | None  # if set, the mask stays on the network's grid
     shared: tuple[Op, ...] = ()  # before all parts. Their merged labels go back through these.
 
     @property

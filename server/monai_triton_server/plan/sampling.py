@@ -117,7 +117,7 @@ class Move:
 
     @property
     def is_separable(self) -> bool:
-        """Whether the grids' axes are parallel, as after resampling a sheared scan they are not."""
+        """Whether the grids' axes are parallel. They are not where a sheared scan is resampled."""
         return bool(_positions(self.source, self.target) and _positions(self.target, self.source))
 
     @property
@@ -145,8 +145,11 @@ class Move:
         return Sampling(linear.axes, tuple(map(self._nearest, linear.axes, linear.taps)))
 
     def _nearest(self, axis: int, linear: Taps) -> Taps:
-        """Between common spacings whole planes lie exactly half-way, and rounding noise decides
-        them. To get MONAI's choice, MONAI resamples one line of indices along the axis."""
+        """Return the nearest voxels along one axis, with ties settled as MONAI settles them.
+
+        Between common spacings whole planes lie exactly half-way, and rounding noise decides them.
+        So MONAI itself resamples one line of indices along the axis.
+        """
         scan, spaced = self.source, self.target
         line, size = [1, 1, 1], [1, 1, 1]
         line[axis], size[axis] = spaced.shape[axis], scan.shape[axis]

@@ -233,7 +233,7 @@ class Proof(VersionedJson):
 
     proved: Literal["mask", "scores", "nothing"]
     against: str
-    scan: Literal["synthetic", "given"]  # never its name, which may be a patient's
+    scan: Literal["synthetic", "given"]  # never the file's name, which may be a patient's
     dice: float | None = None
     labels_compared: int = 0
     score_error: float | None = None

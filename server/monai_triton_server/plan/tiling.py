@@ -26,7 +26,7 @@ class Tiling(FrozenModel):
     sigma_scale: _Sigma | tuple[_Sigma, _Sigma, _Sigma] = 0.125
     padding_mode: Literal["constant", "reflect", "replicate", "circular"] = "constant"
     cval: float = 0.0
-    # A 2-D network's windows are one voxel deep along it.
+    # The axis along which a 2-D network's windows are one voxel deep.
     slice_axis: Literal[0, 1, 2] | None = None
     # nnU-Net's windows, with its own weights: spread evenly, at most this share of a side apart.
     step: Annotated[float, Field(gt=0, le=1)] | None = None

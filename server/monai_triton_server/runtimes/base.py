@@ -23,7 +23,7 @@ class Runtime:
     parameters: Mapping[str, str]  # of the network's config
     exporter: str  # a subclass of `export.Exporter`
     loader: str  # a function from a `LoadJob` to a `LoadedNetwork`
-    platform: str = ""  # only Triton's built-in backends have one, and it refuses any other
+    platform: str = ""  # only for Triton's built-in backends; Triton refuses any other
     looks_whole: Callable[[Path], bool] = Path.exists  # a quick check of a stored file
     takes_gpu_tensors: bool = False
     has_tensorrt: bool = False

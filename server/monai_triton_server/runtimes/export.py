@@ -29,7 +29,7 @@ class NetworkProbe:
     """What trial runs have shown of a network, before it is written."""
 
     sample: torch.Tensor  # a small batch of noise from 0 to 1
-    expected: torch.Tensor  # the original's scores for it
+    expected: torch.Tensor  # the original network's scores for the sample
     input_range: tuple[float, float]  # of what the transforms really give the network
     stride: int | None  # see `probes.find_stride`
 

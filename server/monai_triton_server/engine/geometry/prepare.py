@@ -70,7 +70,7 @@ class PreparedImage:
         return self._image
 
     def apply(self, op: Op) -> None:
-        """Take the image one op further."""
+        """Apply one op to the image, and remember any move for the way back."""
         action = op.move(self.grid, lambda: self.image) if isinstance(op, Geometric) else op
         if isinstance(action, Move):
             assert isinstance(op, Geometric)

@@ -96,7 +96,7 @@ class WindowChoice:
             return possible > 0, lost, wrong | ((exact * ~near).sum() > _UNSEEN * exact.sum())
         parts, count = components(possible > 0)
         sizes = [k.new_zeros(count + 1).index_add_(0, parts.flatten(), k.flatten()) for k in known]
-        # Blocks join parts that lie close, so their sum will do only until one has been measured.
+        # Blocks join parts that lie close, so the blocks' sum serves only until a part is measured.
         largest = sizes[0].max() if largest is None else largest
         rivals = (sizes[1] >= _RIVAL * largest)[parts] & (possible > 0)
         return rivals, lost | (largest < _SPECK * math.prod(self._windows.size)), wrong

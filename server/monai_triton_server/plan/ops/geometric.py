@@ -41,7 +41,7 @@ class Resample(Geometric):
 
     spacing_mm: tuple[float, ...]
     stock: MonaiStep
-    rounds_as_monai: bool = False  # slower, for chains in which a later step can tell
+    rounds_as_monai: bool = False  # slower; for a later step that magnifies rounding
 
     @override
     def target(self, grid: Grid) -> Grid:

@@ -48,7 +48,7 @@ def _nodes(module: Any) -> Iterator[Any]:
     # Parts of one compiled type share their code, so one of each is enough.
     for part in {part._c.qualified_name: part for part in module.modules()}.values():
         for method in part._c._method_names():
-            graph = part._c._get_method(method).inlined_graph  # it must outlive its nodes
+            graph = part._c._get_method(method).inlined_graph  # the graph must outlive its nodes
             yield from within(graph)
 
 

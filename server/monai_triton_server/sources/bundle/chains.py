@@ -28,7 +28,7 @@ class InputChain:
     """A bundle's pre-processing: the way from its files to the network."""
 
     def __init__(self, chain: object, key: str | None) -> None:
-        """`key` is the one that the network gets. By default it is `image`, or else the first."""
+        """Follow the chain to `key`, the network's input: by default `image`, or the first key."""
         self.components = listed = list(components(chain))
         self.histories = KeyTracker(lambda component, _: steps_of(component, IMAGE_KEY))
         first = keys_of(listed[0])[0] if listed else IMAGE_KEY

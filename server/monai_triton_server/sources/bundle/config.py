@@ -79,7 +79,7 @@ def read_bundle(name: str, folder: Path, trust: bool) -> "Bundle":
         )
     with explained(f"{config_file(folder)} cannot be read"):
         config = ConfigParser.load_config_file(str(config_file(folder)))
-        # A macro may name another file, from the bundle's folder, where its makers run it.
+        # A macro may name another file by a path from the bundle's folder, where MONAI is run.
         from_folder = re.compile(r"^%(?=[^/].*\.(json|ya?ml))").sub
         parser = ConfigParser(map_components(config, text=lambda t: from_folder(f"%{folder}/", t)))
         parser.resolve_macro_and_relative_ids()
@@ -176,7 +176,7 @@ class Bundle:
             return component
         self.notes.append(f"{name}'s pretrained weights were not downloaded")
         # The bundle's own weights replace whatever this would download. In torchvision, asking for
-        # Inception's also turns on a rescaling of the input, which the bundle's were trained with.
+        # Inception's also turns on a rescaling of the input, which the bundle was trained with.
         inception = component.get("model_name") in ("inception_v3", "googlenet")
         rescaling = {"transform_input": True, "init_weights": False} if inception else {}
         return component | {"pretrained": False} | rescaling

@@ -83,7 +83,7 @@ class BundleReference:
     ) -> ReferenceResult:
         workflow, bundle = self.parsed.workflow, self.parsed.workflow.bundle
         (folder / ".job").mkdir(parents=True)
-        for entry in bundle.folder.iterdir() if self.is_bundle else ():  # for its relative paths
+        for entry in bundle.folder.iterdir() if self.is_bundle else ():  # for relative paths
             if not re.fullmatch(r"output(-.*)?|\.job|scores\.npz", entry.name):
                 (folder / entry.name).symlink_to(entry)
         stand_ins = {}

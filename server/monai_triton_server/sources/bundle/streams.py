@@ -73,7 +73,7 @@ class KeyTracker(dict[str, KeyHistory]):
         return KeyHistory()
 
     def apply(self, component: Config) -> None:
-        """Take the keys one transform further."""
+        """Add a transform to the histories of the keys that it acts on."""
         name, keys = name_of(component), keys_of(component)
         if "." in name:
             transform_class(name)  # raises: a custom transform may act on more than its keys

@@ -39,7 +39,7 @@ def load(
     download = bundle.recipe.download
     if not given and workflow.may_load and (not download or _own_file(workflow).exists()):
         loaded = LoadedWeights(workflow, workflow.as_written().get(), key, shape)
-        if key and loaded.files and not loaded.whole:  # a statement loads them, by its own key
+        if key and loaded.files and not loaded.whole:  # a statement loads them, not a loader
             if len(loaded.files) > 1 or workflow.is_ensemble:
                 raise MonaiTritonError(
                     f"{bundle.name}'s own statements choose its weights, so --weights-key cannot"
@@ -112,7 +112,7 @@ class LoadedWeights:
     def __init__(self, workflow: Workflow, config: Config, key: str | None, shape: Sequence[int]):
         self._workflow, self.config, self._key, self._shape = workflow, config, key, shape
         self.files: dict[Path, None] = {}  # an ordered set
-        # For a file that MONAI cannot load as it is: the weights in it, and where they lay.
+        # What the reference gets in place of each file that MONAI cannot load as it is.
         self.stand_ins: dict[Path, Any] = {}
         self.keys: list[str] = []
         self.notes: list[str] = []  # of layers that a file lacked or had to spare

@@ -33,7 +33,7 @@ class Workflow:
         entries = sorted(bundle.config.items(), key=lambda entry: entry[0] != EVALUATOR)
         own = (k for k, v in entries if isinstance(v, dict) and "val_data_loader" in v)
         self.evaluator = evaluator = next(own, None)
-        self.evaluator_id = evaluator or EVALUATOR  # a bundle without one is given one
+        self.evaluator_id = evaluator or EVALUATOR  # the usual id, if one has to be added
         self.dataset, self.handlers = None, {}
         if evaluator is None:
             self.inferer, self.post = bundle.find("inferer"), bundle.find("postprocessing")

@@ -31,7 +31,7 @@ _STOCK_TRAINER = re.compile(
 
 
 def is_stock(trainer: str) -> bool:
-    """Whether it is known which network this trainer builds."""
+    """Whether this is one of nnU-Net's own trainers, whose network is known."""
     return trainer == _BATCH_NORM or bool(_STOCK_TRAINER.fullmatch(trainer))
 
 

@@ -43,7 +43,7 @@ def main() -> None:
     first: Any = nibabel.load(job["files"][0])
     if reads_nifti := ".nii.gz" in reader.supported_file_endings:
         image, properties = reader.read_images(job["files"])
-    else:  # as its readers of pictures and TIFF stacks would give the same voxels
+    else:  # give the voxels as nnU-Net's readers of pictures and TIFF stacks would
         planes = [np.asarray(nibabel.load(file).dataobj, np.float32) for file in job["files"]]  # type: ignore[attr-defined]
         image = np.stack([np.atleast_3d(plane).T for plane in planes])
         spacing = [999, 1, 1] if first.ndim == 2 else first.header.get_zooms()[::-1]
@@ -63,5 +63,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    sys.path.remove(str(Path(__file__).parent))  # its neighbours' names would hide other modules
+    sys.path.remove(str(Path(__file__).parent))  # the files here would hide other modules
     main()

@@ -89,7 +89,7 @@ class NnunetSource(Source):
         if self._steps.reorients or not self._steps.has_orientation or stated == AS_STORED:
             return stated
         where, orders = training_set.orders(self._model, self._scratch)
-        if stated:  # the training set's headers may be wrong, which only its owner knows
+        if stated:  # the user's word counts, since the training set's headers may be wrong
             if any(orders) and stated not in orders:
                 say(f"Warning: {stated} is not the order in {where}, which has {counted(orders)}.")
             return stated

@@ -138,7 +138,7 @@ def chain(listed: list[YamlValue], key: str, channels: int, notes: list[str]) ->
 def _written(value: YamlValue) -> keys.YamlStep:
     written, given, at = _named(value)
     name, known = step_name(written), [*_transforms(), *earlier_monai.DROPPED_STEPS]
-    name += "d" if f"{name}d" in known else ""  # the same, as a script has it for arrays
+    name += "d" if f"{name}d" in known else ""  # a script may use the array transform
     if name not in known:
         raise at.unknown(written, "one of MONAI's transforms", _transforms())
     if name.startswith("Rand"):
@@ -150,7 +150,7 @@ def _transform(component: Config, value: YamlValue) -> Config:
     name, (_, given, at) = component["_target_"], _named(value)
     more = _PADDING if "Pad" in name or "Crop" in name else _PASSED_ON.get(name, ())
     _check(name, [_transforms()[name]], component, given, at, more)
-    if "device" in component:  # the script's machine is not this one
+    if "device" in component:  # this machine may lack the script's device
         component["device"] = "cpu"
     if name == "ToTensord":  # many scripts end with it, and it now makes `Invertd` fail
         component["_target_"] = "EnsureTyped"
