@@ -27,9 +27,7 @@ def segment(
     ] = None,
     manifest: Annotated[
         Path | None,
-        typer.Option(
-            help="A CSV file with the columns case and image. It takes the place of SCAN."
-        ),
+        typer.Option(help="A CSV file with the columns case and image, in place of SCAN."),
     ] = None,
     series: options.SeriesOption = None,
     exclude: options.ExcludeOption = None,
@@ -43,9 +41,7 @@ def segment(
     version: Annotated[
         int | None,
         typer.Option(
-            "--model-version",
-            min=1,
-            help="Default: the results folder's version, or the newest.",
+            "--model-version", min=1, help="Default: the results folder's version, or the newest."
         ),
     ] = None,
     switch_model: options.SwitchOption = False,
@@ -57,8 +53,7 @@ def segment(
     preview: options.PreviewOption = None,
     as_json: options.JsonOption = False,
     retry_failed: Annotated[
-        bool,
-        typer.Option("--retry-failed", help="Try again the scans that failed before."),
+        bool, typer.Option("--retry-failed", help="Try again the scans that failed before.")
     ] = False,
     accept: options.AcceptOption = None,
     overwrite: options.OverwriteOption = False,
@@ -151,8 +146,7 @@ def evaluate(
         ),
     ] = None,
     tolerance_mm: Annotated[
-        float,
-        typer.Option(help="Surfaces this close count as agreeing in surface Dice."),
+        float, typer.Option(help="Surfaces this close count as agreeing in surface Dice.")
     ] = 2.0,
     match: Annotated[
         list[str] | None,

@@ -112,7 +112,10 @@ IdentifyOption = Annotated[
 ]
 OverwriteOption = Annotated[
     bool,
-    typer.Option("--overwrite", help="Replace even corrected masks, and other files of your own."),
+    typer.Option(
+        "--overwrite",
+        help="Also replace masks that you corrected, and files of yours that have an output's name.",
+    ),
 ]
 OutOption = Annotated[Path, typer.Option("--out", "-o", help=OUT_HELP)]
 Results = Annotated[Path, typer.Argument(metavar="RESULTS", help="A folder that segment wrote.")]

@@ -70,7 +70,7 @@ def segment_cohort(
         version: The model's version. A new folder gets the newest.
         jobs: How many cases to work on at once.
         retry_failed: Whether to try again the scans that failed in an earlier run.
-        overwrite: Whether to replace even corrected masks, and other files of your own.
+        overwrite: Whether to replace corrected masks, and your files that have an output's name.
         accept: The codes that are not to refuse a scan. Later runs remember them for that scan.
         switch_model: Whether the folder may take another model or version, and redo its cases.
         identify: Whether patients' names and IDs go into the results and their file names.
@@ -112,9 +112,8 @@ def segment_cohort(
         accept=parse_accept(accept),
     )
     sender, findings = prepare_folder(client, inputs, memory := FolderMemory(Path(out), settings))
-    if left := [
-        f"{item.name} ({item.reason})" for item in findings.not_read if item.reason != OURS
-    ]:
+    left = [f"{item.name} ({item.reason})" for item in findings.not_read if item.reason != OURS]
+    if left:
         warnings.warn(f"not read: {some(left, 10)}", stacklevel=2)
     return _rows(sender, findings.scans, memory, jobs)
 

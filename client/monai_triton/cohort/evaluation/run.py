@@ -177,15 +177,14 @@ def _check_listed(
 ) -> None:
     """Raise if the manifests list none of these cases, and give notice of any new cases."""
     names = {folded(case.name) for case in cases}
-    if manifests and names.isdisjoint(folded(n) for listed in manifests.values() for n in listed):
+    listed = [name for references in manifests.values() for name in references]
+    if manifests and names.isdisjoint(map(folded, listed)):
         raise ScanError(
             f"{next(iter(manifests))} now lists none of the cases in {folder.path}; run segment "
             "with it first, which finds their results under their new names",
             "manifest",
         )
-    if new := [
-        name for listed in manifests.values() for name in listed if folded(name) not in names
-    ]:
+    if new := [name for name in listed if folded(name) not in names]:
         folder.notices.append(
             f"{len(new)} case(s) are new on the manifest, and count only once segment has run "
             f"again: {some(new)}"

@@ -15,14 +15,7 @@ from monai_triton.finding.manifest.sheet import Sheet, SheetError, column_key, p
 from monai_triton.formats.outputs.ours import TABLE, VERDICTS
 
 _PLACE = ("source", "series_uid", "series_description")
-_IDENTIFYING = (
-    *_PLACE,
-    "outputs",
-    "label",
-    "voxels",
-    "mean_intensity",
-    table.CASE,
-)  # say whose row it is
+_IDENTIFYING = (*_PLACE, "outputs", "label", "voxels", "mean_intensity", table.CASE)
 _NUMBER = re.compile(r"(?:\+|(-))?0*(\d+)(?:[.,](\d*?)0*)?")
 _TEXT_MARK = re.compile(r"""(?<![^;\t\n])'(?="*[-=+@\t\n])""")  # as the table puts before a formula
 
@@ -87,7 +80,12 @@ def is_identified(folder: Folder) -> bool:
         header, *lines = _lines(folder)
     except (OSError, SheetError):
         return False
-    return _has_our_patients(folder, header, lines)
+    # The user may have added a `patient_id`, so see whether the cells hold what the records say.
+    places = [index for index, name in enumerate(header) if name.lower() in PATIENT_COLUMNS]
+    stated = {line[index] for line in lines for index in places}
+    first = dict(reversed(folder.history)).values()
+    known = {as_cell(value) for record in first for value in record.patient.values()}
+    return len(places) > 1 and (stated <= {""} or bool(stated & known - {""}))
 
 
 def _change(was: Record, now: Record) -> str | None:
@@ -111,6 +109,7 @@ def _lines(folder: Folder) -> list[list[str]]:
 
 
 def _read_added(folder: Folder, renamed: Mapping[str, str]) -> table.UserColumns:
+    """Return the user's columns in the table on disk, each cell with its scan and label."""
     if not (folder.path / TABLE).is_file():
         return table.UserColumns()
     header, *lines = _lines(folder)
@@ -134,7 +133,7 @@ def _read_added(folder: Folder, renamed: Mapping[str, str]) -> table.UserColumns
 
 def _our_places(folder: Folder, header: list[str], lines: list[list[str]]) -> dict[str, int]:
     """Return the index of each of our columns. Of two namesakes, ours has more of our values."""
-    patients = PATIENT_COLUMNS if _has_our_patients(folder, header, lines) else ()
+    patients = PATIENT_COLUMNS if is_identified(folder) else ()
     of_review = {"verdict", "verdict_note"}.intersection(folder.shared.further_columns)
     review_texts = _review_texts(folder) if of_review else set()
     names = (*COLUMNS, *patients, *folder.shared.further_columns)
@@ -164,10 +163,8 @@ def _our_places(folder: Folder, header: list[str], lines: list[list[str]]) -> di
 
 def _review_texts(folder: Folder) -> set[str]:
     """Return every text that we may ever have written as a verdict or a note."""
-    files = (folder.path / VERDICTS).glob("*.json")
-    entries = (
-        entry for file in filter(None, map(VerdictFile.read, files)) for entry in file.history
-    )
+    files = map(VerdictFile.read, (folder.path / VERDICTS).glob("*.json"))
+    entries = (entry for file in files if file for entry in file.history)
     verdicts = (ReviewStatus(v, stale) for v in ("accepted", "rejected") for stale in (False, True))
     return {"", *map(str, verdicts), *(_key(as_cell(entry.note)) for entry in entries)}
 
@@ -179,18 +176,6 @@ def _our_values(folder: Folder, name: str) -> set[str]:
     identify = bool(folder.shared.identified)
     further = table.further_columns(first, review_statuses(folder), identify=identify)
     return {"", *(_key(as_cell(cell)) for cell in further.get(name, {}).values())}
-
-
-def _has_our_patients(folder: Folder, header: list[str], lines: list[list[str]]) -> bool:
-    """Return whether we wrote the patients' columns. The user may have added a `patient_id`."""
-    if folder.shared.identified is not None:
-        return folder.shared.identified
-    # The folder has no note of it, so see whether the cells hold what the records say.
-    places = [index for index, name in enumerate(header) if name.lower() in PATIENT_COLUMNS]
-    stated = {line[index] for line in lines for index in places}
-    first = dict(reversed(folder.history)).values()
-    known = {as_cell(value) for record in first for value in record.patient.values()}
-    return len(places) > 1 and (stated <= {""} or bool(stated & known - {""}))
 
 
 class _Index:
