@@ -70,13 +70,11 @@ def _take(folder: Folder, stem: str) -> bool:
     stated = filter(None, (case.reference, record.stated_reference))
     references = (file for path in stated for file in reference_files(path))
     settings = CohortSettings(inputs=frozenset(Path(os.path.realpath(path)) for path in references))
-    outputs = Outputs(settings, folder.path / stem, scan, result, record.outputs)
+    outputs = Outputs(settings, folder.path, record, scan, result)
     outputs.add(kinds_among(record.outputs))
     if outputs.problems:
         return False
-    new = outputs.recorded_in(record, earlier.digests)
-    if result.changed:
-        new = new.replace(stored=[])
+    new = outputs.finish()
     if record.error_code == UNUSABLE_EDIT and not new.is_refused:
         new = new.without_error()
     folder.commit(new, outputs.files, outputs.thumbnail() if result.changed else None)

@@ -69,7 +69,7 @@ class StoredCase:
 
     @property
     def scan_is_missing(self) -> bool:
-        """Whether a path of its scan leads nowhere, or to an emptied folder. No file is read."""
+        """Whether a path of the scan leads nowhere, or to an emptied folder. No file is read."""
         sources = (self.record.source, *self.record.other_channels)
         return not all(
             "://" in source or _has_files(_on_disk(self.relocated(source, _on_disk)))
@@ -78,7 +78,7 @@ class StoredCase:
 
     @property
     def resampled(self) -> bool:
-        """Whether its mask lies between the scan's slices, so that only they can place a SEG."""
+        """Whether the mask lies between the scan's slices, so that only they can place a SEG."""
         report = self.record.report
         return bool(report and has_warning(report, "resampled_grid"))
 
@@ -105,17 +105,17 @@ class StoredCase:
             raise ScanError(f"the scan is missing: {source}", "no_scan")
         found = discover(place, Rules(frozenset({uid} - {""}), several=True), LIMITS)
         distinction = self.record.distinction if uid or len(found) > 1 else None
-        own = [
+        matching = [
             each
             for each in found
             if each.source == os.path.realpath(source)
             and distinction in (None, each.series.distinction if each.series else "")
         ]
-        if len(own) > 1:
-            own = [each for each in own if each.content == self.record.scan_sha256]
-        if len(own) != 1:
+        if len(matching) > 1:
+            matching = [each for each in matching if each.content == self.record.scan_sha256]
+        if len(matching) != 1:
             raise ScanError(f"the scan is no longer in {source}", "no_scan")
-        return own[0]
+        return matching[0]
 
     @cached_property
     def grid(self) -> Scan:
@@ -139,8 +139,8 @@ class StoredCase:
     @cached_property
     def mask(self) -> StoredMask:
         """The mask with any edit, whether or not a run has seen that yet."""
-        record, own = self.record, self.record.model_report
-        if not (own and self.files.sha256):
+        record, models = self.record, self.record.model_report
+        if not (models and self.files.sha256):
             raise ScanError(record.error or "its mask is gone; run its scan again", "no_mask")
         grid, names = self.grid, [self._name(format) for format in self.files.sha256]
         if record.is_unverified and "scan" not in self.__dict__:
@@ -153,8 +153,8 @@ class StoredCase:
         if voxels is None:  # only DICOM holds it, on slices that were resampled
             voxels = read_mask(self._folder / names[0], grid, labels, LIMITS, trusted=True).voxels
         edited = result.unedited is not None
-        if not record.mask_checksum:
-            edited = [e["voxels"] for e in labels] != [e["voxels"] for e in own["labels"]]
+        if not record.mask_checksum:  # without the scan, only the counts can be compared
+            edited = [e["voxels"] for e in labels] != [e["voxels"] for e in models["labels"]]
         checksum = mask_checksum(voxels) if self.files.changed or not result.checksum else None
         report = result.report
         if result.changed and grid is not self.__dict__.get("scan"):
@@ -176,15 +176,14 @@ class StoredCase:
         """The voxels that the model gave, whatever was done to the mask since."""
         if not self.is_edited:
             return self.mask.voxels
-        record, own = self.record, self.record.model_report
-        assert own
+        record, report = self.record, self.record.model_report
+        assert report
+        labels, subset = report["labels"], report.get("subset")
         known = record.unedited.checksum if record.unedited else record.mask_checksum
         for name in models_masks(self._folder, self.stem):
             with contextlib.suppress(ScanError):
-                path, subset = self._folder / name, own.get("subset")
-                voxels = read_mask(
-                    path, self.grid, own["labels"], LIMITS, subset, trusted=True
-                ).voxels
+                path = self._folder / name
+                voxels = read_mask(path, self.grid, labels, LIMITS, subset, trusted=True).voxels
                 if mask_checksum(voxels) == known or (self.resampled and name.endswith(".dcm")):
                     return voxels
         raise ScanError("the model's own mask was not kept", "no_model_mask")

@@ -1,6 +1,5 @@
 """One scan to one file, as with `-o FILE`. With no record to go by, the file itself is judged."""
 
-import contextlib
 import shutil
 from pathlib import Path
 
@@ -20,15 +19,13 @@ from monai_triton.formats.kinds import VOLUME_FORMATS
 from monai_triton.formats.outputs import ours
 from monai_triton.formats.outputs.dicom import encode_dicom
 from monai_triton.formats.outputs.preview import draw_preview
-from monai_triton.formats.outputs.probabilities import encode_probabilities, holds_probabilities
+from monai_triton.formats.outputs.probabilities import encode_probabilities
 from monai_triton.formats.outputs.replacing import (
     backup_name,
     digest_at,
-    is_as_written,
     may_replace,
 )
 from monai_triton.formats.outputs.writing import encode_mask, split_name
-from monai_triton.formats.volumes import read_volume
 
 
 def to_file(sender: Sender, found: FoundScan, path: Path) -> Outcome:
@@ -70,7 +67,7 @@ def _to_file(sender: Sender, found: FoundScan, path: Path) -> Outcome:
 
 def _write(files: dict[Path, bytes], probabilities: Path, settings: CohortSettings) -> list[str]:
     """Write the files, with a copy of each that would be lost. Return a notice for each copy."""
-    stale, notices = holds_probabilities(probabilities), []
+    stale, notices = ours.role_of(File(probabilities)) == "probabilities", []
     targets = dict.fromkeys([*files, *[probabilities] * stale])
     for path in targets:
         settings.refuse_input(path)
@@ -88,28 +85,20 @@ def _write(files: dict[Path, bytes], probabilities: Path, settings: CohortSettin
 
 
 def _is_a_mask(path: Path, scan: Scan, limits: Limits) -> bool:
-    """Return whether the file is a label map of this scan, or an unedited mask of ours."""
-    with contextlib.suppress(ScanError), reading(file := File(path)):
-        kind = file.kind()
-        if kind == "dicom":
-            return _is_segmentation_of(file, scan)
-        signed = " mask " in (ours.signature_of(file) or "")
-        if signed and (is_as_written(path) or _is_damaged(file, limits)):
-            return True
-        if kind in VOLUME_FORMATS:
+    """Return whether the file is a label map of this scan, or an unedited or damaged mask of ours."""
+    signed = ours.role_of(file := File(path)) == "mask"
+    if signed and ours.is_as_signed(file):
+        return True
+    try:
+        with reading(file):
+            if (kind := file.kind()) not in VOLUME_FORMATS:
+                return kind == "dicom" and _is_segmentation_of(file, scan)
             drawing = read_drawing(file, scan, limits)
             drawing.check()
-            assert drawing.voxels is not None
-            return signed or ours.looks_drawn(drawing.voxels)
-    return False
-
-
-def _is_damaged(file: File, limits: Limits) -> bool:
-    try:
-        read_volume(file, file.kind() or "nifti", limits)
     except ScanError as error:
-        return error.code == "unreadable"
-    return False
+        return signed and error.code == "unreadable"
+    assert drawing.voxels is not None
+    return signed or ours.looks_drawn(drawing.voxels)
 
 
 def _is_segmentation_of(file: File, scan: Scan) -> bool:

@@ -196,16 +196,16 @@ class _Search:
 
     def _is_ours(self, file: File, kind: str) -> bool:
         """Return whether we wrote the file. A scan saved with a mask's header is signed too."""
-        if not (signature := ours.signature_of(file)):
+        if not (role := ours.role_of(file)):
             return False
         try:
             with reading(file):
                 if ours.is_as_signed(file):
                     return True
-                if " resampled " in signature:
+                if role == "resampled":
                     return False
                 voxels = read_volume(file, kind, self._limits).voxels
-                if " probabilities " in signature:
+                if role == "probabilities":
                     return bool(0 <= voxels.min() <= voxels.max() <= 1)
                 return ours.looks_drawn(voxels)
         except ScanError:  # it is damaged

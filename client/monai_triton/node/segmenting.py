@@ -22,7 +22,7 @@ from monai_triton.finding.selection import Series
 from monai_triton.formats.dicom.scan import DicomScan
 from monai_triton.formats.dicom.writing.description import NodeRun
 from monai_triton.formats.kinds import DICOM_SR
-from monai_triton.formats.outputs.dicom import encode_dicom, encode_sr
+from monai_triton.formats.outputs.dicom import encode_dicom
 from monai_triton.formats.outputs.ours import checksum
 from monai_triton.node.choosing import NoVolume, PassedOver, choose
 from monai_triton.node.ledger import Ledger, Tell, Turn
@@ -78,7 +78,7 @@ class _Made:
         if "rtstruct" in settings.formats:
             files["rtstruct"] = encode_dicom("rtstruct", *made)
         if DICOM_SR in settings.formats:
-            files[DICOM_SR] = encode_sr(files["dicom-seg"], *made)
+            files[DICOM_SR] = encode_dicom(DICOM_SR, *made, seg=files["dicom-seg"])
         return files
 
 

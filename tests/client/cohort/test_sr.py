@@ -10,7 +10,7 @@ from pydicom.uid import generate_uid
 
 from benchmarks.peers import Orthanc
 from monai_triton import OutputError
-from monai_triton.formats.outputs.dicom import encode_sr
+from monai_triton.formats.outputs.dicom import encode_dicom
 from tests.support import snapshot, tool
 from tests.support.cohort import AFFINE, TRUE, VOXEL_ML, block, edit_mask
 from tests.support.dicom import sr_volumes, write_series
@@ -84,7 +84,7 @@ def test_other_volumes_give_another_uid_and_one_name_for_two_segments_is_refused
     assert len(uids) == 2
     seg = result.save(tmp_path / "seg.dcm")[0].read_bytes().replace(b"liver ", b"spleen")
     with pytest.raises(OutputError, match="several segments called 'spleen'"):
-        encode_sr(seg, mask, result._scan, result.report)
+        encode_dicom("dicom-sr", mask, result._scan, result.report, seg=seg)
 
 
 def test_it_is_known_again_without_its_record(bright, scans, tmp_path):

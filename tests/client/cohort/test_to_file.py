@@ -59,6 +59,14 @@ class TestOneFile:
         bright(scans / "p0.nii.gz", "-o", file)
         assert Path(f"{file}.~1~").read_bytes() == edited != file.read_bytes()
 
+    def test_a_change_to_a_dicom_header_alone_is_kept(self, bright, scans, tmp_path):
+        bright(scans / "p2", "-o", file := tmp_path / "m.dcm")
+        seg = pydicom.dcmread(file)
+        seg.SeriesDescription = "checked"
+        seg.save_as(file)
+        bright(scans / "p2", "-o", file)
+        assert pydicom.dcmread(f"{file}.~1~").SeriesDescription == "checked"
+
     def test_the_mask_says_what_made_it(self, bright, scans, server, tmp_path):
         for name in ("m.nii.gz", "m.seg.nrrd", "seg.dcm"):
             bright(scans / "p2", "-o", tmp_path / name)

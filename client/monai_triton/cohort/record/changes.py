@@ -25,7 +25,7 @@ from monai_triton.formats.outputs.access import OPEN, PRIVATE
 from monai_triton.formats.outputs.ours import HIDDEN, LABELS_ENDING, SET_ASIDE
 from monai_triton.formats.outputs.replacing import backup_name, may_replace
 
-ANYTHING, UNKNOWN = "*", ""  # in place of a digest: one that every file has, and one that none has
+ANYTHING, UNKNOWN = "*", ""  # as digests: one that fits every file, and one that fits none
 _READY_PREFIX, _PLAN = "ready-", "plan.json"
 
 
@@ -50,12 +50,12 @@ class Changes:
 
     @cached_property
     def access(self) -> int:
-        """The most that new files allow: what the hidden folder does, which its owner may change."""
+        """The most that new files may allow. It is the hidden folder's mode, which `chmod` changes."""
         hidden = self._root / HIDDEN
         return (hidden.stat().st_mode | PRIVATE) & OPEN if hidden.exists() else OPEN
 
     def restrict(self, access: int) -> None:
-        """For later commands too, unless the folder is another account's."""
+        """Narrow `access`, also for later commands unless the folder is another account's."""
         self.access &= access
         _narrow(self._root / HIDDEN, access)
 
@@ -66,7 +66,7 @@ class Changes:
         return next(folder for folder in numbered if not os.path.lexists(folder))
 
     def recover(self) -> None:
-        """After a killed run: finish the changes that were ready, and drop the rest."""
+        """Finish the changes that a killed run had ready, and drop the rest."""
         for leftover in (self._root / HIDDEN).glob(f"{PARTIAL_PREFIX}*"):
             shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
         for ready in sorted((self._root / HIDDEN).glob(f"{_READY_PREFIX}*")):
@@ -99,7 +99,7 @@ class Changes:
         return ANYTHING if self._overwrite and change.disposable is not None else change.disposable
 
     def _may_remove(self, name: str) -> bool:
-        """Not an input, nor a label's file whose folder is a link to some other place."""
+        """Return False for an input, and for a label's file whose folder is a link."""
         path = self._root / name
         elsewhere = self._is_of_a_label(path) and path.parent.is_symlink()
         return not elsewhere and Path(os.path.realpath(path.parent), path.name) not in self._inputs
@@ -114,7 +114,7 @@ class Changes:
             if (writes and not new.exists()) or ".." in Path(name).parts or Path(name).anchor:
                 continue
             if disposable is None:  # not even an equal file is replaced in its place
-                keep = not may_replace(target, None, UNKNOWN)
+                keep = not may_replace(target, digest=UNKNOWN)
             elif disposable == ANYTHING:
                 keep = target.is_dir()
             else:

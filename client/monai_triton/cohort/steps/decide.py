@@ -39,12 +39,25 @@ def decide(record: Record, wanted: MadeFrom, settings: CohortSettings, facts: Fa
         return Need.SEGMENT
     if not facts.whole:  # only the masks can tell whether they were edited
         return Need.REWRITE
-    if not mask_stays(record, wanted, settings, edited=record.is_edited):
+    if not mask_stays(record, wanted, settings, record.is_edited):
         return Need.SEGMENT
     same_labels = record.made_from.settings.labels == wanted.settings.labels
     return Need.KEEP if facts.complete and same_labels else Need.REWRITE
 
 
-def mask_stays(record: Record, wanted: MadeFrom, settings: CohortSettings, *, edited: bool) -> bool:
-    """An edited mask stays whatever the settings are. Any other stays only if they are the same."""
+def mask_stays(record: Record, wanted: MadeFrom, settings: CohortSettings, edited: bool) -> bool:
+    """Return whether a mask stays: always if it is edited, and else if the settings are the same."""
     return not settings.overwrite if edited else record.made_from.settings == wanted.settings
+
+
+def why_set_aside(record: Record, wanted: MadeFrom, facts: Facts, all_written: bool) -> str | None:
+    """Return why a result must be set aside whole as its scan is segmented again, if it must."""
+    if not record.has_result:
+        return None
+    if record.model != wanted.model:
+        return f"they are of another model: {record.model}"
+    if not facts.reusable:
+        return "their scan has changed"
+    if record.is_edited or not all_written:
+        return "they could not all be made again as they were"
+    return None

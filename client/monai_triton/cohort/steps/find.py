@@ -1,10 +1,5 @@
-"""Find each scan's record, and choose a stem (the start of its files' names) for a new scan.
+"""Give each scan a stem, which starts its files' names: that of its earlier result, or a new one."""
 
-A scan is known by its content, so that one that has moved counts once. Where no record has its
-content, it takes over the record of its place.
-"""
-
-import contextlib
 import glob
 import os
 import re
@@ -12,18 +7,15 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import chain
 from pathlib import PurePath
 
 from monai_triton.cohort.record.folder import Folder
 from monai_triton.cohort.record.records import Record
-from monai_triton.cohort.steps.cases import match_cases
-from monai_triton.cohort.steps.compare import Likeness, compare, compare_voxels, digests_of
-from monai_triton.cohort.steps.read import EarlierResult
+from monai_triton.cohort.steps.claims import Claims, plain_stem
 from monai_triton.cohort.steps.send import Sender
 from monai_triton.core.summary import some
-from monai_triton.finding.channels import FIRST, is_numbered
-from monai_triton.finding.found import FoundScan, fingerprint_of
+from monai_triton.finding.channels import is_numbered
+from monai_triton.finding.found import FoundScan
 from monai_triton.finding.names import hide
 from monai_triton.formats.files import folded
 
@@ -42,15 +34,17 @@ def plan_jobs(
 ) -> tuple[list[Job], dict[str, str]]:
     """Return a job for each scan, and the new stems, by the old, of results that were renamed."""
     if scans and scans[0].case:
-        return _plan_cases(scans, folder)
+        return _plan_cases(scans, folder, sender)
     _forget_failed_channels(scans, folder)
-    claims = _Claims(scans, folder, sender)
+    claims = Claims(scans, folder, sender)
     failures = {stem: record for stem, record in folder.records.items() if not record.has_result}
     places = {record.identity: stem for stem, record in failures.items()}
     stems = {s.identity: places[s.identity] for s in scans if s.identity in places} | claims.stems
     claimed = set(stems.values())
     unclaimed = {stem: record for stem, record in failures.items() if stem not in claimed}
-    _forget_settled(scans, unclaimed, folder, claims.moves())
+    claiming = (scan for scan in scans if scan.identity in claims.stems)
+    moves = {_move(folder.records[claims.stems[scan.identity]], scan) for scan in claiming}
+    _forget_settled(scans, unclaimed, folder, moves)
 
     displaced, misnamed = claims.displaced(), claims.misnamed()
     settled = stems.keys() | _lost_sources(scans, folder)
@@ -58,8 +52,8 @@ def plan_jobs(
     taken = folder.records.keys() - {*displaced, *misnamed.values()}
     wanted = [stem_for(scan, sender.settings.identify) for scan in new]
     uses = Counter(folded(stem) for stem in (*taken, *wanted))
-    for scan, own in zip(new, wanted, strict=True):
-        stem = own if uses[folded(own)] == 1 else f"{own}_{scan.identity[:8]}"
+    for scan, name in zip(new, wanted, strict=True):
+        stem = name if uses[folded(name)] == 1 else f"{name}_{scan.identity[:8]}"
         while stem in taken:  # of a scan that was here before it moved
             stem += "_"
         stems[scan.identity] = stem
@@ -89,13 +83,15 @@ def stem_for(scan: FoundScan, identify: bool) -> str:
     return scan.stem if identify else hide(scan.stem, scan.aliases)
 
 
-def _plan_cases(scans: Sequence[FoundScan], folder: Folder) -> tuple[list[Job], dict[str, str]]:
+def _plan_cases(
+    scans: Sequence[FoundScan], folder: Folder, sender: Sender
+) -> tuple[list[Job], dict[str, str]]:
     """Do as `plan_jobs` for a manifest. It fixes the stems, so a result with another is renamed."""
     own = {scan.stem for scan in scans}
     failures = {s: r for s, r in folder.records.items() if s not in own and not r.has_result}
     _forget_settled(scans, failures, folder, set())
-    earlier = match_cases(scans, folder.records)
-    moved = {stem: scan for stem, scan in earlier.items() if stem != scan.stem}
+    stems = Claims(scans, folder, sender).stems
+    moved = {stems[s.identity]: s for s in scans if stems.get(s.identity, s.stem) != s.stem}
     renamed = {stem: scan.stem for stem, scan in moved.items()}
     displaced = [to for to in renamed.values() if to in folder.records and to not in renamed]
     for stem in displaced:
@@ -108,134 +104,12 @@ def _plan_cases(scans: Sequence[FoundScan], folder: Folder) -> tuple[list[Job], 
     return [Job(scan, scan.stem) for scan in scans], dict.fromkeys(displaced, "") | renamed
 
 
-class _Claims:
-    """Gives each scan the stem of its earlier result. `free` has the results that no scan claims."""
-
-    def __init__(self, scans: Sequence[FoundScan], folder: Folder, sender: Sender) -> None:
-        self._scans, self._folder, self._sender = scans, folder, sender
-        self._records, self._limits = folder.records, sender.settings.limits
-        self.free = {stem: record for stem, record in folder.records.items() if record.has_result}
-        self.stems: dict[str, str] = {}  # by identity
-        self._places = {record.identity: stem for stem, record in self.free.items()}
-        self._present = {scan.identity for scan in scans}
-        self._by_digest: dict[tuple[str, str | None], list[str]] = defaultdict(list)  # and name
-        self._by_name: dict[str, list[str]] = defaultdict(list)  # by `_names`
-        self._unverified: dict[str, list[str]] = defaultdict(list)  # by their sources' folders
-        for stem, record in self.free.items():
-            for name in (_plain(stem), None):
-                self._by_digest[record.scan_digest, name].append(stem)
-            for shared in _names(record.source, _plain(stem)):
-                self._by_name[shared].append(stem)
-            if not record.scan_sha256 and not os.path.exists(record.source):
-                self._unverified[os.path.dirname(record.source)].append(stem)
-        # The surest way first. A scan of the same name goes first, in case two have one content.
-        by_files = (self._unchanged, self._namesake, self._any_name, self._changed)
-        for way in (*by_files, self._rewritten, self._by_measures):
-            for scan in (scan for scan in scans if self.free and scan.identity not in self.stems):
-                with contextlib.suppress(Exception):  # a bad scan is reported when its job runs
-                    if claimed := next((s for s in way(scan) if s in self.free), None):
-                        self.stems[scan.identity] = claimed
-                        del self.free[claimed]
-
-    def _unchanged(self, scan: FoundScan) -> Iterator[str]:
-        if not scan.error and (stem := self._places.get(scan.identity)):
-            record = self._records[stem]
-            if not record.scan_sha256 or compare(record, scan) is Likeness.SAME_FILES:
-                yield stem
-
-    def _namesake(self, scan: FoundScan) -> Iterator[str]:
-        return self._with_content(scan, scan.stem)
-
-    def _any_name(self, scan: FoundScan) -> Iterator[str]:
-        return self._with_content(scan, None)
-
-    def _with_content(self, scan: FoundScan, name: str | None) -> Iterator[str]:
-        for digest in digests_of(scan):
-            for stem in self._by_digest.get((digest, name), ()):
-                source, place = self._records[stem].source, self._records[stem].identity
-                gone = place in self._present or not os.path.exists(source)
-                # A copy of a file under another name, beside the original, is a scan of its own.
-                if gone or scan.series or PurePath(source).name == PurePath(scan.source).name:
-                    yield stem
-
-    def _changed(self, scan: FoundScan) -> Iterator[str]:
-        if stem := self._places.get(scan.identity):
-            yield stem
-
-    def _free_namesakes(self, scan: FoundScan) -> dict[str, Record]:
-        stems = (stem for name in _names(scan.source, scan.stem) for stem in self._by_name[name])
-        return {stem: self.free[stem] for stem in stems if stem in self.free}
-
-    def _rewritten(self, scan: FoundScan) -> Iterator[str]:
-        """Yield results of the same voxels in other files: packed, converted or exported again."""
-        beside = {series.uid for series in scan.passed_over}
-        read = cache(lambda: scan.read(self._limits))
-        for stem, record in self._free_namesakes(scan).items():
-            replaced = record.source == scan.source or not os.path.exists(record.source)
-            possible = record.scan_checksum and replaced and record.series_uid not in beside
-            if possible and compare_voxels(record, read()) is Likeness.SAME_VOXELS:
-                yield stem
-
-    def _by_measures(self, scan: FoundScan) -> Iterator[str]:
-        """Yield the records that have no digest of their scan, if this scan gives their measures."""
-        uid = scan.series.uid if scan.series else ""
-        namesakes = [
-            stem
-            for stem, record in self._free_namesakes(scan).items()
-            if _plain(stem) == scan.stem or uid or not os.path.exists(record.source)
-        ]
-        for stem in chain(namesakes, self._renamed_in_place(scan)):
-            record = self._records[stem]
-            if not record.scan_sha256 and record.series_uid == uid:
-                earlier = EarlierResult(self._folder.path, record, self._limits)
-                if earlier.has_measures_of(scan.read(self._limits), self._sender):
-                    yield stem
-
-    def _renamed_in_place(self, scan: FoundScan) -> Iterator[str]:
-        """A file keeps its size and time, so under its old name it has its old fingerprint."""
-        stems = self._unverified[os.path.dirname(scan.source)] if len(scan.paths) == 1 else []
-        status = scan.paths[0].stat() if stems else None
-        for record, stem in ((self.free[stem], stem) for stem in stems if stem in self.free):
-            old_name = os.path.basename(record.source)
-            if record.made_from.input == fingerprint_of([(old_name, status)]):
-                yield stem
-
-    def moves(self) -> set[tuple[str, str]]:
-        """Return the folder that each scan with a result was in, and the one that it is in now."""
-        claimed = (scan for scan in self._scans if scan.identity in self.stems)
-        return {_move(self._records[self.stems[scan.identity]], scan) for scan in claimed}
-
-    def displaced(self) -> list[str]:
-        """Return the results whose scan is gone, and whose place another result's scan has taken."""
-        return [stem for stem, record in self.free.items() if record.identity in self._present]
-
-    def misnamed(self) -> dict[str, str]:
-        """Return the stems, by identity, of results whose name would now mean another scan."""
-        misnamed = {}
-        for now, stem in self.stems.items():
-            was = self._records[stem].identity
-            named = self._records[stem].case  # by a manifest, and not after its file
-            if was != now and not named and (now in self._places or was in self._present):
-                misnamed[now] = stem
-        return misnamed
-
-
-def _plain(stem: str) -> str:
-    """Return a stem without the suffix that tells apart scans of one name."""
-    return re.sub(r"_[0-9a-f]{8}_*$", "", stem)
-
-
-def _names(source: str, stem: str) -> set[str]:
-    """Return the names that a moved scan may share with its record: its stem, and its path's end."""
-    place = re.sub(r"(\.[a-z]+)+$", "", "/".join(PurePath(source).parts[-2:]), flags=re.I)
-    return {stem, stem.removesuffix(FIRST), place}
-
-
 def _with_parents(source: str) -> tuple[PurePath, ...]:
     return PurePath(source), *PurePath(source).parents
 
 
 def _move(record: Record, scan: FoundScan) -> tuple[str, str]:
+    """Return the folder that a record's scan was in, and the one that it is in now."""
     return os.path.dirname(record.source), os.path.dirname(scan.source)
 
 
@@ -244,7 +118,7 @@ def _forget_failed_channels(scans: Sequence[FoundScan], folder: Folder) -> None:
     parts = ((part, scan) for scan in scans for part in scan.channels or [scan])
     own = {part.source: scan for part, scan in parts if is_numbered(part)}
     for stem, record in list(folder.records.items()):
-        scan, name = own.get(record.source), re.search(r"_00\d\d$", _plain(stem))
+        scan, name = own.get(record.source), re.search(r"_00\d\d$", plain_stem(stem))
         if scan and name and not (record.has_result or scan.stem.endswith(name[0])):
             folder.forget(stem)
 
@@ -265,7 +139,7 @@ def _forget_settled(
     places = {record.identity for record in folder.records.values()}
     new = cache(lambda: {s.content_if_readable() for s in scans if s.identity not in places})
     for stem, record in failures.items():
-        namesake, gone = by_name.get(_plain(stem)), not os.path.exists(record.source)
+        namesake, gone = by_name.get(plain_stem(stem)), not os.path.exists(record.source)
         known = record.scan_sha256
         if namesake is None:
             moved = bool(gone and known) and known in new()
@@ -293,6 +167,7 @@ def _lost_sources(scans: Sequence[FoundScan], folder: Folder) -> set[str]:
 
 
 def _superseded(scan: FoundScan, parts: dict[tuple[str, str], list[str]]) -> Iterator[str]:
+    """Yield the results of this scan's files among `parts`, which are by series UID and source."""
     for channel in filter(is_numbered, scan.channels[1:]):  # it was given first
         yield from parts.get(("", channel.source), ())
     if not scan.series or not parts:

@@ -48,13 +48,13 @@ class EarlierResult:
         self._seen = seen = record.last_seen
         self.whole = all(seen.get(n, "") == self.digests.get(n) for n in record.outputs)
         names = {stem + ending: format for format, ending in ours.ENDINGS.items()}
-        self.masks = {name: format for name, format in names.items() if name in self.digests}
+        self._masks = {name: format for name, format in names.items() if name in self.digests}
         # The masks that differ from when they were last seen. Without digests, any may.
-        self.changed = [name for name in self.masks if self.digests[name] != seen.get(name)]
-        # The files that are not masks, unless they are known to have changed.
-        others = {name: now for name, now in self.digests.items() if name not in self.masks}
+        self._changed = [name for name in self._masks if self.digests[name] != seen.get(name)]
+        # The companions are the files that are not masks, unless they are known to have changed.
+        others = {name: now for name, now in self.digests.items() if name not in self._masks}
         seg = stem + ours.ENDINGS["dicom-seg"]
-        if seg in self.changed or seg not in self.masks:  # the SR refers to that very file
+        if seg in self._changed or seg not in self._masks:  # the SR refers to that very file
             others.pop(stem + ours.SR_ENDING, None)
         self._companions = [name for name, now in others.items() if seen.get(name, now) == now]
         self._labels: dict[str, LabelEntry] = {}  # by file name, if labels have their own files
@@ -72,13 +72,13 @@ class EarlierResult:
 
     def _read(self, name: str, scan: Scan) -> OutputMask:
         labels, subset = self.report["labels"], self.report.get("subset")
-        trusted = name not in self.changed
+        trusted = name not in self._changed
         return read_mask(self._folder / name, scan, labels, self._limits, subset, trusted=trusted)
 
     def has_measures_of(self, scan: Scan, sender: Sender) -> bool:
         """Return whether this scan gives the recorded measures, for a record with no digest of it."""
         labels, on_grid = self.report["labels"], False
-        for name in self.masks:
+        for name in self._masks:
             with contextlib.suppress(ScanError):
                 same, on_grid = _agree(_measure(self._read(name, scan), scan), labels), True
                 if same and any(entry["voxels"] for entry in labels):
@@ -92,9 +92,8 @@ class EarlierResult:
         result = self._from_masks(scan)
         names = [name for name in self._labels if name in self.digests]
         drawn = self._read_labels(scan, [name for name in names if name not in self._companions])
-        if not drawn and (
-            result or not (self.record.is_edited and names)
-        ):  # they may be all of an edit
+        hold_an_edit = not result and self.record.is_edited and names  # and no mask is left
+        if not drawn and not hold_an_edit:
             return result
         if result and result.voxels is not None:
             return self._with_labels(result, drawn, scan)
@@ -107,13 +106,13 @@ class EarlierResult:
 
     def _from_masks(self, scan: Scan) -> MaskResult | None:
         # A DICOM mask lies on the original slices, so it only comes close to a resampled scan's.
-        inexact = {name for name, f in self.masks.items() if scan.resampled and f in DICOM_FORMATS}
+        inexact = {name for name, f in self._masks.items() if scan.resampled and f in DICOM_FORMATS}
         masks = self._read_changed(scan, skip=inexact - self._seen.keys())
         edits = {name: mask for name, mask in masks.items() if not self._is_recorded(mask, scan)}
         if edits:
             return self._edited(edits, scan)
-        damaged = set(self.changed) - masks.keys() - (inexact - self._seen.keys())
-        holders = [name for name in self.masks if name not in damaged]
+        damaged = set(self._changed) - masks.keys() - (inexact - self._seen.keys())
+        holders = [name for name in self._masks if name not in damaged]
         if not holders:
             return None
         exact = next((n for n in holders if n not in inexact or self.record.is_edited), None)
@@ -123,13 +122,13 @@ class EarlierResult:
             return self._edited({exact: mask}, scan)
         voxels = mask.voxels if mask else None
         checksum = self.record.mask_checksum if voxels is None else mask_checksum(voxels)
-        in_place = frozenset([*holders, *self._companions])
+        in_place = {name: self.digests[name] for name in (*holders, *self._companions)}
         return MaskResult(voxels, self.report, checksum, in_place, self.record.unedited)
 
     def _read_changed(self, scan: Scan, skip: set[str]) -> dict[str, OutputMask]:
         """Read the masks that have changed, but for those in `skip` and those that are damaged."""
         masks = {}
-        for name in (name for name in self.changed if name not in skip):
+        for name in (name for name in self._changed if name not in skip):
             with self._unless_damaged(name):
                 masks[name] = self._read(name, scan)
         return masks
@@ -156,11 +155,11 @@ class EarlierResult:
         voxels, differing = result.voxels, []
         for name, at in drawn.items():
             if np.array_equal(at, _voxels_of(self._labels[name], voxels)):
-                result = replace(result, in_place=result.in_place | {name})
+                result = replace(result, in_place={**result.in_place, name: self.digests[name]})
             elif not (result.changed and self._is_recorded_label(name, at, scan)):
                 differing.append(name)
         if differing and result.changed:
-            raise self._in_different_ways([*self.changed, *differing])
+            raise self._in_different_ways([*self._changed, *differing])
         return self._painted(voxels, drawn, scan) if differing else result
 
     def _is_recorded_label(self, name: str, at: NDArray[np.intp], scan: Scan) -> bool:
@@ -203,7 +202,7 @@ class EarlierResult:
         checksum, recorded = mask_checksum(mask.voxels), self.record.mask_checksum
         unedited = self.record.unedited or Unedited(checksum=recorded, report=self.report)
         unaffected = (name for name in self._companions if not _shows_the_mask(name))
-        in_place = frozenset([*edits, *unaffected])
+        in_place = {name: self.digests[name] for name in (*edits, *unaffected)}
         if _is_same_mask(mask, scan, unedited.checksum, unedited.report):  # the edit was undone
             return MaskResult(mask.voxels, unedited.report, checksum, in_place, changed=True)
         report = _edited_report(self.report, _measure(mask, scan), name)

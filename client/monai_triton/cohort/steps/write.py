@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +18,10 @@ from monai_triton.core.scan import Scan
 from monai_triton.formats.files import File
 from monai_triton.formats.kinds import DICOM_SR, PER_LABEL
 from monai_triton.formats.outputs import ours, per_label
-from monai_triton.formats.outputs.dicom import encode_dicom, encode_sr
+from monai_triton.formats.outputs.dicom import encode_dicom
 from monai_triton.formats.outputs.preview import draw_preview
-from monai_triton.formats.outputs.probabilities import encode_probabilities, holds_probabilities
-from monai_triton.formats.outputs.replacing import digest_at, is_as_written, may_replace
+from monai_triton.formats.outputs.probabilities import encode_probabilities
+from monai_triton.formats.outputs.replacing import may_replace
 from monai_triton.formats.outputs.writing import encode_mask
 from monai_triton.result import Segmentation
 
@@ -38,9 +38,11 @@ class MaskResult:
     voxels: NDArray[Any] | None  # None if no file holds the mask exactly
     report: SegmentationReport
     checksum: str | None
-    in_place: frozenset[str] = frozenset()  # the files that already hold this result
+    # The files that already hold this result, with their digests from before they were read. So
+    # the next run notices a later save.
+    in_place: Mapping[str, str] = field(default_factory=dict)
     unedited: Unedited | None = None
-    changed: bool = False  # since its record was written
+    changed: bool = False  # whether it is another mask than the record has
     # Only where the model was asked for them in this run: with the report that names them.
     probabilities: tuple[NDArray[Any], SegmentationReport] | None = None
 
@@ -49,7 +51,9 @@ class MaskResult:
         """Return the result that the model gave for this scan."""
         mask, given = scan.as_volume(made.mask), made.probabilities
         probabilities = None if given is None else (scan.as_volume(given), made.report)
-        return cls(mask, made.report, mask_checksum(mask), probabilities=probabilities)
+        return cls(
+            mask, made.report, mask_checksum(mask), changed=True, probabilities=probabilities
+        )
 
     @property
     def mask(self) -> NDArray[Any]:
@@ -79,18 +83,13 @@ def kinds_among(names: Collection[str]) -> list[str]:
 
 
 class Outputs:
-    """One scan's files. Of those on disk, only the names in `listed` count as the scan's own."""
+    """Encodes one scan's files. Of those on disk, only the record's outputs are the scan's own."""
 
     def __init__(
-        self,
-        settings: CohortSettings,
-        stem: Path,
-        scan: Scan,
-        result: MaskResult,
-        listed: Collection[str],
+        self, settings: CohortSettings, folder: Path, record: Record, scan: Scan, result: MaskResult
     ) -> None:
-        self._settings, self._folder, self._stem = settings, stem.parent, stem.name
-        self._scan, self.result, self._listed = scan, result, listed
+        self._settings, self._folder, self._stem = settings, folder, record.name
+        self._record, self._scan, self._result = record, scan, result
         self.names: list[str] = []
         self.files: dict[str, bytes] = {}  # those that are to be written
         self.problems: list[Exception] = []
@@ -99,17 +98,17 @@ class Outputs:
         """Encode the files of each kind that are not there yet, and note what fails."""
         for kind in dict.fromkeys(kinds):
             try:
-                if kind != PROBABILITIES or self.result.probabilities:  # no mask gives them
+                if kind != PROBABILITIES or self._result.probabilities:  # no mask gives them
                     self._add(kind)
             except Exception as error:
                 self.problems.append(error)
-        self.names += sorted(self.result.in_place - set(self.names))
+        self.names += sorted(self._result.in_place.keys() - self.names)
 
     def _add(self, kind: str) -> None:
-        names, in_place = names_of(kind, self._stem, self.result.report), self.result.in_place
+        names, in_place = names_of(kind, self._stem, self._result.report), self._result.in_place
         if self._scan.resampled and kind in ours.RESAMPLED_ENDINGS:
             names.append(self._stem + ours.RESAMPLED_ENDINGS[kind])
-        if not in_place.issuperset(names):
+        if names - in_place.keys():
             files = {n: content for n, content in self._encode(kind, names) if n not in in_place}
             for name, content in files.items():
                 self._refuse_foreign(name, content)
@@ -117,19 +116,19 @@ class Outputs:
         self.names += names
 
     def _encode(self, kind: str, names: list[str]) -> Iterable[tuple[str, bytes]]:
-        path, result, scan = self._folder / names[0], self.result, self._scan
+        path, result, scan = self._folder / names[0], self._result, self._scan
         if kind == PER_LABEL:
             if path.parent.is_symlink() or (
                 os.path.lexists(path.parent) and not path.parent.is_dir()
             ):
                 raise OutputError(f"{path.parent} is a file or a link, not a folder; move it away")
-            there = {Path(name).name for name in result.in_place.intersection(names)}
+            there = {Path(name).name for name in result.in_place.keys() & names}
             encoded = per_label.encode_labels(result.mask, scan, result.report, there)
             return [(ours.label_path(self._stem, name), content) for name, content in encoded]
         if kind == PREVIEW:
             contents = [draw_preview(scan, result.mask, result.report)]
         elif kind == DICOM_SR:
-            contents = [encode_sr(self._seg(), result.mask, scan, result.report)]
+            contents = [encode_dicom(kind, result.mask, scan, result.report, seg=self._seg())]
         elif kind == PROBABILITIES:
             assert result.probabilities
             probabilities, report = result.probabilities
@@ -147,7 +146,7 @@ class Outputs:
 
     def _refuse_foreign(self, name: str, content: bytes) -> None:
         self._settings.refuse_input(path := self._folder / name)
-        allowed = self._settings.overwrite or name in self._listed
+        allowed = self._settings.overwrite or name in self._record.outputs
         if not (allowed or may_replace(path, File(path, content=content))):
             raise OutputError(
                 f"{path} exists, and monai-triton did not write it; move it away, or pass --overwrite"
@@ -155,48 +154,41 @@ class Outputs:
 
     def strays(self) -> list[str]:
         """Return the labels' files and the probabilities that an earlier mask has left behind."""
-        folder, probabilities = self._folder, self._stem + ours.PROBABILITIES_ENDING
-        there = sorted((folder / (self._stem + ours.LABELS_ENDING)).glob(f"*{ours.LABEL_SUFFIX}"))
-        labels = (ours.label_path(self._stem, file.name) for file in there)
-        strays = [
-            name for name in labels if name not in self.names and is_as_written(folder / name)
-        ]
-        if probabilities not in self.names and holds_probabilities(folder / probabilities):
-            strays.append(probabilities)
+        labels = (self._folder / (self._stem + ours.LABELS_ENDING)).glob(f"*{ours.LABEL_SUFFIX}")
+        names = {ours.label_path(self._stem, file.name) for file in labels} - set(self.names)
+        strays = [name for name in sorted(names) if ours.is_as_signed(File(self._folder / name))]
+        name = self._stem + ours.PROBABILITIES_ENDING
+        if name not in self.names and ours.role_of(File(self._folder / name)) == "probabilities":
+            strays.append(name)
         return strays
 
-    def recorded_in(self, record: Record, read: Mapping[str, str]) -> Record:
-        """Return the record with this result and its files.
-
-        `read` has the files' digests from before the result was read from them, so that the next
-        run notices a later save.
-        """
+    def finish(self) -> Record:
+        """Store the result in any archive, and return the record with the result and its files."""
+        record, result = self._record, self._result
         digests = {name: sha256(content) for name, content in self.files.items()}
-        kept: dict[str, str] = {}
-        for name in (name for name in self.names if name not in self.files):
-            now = str(read.get(name) or digest_at(self._folder / name))
-            (digests if now == record.digests.get(name) else kept)[name] = now
+        digests |= {n: now for n, now in result.in_place.items() if now == record.digests.get(n)}
         return record.replace(
             outputs=self.names,
-            report=self.result.report,
-            mask_checksum=self.result.checksum,
+            report=result.report,
+            mask_checksum=result.checksum,
             digests=digests,
-            kept=kept,
-            unedited=self.result.unedited,
+            kept={name: now for name, now in result.in_place.items() if name not in digests},
+            unedited=result.unedited,
+            stored=self._store([] if result.changed else record.stored),
         )
 
-    def store(self, stored: list[str]) -> list[str]:
+    def _store(self, stored: list[str]) -> list[str]:
         """Send the result to the archive, unless `stored` names it. Return what is stored now."""
-        archive, result, wanted = self._settings.store_in, self.result, self._settings.to_store
+        archive, result, wanted = self._settings.store_in, self._result, self._settings.to_store
         if not archive or set(wanted) <= set(stored):
             return stored
         try:
             if result.mask.any():  # an archive's users would take an empty SEG for a volume of 0
+                made = result.mask, self._scan, result.report
                 seg = self.files.get(self._stem + ENDINGS["dicom-seg"])
-                seg = seg or encode_dicom("dicom-seg", result.mask, self._scan, result.report)
-                archive.store(seg)
+                archive.store(seg := seg or encode_dicom("dicom-seg", *made))
                 if DICOM_SR in self._settings.formats:
-                    archive.store(encode_sr(seg, result.mask, self._scan, result.report))
+                    archive.store(encode_dicom(DICOM_SR, *made, seg=seg))
         except Exception as error:
             self.problems.append(error)
             return stored
@@ -204,5 +196,5 @@ class Outputs:
 
     def thumbnail(self) -> bytes:
         """Return the picture for index.html."""
-        result = self.result
+        result = self._result
         return draw_preview(self._scan, result.mask, result.report, _THUMBNAIL_SIZE, "JPEG")

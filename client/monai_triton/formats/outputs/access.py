@@ -12,7 +12,7 @@ _READ, _ENTER = 0o4, 0o1
 
 
 def allowed_mode(scans: Iterable[Path], target: Path) -> int:
-    """The most that `target` may allow, as a folder's mode. The umask still applies."""
+    """Return the most that `target` may allow, as a folder's mode. The umask still applies."""
     if os.name != "posix":
         return OPEN
     target = Path(os.path.realpath(target))
@@ -23,13 +23,15 @@ def allowed_mode(scans: Iterable[Path], target: Path) -> int:
 
     @cache
     def through(folder: Path) -> int:
-        return OPEN if folder in above else _classes(folder, _ENTER, group) & through(folder.parent)
+        return (
+            OPEN if folder in above else _mode_for(folder, _ENTER, group) & through(folder.parent)
+        )
 
     mode = OPEN
     for scan in scans:
         try:
             real = Path(os.path.realpath(scan))
-            mode &= _classes(real, _READ, group) & through(real.parent)
+            mode &= _mode_for(real, _READ, group) & through(real.parent)
         except (FileNotFoundError, ValueError):  # it is no file, so nothing is read from it
             continue
         except OSError:
@@ -39,8 +41,8 @@ def allowed_mode(scans: Iterable[Path], target: Path) -> int:
     return mode
 
 
-def _classes(path: Path, right: int, group: int) -> int:
-    """Of the results' group and everybody else, those who all have this right to the path."""
+def _mode_for(path: Path, right: int, group: int) -> int:
+    """Return a mode that lets in the results' group and others only if they have this right."""
     status = path.stat()
     # An ACL may shut anybody out, and the group's bits then mean something else.
     if not status.st_mode >> 3 & right or _has_acl(path):

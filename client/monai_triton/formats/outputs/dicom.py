@@ -1,7 +1,6 @@
 """A result's DICOM objects as files' bytes. What builds them is imported on first use."""
 
 import io
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -28,34 +27,46 @@ def encode_dicom(
     scan: Scan,
     report: SegmentationReport,
     run: "NodeRun | None" = None,
+    seg: bytes | None = None,
 ) -> bytes:
-    """Return the file of a SEG or an RTSTRUCT."""
+    """Return the file of a SEG, an RTSTRUCT or an SR.
 
-    def build(derivation: "Derivation") -> "Dataset":
-        from monai_triton.formats.dicom.writing import rtstruct, seg
+    An SR refers to `seg`, to which an editor may have given other UIDs and numbers. Without one,
+    it refers to the SEG that we would write.
+    """
+    if not isinstance(scan, DicomScan):
+        raise OutputError(f"{scan.name} is not DICOM, and {format} must refer to DICOM images")
+    from monai_triton.formats.dicom.writing.derivation import Derivation
 
+    if format == DICOM_SR and not seg:
+        seg = encode_dicom("dicom-seg", mask, scan, report, run)
+    buffer = io.BytesIO()
+    try:
+        derivation = Derivation(mask, scan.stack, scan.source, report, run)
+        dataset = _build(format, derivation, report, seg)
+        others = dataset.get("ContributingEquipmentSequence", [])
+        dataset.ContributingEquipmentSequence = [*others, derivation.equipment()]
+        scan.source.shorten_names(dataset)
+        dataset.save_as(buffer, enforce_file_format=True)
+    except MonaiTritonError:
+        raise
+    except Exception as error:  # highdicom raises whatever a check of its own runs into
+        raise OutputError(
+            f"{scan.name}: no valid {format} can be made: {cause_of(error)}"
+        ) from error
+    return buffer.getvalue()
+
+
+def _build(
+    format: str, derivation: "Derivation", report: SegmentationReport, seg_content: bytes | None
+) -> "Dataset":
+    from monai_triton.formats.dicom.parsing import read_dataset
+    from monai_triton.formats.dicom.writing import rtstruct, seg, sr
+
+    if format != DICOM_SR:
         return rtstruct.build(derivation) if format == "rtstruct" else seg.build(derivation)
-
-    return _encode(format, build, mask, scan, report, run)
-
-
-def encode_sr(
-    seg: bytes,
-    mask: NDArray[Any],
-    scan: Scan,
-    report: SegmentationReport,
-    run: "NodeRun | None" = None,
-) -> bytes:
-    """The volumes of a SEG of this mask. An editor may have given it other UIDs and numbers."""
-
-    def build(derivation: "Derivation") -> "Dataset":
-        from monai_triton.formats.dicom.parsing import read_dataset
-        from monai_triton.formats.dicom.writing import sr
-
-        dataset = read_dataset(File(Path("the SEG"), content=seg), pixels=True)
-        return sr.build(derivation, dataset, _by_segment(dataset, report))
-
-    return _encode(DICOM_SR, build, mask, scan, report, run)
+    dataset = read_dataset(File(Path("the SEG"), content=seg_content), pixels=True)
+    return sr.build(derivation, dataset, _by_segment(dataset, report))
 
 
 def _by_segment(seg: "Dataset", report: SegmentationReport) -> dict[int, LabelEntry]:
@@ -73,31 +84,3 @@ def _by_segment(seg: "Dataset", report: SegmentationReport) -> dict[int, LabelEn
         unused.remove(label)
         labels[int(segment.SegmentNumber)] = label
     return labels
-
-
-def _encode(
-    format: str,
-    build: Callable[["Derivation"], "Dataset"],
-    mask: NDArray[Any],
-    scan: Scan,
-    report: SegmentationReport,
-    run: "NodeRun | None",
-) -> bytes:
-    if not isinstance(scan, DicomScan):
-        raise OutputError(f"{scan.name} is not DICOM, and {format} must refer to DICOM images")
-    from monai_triton.formats.dicom.writing.derivation import Derivation
-
-    buffer = io.BytesIO()
-    try:
-        dataset = build(derivation := Derivation(mask, scan.stack, scan.source, report, run))
-        others = dataset.get("ContributingEquipmentSequence", [])
-        dataset.ContributingEquipmentSequence = [*others, derivation.equipment()]
-        scan.source.shorten_names(dataset)
-        dataset.save_as(buffer, enforce_file_format=True)
-    except MonaiTritonError:
-        raise
-    except Exception as error:  # highdicom raises whatever a check of its own runs into
-        raise OutputError(
-            f"{scan.name}: no valid {format} can be made: {cause_of(error)}"
-        ) from error
-    return buffer.getvalue()

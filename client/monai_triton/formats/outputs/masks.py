@@ -1,4 +1,4 @@
-"""A mask's file, perhaps as another program saved it, with the model's values again."""
+"""Read a mask's file back, perhaps as another program saved it, with the model's values again."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -37,9 +37,9 @@ def read_mask(
     *,
     trusted: bool = False,
 ) -> OutputMask:
-    """A label that `subset` left out, and that the user has drawn, keeps the model's name and value.
+    """Read a mask onto its scan's grid. For `trusted`, see `read_drawing`.
 
-    For `trusted`, see `read_drawing`.
+    A label that `subset` left out, and that the user has drawn, keeps the model's name and value.
     """
     places = set(map(place_of, labels))  # after an edit, maybe more
     left_out = [e for e in (subset["left_out"] if subset else []) if place_of(e) not in places]
@@ -52,7 +52,7 @@ def read_mask(
 
 
 def read_label(path: Path, scan: Scan, limits: Limits) -> NDArray[np.intp]:
-    """The voxels of one label's own file, as flat indices with the first axis fastest."""
+    """Return the voxels of one label's own file, as flat indices with the first axis fastest."""
     region = only_region(file := File(path), read_drawing(file, scan, limits))
     whole = tuple(slice(0, size) for size in scan.shape)
     return np.flatnonzero(region.within(whole).T if region else [])
@@ -88,7 +88,7 @@ def _as_mask(drawing: Drawing, labels: list[CardLabel], shape: tuple[int, ...]) 
 def _new_labels(
     segments: Sequence[DrawnSegment], labels: Sequence[CardLabel], channels: int
 ) -> dict[DrawnSegment, CardLabel]:
-    """A bare value stays as it is, if no label has it. Any other segment gets the next one."""
+    """Make labels for unknown segments. A bare value stays if it is free; others get the next."""
     taken, new = set(map(place_of, labels)), {}
     by_name: dict[tuple[str, ...], CardLabel] = {}
     for segment in sorted(segments, key=lambda segment: segment.name is not None):

@@ -1,16 +1,19 @@
 """How this product's own outputs are known: by a signature in them, or by a results folder."""
 
+import contextlib
 import json
 import os
 import re
+from functools import cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 from isal import isal_zlib
 from numpy.typing import NDArray
 
-from monai_triton.formats.files import File
+from monai_triton.core.errors import MonaiTritonError
+from monai_triton.formats.files import File, reading
 from monai_triton.formats.kinds import WRITTEN_FORMATS
 
 # How each format's file name ends, in a results folder.
@@ -29,6 +32,7 @@ LABELS_ENDING, LABEL_SUFFIX = "_labels", ".nii.gz"  # of a folder, and of each l
 HIDDEN, REPORTS, SET_ASIDE = ".monai-triton", "reports", "set_aside"
 TABLE, PAGE, PROVENANCE = "results.csv", "index.html", "provenance.json"
 EVALUATION, VERDICTS, MODEL_MASKS = "evaluation.csv", "verdicts", "model_masks"
+_PRIVATE_FOLDERS = (HIDDEN, SET_ASIDE, MODEL_MASKS)  # no file in them is a scan
 
 Role = Literal["mask", "resampled", "probabilities"]
 _SIGNATURE = re.compile(rb"monai-triton (mask|resampled|probabilities) [0-9a-f]{8}")
@@ -37,17 +41,17 @@ _FEW_LABELS, _MOST_LABELS = 8, 255
 
 
 def checksum(voxels: NDArray[Any]) -> str:
-    """The same for the same voxels, whatever their order in memory."""
+    """Return a checksum that is the same for the same voxels, whatever their order in memory."""
     return f"{isal_zlib.crc32(np.ascontiguousarray(voxels.T).data):08x}"
 
 
 def unsigned(role: Role) -> str:
-    """Text for a NIfTI's or a NRRD's header, which `signed` completes."""
+    """Return a text for a NIfTI's or a NRRD's header, which `signed` completes."""
     return f"monai-triton {role} 00000000"
 
 
 def signed(content: bytes, rest_crc: int = 0, rest_size: int = 0) -> bytes:
-    """With a checksum of all its bytes, which shows whether anything in it has changed since.
+    """Return a file's content with a checksum of all its bytes in its signature.
 
     If `content` is only the file's start, give the CRC-32 and the size of the rest.
     """
@@ -56,25 +60,27 @@ def signed(content: bytes, rest_crc: int = 0, rest_size: int = 0) -> bytes:
 
 
 def is_as_signed(file: File) -> bool:
-    """Whether it has our signature, and no byte has changed since."""
-    with file.unpacked() as stream:
+    """Return whether the file has our signature, and no byte has changed since."""
+    with contextlib.suppress(MonaiTritonError), reading(file), file.unpacked() as stream:
         head = stream.read(_BLOCK_BYTES)
-        if not (signature := _SIGNATURE.search(head)):
-            return False
-        crc = isal_zlib.crc32(_SIGNATURE.sub(rb"monai-triton \1 00000000", head, 1))
-        while block := stream.read(_BLOCK_BYTES):
-            crc = isal_zlib.crc32(block, crc)
-    return signature[0].endswith(b"%08x" % crc)
+        if signature := _SIGNATURE.search(head):
+            crc = isal_zlib.crc32(_SIGNATURE.sub(rb"monai-triton \1 00000000", head, 1))
+            while block := stream.read(_BLOCK_BYTES):
+                crc = isal_zlib.crc32(block, crc)
+            return signature[0].endswith(b"%08x" % crc)
+    return False
 
 
-def signature_of(file: File) -> str | None:
-    """The signature in its header, whether or not the checksum still holds."""
-    found = _SIGNATURE.search(file.head())
-    return found[0].decode() if found else None
+def role_of(file: File) -> Role | None:
+    """Return what we wrote the file as, by its signature, whatever was done to it since."""
+    with contextlib.suppress(MonaiTritonError), reading(file):
+        if signature := _SIGNATURE.search(file.head()):
+            return cast(Role, signature[1].decode())
+    return None
 
 
 def looks_drawn(voxels: NDArray[Any]) -> bool:
-    """Whether these are labels. An 8-bit MR has such values too, but they vary voxel by voxel."""
+    """Return whether these are labels. An 8-bit MR has such values too, but they vary much more."""
     values = np.unique(voxels[voxels != 0])
     if (values < 0).any():
         return False
@@ -86,23 +92,23 @@ def looks_drawn(voxels: NDArray[Any]) -> bool:
 
 
 def output_names(stem: str) -> set[str]:
-    """Every name that a scan's outputs may have in a results folder, but for its labels' files."""
+    """Return every name that a scan's outputs may have, but for those of its labels' files."""
     endings = (*ENDINGS.values(), *RESAMPLED_ENDINGS.values(), PREVIEW_ENDING, PROBABILITIES_ENDING)
     return {stem + ending for ending in (*endings, SR_ENDING)}
 
 
 def label_path(stem: str, file_name: str) -> str:
-    """How a record names a label's file."""
+    """Return the name by which a record lists a label's file."""
     return f"{stem}{LABELS_ENDING}/{file_name}"
 
 
 def is_label_path(name: str) -> bool:
-    """Whether one of a record's outputs is a label's file."""
+    """Return whether one of a record's outputs is a label's file."""
     return "/" in name
 
 
 def is_output_of(stem: str, name: str) -> bool:
-    """Whether a scan's record may name this file."""
+    """Return whether a scan's record may name this file."""
     label = re.escape(label_path(stem, "")) + r"[\w.+~-]+" + re.escape(LABEL_SUFFIX)
     return name in output_names(stem) or bool(re.fullmatch(label, name))
 
@@ -111,40 +117,27 @@ class ResultsFolders:
     """Tells which files a results folder says are ours. Its other files may well be scans."""
 
     def __init__(self) -> None:
-        self._written: dict[Path, set[str]] = {}
-        self._inside: dict[Path, bool] = {}
+        self._written_in = cache(_written_in)
+        self._is_private = cache(self._lies_in_private_folder)
 
     def holds(self, path: Path) -> bool:
-        """Whether a run wrote this file or folder."""
-        names = self._written_in(path.parent)
-        report = path.suffix == ".json" and path.parent.name in (REPORTS, VERDICTS)
-        return (
-            path.name in names
-            or (report and bool(self._written_in(path.parent.parent)))
-            or self._is_label(path)
-            or self._within_ours(path.parent)
-        )
-
-    def _is_label(self, path: Path) -> bool:
+        """Return whether a run wrote this file or folder."""
         folder = path.parent
-        names = self._written_in(folder.parent) if folder.name.endswith(LABELS_ENDING) else ()
-        return f"{folder.name}/{path.name}" in names or folder.name in names
+        if path.name in self._written_in(folder) or self._is_private(folder):
+            return True
+        if folder.name.endswith(LABELS_ENDING):
+            names = self._written_in(folder.parent)
+            return f"{folder.name}/{path.name}" in names or folder.name in names
+        report = path.suffix == ".json" and folder.name in (REPORTS, VERDICTS)
+        return report and bool(self._written_in(folder.parent))
 
-    def _within_ours(self, folder: Path) -> bool:
-        if folder not in self._inside:
-            above = [
-                f for f in (folder, *folder.parents) if f.name in (HIDDEN, SET_ASIDE, MODEL_MASKS)
-            ]
-            self._inside[folder] = any(self._written_in(f.parent) for f in above)
-        return self._inside[folder]
-
-    def _written_in(self, folder: Path) -> set[str]:
-        if folder not in self._written:
-            self._written[folder] = _written_in(folder)
-        return self._written[folder]
+    def _lies_in_private_folder(self, folder: Path) -> bool:
+        private = (f for f in (folder, *folder.parents) if f.name in _PRIVATE_FOLDERS)
+        return any(self._written_in(f.parent) for f in private)
 
 
 def _written_in(folder: Path) -> set[str]:
+    """Return the names of what runs wrote into a folder. It is empty for any other folder."""
     marked, names = os.path.isdir(folder / HIDDEN), set[str]()
     try:
         reports = [name for name in os.listdir(folder / REPORTS) if name.endswith(".json")]
@@ -157,5 +150,5 @@ def _written_in(folder: Path) -> set[str]:
             names |= {output for output in outputs if is_output_of(stem, output)}
         except (OSError, ValueError, LookupError, TypeError, RecursionError):
             names |= {*output_names(stem), stem + LABELS_ENDING} if marked else set()
-    shared = {TABLE, PAGE, PROVENANCE, EVALUATION, HIDDEN, SET_ASIDE, MODEL_MASKS}
+    shared = {TABLE, PAGE, PROVENANCE, EVALUATION, *_PRIVATE_FOLDERS}
     return names | shared if names or marked else names

@@ -33,9 +33,9 @@ _RAW = -zlib.MAX_WBITS
 
 
 def file_names(report: SegmentationReport) -> list[str]:
-    """One for each of the report's labels, in their order. `--labels` changes none of them.
+    """Return a file name for each of the report's labels, in order. `--labels` changes none.
 
-    Of labels that would share a name, one that is spelt so keeps it, and the rest get ~2, ~3.
+    If labels would share a name, the one that is spelt just so keeps it, and the rest get ~2, ~3.
     """
     left_out = report["subset"]["left_out"] if "subset" in report else []
     labels: list[CardLabel | LabelEntry] = [*left_out, *report["labels"]]
@@ -49,7 +49,7 @@ def file_names(report: SegmentationReport) -> list[str]:
 
 
 def _plain(name: str) -> str:
-    """A name that is a visible file's on every system, and never a path."""
+    """Return a name that a visible file can have on every system, and that is never a path."""
     plain = plain_name(name)
     plain = plain.encode()[:_NAME_BYTES].decode(errors="ignore") or "label"
     return f"_{plain}" if _WINDOWS_DEVICE.match(plain) else plain
@@ -58,7 +58,7 @@ def _plain(name: str) -> str:
 def encode_labels(
     mask: NDArray[Any], scan: Scan, report: SegmentationReport, skip: Container[str] = ()
 ) -> Iterator[tuple[str, bytes]]:
-    """Each label's file name and content, other than the names in `skip`. Empty labels too."""
+    """Yield each label's file name and content, empty labels too, but for the names in `skip`."""
     channels = mask if mask.ndim == 4 else mask[None]
     blank = np.broadcast_to(np.uint8(0), channels.shape[1:])
     origin, signature = origin_of(report), ours.unsigned("mask")
@@ -100,7 +100,7 @@ def _zeros(size: int) -> _Part:
 
 
 def _gzip(header: bytes, parts: Iterator[_Part]) -> bytes:
-    """One gzip member, since some viewers read only the first. Its header is signed."""
+    """Return a signed file as one gzip member, since some viewers read only the first."""
     pieces, size, crc = [], 0, 0
     for part in parts:
         pieces.append(part.packed)

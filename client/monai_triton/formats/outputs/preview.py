@@ -1,4 +1,4 @@
-"""Three anatomical planes through the organ, sampled in world space, so with true aspect.
+"""Draw three anatomical planes through the organ. They are sampled in mm, so their aspect is true.
 
 A 2-D image is shown alone, column by row.
 """
@@ -28,7 +28,7 @@ _MARGIN = 26
 def draw_preview(
     scan: Scan, mask: NDArray[Any], report: SegmentationReport, size: int = 420, format: str = "PNG"
 ) -> bytes:
-    """An image file's bytes. The scan's longest side gets `size` pixels."""
+    """Return a picture's file. The scan's longest side gets `size` pixels."""
     voxels = scan.on_host().voxels
     voxels, mask = voxels[0] if voxels.ndim == 4 else voxels, mask if mask.ndim == 4 else mask[None]
     affine = np.eye(4) if scan.affine is None else scan.affine
@@ -47,7 +47,7 @@ def draw_preview(
 
 
 def _own_plane(affine: Affine, shape: tuple[int, ...], size: int) -> NDArray[Any]:
-    """The voxel index of each pixel, for a scan that is one voxel deep."""
+    """Return the voxel index of each pixel, for a scan that is one voxel deep."""
     extent_mm = voxel_sizes(affine) * shape
     across, down = (axis for axis in range(3) if shape[axis] > 1)
     pixels = np.ceil(size * extent_mm / extent_mm[[across, down]].max()).astype(int)
@@ -60,7 +60,7 @@ def _own_plane(affine: Affine, shape: tuple[int, ...], size: int) -> NDArray[Any
 def _planes(
     affine: Affine, mask: NDArray[Any], report: SegmentationReport, size: int
 ) -> Iterator[NDArray[Any]]:
-    """The voxel index of each pixel, in each of the three planes."""
+    """Yield the voxel index of each pixel, in each of the three planes."""
     corners = corners_mm(affine, mask.shape[1:])
     low, high = corners.min(0), corners.max(0)
     mm_per_pixel = float((high - low).max()) / size
@@ -88,7 +88,7 @@ def _centre(
 
 
 def window_of(voxels: NDArray[Any]) -> tuple[float, float]:
-    """The values that are black and white: soft tissue in a CT, and else the scan's own range."""
+    """Return the values to draw black and white: soft tissue in a CT, or else the scan's range."""
     low, high = np.percentile(voxels[::4, ::4, ::2].astype(float), (0.5, 99.5))
     return _SOFT_TISSUE_HU if low < -500 else (low, max(high, low + 1e-6))
 
@@ -123,7 +123,7 @@ def _panel(
 
 
 def _compose(panels: list[Image.Image], captions: list[str], *, marked: bool) -> Image.Image:
-    """With the first caption that fits, or else the last."""
+    """Put the panels side by side, above the first caption that fits, or else the last."""
     height = max(panel.height for panel in panels)
     width = sum(panel.width + 2 * _MARGIN for panel in panels)
     sheet = Image.new("RGB", (width, height + 3 * _MARGIN), "black")

@@ -1,24 +1,22 @@
 """The file of a result's probabilities: a float32 NIfTI with the mask's grid and header."""
 
-import contextlib
 import json
 from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
 
-from monai_triton.core.errors import MonaiTritonError, OutputError
+from monai_triton.core.errors import OutputError
 from monai_triton.core.report import SegmentationReport
 from monai_triton.core.scan import Scan
 from monai_triton.formats import nifti
-from monai_triton.formats.files import File, reading
 from monai_triton.formats.outputs import ours
 
 
 def encode_probabilities(
     path: Path, probabilities: NDArray[Any], scan: Scan, report: SegmentationReport
 ) -> bytes:
-    """From label, X, Y, Z. One label makes a 3-D file; a comment names the labels in order."""
+    """Encode an array of label, X, Y, Z. One label makes a 3-D file; a comment names the labels."""
     if not path.name.lower().endswith((".nii", ".nii.gz")):
         raise OutputError(f"{path}: probabilities are written as NIfTI; name it .nii.gz or .nii")
     content = ours.signed(
@@ -31,10 +29,3 @@ def encode_probabilities(
         )
     )
     return nifti.pack(content) if path.name.lower().endswith(".gz") else content
-
-
-def holds_probabilities(path: Path) -> bool:
-    """Whether we wrote it as such a file, whatever has been done to it since."""
-    with contextlib.suppress(MonaiTritonError), reading(path):
-        return " probabilities " in (ours.signature_of(File(path)) or "")
-    return False

@@ -16,14 +16,14 @@ _OF_THE_WRITING = re.compile(
 )
 
 
-def may_replace(path: Path, new: File | None, digest: str | None = None) -> bool:
+def may_replace(path: Path, new: File | None = None, digest: str | None = None) -> bool:
     """Return whether nothing is lost if the file at `path` is replaced by `new`, or removed.
 
     That is so if there is no file, if the file is as we wrote it, or if `new` says the same.
     `digest` is the one that we recorded for the file. Without a record, its signature is checked.
     """
     now = digest_at(path)
-    if now is None or now == digest or (digest is None and is_as_written(path)):
+    if now is None or now == digest or (digest is None and ours.is_as_signed(File(path))):
         return True
     return new is not None and (now == new.sha256() or _is_same_dicom(File(path), new))
 
@@ -36,13 +36,6 @@ def digest_at(path: Path) -> str | None:
         if path.is_file():
             return File(path).sha256() if path.stat().st_size else None
     return "unreadable"
-
-
-def is_as_written(path: Path) -> bool:
-    """Return whether the file is a volume that we signed, and no byte has changed since."""
-    with contextlib.suppress(MonaiTritonError), reading(file := File(path)):
-        return ours.is_as_signed(file)
-    return False
 
 
 def _is_same_dicom(first: File, second: File) -> bool:

@@ -20,7 +20,7 @@ from monai_triton.formats.kinds import (
 )
 from monai_triton.formats.outputs import ours
 from monai_triton.formats.outputs.access import allowed_mode
-from monai_triton.formats.outputs.dicom import encode_dicom, encode_sr
+from monai_triton.formats.outputs.dicom import encode_dicom
 from monai_triton.formats.outputs.per_label import encode_labels
 from monai_triton.formats.volumes import codec
 
@@ -29,7 +29,7 @@ _SUFFIXES[".dcm"] = "dicom-seg"
 
 
 def split_name(path: Path) -> tuple[str, str | None]:
-    """The name without a mask's suffix, and the format that this suffix stands for."""
+    """Return the name without a mask's suffix, and the format that this suffix stands for."""
     suffix = next((s for s in _SUFFIXES if path.name.lower().endswith(s)), "")
     return path.name[: len(path.name) - len(suffix)], _SUFFIXES.get(suffix)
 
@@ -43,7 +43,7 @@ def refuse_input(path: Path, scan: Scan) -> None:
 def write_mask(
     path: Path, format: str | None, mask: NDArray[Any], scan: Scan, report: SegmentationReport
 ) -> list[Path]:
-    """As `Segmentation.save`. The mask comes last, so that it never lacks its resampled scan."""
+    """Do `Segmentation.save`. The mask is written last, so it never lacks its resampled scan."""
     format = format or split_name(path)[1]
     if format not in OUTPUT_FORMATS:
         raise OutputError(
@@ -64,11 +64,9 @@ def write_mask(
 def encode_mask(
     path: Path, format: str, mask: NDArray[Any], scan: Scan, report: SegmentationReport
 ) -> dict[Path, bytes]:
-    """The mask's file; and the resampled scan's, where the mask does not lie on the original."""
-    if format in DICOM_FORMATS:
+    """Return the mask's file, and the resampled scan's if the mask does not lie on the original."""
+    if format in (*DICOM_FORMATS, DICOM_SR):
         return {path: encode_dicom(format, mask, scan, report)}
-    if format == DICOM_SR:
-        return {path: encode_sr(encode_dicom("dicom-seg", mask, scan, report), mask, scan, report)}
     files = {path: _encode_volume(path, format, mask, scan, report)}
     if scan.resampled:
         stem = split_name(path)[0].removesuffix(WRITTEN_FORMATS[format].mask_tag)

@@ -69,3 +69,14 @@ def test_a_changed_report_is_set_aside_and_changes_no_row(bright, scans, out, va
     (out / "reports/p1.json").write_text(changed)
     bright(scans, "-o", out)
     assert volumes(out) == TRUE and (out / "set_aside/1/reports/p1.json").read_text() == changed
+
+
+def test_keys_that_a_later_release_adds_to_a_record_are_kept(bright, scans, out):
+    record = json.loads((file := out / "reports/p0.json").read_text())
+    record["stages"], record["report"]["stage"] = [1, None], None
+    file.write_text(json.dumps(record))
+    (out / ".monai-triton/records/p0.json").unlink()
+    bright(scans / "p0.nii.gz", "-o", out, "--preview")
+    now = json.loads(file.read_text())
+    assert now["outputs"] == ["p0_mask.nii.gz", "p0_preview.png"] and now.keys() == record.keys()
+    assert (now["stages"], now["report"]) == ([1, None], record["report"])
