@@ -178,7 +178,9 @@ class _Addition:
         self.loaded = {file: file_digest(file) for file in trained.files}
         weights = _weights(source, [self.loaded[file] for file in trained.files], given)
         # Exporting and proving are slow, so they take no lock, and the version is chosen afterwards.
-        stored, proof = self._stored(trained, weights), None
+        with locked(self.repository):
+            destination = Destination.of(self.repository, self.configs)
+            stored, proof = self._up_to_date(destination, trained, weights, self.say), None
         check = self.options.check and callable(trained.reference)
         if trained.needs_proof and not check:
             raise MonaiTritonError(trained.needs_proof)
@@ -258,41 +260,26 @@ class _Addition:
         reference = trained.reference(scan.reference_files, folder)
         if reduced := reference.reduced_run:
             (part,), networks = plan.parts, networks[: reduced.folds]
-            part = replace(
-                part, networks=part.networks[: reduced.folds], mirror_axes=reduced.mirror_axes
-            )
+            folds = part.networks[: reduced.folds]
+            part = replace(part, networks=folds, mirror_axes=reduced.mirror_axes)
             plan = replace(plan, parts=(part,))
-        proof = ProofComparison(
-            plan, networks, reference, scan.rounded_as(reference.affine), self.say
-        ).prove()
+        scan = scan.rounded_as(reference.affine)
+        proof = ProofComparison(plan, networks, reference, scan, self.say).prove()
         for caveat in (caveat for caveat in proof.caveats if caveat not in trained.changes):
             self.say(f"Note: {caveat}.")
         if trained.needs_proof and not proof.is_conclusive:
             raise MonaiTritonError(trained.needs_proof)
         return proof
 
-    def _stored(self, trained: TrainedModel, weights: Weights) -> PipelineVersion | None:
-        """Return the newest stored version, if it is what this `add` would write."""
-        with locked(self.repository):
-            existing = Destination.of(self.repository, self.configs).existing
-            newest = existing.good.get(max(existing.stamps, default=0))
-            return (
-                newest
-                if newest and self._is_up_to_date(newest, trained, weights, quietly=False)
-                else None
-            )
-
     def _store(
         self, trained: TrainedModel, weights: Weights, new: _Exported | None, proof: Proof | None
     ) -> bool:
-        """Write the result. Returns False, unchanged, if that needs a `new` network and has none."""
+        """Store the version. Returns False, and changes nothing, if that needs a `new` network."""
         with locked(self.repository):
             destination = Destination.of(self.repository, self.configs)
             network, pipeline, *steps = destination.models
             good, version = destination.existing.good, max(destination.existing.stamps, default=0)
-            if version in good and self._is_up_to_date(
-                good[version], trained, weights, quietly=True
-            ):
+            if self._up_to_date(destination, trained, weights, lambda _: None):
                 outcome = "is up to date"
             elif new:
                 outcome, version = "was added", destination.version
@@ -323,10 +310,7 @@ class _Addition:
         return True
 
     def _configure(
-        self,
-        destination: Destination,
-        good: dict[int, PipelineVersion],
-        proof: Proof | None,
+        self, destination: Destination, good: dict[int, PipelineVersion], proof: Proof | None
     ) -> None:
         """Fit the two configs to the options and to all `good` versions, the new one included.
 
@@ -338,38 +322,44 @@ class _Addition:
         if destination.filling and not network.model_warmup:
             network.model_warmup.extend(self.configs[0].model_warmup)
         configs.tune(pipeline, network, self.options.serving)
-        plans = {}
-        for number, spec in sorted((destination.existing.specs | {max(good): self.spec}).items()):
+        existing, network_folder = destination.existing, destination.models[0].folder
+        callers = []
+        for number, spec in sorted((existing.specs | {max(good): self.spec}).items()):
+            export = good[number].export if number in good else None
             with contextlib.suppress(SpecError):  # then it cannot be served either
-                plans[number] = compile_plan(spec, good[number].export if number in good else None)
-        callers = [plan for plan in plans.values() if plan.networks[0].model == network.name]
-        files = destination.models[0].folder.glob(f"*/{self._file}")
-        recorded = set(files) <= {
-            stored.network_file for stored in destination.existing.pipelines.values()
-        }
+                if spec.network.model == network.name:
+                    callers.append(compile_plan(spec, export))
+        with_digest = {stored.network_file for stored in existing.pipelines.values()}
+        recorded = set(network_folder.glob(f"*/{self._file}")) <= with_digest
         self.exporter.tune(network, pipeline, callers, self.options.serving.tensorrt, recorded)
-        if layout.may_update(destination.models[0].folder):
+        if layout.may_update(network_folder):
             upgrades.mend(network)
-        if layout.may_update(destination.existing.folder):
+        if layout.may_update(existing.folder):
             upgrades.mend(pipeline)
             card.write_card(pipeline, good, proof)
 
-    def _is_up_to_date(
-        self, stored: PipelineVersion, trained: TrainedModel, weights: Weights, quietly: bool
-    ) -> bool:
-        """Whether a good version is what this `add` would write."""
-        if stored.export.weights != weights or stored.spec.dumps() != self.spec.dumps():
-            return False
+    def _up_to_date(
+        self, destination: Destination, trained: TrainedModel, weights: Weights, warn: Say
+    ) -> PipelineVersion | None:
+        """Return the newest stored version, if it is good and is what this `add` would write."""
+        existing = destination.existing
+        stored = existing.good.get(max(existing.stamps, default=0))
+        if (
+            not stored
+            or stored.export.weights != weights
+            or stored.spec.dumps() != self.spec.dumps()
+        ):
+            return None
         try:
             stored.check_network()
         except DamagedError:
-            return False
-        network = stored.network_folder / self._file
+            return None
         # The same weights may be meant for a network that has since been defined otherwise.
+        network = stored.network_folder / self._file
         fault = self.exporter.fault(network, *trained.networks)
-        if fault and not stored.network_file and not quietly:
-            self.say(
+        if fault and not stored.network_file:
+            warn(
                 f"Warning: {short_name(network)} is unfit: {fault}. Remove {stored.folder} and "
                 f"{stored.network_folder} when the new version is there."
             )
-        return not fault
+        return None if fault else stored

@@ -122,7 +122,8 @@ def run(
 ) -> None:
     """Segment scans without a running server: start one, do as `segment` does, and stop it."""
     with needs_extra("server", "The embedded server"):
-        from monai_triton_server.embedded.one_run import OneRunServer, choose_model
+        from monai_triton_server.embedded.choice import choose_model
+        from monai_triton_server.embedded.server import EmbeddedServer
         from monai_triton_server.repository.layout import parameters
     from monai_triton.core.card import ModelCard
 
@@ -175,7 +176,11 @@ def run(
                 findings.scans[:1] = [scan.read_ahead(card.limits) for scan in findings.scans[:1]]
 
         _say("Starting Triton...")
-        server = stack.enter_context(OneRunServer(folder, config.name, read_ahead, _say, device))
+        server = stack.enter_context(
+            EmbeddedServer(
+                folder, say=_say, device=device, only=config.name, while_loading=read_ahead
+            )
+        )
         client = stack.enter_context(Client(server.grpc_url, model=config.name))
         status = segmenting.run(
             client,
@@ -199,8 +204,8 @@ def demo(
     """Segment a synthetic CT scan with the small demo network. This needs no download."""
     with _spleen_repository("demo") as folder:
         from monai_triton_server.demo.show import segment_phantom
-        from monai_triton_server.embedded.one_run import OneRunServer
+        from monai_triton_server.embedded.server import EmbeddedServer
 
         _say("Starting Triton...")
-        with OneRunServer(folder, "spleen_seg", lambda: None, _say, device) as server:
+        with EmbeddedServer(folder, say=_say, device=device, only="spleen_seg") as server:
             segment_phantom(server.grpc_url, out)

@@ -4,6 +4,7 @@ import contextlib
 import shutil
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from monai_triton.core.contract import PROGRESS_MODEL
@@ -41,7 +42,11 @@ def _ignore(_: str) -> None:
 
 
 class EmbeddedServer:
-    """Runs Triton within a `with` block. `say` gets our messages, and `log` gets Triton's log."""
+    """Runs Triton within a `with` block. `say` gets our messages, and `log` gets Triton's log.
+
+    A command that is the server's only client names the `only` model that it needs. That server
+    loads no other, calls `while_loading` during its first start, and waits for no request at its end.
+    """
 
     def __init__(
         self,
@@ -51,10 +56,14 @@ class EmbeddedServer:
         say: Say = _ignore,
         log: Say = _ignore,
         device: str = "auto",
+        *,
+        only: str | None = None,
+        while_loading: Callable[[], None] = lambda: None,
     ) -> None:
         self._repository, self._host, self._wanted_device = repository, host, device
         self.ports = ports or Ports(0, 0, 0)
         self._say, self._log = say, log
+        self._only, self._while_loading = only, while_loading
         self._stopping = threading.Event()
         self._supervisor = threading.Thread(target=self._supervise, daemon=True)
         self._last_survey: Survey = {}
@@ -83,19 +92,16 @@ class EmbeddedServer:
         self._device = DeviceChoice(None) if wanted == "cpu" else choose(wanted, examine())
         if self._device.warning:
             self._say(f"Warning: {self._device.warning}")
-        self._start()
+        self._start(self._while_loading)
         self._supervisor.start()
         return self
 
     def _survey(self) -> Survey:
-        entries = survey(self._repository, self._failures)
+        entries = survey(self._repository, self._failures, self._only)
         entries.pop(PROGRESS_MODEL, None)  # the copy for NVIDIA's server; this one brings its own
         return entries
 
-    def _while_loading(self) -> None:
-        """Do nothing. A subclass may use the time in which Triton loads its models."""
-
-    def _start(self) -> None:
+    def _start(self, while_loading: Callable[[], None] = lambda: None) -> None:
         self._failures.clear()
         self._last_survey = entries = self._survey()
         check_servable(self._repository, entries)
@@ -106,7 +112,7 @@ class EmbeddedServer:
         )
         try:
             self._locks.hold(self._served_folders() | {e.folder for e in self._loaded.values()})
-            self._while_loading()
+            while_loading()
             self._process.wait_until_ready(self._stopping)
             # One version that fails takes all of its model's with it, so load those again.
             self._note_failures(self._loaded)
@@ -265,15 +271,16 @@ class EmbeddedServer:
         drained = False
         try:
             self._supervisor.join()
-            if kind is None:
+            if kind is None and not self._only:
                 with contextlib.suppress(MonaiTritonError):
-                    drained = self._drain()
+                    self._drain()
+                    drained = True
         finally:
             self._process.stop(gracefully=drained)
             self._locks.close()
             region.remove_abandoned()
 
-    def _drain(self) -> bool:
+    def _drain(self) -> None:
         """Unload the callers first. Triton would stop all models at once, and fail their calls."""
         deadline = time.monotonic() + _DRAIN_S
         for rank in (2, 1):
@@ -286,7 +293,6 @@ class EmbeddedServer:
                         break
                     deadline = time.monotonic() + _AFTER_RUN_S
                 time.sleep(0.05)
-        return True
 
 
 def _working(entries: Survey, ready: set[str]) -> list[str]:

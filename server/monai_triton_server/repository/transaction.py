@@ -26,7 +26,7 @@ from monai_triton_server.repository.config_edits import edited
 PREFIX = ".adding-"
 _JOURNAL = f"{PREFIX}journal"
 
-# A text, a file to copy, or a function that writes to a stream. That one's file is private.
+# A text, a file to copy, or a function that writes to a stream. A function's file gets mode 0600.
 Content = str | bytes | Path | Callable[[IO[bytes]], None]
 
 

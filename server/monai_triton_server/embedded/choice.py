@@ -1,16 +1,11 @@
-"""An embedded server that lives for one command, and has that command as its only client."""
+"""Which of a repository's models the `run` command takes."""
 
-from collections.abc import Callable
 from pathlib import Path
-
-from typing_extensions import override
 
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton.core.summary import some
-from monai_triton_server.embedded.server import EmbeddedServer
-from monai_triton_server.messages import Say
 from monai_triton_server.repository import layout
-from monai_triton_server.repository.survey import Survey, survey
+from monai_triton_server.repository.survey import survey
 
 _DEFAULT_MODEL = "spleen_seg"
 
@@ -37,27 +32,3 @@ def choose_model(repository: Path, name: str | None) -> layout.ModelConfig:
 
 def _segments(config: layout.ModelConfig) -> bool:
     return layout.parameters(config).get("task") == "segmentation"
-
-
-class OneRunServer(EmbeddedServer):
-    """Loads only one model and its network, and calls `while_loading` meanwhile."""
-
-    def __init__(
-        self, repository: Path, model: str, while_loading: Callable[[], None], say: Say, device: str
-    ) -> None:
-        super().__init__(repository, say=say, device=device)
-        self._model, self._pending = model, [while_loading]
-
-    @override
-    def _survey(self) -> Survey:
-        return survey(self._repository, self._failures, self._model)
-
-    @override
-    def _while_loading(self) -> None:
-        while self._pending:  # not again at a restart
-            self._pending.pop()()
-
-    @override
-    def _drain(self) -> bool:
-        """Wait for nothing, since the only client has all its answers."""
-        return False
