@@ -21,19 +21,19 @@ class PassedOver(Exception):
 
 
 class NoVolume(PassedOver):
-    """Its images were never meant to form one."""
+    """The series' images were never meant to form a volume."""
 
 
 def choose(folder: Path, study: Iterable[Path], rules: Rules, card: ModelCard) -> list[FoundScan]:
-    """At least one. `study` has the folders that rules such as `thinnest` compare it with."""
-    own = _suitable(folder, card)
+    """Return the volumes to segment, or raise `PassedOver`. Rules may compare them with the `study`."""
+    volumes = _suitable(folder, card)
     rivals: list[Series] = []
     for other in (other for other in study if other != folder and rules.compares):
         with contextlib.suppress(PassedOver, ScanError, FileNotFoundError):
             rivals += [s for s, found in _suitable(other, card).items() if not found.error]
     with contextlib.suppress(ScanError):  # no series matches
-        wanted = replace(rules, several=True).choose([*own, *rivals])
-        if chosen := [found for series, found in own.items() if series in wanted]:
+        wanted = replace(rules, several=True).choose([*volumes, *rivals])
+        if chosen := [found for series, found in volumes.items() if series in wanted]:
             return chosen
     raise PassedOver(NOT_CHOSEN)
 
@@ -56,5 +56,5 @@ def _suitable(folder: Path, card: ModelCard) -> dict[Series, FoundScan]:
 
 @lru_cache(maxsize=16)
 def _search(folder: Path, _changed: int, limits: Limits) -> list[FoundScan]:
-    """Reading a study's headers anew for each of its series would take quadratic time."""
+    """Find a folder's scans, with a cache: each series of a study needs all the others' headers."""
     return search([folder], Rules(several=True), limits).scans

@@ -11,14 +11,14 @@ _SMALL_BYTES = 2**21  # enough for any request, any command, and an image's head
 
 
 class Connections:
-    """Those of one side of the node."""
+    """The open sockets of the receiving or the sending side of the node."""
 
     def __init__(self, silence_s: float) -> None:
         self._silence_s, self._lock = silence_s, threading.Lock()
         self._open: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
     def opened(self, event: Event) -> None:
-        """For EVT_CONN_OPEN."""
+        """Handle EVT_CONN_OPEN: give the new socket a timeout, and track it."""
         if (wrapper := event.assoc.dul.socket) and (connection := wrapper.socket):
             connection.settimeout(self._silence_s)
             # Nagle's algorithm would hold up every message for 40 ms.
@@ -27,7 +27,7 @@ class Connections:
                 self._open.add(connection)
 
     def cut(self) -> None:
-        """End them all at once. An orderly abort would wait for a peer that hangs."""
+        """Shut every socket at once. An orderly abort would wait for a peer that hangs."""
         with self._lock:
             for connection in self._open:
                 with contextlib.suppress(OSError):
@@ -35,7 +35,7 @@ class Connections:
 
 
 def limit_messages(event: Event, most_bytes: int) -> None:
-    """For EVT_CONN_OPEN. What an image has beyond that is dropped as it comes, and fills no memory.
+    """Handle EVT_CONN_OPEN: drop an image's bytes beyond the limit as they come, to spare memory.
 
     The image stays too long, and keeps its header, so that it can be refused like any other.
     """

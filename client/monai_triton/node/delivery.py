@@ -22,12 +22,12 @@ _NOT_UNDERSTOOD, _MOST_TRIES = range(0xC000, 0xD000), 5  # an ailing PACS says t
 _LONGEST_PAUSE_S, _CONNECTING_S, _SILENCE_S = 30.0, 5, 120
 
 
-class _Pause:
-    """It doubles with each failure."""
+class _Backoff:
+    """A pause that doubles with each failure."""
 
     def __init__(self) -> None:
         self._seconds = self.until = self.since = 0.0
-        self.failures, self.last_word = 0, ""  # why it is of no use to try again, if it is not
+        self.failures, self.final_refusal = 0, ""  # set once trying again is of no use
 
     @property
     def over(self) -> bool:
@@ -39,14 +39,14 @@ class _Pause:
         self.until = time.monotonic() + self._seconds
 
 
-class Courier:
-    """A result that the PACS refuses has a pause of its own, and so holds up no other."""
+class ResultSender:
+    """Sends results to the PACS. A refused file has its own pause, and so holds up no other."""
 
     def __init__(self, ledger: Ledger, settings: NodeSettings) -> None:
         self._ledger, self._peer = ledger, settings.send_to
         self._needs_seg = "dicom-seg" in settings.formats or "rtstruct" not in settings.formats
         self._stored_at = 0.0
-        self._outage, self._refused = _Pause(), dict[tuple[str, str], _Pause]()
+        self._outage, self._refused = _Backoff(), dict[tuple[str, str], _Backoff]()
         self._node = AE(settings.title)
         self._node.connection_timeout, self._connections = _CONNECTING_S, Connections(_SILENCE_S)
         self._node.dimse_timeout = self._node.network_timeout = _SILENCE_S
@@ -56,13 +56,13 @@ class Courier:
                 self._node.add_requested_context(sop_class, syntax)
 
     def close(self) -> None:
-        """Abort what is being sent. It stays in the spool."""
+        """Abort the file that is being sent, which stays in the spool."""
         self._connections.cut()
 
     def step(self) -> bool:
-        """Send what is due, in one association. False if nothing is."""
+        """Send the files that are due, in one association. Return False if none is."""
         unsent = [(id, name) for id, names in self._ledger.unsent().items() for name in names]
-        self._refused = {file: self._refused.get(file) or _Pause() for file in unsent}
+        self._refused = {file: self._refused.get(file) or _Backoff() for file in unsent}
         due = [file for file in unsent if self._refused[file].over]
         due.sort(key=lambda file: self._refused[file].until)  # the PACS may hang on one
         if not due or not self._outage.over:
@@ -73,7 +73,7 @@ class Courier:
             for id, _ in due:
                 self._ledger.not_sent(id, f"{self._peer} {association}")
             return False
-        self._outage, takes_none = _Pause(), not association.accepted_contexts
+        self._outage, takes_none = _Backoff(), not association.accepted_contexts
         try:
             for id, name in (file for file in due if association.is_established or takes_none):
                 if name in self._ledger.unsent().get(id, ()):  # an image may have come since
@@ -84,15 +84,15 @@ class Courier:
         return True
 
     def _give_up(self) -> None:
-        """On each series of which only files are left that the receiver will never take."""
+        """Give up on each series that has only files left that the receiver will never take."""
         for id, names in self._ledger.unsent().items():
-            words = [self._refused.get((id, name), _Pause()).last_word for name in names]
-            if all(words):
-                cause = f"{self._peer} {' and '.join(dict.fromkeys(words))}"
+            refusals = [self._refused.get((id, name), _Backoff()).final_refusal for name in names]
+            if all(refusals):
+                cause = f"{self._peer} {' and '.join(dict.fromkeys(refusals))}"
                 self._ledger.not_taken(id, names, cause, needs_seg=self._needs_seg)
 
     def _associate(self) -> Association | str:
-        """Or why there is none."""
+        """Return an association with the PACS, or a text that says why there is none."""
         peer = self._peer
         try:
             association = self._node.associate(
@@ -131,12 +131,12 @@ class Courier:
             singled_out = pause.failures >= _MOST_TRIES - 1 and self._stored_at > pause.since
             final = status in _NEVER_STORED or (status in _NOT_UNDERSTOOD and singled_out)
         pause.lengthen()
-        pause.last_word = problem * final
+        pause.final_refusal = problem * final
         self._ledger.not_sent(id, f"{self._peer} {problem}")
 
 
 def _store(association: Association, dataset: pydicom.Dataset) -> int | None:
-    """The PACS's status, if it gives one."""
+    """Send a file, and return the PACS's status if it gives one."""
     try:
         status: int | None = association.send_c_store(dataset).get("Status")
     except (RuntimeError, ValueError):  # the association has just ended, or has no fitting syntax

@@ -14,9 +14,9 @@ from pynetdicom.pdu_primitives import A_RELEASE
 from monai_triton.core.errors import MonaiTritonError, OutputError, ScanError
 from monai_triton.formats.dicom.parsing import read_dataset, text
 from monai_triton.formats.files import File, reading
-from monai_triton.node.calls import IncomingAssociation
+from monai_triton.node.associations import IncomingAssociation
 from monai_triton.node.connections import Connections, limit_messages
-from monai_triton.node.ledger import Arrival, Ledger, Tell
+from monai_triton.node.ledger import IncomingImage, Ledger, Log
 from monai_triton.node.settings import NodeSettings
 
 # Of those that a sender offers together, the first here is taken, so the lossy ones come last.
@@ -49,22 +49,22 @@ _REPEAT_S = 60  # a sender that is refused may try thousands of images
 
 
 class Intake:
-    """Answers senders, each in a thread of its own."""
+    """Receives images, with a thread for each sender."""
 
-    def __init__(self, ledger: Ledger, settings: NodeSettings, tell: Tell) -> None:
-        self._ledger, self._settings, self._tell = ledger, settings, tell
+    def __init__(self, ledger: Ledger, settings: NodeSettings, log: Log) -> None:
+        self._ledger, self._settings, self._log = ledger, settings, log
         self._told: dict[str, float] = {}
-        self._calls: dict[Association, IncomingAssociation] = {}
+        self._associations: dict[Association, IncomingAssociation] = {}
 
     def tidy(self) -> None:
-        """After an error of its own, pynetdicom ends an association without telling us."""
-        for association in list(self._calls):
+        """Note the associations that pynetdicom has ended, after an error of its context, with no event."""
+        for association in list(self._associations):
             if not association.is_alive():
                 self._end(association, released=False)
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[int]:
-        """Gives the port."""
+        """Listen for senders during the block, and yield the port."""
         settings, node = self._settings, AE(self._settings.title)
         node.require_calling_aet = list(settings.callers)
         node.maximum_associations, node.maximum_pdu_size = _MOST_ASSOCIATIONS, 2**20
@@ -100,43 +100,44 @@ class Intake:
 
     def _established(self, event: Event) -> None:
         association, sender = event.assoc, event.assoc.requestor
-        if any(own.abstract_syntax != _VERIFICATION for own in association.accepted_contexts):
-            call = self._calls[association] = IncomingAssociation((sender.ae_title, sender.address))
-            self._ledger.begin(call)
+        if {context.abstract_syntax for context in association.accepted_contexts} - {_VERIFICATION}:
+            incoming = IncomingAssociation((sender.ae_title, sender.address))
+            self._associations[association] = incoming
+            self._ledger.begin(incoming)
 
     def _asked_to_release(self, event: Event) -> None:
-        """Before the answer, so that no kill can take back what the sender has seen finished."""
+        """Note a release before it is answered, so that no kill undoes what the sender saw finished."""
         if isinstance(event.primitive, A_RELEASE):  # type: ignore[attr-defined]
             self._end(event.assoc, released=True)
 
     def _end(self, association: Association, *, released: bool) -> None:
-        if call := self._calls.pop(association, None):
-            self._ledger.end(call, released=released)
+        if incoming := self._associations.pop(association, None):
+            self._ledger.end(incoming, released=released)
 
     def _rejected(self, event: Event) -> None:
         self._note(f"rejected a call from {event.assoc.requestor.ae_title}")
 
     def _store(self, event: Event) -> Dataset | int:
         sender, content = event.assoc.requestor.ae_title, event.encoded_dataset()
-        call = self._calls[event.assoc]
+        incoming = self._associations[event.assoc]
         try:
-            arrival = _arrival(content, sender)
+            image = _read_header(content, sender)
         except ScanError:
-            call.understood = False
+            incoming.understood = False
             return self._refuse(sender, _NOT_UNDERSTOOD, "its header cannot be read")
-        if not arrival.series_uid:
-            call.understood = False
+        if not image.series_uid:
+            incoming.understood = False
             return self._refuse(sender, _NOT_OF_ITS_CLASS, "it has no SeriesInstanceUID")
         try:
             if len(content) > (most := self._settings.max_image_bytes):
                 cause = f"it is larger than {most / 1e6:g} MB (--max-image-mb)"
-            elif self._ledger.receive(call, arrival, content):
+            elif self._ledger.receive(incoming, image, content):
                 return _STORED
             else:
                 cause = "the spool's disk has too little space"
         except (OSError, OutputError):
             cause = "the spool cannot be written"
-        self._ledger.refuse(call, arrival)
+        self._ledger.refuse(incoming, image)
         return self._refuse(sender, _OUT_OF_RESOURCES, cause)
 
     def _refuse(self, sender: str, status: int, cause: str) -> Dataset:
@@ -147,27 +148,27 @@ class Intake:
 
     def _note(self, line: str) -> None:
         now = time.monotonic()
-        recent = {said: at for said, at in self._told.items() if now - at < _REPEAT_S}
+        recent = {line: at for line, at in self._told.items() if now - at < _REPEAT_S}
         if line not in recent:
-            self._tell(line)
+            self._log(line)
         self._told = {line: now} | recent
 
 
 def _offer_storage(event: Event) -> None:
-    """Given to the server, these would be copied for each connection, which takes 0.1 s."""
+    """Offer the storage classes. The server itself would copy them for each connection, in 0.1 s."""
     event.assoc.acceptor.supported_contexts = [*event.assoc.acceptor.supported_contexts, *_STORAGE]
 
 
 def _free_its_place(event: Event) -> None:
-    """A monitor that only tries the port would otherwise count as an association for 30 s."""
+    """End a connection that only tried the port, which would count as an association for 30 s."""
     if event.assoc.requestor.primitive is None:
         event.assoc.dul.to_user_queue.put(None)  # type: ignore[arg-type]  # as when its time is up
 
 
-def _arrival(content: bytes, sender: str) -> Arrival:
+def _read_header(content: bytes, sender: str) -> IncomingImage:
     with reading(file := File(Path("the image"), content=content)):
         header = read_dataset(file)
-    return Arrival(
+    return IncomingImage(
         patient_id=text(header, "PatientID"),
         study_uid=text(header, "StudyInstanceUID"),
         series_uid=text(header, "SeriesInstanceUID"),

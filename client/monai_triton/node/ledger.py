@@ -1,28 +1,31 @@
-"""Every change of a series' state, and whose turn it is. The node's threads share it."""
+"""Every change of a series' state, and the queue of waiting series. The node's threads share it."""
 
 import contextlib
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from monai_triton.core.errors import OutputError
 from monai_triton.finding.found import digest_of
 from monai_triton.formats.kinds import DICOM_SR
-from monai_triton.node.calls import IncomingAssociation, Visit, comes_singly, is_resent, is_resumed
+from monai_triton.node.associations import IncomingAssociation, Transfer, comes_singly, doubts_after
 from monai_triton.node.settings import NodeSettings
-from monai_triton.node.spool import Key, Outcome, Spool, SpoolEntry
+from monai_triton.node.shortfall import shortfall
+from monai_triton.node.spool import ImageKey, SeriesOutcome, Spool, SpoolEntry
 
-Tell = Callable[[str], None]  # writes a line of the log, which must hold no patient data
+Log = Callable[[str], None]  # writes a line of the log, which must hold no patient data
 _CONNECTED = "its sender is still connected"
 _NOT_TAKEN = "not_taken"
 
 
 @dataclass(frozen=True)
-class Arrival:
-    """What an image's header says of where it belongs."""
+class IncomingImage:
+    """What a received image's header says about where the image belongs."""
 
     patient_id: str  # since anonymisers reuse UIDs
     study_uid: str
@@ -34,21 +37,21 @@ class Arrival:
 
     @property
     def id(self) -> str:
-        """Of its series. The part before the hyphen stands for its study."""
+        """The ID of the image's series. The part before the hyphen stands for its study."""
         study = ascii([self.patient_id, self.study_uid])
         return f"{digest_of(study)[:10]}-{digest_of(study + self.series_uid)[:10]}"
 
     @property
-    def key(self) -> Key:
-        """Of the image."""
+    def key(self) -> ImageKey:
+        """The key that names the image's file."""
         parts = (self.uid, self.number or self.position, self.position or self.number)
         uid, number, position = (digest_of(ascii(part)) for part in parts)
-        return Key(uid[:16], number[:8], position[:8])
+        return ImageKey(uid[:16], number[:8], position[:8])
 
 
 @dataclass(frozen=True, eq=False)
-class Turn:
-    """A waiting series. Each image that comes gives it a new turn, and so ends the earlier one."""
+class Ticket:
+    """A series' place in the queue. Each new image gives it a new ticket, and so voids the last."""
 
     id: str
     due: float  # by `time.monotonic`
@@ -56,128 +59,137 @@ class Turn:
 
 
 class Ledger:
-    """The spool, with a lock, and with the clocks that need not outlive the node."""
+    """The spool behind a lock, with the timers that need not outlive the node."""
 
-    def __init__(self, spool: Spool, settings: NodeSettings, tell: Tell) -> None:
-        self.spool, self._settings, self._tell = spool, settings, tell
+    def __init__(self, spool: Spool, settings: NodeSettings, log: Log) -> None:
+        self.spool, self._settings, self._log = spool, settings, log
         self._lock = threading.RLock()
         self._entries = spool.entries()
-        self._turns: dict[str, Turn] = {}
+        self._tickets: dict[str, Ticket] = {}
         self._taken: set[str] = set()
-        self._refused: dict[str, set[str]] = defaultdict(set)  # that a full disk did not take
-        self._calls: set[IncomingAssociation] = set()  # that are open
-        self._visits: dict[str, list[Visit]] = {}  # to each waiting series, that are over
+        self._refused: dict[str, set[str]] = defaultdict(set)  # UIDs yet to be noted on a full disk
+        self._associations: set[IncomingAssociation] = set()  # the open ones
+        self._transfers: dict[str, list[Transfer]] = {}  # the ended ones of each waiting series
         for id, entry in self._entries.items():
             if entry.unfinished:  # the next change of its state records this
                 self._entries[id] = entry.model_copy(update={"unfinished": False, "cut": True})
 
     def resume(self) -> None:
-        """Call it once the node listens: what was half received gets its full quiet time again."""
+        """Queue the waiting series once the node listens, each with its full quiet time."""
         with self._lock:
             for id, entry in list(self._entries.items()):
                 if entry.outcome == "waiting":
                     self._wait(id)
                 elif entry.outcome == "held" and entry.code in self._settings.accept:
-                    self._look_again(id)
+                    self._requeue(id)
         self._take_requests()  # now, so that a release is not taken to cover images yet to come
 
     def entry(self, id: str) -> SpoolEntry:
-        """As it is now."""
+        """Return a series' present state."""
         return self._entries.get(id) or SpoolEntry()
 
-    def study_of(self, id: str) -> list[str]:
-        """The series of its study, itself among them."""
+    def study_folders(self, id: str) -> list[Path]:
+        """Return the image folders of all the series in this series' study."""
         with self._lock:
-            return [other for other in self._entries if _study(other) == _study(id)]
+            ids = list(self._entries)
+        return [self.spool.images(other) for other in ids if _study(other) == _study(id)]
 
-    def begin(self, call: IncomingAssociation) -> None:
-        """A sender has connected. Until it brings an image, it may be going on with its last series."""
+    def shortfall(self, id: str, *, by_numbers: bool = True) -> str | None:
+        """Return why the series may be only a part, or None if nothing suggests that."""
+        folder, study = self.spool.images(id), self.study_folders(id)
+        return shortfall(self.entry(id), folder, study, by_numbers=by_numbers)
+
+    def begin(self, association: IncomingAssociation) -> None:
+        """Note a new association. Until it brings an image, it may continue its sender's last series."""
         with self._lock:
-            self._calls.add(call)
-            own = {id: v for id, v in self._visits.items() if v[-1].caller == call.caller}
-            last = max(own, key=lambda id: own[id][-1].last_at, default=None)
-            if last and last in self._turns:
-                call.expected = last
+            self._associations.add(association)
+            latest = {id: transfers[-1] for id, transfers in self._transfers.items()}
+            of_sender = (id for id in latest if latest[id].caller == association.caller)
+            last = max(of_sender, key=lambda id: latest[id].last_at, default=None)
+            if last and last in self._tickets:
+                association.expected = last
                 self._wait(last)
 
-    def receive(self, call: IncomingAssociation, arrival: Arrival, content: bytes) -> bool:
-        """True once the image is safe on the disk; False if there is too little space."""
-        id, key, spool = arrival.id, arrival.key, self.spool
+    def receive(
+        self, association: IncomingAssociation, image: IncomingImage, content: bytes
+    ) -> bool:
+        """Store an image. Return True once it is safe on the disk, or False if there is no space."""
+        id, key, spool = image.id, image.key, self.spool
         with self._lock:
-            visit = call.brings(id, key, arrival.number)
-            if id in self._turns:  # also for a copy, since the rest of the series may follow it
+            transfer = association.brings(id, key, image.number)
+            if id in self._tickets:  # also for a copy, since the rest of the series may follow it
                 self._wait(id)
-            if key.uid not in self._refused.get(id, ()) and spool.holds(id, key, content):
+            if key.uid not in self._refused.get(id, ()) and spool.has_image(id, key, content):
                 if (entry := self.entry(id)).cut or entry.awaited:
-                    self._look_again(id)  # all of it may be coming again
+                    self._requeue(id)  # all of it may be coming again
                 return True
         if spool.free_bytes() - len(content) < self._settings.min_free_bytes:
             return False
         with spool.staged(content) as staged, self._lock:
-            self._reopen(arrival)  # first, so that no kill can leave a new image unnoticed
-            visit.changed = True
-            visit.added += spool.place(id, key, staged)
+            self._reopen(image)  # first, so that no kill can leave a new image unnoticed
+            transfer.changed = True
+            transfer.added += spool.place(id, key, staged)
         return True
 
-    def refuse(self, call: IncomingAssociation, arrival: Arrival) -> None:
-        """Remember that its series lacks it, so that the rest is not taken for the whole."""
+    def refuse(self, association: IncomingAssociation, image: IncomingImage) -> None:
+        """Remember that a series lacks this image, so that the rest is not taken for the whole."""
         with self._lock, contextlib.suppress(OSError, OutputError):
-            visit = call.brings(arrival.id, arrival.key, arrival.number)
-            visit.changed, visit.stored = True, False
-            self._refused[arrival.id].add(arrival.key.uid)
-            self._reopen(arrival)
+            transfer = association.brings(image.id, image.key, image.number)
+            transfer.changed, transfer.stored = True, False
+            self._refused[image.id].add(image.key.uid)
+            self._reopen(image)
 
-    def end(self, call: IncomingAssociation, *, released: bool) -> None:
-        """A sender has gone; `released`: in good order. The quiet time of its series starts now."""
+    def end(self, association: IncomingAssociation, *, released: bool) -> None:
+        """Note an association's end, `released` if in good order. Its series' quiet time starts now."""
         with self._lock:
-            self._calls.discard(call)
-            call.end(released=released)
-            for id, visit in call.visits.items():
-                if self._is_there(id) and id in self._turns:
-                    self._visits.setdefault(id, []).append(visit)
+            self._associations.discard(association)
+            association.end(released=released)
+            for id, transfer in association.transfers.items():
+                if self._is_there(id) and id in self._tickets:
+                    self._transfers.setdefault(id, []).append(transfer)
                     self._wait(id)
-                    self._change_if_possible(id, **self._after_visit(id))
+                    self._change_if_possible(id, **self._after_transfer(id))
             # Other series' numbers and counts may explain those of one that is held.
-            studies = {_study(id) for id, visit in call.visits.items() if visit.added}
+            studies = {_study(id) for id, new in association.transfers.items() if new.added}
             for id, entry in list(self._entries.items()):
                 if entry.outcome == "held" and not entry.cut and _study(id) in studies:
-                    self._look_again(id)
+                    self._requeue(id)
 
-    def _after_visit(self, id: str) -> dict[str, Any]:
-        entry, visits = self.entry(id), self._visits[id]
-        cut, awaited = entry.cut or visits[-1].broken, entry.awaited
-        if visits[-1].broken and (number := visits[-1].next_number):
-            awaited = (*awaited, number)
-        if (cut or awaited) and is_resent(visits, self.spool.count(id)):
-            cut, awaited = False, ()
-        more = comes_singly(visits) or id in self._connected()
-        changes = {"awaited": awaited, "unfinished": entry.unfinished and more, "cause": ""}
-        return changes | {"cut": cut and not is_resumed(visits)}
+    def _after_transfer(self, id: str) -> dict[str, Any]:
+        entry, transfers = self.entry(id), self._transfers[id]
+        cut, awaited = doubts_after(transfers, entry, partial(self.spool.count, id))
+        more = comes_singly(transfers) or id in self._connected()
+        return {
+            "cut": cut,
+            "awaited": awaited,
+            "unfinished": entry.unfinished and more,
+            "cause": "",
+        }
 
     def _connected(self) -> set[str]:
-        return {id for call in self._calls for id in call.series}
+        return {id for association in self._associations for id in association.series}
 
-    def _look_again(self, id: str) -> None:
-        if self._is_there(id) and id not in self._turns:
-            self._change_if_possible(id, outcome="waiting", cause="", code="")
-            self._wait(id)
+    def _requeue(self, id: str, seconds: float | None = None, **changes: Any) -> None:
+        if self._is_there(id) and id not in self._tickets:
+            self._change_if_possible(id, outcome="waiting", cause="", code="", **changes)
+            self._wait(id, seconds)
 
     def count_refused(self, id: str) -> int:
-        """How many of its images were refused, and have not come since."""
+        """Return how many of a series' images were refused, and have not come since."""
         with self._lock:
             return self.spool.count_refused(id) + len(self._refused.get(id, ()))
 
-    def _reopen(self, arrival: Arrival) -> None:
-        id = arrival.id
+    def _reopen(self, image: IncomingImage) -> None:
+        id = image.id
         if not (known := id in self._entries and self.spool.has(id)):
             self._entries[id] = self.spool.remembered(id).model_copy(update={"resend": True})
-        waits = known and id in self._turns
+        waits = known and id in self._tickets
         if not (waits and self._entries[id].unfinished) or self._entries[id].accepted:
-            whose = {"series_uid": arrival.series_uid, "sender": arrival.sender}
+            whose = {"series_uid": image.series_uid, "sender": image.sender}
             anew = {"outcome": "waiting", "cause": "", "code": "", "accepted": ()}
             self._change(id, unfinished=True, **anew, **whose)
         if not waits:
-            self._tell(f"{id}: receiving from {arrival.sender}")
+            self._log(f"{id}: receiving from {image.sender}")
         self._wait(id)
         if id in self._refused:
             self.spool.note_refused(id, self._refused[id])
@@ -185,7 +197,7 @@ class Ledger:
 
     def _wait(self, id: str, seconds: float | None = None) -> None:
         seconds = self._settings.quiet_s if seconds is None else seconds
-        self._turns[id] = Turn(id, time.monotonic() + seconds)
+        self._tickets[id] = Ticket(id, time.monotonic() + seconds)
 
     def _change(self, id: str, **changes: Any) -> None:
         entry = self._entries[id].model_copy(update=changes | {"changed_at": time.time()})
@@ -193,47 +205,47 @@ class Ledger:
         self._entries[id] = entry
 
     def _change_if_possible(self, id: str, **changes: Any) -> None:
-        """On a full disk it still holds for as long as the node runs."""
+        """Change a series' state. On a full disk, the change lasts only while the node runs."""
         if (entry := self._entries[id].model_copy(update=changes)) != self._entries[id]:
             self._entries[id] = entry
             with contextlib.suppress(OSError, OutputError):
                 self._change(id)
 
     def _is_there(self, id: str) -> bool:
-        """Deleting a series' folder is the way to drop it."""
+        """Return whether the series exists, and forget it if a user has deleted its folder."""
         if not (there := id in self._entries and self.spool.has(id)):
             self._entries.pop(id, None)
-            self._turns.pop(id, None)
-            self._visits.pop(id, None)
+            self._tickets.pop(id, None)
+            self._transfers.pop(id, None)
         return there
 
     @contextlib.contextmanager
-    def take(self) -> Iterator[Turn | None]:
-        """The series that has been due for longest, if there is one, for this thread alone."""
+    def take(self) -> Iterator[Ticket | None]:
+        """Lend this thread the ticket of the series that has been due for longest, if any is due."""
         with self._lock:
-            now, turns, connected = time.monotonic(), list(self._turns.values()), self._connected()
-            lively = {t.id for t in turns if now < t.since + self._settings.quiet_s} | connected
+            now, tickets, connected = time.monotonic(), self._tickets.values(), self._connected()
+            lively = {t.id for t in tickets if now < t.since + self._settings.quiet_s} | connected
             studies = set(map(_study, lively)) if self._settings.rules.compares else set()
-            due = (t for t in turns if t.due <= now and t.id not in connected)
-            due = (t for t in due if _study(t.id) not in studies)
+            due = [t for t in tickets if t.due <= now and t.id not in connected]
+            due = [t for t in due if _study(t.id) not in studies]
             free = [t for t in due if t.id not in self._taken and self._is_there(t.id)]
-            turn = min(free, key=lambda t: (self._entries[t.id].crashes, t.due), default=None)
-            taken = {turn.id} if turn else set()
+            ticket = min(free, key=lambda t: (self._entries[t.id].crashes, t.due), default=None)
+            taken = {ticket.id} if ticket else set()
             self._taken |= taken
         try:
-            yield turn
+            yield ticket
         finally:
             with self._lock:
                 self._taken -= taken
 
-    def is_current(self, turn: Turn) -> bool:
-        """False once another image of its series has come."""
+    def is_current(self, ticket: Ticket) -> bool:
+        """Return False once another image of the ticket's series has come."""
         with self._lock:
-            return self._is_there(turn.id) and self._turns.get(turn.id) is turn
+            return self._is_there(ticket.id) and self._tickets.get(ticket.id) is ticket
 
     @contextlib.contextmanager
     def at_risk(self, id: str) -> Iterator[None]:
-        """If the process dies in this block, it counts against the series."""
+        """Count a crash against the series if the process dies in this block."""
         before = self.entry(id).crashes
         self._count_crashes(id, before + 1)
         try:
@@ -246,61 +258,61 @@ class Ledger:
             if self._is_there(id):
                 self._change(id, crashes=crashes)
 
-    def postpone(self, turn: Turn, cause: str, seconds: float) -> None:
-        """It keeps waiting, behind the others."""
+    def postpone(self, ticket: Ticket, cause: str, seconds: float) -> None:
+        """Keep a series waiting, behind the others."""
         with self._lock:
-            if self.is_current(turn):
-                self._turns[turn.id] = Turn(turn.id, time.monotonic() + seconds, turn.since)
-                if self.entry(turn.id).cause != cause:
-                    self._change(turn.id, cause=cause)
+            if self.is_current(ticket):
+                self._tickets[ticket.id] = replace(ticket, due=time.monotonic() + seconds)
+                if self.entry(ticket.id).cause != cause:
+                    self._change(ticket.id, cause=cause)
 
     def settle(
         self,
-        turn: Turn,
-        outcome: Outcome,
-        said: str,
+        ticket: Ticket,
+        outcome: SeriesOutcome,
+        line: str,
         files: Mapping[str, bytes] | None = None,
         **changes: Any,
     ) -> None:
-        """Record what came of a turn, unless it is over. New `files` replace any that are unsent."""
+        """Record a series' outcome, unless its ticket is void. New `files` replace any unsent ones."""
         with self._lock:
-            if not self.is_current(turn):
+            if not self.is_current(ticket):
                 return
             if files:
-                self.spool.put_results(turn.id, files)
-                changes |= {"unsent": tuple(files), "resend": False, "checked": True}
+                self.spool.put_results(ticket.id, files)
+                changes |= {"unsent": tuple(files), "resend": False}
             blank = {"cause": "", "code": "", "warnings": (), "crashes": 0, "unfinished": False}
-            self._change(turn.id, **blank | changes, outcome=outcome)
-            del self._turns[turn.id]
-            self._visits.pop(turn.id, None)
-            self._tell(f"{turn.id}: {said}")
+            self._change(ticket.id, **blank | changes, outcome=outcome)
+            del self._tickets[ticket.id]
+            self._transfers.pop(ticket.id, None)
+            self._log(f"{ticket.id}: {line}")
 
     def unsent(self) -> dict[str, tuple[str, ...]]:
-        """The files that are to be sent, by series. Those of one that has changed since are not."""
+        """Return the names of the files to send, by series. A series that has changed since has none."""
         with self._lock:
             return {id: _ready(e.unsent) for id, e in self._entries.items() if e.state == "sending"}
 
     def sent(self, id: str, name: str) -> None:
-        """The PACS has confirmed that file."""
+        """Note that the PACS has confirmed a file."""
         with self._lock:
             if self._is_there(id) and name in (entry := self.entry(id)).unsent:
                 left = tuple(other for other in entry.unsent if other != name)
                 self._change_if_possible(id, unsent=left, cause=entry.cause if left else "")
                 if not left:
-                    self._tell(f"{id}: delivered run {entry.run}")
+                    self._log(f"{id}: delivered run {entry.run}")
 
     def not_sent(self, id: str, cause: str) -> None:
-        """Note why, for `monai-triton spool`."""
+        """Note why a series' result is not delivered yet, for `monai-triton spool`."""
         with self._lock:
             entry = self.entry(id)
             if self._is_there(id) and entry.state == "sending" and entry.cause != cause:
                 self._change(id, cause=cause)
-                self._tell(f"{id}: not delivered yet: {cause}")
+                self._log(f"{id}: not delivered yet: {cause}")
 
     def not_taken(self, id: str, names: tuple[str, ...], cause: str, *, needs_seg: bool) -> None:
-        """The receiver will never take these files, which are all that was left to send.
+        """Note that the receiver will never take these files, which are all that was left to send.
 
-        Unless it `needs_seg`, an RTSTRUCT that has arrived stands for it.
+        The series fails, unless no SEG is needed and an RTSTRUCT has arrived in its place.
         """
         with self._lock:
             if not self._is_there(id) or self.unsent().get(id) != names:
@@ -313,21 +325,19 @@ class Ledger:
             ):
                 cause += ", so it has only the RTSTRUCT"
                 self._change_if_possible(id, unsent=(), cause=cause)
-                self._tell(f"{id}: delivered run {entry.run}; {cause}")
+                self._log(f"{id}: delivered run {entry.run}; {cause}")
             else:
                 cause += "; have it set up for that, or change --format, and use `spool --retry`"
                 self._change_if_possible(id, outcome="failed", code=_NOT_TAKEN, cause=cause)
-                self._tell(f"{id}: set aside ({_NOT_TAKEN})")
+                self._log(f"{id}: set aside ({_NOT_TAKEN})")
 
     def redo(self, id: str, accept: Iterable[str] = ()) -> None:
-        """Segment it again now, despite those codes, and send the result even if it is the same."""
+        """Segment a series again now, accepting those codes, and send even an unchanged result."""
         with self._lock:
             if accept and self._is_there(id):
                 accepted = tuple(sorted({*self.entry(id).accepted, *accept}))
                 self._change_if_possible(id, accepted=accepted)
-            if self._is_there(id) and id not in self._turns:
-                self._change_if_possible(id, outcome="waiting", cause="", code="", resend=True)
-                self._wait(id, 0)
+            self._requeue(id, 0, resend=True)
 
     def _take_requests(self) -> None:
         for request in self.spool.retries():
@@ -336,7 +346,7 @@ class Ledger:
 
     def _note_silence(self) -> None:
         now, connected = time.monotonic(), self._connected()
-        for id in [id for id, turn in self._turns.items() if turn.due <= now]:
+        for id in [id for id, ticket in self._tickets.items() if ticket.due <= now]:
             if self._is_there(id):
                 changes = {"cause": _CONNECTED} if id in connected else {"unfinished": False}
                 self._change_if_possible(id, **changes)
@@ -352,12 +362,12 @@ class Ledger:
                 if (empty or entry.state in ("delivered", "passed_over")) and self._is_there(id):
                     self.spool.expire(id, entry)
                     del self._entries[id]
-                    self._tell(f"{id}: expired")
+                    self._log(f"{id}: expired")
         self.spool.empty_trash()
 
 
 def _ready(unsent: tuple[str, ...]) -> tuple[str, ...]:
-    """An SR waits until the PACS has the SEG that it refers to."""
+    """Return the files that may go now. An SR waits until the PACS has the SEG that it refers to."""
     waiting = {name.replace("dicom-seg", DICOM_SR) for name in unsent if "dicom-seg" in name}
     return tuple(name for name in unsent if name not in waiting)
 

@@ -1,11 +1,11 @@
-"""From a series that has gone quiet to its results in the spool, or to the cause why not."""
+"""Segment a series that has gone quiet, and put its results, or why it has none, into the spool."""
 
-import hashlib
 import threading
 from dataclasses import dataclass, replace
 
 from monai_triton.client import Client
 from monai_triton.core.card import ModelCard, select_labels, split_labels
+from monai_triton.core.digests import sha256
 from monai_triton.core.errors import (
     DeadlineError,
     MonaiTritonError,
@@ -25,9 +25,8 @@ from monai_triton.formats.kinds import DICOM_SR
 from monai_triton.formats.outputs.dicom import encode_dicom
 from monai_triton.formats.outputs.ours import checksum
 from monai_triton.node.choosing import NoVolume, PassedOver, choose
-from monai_triton.node.ledger import Ledger, Tell, Turn
+from monai_triton.node.ledger import Ledger, Log, Ticket
 from monai_triton.node.settings import NodeSettings
-from monai_triton.node.shortfall import shortfall
 from monai_triton.result import Segmentation
 
 _MOST_STRIKES, _MOST_CRASHES = 3, 5
@@ -38,22 +37,22 @@ _WHERE_TO_ACCEPT = (
 )
 
 
-class _Over(Exception):
+class _Superseded(Exception):
     """Another image has come, or the node is stopping."""
 
 
 @dataclass
-class _Trouble:
-    """How a series has fared on a server that seemed to be up."""
+class _Failures:
+    """The failed attempts at one series."""
 
     attempts: int = 0
-    strikes: int = 0  # the attempts whose failure was its own
-    successes: int = -1  # of other series, by its last attempt
+    strikes: int = 0  # the attempts that failed by the series' own fault
+    successes: int = -1  # how many other series had succeeded by the last attempt
 
 
 @dataclass(frozen=True)
-class _Made:
-    """One volume's result."""
+class _VolumeResult:
+    """The result for one volume of a series."""
 
     series: Series
     scan: DicomScan
@@ -61,7 +60,7 @@ class _Made:
 
     @property
     def identity(self) -> str:
-        """All that it says. It is the same for a series that came in another transfer syntax."""
+        """All that the result says, which is the same in any transfer syntax of the series."""
         scan, report = self.scan, self.result.report
         images = [(found.uid, found.frame, found.position) for found in scan.stack.slices]
         labels = [(entry["name"], entry["value"]) for entry in report["labels"]]
@@ -70,7 +69,7 @@ class _Made:
         return ascii([source, images, model, labels, mask, *report.get("accepted", ())])
 
     def encode(self, settings: NodeSettings, run: int) -> dict[str, bytes]:
-        """By format."""
+        """Return the result's DICOM files, by format."""
         series, source = self.series, self.scan.source
         node_run = NodeRun.of(run, source, series.number, series.volume, series.description)
         made = (self.result.mask, self.scan, self.result.report, node_run)
@@ -83,43 +82,36 @@ class _Made:
 
 
 class SeriesSegmenter:
-    """The workers' threads share it."""
+    """Takes due series from the ledger, and segments them. The workers' threads share it."""
 
     def __init__(
         self,
         client: Client,
         ledger: Ledger,
         settings: NodeSettings,
-        tell: Tell,
+        log: Log,
         stop: threading.Event,
     ) -> None:
         self._client, self._ledger, self._settings = client, ledger, settings
-        self._tell, self._stop = tell, stop
-        self._troubles: dict[str, _Trouble] = {}
+        self._log, self._stop = log, stop
+        self._failures: dict[str, _Failures] = {}
         self._successes, self._outage = 0, ""
 
     def step(self) -> bool:
-        """Work on one series. False if none is due."""
-        with self._ledger.take() as turn:
-            if turn:
-                self._try(turn)
-        return turn is not None
-
-    def check_unsent(self) -> None:
-        """Call it before any result is sent. A spool of format 1 may hold some that are wrong."""
-        for id in (id for id in self._ledger.unsent() if not self._ledger.entry(id).checked):
-            codes = {*self._ledger.entry(id).warnings, *(own["code"] for own in self._doubts(id))}
-            if codes & {*REFUSED, "empty_mask"}:
-                self._ledger.redo(id)
+        """Work on one series. Return False if none is due."""
+        with self._ledger.take() as ticket:
+            if ticket:
+                self._try(ticket)
+        return ticket is not None
 
     def card(self) -> ModelCard:
-        """The model's. Raises, and says so once, for as long as it cannot be used."""
+        """Return the model's card. While the model cannot be used, raise, and log the cause once."""
         try:
             card = self._card()
         except ServerError as error:
             was, self._outage = self._outage, str(error)
             if was != str(error):
-                self._tell(f"waiting for the model: {error}")
+                self._log(f"waiting for the model: {error}")
             raise
         self._outage = ""
         return card
@@ -149,79 +141,78 @@ class SeriesSegmenter:
         typed = self._settings.labels
         return list(split_labels(typed, card.newest)) if typed else None
 
-    def _try(self, turn: Turn) -> None:
+    def _try(self, ticket: Ticket) -> None:
         try:
             card = self.card()
         except ServerError as error:
-            self._ledger.postpone(turn, str(error), _OUTAGE_PAUSE_S)
+            self._ledger.postpone(ticket, str(error), _OUTAGE_PAUSE_S)
             self._stop.wait(_OUTAGE_PAUSE_S)
             return
         try:
-            self._work(turn, card)
-        except _Over:
+            self._work(ticket, card)
+        except _Superseded:
             pass
         except PassedOver as reason:
-            cause = self._plain(turn, str(reason))
-            self._ledger.settle(turn, "passed_over", "passed over", cause=cause)
+            cause = self._without_folder(ticket, str(reason))
+            self._ledger.settle(ticket, "passed_over", "passed over", cause=cause)
         except Exception as error:
-            self._failed(turn, error)
+            self._failed(ticket, error)
             return
-        self._troubles.pop(turn.id, None)
+        self._failures.pop(ticket.id, None)
 
-    def _work(self, turn: Turn, card: ModelCard) -> None:
+    def _work(self, ticket: Ticket, card: ModelCard) -> None:
         ledger, spool = self._ledger, self._ledger.spool
-        self._check_whole(turn.id)
-        if "wrong_modality" in self._accept(turn.id):
+        self._check_whole(ticket.id)
+        if "wrong_modality" in self._accept(ticket.id):
             card = replace(card, modality=None)
-        with ledger.at_risk(turn.id):
-            study = map(spool.images, ledger.study_of(turn.id))
+        with ledger.at_risk(ticket.id):
+            study = ledger.study_folders(ticket.id)
             try:
-                chosen = choose(spool.images(turn.id), study, self._settings.rules, card)
-            except NoVolume:  # the first images of one may look so
-                if self._hold(turn, self._doubts(turn.id, by_numbers=False)):
+                chosen = choose(spool.images(ticket.id), study, self._settings.rules, card)
+            except NoVolume:  # the first images of a volume may look like none
+                if self._hold(ticket, self._doubts(ticket.id, by_numbers=False)):
                     return
                 raise
-        entry, doubts = ledger.entry(turn.id), self._doubts(turn.id)
-        if not entry.cut and (error := next((own.error for own in chosen if own.error), None)):
-            raise error  # no release would help it
-        if not self._hold(turn, doubts):
-            self._record(turn, [self._segment(turn, found, card, doubts) for found in chosen])
+        entry, doubts = ledger.entry(ticket.id), self._doubts(ticket.id)
+        for found in chosen:
+            if found.error and not entry.cut:  # releasing the series would not help
+                raise found.error
+        if not self._hold(ticket, doubts):
+            self._record(ticket, [self._segment(ticket, found, card, doubts) for found in chosen])
 
-    def _hold(self, turn: Turn, doubts: list[ReportWarning]) -> bool:
-        """False if the user has accepted them all."""
-        if doubt := next(iter(refusing(doubts, self._accept(turn.id))), None):
+    def _hold(self, ticket: Ticket, doubts: list[ReportWarning]) -> bool:
+        """Hold the series for its first doubt. Return False if the user has accepted all of them."""
+        if doubt := next(iter(refusing(doubts, self._accept(ticket.id))), None):
             cause = f"{doubt['message']}; send the rest or all of it, or release it with {_RELEASE}"
             code = doubt["code"]
-            self._ledger.settle(turn, "held", f"held ({code})", cause=cause, code=code)
+            self._ledger.settle(ticket, "held", f"held ({code})", cause=cause, code=code)
         return bool(doubt)
 
-    def _record(self, turn: Turn, made: list[_Made]) -> None:
-        ledger, entry = self._ledger, self._ledger.entry(turn.id)
-        found = (finding["code"] for own in made for finding in own.result.report["warnings"])
+    def _record(self, ticket: Ticket, made: list[_VolumeResult]) -> None:
+        ledger, entry = self._ledger, self._ledger.entry(ticket.id)
+        found = (finding["code"] for volume in made for finding in volume.result.report["warnings"])
         warnings = tuple(dict.fromkeys(found))
-        sendable = {number: own for number, own in enumerate(made, 1) if own.result.mask.any()}
+        sendable = {n: volume for n, volume in enumerate(made, 1) if volume.result.mask.any()}
         if not sendable:
             cause = "the model found nothing in it, so nothing is sent"
-            ledger.settle(turn, "passed_over", cause, cause=cause, warnings=warnings)
+            ledger.settle(ticket, "passed_over", cause, cause=cause, warnings=warnings)
             return
-        digest = hashlib.sha256("".join(own.identity for own in made).encode()).hexdigest()
+        digest = sha256("".join(volume.identity for volume in made).encode())
         is_new = digest != entry.result
         run, files = entry.run + is_new, dict[str, bytes]()
-        with ledger.at_risk(turn.id):
-            for number, own in sendable.items() if is_new or entry.resend else ():
-                for format, content in own.encode(self._settings, run).items():
+        with ledger.at_risk(ticket.id):
+            for number, volume in sendable.items() if is_new or entry.resend else ():
+                for format, content in volume.encode(self._settings, run).items():
                     files[f"run{run}_volume{number}_{format}.dcm"] = content
-        said = f"segmented, as run {run}" if is_new else f"the result is that of run {run}"
-        said += f", with the warnings {', '.join(warnings)}" * bool(warnings)
-        ledger.settle(turn, "segmented", said, files, run=run, result=digest, warnings=warnings)
+        line = f"segmented, as run {run}" if is_new else f"the result is that of run {run}"
+        line += f", with the warnings {', '.join(warnings)}" * bool(warnings)
+        ledger.settle(ticket, "segmented", line, files, run=run, result=digest, warnings=warnings)
 
     def _accept(self, id: str) -> tuple[str, ...]:
         return (*self._settings.accept, *self._ledger.entry(id).accepted)
 
     def _doubts(self, id: str, *, by_numbers: bool = True) -> list[ReportWarning]:
-        ledger, images = self._ledger, self._ledger.spool.images
-        study = map(images, ledger.study_of(id))
-        cause = shortfall(ledger.entry(id), images(id), study, by_numbers=by_numbers)
+        cause = self._ledger.shortfall(id, by_numbers=by_numbers)
         return [warning("interrupted", cause)] if cause else []
 
     def _check_whole(self, id: str) -> None:
@@ -236,48 +227,52 @@ class SeriesSegmenter:
             raise ScanError(f"it has {count} image(s){had}; {cure}", "incomplete")
 
     def _segment(
-        self, turn: Turn, found: FoundScan, card: ModelCard, doubts: list[ReportWarning]
-    ) -> _Made:
-        def go_on(_: object = None) -> None:
-            if self._stop.is_set() or not self._ledger.is_current(turn):
-                raise _Over
+        self, ticket: Ticket, found: FoundScan, card: ModelCard, doubts: list[ReportWarning]
+    ) -> _VolumeResult:
+        def stop_if_superseded(_: object = None) -> None:
+            if self._stop.is_set() or not self._ledger.is_current(ticket):
+                raise _Superseded
 
-        with self._ledger.at_risk(turn.id):
+        with self._ledger.at_risk(ticket.id):
             scan = found.read(card.limits)
         assert isinstance(scan, DicomScan) and found.series
-        go_on()
+        stop_if_superseded()
         settings = self._settings
         result = self._client.segment(
             replace(scan, warnings=(*doubts, *scan.warnings)),
-            accept=self._accept(turn.id),
+            accept=self._accept(ticket.id),
             model=settings.model,
             mode=settings.mode,
             keep_largest=settings.keep_largest,
             labels=self._labels(card),
-            progress=go_on,
+            progress=stop_if_superseded,
         )
         self._successes += 1
-        return _Made(found.series, scan, result)
+        return _VolumeResult(found.series, scan, result)
 
-    def _failed(self, turn: Turn, error: Exception) -> None:
-        """An outage may look like a scan that kills the server, but then no other scan succeeds."""
+    def _failed(self, ticket: Ticket, error: Exception) -> None:
+        """Set the series aside, or try it again later.
+
+        An outage may look like a scan that kills the server, but in an outage no other scan succeeds.
+        """
         code = error.code if isinstance(error, MonaiTritonError) else "internal"
-        trouble = self._troubles.setdefault(turn.id, _Trouble())
+        failures = self._failures.setdefault(ticket.id, _Failures())
         away = isinstance(error, ServerUnavailableError | DeadlineError) or code == "unknown_model"
         full = code == "disk_full" or (
             isinstance(error, OSError) and OutputError.of("", error).code == "disk_full"
         )
-        trouble.strikes += 0 <= trouble.successes < self._successes if away else not full
-        trouble.attempts, trouble.successes = trouble.attempts + 1, self._successes
-        cause = self._plain(turn, cause_of(error))
+        failures.strikes += 0 <= failures.successes < self._successes if away else not full
+        failures.attempts, failures.successes = failures.attempts + 1, self._successes
+        cause = self._without_folder(ticket, cause_of(error))
         cause += _WHERE_TO_ACCEPT * (code in REFUSED)
-        if isinstance(error, ScanError) or trouble.strikes >= _MOST_STRIKES:
-            del self._troubles[turn.id]
-            self._ledger.settle(turn, "failed", f"set aside ({code})", cause=cause, code=code)
+        if isinstance(error, ScanError) or failures.strikes >= _MOST_STRIKES:
+            del self._failures[ticket.id]
+            self._ledger.settle(ticket, "failed", f"set aside ({code})", cause=cause, code=code)
         else:
-            self._tell(f"{turn.id}: it will be tried again ({code})")
-            self._ledger.postpone(turn, cause, min(2 ** min(trouble.attempts, 9), _LONGEST_PAUSE_S))
+            self._log(f"{ticket.id}: it will be tried again ({code})")
+            pause_s = min(2 ** min(failures.attempts, 9), _LONGEST_PAUSE_S)
+            self._ledger.postpone(ticket, cause, pause_s)
 
-    def _plain(self, turn: Turn, cause: str) -> str:
-        folder = self._ledger.spool.images(turn.id)
+    def _without_folder(self, ticket: Ticket, cause: str) -> str:
+        folder = self._ledger.spool.images(ticket.id)
         return cause.replace(f"{folder}: ", "").replace(f"{folder}/", "")

@@ -9,20 +9,19 @@ from pynetdicom import _config
 
 from monai_triton.client import Client
 from monai_triton.core.errors import OutputError, ServerError, cause_of
-from monai_triton.node.delivery import Courier
+from monai_triton.node.delivery import ResultSender
 from monai_triton.node.intake import Intake
-from monai_triton.node.ledger import Ledger, Tell
+from monai_triton.node.ledger import Ledger, Log
 from monai_triton.node.segmenting import SeriesSegmenter
 from monai_triton.node.settings import NodeSettings
 from monai_triton.node.spool import Spool
+from monai_triton.node.upgrade import redo_unsafe_results
 
 _IDLE_S, _TIDY_S, _AFTER_FAULT_S, _STOPPING_S = 0.1, 0.5, 5, 5
 
 
-def serve(
-    client: Client, settings: NodeSettings, started: Callable[[int], None], tell: Tell
-) -> None:
-    """`started` gets the port. Triton and the PACS need not be there yet."""
+def serve(client: Client, settings: NodeSettings, started: Callable[[int], None], log: Log) -> None:
+    """Run the node until Ctrl-C. `started` gets the port. Triton and the PACS need not be up yet."""
     _config.LOG_HANDLER_LEVEL = "none"  # its log would quote UIDs
     stop = threading.Event()
 
@@ -33,14 +32,14 @@ def serve(
                     stop.wait(idle_s)
             except Exception as error:  # only the disk's errors are sure to quote no header
                 of_disk = isinstance(error, OSError | OutputError)
-                tell(f"error: {cause_of(error) if of_disk else type(error).__name__}")
+                log(f"error: {cause_of(error) if of_disk else type(error).__name__}")
                 stop.wait(_AFTER_FAULT_S)
 
     with Spool.owned(settings.spool) as spool, contextlib.suppress(KeyboardInterrupt):
-        ledger = Ledger(spool, settings, tell)
-        intake = Intake(ledger, settings, tell)
-        segmenter = SeriesSegmenter(client, ledger, settings, tell, stop)
-        courier = Courier(ledger, settings)
+        ledger = Ledger(spool, settings, log)
+        intake = Intake(ledger, settings, log)
+        segmenter = SeriesSegmenter(client, ledger, settings, log, stop)
+        sender = ResultSender(ledger, settings)
 
         def tidy() -> None:
             intake.tidy()
@@ -50,14 +49,14 @@ def serve(
             with contextlib.suppress(ServerError):
                 segmenter.card()  # a mistyped --model shows at once
 
-        steps = [courier.step, *[segmenter.step] * settings.workers]
+        steps = [sender.step, *[segmenter.step] * settings.workers]
         threads = [threading.Thread(target=repeat, args=[step], daemon=True) for step in steps]
         # Not in this thread, where a SIGTERM that comes during gRPC's imports can get lost.
         threads.append(threading.Thread(target=look_at_model, daemon=True))
         with intake.listening() as port:
             ledger.resume()
             started(port)
-            segmenter.check_unsent()
+            redo_unsafe_results(ledger)
             # Now, so that the first series does not wait for it.
             importlib.import_module("monai_triton.formats.dicom.writing.seg")
             for thread in threads:
@@ -66,6 +65,6 @@ def serve(
                 repeat(tidy, _TIDY_S)
             finally:
                 stop.set()
-                courier.close()
+                sender.close()
                 for thread in threads:
                     thread.join(_STOPPING_S)

@@ -8,7 +8,7 @@ from monai_triton.finding.selection import Rules
 
 
 def ae_title(text: str) -> str:
-    """Without its padding. Raises ValueError for what DICOM does not allow."""
+    """Return an AE title without its padding. Raise ValueError if DICOM does not allow it."""
     if not re.fullmatch(r"[ -\[\]-~]{1,16}", title := text.strip()):
         raise ValueError(f"an AE title has 1 to 16 ASCII characters and no backslash; got {text!r}")
     return title
@@ -24,7 +24,7 @@ class Peer:
 
     @classmethod
     def parse(cls, text: str) -> "Peer":
-        """From AET@HOST:PORT, with an IPv6 host in brackets."""
+        """Read AET@HOST:PORT, with an IPv6 host in brackets."""
         found = re.fullmatch(r"(.+)@(?:\[(.+)\]|([^\s:/]+)):(\d{1,5})", text.strip())
         if not found or not 0 < int(found[4]) < 2**16:
             raise ValueError(f"--send-to takes AET@HOST:PORT, such as PACS@pacs:104; got {text!r}")
@@ -41,7 +41,7 @@ class NodeSettings:
     host: str
     port: int
     title: str
-    callers: tuple[str, ...]  # none: any
+    callers: tuple[str, ...]  # the AE titles that may send; if empty, any may
     spool: Path
     send_to: Peer
     quiet_s: float

@@ -38,7 +38,7 @@ _Others = Callable[[], list[list[_Image]]]  # the rest of the study, which is re
 def shortfall(
     entry: SpoolEntry, folder: Path, study: Iterable[Path], *, by_numbers: bool = True
 ) -> str | None:
-    """None if nothing speaks against the series in `folder` being whole."""
+    """Return why the series in `folder` may be only a part, or None if nothing suggests that."""
     images = _images(folder)
     others = cache(lambda: [_images(other) for other in study if other != folder])
     if short := _by_count(images, others):
@@ -88,7 +88,7 @@ def _meets_its_count(images: list[_Image]) -> bool:
 
 
 def _by_count(images: list[_Image], others: _Others) -> str | None:
-    """An acquisition may be a series, one of its passes, or several series."""
+    """Compare with the headers' counts. An acquisition may be a series, a pass, or several series."""
     stated = max((image.in_series for image in images), default=0)
     if len(images) < stated:
         return f"it has {len(images)} of the {stated} images that its headers state"
@@ -98,8 +98,8 @@ def _by_count(images: list[_Image], others: _Others) -> str | None:
     for image in images:
         groups[image.acquisition, image.in_acquisition] += image.frames
     for_each = any(had == stated for (_, stated), had in groups.items())
-    for group, own in groups.items():
-        had, stated = own if for_each else _frames(images), group[1]
+    for group, frames in groups.items():
+        had, stated = frames if for_each else _frames(images), group[1]
         if had < stated:
             kin = (i for other in others() for i in other)
             if (
@@ -111,7 +111,7 @@ def _by_count(images: list[_Image], others: _Others) -> str | None:
 
 
 def _by_numbers(images: list[_Image], others: _Others) -> str | None:
-    """Only an orderly numbering shows anything."""
+    """Look for a late start or a hole in the images' numbers, if the numbering is orderly."""
     by_number = {i.number: i for i in images if i.number is not None and i.frames == 1}
     if len(ordered := sorted(by_number)) < 2:
         return None
@@ -120,7 +120,7 @@ def _by_numbers(images: list[_Image], others: _Others) -> str | None:
         return None
 
     def begins(number: int) -> bool:
-        """Whether a count may start there: at a round number, or where another series' ends."""
+        """Return whether a count may start there: at a round number, or where another series' ends."""
         ends = (max((i.number or 0 for i in other), default=0) for other in others())
         return (number >= 100 and number % 100 < 2) or number - step in ends
 
@@ -133,7 +133,7 @@ def _by_numbers(images: list[_Image], others: _Others) -> str | None:
     missing = (first - 1) // step - by_number[first].derived
     if 0 < missing <= _LATEST_START * len(ordered) and not begins(first):
         return f"its images' numbers start at {first}"
-    lengths = {len(list(run)) for even, run in groupby(steps, lambda own: own == step) if even}
+    lengths = {len(list(run)) for even, run in groupby(steps, lambda taken: taken == step) if even}
     usual_mm = statistics.median(apart_mm(*pair) for pair in pairwise(ordered))
     for before, after in pairwise(ordered) if len(lengths) > 1 else ():
         # Where the slices lie side by side, only the numbers have a hole.

@@ -1,7 +1,7 @@
 """The node's folder. Each change is on the disk by the time that its method returns.
 
     spool.json                  the format's version
-    series/ID/state.json        an `SpoolEntry`
+    series/ID/state.json        a `SpoolEntry`
     series/ID/images/KEY.dcm    as they came
     series/ID/refused/UID       empty: an image that was too large, or had no space
     series/ID/results/*.dcm
@@ -13,7 +13,6 @@ IDs, KEYs and UIDs here are digests, so nothing that a sender writes becomes a p
 """
 
 import contextlib
-import json
 import os
 import secrets
 import shutil
@@ -22,22 +21,24 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 import filelock
-from pydantic import BaseModel
+from pydantic import BaseModel, PositiveInt
 
 from monai_triton.core import atomic
 from monai_triton.core.errors import MonaiTritonError, OutputError
 
-FORMAT_VERSION = (
-    2  # format 1 differs only in lacking the state `held`, and some fields of `SpoolEntry`
-)
+FORMAT_VERSION = 2
 _MARKER, _STATE = "spool.json", "state.json"
 _FOLDERS = ("series", "expired", "retry", "scratch")
 
-Outcome = Literal["waiting", "held", "segmented", "failed", "passed_over"]
+SeriesOutcome = Literal["waiting", "held", "segmented", "failed", "passed_over"]
 
 
-class Key(NamedTuple):
-    """Digests of what tells an image from the others. Its UID should do, but anonymisers reuse it."""
+class _Marker(BaseModel):
+    format_version: PositiveInt
+
+
+class ImageKey(NamedTuple):
+    """Digests of what tells an image from the others. Anonymisers reuse UIDs, so a UID is not enough."""
 
     uid: str
     number: str
@@ -47,16 +48,17 @@ class Key(NamedTuple):
         return f"{'-'.join(self)}.dcm"
 
     def replaces(self, name: str) -> bool:
-        """Whether the file of that name is an earlier form of this image."""
+        """Return whether the file of this name is an earlier form of this image."""
         return name.startswith(self.uid) and (self.number in name or self.position in name)
 
 
 class SpoolEntry(BaseModel, frozen=True):
-    """How far a series has come."""
+    """The state of one series, from its first image to its delivery."""
 
+    format_version: int = FORMAT_VERSION
     series_uid: str = ""
     sender: str = ""  # an AE title
-    outcome: Outcome = "waiting"
+    outcome: SeriesOutcome = "waiting"
     cause: str = ""  # why it waits, is held, has failed or was passed over
     code: str = ""  # of that cause, if it is held or has failed
     changed_at: float = 0.0  # since the epoch
@@ -64,50 +66,48 @@ class SpoolEntry(BaseModel, frozen=True):
     cut: bool = False  # whether it was cut off, and its rest has yet to come
     awaited: tuple[int, ...] = ()  # the numbers of the images before which senders were cut off
     accepted: tuple[str, ...] = ()  # the codes that the user lets pass, for the images it has now
-    checked: bool = False  # False if its result is of format 1, when no doubt kept one back
     run: int = 0  # how many different results it has had
-    result: str = ""  # a digest of the last
-    warnings: tuple[str, ...] = ()  # its codes
-    unsent: tuple[str, ...] = ()  # its files that the PACS does not have yet
+    result: str = ""  # a digest of the last result
+    warnings: tuple[str, ...] = ()  # the codes of that result's warnings
+    unsent: tuple[str, ...] = ()  # the result's files that the PACS does not have yet
     resend: bool = False  # whether that same result is to go out again
-    least_images: int = 0  # as many as it had when it expired
+    least_images: int = 0  # how many images it had when it expired
     crashes: int = 0  # how often the node ended while it read or wrote this series
 
     @property
     def state(self) -> str:
-        """As the user is told it."""
+        """The state that `monai-triton spool` shows."""
         if self.outcome != "segmented":
             return self.outcome
         return "sending" if self.unsent else "delivered"
 
 
 class Spool:
-    """It has no locks of its own: one node changes it, and others only read or ask for retries."""
+    """The files of a spool. One node changes them, and others only read or ask for retries."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            version = json.loads((path / _MARKER).read_bytes())["format_version"]
-        except (OSError, ValueError, LookupError, TypeError) as error:
+            self._marker = _Marker.model_validate_json((path / _MARKER).read_bytes())
+        except (OSError, ValueError) as error:
             raise MonaiTritonError(
                 f"{path} is no spool of `monai-triton receive`: it has no readable {_MARKER}"
             ) from error
-        if version not in range(1, FORMAT_VERSION + 1):
+        if self._marker.format_version > FORMAT_VERSION:
             raise MonaiTritonError(f"{path} is a spool of a newer release; upgrade monai-triton")
-        self._version = version
 
     @classmethod
     @contextlib.contextmanager
     def owned(cls, path: Path) -> Iterator["Spool"]:
-        """Made if need be, and held against any second node."""
+        """Open the spool for a node, making it if need be, and lock it against any second node."""
         with contextlib.ExitStack() as stack:
             try:
-                marker = json.dumps({"format_version": FORMAT_VERSION}).encode()
+                marker = _Marker(format_version=FORMAT_VERSION).model_dump_json().encode()
                 if not any(os.path.lexists(path / name) for name in (_MARKER, *_FOLDERS)):
                     _write(path / _MARKER, marker)
                 spool = cls(path)
                 stack.enter_context(filelock.FileLock(path / "spool.lock", timeout=0, mode=0o600))
-                if spool._version < FORMAT_VERSION:
+                if spool._marker.format_version < FORMAT_VERSION:
                     _write(path / _MARKER, marker)
                 shutil.rmtree(path / "scratch", ignore_errors=True)
                 for name in _FOLDERS:
@@ -121,38 +121,38 @@ class Spool:
             yield spool
 
     def entries(self) -> dict[str, SpoolEntry]:
-        """By ID. One whose state is lost starts anew, since its images are what counts."""
+        """Return each series' state by its ID. A series whose state is lost starts anew."""
         folders = (folder for folder in (self.path / "series").glob("*-*") if folder.is_dir())
         return {folder.name: _read(folder / _STATE) for folder in folders}
 
     def has(self, id: str) -> bool:
-        """False once it has expired, or someone has deleted its folder."""
+        """Return False once the series has expired, or someone has deleted its folder."""
         return self._folder(id).is_dir()
 
     def remembered(self, id: str) -> SpoolEntry:
-        """Of a series that has expired; for any other, a blank one."""
+        """Return the state that was kept of an expired series, or a blank one for any other."""
         return _read(self._tombstone(id))
 
     def save(self, id: str, entry: SpoolEntry) -> None:
-        """Replace its state."""
+        """Replace a series' state."""
         _write(self._folder(id) / _STATE, entry.model_dump_json(indent=1).encode())
 
     def images(self, id: str) -> Path:
-        """The folder of its images."""
+        """Return the folder of a series' images."""
         return self._folder(id) / "images"
 
     def count(self, id: str) -> int:
-        """How many images it has."""
+        """Return how many images a series has."""
         return len(_names(self.images(id)))
 
     def is_empty(self, id: str) -> bool:
-        """Whether it has no image. Unlike `count`, this does not list them all."""
+        """Return whether a series has no image, without listing them all as `count` does."""
         with contextlib.suppress(FileNotFoundError), os.scandir(self.images(id)) as files:
             return next(files, None) is None
         return True
 
-    def holds(self, id: str, key: Key, content: bytes) -> bool:
-        """Whether it has that very image, safe on the disk, and has refused no other form of it."""
+    def has_image(self, id: str, key: ImageKey, content: bytes) -> bool:
+        """Return whether this very image is safe on the disk, and no other form of it was refused."""
         file, refused = self.images(id) / str(key), self._folder(id) / "refused" / key.uid
         if same := file.exists() and not refused.exists() and file.read_bytes() == content:
             _sync(file.parent)  # a kill may have come between its renaming and that
@@ -160,7 +160,7 @@ class Spool:
 
     @contextlib.contextmanager
     def staged(self, content: bytes) -> Iterator[Path]:
-        """A file for `place`. This is the slow part, and needs no lock."""
+        """Write an image to a temporary file for `place`. This is the slow part, and needs no lock."""
         file = self._scratch()
         try:
             file.touch(0o600)
@@ -170,8 +170,8 @@ class Spool:
         finally:
             file.unlink(missing_ok=True)
 
-    def place(self, id: str, key: Key, staged: Path) -> bool:
-        """Make it one of the series' images. False if it takes the place of an earlier form."""
+    def place(self, id: str, key: ImageKey, staged: Path) -> bool:
+        """Move a staged image into its series. Return False if it replaces an earlier form."""
         _make(folder := self.images(id))
         file = folder / str(key)
         if not file.exists() and (earlier := next(filter(key.replaces, _names(folder)), None)):
@@ -192,20 +192,20 @@ class Spool:
         _sync(folder)
 
     def count_refused(self, id: str) -> int:
-        """How many of those have not come since."""
+        """Return how many of a series' refused images have not come since."""
         return len(_names(self._folder(id) / "refused"))
 
     def result(self, id: str, name: str) -> Path:
-        """One of its results' files."""
+        """Return the path of one of a series' result files."""
         return self._folder(id) / "results" / name
 
     def put_results(self, id: str, files: Mapping[str, bytes]) -> None:
-        """They count once the series' entry names them."""
+        """Write a series' result files, which count only once its state names them."""
         for name, content in files.items():
             _write(self.result(id, name), content)
 
     def expire(self, id: str, entry: SpoolEntry) -> None:
-        """Keep only what tells a late or repeated series from a new one. Then `empty_trash`."""
+        """Move a series to the trash, keeping only what tells a late or repeated series from a new one."""
         shutil.rmtree(self._folder(id) / "results", ignore_errors=True)  # room on a full disk
         if entry.run:
             kept = SpoolEntry(run=entry.run, result=entry.result, least_images=self.count(id))
@@ -219,20 +219,20 @@ class Spool:
             shutil.rmtree(folder)
 
     def ask_retry(self, id: str, accept: Iterable[str] = ()) -> None:
-        """The node takes it up at once, or when it next starts."""
+        """Ask for a series to be run again, at once or when the node next starts."""
         _write(self.path / "retry" / ",".join([id, *accept]), b"")
 
     def retries(self) -> list[tuple[str, list[str]]]:
-        """Each ID that was asked for, with the codes to accept."""
+        """Return each ID that is to be run again, with the codes to accept."""
         names = (name for name in _names(self.path / "retry") if not name.startswith("."))
         return [(id, accept) for id, *accept in (name.split(",") for name in names)]
 
     def end_retry(self, id: str, accept: Iterable[str]) -> None:
-        """The request has been taken up."""
+        """Delete a request that the node has taken up."""
         (self.path / "retry" / ",".join([id, *accept])).unlink(missing_ok=True)
 
     def free_bytes(self) -> int:
-        """On its disk."""
+        """Return the free space on the spool's disk."""
         return shutil.disk_usage(self.path).free
 
     def _folder(self, id: str) -> Path:
@@ -266,7 +266,7 @@ def _write(file: Path, content: bytes) -> None:
 
 
 def _make(folder: Path) -> None:
-    """For its owner alone. A new folder outlives a power cut only once its parent is synced."""
+    """Make a private folder. A new folder outlives a power cut only once its parent is synced."""
     if not folder.is_dir():
         _make(folder.parent)
         folder.mkdir(0o700, exist_ok=True)

@@ -200,7 +200,7 @@ def test_what_format_1_left_unsent_goes_out_only_if_nothing_speaks_against_it(ne
         marks = ({"unfinished": True}, {"warnings": ["not_hounsfield"]}, {}, {})
         for folder, mark in zip(folders, marks, strict=True):
             state = json.loads((folder / "state.json").read_text()) | mark
-            new = ("code", "cut", "awaited", "accepted", "checked")
+            new = ("code", "cut", "awaited", "accepted", "format_version")
             (folder / "state.json").write_text(
                 json.dumps({k: state[k] for k in state.keys() - new})
             )

@@ -13,8 +13,8 @@ import pytest
 
 from benchmarks.serve import wait_until
 from monai_triton.node import delivery
-from monai_triton.node.calls import IncomingAssociation
-from monai_triton.node.ledger import Arrival, Ledger
+from monai_triton.node.associations import IncomingAssociation
+from monai_triton.node.ledger import IncomingImage, Ledger
 from monai_triton.node.settings import Peer
 from monai_triton.node.spool import Spool, SpoolEntry
 from tests.client.node.conftest import Pacs, header, is_mask_of, listed, reaches, read, send
@@ -30,7 +30,7 @@ def test_an_image_its_folders_and_its_state_are_synced_before_it_counts(tmp_path
         path = Path(f"/proc/self/fd/{descriptor}")
         synced.append({*os.listdir(path)} if path.is_dir() else path.read_bytes())
 
-    arrival = Arrival("P", "1.2", "1.3", "1.4", "1", "0", "SCANNER")
+    arrival = IncomingImage("P", "1.2", "1.3", "1.4", "1", "0", "SCANNER")
     with Spool.owned(tmp_path) as spool:
         monkeypatch.setattr(os, "fsync", note)
         ledger = Ledger(spool, SimpleNamespace(quiet_s=1, min_free_bytes=0), print)
@@ -204,7 +204,7 @@ def test_a_pacs_that_falls_silent_in_the_middle_of_a_message_is_called_again(mon
     with socket.create_server(("127.0.0.1", 0)) as deaf, ThreadPoolExecutor() as pool:
         peer = Peer("PACS", *deaf.getsockname())
         step = pool.submit(
-            delivery.Courier(ledger, SimpleNamespace(send_to=peer, title="A", formats=())).step
+            delivery.ResultSender(ledger, SimpleNamespace(send_to=peer, title="A", formats=())).step
         )
         with deaf.accept()[0] as pacs:
             pacs.sendall(b"\x02\x00\x00\x00\x01\x00half")
