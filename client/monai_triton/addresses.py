@@ -4,7 +4,7 @@ import ipaddress
 
 
 def is_loopback(host: str) -> bool:
-    """Whether only this machine can reach what listens there."""
+    """Return whether only this machine can reach a program that listens at this host."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:

@@ -5,6 +5,8 @@ import json
 import os
 import time
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -24,14 +26,14 @@ from monai_triton.result import Classification, Segmentation
 from monai_triton.rpc.connection import (
     Deadline,
     Endpoint,
-    MissingOutputError,
+    OutdatedServerError,
     ProgressTimeout,
     UnknownModelError,
     UnreachableError,
 )
 from monai_triton.rpc.exchange import TRANSPORTS, Exchange, ModelCall
-from monai_triton.rpc.monitor import CallbackError, OnProgress, Progress
-from monai_triton.rpc.options import OutdatedServerError, SegmentOptions, label_texts
+from monai_triton.rpc.monitor import CallbackError, OnProgress, Progress, ServerMonitor
+from monai_triton.rpc.options import SegmentOptions, label_texts
 from monai_triton.rpc.processes import PerProcess
 from monai_triton.rpc.replicas import DifferentWeightsError, Replica, Replicas
 
@@ -41,28 +43,38 @@ ResultT = TypeVar("ResultT", Segmentation, Classification)
 DEFAULT_URL = "grpc://localhost:8001"
 DEFAULT_MODEL = "spleen_seg"
 DEFAULT_TIMEOUT = ProgressTimeout(600)
-_ANY_DEPTH = contract.Limits(
-    min_depth=1
-)  # for a scan in memory, which the model's limits meet later
+# A scan in memory is read with these limits, and checked against the model's just before it is sent.
+_ANY_DEPTH = contract.Limits(min_depth=1)
 _SHM_PERMISSIONS = {"owner": 0o600, "group": 0o660, "all": 0o666}
 
 
 class Client:
-    """Calls a model on one Triton server, or on several replicas.
+    """Calls the models of one Triton server, or of several replicas.
 
-    Threads may share it, and so may processes: forked or pickled, it connects anew in each.
+    Threads may share a client, and so may processes: forked or pickled, it connects anew in each.
+    Use it in a `with` block, or call `close`, to release its shared memory.
 
     Args:
-        url: `grpc://HOST:PORT` or `http://HOST:PORT`, `grpcs://` or `https://` for TLS, or a
-            list of them.
+        url: `grpc://HOST:PORT` or `http://HOST:PORT`, or `grpcs://` or `https://` for TLS. A list
+            names several replicas, and each call goes to the least busy one.
         model: The model that calls go to unless they name another.
-        transport: `auto`, `shm`, `cuda-shm` or `wire`. `auto` uses shared memory if the server can
-            see it, and otherwise sends bytes; the report says which, and why.
-        timeout: The deadline of each call in seconds, retries included. If none is given, a call
+        transport: How scans travel: `auto`, `shm`, `cuda-shm` or `wire`. `auto` uses shared memory
+            if the server can see it, and otherwise sends bytes. The report says which, and why.
+        timeout: The deadline of each call in seconds, retries included. If you give none, a call
             lasts as long as the server makes progress, and ends after 600 s without any.
-        token: A bearer token, for a server behind a gateway.
+        token: A bearer token, for a server behind a proxy that asks for one.
         ca_file: The certificate to trust for TLS, in place of the usual ones.
-        shm_access: Who may open the regions that hold scans: `owner`, `group` or `all`.
+        shm_access: Who may open the shared memory that holds scans: `owner`, `group` or `all`.
+
+    Raises:
+        ValueError: An argument cannot be used. No server is called before the first request.
+
+    Example:
+        ```python
+        with Client("grpc://localhost:8001") as client:
+            result = client.segment("ct.nii.gz")
+        result.save("spleen.nii.gz")
+        ```
     """
 
     def __init__(
@@ -98,7 +110,7 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        """Release the shared memory and the connections."""
+        """Release the shared memory and the connections. The client cannot be used afterwards."""
         self._per_process.close()
 
     def segment(
@@ -125,18 +137,27 @@ class Client:
                 with several channels, a list of those, or an array with the channels first.
                 Files that end in nnU-Net's `_0000`, `_0001`... go by those numbers. Some
                 models also take a 2-D image, such as a PNG; its mask is 2-D too.
-            affine: For an array: from voxel index to RAS+ millimetres.
+            affine: For an array, the 4 x 4 matrix from voxel index to RAS+ millimetres.
             mode: `exact`, `focused` (only the windows around the wanted labels) or `fast`.
-            keep_largest: Whether to keep only each label's largest part. None: as the model has it.
+            keep_largest: Whether to keep only each label's largest part. By default, the model decides.
             contour: Whether to fetch the mask's outline too.
-            labels: The labels to return, by name or by value. The others become 0. None: all.
+            labels: The labels to return, by name or by value. The others become 0. By default, all.
             probabilities: Whether to fetch each of those labels' probabilities too.
-            series: Which series of a DICOM study to take: a UID, or rules.
+            series: Which series of a DICOM study to take: a UID, or rules such as `most-slices`.
             accept: Codes of refusals to pass over, such as `not_hounsfield`. The report lists them.
-            model: Another model than the client's.
-            version: One version of the model. None: the newest.
+            model: The model's name. By default, the client's model.
+            version: The model's version. By default, the newest.
             progress: Called in this thread with a `Progress`, twice a second and at the end. If it
                 raises, the server stops its work on the scan, as it does after Ctrl-C.
+
+        Returns:
+            The mask on the scan's own grid, with the report of its measures.
+
+        Raises:
+            ScanError: The scan cannot be read or cannot give a right result, or the model cannot
+                give what was asked for.
+            ServerError: The server is unavailable, did not answer in time, or failed the request.
+            ValueError: `mode` or a code in `accept` is unknown.
         """
         _check_choice("mode", mode, MODES)
         options = SegmentOptions(
@@ -148,13 +169,12 @@ class Client:
             limits, channels = (info.limits, info.channels) if info else (_ANY_DEPTH, [])
             loaded = read_scan(scan, affine=affine, series=series, limits=limits, channels=channels)
         try:
-            result = self._ask(
-                lambda call: self._segment(call, loaded, options), model, version, progress
-            )
+            remote = self._remote(model, version, progress)
+            result = remote.result_of(lambda call: self._segment(call, loaded, options))
         except CallbackError as carried:
             raise carried.error from carried.error.__cause__
         except ScanError as error:
-            named = ScanError(f"{loaded.name}: {error}", error.code)
+            named = ScanError(f"{loaded.name}: {error.reason}", error.code, error.accept)
             raise named if loaded.files else error from None
         if progress:
             progress(Progress(1.0, 0.0))
@@ -167,7 +187,20 @@ class Client:
         model: str | None = None,
         version: int | None = None,
     ) -> Classification:
-        """Classify one image file (JPEG, PNG or NIfTI), given as a path or as its bytes."""
+        """Classify one image file.
+
+        Args:
+            file: The path or the bytes of a JPEG, PNG or NIfTI file.
+            model: The model's name. By default, the client's model.
+            version: The model's version. By default, the newest.
+
+        Returns:
+            The most probable class, and each class's probability.
+
+        Raises:
+            ScanError: The file cannot be read, or does not suit the model.
+            ServerError: The model is no classifier, or the server failed the request.
+        """
 
         def attempt(call: ModelCall) -> Classification:
             call.model.require_task("classification")
@@ -178,13 +211,21 @@ class Client:
                 name = "the image" if isinstance(file, bytes) else Path(file)
                 raise ScanError(f"{name}: {error}", error.code) from None
 
-        return self._ask(attempt, model, version)
+        return self._remote(model, version).result_of(attempt)
 
     def models(self) -> list[dict[str, Any]]:
-        """The loaded models: `name`, `versions`, `task`, `modality`, `channels` and `card`."""
+        """List the models that the server has loaded.
+
+        Returns:
+            For each model, a dictionary of its `name`, `versions`, `task`, `modality`, `channels`
+            and `card`. The card is None for a bare network, and for a model that is not ours.
+
+        Raises:
+            ServerError: The server is unavailable, or did not answer in time.
+        """
         deadline = Deadline(self._timeout)
 
-        def attempt(replica: Replica) -> list[dict[str, Any]]:
+        def attempt(replica: Replica, _: ServerMonitor) -> list[dict[str, Any]]:
             versions: dict[str, list[int]] = {}
             for entry in replica.connection.statistics(deadline):
                 versions.setdefault(entry["name"], []).append(int(entry["version"]))
@@ -212,13 +253,12 @@ class Client:
         found = [*scan.warnings, *model.warnings(scan, card)]
         refuse(found, options.accept)
         exchange = Exchange(call, scan, options.outputs(model, len(chosen)), options.parameters)
-        try:
-            volumes, report = exchange.run(self._transport)
-        except MissingOutputError as error:
-            raise (
-                OutdatedServerError.of("probabilities") if options.probabilities else error
-            ) from None
-        options.confirm(report)
+        volumes, report = exchange.run(self._transport)
+        # A server that does not state its versions ignores these options without a word.
+        if options.needs_card and "versions" not in report:
+            raise OutdatedServerError.of(
+                "probabilities" if options.probabilities else "only some labels"
+            )
         report["warnings"][:0] = found
         if scan.picture:
             drop_units(report)
@@ -235,79 +275,75 @@ class Client:
             volumes[contract.MASK], report, volumes.get(contract.CONTOUR), scan, shares
         )
 
-    def _call(
-        self,
-        attempt: Callable[[ModelCall], T],
-        name: str,
-        version: int | None,
-        deadline: Deadline,
-        progress: OnProgress | None = None,
-    ) -> T:
-        def on(replica: Replica) -> T:
-            call = ModelCall(replica, name, version, deadline, progress)
-            try:
-                return attempt(call)
-            except UnknownModelError as error:  # it was unloaded after its config was read
-                raise UnreachableError(str(error)) from error
-
-        return self._replicas.call(on, deadline)
-
-    def _ask(
-        self,
-        attempt: Callable[[ModelCall], ResultT],
-        model: str | None,
-        version: int | None,
-        progress: OnProgress | None = None,
-    ) -> ResultT:
-        """As `_call`, for a result that must not depend on which replica gives it."""
+    def _remote(
+        self, model: str | None, version: int | None, progress: OnProgress | None = None
+    ) -> "_RemoteModel":
         name, deadline = model or self._model, Deadline(self._timeout)
-        if len(self._replicas.all) > 1 and (name, version) not in self._replicas.compared:
-            self._identify(name, version, deadline, progress)
-        asked_at = time.monotonic()
-        result = self._call(attempt, name, version, deadline, progress)
-        self._replicas.check_weights(result.report, asked_at, pinned=version is not None)
-        return result
+        return _RemoteModel(self._replicas, name, version, deadline, progress)
 
     def _describe(self, model: str | None = None, version: int | None = None) -> ModelInfo:
-        deadline = Deadline(self._timeout)
-        return self._call(lambda call: call.model, model or self._model, version, deadline)
+        return self._remote(model, version).call(lambda call: call.model)
 
     def _version_card(self, version: int | None) -> VersionCard | None:
-        return self._call(ModelCall.version_card, self._model, version, Deadline(self._timeout))
-
-    def _triton_version(self) -> str | None:
-        """None behind a gateway that does not pass the question on."""
-        deadline = Deadline(min(self._timeout, 5))
-        with contextlib.suppress(ServerError):
-            return self._replicas.call(lambda r: r.connection.triton_version(deadline), deadline)
-        return None
+        return self._remote(None, version).call(ModelCall.version_card)
 
     def _identify(
-        self,
-        model: str | None = None,
-        version: int | None = None,
-        deadline: Deadline | None = None,
-        progress: OnProgress | None = None,
+        self, version: int | None = None, progress: OnProgress | None = None
     ) -> ProbeReport:
-        """A report that names the model's weights, seen to be the same on every live replica."""
-        name, deadline = model or self._model, deadline or Deadline(self._timeout)
+        return self._remote(None, version, progress).identify()
 
-        def probe(replica: Replica) -> ProbeReport:
-            return ModelCall(replica, name, version, deadline, progress).probe()
+    def _triton_version(self) -> str | None:
+        """Return Triton's version, or None behind a proxy that does not pass the question on."""
+        deadline = Deadline(min(self._timeout, 5))
+        with contextlib.suppress(ServerError):
+            return self._replicas.call(lambda r, _: r.connection.triton_version(deadline), deadline)
+        return None
 
-        report, replicas = (
-            self._call(ModelCall.probe, name, version, deadline, progress),
-            self._replicas,
-        )
+
+@dataclass(frozen=True)
+class _RemoteModel:
+    """A model on whichever replica answers, for the length of one call of the client."""
+
+    replicas: Replicas
+    name: str
+    version: int | None
+    deadline: Deadline
+    on_progress: OnProgress | None
+
+    def call(self, action: Callable[[ModelCall], T]) -> T:
+        return self.replicas.call(partial(self._attempt, action), self.deadline, self.on_progress)
+
+    def result_of(self, action: Callable[[ModelCall], ResultT]) -> ResultT:
+        """Run `action`, and refuse its result if another replica would give a different one."""
+        if len(self.replicas.all) > 1 and (self.name, self.version) not in self.replicas.compared:
+            self.identify()
+        asked_at = time.monotonic()
+        result = self.call(action)
+        self.replicas.check_weights(result.report, asked_at, pinned=self.version is not None)
+        return result
+
+    def identify(self) -> ProbeReport:
+        """Return a report that names the model's weights, once every live replica has the same."""
+        report, replicas = self.call(ModelCall.probe), self.replicas
+        probe, sha256 = partial(self._attempt, ModelCall.probe), report["weights"]["sha256"]
         for replica in replicas.all if len(replicas.all) > 1 else ():
-            if replica in replicas.shunned():
+            if replica in replicas.hung():
                 continue
             with contextlib.suppress(ServerUnavailableError):
-                other = replicas.watched(replica, probe, deadline)["weights"]["sha256"]
-                if other != report["weights"]["sha256"]:
-                    raise DifferentWeightsError.of(name, report["weights"]["sha256"], other)
-        replicas.compared.add((name, version))
+                other = replicas.call_on(replica, probe, self.deadline, self.on_progress)
+                if other["weights"]["sha256"] != sha256:
+                    raise DifferentWeightsError.of(self.name, sha256, other["weights"]["sha256"])
+        replicas.compared.add((self.name, self.version))
         return report
+
+    def _attempt(
+        self, action: Callable[[ModelCall], T], replica: Replica, monitor: ServerMonitor
+    ) -> T:
+        call = ModelCall(replica, monitor, self.name, self.version)
+        try:
+            return action(call)
+        except UnknownModelError as error:  # the model was unloaded after its config was read
+            raise UnreachableError(str(error)) from error
 
 
 def _reads_files(scan: object) -> bool:

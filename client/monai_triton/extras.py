@@ -21,6 +21,6 @@ def needs_extra(extra: str, purpose: str) -> Iterator[None]:
 
 
 def extra_named_in(message: str) -> str | None:
-    """The extra that such a message asks for. A scan's record keeps only the message."""
+    """Return the extra that a message of `needs_extra` names. A record keeps only the message."""
     match = re.search(r"which comes with the '(\w+)' extra", message)
     return match[1] if match else None

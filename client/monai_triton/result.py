@@ -1,4 +1,4 @@
-"""What a call gives back."""
+"""The results that `Client` returns."""
 
 import os
 from dataclasses import dataclass, field
@@ -22,9 +22,18 @@ from monai_triton.formats.outputs.writing import refuse_input, write_mask
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Segmentation:
-    """A mask on the scan's grid. Where regions overlap, it has a first axis with one for each.
+    """The result of `Client.segment`: a mask on the scan's grid, and its report.
 
-    `probabilities`, if they were asked for, have a first axis that follows `report["labels"]`.
+    In a Jupyter notebook, a result shows itself as a picture.
+
+    Attributes:
+        mask: The label of each voxel, in NIfTI index order. For a model whose regions overlap, it
+            has a first axis with a channel for each region.
+        report: A dictionary that says how the mask was made. Its `labels` list each label's volume
+            and other measures, and its `warnings` what a person may want to know.
+        contour: The mask's outline in the mask's shape, if `contour=True` was passed.
+        probabilities: Each label's probabilities, if `probabilities=True` was passed. The first
+            axis follows `report["labels"]`.
     """
 
     mask: NDArray[Any]
@@ -35,7 +44,7 @@ class Segmentation:
 
     @property
     def affine(self) -> Affine | None:
-        """From the mask's voxel index to RAS+ millimetres. None if the scan came without one."""
+        """The 4 x 4 matrix from the mask's voxel index to RAS+ millimetres, if the scan had one."""
         return self._scan.affine
 
     @property
@@ -43,17 +52,32 @@ class Segmentation:
         return self._scan.as_volume(self.mask)
 
     def save(self, path: str | os.PathLike[str], format: str | None = None) -> list[Path]:
-        """Write the mask as `nifti`, `nrrd`, `dicom-seg` or `rtstruct`; by default as the name says.
+        """Write the mask to a file.
 
-        With `per-label`, `path` is a folder, which gets a binary NIfTI file for each label.
-        `dicom-sr` writes the labels' volumes, and refers to the file that `dicom-seg` writes.
-        Returns the files written: the mask, and the resampled scan if the original's slices were
-        tilted or uneven and the format cannot hold that.
+        Args:
+            path: The file to write, or for `per-label` a folder.
+            format: `nifti`, `nrrd`, `dicom-seg` or `rtstruct`; by default, as the file's name says.
+                `per-label` writes a binary NIfTI file for each label. `dicom-sr` writes the labels'
+                volumes, and refers to the file that `dicom-seg` writes.
+
+        Returns:
+            The files written: the mask, and the resampled scan if the original's slices were tilted
+            or uneven and the format cannot hold that.
+
+        Raises:
+            OutputError: The file cannot be written, is the scan's own, or cannot hold this mask.
         """
         return write_mask(Path(path), format, self._volume, self._scan, self.report)
 
     def save_probabilities(self, path: str | os.PathLike[str]) -> None:
-        """Write the probabilities as a float32 NIfTI: 3-D for one label, else with a fourth axis."""
+        """Write the probabilities as float32: 3-D for one label, else with a fourth axis.
+
+        Args:
+            path: The NIfTI file to write.
+
+        Raises:
+            OutputError: The result has no probabilities, or the file cannot be written.
+        """
         if self.probabilities is None:
             raise OutputError(f"{path}: there are no probabilities; pass probabilities=True")
         refuse_input(Path(path), self._scan)
@@ -62,7 +86,14 @@ class Segmentation:
         self._write(Path(path), content)
 
     def save_preview(self, path: str | os.PathLike[str]) -> None:
-        """Write a PNG of three planes through the largest label."""
+        """Write a picture of three planes through the largest label.
+
+        Args:
+            path: The PNG file to write.
+
+        Raises:
+            OutputError: The file cannot be written.
+        """
         refuse_input(Path(path), self._scan)
         self._write(Path(path), self._repr_png_())
 
@@ -78,16 +109,20 @@ class Segmentation:
 
 @dataclass(frozen=True)
 class Classification:
-    """The label of an image, and each class's probability."""
+    """The result of `Client.classify`.
+
+    Attributes:
+        report: A dictionary with the label, the probabilities, and the model that gave them.
+    """
 
     report: ClassificationReport
 
     @property
     def label(self) -> str:
-        """The most probable class."""
+        """The name of the most probable class."""
         return self.report["label"]
 
     @property
     def probabilities(self) -> dict[str, float]:
-        """By the name of each class."""
+        """The probability of each class, by its name."""
         return dict(self.report["probabilities"])

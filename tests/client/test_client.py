@@ -3,6 +3,7 @@
 import importlib.metadata
 import json
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -169,3 +170,12 @@ def test_the_preview_has_true_aspect_and_the_patients_left_on_the_right(client, 
     assert axial[:, 1].min() > 210 and axial[:, 0].mean() > len(picture) / 2 - 26
     _, _, height_mm = (np.ptp(np.argwhere(phantom.spleen), axis=0) + 1) * (1.4, 1.45, 3)
     assert np.ptp(coronal[:, 0]) * 255 * 1.4 / 420 == pytest.approx(height_mm, rel=0.1)
+
+
+def test_a_plain_call_does_not_wait_for_pydantic(server, tmp_path):
+    scan = save_nifti(block(), tmp_path / "ct.nii")
+    code = (
+        f"import sys, monai_triton; client = monai_triton.Client('{server.grpc_url}');"
+        f"client.segment('{scan}', model='bright'); print('pydantic' in sys.modules)"
+    )
+    assert run(sys.executable, "-c", code).stdout == "False\n"

@@ -10,6 +10,7 @@ from monai_triton.core.model_info import ModelInfo
 from monai_triton.core.scan import Scan
 from monai_triton.rpc.exchange import Exchange
 from monai_triton.rpc.options import SegmentOptions
+from tests.client.rpc.outdated import act_as_outdated_server
 from tests.support.cohort import AFFINE, block, edit_mask, rows, volumes
 
 
@@ -68,9 +69,7 @@ def test_a_model_without_probabilities_says_why(card, cause):
 
 @pytest.mark.parametrize("transport", ["shm", "wire"])
 def test_probabilities_that_were_not_sent_fail_the_call(server, monkeypatch, transport):
-    monkeypatch.setattr(
-        SegmentOptions, "parameters", {}
-    )  # to the effect of a server that ignores them
+    act_as_outdated_server(monkeypatch)
     with (
         Client(server.grpc_url, model="bright", transport=transport) as client,
         pytest.raises(ServerError, match="ignored the request for probabilities"),

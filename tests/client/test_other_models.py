@@ -15,8 +15,8 @@ from scipy.special import expit, softmax
 
 from monai_triton import Client, ScanError, ServerError, evaluate, segment_cohort
 from monai_triton.cohort.review.cohort import CohortReview
-from monai_triton.rpc.options import SegmentOptions
 from monai_triton_server.adding.add import AddOptions, add
+from tests.client.rpc.outdated import act_as_outdated_server
 from tests.support import serving
 from tests.support.bundles import image, pred, write_bundle
 from tests.support.cohort import AFFINE, VOXEL_ML, command, contents, edit_mask, rows
@@ -96,7 +96,7 @@ def test_labels_keep_their_values_and_probabilities_follow_the_models_order(clie
 
 
 def test_an_unfiltered_mask_is_never_returned_as_filtered(client, monkeypatch):
-    monkeypatch.setattr(SegmentOptions, "parameters", {})  # as if the server ignored them
+    act_as_outdated_server(monkeypatch)
     with pytest.raises(ServerError, match="ignored the request for only some labels"):
         client.segment(VOXELS, affine=AFFINE, labels="liver")
 

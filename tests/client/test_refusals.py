@@ -68,7 +68,8 @@ def test_a_doubtful_scan_is_refused_until_its_own_code_is_accepted(client, flank
     for others in ((), set(REFUSED) - {own[0]}):
         with pytest.raises(ScanError, match=f"--accept {own[0]}$") as refusal:
             client.segment(scan, accept=others)
-        assert refusal.value.code == own[0]
+        assert refusal.value.code == own[0] and refusal.value.accept == (own[0],)
+        assert "--accept" not in refusal.value.reason
     report = client.segment(scan, accept=[accept]).report
     assert report["accepted"] == own and codes(report) >= set(own)
 

@@ -14,7 +14,7 @@ PARTIAL_PREFIX = ".partial-"
 
 @contextlib.contextmanager
 def atomic_write(target: Path, suffix: str = "") -> Iterator[Path]:
-    """A path to write to, which becomes the target if the block ends well."""
+    """Yield a temporary path to write to, which replaces the target if the block ends well."""
     partial = target.with_name(f"{PARTIAL_PREFIX}{secrets.token_hex(6)}{suffix}")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -30,13 +30,13 @@ def atomic_write(target: Path, suffix: str = "") -> Iterator[Path]:
 
 
 def write_bytes(target: Path, content: bytes, mode: int = 0o666) -> None:
-    """Replace the file with this content, or leave it as it was. It allows no more than `mode`."""
+    """Replace the file with this content, or leave it as it was. `mode` limits its permissions."""
     with atomic_write(target) as partial:
         partial.touch(mode & 0o666)
         partial.write_bytes(content)
 
 
 def copy(source: Path, target: Path) -> None:
-    """As `write_bytes`, with another file's content."""
+    """Replace the target with a copy of the source, or leave the target as it was."""
     with atomic_write(target) as partial:
         shutil.copyfile(source, partial)

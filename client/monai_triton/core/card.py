@@ -1,4 +1,8 @@
-"""The model card: what a model takes and gives, published in its config as one JSON value."""
+"""The model card: what a model takes and gives, as the parameters of its config publish it.
+
+The flat parameters, which a model's owner may edit, state the task, the input and the limits. The
+JSON parameter `model_card` repeats them for other programs, and adds each version's labels.
+"""
 
 import csv
 import difflib
@@ -33,14 +37,14 @@ class CardProof(TypedDict):
 
 
 class VersionCard(TypedDict):
-    """What may differ between the versions of a model."""
+    """The part of a card that may differ between the versions of a model."""
 
     labels: list[CardLabel]
     modes: list[Mode]
     weights: WeightsEntry
     probabilities: NotRequired[bool]  # whether a request in exact mode may ask for them
     proof: NotRequired[CardProof | None]
-    # Codes such as LAS, to which it turns every scan; `as-stored`; or None, if nobody has said.
+    # The order, such as LAS, to which it turns every scan; `as-stored`; or None, if unknown.
     axis_order: NotRequired[str | None]
 
 
@@ -58,7 +62,7 @@ class ModelCard:
 
     @classmethod
     def from_parameters(cls, parameters: Mapping[str, str]) -> "ModelCard":
-        """The flat parameters decide: owners edit the limits there, and 0.1.0 wrote no others."""
+        """Read a config's parameters. Only the versions come from the JSON card."""
         spacing, channels = parameters.get("spacing_mm"), parameters.get("channels")
         return cls(
             task=parameters.get("task", "other"),
@@ -72,32 +76,32 @@ class ModelCard:
 
     @classmethod
     def from_listed(cls, model: Mapping[str, Any]) -> "ModelCard":
-        """From an entry of `Client.models`. Of its versions, it keeps the one that will answer."""
+        """Read an entry of `Client.models`, and keep only the version that will answer."""
         stated, newest = dict(model["card"]), str(max(model["versions"]))
         del stated["format_version"]
-        stated["versions"] = {n: own for n, own in stated["versions"].items() if n == newest}
+        stated["versions"] = {n: entry for n, entry in stated["versions"].items() if n == newest}
         stated |= {key: tuple(stated[key] or ()) for key in ("channels", "spacing_mm")}
         stated["limits"] = Limits(**stated["limits"])
         return cls(**stated)
 
     @property
     def newest(self) -> VersionCard | None:
-        """None for a model that 0.1.0 added."""
+        """The card of the highest version, or None if the card lists no version."""
         return self.versions[max(self.versions, key=int)] if self.versions else None
 
     def mismatch(self, modality: str | None) -> str | None:
-        """Why a scan of this DICOM modality is not for the model, if it is not."""
+        """Return why a scan of this DICOM modality is not for the model, or None if it is."""
         expected = (self.modality or "").upper().replace("MRI", "MR")
         if expected in ("CT", "MR", "PT") and modality and modality != expected:
             return f"the scan's modality is {modality}, but the model is for {expected}"
         return None
 
     def dumps(self) -> str:
-        """The value of the `model_card` parameter."""
+        """Return the card as JSON, which is the value of the `model_card` parameter."""
         return json.dumps({"format_version": FORMAT_VERSION} | asdict(self))
 
     def parameters(self) -> dict[str, str]:
-        """The card, and beside it the flat parameters that the clients of 0.1.0 read."""
+        """Return the config's parameters: the flat ones, and the JSON card."""
         return {
             "task": self.task,
             "modality": self.modality or "",
@@ -109,7 +113,7 @@ class ModelCard:
 
 
 def _versions(text: str) -> dict[str, VersionCard]:
-    """No versions, if the card is absent, damaged or in a newer format: a model works without."""
+    """Read the JSON card's versions. An absent, damaged or newer card has none, and is no error."""
     try:
         card, keys = json.loads(text), VersionCard.__required_keys__
         whole = {n: entry for n, entry in card["versions"].items() if keys <= entry.keys()}
@@ -119,9 +123,9 @@ def _versions(text: str) -> dict[str, VersionCard]:
 
 
 def select_labels(labels: Sequence[CardLabel], wanted: Sequence[str]) -> list[CardLabel]:
-    """Those that `wanted` names, by name or else by value, in the model's own order.
+    """Return the labels that `wanted` names, by name or else by value, in the model's order.
 
-    The client and the server both read a request's labels with this.
+    The client and the server both read a request's labels with this function.
     """
     if not wanted:
         raise ScanError("labels must name at least one label", "parameter")
@@ -130,7 +134,7 @@ def select_labels(labels: Sequence[CardLabel], wanted: Sequence[str]) -> list[Ca
 
 
 def split_labels(typed: Iterable[str], card: VersionCard | None) -> Iterator[str]:
-    """Commas part labels, except within double quotes, or in a text that is one label's name."""
+    """Split each text at its commas, except within double quotes or if it is one label's name."""
     for text in typed:
         try:
             select_labels(card["labels"] if card else [], [text])

@@ -20,16 +20,16 @@ REPORT = "REPORT"
 OUTPUT = "OUTPUT0"  # of the models that take a file's bytes
 FILE = "FILE"  # the input of a file endpoint
 HEADER = "HEADER"  # between a file endpoint's steps
-PROGRESS_MODEL = "monai_triton_progress"  # the model that tells how far a server's runs are
+PROGRESS_MODEL = "monai_triton_progress"  # it tells how far a server's runs are
 
 
 def with_code(message: str, code: str) -> str:
-    """An error as it crosses the wire, where Triton has room only for a status and a text."""
+    """Append an error's code to its message, since Triton carries only a status and a text."""
     return f"{message} [code: {code}]"
 
 
 def split_code(text: str) -> tuple[str, str | None]:
-    """The message and code of `with_code`. Triton's own errors, and those of 0.1.0, have no code."""
+    """Undo `with_code`. Triton's own errors have no code."""
     found = re.fullmatch(r"(.*) \[code: (\w+)\]\s*", text, re.S)
     return (found[1], found[2]) if found else (text, None)
 
@@ -46,7 +46,7 @@ class Limits:
 
     @classmethod
     def from_parameters(cls, parameters: Mapping[str, str]) -> "Limits":
-        """A limit that is not stated keeps its default."""
+        """Read the limits from a config's parameters. One that is not stated keeps its default."""
         return cls(**{f.name: int(parameters[f.name]) for f in fields(cls) if f.name in parameters})
 
     @property
@@ -81,7 +81,7 @@ class Limits:
     def check_resampled(
         self, shape: Sequence[int], affine: NDArray[np.float64], spacing_mm: Sequence[float]
     ) -> int:
-        """Refuse a scan that is too large at `spacing_mm`; else return about how large it is."""
+        """Refuse a scan that is too large at `spacing_mm`. Else return about how many voxels it has."""
         steps_mm = np.abs(np.linalg.qr(affine[:3, :3], mode="r"))
         extent_mm = steps_mm @ (np.array(shape[-3:]) - 1)
         order = np.argsort(np.abs(affine[:3, :3]).argmax(axis=0), kind="stable")
@@ -116,5 +116,5 @@ def check_affine(affine: NDArray[np.float64]) -> None:
 
 
 def format_shape(sizes: Sequence[float] | NDArray[Any]) -> str:
-    """As in `512 x 512 x 109`."""
+    """Return a shape as a text such as `512 x 512 x 109`."""
     return " x ".join(f"{size:.6g}" for size in sizes)

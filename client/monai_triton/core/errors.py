@@ -1,12 +1,20 @@
 """Every error that this package raises on purpose."""
 
 import errno
+from collections.abc import Sequence
+
+_HOW_TO_ACCEPT = ". If you know better, pass --accept "
 
 
 class MonaiTritonError(Exception):
-    """The base of all of them. The message is one line, and names the cause."""
+    """The base class of every error that monai-triton raises. Its message names the cause.
 
-    code = "internal"  # for programs to act on; it is the same in every release
+    Attributes:
+        code: A word for programs to act on, such as `too_large`. Unlike the message, it is the same
+            in every release.
+    """
+
+    code = "internal"
 
     def __init__(self, message: str = "", code: str | None = None) -> None:
         super().__init__(message)
@@ -14,25 +22,42 @@ class MonaiTritonError(Exception):
 
 
 class ScanError(MonaiTritonError):
-    """The scan or the request is at fault, so sending it again will not help."""
+    """The scan or the request is at fault, so sending it again will not help.
+
+    Attributes:
+        reason: The message, without its advice to pass `--accept`.
+        accept: The codes to give as `accept` to segment the scan all the same, if any would do.
+    """
 
     code = "invalid_scan"
 
+    def __init__(
+        self, message: str = "", code: str | None = None, accept: Sequence[str] = ()
+    ) -> None:
+        super().__init__(message + _HOW_TO_ACCEPT + ",".join(accept) if accept else message, code)
+        self.reason, self.accept = message, tuple(accept)
+
+    @classmethod
+    def from_text(cls, text: str, code: str) -> "ScanError":
+        """Rebuild an error that a server sent, since Triton carries only an error's text."""
+        reason, _, codes = text.partition(_HOW_TO_ACCEPT)
+        return cls(reason, code, codes.split(",") if codes else ())
+
 
 class OutputError(MonaiTritonError):
-    """A result could not be written."""
+    """A result could not be written. The code is `disk_full` if that is why."""
 
     code = "output"
 
     @classmethod
     def of(cls, target: object, error: OSError) -> "OutputError":
-        """A failed write. Its code is `disk_full` if the disk or the user's quota is used up."""
+        """Return the error for a failed write, with `disk_full` if the disk or a quota is used up."""
         code = "disk_full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else None
         return cls(f"{target} cannot be written: {error.strerror or error}", code)
 
 
 class ServerError(MonaiTritonError):
-    """The server failed the request, or cannot serve it."""
+    """The server failed the request, or cannot serve it. `code` tells the causes apart."""
 
 
 class ServerUnavailableError(ServerError):
@@ -42,13 +67,13 @@ class ServerUnavailableError(ServerError):
 
 
 class DeadlineError(ServerError):
-    """No answer came in time."""
+    """The server gave no answer within the timeout, or made no progress for that long."""
 
     code = "deadline"
 
 
 def cause_of(error: BaseException) -> str:
-    """Any error in one line."""
+    """Describe any error in one line."""
     if isinstance(error, MonaiTritonError):
         return str(error)
     if isinstance(error, MemoryError):

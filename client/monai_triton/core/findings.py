@@ -1,7 +1,7 @@
-"""What we may notice about a scan or its result, and what follows from each thing noticed.
+"""What may be noticed about a scan or its result, and whether that refuses the scan.
 
-Where the right answer can be known, it is given, and there is nothing to report. All else has a
-code here. docs/reference/troubleshooting.md explains each.
+Where the right answer can be known, it is given, and there is nothing to report. Every other finding
+has a code here. docs/reference/troubleshooting.md explains each code.
 """
 
 import difflib
@@ -12,52 +12,52 @@ from monai_triton.core.errors import ScanError
 from monai_triton.core.report import ReportWarning, SegmentationReport
 
 
-class Kind(Enum):
-    """What every entrance does about a finding."""
+class FindingKind(Enum):
+    """What the command, Python, the gateway and the node all do about a finding."""
 
     REFUSE = "refuse"  # the result would be wrong, or we cannot tell
     WARN = "warn"  # the result is right, and a person may want to know
 
 
-KINDS: dict[str, Kind] = {
-    "alternating_slices": Kind.REFUSE,
-    "assumed_geometry": Kind.REFUSE,
-    "assumed_spacing": Kind.REFUSE,
-    "blank_slices": Kind.REFUSE,
-    "implausible_spacing": Kind.REFUSE,
-    "interrupted": Kind.REFUSE,
-    "inverted_greys": Kind.REFUSE,
-    "no_orientation": Kind.REFUSE,
-    "not_hounsfield": Kind.REFUSE,
-    "orientation_conflict": Kind.REFUSE,
-    "spacing_conflict": Kind.REFUSE,
-    "voxel_order": Kind.REFUSE,
-    "wrong_modality": Kind.REFUSE,
-    "demo_weights": Kind.WARN,
-    "edited": Kind.WARN,
-    "empty_mask": Kind.WARN,
-    "fast_fallback": Kind.WARN,
-    "fast_unavailable": Kind.WARN,
-    "focused_unavailable": Kind.WARN,
-    "gpu_fallback": Kind.WARN,
-    "images_passed_over": Kind.WARN,
-    "outdated": Kind.WARN,
-    "removed_components": Kind.WARN,
-    "resampled_grid": Kind.WARN,
-    "sform_qform_differ": Kind.WARN,
-    "touches_edge": Kind.WARN,
-    "withdrawn": Kind.WARN,
+KINDS: dict[str, FindingKind] = {
+    "alternating_slices": FindingKind.REFUSE,
+    "assumed_geometry": FindingKind.REFUSE,
+    "assumed_spacing": FindingKind.REFUSE,
+    "blank_slices": FindingKind.REFUSE,
+    "implausible_spacing": FindingKind.REFUSE,
+    "interrupted": FindingKind.REFUSE,
+    "inverted_greys": FindingKind.REFUSE,
+    "no_orientation": FindingKind.REFUSE,
+    "not_hounsfield": FindingKind.REFUSE,
+    "orientation_conflict": FindingKind.REFUSE,
+    "spacing_conflict": FindingKind.REFUSE,
+    "voxel_order": FindingKind.REFUSE,
+    "wrong_modality": FindingKind.REFUSE,
+    "demo_weights": FindingKind.WARN,
+    "edited": FindingKind.WARN,
+    "empty_mask": FindingKind.WARN,
+    "fast_fallback": FindingKind.WARN,
+    "fast_unavailable": FindingKind.WARN,
+    "focused_unavailable": FindingKind.WARN,
+    "gpu_fallback": FindingKind.WARN,
+    "images_passed_over": FindingKind.WARN,
+    "outdated": FindingKind.WARN,
+    "removed_components": FindingKind.WARN,
+    "resampled_grid": FindingKind.WARN,
+    "sform_qform_differ": FindingKind.WARN,
+    "touches_edge": FindingKind.WARN,
+    "withdrawn": FindingKind.WARN,
 }
-REFUSED = tuple(code for code, kind in KINDS.items() if kind is Kind.REFUSE)
+REFUSED = tuple(code for code, kind in KINDS.items() if kind is FindingKind.REFUSE)
 
 
 def split_codes(text: str) -> list[str]:
-    """Commas or spaces part them."""
+    """Return the codes in a text, which commas or spaces separate."""
     return text.lower().replace(",", " ").split()
 
 
 def parse_accept(typed: str | Iterable[str] | None) -> tuple[str, ...]:
-    """The codes that a user accepts, sorted. An unknown one raises."""
+    """Return the codes that a user accepts, sorted. Raise ValueError for an unknown code."""
     texts = [typed] if isinstance(typed, str) else typed or ()
     codes = {code for text in texts for code in split_codes(str(text))}
     for code in codes - KINDS.keys():
@@ -70,20 +70,20 @@ def parse_accept(typed: str | Iterable[str] | None) -> tuple[str, ...]:
 def refusing(
     findings: Iterable[ReportWarning], accept: Collection[str] = ()
 ) -> list[ReportWarning]:
-    """Those that stand in the way of a result."""
+    """Return the findings that refuse the scan, leaving out those that the user accepts."""
     return [f for f in findings if f["code"] in REFUSED and f["code"] not in accept]
 
 
 def refuse(findings: Collection[ReportWarning], accept: Collection[str] = ()) -> list[str]:
-    """Raises, with the first one's code, if any stands in the way. Gives the codes let through."""
+    """Raise `ScanError` if any finding refuses the scan. Else return the codes that were accepted."""
     if against := refusing(findings, accept):
         causes = "; ".join(dict.fromkeys(finding["message"] for finding in against))
-        codes = ",".join(dict.fromkeys(finding["code"] for finding in against))
-        raise ScanError(f"{causes}. If you know better, pass --accept {codes}", against[0]["code"])
+        codes = list(dict.fromkeys(finding["code"] for finding in against))
+        raise ScanError(causes, codes[0], codes)
     return sorted({finding["code"] for finding in refusing(findings)})
 
 
 def enforce_findings(report: SegmentationReport, accept: Collection[str]) -> None:
-    """As `refuse`, for a finished report, which then records what was accepted."""
+    """Apply `refuse` to a finished report's warnings, and record in it what was accepted."""
     if accepted := refuse(report["warnings"], accept):
         report["accepted"] = accepted

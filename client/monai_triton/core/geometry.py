@@ -14,35 +14,35 @@ LPS_TO_RAS = RAS_TO_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
 
 
 def from_lps(steps: ArrayLike, origin: ArrayLike) -> Affine:
-    """The RAS affine of a grid given in LPS. `steps[i]` is the move for one voxel along axis i."""
+    """Return the RAS affine of a grid given in LPS. `steps[i]` is one voxel's step along axis i."""
     affine = np.eye(4)
     affine[:3, :3], affine[:3, 3] = np.transpose(steps), origin
     return np.asarray(LPS_TO_RAS @ affine)
 
 
 def permuted(affine: Affine, axes: Sequence[int]) -> Affine:
-    """The affine of `voxels.transpose(axes)`."""
+    """Return the affine of `voxels.transpose(axes)`."""
     return affine[:, [*axes, 3]]
 
 
 def is_oblique(affine: Affine) -> bool:
-    """Whether any axis strays at all from the patient's."""
+    """Return whether any axis of the grid strays at all from the patient's axes."""
     return bool(np.count_nonzero(affine[:3, :3]) > 3)
 
 
 def is_placeholder(affine: Affine) -> bool:
-    """Whether it is what nibabel's users, MONAI or ITK give an array that has lost its geometry."""
+    """Return whether this is the affine that nibabel, MONAI or ITK gives an array with no geometry."""
     return any(np.array_equal(affine, unit) for unit in (np.eye(4), LPS_TO_RAS))
 
 
 def corners_mm(affine: Affine, shape: Sequence[int]) -> NDArray[np.float64]:
-    """The centres of the eight corner voxels."""
+    """Return the positions of the centres of the eight corner voxels."""
     corners = np.array(list(itertools.product(*((0, n - 1) for n in shape), (1,))))
     return np.asarray(corners @ affine[:3].T, dtype=np.float64)
 
 
 def same_grid(first: Affine, second: Affine, shape: Sequence[int], *, turn_rad: float = 0) -> bool:
-    """Whether no voxel lies more than a tenth of a voxel apart under the two affines.
+    """Return whether no voxel lies more than a tenth of a voxel apart under the two affines.
 
     `turn_rad` also allows what a turn by that angle about the first voxel would move each corner.
     """
@@ -53,7 +53,7 @@ def same_grid(first: Affine, second: Affine, shape: Sequence[int], *, turn_rad: 
 
 
 def turned_like(voxels: NDArray[Any], affine: Affine, other: Affine) -> tuple[NDArray[Any], Affine]:
-    """The same volume, with its axes in the order and the directions of `other`, and its affine."""
+    """Return the volume with its axes in the order and directions of `other`, and its new affine."""
     from nibabel import orientations  # it is slow to import, and seldom needed
 
     axes = orientations.io_orientation(np.linalg.pinv(other) @ affine)
@@ -64,5 +64,5 @@ def turned_like(voxels: NDArray[Any], affine: Affine, other: Affine) -> tuple[ND
 
 
 def voxel_ml(affine: Affine) -> float:
-    """The volume of one voxel."""
+    """Return the volume of one voxel."""
     return abs(float(np.linalg.det(affine[:3, :3]))) / 1000

@@ -1,4 +1,4 @@
-"""A label's entry in a report, from sums that the server takes with torch and the client with NumPy."""
+"""A label's entry in a report, made from sums that the server or the client has taken."""
 
 import re
 from collections.abc import Sequence
@@ -14,16 +14,16 @@ from monai_triton.core.report import LabelEntry, SegmentationReport
 
 @dataclass(frozen=True)
 class LabelVoxels:
-    """What is known of a label that has at least one voxel."""
+    """The count, bounding box and means of a label's voxels. An empty label has none."""
 
     count: int
-    box: Sequence[slice]  # the smallest around them
+    box: Sequence[slice]  # the smallest box around the voxels
     centre: Sequence[float]  # their mean index
     mean_intensity: float | None
 
 
 def drop_units(report: SegmentationReport) -> None:
-    """For a picture, which the server has measured as if its affine were in millimetres."""
+    """Remove the ml and mm from a picture's report. The server took its affine for millimetres."""
     for entry in report["labels"]:
         entry["volume_ml"] = entry["removed_ml"] = entry["centroid_mm"] = entry["extent_mm"] = None
     for finding in report["warnings"]:
@@ -38,7 +38,7 @@ def label_entry(
     affine: Affine | None,
     removed_ml: float = 0.0,
 ) -> LabelEntry:
-    """The measures of `voxels` in a mask of `shape`. Without an affine, none has a unit."""
+    """Return the measures of a label in a mask of `shape`. Without an affine, none has a unit."""
     entry: LabelEntry = {
         "value": label["value"],
         "name": label["name"],

@@ -13,7 +13,7 @@ from monai_triton.core.errors import ScanError, ServerError
 from monai_triton.core.report import ReportWarning, warning
 from monai_triton.core.scan import Scan
 
-DTYPES = {
+_DTYPES = {
     "FP32": "float32",
     "FP16": "float16",
     "INT16": "int16",
@@ -34,7 +34,7 @@ class ModelInfo:
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "ModelInfo":
-        """From config.pbtxt as JSON, which is how Triton gives it to clients and to models."""
+        """Read config.pbtxt as JSON, which is how Triton gives it to clients and to models."""
         tensors = [*config.get("input", []), *config.get("output", [])]
         return cls(
             config["name"],
@@ -48,32 +48,32 @@ class ModelInfo:
 
     @cached_property
     def card(self) -> ModelCard:
-        """What the parameters say. All that follows reads this, and not them."""
+        """The model's card, as its parameters state it."""
         try:
             return ModelCard.from_parameters(self.parameters)
         except ValueError:
-            if "task" in self.parameters:  # one of ours, whose owner must hear of a mistyped limit
+            if "task" in self.parameters:  # our model, whose owner must hear of a mistyped limit
                 raise
             return ModelCard()
 
     @property
     def task(self) -> str:
-        """Such as `segmentation`; `other` for a network, or for a model that is not ours."""
+        """The task, such as `segmentation`. It is `other` for a bare network or a foreign model."""
         return self.card.task
 
     @property
     def limits(self) -> Limits:
-        """The largest scan that it accepts."""
+        """The limits on the size of a scan."""
         return self.card.limits
 
     @property
     def channels(self) -> list[str]:
-        """The names of its input's channels: at least one."""
+        """The names of the input's channels, of which there is at least one."""
         return list(self.card.channels or ["image"])
 
     def dtype(self, tensor: str) -> np.dtype[Any]:
-        """The NumPy type of an input or an output."""
-        return np.dtype(DTYPES[self.types[tensor]])
+        """Return the NumPy type of an input or an output."""
+        return np.dtype(_DTYPES[self.types[tensor]])
 
     def require_task(self, task: str) -> None:
         """Refuse a model that the client cannot use for this task."""
@@ -86,7 +86,7 @@ class ModelInfo:
             )
 
     def fitted(self, scan: Scan) -> Scan:
-        """A 2-D image in the form that this model takes, where that changes no value."""
+        """Return a 2-D image in the form that this model takes, where that changes no value."""
         voxels, channels = scan.voxels, len(self.channels)
         if scan.picture and channels == 1 < scan.channels == 3 and (voxels == voxels[0]).all():
             return replace(scan, voxels=voxels[0])  # grey, but stored in colour
@@ -119,14 +119,14 @@ class ModelInfo:
             )
 
     def minds_order_of(self, scan: Scan) -> bool:
-        """Whether it is DICOM, which has no file's voxel order, and a version may depend on one."""
+        """Return whether the scan is DICOM, which has no voxel order, and a version may need one."""
         return scan.dicom and not self.card.any_axis_order
 
     def warnings(self, scan: Scan, version: VersionCard | None = None) -> list[ReportWarning]:
-        """What is doubtful about this scan for this version of the model."""
+        """Return the findings that speak against this scan for this version of the model."""
         mismatch = self.card.mismatch(scan.modality)
         found = [warning("wrong_modality", mismatch)] if mismatch else []
-        # An earlier release's card does not say, and its models of 2-D images need no order.
+        # Where the card does not say, only a 2-D image is known to need no order.
         known = version["axis_order"] if version and "axis_order" in version else 1 in scan.shape
         if self.minds_order_of(scan) and not known:
             message = (

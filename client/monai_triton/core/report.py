@@ -17,7 +17,7 @@ AS_STORED = "as-stored"
 
 
 class ReportWarning(TypedDict):
-    """Something that we noticed. Its code has a kind in `findings.KINDS`."""
+    """A finding about a scan or its result. `findings.KINDS` says whether it refuses the scan."""
 
     code: str
     message: str
@@ -38,12 +38,9 @@ class CardLabel(TypedDict):
     channel: int
 
 
-class LabelEntry(TypedDict):
-    """One label and its measures. Those in ml and mm are None for a scan without an affine."""
+class LabelEntry(CardLabel):
+    """A label with its measures. Those in ml and mm are None for a scan without an affine."""
 
-    value: int
-    name: str
-    channel: int
     voxels: int
     volume_ml: float | None
     mean_intensity: float | None
@@ -54,9 +51,9 @@ class LabelEntry(TypedDict):
 
 
 class Subset(TypedDict):
-    """What a mask of only some labels lacks, by which it is read back after an edit."""
+    """What a mask of only some labels leaves out. An edited mask is read back with this."""
 
-    mask_channels: int  # it keeps those of the labels left out, empty
+    mask_channels: int  # the channels of the labels that were left out stay, and are empty
     left_out: list[CardLabel]  # as far as the model's card names them
 
 
@@ -68,7 +65,7 @@ class RegionEntry(TypedDict):
 
 
 class LargestParts(TypedDict):
-    """One step that `keep_largest` switches on."""
+    """A step that keeps only the largest connected parts, if `keep_largest` is on."""
 
     labels: list[str] | None  # None: all of the model's
     together: bool  # their union is one structure
@@ -88,7 +85,7 @@ class Method(TypedDict):
     step: list[float]  # as a share of a window's side: one for all the axes, or one for each
     blending: str
     largest_parts: list[LargestParts]
-    # A version that an earlier release added has none of these, until it is added again.
+    # These come from the version's about.json, if it has one.
     title: NotRequired[str]
     citations: NotRequired[list[str]]
     licence: NotRequired[str]
@@ -105,8 +102,8 @@ class Report(TypedDict):
     weights: WeightsEntry
     device: str
     precision: str
-    versions: NotRequired[dict[str, str]]  # of the server's libraries; 0.1.0 gives none
-    proved: NotRequired[bool]  # by `add`, against its makers' code; 0.2.0 does not say
+    versions: NotRequired[dict[str, str]]  # of the server's libraries
+    proved: NotRequired[bool]  # by `add`, against its makers' code
     warnings: list[ReportWarning]
 
 
@@ -123,7 +120,7 @@ class SegmentationReport(Report):
     mode: Mode
     keep_largest: bool
     axis_order: NotRequired[str | None]  # as on its version's card
-    method: NotRequired[Method]  # 0.2.0 gives none
+    method: NotRequired[Method]
     labels: list[LabelEntry]
     windows: dict[str, int]
     seconds: dict[str, float]
@@ -144,27 +141,27 @@ class ClassificationReport(Report):
 
 
 def warning(code: str, message: str) -> ReportWarning:
-    """An entry of a report's `warnings`. docs/reference/troubleshooting.md explains each code."""
+    """Return an entry for a report's `warnings`. docs/reference/troubleshooting.md has the codes."""
     return {"code": code, "message": message}
 
 
 def cut_by_edge(label: str) -> ReportWarning:
-    """The warning for a label that touches the scan's edge."""
+    """Return the warning for a label that touches the scan's edge."""
     return warning("touches_edge", f"{label} is cut by the scan's edge; its volume is too low")
 
 
 def has_warning(report: Report, code: str) -> bool:
-    """Whether one of the report's warnings has this code."""
+    """Return whether one of the report's warnings has this code."""
     return any(entry["code"] == code for entry in report["warnings"])
 
 
 def versions_of(report: Report) -> dict[str, str]:
-    """Of the programs that made a result, this client among them."""
+    """Return the versions of the programs that made a result, this client among them."""
     return {**report.get("versions", {}), "client": VERSION}
 
 
 def origin_of(report: SegmentationReport) -> str:
-    """JSON for a mask's own file: what made it. It has no message, which might name a patient."""
+    """Return JSON for a mask's header that says what made it, without any text that names a patient."""
     how = ("model", "model_version", "weights", "mode", "keep_largest", "device", "precision")
     return json.dumps(
         {

@@ -16,7 +16,7 @@ from monai_triton.core.report import ReportWarning, warning
 
 @dataclass(frozen=True)
 class Scan:
-    """Voxels, where they lie, and where they came from."""
+    """A scan's voxels, their place in the patient, and the files that they came from."""
 
     voxels: Any  # X, Y, Z, or C, X, Y, Z: a NumPy array, or a torch or CuPy one on a GPU
     affine: Affine | None  # voxel index to RAS+ millimetres
@@ -24,9 +24,9 @@ class Scan:
     files: tuple[Path, ...] = ()
     warnings: tuple[ReportWarning, ...] = ()
     modality: str | None = None
-    header: Any = None  # nibabel's, if it was NIfTI
-    fields: Mapping[str, str] = field(default_factory=dict)  # if it was NRRD or MetaImage
-    dicom: bool = False  # so its voxel order is ours, and not that of any converted file
+    header: Any = None  # nibabel's header, if the scan was NIfTI
+    fields: Mapping[str, str] = field(default_factory=dict)  # the header of a NRRD or MetaImage
+    dicom: bool = False  # if so, our reader chose the voxel order, and no converted file did
     resampled: bool = False  # onto a regular grid, from tilted or uneven slices
     flat: bool = False  # it came with two axes, and was given a third of length 1
     picture: bool = False  # its affine only lays it out, so nothing in it has a size in mm
@@ -34,34 +34,34 @@ class Scan:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """X, Y and Z, without the channels."""
+        """The sizes along X, Y and Z, without the channels."""
         return tuple(self.voxels.shape[-3:])
 
     @property
     def channels(self) -> int:
-        """1 for a scan that has no axis of channels."""
+        """The number of channels, which is 1 for a scan with no axis of channels."""
         return int(self.voxels.shape[0]) if self.voxels.ndim == 4 else 1
 
     @property
     def affine_for_model(self) -> Affine | None:
-        """What a model is told. Its last digits decide the voxels that lie midway in a resampling."""
+        """The affine to send. Its last digits decide the voxels that lie midway in a resampling."""
         return self.affine
 
     def as_given(self, volume: NDArray[Any]) -> NDArray[Any]:
-        """A volume on its grid, without the axis that a 2-D image was given."""
+        """Return a volume on the scan's grid, without the third axis that a 2-D image was given."""
         return volume[..., 0] if self.flat else volume
 
     def as_volume(self, array: NDArray[Any]) -> NDArray[Any]:
-        """The reverse of `as_given`."""
+        """Return an array of the scan's own shape with three axes in space, undoing `as_given`."""
         return array[..., None] if self.flat else array
 
     @property
     def on_gpu(self) -> bool:
-        """Whether its voxels are in a GPU's memory."""
+        """Whether the voxels are in a GPU's memory."""
         return is_on_gpu(self.voxels)
 
     def on_host(self) -> "Scan":
-        """The same scan, with a NumPy array for its voxels."""
+        """Return the scan with a NumPy array for its voxels."""
         if not self.on_gpu:
             return self
         is_torch = hasattr(self.voxels, "detach")
@@ -73,7 +73,7 @@ class Scan:
 def with_geometry_findings(
     scan: Scan, *, oriented: bool = True, spaced: bool | None = None
 ) -> Scan:
-    """With a finding for each part of its geometry that its source did not state.
+    """Return the scan with a finding for each part of its geometry that its source did not state.
 
     `spaced` is None where only the affine can tell. A 2-D image seldom has an orientation, and
     without a pixel size it is a picture. The server refuses that if its model needs either.
@@ -93,12 +93,12 @@ def with_geometry_findings(
 
 
 def is_on_gpu(array: Any) -> bool:
-    """For a torch or a CuPy array, without importing either."""
+    """Return whether a torch or a CuPy array is on a GPU, without importing either library."""
     return bool(getattr(array, "is_cuda", False) or hasattr(array, "__cuda_array_interface__"))
 
 
 def as_channels(scans: Sequence[Scan]) -> Scan:
-    """Several scans on the same voxels, as the channels of one, in the first one's voxel order."""
+    """Join scans on one grid as the channels of one scan, in the first scan's voxel order."""
     first = scans[0]
     return replace(
         first,

@@ -8,7 +8,7 @@ _MOST_CUT = 3  # labels that each get a line of their own
 
 
 def summary(report: SegmentationReport, most: int = 6) -> str:
-    """The volumes of the largest labels, in one line."""
+    """Return the volumes of the largest labels, in one line."""
     found = sorted((e for e in report["labels"] if e["voxels"]), key=lambda e: -e["voxels"])
     parts = [
         f"{e['name']} {e['voxels']:,} voxels"
@@ -21,7 +21,7 @@ def summary(report: SegmentationReport, most: int = 6) -> str:
 
 
 def briefly(warnings: Sequence[ReportWarning]) -> list[ReportWarning]:
-    """For a person to read: the labels that the scan's edge cuts share a line, if they are many."""
+    """Return the warnings for a person to read: many labels that the edge cuts share one line."""
     code, ending = "touches_edge", cut_by_edge("")["message"]
     cut = [entry["message"].removesuffix(ending) for entry in warnings if entry["code"] == code]
     if len(cut) <= _MOST_CUT:
@@ -32,5 +32,5 @@ def briefly(warnings: Sequence[ReportWarning]) -> list[ReportWarning]:
 
 
 def some(items: list[str], most: int = 4) -> str:
-    """The first few items, and a count of the rest."""
+    """Return the first few items as a text, with a count of the rest."""
     return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 from numpy.typing import NDArray
 
-from monai_triton.core.contract import PROGRESS_MODEL
+from monai_triton.core.contract import PROBABILITIES, PROGRESS_MODEL
 from monai_triton.core.errors import DeadlineError, ServerError, ServerUnavailableError
 
 _DEFAULT_PORTS = {"grpc": 8001, "http": 8000, "grpcs": 443, "https": 443}
@@ -22,7 +22,7 @@ Reply = dict[str, NDArray[Any]]
 
 
 class UnreachableError(ServerUnavailableError):
-    """The request never got to a model."""
+    """The request never reached a model, so it is safe to send it to any server."""
 
 
 class SilentError(UnreachableError, DeadlineError):
@@ -40,11 +40,21 @@ class UnknownModelError(ServerError):
 
 
 class SharedMemoryError(ServerError):
-    """Shared memory cannot be used. `protocols.messages` gives the reasons that have a code."""
+    """RegionSpan memory cannot be used. `protocols.messages` gives the reasons that have a code."""
 
 
-class MissingOutputError(ServerError):
-    """The reply lacks an output that was asked for."""
+class OutdatedServerError(ServerError):
+    """The server's code does not know an option of the request, and ignored it."""
+
+    code = "outdated_server"
+
+    @classmethod
+    def of(cls, option: str) -> "OutdatedServerError":
+        """Return the error for the option of this name."""
+        return cls(
+            f"the server ignored the request for {option}, so its code is older than this "
+            "client's; upgrade the server, and rebuild its monai.tar.gz if it has one"
+        )
 
 
 class TokenError(ValueError):
@@ -59,34 +69,36 @@ class Deadline:
     """The moment by which a call, with all its retries, must have ended."""
 
     def __init__(self, seconds: float) -> None:
-        self.seconds, self.patient = seconds, isinstance(seconds, ProgressTimeout)
+        self.seconds, self.follows_progress = seconds, isinstance(seconds, ProgressTimeout)
         self._end = time.monotonic() + seconds
         self._counts: dict[str, int] = {}
 
-    def note(self, source: str, count: int, known: int | None = None) -> None:
-        """A patient one starts anew whenever a source's count of work differs from the `known`."""
-        if self.patient and self._counts.get(source, known) not in (None, count):
+    def note(self, source: str, count: int) -> bool:
+        """Return whether a source's count of work has changed. That restarts a `ProgressTimeout`."""
+        changed = self._counts.get(source, count) != count
+        if changed and self.follows_progress:
             self._end = time.monotonic() + self.seconds
         self._counts[source] = count
+        return changed
 
     @property
     def left(self) -> float:
-        """In seconds, and never negative."""
+        """The seconds that are left, which are never negative."""
         return max(self._end - time.monotonic(), 0.0)
 
     def timeout(self, url: str) -> float:
-        """The seconds that a call may take. Raises if there are none."""
+        """Return the seconds that a call may take. Raise `DeadlineError` if none are left."""
         if not (left := self.left):
             raise self.error(url)
         return left
 
     def error(self, url: str) -> DeadlineError:
-        """The error for a server that let it pass."""
+        """Return the error for a server that did not answer by this deadline."""
         return DeadlineError(f"{url} did not answer within {self.seconds:g} s")
 
 
 def check_token(token: str | None, name: str = "the token") -> None:
-    """Refuse one that no header can hold. gRPC and urllib3 would print it in their refusal."""
+    """Refuse a token that no header can hold. gRPC's and urllib3's refusals would print it."""
     if token and not (token.isascii() and token.isprintable()):
         fault = "ends in a newline" if token[-1] in "\r\n" else "has a character"
         raise TokenError(f"{name} {fault} that an HTTP header cannot hold; remove it")
@@ -94,7 +106,7 @@ def check_token(token: str | None, name: str = "the token") -> None:
 
 @dataclass(frozen=True)
 class Endpoint:
-    """A server's URL, and what it takes to be let in."""
+    """A server's address, with the token and the certificate for calling it."""
 
     scheme: str
     host: str
@@ -105,7 +117,7 @@ class Endpoint:
 
     @classmethod
     def parse(cls, url: str, token: str | None, ca_file: str | None) -> "Endpoint":
-        """Raises ValueError for a URL, a token or a certificate that cannot be used."""
+        """Read a URL. Raise ValueError for a URL, a token or a certificate that cannot be used."""
         try:
             parts = urlsplit(url)
             port = parts.port or _DEFAULT_PORTS[parts.scheme]
@@ -127,7 +139,7 @@ class Endpoint:
 
     @property
     def tls(self) -> bool:
-        """Whether it is `grpcs` or `https`."""
+        """Whether the scheme is `grpcs` or `https`."""
         return self.scheme.endswith("s")
 
     @property
@@ -140,8 +152,8 @@ class Endpoint:
 
 
 @dataclass(frozen=True)
-class Shared:
-    """A stretch of a registered region."""
+class RegionSpan:
+    """The bytes that one tensor takes in a registered region of shared memory."""
 
     region: str
     byte_size: int
@@ -154,25 +166,25 @@ class InputTensor:
 
     datatype: str
     shape: tuple[int, ...]
-    data: NDArray[Any] | Shared
+    data: NDArray[Any] | RegionSpan
 
 
 @dataclass(frozen=True)
 class InferenceRequest:
-    """One inference. An output goes to its region, or with None comes in the reply."""
+    """A request to a model. An output goes to its span, or with None comes in the reply."""
 
     model: str
     version: str
     inputs: dict[str, InputTensor]
-    outputs: dict[str, Shared | None]
+    outputs: dict[str, RegionSpan | None]
     parameters: dict[str, str | bool] = field(default_factory=dict)
     reply_bytes: int = 0  # of the outputs that come in the reply, as far as they are known
     id: str = field(default_factory=lambda: secrets.token_hex(8))  # the reply must repeat it
 
 
 @dataclass(frozen=True)
-class Pending:
-    """A request on its way. `abandon` drops it, and no other of its connection."""
+class PendingReply:
+    """The future reply to a request. `abandon` drops that request, and no other."""
 
     reply: Future[Reply]
     abandon: Callable[[], object]
@@ -182,7 +194,7 @@ class Connection(ABC):
     """The calls of Triton's protocol. Safe to use from several threads."""
 
     codec: ModuleType  # tritonclient's module for the protocol
-    # Whether its calls share one socket, and Triton tells a model of one that was abandoned.
+    # True for gRPC: calls share one socket, and Triton tells a model when a call is abandoned.
     has_streams: bool
 
     def __init__(self, endpoint: Endpoint) -> None:
@@ -193,23 +205,23 @@ class Connection(ABC):
 
     @abstractmethod
     def config(self, model: str, version: str, deadline: Deadline) -> dict[str, Any]:
-        """The model's config.pbtxt, as JSON."""
+        """Return the model's config.pbtxt, as JSON."""
 
     @abstractmethod
     def triton_version(self, deadline: Deadline) -> str:
-        """Such as 2.51.0."""
+        """Return Triton's version, such as 2.51.0."""
 
     @abstractmethod
     def _statistics(self, deadline: Deadline) -> list[dict[str, Any]]:
-        """An entry for each version of each loaded model."""
+        """Return an entry for each version of each loaded model."""
 
     @abstractmethod
     def infer(self, request: InferenceRequest, deadline: Deadline) -> Reply:
-        """The outputs that were not sent to shared memory."""
+        """Send a request, and return the outputs that did not go to shared memory."""
 
     @abstractmethod
-    def start(self, request: InferenceRequest, deadline: Deadline) -> Pending:
-        """As `infer`, without waiting."""
+    def start(self, request: InferenceRequest, deadline: Deadline) -> PendingReply:
+        """Send a request without waiting for its reply."""
 
     @abstractmethod
     def register(self, name: str, byte_size: int, deadline: Deadline) -> None:
@@ -227,7 +239,7 @@ class Connection(ABC):
 
     @abstractmethod
     def regions(self, deadline: Deadline) -> set[str]:
-        """The names of the system regions that any client has registered."""
+        """Return the names of the system regions that any client has registered."""
 
     @abstractmethod
     def close(self) -> None:
@@ -243,23 +255,23 @@ class Connection(ABC):
         self._disconnect()
 
     def aborted_since(self, moment: float) -> str | None:
-        """The cause of the last `abort`, unless that came before this `time.monotonic()`."""
+        """Return the cause of the last `abort`, unless it came before this `time.monotonic()`."""
         at, cause = self._aborted
         return cause if at >= moment else None
 
     def statistics(self, deadline: Deadline) -> list[dict[str, Any]]:
-        """Without the board's: it is no model to call, and the questions to it are no work."""
+        """Return the statistics of each loaded version, leaving out the progress model's."""
         return [entry for entry in self._statistics(deadline) if entry["name"] != PROGRESS_MODEL]
 
     def executions(self, deadline: Deadline) -> int:
-        """How many calls all the models have finished. It grows while the server works."""
+        """Return how many calls all the models have finished. It grows while the server works."""
         return sum(int(entry.get("execution_count", 0)) for entry in self.statistics(deadline))
 
     def _encode(self, request: InferenceRequest) -> tuple[list[Any], list[Any]]:
         inputs, outputs = [], []
         for name, tensor in request.inputs.items():
             inputs.append(self.codec.InferInput(name, list(tensor.shape), tensor.datatype))
-            if isinstance(data := tensor.data, Shared):
+            if isinstance(data := tensor.data, RegionSpan):
                 inputs[-1].set_shared_memory(data.region, data.byte_size, data.offset)
             else:
                 inputs[-1].set_data_from_numpy(data.reshape(tensor.shape))
@@ -275,5 +287,7 @@ class Connection(ABC):
                 f"{self.url} sent the reply to another request; does a proxy cache or mix them?"
             )
         if missing := [name for name in request.outputs if result.get_output(name) is None]:
-            raise MissingOutputError(f"{self.url} replied without {', '.join(missing)}")
+            if PROBABILITIES in missing:
+                raise OutdatedServerError.of("probabilities")
+            raise ServerError(f"{self.url} replied without {', '.join(missing)}")
         return {name: result.as_numpy(name) for name, to in request.outputs.items() if not to}

@@ -28,10 +28,10 @@ from monai_triton.rpc.connection import (
     Deadline,
     InferenceRequest,
     InputTensor,
-    Shared,
+    RegionSpan,
     SharedMemoryError,
 )
-from monai_triton.rpc.monitor import Following, OnProgress
+from monai_triton.rpc.monitor import ServerMonitor
 from monai_triton.rpc.region import gpu_of
 from monai_triton.rpc.replicas import Replica
 
@@ -40,28 +40,23 @@ _ALIGNMENT = 256
 _STATISTICS_S, _PAUSE_S = 5, 0.25
 
 Volumes = dict[str, NDArray[Any]]
-Outputs = dict[str, Shared | None]
+Outputs = dict[str, RegionSpan | None]
 Parameters = dict[str, str | bool]
 _logger = logging.getLogger("monai_triton")
 
 
 class ModelCall:
-    """A model on one server, for as long as the deadline allows. None is its newest version."""
+    """The requests of one attempt to a model on one server. Version None is the newest."""
 
     def __init__(
-        self,
-        replica: Replica,
-        name: str,
-        version: int | None,
-        deadline: Deadline,
-        progress: OnProgress | None = None,
+        self, replica: Replica, monitor: ServerMonitor, name: str, version: int | None
     ) -> None:
-        self.replica, self.deadline, self._progress = replica, deadline, progress
+        self.replica, self._monitor, self.deadline = replica, monitor, monitor.deadline
         self._version = "" if version is None else str(int(version))
-        self.model = replica.model(name, self._version, deadline)
+        self.model = replica.model(name, self._version, self.deadline)
 
     def version_card(self) -> VersionCard | None:
-        """The card of the version that will answer. The card's newest need not be loaded."""
+        """Return the card of the version that will answer, which may not be the card's newest."""
         cards = self.model.card.versions
         if self._version or not cards:
             return cards.get(self._version)
@@ -76,23 +71,23 @@ class ModelCall:
         parameters: Parameters,
         reply_bytes: int = 0,
     ) -> tuple[Volumes, Report]:
-        """The outputs that were not sent to a region, and the report."""
+        """Send a request, and return the outputs that did not go to a region, and the report."""
         outputs = outputs | {contract.REPORT: None}
         request = InferenceRequest(
             self.model.name, self._version, inputs, outputs, parameters, reply_bytes
         )
-        reply = Following(self.replica.connection, request, self.deadline, self._progress).reply()
+        reply = self._monitor.infer(request)
         return reply, json.loads(reply[contract.REPORT].tobytes())
 
     def classify(self, content: bytes, **parameters: bool) -> ClassificationReport:
-        """Send an image file as it is."""
+        """Send an image file's bytes, and return the report."""
         image = InputTensor("BYTES", (1, 1), np.array([content], dtype=object))
         return cast(
             ClassificationReport, self.infer({contract.IMAGE: image}, {}, {**parameters})[1]
         )
 
     def probe(self) -> ProbeReport:
-        """Have the pipeline call its network on a small input of its own, and say what it is."""
+        """Have the pipeline call its network on a small input, and return the model's report."""
         if self.model.task == "classification":
             return cast(ProbeReport, self.classify(b"", probe=True))
         shape = (1, *(n if n > 0 else 2 for n in self.model.dims[contract.IMAGE]))
@@ -103,7 +98,7 @@ class ModelCall:
 
 @dataclass
 class Exchange:
-    """A scan there, and its mask back."""
+    """Sends a scan to a model, and fetches the mask and the other outputs."""
 
     call: ModelCall
     scan: Scan
@@ -111,14 +106,14 @@ class Exchange:
     parameters: Parameters
 
     def run(self, transport: str) -> tuple[Volumes, SegmentationReport]:
-        """The outputs, each with a channel axis and in the scan's axis order, and the report."""
+        """Return the outputs, each with a channel axis and in the scan's axis order, and the report."""
         choices = [transport]
         if transport == "auto":
             choices = [*(["cuda-shm"] if self.scan.on_gpu else []), "shm", "wire"]
         reason = None
         for choice in choices:
             try:
-                volumes, report = self._by(choice)
+                volumes, report = self._send_by(choice)
             except SharedMemoryError as error:
                 reason = str(error)
                 continue
@@ -129,12 +124,14 @@ class Exchange:
             return volumes, report
         raise ServerError(f"the transport {transport} cannot be used: {reason}")
 
-    def _by(self, transport: str, *, as_given: bool = False) -> tuple[Volumes, SegmentationReport]:
+    def _send_by(
+        self, transport: str, *, as_given: bool = False
+    ) -> tuple[Volumes, SegmentationReport]:
         scan = self.scan if transport == "cuda-shm" else self.scan.on_host()
         axes = (0, 1, 2) if as_given else self._memory_order(scan)
         voxels = scan.voxels[None] if scan.voxels.ndim == 3 else scan.voxels
         voxels = voxels if scan.on_gpu else voxels.transpose(0, *(1 + axis for axis in axes))
-        affine = None if (own := scan.affine_for_model) is None else permuted(own, axes)
+        affine = None if (stated := scan.affine_for_model) is None else permuted(stated, axes)
         if transport == "wire":
             data = np.ascontiguousarray(voxels, self.call.model.dtype(contract.IMAGE))
             reply, report = self._infer(voxels.shape, data, affine, dict.fromkeys(self.outputs))
@@ -149,13 +146,14 @@ class Exchange:
                 self.call.replica.regions.forget()
                 volumes, report = self._through_region(voxels, affine, gpu)
         if axes != (0, 1, 2) and report.get("axis_order") == AS_STORED:
-            return self._by(transport, as_given=True)  # that version came after the config was read
+            # A version that depends on the voxel order was loaded after the config was read.
+            return self._send_by(transport, as_given=True)
         back = (0, *(1 + int(axis) for axis in np.argsort(axes)))
         volumes = {name: volume.transpose(back) for name, volume in volumes.items()}
         return volumes, cast(SegmentationReport, report)
 
     def _shared_gpu(self, scan: Scan) -> int:
-        """One that the model runs on. On any other, Triton may have no pool, and would crash."""
+        """Return a GPU that the model runs on. On any other, Triton may have no pool, and crash."""
         gpus = self.call.model.gpus
         gpu = gpu_of(scan.voxels) if scan.on_gpu else min(gpus, default=0)
         if gpu not in gpus:
@@ -163,9 +161,11 @@ class Exchange:
         return gpu
 
     def _memory_order(self, scan: Scan) -> tuple[int, ...]:
-        """Files store the first axis fastest. Sent as stored, with an affine to match, a scan
-        needs no transposing on either side. But on an oblique grid the order changes MONAI's
-        roundings, which can change the mask."""
+        """Return the order in which to send the scan's axes.
+
+        Sent as it lies in memory, with an affine to match, a scan needs no transposing on either side.
+        But on an oblique grid the order changes MONAI's roundings, which can change the mask.
+        """
         fixed = 1 in scan.shape or not self.call.model.card.any_axis_order
         if scan.on_gpu or scan.affine is None or fixed or is_oblique(scan.affine):
             return (0, 1, 2)
@@ -183,7 +183,7 @@ class Exchange:
             end += math.ceil(size / _ALIGNMENT) * _ALIGNMENT
         with self.call.replica.regions.lease(end, gpu, self.call.deadline) as region:
             region.write(voxels, model.dtype(contract.IMAGE))
-            shared = {name: Shared(region.name, *span) for name, span in spans.items()}
+            shared = {name: RegionSpan(region.name, *span) for name, span in spans.items()}
             _, report = self._infer(voxels.shape, shared.pop(contract.IMAGE), affine, dict(shared))
             read = {n: region.read(shapes[n], model.dtype(n), s.offset) for n, s in shared.items()}
         return read, report
@@ -191,7 +191,7 @@ class Exchange:
     def _infer(
         self,
         shape: tuple[int, ...],
-        data: NDArray[Any] | Shared,
+        data: NDArray[Any] | RegionSpan,
         affine: Affine | None,
         to: Outputs,
     ) -> tuple[Volumes, Report]:
@@ -204,20 +204,23 @@ class Exchange:
 
 
 def check_alive(replica: Replica, model: str, timeout_s: float) -> str:
-    """Returns "alive", or "busy" if the model is in a run that advances, or other work does."""
+    """Return "alive" if the model answers a probe, or "busy" if other work advances meanwhile.
+
+    Triton 24.10 itself reports ready even when the model's process is dead.
+    """
     if progress.is_working(replica.connection, model):  # probes would only fill its queue
         return "busy"
-    before = replica.connection.executions(Deadline(_STATISTICS_S))
-    deadline = Deadline(timeout_s)
+    monitor = ServerMonitor(replica.connection, Deadline(timeout_s))
+    monitor.has_finished_work(Deadline(_STATISTICS_S))  # later questions count from here
     while True:
         try:
-            ModelCall(replica, model, None, deadline).probe()
+            ModelCall(replica, monitor, model, None).probe()
         except (BusyError, DeadlineError):
             # A hung model fills its queue too, so a full queue alone shows nothing.
-            advanced = replica.connection.executions(Deadline(_STATISTICS_S)) != before
+            advanced = monitor.has_finished_work(Deadline(_STATISTICS_S))
             if advanced or progress.is_working(replica.connection):
                 return "busy"
-            if deadline.left < 2 * _PAUSE_S:
+            if monitor.deadline.left < 2 * _PAUSE_S:
                 raise
             time.sleep(_PAUSE_S)
         else:

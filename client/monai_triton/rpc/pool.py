@@ -1,4 +1,4 @@
-"""The regions that one client has registered with one server: reused, and always released."""
+"""The regions of shared memory that one client has registered with one server."""
 
 import contextlib
 import threading
@@ -27,7 +27,7 @@ _NEW_CONNECTIONS = 4
 
 
 class RegionPool:
-    """Each region serves one request at a time. Threads may share the pool."""
+    """Lends each region to one request at a time, and reuses it. Threads may share the pool."""
 
     def __init__(self, connection: Connection, permissions: int) -> None:
         self._connection = connection
@@ -42,7 +42,7 @@ class RegionPool:
 
     @contextlib.contextmanager
     def lease(self, byte_size: int, gpu: int | None, deadline: Deadline) -> Iterator[Region]:
-        """A registered region for one request, in a GPU's memory or, with None, in the system's."""
+        """Lend a registered region to one request, in a GPU's memory or, with None, the system's."""
         self._verify(deadline)
         self._sweep(deadline)
         region = self._take(byte_size, gpu) or self._create(byte_size, gpu, deadline)
@@ -92,18 +92,18 @@ class RegionPool:
             raise
         return region
 
-    def _discard(self, region: Region, patience_s: float = _ANSWERED_S) -> None:
-        """Never waits for the server, which may be why the region is given up."""
+    def _discard(self, region: Region, wait_s: float = _ANSWERED_S) -> None:
+        """Give a region up without calling the server, which may be hanging. `_sweep` does that."""
         with self._lock:
             if region not in self._all:
                 return
             self._all.remove(region)
-            self._discarded[region] = patience_s
+            self._discarded[region] = wait_s
         if region.device is None:  # a GPU's memory must outlive the server's use of it
             region.release()
 
     def _sweep(self, deadline: Deadline) -> bool:
-        """Unregister what was discarded and is no longer in use. False if the server fails."""
+        """Unregister the discarded regions that are no longer in use. Return False on a failure."""
         with self._lock:
             waiting, self._discarded = self._discarded, {}
         try:
@@ -148,7 +148,7 @@ class RegionPool:
                 "a container with its own /dev/shm, or runs as another user"
             ) from error
         try:
-            soon = Deadline(min(deadline.left, _PROBE_S))  # no `Watch` guards these connections
+            soon = Deadline(min(deadline.left, _PROBE_S))  # no monitor guards these connections
             seen = [probe.name in c.regions(soon) for c in self._new_connections()]
             if not all(seen):
                 for connection in self._new_connections():
@@ -166,14 +166,14 @@ class RegionPool:
                 yield connection
 
     def _reclaim(self, deadline: Deadline) -> None:
-        """The server shares our /dev/shm, so a region of ours that has no file has no owner."""
+        """Unregister the regions of dead clients, which are those that have no file in /dev/shm."""
         remove_abandoned()
         for name in self._connection.regions(deadline):
             if name.startswith(PREFIX) and not (SHM_FOLDER / name).exists():
                 self._unregister("system", name, deadline)
 
     def forget(self) -> None:
-        """Start afresh: the server no longer knows our regions, as after a restart."""
+        """Drop the idle regions, which the server no longer knows, as after its restart."""
         with self._lock:
             idle, self._idle, self._verified = self._idle, [], False
         for region in idle:
@@ -187,8 +187,8 @@ class RegionPool:
                 self._discard(region)
         started = time.monotonic()
         while self._discarded:
-            patience_s = max(self._discarded.values(), default=0) if wait else _UNANSWERED_S
-            left_s = started + patience_s - time.monotonic()
+            wait_s = max(self._discarded.values(), default=0) if wait else _UNANSWERED_S
+            left_s = started + wait_s - time.monotonic()
             if left_s <= 0 or not self._sweep(Deadline(left_s)):
                 break
             time.sleep(_PAUSE_S * bool(self._discarded))

@@ -27,7 +27,7 @@ def _this_process() -> tuple[int, int]:
 
 
 class PerProcess:
-    """A client's `Replicas`, made in each process on first use, and closed when that one ends."""
+    """A client's `Replicas`, made in each process on first use and closed when that process ends."""
 
     def __init__(self, endpoints: Sequence[Endpoint], shm_permissions: int) -> None:
         self._arguments = (endpoints, shm_permissions)
@@ -38,7 +38,7 @@ class PerProcess:
         return vars(self) | {"_made": {}}
 
     def get(self) -> Replicas:
-        """This process's own. Raises ValueError once the client is closed."""
+        """Return this process's replicas. Raise ValueError once the client is closed."""
         process = _this_process()
         if process not in self._made and not self._closed:
             replicas = Replicas(*self._arguments)
@@ -53,7 +53,7 @@ class PerProcess:
         return self._made[process][0]
 
     def close(self) -> None:
-        """Close this process's own, and leave those of other processes alone."""
+        """Close this process's replicas, and leave those of other processes alone."""
         self._closed = True
         if made := self._made.get(_this_process()):
             made[1]()

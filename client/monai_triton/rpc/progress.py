@@ -1,4 +1,4 @@
-"""Questions to a server's board: the small model that knows how far each of its runs is."""
+"""Questions to the progress model: the small model that knows how far a server's runs are."""
 
 import contextlib
 import json
@@ -18,15 +18,15 @@ _CANCELLING_S, _CANCEL_TRIES = 1.0, 8
 
 
 class RunStatus(TypedDict):
-    """Of a request that a model works on."""
+    """How far the model has come with one request."""
 
     steps: int
     done: float
     seconds_left: float | None
 
 
-class Status(TypedDict):
-    """The board's answer. Steps are calls of the network, and the stages around them."""
+class ProgressStatus(TypedDict):
+    """The progress model's answer. Steps are calls of the network, and the stages around them."""
 
     board: str  # tells the servers behind one balancer apart
     model_steps: int  # of all the model's runs so far
@@ -34,19 +34,19 @@ class Status(TypedDict):
     run: RunStatus | None  # None while the request is queued, and after its end
 
 
-def ask(connection: Connection, deadline: Deadline, **question: str | bool) -> Status:
-    """About a `model`, and a `request` to it. A server without a board raises UnknownModelError."""
+def ask(connection: Connection, deadline: Deadline, **question: str | bool) -> ProgressStatus:
+    """Ask about a `model`, and a `request` to it. Raise `UnknownModelError` with no progress model."""
     reply = connection.infer(
         InferenceRequest(PROGRESS_MODEL, "", {}, {REPORT: None}, question), deadline
     )
     try:
-        return cast(Status, json.loads(reply[REPORT].tobytes()))
+        return cast(ProgressStatus, json.loads(reply[REPORT].tobytes()))
     except (ValueError, AttributeError) as error:  # under NumPy 2, Triton 24.10 sends no bytes
         raise ServerError(f"{connection.url} sent no status") from error
 
 
 def is_working(connection: Connection, model: str = "") -> bool:
-    """Whether the model, or any, is known to be in a run that advances."""
+    """Return whether the model, or else any model, is known to be in a run that advances."""
     with contextlib.suppress(MonaiTritonError):
         quiet_s = ask(connection, Deadline(ASKING_S), model=model)["quiet_s"]
         return quiet_s is not None and quiet_s < LONGEST_STEP_S
@@ -54,7 +54,7 @@ def is_working(connection: Connection, model: str = "") -> bool:
 
 
 def cancel(connection: Connection, request: InferenceRequest) -> None:
-    """Have a request dropped, be it queued or running, if the server can be told within a moment."""
+    """Have a queued or running request dropped, if the server can be told within a second."""
     deadline = Deadline(_CANCELLING_S)
     with contextlib.suppress(MonaiTritonError):
         for _ in range(_CANCEL_TRIES):  # behind a balancer, a new connection may find its server

@@ -57,19 +57,19 @@ class SystemRegion:
             ) from error
 
     def register(self, connection: Connection, deadline: Deadline) -> None:
-        """Have the server map it."""
+        """Have the server map the region."""
         connection.register(self.name, self.byte_size, deadline)
 
     def write(self, voxels: Any, dtype: np.dtype[Any]) -> None:
-        """Put the scan at its start."""
+        """Put the scan at the region's start."""
         np.copyto(np.ndarray(voxels.shape, dtype, self._map), voxels, casting="unsafe")
 
     def read(self, shape: tuple[int, ...], dtype: np.dtype[Any], offset: int) -> NDArray[Any]:
-        """A copy, since the region will be reused."""
+        """Return a copy of an output, since the region will be reused."""
         return np.ndarray(shape, dtype, self._map, offset).copy()
 
     def release(self) -> None:
-        """Free it. The server need not have let go of it."""
+        """Free the region, even if the server still maps it."""
         self._release()
 
 
@@ -103,7 +103,7 @@ def remove_abandoned() -> None:
 
 
 def gpu_of(voxels: Any) -> int:
-    """The number of the GPU that holds a CuPy or a torch array."""
+    """Return the number of the GPU that holds a CuPy or a torch array."""
     return int(voxels.device.index if hasattr(voxels, "detach") else voxels.device.id)
 
 
@@ -124,12 +124,12 @@ class CudaRegion:
             raise SharedMemoryError(f"no CUDA shared memory: {error}") from error
 
     def register(self, connection: Connection, deadline: Deadline) -> None:
-        """Have the server map it."""
+        """Have the server map the region."""
         handle = self._cuda.get_raw_handle(self._handle)
         connection.register_cuda(self.name, handle, self.device, self.byte_size, deadline)
 
     def write(self, voxels: Any, dtype: np.dtype[Any]) -> None:
-        """Put the scan at its start, without a visit to the host if it is on a GPU."""
+        """Put the scan at the region's start. A scan on a GPU does not pass through the host."""
         # Flat, because tritonclient takes an axis of length 1 for a gap in the data.
         if isinstance(voxels, np.ndarray):
             self._cuda.set_shared_memory_region(
@@ -146,7 +146,7 @@ class CudaRegion:
             self._cuda.set_shared_memory_region_from_dlpack(self._handle, [flat])
 
     def read(self, shape: tuple[int, ...], dtype: np.dtype[Any], offset: int) -> NDArray[Any]:
-        """A copy on the host. tritonclient's reader would copy the whole region, scan and all."""
+        """Copy an output to the host. tritonclient's reader would copy the whole region."""
         from cuda.bindings import runtime
 
         result = np.empty(shape, dtype)
@@ -161,7 +161,7 @@ class CudaRegion:
         return result
 
     def release(self) -> None:
-        """Free it. The server must have let go of it."""
+        """Free the region. The server must have let go of it."""
         self._cuda.destroy_shared_memory_region(self._handle)
 
 

@@ -5,6 +5,7 @@ import random
 import threading
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TypeVar
 
 from monai_triton.core.errors import DeadlineError, ServerError, ServerUnavailableError
@@ -18,17 +19,17 @@ from monai_triton.rpc.connection import (
     UnknownModelError,
     UnreachableError,
 )
+from monai_triton.rpc.monitor import OnProgress, ServerMonitor
 from monai_triton.rpc.pool import RegionPool
 from monai_triton.rpc.protocols import connect
-from monai_triton.rpc.watch import HangWatch
 
 T = TypeVar("T")
 
-# A server that has answered before gets this long to come back. One that never has fails at once.
-PATIENCE_S = 30.0
+# A server that has answered before gets this long to come back. Any other fails at once.
+_COMEBACK_S = 30.0
 _AVOID_S = 5.0  # after a failure, the other servers are preferred for this long
 # A server that hung is left alone for this many times as long as it took to find that out.
-_SHUN_FACTOR = 10
+_HUNG_FACTOR = 10
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.05, 2.0
 # The embedded server takes about this long to notice a dead model, and accepts requests until then.
 _AFTER_LOSS_S = 2.5
@@ -42,7 +43,7 @@ class DifferentWeightsError(ServerError):
 
     @classmethod
     def of(cls, model: str, first: str | None, second: str | None) -> "DifferentWeightsError":
-        """From the digests of the two."""
+        """Return the error for these two digests of the model's weights."""
         return cls(
             f"the servers have different weights for {model} (sha256 {str(first)[:12]} and "
             f"{str(second)[:12]}); give every replica the same repository"
@@ -57,18 +58,18 @@ class Replica:
         self.regions = RegionPool(self.connection, shm_permissions)
         self._served: set[tuple[str, str]] = set()
         self.calls = 0  # in flight
-        self.last_chosen = self.last_failed = self.shunned_until = -float("inf")
+        self.last_chosen = self.last_failed = self.hung_until = -float("inf")
         self.down_since: float | None = -float("inf")  # None while it answers
 
     @property
     def may_work(self) -> bool:
-        """It answered when it was last asked, or has not been asked lately."""
+        """Whether the server answered when it was last asked, or has not been asked lately."""
         now = time.monotonic()
-        untried = now - self.last_failed > _AVOID_S and now > self.shunned_until
+        untried = now - self.last_failed > _AVOID_S and now > self.hung_until
         return self.down_since is None or untried
 
     def model(self, name: str, version: str, deadline: Deadline) -> ModelInfo:
-        """Asked anew for each call, since the model may have been reloaded."""
+        """Read a model's config. It is never cached, since the model may have been reloaded."""
         try:
             info = ModelInfo.from_config(self.connection.config(name, version, deadline))
         except UnknownModelError as error:
@@ -89,6 +90,9 @@ class Replica:
         return info
 
 
+Attempt = Callable[[Replica, ServerMonitor], T]
+
+
 class Replicas:
     """The servers of one client in one process."""
 
@@ -98,17 +102,21 @@ class Replicas:
         self._lock = threading.Lock()
         self._weights: dict[tuple[str, int], tuple[str | None, float]] = {}
 
-    def call(self, attempt: Callable[[Replica], T], deadline: Deadline) -> T:
-        """`attempt` on the least busy server. If that dies under it, on one more, and no third:
-        the scan may be what kills them."""
+    def call(
+        self, attempt: Attempt[T], deadline: Deadline, on_progress: OnProgress | None = None
+    ) -> T:
+        """Run `attempt` on the least busy server, and on others if that one is full or away.
+
+        If a server dies under the scan, only one more gets it, since the scan may be what kills them.
+        """
         pause, lost = _FIRST_PAUSE_S, False
         silent: set[Replica] = set()
-        tried = self.shunned()
+        tried = self.hung()
         while True:
             replica = self._choose(tried)
             tried.add(replica)
             try:
-                result = self.watched(replica, attempt, deadline)
+                result = self.call_on(replica, attempt, deadline, on_progress)
             except (ServerUnavailableError, UnknownModelError) as error:
                 # The class itself, and no subclass, means that the server died under the scan.
                 just_lost = type(error) is ServerUnavailableError
@@ -131,33 +139,40 @@ class Replicas:
                         raise
                     wait = _AFTER_LOSS_S if just_lost else pause * random.uniform(0.5, 1)
                     time.sleep(min(wait, deadline.left / 2))
-                    pause, tried = min(2 * pause, _LONGEST_PAUSE_S), silent | self.shunned()
+                    pause, tried = min(2 * pause, _LONGEST_PAUSE_S), silent | self.hung()
                     if len(tried) == len(self.all):
                         raise
             else:
-                replica.down_since, replica.shunned_until = None, -float("inf")
+                replica.down_since, replica.hung_until = None, -float("inf")
                 return result
             finally:
                 with self._lock:
                     replica.calls -= 1
 
-    def watched(self, replica: Replica, attempt: Callable[[Replica], T], deadline: Deadline) -> T:
-        """`attempt` on this one server, for no longer than it shows signs of life."""
+    def call_on(
+        self,
+        replica: Replica,
+        attempt: Attempt[T],
+        deadline: Deadline,
+        on_progress: OnProgress | None,
+    ) -> T:
+        """Run `attempt` on this one server, for no longer than the server shows signs of life."""
         started = time.monotonic()
+        has_other = partial(self._has_other, replica)
         try:
-            with HangWatch(replica.connection, deadline, lambda: self._has_other(replica)):
-                return attempt(replica)
+            with ServerMonitor(replica.connection, deadline, on_progress, has_other) as monitor:
+                return attempt(replica, monitor)
         except SilentError:
             now = time.monotonic()
-            until = now + _SHUN_FACTOR * min(now - started, PATIENCE_S)
-            replica.shunned_until = max(replica.shunned_until, until)
+            until = now + _HUNG_FACTOR * min(now - started, _COMEBACK_S)
+            replica.hung_until = max(replica.hung_until, until)
             replica.down_since = -float("inf")
             raise
 
-    def shunned(self) -> set[Replica]:
-        """The servers that hung lately, as long as there is another that may work."""
+    def hung(self) -> set[Replica]:
+        """Return the servers that hung lately, or none if no other server may work."""
         now = time.monotonic()
-        hung = {r for r in self.all if now < r.shunned_until}
+        hung = {r for r in self.all if now < r.hung_until}
         return hung if any(r.may_work for r in self.all if r not in hung) else set()
 
     def _has_other(self, replica: Replica) -> bool:
@@ -165,7 +180,7 @@ class Replicas:
 
     def _worth_waiting(self) -> bool:
         now = time.monotonic()
-        return any(r.down_since is None or now - r.down_since < PATIENCE_S for r in self.all)
+        return any(r.down_since is None or now - r.down_since < _COMEBACK_S for r in self.all)
 
     def _choose(self, tried: set[Replica]) -> Replica:
         with self._lock:
@@ -173,7 +188,7 @@ class Replicas:
             replica = min(
                 (r for r in self.all if r not in tried),
                 key=lambda r: (
-                    now < r.shunned_until,
+                    now < r.hung_until,
                     now - r.last_failed < _AVOID_S,
                     r.calls,
                     r.last_chosen,
@@ -184,7 +199,10 @@ class Replicas:
             return replica
 
     def check_weights(self, report: Report, asked_at: float, *, pinned: bool) -> None:
-        """Weights may change with a new version, or once no server has the earlier ones any more."""
+        """Refuse a report whose weights differ from an earlier report's.
+
+        Weights may change only with a new version, or once no server has the earlier ones any more.
+        """
         model, version = report["model"], report["model_version"]
         sha256 = report["weights"]["sha256"]
         with self._lock:
@@ -200,8 +218,8 @@ class Replicas:
                     self._weights.setdefault((model, version), (sha256, time.monotonic()))
 
     def _still_served(self, model: str, version: int, sha256: str | None) -> bool:
-        """False after a `remove`. A server that is away is compared when it answers again."""
-        for replica in set(self.all) - self.shunned():
+        """Return whether any server that answers still has these weights as this version."""
+        for replica in set(self.all) - self.hung():
             deadline = Deadline(_ASKING_S)
             for _ in range(_ASKINGS):
                 with contextlib.suppress(UnknownModelError, ServerUnavailableError, DeadlineError):
@@ -214,5 +232,5 @@ class Replicas:
     def close(self) -> None:
         """Release every server's regions, without waiting for one that hangs."""
         for replica in self.all:
-            replica.regions.close(wait=time.monotonic() > replica.shunned_until)
+            replica.regions.close(wait=time.monotonic() > replica.hung_until)
             replica.connection.close()

@@ -8,8 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from monai_triton import Client, DeadlineError, ServerError
-from monai_triton.rpc import watch
-from monai_triton.rpc.connection import Deadline, Endpoint, InferenceRequest, InputTensor, Shared
+from monai_triton.rpc import monitor
+from monai_triton.rpc.connection import (
+    Deadline,
+    Endpoint,
+    InferenceRequest,
+    InputTensor,
+    RegionSpan,
+)
 from monai_triton.rpc.protocols import connect
 from tests.support import registered, save_nifti
 from tests.support.cohort import AFFINE, block, command, rows, volume_ml, volumes
@@ -77,7 +83,7 @@ def test_close_waits_until_the_server_has_let_go_of_a_region(other):
     assert gives_the_right_mask(client)
     (name,) = registered(other)
     # Triton holds a region for a moment after its reply; a second request makes that moment long.
-    image = InputTensor("FP32", (1, *voxels.shape), Shared(name, 4 * voxels.size, 0))
+    image = InputTensor("FP32", (1, *voxels.shape), RegionSpan(name, 4 * voxels.size, 0))
     request = InferenceRequest("bright", "", {"INPUT0": image}, {"REPORT": None})
     connection = connect(Endpoint.parse(other.grpc_url, None, None))
     with ThreadPoolExecutor(1) as pool, other.holding():
@@ -104,7 +110,7 @@ def test_close_waits_until_the_server_has_let_go_of_a_region(other):
 def test_a_cohort_goes_on_without_a_replica_that_freezes(
     server, other, cohort, tmp_path, monkeypatch, protocol, under_a_scan
 ):
-    monkeypatch.setattr(watch, "_SILENCE_S", 1.5)
+    monkeypatch.setattr(monitor, "_SILENCE_S", 1.5)
     with frozen(other, under_a_scan=under_a_scan):
         command(*cohort, *(f"--url={getattr(s, f'{protocol}_url')}" for s in (other, server)))
     assert volumes(tmp_path / "out") == RIGHT_VOLUMES
@@ -121,13 +127,13 @@ def test_a_cohort_stops_when_its_only_server_freezes(other, cohort, tmp_path, wh
 
 
 def test_a_call_leaves_a_replica_whose_model_hangs(server, other, monkeypatch):
-    monkeypatch.setattr(watch, "_STALL_S", 1)
+    monkeypatch.setattr(monitor, "_STALL_S", 1)
     with (
         Client([other.grpc_url, server.grpc_url], model="bright", timeout=5) as client,
         other.holding(),
     ):
         assert all(gives_the_right_mask(client, seed) for seed in range(4))
-        assert len(client._replicas.shunned()) == 1
+        assert len(client._replicas.hung()) == 1
 
 
 def test_a_frozen_server_is_a_deadline_error_and_is_used_again_once_it_thaws(other):

@@ -83,7 +83,7 @@ def test_a_scan_that_kills_servers_reaches_two_at_most():
         [],
     )
 
-    def fatal(replica):
+    def fatal(replica, _):
         reached.append(replica)
         raise ServerUnavailableError("gone")
 

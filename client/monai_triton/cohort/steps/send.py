@@ -15,9 +15,8 @@ from monai_triton.core.findings import REFUSED
 from monai_triton.core.scan import Scan
 from monai_triton.finding.found import FoundScan
 from monai_triton.result import Segmentation
-from monai_triton.rpc.connection import UnreachableError
+from monai_triton.rpc.connection import OutdatedServerError, UnreachableError
 from monai_triton.rpc.monitor import Progress
-from monai_triton.rpc.options import OutdatedServerError
 from monai_triton.rpc.replicas import DifferentWeightsError
 
 # One scan may bring a model down. This many in a row mean that the model is at fault.

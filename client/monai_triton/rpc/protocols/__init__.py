@@ -4,7 +4,7 @@ from monai_triton.rpc.connection import Connection, Endpoint
 
 
 def connect(endpoint: Endpoint) -> Connection:
-    """Only the protocol that is used is imported, since each takes long."""
+    """Return a new connection. Only its own protocol is imported, since each import is slow."""
     if endpoint.scheme.startswith("grpc"):
         from monai_triton.rpc.protocols._grpc import GrpcConnection
 

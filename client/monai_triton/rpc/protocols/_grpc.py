@@ -16,9 +16,9 @@ from monai_triton.rpc.connection import (
     Deadline,
     Endpoint,
     InferenceRequest,
-    Pending,
+    PendingReply,
+    RegionSpan,
     Reply,
-    Shared,
     UnreachableError,
 )
 from monai_triton.rpc.protocols.messages import from_grpc
@@ -31,7 +31,7 @@ _working_in: int | None = None  # the last process in which gRPC was seen to wor
 
 
 def _require_working_grpc(connection: "GrpcConnection") -> None:
-    """In a process forked from one that used it, gRPC may block for ever, past any deadline."""
+    """Refuse to go on in a forked process where gRPC would block for ever, past any deadline."""
     global _working_in
 
     def trial() -> None:
@@ -119,10 +119,10 @@ class GrpcConnection(Connection):
         result = self._call("infer", deadline, **self._arguments(request))
         return self._decode(request, result.get_response().id, result)
 
-    def start(self, request: InferenceRequest, deadline: Deadline) -> Pending:
+    def start(self, request: InferenceRequest, deadline: Deadline) -> PendingReply:
         reply, client, arguments = Future[Reply](), self._client, self._arguments(request)
 
-        def settle(result: Any, error: InferenceServerException | None) -> None:
+        def on_reply(result: Any, error: InferenceServerException | None) -> None:
             try:
                 with self._failures(client, deadline):
                     if error:
@@ -134,12 +134,14 @@ class GrpcConnection(Connection):
         # tritonclient keeps its last call in an attribute, where threads would swap theirs, and
         # where a scan and its mask would stay in memory.
         with self._starting:
-            call = self._call("async_infer", deadline, callback=settle, **arguments)
+            call = self._call("async_infer", deadline, callback=on_reply, **arguments)
             vars(client).pop("_call_future", None)
-        return Pending(reply, call.cancel)
+        return PendingReply(reply, call.cancel)
 
     def _arguments(self, request: InferenceRequest) -> dict[str, Any]:
-        sent = sum(i.data.nbytes for i in request.inputs.values() if not isinstance(i.data, Shared))
+        sent = sum(
+            i.data.nbytes for i in request.inputs.values() if not isinstance(i.data, RegionSpan)
+        )
         if sent > _MAX_MESSAGE_BYTES - 2**16:
             raise ScanError(
                 f"the scan is {sent:,} bytes, over gRPC's limit of 2 GiB; use shared memory, "

@@ -23,7 +23,7 @@ from monai_triton.rpc.connection import (
     Deadline,
     Endpoint,
     InferenceRequest,
-    Pending,
+    PendingReply,
     Reply,
     SilentError,
     UnreachableError,
@@ -42,12 +42,6 @@ _BLOCK_BYTES = 2**20
 _CONNECT_S = 10
 
 
-def _shut(open_socket: socket.socket | None) -> None:
-    if open_socket:
-        with contextlib.suppress(OSError):
-            socket.socket.shutdown(open_socket, socket.SHUT_RDWR)  # the raw one, under any TLS
-
-
 class HttpConnection(Connection):
     """A pool of connections, whose sockets are tracked so that `abort` can shut them."""
 
@@ -58,8 +52,8 @@ class HttpConnection(Connection):
         super().__init__(endpoint)
         trust = {"ca_certs": endpoint.ca_file} if endpoint.tls else {}
         self._pool = urllib3.connection_from_url(self.url, maxsize=32, retries=False, **trust)
-        self._sockets = sockets = weakref.WeakValueDictionary[int, socket.socket]()
-        self._users = users = weakref.WeakKeyDictionary[Any, threading.Thread]()  # by connection
+        # The thread that last used each socket.
+        self._users = users = weakref.WeakKeyDictionary[socket.socket, threading.Thread]()
 
         class Tracked(self._pool.ConnectionCls):  # type: ignore[name-defined]
             timeout: float
@@ -70,17 +64,20 @@ class HttpConnection(Connection):
                 super().connect()
                 self.timeout = whole
                 self.sock.settimeout(whole)
-                sockets[id(self.sock)] = self.sock
+                users[self.sock] = threading.current_thread()
 
             def request(self, *args: Any, **kwargs: Any) -> None:
-                users[self] = threading.current_thread()
+                if self.sock:
+                    users[self.sock] = threading.current_thread()
                 super().request(*args, **kwargs)
 
         self._pool.ConnectionCls = Tracked
 
-    def _disconnect(self) -> None:
-        for reference in self._sockets.valuerefs():
-            _shut(reference())
+    def _disconnect(self, only: threading.Thread | None = None) -> None:
+        for reference in self._users.keyrefs():
+            if (used := reference()) and only in (None, self._users.get(used)):
+                with contextlib.suppress(OSError):
+                    socket.socket.shutdown(used, socket.SHUT_RDWR)  # the raw one, under any TLS
 
     def _call(
         self,
@@ -89,7 +86,7 @@ class HttpConnection(Connection):
         body: bytes | None = None,
         headers: dict[str, str] | None = None,
     ) -> tuple[bytes, urllib3.HTTPHeaderDict]:
-        """The reply's body and headers."""
+        """Send a GET, or with a body a POST, and return the reply's body and headers."""
         try:
             response = self._pool.request(
                 "GET" if body is None else "POST",
@@ -187,23 +184,21 @@ class HttpConnection(Connection):
             result = codec.parse_response_body(content, header_length=headers.get(_HEADER_LENGTH))
             return self._decode(request, result.get_response().get("id"), result)
 
-    def start(self, request: InferenceRequest, deadline: Deadline) -> Pending:
+    def start(self, request: InferenceRequest, deadline: Deadline) -> PendingReply:
         reply = Future[Reply]()
 
-        def settle() -> None:
+        def send() -> None:
             try:
                 reply.set_result(self.infer(request, deadline))
             except Exception as error:
                 reply.set_exception(error)
 
         def abandon() -> None:
-            # Once it has been answered, its connection is back in the pool for others.
-            for reference in () if reply.done() else self._users.keyrefs():
-                if (connection := reference()) and self._users.get(connection) is thread:
-                    _shut(connection.sock)
+            if not reply.done():  # an answered request's socket is back in the pool for others
+                self._disconnect(only=thread)
 
-        (thread := threading.Thread(target=settle, daemon=True)).start()
-        return Pending(reply, abandon)
+        (thread := threading.Thread(target=send, daemon=True)).start()
+        return PendingReply(reply, abandon)
 
     def register(self, name: str, byte_size: int, deadline: Deadline) -> None:
         region = {"key": f"/{name}", "offset": 0, "byte_size": byte_size}

@@ -1,7 +1,7 @@
 """What a failed call means. No other module of the client reads a server's messages.
 
-Our models send a code. Triton, gRPC, urllib3 and the models of 0.1.0 send none, and their statuses
-are coarse, so their text decides.
+Our models send a code. Triton, gRPC and urllib3 send none, and their statuses are coarse, so their
+text decides.
 """
 
 from monai_triton.core.contract import split_code
@@ -28,7 +28,7 @@ _REGION_CODES = {
 
 
 def from_server(url: str, status: str, text: str) -> MonaiTritonError:
-    """The error for a server's or a gateway's refusal. `status` is gRPC's name for it."""
+    """Return the error for a server's or a proxy's refusal. `status` is gRPC's name for it."""
     message, code = split_code(" ".join(text.split()))
     if status in ("UNAUTHENTICATED", "PERMISSION_DENIED"):
         refusal = f"{url} refused the credentials ({status}); check the token"
@@ -38,7 +38,7 @@ def from_server(url: str, status: str, text: str) -> MonaiTritonError:
     if code in ("unavailable", "cancelled") or status in ("UNAVAILABLE", "CANCELLED"):
         return ServerUnavailableError(f"{url} is unavailable: {message}", code)
     if status == "INVALID_ARGUMENT" and code not in ("damaged", "out_of_memory", "internal"):
-        return ScanError(message, code or "refused")
+        return ScanError.from_text(message, code or "refused")
     return ServerError(f"{url}: {message}", code)
 
 
@@ -61,7 +61,7 @@ def _from_triton(url: str, message: str) -> MonaiTritonError | None:
 
 
 def from_grpc(endpoint: Endpoint, status: str, text: str) -> MonaiTritonError:
-    """As `from_server`. gRPC reports the failures of the connection itself in the same way."""
+    """Return the error for a failed gRPC call, be it a refusal or a failure of the connection."""
     url = str(endpoint)
     if split_code(text)[1]:
         return from_server(url, status, text)
@@ -77,7 +77,7 @@ def from_grpc(endpoint: Endpoint, status: str, text: str) -> MonaiTritonError:
 
 
 def from_tls(url: str, error: Exception) -> ServerError:
-    """urllib3 reports a connection that was closed under it as a failure of TLS too."""
+    """Return the error for a failure of TLS, which for urllib3 includes a closed connection."""
     if "EOF" in str(error):
         return ServerUnavailableError(f"{url} closed the connection")
     return ServerError(f"TLS with {url} failed: {error}", "tls")
