@@ -1,4 +1,4 @@
-"""Who is calling: the holder of a secret, or a program of this process's own account."""
+"""Who is calling: the holder of a secret, or a program of this process's packed account."""
 
 import contextlib
 import ipaddress
@@ -20,22 +20,22 @@ _OF_A_PROXY = {b"forwarded", b"via", b"x-forwarded-for", b"x-forwarded-host", b"
 
 
 def new_secret() -> str:
-    """For a URL's path. A cookie would go to every other port of the host too."""
+    """Return a secret for a URL's path. A cookie would go to every other port of the host too."""
     return secrets.token_hex(16)
 
 
 def strip_secret(scope: Scope, secret: str) -> bool:
-    """Whether the request's path starts with the secret. If so, the routes see only the rest."""
+    """Return whether the request's path starts with the secret, and if so hide that from the routes."""
     first, slash, rest = scope["path"].lstrip("/").partition("/")
     if not secrets.compare_digest(first.encode(errors="replace"), secret.encode()):
         return False
-    # MONAIAuto3DSeg adds a slash of its own to the address.
+    # MONAIAuto3DSeg adds a slash of its packed to the address.
     scope.update(root_path=f"/{secret}", path=f"/{secret}{slash}{rest.lstrip('/')}")
     return True
 
 
 def is_same_account(scope: Scope) -> bool:
-    """Whether our own account sent the request, over loopback and for nobody else."""
+    """Return whether this process's account sent the request, over loopback and through no proxy."""
     # This comes first, since uvicorn replaces the peer by what X-Forwarded-For claims.
     if any(name in _OF_A_PROXY for name, _ in scope["headers"]):
         return False
@@ -44,18 +44,18 @@ def is_same_account(scope: Scope) -> bool:
 
 
 def knows_accounts() -> bool:
-    """Whether `is_same_account` can ever be true here. Only Linux tells whose a socket is."""
+    """Return whether `is_same_account` can ever be true here. Only Linux tells a socket's owner."""
     with (
         contextlib.suppress(OSError),
         socket.create_server(("127.0.0.1", 0)) as listener,
-        socket.create_connection(listener.getsockname()) as own,
+        socket.create_connection(listener.getsockname()) as trial,
     ):
-        return _owns(own.getsockname(), own.getpeername())
+        return _owns(trial.getsockname(), trial.getpeername())
     return False
 
 
 def _owns(near: Sequence[Any], far: Sequence[Any]) -> bool:
-    """Whether the socket at `near` that is connected to `far` is open, and our account's."""
+    """Return whether the socket at `near` that is connected to `far` is open, and our account's."""
     for _ in range(_READINGS):
         if uids := set(_uids(_spellings(*near[:2]), _spellings(*far[:2]))):
             return uids == {os.geteuid()}
@@ -73,7 +73,7 @@ def _uids(near: set[str], far: set[str]) -> Iterator[int]:
 
 
 def _spellings(host: str, port: int) -> set[str]:
-    """As the tables have an address. An IPv6 socket may hold an IPv4 one."""
+    """Return the ways in which /proc/net writes an address. An IPv6 socket may hold an IPv4 one."""
     hosts = [host] if ":" in host else [host, f"::ffff:{host}"]
-    words = (struct.iter_unpack("=I", ipaddress.ip_address(own).packed) for own in hosts)
-    return {"".join(f"{word:08X}" for (word,) in own) + f":{port:04X}" for own in words}
+    words = (struct.iter_unpack("=I", ipaddress.ip_address(form).packed) for form in hosts)
+    return {"".join(f"{word:08X}" for (word,) in packed) + f":{port:04X}" for packed in words}

@@ -18,7 +18,7 @@ def listen(
     started: Callable[[str], None],
     stopping: Callable[[], None] = lambda: None,
 ) -> None:
-    """`started` gets its URL. After `stopping`, the open requests have a few seconds to end."""
+    """Serve until Ctrl-C. `started` gets the URL, and `stopping` is called before the last requests end."""
 
     class Server(uvicorn.Server):
         def handle_exit(self, sig: int, frame: FrameType | None) -> None:

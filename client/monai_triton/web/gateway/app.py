@@ -1,4 +1,4 @@
-"""The gateway as a whole: who may call it, how its errors are told, and its start."""
+"""The gateway's application: who may call it, how it answers errors, and how it starts."""
 
 import contextlib
 import logging
@@ -29,7 +29,7 @@ _SWEEP_S = 60
 
 
 def origin(text: str) -> str:
-    """As a browser would send it. Raises ValueError for anything but one origin."""
+    """Return an origin as a browser would send it. Raise ValueError for anything but one origin."""
     found = re.fullmatch(r"(https?)://([^/\s*@?#]+?)(:\d+)?/?", text.strip().lower())
     if not found:
         raise ValueError(f"--allow-origin takes one such as http://viewer:3000; got {text!r}")
@@ -41,11 +41,11 @@ def serve(
     client: Client,
     settings: GatewaySettings,
     started: Callable[[str, bool], None],
-    tell: Callable[[str], None],
+    log: Callable[[str], None],
 ) -> None:
-    """Until Ctrl-C. `started` gets the URL and whether it has the key, and `tell` the log's lines."""
+    """Serve until Ctrl-C. `started` gets the URL and whether it has the key; `log` gets the log's lines."""
     logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # the caller is told
-    gateway = Gateway(client, settings, tell)
+    gateway = Gateway(client, settings, log)
     # Off loopback even our own account needs the key: a container's forwarder may run as us.
     for_owner = is_loopback(settings.host) and access.knows_accounts()
 
@@ -101,7 +101,7 @@ class _Guard:
     def __init__(self, app: ASGIApp, gateway: Gateway, key: str, for_owner: bool) -> None:
         self._app, self._gateway, self._origins = app, gateway, gateway.settings.origins
         self._key, self._for_owner = key, for_owner
-        self._hosts = {urlsplit(own).hostname for own in self._origins}
+        self._hosts = {urlsplit(allowed).hostname for allowed in self._origins}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -126,12 +126,12 @@ class _Guard:
             detail = (
                 f" ({cause_of(cause)})" if refusal.status >= 500 and cause is not refusal else ""
             )
-            self._gateway.say(request, f"Error: {refusal}")
-            self._gateway.tell(f"{address_of(request)}: {refusal}{detail}")
+            self._gateway.log_for_viewer(request, f"Error: {refusal}")
+            self._gateway.log(f"{address_of(request)}: {refusal}{detail}")
             await _reply(refusal)(scope, receive, send)
 
     def _check(self, request: Request, has_key: bool) -> None:
-        """CORS alone would only hide the reply: a browser sends a form without asking first."""
+        """Refuse other sites' pages. CORS only hides the reply: a browser sends a form unasked."""
         if (page := request.headers.get("origin")) is not None and page not in self._origins:
             cure = f"{ASK} to pass --allow-origin {page[:200]}"
             raise Refusal(403, "this page may not use the gateway", cure)

@@ -14,12 +14,12 @@ _ANOTHER = "choose another series"
 
 
 def is_uid(name: str) -> bool:
-    """Whether a series might be called so."""
+    """Return whether a name has the form of a DICOM UID."""
     return bool(re.fullmatch(r"\d+(\.\d+)+", name, re.ASCII))
 
 
 def fetch(pacs: Pacs | None, uid: str, card: ModelCard) -> DicomScan:
-    """The series, if its one volume has all of its images: the viewer counts on that."""
+    """Fetch a series from the PACS. It must be one volume of all its images, as the viewer assumes."""
     if not pacs:
         raise Refusal(
             501, "the gateway has no PACS to take this series from", f"{ASK} to pass --pacs"
@@ -38,7 +38,7 @@ def fetch(pacs: Pacs | None, uid: str, card: ModelCard) -> DicomScan:
         raise Refusal(422, f"the series cannot be segmented: {cause}", _ANOTHER) from error
     assert isinstance(scan, DicomScan) and found.series
     left_out = any(warning["code"] == "images_passed_over" for warning in scan.warnings)
-    if left_out or len({own.uid for own in scan.stack.slices}) != found.series.slices:
+    if left_out or len({image.uid for image in scan.stack.slices}) != found.series.slices:
         cause = "the series has images that are not of its volume, so the viewer would misplace the mask"
         raise Refusal(422, cause, f"{_ANOTHER}, or run `monai-triton segment --pacs --store`")
     return replace(scan, name="the series")

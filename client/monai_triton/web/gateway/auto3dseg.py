@@ -30,7 +30,7 @@ _FIELDS = ("CodingSchemeDesignator", "CodeValue", "CodeMeaning")
 
 
 def routes(gateway: Gateway) -> APIRouter:
-    """It keeps nothing between calls."""
+    """Return the protocol's routes, which keep nothing between calls."""
     router = APIRouter()
 
     def menu() -> dict[str, tuple[Offer, str]]:
@@ -61,17 +61,17 @@ def routes(gateway: Gateway) -> APIRouter:
     @router.post("/infer")
     async def infer(request: Request, model_name: str) -> Response:
         def work(form: FormData) -> bytes:
-            (offer, mode), scans = chosen(model_name), []
+            offer, mode = chosen(model_name)
+            scans, limits = [], offer.card.limits
             for number, part in enumerate(_PARTS, 1):
                 if number == 1 or part in form:
-                    with received.as_file(received.part_of(form, part).file) as file:
-                        scans.append(received.read(file, offer.card.limits, f"input {number}"))
+                    scans.append(received.read_part(form, part, limits, f"input {number}"))
             scan = scans[0] if len(scans) == 1 else as_channels(scans)
-            labels, report = gateway.segment(request, offer, scan, mode, offer.own_values)
+            labels, report = gateway.segment(request, offer, scan, mode, offer.model_values)
             return nrrd.encode(labels, scan, origin=origin_of(report))
 
         async with received.form_of(request, gateway.settings.upload_bytes) as form:
-            content = await gateway.slowly(lambda: work(form))
+            content = await gateway.run_slow(lambda: work(form))
         return Response(content, media_type="application/octet-stream")
 
     return router
@@ -97,13 +97,13 @@ def _descriptions(offer: Offer) -> str:
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(["LabelValue", "Name", *(f"{s}.{f}" for s in _SEQUENCES for f in _FIELDS)])
-    for name, value in offer.own_values.items():
+    for name, value in offer.model_values.items():
         writer.writerow([value, name, *(cell for code in _codes(name) for cell in _cells(code))])
     return text.getvalue()
 
 
 def _codes(name: str) -> tuple[Code | None, ...]:
-    """None for an unknown name, since the plugin renames a segment after its code."""
+    """Return a label's DICOM codes. An unknown name gets none, or the plugin would rename it."""
     if not (known := anatomy_of(name)):
         return (None,) * len(_SEQUENCES)
     type_side, region_side = (None, known.side) if known.region else (known.side, None)

@@ -26,8 +26,8 @@ from monai_triton.formats.drawn.reading import LabelMapLimits, read_drawing
 from monai_triton.formats.drawn.segments import Drawing
 from monai_triton.formats.files import File, folded, plain_name, reading
 from monai_triton.web.gateway import received
-from monai_triton.web.gateway.refusals import ASK, Refusal
-from monai_triton.web.gateway.uploads import Claim, Name, Uploads, folder_bytes, is_window, shared
+from monai_triton.web.gateway.refusals import ASK, Refusal, ambiguous_name
+from monai_triton.web.gateway.uploads import UploadName, Uploads, folder_bytes, is_slicer_window
 
 FORMAT_VERSION = 1
 _PARTS = ("labels", "scans", "earlier")
@@ -36,18 +36,18 @@ _MOST_LEFT_OUT = 3  # by Slicer: the background, and two kinds of scribbles
 
 
 class Corrections:
-    """No label or scan in its folders is ever deleted."""
+    """Keeps submitted labels with their scans, and never deletes either."""
 
     def __init__(self, folder: Path, uploads: Uploads, quota_bytes: float) -> None:
         self._folder, self._uploads, self._quota_bytes = folder, uploads, quota_bytes
 
-    def keep(self, name: Name, file: Path, sender: str, label_info: Any) -> dict[str, str]:
-        """Gives the files, within the folder. A label is kept only with its scan."""
-        claim, of, upload = self._uploads.find(name, sender)
+    def keep(self, name: UploadName, file: Path, sender: str, label_info: Any) -> dict[str, str]:
+        """Keep a label with its scan, and return the paths of both within the folder."""
+        record, sha256, upload = self._uploads.find(name, sender)
         received.suffix_of(file)  # it refuses a header whose voxels lie elsewhere
-        if not (claim and of and (upload := upload or self._kept_scan(name, of))):
-            if claim and not claim.sha256:
-                raise shared()
+        if not (record and sha256 and (upload := upload or self._kept_scan(name, sha256))):
+            if record and not record.sha256:
+                raise ambiguous_name()
             cause = "the label was not kept, since the gateway does not have its volume, or has let it expire"
             cure = (
                 f"{_SAVE}, load the volume again to upload it, then import the label and submit it"
@@ -55,11 +55,11 @@ class Corrections:
             raise Refusal(404, cause, cure)
         scan = received.read(upload, LabelMapLimits())
         drawing = _read(file, scan)
-        last = dict(enumerate(claim.labels, 1))
-        names = _stated(label_info, drawing, sender) if label_info else last
-        content = _encode(drawing, names, claim, scan, of)
+        last = dict(enumerate(record.labels, 1))
+        names = _stated_names(label_info, drawing, sender) if label_info else last
+        content = _encode(drawing, names, record.regions, scan, sha256)
         with self._lock():
-            case = self._case(name.text, of)
+            case = self._case(name.text, sha256)
             label = self._label(case)
             beside = next(self._scans(case), None)
             self._check_room(len(content) + (0 if beside else upload.stat().st_size))
@@ -83,34 +83,34 @@ class Corrections:
     def _lock(self) -> filelock.BaseFileLock:
         return filelock.FileLock(self._folder / ".labels.lock")
 
-    def _kept_scan(self, name: Name, of: str) -> Path | None:
-        """The copy that came with an earlier label."""
-        return next(self._scans(self._case(name.text, of)), None)
+    def _kept_scan(self, name: UploadName, sha256: str) -> Path | None:
+        """Return the copy of the scan that was kept with an earlier label, if there is one."""
+        return next(self._scans(self._case(name.text, sha256)), None)
 
     def _scans(self, case: str) -> Iterator[Path]:
         suffixes = (".nii.gz", ".nii", ".nrrd")
-        return filter(Path.exists, (self._folder / "scans" / (case + own) for own in suffixes))
+        return filter(Path.exists, (self._folder / "scans" / (case + end) for end in suffixes))
 
     def _label(self, case: str) -> Path:
         return self._folder / "labels" / f"{case}.seg.nrrd"
 
-    def _case(self, name: str, of: str) -> str:
-        """As `segment` would call a file of that name, unless another scan has that case."""
+    def _case(self, name: str, sha256: str) -> str:
+        """Return the case that `segment` would make of this name, with a suffix if another scan has it."""
         stem = re.sub(r"(?i)(\.seg|\.nii|\.nrrd|\.gz)+$", "", name)
         plain = plain_name(stem).encode()[:120].decode(errors="ignore")
         case = plain or "scan"
-        while self._is_anothers(case, of):
-            case += "_" if case.endswith((of[:8], "_")) else f"_{of[:8]}"
+        while self._is_of_another_scan(case, sha256):
+            case += "_" if case.endswith((sha256[:8], "_")) else f"_{sha256[:8]}"
         return case
 
-    def _is_anothers(self, case: str, of: str) -> bool:
+    def _is_of_another_scan(self, case: str, sha256: str) -> bool:
         label = self._label(case)
-        alike = (own for own in label.parent.glob("*") if folded(own.name) == folded(label.name))
-        if any(own != label for own in alike):  # `segment` would rename both
-            return True
+        for other in label.parent.glob("*"):
+            if other != label and folded(other.name) == folded(label.name):
+                return True  # `segment` would rename both
         if label.exists():
-            return _signature(of).encode() not in File(label).head()
-        return any(File(scan).sha256() != of for scan in self._scans(case))
+            return _signature(sha256).encode() not in File(label).head()
+        return any(File(scan).sha256() != sha256 for scan in self._scans(case))
 
     def _check_room(self, size: int) -> None:
         used = sum(folder_bytes(self._folder / part) for part in _PARTS)
@@ -119,8 +119,8 @@ class Corrections:
             raise Refusal(507, "the gateway has no room for more labels", cure)
 
 
-def _signature(of: str) -> str:
-    return f"monai-triton correction {FORMAT_VERSION} of {of}"
+def _signature(sha256: str) -> str:
+    return f"monai-triton correction {FORMAT_VERSION} of {sha256}"
 
 
 def _read(file: Path, scan: Scan) -> Drawing:
@@ -136,8 +136,8 @@ def _read(file: Path, scan: Scan) -> Drawing:
     return drawing
 
 
-def _stated(label_info: Any, drawing: Drawing, sender: str) -> dict[int, str]:
-    """The names by value, which is each entry's `idx` unless Slicer made the list.
+def _stated_names(label_info: Any, drawing: Drawing, sender: str) -> dict[int, str]:
+    """Return the labels' names by value. A value is its entry's `idx`, unless Slicer made the list.
 
     Slicer exports its k-th segment as k, though its `idx` also counts those that it leaves out.
     """
@@ -152,7 +152,7 @@ def _stated(label_info: Any, drawing: Drawing, sender: str) -> dict[int, str]:
     places = range(1, len(names) + 1)
     skipped = [0, *(idx - k for k, idx in zip(places, stated, strict=True)), _MOST_LEFT_OUT]
     could_be_slicers = skipped == sorted(skipped) and values <= set(places)
-    by_place = could_be_slicers and (is_window(sender) or not values <= set(stated))
+    by_place = could_be_slicers and (is_slicer_window(sender) or not values <= set(stated))
     by_value = dict(zip(places if by_place else stated, names, strict=True))
     return {value: name for value, name in by_value.items() if value}
 
@@ -162,8 +162,10 @@ def _unreadable_info() -> Refusal:
     return Refusal(400, "`label_info` cannot be read", cure)
 
 
-def _encode(drawing: Drawing, names: dict[int, str], claim: Claim, scan: Scan, of: str) -> bytes:
-    """The names in the file itself count before the others."""
+def _encode(
+    drawing: Drawing, names: dict[int, str], regions: set[str], scan: Scan, sha256: str
+) -> bytes:
+    """Return the label as a .seg.nrrd. Names in the submitted file count before the given `names`."""
     assert drawing.voxels is not None
     given = [CardLabel(value=value, name=name, channel=0) for value, name in names.items()]
     if (found := identify(drawing, given)) is None:
@@ -178,12 +180,12 @@ def _encode(drawing: Drawing, names: dict[int, str], claim: Claim, scan: Scan, o
         titles = dict(sorted(({place_of(e): e["name"] for e in given} | titles).items()))
     # Slicer's own format has one layer only where nothing overlaps.
     is_map = flat and all(segment.number for segment in drawing.segments)
-    if is_map and len(regions := claim.regions & set(titles.values())) > 1:
-        cause = f"{some(sorted(regions))} may overlap, which this label map cannot hold"
+    if is_map and len(drawn := regions & set(titles.values())) > 1:
+        cause = f"{some(sorted(drawn))} may overlap, which this label map cannot hold"
         cure = "in MONAI Label's settings, set the file extension .seg.nrrd and allow overlapping segments"
         raise Refusal(422, f"the label was not kept, since {cause}", cure)
     if drawing.background is not None:
         voxels = voxels.copy()
         voxels[drawing.background] = 0
     labels = [CardLabel(value=v, name=name, channel=c) for (c, v), name in titles.items()]
-    return nrrd.encode(voxels[0] if flat else voxels, scan, labels, _signature(of))
+    return nrrd.encode(voxels[0] if flat else voxels, scan, labels, _signature(sha256))

@@ -19,19 +19,19 @@ _SCRATCH = ".monai-triton-scratch-"
 
 
 def prepare(folder: Path) -> None:
-    """The folder itself may be the user's, and is left as it is. Our parts of it are closed."""
+    """Make the gateway's subfolders private. The folder itself may be the user's, and is left alone."""
     os.umask(0o077)
     folder.mkdir(parents=True, exist_ok=True)
     for part in _PARTS:
         (folder / part).mkdir(exist_ok=True)
-        _close(folder / part)
+        _make_private(folder / part)
 
 
 def key_of(folder: Path) -> str:
-    """It is made once, so that the address in a viewer's settings outlives a restart."""
+    """Return the key. It is made once, so that the address in a viewer's settings outlives a restart."""
     with filelock.FileLock(folder / ".key.lock"):
         (file := folder / KEY_FILE).touch(0o600)
-        _close(file)
+        _make_private(file)
         if not (key := file.read_text(errors="replace").strip()):
             file.write_text(f"{(key := new_secret())}\n")
     if not re.fullmatch(r"[\w-]{16,}", key, re.ASCII):
@@ -41,7 +41,7 @@ def key_of(folder: Path) -> str:
     return key
 
 
-def _close(path: Path) -> None:
+def _make_private(path: Path) -> None:
     if os.name == "posix" and (mode := path.stat().st_mode) & 0o077:
         with contextlib.suppress(OSError):
             path.chmod(mode & 0o700)
@@ -54,20 +54,20 @@ def _close(path: Path) -> None:
 
 @contextlib.contextmanager
 def scratch(folder: Path) -> Iterator[None]:
-    """Inside it, this process's temporary files lie where the next start finds what a kill left."""
+    """Keep this process's temporary files in the folder, where the next start deletes what a kill left."""
     usual, top = Path(tempfile.gettempdir()), folder.resolve()
     if re.search("[\ud800-\udfff]", str(top)):  # ITK aborts on a path that is not UTF-8
         top = usual
-    for left in _own(usual, "monai-triton-????????/volume"):  # where 0.2.0 had uploads
+    for left in _our_files(usual, "monai-triton-????????/volume"):  # where 0.2.0 had uploads
         left.unlink(missing_ok=True)
         with contextlib.suppress(OSError):
             left.parent.rmdir()
-    for left in filter(Path.is_dir, _own(top, f"{_SCRATCH}*")):
-        with contextlib.suppress(filelock.Timeout), _holding(left):  # unless its gateway still runs
-            pass
-    with _holding(own := top / f"{_SCRATCH}{new_secret()}"):
-        own.mkdir(0o700)
-        tempfile.tempdir = str(own)
+    for left in filter(Path.is_dir, _our_files(top, f"{_SCRATCH}*")):
+        with contextlib.suppress(filelock.Timeout), _locked_then_deleted(left):
+            pass  # the lock times out if that folder's gateway still runs
+    with _locked_then_deleted(ours := top / f"{_SCRATCH}{new_secret()}"):
+        ours.mkdir(0o700)
+        tempfile.tempdir = str(ours)
         try:
             yield
         finally:
@@ -75,8 +75,8 @@ def scratch(folder: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _holding(folder: Path) -> Iterator[None]:
-    """Deletes the folder afterwards. The lock lies beside it, so that it can be taken first."""
+def _locked_then_deleted(folder: Path) -> Iterator[None]:
+    """Lock a folder, and delete it afterwards. The lock lies beside it, so that it can come first."""
     with filelock.FileLock(lock := Path(f"{folder}.lock"), timeout=0):
         try:
             yield
@@ -86,8 +86,8 @@ def _holding(folder: Path) -> Iterator[None]:
                 lock.unlink()
 
 
-def _own(folder: Path, pattern: str) -> Iterator[Path]:
-    """The matches that are this account's, and are reached through no link."""
+def _our_files(folder: Path, pattern: str) -> Iterator[Path]:
+    """Yield the matches that are this account's, and are reached through no link."""
     for path in folder.resolve().glob(pattern):
         with contextlib.suppress(OSError):
             if path == path.resolve() and (

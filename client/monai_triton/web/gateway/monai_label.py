@@ -2,6 +2,7 @@
 
 import json
 import secrets
+from functools import partial
 from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
@@ -19,7 +20,7 @@ from monai_triton.web.gateway import archive, received
 from monai_triton.web.gateway.offers import MOST_LABELS, Offer, no_such_model
 from monai_triton.web.gateway.refusals import ASK, Refusal
 from monai_triton.web.gateway.service import Gateway, address_of
-from monai_triton.web.gateway.uploads import Name, sender_of
+from monai_triton.web.gateway.uploads import UploadName, sender_of
 
 Output = Literal["all", "image", "json"]
 _BYTES = "application/octet-stream"
@@ -27,7 +28,7 @@ _EXTENSIONS = (".nrrd", ".nii.gz", ".nii")
 
 
 def routes(gateway: Gateway) -> APIRouter:
-    """`/train/` is not among them: Slicer takes any 200 from it for a training that runs."""
+    """Return the protocol's routes. `/train/` is left out: Slicer takes any 200 for a running training."""
     router, most_bytes = APIRouter(), gateway.settings.upload_bytes
 
     @router.get("/auth/")
@@ -40,7 +41,7 @@ def routes(gateway: Gateway) -> APIRouter:
 
     @router.get("/logs/")
     async def logs(request: Request) -> Response:
-        return PlainTextResponse("\n".join(gateway.said_to(request)[-100:]) or "Nothing yet.")
+        return PlainTextResponse("\n".join(gateway.viewer_log(request)[-100:]) or "Nothing yet.")
 
     @router.put("/datastore/")
     async def upload(request: Request, image: str) -> dict[str, str]:
@@ -70,7 +71,8 @@ def routes(gateway: Gateway) -> APIRouter:
     ) -> Response:
         async with received.form_of(request, most_bytes) as form:
             name = _name(request, image, form)
-            return await gateway.slowly(lambda: _infer(gateway, request, model, name, form, output))
+            work = partial(_infer, gateway, request, model, name, form, output)
+            return await gateway.run_slow(work)
 
     return router
 
@@ -86,7 +88,7 @@ def _info(offers: list[Offer]) -> dict[str, Any]:
                 "type": "segmentation",
                 "description": offer.description,
                 "dimension": 3,
-                "labels": offer.gapless,
+                "labels": offer.consecutive_values,
                 "config": {"mode": offer.modes},  # a list is a menu
             }
             for offer in offers
@@ -99,13 +101,13 @@ def _all_names(offers: list[Offer]) -> list[str]:
     return list(dict.fromkeys(name for offer in offers for name in offer.names))
 
 
-def _name(request: Request, image: str, form: FormData) -> Name:
+def _name(request: Request, image: str, form: FormData) -> UploadName:
     client_id = received.params_of(form).get("client_id")
-    return Name(image, address_of(request), str(client_id or "").strip())
+    return UploadName(image, address_of(request), str(client_id or "").strip())
 
 
 def _infer(
-    gateway: Gateway, request: Request, model: str, name: Name, form: FormData, output: Output
+    gateway: Gateway, request: Request, model: str, name: UploadName, form: FormData, output: Output
 ) -> Response:
     params, offers = received.params_of(form), gateway.offers.all()
     if not (offer := next((offer for offer in offers if offer.id == model), None)):
@@ -115,12 +117,12 @@ def _infer(
         raise Refusal(422, "the gateway writes no such format", cure)
     scan = _scan(gateway, offer, offers, name, form, output)
     labels, report = gateway.segment(
-        request, offer, scan, params.get("mode", "exact"), offer.gapless
+        request, offer, scan, params.get("mode", "exact"), offer.consecutive_values
     )
     gateway.uploads.note_mask(name, offer.names, is_region=offer.is_region)
-    said = {"label_names": offer.gapless, "report": report}
+    fields = {"label_names": offer.consecutive_values, "report": report}
     if output == "json":
-        return JSONResponse(said)
+        return JSONResponse(fields)
     if output == "image" and isinstance(scan, DicomScan):
         labels = scan.stack.to_slices(labels).T  # tilted or uneven slices, as the viewer has them
     if extension == ".nrrd":  # OHIF cannot unpack an odd number of voxels
@@ -133,20 +135,24 @@ def _infer(
         return Response(content, media_type=_BYTES)
     # The client saves it under this name, in a folder that other users may share.
     image = (f"mask-{secrets.token_hex(8)}{extension}", content, _BYTES)
-    body, media_type = encode_multipart_formdata({"params": json.dumps(said), "image": image})
+    body, media_type = encode_multipart_formdata({"params": json.dumps(fields), "image": image})
     return Response(body, media_type=media_type)  # in one piece: the client misreads chunks
 
 
 def _scan(
-    gateway: Gateway, offer: Offer, offers: list[Offer], name: Name, form: FormData, output: Output
+    gateway: Gateway,
+    offer: Offer,
+    offers: list[Offer],
+    name: UploadName,
+    form: FormData,
+    output: Output,
 ) -> Scan:
     if "file" in form:
-        with received.as_file(received.part_of(form, "file").file) as file:
-            return received.read(file, offer.card.limits)
+        return received.read_part(form, "file", offer.card.limits)
     # An upload may be named like a series, but OHIF, which sends no ID, never means one.
     as_ohif = output == "image" and not name.client_id and archive.is_uid(name.text)
     in_pacs = gateway.settings.pacs and archive.is_uid(name.text)
-    if not as_ohif and not (in_pacs and not gateway.uploads.find(name).claim):
+    if not as_ohif and not (in_pacs and not gateway.uploads.find(name).record):
         return received.read(gateway.uploads.scan(name), offer.card.limits)
     if as_ohif and not set(offer.names) <= set(sorted(_all_names(offers))[:MOST_LABELS]):
         cause = f"the models have over {MOST_LABELS} labels together, which OHIF would mix up"

@@ -29,7 +29,7 @@ _HEADER_BYTES = 2**20
 
 @contextlib.asynccontextmanager
 async def form_of(request: Request, most_bytes: float) -> AsyncIterator[FormData]:
-    """The bytes are counted as they come, since a request need not state its length."""
+    """Parse a request's form. The bytes are counted as they come, since its length may be unstated."""
     stated, count = int(request.headers.get("content-length", 0)), 0
 
     async def receive() -> Message:
@@ -46,7 +46,7 @@ async def form_of(request: Request, most_bytes: float) -> AsyncIterator[FormData
 
 
 def params_of(form: FormData) -> dict[str, Any]:
-    """MONAI Label's part `params`."""
+    """Return the JSON object in MONAI Label's part `params`."""
     with contextlib.suppress(ValueError, TypeError, RecursionError):
         if isinstance(params := json.loads(form.get("params") or "{}") or {}, dict):  # type: ignore[arg-type]
             return params
@@ -54,7 +54,7 @@ def params_of(form: FormData) -> dict[str, Any]:
 
 
 def part_of(form: FormData, name: str) -> UploadFile:
-    """A file that must be there."""
+    """Return the file in a part of the form, and refuse a form that lacks it."""
     if not isinstance(part := form.get(name), UploadFile):
         raise Refusal(400, f"the request has no file in a part `{name}`", "send it as a form")
     return part
@@ -62,7 +62,7 @@ def part_of(form: FormData, name: str) -> UploadFile:
 
 @contextlib.contextmanager
 def as_file(stream: IO[bytes]) -> Iterator[Path]:
-    """Alone in its folder, so that no reader finds another file beside it."""
+    """Write a stream to a temporary file, alone in its folder so that no reader finds a file beside it."""
     with tempfile.TemporaryDirectory() as folder:
         with (path := Path(folder, "volume")).open("wb") as file:
             shutil.copyfileobj(stream, file)
@@ -70,7 +70,7 @@ def as_file(stream: IO[bytes]) -> Iterator[Path]:
 
 
 def suffix_of(path: Path) -> str:
-    """What the file should be called. Refuses any but a NIfTI or a NRRD that holds its voxels."""
+    """Return the suffix that fits a file. Refuse any but a NIfTI or a NRRD that holds its voxels."""
     with named(path, "the file"), reading(file := File(path)), file.open() as stream:
         kind, start = file.kind(), stream.read(_HEADER_BYTES)
     if kind == "nifti":
@@ -84,14 +84,20 @@ def suffix_of(path: Path) -> str:
 
 
 def read(path: Path, limits: Limits, name: str = "the volume") -> Scan:
-    """An error calls it `name`, and gives no path."""
+    """Read an uploaded volume. An error calls it `name`, and gives no path."""
     kind = "nrrd" if suffix_of(path) == ".nrrd" else "nifti"
     with named(path, name), reading(path):
         return replace(read_volume(File(path), kind, limits), name=name, files=())
 
 
+def read_part(form: FormData, part: str, limits: Limits, name: str = "the volume") -> Scan:
+    """Read the volume in a part of the form."""
+    with as_file(part_of(form, part).file) as file:
+        return read(file, limits, name)
+
+
 def same_volume(first: Path, second: Path) -> bool:
-    """Whether two files differ only in how they were saved."""
+    """Return whether two files differ only in how they were saved."""
     try:
         one, other = (read(file, Limits(min_depth=1)) for file in (first, second))
     except ScanError:
@@ -106,7 +112,7 @@ def same_volume(first: Path, second: Path) -> bool:
 
 @contextlib.contextmanager
 def named(path: Path, name: str) -> Iterator[None]:
-    """An error in the block calls the file `name`, and gives no path."""
+    """Make an error in the block call the file `name`, and give no path."""
     try:
         yield
     except ScanError as error:

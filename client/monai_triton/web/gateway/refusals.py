@@ -19,7 +19,7 @@ _ABOUT_SCANS = {
 
 
 class Refusal(MonaiTritonError):
-    """Its message is for the viewer's user, and names no path, address or patient."""
+    """An error for the viewer's user. Its message names no path, address or patient."""
 
     def __init__(self, status: int, cause: str, cure: str) -> None:
         super().__init__(f"{cause[:1].upper()}{' '.join(cause[1:].split())}; {cure}.")
@@ -27,18 +27,17 @@ class Refusal(MonaiTritonError):
 
     @classmethod
     def of(cls, error: Exception) -> "Refusal":
-        """The details of a fault that is not the user's go only to the gateway's own log."""
+        """Turn any error into a refusal. Only the log gets the details of a fault that is not the user's."""
         if isinstance(error, Refusal):
             return error
         if isinstance(error, ScanError) and error.code in REFUSED:
-            causes, _, advice = str(error).partition(". If you know better")
-            codes = advice.partition("--accept ")[2] or error.code
+            codes = ",".join(error.accept) or error.code
             cure = f"correct it, or if you know better, {ASK} to pass --accept {codes}"
-            return cls(422, f"the scan was refused: {causes}", cure)
+            return cls(422, f"the scan was refused: {error.reason}", cure)
         if isinstance(error, ScanError):
-            cause, _, own_cure = str(error).partition("; ")
+            cause, _, stated_cure = str(error).partition("; ")
             cause = cause if cause.startswith(("the ", "input ")) else f"it was refused: {cause}"
-            cure = _ABOUT_SCANS.get(error.code) or own_cure or "check it, and send it again"
+            cure = _ABOUT_SCANS.get(error.code) or stated_cure or "check it, and send it again"
             return cls(413 if error.code == "too_large" else 422, cause, cure.rstrip(".?"))
         if isinstance(error, ServerUnavailableError | DeadlineError):
             cause = "the model server is busy or does not answer"
@@ -48,3 +47,13 @@ class Refusal(MonaiTritonError):
         if isinstance(error, MonaiTritonError):
             return cls(502, "the model server could not do this", f"{ASK} to look at its log")
         return cls(500, "the gateway failed", f"{ASK} to look at its log")
+
+
+def ambiguous_name() -> Refusal:
+    """Return the refusal for a name that stands for several scans."""
+    return Refusal(
+        409,
+        "different volumes were uploaded under this name and ID, and the gateway cannot tell whose call is whose",
+        "set a new Client/User-ID in Slicer's settings for MONAI Label and connect again, "
+        "or load the volume under another name",
+    )

@@ -35,7 +35,7 @@ class GatewaySettings:
     host: str
     port: int
     origins: tuple[str, ...]
-    models: tuple[str, ...]  # none: all
+    models: tuple[str, ...]  # the models to offer; if empty, all of them
     accept: tuple[str, ...]
     pacs: Pacs | None
     folder: Path
@@ -45,30 +45,30 @@ class GatewaySettings:
 
 
 class Gateway:
-    """One for the gateway."""
+    """The state of a running gateway, which all of its routes share."""
 
     def __init__(
-        self, client: Client, settings: GatewaySettings, tell: Callable[[str], None]
+        self, client: Client, settings: GatewaySettings, log: Callable[[str], None]
     ) -> None:
-        self._client, self.settings, self.tell = client, settings, tell
-        self.offers = Offers(client, settings.models, tell)
+        self._client, self.settings, self.log = client, settings, log
+        self.offers = Offers(client, settings.models, log)
         self.uploads = Uploads(settings.folder / "uploads", settings.quota_bytes, settings.keep_s)
         self.corrections = Corrections(settings.folder, self.uploads, settings.quota_bytes)
         self.stopping = threading.Event()
-        self._said: deque[tuple[str, str]] = deque(maxlen=1000)
+        self._viewer_lines: deque[tuple[str, str]] = deque(maxlen=1000)
 
     @cached_property
     def _scans(self) -> anyio.CapacityLimiter:
         return anyio.CapacityLimiter(_SCANS_AT_ONCE)
 
-    async def slowly(self, work: Callable[[], T]) -> T:
-        """For work on a scan. It has threads of its own, so that no other call waits behind it."""
+    async def run_slow(self, work: Callable[[], T]) -> T:
+        """Run slow work on a scan in threads of its own, so that no other call waits behind it."""
         return await anyio.to_thread.run_sync(work, limiter=self._scans)
 
     def segment(
         self, request: Request, offer: Offer, scan: Scan, mode: str, values: dict[str, int]
     ) -> tuple[NDArray[Any], SegmentationReport]:
-        """A label map with three axes. Call it within `slowly`."""
+        """Return a label map with three axes, and its report. Call this within `run_slow`."""
 
         def stop_if_gone(_: object) -> None:
             if self.stopping.is_set():
@@ -88,18 +88,20 @@ class Gateway:
         )
         labels = offer.label_map(scan.as_volume(result.mask), result.report, values)
         warnings = "".join(f" Warning: {w['message']}." for w in briefly(result.report["warnings"]))
-        self.say(request, f"{offer.id}: {summary(result.report)}.{warnings}")
+        self.log_for_viewer(request, f"{offer.id}: {summary(result.report)}.{warnings}")
         return labels, result.report
 
-    def say(self, request: Request, line: str) -> None:
-        """For `/logs/`: two of the three plugins show no error's text, and none shows a warning."""
-        self._said.append((address_of(request), f"{time.strftime('%Y-%m-%d %H:%M:%S')} {line}"))
+    def log_for_viewer(self, request: Request, line: str) -> None:
+        """Add a line to `/logs/`. Two of the three plugins show no error's text, and none a warning."""
+        now = time.strftime("%Y-%m-%d %H:%M:%S")
+        self._viewer_lines.append((address_of(request), f"{now} {line}"))
 
-    def said_to(self, request: Request) -> list[str]:
-        """The lines for the address that asks, the latest last."""
-        return [line for address, line in list(self._said) if address == address_of(request)]
+    def viewer_log(self, request: Request) -> list[str]:
+        """Return the lines for the address that asks, the latest last."""
+        caller = address_of(request)
+        return [line for address, line in list(self._viewer_lines) if address == caller]
 
 
 def address_of(request: Request) -> str:
-    """The caller's. uvicorn takes it from X-Forwarded-For, if that comes from a proxy on loopback."""
+    """Return the caller's address. For a proxy on loopback, uvicorn takes it from X-Forwarded-For."""
     return request.client.host if request.client else ""
