@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
 
 import torch
 
@@ -40,13 +39,6 @@ _UNAVAILABLE = {
 }
 
 
-class PassRequest(NamedTuple):
-    """What a request asks of the passes."""
-
-    mode: Mode
-    places: Collection[LabelPlace] | None  # of the labels; None: the whole mask
-
-
 class ScanRun:
     """One request's run through a plan. `mode` is the mode that has made the mask."""
 
@@ -54,13 +46,14 @@ class ScanRun:
         self,
         plan: Plan,
         timer: StageTimer,
-        wanted: PassRequest,
+        mode: Mode,
+        places: Collection[LabelPlace] | None,
         keep_largest: bool,
         maps_of: Sequence[Label],
     ) -> None:
-        """`maps_of` are the labels whose probabilities are wanted."""
-        self._plan, self._timer = plan, timer
-        self._wanted, self._keep_largest, self._maps_of = wanted, keep_largest, maps_of
+        """`places` are the wanted labels', or None for all. `maps_of` get probabilities."""
+        self._plan, self._timer, self._wanted_mode = plan, timer, mode
+        self._places, self._keep_largest, self._maps_of = places, keep_largest, maps_of
         self.mode: Mode = "exact"
         self.warnings: list[ReportWarning] = []
         self.probabilities: torch.Tensor | None = None
@@ -85,7 +78,7 @@ class ScanRun:
             yield mask
 
     def _is_wanted(self, part: Part) -> bool:
-        places = self._wanted.places
+        places = self._places
         return not (places and part.label_map) or any(p.value in part.label_map for p in places)
 
     def _fold(self, part: Part, network: Network, device: torch.device) -> Network:
@@ -102,8 +95,8 @@ class ScanRun:
             return Mask.empty(self._plan, grid, scan.device)
         how = part.probabilities if self._maps_of else None
         maps = [ProbabilityMaps(how, self._maps_of, prepared)] if how else []
-        if self._wanted.mode not in part.modes and not self.warnings:
-            self.warnings.append(_UNAVAILABLE[self._wanted.mode].copy())
+        if self._wanted_mode not in part.modes and not self.warnings:
+            self.warnings.append(_UNAVAILABLE[self._wanted_mode].copy())
         if part.ensemble:
             mask = self._fold_by_fold(part, part.ensemble, prepared, folds, maps)
         else:
@@ -163,13 +156,13 @@ class ScanRun:
         folds: list[Network],
         readers: Sequence[ScoreReader],
     ) -> Mask:
-        mode = self._wanted.mode if self._wanted.mode in part.modes else "exact"
+        mode = self._wanted_mode if self._wanted_mode in part.modes else "exact"
         if mode == "exact" or len(folds) == 1:  # a coarse pass reads one score for each class
             tiling = part.tiling.for_folds(len(folds), part.classes, prepared.grid.shape)
             part = replace(part, tiling=tiling)
         network = self._joined_folds(part, folds)
         focus = part.focus if mode != "exact" else None
-        structures = focus.structures(self._wanted.places, self._keep_largest) if focus else []
+        structures = focus.structures(self._places, self._keep_largest) if focus else []
         passes = Passes(part, prepared, network, new, structures, self._timer)
         decoder = passes.fast() if mode == "fast" else None
         if not isinstance(decoder, Decoder):

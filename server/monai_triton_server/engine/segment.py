@@ -1,24 +1,24 @@
 """One scan through a plan: admit it, run each part, finish the mask, and measure it."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 
 from monai_triton.core.card import select_labels
-from monai_triton.core.contract import Limits
+from monai_triton.core.contract import Limits, check_affine, format_shape
 from monai_triton.core.errors import ScanError
 from monai_triton.core.findings import REFUSED, refuse
 from monai_triton.core.geometry import Affine
 from monai_triton.core.report import LabelEntry, Mode, ReportWarning
 from monai_triton_server.engine import findings, memory
-from monai_triton_server.engine.admission import admit
 from monai_triton_server.engine.mask.measure import measure
 from monai_triton_server.engine.mask.operations import contour_of, keep_largest, keep_only
 from monai_triton_server.engine.observer import Observer, StageTimer
-from monai_triton_server.engine.run import PassRequest, ScanRun
+from monai_triton_server.engine.run import ScanRun
 from monai_triton_server.engine.scores import Network
+from monai_triton_server.plan.estimate import needed_bytes
 from monai_triton_server.plan.grid import Grid
 from monai_triton_server.plan.labels import LabelPlace
 from monai_triton_server.plan.plan import Plan
@@ -82,7 +82,7 @@ class Segmenter:
 
         filtering = plan.keep_largest if request.keep_largest is None else request.keep_largest
         places = None if wanted == plan.labels else {LabelPlace(w.channel, w.value) for w in wanted}
-        run = ScanRun(plan, timer, PassRequest(request.mode, places), filtering, maps_of)
+        run = ScanRun(plan, timer, request.mode, places, filtering, maps_of)
         mask = run.mask(networks, scan, grid)
         for op in plan.finish if filtering else ():
             mask = keep_largest(op, mask, plan)
@@ -103,6 +103,39 @@ class Segmenter:
             }
         return SegmentedScan(
             mask.values, contour, run.probabilities, run.mode, filtering, labels, warnings, windows
+        )
+
+
+def admit(
+    plan: Plan, channels: int, grid: Grid, limits: Limits, device: torch.device, maps: int = 0
+) -> None:
+    """Raise unless the plan takes such a scan within the limits, before anything is allocated.
+
+    `maps` is the number of labels whose probabilities are wanted.
+    """
+    if channels != len(plan.input.channels):
+        wanted = ", ".join(plan.input.channels)
+        raise ScanError(f"the model takes the channels {wanted}; got {channels}", "channels")
+    if plan.planar and grid.shape[2] != 1:
+        raise ScanError(
+            f"the model takes one 2-D image, as X x Y x 1, and not {format_shape(grid.shape)}",
+            "not_a_volume",
+        )
+    limits = replace(limits, min_depth=1 if plan.takes_2d else 2)
+    limits.check_shape((channels, *grid.shape) if channels > 1 else grid.shape)
+    check_affine(grid.affine)
+    if plan.spacing_mm:
+        limits.check_resampled(grid.shape, grid.affine, plan.spacing_mm)
+    needed, most = (
+        needed_bytes(plan, grid, maps),
+        limits.max_memory_bytes or memory.device_bytes(device),
+    )
+    if needed > most:
+        fewer = f"; ask for the probabilities of fewer labels than {maps}" if maps > 1 else ""
+        raise ScanError(
+            f"a scan of {format_shape(grid.shape)} voxels needs about {needed / 1e9:.1f} GB, "
+            f"over the limit of {most / 1e9:.1f} GB (max_memory_bytes){fewer}",
+            "too_large",
         )
 
 

@@ -1,9 +1,33 @@
-"""The formats that a network is served in. A new one is a `Runtime`, and a line in `RUNTIMES`."""
+"""The formats that a network is served in. A new one is a package, and an entry in `RUNTIMES`."""
 
-from monai_triton_server.runtimes import onnx, torchscript
+import zipfile
+
+from monai_triton_server.runtimes.base import Runtime
 
 # By the name that `add --runtime` takes.
 RUNTIMES = {
-    "torchscript": torchscript.RUNTIME,
-    "onnx": onnx.RUNTIME,
+    "torchscript": Runtime(
+        title="TorchScript",
+        platform="pytorch_libtorch",
+        backend="pytorch",
+        file="model.pt",
+        # The JIT would profile and recompile for every new batch size and tile shape.
+        parameters={"DISABLE_OPTIMIZED_EXECUTION": "true"},
+        exporter=f"{__name__}.torchscript.exporting:TorchScriptExporter",
+        loader=f"{__name__}.torchscript.loading:load",
+        looks_whole=zipfile.is_zipfile,
+        takes_gpu_tensors=True,
+        has_folds=True,
+    ),
+    "onnx": Runtime(
+        title="ONNX",
+        platform="onnxruntime_onnx",
+        backend="onnxruntime",
+        file="model.onnx",
+        # The default times every cuDNN algorithm again for each new batch size and tile shape.
+        parameters={"cudnn_conv_algo_search": "1"},
+        exporter=f"{__name__}.onnx.exporting:OnnxExporter",
+        loader=f"{__name__}.onnx.loading:load",
+        has_tensorrt=True,
+    ),
 }

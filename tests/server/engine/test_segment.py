@@ -9,11 +9,10 @@ import torch
 from monai_triton import ScanError
 from monai_triton.core.contract import Limits
 from monai_triton_server.engine import memory
-from monai_triton_server.engine.admission import admit
 from monai_triton_server.engine.mask.measure import measure
 from monai_triton_server.engine.mask.regions import Mask
 from monai_triton_server.engine.observer import CancelledError
-from monai_triton_server.engine.segment import ScanRequest, Segmenter
+from monai_triton_server.engine.segment import ScanRequest, Segmenter, admit
 from monai_triton_server.plan.compiler import compile_plan
 from monai_triton_server.plan.grid import Grid
 from monai_triton_server.plan.ops.ensemble import Mean
