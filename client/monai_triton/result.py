@@ -16,8 +16,7 @@ from monai_triton.core.scan import Scan
 from monai_triton.core.summary import summary
 from monai_triton.formats.outputs.access import allowed_mode
 from monai_triton.formats.outputs.preview import draw_preview
-from monai_triton.formats.outputs.probabilities import encode_probabilities
-from monai_triton.formats.outputs.writing import refuse_input, write_mask
+from monai_triton.formats.outputs.writing import encode_probabilities, refuse_input, write_mask
 
 
 @dataclass(frozen=True, eq=False, repr=False)

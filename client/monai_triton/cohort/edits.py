@@ -37,11 +37,6 @@ def has_changed(folder: Folder, stem: str) -> bool:
     return bool(masks.changed)
 
 
-def is_edited(folder: Folder, stem: str) -> bool:
-    """Return whether a case has a correction, whether or not a run has seen it."""
-    return folder.records[stem].is_edited or has_changed(folder, stem)
-
-
 def measured_now(path: Path, masks: MaskFiles) -> SegmentationReport | None:
     """Return the report of the masks as they are, if they can be read. That needs no scan."""
     cached = _cache_slot(path, masks.record.name, masks.state, masks.record.mask_checksum)

@@ -76,7 +76,7 @@ class FolderMemory:
     def refusal(self, cause: str) -> OtherModelError:
         """Return an error that counts what is at stake. `cause` follows the folder's model in it."""
         folder, models = self._folder, dict.fromkeys(str(r.model) for r in self._results)
-        corrected = sum(edits.is_edited(folder, stem) for stem in folder.records)
+        corrected = sum(r.is_edited or edits.has_changed(folder, r.name) for r in self._results)
         judged = sum(bool(status.verdict) for status in verdicts.review_statuses(folder).values())
         return OtherModelError(
             f"the results in {folder.path} are of {' and '.join(models)}, {cause}. "

@@ -19,13 +19,12 @@ from monai_triton.formats.kinds import VOLUME_FORMATS
 from monai_triton.formats.outputs import ours
 from monai_triton.formats.outputs.dicom import encode_dicom
 from monai_triton.formats.outputs.preview import draw_preview
-from monai_triton.formats.outputs.probabilities import encode_probabilities
 from monai_triton.formats.outputs.replacing import (
     backup_name,
     digest_at,
     may_replace,
 )
-from monai_triton.formats.outputs.writing import encode_mask, split_name
+from monai_triton.formats.outputs.writing import encode_mask, encode_probabilities, split_name
 
 
 def to_file(sender: Sender, found: FoundScan, path: Path) -> Outcome:

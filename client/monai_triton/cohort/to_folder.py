@@ -17,7 +17,6 @@ from monai_triton.cohort.steps.write import ENDINGS, MaskResult, Outputs, kinds_
 from monai_triton.core.errors import OutputError, ScanError, cause_of
 from monai_triton.core.report import ReportWarning
 from monai_triton.core.scan import Scan
-from monai_triton.finding.found import FoundScan
 from monai_triton.formats.dicom.scan import DicomScan
 from monai_triton.formats.outputs import ours
 from monai_triton.formats.outputs.replacing import may_replace
@@ -59,16 +58,16 @@ def enrol(sender: Sender, folder: Folder, job: Job, memory: FolderMemory) -> Non
         folder.commit(_Update(sender, folder, job, memory).new_record().failed(found, waiting))
         return
     record = record.replace(case=Record.of(found).case)
-    if record.has_result and not _may_be_of(record, found):  # its turn may never come
+    if not record.has_result:
+        other_scan = False
+    elif found.error:
+        other_scan = found.source != record.source
+    else:
+        other_scan = compare(record, found) is not Likeness.SAME_FILES
+    if other_scan:  # its turn may never come
         outdated = "this result is of the scan that its case had earlier"
         record = record.failed(found, waiting).replace(superseded=True, outdated=outdated)
     folder.commit(record)
-
-
-def _may_be_of(record: Record, found: FoundScan) -> bool:
-    if found.error:
-        return found.source == record.source
-    return compare(record, found) is Likeness.SAME_FILES
 
 
 class _Update:
@@ -165,7 +164,7 @@ class _Update:
             ]
 
         ask = None if self._sender.unreachable else ask_server
-        record = upgrade.judged_anew(record, self._found.name, self._scan, accept, ask)
+        record = upgrade.judged_anew(record, self._scan, accept, ask)
         self._earlier = EarlierResult(self._folder.path, record, self._settings.limits)
         return record
 

@@ -1,15 +1,13 @@
 """A scan's mask files as they are now, which may no longer be as its record has them."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
 
 from typing_extensions import TypedDict
 
 from monai_triton.cohort.record.records import Record
-from monai_triton.cohort.record.storage import sha256
+from monai_triton.core.digests import sha256
 from monai_triton.formats.outputs.ours import ENDINGS, is_label_path
 from monai_triton.formats.outputs.replacing import digest_at
 
@@ -34,7 +32,7 @@ class MaskFiles:
     @classmethod
     def of(cls, folder: Path, record: Record) -> "MaskFiles":
         """Return the files as they are on disk."""
-        return cls._from(record, lambda name: current_digest(f"{folder}/{name}"))
+        return cls._from(record, lambda name: digest_at(f"{folder}/{name}", cached=True))
 
     @classmethod
     def as_recorded(cls, record: Record) -> "MaskFiles":
@@ -73,17 +71,3 @@ class MaskFiles:
         same_voxels = now["mask_checksum"] and now["mask_checksum"] == then["mask_checksum"]
         same_mask = bool(same_voxels) or now["mask_sha256"] == then["mask_sha256"]
         return same_mask and then["scan_checksum"] in (None, now["scan_checksum"])
-
-
-def current_digest(path: str) -> str | None:
-    """Return `digest_at`, reading the file only if it was touched since this process last did."""
-    try:
-        status = os.stat(path)
-    except OSError:
-        return digest_at(Path(path))
-    return _known(path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-
-
-@lru_cache(maxsize=2**18)
-def _known(path: str, *_: int) -> str | None:
-    return digest_at(Path(path))

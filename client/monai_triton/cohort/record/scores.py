@@ -8,14 +8,16 @@ from pathlib import Path
 from pydantic import Field
 
 from monai_triton.cohort.record.folder import Folder
-from monai_triton.cohort.record.masks import MaskFiles, MaskIdentity, current_digest
+from monai_triton.cohort.record.masks import MaskFiles, MaskIdentity
 from monai_triton.cohort.record.records import Record, in_cohort
-from monai_triton.cohort.record.storage import StoredModel, check_version, parse_json, sha256
+from monai_triton.cohort.record.storage import StoredModel, check_version, parse_json
+from monai_triton.core.digests import sha256
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton.formats.drawn.paths import named_files, reference_files
 from monai_triton.formats.files import File, reading
 from monai_triton.formats.kinds import VOLUME_FORMATS
 from monai_triton.formats.outputs.ours import EVALUATION, HIDDEN
+from monai_triton.formats.outputs.replacing import digest_at
 from monai_triton.formats.volumes import codec
 
 FORMAT_VERSION = 1
@@ -111,4 +113,4 @@ def _digest(path: Path) -> str:
     with contextlib.suppress(MonaiTritonError), reading(file):
         if path.suffix.lower() in _HEADERS and (kind := file.kind()) in VOLUME_FORMATS:
             files += codec(str(kind)).data_files(file)
-    return "".join(str(current_digest(str(part.path))) for part in files)
+    return "".join(str(digest_at(part.path, cached=True)) for part in files)

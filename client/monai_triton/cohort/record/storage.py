@@ -1,6 +1,5 @@
-"""What the JSON files of a results folder share: typed models, format versions and digests."""
+"""What the JSON files of a results folder share: typed models and format versions."""
 
-import hashlib
 import json
 from pathlib import Path
 from typing import Any
@@ -46,11 +45,6 @@ def check_version(value: Any, file: Path, newest: int) -> None:
     """Raise if a file's JSON has a later format version than the newest that we can read."""
     if (version := value["format_version"]) > newest:
         raise OutputError(f"{file} has format version {version}; upgrade monai-triton to go on")
-
-
-def sha256(content: bytes) -> str:
-    """Return the digest by which a file is known to be unchanged."""
-    return hashlib.sha256(content).hexdigest()
 
 
 def read_bytes(path: Path) -> bytes | None:

@@ -6,7 +6,6 @@ The scan's next `segment` then verifies the record against the scan, and stores 
 """
 
 from collections.abc import Callable, Collection
-from typing import Any
 
 from monai_triton.cohort.record.records import Record
 from monai_triton.core.errors import ScanError
@@ -15,7 +14,6 @@ from monai_triton.core.report import ReportWarning, SegmentationReport
 from monai_triton.core.scan import Scan
 from monai_triton.finding.channels import FIRST
 from monai_triton.finding.found import digest_of
-from monai_triton.formats.files import reading
 from monai_triton.formats.outputs.ours import checksum
 
 
@@ -46,11 +44,6 @@ def scan_names(record: Record) -> list[str]:
     return [name := record.plain_name or record.name, name.removesuffix(FIRST)]
 
 
-def outranks_copy(report: Any) -> bool:
-    """Return whether 0.1.0 wrote this report. It left any hidden copy as it was."""
-    return "name" not in report
-
-
 def scan_checksums(scan: Scan, record: Record) -> list[str]:
     """Return each checksum that the record may have for these voxels and this grid, today's first.
 
@@ -65,7 +58,6 @@ def scan_checksums(scan: Scan, record: Record) -> list[str]:
 
 def judged_anew(
     record: Record,
-    name: str,
     scan: Scan,
     accept: Collection[str],
     ask_server: Callable[[], list[ReportWarning]] | None,
@@ -77,8 +69,7 @@ def judged_anew(
         findings = [*scan.warnings, *findings[checksums.index(record.scan_checksum) :]]
     if refusing(findings, accept) and ask_server:
         findings = ask_server()
-    with reading(name):
-        accepted = refuse(findings, accept)
+    accepted = refuse(findings, accept)
 
     def mended(report: SegmentationReport) -> SegmentationReport:
         others = [entry for entry in report["warnings"] if entry["code"] not in REFUSED]

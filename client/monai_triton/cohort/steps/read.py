@@ -1,10 +1,10 @@
 """Read a scan's earlier result as it is on disk now: whole, damaged, or edited and measured anew."""
 
 import contextlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,6 +33,7 @@ _CURE = "it is kept as it is. Mend it, or pass --overwrite to replace it"
 # The warnings that speak of one mask, and so do not hold after an edit.
 _MASK_WARNINGS = ("touches_edge", "empty_mask", "removed_components", "edited")
 
+_T = TypeVar("_T")
 _Labels = list[LabelEntry]
 _Drawn = dict[str, NDArray[np.intp]]  # by a label's file, its voxels as `read_label` gives them
 
@@ -107,12 +108,13 @@ class EarlierResult:
     def _from_masks(self, scan: Scan) -> MaskResult | None:
         # A DICOM mask lies on the original slices, so it only comes close to a resampled scan's.
         inexact = {name for name, f in self._masks.items() if scan.resampled and f in DICOM_FORMATS}
-        masks = self._read_changed(scan, skip=inexact - self._seen.keys())
+        # Such a file cannot show an edit either, unless its digest is on record.
+        changed = [name for name in self._changed if name in self._seen or name not in inexact]
+        masks = self._read_each(changed, lambda name: self._read(name, scan))
         edits = {name: mask for name, mask in masks.items() if not self._is_recorded(mask, scan)}
         if edits:
             return self._edited(edits, scan)
-        damaged = set(self._changed) - masks.keys() - (inexact - self._seen.keys())
-        holders = [name for name in self._masks if name not in damaged]
+        holders = [name for name in self._masks if name not in self.damaged]
         if not holders:
             return None
         exact = next((n for n in holders if n not in inexact or self.record.is_edited), None)
@@ -125,45 +127,34 @@ class EarlierResult:
         in_place = {name: self.digests[name] for name in (*holders, *self._companions)}
         return MaskResult(voxels, self.report, checksum, in_place, self.record.unedited)
 
-    def _read_changed(self, scan: Scan, skip: set[str]) -> dict[str, OutputMask]:
-        """Read the masks that have changed, but for those in `skip` and those that are damaged."""
-        masks = {}
-        for name in (name for name in self._changed if name not in skip):
-            with self._unless_damaged(name):
-                masks[name] = self._read(name, scan)
-        return masks
-
-    @contextlib.contextmanager
-    def _unless_damaged(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except ScanError as error:
-            if error.code != "unreadable" or is_transient(error):
-                raise ScanError(f"{error}; {_CURE}", UNUSABLE_EDIT) from None
-            self.damaged.add(name)
-
-    def _read_labels(self, scan: Scan, names: list[str]) -> _Drawn:
-        drawn = {}
+    def _read_each(self, names: Iterable[str], read: Callable[[str], _T]) -> dict[str, _T]:
+        """Read these files, but for those that are damaged. Raise if one is an unusable edit."""
+        contents = {}
         for name in names:
-            with self._unless_damaged(name):
-                drawn[name] = read_label(self._folder / name, scan, self._limits)
-        return drawn
+            try:
+                contents[name] = read(name)
+            except ScanError as error:
+                if error.code != "unreadable" or is_transient(error):
+                    raise ScanError(f"{error}; {_CURE}", UNUSABLE_EDIT) from None
+                self.damaged.add(name)
+        return contents
+
+    def _read_labels(self, scan: Scan, names: Iterable[str]) -> _Drawn:
+        return self._read_each(names, lambda n: read_label(self._folder / n, scan, self._limits))
 
     def _with_labels(self, result: MaskResult, drawn: _Drawn, scan: Scan) -> MaskResult:
         """Return the result with any edit in the labels' files. Some were only saved again."""
         assert result.voxels is not None
         voxels, differing = result.voxels, []
         for name, at in drawn.items():
-            if np.array_equal(at, _voxels_of(self._labels[name], voxels)):
+            label = self._labels[name]
+            if np.array_equal(at, _voxels_of(label, voxels)):
                 result = replace(result, in_place={**result.in_place, name: self.digests[name]})
-            elif not (result.changed and self._is_recorded_label(name, at, scan)):
+            elif not (result.changed and _agree([_measured(label, at, scan)], [label])):
                 differing.append(name)
         if differing and result.changed:
             raise self._in_different_ways([*self._changed, *differing])
         return self._painted(voxels, drawn, scan) if differing else result
-
-    def _is_recorded_label(self, name: str, at: NDArray[np.intp], scan: Scan) -> bool:
-        return _agree([_measured(self._labels[name], at, scan)], [self._labels[name]])
 
     def _painted(self, voxels: NDArray[Any], drawn: _Drawn, scan: Scan) -> MaskResult:
         """Paint the labels' files into the mask, over the labels whose files were left alone."""

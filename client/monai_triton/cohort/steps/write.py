@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from monai_triton.cohort.record.records import Record, Unedited
-from monai_triton.cohort.record.storage import sha256
 from monai_triton.cohort.settings import PREVIEW, PROBABILITIES, CohortSettings
+from monai_triton.core.digests import sha256
 from monai_triton.core.errors import OutputError
 from monai_triton.core.report import SegmentationReport
 from monai_triton.core.scan import Scan
@@ -20,9 +20,8 @@ from monai_triton.formats.kinds import DICOM_SR, PER_LABEL
 from monai_triton.formats.outputs import ours, per_label
 from monai_triton.formats.outputs.dicom import encode_dicom
 from monai_triton.formats.outputs.preview import draw_preview
-from monai_triton.formats.outputs.probabilities import encode_probabilities
 from monai_triton.formats.outputs.replacing import may_replace
-from monai_triton.formats.outputs.writing import encode_mask
+from monai_triton.formats.outputs.writing import encode_mask, encode_probabilities
 from monai_triton.result import Segmentation
 
 # By kind of output, which is a format, the preview or the probabilities.

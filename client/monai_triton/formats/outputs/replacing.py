@@ -4,8 +4,10 @@ import contextlib
 import itertools
 import os
 import re
+import stat
 from pathlib import Path
 
+from monai_triton.core.digests import current_digest
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton.formats.files import File, reading
 from monai_triton.formats.outputs import ours
@@ -28,14 +30,14 @@ def may_replace(path: Path, new: File | None = None, digest: str | None = None) 
     return new is not None and (now == new.sha256() or _is_same_dicom(File(path), new))
 
 
-def digest_at(path: Path) -> str | None:
+def digest_at(path: Path | str, *, cached: bool = False) -> str | None:
     """Return a file's SHA-256, or None where there is nothing to lose: no file, or an empty one."""
-    if not os.path.lexists(path):
-        return None
     with contextlib.suppress(OSError):
-        if path.is_file():
-            return File(path).sha256() if path.stat().st_size else None
-    return "unreadable"
+        if stat.S_ISREG((status := os.stat(path)).st_mode):
+            if not status.st_size:
+                return None
+            return current_digest(path) if cached else File(Path(path)).sha256()
+    return "unreadable" if os.path.lexists(path) else None
 
 
 def _is_same_dicom(first: File, second: File) -> bool:

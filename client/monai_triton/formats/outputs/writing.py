@@ -1,5 +1,6 @@
-"""Write a mask in one of the formats: atomically, and never over an input."""
+"""Encode a mask or its probabilities, and write them atomically and never over an input."""
 
+import json
 import os
 from pathlib import Path
 from typing import Any
@@ -73,6 +74,20 @@ def encode_mask(
         beside = path.with_name(stem + ours.RESAMPLED_ENDINGS[format])
         files[beside] = _encode_volume(beside, format, scan.voxels, scan, None)
     return files
+
+
+def encode_probabilities(
+    path: Path, probabilities: NDArray[Any], scan: Scan, report: SegmentationReport
+) -> bytes:
+    """Return a NIfTI of an array of label, X, Y, Z. One label makes a 3-D file."""
+    if not path.name.lower().endswith((".nii", ".nii.gz")):
+        raise OutputError(f"{path}: probabilities are written as NIfTI; name it .nii.gz or .nii")
+    volume = probabilities[0] if len(probabilities) == 1 else probabilities
+    labels = json.dumps({"labels": [entry["name"] for entry in report["labels"]]})
+    signature = ours.unsigned("probabilities")
+    content = nifti.encode(volume, scan, packed=False, comment=labels, description=signature)
+    content = ours.signed(content)
+    return nifti.pack(content) if path.name.lower().endswith(".gz") else content
 
 
 def _encode_folder(

@@ -19,8 +19,7 @@ from monai_triton.cohort.record.folder.reports import copy_name, report_name
 from monai_triton.cohort.record.folder.shared import SharedFiles
 from monai_triton.cohort.record.masks import MaskFiles
 from monai_triton.cohort.record.records import Record
-from monai_triton.cohort.record.storage import sha256
-from monai_triton.core.atomic import PARTIAL_PREFIX
+from monai_triton.core.digests import sha256
 from monai_triton.core.errors import OutputError
 from monai_triton.core.summary import some
 from monai_triton.finding.found import FoundScan
@@ -101,9 +100,6 @@ class Folder:
             self._lock.acquire()
             if not self._briefly:
                 self._door.release()
-            for folder in (self.path, self.path / REPORTS):
-                for leftover in folder.glob(PARTIAL_PREFIX + "[0-9a-f]" * 12 + "*"):
-                    leftover.unlink()  # of a run that was killed
             self.changes.recover()
             self.load()
             for record in [r for stem, r in self.records.items() if stem not in self._reports]:
@@ -139,7 +135,7 @@ class Folder:
         if self.overwrite or (self.path / HIDDEN).is_dir():
             return
         foreign = [name for name in (TABLE, PAGE, PROVENANCE) if digest_at(self.path / name)]
-        if foreign and not any(reports.load_record(self.path, s).record for s in self._stems()):
+        if foreign and not any(reports.load_record(self.path, s)[0] for s in self._stems()):
             raise OutputError(
                 f"{self.path} holds {' and '.join(foreign)}, which monai-triton did not write; "
                 "choose another -o, or pass --overwrite"
@@ -160,7 +156,7 @@ class Folder:
                 places.add(record.identity)
                 self.records[stem] = record
                 self.history.append((stem, record))
-                if digest is not None:
+                if digest:
                     self._reports[stem] = digest
             elif os.path.lexists(report := self.path / report_name(stem)):
                 if not record and self.thumbnail(stem).exists():
@@ -228,7 +224,7 @@ class Folder:
         """Make these changes together with the record. With `aside`, none destroys a file."""
         stem = record.name
         digest = self._reports.get(stem, UNKNOWN)
-        if not (same_report and digest):
+        if not same_report:
             report = reports.encode_report(record)
             changes = [*changes, Change(report_name(stem), report, digest)]
             digest = sha256(report)

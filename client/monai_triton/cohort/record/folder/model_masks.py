@@ -10,7 +10,8 @@ from pathlib import Path
 
 from monai_triton.cohort.record.changes import ANYTHING, UNKNOWN, Change
 from monai_triton.cohort.record.records import Record
-from monai_triton.cohort.record.storage import read_bytes, sha256
+from monai_triton.cohort.record.storage import read_bytes
+from monai_triton.core.digests import sha256
 from monai_triton.formats.outputs.ours import ENDINGS, HIDDEN, MODEL_MASKS
 
 _in_reserve, _in_sight = (HIDDEN + "/masks/{}.copy").format, (MODEL_MASKS + "/{}").format

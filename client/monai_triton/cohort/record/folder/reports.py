@@ -3,37 +3,34 @@
 import json
 import os
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from monai_triton.cohort.record import upgrade
 from monai_triton.cohort.record.records import BOOKKEEPING, FORMAT_VERSION, Record
-from monai_triton.cohort.record.storage import check_version, parse_json, read_bytes, sha256
+from monai_triton.cohort.record.storage import check_version, parse_json, read_bytes
+from monai_triton.core.digests import sha256
 from monai_triton.formats.outputs.ours import ENDINGS, HIDDEN, REPORTS, is_output_of
 
 report_name = (REPORTS + "/{}.json").format
 copy_name = (HIDDEN + "/records/{}.json").format  # the record again, with the report's digest
 
 
-class LoadedRecord(NamedTuple):
-    """What a scan's report and its hidden copy hold."""
+def load_record(folder: Path, stem: str) -> tuple[Record | None, str | None]:
+    """Return a scan's record, and its report's digest unless the report has to be restored.
 
-    record: Record | None
-    report_digest: str | None  # None if the report must be restored; "" if we did not write it
-
-
-def load_record(folder: Path, stem: str) -> LoadedRecord:
-    """Read a scan's record. The copy counts if it is sound, since the user may change a report."""
+    The copy counts if it is sound, since the user may have changed the report.
+    """
     file = folder / report_name(stem)
     content, copy = read_bytes(file), parse_json(read_bytes(folder / copy_name(stem)))
-    copied = _as_record(copy.get("record"), stem, file) if isinstance(copy, dict) else None
-    if content and copied and copy.get("sha256") == sha256(content):
-        return LoadedRecord(copied, copy["sha256"])
-    reported = _as_record(report := parse_json(content), stem, file)
-    if content and reported and (not copied or upgrade.outranks_copy(report)):
-        return LoadedRecord(reported, "" if copied else sha256(content))
+    digest = sha256(content or b"")
+    if not (isinstance(copy, dict) and (record := _as_record(copy.get("record"), stem, file))):
+        return _as_record(parse_json(content), stem, file), digest
+    if copy.get("sha256") == digest:
+        return record, digest
+    _as_record(parse_json(content), stem, file)  # raises if a later release has rewritten it
     masks = (folder / f"{stem}{ending}" for ending in ENDINGS.values())
     dropped = content is None and not any(map(os.path.exists, masks))
-    return LoadedRecord(None if dropped else copied, None)
+    return None if dropped else record, None
 
 
 def _as_record(value: Any, stem: str, file: Path) -> Record | None:

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from monai_triton.cohort.record.changes import ANYTHING, UNKNOWN, Change, Changes
-from monai_triton.cohort.record.storage import parse_json, read_bytes, sha256
+from monai_triton.cohort.record.storage import parse_json, read_bytes
+from monai_triton.core.digests import sha256
 from monai_triton.formats.outputs.ours import HIDDEN, TABLE
 from monai_triton.formats.outputs.replacing import digest_at
 
