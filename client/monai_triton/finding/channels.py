@@ -26,7 +26,7 @@ FIRST = "_0000"
 _ENDINGS = "|".join(map(re.escape, (*VOLUME_SUFFIXES, ".png", ".jpg", ".jpeg")))
 _NAME = re.compile(rf"(.+)_(00[0-9][0-9])((?:{_ENDINGS})(?:\.gz)?)", re.IGNORECASE)
 _NNUNETS_FOLDER = re.compile(r"images(Tr|Ts|Val?)\w*")
-_MOST_CHANNELS = 8  # a longer run of numbers is of slices
+_MOST_CHANNELS = 8  # a longer run of numbers counts slices, not channels
 _WAY_OUT = (
     "If the numbers mean something else, give a manifest with a column named for each channel"
 )

@@ -33,7 +33,7 @@ from monai_triton.formats.volumes import codec, read_volume
 
 OURS = "written by monai-triton"
 _EXCLUDED, _HIDDEN, _UNKNOWN = "excluded", "hidden, or a backup", "not a format that is read"
-_DATA_SUFFIX = re.compile(r"\.img(\.gz)?$", re.I)  # of voxels whose header is another file
+_DATA_SUFFIX = re.compile(r"\.img(\.gz)?$", re.I)  # a file of voxels whose header is another file
 _PICTURE_SUFFIX = re.compile(r"\.(png|jpe?g)$", re.I)
 _MAX_ZIP_ENTRIES = 200_000
 
@@ -108,7 +108,7 @@ class _Search:
         half = not kind and _DATA_SUFFIX.search(file.path.name) and detached.partner(file, ".hdr")
         if half and half.kind() == "nifti":
             file = half
-        elif kind == "dicom":  # it stands for its series
+        elif kind == "dicom":  # one slice stands for its whole series
             given.root, given.is_folder = file.path.parent, True
             self._beside.setdefault(given.root, given)
         self._visit(given, file)
@@ -145,7 +145,7 @@ class _Search:
                 self._take(given, file, file.kind())
         except MonaiTritonError as error:
             given.fruitful = True
-            if error.code == "missing_extra":  # its neighbours would each fail in the same words
+            if error.code == "missing_extra":  # one error for the folder, not one for each file
                 given.add_file(File(file.path if file.member else file.path.parent), error)
             elif not self._blame_slice(file, error, given):
                 given.add_file(file, error)
@@ -208,7 +208,7 @@ class _Search:
                 if role == "probabilities":
                     return bool(0 <= voxels.min() <= voxels.max() <= 1)
                 return ours.looks_drawn(voxels)
-        except ScanError:  # it is damaged
+        except ScanError:  # a damaged output is still no scan
             return True
 
     def _take_unknown(self, file: File) -> None:

@@ -44,12 +44,12 @@ class ManifestCase:
 class FoundScan:
     """A scan that can be read, or the error that stands in its place."""
 
-    name: str  # its path or URL
-    stem: str  # what its outputs are called, unless another scan's are too
-    files: tuple[File, ...]  # all that it is read from
+    name: str  # the scan's path or URL
+    stem: str  # the name of its outputs, unless another scan has the same stem
+    files: tuple[File, ...]  # every file that the scan is read from
     load: Loader
     series: Series | None = None
-    passed_over: tuple[Series, ...] = ()  # the rest of its study
+    passed_over: tuple[Series, ...] = ()  # the series of its study that were not chosen
     channels: tuple["FoundScan", ...] = ()
     case: ManifestCase | None = None
     # Each text in its paths that names a patient, and the alias that results show in its place.
@@ -72,7 +72,7 @@ class FoundScan:
         stamp = self.stamp
         try:
             ready = [self.read(limits)]
-        except Exception:  # it is met again, and reported, when the scan's turn comes
+        except Exception:  # the next `read` meets the same error, and reports it
             return self
 
         def load(wanted: Limits) -> Scan:

@@ -96,7 +96,7 @@ class Inputs:
             channel_order([scan.name for scan in firsts])
         except ScanError:
             if any(scan.error for scan in as_cases(firsts, self.typed, limits)):
-                return None  # each case is told what it lacks
+                return None  # they are incomplete cases, and each gets an error of its own
         return each
 
     def _of_cases(

@@ -217,7 +217,7 @@ class Pacs:
                     Rules().choose([described for described, _ in volumes])
                 return read_volume(volumes[max(volume - 1, 0)][1], name, limits)
         except ScanError as error:
-            if error.code == "unreadable":  # it may have been cut on the way
+            if error.code == "unreadable":  # the transfer may have been cut short
                 raise PacsError(str(error)) from error
             raise
 
@@ -237,7 +237,7 @@ class Pacs:
         except PacsError as error:
             if error.status != _CONFLICT:
                 raise
-            with self._client() as client:  # some archives answer so for what they already hold
+            with self._client() as client:  # some archives give 409 for what they already have
                 there = _instances(client, dataset.StudyInstanceUID, dataset.SeriesInstanceUID)
             stored, reason = uid in there, " (HTTP 409)"
         if not stored:

@@ -35,7 +35,7 @@ class Series:
     volume: int = 0  # from 1, if the series holds several
     label: str = ""  # what tells that volume from the others
     frames: tuple[int, ...] = ()  # the volume's frames in a multi-frame file
-    place: str = ""  # its folder
+    place: str = ""  # the folder that holds its files
     patient: str = ""  # a digest, if another series has the same folder, UID and number
     named: bool = False  # the user gave a path that leads to no other series of its study
 

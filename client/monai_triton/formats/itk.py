@@ -50,9 +50,7 @@ class Dialect:
     reader: str  # ITK's name for the format's reader
     oriented: str  # a pattern for a header that states its orientation
     spaced: str  # likewise for its voxel size; AXES stands for the number of axes
-    check: Callable[[Path, str, int], None] = lambda *_: (
-        None
-    )  # takes the path, header and data size
+    check: Callable[[Path, str, int], None] = lambda *_: None  # of the path, header and size
 
 
 class ItkScan(Scan):

@@ -41,7 +41,7 @@ DICOM_FORMATS = ("dicom-seg", "rtstruct")
 PER_LABEL = "per-label"  # a folder that is made from the mask
 DICOM_SR = "dicom-sr"  # the volumes of a SEG's segments
 OUTPUT_FORMATS = (*WRITTEN_FORMATS, *DICOM_FORMATS, PER_LABEL, DICOM_SR)
-# These hold no mask. In a results folder, each comes with a format that does.
+# Formats that hold no mask, each with the mask's format that a results folder adds to it.
 MADE_FROM = {PER_LABEL: "nifti", DICOM_SR: "dicom-seg"}
 
 

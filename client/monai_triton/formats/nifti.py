@@ -33,7 +33,7 @@ from monai_triton.formats.detached import partner
 from monai_triton.formats.files import File, reading
 from monai_triton.formats.kinds import NIFTI_2
 
-_MM = 2  # as `xyzt_units` has it
+_MM = 2  # the code for millimetres in `xyzt_units`
 _MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # metres, microns
 _BLOCK_BYTES = 2**24
 _NIFTI1_MAX_SIDE = 32767
@@ -41,7 +41,7 @@ _NOT_IN_XML = re.compile(r"[\x00-\x1f\ud800-\udfff\ufffe\uffff]")
 # A qform stores three parts of its quaternion in float32, and the fourth is the root of what their
 # squares leave of 1. In DICOM's voxel order that is nearly 0, where 4 ulps become this angle.
 _QFORM_ROUNDING_RAD = 2 * math.sqrt(4 * np.finfo(np.float32).eps)
-_REGISTRATION_RAD = math.radians(60)  # no head lies further from a template's
+_REGISTRATION_RAD = math.radians(60)  # no registration to a template turns a head further
 
 
 def read(file: File, limits: Limits) -> Scan:

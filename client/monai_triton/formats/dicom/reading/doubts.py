@@ -16,8 +16,8 @@ from monai_triton.formats.dicom.slices import Slice
 from monai_triton.formats.dicom.stack import Stack
 
 AIR_HU = -1000
-_MAX_JUMP_HU = 300  # of most pixels at once, from one slice to the next
-_BLANK_SHARE = 0.25  # of a slice, beyond what is blank in the slices on either side
+_MAX_JUMP_HU = 300  # the most that the median pixel may change from one slice to the next
+_BLANK_SHARE = 0.25  # how much more of a slice may be blank than of the slices on either side
 _MAX_SKEW = 0.02  # the cosine between rows and columns, about a degree off
 
 

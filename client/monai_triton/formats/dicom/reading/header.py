@@ -170,10 +170,7 @@ class _Frame:
             for keyword in ("RescaleSlope", "RescaleIntercept")
         )
         number, thickness = hint(header, "InstanceNumber"), float(tags.get(SliceTag.THICKNESS, 0))
-        for tag in tags.keys() & {
-            SliceTag.THICKNESS,
-            SliceTag.ECHO_TIME,
-        }:  # these carry rounding noise
+        for tag in tags.keys() & {SliceTag.THICKNESS, SliceTag.ECHO_TIME}:  # drop rounding noise
             tags[tag] = float(f"{tags[tag]:.3g}")
         uid = text(header, "SOPInstanceUID") or text(_meta(header), "MediaStorageSOPInstanceUID")
         if count > 1:

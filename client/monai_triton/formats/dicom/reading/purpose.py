@@ -13,8 +13,8 @@ from monai_triton.formats.dicom.slices import Slice, SliceTag
 from monai_triton.formats.files import File, reading
 
 _RENDERED = re.compile(r"(?<![A-Z])(MIP|MINIP|MNIP|MAX_IP|MIN_IP|VRT)(?![A-Z])")  # in ImageType
-_SECONDARY_CAPTURE = "1.2.840.10008.5.1.4.1.1.7"  # its multi-frame classes begin so too
-_MOST_POSITIONS = 4  # that a monitoring series watches, or a survey has in each of its planes
+_SECONDARY_CAPTURE = "1.2.840.10008.5.1.4.1.1.7"  # also the start of its multi-frame classes
+_MOST_POSITIONS = 4  # the most that a monitoring series has, or a survey in each of its planes
 _LEAST_REPEATS = 3
 _TURNED_COSINE = 0.985  # 10 degrees; a volume's damaged headers stray by less
 
@@ -30,7 +30,7 @@ def other_than_volume(files: Iterable[File]) -> str | None:
         try:
             with reading(file):
                 summary = summarise_header(file, header := read_dataset(file))
-                location = hint(header, "SliceLocation")  # it may outlive lost positions
+                location = hint(header, "SliceLocation")  # anonymisers may erase only positions
                 kind, frames = text(header, "SOPClassUID"), hint(header, "NumberOfFrames") or 1
         except ScanError:
             return None

@@ -30,7 +30,7 @@ class Volume:
     """The slices of one scan, in no particular order."""
 
     slices: list[Slice]
-    label: str = ""  # what tells it from the others, if a tag does
+    label: str = ""  # the tag's value that tells it from the series' other volumes
     passed_over: list[str] = field(default_factory=list)
     problem: ScanError | None = None  # why it cannot be read
 

@@ -29,7 +29,7 @@ _SYNONYMS = {
     "thyroid gland": "Thyroid",
     "urinary bladder": "Bladder",
 }
-# What that list lacks.
+# Codes that CID 7192 lacks.
 _FURTHER = {
     "atrial appendage": ("68786006", "Auricular appendage"),
     "autochthon": ("244849004", "Deep muscle of back"),
@@ -76,7 +76,7 @@ class Anatomy:
         return code_item(self.region, AnatomicRegionModifierSequence=self.side)
 
 
-UNKNOWN = Anatomy(codes.SCT.Tissue, codes.SCT.Tissue)  # where a code is required
+UNKNOWN = Anatomy(codes.SCT.Tissue, codes.SCT.Tissue)  # for a name with no code, if one is needed
 
 
 def anatomy_of(name: str) -> Anatomy | None:

@@ -50,9 +50,7 @@ def code_item(code: Code, **modifiers: Code | None) -> Dataset:
         CodeValue=code.value,
         CodingSchemeDesignator=code.scheme_designator,
         CodeMeaning=code.meaning,
-        **{
-            keyword: [code_item(value)] for keyword, value in modifiers.items() if value is not None
-        },
+        **{name: [code_item(value)] for name, value in modifiers.items() if value is not None},
     )
 
 

@@ -8,7 +8,7 @@ from pydicom import Dataset
 
 from monai_triton.formats.dicom.writing.derivation import Derivation, item
 
-# With more segments, only the first keeps its empty frames: those of 117 take 4 MB a slice.
+# With more segments, only the first keeps its empty frames: 117 full ones take 4 MB a slice.
 _MOST_FULL_SEGMENTS = 16
 
 

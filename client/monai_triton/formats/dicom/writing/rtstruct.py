@@ -82,7 +82,7 @@ def _observation(number: int, segment: WrittenSegment) -> Dataset:
 
 def _frame_of_reference(derivation: Derivation) -> Dataset:
     source = derivation.source
-    images = [derivation.image(found) for found in derivation.stack.slices]
+    images = [derivation.image(plane) for plane in derivation.stack.slices]
     study = item(
         ReferencedSOPClassUID=_STUDY_CLASS,
         ReferencedSOPInstanceUID=source.attributes["StudyInstanceUID"],
@@ -100,12 +100,12 @@ def _contours(number: int, segment: WrittenSegment, derivation: Derivation) -> D
     contours, stack = [], derivation.stack
     # At the stated positions, since a planning system finds a contour's slice by its height.
     for index in derivation.slices_of(segment):
-        found = stack.slices[index]
+        plane = stack.slices[index]
         for polygon in _polygons(derivation.pixels(segment, index)):
-            points_mm = found.position + (polygon * found.spacing_mm) @ stack.axes[:2]
+            points_mm = plane.position + (polygon * plane.spacing_mm) @ stack.axes[:2]
             contours.append(
                 item(
-                    ContourImageSequence=[derivation.image(found)],
+                    ContourImageSequence=[derivation.image(plane)],
                     ContourGeometricType="CLOSED_PLANAR",
                     NumberOfContourPoints=len(points_mm),
                     ContourData=[f"{mm:.4f}" for mm in points_mm.ravel()],  # DS holds 16 bytes

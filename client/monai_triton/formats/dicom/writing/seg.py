@@ -33,7 +33,7 @@ def build(derivation: Derivation) -> Dataset:
     indices = [int(image.ReferencedSOPInstanceUID.rpartition(".")[2]) for image in references]
     for image, index in zip(references, indices, strict=True):
         image.update(derivation.image(slices[index]))
-    images = (derivation.image(found, with_frame=False) for found in slices)
+    images = (derivation.image(plane, with_frame=False) for plane in slices)
     instances = list({image.ReferencedSOPInstanceUID: image for image in images}.values())
     seg.ReferencedSeriesSequence[0].ReferencedInstanceSequence = instances
     seg.SourceImageSequence = instances

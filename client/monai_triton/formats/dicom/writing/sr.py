@@ -38,7 +38,7 @@ def build(derivation: Derivation, seg: Dataset, labels: Mapping[int, LabelEntry]
         procedure_reported=_PROCEDURES.get(source.modality, _ANY_PROCEDURE),
         imaging_measurements=[_group(derivation, seg, *pair) for pair in labels.items()],
     )
-    images = [derivation.image(found) for found in derivation.stack.slices]
+    images = [derivation.image(plane) for plane in derivation.stack.slices]
     evidence = [
         (seg.SeriesInstanceUID, seg.SOPClassUID, seg.SOPInstanceUID),
         *((source.series_uid, i.ReferencedSOPClassUID, i.ReferencedSOPInstanceUID) for i in images),
