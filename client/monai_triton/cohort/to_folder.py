@@ -260,7 +260,7 @@ class _Update:
         """Record an error. It never removes an earlier result, but may mark that as outdated."""
         found, before = self._found, self._before
         if not before.has_result:
-            record = self.new_record().replace(scan_sha256=found.content_if_readable())
+            record = self.new_record().replace(report=None, scan_sha256=found.content_if_readable())
             self._folder.commit(record.failed(found, error))
         elif found.files and all(path.exists() for path in found.paths):
             record, likeness = before.failed(found, error), compare(before, found)
