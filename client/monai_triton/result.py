@@ -46,10 +46,6 @@ class Segmentation:
         """The 4 x 4 matrix from the mask's voxel index to RAS+ millimetres, if the scan had one."""
         return self._scan.affine
 
-    @property
-    def _volume(self) -> NDArray[Any]:
-        return self._scan.as_volume(self.mask)
-
     def save(self, path: str | os.PathLike[str], format: str | None = None) -> list[Path]:
         """Write the mask to a file.
 
@@ -66,7 +62,9 @@ class Segmentation:
         Raises:
             OutputError: The file cannot be written, is the scan's own, or cannot hold this mask.
         """
-        return write_mask(Path(path), format, self._volume, self._scan, self.report)
+        return write_mask(
+            Path(path), format, self._scan.as_volume(self.mask), self._scan, self.report
+        )
 
     def save_probabilities(self, path: str | os.PathLike[str]) -> None:
         """Write the probabilities as float32: 3-D for one label, else with a fourth axis.
@@ -100,7 +98,7 @@ class Segmentation:
         atomic.write_bytes(path, content, allowed_mode(self._scan.files, path))
 
     def _repr_png_(self) -> bytes:
-        return draw_preview(self._scan, self._volume, self.report)
+        return draw_preview(self._scan, self._scan.as_volume(self.mask), self.report)
 
     def __repr__(self) -> str:
         return f"<Segmentation {'x'.join(map(str, self.mask.shape))}: {summary(self.report)}>"

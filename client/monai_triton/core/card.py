@@ -52,7 +52,7 @@ class VersionCard(TypedDict):
 class ModelCard:
     """What a client may know before it sends a scan."""
 
-    task: str = "other"
+    task: str = "other"  # as for a bare network, or a model that is not ours
     modality: str | None = None
     channels: tuple[str, ...] = ()
     spacing_mm: tuple[float, ...] | None = None  # that scans are resampled to

@@ -57,11 +57,6 @@ class ModelInfo:
             return ModelCard()
 
     @property
-    def task(self) -> str:
-        """The task, such as `segmentation`. It is `other` for a bare network or a foreign model."""
-        return self.card.task
-
-    @property
     def limits(self) -> Limits:
         """The limits on the size of a scan."""
         return self.card.limits
@@ -77,7 +72,7 @@ class ModelInfo:
 
     def require_task(self, task: str) -> None:
         """Refuse a model that the client cannot use for this task."""
-        if self.task != task:
+        if self.card.task != task:
             raise ServerError(f"{self.name} is not a {task} model; see `monai-triton models`")
         if task == "segmentation" and contract.AFFINE not in self.types:
             raise ServerError(

@@ -1,6 +1,7 @@
 """Every change of a series' state, and the queue of waiting series. The node's threads share it."""
 
 import contextlib
+import shutil
 import threading
 import time
 from collections import defaultdict
@@ -123,7 +124,7 @@ class Ledger:
                 if (entry := self.entry(id)).cut or entry.awaited:
                     self._requeue(id)  # all of it may be coming again
                 return True
-        if spool.free_bytes() - len(content) < self._settings.min_free_bytes:
+        if shutil.disk_usage(spool.path).free - len(content) < self._settings.min_free_bytes:
             return False
         with spool.staged(content) as staged, self._lock:
             self._reopen(image)  # first, so that no kill can leave a new image unnoticed

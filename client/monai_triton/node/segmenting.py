@@ -15,7 +15,7 @@ from monai_triton.core.errors import (
     ServerUnavailableError,
     cause_of,
 )
-from monai_triton.core.findings import REFUSED, refusing
+from monai_triton.core.findings import REFUSED
 from monai_triton.core.report import ReportWarning, warning
 from monai_triton.finding.found import FoundScan
 from monai_triton.finding.selection import Series
@@ -29,6 +29,7 @@ from monai_triton.node.ledger import Ledger, Log, Ticket
 from monai_triton.node.settings import NodeSettings
 from monai_triton.result import Segmentation
 
+_PARTIAL = "interrupted"  # the code of a series that may be only a part
 _MOST_STRIKES, _MOST_CRASHES = 3, 5
 _OUTAGE_PAUSE_S, _LONGEST_PAUSE_S = 2.0, 120.0
 _RELEASE = "`monai-triton spool SPOOL ID --release`"
@@ -170,23 +171,24 @@ class SeriesSegmenter:
             try:
                 chosen = choose(spool.images(ticket.id), study, self._settings.rules, card)
             except NoVolume:  # the first images of a volume may look like none
-                if self._hold(ticket, self._doubts(ticket.id, by_numbers=False)):
+                if self._hold(ticket, ledger.shortfall(ticket.id, by_numbers=False)):
                     return
                 raise
-        entry, doubts = ledger.entry(ticket.id), self._doubts(ticket.id)
+        entry, shortfall = ledger.entry(ticket.id), ledger.shortfall(ticket.id)
         for found in chosen:
             if found.error and not entry.cut:  # releasing the series would not help
                 raise found.error
-        if not self._hold(ticket, doubts):
+        if not self._hold(ticket, shortfall):
+            doubts = [warning(_PARTIAL, shortfall)] if shortfall else []
             self._record(ticket, [self._segment(ticket, found, card, doubts) for found in chosen])
 
-    def _hold(self, ticket: Ticket, doubts: list[ReportWarning]) -> bool:
-        """Hold the series for its first doubt. Return False if the user has accepted all of them."""
-        if doubt := next(iter(refusing(doubts, self._accept(ticket.id))), None):
-            cause = f"{doubt['message']}; send the rest or all of it, or release it with {_RELEASE}"
-            code = doubt["code"]
-            self._ledger.settle(ticket, "held", f"held ({code})", cause=cause, code=code)
-        return bool(doubt)
+    def _hold(self, ticket: Ticket, shortfall: str | None) -> bool:
+        """Hold a series that may be only a part, unless the user accepts that. Return whether held."""
+        if not shortfall or _PARTIAL in self._accept(ticket.id):
+            return False
+        cause = f"{shortfall}; send the rest or all of it, or release it with {_RELEASE}"
+        self._ledger.settle(ticket, "held", f"held ({_PARTIAL})", cause=cause, code=_PARTIAL)
+        return True
 
     def _record(self, ticket: Ticket, made: list[_VolumeResult]) -> None:
         ledger, entry = self._ledger, self._ledger.entry(ticket.id)
@@ -210,10 +212,6 @@ class SeriesSegmenter:
 
     def _accept(self, id: str) -> tuple[str, ...]:
         return (*self._settings.accept, *self._ledger.entry(id).accepted)
-
-    def _doubts(self, id: str, *, by_numbers: bool = True) -> list[ReportWarning]:
-        cause = self._ledger.shortfall(id, by_numbers=by_numbers)
-        return [warning("interrupted", cause)] if cause else []
 
     def _check_whole(self, id: str) -> None:
         entry, cure = self._ledger.entry(id), "send the whole series again"

@@ -9,13 +9,13 @@ from pynetdicom import _config
 
 from monai_triton.client import Client
 from monai_triton.core.errors import OutputError, ServerError, cause_of
+from monai_triton.core.findings import REFUSED
 from monai_triton.node.delivery import ResultSender
 from monai_triton.node.intake import Intake
 from monai_triton.node.ledger import Ledger, Log
 from monai_triton.node.segmenting import SeriesSegmenter
 from monai_triton.node.settings import NodeSettings
 from monai_triton.node.spool import Spool
-from monai_triton.node.upgrade import redo_unsafe_results
 
 _IDLE_S, _TIDY_S, _AFTER_FAULT_S, _STOPPING_S = 0.1, 0.5, 5, 5
 
@@ -56,7 +56,7 @@ def serve(client: Client, settings: NodeSettings, started: Callable[[int], None]
         with intake.listening() as port:
             ledger.resume()
             started(port)
-            redo_unsafe_results(ledger)
+            _upgrade_format_1(ledger)
             # Now, so that the first series does not wait for it.
             importlib.import_module("monai_triton.formats.dicom.writing.seg")
             for thread in threads:
@@ -68,3 +68,13 @@ def serve(client: Client, settings: NodeSettings, started: Callable[[int], None]
                 sender.close()
                 for thread in threads:
                     thread.join(_STOPPING_S)
+
+
+def _upgrade_format_1(ledger: Ledger) -> None:
+    """Redo the unsent results that may be wrong, which a spool of format 1 did not keep back."""
+    for id in ledger.unsent():
+        entry = ledger.entry(id)
+        if "format_version" in entry.model_fields_set:  # the states of format 1 have no number
+            continue
+        if {*REFUSED, "empty_mask"}.intersection(entry.warnings) or ledger.shortfall(id):
+            ledger.redo(id)

@@ -231,10 +231,6 @@ class Spool:
         """Delete a request that the node has taken up."""
         (self.path / "retry" / ",".join([id, *accept])).unlink(missing_ok=True)
 
-    def free_bytes(self) -> int:
-        """Return the free space on the spool's disk."""
-        return shutil.disk_usage(self.path).free
-
     def _folder(self, id: str) -> Path:
         return self.path / "series" / id
 

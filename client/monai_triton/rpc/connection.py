@@ -182,12 +182,8 @@ class InferenceRequest:
     id: str = field(default_factory=lambda: secrets.token_hex(8))  # the reply must repeat it
 
 
-@dataclass(frozen=True)
-class PendingReply:
-    """The future reply to a request. `abandon` drops that request, and no other."""
-
-    reply: Future[Reply]
-    abandon: Callable[[], object]
+# The future reply to a request, and a function that drops that request and no other.
+PendingReply = tuple[Future[Reply], Callable[[], object]]
 
 
 class Connection(ABC):

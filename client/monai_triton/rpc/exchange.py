@@ -79,16 +79,14 @@ class ModelCall:
         reply = self._monitor.infer(request)
         return reply, json.loads(reply[contract.REPORT].tobytes())
 
-    def classify(self, content: bytes, **parameters: bool) -> ClassificationReport:
+    def classify(self, content: bytes, **parameters: str | bool) -> ClassificationReport:
         """Send an image file's bytes, and return the report."""
         image = InputTensor("BYTES", (1, 1), np.array([content], dtype=object))
-        return cast(
-            ClassificationReport, self.infer({contract.IMAGE: image}, {}, {**parameters})[1]
-        )
+        return cast(ClassificationReport, self.infer({contract.IMAGE: image}, {}, parameters)[1])
 
     def probe(self) -> ProbeReport:
         """Have the pipeline call its network on a small input, and return the model's report."""
-        if self.model.task == "classification":
+        if self.model.card.task == "classification":
             return cast(ProbeReport, self.classify(b"", probe=True))
         shape = (1, *(n if n > 0 else 2 for n in self.model.dims[contract.IMAGE]))
         zeros = np.zeros(shape, self.model.dtype(contract.IMAGE))
@@ -215,6 +213,7 @@ def check_alive(replica: Replica, model: str, timeout_s: float) -> str:
     while True:
         try:
             ModelCall(replica, monitor, model, None).probe()
+            return "alive"
         except (BusyError, DeadlineError):
             # A hung model fills its queue too, so a full queue alone shows nothing.
             advanced = monitor.has_finished_work(Deadline(_STATISTICS_S))
@@ -223,5 +222,3 @@ def check_alive(replica: Replica, model: str, timeout_s: float) -> str:
             if monitor.deadline.left < 2 * _PAUSE_S:
                 raise
             time.sleep(_PAUSE_S)
-        else:
-            return "alive"

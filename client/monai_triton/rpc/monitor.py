@@ -111,11 +111,11 @@ class ServerMonitor:
     def infer(self, request: InferenceRequest) -> Reply:
         """Send a request and wait for its reply. If the wait is cut short, cancel the request."""
         limit = Deadline(_NEVER_S) if self.deadline.follows_progress else self.deadline
-        pending = self._connection.start(request, limit)
+        reply, abandon = self._connection.start(request, limit)
         self.deadline.note(request.id, 0)
         self._in_flight = in_flight = _InFlight(request)
         try:
-            return self._wait(pending.reply, in_flight)
+            return self._wait(reply, in_flight)
         except BusyError:
             if self.deadline.follows_progress:  # the queue may be full behind a run that advances
                 self._poll()
@@ -124,7 +124,7 @@ class ServerMonitor:
         except (ScanError, SharedMemoryError, UnknownModelError):  # refused, so nothing runs
             raise
         except BaseException:
-            pending.abandon()
+            abandon()
             if not self._connection.has_streams:
                 progress.cancel(self._connection, request)
             raise

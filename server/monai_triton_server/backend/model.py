@@ -32,7 +32,7 @@ def _pipeline_task(instance: ModelInstance) -> Callable[[Requests], Responses]:
 
 
 def _handler(instance: ModelInstance) -> Callable[[Requests], Responses]:
-    if instance.info.task in ("decode", "encode"):
+    if instance.info.card.task in ("decode", "encode"):
         from monai_triton_server.backend.tasks.file_steps import FileStep
 
         return FileStep(instance)

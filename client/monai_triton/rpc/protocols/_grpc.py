@@ -136,7 +136,7 @@ class GrpcConnection(Connection):
         with self._starting:
             call = self._call("async_infer", deadline, callback=on_reply, **arguments)
             vars(client).pop("_call_future", None)
-        return PendingReply(reply, call.cancel)
+        return reply, call.cancel
 
     def _arguments(self, request: InferenceRequest) -> dict[str, Any]:
         sent = sum(

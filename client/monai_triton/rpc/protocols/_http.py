@@ -198,7 +198,7 @@ class HttpConnection(Connection):
                 self._disconnect(only=thread)
 
         (thread := threading.Thread(target=send, daemon=True)).start()
-        return PendingReply(reply, abandon)
+        return reply, abandon
 
     def register(self, name: str, byte_size: int, deadline: Deadline) -> None:
         region = {"key": f"/{name}", "offset": 0, "byte_size": byte_size}

@@ -98,7 +98,10 @@ def _descriptions(offer: Offer) -> str:
     writer = csv.writer(text)
     writer.writerow(["LabelValue", "Name", *(f"{s}.{f}" for s in _SEQUENCES for f in _FIELDS)])
     for name, value in offer.model_values.items():
-        writer.writerow([value, name, *(cell for code in _codes(name) for cell in _cells(code))])
+        row = [value, name]
+        for code in _codes(name):
+            row += [code.scheme_designator, code.value, code.meaning] if code else ["", "", ""]
+        writer.writerow(row)
     return text.getvalue()
 
 
@@ -108,7 +111,3 @@ def _codes(name: str) -> tuple[Code | None, ...]:
         return (None,) * len(_SEQUENCES)
     type_side, region_side = (None, known.side) if known.region else (known.side, None)
     return known.category, known.type, type_side, known.region, region_side
-
-
-def _cells(code: Code | None) -> tuple[str, str, str]:
-    return (code.scheme_designator, code.value, code.meaning) if code else ("", "", "")

@@ -45,7 +45,9 @@ class Corrections:
         """Keep a label with its scan, and return the paths of both within the folder."""
         record, sha256, upload = self._uploads.find(name, sender)
         received.suffix_of(file)  # it refuses a header whose voxels lie elsewhere
-        if not (record and sha256 and (upload := upload or self._kept_scan(name, sha256))):
+        if sha256 and not upload:  # an earlier label may have kept a copy
+            upload = next(self._scans(self._case(name.text, sha256)), None)
+        if not (record and sha256 and upload):
             if record and not record.sha256:
                 raise ambiguous_name()
             cause = "the label was not kept, since the gateway does not have its volume, or has let it expire"
@@ -82,10 +84,6 @@ class Corrections:
 
     def _lock(self) -> filelock.BaseFileLock:
         return filelock.FileLock(self._folder / ".labels.lock")
-
-    def _kept_scan(self, name: UploadName, sha256: str) -> Path | None:
-        """Return the copy of the scan that was kept with an earlier label, if there is one."""
-        return next(self._scans(self._case(name.text, sha256)), None)
 
     def _scans(self, case: str) -> Iterator[Path]:
         suffixes = (".nii.gz", ".nii", ".nrrd")
@@ -144,10 +142,11 @@ def _stated_names(label_info: Any, drawing: Drawing, sender: str) -> dict[int, s
     try:
         names = [str(entry["name"]) for entry in label_info]
         stated = [int(entry.get("idx", k)) for k, entry in enumerate(label_info, 1)]
+        if len(set(stated)) < len(stated) or not 0 <= min(stated) <= max(stated) < 2**16:
+            raise ValueError("each label needs an idx of its own")
     except (AttributeError, LookupError, TypeError, ValueError, OverflowError) as error:
-        raise _unreadable_info() from error
-    if len(set(stated)) < len(stated) or not 0 <= min(stated) <= max(stated) < 2**16:
-        raise _unreadable_info()
+        cure = "send a list with a `name` and its own `idx` for each label"
+        raise Refusal(400, "`label_info` cannot be read", cure) from error
     values = {segment.number for segment in drawing.segments if not segment.empty}
     places = range(1, len(names) + 1)
     skipped = [0, *(idx - k for k, idx in zip(places, stated, strict=True)), _MOST_LEFT_OUT]
@@ -155,11 +154,6 @@ def _stated_names(label_info: Any, drawing: Drawing, sender: str) -> dict[int, s
     by_place = could_be_slicers and (is_slicer_window(sender) or not values <= set(stated))
     by_value = dict(zip(places if by_place else stated, names, strict=True))
     return {value: name for value, name in by_value.items() if value}
-
-
-def _unreadable_info() -> Refusal:
-    cure = "send a list with a `name` and its own `idx` for each label"
-    return Refusal(400, "`label_info` cannot be read", cure)
 
 
 def _encode(

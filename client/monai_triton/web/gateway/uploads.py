@@ -106,14 +106,11 @@ class Uploads:
             if not record.sha256:
                 raise ambiguous_name()
             if not (scan := self._scan(name, sha256)).exists():
-                self._store(file, scan)
+                if folder_bytes(self._folder) + file.stat().st_size > self._quota_bytes:
+                    cure = f"try again when some have expired, or {ASK} to raise --quota-gb"
+                    raise Refusal(507, "the gateway has no room for more uploads", cure)
+                atomic.copy(file, scan)
             os.utime(scan.parent)
-
-    def _store(self, file: Path, scan: Path) -> None:
-        if folder_bytes(self._folder) + file.stat().st_size > self._quota_bytes:
-            cure = f"try again when some have expired, or {ASK} to raise --quota-gb"
-            raise Refusal(507, "the gateway has no room for more uploads", cure)
-        atomic.copy(file, scan)
 
     def find(self, name: UploadName, sender: str = "") -> Upload:
         """Look a name up, which counts as a use. A Slicer window gets the scan that it uploaded."""
@@ -154,10 +151,11 @@ class Uploads:
             self._expire()
 
     def _expire(self) -> None:
+        expired_at = time.time() - self._keep_s
         for entry in os.scandir(self._folder):
-            if _SCAN.fullmatch(entry.name) and _age_s(entry) > self._keep_s:
+            if _SCAN.fullmatch(entry.name) and entry.stat().st_mtime < expired_at:
                 shutil.rmtree(entry)
-            elif _RECORD.fullmatch(entry.name) and _age_s(entry) > self._keep_s + _RECORD_S:
+            elif _RECORD.fullmatch(entry.name) and entry.stat().st_mtime < expired_at - _RECORD_S:
                 os.unlink(entry)
 
     def _record(self, name: UploadName) -> NameRecord | None:
@@ -201,7 +199,3 @@ def is_slicer_window(sender: str) -> bool:
 def folder_bytes(folder: Path) -> int:
     """Return the size of all the files below a folder."""
     return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
-
-
-def _age_s(entry: os.DirEntry[str]) -> float:
-    return time.time() - entry.stat().st_mtime

@@ -41,7 +41,7 @@ class FileStep:
 
     def __call__(self, requests: Requests) -> Responses:
         """Return a response for each request."""
-        step = self._decode if self._info.task == "decode" else self._encode
+        step = self._decode if self._info.card.task == "decode" else self._encode
         return self._instance.answer_each(requests, step)
 
     def _decode(self, request: pb_utils.InferenceRequest) -> Outputs:
