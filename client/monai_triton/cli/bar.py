@@ -1,10 +1,13 @@
 """Progress bars on a terminal. Elsewhere, a long scan gets a line now and then."""
 
+import contextlib
 import datetime
 import sys
 import threading
 import time
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from rich import progress as rich
 from rich.console import Console
@@ -18,6 +21,7 @@ _FIRST_LINE_S = 30.0
 _LINE_GROWTH = 1.5  # a scan of an hour gets a dozen lines
 _WAITING_S = 5.0
 _NAME_WIDTH = 32
+_T = TypeVar("_T")
 
 
 @dataclass
@@ -30,10 +34,11 @@ class _InFlight:
     lines: int = 0
 
 
-class Bar:
-    """A bar for the whole run. Among several scans, each slow scan gets another below it."""
+class Bar(contextlib.ExitStack):
+    """A bar for the run in its `with` block. Of several scans, each slow one gets a bar too."""
 
     def __init__(self, title: str, total: int) -> None:
+        super().__init__()
         self._total, self._done, self._reused = total, 0, 0
         self._started, self._lock = time.monotonic(), threading.Lock()
         self._scans: dict[int, _InFlight] = {}  # by the thread that sent each
@@ -52,15 +57,8 @@ class Bar:
         # A bar without a total pulses, which suits a server that reports no progress.
         self._row = self._bars.add_task(title, total=None, text="")
         self._show_cohort()
-
-    def __enter__(self) -> "Bar":
         if self._on_terminal:
-            self._bars.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._on_terminal:
-            self._bars.stop()
+            self.enter_context(self._bars)
 
     def advance(self, *, reused: bool = False) -> None:
         """Count a finished scan. A `reused` result took no time, so it is left out of the pace."""
@@ -112,6 +110,14 @@ class Bar:
         if (worked := self._furthest - self._reused) <= 0:
             return None
         return (time.monotonic() - self._started) / worked * max(self._total - self._furthest, 0)
+
+
+def counted(title: str, items: Iterable[_T], total: int) -> Iterator[_T]:
+    """Yield the items, with a bar that counts them."""
+    with Bar(title, total) as bar:
+        for item in items:
+            bar.advance()
+            yield item
 
 
 def tell_of_waiting() -> OnProgress:

@@ -1,16 +1,14 @@
 """The commands and their options. Heavy imports wait inside them, so that --help is quick."""
 
-import contextlib
 import json
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from monai_triton.cli import connecting, console, node, options, web
-from monai_triton.cli.connecting import CaFile, Model, Token, Urls, new_client
-from monai_triton.core.errors import ScanError, ServerError
+from monai_triton.cli import console, evaluating, node, options, web
+from monai_triton.cli.options import new_client, new_pacs
+from monai_triton.core.errors import ScanError
 
 app = console.new_app("Call MONAI models on a Triton server.")
 
@@ -34,7 +32,7 @@ def segment(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="List the scans that were found, and segment none.")
     ] = False,
-    urls: Urls = None,
+    urls: options.Urls = None,
     model: Annotated[
         str | None, typer.Option(help="The model. Default: the results folder's, or spleen_seg.")
     ] = None,
@@ -68,18 +66,18 @@ def segment(
     store: Annotated[
         bool, typer.Option("--store", help="Store each DICOM SEG in the PACS that --pacs names.")
     ] = False,
-    transport: connecting.Transport = "auto",
-    shm_access: connecting.Access = "owner",
-    timeout: connecting.PatientTimeout = 600,
-    token: Token = None,
-    ca_file: CaFile = None,
+    transport: options.Transport = "auto",
+    shm_access: options.Access = "owner",
+    timeout: options.PatientTimeout = 600,
+    token: options.Token = None,
+    ca_file: options.CaFile = None,
 ) -> None:
     """Segment scans, and write their masks and volumes.
 
     Each mask lies on its scan's own grid. A second run into a results folder does only what is
     missing, and keeps your corrections.
     """
-    from monai_triton.cli import outcomes, segmenting
+    from monai_triton.cli import segmenting
     from monai_triton.client import DEFAULT_MODEL
     from monai_triton.cohort.settings import CohortSettings
     from monai_triton.core.findings import parse_accept
@@ -90,7 +88,7 @@ def segment(
 
     with console.wrong_call():
         accepted = parse_accept(accept)
-        archive = connecting.new_pacs(pacs, timeout, ca_file) if pacs else None
+        archive = new_pacs(pacs, timeout, ca_file) if pacs else None
         if store and not pacs:
             raise ValueError("--store needs --pacs")
         listed = read_list(list_file) if list_file else []
@@ -119,66 +117,16 @@ def segment(
     memory = segmenting.memory_of(out, settings) if out else None
     name = (memory.name if memory else model) or DEFAULT_MODEL
     sending = {"transport": transport, "shm_access": shm_access, "timeout": timeout}
-    connect = partial(new_client, urls, model=name, token=token, ca_file=ca_file, **sending)
-    if dry_run or out is None:
-
-        def channels() -> list[str]:
-            with contextlib.suppress(ServerError), connect() as client:
-                return client._describe(version=memory.version if memory else version).channels
-            return []
-
-        raise typer.Exit(outcomes.show_dry_run(inputs, channels, as_json=as_json))
-    with connect() as client:
+    with new_client(urls, model=name, token=token, ca_file=ca_file, **sending) as client:
+        if dry_run or out is None:
+            version = memory.version if memory else version
+            raise typer.Exit(segmenting.show_dry_run(client, inputs, version, as_json=as_json))
         jobs = jobs or len(urls or [""]) + 2
         status = segmenting.run(client, inputs, out, settings, memory, jobs=jobs, as_json=as_json)
     raise typer.Exit(status)
 
 
-@app.command()
-def evaluate(
-    results: options.Results,
-    reference: Annotated[
-        str | None,
-        typer.Option(
-            metavar="PATTERN",
-            help="Where the references are, such as 'labels/{case}.nii.gz', or 'labels/{case}' for "
-            "a folder with a file for each label. Default: the manifest's reference column.",
-        ),
-    ] = None,
-    tolerance_mm: Annotated[
-        float, typer.Option(help="Surfaces this close count as agreeing in surface Dice.")
-    ] = 2.0,
-    match: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="LABEL=VALUE",
-            help="Say which value or name a label has in the references, as in spleen=255 or "
-            "kidney=2+3. May be repeated, and only these labels are scored. ignore=VALUE names "
-            "the voxels that were not annotated.",
-        ),
-    ] = None,
-    corrected: Annotated[
-        bool,
-        typer.Option("--corrected", help="Score corrected masks in place of the model's own."),
-    ] = False,
-    accept: Annotated[
-        str | None,
-        typer.Option(
-            metavar="other_scan", help="Score references that say they are of another scan."
-        ),
-    ] = None,
-) -> None:
-    """Score the masks of a results folder against references.
-
-    The scores go to RESULTS/evaluation.csv, and their plots to index.html. No server is needed.
-    """
-    from monai_triton.cli import evaluating
-
-    raise typer.Exit(
-        evaluating.run(
-            results, reference, tolerance_mm, match or [], corrected=corrected, accept=accept
-        )
-    )
+app.command()(evaluating.evaluate)
 
 
 @app.command()
@@ -186,16 +134,16 @@ def classify(
     files: Annotated[
         list[Path], typer.Argument(metavar="FILE...", help="JPEG, PNG or NIfTI files.")
     ],
-    model: Model,
-    urls: Urls = None,
+    model: options.Model,
+    urls: options.Urls = None,
     version: Annotated[
         int | None,
         typer.Option("--model-version", min=1, help="The version to call. Default: the newest."),
     ] = None,
     as_json: options.JsonOption = False,
-    timeout: connecting.PatientTimeout = 600,
-    token: Token = None,
-    ca_file: CaFile = None,
+    timeout: options.PatientTimeout = 600,
+    token: options.Token = None,
+    ca_file: options.CaFile = None,
 ) -> None:
     """Classify images, and print each class's probability."""
     failed = False
@@ -219,11 +167,11 @@ def classify(
 
 @app.command()
 def models(
-    urls: Urls = None,
+    urls: options.Urls = None,
     as_json: options.JsonOption = False,
-    timeout: connecting.Timeout = 30,
-    token: Token = None,
-    ca_file: CaFile = None,
+    timeout: options.Timeout = 30,
+    token: options.Token = None,
+    ca_file: options.CaFile = None,
 ) -> None:
     """List the models that a server has."""
     with new_client(urls, timeout=timeout, token=token, ca_file=ca_file) as client:
@@ -238,11 +186,11 @@ def models(
 
 @app.command()
 def probe(
-    urls: Urls = None,
-    model: Model = "spleen_seg",
-    timeout: connecting.Timeout = 20,
-    token: Token = None,
-    ca_file: CaFile = None,
+    urls: options.Urls = None,
+    model: options.Model = "spleen_seg",
+    timeout: options.Timeout = 20,
+    token: options.Token = None,
+    ca_file: options.CaFile = None,
 ) -> None:
     """Check that a model works, as for a container's health check.
 

@@ -1,47 +1,72 @@
-"""`monai-triton evaluate`, from the user's arguments to the exit status."""
+"""`monai-triton evaluate`. Heavy imports wait inside the command."""
 
-from collections.abc import Iterable
-from pathlib import Path
+from functools import partial
+from typing import Annotated
 
-from monai_triton.cli.bar import Bar
+import typer
+
+from monai_triton.cli import options
 from monai_triton.cli.console import ErrorPrinter, note, say, wrong_call
-from monai_triton.cohort.evaluation.run import Scored, evaluate_folder
-from monai_triton.cohort.evaluation.summary import HEADER, LabelSummary
-from monai_triton.formats.outputs.ours import EVALUATION, PAGE
 
 
-def run(
-    results: Path,
-    pattern: str | None,
-    tolerance_mm: float,
-    typed: list[str],
-    *,
-    corrected: bool,
-    accept: str | None,
-) -> int:
-    """Score the folder and print the summary. Return status 1 if any case has a problem."""
+def evaluate(
+    results: options.Results,
+    reference: Annotated[
+        str | None,
+        typer.Option(
+            metavar="PATTERN",
+            help="Where the references are, such as 'labels/{case}.nii.gz', or 'labels/{case}' for "
+            "a folder with a file for each label. Default: the manifest's reference column.",
+        ),
+    ] = None,
+    tolerance_mm: Annotated[
+        float, typer.Option(help="Surfaces this close count as agreeing in surface Dice.")
+    ] = 2.0,
+    match: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="LABEL=VALUE",
+            help="Say which value or name a label has in the references, as in spleen=255 or "
+            "kidney=2+3. May be repeated, and only these labels are scored. ignore=VALUE names "
+            "the voxels that were not annotated.",
+        ),
+    ] = None,
+    corrected: Annotated[
+        bool,
+        typer.Option("--corrected", help="Score corrected masks in place of the model's own."),
+    ] = False,
+    accept: Annotated[
+        str | None,
+        typer.Option(
+            metavar="other_scan", help="Score references that say they are of another scan."
+        ),
+    ] = None,
+) -> None:
+    """Score the masks of a results folder against references.
+
+    The scores go to RESULTS/evaluation.csv, and their plots to index.html. No server is needed.
+    """
+    from monai_triton.cli.bar import counted
+    from monai_triton.cohort.evaluation.run import evaluate_folder
+    from monai_triton.formats.outputs.ours import EVALUATION, PAGE
+
     with wrong_call():
-        done = evaluate_folder(
-            results,
-            pattern,
-            tolerance_mm,
-            _matches(typed),
-            _with_bar,
-            corrected=corrected,
-            accept=accept,
-        )
+        matches, watch = _matches(match or []), partial(counted, "Scoring")
+        done = evaluate_folder(results, reference, tolerance_mm, matches, corrected, accept, watch)
     problems = dict.fromkeys(f"{row.case}: {row.problem}" for row in done.rows if row.problem)
     errors = ErrorPrinter()
     for problem in problems:
         errors.tell(f"error: {problem}")
     for summary in done.summaries:
-        _show(summary)
+        say(summary.heading)
+        for line in (*_aligned(summary.table), *summary.remarks()):
+            say(f"  {line}")
     if done.overall:
         say(done.overall)
     for notice in done.notices:
         note(f"note: {notice}")
     note(f"See {results / EVALUATION} and {results / PAGE}")
-    return int(bool(problems))
+    raise typer.Exit(int(bool(problems)))
 
 
 def _matches(typed: list[str]) -> dict[str, list[str]]:
@@ -56,18 +81,6 @@ def _matches(typed: list[str]) -> dict[str, list[str]]:
     return matches
 
 
-def _with_bar(scored: Iterable[Scored], total: int) -> Iterable[Scored]:
-    with Bar("Scoring", total) as bar:
-        for case in scored:
-            bar.advance()
-            yield case
-
-
-def _show(summary: LabelSummary) -> None:
-    say(summary.heading)
-    lines = [[statistic.title, *statistic.cells] for statistic in summary.statistics.values()]
-    widths = [max(map(len, column)) for column in zip(HEADER, *lines, strict=True)]
-    for line in [HEADER, *lines] if lines else ():
-        say("  " + "  ".join(map(str.ljust, line, widths)).rstrip())
-    for remark in summary.remarks():
-        say(f"  {remark}")
+def _aligned(table: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]

@@ -1,19 +1,27 @@
 """The commands of the DICOM node. Heavy imports wait inside them."""
 
+import datetime
+import json
+from collections import Counter
 from enum import Enum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from monai_triton.addresses import is_loopback
 from monai_triton.cli import console, options
-from monai_triton.cli.connecting import CaFile, Model, Token, Urls, new_client
-from monai_triton.cli.options import HOUR_S, Host, Port, amount
+from monai_triton.cli.options import HOUR_S, Host, Port, amount, new_client
+from monai_triton.core.errors import MonaiTritonError
 from monai_triton.core.findings import parse_accept
 from monai_triton.extras import needs_extra
 from monai_triton.formats.kinds import DICOM_FORMATS, DICOM_SR
 
+if TYPE_CHECKING:
+    from monai_triton.node.spool import SpoolEntry
+
+# In the order of the list, which ends with the series that need attention.
+_STATES = ("delivered", "passed_over", "sending", "waiting", "held", "failed")
 _FORMATS = {name: name for name in (*DICOM_FORMATS, DICOM_SR)}
 DicomFormat = Enum("DicomFormat", _FORMATS, type=str)  # type: ignore[misc]  # the choices of --format
 
@@ -36,8 +44,8 @@ def receive(
             "is required unless --host is a loopback address.",
         ),
     ] = None,
-    urls: Urls = None,
-    model: Model = "spleen_seg",
+    urls: options.Urls = None,
+    model: options.Model = "spleen_seg",
     mode: options.ModeOption = "exact",
     keep_largest: options.KeepOption = None,
     labels: options.LabelsOption = None,
@@ -54,8 +62,8 @@ def receive(
     keep_days: Annotated[float, amount("Delete a delivered series after this many days.")] = 3,
     min_free_gb: Annotated[float, amount("Refuse images that would leave less disk free.")] = 2,
     max_image_mb: Annotated[float, amount("Refuse images that are larger than this.")] = 600,
-    token: Token = None,
-    ca_file: CaFile = None,
+    token: options.Token = None,
+    ca_file: options.CaFile = None,
 ) -> None:
     """Run a DICOM node that segments the series it receives.
 
@@ -127,10 +135,46 @@ def spool(
     Each series is shown with its state. This works whether or not the node is running.
     """
     with needs_extra("node", "The DICOM node"):
-        from monai_triton.cli import spooling
+        from monai_triton.node.spool import Spool
 
     with console.wrong_call():
         codes = parse_accept([*(accept or ()), *["interrupted"] * release])
         if (release or accept) and not ids:
             raise ValueError("--release and --accept need the ID or UID of each series")
-    spooling.run(folder, ids or [], retry=retry or bool(codes), accept=codes, as_json=as_json)
+    store, names = Spool(folder), set(ids or ())
+    entries = store.entries()
+    if unknown := names - entries.keys() - {entry.series_uid for entry in entries.values()}:
+        raise MonaiTritonError(f"the spool has no series {', '.join(sorted(unknown))}")
+    entries = {id: e for id, e in entries.items() if not names or names & {id, e.series_uid}}
+    if retry or codes:
+        again = [id for id, entry in entries.items() if names or entry.state == "failed"]
+        for id in again:
+            store.ask_retry(id, codes)
+        console.note(f"{len(again)} series will be run again, at once or when the node next starts")
+    for id in {id for id, _ in store.retries()} & entries.keys():
+        entries[id] = entries[id].model_copy(update={"outcome": "waiting", "cause": "", "code": ""})
+    order = {id: (_STATES.index(entry.state), entry.changed_at) for id, entry in entries.items()}
+    for id in sorted(entries, key=order.__getitem__):
+        _show(id, entries[id], store.count(id), as_json=as_json)
+    counts = Counter(entry.state for entry in entries.values())
+    console.note(", ".join(f"{counts[s]} {s.replace('_', ' ')}" for s in reversed(_STATES)))
+
+
+def _show(id: str, entry: "SpoolEntry", images: int, *, as_json: bool) -> None:
+    when = datetime.datetime.fromtimestamp(entry.changed_at).astimezone()
+    if as_json:
+        line = {"id": id, "state": entry.state, "changed": when.isoformat(timespec="seconds")}
+        stored = entry.model_dump(
+            include={"series_uid", "sender", "code", "cause", "run", "warnings"}
+        )
+        print(json.dumps(line | {"images": images} | stored))
+        return
+    remarks = [
+        f"run {entry.run}" * (entry.run > 1),
+        f"{entry.code}: " * bool(entry.code) + entry.cause,
+    ]
+    remarks += [f"warnings: {', '.join(entry.warnings)}"] * bool(entry.warnings)
+    console.say(
+        f"{entry.state.replace('_', ' '):<11}  {id}  {when:%Y-%m-%d %H:%M}  {images:>4} images  "
+        f"{entry.sender:<16}  {entry.series_uid}  {'; '.join(filter(None, remarks))}".rstrip()
+    )

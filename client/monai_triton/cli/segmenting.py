@@ -1,30 +1,61 @@
-"""`monai-triton segment`, from the user's arguments to the exit status."""
+"""`monai-triton segment`, from the user's arguments to what it prints and its exit status."""
 
+import contextlib
+import json
 import os
 import re
-from collections.abc import Sequence
-from pathlib import Path
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from pathlib import Path, PurePath
 
 from typer import BadParameter
 
-from monai_triton.cli.bar import tell_of_waiting
-from monai_triton.cli.console import note
-from monai_triton.cli.outcomes import show_run
+from monai_triton.cli.bar import Bar, tell_of_waiting
+from monai_triton.cli.console import ErrorPrinter, note, say
 from monai_triton.client import Client
 from monai_triton.cohort.memory import FolderMemory
 from monai_triton.cohort.run import cohort_run, is_an_input, prepare, prepare_folder
 from monai_triton.cohort.settings import CohortSettings
+from monai_triton.cohort.steps.send import Outcome, Sender
 from monai_triton.cohort.to_file import to_file
-from monai_triton.finding.found import Findings
+from monai_triton.core.contract import Limits
+from monai_triton.core.errors import ServerError
+from monai_triton.core.report import FORMAT_VERSION, has_warning
+from monai_triton.core.summary import briefly, some, summary
+from monai_triton.finding.channels import is_numbered
+from monai_triton.finding.discovery import OURS
+from monai_triton.finding.found import Findings, NotRead
 from monai_triton.finding.inputs import Inputs
+from monai_triton.finding.selection import NOT_CHOSEN
 from monai_triton.formats.outputs.ours import PAGE, TABLE
 from monai_triton.formats.outputs.writing import split_name
 
+_MOST_NAMED = 30  # for each reason and type of file
 _OTHER_FILE = re.compile(
     r"\.(mha|mhd|nhdr|hdr|img|mg[hz]|mnc|gipl|vt[kip]|stl|obj|np[yz]|h5|mat|tiff?|png|jpe?g|csv|json|"
     r"zip|gz|bz2|zst)$",
     re.I,
 )
+
+
+def _names_a_file(out: Path) -> bool:
+    return split_name(out)[1] is not None and not os.path.isdir(out)
+
+
+def formats_for(out: Path, given: list[str]) -> tuple[str, ...] | None:
+    """Return the formats to write, from --format and from the name that -o gives, if either says."""
+    if not _names_a_file(out):
+        if not os.path.isdir(out) and (_OTHER_FILE.search(out.name) or os.path.isfile(out)):
+            raise BadParameter(
+                f"no mask is written as {out.name}; give -o a folder, or a .nii.gz, .nii, "
+                ".seg.nrrd or .dcm file"
+            )
+        return tuple(dict.fromkeys(given)) or None
+    by_name = str(split_name(out)[1])
+    if len(set(given)) > 1 or (given and given[0].replace("rtstruct", "dicom-seg") != by_name):
+        raise BadParameter(f"{out} cannot hold {' and '.join(given)}; give -o a folder")
+    return (given[0] if given else by_name,)
 
 
 def memory_of(out: Path, settings: CohortSettings) -> FolderMemory | None:
@@ -51,14 +82,14 @@ def run(
         _tell_channels(inputs, findings, sender.settings.channels)
         if len(scans := findings.scans) > 1:
             raise BadParameter(f"there are {len(scans)} scans, so -o must name a folder, not {out}")
-        outcomes = (to_file(sender, scan, out) for scan in scans)
-        return show_run(sender, outcomes, findings, out.parent, as_json)
+        written = (to_file(sender, scan, out) for scan in scans)
+        return _show_run(sender, written, findings, out.parent, as_json)
     if is_an_input(out, inputs.typed):
         raise BadParameter(f"{out} is an input; give the results a folder of their own")
     sender, findings = prepare_folder(client, inputs, memory, findings, tell_of_waiting())
     _tell_channels(inputs, findings, sender.settings.channels)
-    with cohort_run(sender, memory, lambda notice: note(f"note: {notice}")) as cohort:
-        status = show_run(sender, cohort.start(findings.scans, jobs), findings, out, as_json)
+    with cohort_run(sender, memory, findings.scans, jobs, lambda n: note(f"note: {n}")) as outcomes:
+        status = _show_run(sender, outcomes, findings, out, as_json)
     note(f"See {out / TABLE} and {out / PAGE}")
     return status
 
@@ -71,20 +102,117 @@ def _tell_channels(inputs: Inputs, findings: Findings, channels: Sequence[str]) 
         note("channels: " + ", ".join(f"{channel} = {part.name}" for channel, part in pairs))
 
 
-def _names_a_file(out: Path) -> bool:
-    return split_name(out)[1] is not None and not os.path.isdir(out)
+def _show_run(
+    sender: Sender, outcomes: Iterable[Outcome], findings: Findings, folder: Path, as_json: bool
+) -> int:
+    """Show each outcome as it comes, with a bar on a terminal. Return the exit status."""
+    total, done, failed = len(findings.scans), 0, 0
+    errors, once = ErrorPrinter(), cache(note)
+    with Bar("Segmenting", total) as bar:
+        sender.on_progress = bar.follow
+        for outcome in outcomes:
+            record = outcome.record
+            done, failed = done + 1, failed + bool(record.error)
+            bar.advance(reused=outcome.reused)
+            case = f"{record.case_name}: " if record.case else ""
+            if record.error:
+                again = " (from an earlier run; --retry-failed tries again)" * outcome.reused
+                errors.tell(f"{bar.counter()}error: {case}{record.error}{again}")
+            _show_result(outcome, folder, bar.counter() + case, as_json)
+            _tell_remarks(outcome, once)
+    not_read = _tell_not_read(findings)
+    if total > 1 or not_read:
+        stopped = f" Stopped with {total - done} to go; run it again to go on." * (done < total)
+        unread = f" {not_read} not read." if not_read else ""
+        note(f"{done - failed} done, {failed} failed.{unread}{stopped}")
+    return int(failed > 0)
 
 
-def formats_for(out: Path, given: list[str]) -> tuple[str, ...] | None:
-    """Return the formats to write, from --format and from the name that -o gives, if either says."""
-    if not _names_a_file(out):
-        if not os.path.isdir(out) and (_OTHER_FILE.search(out.name) or os.path.isfile(out)):
-            raise BadParameter(
-                f"no mask is written as {out.name}; give -o a folder, or a .nii.gz, .nii, "
-                ".seg.nrrd or .dcm file"
-            )
-        return tuple(dict.fromkeys(given)) or None
-    by_name = str(split_name(out)[1])
-    if len(set(given)) > 1 or (given and given[0].replace("rtstruct", "dicom-seg") != by_name):
-        raise BadParameter(f"{out} cannot hold {' and '.join(given)}; give -o a folder")
-    return (given[0] if given else by_name,)
+def _show_result(outcome: Outcome, folder: Path, prefix: str, as_json: bool) -> None:
+    record, report = outcome.record, outcome.record.report
+    if as_json:
+        outputs = [str(folder / name) for name in record.outputs]
+        extra = {"source": record.source, "outputs": outputs, "error": record.error}
+        extra |= {"case": record.case_name} if record.name else {}
+        print(json.dumps({"format_version": FORMAT_VERSION, **(report or {}), **extra}), flush=True)
+    elif report and record.outputs:
+        state = " (edited)" * has_warning(report, "edited") + " (done earlier)" * outcome.reused
+        written = ", ".join(str(folder / name) for name in record.brief_outputs)
+        say(f"{prefix}{record.source}: {summary(report)}{state} -> {written}")
+
+
+def _tell_remarks(outcome: Outcome, once: Callable[[str], None]) -> None:
+    """Print a scan's warnings and notices. What is true of every scan goes to `once`."""
+    fresh = None if outcome.reused else outcome.record.report
+    for warning in briefly(fresh["warnings"]) if fresh else ():
+        tell = once if warning["code"] == "demo_weights" else note
+        tell(f"  warning: {warning['message']}")
+    for notice in outcome.notices:
+        note(f"note: {notice}")
+    if fresh and (reason := fresh.get("transport_reason")):
+        once(f"  sent by {fresh['transport']}, because {reason}")
+
+
+def show_dry_run(client: Client, inputs: Inputs, version: int | None, *, as_json: bool) -> int:
+    """List the scans that were found, and return the exit status. This needs no server."""
+
+    def channels() -> list[str]:
+        with contextlib.suppress(ServerError):
+            return client._describe(version=version).channels
+        return []
+
+    named = bool(inputs.manifest and inputs.manifest.names_channels)
+    findings = inputs.find(Limits(), channels() if named else (), thorough=True)
+    if not inputs.manifest and any(map(is_numbered, findings.scans)) and (known := channels()):
+        findings = inputs.find(Limits(), known, thorough=True)
+    errors = ErrorPrinter()
+    for scan in findings.scans:
+        series = None if scan.error else scan.series
+        if as_json:
+            line: dict[str, object] = {
+                "source": scan.source,
+                "series_uid": series.uid if series else None,
+                "volume": (series.volume or None) if series else None,
+                "error": scan.error and str(scan.error),
+            }
+            if case := scan.case:
+                line |= {"case": case.name, "reference": case.reference, "columns": case.columns}
+            print(json.dumps(line))
+            continue
+        case_text = f"{scan.case.name}: " if scan.case else ""
+        if scan.error:
+            errors.tell(f"error: {case_text}{scan.error}")
+        else:
+            paths = " + ".join(part.name for part in scan.channels or [scan])
+            say(f"take {case_text}{paths}" + (f": {series}" if series else ""))
+        for other in scan.passed_over:
+            say(f"  leave {other}")
+    _tell_not_read(findings, in_full=True, with_series=as_json)
+    return int(any(scan.error for scan in findings.scans))
+
+
+def _tell_not_read(findings: Findings, *, in_full: bool = False, with_series: bool = True) -> int:
+    """Name what was given and not read, and return its count without our own outputs."""
+    left = [
+        NotRead(f"{series.place or scan.name}: {series}", NOT_CHOSEN)
+        for scan in findings.scans
+        for series in scan.passed_over
+        if with_series and not (scan.error and not scan.files)
+    ]
+    groups = defaultdict(list)
+    for item in (*findings.not_read, *left):
+        suffix = PurePath(item.name).suffix.lower()
+        groups[item.reason, suffix if suffix[1:].isalpha() else ""].append(item.name)
+    ours = sum(len(names) for (reason, _), names in groups.items() if reason == OURS)
+    for (reason, _), names in groups.items():
+        if in_full:
+            for name in names:
+                note(f"not read ({reason}): {name}")
+        elif reason != OURS:
+            where = ", which --dry-run lists" * (len(names) > _MOST_NAMED)
+            note(f"not read ({reason}): {some(names, _MOST_NAMED)}{where}")
+    if ours and not in_full:
+        note(f"passed over: {ours} file(s) and folder(s) {OURS}")
+    for text in findings.unused_globs:
+        note(f"note: --exclude {text} matches nothing")
+    return sum(map(len, groups.values())) - ours

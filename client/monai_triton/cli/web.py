@@ -1,15 +1,12 @@
 """The commands that serve a browser or a viewer. Heavy imports wait inside them."""
 
-import os
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from monai_triton.cli import console, options
-from monai_triton.cli.connecting import CaFile, Token, Urls, new_client, new_pacs
-from monai_triton.cli.options import HOUR_S, Host, Port, amount
+from monai_triton.cli.options import HOUR_S, Host, Port, amount, new_client, new_pacs
 from monai_triton.core.findings import parse_accept
 from monai_triton.extras import needs_extra
 
@@ -22,18 +19,17 @@ def review(results: options.Results, port: Port = 0) -> None:
     The page is served on 127.0.0.1 until Ctrl-C, and the verdicts go into results.csv.
     """
     with needs_extra("web", "The review page"):
-        from monai_triton.web.review.serving import serve
+        from monai_triton.web.review.app import serve
 
     def started(url: str) -> None:
         console.say(f"Review {results} at {url} (Ctrl-C ends it)")
 
-    browse = sys.stdout.isatty() and (sys.platform != "linux" or bool(os.environ.get("DISPLAY")))
-    serve(results, port, started, lambda notice: console.note(f"note: {notice}"), browse=browse)
+    serve(results, port, started, lambda notice: console.note(f"note: {notice}"))
 
 
 def gateway(
     port: Port = 8010,
-    urls: Urls = None,
+    urls: options.Urls = None,
     pacs: Annotated[
         str | None, typer.Option(help="The DICOMweb URL of the archive that OHIF shows.")
     ] = None,
@@ -53,8 +49,8 @@ def gateway(
     max_upload_mb: Annotated[float, amount("Refuse requests that are larger than this.")] = 2000,
     quota_gb: Annotated[float, amount("The most disk for uploads. Labels get as much again.")] = 20,
     keep_hours: Annotated[float, amount("Delete an upload that is unused for this long.")] = 24,
-    token: Token = None,
-    ca_file: CaFile = None,
+    token: options.Token = None,
+    ca_file: options.CaFile = None,
 ) -> None:
     """Offer the server's models to 3D Slicer and OHIF."""
     with needs_extra("gateway", "The gateway"):

@@ -123,8 +123,8 @@ def _rows(
 ) -> Generator[dict[str, Any], None, None]:
     left, cause = len(scans), None
     warn = partial(warnings.warn, stacklevel=4)  # at the caller, past `cohort_run` and its `with`
-    with cohort_run(sender, memory, warn) as run:
-        for outcome in run.start(scans, jobs):
+    with cohort_run(sender, memory, scans, jobs, warn) as outcomes:
+        for outcome in outcomes:
             left, cause = left - 1, outcome.record.error if outcome.fatal else cause
             yield from typed_rows(outcome.record)
     if cause:
@@ -168,9 +168,7 @@ def evaluate(
 
     matches = {name: list(map(str, _several(keys))) for name, keys in (match or {}).items()}
     pattern = None if reference is None else os.fspath(reference)
-    done = evaluate_folder(
-        Path(results), pattern, tolerance_mm, matches, corrected=corrected, accept=accept
-    )
+    done = evaluate_folder(Path(results), pattern, tolerance_mm, matches, corrected, accept)
     unscored = (row.case for row in done.rows if row.dice is None and row.status != ABSENT)
     if left := list(dict.fromkeys(unscored)):
         done.notices.append(f"{len(left)} case(s) have rows without scores: {some(left, 10)}")

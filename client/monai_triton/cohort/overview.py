@@ -1,23 +1,30 @@
 """Writes the files that cover all of a folder's cases: the table, the page and the provenance."""
 
+import base64
+import io
 import threading
 import time
-from collections.abc import Callable, Container
+from collections import Counter
+from collections.abc import Callable, Container, Iterable
+from functools import cache, partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from monai_triton.cohort import edits
 from monai_triton.cohort.record.added import adopt_table, is_identified, write_table
 from monai_triton.cohort.record.folder import Folder
 from monai_triton.cohort.record.masks import MaskFiles
-from monai_triton.cohort.record.page import render_page
 from monai_triton.cohort.record.provenance import Provenance
-from monai_triton.cohort.record.ranking import ranked
+from monai_triton.cohort.record.ranking import KINDS, ranked
 from monai_triton.cohort.record.records import Record, in_cohort
 from monai_triton.cohort.record.scores import StoredScores
 from monai_triton.cohort.record.verdicts import review_statuses
 from monai_triton.core.report import warning
-from monai_triton.core.summary import some
+from monai_triton.core.summary import some, summary
 from monai_triton.formats.outputs.ours import EVALUATION, PAGE, PROVENANCE
+
+if TYPE_CHECKING:
+    import jinja2
 
 _RETRY_S = 2.0
 
@@ -34,18 +41,59 @@ def publish(
         for stem, record in folder.all_records.items()
     }
     write_table(folder, records, identify)
-    provenance, scores = Provenance.of(records), StoredScores.read(folder)
+    provenance, scores = Provenance(records), StoredScores.read(folder)
     if with_provenance:
         folder.shared.publish(PROVENANCE, provenance.render())
     notices = [provenance.mixed] if provenance.mixed else []
     if outdated := scores.outdated(folder):
         notices.append(f"{EVALUATION} is older than {some(outdated)}; run evaluate again")
-    left = [f"withdrawn, and not shown: {some(provenance.withdrawn)}"] * bool(provenance.withdrawn)
+    withdrawn = provenance.cases["withdrawn"]
+    left = [f"withdrawn, and not shown: {some(withdrawn)}"] * bool(withdrawn)
     shown = {stem: record.shown(identify=identify) for stem, record in in_cohort(records).items()}
     cases = ranked(shown, review_statuses(folder), scores, set(outdated))
-    page = render_page(folder, cases, notices + left, scores.html, identify=identify)
-    folder.shared.publish(PAGE, page)
+    counts = Counter(case.kinds[0] for case in cases.values())
+    pieces = template("page.html").generate(
+        cases=cases.values(),
+        counts={kind: counts[kind] for kind in KINDS if counts[kind]},
+        verdicts=Counter(str(case.review) for case in cases.values() if case.review.verdict),
+        models=_models(shown.values()),
+        notices=notices + left,
+        scores_html=scores.html,
+        identify=identify,
+        summary=summary,
+        jpeg_base64=partial(_jpeg_base64, folder),
+    )
+    page = io.BytesIO()  # piece by piece, since a large cohort's thumbnails take much memory
+    page.writelines(piece.encode(errors="backslashreplace") for piece in pieces)
+    folder.shared.publish(PAGE, page.getvalue())
     return notices
+
+
+def _jpeg_base64(folder: Folder, record: Record) -> str:
+    file = folder.thumbnail(record.name)
+    # A thumbnail gives the volume too, so it is withheld with the measures.
+    shown = record.has_result and not record.is_withheld and file.exists()
+    return base64.b64encode(file.read_bytes() if shown else b"").decode()
+
+
+def _models(records: Iterable[Record]) -> list[str]:
+    """Name each model. The page warns of the demo network here, and not at each scan."""
+    models = set()
+    for record in records:
+        if report := record.report:
+            demo = [w["message"] for w in record.warnings if w["code"] == "demo_weights"]
+            weights = "; ".join([report["weights"]["source"], *demo])
+            models.add(f"{report['model']} v{report['model_version']} ({weights})")
+    return sorted(models)
+
+
+@cache
+def template(name: str) -> "jinja2.Template":
+    """Return an HTML template of this package, which escapes what is filled in."""
+    import jinja2  # here, so that `-o FILE` does not wait for it
+
+    loader = jinja2.PackageLoader("monai_triton.cohort", "")
+    return jinja2.Environment(loader=loader, autoescape=True).get_template(name)
 
 
 def refresh(folder: Folder) -> None:

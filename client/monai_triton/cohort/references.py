@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +17,7 @@ from monai_triton.core.report import CardLabel
 from monai_triton.core.scan import Scan
 from monai_triton.core.summary import some
 from monai_triton.formats.drawn.matching import identify, is_called, name_key, place_of, same_name
-from monai_triton.formats.drawn.paths import LABEL, named_files
+from monai_triton.formats.drawn.paths import LABEL, reference_files
 from monai_triton.formats.drawn.reading import read_drawing, read_folder
 from monai_triton.formats.drawn.regions import DrawnRegion, union, without
 from monai_triton.formats.drawn.segments import Drawing, DrawnSegment
@@ -45,10 +45,11 @@ class Reference:
     """
 
     path: str
-    drawing: Drawing
+    as_read: Drawing
     structures: Structures
     file_name: str = ""  # without its suffix, if that is not just the case's name
     case_name: str = ""
+    preferred: tuple[CardLabel, ...] = ()  # labels that beat others with the same channel and value
 
     @classmethod
     def read(
@@ -58,12 +59,10 @@ class Reference:
 
         def read(file: File) -> Drawing:
             scan = _scan_for(file, case)
-            try:
+            with _naming_the_cure():
                 return read_drawing(file, scan, LIMITS, any_scan=any_scan)
-            except ScanError as error:
-                raise _with_cure(error) from error
 
-        names = named_files(path) or {Path(path): ""}
+        names = reference_files(path) or {Path(path): ""}
         if len(names) == 1 and (os.path.isfile(path) or LABEL not in path):
             ((file, name),) = names.items()
             drawing = _named_as_regions(read(File(file)), list(structures.trained_regions))
@@ -97,49 +96,47 @@ class Reference:
         if name not in structures.regions:
             return union([self._label(e) for e in structures.labels if e["name"] == name])
         # A reference that names the model's labels need not number them as the model does.
-        if name in structures.users_regions and any(
-            self._matcher.called(label["name"]) for label in structures.labels
-        ):
-            typed = []
-        matcher = self._matcher
-        return self._checked(matcher.as_typed(name, typed) if typed else matcher.of_region(name))
+        named = (self._called(label["name"]) for label in structures.labels)
+        if typed and not (name in structures.users_regions and any(named)):
+            return self._checked(self._as_typed(name, typed))
+        values = structures.regions[name]
+        parts = (e for e in self._labels if e["value"] in values and not e["channel"])
+        return self._checked(self._called(name) or [s for e in parts for s in self._of_label(e)])
 
     def ignored(self) -> DrawnRegion | None:
         """Return the voxels that nobody has annotated."""
         return union([self._label(label) for label in self.structures.ignore_labels])
 
     def _label(self, label: CardLabel) -> DrawnRegion | None:
-        name, matcher = label["name"], self._matcher
-        if label not in matcher.labels:  # another label, such as the ignore label, has its value
-            matcher = self._new_matcher(label)
-        is_ignore = name in (IGNORE, *self.structures.typed_for(IGNORE))
-        if typed := self.structures.typed_for(name):
-            segments = matcher.as_typed(name, typed)
-        else:
-            segments = matcher.of_ignore_label(label) if is_ignore else matcher.of_label(label)
-        return union([s.region() for s in segments]) if is_ignore else self._checked(segments)
+        if label not in self._labels:  # another label, such as the ignore label, has its value
+            return replace(self, preferred=(label,))._label(label)
+        name, matches = label["name"], self.structures.matches
+        typed = self.structures.typed_for(name)
+        if name not in (IGNORE, *self.structures.typed_for(IGNORE)):
+            return self._checked(self._as_typed(name, typed) if typed else self._of_label(label))
+        if typed:
+            return union([segment.region() for segment in self._as_typed(name, typed)])
+        taken = self._typed(t for k in matches if not same_name(k, IGNORE) for t in matches[k])
+        return union([s.region() for s in self._identified(label) if s not in taken])
 
     def _checked(self, segments: list[DrawnSegment]) -> DrawnRegion | None:
-        try:
-            with reading(self.path):
-                for segment in segments:
-                    segment.check()
-        except ScanError as error:
-            raise _with_cure(error) from error
+        with _naming_the_cure(), reading(self.path):
+            for segment in segments:
+                segment.check()
         return union([segment.region() for segment in segments])
 
     @cached_property
-    def _matcher(self) -> "_Matcher":
-        return self._new_matcher()
+    def _labels(self) -> list[CardLabel]:
+        return list(self.structures.by_place(*self.preferred).values())
 
-    def _new_matcher(self, *preferred: CardLabel) -> "_Matcher":
-        places = self.structures.by_place() | {place_of(label): label for label in preferred}
-        drawing = self._named_after_file(labels := list(places.values()))
-        return _Matcher(self.path, _with_ignore(drawing, labels), labels, self.structures)
+    @cached_property
+    def drawing(self) -> Drawing:
+        """The segments, with what the file's name and the ignore label say of them."""
+        return _with_ignore(self._named_after_file(), self._labels)
 
-    def _named_after_file(self, labels: Sequence[CardLabel]) -> Drawing:
+    def _named_after_file(self) -> Drawing:
         """A map of one value in `spleen.nii.gz` is the spleen, and says nothing of the liver."""
-        drawing = self.drawing
+        drawing, labels = self.as_read, self._labels
         if not (self.file_name and _is_nameless_binary(drawing)):
             return drawing
         only = next(iter(drawing.segments), DrawnSegment(lambda: None, number=1, empty=True))
@@ -155,24 +152,14 @@ class Reference:
             return drawing
         return Drawing([replace(only, name=name.strip(" _-."), place=None)], per_label=True)
 
-
-@dataclass(frozen=True)
-class _Matcher:
-    """Chooses the segments of a structure: by `--match`, by their names, or by their values."""
-
-    path: str
-    drawing: Drawing
-    labels: list[CardLabel]  # one for each channel and value
-    structures: Structures
-
     @cached_property
     def _found(self) -> dict[DrawnSegment, CardLabel | None] | None:
         """Each segment's label. A one-hot map may or may not have a channel for `ignore`."""
-        found = identify(self.drawing, self.labels)
-        organs = [label for label in self.labels if label["name"] != IGNORE]
+        found = identify(self.drawing, self._labels)
+        organs = [label for label in self._labels if label["name"] != IGNORE]
         return identify(self.drawing, organs) if found is None else found
 
-    def called(self, name: str) -> list[DrawnSegment]:
+    def _called(self, name: str) -> list[DrawnSegment]:
         return [segment for segment in self.drawing.segments if is_called(segment, name)]
 
     def _typed(self, texts: Iterable[str]) -> list[DrawnSegment]:
@@ -184,19 +171,7 @@ class _Matcher:
         found = (self._found or {}).items()
         return [segment for segment, its in found if its and place_of(its) == place_of(label)]
 
-    def of_region(self, name: str) -> list[DrawnSegment]:
-        values = self.structures.regions[name]
-        parts = (e for e in self.labels if e["value"] in values and not e["channel"])
-        return self.called(name) or [segment for part in parts for segment in self.of_label(part)]
-
-    def of_ignore_label(self, label: CardLabel) -> list[DrawnSegment]:
-        matches = self.structures.matches
-        taken = self._typed(
-            t for key in matches if not same_name(key, IGNORE) for t in matches[key]
-        )
-        return [segment for segment in self._identified(label) if segment not in taken]
-
-    def of_label(self, label: CardLabel) -> list[DrawnSegment]:
+    def _of_label(self, label: CardLabel) -> list[DrawnSegment]:
         if (found := self._found) is None:
             assert self.drawing.voxels is not None
             count = len(self.drawing.voxels)
@@ -211,13 +186,13 @@ class _Matcher:
             self._check_absence(label["name"], others)
         return segments
 
-    def as_typed(self, name: str, typed: Sequence[str]) -> list[DrawnSegment]:
+    def _as_typed(self, name: str, typed: Sequence[str]) -> list[DrawnSegment]:
         drawing, segments = self.drawing, self._typed(typed)
         by_number = any(text.isdecimal() for text in typed)
         if segments and drawing.per_label and name != IGNORE:  # some of the files may be missing
             for text in (t for t in typed if not (t.isdecimal() or self._typed([t]))):
                 self._check_absence(text, [])
-        segments += [s for s in self.called(name) if not (segments and by_number and s.number)]
+        segments += [s for s in self._called(name) if not (segments and by_number and s.number)]
         layers = 1 if drawing.voxels is None else len(drawing.voxels)
         numbered = layers == 1 and all(segment.number for segment in drawing.segments)
         if segments or name == IGNORE or (by_number and numbered):
@@ -316,8 +291,12 @@ def _scan_for(file: File, case: StoredCase) -> Scan:
     return case.grid
 
 
-def _with_cure(error: ScanError) -> ScanError:
-    """Return the error with the way out, and with a code that is a status of evaluation.csv."""
-    if error.code in _CURES:
-        return ScanError(f"{error}; {_CURES[error.code]}", error.code)
-    return ScanError(str(error), "unreadable")
+@contextlib.contextmanager
+def _naming_the_cure() -> Iterator[None]:
+    """Give an error its way out, and a code that is a status of evaluation.csv."""
+    try:
+        yield
+    except ScanError as error:
+        if error.code in _CURES:
+            raise ScanError(f"{error}; {_CURES[error.code]}", error.code) from error
+        raise ScanError(str(error), "unreadable") from error

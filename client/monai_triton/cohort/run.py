@@ -5,8 +5,9 @@ import os
 import queue
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from monai_triton.client import Client
@@ -14,7 +15,7 @@ from monai_triton.cohort import edits, overview
 from monai_triton.cohort.memory import FolderMemory
 from monai_triton.cohort.record.added import adopt_table, write_table
 from monai_triton.cohort.record.folder import Folder
-from monai_triton.cohort.record.records import Record
+from monai_triton.cohort.record.records import in_cohort
 from monai_triton.cohort.settings import CohortSettings
 from monai_triton.cohort.steps.find import Job, plan_jobs
 from monai_triton.cohort.steps.send import Outcome, Sender
@@ -40,6 +41,9 @@ def prepare(
     findings: Findings | None = None,
 ) -> tuple[Sender, Findings]:
     """Check the options against the model, and find the scans unless given. Nothing is written."""
+    ours = {os.path.realpath(out / name) for name in (TABLE, PAGE, PROVENANCE, EVALUATION)}
+    if inputs.manifest and os.path.realpath(file := inputs.manifest.file) in ours:
+        raise OutputError(f"{file} is an input, and the results need its name; rename it")
     try:
         model = client._describe(version=settings.version)
     except ServerUnavailableError:
@@ -51,7 +55,6 @@ def prepare(
         settings = settings.with_labels_of(card := client._version_card(settings.version))
         SegmentOptions(settings.mode, probabilities=settings.probabilities).check(model, card)
     findings = findings or inputs.find(model.limits, model.channels)
-    _spare_manifest(inputs, out)
     settings = replace(settings, channels=tuple(model.channels))
     return Sender(client, settings.completed(model.limits, findings.scans, out)), findings
 
@@ -82,15 +85,8 @@ def prepare_folder(
             raise
         limits, channels = memory.takes
         findings = findings or inputs.find(limits, channels)
-        _spare_manifest(inputs, out)
         settings = settings.with_labels_of(memory.card).completed(limits, findings.scans, out)
         return Sender(client, memory.pin(settings, None), error), findings
-
-
-def _spare_manifest(inputs: Inputs, out: Path) -> None:
-    ours = {os.path.realpath(out / name) for name in (TABLE, PAGE, PROVENANCE, EVALUATION)}
-    if inputs.manifest and os.path.realpath(file := inputs.manifest.file) in ours:
-        raise OutputError(f"{file} is an input, and the results need its name; rename it")
 
 
 def is_an_input(out: Path, typed: list[str]) -> bool:
@@ -102,118 +98,108 @@ def is_an_input(out: Path, typed: list[str]) -> bool:
 
 @contextlib.contextmanager
 def cohort_run(
-    sender: Sender, memory: FolderMemory, tell: Callable[[str], None]
-) -> Iterator["CohortRun"]:
-    """Open the folder for a run. However that ends, the table is written and notices are told."""
-    out, settings = memory.path, sender.settings
+    sender: Sender,
+    memory: FolderMemory,
+    scans: Sequence[FoundScan],
+    at_once: int,
+    tell: Callable[[str], None],
+) -> Iterator[Iterator[Outcome]]:
+    """Give the outcomes as they come. However the run ends, its table and notices are given too."""
+    settings, stop = sender.settings, threading.Event()
+    checked: set[str] = set()  # the stems whose masks this run has looked at
+
+    def rewrite_table() -> None:
+        with folder.changing:
+            write_table(folder, folder.records, settings.identify)
+
+    def outcomes(jobs: list[Job]) -> Iterator[Outcome]:
+        do = partial(to_folder, sender, folder, memory=memory)
+        for outcome in _overlapped(do, jobs, min(at_once, len(jobs)), stop):
+            if (record := outcome.record).has_result:
+                checked.add(record.name)
+                if listed.get(record.name, record).report != record.report:
+                    writer.ask()  # its row is wrong now, and the run may be killed
+            yield replace(outcome, record=record.shown(identify=settings.identify))
+
     with Folder(
-        out, overwrite=settings.overwrite, inputs=settings.inputs, access=settings.access
+        memory.path, overwrite=settings.overwrite, inputs=settings.inputs, access=settings.access
     ) as folder:
-        run = CohortRun(sender, folder, memory)
+        listed = dict(folder.records)  # as the table has them at the start
+        adopt_table(folder)
+        writer = overview.BackgroundWriter(rewrite_table, _REST_FACTOR)
         try:
-            yield run
+            yield outcomes(_enrolled(sender, folder, memory, scans))
         finally:
-            for notice in run.finish():
+            stop.set()
+            folder.close_to_results()
+            try:
+                sender.stop()
+            finally:  # after a second Ctrl-C too
+                writer.stop()
+                notices = overview.publish(folder, identify=settings.identify, checked=checked)
+            folder.notices += notices
+            if error := sender.unreachable:
+                folder.notices.append(f"only what needs no server was done: {error}")
+            for notice in (*folder.all_notices(), *_repeated_scans(folder, settings.identify)):
                 tell(notice)
 
 
-class CohortRun:
-    """A run into an open results folder, as `cohort_run` gives it."""
+def _enrolled(
+    sender: Sender, folder: Folder, memory: FolderMemory, scans: Sequence[FoundScan]
+) -> list[Job]:
+    """Bring the folder's records in step with the scans and the model, and return the jobs."""
+    settings, stamps = sender.settings, {record.stamp for record in folder.records.values()}
+    if any(scan.stamp not in stamps for scan in scans):
+        folder.restrict()
+    for record in list(folder.records.values()):
+        if settings.method and record.model == settings.pinned:
+            folder.commit(record.with_method(settings.method))  # it may now name its regions
+    follow_manifest(folder, scans)
+    jobs, renamed = plan_jobs(scans, folder, sender)
+    if renamed:
+        write_table(folder, folder.records, settings.identify, renamed)
+        folder.history = list(folder.records.items())
+    stems = {job.stem for job in jobs}
+    if not folder.overwrite:  # with no server, a case's turn may never come
+        edits.take_edits(folder, skip=() if sender.unreachable else stems)
+    for job in jobs:
+        enrol(sender, folder, job, memory)
+    withdraw_unlisted(folder)
+    others = [r.case_name for stem, r in in_cohort(folder.records).items() if stem not in stems]
+    if others and any(scan.case for scan in scans):
+        folder.notices.append(
+            f"the folder also has {some(sorted(others))}, from another manifest or from none, "
+            "and they count in the cohort too; to drop a case, take it off its own manifest, or "
+            "delete its masks and its report"
+        )
+    return jobs
 
-    def __init__(self, sender: Sender, folder: Folder, memory: FolderMemory) -> None:
-        self._sender, self._folder, self._memory = sender, folder, memory
-        self._identify, self._stop = sender.settings.identify, threading.Event()
-        self._listed = dict(folder.records)  # as the table has them at the start
-        self._checked: set[str] = set()  # the stems whose masks this run has looked at
-        adopt_table(folder)
-        self._writer = overview.BackgroundWriter(self._write_table, _REST_FACTOR)
 
-    def start(self, scans: Sequence[FoundScan], at_once: int) -> Iterator[Outcome]:
-        """Yield the outcomes as they come, until one is fatal. Memory holds `at_once` scans."""
-        stamps = {record.stamp for record in self._folder.records.values()}
-        if any(scan.stamp not in stamps for scan in scans):
-            self._folder.restrict()
-        self._describe_earlier_results()
-        follow_manifest(self._folder, scans)
-        jobs, renamed = plan_jobs(scans, self._folder, self._sender)
-        if renamed:
-            write_table(self._folder, self._folder.records, self._identify, renamed)
-            self._folder.history = list(self._folder.records.items())
-        if not self._folder.overwrite:  # with no server, a case's turn may never come
-            later = () if self._sender.unreachable else {job.stem for job in jobs}
-            edits.take_edits(self._folder, skip=later)
-        for job in jobs:
-            enrol(self._sender, self._folder, job, self._memory)
-        withdraw_unlisted(self._folder)
-        if any(scan.case for scan in scans):
-            self._name_other_cases({job.stem for job in jobs})
-        return self._overlapped(jobs, min(at_once, len(jobs)))
+def _overlapped(
+    do: Callable[[Job], Outcome], jobs: list[Job], running: int, stop: threading.Event
+) -> Iterator[Outcome]:
+    """Do the jobs in `running` threads, until an outcome is fatal or `stop` is set."""
+    waiting = deque([*jobs, *[None] * running])  # a None ends a thread
+    finished: queue.SimpleQueue[Outcome | BaseException | None] = queue.SimpleQueue()
 
-    def _describe_earlier_results(self) -> None:
-        """Add to each record what its model now says of itself, such as its regions."""
-        settings = self._sender.settings
-        for record in list(self._folder.records.values()):
-            if settings.method and record.model == settings.pinned:
-                self._folder.commit(record.with_method(settings.method))
-
-    def _name_other_cases(self, listed: Container[str | None]) -> None:
-        records = self._folder.records.items()
-        if others := [r.case_name for s, r in records if s not in listed and not r.is_withdrawn]:
-            self._folder.notices.append(
-                f"the folder also has {some(sorted(others))}, from another manifest or from none, "
-                "and they count in the cohort too; to drop a case, take it off its own manifest, or "
-                "delete its masks and its report"
-            )
-
-    def _overlapped(self, jobs: list[Job], running: int) -> Iterator[Outcome]:
-        waiting = deque([*jobs, *[None] * running])  # a None ends a thread
-        finished: queue.SimpleQueue[Outcome | BaseException | None] = queue.SimpleQueue()
-
-        def work() -> None:
-            try:
-                while not self._stop.is_set() and (job := waiting.popleft()):
-                    outcome = to_folder(self._sender, self._folder, job, self._memory)
-                    if outcome.fatal:
-                        self._stop.set()
-                    finished.put(outcome)
-            except BaseException as error:
-                finished.put(error)
-            finished.put(None)
-
-        for _ in range(running):
-            # Daemons, unlike a ThreadPoolExecutor's threads, do not hold up Ctrl-C.
-            threading.Thread(target=work, daemon=True).start()
-        for _ in range(running):
-            while (item := finished.get()) is not None:  # each thread ends with a None
-                if isinstance(item, BaseException):
-                    raise item
-                self._mend_table(item.record)
-                yield replace(item, record=item.record.shown(identify=self._identify))
-
-    def _mend_table(self, record: Record) -> None:
-        """Have a row that has become wrong rewritten at once, in case the run is killed."""
-        if record.has_result:
-            self._checked.add(record.name)
-            if self._listed.get(record.name, record).report != record.report:
-                self._writer.ask()
-
-    def _write_table(self) -> None:
-        with self._folder.changing:
-            write_table(self._folder, self._folder.records, self._identify)
-
-    def finish(self) -> list[str]:
-        """Stop the run, write the table and the page, and return the notices for the user."""
-        self._stop.set()
-        self._folder.close_to_results()
+    def work() -> None:
         try:
-            self._sender.stop()
-        finally:  # after a second Ctrl-C too
-            self._writer.stop()
-            notices = overview.publish(self._folder, identify=self._identify, checked=self._checked)
-        self._folder.notices += notices
-        if error := self._sender.unreachable:
-            self._folder.notices.append(f"only what needs no server was done: {error}")
-        return [*self._folder.all_notices(), *_repeated_scans(self._folder, self._identify)]
+            while not stop.is_set() and (job := waiting.popleft()):
+                if (outcome := do(job)).fatal:
+                    stop.set()
+                finished.put(outcome)
+        except BaseException as error:
+            finished.put(error)
+        finished.put(None)
+
+    for _ in range(running):
+        # Daemons, unlike a ThreadPoolExecutor's threads, do not hold up Ctrl-C.
+        threading.Thread(target=work, daemon=True).start()
+    for _ in range(running):
+        while (item := finished.get()) is not None:  # each thread ends with a None
+            if isinstance(item, BaseException):
+                raise item
+            yield item
 
 
 def _repeated_scans(folder: Folder, identify: bool) -> Iterator[str]:

@@ -56,15 +56,11 @@ class Structures:
         if typed := self.typed_for(IGNORE):
             return [_label(IGNORE, int(t)) if t.isdecimal() else _label(t, -1) for t in typed]
         # The model's value holds only for references that number the labels as the model does.
-        renumbered = any(
-            text.isdecimal() and int(text) not in self._values(name)
-            for name in self.names
-            for text in self.typed_for(name)
-        )
-        return [_label(IGNORE, trained)] if trained and not renumbered else []
-
-    def _values(self, name: str) -> list[int]:
-        return self.regions.get(name) or [e["value"] for e in self.labels if e["name"] == name]
+        for name in self.names:
+            ours = self.regions.get(name) or [e["value"] for e in self.labels if e["name"] == name]
+            if any(t.isdecimal() and int(t) not in ours for t in self.typed_for(name)):
+                return []
+        return [_label(IGNORE, trained)] if trained else []
 
     @property
     def names(self) -> list[str]:
@@ -74,12 +70,12 @@ class Structures:
         labels = (e["name"] for e in self._segmented if e["name"] not in self.regions)
         return list(dict.fromkeys((*whole, *labels)))
 
-    def by_place(self) -> dict[tuple[int, int], CardLabel]:
+    def by_place(self, *preferred: CardLabel) -> dict[tuple[int, int], CardLabel]:
         """Return a label for each channel and value that a reference is expected to have."""
         places = {place_of(label): label for label in (*self.labels, *self.ignore_labels)}
         for values in self.regions.values():  # these may be values that no mask ever has
             places |= {(0, v): _label(f"label {v}", v) for v in values if (0, v) not in places}
-        return places
+        return places | {place_of(label): label for label in preferred}
 
     def explanations(self) -> Iterator[str]:
         """Yield a notice for each region that the user has made up."""

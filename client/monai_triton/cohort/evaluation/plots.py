@@ -2,37 +2,31 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from monai_triton.cohort.evaluation.scoring import Score
-from monai_triton.cohort.evaluation.summary import HEADER, LabelSummary, Statistic
-from monai_triton.cohort.record.page import template
+from monai_triton.cohort.evaluation.summary import LabelSummary, Statistic
+from monai_triton.cohort.overview import template
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 48, 268, 10, 160  # of a plot's area, in its SVG
 _BINS = 20
 _OPEN_LABELS = 3  # with more labels, each one's section starts folded
 
 
-@dataclass(frozen=True)
 class _Axis:
     """An axis that runs between round numbers. Calling it turns a value into an SVG coordinate."""
 
-    ticks: list[float]
-    start: float
-    end: float
-
-    @classmethod
-    def over(cls, values: Sequence[float], start: float, end: float, least: float) -> "_Axis":
-        """Return an axis that spans these values, with ticks at least `least` apart."""
+    def __init__(self, values: Sequence[float], start: float, end: float, least: float) -> None:
+        """Span these values, with ticks at least `least` apart."""
+        self.start, self.end = start, end
         low, high = min(values), max(values)
         rough = max((high - low) / 4, least)
-        decade = 10 ** math.floor(math.log10(rough))
+        decade: float = 10 ** math.floor(math.log10(rough))
         step = next(factor * decade for factor in (1, 2, 5, 10) if factor * decade >= rough * 0.999)
         first, last = math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9)
         first -= first == last and high == 1  # no Dice is over 1
-        return cls([round(n * step, 9) for n in range(first, max(last, first + 1) + 1)], start, end)
+        self.ticks = [round(n * step, 9) for n in range(first, max(last, first + 1) + 1)]
 
     def __call__(self, value: float) -> float:
         share = (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0])
@@ -40,9 +34,9 @@ class _Axis:
 
 
 def _histogram(statistic: Statistic) -> dict[str, object]:
-    x = _Axis.over(statistic.finite, _LEFT, _RIGHT, 10.0 ** (1 - statistic.decimals))
+    x = _Axis(statistic.finite, _LEFT, _RIGHT, 10.0 ** (1 - statistic.decimals))
     counts, edges = np.histogram(statistic.finite, _BINS, (x.ticks[0], x.ticks[-1]))
-    y = _Axis.over([0, counts.max()], _BOTTOM, _TOP, 1)
+    y = _Axis([0, counts.max()], _BOTTOM, _TOP, 1)
     bars = [(edges[i], edges[i + 1], count) for i, count in enumerate(counts) if count]
     infinite = len(statistic.values) - len(statistic.finite)
     title = statistic.title + f", and {infinite} infinite" * bool(infinite)
@@ -65,8 +59,8 @@ def _bland_altman(rows: Sequence[Score]) -> dict[str, object] | None:
         lines += [bias - reach, bias + reach]
         caption += f", 95% limits of agreement {lines[1]:.2f} to {lines[2]:.2f} ml"
     return {
-        "x": _Axis.over(means, _LEFT, _RIGHT, 0.01),
-        "y": _Axis.over([0, *errors, *lines], _BOTTOM, _TOP, 0.01),
+        "x": _Axis(means, _LEFT, _RIGHT, 0.01),
+        "y": _Axis([0, *errors, *lines], _BOTTOM, _TOP, 0.01),
         "x_title": "Mean of the two volumes (ml)",
         "y_title": "Mask less reference (ml)",
         "dots": dots,
@@ -83,9 +77,7 @@ def _plots(summary: LabelSummary) -> list[dict[str, object]]:
 
 def render_scores(summaries: Sequence[LabelSummary], introduction: Sequence[str]) -> str:
     """Return the section as HTML with inline SVG, which needs no script."""
-    return template(__name__, "scores.html").render(
-        labels=[(summary, _plots(summary)) for summary in summaries],
-        introduction=introduction,
-        header=HEADER,
-        unfolded=len(summaries) <= _OPEN_LABELS,
+    labels = [(summary, _plots(summary)) for summary in summaries]
+    return template("evaluation/scores.html").render(
+        labels=labels, introduction=introduction, unfolded=len(summaries) <= _OPEN_LABELS
     )

@@ -12,10 +12,10 @@ from pathlib import Path
 from monai_triton.cohort import edits, overview
 from monai_triton.cohort.evaluation.plots import render_scores
 from monai_triton.cohort.evaluation.scoring import Score, Scorer
-from monai_triton.cohort.evaluation.summary import LabelSummary, overall, summarise
+from monai_triton.cohort.evaluation.summary import LabelSummary, overall
 from monai_triton.cohort.record.added import adopt_table, is_identified
 from monai_triton.cohort.record.folder import Folder
-from monai_triton.cohort.record.masks import MaskFiles, MaskIdentity
+from monai_triton.cohort.record.masks import MaskIdentity
 from monai_triton.cohort.record.records import Record, in_cohort
 from monai_triton.cohort.record.scores import StoredScores, reference_digest
 from monai_triton.cohort.record.table import as_cell, as_csv, as_users_cell
@@ -34,8 +34,8 @@ _CASE = "{case}"
 _IS_PATH = re.compile(r"[/\\]|^\.+$")
 _THREADS = min(4, os.cpu_count() or 1)  # each holds a case
 
-Scored = tuple[list[Score], MaskIdentity]
-Watch = Callable[[Iterable[Scored], int], Iterable[Scored]]
+_Manifests = Mapping[str, References]  # by path
+_Scored = tuple[list[Score], MaskIdentity]
 
 
 @dataclass(frozen=True)
@@ -53,10 +53,9 @@ def evaluate_folder(
     pattern: str | None,
     tolerance_mm: float,
     matches: Matches,
-    watch: Watch = lambda scored, _: scored,
-    *,
-    corrected: bool = False,
-    accept: str | None = None,
+    corrected: bool,
+    accept: str | None,
+    watch: Callable[[Iterable[_Scored], int], Iterable[_Scored]] = lambda scored, _: scored,
 ) -> Evaluation:
     """Score every case. `watch` gets the cases' scores and their number, and yields the scores."""
     if not 0 <= tolerance_mm < math.inf:
@@ -70,7 +69,10 @@ def evaluate_folder(
         manifests = withdraw_unlisted(folder)
         records = dict(sorted(in_cohort(folder.all_records).items()))
         files = {stem: folder.masks(stem) for stem in records}
-        references = _references(folder, files, pattern, manifests)
+        cases = [StoredCase(path, masks) for masks in files.values()]
+        _check_listed(folder, cases, manifests)
+        by_pattern = None if pattern is None else _by_pattern(folder, records, pattern)
+        references = by_pattern or _as_stated(folder, cases, manifests)
         digests = {stem: reference_digest(file) for stem, file in references.items()}
         identify = is_identified(folder)
         results = [Structures(record, matches) for record in records.values() if record.report]
@@ -78,7 +80,7 @@ def evaluate_folder(
         scorer = Scorer(tolerance_mm, matches, _names(results, matches), usual, corrected, any_scan)
         folder.notices += usual.explanations() if usual else ()
 
-        def score(stem: str) -> Scored:
+        def score(stem: str) -> _Scored:
             rows, seen = scorer.score(StoredCase(path, files[stem]), references.get(stem))
             aliases = {} if identify else records[stem].aliases
             return [_without_names(row, aliases) for row in rows], seen
@@ -89,7 +91,8 @@ def evaluate_folder(
         finally:
             pool.shutdown(cancel_futures=True)
         rows = [row for of_case, _ in scored.values() for row in of_case]
-        summaries = summarise(rows)
+        by_label = zip(*(of_case for of_case, _ in scored.values()), strict=True)
+        summaries = [LabelSummary(of_label[0].label, of_label) for of_label in by_label]
         if absent := [summary.label for summary in summaries if summary.in_no_reference]:
             folder.notices.append(
                 f"no reference holds {some(absent, 8)}; if they give a label another value, or "
@@ -112,7 +115,8 @@ def evaluate_folder(
             corrected=corrected,
             any_scan=any_scan,
         )
-        scores.publish(folder, _table(rows))
+        lines = ([as_users_cell(row.case), *map(as_cell, astuple(row)[1:])] for row in rows)
+        scores.publish(folder, as_csv([[field.name for field in fields(Score)], *lines]))
         folder.notices += overview.publish(folder, identify=identify)
         return Evaluation(rows, summaries, mean, folder.all_notices())
 
@@ -122,29 +126,38 @@ def _without_names(row: Score, aliases: Mapping[str, str]) -> Score:
     return replace(row, reference=reference, problem=problem)
 
 
-def _references(
-    folder: Folder,
-    files: Mapping[str, MaskFiles],
-    pattern: str | None,
-    manifests: Mapping[str, References],
-) -> dict[str, str]:
-    """Return the path of each case's reference by stem, from the pattern or else the manifest."""
-    cases = {stem: StoredCase(folder.path, masks) for stem, masks in files.items()}
-    _check_listed(folder, cases.values(), manifests)
-    if pattern is None:
-        _check_stated(cases.values(), manifests)
-        stated = {stem: case.reference for stem, case in cases.items()}
-        if not any(stated.values()):
-            raise ScanError(
-                f"no case in {folder.path} has a reference; give the manifest a column "
-                f"`reference` and run segment again, or pass --reference 'labels/{_CASE}.nii.gz'",
-                "no_reference",
-            )
-        return {stem: path for stem, path in stated.items() if path}
-    if _CASE not in pattern and len(files) > 1:
+def _as_stated(folder: Folder, cases: list[StoredCase], manifests: _Manifests) -> dict[str, str]:
+    """Return the references by stem. Raises if a manifest has new ones: its scans may be new too."""
+    other = []
+    for case in cases:
+        stated = case.record.case
+        now = manifests.get(case.relocated(stated.manifest), {}) if stated else {}
+        if stated and now.get(case.name, case.reference) not in (case.reference, stated.reference):
+            other.append(case.name)
+    if other:
+        raise ScanError(
+            f"the manifest now has other references for {some(other)}; run segment again first, "
+            "which sends no scan that has its result",
+            "manifest",
+        )
+    if not (paths := {case.stem: path for case in cases if (path := case.reference)}):
+        raise ScanError(
+            f"no case in {folder.path} has a reference; give the manifest a column "
+            f"`reference` and run segment again, or pass --reference 'labels/{_CASE}.nii.gz'",
+            "no_reference",
+        )
+    return paths
+
+
+def _by_pattern(folder: Folder, records: Mapping[str, Record], pattern: str) -> dict[str, str]:
+    """Return the references by stem. With no manifest, each is named after its scan, not an alias."""
+    if _CASE not in pattern and len(records) > 1:
         raise ValueError(f"the references' pattern needs {_CASE}, as in 'labels/{_CASE}.nii.gz'")
-    pattern = os.path.expanduser(pattern)
-    paths = {stem: _by_pattern(pattern, case.record) for stem, case in cases.items()}
+    pattern, paths = os.path.expanduser(pattern), {}
+    for stem, record in records.items():
+        name = record.name if _IS_PATH.search(record.case_name) else record.case_name
+        after_scan = () if record.case else (pattern.replace(_CASE, n) for n in scan_names(record))
+        paths[stem] = next(filter(reference_files, after_scan), pattern.replace(_CASE, name))
     if not any(map(reference_files, paths.values())):
         tried = some(list(paths.values()), 2)
         raise ScanError(f"no case has a reference at {pattern}; tried {tried}", "no_reference")
@@ -153,13 +166,6 @@ def _references(
             f"{len(orphans)} file(s) fit the pattern but no case, and are in no mean: {some(orphans)}"
         )
     return paths
-
-
-def _by_pattern(pattern: str, record: Record) -> str:
-    """Return a case's reference. Without a manifest it is named after the scan, with no alias."""
-    name = record.name if _IS_PATH.search(record.case_name) else record.case_name
-    after_scan = () if record.case else (pattern.replace(_CASE, n) for n in scan_names(record))
-    return next(filter(reference_files, after_scan), pattern.replace(_CASE, name))
 
 
 def _orphans(folder: Folder, pattern: str, paths: Iterable[str]) -> list[str]:
@@ -172,9 +178,7 @@ def _orphans(folder: Folder, pattern: str, paths: Iterable[str]) -> list[str]:
     return sorted(path for path in alike if str(Path(path)) not in taken)
 
 
-def _check_listed(
-    folder: Folder, cases: Iterable[StoredCase], manifests: Mapping[str, References]
-) -> None:
+def _check_listed(folder: Folder, cases: list[StoredCase], manifests: _Manifests) -> None:
     """Raise if the manifests list none of these cases, and give notice of any new cases."""
     names = {folded(case.name) for case in cases}
     listed = [name for references in manifests.values() for name in references]
@@ -191,22 +195,6 @@ def _check_listed(
         )
 
 
-def _check_stated(cases: Iterable[StoredCase], manifests: Mapping[str, References]) -> None:
-    """Raise if a manifest has new references. The scans may be new too, so `segment` must run."""
-    other = []
-    for case in cases:
-        stated = case.record.case
-        now = manifests.get(case.relocated(stated.manifest), {}) if stated else {}
-        if stated and now.get(case.name, case.reference) not in (case.reference, stated.reference):
-            other.append(case.name)
-    if other:
-        raise ScanError(
-            f"the manifest now has other references for {some(other)}; run segment again first, "
-            "which sends no scan that has its result",
-            "manifest",
-        )
-
-
 def _names(results: Sequence[Structures], matches: Matches) -> list[str]:
     """Return the names to score: all the results' structures, or those that `matches` names."""
     names = list(dict.fromkeys(name for structures in results for name in structures.names))
@@ -215,8 +203,3 @@ def _names(results: Sequence[Structures], matches: Matches) -> list[str]:
         if typed not in wanted and not same_name(typed, IGNORE):
             raise ValueError(f"the results have no label {typed!r}, only {some(names, 12)}")
     return [n for n in names if not wanted or any(same_name(n, typed) for typed in wanted)]
-
-
-def _table(rows: Sequence[Score]) -> bytes:
-    lines = ([as_users_cell(row.case), *map(as_cell, astuple(row)[1:])] for row in rows)
-    return as_csv([[field.name for field in fields(Score)], *lines])

@@ -1,8 +1,8 @@
 """Scores one case, which gives its rows of evaluation.csv."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any
 
 from monai_triton.cohort.evaluation.metrics import MISSED, compare
 from monai_triton.cohort.record.masks import MaskIdentity
@@ -15,9 +15,8 @@ from monai_triton.formats.drawn.paths import reference_files
 from monai_triton.formats.drawn.regions import DrawnRegion, common_box, regions_by_value, without
 
 FORMAT_VERSION = 1  # of evaluation.csv
-# The statuses that have scores, and how a summary says it. docs/reference/scores.md has their values.
+# How a summary says each status but `ok`: first those that count in the means, then the others.
 SCORED = {
-    "ok": "",
     "mask_empty": "with an empty mask, scored 0",
     "reference_empty": "with an empty reference, scored 0",
     "no_mask": "without a mask, scored 0",
@@ -36,6 +35,7 @@ UNSCORED = {
     "not_segmented": "run without this label",
     "unreadable": "whose reference or mask cannot be read",
 }
+_Regions = Sequence[DrawnRegion | None]
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Score:
     volume_error_ml: float | None = None  # the mask's less the reference's
     volume_ml: float | None = None
     reference_ml: float | None = None
-    tolerance_mm: float | None = None
+    tolerance_mm: float = 0.0
     status: str = "ok"
     problem: str | None = None
     edited: bool = False  # whether the case has a correction, whichever mask was scored
@@ -81,15 +81,13 @@ class Scorer:
             return [replace(row, status="no_reference") for row in rows], case.files.identity()
         try:
             rows = self._compared(case, path, rows)
+            with contextlib.suppress(ScanError):  # of a correction, which was not scored
+                return rows, case.mask.identity
         except MonaiTritonError as error:
             rows = [_failed(row, error) for row in rows]
             if error.code == "no_mask":
                 rows = self._missed(case, path, rows)
-            return rows, case.files.identity()
-        try:
-            return rows, case.mask.identity
-        except ScanError:  # the correction, which was not scored
-            return rows, case.files.identity()
+        return rows, case.files.identity()
 
     def _compared(self, case: StoredCase, path: str, rows: list[Score]) -> list[Score]:
         if not reference_files(path):
@@ -106,69 +104,57 @@ class Scorer:
             voxels = case.mask.voxels if self.corrected else case.models_mask
         except ScanError as error:  # nothing is wrong that the user could mend
             return [replace(row, edited=True, status=error.code) for row in rows]
-        structures, scored = Structures(case.record, self.matches), []
+        structures = Structures(case.record, self.matches)
         reference = Reference.read(path, case, structures, any_scan=self.any_scan)
         channels = [regions_by_value(channel) for channel in voxels]
         segmented, ignored = structures.names, reference.ignored()
         whose = "corrected" if self.corrected and edited else "model"
-        for row in rows:
+
+        def scored(row: Score) -> Score:
             row = replace(row, edited=edited, scored_mask=whose, partly_annotated=bool(ignored))
             if row.label not in segmented:
-                scored.append(replace(row, status="not_segmented"))
-                continue
+                return replace(row, status="not_segmented")
             try:
-                drawn = reference.region_of(row.label)
+                pair = structures.in_mask(row.label, channels), reference.region_of(row.label)
             except ScanError as error:
-                scored.append(_failed(row, error))
-                continue
-            mask = structures.in_mask(row.label, channels)
-            scored.append(self._measured(row, mask, drawn, ignored, case))
-        return scored
+                return _failed(row, error)
+            return _measured(row, pair, ignored, case)
+
+        return list(map(scored, rows))
 
     def _missed(self, case: StoredCase, path: str, rows: list[Score]) -> list[Score]:
         """Return the rows of a case without a mask, which has missed only what its reference has."""
-        if not self.usual:
-            return rows
-        try:
-            reference = Reference.read(path, case, self.usual, any_scan=self.any_scan)
-            absent = [n for n in self.usual.names if n in self.names and not reference.region_of(n)]
-        except MonaiTritonError:
-            return rows
-        empty: dict[str, Any] = dict.fromkeys(asdict(MISSED))
-        return [replace(r, status=ABSENT, **empty) if r.label in absent else r for r in rows]
-
-    def _measured(
-        self,
-        row: Score,
-        mask: DrawnRegion | None,
-        reference: DrawnRegion | None,
-        ignored: DrawnRegion | None,
-        case: StoredCase,
-    ) -> Score:
-        grid, hidden = case.grid, _is_near(ignored, [mask, reference])
-        assert grid.affine is not None
-        mask, reference = without(mask, ignored), without(reference, ignored)
-        mask_ml, drawn_ml = (
-            voxel_ml(grid.affine) * (r.count if r else 0) for r in (mask, reference)
-        )
-        if not case.record.is_picture:
-            row = replace(row, volume_ml=round(mask_ml, 4), reference_ml=round(drawn_ml, 4))
-        if not (mask or reference):
-            return replace(row, status=ABSENT)
-        agreement = compare(mask, reference, grid.shape, grid.affine, self.tolerance_mm)
-        status = "mask_empty" if not mask else "ok" if reference else "reference_empty"
-        row = replace(row, dice=round(agreement.dice, 6), status=status)
-        if case.record.is_picture:
-            return row
-        row = replace(row, volume_error_ml=round(mask_ml - drawn_ml, 4) + 0.0)
-        if hidden:  # the surfaces would be those of the gaps in the annotation
-            return row
-        return replace(
-            row, hd95_mm=round(agreement.hd95_mm, 4), surface_dice=round(agreement.surface_dice, 6)
-        )
+        absent, missed = [], asdict(MISSED) | {"status": "no_mask"}
+        with contextlib.suppress(MonaiTritonError):
+            if usual := self.usual:
+                reference = Reference.read(path, case, usual, any_scan=self.any_scan)
+                absent = [n for n in usual.names if n in self.names and not reference.region_of(n)]
+        return [replace(r, **{"status": ABSENT} if r.label in absent else missed) for r in rows]
 
 
-def _is_near(ignored: DrawnRegion | None, regions: Sequence[DrawnRegion | None]) -> bool:
+def _measured(row: Score, pair: _Regions, ignored: DrawnRegion | None, case: StoredCase) -> Score:
+    """Return the row with the scores of a `pair`, which is the mask's region and the reference's."""
+    grid, (mask, reference) = case.grid, (without(region, ignored) for region in pair)
+    assert grid.affine is not None
+    mask_ml, drawn_ml = (voxel_ml(grid.affine) * (r.count if r else 0) for r in (mask, reference))
+    if not case.record.is_picture:
+        row = replace(row, volume_ml=round(mask_ml, 4), reference_ml=round(drawn_ml, 4))
+    if not (mask or reference):
+        return replace(row, status=ABSENT)
+    agreement = compare(mask, reference, grid.shape, grid.affine, row.tolerance_mm)
+    status = "mask_empty" if not mask else "ok" if reference else "reference_empty"
+    row = replace(row, dice=round(agreement.dice, 6), status=status)
+    if case.record.is_picture:
+        return row
+    row = replace(row, volume_error_ml=round(mask_ml - drawn_ml, 4) + 0.0)
+    if _is_near(ignored, pair):  # the surfaces would be those of the gaps in the annotation
+        return row
+    return replace(
+        row, hd95_mm=round(agreement.hd95_mm, 4), surface_dice=round(agreement.surface_dice, 6)
+    )
+
+
+def _is_near(ignored: DrawnRegion | None, regions: _Regions) -> bool:
     """Return whether any ignored voxel lies in the regions' bounding box, or beside it."""
     if not (ignored and (present := [region for region in regions if region])):
         return False
@@ -177,7 +163,5 @@ def _is_near(ignored: DrawnRegion | None, regions: Sequence[DrawnRegion | None])
 
 
 def _failed(row: Score, error: MonaiTritonError) -> Score:
-    if error.code == "no_mask":
-        return replace(row, **asdict(MISSED), status="no_mask", problem=str(error))
     status = error.code if error.code in UNSCORED else "unreadable"
     return replace(row, status=status, problem=str(error))

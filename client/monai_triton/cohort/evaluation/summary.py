@@ -1,7 +1,7 @@
 """Each label's scores over the cohort: means, their intervals, and all that is not in them."""
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -37,9 +37,8 @@ class Statistic:
         low, high = np.percentile(means, (2.5, 97.5))
         return float(low), float(high)
 
-    @cached_property
     def cells(self) -> list[str]:
-        """The mean, its interval, the median, and how many the mean is of."""
+        """Return the mean, its interval, the median, and how many the mean is of."""
         text, interval = f"{{:.{self.decimals}f}}".format, self.interval()
         infinite = len(self.values) - len(self.finite)
         return [
@@ -55,7 +54,7 @@ class LabelSummary:
     """One label's rows of scores, and their statistics."""
 
     label: str
-    rows: list[Score]
+    rows: Sequence[Score]
 
     @property
     def scored(self) -> list[Score]:
@@ -73,6 +72,12 @@ class LabelSummary:
         }
         found = {c: [v for r in self.rows if (v := getattr(r, c)) is not None] for c in columns}
         return {c: Statistic(*columns[c], values) for c, values in found.items() if values}
+
+    @cached_property
+    def table(self) -> list[list[str]]:
+        """A header and a line for each statistic, or nothing if no case was scored."""
+        lines = [[statistic.title, *statistic.cells()] for statistic in self.statistics.values()]
+        return [["", "mean", "95% CI", "median", "cases"], *lines] if lines else []
 
     @property
     def in_no_reference(self) -> bool:
@@ -92,7 +97,7 @@ class LabelSummary:
         statuses = Counter(row.status for row in self.rows)
         for start, meanings in (("In the means", SCORED), ("Left out", UNSCORED)):
             for status, meaning in meanings.items():
-                if meaning and statuses[status]:
+                if statuses[status]:
                     cases = some([row.case for row in self.rows if row.status == status], 6)
                     yield f"{start}: {statuses[status]} {meaning}: {cases}"
         present = [row.dice or 0 for row in self.scored if row.status != "reference_empty"]
@@ -106,17 +111,6 @@ class LabelSummary:
             yield f"Edited, {how}: {len(edited)} mask(s): {some([r.case for r in edited], 6)}"
         if worst := self.scored[:_WORST]:
             yield "Worst by Dice: " + ", ".join(f"{row.case} ({row.dice:.3f})" for row in worst)
-
-
-HEADER = ("", "mean", "95% CI", "median", "cases")
-
-
-def summarise(rows: Sequence[Score]) -> list[LabelSummary]:
-    """Return a summary of each label, in the order in which the labels first appear."""
-    by_label = defaultdict(list)
-    for row in rows:
-        by_label[row.label].append(row)
-    return [LabelSummary(label, group) for label, group in by_label.items()]
 
 
 def overall(summaries: Sequence[LabelSummary], regions: Container[str]) -> str | None:

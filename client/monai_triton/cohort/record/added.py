@@ -11,6 +11,7 @@ from monai_triton.cohort.record.folder import Folder
 from monai_triton.cohort.record.records import Record
 from monai_triton.cohort.record.table import COLUMNS, PATIENT_COLUMNS, Row, as_cell, rows_of
 from monai_triton.cohort.record.verdicts import ReviewStatus, VerdictFile, review_statuses
+from monai_triton.core.digests import sha256
 from monai_triton.finding.manifest.sheet import Sheet, SheetError, column_key, plain
 from monai_triton.formats.outputs.ours import TABLE, VERDICTS
 
@@ -50,7 +51,7 @@ def write_table(
     further = table.further_columns(records, review_statuses(folder), identify=identify)
     content = table.as_csv(table.table_lines(records, further, added, identify=identify))
     columns = [table.as_users_cell(name) for name in further]
-    folder.shared.publish_table(content, columns, identified=identify, keep_earlier=bool(left))
+    folder.shared.publish(TABLE, content, {}, bool(left), identified=identify, columns=columns)
 
 
 def adopt_table(folder: Folder) -> None:
@@ -58,7 +59,7 @@ def adopt_table(folder: Folder) -> None:
 
     Call this before any record changes. A folder lacks the digest if its hidden files were lost.
     """
-    if folder.shared.has_published(TABLE):
+    if TABLE in folder.shared.written:
         return
     try:
         content = (folder.path / TABLE).read_bytes()
@@ -69,13 +70,14 @@ def adopt_table(folder: Folder) -> None:
         further = table.further_columns(folder.records, review_statuses(folder), identify=identify)
         ours = table.table_lines(folder.records, further, table.UserColumns(), identify=identify)
         if table.as_csv(line[: len(header)] for line in ours) == table.as_csv([header, *lines]):
-            folder.shared.adopt_table(content, header[len(table.fixed_columns(identify)) :])
+            columns = header[len(table.fixed_columns(identify)) :]
+            folder.shared.written |= {TABLE: sha256(content), "columns": columns}
 
 
 def is_identified(folder: Folder) -> bool:
     """Return whether the table has the patients' columns, for a command without `--identify`."""
-    if folder.shared.identified is not None:
-        return folder.shared.identified
+    if "identified" in folder.shared.written:
+        return bool(folder.shared.written["identified"])
     try:
         header, *lines = _lines(folder)
     except (OSError, SheetError):
@@ -101,7 +103,7 @@ def _change(was: Record, now: Record) -> str | None:
 
 def _lines(folder: Folder) -> list[list[str]]:
     """Read the table's header and rows, and pad them all to one length."""
-    needed = ["source", "outputs", *folder.shared.further_columns[:1]]
+    needed = ["source", "outputs", *folder.shared.written.get("columns", [])[:1]]
     sheet = Sheet((folder.path / TABLE).read_bytes(), needed, [*needed, *COLUMNS])
     lines = [sheet.header, *(row.cells for row in sheet.rows())]
     width = max(map(len, lines))
@@ -134,9 +136,10 @@ def _read_added(folder: Folder, renamed: Mapping[str, str]) -> table.UserColumns
 def _our_places(folder: Folder, header: list[str], lines: list[list[str]]) -> dict[str, int]:
     """Return the index of each of our columns. Of two namesakes, ours has more of our values."""
     patients = PATIENT_COLUMNS if is_identified(folder) else ()
-    of_review = {"verdict", "verdict_note"}.intersection(folder.shared.further_columns)
+    further = folder.shared.written.get("columns", [])
+    of_review = {"verdict", "verdict_note"}.intersection(further)
     review_texts = _review_texts(folder) if of_review else set()
-    names = (*COLUMNS, *patients, *folder.shared.further_columns)
+    names = (*COLUMNS, *patients, *further)
     same = {n: [i for i, other in enumerate(header) if _key(other) == _key(n)] for n in names}
     taken, keys = {i for places in same.values() for i in places}, [*map(column_key, header)]
     alike = {
@@ -170,10 +173,10 @@ def _review_texts(folder: Folder) -> set[str]:
 
 
 def _our_values(folder: Folder, name: str) -> set[str]:
-    if name not in folder.shared.further_columns:
+    if name not in folder.shared.written.get("columns", []):
         return {_key(row[name]) for _, record in folder.history for row in _rows_either_way(record)}
     first = dict(reversed(folder.history))
-    identify = bool(folder.shared.identified)
+    identify = bool(folder.shared.written.get("identified"))
     further = table.further_columns(first, review_statuses(folder), identify=identify)
     return {"", *(_key(as_cell(cell)) for cell in further.get(name, {}).values())}
 

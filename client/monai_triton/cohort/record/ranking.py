@@ -3,7 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Container, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -28,22 +28,17 @@ _LEAST_SPREAD = 0.02
 _LEAST_LOSS = {"rejected": 1 - _POOR_DICE, "flagged": 0.1}
 
 
-@dataclass
+@dataclass(frozen=True)
 class RankedCase:
     """A case, with what sets it apart from the others of its cohort."""
 
     record: Record
     review: ReviewStatus
     dice: float | None  # of its worst label, if its score still holds
-    kinds: list[str] = field(default_factory=list)  # in the order of `KINDS`
-    problems: list[str] = field(default_factory=list)
-    usual: list[str] = field(default_factory=list)  # its flags that nearly every case has
-    score: str = ""  # its Dice, as text
-
-    def add(self, kind: str, *problems: str) -> None:
-        """Add a kind that the case is of, with the reasons."""
-        self.kinds = sorted({*self.kinds, kind}, key=KINDS.index)
-        self.problems += problems
+    score: str  # its Dice, as text
+    kinds: list[str]  # in the order of `KINDS`
+    problems: list[str]
+    usual: list[str]  # its flags that nearly every case has
 
 
 def ranked(
@@ -69,33 +64,33 @@ def ranked(
 
     cases, keys = {}, {}
     for stem, record in records.items():
-        cases[stem] = case = RankedCase(record, reviews.get(stem, ReviewStatus()), dice.get(stem))
-        if stem in dice:
-            case.score = "score outdated" if case.dice is None else f"Dice {case.dice:.3f}"
-            edited = any(flag["code"] == "edited" for flag in flags[stem])
-            if edited and case.dice is not None and not scores.corrected:
-                case.score += " before the edit"
+        review, lowest = reviews.get(stem, ReviewStatus()), dice.get(stem)
+        codes = {flag["code"] for flag in flags[stem]}
+        score = "score outdated" * (stem in dice) if lowest is None else f"Dice {lowest:.3f}"
+        if "edited" in codes and lowest is not None and not scores.corrected:
+            score += " before the edit"
+        reasons: dict[str, list[str]] = defaultdict(list)  # by kind
         if error := record.error:
-            case.add("not run" if record.error_code == NOT_RUN else "failed", error)
-        if case.review.verdict == "rejected" and not case.review.stale:
-            case.add("rejected")
+            reasons["not run" if record.error_code == NOT_RUN else "failed"] = [error]
+        if review.verdict == "rejected" and not review.stale:
+            reasons["rejected"] = []
         if holding.get(stem, 1) < _POOR_DICE:
-            case.add("poor", *["its Dice is low"] * (stem not in low))
+            reasons["poor"] = [] if stem in low else ["its Dice is low"]
         if stem in low:
-            case.add("outlying", "its Dice is unusually low")
+            reasons["outlying"].append("its Dice is unusually low")
         if stem in odd_volumes:
-            case.add("outlying", some(odd_volumes[stem], 3))
+            reasons["outlying"].append(some(odd_volumes[stem], 3))
         if rare := [flag["message"] for flag in flags[stem] if flag["code"] not in usual]:
-            case.add("flagged", *rare)
-        case.usual = [flag["message"] for flag in flags[stem] if flag["code"] in usual]
-        if not case.kinds:
-            case.add("usual" if case.usual else "clear")
-        empty = any(flag["code"] == "empty_mask" for flag in flags[stem])
-        odd = 1.0 if empty and "empty_mask" not in usual else odd_shares.get(stem, 0.0)
+            reasons["flagged"] = rare
+        common = [flag["message"] for flag in flags[stem] if flag["code"] in usual]
+        kinds = list(reasons) or ["usual" if common else "clear"]
+        problems = [reason for of_kind in reasons.values() for reason in of_kind]
+        cases[stem] = RankedCase(record, review, lowest, score, kinds, problems, common)
+        odd = 1.0 if "empty_mask" in codes - usual else odd_shares.get(stem, 0.0)
         loss = 1 - holding[stem] if stem in holding else odd
-        loss = max(loss, *(_LEAST_LOSS.get(kind, 0) for kind in case.kinds))
+        loss = max(loss, *(_LEAST_LOSS.get(kind, 0) for kind in kinds))
         name = re.sub(r"\d+", lambda n: n[0].zfill(20), record.case_name.casefold())
-        keys[stem] = _PLACES.get(case.kinds[0], 1), -loss, -odd, case.dice or 0, name, stem
+        keys[stem] = _PLACES.get(kinds[0], 1), -loss, -odd, lowest or 0, name, stem
     return {stem: cases[stem] for stem in sorted(cases, key=keys.__getitem__)}
 
 

@@ -13,7 +13,7 @@ from monai_triton.cohort.record.records import Record, in_cohort
 from monai_triton.cohort.record.storage import StoredModel, check_version, parse_json
 from monai_triton.core.digests import sha256
 from monai_triton.core.errors import MonaiTritonError
-from monai_triton.formats.drawn.paths import named_files, reference_files
+from monai_triton.formats.drawn.paths import reference_files
 from monai_triton.formats.files import File, reading
 from monai_triton.formats.kinds import VOLUME_FORMATS
 from monai_triton.formats.outputs.ours import EVALUATION, HIDDEN
@@ -102,7 +102,7 @@ class StoredScores(StoredModel):
 
 def reference_digest(path: str) -> str | None:
     """Return a digest of a reference's files, and of their names if it has several files."""
-    files = named_files(path)
+    files = reference_files(path)
     digests = sorted((name * (len(files) > 1), _digest(f)) for f, name in files.items())
     return sha256(repr(digests).encode()) if files else None
 

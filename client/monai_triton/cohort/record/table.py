@@ -2,9 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from operator import attrgetter
 from typing import Any
 
 from monai_triton.cohort.record.records import Record
@@ -18,11 +17,7 @@ COLUMNS = (
 )
 PATIENT_COLUMNS = ("patient_id", "patient_name")
 CASE = "case"
-VERDICT_COLUMNS: dict[str, Callable[[ReviewStatus], str]] = {
-    "verdict": str,
-    "verdict_note": attrgetter("note"),
-    "verdict_time": attrgetter("time"),
-}
+_VERDICT_COLUMNS = ("verdict", "verdict_note", "verdict_time")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _HARMLESS = re.compile(r"[-+]+|[-+][\d.,]+([eE][-+]?\d+)?%?")
 # What would start a cell where a spreadsheet parts at semicolons or tabs. There our double quotes
@@ -31,9 +26,7 @@ _INNER_FORMULA = re.compile(r'(?<=[;\t\r\n])"*[-=+@][^;\t\r\n]*')
 _NEEDS_QUOTES = re.compile(r'[,;\t"\r\n]')
 
 Row = dict[str, str]
-CaseColumns = dict[
-    str, dict[str, str]
-]  # columns that are the same for all labels: by name and stem
+CaseColumns = dict[str, dict[str, str]]  # by name and stem: one cell serves all of a case's rows
 
 
 @dataclass
@@ -66,15 +59,17 @@ def further_columns(
 ) -> CaseColumns:
     """Return our columns after the fixed ones: `case`, the manifest's, and any verdicts."""
     further = {CASE: {stem: record.case_name for stem, record in records.items()}}
-    taken = {*fixed_columns(identify), *VERDICT_COLUMNS}
+    taken = {*fixed_columns(identify), *_VERDICT_COLUMNS}
     of_manifest: dict[str, dict[str, str]] = defaultdict(dict)
     for stem, record in sorted(records.items()):
         for name, cell in record.case.columns.items() if record.case else ():
             of_manifest[name][stem] = cell
     for name, cells in of_manifest.items():
         further[_yours(name, {*taken, *further})] = cells
-    for name, cell_of in VERDICT_COLUMNS.items() if reviews else ():
-        further[name] = {stem: cell_of(status) for stem, status in reviews.items()}
+    for stem, status in reviews.items():
+        texts = str(status), status.note, status.time
+        for name, cell in zip(_VERDICT_COLUMNS, texts, strict=True):
+            further.setdefault(name, {})[stem] = cell
     return further
 
 

@@ -5,7 +5,7 @@ import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, cast
 
 import filelock
 
@@ -20,12 +20,6 @@ from monai_triton.formats.outputs.replacing import backup_name
 FORMAT_VERSION = 1
 
 Verdict = Literal["accepted", "rejected", ""]  # "" takes the last verdict back
-
-
-class ConflictError(MonaiTritonError):
-    """The case has a later verdict than the one that was to be replaced."""
-
-    code = "conflict"
 
 
 @dataclass(frozen=True)
@@ -82,11 +76,7 @@ class VerdictFile(StoredModel):
         last = next((e for e in reversed(self.history) if e.verdict is not None), None)
         if not (last and last.verdict):
             return ReviewStatus(note=note)
-        then = MaskIdentity(
-            mask_sha256=last.mask_sha256,
-            mask_checksum=last.mask_checksum,
-            scan_checksum=last.scan_checksum,
-        )
+        then = cast(MaskIdentity, dict(last))
         return ReviewStatus(last.verdict, not masks.match(then), last.time, note)
 
 
@@ -107,14 +97,14 @@ def review_statuses(folder: Folder) -> dict[str, ReviewStatus]:
     return {stem: file.status(folder.masks(stem)) for stem, file in verdict_files(folder).items()}
 
 
-def new_entry(mask: MaskIdentity, verdict: Verdict | None, note: str | None) -> VerdictEntry:
-    """Return an entry with the present time."""
-    now = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
-    return VerdictEntry(time=now, **mask).replace(verdict=verdict, note=note)
-
-
 def add_entry(
-    folder: Folder, stem: str, entry: VerdictEntry, old_revision: str, old_note: str
+    folder: Folder,
+    stem: str,
+    mask: MaskIdentity,
+    verdict: Verdict | None,
+    note: str | None,
+    old_revision: str,
+    old_note: str,
 ) -> VerdictFile:
     """Add an entry to a case's file on disk, and return that file. A run may be going on.
 
@@ -126,12 +116,21 @@ def add_entry(
         (folder.path / HIDDEN).mkdir(exist_ok=True)
         with filelock.FileLock(folder.path / HIDDEN / "verdicts.lock", timeout=30):
             verdicts = (sound := VerdictFile.read(file)) or VerdictFile()
-            entry = _news(entry, now := verdicts.status(folder.masks(stem)), old_note)
-            if entry.verdict is not None and old_revision != verdicts.revision:
-                raise ConflictError(f"it was {now.verdict or 'cleared'} elsewhere meanwhile")
-            if entry.verdict is not None or entry.note is not None:
+            now = verdicts.status(folder.masks(stem))
+            if note is not None and now.note != old_note:
+                unseen = now.note.splitlines()
+                note = "\n".join(unseen + [n for n in note.splitlines() if n not in unseen])
+            # What the case has already is left out, so that a request may arrive twice.
+            verdict = None if verdict == now.verdict and not now.stale else verdict
+            note = None if note == now.note else note
+            if verdict is not None and old_revision != verdicts.revision:
+                cause = f"it was {now.verdict or 'cleared'} elsewhere meanwhile"
+                raise MonaiTritonError(cause, "conflict")
+            if verdict is not None or note is not None:
                 if sound is None:
                     os.rename(file, backup_name(file))
+                time = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
+                entry = VerdictEntry(time=time, **mask).replace(verdict=verdict, note=note)
                 history = (*verdicts.history, entry)
                 verdicts = verdicts.replace(format_version=FORMAT_VERSION, history=history)
                 content = json.dumps(verdicts.as_json(), indent=1).encode()
@@ -139,12 +138,3 @@ def add_entry(
     except OSError as error:
         raise OutputError.of(file, error) from error
     return verdicts
-
-
-def _news(entry: VerdictEntry, now: ReviewStatus, old_note: str) -> VerdictEntry:
-    """Return the entry without what the case has already, so that a request may arrive twice."""
-    verdict = None if entry.verdict == now.verdict and not now.stale else entry.verdict
-    if (note := entry.note) is not None and now.note != old_note:
-        unseen = now.note.splitlines()
-        note = "\n".join([*unseen, *(line for line in note.splitlines() if line not in unseen)])
-    return entry.replace(verdict=verdict, note=None if note == now.note else note)

@@ -18,15 +18,8 @@ from monai_triton.cohort.record.provenance import Provenance
 from monai_triton.cohort.record.ranking import ranked
 from monai_triton.cohort.record.records import Record, in_cohort
 from monai_triton.cohort.record.scores import StoredScores
-from monai_triton.cohort.record.verdicts import (
-    Verdict,
-    VerdictFile,
-    add_entry,
-    new_entry,
-    verdict_files,
-)
-from monai_triton.cohort.review import listing
-from monai_triton.cohort.review.view import CaseView, view_of
+from monai_triton.cohort.record.verdicts import Verdict, VerdictFile, add_entry, verdict_files
+from monai_triton.cohort.review.view import CaseView, list_entry, view_of
 from monai_triton.cohort.stored import StoredCase
 from monai_triton.core.errors import MonaiTritonError, cause_of
 from monai_triton.finding.names import hide
@@ -37,12 +30,6 @@ _VIEWS_KEPT = 3  # this case, the next, and the last
 _REST_FACTOR = 5  # so that writing the table takes no more than a sixth of the time
 
 
-class UnknownCaseError(MonaiTritonError):
-    """The folder has no such case, or not with that mask."""
-
-    code = "unknown_case"
-
-
 class _Snapshot:
     """The folder's records, as they were read at one time."""
 
@@ -51,7 +38,7 @@ class _Snapshot:
         self.folder = folder = Folder.read(path)
         self.records, self.scores = in_cohort(folder.all_records), StoredScores.read(folder)
         self.identify = is_identified(folder)
-        self.mixed = Provenance.of(self.records).mixed
+        self.mixed = Provenance(self.records).mixed
         self._shown: dict[tuple[str, str], Record] = {}
 
     def shown(self, masks: MaskFiles) -> Record:
@@ -128,7 +115,7 @@ class CohortReview:
             reviews = {stem: verdicts[stem].status(masks[stem]) for stem in masks}
             cases = ranked(records, reviews, now.scores, outdated)
             entries = {
-                stem: listing.entry(StoredCase(self.path, masks[stem]), cases[stem])
+                stem: list_entry(StoredCase(self.path, masks[stem]), cases[stem])
                 | {"state": f"{masks[stem].state}.{verdicts[stem].revision}"}
                 for stem in masks
             }
@@ -153,10 +140,10 @@ class CohortReview:
     def _masks(self, stem: str, state: str | None) -> MaskFiles:
         """Return a case's masks. Raises if a `state` is given, and is no longer theirs."""
         if (record := self._now().records.get(stem)) is None:
-            raise UnknownCaseError("the folder has no such case")
+            raise MonaiTritonError("the folder has no such case", "unknown_case")
         masks = MaskFiles.of(self.path, record)
         if state is not None and state.partition(".")[0] != masks.state:
-            raise UnknownCaseError("the mask has changed since it was shown", "changed")
+            raise MonaiTritonError("the mask has changed since it was shown", "changed")
         return masks
 
     def thumbnail(self, stem: str) -> Path:
@@ -206,11 +193,11 @@ class CohortReview:
         with self._lock:
             masks = self._masks(stem, state if verdict else None)
             if verdict == "accepted" and key not in self._checksums:
-                raise UnknownCaseError("it has no mask that can be shown on its scan", "changed")
+                raise MonaiTritonError("it has no mask that can be shown on its scan", "changed")
             mask = masks.identity(self._checksums.get((stem, masks.state)))
             self._verdicts_read = None  # a folder's time is too coarse to tell of every write
-            entry = new_entry(mask, verdict, note)
-            verdicts = add_entry(self._snapshot.folder, stem, entry, old_revision, old_note)
+            folder = self._snapshot.folder
+            verdicts = add_entry(folder, stem, mask, verdict, note, old_revision, old_note)
             self._writer.ask()
         now = {"id": stem, "state": f"{masks.state}.{verdicts.revision}"}
         return now | asdict(verdicts.status(masks))

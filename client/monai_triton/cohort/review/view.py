@@ -1,21 +1,22 @@
-"""What the viewer draws of one case: its scan, and one overlay for its mask and its reference."""
+"""What the page shows of one case: its entry in the list, its scan, and its mask and reference."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from nibabel.affines import apply_affine
 from numpy.typing import NDArray
 
+from monai_triton.cohort.record.ranking import RankedCase
 from monai_triton.cohort.record.scores import StoredScores
 from monai_triton.cohort.references import Reference
-from monai_triton.cohort.review.listing import size_of
 from monai_triton.cohort.stored import StoredCase
 from monai_triton.cohort.structures import Structures
 from monai_triton.core.errors import MonaiTritonError, ScanError
 from monai_triton.core.geometry import LPS_TO_RAS
+from monai_triton.core.report import LabelEntry
 from monai_triton.core.scan import Scan
 from monai_triton.formats import nifti
 from monai_triton.formats.colours import label_colour
@@ -33,6 +34,42 @@ class CaseView:
     facts: dict[str, Any]
     volumes: dict[str, bytes] = field(default_factory=dict)
     checksum: str | None = None  # of the mask's voxels
+
+
+def list_entry(case: StoredCase, ranked: RankedCase) -> dict[str, Any]:
+    """Return the JSON object that the page's script takes for one case."""
+    record = ranked.record
+    report, codes = record.report, [flag["code"] for flag in record.flags]
+    unmeasured = record.is_withheld or (record.error and case.files.changed)
+    measured = report and case.files.sha256 and not unmeasured
+    volume, size = size_of(report["labels"]) if report and measured else (None, "")
+    return {
+        "id": case.stem,
+        "name": case.name,
+        "kinds": ranked.kinds,
+        "problems": ranked.problems,
+        "usual": ranked.usual,
+        "codes": list(dict.fromkeys(codes)),
+        "edited": "edited" in codes,
+        "missing": record.has_result and case.scan_is_missing,
+        "volume": volume,
+        "size": size,
+        "dice": ranked.dice,
+        "score": ranked.score,
+        "columns": list(record.case.columns.items()) if record.case else [],
+        **asdict(ranked.review),
+    }
+
+
+def size_of(labels: Sequence[LabelEntry]) -> tuple[float, str]:
+    """Return the total volume as a number and as text; the largest label's, if they may overlap."""
+    if len({label["channel"] for label in labels}) > 1:
+        largest = max(labels, key=lambda label: label["voxels"])
+        volume, text = size_of([largest])
+        return volume, f"{largest['name']} {text}"
+    if any(label["volume_ml"] is None for label in labels):
+        return (count := sum(label["voxels"] for label in labels)), f"{count:,} voxels"
+    return (ml := sum(label["volume_ml"] or 0 for label in labels)), f"{ml:.1f} ml"
 
 
 def view_of(case: StoredCase, reference: str | None, scores: StoredScores) -> CaseView:

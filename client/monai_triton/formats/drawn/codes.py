@@ -23,13 +23,10 @@ def named(segment: DrawnSegment, label: str, number: int, coded: list[Dataset]) 
     codes = [kind, *map(_code, modifiers)]
 
     def is_coded_as(name: str) -> bool:
-        anatomy = anatomy_of(name)
-        expected = (
-            [anatomy.type, *filter(None, [anatomy.side])]
-            if anatomy and not anatomy.region
-            else None
-        )
-        return codes == expected or (bool(label) and name.casefold() == label.casefold())
+        organ = anatomy_of(name)
+        if organ and not organ.region and codes == [organ.type, *filter(None, [organ.side])]:
+            return True
+        return bool(label) and name.casefold() == label.casefold()
 
     meaning = " ".join(code.meaning for code in codes).strip()
     return replace(segment, name=meaning or label or None, number=number, is_coded_as=is_coded_as)

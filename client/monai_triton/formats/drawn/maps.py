@@ -1,10 +1,16 @@
 """Reads a label map as segments. It may have any voxel order, be cropped, or have layers."""
 
+import contextlib
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
+from xml.etree import ElementTree
 
 import numpy as np
 from nibabel.affines import voxel_sizes
+from nibabel.spatialimages import HeaderDataError
 from numpy.typing import NDArray
 
 from monai_triton.core.contract import format_shape
@@ -12,12 +18,14 @@ from monai_triton.core.errors import ScanError
 from monai_triton.core.geometry import is_placeholder, same_grid
 from monai_triton.core.scan import Scan
 from monai_triton.formats import picture
-from monai_triton.formats.drawn import headers
 from monai_triton.formats.drawn.regions import DrawnRegion, regions_by_value
-from monai_triton.formats.drawn.segments import Drawing, DrawnSegment, leaves_the_scan
+from monai_triton.formats.drawn.segments import LEAVES_THE_SCAN, Drawing, DrawnSegment
 from monai_triton.formats.files import File
 from monai_triton.formats.values import values_in
 
+_Place = tuple[int, int]  # a channel, and a value in it
+_Entries = Iterator[tuple[Any, Any, Any]]  # channel, value and name, as they are stated
+_MITK = "org.mitk.multilabel.segmentation.labelgroups"
 _MAX_LABEL = 2**16 - 1
 
 
@@ -25,15 +33,16 @@ def read(file: File, stored: Scan, scan: Scan, *, trusted: bool) -> Drawing:
     """Split `stored`, which is the volume in `file`, into segments on the scan's grid."""
     labels = _whole_numbers(stored)
     present = [values_in(channel) for channel in labels]
-    by_slicer = headers.slicer_names(stored.fields, present)
-    names = by_slicer or headers.other_names(file, stored)
+    try:
+        by_slicer = _slicer_names(stored.fields, present)
+        names = by_slicer or _other_names(file, stored)
+    except (ElementTree.ParseError, AttributeError, LookupError, TypeError, ValueError):
+        raise ScanError("the table of labels in its header is malformed", "not_a_mask") from None
     if any(channel not in range(len(present)) for channel, _ in names):
         raise ScanError(f"its header names more layers than its {len(present)}", "not_a_mask")
     voxels, outside = _onto_grid(labels, stored, scan, may_be_moved=trusted or bool(by_slicer))
     binary_layers = len(present) > 1 and all(len(values) < 2 for values in present)
-    one_hot = (
-        binary_layers and not names and not picture.is_picture(file)
-    )  # a picture's are colours
+    one_hot = binary_layers and not names and not picture.is_picture(file)  # those have colours
     background = _background(voxels, labels) if one_hot else None
     regions = cache(lambda channel: regions_by_value(voxels[channel]))
 
@@ -53,7 +62,7 @@ def read(file: File, stored: Scan, scan: Scan, *, trusted: bool) -> Drawing:
             number(*place),
             place,
             empty=place[1] not in present[place[0]],
-            problem=leaves_the_scan() if place in outside else None,
+            problem=LEAVES_THE_SCAN if place in outside else None,
         )
         for place in dict.fromkeys([*names, *drawn])
     ]
@@ -81,7 +90,7 @@ def _whole_numbers(stored: Scan) -> NDArray[Any]:
 
 def _onto_grid(
     voxels: NDArray[Any], stored: Scan, scan: Scan, *, may_be_moved: bool
-) -> tuple[NDArray[Any], set[headers.Place]]:
+) -> tuple[NDArray[Any], set[_Place]]:
     """Return the voxels on the scan's grid, and the labels that reach outside the scan."""
     assert stored.affine is not None and scan.affine is not None
     to_scan = np.rint(np.linalg.inv(scan.affine) @ stored.affine).astype(int)
@@ -133,3 +142,72 @@ def _grid_text(scan: Scan) -> str:
     origin = ", ".join(f"{mm:.1f}" for mm in scan.affine[:3, 3])
     sizes = format_shape(voxel_sizes(scan.affine).round(3))
     return f"{format_shape(scan.shape)} voxels of {sizes} mm from ({origin})"
+
+
+def _slicer_names(fields: Mapping[str, str], present: Sequence[set[int]]) -> dict[_Place, str]:
+    """Return the names in a .seg.nrrd's header. `present` has the values found in each layer."""
+    names: dict[_Place, str] = {}
+    numbers = (re.fullmatch(r"Segment(\d+)_Name", key) for key in fields)
+    for number in sorted(int(found[1]) for found in numbers if found):
+        # Up to Slicer 4.10 no layer is stated, and segment N is layer N.
+        layer = int(fields.get(f"Segment{number}_Layer", number if len(present) > 1 else 0))
+        values = present[layer] if layer in range(len(present)) else set()
+        only = min(values) if len(values) == 1 else 1
+        place = layer, int(fields.get(f"Segment{number}_LabelValue", only))
+        name = fields[f"Segment{number}_Name"]
+        if place in names and place[1] in values:
+            raise ScanError(
+                f"its header gives {names[place]!r} and {name!r} the same layer and value",
+                "not_a_mask",
+            )
+        names[place] = name
+    return {place: name for place, name in names.items() if name and place[1]}
+
+
+def _other_names(file: File, stored: Scan) -> dict[_Place, str]:
+    """Return the names in MITK's NRRD header, or in the last NIfTI extension that has names."""
+    tables = [_mitk(stored.fields), *map(_extension, _extensions(file, stored))]
+    for entries in reversed(tables):  # a program that adds its own keeps the earlier ones
+        names = {(int(c), int(value)): (name or "").strip() for c, value, name in entries}
+        if named := {place: name for place, name in names.items() if name and place[1] > 0}:
+            return named
+    return {}
+
+
+def _mitk(fields: Mapping[str, str]) -> _Entries:
+    for layer, group in enumerate(json.loads(fields.get(_MITK, "[]"))):
+        yield from ((layer, label["value"], label["name"]) for label in group["labels"] or ())
+
+
+def _extensions(file: File, stored: Scan) -> list[bytes]:
+    if stored.header is not None:
+        with contextlib.suppress(HeaderDataError, ValueError), file.unpacked() as stream:
+            header = stored.header.from_fileobj(stream, check=False)
+            return [extension.content for extension in header.extensions]
+    return []
+
+
+def _extension(content: bytes) -> _Entries:
+    if table := re.search(rb"(?s)<CaretExtension\b.*", content):  # so no entity can be declared
+        for volume in ElementTree.fromstring(table[0]).iter("VolumeInformation"):
+            for label in volume.iter("Label"):
+                yield volume.get("Index", 0), label.get("Key", label.get("Index")), label.text
+    else:
+        yield from _json(content)
+
+
+def _json(content: bytes) -> _Entries:
+    """Read `labels` as a report lists them, or as an object from values to names or back."""
+    try:
+        stated = json.loads(content)
+        labels = stated.get("labels", stated)
+    except (ValueError, AttributeError, RecursionError):
+        return
+    if isinstance(labels, list):
+        entries = (e for e in labels if isinstance(e, dict) and {"value", "name"} <= e.keys())
+        yield from ((e.get("channel", 0), e["value"], e["name"]) for e in entries)
+    elif isinstance(labels, dict):
+        if all(key.isdecimal() and isinstance(name, str) for key, name in labels.items()):
+            yield from ((0, value, name) for value, name in labels.items())
+        elif labels is not stated and all(isinstance(value, int) for value in labels.values()):
+            yield from ((0, value, name) for name, value in labels.items())

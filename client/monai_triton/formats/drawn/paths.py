@@ -13,7 +13,7 @@ _SUFFIXES = "|".join(map(re.escape, [*_VOLUMES, ".dcm", ".png"]))
 _MASK_NAME = re.compile(rf"([^.].*?)(?:{_SUFFIXES})(?:\.gz)?", re.I | re.S)
 
 
-def named_files(path: str) -> dict[Path, str]:
+def reference_files(path: str) -> dict[Path, str]:
     """Return the file, the folder's masks, or the files that fit `{label}`, each with its name."""
     if os.path.isfile(path):
         named = _MASK_NAME.fullmatch(os.path.basename(path))
@@ -29,11 +29,6 @@ def named_files(path: str) -> dict[Path, str]:
     return {
         Path(file): re.sub(r"(?<=.)~\d+$", "", named[1]) for file, named in found.items() if named
     }
-
-
-def reference_files(path: str) -> list[Path]:
-    """Return the files that a reference's path stands for, which may be none."""
-    return list(named_files(path))
 
 
 def _files(parts: list[str]) -> list[str]:

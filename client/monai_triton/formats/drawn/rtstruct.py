@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache, cached_property, partial
 
 import numpy as np
@@ -13,23 +12,19 @@ from monai_triton.formats.dicom.parsing import Dataset, numbers, sequence, text
 from monai_triton.formats.dicom.stack import Stack
 from monai_triton.formats.drawn.codes import named
 from monai_triton.formats.drawn.regions import Box, DrawnRegion
-from monai_triton.formats.drawn.segments import DrawnSegment, leaves_the_scan
+from monai_triton.formats.drawn.segments import LEAVES_THE_SCAN, DrawnSegment
 
 _XOR = "CLOSEDPLANAR_XOR"
 _CLOSED = {"CLOSED_PLANAR", _XOR, "INTERPOLATED_PLANAR"}  # the last is not in the standard
 _MIDWAY, _ONE_PLANE = 0.45, 0.1  # in steps from one slice to the next
 
 
-@dataclass(frozen=True, eq=False)
 class _Contour:
-    """A closed contour, in the scan's voxel coordinates."""
+    """A closed contour. Its points are a column, a row and a slice of the scan."""
 
-    points: NDArray[np.float64]  # column, row and slice
-    exclusive: bool
-
-    @cached_property
-    def depth(self) -> float:
-        return float(self.points[:, 2].mean())
+    def __init__(self, points: NDArray[np.float64], exclusive: bool) -> None:
+        self.points, self.exclusive = points, exclusive
+        self.depth = float(points[:, 2].mean())
 
     @cached_property
     def area(self) -> float:
@@ -115,7 +110,7 @@ def _misfit(contours: Sequence[_Contour], size: Sequence[int]) -> ScanError | No
         return ScanError("does not lie on the scan's slices", "other_grid")
     pixels = np.concatenate([contour.points[:, :2] for contour in contours])
     if slices[0] < 0 or slices[-1] >= size[2] or pixels.min() < -1 or (pixels > size[:2]).any():
-        return leaves_the_scan()
+        return LEAVES_THE_SCAN
     return None
 
 

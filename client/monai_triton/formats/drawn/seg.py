@@ -1,7 +1,6 @@
 """The segments of a DICOM SEG: binary, fractional or a label map."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
@@ -16,38 +15,11 @@ from monai_triton.formats.dicom.parsing import Dataset, numbers, sequence, text
 from monai_triton.formats.dicom.scan import DicomScan
 from monai_triton.formats.drawn.codes import named
 from monai_triton.formats.drawn.regions import DrawnRegion
-from monai_triton.formats.drawn.segments import DrawnSegment, leaves_the_scan
+from monai_triton.formats.drawn.segments import LEAVES_THE_SCAN, DrawnSegment
 from monai_triton.formats.values import values_in
 
 _OFF_VOXELS = 0.3  # headers round their positions
-
-
-@dataclass(frozen=True)
-class _Frame:
-    """One segment's pixels in one plane. Editors turn and crop frames, so only LPS places them."""
-
-    inside: NDArray[np.bool_]
-    groups: list[Dataset]
-
-    @property
-    def steps_mm(self) -> NDArray[np.float64]:
-        """The vectors from a pixel to the next column and to the next row."""
-        cosines = _stated(self.groups, "PlaneOrientation", "ImageOrientationPatient", 6)
-        spacing_mm = _stated(self.groups, "PixelMeasures", "PixelSpacing", 2)[::-1]
-        return cosines.reshape(2, 3) * spacing_mm[:, None]
-
-    @property
-    def points_mm(self) -> NDArray[np.float64]:
-        corner_mm = _stated(self.groups, "PlanePosition", "ImagePositionPatient", 3)
-        rows, columns = np.divmod(np.flatnonzero(self.inside), self.inside.shape[1])
-        return np.asarray(corner_mm + np.column_stack([columns, rows]) @ self.steps_mm)
-
-    @property
-    def depth_mm(self) -> float:
-        """The stated distance to the next plane, or 0."""
-        measures = _group(self.groups, "PixelMeasures")
-        stated = (numbers(measures, key, 1) for key in ("SpacingBetweenSlices", "SliceThickness"))
-        return abs(next((values[0] for values in stated if values), 0))
+_Frame = tuple[NDArray[np.bool_], list[Dataset]]  # one segment's pixels, and their groups
 
 
 def segments(seg: Dataset, scan: Scan) -> list[DrawnSegment]:
@@ -71,7 +43,7 @@ def segments(seg: Dataset, scan: Scan) -> list[DrawnSegment]:
         planes = (
             (pixels(i) == number if label_map else pixels(i) > half, groups[i]) for i in indices
         )
-        segment = _placed([_Frame(*plane) for plane in planes if plane[0].any()], scan)
+        segment = _placed([plane for plane in planes if plane[0].any()], scan)
         if 0 < peak <= half:
             cause = f"is fractional, and none of its pixels is over half of {full}"
             segment = DrawnSegment(lambda: None, problem=ScanError(cause, "not_a_mask"))
@@ -102,8 +74,17 @@ def _group(groups: list[Dataset], group: str) -> Dataset:
     return holder
 
 
-def _stated(groups: list[Dataset], group: str, keyword: str, count: int) -> NDArray[np.float64]:
-    return np.array(numbers(_group(groups, group), keyword, count))
+def _in_lps(inside: NDArray[np.bool_], groups: list[Dataset]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Return the pixels' positions, and the vectors to the next column and to the next row.
+
+    Editors turn and crop frames, so only these millimetres place them.
+    """
+    cosines = numbers(_group(groups, "PlaneOrientation"), "ImageOrientationPatient", 6)
+    spacing_mm = numbers(_group(groups, "PixelMeasures"), "PixelSpacing", 2)
+    corner_mm = numbers(_group(groups, "PlanePosition"), "ImagePositionPatient", 3)
+    steps_mm = np.array(cosines).reshape(2, 3) * np.array(spacing_mm)[::-1, None]
+    rows, columns = np.divmod(np.flatnonzero(inside), inside.shape[1])
+    return np.array(corner_mm) + np.column_stack([columns, rows]) @ steps_mm, steps_mm
 
 
 def _placed(frames: list[_Frame], scan: Scan) -> DrawnSegment:
@@ -115,10 +96,10 @@ def _placed(frames: list[_Frame], scan: Scan) -> DrawnSegment:
     )
     voxels = np.zeros(stack.size if stack else scan.shape, bool, order="F")
     planes, depth, leaves = [], 0.0, False
-    for frame in frames:
-        points_mm = frame.points_mm
+    for inside, groups in frames:
+        points_mm, steps_mm = _in_lps(inside, groups)
         at = locate(points_mm)
-        steps = locate(points_mm[0] + frame.steps_mm) - at[0]
+        steps = locate(points_mm[0] + steps_mm) - at[0]
         index, across = np.rint(at).astype(int), np.abs(steps).sum(0).argmin()
         same_size = np.allclose(np.sort(np.abs(steps)), (0, 0, 1), atol=0.01)
         if not (same_size and np.abs(at - index).max() < _OFF_VOXELS):
@@ -127,11 +108,13 @@ def _placed(frames: list[_Frame], scan: Scan) -> DrawnSegment:
         if index.min() < 0 or (index >= voxels.shape).any():
             leaves, index = True, index[((index >= 0) & (index < voxels.shape)).all(1)]
         voxels[tuple(index.T)] = True
-        depth = frame.depth_mm / voxel_sizes(scan.affine)[across]
+        measures = _group(groups, "PixelMeasures")
+        stated = (numbers(measures, key, 1) for key in ("SpacingBetweenSlices", "SliceThickness"))
+        depth = abs(next((mm[0] for mm in stated if mm), 0)) / voxel_sizes(scan.affine)[across]
     # Planes twice as far apart as the scan's all lie on it, and would give half the mask.
     if depth > 1.5 and np.gcd.reduce(np.diff(planes).astype(int)) > 1:
         raise ScanError("it does not lie on the scan's grid: its slices are thicker", "other_grid")
     region = DrawnRegion.of(stack.mask_to_grid(voxels) if stack else voxels)
     return DrawnSegment(
-        lambda: region, empty=not frames, problem=leaves_the_scan() if leaves else None
+        lambda: region, empty=not frames, problem=LEAVES_THE_SCAN if leaves else None
     )

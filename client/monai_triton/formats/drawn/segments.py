@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 from monai_triton.core.errors import ScanError
 from monai_triton.formats.drawn.regions import DrawnRegion
 
+LEAVES_THE_SCAN = ScanError("reaches outside the scan", "other_grid")  # as a segment's problem
+
 
 @dataclass(frozen=True, eq=False)
 class DrawnSegment:
@@ -57,8 +59,3 @@ class Drawing:
         for segment in self.segments:
             if not segment.empty:
                 segment.check()
-
-
-def leaves_the_scan() -> ScanError:
-    """Return the problem of a segment that has voxels outside the scan."""
-    return ScanError("reaches outside the scan", "other_grid")

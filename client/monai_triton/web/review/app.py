@@ -1,12 +1,18 @@
-"""The review's routes. A case is asked for by its name in the records, never by a path."""
+"""Serves the review on loopback. A case is asked for by its name in the records, never by a path."""
 
+import contextlib
 import hashlib
+import http.client
 import json
+import os
+import sys
+import webbrowser
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
+import typer
 from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.responses import FileResponse, JSONResponse, RedirectResponse
 from pydantic import BaseModel, Field
@@ -15,6 +21,8 @@ from monai_triton.cohort.record.verdicts import Verdict
 from monai_triton.cohort.review.cohort import CohortReview
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton.web import access
+from monai_triton.web.listening import listen
+from monai_triton.web.review import viewer
 
 _STATIC = Path(__file__).with_name("static")
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
@@ -40,6 +48,34 @@ class VerdictRequest(BaseModel):
     old_note: str = ""
 
 
+def serve(
+    results: Path, port: int, started: Callable[[str], None], tell: Callable[[str], None]
+) -> None:
+    """Serve the review until Ctrl-C. `started` gets its URL, and `tell` each notice."""
+    browse = sys.stdout.isatty() and (sys.platform != "linux" or bool(os.environ.get("DISPLAY")))
+    token, ticket = access.new_secret(), access.new_secret()
+
+    def announce(url: str) -> None:
+        started(f"{url}{token}/")
+        if browse and sys.platform in ("darwin", "win32"):  # these hide the URL from other accounts
+            webbrowser.open(f"{url}{token}/")
+        elif browse and access.knows_accounts():  # `ps` shows the browser's arguments to everyone
+            typer.launch(f"{url}{ticket}")
+
+    with contextlib.closing(CohortReview(results, tell)) as cohort:
+        listen(_app(cohort, token, ticket), "127.0.0.1", port, announce)
+
+
+def _viewer() -> bytes:
+    try:
+        return viewer.script()
+    except (OSError, http.client.HTTPException) as error:
+        raise MonaiTritonError(
+            f"the viewer is not installed, and cannot be fetched: {error}. Copy dist/"
+            f"{viewer.FILE.name} of npm's @niivue/niivue {viewer.VERSION} into {viewer.FILE.parent}"
+        ) from error
+
+
 def _refusal(request: Request, token: str) -> str | None:
     """Return why a request is refused, if it is. Any account or web page can reach the port."""
     if not access.strip_secret(request.scope, token):
@@ -56,14 +92,14 @@ def _refusal(request: Request, token: str) -> str | None:
     return None
 
 
-def create_app(cohort: CohortReview, viewer: bytes, token: str, ticket: str) -> FastAPI:
-    """Return the app, which lies under /`token`/. `viewer` is NiiVue's script.
+def _app(cohort: CohortReview, token: str, ticket: str) -> FastAPI:
+    """Return the app, which lies under /`token`/.
 
     /`ticket` redirects there once, and only for the account that runs the review.
     """
     app, unused = FastAPI(openapi_url=None), {f"/{ticket}"}
     files = {file.name: file.read_bytes() for file in _STATIC.iterdir() if file.suffix in _TYPES}
-    files["niivue.umd.js"] = viewer
+    files[viewer.FILE.name] = _viewer()
 
     @app.middleware("http")
     async def guard(request: Request, route: Callable[[Request], Awaitable[Response]]) -> Response:
@@ -112,13 +148,9 @@ def create_app(cohort: CohortReview, viewer: bytes, token: str, ticket: str) -> 
     def save_verdict(body: VerdictRequest) -> Response:
         return _json(cohort.judge(body.case, body.state, body.verdict, body.note, body.old_note))
 
-    @app.get("/")
-    def page() -> Response:
-        return static("index.html")
-
-    @app.get("/{name}")
+    @app.get("/{name:path}")
     def static(name: str) -> Response:
-        if name not in files:
+        if (name := name or "index.html") not in files:
             raise HTTPException(404)
         return Response(files[name], media_type=_TYPES[Path(name).suffix])
 

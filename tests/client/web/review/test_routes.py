@@ -17,9 +17,9 @@ import requests
 from benchmarks.parts.review import reviewing
 from benchmarks.serve import wait_until
 from monai_triton.cohort.record.folder import Folder
-from monai_triton.cohort.record.verdicts import ConflictError
-from monai_triton.cohort.review.cohort import CohortReview, UnknownCaseError
-from monai_triton.cohort.review.listing import size_of
+from monai_triton.cohort.review.cohort import CohortReview
+from monai_triton.cohort.review.view import size_of
+from monai_triton.core.errors import MonaiTritonError
 from monai_triton.web.review import viewer
 from tests.client.web.review.browsing import stored
 from tests.support import run, save_nifti, snapshot
@@ -41,6 +41,13 @@ from tests.support.study import column, save_labels, shifted, write_manifest, wr
 def opened(results):
     with contextlib.closing(CohortReview(results, print)) as cohort:
         yield cohort
+
+
+@contextlib.contextmanager
+def refused(code, text):
+    with pytest.raises(MonaiTritonError, match=text) as caught:
+        yield
+    assert caught.value.code == code
 
 
 def entries(cohort):
@@ -120,7 +127,7 @@ def test_it_is_stale_while_the_mask_differs(study, rerun):
         shown = entries(cohort)["001"]["state"]
         edit_mask(mask)
         assert entries(cohort)["001"]["stale"] and entries(cohort)["001"]["edited"]
-        with pytest.raises(UnknownCaseError, match="has changed"):
+        with refused("changed", "has changed"):
             cohort.judge("001", shown, "rejected", None, "")
     say(study, "001", note="a note does not renew it")
     assert column(study, "verdict")["001"] == "accepted (stale)"
@@ -304,7 +311,7 @@ def test_a_mask_that_cannot_be_shown_cannot_be_accepted(study, tmp_path):
     save_labels(np.ones((5, 5, 5)), study / "002_mask.nii.gz", np.eye(4))
     (study / "003_mask.nii.gz").unlink()
     for case in ("001", "002", "003"):
-        with pytest.raises(UnknownCaseError, match="no mask"):
+        with refused("changed", "no mask"):
             say(study, case, "accepted")
         say(study, case, "rejected")
     assert set(column(study, "verdict").values()) == {"rejected"}
@@ -327,10 +334,10 @@ def test_of_verdicts_given_at_once_in_two_reviews_one_is_stored(study):
                 for cohort, verdict in ((first, "accepted"), (second, "rejected"))
             ]
             (won,) = [
-                own.result() for own in tries if not isinstance(own.exception(), ConflictError)
+                own.result() for own in tries if getattr(own.exception(), "code", "") != "conflict"
             ]
             assert stored(study)[case] == [won["verdict"]] == [entries(second)[case]["verdict"]]
-            with pytest.raises(ConflictError, match=f"it was {won['verdict']} elsewhere"):
+            with refused("conflict", f"it was {won['verdict']} elsewhere"):
                 second.judge(case, entry["state"], "", None, "")
 
 
@@ -340,7 +347,7 @@ def test_a_request_that_arrives_twice_counts_once_and_never_undoes_a_later_one(s
         now = cohort.judge(*said)
         assert cohort.judge(*said) == now
         cohort.judge("001", now["state"], "", "looks broken", "ok")
-        with pytest.raises(ConflictError, match="it was cleared"):
+        with refused("conflict", "it was cleared"):
             cohort.judge(*said)
         assert cohort.judge("001", "", None, "ok", "")["note"] == "looks broken\nok"
     assert stored(study) == {"001": ["accepted", ""]}
@@ -351,7 +358,7 @@ def test_a_case_whose_scan_is_missing_cannot_be_accepted_until_it_is_back(study,
         (tmp_path / "scans").rename(tmp_path / "renamed")
         entry = entries(cohort)["001"]
         assert entry["missing"]
-        with pytest.raises(UnknownCaseError, match="on its scan"):
+        with refused("changed", "on its scan"):
             cohort.judge("001", entry["state"], "accepted", None, "")
         (tmp_path / "renamed").rename(tmp_path / "scans")
         assert cohort.judge("001", entry["state"], "accepted", None, "")["verdict"] == "accepted"

@@ -25,7 +25,7 @@ export class CaseList {
   entries = new Map();
   #ranks = new Map();
   #rows = new Map(); // by id, as they are shown
-  #selected;
+  selected; // the id of the open case, which only `select` changes
 
   // The address holds the filter, the order and the open case, so that a reload keeps them.
   constructor(onPick) {
@@ -35,7 +35,7 @@ export class CaseList {
     };
     const rearrange = () => {
       this.#arrange();
-      if (!this.#rows.has(this.#selected)) onPick(this.firstOpen);
+      if (!this.#rows.has(this.selected)) onPick(this.firstOpen);
     };
     const address = new URLSearchParams(location.hash.slice(1));
     for (const control of CONTROLS.map(byId)) {
@@ -44,7 +44,7 @@ export class CaseList {
       control.oninput = rearrange;
     }
     byId("rearrange").onclick = rearrange;
-    this.#selected = address.get("case") ?? undefined;
+    this.selected = address.get("case") ?? undefined;
     window.onhashchange = () => location.reload();
   }
 
@@ -52,7 +52,7 @@ export class CaseList {
     const [before, first] = [this.entries, !this.entries.size];
     this.entries = new Map(cases.map((entry) => [entry.id, entry]));
     this.#ranks = new Map(worstFirst.map((id, rank) => [id, rank]));
-    if (first) return this.#arrange(this.#selected);
+    if (first) return this.#arrange(this.selected);
     for (const [id, row] of this.#rows) {
       if (!this.entries.has(id)) this.#rows.delete(id) && row.remove();
       else if (JSON.stringify(before.get(id)) !== JSON.stringify(this.entries.get(id))) this.#fill(id);
@@ -68,13 +68,9 @@ export class CaseList {
     this.#count();
   }
 
-  get selected() {
-    return this.#selected;
-  }
-
   select(id) {
-    this.#rows.get(this.#selected)?.removeAttribute("aria-selected");
-    this.#selected = id;
+    this.#rows.get(this.selected)?.removeAttribute("aria-selected");
+    this.selected = id;
     this.#rows.get(id)?.setAttribute("aria-selected", "true");
     this.#rows.get(id)?.scrollIntoView({ block: "nearest" });
     const kept = CONTROLS.map(byId).filter((control) => control.value && control.selectedIndex !== 0);
@@ -85,13 +81,13 @@ export class CaseList {
   // The id of the case that is `step` rows below the selected case, if there is such a row.
   neighbour(step) {
     const shown = [...this.#rows.keys()];
-    return shown[shown.indexOf(this.#selected) + step];
+    return shown[shown.indexOf(this.selected) + step];
   }
 
   // The shown cases that need a verdict, above and below the selected case.
   get open() {
     const shown = [...this.#rows.keys()];
-    const [at, needs] = [shown.indexOf(this.#selected), (id) => isOpen(this.entries.get(id))];
+    const [at, needs] = [shown.indexOf(this.selected), (id) => isOpen(this.entries.get(id))];
     return { above: shown.slice(0, Math.max(at, 0)).filter(needs), below: shown.slice(at + 1).filter(needs) };
   }
 
@@ -119,7 +115,7 @@ export class CaseList {
     this.#rows.clear();
     byId("cases").replaceChildren();
     this.#append(this.#wanted(kept));
-    this.select(this.#selected);
+    this.select(this.selected);
   }
 
   #append(wanted) {

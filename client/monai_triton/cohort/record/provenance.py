@@ -1,12 +1,15 @@
-"""The ways in which masks were made, and a paragraph on them for a paper's methods."""
+"""provenance.json: each way in which the folder's masks were made, for a paper's methods."""
 
-from collections.abc import Iterator, Sequence
-from typing import Annotated
+import json
+from collections.abc import Iterator, Mapping, Sequence
 
 from monai_triton.cohort.record.records import Record
-from monai_triton.cohort.record.storage import AS_SENT, StoredModel
-from monai_triton.core.report import LargestParts, Method, WeightsEntry
+from monai_triton.core.report import LargestParts, Method, has_warning
+from monai_triton.formats.outputs.ours import PROVENANCE
 
+FORMAT_VERSION = 1
+# The file leaves out these facts of a way, since they go without saying.
+_UNSAID: list[tuple[str, object]] = [("proved", True), ("accepted", []), ("ran_exact", [])]
 _TITLES = {"monai": "MONAI", "torch": "PyTorch", "triton": "Triton", "client": "the client"}
 _PAPERS = {
     "nnU-Net": "Isensee F, Jaeger PF, Kohl SAA, Petersen J, Maier-Hein KH. nnU-Net: a "
@@ -17,61 +20,85 @@ _PAPERS = {
 }
 
 
-class Way(StoredModel):
-    """A model, its settings and the software that ran it, with the cases that were made so."""
+class Way:
+    """A model, its settings and the software that ran it. The attributes are keys of the file."""
 
-    model: str
-    model_version: int
-    weights: Annotated[WeightsEntry, AS_SENT]
-    proved: bool = True
-    method: Annotated[Method | None, AS_SENT]
-    mode: str  # as it was asked for
-    keep_largest: bool
-    labels: list[str] | None
-    accepted: tuple[str, ...] = ()
-    device: str
-    precision: str | None
-    versions: dict[str, str | None]
-    ran_exact: tuple[str, ...] = ()  # the cases that ran in exact mode, though it was not asked for
-    cases: tuple[str, ...] = ()
-
-    @classmethod
-    def of(cls, record: Record) -> "Way":
-        """Return the way of one result, with no cases yet."""
+    def __init__(self, record: Record) -> None:
         report, settings = record.report, record.made_from.settings
         assert report
-        return cls(
-            model=report["model"],
-            model_version=report["model_version"],
-            weights=report["weights"],
-            proved=report.get("proved") is not False,
-            method=record.known_method,
-            mode=settings.mode,
-            keep_largest=settings.keep_largest,
-            labels=settings.labels,
-            accepted=tuple(report.get("accepted", ())),
-            device=str(report.get("device")).partition(":")[0],  # which GPU it was is no matter
-            precision=report.get("precision"),
-            versions={**report.get("versions", {}), **record.versions},
+        self.model = report["model"]
+        self.model_version = report["model_version"]
+        self.weights = report["weights"]
+        self.proved = report.get("proved") is not False
+        self.method = record.known_method
+        self.mode = settings.mode  # as it was asked for
+        self.keep_largest = settings.keep_largest
+        self.labels = settings.labels
+        self.accepted = list(report.get("accepted", ()))
+        self.device = str(report.get("device")).partition(":")[0]  # which GPU it was is no matter
+        self.precision = report.get("precision")
+        self.versions = {**report.get("versions", {}), **record.versions}
+        self.ran_exact: list[str] = []  # the cases that ran in exact mode without being asked to
+        self.cases: list[str] = []
+
+
+class Provenance:
+    """The ways in which the records' masks were made, the most used first. No file is read."""
+
+    def __init__(self, records: Mapping[str, Record]) -> None:
+        ways: dict[str, Way] = {}
+        self.cases: dict[str, list[str]] = {"edited": [], "without_mask": [], "withdrawn": []}
+        for _, record in sorted(records.items()):
+            if record.is_withdrawn:
+                self.cases["withdrawn"].append(record.case_name)
+            elif record.report and record.has_result and not record.is_withheld:
+                way = ways.setdefault(repr(vars(new := Way(record))), new)
+                way.cases.append(record.case_name)
+                way.ran_exact += [record.case_name] * (record.report["mode"] != way.mode)
+                self.cases["edited"] += [record.case_name] * has_warning(record.report, "edited")
+            else:
+                self.cases["without_mask"].append(record.case_name)
+        self.ways = sorted(ways.values(), key=lambda way: -len(way.cases))
+
+    @property
+    def mixed(self) -> str | None:
+        """A notice for the user, if there is more than one way."""
+        if len(self.ways) < 2:
+            return None
+        first, *others = self.ways
+        facts = (key for key in vars(first) if key not in ("cases", "ran_exact"))
+        keys = [k for k in facts if any(getattr(way, k) != getattr(first, k) for way in others)]
+        models = {"model", "model_version", "weights"}.intersection(keys)
+        cure = ", and --switch-model with --model brings all to one model" if models else ""
+        return (
+            f"the results were made in {len(self.ways)} ways, which differ in {', '.join(keys)}; "
+            f"{PROVENANCE} lists the cases of each{cure}"
         )
 
+    def render(self) -> bytes:
+        """Return the file. It has no time, so a run that changes nothing leaves it as it is."""
+        methods = [way.method for way in self.ways if way.method]
+        asked = ((*method.get("citations", ()), _PAPERS[method["inference"]]) for method in methods)
+        cited = list(dict.fromkeys(text for texts in asked for text in texts))
+        content = {
+            "format_version": FORMAT_VERSION,
+            "methods": " ".join(self._paragraph(cited)),
+            "citations": cited,
+            "mixed": self.mixed,
+            "ways": [dict(f for f in vars(way).items() if f not in _UNSAID) for way in self.ways],
+        }
+        return json.dumps(content | self.cases, indent=1).encode()
 
-def methods_text(ways: Sequence[Way], edited: int, without_mask: int) -> str:
-    """Return the paragraph, which ends with the numbered `citations`."""
-    cited = citations(ways)
-    sentences = [sentence for way in ways for sentence in _sentences(way, cited)]
-    if without_mask:
-        sentences.append(f"No mask was made of {_counted(without_mask, 'other case')}.")
-    sentences += [f"{_counted(edited, 'mask')} {_was(edited)} edited afterwards."] * bool(edited)
-    sentences += ["References:"] * bool(cited)
-    return " ".join([*sentences, *(f"[{n}] {text}" for n, text in enumerate(cited, 1))])
-
-
-def citations(ways: Sequence[Way]) -> list[str]:
-    """Return the citations that the makers of the models ask for."""
-    methods = [way.method for way in ways if way.method]
-    asked = ((*method.get("citations", ()), _PAPERS[method["inference"]]) for method in methods)
-    return list(dict.fromkeys(text for texts in asked for text in texts))
+    def _paragraph(self, cited: list[str]) -> Iterator[str]:
+        """Yield the sentences for a paper's methods, and then the numbered citations."""
+        for way in self.ways:
+            yield from _sentences(way, cited)
+        if count := len(self.cases["without_mask"]):
+            yield f"No mask was made of {_counted(count, 'other case')}."
+        if count := len(self.cases["edited"]):
+            yield f"{_counted(count, 'mask')} {_was(count)} edited afterwards."
+        if cited:
+            yield "References: " + " ".join(f"[{n}] {text}" for n, text in enumerate(cited, 1))
 
 
 def _sentences(way: Way, cited: list[str]) -> Iterator[str]:
