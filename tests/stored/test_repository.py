@@ -70,10 +70,12 @@ def test_the_same_source_is_up_to_date_and_a_removed_number_stays_unused(stored,
 @pytest.mark.ci
 @pytest.mark.parametrize("release", ["0.1.0"])
 def test_a_model_without_a_card_gets_one_and_the_gateway_offers_it(served, tmp_path):
+    scan = save_nifti(block(), tmp_path / "scan.nii.gz")
     with Client(served.grpc_url) as client:
         (card,) = (model["card"] for model in client.models() if model["name"] == "bright")
+        fast = client.segment(scan, model="bright", mode="fast")  # which that card does not promise
+    assert fast.report["mode"] == "fast" and np.array_equal(fast.mask, block().spleen)
     assert card["versions"]["1"]["labels"] == [{"value": 1, "name": "spleen", "channel": 0}]
-    scan = save_nifti(block(), tmp_path / "scan.nii.gz")
     with gateway(served.grpc_url, tmp_path / "gateway", "--model=bright") as url:
         slicer = plugin().MONAILabelClient(url, str(tmp_path))
         assert slicer.info()["models"]["bright"]["labels"] == {"spleen": 1}

@@ -13,21 +13,13 @@ from monai_triton.core.digests import file_digest, sha256
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton.core.report import AS_STORED
 from monai_triton_server.adding import check_scan
-from monai_triton_server.adding.file_endpoint import file_endpoint_configs
 from monai_triton_server.adding.proof import ProofComparison
 from monai_triton_server.adding.store import Destination
 from monai_triton_server.engine.scores import Network
 from monai_triton_server.messages import Say
 from monai_triton_server.plan.compiler import compile_plan
-from monai_triton_server.plan.plan import Plan
 from monai_triton_server.plan.steps import axis_order
-from monai_triton_server.plan.stored import (
-    Export,
-    NetworkFile,
-    Proof,
-    SpecError,
-    Weights,
-)
+from monai_triton_server.plan.stored import Export, NetworkFile, Proof, SpecError, Weights
 from monai_triton_server.repository import card, configs, layout, upgrades
 from monai_triton_server.repository.files import ABOUT, EXPORT, PIPELINE, PROOF, versions
 from monai_triton_server.repository.integrity import DamagedError, PipelineVersion, short_name
@@ -125,15 +117,6 @@ def _weights(source: Source, digests: Sequence[str], given: Path | None) -> Weig
     return Weights(source=origin, sha256=digest, demo=source.recipe.demo and not given)
 
 
-def _pipeline_configs(name: str, plan: Plan, options: AddOptions) -> list[layout.ModelConfig]:
-    """Return the configs of the pipeline and of any file endpoint."""
-    if plan.task == "segmentation":
-        pipeline = configs.segmentation_config(name, plan, options.input_type)
-    else:
-        pipeline = configs.classification_config(name, plan)
-    return [pipeline, *(file_endpoint_configs(pipeline, plan) if options.file_endpoint else ())]
-
-
 def _is_proved(stored: PipelineVersion | None) -> bool:
     return bool(stored and (proof := stored.proof) and proof.is_conclusive)
 
@@ -161,9 +144,15 @@ class _Addition:
                 "folds or parts"
             )
         network = configs.network_config(plan, runtime, shape, fixed, source.recipe.network_batch)
-        self.configs = [network, *_pipeline_configs(self.name, plan, options)]
+        if plan.task == "segmentation":
+            pipeline = configs.segmentation_config(self.name, plan, options.input_type)
+        else:
+            pipeline = configs.classification_config(self.name, plan)
+        endpoint = configs.file_endpoint_configs(pipeline, plan) if options.file_endpoint else []
+        self.configs = [network, pipeline, *endpoint]
         exporter: type[Exporter] = pkgutil.resolve_name(runtime.exporter)
         self.exporter = exporter(runtime, plan, shape, network, say)
+        self._file = runtime.file
 
     def run(self, scratch: Path) -> None:
         source, given = self.source, self.options.weights
@@ -195,13 +184,8 @@ class _Addition:
                 proof = self._prove(trained, new.record, new.networks, scratch)
             self._store(trained, weights, new, proof)
         models = survey(self.repository)
-        for name in (self.name, self.network_name):
-            for version, why in sorted(models[name].damaged.items()):
-                self.say(
-                    f"Warning: {name} version {version} is damaged: {why}. Restore "
-                    f"{models[name].folder / str(version)}, or take it out with "
-                    "`monai-triton-server remove`."
-                )
+        for complaint in (*models[self.name].complaints, *models[self.network_name].complaints):
+            self.say(f"Warning: {complaint}. Mend it, or run `monai-triton-server remove`.")
 
     def _check_order(self, destination: Destination) -> None:
         """Refuse a version without an axis order after a version with one: it was forgotten."""
@@ -225,10 +209,6 @@ class _Addition:
         if not _is_proved(stored):
             self.say(f"Warning: the model is not proved against its makers' code, since {cause}.")
 
-    @property
-    def _file(self) -> str:
-        return self.exporter.runtime.file
-
     def _export(self, trained: TrainedModel, weights: Weights, folder: Path) -> _Exported:
         folder.mkdir()
         exporter = replace(self.exporter, trained_in_half=trained.trained_in_half)
@@ -236,11 +216,8 @@ class _Addition:
         record = NetworkFile(name=file.name, sha256=file_digest(file))
         export = export.model_copy(update={"weights": weights, "network_file": record})
         plan = compile_plan(self.spec, export)  # only now is it known whether it has a fast mode
-        if (
-            plan.task == "segmentation"
-            and "fast" not in plan.modes
-            and not plan.parts[0].tiling.step
-        ):
+        could_be_fast = plan.task == "segmentation" and not plan.parts[0].tiling.step
+        if could_be_fast and "fast" not in plan.modes:
             self.say(
                 "No fast mode: it needs sliding windows, an argmax and a purely local network."
             )
@@ -344,11 +321,8 @@ class _Addition:
         """Return the newest stored version, if it is good and is what this `add` would write."""
         existing = destination.existing
         stored = existing.good.get(max(existing.stamps, default=0))
-        if (
-            not stored
-            or stored.export.weights != weights
-            or stored.spec.dumps() != self.spec.dumps()
-        ):
+        wanted = weights, self.spec.dumps()
+        if not stored or (stored.export.weights, stored.spec.dumps()) != wanted:
             return None
         try:
             stored.check_network()

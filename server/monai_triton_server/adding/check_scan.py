@@ -44,15 +44,11 @@ class CheckScan:
 
         Those last digits settle ties, and would otherwise make the two sides differ on one scan.
         """
-        affine_read = self.scan.affine
-        if (
-            affine_read is None
-            or reference_affine is None
-            or reference_affine.shape != affine_read.shape
-        ):
+        ours, theirs = self.scan.affine, reference_affine
+        if ours is None or theirs is None or theirs.shape != ours.shape:
             return self
-        affine = reference_affine @ np.rint(np.linalg.solve(reference_affine, affine_read))
-        if not np.allclose(affine, affine_read, rtol=0, atol=_ROUNDING_MM):
+        affine = theirs @ np.rint(np.linalg.solve(theirs, ours))
+        if not np.allclose(affine, ours, rtol=0, atol=_ROUNDING_MM):
             return self  # their reader places the scan elsewhere, which the proof is to show
         return replace(self, scan=replace(self.scan, affine=affine))
 

@@ -1,22 +1,26 @@
 """Compare what we serve for a scan with what the model's makers' own code made of it."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import nibabel
 import numpy as np
 import torch
+from monai.data import MetaTensor
+from monai.transforms import ResampleToMatch
 from numpy.typing import NDArray
 from typing_extensions import override
 
 from monai_triton.core.contract import format_shape
 from monai_triton.core.errors import MonaiTritonError
+from monai_triton.core.geometry import Affine, same_grid
 from monai_triton.core.report import Mode
 from monai_triton.core.scan import Scan
 from monai_triton.core.summary import some
 from monai_triton_server.adding.check_scan import CheckScan
-from monai_triton_server.adding.reference_mask import Labels, read_mask
 from monai_triton_server.engine.classify import Classifier
 from monai_triton_server.engine.geometry.boxes import Box, crop
 from monai_triton_server.engine.mask.agreement import dice
@@ -32,8 +36,11 @@ _MIN_DICE = 0.99
 _MIN_VOXELS = 200  # in a smaller label, a few ties decide the score
 _MAX_SCORE_ERROR = 0.01  # root mean square, as a share of how much the scores vary over the scan
 _MAX_PROBABILITY_ERROR = 1e-3
+_TIE = 1e-3  # in voxels: above the rounding of an affine that a NIfTI file holds
 _SMALL = "the smaller labels together"
 _CPU = torch.device("cpu")
+
+Labels = NDArray[Any]  # channels first
 
 
 @dataclass(frozen=True)
@@ -70,7 +77,7 @@ class ProofComparison:
         assert isinstance(self.reference.result, Path)
         sampler = _ScoreSampler(self.reference.scores)
         ours = self._segment("exact", sampler).mask.numpy()
-        expected = read_mask(self.reference.result, self.plan, self.check_scan.scan, ours)
+        expected = _read_mask(self.reference.result, self.plan, self.check_scan.scan, ours)
         if expected.shape != ours.shape:
             shapes = f"{format_shape(ours.shape)}, and theirs {format_shape(expected.shape)}"
             raise self._refusal(f"its mask is {shapes}")
@@ -111,9 +118,8 @@ class ProofComparison:
 
     def _segment(self, mode: Mode, observer: Observer) -> SegmentedScan:
         scan = self.check_scan.scan
-        request = ScanRequest(
-            _voxels(scan), scan.affine, mode, keep_largest=self.plan.filters_itself
-        )
+        filters = self.plan.filters_itself
+        request = ScanRequest(_voxels(scan), scan.affine, mode, keep_largest=filters)
         with explained(f"the exported pipeline cannot run on {scan.name}"):
             return Segmenter(self.plan, _CPU)(request, self.networks, observer)
 
@@ -197,3 +203,43 @@ def _dice_by_label(plan: Plan, found: Labels, expected: Labels) -> dict[str, flo
         elif min(sizes) <= ours.size - _MIN_VOXELS:
             scores[label.name] = min(dice(ours, theirs), scores.get(label.name, 1))
     return scores | ({_SMALL: 2 * shared / total} if total >= 4 * _MIN_VOXELS else {})
+
+
+def _read_mask(file: Path, plan: Plan, scan: Scan, ours: Labels) -> Labels:
+    """Read the makers' labels onto the scan's grid, by their affine, with no background channel.
+
+    A voxel of the scan that lies midway between their voxels has several right labels. If the label
+    in our mask, `ours`, is among those, the voxel gets it.
+    """
+    image: Any = nibabel.load(file)
+    values = np.asarray(image.dataobj, np.float32)
+    saved = _labels(np.moveaxis(values.reshape(*(*values.shape, 1)[:3], -1), -1, 0), plan)
+    assert scan.affine is not None
+    same = saved.shape[1:] == scan.shape and same_grid(image.affine, scan.affine, scan.shape)
+    if same or plan.mask_shape:
+        return saved
+    grid = MetaTensor(torch.zeros(1, *scan.shape), affine=torch.tensor(scan.affine))
+    theirs = MetaTensor(saved, affine=torch.tensor(image.affine))
+    moved = ResampleToMatch(mode="nearest", padding_mode="zeros")(theirs, grid)
+    labels = np.asarray(moved).astype(np.int32)
+    if labels.shape == ours.shape:
+        _settle_ties(labels, ours, saved, np.linalg.solve(image.affine, scan.affine))
+    return labels
+
+
+def _labels(values: NDArray[Any], plan: Plan) -> Labels:
+    labels: Labels = np.rint(values).astype(np.int32)
+    if len(labels) == plan.mask_channels + 1:
+        return labels[1:]
+    return labels.argmax(0)[None] if len(labels) > 1 == plan.mask_channels else labels
+
+
+def _settle_ties(labels: Labels, ours: Labels, saved: Labels, to_saved: Affine) -> None:
+    differing = np.argwhere(labels != ours)
+    channel, our_labels = differing[:, 0], ours[tuple(differing.T)]
+    places = nibabel.affines.apply_affine(to_saved, differing[:, 1:])
+    for shift in itertools.product((-_TIE, _TIE), repeat=3):
+        near = np.rint(places + shift).astype(int)
+        within = near.clip(0, np.subtract(saved.shape[1:], 1))
+        right = our_labels == saved[(channel, *within.T)] * (near == within).all(1)
+        labels[tuple(differing[right].T)] = our_labels[right]

@@ -1,16 +1,18 @@
-"""Put a new version of a pair of models into a repository, all or nothing."""
+"""Put a new version of a pair of models into a repository, all or nothing.
+
+`add` writes only into the folders that it made for this name.
+"""
 
 import copy
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from monai_triton.core.errors import MonaiTritonError
-from monai_triton_server.adding.ownership import check_ownership
 from monai_triton_server.plan.steps import any_axis_order
 from monai_triton_server.repository import layout
 from monai_triton_server.repository.files import EXPORT, versions
 from monai_triton_server.repository.removed import Removed
-from monai_triton_server.repository.survey import ModelFolder, find_archive, survey
+from monai_triton_server.repository.survey import ModelFolder, Survey, find_archive, survey
 from monai_triton_server.repository.transaction import Content, Transaction
 
 
@@ -40,7 +42,7 @@ class Destination:
     def of(cls, repository: Path, fresh: list[layout.ModelConfig]) -> "Destination":
         """Find the destination. Raises for a model that `add` did not write, or another signature."""
         found, folders = survey(repository, every_folder=True), [repository / c.name for c in fresh]
-        check_ownership(found, folders)
+        _check_ownership(found, folders)
         network, pipeline = folders[:2]
         existing = found.get(pipeline.name, ModelFolder(pipeline))
         numbers = {*versions(pipeline), *versions(network)}
@@ -52,9 +54,8 @@ class Destination:
             layout.set_parameters(models[1].config, {"any_axis_order": "true"})
         removed = Removed.read(repository).highest_version  # clients may still pin those
         numbers |= {removed.get(model.name, 0) for model in (pipeline, network)}
-        return cls(
-            models, existing, 1 if filling else max(numbers) + 1, filling, find_archive(found)
-        )
+        version = 1 if filling else max(numbers) + 1
+        return cls(models, existing, version, filling, find_archive(found))
 
     def store(self) -> None:
         """Write what differs from the disk.
@@ -66,7 +67,10 @@ class Destination:
         changes = Transaction(network.folder.parent)
         present = [model for model in self.models if model.folder.exists()]
         for model in present:
-            _put_config(changes, model)
+            if model.replaces_config:
+                _fill(changes, model.folder / layout.CONFIG, layout.config_text(model.config))
+            else:
+                changes.put_config(model.folder, model.config)
             for file, content in model.replaced.items():
                 changes.put_file(file, content)
         for model in [pipeline, network, *steps] if self.filling else self.models:
@@ -118,14 +122,6 @@ def _put_model(changes: Transaction, model: NewModel, links: dict[str, Path]) ->
     changes.put_folder(model.folder, contents, links)
 
 
-def _put_config(changes: Transaction, model: NewModel) -> None:
-    file = model.folder / layout.CONFIG
-    if model.replaces_config:
-        _fill(changes, file, layout.config_text(model.config))
-    else:
-        changes.put_config(model.folder, model.config)
-
-
 def _fill(changes: Transaction, file: Path, content: Content) -> None:
     """Write a file. An existing one that differs may hold its owner's edits, so it becomes .orig."""
     if file.exists():
@@ -136,3 +132,40 @@ def _fill(changes: Transaction, file: Path, content: Content) -> None:
             kept = kept.with_name(f"{kept.name}.orig")
         changes.put_file(kept, file)
     changes.put_file(file, content)
+
+
+def _check_ownership(models: Survey, folders: list[Path]) -> None:
+    """Refuse others' folders. `folders` are the network's, the pipeline's and any endpoint's."""
+    network, pipeline, *steps = folders
+    owner = models.get(pipeline.name, ModelFolder(pipeline))
+    if _is_taken(pipeline) and owner.kind != "pipeline":
+        raise _refusal(pipeline, "is not a pipeline that `add` wrote", "--name")
+    if _is_taken(network) and not _belongs_to(network.name, owner, models):
+        reason = f"is not the network of {pipeline.name}"
+        if hidden := [why for number, why in owner.damaged.items() if number not in owner.specs]:
+            reason = f"may not be the network of {pipeline.name}, since {hidden[0]}"
+        raise _refusal(network, reason, "--network-name")
+    for step in filter(_is_taken, steps):
+        kind = models.get(step.name, ModelFolder(step)).kind
+        if not (_is_taken(pipeline) and kind == "file endpoint"):
+            raise _refusal(step, f"is not part of {pipeline.name}'s file endpoint", "--name")
+
+
+def _refusal(folder: Path, reason: str, option: str) -> MonaiTritonError:
+    return MonaiTritonError(
+        f"{folder} exists and {reason}, so nothing was added; choose another {option}, or move "
+        "it out of the repository"
+    )
+
+
+def _is_taken(folder: Path) -> bool:
+    return any(folder.iterdir()) if folder.is_dir() else folder.exists() or folder.is_symlink()
+
+
+def _belongs_to(network: str, pipeline: ModelFolder, models: Survey) -> bool:
+    calls = (call for model in models.values() for call in model.network_calls)
+    if callers := {call.caller.parent for call in calls if call.model == network}:
+        return pipeline.folder in callers
+    # If the pipeline's versions were all removed, an empty network that nothing calls is its own.
+    is_empty = network in models and not models[network].stamps
+    return pipeline.kind == "pipeline" and not pipeline.specs and is_empty

@@ -1,10 +1,12 @@
-"""What every loaded model has: its config, its device, and the way it answers and fails."""
+"""What every loaded model has: its config, its device, its metrics, and the way it answers and fails."""
 
 from __future__ import annotations
 
+import ctypes
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import TypeVar, cast
 
 import triton_python_backend_utils as pb_utils
 from typing_extensions import override
@@ -12,17 +14,53 @@ from typing_extensions import override
 from monai_triton.core.contract import REPORT
 from monai_triton.core.model_info import ModelInfo
 from monai_triton.core.report import ClassificationReport, SegmentationReport
-from monai_triton_server.backend import failures
-from monai_triton_server.backend.metrics import Metrics
-from monai_triton_server.backend.tensors import (
-    Outputs,
-    Requests,
-    Responses,
-    json_to_triton,
-    log_fallback,
-    prepare_device,
-)
+from monai_triton_server.backend import failures, tensors
+from monai_triton_server.backend.tensors import Outputs, Requests, Responses
 from monai_triton_server.engine.observer import Observer
+
+_Item = TypeVar("_Item")
+_BUCKETS_S = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300]
+_FAMILIES = {
+    "stage_seconds": ("Time per request in each stage", "HISTOGRAM"),
+    "windows_total": ("Windows run, skipped, and run as a scout", "COUNTER"),
+    "warnings_total": ("Warnings in reports", "COUNTER"),
+    "refusals_total": ("Requests answered with an error", "COUNTER"),
+}
+
+
+class Metrics:
+    """One version's own Prometheus metrics. If Triton's are off, nothing is recorded."""
+
+    def __init__(self, model: str, version: str) -> None:
+        self._labels = {"model": model, "version": version}
+        self._metrics: dict[tuple[str, ...], pb_utils.Metric] = {}
+        self._families: dict[str, pb_utils.MetricFamily] = {}
+        try:
+            for name, (description, kind) in _FAMILIES.items():
+                self._families[name] = pb_utils.MetricFamily(
+                    name=f"monai_triton_{name}",
+                    description=description,
+                    kind=getattr(pb_utils.MetricFamily, kind),
+                )
+        except pb_utils.TritonModelException as error:
+            pb_utils.Logger.log_warn(f"{model}: serving without metrics: {error}")
+            self._families.clear()
+
+    def record(self, family: str, label: str, value: str, amount: float = 1) -> None:
+        """Add an amount to the family's metric whose `label` has this value."""
+        if not self._families:
+            return
+        histogram = _FAMILIES[family][1] == "HISTOGRAM"
+        if (family, value) not in self._metrics:
+            self._metrics[family, value] = self._families[family].Metric(
+                labels=self._labels | {label: value}, **{"buckets": _BUCKETS_S} if histogram else {}
+            )
+        metric = self._metrics[family, value]
+        (metric.observe if histogram else metric.increment)(amount)
+
+    def close(self) -> None:
+        """Keep the metrics for good: a reloaded version shares them, and freeing them crashes Triton."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
 
 class CancelWatcher(Observer):
@@ -46,28 +84,33 @@ class ModelInstance:
         self.config = json.loads(args["model_config"])
         self.info = ModelInfo.from_config(self.config)
         self.limits = self.info.limits
-        self.device, note = prepare_device(args)
+        self.device, note = tensors.prepare_device(args)
         self.fallbacks = [note] if note else []  # each of which every report mentions
         self.metrics = Metrics(self.name, self.version)
 
     def fall_back(self, note: str) -> None:
         """Log that something runs elsewhere than it should, and say so in every report."""
-        self.fallbacks.append(log_fallback(self.name, note))
+        self.fallbacks.append(tensors.log_fallback(self.name, note))
 
     def finish(
         self, report: SegmentationReport | ClassificationReport, shape: Sequence[int]
     ) -> pb_utils.Tensor:
         """Count and log an answered request, and return its REPORT tensor."""
-        self.metrics.answered(report)
+        for stage, seconds in report["seconds"].items():
+            self.metrics.record("stage_seconds", "stage", stage, seconds)
+        for outcome, count in cast("dict[str, int]", report.get("windows", {})).items():
+            self.metrics.record("windows_total", "outcome", outcome, count)
+        for warning in report["warnings"]:
+            self.metrics.record("warnings_total", "code", warning["code"])
         warnings = ",".join(sorted({warning["code"] for warning in report["warnings"]}))
         self._log(
             f"status=ok shape={'x'.join(map(str, shape))} mode={report.get('mode', 'exact')} "
             f"seconds={report['seconds']['total']:.3f} warnings={warnings or 'none'}"
         )
-        return json_to_triton(REPORT, report)
+        return tensors.json_to_triton(REPORT, report)
 
     def answer_each(
-        self, requests: Requests, answer: Callable[[pb_utils.InferenceRequest], Outputs]
+        self, requests: Iterable[_Item], answer: Callable[[_Item], Outputs]
     ) -> Responses:
         """Return a response for each request. A request that fails leaves the others alone."""
         responses = []
@@ -81,7 +124,7 @@ class ModelInstance:
     def failure(self, error: Exception) -> pb_utils.InferenceResponse:
         """Count and log a failed request, and return its response."""
         told = failures.for_caller(error, self.name, self.version)
-        self.metrics.refused(told.code)
+        self.metrics.record("refusals_total", "code", told.code)
         self._log(f"status={told.code}")
         return failures.to_response(told)
 

@@ -11,14 +11,18 @@ from monai_triton_server.backend.instance import ModelInstance
 from monai_triton_server.backend.tasks.imports import import_monai
 from monai_triton_server.backend.tasks.privacy import close_shared_memory
 from monai_triton_server.backend.tensors import Requests, Responses
-from monai_triton_server.plan.stored import SpecError
-from monai_triton_server.repository.files import versions
-from monai_triton_server.repository.integrity import FAIL_DAMAGED_VARIABLE, DamagedError, read_spec
+from monai_triton_server.plan.stored import PipelineSpec, SpecError
+from monai_triton_server.repository.files import PIPELINE, versions
+from monai_triton_server.repository.integrity import (
+    FAIL_DAMAGED_VARIABLE,
+    DamagedError,
+    read_record,
+)
 
 
 def _pipeline_task(instance: ModelInstance) -> Callable[[Requests], Responses]:
     """Load the pipeline, and import only what its task needs."""
-    import_monai(read_spec(instance.folder))
+    import_monai(read_record(PipelineSpec, instance.folder / PIPELINE))
     from monai_triton_server.backend.pipeline import LoadedPipeline
 
     pipeline = LoadedPipeline(instance)
@@ -43,9 +47,7 @@ def _handler(instance: ModelInstance) -> Callable[[Requests], Responses]:
             raise
         # To fail here would fail the model's good versions too, so this one loads, and refuses.
         damage = DamagedError(str(error))
-        pb_utils.Logger.log_error(
-            f"{instance.name} version {instance.version} is damaged: {damage}"
-        )
+        pb_utils.Logger.log_error(f"{instance.name} version {instance.version} is damaged: {error}")
         return lambda requests: [instance.failure(damage) for _ in requests]
 
 

@@ -1,19 +1,31 @@
-"""A loaded pipeline: its plan, the check that its network is the right one, and the route to it."""
+"""A loaded pipeline: its plan, its checked network, and the reports of what it has done."""
 
+from collections.abc import Sequence
+
+import monai
 import torch
 import triton_python_backend_utils as pb_utils
 
+from monai_triton.core import VERSION, report
 from monai_triton.core.contract import REPORT
 from monai_triton_server import gpu
 from monai_triton_server.backend.failures import not_ready
 from monai_triton_server.backend.instance import ModelInstance
 from monai_triton_server.backend.network import BlsNetwork
-from monai_triton_server.backend.reports import ReportWriter
 from monai_triton_server.backend.route import TensorRoute, find_route
-from monai_triton_server.backend.tensors import Outputs, json_to_triton
+from monai_triton_server.backend.tensors import Outputs, json_to_triton, log_fallback
+from monai_triton_server.engine import findings
+from monai_triton_server.engine.classify import ClassifiedImage
+from monai_triton_server.engine.method import method_of
+from monai_triton_server.engine.observer import Observer
+from monai_triton_server.engine.segment import SegmentedScan
 from monai_triton_server.plan.compiler import compile_plan
-from monai_triton_server.plan.stored import FIXED_WINDOWS
+from monai_triton_server.plan.steps import axis_order
+from monai_triton_server.plan.stored import FIXED_WINDOWS, TENSORRT_HALF
 from monai_triton_server.repository.integrity import DamagedError, PipelineVersion
+
+_VERSIONS = {"monai-triton": VERSION, "monai": monai.__version__, "torch": str(torch.__version__)}
+_OVERFLOW = "half precision overflowed, so some or all of the network's work was done in float32"
 
 
 class LoadedPipeline:
@@ -32,7 +44,9 @@ class LoadedPipeline:
         if instance.info.parameters.get(FIXED_WINDOWS) == "true" and gpu.count():
             self.plan = compile_plan(spec, export.model_copy(update={"stride": None}))
             self._probe_shape = usual if window else self._probe_shape
-        self.reports = ReportWriter(instance, self.plan, self._stored)
+        self._method = method_of(self.plan, self._stored.about)
+        self._proved = bool((proof := self._stored.proof) and proof.is_conclusive)
+        self._overflowed = False
         self._damage: DamagedError | None = None
         # A pipeline on the CPU may still call a network on a GPU.
         self._route = None if gpu.count() else TensorRoute()
@@ -83,4 +97,63 @@ class LoadedPipeline:
         """Call the network once, and return a report of what this model is."""
         network = self.network()
         network(self._zeros(self._instance.device))
-        return [json_to_triton(REPORT, self.reports.of_probe(network))]
+        own = {"keep_largest": self.plan.keep_largest, "method": self._method}
+        return [json_to_triton(REPORT, {**self._common(network, []), **own})]
+
+    def mask_report(
+        self, network: BlsNetwork, result: SegmentedScan, observer: Observer
+    ) -> report.SegmentationReport:
+        """Return the report of a mask: its measures, and how it was made."""
+        made: report.SegmentationReport = {
+            **self._common(network, result.warnings),  # type: ignore[typeddict-item]  # optional keys
+            "mode": result.mode,
+            "keep_largest": result.keep_largest,
+            "axis_order": axis_order(self._stored.spec),
+            "method": self._method,
+            "labels": result.labels,
+            "windows": result.windows,
+            "seconds": observer.seconds(),
+        }
+        if result.probabilities is not None:
+            made["probabilities"] = True
+        return made
+
+    def class_report(
+        self, network: BlsNetwork, found: ClassifiedImage, batch: int, observer: Observer
+    ) -> report.ClassificationReport:
+        """Return the report of one image, which ran in a batch of `batch` images."""
+        return {
+            **self._common(network, [*findings.about_weights(self.plan)]),
+            "label": found.label,
+            "probabilities": found.probabilities,
+            "batch_size": batch,
+            "seconds": observer.seconds(),
+        }
+
+    def _common(
+        self, network: BlsNetwork, warnings: Sequence[report.ReportWarning]
+    ) -> report.Report:
+        instance, halves = self._instance, network.halves()
+        overflowed = self._stored.export.half_on_gpu and not all(halves)
+        notes = [*instance.fallbacks, *[_OVERFLOW] * overflowed]
+        if overflowed and not self._overflowed:
+            self._overflowed = True
+            log_fallback(instance.name, _OVERFLOW)
+        return {
+            "format_version": report.FORMAT_VERSION,
+            "model": instance.name,
+            "model_version": int(instance.version),
+            "weights": self.plan.weights.published(),
+            "device": network.device,
+            "precision": self._precision(halves),
+            "versions": dict(_VERSIONS),
+            "proved": self._proved,
+            "warnings": [*warnings, *(report.warning("gpu_fallback", note) for note in notes)],
+        }
+
+    def _precision(self, halves: list[bool]) -> str:
+        """Tell the precision from the scores, since TensorRT 11 ignores what was asked for."""
+        if halves and self._instance.info.parameters.get(TENSORRT_HALF) == "true":
+            # It chooses layer by layer, so float32 scores say nothing of the layers before.
+            return "float16" if all(halves) else "float16 or float32"
+        return "float16" if self._stored.export.half_on_gpu and any(halves) else "float32"

@@ -5,17 +5,12 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Literal, TypeAlias
 
-import typer
+from typer import Argument, BadParameter, Exit, Option
 
 from monai_triton.core.errors import MonaiTritonError, OutputError
 from monai_triton.extras import needs_extra
-from monai_triton_server.cli.options import (
-    GrpcPort,
-    HttpPort,
-    MetricsPort,
-    Repository,
-    SpleenWeights,
-)
+from monai_triton_server.cli import options as shared
+from monai_triton_server.cli.options import Repository, SpleenWeights
 from monai_triton_server.packing.targets import NEWEST, TritonRelease
 from monai_triton_server.runtimes import RUNTIMES
 
@@ -25,20 +20,16 @@ _TEMPLATE = Path(__file__).parents[1] / "sources/one_file/template.yaml"
 
 
 def init(
-    file: Annotated[
-        Path, typer.Argument(help="The YAML file to write. It must not exist yet.")
-    ] = Path("model.yaml"),
+    file: Annotated[Path, Argument(help="The new YAML file to write.")] = Path("model.yaml"),
 ) -> None:
     """Write a short YAML file in which to describe a network that you have trained."""
     if file.suffix.lower() not in (".yaml", ".yml"):
-        raise typer.BadParameter(f"{file} must end in .yaml")
-    text = _TEMPLATE.read_text("utf-8").replace(
-        "model.yaml", shlex.quote(file.name.replace("\n", "?"))
-    )
+        raise BadParameter(f"{file} must end in .yaml")
+    quoted = shlex.quote(file.name.replace("\n", "?"))
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         with file.open("x", encoding="utf-8") as stream:
-            stream.write(text)
+            stream.write(_TEMPLATE.read_text("utf-8").replace("model.yaml", quoted))
     except OSError as error:
         raise OutputError.of(file, error) from error
     print(
@@ -49,149 +40,89 @@ def init(
 def add(
     source: Annotated[
         str,
-        typer.Argument(
+        Argument(
             help="What to add: the YAML file that `init` wrote, the folder or zip of a MONAI bundle or of "
             "nnU-Net's results, a name in MONAI's model zoo, a recipe such as total, or demo."
         ),
     ],
     repository: Repository,
-    name: Annotated[
-        str | None, typer.Option(help="The model's name. By default it is the source's name.")
-    ] = None,
+    name: Annotated[str | None, Option(help="The model's name. Default: the source's.")] = None,
     network_name: Annotated[
-        str | None,
-        typer.Option(
-            help="The name of the model that holds the network. By default it is NAME_network."
-        ),
+        str | None, Option(help="The name of the network's model. Default: NAME_network.")
     ] = None,
     weights: Annotated[
         Path | None,
-        typer.Option(
-            help="Use this weights file in place of the source's own. For nnU-Net, give a checkpoint's "
-            "name; for TotalSegmentator, the folder of its weights."
-        ),
+        Option(help="Other weights: a file, nnU-Net's checkpoint, or TotalSegmentator's folder."),
     ] = None,
     weights_key: Annotated[
-        str | None,
-        typer.Option(help="The key of the weights to take, if a checkpoint holds several sets."),
+        str | None, Option(help="The key of the weights, if a checkpoint holds several sets.")
     ] = None,
     configuration: Annotated[
-        str | None, typer.Option(help="For nnU-Net, the configuration to add, such as 3d_fullres.")
+        str | None, Option(help="Which of nnU-Net's configurations, such as 3d_fullres.")
     ] = None,
     folds: Annotated[
         str | None,
-        typer.Option(
-            help="For nnU-Net, the folds to average, such as 0,1, or all for fold_all. By default every "
-            "numbered fold is used."
+        Option(
+            help="nnU-Net's folds, such as 0,1, or all for fold_all. Default: all numbered ones."
         ),
     ] = None,
     no_mirror: Annotated[
-        bool, typer.Option("--no-mirror", help="For nnU-Net, do not also run each window mirrored.")
+        bool, Option("--no-mirror", help="For nnU-Net, do not also run each window mirrored.")
     ] = False,
     step: Annotated[
         float | None,
-        typer.Option(
-            help="For nnU-Net, the step between windows, as a share of a window's side. The default is "
-            "0.5, and 0.8 for TotalSegmentator."
-        ),
+        Option(help="nnU-Net's step, as a share of a window. Default: 0.5; TotalSegmentator: 0.8."),
     ] = None,
     keep_largest: Annotated[
-        bool,
-        typer.Option(
-            "--keep-largest",
-            help="Keep only each label's largest part, unless a request says otherwise.",
-        ),
+        bool, Option("--keep-largest", help="By default, keep only each label's largest part.")
     ] = False,
     axis_order: Annotated[
         str | None,
-        typer.Option(
+        Option(
             metavar="LAS|as-stored",
-            help="For a model that does not reorient scans, the voxel order of its training set, such as "
-            "LAS. Every scan is turned to it; as-stored turns none. For nnU-Net, the order is read "
-            "from the training set if that is found.",
+            help="For a model that does not reorient scans, the voxel order of its training set. "
+            "Every scan is turned to it; as-stored turns none.",
         ),
     ] = None,
     like: Annotated[
         Path | None,
-        typer.Option(
-            metavar="TRAINING_IMAGE",
-            help="Read the voxel order from this training image, or folder of images.",
-        ),
+        Option(metavar="TRAINING_IMAGE", help="Read the voxel order from this image or folder."),
     ] = None,
     same_network: Annotated[
-        bool,
-        typer.Option(
-            "--same-network",
-            help="For nnU-Net, state that your own trainer changes only the training, and not the network.",
-        ),
+        bool, Option("--same-network", help="State that your nnU-Net trainer keeps the network.")
     ] = False,
-    trust: Annotated[
-        bool,
-        typer.Option(
-            "--trust", help="Let Python code that comes with the model run while it is added."
-        ),
-    ] = False,
+    trust: Annotated[bool, Option("--trust", help="Let the model's own Python code run.")] = False,
     input_type: Annotated[
-        Literal["fp32", "int16"],
-        typer.Option(
-            help="The type in which voxels are sent. int16 halves the bytes, but takes only whole numbers."
-        ),
+        Literal["fp32", "int16"], Option(help="int16 sends half the bytes, but only whole numbers.")
     ] = "fp32",
-    gpus: Annotated[
-        str | None, typer.Option(help="The GPUs on which the model runs, such as 0,1.")
-    ] = None,
-    instances: Annotated[
-        int | None,
-        typer.Option(min=1, help="How many scans the model works on at once, on each GPU."),
-    ] = None,
+    gpus: Annotated[str | None, Option(help="The GPUs to run on, such as 0,1.")] = None,
+    instances: Annotated[int | None, Option(min=1, help="Scans at once, on each GPU.")] = None,
     dynamic_batching: Annotated[
-        bool,
-        typer.Option(
-            "--dynamic-batching", help="Let scans that run at once share the network's batches."
-        ),
+        bool, Option("--dynamic-batching", help="Let scans that run at once share batches.")
     ] = False,
-    runtime: Annotated[
-        RuntimeName, typer.Option(help="The format in which the network is stored.")
-    ] = "torchscript",
-    tensorrt: Annotated[
-        bool,
-        typer.Option(
-            "--tensorrt",
-            help="Ask Triton to run the network with TensorRT. This needs --runtime onnx.",
-        ),
-    ] = False,
+    runtime: Annotated[RuntimeName, Option(help="The network's format.")] = "torchscript",
+    tensorrt: Annotated[bool, Option("--tensorrt", help="Run ONNX with TensorRT.")] = False,
     file_endpoint: Annotated[
-        bool,
-        typer.Option(
-            "--file-endpoint",
-            help="Also add the model NAME_file, which takes a .nii.gz file and returns one.",
-        ),
+        bool, Option("--file-endpoint", help="Also add NAME_file, which takes and gives a .nii.gz.")
     ] = False,
-    check: Annotated[
-        bool,
-        typer.Option(
-            help="Prove the model: run one scan through its makers' own code too, and compare the results."
-        ),
-    ] = True,
+    check: Annotated[bool, Option(help="Prove the model against its makers' own code.")] = True,
     check_scan: Annotated[
         list[Path] | None,
-        typer.Option(
-            help="The scan for the proof, given once for each channel. By default a synthetic scan is used."
-        ),
+        Option(help="The scan for the proof, once for each channel. Default: a synthetic scan."),
     ] = None,
 ) -> None:
     """Add a model to a repository, or a new version if the repository has that name already."""
     given = dict(locals())
     numbers = [text.strip() for text in gpus.split(",")] if gpus else []
     if not all(text.isdecimal() for text in numbers):
-        raise typer.BadParameter(f"--gpus takes numbers such as 0,1; got {gpus}")
+        raise BadParameter(f"--gpus takes numbers such as 0,1; got {gpus}")
     chosen = None if folds is None else tuple(folds.replace(",", " ").split())
     if chosen is not None and not (chosen and all(f.isdecimal() or f == "all" for f in chosen)):
-        raise typer.BadParameter(f"--folds takes numbers such as 0,1, or all; got {folds}")
+        raise BadParameter(f"--folds takes numbers such as 0,1, or all; got {folds}")
     if step is not None and not 0.05 <= step <= 1:
-        raise typer.BadParameter(f"--step takes a share from 0.05 to 1; got {step}")
+        raise BadParameter(f"--step takes a share from 0.05 to 1; got {step}")
     if tensorrt and runtime not in (able := [n for n, r in RUNTIMES.items() if r.has_tensorrt]):
-        raise typer.BadParameter(f"--tensorrt needs --runtime {' or '.join(able)}")
+        raise BadParameter(f"--tensorrt needs --runtime {' or '.join(able)}")
     with needs_extra("server", "Adding a model"):
         from monai_triton_server.adding import add as adding
         from monai_triton_server.repository.configs import ServingOptions
@@ -200,10 +131,8 @@ def add(
     given |= {"serving": serving, "check_scan": tuple(check_scan or ())}
     given |= {"folds": chosen, "mirror": not no_mirror}
     # Every other field of `AddOptions` is the argument of the same name.
-    options = adding.AddOptions(
-        **{field.name: given[field.name] for field in fields(adding.AddOptions)}
-    )
-    adding.add(source, repository, options, print)
+    options = {field.name: given[field.name] for field in fields(adding.AddOptions)}
+    adding.add(source, repository, adding.AddOptions(**options), print)
     warn_of_stale_archive(repository)
 
 
@@ -220,9 +149,7 @@ def warn_of_stale_archive(repository: Path) -> None:
 def download(
     repository: Repository,
     weights: SpleenWeights = None,
-    tutorial: Annotated[
-        bool, typer.Option("--tutorial", help="The original tutorial's pair of models.")
-    ] = False,
+    tutorial: Annotated[bool, Option("--tutorial", help="The original tutorial's models.")] = False,
 ) -> None:
     """Write spleen_seg and segmentation_3d. This is what download_model_repo.sh calls."""
     with needs_extra("server", "Writing the repository"):
@@ -234,21 +161,14 @@ def download(
 
 def pack(
     repository: Repository,
-    triton: Annotated[
-        str,
-        typer.Option(
-            metavar="YY.MM", help="The release of Triton's container that will run the models."
-        ),
-    ] = NEWEST,
-    cpu: Annotated[
-        bool, typer.Option("--cpu", help="Build a small archive without CUDA, for the CPU.")
-    ] = False,
+    triton: Annotated[str, Option(metavar="YY.MM", help="The container's release.")] = NEWEST,
+    cpu: Annotated[bool, Option("--cpu", help="Build a small archive without CUDA.")] = False,
 ) -> None:
     """Build monai.tar.gz, the environment that NVIDIA's server needs for a repository's models."""
     try:
         target = TritonRelease(triton, cpu)
     except ValueError as error:
-        raise typer.BadParameter(str(error)) from error
+        raise BadParameter(str(error)) from error
     with needs_extra("server", "Packing"):
         from monai_triton_server.packing import pack as packing
 
@@ -257,12 +177,12 @@ def pack(
 
 def doctor(
     repository: Repository = Path("models"),
-    http_port: HttpPort = 8000,
-    grpc_port: GrpcPort = 8001,
-    metrics_port: MetricsPort = 8002,
+    http_port: shared.HttpPort = 8000,
+    grpc_port: shared.GrpcPort = 8001,
+    metrics_port: shared.MetricsPort = 8002,
 ) -> None:
     """Check this machine and a repository, and say how to mend what is wrong."""
     from monai_triton_server.cli.doctor import examine
     from monai_triton_server.embedded.preflight import Ports
 
-    raise typer.Exit(int(not examine(repository, Ports(http_port, grpc_port, metrics_port), print)))
+    raise Exit(int(not examine(repository, Ports(http_port, grpc_port, metrics_port), print)))

@@ -12,6 +12,8 @@ from monai_triton_server.messages import Say
 from monai_triton_server.packing.check import models_to_pack, read_stamp
 from monai_triton_server.repository import layout
 from monai_triton_server.repository.cuda_pool import pool_bytes
+from monai_triton_server.repository.survey import check_servable, survey
+from monai_triton_server.repository.transaction import leftovers
 
 _PACKAGES = ("monai-triton", "torch", "monai", "numpy", "tritonclient", "nvidia-pytriton")
 
@@ -71,10 +73,6 @@ def _gpu() -> str:
 
 
 def _weights(repository: Path) -> str:
-    with needs_extra("server", "Checking a repository"):
-        from monai_triton_server.repository.survey import check_servable, survey
-        from monai_triton_server.repository.transaction import leftovers
-
     entries = survey(repository)
     check_servable(repository, entries)
     problems = [line for entry in entries.values() for line in entry.complaints]

@@ -1,4 +1,4 @@
-"""The commands that start the embedded server."""
+"""The commands that start the embedded server, and the hidden ones that deploy/serve.sh calls."""
 
 import contextlib
 import os
@@ -16,14 +16,8 @@ from monai_triton.addresses import is_loopback
 from monai_triton.cli import console, options
 from monai_triton.core.errors import ScanError
 from monai_triton.extras import needs_extra
-from monai_triton_server.cli.options import (
-    Device,
-    GrpcPort,
-    HttpPort,
-    MetricsPort,
-    Repository,
-    SpleenWeights,
-)
+from monai_triton_server.cli import options as shared
+from monai_triton_server.cli.options import Device, Repository, SpleenWeights
 
 
 def _say(text: str) -> None:
@@ -33,13 +27,10 @@ def _say(text: str) -> None:
 
 def serve(
     repository: Repository,
-    host: Annotated[
-        str,
-        typer.Option(help="The address to listen on. Anyone who reaches it can use the server."),
-    ] = "127.0.0.1",
-    http_port: HttpPort = 8000,
-    grpc_port: GrpcPort = 8001,
-    metrics_port: MetricsPort = 8002,
+    host: options.Host = "127.0.0.1",
+    http_port: shared.HttpPort = 8000,
+    grpc_port: shared.GrpcPort = 8001,
+    metrics_port: shared.MetricsPort = 8002,
     verbose: Annotated[bool, typer.Option("--verbose", help="Show all of Triton's log.")] = False,
     device: Device = "auto",
 ) -> None:
@@ -50,9 +41,7 @@ def serve(
         from monai_triton_server.embedded.server import EmbeddedServer
 
     if not is_loopback(host):
-        _say(
-            f"Warning: Triton has no authentication; anyone who can reach {host} can use this server."
-        )
+        _say(f"Warning: Triton has no authentication; anyone who can reach {host} can use it.")
     ready = threading.Event()
 
     def log(line: str) -> None:
@@ -89,8 +78,7 @@ def _spleen_repository(weights: str | None) -> Iterator[Path]:
 
 def run(
     scans: Annotated[
-        list[str],
-        typer.Argument(metavar="SCAN...", help="The scans: files, folders, zips or glob patterns."),
+        list[str], typer.Argument(metavar="SCAN...", help="Files, folders, zips or glob patterns.")
     ],
     out: options.OutOption,
     weights: SpleenWeights = None,
@@ -108,15 +96,10 @@ def run(
     identify: options.IdentifyOption = False,
     device: Device = "auto",
     repository: Annotated[
-        Path | None,
-        typer.Option(help="Take the model from this repository, and not the spleen model."),
+        Path | None, typer.Option(help="Take the model from here, and not the spleen model.")
     ] = None,
     model: Annotated[
-        str | None,
-        typer.Option(
-            help="Which of the repository's models to run. By default this is the results folder's "
-            "model, or else spleen_seg, or else the only model."
-        ),
+        str | None, typer.Option(help="Default: the results folder's, spleen_seg, or the only one.")
     ] = None,
     switch_model: options.SwitchOption = False,
 ) -> None:
@@ -137,7 +120,6 @@ def run(
     from monai_triton.client import Client
     from monai_triton.cohort.settings import CohortSettings
     from monai_triton.core.findings import parse_accept
-    from monai_triton.finding.found import Findings
     from monai_triton.finding.inputs import Inputs
     from monai_triton.finding.selection import parse_rules
 
@@ -167,31 +149,25 @@ def run(
         if memory and memory.is_bound and not has_remembered:
             raise memory.refusal(f"which {folder} does not hold")
         config = choose_model(folder, remembered if has_remembered else model)
-        found: list[Findings] = []
+        findings = None
 
         def read_ahead() -> None:
+            nonlocal findings
             with contextlib.suppress(ValueError):  # a mistyped limit, which the load will name
                 card = ModelCard.from_parameters(parameters(config))
-                found.append(findings := inputs.find(card.limits, card.channels))
+                findings = inputs.find(card.limits, card.channels)
                 findings.scans[:1] = [scan.read_ahead(card.limits) for scan in findings.scans[:1]]
 
         _say("Starting Triton...")
-        server = stack.enter_context(
+        with (
             EmbeddedServer(
                 folder, say=_say, device=device, only=config.name, while_loading=read_ahead
+            ) as server,
+            Client(server.grpc_url, model=config.name) as client,
+        ):
+            status = segmenting.run(
+                client, inputs, out, settings, memory, jobs=3, as_json=as_json, findings=findings
             )
-        )
-        client = stack.enter_context(Client(server.grpc_url, model=config.name))
-        status = segmenting.run(
-            client,
-            inputs,
-            out,
-            settings,
-            memory,
-            jobs=3,
-            as_json=as_json,
-            findings=next(iter(found), None),
-        )
     raise typer.Exit(status)
 
 
@@ -209,3 +185,24 @@ def demo(
         _say("Starting Triton...")
         with EmbeddedServer(folder, say=_say, device=device, only="spleen_seg") as server:
             segment_phantom(server.grpc_url, out)
+
+
+# The container has only the client's libraries, so these two import nothing else.
+def cuda_pool(
+    repository: Repository,
+    gpus: Annotated[int, typer.Option(help="How many GPUs the server sees.")],
+    size: Annotated[int | None, typer.Option(min=1, help="Default: from the models.")] = None,
+    every_gpu: Annotated[bool, typer.Option("--every-gpu", help="Also the unused.")] = False,
+) -> None:
+    """Print the flags that size each GPU's memory pool, one to a line."""
+    from monai_triton_server.repository.cuda_pool import pool_bytes, pool_flags, used_gpus
+
+    used = range(gpus) if every_gpu else used_gpus(repository, gpus)
+    print(*pool_flags(used, size or pool_bytes(repository)), sep="\n")
+
+
+def triton_program(program: Path) -> None:
+    """Print the path to start in place of this `tritonserver`."""
+    from monai_triton_server.embedded.form_bodies import blind_to_forms
+
+    print(blind_to_forms(program, Path(tempfile.mkdtemp(prefix="monai-triton-server-"))))

@@ -52,13 +52,7 @@ class TritonProcess:
     """Starts the server on a shadow of `entries`, with a CUDA pool of `pool` bytes on their GPUs."""
 
     def __init__(
-        self,
-        entries: Survey,
-        host: str,
-        ports: Ports,
-        device: DeviceChoice,
-        pool: int,
-        log: Say,
+        self, entries: Survey, host: str, ports: Ports, device: DeviceChoice, pool: int, log: Say
     ) -> None:
         self._endpoint = Endpoint.parse(f"http://{address(host, ports.http)}", None, None)
         self._secret = secrets.token_hex(16)
@@ -77,18 +71,12 @@ class TritonProcess:
             shadow.link_progress_model(self.shadow)
             for entry in entries.values():
                 shadow.link(entry, self.shadow, device.gpu)
-            watch = (
-                sys.executable,
-                "-I",
-                watchdog.__file__,
-                work,
-                f"{SHM_FOLDER / self._regions}*",
-            )
+            regions = f"{SHM_FOLDER / self._regions}*"
             pools = cuda_pool.pool_flags(self.gpus, pool) if self.gpus else []
             command = [*self._command(work, entries, host, ports), *pools]
             variables = {FAIL_DAMAGED_VARIABLE: "1", watchdog.COMMAND_VARIABLE: json.dumps(command)}
             self._watchdog = subprocess.Popen(
-                watch,
+                (sys.executable, "-I", watchdog.__file__, work, regions),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,

@@ -16,15 +16,9 @@ from monai_triton_server.embedded.device import DeviceChoice, choose, examine
 from monai_triton_server.embedded.preflight import Ports
 from monai_triton_server.embedded.process import TritonProcess, address
 from monai_triton_server.messages import Say
-from monai_triton_server.repository import layout
+from monai_triton_server.repository import layout, survey
 from monai_triton_server.repository.cuda_pool import gpus_of, pool_bytes
-from monai_triton_server.repository.survey import (
-    ModelFolder,
-    Stamps,
-    Survey,
-    check_servable,
-    survey,
-)
+from monai_triton_server.repository.survey import ModelFolder, Stamps, Survey
 from monai_triton_server.repository.version_locks import FolderLocks
 
 _POLL_S = 0.5
@@ -97,14 +91,14 @@ class EmbeddedServer:
         return self
 
     def _survey(self) -> Survey:
-        entries = survey(self._repository, self._failures, self._only)
+        entries = survey.survey(self._repository, self._failures, self._only)
         entries.pop(PROGRESS_MODEL, None)  # the copy for NVIDIA's server; this one brings its own
         return entries
 
     def _start(self, while_loading: Callable[[], None] = lambda: None) -> None:
         self._failures.clear()
         self._last_survey = entries = self._survey()
-        check_servable(self._repository, entries)
+        survey.check_servable(self._repository, entries)
         self._loaded = {name: entry for name, entry in entries.items() if not entry.problem}
         pool = pool_bytes(self._repository)
         self._process = TritonProcess(

@@ -3,29 +3,25 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from monai_triton.core.errors import MonaiTritonError
+from monai_triton_server.messages import megabytes
 from monai_triton_server.plan.stored import Proof, Weights
 from monai_triton_server.repository.files import size_bytes
 from monai_triton_server.repository.removed import BACKUP_PATTERN
 from monai_triton_server.repository.survey import Dependency, ModelFolder, Survey, survey
 
-RowKind = Literal["pipeline", "file endpoint", "unused network", "other", "backup"]
-_ROW_KINDS: dict[str, RowKind] = {
-    "pipeline": "pipeline",
-    "file endpoint": "file endpoint",
-    "network": "unused network",  # a version that is in use has its pipeline's row
-}
+_HEADINGS = ("MODEL", "VERSION", "WEIGHTS", "PROOF", "SIZE", "DAMAGE")
+_SHORT_SHA = 12
 
 
-@dataclass(frozen=True)
+@dataclass
 class VersionRow:
     """A version of a model, or a backup. A pipeline's row covers its network's version too."""
 
     model: str  # for a backup, the file's name
     version: int | None  # None: the model has no version
-    kind: RowKind
+    kind: str  # pipeline, file endpoint, unused network, other or backup
     size_bytes: int
     damage: str | None = None
     network: str | None = None  # as MODEL/VERSION
@@ -40,6 +36,21 @@ class VersionRow:
             "proof": proof.published() if proof else None,
         }
 
+    def cells(self) -> tuple[str, ...]:
+        """Return the row as the table shows it."""
+        weights, proof = f"({self.kind})", "-"
+        if self.kind == "pipeline":
+            weights, proof = _weights_text(self.weights), _proof_text(self.proof)
+        version = "-" if self.version is None else str(self.version)
+        return self.model, version, weights, proof, megabytes(self.size_bytes), self.damage or "-"
+
+
+def table(rows: list[VersionRow]) -> list[str]:
+    """Return the lines of the table, in which no cell is cut or wrapped."""
+    lines = [_HEADINGS, *(row.cells() for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
+
 
 def inventory(repository: Path) -> list[VersionRow]:
     """Return the rows in the order of models and versions, and then the backups of `remove`."""
@@ -53,36 +64,42 @@ def inventory(repository: Path) -> list[VersionRow]:
 
 
 def _rows(model: ModelFolder, models: Survey) -> Iterator[VersionRow]:
-    name, kind = model.folder.name, _ROW_KINDS.get(model.kind, "other")
+    kinds = {"network": "unused network", "progress model": "other"}
+    name, kind = model.folder.name, kinds.get(model.kind, model.kind)
     calls = {call.caller: call for other in models.values() for call in other.network_calls}
     called = {call.version for call in calls.values() if call.model == name}
     if not model.stamps:
         yield VersionRow(name, None, kind, size_bytes(model.folder), model.fault)
     for number in model.stamps:
         folder, damage = model.folder / str(number), model.fault or model.damaged.get(number)
+        row = VersionRow(name, number, kind, size_bytes(folder), damage)
         if folder in calls:
-            yield _pipeline_row(calls[folder], model, models)
-        elif number not in called:
-            may_be_used = any(call.may_need(name, number) for call in calls.values())
-            shown = "other" if may_be_used and kind == "unused network" else kind
-            yield VersionRow(name, number, shown, size_bytes(folder), damage)
+            row.kind = "pipeline"
+            row.weights = model.exports[number].weights if number in model.exports else None
+            row.proof = model.pipelines[number].proof if number in model.pipelines else None
+            _add_network(row, calls[folder], models)
+        elif number in called:
+            continue  # its pipeline's row covers it
+        elif model.kind == "network" and any(c.may_need(name, number) for c in calls.values()):
+            row.kind = "other"
+        yield row
 
 
-def _pipeline_row(call: Dependency, model: ModelFolder, models: Survey) -> VersionRow:
-    number, size = int(call.caller.name), size_bytes(call.caller)
-    stored, export = model.pipelines.get(number), model.exports.get(number)
-    damage = model.fault or model.damaged.get(number)
+def _add_network(row: VersionRow, call: Dependency, models: Survey) -> None:
+    row.network = f"{call.model}/{call.version}" if call.model and call.version else None
     if network := models.get(call.model or ""):
-        size += size_bytes(network.folder / str(call.version))
-    if not damage and (not network or network.fault):
-        damage = f"{call.model} cannot be served: {network.fault if network else 'it is missing'}"
-    return VersionRow(
-        model.folder.name,
-        number,
-        "pipeline",
-        size,
-        damage,
-        network=f"{call.model}/{call.version}" if call.model and call.version else None,
-        weights=export.weights if export else None,
-        proof=stored.proof if stored else None,
-    )
+        row.size_bytes += size_bytes(network.folder / str(call.version))
+    if fault := network.fault if network else "it is missing":
+        row.damage = row.damage or f"{call.model} cannot be served: {fault}"
+
+
+def _weights_text(weights: Weights | None) -> str:
+    return f"{weights.source} {(weights.sha256 or '')[:_SHORT_SHA]}" if weights else "unknown"
+
+
+def _proof_text(proof: Proof | None) -> str:
+    if not proof:
+        return "not proved"
+    found = proof.proved if proof.is_conclusive else "inconclusive"
+    dice = f", Dice {proof.dice:.4f}" if found == "mask" and proof.dice is not None else ""
+    return f"{found}{dice}, {proof.scan} scan{', with caveats' if proof.caveats else ''}"

@@ -1,9 +1,7 @@
 """The backup of a `remove`: a plain tar file of the removed folders, and then their manifest."""
 
 import io
-import shutil
 import tarfile
-from collections.abc import Sequence
 from pathlib import Path, PurePath
 from typing import IO, Annotated
 
@@ -12,7 +10,6 @@ from pydantic import Field
 from monai_triton.core.digests import stream_digest
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.plan.stored import VersionedJson
-from monai_triton_server.removing.selection import MAY_BE_LINKS
 
 _MANIFEST = "removal.json"
 
@@ -37,47 +34,17 @@ def write_backup(repository: Path, manifest: BackupManifest, stream: IO[bytes]) 
         tar.addfile(member, io.BytesIO(text))
 
 
-class Backup:
-    """An open backup, which was seen to be whole and to hold nothing outside its folders."""
-
-    def __init__(self, tar: tarfile.TarFile) -> None:
-        self._tar = tar
-        self._members = {member.name: member for member in tar}
-        manifest = self._members.get(_MANIFEST)
-        if not (manifest and manifest.isfile()):
-            raise MonaiTritonError("it is cut short, or `remove` did not write it")
-        self.manifest = BackupManifest.parse(self.open(_MANIFEST).read(), _MANIFEST)
-        del self._members[_MANIFEST]
-        if self._members.keys() != self.manifest.contents.keys():
-            raise MonaiTritonError("it holds other files than its manifest lists")
-        for name in (*self.manifest.folders, *self._members):
-            self._check(name)
-
-    def _check(self, name: str) -> None:
-        member, path = self._members.get(name), PurePath(name)
-        parent = self._members.get(str(path.parent))
-        if name in self.manifest.folders:
-            in_place = member and member.isdir()
-        else:
-            in_place = parent and parent.isdir() and path.name != ".." and str(path) == name
-        may_be_link = len(path.parts) == 2 and path.name in MAY_BE_LINKS
-        if not (member and in_place) or (member.issym() and not may_be_link):
-            raise MonaiTritonError(f"`remove` would not have packed {name}")
-        is_file = not (member.isdir() or member.issym())
-        if self.manifest.contents[name] != (stream_digest(self.open(name)) if is_file else None):
-            raise MonaiTritonError(f"{name} in it is damaged")
-
-    def members_in(self, folder: str) -> Sequence[tarfile.TarInfo]:
-        """Return one of the manifest's folders and all that is in it, parents first."""
-        names = sorted(name for name in self._members if PurePath(name).is_relative_to(folder))
-        return [self._members[name] for name in names]
-
-    def open(self, name: str) -> IO[bytes]:
-        """Return the bytes of a packed file."""
-        if not (stream := self._tar.extractfile(self._members[name])):
-            raise MonaiTritonError(f"{name} in it is not a file")
-        return stream
-
-    def copy(self, name: str, target: IO[bytes]) -> None:
-        """Write the bytes of a packed file to a stream."""
-        shutil.copyfileobj(self.open(name), target)
+def check_backup(tar: tarfile.TarFile) -> BackupManifest:
+    """Return a backup's manifest. Raises if the backup is damaged, or could write elsewhere."""
+    if tar.getnames()[-1:] != [_MANIFEST] or not (stream := tar.extractfile(_MANIFEST)):
+        raise MonaiTritonError("it is cut short, or `remove` did not write it")
+    manifest, found = BackupManifest.parse(stream.read(), _MANIFEST), {}
+    for member in tar.getmembers()[:-1]:
+        parts = PurePath(member.name).parts
+        if ".." in parts or (member.issym() and len(parts) != 2):
+            raise MonaiTritonError(f"`remove` would not have packed {member.name}")
+        stream = None if member.issym() else tar.extractfile(member)
+        found[member.name] = stream_digest(stream) if stream else None
+    if differing := dict(found.items() ^ manifest.contents.items()):
+        raise MonaiTritonError(f"{min(differing)} in it is damaged")
+    return manifest

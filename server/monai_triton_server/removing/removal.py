@@ -1,10 +1,9 @@
 """`remove`: move a version, or a model with its network and its file endpoint, into a backup."""
 
 import contextlib
-import copy
-import itertools
 import os
 import shlex
+import shutil
 import time
 from functools import partial
 from pathlib import Path
@@ -13,14 +12,13 @@ from monai_triton.core.digests import current_digest
 from monai_triton.core.errors import cause_of
 from monai_triton_server.messages import Say, megabytes
 from monai_triton_server.removing.backup import BackupManifest, write_backup
-from monai_triton_server.removing.environment import hand_over
-from monai_triton_server.removing.selection import RemovalPlan, refusal, select
+from monai_triton_server.removing.selection import RemovalPlan, refusal
 from monai_triton_server.repository import card, layout
-from monai_triton_server.repository.files import size_bytes, versions
+from monai_triton_server.repository.files import size_bytes
 from monai_triton_server.repository.integrity import short_name
 from monai_triton_server.repository.removed import BACKUP_PATTERN, REMOVED, Removed
-from monai_triton_server.repository.survey import ModelFolder, Survey, survey
-from monai_triton_server.repository.transaction import Transaction, locked
+from monai_triton_server.repository.survey import survey
+from monai_triton_server.repository.transaction import Transaction, locked, temporary_name
 from monai_triton_server.repository.version_locks import FolderLocks
 
 _WAIT_S = 180  # for a server to load the versions that stay, and to answer those in flight
@@ -34,23 +32,22 @@ def remove(repository: Path, name: str, version: int | None, say: Say) -> Path:
         locks.watch(model)
         _wait(locks, "finish loading it", say)
         removed, models = Removed.read(repository), survey(repository, every_folder=True)
-        plan = select(repository, models, name, version)
+        plan = RemovalPlan(repository, models, name, version)
         changes, backup = Transaction(repository), _backup_file(repository, name, version)
         try:
-            hand_over(plan.archive_links, plan.folders, say)
+            _hand_over_archive(plan, say)
             # Before the packing, so that a folder which changes during it stays.
             for folder in plan.folders:
                 changes.remove_folder(folder, backup)
-            manifest = _manifest(repository, models, plan)
-            changes.put_file(backup, partial(write_backup, repository, manifest))
-            changes.put_file(repository / REMOVED, _remember(repository, plan, removed).dumps())
-            if version is not None:
-                _take_off_card(changes, models[name], version)
+            changes.put_file(backup, partial(write_backup, repository, _manifest(plan)))
+            changes.put_file(repository / REMOVED, _remember(plan, removed).dumps())
+            if version is not None and card.change_version(models[name], version, None, None):
+                changes.put_config(repository / name, models[name].config)
         except OSError as error:
             reason = f"the backup cannot be written ({cause_of(error)})"
             raise refusal(reason, "make room for it, or check the permissions") from error
         try:
-            _commit(changes, repository, plan, locks, say)
+            _commit(changes, plan, locks, say)
         finally:
             if backup.exists():  # also after Ctrl-C, since the lock's end finishes the removal
                 say(f"The backup is {backup} ({megabytes(backup.stat().st_size)}). To undo this:")
@@ -65,19 +62,48 @@ def remove(repository: Path, name: str, version: int | None, say: Say) -> Path:
 
 def _backup_file(repository: Path, name: str, version: int | None) -> Path:
     what = name if version is None else f"{name}-v{version}"
-    label = f"{what}-{time.strftime('%Y%m%d-%H%M%S')}"
-    labels = (f"{label}-{count}" if count > 1 else label for count in itertools.count(1))
-    files = (repository / BACKUP_PATTERN.replace("*", label) for label in labels)
-    return next(file for file in files if not os.path.lexists(file))
+    while True:
+        label = f"{what}-{time.strftime('%Y%m%d-%H%M%S')}"
+        if not os.path.lexists(file := repository / BACKUP_PATTERN.replace("*", label)):
+            return file
+        time.sleep(0.1)  # for the next second's name
 
 
-def _manifest(repository: Path, models: Survey, plan: RemovalPlan) -> BackupManifest:
-    contents = {}
+def _hand_over_archive(plan: RemovalPlan, say: Say) -> None:
+    """Keep monai.tar.gz, whose one real file may be about to go, for the models that link to it.
+
+    The first link takes the real file's place. Each change is one rename, so that every model has
+    its archive at every moment.
+    """
+    doomed = {folder.resolve() for folder in plan.folders}
+    for link in filter(Path.exists, plan.archive_links):
+        if (real := link.resolve()).parent not in doomed:
+            _replace_with_link(link, real)
+            continue
+        staged = link.with_name(temporary_name())
+        try:
+            staged.hardlink_to(real)
+        except OSError:  # not every file system has hard links
+            shutil.copy2(real, staged)
+        staged.replace(link)
+        say(f"Moved {layout.ARCHIVE} to {link.parent.name}.")
+        if real.name == layout.ARCHIVE:  # the other links follow it, and the backup stays small
+            _replace_with_link(real, link.resolve())
+
+
+def _replace_with_link(file: Path, target: Path) -> None:
+    staged = file.with_name(temporary_name())
+    staged.symlink_to(os.path.relpath(target, file.parent.resolve()))
+    staged.replace(file)
+
+
+def _manifest(plan: RemovalPlan) -> BackupManifest:
+    contents, repository = {}, plan.repository
     for path in plan.paths:
         is_file = path.is_file() and not path.is_symlink()
         contents[str(path.relative_to(repository))] = current_digest(path) if is_file else None
     networks = _network_digests(plan)
-    staying = [models[f.parent.name] for f in plan.folders if f.parent != repository]
+    staying = [plan.models[f.parent.name] for f in plan.folders if f.parent != repository]
     return BackupManifest(
         folders=tuple(str(folder.relative_to(repository)) for folder in plan.folders),
         contents=contents,
@@ -91,36 +117,28 @@ def _network_digests(plan: RemovalPlan) -> dict[str, str]:
     return {short_name(file): current_digest(file) for file in files if file.is_file()}
 
 
-def _remember(repository: Path, plan: RemovalPlan, removed: Removed) -> Removed:
+def _remember(plan: RemovalPlan, removed: Removed) -> Removed:
     highest = dict(removed.highest_version)
-    for version in (v for folder in plan.folders for v in _version_folders(repository, folder)):
+    for version in _versions_in(plan, plan.folders):
         if (number := int(version.name)) > highest.get(version.parent.name, 0):
             highest[version.parent.name] = number
     # With the networks that are about to go, in case this `remove` does not get that far.
     return Removed(highest_version=highest, networks=removed.networks | _network_digests(plan))
 
 
-def _version_folders(repository: Path, folder: Path) -> list[Path]:
-    return [folder / str(v) for v in versions(folder)] if folder.parent == repository else [folder]
+def _versions_in(plan: RemovalPlan, folders: list[Path]) -> list[Path]:
+    every = (m.folder / str(number) for m in plan.models.values() for number in m.stamps)
+    return [version for version in every if version in folders or version.parent in folders]
 
 
-def _take_off_card(changes: Transaction, model: ModelFolder, version: int) -> None:
-    if model.kind == "pipeline" and model.config and layout.may_update(model.folder):
-        config = copy.deepcopy(model.config)
-        card.change_version(config, model, version, None, None)
-        changes.put_config(model.folder, config)
-
-
-def _commit(
-    changes: Transaction, repository: Path, plan: RemovalPlan, locks: FolderLocks, say: Say
-) -> None:
+def _commit(changes: Transaction, plan: RemovalPlan, locks: FolderLocks, say: Say) -> None:
     """A network stays until a running server has answered the last request that needs it."""
     sizes, model = {folder: size_bytes(folder) for folder in plan.folders}, locks.folders
-    locks.watch(v for folder in plan.callers for v in _version_folders(repository, folder))
+    locks.watch(_versions_in(plan, plan.named))
 
     def after_removal(folder: Path) -> None:
         say(f"Removed {folder} ({megabytes(sizes[folder])}).")
-        if [folder] == plan.callers[-1:]:
+        if folder == plan.named[-1]:
             locks.release(model)  # so that the server can load what is left of it
             _wait(locks, "unload it", say)
 

@@ -11,7 +11,12 @@ from monai_triton.core.report import Mode
 from monai_triton_server.plan.steps import any_axis_order, axis_order
 from monai_triton_server.plan.stored import FIXED_WINDOWS, PipelineSpec, Proof, SpecError, Weights
 from monai_triton_server.repository.integrity import PipelineVersion
-from monai_triton_server.repository.layout import ModelConfig, parameters, set_parameters
+from monai_triton_server.repository.layout import (
+    ModelConfig,
+    may_update,
+    parameters,
+    set_parameters,
+)
 from monai_triton_server.repository.survey import ModelFolder
 
 if TYPE_CHECKING:
@@ -72,13 +77,14 @@ def refresh_card(config: ModelConfig, good: Mapping[int, PipelineVersion]) -> No
 
 
 def change_version(
-    config: ModelConfig,
-    model: ModelFolder,
-    number: int,
-    spec: PipelineSpec | None,
-    entry: VersionCard | None,
-) -> None:
-    """Fit the card to a version that comes back with this spec and entry, or goes with neither."""
+    model: ModelFolder, number: int, spec: PipelineSpec | None, entry: VersionCard | None
+) -> bool:
+    """Fit `model.config` to a version that comes back with this spec and entry, or goes with neither.
+
+    Returns False, and changes nothing, unless that is a pipeline's config and may be updated.
+    """
+    if not ((config := model.config) and model.kind == "pipeline" and may_update(model.folder)):
+        return False
     specs = {n: own for n, own in (model.specs | {number: spec}).items() if own}
     if specs and specs[max(specs)] != model.specs.get(max(model.stamps, default=0)):
         from monai_triton_server.plan.compiler import compile_plan
@@ -89,11 +95,7 @@ def change_version(
         set_parameters(config, {"any_axis_order": "false"})
     if (listed := listed_versions(config)) or entry:
         _list_versions(config, {n: own for n, own in (listed | {number: entry}).items() if own})
-
-
-def takes_any_order(config: ModelConfig) -> bool:
-    """Whether the config lets clients permute a scan's axes."""
-    return parameters(config).get("any_axis_order") == "true"
+    return True
 
 
 def listed_versions(config: ModelConfig) -> dict[int, VersionCard]:

@@ -5,16 +5,12 @@ from dataclasses import asdict, dataclass
 from tritonclient.grpc import model_config_pb2 as pb
 
 from monai_triton.core import contract
+from monai_triton.core.contract import AFFINE, FILE, HEADER, IMAGE, MASK, OUTPUT, REPORT
+from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.plan.plan import Plan
 from monai_triton_server.plan.stored import FOLD
-from monai_triton_server.repository.card import describe
-from monai_triton_server.repository.layout import (
-    ARCHIVE,
-    ENVIRONMENT,
-    WARMUP,
-    set_parameters,
-    warmup_inputs,
-)
+from monai_triton_server.repository import card, layout
+from monai_triton_server.repository.layout import set_parameters
 from monai_triton_server.runtimes.base import ModelConfig, Runtime
 
 _QUEUE_LENGTH = 16
@@ -35,20 +31,20 @@ class ServingOptions:
     tensorrt: bool = False
 
 
-def base_config(name: str, max_batch_size: int, **fields: str) -> ModelConfig:
+def _base_config(name: str, max_batch_size: int, **fields: str) -> ModelConfig:
     """Return a config with what all models have in common."""
     config = pb.ModelConfig(name=name, max_batch_size=max_batch_size, **fields)
     config.version_policy.all.SetInParent()  # so that a client can pin one
     return config
 
 
-def python_config(name: str, max_batch_size: int) -> ModelConfig:
+def _python_config(name: str, max_batch_size: int) -> ModelConfig:
     """Return the config of a model that runs in the packed environment, with the default limits."""
-    config = base_config(name, max_batch_size, backend="python")
+    config = _base_config(name, max_batch_size, backend="python")
     config.instance_group.add(count=1)  # with no kind: a GPU if there is one, else the CPU
     # Triton limits a queue only under dynamic batching, even with batches of one.
     config.dynamic_batching.default_queue_policy.max_queue_size = _QUEUE_LENGTH * max_batch_size
-    set_parameters(config, {ENVIRONMENT: f"$$TRITON_MODEL_DIRECTORY/{ARCHIVE}"})
+    set_parameters(config, {layout.ENVIRONMENT: f"$$TRITON_MODEL_DIRECTORY/{layout.ARCHIVE}"})
     limits = asdict(contract.Limits()).items()
     set_parameters(config, {name: str(limit) for name, limit in limits if name.startswith("max_")})
     return config
@@ -56,35 +52,69 @@ def python_config(name: str, max_batch_size: int) -> ModelConfig:
 
 def segmentation_config(name: str, plan: Plan, input_type: str) -> ModelConfig:
     """Return the config of a pipeline that takes a scan's voxels, as `input_type`."""
-    config = python_config(name, 1)
-    describe(config, plan)
+    config = _python_config(name, 1)
+    card.describe(config, plan)
     set_parameters(config, {"FORCE_CPU_ONLY_INPUT_TENSORS": "no"})
     channels = len(plan.input.channels)
     dims: Shape = (channels, *_ANY_VOLUME) if channels > 1 else _ANY_VOLUME
-    config.input.add(name=contract.IMAGE, data_type=f"TYPE_{input_type.upper()}", dims=dims)
+    config.input.add(name=IMAGE, data_type=f"TYPE_{input_type.upper()}", dims=dims)
     dims = (plan.mask_channels, *(plan.mask_shape or _ANY_VOLUME))
     if plan.mask_shape:  # the tutorial's clients expect floats, and send no affine
         mask_type = contour_type = "TYPE_FP32"
     else:
         mask_type, contour_type = "TYPE_UINT16" if plan.wide_labels else "TYPE_UINT8", "TYPE_UINT8"
-        config.input.add(name=contract.AFFINE, data_type="TYPE_FP64", dims=(4, 4), optional=True)
-    config.output.add(name=contract.MASK, data_type=mask_type, dims=dims)
+        config.input.add(name=AFFINE, data_type="TYPE_FP64", dims=(4, 4), optional=True)
+    config.output.add(name=MASK, data_type=mask_type, dims=dims)
     config.output.add(name=contract.CONTOUR, data_type=contour_type, dims=dims)
-    config.output.add(name=contract.REPORT, data_type="TYPE_UINT8", dims=(-1,))
+    config.output.add(name=REPORT, data_type="TYPE_UINT8", dims=(-1,))
     return config
 
 
 def classification_config(name: str, plan: Plan) -> ModelConfig:
     """Return the config of a pipeline that takes image files' bytes, and batches them."""
-    config = python_config(name, _FILE_BATCH)
-    describe(config, plan)
+    config = _python_config(name, _FILE_BATCH)
+    card.describe(config, plan)
     # Files that wait while a batch runs form the next. With a delay besides the queue's limit,
     # Triton before 26.08 loses count of its idle instances, and slows down until it stalls.
     config.dynamic_batching.preferred_batch_size.extend(range(2, _FILE_BATCH + 1, 2))
-    config.input.add(name=contract.IMAGE, data_type="TYPE_STRING", dims=(1,))
-    config.output.add(name=contract.OUTPUT, data_type="TYPE_STRING", dims=(1,))
-    config.output.add(name=contract.REPORT, data_type="TYPE_UINT8", dims=(-1,))
+    config.input.add(name=IMAGE, data_type="TYPE_STRING", dims=(1,))
+    config.output.add(name=OUTPUT, data_type="TYPE_STRING", dims=(1,))
+    config.output.add(name=REPORT, data_type="TYPE_UINT8", dims=(-1,))
     return config
+
+
+def file_endpoint_configs(segmentation: ModelConfig, plan: Plan) -> list[ModelConfig]:
+    """Return the configs that decode a .nii.gz, encode its mask, and join those to the pipeline."""
+    if plan.task != "segmentation" or plan.mask_shape:
+        raise MonaiTritonError("--file-endpoint is for models that give a mask on the scan's grid")
+    name = segmentation.name
+    tensors = {t.name: (t.data_type, t.dims) for t in (*segmentation.input, *segmentation.output)}
+    tensors |= dict.fromkeys((FILE, HEADER, OUTPUT), (pb.TYPE_UINT8, [-1]))  # suits curl
+    decode, encode = _python_config(f"{name}_decode", 1), _python_config(f"{name}_encode", 1)
+    ensemble = _base_config(f"{name}_file", 1, platform="ensemble")
+    if (taken := plan.networks[0].model) in (decode.name, encode.name, ensemble.name):
+        raise MonaiTritonError(f"the file endpoint needs the name {taken} for itself")
+    flow = [
+        (decode, (FILE,), (IMAGE, AFFINE, HEADER)),
+        (segmentation, (IMAGE, AFFINE), (MASK, REPORT)),
+        (encode, (MASK, REPORT, HEADER), (OUTPUT,)),
+    ]
+    for config, inputs, outputs in flow:
+        ensemble.ensemble_scheduling.step.add(
+            model_name=config.name,
+            model_version=-1,
+            input_map={tensor: tensor for tensor in inputs},
+            output_map={tensor: tensor for tensor in outputs},
+        )
+    for config, inputs, outputs in (flow[0], flow[2], (ensemble, (FILE,), (OUTPUT,))):
+        for side, names in ((config.input, inputs), (config.output, outputs)):
+            for tensor in names:
+                side.add(name=tensor, data_type=tensors[tensor][0], dims=tensors[tensor][1])
+    for config, task in ((decode, "decode"), (encode, "encode")):
+        config.instance_group[0].kind = pb.ModelInstanceGroup.KIND_CPU
+        set_parameters(config, {"task": task, "channels": ",".join(plan.input.channels)})
+    set_parameters(ensemble, {"task": "file"})
+    return [decode, encode, ensemble]
 
 
 def network_config(
@@ -98,7 +128,7 @@ def network_config(
     # Room for two scans' windows, which dynamic batching may join.
     batch = batch or (2 * network.gpu_batch if segmenting else _FILE_BATCH)
     served_by = {"platform": runtime.platform} if runtime.platform else {"backend": runtime.backend}
-    config = base_config(network.model, batch, **served_by)
+    config = _base_config(network.model, batch, **served_by)
     sizes = fixed_size or (-1,) * (len(shape) - 1)
     scores = (network.out_channels, *(sizes if segmenting else ()))
     config.input.add(name=network.input, data_type="TYPE_FP32", dims=(shape[0], *sizes))
@@ -110,7 +140,7 @@ def network_config(
     # Only a network warms up: Triton would warm a pipeline up before its network has loaded.
     if plan.parts[0].tiling.window or fixed_size:
         # One window: a request halves a batch that does not fit, but a warm-up would fail the load.
-        warmup = config.model_warmup.add(name=WARMUP, batch_size=1)
+        warmup = config.model_warmup.add(name=layout.WARMUP, batch_size=1)
         for tensor, dims in zip(config.input, (shape, (1,)), strict=False):
             zeros = warmup.inputs[tensor.name]
             zeros.data_type, zeros.zero_data = tensor.data_type, True
@@ -123,8 +153,8 @@ def make_room(network: ModelConfig, fresh: ModelConfig, plan: Plan) -> None:
     if network.max_batch_size < min(plan.networks[0].most_windows, fresh.max_batch_size):
         network.max_batch_size = fresh.max_batch_size
     # A warm-up runs for every version, and an input that does not suit one would fail its load.
-    if warmup_inputs(network) != warmup_inputs(fresh):
-        for warmup in [warmup for warmup in network.model_warmup if warmup.name == WARMUP]:
+    if layout.warmup_inputs(network) != layout.warmup_inputs(fresh):
+        for warmup in [warmup for warmup in network.model_warmup if warmup.name == layout.WARMUP]:
             network.model_warmup.remove(warmup)
 
 

@@ -52,7 +52,7 @@ def pool_bytes(repository: Path) -> int:
 
 
 def _call_bytes(file: Path) -> int:
-    """Return the bytes of one call. This reads plain JSON, as the container has no pydantic."""
+    """Return the bytes of one call. This reads plain JSON, so that the container starts sooner."""
     try:
         spec = json.loads(file.read_bytes())
         side = spec["inferer"].get("roi_size", -1)

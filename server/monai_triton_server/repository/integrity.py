@@ -10,22 +10,9 @@ from pathlib import Path
 
 from monai_triton.core.digests import current_digest
 from monai_triton.core.errors import MonaiTritonError
-from monai_triton_server.plan.stored import (
-    About,
-    Export,
-    PipelineSpec,
-    Proof,
-    SpecError,
-    VersionedJsonT,
-)
-from monai_triton_server.repository.files import (
-    ABOUT,
-    CONFIG,
-    EXPORT,
-    PIPELINE,
-    PROOF,
-    versions,
-)
+from monai_triton_server.plan import stored
+from monai_triton_server.plan.stored import About, Export, PipelineSpec, Proof, VersionedJsonT
+from monai_triton_server.repository.files import ABOUT, CONFIG, EXPORT, PIPELINE, PROOF, versions
 
 # Set by a launcher that loads a model again without a version that has failed.
 FAIL_DAMAGED_VARIABLE = "MONAI_TRITON_FAIL_DAMAGED"
@@ -51,10 +38,10 @@ class PipelineVersion:
     @classmethod
     def read(cls, folder: Path) -> "PipelineVersion":
         """Read a version's records. Raises `DamagedError` if one is missing or unreadable."""
-        spec = read_spec(folder)
-        about = _read(About, folder / ABOUT) if (folder / ABOUT).exists() else About()
+        spec = read_record(PipelineSpec, folder / PIPELINE)
+        about = read_record(About, folder / ABOUT) if (folder / ABOUT).exists() else About()
         if (folder / EXPORT).exists() or len(versions(folder.parent)) > 1:
-            return cls(folder, spec, _read(Export, folder / EXPORT), about)
+            return cls(folder, spec, read_record(Export, folder / EXPORT), about)
         # A checkout's only version, whose network the user may have put in place by hand.
         return cls(folder, spec, Export(), about)
 
@@ -103,15 +90,10 @@ class PipelineVersion:
             )
 
 
-def read_spec(folder: Path) -> PipelineSpec:
-    """Read the pipeline.json in a version's folder. Raises `DamagedError`."""
-    return _read(PipelineSpec, folder / PIPELINE)
-
-
 def read_if_whole(kind: type[VersionedJsonT], file: Path) -> VersionedJsonT | None:
     """Read a record, or return None if it is missing or damaged."""
     try:
-        return _read(kind, file)
+        return read_record(kind, file)
     except DamagedError:
         return None
 
@@ -129,12 +111,13 @@ def short_name(file: Path) -> str:
     return "/".join(file.parts[-3:])
 
 
-def _read(kind: type[VersionedJsonT], file: Path) -> VersionedJsonT:
+def read_record(kind: type[VersionedJsonT], file: Path) -> VersionedJsonT:
+    """Read one of a version's JSON files. Raises `DamagedError`."""
     try:
         return kind.parse(file.read_bytes(), short_name(file))
     except FileNotFoundError as error:
         raise DamagedError(f"{short_name(file)} is missing") from error
     except OSError as error:
         raise DamagedError(f"{short_name(file)} cannot be read: {error.strerror}") from error
-    except SpecError as error:
+    except stored.SpecError as error:
         raise DamagedError(str(error)) from error

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -10,14 +10,8 @@ from monai_triton.core.contract import PROGRESS_MODEL
 from monai_triton.core.digests import Stamp, stamp
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.plan.stored import Export, PipelineSpec
-from monai_triton_server.repository import files, layout
-from monai_triton_server.repository.integrity import (
-    DamagedError,
-    PipelineVersion,
-    has_digest,
-    read_if_whole,
-    short_name,
-)
+from monai_triton_server.repository import files, integrity, layout
+from monai_triton_server.repository.integrity import DamagedError, PipelineVersion, short_name
 from monai_triton_server.repository.removed import REMOVED, Removed
 from monai_triton_server.runtimes import RUNTIMES
 
@@ -45,7 +39,7 @@ class Dependency:
         return self.model in (None, model) and (version is None or self.version in (None, version))
 
 
-@dataclass(frozen=True)
+@dataclass
 class ModelFolder:
     """One model as found on disk. Two are equal only if none of the model's files has changed."""
 
@@ -141,10 +135,12 @@ def survey(
     models = {model.folder.name: model for model in sorted(found, key=lambda model: model.rank)}
     for name in (called | _networks_of_removed_pipelines(repository)) & models.keys():
         if _may_be_network(models[name]):
-            models[name] = replace(models[name], kind="network")
-    for name in list(models):
-        for number, version in models[name].pipelines.items():
-            _check_pair(models, name, number, version)
+            models[name].kind = "network"
+    for model in models.values():
+        for version in model.pipelines.values():
+            # Without a network that could load, the pipeline itself answers that it is missing.
+            if (network := models.get(version.spec.network.model)) and not network.fault:
+                _check_pair(model, version, network)
     return models
 
 
@@ -166,21 +162,23 @@ def find_archive(models: Survey) -> Path | None:
 
 
 def _read(folder: Path, failures: Failures) -> ModelFolder:
-    stamps = {number: _stamps(folder, number) for number in files.versions(folder)}
-    specs = {n: read_if_whole(PipelineSpec, folder / str(n) / files.PIPELINE) for n in stamps}
-    exports = {n: read_if_whole(Export, folder / str(n) / files.EXPORT) for n in stamps}
-    model = ModelFolder(
-        folder,
-        stamps=stamps,
-        specs={number: spec for number, spec in specs.items() if spec},
-        exports={number: export for number, export in exports.items() if export},
-    )
+    model = ModelFolder(folder)
+    for number in files.versions(folder):
+        model.stamps[number] = _stamps(folder, number)
+        if spec := integrity.read_if_whole(PipelineSpec, folder / str(number) / files.PIPELINE):
+            model.specs[number] = spec
+        if export := integrity.read_if_whole(Export, folder / str(number) / files.EXPORT):
+            model.exports[number] = export
     try:
-        config = layout.read_config(folder)
+        model.config = layout.read_config(folder)
     except MonaiTritonError as error:
-        fault = str(error) if os.path.exists(folder / files.CONFIG) else f"it has no {files.CONFIG}"
-        return replace(model, kind="pipeline" if model.specs else "other", fault=fault)
-    return _check_versions(replace(model, config=config, kind=_kind(folder, config)), failures)
+        has_config = os.path.exists(folder / files.CONFIG)
+        model.fault = str(error) if has_config else f"it has no {files.CONFIG}"
+        model.kind = "pipeline" if model.specs else "other"
+    else:
+        model.kind = _kind(folder, model.config)
+        _check_versions(model, failures)
+    return model
 
 
 def _kind(folder: Path, config: layout.ModelConfig) -> Kind:
@@ -213,8 +211,8 @@ def _may_be_network(model: ModelFolder) -> bool:
 
 
 def _networks_of_removed_pipelines(repository: Path) -> set[str]:
-    removed = read_if_whole(Removed, repository / REMOVED) or Removed()
-    known = (name for name, sha in removed.networks.items() if has_digest(repository / name, sha))
+    networks = (integrity.read_if_whole(Removed, repository / REMOVED) or Removed()).networks
+    known = (name for name, sha in networks.items() if integrity.has_digest(repository / name, sha))
     return {name.partition("/")[0] for name in known}
 
 
@@ -226,23 +224,22 @@ def _stamps(model: Path, version: int) -> Stamps:
     return frozenset((str(file), stamp(file)) for file in (model / layout.CONFIG, *found))
 
 
-def _check_versions(model: ModelFolder, failures: Failures) -> ModelFolder:
+def _check_versions(model: ModelFolder, failures: Failures) -> None:
     name = layout.model_file(model.config)
     if not any((model.folder / str(number) / name).exists() for number in model.stamps):
         cure = "Run ./download_model_repo.sh, or `monai-triton-server add`."
-        return replace(model, fault=f"it has no weights ({model.folder / '1' / name}). {cure}")
-    pipelines, damaged = {}, {}
+        model.fault = f"it has no weights ({model.folder / '1' / name}). {cure}"
+        return
     for number, stamps in model.stamps.items():
         version = model.folder / str(number)
         try:
             _check_file(version / name)
             if model.kind == "pipeline":
-                pipelines[number] = PipelineVersion.read(version)
+                model.pipelines[number] = PipelineVersion.read(version)
             if failure := failures.get((version, stamps)):
                 raise DamagedError(failure)
         except DamagedError as error:
-            damaged[number] = str(error)
-    return replace(model, pipelines=pipelines, damaged=damaged)
+            model.damaged[number] = str(error)
 
 
 def _check_file(file: Path) -> None:
@@ -253,19 +250,13 @@ def _check_file(file: Path) -> None:
             raise DamagedError(f"{short_name(file)} is cut short, or is not {runtime.title}")
 
 
-def _check_pair(models: Survey, name: str, number: int, version: PipelineVersion) -> None:
+def _check_pair(pipeline: ModelFolder, version: PipelineVersion, network: ModelFolder) -> None:
     """Damage to a network's version is damage to the pipeline's version that calls it."""
-
-    def mark(model: str, damaged_version: int, why: str) -> None:
-        found = models[model]
-        models[model] = replace(found, damaged={damaged_version: why} | found.damaged)
-
-    called, wanted = version.spec.network.model, version.network_version
-    if called not in models or models[called].fault:
-        return  # the pipeline itself answers that its network is missing
+    wanted = version.network_version
     try:
         version.check_network()
     except DamagedError as error:
-        mark(called, wanted, str(error))
-    if wanted not in models[called].versions:
-        mark(name, number, models[called].damaged.get(wanted, f"{called}/{wanted} is missing"))
+        network.damaged.setdefault(wanted, str(error))
+    if wanted not in network.versions:
+        why = network.damaged.get(wanted, f"{network.folder.name}/{wanted} is missing")
+        pipeline.damaged.setdefault(int(version.folder.name), why)

@@ -52,9 +52,9 @@ class _Step(BaseModel):
     target: Path
     before: Path | None = None  # a copy of the file that is replaced
     # A folder is put together from these just before its rename. None stands for an empty folder.
-    parts: dict[Path, Path | None] | None = None
-    links: dict[Path, Path] = {}
-    permissions: dict[Path, Permissions] = {}
+    parts: dict[str, Path | None] | None = None
+    links: dict[str, Path] = {}
+    permissions: dict[str, Permissions] = {}
 
     def apply(self, root: Path) -> None:
         """Make the rename, unless it has been made already."""
@@ -73,11 +73,11 @@ class _Step(BaseModel):
             self._assemble(root, self.parts)
         staged.rename(target)
 
-    def _assemble(self, root: Path, parts: Mapping[Path, Path | None]) -> None:
+    def _assemble(self, root: Path, parts: Mapping[str, Path | None]) -> None:
         folder = root / self.staged
         folder.mkdir(exist_ok=True)
         for name, file in parts.items():
-            (folder / name.parent if file else folder / name).mkdir(exist_ok=True)
+            ((folder / name).parent if file else folder / name).mkdir(exist_ok=True)
             if file and not (folder / name).exists():
                 (root / file).rename(folder / name)
         for name, destination in self.links.items():
@@ -170,18 +170,14 @@ class Transaction:
         self,
         target: Path,
         contents: Mapping[str, Content | None],
-        links: Mapping[str, Path],
-        permissions: Mapping[str, Permissions] | None = None,
+        links: dict[str, Path],
+        permissions: dict[str, Permissions] | None = None,
     ) -> None:
         """Write a new folder, which appears whole. None stands for an empty folder in it."""
         place = target.relative_to(self._root)
-        step = _Step(
-            staged=place.with_name(temporary_name()),
-            target=place,
-            parts={Path(n): None if c is None else self._stage(c) for n, c in contents.items()},
-            links={Path(name): destination for name, destination in links.items()},
-            permissions={Path(name): given for name, given in (permissions or {}).items()},
-        )
+        parts = {name: None if c is None else self._stage(c) for name, c in contents.items()}
+        step = _Step(staged=place.with_name(temporary_name()), target=place, parts=parts)
+        step.links, step.permissions = links, permissions or {}
         self._steps.append(step)
 
     def remove_folder(self, folder: Path, backup: Path) -> None:

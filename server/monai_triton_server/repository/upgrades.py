@@ -5,7 +5,6 @@ Their configs have settings that do harm, and those of 0.1.0 have no model card.
 weights that someone may have replaced. Other code sees only that `network_file` is None.
 """
 
-import copy
 from pathlib import Path
 
 from monai_triton.core.card import PARAMETER
@@ -14,7 +13,7 @@ from monai_triton_server.repository import card, layout
 from monai_triton_server.repository.survey import survey
 from monai_triton_server.repository.transaction import Transaction, locked
 
-_OLD_FILE_BATCHING_US = 50_000
+_OLD_DELAY_US = 50_000  # for which a classifier waited to fill a batch
 
 
 def mend(config: layout.ModelConfig) -> None:
@@ -23,10 +22,7 @@ def mend(config: layout.ModelConfig) -> None:
         if warmup.name == layout.WARMUP:
             warmup.batch_size = 1
     batching = config.dynamic_batching
-    if (
-        layout.is_pipeline(config)
-        and batching.max_queue_delay_microseconds == _OLD_FILE_BATCHING_US
-    ):
+    if layout.is_pipeline(config) and batching.max_queue_delay_microseconds == _OLD_DELAY_US:
         batching.ClearField("max_queue_delay_microseconds")
 
 
@@ -39,8 +35,8 @@ def add_missing_cards(repository: Path, say: Say) -> None:
             if not layout.may_update(model.folder):
                 say(f"Warning: {name} gets no model card, as its config is read-only or a link.")
                 continue
-            config, changes = copy.deepcopy(model.config), Transaction(repository)
-            card.write_card(config, model.good)
-            changes.put_config(model.folder, config)
+            card.write_card(model.config, model.good)
+            changes = Transaction(repository)
+            changes.put_config(model.folder, model.config)
             changes.commit()
             say(f"Wrote the model card of {name}.")

@@ -193,6 +193,9 @@ def test_no_link_is_followed(untidy, tmp_path, path):
 def test_what_a_link_or_an_ensemble_needs_stays(untidy):
     (untidy / "mine/1/weights.pt").symlink_to("../../a_network/2/model.pt")
     refused(untidy, "weights.pt is a link into", "a", 2)
+    environment = 'parameters { key: "EXECUTION_ENV_PATH" value { string_value: "/m/a/%s" } }'
+    (untidy / "mine/config.pbtxt").write_text(environment % ARCHIVE)
+    refused(untidy, "mine runs in /m/a/", "a")
     step = 'ensemble_scheduling { step { model_name: "a" model_version: 1 } }'
     (untidy / "mine/config.pbtxt").write_text(step)
     refused(untidy, "mine calls a", "a", 1)

@@ -142,10 +142,11 @@ def test_a_damaged_or_foreign_file_is_refused(untidy, tmp_path):
     refused(untidy, "No such file", tmp_path / "typo.tar")
     refused(untidy, "format version 2", repacked(backup, lambda m: m.update(format_version=2)))
     refused(untidy, "folders", repacked(backup, lambda m: m.update(folders=["../a"])))
+    refused(untidy, "a/x in it is damaged", repacked(backup, extra=tarfile.TarInfo("a/x")))
     for name, kind in (("a/../../x", tarfile.DIRTYPE), ("a/1/x", tarfile.SYMTYPE)):
         extra = tarfile.TarInfo(name)
         extra.type = kind
-        refused(untidy, "other files than its manifest", repacked(backup, extra=extra))
+        refused(untidy, "would not have packed", repacked(backup, extra=extra))
         listed = repacked(backup, lambda m, name=name: m["contents"].update({name: None}), extra)
         refused(untidy, "would not have packed", listed)
 

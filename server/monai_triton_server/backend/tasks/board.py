@@ -1,7 +1,7 @@
 """The progress model, which knows how far each run on its server is, and can cancel a run.
 
 A pipeline cannot answer while it works, so each of its runs keeps a socket to this process
-(`progress_reporter.py`). The model's files are in `backend/models`, and its stored model.py imports
+(`ProgressReporter`). The model's files are in `backend/models`, and its stored model.py imports
 this module by name. It imports no torch, to stay small.
 """
 

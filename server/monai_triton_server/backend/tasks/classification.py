@@ -13,7 +13,7 @@ from monai_triton_server.backend.instance import CancelWatcher, ModelInstance
 from monai_triton_server.backend.pipeline import LoadedPipeline
 from monai_triton_server.backend.tasks import decode
 from monai_triton_server.backend.tasks.parameters import RequestParameters
-from monai_triton_server.backend.tensors import Requests, Responses
+from monai_triton_server.backend.tensors import Outputs, Requests, Responses
 from monai_triton_server.engine.classify import Classifier
 from monai_triton_server.engine.observer import StageTimer
 
@@ -33,9 +33,7 @@ class ClassificationTask:
         for index, request in enumerate(requests):
             try:
                 if RequestParameters.parse(request.parameters()).probe:
-                    responses[index] = pb_utils.InferenceResponse(
-                        output_tensors=self._pipeline.probe()
-                    )
+                    responses[index] = pb_utils.InferenceResponse(self._pipeline.probe())
                 else:
                     image = self._prepare(request)
                     by_shape.setdefault(image.shape, {})[index] = image
@@ -53,18 +51,14 @@ class ClassificationTask:
             raise ScanError(
                 f"send one file in a request, not {files.size}; the server batches them"
             )
-        arguments = (
-            bytes(files.item()),
-            len(self._pipeline.plan.input.channels),
-            self._instance.limits,
-        )
-        if self._pipeline.plan.input.spatial_dims == 2:
+        takes = self._pipeline.plan.input
+        arguments = bytes(files.item()), len(takes.channels), self._instance.limits
+        if takes.spatial_dims == 2:
             return self._classifier.prepare(decode.decode_picture(*arguments), np.eye(4))
         scan = decode.decode_volume(*arguments)
         assert scan.affine is not None
-        return self._classifier.prepare(
-            decode.as_tensor(scan.voxels).view(-1, *scan.shape), scan.affine
-        )
+        voxels = decode.as_tensor(scan.voxels).view(-1, *scan.shape)
+        return self._classifier.prepare(voxels, scan.affine)
 
     def _classify(self, images: list[torch.Tensor], timer: StageTimer) -> Responses:
         shape = images[0].shape[1:]
@@ -78,18 +72,11 @@ class ClassificationTask:
             return [self._instance.failure(error) for _ in images]
         timer.lap("network")
 
-        def answer(one: torch.Tensor) -> pb_utils.InferenceResponse:
-            try:
-                found = self._classifier.read(one)
-            except Exception as error:
-                return self._instance.failure(error)
-            report = self._pipeline.reports.of_class(network, found, len(images), timer.observer)
+        def answer(one: torch.Tensor) -> Outputs:
+            found = self._classifier.read(one)
+            report = self._pipeline.class_report(network, found, len(images), timer.observer)
             # No batch axis: the published clients read element 0 as the label.
             label = np.array([report["label"].encode()], dtype=object)
-            outputs = [
-                pb_utils.Tensor(contract.OUTPUT, label),
-                self._instance.finish(report, shape),
-            ]
-            return pb_utils.InferenceResponse(output_tensors=outputs)
+            return [pb_utils.Tensor(contract.OUTPUT, label), self._instance.finish(report, shape)]
 
-        return [answer(one) for one in scores]
+        return self._instance.answer_each(scores, answer)

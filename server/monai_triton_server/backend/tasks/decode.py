@@ -15,6 +15,7 @@ from monai_triton.formats import nifti
 from monai_triton.formats.files import GZIP_MAGIC, File, reading
 
 _NAME = "the file"
+_PICTURE_FORMATS = ("JPEG", "PNG", "BMP", "TIFF")
 _GREY_MODES = ("L", "I", "I;16", "F")
 
 
@@ -46,9 +47,7 @@ def decode_picture(content: bytes, channels: int, limits: Limits) -> torch.Tenso
     with reading(_NAME):
         limits.check_bytes(len(content))
         try:
-            picture: Image.Image = Image.open(
-                io.BytesIO(content), formats=("JPEG", "PNG", "BMP", "TIFF")
-            )
+            picture: Image.Image = Image.open(io.BytesIO(content), formats=_PICTURE_FORMATS)
         except UnidentifiedImageError as error:
             raise ScanError(
                 "not an image that this model takes: expected JPEG or PNG", "not_an_image"

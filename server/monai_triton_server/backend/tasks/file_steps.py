@@ -14,22 +14,15 @@ from monai_triton.core import contract
 from monai_triton.core.findings import enforce_findings, refuse
 from monai_triton.core.scan import Scan
 from monai_triton.formats import nifti
+from monai_triton_server.backend import tensors
 from monai_triton_server.backend.instance import ModelInstance
 from monai_triton_server.backend.tasks import decode
 from monai_triton_server.backend.tasks.parameters import RequestParameters
-from monai_triton_server.backend.tensors import (
-    Outputs,
-    Requests,
-    Responses,
-    bytes_to_triton,
-    input_of,
-    json_to_triton,
-    to_triton,
-)
+from monai_triton_server.backend.tensors import Outputs, Requests, Responses
 
 
 def _input(request: pb_utils.InferenceRequest, name: str) -> NDArray[np.generic]:
-    return input_of(request, name)[0].numpy()
+    return tensors.input_of(request, name)[0].numpy()
 
 
 class FileStep:
@@ -52,26 +45,21 @@ class FileStep:
         voxels = np.array(scan.voxels, self._info.dtype(contract.IMAGE), order="C")
         header = {"block": scan.header.binaryblock.hex(), "warnings": scan.warnings}
         return [
-            to_triton(contract.IMAGE, torch.from_numpy(voxels)[None]),
-            to_triton(contract.AFFINE, torch.tensor(scan.affine)[None]),
-            json_to_triton(contract.HEADER, header),
+            tensors.to_triton(contract.IMAGE, torch.from_numpy(voxels)[None]),
+            tensors.to_triton(contract.AFFINE, torch.tensor(scan.affine)[None]),
+            tensors.json_to_triton(contract.HEADER, header),
         ]
 
     def _encode(self, request: pb_utils.InferenceRequest) -> Outputs:
-        source, report = (
-            json.loads(_input(request, n).tobytes()) for n in (contract.HEADER, contract.REPORT)
-        )
+        source = json.loads(_input(request, contract.HEADER).tobytes())
+        report = json.loads(_input(request, contract.REPORT).tobytes())
         report["warnings"] = source["warnings"] + report["warnings"]
         enforce_findings(report, RequestParameters.parse(request.parameters()).accepted())
         block = bytes.fromhex(source["block"])
-        kind = (
-            nibabel.Nifti1Header
-            if len(block) == nibabel.Nifti1Header.sizeof_hdr
-            else nibabel.Nifti2Header
-        )
+        is_nifti_1 = len(block) == nibabel.Nifti1Header.sizeof_hdr
+        header = (nibabel.Nifti1Header if is_nifti_1 else nibabel.Nifti2Header)(block)
         mask = _input(request, contract.MASK)
         mask = mask[0] if len(mask) == 1 else mask
-        content = nifti.encode(
-            mask, Scan(mask, None, header=kind(block)), packed=True, comment=json.dumps(report)
-        )
-        return [bytes_to_triton(contract.OUTPUT, content)]
+        like = Scan(mask, None, header=header)
+        content = nifti.encode(mask, like, packed=True, comment=json.dumps(report))
+        return [tensors.bytes_to_triton(contract.OUTPUT, content)]

@@ -1,6 +1,7 @@
 """The parameters of a request."""
 
 import json
+import re
 from collections.abc import Sequence
 
 from pydantic import BaseModel, ConfigDict, Field, Json, ValidationError
@@ -10,19 +11,11 @@ from monai_triton.core.findings import split_codes
 from monai_triton.core.report import MODES, Mode
 
 # These pass unread: Triton's own parameters, which its clients set by themselves, the headers for
-# tracing that Triton can be told to forward, and any name that has one of the prefixes.
-_NOT_FOR_US = (
-    "binary_data_output",
-    "headers",
-    "priority",
-    "sequence_end",
-    "sequence_id",
-    "sequence_start",
-    "timeout",
-    "traceparent",
-    "tracestate",
+# tracing that Triton can be told to forward, and any name that begins with triton_ or x-.
+_NOT_FOR_US = re.compile(
+    "binary_data_output|headers|priority|sequence_(id|start|end)|timeout"
+    "|traceparent|tracestate|(?i:triton_|x-).*"
 )
-_PREFIXES_NOT_FOR_US = ("triton_", "x-")
 
 
 class RequestParameters(BaseModel):
@@ -42,11 +35,7 @@ class RequestParameters(BaseModel):
     @classmethod
     def parse(cls, text: str) -> "RequestParameters":
         """Read Triton's JSON. An unknown name is refused, so that no option is silently ignored."""
-        given = {
-            name: value
-            for name, value in json.loads(text).items()
-            if name not in _NOT_FOR_US and not name.lower().startswith(_PREFIXES_NOT_FOR_US)
-        }
+        given = {k: value for k, value in json.loads(text).items() if not _NOT_FOR_US.fullmatch(k)}
         try:
             return cls.model_validate(given)
         except ValidationError as error:

@@ -1,22 +1,26 @@
-"""Requests to a segmentation model."""
+"""Requests to a segmentation model, and how each tells the progress model how far it is."""
 
 from __future__ import annotations
 
 import contextlib
+import json
+import socket
 import time
 
 import torch
 import triton_python_backend_utils as pb_utils
+from typing_extensions import override
 
 from monai_triton.core import contract
 from monai_triton.core.errors import ScanError
 from monai_triton.core.findings import enforce_findings
-from monai_triton_server.backend.instance import ModelInstance
+from monai_triton_server.backend.instance import CancelWatcher, ModelInstance
 from monai_triton_server.backend.pipeline import LoadedPipeline
+from monai_triton_server.backend.tasks import board
 from monai_triton_server.backend.tasks.parameters import RequestParameters
-from monai_triton_server.backend.tasks.progress_reporter import ProgressReporter
 from monai_triton_server.backend.tensors import Outputs, Requests, Responses, input_of, to_triton
 from monai_triton_server.engine.mask.components import cupy_fault
+from monai_triton_server.engine.observer import Stage
 from monai_triton_server.engine.rehearsal import rehearse
 from monai_triton_server.engine.segment import ScanRequest, Segmenter
 
@@ -51,7 +55,7 @@ class SegmentationTask:
         if parameters.probe:
             return self._probe(request)
         with ProgressReporter(self._instance.name, request) as observer:
-            return self._segment(request, parameters, observer)
+            return self._segment(request, _read(request, parameters), observer)
 
     def _probe(self, request: pb_utils.InferenceRequest) -> Outputs:
         """A probe reports progress only if the network is slow. With a quick one, delay is a hang."""
@@ -64,13 +68,9 @@ class SegmentationTask:
         return outputs
 
     def _segment(
-        self,
-        request: pb_utils.InferenceRequest,
-        parameters: RequestParameters,
-        observer: ProgressReporter,
+        self, request: pb_utils.InferenceRequest, asked: ScanRequest, observer: ProgressReporter
     ) -> Outputs:
-        network = self._pipeline.network()
-        asked, wanted = _read(request, parameters), request.requested_output_names()
+        network, wanted = self._pipeline.network(), request.requested_output_names()
         if asked.probabilities and contract.PROBABILITIES not in wanted:
             raise ScanError(
                 f"probabilities come as the output {contract.PROBABILITIES}", "parameter"
@@ -86,7 +86,7 @@ class SegmentationTask:
             for name, volume in made.items()
             if name in wanted and volume is not None
         ]
-        report = self._pipeline.reports.of_mask(network, result, observer)
+        report = self._pipeline.mask_report(network, result, observer)
         enforce_findings(report, asked.accept)
         return [*volumes, self._instance.finish(report, asked.scan.squeeze(0).shape)]
 
@@ -106,3 +106,64 @@ def _read(request: pb_utils.InferenceRequest, parameters: RequestParameters) -> 
         # The tutorial's contract has no parameters, and takes an array as it comes.
         accept=parameters.accepted(otherwise=("assumed_geometry",)),
     )
+
+
+class ProgressReporter(CancelWatcher):
+    """Reports each step of one request to the progress model, and learns there of a cancellation.
+
+    It never waits for the progress model, and works as well on a server that has none.
+    """
+
+    def __init__(self, model: str, request: pb_utils.InferenceRequest) -> None:
+        super().__init__([request])
+        self._names = {"model": model, "request": request.request_id()}
+        self._socket = _new_socket()
+        self._first_call_at: float | None = None
+        self._done = 0.0
+        self._ends_at: float | None = None
+
+    def __enter__(self) -> ProgressReporter:
+        self._report()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._socket.close()
+
+    @override
+    def timed(self, stage: Stage, seconds: float) -> None:
+        super().timed(stage, seconds)
+        self._report()
+
+    @override
+    def progressed(self, done: int, total: int) -> None:
+        if done and self._first_call_at is not None:
+            now, self._done = time.monotonic(), done / max(done, total)
+            self._ends_at = self._first_call_at + (now - self._first_call_at) / self._done
+        self._report()
+
+    @override
+    def is_cancelled(self) -> bool:
+        # Asked before each call. The time spent on preparing says nothing of the calls' pace.
+        self._first_call_at = self._first_call_at or time.monotonic()
+        with contextlib.suppress(OSError):
+            if self._socket.recv(1, socket.MSG_PEEK):
+                return True
+        return super().is_cancelled()
+
+    def _report(self) -> None:
+        left = self._ends_at and max(self._ends_at - time.monotonic(), 0.0)
+        message = json.dumps({**self._names, "done": self._done, "seconds_left": left})
+        with contextlib.suppress(OSError):
+            try:
+                self._socket.send(message.encode(), socket.MSG_NOSIGNAL)
+            except BlockingIOError:  # the progress model is behind, and will hear of a later step
+                pass
+            except OSError:  # this is the first step, or the progress model was loaded anew
+                self._socket.close()
+                self._socket = _new_socket()
+                self._socket.connect(board.address())
+                self._socket.send(message.encode(), socket.MSG_NOSIGNAL)
+
+
+def _new_socket() -> socket.socket:
+    return socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
