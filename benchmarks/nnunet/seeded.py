@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from monai_triton.core.scan import Scan
-from monai_triton_server.sources.nnunet import network
+from monai_triton_server.sources.nnunet.model import build_network
 from monai_triton_server.sources.nnunet.plans import DatasetJson, PlansJson
 from monai_triton_server.sources.nnunet.tasks import TASKS
 
@@ -108,7 +108,7 @@ def write_results(
     for number, fold in enumerate(folds):
         with torch.random.fork_rng([]):
             torch.manual_seed(100 * seed + number)
-            built = network.build(sizes, trainer, len(data.channel_names), data.classes)
+            built = build_network(sizes, trainer, len(data.channel_names), data.classes)
             # A mean of many unrelated scores lies nearer zero, and so must the background's.
             runs = len(folds) << len(mirror_axes or ())
             _even_out(built, len(data.channel_names), None if data.regions else background, runs)

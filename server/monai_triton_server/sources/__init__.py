@@ -3,14 +3,14 @@
 from pathlib import Path
 
 from monai_triton.core.errors import MonaiTritonError
-from monai_triton_server.sources import nnunet, one_file, recipes, zoo
+from monai_triton_server.sources import bundle, nnunet, one_file
 from monai_triton_server.sources.base import Finder, Source
-from monai_triton_server.sources.bundle.source import find_bundle, is_weights_file
+from monai_triton_server.sources.bundle import is_weights_file
 
 __all__ = ["FINDERS", "find_source", "is_weights_file"]
 
 # Asked in this order. A bundle takes any folder or file, so other formats come before it.
-FINDERS: tuple[Finder, ...] = (recipes.find, one_file.find, nnunet.find, find_bundle, zoo.find)
+FINDERS: tuple[Finder, ...] = (bundle.find_recipe, one_file.find, nnunet.find, bundle.find)
 
 
 def find_source(text: str, scratch: Path, trust: bool = False) -> Source:

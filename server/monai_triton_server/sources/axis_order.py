@@ -20,6 +20,11 @@ from monai_triton_server.sources.base import image_step
 
 Order = str | None  # three codes such as LAS; None for an image that does not show how it lies
 
+TAKES_NO_ORDER = (
+    "--axis-order and --like are for a model that segments a volume as it is stored. This one "
+    "reorients its scans itself, or gives no volume its mask."
+)
+
 
 def stated_order(codes: str | None, like: Path | None, say: Say) -> str | None:
     """Return the order that `--axis-order` or `--like` gives. `like` is an image, or a folder."""
@@ -32,14 +37,11 @@ def stated_order(codes: str | None, like: Path | None, say: Say) -> str | None:
     with reading(like):
         files = sorted(filter(Path.is_file, like.iterdir())) if like.is_dir() else [like]
         orders = [order_of_file(file) for file in files if File(file).kind() in VOLUME_FORMATS]
-    if not orders:
-        raise MonaiTritonError(
-            f"--like takes a NIfTI, NRRD or MetaImage file that the model was trained on, and {like} "
-            "has none. DICOM does not show the order that a converter gave it."
-        )
     if not any(orders):
         raise MonaiTritonError(
-            f"{like} is 2-D or states no orientation, so it shows no order; use --axis-order"
+            f"{like} shows no voxel order: DICOM does not show what a converter made of it, nor does "
+            "a file that is 2-D or states no orientation. Give --like a NIfTI, NRRD or MetaImage "
+            "volume that the model was trained on, or use --axis-order."
         )
     return one_order(orders, str(like), say)
 
@@ -90,9 +92,8 @@ def order_of(affine: Affine | None, shape: Sequence[int]) -> Order:
     """Return an affine's order. None for a 2-D image, whose affine is mostly a placeholder."""
     if affine is None or len(shape) < 3 or 1 in shape[:3]:
         return None
-    with contextlib.suppress(TypeError):  # an axis of no length has no code
-        return "".join(nibabel.aff2axcodes(affine))
-    return None
+    codes = nibabel.aff2axcodes(affine)
+    return "".join(codes) if all(codes) else None  # an axis of no length has no code
 
 
 def itk_affine(direction: Sequence[float]) -> Affine | None:

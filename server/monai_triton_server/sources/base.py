@@ -100,6 +100,11 @@ def pred_step(name: str, **arguments: Any) -> Step:
     return {"_target_": name, "keys": PRED_KEY, **arguments}
 
 
+def composed(transforms: list[Any]) -> Step:
+    """Return the component that runs these transforms in turn."""
+    return {"_target_": "Compose", "transforms": transforms}
+
+
 def texts(*entries: object) -> list[str]:
     """Return the distinct texts in entries of a model's metadata. An entry is a text or a list."""
     items = (item for entry in entries for item in (entry if isinstance(entry, list) else [entry]))

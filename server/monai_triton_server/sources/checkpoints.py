@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 from torch.serialization import get_unsafe_globals_in_checkpoint, load, safe_globals
 
 from monai_triton.core.errors import MonaiTritonError
@@ -25,7 +26,7 @@ from monai_triton_server.sources.earlier_monai import UNUSED_LAYERS
 
 State = dict[str, torch.Tensor]
 # Gives a network's scores for an input that is always the same, or None if the network fails.
-ScoresOf = Callable[[torch.nn.Module], torch.Tensor | None]
+ScoresOf = Callable[[nn.Module], torch.Tensor | None]
 # What pickle needs for NumPy's numbers and arrays, under their names in NumPy 1 and 2.
 NUMPY_GLOBALS: dict[str, Any] = {
     **{
@@ -125,11 +126,7 @@ def read_pickle(content: bytes, functions: Collection[str] = ()) -> Any:
 
 
 def find_weights(
-    checkpoint: Any,
-    network: torch.nn.Module,
-    key: str | None,
-    name: str,
-    run: ScoresOf | None = None,
+    checkpoint: Any, network: nn.Module, key: str | None, name: str, run: ScoresOf | None = None
 ) -> WeightSet:
     """Return the one set of weights, at or under `key`, that fits. Errors call the file `name`.
 
@@ -172,15 +169,15 @@ def _bare(name: str) -> str:
     return _WRAPPERS.sub("", name)
 
 
-def _bare_state(network: torch.nn.Module) -> State:
+def _bare_state(network: nn.Module) -> State:
     return {_bare(name): tensor for name, tensor in network.state_dict().items()}
 
 
-def _named_for(network: torch.nn.Module, bare: State) -> State:
+def _named_for(network: nn.Module, bare: State) -> State:
     return {name: bare[_bare(name)] for name in network.state_dict()}
 
 
-def _mended(found: WeightSet, network: torch.nn.Module, run: ScoresOf) -> WeightSet:
+def _mended(found: WeightSet, network: nn.Module, run: ScoresOf) -> WeightSet:
     """Drop spare layers that MONAI never ran, and put NaN for missing ones that no score reads.
 
     If a scan did reach such a layer, its request would fail, and give no wrong mask.
@@ -208,7 +205,7 @@ def _mended(found: WeightSet, network: torch.nn.Module, run: ScoresOf) -> Weight
 
 
 @torch.no_grad()
-def _same_scores(network: torch.nn.Module, first: State, second: State, run: ScoresOf) -> bool:
+def _same_scores(network: nn.Module, first: State, second: State, run: ScoresOf) -> bool:
     trial, scores = copy.deepcopy(network).eval(), []
     for state in (first, second):
         trial.load_state_dict(_named_for(trial, state))
@@ -236,24 +233,19 @@ def _states(node: Any, key: str, depth: int = 0) -> Iterator[WeightSet]:
 
 def _by_prefix(found: WeightSet, wanted: State) -> Iterator[WeightSet]:
     """Yield the weights, and those after each prefix that a trainer's attribute may have added."""
-    first = "." + next(iter(wanted), "")
-    prefixes = [name.removesuffix(first) for name in found.state if name.endswith(first)]
-    for prefix in prefixes:
-        own = (name for name in found.state if name.startswith(f"{prefix}."))
-        state = {name[len(prefix) + 1 :]: found.state[name] for name in own}
-        # A layer of a larger network may fit too, and is not what was trained.
-        if first[1:] not in found.state:
-            yield WeightSet(f"{found.key}/{prefix}".removeprefix("/"), state)
+    first = next(iter(wanted), "")
+    if first not in found.state:  # a layer of a larger network may fit too, and is not meant
+        for prefix in (n.removesuffix(first) for n in found.state if n.endswith(f".{first}")):
+            own = {n[len(prefix) :]: t for n, t in found.state.items() if n.startswith(prefix)}
+            yield WeightSet(f"{found.key}/{prefix[:-1]}".removeprefix("/"), own)
     yield found
 
 
 def _misfit(state: State, wanted: State) -> str | None:
     missing = [n for n in wanted if n not in state and not n.endswith("num_batches_tracked")]
-    for name in (name for name in wanted if name in state):
-        if state[name].shape != wanted[name].shape:
-            return (
-                f"{name} is {list(state[name].shape)}, and the network's {list(wanted[name].shape)}"
-            )
+    for name, tensor in wanted.items():
+        if name in state and state[name].shape != tensor.shape:
+            return f"{name} is {list(state[name].shape)}, and the network's {list(tensor.shape)}"
     extra = [name for name in state if name not in wanted]
     causes = [f"they lack {some(missing, 2)}"] * bool(missing)
     causes += [f"the network lacks {some(extra, 2)}"] * bool(extra)

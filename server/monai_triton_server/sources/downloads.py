@@ -2,13 +2,11 @@
 
 import contextlib
 import os
-import shutil
 import ssl
 import tarfile
 import zipfile
 import zlib
 from pathlib import Path, PurePosixPath
-from typing import IO
 
 import pooch
 from pydantic import BaseModel
@@ -83,35 +81,29 @@ def _cached(checksum: str) -> Path:
 
 def _retrieve(url: str, checksum: str, member: str | None, scratch: Path) -> Path:
     """Download and verify a file. With a `member`, the checksum is that of this entry in the file."""
-    file, was_cached = _cached(checksum), _cached(checksum).exists()
-    _download(url, None if member else checksum, file)
-    with contextlib.suppress(zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error):
-        if not member or pooch.hashes.hash_matches(unpack_member(file, member, scratch), checksum):
-            return file
-    file.unlink()
-    if not was_cached:
-        raise ValueError(f"its {member} does not have the checksum {checksum}")
-    return _retrieve(url, checksum, member, scratch)
+    file, matches = _cached(checksum), pooch.hashes.hash_matches
+    for _ in range(2 if file.exists() else 1):  # a damaged file in the cache is fetched again
+        _download(url, None if member else checksum, file)
+        with contextlib.suppress(zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error):
+            if not member or matches(unpack_member(file, member, scratch), checksum):
+                return file
+        file.unlink()
+    raise ValueError(f"its {member} does not have the checksum {checksum}")
 
 
 def unpack_member(file: Path, member: str | None, scratch: Path) -> Path:
     """Unpack the entry whose path ends in `member`. Return `file` itself if it has no such entry."""
-
-    def keep(stream: IO[bytes], name: str) -> Path:
-        target = scratch / PurePosixPath(name).name
-        with stream, target.open("wb") as copy:
-            shutil.copyfileobj(stream, copy)
-        return target
-
+    target = scratch / PurePosixPath(member).name if member else file
     if member and zipfile.is_zipfile(file):
         with zipfile.ZipFile(file) as archive:
             for name in archive.namelist():
                 if PurePosixPath(name).match(member):
-                    return keep(archive.open(name), member)
+                    target.write_bytes(archive.read(name))
+                    return target
     elif member and tarfile.is_tarfile(file):
         with tarfile.open(file) as tar:
-            for entry in tar:
-                wanted = entry.isfile() and PurePosixPath(entry.name).match(member)
-                if wanted and (stream := tar.extractfile(entry)):
-                    return keep(stream, member)
+            for entry in filter(tarfile.TarInfo.isfile, tar):
+                if PurePosixPath(entry.name).match(member) and (stream := tar.extractfile(entry)):
+                    target.write_bytes(stream.read())
+                    return target
     return file

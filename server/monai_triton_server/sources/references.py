@@ -1,5 +1,6 @@
 """A reference is a model as its makers' own code runs it, in another process, for `add`'s proof."""
 
+import importlib.metadata
 import os
 import re
 import subprocess
@@ -17,7 +18,14 @@ from monai_triton.core.geometry import Affine
 
 
 class ReferenceRunError(MonaiTritonError):
-    """The makers' code has failed. The message is only the cause."""
+    """The makers' code has failed. `failure` says whose code, and `cause` why."""
+
+    def __init__(self, failure: str, cause: str) -> None:
+        super().__init__(
+            f"{failure} ({cause}), so the model was not added. Pass a scan that suits it with "
+            "--check-scan, or add it unproved with --no-check."
+        )
+        self.cause = cause
 
 
 @dataclass(frozen=True)
@@ -58,12 +66,12 @@ class ReferenceResult:
 RunReference = Callable[[Sequence[Path], Path], ReferenceResult]
 
 
-def run_python(arguments: Sequence[str | Path], folder: Path, variables: Mapping[str, str]) -> None:
-    """Run Python in `folder`, with these further environment variables. Raise if it fails."""
+def run_python(failure: str, arguments: Sequence[Any], folder: Path, env: dict[str, str]) -> None:
+    """Run Python in `folder`, with `env` added to the environment. An error begins with `failure`."""
     done = subprocess.run(
         [sys.executable, *arguments],
         cwd=folder,
-        env={**os.environ, **variables},
+        env={**os.environ, **env},
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
@@ -73,4 +81,14 @@ def run_python(arguments: Sequence[str | Path], folder: Path, variables: Mapping
         # Python prints the innermost cause first, and MONAI wraps it in several errors of its own.
         raised = re.search(r"^[\w.]*(Error|Exception)\b.*", done.stderr, re.M)
         ending = [f"it ended with status {done.returncode}", *done.stderr.strip().splitlines()[-1:]]
-        raise ReferenceRunError((raised[0] if raised else ", after: ".join(ending))[:300])
+        raise ReferenceRunError(failure, (raised[0] if raised else ", after: ".join(ending))[:300])
+
+
+def installed_version(distribution: str) -> str | None:
+    """Return a package's version, or None if it is not installed."""
+    return next((d.version for d in importlib.metadata.distributions(name=distribution)), None)
+
+
+def search_path(folders: Sequence[str]) -> str:
+    """Return the folders as a variable's value that holds in any working directory."""
+    return os.pathsep.join(os.path.abspath(folder) for folder in folders if folder)

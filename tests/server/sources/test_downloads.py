@@ -14,7 +14,8 @@ import pytest
 
 from monai_triton import MonaiTritonError
 from monai_triton_server.adding.add import AddOptions, add
-from monai_triton_server.sources import find_source, recipes
+from monai_triton_server.sources import find_source
+from monai_triton_server.sources.bundle import RECIPES
 from monai_triton_server.sources.downloads import Download, fetch
 
 UNCHECKED = AddOptions(check=False)
@@ -91,7 +92,7 @@ def test_a_damaged_download_in_the_cache_is_fetched_again(published, weights, tm
 
 
 def test_no_recipe_follows_a_branch_or_a_short_commit():
-    downloads = [find_source(name, None).recipe.download for name in recipes.NAMES]
+    downloads = [find_source(name, None).recipe.download for name in RECIPES]
     urls = "\n".join(url for download in downloads if download for url in download.urls)
     revisions = re.findall(r"/resolve/([^/]+)/", urls)
     assert revisions and all(re.fullmatch(r"[0-9a-f]{40}|\d+\.\d+\.\d+", r) for r in revisions)

@@ -19,7 +19,7 @@ from monai_triton_server.plan.compiler import compile_plan
 from monai_triton_server.plan.stored import PipelineSpec, Proof
 from monai_triton_server.sources import find_source
 from monai_triton_server.sources.base import SourceOptions
-from monai_triton_server.sources.nnunet import reference, steps
+from monai_triton_server.sources.nnunet import steps
 from tests.server.sources.oracles import edit_json, require_oracles
 from tests.support import run
 from tests.support.engine import CPU, noise, segment, warned
@@ -275,7 +275,7 @@ REFUSED = {
     "the network my.Net cannot": lambda m: architecture(m, "my.Net"),
     "the class pathlib.Path": lambda m: architecture(m, nonlin="pathlib.Path"),
     "the normalisation Mine": lambda m: edit_configuration(m, normalization_schemes=["Mine"]),
-    "the preprocessor Mine": lambda m: edit_configuration(m, preprocessor_name="Mine"),
+    "preprocessor_name.*not Mine": lambda m: edit_configuration(m, preprocessor_name="Mine"),
     "resampling by mine": lambda m: edit_configuration(m, resampling_fn_data="mine"),
     "order_z 3": lambda m: edit_configuration(m, resampling_fn_data_kwargs={"order_z": 3}),
     "patch_size": lambda m: edit_configuration(m, patch_size=[15, 24, 16]),
@@ -283,7 +283,7 @@ REFUSED = {
         m, inherits_from="3d_fullres"
     ),
     "this training's": lambda m: (m / "dataset.json").write_text(json.dumps(seeded.dataset(3))),
-    "has no dataset.json": lambda m: (m / "dataset.json").unlink(),
+    "dataset.json in .* cannot be read: FileNotFound": lambda m: (m / "dataset.json").unlink(),
     "plans.json in .* cannot be read": lambda m: (m / "plans.json").write_text("{"),
     "checkpoint_final.pth cannot be read": lambda m: (m / CHECKPOINT).write_bytes(b"version https"),
     "nnUNetTrainer on 3d_fullres with mirroring .0., and fold_0 of": lambda m: edit_checkpoint(
@@ -392,7 +392,7 @@ def test_your_own_trainer_is_proved_by_its_own_class(installed, tmp_path, monkey
 @pytest.mark.slow
 @pytest.mark.parametrize("reader", ["SimpleITKIO", "NaturalImage2DIO"])
 def test_a_costly_2d_model_is_proved_with_one_fold(installed, tmp_path, monkeypatch, reader):
-    monkeypatch.setattr(reference, "_MOST_FLOPS", 1)
+    monkeypatch.setattr("monai_triton_server.sources.nnunet.source._MOST_FLOPS", 1)
     plans = seeded.plans((48, 32), (1, 1), schemes=["ZScoreNormalization"], reader=reader)
     model = seeded.write_results(tmp_path, plans, seeded.dataset(2, ["MR"]), None, (0, 1), (0, 1))
     order = "LAS" if reader == "SimpleITKIO" else None

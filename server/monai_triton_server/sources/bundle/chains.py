@@ -1,8 +1,5 @@
 """A bundle's two transform chains, from its files to its network and from there to its mask."""
 
-from dataclasses import dataclass
-from typing import Any
-
 import torch
 
 from monai_triton_server.plan import compiler, labels
@@ -10,10 +7,9 @@ from monai_triton_server.plan.ops.monai_step import IMAGE_KEY, PRED_KEY
 from monai_triton_server.plan.stored import SpecError, Step
 from monai_triton_server.sources.base import image_step, pred_step
 from monai_triton_server.sources.bundle import functions
-from monai_triton_server.sources.bundle.config import TARGET, Config, name_of
+from monai_triton_server.sources.bundle.config import Config, name_of
 from monai_triton_server.sources.bundle.steps import (
     for_key,
-    function_of,
     keys_of,
     reader_options,
     steps_of,
@@ -21,6 +17,7 @@ from monai_triton_server.sources.bundle.steps import (
 )
 from monai_triton_server.sources.bundle.streams import KeyHistory, KeyTracker, components, moves
 
+_MAX_REGIONS = 10
 _RESAMPLING = ("Spacingd", "Resized", "Zoomd", "Rotated", "Affined", "SpatialResampled")
 
 
@@ -47,58 +44,43 @@ class InputChain:
         if self.inputs != self.origins:
             channels = [self.inputs.index(origin) for origin in self.origins]
             self.steps.insert(0, image_step("PickChannelsd", channels=channels))
-
-    @property
-    def channel_dim(self) -> Any:
-        """The axis along which a file has its channels, if the chain states one."""
-        on_input = (c for c in self.components if self.inputs[0] in keys_of(c))
+        on_input = (c for c in listed if self.inputs[0] in keys_of(c))
         readers = (c for c in on_input if name_of(c) in ("LoadImaged", "EnsureChannelFirstd"))
         stated = (reader_options(reader)[1].get("channel_dim") for reader in readers)
-        return next((dim for dim in stated if dim not in (None, "no_channel")), None)
+        # The axis along which a file has its channels, if the chain states one.
+        self.channel_dim = next((dim for dim in stated if dim not in (None, "no_channel")), None)
 
 
-@dataclass(frozen=True)
 class OutputChain:
-    """A bundle's post-processing: the way from the network's scores to the mask."""
+    """A bundle's post-processing: the way from the network's scores to the last saved mask."""
 
-    steps: list[Step]
-    key: str  # of the mask
-    saver: Config | None
+    def __init__(self, chain: object, before: InputChain, pred_keys: list[str], classes: int):
+        def convert(component: Config, own: KeyHistory) -> list[Step]:
+            name = name_of(component)
+            if name == "Invertd":
+                return _inversion(component, before)
+            if name == "Lambdad":
+                return [_table(component, own, classes)]
+            renamed = {k: IMAGE_KEY for k, v in component.items() if "key" in k and v == before.key}
+            return steps_of(component | renamed, PRED_KEY)
 
+        histories = KeyTracker(convert, *pred_keys)
+        saved: list[tuple[KeyHistory, str, Config | None]] = []
+        for component in components(chain):
+            histories.apply(component)
+            if name_of(component) == "SaveImaged":
+                results = [k for k in keys_of(component) if k not in before.histories]
+                saved += [(histories[key], key, component) for key in results]
 
-def postprocessing(
-    chain: object, before: InputChain, pred_keys: list[str], classes: int
-) -> OutputChain:
-    """Follow a post-processing from the scores to the last mask that the bundle saves."""
+        def is_mask(own: KeyHistory) -> bool:  # a bundle may also save scores, or each fold's mask
+            return len(own.origins) == len(pred_keys) and _places(own, classes) is not None
 
-    def convert(component: Config, own: KeyHistory) -> list[Step]:
-        name = name_of(component)
-        if name == "Invertd":
-            return _inversion(component, before)
-        if name == "Lambdad":
-            return [_table(component, own, classes)]
-        renamed = {k: IMAGE_KEY for k, v in component.items() if "key" in k and v == before.key}
-        return steps_of(component | renamed, PRED_KEY)
-
-    histories = KeyTracker(convert, *pred_keys)
-    saved: list[tuple[KeyHistory, str, Config | None]] = []
-    for component in components(chain):
-        histories.apply(component)
-        if name_of(component) == "SaveImaged":
-            results = [k for k in keys_of(component) if k not in before.histories]
-            saved += [(histories[key], key, component) for key in results]
-    # Beside its mask, a bundle may save scores, or each fold's own.
-    masks = [
-        entry
-        for entry in saved
-        if entry[0].refusal
-        or (len(entry[0].origins) == len(pred_keys) and _places(entry[0], classes) is not None)
-    ]
-    history, key, saver = (masks or saved or [(histories[PRED_KEY], PRED_KEY, None)])[-1]
-    steps = history.checked(key)
-    if saver:
-        _check_saver(saver, steps)
-    return OutputChain(steps, key, saver)
+        masks = [entry for entry in saved if entry[0].refusal or is_mask(entry[0])]
+        unsaved = (histories[PRED_KEY], PRED_KEY, None)
+        history, self.key, self.saver = (masks or saved or [unsaved])[-1]
+        self.steps = history.checked(self.key)
+        if self.saver:
+            _check_saver(self.saver, self.steps)
 
 
 def _places(history: KeyHistory, classes: int) -> labels.Places | None:
@@ -115,17 +97,14 @@ def _inversion(component: Config, before: InputChain) -> list[Step]:
         if key in keys_of(step) and name_of(step) not in ("CopyItemsd", "ConcatItemsd"):
             moved = moves(steps_of(for_key(step, key), IMAGE_KEY))
             if moved and step not in named:
-                raise SpecError(f"Invertd's transform cannot be served: it lacks {step[TARGET]}")
+                raise SpecError(f"Invertd's transform cannot be served: it lacks {name_of(step)}")
             undone += [move["_target_"] for move in moved]
     made = [move["_target_"] for move in moves(before.steps)]
     if undone != made:
         # What is left undone stays in the saved affine, which gives a nearest way back.
         theirs, ours = ([name for name in names if name in _RESAMPLING] for names in (undone, made))
-        if (
-            undone != made[len(made) - len(undone) :]
-            or "Transposed" in made
-            or theirs not in ([], ours)
-        ):
+        are_last = undone == made[len(made) - len(undone) :]
+        if not are_last or "Transposed" in made or theirs not in ([], ours):
             raise SpecError(
                 f"Invertd's orig_keys cannot be served: the network does not get '{key}'"
             )
@@ -138,11 +117,14 @@ def _inversion(component: Config, before: InputChain) -> list[Step]:
 
 def _table(component: Config, own: KeyHistory, classes: int) -> Step:
     """Convert a `Lambdad` on labels to a step that looks them up in a table."""
-    function, places = function_of(component), _places(own, classes)
+    function, places = functions.of_lambda(component), _places(own, classes)
     if places is None:
         raise SpecError("Lambdad cannot be served on scores, only on labels")
-    if regions := max(place.channel for place in places.values()):
-        return pred_step("LookupRegionsd", table=functions.regions_table(function, regions + 1))
+    if (regions := 1 + max(place.channel for place in places.values())) > _MAX_REGIONS:
+        raise SpecError(f"Lambdad cannot be served on more than {_MAX_REGIONS} regions")
+    if regions > 1:
+        combinations = torch.stack([torch.arange(2**regions) >> r & 1 for r in range(regions)])
+        return pred_step("LookupRegionsd", table=functions.as_table(function, combinations.float()))
     values = sorted({0, *(place.value for place in places.values())})
     mapped = functions.as_table(function, torch.tensor([values], dtype=torch.float32))
     return pred_step("MapLabelValued", orig_labels=values, target_labels=mapped)

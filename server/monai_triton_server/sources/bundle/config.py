@@ -6,7 +6,7 @@ import json
 import re
 import sys
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +20,10 @@ from monai_triton_server.sources.base import Recipe
 
 CONFIG_NAMES = ("inference.json", "inference.yaml", "inference.yml")
 Config = dict[str, Any]  # a bundle's JSON may hold anything
-TARGET = "target"  # stands for `_target_` in a description, so that MONAI builds nothing
 
+
+# MONAI builds no component whose `_target_` is hidden under this other key.
+_SWAPPED = {"_target_": "_hidden_", "_hidden_": "_target_"}
 _CUDA = re.compile(r"""(["'])cuda(:\d+)?\1""")
 _OUTPUTS = ("output_dir", "save_dir", "log_dir", "cache_dir", "mapping_file_path")
 
@@ -39,8 +41,8 @@ def step_name(target: object) -> str:
 
 
 def name_of(component: Config) -> str:
-    """Return the `step_name` of a component, which may be as written or resolved."""
-    return step_name(component.get("_target_", component.get(TARGET)))
+    """Return the `step_name` of a component."""
+    return step_name(component.get("_target_"))
 
 
 def without(component: Config, *names: str) -> Config:
@@ -62,16 +64,14 @@ def map_components(
     if not isinstance(node, dict):
         return text(node) if type(node) is str else node
     node = {key: map_components(value, change, text) for key, value in node.items()}
-    return change(node) if "_target_" in node else node
+    return change(node) if node.keys() & _SWAPPED else node
 
 
 def read_bundle(name: str, folder: Path, trust: bool) -> "Bundle":
     """Read the bundle in a folder. The bundle's own scripts may run only with `trust`."""
     file = folder / "configs" / "metadata.json"
-    try:
+    with explained(f"{file} cannot be read as a JSON object"):
         metadata = dict(json.loads(file.read_text("utf-8-sig"))) if file.exists() else {}
-    except (ValueError, TypeError) as error:
-        raise MonaiTritonError(f"{file} is not a JSON object: {error}") from error
     if not trust and (script := min(folder.rglob("*.py"), default=None)):
         raise MonaiTritonError(
             f"{name} has Python scripts of its own, such as {script.relative_to(folder)}. They "
@@ -97,14 +97,7 @@ class Bundle:
             self.recipe = Recipe.model_validate(metadata.get("monai_triton", {}))
         if trust:
             sys.path.insert(0, str(folder))
-        numbers = itertools.count()
-
-        def updated(component: Config) -> Config:
-            outputs = [name for name in _OUTPUTS if name in component]
-            outputs += ["output_dir"] * (name_of(component) == "SaveImaged")
-            paths = {name: f"output-{next(numbers)}" for name in outputs}
-            return self._for_todays_monai(component) | paths
-
+        self._numbers = itertools.count()
         config = {
             key: [item for item in value if not _is_missing_import(item)]
             if isinstance(value, list)
@@ -113,11 +106,9 @@ class Bundle:
         }
         config |= {"bundle_root": str(folder), "device": "$torch.device('cpu')"}
         config |= {"output_dir": "output"} if "output_dir" in config else {}
-        self.config: Config = map_components(config, updated, _on_cpu)
+        self.config: Config = map_components(config, self._adapted, _on_cpu)
         self._raw = ConfigParser(self.config)
-        self._described = self.parser(
-            lambda c: {TARGET if k == "_target_" else k: v for k, v in c.items()}
-        )
+        self._described = self.parser(_swapped)
 
     def parser(self, change: Callable[[Config], Config] = dict) -> ConfigParser:
         """Return MONAI's parser, on a copy in which each component has been through `change`."""
@@ -132,7 +123,7 @@ class Bundle:
         if key not in self._described:
             raise MonaiTritonError(f"{self.name} has no '{key}' in its configuration")
         with explained(f"{self.name}: '{key}' cannot be resolved"):
-            return map_components(self._described.get_parsed_content(key))
+            return map_components(self._described.get_parsed_content(key), _swapped)
 
     def find(self, key: str, *names: str) -> str | None:
         """Return the id of the entry that these names lead to from `key`, through any references."""
@@ -151,27 +142,27 @@ class Bundle:
         found: dict[str, Any] = {}
         waiting = [(key, node)]
         for key, node in waiting:
-            if key not in found:
-                found[key] = node
-                if deep or not (isinstance(node, dict) and "_target_" in node):
-                    waiting += self._children(key, node)
+            if key in found:
+                continue
+            found[key] = node
+            if isinstance(node, str):
+                waiting += [(k, self.raw(k)) for k in ReferenceResolver.match_refs_pattern(node)]
+            elif isinstance(node, dict | list) and (deep or not _is_component(node)):
+                children = node.items() if isinstance(node, dict) else enumerate(node)
+                waiting += [(f"{key}::{k}".removeprefix("::"), child) for k, child in children]
         return found
 
     def components(self, key: str | None, *, deep: bool = False) -> dict[str, Config]:
         """Return, by id, the components that an entry is, holds or refers to."""
         reached = self.reached(self.raw(key), key or "", deep=deep).items()
-        return {k: node for k, node in reached if isinstance(node, dict) and "_target_" in node}
+        return {k: node for k, node in reached if _is_component(node)}
 
-    def _children(self, key: str, node: Any) -> Iterator[tuple[str, Any]]:
-        if isinstance(node, str):
-            yield from ((k, self.raw(k)) for k in ReferenceResolver.match_refs_pattern(node))
-        elif isinstance(node, dict | list):
-            for name, child in node.items() if isinstance(node, dict) else enumerate(node):
-                yield f"{key}::{name}".removeprefix("::"), child
-
-    def _for_todays_monai(self, component: Config) -> Config:
+    def _adapted(self, component: Config) -> Config:
+        """Return the component for today's MONAI, with outputs of its own and with no download."""
         name = name_of(component)
-        component = earlier_monai.updated(name, component, self.notes)
+        outputs = [*only(component, *_OUTPUTS), *["output_dir"] * (name == "SaveImaged")]
+        paths = {key: f"output-{next(self._numbers)}" for key in outputs}
+        component = earlier_monai.updated(name, component, self.notes) | paths
         if component.get("pretrained") is not True:
             return component
         self.notes.append(f"{name}'s pretrained weights were not downloaded")
@@ -186,6 +177,14 @@ def _on_cpu(text: str) -> str:
     if re.fullmatch(r"cuda(:\d+)?", text):
         return "cpu"
     return _CUDA.sub("'cpu'", text).replace(".cuda()", ".cpu()") if text.startswith("$") else text
+
+
+def _is_component(node: object) -> bool:
+    return isinstance(node, dict) and "_target_" in node
+
+
+def _swapped(component: Config) -> Config:
+    return {_SWAPPED.get(key, key): value for key, value in component.items()}
 
 
 def _is_missing_import(item: object) -> bool:

@@ -4,28 +4,21 @@ import re
 
 from monai_triton.core.summary import some
 from monai_triton_server.messages import Say
-from monai_triton_server.plan import compiler, labels
+from monai_triton_server.plan import compiler, labels, stored
 from monai_triton_server.plan.ops.decoding import Argmax
 from monai_triton_server.plan.ops.monai_step import IMAGE_KEY, PRED_KEY, SCAN_KEY
 from monai_triton_server.plan.steps import turns_to
-from monai_triton_server.plan.stored import (
-    InputSpec,
-    Label,
-    NetworkRef,
-    PipelineSpec,
-    SpecError,
-    Step,
-)
-from monai_triton_server.plan.tiling import Tiling
-from monai_triton_server.sources.axis_order import orientation_step
+from monai_triton_server.plan.stored import Label, SpecError, Step
+from monai_triton_server.sources.axis_order import TAKES_NO_ORDER, orientation_step
 from monai_triton_server.sources.base import gpu_batch, pred_step
 from monai_triton_server.sources.bundle import chains
-from monai_triton_server.sources.bundle.config import TARGET, Bundle, Config, without
+from monai_triton_server.sources.bundle.config import Bundle, Config, without
 from monai_triton_server.sources.bundle.steps import inferer_step
 from monai_triton_server.sources.bundle.workflow import Workflow
 
 # Assumed of a scan that comes without an affine.
 _TYPICAL_SPACING_MM = {"CT": (0.8, 0.8, 5.0)}
+_WHOLE_IMAGE = {"_target_": "SimpleInferer"}
 _CLASS_FORMATS = ("classification", "classes", "probabilities")
 
 
@@ -35,24 +28,27 @@ class ParsedBundle:
     def __init__(self, workflow: Workflow) -> None:
         """Raise for any step or option that cannot be served, and name it."""
         self.workflow, bundle = workflow, workflow.bundle
-        image, pred = _data_format(bundle, "inputs"), _data_format(bundle, "outputs")
+        self.image, pred = _data_format(bundle, "inputs"), _data_format(bundle, "outputs")
         key = IMAGE_KEY if workflow.evaluator else None
         self.before = chains.InputChain(bundle.resolved(workflow.pre), key)
-        inputs = _channel_count(workflow, image, "in_channels")
+        inputs = _channel_count(workflow, self.image, "in_channels")
         self.classes = _channel_count(workflow, pred, "out_channels", "num_classes")
         post = workflow.post and bundle.resolved(workflow.post)
         self.pred_keys = workflow.pred_keys or [PRED_KEY]  # one for each fold
         if workflow.is_ensemble and not workflow.pred_keys:
             named = set(re.findall(r"'(pred_\d+)'", str(post)))
             self.pred_keys = [f"pred_{fold}" for fold in range(len(named))]
-        self.after = chains.postprocessing(post, self.before, self.pred_keys, self.classes)
-        given = bundle.resolved(workflow.inferer) if workflow.inferer else {TARGET: "SimpleInferer"}
+        self.after = chains.OutputChain(post, self.before, self.pred_keys, self.classes)
+        given = bundle.resolved(workflow.inferer) if workflow.inferer else _WHOLE_IMAGE
         if not isinstance(given, dict):
             raise SpecError(
                 f"the inferer {type(given).__name__} cannot be served: an expression builds it"
             )
         self.inferer = inferer_step(given)
-        size = _input_size(workflow, self.before.steps, self.inferer, image)
+        stated = (pred.get("channel_def"), pred.get("label_def"))
+        own = (bundle.config.get(key) for key in ("labels", "label_names"))
+        self.names = next(filter(None, map(_by_number, (*stated, *own))), {})  # of the classes
+        size = _input_size(self)
         self.shape = (inputs, *size)  # of a typical input of the network
         self.segmenting = self.inferer["_target_"] != "SimpleInferer" or not (
             pred.get("format") in _CLASS_FORMATS
@@ -63,23 +59,25 @@ class ParsedBundle:
 
 def describe(
     parsed: ParsedBundle, network_name: str, keep_largest: bool, axis_order: str | None, say: Say
-) -> PipelineSpec:
+) -> stored.PipelineSpec:
     """Return the bundle's spec, with any further steps that put the mask on the scan's grid."""
     bundle, classes, inferer = parsed.workflow.bundle, parsed.classes, parsed.inferer
-    recipe, names = bundle.recipe, _label_names(bundle)
+    recipe, names = bundle.recipe, parsed.names
     pre, post = list(parsed.before.steps), list(parsed.after.steps)
     given = _input(parsed)
     planar = parsed.segmenting and given.spatial_dims == 2
     tiling = compiler.compile_tiling(inferer, planar)
+    channels = parsed.shape[0] + classes
+    batch = max(gpu_batch(tiling.window, channels), tiling.sw_batch_size) if tiling.window else 1
     if axis_order:
-        _put_in_order(pre, axis_order, parsed.segmenting and not (planar or recipe.mask_shape))
+        if not parsed.segmenting or planar or recipe.mask_shape or turns_to(pre):
+            raise SpecError(TAKES_NO_ORDER)
+        pre.insert(0, orientation_step(axis_order))
     if parsed.segmenting:
         _without_background(post, classes, names)
         decoding = compiler.compile_decoding(post, planar)
         found = labels.mask_labels(decoding, classes, names)
-        if Argmax() in decoding:
-            _check_numbering(found, names, classes)
-        _tell_labels(found, names, say)
+        _check_names(found, names, classes - 1 if Argmax() in decoding else 0, say)
         if not recipe.mask_shape:
             _return_to_scan(pre, post, say)
     elif parsed.pred_keys[1:] or recipe.flips:
@@ -87,17 +85,17 @@ def describe(
     else:  # a single output is the probability of the second of two classes
         values = range(max(classes, 2))
         found = tuple(Label(value=v, name=names.get(v, f"class {v}")) for v in values)
-    spec = PipelineSpec(
+    spec = stored.PipelineSpec(
         task="segmentation" if parsed.segmenting else "classification",
         input=given,
         preprocessing=tuple(pre),
         inferer=inferer,
-        network=NetworkRef(
+        network=stored.NetworkRef(
             model=network_name,
             input=recipe.network_tensors[0],
             output=recipe.network_tensors[1],
             out_channels=classes,
-            gpu_batch=_gpu_batch(tiling, parsed.shape[0] + classes),
+            gpu_batch=batch,
             folds=len(parsed.pred_keys),
         ),
         postprocessing=tuple(post),
@@ -113,19 +111,17 @@ def describe(
     return spec.model_copy(update={"input": placed})
 
 
-def _input(parsed: ParsedBundle) -> InputSpec:
-    image, before = _data_format(parsed.workflow.bundle, "inputs"), parsed.before
+def _input(parsed: ParsedBundle) -> stored.InputSpec:
+    image, before = parsed.image, parsed.before
     count, joined = parsed.shape[0], len(before.origins)
     for step in reversed(before.steps):  # back from the network's channels to the scan's
         count -= len(step["spatial_dims"]) if step["_target_"] == "AddCoordinateChannelsd" else 0
         count //= step["repeats"] if step["_target_"] == "RepeatChanneld" else 1
     if joined > 1 and count != joined:
         raise SpecError("ConcatItemsd can be served only on keys that have one channel each")
-    if joined > 1:
-        channels = before.inputs
-    else:
-        names = _by_number(image.get("channel_def"))
-        channels = tuple(names.get(c, f"channel {c}") for c in range(count))
+    names = _by_number(image.get("channel_def"))
+    named = tuple(names.get(c, f"channel {c}") for c in range(count))
+    channels = before.inputs if joined > 1 else named
     dims = 3 if parsed.inferer["_target_"] == "SliceInferer" else len(parsed.shape[1:])
     if before.channel_dim not in (None, 0, -1, dims):
         raise SpecError(
@@ -133,7 +129,7 @@ def _input(parsed: ParsedBundle) -> InputSpec:
         )
     modality = str(image.get("modality", "none"))
     channels = tuple(name.replace(",", ";") for name in channels)  # a config joins them by commas
-    return InputSpec(
+    return stored.InputSpec(
         channels=channels if channels[1:] else ("image",),
         spatial_dims=3 if dims == 3 else 2,
         modality=None if modality.lower() in ("none", "n/a") else modality,
@@ -141,12 +137,11 @@ def _input(parsed: ParsedBundle) -> InputSpec:
     )
 
 
-def _input_size(
-    workflow: Workflow, pre: list[Step], inferer: Step, image: Config
-) -> tuple[int, ...]:
+def _input_size(parsed: ParsedBundle) -> tuple[int, ...]:
+    workflow, pre, inferer = parsed.workflow, parsed.before.steps, parsed.inferer
     dims = 2 if inferer["_target_"] == "SliceInferer" else workflow.network_argument("spatial_dims")
     fixed = (_find(pre, "Resized") or _find(pre, "ResizeWithPadOrCropd") or {}).get("spatial_size")
-    for size in (inferer.get("roi_size"), fixed, image.get("spatial_shape")):
+    for size in (inferer.get("roi_size"), fixed, parsed.image.get("spatial_shape")):
         if isinstance(size, list) and size and len(size) == (dims or len(size)):
             if all(isinstance(n, int) and n > 0 for n in size):
                 return tuple(size)
@@ -168,14 +163,6 @@ def _channel_count(workflow: Workflow, data_format: Config, argument: str, other
     return count
 
 
-def _label_names(bundle: Bundle) -> dict[int, str]:
-    """Return the classes' names, from the metadata or else from the configuration."""
-    pred = _data_format(bundle, "outputs")
-    stated = (pred.get("channel_def"), pred.get("label_def"))
-    own = (bundle.config.get(key) for key in ("labels", "label_names"))
-    return next(filter(None, map(_by_number, (*stated, *own))), {})
-
-
 def _by_number(names: object) -> dict[int, str]:
     """Return names by number. They may be given as a list, or as a mapping in either direction."""
     if isinstance(names, list):
@@ -186,19 +173,14 @@ def _by_number(names: object) -> dict[int, str]:
     return numbered or {n: str(name) for name, n in names.items() if isinstance(n, int)}
 
 
-def _check_numbering(found: tuple[Label, ...], names: dict[int, str], classes: int) -> None:
-    """Refuse names that skip the background, which would give each structure's volume to the next."""
-    last = classes - 1
+def _check_names(found: tuple[Label, ...], names: dict[int, str], last: int, say: Say) -> None:
+    """Show the labels' names, which no proof can check. `last` is an argmax's last class, or 0."""
     one_short = last > 1 and names.keys() == set(range(last)) and not labels.is_background(names[0])
     if one_short and any(label.name == f"label {last}" for label in found):
         raise SpecError(
             f"the model names class 0 {names[0]}, and has no name for class {last}. Class 0 is the "
             "background, so every name seems to be off by one: number the structures from 1"
         )
-
-
-def _tell_labels(found: tuple[Label, ...], names: dict[int, str], say: Say) -> None:
-    """Show the user the labels' names, since no proof can show whether a name is right."""
     apart = any(label.channel for label in found)
     listed = [f"{f'channel {x.channel}' if apart else x.value} = {x.name}" for x in found]
     say(f"Labels: {some(listed, 8)}.")
@@ -224,21 +206,6 @@ def _without_background(post: list[Step], classes: int, names: dict[int, str]) -
             post.append(pred_step("AsDiscreted", argmax=True))
     elif channels and (named or (softmax and 0 not in names)):
         post.append(pred_step("PickChannelsd", channels=list(range(1, channels + 1))))
-
-
-def _gpu_batch(inferer: Tiling, channels: int) -> int:
-    return max(gpu_batch(inferer.window, channels), inferer.sw_batch_size) if inferer.window else 1
-
-
-def _put_in_order(pre: list[Step], axis_order: str, segments_volumes: bool) -> None:
-    """Make the result independent of the scan's axis order."""
-    if not segments_volumes:
-        raise SpecError("--axis-order and --like are for models that give a volume its mask")
-    if turns_to(pre):
-        raise SpecError(
-            "--axis-order and --like are for bundles with no Orientation step; this has one"
-        )
-    pre.insert(0, orientation_step(axis_order))
 
 
 def _return_to_scan(pre: list[Step], post: list[Step], say: Say) -> None:

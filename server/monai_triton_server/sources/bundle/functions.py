@@ -14,10 +14,17 @@ from monai_triton_server.plan.stored import SpecError
 from monai_triton_server.sources.bundle.config import Config
 
 Function = Callable[[torch.Tensor], object]
-_MAX_REGIONS = 10
 _MAX_SWITCHES = 4
 _POSITIVE = np.union1d(np.geomspace(1e-30, 1e30, 601), np.arange(1, 2**14) / 4).astype(np.float32)
 _VALUES = torch.from_numpy(np.concatenate([-_POSITIVE[::-1], [0], _POSITIVE], dtype=np.float32))
+
+
+def of_lambda(component: Config) -> Function:
+    """Return the function of a `Lambdad`."""
+    if component.get("overwrite", True) is not True or "inv_func" in component:
+        raise SpecError("Lambdad cannot be served with overwrite or inv_func")
+    function: Function = component["func"]
+    return function
 
 
 def _call(function: Function, values: torch.Tensor, what: str) -> torch.Tensor:
@@ -41,14 +48,6 @@ def as_table(function: Function, inputs: torch.Tensor) -> list[int]:
         if len(table) != inputs.shape[1] or not torch.equal(found, labels[mixed.flatten()]):
             raise SpecError("Lambdad cannot be served: it is not a table from labels to one label")
     return labels.int().tolist()
-
-
-def regions_table(function: Function, regions: int) -> list[int]:
-    """Return the label that `function` gives each combination of regions."""
-    if regions > _MAX_REGIONS:
-        raise SpecError(f"Lambdad cannot be served on more than {_MAX_REGIONS} regions")
-    combinations = torch.arange(2**regions)
-    return as_table(function, torch.stack([combinations >> r & 1 for r in range(regions)]).float())
 
 
 def nan_replacement(function: Function) -> float:

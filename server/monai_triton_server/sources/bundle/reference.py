@@ -14,23 +14,20 @@ import torch
 import yaml
 from monai.bundle import ConfigParser
 
-from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.plan.ops.monai_step import NEVER_INVERTED
+from monai_triton_server.sources import references
+from monai_triton_server.sources.base import composed
 from monai_triton_server.sources.bundle.config import Config, map_components, name_of, only, without
 from monai_triton_server.sources.bundle.describe import ParsedBundle
 from monai_triton_server.sources.bundle.steps import keys_of
 from monai_triton_server.sources.bundle.weights import LoadedWeights
 from monai_triton_server.sources.checkpoints import NUMPY_GLOBALS
-from monai_triton_server.sources.references import (
-    ReferenceResult,
-    ReferenceRunError,
-    ScoreSample,
-    run_python,
-)
+from monai_triton_server.sources.references import ReferenceResult, ReferenceRunError
 
 OWN_WORKFLOW = "the bundle's own MONAI workflow"
 PARTS_ALONE = "MONAI's own transforms and inferer"
 _RUNNER = Path(__file__).with_name("runner.py")
+_FAILURE = "MONAI cannot run the model on that scan"
 _SAVED = "output-mask"
 _NAMING = ("writer", "output_format", "output_name_formatter", "folder_layout", "data_root_dir")
 _WORKERS = ("num_workers", "persistent_workers", "prefetch_factor", "pin_memory")
@@ -53,17 +50,12 @@ class BundleReference:
             try:
                 return self._run(files, folder / "own", caveats, reduced=False)
             except ReferenceRunError as error:
-                caveats.append(f"its own workflow fails here ({error}), so only its parts ran")
+                caveats.append(
+                    f"its own workflow fails here ({error.cause}), so only its parts ran"
+                )
         elif workflow.evaluator and self.is_bundle:
             caveats.append("its own dataset cannot be given a file, so only its parts ran")
-        try:
-            return self._run(files, folder / "parts", caveats, reduced=True)
-        except ReferenceRunError as error:
-            raise MonaiTritonError(
-                f"MONAI cannot run {workflow.bundle.name} on that scan ({error}), so it was not "
-                "added. Pass a scan that suits it with --check-scan, or add it unproved with "
-                "--no-check."
-            ) from error
+        return self._run(files, folder / "parts", caveats, reduced=True)
 
     def _caveats(self) -> Iterator[str]:
         parsed = self.parsed
@@ -91,8 +83,6 @@ class BundleReference:
             stand_ins[str(file.resolve())] = copy = f".job/{number}.pt"
             torch.save(content, folder / copy)
         job = {
-            "config": ".job/inference.yaml",
-            "metadata": ".job/metadata.json",
             "paths": [str(bundle.folder)] if bundle.trust else [],
             "evaluator": workflow.evaluator_id,
             "pred_keys": self.parsed.pred_keys,
@@ -108,13 +98,13 @@ class BundleReference:
         (folder / ".job/job.json").write_text(json.dumps(job))
         variables = {"CUDA_VISIBLE_DEVICES": "", "PYTHONDONTWRITEBYTECODE": "1"}
         variables["TMPDIR"] = str(folder.absolute() / ".job")
-        run_python([_RUNNER, ".job/job.json"], folder, variables)
+        references.run_python(_FAILURE, [_RUNNER], folder, variables)
         with np.load(folder / "scores.npz") as kept:
-            scores = ScoreSample.of(kept)
+            scores = references.ScoreSample.of(kept)
             result = kept["output"] if "output" in kept else next(folder.glob(f"{_SAVED}/*"), None)
             affine = kept.get("affine")
         if result is None:
-            raise ReferenceRunError("it saved no mask")
+            raise ReferenceRunError(_FAILURE, "it saved no mask")
         runner = PARTS_ALONE if reduced else OWN_WORKFLOW
         return ReferenceResult(runner, result, scores, tuple(caveats), affine=affine)
 
@@ -145,7 +135,7 @@ class BundleReference:
                 chain.insert(0, reader)
             if key != "image":
                 chain.append({"_target_": "CopyItemsd", "keys": key, "names": "image"})
-            dataset = {"_target_": "Dataset", "data": [data], "transform": _composed(chain)}
+            dataset = {"_target_": "Dataset", "data": [data], "transform": composed(chain)}
             parser[f"{evaluator}::val_data_loader"] = {"_target_": "DataLoader", "dataset": dataset}
         else:
             parser[f"{workflow.dataset}::data"] = [data]
@@ -154,7 +144,7 @@ class BundleReference:
             chain = [f"@{workflow.post}", saver | {"separate_folder": False}]
             if workflow.post == f"{evaluator}::postprocessing":
                 chain[0] = parser[workflow.post]
-            parser[f"{evaluator}::postprocessing"] = _composed(chain)
+            parser[f"{evaluator}::postprocessing"] = composed(chain)
         return dict(parser.get())
 
     def _for_proof(self, component: Config) -> Config:
@@ -170,10 +160,6 @@ class BundleReference:
             return without(component, *_NAMING)
         path = {"output_dir": _SAVED, "output_ext": ".nii.gz", "separate_folder": False}
         return without(component, *_NAMING, "meta_keys") | path | {"keys": after.key}
-
-
-def _composed(transforms: list[Any]) -> Config:
-    return {"_target_": "Compose", "transforms": transforms}
 
 
 def _needs_missing_itk(components: object) -> bool:

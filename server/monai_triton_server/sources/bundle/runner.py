@@ -1,6 +1,6 @@
 """A program that runs a bundle by MONAI's own workflow. It imports nothing of this package.
 
-`python runner.py JOB.json`, in the folder that is to get its results. Beside the files that the
+It runs in a folder that has its task under `.job`, and gets its results. Beside the files that the
 bundle saves, it writes `scores.npz`: a sample of what the networks gave, and the final output.
 """
 
@@ -17,15 +17,8 @@ from typing import Any
 
 _MOST_SCORES = 2**21
 _WRITING = os.O_WRONLY | os.O_RDWR
-# Python's audit events that change files, and how many of their arguments are paths.
-_CHANGES = {
-    "open": 1,
-    "os.remove": 1,
-    "os.rmdir": 1,
-    "os.rename": 2,
-    "os.truncate": 1,
-    "shutil.rmtree": 1,
-}
+# Python's audit events that change files. The first argument is a path, as is a rename's second.
+_CHANGES = ("open", "os.remove", "os.rmdir", "os.rename", "os.truncate", "shutil.rmtree")
 
 
 def main(job: dict[str, Any]) -> None:
@@ -38,7 +31,9 @@ def main(job: dict[str, Any]) -> None:
     _write_only_here()
     _load_safely(job["stand_ins"], job["numpy_globals"])
     _never_invert_normalisation()
-    workflow = ConfigWorkflow(job["config"], job["metadata"], False, workflow_type=None)
+    workflow = ConfigWorkflow(
+        ".job/inference.yaml", ".job/metadata.json", False, workflow_type=None
+    )
     workflow.initialize()
     evaluator = workflow.parser.get_parsed_content(job["evaluator"])
     if job["flips"]:
@@ -71,7 +66,8 @@ def _write_only_here() -> None:
     def check(event: str, arguments: tuple[Any, ...]) -> None:
         if event not in _CHANGES or (event == "open" and not arguments[2] & _WRITING):
             return
-        for path in (p for p in arguments[: _CHANGES[event]] if not isinstance(p, int)):
+        paths = arguments[:2] if event == "os.rename" else arguments[:1]
+        for path in (p for p in paths if not isinstance(p, int)):
             real = Path(os.fsdecode(path)).resolve()
             if not any(map(real.is_relative_to, allowed)):
                 raise PermissionError(f"it would change {real.name}, which a proof may not")
@@ -135,4 +131,4 @@ def _with_flips(inferer: Any, axes: list[int]) -> Any:
 
 
 if __name__ == "__main__":
-    main(json.loads(Path(sys.argv[1]).read_text("utf-8")))
+    main(json.loads(Path(".job/job.json").read_text("utf-8")))

@@ -1,10 +1,9 @@
-"""A bundle's folder or zip as a `Source`."""
+"""A bundle as a `Source`."""
 
 import functools
 import itertools
 import re
 import textwrap
-import zipfile
 from pathlib import Path
 
 from typing_extensions import override
@@ -14,14 +13,12 @@ from monai_triton_server.messages import Say
 from monai_triton_server.plan.stored import About, SpecError, validating
 from monai_triton_server.sources.base import Description, Source, SourceOptions, TrainedModel, texts
 from monai_triton_server.sources.bundle import weights
-from monai_triton_server.sources.bundle.config import CONFIG_NAMES, Bundle, config_file, read_bundle
+from monai_triton_server.sources.bundle.config import Bundle
 from monai_triton_server.sources.bundle.describe import ParsedBundle, describe
 from monai_triton_server.sources.bundle.reference import BundleReference
 from monai_triton_server.sources.bundle.workflow import Workflow
-from monai_triton_server.sources.checkpoints import names_in_zip
 from monai_triton_server.sources.outputs import returning
 
-_MAX_UNPACKED_BYTES = 16 * 2**30
 # Statements that log or tidy up, and so leave a saved mask as it is.
 _TIDYING = re.compile(
     r"\$\s*(print|logging\.\w+|gc\.collect|torch\.cuda\.\w+|(torch\.)?dist(ributed)?\.\w+)\(.*"
@@ -38,11 +35,6 @@ class BundleSource(Source):
     def __init__(self, bundle: Bundle, scratch: Path) -> None:
         self.bundle, self.name, self.recipe = bundle, bundle.name, bundle.recipe
         self.workflow, self._scratch = Workflow(bundle), scratch
-
-    @classmethod
-    def at(cls, name: str, folder: Path, scratch: Path, trust: bool) -> "BundleSource":
-        """Return the bundle in this folder."""
-        return cls(read_bundle(name, folder, trust), scratch)
 
     @functools.cached_property
     def parsed(self) -> ParsedBundle:
@@ -103,59 +95,10 @@ class BundleSource(Source):
             return About(citations=citations)
         name, stated = texts(metadata.get("name")), map(metadata.get, ("license", "licence"))
         version = "".join(f", version {text}" for text in texts(metadata.get("version")))
-        licence = texts(*stated) or self._licence_file()
-        return About(
-            title=f'the MONAI bundle "{name[0]}"{version}' if name else None,
-            citations=citations,
-            licence="; ".join(licence) or None,
-        )
-
-    def _licence_file(self) -> list[str]:
-        """Return the heading of the bundle's licence file, which names the licence."""
-        file = self.bundle.folder / "LICENSE"
-        text = file.read_text("utf-8-sig", "replace") if file.is_file() else ""
-        lines = text.strip().splitlines()
-        heading = textwrap.shorten(" ".join(itertools.takewhile(str.strip, lines)), 100)
-        return [f"{heading} (see the bundle's LICENSE)"] if heading else []
-
-
-def find_bundle(text: str, scratch: Path, trust: bool) -> BundleSource | None:
-    """Return the bundle in the folder or zip at this path, or None if there is no such path."""
-    path = Path(text).expanduser()
-    if path.is_dir():
-        return BundleSource.at(path.resolve().name, bundle_in(path, text), scratch, trust)
-    if path.is_file():
-        unpacked = _unzip(path, scratch / "bundle")
-        return BundleSource.at(path.stem, bundle_in(unpacked, text), scratch, trust)
-    return None
-
-
-def is_weights_file(text: str) -> bool:
-    """Whether the path is a file that is no zipped bundle."""
-    return Path(text).is_file() and names_in_zip(Path(text)).isdisjoint(CONFIG_NAMES)
-
-
-def bundle_in(folder: Path, text: str) -> Path:
-    """Return the folder if it is a bundle, else the one bundle in it. Errors call the folder `text`."""
-    found = [folder] if config_file(folder) else [f for f in folder.iterdir() if config_file(f)]
-    if len(found) != 1:
-        raise MonaiTritonError(
-            f"{text} is not one MONAI bundle: expected configs/inference.json or .yaml in it, or "
-            "else nnU-Net's plans.json and fold_0"
-        )
-    return found[0].resolve()
-
-
-def _unzip(file: Path, target: Path) -> Path:
-    try:
-        with zipfile.ZipFile(file) as archive:
-            for name in archive.namelist():
-                if not (target / name).resolve().is_relative_to(target.resolve()):
-                    raise MonaiTritonError(f"{file}: the entry {name!r} lies outside the archive")
-            if sum(entry.file_size for entry in archive.infolist()) > _MAX_UNPACKED_BYTES:
-                raise MonaiTritonError(f"{file} unpacks to over {_MAX_UNPACKED_BYTES >> 30} GiB")
-            target.mkdir()
-            archive.extractall(target)
-    except zipfile.BadZipFile as error:
-        raise MonaiTritonError(f"{file} is not a bundle's zip: {error}") from error
-    return target
+        licence, file = "; ".join(texts(*stated)), self.bundle.folder / "LICENSE"
+        if not licence and file.is_file():  # its heading names the licence
+            lines = file.read_text("utf-8-sig", "replace").strip().splitlines()
+            heading = textwrap.shorten(" ".join(itertools.takewhile(str.strip, lines)), 100)
+            licence = heading and f"{heading} (see the bundle's LICENSE)"
+        title = f'the MONAI bundle "{name[0]}"{version}' if name else None
+        return About(title=title, citations=citations, licence=licence or None)

@@ -10,17 +10,10 @@ from monai_triton_server.plan.ops.monai_step import IMAGE_KEY, transform_class
 from monai_triton_server.plan.stored import SpecError, Step
 from monai_triton_server.sources.base import image_step
 from monai_triton_server.sources.bundle import functions
-from monai_triton_server.sources.bundle.config import (
-    TARGET,
-    Config,
-    name_of,
-    only,
-    step_name,
-    without,
-)
+from monai_triton_server.sources.bundle.config import Config, name_of, only, step_name, without
 
 # Arguments that do not change a result: MONAI's own, about keys, and about where the work is done.
-_DIRECTIVES = ("_target_", TARGET, "_disabled_", "_desc_", "_requires_", "_mode_")
+_DIRECTIVES = ("_target_", "_disabled_", "_desc_", "_requires_", "_mode_")
 _BOOKKEEPING = (*_DIRECTIVES, "keys", "allow_missing_keys", "meta_keys", "meta_key_postfix")
 _BUFFERING = ("cache_roi_weight_map", "cpu_thresh", "buffer_steps", "buffer_dim")
 _PLACEMENT = ("device", "sw_device", "progress", *_BUFFERING)
@@ -73,7 +66,7 @@ def steps_of(component: Config, key: str) -> list[Step]:
     if name in (*_REPORTS, "EnsureChannelFirstd"):
         return []
     if name == "Lambdad" and key == IMAGE_KEY:
-        fill = functions.nan_replacement(function_of(component))
+        fill = functions.nan_replacement(functions.of_lambda(component))
         return [image_step("SignalFillEmptyd", replacement=fill)]
     name = transform_class(name).__name__
     return [{"_target_": name, "keys": key} | _arguments(component, name)]
@@ -83,14 +76,6 @@ def inferer_step(component: Config) -> Step:
     """Return the stored form of a bundle's inferer."""
     name = name_of(component).removesuffix("Adapt")
     return {"_target_": name} | _arguments(without(component, *_PLACEMENT), name)
-
-
-def function_of(component: Config) -> functions.Function:
-    """Return the function of a `Lambdad`."""
-    if component.get("overwrite", True) is not True or "inv_func" in component:
-        raise SpecError("Lambdad cannot be served with overwrite or inv_func")
-    function: functions.Function = component["func"]
-    return function
 
 
 def _arguments(component: Config, name: str) -> Config:
@@ -122,7 +107,7 @@ def reader_options(component: Config) -> tuple[str, Config]:
     """Return the name of a `LoadImaged`'s reader, and the arguments of the step and the reader."""
     reader = component.get("reader")
     own = reader if isinstance(reader, dict) else {}
-    name = step_name(own.get(TARGET) or getattr(reader, "__name__", reader) or "NibabelReader")
+    name = step_name(own.get("_target_") or getattr(reader, "__name__", reader or "NibabelReader"))
     return name, without(component | own, *_BOOKKEEPING, "reader")
 
 

@@ -9,7 +9,7 @@ from monai_triton_server.plan.ops.channels import CHANNEL
 from monai_triton_server.plan.ops.monai_step import IMAGE_KEY, transform_class
 from monai_triton_server.plan.stored import SpecError, Step
 from monai_triton_server.sources.base import image_step
-from monai_triton_server.sources.bundle.config import TARGET, Config, name_of, without
+from monai_triton_server.sources.bundle.config import Config, name_of, without
 from monai_triton_server.sources.bundle.steps import for_key, keys_of
 
 _REFERENCES = ("source_key", "mask_key", "key_dst")
@@ -45,11 +45,11 @@ def components(node: object) -> Iterator[Config]:
             yield from components(item)
     elif node is None:
         return
-    elif not isinstance(node, dict) or TARGET not in node:
+    elif not isinstance(node, dict) or "_target_" not in node:
         raise SpecError(f"{type(node).__name__} cannot be served: it is built by an expression")
     elif str(node.get("_disabled_", False)).lower() == "true":
         return
-    elif str(node[TARGET]).rsplit(".", 1)[-1] == "Compose":
+    elif str(node["_target_"]).rsplit(".", 1)[-1] == "Compose":
         if node.get("lazy") or (node.get("lazy", False) is None and "'lazy': True" in str(node)):
             raise SpecError("Compose with lazy resampling cannot be served")
         yield from components(node.get("transforms") or [])
@@ -139,13 +139,8 @@ class KeyTracker(dict[str, KeyHistory]):
 
 def moves(steps: Sequence[Step]) -> list[Step]:
     """Return the steps that change the grid."""
-    return [step for step in steps if compiler.moves_voxels(_without_histories(step))]
-
-
-def _without_histories(step: Step) -> Step:
-    return {
-        name: "other" if isinstance(given, KeyHistory) else given for name, given in step.items()
-    }
+    # Any key will do where a step reads another image, whose history MONAI could not take.
+    return [s for s in steps if compiler.moves_voxels(s | {n: n for n in _REFERENCES if n in s})]
 
 
 def _matches_own_grid(step: Step, own: KeyHistory) -> bool:

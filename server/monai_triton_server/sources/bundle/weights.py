@@ -56,7 +56,14 @@ def load(
     if key and not loaded.whole:
         raise MonaiTritonError("--weights-key is for a checkpoint, and not for TorchScript")
     if not loaded.whole >= set(map(id, loaded.networks)):
-        _refuse_random_weights(workflow, loaded, LoadedWeights(workflow, loaded.config, key, shape))
+        # Tensors that no file gave are random, so they differ in a second build.
+        again = LoadedWeights(workflow, loaded.config, key, shape)
+        for first, second in zip(loaded.networks, again.networks, strict=True):
+            pairs = zip(first.state_dict().items(), second.state_dict().values(), strict=True)
+            if drawn := [name for (name, a), b in pairs if checkpoints.differ(a, b)]:
+                raise MonaiTritonError(
+                    f"{bundle.name} loads no weights for {some(drawn, 2)}, which would be random"
+                )
     return loaded
 
 
@@ -117,22 +124,18 @@ class LoadedWeights:
         self.keys: list[str] = []
         self.notes: list[str] = []  # of layers that a file lacked or had to spare
         self.whole: set[int] = set()  # the ids of the networks that a loader filled
-        self.networks = self._execute()
-
-    def _execute(self) -> list[torch.nn.Module]:
-        name, bundle = self._workflow.evaluator_id, self._workflow.bundle
-        parser = ConfigParser(map_components(self.config, self._with_loader))
-        self._workflow.reduce(parser)
+        name = workflow.evaluator_id
+        parser = ConfigParser(map_components(config, self._with_loader))
+        workflow.reduce(parser)
         kept = only(parser[name], "network", "networks", "val_handlers", "_requires_")
         parser[name] = kept | {"_target_": _Evaluator}
-        with explained(f"the network of {bundle.name} cannot be built"), self._as_torch():
+        with explained(f"the network of {workflow.bundle.name} cannot be built"), self._as_torch():
             for at in range(len(parser["run"])):
                 parser.get_parsed_content(f"run::{at}")
-            evaluator = parser.get_parsed_content(name)
-            networks = [_unwrapped(n).eval() for n in evaluator.networks or [evaluator.network]]
-            for parameter in (p for network in networks for p in network.parameters()):
+            built = parser.get_parsed_content(name)
+            self.networks = [_unwrapped(n).eval() for n in built.networks or [built.network]]
+            for parameter in (p for network in self.networks for p in network.parameters()):
                 parameter.requires_grad_(False)
-        return networks
 
     def _with_loader(self, component: Config) -> Config:
         stand_in = {"_target_": lambda **given: _Loader(self, **given)}
@@ -183,9 +186,9 @@ class LoadedWeights:
             network = given.module if isinstance(given, torch.nn.DataParallel) else given
             if not isinstance(network, torch.nn.Module):
                 continue
-            stated = isinstance(content, dict) and own_key in content
-            as_monai = content[own_key] if stated else content
-            key = self._key or (own_key if stated else None)
+            stated = own_key if isinstance(content, dict) and own_key in content else ""
+            as_monai = content[stated] if stated else content
+            key = self._key or stated or None
             try:
                 found = checkpoints.find_weights(content, network, key, file.name, self._scores)
             except MonaiTritonError:
@@ -196,11 +199,7 @@ class LoadedWeights:
             network.load_state_dict(found.state)
             self.notes += found.notes
             self.whole.add(id(_unwrapped(network)))
-            if (
-                scripted
-                or found.key != (own_key if stated else "")
-                or found.state.keys() != as_monai.keys()
-            ):
+            if scripted or found.key != stated or found.state.keys() != as_monai.keys():
                 others = self.stand_ins.get(file, content if stated else {})
                 self.stand_ins[file] = {**others, own_key: found.state}
                 self.keys += [found.key] if found.key else []
@@ -225,13 +224,3 @@ class _Loader:
 def _unwrapped(network: Any) -> Any:
     parallel = isinstance(network, torch.nn.DataParallel)
     return network.module if parallel else getattr(network, "_orig_mod", network)
-
-
-def _refuse_random_weights(workflow: Workflow, loaded: LoadedWeights, again: LoadedWeights) -> None:
-    """Refuse tensors that no file gave. They are random, so they differ in a second build."""
-    for first, second in zip(loaded.networks, again.networks, strict=True):
-        pairs = zip(first.state_dict().items(), second.state_dict().values(), strict=True)
-        if drawn := [name for (name, a), b in pairs if checkpoints.differ(a, b)]:
-            raise MonaiTritonError(
-                f"{workflow.bundle.name} loads no weights for {some(drawn, 2)}, which would be random"
-            )

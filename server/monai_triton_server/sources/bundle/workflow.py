@@ -12,14 +12,8 @@ EVALUATOR = "evaluator"
 LOADER = "CheckpointLoader"
 _EVALUATORS = ("SupervisedEvaluator", "EnsembleEvaluator")
 _DATASETS = ("Dataset", "CacheDataset", "PersistentDataset", "SmartCacheDataset")
-# With any other value, each of these changes what reaches the network, or what comes of it.
-_DEFAULTS = {
-    "prepare_batch": None,
-    "iteration_update": None,
-    "mode": "eval",
-    "decollate": True,
-    "to_kwargs": None,
-}
+# With another value than its default, each of these changes the network's input or its result.
+_LEFT_AT_DEFAULT = ("prepare_batch", "iteration_update", "mode", "decollate", "to_kwargs")
 # Of MONAI's handlers, these change the result. The others load weights, log, score or save.
 _ALTERING = ("PostProcessing", "DecollateBatch", "TrtHandler", "ParamSchedulerHandler")
 _LOADS = re.compile(rf"load\w*\(|{LOADER}")
@@ -34,34 +28,24 @@ class Workflow:
         own = (k for k, v in entries if isinstance(v, dict) and "val_data_loader" in v)
         self.evaluator = evaluator = next(own, None)
         self.evaluator_id = evaluator or EVALUATOR  # the usual id, if one has to be added
-        self.dataset, self.handlers = None, {}
-        if evaluator is None:
-            self.inferer, self.post = bundle.find("inferer"), bundle.find("postprocessing")
-            self.network = "network" if "network" in bundle.config else "network_def"
-            self.pre, self.pred_keys = "preprocessing", None
-            return
-        self.inferer = bundle.find(evaluator, "inferer")
-        self.post = bundle.find(evaluator, "postprocessing")
-        self.handlers = bundle.components(bundle.find(evaluator, "val_handlers"))
-        dataset = bundle.find(evaluator, "val_data_loader", "dataset")
+
+        def part(*names: str) -> str | None:
+            return bundle.find(evaluator, *names) if evaluator else None
+
+        find = part if evaluator else bundle.find
+        self.inferer, self.post = find("inferer"), find("postprocessing")
+        self.handlers = bundle.components(part("val_handlers"))
+        dataset = part("val_data_loader", "dataset")
         kind = bundle.raw(dataset) if isinstance(bundle.raw(dataset), dict) else {}
         self.dataset = dataset if step_name(kind.get("_target_")) in _DATASETS else None
         self.pre = (dataset and bundle.find(dataset, "transform")) or "preprocessing"
-        several = bundle.find(evaluator, "networks")
-        self.network = several or bundle.find(evaluator, "network") or "network"
-        keys = bundle.find(evaluator, "pred_keys")
-        self.pred_keys = bundle.resolved(keys) if keys else None
-        self._check(evaluator)
-
-    @property
-    def is_ensemble(self) -> bool:
-        """Whether `network` is the id of a list of networks."""
-        return bool(self.evaluator and self.bundle.find(self.evaluator, "networks"))
-
-    @property
-    def may_load(self) -> bool:
-        """Whether anything in the configuration looks as if it loads weights."""
-        return bool(_LOADS.search(str(self.bundle.config)))
+        self.is_ensemble = bool(part("networks"))  # then `network` is the id of a list
+        usual = "network" if "network" in bundle.config else "network_def"
+        self.network = part("networks") or part("network") or usual
+        self.pred_keys = bundle.resolved(keys) if (keys := part("pred_keys")) else None
+        self.may_load = bool(_LOADS.search(str(bundle.config)))  # it looks as if it loads weights
+        if evaluator:
+            self._check(evaluator)
 
     def _check(self, evaluator: str) -> None:
         bundle = self.bundle
@@ -69,10 +53,10 @@ class Workflow:
             raise SpecError(
                 f"the evaluator {kind} cannot be served; {' and '.join(_EVALUATORS)} can"
             )
-        for name, default in _DEFAULTS.items():
+        for name in _LEFT_AT_DEFAULT:
             given = bundle.raw(bundle.find(evaluator, name))
             usual = re.search(r"PrepareBatchDefault|default_prepare_batch", str(given))
-            if given not in (None, default) and not usual:
+            if given not in (None, "eval", True) and not usual:
                 raise SpecError(f"the evaluator's {name} cannot be served")
         for key, handler in self.handlers.items():
             name = name_of(handler)

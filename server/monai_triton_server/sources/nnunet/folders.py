@@ -15,6 +15,7 @@ from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.messages import Say, explained
 from monai_triton_server.sources.bundle.config import config_file
 from monai_triton_server.sources.checkpoints import names_in_zip, read_pickle
+from monai_triton_server.sources.nnunet.plans import PostprocessingJson, parsed
 
 PathOrZip = Path | zipfile.Path
 
@@ -45,16 +46,13 @@ class TrainedFolder:
 
     def read(self, name: str, folder: PathOrZip | None = None) -> Any:
         """Read a JSON file of the configuration's folder, or of another `folder`."""
-        file = (folder or self.folder) / name
-        if not file.exists():
-            raise MonaiTritonError(f"{self.folder.name} has no {name}, which nnU-Net writes there")
         with explained(f"{name} in {self.folder.name} cannot be read"):
-            return json.loads(file.read_bytes())
+            return json.loads(((folder or self.folder) / name).read_bytes())
 
     def folds(self, wanted: Sequence[str] | None, say: Say) -> list[str]:
         """Return the folds `wanted`. The default is the finished numbered folds, or else `all`."""
         there = _folds(self.folder)
-        finished = [fold for fold in there if self._file(fold).exists()]
+        finished = [fold for fold in there if self.checkpoint_of(fold).exists()]
         if not finished:
             others = {f.name for k in there for f in (self.folder / f"fold_{k}").iterdir()}
             other = min((name for name in others if re.fullmatch(r"[^.].*\.pth", name)), default="")
@@ -71,35 +69,36 @@ class TrainedFolder:
             say(f"Warning: fold_{fold} has no {self.checkpoint}, and is left out.")
         return [fold for fold in finished if fold != "all"] or finished
 
-    def checkpoint_file(self, fold: str, scratch: Path) -> Path:
-        """Return a fold's checkpoint. One that lies in a zip is unpacked to `scratch`."""
-        return on_disk(self._file(fold), scratch)
+    def checkpoint_of(self, fold: str) -> PathOrZip:
+        """Return where a fold's checkpoint lies."""
+        return self.folder / f"fold_{fold}" / self.checkpoint
 
     def validated(self) -> list[PathOrZip]:
         """Return the folders of the masks that nnU-Net has made of its training set, in any fold."""
         folders = [self.folder / f"fold_{fold}" / "validation" for fold in _folds(self.folder)]
         return [folder for folder in (*folders, *self._cross_validations()) if folder.exists()]
 
-    def postprocessing(self, folds: Sequence[str]) -> Any:
-        """Return the post-processing chosen for these folds, else that for the most folds, or None."""
+    def largest_parts(self, folds: Sequence[str]) -> list[tuple[int, ...]]:
+        """Return the `unions` of the post-processing for these folds, else for the most folds."""
         own = "crossval_results_folds_" + "_".join(folds)
         inner = self._cross_validations()
         inner.sort(key=lambda f: (f.name == own, len(f.name), f.name), reverse=True)
         for folder in (*inner, self.folder):
             if (folder / _POSTPROCESSING).exists():
-                return self.read(_POSTPROCESSING, folder)
-            if (folder / _PICKLED).exists():
+                stored = self.read(_POSTPROCESSING, folder)
+            elif (folder / _PICKLED).exists():
                 with explained(f"the {_PICKLED} in {folder.name} cannot be served"):
                     names, given = read_pickle((folder / _PICKLED).read_bytes(), [_KEEP_LARGEST])
                     plain = json.loads(json.dumps(given, default=lambda number: number.tolist()))
-                return {"postprocessing_fns": names, "postprocessing_kwargs": plain}
-        return None
+                stored = {"postprocessing_fns": names, "postprocessing_kwargs": plain}
+            else:
+                continue
+            what = "the stored post-processing"
+            return parsed(PostprocessingJson, stored, what).unions if stored else []
+        return []
 
     def _cross_validations(self) -> list[PathOrZip]:
         return [f for f in _folders(self.folder) if f.name.startswith("crossval_results")]
-
-    def _file(self, fold: str) -> PathOrZip:
-        return self.folder / f"fold_{fold}" / self.checkpoint
 
 
 def on_disk(file: PathOrZip, scratch: Path) -> Path:

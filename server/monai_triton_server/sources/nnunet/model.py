@@ -1,6 +1,7 @@
 """One trained configuration: its files read, and its folds' networks with their weights."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,15 +9,34 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from monai_triton.core.errors import MonaiTritonError
+from monai_triton.extras import needs_extra
 from monai_triton_server.messages import explained
 from monai_triton_server.plan.stored import SpecError
 from monai_triton_server.sources.checkpoints import find_weights, read_checkpoint
-from monai_triton_server.sources.nnunet import network
-from monai_triton_server.sources.nnunet.folders import DATASET, FINAL, PLANS, TrainedFolder
-from monai_triton_server.sources.nnunet.plans import RES_ENC_L, DatasetJson, PlansJson, parsed
+from monai_triton_server.sources.nnunet import plans
+from monai_triton_server.sources.nnunet.folders import DATASET, FINAL, PLANS, TrainedFolder, on_disk
+
+# Unlike nnU-Net, we import only these of the classes that plans may name.
+_NETWORKS = ("PlainConvUNet", "ResidualEncoderUNet", "ResidualUNet")
+_NETWORK = re.compile(
+    rf"dynamic_network_architectures\.architectures\.(?:residual_)?unet\.({'|'.join(_NETWORKS)})"
+)
+_LAYER = re.compile(
+    r"torch\.nn\.(?:modules\.(?:conv|instancenorm|batchnorm|activation|dropout)\.)?"
+    r"((?:Conv|InstanceNorm|BatchNorm|Dropout)[23]d|Dropout|LeakyReLU|ReLU|PReLU|ELU|GELU|SiLU|Mish)"
+)
+_BATCH_NORM = "nnUNetTrainerBN"
+# nnU-Net's own trainers that take the plans' network as it is. They differ in how they train it.
+_STOCK_TRAINER = re.compile(
+    r"nnUNet_?Trainer(?:_?(?:\d+ep(?:ochs?)?|NoMirroring|onlyMirror01|NoDA|DA5|DA|[sS]eg|[oO]rd0|"
+    r"noDummy2DDA|warmup|CosAnneal|(?:Vanilla)?Ada[mn]|\den\d|(?:Dice|CE|Top[kK]10)+Loss|LS01|"
+    r"noSmooth|NoDeepSupervision|probabilisticOversampling(?:_0\d\d)?|BS8))*"
+    r"|PretrainedTrainer(?:_+(?:\d+ep|smallerlr|nomirroring|adam))*"
+)
 
 
 @dataclass(frozen=True)
@@ -47,10 +67,10 @@ class NnunetModel:
     def __init__(self, results: TrainedFolder, folds: Sequence[str], scratch: Path) -> None:
         """Raise for anything that cannot be served, and name it."""
         self.results, self.folds = results, folds
-        self.plans = parsed(PlansJson, results.read(PLANS), PLANS)
-        self.dataset = parsed(DatasetJson, results.read(DATASET), DATASET)
-        self.files = [results.checkpoint_file(fold, scratch) for fold in folds]
-        self.networks: list[torch.nn.Module] = []
+        self.plans = plans.parsed(plans.PlansJson, results.read(PLANS), PLANS)
+        self.dataset = plans.parsed(plans.DatasetJson, results.read(DATASET), DATASET)
+        self.files = [on_disk(results.checkpoint_of(fold), scratch) for fold in folds]
+        self.networks: list[nn.Module] = []
         for fold, file in zip(folds, self.files, strict=True):
             checkpoint, name = read_checkpoint(file), f"fold_{fold}/{file.name}"
             if not (isinstance(checkpoint, Mapping) and "network_weights" in checkpoint):
@@ -70,11 +90,11 @@ class NnunetModel:
         if not set(self.training.mirror_axes) <= set(range(len(self.configuration.patch_size))):
             raise SpecError(f"fold_{folds[0]} mirrors along an axis that its network does not have")
 
-    def _build(self) -> torch.nn.Module:
+    def _build(self) -> nn.Module:
         channels, classes = len(self.dataset.channel_names), self.dataset.classes
-        return network.build(self.configuration, self.training.trainer, channels, classes)
+        return build_network(self.configuration, self.training.trainer, channels, classes)
 
-    def _with_weights(self, weights: Any, name: str) -> torch.nn.Module:
+    def _with_weights(self, weights: Any, name: str) -> nn.Module:
         if stage := self.configuration.previous_stage:
             raise SpecError(
                 f"{self.training.configuration} is a cascade, which takes the mask of {stage} "
@@ -84,13 +104,10 @@ class NnunetModel:
         try:
             built.load_state_dict(find_weights(weights, built, None, name).state)
         except MonaiTritonError as error:
-            if network.is_stock(trainer):
-                raise SpecError(
-                    f"{error}. Are plans.json and dataset.json this training's?"
-                ) from error
-            raise SpecError(
-                f"the trainer {trainer} builds a network of its own, which cannot be served: {error}"
-            ) from error
+            cause = f"The trainer {trainer} builds a network of its own, which cannot be served."
+            if is_stock(trainer):
+                cause = "Are plans.json and dataset.json this training's?"
+            raise SpecError(f"{error}. {cause}") from error
         return built
 
     @cached_property
@@ -105,12 +122,12 @@ class NnunetModel:
     def write_plain(self, folder: Path, folds: int) -> None:
         """Write the model for nnU-Net, with values only: nnU-Net runs any code in a checkpoint."""
         folder.mkdir(parents=True)
-        plans = self.results.read(PLANS)
+        content = self.results.read(PLANS)
         # No release of nnU-Net predicts from the preset's name, so it gets the preset's sizes.
-        for entry in plans["configurations"].values():
-            if entry.get("architecture", {}).get("network_class_name") == RES_ENC_L:
+        for entry in content["configurations"].values():
+            if entry.get("architecture", {}).get("network_class_name") == plans.RES_ENC_L:
                 entry["architecture"] = self.configuration.architecture.model_dump(by_alias=True)
-        (folder / PLANS).write_text(json.dumps(plans))
+        (folder / PLANS).write_text(json.dumps(content))
         (folder / DATASET).write_text(json.dumps(self.results.read(DATASET)))
         for number, own in enumerate(self.networks[:folds]):
             checkpoint = {
@@ -121,3 +138,46 @@ class NnunetModel:
             }
             (folder / f"fold_{number}").mkdir()
             torch.save(checkpoint, folder / f"fold_{number}" / FINAL)
+
+
+def is_stock(trainer: str) -> bool:
+    """Whether this is one of nnU-Net's own trainers, whose network is known."""
+    return trainer == _BATCH_NORM or bool(_STOCK_TRAINER.fullmatch(trainer))
+
+
+def build_network(
+    configuration: plans.Configuration, trainer: str, channels: int, classes: int
+) -> nn.Module:
+    """Build the network, without its weights and without the outputs of deep supervision."""
+    architecture = configuration.architecture
+    if "Primus" in trainer:
+        raise SpecError(
+            f"the trainer {trainer} builds a network of its own, which cannot be served"
+        )
+    if not (named := _NETWORK.fullmatch(architecture.network_class_name)):
+        raise SpecError(
+            f"the network {architecture.network_class_name} cannot be served; "
+            f"dynamic_network_architectures' {', '.join(_NETWORKS)} can"
+        )
+    arguments = (architecture.arch_kwargs or {}) | {"deep_supervision": False}
+    arguments |= {key: _layer(arguments.get(key)) for key in architecture.imports or ()}
+    if trainer == _BATCH_NORM:
+        norm = _layer(f"torch.nn.BatchNorm{len(configuration.patch_size)}d")
+        arguments |= {"norm_op": norm, "norm_op_kwargs": {"eps": 1e-5, "affine": True}}
+    with needs_extra("nnunet", "An nnU-Net model"):
+        from dynamic_network_architectures.architectures import unet
+    with explained(f"{named[1]} refuses the arguments in plans.json"):
+        kind: type[nn.Module] = getattr(unet, named[1])
+        return kind(input_channels=channels, num_classes=classes, **arguments).eval()
+
+
+def _layer(name: object) -> type[nn.Module] | None:
+    if name is None:
+        return None
+    if not (named := _LAYER.fullmatch(str(name))):
+        raise SpecError(
+            f"plans.json names the class {name}, which is not one of torch's convolutions, norms, "
+            "dropouts or activations, so it is not imported"
+        )
+    layer: type[nn.Module] = getattr(nn, named[1])
+    return layer

@@ -28,17 +28,8 @@ class Architecture(BaseModel):
     """A network's class and its arguments. The arguments in `imports` are dotted names of classes."""
 
     network_class_name: str
-    arch_kwargs: dict[str, Any]
-    imports: list[str] = Field(alias="_kw_requires_import")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_preset(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """Fill in the sizes where plans for fine-tuning give only a pretrained network's name."""
-        if given["network_class_name"] == RES_ENC_L:
-            return _with_usual_layers("ResidualEncoderUNet", 3, _RES_ENC_L_SIZES)
-        empty: dict[str, Any] = {"arch_kwargs": {}, "_kw_requires_import": []}
-        return given | {key: value for key, value in empty.items() if given.get(key) is None}
+    arch_kwargs: dict[str, Any] | None = None
+    imports: list[str] | None = Field(default=None, alias="_kw_requires_import")
 
 
 def _with_usual_layers(name: str, dims: int, sizes: dict[str, Any]) -> dict[str, Any]:
@@ -65,7 +56,7 @@ class Configuration(BaseModel):
     median_image_size_in_voxels: list[float] | None = None
     normalization_schemes: list[str]
     use_mask_for_norm: list[bool | None]
-    preprocessor_name: str = "DefaultPreprocessor"
+    preprocessor_name: Literal["DefaultPreprocessor"] = "DefaultPreprocessor"
     previous_stage: str | None = None
     resampling_fn_data: str
     resampling_fn_data_kwargs: dict[str, Any]
@@ -75,38 +66,32 @@ class Configuration(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _from_before_2024(cls, old: dict[str, Any]) -> dict[str, Any]:
-        """Convert plans from before 2024, which have only the sizes and imply the layers."""
-        if "architecture" in old or "UNet_class_name" not in old:
-            return old
-        name, dims = old["UNet_class_name"], len(old["patch_size"])
-        blocks, base = old["n_conv_per_stage_encoder"], old["UNet_base_num_features"]
+    def _with_architecture(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Complete plans that name only a preset, or that are from before 2024 and imply the layers."""
+        if (given.get("architecture") or {}).get("network_class_name") == RES_ENC_L:
+            preset = _with_usual_layers("ResidualEncoderUNet", 3, _RES_ENC_L_SIZES)
+            return given | {"architecture": preset}
+        if "architecture" in given or "UNet_class_name" not in given:
+            return given
+        name, dims = given["UNet_class_name"], len(given["patch_size"])
+        blocks, base = given["n_conv_per_stage_encoder"], given["UNet_base_num_features"]
         sizes = {
             "n_stages": len(blocks),
             "features_per_stage": [
-                min(base << stage, old["unet_max_num_features"]) for stage in range(len(blocks))
+                min(base << stage, given["unet_max_num_features"]) for stage in range(len(blocks))
             ],
-            "kernel_sizes": old["conv_kernel_sizes"],
-            "strides": old["pool_op_kernel_sizes"],
+            "kernel_sizes": given["conv_kernel_sizes"],
+            "strides": given["pool_op_kernel_sizes"],
             "n_conv_per_stage" if name == "PlainConvUNet" else "n_blocks_per_stage": blocks,
-            "n_conv_per_stage_decoder": old["n_conv_per_stage_decoder"],
+            "n_conv_per_stage_decoder": given["n_conv_per_stage_decoder"],
         }
-        return old | {"architecture": _with_usual_layers(name, dims, sizes)}
+        return given | {"architecture": _with_usual_layers(name, dims, sizes)}
 
     @model_validator(mode="after")
     def _has_a_spacing_for_each_side(self) -> "Configuration":
         if len(self.spacing) != len(self.patch_size):
             raise ValueError("spacing and patch_size must have as many entries")
         return self
-
-
-class ChannelIntensities(BaseModel):
-    """The statistics of one channel, inside the training set's labels."""
-
-    mean: float
-    std: float
-    percentile_00_5: float
-    percentile_99_5: float
 
 
 class PlansJson(BaseModel):
@@ -119,7 +104,7 @@ class PlansJson(BaseModel):
     transpose_forward: Permutation
     original_median_spacing_after_transp: tuple[float, float, float] = (1, 1, 1)
     configurations: dict[str, dict[str, Any]]
-    intensities: dict[int, ChannelIntensities] = Field(
+    intensities: dict[int, dict[str, Any]] = Field(
         default={},
         validation_alias=AliasChoices(
             "foreground_intensity_properties_per_channel",
@@ -222,5 +207,5 @@ def parsed(kind: type[_ModelT], content: Any, name: str) -> _ModelT:
         given = error.errors()[0]["input"]
         shown = f", not {given}" if isinstance(given, str) else ""
         raise SpecError(f"{name} cannot be served: {first_fault(error)}{shown}") from error
-    except (KeyError, TypeError) as error:
+    except (AttributeError, KeyError, TypeError) as error:
         raise SpecError(f"{name} cannot be served: it lacks a valid {error}") from error

@@ -1,11 +1,14 @@
 """nnU-Net's results as a `Source`."""
 
+import json
 import math
 import os
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 from typing_extensions import override
 
 from monai_triton.core.errors import MonaiTritonError
@@ -14,20 +17,29 @@ from monai_triton_server.engine.tiling.windows import Windows
 from monai_triton_server.messages import Say
 from monai_triton_server.plan.compiler import compile_tiling
 from monai_triton_server.plan.ops.decoding import KeepLargestUnion
-from monai_triton_server.plan.stored import About, PipelineSpec, SpecError, validating
-from monai_triton_server.sources.axis_order import counted, one_order, orientation_step
+from monai_triton_server.plan.stored import STOOD_IN, About, PipelineSpec, SpecError, validating
+from monai_triton_server.sources import axis_order as ordering
+from monai_triton_server.sources import references
 from monai_triton_server.sources.base import Description, Source, SourceOptions, TrainedModel, texts
-from monai_triton_server.sources.nnunet import network, steps, training_set
+from monai_triton_server.sources.nnunet import steps, training_set
 from monai_triton_server.sources.nnunet.folders import TrainedFolder, find
-from monai_triton_server.sources.nnunet.model import NnunetModel
-from monai_triton_server.sources.nnunet.plans import PostprocessingJson, parsed
-from monai_triton_server.sources.nnunet.reference import nnunet_reference
+from monai_triton_server.sources.nnunet.model import NnunetModel, is_stock
 
 _STEP = 0.5
+# A proof runs on the CPU. With more work than this in a window, it would take many minutes.
+_MOST_FLOPS = 2e12
+_TRAINERS = "nnUNet_extTrainer"
+_RUNNER = Path(__file__).with_name("runner.py")
 _NO_LICENCE = "Whoever converted this dataset"  # how nnU-Net's placeholder for a licence starts
 _RESIDUAL_PRESETS = (
     "Isensee F, Wald T, Ulrich C, et al. nnU-Net Revisited: A Call for Rigorous Validation in 3D "
     "Medical Image Segmentation. arXiv:2404.09556, 2024."
+)
+
+_UNKNOWN_TRAINER = (
+    "is not known as one of nnU-Net's trainers, so it may build another network than the plans', "
+    "with weights that fit all the same. To prove it, add it where nnunetv2 is installed and finds "
+    f"that class, as through {_TRAINERS}. If it changes only the training, say so with --same-network"
 )
 
 
@@ -52,10 +64,9 @@ class NnunetSource(Source):
         self.name = f"{model.plans.dataset_name}_{model.training.configuration}"[:90]
         self._step = selection.step or _STEP
         self._mirror_axes = model.training.mirror_axes if selection.mirror else ()
-        self._same_network = selection.same_network or network.is_stock(model.training.trainer)
-        stored = results.postprocessing(model.folds)
-        what = "the stored post-processing"
-        self._unions = parsed(PostprocessingJson, stored, what).unions if stored else []
+        known = selection.same_network or is_stock(model.training.trainer)
+        self._doubt = None if known else f"{model.training.trainer} {_UNKNOWN_TRAINER}"
+        self._unions = results.largest_parts(model.folds)
         self._steps = steps.NnunetSteps(model)
 
     def _results(self, selection: SourceOptions) -> TrainedFolder:
@@ -91,7 +102,9 @@ class NnunetSource(Source):
         where, orders = training_set.orders(self._model, self._scratch)
         if stated:  # the user's word counts, since the training set's headers may be wrong
             if any(orders) and stated not in orders:
-                say(f"Warning: {stated} is not the order in {where}, which has {counted(orders)}.")
+                say(
+                    f"Warning: {stated} is not the order in {where}, which has {ordering.counted(orders)}."
+                )
             return stated
         if not orders:
             raise MonaiTritonError(
@@ -101,7 +114,7 @@ class NnunetSource(Source):
                 "images with --like IMAGE, or state their order with --axis-order (dcm2niix writes "
                 f"axial scans as LAS). If they had several orders, use --axis-order {AS_STORED}."
             )
-        return one_order(orders, where, say) if any(orders) else None
+        return ordering.one_order(orders, where, say) if any(orders) else None
 
     @override
     def describe(
@@ -109,11 +122,8 @@ class NnunetSource(Source):
     ) -> Description:
         model = self._model
         if axis_order and (self._steps.reorients or self._steps.pictures):
-            raise SpecError(
-                "--axis-order and --like are for a model whose reader leaves a volume as it is "
-                f"stored, and not for {model.plans.image_reader_writer}"
-            )
-        order, classes = [orientation_step(axis_order)] if axis_order else [], model.dataset.classes
+            raise SpecError(ordering.TAKES_NO_ORDER)
+        order = [ordering.orientation_step(axis_order)] if axis_order else []
         with validating(f"{self.name} cannot be served"):
             labels = steps.labels(model.dataset)
             if keep_largest and self._unions:  # the unions take the place of the usual filter
@@ -122,7 +132,7 @@ class NnunetSource(Source):
                 input=self._steps.input(),
                 preprocessing=(*order, *self._steps.preprocessing()),
                 inferer=self._steps.inferer(self._step),
-                network=self._steps.network(network_name, classes, len(model.folds)),
+                network=self._steps.network(network_name, model.dataset.classes, len(model.folds)),
                 postprocessing=(
                     *steps.decoding(model.dataset),
                     *(KeepLargestUnion(values=values).step() for values in self._unions),
@@ -162,25 +172,53 @@ class NnunetSource(Source):
 
     def load(self, given: Path | None = None, key: str | None = None) -> TrainedModel:
         """Return the networks, whose weights `select` has loaded."""
-        model = self._model
-        doubt = (
-            f"{model.training.trainer} is not known as one of nnU-Net's trainers, so it may build "
-            "another network than the plans', with weights that fit all the same. To prove it, add "
-            "it where nnunetv2 is installed and finds that class, as through nnUNet_extTrainer. If "
-            "it changes only the training, say so with --same-network"
-        )
-        needs_proof = None if self._same_network else doubt
-        reference = nnunet_reference(
-            model, self._mirror_axes, self._step, self._unions, needs_proof
-        )
+        installed = references.installed_version("nnunetv2")
         return TrainedModel(
-            model.networks,
-            model.files,
-            reference,
+            self._model.networks,
+            self._model.files,
+            self._run_nnunet if installed else "nnunetv2 is not installed here",
             trained_in_half=True,
-            needs_proof=needs_proof,
+            needs_proof=self._doubt,
             about=self._about(),
         )
+
+    def _run_nnunet(self, files: Sequence[Path], folder: Path) -> references.ReferenceResult:
+        """Run nnU-Net's predictor. nnUNetTrainer may stand in for a trainer that is not in doubt."""
+        model, trainer, mirror_axes = self._model, self._model.training.trainer, self._mirror_axes
+        folds, reduced, caveats = len(model.folds), None, []
+        passes = folds << len(mirror_axes)
+        if passes > 2 and passes * model.window_flops > _MOST_FLOPS:
+            folds, mirror_axes = 1, mirror_axes[-1:]
+            reduced = references.ReducedRun(folds, tuple(self._steps.flips(mirror_axes)))
+            caveats.append(
+                f"to save minutes, both ran only fold {model.folds[0]} and {2 ** len(mirror_axes)} "
+                "flip(s); any other fold's network was compared alone"
+            )
+        model.write_plain(folder / "model", folds)
+        job = {
+            "files": [str(file) for file in files],
+            "trainer": trainer,
+            "may_stand_in": not self._doubt,
+            "folds": folds,
+            "mirror_axes": mirror_axes,
+            "step": self._step,
+            "unions": self._unions,
+        }
+        (folder / "job.json").write_text(json.dumps(job))
+        paths = dict.fromkeys(("nnUNet_raw", "nnUNet_preprocessed", "nnUNet_results"), str(folder))
+        paths["PYTHONPATH"] = references.search_path(sys.path)
+        if trainers := os.environ.get(_TRAINERS):
+            paths[_TRAINERS] = references.search_path(trainers.split(os.pathsep))
+        references.run_python("nnU-Net itself fails on the proof's scan", [_RUNNER], folder, paths)
+        if (folder / "lacks_trainer").exists():
+            if self._doubt:
+                raise MonaiTritonError(self._doubt)
+            same = "whose network nnUNetTrainer builds too"
+            caveats.append(f"it lacks {trainer}, {same if is_stock(trainer) else STOOD_IN}")
+        with np.load(folder / "scores.npz") as kept:
+            scores = references.ScoreSample.of(kept)
+        name, mask = f"nnU-Net {references.installed_version('nnunetv2')}", folder / "mask.nii.gz"
+        return references.ReferenceResult(name, mask, scores, tuple(caveats), reduced)
 
     def _about(self) -> About:
         plans, dataset, training = self._model.plans, self._model.dataset, self._model.training

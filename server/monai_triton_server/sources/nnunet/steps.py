@@ -3,20 +3,14 @@
 import math
 from typing import Any
 
+from monai_triton_server.messages import explained
+from monai_triton_server.plan import stored
 from monai_triton_server.plan.labels import name_outside
 from monai_triton_server.plan.ops.decoding import PaintRegions
 from monai_triton_server.plan.ops.monai_step import IMAGE_KEY
 from monai_triton_server.plan.ops.normalising import ClipAndScale, NormaliseChannels, Scheme
 from monai_triton_server.plan.ops.resizing import CropNonzero, PermuteAxes, ResizeByFaces
-from monai_triton_server.plan.stored import (
-    EVEN_WINDOWS,
-    InputSpec,
-    Label,
-    NetworkRef,
-    SpecError,
-    Step,
-    validating,
-)
+from monai_triton_server.plan.stored import SpecError, Step, validating
 from monai_triton_server.sources.axis_order import orientation_step
 from monai_triton_server.sources.base import gpu_batch, pred_step
 from monai_triton_server.sources.nnunet.model import NnunetModel
@@ -31,11 +25,8 @@ _SCHEMES: dict[str, Scheme] = {
     "RGBTo01Normalization": "bytes",
     "NoNormalization": "none",
 }
-_NO_RESAMPLING, _SCIPY, _TORCH = (
-    "no_resampling_hack",
-    "resample_data_or_seg_to_shape",
-    "resample_torch_fornnunet",
-)
+_NO_RESAMPLING = "no_resampling_hack"
+_SCIPY, _TORCH = "resample_data_or_seg_to_shape", "resample_torch_fornnunet"
 # The arguments of each resampling that must be as they are by default.
 _USUAL = {"is_seg": False, "separate_z_anisotropy_threshold": 3, "order_z": 0}
 _USUAL_IN_TORCH = {"mode": "linear", "aniso_axis_mode": "nearest-exact"}
@@ -50,8 +41,6 @@ class NnunetSteps:
         reader, patch = model.plans.image_reader_writer, model.configuration.patch_size
         if reader not in _READERS:
             raise SpecError(f"the reader {reader} cannot be served; {', '.join(_READERS)} can")
-        if (name := model.configuration.preprocessor_name) != "DefaultPreprocessor":
-            raise SpecError(f"the preprocessor {name} cannot be served; DefaultPreprocessor can")
         self.reorients, self.pictures = reader in _REORIENTING, reader == _PICTURES
         self.has_orientation = reader not in (_PICTURES, _TIFF)  # whether its files can state one
         # Every reader reverses the file's axes.
@@ -63,14 +52,14 @@ class NnunetSteps:
         if self.pictures:  # the engine holds a picture with its short axis last
             self._axes, self._slice_axis, self.window = [*self._axes[1:], 2], 2, [*patch, 1]
 
-    def input(self) -> InputSpec:
+    def input(self) -> stored.InputSpec:
         """Return the images that the model takes."""
         given = self._model.dataset.channels(self._configuration.normalization_schemes)
         names = [name.replace(",", " ") for name in given]
         modality = {"CT": "CT", "MR": "MR", "MRI": "MR"}.get(names[0].strip().upper())
         median = self._model.plans.original_median_spacing_after_transp[0]
         spacing = self._in_scan_order([min(median, 10), *self._configuration.spacing][-3:])
-        return InputSpec(
+        return stored.InputSpec(
             channels=tuple(
                 f"{n} {c}".strip() if names.count(n) > 1 or not n else n
                 for c, n in enumerate(names)
@@ -95,15 +84,15 @@ class NnunetSteps:
 
     def inferer(self, step: float) -> Step:
         """Return the inferer, whose windows are `step` of a side apart."""
-        inferer = {"_target_": EVEN_WINDOWS, "roi_size": self.window, "step": step}
+        inferer = {"_target_": stored.EVEN_WINDOWS, "roi_size": self.window, "step": step}
         # On the CPU, torch has a slow way for a single small window. Large ones take much memory.
         inferer["sw_batch_size"] = min(max(_VOXELS_IN_A_CALL // math.prod(self.window), 1), 4)
         return inferer if self._slice_axis is None else inferer | {"slice_axis": self._slice_axis}
 
-    def network(self, name: str, classes: int, folds: int) -> NetworkRef:
+    def network(self, name: str, classes: int, folds: int) -> stored.NetworkRef:
         """Return how to call a Triton model of this `name` on the model's windows."""
         batch = gpu_batch(self.window, len(self._model.dataset.channel_names) + classes)
-        return NetworkRef(model=name, out_channels=classes, gpu_batch=batch, folds=folds)
+        return stored.NetworkRef(model=name, out_channels=classes, gpu_batch=batch, folds=folds)
 
     def flips(self, mirror_axes: tuple[int, ...]) -> list[int]:
         """Return the windows' axes that correspond to the network's `mirror_axes`."""
@@ -115,23 +104,16 @@ class NnunetSteps:
         return x, y, z
 
     def _scheme(self, channel: int) -> Scheme:
-        names = self._configuration.normalization_schemes
-        masked = self._configuration.use_mask_for_norm
-        if channel >= min(len(names), len(masked)):
-            raise SpecError(
-                f"plans.json has no normalisation for channel {channel} of dataset.json"
-            )
-        if names[channel] == "CTNormalization":
-            if not (seen := self._model.plans.intensities.get(channel)):
-                raise SpecError(f"plans.json has no intensities for channel {channel}")
-            return ClipAndScale(
-                low=seen.percentile_00_5, high=seen.percentile_99_5, mean=seen.mean, std=seen.std
-            )
-        if (scheme := _SCHEMES.get(names[channel])) is None:
-            raise SpecError(
-                f"the normalisation {names[channel]} is not nnU-Net's, and cannot be served"
-            )
-        return "masked_z_score" if scheme == "z_score" and masked[channel] else scheme
+        with explained(f"plans.json has no valid normalisation for channel {channel}"):
+            name = self._configuration.normalization_schemes[channel]
+            masked = self._configuration.use_mask_for_norm[channel]
+            if name == "CTNormalization":
+                seen = self._model.plans.intensities[channel]
+                low, high = seen["percentile_00_5"], seen["percentile_99_5"]
+                return ClipAndScale(low=low, high=high, mean=seen["mean"], std=seen["std"])
+        if (scheme := _SCHEMES.get(name)) is None:
+            raise SpecError(f"the normalisation {name} is not nnU-Net's, and cannot be served")
+        return "masked_z_score" if scheme == "z_score" and masked else scheme
 
     def _resizing(self) -> list[ResizeByFaces]:
         given = self._configuration
@@ -170,7 +152,7 @@ def decoding(dataset: DatasetJson) -> list[Step]:
     return [back, pred_step("AsDiscreted", argmax=True)]
 
 
-def labels(dataset: DatasetJson) -> tuple[Label, ...]:
+def labels(dataset: DatasetJson) -> tuple[stored.Label, ...]:
     """Return the mask's labels. A region's label is what the later regions leave of that region."""
     names: dict[int, list[str]] = {}
     if regions := list((dataset.regions or {}).items()):
@@ -183,4 +165,4 @@ def labels(dataset: DatasetJson) -> tuple[Label, ...]:
             names[value] = [name for name, members in dataset.members.items() if members == {value}]
         if not all(names.values()):
             raise SpecError("the labels in dataset.json must count from 0 without a gap")
-    return tuple(Label(value=v, name=" and ".join(names[v])) for v in sorted(names) if v)
+    return tuple(stored.Label(value=v, name=" and ".join(names[v])) for v in sorted(names) if v)

@@ -88,14 +88,8 @@ _MR = TotalSegmentatorTask(
     flags=("--task", "total_mr"),
 )
 
-TASKS = {
-    task.name: task
-    for task in (
-        _CT,
-        _CT.at_3mm(
-            "Dataset297_TotalSegmentator_total_3mm_1559subj", "nnUNetTrainer_4000epochs_NoMirroring"
-        ),
-        _MR,
-        _MR.at_3mm("Dataset852_TotalSegMRI_total_3mm_1088subj", _MR.trainer),
-    )
-}
+_CT_3MM = _CT.at_3mm(
+    "Dataset297_TotalSegmentator_total_3mm_1559subj", "nnUNetTrainer_4000epochs_NoMirroring"
+)
+_MR_3MM = _MR.at_3mm("Dataset852_TotalSegMRI_total_3mm_1088subj", _MR.trainer)
+TASKS = {task.name: task for task in (_CT, _CT_3MM, _MR, _MR_3MM)}

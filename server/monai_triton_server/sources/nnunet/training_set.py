@@ -32,8 +32,9 @@ def orders(model: NnunetModel, scratch: Path) -> tuple[str, list[Order]]:
 
     validated = _cases(model.results.validated(), ending, of_image)
     preprocessed, raw = (list(_homes(model, n)) for n in ("nnUNet_preprocessed", "nnUNet_raw"))
+    pickled = (file.parent for home in preprocessed for file in sorted(home.glob("*/*.pkl")))
     places = [
-        *((f.parent, ".pkl", _of_properties) for home in preprocessed for f in _a_case_each(home)),
+        *((folder, ".pkl", _of_properties) for folder in dict.fromkeys(pickled)),
         *((home / "imagesTr", f"_0000{ending}", of_image) for home in raw),
         # Last, since nnU-Net does not insist that a label's header is its image's.
         *((home / "gt_segmentations", ending, of_image) for home in preprocessed),
@@ -56,11 +57,6 @@ def _homes(model: NnunetModel, kind: str) -> Iterator[Path]:
             theirs = json.loads(file.read_bytes()) if file.exists() else {}
             if all(own[key] == theirs[key] for key in _IDENTITY if key in own and key in theirs):
                 yield home
-
-
-def _a_case_each(preprocessed: Path) -> list[Path]:
-    """Return one case's file from each configuration's folder."""
-    return list({file.parent: file for file in sorted(preprocessed.glob("*/*.pkl"))}.values())
 
 
 def _cases(folders: Iterable[PathOrZip], suffix: str, read: Callable[[PathOrZip], Order]) -> _Cases:

@@ -17,10 +17,11 @@ _PREDICTION = re.compile(r"pred(iction)?s?|outputs?|logits|probs?")
 
 
 class YamlStep(NamedTuple):
-    """A step as the file has it."""
+    """A transform, a network or a window as the file has it."""
 
     name: str
     arguments: Config
+    given: dict[str, YamlValue]  # the same arguments, with their lines
     at: YamlValue
 
     @property

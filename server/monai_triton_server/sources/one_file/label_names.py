@@ -19,14 +19,15 @@ _SIGMOID = (
 )
 
 
-def by_number(value: YamlValue | None, classes: int, argmax: bool) -> dict[int, str]:
+def by_number(value: YamlValue, classes: int, argmax: bool) -> dict[int, str]:
     """Return the names by class. The file may have a list, `number: name` or `name: number`."""
     if not value:
         return {}
 
     def is_background(name: str, last: int) -> bool:
         has_one = last >= classes - 1 if argmax else last >= classes
-        return labels.is_background(name) or (has_one and _is_the_rest(name))
+        words = re.sub(r"[\W_]+", " ", name.casefold()).strip()
+        return labels.is_background(name) or bool(has_one and _THE_REST.fullmatch(words))
 
     if value.is_list or value.is_text:
         listed = [item.text() for item in value.items()]
@@ -42,10 +43,6 @@ def by_number(value: YamlValue | None, classes: int, argmax: bool) -> dict[int, 
     if 0 not in found or is_background(found[0], classes if argmax else max(found)):
         found[0] = _BACKGROUND
     return found
-
-
-def _is_the_rest(name: str) -> bool:
-    return bool(_THE_REST.fullmatch(re.sub(r"[\W_]+", " ", name.casefold()).strip()))
 
 
 def check(value: YamlValue, names: dict[int, str], spec: PipelineSpec) -> None:

@@ -85,10 +85,9 @@ class YamlValue:
         """Whether the value is neither a sequence nor a mapping."""
         return isinstance(self.node, yaml.ScalarNode)
 
-    @property
-    def is_empty(self) -> bool:
-        """Whether the value is null, in YAML's or in Python's spelling."""
-        return self.is_text and self.node.value in ("", "~", "null", "None", "none")
+    def __bool__(self) -> bool:
+        """Whether the value is anything but null, in YAML's or in Python's spelling."""
+        return not (self.is_text and self.node.value in ("", "~", "null", "None", "none"))
 
     def text(self) -> str:
         """Return the value as it is written, so that a label `no` or `01` stays that."""
@@ -96,16 +95,22 @@ class YamlValue:
             raise self.mistake("expected a single value here")
         return str(self.node.value)
 
+    def one_of(self, what: str, valid: Collection[str]) -> str:
+        """Return the value's text, or raise if that is not `valid`."""
+        if self.text() not in valid:
+            raise self.unknown(self.text(), what, valid)
+        return self.text()
+
     def items(self) -> list["YamlValue"]:
         """Return a list's items. Any other value counts as a list of one."""
         if not self.is_list:
-            return [] if self.is_empty else [self]
+            return [self] if self else []
         return [YamlValue(self.file, node, node.start_mark.line + 1) for node in self.node.value]
 
     def entries(self) -> dict[str, "YamlValue"]:
         """Return a mapping's values, by their keys as written."""
         if not isinstance(self.node, yaml.MappingNode):
-            if self.is_empty:
+            if not self:
                 return {}
             raise self.mistake("expected `name: value` here, with a space after the colon")
         found: dict[str, YamlValue] = {}
@@ -114,7 +119,7 @@ class YamlValue:
             name = YamlValue(self.file, key, entry.line).text()
             if name.endswith(")"):
                 raise entry.mistake(_NO_TUPLES)
-            if "=" in name or (":" in name and entry.is_empty):
+            if "=" in name or (":" in name and not entry):
                 raise entry.mistake(
                     f"write `name: value`, with a colon and a space, and not {name}"
                 )
