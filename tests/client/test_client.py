@@ -22,7 +22,7 @@ from monai_triton import (
     ServerError,
     ServerUnavailableError,
 )
-from monai_triton.formats.colours import label_colour
+from monai_triton.formats.labels import label_colour
 from monai_triton_server.demo.phantom import make_phantom
 from tests.support import free_port, run, save_nifti
 from tests.support.cohort import AFFINE, block, command

@@ -23,7 +23,7 @@ from monai_triton.core.contract import Limits
 from monai_triton.core.errors import ServerError
 from monai_triton.core.report import FORMAT_VERSION, has_warning
 from monai_triton.core.summary import briefly, some, summary
-from monai_triton.finding.channels import is_numbered
+from monai_triton.finding.channels import as_numbered
 from monai_triton.finding.discovery import OURS
 from monai_triton.finding.found import Findings, NotRead
 from monai_triton.finding.inputs import Inputs
@@ -163,7 +163,7 @@ def show_dry_run(client: Client, inputs: Inputs, version: int | None, *, as_json
 
     named = bool(inputs.manifest and inputs.manifest.names_channels)
     findings = inputs.find(Limits(), channels() if named else (), thorough=True)
-    if not inputs.manifest and any(map(is_numbered, findings.scans)) and (known := channels()):
+    if not inputs.manifest and any(map(as_numbered, findings.scans)) and (known := channels()):
         findings = inputs.find(Limits(), known, thorough=True)
     errors = ErrorPrinter()
     for scan in findings.scans:

@@ -23,7 +23,7 @@ from monai_triton.formats.drawn.regions import DrawnRegion, union, without
 from monai_triton.formats.drawn.segments import Drawing, DrawnSegment
 from monai_triton.formats.files import File, reading
 from monai_triton.formats.kinds import VOLUME_FORMATS
-from monai_triton.formats.volumes import read_volume
+from monai_triton.formats.volumes import codec
 
 _NO_ORGAN = "mask|seg|segmentation|labels?|gt"  # words in the name of a file
 _NOT_ANNOTATED = re.compile(
@@ -275,7 +275,7 @@ def _scan_for(file: File, case: StoredCase) -> Scan:
         kind = file.kind()
         if not case.record.report and kind in VOLUME_FORMATS:
             # With no mask to compare it with, all that counts is which labels it holds.
-            stored = read_volume(file, str(kind), LIMITS)
+            stored = codec(str(kind)).read(file, LIMITS)
             return Scan(np.broadcast_to(np.int8(0), stored.shape), stored.affine)
     if not (kind == "dicom" and case.record.series_uid):
         return case.grid

@@ -28,7 +28,7 @@ from monai_triton.formats.files import File, reading
 from monai_triton.formats.kinds import WRITTEN_FORMATS
 from monai_triton.formats.outputs.masks import read_mask
 from monai_triton.formats.outputs.ours import ENDINGS
-from monai_triton.formats.volumes import read_volume
+from monai_triton.formats.volumes import codec
 
 # The model's own limits were met when it ran.
 LIMITS = Limits(max_input_voxels=2**32, max_file_bytes=2**34, min_depth=1)
@@ -130,7 +130,7 @@ class StoredCase:
                 if not formats:
                     raise
         with reading(file := File(self._folder / self._name((whole or formats)[0]))):
-            stored = read_volume(file, file.kind() or "nifti", LIMITS)
+            stored = codec(file.kind() or "nifti").read(file, LIMITS)
         return replace(stored, voxels=np.broadcast_to(np.int8(0), stored.shape))
 
     def _name(self, format: str) -> str:

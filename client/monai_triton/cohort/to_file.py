@@ -12,7 +12,7 @@ from monai_triton.core.contract import Limits
 from monai_triton.core.errors import MonaiTritonError, OutputError, ScanError
 from monai_triton.core.scan import Scan
 from monai_triton.finding.found import FoundScan
-from monai_triton.formats.dicom.scan import DicomScan
+from monai_triton.formats.dicom.stack import DicomScan
 from monai_triton.formats.drawn.reading import read_drawing
 from monai_triton.formats.files import File, reading
 from monai_triton.formats.kinds import VOLUME_FORMATS

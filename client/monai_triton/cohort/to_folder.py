@@ -17,7 +17,7 @@ from monai_triton.cohort.steps.write import ENDINGS, MaskResult, Outputs, kinds_
 from monai_triton.core.errors import OutputError, ScanError, cause_of
 from monai_triton.core.report import ReportWarning
 from monai_triton.core.scan import Scan
-from monai_triton.formats.dicom.scan import DicomScan
+from monai_triton.formats.dicom.stack import DicomScan
 from monai_triton.formats.outputs import ours
 from monai_triton.formats.outputs.replacing import may_replace
 

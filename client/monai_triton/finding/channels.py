@@ -9,13 +9,12 @@ from bisect import insort
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import chain
 from pathlib import Path
 
 from monai_triton.core.contract import Limits
 from monai_triton.core.errors import MonaiTritonError, ScanError
-from monai_triton.core.scan import Scan, as_channels
+from monai_triton.core.scan import as_channels
 from monai_triton.core.summary import some
 from monai_triton.finding.found import FoundScan
 from monai_triton.finding.names import all_aliases
@@ -27,9 +26,6 @@ _ENDINGS = "|".join(map(re.escape, (*VOLUME_SUFFIXES, ".png", ".jpg", ".jpeg")))
 _NAME = re.compile(rf"(.+)_(00[0-9][0-9])((?:{_ENDINGS})(?:\.gz)?)", re.IGNORECASE)
 _NNUNETS_FOLDER = re.compile(r"images(Tr|Ts|Val?)\w*")
 _MOST_CHANNELS = 8  # a longer run of numbers counts slices, not channels
-_WAY_OUT = (
-    "If the numbers mean something else, give a manifest with a column named for each channel"
-)
 
 
 @dataclass(frozen=True)
@@ -66,16 +62,12 @@ class _NumberedFile:
 _Case = list[_NumberedFile]  # the files of one case, in the order of their numbers
 
 
-def is_numbered(scan: FoundScan) -> bool:
-    """Return whether the scan is a file that may be one of nnU-Net's channels."""
-    return bool(_numbered(scan))
-
-
-def _numbered(scan: FoundScan) -> _NumberedFile | None:
+def as_numbered(scan: FoundScan) -> _NumberedFile | None:
+    """Return the scan's file, if its name may be that of one of nnU-Net's channels."""
     return None if scan.series or scan.channels else _NumberedFile.of(scan.name)
 
 
-def has_channels(scan: FoundScan, limits: Limits) -> bool:
+def _has_channels(scan: FoundScan, limits: Limits) -> bool:
     """Return whether the scan's one file holds several channels, as a colour picture does."""
     try:
         return not scan.series and scan.read(limits).channels > 1
@@ -89,13 +81,13 @@ def as_cases(
     """Return the scans, with one scan for each of nnU-Net's cases in place of the case's files."""
     by_path = {scan.name: scan for scan in scans}
     folders: dict[tuple[str, str], dict[str, _Case]] = defaultdict(lambda: defaultdict(list))
-    for file in filter(None, map(_numbered, scans)):
+    for file in filter(None, map(as_numbered, scans)):
         insort(folders[file.folder, file.ending][file.case], file, key=lambda f: f.number)
     cases: list[tuple[_Case, Sequence[str]]] = []
     for folder in folders.values():
         members = (by_path[file.path] for case in folder.values() for file in case)
         sample = next((scan for scan in members if not scan.error), None)
-        if len(channels) > 1 and not (sample and has_channels(sample, limits)):
+        if len(channels) > 1 and not (sample and _has_channels(sample, limits)):
             cases += [(c, channels) for c in folder.values() if c[0].number < len(channels)]
         else:
             cases += [(case, ["image"]) for case in _one_file_cases(folder.values())]
@@ -171,8 +163,30 @@ def channel_order(paths: Sequence[str], *, named: bool = False) -> list[int]:
     if not two_cases and sorted(numbers) == given:
         return sorted(given, key=numbers.__getitem__)
     what = "different cases" if two_cases else f"other channels than _0000 to _{count - 1:04}"
-    advice = "" if named else f". {_WAY_OUT}"
+    advice = "" if named else ". If that is wrong, name a manifest's columns after the channels"
     raise ScanError(f"{some(list(paths))} are named as nnU-Net names {what}{advice}", "channels")
+
+
+def only_scan(path: str, scans: Sequence[FoundScan]) -> FoundScan:
+    """Return the one scan that a path holds, or a failed one that lists the several."""
+    if len(scans) == 1:
+        return scans[0]
+    listed = some([str(scan.series or scan.name) for scan in scans])
+    error = ScanError(f"{path} holds {len(scans)} scans, not one: {listed}", "several_scans")
+    return FoundScan(path, scans[0].stem, (), error, aliases=all_aliases(scans))
+
+
+def may_be_one_scan(found: Sequence[Sequence[FoundScan]], limits: Limits) -> bool:
+    """Return whether some arguments, given by the scans of each, may be one scan's channels."""
+    firsts = [scans[0] for scans in found]
+    several = (scan for scans in found if len(scans) > 1 for scan in scans)
+    if any(map(as_numbered, several)) or any(_has_channels(scan, limits) for scan in firsts):
+        return False
+    try:
+        channel_order(names := [scan.name for scan in firsts])
+    except ScanError:  # if they are incomplete cases, each gets an error of its own
+        return not any(scan.error for scan in as_cases(firsts, names, limits))
+    return True
 
 
 def as_one_scan(
@@ -197,7 +211,7 @@ def as_one_scan(
         cause = f"{some(paths)} are not in the order of their numbers; {advice}"
         return replace(scan, load=ScanError(cause, "channels"))
     scan = _joined([parts[at] for at in order])
-    first, second = map(_numbered, scan.channels[:2])
+    first, second = map(as_numbered, scan.channels[:2])
     if first and second and (first.number, second.number) == (0, 1):
         return replace(scan, stem=_stems(first, scan)[0])
     return scan
@@ -206,9 +220,6 @@ def as_one_scan(
 def _joined(parts: Sequence[FoundScan]) -> FoundScan:
     """Return one scan with the parts as its channels."""
     files, aliases = tuple(file for part in parts for file in part.files), all_aliases(parts)
-    load = next((part.error for part in parts if part.error), None) or partial(_read, parts)
+    error = next((part.error for part in parts if part.error), None)
+    load = error or (lambda limits: as_channels([part.read(limits) for part in parts]))
     return replace(parts[0], files=files, load=load, channels=tuple(parts), aliases=aliases)
-
-
-def _read(channels: Sequence[FoundScan], limits: Limits) -> Scan:
-    return as_channels([channel.read(limits) for channel in channels])

@@ -13,23 +13,17 @@ from pathlib import Path
 
 from monai_triton.core.contract import Limits
 from monai_triton.core.errors import MonaiTritonError, ScanError
-from monai_triton.finding.found import (
-    DICOM_SUFFIXES,
-    IMAGE_SUFFIX,
-    Findings,
-    FoundScan,
-    NotRead,
-    SearchPath,
-)
+from monai_triton.finding.found import IMAGE_SUFFIX, Findings, FoundScan, NotRead, SearchPath
+from monai_triton.finding.names import with_aliases
 from monai_triton.finding.selection import Rules
 from monai_triton.finding.studies import Studies
 from monai_triton.finding.walk import Exclusions, walk
-from monai_triton.formats import detached, picture
-from monai_triton.formats.dicom.slices import COLOUR, UNPLACED
-from monai_triton.formats.files import File, open_zip, reading
-from monai_triton.formats.kinds import VOLUME_FORMATS
+from monai_triton.formats import picture
+from monai_triton.formats.dicom.slices import NotASlice
+from monai_triton.formats.files import File, open_zip, partner, reading
+from monai_triton.formats.kinds import DICOM_SUFFIXES, VOLUME_FORMATS
 from monai_triton.formats.outputs import ours
-from monai_triton.formats.volumes import codec, read_volume
+from monai_triton.formats.volumes import codec
 
 OURS = "written by monai-triton"
 _EXCLUDED, _HIDDEN, _UNKNOWN = "excluded", "hidden, or a backup", "not a format that is read"
@@ -101,17 +95,12 @@ class _Search:
         elif not self._as_given and self._results.holds(given.path):
             given.left.append((file, OURS))
         else:
-            self._search_file(given, file)
-
-    def _search_file(self, given: SearchPath, file: File) -> None:
-        kind = file.kind() if file.size else None
-        half = not kind and _DATA_SUFFIX.search(file.path.name) and detached.partner(file, ".hdr")
-        if half and half.kind() == "nifti":
-            file = half
-        elif kind == "dicom":  # one slice stands for its whole series
-            given.root, given.is_folder = file.path.parent, True
-            self._beside.setdefault(given.root, given)
-        self._visit(given, file)
+            kind = file.kind() if file.size else None
+            if kind == "dicom":  # one slice stands for its whole series
+                given.root, given.is_folder = file.path.parent, True
+                self._beside.setdefault(given.root, given)
+            half = not kind and _DATA_SUFFIX.search(file.path.name) and partner(file, ".hdr")
+            self._visit(given, half if half and half.kind() == "nifti" else file)
 
     def _walk(self, given: SearchPath) -> None:
         def admit(path: Path) -> bool:
@@ -173,15 +162,13 @@ class _Search:
         else:
             data = codec(kind).data_files(file)
             self._data_files.update(map(self._key, data))
-            given.add_file(file, partial(read_volume, file, kind), *data)
+            given.add_file(file, partial(codec(kind).read, file), *data)
 
     def _take_dicom(self, given: SearchPath, file: File) -> None:
         if not (reason := self._studies.add(file, given)):
             given.fruitful = True
-        elif self._limits.takes_2d and reason in (COLOUR, UNPLACED):
-            from monai_triton.formats.dicom.reading.picture import read  # it needs the extra
-
-            given.add_file(file, partial(read, file))
+        elif self._limits.takes_2d and reason in (NotASlice.COLOUR, NotASlice.UNPLACED):
+            given.add_file(file, partial(picture.read_dicom, file))
         else:
             given.left.append((file, reason))
             given.no_slices[reason] = None
@@ -204,7 +191,7 @@ class _Search:
                     return True
                 if role == "resampled":
                     return False
-                voxels = read_volume(file, kind, self._limits).voxels
+                voxels = codec(kind).read(file, self._limits).voxels
                 if role == "probabilities":
                     return bool(0 <= voxels.min() <= voxels.max() <= 1)
                 return ours.looks_drawn(voxels)
@@ -284,7 +271,7 @@ class _Search:
         if not scans:
             first.add_file(File(first.path), _why_empty(first, rules))
         return Findings(
-            self._studies.patients.with_aliases(list(scans.values()) or first.scans),
+            with_aliases(scans.values() or first.scans, self._studies.patients),
             [*dict.fromkeys(not_read), *left_series],
             sorted(self._exclusions.unused),
         )

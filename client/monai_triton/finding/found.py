@@ -13,9 +13,8 @@ from monai_triton.core.errors import MonaiTritonError
 from monai_triton.core.scan import Scan
 from monai_triton.finding.selection import Series
 from monai_triton.formats.files import File, plain_name, reading
-from monai_triton.formats.kinds import VOLUME_SUFFIXES
+from monai_triton.formats.kinds import DICOM_SUFFIXES, VOLUME_SUFFIXES
 
-DICOM_SUFFIXES = (".dcm", ".ima")
 _SUFFIXES = "|".join(map(re.escape, (*VOLUME_SUFFIXES, ".zip", *DICOM_SUFFIXES)))
 IMAGE_SUFFIX = re.compile(rf"(\.seg)?({_SUFFIXES})(\.gz)?$", re.I)
 

@@ -9,26 +9,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from monai_triton.core.contract import Limits
-from monai_triton.core.errors import ScanError
-from monai_triton.core.summary import some
-from monai_triton.finding.channels import (
-    as_cases,
-    as_one_scan,
-    channel_order,
-    has_channels,
-    is_numbered,
-)
+from monai_triton.finding.channels import as_cases, as_one_scan, may_be_one_scan, only_scan
 from monai_triton.finding.discovery import discover, search
 from monai_triton.finding.found import Findings, FoundScan
-from monai_triton.finding.manifest.cases import Manifest, ManifestRow
-from monai_triton.finding.names import all_aliases, share_aliases
+from monai_triton.finding.manifest.cases import Manifest
+from monai_triton.finding.names import share_aliases
 from monai_triton.finding.selection import Rules
 from monai_triton.finding.walk import expand
 
 if TYPE_CHECKING:
     from monai_triton.finding.pacs import Pacs
-
-_PACS_FAILURES_AT_START = 3
 
 
 @dataclass(frozen=True)
@@ -52,19 +42,22 @@ class Inputs:
         self, limits: Limits, channels: Sequence[str] = (), *, thorough: bool = False
     ) -> Findings:
         """Find the scans. With `thorough`, a PACS is asked for a series' volumes with no rule."""
-        findings = self._find(limits, channels, thorough)
+        if self.manifest:
+            findings = self._of_cases(self.manifest, limits, channels, thorough)
+        elif self.pacs:
+            uids = [*self.typed, *(Path(row[0]).name for row in self.listed)]
+            findings = Findings(self.pacs.find_all(uids, self.rules, thorough or bool(self.rules)))
+        else:
+            findings = self._of_paths(limits, channels)
         return replace(findings, scans=share_aliases(findings.scans))
 
-    def _find(self, limits: Limits, channels: Sequence[str], thorough: bool) -> Findings:
-        if self.manifest:
-            cases = self.manifest.cases(channels, in_pacs=bool(self.pacs))
-            return self._of_cases(cases, limits, channels, thorough)
-        if self.pacs:
-            uids = [*self.typed, *(Path(row[0]).name for row in self.listed)]
-            return _in_pacs(self.pacs, uids, self.rules, look_inside=thorough or bool(self.rules))
-        typed = [[text] for text in self.typed]
-        together = self._typed_as_one(limits) if 1 < len(channels) == len(self.typed) else None
-        groups = self.listed if together else [*typed, *self.listed]
+    def _of_paths(self, limits: Limits, channels: Sequence[str]) -> Findings:
+        """Search all single paths as one. A row of several paths is one scan's channels."""
+        groups, together = [*([text] for text in self.typed), *self.listed], []
+        if 1 < len(channels) == len(self.typed):
+            each = self._discover_each(self.typed, limits)
+            if may_be_one_scan(each, limits):
+                groups, together = self.listed, [each]
         findings = Findings()
         if single := [group[0] for group in groups if len(group) == 1]:
             matches = {text: expand(text) for text in single}
@@ -75,7 +68,7 @@ class Inputs:
             findings.scans = as_cases(findings.scans, channels, limits)
         rows = (self._discover_each(group, limits) for group in groups if len(group) > 1)
         places = {scan.identity for scan in findings.scans}
-        for each in chain([together] if together else [], rows):
+        for each in chain(together, rows):
             if (scan := as_one_scan(each)).identity not in places:
                 places.add(scan.identity)
                 findings.scans.append(scan)
@@ -85,27 +78,13 @@ class Inputs:
         each = (expand(text) or [Path(text)] for text in texts)
         return [[f for path in paths for f in discover(path, self.rules, limits)] for paths in each]
 
-    def _typed_as_one(self, limits: Limits) -> list[list[FoundScan]] | None:
-        """Return each argument's scans, unless the arguments cannot be one scan's channels."""
-        each = self._discover_each(self.typed, limits)
-        firsts = [scans[0] for scans in each]
-        several = (scan for scans in each if len(scans) > 1 for scan in scans)
-        if any(map(is_numbered, several)) or any(has_channels(s, limits) for s in firsts):
-            return None
-        try:
-            channel_order([scan.name for scan in firsts])
-        except ScanError:
-            if any(scan.error for scan in as_cases(firsts, self.typed, limits)):
-                return None  # they are incomplete cases, and each gets an error of its own
-        return each
-
     def _of_cases(
-        self, cases: list[ManifestRow], limits: Limits, channels: Sequence[str], thorough: bool
+        self, manifest: Manifest, limits: Limits, channels: Sequence[str], thorough: bool
     ) -> Findings:
         """Find one scan, or one error, for each case of the manifest."""
         searched: list[Findings] = []
-        named = bool(self.manifest and self.manifest.names_channels)
-        join = partial(as_one_scan, in_columns=True, named=named)
+        cases = manifest.cases(channels, in_pacs=bool(self.pacs))
+        join = partial(as_one_scan, in_columns=True, named=manifest.names_channels)
         within = channels if len(cases[0].images) == 1 else ()  # one column holds all the channels
 
         def scans_of(text: str, rules: Rules) -> list[FoundScan]:
@@ -128,31 +107,8 @@ class Inputs:
             each = [
                 (row.uid and picked[text, row.uid]) or scans_of(text, rules) for text in row.images
             ]
-            scan = _only(row.images[0], each[0]) if len(each) == 1 else join(each)
+            scan = only_scan(row.images[0], each[0]) if len(each) == 1 else join(each)
             scans.append(replace(scan, stem=row.case.stem, case=row.case))
         not_read = dict.fromkeys(item for part in searched for item in part.not_read)
         unused = set.intersection(*(set(part.unused_globs) for part in searched))
         return Findings(scans, list(not_read), sorted(unused))
-
-
-def _only(path: str, scans: list[FoundScan]) -> FoundScan:
-    if len(scans) == 1:
-        return scans[0]
-    listed = some([str(scan.series or scan.name) for scan in scans])
-    error = ScanError(
-        f"{path} holds {len(scans)} scans, and a case is one: {listed}", "several_scans"
-    )
-    return FoundScan(path, scans[0].stem, (), error, aliases=all_aliases(scans))
-
-
-def _in_pacs(pacs: "Pacs", uids: list[str], rules: Rules, *, look_inside: bool) -> Findings:
-    findings = Findings()
-    for uid in dict.fromkeys(uids):
-        findings.scans += pacs.find(uid, rules, look_inside=look_inside)
-        if len(findings.scans) == _PACS_FAILURES_AT_START:
-            faults = [
-                s.error for s in findings.scans if s.error and not isinstance(s.error, ScanError)
-            ]
-            if len(faults) == _PACS_FAILURES_AT_START:
-                raise faults[-1]  # the PACS or the login is at fault, and not one series
-    return findings

@@ -5,7 +5,6 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from monai_triton.finding.found import AliasFinder, FoundScan, digest_of
@@ -21,35 +20,31 @@ def hide(text: str, aliases: Mapping[str, str]) -> str:
     return re.sub(pattern, lambda match: aliases[match[0]], text)
 
 
-class PatientIndex:
-    """The patient of each DICOM file that one search has read."""
+def alias_finder(patient: PatientIdentifiers, study_uid: str) -> AliasFinder:
+    """Return a patient's finder. The alias comes from the UID, so no name can be tried on it."""
+    alias = f"anon-{digest_of(study_uid)[:8]}"
+    return lambda paths: {
+        form: alias for text in patient.spellings_in(paths) for form in (text, plain_name(text))
+    }
 
-    def __init__(self) -> None:
-        self._finders: dict[object, AliasFinder] = {}
-        self._of_file: dict[File, AliasFinder] = {}
 
-    def add(self, file: File, patient: PatientIdentifiers, study_uid: str) -> None:
-        """Note a file's patient. The alias comes from the UID, so no name can be tried on it."""
-        finder = partial(_find_aliases, patient, f"anon-{digest_of(study_uid)[:8]}")
-        self._of_file[file] = self._finders.setdefault((patient, study_uid), finder)
-
-    def with_aliases(self, scans: Sequence[FoundScan]) -> list[FoundScan]:
-        """Give the scans their aliases. A folder that gave no series has the patients below it."""
-        below: dict[Path, dict[AliasFinder, None]] = defaultdict(dict)
-        in_folders = ((file.location.parent, finder) for file, finder in self._of_file.items())
-        for folder, finder in dict.fromkeys(in_folders):
-            for above in (absolute := Path(os.path.abspath(folder)), *absolute.parents):
-                below[above][finder] = None
-        aliased = []
-        for scan in scans:
-            place = os.path.abspath(scan.name)
-            of_files = {self._of_file[file]: None for file in scan.files if file in self._of_file}
-            names = (file.location.name for file in scan.files)
-            titles = (series.description for series in (scan.series, *scan.passed_over) if series)
-            paths = "/".join([scan.source, place, *names, *titles])
-            finders = tuple(of_files or below.get(Path(place), {}))
-            aliased.append(replace(scan, aliases=_aliases(finders, paths), alias_finders=finders))
-        return aliased
+def with_aliases(scans: Iterable[FoundScan], of_file: dict[File, AliasFinder]) -> list[FoundScan]:
+    """Give the scans their aliases. A folder that gave no series has the patients below it."""
+    below: dict[Path, dict[AliasFinder, None]] = defaultdict(dict)
+    in_folders = ((file.location.parent, finder) for file, finder in of_file.items())
+    for folder, finder in dict.fromkeys(in_folders):
+        for above in (absolute := Path(os.path.abspath(folder)), *absolute.parents):
+            below[above][finder] = None
+    aliased = []
+    for scan in scans:
+        place = os.path.abspath(scan.name)
+        of_files = {of_file[file]: None for file in scan.files if file in of_file}
+        names = (file.location.name for file in scan.files)
+        titles = (series.description for series in (scan.series, *scan.passed_over) if series)
+        paths = "/".join([scan.source, place, *names, *titles])
+        finders = tuple(of_files or below.get(Path(place), {}))
+        aliased.append(replace(scan, aliases=_aliases(finders, paths), alias_finders=finders))
+    return aliased
 
 
 def share_aliases(scans: Sequence[FoundScan]) -> list[FoundScan]:
@@ -74,8 +69,3 @@ def all_aliases(scans: Iterable[FoundScan]) -> dict[str, str]:
 
 def _aliases(finders: Iterable[AliasFinder], paths: str) -> dict[str, str]:
     return {text: alias for finder in finders for text, alias in finder(paths).items()}
-
-
-def _find_aliases(patient: PatientIdentifiers, alias: str, paths: str) -> dict[str, str]:
-    spellings = patient.spellings_in(paths)
-    return {form: alias for text in spellings for form in (text, plain_name(text))}

@@ -24,7 +24,7 @@ from monai_triton.finding.found import FoundScan
 from monai_triton.finding.selection import Rules, Series
 from monai_triton.finding.studies import describe
 from monai_triton.formats.dicom.reading.volumes import Volume, split
-from monai_triton.formats.dicom.slices import LOCALIZER, FileSummary
+from monai_triton.formats.dicom.slices import FileSummary, NotASlice
 from monai_triton.formats.files import File, reading
 from monai_triton.rpc.connection import check_token
 
@@ -41,15 +41,14 @@ _INSTANCE_UID, _STUDY_UID, _SERIES_UID, _INSTANCES = "00080018", "0020000D", "00
 _BUSY = (408, 429, 502, 503, 504)
 _ATTEMPTS = 5
 _LONGEST_WAIT_S = 30
+_FAILURES_AT_START = 3  # so many show that the PACS or the login is at fault, and not a series
 _PARTIAL_CONTENT, _CONFLICT = 206, 409
+_MEANINGS = dict.fromkeys(_BUSY, f": it stayed busy through {_ATTEMPTS} attempts")
+_MEANINGS[_PARTIAL_CONTENT] = ": it sent only part of the series"
 
 
 class PacsError(MonaiTritonError):
     """The PACS failed, which says nothing about the scan."""
-
-    def __init__(self, message: str, status: int | None = None) -> None:
-        super().__init__(message)
-        self.status = status
 
 
 class _Retry(Retry):
@@ -105,9 +104,7 @@ class Pacs:
         if parts.scheme not in ("http", "https") or not parts.hostname:
             raise ValueError("--pacs takes the http:// or https:// URL of a DICOMweb service")
         self.url = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl().rstrip("/")
-        self._login = (
-            (unquote(parts.username), unquote(parts.password or "")) if parts.username else None
-        )
+        self._login = parts.username and (unquote(parts.username), unquote(parts.password or ""))
         check_token(token, "MONAI_TRITON_PACS_TOKEN")
         self._token, self._timeout_s = token, timeout_s
         self._trusted = None
@@ -121,7 +118,7 @@ class Pacs:
     @contextlib.contextmanager
     def _client(self) -> Iterator[Any]:
         with requests.Session() as session:
-            session.auth = self._login
+            session.auth = self._login or None
             for scheme in ("http://", "https://"):
                 session.mount(scheme, _Adapter(self._trusted, self._timeout_s))
             headers = {"Authorization": f"Bearer {self._token}"} if self._token else None
@@ -130,7 +127,9 @@ class Pacs:
             try:
                 yield client
             except requests.HTTPError as error:
-                raise self._refusal(error.response.status_code) from error
+                status = error.response.status_code
+                meaning = _MEANINGS.get(status, "")
+                raise PacsError(f"{self.url} answered with HTTP {status}{meaning}") from error
             except requests.exceptions.SSLError as error:
                 raise PacsError(f"TLS with {self.url} failed; check --ca-file") from error
             except (MonaiTritonError, MemoryError):
@@ -140,10 +139,15 @@ class Pacs:
                     f"{self.url} gives no DICOMweb answer, or only part of one ({type(error).__name__})"
                 ) from error
 
-    def _refusal(self, status: int) -> PacsError:
-        meaning = dict.fromkeys(_BUSY, f": it stayed busy through {_ATTEMPTS} attempts")
-        meaning[_PARTIAL_CONTENT] = ": it sent only part of the series"
-        return PacsError(f"{self.url} answered with HTTP {status}{meaning.get(status, '')}", status)
+    def find_all(self, uids: list[str], rules: Rules, look_inside: bool) -> list[FoundScan]:
+        """Return the scans of all the series, or raise if the PACS fails from the start."""
+        scans: list[FoundScan] = []
+        for uid in dict.fromkeys(uids):
+            scans += self.find(uid, rules, look_inside=look_inside)
+            faults = [s.error for s in scans[:_FAILURES_AT_START] if isinstance(s.error, PacsError)]
+            if len(scans) == len(faults) == _FAILURES_AT_START:
+                raise faults[-1]
+        return scans
 
     def find(self, uid: str, rules: Rules, *, look_inside: bool) -> list[FoundScan]:
         """Return a series' scans. Without `look_inside`, it is one volume until it is read."""
@@ -225,21 +229,19 @@ class Pacs:
         """Store a DICOM file. It counts as stored only when the archive names the instance."""
         dataset = pydicom.dcmread(io.BytesIO(content))
         uid, reason = dataset.SOPInstanceUID, ""
-        try:
-            with self._client() as client:
-                client.set_chunk_size(2 * len(content) + 2**20)  # in one piece, which can be resent
+        with self._client() as client:
+            client.set_chunk_size(2 * len(content) + 2**20)  # in one piece, which can be resent
+            try:
                 reply = client.store_instances([dataset])
                 named = reply.get("ReferencedSOPSequence") or []
-                failures = reply.get("FailedSOPSequence") or []
-                stored = _is_listed(uid, named) and not _is_listed(uid, failures)
-                if failures:
+                if failures := reply.get("FailedSOPSequence") or []:
                     reason = f" (reason {failures[0].get('FailureReason') or 0:#06x})"
-        except PacsError as error:
-            if error.status != _CONFLICT:
-                raise
-            with self._client() as client:  # some archives give 409 for what they already have
+                stored = _is_listed(uid, named) and not _is_listed(uid, failures)
+            except requests.HTTPError as error:  # some archives give 409 for what they already have
+                if error.response.status_code != _CONFLICT:
+                    raise
                 there = _instances(client, dataset.StudyInstanceUID, dataset.SeriesInstanceUID)
-            stored, reason = uid in there, " (HTTP 409)"
+                stored, reason = uid in there, " (HTTP 409)"
         if not stored:
             verdict = "refused" if reason else "did not confirm that it stored"
             raise PacsError(f"{self.url} {verdict} the {dataset.Modality}{reason}")
@@ -273,7 +275,7 @@ def _split(summaries: list[FileSummary]) -> list[tuple[Series, Volume]]:
     if not all(summary.patient.may_be(placed[0].patient) for summary in placed):
         raise ScanError("its images are of different patients", "not_a_volume")
     volumes = split([image for summary in placed for image in summary.slices], placed[0].modality)
-    others = Counter(s.not_a_slice for s in summaries if s.not_a_slice != LOCALIZER)
+    others = Counter(s.not_a_slice for s in summaries if s.not_a_slice != NotASlice.LOCALIZER)
     for volume in volumes:
         volume.passed_over += [
             f"{n} instance(s), each {what}" for what, n in others.items() if what

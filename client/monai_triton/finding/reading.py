@@ -13,7 +13,7 @@ from monai_triton.core.contract import Limits
 from monai_triton.core.errors import ScanError
 from monai_triton.core.geometry import LPS_TO_RAS
 from monai_triton.core.scan import Scan, as_channels, is_on_gpu, with_geometry_findings
-from monai_triton.finding.channels import as_cases, channel_order
+from monai_triton.finding.channels import as_cases, channel_order, only_scan
 from monai_triton.finding.discovery import discover
 from monai_triton.finding.selection import parse_rules
 from monai_triton.formats import itk, nifti
@@ -56,10 +56,7 @@ def read_scan(
     found = discover(Path(source), rules, limits)
     if len(found) > 1 and channels:
         found = as_cases(found, channels, limits)
-    if len(found) > 1:
-        names = ", ".join(item.name for item in found[:3])
-        raise ScanError(f"{source} holds {len(found)} scans, not one: {names}", "several_scans")
-    return found[0].read(limits)
+    return only_scan(str(source), found).read(limits)
 
 
 def _from_array(array: Any, affine: ArrayLike | None, libraries: set[str]) -> Scan:

@@ -4,19 +4,17 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
-from monai_triton.core.contract import Limits
 from monai_triton.core.errors import MonaiTritonError, ScanError
-from monai_triton.core.scan import Scan
-from monai_triton.finding.found import FoundScan, NotRead, SearchPath, digest_of
+from monai_triton.finding.found import AliasFinder, FoundScan, NotRead, SearchPath, digest_of
 from monai_triton.finding.grouping import TRIED, SeriesFiles, common_folder, into_studies
-from monai_triton.finding.names import PatientIndex
+from monai_triton.finding.names import alias_finder
 from monai_triton.finding.selection import NOT_CHOSEN, Rules, Series
 from monai_triton.formats.dicom.passes import GapError
 from monai_triton.formats.dicom.reading.volumes import Volume, split
-from monai_triton.formats.dicom.slices import LOCALIZER, FileSummary
+from monai_triton.formats.dicom.slices import FileSummary, NotASlice
 from monai_triton.formats.files import File, reading
 
 _SMALLEST_SLICE_BYTES = 256
@@ -54,7 +52,8 @@ class Studies:
 
     def __init__(self, *, single_slices: bool) -> None:
         self._single_slices = single_slices  # whether one slice is a scan
-        self.patients = PatientIndex()
+        self.patients: dict[File, AliasFinder] = {}
+        self._finder = cache(alias_finder)  # the files of a study share one, with its patterns
         self._parts: list[SeriesFiles] = []  # each is what one folder holds of one series
         self._by_key: dict[object, list[SeriesFiles]] = defaultdict(list)
         self._unplaced: dict[object, list[str]] = defaultdict(list)
@@ -70,12 +69,13 @@ class Studies:
         except ScanError as error:
             self.add_damaged(file, error, given)
             return None
-        self.patients.add(file, header.identifiers, header.study_uid or header.series_uid)
+        uid = header.study_uid or header.series_uid
+        self.patients[file] = self._finder(header.identifiers, uid)
         # An anonymiser may have emptied the UIDs, which leaves the folder and the number.
         number = "" if header.series_uid else header.number
         key = (file.location.parent, header.patient.id, header.series_uid, number)
         if header.not_a_slice:
-            if header.not_a_slice != LOCALIZER:
+            if header.not_a_slice != NotASlice.LOCALIZER:
                 self._unplaced[key].append(f"{file.location.name} is {header.not_a_slice}")
             return header.not_a_slice
         paths, alike = {given: None} if given else {}, self._by_key[key]
@@ -212,12 +212,14 @@ def _scan_of(
     candidate: _Candidate, rest: tuple[Series, ...], in_folder: Counter[Path]
 ) -> FoundScan:
     """Return a chosen volume's scan. Its stem has the series' number if a folder holds several."""
+    from monai_triton.formats.dicom.reading.series import read_volume  # it needs the extra
+
     series, problem, place = candidate.series, candidate.whole.problem, Path(candidate.series.place)
     numbered = in_folder[place] > 1 and series.number.isdecimal()
     suffix = f"_series{series.number[:12]}" * numbered + series.volume_suffix
     if not problem and (error := candidate.volume.problem):
         problem = ScanError(f"{series.place}: {error}", error.code)
-    load = problem or partial(_read, candidate.volume, series.place)
+    load = problem or partial(read_volume, candidate.volume, series.place)
     stem = candidate.given.stem(place) + suffix
     return FoundScan(series.place, stem, tuple(candidate.files), load, series, rest)
 
@@ -236,9 +238,3 @@ def _is_zero_filled(file: File) -> bool:
         return file.size >= _SMALLEST_SLICE_BYTES and not file.head().strip(b"\0")
     except Exception:  # a file that cannot be read at all is as good as lost
         return True
-
-
-def _read(volume: Volume, name: str, limits: Limits) -> Scan:
-    from monai_triton.formats.dicom.reading.series import read_volume  # it needs the extra
-
-    return read_volume(volume, name, limits)

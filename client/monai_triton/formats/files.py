@@ -3,11 +3,13 @@
 import contextlib
 import functools
 import io
+import os
 import re
 import stat
 import struct
 import unicodedata
 import zipfile
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -43,11 +45,9 @@ class File:
         """The number of bytes that `open` gives."""
         if self.content is not None:
             return len(self.content)
-        return (
-            open_zip(self.path).getinfo(self.member).file_size
-            if self.member
-            else self.path.stat().st_size
-        )
+        if self.member:
+            return open_zip(self.path).getinfo(self.member).file_size
+        return self.path.stat().st_size
 
     def open(self) -> IO[bytes]:
         """Open the bytes as they are stored."""
@@ -101,6 +101,32 @@ def open_zip(path: Path) -> zipfile.ZipFile:
 def _open_zip(path: Path, *_: int) -> zipfile.ZipFile:
     """Keep a zip open, since reading its index for each slice would take quadratic time."""
     return zipfile.ZipFile(path)
+
+
+def partner(file: File, suffix: str) -> File | None:
+    """Return the other half of a .hdr/.img pair, in upper or lower case, gzipped or not."""
+    if file.content is not None:
+        return None
+    name = file.member or file.path.name
+    stem = re.sub(r"(?i)\.gz$", "", name).rpartition(".")[0]
+    if not file.member and (exact := file.path.with_name(stem + suffix)).exists():
+        return File(exact)
+    holder = file.path if file.member else file.path.parent
+    found = _names_in(holder, holder.stat().st_mtime_ns).get((stem + suffix).lower(), [])
+    # Where only case tells two pairs apart, take the one whose stem matches exactly.
+    best = max(found, key=lambda other: other.startswith(stem), default=None)
+    if best is None:
+        return None
+    return File(holder, best) if file.member else File(holder / best)
+
+
+@functools.lru_cache(maxsize=64)
+def _names_in(holder: Path, _changed: int) -> dict[str, list[str]]:
+    """Index the names in a folder or a zip, since a listing for each pair would be quadratic."""
+    names = defaultdict(list)
+    for name in os.listdir(holder) if holder.is_dir() else open_zip(holder).namelist():
+        names[name.lower().removesuffix(".gz")].append(name)
+    return names
 
 
 @contextlib.contextmanager

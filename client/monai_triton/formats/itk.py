@@ -25,9 +25,13 @@ from monai_triton.core.geometry import RAS_TO_LPS, Affine, from_lps, is_oblique,
 from monai_triton.core.report import warning
 from monai_triton.core.scan import Scan, with_geometry_findings
 from monai_triton.extras import needs_extra
-from monai_triton.formats import detached
 from monai_triton.formats.files import File, reading
+from monai_triton.formats.nifti import volume_shape
 
+_HEADER_BYTES = 2**18
+_MAX_DATA_FILES = 2**15
+DATA_FILE = re.compile(r"^(?:data ?file\s*:|ElementDataFile\s*=)[ \t]*(.+?)[ \t\r]*$", re.M | re.I)
+_NUMBERED = re.compile(r"(.*%\d*d.*?)\s+(-?\d+)\s+(-?\d+)\s+(-?[1-9]\d*)(?:\s+\d+)?")
 _MM_PER_UNIT = {
     1000.0: r"m|met(er|re)s?",
     10.0: r"cm|centimet(er|re)s?",
@@ -70,6 +74,36 @@ def library() -> ModuleType:
         return importlib.import_module("SimpleITK")
 
 
+def _text_header(file: File) -> str:
+    """Return the start of a NRRD or a MetaImage as text, with one character for each byte."""
+    with file.open() as stream:
+        text = stream.read(_HEADER_BYTES).decode("latin-1")
+    return re.split(r"\r?\n\r?\n", text, maxsplit=1)[0] if text.startswith("NRRD") else text
+
+
+def data_names(header: str) -> list[str]:
+    """Return the names of the files that hold the voxels of a NRRD or a MetaImage."""
+    line = DATA_FILE.search(header)
+    if not line or line[1].upper() == "LOCAL":
+        return []
+    if re.fullmatch(r"LIST(\s+\dD?)?", line[1]):
+        names = [name.strip() for name in header[line.end() :].splitlines() if name.strip()]
+    elif numbered := _NUMBERED.fullmatch(line[1]):
+        first, last, step = map(int, numbered.groups()[1:])
+        names = [
+            numbered[1] % n for n in range(first, last + (step > 0 or -1), step)[:_MAX_DATA_FILES]
+        ]
+    else:
+        names = [line[1]]
+    return [os.fsdecode(name.encode("latin-1")) for name in names]
+
+
+def data_files(file: File) -> list[File]:
+    """Return the files of `data_names`, or none in a zip, where ITK cannot read them."""
+    names = [] if file.member else data_names(_text_header(file))
+    return [File(file.path.parent / name) for name in names]
+
+
 def read(file: File, limits: Limits, dialect: Dialect) -> Scan:
     """Read a scan, with a warning for each part of its geometry that had to be assumed."""
     library()  # a broken install is no fault of the file's
@@ -77,12 +111,16 @@ def read(file: File, limits: Limits, dialect: Dialect) -> Scan:
         if file.member:
             raise ScanError("NRRD and MetaImage cannot be read inside a zip; unpack it first")
         limits.check_bytes(file.size)
-        text = detached.text_header(file)
-        names = detached.data_names(text)
+        text = _text_header(file)
+        names = data_names(text)
         with _reachable(file.path, names) as path:
-            voxels, affine, spacing_mm, fields = _read(path, dialect, text, limits)
+            image, fields = _load(path, dialect, text, limits)
+        voxels, affine = _unpacked(image)
+        axes, unit_mm = min(image.GetDimension(), 3), _unit_mm(text)
+        affine[:axes] *= unit_mm
+        affine[:3] *= np.reshape(_FLIPS_TO_LPS.get(fields.get("NRRD_space", ""), 1), (-1, 1))
         check_affine(affine)
-    axes, warnings = len(spacing_mm), []
+    spacing_mm, warnings = unit_mm * np.array(image.GetSpacing()[:3]), []
     spaced = bool(re.search(f"(?im)^{dialect.spaced}".replace("AXES", str(axes)), text))
     if spaced and not np.allclose(spacing_mm, voxel_sizes(affine)[:axes], rtol=0.01, atol=0):
         message = "its header's directions are not of length 1, so its voxel size is a guess"
@@ -116,11 +154,6 @@ def from_itk(image: Any) -> Scan:
     return from_simpleitk(copy)
 
 
-def _shape(size: tuple[int, ...], components: int) -> tuple[int, ...]:
-    """Return a shape of three axes, with any channels before them."""
-    return (*(n for n in (*size[3:], components) if n != 1), *(*size, 1)[:3])
-
-
 def _unpacked(image: Any) -> tuple[NDArray[Any], Affine]:
     """Return an image's voxels and affine. SimpleITK's array has the axes in reverse."""
     size, voxels = image.GetSize(), library().GetArrayFromImage(image).T
@@ -130,30 +163,24 @@ def _unpacked(image: Any) -> tuple[NDArray[Any], Affine]:
     axes, steps = min(len(size), 3), np.eye(3)
     directions = np.reshape(image.GetDirection(), (len(size), len(size)))[:axes, :axes]
     steps[:axes, :axes] = (directions * image.GetSpacing()[:axes]).T
-    shape = _shape(size, image.GetNumberOfComponentsPerPixel())
+    shape = volume_shape(size, image.GetNumberOfComponentsPerPixel())
     return voxels.reshape(shape), from_lps(steps, (*image.GetOrigin(), 0)[:3])
 
 
-def _read(
-    path: Path, dialect: Dialect, text: str, limits: Limits
-) -> tuple[NDArray[Any], Affine, NDArray[np.float64], dict[str, str]]:
-    """Return the voxels, the affine, the stated voxel size in mm, and the header's fields."""
+def _load(path: Path, dialect: Dialect, text: str, limits: Limits) -> tuple[Any, dict[str, str]]:
+    """Return SimpleITK's image and the header's fields. The limits are checked before any voxel."""
     sitk = library()
     reader = sitk.ImageFileReader()
     reader.SetImageIO(dialect.reader)
     reader.SetFileName(str(path))
     _run(reader.ReadImageInformation)
     components = reader.GetNumberOfComponents()
-    limits.check_shape(shape := _shape(reader.GetSize(), components))
+    limits.check_shape(shape := volume_shape(reader.GetSize(), components))
     sample = sitk.GetArrayFromImage(sitk.Image([1, 1], reader.GetPixelID(), components))
     limits.check_bytes(voxel_bytes := math.prod(shape) * sample.itemsize)
     dialect.check(path, text, voxel_bytes)
-    voxels, affine = _unpacked(image := _run(reader.Execute))
-    fields = {key: reader.GetMetaData(key) for key in reader.GetMetaDataKeys() if key.isascii()}
-    unit_mm = _unit_mm(text)
-    affine[: min(image.GetDimension(), 3)] *= unit_mm
-    affine[:3] *= np.reshape(_FLIPS_TO_LPS.get(fields.get("NRRD_space", ""), 1), (-1, 1))
-    return voxels, affine, unit_mm * np.array(image.GetSpacing()[:3]), fields
+    image = _run(reader.Execute)
+    return image, {k: reader.GetMetaData(k) for k in reader.GetMetaDataKeys() if k.isascii()}
 
 
 def as_stored_in_nifti(affine: Affine) -> Affine:
@@ -187,9 +214,7 @@ def _reachable(path: Path, data_names: list[str]) -> Iterator[Path]:
             return
         for top in {PurePath(name).parts[0] for name in data_names} - {"..", os.sep, "here"}:
             Path(links, top).symlink_to(folder / top)
-        header = Path(
-            links, f"{secrets.token_hex(6)}{path.suffix if path.suffix.isascii() else ''}"
-        )
+        header = Path(links, secrets.token_hex(6) + path.suffix * path.suffix.isascii())
         header.symlink_to(folder / path.name)
         yield header
 

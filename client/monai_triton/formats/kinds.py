@@ -36,6 +36,7 @@ VOLUME_FORMATS = {
     "metaimage": VolumeFormat("MetaImage", _METAIMAGE, (".mha", ".mhd")),
 }
 VOLUME_SUFFIXES = tuple(suffix for format in VOLUME_FORMATS.values() for suffix in format.suffixes)
+DICOM_SUFFIXES = (".dcm", ".ima")
 WRITTEN_FORMATS = {name: format for name, format in VOLUME_FORMATS.items() if format.writes}
 DICOM_FORMATS = ("dicom-seg", "rtstruct")
 PER_LABEL = "per-label"  # a folder that is made from the mask

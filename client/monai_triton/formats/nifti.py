@@ -20,18 +20,11 @@ from numpy.typing import NDArray
 from monai_triton.core.contract import Limits, check_affine, format_shape
 from monai_triton.core.errors import ScanError
 from monai_triton.core.geometry import Affine, is_placeholder, same_grid
-from monai_triton.core.report import (
-    CardLabel,
-    ReportWarning,
-    SegmentationReport,
-    origin_of,
-    warning,
-)
+from monai_triton.core.report import CardLabel, SegmentationReport, origin_of, warning
 from monai_triton.core.scan import Scan, with_geometry_findings
-from monai_triton.formats.colours import label_colour
-from monai_triton.formats.detached import partner
-from monai_triton.formats.files import File, reading
+from monai_triton.formats.files import File, partner, reading
 from monai_triton.formats.kinds import NIFTI_2
+from monai_triton.formats.labels import label_colour
 
 _MM = 2  # the code for millimetres in `xyzt_units`
 _MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # metres, microns
@@ -60,21 +53,16 @@ def read(file: File, limits: Limits) -> Scan:
         data_file = partner(file, ".img") if paired else file
         if data_file is None:
             raise ScanError("it is a header whose .img file is missing", "unreadable")
-        _check_size(header.get_data_shape(), header.get_data_dtype(), limits)
+        shape, dtype = header.get_data_shape(), header.get_data_dtype()
+        _check_size(shape, dtype, limits)
         offset = max(header.get_data_offset(), 0 if paired else kind.single_vox_offset)
         limits.check_bytes(offset)
         with data_file.unpacked() as stream:
-            raw = _read_voxels(stream, offset, header.get_data_shape(), header.get_data_dtype())
-        slope, intercept = header.get_slope_inter()
-        scaling = [None if v is None else np.float32(v) for v in (slope, intercept)]
-        scan = _scan(
-            apply_read_scaling(raw, *scaling),
-            header,
-            header.get_best_affine(),
-            str(file),
-            spaced=spaced,
-        )
-    return replace(scan, files=(file.path, data_file.path))
+            raw = _read_voxels(stream, offset, shape, dtype)
+        scaling = [None if v is None else np.float32(v) for v in header.get_slope_inter()]
+        voxels, files = apply_read_scaling(raw, *scaling), (file.path, data_file.path)
+        scan = _scan(voxels, header.get_best_affine(), str(file), files)
+        return _with_header(scan, header, spaced=spaced)
 
 
 def data_files(file: File) -> list[File]:
@@ -88,26 +76,26 @@ def from_image(image: Any, limits: Limits) -> Scan:
     name = image.get_filename() or "the image"
     with reading(name):
         _check_size(image.shape, image.get_data_dtype(), limits)
-        header = None
-        if isinstance(image, nibabel.Nifti1Pair):
+        if is_nifti := isinstance(image, nibabel.Nifti1Pair):
             image.update_header()
-            header = image.header.copy()
         affine = image.header.get_best_affine() if image.affine is None else image.affine
+        files = tuple(Path(part.filename) for part in image.file_map.values() if part.filename)
+        scan = _scan(np.asanyarray(image.dataobj), affine, name, files)
+        if is_nifti:
+            return _with_header(scan, image.header.copy(), spaced=True)
         oriented = image.affine is not None and not isinstance(image, nibabel.AnalyzeImage)
-        scan = _scan(np.asanyarray(image.dataobj), header, affine, name, oriented=oriented)
-    files = [holder.filename for holder in image.file_map.values()]
-    return replace(scan, files=tuple(Path(file) for file in files if file))
+        return with_geometry_findings(scan, oriented=oriented)
 
 
-def _volume_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+def volume_shape(shape: tuple[int, ...], components: int = 1) -> tuple[int, ...]:
     """Return a shape of three axes, with any further axes longer than 1 before them."""
-    return (*(n for n in shape[3:] if n != 1), *(*shape, 1)[:3])
+    return (*(n for n in (*shape[3:], components) if n != 1), *(*shape, 1)[:3])
 
 
 def _check_size(shape: tuple[int, ...], dtype: np.dtype[Any], limits: Limits) -> None:
     if dtype.kind not in "biuf":
         raise ScanError("its voxels are colours or complex numbers, not intensities")
-    limits.check_shape(_volume_shape(shape))
+    limits.check_shape(volume_shape(shape))
     limits.check_bytes(math.prod(shape) * dtype.itemsize)
 
 
@@ -130,35 +118,28 @@ def _read_voxels(
     return buffer.view(dtype).reshape(shape, order="F")
 
 
-def _scan(
-    voxels: NDArray[Any],
-    header: Any,
-    affine: Affine,
-    name: str,
-    *,
-    spaced: bool = True,
-    oriented: bool = True,
-) -> Scan:
-    """Make a scan of the voxels. `oriented` counts only for an image with no NIfTI `header`.
-
-    `spaced` says whether the file stated a voxel size, since nibabel turns a size of 0 into 1.
-    """
+def _scan(voxels: NDArray[Any], affine: Affine, name: str, files: tuple[Path, ...]) -> Scan:
+    """Make a scan of nibabel's voxels, which have any channels last."""
     voxels = voxels.astype(voxels.dtype.newbyteorder("="), copy=False)
     voxels = voxels.squeeze(tuple(a for a in range(3, voxels.ndim) if voxels.shape[a] == 1))
     voxels = np.moveaxis(voxels, 3, 0) if voxels.ndim == 4 else voxels
-    affine = np.array(affine, dtype=np.float64)
     if flat := voxels.ndim == 2:
         voxels = voxels[..., None]
-    if header is None:
-        return with_geometry_findings(Scan(voxels, affine, name, flat=flat), oriented=oriented)
+    return Scan(voxels, np.array(affine, dtype=np.float64), name, files, flat=flat)
+
+
+def _with_header(scan: Scan, header: Any, *, spaced: bool) -> Scan:
+    """Apply the header's unit and doubts. Unless `spaced`, nibabel made a voxel size of 0 into 1."""
+    affine = np.array(scan.affine)
     if not np.isfinite(affine).all():
         check_affine(affine)
-    affine, warnings = _checked_affine(header, affine, spaced=spaced)
-    lost = is_placeholder(affine) and not _is_on_a_template(header, voxels)
+    affine, doubts = _checked_affine(header, affine, spaced=spaced)
+    warnings = tuple(warning(code, message) for code, message in doubts.items())
+    lost = is_placeholder(affine) and not _is_on_a_template(header, scan.voxels)
     affine[:3] *= _MM_PER_UNIT.get(int(header["xyzt_units"]) % 8, 1.0)
     check_affine(affine)
     return with_geometry_findings(
-        Scan(voxels, affine, name, warnings=warnings, header=header, flat=flat),
+        replace(scan, affine=affine, warnings=warnings, header=header),
         oriented=bool(header["sform_code"] or header["qform_code"]),
         spaced=bool(spaced or header["sform_code"]) and not lost,
     )
@@ -173,11 +154,9 @@ def _is_on_a_template(header: Any, voxels: NDArray[Any]) -> bool:
     return bool(stated and header.get_best_affine()[0, 0] > 0 and voxels.min() >= 0)
 
 
-def _checked_affine(
-    header: Any, affine: Affine, *, spaced: bool
-) -> tuple[Affine, tuple[ReportWarning, ...]]:
-    """Return the affine to go by, and a warning if the header contradicts it."""
-    warnings, used = [], "sform"
+def _checked_affine(header: Any, affine: Affine, *, spaced: bool) -> tuple[Affine, dict[str, str]]:
+    """Return the affine to go by, and by its code any warning that the header contradicts it."""
+    used = "sform"
     pixdim, stated = np.abs(header["pixdim"][1:4]).astype(float), voxel_sizes(affine)
     if header["dim"][0] == 2:  # it states no third size
         pixdim[2] = stated[2]
@@ -189,21 +168,18 @@ def _checked_affine(
             f"its header's sform has voxels of {format_shape(stated)} and its pixdim of "
             f"{format_shape(pixdim)}, so that the {used} is a guess; save it with both alike"
         )
-        return affine, (warning("spacing_conflict", message),)
-    shape = _volume_shape(header.get_data_shape())[-3:]
-    if header["sform_code"] and header["qform_code"] and not _forms_agree(header, shape):
-        if _forms_face_apart(header):
-            message = (
-                "its header's sform and qform give an axis different directions, so left and right "
-                "are a guess; save it with the right one as both"
-            )
-            warnings.append(warning("orientation_conflict", message))
-        else:
-            message = (
-                "the header's sform and qform differ; the sform was used, and the mask keeps both"
-            )
-            warnings.append(warning("sform_qform_differ", message))
-    return affine, tuple(warnings)
+        return affine, {"spacing_conflict": message}
+    shape = volume_shape(header.get_data_shape())[-3:]
+    if not (header["sform_code"] and header["qform_code"]) or _forms_agree(header, shape):
+        return affine, {}
+    if _forms_face_apart(header):
+        message = (
+            "its header's sform and qform give an axis different directions, so left and right "
+            "are a guess; save it with the right one as both"
+        )
+        return affine, {"orientation_conflict": message}
+    message = "the header's sform and qform differ; the sform was used, and the mask keeps both"
+    return affine, {"sform_qform_differ": message}
 
 
 def _forms_face_apart(header: Any) -> bool:
@@ -235,19 +211,10 @@ def _has_spacing(affine: Affine, spacing: NDArray[np.float64]) -> bool:
     )
 
 
-def encode(
-    volume: NDArray[Any],
-    scan: Scan,
-    *,
-    packed: bool,
-    comment: str = "",
-    description: str = "",
-    labels: Sequence[CardLabel] = (),
-) -> bytes:
-    """Return the volume as one NIfTI file, with the scan's own shape, qform and sform."""
+def encode(volume: NDArray[Any], scan: Scan, *, packed: bool, **texts: Any) -> bytes:
+    """Return the volume as one NIfTI file on the scan's grid, with `encode_header`'s texts."""
     volume = np.moveaxis(volume, 0, 3) if volume.ndim == 4 else volume
-    header = encode_header(volume, scan, comment=comment, description=description, labels=labels)
-    content = header + volume.tobytes(order="F")
+    content = encode_header(volume, scan, **texts) + volume.tobytes(order="F")
     return pack(content) if packed else content
 
 
@@ -261,13 +228,10 @@ def encode_header(
 ) -> bytes:
     """Return the bytes that come before the voxels, for a volume that has any channels last."""
     nifti2 = isinstance(scan.header, nibabel.Nifti2Header) or max(volume.shape) > _NIFTI1_MAX_SIDE
-    kind = nibabel.Nifti2Image if nifti2 else nibabel.Nifti1Image
-    header = kind.header_class()
-    if (
-        scan.header is not None
-        and _volume_shape(scan.header.get_data_shape()) == volume.shape[:3] == volume.shape
-    ):
-        volume = volume.reshape(scan.header.get_data_shape())
+    header = nibabel.Nifti2Header() if nifti2 else nibabel.Nifti1Header()
+    stated = scan.header.get_data_shape() if scan.header is not None else None
+    if stated and volume.ndim == 3 and volume_shape(stated) == volume.shape:
+        volume = volume.reshape(stated)
     elif volume.ndim == 3:
         volume = scan.as_given(volume)
     header.set_data_shape(volume.shape)
@@ -305,9 +269,8 @@ def _label_table(labels: Sequence[CardLabel]) -> bytes:
             ElementTree.SubElement(volume, "VolumeType").text = "Label"
         levels = (f"{level / 255:.3f}" for level in (*label_colour(number), 255))
         colour = dict(zip(("Red", "Green", "Blue", "Alpha"), levels, strict=True))
-        ElementTree.SubElement(
-            tables[channel], "Label", colour, Key=str(label["value"])
-        ).text = name
+        entry = ElementTree.SubElement(tables[channel], "Label", colour, Key=str(label["value"]))
+        entry.text = name
     return ElementTree.tostring(root, "UTF-8", xml_declaration=True) if tables else b""
 
 

@@ -1,43 +1,36 @@
 """NRRD, as .nrrd or as .nhdr beside its data. Masks are written for 3D Slicer."""
 
-import os
 import tempfile
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from monai_triton.core.contract import Limits
 from monai_triton.core.errors import OutputError
 from monai_triton.core.geometry import RAS_TO_LPS
 from monai_triton.core.report import CardLabel, SegmentationReport, origin_of
 from monai_triton.core.scan import Scan
-from monai_triton.formats import detached, itk
-from monai_triton.formats.colours import label_colour
-from monai_triton.formats.files import File
+from monai_triton.formats import itk
+from monai_triton.formats.labels import label_colour
 
 # ITK takes every other space, such as scanner-xyz, for LPS.
 _ORIENTED = r"space\s*:\s*(right|left|RAS|LAS|LPS)"
 # An axis with no size has `none` or `nan`, so enough others must be there.
 _SPACED = r"(space ?directions\s*:([^(\n]*\(){AXES}|spacings\s*:(( +-?nan)* +[-+.\d]*\d\S*){AXES})"
 
-data_files = detached.data_files
-
-
-def read(file: File, limits: Limits) -> Scan:
-    """Read a scan, whose `fields` then hold the names of any segments."""
-    return itk.read(file, limits, itk.Dialect("NrrdImageIO", _ORIENTED, _SPACED))
+read = partial(itk.read, dialect=itk.Dialect("NrrdImageIO", _ORIENTED, _SPACED))
+data_files = itk.data_files
 
 
 def write(
     volume: NDArray[Any], scan: Scan, report: SegmentationReport | None, signature: str
 ) -> bytes:
     """Return a volume's file, or with a report a segmentation's, with a layer for each channel."""
-    if not report:
-        return encode(volume, scan, (), signature)
-    return encode(volume, scan, report["labels"], signature, origin=origin_of(report))
+    origin, labels = (origin_of(report), report["labels"]) if report else ("", [])
+    return encode(volume, scan, labels, signature, origin=origin)
 
 
 def encode(
@@ -67,10 +60,10 @@ def encode(
         image.SetMetaData("monai_triton", origin)
     try:
         with tempfile.TemporaryDirectory() as folder:
-            path = os.path.join(folder, "volume.nrrd")
+            path = Path(folder, "volume.nrrd")
             sitk.WriteImage(image, path, useCompression=packed, compressionLevel=1)
             sitk.ReadImage(path)  # its writer can overlook a full disk
-            magic, _, rest = Path(path).read_bytes().partition(b"\n")
+            magic, _, rest = path.read_bytes().partition(b"\n")
     except (RuntimeError, OSError) as error:
         raise OutputError(
             f"the NRRD cannot be written in {tempfile.gettempdir()}; is there no space left?",

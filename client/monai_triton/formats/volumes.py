@@ -32,8 +32,3 @@ class Codec(Protocol):
 def codec(kind: str) -> Codec:
     """Return the module for a key of `VOLUME_FORMATS`, which is imported on first use."""
     return importlib.import_module(f"{__package__}.{kind}")
-
-
-def read_volume(file: File, kind: str, limits: Limits) -> Scan:
-    """Read a file of the format `kind`, which is what `file.kind()` gave."""
-    return codec(kind).read(file, limits)

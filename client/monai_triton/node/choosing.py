@@ -12,7 +12,7 @@ from monai_triton.core.errors import ScanError
 from monai_triton.finding.discovery import search
 from monai_triton.finding.found import FoundScan
 from monai_triton.finding.selection import NOT_CHOSEN, Rules, Series
-from monai_triton.formats.dicom.reading.purpose import other_than_volume
+from monai_triton.formats.dicom.reading.header import other_than_volume
 from monai_triton.formats.files import File
 
 

@@ -19,8 +19,8 @@ from monai_triton.core.findings import REFUSED
 from monai_triton.core.report import ReportWarning, warning
 from monai_triton.finding.found import FoundScan
 from monai_triton.finding.selection import Series
-from monai_triton.formats.dicom.scan import DicomScan
-from monai_triton.formats.dicom.writing.description import NodeRun
+from monai_triton.formats.dicom.stack import DicomScan
+from monai_triton.formats.dicom.writing.derivation import NodeRun
 from monai_triton.formats.kinds import DICOM_SR
 from monai_triton.formats.outputs.dicom import encode_dicom
 from monai_triton.formats.outputs.ours import checksum

@@ -23,8 +23,7 @@ _MODEL_FILES = {"python": "model.py"} | {r.backend: r.file for r in RUNTIMES.val
 _BACKENDS = {r.platform: r.backend for r in RUNTIMES.values() if r.platform}
 # The code that runs inside Triton, by package.
 _SERVED = {
-    monai_triton: "core/* extras formats/colours formats/detached formats/files formats/kinds "
-    "formats/nifti",
+    monai_triton: "core/* extras formats/files formats/kinds formats/labels formats/nifti",
     monai_triton_server: "backend/**/* engine/**/* plan/**/* gpu repository/files "
     "repository/integrity runtimes/**/__init__ runtimes/base runtimes/*/loading",
 }

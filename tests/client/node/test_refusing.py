@@ -10,7 +10,7 @@ import pytest
 
 from benchmarks.serve import wait_until
 from monai_triton.formats.dicom.source import SourceSeries
-from monai_triton.formats.dicom.writing.description import NodeRun, describe
+from monai_triton.formats.dicom.writing.derivation import NodeRun, describe
 from monai_triton_server.demo.phantom import Phantom
 from tests.client.node.conftest import is_mask_of, reaches, read, send
 from tests.support.cohort import AFFINE, block, command, volume_ml

@@ -105,7 +105,7 @@ def _lines(folder: Folder) -> list[list[str]]:
     """Read the table's header and rows, and pad them all to one length."""
     needed = ["source", "outputs", *folder.shared.written.get("columns", [])[:1]]
     sheet = Sheet((folder.path / TABLE).read_bytes(), needed, [*needed, *COLUMNS])
-    lines = [sheet.header, *(row.cells for row in sheet.rows())]
+    lines = [sheet.header, *sheet.rows.values()]
     width = max(map(len, lines))
     return [line + [""] * (width - len(line)) for line in lines]
 

@@ -19,8 +19,8 @@ from monai_triton.core.geometry import LPS_TO_RAS
 from monai_triton.core.report import LabelEntry
 from monai_triton.core.scan import Scan
 from monai_triton.formats import nifti
-from monai_triton.formats.colours import label_colour
 from monai_triton.formats.drawn.regions import DrawnRegion, regions_by_value
+from monai_triton.formats.labels import label_colour
 from monai_triton.formats.outputs.preview import window_of
 
 _MASK, _REFERENCE = "mask", "reference"

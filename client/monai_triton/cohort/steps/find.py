@@ -14,7 +14,7 @@ from monai_triton.cohort.record.records import Record
 from monai_triton.cohort.steps.claims import Claims, plain_stem
 from monai_triton.cohort.steps.send import Sender
 from monai_triton.core.summary import some
-from monai_triton.finding.channels import is_numbered
+from monai_triton.finding.channels import as_numbered
 from monai_triton.finding.found import FoundScan
 from monai_triton.finding.names import hide
 from monai_triton.formats.files import folded
@@ -116,7 +116,7 @@ def _move(record: Record, scan: FoundScan) -> tuple[str, str]:
 def _forget_failed_channels(scans: Sequence[FoundScan], folder: Folder) -> None:
     """Drop the row of a file that failed alone, as CASE_0000, and is now a channel of its case."""
     parts = ((part, scan) for scan in scans for part in scan.channels or [scan])
-    own = {part.source: scan for part, scan in parts if is_numbered(part)}
+    own = {part.source: scan for part, scan in parts if as_numbered(part)}
     for stem, record in list(folder.records.items()):
         scan, name = own.get(record.source), re.search(r"_00\d\d$", plain_stem(stem))
         if scan and name and not (record.has_result or scan.stem.endswith(name[0])):
@@ -168,7 +168,7 @@ def _lost_sources(scans: Sequence[FoundScan], folder: Folder) -> set[str]:
 
 def _superseded(scan: FoundScan, parts: dict[tuple[str, str], list[str]]) -> Iterator[str]:
     """Yield the results of this scan's files among `parts`, which are by series UID and source."""
-    for channel in filter(is_numbered, scan.channels[1:]):  # it was given first
+    for channel in filter(as_numbered, scan.channels[1:]):  # it was given first
         yield from parts.get(("", channel.source), ())
     if not scan.series or not parts:
         return

@@ -10,14 +10,7 @@ from pathlib import Path
 from monai_triton.core.errors import ScanError
 from monai_triton.finding.found import ManifestCase
 from monai_triton.finding.manifest.lists import is_there, located, unreachable
-from monai_triton.finding.manifest.sheet import (
-    Sheet,
-    SheetError,
-    SheetRow,
-    column_key,
-    plain,
-    read_limited,
-)
+from monai_triton.finding.manifest.sheet import Sheet, SheetError, column_key, plain, read_limited
 from monai_triton.finding.selection import Rules, parse_rules
 from monai_triton.formats.drawn.paths import reference_files
 from monai_triton.formats.files import folded
@@ -48,16 +41,18 @@ class Manifest:
         self.file = file
         try:
             sheet = Sheet(read_limited(file), [_CASE], [_CASE, _IMAGE])
-            self._rows = [SheetRow(row.line, [*map(plain, row.cells)]) for row in sheet.rows()]
         except SheetError as error:
             raise self._error(str(error)) from None
-        self._header, width = sheet.header, len(sheet.header)
-        self._keys = [column_key(name) for name in self._header]
-        if row := next((row for row in self._rows if any(row.cells[width:])), None):
-            raise self._error(
-                f"line {row.line} has {len(row.cells)} cells and the header {width}; put a cell "
-                f"that holds {sheet.delimiter!r} in double quotes, or name the column"
-            )
+        self._rows = {line: [*map(plain, row)] for line, row in sheet.rows.items()}
+        self._header, self._keys = sheet.header, [column_key(name) for name in sheet.header]
+        for line, row in self._rows.items():
+            if any(row[len(self._header) :]):
+                raise self._error(
+                    f"line {line} has {len(row)} cells and the header {len(self._header)}; put a "
+                    f"cell that holds {sheet.delimiter!r} in double quotes, or name the column"
+                )
+        self._case = self._column(_CASE) or 0  # the header was found by this column
+        self._reference = self._column(_REFERENCE)
 
     @property
     def names_channels(self) -> bool:
@@ -66,36 +61,35 @@ class Manifest:
 
     def cases(self, channels: Sequence[str], *, in_pacs: bool = False) -> list[ManifestRow]:
         """Return the cases in the file's order. `channels` is empty if the model is not known."""
-        case, reference, series = (self._column(key) for key in (_CASE, _REFERENCE, _SERIES))
-        assert case is not None
-        images = self._images(channels)
-        others = self._others({case, reference, series, *images})
-        rows = [row for row in self._rows if not _is_comment(row)]
+        images, series = self._images(channels), self._column(_SERIES)
+        others = self._others({self._case, self._reference, series, *images})
+        rows = {line: row for line, row in self._rows.items() if not _is_comment(row)}
         if not rows:
             raise self._error("it has a header, but no case")
-        problems, cases = list(_naming_problems(rows, case)), []
-        for row in rows:
-            name, faults = row.cells[case], list[str]()
-            paths = [self._path(row, at, faults, required=True, uid=in_pacs) for at in images]
-            mask = "" if reference is None else self._path(row, reference, faults, required=False)
+        problems, cases = list(_naming_problems(rows, self._case)), []
+        for line, row in rows.items():
+            name, mask = row[self._case], self._path(row, self._reference)
+            paths = [row[at].strip('"') if in_pacs else self._path(row, at) for at in images]
+            faults = [
+                self._fault(row, at)
+                for at, path in zip(images, paths, strict=True)
+                if not (path and (in_pacs or is_there(path)))
+            ]
+            if self._reference is not None and mask and not reference_files(mask):
+                faults.append(self._fault(row, self._reference))
             rules = None if series is None else self._rules(row, series, faults)
-            columns = {title: row.cells[at] for at, title in others.items()}
+            columns = {title: row[at] for at, title in others.items()}
             stated = ManifestCase(name, _absolute(mask), columns, os.path.abspath(self.file))
             cases.append(ManifestRow(stated, paths, rules))
-            problems += [f"line {row.line}, case {name!r}: {fault}" for fault in faults]
+            problems += [f"line {line}, case {name!r}: {fault}" for fault in faults]
         if problems:
             raise self._error(*problems)
         return cases
 
     def references(self) -> dict[str, str | None]:
         """Return each case's reference, without checking that anything exists."""
-        case, reference = self._column(_CASE), self._column(_REFERENCE)
-        assert case is not None
-        cells = {r.cells[case]: "" if reference is None else r.cells[reference] for r in self._rows}
-        return {
-            name: _absolute(cell and located(self.file, cell.strip('"')))
-            for name, cell in cells.items()
-        }
+        rows = self._rows.values()
+        return {row[self._case]: _absolute(self._path(row, self._reference)) for row in rows}
 
     def _error(self, *problems: str) -> ScanError:
         start = f"{self.file}: "
@@ -140,28 +134,26 @@ class Manifest:
         """Return the user's own columns, each with a unique name."""
         names: dict[int, str] = {}
         for index, name in enumerate(self._header):
-            if index not in used and (name or any(row.cells[index] for row in self._rows)):
+            if index not in used and (name or any(row[index] for row in self._rows.values())):
                 unique = name and name not in names.values()
                 names[index] = name if unique else f"{name} column {index + 1}".lstrip()
         return names
 
-    def _path(
-        self, row: SheetRow, at: int, faults: list[str], *, required: bool, uid: bool = False
-    ) -> str:
-        """Return the path or the UID in a cell, and add what is wrong with it to `faults`."""
-        cell, column = row.cells[at].strip('"'), self._header[at]
-        if not cell and required:
-            faults.append(f"it has no {column}")
-        if not cell or uid:
-            return cell
-        path = located(self.file, cell)
-        if not (is_there(path) if required else reference_files(path)):
-            cause = unreachable(cell) or ("holds no mask" if os.path.isdir(path) else "is missing")
-            faults.append(f"its {column} {cause}: {cell if unreachable(cell) else path}")
-        return path
+    def _path(self, row: list[str], at: int | None) -> str:
+        """Return the path in a cell, or "" if the cell is empty or there is no such column."""
+        cell = "" if at is None else row[at].strip('"')
+        return cell and located(self.file, cell)
 
-    def _rules(self, row: SheetRow, at: int, faults: list[str]) -> Rules | None:
-        texts = [text.strip() for text in row.cells[at].split(";") if text.strip()]
+    def _fault(self, row: list[str], at: int) -> str:
+        """Say why a cell leads to no scan or mask."""
+        cell, column, path = row[at].strip('"'), self._header[at], self._path(row, at)
+        if cause := unreachable(cell):
+            return f"its {column} {cause}: {cell}"
+        cause = "holds no mask" if os.path.isdir(path) else "is missing"
+        return f"its {column} {cause}: {path}" if cell else f"it has no {column}"
+
+    def _rules(self, row: list[str], at: int, faults: list[str]) -> Rules | None:
+        texts = [text.strip() for text in row[at].split(";") if text.strip()]
         try:
             return parse_rules(texts) if texts else None
         except ValueError as error:
@@ -173,22 +165,22 @@ def _absolute(path: str) -> str | None:
     return os.path.abspath(path) if path else None
 
 
-def _is_comment(row: SheetRow) -> bool:
-    return bool(re.match(r"#(?!\d)", row.cells[0])) and not any(row.cells[1:])
+def _is_comment(row: list[str]) -> bool:
+    return bool(re.match(r"#(?!\d)", row[0])) and not any(row[1:])
 
 
-def _naming_problems(rows: list[SheetRow], column: int) -> Iterator[str]:
+def _naming_problems(rows: dict[int, list[str]], column: int) -> Iterator[str]:
     alike = defaultdict(list)
-    marked = sum(row.cells[0].startswith("#") for row in rows)
-    for row in rows:
-        if name := row.cells[column]:
-            alike[folded(name)].append(row)
+    marked = sum(row[0].startswith("#") for row in rows.values())
+    for line, row in rows.items():
+        if name := row[column]:
+            alike[folded(name)].append(line)
             if cause := unreachable(ManifestCase(name, None, {}).stem):
-                yield f"line {row.line}: the case {cause}"
+                yield f"line {line}: the case {cause}"
         else:
-            yield f"line {row.line} has no case; fill it in, or delete the row"
-        if row.cells[0].startswith("#") and marked < len(rows):
-            yield f"line {row.line} starts with #; delete the row to leave it out, or else the #"
-    for same in (same for same in alike.values() if len(same) > 1):
-        names = " and ".join(dict.fromkeys(repr(row.cells[column]) for row in same))
-        yield f"the case {names} is repeated, on lines {', '.join(str(row.line) for row in same)}"
+            yield f"line {line} has no case; fill it in, or delete the row"
+        if row[0].startswith("#") and marked < len(rows):
+            yield f"line {line} starts with #; delete the row to leave it out, or else the #"
+    for lines in (lines for lines in alike.values() if len(lines) > 1):
+        names = " and ".join(dict.fromkeys(repr(rows[line][column]) for line in lines))
+        yield f"the case {names} is repeated, on lines {', '.join(map(str, lines))}"

@@ -20,19 +20,20 @@ def read_list(file: Path) -> list[list[str]]:
         cells = [cell for part in line.split("\t") if (cell := part.strip().strip('"'))]
         if not cells or line.lstrip().startswith("#"):
             continue
-        rows.append(paths := [_listed_path(file, number, cell) for cell in cells])
-        if len(cells) > 1 and any(map(is_there, paths)):
-            missing = (cell for cell, path in zip(cells, paths, strict=True) if not is_there(path))
-            if not all(re.search(r"[./\\]", cell) for cell in missing):  # an ID beside a path
-                raise _has_columns(file, number, line)
+        rows.append(paths := [located(file, cell) for cell in cells])
+        # A missing file fails later, unless the list itself is at fault.
+        for cell in (cell for cell, path in zip(cells, paths, strict=True) if not is_there(path)):
+            if cause := unreachable(cell):
+                raise ValueError(f"{file} {cause} on line {number}: {cell}")
+            fields = filter(None, (field.strip(' "') for field in re.split("[,;]", cell)))
+            holds_path = any(is_there(located(file, field)) for field in fields)
+            is_id_beside_path = not re.search(r"[./\\]", cell) and any(map(is_there, paths))
+            if (holds_path and re.search("[,;]", cell)) or is_id_beside_path:
+                raise ValueError(
+                    f"{file} has columns (line {number}: {line!r}), but a list takes one path on "
+                    "each line; save the column of paths alone"
+                )
     return rows
-
-
-def _has_columns(file: Path, number: int, line: str) -> ValueError:
-    return ValueError(
-        f"{file} has columns (line {number}: {line!r}), but a list takes one path on each line; "
-        "save the column of paths alone"
-    )
 
 
 def is_there(path: str) -> bool:
@@ -63,15 +64,3 @@ def unreachable(cell: str) -> str | None:
     if os.name != "nt" and re.match(r"[A-Za-z]:[\\/]|\\\\", cell):
         return "has a Windows path (give it as this machine has it, or relative to this file)"
     return None
-
-
-def _listed_path(file: Path, number: int, cell: str) -> str:
-    """Return a cell's path. A missing file fails later, unless the list itself is at fault."""
-    if is_there(path := located(file, cell)):
-        return path
-    if cause := unreachable(cell):
-        raise ValueError(f"{file} {cause} on line {number}: {cell}")
-    fields = [field.strip(' "') for field in re.split("[,;]", cell)]
-    if len(fields) > 1 and any(field and is_there(located(file, field)) for field in fields):
-        raise _has_columns(file, number, cell)
-    return path

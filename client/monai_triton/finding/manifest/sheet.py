@@ -5,7 +5,6 @@ import io
 import re
 import unicodedata
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
@@ -25,14 +24,6 @@ class SheetError(ValueError):
     """A file cannot be read as a list or a table. The message says why, without the file's name."""
 
 
-@dataclass(frozen=True)
-class SheetRow:
-    """The cells of one row, and the line that it starts on."""
-
-    line: int
-    cells: list[str]
-
-
 def column_key(name: str) -> str:
     """Return a key that is the same for the columns `Image 2`, `image-2` and `IMAGE_2`."""
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
@@ -48,18 +39,17 @@ class Sheet:
     """A table. Its header is the row with a `needed` column and the most `known` columns."""
 
     def __init__(self, content: bytes, needed: Collection[str], known: Collection[str]) -> None:
-        self._lines = io.StringIO(decode(content), newline="").readlines()
-        self._start, self.delimiter, header = _find_header(self._lines, needed, known)
+        lines = io.StringIO(decode(content), newline="").readlines()
+        start, self.delimiter, header = _find_header(lines, needed, known)
         self.header = [plain(name) for name in header]
-
-    def rows(self) -> Iterator[SheetRow]:
-        """Yield the rows, padded to the header's length, but no empty row or repeated header."""
-        width, keys = len(self.header), [column_key(name) for name in self.header]
+        # By the line that each starts on, padded to the header's length. None repeats the header.
+        self.rows: dict[int, list[str]] = {}
+        width, keys = len(header), [column_key(name) for name in self.header]
         named = next(index for index, key in enumerate(keys) if key)
-        for row in islice(_rows(self._lines, self._start, self.delimiter), 1, None):
-            cells = row.cells + [""] * (width - len(row.cells))
+        for line, cells in islice(_rows(lines, start, self.delimiter), 1, None):
+            cells += [""] * (width - len(cells))
             if column_key(cells[named]) != keys[named] or [*map(column_key, cells[:width])] != keys:
-                yield SheetRow(row.line, cells)
+                self.rows[line] = cells
 
 
 def read_limited(file: Path) -> bytes:
@@ -119,7 +109,7 @@ def _find_header(
     )
 
 
-def _rows(lines: list[str], start: int, delimiter: str) -> Iterator[SheetRow]:
+def _rows(lines: list[str], start: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     # Strict, since a quote that is never closed would swallow the rest. That forbids padding.
     quoted = re.compile(rf'(?<![^{delimiter}\r\n]) *("(?:[^"]|"")*") *')
     text = io.StringIO(quoted.sub(r"\1", "".join(lines[start:])), newline="")
@@ -133,7 +123,7 @@ def _rows(lines: list[str], start: int, delimiter: str) -> Iterator[SheetRow]:
                 raise csv.Error
             width = width or len(cells)
             if any(map(plain, cells)):
-                yield SheetRow(line, cells)
+                yield line, cells
             line = end + 1
     except csv.Error:
         raise SheetError(

@@ -19,6 +19,7 @@ with needs_extra("dicom", "Reading DICOM"):
     from pydicom.dataelem import RawDataElement
     from pydicom.multival import MultiValue
     from pydicom.tag import BaseTag
+    from pydicom.uid import ExplicitVRLittleEndian, ImplicitVRLittleEndian
 
 # pydicom's remarks on sloppy headers quote their values, which may name a patient.
 warnings.filterwarnings("ignore", module=r"pydicom|highdicom")
@@ -120,10 +121,8 @@ def read_dataset(file: File, *, pixels: bool = False) -> Dataset:
         dataset.file_meta = meta
     if "TransferSyntaxUID" not in dataset.file_meta:
         implicit, _ = dataset.original_encoding
-        uid = pydicom.uid
-        dataset.file_meta.TransferSyntaxUID = (
-            uid.ImplicitVRLittleEndian if implicit else uid.ExplicitVRLittleEndian
-        )
+        syntax = ImplicitVRLittleEndian if implicit else ExplicitVRLittleEndian
+        dataset.file_meta.TransferSyntaxUID = syntax
     return dataset
 
 

@@ -55,14 +55,13 @@ class Pass:
     @cached_property
     def even(self) -> bool:
         """Whether the slices lie at several positions that are equally far apart."""
-        return self._is_within(min(JITTER_MM, 0.2 * self._mean_step_mm))
+        return self._is_within(0.2, JITTER_MM)
 
-    @property
-    def _mean_step_mm(self) -> float:
-        return float(np.ptp(self.heights_mm)) / max(len(self.distinct) - 1, 1)
-
-    def _is_within(self, tolerance_mm: float) -> bool:
+    def _is_within(self, steps: float, most_mm: float = np.inf) -> bool:
+        """Return whether each position is within so many mean steps of an even pass's."""
         heights_mm = self.heights_mm[self.distinct]
+        mean_step_mm = float(np.ptp(self.heights_mm)) / max(len(heights_mm) - 1, 1)
+        tolerance_mm = min(most_mm, steps * mean_step_mm)
         ideal_mm = np.linspace(heights_mm[0], heights_mm[-1], len(heights_mm))
         return len(heights_mm) > 1 and bool(np.abs(heights_mm - ideal_mm).max() <= tolerance_mm)
 
@@ -78,7 +77,7 @@ class Pass:
             pairs = [f"{self._named(i)} and {self.slices[i + 1]}" for i in repeated]
             problems.append(f"duplicate slice positions at {some(pairs)}")
         # Positions that only wobble, or are coarsely rounded, have no slice missing.
-        if not self._is_within(0.24 * self._mean_step_mm):
+        if not self._is_within(0.24):
             stretches = self._stretches()
             if gaps := [self._span(step) for step in self._gaps(stretches)]:
                 problems.append(f"slices are missing (a gap) between {some(gaps)}")

@@ -12,9 +12,12 @@ from monai_triton.core.errors import ScanError
 from monai_triton.formats.dicom.patients import Patient, PatientIdentifiers
 from monai_triton.formats.files import File
 
-# What a file may be in place of a slice.
-LOCALIZER = "a localizer (scout view)"
-COLOUR, UNPLACED = "a colour picture", "an image with no position in space"
+
+class NotASlice:
+    """What a file may be in place of a slice, in words for the user."""
+
+    LOCALIZER = "a localizer (scout view)"
+    COLOUR, UNPLACED = "a colour picture", "an image with no position in space"
 
 
 class SliceTag(Enum):

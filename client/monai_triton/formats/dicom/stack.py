@@ -1,4 +1,4 @@
-"""Where the slices of a DICOM series lie, and the regular grid that stands for them.
+"""Where the slices of a DICOM series lie, the regular grid that stands for them, and its scan.
 
 The grid's axes are always: along an image row, down an image column, and along the cross product
 of those two. Positions are in DICOM's LPS until `affine` turns them into RAS.
@@ -6,17 +6,24 @@ of those two. Positions are in DICOM's LPS until `affine` turns them into RAS.
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
+from typing_extensions import override
 
 from monai_triton.core.errors import ScanError
 from monai_triton.core.geometry import Affine, from_lps
 from monai_triton.core.report import ReportWarning, warning
+from monai_triton.core.scan import Scan
+from monai_triton.formats import itk
 from monai_triton.formats.dicom.passes import JITTER_MM, Pass
 from monai_triton.formats.dicom.slices import Slice
+
+if TYPE_CHECKING:  # it needs pydicom
+    from monai_triton.formats.dicom.source import SourceSeries
 
 _JITTER_VOXELS = 0.1
 
@@ -32,7 +39,6 @@ class Stack:
         # Rounded cosines are not quite perpendicular, and ITK refuses what is not.
         axes = np.array([across, np.cross(normal, across), normal])
         self.axes = axes / np.linalg.norm(axes, axis=1, keepdims=True)
-        self._stated_down = down / np.linalg.norm(down)
         whole = Pass(slices, self.axes[2])
         if not (single := len(whole) == 1):
             whole.check()
@@ -41,23 +47,18 @@ class Stack:
         self._offsets_mm = (self._positions_mm - self._positions_mm[0]) @ self.axes.T
         self._heights_mm = self._offsets_mm[:, 2]
         self._shifts = self._offsets_mm[:, :2] / slices[0].spacing_mm  # in pixels
-
-    @cached_property
-    def _upright(self) -> bool:
         tolerance = np.maximum(_JITTER_VOXELS, JITTER_MM / np.array(self.slices[0].spacing_mm))
-        return bool((np.abs(self._shifts) <= tolerance).all())
+        self._upright = bool((np.abs(self._shifts) <= tolerance).all())
+        self.regular = self._even and self._upright  # the slices are the grid's planes as they are
+        self.size = (*self.slices[0].size, len(self.slices))  # in columns, rows and slices
 
-    @property
-    def regular(self) -> bool:
-        """Whether the slices are the grid's planes, with nothing to resample."""
-        return self._even and self._upright
-
-    @cached_property
-    def _corner(self) -> NDArray[np.int_]:
-        """The grid's first voxel, in the first slice's pixels."""
-        return (
-            np.zeros(2, int) if self._upright else np.floor(self._shifts.min(0) + 1e-3).astype(int)
-        )
+        # The grid's first voxel, in the first slice's pixels.
+        lowest = np.zeros(2) if self._upright else self._shifts.min(0) + 1e-3
+        self._corner = np.floor(lowest).astype(int)
+        self.affine = self._affine_along(self.axes)
+        # ITK mends rounded cosines in the first direction, and not in the second.
+        down, normal = down / np.linalg.norm(down), self.axes[2]
+        self.itk_affine = self._affine_along(np.array([np.cross(down, normal), down, normal]))
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
@@ -76,17 +77,6 @@ class Stack:
             return self.slices[0].thickness_mm or 1.0
         return float(self._heights_mm[-1]) / (self.shape[2] - 1)
 
-    @property
-    def affine(self) -> Affine:
-        """The affine from the grid's voxel index to RAS+ millimetres."""
-        return self._affine_along(self.axes)
-
-    @property
-    def itk_affine(self) -> Affine:
-        """The affine as ITK has it, which mends rounded cosines in the first direction."""
-        down, normal = self._stated_down, self.axes[2]
-        return self._affine_along(np.array([np.cross(down, normal), down, normal]))
-
     def _affine_along(self, axes: NDArray[np.float64]) -> Affine:
         steps = axes * np.array([*self.slices[0].spacing_mm, self.step_mm])[:, None]
         return from_lps(steps, self._positions_mm[0] + self._corner @ steps[:2])
@@ -98,11 +88,6 @@ class Stack:
             return self._positions_mm
         heights_mm = self.step_mm * np.arange(len(self.slices))
         return np.asarray(self._positions_mm[0] + np.outer(heights_mm, self.axes[2]))
-
-    @property
-    def size(self) -> tuple[int, ...]:
-        """The slices' columns and rows, and their number."""
-        return (*self.slices[0].size, len(self.slices))
 
     def locate(self, points_mm: NDArray[np.float64]) -> NDArray[np.float64]:
         """Return each LPS point's fractional column, row and slice, also beyond the ends."""
@@ -161,6 +146,20 @@ class Stack:
 
     def _place(self, index: int) -> NDArray[np.float64]:
         return np.zeros(2) if self._upright else np.maximum(self._shifts[index] - self._corner, 0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DicomScan(Scan):
+    """A scan with the slices, patient and study to which a SEG or an RTSTRUCT must refer."""
+
+    stack: Stack
+    source: "SourceSeries"
+
+    @property
+    @override
+    def affine_for_model(self) -> Affine:
+        """The affine of the NIfTI that SimpleITK makes of the series, so both give one mask."""
+        return itk.as_stored_in_nifti(self.stack.itk_affine)
 
 
 def _placed(

@@ -6,8 +6,8 @@ from monai_triton.core.errors import ScanError
 from monai_triton.core.scan import Scan
 from monai_triton.formats.dicom.parsing import Dataset, RawDataElement, read_dataset, sequence, text
 from monai_triton.formats.dicom.patients import Patient
-from monai_triton.formats.dicom.scan import DicomScan
 from monai_triton.formats.dicom.source import SourceSeries, usable_uid
+from monai_triton.formats.dicom.stack import DicomScan
 from monai_triton.formats.drawn import rtstruct, seg
 from monai_triton.formats.drawn.segments import Drawing
 from monai_triton.formats.files import File

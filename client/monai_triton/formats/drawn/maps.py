@@ -21,7 +21,7 @@ from monai_triton.formats import picture
 from monai_triton.formats.drawn.regions import DrawnRegion, regions_by_value
 from monai_triton.formats.drawn.segments import LEAVES_THE_SCAN, Drawing, DrawnSegment
 from monai_triton.formats.files import File
-from monai_triton.formats.values import values_in
+from monai_triton.formats.labels import values_in
 
 _Place = tuple[int, int]  # a channel, and a value in it
 _Entries = Iterator[tuple[Any, Any, Any]]  # channel, value and name, as they are stated

@@ -16,7 +16,7 @@ from monai_triton.formats.drawn.regions import DrawnRegion
 from monai_triton.formats.drawn.segments import Drawing, DrawnSegment
 from monai_triton.formats.files import File, reading
 from monai_triton.formats.kinds import VOLUME_FORMATS
-from monai_triton.formats.volumes import read_volume
+from monai_triton.formats.volumes import codec
 
 
 class LabelMapLimits(Limits):
@@ -43,7 +43,7 @@ def read_drawing(
 
             drawing = dicom.read(file, scan, trusted=trusted, any_scan=any_scan)
         elif kind in VOLUME_FORMATS:
-            drawing = maps.read(file, read_volume(file, kind, limits), scan, trusted=trusted)
+            drawing = maps.read(file, codec(kind).read(file, limits), scan, trusted=trusted)
         elif 1 in scan.shape and picture.is_picture(file):
             drawing = maps.read(file, picture.read(file, limits), scan, trusted=trusted)
         else:

@@ -12,11 +12,11 @@ from monai_triton.core.errors import ScanError
 from monai_triton.core.geometry import LPS_TO_RAS
 from monai_triton.core.scan import Scan
 from monai_triton.formats.dicom.parsing import Dataset, numbers, sequence, text
-from monai_triton.formats.dicom.scan import DicomScan
+from monai_triton.formats.dicom.stack import DicomScan
 from monai_triton.formats.drawn.codes import named
 from monai_triton.formats.drawn.regions import DrawnRegion
 from monai_triton.formats.drawn.segments import LEAVES_THE_SCAN, DrawnSegment
-from monai_triton.formats.values import values_in
+from monai_triton.formats.labels import values_in
 
 _OFF_VOXELS = 0.3  # headers round their positions
 _Frame = tuple[NDArray[np.bool_], list[Dataset]]  # one segment's pixels, and their groups

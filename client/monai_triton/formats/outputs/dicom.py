@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from monai_triton.core.errors import MonaiTritonError, OutputError, cause_of
 from monai_triton.core.report import LabelEntry, SegmentationReport
 from monai_triton.core.scan import Scan
-from monai_triton.formats.dicom.scan import DicomScan
+from monai_triton.extras import needs_extra
+from monai_triton.formats.dicom.stack import DicomScan
 from monai_triton.formats.drawn.matching import name_key
 from monai_triton.formats.files import File
 from monai_triton.formats.kinds import DICOM_SR
@@ -17,8 +18,7 @@ from monai_triton.formats.kinds import DICOM_SR
 if TYPE_CHECKING:
     from pydicom import Dataset
 
-    from monai_triton.formats.dicom.writing.derivation import Derivation
-    from monai_triton.formats.dicom.writing.description import NodeRun
+    from monai_triton.formats.dicom.writing.derivation import Derivation, NodeRun
 
 
 def encode_dicom(
@@ -42,7 +42,7 @@ def encode_dicom(
         seg = encode_dicom("dicom-seg", mask, scan, report, run)
     buffer = io.BytesIO()
     try:
-        derivation = Derivation(mask, scan.stack, scan.source, report, run)
+        derivation = Derivation(mask, scan, report, run)
         dataset = _build(format, derivation, report, seg)
         others = dataset.get("ContributingEquipmentSequence", [])
         dataset.ContributingEquipmentSequence = [*others, derivation.equipment()]
@@ -61,7 +61,9 @@ def _build(
     format: str, derivation: "Derivation", report: SegmentationReport, seg_content: bytes | None
 ) -> "Dataset":
     from monai_triton.formats.dicom.parsing import read_dataset
-    from monai_triton.formats.dicom.writing import rtstruct, seg, sr
+
+    with needs_extra("dicom", "Writing DICOM"):
+        from monai_triton.formats.dicom.writing import rtstruct, seg, sr
 
     if format != DICOM_SR:
         return rtstruct.build(derivation) if format == "rtstruct" else seg.build(derivation)

@@ -17,7 +17,7 @@ from monai_triton.formats.drawn.matching import identify, name_key, place_of
 from monai_triton.formats.drawn.reading import only_region, read_drawing
 from monai_triton.formats.drawn.segments import Drawing, DrawnSegment
 from monai_triton.formats.files import File, reading
-from monai_triton.formats.values import values_in
+from monai_triton.formats.labels import values_in
 
 
 @dataclass(frozen=True)

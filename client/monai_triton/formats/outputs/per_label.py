@@ -21,8 +21,8 @@ from monai_triton.core.scan import Scan
 from monai_triton.formats import nifti
 from monai_triton.formats.drawn.matching import place_of
 from monai_triton.formats.files import folded, plain_name
+from monai_triton.formats.labels import values_in
 from monai_triton.formats.outputs import ours
-from monai_triton.formats.values import values_in
 
 _BLOCK_VOXELS = 2**18
 _NAME_BYTES = 150

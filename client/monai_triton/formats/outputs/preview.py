@@ -16,7 +16,7 @@ from monai_triton.core.geometry import Affine, corners_mm
 from monai_triton.core.report import SegmentationReport
 from monai_triton.core.scan import Scan
 from monai_triton.core.summary import summary
-from monai_triton.formats.colours import label_colour
+from monai_triton.formats.labels import label_colour
 
 # World axes across and down the picture. Both run against RAS+, as radiologists view them.
 _PLANES = {"axial": (0, 1), "coronal": (0, 2), "sagittal": (1, 2)}

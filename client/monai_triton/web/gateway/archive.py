@@ -7,7 +7,7 @@ from monai_triton.core.card import ModelCard
 from monai_triton.core.errors import ScanError
 from monai_triton.finding.pacs import Pacs, PacsError
 from monai_triton.finding.selection import Rules
-from monai_triton.formats.dicom.scan import DicomScan
+from monai_triton.formats.dicom.stack import DicomScan
 from monai_triton.web.gateway.refusals import ASK, Refusal
 
 _ANOTHER = "choose another series"

@@ -15,7 +15,7 @@ from monai_triton.core import VERSION
 from monai_triton.core.report import origin_of
 from monai_triton.core.scan import Scan
 from monai_triton.formats import nifti, nrrd
-from monai_triton.formats.dicom.scan import DicomScan
+from monai_triton.formats.dicom.stack import DicomScan
 from monai_triton.web.gateway import archive, received
 from monai_triton.web.gateway.offers import MOST_LABELS, Offer, no_such_model
 from monai_triton.web.gateway.refusals import ASK, Refusal

@@ -21,7 +21,7 @@ from monai_triton.core.errors import ScanError
 from monai_triton.core.geometry import same_grid
 from monai_triton.core.scan import Scan
 from monai_triton.formats.files import GZIP_MAGIC, File, reading
-from monai_triton.formats.volumes import read_volume
+from monai_triton.formats.volumes import codec
 from monai_triton.web.gateway.refusals import ASK, Refusal
 
 _HEADER_BYTES = 2**20
@@ -87,7 +87,7 @@ def read(path: Path, limits: Limits, name: str = "the volume") -> Scan:
     """Read an uploaded volume. An error calls it `name`, and gives no path."""
     kind = "nrrd" if suffix_of(path) == ".nrrd" else "nifti"
     with named(path, name), reading(path):
-        return replace(read_volume(File(path), kind, limits), name=name, files=())
+        return replace(codec(kind).read(File(path), limits), name=name, files=())
 
 
 def read_part(form: FormData, part: str, limits: Limits, name: str = "the volume") -> Scan:

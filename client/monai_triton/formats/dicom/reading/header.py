@@ -1,18 +1,16 @@
-"""What a DICOM file is, whose it is, and the slices that it holds."""
+"""What DICOM headers say: whose a file is, its slices, and whether they are meant as a volume."""
 
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
+
+import numpy as np
 
 from monai_triton.core.errors import ScanError
 from monai_triton.formats.dicom.parsing import Dataset, hint, numbers, read_dataset, sequence, text
 from monai_triton.formats.dicom.patients import Patient, PatientIdentifiers
-from monai_triton.formats.dicom.slices import (
-    COLOUR,
-    LOCALIZER,
-    UNPLACED,
-    FileSummary,
-    Slice,
-    SliceTag,
-)
+from monai_triton.formats.dicom.slices import FileSummary, NotASlice, Slice, SliceTag
 from monai_triton.formats.files import File, reading
 
 _MAX_FRAMES = 20_000
@@ -57,6 +55,13 @@ _GROUPS = {
     "ConvolutionKernel": ("CTReconstructionSequence",),
     "NominalCardiacTriggerDelayTime": ("CardiacSynchronizationSequence",),
 }
+_RENDERED = re.compile(r"(?<![A-Z])(MIP|MINIP|MNIP|MAX_IP|MIN_IP|VRT)(?![A-Z])")  # in ImageType
+_SECONDARY_CAPTURE = "1.2.840.10008.5.1.4.1.1.7"  # also the start of its multi-frame classes
+_MOST_POSITIONS = 4  # the most that a monitoring series has, or a survey in each of its planes
+_LEAST_REPEATS = 3
+_TURNED_COSINE = 0.985  # 10 degrees; a volume's damaged headers stray by less
+
+_Planes = dict[tuple[float, ...], Counter[tuple[float | None, ...]]]  # the images at each position
 
 
 def summarise(file: File) -> FileSummary:
@@ -67,7 +72,7 @@ def summarise(file: File) -> FileSummary:
 
 def summarise_header(file: File, header: Dataset) -> FileSummary:
     """Summarise a header that is already parsed, as a PACS sends it."""
-    kind = _sop_class(header)
+    kind = _sop_uid(header, "SOPClassUID")
     if (not kind or kind in _VOLUME_CLASSES) and not header.get("Rows"):
         raise ScanError("the file is truncated: its header ends early", "unreadable")
     not_a_slice, problem = _not_a_slice(header, kind), None
@@ -93,12 +98,9 @@ def summarise_header(file: File, header: Dataset) -> FileSummary:
     )
 
 
-def _sop_class(header: Dataset) -> str:
-    return text(header, "SOPClassUID") or text(_meta(header), "MediaStorageSOPClassUID")
-
-
-def _meta(header: Dataset) -> Dataset:
-    return getattr(header, "file_meta", header)  # a PACS's metadata has none
+def _sop_uid(header: Dataset, keyword: str) -> str:
+    meta = getattr(header, "file_meta", header)  # a PACS's metadata has none
+    return text(header, keyword) or text(meta, f"MediaStorage{keyword}")
 
 
 def _not_a_slice(header: Dataset, kind: str) -> str | None:
@@ -106,14 +108,14 @@ def _not_a_slice(header: Dataset, kind: str) -> str | None:
     if text(header, "Modality") in _DERIVED or not header.get("Rows"):
         return "not an image"
     if "LOCALIZER" in image_type or "SCOUT" in image_type:
-        return LOCALIZER
+        return NotASlice.LOCALIZER
     if header.get("SamplesPerPixel", 1) != 1:
-        return COLOUR
+        return NotASlice.COLOUR
     placed = text(header, "ImagePositionPatient").strip("\\ ") or any(
         f"{scope}FunctionalGroupsSequence" in header for scope in ("Shared", "PerFrame")
     )
     enhanced = kind in _VOLUME_CLASSES and (hint(header, "NumberOfFrames") or 1) > 1
-    return None if placed or enhanced else UNPLACED
+    return None if placed or enhanced else NotASlice.UNPLACED
 
 
 def slices_of(file: File, header: Dataset) -> list[Slice]:
@@ -172,14 +174,14 @@ class _Frame:
         number, thickness = hint(header, "InstanceNumber"), float(tags.get(SliceTag.THICKNESS, 0))
         for tag in tags.keys() & {SliceTag.THICKNESS, SliceTag.ECHO_TIME}:  # drop rounding noise
             tags[tag] = float(f"{tags[tag]:.3g}")
-        uid = text(header, "SOPInstanceUID") or text(_meta(header), "MediaStorageSOPInstanceUID")
+        uid = _sop_uid(header, "SOPInstanceUID")
         if count > 1:
             tags[SliceTag.INSTANCE] = uid if number is None else number
             number = frame
         return Slice(
             file,
             uid,
-            _sop_class(header),
+            _sop_uid(header, "SOPClassUID"),
             frame,
             number=None if number is None else int(number),
             position=self._required("ImagePositionPatient", 3),
@@ -191,3 +193,47 @@ class _Frame:
             intercept=intercept[0] if intercept else None,
             tags=tags,
         )
+
+
+def other_than_volume(files: Iterable[File]) -> str | None:
+    """Return what a series is meant as, or None as soon as it may be a volume, even a broken one."""
+    planes: _Planes = defaultdict(Counter)
+    slices: list[Slice] = []
+    rendered, captures, unplaced = True, True, 0
+    for file in files:
+        try:
+            with reading(file):
+                summary = summarise_header(file, header := read_dataset(file))
+                location = hint(header, "SliceLocation")  # anonymisers may erase only positions
+                kind, frames = text(header, "SOPClassUID"), hint(header, "NumberOfFrames") or 1
+        except ScanError:
+            return None
+        if summary.problem:
+            unplaced += int(frames)
+            captures &= f"{kind}.".startswith(f"{_SECONDARY_CAPTURE}.")
+        for image in summary.slices:
+            slices.append(image)
+            rendered &= bool(_RENDERED.search(str(image.tags.get(SliceTag.KIND, "")).upper()))
+            plane = planes[tuple(np.round(image.orientation, 2))]
+            plane[(*np.round(image.position, 1), location)] += 1
+            if len(plane) > _MOST_POSITIONS and not rendered:
+                return None
+    if unplaced:
+        return "pictures" if not slices and (captures or unplaced == 1) else None
+    if len(slices) < 2:
+        return None
+    return "projections, such as a MIP" if rendered else _by_planes(planes, slices)
+
+
+def _by_planes(planes: _Planes, slices: list[Slice]) -> str | None:
+    most = max(map(len, planes.values()))
+    if len(planes) > 1:
+        turned = any(abs(image.normal @ slices[0].normal) < _TURNED_COSINE for image in slices)
+        few = most <= (_MOST_POSITIONS if len(planes) > 2 else 1)
+        return f"views in {len(planes)} planes" if turned and few else None
+    (positions,) = planes.values()
+    if most == 1:
+        erased = not any(slices[0].position)  # as by an anonymiser
+        return None if erased else f"{len(slices)} images at one position"
+    watched = most <= _MOST_POSITIONS and min(positions.values()) >= _LEAST_REPEATS
+    return f"{len(slices)} images at {most} positions" if watched else None

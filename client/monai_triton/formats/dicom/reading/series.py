@@ -1,8 +1,9 @@
-"""One volume of a series as a scan, in its modality's units."""
+"""One volume of a series as a scan, in its modality's units, with all that is doubtful about it."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -10,17 +11,21 @@ from numpy.typing import NDArray
 
 from monai_triton.core.contract import Limits, check_affine
 from monai_triton.core.errors import ScanError
-from monai_triton.core.report import warning
+from monai_triton.core.report import ReportWarning, warning
 from monai_triton.core.summary import some
-from monai_triton.formats.dicom.parsing import Dataset, pydicom, read_dataset, text
-from monai_triton.formats.dicom.reading.doubts import AIR_HU, about_geometry, about_pixels
+from monai_triton.formats.dicom.parsing import Dataset, hint, pydicom, read_dataset, text
+from monai_triton.formats.dicom.passes import GAP_FACTOR
 from monai_triton.formats.dicom.reading.header import slices_of
 from monai_triton.formats.dicom.reading.volumes import Volume
-from monai_triton.formats.dicom.scan import DicomScan
 from monai_triton.formats.dicom.slices import Slice
 from monai_triton.formats.dicom.source import SourceSeries
-from monai_triton.formats.dicom.stack import Stack
+from monai_triton.formats.dicom.stack import DicomScan, Stack
 from monai_triton.formats.files import File, reading
+
+_AIR_HU = -1000
+_MAX_JUMP_HU = 300  # the most that the median pixel may change from one slice to the next
+_BLANK_SHARE = 0.25  # how much more of a slice may be blank than of the slices on either side
+_MAX_SKEW = 0.02  # the cosine between rows and columns, about a degree off
 
 Datasets = dict[File, Dataset]
 
@@ -40,21 +45,18 @@ def read_volume(volume: Volume, name: str, limits: Limits) -> DicomScan:
         _check_one_scale(stack.slices, datasets)
         first = datasets[stack.slices[0].file]
         source, pixels = SourceSeries.of(first), _pixels(stack.slices, datasets)
-        doubted = [*about_geometry(stack, first), *about_pixels(pixels, stack.slices, first)]
+        doubts = [*_geometry_doubts(stack, first), *_pixel_doubts(pixels, stack.slices, first)]
         voxels = stack.to_grid(pixels)
     notes = list(volume.passed_over)
     if copies := len(slices) - len(unique):
         notes.append(f"{copies} image(s) are duplicates of others")
+    passed_over = [warning("images_passed_over", f"passed over: {note}") for note in notes]
     return DicomScan(
         voxels,
         stack.affine,
         name,
         files=tuple({file.path: None for file in files if file.content is None}),
-        warnings=(
-            *(warning("images_passed_over", f"passed over: {note}") for note in notes),
-            *stack.warnings(),
-            *doubted,
-        ),
+        warnings=(*passed_over, *stack.warnings(), *doubts),
         modality=source.modality or None,
         dicom=True,
         resampled=not stack.regular,
@@ -160,6 +162,84 @@ def _rescale(stored: NDArray[Any], image: Slice, header: Dataset) -> NDArray[Any
     if padding[0] is not None and header.get("Modality") == "CT":
         # Scanners write a signed -2000 as an unsigned 63536, so read it in the pixels' own type.
         pads = np.array([p for p in padding if isinstance(p, int)]).astype(stored.dtype)
-        if len(pads) and (pads * slope + intercept).max() > AIR_HU:  # it would pass for tissue
-            values[(stored >= pads.min()) & (stored <= pads.max())] = AIR_HU
+        if len(pads) and (pads * slope + intercept).max() > _AIR_HU:  # it would pass for tissue
+            values[(stored >= pads.min()) & (stored <= pads.max())] = _AIR_HU
     return values
+
+
+def _pixel_doubts(
+    pixels: NDArray[Any], slices: list[Slice], header: Dataset
+) -> Iterator[ReportWarning]:
+    """Warn of inverted, alternating or blank slices, and refuse a CT that is on two scales."""
+    stride = max(min(pixels.shape[1:]) // 48, 1)
+    sample, ct = pixels[:, ::stride, ::stride].astype(np.float32), text(header, "Modality") == "CT"
+    if ct:
+        _check_no_jump(sample, slices)
+    hounsfield = ct and (abs(sample - _AIR_HU) < 100).mean() > 0.01
+    if text(header, "PhotometricInterpretation") == "MONOCHROME1" and not hounsfield:
+        yield warning(
+            "inverted_greys",
+            "the images are MONOCHROME1, which shows low values as white, so the model may see a "
+            "negative; convert them as its training images were",
+        )
+    # In one pass, a slice is more like the next than like the one after that.
+    if len(sample) >= 8 and sample[0].size >= 256:
+        near, far = (np.median(abs(sample[n:] - sample[:-n]).mean((1, 2))) for n in (1, 2))
+        if near > 1.2 * far:
+            yield warning(
+                "alternating_slices",
+                "every second slice looks different, as when two passes are stored as one; put "
+                "the files of each pass in a folder of their own",
+            )
+    if blank := _blank(sample, slices, at_ends=ct):
+        message = f"{some(blank)}: the pixels run into zeros, as after an interrupted copy"
+        yield warning("blank_slices", f"{message}; export the series again")
+
+
+def _check_no_jump(sample: NDArray[np.float32], slices: list[Slice]) -> None:
+    """Refuse a CT whose Hounsfield units jump where its slices' rescale changes."""
+    for index, (before, after) in enumerate(pairwise(slices)):
+        if (before.slope, before.intercept) == (after.slope, after.intercept):
+            continue
+        if (jump := abs(np.median(sample[index + 1] - sample[index]))) > _MAX_JUMP_HU:
+            raise ScanError(
+                f"its values jump by {jump:.0f} between {before} and {after}, where "
+                "RescaleSlope or RescaleIntercept changes, so they are on two scales",
+                "mixed_scale",
+            )
+
+
+def _blank(sample: NDArray[np.float32], slices: list[Slice], *, at_ends: bool) -> list[str]:
+    """Name the slices that run into zeros. MR and PET often end in empty ones, unlike CT."""
+    zeros = np.array([image.intercept or 0 for image in slices], np.float32)
+    backwards = sample.reshape(len(sample), -1)[:, ::-1] == zeros[:, None]
+    shares = np.logical_and.accumulate(backwards, axis=1).mean(1)
+    if np.abs(np.diff(shares)).max(initial=0) <= _BLANK_SHARE:  # anatomy changes by degrees
+        return []
+    before, after = np.minimum.accumulate(shares), np.minimum.accumulate(shares[::-1])[::-1]
+    if at_ends:
+        before[0], after[-1] = shares[1], shares[-2]
+    return [
+        str(slices[i]) for i in np.flatnonzero(shares - np.maximum(before, after) > _BLANK_SHARE)
+    ]
+
+
+def _geometry_doubts(stack: Stack, header: Dataset) -> Iterator[ReportWarning]:
+    """Warn where the headers contradict the slices' positions."""
+    first, step_mm = stack.slices[0], stack.step_mm
+    causes = []
+    if len(stack.slices) == 1 and not first.thickness_mm:
+        yield warning("assumed_spacing", "the slice states no thickness, so its volume is a guess")
+    if abs(np.dot(first.orientation[:3], first.orientation[3:])) > _MAX_SKEW:
+        causes.append("the rows and columns of ImageOrientationPatient are not perpendicular")
+    if stack.regular and (thickness_mm := first.thickness_mm):
+        apart = f"slices of {thickness_mm:g} mm lie {step_mm:.3g} mm apart"
+        # SpacingBetweenSlices alone is too often stale to count.
+        stated_mm = abs(hint(header, "SpacingBetweenSlices") or 0)
+        strides = {abs((b.number or 0) - (a.number or 0)) for a, b in pairwise(stack.slices)}
+        if abs(stated_mm / thickness_mm - 1) < 0.01 and abs(step_mm / stated_mm - 1) > 0.2:
+            causes.append(f"{apart}, though SpacingBetweenSlices is {stated_mm:g}")
+        elif step_mm > GAP_FACTOR * thickness_mm and min(strides) > 1:
+            causes.append(f"{apart} and their numbers skip, so some may be missing")
+    for cause in causes:
+        yield warning("spacing_conflict", f"{cause}; export the series again")

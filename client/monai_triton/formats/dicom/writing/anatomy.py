@@ -9,7 +9,7 @@ from pydicom import Dataset
 from pydicom.sr.codedict import codes
 from pydicom.sr.coding import Code
 
-from monai_triton.formats.dicom.writing.derivation import code_item
+from monai_triton.formats.dicom.writing.derivation import code_item, item
 
 _Words = tuple[str, ...]
 
@@ -64,16 +64,16 @@ class Anatomy:
     side: Code | None = None
     region: Code | None = None
 
-    def type_item(self) -> Dataset:
-        """Return the code item of the segment's type, with the side as its modifier."""
+    def as_attributes(self, type_keyword: str) -> Dataset:
+        """Return the code sequences. A SEG and an RTSTRUCT differ in the keyword of the type's."""
+        attributes = item(SegmentedPropertyCategoryCodeSequence=[code_item(self.category)])
         side = None if self.region else self.side
-        return code_item(self.type, SegmentedPropertyTypeModifierCodeSequence=side)
-
-    def region_item(self) -> Dataset | None:
-        """Return the code item of a lesion's organ, with the side as its modifier."""
-        if self.region is None:
-            return None
-        return code_item(self.region, AnatomicRegionModifierSequence=self.side)
+        kind = code_item(self.type, SegmentedPropertyTypeModifierCodeSequence=side)
+        setattr(attributes, type_keyword, [kind])
+        if self.region:
+            organ = code_item(self.region, AnatomicRegionModifierSequence=self.side)
+            attributes.AnatomicRegionSequence = [organ]
+        return attributes
 
 
 UNKNOWN = Anatomy(codes.SCT.Tissue, codes.SCT.Tissue)  # for a name with no code, if one is needed

@@ -3,6 +3,7 @@
 Nothing is copied from the source's headers but what `SourceSeries` cleaned and `Stack` verified.
 """
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,14 +16,14 @@ from pydicom.sr.coding import Code
 
 from monai_triton.core.digests import sha256
 from monai_triton.core.report import SegmentationReport, has_warning, versions_of
-from monai_triton.formats.colours import label_colour
+from monai_triton.formats.dicom.patients import PatientIdentifiers
 from monai_triton.formats.dicom.slices import Slice
 from monai_triton.formats.dicom.source import SourceSeries, long_string, usable_uid
-from monai_triton.formats.dicom.stack import Stack
-from monai_triton.formats.dicom.writing.description import NodeRun, describe
-from monai_triton.formats.values import values_in
+from monai_triton.formats.dicom.stack import DicomScan
+from monai_triton.formats.labels import label_colour, values_in
 
 PRODUCT = "monai-triton"
+_DESCRIPTION_BYTES = 64
 
 # Stand-ins for a SOP class that an anonymiser spoiled: for single frames, and for multi-frame files.
 _CLASSES = {
@@ -69,21 +70,50 @@ class WrittenSegment:
         return f"Segment({label}, channel={self.channel}, value={self.value})"
 
 
+@dataclass(frozen=True)
+class NodeRun:
+    """Which series the DICOM node segmented, and how often. A study may get several results."""
+
+    count: int = 0  # of the series' results, each of which replaces the last; 0 without a node
+    series: str = ""  # the words that give the source's number and volume
+    description: str = ""  # the source's, which is the first text to be cut short
+
+    @classmethod
+    def of(
+        cls, count: int, source: SourceSeries, number: str, volume: int, description: str
+    ) -> "NodeRun":
+        """Name the source series, but without a description that may identify its patient."""
+        number = number if re.fullmatch(r"-?[0-9]{1,12}", number) else f"..{source.series_uid[-6:]}"
+        patient = PatientIdentifiers(source.patient["name"], source.patient["id"])
+        series = f", series {number}{f' vol {volume}' * bool(volume)}"
+        return cls(count, series, "" if patient.may_be_in(description) else description)
+
+
+def describe(report: SegmentationReport, run: NodeRun, headline: str = "") -> str:
+    """Return a SeriesDescription. The headline leads, if it cuts off only the source's description."""
+    use = "DEMO, not for real scans" if has_warning(report, "demo_weights") else "Research only"
+    use += ", doubtful" * bool(report.get("accepted")) + ", edited" * has_warning(report, "edited")
+    use += f", run {run.count}" * (run.count > 1)
+    start = long_string(f"{use}: {report['model']}").encode()
+    text = start[: _DESCRIPTION_BYTES - len(run.series)].decode(errors="ignore") + run.series
+    if headline and (longer := f"{headline}; {text}") == long_string(longer):
+        text = longer
+    return long_string(f"{text} {run.description}")
+
+
 class Derivation:
     """A mask on a series' original slices, ready to be written as a new series."""
 
     def __init__(
-        self,
-        mask: NDArray[Any],
-        stack: Stack,
-        source: SourceSeries,
-        report: SegmentationReport,
-        run: NodeRun | None,
+        self, mask: NDArray[Any], scan: DicomScan, report: SegmentationReport, run: NodeRun | None
     ) -> None:
-        self.stack, self.source, self.report, self._run = stack, source, report, run or NodeRun()
-        self.edited = has_warning(report, "edited")
+        self.stack, self.source = scan.stack, scan.source
+        self.report, self._run = report, run or NodeRun()
+        self.model = long_string(report["model"])
+        self.weights = str(report["weights"]["sha256"] or "unknown")
+        self.algorithm_type = "SEMIAUTOMATIC" if has_warning(report, "edited") else "AUTOMATIC"
         self._labels = [
-            np.ascontiguousarray(stack.to_slices(channel))
+            np.ascontiguousarray(self.stack.to_slices(channel))
             for channel in (mask if mask.ndim == 4 else mask[None])
         ]
         self._digest = sha256(b"".join(m.tobytes() for m in self._labels))
@@ -119,7 +149,7 @@ class Derivation:
         )
 
     def description(self, headline: str = "") -> str:
-        """Return the SeriesDescription, which viewers show."""
+        """Return the SeriesDescription, which is all that a PACS's list shows of the result."""
         return describe(self.report, self._run, headline)
 
     def series_number(self, last_digit: int) -> int:
@@ -131,23 +161,16 @@ class Derivation:
         given = dict.fromkeys(w["code"] for w in self.report["warnings"] if w["code"] != without)
         return f"Warnings: {', '.join(given)}" if given else ""
 
-    @property
-    def algorithm_type(self) -> str:
-        """DICOM's term for how the mask was made."""
-        return "SEMIAUTOMATIC" if self.edited else "AUTOMATIC"
-
     def equipment(self) -> Dataset:
         """Return an item of ContributingEquipmentSequence: the model, weights and programs."""
         report = self.report
+        model = f"model version {report['model_version']}, weights SHA-256 {self.weights}"
         return item(
             PurposeOfReferenceCodeSequence=[code_item(codes.DCM.ProcessingEquipment)],
             Manufacturer=PRODUCT,
-            ManufacturerModelName=long_string(report["model"]),
+            ManufacturerModelName=self.model,
             SoftwareVersions=[long_string(" ".join(each)) for each in versions_of(report).items()],
-            ContributionDescription=(
-                f"model version {report['model_version']}, weights SHA-256 "
-                f"{report['weights']['sha256'] or 'unknown'}, {report['mode']} mode"
-            ),
+            ContributionDescription=f"{model}, {report['mode']} mode",
         )
 
     def uid(self, purpose: str) -> uid.UID:

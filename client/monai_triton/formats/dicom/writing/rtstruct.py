@@ -3,24 +3,14 @@
 import datetime
 from collections.abc import Iterator
 
+import contourpy
 import numpy as np
 from numpy.typing import NDArray
+from pydicom import Dataset, FileMetaDataset, uid
 
 from monai_triton.core import VERSION
-from monai_triton.extras import needs_extra
-
-with needs_extra("dicom", "Writing RTSTRUCT"):
-    import contourpy
-    from pydicom import Dataset, FileMetaDataset, uid
-
-    from monai_triton.formats.dicom.writing.anatomy import anatomy_of
-    from monai_triton.formats.dicom.writing.derivation import (
-        PRODUCT,
-        Derivation,
-        WrittenSegment,
-        code_item,
-        item,
-    )
+from monai_triton.formats.dicom.writing.anatomy import anatomy_of
+from monai_triton.formats.dicom.writing.derivation import PRODUCT, Derivation, WrittenSegment, item
 
 _STUDY_CLASS = "1.2.840.10008.3.1.2.3.1"
 
@@ -73,10 +63,7 @@ def _observation(number: int, segment: WrittenSegment) -> Dataset:
         ROIInterpreter=None,
     )
     if anatomy := anatomy_of(segment.name):
-        observation.SegmentedPropertyCategoryCodeSequence = [code_item(anatomy.category)]
-        observation.RTROIIdentificationCodeSequence = [anatomy.type_item()]
-        if region := anatomy.region_item():
-            observation.AnatomicRegionSequence = [region]
+        observation.update(anatomy.as_attributes("RTROIIdentificationCodeSequence"))
     return observation
 
 

@@ -1,20 +1,17 @@
 """A DICOM measurement report (TID 1500) with the volume of each segment of a SEG."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
+
+from highdicom import sr
+from pydicom import Dataset, uid
+from pydicom.sr.codedict import codes
+from pydicom.sr.coding import Code
 
 from monai_triton.core import VERSION
 from monai_triton.core.report import LabelEntry, cut_by_edge
-from monai_triton.extras import needs_extra
-
-with needs_extra("dicom", "Writing DICOM-SR"):
-    from highdicom import sr
-    from pydicom import Dataset, uid
-    from pydicom.sr.codedict import codes
-    from pydicom.sr.coding import Code
-
-    from monai_triton.formats.dicom.source import long_string
-    from monai_triton.formats.dicom.writing.anatomy import UNKNOWN, anatomy_of
-    from monai_triton.formats.dicom.writing.derivation import PRODUCT, Derivation, item
+from monai_triton.formats.dicom.source import long_string
+from monai_triton.formats.dicom.writing.anatomy import UNKNOWN, anatomy_of
+from monai_triton.formats.dicom.writing.derivation import PRODUCT, Derivation, item
 
 _MILLILITRE = Code("mL", "UCUM", "milliliter")
 _PROCEDURES = {
@@ -46,6 +43,10 @@ def build(derivation: Derivation, seg: Dataset, labels: Mapping[int, LabelEntry]
     # The volumes are of the scan's grid, where an edit may miss every slice that the SEG has.
     measures = [(n, e["name"], e["volume_ml"], e["touches_edge"]) for n, e in labels.items()]
     stated = ascii([seg.SOPInstanceUID, measures, derivation.remarks()])
+    # A lone label's volume leads the description, since some viewers list what they cannot show.
+    label, *others = labels.values()
+    over = "over " * label["touches_edge"]
+    headline = f"{label['name']} {over}{label['volume_ml'] or 0:.1f} ml"
     return sr.ComprehensiveSR(
         evidence=[
             item(**source.attributes, SeriesInstanceUID=s, SOPClassUID=c, SOPInstanceUID=i)
@@ -58,26 +59,18 @@ def build(derivation: Derivation, seg: Dataset, labels: Mapping[int, LabelEntry]
         instance_number=1,
         manufacturer=PRODUCT,
         software_versions=VERSION,
-        series_description=_description(derivation, labels.values()),
+        series_description=derivation.description("" if others else headline),
         specific_character_set="ISO_IR 192",
         is_complete=True,
     )
 
 
-def _description(derivation: Derivation, labels: Collection[LabelEntry]) -> str:
-    """Describe the SR with a lone label's volume, since some viewers list what they cannot show."""
-    label, *others = labels
-    over = "over " * label["touches_edge"]
-    headline = f"{label['name']} {over}{label['volume_ml'] or 0:.1f} ml"
-    return derivation.description("" if others else headline)
-
-
 def _group(
     derivation: Derivation, seg: Dataset, number: int, label: LabelEntry
 ) -> sr.VolumetricROIMeasurementsAndQualitativeEvaluations:
-    name, report = long_string(label["name"]), derivation.report
+    name = long_string(label["name"])
     anatomy = anatomy_of(name) or UNKNOWN
-    sited = anatomy.region or anatomy.side
+    site = sr.FindingSite(anatomy.region or anatomy.type, anatomy.side)
     group = sr.VolumetricROIMeasurementsAndQualitativeEvaluations(
         tracking_identifier=sr.TrackingIdentifier(derivation.uid(f"segment {number}"), name),
         referenced_segment=sr.ReferencedSegment(
@@ -88,12 +81,8 @@ def _group(
         ),
         finding_category=anatomy.category,
         finding_type=anatomy.type,
-        finding_sites=[sr.FindingSite(anatomy.region or anatomy.type, anatomy.side)]
-        if sited
-        else None,
-        algorithm_id=sr.AlgorithmIdentification(
-            long_string(report["model"]), str(report["weights"]["sha256"] or "unknown")
-        ),
+        finding_sites=[site] if anatomy.region or anatomy.side else None,
+        algorithm_id=sr.AlgorithmIdentification(derivation.model, derivation.weights),
         measurements=[sr.Measurement(codes.SCT.Volume, label["volume_ml"] or 0.0, _MILLILITRE)],
     )
     cut = cut_by_edge(name)["message"] if label["touches_edge"] else ""
