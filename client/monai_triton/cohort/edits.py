@@ -65,8 +65,7 @@ def _take(folder: Folder, stem: str) -> bool:
     stated = filter(None, (case.reference, record.stated_reference))
     references = (file for path in stated for file in reference_files(path))
     settings = CohortSettings(inputs=frozenset(Path(os.path.realpath(path)) for path in references))
-    outputs = Outputs(settings, folder.path, record, scan, result)
-    outputs.add(kinds_among(record.outputs))
+    outputs = Outputs(settings, folder.path, record, scan, result).add(kinds_among(record.outputs))
     if outputs.problems:
         return False
     new = outputs.finish()

@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from monai_triton.cohort.record.folder.model_masks import models_masks
-from monai_triton.cohort.record.masks import MaskFiles, MaskIdentity
+from monai_triton.cohort.record.masks import MaskFiles, MaskIdentity, models_masks
 from monai_triton.cohort.record.records import UNUSABLE_EDIT
 from monai_triton.cohort.steps.compare import Likeness, compare
 from monai_triton.cohort.steps.read import EarlierResult
@@ -71,10 +70,8 @@ class StoredCase:
     def scan_is_missing(self) -> bool:
         """Whether a path of the scan leads nowhere, or to an emptied folder. No file is read."""
         sources = (self.record.source, *self.record.other_channels)
-        return not all(
-            "://" in source or _has_files(_on_disk(self.relocated(source, _on_disk)))
-            for source in sources
-        )
+        places = (_on_disk(self.relocated(s, _on_disk)) for s in sources if "://" not in s)
+        return not all(place and _has_files(place) for place in places)
 
     @property
     def resampled(self) -> bool:
@@ -120,21 +117,17 @@ class StoredCase:
     @cached_property
     def grid(self) -> Scan:
         """The scan's shape and affine. Its voxels are read only where no mask's file can tell."""
-        formats = [format for format in self.files.sha256 if format in WRITTEN_FORMATS]
-        whole = [f for f in formats if self._name(f) in self.record.digests]
-        whole = [f for f in whole if self._name(f) not in self.files.changed]
+        names = [self.stem + ENDINGS[f] for f in self.files.sha256 if f in WRITTEN_FORMATS]
+        whole = [n for n in names if n in self.record.digests and n not in self.files.changed]
         if not whole or self.files.changed:
             try:
                 return self.scan
             except MonaiTritonError:
-                if not formats:
+                if not names:
                     raise
-        with reading(file := File(self._folder / self._name((whole or formats)[0]))):
+        with reading(file := File(self._folder / (whole or names)[0])):
             stored = codec(file.kind() or "nifti").read(file, LIMITS)
         return replace(stored, voxels=np.broadcast_to(np.int8(0), stored.shape))
-
-    def _name(self, format: str) -> str:
-        return self.stem + ENDINGS[format]
 
     @cached_property
     def mask(self) -> StoredMask:
@@ -142,7 +135,7 @@ class StoredCase:
         record, models = self.record, self.record.model_report
         if not (models and self.files.sha256):
             raise ScanError(record.error or "its mask is gone; run its scan again", "no_mask")
-        grid, names = self.grid, [self._name(format) for format in self.files.sha256]
+        grid, names = self.grid, [self.stem + ENDINGS[format] for format in self.files.sha256]
         if record.is_unverified and "scan" not in self.__dict__:
             names = [name for name in names if not name.endswith(".dcm")]  # they need the scan
         names += list(self.files.drawn)
@@ -189,10 +182,8 @@ class StoredCase:
         raise ScanError("the model's own mask was not kept", "no_model_mask")
 
 
-def _has_files(place: Path | None) -> bool:
+def _has_files(place: Path) -> bool:
     """Return whether the place is a file, or a folder with a file that is not hidden."""
-    if not place:
-        return False
     try:
         with os.scandir(place) as entries:
             return any(not e.name.startswith(".") and _has_files(Path(e)) for e in entries)

@@ -12,18 +12,13 @@ from monai_triton.core.contract import Limits
 from monai_triton.core.errors import MonaiTritonError, OutputError, ScanError
 from monai_triton.core.scan import Scan
 from monai_triton.finding.found import FoundScan
-from monai_triton.formats.dicom.stack import DicomScan
 from monai_triton.formats.drawn.reading import read_drawing
 from monai_triton.formats.files import File, reading
 from monai_triton.formats.kinds import VOLUME_FORMATS
 from monai_triton.formats.outputs import ours
 from monai_triton.formats.outputs.dicom import encode_dicom
 from monai_triton.formats.outputs.preview import draw_preview
-from monai_triton.formats.outputs.replacing import (
-    backup_name,
-    digest_at,
-    may_replace,
-)
+from monai_triton.formats.outputs.replacing import backup_name, digest_at, may_replace
 from monai_triton.formats.outputs.writing import encode_mask, encode_probabilities, split_name
 
 
@@ -84,14 +79,14 @@ def _write(files: dict[Path, bytes], probabilities: Path, settings: CohortSettin
 
 
 def _is_a_mask(path: Path, scan: Scan, limits: Limits) -> bool:
-    """Return whether the file is a label map of this scan, or an unedited or damaged mask of ours."""
+    """Return whether the file is a label map of this scan, or cannot be any scan."""
     signed = ours.role_of(file := File(path)) == "mask"
     if signed and ours.is_as_signed(file):
         return True
     try:
         with reading(file):
             if (kind := file.kind()) not in VOLUME_FORMATS:
-                return kind == "dicom" and _is_segmentation_of(file, scan)
+                return kind == "dicom" and _modality(file) in ("SEG", "RTSTRUCT")
             drawing = read_drawing(file, scan, limits)
             drawing.check()
     except ScanError as error:
@@ -100,13 +95,7 @@ def _is_a_mask(path: Path, scan: Scan, limits: Limits) -> bool:
     return signed or ours.looks_drawn(drawing.voxels)
 
 
-def _is_segmentation_of(file: File, scan: Scan) -> bool:
+def _modality(file: File) -> str:
     from monai_triton.formats.dicom.parsing import read_dataset, text
-    from monai_triton.formats.dicom.writing.derivation import PRODUCT
 
-    header = read_dataset(file, pixels=True)
-    frame = scan.source.attributes["FrameOfReferenceUID"] if isinstance(scan, DicomScan) else None
-    holders = [header, *header.get("ReferencedFrameOfReferenceSequence", [])]
-    here = any(text(holder, "FrameOfReferenceUID") == frame for holder in holders)
-    drawn = text(header, "Modality") in ("SEG", "RTSTRUCT")
-    return drawn and (here or text(header, "Manufacturer") == PRODUCT)
+    return text(read_dataset(file, pixels=True), "Modality")

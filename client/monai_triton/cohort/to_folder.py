@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from monai_triton.cohort.memory import FolderMemory, OtherModelError
 from monai_triton.cohort.record import upgrade
@@ -15,7 +15,6 @@ from monai_triton.cohort.steps.read import EarlierResult
 from monai_triton.cohort.steps.send import Outcome, Sender, is_fatal
 from monai_triton.cohort.steps.write import ENDINGS, MaskResult, Outputs, kinds_among
 from monai_triton.core.errors import OutputError, ScanError, cause_of
-from monai_triton.core.report import ReportWarning
 from monai_triton.core.scan import Scan
 from monai_triton.formats.dicom.stack import DicomScan
 from monai_triton.formats.outputs import ours
@@ -23,6 +22,10 @@ from monai_triton.formats.outputs.replacing import may_replace
 
 _SOURCES_KEPT = 5
 _READ_OTHERWISE = "this result is of the scan as it was read earlier"
+_OTHER_LABELS = (
+    "its mask was made with {} and then edited, so it is kept as it is. For other labels choose "
+    "another -o, or pass --overwrite to replace it"
+)
 
 
 def to_folder(sender: Sender, folder: Folder, job: Job, memory: FolderMemory) -> Outcome:
@@ -157,13 +160,8 @@ class _Update:
         self._settings = replace(self._settings, accept=accept)
         if not record.is_refused:
             return record
-
-        def ask_server() -> list[ReportWarning]:
-            return self._sender.repeat(self._before.made_from, self._scan, accept).report[
-                "warnings"
-            ]
-
-        ask = None if self._sender.unreachable else ask_server
+        repeat = partial(self._sender.repeat, self._before.made_from, self._scan, accept)
+        ask = None if self._sender.unreachable else repeat
         record = upgrade.judged_anew(record, self._scan, accept, ask)
         self._earlier = EarlierResult(self._folder.path, record, self._settings.limits)
         return record
@@ -199,7 +197,8 @@ class _Update:
             result = replace(result, probabilities=self._ask_model().probabilities)
         outputs = self._outputs(record, result)
         if other_labels:
-            outputs.problems.append(_edited_with_other_labels(labels))
+            was = f"--labels {','.join(labels)}" if labels else "all labels"
+            outputs.problems.append(OutputError(_OTHER_LABELS.format(was)))
         record = self._recorded(record, outputs)
         drawn = result.voxels is None or (not result.changed and self._thumbnail.exists())
         self._folder.commit(record, outputs.files, None if drawn else outputs.thumbnail())
@@ -240,12 +239,9 @@ class _Update:
 
     def _outputs(self, record: Record, result: MaskResult) -> Outputs:
         """Encode the kinds of file that are asked for, and those that this model's result has."""
-        outputs = Outputs(self._settings, self._folder.path, record, self._scan, result)
         same_model = self._before.has_result and self._before.model == self._wanted.model
-        outputs.add(
-            [*self._settings.kinds, *kinds_among(self._earlier.digests if same_model else ())]
-        )
-        return outputs
+        kinds = [*self._settings.kinds, *kinds_among(self._earlier.digests if same_model else ())]
+        return Outputs(self._settings, self._folder.path, record, self._scan, result).add(kinds)
 
     def _recorded(self, record: Record, outputs: Outputs) -> Record:
         """Return the record with the result, its scan's checksum, and any problem in writing it."""
@@ -271,11 +267,3 @@ class _Update:
             elif record.error_code != UNUSABLE_EDIT and not before.is_refused:
                 return
             self._folder.commit(record)
-
-
-def _edited_with_other_labels(labels: list[str] | None) -> OutputError:
-    was = f"--labels {','.join(labels)}" if labels else "all labels"
-    return OutputError(
-        f"its mask was made with {was} and then edited, so it is kept as it is. For other labels "
-        "choose another -o, or pass --overwrite to replace it"
-    )

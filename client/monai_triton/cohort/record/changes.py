@@ -113,13 +113,10 @@ class Changes:
             new, target = ready / str(index), self._root / name
             if (writes and not new.exists()) or ".." in Path(name).parts or Path(name).anchor:
                 continue
-            if disposable is None:  # not even an equal file is replaced in its place
-                keep = not may_replace(target, digest=UNKNOWN)
-            elif disposable == ANYTHING:
-                keep = target.is_dir()
-            else:
-                keep = not may_replace(target, File(new) if writes else None, disposable)
-            if keep:
+            # With None, not even an equal file is replaced in its place.
+            equal = File(new) if writes and disposable is not None else None
+            anything = disposable == ANYTHING and not target.is_dir()
+            if not (anything or may_replace(target, equal, disposable or UNKNOWN)):
                 self._put_aside(name)
             if writes:
                 target.parent.mkdir(self.access, exist_ok=True)

@@ -1,15 +1,23 @@
-"""A scan's mask files as they are now, which may no longer be as its record has them."""
+"""A scan's mask files as they are now, and the copy of its mask as the model gave it.
 
-from collections.abc import Callable
-from dataclasses import dataclass
+The copy lets the user correct the mask in its place. It is held in reserve under a hidden name
+that no glob for masks finds, and comes out into model_masks/ once the mask is corrected.
+"""
+
+import os
+from collections.abc import Mapping
 from pathlib import Path
 
 from typing_extensions import TypedDict
 
+from monai_triton.cohort.record.changes import ANYTHING, UNKNOWN, Change
 from monai_triton.cohort.record.records import Record
+from monai_triton.cohort.record.storage import read_bytes
 from monai_triton.core.digests import sha256
-from monai_triton.formats.outputs.ours import ENDINGS, is_label_path
+from monai_triton.formats.outputs.ours import ENDINGS, HIDDEN, MODEL_MASKS, is_label_path
 from monai_triton.formats.outputs.replacing import digest_at
+
+_in_reserve, _in_sight = (HIDDEN + "/masks/{}.copy").format, (MODEL_MASKS + "/{}").format
 
 
 class MaskIdentity(TypedDict):
@@ -20,35 +28,24 @@ class MaskIdentity(TypedDict):
     scan_checksum: str | None  # or why the result did not fit its scan
 
 
-@dataclass(frozen=True)
 class MaskFiles:
     """The digests of a scan's mask files, beside its record. No file is unpacked for them."""
 
-    sha256: dict[str, str]  # by format, of the files that are there
-    changed: list[str]  # the names of the files that differ from when a run last saw them
-    record: Record
-    drawn: dict[str, str]  # by name, the digests of the labels' files that have changed
-
-    @classmethod
-    def of(cls, folder: Path, record: Record) -> "MaskFiles":
-        """Return the files as they are on disk."""
-        return cls._from(record, lambda name: digest_at(f"{folder}/{name}", cached=True))
-
-    @classmethod
-    def as_recorded(cls, record: Record) -> "MaskFiles":
-        """Return the files as the record has them, without a look at the disk."""
-        seen = record.last_seen
-        return cls._from(record, lambda name: seen.get(name, "unknown"))
-
-    @classmethod
-    def _from(cls, record: Record, digest: Callable[[str], str | None]) -> "MaskFiles":
-        stem, seen = record.name, record.last_seen
-        names = {f: stem + end for f, end in ENDINGS.items() if stem + end in record.outputs}
-        digests = {f: now for f, name in names.items() if (now := digest(name))}
-        changed = [names[f] for f, now in digests.items() if now != seen.get(names[f])]
-        labels = {name: digest(name) for name in record.outputs if is_label_path(name)}
-        drawn = {name: now for name, now in labels.items() if now and now != seen.get(name)}
-        return cls(digests, [] if record.is_unverified else [*changed, *drawn], record, drawn)
+    def __init__(self, folder: Path | None, record: Record) -> None:
+        """With no folder to look in, the files are taken to be as the record has them."""
+        self.record, seen = record, record.last_seen
+        formats = {record.name + ending: format for format, ending in ENDINGS.items()}
+        masks = [name for name in formats if name in record.outputs]
+        digests = {
+            name: digest_at(f"{folder}/{name}", cached=True)
+            if folder
+            else seen.get(name, "unknown")
+            for name in (*masks, *filter(is_label_path, record.outputs))
+        }
+        changed = {name: now for name, now in digests.items() if now and now != seen.get(name)}
+        self.changed = [] if record.is_unverified else list(changed)  # since a run last saw them
+        self.drawn = {name: now for name, now in changed.items() if is_label_path(name)}
+        self.sha256 = {formats[name]: now for name in masks if (now := digests[name])}  # by format
 
     @property
     def state(self) -> str:
@@ -71,3 +68,32 @@ class MaskFiles:
         same_voxels = now["mask_checksum"] and now["mask_checksum"] == then["mask_checksum"]
         same_mask = bool(same_voxels) or now["mask_sha256"] == then["mask_sha256"]
         return same_mask and then["scan_checksum"] in (None, now["scan_checksum"])
+
+
+def possible_copies(stem: str) -> list[str]:
+    """Return every name that the copy of a scan's mask may have."""
+    return [place(stem + end) for place in (_in_sight, _in_reserve) for end in ENDINGS.values()]
+
+
+def models_masks(folder: Path, stem: str) -> list[str]:
+    """Return the names of the copies of a scan's mask that the folder has."""
+    return [name for name in possible_copies(stem) if os.path.exists(folder / name)]
+
+
+def copy_changes(folder: Path, record: Record, files: Mapping[str, bytes]) -> list[Change]:
+    """Return the changes that bring a record's copy up to date. `files` are about to be written."""
+    masks = [record.name + ending for ending in ENDINGS.values()]
+    there, changes = models_masks(folder, record.name), []
+    if record.unedited:
+        for name in (name for name in masks if _in_reserve(name) in there):
+            changes.append(Change(_in_sight(name), folder / _in_reserve(name), None))
+            changes.append(Change(_in_reserve(name), None, ANYTHING))
+        return changes
+    copies: dict[str, bytes | None] = dict.fromkeys(there)
+    digest = UNKNOWN
+    for name in (name for name in masks if name in record.last_seen):
+        content = files.get(name) or read_bytes(folder / name)
+        if content and sha256(content) == record.last_seen[name]:
+            copies[_in_reserve(name)], digest = content, record.last_seen[name]
+            break
+    return [Change(n, c, ANYTHING if n.startswith(HIDDEN) else digest) for n, c in copies.items()]

@@ -6,22 +6,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, cast
 
-from pydantic import AfterValidator, Field, TypeAdapter
-from typing_extensions import TypedDict
+from pydantic import Field
 
-from monai_triton.cohort.record.storage import AS_SENT, StoredModel
+from monai_triton.cohort.record.storage import AS_SENT, StoredModel, StoredReport
+from monai_triton.core.card import CardLabel
 from monai_triton.core.errors import ScanError, cause_of
 from monai_triton.core.findings import refusing
-from monai_triton.core.report import (
-    CardLabel,
-    LabelEntry,
-    Method,
-    Report,
-    ReportWarning,
-    SegmentationReport,
-    WeightsEntry,
-    warning,
-)
+from monai_triton.core.report import Method, Report, ReportWarning, SegmentationReport, warning
 from monai_triton.finding.found import FoundScan
 from monai_triton.finding.names import hide
 from monai_triton.formats.outputs.ours import is_label_path
@@ -33,28 +24,6 @@ _KEYS_WITH_PATHS = (  # at any depth, the keys whose texts may repeat a scan's p
     *("source", "was_at", "home", "other_channels", "reference", "manifest"),
     *("error", "message", "series_description"),
 )
-
-
-class _ReportEssentials(TypedDict):
-    """The part of a report without which a record counts as damaged."""
-
-    model: str
-    model_version: int
-    mode: str
-    weights: WeightsEntry
-    warnings: list[ReportWarning]
-    labels: list[LabelEntry]
-
-
-_ESSENTIALS = TypeAdapter(_ReportEssentials)
-
-
-def _checked(report: Any) -> Any:
-    _ESSENTIALS.validate_python(report, strict=True)
-    return report
-
-
-_StoredReport = Annotated[SegmentationReport, AS_SENT, AfterValidator(_checked)]
 
 
 class ModelId(NamedTuple):
@@ -94,7 +63,7 @@ class Unedited(StoredModel):
     """The checksum and the report of the model's own mask, for a case that was corrected."""
 
     checksum: str | None
-    report: _StoredReport
+    report: StoredReport
 
 
 class RecordedCase(StoredModel):
@@ -146,7 +115,7 @@ class Record(_Bookkeeping):
     series_uid: str
     series_description: str
     outputs: list[str]
-    report: _StoredReport | None
+    report: StoredReport | None
     error: str | None
     error_code: str | None
     transient: bool  # whether the next run tries again

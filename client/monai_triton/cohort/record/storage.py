@@ -2,15 +2,38 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, GetPydanticSchema
-from typing_extensions import Self
+from pydantic import AfterValidator, BaseModel, ConfigDict, GetPydanticSchema, TypeAdapter
+from typing_extensions import Self, TypedDict
 
 from monai_triton.core.errors import OutputError
+from monai_triton.core.report import LabelEntry, ReportWarning, SegmentationReport, WeightsEntry
 
 # What the server sent stays the very dictionary that it was, with the order of its keys.
 AS_SENT = GetPydanticSchema(lambda _, schema_of: schema_of(Any))
+
+
+class _ReportEssentials(TypedDict):
+    """The part of a report without which a record counts as damaged."""
+
+    model: str
+    model_version: int
+    mode: str
+    weights: WeightsEntry
+    warnings: list[ReportWarning]
+    labels: list[LabelEntry]
+
+
+_ESSENTIALS = TypeAdapter(_ReportEssentials)
+
+
+def _checked(report: Any) -> Any:
+    _ESSENTIALS.validate_python(report, strict=True)
+    return report
+
+
+StoredReport = Annotated[SegmentationReport, AS_SENT, AfterValidator(_checked)]
 
 
 class StoredModel(BaseModel):

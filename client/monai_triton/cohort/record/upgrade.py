@@ -10,11 +10,12 @@ from collections.abc import Callable, Collection
 from monai_triton.cohort.record.records import Record
 from monai_triton.core.errors import ScanError
 from monai_triton.core.findings import REFUSED, refuse, refusing
-from monai_triton.core.report import ReportWarning, SegmentationReport
+from monai_triton.core.report import SegmentationReport
 from monai_triton.core.scan import Scan
 from monai_triton.finding.channels import FIRST
 from monai_triton.finding.found import digest_of
 from monai_triton.formats.outputs.ours import checksum
+from monai_triton.result import Segmentation
 
 
 def converted(record: Record, stem: str) -> Record:
@@ -57,18 +58,15 @@ def scan_checksums(scan: Scan, record: Record) -> list[str]:
 
 
 def judged_anew(
-    record: Record,
-    scan: Scan,
-    accept: Collection[str],
-    ask_server: Callable[[], list[ReportWarning]] | None,
+    record: Record, scan: Scan, accept: Collection[str], repeat: Callable[[], Segmentation] | None
 ) -> Record:
     """Return a refused record with what today's rules find in its scan. Raise if they refuse it."""
     assert record.report
     findings, checksums = record.report["warnings"], scan_checksums(scan, record)
     if refusing(findings, accept) and record.scan_checksum in checksums[1:]:
         findings = [*scan.warnings, *findings[checksums.index(record.scan_checksum) :]]
-    if refusing(findings, accept) and ask_server:
-        findings = ask_server()
+    if refusing(findings, accept) and repeat:
+        findings = repeat().report["warnings"]
     accepted = refuse(findings, accept)
 
     def mended(report: SegmentationReport) -> SegmentationReport:

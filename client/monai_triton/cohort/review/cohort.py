@@ -12,8 +12,7 @@ from typing import Any
 from monai_triton.cohort import edits, overview
 from monai_triton.cohort.record.added import is_identified
 from monai_triton.cohort.record.folder import Folder
-from monai_triton.cohort.record.folder.model_masks import models_masks
-from monai_triton.cohort.record.masks import MaskFiles
+from monai_triton.cohort.record.masks import MaskFiles, models_masks
 from monai_triton.cohort.record.provenance import Provenance
 from monai_triton.cohort.record.ranking import ranked
 from monai_triton.cohort.record.records import Record, in_cohort
@@ -106,7 +105,7 @@ class CohortReview:
                     self._checked.add(stem)
                     masks[stem] = now.folder.masks(stem)
                 else:
-                    masks[stem] = MaskFiles.as_recorded(record)
+                    masks[stem] = MaskFiles(None, record)
             checking = not self._checked >= masks.keys()
             verdicts = {stem: self._verdicts.get(stem) or VerdictFile() for stem in masks}
             scored = masks.keys() & now.scores.lowest_dice.keys()
@@ -141,7 +140,7 @@ class CohortReview:
         """Return a case's masks. Raises if a `state` is given, and is no longer theirs."""
         if (record := self._now().records.get(stem)) is None:
             raise MonaiTritonError("the folder has no such case", "unknown_case")
-        masks = MaskFiles.of(self.path, record)
+        masks = MaskFiles(self.path, record)
         if state is not None and state.partition(".")[0] != masks.state:
             raise MonaiTritonError("the mask has changed since it was shown", "changed")
         return masks

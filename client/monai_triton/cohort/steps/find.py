@@ -29,22 +29,35 @@ class Job:
     supersedes: tuple[str, ...] = ()  # earlier results that took its files together in another way
 
 
+_Plan = tuple[list[Job], dict[str, Record], list[str]]  # the jobs, the renamed and the displaced
+
+
 def plan_jobs(
     scans: Sequence[FoundScan], folder: Folder, sender: Sender
 ) -> tuple[list[Job], dict[str, str]]:
     """Return a job for each scan, and the new stems, by the old, of results that were renamed."""
-    if scans and scans[0].case:
-        return _plan_cases(scans, folder, sender)
+    plan = _plan_cases if scans and scans[0].case else _plan_scans
+    jobs, renamed, displaced = plan(scans, folder, sender)
+    for stem in displaced:
+        reason = "other scans have taken their names" if folder.records[stem].has_result else None
+        folder.forget(stem, reason)
+    stems = {stem: record.name for stem, record in renamed.items()}
+    if renamed:
+        folder.rename(renamed)
+        pairs = some([f"{stem} to {to}" for stem, to in stems.items()])
+        folder.notices.append(f"earlier results were renamed after their scans: {pairs}")
+    return jobs, dict.fromkeys(displaced, "") | stems
+
+
+def _plan_scans(scans: Sequence[FoundScan], folder: Folder, sender: Sender) -> _Plan:
+    """Name new results after their scans. If scans have swapped names, their results follow."""
     _forget_failed_channels(scans, folder)
     claims = Claims(scans, folder, sender)
-    failures = {stem: record for stem, record in folder.records.items() if not record.has_result}
-    places = {record.identity: stem for stem, record in failures.items()}
+    places = {r.identity: stem for stem, r in folder.records.items() if not r.has_result}
     stems = {s.identity: places[s.identity] for s in scans if s.identity in places} | claims.stems
-    claimed = set(stems.values())
-    unclaimed = {stem: record for stem, record in failures.items() if stem not in claimed}
     claiming = (scan for scan in scans if scan.identity in claims.stems)
     moves = {_move(folder.records[claims.stems[scan.identity]], scan) for scan in claiming}
-    _forget_settled(scans, unclaimed, folder, moves)
+    _forget_settled(scans, folder, set(stems.values()), moves)
 
     displaced, misnamed = claims.displaced(), claims.misnamed()
     settled = stems.keys() | _lost_sources(scans, folder)
@@ -65,17 +78,9 @@ def plan_jobs(
         elif record.other_channels and stem in taken:
             parts["", record.source].append(stem)
     jobs = [Job(scan, stems.get(scan.identity), tuple(_superseded(scan, parts))) for scan in scans]
-
-    # Where scans have taken each other's names, the results follow their own scans.
-    for stem in displaced:
-        folder.forget(stem, "their scans are gone, and others have taken their names")
-    moved = {misnamed[scan.identity]: scan for scan in scans if scan.identity in misnamed}
-    if not moved:
-        return jobs, {}
-    renamed = {stem: stems[scan.identity] for stem, scan in moved.items()}
-    folder.rename(renamed, moved)
-    folder.notices.append("some scans have taken each other's names, and their results with them")
-    return jobs, dict.fromkeys(displaced, "") | renamed
+    moved = ((misnamed[scan.identity], scan) for scan in scans if scan.identity in misnamed)
+    renamed = {old: folder.records[old].renamed(stems[s.identity], s) for old, s in moved}
+    return jobs, renamed, displaced
 
 
 def stem_for(scan: FoundScan, identify: bool) -> str:
@@ -83,25 +88,14 @@ def stem_for(scan: FoundScan, identify: bool) -> str:
     return scan.stem if identify else hide(scan.stem, scan.aliases)
 
 
-def _plan_cases(
-    scans: Sequence[FoundScan], folder: Folder, sender: Sender
-) -> tuple[list[Job], dict[str, str]]:
-    """Do as `plan_jobs` for a manifest. It fixes the stems, so a result with another is renamed."""
-    own = {scan.stem for scan in scans}
-    failures = {s: r for s, r in folder.records.items() if s not in own and not r.has_result}
-    _forget_settled(scans, failures, folder, set())
+def _plan_cases(scans: Sequence[FoundScan], folder: Folder, sender: Sender) -> _Plan:
+    """Take the stems from the manifest. A result that has another is renamed."""
+    _forget_settled(scans, folder, {scan.stem for scan in scans}, set())
     stems = Claims(scans, folder, sender).stems
     moved = {stems[s.identity]: s for s in scans if stems.get(s.identity, s.stem) != s.stem}
-    renamed = {stem: scan.stem for stem, scan in moved.items()}
-    displaced = [to for to in renamed.values() if to in folder.records and to not in renamed]
-    for stem in displaced:
-        reason = "their cases now have other scans" if folder.records[stem].has_result else None
-        folder.forget(stem, reason)
-    if moved:
-        folder.rename(renamed, moved)
-        pairs = some([f"{stem} to {to}" for stem, to in renamed.items()])
-        folder.notices.append(f"earlier results were renamed after their scans' cases: {pairs}")
-    return [Job(scan, scan.stem) for scan in scans], dict.fromkeys(displaced, "") | renamed
+    renamed = {stem: folder.records[stem].renamed(scan.stem, scan) for stem, scan in moved.items()}
+    taken = (scan.stem for scan in moved.values() if scan.stem in folder.records)
+    return [Job(scan, scan.stem) for scan in scans], renamed, [s for s in taken if s not in moved]
 
 
 def _with_parents(source: str) -> tuple[PurePath, ...]:
@@ -124,12 +118,10 @@ def _forget_failed_channels(scans: Sequence[FoundScan], folder: Folder) -> None:
 
 
 def _forget_settled(
-    scans: Sequence[FoundScan],
-    failures: dict[str, Record],
-    folder: Folder,
-    moves: set[tuple[str, str]],
+    scans: Sequence[FoundScan], folder: Folder, claimed: set[str], moves: set[tuple[str, str]]
 ) -> None:
-    """Drop a failure's row once its path gives scans, or its scan is found elsewhere."""
+    """Drop an unclaimed failure's row once its path gives scans, or its scan is found elsewhere."""
+    failures = {s: r for s, r in folder.records.items() if s not in claimed and not r.has_result}
     if not failures:
         return
     real = [scan for scan in scans if scan.series or not scan.error]

@@ -16,13 +16,7 @@ from monai_triton.cohort.steps.write import MaskResult, mask_checksum, names_of
 from monai_triton.core.contract import Limits
 from monai_triton.core.errors import ScanError
 from monai_triton.core.measures import LabelVoxels, label_entry
-from monai_triton.core.report import (
-    CardLabel,
-    LabelEntry,
-    SegmentationReport,
-    cut_by_edge,
-    warning,
-)
+from monai_triton.core.report import CardLabel, LabelEntry, SegmentationReport, cut_by_edge, warning
 from monai_triton.core.scan import Scan
 from monai_triton.formats.kinds import DICOM_FORMATS, PER_LABEL
 from monai_triton.formats.outputs import ours
@@ -192,16 +186,15 @@ class EarlierResult:
         name, mask = next(iter(edits.items()))
         checksum, recorded = mask_checksum(mask.voxels), self.record.mask_checksum
         unedited = self.record.unedited or Unedited(checksum=recorded, report=self.report)
-        unaffected = (name for name in self._companions if not _shows_the_mask(name))
+        of_the_mask = ours.PREVIEW_ENDING, ours.SR_ENDING
+        unaffected = (
+            n for n in self._companions if not (n.endswith(of_the_mask) or ours.is_label_path(n))
+        )
         in_place = {name: self.digests[name] for name in (*edits, *unaffected)}
         if _is_same_mask(mask, scan, unedited.checksum, unedited.report):  # the edit was undone
             return MaskResult(mask.voxels, unedited.report, checksum, in_place, changed=True)
         report = _edited_report(self.report, _measure(mask, scan), name)
         return MaskResult(mask.voxels, report, checksum, in_place, unedited, changed=True)
-
-
-def _shows_the_mask(name: str) -> bool:
-    return name.endswith((ours.PREVIEW_ENDING, ours.SR_ENDING)) or ours.is_label_path(name)
 
 
 def _is_same_mask(

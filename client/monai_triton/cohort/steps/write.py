@@ -1,6 +1,5 @@
 """Make a result's files for a results folder. A format that fails costs none of the others."""
 
-import os
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -48,11 +47,9 @@ class MaskResult:
     @classmethod
     def of(cls, made: Segmentation, scan: Scan) -> "MaskResult":
         """Return the result that the model gave for this scan."""
-        mask, given = scan.as_volume(made.mask), made.probabilities
-        probabilities = None if given is None else (scan.as_volume(given), made.report)
-        return cls(
-            mask, made.report, mask_checksum(mask), changed=True, probabilities=probabilities
-        )
+        mask, report, given = scan.as_volume(made.mask), made.report, made.probabilities
+        probabilities = None if given is None else (scan.as_volume(given), report)
+        return cls(mask, report, mask_checksum(mask), changed=True, probabilities=probabilities)
 
     @property
     def mask(self) -> NDArray[Any]:
@@ -93,7 +90,7 @@ class Outputs:
         self.files: dict[str, bytes] = {}  # those that are to be written
         self.problems: list[Exception] = []
 
-    def add(self, kinds: Iterable[str]) -> None:
+    def add(self, kinds: Iterable[str]) -> "Outputs":
         """Encode the files of each kind that are not there yet, and note what fails."""
         for kind in dict.fromkeys(kinds):
             try:
@@ -102,6 +99,7 @@ class Outputs:
             except Exception as error:
                 self.problems.append(error)
         self.names += sorted(self._result.in_place.keys() - self.names)
+        return self
 
     def _add(self, kind: str) -> None:
         names, in_place = names_of(kind, self._stem, self._result.report), self._result.in_place
@@ -117,10 +115,8 @@ class Outputs:
     def _encode(self, kind: str, names: list[str]) -> Iterable[tuple[str, bytes]]:
         path, result, scan = self._folder / names[0], self._result, self._scan
         if kind == PER_LABEL:
-            if path.parent.is_symlink() or (
-                os.path.lexists(path.parent) and not path.parent.is_dir()
-            ):
-                raise OutputError(f"{path.parent} is a file or a link, not a folder; move it away")
+            if (labels := path.parent).is_symlink() or (labels.exists() and not labels.is_dir()):
+                raise OutputError(f"{labels} is a file or a link, not a folder; move it away")
             there = {Path(name).name for name in result.in_place.keys() & names}
             encoded = per_label.encode_labels(result.mask, scan, result.report, there)
             return [(ours.label_path(self._stem, name), content) for name, content in encoded]

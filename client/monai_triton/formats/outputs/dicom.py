@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from numpy.typing import NDArray
 
 from monai_triton.core.errors import MonaiTritonError, OutputError, cause_of
-from monai_triton.core.report import LabelEntry, SegmentationReport
+from monai_triton.core.report import SegmentationReport
 from monai_triton.core.scan import Scan
 from monai_triton.extras import needs_extra
 from monai_triton.formats.dicom.stack import DicomScan
@@ -43,7 +43,7 @@ def encode_dicom(
     buffer = io.BytesIO()
     try:
         derivation = Derivation(mask, scan, report, run)
-        dataset = _build(format, derivation, report, seg)
+        dataset = _build(format, derivation, seg)
         others = dataset.get("ContributingEquipmentSequence", [])
         dataset.ContributingEquipmentSequence = [*others, derivation.equipment()]
         scan.source.shorten_names(dataset)
@@ -51,16 +51,14 @@ def encode_dicom(
     except MonaiTritonError:
         raise
     except Exception as error:  # highdicom raises whatever a check of its own runs into
-        raise OutputError(
-            f"{scan.name}: no valid {format} can be made: {cause_of(error)}"
-        ) from error
+        cause = cause_of(error)
+        raise OutputError(f"{scan.name}: no valid {format} can be made: {cause}") from error
     return buffer.getvalue()
 
 
-def _build(
-    format: str, derivation: "Derivation", report: SegmentationReport, seg_content: bytes | None
-) -> "Dataset":
+def _build(format: str, derivation: "Derivation", seg_content: bytes | None) -> "Dataset":
     from monai_triton.formats.dicom.parsing import read_dataset
+    from monai_triton.formats.dicom.source import long_string
 
     with needs_extra("dicom", "Writing DICOM"):
         from monai_triton.formats.dicom.writing import rtstruct, seg, sr
@@ -68,14 +66,8 @@ def _build(
     if format != DICOM_SR:
         return rtstruct.build(derivation) if format == "rtstruct" else seg.build(derivation)
     dataset = read_dataset(File(Path("the SEG"), content=seg_content), pixels=True)
-    return sr.build(derivation, dataset, _by_segment(dataset, report))
-
-
-def _by_segment(seg: "Dataset", report: SegmentationReport) -> dict[int, LabelEntry]:
-    from monai_triton.formats.dicom.source import long_string
-
-    unused, labels = sorted(report["labels"], key=lambda entry: not entry["voxels"]), {}
-    for segment in seg.SegmentSequence:
+    unused, labels = sorted(derivation.report["labels"], key=lambda entry: not entry["voxels"]), {}
+    for segment in dataset.SegmentSequence:
         name = name_key(str(segment.SegmentLabel))
         label = next((e for e in unused if name_key(long_string(e["name"])) == name), None)
         if label is None:  # the mask has them as one, with one volume
@@ -85,4 +77,4 @@ def _by_segment(seg: "Dataset", report: SegmentationReport) -> dict[int, LabelEn
             )
         unused.remove(label)
         labels[int(segment.SegmentNumber)] = label
-    return labels
+    return sr.build(derivation, dataset, labels)

@@ -32,7 +32,8 @@ LABELS_ENDING, LABEL_SUFFIX = "_labels", ".nii.gz"  # of a folder, and of each l
 HIDDEN, REPORTS, SET_ASIDE = ".monai-triton", "reports", "set_aside"
 TABLE, PAGE, PROVENANCE = "results.csv", "index.html", "provenance.json"
 EVALUATION, VERDICTS, MODEL_MASKS = "evaluation.csv", "verdicts", "model_masks"
-_PRIVATE_FOLDERS = (HIDDEN, SET_ASIDE, MODEL_MASKS)  # no file in them is a scan
+RUN_FILES = (TABLE, PAGE, PROVENANCE)  # the shared files that every run writes
+PRIVATE_FOLDERS = (HIDDEN, SET_ASIDE, MODEL_MASKS)  # no file in them is a scan
 
 Role = Literal["mask", "resampled", "probabilities"]
 _SIGNATURE = re.compile(rb"monai-triton (mask|resampled|probabilities) [0-9a-f]{8}")
@@ -132,7 +133,7 @@ class ResultsFolders:
         return report and bool(self._written_in(folder.parent))
 
     def _lies_in_private_folder(self, folder: Path) -> bool:
-        private = (f for f in (folder, *folder.parents) if f.name in _PRIVATE_FOLDERS)
+        private = (f for f in (folder, *folder.parents) if f.name in PRIVATE_FOLDERS)
         return any(self._written_in(f.parent) for f in private)
 
 
@@ -150,5 +151,5 @@ def _written_in(folder: Path) -> set[str]:
             names |= {output for output in outputs if is_output_of(stem, output)}
         except (OSError, ValueError, LookupError, TypeError, RecursionError):
             names |= {*output_names(stem), stem + LABELS_ENDING} if marked else set()
-    shared = {TABLE, PAGE, PROVENANCE, EVALUATION, *_PRIVATE_FOLDERS}
+    shared = {*RUN_FILES, EVALUATION, *PRIVATE_FOLDERS}
     return names | shared if names or marked else names

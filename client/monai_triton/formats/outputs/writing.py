@@ -12,13 +12,7 @@ from monai_triton.core.errors import OutputError
 from monai_triton.core.report import SegmentationReport
 from monai_triton.core.scan import Scan
 from monai_triton.formats import nifti
-from monai_triton.formats.kinds import (
-    DICOM_FORMATS,
-    DICOM_SR,
-    OUTPUT_FORMATS,
-    PER_LABEL,
-    WRITTEN_FORMATS,
-)
+from monai_triton.formats.kinds import OUTPUT_FORMATS, PER_LABEL, WRITTEN_FORMATS
 from monai_triton.formats.outputs import ours
 from monai_triton.formats.outputs.access import allowed_mode
 from monai_triton.formats.outputs.dicom import encode_dicom
@@ -66,7 +60,7 @@ def encode_mask(
     path: Path, format: str, mask: NDArray[Any], scan: Scan, report: SegmentationReport
 ) -> dict[Path, bytes]:
     """Return the mask's file, and the resampled scan's if the mask does not lie on the original."""
-    if format in (*DICOM_FORMATS, DICOM_SR):
+    if format not in WRITTEN_FORMATS:
         return {path: encode_dicom(format, mask, scan, report)}
     files = {path: _encode_volume(path, format, mask, scan, report)}
     if scan.resampled:

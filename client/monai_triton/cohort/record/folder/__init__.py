@@ -10,34 +10,20 @@ import filelock
 
 from monai_triton.cohort.record.changes import ANYTHING, UNKNOWN, Change, Changes
 from monai_triton.cohort.record.folder import reports
-from monai_triton.cohort.record.folder.model_masks import (
-    copy_changes,
-    models_masks,
-    possible_copies,
-)
 from monai_triton.cohort.record.folder.reports import copy_name, report_name
 from monai_triton.cohort.record.folder.shared import SharedFiles
-from monai_triton.cohort.record.masks import MaskFiles
+from monai_triton.cohort.record.masks import MaskFiles, copy_changes, models_masks, possible_copies
 from monai_triton.cohort.record.records import Record
 from monai_triton.core.digests import sha256
 from monai_triton.core.errors import OutputError
 from monai_triton.core.summary import some
-from monai_triton.finding.found import FoundScan
+from monai_triton.formats.outputs import ours
 from monai_triton.formats.outputs.access import OPEN
-from monai_triton.formats.outputs.ours import (
-    HIDDEN,
-    MODEL_MASKS,
-    PAGE,
-    PROVENANCE,
-    REPORTS,
-    SET_ASIDE,
-    TABLE,
-    VERDICTS,
-)
+from monai_triton.formats.outputs.ours import HIDDEN
 from monai_triton.formats.outputs.replacing import digest_at
 
 _thumbnail_name = (HIDDEN + "/{}.jpg").format
-_verdicts_name = (VERDICTS + "/{}.json").format
+_verdicts_name = (ours.VERDICTS + "/{}.json").format
 _DOOR_S = 300
 
 
@@ -85,14 +71,6 @@ class Folder:
 
     def __enter__(self) -> "Folder":
         try:
-            self._open()
-        except BaseException:
-            self.__exit__()
-            raise
-        return self
-
-    def _open(self) -> None:
-        try:
             self._refuse_foreign_files()
             for folder in (self.path, self.path / HIDDEN):
                 folder.mkdir(self._access, parents=True, exist_ok=True)
@@ -104,10 +82,14 @@ class Folder:
             self.load()
             for record in [r for stem, r in self.records.items() if stem not in self._reports]:
                 self._write(record, [])  # its report was damaged or deleted
-        except filelock.Timeout as error:
-            raise OutputError(f"another run is writing to {self.path}") from error
-        except OSError as error:
-            raise OutputError.of(self.path, error) from error
+        except BaseException as error:
+            self.__exit__()
+            if isinstance(error, filelock.Timeout):
+                raise OutputError(f"another run is writing to {self.path}") from error
+            if isinstance(error, OSError):
+                raise OutputError.of(self.path, error) from error
+            raise
+        return self
 
     def __exit__(self, *_: object) -> None:
         self._lock.release()
@@ -128,13 +110,13 @@ class Folder:
             self._closed = True
 
     def _refuse_foreign_files(self) -> None:
-        for folder in (self.path / name for name in (HIDDEN, REPORTS, SET_ASIDE, MODEL_MASKS)):
+        for folder in (self.path / name for name in (ours.REPORTS, *ours.PRIVATE_FOLDERS)):
             if os.path.lexists(folder) and not folder.is_dir():
                 message = f"{folder} is not a folder, and the results need one; move it away"
                 raise OutputError(message)
         if self.overwrite or (self.path / HIDDEN).is_dir():
             return
-        foreign = [name for name in (TABLE, PAGE, PROVENANCE) if digest_at(self.path / name)]
+        foreign = [name for name in ours.RUN_FILES if digest_at(self.path / name)]
         if foreign and not any(reports.load_record(self.path, s)[0] for s in self._stems()):
             raise OutputError(
                 f"{self.path} holds {' and '.join(foreign)}, which monai-triton did not write; "
@@ -171,7 +153,7 @@ class Folder:
 
     def masks(self, stem: str) -> MaskFiles:
         """Return a scan's mask files as they are now."""
-        return MaskFiles.of(self.path, self.records.get(stem) or _stand_in(stem))
+        return MaskFiles(self.path, self.records.get(stem) or _stand_in(stem))
 
     def thumbnail(self, stem: str) -> Path:
         """Return the path of a scan's picture for the page, whether or not it has one."""
@@ -214,7 +196,8 @@ class Folder:
                 changes.append(Change(_thumbnail_name(stem), thumbnail, ANYTHING))
             same_report = not changes and reports.differ_only_in_bookkeeping(earlier, record)
             aside = self._announce_aside(None if self.overwrite else set_aside_because)
-            if aside or _voxels(earlier) != _voxels(record) or not models_masks(self.path, stem):
+            voxels = {(each.mask_checksum, each.scan_checksum) for each in (earlier, record)}
+            if aside or len(voxels) > 1 or not models_masks(self.path, stem):
                 changes += copy_changes(self.path, record, files)
             self._write(record, changes, same_report=same_report, aside=aside)
 
@@ -248,15 +231,14 @@ class Folder:
             self.changes.make(changes)
             del self.records[stem]
 
-    def rename(self, stems: Mapping[str, str], scans: Mapping[str, FoundScan]) -> None:
-        """Give results other stems and their scans' new places, all at once. Keys are old stems."""
+    def rename(self, renamed: Mapping[str, Record]) -> None:
+        """Give results the names of these records, all at once. The keys are their old stems."""
         old: dict[str, str | None] = {}  # the digests of the files that are left
         new: dict[str, bytes | Path] = {}
-        renamed, digests = {}, {}
-        for stem, to in stems.items():
-            record = renamed[to] = self.records[stem].renamed(to, scans[stem])
-            pairs = zip(_files(self.records[stem]), _files(record), strict=True)
-            for name, target in pairs:
+        digests = {}
+        for stem, record in renamed.items():
+            to = record.name
+            for name, target in zip(_files(self.records[stem]), _files(record), strict=True):
                 if digest := digest_at(self.path / name):
                     old[name], new[target] = digest, self.path / name
             old |= {report_name(stem): self._reports[stem], copy_name(stem): ANYTHING}
@@ -264,14 +246,15 @@ class Folder:
             digests[to] = sha256(report)
             new[copy_name(to)] = reports.encode_copy(record, digests[to])
         self.changes.make([Change(name, new.get(name), old.get(name)) for name in old | new])
-        self.records = {s: r for s, r in self.records.items() if s not in stems} | renamed
+        others = (record for stem, record in self.records.items() if stem not in renamed)
+        self.records = {record.name: record for record in (*others, *renamed.values())}
         self._reports |= digests
 
     def _announce_aside(self, reason: str | None) -> bool:
         """If there is a reason to set a result aside, tell the user and keep the table with it."""
         if reason:
             self.notices.append(f"earlier results were set aside, because {reason}")
-            self.changes.copy_aside(TABLE)
+            self.changes.copy_aside(ours.TABLE)
         return bool(reason)
 
     def all_notices(self) -> list[str]:
@@ -286,10 +269,6 @@ def _files(record: Record) -> list[str]:
     """Return the names of all the files that a scan may have, but for its record."""
     stem = record.name
     return [*record.outputs, _thumbnail_name(stem), _verdicts_name(stem), *possible_copies(stem)]
-
-
-def _voxels(record: Record) -> tuple[str | None, str | None]:
-    return record.mask_checksum, record.scan_checksum
 
 
 def _stand_in(stem: str) -> Record:
