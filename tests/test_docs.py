@@ -7,7 +7,7 @@ import pytest
 
 import monai_triton
 from monai_triton.core import VERSION
-from monai_triton.core.findings import KINDS, REFUSED
+from monai_triton.core.findings import REFUSED, WARNED
 from tests.stored.archives import RELEASES
 from tests.support import ROOT
 
@@ -57,10 +57,10 @@ def test_every_finding_has_a_kind_and_is_explained_under_it(nodes):
         for n in nodes
         if isinstance(n, ast.Call) and re.search(r"\bwarning$", ast.unparse(n.func))
     ]
-    assert {call.args[0].value for call in calls} == KINDS.keys()
+    assert {call.args[0].value for call in calls} == {*REFUSED, *WARNED}
     refused, warned = TROUBLESHOOTING.split("## Refused scans")[1].split("## Warnings")
     assert first_column(refused) == set(REFUSED)
-    assert first_column(warned) == KINDS.keys() - set(REFUSED)
+    assert first_column(warned) == set(WARNED)
 
 
 def test_the_changelog_and_the_chart_name_this_version_and_each_earlier_one_is_stored():

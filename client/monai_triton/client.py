@@ -8,34 +8,25 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from monai_triton.core import contract
+from monai_triton.core import contract, errors
 from monai_triton.core.card import VersionCard
-from monai_triton.core.errors import ScanError, ServerError, ServerUnavailableError
 from monai_triton.core.findings import enforce_findings, parse_accept, refuse
 from monai_triton.core.measures import drop_units
 from monai_triton.core.model_info import ModelInfo
-from monai_triton.core.report import MODES, ProbeReport
+from monai_triton.core.report import MODES, ClassificationReport, ProbeReport
 from monai_triton.core.scan import Scan
 from monai_triton.finding.reading import read_bytes, read_scan
 from monai_triton.result import Classification, Segmentation
-from monai_triton.rpc.connection import (
-    Deadline,
-    Endpoint,
-    OutdatedServerError,
-    ProgressTimeout,
-    UnknownModelError,
-    UnreachableError,
-)
+from monai_triton.rpc.connection import Deadline, Endpoint, ProgressTimeout
 from monai_triton.rpc.exchange import TRANSPORTS, Exchange, ModelCall
 from monai_triton.rpc.monitor import CallbackError, OnProgress, Progress, ServerMonitor
 from monai_triton.rpc.options import SegmentOptions, label_texts
-from monai_triton.rpc.processes import PerProcess
-from monai_triton.rpc.replicas import DifferentWeightsError, Replica, Replicas
+from monai_triton.rpc.replicas import PerProcess, Replica, Replicas
 
 T = TypeVar("T")
 ResultT = TypeVar("ResultT", Segmentation, Classification)
@@ -93,9 +84,8 @@ class Client:
         urls = [url] if isinstance(url, str) else list(dict.fromkeys(url))
         if not urls or not 0 < timeout < 1e7:
             raise ValueError("a client needs a URL, and a positive, finite timeout")
-        endpoints = [
-            Endpoint.parse(u, token, os.fspath(ca_file) if ca_file else None) for u in urls
-        ]
+        ca_file = os.fspath(ca_file) if ca_file else None
+        endpoints = [Endpoint.parse(url, token, ca_file) for url in urls]
         self._model, self._transport, self._timeout = model, transport, timeout
         self._per_process = PerProcess(endpoints, _SHM_PERMISSIONS[shm_access])
 
@@ -163,19 +153,20 @@ class Client:
         options = SegmentOptions(
             mode, keep_largest, contour, label_texts(labels), probabilities, parse_accept(accept)
         )
-        loaded = scan if isinstance(scan, Scan) else None
-        if loaded is None:
-            info = self._describe(model, version) if _reads_files(scan) else None
+        if not isinstance(scan, Scan):
+            parts = scan if isinstance(scan, list | tuple) else [scan]
+            has_files = any(isinstance(part, str | os.PathLike) for part in parts)
+            info = self._describe(model, version) if has_files else None
             limits, channels = (info.limits, info.channels) if info else (_ANY_DEPTH, [])
-            loaded = read_scan(scan, affine=affine, series=series, limits=limits, channels=channels)
+            scan = read_scan(scan, affine=affine, series=series, limits=limits, channels=channels)
         try:
             remote = self._remote(model, version, progress)
-            result = remote.result_of(lambda call: self._segment(call, loaded, options))
+            result = remote.result_of(lambda call: self._segment(call, scan, options))
         except CallbackError as carried:
-            raise carried.error from carried.error.__cause__
-        except ScanError as error:
-            named = ScanError(f"{loaded.name}: {error.reason}", error.code, error.accept)
-            raise named if loaded.files else error from None
+            raise carried.args[0] from carried.args[0].__cause__
+        except errors.ScanError as error:
+            named = errors.ScanError(f"{scan.name}: {error.reason}", error.code, error.accept)
+            raise named if scan.files else error from None
         if progress:
             progress(Progress(1.0, 0.0))
         return result
@@ -206,10 +197,10 @@ class Client:
             call.model.require_task("classification")
             content = read_bytes(file, call.model.limits)
             try:
-                return Classification(call.classify(content))
-            except ScanError as error:
+                return Classification(cast(ClassificationReport, call.send_file(content)))
+            except errors.ScanError as error:
                 name = "the image" if isinstance(file, bytes) else Path(file)
-                raise ScanError(f"{name}: {error}", error.code) from None
+                raise errors.ScanError(f"{name}: {error}", error.code) from None
 
         return self._remote(model, version).result_of(attempt)
 
@@ -256,7 +247,7 @@ class Client:
         volumes, report = exchange.run(self._transport)
         # A server that does not state its versions ignores these options without a word.
         if options.needs_card and "versions" not in report:
-            raise OutdatedServerError.of(
+            raise errors.OutdatedServerError.of(
                 "probabilities" if options.probabilities else "only some labels"
             )
         report["warnings"][:0] = found
@@ -295,7 +286,7 @@ class Client:
     def _triton_version(self) -> str | None:
         """Return Triton's version, or None behind a proxy that does not pass the question on."""
         deadline = Deadline(min(self._timeout, 5))
-        with contextlib.suppress(ServerError):
+        with contextlib.suppress(errors.ServerError):
             return self._replicas.call(lambda r, _: r.connection.triton_version(deadline), deadline)
         return None
 
@@ -329,10 +320,10 @@ class _RemoteModel:
         for replica in replicas.all if len(replicas.all) > 1 else ():
             if replica in replicas.hung():
                 continue
-            with contextlib.suppress(ServerUnavailableError):
-                other = replicas.call_on(replica, probe, self.deadline, self.on_progress)
-                if other["weights"]["sha256"] != sha256:
-                    raise DifferentWeightsError.of(self.name, sha256, other["weights"]["sha256"])
+            with contextlib.suppress(errors.ServerUnavailableError):
+                other = replicas.call_on(replica, probe, self.deadline, self.on_progress)["weights"]
+                if other["sha256"] != sha256:
+                    raise errors.DifferentWeightsError.of(self.name, sha256, other["sha256"])
         replicas.compared.add((self.name, self.version))
         return report
 
@@ -342,13 +333,8 @@ class _RemoteModel:
         call = ModelCall(replica, monitor, self.name, self.version)
         try:
             return action(call)
-        except UnknownModelError as error:  # the model was unloaded after its config was read
-            raise UnreachableError(str(error)) from error
-
-
-def _reads_files(scan: object) -> bool:
-    items = scan if isinstance(scan, list | tuple) else [scan]
-    return any(isinstance(item, str | os.PathLike) for item in items)
+        except errors.UnknownModelError as error:  # it was unloaded after its config was read
+            raise errors.UnreachableError(str(error)) from error
 
 
 def _check_choice(name: str, value: str, choices: Sequence[str]) -> None:

@@ -77,7 +77,6 @@ class Segmentation:
         """
         if self.probabilities is None:
             raise OutputError(f"{path}: there are no probabilities; pass probabilities=True")
-        refuse_input(Path(path), self._scan)
         volume = self._scan.as_volume(self.probabilities)
         content = encode_probabilities(Path(path), volume, self._scan, self.report)
         self._write(Path(path), content)
@@ -91,10 +90,10 @@ class Segmentation:
         Raises:
             OutputError: The file cannot be written.
         """
-        refuse_input(Path(path), self._scan)
         self._write(Path(path), self._repr_png_())
 
     def _write(self, path: Path, content: bytes) -> None:
+        refuse_input(path, self._scan)
         atomic.write_bytes(path, content, allowed_mode(self._scan.files, path))
 
     def _repr_png_(self) -> bytes:

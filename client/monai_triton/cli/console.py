@@ -81,7 +81,7 @@ def run_app(app: typer.Typer) -> None:
 @contextlib.contextmanager
 def wrong_call() -> Iterator[None]:
     """Report a `ValueError` in the block as a mistake in the arguments, with status 2."""
-    from monai_triton.rpc.connection import TokenError
+    from monai_triton.core.errors import TokenError
 
     try:
         yield

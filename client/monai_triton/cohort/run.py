@@ -21,12 +21,11 @@ from monai_triton.cohort.steps.find import Job, plan_jobs
 from monai_triton.cohort.steps.send import Outcome, Sender
 from monai_triton.cohort.steps.withdraw import follow_manifest, withdraw_unlisted
 from monai_triton.cohort.to_folder import enrol, to_folder
-from monai_triton.core.errors import OutputError, ServerUnavailableError
+from monai_triton.core.errors import OutputError, ServerUnavailableError, UnknownModelError
 from monai_triton.core.summary import some
 from monai_triton.finding.found import Findings, FoundScan
 from monai_triton.finding.inputs import Inputs
 from monai_triton.formats.outputs.ours import EVALUATION, HIDDEN, PAGE, PROVENANCE, TABLE
-from monai_triton.rpc.connection import UnknownModelError
 from monai_triton.rpc.monitor import OnProgress
 from monai_triton.rpc.options import SegmentOptions
 

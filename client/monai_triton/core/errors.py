@@ -72,6 +72,60 @@ class DeadlineError(ServerError):
     code = "deadline"
 
 
+class UnreachableError(ServerUnavailableError):
+    """The request never reached a model, so it is safe to send it to any server."""
+
+
+class SilentError(UnreachableError, DeadlineError):
+    """The server hangs: it accepts requests, and answers none."""
+
+
+class BusyError(ServerUnavailableError):
+    """The model's queue is full."""
+
+
+class UnknownModelError(ServerError):
+    """The server has no such model or version."""
+
+    code = "unknown_model"
+
+
+class SharedMemoryError(ServerError):
+    """Shared memory cannot be used. `rpc.protocols.messages` gives the reasons that have a code."""
+
+
+class OutdatedServerError(ServerError):
+    """The server's code does not know an option of the request, and ignored it."""
+
+    code = "outdated_server"
+
+    @classmethod
+    def of(cls, option: str) -> "OutdatedServerError":
+        """Return the error for the option of this name."""
+        return cls(
+            f"the server ignored the request for {option}, so its code is older than this "
+            "client's; upgrade the server, and rebuild its monai.tar.gz if it has one"
+        )
+
+
+class TokenError(ValueError):
+    """The token cannot be sent."""
+
+
+class DifferentWeightsError(ServerError):
+    """Two replicas would give different masks, so their results must not be mixed."""
+
+    code = "different_weights"
+
+    @classmethod
+    def of(cls, model: str, first: str | None, second: str | None) -> "DifferentWeightsError":
+        """Return the error for these two digests of the model's weights."""
+        return cls(
+            f"the servers have different weights for {model} (sha256 {str(first)[:12]} and "
+            f"{str(second)[:12]}); give every replica the same repository"
+        )
+
+
 def cause_of(error: BaseException) -> str:
     """Describe any error in one line."""
     if isinstance(error, MonaiTritonError):

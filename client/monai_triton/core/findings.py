@@ -6,49 +6,43 @@ has a code here. docs/reference/troubleshooting.md explains each code.
 
 import difflib
 from collections.abc import Collection, Iterable
-from enum import Enum
 
 from monai_triton.core.errors import ScanError
 from monai_triton.core.report import ReportWarning, SegmentationReport
 
-
-class FindingKind(Enum):
-    """What the command, Python, the gateway and the node all do about a finding."""
-
-    REFUSE = "refuse"  # the result would be wrong, or we cannot tell
-    WARN = "warn"  # the result is right, and a person may want to know
-
-
-KINDS: dict[str, FindingKind] = {
-    "alternating_slices": FindingKind.REFUSE,
-    "assumed_geometry": FindingKind.REFUSE,
-    "assumed_spacing": FindingKind.REFUSE,
-    "blank_slices": FindingKind.REFUSE,
-    "implausible_spacing": FindingKind.REFUSE,
-    "interrupted": FindingKind.REFUSE,
-    "inverted_greys": FindingKind.REFUSE,
-    "no_orientation": FindingKind.REFUSE,
-    "not_hounsfield": FindingKind.REFUSE,
-    "orientation_conflict": FindingKind.REFUSE,
-    "spacing_conflict": FindingKind.REFUSE,
-    "voxel_order": FindingKind.REFUSE,
-    "wrong_modality": FindingKind.REFUSE,
-    "demo_weights": FindingKind.WARN,
-    "edited": FindingKind.WARN,
-    "empty_mask": FindingKind.WARN,
-    "fast_fallback": FindingKind.WARN,
-    "fast_unavailable": FindingKind.WARN,
-    "focused_unavailable": FindingKind.WARN,
-    "gpu_fallback": FindingKind.WARN,
-    "images_passed_over": FindingKind.WARN,
-    "outdated": FindingKind.WARN,
-    "removed_components": FindingKind.WARN,
-    "resampled_grid": FindingKind.WARN,
-    "sform_qform_differ": FindingKind.WARN,
-    "touches_edge": FindingKind.WARN,
-    "withdrawn": FindingKind.WARN,
-}
-REFUSED = tuple(code for code, kind in KINDS.items() if kind is FindingKind.REFUSE)
+# The result would be wrong, or we cannot tell. The command, Python, gateway and node all refuse it.
+REFUSED = (
+    "alternating_slices",
+    "assumed_geometry",
+    "assumed_spacing",
+    "blank_slices",
+    "implausible_spacing",
+    "interrupted",
+    "inverted_greys",
+    "no_orientation",
+    "not_hounsfield",
+    "orientation_conflict",
+    "spacing_conflict",
+    "voxel_order",
+    "wrong_modality",
+)
+# The result is right, and a person may want to know.
+WARNED = (
+    "demo_weights",
+    "edited",
+    "empty_mask",
+    "fast_fallback",
+    "fast_unavailable",
+    "focused_unavailable",
+    "gpu_fallback",
+    "images_passed_over",
+    "outdated",
+    "removed_components",
+    "resampled_grid",
+    "sform_qform_differ",
+    "touches_edge",
+    "withdrawn",
+)
 
 
 def split_codes(text: str) -> list[str]:
@@ -60,7 +54,7 @@ def parse_accept(typed: str | Iterable[str] | None) -> tuple[str, ...]:
     """Return the codes that a user accepts, sorted. Raise ValueError for an unknown code."""
     texts = [typed] if isinstance(typed, str) else typed or ()
     codes = {code for text in texts for code in split_codes(str(text))}
-    for code in codes - KINDS.keys():
+    for code in codes.difference(REFUSED, WARNED):
         close = difflib.get_close_matches(code, REFUSED, 1)
         hint = f"did you mean {close[0]}?" if close else f"the codes are {', '.join(REFUSED)}"
         raise ValueError(f"{code!r} is no code that can be accepted; {hint}")

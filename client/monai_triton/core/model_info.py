@@ -13,14 +13,6 @@ from monai_triton.core.errors import ScanError, ServerError
 from monai_triton.core.report import ReportWarning, warning
 from monai_triton.core.scan import Scan
 
-_DTYPES = {
-    "FP32": "float32",
-    "FP16": "float16",
-    "INT16": "int16",
-    "UINT8": "uint8",
-    "UINT16": "uint16",
-}
-
 
 @dataclass(frozen=True)
 class ModelInfo:
@@ -36,14 +28,13 @@ class ModelInfo:
     def from_config(cls, config: dict[str, Any]) -> "ModelInfo":
         """Read config.pbtxt as JSON, which is how Triton gives it to clients and to models."""
         tensors = [*config.get("input", []), *config.get("output", [])]
+        groups = config.get("instance_group", [])
         return cls(
             config["name"],
             {k: v.get("string_value", "") for k, v in config.get("parameters", {}).items()},
             {t["name"]: t["data_type"].removeprefix("TYPE_") for t in tensors},
             {t["name"]: tuple(int(n) for n in t["dims"]) for t in tensors},
-            frozenset(
-                n for group in config.get("instance_group", []) for n in group.get("gpus", [])
-            ),
+            frozenset(n for group in groups for n in group.get("gpus", [])),
         )
 
     @cached_property
@@ -68,7 +59,7 @@ class ModelInfo:
 
     def dtype(self, tensor: str) -> np.dtype[Any]:
         """Return the NumPy type of an input or an output."""
-        return np.dtype(_DTYPES[self.types[tensor]])
+        return np.dtype(self.types[tensor].lower().replace("fp", "float"))
 
     def require_task(self, task: str) -> None:
         """Refuse a model that the client cannot use for this task."""

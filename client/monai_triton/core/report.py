@@ -17,7 +17,7 @@ AS_STORED = "as-stored"
 
 
 class ReportWarning(TypedDict):
-    """A finding about a scan or its result. `findings.KINDS` says whether it refuses the scan."""
+    """A finding about a scan or its result. Those in `findings.REFUSED` refuse the scan."""
 
     code: str
     message: str

@@ -14,10 +14,9 @@ def summary(report: SegmentationReport, most: int = 6) -> str:
         f"{e['name']} {e['voxels']:,} voxels"
         if e["volume_ml"] is None
         else f"{e['name']} {e['volume_ml']:.1f} ml"
-        for e in found[:most]
+        for e in found
     ]
-    more = f" and {len(found) - most} more" if len(found) > most else ""
-    return ", ".join(parts) + more if found else "nothing found"
+    return some(parts, most) or "nothing found"
 
 
 def briefly(warnings: Sequence[ReportWarning]) -> list[ReportWarning]:

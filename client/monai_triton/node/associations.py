@@ -83,7 +83,9 @@ def doubts_after(
     transfers: Sequence[Transfer], entry: SpoolEntry, count_images: Callable[[], int]
 ) -> tuple[bool, tuple[int, ...]]:
     """Return a series' `cut` and `awaited` now that the last of its transfers has ended."""
-    last, since_cut = transfers[-1], _since_cut(transfers)
+    # A transfer was cut at its last image: a lost connection may be noticed only a minute later.
+    cut_at = max((transfer.last_at for transfer in transfers if transfer.broken), default=-math.inf)
+    last, since_cut = transfers[-1], [t for t in transfers if t.finished and t.first_at > cut_at]
     cut, awaited = entry.cut or last.broken, entry.awaited
     if last.broken and last.next_number:
         awaited = (*awaited, last.next_number)
@@ -92,12 +94,3 @@ def doubts_after(
         return False, ()
     resumed = sum(transfer.added for transfer in since_cut) > 1  # one image may be only a stray
     return cut and not resumed, awaited
-
-
-def _since_cut(transfers: Sequence[Transfer]) -> list[Transfer]:
-    """Return the finished transfers that began after the last image of any broken one.
-
-    A broken transfer's end says less: a lost connection may be noticed only a minute later.
-    """
-    cut_at = max((transfer.last_at for transfer in transfers if transfer.broken), default=-math.inf)
-    return [transfer for transfer in transfers if transfer.finished and transfer.first_at > cut_at]

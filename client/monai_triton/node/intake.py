@@ -12,19 +12,17 @@ from pynetdicom.events import Event
 from pynetdicom.pdu_primitives import A_RELEASE
 
 from monai_triton.core.errors import MonaiTritonError, OutputError, ScanError
+from monai_triton.finding.found import digest_of
 from monai_triton.formats.dicom.parsing import read_dataset, text
 from monai_triton.formats.files import File, reading
 from monai_triton.node.associations import IncomingAssociation
 from monai_triton.node.connections import Connections, limit_messages
-from monai_triton.node.ledger import IncomingImage, Ledger, Log
-from monai_triton.node.settings import NodeSettings
+from monai_triton.node.ledger import IncomingImage, Ledger
+from monai_triton.node.spool import ImageKey
 
 # Of those that a sender offers together, the first here is taken, so the lossy ones come last.
 _TRANSFER_SYNTAXES = [
-    uid.ExplicitVRLittleEndian,
-    uid.ImplicitVRLittleEndian,
-    uid.ExplicitVRBigEndian,
-    uid.DeflatedExplicitVRLittleEndian,
+    *uid.UncompressedTransferSyntaxes,
     uid.JPEGLosslessSV1,
     uid.JPEGLossless,
     uid.JPEGLSLossless,
@@ -51,13 +49,13 @@ _REPEAT_S = 60  # a sender that is refused may try thousands of images
 class Intake:
     """Receives images, with a thread for each sender."""
 
-    def __init__(self, ledger: Ledger, settings: NodeSettings, log: Log) -> None:
-        self._ledger, self._settings, self._log = ledger, settings, log
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger, self._settings = ledger, ledger.settings
         self._told: dict[str, float] = {}
         self._associations: dict[Association, IncomingAssociation] = {}
 
     def tidy(self) -> None:
-        """Note the associations that pynetdicom has ended, after an error of its context, with no event."""
+        """Note the associations that pynetdicom has ended, after an error of its own, with no event."""
         for association in list(self._associations):
             if not association.is_alive():
                 self._end(association, released=False)
@@ -150,7 +148,7 @@ class Intake:
         now = time.monotonic()
         recent = {line: at for line, at in self._told.items() if now - at < _REPEAT_S}
         if line not in recent:
-            self._log(line)
+            self._ledger.log(line)
         self._told = {line: now} | recent
 
 
@@ -168,12 +166,12 @@ def _free_its_place(event: Event) -> None:
 def _read_header(content: bytes, sender: str) -> IncomingImage:
     with reading(file := File(Path("the image"), content=content)):
         header = read_dataset(file)
-    return IncomingImage(
-        patient_id=text(header, "PatientID"),
-        study_uid=text(header, "StudyInstanceUID"),
-        series_uid=text(header, "SeriesInstanceUID"),
-        uid=text(header, "SOPInstanceUID") or text(header.file_meta, "MediaStorageSOPInstanceUID"),
-        number=text(header, "InstanceNumber"),
-        position=text(header, "ImagePositionPatient"),
-        sender=sender,
-    )
+    sop = text(header, "SOPInstanceUID") or text(header.file_meta, "MediaStorageSOPInstanceUID")
+    number, position = text(header, "InstanceNumber"), text(header, "ImagePositionPatient")
+    marks = [digest_of(ascii(part)) for part in (sop, number or position, position or number)]
+    # The patient's ID counts too, since anonymisers reuse UIDs.
+    study = ascii([text(header, "PatientID"), text(header, "StudyInstanceUID")])
+    series_uid = text(header, "SeriesInstanceUID")
+    id = f"{digest_of(study)[:10]}-{digest_of(study + series_uid)[:10]}"
+    key = ImageKey(marks[0][:16], marks[1][:8], marks[2][:8])
+    return IncomingImage(id, key, number, series_uid, sender)

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from monai_triton.core.errors import OutputError
-from monai_triton.finding.found import digest_of
 from monai_triton.formats.kinds import DICOM_SR
 from monai_triton.node.associations import IncomingAssociation, Transfer, comes_singly, doubts_after
 from monai_triton.node.settings import NodeSettings
@@ -28,26 +27,11 @@ _NOT_TAKEN = "not_taken"
 class IncomingImage:
     """What a received image's header says about where the image belongs."""
 
-    patient_id: str  # since anonymisers reuse UIDs
-    study_uid: str
-    series_uid: str
-    uid: str
+    id: str  # of its series; the part before the hyphen stands for its study
+    key: ImageKey
     number: str
-    position: str
+    series_uid: str
     sender: str
-
-    @property
-    def id(self) -> str:
-        """The ID of the image's series. The part before the hyphen stands for its study."""
-        study = ascii([self.patient_id, self.study_uid])
-        return f"{digest_of(study)[:10]}-{digest_of(study + self.series_uid)[:10]}"
-
-    @property
-    def key(self) -> ImageKey:
-        """The key that names the image's file."""
-        parts = (self.uid, self.number or self.position, self.position or self.number)
-        uid, number, position = (digest_of(ascii(part)) for part in parts)
-        return ImageKey(uid[:16], number[:8], position[:8])
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +47,7 @@ class Ledger:
     """The spool behind a lock, with the timers that need not outlive the node."""
 
     def __init__(self, spool: Spool, settings: NodeSettings, log: Log) -> None:
-        self.spool, self._settings, self._log = spool, settings, log
+        self.spool, self.settings, self.log = spool, settings, log
         self._lock = threading.RLock()
         self._entries = spool.entries()
         self._tickets: dict[str, Ticket] = {}
@@ -81,7 +65,7 @@ class Ledger:
             for id, entry in list(self._entries.items()):
                 if entry.outcome == "waiting":
                     self._wait(id)
-                elif entry.outcome == "held" and entry.code in self._settings.accept:
+                elif entry.outcome == "held" and entry.code in self.settings.accept:
                     self._requeue(id)
         self._take_requests()  # now, so that a release is not taken to cover images yet to come
 
@@ -124,7 +108,7 @@ class Ledger:
                 if (entry := self.entry(id)).cut or entry.awaited:
                     self._requeue(id)  # all of it may be coming again
                 return True
-        if shutil.disk_usage(spool.path).free - len(content) < self._settings.min_free_bytes:
+        if shutil.disk_usage(spool.path).free - len(content) < self.settings.min_free_bytes:
             return False
         with spool.staged(content) as staged, self._lock:
             self._reopen(image)  # first, so that no kill can leave a new image unnoticed
@@ -147,25 +131,20 @@ class Ledger:
             association.end(released=released)
             for id, transfer in association.transfers.items():
                 if self._is_there(id) and id in self._tickets:
-                    self._transfers.setdefault(id, []).append(transfer)
-                    self._wait(id)
-                    self._change_if_possible(id, **self._after_transfer(id))
+                    self._end_transfer(id, transfer)
             # Other series' numbers and counts may explain those of one that is held.
             studies = {_study(id) for id, new in association.transfers.items() if new.added}
             for id, entry in list(self._entries.items()):
                 if entry.outcome == "held" and not entry.cut and _study(id) in studies:
                     self._requeue(id)
 
-    def _after_transfer(self, id: str) -> dict[str, Any]:
-        entry, transfers = self.entry(id), self._transfers[id]
+    def _end_transfer(self, id: str, transfer: Transfer) -> None:
+        entry, transfers = self.entry(id), self._transfers.setdefault(id, [])
+        transfers.append(transfer)
         cut, awaited = doubts_after(transfers, entry, partial(self.spool.count, id))
-        more = comes_singly(transfers) or id in self._connected()
-        return {
-            "cut": cut,
-            "awaited": awaited,
-            "unfinished": entry.unfinished and more,
-            "cause": "",
-        }
+        unfinished = entry.unfinished and (comes_singly(transfers) or id in self._connected())
+        self._wait(id)
+        self._change_if_possible(id, cut=cut, awaited=awaited, unfinished=unfinished, cause="")
 
     def _connected(self) -> set[str]:
         return {id for association in self._associations for id in association.series}
@@ -190,14 +169,14 @@ class Ledger:
             anew = {"outcome": "waiting", "cause": "", "code": "", "accepted": ()}
             self._change(id, unfinished=True, **anew, **whose)
         if not waits:
-            self._log(f"{id}: receiving from {image.sender}")
+            self.log(f"{id}: receiving from {image.sender}")
         self._wait(id)
         if id in self._refused:
             self.spool.note_refused(id, self._refused[id])
             del self._refused[id]
 
     def _wait(self, id: str, seconds: float | None = None) -> None:
-        seconds = self._settings.quiet_s if seconds is None else seconds
+        seconds = self.settings.quiet_s if seconds is None else seconds
         self._tickets[id] = Ticket(id, time.monotonic() + seconds)
 
     def _change(self, id: str, **changes: Any) -> None:
@@ -206,8 +185,9 @@ class Ledger:
         self._entries[id] = entry
 
     def _change_if_possible(self, id: str, **changes: Any) -> None:
-        """Change a series' state. On a full disk, the change lasts only while the node runs."""
-        if (entry := self._entries[id].model_copy(update=changes)) != self._entries[id]:
+        """Change a series' state, if it exists. On a full disk, that lasts only while the node runs."""
+        entry = self.entry(id).model_copy(update=changes)
+        if self._is_there(id) and entry != self._entries[id]:
             self._entries[id] = entry
             with contextlib.suppress(OSError, OutputError):
                 self._change(id)
@@ -225,8 +205,8 @@ class Ledger:
         """Lend this thread the ticket of the series that has been due for longest, if any is due."""
         with self._lock:
             now, tickets, connected = time.monotonic(), self._tickets.values(), self._connected()
-            lively = {t.id for t in tickets if now < t.since + self._settings.quiet_s} | connected
-            studies = set(map(_study, lively)) if self._settings.rules.compares else set()
+            lively = {t.id for t in tickets if now < t.since + self.settings.quiet_s} | connected
+            studies = set(map(_study, lively)) if self.settings.rules.compares else set()
             due = [t for t in tickets if t.due <= now and t.id not in connected]
             due = [t for t in due if _study(t.id) not in studies]
             free = [t for t in due if t.id not in self._taken and self._is_there(t.id)]
@@ -286,7 +266,7 @@ class Ledger:
             self._change(ticket.id, **blank | changes, outcome=outcome)
             del self._tickets[ticket.id]
             self._transfers.pop(ticket.id, None)
-            self._log(f"{ticket.id}: {line}")
+            self.log(f"{ticket.id}: {line}")
 
     def unsent(self) -> dict[str, tuple[str, ...]]:
         """Return the names of the files to send, by series. A series that has changed since has none."""
@@ -300,7 +280,7 @@ class Ledger:
                 left = tuple(other for other in entry.unsent if other != name)
                 self._change_if_possible(id, unsent=left, cause=entry.cause if left else "")
                 if not left:
-                    self._log(f"{id}: delivered run {entry.run}")
+                    self.log(f"{id}: delivered run {entry.run}")
 
     def not_sent(self, id: str, cause: str) -> None:
         """Note why a series' result is not delivered yet, for `monai-triton spool`."""
@@ -308,7 +288,7 @@ class Ledger:
             entry = self.entry(id)
             if self._is_there(id) and entry.state == "sending" and entry.cause != cause:
                 self._change(id, cause=cause)
-                self._log(f"{id}: not delivered yet: {cause}")
+                self.log(f"{id}: not delivered yet: {cause}")
 
     def not_taken(self, id: str, names: tuple[str, ...], cause: str, *, needs_seg: bool) -> None:
         """Note that the receiver will never take these files, which are all that was left to send.
@@ -326,16 +306,16 @@ class Ledger:
             ):
                 cause += ", so it has only the RTSTRUCT"
                 self._change_if_possible(id, unsent=(), cause=cause)
-                self._log(f"{id}: delivered run {entry.run}; {cause}")
+                self.log(f"{id}: delivered run {entry.run}; {cause}")
             else:
                 cause += "; have it set up for that, or change --format, and use `spool --retry`"
                 self._change_if_possible(id, outcome="failed", code=_NOT_TAKEN, cause=cause)
-                self._log(f"{id}: set aside ({_NOT_TAKEN})")
+                self.log(f"{id}: set aside ({_NOT_TAKEN})")
 
     def redo(self, id: str, accept: Iterable[str] = ()) -> None:
         """Segment a series again now, accepting those codes, and send even an unchanged result."""
         with self._lock:
-            if accept and self._is_there(id):
+            if accept:
                 accepted = tuple(sorted({*self.entry(id).accepted, *accept}))
                 self._change_if_possible(id, accepted=accepted)
             self._requeue(id, 0, resend=True)
@@ -345,25 +325,21 @@ class Ledger:
             self.redo(*request)
             self.spool.end_retry(*request)
 
-    def _note_silence(self) -> None:
-        now, connected = time.monotonic(), self._connected()
-        for id in [id for id, ticket in self._tickets.items() if ticket.due <= now]:
-            if self._is_there(id):
-                changes = {"cause": _CONNECTED} if id in connected else {"unfinished": False}
-                self._change_if_possible(id, **changes)
-
     def tidy(self) -> None:
         """Take up the requests to retry, note what has gone quiet, and delete what has expired."""
         self._take_requests()
         with self._lock:
-            self._note_silence()
-            last = time.time() - self._settings.keep_s
+            now, connected = time.monotonic(), self._connected()
+            for id in [id for id, ticket in self._tickets.items() if ticket.due <= now]:
+                changes = {"cause": _CONNECTED} if id in connected else {"unfinished": False}
+                self._change_if_possible(id, **changes)
+            last = time.time() - self.settings.keep_s
             for id, entry in [pair for pair in self._entries.items() if pair[1].changed_at < last]:
                 empty = entry.state == "failed" and self.spool.is_empty(id)  # all were refused
                 if (empty or entry.state in ("delivered", "passed_over")) and self._is_there(id):
                     self.spool.expire(id, entry)
                     del self._entries[id]
-                    self._log(f"{id}: expired")
+                    self.log(f"{id}: expired")
         self.spool.empty_trash()
 
 

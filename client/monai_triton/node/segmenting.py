@@ -4,17 +4,9 @@ import threading
 from dataclasses import dataclass, replace
 
 from monai_triton.client import Client
+from monai_triton.core import errors
 from monai_triton.core.card import ModelCard, select_labels, split_labels
 from monai_triton.core.digests import sha256
-from monai_triton.core.errors import (
-    DeadlineError,
-    MonaiTritonError,
-    OutputError,
-    ScanError,
-    ServerError,
-    ServerUnavailableError,
-    cause_of,
-)
 from monai_triton.core.findings import REFUSED
 from monai_triton.core.report import ReportWarning, warning
 from monai_triton.finding.found import FoundScan
@@ -25,13 +17,14 @@ from monai_triton.formats.kinds import DICOM_SR
 from monai_triton.formats.outputs.dicom import encode_dicom
 from monai_triton.formats.outputs.ours import checksum
 from monai_triton.node.choosing import NoVolume, PassedOver, choose
-from monai_triton.node.ledger import Ledger, Log, Ticket
+from monai_triton.node.ledger import Ledger, Ticket
 from monai_triton.node.settings import NodeSettings
 from monai_triton.result import Segmentation
 
 _PARTIAL = "interrupted"  # the code of a series that may be only a part
 _MOST_STRIKES, _MOST_CRASHES = 3, 5
 _OUTAGE_PAUSE_S, _LONGEST_PAUSE_S = 2.0, 120.0
+_OUTAGES = (errors.ServerUnavailableError, errors.DeadlineError)
 _RELEASE = "`monai-triton spool SPOOL ID --release`"
 _WHERE_TO_ACCEPT = (
     " (`monai-triton spool SPOOL ID` takes --accept for one series, `receive` for all)"
@@ -85,16 +78,9 @@ class _VolumeResult:
 class SeriesSegmenter:
     """Takes due series from the ledger, and segments them. The workers' threads share it."""
 
-    def __init__(
-        self,
-        client: Client,
-        ledger: Ledger,
-        settings: NodeSettings,
-        log: Log,
-        stop: threading.Event,
-    ) -> None:
-        self._client, self._ledger, self._settings = client, ledger, settings
-        self._log, self._stop = log, stop
+    def __init__(self, client: Client, ledger: Ledger, stop: threading.Event) -> None:
+        self._client, self._ledger, self._stop = client, ledger, stop
+        self._settings, self._log = ledger.settings, ledger.log
         self._failures: dict[str, _Failures] = {}
         self._successes, self._outage = 0, ""
 
@@ -109,7 +95,7 @@ class SeriesSegmenter:
         """Return the model's card. While the model cannot be used, raise, and log the cause once."""
         try:
             card = self._card()
-        except ServerError as error:
+        except errors.ServerError as error:
             was, self._outage = self._outage, str(error)
             if was != str(error):
                 self._log(f"waiting for the model: {error}")
@@ -122,20 +108,21 @@ class SeriesSegmenter:
         usable = {m["name"]: m for m in listed if m["task"] == "segmentation"}
         if name not in usable:
             others = ", ".join(usable) or "none"
-            raise ServerError(f"the server has no segmentation model {name}; it has: {others}")
-        if len(channels := usable[name]["channels"]) > 1:
-            raise ServerError(f"{name} takes {len(channels)} channels, and a series gives one")
+            cause = f"the server has no segmentation model {name}; it has: {others}"
+            raise errors.ServerError(cause)
+        if (count := len(usable[name]["channels"])) > 1:
+            raise errors.ServerError(f"{name} takes {count} channels, and a series gives one")
         card = ModelCard.from_listed(usable[name])
         if not (self._settings.rules.names_kind or card.mismatch("any other")):
-            raise ServerError(
+            raise errors.ServerError(
                 f"{name} does not say which modality it is for, so the node needs --series: "
                 "modality=MR, description=TEXT, or all if it is sent nothing else"
             )
         if card.newest and (labels := self._labels(card)) is not None:
             try:
                 select_labels(card.newest["labels"], labels)
-            except ScanError as error:  # no series is at fault
-                raise ServerError(str(error)) from error
+            except errors.ScanError as error:  # no series is at fault
+                raise errors.ServerError(str(error)) from error
         return card
 
     def _labels(self, card: ModelCard) -> list[str] | None:
@@ -145,7 +132,7 @@ class SeriesSegmenter:
     def _try(self, ticket: Ticket) -> None:
         try:
             card = self.card()
-        except ServerError as error:
+        except errors.ServerError as error:
             self._ledger.postpone(ticket, str(error), _OUTAGE_PAUSE_S)
             self._stop.wait(_OUTAGE_PAUSE_S)
             return
@@ -216,13 +203,14 @@ class SeriesSegmenter:
     def _check_whole(self, id: str) -> None:
         entry, cure = self._ledger.entry(id), "send the whole series again"
         if entry.crashes >= _MOST_CRASHES:
-            raise ScanError(f"the node ended {entry.crashes} times while it read it", "crashed")
+            cause = f"the node ended {entry.crashes} times while it read it"
+            raise errors.ScanError(cause, "crashed")
         if refused := self._ledger.count_refused(id):
             cause = "could not be stored, for lack of space or as larger than --max-image-mb"
-            raise ScanError(f"{refused} of its images {cause}; {cure}", "incomplete")
+            raise errors.ScanError(f"{refused} of its images {cause}; {cure}", "incomplete")
         if (count := self._ledger.spool.count(id)) < max(entry.least_images, 1):
             had = f", and had {entry.least_images} before it expired" * bool(entry.least_images)
-            raise ScanError(f"it has {count} image(s){had}; {cure}", "incomplete")
+            raise errors.ScanError(f"it has {count} image(s){had}; {cure}", "incomplete")
 
     def _segment(
         self, ticket: Ticket, found: FoundScan, card: ModelCard, doubts: list[ReportWarning]
@@ -253,17 +241,16 @@ class SeriesSegmenter:
 
         An outage may look like a scan that kills the server, but in an outage no other scan succeeds.
         """
-        code = error.code if isinstance(error, MonaiTritonError) else "internal"
+        code = error.code if isinstance(error, errors.MonaiTritonError) else "internal"
         failures = self._failures.setdefault(ticket.id, _Failures())
-        away = isinstance(error, ServerUnavailableError | DeadlineError) or code == "unknown_model"
-        full = code == "disk_full" or (
-            isinstance(error, OSError) and OutputError.of("", error).code == "disk_full"
-        )
-        failures.strikes += 0 <= failures.successes < self._successes if away else not full
+        away = isinstance(error, _OUTAGES) or code == "unknown_model"
+        fault = errors.OutputError.of("", error).code if isinstance(error, OSError) else code
+        others_succeed = 0 <= failures.successes < self._successes
+        failures.strikes += others_succeed if away else fault != "disk_full"
         failures.attempts, failures.successes = failures.attempts + 1, self._successes
-        cause = self._without_folder(ticket, cause_of(error))
+        cause = self._without_folder(ticket, errors.cause_of(error))
         cause += _WHERE_TO_ACCEPT * (code in REFUSED)
-        if isinstance(error, ScanError) or failures.strikes >= _MOST_STRIKES:
+        if isinstance(error, errors.ScanError) or failures.strikes >= _MOST_STRIKES:
             del self._failures[ticket.id]
             self._ledger.settle(ticket, "failed", f"set aside ({code})", cause=cause, code=code)
         else:

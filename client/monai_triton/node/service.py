@@ -37,8 +37,8 @@ def serve(client: Client, settings: NodeSettings, started: Callable[[int], None]
 
     with Spool.owned(settings.spool) as spool, contextlib.suppress(KeyboardInterrupt):
         ledger = Ledger(spool, settings, log)
-        intake = Intake(ledger, settings, log)
-        segmenter = SeriesSegmenter(client, ledger, settings, log, stop)
+        intake = Intake(ledger)
+        segmenter = SeriesSegmenter(client, ledger, stop)
         sender = ResultSender(ledger, settings)
 
         def tidy() -> None:

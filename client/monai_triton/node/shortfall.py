@@ -102,10 +102,8 @@ def _by_count(images: list[_Image], others: _Others) -> str | None:
         had, stated = frames if for_each else _frames(images), group[1]
         if had < stated:
             kin = (i for other in others() for i in other)
-            if (
-                had + _frames(i for i in kin if (i.acquisition, i.in_acquisition) == group)
-                != stated
-            ):
+            elsewhere = _frames(i for i in kin if (i.acquisition, i.in_acquisition) == group)
+            if had + elsewhere != stated:
                 return f"it has {had} of the {stated} images that its headers state"
     return None
 

@@ -14,51 +14,11 @@ from urllib.parse import urlsplit
 from numpy.typing import NDArray
 
 from monai_triton.core.contract import PROBABILITIES, PROGRESS_MODEL
-from monai_triton.core.errors import DeadlineError, ServerError, ServerUnavailableError
+from monai_triton.core.errors import DeadlineError, OutdatedServerError, ServerError, TokenError
 
 _DEFAULT_PORTS = {"grpc": 8001, "http": 8000, "grpcs": 443, "https": 443}
 
 Reply = dict[str, NDArray[Any]]
-
-
-class UnreachableError(ServerUnavailableError):
-    """The request never reached a model, so it is safe to send it to any server."""
-
-
-class SilentError(UnreachableError, DeadlineError):
-    """The server hangs: it accepts requests, and answers none."""
-
-
-class BusyError(ServerUnavailableError):
-    """The model's queue is full."""
-
-
-class UnknownModelError(ServerError):
-    """The server has no such model or version."""
-
-    code = "unknown_model"
-
-
-class SharedMemoryError(ServerError):
-    """RegionSpan memory cannot be used. `protocols.messages` gives the reasons that have a code."""
-
-
-class OutdatedServerError(ServerError):
-    """The server's code does not know an option of the request, and ignored it."""
-
-    code = "outdated_server"
-
-    @classmethod
-    def of(cls, option: str) -> "OutdatedServerError":
-        """Return the error for the option of this name."""
-        return cls(
-            f"the server ignored the request for {option}, so its code is older than this "
-            "client's; upgrade the server, and rebuild its monai.tar.gz if it has one"
-        )
-
-
-class TokenError(ValueError):
-    """The token cannot be sent."""
 
 
 class ProgressTimeout(float):
@@ -178,12 +138,8 @@ class InferenceRequest:
     inputs: dict[str, InputTensor]
     outputs: dict[str, RegionSpan | None]
     parameters: dict[str, str | bool] = field(default_factory=dict)
-    reply_bytes: int = 0  # of the outputs that come in the reply, as far as they are known
+    wire_bytes: int = 0  # of the volumes in the request or in its reply, whichever are larger
     id: str = field(default_factory=lambda: secrets.token_hex(8))  # the reply must repeat it
-
-
-# The future reply to a request, and a function that drops that request and no other.
-PendingReply = tuple[Future[Reply], Callable[[], object]]
 
 
 class Connection(ABC):
@@ -216,22 +172,18 @@ class Connection(ABC):
         """Send a request, and return the outputs that did not go to shared memory."""
 
     @abstractmethod
-    def start(self, request: InferenceRequest, deadline: Deadline) -> PendingReply:
-        """Send a request without waiting for its reply."""
+    def start(
+        self, request: InferenceRequest, deadline: Deadline
+    ) -> tuple[Future[Reply], Callable[[], object]]:
+        """Send a request. Return its future reply, and a function that drops it and no other."""
 
     @abstractmethod
-    def register(self, name: str, byte_size: int, deadline: Deadline) -> None:
-        """Have the server map the file of this name in /dev/shm."""
-
-    @abstractmethod
-    def register_cuda(
-        self, name: str, handle: bytes, device: int, byte_size: int, deadline: Deadline
-    ) -> None:
-        """Have the server map a GPU's memory by its CUDA IPC handle."""
+    def register(self, kind: str, name: str, fields: dict[str, Any], deadline: Deadline) -> None:
+        """Have the server map a region. `kind` is `system` or `cuda`, and `fields` locate it."""
 
     @abstractmethod
     def unregister(self, kind: str, name: str, deadline: Deadline) -> None:
-        """Have the server let go of a region. `kind` is `system` or `cuda`."""
+        """Have the server let go of a region."""
 
     @abstractmethod
     def regions(self, deadline: Deadline) -> set[str]:

@@ -12,27 +12,13 @@ from numpy.typing import NDArray
 
 from monai_triton.core import contract
 from monai_triton.core.card import VersionCard
-from monai_triton.core.errors import DeadlineError, ServerError
+from monai_triton.core.errors import BusyError, DeadlineError, ServerError, SharedMemoryError
 from monai_triton.core.geometry import Affine, is_oblique, permuted
-from monai_triton.core.report import (
-    AS_STORED,
-    ClassificationReport,
-    ProbeReport,
-    Report,
-    SegmentationReport,
-)
+from monai_triton.core.report import AS_STORED, ProbeReport, Report, SegmentationReport
 from monai_triton.core.scan import Scan
 from monai_triton.rpc import progress
-from monai_triton.rpc.connection import (
-    BusyError,
-    Deadline,
-    InferenceRequest,
-    InputTensor,
-    RegionSpan,
-    SharedMemoryError,
-)
+from monai_triton.rpc.connection import Deadline, InferenceRequest, InputTensor, RegionSpan
 from monai_triton.rpc.monitor import ServerMonitor
-from monai_triton.rpc.region import gpu_of
 from monai_triton.rpc.replicas import Replica
 
 TRANSPORTS = ("auto", "shm", "cuda-shm", "wire")
@@ -40,6 +26,7 @@ _ALIGNMENT = 256
 _STATISTICS_S, _PAUSE_S = 5, 0.25
 
 Volumes = dict[str, NDArray[Any]]
+Inputs = dict[str, InputTensor]
 Outputs = dict[str, RegionSpan | None]
 Parameters = dict[str, str | bool]
 _logger = logging.getLogger("monai_triton")
@@ -65,29 +52,25 @@ class ModelCall:
         return cards.get(str(max(loaded or map(int, cards))))
 
     def infer(
-        self,
-        inputs: dict[str, InputTensor],
-        outputs: Outputs,
-        parameters: Parameters,
-        reply_bytes: int = 0,
+        self, inputs: Inputs, outputs: Outputs, parameters: Parameters, wire_bytes: int = 0
     ) -> tuple[Volumes, Report]:
         """Send a request, and return the outputs that did not go to a region, and the report."""
         outputs = outputs | {contract.REPORT: None}
         request = InferenceRequest(
-            self.model.name, self._version, inputs, outputs, parameters, reply_bytes
+            self.model.name, self._version, inputs, outputs, parameters, wire_bytes
         )
         reply = self._monitor.infer(request)
         return reply, json.loads(reply[contract.REPORT].tobytes())
 
-    def classify(self, content: bytes, **parameters: str | bool) -> ClassificationReport:
+    def send_file(self, content: bytes, **parameters: str | bool) -> Report:
         """Send an image file's bytes, and return the report."""
         image = InputTensor("BYTES", (1, 1), np.array([content], dtype=object))
-        return cast(ClassificationReport, self.infer({contract.IMAGE: image}, {}, parameters)[1])
+        return self.infer({contract.IMAGE: image}, {}, parameters)[1]
 
     def probe(self) -> ProbeReport:
         """Have the pipeline call its network on a small input, and return the model's report."""
         if self.model.card.task == "classification":
-            return cast(ProbeReport, self.classify(b"", probe=True))
+            return cast(ProbeReport, self.send_file(b"", probe=True))
         shape = (1, *(n if n > 0 else 2 for n in self.model.dims[contract.IMAGE]))
         zeros = np.zeros(shape, self.model.dtype(contract.IMAGE))
         image = InputTensor(self.model.types[contract.IMAGE], shape, zeros)
@@ -153,7 +136,10 @@ class Exchange:
     def _shared_gpu(self, scan: Scan) -> int:
         """Return a GPU that the model runs on. On any other, Triton may have no pool, and crash."""
         gpus = self.call.model.gpus
-        gpu = gpu_of(scan.voxels) if scan.on_gpu else min(gpus, default=0)
+        gpu = min(gpus, default=0)
+        if scan.on_gpu:  # the device is torch's or CuPy's
+            device = scan.voxels.device
+            gpu = int(device.index if hasattr(scan.voxels, "detach") else device.id)
         if gpu not in gpus:
             raise SharedMemoryError(f"no CUDA shared memory: the model does not run on GPU {gpu}")
         return gpu
@@ -198,7 +184,8 @@ class Exchange:
         if affine is not None:
             inputs[contract.AFFINE] = InputTensor("FP64", (1, 4, 4), np.ascontiguousarray(affine))
         voxel_bytes = sum(self.outputs[n] * model.dtype(n).itemsize for n in to if not to[n])
-        return self.call.infer(inputs, to, self.parameters, voxel_bytes * math.prod(shape[1:]))
+        wire_bytes = max(getattr(data, "nbytes", 0), voxel_bytes * math.prod(shape[1:]))
+        return self.call.infer(inputs, to, self.parameters, wire_bytes)
 
 
 def check_alive(replica: Replica, model: str, timeout_s: float) -> str:

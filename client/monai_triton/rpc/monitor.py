@@ -6,23 +6,9 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from monai_triton.core.errors import (
-    DeadlineError,
-    MonaiTritonError,
-    ScanError,
-    ServerUnavailableError,
-)
+from monai_triton.core import errors
 from monai_triton.rpc import progress
-from monai_triton.rpc.connection import (
-    BusyError,
-    Connection,
-    Deadline,
-    InferenceRequest,
-    Reply,
-    SharedMemoryError,
-    SilentError,
-    UnknownModelError,
-)
+from monai_triton.rpc.connection import Connection, Deadline, InferenceRequest, Reply
 from monai_triton.rpc.protocols import connect
 
 # Seconds between polls: for a caller who shows progress, and for one who does not.
@@ -55,9 +41,6 @@ OnProgress = Callable[[Progress], object]
 
 class CallbackError(BaseException):
     """Wraps an error of the caller's progress callback, so that no handler retries the request."""
-
-    def __init__(self, error: Exception) -> None:
-        self.error = error
 
 
 @dataclass
@@ -101,12 +84,12 @@ class ServerMonitor:
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         self._done.set()
-        if not isinstance(error, ServerUnavailableError | DeadlineError):
+        if not isinstance(error, errors.ServerUnavailableError | errors.DeadlineError):
             return
         if cause := self._connection.aborted_since(self._started_at):
-            raise SilentError(cause) from error
-        if isinstance(error, DeadlineError) and self._is_idle(_SHORTEST_HANG_S):
-            raise SilentError(f"{error}, and finished no other work: it hangs") from error
+            raise errors.SilentError(cause) from error
+        if isinstance(error, errors.DeadlineError) and self._is_idle(_SHORTEST_HANG_S):
+            raise errors.SilentError(f"{error}, and finished no other work: it hangs") from error
 
     def infer(self, request: InferenceRequest) -> Reply:
         """Send a request and wait for its reply. If the wait is cut short, cancel the request."""
@@ -116,13 +99,13 @@ class ServerMonitor:
         self._in_flight = in_flight = _InFlight(request)
         try:
             return self._wait(reply, in_flight)
-        except BusyError:
+        except errors.BusyError:
             if self.deadline.follows_progress:  # the queue may be full behind a run that advances
                 self._poll()
             self._show(in_flight.progress)
             raise
-        except (ScanError, SharedMemoryError, UnknownModelError):  # refused, so nothing runs
-            raise
+        except (errors.ScanError, errors.SharedMemoryError, errors.UnknownModelError):
+            raise  # it was refused, so nothing runs
         except BaseException:
             abandon()
             if not self._connection.has_streams:
@@ -146,7 +129,7 @@ class ServerMonitor:
             self._show(in_flight.progress)
             if self.deadline.follows_progress and not self.deadline.left and not reply.done():
                 url, seconds = self._connection.url, self.deadline.seconds
-                raise DeadlineError(f"{url} made no progress for {seconds:g} s")
+                raise errors.DeadlineError(f"{url} made no progress for {seconds:g} s")
         return reply.result()
 
     def _show(self, latest: Progress) -> None:
@@ -183,11 +166,11 @@ class ServerMonitor:
                     self._worked_at = time.monotonic()
                 if in_flight and not steps and not in_flight.seen_running:
                     self.deadline.note(url, self._executions or 0)
-            except DeadlineError:
+            except errors.DeadlineError:
                 if (silent_s := time.monotonic() - self._answered_at) < silence_s:
                     return None
                 return f"{url} did not answer within {silent_s:.0f} s, not even for its status: it hangs"
-            except MonaiTritonError:  # a refusal is an answer, and is no sign of a stall
+            except errors.MonaiTritonError:  # a refusal is an answer, and is no sign of a stall
                 self._worked_at = time.monotonic()
             self._answered_at = time.monotonic()
         if has_other and self._is_idle(_STALL_S):
@@ -202,9 +185,9 @@ class ServerMonitor:
             try:
                 connection, limit = self._connection_for_progress(), Deadline(timeout_s)
                 status = progress.ask(connection, limit, model=request.model, request=request.id)
-            except UnknownModelError:
+            except errors.UnknownModelError:
                 self._asks_progress = False
-            except MonaiTritonError:  # the progress model has died, or a proxy blocks it
+            except errors.MonaiTritonError:  # the progress model has died, or a proxy blocks it
                 in_flight.seen_running = False
         if status and (run := status["run"]):
             done = max(in_flight.progress.done, min(run["done"], _ALL_BUT_DONE))

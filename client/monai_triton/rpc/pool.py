@@ -5,17 +5,16 @@ import threading
 import time
 from collections.abc import Iterator
 
-from monai_triton.core.errors import MonaiTritonError, ScanError, ServerError
-from monai_triton.rpc.connection import BusyError, Connection, Deadline, SharedMemoryError
-from monai_triton.rpc.protocols import connect
-from monai_triton.rpc.region import (
-    PREFIX,
-    SHM_FOLDER,
-    CudaRegion,
-    Region,
-    SystemRegion,
-    remove_abandoned,
+from monai_triton.core.errors import (
+    BusyError,
+    MonaiTritonError,
+    ScanError,
+    ServerError,
+    SharedMemoryError,
 )
+from monai_triton.rpc.connection import Connection, Deadline
+from monai_triton.rpc.protocols import connect
+from monai_triton.rpc.region import CudaRegion, Region, SystemRegion, is_orphan, remove_abandoned
 
 # Triton lets go of a region only some time after its reply, and until then calls it "in use".
 _ANSWERED_S = 10.0
@@ -67,24 +66,22 @@ class RegionPool:
     def _take(self, byte_size: int, gpu: int | None) -> Region | None:
         with self._lock:
             idle = sorted((r for r in self._idle if r.device == gpu), key=lambda r: r.byte_size)
-            if not idle:
-                return None
-            region = next((r for r in idle if r.byte_size >= byte_size), idle[0])
-            self._idle.remove(region)
-        if region.byte_size >= byte_size:
-            return region
-        self._discard(region)
-        return None
+            fitting = next((r for r in idle if r.byte_size >= byte_size), None)
+            if idle:
+                self._idle.remove(fitting or idle[0])
+        if idle and not fitting:  # a larger region takes its place
+            self._discard(idle[0])
+        return fitting
 
     def _create(self, byte_size: int, gpu: int | None, deadline: Deadline) -> Region:
-        region: Region = (
+        region = (
             SystemRegion(byte_size, self._permissions)
             if gpu is None
             else CudaRegion(byte_size, gpu)
         )
         self._all.add(region)
         try:
-            region.register(self._connection, deadline)
+            self._connection.register(region.kind, region.name, region.fields(), deadline)
         except BaseException as error:
             self._discard(region, _UNANSWERED_S)
             if isinstance(error, ScanError):  # Triton calls any failure here an invalid argument
@@ -138,15 +135,7 @@ class RegionPool:
                 raise SharedMemoryError(self._refusal)
 
     def _probe(self, deadline: Deadline) -> None:
-        try:
-            probe = self._create(64, None, deadline)
-        except SharedMemoryError as error:
-            if error.code != "region_hidden":
-                raise
-            raise SharedMemoryError(
-                "the server cannot open this client's shared memory: it is on another machine, in "
-                "a container with its own /dev/shm, or runs as another user"
-            ) from error
+        probe = self._create(64, None, deadline)
         try:
             soon = Deadline(min(deadline.left, _PROBE_S))  # no monitor guards these connections
             seen = [probe.name in c.regions(soon) for c in self._new_connections()]
@@ -166,10 +155,10 @@ class RegionPool:
                 yield connection
 
     def _reclaim(self, deadline: Deadline) -> None:
-        """Unregister the regions of dead clients, which are those that have no file in /dev/shm."""
+        """Unregister the regions of dead clients."""
         remove_abandoned()
         for name in self._connection.regions(deadline):
-            if name.startswith(PREFIX) and not (SHM_FOLDER / name).exists():
+            if is_orphan(name):
                 self._unregister("system", name, deadline)
 
     def forget(self) -> None:

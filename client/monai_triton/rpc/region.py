@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from monai_triton.core.errors import SharedMemoryError
 from monai_triton.extras import needs_extra
-from monai_triton.rpc.connection import Connection, Deadline, SharedMemoryError
 
 SHM_FOLDER = Path("/dev/shm")
 PREFIX = "monai_triton_"
@@ -44,21 +44,22 @@ class SystemRegion:
             descriptor = os.open(path, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600)
         except OSError as error:
             raise SharedMemoryError(f"{SHM_FOLDER} cannot be used: {error.strerror}") from error
-        self._release = weakref.finalize(self, _remove, path, descriptor, os.getpid())
+        # It frees the region, even if the server still maps it.
+        self.release = weakref.finalize(self, _remove, path, descriptor, os.getpid())
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX)  # before it has a size: see remove_abandoned
             os.fchmod(descriptor, permissions)
             os.posix_fallocate(descriptor, 0, byte_size)
             self._map = mmap.mmap(descriptor, byte_size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
         except OSError as error:
-            self._release()
+            self.release()
             raise SharedMemoryError(
                 f"{SHM_FOLDER} has no room for {byte_size >> 20} MB: {error.strerror}"
             ) from error
 
-    def register(self, connection: Connection, deadline: Deadline) -> None:
-        """Have the server map the region."""
-        connection.register(self.name, self.byte_size, deadline)
+    def fields(self) -> dict[str, Any]:
+        """Return what the server needs to map the region, by the names of Triton's protocol."""
+        return {"key": f"/{self.name}", "offset": 0, "byte_size": self.byte_size}
 
     def write(self, voxels: Any, dtype: np.dtype[Any]) -> None:
         """Put the scan at the region's start."""
@@ -67,10 +68,6 @@ class SystemRegion:
     def read(self, shape: tuple[int, ...], dtype: np.dtype[Any], offset: int) -> NDArray[Any]:
         """Return a copy of an output, since the region will be reused."""
         return np.ndarray(shape, dtype, self._map, offset).copy()
-
-    def release(self) -> None:
-        """Free the region, even if the server still maps it."""
-        self._release()
 
 
 def _remove(path: Path, descriptor: int, owner: int) -> None:
@@ -102,9 +99,9 @@ def remove_abandoned() -> None:
                 os.close(descriptor)
 
 
-def gpu_of(voxels: Any) -> int:
-    """Return the number of the GPU that holds a CuPy or a torch array."""
-    return int(voxels.device.index if hasattr(voxels, "detach") else voxels.device.id)
+def is_orphan(name: str) -> bool:
+    """Return whether a registered region is one of ours whose file is gone."""
+    return name.startswith(PREFIX) and not (SHM_FOLDER / name).exists()
 
 
 class CudaRegion:
@@ -123,10 +120,10 @@ class CudaRegion:
         except Exception as error:
             raise SharedMemoryError(f"no CUDA shared memory: {error}") from error
 
-    def register(self, connection: Connection, deadline: Deadline) -> None:
-        """Have the server map the region."""
+    def fields(self) -> dict[str, Any]:
+        """Return what the server needs to map the region, by the names of Triton's protocol."""
         handle = self._cuda.get_raw_handle(self._handle)
-        connection.register_cuda(self.name, handle, self.device, self.byte_size, deadline)
+        return {"raw_handle": handle, "device_id": self.device, "byte_size": self.byte_size}
 
     def write(self, voxels: Any, dtype: np.dtype[Any]) -> None:
         """Put the scan at the region's start. A scan on a GPU does not pass through the host."""

@@ -1,24 +1,19 @@
 """Spread calls over servers, wait out a full queue, and survive the death of one."""
 
 import contextlib
+import os
 import random
 import threading
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TypeVar
+from multiprocessing.util import Finalize
+from typing import Any, TypeVar
 
-from monai_triton.core.errors import DeadlineError, ServerError, ServerUnavailableError
+from monai_triton.core import errors
 from monai_triton.core.model_info import ModelInfo
 from monai_triton.core.report import Report
-from monai_triton.rpc.connection import (
-    BusyError,
-    Deadline,
-    Endpoint,
-    SilentError,
-    UnknownModelError,
-    UnreachableError,
-)
+from monai_triton.rpc.connection import Deadline, Endpoint
 from monai_triton.rpc.monitor import OnProgress, ServerMonitor
 from monai_triton.rpc.pool import RegionPool
 from monai_triton.rpc.protocols import connect
@@ -34,20 +29,7 @@ _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.05, 2.0
 # The embedded server takes about this long to notice a dead model, and accepts requests until then.
 _AFTER_LOSS_S = 2.5
 _ASKINGS, _ASKING_S = 8, 5.0  # several, since a URL may stand for several servers
-
-
-class DifferentWeightsError(ServerError):
-    """Two replicas would give different masks, so their results must not be mixed."""
-
-    code = "different_weights"
-
-    @classmethod
-    def of(cls, model: str, first: str | None, second: str | None) -> "DifferentWeightsError":
-        """Return the error for these two digests of the model's weights."""
-        return cls(
-            f"the servers have different weights for {model} (sha256 {str(first)[:12]} and "
-            f"{str(second)[:12]}); give every replica the same repository"
-        )
+_NOT_THERE = (errors.ServerUnavailableError, errors.UnknownModelError)
 
 
 class Replica:
@@ -68,24 +50,35 @@ class Replica:
         untried = now - self.last_failed > _AVOID_S and now > self.hung_until
         return self.down_since is None or untried
 
+    def rank(self) -> tuple[bool, bool, int, float]:
+        """Return a key that sorts the healthiest and least busy server first."""
+        now = time.monotonic()
+        return (
+            now < self.hung_until,
+            now - self.last_failed < _AVOID_S,
+            self.calls,
+            self.last_chosen,
+        )
+
     def model(self, name: str, version: str, deadline: Deadline) -> ModelInfo:
         """Read a model's config. It is never cached, since the model may have been reloaded."""
+        url = self.connection.url
         try:
             info = ModelInfo.from_config(self.connection.config(name, version, deadline))
-        except UnknownModelError as error:
+        except errors.UnknownModelError as error:
             if (name, version) in self._served:  # a server unloads its models as it stops
-                raise UnreachableError(f"{self.connection.url} no longer serves {name}") from error
-            loaded = sorted(
-                {f"{s['name']} v{s['version']}" for s in self.connection.statistics(deadline)}
+                raise errors.UnreachableError(f"{url} no longer serves {name}") from error
+            entries = self.connection.statistics(deadline)
+            loaded = ", ".join(
+                sorted({f"{entry['name']} v{entry['version']}" for entry in entries})
             )
             wanted = f"{name} v{version}" if version else name
-            raise UnknownModelError(
-                f"{self.connection.url} does not serve {wanted}; it has: {', '.join(loaded) or 'nothing'}"
-            ) from error
-        except SilentError:
+            cause = f"{url} does not serve {wanted}; it has: {loaded or 'nothing'}"
+            raise errors.UnknownModelError(cause) from error
+        except errors.SilentError:
             raise
-        except ServerUnavailableError as error:
-            raise UnreachableError(str(error)) from error  # no scan was at stake
+        except errors.ServerUnavailableError as error:
+            raise errors.UnreachableError(str(error)) from error  # no scan was at stake
         self._served.add((name, version))
         return info
 
@@ -101,6 +94,7 @@ class Replicas:
         self.compared: set[tuple[str, int | None]] = set()  # models whose weights agree on all
         self._lock = threading.Lock()
         self._weights: dict[tuple[str, int], tuple[str | None, float]] = {}
+        _open.add(self)
 
     def call(
         self, attempt: Attempt[T], deadline: Deadline, on_progress: OnProgress | None = None
@@ -117,10 +111,10 @@ class Replicas:
             tried.add(replica)
             try:
                 result = self.call_on(replica, attempt, deadline, on_progress)
-            except (ServerUnavailableError, UnknownModelError) as error:
+            except _NOT_THERE as error:
                 # The class itself, and no subclass, means that the server died under the scan.
-                just_lost = type(error) is ServerUnavailableError
-                if isinstance(error, BusyError):
+                just_lost = type(error) is errors.ServerUnavailableError
+                if isinstance(error, errors.BusyError):
                     replica.down_since = None
                 else:
                     replica.last_failed = time.monotonic()
@@ -129,12 +123,12 @@ class Replicas:
                 if lost and just_lost:
                     raise
                 lost |= just_lost
-                if isinstance(error, SilentError):
+                if isinstance(error, errors.SilentError):
                     silent.add(replica)
                     if not deadline.left and self._has_other(replica):
-                        raise DeadlineError(str(error)) from error  # the next call can succeed
+                        raise errors.DeadlineError(str(error)) from error  # the next call may work
                 if len(tried) == len(self.all):
-                    unknown = isinstance(error, UnknownModelError) and not lost
+                    unknown = isinstance(error, errors.UnknownModelError) and not lost
                     if unknown or pause >= deadline.left or not self._worth_waiting():
                         raise
                     wait = _AFTER_LOSS_S if just_lost else pause * random.uniform(0.5, 1)
@@ -162,7 +156,7 @@ class Replicas:
         try:
             with ServerMonitor(replica.connection, deadline, on_progress, has_other) as monitor:
                 return attempt(replica, monitor)
-        except SilentError:
+        except errors.SilentError:
             now = time.monotonic()
             until = now + _HUNG_FACTOR * min(now - started, _COMEBACK_S)
             replica.hung_until = max(replica.hung_until, until)
@@ -184,18 +178,9 @@ class Replicas:
 
     def _choose(self, tried: set[Replica]) -> Replica:
         with self._lock:
-            now = time.monotonic()
-            replica = min(
-                (r for r in self.all if r not in tried),
-                key=lambda r: (
-                    now < r.hung_until,
-                    now - r.last_failed < _AVOID_S,
-                    r.calls,
-                    r.last_chosen,
-                ),
-            )
+            replica = min((r for r in self.all if r not in tried), key=Replica.rank)
             replica.calls += 1
-            replica.last_chosen = now
+            replica.last_chosen = time.monotonic()
             return replica
 
     def check_weights(self, report: Report, asked_at: float, *, pinned: bool) -> None:
@@ -212,7 +197,7 @@ class Replicas:
             newer = other_version > version and seen_at < asked_at and not pinned
             if name == model and other != sha256 and (other_version == version or newer):
                 if self._still_served(model, other_version, other):
-                    raise DifferentWeightsError.of(model, other, sha256)
+                    raise errors.DifferentWeightsError.of(model, other, sha256)
                 with self._lock:
                     self._weights.pop((model, other_version), None)
                     self._weights.setdefault((model, version), (sha256, time.monotonic()))
@@ -222,7 +207,7 @@ class Replicas:
         for replica in set(self.all) - self.hung():
             deadline = Deadline(_ASKING_S)
             for _ in range(_ASKINGS):
-                with contextlib.suppress(UnknownModelError, ServerUnavailableError, DeadlineError):
+                with contextlib.suppress(*_NOT_THERE, errors.DeadlineError):
                     stated = replica.model(model, str(version), deadline).card.versions
                     card = stated.get(str(version))
                     if not card or card["weights"]["sha256"] == sha256:
@@ -231,6 +216,57 @@ class Replicas:
 
     def close(self) -> None:
         """Release every server's regions, without waiting for one that hangs."""
+        _open.discard(self)
         for replica in self.all:
             replica.regions.close(wait=time.monotonic() > replica.hung_until)
             replica.connection.close()
+
+
+# Keeps a child from collecting what it inherited, whose destructors would act on the parent's.
+_open: set[Replicas] = set()
+_forks = 0
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_count_fork)
+
+
+def _this_process() -> tuple[int, int]:
+    return os.getpid(), _forks  # a descendant may be given a dead ancestor's ID
+
+
+class PerProcess:
+    """A client's `Replicas`, made in each process on first use and closed when that process ends."""
+
+    def __init__(self, endpoints: Sequence[Endpoint], shm_permissions: int) -> None:
+        self._arguments = (endpoints, shm_permissions)
+        self._made: dict[tuple[int, int], tuple[Replicas, Finalize]] = {}
+        self._closed = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_made": {}}
+
+    def get(self) -> Replicas:
+        """Return this process's replicas. Raise ValueError once the client is closed."""
+        process = _this_process()
+        if process not in self._made and not self._closed:
+            replicas = Replicas(*self._arguments)
+            # Unlike weakref's, this finalizer also runs when a multiprocessing worker ends.
+            made = (replicas, Finalize(self, replicas.close, exitpriority=0))
+            if self._made.setdefault(process, made) is not made:  # another thread was first
+                made[1]()
+        if self._closed:
+            self.close()
+            raise ValueError("the client is closed")
+        return self._made[process][0]
+
+    def close(self) -> None:
+        """Close this process's replicas, and leave those of other processes alone."""
+        self._closed = True
+        if made := self._made.get(_this_process()):
+            made[1]()

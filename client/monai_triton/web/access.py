@@ -1,4 +1,4 @@
-"""Who is calling: the holder of a secret, or a program of this process's packed account."""
+"""Who is calling: the holder of a secret, or a program of this process's own account."""
 
 import contextlib
 import ipaddress
@@ -29,7 +29,7 @@ def strip_secret(scope: Scope, secret: str) -> bool:
     first, slash, rest = scope["path"].lstrip("/").partition("/")
     if not secrets.compare_digest(first.encode(errors="replace"), secret.encode()):
         return False
-    # MONAIAuto3DSeg adds a slash of its packed to the address.
+    # MONAIAuto3DSeg adds a slash of its own to the address.
     scope.update(root_path=f"/{secret}", path=f"/{secret}{slash}{rest.lstrip('/')}")
     return True
 

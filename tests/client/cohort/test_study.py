@@ -14,7 +14,7 @@ import torch
 import monai_triton
 from monai_triton import Client, MonaiTritonError, ScanError
 from monai_triton.cohort.record.folder import Folder
-from monai_triton.rpc.connection import UnreachableError
+from monai_triton.core.errors import UnreachableError
 from tests.support import snapshot
 from tests.support.cohort import AFFINE, TRUE, block, command, contents, edit_mask, rows, save_rows
 from tests.support.cohort import study as write_three_series

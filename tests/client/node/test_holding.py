@@ -180,7 +180,7 @@ def test_a_sender_that_our_own_time_limit_ends_was_cut_off(small, tmp_path, monk
     settings.min_free_bytes, settings.max_image_bytes = 0, 10**6
     with Spool.owned(tmp_path / "spool") as spool:
         ledger = Ledger(spool, settings, print)
-        with intake.Intake(ledger, settings, print).listening() as port:
+        with intake.Intake(ledger).listening() as port:
             association = stalled(SimpleNamespace(port=port), small()[:3])
             wait_until(lambda: association.is_aborted)
             assert wait_until(lambda: [e.awaited for e in spool.entries().values() if e.cut]) == [

@@ -16,7 +16,7 @@ from monai_triton.node import delivery
 from monai_triton.node.associations import IncomingAssociation
 from monai_triton.node.ledger import IncomingImage, Ledger
 from monai_triton.node.settings import Peer
-from monai_triton.node.spool import Spool, SpoolEntry
+from monai_triton.node.spool import ImageKey, Spool, SpoolEntry
 from tests.client.node.conftest import Pacs, header, is_mask_of, listed, reaches, read, send
 from tests.support import free_port
 from tests.support.cohort import block, command
@@ -30,7 +30,7 @@ def test_an_image_its_folders_and_its_state_are_synced_before_it_counts(tmp_path
         path = Path(f"/proc/self/fd/{descriptor}")
         synced.append({*os.listdir(path)} if path.is_dir() else path.read_bytes())
 
-    arrival = IncomingImage("P", "1.2", "1.3", "1.4", "1", "0", "SCANNER")
+    arrival = IncomingImage("a-b", ImageKey("c", "d", "e"), "1", "1.3", "SCANNER")
     with Spool.owned(tmp_path) as spool:
         monkeypatch.setattr(os, "fsync", note)
         ledger = Ledger(spool, SimpleNamespace(quiet_s=1, min_free_bytes=0), print)

@@ -7,8 +7,8 @@ def act_as_outdated_server(monkeypatch):
     """Such a server ignores the request's parameters, and its reports have no `versions`."""
     infer = ModelCall.infer
 
-    def outdated(call, inputs, outputs, _parameters, reply_bytes=0):
-        volumes, report = infer(call, inputs, outputs, {}, reply_bytes)
+    def outdated(call, inputs, outputs, _parameters, wire_bytes=0):
+        volumes, report = infer(call, inputs, outputs, {}, wire_bytes)
         del report["versions"]
         return volumes, report
 

@@ -3,7 +3,8 @@
 import pytest
 
 from monai_triton import ScanError, ServerError, ServerUnavailableError
-from monai_triton.rpc.connection import BusyError, Endpoint, UnreachableError
+from monai_triton.core.errors import BusyError, UnreachableError
+from monai_triton.rpc.connection import Endpoint
 from monai_triton.rpc.protocols.messages import from_grpc
 
 SERVER = Endpoint("grpcs", "localhost", 443)

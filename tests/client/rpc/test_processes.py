@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from monai_triton import Client, ScanError
-from monai_triton.rpc.replicas import DifferentWeightsError
+from monai_triton.core.errors import DifferentWeightsError
 from tests.support import ROOT, registered, run
 from tests.support.cohort import block
 from tests.support.replicas import regions_of

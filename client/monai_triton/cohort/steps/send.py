@@ -10,14 +10,19 @@ from monai_triton.client import Client
 from monai_triton.cohort.record.records import MadeFrom, ModelId, Record
 from monai_triton.cohort.settings import CohortSettings
 from monai_triton.core import VERSION
-from monai_triton.core.errors import OutputError, ScanError, ServerUnavailableError
+from monai_triton.core.errors import (
+    DifferentWeightsError,
+    OutdatedServerError,
+    OutputError,
+    ScanError,
+    ServerUnavailableError,
+    UnreachableError,
+)
 from monai_triton.core.findings import REFUSED
 from monai_triton.core.scan import Scan
 from monai_triton.finding.found import FoundScan
 from monai_triton.result import Segmentation
-from monai_triton.rpc.connection import OutdatedServerError, UnreachableError
 from monai_triton.rpc.monitor import Progress
-from monai_triton.rpc.replicas import DifferentWeightsError
 
 # One scan may bring a model down. This many in a row mean that the model is at fault.
 _UNAVAILABLE_IN_A_ROW = 6

@@ -3,28 +3,19 @@
 import contextlib
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
 import tritonclient.grpc
 from tritonclient.utils import InferenceServerException
 
-from monai_triton.core.errors import ScanError, ServerError
-from monai_triton.rpc.connection import (
-    Connection,
-    Deadline,
-    Endpoint,
-    InferenceRequest,
-    PendingReply,
-    RegionSpan,
-    Reply,
-    UnreachableError,
-)
+from monai_triton.core.errors import ScanError, ServerError, UnreachableError
+from monai_triton.rpc.connection import Connection, Deadline, Endpoint, InferenceRequest, Reply
 from monai_triton.rpc.protocols.messages import from_grpc
 
 _MAX_MESSAGE_BYTES = 2**31 - 1
-_REPORT_BYTES = 2**20  # room for the rest of a reply
+_REST_BYTES = 2**20  # room for all of a message but its volumes
 _FORK_TRIAL_S = 10
 
 _working_in: int | None = None  # the last process in which gRPC was seen to work
@@ -119,7 +110,9 @@ class GrpcConnection(Connection):
         result = self._call("infer", deadline, **self._arguments(request))
         return self._decode(request, result.get_response().id, result)
 
-    def start(self, request: InferenceRequest, deadline: Deadline) -> PendingReply:
+    def start(
+        self, request: InferenceRequest, deadline: Deadline
+    ) -> tuple[Future[Reply], Callable[[], object]]:
         reply, client, arguments = Future[Reply](), self._client, self._arguments(request)
 
         def on_reply(result: Any, error: InferenceServerException | None) -> None:
@@ -139,19 +132,10 @@ class GrpcConnection(Connection):
         return reply, call.cancel
 
     def _arguments(self, request: InferenceRequest) -> dict[str, Any]:
-        sent = sum(
-            i.data.nbytes for i in request.inputs.values() if not isinstance(i.data, RegionSpan)
-        )
-        if sent > _MAX_MESSAGE_BYTES - 2**16:
+        if request.wire_bytes > _MAX_MESSAGE_BYTES - _REST_BYTES:
             raise ScanError(
-                f"the scan is {sent:,} bytes, over gRPC's limit of 2 GiB; use shared memory, "
-                "HTTP, or a model that takes int16",
-                "too_large",
-            )
-        if request.reply_bytes > _MAX_MESSAGE_BYTES - _REPORT_BYTES:
-            raise ScanError(
-                f"the reply would be {request.reply_bytes:,} bytes, over gRPC's limit of 2 GiB; "
-                "ask for the probabilities of fewer labels, or use shared memory",
+                f"the scan or its reply would be {request.wire_bytes:,} bytes, over gRPC's limit of "
+                "2 GiB; use shared memory or HTTP, or ask for the probabilities of fewer labels",
                 "too_large",
             )
         inputs, outputs = self._encode(request)
@@ -164,13 +148,8 @@ class GrpcConnection(Connection):
             "parameters": request.parameters,
         }
 
-    def register(self, name: str, byte_size: int, deadline: Deadline) -> None:
-        self._call("register_system_shared_memory", deadline, name, f"/{name}", byte_size)
-
-    def register_cuda(
-        self, name: str, handle: bytes, device: int, byte_size: int, deadline: Deadline
-    ) -> None:
-        self._call("register_cuda_shared_memory", deadline, name, handle, device, byte_size)
+    def register(self, kind: str, name: str, fields: dict[str, Any], deadline: Deadline) -> None:
+        self._call(f"register_{kind}_shared_memory", deadline, name, **fields)
 
     def unregister(self, kind: str, name: str, deadline: Deadline) -> None:
         self._call(f"unregister_{kind}_shared_memory", deadline, name)

@@ -17,17 +17,8 @@ from urllib.parse import quote
 import tritonclient.http
 import urllib3
 
-from monai_triton.core.errors import ServerError, ServerUnavailableError
-from monai_triton.rpc.connection import (
-    Connection,
-    Deadline,
-    Endpoint,
-    InferenceRequest,
-    PendingReply,
-    Reply,
-    SilentError,
-    UnreachableError,
-)
+from monai_triton.core import errors
+from monai_triton.rpc.connection import Connection, Deadline, Endpoint, InferenceRequest, Reply
 from monai_triton.rpc.protocols.messages import USUAL_PORTS, from_server, from_tls
 
 T = TypeVar("T")
@@ -80,21 +71,17 @@ class HttpConnection(Connection):
                     socket.socket.shutdown(used, socket.SHUT_RDWR)  # the raw one, under any TLS
 
     def _call(
-        self,
-        path: str,
-        deadline: Deadline,
-        body: bytes | None = None,
-        headers: dict[str, str] | None = None,
+        self, path: str, deadline: Deadline, body: bytes | None = None, **headers: str
     ) -> tuple[bytes, urllib3.HTTPHeaderDict]:
         """Send a GET, or with a body a POST, and return the reply's body and headers."""
+        if body:
+            headers["Content-Length"] = str(len(body))
         try:
             response = self._pool.request(
                 "GET" if body is None else "POST",
                 f"{self.endpoint.path}/v2/{path}".rstrip("/"),
                 body=self._blocks(body, deadline) if body else None,
-                headers=self._headers
-                | ({"Content-Length": str(len(body))} if body else {})
-                | (headers or {}),
+                headers=self._headers | headers,
                 timeout=urllib3.Timeout(total=deadline.timeout(self.url)),
                 preload_content=False,
             )
@@ -106,7 +93,7 @@ class HttpConnection(Connection):
             response.release_conn()
         except urllib3.exceptions.NewConnectionError as error:
             reason = str(error).rsplit("] ", 1)[-1]
-            raise UnreachableError(f"no server answers at {self.url} ({reason})") from error
+            raise errors.UnreachableError(f"no server answers at {self.url} ({reason})") from error
         except urllib3.exceptions.SSLError as error:
             raise from_tls(self.url, error) from error
         except urllib3.exceptions.HTTPError as error:
@@ -114,8 +101,10 @@ class HttpConnection(Connection):
             if not deadline.left or (timed_out and deadline.left < 1):
                 raise deadline.error(self.url) from error
             if timed_out:
-                raise SilentError(f"{self.url} did not answer within {_CONNECT_S} s") from error
-            raise ServerUnavailableError(f"{self.url} closed the connection") from error
+                raise errors.SilentError(
+                    f"{self.url} did not answer within {_CONNECT_S} s"
+                ) from error
+            raise errors.ServerUnavailableError(f"{self.url} closed the connection") from error
         content = b"".join(blocks)
         if response.status != 200:
             raise self._refusal(response.status, content)
@@ -132,13 +121,13 @@ class HttpConnection(Connection):
             return from_server(self.url, name, str(json.loads(content)["error"]))
         except (ValueError, LookupError, TypeError):  # not Triton's reply, but a gateway's
             if status == 503:
-                return UnreachableError(f"no server answers behind {self.url} (HTTP 503)")
+                return errors.UnreachableError(f"no server answers behind {self.url} (HTTP 503)")
             if status in (404, 405):
                 return self._not_triton(f"HTTP {status}")
             return from_server(self.url, "UNKNOWN" if status == 400 else name, f"HTTP {status}")
 
-    def _not_triton(self, sign: str) -> ServerError:
-        return ServerError(
+    def _not_triton(self, sign: str) -> errors.ServerError:
+        return errors.ServerError(
             f"{self.url} is not Triton's HTTP service ({sign}); {USUAL_PORTS}", "not_triton"
         )
 
@@ -153,9 +142,6 @@ class HttpConnection(Connection):
         body, _ = self._call(path, deadline)
         with self._reading():
             return read(json.loads(body))
-
-    def _post(self, path: str, deadline: Deadline, content: dict[str, Any]) -> None:
-        self._call(path, deadline, json.dumps(content).encode())
 
     @staticmethod
     def _model_path(model: str, version: str) -> str:
@@ -179,12 +165,14 @@ class HttpConnection(Connection):
         )
         path = f"{self._model_path(request.model, request.version)}/infer"
         lengths = {} if json_bytes is None else {_HEADER_LENGTH: str(json_bytes)}
-        content, headers = self._call(path, deadline, body, lengths)
+        content, headers = self._call(path, deadline, body, **lengths)
         with self._reading():
             result = codec.parse_response_body(content, header_length=headers.get(_HEADER_LENGTH))
             return self._decode(request, result.get_response().get("id"), result)
 
-    def start(self, request: InferenceRequest, deadline: Deadline) -> PendingReply:
+    def start(
+        self, request: InferenceRequest, deadline: Deadline
+    ) -> tuple[Future[Reply], Callable[[], object]]:
         reply = Future[Reply]()
 
         def send() -> None:
@@ -200,27 +188,16 @@ class HttpConnection(Connection):
         (thread := threading.Thread(target=send, daemon=True)).start()
         return reply, abandon
 
-    def register(self, name: str, byte_size: int, deadline: Deadline) -> None:
-        region = {"key": f"/{name}", "offset": 0, "byte_size": byte_size}
-        self._post(f"systemsharedmemory/region/{name}/register", deadline, region)
-
-    def register_cuda(
-        self, name: str, handle: bytes, device: int, byte_size: int, deadline: Deadline
-    ) -> None:
-        region = {
-            "raw_handle": {"b64": handle.decode()},
-            "device_id": device,
-            "byte_size": byte_size,
-        }
-        self._post(f"cudasharedmemory/region/{name}/register", deadline, region)
+    def register(self, kind: str, name: str, fields: dict[str, Any], deadline: Deadline) -> None:
+        body = json.dumps(fields, default=lambda handle: {"b64": handle.decode()})
+        self._call(f"{kind}sharedmemory/region/{name}/register", deadline, body.encode())
 
     def unregister(self, kind: str, name: str, deadline: Deadline) -> None:
-        self._post(f"{kind}sharedmemory/region/{name}/unregister", deadline, {})
+        self._call(f"{kind}sharedmemory/region/{name}/unregister", deadline, b"{}")
 
     def regions(self, deadline: Deadline) -> set[str]:
-        return self._get(
-            "systemsharedmemory/status", deadline, lambda all: {r["name"] for r in all}
-        )
+        path = "systemsharedmemory/status"
+        return self._get(path, deadline, lambda reply: {entry["name"] for entry in reply})
 
     def close(self) -> None:
         self._pool.close()

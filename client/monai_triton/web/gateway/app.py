@@ -59,8 +59,7 @@ def serve(
 
     with contextlib.ExitStack() as stack:
         try:
-            home.prepare(settings.folder)
-            key = home.key_of(settings.folder)
+            key = home.prepare(settings.folder)
             stack.enter_context(home.scratch(settings.folder))
             gateway.uploads.expire()
             gateway.corrections.tidy()
@@ -73,6 +72,7 @@ def serve(
 
 def _create_app(gateway: Gateway, key: str, for_owner: bool) -> FastAPI:
     app = FastAPI(openapi_url=None)
+    app.state.upload_bytes = gateway.settings.upload_bytes
     app.include_router(monai_label.routes(gateway))
     app.include_router(auto3dseg.routes(gateway))
     app.add_middleware(_Guard, gateway=gateway, key=key, for_owner=for_owner)
@@ -88,9 +88,8 @@ def _create_app(gateway: Gateway, key: str, for_owner: bool) -> FastAPI:
     @app.exception_handler(RequestValidationError)
     async def invalid(request: Request, error: RequestValidationError) -> Response:
         names = " and ".join(f"`{entry['loc'][-1]}`" for entry in error.errors())
-        return _reply(
-            Refusal(400, f"the URL lacks a valid {names}", "see docs/reference/gateway.md")
-        )
+        cause = f"the URL lacks a valid {names}"
+        return _reply(Refusal(400, cause, "see docs/reference/gateway.md"))
 
     return app
 
@@ -121,11 +120,9 @@ class _Guard:
         except ClientDisconnect:
             pass
         except Exception as error:
-            refusal = Refusal.of(error)
-            cause = error.__cause__ or error
-            detail = (
-                f" ({cause_of(cause)})" if refusal.status >= 500 and cause is not refusal else ""
-            )
+            refusal, cause = Refusal.of(error), error.__cause__ or error
+            is_fault = refusal.status >= 500 and cause is not refusal
+            detail = f" ({cause_of(cause)})" if is_fault else ""
             self._gateway.log_for_viewer(request, f"Error: {refusal}")
             self._gateway.log(f"{address_of(request)}: {refusal}{detail}")
             await _reply(refusal)(scope, receive, send)

@@ -7,7 +7,6 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from pydicom.sr.coding import Code
-from starlette.datastructures import FormData
 
 from monai_triton.core import VERSION
 from monai_triton.core.report import origin_of
@@ -15,7 +14,7 @@ from monai_triton.core.scan import as_channels
 from monai_triton.formats import nrrd
 from monai_triton.formats.dicom.writing.anatomy import anatomy_of
 from monai_triton.web.gateway import received
-from monai_triton.web.gateway.offers import Offer, no_such_model
+from monai_triton.web.gateway.offers import Offer, chosen
 from monai_triton.web.gateway.service import Gateway
 
 _PARTS = ("image_file", "image_file_2", "image_file_3", "image_file_4")
@@ -37,11 +36,6 @@ def routes(gateway: Gateway) -> APIRouter:
         pairs = ((offer, mode) for offer in gateway.offers.all() for mode in offer.modes)
         return {o.id if mode == "exact" else f"{o.id}@{mode}": (o, mode) for o, mode in pairs}
 
-    def chosen(id: str) -> tuple[Offer, str]:
-        if not (pair := menu().get(id)):
-            raise no_such_model()
-        return pair
-
     @router.get("/monaiinfo")
     async def version() -> str:
         return f"monai-triton {VERSION}"
@@ -52,16 +46,16 @@ def routes(gateway: Gateway) -> APIRouter:
 
     @router.get("/modelinfo")
     def model(id: str) -> dict[str, Any]:
-        return _entry(id, *chosen(id))
+        return _entry(id, *chosen(menu(), id))
 
     @router.get("/labelDescriptions")
     def labels(id: str) -> Response:
-        return Response(_descriptions(chosen(id)[0]), media_type="text/csv")
+        return Response(_descriptions(chosen(menu(), id)[0]), media_type="text/csv")
 
     @router.post("/infer")
-    async def infer(request: Request, model_name: str) -> Response:
-        def work(form: FormData) -> bytes:
-            offer, mode = chosen(model_name)
+    async def infer(request: Request, model_name: str, form: received.Form) -> Response:
+        def work() -> bytes:
+            offer, mode = chosen(menu(), model_name)
             scans, limits = [], offer.card.limits
             for number, part in enumerate(_PARTS, 1):
                 if number == 1 or part in form:
@@ -70,9 +64,7 @@ def routes(gateway: Gateway) -> APIRouter:
             labels, report = gateway.segment(request, offer, scan, mode, offer.model_values)
             return nrrd.encode(labels, scan, origin=origin_of(report))
 
-        async with received.form_of(request, gateway.settings.upload_bytes) as form:
-            content = await gateway.run_slow(lambda: work(form))
-        return Response(content, media_type="application/octet-stream")
+        return Response(await gateway.run_slow(work), media_type="application/octet-stream")
 
     return router
 

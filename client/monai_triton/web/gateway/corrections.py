@@ -64,7 +64,10 @@ class Corrections:
             case = self._case(name.text, sha256)
             label = self._label(case)
             beside = next(self._scans(case), None)
-            self._check_room(len(content) + (0 if beside else upload.stat().st_size))
+            used = sum(folder_bytes(self._folder / part) for part in _PARTS)
+            if used + len(content) + (0 if beside else upload.stat().st_size) > self._quota_bytes:
+                cure = f"{_SAVE}, and {ASK} to move some away or raise --quota-gb"
+                raise Refusal(507, "the gateway has no room for more labels", cure)
             if not beside:
                 beside = self._folder / "scans" / (case + received.suffix_of(upload))
                 atomic.copy(upload, beside)
@@ -109,12 +112,6 @@ class Corrections:
         if label.exists():
             return _signature(sha256).encode() not in File(label).head()
         return any(File(scan).sha256() != sha256 for scan in self._scans(case))
-
-    def _check_room(self, size: int) -> None:
-        used = sum(folder_bytes(self._folder / part) for part in _PARTS)
-        if used + size > self._quota_bytes:
-            cure = f"{_SAVE}, and {ASK} to move some away or raise --quota-gb"
-            raise Refusal(507, "the gateway has no room for more labels", cure)
 
 
 def _signature(sha256: str) -> str:

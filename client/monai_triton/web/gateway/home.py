@@ -18,17 +18,14 @@ _PARTS = ("uploads", "labels", "scans", "earlier")
 _SCRATCH = ".monai-triton-scratch-"
 
 
-def prepare(folder: Path) -> None:
-    """Make the gateway's subfolders private. The folder itself may be the user's, and is left alone."""
+def prepare(folder: Path) -> str:
+    """Make private subfolders, and return the key. The folder may be the user's, and is left alone."""
     os.umask(0o077)
     folder.mkdir(parents=True, exist_ok=True)
     for part in _PARTS:
         (folder / part).mkdir(exist_ok=True)
         _make_private(folder / part)
-
-
-def key_of(folder: Path) -> str:
-    """Return the key. It is made once, so that the address in a viewer's settings outlives a restart."""
+    # The key is made once, so that the address in a viewer's settings outlives a restart.
     with filelock.FileLock(folder / ".key.lock"):
         (file := folder / KEY_FILE).touch(0o600)
         _make_private(file)

@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from typing import Any
+from operator import itemgetter
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +17,7 @@ from monai_triton.core.report import SegmentationReport
 from monai_triton.core.summary import some
 from monai_triton.web.gateway.refusals import ASK, Refusal
 
+T = TypeVar("T")
 MOST_LABELS = 255  # MONAI Label's plugins take bytes
 
 
@@ -69,13 +71,12 @@ class Offer:
         self, mask: NDArray[Any], report: SegmentationReport, values: dict[str, int]
     ) -> NDArray[Any]:
         """Merge a mask's channels into one map, in which each label has its entry in `values`."""
-        if _plain(report["labels"]) != _plain(self.all_labels):
+        identity = itemgetter("name", "channel", "value")
+        if list(map(identity, report["labels"])) != list(map(identity, self.all_labels)):
             cause = f"the labels of {self.model} are not those that its card lists"
             raise Refusal(502, cause, f"{ASK} to add the model again")
-        channels, dtype = (
-            mask if mask.ndim == 4 else mask[None],
-            np.min_scalar_type(max(values.values())),
-        )
+        channels = mask if mask.ndim == 4 else mask[None]
+        dtype = np.min_scalar_type(max(values.values()))
         merged: NDArray[Any] | None = None
         for channel in sorted({label["channel"] for label in self.labels}):
             table = np.zeros(np.iinfo(mask.dtype).max + 1, dtype)
@@ -129,17 +130,14 @@ class Offers:
                 yield replace(whole, id=f"{name}:{part[0] + 1}-{part[-1] + 1}", shown=part)
 
 
-def no_such_model() -> Refusal:
-    """Return the refusal for a viewer whose list of models is out of date."""
-    return Refusal(
-        404, "the server has no such model now", "connect again, and choose from its list"
-    )
+def chosen(menu: dict[str, T], id: str) -> T:
+    """Return a menu's entry, and refuse a viewer whose list of models is out of date."""
+    if id not in menu:
+        cure = "connect again, and choose from its list"
+        raise Refusal(404, "the server has no such model now", cure)
+    return menu[id]
 
 
 def _part_id(model: str, label: str) -> str:
     """Return the ID of one label's entry. Plugins put it into URLs with little or no quoting."""
     return f"{model}:{re.sub(r'[^A-Za-z0-9_.-]+', '_', label)}"
-
-
-def _plain(labels: Sequence[CardLabel]) -> list[tuple[str, int, int]]:
-    return [(label["name"], label["channel"], label["value"]) for label in labels]

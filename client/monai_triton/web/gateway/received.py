@@ -9,10 +9,10 @@ import tempfile
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, Any
+from typing import Annotated, Any
 
 import numpy as np
-from fastapi import Request
+from fastapi import Depends, Request
 from starlette.datastructures import FormData, UploadFile
 from starlette.types import Message
 
@@ -27,9 +27,9 @@ from monai_triton.web.gateway.refusals import ASK, Refusal
 _HEADER_BYTES = 2**20
 
 
-@contextlib.asynccontextmanager
-async def form_of(request: Request, most_bytes: float) -> AsyncIterator[FormData]:
+async def _form_of(request: Request) -> AsyncIterator[FormData]:
     """Parse a request's form. The bytes are counted as they come, since its length may be unstated."""
+    most_bytes = request.app.state.upload_bytes
     stated, count = int(request.headers.get("content-length", 0)), 0
 
     async def receive() -> Message:
@@ -43,6 +43,9 @@ async def form_of(request: Request, most_bytes: float) -> AsyncIterator[FormData
     os.makedirs(tempfile.gettempdir(), exist_ok=True)  # it goes if --folder is moved away
     async with Request(request.scope, receive).form(max_files=4, max_fields=8) as form:
         yield form
+
+
+Form = Annotated[FormData, Depends(_form_of)]  # a route's parameter
 
 
 def params_of(form: FormData) -> dict[str, Any]:
@@ -61,11 +64,11 @@ def part_of(form: FormData, name: str) -> UploadFile:
 
 
 @contextlib.contextmanager
-def as_file(stream: IO[bytes]) -> Iterator[Path]:
-    """Write a stream to a temporary file, alone in its folder so that no reader finds a file beside it."""
+def as_file(part: UploadFile) -> Iterator[Path]:
+    """Write a part to a temporary file, alone in its folder so that no reader finds a file beside it."""
     with tempfile.TemporaryDirectory() as folder:
         with (path := Path(folder, "volume")).open("wb") as file:
-            shutil.copyfileobj(stream, file)
+            shutil.copyfileobj(part.file, file)
         yield path
 
 
@@ -92,7 +95,7 @@ def read(path: Path, limits: Limits, name: str = "the volume") -> Scan:
 
 def read_part(form: FormData, part: str, limits: Limits, name: str = "the volume") -> Scan:
     """Read the volume in a part of the form."""
-    with as_file(part_of(form, part).file) as file:
+    with as_file(part_of(form, part)) as file:
         return read(file, limits, name)
 
 

@@ -1,12 +1,6 @@
 """Every error as an HTTP status, and one sentence that says what to do."""
 
-from monai_triton.core.errors import (
-    DeadlineError,
-    MonaiTritonError,
-    OutputError,
-    ScanError,
-    ServerUnavailableError,
-)
+from monai_triton.core import errors
 from monai_triton.core.findings import REFUSED
 
 ASK = "ask whoever runs the gateway"
@@ -18,7 +12,7 @@ _ABOUT_SCANS = {
 }
 
 
-class Refusal(MonaiTritonError):
+class Refusal(errors.MonaiTritonError):
     """An error for the viewer's user. Its message names no path, address or patient."""
 
     def __init__(self, status: int, cause: str, cure: str) -> None:
@@ -30,21 +24,21 @@ class Refusal(MonaiTritonError):
         """Turn any error into a refusal. Only the log gets the details of a fault that is not the user's."""
         if isinstance(error, Refusal):
             return error
-        if isinstance(error, ScanError) and error.code in REFUSED:
+        if isinstance(error, errors.ScanError) and error.code in REFUSED:
             codes = ",".join(error.accept) or error.code
             cure = f"correct it, or if you know better, {ASK} to pass --accept {codes}"
             return cls(422, f"the scan was refused: {error.reason}", cure)
-        if isinstance(error, ScanError):
+        if isinstance(error, errors.ScanError):
             cause, _, stated_cure = str(error).partition("; ")
             cause = cause if cause.startswith(("the ", "input ")) else f"it was refused: {cause}"
             cure = _ABOUT_SCANS.get(error.code) or stated_cure or "check it, and send it again"
             return cls(413 if error.code == "too_large" else 422, cause, cure.rstrip(".?"))
-        if isinstance(error, ServerUnavailableError | DeadlineError):
+        if isinstance(error, errors.ServerUnavailableError | errors.DeadlineError):
             cause = "the model server is busy or does not answer"
             return cls(503, cause, f"try again in a minute, or {ASK}")
-        if isinstance(error, OutputError | OSError):
+        if isinstance(error, errors.OutputError | OSError):
             return cls(507, "the gateway cannot write to its disk", f"{ASK} to make room")
-        if isinstance(error, MonaiTritonError):
+        if isinstance(error, errors.MonaiTritonError):
             return cls(502, "the model server could not do this", f"{ASK} to look at its log")
         return cls(500, "the gateway failed", f"{ASK} to look at its log")
 

@@ -16,7 +16,7 @@ from pydicom.sr.codedict import codes
 
 from monai_triton import Client, evaluate
 from monai_triton.cohort.evaluation.summary import Statistic
-from monai_triton.rpc.connection import UnreachableError
+from monai_triton.core.errors import UnreachableError
 from monai_triton_server.demo.phantom import Phantom
 from tests.support import run, save_nifti, snapshot
 from tests.support.cohort import AFFINE, VOXEL_ML, block, command, contents, edit_mask, rows
