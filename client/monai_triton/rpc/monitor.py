@@ -182,8 +182,11 @@ class ServerMonitor:
         """Ask the progress model for the closest count of steps, and return it with its source."""
         request, status = in_flight.request, None
         if self._asks_progress:
+            if not self._connection.has_streams and not self._progress_connection:
+                self._progress_connection = connect(self._connection.endpoint)
+            # Over gRPC the questions share the request's connection, and so reach its server.
+            connection, limit = self._progress_connection or self._connection, Deadline(timeout_s)
             try:
-                connection, limit = self._connection_for_progress(), Deadline(timeout_s)
                 status = progress.ask(connection, limit, model=request.model, request=request.id)
             except errors.UnknownModelError:
                 self._asks_progress = False
@@ -199,12 +202,6 @@ class ServerMonitor:
         if status and status["model_steps"] and not in_flight.seen_running:
             return status["board"], status["model_steps"]
         return None
-
-    def _connection_for_progress(self) -> Connection:
-        if self._connection.has_streams:  # the questions then reach the request's own server
-            return self._connection
-        self._progress_connection = self._progress_connection or connect(self._connection.endpoint)
-        return self._progress_connection
 
     def _close_progress_connection(self) -> None:
         if self._progress_connection:

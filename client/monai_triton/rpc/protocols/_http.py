@@ -101,9 +101,8 @@ class HttpConnection(Connection):
             if not deadline.left or (timed_out and deadline.left < 1):
                 raise deadline.error(self.url) from error
             if timed_out:
-                raise errors.SilentError(
-                    f"{self.url} did not answer within {_CONNECT_S} s"
-                ) from error
+                cause = f"{self.url} did not answer within {_CONNECT_S} s"
+                raise errors.SilentError(cause) from error
             raise errors.ServerUnavailableError(f"{self.url} closed the connection") from error
         content = b"".join(blocks)
         if response.status != 200:
@@ -127,9 +126,8 @@ class HttpConnection(Connection):
             return from_server(self.url, "UNKNOWN" if status == 400 else name, f"HTTP {status}")
 
     def _not_triton(self, sign: str) -> errors.ServerError:
-        return errors.ServerError(
-            f"{self.url} is not Triton's HTTP service ({sign}); {USUAL_PORTS}", "not_triton"
-        )
+        cause = f"{self.url} is not Triton's HTTP service ({sign}); {USUAL_PORTS}"
+        return errors.ServerError(cause, "not_triton")
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:

@@ -46,7 +46,8 @@ def routes(gateway: Gateway) -> APIRouter:
 
     @router.get("/logs/")
     async def logs(request: Request) -> Response:
-        return PlainTextResponse("\n".join(gateway.viewer_log(request)[-100:]) or "Nothing yet.")
+        lines = [line for to, line in list(gateway.viewer_log) if to == address_of(request)]
+        return PlainTextResponse("\n".join(lines[-100:]) or "Nothing yet.")
 
     @router.put("/datastore/")
     def upload(request: Request, image: str, form: Form) -> dict[str, str]:

@@ -55,7 +55,7 @@ class Gateway:
         self.uploads = Uploads(settings.folder / "uploads", settings.quota_bytes, settings.keep_s)
         self.corrections = Corrections(settings.folder, self.uploads, settings.quota_bytes)
         self.stopping = threading.Event()
-        self._viewer_lines: deque[tuple[str, str]] = deque(maxlen=1000)
+        self.viewer_log: deque[tuple[str, str]] = deque(maxlen=1000)  # an address and a line
 
     @cached_property
     def _scans(self) -> anyio.CapacityLimiter:
@@ -94,12 +94,7 @@ class Gateway:
     def log_for_viewer(self, request: Request, line: str) -> None:
         """Add a line to `/logs/`. Two of the three plugins show no error's text, and none a warning."""
         now = time.strftime("%Y-%m-%d %H:%M:%S")
-        self._viewer_lines.append((address_of(request), f"{now} {line}"))
-
-    def viewer_log(self, request: Request) -> list[str]:
-        """Return the lines for the address that asks, the latest last."""
-        caller = address_of(request)
-        return [line for address, line in list(self._viewer_lines) if address == caller]
+        self.viewer_log.append((address_of(request), f"{now} {line}"))
 
 
 def address_of(request: Request) -> str:
