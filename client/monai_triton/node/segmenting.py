@@ -166,7 +166,7 @@ class SeriesSegmenter:
             if found.error and not entry.cut:  # releasing the series would not help
                 raise found.error
         if not self._hold(ticket, shortfall):
-            doubts = [warning(_PARTIAL, shortfall)] if shortfall else []
+            doubts = [warning("interrupted", shortfall)] if shortfall else []
             self._record(ticket, [self._segment(ticket, found, card, doubts) for found in chosen])
 
     def _hold(self, ticket: Ticket, shortfall: str | None) -> bool:
