@@ -118,6 +118,8 @@ def cohort_run(
                 checked.add(record.name)
                 if listed.get(record.name, record).report != record.report:
                     writer.ask()  # its row is wrong now, and the run may be killed
+                    # With no server, an edit is taken in before its case has its turn.
+                    outcome = replace(outcome, reused=outcome.reused and not record.is_edited)
             yield replace(outcome, record=record.shown(identify=settings.identify))
 
     with Folder(

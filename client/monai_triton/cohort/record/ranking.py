@@ -10,7 +10,7 @@ import numpy as np
 from monai_triton.cohort.record.records import NOT_RUN, Record
 from monai_triton.cohort.record.scores import StoredScores
 from monai_triton.cohort.record.verdicts import ReviewStatus
-from monai_triton.core.report import ReportWarning, warning
+from monai_triton.core.report import ReportWarning
 from monai_triton.core.summary import briefly, some
 
 # A case may be of several kinds, and gets the colour of the first.
@@ -99,9 +99,9 @@ def _flags(
 ) -> list[ReportWarning]:
     flags = briefly(record.flags)
     if review and review.stale:
-        flags.append(warning("stale", f"it was {review.verdict} with another mask"))
+        flags.append({"code": "stale", "message": f"it was {review.verdict} with another mask"})
     if score_outdated:
-        flags.append(warning("score", "its score is outdated; run evaluate again"))
+        flags.append({"code": "score", "message": "its score is outdated; run evaluate again"})
     return flags
 
 
