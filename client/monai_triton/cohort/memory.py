@@ -81,8 +81,8 @@ class FolderMemory:
         return OtherModelError(
             f"the results in {folder.path} are of {' and '.join(models)}, {cause}. "
             f"Nothing was sent. --switch-model would make all {len(self._results)} anew, set "
-            f"{corrected} correction(s) aside and make {judged} verdict(s) stale; or choose "
-            "another -o"
+            f"{corrected} correction(s) aside and make {judged} verdict(s) stale. To keep them, "
+            "serve the folder's model and version, or choose another -o"
         )
 
     def pin(self, settings: CohortSettings, served: ProbeReport | None) -> CohortSettings:

@@ -50,6 +50,13 @@ def test_an_edit_reaches_the_table_and_the_other_files(study, how, name):
     assert not (study / "set_aside").exists()
 
 
+def test_only_the_run_after_an_edit_calls_it_done_earlier(study):
+    edit_mask(study / "001_mask.nii.gz")
+    first, second = segment(study), segment(study)
+    assert "(edited) ->" in first.stdout and "was edited; it is kept" in first.stderr
+    assert "(edited) (done earlier) ->" in second.stdout
+
+
 def test_an_edit_is_measured_even_where_its_scan_is_gone(study):
     count = edit_mask(study / "001_mask.nii.gz").sum()
     shutil.rmtree(study.parent / "scans")

@@ -261,7 +261,9 @@ class Folder:
         """Return the notices for the user, and last a list of what was set aside."""
         notices = list(dict.fromkeys(self.notices))
         if names := list(dict.fromkeys(self.changes.set_aside)):
-            notices.append(f"set aside in {self.changes.aside}, not replaced: {some(names, 20)}")
+            notices.append(
+                f"earlier files were set aside in {self.changes.aside}: {some(names, 20)}"
+            )
         return notices
 
 
