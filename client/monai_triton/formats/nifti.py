@@ -20,7 +20,13 @@ from numpy.typing import NDArray
 from monai_triton.core.contract import Limits, check_affine, format_shape
 from monai_triton.core.errors import ScanError
 from monai_triton.core.geometry import Affine, is_placeholder, same_grid
-from monai_triton.core.report import CardLabel, SegmentationReport, origin_of, warning
+from monai_triton.core.report import (
+    CardLabel,
+    ReportWarning,
+    SegmentationReport,
+    origin_of,
+    warning,
+)
 from monai_triton.core.scan import Scan, with_geometry_findings
 from monai_triton.formats.files import File, partner, reading
 from monai_triton.formats.kinds import NIFTI_2
@@ -133,13 +139,12 @@ def _with_header(scan: Scan, header: Any, *, spaced: bool) -> Scan:
     affine = np.array(scan.affine)
     if not np.isfinite(affine).all():
         check_affine(affine)
-    affine, doubts = _checked_affine(header, affine, spaced=spaced)
-    warnings = tuple(warning(code, message) for code, message in doubts.items())
+    affine, doubt = _checked_affine(header, affine, spaced=spaced)
     lost = is_placeholder(affine) and not _is_on_a_template(header, scan.voxels)
     affine[:3] *= _MM_PER_UNIT.get(int(header["xyzt_units"]) % 8, 1.0)
     check_affine(affine)
     return with_geometry_findings(
-        replace(scan, affine=affine, warnings=warnings, header=header),
+        replace(scan, affine=affine, warnings=(doubt,) if doubt else (), header=header),
         oriented=bool(header["sform_code"] or header["qform_code"]),
         spaced=bool(spaced or header["sform_code"]) and not lost,
     )
@@ -154,8 +159,10 @@ def _is_on_a_template(header: Any, voxels: NDArray[Any]) -> bool:
     return bool(stated and header.get_best_affine()[0, 0] > 0 and voxels.min() >= 0)
 
 
-def _checked_affine(header: Any, affine: Affine, *, spaced: bool) -> tuple[Affine, dict[str, str]]:
-    """Return the affine to go by, and by its code any warning that the header contradicts it."""
+def _checked_affine(
+    header: Any, affine: Affine, *, spaced: bool
+) -> tuple[Affine, ReportWarning | None]:
+    """Return the affine to go by, and any warning that the header contradicts it."""
     used = "sform"
     pixdim, stated = np.abs(header["pixdim"][1:4]).astype(float), voxel_sizes(affine)
     if header["dim"][0] == 2:  # it states no third size
@@ -168,18 +175,18 @@ def _checked_affine(header: Any, affine: Affine, *, spaced: bool) -> tuple[Affin
             f"its header's sform has voxels of {format_shape(stated)} and its pixdim of "
             f"{format_shape(pixdim)}, so that the {used} is a guess; save it with both alike"
         )
-        return affine, {"spacing_conflict": message}
+        return affine, warning("spacing_conflict", message)
     shape = volume_shape(header.get_data_shape())[-3:]
     if not (header["sform_code"] and header["qform_code"]) or _forms_agree(header, shape):
-        return affine, {}
+        return affine, None
     if _forms_face_apart(header):
         message = (
             "its header's sform and qform give an axis different directions, so left and right "
             "are a guess; save it with the right one as both"
         )
-        return affine, {"orientation_conflict": message}
+        return affine, warning("orientation_conflict", message)
     message = "the header's sform and qform differ; the sform was used, and the mask keeps both"
-    return affine, {"sform_qform_differ": message}
+    return affine, warning("sform_qform_differ", message)
 
 
 def _forms_face_apart(header: Any) -> bool:
