@@ -99,7 +99,7 @@ def _replace_with_link(file: Path, target: Path) -> None:
 
 def _manifest(plan: RemovalPlan) -> BackupManifest:
     contents, repository = {}, plan.repository
-    for path in plan.paths:
+    for path in plan.paths():
         is_file = path.is_file() and not path.is_symlink()
         contents[str(path.relative_to(repository))] = current_digest(path) if is_file else None
     networks = _network_digests(plan)

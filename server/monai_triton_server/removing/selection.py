@@ -36,12 +36,15 @@ class RemovalPlan:
                 self._find_network(model, call)
         for network in dict.fromkeys(folder.parent.name for folder in self.called):
             self._take_network(models[network], with_unused=version is None)
-        found = (path for folder in self.folders for path in (folder, *sorted(folder.rglob("*"))))
-        self.paths = [path for path in found if not _is_bytecode(path)]  # parents come first
         self._check_paths()
         # The first link may get the real archive, for which `add` looks only in models of its own.
         ours = {model.folder for model in models.values() if model.kind != "other"}
         self.archive_links = sorted(self._links_in(), key=lambda f: (f.parent not in ours, f))
+
+    def paths(self) -> list[Path]:
+        """Return the folders that go, and all that is in them at this moment, parents first."""
+        found = (path for folder in self.folders for path in (folder, *sorted(folder.rglob("*"))))
+        return [path for path in found if not _is_bytecode(path)]
 
     def _named(self, model: ModelFolder, version: int | None) -> list[Path]:
         name, numbers = model.folder.name, list(model.stamps)
@@ -131,11 +134,9 @@ class RemovalPlan:
 
     def _check_paths(self) -> None:
         """Refuse what cannot be deleted, or could not be put back as it was."""
-        for path in (*(folder.parent for folder in self.folders), *self.paths):
+        for path in (*(folder.parent for folder in self.folders), *self.paths()):
             place = path.relative_to(self.repository)
-            if (
-                path.is_symlink() and place.parts
-            ):  # of a linked config or archive, only the link goes
+            if path.is_symlink() and place.parts:  # a config's or an archive's link may go
                 if place.parts[1:] not in ((layout.CONFIG,), (layout.ARCHIVE,)):
                     raise refusal(f"{path} is a link", "replace it with what it leads to")
             elif not (path.is_file() or path.is_dir()) or not str(place).isprintable():
@@ -153,9 +154,8 @@ class RemovalPlan:
                 places = (Path(os.path.realpath(path)) for path in (first.parent, link))
                 if any(place.is_relative_to(folder) for place in places for folder in real):
                     if link.name != layout.ARCHIVE or link.parent.parent != self.repository:
-                        raise refusal(
-                            f"{link} is a link into what would go", "make it a copy first"
-                        )
+                        reason = f"{link} is a link into what would go"
+                        raise refusal(reason, "make it a copy first")
                     yield link
 
 

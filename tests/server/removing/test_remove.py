@@ -247,6 +247,18 @@ def test_the_archive_stays_for_the_models_that_link_to_it(untidy):
     )
 
 
+def test_a_note_that_is_saved_while_the_archive_moves_is_in_the_backup(untidy):
+    def say(line):
+        if line.startswith("Moved"):
+            (untidy / "a/late.txt").write_text("a note")
+
+    copy_as_b(untidy)
+    pack(untidy, "b")
+    removal.remove(untidy, "a", None, say)
+    restore(untidy)
+    assert (untidy / "a/late.txt").read_text() == "a note"
+
+
 def test_a_checkout_is_removed_with_a_network_that_was_placed_by_hand(untidy, tmp_path):
     models = checkout_models(tmp_path / "checkout")
     shutil.copy(untidy / "a_network/1/model.pt", models / "segmentation_3d/1")
