@@ -23,6 +23,9 @@ OTHER_CUPY := $(if $(findstring cuda12,$(EXTRAS)),cupy-cuda13x,$(if $(findstring
 WORKER := tests/support/isolated_python.sh
 WORKERS ?= $(shell $(WORKER) -c '' 2>/dev/null && echo --dist loadfile --no-loadscope-reorder --tx "2*popen//python=$(WORKER)")
 
+# Most of their tests export a network, which takes seconds.
+NOT_QUICK := $(addprefix --ignore=tests/,server/adding server/cli stored)
+
 .PHONY: install oracles demo serve env notebook docs test-quick test test-full lint pins bench soak gpu-check
 
 install: $(INSTALLED)
@@ -94,7 +97,7 @@ docs: install
 	@echo "The manual is at build/site/index.html"
 
 test-quick: install
-	$(if $(WORKERS),OMP_NUM_THREADS=1) $(BIN)/pytest -m 'not ci and not slow and not gpu' --without-server $(WORKERS) $(ARGS)
+	$(if $(WORKERS),OMP_NUM_THREADS=1) $(BIN)/pytest -m 'not ci and not slow and not gpu' --without-server $(NOT_QUICK) $(WORKERS) $(ARGS)
 
 test: install oracles
 	$(if $(WORKERS),OMP_NUM_THREADS=1) $(BIN)/pytest -m 'not ci and not slow and not gpu' $(WORKERS) $(ARGS)

@@ -56,7 +56,7 @@ def added(bundle, **options):
 
 def test_the_scan_is_asymmetric_uneven_and_permuted(spec, network, tmp_path):
     made = check_scan.synthetic_scan(compile_plan(spec), (96, 96, 96), network, None, tmp_path)
-    file = nibabel.load(made.theirs[0])
+    file = nibabel.load(made.reference_files[0])
     assert len(set(file.shape)) == len(set(file.header.get_zooms())) == 3
     assert (io_orientation(file.affine)[:, 0] != range(3)).all()
 
