@@ -43,7 +43,10 @@ class StandInBackend:
             tensors.fall_back_to_cpu(config["name"], reason)
             self._device = torch.device("cpu")
 
-        job = LoadJob(file, self._inputs, self._outputs, parameters, self._device, fall_back)
+        def log(line: str) -> None:
+            pb_utils.Logger.log_info(f"{config['name']}: {line}")
+
+        job = LoadJob(file, self._inputs, self._outputs, parameters, self._device, fall_back, log)
         self._run: LoadedNetwork = pkgutil.resolve_name(runtime.loader)(job)
         release_freed_memory()
 

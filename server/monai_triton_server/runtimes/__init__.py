@@ -14,7 +14,7 @@ RUNTIMES = {
         # The JIT would profile and recompile for every new batch size and tile shape.
         parameters={"DISABLE_OPTIMIZED_EXECUTION": "true"},
         exporter=f"{__name__}.torchscript.exporting:TorchScriptExporter",
-        loader=f"{__name__}.torchscript.loading:load",
+        loader=f"{__name__}.torchscript.loading:TorchScriptNetwork",
         looks_whole=zipfile.is_zipfile,
         takes_gpu_tensors=True,
         has_folds=True,
@@ -27,7 +27,7 @@ RUNTIMES = {
         # The default times every cuDNN algorithm again for each new batch size and tile shape.
         parameters={"cudnn_conv_algo_search": "1"},
         exporter=f"{__name__}.onnx.exporting:OnnxExporter",
-        loader=f"{__name__}.onnx.loading:load",
+        loader=f"{__name__}.onnx.loading:OnnxNetwork",
         has_tensorrt=True,
     ),
 }

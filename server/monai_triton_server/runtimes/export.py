@@ -139,7 +139,7 @@ class Exporter(ABC):
             self.check(file)
         ref, runtime, cpu = self.plan.networks[0], self.runtime, torch.device("cpu")
         inputs = [ref.input, FOLD] if folds > 1 else [ref.input]
-        job = LoadJob(file, inputs, [ref.output], runtime.parameters, cpu, self.say)
+        job = LoadJob(file, inputs, [ref.output], runtime.parameters, cpu, self.say, lambda _: None)
         run: LoadedNetwork = pkgutil.resolve_name(runtime.loader)(job)
 
         def call(fold: int, batch: torch.Tensor) -> torch.Tensor:

@@ -9,24 +9,30 @@ import torch
 from monai_triton_server.runtimes.base import LoadedNetwork, LoadJob
 
 
-def load(job: LoadJob) -> LoadedNetwork:
-    """Load the network. Inputs go by `forward`'s argument names, else by `__<index>`, else in order."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)
-        module = torch.jit.load(job.file, map_location=job.device)
-    arguments = [argument.name for argument in module.forward.schema.arguments[1:]]
-    named = set(job.inputs) <= set(arguments)
-    places = [arguments.index(name) for name in job.inputs] if named else _indices(job.inputs)
-    order = [name for _, name in sorted(zip(places, job.inputs, strict=True))]
-    optimize = job.parameters.get("DISABLE_OPTIMIZED_EXECUTION", "").lower() != "true"
+class TorchScriptNetwork(LoadedNetwork):
+    """Inputs go by `forward`'s argument names, else by `__<index>`, else in order."""
 
-    def run(inputs: Mapping[str, torch.Tensor]) -> Sequence[torch.Tensor]:
-        with torch.jit.optimized_execution(optimize):
-            result = module(*(inputs[name] for name in order))
+    form = "torchscript"
+
+    def __init__(self, job: LoadJob) -> None:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)
+            self._module = torch.jit.load(job.file, map_location=job.device)
+        arguments = [argument.name for argument in self._module.forward.schema.arguments[1:]]
+        named = set(job.inputs) <= set(arguments)
+        places = [arguments.index(name) for name in job.inputs] if named else _indices(job.inputs)
+        self._order = [name for _, name in sorted(zip(places, job.inputs, strict=True))]
+        self._outputs = _indices(job.outputs)
+        self._optimize = job.parameters.get("DISABLE_OPTIMIZED_EXECUTION", "").lower() != "true"
+
+    def __call__(
+        self, inputs: Mapping[str, torch.Tensor], room: torch.Tensor | None = None
+    ) -> Sequence[torch.Tensor]:
+        """Run the network."""
+        with torch.jit.optimized_execution(self._optimize):
+            result = self._module(*(inputs[name] for name in self._order))
         results = [result] if isinstance(result, torch.Tensor) else result
-        return [results[index] for index in _indices(job.outputs)]
-
-    return run
+        return [results[index] for index in self._outputs]
 
 
 def _indices(names: Sequence[str]) -> list[int]:
