@@ -1,6 +1,7 @@
 """The memory of a group of processes, with all of /dev/shm."""
 
 import contextlib
+import os
 import re
 import shutil
 import threading
@@ -8,6 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 import psutil
+
+from monai_triton_server.backend.rooms import NAME_PREFIX
 
 Processes = Callable[[], list[psutil.Process]]
 
@@ -17,9 +20,21 @@ def shm_bytes() -> int:
     return shutil.disk_usage("/dev/shm").used
 
 
+def room_bytes(processes: list[psutil.Process]) -> int:
+    """What the pipelines share with their networks, which is neither private nor in /dev/shm."""
+    rooms = {}
+    for process in processes:
+        with contextlib.suppress(OSError):
+            for entry in os.scandir(f"/proc/{process.pid}/fd"):
+                with contextlib.suppress(OSError):
+                    if NAME_PREFIX in (name := os.readlink(entry)):
+                        rooms[name] = entry.stat().st_blocks * 512
+    return sum(rooms.values())
+
+
 def private_bytes(processes: list[psutil.Process]) -> int:
-    """Without mapped libraries, which are shared and can be dropped, and without /dev/shm."""
-    total = 0
+    """With their rooms. Without mapped libraries, which can be dropped, and without /dev/shm."""
+    total = room_bytes(processes)
     for process in processes:
         with contextlib.suppress(OSError):
             found = re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text())

@@ -102,6 +102,7 @@ class Report(TypedDict):
     weights: WeightsEntry
     device: str
     precision: str
+    form: NotRequired[str | None]  # of the network that ran; None if none did
     versions: NotRequired[dict[str, str]]  # of the server's libraries
     proved: NotRequired[bool]  # by `add`, against its makers' code
     warnings: list[ReportWarning]
@@ -162,11 +163,12 @@ def versions_of(report: Report) -> dict[str, str]:
 
 def origin_of(report: SegmentationReport) -> str:
     """Return JSON for a mask's header that says what made it, without any text that names a patient."""
-    how = ("model", "model_version", "weights", "mode", "keep_largest", "device", "precision")
+    what = ("model", "model_version", "weights")
+    how = ("mode", "keep_largest", "device", "precision", "form")
     return json.dumps(
         {
             "format_version": _ORIGIN_FORMAT_VERSION,
-            **{key: report.get(key) for key in how},
+            **{key: report.get(key) for key in (*what, *how)},
             "versions": versions_of(report),
             "edited": has_warning(report, "edited"),
         }

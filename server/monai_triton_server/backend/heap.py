@@ -27,9 +27,14 @@ class Heap:
         self._last_work = time.monotonic()
         self._working = threading.Lock()
         self._device, self._used = device, list[threading.Event]()
-        self._after_rest(REST_S, release_freed_memory)
+        self._keepers: list[Callable[[], None]] = []
+        self._after_rest(REST_S, self._release_host)
         if device.type == "cuda":
             self._after_rest(_GPU_REST_S, self._release_gpu)
+
+    def on_rest(self, release: Callable[[], None]) -> None:
+        """Have `release` called at each rest, to free what is kept between calls."""
+        self._keepers.append(release)
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
@@ -54,6 +59,11 @@ class Heap:
                         release()
 
         threading.Thread(target=watch, daemon=True).start()
+
+    def _release_host(self) -> None:
+        for release in self._keepers:
+            release()
+        release_freed_memory()
 
     def _release_gpu(self) -> None:
         with torch.cuda.device(self._device):  # a new thread starts on GPU 0

@@ -1,4 +1,4 @@
-"""What every loaded model has: its config, its device, its metrics, and the way it answers and fails."""
+"""What every loaded model has: its config, device, heap and metrics, and the way it answers and fails."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from monai_triton.core.contract import REPORT
 from monai_triton.core.model_info import ModelInfo
 from monai_triton.core.report import ClassificationReport, SegmentationReport
 from monai_triton_server.backend import failures, tensors
+from monai_triton_server.backend.heap import Heap
 from monai_triton_server.backend.tensors import Outputs, Requests, Responses
 from monai_triton_server.engine.observer import Observer
 
@@ -85,6 +86,7 @@ class ModelInstance:
         self.info = ModelInfo.from_config(self.config)
         self.limits = self.info.limits
         self.device, note = tensors.prepare_device(args)
+        self.heap = Heap(self.device)
         self.fallbacks = [note] if note else []  # each of which every report mentions
         self.metrics = Metrics(self.name, self.version)
 

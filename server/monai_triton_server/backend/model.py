@@ -6,7 +6,7 @@ from collections.abc import Callable
 import triton_python_backend_utils as pb_utils
 from threadpoolctl import ThreadpoolController
 
-from monai_triton_server.backend.heap import Heap, release_freed_memory
+from monai_triton_server.backend.heap import release_freed_memory
 from monai_triton_server.backend.instance import ModelInstance
 from monai_triton_server.backend.tasks.imports import import_monai
 from monai_triton_server.backend.tasks.privacy import close_shared_memory
@@ -58,7 +58,6 @@ class ServedModel:
         """Compile the plan and rehearse it, so that a fault fails the load."""
         close_shared_memory()
         self._instance = ModelInstance(args)
-        self._heap = Heap(self._instance.device)
         self._handle = _handler(self._instance)
         # Even a 4 x 4 affine wakes NumPy's threads, which then spin on the network's cores.
         ThreadpoolController().select(threading_layer="pthreads").limit(limits=1)
@@ -66,7 +65,7 @@ class ServedModel:
 
     def execute(self, requests: Requests) -> Responses:
         """Return one response for each request, whether it succeeds or fails."""
-        with self._heap.in_use():
+        with self._instance.heap.in_use():
             return self._handle(requests)
 
     def finalize(self) -> None:

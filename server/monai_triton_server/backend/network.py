@@ -6,26 +6,31 @@ import torch
 import triton_python_backend_utils as pb_utils
 
 from monai_triton_server.backend import failures
-from monai_triton_server.backend.heap import release_freed_memory
+from monai_triton_server.backend.rooms import ROOM, PipelineRooms
 from monai_triton_server.backend.route import TensorRoute
 from monai_triton_server.backend.tensors import GPU_ANSWER, to_triton
 from monai_triton_server.engine.scores import Network, came_from_half
-from monai_triton_server.plan.budgets import SLAB_BYTES
 from monai_triton_server.plan.stored import FOLD
 from monai_triton_server.repository.integrity import PipelineVersion
+from monai_triton_server.runtimes import RUNTIMES
 
 
 class BlsNetwork:
     """Calls one version of the network model, and notes how it ran."""
 
     def __init__(
-        self, stored: PipelineVersion, device: torch.device, route: TensorRoute | None
+        self,
+        stored: PipelineVersion,
+        device: torch.device,
+        route: TensorRoute | None,
+        rooms: PipelineRooms,
     ) -> None:
         """`route` is None while `find_route` is still trying the routes."""
         self._network, self._version = stored.spec.network, stored.network_version
-        self._device, self._route = device, route
+        self._stored, self._device, self._route, self._rooms = stored, device, route, rooms
         self._last_scores: torch.Tensor | None = None
         self._ran_on: set[str] = set()
+        self._forms: set[str | None] = set()
         self._halves: list[torch.Tensor] = []
 
     def folds(self) -> list[Network]:
@@ -34,8 +39,6 @@ class BlsNetwork:
 
     def __call__(self, batch: torch.Tensor, fold: int = 0) -> torch.Tensor:
         """Return the scores of a batch, on the pipeline's device."""
-        if not batch.is_cuda and batch[:, 0].nbytes * self._network.out_channels > SLAB_BYTES:
-            release_freed_memory()  # blending scores this large leaves big holes in the heap
         route = self._route or TensorRoute()
         answer = self.exchange(batch.cpu() if route.by_host else batch, route.by_host, fold)
         self._ran_on.add(ran_on := route.network_device or str(answer.device))
@@ -49,6 +52,18 @@ class BlsNetwork:
         """The device that ran the network or, if it was not needed, the transforms."""
         return ",".join(sorted(self._ran_on)) or str(self._device)
 
+    @property
+    def form(self) -> str | None:
+        """The forms of the network that ran. None if none did, or if its file is not known."""
+        return ",".join(sorted(filter(None, self._forms))) or None
+
+    @functools.cached_property
+    def _form_of_file(self) -> str | None:
+        """The form that NVIDIA's backends run, which is the file as it is."""
+        file = self._stored.network_file
+        names = {file.name} if file else {f.name for f in self._stored.network_folder.glob("*")}
+        return next((form for form, runtime in RUNTIMES.items() if runtime.file in names), None)
+
     def halves(self) -> list[bool]:
         """Return for each call on a GPU whether it ran in half precision. This waits for the GPU."""
         return torch.stack(self._halves).cpu().tolist() if self._halves else []
@@ -56,7 +71,7 @@ class BlsNetwork:
     def exchange(self, batch: torch.Tensor, by_host: bool, fold: int = 0) -> torch.Tensor:
         """Call the network. Its scores stay on its own device, unless they come `by_host`."""
         host = pb_utils.PreferredMemory(pb_utils.TRITONSERVER_MEMORY_CPU, 0)
-        options = {"preferred_memory": host} if by_host else {"parameters": {GPU_ANSWER: True}}
+        per_class = batch[:, 0].numel() if self._stored.spec.task == "segmentation" else len(batch)
         try:
             inputs = [to_triton(self._network.input, batch)]
             if self._network.folds > 1:
@@ -64,17 +79,23 @@ class BlsNetwork:
             # Triton frees an output at once, whatever kernels still read it. Handing over the next
             # input has waited for those, so holding it until here costs no wait of its own.
             self._last_scores = None
+            room = self._rooms.vacant(per_class * self._network.out_channels)
             response = pb_utils.InferenceRequest(
                 model_name=self._network.model,
                 model_version=self._version,
                 inputs=inputs,
                 requested_output_names=[self._network.output],
-                **options,
+                parameters={ROOM: room.address, GPU_ANSWER: not by_host},
+                **{"preferred_memory": host} if by_host else {},
             ).exec()
         except pb_utils.TritonModelException as error:
             raise self._failure(str(error)) from error
         if response.has_error():
             raise self._failure(response.error().message())
+        note = room.note()
+        self._forms.add(note.form if note else self._form_of_file)
+        if note and note.shape:
+            return room.lend(note.shape)
         scores = pb_utils.get_output_tensor_by_name(response, self._network.output)
         if not scores.is_cpu() and not torch.cuda.is_available():
             raise RuntimeError(f"torch {torch.__version__} cannot read a GPU's tensors")

@@ -12,6 +12,7 @@ from monai_triton_server import gpu
 from monai_triton_server.backend.failures import not_ready
 from monai_triton_server.backend.instance import ModelInstance
 from monai_triton_server.backend.network import BlsNetwork
+from monai_triton_server.backend.rooms import PipelineRooms
 from monai_triton_server.backend.route import TensorRoute, find_route
 from monai_triton_server.backend.tensors import Outputs, json_to_triton, log_fallback
 from monai_triton_server.engine import findings
@@ -48,6 +49,8 @@ class LoadedPipeline:
         self._proved = bool((proof := self._stored.proof) and proof.is_conclusive)
         self._overflowed = False
         self._damage: DamagedError | None = None
+        self._rooms = PipelineRooms()
+        instance.heap.on_rest(self._rooms.release)
         # A pipeline on the CPU may still call a network on a GPU.
         self._route = None if gpu.count() else TensorRoute()
         if export.network_file and not self._stored.network_folder.parent.is_dir():
@@ -61,7 +64,7 @@ class LoadedPipeline:
         self._check()
         if self._route is None:
             self._route = self._find_route()
-        return BlsNetwork(self._stored, self._instance.device, self._route)
+        return BlsNetwork(self._stored, self._instance.device, self._route, self._rooms)
 
     def _check(self) -> None:
         """Check the network at each request, since Triton may load it later, or load it anew."""
@@ -79,7 +82,7 @@ class LoadedPipeline:
 
     def _find_route(self) -> TensorRoute:
         """Find the route at the first request, since Triton allows no BLS call during a load."""
-        trial = BlsNetwork(self._stored, self._instance.device, None)
+        trial = BlsNetwork(self._stored, self._instance.device, None, self._rooms)
         route = find_route(
             self._instance.device,
             lambda device, by_host: trial.exchange(self._zeros(device), by_host).device,
@@ -146,6 +149,7 @@ class LoadedPipeline:
             "weights": self.plan.weights.published(),
             "device": network.device,
             "precision": self._precision(halves),
+            "form": network.form,
             "versions": dict(_VERSIONS),
             "proved": self._proved,
             "warnings": [*warnings, *(report.warning("gpu_fallback", note) for note in notes)],

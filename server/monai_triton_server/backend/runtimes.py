@@ -12,6 +12,7 @@ import triton_python_backend_utils as pb_utils
 
 from monai_triton_server.backend import tensors
 from monai_triton_server.backend.heap import Heap, release_freed_memory
+from monai_triton_server.backend.rooms import ROOM, MappedRoom, MappedRooms, Note
 from monai_triton_server.backend.tasks.privacy import close_shared_memory
 from monai_triton_server.backend.tensors import Requests, Responses
 from monai_triton_server.engine import memory
@@ -48,6 +49,9 @@ class StandInBackend:
 
         job = LoadJob(file, self._inputs, self._outputs, parameters, self._device, fall_back, log)
         self._run: LoadedNetwork = pkgutil.resolve_name(runtime.loader)(job)
+        self._rooms = MappedRooms()
+        self._heap.on_rest(self._run.rest)
+        self._heap.on_rest(self._rooms.release)
         release_freed_memory()
 
     def execute(self, requests: Requests) -> Responses:
@@ -69,12 +73,34 @@ class StandInBackend:
             name: [tensors.input_of(request, name).to(self._input_device) for request in requests]
             for name in self._inputs
         }
-        outputs = self._run({n: torch.cat(p) if len(p) > 1 else p[0] for n, p in parts.items()})
-        if any(output.is_cpu and output.nbytes > SLAB_BYTES for output in outputs):
-            release_freed_memory()  # Triton copies it twice, and no hole would hold such a copy
+        rooms = [self._rooms.find(json.loads(r.parameters()).get(ROOM)) for r in requests]
+        # A room is one request's, and must never hold the scores of another.
+        own = rooms[0].values if rooms[0] and len(rooms) == 1 and self._fills_rooms else None
+        inputs = {n: torch.cat(p) if len(p) > 1 else p[0] for n, p in parts.items()}
+        outputs = self._run(inputs, own)
         sizes = [len(part) for part in parts[self._inputs[0]]]
         shares = [o.split(sizes) if len(requests) > 1 else [o] for o in outputs]
-        return [self._answer(r, [share[i] for share in shares]) for i, r in enumerate(requests)]
+        return [
+            self._answer(request, self._left_to_send(room, [share[at] for share in shares]))
+            for at, (request, room) in enumerate(zip(requests, rooms, strict=True))
+        ]
+
+    @property
+    def _fills_rooms(self) -> bool:
+        return self._device.type == "cpu" and len(self._outputs) == 1
+
+    def _left_to_send(
+        self, room: MappedRoom | None, outputs: Sequence[torch.Tensor]
+    ) -> Sequence[torch.Tensor]:
+        """Put what can go there in a pipeline's room, and return the outputs that Triton must carry."""
+        if room:
+            taken = self._fills_rooms and room.take(outputs[0])
+            room.write(Note(self._run.form, list(outputs[0].shape) if taken else None))
+            if taken:
+                return []
+        if any(output.is_cpu and output.nbytes > SLAB_BYTES for output in outputs):
+            release_freed_memory()  # Triton copies it twice, and no hole would hold such a copy
+        return outputs
 
     def _answer(
         self, request: pb_utils.InferenceRequest, outputs: Sequence[torch.Tensor]

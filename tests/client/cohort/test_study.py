@@ -192,6 +192,19 @@ def test_the_folder_says_how_it_was_made_and_when_in_two_ways(bright, study):
         assert "made in 2 ways, which differ in keep_largest" in text
 
 
+def test_another_form_of_the_network_is_stated_and_is_no_other_way(bright, study, no_inference):
+    form = json.loads((study / "provenance.json").read_text())["ways"][0]["form"]
+    assert form in ("native", "torchscript")
+    for case, stored in (("001", '"form": "aoti"'), ("002", '"form": null')):
+        for file in study.rglob(f"{case}*.json"):
+            file.write_text(file.read_text().replace(f'"form": "{form}"', stored))
+    no_inference()
+    again(bright, study)
+    stated = json.loads((study / "provenance.json").read_text())
+    assert [way["form"] for way in stated["ways"]] == [f"aoti,{form}"] and not stated["mixed"]
+    assert f"in float32, in its aoti or {form} form" in stated["methods"]
+
+
 @pytest.mark.parametrize("protocol", ["grpc", "http"])
 def test_pythons_rows_go_straight_into_pandas(server, tmp_path, protocol):
     file, out = write_study(tmp_path), tmp_path / "out"

@@ -9,7 +9,12 @@ from monai_triton.formats.outputs.ours import PROVENANCE
 
 FORMAT_VERSION = 1
 # The file leaves out these facts of a way, since they go without saying.
-_UNSAID: list[tuple[str, object]] = [("proved", True), ("accepted", []), ("ran_exact", [])]
+_UNSAID: list[tuple[str, object]] = [
+    ("proved", True),
+    ("accepted", []),
+    ("ran_exact", []),
+    ("form", ""),
+]
 _TITLES = {"monai": "MONAI", "torch": "PyTorch", "triton": "Triton", "client": "the client"}
 _PAPERS = {
     "nnU-Net": "Isensee F, Jaeger PF, Kohl SAA, Petersen J, Maier-Hein KH. nnU-Net: a "
@@ -37,6 +42,7 @@ class Way:
         self.accepted = list(report.get("accepted", ()))
         self.device = str(report.get("device")).partition(":")[0]  # which GPU it was is no matter
         self.precision = report.get("precision")
+        self.form = ""  # all that its cases ran in: forms differ only by rounding, so are one way
         self.versions = {**report.get("versions", {}), **record.versions}
         self.ran_exact: list[str] = []  # the cases that ran in exact mode without being asked to
         self.cases: list[str] = []
@@ -54,6 +60,8 @@ class Provenance:
             elif record.report and record.has_result and not record.is_withheld:
                 way = ways.setdefault(repr(vars(new := Way(record))), new)
                 way.cases.append(record.case_name)
+                forms = f"{way.form},{record.report.get('form') or ''}".split(",")
+                way.form = ",".join(sorted(set(forms) - {""}))
                 way.ran_exact += [record.case_name] * (record.report["mode"] != way.mode)
                 self.cases["edited"] += [record.case_name] * has_warning(record.report, "edited")
             else:
@@ -66,7 +74,7 @@ class Provenance:
         if len(self.ways) < 2:
             return None
         first, *others = self.ways
-        facts = (key for key in vars(first) if key not in ("cases", "ran_exact"))
+        facts = (key for key in vars(first) if key not in ("cases", "ran_exact", "form"))
         keys = [k for k in facts if any(getattr(way, k) != getattr(first, k) for way in others)]
         models = {"model", "model_version", "weights"}.intersection(keys)
         cure = ", and --switch-model with --model brings all to one model" if models else ""
@@ -124,8 +132,9 @@ def _sentences(way: Way, cited: list[str]) -> Iterator[str]:
     versions = [
         f"{_TITLES.get(name, name)} {number}" for name, number in way.versions.items() if number
     ]
+    form = f", in its {way.form.replace(',', ' or ')} form" if way.form else ""
     yield (
-        f"The network ran on {way.device} in {way.precision} "
+        f"The network ran on {way.device} in {way.precision}{form} "
         f"({', '.join(versions) or 'versions not recorded'})."
     )
     if way.accepted:
