@@ -11,6 +11,7 @@ OUT ?= demo_output
 
 BIN := .venv/bin
 INSTALLED := .venv/.installed-$(subst $(COMMA),-,$(EXTRAS))
+KERNELS := $(wildcard server/monai_triton_server/runtimes/native/kernels/*.[ch])
 ORACLES := build/oracles/.installed
 MONAI_LABEL := build/monailabel/.installed
 TORCHVISION := build/torchvision/.installed
@@ -30,7 +31,7 @@ NOT_QUICK := $(addprefix --ignore=tests/,server/adding server/cli stored)
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml constraints.txt client/monai_triton/core/__init__.py
+$(INSTALLED): pyproject.toml constraints.txt client/monai_triton/core/__init__.py $(KERNELS)
 	@test -n "$(PYTHON)" || { echo "Python 3.10, 3.11 or 3.12 is needed: make PYTHON=..."; exit 1; }
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 ifneq ($(OTHER_CUPY),)

@@ -25,7 +25,8 @@ _BACKENDS = {r.platform: r.backend for r in RUNTIMES.values() if r.platform}
 _SERVED = {
     monai_triton: "core/* extras formats/files formats/kinds formats/labels formats/nifti",
     monai_triton_server: "backend/**/* engine/**/* plan/**/* gpu repository/files "
-    "repository/integrity runtimes/**/__init__ runtimes/base runtimes/*/loading",
+    "repository/integrity runtimes/**/__init__ runtimes/base runtimes/*/loading "
+    "runtimes/native/* runtimes/probes",
 }
 
 

@@ -1,20 +1,19 @@
-"""Faster layers for networks that normalise each window, all in the channels-last layout."""
+"""Faster layers for networks that normalise each window, all in the channels-last layout.
 
-import numpy as np
+On a `meta` tensor, each runs the plain operator that it replaces, for the native form to trace.
+"""
+
 import torch
 import torch.nn.functional as F
 from torch import nn
-
-# Where Winograd's F(6, 3) samples its polynomials, besides infinity. Small numbers round least.
-_POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)
 
 
 @torch.jit.script_if_tracing  # type: ignore[untyped-decorator]
 def _normalised(
     x: torch.Tensor, groups: int, weight: torch.Tensor, bias: torch.Tensor, eps: float
 ) -> torch.Tensor:
-    if x.dim() != 5:
-        return F.group_norm(x, groups, weight, bias, eps)
+    if x.dim() != 5 or x.is_meta:
+        return torch.group_norm(x, groups, weight, bias, eps)
     batch, channels, depth, height, width = x.shape
     if x.is_cuda and groups == channels:  # a batch norm of one window, which sums in float32 there
         each = [
@@ -59,85 +58,11 @@ class WindowNorm(nn.Module):
 
 
 @torch.jit.script_if_tracing  # type: ignore[untyped-decorator]
-def _convolved(
-    x: torch.Tensor,
-    weight: torch.Tensor,
-    bias: torch.Tensor | None,
-    of_input: torch.Tensor,
-    of_kernel: torch.Tensor,
-    of_products: torch.Tensor,
-) -> torch.Tensor:
-    batch, channels, depth, height, width = x.shape
-    filters = weight.shape[0]
-    # So many tiles of six planes at a time: few stay in the cache, but each call has its cost.
-    work = height * width * channels * filters
-    tiles = min(2 if work > 4_000_000 else 4, (depth + 5) // 6)
-    if not x.is_cpu or tiles < 2 or tiles * work < 4_000_000:
-        return F.conv3d(x, weight, bias, 1, 1)
-    step = 6 * tiles
-    spread = of_input[:, :tiles, : step + 2].reshape(8 * tiles, step + 2)
-    gather = of_products[:step, :, :tiles].reshape(step, 8 * tiles)
-    kernels = of_kernel @ weight.permute(2, 0, 3, 4, 1).reshape(3, -1)
-    kernels = kernels.view(8, filters, 3, 3, channels).permute(0, 1, 4, 2, 3)
-    planes = x.permute(0, 2, 3, 4, 1).reshape(batch, depth, -1)
-    result = x.new_empty([batch, depth, height * width * filters])
-    for item in range(batch):
-        for first in range(0, depth, step):
-            low, high = max(first - 1, 0), min(first + step + 1, depth)
-            mixed = spread[:, low - first + 1 : high - first + 1] @ planes[item, low:high]
-            mixed = mixed.view(8, tiles, height, width, channels).permute(0, 1, 4, 2, 3)
-            # Every plane takes the product at the point 1 exactly once, so that carries the bias.
-            products = [
-                F.conv2d(mixed[p], kernels[p], bias if p == 1 else None, 1, 1).permute(0, 2, 3, 1)
-                for p in range(8)
-            ]
-            target = result[item, first : first + step]
-            target.addmm_(gather[: len(target)], torch.stack(products).view(8 * tiles, -1), beta=0)
-    return result.view(batch, depth, height, width, filters).permute(0, 4, 1, 2, 3)
-
-
-class WinogradConv(nn.Module):
-    """A 3 x 3 x 3 convolution that makes six planes from 8 planar convolutions, in place of 18.
-
-    Only on the CPU, and only where a layer is large enough to repay mixing its planes.
-    """
-
-    of_input: torch.Tensor
-    of_kernel: torch.Tensor
-    of_products: torch.Tensor
-
-    def __init__(self, convolution: nn.Conv3d) -> None:
-        super().__init__()
-        self.weight, self.bias = convolution.weight, convolution.bias
-
-        def sampling(terms: int) -> torch.Tensor:
-            finite = np.vander(_POINTS, terms, increasing=True)
-            return torch.from_numpy(np.vstack([finite, np.eye(terms)[-1]]))
-
-        of_input, of_products = torch.zeros(8, 4, 26), torch.zeros(24, 8, 4)  # for four tiles
-        for tile in range(4):
-            of_input[:, tile, 6 * tile : 6 * tile + 8] = sampling(8).inverse().T
-            of_products[6 * tile : 6 * tile + 6, :, tile] = sampling(6).T
-        self.register_buffer("of_input", of_input)
-        self.register_buffer("of_kernel", sampling(3).float())
-        self.register_buffer("of_products", of_products)
-
-    @staticmethod
-    def suits(layer: nn.Module) -> bool:
-        """Whether this can replace the layer. Below 32 channels, mixing costs all that is saved."""
-        return (
-            type(layer) is nn.Conv3d
-            and layer.kernel_size == (3, 3, 3)
-            and layer.stride == layer.padding == layer.dilation == (1, 1, 1)
-            and (layer.groups, layer.padding_mode) == (1, "zeros")
-            and min(layer.in_channels, layer.out_channels) >= 32
-        )
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        """Convolve the windows. The result is channels-last."""
-        matrices = (self.of_input, self.of_kernel, self.of_products)
-        result: torch.Tensor = _convolved(x, self.weight, self.bias, *matrices)
-        return result
+def _by_class(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+    if x.is_meta:
+        return F.conv3d(x, weight[0, :, :, None, None, None], bias[:, 0])
+    scores = torch.baddbmm(bias, weight.expand(x.size(0), -1, -1), x.flatten(2))
+    return scores.view(x.size(0), -1, x.size(2), x.size(3), x.size(4))
 
 
 class PlanarHead(nn.Module):
@@ -163,5 +88,5 @@ class PlanarHead(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         """Return the scores, which are contiguous."""
-        scores = torch.baddbmm(self.bias, self.weight.expand(x.size(0), -1, -1), x.flatten(2))
-        return scores.view(x.size(0), -1, x.size(2), x.size(3), x.size(4))
+        scores: torch.Tensor = _by_class(x, self.weight, self.bias)
+        return scores

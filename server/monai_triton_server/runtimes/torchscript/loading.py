@@ -1,4 +1,4 @@
-"""Run a TorchScript file as Triton's libtorch backend does."""
+"""Run a TorchScript file as Triton's libtorch backend does, or on a CPU in its native form."""
 
 import re
 import warnings
@@ -6,7 +6,9 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
+from monai_triton_server.plan.stored import FOLD
 from monai_triton_server.runtimes.base import LoadedNetwork, LoadJob
+from monai_triton_server.runtimes.native.form import NativeForm
 
 
 class TorchScriptNetwork(LoadedNetwork):
@@ -24,15 +26,36 @@ class TorchScriptNetwork(LoadedNetwork):
         self._order = [name for _, name in sorted(zip(places, job.inputs, strict=True))]
         self._outputs = _indices(job.outputs)
         self._optimize = job.parameters.get("DISABLE_OPTIMIZED_EXECUTION", "").lower() != "true"
+        self._windows, *others = job.inputs
+        suits = job.device.type == "cpu" and others in ([], [FOLD]) and len(job.outputs) == 1
+        self._native = NativeForm(self._one_fold, job.log) if suits else None
 
     def __call__(
         self, inputs: Mapping[str, torch.Tensor], room: torch.Tensor | None = None
     ) -> Sequence[torch.Tensor]:
         """Run the network."""
+        batch, scores = inputs[self._windows], None
+        if self._native and batch.dtype == torch.float32 and batch.dim() == 5:
+            folds = inputs[FOLD].flatten().tolist() if FOLD in inputs else [0] * len(batch)
+            scores = self._native.scores(batch, folds, room)
+        self.form = "torchscript" if scores is None else "native"
         with torch.jit.optimized_execution(self._optimize):
-            result = self._module(*(inputs[name] for name in self._order))
+            return self._portable(inputs) if scores is None else [scores]
+
+    def rest(self) -> None:
+        """Free the native form's working memory."""
+        if self._native:
+            self._native.rest()
+
+    def _portable(self, inputs: Mapping[str, torch.Tensor]) -> Sequence[torch.Tensor]:
+        result = self._module(*(inputs[name] for name in self._order))
         results = [result] if isinstance(result, torch.Tensor) else result
         return [results[index] for index in self._outputs]
+
+    def _one_fold(self, batch: torch.Tensor, fold: int) -> torch.Tensor:
+        folds = torch.full((len(batch), 1), fold, dtype=torch.int32)
+        with torch.jit.optimized_execution(False):  # which would fuse the operators that are traced
+            return self._portable({self._windows: batch, FOLD: folds})[0]
 
 
 def _indices(names: Sequence[str]) -> list[int]:

@@ -10,7 +10,7 @@ from monai.networks.nets import UNet
 from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from monai_triton_server.runtimes.torchscript.layers import PlanarHead, WindowNorm, WinogradConv
+from monai_triton_server.runtimes.torchscript.layers import PlanarHead, WindowNorm
 
 _MAX_NARROW_CHANNELS = 4
 
@@ -91,7 +91,7 @@ class _PackedHead(nn.Module):
     def __init__(self, up: nn.ConvTranspose3d, activation: nn.Module, last: nn.Conv3d) -> None:
         super().__init__()
         self.classes = classes = last.out_channels
-        self.activation = activation
+        self.plain_up, self.activation, self.plain_last = up, activation, last
         self.up = nn.Conv3d(up.in_channels, 8 * classes, 2, padding=1).requires_grad_(False)
         self.last = nn.Conv3d(8 * classes, 8 * classes, 2).requires_grad_(False)
         corners = list(itertools.product((0, 1), repeat=3))
@@ -115,6 +115,9 @@ class _PackedHead(nn.Module):
             packed.bias = nn.Parameter(bias.repeat_interleave(8), requires_grad=False)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if x.is_meta:  # the native form traces the plain layers, and packs them in its own way
+            wide: torch.Tensor = self.activation(self.plain_up(x))
+            return wide.add(self.plain_last(wide))
         batch, _, depth, height, width = x.shape
         packed = self.activation(self.up(x))
         # The outermost voxels are the last layer's zero padding.
@@ -161,12 +164,6 @@ def channels_last(network: nn.Module) -> bool:
     return True
 
 
-def winograd(network: nn.Module) -> bool:
-    """Multiply less in the wide layers of a network that normalises each window."""
-    normalises = any(isinstance(layer, WindowNorm) for layer in network.modules())
-    return normalises and _replace(network, WinogradConv.suits, WinogradConv)
-
-
 def planar_head(network: nn.Module) -> bool:
     """Have the last layer of a network that normalises each window give its scores by class."""
     *layers, last = network.modules()
@@ -182,6 +179,5 @@ REWRITES = (
     work_in_place,
     pack_head,
     channels_last,
-    winograd,
     planar_head,
 )

@@ -1,0 +1,35 @@
+"""Adds what is not in the checkout while the package is built: the viewer's script and the kernels."""
+
+import platform
+import runpy
+from http.client import HTTPException
+from pathlib import Path
+from typing import Any
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+_ROOT = Path(__file__).parents[1]
+_COMPILING = runpy.run_path(str(_ROOT / "server/monai_triton_server/runtimes/native/compiling.py"))
+
+
+def _lacks_kernels() -> bool:
+    """Only the embedded server runs the kernels, and that runs only on Linux on x86-64."""
+    serves = (platform.system(), platform.machine()) == ("Linux", "x86_64")
+    return serves and not _COMPILING["is_compiled"]()
+
+
+class PackageHook(BuildHookInterface):  # type: ignore[type-arg]
+    """Hatch calls this before it collects the package's files."""
+
+    def dependencies(self) -> list[str]:
+        """Ask for the compiler, which is large, only if it has work to do."""
+        return [_COMPILING["COMPILER"]] if _lacks_kernels() else []
+
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        """Compile the kernels, and fetch the script, so that the review page then works offline."""
+        if _lacks_kernels():
+            _COMPILING["compile_kernels"]()
+        try:
+            runpy.run_path(str(_ROOT / "client/monai_triton/web/review/viewer.py"))["script"]()
+        except (OSError, HTTPException) as error:  # only `review` needs it
+            self.app.display_warning(f"NiiVue is left for the first review to fetch: {error}")
