@@ -39,6 +39,7 @@ def main() -> None:
     parser.add_argument("--weights", help="a bundle, a model.pt or demo")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", nargs="+", choices=_PARTS, default=_PARTS)
+    parser.add_argument("--one-scan", action="store_true", help="of speed, only the main table")
     parser.add_argument(
         "--publish", action="store_true", help="rewrite docs/reference/performance.md"
     )
@@ -55,7 +56,7 @@ def main() -> None:
         if "folds" in options.only:
             results.add("folds", folds.folds_table(subject))
         if "speed" in options.only:
-            races, tuning = speed.race(subject, options.rounds)
+            races, tuning = speed.race(subject, options.rounds, one_scan=options.one_scan)
             for name, sides in races.items():
                 results.add(name, speed.speed_table(sides))
             results.add("tuning", f"Here that came to {tuning}.")

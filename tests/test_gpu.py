@@ -152,6 +152,26 @@ def test_an_onnx_networks_report_names_where_it_ran(quick, flank, tmp_path):
     assert device == ("cuda:0" if onnxruntime.get_device() == "GPU" else "cpu")
 
 
+@pytest.mark.parametrize(("source", "precision"), [("demo", "float16"), ("quick", "float32")])
+def test_a_network_compiled_for_the_gpu_runs_there_and_gives_way_on_the_cpu(
+    quick, flank, tmp_path, source, precision
+):
+    add(
+        "demo" if source == "demo" else str(quick), tmp_path, AddOptions("m", runtime="aoti"), print
+    )
+    results = []
+    for device in ("cuda", "cpu"):
+        with (
+            EmbeddedServer(tmp_path, device=device) as server,
+            Client(server.grpc_url, model="m") as client,
+        ):
+            results.append(client.segment(flank.voxels, affine=flank.affine))
+    found, expected = results
+    told = [found.report[key] for key in ("device", "form", "precision")]
+    assert told == ["cuda:0", "aoti", precision] and "gpu_fallback" not in codes(found.report)
+    assert expected.report["form"] != "aoti" and dice(found.mask, expected.mask) >= 0.99
+
+
 @pytest.mark.parametrize("norm", ["batch", "instance", ("group", {"num_groups": 2})])
 def test_a_frozen_network_moves_to_the_gpu(tmp_path, norm):
     bundle = quick_bundle(tmp_path / "b", SEGRESNET | {"norm": norm, "init_filters": 32})

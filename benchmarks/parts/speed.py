@@ -1,6 +1,8 @@
 """Stock MONAI and the served model, in turns, array in and mask out."""
 
+import contextlib
 import importlib.util
+import pkgutil
 import statistics
 import time
 from collections.abc import Callable
@@ -18,11 +20,12 @@ from benchmarks.cases import SECOND_SCAN
 from benchmarks.stock import StockBundle
 from benchmarks.subject import Subject, as_array, data_folder, resized, stock_mask
 from benchmarks.tables import duration, table
-from monai_triton import Client
+from monai_triton import Client, MonaiTritonError
 from monai_triton.core.scan import Scan
 from monai_triton_server.adding.add import AddOptions
 from monai_triton_server.engine.mask.agreement import dice
 from monai_triton_server.repository import layout
+from monai_triton_server.runtimes import RUNTIMES
 
 STOCK = "Stock MONAI"
 _TUNED = "Tuned MONAI"
@@ -50,6 +53,9 @@ def _repository(subject: Subject) -> Path:
     models = {"fp32": AddOptions(), "int16": AddOptions(input_type="int16")}
     if importlib.util.find_spec("onnxruntime"):
         models["onnx"] = AddOptions(runtime="onnx")
+    with contextlib.suppress(MonaiTritonError):  # no compiler, and so no row
+        pkgutil.resolve_name(RUNTIMES["aoti"].exporter).check_tools()
+        models["aoti"] = AddOptions(runtime="aoti")
     if torch.cuda.is_available():
         models["host"] = AddOptions()
     folder = subject.repository("speed", **models)
@@ -71,7 +77,8 @@ def our_side(name: str, client: Client, scan: Scan, model: str, mode: str = "exa
     def run() -> Run:
         options = {"model": model, "mode": mode, "keep_largest": mode == "focused"}
         result = client.segment(scan.voxels, affine=scan.affine, **options)  # type: ignore[arg-type]
-        if result.report["mode"] != mode:
+        gave_way = model in RUNTIMES and result.report["form"] != model
+        if gave_way or result.report["mode"] != mode:
             side.name = f"{name} (fell back)"
         return result.mask, result.report["seconds"]
 
@@ -88,6 +95,9 @@ def _variants(scan: Scan, client: Client) -> list[Side]:
             our_side(f"{name}, ONNX Runtime", client, scan, "onnx", mode)
             for mode, name in _MODES.items()
         ]
+    if "aoti" in served:  # it has no fast mode
+        modes = ("exact", "focused") if torch.cuda.is_available() else ("exact",)
+        sides += [our_side(f"{_MODES[m]}, AOTInductor", client, scan, "aoti", m) for m in modes]
     if "host" in served:
         on_gpu: Any = SimpleNamespace(
             voxels=torch.from_numpy(scan.voxels).cuda(), affine=scan.affine
@@ -114,14 +124,13 @@ def in_turns(sides: list[Side], rounds: int, warm_ups: int = 2) -> list[Side]:
     return sides
 
 
-def race(subject: Subject, rounds: int) -> tuple[dict[str, list[Side]], str]:
+def race(subject: Subject, rounds: int, *, one_scan: bool) -> tuple[dict[str, list[Side]], str]:
     """On the scan, on the same in many more slices, and on a second; and how MONAI was tuned."""
-    scans = {
-        "speed": subject.scan,
-        "long": resized(subject.scan, (*subject.scan.shape[:2], _LONG_SLICES)),
-    }
-    if (data := data_folder()) and subject.source != "demo":
-        scans["second"] = as_array(data / SECOND_SCAN)
+    scans = {"speed": subject.scan}
+    if not one_scan:
+        scans["long"] = resized(subject.scan, (*subject.scan.shape[:2], _LONG_SLICES))
+        if (data := data_folder()) and subject.source != "demo":
+            scans["second"] = as_array(data / SECOND_SCAN)
     stock, tuned, races = subject.stock(), subject.tuned(), {}
     assert subject.scan.affine is not None
     tuning = tuned.tune(subject.scan.voxels[None], subject.scan.affine)

@@ -9,15 +9,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import numpy as np
+
 from monai_triton.core.digests import file_digest, sha256
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton.core.report import AS_STORED
 from monai_triton_server.adding import check_scan
 from monai_triton_server.adding.proof import ProofComparison
 from monai_triton_server.adding.store import Destination
+from monai_triton_server.engine.classify import Classifier
 from monai_triton_server.engine.scores import Network
-from monai_triton_server.messages import Say
+from monai_triton_server.messages import Say, explained
 from monai_triton_server.plan.compiler import compile_plan
+from monai_triton_server.plan.plan import Plan
 from monai_triton_server.plan.steps import axis_order
 from monai_triton_server.plan.stored import Export, NetworkFile, Proof, SpecError, Weights
 from monai_triton_server.repository import card, configs, layout, upgrades
@@ -25,7 +29,8 @@ from monai_triton_server.repository.files import ABOUT, EXPORT, PIPELINE, PROOF,
 from monai_triton_server.repository.integrity import DamagedError, PipelineVersion, short_name
 from monai_triton_server.repository.survey import survey
 from monai_triton_server.repository.transaction import locked
-from monai_triton_server.runtimes import RUNTIMES
+from monai_triton_server.runtimes import RUNTIMES, probes
+from monai_triton_server.runtimes.base import Runtime
 from monai_triton_server.runtimes.export import Exporter
 from monai_triton_server.sources import find_source, is_weights_file
 from monai_triton_server.sources.axis_order import stated_order
@@ -72,6 +77,7 @@ def add(text: str, repository: Path, options: AddOptions, say: Say) -> str:
 
 
 def _added(text: str, repository: Path, options: AddOptions, say: Say) -> "_Addition":
+    _exporter_of(RUNTIMES[options.runtime]).check_tools()
     with tempfile.TemporaryDirectory(prefix="monai-triton-add-") as scratch:
         source = find_source(text, Path(scratch), options.trust)
         source.select(options, say)
@@ -93,6 +99,11 @@ def add_spleen(
     )
     loaded = _added(weights if weights and not file else published, repository, options, say).loaded
     return {os.path.abspath(path): digest for path, digest in loaded.items() if path.exists()}
+
+
+def _exporter_of(runtime: Runtime) -> type[Exporter]:
+    exporter: type[Exporter] = pkgutil.resolve_name(runtime.exporter)
+    return exporter
 
 
 def _names(source: Source, options: AddOptions) -> tuple[str, str]:
@@ -117,6 +128,20 @@ def _weights(source: Source, digests: Sequence[str], given: Path | None) -> Weig
     return Weights(source=origin, sha256=digest, demo=source.recipe.demo and not given)
 
 
+def _only_input(plan: Plan, typical: tuple[int, ...], runtime: str) -> tuple[int, ...]:
+    """Return the shape to compile a network for: its window's, or what a classifier's steps give."""
+    if plan.task == "classification":
+        image = probes.noise(len(plan.input.channels), *typical[1:])
+        with explained(f"the transforms cannot run on an image of {typical[1:]}"):
+            return tuple(Classifier(plan, image.device).prepare(image, np.eye(4)).shape)
+    if not (window := plan.parts[0].tiling.network_window):
+        raise MonaiTritonError(
+            f"--runtime {runtime} compiles a network for one size of input, and this model has "
+            "no windows of a fixed size"
+        )
+    return (typical[0], *window)
+
+
 def _is_proved(stored: PipelineVersion | None) -> bool:
     return bool(stored and (proof := stored.proof) and proof.is_conclusive)
 
@@ -136,8 +161,14 @@ class _Addition:
         )
         if order == AS_STORED and not axis_order(self.spec):
             self.spec = self.spec.model_copy(update={"as_stored": True})
-        self.plan = plan = compile_plan(self.spec)
         runtime, fixed = RUNTIMES[options.runtime], source.recipe.network_shape
+        if runtime.tensor_names:
+            names = dict(zip(("input", "output"), runtime.tensor_names, strict=True))
+            renamed = self.spec.network.model_copy(update=names)
+            self.spec = self.spec.model_copy(update={"network": renamed})
+        self.plan = plan = compile_plan(self.spec)
+        if runtime.is_compiled:
+            shape = (shape[0], *fixed) if fixed else _only_input(plan, shape, options.runtime)
         if len(plan.networks) > 1 and not runtime.has_folds:
             raise MonaiTritonError(
                 f"an ensemble cannot be served with --runtime {options.runtime}, nor can several "
@@ -150,8 +181,7 @@ class _Addition:
             pipeline = configs.classification_config(self.name, plan)
         endpoint = configs.file_endpoint_configs(pipeline, plan) if options.file_endpoint else []
         self.configs = [network, pipeline, *endpoint]
-        exporter: type[Exporter] = pkgutil.resolve_name(runtime.exporter)
-        self.exporter = exporter(runtime, plan, shape, network, say)
+        self.exporter = _exporter_of(runtime)(runtime, plan, shape, network, say)
         self._file = runtime.file
 
     def run(self, scratch: Path) -> None:
@@ -218,8 +248,9 @@ class _Addition:
         plan = compile_plan(self.spec, export)  # only now is it known whether it has a fast mode
         could_be_fast = plan.task == "segmentation" and not plan.parts[0].tiling.step
         if could_be_fast and "fast" not in plan.modes:
+            needs = "sliding windows, an argmax and a purely local network"
             self.say(
-                "No fast mode: it needs sliding windows, an argmax and a purely local network."
+                f"No fast mode: it needs {'inputs of any size' if export.compiled else needs}."
             )
         return _Exported(file, export, networks)
 
@@ -263,7 +294,7 @@ class _Addition:
                 export = new.record.model_copy(update={"network_version": version})
                 good[version] = PipelineVersion(pipeline.folder / str(version), self.spec, export)
                 network.version = pipeline.version = version
-                network.files = {new.file.name: new.file}
+                network.files = {file.name: new.file.with_name(file.name) for file in export.files}
                 records = {PIPELINE: self.spec.dumps(), EXPORT: export.dumps()}
                 pipeline.files = {"model.py": MODEL_PY, **records}
             else:

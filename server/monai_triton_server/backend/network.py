@@ -60,9 +60,13 @@ class BlsNetwork:
     @functools.cached_property
     def _form_of_file(self) -> str | None:
         """The form that NVIDIA's backends run, which is the file as it is."""
-        file = self._stored.network_file
-        names = {file.name} if file else {f.name for f in self._stored.network_folder.glob("*")}
-        return next((form for form, runtime in RUNTIMES.items() if runtime.file in names), None)
+        names = [file.name for file in reversed(self._stored.export.files)]
+        names = names or [file.name for file in self._stored.network_folder.glob("*")]
+        forms = [
+            form for name in names for form, runtime in RUNTIMES.items() if runtime.file == name
+        ]
+        platform = self._stored.network_setting("platform")  # which chooses among several files
+        return min(forms, key=lambda form: RUNTIMES[form].platform != platform, default=None)
 
     def halves(self) -> list[bool]:
         """Return for each call on a GPU whether it ran in half precision. This waits for the GPU."""

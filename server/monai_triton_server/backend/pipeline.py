@@ -9,6 +9,7 @@ import triton_python_backend_utils as pb_utils
 from monai_triton.core import VERSION, report
 from monai_triton.core.contract import REPORT
 from monai_triton_server import gpu
+from monai_triton_server.backend.compiled import CompiledCheck
 from monai_triton_server.backend.failures import not_ready
 from monai_triton_server.backend.instance import ModelInstance
 from monai_triton_server.backend.network import BlsNetwork
@@ -36,6 +37,7 @@ class LoadedPipeline:
         self._instance = instance
         self._stored = PipelineVersion.read(instance.folder)
         self._stored.check_network()
+        self._unchecked = CompiledCheck.of(self._stored)
         spec, export = self._stored.spec, self._stored.export
         self.plan = compile_plan(spec, export)
         window = self.plan.parts[0].tiling.network_window
@@ -64,6 +66,10 @@ class LoadedPipeline:
         self._check()
         if self._route is None:
             self._route = self._find_route()
+        if self._unchecked:
+            trial = BlsNetwork(self._stored, self._instance.device, self._route, self._rooms)
+            self._unchecked.check_scores(trial, self._instance.device)
+            self._unchecked = None
         return BlsNetwork(self._stored, self._instance.device, self._route, self._rooms)
 
     def _check(self) -> None:

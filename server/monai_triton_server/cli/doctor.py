@@ -6,14 +6,17 @@ from pathlib import Path
 
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton.extras import needs_extra
+from monai_triton_server import gpu
 from monai_triton_server.embedded import device, preflight, wheel
 from monai_triton_server.embedded.preflight import Ports
 from monai_triton_server.messages import Say
 from monai_triton_server.packing.check import models_to_pack, read_stamp
+from monai_triton_server.plan.stored import Compiled
 from monai_triton_server.repository import layout
 from monai_triton_server.repository.cuda_pool import pool_bytes
 from monai_triton_server.repository.survey import check_servable, survey
 from monai_triton_server.repository.transaction import leftovers
+from monai_triton_server.runtimes import machine
 
 _PACKAGES = ("monai-triton", "torch", "monai", "numpy", "tritonclient", "nvidia-pytriton")
 
@@ -31,6 +34,8 @@ def examine(repository: Path, ports: Ports, say: Say) -> bool:
         "weights": lambda: _weights(repository),
         "archive": lambda: check_archive(repository),
     }
+    if repository.is_dir() and (compiled := _compiled_versions(repository)):
+        checks["compiled"] = lambda: _compiled(compiled)
     well = True
     for name, check in checks.items():
         try:
@@ -96,6 +101,30 @@ def _weights(repository: Path) -> str:
     ]
     note = f"; no digest is recorded to check the network of {', '.join(unchecked)}"
     return f"{repository} has {', '.join(sorted(entries))}{note if unchecked else ''}"
+
+
+def _compiled_versions(repository: Path) -> dict[str, Compiled]:
+    return {
+        f"{name}/{number}": version.export.compiled
+        for name, entry in survey(repository).items()
+        for number, version in entry.good.items()
+        if version.export.compiled
+    }
+
+
+def _compiled(versions: dict[str, Compiled]) -> str:
+    found, cards = device.examine(), gpu.cards()
+    capability = cards[found.index].capability if found.name and cards else None
+    problems = []
+    for name, compiled in versions.items():
+        with needs_extra("server", "Serving"):
+            why = machine.misfit(compiled, capability)
+        if why:
+            outcome = "runs its portable file" if compiled.portable_file else "cannot be served"
+            problems.append(f"{name} {outcome}, since {why}.")
+    if problems:
+        raise MonaiTritonError(" ".join([*problems, machine.COMPILE_AGAIN]))
+    return f"{', '.join(versions)} can run on {machine.device_name(capability)} with this torch"
 
 
 def check_archive(repository: Path) -> str:

@@ -75,6 +75,8 @@ class TritonProcess:
             pools = cuda_pool.pool_flags(self.gpus, pool) if self.gpus else []
             command = [*self._command(work, entries, host, ports), *pools]
             variables = {FAIL_DAMAGED_VARIABLE: "1", watchdog.COMMAND_VARIABLE: json.dumps(command)}
+            # torch unpacks a compiled network there, and a model that is killed would leave it behind.
+            variables["TMPDIR"] = tempfile.mkdtemp(dir=work)
             self._watchdog = subprocess.Popen(
                 (sys.executable, "-I", watchdog.__file__, work, regions),
                 stdin=subprocess.PIPE,

@@ -41,6 +41,10 @@ def link(entry: ModelFolder, shadow: Path, gpu: int | None) -> None:
 def _config(entry: ModelFolder, gpu: int | None) -> layout.ModelConfig:
     config: layout.ModelConfig = copy.deepcopy(entry.config)
     upgrades.mend(config)
+    runtime = layout.runtime_of(config)
+    if runtime and wheel.stand_in(runtime) != layout.backend_of(config):
+        # The platform would lead to the backend's first runtime, if this Triton knew it at all.
+        config.platform, config.backend = "", wheel.stand_in(runtime)
     for name in (layout.ENVIRONMENT, FIXED_WINDOWS, TENSORRT_HALF):  # the wheel has no TensorRT
         config.parameters.pop(name, None)
     if entry.good:
@@ -55,9 +59,7 @@ def _config(entry: ModelFolder, gpu: int | None) -> layout.ModelConfig:
             group.gpus.append(gpu)  # or Triton would use every GPU
     if gpu is None:
         config.ClearField("model_warmup")  # on the CPU it only delays the start
-    elif any(
-        r.takes_gpu_tensors and r.backend == layout.backend_of(config) for r in RUNTIMES.values()
-    ):
+    elif runtime and RUNTIMES[runtime].takes_gpu_tensors:
         # Its stand-in is a Python model, whose inputs Triton would otherwise copy to the host.
         config.parameters["FORCE_CPU_ONLY_INPUT_TENSORS"].string_value = "no"
     return config

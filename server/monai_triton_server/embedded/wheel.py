@@ -86,9 +86,16 @@ def write_backends(folder: Path, python: str = _PYTHON) -> None:
     shutil.copytree(root() / "backends" / "python", folder / "python")
     stub = root() / "python_backend_stubs" / python / STUB
     Path(shutil.copy(stub, folder / "python")).chmod(0o755)
-    for name, runtime in RUNTIMES.items():
-        (folder / runtime.backend).mkdir()
-        (folder / runtime.backend / "model.py").write_text(_STAND_IN.format(name))
+    for name in RUNTIMES:
+        (folder / stand_in(name)).mkdir()
+        (folder / stand_in(name) / "model.py").write_text(_STAND_IN.format(name))
+
+
+def stand_in(runtime: str) -> str:
+    """Return the backend that stands in for a runtime. A shared backend's name goes to the first."""
+    backend = RUNTIMES[runtime].backend
+    first = next(name for name, other in RUNTIMES.items() if other.backend == backend)
+    return backend if runtime == first else f"{backend}_{runtime}"
 
 
 def link_driver(folder: Path) -> Path:

@@ -20,6 +20,8 @@ from monai_triton_server.messages import Say
 from monai_triton_server.packing.check import STAMP, check_archive, models_to_pack
 from monai_triton_server.packing.targets import NEWEST, TritonRelease
 from monai_triton_server.repository import layout, upgrades
+from monai_triton_server.repository.survey import survey
+from monai_triton_server.runtimes import RUNTIMES
 from monai_triton_server.user_cache import cache_folder
 
 # NVIDIA's image sets PYTHONPATH to a folder with a NumPy of its own, which Python would prefer to
@@ -42,6 +44,18 @@ def find_conda() -> str:
     )
 
 
+def _check_runtimes(repository: Path, target: TritonRelease) -> None:
+    """Refuse a release that cannot run one of the networks."""
+    for name, model in survey(repository).items():
+        key = layout.runtime_of(model.config) if model.config and model.kind == "network" else None
+        if key and target.release < (runtime := RUNTIMES[key]).first_triton:
+            raise MonaiTritonError(
+                f"{name} is in {runtime.title}'s format, which needs Triton {runtime.first_triton} "
+                f"or later, not {target.release}. Pack for such a release, or remove the model and "
+                f"add it without --runtime {key}."
+            )
+
+
 def pack(repository: Path, target: TritonRelease, say: Say) -> None:
     """Write the archive for the repository's models. A failure leaves the old one in place."""
     if os.uname()[::4] != ("Linux", "x86_64"):
@@ -49,6 +63,7 @@ def pack(repository: Path, target: TritonRelease, say: Say) -> None:
     models = [model for model in models_to_pack(repository) if model.name != PROGRESS_MODEL]
     if not models:
         raise MonaiTritonError(f"no model in {repository} names {layout.ARCHIVE}")
+    _check_runtimes(repository, target)
     conda = find_conda()
     if target.release > NEWEST:
         say(f"Warning: assuming that {target.release} needs what {NEWEST}, the newest known, does.")

@@ -96,7 +96,7 @@ class VersionedJson(FrozenModel):
             )
         # Each format has only added keys, so their defaults convert a file of an earlier format:
         # pipeline.json gained `flips` and `folds` in format 2, `parts` in 3 and `as_stored` in 4,
-        # and export.json gained `network_file` in 2.
+        # and export.json gained `network_file` in 2 and `compiled` in 3.
         with validating(name):
             return cls.model_validate(content).model_copy(update={"format_version": cls.NEWEST})
 
@@ -199,10 +199,23 @@ class NetworkFile(FrozenModel):
     sha256: str
 
 
+class Compiled(FrozenModel):
+    """What a network's file of machine code needs, and how to tell that it works."""
+
+    torch: str  # the release that compiled it
+    instruction_sets: tuple[str, ...]  # that the CPU must have, also beside a GPU
+    gpu_capability: float | None  # None: it runs on the CPU
+    half: bool
+    shape: tuple[PositiveInt, ...]  # of every input, channels first
+    most_batch: PositiveInt
+    sample_scores: tuple[float, ...]  # see `runtimes.probes.gives_recorded_scores`
+    portable_file: NetworkFile | None  # the same network for any machine, if torch could write that
+
+
 class Export(VersionedJson):
     """The content of `export.json`: what `add` learned of the network that it wrote."""
 
-    NEWEST: ClassVar[int] = 2
+    NEWEST: ClassVar[int] = 3
     format_version: PositiveInt = NEWEST
     weights: Weights = Weights()
     network_version: PositiveInt | None = None
@@ -212,6 +225,13 @@ class Export(VersionedJson):
     stride: PositiveInt | None = None
     rewrites: tuple[str, ...] = ()
     probe_shape: tuple[PositiveInt, ...] | None = None  # a cheap input that the network takes
+    compiled: Compiled | None = None  # a copy of the record in the network's file
+
+    @property
+    def files(self) -> list[NetworkFile]:
+        """All the recorded files of the network's version, with the one that Triton loads last."""
+        portable = self.compiled.portable_file if self.compiled else None
+        return [file for file in (portable, self.network_file) if file]
 
 
 class About(VersionedJson):

@@ -125,6 +125,8 @@ def network_config(
     A recipe may fix the input's size and the batch.
     """
     network, segmenting = plan.networks[0], plan.task == "segmentation"
+    if runtime.is_compiled:  # its code would read past an input of another size
+        fixed_size = shape[1:]
     # Room for two scans' windows, which dynamic batching may join.
     batch = batch or (2 * network.gpu_batch if segmenting else _FILE_BATCH)
     served_by = {"platform": runtime.platform} if runtime.platform else {"backend": runtime.backend}
@@ -138,7 +140,8 @@ def network_config(
     config.instance_group.add(count=1)
     set_parameters(config, runtime.parameters)
     # Only a network warms up: Triton would warm a pipeline up before its network has loaded.
-    if plan.parts[0].tiling.window or fixed_size:
+    # A warm-up would run compiled code before anything has checked that it suits the machine.
+    if (plan.parts[0].tiling.window or fixed_size) and not runtime.is_compiled:
         # One window: a request halves a batch that does not fit, but a warm-up would fail the load.
         warmup = config.model_warmup.add(name=layout.WARMUP, batch_size=1)
         for tensor, dims in zip(config.input, (shape, (1,)), strict=False):

@@ -16,8 +16,6 @@ from monai_triton_server.repository.files import ABOUT, CONFIG, EXPORT, PIPELINE
 
 # Set by a launcher that loads a model again without a version that has failed.
 FAIL_DAMAGED_VARIABLE = "MONAI_TRITON_FAIL_DAMAGED"
-# Found by pattern, since the packed environment has no protobuf to parse a config with.
-_DEFAULT_FILE = re.compile(rb"""^[^#\n]*default_model_filename\s*:\s*["']([^"']+)""", re.M)
 
 
 class DamagedError(MonaiTritonError):
@@ -67,23 +65,35 @@ class PipelineVersion:
         return self.network_folder / recorded.name if recorded else None
 
     def check_network(self) -> None:
-        """Raise `DamagedError` if the network's file is there, and is not the recorded one."""
-        file, recorded = self.network_file, self.export.network_file
-        if not (file and recorded):
+        """Raise `DamagedError` if one of the network's files is there, and is not the recorded one."""
+        if not (file := self.network_file):
             return
+        chosen = self.network_setting("default_model_filename")
+        if chosen and chosen not in (recorded.name for recorded in self.export.files):
+            raise DamagedError(
+                f"{self.spec.network.model}'s config names another file than {short_name(file)}"
+            )
+        for recorded in self.export.files:
+            self._check_file(self.network_folder / recorded.name, recorded.sha256)
+
+    def network_setting(self, name: str) -> str | None:
+        """Return the first value of a field in the network's config, if that has it and can be read."""
+        # Found by pattern, since the packed environment has no protobuf to parse a config with.
+        pattern = rf"""^[^#\n]*\b{name}\s*:\s*(?:["']([^"']+)|(\w+))"""
         with contextlib.suppress(OSError):
-            chosen = _DEFAULT_FILE.search((file.parents[1] / CONFIG).read_bytes())
-            if chosen and chosen[1] != recorded.name.encode():
-                raise DamagedError(
-                    f"{self.spec.network.model}'s config names another file than {short_name(file)}"
-                )
+            config = (self.network_folder.parent / CONFIG).read_text("utf-8", "replace")
+            if found := re.search(pattern, config, re.M):
+                return found[1] or found[2]
+        return None
+
+    def _check_file(self, file: Path, sha256: str) -> None:
         try:
             found = current_digest(file)
         except FileNotFoundError:
             return
         except OSError as error:
             raise DamagedError(f"{short_name(file)} cannot be read: {error.strerror}") from error
-        if found != recorded.sha256:
+        if found != sha256:
             raise DamagedError(
                 f"{short_name(file)} is not the network that {'/'.join(self.folder.parts[-2:])} was "
                 "exported with: it was replaced, or not copied whole"

@@ -19,14 +19,13 @@ from monai_triton_server.runtimes.base import ModelConfig
 ARCHIVE = "monai.tar.gz"
 ENVIRONMENT = "EXECUTION_ENV_PATH"
 WARMUP = "zeros"  # the name of the warm-up that `add` writes
-_MODEL_FILES = {"python": "model.py"} | {r.backend: r.file for r in RUNTIMES.values()}
 _BACKENDS = {r.platform: r.backend for r in RUNTIMES.values() if r.platform}
 # The code that runs inside Triton, by package.
 _SERVED = {
     monai_triton: "core/* extras formats/files formats/kinds formats/labels formats/nifti",
     monai_triton_server: "backend/**/* engine/**/* plan/**/* gpu repository/files "
     "repository/integrity runtimes/**/__init__ runtimes/base runtimes/*/loading "
-    "runtimes/native/* runtimes/probes",
+    "runtimes/machine runtimes/native/* runtimes/probes",
 }
 
 
@@ -61,9 +60,19 @@ def backend_of(config: ModelConfig) -> str:
     return str(config.backend or _BACKENDS.get(config.platform, config.platform))
 
 
+def runtime_of(config: ModelConfig) -> str | None:
+    """Return the key in `RUNTIMES`. Of those that share a backend, the first is Triton's default."""
+    served = [name for name, runtime in RUNTIMES.items() if runtime.backend == backend_of(config)]
+    named = (name for name in served if RUNTIMES[name].platform == config.platform)
+    return next(named, served[0] if served else None)
+
+
 def model_file(config: ModelConfig) -> str:
     """Return the name of the file that each version needs, or "" if none is known."""
-    return str(config.default_model_filename or _MODEL_FILES.get(backend_of(config), ""))
+    usual = "model.py" if backend_of(config) == "python" else ""
+    if runtime := runtime_of(config):
+        usual = RUNTIMES[runtime].file
+    return str(config.default_model_filename or usual)
 
 
 def parameters(config: ModelConfig) -> dict[str, str]:

@@ -30,4 +30,19 @@ RUNTIMES = {
         loader=f"{__name__}.onnx.loading:OnnxNetwork",
         has_tensorrt=True,
     ),
+    "aoti": Runtime(
+        title="AOTInductor",
+        platform="torch_aoti",
+        backend="pytorch",
+        file="model.pt2",
+        parameters={},
+        exporter=f"{__name__}.aoti.exporting:AotiExporter",
+        loader=f"{__name__}.aoti.loading:AotiNetwork",
+        looks_whole=zipfile.is_zipfile,
+        takes_gpu_tensors=True,
+        is_compiled=True,
+        tensor_names=("INPUT__0", "OUTPUT__0"),
+        first_triton="26.06",  # the platform came in 26.03, but without batches
+    ),
 }
+PORTABLE = RUNTIMES["torchscript"]  # its file lies beside a compiled one, and runs on any machine

@@ -32,7 +32,7 @@ class LoadedNetwork(ABC):
 
 @dataclass(frozen=True)
 class Runtime:
-    """One of Triton's backends. Its exporter and loader are named as `module:name`, to import late."""
+    """A format that Triton serves. Its exporter and loader are named as `module:name`, to import late."""
 
     title: str
     backend: str
@@ -45,6 +45,9 @@ class Runtime:
     takes_gpu_tensors: bool = False
     has_tensorrt: bool = False
     has_folds: bool = False  # the exporter can `join` an ensemble's networks
+    is_compiled: bool = False  # the file is machine code, for one device and one size of input
+    tensor_names: tuple[str, str] | None = None  # if its backend takes no other input and output
+    first_triton: str = ""  # as YY.MM, if some of the containers that `pack` knows cannot run it
 
 
 @dataclass(frozen=True)

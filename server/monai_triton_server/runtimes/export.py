@@ -47,6 +47,20 @@ class Exporter(ABC):
     # Each makes a network faster in place, and says whether it changed anything.
     rewrites: ClassVar[Sequence[Callable[[nn.Module], bool]]] = ()
 
+    @classmethod  # noqa: B027
+    def check_tools(cls) -> None:
+        """Raise if this machine lacks a program that the export needs."""
+
+    @property
+    def device(self) -> torch.device:
+        """Where `add` runs the file that it has written."""
+        return torch.device("cpu")
+
+    def open(self, job: LoadJob) -> LoadedNetwork:
+        """Load a file as the embedded server does."""
+        network: LoadedNetwork = pkgutil.resolve_name(self.runtime.loader)(job)
+        return network
+
     @abstractmethod
     def write(self, network: nn.Module, file: Path, probe: NetworkProbe) -> bool:
         """Write the file. Return whether the network computes in half precision on a GPU."""
@@ -104,15 +118,16 @@ class Exporter(ABC):
             )
         network, rewrites = self._rewrite(original, sample, expected)
         tiled = part.tiling.window and part.tiling.slice_axis is None and not part.tiling.step
-        stride = probes.find_stride(network, *sample.shape[1:3]) if tiled else None
+        any_size = tiled and not self.runtime.is_compiled
+        stride = probes.find_stride(network, *sample.shape[1:3]) if any_size else None
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch deprecates the formats that Triton serves
             half = self.write(network, file, NetworkProbe(sample, expected, input_range, stride))
         (loaded,) = self.load(file)
-        if not probes.agree(probes.attempt(loaded, sample), expected):
+        if not self._gives(loaded, sample, expected):
             # A traced network may work only for the size that it was traced with.
             stride, sample = None, probes.noise(2, *self.shape)
-            if not probes.agree(probes.attempt(loaded, sample), original(sample.clone())):
+            if not self._gives(loaded, sample, original(sample.clone())):
                 raise MonaiTritonError("the exported network does not give the original's scores")
         probe = self.shape if min(self.config.input[0].dims) > 0 else tuple(sample.shape[1:])
         return Export(half_on_gpu=half, stride=stride, rewrites=rewrites, probe_shape=probe), loaded
@@ -126,27 +141,29 @@ class Exporter(ABC):
             return cause_of(error)
         for stored, original in zip(folds, originals, strict=True):
             samples = (probes.small_input(original, self.shape), probes.noise(1, *self.shape))
-            if not any(
-                probes.agree(probes.attempt(stored, s), original(s.clone())) for s in samples
-            ):
+            if not any(self._gives(stored, s, original(s.clone())) for s in samples):
                 return "it does not give the scores of this bundle with these weights"
         return None
 
     def load(self, file: Path, folds: int = 1) -> list[Network]:
-        """Load each fold of a stored network, on the CPU."""
+        """Load each fold of a stored network. Each takes and gives the host's tensors."""
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             self.check(file)
-        ref, runtime, cpu = self.plan.networks[0], self.runtime, torch.device("cpu")
+        ref, parameters, device = self.plan.networks[0], self.runtime.parameters, self.device
         inputs = [ref.input, FOLD] if folds > 1 else [ref.input]
-        job = LoadJob(file, inputs, [ref.output], runtime.parameters, cpu, self.say, lambda _: None)
-        run: LoadedNetwork = pkgutil.resolve_name(runtime.loader)(job)
+        job = LoadJob(file, inputs, [ref.output], parameters, device, self.say, lambda _: None)
+        run = self.open(job)
 
         def call(fold: int, batch: torch.Tensor) -> torch.Tensor:
             chosen = torch.full((len(batch), 1), fold, dtype=torch.int32)
-            return run(dict(zip(inputs, (batch, chosen), strict=False)))[0]
+            return run(dict(zip(inputs, (batch.to(device), chosen), strict=False)))[0].cpu()
 
         return [functools.partial(call, fold) for fold in range(folds)]
+
+    def _gives(self, loaded: Network, sample: torch.Tensor, expected: torch.Tensor) -> bool:
+        scores = probes.attempt(loaded, sample)
+        return probes.agree(scores, expected, probes.tolerance_on(self.device))
 
     def _rewrite(
         self, network: nn.Module, sample: torch.Tensor, expected: torch.Tensor

@@ -5,9 +5,12 @@ from collections.abc import Sequence
 import torch
 
 from monai_triton_server.engine.scores import Network
+from monai_triton_server.plan.stored import Compiled
 
 _LARGEST_STRIDE = 64
 _STRIP_LENGTH = 512
+_SAMPLE_SCORES = 32
+_GPU_TOLERANCE = 2e-2  # a GPU convolves in half precision, or in TensorFloat-32
 
 
 def noise(*shape: int) -> torch.Tensor:
@@ -28,6 +31,28 @@ def agree(found: torch.Tensor | None, expected: torch.Tensor, tolerance: float =
     if found is None or found.shape != expected.shape:
         return False
     return bool((found - expected).abs().max() <= tolerance * expected.abs().max())
+
+
+def tolerance_on(device: torch.device) -> float:
+    """Return the tolerance with which scores from this device must `agree` with the original's."""
+    return _GPU_TOLERANCE if device.type == "cuda" else 1e-4
+
+
+def sample_of(scores: torch.Tensor) -> torch.Tensor:
+    """Return the largest magnitude among the scores, and some scores from all over."""
+    flat = scores.flatten()
+    places = torch.arange(_SAMPLE_SCORES) * (len(flat) - 1) // (_SAMPLE_SCORES - 1)
+    return torch.cat([flat.abs().max()[None], flat[places.to(flat.device)]]).cpu()
+
+
+def agree_at_load(found: torch.Tensor, expected: torch.Tensor, compiled: Compiled) -> bool:
+    """Whether compiled code gives the scores of another form, or machine, which rounds otherwise."""
+    return agree(found, expected, _GPU_TOLERANCE if compiled.gpu_capability else 1e-3)
+
+
+def gives_recorded_scores(scores: torch.Tensor, compiled: Compiled) -> bool:
+    """Whether these `scores`, for one input of `noise`, are what `add` got from the network."""
+    return agree_at_load(sample_of(scores), torch.tensor(compiled.sample_scores), compiled)
 
 
 def small_input(network: Network, shape: Sequence[int]) -> torch.Tensor:

@@ -191,5 +191,5 @@ def test_a_network_that_fails_to_reload_is_not_served_from_memory(models, served
 
 def test_a_newer_record_says_to_upgrade(models):
     file = models / "a/2/export.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 3}))
-    assert "reads up to 2: upgrade" in survey(models)["a"].damaged[2]
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 4}))
+    assert "reads up to 3: upgrade" in survey(models)["a"].damaged[2]

@@ -51,7 +51,7 @@ def test_a_runtime_that_triton_has_no_platform_for_is_named_as_the_backend(spec)
     assert (config.platform, layout.backend_of(config)) == ("", "other")
 
 
-@pytest.mark.parametrize("name", RUNTIMES)
+@pytest.mark.parametrize("name", [n for n, runtime in RUNTIMES.items() if not runtime.is_compiled])
 @torch.no_grad()
 def test_each_runtime_loads_what_it_exports_and_tells_it_from_another_network(spec, tmp_path, name):
     exporter, file = exporter_of(spec, name), tmp_path / RUNTIMES[name].file

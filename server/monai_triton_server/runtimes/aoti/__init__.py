@@ -1,0 +1,1 @@
+"""AOTInductor, for the `torch_aoti` platform of Triton's PyTorch backend."""
