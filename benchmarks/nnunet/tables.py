@@ -1,6 +1,7 @@
 """The served models beside the two commands, each from the scan's file to the mask's."""
 
 import json
+import math
 import subprocess
 import time
 from collections.abc import Sequence
@@ -29,6 +30,7 @@ _ON_GPU = torch.cuda.is_available()
 _FLAGS = ("-device", "cuda" if _ON_GPU else "cpu", "-npp", "0", "-nps", "0")
 _READER = "NibabelIO"
 _STOP_AT = 3.1  # times our peak; going on would only take more of the machine's memory
+_STOP_AFTER_S = 240  # it needs half an hour to get that far on two cores
 
 
 def _saved(scan: Scan, file: Path) -> Path:
@@ -62,9 +64,11 @@ def _agreement(found: NDArray[Any], expected: NDArray[Any]) -> str:
     return f"{scores.min():.4f} ({len(scores)} labels)"
 
 
-def _warm_up(client: Client, scan: Scan) -> None:
+def _warm_up(client: Client, scan: Scan, labels: list[str] | None = None) -> None:
     """A CPU needs no more than one window for that."""
-    client.segment(scan if _ON_GPU else Scan(scan.voxels[:64, :64, :16], scan.affine))
+    client.segment(
+        scan if _ON_GPU else Scan(scan.voxels[:64, :64, :16], scan.affine), labels=labels
+    )
 
 
 def nnunet_table(subject: Subject) -> str:
@@ -107,10 +111,11 @@ def classes_table(subject: Subject) -> str:
     before = PeakMemory(list).idle
     with _served(model, folder) as server, PeakMemory(server.family) as memory:
         ours = [BIN / "monai-triton", "segment", file, "--url", server.grpc_url, "--model", "ours"]
-        client_peak, seconds, _ = _peak([*ours, "-o", folder / "ours.nii.gz"], None, float("inf"))
+        client_peak, seconds, _ = _peak([*ours, "-o", folder / "ours.nii.gz"], None)
     peak = memory.peak - before + client_peak
     command = programs.nnunet_predict(model, [file], folder, *_FLAGS, "-f", "0")
-    their_peak, their_seconds, ended = _peak(command.arguments, command.env, _STOP_AT * peak)
+    limits = _STOP_AT * peak, _STOP_AFTER_S
+    their_peak, their_seconds, ended = _peak(command.arguments, command.env, *limits)
     over = "" if ended else "over "
     rows = [
         [
@@ -120,17 +125,22 @@ def classes_table(subject: Subject) -> str:
         ],
         ["Ours: the server, the client and `/dev/shm`", gigabytes(peak), duration(seconds)],
     ]
-    return table(["", "Peak memory", "Time"], rows)
+    return table(["", "Peak memory", "Time"], rows) + (
+        f"\n\nnnU-Net's command is stopped at {_STOP_AT:g} times our peak, or after {_STOP_AFTER_S} s."
+    )
 
 
 def _peak(
-    arguments: Sequence[object], env: dict[str, str] | None, most: float
+    arguments: Sequence[object],
+    env: dict[str, str] | None,
+    most: float = math.inf,
+    most_s: float = math.inf,
 ) -> tuple[int, float, bool]:
-    """A process's peak, its time, and whether it ended before it held `most` bytes."""
+    """A process's peak, its time, and whether it ended before it held `most` bytes or took `most_s`."""
     started, peak = time.perf_counter(), 0
     most = min(most, 0.9 * psutil.virtual_memory().available)
     with psutil.Popen([*map(str, arguments)], env=env, stdout=subprocess.DEVNULL) as process:
-        while process.poll() is None and peak < most:
+        while process.poll() is None and peak < most and time.perf_counter() < started + most_s:
             peak = max(peak, private_bytes([process]))
             time.sleep(0.02)
         if not (ended := process.poll() is not None):
@@ -140,53 +150,57 @@ def _peak(
     return peak, time.perf_counter() - started, ended
 
 
-def totalsegmentator_table(subject: Subject) -> str:
-    """The five parts of `total`. On a CPU they are a quarter as wide."""
-    folder, features = (
-        subject.work / "total",
-        [n // (1 if _ON_GPU else 4) for n in seeded.FULL_SIZE],
-    )
-    weights = seeded.write_task(folder / "weights", "total", [128] * 3, features)
+def totalsegmentator_table(
+    subject: Subject, side: int = 128, features: Sequence[int] = seeded.FULL_SIZE
+) -> str:
+    """The five parts of `total`, with windows of this `side`, beside TotalSegmentator's command."""
+    folder = subject.work / "total"
+    weights = seeded.write_task(folder / "weights", "total", [side] * 3, features)
     scan = seeded.with_organ(subject.scan)
     seeded.teach_organ(weights / next(iter(TASKS["total"].parts)))
     file = _saved(scan, folder / "ct.nii.gz")
     requests = {
         "All labels": [],
+        "`--mode focused`": ["--mode", "focused"],
         "`--labels spleen`": ["--labels", "spleen"],
         "`--labels spleen --mode focused`": ["--labels", "spleen", "--mode", "focused"],
     }
-    with _served("total", folder, weights=weights) as server:
+    starting, started = _served("total", folder, weights=weights), time.perf_counter()
+    with starting as server:
         with Client(server.grpc_url, model="ours") as client:
-            _warm_up(client, scan)
+            _warm_up(client, scan, labels=None if _ON_GPU else ["spleen"])
+        start_s = time.perf_counter() - started
         ours = [BIN / "monai-triton", "segment", file, "--url", server.grpc_url, "--model", "ours"]
         runs = [
             _timed([*ours, "--json", *flags, "-o", folder / f"{number}.nii.gz"])
             for number, flags in enumerate(requests.values())
         ]
+    device = "gpu" if _ON_GPU else "cpu"
+    command = programs.totalsegmentator(weights, file, folder / "home", "--ml", "-d", device)
+    their_wall, _ = _timed(command.arguments, command.env)
     masks = [_labels(folder / f"{number}.nii.gz") for number in range(len(runs))]
-    reports = [json.loads(said) for _, said in runs]
-    server_s = [report["seconds"]["total"] for report in reports]
-    rows = [
-        [
-            name,
-            duration(runs[at][0]),
-            duration(server_s[at]),
-            f"**{server_s[0] / server_s[at]:.1f}x**",
-            reports[at]["windows"]["run"],
-            reports[at]["windows"].get("scout", 0),
-        ]
-        for at, name in enumerate(requests)
+    theirs, reports = _labels(command.mask), [json.loads(said) for _, said in runs]
+    rows: list[list[object]] = [
+        [f"`TotalSegmentator --ml -d {device}`", duration(their_wall), "**1.0x**", *[""] * 4]
     ]
-    beside = "That is not measured, for want of a GPU."
-    if _ON_GPU:
-        command = programs.totalsegmentator(weights, file, folder / "home", "--ml")
-        their_wall, _ = _timed(command.arguments, command.env)
-        beside = (
-            f"It takes {duration(their_wall)}, which is **{their_wall / runs[0][0]:.1f}x**. The "
-            f"lowest Dice with its mask is {_agreement(masks[0], _labels(command.mask))}."
+    for name, (wall, _), mask, report in zip(requests, runs, masks, reports, strict=True):
+        asked = np.isin(theirs, [label["value"] for label in report["labels"]])
+        rows.append(
+            [
+                name,
+                duration(wall),
+                f"**{their_wall / wall:.1f}x**",
+                duration(report["seconds"]["total"]),
+                report["windows"]["run"],
+                report["windows"].get("scout", 0),
+                _agreement(mask, np.where(asked, theirs, 0)),
+            ]
         )
-    header = ["`monai-triton segment`", "Wall time", "In the server", "Against all", "Windows"]
-    return table([*header, "Scout's"], rows) + (
-        f"\n\nThe focused mask's Dice with the exact one is {dice(masks[2], masks[1]):.5f}. On a GPU, "
-        f"the target for all labels is 12x as fast as `TotalSegmentator --ml`. {beside}"
+    header = ["", "Wall time", "Ratio", "In the server", "Windows", "Scout's", "Lowest Dice"]
+    return table(header, rows) + (
+        f"\n\nOur networks ran in their {reports[0]['form']} form. The server's start and its "
+        f"warm-up take {duration(start_s)}; with those, the ratio for all labels is "
+        f"{their_wall / (runs[0][0] + start_s):.1f}x. The focused masks' lowest Dice with the exact "
+        f"ones is {_agreement(masks[1], masks[0])} for all labels, and "
+        f"{dice(masks[3], masks[2]):.5f} for the spleen."
     )

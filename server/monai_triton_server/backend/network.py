@@ -107,5 +107,7 @@ class BlsNetwork:
         return self._last_scores
 
     def _failure(self, message: str) -> Exception:
+        # Triton gives up on a stand-in that stalls for a second, which may then still write.
+        self._rooms.release()
         tried = self._route is not None
         return failures.from_triton(message, self._network.model, self._version, ipc_works=tried)

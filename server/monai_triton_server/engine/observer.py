@@ -1,7 +1,8 @@
 """Following a run: its time, its progress, and whether anyone still waits for it."""
 
+import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, TypeVar
 
 import torch
@@ -12,6 +13,8 @@ from monai_triton_server.engine.scores import Network
 
 Stage = Literal["pre", "network", "post"]
 _T = TypeVar("_T")
+# For the progress: a network's voxel takes about as long as so many scores on their way back.
+_RESTORED_PER_VOXEL = 800
 
 
 class CancelledError(MonaiTritonError):
@@ -30,14 +33,14 @@ class Observer:
         """Add some seconds to a stage's time."""
         self._seconds[stage] += seconds
 
-    def progressed(self, done: int, total: int) -> None:
-        """Note that the networks have had `done` inputs. The total may change with each pass."""
+    def progressed(self, done: float, total: int) -> None:
+        """Note that the work of `done` inputs of a network is done. The total may change with each pass."""
 
     def add_box(self, box: Box, scores: torch.Tensor) -> None:
         """Read a box of exact mode's blended scores. Folds that run one by one each give theirs."""
 
     def is_cancelled(self) -> bool:
-        """Whether to stop the run. The engine asks before each call of a network."""
+        """Whether to stop the run. The engine asks before each call of a network, and during a long finish."""
         return False
 
     def seconds(self) -> dict[str, float]:
@@ -57,6 +60,7 @@ class StageTimer:
         self.inputs_per_window = 1  # folds times flips
         self.windows_to_come = 0  # at most, in a pass that is not planned yet
         self._inputs_done, self._turn, self._turns = 0, 1, 1
+        self._finished, self._finishing = 0.0, 0  # done and planned, as so many inputs
 
     def in_turn(self, shares: Sequence[_T]) -> Iterator[_T]:
         """Yield the parts or the folds. For the progress, each one left costs as much as those done."""
@@ -76,16 +80,41 @@ class StageTimer:
         """Wrap a network, so that each call counts as progress, and may be cancelled."""
 
         def followed(batch: torch.Tensor) -> torch.Tensor:
-            if self.observer.is_cancelled():
-                raise CancelledError("the request was cancelled")
+            self._stop_if_cancelled()
             scores = network(batch)
             self._inputs_done += len(batch)
-            planned = (self.windows_planned + self.windows_to_come) * self.inputs_per_window
-            planned = planned * self._turns // self._turn
-            self.observer.progressed(self._inputs_done, max(planned, self._inputs_done))
+            self._tell_progress()
             return scores
 
         return followed
+
+    def follow_slabs(
+        self,
+        slabs: Iterable[tuple[int, torch.Tensor]],
+        shape: Sequence[int],
+        window: Sequence[int],
+        restored_per_voxel: float,
+    ) -> Iterator[tuple[int, torch.Tensor]]:
+        """Yield an image's slabs. If their way back takes as long as a window, it counts as progress."""
+        voxels = math.prod(shape)
+        inputs = int(voxels * restored_per_voxel / _RESTORED_PER_VOXEL / math.prod(window))
+        self._finishing += inputs
+        for first, scores in slabs:
+            yield first, scores
+            if inputs:
+                self._finished += inputs * scores[0].numel() / voxels
+                self._tell_progress()
+                self._stop_if_cancelled()
+
+    def _stop_if_cancelled(self) -> None:
+        if self.observer.is_cancelled():
+            raise CancelledError("the request was cancelled")
+
+    def _tell_progress(self) -> None:
+        inputs = (self.windows_planned + self.windows_to_come) * self.inputs_per_window
+        planned = (inputs + self._finishing) * self._turns // self._turn
+        done = self._inputs_done + round(self._finished, 6)
+        self.observer.progressed(done, max(planned, math.ceil(done)))
 
     def count(self, network: Network) -> Network:
         """Wrap a network with all its folds and flips, so that each input counts as a window."""

@@ -200,7 +200,9 @@ class Passes:
         decoder: Decoder,
         readers: Sequence[ScoreReader],
     ) -> None:
-        for first, scores in blend(results, windows, self._channels, self._image.device):
+        slabs = blend(results, windows, self._channels, self._image.device)
+        sizes = windows.shape, windows.size, decoder.restored_per_voxel
+        for first, scores in self._timer.follow_slabs(slabs, *sizes):
             self._timer.lap("network")
             decoder.add_slab(first, scores)
             for reader in readers:

@@ -1,5 +1,6 @@
 """A network as a callable, and what its scores say about the run that made them."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 
@@ -13,34 +14,51 @@ Network = Callable[[torch.Tensor], torch.Tensor]  # a batch of inputs to a batch
 # A voxel is in doubt when a label wins or loses it by less than so many logits.
 DOUBT_LOGITS = 2.0
 
-_SAMPLE = 4096
+_SAMPLE, _CACHED_VALUES = 4096, 2**19
+
+_Keep = Callable[[torch.Tensor], torch.Tensor]  # copies scores, and returns the copy
 
 
-def mirrored(network: Network, axes: Sequence[int], most: int) -> Network:
-    """Wrap a network to average its scores over all flips along `axes`, `most` inputs a call."""
-    dims = [2 + axis for axis in axes]
-    flips = [some for count in range(len(dims) + 1) for some in itertools.combinations(dims, count)]
+class MirroredNetwork:
+    """Averages a network's scores over all flips along `axes`, `most` inputs a call."""
 
-    def mean(batch: torch.Tensor) -> torch.Tensor:
+    def __init__(self, network: Network, axes: Sequence[int], most: int) -> None:
+        self._network, self._axes, self._most = network, axes, most
+        dims = [2 + axis for axis in axes]
+        self._flips = [s for n in range(len(dims) + 1) for s in itertools.combinations(dims, n)]
+
+    def __call__(self, batch: torch.Tensor, keep: _Keep = torch.Tensor.clone) -> torch.Tensor:
+        """Return the mean. It is summed where `keep` has copied the first scores."""
         total: torch.Tensor | None = None
-        together = max(most // len(batch), 1)
-        for first in range(0, len(flips), together):
-            some = flips[first : first + together]
+        together = max(self._most // len(batch), 1)
+        for first in range(0, len(self._flips), together):
+            some = self._flips[first : first + together]
             try:
-                scores = network(torch.cat([batch.flip(flip) for flip in some]))
+                scores = self._network(torch.cat([batch.flip(flip) for flip in some]))
             except (MemoryError, RuntimeError) as error:
                 if len(some) == 1 or not asks_for_less(error):
                     raise
                 break
             for flip, own in zip(some, scores.split(len(batch)), strict=True):
-                total = own.clone() if total is None else total.add_(own.flip(flip))
+                total = keep(own) if total is None else _add_flipped(total, own, flip)
             del scores, own  # so that the network's buffer is free before the next call needs one
         else:
             assert total is not None
-            return total.div_(len(flips))
-        return mirrored(network, axes, 1)(batch)
+            return total.div_(len(self._flips))
+        return MirroredNetwork(self._network, self._axes, 1)(batch, keep)
 
-    return mean if axes else network
+
+def _add_flipped(total: torch.Tensor, scores: torch.Tensor, dims: Sequence[int]) -> torch.Tensor:
+    """A flip is a copy, so the CPU takes a few classes at a time, for which it needs no new memory."""
+    classes = max(_CACHED_VALUES // scores[:, 0].numel(), 1) if scores.is_cpu else scores.shape[1]
+    for sums, some in zip(total.split(classes, 1), scores.split(classes, 1), strict=True):
+        sums.add_(some.flip(dims))
+    return total
+
+
+def mirrored(network: Network, axes: Sequence[int], most: int) -> Network:
+    """Return the network with its flips, if it has any."""
+    return MirroredNetwork(network, axes, most) if axes else network
 
 
 def averaged(folds: Sequence[Network], shares: Sequence[float] | None = None) -> Network:
@@ -60,13 +78,19 @@ def side_by_side(folds: Sequence[Network]) -> Network:
     """Return a network that gives all the folds' scores, one fold's classes after another's."""
 
     def joined(batch: torch.Tensor) -> torch.Tensor:
-        scores = None
-        for number, fold in enumerate(folds):
-            own = fold(batch)  # valid only until the next call
+        scores: torch.Tensor | None = None
+
+        def keep(number: int, own: torch.Tensor) -> torch.Tensor:
+            nonlocal scores
             if scores is None:
                 scores = own.new_empty((len(own), len(folds), *own.shape[1:]))
-            scores[:, number] = own
-            del own
+            return scores[:, number].copy_(own)
+
+        for number, fold in enumerate(folds):
+            if isinstance(fold, MirroredNetwork):
+                fold(batch, functools.partial(keep, number))
+            else:
+                keep(number, fold(batch))
         assert scores is not None
         return scores.flatten(1, 2)
 
@@ -91,9 +115,11 @@ class FiniteNetwork:
     def __call__(self, batch: torch.Tensor) -> torch.Tensor:
         """Return the network's scores, unchanged."""
         scores = self._network(batch)
-        self._sums.append(scores.sum())  # finite only if every score is
         if self._highest:
-            self._sums.append(torch.where(scores.amax() > self._highest, torch.inf, 0))
+            lowest, highest = torch.aminmax(scores)  # NaN if any score is
+            self._sums.append(lowest + highest.masked_fill(highest > self._highest, torch.inf))
+        else:
+            self._sums.append(scores.sum())  # finite only if every score is
         return scores
 
     def check(self) -> None:

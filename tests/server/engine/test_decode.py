@@ -3,11 +3,16 @@
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
+from monai_triton_server.engine.geometry.resample import resample
 from monai_triton_server.engine.mask import restore
 from monai_triton_server.engine.tiling import blend
+from monai_triton_server.plan.ops.decoding import Argmax
+from monai_triton_server.plan.plan import StreamedDecode
+from monai_triton_server.plan.sampling import Sampling, Taps
 from monai_triton_server.plan.stored import SpecError
 from tests.support.bundles import image
 from tests.support.engine import by_monai, changed, noise, segment, uneven
@@ -51,6 +56,27 @@ def test_slabwise_restore_is_monais_invert_and_argmax(three_classes, shape, affi
         ours = segment(spec, scan, affine, uneven).mask
     stock = by_monai(spec, scan, affine, uneven)
     assert stock.any() and (ours != stock).sum() <= 1
+
+
+@pytest.mark.parametrize("in_half", [False, True])
+@pytest.mark.parametrize("offset", [-9.0, 0.0, 700.0])
+def test_leaving_out_the_classes_that_cannot_win_changes_no_label(monkeypatch, in_half, offset):
+    """Far from zero, half precision makes many scores equal, and the first of those wins."""
+    coarse, shape = noise(1, 30, 3, 3, 2, low=-4, high=4), (44, 36, 32)
+    scores = F.interpolate(coarse, (11, 9, 8), mode="trilinear").mul(64).round()[0] / 64 + offset
+    # With these scores and a scale of 4, every interpolation is exact in float32.
+    dense = F.interpolate(scores[None], shape, mode="trilinear")[0]
+    expected = (dense.half() if in_half else dense).argmax(0)
+    taps = tuple(Taps.linear((np.arange(n) + 0.5) / 4 - 0.5, n // 4) for n in shape)
+    sampled, mask = [], torch.zeros(1, *shape, dtype=torch.uint8)
+    monkeypatch.setattr(restore, "_CHUNK_VALUES", 8000)
+    monkeypatch.setattr(
+        restore, "resample", lambda s, how: sampled.append(len(s)) or resample(s, how)
+    )
+    how = StreamedDecode(None, Argmax(), in_half=in_half)
+    restore.SlabRestore(Sampling((0, 1, 2), taps), 0, how, mask).add(0, scores)
+    assert len(expected.unique()) > 10 and torch.equal(mask[0].long(), expected)
+    assert offset > 0 or np.median(sampled) < 20
 
 
 @pytest.mark.parametrize(

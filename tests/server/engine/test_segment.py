@@ -8,11 +8,12 @@ import torch
 
 from monai_triton import ScanError
 from monai_triton.core.contract import Limits
-from monai_triton_server.engine import memory
+from monai_triton_server.engine import memory, observer
 from monai_triton_server.engine.mask.measure import measure
 from monai_triton_server.engine.mask.regions import Mask
 from monai_triton_server.engine.observer import CancelledError
 from monai_triton_server.engine.segment import ScanRequest, Segmenter, admit
+from monai_triton_server.engine.tiling import blend
 from monai_triton_server.plan.compiler import compile_plan
 from monai_triton_server.plan.grid import Grid
 from monai_triton_server.plan.ops.ensemble import Mean
@@ -83,6 +84,23 @@ def test_an_observer_gets_the_time_and_the_progress(three_classes):
     assert len(done) > 2 and list(done) == sorted(set(done)) and {done[-1], *totals} == {windows}
     *stages, total = follower.seconds().values()
     assert min(stages) > 0 and sum(stages) == pytest.approx(total, abs=1e-4)
+
+
+def test_a_long_way_back_counts_as_progress_and_can_be_cancelled(three_classes, monkeypatch):
+    monkeypatch.setattr(observer, "_RESTORED_PER_VOXEL", 0.01)
+    monkeypatch.setattr(blend, "_CPU_SLAB_BYTES", 1)
+    follower, calls = Follower(), []
+
+    def network(windows):
+        calls.append(len(follower.progress))
+        return uneven(windows)
+
+    segment(three_classes, SCAN, AFFINE, network, observer=follower)
+    done, totals = zip(*follower.progress, strict=True)
+    assert list(done) == sorted(set(done)) and set(totals) == {done[-1]}
+    assert done[calls[-1]] / totals[0] < 0.8 and len(done) > calls[-1] + 3
+    with pytest.raises(CancelledError):
+        segment(three_classes, SCAN, AFFINE, uneven, observer=Follower(len(done) - 2))
 
 
 def test_an_observer_can_cancel(three_classes):

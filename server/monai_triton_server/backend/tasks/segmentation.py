@@ -135,7 +135,7 @@ class ProgressReporter(CancelWatcher):
         self._report()
 
     @override
-    def progressed(self, done: int, total: int) -> None:
+    def progressed(self, done: float, total: int) -> None:
         if done and self._first_call_at is not None:
             now, self._done = time.monotonic(), done / max(done, total)
             self._ends_at = self._first_call_at + (now - self._first_call_at) / self._done

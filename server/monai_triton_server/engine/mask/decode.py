@@ -1,5 +1,6 @@
 """From blended scores to one part's mask, in the plan's order of ops."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -25,14 +26,14 @@ from monai_triton_server.plan.ops.monai_step import IMAGE_KEY, PRED_KEY, SCAN_KE
 from monai_triton_server.plan.plan import Decode, Part, Plan
 from monai_triton_server.plan.stored import SpecError
 
-_CHUNK_VALUES = 2**24
+_CHUNK_VALUES, _GPU_CHUNK_VALUES = 2**20, 2**24
 
 
 class Decoder:
     """Turns scores into labels. Add each slab or box of scores once it is final, and then `finish`."""
 
     def __init__(self, decode: Decode, classes: int, prepared: PreparedImage, axis: int) -> None:
-        self._decode, self._prepared, self._axis = decode, prepared, axis
+        self._decode, self._classes, self._prepared, self._axis = decode, classes, prepared, axis
         self._collected: torch.Tensor | None = None
         self._restore, self._rest = None, decode.rest
         if not ((streamed := decode.streamed) and (back := prepared.linear_way_back())):
@@ -48,6 +49,12 @@ class Decoder:
         self._rest = streamed.rest
 
     @property
+    def restored_per_voxel(self) -> float:
+        """How many scores on the scan's grid come from each voxel of a slab."""
+        scan, own = self._prepared.scan_grid.shape, self._prepared.grid.shape
+        return self._classes * math.prod(scan) / math.prod(own) if self._restore else 0
+
+    @property
     def needs_slabs(self) -> bool:
         """Whether the decoder takes only whole slabs, in order, and no boxes."""
         return self._restore is not None
@@ -61,7 +68,8 @@ class Decoder:
 
     def add_box(self, box: Box, scores: torch.Tensor) -> None:
         """Take the scores of any box of the network's grid."""
-        rows = max(_CHUNK_VALUES * scores.shape[1] // scores.numel(), 1)
+        most = _CHUNK_VALUES if scores.is_cpu else _GPU_CHUNK_VALUES
+        rows = max(most * scores.shape[1] // scores.numel(), 1)
         for first in range(0, scores.shape[1], rows):
             values = scores[:, first : first + rows]
             for op in self._decode.per_voxel:

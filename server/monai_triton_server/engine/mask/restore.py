@@ -1,18 +1,20 @@
 """Activate, go back to the scan's grid and choose the labels, only where a label can appear."""
 
-import math
+from dataclasses import replace
 
 import numpy as np
 import torch
 
 from monai_triton_server.engine.geometry.boxes import Box, bounding_box, crop, grow
 from monai_triton_server.engine.geometry.resample import resample
+from monai_triton_server.engine.mask.tiles import Tile
 from monai_triton_server.engine.scores import best_label_score
 from monai_triton_server.plan.ops.decoding import PaintRegions
 from monai_triton_server.plan.plan import StreamedDecode
 from monai_triton_server.plan.sampling import Sampling, Taps
 
-_CHUNK_VALUES = 2**24
+_CHUNK_VALUES, _GPU_CHUNK_VALUES = 2**21, 2**24
+_WORTH_NARROWING = 3  # from so many of the scan's voxels for each of the network's
 
 
 class SlabRestore:
@@ -27,6 +29,7 @@ class SlabRestore:
         self._regions = isinstance(how.choice, PaintRegions)
         # How far apart, at most, the neighbours of one voxel lie.
         self._reach = max(1, *(int(np.ptp(taps.indices, axis=1).max()) for taps in back.taps))
+        self._most_values = _CHUNK_VALUES if mask.is_cpu else _GPU_CHUNK_VALUES
         self._last_rows: torch.Tensor | None = None
         self.mask = mask
 
@@ -58,17 +61,33 @@ class SlabRestore:
                 return
             target.append(slice(hits[0], hits[-1] + 1))
             taps.append(Taps(local[hits], whole.weights[hits]))
-        labels, scores = crop(self.mask[0], tuple(target)), crop(scores, box)
-        row_values = max(math.prod(labels.shape), math.prod(scores.shape[1:])) / len(labels)
-        rows = max(int(_CHUNK_VALUES / (len(scores) * row_values)), 1)
         # In the mask's own axis order, so that the large result needs no transposing.
-        order = (0, *(1 + axis for axis in self._back.axes))
-        for row in range(0, len(labels), rows):
-            some, planes = taps[0].rows(slice(row, row + rows))
-            part = scores.narrow(order[1], planes.start, planes.stop - planes.start)
-            part = self._how.activation(part) if self._how.activation else part
-            sampling = Sampling((0, 1, 2), (some, *taps[1:]))
-            labels[row : row + rows] = self._chosen(part.permute(order), sampling)[0]
+        scores = crop(scores, box).permute(0, *(1 + axis for axis in self._back.axes))
+        self._activate(Tile(crop(self.mask[0], tuple(target)), scores, tuple(taps)))
+
+    def _activate(self, tile: Tile) -> None:
+        if tile.scores.numel() > self._most_values and tile.labels.numel() > 1:
+            for half in tile.halves():
+                self._activate(half)
+            return
+        scores = self._how.activation(tile.scores) if self._how.activation else tile.scores
+        tile = replace(tile, scores=scores)
+        many = len(scores) > 2 and tile.labels.numel() > _WORTH_NARROWING * scores[0].numel()
+        if many and scores.is_cpu and not self._regions:  # a GPU would be waited for in each tile
+            tile = replace(tile, scores=scores.contiguous()).with_contenders()
+        self._choose(tile)
+
+    def _choose(self, tile: Tile) -> None:
+        tile = tile.without_losers()
+        if len(tile.scores) * tile.labels.numel() > self._most_values and tile.labels.numel() > 1:
+            for half in tile.halves():
+                self._choose(half)
+            return
+        chosen = self._chosen(tile.scores, Sampling((0, 1, 2), tile.taps))[0]
+        if tile.classes is not None:
+            table = tile.classes.to(tile.labels.dtype)
+            chosen = table.index_select(0, chosen.int().reshape(-1)).view_as(chosen)
+        tile.labels.copy_(chosen)
 
     def _chosen(self, scores: torch.Tensor, sampling: Sampling) -> torch.Tensor:
         if len(scores) == 2 and not (self._regions or self._how.in_half):

@@ -13,6 +13,7 @@ from monai_triton_server.engine.tiling.windows import Start, Windows
 from monai_triton_server.plan.budgets import SLAB_BYTES
 
 _CPU_SLAB_BYTES = 48 * 2**20  # smaller, since on the CPU no slab has to wait for a device
+_CACHED_VALUES = 2**18
 
 # The score that stands for a window that has not run. In any blend it outweighs all real ones.
 BLANK = 1e12
@@ -55,10 +56,10 @@ class Weighting:
             sums[-1:].add_(1)
         else:
             weights, own = crop(self._importance, part), crop(scores, part)
-            # To add to half precision, the CPU makes two float32 copies of all that it is given.
-            at_once = 1 if self._folds and sums.is_cpu else len(own)
-            for total, values in zip(sums[:-1].split(at_once), own.split(at_once), strict=True):
-                total.addcmul_(values, weights)
+            if self._folds and sums.is_cpu:
+                _add_to_half(sums[:-1], own, weights)
+            else:
+                sums[:-1].addcmul_(own, weights)
             sums[-1:].add_(weights)
 
     def mean(self, sums: torch.Tensor) -> torch.Tensor:
@@ -69,6 +70,17 @@ class Weighting:
         if others:
             functools.reduce(torch.Tensor.add_, others, total).div_(self._folds)
         return total.float().clamp_(-BLANK, BLANK)  # BLANK is infinite in half precision
+
+
+def _add_to_half(sums: torch.Tensor, scores: torch.Tensor, weights: torch.Tensor) -> None:
+    """The CPU adds in a float32 copy, so take pieces whose copies stay in the cache."""
+    rows = max(_CACHED_VALUES // weights[:, 0].numel(), 1)
+    for totals, values, some in zip(
+        *(t.split(rows, 1) for t in (sums, scores, weights)), strict=True
+    ):
+        own, classes = some.contiguous(), max(_CACHED_VALUES // some.numel(), 1)
+        for total, added in zip(totals.split(classes), values.split(classes), strict=True):
+            total.copy_(total.float().addcmul_(added, own))
 
 
 def blend(
@@ -102,7 +114,8 @@ class _Ring:
         shape[self._dim] = self.depth
         self._weighting = Weighting(windows, device)
         self._sums = torch.zeros(shape, dtype=self._weighting.dtype, device=device)
-        # Sums in half precision are handed on as a copy, and so a few rows at a time.
+        # Sums in half precision are handed on as a copy, and so a few rows at a time. So are all
+        # sums on the CPU, where each slab is a step of the progress.
         self._piece = max(budget // _row_bytes(windows, channels), 2)
 
     def _runs(self, first: int, stop: int) -> Iterator[tuple[int, torch.Tensor]]:
@@ -121,7 +134,7 @@ class _Ring:
 
     def drain(self, stop: int, *, clear: bool) -> Iterator[_Slab]:
         for first, run in self._runs(self.done, stop):
-            rows = self._piece if self._windows.tiling.half_sums else self.depth
+            rows = self._piece if self._windows.tiling.half_sums or run.is_cpu else self.depth
             for number, piece in enumerate(run.split(rows, self._dim)):
                 yield first + number * rows, self._weighting.mean(piece)
             if clear:
