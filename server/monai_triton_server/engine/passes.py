@@ -2,24 +2,27 @@
 
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
+from itertools import starmap
 from typing import Protocol
 
+import numpy as np
 import torch
-import torch.nn.functional as F
 
 from monai_triton.core.geometry import voxel_ml
-from monai_triton_server.engine.geometry.boxes import Box, crop, slab_box
+from monai_triton_server.engine.geometry.boxes import Box, bounding_box, crop, nested, slab_box
 from monai_triton_server.engine.geometry.prepare import PreparedImage
 from monai_triton_server.engine.mask.decode import Decoder
 from monai_triton_server.engine.observer import StageTimer
 from monai_triton_server.engine.scores import Network
 from monai_triton_server.engine.tiling.blend import BLANK, blend, slab_fits
 from monai_triton_server.engine.tiling.cells import blend_cells, in_cell_order
-from monai_triton_server.engine.tiling.coarse_pass import coarse_inputs, reduced
+from monai_triton_server.engine.tiling.coarse_pass import coarse_tiles, reduced
 from monai_triton_server.engine.tiling.fast import DoubtCounter, body_box, body_tiles
 from monai_triton_server.engine.tiling.focus import WindowChoice, reach
-from monai_triton_server.engine.tiling.label_counts import LabelCounts
+from monai_triton_server.engine.tiling.partition import BoxWindows, Cells, Partition, among
+from monai_triton_server.engine.tiling.survey import Survey
 from monai_triton_server.engine.tiling.window_cache import WindowCache
 from monai_triton_server.engine.tiling.windows import Start, Windows, run_windows
 from monai_triton_server.plan.focus import Structure
@@ -27,8 +30,11 @@ from monai_triton_server.plan.plan import Part
 
 NewDecoder = Callable[[int], Decoder]  # given the axis along which slabs will come
 
-# A coarse pass that would cost more than this share of all the windows cannot pay for itself.
-_MAX_COARSE_COST = 2 / 3
+# The share of all the windows that a look may cost, if its scores are of no further use: where a
+# look that is never wasted would do as well, and where there is none.
+_MOST_RISKED, _MOST_LOST = 0.08, 0.4
+# Times all the windows: what focused mode may spend before it gives way to exact mode.
+_MOST_SPENT = 1.5
 
 
 class ScoreReader(Protocol):
@@ -58,113 +64,222 @@ class Passes:
         self._image = prepared.image
         self._windows = Windows.over(self._image.shape[1:], part.tiling)
         self._channels = part.classes * max(part.tiling.half_sums, 1)
-        self._fast_counts: LabelCounts | None = None
+        self._batch = batch_size(part, self._image.device)
         self.ran_all = False
         # How much of each filtered label the coarse pass saw where not all windows have run.
         self.unsettled_ml: dict[tuple[int, int], float] = {}
 
     @cached_property
     def _cache(self) -> WindowCache:
-        batch = batch_size(self._part, self._image.device)
-        return WindowCache(self._image, self._windows, self._network, batch, self._timer)
+        return WindowCache(
+            self._image, self._windows, self._network, self._channels, self._batch, self._timer
+        )
 
     @cached_property
-    def _block(self) -> tuple[int, ...]:
-        return reach(self._prepared.grid, self._prepared.scan_grid)
+    def _cells(self) -> Partition:
+        return Partition(self._windows)
+
+    @cached_property
+    def _survey(self) -> Survey:
+        assert self._part.focus
+        far = reach(self._prepared.grid, self._prepared.scan_grid)
+        threshold, device = self._part.focus.threshold, self._image.device
+        return Survey(self._windows, self._cells, self._structures, threshold, far, device)
+
+    @cached_property
+    def _choice(self) -> WindowChoice:
+        return WindowChoice(self._windows, self._cells, self._survey, self._structures, self._cover)
+
+    @cached_property
+    def _body(self) -> Box | None:
+        return body_box(self._image)
 
     def exact(self, readers: Sequence[ScoreReader] = ()) -> Decoder:
         """Run all of the inferer's windows."""
-        decoder = self._over(frozenset(self._windows.starts), readers, cache=False)
+        windows, decoder = self._windows, self._decoder()
+        self._timer.windows_to_come = 0
+        if decoder.needs_slabs or slab_fits(windows, self._channels):
+            self._in_slabs(self._cache.results(windows), windows, decoder, readers)
+        else:
+            windows = in_cell_order(windows)
+            results = self._cache.results(windows)
+            for box, scores in blend_cells(results, windows, self._image.device):
+                for reader in (decoder, *readers):
+                    reader.add_box(box, scores)  # too small to time on a GPU: counts as blending
+            self._timer.lap("network")
         self._timer.windows_skipped += self._cache.never_run
         self.ran_all = True
         return decoder
 
     def fast(self) -> Decoder | str:
         """Run one pass over the body. If its result cannot be trusted, return the reason."""
-        if not (body := body_box(self._image)):
+        if not self._body:
             return "found nothing"
-        tiles = body_tiles(self._image, body, self._part)
-        decoder, doubt = self._decoder(), DoubtCounter()
-        self._fast_counts = self._label_counts(tiles.box, self._block) if self._structures else None
-        readers: list[ScoreReader] = [doubt, self._fast_counts] if self._fast_counts else [doubt]
-        self._in_slabs(self._tile_results(self._image, tiles), tiles, decoder, readers)
-        if reason := doubt.reason():
+        structures, tiles = self._structures, self._tiles(self._body)
+        classes = [c for structure in structures for c in structure.classes]
+        decoder, doubt = self._decoder(), DoubtCounter(classes or range(1, self._part.classes))
+
+        def counted(start: Start, scores: torch.Tensor) -> tuple[Start, torch.Tensor]:
+            doubt.add(crop(scores, tiles.in_window(start)))
+            if structures:
+                self._survey.add_coarse(tiles, start, scores)
+            return start, scores
+
+        self._in_slabs(starmap(counted, self._tile_results(self._image, tiles)), tiles, decoder)
+        filtered = any(structure.largest_of for structure in structures)
+        if reason := doubt.reason() or (self._choice.doubt() if filtered else None):
             self._timer.coarse_windows += len(tiles.starts)
         return reason or decoder
 
     def focused(self) -> Decoder:
         """Run the windows that the structures touch. An earlier fast pass serves as the coarse pass."""
-        windows = self._windows
-        coarse = self._fast_counts.counts(windows.shape) if self._fast_counts else None
-        self._timer.windows_to_come = self._cache.cost(windows.starts)
-        coarse = self._coarse_pass() if coarse is None else coarse
-        self._fast_counts, self._timer.windows_to_come = None, 0
-        if coarse is None:
-            return self.exact()
-        choice = WindowChoice(windows, self._structures, self._block, coarse)
-        most = self._timer.windows_done + self._cache.cost(windows.starts)
-        # Scores that the cache has no room for are computed again in each round, so limit the cost.
-        while (
-            not choice.is_all and self._timer.windows_done + self._cache.cost(choice.chosen) <= most
-        ):
-            label_counts = self._label_counts(windows.only(choice.chosen).box, self._block)
-            decoder = self._over(choice.chosen, [label_counts], cache=True)
-            if not choice.widen(label_counts.counts(windows.shape), label_counts.largest()):
-                self._timer.windows_skipped += self._cache.never_run
-                for structure, voxels in zip(self._structures, choice.left_out(), strict=True):
-                    if place := structure.largest_of:
-                        self.unsettled_ml[place] = voxels * voxel_ml(self._prepared.grid.affine)
-                return decoder
-            del decoder, label_counts
+        cache, cells, everything = self._cache, self._cells, self._windows.starts
+        if not self._survey.has_coarse_pass:
+            self._coarse_pass()
+        # Scores that the cache has no room for may have to be computed again, so limit the cost.
+        most = self._timer.windows_done + _MOST_SPENT * cache.cost(everything)
+        decoder, decoded = None, np.zeros(cells.shape, bool)
+        while step := self._choice.next():
+            if step.for_rivals and self._full_scale_pass(step.windows):
+                continue
+            if step.is_cover and (cache.has_room(step.windows) or self._is_cheap(step.windows)):
+                self._survey_only(step.windows, everything)
+                continue
+            # What the fuller half shows often spares some of the others.
+            first = step.windows[: max(self._batch, math.ceil(len(step.windows) / 2))]
+            if first and not step.is_cover and cache.has_room(first):
+                self._survey_only(first, step.windows)
+                continue
+            if step.is_cover:
+                break
+            if step.windows or (step.cells[~decoded] > 0).any():
+                if decoder is None or decoder.needs_slabs:  # which cannot be mended in places
+                    del decoder
+                    decoder, decoded = self._decoder(), np.zeros_like(decoded)
+                needed = (step.cells > 0) & ~decoded
+                cost, of_all = cache.cost(chosen := cells.over(needed)), cache.cost(everything)
+                # Windows that run now may call for more, and then such a pass is lost.
+                risky = step.windows and decoder.needs_slabs and cost > 2 * (of_all - cost)
+                if (
+                    risky
+                    or len(chosen) == len(everything)
+                    or self._timer.windows_done + cost > most
+                ):
+                    break
+                decoded |= self._decode_some(decoder, needed, chosen, fresh=not decoded.any())
+            if not step.windows:
+                assert decoder
+                return self._finished(decoder, decoded)
+        del decoder
         return self.exact()
 
-    def _coarse_pass(self) -> torch.Tensor | None:
-        """Return a coarse pass's label counts, or None if there is no body or no cheap pass."""
-        windows, focus = self._windows, self._part.focus
-        # Only where each organ is followed alone does it show if the coarse pass missed one.
-        organs = (
-            focus
-            and focus.reduced_coarse_pass
-            and all(len(s.classes) == 1 for s in self._structures)
-        )
-        every_part = not (organs or all(s.largest_of for s in self._structures))
-        # Small parts are lost at a smaller scale, which is no loss where only the largest counts.
-        image = self._image if every_part else reduced(self._image, windows.size)
-        if not (inputs := coarse_inputs(image, self._part, every_part=every_part)):
-            return None
-        as_windows = image is self._image and inputs.size == windows.size
-        extra = [start for start in inputs.starts if not (as_windows and start in windows.starts)]
-        cost = len(extra) * math.prod(inputs.size) / math.prod(windows.size)
-        if cost > _MAX_COARSE_COST * self._cache.cost(windows.starts):
-            return None
-        if as_windows:
-            results = self._cache.results(inputs, inputs.starts, None, cache=True)
-        else:
-            results = self._tile_results(image, inputs)
-        block = self._block if image is self._image else (1, 1, 1)
-        label_counts = self._label_counts(inputs.box, block)
-        # Where the inputs overlap, the later one counts: a coarse pass needs no blend.
-        for start, scores in results:
-            label_counts.add_box(inputs.in_image(start), crop(scores, inputs.in_window(start)))
-            del scores
-        self._timer.coarse_windows += len(extra)
-        counts = label_counts.counts(inputs.shape)
-        if image is not self._image:
-            blocks = [-(-size // n) for size, n in zip(windows.shape, self._block, strict=True)]
-            counts = F.adaptive_avg_pool3d(counts, blocks) * math.prod(self._block)  # type: ignore[arg-type]
-        return counts
+    def _finished(self, decoder: Decoder, decoded: Cells) -> Decoder:
+        self._timer.windows_skipped += self._cache.never_run
+        if any(structure.largest_of for structure in self._structures):
+            ml, left_out = voxel_ml(self._prepared.grid.affine), self._survey.voxels_in(~decoded)
+            for structure, voxels in zip(self._structures, left_out, strict=True):
+                if structure.largest_of:
+                    self.unsettled_ml[structure.largest_of] = voxels * ml
+        return decoder
 
-    def _label_counts(self, within: Box, block: Sequence[int]) -> LabelCounts:
+    def _cover(self) -> list[Start]:
+        """Return windows that see the rest of the body, or of all that is not air if specks count."""
+        box = self._body
+        if not all(structure.largest_of for structure in self._structures):
+            box = self._not_air
+        return self._cells.cover(box, self._survey.ran) if box else []
+
+    @cached_property
+    def _not_air(self) -> Box | None:
+        return bounding_box((self._image > self._image.amin()).any(0))
+
+    def _is_cheap(self, starts: Collection[Start]) -> bool:
+        return self._cache.cost(starts) <= _MOST_LOST * self._cache.cost(self._windows.starts)
+
+    def _coarse_pass(self) -> None:
+        """Survey the body at a smaller scale, if that is cheap enough to lose."""
+        windows, cache = self._windows, self._cache
+        if not self._body:
+            return
+        tiles = coarse_tiles(windows, len(self._image), self._body, self._part)
+        # Where a look with exact mode's own windows would cost nothing extra, less is risked.
+        organs = all(structure.is_organs for structure in self._structures)
+        free = not organs and cache.has_room(self._cells.cover(self._body, ()))
+        if self._cost(tiles) <= (_MOST_RISKED if free else _MOST_LOST) * cache.cost(windows.starts):
+            self._survey_tiles(reduced(self._image, tiles.shape), tiles)
+
+    def _full_scale_pass(self, cover: Collection[Start]) -> bool:
+        """Survey the body in large tiles, if the network allows it and that costs less than the cover."""
+        if not (self._part.stride and self._body) or self._survey.coarse_at_full_scale:
+            return False
+        tiles = self._tiles(self._body, share=0.5)  # which leaves memory for the windows' scores
+        if cheaper := self._cost(tiles) < self._cache.cost(cover):
+            self._survey_tiles(self._image, tiles)
+        return cheaper
+
+    def _tiles(self, body: Box, share: float = 1) -> Windows:
+        windows = self._windows
+        return body_tiles(windows.shape, len(self._image), body, self._part, windows.size, share)
+
+    def _cost(self, tiles: Windows) -> float:
+        return len(tiles.starts) * math.prod(tiles.size) / math.prod(self._windows.size)
+
+    def _survey_tiles(self, image: torch.Tensor, tiles: Windows) -> None:
+        self._timer.windows_to_come = self._cache.cost(self._windows.starts)
+        for start, scores in self._tile_results(image, tiles):
+            self._survey.add_coarse(tiles, start, scores)
+            del scores  # so that the network's buffer is free before the next tile needs one
+        self._timer.coarse_windows += len(tiles.starts)
+
+    def _survey_only(self, starts: Collection[Start], foreseen: Collection[Start]) -> None:
+        self._timer.windows_to_come = self._cache.cost(foreseen) - self._cache.cost(starts)
+        for start, scores in self._cache.results(self._windows.only(set(starts)), keep=True):
+            self._survey.add_window(start, scores)
+            del scores
+
+    def _decode_some(
+        self, decoder: Decoder, needed: Cells, chosen: Collection[Start], *, fresh: bool
+    ) -> Cells:
+        """Blend the box around some cells, and return which cells have got exact mode's scores.
+
+        The rest becomes background, if the decoder is `fresh`, and otherwise stays as it is.
+        """
         assert self._part.focus
-        threshold = self._part.focus.threshold
-        return LabelCounts(self._structures, threshold, within, block, self._image.device)
+        box, chosen = self._cells.box_of(needed), frozenset(chosen)
+        settled = self._cells.settled_by(chosen) & self._cells.within(box)
+        blank = self._image.new_full((self._part.classes, 1, 1, 1), -BLANK)
+        blank[: self._part.focus.threshold is None].fill_(BLANK)  # the background's own class
+        windows, self._timer.windows_to_come = BoxWindows.of(self._windows, box), 0
+        if fresh:
+            decoder.narrow(box, blank.clone())
+        in_slabs = fresh and (decoder.needs_slabs or slab_fits(windows, self._channels))
+        ordered = windows if in_slabs else in_cell_order(windows)
+
+        def results() -> Iterator[tuple[Start, torch.Tensor]]:
+            starts = [windows.in_whole(start) for start in ordered.starts]
+            some = replace(self._windows, starts=tuple(s for s in starts if s in chosen))
+            ran = self._cache.results(some, keep=True)
+            for own, start in zip(ordered.starts, starts, strict=True):
+                scores = blank.expand(-1, *windows.size)
+                if start in chosen:
+                    self._survey.add_window(start, scores := next(ran)[1])
+                yield own, scores
+                del scores
+
+        if in_slabs:
+            self._in_slabs(results(), windows, decoder)
+            return settled
+        for cell, scores in blend_cells(results(), ordered, self._image.device):
+            if settled[among(self._cells.edges, nested(box, cell))].all():
+                decoder.add_box(nested(box, cell), scores)
+        self._timer.lap("network")
+        return settled
 
     def _tile_results(
         self, image: torch.Tensor, tiles: Windows
     ) -> Iterator[tuple[Start, torch.Tensor]]:
         self._timer.windows_planned += len(tiles.starts)
-        batch = 1 if self._part.stride else batch_size(self._part, image.device)
-        return run_windows(image, tiles, self._network, batch)
+        return run_windows(image, tiles, self._network, 1 if self._part.stride else self._batch)
 
     def _decoder(self) -> Decoder:
         self._timer.lap("network")
@@ -172,33 +287,12 @@ class Passes:
         self._timer.lap("post")
         return decoder
 
-    def _over(
-        self, chosen: Collection[Start], readers: Sequence[ScoreReader], *, cache: bool
-    ) -> Decoder:
-        """Run the `chosen` windows. A voxel that also lies in any other window becomes background."""
-        windows, decoder, blank = self._windows, self._decoder(), None
-        if focus := self._part.focus:
-            blank = self._image.new_full((self._part.classes, 1, 1, 1), -BLANK)
-            blank[: focus.threshold is None].fill_(BLANK)  # the background's own class
-            blank = blank.expand(-1, *windows.size)
-        if decoder.needs_slabs or slab_fits(windows, self._channels):
-            results = self._cache.results(windows, chosen, blank, cache=cache)
-            self._in_slabs(results, windows, decoder, readers)
-            return decoder
-        windows = in_cell_order(windows)
-        results = self._cache.results(windows, chosen, blank, cache=cache)
-        for box, scores in blend_cells(results, windows, self._image.device):
-            for reader in (decoder, *readers):
-                reader.add_box(box, scores)  # too small to time on a GPU: counts as blending
-        self._timer.lap("network")
-        return decoder
-
     def _in_slabs(
         self,
         results: Iterable[tuple[Start, torch.Tensor]],
         windows: Windows,
         decoder: Decoder,
-        readers: Sequence[ScoreReader],
+        readers: Sequence[ScoreReader] = (),
     ) -> None:
         slabs = blend(results, windows, self._channels, self._image.device)
         sizes = windows.shape, windows.size, decoder.restored_per_voxel

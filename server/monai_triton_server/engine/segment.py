@@ -72,7 +72,7 @@ class Segmenter:
         grid = Grid(tuple(request.scan.shape[1:]), assumed if affine is None else affine)
         wanted = _wanted_labels(plan, request)
         maps_of = wanted if request.probabilities else ()
-        admit(plan, len(request.scan), grid, self.limits, self.device, len(maps_of))
+        admit(plan, len(request.scan), grid, self.limits, self.device, len(maps_of), request.mode)
         scan = memory.to_device(request.scan, self.device)
         # Where the plan replaces NaN itself, that must not spoil the report's numbers.
         finite = scan.nan_to_num(0, 0, 0) if plan.fills_nan else scan
@@ -107,7 +107,13 @@ class Segmenter:
 
 
 def admit(
-    plan: Plan, channels: int, grid: Grid, limits: Limits, device: torch.device, maps: int = 0
+    plan: Plan,
+    channels: int,
+    grid: Grid,
+    limits: Limits,
+    device: torch.device,
+    maps: int = 0,
+    mode: Mode = "exact",
 ) -> None:
     """Raise unless the plan takes such a scan within the limits, before anything is allocated.
 
@@ -127,11 +133,13 @@ def admit(
     if plan.spacing_mm:
         limits.check_resampled(grid.shape, grid.affine, plan.spacing_mm)
     needed, most = (
-        needed_bytes(plan, grid, maps),
+        needed_bytes(plan, grid, maps, mode),
         limits.max_memory_bytes or memory.device_bytes(device),
     )
     if needed > most:
         fewer = f"; ask for the probabilities of fewer labels than {maps}" if maps > 1 else ""
+        if mode != "exact" and needed_bytes(plan, grid) <= most:
+            fewer = "; exact mode needs less, and would fit"
         raise ScanError(
             f"a scan of {format_shape(grid.shape)} voxels needs about {needed / 1e9:.1f} GB, "
             f"over the limit of {most / 1e9:.1f} GB (max_memory_bytes){fewer}",

@@ -2,7 +2,16 @@
 
 import math
 
-from monai_triton_server.plan.budgets import FOLD_SUMS_BYTES, SLAB_BYTES
+from monai.utils.misc import ensure_tuple_rep
+
+from monai_triton.core.report import Mode
+from monai_triton_server.plan.budgets import (
+    FOLD_SUMS_BYTES,
+    SLAB_BYTES,
+    TILE_BYTES,
+    WINDOW_CACHE_BYTES,
+)
+from monai_triton_server.plan.focus import BLOCK_SIDE, COARSE_SCALE, MOST_STRUCTURES
 from monai_triton_server.plan.grid import Grid
 from monai_triton_server.plan.ops.base import Geometric
 from monai_triton_server.plan.ops.decoding import Argmax
@@ -12,7 +21,7 @@ from monai_triton_server.plan.ops.monai_step import MonaiStep
 from monai_triton_server.plan.plan import Part, Plan
 
 
-def needed_bytes(plan: Plan, scan: Grid, maps: int = 0) -> int:
+def needed_bytes(plan: Plan, scan: Grid, maps: int = 0, mode: Mode = "exact") -> int:
     """Estimate the peak: the scan, its mask, `maps` probability maps, and the largest part's run."""
     inputs = len(plan.input.channels)
     kept = math.prod(scan.shape) * (8 * inputs + 3 + 4 * maps)  # half precision, and Triton's copy
@@ -20,10 +29,35 @@ def needed_bytes(plan: Plan, scan: Grid, maps: int = 0) -> int:
     for op in plan.shared:
         grid = op.target(grid) if isinstance(op, Geometric) else grid
     kept += math.prod(grid.shape) * (4 * inputs + 3) * bool(plan.shared)
-    return kept + max(_part_bytes(part, grid, inputs, maps) for part in plan.parts)
+    return kept + max(_part_bytes(part, grid, inputs, maps, mode) for part in plan.parts)
 
 
-def _part_bytes(part: Part, scan: Grid, inputs: int, maps: int) -> int:
+def _mode_bytes(part: Part, shape: tuple[int, ...], inputs: int, mode: Mode) -> int:
+    """Return what focused or fast mode holds beyond exact mode. Fast mode may go on as focused."""
+    tiling, voxels = part.tiling, math.prod(shape)
+    if mode == "exact" or mode not in part.modes or not (window := tiling.window):
+        return 0
+    scale = 1 if mode == "fast" else COARSE_SCALE**3
+    padded = math.prod(map(max, shape, window))
+    tile = min(TILE_BYTES, scale * padded * 4 * (part.classes + inputs)) if part.stride else 0
+    # A tile crosses three processes. It is gone, as is the reduced image, before a window is cached.
+    coarse = int(3 * tile + scale * voxels * 4 * inputs)
+    if not part.focus:
+        return coarse
+    overlaps = ensure_tuple_rep(1 - tiling.step if tiling.step else tiling.overlap, 3)
+    windows = math.prod(
+        math.ceil(max(size - side, 0) / max(int(side * (1 - overlap)), 1)) + 1
+        for size, side, overlap in zip(shape, window, overlaps, strict=True)
+    )
+    cache = min(WINDOW_CACHE_BYTES, windows * 4 * part.classes * math.prod(window))
+    # Each structure has six numbers a block, and its lead in the window that is being read.
+    blocks = voxels // math.prod(min(side, BLOCK_SIDE) for side in window)
+    structures = min(len(part.focus.classes), MOST_STRUCTURES)
+    survey = blocks * (24 * structures + 48) + 8 * (structures + 1) * math.prod(window)
+    return survey + max(cache, coarse)
+
+
+def _part_bytes(part: Part, scan: Grid, inputs: int, maps: int, mode: Mode) -> int:
     grid, largest, doubles, stock_resamples, stock_moves = scan, 0, 0, False, False
     for op in part.prepare:
         if isinstance(op, Resample) and op.rounds_as_monai:  # takes a channel as float64
@@ -41,6 +75,7 @@ def _part_bytes(part: Part, scan: Grid, inputs: int, maps: int) -> int:
         axis = tiling.slab_axis(grid.shape)
         slab = min(slab, max(SLAB_BYTES, slab * window[axis] // max(grid.shape[axis], 1)))
     total = resampled * 12 * inputs + max(slab, 8 * doubles)
+    total += _mode_bytes(part, grid.shape, inputs, mode)
     if window and part.tiling.step:  # nnU-Net's large windows cross three processes
         total += 3 * 4 * part.classes * math.prod(window) + FOLD_SUMS_BYTES * (tiling.half_sums > 1)
     both = math.prod(scan.shape) + resampled

@@ -23,8 +23,12 @@ from monai_triton_server.plan.ops.ensemble import Mean
 from monai_triton_server.plan.ops.monai_step import MonaiStep
 from monai_triton_server.plan.stored import StoredPart
 
-# Each structure takes two bytes a voxel. More structures than this are followed as one.
-_MOST_STRUCTURES = 8
+# Each structure costs a pass over every window's scores. More than this are followed as one.
+MOST_STRUCTURES = 8
+# Structures are followed in blocks whose sides have at least this many voxels.
+BLOCK_SIDE = 4
+# At 30% of the voxels a network still sees most organs. At half the scale it often does not.
+COARSE_SCALE = 2 / 3
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,7 @@ class Structure:
 
     classes: tuple[int, ...]
     largest_of: LabelPlace | None = None  # the label that keeps only its largest part, if any
+    is_organs: bool = False  # its parts are whole organs, which show at a smaller scale too
 
 
 @dataclass(frozen=True)
@@ -44,7 +49,7 @@ class Focus:
     # The classes of each label. None: any label may depend on all the classes.
     sources: Mapping[LabelPlace, tuple[int, ...]] | None
     filtered: frozenset[LabelPlace]  # the labels of which only the largest part may be kept
-    reduced_coarse_pass: bool = False  # a smaller scale will do even where all parts are kept
+    are_organs: bool = False  # the classes are whole organs, and not lesions
 
     def of_part(self, part: StoredPart) -> "Focus":
         """Return the focus of one of several parts, whose labels are filtered only after the merge."""
@@ -59,7 +64,7 @@ class Focus:
             classes=classes,
             sources=sources if self.sources else None,
             filtered=frozenset(),
-            reduced_coarse_pass=part.reduced_scout,
+            are_organs=part.reduced_scout,
         )
 
     def structures(
@@ -72,9 +77,9 @@ class Focus:
             found = [Structure(c, p if p in largest else None) for p, c in sources.items()]
         else:
             found = [Structure((c,)) for c in self.classes]
-        if len(found) > _MOST_STRUCTURES:
-            return [Structure(tuple(c for structure in found for c in structure.classes))]
-        return found
+        if len(found) > MOST_STRUCTURES:
+            found = [Structure(tuple(c for structure in found for c in structure.classes))]
+        return [replace(structure, is_organs=self.are_organs) for structure in found]
 
 
 def compile_focus(

@@ -135,7 +135,7 @@ def test_small_scans_agree_with_stock_monai(client, shape, spacing_mm):
 )
 @pytest.mark.slow
 def test_fast_mode_is_as_near_the_truth_as_exact_mode(client, scale, centre_z):
-    shape = (180, 140, 48)
+    shape = (180, 140, 60)
     phantom = make_phantom(5, shape, centred_affine(shape, (2, 2.1, 4), (0, 0, centre_z)), scale)
     exact, fast = (
         client.segment(phantom.voxels, affine=phantom.affine, mode=m) for m in ("exact", "fast")
@@ -146,7 +146,7 @@ def test_fast_mode_is_as_near_the_truth_as_exact_mode(client, scale, centre_z):
 
 
 def test_focused_mode_gives_exact_modes_mask_from_fewer_windows(client):
-    shape = (180, 140, 48)
+    shape = (180, 140, 60)
     phantom = make_phantom(5, shape, centred_affine(shape, (2, 2.1, 4)))
     exact, focused = (
         client.segment(phantom.voxels, affine=phantom.affine, mode=m) for m in ("exact", "focused")

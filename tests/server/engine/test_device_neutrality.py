@@ -8,16 +8,21 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from monai_triton_server.engine.geometry.prepare import prepare
 from monai_triton_server.engine.mask.operations import outline
 from monai_triton_server.engine.mask.restore import SlabRestore
+from monai_triton_server.engine.tiling import survey
 from monai_triton_server.engine.tiling.blend import blend
+from monai_triton_server.engine.tiling.partition import Partition
 from monai_triton_server.engine.tiling.windows import Windows, run_windows
 from monai_triton_server.plan.compiler import compile_plan
+from monai_triton_server.plan.focus import Structure
 from monai_triton_server.plan.grid import Grid
+from monai_triton_server.plan.labels import LabelPlace
 from monai_triton_server.plan.tiling import Tiling
 from tests.support.engine import changed, segment
 
 META = torch.device("meta")
-# For one label, one slab and one round of windows; docs/project/architecture.md states them.
-WAIT_BUDGETS = {"exact": 11, "fast": 11, "focused": 16}
+# For one label, one slab and an organ that the coarse pass saw; docs/project/architecture.md states them.
+WAIT_BUDGETS = {"exact": 11, "fast": 12, "focused": 16}
+GPU_BATCH = 16  # with fewer windows at a time, focused mode takes more rounds
 
 
 class OneDevice(TorchDispatchMode):
@@ -85,12 +90,12 @@ def test_waits_are_few_and_small_and_do_not_grow_with_the_windows(
 ):
     counts, windows, scan = [], [], torch.from_numpy(flank.voxels)[None]
     # CuPy's on a GPU; the GPU tests cover it.
-    for module in ("mask.operations", "tiling.label_counts"):
-        monkeypatch.setattr(
-            f"monai_triton_server.engine.{module}.largest_component", lambda inside: inside
-        )
     monkeypatch.setattr(
-        "monai_triton_server.engine.tiling.focus.components", lambda inside: (inside.int(), 1)
+        "monai_triton_server.engine.mask.operations.largest_component", lambda inside: inside
+    )
+    monkeypatch.setattr("monai_triton_server.engine.passes.batch_size", lambda *_: GPU_BATCH)
+    monkeypatch.setattr(
+        "monai_triton_server.engine.tiling.survey.components", lambda inside: (inside.int(), 1)
     )
     for roi in (64, 48) if mode == "focused" else (96, 64):
         sized = changed(spec, inferer=spec.inferer | {"roi_size": roi})
@@ -113,7 +118,8 @@ def test_waits_are_few_and_small_and_do_not_grow_with_the_windows(
         assert max(waits.sizes) < 1000, "no volume returns to the host"
         counts.append(len(waits.sizes))
         windows.append(result.windows["run"])
-    assert 0 < counts[0] == counts[1] <= WAIT_BUDGETS[mode]
+    assert 0 < min(counts) <= max(counts) <= WAIT_BUDGETS[mode]
+    assert abs(counts[0] - counts[1]) <= (mode == "focused"), "which waits once a round"
     assert windows[1] >= {"exact": 4, "fast": 1, "focused": 1.5}[mode] * windows[0]
 
 
@@ -123,3 +129,17 @@ def only_after_cpu(method, copied):
         return method(tensor, *args, **kwargs)
 
     return checked
+
+
+@pytest.mark.parametrize("mode", ["constant", "gaussian"])
+def test_focused_modes_survey_makes_no_tensor_on_the_host(monkeypatch, mode):
+    monkeypatch.setattr(survey, "components", lambda inside: (inside.int(), 1))
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda t: torch.zeros(t.shape))
+    windows = Windows.over((50, 41, 20), Tiling(roi_size=24, mode=mode))
+    cells, scores = Partition(windows), torch.empty(3, 24, 24, 24, device=META)
+    structures = [Structure((1,), LabelPlace(0, 1)), Structure((2,))]
+    with OneDevice():
+        seen = survey.Survey(windows, cells, structures, None, (2, 2, 2), META)
+        seen.add_coarse(Windows((34, 28, 14), (24,) * 3, (), windows.tiling), (5, 2, -5), scores)
+        seen.add_window(windows.starts[-1], scores)
+        assert len(seen.sightings()) == len(seen.voxels_in(cells.under(seen.ran))) == 2

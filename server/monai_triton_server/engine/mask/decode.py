@@ -8,7 +8,7 @@ import torch
 from monai.data import MetaTensor
 from typing_extensions import override
 
-from monai_triton_server.engine.geometry.boxes import Box, crop, slab_box
+from monai_triton_server.engine.geometry.boxes import Box, crop, nested, slab_box
 from monai_triton_server.engine.geometry.prepare import (
     PreparedImage,
     grid_of,
@@ -35,6 +35,7 @@ class Decoder:
     def __init__(self, decode: Decode, classes: int, prepared: PreparedImage, axis: int) -> None:
         self._decode, self._classes, self._prepared, self._axis = decode, classes, prepared, axis
         self._collected: torch.Tensor | None = None
+        self._box = tuple(slice(0, size) for size in prepared.grid.shape)
         self._restore, self._rest = None, decode.rest
         if not ((streamed := decode.streamed) and (back := prepared.linear_way_back())):
             return
@@ -59,12 +60,22 @@ class Decoder:
         """Whether the decoder takes only whole slabs, in order, and no boxes."""
         return self._restore is not None
 
+    def narrow(self, box: Box, background: torch.Tensor) -> None:
+        """Give all voxels one voxel's scores. From now on, slabs are those of the box alone."""
+        self._box = box
+        if self._restore:
+            self._restore.origin = tuple(rows.start for rows in box)
+            return
+        for op in self._decode.per_voxel:
+            background = op(background)
+        self._keep(background, (slice(None),) * 3, slice(None))
+
     def add_slab(self, first: int, scores: torch.Tensor) -> None:
         """Take the scores from row `first` on, along the windows' axis."""
         if self._restore:
             self._restore.add(first, scores)
         else:
-            self.add_box(slab_box(self._axis, first, scores), scores)
+            self.add_box(nested(self._box, slab_box(self._axis, first, scores)), scores)
 
     def add_box(self, box: Box, scores: torch.Tensor) -> None:
         """Take the scores of any box of the network's grid."""

@@ -32,6 +32,7 @@ class SlabRestore:
         self._most_values = _CHUNK_VALUES if mask.is_cpu else _GPU_CHUNK_VALUES
         self._last_rows: torch.Tensor | None = None
         self.mask = mask
+        self.origin: tuple[int, ...] = (0, 0, 0)  # of the box from which the slabs come
 
     def add(self, first: int, scores: torch.Tensor) -> None:
         """Take the next slab, which starts at row `first`."""
@@ -55,6 +56,7 @@ class SlabRestore:
         target, taps = [], []
         for axis, whole in zip(self._back.axes, self._back.taps, strict=True):
             local = whole.indices - (first if axis == self._axis else 0) - box[axis].start
+            local -= self.origin[axis]
             inside = (local >= 0) & (local < box[axis].stop - box[axis].start)
             (hits,) = np.nonzero(inside.all(1))
             if len(hits) == 0:

@@ -36,18 +36,23 @@ def slab_fits(windows: Windows, channels: int) -> bool:
     return slab_depth(windows, channels, 0) * _row_bytes(windows, channels) <= SLAB_BYTES
 
 
+def importance(windows: Windows, device: torch.device) -> torch.Tensor | None:
+    """Return the weights of a window's voxels, with a channel axis, or None if they are all 1."""
+    if windows.tiling.step:
+        return gaussian(windows.size, device)
+    if windows.tiling.mode != "gaussian":
+        return None
+    weights = compute_importance_map(windows.size, "gaussian", windows.tiling.sigma_scale)
+    return weights[None].to(device, non_blocking=True)
+
+
 class Weighting:
     """Weighted sums of scores, with one more channel that sums the weights."""
 
     def __init__(self, windows: Windows, device: torch.device) -> None:
         self._folds = windows.tiling.half_sums
         self.dtype = torch.float16 if self._folds else torch.float32
-        self._importance = None
-        if windows.tiling.step:
-            self._importance = gaussian(windows.size, device)
-        elif windows.tiling.mode == "gaussian":
-            weights = compute_importance_map(windows.size, "gaussian", windows.tiling.sigma_scale)
-            self._importance = weights[None].to(device, non_blocking=True)
+        self._importance = importance(windows, device)
 
     def add(self, sums: torch.Tensor, scores: torch.Tensor, part: Box) -> None:
         """Add a part of one window's scores."""

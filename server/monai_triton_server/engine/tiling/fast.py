@@ -2,13 +2,14 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
 from monai_triton_server.engine.geometry.boxes import Box, bounding_box, grow
-from monai_triton_server.engine.scores import DOUBT_LOGITS, best_label_score
+from monai_triton_server.engine.scores import DOUBT_LOGITS
 from monai_triton_server.engine.tiling.windows import Windows
 from monai_triton_server.plan.budgets import TILE_BYTES
 from monai_triton_server.plan.plan import Part
@@ -20,21 +21,25 @@ _SOLID_SHARE = 0.5
 _MAX_DOUBT = 0.3
 
 
-def body_tiles(image: torch.Tensor, box: Box, part: Part, share: float = 1) -> Windows:
-    """Return the fewest tiles that cover the body's `box`, each at most a `share` of the usual size."""
+def body_tiles(
+    shape: tuple[int, ...], inputs: int, box: Box, part: Part, least: Sequence[int], share: float
+) -> Windows:
+    """Return the fewest tiles that cover the body's `box`, with sides of at `least` so many voxels.
+
+    A tile may take a `share` of the usual memory.
+    """
     stride, channels, tiling = part.stride, part.classes, part.tiling
-    assert stride and tiling.window
-    shape = tuple(image.shape[1:])
+    assert stride
     firsts, spans = [], []
-    for rows, size, window in zip(box, shape, tiling.window, strict=True):
+    for rows, size, window in zip(box, shape, least, strict=True):
         # Start a whole number of strides from exact mode's windows, or the scores would differ.
         origin = -(max(window - size, 0) // 2)
         first = origin + (rows.start - origin) // stride * stride
         span = max(_round_up(rows.stop - first, stride), _round_up(window, stride))
         firsts.append(max(origin, min(first, _round_up(size, stride) - span)))
         spans.append(span)
-    max_voxels = int(share * TILE_BYTES) // (4 * (channels + len(image)))
-    tile, offsets = _cut(spans, stride, max_voxels, tiling.window)
+    max_voxels = int(share * TILE_BYTES) // (4 * (channels + inputs))
+    tile, offsets = _cut(spans, stride, max_voxels, least)
     starts = tuple(
         tuple(f + o for f, o in zip(firsts, offset, strict=True))
         for offset in itertools.product(*offsets)
@@ -46,8 +51,10 @@ def body_tiles(image: torch.Tensor, box: Box, part: Part, share: float = 1) -> W
 
 def body_box(image: torch.Tensor) -> Box | None:
     """Return the box around the cells that are mostly not air, as the table's are. Waits for the device."""
-    sparse = image[:, ::2, ::2, ::2]
-    solid = (sparse > sparse.amin()).any(0, keepdim=True).float()
+    sparse = image[:, ::2, ::2, ::2].contiguous()
+    # A little above the lowest value, since air is noisy unless the steps have clipped it.
+    air = torch.lerp(sparse.amin(), sparse.mean(), 0.25)
+    solid = (sparse > air).any(0, keepdim=True).float()
     side = [min(_CELL // 2, n) for n in solid.shape[1:]]
     cells = bounding_box(F.avg_pool3d(solid, side, ceil_mode=True)[0] > _SOLID_SHARE)
     if cells is None:
@@ -62,7 +69,7 @@ def _round_up(size: float, stride: int) -> int:
 
 
 def _cut(
-    spans: list[int], stride: int, max_voxels: int, smallest: tuple[int, ...]
+    spans: list[int], stride: int, max_voxels: int, smallest: Sequence[int]
 ) -> tuple[tuple[int, ...], list[list[int]]]:
     """Return a tile size under `max_voxels`, but no less than a window, and the tiles' offsets."""
     counts, size = [1, 1, 1], list(spans)
@@ -81,24 +88,26 @@ def _cut(
 
 
 class DoubtCounter:
-    """Counts, over a pass's slabs, the voxels that are labelled and those that nearly flip."""
+    """Counts, over a pass's tiles, the voxels that each class gets and those that nearly flip."""
 
-    def __init__(self) -> None:
+    def __init__(self, classes: Sequence[int]) -> None:
+        self._classes = list(classes)
         self._counts: list[torch.Tensor] = []
 
-    def add_box(self, box: Box, scores: torch.Tensor) -> None:
-        """Count one slab."""
-        lead = best_label_score(scores) - scores[0]
-        # A lead of exactly zero is outside every tile.
-        flags = (lead > 0, lead == 0, lead.abs_() < DOUBT_LOGITS)
-        self._counts.append(torch.stack([flag.count_nonzero() for flag in flags]))
+    def add(self, scores: torch.Tensor) -> None:
+        """Count one voxel in eight of a tile."""
+        sample = scores[:, ::2, ::2, ::2].contiguous()
+        behind = sample - sample.amax(0)
+        near = behind > -DOUBT_LOGITS
+        flags = (behind == 0, near & (near.sum(0, dtype=torch.int16) > 1))
+        self._counts.append(torch.stack([flag.flatten(1).sum(1) for flag in flags]))
 
     def reason(self) -> str | None:
         """Return why the pass should not be trusted, if it should not. Waits for the device once."""
-        labelled, outside, close = torch.stack(self._counts).sum(0).cpu().tolist()
-        if labelled == 0:
+        labelled, close = torch.stack(self._counts).sum(0).cpu().numpy()[:, self._classes]
+        if not labelled.any():
             return "found nothing"
-        share = (close - outside) / labelled
-        return (
-            f"was unsure of {share:.0%} as many voxels as it found" if share > _MAX_DOUBT else None
-        )
+        if (share := close.sum() / labelled.sum()) > _MAX_DOUBT:
+            return f"was unsure of {share:.0%} as many voxels as it found"
+        # Large organs would hide the doubt about a small one.
+        return "nearly lost a label" if (close > labelled).any() else None

@@ -1,29 +1,24 @@
-"""Focused mode's choice of windows: those that the wanted structures touch, or in doubt all."""
+"""Focused mode's choice of windows: follow what is kept, see the rest, and rule out any rival."""
 
-import functools
-import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 
-from monai_triton_server.engine.geometry.boxes import crop, grow, maxima
-from monai_triton_server.engine.mask.components import components
-from monai_triton_server.engine.tiling.label_counts import in_blocks
+from monai_triton_server.engine.tiling.partition import Cells, Partition
+from monai_triton_server.engine.tiling.survey import Sighting, Survey
 from monai_triton_server.engine.tiling.windows import Start, Windows
 from monai_triton_server.plan.focus import Structure
 from monai_triton_server.plan.grid import Grid
 
-# A part is a rival of the largest if, with its doubtful voxels, it has this share of its size.
-_RIVAL = 0.1
-# A largest part under this share of a window is no larger than the specks that windows leave.
-_SPECK = 0.001
-# The coarse pass is believed while its Dice with the windows' result is this high,
-_AGREEMENT = 0.8
-# and, where all parts are kept, while at most this share of the result is new to that pass.
-_UNSEEN = 0.0005
+# As shares of a window. A largest part under the first is no larger than the specks that windows
+# leave. One under the second may have a larger rival that only the full scale shows.
+_SPECK, _SMALL = 0.002, 0.015
+# The coarse pass is borne out while its Dice with what is kept is this high.
+_AGREEMENT = 0.7
+# A fast pass cannot tell which part is the largest if another has this share of its size.
+_CLOSE = 0.5
 
 
 def reach(network: Grid, scan: Grid) -> tuple[int, ...]:
@@ -32,75 +27,70 @@ def reach(network: Grid, scan: Grid) -> tuple[int, ...]:
     return tuple(math.ceil(step - 1e-3) + 1 for step in steps)
 
 
-class WindowChoice:
-    """Grows the `chosen` windows until no kept part comes within a `block` of any other window.
+@dataclass(frozen=True)
+class Step:
+    """What is to be done next."""
 
-    A voxel is settled once all of its windows have run. Counts are those of `LabelCounts.counts`.
-    """
+    cells: Cells  # those that the mask needs, as far as is known
+    windows: list[Start]  # those to run, the most telling first; none: the cells are settled
+    is_cover: bool = False  # the windows only look at what no window has seen
+    for_rivals: bool = False  # and that look is only for rivals of parts that are settled
+
+
+class WindowChoice:
+    """Says, each time the survey has learnt more, which windows to run next."""
 
     def __init__(
         self,
         windows: Windows,
+        cells: Partition,
+        survey: Survey,
         structures: Sequence[Structure],
-        block: Sequence[int],
-        coarse: torch.Tensor,
+        cover: Callable[[], list[Start]],
     ) -> None:
-        self._windows, self._structures, self._coarse = windows, structures, coarse
-        self._boxes = {s: in_blocks(windows.in_image(s), block) for s in windows.starts}
-        self.chosen: frozenset[Start] = frozenset()
-        self._open = torch.ones_like(coarse[0, 0], dtype=torch.bool)  # the unsettled blocks
-        self.widen(torch.zeros_like(coarse), [None] * len(structures))
+        """`cover` gives the windows that it takes to see the rest of the body."""
+        self._cells, self._survey, self._structures = cells, survey, structures
+        self._cover, self._window = cover, math.prod(windows.size)
 
-    @property
-    def is_all(self) -> bool:
-        """Whether no window is left out."""
-        return len(self.chosen) == len(self._boxes)
+    def next(self) -> Step | None:
+        """Return the next step, or None if only all the windows will do. Waits for the device."""
+        survey, sightings = self._survey, self._survey.sightings()
+        found = all(map(self._is_found, self._structures, sightings))
+        kept = np.sum([sighting.kept for sighting in sightings], 0)
+        # Even a poor coarse pass says where to begin, so that is judged by the first windows.
+        believed = not survey.ran or all(map(self._bears_out, self._structures, sightings))
+        if survey.has_coarse_pass and not (found and believed):
+            survey.forget_coarse_pass()
+            return self.next()
+        if found and (windows := self._to_run(kept)):
+            return Step(kept, windows)
+        if not survey.has_coarse_pass and (cover := self._cover()):
+            filtered = all(structure.largest_of for structure in self._structures)
+            return Step(kept, cover, is_cover=True, for_rivals=found and filtered)
+        if not found:
+            return None
+        needed = kept + np.sum([sighting.rivals for sighting in sightings], 0)
+        return Step(needed, self._to_run(needed))
 
-    def widen(self, exact: torch.Tensor, largest: Sequence[torch.Tensor | int | None]) -> bool:
-        """Choose any more windows that the results so far call for, and say if any. Waits for the device."""
-        known = torch.where(self._open, torch.maximum(exact, self._coarse), exact)
-        assessed = [
-            self._assess(n, known[:, n], exact[0, n], size) for n, size in enumerate(largest)
-        ]
-        kept, lost, wrong = (
-            functools.reduce(torch.logical_or, each) for each in zip(*assessed, strict=True)
-        )
-        kept = kept.view(torch.uint8)  # whose maximum is found far sooner than a boolean's `any`
-        touched = maxima(kept, (grow(box, 1, kept.shape) for box in self._boxes.values()))
-        *needed, is_lost, is_wrong = torch.cat([touched, lost[None], wrong[None]]).cpu().tolist()
-        chosen = self.chosen | frozenset(itertools.compress(self._boxes, needed))
-        # The coarse pass is compared with the result only when that is complete.
-        if is_lost or (is_wrong and chosen == self.chosen):
-            chosen = frozenset(self._boxes)
-        grew, self.chosen = chosen != self.chosen, chosen
-        self._open.zero_()
-        for start in self._boxes.keys() - chosen:
-            crop(self._open, self._boxes[start]).fill_(True)
-        return grew
+    def _to_run(self, amounts: Cells) -> list[Start]:
+        return [start for start in self._cells.over(amounts) if start not in self._survey.ran]
 
-    def _assess(
-        self,
-        number: int,
-        known: torch.Tensor,
-        exact: torch.Tensor,
-        largest: torch.Tensor | int | None,
-    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """Return the blocks that matter, whether too little is sure, and whether the coarse pass erred."""
-        (labelled, possible), (coarse, hinted) = known, self._coarse[:, number]
-        coarse, exact = coarse * ~self._open, exact * ~self._open
-        shared = 2 * torch.minimum(coarse, exact).sum()
-        wrong = shared <= _AGREEMENT * (coarse.sum() + exact.sum())
-        lost = possible.sum() >= 2 * labelled.sum()  # nothing at all, or mostly doubt
-        if self._structures[number].largest_of is None:
-            near = F.max_pool3d(hinted[None], 3, 1, 1)[0] > 0
-            return possible > 0, lost, wrong | ((exact * ~near).sum() > _UNSEEN * exact.sum())
-        parts, count = components(possible > 0)
-        sizes = [k.new_zeros(count + 1).index_add_(0, parts.flatten(), k.flatten()) for k in known]
-        # Blocks join parts that lie close, so the blocks' sum serves only until a part is measured.
-        largest = sizes[0].max() if largest is None else largest
-        rivals = (sizes[1] >= _RIVAL * largest)[parts] & (possible > 0)
-        return rivals, lost | (largest < _SPECK * math.prod(self._windows.size)), wrong
+    def _is_found(self, structure: Structure, sighting: Sighting) -> bool:
+        may_be_speck = structure.largest_of and self._survey.ran
+        return sighting.size > (_SPECK * self._window if may_be_speck else 0)
 
-    def left_out(self) -> list[float]:
-        """Return each structure's voxels that the coarse pass saw in unsettled blocks. Waits for the device."""
-        return (self._coarse[0] * self._open).sum((1, 2, 3)).cpu().tolist()
+    def _bears_out(self, structure: Structure, sighting: Sighting) -> bool:
+        if structure.largest_of and self._survey.coarse_at_full_scale:
+            return True
+        if structure.largest_of:
+            return sighting.agreement >= _AGREEMENT and sighting.size >= _SMALL * self._window
+        return structure.is_organs and sighting.agreement >= _AGREEMENT and not sighting.missed
+
+    def doubt(self) -> str | None:
+        """Return why the coarse pass alone may have kept the wrong part. Waits for the device."""
+        for sighting in self._survey.sightings():
+            if sighting.rivals.any() and sighting.size < _SMALL * self._window:
+                return "found only a small part"
+            if sighting.runner_up > _CLOSE * sighting.size:
+                return "found two parts of about one size"
+        return None

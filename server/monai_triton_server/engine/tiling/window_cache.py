@@ -1,6 +1,8 @@
 """The scores of the windows that have run, so that a later pass need not run them again."""
 
+import math
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 
 import torch
 
@@ -14,50 +16,56 @@ class WindowCache:
     """Runs the inferer's windows on one image, and caches as many of their scores as fit."""
 
     def __init__(
-        self, image: torch.Tensor, windows: Windows, network: Network, batch: int, timer: StageTimer
+        self,
+        image: torch.Tensor,
+        windows: Windows,
+        network: Network,
+        channels: int,
+        batch: int,
+        timer: StageTimer,
     ) -> None:
         self._image, self._network, self._batch, self._timer = image, network, batch, timer
-        self._air, self._starts = air_windows(image, windows), frozenset(windows.starts)
+        self._air, self._count = air_windows(image, windows), len(windows.starts)
+        self._room = WINDOW_CACHE_BYTES // (4 * channels * math.prod(windows.size))
         self._cached: dict[Start, torch.Tensor] = {}
         self._ran: set[Start] = set()
 
     def cost(self, chosen: Collection[Start]) -> int:
         """Return how many windows the network would still have to run for the `chosen` ones."""
-        return len(self._distinct([start for start in chosen if start not in self._cached]))
+        return len(set(map(self._key, chosen)) - self._cached.keys())
+
+    def has_room(self, chosen: Collection[Start]) -> bool:
+        """Whether the scores of all these windows can be cached."""
+        return len(self._cached) + self.cost(chosen) <= self._room
 
     @property
     def never_run(self) -> int:
         """How many of the inferer's windows the network has not been given."""
-        return len(self._starts - self._ran)
+        return self._count - len(self._ran)
 
     def results(
-        self,
-        windows: Windows,
-        chosen: Collection[Start],
-        blank: torch.Tensor | None,
-        *,
-        cache: bool,
+        self, windows: Windows, *, keep: bool = False
     ) -> Iterator[tuple[Start, torch.Tensor]]:
-        """Yield each window's scores, in order. A window that is not `chosen` gets the `blank` scores."""
-        missing = windows.only(set(chosen) - self._cached.keys())
-        distinct = self._distinct(missing.starts)
-        self._ran.update(distinct)
-        self._timer.windows_planned += len(distinct)
-        fresh = run_windows(self._image, missing, self._network, self._batch, self._air)
+        """Yield each window's scores, in order. Unless they are to be kept, the cache lets them go."""
+        missing = tuple(s for s in windows.starts if self._key(s) not in self._cached)
+        self._ran.update(map(self._key, missing))
+        self._timer.windows_planned += self.cost(missing)
+        to_run, fresh = set(missing), replace(windows, starts=missing)
+        results = run_windows(self._image, fresh, self._network, self._batch, self._air)
         for start in windows.starts:
-            if start not in chosen:
-                assert blank is not None
-                yield start, blank
-            elif start in self._cached:
-                yield start, self._cached[start] if cache else self._cached.pop(start)
+            if start in to_run:
+                yield self._store(*next(results)) if keep else next(results)
+            elif keep or start in self._air:
+                yield start, self._cached[self._key(start)]
             else:
-                yield self._store(*next(fresh)) if cache else next(fresh)
+                yield start, self._cached.pop(start)
 
-    def _distinct(self, starts: Collection[Start]) -> list[Start]:
-        air = [start for start in starts if start in self._air]
-        return [start for start in starts if start not in self._air] + air[:1]
+    def _key(self, start: Start) -> Start:
+        return () if start in self._air else start  # the windows of air all give the same scores
 
     def _store(self, start: Start, scores: torch.Tensor) -> tuple[Start, torch.Tensor]:
-        if start in self._starts and (len(self._cached) + 1) * scores.nbytes <= WINDOW_CACHE_BYTES:
-            self._cached[start] = scores.clone()  # the network's own buffer is soon used again
+        if self._key(start) not in self._cached and len(self._cached) < self._room:
+            # A copy, since the network's own buffer is soon used again.
+            scores = scores.clone(memory_format=torch.contiguous_format)
+            self._cached[self._key(start)] = scores
         return start, scores
