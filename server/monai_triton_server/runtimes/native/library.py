@@ -42,7 +42,7 @@ class WinogradJob(KernelLayer):
     """The job of the kernel `winograd`."""
 
     kernel = "winograd"
-    _fields_ = (("weights", c_void_p),)
+    _fields_ = (("deep", c_long), ("wide", c_long), ("weights", c_void_p))
 
 
 class DirectJob(KernelLayer):
@@ -80,7 +80,7 @@ class Kernels:
     """The kernels for one instruction set, as torch names it."""
 
     def __init__(self, instructions: str) -> None:
-        if instructions not in compiling.LEVELS:
+        if instructions not in compiling.INSTRUCTION_SETS:
             raise NoNativeFormError("this processor has neither AVX2 nor AVX-512")
         self.instructions = instructions
         try:

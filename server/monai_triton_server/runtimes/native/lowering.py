@@ -58,7 +58,9 @@ def lower(output: Node) -> list[MemoryPass]:
     lowering = _Lowering()
     for node in nodes:
         lowering.add(node, uses[node])
-    lowering.finished(lowering.single(output))
+    last = lowering.single(output)
+    if last.rescale or last.activation:
+        lowering.finished(last)
     return lowering.passes
 
 

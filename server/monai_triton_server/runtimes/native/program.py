@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 
 from monai_triton_server.runtimes.native.graph import Convolve, Node, Rescale
-from monai_triton_server.runtimes.native.jobs import JobMaker
+from monai_triton_server.runtimes.native.jobs import job_for
+from monai_triton_server.runtimes.native.layout import JobLayout
 from monai_triton_server.runtimes.native.library import KernelJob, Kernels
 from monai_triton_server.runtimes.native.lowering import MemoryPass, Reading, lower
 from monai_triton_server.runtimes.native.octets import in_octets
@@ -60,10 +61,10 @@ class Program:
 
     def __init__(self, output: Node, kernels: Kernels, threads: int) -> None:
         self.output_shape = (output.channels, *output.size)
-        self._maker, self._vector = JobMaker(kernels, threads), 4 * kernels.lanes
+        self._layout, self._vector = JobLayout(kernels, threads), 4 * kernels.lanes
         packed = in_octets(output)
         passes = lower(packed or output)
-        self._steps = {each: _Step(self._maker.job(each)) for each in passes}
+        self._steps = {each: _Step(job_for(each, self._layout)) for each in passes}
         self._scratch = self._place(passes)
         self._tables: dict[Reading, int] = {}
         for each in passes:
@@ -84,13 +85,13 @@ class Program:
             job.scratch = base + self._scratch
             if step.moments is not None:
                 step.moments.fill(0)
-            self._maker.kernels.run(job, self._maker.threads)
+            self._layout.kernels.run(job, self._layout.threads)
             for norm in step.norms:
                 assert step.moments is not None
                 norm.update(step.moments)
 
     def _bytes(self, written: MemoryPass) -> int:
-        return self._maker.blocks(written.channels) * math.prod(written.size) * self._vector
+        return self._layout.blocks(written.channels) * math.prod(written.size) * self._vector
 
     def _place(self, passes: list[MemoryPass]) -> int:
         """Put each result in the lowest gap that is free while it lives, largest first. Return the end."""
@@ -109,27 +110,27 @@ class Program:
         return max((at.stop for at in placed.values()), default=0)
 
     def _connect(self, own: MemoryPass) -> None:
-        step, maker = self._steps[own], self._maker
+        step, layout = self._steps[own], self._layout
         job = step.job
         sources = [row for reading in own.sources for row in self._sources(reading)]
         step.sources = np.array(sources + (self._sources(own.added) if own.added else []), np.int64)
         step.offsets = step.sources[:, 0].copy()
-        job.sources, job.source_count = maker.pointer(step.sources), len(sources)
-        job.added = maker.pointer(step.sources[len(sources) :]) if own.added else None
+        job.sources, job.source_count = layout.pointer(step.sources), len(sources)
+        job.added = layout.pointer(step.sources[len(sources) :]) if own.added else None
         job.source_size, job.target_size = own.sources[0].size, own.size
         job.target_channels = own.channels
         job.past_cache = self._bytes(own) > _PAST_CACHE_BYTES
-        job.scratch_each = maker.kernels.scratch_vectors(job)
+        job.scratch_each = layout.kernels.scratch_vectors(job)
         finish = own.finish or Reading(own, own.channels, own.size)
         bias = own.operation.bias if isinstance(own.operation, Convolve) else None
-        job.finish, job.finish_mish = maker.pointer(self._table(finish, bias)), _is_mish(finish)
+        job.finish, job.finish_mish = layout.pointer(self._table(finish, bias)), _is_mish(finish)
 
     def _sources(self, reading: Reading) -> list[tuple[int, int, int, int]]:
-        voxels, lanes = math.prod(reading.size), self._maker.kernels.lanes
+        voxels, lanes = math.prod(reading.size), self._layout.kernels.lanes
         if reading.of is None:
             return [(4 * voxels * channel, 0, 0, 1) for channel in range(reading.channels)]
         if reading not in self._tables:
-            self._tables[reading] = self._maker.pointer(table := self._table(reading, None))
+            self._tables[reading] = self._layout.pointer(table := self._table(reading, None))
             if reading.rescale and reading.rescale.groups:
                 self._gather_moments(reading.of).norms.append(
                     _Norm(reading.rescale, voxels, table.numpy())
@@ -142,7 +143,7 @@ class Program:
                 _is_mish(reading),
                 min(lanes, reading.channels - block * lanes),
             )
-            for block in range(self._maker.blocks(reading.channels))
+            for block in range(self._layout.blocks(reading.channels))
         ]
 
     def _gather_moments(self, own: MemoryPass) -> _Step:
@@ -150,16 +151,16 @@ class Program:
         step = self._steps[own]
         if step.moments is None:
             boxes = math.prod(-(-n // side) for n, side in zip(own.size, step.job.box, strict=True))
-            shape = (boxes, self._maker.blocks(own.channels), 2, self._maker.kernels.lanes)
+            shape = (boxes, self._layout.blocks(own.channels), 2, self._layout.kernels.lanes)
             step.moments = np.zeros(shape)
-            step.job.moments = self._maker.pointer(step.moments)
+            step.job.moments = self._layout.pointer(step.moments)
         return step
 
     def _table(self, reading: Reading, bias: torch.Tensor | None) -> torch.Tensor:
         """Return a `Pointwise` for each block, which first adds any `bias`."""
         table, lanes = (
             torch.ones(3, reading.channels, dtype=torch.float64),
-            self._maker.kernels.lanes,
+            self._layout.kernels.lanes,
         )
         table[1] = 0 if bias is None else bias.detach()
         if rescale := reading.rescale:
@@ -175,7 +176,7 @@ class Program:
         steps = np.array([depth * height * width, height * width, width, 1])
         corners = np.array(list(itertools.product(range(channels), *[range(spread)] * 3)))
         job.planes, job.plane_steps = (
-            self._maker.pointer(corners @ steps),
+            self._layout.pointer(corners @ steps),
             tuple(spread * steps[1:]),
         )
 

@@ -61,8 +61,11 @@ class _Tracer(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
-        if not any(id(leaf) in self.nodes for leaf in tree_leaves((args, kwargs))):
-            return func(*args, **kwargs)  # on weights or sizes alone
+        if name == "size" or not any(id(x) in self.nodes for x in tree_leaves((args, kwargs))):
+            result = func(*args, **kwargs)  # of weights or sizes alone
+            # Weights that were moved to the input's device have lost their values.
+            _require(not any(getattr(x, "is_meta", False) for x in tree_leaves(result)))
+            return result
         arguments = func._schema.arguments
         given = {a.name: a.default_value for a in arguments} | kwargs
         given |= {a.name: value for a, value in zip(arguments, args, strict=False)}

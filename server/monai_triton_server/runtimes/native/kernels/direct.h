@@ -25,21 +25,24 @@ typedef struct {
   long row_count;              // a multiple of ROWS
 } Direct;
 
-static void read_plane_row(
+INLINE void read_plane_row(
     const Source *source, const long size[3], long d, long h, long w, long count,
     float *restrict row) {
-  long start = row_start(size, d, h), stop = start < 0 ? 0 : size[2];
-  const float *data = (const float *)source->data + start;
-  for (long i = 0; i < count; i++) row[i] = w + i >= 0 && w + i < stop ? data[w + i] : 0.f;
+  const long start = row_start(size, d, h), first = least(most(-w, 0), count);
+  const long stop = start < 0 ? first : most(least(size[2] - w, count), first);
+  __builtin_memset(row, 0, count * sizeof(float));
+  __builtin_memcpy(
+      row + first, (const float *)source->data + start + w + first, (stop - first) * sizeof(float));
 }
 
-static void read_sources(const Direct *job, const Item *item, float *row) {
+APART void read_sources(const Direct *job, const Item *item, float *row) {
   const Layer *layer = &job->layer;
   const long *size = layer->source_size, width = job->read_size[2];
   long from[3];
   for (int axis = 0; axis < 3; axis++)
     from[axis] = item->origin[axis] / job->spread[axis] * job->stride[axis] - job->padding[axis];
-  for (const Source *source = layer->sources; source < layer->sources + layer->source_count; source++)
+  for (const Source *source = layer->sources; source < layer->sources + layer->source_count;
+       source++)
     for (long d = from[0]; d < from[0] + job->read_size[0]; d++)
       for (long h = from[1]; h < from[1] + job->read_size[1]; h++) {
         if (job->planar) {
@@ -66,11 +69,11 @@ INLINE void multiply_rows(
       starts[r] = read + job->starts[row + r];
       __asm__("" : "+r"(starts[r]));  // or the compiler adds each pointer up again for each tap
     }
-    ROLLED for (long tap = 0; tap < count; tap++)
-      UNROLLED for (int r = 0; r < ROWS; r++) UNROLLED for (int p = 0; p < panel; p++)
-        sums[r][p] += starts[r][taps[tap]] * (p ? second : weights)[tap];
+    ROLLED for (long tap = 0; tap < count; tap++) UNROLLED for (int r = 0; r < ROWS; r++)
+        UNROLLED for (int p = 0; p < panel; p++) sums[r][p] +=
+        starts[r][taps[tap]] * (p ? second : weights)[tap];
     UNROLLED for (int r = 0; r < ROWS; r++) UNROLLED for (int p = 0; p < panel; p++)
-      results[p * box + phase->place + job->places[row + r]] = sums[r][p];
+        results[p * box + phase->place + job->places[row + r]] = sums[r][p];
   }
 }
 
@@ -79,10 +82,9 @@ EXPORT long direct_scratch(const Direct *job) {
   return PANEL * volume(job->layer.box) + (job->planar ? parts(read, LANES) : read);
 }
 
-EXPORT void direct(Direct *job) {
+static void run_direct(Direct *job, Vector *results) {
   Layer *layer = &job->layer;
   const long *box = layer->box;
-  Vector *results = own_scratch(layer);
   float *read = (float *)(results + PANEL * volume(box));
   for (Item item; take(layer, &item);) {
     read_sources(job, &item, read);
@@ -98,7 +100,8 @@ EXPORT void direct(Direct *job) {
       Vector *row = results;
       for (int p = 0; p < panel; p++)
         for (long d = 0; d < box[0]; d++)
-          for (long h = 0; h < box[1]; h++, row += box[2]) write_row(layer, &item, block + p, d, h, row);
+          for (long h = 0; h < box[1]; h++, row += box[2])
+            write_row(layer, &item, block + p, d, h, row);
     }
   }
 }

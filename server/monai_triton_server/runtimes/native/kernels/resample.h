@@ -16,10 +16,10 @@ EXPORT long resample_scratch(const Resample *job) {
   return 2 * job->layer.source_size[2] + job->layer.target_size[2];
 }
 
-EXPORT void resample(Resample *job) {
+static void run_resample(Resample *job, Vector *read) {
   Layer *layer = &job->layer;
   const long *size = layer->source_size, width = size[2];
-  Vector *read = own_scratch(layer), *mixed = read + width, *row = mixed + width;
+  Vector *mixed = read + width, *row = mixed + width;
   for (Item item; take(layer, &item);)
     for (long block = item.first_block; block < item.stop_block; block++)
       for (long d = 0; d < least(layer->box[0], layer->target_size[0] - item.origin[0]); d++)
@@ -30,8 +30,9 @@ EXPORT void resample(Resample *job) {
             float share = (corner & 2 ? deep.second_share : deep.first_share) *
                           (corner & 1 ? high.second_share : high.first_share);
             if (share == 0) continue;
-            read_row(layer->sources + block, size, corner & 2 ? deep.second : deep.first,
-                     corner & 1 ? high.second : high.first, 0, width, read);
+            read_row(
+                layer->sources + block, size, corner & 2 ? deep.second : deep.first,
+                corner & 1 ? high.second : high.first, 0, width, read);
             for (long i = 0; i < width; i++) mixed[i] += share * read[i];
           }
           for (long i = 0; i < layer->target_size[2]; i++) {

@@ -18,10 +18,12 @@ enum { PANEL = 2 };
 
 #define EXPORT __attribute__((visibility("default")))
 #define INLINE static inline __attribute__((always_inline))
+#define APART static __attribute__((noinline))
 #define UNROLLED _Pragma("clang loop unroll(full)")
 #define ROLLED _Pragma("clang loop unroll(disable)")
 
 typedef float Vector __attribute__((ext_vector_type(LANES)));
+typedef float Unaligned __attribute__((ext_vector_type(LANES), aligned(4)));
 typedef int Integers __attribute__((ext_vector_type(LANES)));
 typedef double Doubles __attribute__((ext_vector_type(LANES), aligned(8)));
 
@@ -49,15 +51,15 @@ typedef struct {
 
   float *target;
   long target_channels, target_size[3];
-  long box[3];             // in the target's voxels
-  long blocks_each;        // the most blocks of the target's channels in one item of work
-  const Pointwise *finish; // for each block of the target
+  long box[3];              // in the target's voxels
+  long blocks_each;         // the most blocks of the target's channels in one item of work
+  const Pointwise *finish;  // for each block of the target
   long finish_mish;
-  const Source *added;     // null, or for each block of the target
-  Doubles *moments;        // null, or [box][block][sum, sum of squares], which start at 0
-  const long *planes;      // null, or where each channel starts in a target that is not in blocks,
-  long plane_steps[3];     // and the floats from voxel to voxel there
-  long past_cache;         // the target is too large to stay in the cache
+  const Source *added;  // null, or for each block of the target
+  Doubles *moments;     // null, or [box][block][sum, sum of squares], which start at 0
+  const long *planes;   // null, or where each channel starts in a target that is not in blocks,
+  long plane_steps[3];  // and the floats from voxel to voxel there
+  long past_cache;      // the target is too large to stay in the cache
 } Layer;
 
 // A box of the target, and some of its blocks of channels.
@@ -71,11 +73,6 @@ INLINE long parts(long whole, long each) { return (whole + each - 1) / each; }
 INLINE long volume(const long size[3]) { return size[0] * size[1] * size[2]; }
 INLINE long target_blocks(const Layer *layer) { return parts(layer->target_channels, LANES); }
 
-INLINE Vector *own_scratch(Layer *layer) {
-  long thread = __atomic_fetch_add(&layer->next_thread, 1, __ATOMIC_RELAXED);
-  return layer->scratch + thread * layer->scratch_each;
-}
-
 // Take the next item of work, and return whether there was one.
 static int take(Layer *layer, Item *item) {
   long groups = parts(target_blocks(layer), layer->blocks_each);
@@ -88,7 +85,6 @@ static int take(Layer *layer, Item *item) {
     item->origin[axis] = rest % boxes * layer->box[axis];
     rest /= boxes;
   }
-  if (rest) __builtin_ia32_sfence();  // other threads may now read what was written past the cache
   return !rest;
 }
 
@@ -141,50 +137,86 @@ INLINE void prefetch_row(
     __builtin_prefetch(source->data + start + i, 0, 2);
 }
 
+// Turn LANES vectors of channels into LANES vectors of voxels.
+INLINE void transpose(Vector square[LANES]) {
+  UNROLLED for (int round = 1; round < LANES; round *= 2) {
+    Vector next[LANES];
+    UNROLLED for (int k = 0; k < LANES / 2; k++) {
+      next[k].lo = square[2 * k].even, next[k].hi = square[2 * k + 1].even;
+      next[k + LANES / 2].lo = square[2 * k].odd, next[k + LANES / 2].hi = square[2 * k + 1].odd;
+    }
+    UNROLLED for (int k = 0; k < LANES; k++) square[k] = next[k];
+  }
+}
+
+// Store a row in a target that has a plane for each channel.
+APART void write_planes(
+    const Layer *layer, long block, long d, long h, long w, long count, const Vector *row) {
+  const long *steps = layer->plane_steps, step = steps[2], *planes = layer->planes + block * LANES;
+  const long channels = least(LANES, layer->target_channels - block * LANES);
+  float *first = layer->target + d * steps[0] + h * steps[1] + w * step;
+  long done = 0;
+  for (; done + LANES <= count; done += LANES) {
+    Vector square[LANES];
+    UNROLLED for (int k = 0; k < LANES; k++) square[k] = row[done + k];
+    transpose(square);
+    if (step == 1) {
+      for (long k = 0; k < channels; k++) {
+        float *at = first + planes[k] + done;
+        if (layer->past_cache && (unsigned long)at % sizeof(Vector) == 0) {
+          __builtin_nontemporal_store(square[k], (Vector *)at);
+        } else {
+          *(Unaligned *)at = square[k];
+        }
+      }
+    } else {  // in octets, two neighbouring channels take turns along the row
+      for (long k = 0; k < channels; k += 2) {
+        Vector low, high;
+        low.even = square[k].lo, low.odd = square[k + 1].lo;
+        high.even = square[k].hi, high.odd = square[k + 1].hi;
+        Unaligned *at = (Unaligned *)(first + planes[k] + 2 * done);
+        at[0] = low, at[1] = high;
+      }
+    }
+  }
+  for (long k = 0; k < channels; k++)
+    ROLLED for (long i = done; i < count; i++) first[planes[k] + i * step] = row[i][k];
+}
+
 // Finish and store a row of an item's box, as far as it lies in the target. This overwrites `row`.
-static void write_row(
-    const Layer *layer, const Item *item, long block, long d, long h, Vector *restrict row) {
+APART void write_row(
+    const Layer *layer, const Item *item, long block, long d, long h, Vector *row) {
   const long *size = layer->target_size, w = item->origin[2];
   d += item->origin[0], h += item->origin[1];
-  long start = row_start(size, d, h), count = least(layer->box[2], size[2] - w);
+  const long start = row_start(size, d, h), count = least(layer->box[2], size[2] - w);
   if (start < 0) return;
-  Pointwise finish = layer->finish[block];
-  if (layer->finish_mish) {
-    for (long i = 0; i < count; i++) row[i] = apply(row[i], finish, 1);
-  } else {
-    for (long i = 0; i < count; i++) row[i] = apply(row[i], finish, 0);
+  const Pointwise finish = layer->finish[block];
+  const Source added = layer->added ? layer->added[block] : (Source){.pointwise = &finish};
+  const Pointwise of_added = *added.pointwise;
+  const int mish = layer->finish_mish, past_cache = layer->past_cache && !layer->planes;
+  const int gathers = layer->moments != 0;
+  Vector *target = layer->planes ? row : (Vector *)layer->target + block * volume(size) + start + w;
+  Doubles sum = 0, squares = 0;  // in double, since a variance is a small difference of large sums
+  for (long i = 0; i < count; i++) {
+    Vector value = apply(row[i], finish, mish);
+    if (added.data) {
+      __builtin_prefetch(added.data + start + w + i + size[2]);
+      value += apply(added.data[start + w + i], of_added, added.mish);
+    }
+    if (gathers) {
+      Doubles wide = __builtin_convertvector(value, Doubles);
+      sum += wide, squares += wide * wide;
+    }
+    if (past_cache) {
+      __builtin_nontemporal_store(value, target + i);
+      __asm__("");  // or the compiler joins the two stores into a plain one
+    } else {
+      target[i] = value;
+    }
   }
-  if (layer->added) {
-    const Source *added = layer->added + block;
-    Pointwise pointwise = *added->pointwise;
-    prefetch_row(added, size, d, h + 1, w, count);
-    for (long i = 0; i < count; i++)
-      row[i] += apply(added->data[start + w + i], pointwise, added->mish);
-  }
-  if (layer->moments) {  // in double, since a variance is a small difference of large sums
+  if (gathers) {
     Doubles *moments = layer->moments + 2 * (item->box * target_blocks(layer) + block);
-    Doubles sum = moments[0], squares = moments[1];
-    for (long i = 0; i < count; i++) {
-      Doubles value = __builtin_convertvector(row[i], Doubles);
-      sum += value, squares += value * value;
-    }
-    moments[0] = sum, moments[1] = squares;
+    moments[0] += sum, moments[1] += squares;
   }
-  if (layer->planes) {
-    const long *steps = layer->plane_steps, step = steps[2];
-    float *voxel = layer->target + d * steps[0] + h * steps[1] + w * step;
-    for (long lane = 0; lane < least(LANES, layer->target_channels - block * LANES); lane++) {
-      float *restrict plane = voxel + layer->planes[block * LANES + lane];
-      const float *values = (const float *)row + lane;
-      _Pragma("clang loop vectorize(disable) unroll_count(4)")
-      for (long i = 0; i < count; i++) plane[i * step] = values[i * LANES];
-    }
-    return;
-  }
-  Vector *restrict target = (Vector *)layer->target + block * volume(size) + start + w;
-  if (layer->past_cache) {
-    for (long i = 0; i < count; i++) __builtin_nontemporal_store(row[i], target + i);
-  } else {
-    for (long i = 0; i < count; i++) target[i] = row[i];
-  }
+  if (layer->planes) write_planes(layer, block, d, h, w, count, row);
 }

@@ -1,163 +1,173 @@
-// A 3 x 3 x 3 convolution by Winograd's F(4, 3) along all three axes.
+// A 3 x 3 x 3 convolution by Winograd's schemes along all three axes.
 //
-// A tile of 6 x 6 x 6 voxels and the kernel are each sampled at 216 points. Their products there
-// give 4 x 4 x 4 results, for an eighth of a direct convolution's multiplications. A box of tiles
-// goes through one of the six planes of points at a time, so that it stays in the cache. The
+// A box of tiles goes through one plane of points at a time, so that it stays in the cache. The
 // sampled weights would be eight times the network's size, so they are made as they are needed.
 #pragma once
-#include "rows.h"
+#include "schemes.h"
 
 typedef struct {
   Layer layer;
+  long deep, wide;        // the schemes along the depth, and along the other two axes
   const Vector *weights;  // [target's block][source's channel][27]
 } Winograd;
 
-// The points are 0, A, -A, B, -B and infinity. These round far less than the usual 1 and 2.
-#define A 0.625f
-#define B 1.5f
 enum { CHUNK = 32 };  // the source's channels whose weights are sampled together
 enum { WEIGHTS_STEP = CHUNK * PANEL + 1 };  // odd steps keep the points in different cache sets
 
-INLINE void sample_input(const Vector *x, long from, Vector *y, long to) {
-  Vector x0 = x[0], x1 = x[from], x2 = x[2 * from], x3 = x[3 * from];
-  Vector x4 = x[4 * from], x5 = x[5 * from];
-  Vector even_a = x4 - B * B * x2, odd_a = x3 - B * B * x1;
-  Vector even_b = x4 - A * A * x2, odd_b = x3 - A * A * x1;
-  y[0] = x4 + A * A * B * B * x0 - (A * A + B * B) * x2;
-  y[to] = even_a + A * odd_a, y[2 * to] = even_a - A * odd_a;
-  y[3 * to] = even_b + B * odd_b, y[4 * to] = even_b - B * odd_b;
-  y[5 * to] = x5 + A * A * B * B * x1 - (A * A + B * B) * x3;
-}
-
-INLINE void sample_kernel(const Vector *x, long from, Vector *y, long to) {
-  Vector x0 = x[0], x1 = x[from], x2 = x[2 * from];
-  Vector even_a = x0 + A * A * x2, even_b = x0 + B * B * x2;
-  y[0] = x0, y[5 * to] = x2;
-  y[to] = even_a + A * x1, y[2 * to] = even_a - A * x1;
-  y[3 * to] = even_b + B * x1, y[4 * to] = even_b - B * x1;
-}
-
-INLINE void interpolate(const Vector *x, long from, Vector *y, long to) {
-  const float at_0 = 1.0 / (A * A * B * B), at_a = 0.5 / (A * A * (A * A - B * B));
-  const float at_b = 0.5 / (B * B * (B * B - A * A));
-  Vector even_a = x[from] + x[2 * from], odd_a = x[from] - x[2 * from];
-  Vector even_b = x[3 * from] + x[4 * from], odd_b = x[3 * from] - x[4 * from];
-  Vector first = x[0], last = x[5 * from];
-  y[0] = at_0 * first + at_a * even_a + at_b * even_b;
-  y[to] = at_a * A * odd_a + at_b * B * odd_b;
-  y[2 * to] = at_a * A * A * even_a + at_b * B * B * even_b;
-  y[3 * to] = last + at_a * A * A * A * odd_a + at_b * B * B * B * odd_b;
-}
+// Call function(scheme, ...) with a constant, so that each scheme gets code of its own.
+#define BY_WIDE_SCHEME(scheme, function, ...)           \
+  (scheme == FOUR      ? function(FOUR, __VA_ARGS__)    \
+   : scheme == HALVING ? function(HALVING, __VA_ARGS__) \
+                       : function(DOUBLING, __VA_ARGS__))
+#define BY_DEEP_SCHEME(scheme, function, ...)    \
+  (scheme == FLAT  ? function(FLAT, __VA_ARGS__) \
+   : scheme == SIX ? function(SIX, __VA_ARGS__)  \
+                   : BY_WIDE_SCHEME(scheme, function, __VA_ARGS__))
 
 // The sizes of a thread's scratch, in vectors.
 typedef struct {
   long tiles[3], tile_count;  // of a box; the count is rounded up to whole ROWS
-  long width, plane;          // of the box with its rim
+  long depths, points;        // the planes of points, and the points in each
+  long height, width, plane;  // of the box that is read
   long point;                 // from one point's tiles to the next's
   long results;               // from one plane of points' results to the next's
 } Sizes;
 
-static Sizes sizes_of(const long box[3]) {
-  Sizes sizes = {.tiles = {box[0] / 4, box[1] / 4, box[2] / 4}, .width = box[2] + 2};
+static Sizes sizes_of(const Winograd *job) {
+  const Scheme deep = SCHEMES[job->deep], wide = SCHEMES[job->wide];
+  const long *box = job->layer.box;
+  Sizes sizes = {.tiles = {box[0] / deep.results, box[1] / wide.results, box[2] / wide.results}};
   sizes.tile_count = parts(volume(sizes.tiles), ROWS) * ROWS;
-  sizes.plane = sizes.tiles[0] * (box[1] + 2) * sizes.width | 1;
+  sizes.depths = deep.points, sizes.points = wide.points * wide.points;
+  sizes.height = (sizes.tiles[1] - 1) * wide.step + wide.inputs;
+  sizes.width = (sizes.tiles[2] - 1) * wide.step + wide.inputs;
+  sizes.plane = sizes.tiles[0] * sizes.height * sizes.width | 1;
   sizes.point = sizes.tile_count | 1;
-  sizes.results = volume(box) / 4 | 1;
+  sizes.results = sizes.tiles[0] * box[1] * box[2] | 1;
   return sizes;
 }
 
-// Read a block's box, and sample it along the depth: [6][tile's depth][height][width].
-static void read_box(
-    const Layer *layer, const Source *source, const Item *item, const Sizes *sizes, Vector *row) {
-  const long *size = layer->source_size, w = item->origin[2] - 1;
-  const long width = sizes->width, plane = sizes->plane;
-  for (long d = item->origin[0] - 1, tile = 0; tile < sizes->tiles[0]; tile++, d += 4)
-    for (long h = item->origin[1] - 1; h <= item->origin[1] + layer->box[1]; h++, row += width) {
-      for (int k = 0; k < 6; k++) {
-        prefetch_row(source, size, d + k, h + 1, w, width);
-        read_row(source, size, d + k, h, w, width, row + k * plane);
+// Read a block's box, and sample it along the depth: [point][tile's depth][height][width].
+INLINE void read_box(
+    int scheme, const Winograd *job, long block, const Item *item, const Sizes *sizes,
+    Vector *row) {
+  const Source *source = job->layer.sources + block;
+  const Scheme deep = SCHEMES[scheme], wide = SCHEMES[job->wide];
+  const long *size = job->layer.source_size, width = sizes->width, plane = sizes->plane;
+  const long top = item->origin[1] / wide.results * wide.step - wide.padding;
+  const long w = item->origin[2] / wide.results * wide.step - wide.padding;
+  const Pointwise pointwise = *source->pointwise;
+  const int mish = source->mish;
+  long d = item->origin[0] / deep.results * deep.step - deep.padding;
+  for (long tile = 0; tile < sizes->tiles[0]; tile++, d += deep.step)
+    for (long h = top; h < top + sizes->height; h++, row += width) {
+      const Vector *rows[MOST_POINTS];
+      int inside[MOST_POINTS];
+      UNROLLED for (int k = 0; k < deep.inputs; k++) {
+        long start = row_start(size, d + k, h);
+        inside[k] = start >= 0, rows[k] = source->data + most(start, 0) + w;
       }
-      for (long i = 0; i < width; i++) sample_input(row + i, plane, row + i, plane);
+      for (long i = 0; i < width; i++) {
+        Vector line[MOST_POINTS] = {0};
+        if (w + i >= 0 && w + i < size[2]) {
+          UNROLLED for (int k = 0; k < deep.inputs; k++) {
+            __builtin_prefetch(rows[k] + i + size[2], 0, 2);
+            if (inside[k]) line[k] = apply(rows[k][i], pointwise, mish);
+          }
+        }
+        sample_input(scheme, line, 1, row + i, plane);
+      }
     }
 }
 
-// Sample one of those planes along the other two axes: [36][tile].
-static void sample_tiles(const Vector *plane, const Sizes *sizes, Vector *restrict sampled) {
+// Sample one of those planes along the other two axes: [point][tile].
+INLINE void sample_tiles(
+    int scheme, const Vector *plane, const Sizes *sizes, Vector *restrict sampled) {
   const long *tiles = sizes->tiles, width = sizes->width, point = sizes->point;
-  for (long d = 0; d < tiles[0]; d++, plane += 2 * width)
-    for (long h = 0; h < tiles[1]; h++, plane += 4 * width)
+  const long inputs = SCHEMES[scheme].inputs, step = SCHEMES[scheme].step,
+             n = SCHEMES[scheme].points;
+  for (long d = 0; d < tiles[0]; d++, plane += sizes->height * width)
+    for (long h = 0; h < tiles[1]; h++)
       for (long w = 0; w < tiles[2]; w++, sampled++) {
-        Vector tile[36];
-        UNROLLED for (int k = 0; k < 6; k++) sample_input(plane + 4 * w + k, width, tile + k, 6);
-        UNROLLED for (int k = 0; k < 6; k++)
-          sample_input(tile + 6 * k, 1, sampled + 6 * k * point, point);
+        const Vector *corner = plane + step * (h * width + w);
+        Vector tile[MOST_POINTS][MOST_POINTS];
+        UNROLLED for (int k = 0; k < inputs; k++)
+            sample_input(scheme, corner + k, width, &tile[0][k], MOST_POINTS);
+        UNROLLED for (int k = 0; k < n; k++)
+            sample_input(scheme, tile[k], 1, sampled + n * k * point, point);
       }
   for (long spare = 0; spare < sizes->tile_count - volume(tiles); spare++)
-    for (int k = 0; k < 36; k++) sampled[k * point + spare] = 0.f;
+    ROLLED for (int k = 0; k < n * n; k++) sampled[k * point + spare] = 0.f;
 }
 
-// Sample some channels' kernels in one plane of points: [36][channel][PANEL].
-static void sample_weights(const Vector *weights, long count, int depth, Vector *restrict sampled) {
-  static const float powers[6][3] = {
-      {1, 0, 0}, {1, A, A * A}, {1, -A, A * A}, {1, B, B * B}, {1, -B, B * B}, {0, 0, 1}};
-  const float p0 = powers[depth][0], p1 = powers[depth][1], p2 = powers[depth][2];
+// Sample some channels' kernels in one plane of points: [point][channel][PANEL].
+// The lanes of `mix` say how much of each of the kernel's three planes that takes.
+INLINE void sample_weights(
+    int scheme, const Vector *weights, long count, Vector mix, Vector *restrict sampled) {
+  const long n = SCHEMES[scheme].points;
   for (long c = 0; c < count; c++, weights += 27, sampled += PANEL) {
-    Vector plane[9], rows[18];
-    UNROLLED for (int k = 0; k < 9; k++)
-      plane[k] = p0 * weights[k] + p1 * weights[9 + k] + p2 * weights[18 + k];
-    UNROLLED for (int k = 0; k < 3; k++) sample_kernel(plane + k, 3, rows + k, 3);
-    UNROLLED for (int k = 0; k < 6; k++)
-      sample_kernel(rows + 3 * k, 1, sampled + 6 * k * WEIGHTS_STEP, WEIGHTS_STEP);
+    Vector plane[9], rows[MOST_POINTS][3];
+    UNROLLED for (int k = 0; k < 9; k++) plane[k] =
+        mix[0] * weights[k] + mix[1] * weights[9 + k] + mix[2] * weights[18 + k];
+    UNROLLED for (int k = 0; k < 3; k++) sample_kernel(scheme, plane + k, 3, &rows[0][k], 3);
+    UNROLLED for (int k = 0; k < n; k++)
+        sample_kernel(scheme, rows[k], 1, sampled + n * k * WEIGHTS_STEP, WEIGHTS_STEP);
   }
 }
 
-// Multiply the tiles of some sources by their weights, point by point: [panel][36][tile].
+// Multiply the tiles of some sources by their weights, point by point: [panel][point][tile].
 INLINE void multiply_tiles(
     int panel, int adding, const Source *sources, long count, const Vector *tiles,
     const Vector *weights, const Sizes *sizes, Vector *restrict products) {
-  const long point = sizes->point, block = 36 * point;
-  for (int k = 0; k < 36; k++, tiles += point, products += point, weights += WEIGHTS_STEP)
+  const long point = sizes->point, block = sizes->points * point;
+  for (long k = 0; k < sizes->points;
+       k++, tiles += point, products += point, weights += WEIGHTS_STEP)
     for (long tile = 0; tile < sizes->tile_count; tile += ROWS) {
       Vector sums[ROWS][PANEL];
-      UNROLLED for (int r = 0; r < ROWS; r++) UNROLLED for (int p = 0; p < panel; p++)
-        sums[r][p] = adding ? products[p * block + tile + r] : (Vector)0.f;
+      UNROLLED for (int r = 0; r < ROWS; r++) UNROLLED for (int p = 0; p < panel; p++) sums[r][p] =
+          adding ? products[p * block + tile + r] : (Vector)0.f;
       const Vector *weight = weights;
       for (long s = 0; s < count; s++) {
         const float *values = (const float *)(tiles + s * block + tile);
         ROLLED for (long c = 0; c < sources[s].channels; c++, weight += PANEL)
-          UNROLLED for (int r = 0; r < ROWS; r++) UNROLLED for (int p = 0; p < panel; p++)
-            sums[r][p] += values[r * LANES + c] * weight[p];
+            UNROLLED for (int r = 0; r < ROWS; r++) UNROLLED for (int p = 0; p < panel; p++)
+                sums[r][p] += values[r * LANES + c] * weight[p];
       }
       UNROLLED for (int r = 0; r < ROWS; r++) UNROLLED for (int p = 0; p < panel; p++)
-        products[p * block + tile + r] = sums[r][p];
+          products[p * block + tile + r] = sums[r][p];
     }
 }
 
 // Undo `sample_tiles` for one block: [tile's depth][height][width].
-static void interpolate_tiles(const Vector *products, const Sizes *sizes, Vector *restrict plane) {
-  const long *tiles = sizes->tiles, width = 4 * tiles[2], point = sizes->point;
-  for (long row = 0; row < tiles[0] * tiles[1]; row++, plane += 4 * width)
+INLINE void interpolate_tiles(
+    int scheme, const Vector *products, const Sizes *sizes, Vector *restrict plane) {
+  const long n = SCHEMES[scheme].points, results = SCHEMES[scheme].results;
+  const long *tiles = sizes->tiles, width = results * tiles[2], point = sizes->point;
+  for (long row = 0; row < tiles[0] * tiles[1]; row++, plane += results * width)
     for (long w = 0; w < tiles[2]; w++, products++) {
-      Vector tile[24];
-      UNROLLED for (int k = 0; k < 6; k++) interpolate(products + k * point, 6 * point, tile + k, 6);
-      UNROLLED for (int k = 0; k < 4; k++) interpolate(tile + 6 * k, 1, plane + k * width + 4 * w, 1);
+      Vector tile[MOST_POINTS][MOST_POINTS];
+      UNROLLED for (int k = 0; k < n; k++)
+          interpolate(scheme, products + k * point, n * point, &tile[0][k], MOST_POINTS);
+      UNROLLED for (int k = 0; k < results; k++)
+          interpolate(scheme, tile[k], 1, plane + k * width + results * w, 1);
     }
 }
 
 // Undo `read_box` for one block, and write the box.
-static void write_box(
-    const Layer *layer, const Item *item, long block, const Sizes *sizes, Vector *row) {
-  const long width = layer->box[2], plane = sizes->results;
+INLINE void write_box(
+    int scheme, const Layer *layer, const Item *item, long block, const Sizes *sizes, Vector *row) {
+  const long width = layer->box[2], plane = sizes->results, results = SCHEMES[scheme].results;
   for (long tile = 0; tile < sizes->tiles[0]; tile++)
     for (long h = 0; h < layer->box[1]; h++, row += width) {
-      for (long i = 0; i < width; i++) interpolate(row + i, plane, row + i, plane);
-      for (int k = 0; k < 4; k++) write_row(layer, item, block, 4 * tile + k, h, row + k * plane);
+      for (long i = 0; i < width; i++) interpolate(scheme, row + i, plane, row + i, plane);
+      for (int k = 0; k < results; k++)
+        write_row(layer, item, block, results * tile + k, h, row + k * plane);
     }
 }
 
 // Sum the products of all the sources, in one plane of points, for `panel` blocks of the target.
-static void multiply_plane(
-    const Winograd *job, int depth, long block, int panel, const Vector *tiles, const Sizes *sizes,
+APART void multiply_plane(
+    const Winograd *job, Vector mix, long block, int panel, const Vector *tiles, const Sizes *sizes,
     Vector *weights, Vector *products) {
   const Source *sources = job->layer.sources;
   long source_count = job->layer.source_count, channels = 0;
@@ -165,9 +175,11 @@ static void multiply_plane(
   for (long first = 0, done = 0; first < source_count; first += CHUNK / LANES) {
     long count = least(CHUNK / LANES, source_count - first), own = 0;
     for (long s = first; s < first + count; s++) own += sources[s].channels;
-    for (int p = 0; p < panel; p++)
-      sample_weights(job->weights + ((block + p) * channels + done) * 27, own, depth, weights + p);
-    const Vector *from = tiles + first * 36 * sizes->point;
+    for (int p = 0; p < panel; p++) {
+      const Vector *kernels = job->weights + ((block + p) * channels + done) * 27;
+      BY_WIDE_SCHEME(job->wide, sample_weights, kernels, own, mix, weights + p);
+    }
+    const Vector *from = tiles + first * sizes->points * sizes->point;
     if (panel == PANEL) {
       multiply_tiles(PANEL, first > 0, sources + first, count, from, weights, sizes, products);
     } else {
@@ -178,36 +190,44 @@ static void multiply_plane(
 }
 
 EXPORT long winograd_scratch(const Winograd *job) {
-  const Layer *layer = &job->layer;
-  Sizes sizes = sizes_of(layer->box);
-  return layer->source_count * (6 * sizes.plane + 36 * sizes.point) + 36 * WEIGHTS_STEP +
-         PANEL * 36 * sizes.point + layer->blocks_each * 6 * sizes.results;
+  const Sizes sizes = sizes_of(job);
+  const long count = job->layer.source_count;
+  return sizes.depths * (count * sizes.plane + job->layer.blocks_each * sizes.results) +
+         sizes.points * ((count + PANEL) * sizes.point + WEIGHTS_STEP);
 }
 
-EXPORT void winograd(Winograd *job) {
+static void run_winograd(Winograd *job, Vector *boxes) {
   Layer *layer = &job->layer;
-  const Sizes sizes = sizes_of(layer->box);
-  const long count = layer->source_count, points = 36 * sizes.point;
-  Vector *boxes = own_scratch(layer), *tiles = boxes + count * 6 * sizes.plane;
-  Vector *weights = tiles + count * points, *products = weights + 36 * WEIGHTS_STEP;
+  const Sizes sizes = sizes_of(job);
+  const long count = layer->source_count, depths = sizes.depths,
+             points = sizes.points * sizes.point;
+  Vector *tiles = boxes + count * depths * sizes.plane;
+  Vector *weights = tiles + count * points, *products = weights + sizes.points * WEIGHTS_STEP;
   Vector *results = products + PANEL * points;
+  Vector mixes[MOST_POINTS] = {0};
+  for (int k = 0; k < 3; k++) mixes[k][k] = 1;
+  sample_kernel(job->deep, mixes, 1, mixes, 1);
   for (Item item; take(layer, &item);) {
     const long first = item.first_block, stop = item.stop_block;
     for (long s = 0; s < count; s++)
-      read_box(layer, layer->sources + s, &item, &sizes, boxes + s * 6 * sizes.plane);
-    for (int depth = 0; depth < 6; depth++) {
-      for (long s = 0; s < count; s++)
-        sample_tiles(boxes + (s * 6 + depth) * sizes.plane, &sizes, tiles + s * points);
+      BY_DEEP_SCHEME(job->deep, read_box, job, s, &item, &sizes, boxes + s * depths * sizes.plane);
+    for (int depth = 0; depth < depths; depth++) {
+      for (long s = 0; s < count; s++) {
+        const Vector *plane = boxes + (s * depths + depth) * sizes.plane;
+        BY_WIDE_SCHEME(job->wide, sample_tiles, plane, &sizes, tiles + s * points);
+      }
       for (long block = first; block < stop; block += PANEL) {
         int panel = least(PANEL, stop - block);
-        multiply_plane(job, depth, block, panel, tiles, &sizes, weights, products);
+        multiply_plane(job, mixes[depth], block, panel, tiles, &sizes, weights, products);
         for (int p = 0; p < panel; p++) {
-          Vector *plane = results + ((block + p - first) * 6 + depth) * sizes.results;
-          interpolate_tiles(products + p * points, &sizes, plane);
+          Vector *plane = results + ((block + p - first) * depths + depth) * sizes.results;
+          BY_WIDE_SCHEME(job->wide, interpolate_tiles, products + p * points, &sizes, plane);
         }
       }
     }
-    for (long block = first; block < stop; block++)
-      write_box(layer, &item, block, &sizes, results + (block - first) * 6 * sizes.results);
+    for (long block = first; block < stop; block++) {
+      Vector *planes = results + (block - first) * depths * sizes.results;
+      BY_DEEP_SCHEME(job->deep, write_box, layer, &item, block, &sizes, planes);
+    }
   }
 }
