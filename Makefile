@@ -11,7 +11,7 @@ OUT ?= demo_output
 
 BIN := .venv/bin
 INSTALLED := .venv/.installed-$(subst $(COMMA),-,$(EXTRAS))
-KERNELS := $(wildcard server/monai_triton_server/runtimes/native/kernels/*.[ch])
+KERNELS := $(wildcard $(addprefix server/monai_triton_server/runtimes/native/,compiling.py kernels/*.[ch]))
 ORACLES := build/oracles/.installed
 MONAI_LABEL := build/monailabel/.installed
 TORCHVISION := build/torchvision/.installed

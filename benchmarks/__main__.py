@@ -68,6 +68,7 @@ def main() -> None:
             )
         if "networks" in options.only:
             results.add("networks", networks.network_table(subject, options.rounds // 2 + 1))
+            results.add("forms", networks.forms_table(subject, options.rounds))
         if "shell" in options.only:
             results.add("shell", shell.shell_table(subject, options.rounds // 2 + 1))
         if "real" in options.only and (data := data_folder()):

@@ -1,5 +1,8 @@
-"""The windows of networks that normalise each one, in stock MONAI and through Triton."""
+"""The windows of networks that normalise each one: in stock MONAI, and in each of our forms."""
 
+import copy
+import statistics
+import time
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +15,11 @@ from benchmarks.subject import Subject
 from benchmarks.tables import duration, table
 from monai_triton import Client
 from monai_triton_server.adding.add import AddOptions
+from monai_triton_server.engine.scores import Network
+from monai_triton_server.runtimes import probes
+from monai_triton_server.runtimes.native.form import NativeForm
+from monai_triton_server.runtimes.native.library import kernels
+from monai_triton_server.runtimes.torchscript.rewrites import REWRITES
 
 _SIDES = {"spatial_dims": 3, "in_channels": 1, "out_channels": 2}
 _NNUNET = {"kernel_size": [3] * 5, "strides": [1, 2, 2, 2, 2], "upsample_kernel_size": [2] * 4}
@@ -69,3 +77,48 @@ def network_table(subject: Subject, rounds: int) -> str:
         [*header, "GFLOP/s, stock", "Ours", "Dice with stock"],
         (_row(name, _subject(subject, *each), rounds) for name, each in _NETWORKS.items()),
     )
+
+
+def _forms(original: torch.nn.Module) -> dict[str, Network]:
+    portable = copy.deepcopy(original)
+    for rewrite in REWRITES:
+        rewrite(portable)
+    native = NativeForm(lambda batch, _: portable(batch), print)
+
+    def natively(batch: torch.Tensor) -> torch.Tensor:
+        scores = native.scores(batch, [0] * len(batch), None)
+        assert scores is not None
+        return scores
+
+    forms: dict[str, Network] = {
+        "Portable": portable,
+        f"Native, {kernels().instructions}": natively,
+    }
+    if torch.cpu._is_avx512_bf16_supported():  # torch takes AMX by itself, where there is any
+        unit = "AMX" if torch.cpu._is_amx_tile_supported() else "AVX512"
+        forms[f"Portable in bfloat16, {unit}"] = torch.autocast("cpu", torch.bfloat16)(portable)
+    return forms
+
+
+@torch.no_grad()
+def forms_table(subject: Subject, rounds: int) -> str:
+    """A batch of two windows of noise, in this process, with the forms in turns."""
+    torch.manual_seed(0)
+    networks = {n: getattr(nets, k)(**_SIDES, **given) for n, (k, given, _) in _NETWORKS.items()}
+    batch, rows = probes.noise(2, 1, 96, 96, 96), []
+    for name, original in {"The spleen's UNet": subject.network()[1], **networks}.items():
+        forms, expected = _forms(original.eval()), original(batch)
+        errors = {f: (run(batch) - expected).abs().max() for f, run in forms.items()}
+        seconds: dict[str, list[float]] = {form: [] for form in forms}
+        for _round in range(rounds):
+            for form, run in forms.items():
+                started = time.perf_counter()
+                run(batch)
+                seconds[form].append((time.perf_counter() - started) / len(batch))
+        for form, times in seconds.items():
+            ratio = statistics.median(seconds["Portable"]) / statistics.median(times)
+            error = f"{errors[form] / expected.abs().max():.0e}"
+            rows.append(
+                [name, form, duration(statistics.median(times)), f"**{ratio:.1f}x**", error]
+            )
+    return table([f"Median of {rounds}", "Form", "A window", "Ratio", "Largest error"], rows)

@@ -17,10 +17,19 @@ from monai_triton_server.runtimes.torchscript.loading import TorchScriptNetwork
 from monai_triton_server.runtimes.torchscript.rewrites import REWRITES
 
 NNUNET = {
-    **{"input_channels": 1, "n_stages": 3, "features_per_stage": [8, 16, 20], "num_classes": 6},
-    **{"kernel_sizes": [[1, 3, 3], 3, 3], "strides": [1, [1, 2, 2], 2], "conv_bias": True},
-    **{"conv_op": nn.Conv3d, "norm_op": nn.InstanceNorm3d, "norm_op_kwargs": {"affine": True}},
-    **{"nonlin": nn.LeakyReLU, "nonlin_kwargs": {"inplace": True}, "n_conv_per_stage_decoder": 1},
+    "input_channels": 1,
+    "n_stages": 3,
+    "features_per_stage": [8, 16, 20],
+    "num_classes": 6,
+    "kernel_sizes": [[1, 3, 3], 3, 3],
+    "strides": [1, [1, 2, 2], 2],
+    "conv_bias": True,
+    "conv_op": nn.Conv3d,
+    "norm_op": nn.InstanceNorm3d,
+    "norm_op_kwargs": {"affine": True},
+    "nonlin": nn.LeakyReLU,
+    "nonlin_kwargs": {"inplace": True},
+    "n_conv_per_stage_decoder": 1,
 }
 BATCH = probes.noise(3, 1, 12, 20, 16)
 

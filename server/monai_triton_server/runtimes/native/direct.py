@@ -115,7 +115,7 @@ class DirectConvolution:
         lanes = np.concatenate(
             [first * voxel + np.arange(source.channels) for first, source in each]
         )
-        return lanes // voxel * voxels * voxel + lanes % voxel
+        return np.asarray(lanes // voxel * voxels * voxel + lanes % voxel)
 
 
 def _steps(size: Sequence[int]) -> NDArray[np.int64]:

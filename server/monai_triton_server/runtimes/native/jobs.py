@@ -17,7 +17,8 @@ def job_for(step: MemoryPass, layout: JobLayout) -> KernelJob:
     """Return a job with all but the addresses of what the pass reads and writes."""
     if isinstance(layer := step.operation, Interpolate):
         return _resample_job(step, layer, layout)
-    ways = (DirectConvolution(step, layer, layout), *WinogradConvolution.ways(step, layer, layout))
+    ways: list[DirectConvolution | WinogradConvolution] = [DirectConvolution(step, layer, layout)]
+    ways += WinogradConvolution.ways(step, layer, layout)
     return min(ways, key=lambda way: way.cut.cycles).job()
 
 

@@ -2,7 +2,9 @@
 
 import ctypes
 import functools
+from collections.abc import Sequence
 from ctypes import Structure, c_long, c_void_p
+from typing import Any, ClassVar
 
 import torch
 
@@ -15,7 +17,7 @@ _Triple = c_long * 3
 class KernelLayer(Structure):
     """`Layer`, the start of each kernel's job."""
 
-    _fields_ = (
+    _fields_: ClassVar[Sequence[tuple[str, Any]]] = (
         ("next_item", c_long),
         ("next_thread", c_long),
         ("scratch", c_void_p),

@@ -167,7 +167,9 @@ class Program:
             table[0], table[1] = rescale.scale, table[1] * rescale.scale + rescale.shift
         if reading.activation and reading.activation.slopes is not None:
             table[2] = reading.activation.slopes
-        blocks = F.pad(table, (0, -reading.channels % lanes)).unflatten(1, (-1, lanes))
+        blocks: torch.Tensor = F.pad(table, (0, -reading.channels % lanes)).unflatten(
+            1, (-1, lanes)
+        )
         return blocks.transpose(0, 1).to(torch.float32, memory_format=torch.contiguous_format)
 
     def _write_planes(self, job: KernelJob, spread: int) -> None:
