@@ -37,12 +37,9 @@ class NativeForm:
         if len(programs) < len(batch) or len({each.output_shape for each in programs}) != 1:
             return None
         shape = (len(batch), *programs[0].output_shape)
-        fits = room is not None and len(room) >= math.prod(shape)
-        scores = (
-            room[: math.prod(shape)].view(shape)
-            if room is not None and fits
-            else torch.empty(shape)
-        )
+        if room is None or len(room) < math.prod(shape):
+            room = torch.empty(math.prod(shape))
+        scores = room[: math.prod(shape)].view(shape)
         for program, window, own in zip(programs, batch.contiguous(), scores, strict=True):
             self._run(program, window, own)
         return scores

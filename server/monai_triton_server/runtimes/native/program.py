@@ -28,11 +28,8 @@ class _Norm:
     table: NDArray[np.float32]  # [block][scale, shift, slope][lane]
 
     def update(self, moments: NDArray[np.float64]) -> None:
-        weight, bias, groups = (
-            self.rescale.scale.numpy(),
-            self.rescale.shift.numpy(),
-            self.rescale.groups,
-        )
+        weight, bias = self.rescale.scale.numpy(), self.rescale.shift.numpy()
+        groups = self.rescale.groups
         assert groups
         sums = moments.sum(0).transpose(1, 0, 2).reshape(2, -1)[:, : len(weight)]
         with np.errstate(all="ignore"):  # the engine refuses scores that are not finite
@@ -99,11 +96,9 @@ class Program:
         last = {r.of: number for number, each in enumerate(passes) for r in each.readings}
         placed: dict[MemoryPass, range] = {}
         for own in sorted(passes[:-1], key=self._bytes, reverse=True):
-            rivals = (
-                at for o, at in placed.items() if first[o] <= last[own] and first[own] <= last[o]
-            )
+            alive = (o for o in placed if first[o] <= last[own] and first[own] <= last[o])
             start = 0
-            for taken in sorted(rivals, key=lambda at: at.start):
+            for taken in sorted((placed[o] for o in alive), key=lambda at: at.start):
                 if start + self._bytes(own) > taken.start:
                     start = max(start, taken.stop)
             placed[own], self._steps[own].offset = range(start, start + self._bytes(own)), start
@@ -132,9 +127,8 @@ class Program:
         if reading not in self._tables:
             self._tables[reading] = self._layout.pointer(table := self._table(reading, None))
             if reading.rescale and reading.rescale.groups:
-                self._gather_moments(reading.of).norms.append(
-                    _Norm(reading.rescale, voxels, table.numpy())
-                )
+                norm = _Norm(reading.rescale, voxels, table.numpy())
+                self._gather_moments(reading.of).norms.append(norm)
         offset, table_at = self._steps[reading.of].offset, self._tables[reading]
         return [
             (
@@ -158,18 +152,14 @@ class Program:
 
     def _table(self, reading: Reading, bias: torch.Tensor | None) -> torch.Tensor:
         """Return a `Pointwise` for each block, which first adds any `bias`."""
-        table, lanes = (
-            torch.ones(3, reading.channels, dtype=torch.float64),
-            self._layout.kernels.lanes,
-        )
+        lanes, channels = self._layout.kernels.lanes, reading.channels
+        table = torch.ones(3, channels, dtype=torch.float64)
         table[1] = 0 if bias is None else bias.detach()
         if rescale := reading.rescale:
             table[0], table[1] = rescale.scale, table[1] * rescale.scale + rescale.shift
         if reading.activation and reading.activation.slopes is not None:
             table[2] = reading.activation.slopes
-        blocks: torch.Tensor = F.pad(table, (0, -reading.channels % lanes)).unflatten(
-            1, (-1, lanes)
-        )
+        blocks: torch.Tensor = F.pad(table, (0, -channels % lanes)).unflatten(1, (-1, lanes))
         return blocks.transpose(0, 1).to(torch.float32, memory_format=torch.contiguous_format)
 
     def _write_planes(self, job: KernelJob, spread: int) -> None:
@@ -177,10 +167,8 @@ class Program:
         channels, depth, height, width = self.output_shape
         steps = np.array([depth * height * width, height * width, width, 1])
         corners = np.array(list(itertools.product(range(channels), *[range(spread)] * 3)))
-        job.planes, job.plane_steps = (
-            self._layout.pointer(corners @ steps),
-            tuple(spread * steps[1:]),
-        )
+        job.planes = self._layout.pointer(corners @ steps)
+        job.plane_steps = tuple(spread * steps[1:])
 
 
 def _is_mish(reading: Reading) -> bool:
