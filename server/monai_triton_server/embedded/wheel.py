@@ -76,7 +76,8 @@ def environment(*libraries: Path) -> dict[str, str]:
     own = root().parents[1] / "nvidia_pytriton.libs"
     return os.environ | {
         "GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", _MALLOC),
-        "PATH": first("PATH", Path(sys.executable).parent),
+        # Triton starts each model with bash, and waits for ever if the PATH has none.
+        "PATH": first("PATH", Path(sys.executable).parent) + os.pathsep + os.defpath,
         "LD_LIBRARY_PATH": first("LD_LIBRARY_PATH", own, libpython_folder(), *libraries),
     }
 
