@@ -184,16 +184,16 @@ def totalsegmentator_table(
         [f"`TotalSegmentator --ml -d {device}`", duration(their_wall), "**1.0x**", *[""] * 4]
     ]
     for name, (wall, _), mask, report in zip(requests, runs, masks, reports, strict=True):
-        asked = np.isin(theirs, [label["value"] for label in report["labels"]])
+        same_work = "--labels" not in requests[name]
         rows.append(
             [
                 name,
                 duration(wall),
-                f"**{their_wall / wall:.1f}x**",
+                f"**{their_wall / wall:.1f}x**" if same_work else "",
                 duration(report["seconds"]["total"]),
                 report["windows"]["run"],
                 report["windows"].get("scout", 0),
-                _agreement(mask, np.where(asked, theirs, 0)),
+                _agreement(mask, theirs) if same_work else "",
             ]
         )
     header = ["", "Wall time", "Ratio", "In the server", "Windows", "Scout's", "Lowest Dice"]

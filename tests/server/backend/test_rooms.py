@@ -11,6 +11,7 @@ import torch
 import tritonclient.grpc
 
 from benchmarks.memory import room_bytes
+from benchmarks.serve import wait_until
 from monai_triton import Client
 from monai_triton_server.backend.rooms import NAME_PREFIX, ROOM, MappedRooms, Note, PipelineRooms
 from tests.support import serving
@@ -80,6 +81,19 @@ def test_a_client_cannot_have_its_scores_written_anywhere(server, client, flank,
         with room.open("rb") as theirs:
             assert theirs.read(2**20) == before
         assert not any(lookalike.read()) and not any(file.read())
+
+
+@pytest.mark.slow
+def test_a_model_at_rest_gives_up_its_room_and_works_again(repository, flank):
+    with (repository / "spleen_seg/1/model.py").open("a") as model:
+        model.write("from monai_triton_server.backend import heap\nheap.REST_S = 3\n")
+    with serving(repository) as server, Client(server.grpc_url) as client:
+        first = client.segment(flank.voxels, affine=flank.affine).mask
+        assert room_bytes(server.family())
+        wait_until(lambda: not room_bytes(server.family()), 30)
+        assert (
+            first.any() and (client.segment(flank.voxels, affine=flank.affine).mask == first).all()
+        )
 
 
 @pytest.mark.slow
