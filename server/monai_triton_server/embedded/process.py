@@ -40,6 +40,7 @@ _CONTROL_HEADER = "monai-triton-launcher"
 _REJECTION = re.compile(r"""E\d{4} [^"]*"Poll failed for model directory '(.+?)': (.*)"$""")
 _LOGGED = re.compile(r"[IWE]\d{4} ")
 _LOG_DELAY_S = 0.5
+_SPINS = "30000"  # a tenth of OpenMP's default
 
 
 def address(host: str, port: int) -> str:
@@ -231,7 +232,11 @@ class TritonProcess:
 
 def _environment(device: DeviceChoice, gpus: set[int], work: Path) -> dict[str, str]:
     if not gpus:
-        return wheel.environment() | {"CUDA_VISIBLE_DEVICES": "", gpu.DEVICE_VARIABLE: "cpu"}
+        # A pipeline and its network take turns on the same cores. By default, the threads of the one
+        # that has just ended would go on spinning for milliseconds.
+        spin = {} if "OMP_WAIT_POLICY" in os.environ else {"GOMP_SPINCOUNT": _SPINS}
+        on_cpu = {"CUDA_VISIBLE_DEVICES": "", gpu.DEVICE_VARIABLE: "cpu"}
+        return spin | wheel.environment() | on_cpu
     # Triton takes memory on every GPU that it sees. Hiding an earlier one would renumber the rest.
     given = os.environ.get("CUDA_VISIBLE_DEVICES")
     visible = given.split(",") if given else list(map(str, range(max(gpus) + 1)))
