@@ -96,6 +96,37 @@ def test_a_model_at_rest_gives_up_its_room_and_works_again(repository, flank):
         )
 
 
+# Like NVIDIA's backend, this runs the file as it is, and knows nothing of rooms.
+PLAIN_BACKEND = """
+import torch
+import triton_python_backend_utils as pb_utils
+
+class TritonPythonModel:
+    def initialize(self, args):
+        self.network = torch.jit.load(pb_utils.get_model_dir() + "/model.pt")
+
+    @torch.inference_mode()
+    def execute(self, requests):
+        windows = torch.from_dlpack(pb_utils.get_input_tensor_by_name(requests[0], "INPUT__0"))
+        scores = pb_utils.Tensor.from_dlpack("OUTPUT__0", self.network(windows).contiguous())
+        return [pb_utils.InferenceResponse([scores])]
+"""
+
+
+@pytest.mark.slow
+def test_a_backend_that_ignores_the_room_runs_its_files_form(repository, client, flank):
+    (repository / "segmentation_3d/1/model.py").write_text(PLAIN_BACKEND)
+    config = repository / "segmentation_3d/config.pbtxt"
+    config.write_text(
+        config.read_text().replace('platform: "pytorch_libtorch"', 'backend: "python"')
+    )
+    with serving(repository) as server, Client(server.grpc_url) as own:
+        plain = own.segment(flank.voxels, affine=flank.affine)
+    usual = client.segment(flank.voxels, affine=flank.affine)
+    assert (plain.report["form"], usual.report["form"]) == ("torchscript", "native")
+    assert plain.mask.any() and (plain.mask != usual.mask).sum() < 10
+
+
 @pytest.mark.slow
 def test_instances_whose_calls_are_batched_each_get_their_own_scores(repository, client, flank):
     config = repository / "spleen_seg/config.pbtxt"
