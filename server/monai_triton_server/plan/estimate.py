@@ -37,13 +37,11 @@ def _mode_bytes(part: Part, shape: tuple[int, ...], inputs: int, mode: Mode) -> 
     tiling, voxels = part.tiling, math.prod(shape)
     if mode == "exact" or mode not in part.modes or not (window := tiling.window):
         return 0
-    scale = 1 if mode == "fast" else COARSE_SCALE**3
-    padded = math.prod(map(max, shape, window))
-    tile = min(TILE_BYTES, scale * padded * 4 * (part.classes + inputs)) if part.stride else 0
-    # A tile crosses three processes. It is gone, as is the reduced image, before a window is cached.
-    coarse = int(3 * tile + scale * voxels * 4 * inputs)
+    whole = math.prod(map(max, shape, window)) * 4 * (part.classes + inputs)
+    tile = min(TILE_BYTES // (1 if mode == "fast" else 2), whole) if part.stride else 0
+    looks = 3 * tile + int(COARSE_SCALE**3 * voxels) * 4 * inputs  # a tile crosses three processes
     if not part.focus:
-        return coarse
+        return looks
     overlaps = ensure_tuple_rep(1 - tiling.step if tiling.step else tiling.overlap, 3)
     windows = math.prod(
         math.ceil(max(size - side, 0) / max(int(side * (1 - overlap)), 1)) + 1
@@ -54,7 +52,7 @@ def _mode_bytes(part: Part, shape: tuple[int, ...], inputs: int, mode: Mode) -> 
     blocks = voxels // math.prod(min(side, BLOCK_SIDE) for side in window)
     structures = min(len(part.focus.classes), MOST_STRUCTURES)
     survey = blocks * (24 * structures + 48) + 8 * (structures + 1) * math.prod(window)
-    return survey + max(cache, coarse)
+    return looks + cache + survey
 
 
 def _part_bytes(part: Part, scan: Grid, inputs: int, maps: int, mode: Mode) -> int:

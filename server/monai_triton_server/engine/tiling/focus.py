@@ -9,7 +9,7 @@ import numpy as np
 from monai_triton_server.engine.tiling.partition import Cells, Partition
 from monai_triton_server.engine.tiling.survey import Sighting, Survey
 from monai_triton_server.engine.tiling.windows import Start, Windows
-from monai_triton_server.plan.focus import Structure
+from monai_triton_server.plan.focus import BLOCK_SIDE, Structure
 from monai_triton_server.plan.grid import Grid
 
 # As shares of a window. A largest part under the first is no larger than the specks that windows
@@ -77,7 +77,8 @@ class WindowChoice:
 
     def _is_found(self, structure: Structure, sighting: Sighting) -> bool:
         may_be_speck = structure.largest_of and self._survey.ran
-        return sighting.size > (_SPECK * self._window if may_be_speck else 0)
+        speck = max(_SPECK * self._window, 4 * BLOCK_SIDE**3)  # a few blocks measure nothing
+        return sighting.size > (speck if may_be_speck else 0)
 
     def _bears_out(self, structure: Structure, sighting: Sighting) -> bool:
         if structure.largest_of and self._survey.coarse_at_full_scale:
