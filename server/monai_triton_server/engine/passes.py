@@ -88,7 +88,7 @@ class Passes:
 
     @cached_property
     def _choice(self) -> WindowChoice:
-        return WindowChoice(self._windows, self._cells, self._survey, self._structures, self._cover)
+        return WindowChoice(self._windows, self._cells, self._survey, self._structures)
 
     @cached_property
     def _body(self) -> Box | None:
@@ -139,7 +139,7 @@ class Passes:
         # Scores that the cache has no room for may have to be computed again, so limit the cost.
         most = self._timer.windows_done + _MOST_SPENT * cache.cost(everything)
         decoder, decoded = None, np.zeros(cells.shape, bool)
-        while step := self._choice.next():
+        while step := self._choice.next(self._cover):
             if step.for_rivals and self._full_scale_pass(step.windows):
                 continue
             if step.is_cover and (cache.has_room(step.windows) or self._is_cheap(step.windows)):

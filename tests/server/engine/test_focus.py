@@ -1,5 +1,6 @@
 """Focused mode, against the mask that MONAI makes from all its windows."""
 
+import gc
 import itertools
 
 import numpy as np
@@ -414,3 +415,19 @@ def test_phantoms_with_the_demo_network(spec, export, network, case):
     result, share = both(spec, phantom.voxels, network, export, affine)
     assert bool(phantom.spleen.any()) == (case != "none")
     assert case != "usual" or (result.mask.any() and share < 0.6)
+
+
+@pytest.mark.parametrize("mode", ["exact", "focused", "fast"])
+def test_no_tensor_of_a_run_waits_for_the_garbage_collector(three_classes, mode):
+    spec = with_chain(three_classes, "streamed", roi_size=[24, 24, 24])
+    scan, request = scene((A, (20, 20, 20), 12)), {"mode": mode, "keep_largest": True}
+    segment(spec, scan, AFFINE, by_value, LOCAL, **request)
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        assert segment(spec, scan, AFFINE, by_value, LOCAL, **request).mask.any()
+        gc.collect()
+        assert not [found.shape for found in gc.garbage if isinstance(found, torch.Tensor)]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()

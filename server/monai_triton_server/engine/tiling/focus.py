@@ -41,19 +41,16 @@ class WindowChoice:
     """Says, each time the survey has learnt more, which windows to run next."""
 
     def __init__(
-        self,
-        windows: Windows,
-        cells: Partition,
-        survey: Survey,
-        structures: Sequence[Structure],
-        cover: Callable[[], list[Start]],
+        self, windows: Windows, cells: Partition, survey: Survey, structures: Sequence[Structure]
     ) -> None:
-        """`cover` gives the windows that it takes to see the rest of the body."""
         self._cells, self._survey, self._structures = cells, survey, structures
-        self._cover, self._window = cover, math.prod(windows.size)
+        self._window = math.prod(windows.size)
 
-    def next(self) -> Step | None:
-        """Return the next step, or None if only all the windows will do. Waits for the device."""
+    def next(self, covering: Callable[[], list[Start]]) -> Step | None:
+        """Return the next step, or None if only all the windows will do. Waits for the device.
+
+        `covering` gives the windows that it takes to see the rest of the body.
+        """
         survey, sightings = self._survey, self._survey.sightings()
         found = all(map(self._is_found, self._structures, sightings))
         kept = np.sum([sighting.kept for sighting in sightings], 0)
@@ -61,10 +58,10 @@ class WindowChoice:
         believed = not survey.ran or all(map(self._bears_out, self._structures, sightings))
         if survey.has_coarse_pass and not (found and believed):
             survey.forget_coarse_pass()
-            return self.next()
+            return self.next(covering)
         if found and (windows := self._to_run(kept)):
             return Step(kept, windows)
-        if not survey.has_coarse_pass and (cover := self._cover()):
+        if not survey.has_coarse_pass and (cover := covering()):
             filtered = all(structure.largest_of for structure in self._structures)
             return Step(kept, cover, is_cover=True, for_rivals=found and filtered)
         if not found:
