@@ -20,6 +20,7 @@ from benchmarks.serve import BIN, Serve
 from benchmarks.subject import Subject, resized
 from benchmarks.tables import duration, gigabytes, table
 from monai_triton import Client
+from monai_triton.core.findings import REFUSED
 from monai_triton.core.scan import Scan
 from monai_triton_server.adding.add import AddOptions, add
 from monai_triton_server.engine.mask.agreement import dice
@@ -66,9 +67,11 @@ def _agreement(found: NDArray[Any], expected: NDArray[Any]) -> str:
 
 def _warm_up(client: Client, scan: Scan, labels: list[str] | None = None) -> None:
     """A CPU needs no more than one window for that."""
-    client.segment(
-        scan if _ON_GPU else Scan(scan.voxels[:64, :64, :16], scan.affine), labels=labels
+    middle = tuple(
+        slice(size // 2, size // 2 + n) for size, n in zip(scan.shape, (64, 64, 16), strict=True)
     )
+    piece = scan if _ON_GPU else Scan(scan.voxels[middle], scan.affine)
+    client.segment(piece, labels=labels, accept=REFUSED)  # so small a piece need not look like a CT
 
 
 def nnunet_table(subject: Subject) -> str:

@@ -83,7 +83,7 @@ def _forms(original: torch.nn.Module) -> dict[str, Network]:
     portable = copy.deepcopy(original)
     for rewrite in REWRITES:
         rewrite(portable)
-    native = NativeForm(lambda batch, _: portable(batch), print)
+    native = NativeForm(lambda batch, _: portable(batch), lambda _: None)
 
     def natively(batch: torch.Tensor) -> torch.Tensor:
         scores = native.scores(batch, [0] * len(batch), None)
