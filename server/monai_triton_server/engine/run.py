@@ -7,6 +7,7 @@ from functools import partial
 import torch
 
 from monai_triton.core.report import Mode, ReportWarning, warning
+from monai_triton_server.engine.faster_passes import FasterPasses
 from monai_triton_server.engine.geometry.boxes import slab_box
 from monai_triton_server.engine.geometry.prepare import PreparedImage, prepare
 from monai_triton_server.engine.mask.decode import AddingDecoder, Decoder, as_mask, run_ops
@@ -15,7 +16,7 @@ from monai_triton_server.engine.mask.operations import merge
 from monai_triton_server.engine.mask.probabilities import ProbabilityMaps
 from monai_triton_server.engine.mask.regions import Mask
 from monai_triton_server.engine.observer import StageTimer
-from monai_triton_server.engine.passes import NewDecoder, Passes, ScoreReader, batch_size
+from monai_triton_server.engine.passes import NewDecoder, ScoreReader, batch_size
 from monai_triton_server.engine.scores import (
     FiniteNetwork,
     Network,
@@ -163,7 +164,7 @@ class ScanRun:
         network = self._joined_folds(part, folds)
         focus = part.focus if mode != "exact" else None
         structures = focus.structures(self._places, self._keep_largest) if focus else []
-        passes = Passes(part, prepared, network, new, structures, self._timer)
+        passes = FasterPasses(part, prepared, network, new, structures, self._timer)
         decoder = passes.fast() if mode == "fast" else None
         if not isinstance(decoder, Decoder):
             doubt = decoder

@@ -56,7 +56,7 @@ def test_a_room_is_counted_once_and_is_freed_though_it_is_still_mapped():
 
 def test_a_client_cannot_have_its_scores_written_anywhere(server, client, flank, network, tmp_path):
     report = client.segment(flank.voxels, affine=flank.affine).report
-    assert report["form"] in ("native", "torchscript")
+    assert report["form"] == "native"
     pipeline = server.child("spleen_seg")
     assert room_bytes([pipeline]) >= 2 * 96**3 * 4
     links = Path(f"/proc/{pipeline.pid}/fd").iterdir()

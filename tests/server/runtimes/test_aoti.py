@@ -201,7 +201,7 @@ class TestACompiledModel:
             "aoti",
             "float32",
         )
-        assert results["plain"].report["form"] in ("native", "torchscript")
+        assert results["plain"].report["form"] == "native"
         assert not [line for line in lines if "cannot be used" in line]
 
     @pytest.mark.parametrize("cause", OTHER_MACHINES)
