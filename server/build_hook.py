@@ -4,6 +4,7 @@ import platform
 import runpy
 from http.client import HTTPException
 from pathlib import Path
+from subprocess import CalledProcessError
 from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
@@ -27,8 +28,11 @@ class PackageHook(BuildHookInterface):  # type: ignore[type-arg]
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         """Compile the kernels, and fetch the script, so that the review page then works offline."""
-        if _lacks_kernels():
-            _COMPILING["compile_kernels"]()
+        try:
+            if _lacks_kernels():
+                _COMPILING["compile_kernels"]()
+        except CalledProcessError as error:  # as in a build that may fetch no compiler
+            self.app.display_warning(f"Networks will run only in their portable form: {error}")
         try:
             runpy.run_path(str(_ROOT / "client/monai_triton/web/review/viewer.py"))["script"]()
         except (OSError, HTTPException) as error:  # only `review` needs it

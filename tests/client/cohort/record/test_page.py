@@ -57,8 +57,11 @@ def test_the_review_page_and_the_table_keep_text_as_text_and_patients_out(bright
     assert rows(tmp_path / "out")[0]["patient_id"] == "SECRET123"
 
 
-def test_the_pages_and_the_viewer_are_in_the_wheel(tmp_path):
+def test_the_pages_the_viewer_and_the_kernels_are_in_the_wheel(tmp_path):
     run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=ROOT)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         names = {name.rpartition("/")[2] for name in wheel.namelist()}
     assert {"page.html", "scores.html", "index.html", "review.js", "niivue.umd.js"} <= names
+    kernels = ROOT / "server/monai_triton_server/runtimes/native/kernels"
+    assert {file.name for file in kernels.iterdir()} <= names
+    assert sum(name.endswith(".so") for name in names) == 2
