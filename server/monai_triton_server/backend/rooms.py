@@ -5,6 +5,7 @@ stand-in writes a note at its start, and the scores behind that. NVIDIA's backen
 """
 
 import contextlib
+import ctypes
 import json
 import math
 import mmap
@@ -21,6 +22,7 @@ import torch
 ROOM = "room"  # the parameter of a call that holds the address
 NAME_PREFIX = "monai-triton-scores-"
 _ADDRESS = re.compile(r"([0-9]{1,10}):([0-9]{1,10}):([0-9a-f]{32})")  # process, descriptor, secret
+_MFD_CLOEXEC = 1
 _NOTE_BYTES = mmap.PAGESIZE
 # Only the pages that are written take memory, so a room may as well suit larger calls.
 _LEAST_VALUES = 2**26
@@ -38,7 +40,7 @@ class PipelineRoom:
 
     def __init__(self, values: int) -> None:
         secret, self.values = secrets.token_hex(16), max(values, _LEAST_VALUES)
-        self._file = os.memfd_create(NAME_PREFIX + secret)
+        self._file = _anonymous_file(NAME_PREFIX + secret)
         weakref.finalize(self, os.close, self._file)
         os.ftruncate(self._file, _NOTE_BYTES + 4 * self.values)
         self._memory = mmap.mmap(self._file, 0)
@@ -136,6 +138,14 @@ class MappedRooms:
     def release(self) -> None:
         """Unmap all rooms."""
         self._rooms.clear()
+
+
+def _anonymous_file(name: str) -> int:
+    """Call libc itself, since conda's Python, which monai.tar.gz holds, has no `os.memfd_create`."""
+    file: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
+    if file < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return file
 
 
 def _link(address: str) -> Path | None:
