@@ -142,7 +142,8 @@ def test_fast_mode_is_as_near_the_truth_as_exact_mode(client, scale, centre_z):
     )
     ran = "focused" if scale < 1 else "fast"  # one pass is not trusted with so small an organ
     assert (exact.report["mode"], fast.report["mode"]) == ("exact", ran)
-    assert fast.report["windows"]["run"] == 1 < exact.report["windows"]["run"]
+    assert (fast.report["windows"]["run"] == 1) == (ran == "fast")
+    assert fast.report["windows"]["run"] < exact.report["windows"]["run"]
     assert dice(fast.mask, phantom.spleen) > dice(exact.mask, phantom.spleen) - 0.01
 
 
