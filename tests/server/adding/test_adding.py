@@ -393,6 +393,7 @@ def test_what_an_earlier_release_left_is_named_and_cleared(quick, models):
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
+@pytest.mark.long
 def test_add_killed_at_20_random_moments_leaves_a_model_that_serves(quick, first, flank, tmp_path):
     def command(models):
         options = ("--name", "a", "--weights", quick / "other.pt", "--instances", "1", "--no-check")
