@@ -13,6 +13,7 @@ import torch
 
 from monai_triton_server.engine.geometry.boxes import Box, crop
 from monai_triton_server.engine.tiling.blend import Weighting
+from monai_triton_server.engine.tiling.partition import Partition
 from monai_triton_server.engine.tiling.windows import Start, Windows
 
 _Cell = tuple[tuple[int, int], ...]  # its first row and its end, along each axis
@@ -33,10 +34,7 @@ def blend_cells(
 ) -> Iterator[tuple[Box, torch.Tensor]]:
     """Yield each cell's blended scores once they are final. The windows must cover the image."""
     boxes = {start: windows.in_image(start) for start in windows.starts}
-    edges = [
-        sorted({edge for box in boxes.values() for edge in (box[axis].start, box[axis].stop)})
-        for axis in range(3)
-    ]
+    edges = [along.tolist() for along in Partition(windows).edges]
 
     def cells(start: Start) -> Iterator[_Cell]:
         inside = (
