@@ -15,7 +15,7 @@ from monai_triton.core.errors import (
 if TYPE_CHECKING:
     from monai_triton.client import Client
     from monai_triton.cohort.api import evaluate, segment_cohort
-    from monai_triton.result import Classification, Segmentation
+    from monai_triton.result import Classification, Segmentation, Segmentations
     from monai_triton.rpc.monitor import Progress
 
 __all__ = [
@@ -27,6 +27,7 @@ __all__ = [
     "Progress",
     "ScanError",
     "Segmentation",
+    "Segmentations",
     "ServerError",
     "ServerUnavailableError",
     "evaluate",
@@ -34,7 +35,8 @@ __all__ = [
 ]
 
 # Imported on first use, so that `monai-triton --help` does not wait for NumPy and gRPC.
-_LAZY = {"Client": "client", "Classification": "result", "Segmentation": "result"}
+_LAZY = dict.fromkeys(("Classification", "Segmentation", "Segmentations"), "result")
+_LAZY |= {"Client": "client"}
 _LAZY |= {"evaluate": "cohort.api", "segment_cohort": "cohort.api", "Progress": "rpc.monitor"}
 
 

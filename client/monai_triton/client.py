@@ -3,33 +3,27 @@
 import contextlib
 import json
 import os
-import time
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from monai_triton.core import contract, errors
 from monai_triton.core.card import VersionCard
-from monai_triton.core.findings import enforce_findings, parse_accept, refuse
-from monai_triton.core.measures import drop_units
+from monai_triton.core.findings import parse_accept
 from monai_triton.core.model_info import ModelInfo
 from monai_triton.core.report import MODES, ClassificationReport, ProbeReport
 from monai_triton.core.scan import Scan
 from monai_triton.finding.reading import read_bytes, read_scan
-from monai_triton.result import Classification, Segmentation
+from monai_triton.questions import Question
+from monai_triton.remote import RemoteModel, answers_of, naming_scan
+from monai_triton.result import Classification, Segmentation, Segmentations
 from monai_triton.rpc.connection import Deadline, Endpoint, ProgressTimeout
-from monai_triton.rpc.exchange import TRANSPORTS, Exchange, ModelCall
+from monai_triton.rpc.exchange import TRANSPORTS, ModelCall
 from monai_triton.rpc.monitor import CallbackError, OnProgress, Progress, ServerMonitor
 from monai_triton.rpc.options import SegmentOptions, label_texts
 from monai_triton.rpc.replicas import PerProcess, Replica, Replicas
-
-T = TypeVar("T")
-ResultT = TypeVar("ResultT", Segmentation, Classification)
 
 DEFAULT_URL = "grpc://localhost:8001"
 DEFAULT_MODEL = "spleen_seg"
@@ -149,27 +143,64 @@ class Client:
             ServerError: The server is unavailable, did not answer in time, or failed the request.
             ValueError: `mode` or a code in `accept` is unknown.
         """
-        _check_choice("mode", mode, MODES)
-        options = SegmentOptions(
-            mode, keep_largest, contour, label_texts(labels), probabilities, parse_accept(accept)
-        )
-        if not isinstance(scan, Scan):
-            parts = scan if isinstance(scan, list | tuple) else [scan]
-            has_files = any(isinstance(part, str | os.PathLike) for part in parts)
-            info = self._describe(model, version) if has_files else None
-            limits, channels = (info.limits, info.channels) if info else (_ANY_DEPTH, [])
-            scan = read_scan(scan, affine=affine, series=series, limits=limits, channels=channels)
+        options = _options(mode, keep_largest, contour, labels, probabilities, accept)
+        scan, transport = self._read(scan, affine, series, model, version), self._transport
         try:
             remote = self._remote(model, version, progress)
-            result = remote.result_of(lambda call: self._segment(call, scan, options))
+            result = remote.result_of(lambda call: Question(call, scan, options).ask(transport))
         except CallbackError as carried:
             raise carried.args[0] from carried.args[0].__cause__
         except errors.ScanError as error:
-            named = errors.ScanError(f"{scan.name}: {error.reason}", error.code, error.accept)
-            raise named if scan.files else error from None
+            raise naming_scan(scan, error) from None
         if progress:
             progress(Progress(1.0, 0.0))
         return result
+
+    def segment_several(
+        self,
+        scan: Any,
+        models: Iterable[str] | Mapping[str, Mapping[str, Any]],
+        *,
+        affine: ArrayLike | None = None,
+        series: str | Sequence[str] = (),
+        progress: Callable[[Progress], object] | None = None,
+    ) -> Segmentations:
+        """Segment one scan with several models. Each gives the mask that it would give alone.
+
+        The scan is read and sent once, and a stage that several of the models share runs once.
+
+        Args:
+            scan: As for `segment`.
+            models: The models' names. To give a model any of the options `version`, `mode`,
+                `keep_largest`, `contour`, `labels`, `probabilities` and `accept`, pass a
+                dictionary, such as `{"total": {"labels": ["liver"]}, "liver_segments": {}}`.
+            affine: As for `segment`.
+            series: As for `segment`.
+            progress: As for `segment`. It covers all the models.
+
+        Returns:
+            Each model's result by its name. A model that fails does not stop the others.
+
+        Raises:
+            ScanError: The scan cannot be read.
+            ServerError: The server is unavailable, did not answer in time, or lacks a model.
+            ValueError: No model is named, or a `mode` or a code in `accept` is unknown.
+        """
+        names = [models] if isinstance(models, str) else list(dict.fromkeys(models))
+        if not names:
+            raise ValueError("models must name at least one model")
+        given = {name: dict(models[name]) if isinstance(models, Mapping) else {} for name in names}
+        versions = {name: own.pop("version", None) for name, own in given.items()}
+        options = {name: _options(**own) for name, own in given.items()}
+        scan = self._read(scan, affine, series, names[0], versions[names[0]])
+        remotes = [self._remote(name, versions[name], progress) for name in names]
+        try:
+            answers = answers_of(remotes, scan, options, self._transport)
+        except CallbackError as carried:
+            raise carried.args[0] from carried.args[0].__cause__
+        if progress:
+            progress(Progress(1.0, 0.0))
+        return Segmentations({name: answers[name] for name in names})
 
     def classify(
         self,
@@ -235,42 +266,28 @@ class Client:
 
         return self._replicas.call(attempt, deadline)
 
-    def _segment(self, call: ModelCall, scan: Scan, options: SegmentOptions) -> Segmentation:
-        model = call.model
-        model.require_task("segmentation")
-        card = call.version_card() if options.needs_card or model.minds_order_of(scan) else None
-        chosen = options.check(model, card)
-        model.check(scan := model.fitted(scan))
-        found = [*scan.warnings, *model.warnings(scan, card)]
-        refuse(found, options.accept)
-        exchange = Exchange(call, scan, options.outputs(model, len(chosen)), options.parameters)
-        volumes, report = exchange.run(self._transport)
-        # A server that does not state its versions ignores these options without a word.
-        if options.needs_card and "versions" not in report:
-            raise errors.OutdatedServerError.of(
-                "probabilities" if options.probabilities else "only some labels"
-            )
-        report["warnings"][:0] = found
-        if scan.picture:
-            drop_units(report)
-        enforce_findings(report, options.accept)
-        volumes = {name: scan.as_given(volume) for name, volume in volumes.items()}
-        if options.labels is not None:
-            left_out = [label for label in card["labels"] if label not in chosen] if card else []
-            report["subset"] = {"mask_channels": len(volumes[contract.MASK]), "left_out": left_out}
-        if (shares := volumes.pop(contract.PROBABILITIES, None)) is not None:
-            # A region is sized by the card, and a new version may have been loaded since.
-            shares = shares[: len(report["labels"])].astype(np.float32)
-        volumes = {name: v[0] if len(v) == 1 else v for name, v in volumes.items()}
-        return Segmentation(
-            volumes[contract.MASK], report, volumes.get(contract.CONTOUR), scan, shares
-        )
+    def _read(
+        self,
+        scan: Any,
+        affine: ArrayLike | None,
+        series: str | Sequence[str],
+        model: str | None,
+        version: int | None,
+    ) -> Scan:
+        """Read a scan within the model's limits. One that is in memory needs no call of the server."""
+        if isinstance(scan, Scan):
+            return scan
+        parts = scan if isinstance(scan, list | tuple) else [scan]
+        has_files = any(isinstance(part, str | os.PathLike) for part in parts)
+        info = self._describe(model, version) if has_files else None
+        limits, channels = (info.limits, info.channels) if info else (_ANY_DEPTH, [])
+        return read_scan(scan, affine=affine, series=series, limits=limits, channels=channels)
 
     def _remote(
         self, model: str | None, version: int | None, progress: OnProgress | None = None
-    ) -> "_RemoteModel":
+    ) -> RemoteModel:
         name, deadline = model or self._model, Deadline(self._timeout)
-        return _RemoteModel(self._replicas, name, version, deadline, progress)
+        return RemoteModel(self._replicas, name, version, deadline, progress)
 
     def _describe(self, model: str | None = None, version: int | None = None) -> ModelInfo:
         return self._remote(model, version).call(lambda call: call.model)
@@ -291,50 +308,18 @@ class Client:
         return None
 
 
-@dataclass(frozen=True)
-class _RemoteModel:
-    """A model on whichever replica answers, for the length of one call of the client."""
-
-    replicas: Replicas
-    name: str
-    version: int | None
-    deadline: Deadline
-    on_progress: OnProgress | None
-
-    def call(self, action: Callable[[ModelCall], T]) -> T:
-        return self.replicas.call(partial(self._attempt, action), self.deadline, self.on_progress)
-
-    def result_of(self, action: Callable[[ModelCall], ResultT]) -> ResultT:
-        """Run `action`, and refuse its result if another replica would give a different one."""
-        if len(self.replicas.all) > 1 and (self.name, self.version) not in self.replicas.compared:
-            self.identify()
-        asked_at = time.monotonic()
-        result = self.call(action)
-        self.replicas.check_weights(result.report, asked_at, pinned=self.version is not None)
-        return result
-
-    def identify(self) -> ProbeReport:
-        """Return a report that names the model's weights, once every live replica has the same."""
-        report, replicas = self.call(ModelCall.probe), self.replicas
-        probe, sha256 = partial(self._attempt, ModelCall.probe), report["weights"]["sha256"]
-        for replica in replicas.all if len(replicas.all) > 1 else ():
-            if replica in replicas.hung():
-                continue
-            with contextlib.suppress(errors.ServerUnavailableError):
-                other = replicas.call_on(replica, probe, self.deadline, self.on_progress)["weights"]
-                if other["sha256"] != sha256:
-                    raise errors.DifferentWeightsError.of(self.name, sha256, other["sha256"])
-        replicas.compared.add((self.name, self.version))
-        return report
-
-    def _attempt(
-        self, action: Callable[[ModelCall], T], replica: Replica, monitor: ServerMonitor
-    ) -> T:
-        call = ModelCall(replica, monitor, self.name, self.version)
-        try:
-            return action(call)
-        except errors.UnknownModelError as error:  # it was unloaded after its config was read
-            raise errors.UnreachableError(str(error)) from error
+def _options(
+    mode: str = "exact",
+    keep_largest: bool | None = None,
+    contour: bool = False,
+    labels: str | int | Iterable[str | int] | None = None,
+    probabilities: bool = False,
+    accept: str | Iterable[str] = (),
+) -> SegmentOptions:
+    _check_choice("mode", mode, MODES)
+    return SegmentOptions(
+        mode, keep_largest, contour, label_texts(labels), probabilities, parse_accept(accept)
+    )
 
 
 def _check_choice(name: str, value: str, choices: Sequence[str]) -> None:

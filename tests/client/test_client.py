@@ -33,6 +33,7 @@ def test_the_public_surface_is_deliberate():
     assert all(getattr(monai_triton, name) for name in monai_triton.__all__)
     assert {name for name in vars(Client) if not name.startswith("_")} == {
         "segment",
+        "segment_several",
         "classify",
         "models",
         "close",

@@ -21,6 +21,8 @@ from monai_triton.core.summary import some
 
 PARAMETER = "model_card"
 FORMAT_VERSION = 1
+# The parameters that describe a model. All the others say how its process is to run.
+DESCRIBING = ("task", "modality", "channels", "spacing_mm", "any_axis_order", PARAMETER)
 
 
 class CardProof(TypedDict):
@@ -46,6 +48,9 @@ class VersionCard(TypedDict):
     proof: NotRequired[CardProof | None]
     # The order, such as LAS, to which it turns every scan; `as-stored`; or None, if unknown.
     axis_order: NotRequired[str | None]
+    # What its makers ask of those who use it, if they say.
+    licence: NotRequired[str]
+    citations: NotRequired[list[str]]
 
 
 @dataclass(frozen=True)

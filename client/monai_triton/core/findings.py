@@ -36,10 +36,12 @@ WARNED = (
     "focused_unavailable",
     "gpu_fallback",
     "images_passed_over",
+    "organ_not_found",
     "outdated",
     "removed_components",
     "resampled_grid",
     "sform_qform_differ",
+    "touches_crop",
     "touches_edge",
     "withdrawn",
 )

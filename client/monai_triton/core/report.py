@@ -39,14 +39,17 @@ class CardLabel(TypedDict):
 
 
 class LabelEntry(CardLabel):
-    """A label with its measures. Those in ml and mm are None for a scan without an affine."""
+    """A label with its measures. Those in ml and mm are None for a scan without an affine.
+
+    They are also None where the organ to crop to was not found, so that the model has not looked.
+    """
 
     voxels: int
     volume_ml: float | None
     mean_intensity: float | None
     centroid_mm: list[float] | None
     extent_mm: list[float] | None
-    touches_edge: bool
+    touches_edge: bool  # of the scan, or of the crop that the model has looked at
     removed_ml: float | None
 
 
@@ -72,6 +75,25 @@ class LargestParts(TypedDict):
     count: int  # of the parts that stay
 
 
+class VicinityEntry(TypedDict):
+    """Some labels of an earlier stage, and a margin around them."""
+
+    labels: list[str]
+    margin_mm: float
+
+
+class StageEntry(TypedDict):
+    """A model that runs before another, and what the later one takes from it."""
+
+    name: str
+    weights: WeightsEntry
+    method: "Method"
+    crop: NotRequired[VicinityEntry]  # only the box around these is segmented
+    confine: NotRequired[VicinityEntry]  # labels that lie outside these are erased
+    channels: NotRequired[bool]  # its labels are further channels of the later network's input
+    averaged: NotRequired[bool]  # the probabilities of both are averaged
+
+
 class Method(TypedDict):
     """How a version of a model makes its masks, and what its makers say of it."""
 
@@ -85,6 +107,8 @@ class Method(TypedDict):
     step: list[float]  # as a share of a window's side: one for all the axes, or one for each
     blending: str
     largest_parts: list[LargestParts]
+    stages: NotRequired[list[StageEntry]]  # that run first
+    cleanup: NotRequired[list[str]]  # each clean-up of the mask, as a sentence
     # These come from the version's about.json, if it has one.
     title: NotRequired[str]
     citations: NotRequired[list[str]]
@@ -132,6 +156,21 @@ class SegmentationReport(Report):
     transport_reason: NotRequired[str]
 
 
+class ModelAnswer(TypedDict, total=False):
+    """One model's part of a `JointReport`: an error, or else a report and its channels."""
+
+    error: str
+    report: SegmentationReport
+    channels: dict[str, tuple[int, int]]  # by output: its first channel, and the one after its last
+
+
+class JointReport(TypedDict, total=False):
+    """The report of a request that names several models. Their volumes are stacked as channels."""
+
+    answers: list[ModelAnswer]  # in the order of the request
+    axis_order: str  # `AS_STORED`, if that is any of the models'
+
+
 class ClassificationReport(Report):
     """The report of one classified image."""
 
@@ -149,6 +188,11 @@ def warning(code: str, message: str) -> ReportWarning:
 def cut_by_edge(label: str) -> ReportWarning:
     """Return the warning for a label that touches the scan's edge."""
     return warning("touches_edge", f"{label} is cut by the scan's edge; its volume is too low")
+
+
+def cut_by_crop(label: str) -> ReportWarning:
+    """Return the warning for a label that reaches a side of the box that the model has looked at."""
+    return warning("touches_crop", f"{label} is cut by the model's crop; its volume is too low")
 
 
 def has_warning(report: Report, code: str) -> bool:

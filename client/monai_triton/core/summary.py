@@ -2,7 +2,13 @@
 
 from collections.abc import Sequence
 
-from monai_triton.core.report import ReportWarning, SegmentationReport, cut_by_edge, warning
+from monai_triton.core.report import (
+    ReportWarning,
+    SegmentationReport,
+    cut_by_crop,
+    cut_by_edge,
+    has_warning,
+)
 
 _MOST_CUT = 3  # labels that each get a line of their own
 
@@ -16,18 +22,21 @@ def summary(report: SegmentationReport, most: int = 6) -> str:
         else f"{e['name']} {e['volume_ml']:.1f} ml"
         for e in found
     ]
-    return some(parts, most) or "nothing found"
+    nothing = "organ not found" if has_warning(report, "organ_not_found") else "nothing found"
+    return some(parts, most) or nothing
 
 
 def briefly(warnings: Sequence[ReportWarning]) -> list[ReportWarning]:
-    """Return the warnings for a person to read: many labels that the edge cuts share one line."""
-    code, ending = "touches_edge", cut_by_edge("")["message"]
-    cut = [entry["message"].removesuffix(ending) for entry in warnings if entry["code"] == code]
-    if len(cut) <= _MOST_CUT:
-        return list(warnings)
-    message = f"{some(cut)} are cut by the scan's edge; their volumes are too low"
-    others = [entry for entry in warnings if entry["code"] != code]
-    return [*others, warning("touches_edge", message)]
+    """Return the warnings for a person to read: many labels that one thing cuts share one line."""
+    lines = list(warnings)
+    for unnamed in (cut_by_edge(""), cut_by_crop("")):
+        code, ending = unnamed["code"], unnamed["message"]
+        cut = [entry["message"].removesuffix(ending) for entry in lines if entry["code"] == code]
+        if len(cut) > _MOST_CUT:
+            plural = ending.replace(" is ", " are ").replace("its volume", "their volumes")
+            lines = [entry for entry in lines if entry["code"] != code]
+            lines.append({"code": code, "message": some(cut) + plural})
+    return lines
 
 
 def some(items: list[str], most: int = 4) -> str:

@@ -39,8 +39,13 @@ class ModelCall:
         self, replica: Replica, monitor: ServerMonitor, name: str, version: int | None
     ) -> None:
         self.replica, self._monitor, self.deadline = replica, monitor, monitor.deadline
-        self._version = "" if version is None else str(int(version))
+        self.version = None if version is None else int(version)
+        self._version = "" if version is None else str(self.version)
         self.model = replica.model(name, self._version, self.deadline)
+
+    def beside(self, name: str, version: int | None) -> "ModelCall":
+        """Return the call of another model on the same server, within the same attempt."""
+        return ModelCall(self.replica, self._monitor, name, version)
 
     def version_card(self) -> VersionCard | None:
         """Return the card of the version that will answer, which may not be the card's newest."""
@@ -85,6 +90,9 @@ class Exchange:
     scan: Scan
     outputs: dict[str, int]  # the number of channels of each
     parameters: Parameters
+    as_given: bool = (
+        False  # the scan's axes must stay in their order, whatever the model's card says
+    )
 
     def run(self, transport: str) -> tuple[Volumes, SegmentationReport]:
         """Return the outputs, each with a channel axis and in the scan's axis order, and the report."""
@@ -94,7 +102,7 @@ class Exchange:
         reason = None
         for choice in choices:
             try:
-                volumes, report = self._send_by(choice)
+                volumes, report = self._send_by(choice, as_given=self.as_given)
             except SharedMemoryError as error:
                 reason = str(error)
                 continue
@@ -105,9 +113,7 @@ class Exchange:
             return volumes, report
         raise ServerError(f"the transport {transport} cannot be used: {reason}")
 
-    def _send_by(
-        self, transport: str, *, as_given: bool = False
-    ) -> tuple[Volumes, SegmentationReport]:
+    def _send_by(self, transport: str, *, as_given: bool) -> tuple[Volumes, SegmentationReport]:
         scan = self.scan if transport == "cuda-shm" else self.scan.on_host()
         axes = (0, 1, 2) if as_given else self._memory_order(scan)
         voxels = scan.voxels[None] if scan.voxels.ndim == 3 else scan.voxels

@@ -161,7 +161,7 @@ def run(
         _say("Starting Triton...")
         with (
             EmbeddedServer(
-                folder, say=_say, device=device, only=config.name, while_loading=read_ahead
+                folder, say=_say, device=device, only=[config.name], while_loading=read_ahead
             ) as server,
             Client(server.grpc_url, model=config.name) as client,
         ):
@@ -183,7 +183,7 @@ def demo(
         from monai_triton_server.embedded.server import EmbeddedServer
 
         _say("Starting Triton...")
-        with EmbeddedServer(folder, say=_say, device=device, only="spleen_seg") as server:
+        with EmbeddedServer(folder, say=_say, device=device, only=["spleen_seg"]) as server:
             segment_phantom(server.grpc_url, out)
 
 

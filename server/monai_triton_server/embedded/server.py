@@ -4,7 +4,7 @@ import contextlib
 import shutil
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from monai_triton.core.contract import PROGRESS_MODEL
@@ -38,7 +38,7 @@ def _ignore(_: str) -> None:
 class EmbeddedServer:
     """Runs Triton within a `with` block. `say` gets our messages, and `log` gets Triton's log.
 
-    A command that is the server's only client names the `only` model that it needs. That server
+    A command that is the server's only client names the `only` models that it needs. That server
     loads no other, calls `while_loading` during its first start, and waits for no request at its end.
     """
 
@@ -51,7 +51,7 @@ class EmbeddedServer:
         log: Say = _ignore,
         device: str = "auto",
         *,
-        only: str | None = None,
+        only: Collection[str] = (),
         while_loading: Callable[[], None] = lambda: None,
     ) -> None:
         self._repository, self._host, self._wanted_device = repository, host, device

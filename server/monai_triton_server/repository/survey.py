@@ -1,7 +1,7 @@
 """The one view of a repository: what kind each model is, what it calls, and what is damaged."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -122,13 +122,13 @@ Survey = dict[str, ModelFolder]  # by name, in the order in which to load them
 def survey(
     repository: Path,
     failures: Failures | None = None,
-    only: str | None = None,
+    only: Collection[str] = (),
     *,
     every_folder: bool = False,
 ) -> Survey:
-    """Read all models, or `only` one and its networks. `every_folder` adds those with no config."""
+    """Read all models, or `only` these and their networks. `every_folder` adds those with no config."""
     folders = layout.models_in(repository, every_folder=every_folder)
-    found = [_read(folder, failures or {}) for folder in folders if only in (None, folder.name)]
+    found = [_read(folder, failures or {}) for folder in folders if not only or folder.name in only]
     called = {spec.network.model for model in found for spec in model.specs.values()}
     if only:
         found += [_read(folder, failures or {}) for folder in folders if folder.name in called]

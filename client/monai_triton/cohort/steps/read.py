@@ -25,7 +25,10 @@ from monai_triton.formats.outputs.replacing import digest_at
 
 _CURE = "it is kept as it is. Mend it, or pass --overwrite to replace it"
 # The warnings that speak of one mask, and so do not hold after an edit.
-_MASK_WARNINGS = ("touches_edge", "empty_mask", "removed_components", "edited")
+_MASK_WARNINGS = (
+    *("touches_edge", "touches_crop", "empty_mask", "organ_not_found"),
+    *("removed_components", "edited"),
+)
 
 _T = TypeVar("_T")
 _Labels = list[LabelEntry]

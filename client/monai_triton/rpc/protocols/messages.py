@@ -27,6 +27,11 @@ def from_server(url: str, status: str, text: str) -> errors.MonaiTritonError:
     return errors.ServerError(f"{url}: {message}", code)
 
 
+def from_answer(url: str, text: str) -> errors.MonaiTritonError:
+    """Return the error of one of the models that have shared a request. It has no status."""
+    return from_server(url, "INVALID_ARGUMENT", text)
+
+
 def _from_triton(url: str, message: str) -> errors.MonaiTritonError | None:
     text = message.lower()
     if _has(text, "shared memory pool", "no space left"):
