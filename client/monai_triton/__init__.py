@@ -15,7 +15,8 @@ from monai_triton.core.errors import (
 if TYPE_CHECKING:
     from monai_triton.client import Client
     from monai_triton.cohort.api import evaluate, segment_cohort
-    from monai_triton.result import Classification, Segmentation, Segmentations
+    from monai_triton.merging import Segmentations
+    from monai_triton.result import Classification, Segmentation
     from monai_triton.rpc.monitor import Progress
 
 __all__ = [
@@ -35,8 +36,8 @@ __all__ = [
 ]
 
 # Imported on first use, so that `monai-triton --help` does not wait for NumPy and gRPC.
-_LAZY = dict.fromkeys(("Classification", "Segmentation", "Segmentations"), "result")
-_LAZY |= {"Client": "client"}
+_LAZY = dict.fromkeys(("Classification", "Segmentation"), "result")
+_LAZY |= {"Client": "client", "Segmentations": "merging"}
 _LAZY |= {"evaluate": "cohort.api", "segment_cohort": "cohort.api", "Progress": "rpc.monitor"}
 
 

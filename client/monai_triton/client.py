@@ -16,9 +16,10 @@ from monai_triton.core.model_info import ModelInfo
 from monai_triton.core.report import MODES, ClassificationReport, ProbeReport
 from monai_triton.core.scan import Scan
 from monai_triton.finding.reading import read_bytes, read_scan
+from monai_triton.merging import Segmentations
 from monai_triton.questions import Question
 from monai_triton.remote import RemoteModel, answers_of, naming_scan
-from monai_triton.result import Classification, Segmentation, Segmentations
+from monai_triton.result import Classification, Segmentation
 from monai_triton.rpc.connection import Deadline, Endpoint, ProgressTimeout
 from monai_triton.rpc.exchange import TRANSPORTS, ModelCall
 from monai_triton.rpc.monitor import CallbackError, OnProgress, Progress, ServerMonitor

@@ -1,7 +1,6 @@
 """The results that `Client` returns."""
 
 import os
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from monai_triton.core import atomic
-from monai_triton.core.errors import MonaiTritonError, OutputError
+from monai_triton.core.errors import OutputError
 from monai_triton.core.geometry import Affine
 from monai_triton.core.report import ClassificationReport, SegmentationReport
 from monai_triton.core.scan import Scan
@@ -102,37 +101,6 @@ class Segmentation:
 
     def __repr__(self) -> str:
         return f"<Segmentation {'x'.join(map(str, self.mask.shape))}: {summary(self.report)}>"
-
-
-class Segmentations(Mapping[str, Segmentation]):
-    """The result of `Client.segment_several`: each model's `Segmentation`, by the model's name.
-
-    Looking up a model that has failed raises its error, so that no failure goes unnoticed.
-
-    Attributes:
-        errors: The error of each model that has failed.
-    """
-
-    def __init__(self, answers: Mapping[str, Segmentation | MonaiTritonError]) -> None:
-        self._answers = dict(answers)
-        self.errors = {n: a for n, a in answers.items() if isinstance(a, MonaiTritonError)}
-
-    def __getitem__(self, model: str) -> Segmentation:
-        if isinstance(answer := self._answers[model], MonaiTritonError):
-            raise answer
-        return answer
-
-    def __contains__(self, model: object) -> bool:
-        return model in self._answers
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._answers)
-
-    def __len__(self) -> int:
-        return len(self._answers)
-
-    def __repr__(self) -> str:
-        return f"<Segmentations {self._answers}>"
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ REFUSED = (
 )
 # The result is right, and a person may want to know.
 WARNED = (
+    "covered",
     "demo_weights",
     "edited",
     "empty_mask",

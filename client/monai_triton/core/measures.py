@@ -3,13 +3,16 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from nibabel.affines import apply_affine
+from numpy.typing import NDArray
 
 from monai_triton.core.card import CardLabel
 from monai_triton.core.geometry import Affine, voxel_ml
 from monai_triton.core.report import LabelEntry, SegmentationReport
+from monai_triton.core.scan import Scan
 
 
 @dataclass(frozen=True)
@@ -65,3 +68,19 @@ def label_entry(
         entry["centroid_mm"] = apply_affine(affine, voxels.centre).round(3).tolist()
         entry["extent_mm"] = (abs(affine[:3, :3]) @ (stop - first)).round(3).tolist()
     return entry
+
+
+def voxels_of(label: CardLabel, voxels: NDArray[Any]) -> NDArray[np.intp]:
+    """Return a label's flat indices. The transpose has the order in memory, and so is quicker."""
+    return np.flatnonzero(label["value"] == voxels[label["channel"]].T)
+
+
+def measured(label: CardLabel, at: NDArray[np.intp], scan: Scan) -> LabelEntry:
+    """Return the measures of a label that lies at these flat indices, as the server gives them."""
+    intensities = scan.voxels[0] if scan.voxels.ndim == 4 else scan.voxels
+    indices, voxels = np.unravel_index(at, scan.shape, order="F"), None
+    if len(at):
+        box = [slice(axis.min(), axis.max() + 1) for axis in indices]
+        mean = float(intensities[indices].mean(dtype=np.float64))
+        voxels = LabelVoxels(len(at), box, [axis.mean() for axis in indices], mean)
+    return label_entry(label, voxels, scan.shape, None if scan.picture else scan.affine)

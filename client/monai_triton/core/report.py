@@ -154,6 +154,15 @@ class SegmentationReport(Report):
     subset: NotRequired[Subset]
     transport: NotRequired[str]
     transport_reason: NotRequired[str]
+    # Of a mask that the client has merged. It has no version or weights of its own: 0, and None.
+    merged: NotRequired[list["MergedPart"]]
+
+
+class MergedPart(TypedDict):
+    """One of the models of a merged mask."""
+
+    offset: int  # that is added to its labels' values
+    report: SegmentationReport  # of its own mask
 
 
 class ModelAnswer(TypedDict, total=False):
@@ -195,6 +204,11 @@ def cut_by_crop(label: str) -> ReportWarning:
     return warning("touches_crop", f"{label} is cut by the model's crop; its volume is too low")
 
 
+def covered(label: str) -> ReportWarning:
+    """Return the warning for a label of a merged mask that has lost voxels to a later model."""
+    return warning("covered", f"{label} is covered by a later model's label; its volume is too low")
+
+
 def has_warning(report: Report, code: str) -> bool:
     """Return whether one of the report's warnings has this code."""
     return any(entry["code"] == code for entry in report["warnings"])
@@ -205,15 +219,33 @@ def versions_of(report: Report) -> dict[str, str]:
     return {**report.get("versions", {}), "client": VERSION}
 
 
+def makers_of(report: SegmentationReport) -> list[SegmentationReport]:
+    """Return the report of each model that has a part in the mask."""
+    return [part["report"] for part in report.get("merged", [])] or [report]
+
+
+def maker_of(report: SegmentationReport, label: CardLabel) -> tuple[SegmentationReport, str]:
+    """Return the report of the model that made a label, and that model's name for the label."""
+    for part in report.get("merged", []):
+        for own in part["report"]["labels"]:
+            if (own["channel"], own["value"] + part["offset"]) == (
+                label["channel"],
+                label["value"],
+            ):
+                return part["report"], own["name"]
+    return report, label["name"]
+
+
 def origin_of(report: SegmentationReport) -> str:
     """Return JSON for a mask's header that says what made it, without any text that names a patient."""
+    return json.dumps({"format_version": _ORIGIN_FORMAT_VERSION, **_origin(report)})
+
+
+def _origin(report: SegmentationReport) -> dict[str, object]:
     what = ("model", "model_version", "weights")
     how = ("mode", "keep_largest", "device", "precision", "form")
-    return json.dumps(
-        {
-            "format_version": _ORIGIN_FORMAT_VERSION,
-            **{key: report.get(key) for key in (*what, *how)},
-            "versions": versions_of(report),
-            "edited": has_warning(report, "edited"),
-        }
-    )
+    made: dict[str, object] = {key: report.get(key) for key in (*what, *how)}
+    if "merged" in report:
+        parts = [{"offset": part["offset"], **_origin(part["report"])} for part in report["merged"]]
+        made = {"model": report["model"], "merged": parts}
+    return {**made, "versions": versions_of(report), "edited": has_warning(report, "edited")}

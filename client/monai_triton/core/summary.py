@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from monai_triton.core.report import (
     ReportWarning,
     SegmentationReport,
+    covered,
     cut_by_crop,
     cut_by_edge,
     has_warning,
@@ -29,7 +30,7 @@ def summary(report: SegmentationReport, most: int = 6) -> str:
 def briefly(warnings: Sequence[ReportWarning]) -> list[ReportWarning]:
     """Return the warnings for a person to read: many labels that one thing cuts share one line."""
     lines = list(warnings)
-    for unnamed in (cut_by_edge(""), cut_by_crop("")):
+    for unnamed in (cut_by_edge(""), cut_by_crop(""), covered("")):
         code, ending = unnamed["code"], unnamed["message"]
         cut = [entry["message"].removesuffix(ending) for entry in lines if entry["code"] == code]
         if len(cut) > _MOST_CUT:

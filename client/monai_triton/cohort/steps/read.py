@@ -15,8 +15,8 @@ from monai_triton.cohort.steps.send import Sender
 from monai_triton.cohort.steps.write import MaskResult, mask_checksum, names_of
 from monai_triton.core.contract import Limits
 from monai_triton.core.errors import ScanError
-from monai_triton.core.measures import LabelVoxels, label_entry
-from monai_triton.core.report import CardLabel, LabelEntry, SegmentationReport, cut_by_edge, warning
+from monai_triton.core.measures import measured, voxels_of
+from monai_triton.core.report import LabelEntry, SegmentationReport, cut_by_edge, warning
 from monai_triton.core.scan import Scan
 from monai_triton.formats.kinds import DICOM_FORMATS, PER_LABEL
 from monai_triton.formats.outputs import ours
@@ -145,9 +145,9 @@ class EarlierResult:
         voxels, differing = result.voxels, []
         for name, at in drawn.items():
             label = self._labels[name]
-            if np.array_equal(at, _voxels_of(label, voxels)):
+            if np.array_equal(at, voxels_of(label, voxels)):
                 result = replace(result, in_place={**result.in_place, name: self.digests[name]})
-            elif not (result.changed and _agree([_measured(label, at, scan)], [label])):
+            elif not (result.changed and _agree([measured(label, at, scan)], [label])):
                 differing.append(name)
         if differing and result.changed:
             raise self._in_different_ways([*self._changed, *differing])
@@ -210,22 +210,7 @@ def _is_same_mask(
 
 def _measure(mask: OutputMask, scan: Scan) -> _Labels:
     """Return the `labels` of a report, as the server would give them."""
-    return [_measured(label, _voxels_of(label, mask.voxels), scan) for label in mask.labels]
-
-
-def _voxels_of(label: CardLabel, voxels: NDArray[Any]) -> NDArray[np.intp]:
-    """Return a label's flat indices. The transpose has the order in memory, and so is quicker."""
-    return np.flatnonzero(label["value"] == voxels[label["channel"]].T)
-
-
-def _measured(label: CardLabel, at: NDArray[np.intp], scan: Scan) -> LabelEntry:
-    intensities = scan.voxels[0] if scan.voxels.ndim == 4 else scan.voxels
-    indices, voxels = np.unravel_index(at, scan.shape, order="F"), None
-    if len(at):
-        box = [slice(axis.min(), axis.max() + 1) for axis in indices]
-        mean = float(intensities[indices].mean(dtype=np.float64))
-        voxels = LabelVoxels(len(at), box, [axis.mean() for axis in indices], mean)
-    return label_entry(label, voxels, scan.shape, None if scan.picture else scan.affine)
+    return [measured(label, voxels_of(label, mask.voxels), scan) for label in mask.labels]
 
 
 def _agree(first: _Labels, second: _Labels) -> bool:

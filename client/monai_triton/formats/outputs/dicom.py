@@ -45,7 +45,7 @@ def encode_dicom(
         derivation = Derivation(mask, scan, report, run)
         dataset = _build(format, derivation, seg)
         others = dataset.get("ContributingEquipmentSequence", [])
-        dataset.ContributingEquipmentSequence = [*others, derivation.equipment()]
+        dataset.ContributingEquipmentSequence = [*others, *derivation.equipment()]
         scan.source.shorten_names(dataset)
         dataset.save_as(buffer, enforce_file_format=True)
     except MonaiTritonError:

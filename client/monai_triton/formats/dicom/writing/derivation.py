@@ -4,6 +4,7 @@ Nothing is copied from the source's headers but what `SourceSeries` cleaned and 
 """
 
 import re
+from collections.abc import Container
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,7 +16,13 @@ from pydicom.sr.codedict import codes
 from pydicom.sr.coding import Code
 
 from monai_triton.core.digests import sha256
-from monai_triton.core.report import SegmentationReport, has_warning, versions_of
+from monai_triton.core.report import (
+    SegmentationReport,
+    has_warning,
+    maker_of,
+    makers_of,
+    versions_of,
+)
 from monai_triton.formats.dicom.patients import PatientIdentifiers
 from monai_triton.formats.dicom.slices import Slice
 from monai_triton.formats.dicom.source import SourceSeries, long_string, usable_uid
@@ -63,6 +70,8 @@ class WrittenSegment:
     colour: tuple[int, int, int]
     channel: int
     value: int
+    made_by: SegmentationReport  # which in a merged mask is one of its models
+    own_name: str  # as that model calls it
 
     def __repr__(self) -> str:
         """Return the text that goes into UIDs, which must not follow the name of this class."""
@@ -93,12 +102,38 @@ def describe(report: SegmentationReport, run: NodeRun, headline: str = "") -> st
     """Return a SeriesDescription. The headline leads, if it cuts off only the source's description."""
     use = "DEMO, not for real scans" if has_warning(report, "demo_weights") else "Research only"
     use += ", doubtful" * bool(report.get("accepted")) + ", edited" * has_warning(report, "edited")
+    if has_warning(report, "organ_not_found"):  # or it would look like a finding of nothing
+        found = any(entry["voxels"] for entry in report["labels"])
+        use += ", incomplete" if found else ", organ not found"
     use += f", run {run.count}" * (run.count > 1)
     start = long_string(f"{use}: {report['model']}").encode()
     text = start[: _DESCRIPTION_BYTES - len(run.series)].decode(errors="ignore") + run.series
     if headline and (longer := f"{headline}; {text}") == long_string(longer):
         text = longer
     return long_string(f"{text} {run.description}")
+
+
+def algorithm_of(report: SegmentationReport) -> tuple[str, str]:
+    """Return the name of a segment's algorithm, which is its model, and as its version the weights."""
+    return long_string(report["model"]), str(report["weights"]["sha256"] or "unknown")
+
+
+def remarks(report: SegmentationReport, without: Container[str] = ()) -> str:
+    """Return the warnings' codes. Their messages may name a file, and so a patient."""
+    given = dict.fromkeys(w["code"] for w in report["warnings"] if w["code"] not in without)
+    return f"Warnings: {', '.join(given)}" if given else ""
+
+
+def _equipment(report: SegmentationReport) -> Dataset:
+    name, weights = algorithm_of(report)
+    model = f"model version {report['model_version']}, weights SHA-256 {weights}"
+    return item(
+        PurposeOfReferenceCodeSequence=[code_item(codes.DCM.ProcessingEquipment)],
+        Manufacturer=PRODUCT,
+        ManufacturerModelName=name,
+        SoftwareVersions=[long_string(" ".join(each)) for each in versions_of(report).items()],
+        ContributionDescription=f"{model}, {report['mode']} mode",
+    )
 
 
 class Derivation:
@@ -109,8 +144,6 @@ class Derivation:
     ) -> None:
         self.stack, self.source = scan.stack, scan.source
         self.report, self._run = report, run or NodeRun()
-        self.model = long_string(report["model"])
-        self.weights = str(report["weights"]["sha256"] or "unknown")
         self.algorithm_type = "SEMIAUTOMATIC" if has_warning(report, "edited") else "AUTOMATIC"
         self._labels = [
             np.ascontiguousarray(self.stack.to_slices(channel))
@@ -121,7 +154,11 @@ class Derivation:
         # An empty mask still describes a segment; an absent label among others is left out.
         self.segments = [
             WrittenSegment(
-                long_string(entry["name"]), label_colour(number), entry["channel"], entry["value"]
+                long_string(entry["name"]),
+                label_colour(number),
+                entry["channel"],
+                entry["value"],
+                *maker_of(report, entry),
             )
             for number, entry in [e for e in entries if e[1]["voxels"]] or entries[:1]
         ]
@@ -156,22 +193,9 @@ class Derivation:
         """Return a number above the scanner's own series, and above those of earlier runs."""
         return 9000 + 10 * max(self._run.count - 1, 0) + last_digit
 
-    def remarks(self, without: str = "") -> str:
-        """Return the warnings' codes. Their messages may name a file, and so a patient."""
-        given = dict.fromkeys(w["code"] for w in self.report["warnings"] if w["code"] != without)
-        return f"Warnings: {', '.join(given)}" if given else ""
-
-    def equipment(self) -> Dataset:
-        """Return an item of ContributingEquipmentSequence: the model, weights and programs."""
-        report = self.report
-        model = f"model version {report['model_version']}, weights SHA-256 {self.weights}"
-        return item(
-            PurposeOfReferenceCodeSequence=[code_item(codes.DCM.ProcessingEquipment)],
-            Manufacturer=PRODUCT,
-            ManufacturerModelName=self.model,
-            SoftwareVersions=[long_string(" ".join(each)) for each in versions_of(report).items()],
-            ContributionDescription=f"{model}, {report['mode']} mode",
-        )
+    def equipment(self) -> list[Dataset]:
+        """Return the items of ContributingEquipmentSequence: each model, its weights and programs."""
+        return [_equipment(report) for report in makers_of(self.report)]
 
     def uid(self, purpose: str) -> uid.UID:
         """Return a UID that depends only on the result, so storing it twice makes one series."""
@@ -188,6 +212,7 @@ class Derivation:
             entropy.append(str(lowest))  # another volume of the same file
         if "subset" in self.report:  # the same voxels may be described as other segments
             entropy.append(str(self.segments))
+        entropy += [str(part["report"]["weights"]) for part in self.report.get("merged", [])]
         if self._run.count:  # a series may come again under a corrected patient or study
             whose = [self.source.attributes[key] for key in ("PatientID", "StudyInstanceUID")]
             entropy.append(ascii([self._run.count, *whose]))

@@ -10,7 +10,13 @@ from pydicom import Dataset, FileMetaDataset, uid
 
 from monai_triton.core import VERSION
 from monai_triton.formats.dicom.writing.anatomy import anatomy_of
-from monai_triton.formats.dicom.writing.derivation import PRODUCT, Derivation, WrittenSegment, item
+from monai_triton.formats.dicom.writing.derivation import (
+    PRODUCT,
+    Derivation,
+    WrittenSegment,
+    algorithm_of,
+    item,
+)
 
 _STUDY_CLASS = "1.2.840.10008.3.1.2.3.1"
 
@@ -43,6 +49,7 @@ def build(derivation: Derivation) -> Dataset:
                 ReferencedFrameOfReferenceUID=source["FrameOfReferenceUID"],
                 ROIName=segment.name,
                 ROIGenerationAlgorithm=derivation.algorithm_type,
+                ROIGenerationDescription=algorithm_of(segment.made_by)[0],
             )
             for number, segment in numbered
         ],
@@ -62,7 +69,7 @@ def _observation(number: int, segment: WrittenSegment) -> Dataset:
         RTROIInterpretedType="ORGAN",
         ROIInterpreter=None,
     )
-    if anatomy := anatomy_of(segment.name):
+    if anatomy := anatomy_of(segment.own_name):
         observation.update(anatomy.as_attributes("RTROIIdentificationCodeSequence"))
     return observation
 

@@ -12,7 +12,14 @@ from pydicom.valuerep import format_number_as_ds
 
 from monai_triton.core import VERSION
 from monai_triton.formats.dicom.writing.anatomy import UNKNOWN, anatomy_of
-from monai_triton.formats.dicom.writing.derivation import PRODUCT, Derivation, WrittenSegment, item
+from monai_triton.formats.dicom.writing.derivation import (
+    PRODUCT,
+    Derivation,
+    WrittenSegment,
+    algorithm_of,
+    item,
+    remarks,
+)
 
 # With more segments, only the first keeps its empty frames: 117 full ones take 4 MB a slice.
 _MOST_FULL_SEGMENTS = 16
@@ -49,8 +56,8 @@ def build(derivation: Derivation) -> Dataset:
     instances = list({image.ReferencedSOPInstanceUID: image for image in images}.values())
     seg.ReferencedSeriesSequence[0].ReferencedInstanceSequence = instances
     seg.SourceImageSequence = instances
-    if remarks := derivation.remarks():
-        seg.ImageComments = remarks
+    if comment := remarks(derivation.report):
+        seg.ImageComments = comment
     if len(derivation.segments) > 1:
         _add_further_segments(seg, derivation, indices)
     return seg
@@ -85,7 +92,8 @@ def _stand_ins(derivation: Derivation) -> list[Dataset]:
 def _describe(
     number: int, segment: WrittenSegment, derivation: Derivation
 ) -> highdicom.seg.SegmentDescription:
-    anatomy = anatomy_of(segment.name) or UNKNOWN
+    anatomy = anatomy_of(segment.own_name) or UNKNOWN
+    model, weights = algorithm_of(segment.made_by)
     description = highdicom.seg.SegmentDescription(
         segment_number=number,
         segment_label=segment.name,
@@ -93,9 +101,7 @@ def _describe(
         segmented_property_type=anatomy.type,
         algorithm_type=derivation.algorithm_type,
         algorithm_identification=highdicom.AlgorithmIdentificationSequence(
-            name=derivation.model,
-            family=codes.DCM.ArtificialIntelligence,
-            version=derivation.weights,
+            name=model, family=codes.DCM.ArtificialIntelligence, version=weights
         ),
         display_color=highdicom.color.CIELabColor.from_rgb(*segment.colour),
     )

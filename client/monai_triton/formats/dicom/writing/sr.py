@@ -1,6 +1,6 @@
 """A DICOM measurement report (TID 1500) with the volume of each segment of a SEG."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from highdicom import sr
 from pydicom import Dataset, uid
@@ -8,10 +8,24 @@ from pydicom.sr.codedict import codes
 from pydicom.sr.coding import Code
 
 from monai_triton.core import VERSION
-from monai_triton.core.report import LabelEntry, cut_by_edge
+from monai_triton.core.report import (
+    LabelEntry,
+    SegmentationReport,
+    covered,
+    cut_by_crop,
+    cut_by_edge,
+    has_warning,
+    maker_of,
+)
 from monai_triton.formats.dicom.source import long_string
 from monai_triton.formats.dicom.writing.anatomy import UNKNOWN, anatomy_of
-from monai_triton.formats.dicom.writing.derivation import PRODUCT, Derivation, item
+from monai_triton.formats.dicom.writing.derivation import (
+    PRODUCT,
+    Derivation,
+    algorithm_of,
+    item,
+    remarks,
+)
 
 _MILLILITRE = Code("mL", "UCUM", "milliliter")
 _PROCEDURES = {
@@ -20,6 +34,7 @@ _PROCEDURES = {
     "PT": Code("44136-0", "LN", "PET unspecified body region"),
 }
 _ANY_PROCEDURE = Code("363679005", "SCT", "Imaging procedure")
+_OF_ONE_LABEL = ("touches_edge", "touches_crop")  # the warnings that its own group states
 
 
 def build(derivation: Derivation, seg: Dataset, labels: Mapping[int, LabelEntry]) -> Dataset:
@@ -42,11 +57,12 @@ def build(derivation: Derivation, seg: Dataset, labels: Mapping[int, LabelEntry]
     ]
     # The volumes are of the scan's grid, where an edit may miss every slice that the SEG has.
     measures = [(n, e["name"], e["volume_ml"], e["touches_edge"]) for n, e in labels.items()]
-    stated = ascii([seg.SOPInstanceUID, measures, derivation.remarks()])
+    stated = ascii([seg.SOPInstanceUID, measures, remarks(derivation.report)])
     # A lone label's volume leads the description, since some viewers list what they cannot show.
     label, *others = labels.values()
-    over = "over " * label["touches_edge"]
-    headline = f"{label['name']} {over}{label['volume_ml'] or 0:.1f} ml"
+    over = "over " * any(_shortfalls(derivation.report, label))
+    volume_ml = None if others else label["volume_ml"]
+    headline = "" if volume_ml is None else f"{label['name']} {over}{volume_ml:.1f} ml"
     return sr.ComprehensiveSR(
         evidence=[
             item(**source.attributes, SeriesInstanceUID=s, SOPClassUID=c, SOPInstanceUID=i)
@@ -59,7 +75,7 @@ def build(derivation: Derivation, seg: Dataset, labels: Mapping[int, LabelEntry]
         instance_number=1,
         manufacturer=PRODUCT,
         software_versions=VERSION,
-        series_description=derivation.description("" if others else headline),
+        series_description=derivation.description(headline),
         specific_character_set="ISO_IR 192",
         is_complete=True,
     )
@@ -68,8 +84,9 @@ def build(derivation: Derivation, seg: Dataset, labels: Mapping[int, LabelEntry]
 def _group(
     derivation: Derivation, seg: Dataset, number: int, label: LabelEntry
 ) -> sr.VolumetricROIMeasurementsAndQualitativeEvaluations:
-    name = long_string(label["name"])
-    anatomy = anatomy_of(name) or UNKNOWN
+    name, volume_ml = long_string(label["name"]), label["volume_ml"]
+    made_by, own_name = maker_of(derivation.report, label)
+    anatomy = anatomy_of(own_name) or UNKNOWN
     site = sr.FindingSite(anatomy.region or anatomy.type, anatomy.side)
     group = sr.VolumetricROIMeasurementsAndQualitativeEvaluations(
         tracking_identifier=sr.TrackingIdentifier(derivation.uid(f"segment {number}"), name),
@@ -82,10 +99,26 @@ def _group(
         finding_category=anatomy.category,
         finding_type=anatomy.type,
         finding_sites=[site] if anatomy.region or anatomy.side else None,
-        algorithm_id=sr.AlgorithmIdentification(derivation.model, derivation.weights),
-        measurements=[sr.Measurement(codes.SCT.Volume, label["volume_ml"] or 0.0, _MILLILITRE)],
+        algorithm_id=sr.AlgorithmIdentification(*algorithm_of(made_by)),
+        measurements=(
+            None
+            if volume_ml is None
+            else [sr.Measurement(codes.SCT.Volume, volume_ml, _MILLILITRE)]
+        ),
     )
-    cut = cut_by_edge(name)["message"] if label["touches_edge"] else ""
-    for remark in filter(None, (cut, derivation.remarks(without="touches_edge"))):
-        group[0].ContentSequence.append(sr.TextContentItem(codes.DCM.Comment, remark, "CONTAINS"))
+    comments = [*_shortfalls(derivation.report, label), remarks(made_by, _OF_ONE_LABEL)]
+    for comment in filter(None, comments):
+        group[0].ContentSequence.append(sr.TextContentItem(codes.DCM.Comment, comment, "CONTAINS"))
     return group
+
+
+def _shortfalls(report: SegmentationReport, label: LabelEntry) -> Iterator[str]:
+    """Yield each reason why the label's volume is too low, or is not known."""
+    name, (made_by, own_name) = long_string(label["name"]), maker_of(report, label)
+    if has_warning(made_by, "organ_not_found"):
+        yield f"{name} was not measured, since the organ that the model looks in was not found"
+    if label["touches_edge"]:
+        cut = cut_by_crop if cut_by_crop(own_name) in made_by["warnings"] else cut_by_edge
+        yield cut(name)["message"]
+    if covered(label["name"]) in report["warnings"]:
+        yield covered(name)["message"]
