@@ -11,12 +11,17 @@ import torch
 from nibabel.orientations import axcodes2ornt, io_orientation, ornt_transform
 
 from monai_triton.core.contract import Limits
+from monai_triton.core.errors import MonaiTritonError
 from monai_triton.core.geometry import Affine, permuted
 from monai_triton.core.scan import Scan
+from monai_triton.core.summary import some
 from monai_triton.finding.reading import read_scan
 from monai_triton_server.demo.phantom import AIR_HU, centred_affine, make_phantom
 from monai_triton_server.engine.geometry.prepare import prepare
+from monai_triton_server.engine.mask.regions import Mask
+from monai_triton_server.engine.mask.vicinity import box_around
 from monai_triton_server.engine.scores import Network, on_slices
+from monai_triton_server.engine.segment import ScanRequest, Segmenter
 from monai_triton_server.plan.grid import Grid
 from monai_triton_server.plan.ops.geometric import Reorient
 from monai_triton_server.plan.ops.resizing import PermuteAxes
@@ -62,6 +67,32 @@ def given_scan(plan: Plan, paths: Sequence[Path], order: str | None, folder: Pat
     if as_they_are and not order and 1 not in scan.shape:
         return CheckScan(scan, [path.absolute() for path in paths], synthetic=False)
     scan = replace(scan, affine=scan.affine_for_model)
+    return CheckScan(scan, _write(plan, scan, order, folder / "theirs"), synthetic=False)
+
+
+def cropped_scan(
+    plan: Plan, paths: Sequence[Path], networks: Sequence[Network], order: str | None, folder: Path
+) -> CheckScan:
+    """Read the user's scan, and cut it as the plan would. `networks` are those of its stages."""
+    scan, remaining = _read(plan, paths), iter(networks)
+    scan = replace(scan, affine=scan.affine_for_model)
+    assert scan.affine is not None
+    voxels = np.array(scan.voxels, np.float32, order="C").reshape(-1, *scan.shape)
+    grid, request = (
+        Grid(scan.shape, scan.affine),
+        ScanRequest(torch.from_numpy(voxels), scan.affine),
+    )
+    for stage in plan.stages:
+        own = [next(remaining) for each in stage.plan.chain for _ in each.networks]
+        if stage.crop:
+            found = Segmenter(stage.plan, torch.device("cpu"))(request, own).mask
+            if not (box := box_around(Mask(found, grid), stage.crop)):
+                names = some([label.name for label in stage.crop.labels])
+                raise MonaiTritonError(
+                    f"{stage.name} finds no {names} in {scan.name}; give --check-scan another scan"
+                )
+            grid = grid.boxed([(side.start, side.stop) for side in box])
+            scan = replace(scan, voxels=voxels[(slice(None), *box)], affine=grid.affine)
     return CheckScan(scan, _write(plan, scan, order, folder / "theirs"), synthetic=False)
 
 

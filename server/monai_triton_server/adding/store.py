@@ -4,6 +4,7 @@
 """
 
 import copy
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -37,6 +38,7 @@ class Destination:
     version: int  # the number for a new version
     filling: bool  # a checkout has that version's folders already, without weights
     archive: Path | None  # the repository's monai.tar.gz
+    found: Survey
 
     @classmethod
     def of(cls, repository: Path, fresh: list[layout.ModelConfig]) -> "Destination":
@@ -55,17 +57,26 @@ class Destination:
         removed = Removed.read(repository).highest_version  # clients may still pin those
         numbers |= {removed.get(model.name, 0) for model in (pipeline, network)}
         version = 1 if filling else max(numbers) + 1
-        return cls(models, existing, version, filling, find_archive(found))
+        return cls(models, existing, version, filling, find_archive(found), found)
 
-    def store(self) -> None:
+    def stage_network(self, fresh: layout.ModelConfig, files: Mapping[str, Content]) -> NewModel:
+        """Return a stage's network as a new version. Its model is there already only after damage."""
+        folder = self.existing.folder.with_name(fresh.name)
+        if _is_taken(folder) and not (folder / layout.CONFIG).exists():
+            raise MonaiTritonError(f"{folder} is in the way, so nothing was added; move it away")
+        model = _with_owners_edits(folder, fresh, served=True)
+        model.files, model.version = dict(files), max(versions(folder), default=0) + 1
+        return model
+
+    def store(self, stage_networks: Sequence[NewModel] = ()) -> None:
         """Write what differs from the disk.
 
-        A pipeline's version comes after its network's, so that it is never there without it. In
+        A pipeline's version comes after its networks', so that it is never there without them. In
         a checkout's empty first version the network comes last, as it makes the pair load.
         """
         network, pipeline, *steps = self.models
         changes = Transaction(network.folder.parent)
-        present = [model for model in self.models if model.folder.exists()]
+        present = [model for model in (*stage_networks, *self.models) if model.folder.exists()]
         for model in present:
             if model.replaces_config:
                 _fill(changes, model.folder / layout.CONFIG, layout.config_text(model.config))
@@ -73,7 +84,10 @@ class Destination:
                 changes.put_config(model.folder, model.config)
             for file, content in model.replaced.items():
                 changes.put_file(file, content)
-        for model in [pipeline, network, *steps] if self.filling else self.models:
+        for model in [
+            *stage_networks,
+            *([pipeline, network, *steps] if self.filling else self.models),
+        ]:
             folder = model.folder / str(model.version)
             if model not in present:
                 _put_model(changes, model, self._links(model))
@@ -163,9 +177,15 @@ def _is_taken(folder: Path) -> bool:
 
 
 def _belongs_to(network: str, pipeline: ModelFolder, models: Survey) -> bool:
-    calls = (call for model in models.values() for call in model.network_calls)
-    if callers := {call.caller.parent for call in calls if call.model == network}:
+    calls = [c for model in models.values() for c in model.network_calls if c.model == network]
+    if callers := {call.caller.parent for call in calls if not call.is_stage}:
         return pipeline.folder in callers
+    if calls:  # the pipeline was removed, and its network stayed as the stage of another
+        specs = (own for model in models.values() for s in model.specs.values() for own in s.chain)
+        stages = (stage for spec in specs for stage in spec.stages)
+        return any(
+            (s.name, s.pipeline.network.model) == (pipeline.folder.name, network) for s in stages
+        )
     # If the pipeline's versions were all removed, an empty network that nothing calls is its own.
     is_empty = network in models and not models[network].stamps
     return pipeline.kind == "pipeline" and not pipeline.specs and is_empty

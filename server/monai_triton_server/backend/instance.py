@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import ctypes
 import json
 from collections.abc import Callable, Iterable, Sequence
@@ -11,11 +12,12 @@ from typing import TypeVar, cast
 import triton_python_backend_utils as pb_utils
 from typing_extensions import override
 
-from monai_triton.core.contract import REPORT
+from monai_triton.core.errors import MonaiTritonError
 from monai_triton.core.model_info import ModelInfo
 from monai_triton.core.report import ClassificationReport, SegmentationReport
 from monai_triton_server.backend import failures, tensors
 from monai_triton_server.backend.heap import Heap
+from monai_triton_server.backend.rooms import PipelineRooms
 from monai_triton_server.backend.tensors import Outputs, Requests, Responses
 from monai_triton_server.engine.observer import Observer
 
@@ -87,17 +89,27 @@ class ModelInstance:
         self.limits = self.info.limits
         self.device, note = tensors.prepare_device(args)
         self.heap = Heap(self.device)
+        self.rooms = PipelineRooms()
+        self.heap.on_rest(self.rooms.release)
         self.fallbacks = [note] if note else []  # each of which every report mentions
         self.metrics = Metrics(self.name, self.version)
+
+    def as_guest(self, folder: Path) -> ModelInstance:
+        """Return the instance as the version of another model, in this `folder`, that runs here."""
+        guest = copy.copy(self)
+        guest.folder, guest.name, guest.version = folder, folder.parent.name, folder.name
+        guest.metrics = Metrics(guest.name, guest.version)
+        guest.metrics.close()  # it may be dropped at any time
+        return guest
 
     def fall_back(self, note: str) -> None:
         """Log that something runs elsewhere than it should, and say so in every report."""
         self.fallbacks.append(tensors.log_fallback(self.name, note))
 
-    def finish(
+    def count(
         self, report: SegmentationReport | ClassificationReport, shape: Sequence[int]
-    ) -> pb_utils.Tensor:
-        """Count and log an answered request, and return its REPORT tensor."""
+    ) -> None:
+        """Count and log an answered request."""
         for stage, seconds in report["seconds"].items():
             self.metrics.record("stage_seconds", "stage", stage, seconds)
         for outcome, count in cast("dict[str, int]", report.get("windows", {})).items():
@@ -109,7 +121,6 @@ class ModelInstance:
             f"status=ok shape={'x'.join(map(str, shape))} mode={report.get('mode', 'exact')} "
             f"seconds={report['seconds']['total']:.3f} warnings={warnings or 'none'}"
         )
-        return tensors.json_to_triton(REPORT, report)
 
     def answer_each(
         self, requests: Iterable[_Item], answer: Callable[[_Item], Outputs]
@@ -125,10 +136,14 @@ class ModelInstance:
 
     def failure(self, error: Exception) -> pb_utils.InferenceResponse:
         """Count and log a failed request, and return its response."""
+        return failures.to_response(self.count_failure(error))
+
+    def count_failure(self, error: Exception) -> MonaiTritonError:
+        """Count and log a failed request, and return the error that its caller is told."""
         told = failures.for_caller(error, self.name, self.version)
         self.metrics.record("refusals_total", "code", told.code)
         self._log(f"status={told.code}")
-        return failures.to_response(told)
+        return told
 
     def _log(self, text: str) -> None:
         pb_utils.Logger.log_info(f"request model={self.name} version={self.version} {text}")

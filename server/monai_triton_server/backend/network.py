@@ -29,8 +29,8 @@ class BlsNetwork:
         self._network, self._version = stored.spec.network, stored.network_version
         self._stored, self._device, self._route, self._rooms = stored, device, route, rooms
         self._last_scores: torch.Tensor | None = None
-        self._ran_on: set[str] = set()
-        self._forms: set[str | None] = set()
+        self.devices: set[str] = set()  # that have run it
+        self.forms: set[str | None] = set()  # that have run; None for a file that is not known
         self._halves: list[torch.Tensor] = []
 
     def folds(self) -> list[Network]:
@@ -41,21 +41,11 @@ class BlsNetwork:
         """Return the scores of a batch, on the pipeline's device."""
         route = self._route or TensorRoute()
         answer = self.exchange(batch.cpu() if route.by_host else batch, route.by_host, fold)
-        self._ran_on.add(ran_on := route.network_device or str(answer.device))
+        self.devices.add(ran_on := route.network_device or str(answer.device))
         scores = answer.to(self._device)
         if ran_on != "cpu":
             self._halves.append(came_from_half(scores))
         return scores
-
-    @property
-    def device(self) -> str:
-        """The device that ran the network or, if it was not needed, the transforms."""
-        return ",".join(sorted(self._ran_on)) or str(self._device)
-
-    @property
-    def form(self) -> str | None:
-        """The forms of the network that ran. None if none did, or if its file is not known."""
-        return ",".join(sorted(filter(None, self._forms))) or None
 
     @functools.cached_property
     def _form_of_file(self) -> str | None:
@@ -97,7 +87,7 @@ class BlsNetwork:
         if response.has_error():
             raise self._failure(response.error().message())
         note = room.note()
-        self._forms.add(note.form if note else self._form_of_file)
+        self.forms.add(note.form if note else self._form_of_file)
         if note and note.shape:
             return room.lend(note.shape)
         scores = pb_utils.get_output_tensor_by_name(response, self._network.output)

@@ -82,9 +82,10 @@ def _weights(repository: Path) -> str:
     check_servable(repository, entries)
     problems = [line for entry in entries.values() for line in entry.complaints]
     problems += [
-        f"{name} calls {entry.network}, which is missing; add the bundle again."
+        f"{name} calls {network}, which is missing; add the model again."
         for name, entry in entries.items()
-        if entry.network and entry.network not in entries
+        for network in entry.networks
+        if network not in entries
     ]
     if left := leftovers(repository):
         problems.append(

@@ -121,9 +121,12 @@ class EmbeddedServer:
                 for (name, version), why in self._process.failures().items()
                 if version is None and name in self._loaded
             ]
-            called = {v.spec.network.model for e in entries.values() for v in e.pipelines.values()}
+            called = {call.model for entry in entries.values() for call in entry.network_calls}
             waiting = {
-                n: e.network for n, e in entries.items() if e.network not in (None, *entries)
+                name: needed
+                for name, entry in entries.items()
+                for needed in entry.networks
+                if needed not in entries
             }
             if not {*self.models, *waiting} - called:
                 raise MonaiTritonError("\n".join(lines) or "no model loaded")

@@ -2,10 +2,10 @@
 
 from typing import cast
 
-from monai_triton.core.report import LargestParts, Method
+from monai_triton.core.report import LargestParts, Method, StageEntry, VicinityEntry
 from monai_triton_server.plan.ops.decoding import KeepLargest
 from monai_triton_server.plan.ops.ensemble import Vote
-from monai_triton_server.plan.plan import Plan
+from monai_triton_server.plan.plan import Around, EarlierStage, Plan
 from monai_triton_server.plan.stored import About
 
 
@@ -26,7 +26,31 @@ def method_of(plan: Plan, about: About) -> Method:
         "blending": "gaussian" if tiling.step else tiling.mode,
         "largest_parts": [_largest_parts(op, plan) for op in plan.filters],
     }
+    if plan.stages:
+        method["stages"] = list(map(_stage_entry, plan.stages))
+    if plan.cleanup:
+        names = {label.value: label.name for label in plan.labels}
+        method["cleanup"] = [op.sentence(names) for op in plan.cleanup]
     return cast(Method, {**method, **about.published()})
+
+
+def _stage_entry(stage: EarlierStage) -> StageEntry:
+    plan = stage.plan
+    method, weights = method_of(plan, About()), plan.weights.published()
+    entry: StageEntry = {"name": stage.name, "weights": weights, "method": method}
+    if stage.crop:
+        entry["crop"] = _vicinity(stage.crop)
+    if stage.confine:
+        entry["confine"] = _vicinity(stage.confine)
+    if stage.channels:
+        entry["channels"] = True
+    if stage.averaged:
+        entry["averaged"] = True
+    return entry
+
+
+def _vicinity(around: Around) -> VicinityEntry:
+    return {"labels": [label.name for label in around.labels], "margin_mm": around.margin_mm}
 
 
 def _largest_parts(op: KeepLargest, plan: Plan) -> LargestParts:

@@ -1,11 +1,13 @@
 """Following a run: its time, its progress, and whether anyone still waits for it."""
 
+import itertools
 import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, TypeVar
 
 import torch
+from typing_extensions import override
 
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.engine.geometry.boxes import Box
@@ -15,6 +17,7 @@ Stage = Literal["pre", "network", "post"]
 _T = TypeVar("_T")
 # For the progress: a network's voxel takes about as long as so many scores on their way back.
 _RESTORED_PER_VOXEL = 800
+_STEPS = 1000  # in which the progress of several models is told
 
 
 class CancelledError(MonaiTritonError):
@@ -49,6 +52,39 @@ class Observer:
         return {stage: round(seconds, 5) for stage, seconds in stages.items()}
 
 
+class ShareOfRun(Observer):
+    """Follows one model among several, whose progress is the `whole` run's from `first` to `last`."""
+
+    def __init__(self, whole: Observer, first: float, last: float) -> None:
+        super().__init__()
+        self._whole, self._first, self._last = whole, first, last
+
+    @override
+    def timed(self, stage: Stage, seconds: float) -> None:
+        super().timed(stage, seconds)
+        self._whole.timed(stage, seconds)
+
+    @override
+    def progressed(self, done: float, total: int) -> None:
+        share = self._first + (self._last - self._first) * done / max(done, total, 1)
+        self._whole.progressed(share * _STEPS, _STEPS)
+
+    @override
+    def add_box(self, box: Box, scores: torch.Tensor) -> None:
+        if self._last == 1:  # a chain's scores are those of its last stage
+            self._whole.add_box(box, scores)
+
+    @override
+    def is_cancelled(self) -> bool:
+        return self._whole.is_cancelled()
+
+
+def shares_of(whole: Observer, works: Sequence[float]) -> list[Observer]:
+    """Return an observer for each of the models that run in turn, and take about so much work."""
+    ends = [0.0, *itertools.accumulate(works)]
+    return [ShareOfRun(whole, a / ends[-1], b / ends[-1]) for a, b in itertools.pairwise(ends)]
+
+
 class StageTimer:
     """Times a run's stages and counts its windows, and tells an observer of both."""
 
@@ -67,6 +103,11 @@ class StageTimer:
         for turn, share in enumerate(shares, 1):
             self._turn, self._turns = turn, len(shares)
             yield share
+
+    def go_on(self, observer: Observer, windows: int) -> None:
+        """Go on with another observer, after earlier stages that have run so many windows."""
+        self.observer, self._last = observer, time.perf_counter()
+        self.windows_done += windows
 
     def lap(self, stage: Stage) -> None:
         """Book the time since the last lap, queued kernels included, to `stage`."""

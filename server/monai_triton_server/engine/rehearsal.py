@@ -19,6 +19,8 @@ _AIR_TO_METAL_HU = (-1000, 3000)
 
 def rehearse(plan: Plan, device: torch.device) -> tuple[float, float]:
     """Segment a small scan with a made-up network. Return the range of that network's input."""
+    for stage in plan.stages:  # each alone, since a made-up network finds no organ to crop to
+        rehearse(stage.plan, device)
     seen = []
 
     def two_parts(classes: int, batch: torch.Tensor) -> torch.Tensor:
@@ -35,7 +37,8 @@ def rehearse(plan: Plan, device: torch.device) -> tuple[float, float]:
 
     # One small window, whatever the model's are.
     tiling = Tiling(slice_axis=2 if plan.planar else None)
-    whole = replace(plan, parts=tuple(replace(part, tiling=tiling) for part in plan.parts))
+    parts = tuple(replace(part, tiling=tiling) for part in plan.parts)
+    whole = replace(plan, parts=parts, stages=())
     networks = [functools.partial(two_parts, network.out_channels) for network in plan.networks]
     shape = (len(plan.input.channels), *_SHAPE[:2], 1 if plan.planar else _SHAPE[2])
     try:

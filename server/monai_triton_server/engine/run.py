@@ -1,7 +1,7 @@
 """The run of a plan's parts: prepare the image, pass windows over it, and decode their scores."""
 
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -12,7 +12,7 @@ from monai_triton_server.engine.geometry.boxes import slab_box
 from monai_triton_server.engine.geometry.prepare import PreparedImage, prepare
 from monai_triton_server.engine.mask.decode import AddingDecoder, Decoder, as_mask, run_ops
 from monai_triton_server.engine.mask.ensemble import mean_of, vote_of
-from monai_triton_server.engine.mask.operations import merge
+from monai_triton_server.engine.mask.operations import cleaned, merge
 from monai_triton_server.engine.mask.probabilities import ProbabilityMaps
 from monai_triton_server.engine.mask.regions import Mask
 from monai_triton_server.engine.observer import StageTimer
@@ -28,8 +28,9 @@ from monai_triton_server.engine.scores import (
 from monai_triton_server.engine.tiling.gaussian import HIGHEST_IN_HALF, rounded_as_nnunet
 from monai_triton_server.plan.grid import Grid
 from monai_triton_server.plan.labels import LabelPlace
+from monai_triton_server.plan.ops.decoding import Activate
 from monai_triton_server.plan.ops.ensemble import Mean
-from monai_triton_server.plan.plan import Ensemble, Part, Plan
+from monai_triton_server.plan.plan import Ensemble, Part, Plan, Probabilities
 from monai_triton_server.plan.stored import Label
 
 _UNAVAILABLE = {
@@ -40,21 +41,24 @@ _UNAVAILABLE = {
 }
 
 
-class ScanRun:
-    """One request's run through a plan. `mode` is the mode that has made the mask."""
+@dataclass(frozen=True)
+class Wanted:
+    """What is wanted of a plan's run."""
 
-    def __init__(
-        self,
-        plan: Plan,
-        timer: StageTimer,
-        mode: Mode,
-        places: Collection[LabelPlace] | None,
-        keep_largest: bool,
-        maps_of: Sequence[Label],
-    ) -> None:
-        """`places` are the wanted labels', or None for all. `maps_of` get probabilities."""
-        self._plan, self._timer, self._wanted_mode = plan, timer, mode
-        self._places, self._keep_largest, self._maps_of = places, keep_largest, maps_of
+    mode: Mode
+    keep_largest: bool
+    places: frozenset[LabelPlace] | None = None  # of the wanted labels; None: all
+    maps_of: tuple[Label, ...] = ()  # these get probabilities
+    every_class: bool = False  # each class gets them instead, in float32, for an ensemble's mean
+
+
+class ScanRun:
+    """One run through a plan's own parts. `mode` is the mode that has made the mask."""
+
+    def __init__(self, plan: Plan, timer: StageTimer, wanted: Wanted) -> None:
+        self._plan, self._timer, self._wanted = plan, timer, wanted
+        self._wanted_mode, self._keep_largest = wanted.mode, wanted.keep_largest
+        self._places = None if plan.cleanup else wanted.places  # a clean-up reads all the labels
         self.mode: Mode = "exact"
         self.warnings: list[ReportWarning] = []
         self.probabilities: torch.Tensor | None = None
@@ -66,6 +70,9 @@ class ScanRun:
         if not (shared := prepare(self._plan.shared, scan, grid)):
             return Mask.empty(self._plan, grid, scan.device)
         mask = merge(self._masks(networks, shared.image, shared.grid))
+        mask = cleaned(mask, [op for op in self._plan.cleanup if not op.on_scan_grid])
+        if self.probabilities is not None:
+            self.probabilities = shared.restore_labels(self.probabilities)
         return replace(mask, values=shared.restore_labels(mask.values), grid=grid)
 
     def _masks(self, networks: Sequence[Network], scan: torch.Tensor, grid: Grid) -> Iterator[Mask]:
@@ -91,11 +98,8 @@ class ScanRun:
         prepared = prepare(part.prepare, scan, grid)
         self._timer.lap("pre")
         if prepared is None:
-            if self._maps_of:
-                self.probabilities = scan.new_zeros((len(self._maps_of), *grid.shape)).half()
             return Mask.empty(self._plan, grid, scan.device)
-        how = part.probabilities if self._maps_of else None
-        maps = [ProbabilityMaps(how, self._maps_of, prepared)] if how else []
+        maps = self._maps(part, prepared)
         if self._wanted_mode not in part.modes and not self.warnings:
             self.warnings.append(_UNAVAILABLE[self._wanted_mode].copy())
         if part.ensemble:
@@ -103,8 +107,31 @@ class ScanRun:
         else:
             new = partial(Decoder, part.decode, part.classes, prepared)
             mask = self._decoded(part, new, prepared, folds, maps)
-        self.probabilities = maps[0].finish() if maps else None
+        if maps:
+            self._keep(part, maps[0].finish())
         return as_mask(mask, part, prepared, self._plan)
+
+    def _maps(self, part: Part, prepared: PreparedImage) -> list[ProbabilityMaps]:
+        if self._wanted.every_class:  # as nnU-Net has them
+            every = Probabilities(Activate(part.decode.has_argmax), True, False, {}, True)
+            each = [(number,) for number in range(part.classes)]
+            return [ProbabilityMaps(every, each, prepared, torch.float32)]
+        if not (how := part.probabilities):
+            return []
+        sums = [how.classes[label] for label in self._wanted.maps_of if label in how.classes]
+        return [ProbabilityMaps(how, sums, prepared)] if sums else []
+
+    def _keep(self, part: Part, maps: torch.Tensor) -> None:
+        """Put one part's maps in their places among those of all the wanted labels."""
+        wanted = self._wanted.maps_of
+        if self._wanted.every_class or len(maps) == len(wanted):
+            self.probabilities = maps
+            return
+        assert part.probabilities
+        if self.probabilities is None:
+            self.probabilities = maps.new_zeros((len(wanted), *maps.shape[1:]))
+        places = [at for at, label in enumerate(wanted) if label in part.probabilities.classes]
+        self.probabilities[places] = maps
 
     def _fold_by_fold(
         self,

@@ -1,4 +1,4 @@
-"""One scan through a plan: admit it, run each part, finish the mask, and measure it."""
+"""One scan through a plan: admit it, run its chain, and measure the mask."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,14 +11,16 @@ from monai_triton.core.contract import Limits, check_affine, format_shape
 from monai_triton.core.errors import ScanError
 from monai_triton.core.findings import REFUSED, refuse
 from monai_triton.core.geometry import Affine
-from monai_triton.core.report import LabelEntry, Mode, ReportWarning
+from monai_triton.core.report import LabelEntry, Mode, ReportWarning, cut_by_crop
 from monai_triton_server.engine import findings, memory
+from monai_triton_server.engine.chain import ChainRun, Results
 from monai_triton_server.engine.mask.measure import measure
-from monai_triton_server.engine.mask.operations import contour_of, keep_largest, keep_only
+from monai_triton_server.engine.mask.operations import contour_of, keep_only
+from monai_triton_server.engine.mask.vicinity import places_at_sides
 from monai_triton_server.engine.observer import Observer, StageTimer
-from monai_triton_server.engine.run import ScanRun
+from monai_triton_server.engine.run import Wanted
 from monai_triton_server.engine.scores import Network
-from monai_triton_server.plan.estimate import needed_bytes
+from monai_triton_server.plan.estimate import check_room
 from monai_triton_server.plan.grid import Grid
 from monai_triton_server.plan.labels import LabelPlace
 from monai_triton_server.plan.plan import Plan
@@ -63,9 +65,16 @@ class Segmenter:
 
     @torch.inference_mode()
     def __call__(
-        self, request: ScanRequest, networks: Sequence[Network], observer: Observer | None = None
+        self,
+        request: ScanRequest,
+        networks: Sequence[Network],
+        observer: Observer | None = None,
+        done: Results | None = None,
     ) -> SegmentedScan:
-        """Segment a scan. `networks` has a callable for each of the plan's networks."""
+        """Segment a scan. `networks` has a callable for each network of the plan's chain.
+
+        Models that get the same scan may share `done`, so that a stage that they share runs once.
+        """
         plan, timer = self.plan, StageTimer(observer or Observer(), self.device)
         affine = request.affine if request.affine is not None and request.affine.any() else None
         assumed = np.diag([*plan.input.typical_spacing_mm, 1.0])
@@ -78,21 +87,33 @@ class Segmenter:
         finite = scan.nan_to_num(0, 0, 0) if plan.fills_nan else scan
         warnings = [*findings.about_weights(plan)]
         warnings += findings.about_scan(plan, finite, grid, placed=affine is not None)
+        for earlier in plan.chain[1:]:
+            known = {"implausible_spacing", *(entry["code"] for entry in warnings)}  # it is coarse
+            own = finite if earlier.fills_nan else scan
+            found = findings.about_scan(earlier, own, grid, placed=affine is not None)
+            warnings += [entry for entry in found if entry["code"] not in known]
         refuse(warnings, request.accept)
 
         filtering = plan.keep_largest if request.keep_largest is None else request.keep_largest
-        places = None if wanted == plan.labels else {LabelPlace(w.channel, w.value) for w in wanted}
-        run = ScanRun(plan, timer, request.mode, places, filtering, maps_of)
-        mask = run.mask(networks, scan, grid)
-        for op in plan.finish if filtering else ():
-            mask = keep_largest(op, mask, plan)
-        if wanted != plan.labels:
+        places = frozenset(LabelPlace(w.channel, w.value) for w in wanted)
+        asked = Wanted(request.mode, filtering, None if wanted == plan.labels else places, maps_of)
+        chain = ChainRun(scan, grid, self.limits, {} if done is None else done)
+        run = chain.result(plan, networks, asked, timer)
+        mask, shares = run.mask, run.probabilities
+        if wanted != plan.labels:  # no stage is run for only some labels, so none has this mask
             keep_only(wanted, mask)
+        if maps_of and shares is None:  # a crop has left nothing of the scan
+            shares = scan.new_zeros((len(maps_of), *grid.shape), dtype=torch.float16)
 
         # A mask of a fixed shape lies off the scan's grid, so it has no intensities and no units.
         under, placed = (None, None) if plan.mask_shape else (finite[0], affine)
-        labels = measure(mask, wanted, under, placed)
-        warnings += [*run.warnings, *findings.about_mask(mask, labels)]
+        labels = measure(mask, wanted, under, None if run.not_found else placed)
+        warnings += [*run.warnings, *findings.about_mask(mask, labels, run.not_found)]
+        cut = places_at_sides(mask, run.box) if run.box else ()
+        for entry in labels:
+            if (entry["channel"], entry["value"]) in cut:
+                entry["touches_edge"] = True
+                warnings.append(cut_by_crop(entry["name"]))
         contour = contour_of(mask) if request.contour else None
         timer.lap("post")
         windows = {"run": timer.windows_done, "skipped": timer.windows_skipped}
@@ -102,7 +123,7 @@ class Segmenter:
                 "scout": timer.coarse_windows,
             }
         return SegmentedScan(
-            mask.values, contour, run.probabilities, run.mode, filtering, labels, warnings, windows
+            mask.values, contour, shares, run.mode, filtering, labels, warnings, windows
         )
 
 
@@ -127,24 +148,10 @@ def admit(
             f"the model takes one 2-D image, as X x Y x 1, and not {format_shape(grid.shape)}",
             "not_a_volume",
         )
-    limits = replace(limits, min_depth=1 if plan.takes_2d else 2)
+    limits = replace(limits, min_depth=1 if all(own.takes_2d for own in plan.chain) else 2)
     limits.check_shape((channels, *grid.shape) if channels > 1 else grid.shape)
     check_affine(grid.affine)
-    if plan.spacing_mm:
-        limits.check_resampled(grid.shape, grid.affine, plan.spacing_mm)
-    needed, most = (
-        needed_bytes(plan, grid, maps, mode),
-        limits.max_memory_bytes or memory.device_bytes(device),
-    )
-    if needed > most:
-        fewer = f"; ask for the probabilities of fewer labels than {maps}" if maps > 1 else ""
-        if mode != "exact" and needed_bytes(plan, grid) <= most:
-            fewer = "; exact mode needs less, and would fit"
-        raise ScanError(
-            f"a scan of {format_shape(grid.shape)} voxels needs about {needed / 1e9:.1f} GB, "
-            f"over the limit of {most / 1e9:.1f} GB (max_memory_bytes){fewer}",
-            "too_large",
-        )
+    check_room(plan, grid, limits, memory.device_bytes(device), maps, mode)
 
 
 def _wanted_labels(plan: Plan, request: ScanRequest) -> tuple[Label, ...]:

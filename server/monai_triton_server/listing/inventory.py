@@ -1,7 +1,7 @@
 """A row for each version in a repository. This only reads, takes no lock and needs no torch."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from monai_triton.core.errors import MonaiTritonError
@@ -17,7 +17,7 @@ _SHORT_SHA = 12
 
 @dataclass
 class VersionRow:
-    """A version of a model, or a backup. A pipeline's row covers its network's version too."""
+    """A version of a model, or a backup. A pipeline's row covers its networks' versions too."""
 
     model: str  # for a backup, the file's name
     version: int | None  # None: the model has no version
@@ -25,6 +25,7 @@ class VersionRow:
     size_bytes: int
     damage: str | None = None
     network: str | None = None  # as MODEL/VERSION
+    stage_networks: list[str] = field(default_factory=list)  # other rows may count these too
     weights: Weights | None = None
     proof: Proof | None = None
 
@@ -66,27 +67,32 @@ def inventory(repository: Path) -> list[VersionRow]:
 def _rows(model: ModelFolder, models: Survey) -> Iterator[VersionRow]:
     kinds = {"network": "unused network", "progress model": "other"}
     name, kind = model.folder.name, kinds.get(model.kind, model.kind)
-    calls = {call.caller: call for other in models.values() for call in other.network_calls}
-    called = {call.version for call in calls.values() if call.model == name}
+    calls = [call for other in models.values() for call in other.network_calls]
+    called = {call.version for call in calls if call.model == name}
     if not model.stamps:
         yield VersionRow(name, None, kind, size_bytes(model.folder), model.fault)
     for number in model.stamps:
         folder, damage = model.folder / str(number), model.fault or model.damaged.get(number)
         row = VersionRow(name, number, kind, size_bytes(folder), damage)
-        if folder in calls:
+        if own := [call for call in calls if call.caller == folder]:
             row.kind = "pipeline"
             row.weights = model.exports[number].weights if number in model.exports else None
             row.proof = model.pipelines[number].proof if number in model.pipelines else None
-            _add_network(row, calls[folder], models)
+            for call in dict.fromkeys(own):
+                _add_network(row, call, models)
         elif number in called:
             continue  # its pipeline's row covers it
-        elif model.kind == "network" and any(c.may_need(name, number) for c in calls.values()):
+        elif model.kind == "network" and any(c.may_need(name, number) for c in calls):
             row.kind = "other"
         yield row
 
 
 def _add_network(row: VersionRow, call: Dependency, models: Survey) -> None:
-    row.network = f"{call.model}/{call.version}" if call.model and call.version else None
+    called = f"{call.model}/{call.version}" if call.model and call.version else None
+    if not call.is_stage:
+        row.network = called
+    elif called:
+        row.stage_networks.append(called)
     if network := models.get(call.model or ""):
         row.size_bytes += size_bytes(network.folder / str(call.version))
     if fault := network.fault if network else "it is missing":

@@ -7,8 +7,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from monai_triton.core.digests import sha256
 from monai_triton_server.plan import labels
 from monai_triton_server.plan import steps as known
+from monai_triton_server.plan.chains import check_chain, earlier_stage
 from monai_triton_server.plan.focus import compile_focus
 from monai_triton_server.plan.ops import (
     AFTER_NETWORK,
@@ -18,7 +20,7 @@ from monai_triton_server.plan.ops import (
     Op,
     geometric,
 )
-from monai_triton_server.plan.ops.base import OwnOp, VoxelOp
+from monai_triton_server.plan.ops.base import CleanUp, OwnOp, VoxelOp
 from monai_triton_server.plan.ops.channels import CHANNEL, OnChannel
 from monai_triton_server.plan.ops.decoding import (
     Activate,
@@ -36,6 +38,7 @@ from monai_triton_server.plan.ops.monai_step import MonaiStep
 from monai_triton_server.plan.ops.resizing import ResizeByCentres, ResizeByFaces
 from monai_triton_server.plan.plan import (
     Decode,
+    EarlierStage,
     Ensemble,
     Part,
     Plan,
@@ -82,10 +85,17 @@ def compile_plan(spec: PipelineSpec, export: Export | None = None) -> Plan:
     one_label = part.decode.has_argmax and not any(label.channel for label in spec.labels)
     if tiling.window and one_label and not (part.ensemble or part.mirror_axes or tiling.step):
         part = replace(part, stride=export.stride)
-    return Plan(
+    parts = tuple(_as_part(part, stored, spec) for stored in spec.parts) or (part,)
+    stages = _stages(spec, export)
+    if spec.cleanup or any(stage.averaged or stage.channels for stage in stages):
+        # Focused and fast mode know only a network's own scores, and the scan that it sees.
+        parts = tuple(replace(part, focus=None, stride=None) for part in parts)
+    if spec.cleanup or any(stage.confine for stage in stages):
+        parts = tuple(replace(part, probabilities=None) for part in parts)
+    plan = Plan(
         task=spec.task,
         input=spec.input,
-        parts=tuple(_as_part(part, stored, spec) for stored in spec.parts) or (part,),
+        parts=parts,
         finish=finish,
         labels=spec.labels,
         weights=export.weights,
@@ -95,7 +105,27 @@ def compile_plan(spec: PipelineSpec, export: Export | None = None) -> Plan:
         fills_nan=known.fills_nan(spec.preprocessing),
         mask_shape=spec.mask_shape,
         shared=prepare if spec.parts else (),
+        cleanup=_cleanup(spec),
+        stages=stages,
+        identity=sha256((spec.dumps() + export.dumps()).encode()),
     )
+    check_chain(plan)
+    return plan
+
+
+def _stages(spec: PipelineSpec, export: Export) -> tuple[EarlierStage, ...]:
+    exports = export.stages or (None,) * len(spec.stages)
+    if len(exports) != len(spec.stages):
+        raise SpecError("pipeline.json and export.json do not list the same stages")
+    pairs = zip(spec.stages, exports, strict=True)
+    return tuple(earlier_stage(stage, compile_plan(stage.pipeline, own)) for stage, own in pairs)
+
+
+def _cleanup(spec: PipelineSpec) -> tuple[CleanUp, ...]:
+    ops = tuple(op for op in map(_build, spec.cleanup) if isinstance(op, CleanUp))
+    if len(ops) < len(spec.cleanup) or (ops and not spec.parts):
+        raise SpecError("`cleanup` takes only clean-ups, and only of a model that has `parts`")
+    return ops
 
 
 def _preparation(
@@ -133,9 +163,19 @@ def _as_part(model: Part, stored: StoredPart, spec: PipelineSpec) -> Part:
         tiling=compile_tiling(stored.inferer or spec.inferer),
         networks=model.networks[:folds],
         label_map=stored.values,
-        probabilities=None,
+        probabilities=_of_part(stored, spec) if model.decode.has_argmax else None,
         focus=model.focus and model.focus.of_part(stored),
     )
+
+
+def _of_part(stored: StoredPart, spec: PipelineSpec) -> Probabilities | None:
+    """Return nnU-Net's softmax. The classes that only fill a part up would take a share of it."""
+    if not stored.classes:
+        return None
+    own = range(stored.classes)
+    given = (label for label in spec.labels if label.value in stored.values)
+    classes = {g: tuple(c for c in own if stored.values[c] == g.value) for g in given}
+    return Probabilities(Activate(softmax=True), True, False, classes, True, stored.classes)
 
 
 def _spacing_mm(before: Sequence[_Built]) -> tuple[float, ...] | None:

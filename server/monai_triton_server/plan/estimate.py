@@ -4,6 +4,8 @@ import math
 
 from monai.utils.misc import ensure_tuple_rep
 
+from monai_triton.core.contract import Limits, format_shape
+from monai_triton.core.errors import ScanError
 from monai_triton.core.report import Mode
 from monai_triton_server.plan.budgets import (
     FOLD_SUMS_BYTES,
@@ -21,15 +23,53 @@ from monai_triton_server.plan.ops.monai_step import MonaiStep
 from monai_triton_server.plan.plan import Part, Plan
 
 
-def needed_bytes(plan: Plan, scan: Grid, maps: int = 0, mode: Mode = "exact") -> int:
-    """Estimate the peak: the scan, its mask, `maps` probability maps, and the largest part's run."""
-    inputs = len(plan.input.channels)
-    kept = math.prod(scan.shape) * (8 * inputs + 3 + 4 * maps)  # half precision, and Triton's copy
-    grid = scan
-    for op in plan.shared:
-        grid = op.target(grid) if isinstance(op, Geometric) else grid
-    kept += math.prod(grid.shape) * (4 * inputs + 3) * bool(plan.shared)
-    return kept + max(_part_bytes(part, grid, inputs, maps, mode) for part in plan.parts)
+def check_room(
+    plan: Plan,
+    scan: Grid,
+    limits: Limits,
+    device_bytes: int,
+    maps: int = 0,
+    mode: Mode = "exact",
+    crop: Grid | None = None,
+) -> None:
+    """Refuse a scan that is too large for any stage. A plan that is cropped is checked with its `crop`."""
+    for own in plan.chain:
+        if own.spacing_mm and (grid := (crop if own is plan else None) if own.is_cropped else scan):
+            limits.check_resampled(grid.shape, grid.affine, own.spacing_mm)
+    needed, most = (
+        needed_bytes(plan, scan, maps, mode, crop),
+        limits.max_memory_bytes or device_bytes,
+    )
+    if needed > most:
+        fewer = f"; ask for the probabilities of fewer labels than {maps}" if maps > 1 else ""
+        if mode != "exact" and needed_bytes(plan, scan, crop=crop) <= most:
+            fewer = "; exact mode needs less, and would fit"
+        raise ScanError(
+            f"a scan of {format_shape(scan.shape)} voxels needs about {needed / 1e9:.1f} GB, "
+            f"over the limit of {most / 1e9:.1f} GB (max_memory_bytes){fewer}",
+            "too_large",
+        )
+
+
+def needed_bytes(
+    plan: Plan, scan: Grid, maps: int = 0, mode: Mode = "exact", crop: Grid | None = None
+) -> int:
+    """Estimate the peak: the scan, its masks, `maps` probability maps, and the largest part's run.
+
+    The parts of a plan that is cropped count only once its `crop` is known.
+    """
+    voxels, inputs = math.prod(scan.shape), len(plan.input.channels)
+    kept = voxels * (8 * inputs + 3 + 4 * maps)  # half precision, and Triton's copy
+    if grid := crop if plan.is_cropped else scan:
+        inputs += sum(len(stage.channels) for stage in plan.stages)
+        for op in plan.shared:
+            grid = op.target(grid) if isinstance(op, Geometric) else grid
+        kept += math.prod(grid.shape) * (4 * inputs + 3 + 2 * maps) * bool(plan.shared)
+        kept += max(_part_bytes(part, grid, inputs, maps, mode) for part in plan.parts)
+    earlier = [needed_bytes(stage.plan, scan) for stage in plan.stages]
+    # An ensemble holds its sum, and a member's scores before and after their way back.
+    held = 2 * len(plan.chain[1:]) + 16 * plan.parts[0].classes * (plan.members > 1)
+    return voxels * held + max([kept, *earlier])
 
 
 def _mode_bytes(part: Part, shape: tuple[int, ...], inputs: int, mode: Mode) -> int:

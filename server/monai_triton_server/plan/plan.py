@@ -1,18 +1,21 @@
 """What a served model does, in types. The compiler makes a plan, and the engine executes it."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from monai_triton.core.report import MODES, Mode
 from monai_triton_server.plan.focus import Focus
 from monai_triton_server.plan.ops import DecodeOp, Op
-from monai_triton_server.plan.ops.base import VoxelOp
+from monai_triton_server.plan.ops.base import CleanUp, VoxelOp
 from monai_triton_server.plan.ops.decoding import Activate, Argmax, KeepLargest, PaintRegions
 from monai_triton_server.plan.ops.ensemble import Join
 from monai_triton_server.plan.ops.normalising import NormaliseChannels
 from monai_triton_server.plan.ops.resizing import ResizeByFaces
 from monai_triton_server.plan.stored import InputSpec, Label, NetworkRef, Task, Weights
 from monai_triton_server.plan.tiling import Tiling
+
+_USUAL_CROP = 0.2  # of a scan, for the progress
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,7 @@ class Probabilities:
     nearest: bool
     classes: Mapping[Label, tuple[int, ...]]  # whose probabilities add up to each label's
     zero_outside: bool = False  # what a crop has cut off gets a probability of zero
+    own_classes: int | None = None  # only the first so many scores count. None: all
 
 
 @dataclass(frozen=True)
@@ -95,6 +99,26 @@ class Part:
 
 
 @dataclass(frozen=True)
+class Around:
+    """Some labels of an earlier stage, and a margin around them."""
+
+    labels: tuple[Label, ...]
+    margin_mm: float
+
+
+@dataclass(frozen=True)
+class EarlierStage:
+    """A plan that runs first, and what the later plan takes from it. See `StageUse`."""
+
+    name: str
+    plan: "Plan"
+    crop: Around | None
+    confine: Around | None
+    channels: tuple[int, ...]
+    averaged: bool
+
+
+@dataclass(frozen=True)
 class Plan:
     """A model, from its input to its labels. Where parts overlap, the later part's label counts."""
 
@@ -110,10 +134,36 @@ class Plan:
     fills_nan: bool  # whether a scan may hold NaN, since its first steps replace that
     mask_shape: tuple[int, ...] | None  # if set, the mask stays on the network's grid
     shared: tuple[Op, ...] = ()  # before all parts. Their merged labels go back through these.
+    cleanup: tuple[CleanUp, ...] = ()
+    stages: tuple[EarlierStage, ...] = ()
+    identity: str = ""  # equal for plans that do the same with the same versions of their networks
+
+    @property
+    def chain(self) -> list["Plan"]:
+        """This plan, and then the chain of each of its stages."""
+        return [self, *(plan for stage in self.stages for plan in stage.plan.chain)]
+
+    @property
+    def is_cropped(self) -> bool:
+        """Whether the parts see only the box that an earlier stage finds."""
+        return any(stage.crop for stage in self.stages)
+
+    @property
+    def members(self) -> int:
+        """How many plans' probabilities are averaged, this plan's included."""
+        return 1 + sum(stage.averaged for stage in self.stages)
+
+    @property
+    def work(self) -> float:
+        """How long the whole chain takes on a scan, roughly, and only beside other plans."""
+        runs = sum(len(part.networks) << len(part.mirror_axes) for part in self.parts)
+        own = runs / math.prod(self.spacing_mm or self.input.typical_spacing_mm)
+        earlier = sum(stage.plan.work for stage in self.stages)
+        return earlier + own * (_USUAL_CROP if self.is_cropped else 1)
 
     @property
     def networks(self) -> tuple[NetworkRef, ...]:
-        """All the parts' networks, in the order in which the engine takes their callables."""
+        """The parts' networks. The engine takes a callable for each, plan by plan of the `chain`."""
         return tuple(network for part in self.parts for network in part.networks)
 
     @property
@@ -130,7 +180,7 @@ class Plan:
     @property
     def has_probabilities(self) -> bool:
         """Whether a request in exact mode may ask for probabilities."""
-        return len(self.parts) == 1 and bool(self.parts[0].probabilities)
+        return all(part.probabilities for part in self.parts)
 
     @property
     def planar(self) -> bool:

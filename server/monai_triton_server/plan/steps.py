@@ -66,8 +66,13 @@ def turns_to(steps: Sequence[Step]) -> str | None:
 
 
 def axis_order(spec: PipelineSpec) -> str | None:
-    """Return the axis order as a model card has it. A 2-D image is always taken as it is stored."""
-    if spec.as_stored or spec.input.spatial_dims == 2:
+    """Return the axis order as a model card has it. A chain minds the order if any stage does."""
+    orders = [_own_order(own) for own in spec.chain]
+    return next((order for order in (None, AS_STORED) if order in orders), orders[0])
+
+
+def _own_order(spec: PipelineSpec) -> str | None:
+    if spec.as_stored or spec.input.spatial_dims == 2:  # a 2-D image is taken as it is stored
         return AS_STORED
     return turns_to(spec.preprocessing)
 
@@ -92,6 +97,8 @@ def magnifies_rounding(step: Step) -> bool:
 
 def run_on_torch_alone(spec: PipelineSpec) -> bool:
     """Whether none of a model's steps needs SciPy or scikit-image."""
+    if not all(run_on_torch_alone(stage.pipeline) for stage in spec.stages):
+        return False
     one_channel = False
     own = (step for part in spec.parts for step in part.preprocessing)
     for arguments in map(dict, (*spec.preprocessing, *own, *spec.postprocessing)):

@@ -22,6 +22,8 @@ FOLD = "FOLD__1"
 EVEN_WINDOWS = "EvenWindows"
 # How a proof's caveat ends, if nnU-Net lacked the class of an unknown trainer.
 STOOD_IN = "and ran as nnUNetTrainer"
+# How a proof's caveat ends, if an earlier stage of the model has no conclusive proof.
+UNPROVED_STAGE = "is not proved"
 
 
 def check_step(step: dict[str, Any]) -> dict[str, Any]:
@@ -95,8 +97,8 @@ class VersionedJson(FrozenModel):
                 "`monai-triton-server pack`"
             )
         # Each format has only added keys, so their defaults convert a file of an earlier format:
-        # pipeline.json gained `flips` and `folds` in format 2, `parts` in 3 and `as_stored` in 4,
-        # and export.json gained `network_file` in 2 and `compiled` in 3.
+        # pipeline.json gained `flips` and `folds` in format 2, `parts` in 3, and `as_stored`,
+        # `stages` and `cleanup` in 4. export.json gained `network_file` in 2, and the rest in 3.
         with validating(name):
             return cls.model_validate(content).model_copy(update={"format_version": cls.NEWEST})
 
@@ -156,6 +158,32 @@ class StoredPart(FrozenModel):
     values: tuple[LabelValue, ...]  # the label of each class
     inferer: Step | None = None  # None: the pipeline's own inferer
     reduced_scout: bool = False  # the coarse pass may run at a smaller scale
+    # How many classes are its own. The others only fill it up to the widest part. None: unknown.
+    classes: PositiveInt | None = None
+
+
+class Vicinity(FrozenModel):
+    """Some labels of an earlier stage, by name, and a margin around them."""
+
+    labels: tuple[str, ...] = Field(min_length=1)
+    margin_mm: float = Field(default=0, ge=0, lt=1e3)
+
+
+class StageUse(FrozenModel):
+    """What a model takes from one of its earlier stages."""
+
+    crop: Vicinity | None = None  # the model sees only the box around these
+    confine: Vicinity | None = None  # the model's labels are erased outside these
+    channels: tuple[LabelValue, ...] = ()  # each of these is a further channel of 0 and 1
+    averaged: bool = False  # its classes' probabilities are averaged with the model's own
+
+
+class StoredStage(FrozenModel):
+    """A whole model that runs first, on the same scan. It calls a network of its own."""
+
+    name: str
+    use: StageUse
+    pipeline: "PipelineSpec"
 
 
 class PipelineSpec(VersionedJson):
@@ -178,6 +206,13 @@ class PipelineSpec(VersionedJson):
     # by `postprocessing`. The parts' labels are merged in order, and then go back to the scan's grid.
     parts: tuple[StoredPart, ...] = ()
     as_stored: bool = False  # the model does not reorient, and its owner has confirmed that
+    stages: tuple[StoredStage, ...] = ()
+    cleanup: tuple[Step, ...] = ()  # of the parts' merged labels
+
+    @property
+    def chain(self) -> list["PipelineSpec"]:
+        """This spec, and then the chain of each of its stages."""
+        return [self, *(spec for stage in self.stages for spec in stage.pipeline.chain)]
 
 
 class Weights(FrozenModel):
@@ -226,6 +261,14 @@ class Export(VersionedJson):
     rewrites: tuple[str, ...] = ()
     probe_shape: tuple[PositiveInt, ...] | None = None  # a cheap input that the network takes
     compiled: Compiled | None = None  # a copy of the record in the network's file
+    stages: tuple[
+        "Export", ...
+    ] = ()  # one for each of the pipeline's. `weights` covers theirs too.
+
+    @property
+    def chain(self) -> list["Export"]:
+        """This record, and then the chain of each of its stages."""
+        return [self, *(export for stage in self.stages for export in stage.chain)]
 
     @property
     def files(self) -> list[NetworkFile]:
@@ -262,7 +305,8 @@ class Proof(VersionedJson):
     @property
     def is_conclusive(self) -> bool:
         """Whether the networks were shown to be their makers'. A stand-in trainer shows nothing."""
-        return self.proved != "nothing" and not any(c.endswith(STOOD_IN) for c in self.caveats)
+        doubts = (caveat.endswith((STOOD_IN, UNPROVED_STAGE)) for caveat in self.caveats)
+        return self.proved != "nothing" and not any(doubts)
 
     def published(self) -> CardProof:
         """Return the proof as a model card has it."""

@@ -90,8 +90,9 @@ class RemovalPlan:
     def _find_network(self, pipeline: ModelFolder, call: Dependency) -> None:
         """Note the network's version that one of the pipeline's versions calls."""
         number = int(call.caller.name)
-        name = call.model or pipeline.network or f"{pipeline.folder.name}_network"
-        if not (network := self.models.get(name)):
+        name = call.model or next(iter(pipeline.networks), f"{pipeline.folder.name}_network")
+        # A damaged record hides which version a stage calls, and that may be another model's.
+        if not (network := self.models.get(name)) or (call.is_stage and not call.version):
             return
         folder, is_ours = network.folder / str(call.version or number), network.kind == "network"
         if not call.model:  # a damaged pipeline.json names no network, so the digest must tell

@@ -28,9 +28,11 @@ def describe(config: ModelConfig, plan: "Plan") -> None:
     image = plan.input
     # Clients permute a scan's axes for any version if this is true, so it must hold for them all.
     any_order = plan.any_axis_order and parameters(config).get("any_axis_order") != "false"
-    card = ModelCard(plan.task, image.modality, image.channels, plan.spacing_mm, any_order)
+    # Clients refuse a scan that is too large at this spacing, and a crop may be far smaller.
+    spacing_mm = None if plan.is_cropped else plan.spacing_mm
+    card = ModelCard(plan.task, image.modality, image.channels, spacing_mm, any_order)
     set_parameters(config, {k: v for k, v in card.parameters().items() if k != PARAMETER})
-    if plan.takes_2d:
+    if all(own.takes_2d for own in plan.chain):
         set_parameters(config, {"min_depth": "1"})
 
 
@@ -53,6 +55,7 @@ def write_card(
                 entry["proof"] = new_proof.published()
             # A checkout's card names no weights, and git tracks it, so it stays while it fits.
             as_in_git = {**entry, "weights": Weights().published(), "proof": None}
+            as_in_git = {k: v for k, v in as_in_git.items() if k not in ("licence", "citations")}
             entries[number] = listed[number] if listed.get(number) == as_in_git else entry
     has_output = any(tensor.name == PROBABILITIES for tensor in config.output)
     if not has_output and any(entry["probabilities"] for entry in entries.values()):
@@ -117,8 +120,8 @@ def _entry(
 ) -> VersionCard:
     # With fixed windows a GPU has no fast mode, so the card promises none.
     has_fast = stored.export.stride and parameters(config).get(FIXED_WINDOWS) != "true"
-    proof = stored.proof
-    return {
+    proof, about = stored.proof, stored.about
+    entry: VersionCard = {
         "labels": [label.published() for label in stored.spec.labels],
         "modes": [mode for mode in modes if has_fast or mode != "fast"],
         "weights": stored.export.weights.published(),
@@ -126,3 +129,8 @@ def _entry(
         "proof": proof.published() if proof else None,
         "axis_order": axis_order(stored.spec),
     }
+    if about.licence:
+        entry["licence"] = about.licence
+    if about.citations:
+        entry["citations"] = list(about.citations)
+    return entry

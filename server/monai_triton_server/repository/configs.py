@@ -1,5 +1,6 @@
 """The config.pbtxt of each kind of model."""
 
+import re
 from dataclasses import asdict, dataclass
 
 from tritonclient.grpc import model_config_pb2 as pb
@@ -29,6 +30,11 @@ class ServingOptions:
     instances: int | None = None
     dynamic_batching: bool = False
     tensorrt: bool = False
+
+
+def model_name(text: str) -> str:
+    """Return the text with `_` for each character that a model's name cannot have."""
+    return re.sub(r"(?a)[^\w.-]", "_", text)
 
 
 def _base_config(name: str, max_batch_size: int, **fields: str) -> ModelConfig:
@@ -163,13 +169,22 @@ def make_room(network: ModelConfig, fresh: ModelConfig, plan: Plan) -> None:
 
 def tune(pipeline: ModelConfig, network: ModelConfig, serving: ServingOptions) -> None:
     """Apply the options that were given to the two configs."""
-    for config in (pipeline, network):
-        if not config.instance_group:
-            config.instance_group.add(count=1)
-        if serving.gpus:
-            config.instance_group[0].kind = pb.ModelInstanceGroup.KIND_GPU
-            config.instance_group[0].gpus[:] = serving.gpus
+    _place(pipeline, serving)
     if serving.instances:
         pipeline.instance_group[0].count = serving.instances
+    tune_network(network, serving)
+
+
+def tune_network(network: ModelConfig, serving: ServingOptions) -> None:
+    """Apply the options that were given to a network's config."""
+    _place(network, serving)
     if serving.dynamic_batching:
         network.dynamic_batching.max_queue_delay_microseconds = _WINDOW_BATCHING_US
+
+
+def _place(config: ModelConfig, serving: ServingOptions) -> None:
+    if not config.instance_group:
+        config.instance_group.add(count=1)
+    if serving.gpus:
+        config.instance_group[0].kind = pb.ModelInstanceGroup.KIND_GPU
+        config.instance_group[0].gpus[:] = serving.gpus

@@ -5,6 +5,7 @@ import json
 import math
 from collections.abc import Collection, Iterable
 from pathlib import Path
+from typing import Any
 
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.plan.budgets import TILE_BYTES
@@ -55,11 +56,17 @@ def _call_bytes(file: Path) -> int:
     """Return the bytes of one call. This reads plain JSON, so that the container starts sooner."""
     try:
         spec = json.loads(file.read_bytes())
-        side = spec["inferer"].get("roi_size", -1)
-        window = [max(n, 0) for n in (side if isinstance(side, list) else [side] * 3)]
-        channels = len(spec["input"]["channels"]) + spec["network"]["out_channels"]
-        batch = 4 * channels * math.prod(window) * spec["network"]["gpu_batch"]
+        batch = _batch_bytes(spec)
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return 0  # no pipeline, or one that cannot load
     # A fast-mode tile, which also stands for an input whose size follows the scan's.
-    return int(max(batch, TILE_BYTES)) if spec.get("task") != "classification" else 0
+    return max(batch, TILE_BYTES) if spec.get("task") != "classification" else 0
+
+
+def _batch_bytes(spec: Any) -> int:
+    side, stages = spec["inferer"].get("roi_size", -1), spec.get("stages", ())
+    window = [max(n, 0) for n in (side if isinstance(side, list) else [side] * 3)]
+    channels = len(spec["input"]["channels"]) + spec["network"]["out_channels"]
+    channels += sum(len(stage["use"]["channels"]) for stage in stages)
+    own = int(4 * channels * math.prod(window) * spec["network"]["gpu_batch"])
+    return max([own, *(_batch_bytes(stage["pipeline"]) for stage in stages)])

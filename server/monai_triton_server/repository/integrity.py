@@ -38,10 +38,19 @@ class PipelineVersion:
         """Read a version's records. Raises `DamagedError` if one is missing or unreadable."""
         spec = read_record(PipelineSpec, folder / PIPELINE)
         about = read_record(About, folder / ABOUT) if (folder / ABOUT).exists() else About()
-        if (folder / EXPORT).exists() or len(versions(folder.parent)) > 1:
-            return cls(folder, spec, read_record(Export, folder / EXPORT), about)
+        if spec.stages or (folder / EXPORT).exists() or len(versions(folder.parent)) > 1:
+            export = read_record(Export, folder / EXPORT)
+            if len(export.chain) != len(spec.chain):
+                raise DamagedError(f"{short_name(folder / EXPORT)} is not of this {PIPELINE}")
+            return cls(folder, spec, export, about)
         # A checkout's only version, whose network the user may have put in place by hand.
         return cls(folder, spec, Export(), about)
+
+    @property
+    def chain(self) -> list["PipelineVersion"]:
+        """This version, and then each of its stages as if that were the version."""
+        stages = zip(self.spec.chain[1:], self.export.chain[1:], strict=True)
+        return [self, *(PipelineVersion(self.folder, spec, export) for spec, export in stages)]
 
     @property
     def proof(self) -> Proof | None:

@@ -33,6 +33,7 @@ class Dependency:
     caller: Path  # the folder of the pipeline's version, or of the ensemble
     model: str | None
     version: int | None
+    is_stage: bool = False  # the network of an earlier stage, which other pipelines may call too
 
     def may_need(self, model: str, version: int | None = None) -> bool:
         """Whether the caller may need that version of the model or, without one, any version."""
@@ -88,9 +89,13 @@ class ModelFolder:
         return _LOAD_ORDER.get(layout.backend_of(self.config), 0) if self.config else 0
 
     @property
-    def network(self) -> str | None:
-        """The name of the model that the newest good version calls."""
-        return self.good[max(self.good)].spec.network.model if self.good else None
+    def networks(self) -> list[str]:
+        """The names of the models that the newest good version calls: its own network comes first."""
+        return (
+            [spec.network.model for spec in self.good[max(self.good)].spec.chain]
+            if self.good
+            else []
+        )
 
     @property
     def ensemble_steps(self) -> list[tuple[str, int]]:
@@ -101,18 +106,23 @@ class ModelFolder:
     @property
     def needs(self) -> set[str]:
         """The names of the models without which this one answers nothing."""
-        return {self.network} if self.network else {name for name, _ in self.ensemble_steps}
+        return set(self.networks) or {name for name, _ in self.ensemble_steps}
 
     @property
     def network_calls(self) -> list[Dependency]:
-        """The network that each of a pipeline's versions calls, as far as its records still tell."""
+        """The networks that each of a pipeline's versions calls, as far as its records still tell."""
         calls = []
         for number in self.stamps if self.kind == "pipeline" else self.specs:
             spec, export = self.specs.get(number), self.exports.get(number)
             known = number if export or number in self.pipelines else None
             version = (export.network_version if export else None) or known
-            model = spec.network.model if spec else None
-            calls.append(Dependency(self.folder / str(number), model, version))
+            folder, model = self.folder / str(number), spec.network.model if spec else None
+            calls.append(Dependency(folder, model, version))
+            stages = spec.chain[1:] if spec else []
+            recorded = [own.network_version for own in export.chain[1:]] if export else []
+            versions = recorded if len(recorded) == len(stages) else [None] * len(stages)
+            for stage, version in zip(stages, versions, strict=True):
+                calls.append(Dependency(folder, stage.network.model, version, is_stage=True))
         return calls
 
 
@@ -129,7 +139,7 @@ def survey(
     """Read all models, or `only` these and their networks. `every_folder` adds those with no config."""
     folders = layout.models_in(repository, every_folder=every_folder)
     found = [_read(folder, failures or {}) for folder in folders if not only or folder.name in only]
-    called = {spec.network.model for model in found for spec in model.specs.values()}
+    called = {call.model for model in found for call in model.network_calls if call.model}
     if only:
         found += [_read(folder, failures or {}) for folder in folders if folder.name in called]
     models = {model.folder.name: model for model in sorted(found, key=lambda model: model.rank)}
@@ -137,7 +147,7 @@ def survey(
         if _may_be_network(models[name]):
             models[name].kind = "network"
     for model in models.values():
-        for version in model.pipelines.values():
+        for version in (stage for whole in model.pipelines.values() for stage in whole.chain):
             # Without a network that could load, the pipeline itself answers that it is missing.
             if (network := models.get(version.spec.network.model)) and not network.fault:
                 _check_pair(model, version, network)
@@ -151,7 +161,7 @@ def check_servable(repository: Path, models: Survey) -> None:
             f"{repository} holds no model. Add one with `monai-triton-server add`."
         )
     broken = {name: model for name, model in models.items() if model.problem}
-    if all(name in broken or model.network in broken for name, model in models.items()):
+    if all({name, *model.networks} & broken.keys() for name, model in models.items()):
         raise MonaiTritonError("\n".join(c for model in broken.values() for c in model.complaints))
 
 

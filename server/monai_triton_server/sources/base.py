@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from monai_triton_server.messages import Say
 from monai_triton_server.plan.ops.monai_step import IMAGE_KEY, PRED_KEY
-from monai_triton_server.plan.stored import About, PipelineSpec, Step
+from monai_triton_server.plan.stored import About, PipelineSpec, StageUse, Step
 from monai_triton_server.sources.downloads import Download
 from monai_triton_server.sources.references import RunReference
 
@@ -56,12 +56,29 @@ class TrainedModel:
 
     networks: Sequence[torch.nn.Module]
     files: Sequence[Path]  # where the weights came from
-    reference: RunReference | str  # or the reason why there is no reference
+    reference: RunReference | str  # of the model without its stages, or why there is none
     keys: Sequence[str] = ()  # under which the weights were found, if that took a search
     changes: Sequence[str] = ()  # what of the source was left out or read otherwise, in words
     trained_in_half: bool = False  # its makers train it, and run it on a GPU, in half precision
     needs_proof: str | None = None  # the refusal to give unless a proof succeeds
     about: About = field(default_factory=About)
+    chain_reference: RunReference | None = None  # of the model with all its stages
+
+
+@dataclass(frozen=True)
+class ServedName:
+    """A model of the repository. Without a version, its newest."""
+
+    name: str
+    version: int | None = None
+
+
+@dataclass(frozen=True)
+class StageSource:
+    """A model that is to run before a source's own, and what the source's takes from it."""
+
+    source: "Source | ServedName"  # a source has been selected already
+    use: StageUse
 
 
 class Source(Protocol):
@@ -81,6 +98,10 @@ class Source(Protocol):
         self, network_name: str, keep_largest: bool, axis_order: str | None, say: Say
     ) -> Description:
         """Return the model's `pipeline.json`, and the shape of its network's input."""
+
+    def stages(self) -> Sequence[StageSource]:
+        """Return the models that run first, in their order. `add` puts them into the description."""
+        return ()
 
     def load(self, given: Path | None = None, key: str | None = None) -> TrainedModel:
         """Load the weights under `key`: those `given`, else the model's own, else published ones."""

@@ -58,7 +58,7 @@ class ReferenceResult:
     result: Path | NDArray[np.float32]  # the mask's NIfTI file, or a classifier's output
     scores: ScoreSample | None
     caveats: tuple[str, ...] = ()  # all that was changed to run the code, beyond paths and device
-    reduced_run: ReducedRun | None = None
+    reduced_runs: Sequence[ReducedRun | None] = ()  # for each plan of the chain, or for none
     affine: Affine | None = None  # of the scan, to the last digit as the makers' reader has it
 
 

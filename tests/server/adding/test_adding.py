@@ -271,7 +271,9 @@ def test_a_new_version_gets_room_for_its_batches_and_no_warm_up_of_the_old_size(
 def demo_exported(demo_repository, export, monkeypatch):
     """Makes `add` of the demo instant."""
     file = demo_repository / "segmentation_3d/1/model.pt"
-    monkeypatch.setattr(adding._Addition, "_export", lambda *_: adding._Exported(file, export, []))
+    monkeypatch.setattr(
+        adding._Addition, "_export", lambda *_: adding.ExportedNetwork(file, export, [])
+    )
     proof = Proof(proved="mask", against="MONAI", scan="synthetic")
     monkeypatch.setattr(adding._Addition, "_prove", lambda *_: proof)
 

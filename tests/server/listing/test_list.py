@@ -37,6 +37,7 @@ def test_a_version_has_its_weights_its_proof_and_its_size_with_its_network(untid
         "version": 2,
         "kind": "pipeline",
         "network": "a_network/2",
+        "stage_networks": [],
         "weights": {"source": "quick with other.pt", "sha256": sha256},
         "proof": PROOF.published(),
         "size_bytes": sum(file.stat().st_size for file in untidy.glob("*/2/*")),

@@ -13,7 +13,7 @@ from monai_triton_server.backend.instance import CancelWatcher, ModelInstance
 from monai_triton_server.backend.pipeline import LoadedPipeline
 from monai_triton_server.backend.tasks import decode
 from monai_triton_server.backend.tasks.parameters import RequestParameters
-from monai_triton_server.backend.tensors import Outputs, Requests, Responses
+from monai_triton_server.backend.tensors import Outputs, Requests, Responses, json_to_triton
 from monai_triton_server.engine.classify import Classifier
 from monai_triton_server.engine.observer import StageTimer
 
@@ -63,7 +63,7 @@ class ClassificationTask:
     def _classify(self, images: list[torch.Tensor], timer: StageTimer) -> Responses:
         shape = images[0].shape[1:]
         try:
-            network = self._pipeline.network()
+            (network,) = self._pipeline.networks()
             scores = timer.follow(network)(torch.stack(images)).cpu()
         except Exception as error:
             if is_about_input_size(error):
@@ -74,9 +74,13 @@ class ClassificationTask:
 
         def answer(one: torch.Tensor) -> Outputs:
             found = self._classifier.read(one)
-            report = self._pipeline.class_report(network, found, len(images), timer.observer)
+            report = self._pipeline.class_report([network], found, len(images), timer.observer)
             # No batch axis: the published clients read element 0 as the label.
             label = np.array([report["label"].encode()], dtype=object)
-            return [pb_utils.Tensor(contract.OUTPUT, label), self._instance.finish(report, shape)]
+            self._instance.count(report, shape)
+            return [
+                pb_utils.Tensor(contract.OUTPUT, label),
+                json_to_triton(contract.REPORT, report),
+            ]
 
         return self._instance.answer_each(scores, answer)

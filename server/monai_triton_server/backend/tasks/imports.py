@@ -16,14 +16,21 @@ _NEVER = """
     torchio torchvision transformers zarr
 """.split()  # noqa: SIM905
 _IMAGING = ("scipy", "skimage")
+_hidden: set[str] = set()  # from this process's MONAI
 
 
 def import_monai(spec: PipelineSpec) -> None:
     """Import MONAI, before anything else does. Each version of a model has its own process."""
     hidden = {*_NEVER, *(_IMAGING if run_on_torch_alone(spec) else ())} - sys.modules.keys()
+    _hidden.update(hidden)
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     try:
         importlib.import_module("monai")
     finally:
         for name in hidden:
             del sys.modules[name]
+
+
+def can_run(spec: PipelineSpec) -> bool:
+    """Whether this process's MONAI has all that another model's steps need."""
+    return _hidden.isdisjoint(_IMAGING) or run_on_torch_alone(spec)

@@ -3,8 +3,9 @@
 import json
 import re
 from collections.abc import Sequence
+from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, Field, Json, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, Json, PositiveInt, ValidationError
 
 from monai_triton.core.errors import ScanError
 from monai_triton.core.findings import split_codes
@@ -18,8 +19,8 @@ _NOT_FOR_US = re.compile(
 )
 
 
-class RequestParameters(BaseModel):
-    """What a request may ask for. Each description completes the error "NAME must be ..."."""
+class ScanParameters(BaseModel):
+    """What may be asked of a model's mask. Each description completes the error "NAME must be ..."."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -30,14 +31,33 @@ class RequestParameters(BaseModel):
     )
     probabilities: bool = Field(False, description="true or false")
     accept: str | None = Field(None, description="codes that are separated by commas")
+
+    def accepted(self, otherwise: Sequence[str] = ()) -> Sequence[str]:
+        """Return the codes in `accept`. They are not checked, as a newer client may know more."""
+        return otherwise if self.accept is None else split_codes(self.accept)
+
+
+class ModelParameters(ScanParameters):
+    """One of the models that a request names."""
+
+    model: str = Field(pattern=r"^\w[\w.-]*$")  # which becomes the name of a folder
+    version: PositiveInt | None = None
+
+
+class RequestParameters(ScanParameters):
+    """What a request may ask for."""
+
     probe: bool = Field(False, description="true or false")
+    models: Json[Annotated[list[ModelParameters], Field(min_length=1, max_length=100)]] | None = (
+        Field(None, description='a JSON list of up to 100 models, such as [{"model": "total"}]')
+    )
 
     @classmethod
     def parse(cls, text: str) -> "RequestParameters":
         """Read Triton's JSON. An unknown name is refused, so that no option is silently ignored."""
         given = {k: value for k, value in json.loads(text).items() if not _NOT_FOR_US.fullmatch(k)}
         try:
-            return cls.model_validate(given)
+            parameters = cls.model_validate(given)
         except ValidationError as error:
             name = str(error.errors()[0]["loc"][0])
             if field := cls.model_fields.get(name):
@@ -45,7 +65,6 @@ class RequestParameters(BaseModel):
             else:
                 message = f"there is no parameter {name!r}; there are {', '.join(cls.model_fields)}"
             raise ScanError(message, "parameter") from error
-
-    def accepted(self, otherwise: Sequence[str] = ()) -> Sequence[str]:
-        """Return the codes in `accept`. They are not checked, as a newer client may know more."""
-        return otherwise if self.accept is None else split_codes(self.accept)
+        if parameters.models and len(given) > 1:
+            raise ScanError("with models, the other parameters go into each entry", "parameter")
+        return parameters

@@ -108,7 +108,9 @@ def _in_another_unit(plan: Plan, finest_mm: float, *, volume: bool) -> bool:
     return volume and (finest_mm > _USUAL_MM[1] or (of_scanner and finest_mm < _METRES_MM))
 
 
-def about_mask(mask: Mask, entries: list[LabelEntry]) -> Iterator[ReportWarning]:
+def about_mask(
+    mask: Mask, entries: list[LabelEntry], not_found: str | None = None
+) -> Iterator[ReportWarning]:
     """Yield warnings of labels that the scan's edge cuts or the filter shrank, and of an empty mask."""
     for entry in entries:
         name, lost_ml = entry["name"], mask.removed_ml.get((entry["channel"], entry["value"]), 0)
@@ -121,5 +123,8 @@ def about_mask(mask: Mask, entries: list[LabelEntry]) -> Iterator[ReportWarning]
                 "removed_components",
                 f"{amount} of {name} lay apart from its largest part and was removed",
             )
-    if not any(entry["voxels"] for entry in entries):
+    if not_found:
+        message = f"{not_found}, so the model has not run: its volumes are unknown, and not 0"
+        yield warning("organ_not_found", message)
+    elif not any(entry["voxels"] for entry in entries):
         yield warning("empty_mask", "nothing was found: the mask is empty")

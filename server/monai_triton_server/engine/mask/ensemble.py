@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 from monai_triton_server.engine.mask.regions import Mask
+from monai_triton_server.plan.ops.decoding import Argmax, PaintRegions
 from monai_triton_server.plan.ops.ensemble import Vote
 
 _CHUNK_VALUES = 2**21
@@ -29,3 +30,9 @@ def vote_of(folds: Iterator[Mask], vote: Vote, classes: int) -> Mask:
     rows = max(_CHUNK_VALUES // (first[0, 0].numel() * classes * len(masks)), 1)
     chunks = zip(*(mask.values.split(rows, 1) for mask in masks), strict=True)
     return Mask(torch.cat([vote(votes).to(dtype) for votes in chunks], 1), masks[0].grid)
+
+
+def chosen_from(mean: torch.Tensor, choice: Argmax | PaintRegions) -> torch.Tensor:
+    """Return the labels of an ensemble's mean probabilities. A region needs over one half."""
+    rows = max(_CHUNK_VALUES // mean[:, 0].numel(), 1)
+    return torch.cat([choice(chunk - 0.5).to(torch.int16) for chunk in mean.split(rows, 1)], 1)

@@ -11,6 +11,7 @@ from monai_triton.core.geometry import voxel_ml
 from monai_triton_server.engine.geometry.boxes import crop
 from monai_triton_server.engine.mask.components import components, largest_component
 from monai_triton_server.engine.mask.regions import Mask
+from monai_triton_server.plan.ops.base import CleanUp
 from monai_triton_server.plan.ops.decoding import KeepLargest
 from monai_triton_server.plan.plan import Plan
 from monai_triton_server.plan.stored import Label
@@ -24,6 +25,13 @@ def merge(masks: Iterator[Mask]) -> Mask:
         merged = replace(merged, values=values)
         merged.removed_ml.update(mask.removed_ml)
     return merged
+
+
+def cleaned(mask: Mask, ops: Sequence[CleanUp]) -> Mask:
+    """Return a label map after these clean-ups."""
+    for op in ops:
+        mask = replace(mask, values=op(mask.values[0], mask.grid)[None])
+    return mask
 
 
 def keep_largest(op: KeepLargest, mask: Mask, plan: Plan) -> Mask:

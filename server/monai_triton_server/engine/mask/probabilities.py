@@ -7,25 +7,31 @@ import torch
 from monai_triton_server.engine.geometry.boxes import Box, crop
 from monai_triton_server.engine.geometry.prepare import PreparedImage, require_grid
 from monai_triton_server.plan.plan import Probabilities
-from monai_triton_server.plan.stored import Label
 
 _CHUNK_VALUES = 2**22
 
 
 class ProbabilityMaps:
-    """Collects the probabilities of some labels. Add each final box of scores, and then `finish`."""
+    """Collects a map for each of `sums`, which lists the classes whose probabilities add up to it.
+
+    Add each final box of scores, and then `finish`.
+    """
 
     def __init__(
-        self, how: Probabilities, labels: Sequence[Label], prepared: PreparedImage
+        self,
+        how: Probabilities,
+        sums: Sequence[Sequence[int]],
+        prepared: PreparedImage,
+        dtype: torch.dtype = torch.float16,
     ) -> None:
-        self._how, self._labels, self._prepared = how, labels, prepared
+        self._how, self._sums, self._prepared, self._dtype = how, sums, prepared, dtype
         self._scores: torch.Tensor | None = None
 
     def add_box(self, box: Box, scores: torch.Tensor) -> None:
         """Take the scores of any box of the network's grid."""
-        late = self._how.after_restore
+        late, scores = self._how.after_restore, scores[: self._how.own_classes]
         if self._scores is None:
-            channels = len(scores if late else self._labels)
+            channels = len(scores if late else self._sums)
             self._scores = scores.new_empty((channels, *self._prepared.grid.shape))
         if late:
             crop(self._scores, box).copy_(scores)
@@ -33,10 +39,10 @@ class ProbabilityMaps:
             self._activate(scores, crop(self._scores, box))
 
     def finish(self) -> torch.Tensor:
-        """Return the probabilities on the scan's grid, as float16 with a channel for each label."""
+        """Return the probabilities on the scan's grid, with a channel for each map."""
         scores, self._scores, scan = self._scores, None, self._prepared.scan_grid
         assert scores is not None
-        maps = scores.new_empty((len(self._labels), *scan.shape), dtype=torch.float16)
+        maps = scores.new_empty((len(self._sums), *scan.shape), dtype=self._dtype)
         if self._how.after_restore:
             self._activate(self._restore(scores), maps)
             if self._how.zero_outside:
@@ -55,6 +61,5 @@ class ProbabilityMaps:
         rows, activation = max(_CHUNK_VALUES // scores[:, 0].numel(), 1), self._how.activation
         for part, maps in zip(scores.split(rows, 1), target.split(rows, 1), strict=True):
             shares = activation(part) if activation else part
-            for channel, label in zip(maps, self._labels, strict=True):
-                first, *others = self._how.classes[label]
+            for channel, (first, *others) in zip(maps, self._sums, strict=True):
                 channel.copy_(sum((shares[c] for c in others), shares[first]))

@@ -1,7 +1,7 @@
 """The kinds of op. The engine knows these, and never which MONAI transform one stands for."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 
@@ -51,3 +51,17 @@ class VoxelOp(ABC):
     @abstractmethod
     def __call__(self, values: torch.Tensor) -> torch.Tensor:
         """Return the new values. `values` has channels first, and must not be changed."""
+
+
+class CleanUp(OwnOp, ABC):
+    """An op on the merged labels of a model's parts. It is a step of the model, and always runs."""
+
+    on_scan_grid: bool = False  # and not on the grid that the parts share
+
+    @abstractmethod
+    def __call__(self, labels: torch.Tensor, grid: Grid) -> torch.Tensor:
+        """Return the new labels. `labels` has no axis of channels, and may be changed in place."""
+
+    @abstractmethod
+    def sentence(self, names: Mapping[int, str]) -> str:
+        """Return what the op does, for a paper's methods. `names` has the labels' names by value."""

@@ -218,7 +218,7 @@ class NnunetSource(Source):
         with np.load(folder / "scores.npz") as kept:
             scores = references.ScoreSample.of(kept)
         name, mask = f"nnU-Net {references.installed_version('nnunetv2')}", folder / "mask.nii.gz"
-        return references.ReferenceResult(name, mask, scores, tuple(caveats), reduced)
+        return references.ReferenceResult(name, mask, scores, tuple(caveats), [reduced])
 
     def _about(self) -> About:
         plans, dataset, training = self._model.plans, self._model.dataset, self._model.training

@@ -24,14 +24,14 @@ from monai_triton_server.sources.bundle.source import BundleSource
 from monai_triton_server.sources.bundle.weights import ANY_KEY
 from monai_triton_server.sources.bundle.workflow import LOADER
 from monai_triton_server.sources.checkpoints import is_torchscript
-from monai_triton_server.sources.one_file import components, label_names
+from monai_triton_server.sources.one_file import components, crop, label_names
 from monai_triton_server.sources.one_file.lines import YamlValue
 from monai_triton_server.sources.outputs import OutputPath, tensors_in
 
 FORMAT_VERSION = 1
 _KEYS = (
     *("format_version", "network", "weights", "weights_key", "modality", "channels", "transforms"),
-    *("window", "postprocessing", "labels", "ensemble", "flips", "output"),
+    *("window", "postprocessing", "labels", "ensemble", "flips", "output", "crop"),
 )
 _MODALITIES = ("CT", "MR", "MRI", "PT", "US", "CR", "DX", "MG", "NM", "XA", "OT")
 _JOINS = {"mean": "MeanEnsembled", "vote": "VoteEnsembled"}
@@ -47,6 +47,7 @@ class OneFileSource(BundleSource):
         self._folder, self._given = file.resolve().parent, _settings(YamlValue.read(file))
         if trust:
             sys.path.insert(0, str(self._folder))
+        self._stages = [crop.stage_of(self._given["crop"])] if self._given["crop"] else []
         inferer = components.inferer(self._given["window"])
         self._notes: list[str] = []
         networks, first = self._networks(trust)
@@ -86,6 +87,10 @@ class OneFileSource(BundleSource):
         if len(self._given["channels"].items()) not in (0, count := len(spec.input.channels)):
             raise self._given["channels"].mistake(f"the model takes {count} channel(s)")
         return spec, shape
+
+    @override
+    def stages(self) -> list[base.StageSource]:
+        return self._stages
 
     @override
     def load(self, given: Path | None = None, key: str | None = None) -> base.TrainedModel:

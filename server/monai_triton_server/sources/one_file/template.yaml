@@ -42,3 +42,6 @@ labels: {1: spleen}
 # channels: [t2, adc]  # the names of several input channels
 # weights_key: ema     # where a checkpoint holds several sets of weights
 # output: 0            # where the network returns several tensors of the window's size
+
+# To run only in the box around some labels of a model that the repository has:
+# crop: {model: total_3mm, labels: [liver], margin_mm: 20}
