@@ -108,10 +108,10 @@ def write_results(
     for number, fold in enumerate(folds):
         with torch.random.fork_rng([]):
             torch.manual_seed(100 * seed + number)
-            built = build_network(sizes, trainer, len(data.channel_names), data.classes)
+            built = build_network(sizes, trainer, data.input_channels(sizes), data.classes)
             # A mean of many unrelated scores lies nearer zero, and so must the background's.
             runs = len(folds) << len(mirror_axes or ())
-            _even_out(built, len(data.channel_names), None if data.regions else background, runs)
+            _even_out(built, data.input_channels(sizes), None if data.regions else background, runs)
         checkpoint = {
             "network_weights": built.state_dict(),
             "trainer_name": trainer,

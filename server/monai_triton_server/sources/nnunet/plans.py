@@ -175,6 +175,15 @@ class DatasetJson(BaseModel, coerce_numbers_to_str=True):
         """How many scores the network gives a voxel."""
         return len(self.regions or set().union(*self.members.values()))
 
+    @property
+    def foreground(self) -> tuple[int, ...]:
+        """The values of the labels, or those that make up the regions, in ascending order."""
+        return tuple(sorted(set().union(*self.members.values()) - {0}))
+
+    def input_channels(self, configuration: Configuration) -> int:
+        """Return how many channels a network takes. A cascade's has one for each label too."""
+        return len(self.channel_names) + len(self.foreground) * bool(configuration.previous_stage)
+
 
 class _Filter(BaseModel, extra="forbid"):
     labels_or_regions: int | list[int | list[int]]
