@@ -55,6 +55,7 @@ nav:
       - concepts/request.md
       - concepts/coordinates.md
       - concepts/modes.md
+      - concepts/chains.md
       - concepts/your-work.md
   - Reference:
       - reference/commands.md

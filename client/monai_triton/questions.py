@@ -41,7 +41,8 @@ class Question:
         """What must be equal for models to share a request, which runs in the first one's process."""
         model = self.call.model
         types = tuple((name, model.types[name]) for name in (contract.IMAGE, *self.outputs))
-        settings = frozenset(p for p in model.parameters.items() if p[0] not in DESCRIBING)
+        no_matter = (*DESCRIBING, contract.START_ON_REQUEST)
+        settings = frozenset(p for p in model.parameters.items() if p[0] not in no_matter)
         return tuple(self.scan.voxels.shape), types, settings, model.gpus
 
     def ask(self, transport: str) -> Segmentation:

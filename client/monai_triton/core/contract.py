@@ -21,6 +21,8 @@ OUTPUT = "OUTPUT0"  # of the models that take a file's bytes
 FILE = "FILE"  # the input of a file endpoint
 HEADER = "HEADER"  # between a file endpoint's steps
 PROGRESS_MODEL = "monai_triton_progress"  # it tells how far a server's runs are
+# A parameter of a config: the model's process loads nothing until its first request.
+START_ON_REQUEST = "start_on_request"
 # The code of a model that cannot run in another model's process, and needs a request of its own.
 ASK_ALONE = "ask_alone"
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from monai_triton.core.contract import START_ON_REQUEST
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.adding.draft import Draft, ExportedNetwork, exporter_of
 from monai_triton_server.adding.options import AddOptions as AddOptions
@@ -106,6 +107,8 @@ class _Addition:
             pipeline = configs.segmentation_config(self.name, self.plan, options.input_type)
         else:
             pipeline = configs.classification_config(self.name, self.plan)
+        if source.recipe.on_demand:
+            layout.set_parameters(pipeline, {START_ON_REQUEST: "true"})
         endpoint = (
             configs.file_endpoint_configs(pipeline, self.plan) if options.file_endpoint else []
         )

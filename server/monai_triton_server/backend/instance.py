@@ -35,6 +35,8 @@ class Metrics:
     """One version's own Prometheus metrics. If Triton's are off, nothing is recorded."""
 
     def __init__(self, model: str, version: str) -> None:
+        # Never freed: a reloaded version shares them, and freeing them crashes Triton.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
         self._labels = {"model": model, "version": version}
         self._metrics: dict[tuple[str, ...], pb_utils.Metric] = {}
         self._families: dict[str, pb_utils.MetricFamily] = {}
@@ -60,10 +62,6 @@ class Metrics:
             )
         metric = self._metrics[family, value]
         (metric.observe if histogram else metric.increment)(amount)
-
-    def close(self) -> None:
-        """Keep the metrics for good: a reloaded version shares them, and freeing them crashes Triton."""
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
 
 class CancelWatcher(Observer):
@@ -99,7 +97,6 @@ class ModelInstance:
         guest = copy.copy(self)
         guest.folder, guest.name, guest.version = folder, folder.parent.name, folder.name
         guest.metrics = Metrics(guest.name, guest.version)
-        guest.metrics.close()  # it may be dropped at any time
         return guest
 
     def fall_back(self, note: str) -> None:

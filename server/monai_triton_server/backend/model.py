@@ -1,76 +1,69 @@
-"""The class that a stored `model.py` imports. What it does comes from `pipeline.json`."""
+"""The classes that a `model.py` imports. They import torch only when their model starts.
 
-import os
-from collections.abc import Callable
+A model starts at its load or, if its config says so, at its first request. Until then its process is
+small, so a repository can hold many more models than are in use.
+"""
+
+from __future__ import annotations
+
+import json
+import traceback
+from typing import Protocol
 
 import triton_python_backend_utils as pb_utils
-from threadpoolctl import ThreadpoolController
 
-from monai_triton_server.backend.heap import release_freed_memory
-from monai_triton_server.backend.instance import ModelInstance
-from monai_triton_server.backend.tasks.imports import import_monai
+from monai_triton.core.contract import START_ON_REQUEST, with_code
+from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.backend.tasks.privacy import close_shared_memory
-from monai_triton_server.backend.tensors import Requests, Responses
-from monai_triton_server.plan.stored import PipelineSpec, SpecError
-from monai_triton_server.repository.files import PIPELINE, versions
-from monai_triton_server.repository.integrity import (
-    FAIL_DAMAGED_VARIABLE,
-    DamagedError,
-    read_record,
-)
+
+_Requests = list["pb_utils.InferenceRequest"]
+_Responses = list["pb_utils.InferenceResponse"]
 
 
-def _pipeline_task(instance: ModelInstance) -> Callable[[Requests], Responses]:
-    """Load the pipeline, and import only what its task needs."""
-    import_monai(read_record(PipelineSpec, instance.folder / PIPELINE))
-    from monai_triton_server.backend.pipeline import LoadedPipeline
-
-    pipeline = LoadedPipeline(instance)
-    if pipeline.plan.task == "segmentation":
-        from monai_triton_server.backend.tasks.segmentation import SegmentationTask
-
-        return SegmentationTask(instance, pipeline)
-    from monai_triton_server.backend.tasks.classification import ClassificationTask
-
-    return ClassificationTask(instance, pipeline)
-
-
-def _handler(instance: ModelInstance) -> Callable[[Requests], Responses]:
-    if instance.info.card.task in ("decode", "encode"):
-        from monai_triton_server.backend.tasks.file_steps import FileStep
-
-        return FileStep(instance)
-    try:
-        return _pipeline_task(instance)
-    except (DamagedError, SpecError) as error:
-        if len(versions(instance.folder.parent)) < 2 or FAIL_DAMAGED_VARIABLE in os.environ:
-            raise
-        # To fail here would fail the model's good versions too, so this one loads, and refuses.
-        damage = DamagedError(str(error))
-        pb_utils.Logger.log_error(f"{instance.name} version {instance.version} is damaged: {error}")
-        return lambda requests: [instance.failure(damage) for _ in requests]
+class _Started(Protocol):
+    def execute(self, requests: _Requests) -> _Responses: ...
 
 
 class ServedModel:
     """A pipeline or a step of a file endpoint, as Triton runs it."""
 
     def initialize(self, args: dict[str, str]) -> None:
-        """Compile the plan and rehearse it, so that a fault fails the load."""
+        """Start the model, unless that is to wait for a request."""
         close_shared_memory()
-        self._instance = ModelInstance(args)
-        self._handle = _handler(self._instance)
-        # Even a 4 x 4 affine wakes NumPy's threads, which then spin on the network's cores.
-        ThreadpoolController().select(threading_layer="pthreads").limit(limits=1)
-        release_freed_memory()
+        waits = json.loads(args["model_config"]).get("parameters", {}).get(START_ON_REQUEST, {})
+        self._args = args
+        self._started = None if waits.get("string_value") == "true" else self._start(args)
 
-    def execute(self, requests: Requests) -> Responses:
+    def execute(self, requests: _Requests) -> _Responses:
         """Return one response for each request, whether it succeeds or fails."""
-        with self._instance.heap.in_use():
-            return self._handle(requests)
+        try:
+            self._started = self._started or self._start(self._args)
+        except Exception as error:
+            pb_utils.Logger.log_error(traceback.format_exc())
+            known = (
+                error
+                if isinstance(error, MonaiTritonError)
+                else MonaiTritonError("see the server's log")
+            )
+            message = with_code(f"{self._args['model_name']} cannot start: {known}", known.code)
+            return [pb_utils.InferenceResponse([], pb_utils.TritonError(message)) for _ in requests]
+        return self._started.execute(requests)
 
-    def finalize(self) -> None:
-        """Close the model. Triton calls this when it unloads the model."""
-        self._instance.metrics.close()
+    def _start(self, args: dict[str, str]) -> _Started:
+        from monai_triton_server.backend.tasks.dispatch import StartedModel
+
+        return StartedModel(args)
+
+
+class ServedNetwork(ServedModel):
+    """A network in the embedded server, whose wheel lacks NVIDIA's backends."""
+
+    runtime: str  # a key of `RUNTIMES`, which the stand-in's `model.py` sets in a subclass
+
+    def _start(self, args: dict[str, str]) -> _Started:
+        from monai_triton_server.backend.runtimes import StandInBackend
+
+        return StandInBackend(args, self.runtime)
 
 
 TritonPythonModel = ServedModel  # the name that Triton looks for, and that each model.py imports

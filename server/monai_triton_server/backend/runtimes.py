@@ -13,7 +13,6 @@ import triton_python_backend_utils as pb_utils
 from monai_triton_server.backend import tensors
 from monai_triton_server.backend.heap import Heap, release_freed_memory
 from monai_triton_server.backend.rooms import ROOM, MappedRoom, MappedRooms, Note
-from monai_triton_server.backend.tasks.privacy import close_shared_memory
 from monai_triton_server.backend.tensors import Requests, Responses
 from monai_triton_server.engine import memory
 from monai_triton_server.engine.faults import cause_of, is_out_of_memory
@@ -25,12 +24,9 @@ from monai_triton_server.runtimes.base import LoadedNetwork, LoadJob
 class StandInBackend:
     """Runs the requests of a dynamic batch as one call, and parts the outputs again."""
 
-    runtime: str  # a key of `RUNTIMES`, which the backend's `model.py` sets in a subclass
-
-    def initialize(self, args: dict[str, str]) -> None:
-        """Load the version's file on the instance's device."""
-        close_shared_memory()
-        config, runtime = json.loads(args["model_config"]), RUNTIMES[self.runtime]
+    def __init__(self, args: dict[str, str], kind: str) -> None:
+        """Load the version's file on the instance's device. `kind` is a key of `RUNTIMES`."""
+        config, runtime = json.loads(args["model_config"]), RUNTIMES[kind]
         self._device, _ = tensors.prepare_device(args)
         self._heap = Heap(self._device)
         self._input_device = self._device if runtime.takes_gpu_tensors else torch.device("cpu")

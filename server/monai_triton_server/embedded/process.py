@@ -21,7 +21,7 @@ import urllib3
 from monai_triton.core.contract import PROGRESS_MODEL
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton.rpc import progress
-from monai_triton.rpc.connection import Endpoint
+from monai_triton.rpc.connection import Deadline, Endpoint
 from monai_triton.rpc.protocols import connect
 from monai_triton.rpc.region import SHM_FOLDER
 from monai_triton_server import gpu
@@ -199,10 +199,15 @@ class TritonProcess:
         """Start to unload a model. This returns at once, and its last requests still finish."""
         self._post(f"models/{name}/unload", 30)
 
-    def is_working(self) -> bool:
-        """Whether any model is in a run that advances."""
+    def is_working(self, model: str = "") -> bool:
+        """Whether that model, or else any model, is in a run that advances."""
         with contextlib.closing(connect(self._endpoint)) as connection:
-            return progress.is_working(connection)
+            return progress.is_working(connection, model)
+
+    def statistics(self) -> list[dict[str, Any]]:
+        """Return Triton's statistics of each version that is loaded."""
+        with contextlib.closing(connect(self._endpoint)) as connection:
+            return connection.statistics(Deadline(10))
 
     @property
     def alive(self) -> bool:

@@ -13,6 +13,7 @@ from monai_triton.rpc import region
 from monai_triton_server import gpu
 from monai_triton_server.embedded import preflight, shadow, wheel
 from monai_triton_server.embedded.device import DeviceChoice, choose, examine
+from monai_triton_server.embedded.dormancy import Dormancy
 from monai_triton_server.embedded.preflight import Ports
 from monai_triton_server.embedded.process import TritonProcess, address
 from monai_triton_server.messages import Say
@@ -93,10 +94,13 @@ class EmbeddedServer:
     def _survey(self) -> Survey:
         entries = survey.survey(self._repository, self._failures, self._only)
         entries.pop(PROGRESS_MODEL, None)  # the copy for NVIDIA's server; this one brings its own
+        for entry in entries.values() if self._only else ():
+            entry.on_request = False  # all are needed now, and start side by side
         return entries
 
     def _start(self, while_loading: Callable[[], None] = lambda: None) -> None:
         self._failures.clear()
+        self._dormancy = Dormancy()
         self._last_survey = entries = self._survey()
         survey.check_servable(self._repository, entries)
         self._loaded = {name: entry for name, entry in entries.items() if not entry.problem}
@@ -170,6 +174,7 @@ class EmbeddedServer:
                 else:
                     self._follow_repository()
                     self._release_locks()
+                    self._renew_unused()
                     if time.monotonic() < self._replacing_until and self._process.is_working():
                         # The busy process may be one that is being replaced.
                         self._replacing_until = time.monotonic() + _DRAIN_S
@@ -199,6 +204,22 @@ class EmbeddedServer:
             self._last_survey = entries
             if entries == before:  # a copy may be half-way: act when two looks agree
                 self._complain(self._serve(entries, self._say))
+
+    def _renew_unused(self) -> None:
+        """Replace one model that has started and is not needed. Triton lets its requests finish."""
+        if not any(entry.on_request for entry in self._loaded.values()):
+            return
+        for name in self._dormancy.due(self._loaded, self._process.statistics()):
+            entry = self._loaded[name]
+            unchanged = entry == self._last_survey.get(name) and not _has_lost_a_version(entry)
+            if (
+                unchanged
+                and not self._process.is_working(name)
+                and self._locks.hold({entry.folder})
+            ):
+                shadow.renew(name, self._process.shadow)
+                self._load(name, entry, _ignore)
+                return
 
     def _served_folders(self) -> set[Path]:
         return {version.folder for e in self._loaded.values() for version in e.good.values()}

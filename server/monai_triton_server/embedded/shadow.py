@@ -2,13 +2,15 @@
 
 import copy
 import shutil
+import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from monai_triton.core.contract import PROGRESS_MODEL
+from monai_triton.core.contract import PROGRESS_MODEL, START_ON_REQUEST
 from monai_triton_server.embedded import wheel
 from monai_triton_server.plan.stored import FIXED_WINDOWS, TENSORRT_HALF
 from monai_triton_server.repository import card, layout, upgrades
+from monai_triton_server.repository.files import versions
 from monai_triton_server.repository.survey import ModelFolder, survey
 from monai_triton_server.repository.transaction import PREFIX
 from monai_triton_server.runtimes import RUNTIMES
@@ -38,6 +40,12 @@ def link(entry: ModelFolder, shadow: Path, gpu: int | None) -> None:
         file.write_text(text)
 
 
+def renew(name: str, shadow: Path) -> None:
+    """Change a model's shadow, so that its next load replaces its processes."""
+    for version in versions(shadow / name):
+        (shadow / name / str(version) / "renewed").write_text(str(time.time_ns()))
+
+
 def _config(entry: ModelFolder, gpu: int | None) -> layout.ModelConfig:
     config: layout.ModelConfig = copy.deepcopy(entry.config)
     upgrades.mend(config)
@@ -47,6 +55,10 @@ def _config(entry: ModelFolder, gpu: int | None) -> layout.ModelConfig:
         config.platform, config.backend = "", wheel.stand_in(runtime)
     for name in (layout.ENVIRONMENT, FIXED_WINDOWS, TENSORRT_HALF):  # the wheel has no TensorRT
         config.parameters.pop(name, None)
+    config.parameters.pop(START_ON_REQUEST, None)
+    if entry.on_request:
+        layout.set_parameters(config, {START_ON_REQUEST: "true"})
+        config.ClearField("model_warmup")  # which is a request
     if entry.good:
         card.refresh_card(config, entry.good)  # versions and limits may have changed since `add`
     if not config.instance_group and config.platform != "ensemble":

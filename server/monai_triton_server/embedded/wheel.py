@@ -21,8 +21,8 @@ _GLIBC = (2, 35)
 # For glibc's malloc: no per-thread caches, whose small blocks keep freed tensors from merging, so
 # that the heap grows; and huge pages, which make the first write to a new tensor cheap.
 _MALLOC = "glibc.malloc.tcache_count=0:glibc.malloc.hugetlb=1"
-_STAND_IN = """from monai_triton_server.backend.runtimes import StandInBackend
-class TritonPythonModel(StandInBackend):
+_STAND_IN = """from monai_triton_server.backend.model import ServedNetwork
+class TritonPythonModel(ServedNetwork):
     runtime = {!r}
 """
 

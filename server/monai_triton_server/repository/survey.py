@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from monai_triton.core.contract import PROGRESS_MODEL
+from monai_triton.core.contract import PROGRESS_MODEL, START_ON_REQUEST
 from monai_triton.core.digests import Stamp, stamp
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.plan.stored import Export, PipelineSpec
@@ -54,6 +54,7 @@ class ModelFolder:
     pipelines: dict[int, PipelineVersion] = field(default_factory=dict, compare=False)
     damaged: dict[int, str] = field(default_factory=dict)  # the cause, by version
     fault: str | None = None  # of the model as a whole
+    on_request: bool = False  # its config says so or, for a network, that of each of its callers
 
     @property
     def versions(self) -> tuple[int, ...]:
@@ -146,6 +147,9 @@ def survey(
     for name in (called | _networks_of_removed_pipelines(repository)) & models.keys():
         if _may_be_network(models[name]):
             models[name].kind = "network"
+    needed = {c.model for m in found if not m.on_request for c in m.network_calls}
+    for name in (called - needed) & models.keys():
+        models[name].on_request = models[name].kind == "network"
     for model in models.values():
         for version in (stage for whole in model.pipelines.values() for stage in whole.chain):
             # Without a network that could load, the pipeline itself answers that it is missing.
@@ -187,6 +191,7 @@ def _read(folder: Path, failures: Failures) -> ModelFolder:
         model.kind = "pipeline" if model.specs else "other"
     else:
         model.kind = _kind(folder, model.config)
+        model.on_request = layout.parameters(model.config).get(START_ON_REQUEST) == "true"
         _check_versions(model, failures)
     return model
 

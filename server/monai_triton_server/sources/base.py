@@ -27,6 +27,7 @@ class Recipe(BaseModel, frozen=True, extra="forbid"):
 
     download: Download | None = None
     demo: bool = False
+    on_demand: bool = False  # it is one of many that a repository may hold: see `START_ON_REQUEST`
     name: str | None = None
     network_name: str | None = None
     network_tensors: tuple[str, str] = ("INPUT__0", "OUTPUT__0")

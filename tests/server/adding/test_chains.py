@@ -111,5 +111,5 @@ def test_the_proof_cuts_the_given_scan_and_counts_only_with_its_stages(models, t
     assert "rough was proved by itself" in added(models, "inner", {"soft": 0}, CROP, **given)
     assert survey(models)["inner"].good[1].proof.is_conclusive
     given["check_scan"] = (save_nifti(body(organ=False), tmp_path / "none.nii"),)
-    with pytest.raises(MonaiTritonError, match="rough finds no organ in .*none.nii"):
+    with pytest.raises(MonaiTritonError, match=r"rough finds no organ in .*none.nii"):
         added(models, "inner", {"soft": 0}, CROP, **given)

@@ -9,7 +9,8 @@ import tritonclient.grpc
 from monai_triton import Client, ScanError
 from monai_triton.core.scan import Scan
 from monai_triton.rpc.exchange import ModelCall
-from tests.support import codes, serving
+from tests.support import codes, save_nifti, serving
+from tests.support.cohort import command
 from tests.support.thresholds import AFFINE, ORGAN, added, body
 
 SCAN = Scan(body().voxels, AFFINE)
@@ -54,6 +55,14 @@ def test_a_model_sees_only_the_box_around_the_earlier_stages_labels(client):
     assert result.report["labels"][0]["volume_ml"] == pytest.approx(18 * 0.06)
     (stage,) = result.report["method"]["stages"]
     assert (stage["name"], stage["crop"]) == ("rough", {"labels": ["organ"], "margin_mm": 10})
+
+
+def test_the_methods_paragraph_tells_of_every_stage(served, tmp_path):
+    scan = save_nifti(body(), tmp_path / "scan.nii")
+    command("segment", scan, "-o", tmp_path / "out", "--url", served.grpc_url, "--model", "near")
+    methods = json.loads((tmp_path / "out/provenance.json").read_text())["methods"]
+    assert "cropped to the box around what spots had labelled as spot. For spots (" in methods
+    assert "what rough had labelled as organ, with a margin of 10 mm. For rough (" in methods
 
 
 def test_the_margin_is_in_millimetres_along_each_axis_however_the_scan_is_stored(client):

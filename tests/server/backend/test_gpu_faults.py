@@ -169,11 +169,14 @@ def append(file, text):
 # A network whose answers cannot cross unless they are asked for as host tensors.
 NO_IPC = f"""
 import json
+from monai_triton_server.backend.model import ServedNetwork
 from monai_triton_server.backend.runtimes import StandInBackend
 
-class TritonPythonModel(StandInBackend):
-    runtime = "torchscript"
+class TritonPythonModel(ServedNetwork):
+    def _start(self, args):
+        return WithoutIpc(args, "torchscript")
 
+class WithoutIpc(StandInBackend):
     def _answer(self, request, outputs):
         if json.loads(request.parameters()).get("gpu_answer"):
             raise RuntimeError({IPC!r})

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 
 from monai_triton.cohort.record.records import Record
-from monai_triton.core.report import LargestParts, Method, has_warning
+from monai_triton.core.report import LargestParts, Method, StageEntry, VicinityEntry, has_warning
 from monai_triton.formats.outputs.ours import PROVENANCE
 
 FORMAT_VERSION = 1
@@ -86,8 +86,7 @@ class Provenance:
     def render(self) -> bytes:
         """Return the file. It has no time, so a run that changes nothing leaves it as it is."""
         methods = [way.method for way in self.ways if way.method]
-        asked = ((*method.get("citations", ()), _PAPERS[method["inference"]]) for method in methods)
-        cited = list(dict.fromkeys(text for texts in asked for text in texts))
+        cited = list(dict.fromkeys(text for method in methods for text in _citations(method)))
         content = {
             "format_version": FORMAT_VERSION,
             "methods": " ".join(self._paragraph(cited)),
@@ -107,6 +106,12 @@ class Provenance:
             yield f"{_counted(count, 'mask')} {_was(count)} edited afterwards."
         if cited:
             yield "References: " + " ".join(f"[{n}] {text}" for n, text in enumerate(cited, 1))
+
+
+def _citations(method: Method) -> Iterator[str]:
+    yield from (*method.get("citations", ()), _PAPERS[method["inference"]])
+    for stage in method.get("stages", ()):
+        yield from _citations(stage["method"])
 
 
 def _sentences(way: Way, cited: list[str]) -> Iterator[str]:
@@ -162,6 +167,28 @@ def _inference(method: Method, cited: list[str]) -> Iterator[str]:
     if axes := method["flips"]:
         flips = f"with test-time mirroring along {axes} {'axes' if axes > 1 else 'axis'} ({2**axes} flips)"
     yield f"{folds}, {flips}."
+    yield from method.get("cleanup", ())
+    for stage in method.get("stages", ()):
+        yield from _stage(stage, cited)
+
+
+def _stage(stage: StageEntry, cited: list[str]) -> Iterator[str]:
+    name = stage["name"]
+    if crop := stage.get("crop"):
+        yield f"The image was first cropped to the box around {_found(crop, name)}."
+    if confine := stage.get("confine"):
+        yield f"Labels were erased outside {_found(confine, name)}."
+    if stage.get("channels"):
+        yield f"The labels that {name} had found were further channels of the input."
+    if stage.get("averaged"):
+        yield f"The probabilities were averaged with those of {name}."
+    own = " ".join(_inference(stage["method"], cited))
+    yield f"For {name} (weights SHA-256 {stage['weights']['sha256']}): {own}"
+
+
+def _found(vicinity: VicinityEntry, stage: str) -> str:
+    margin = f", with a margin of {mm:g} mm" if (mm := vicinity["margin_mm"]) else ""
+    return f"what {stage} had labelled as {_listed(vicinity['labels'])}{margin}"
 
 
 def _mode(way: Way) -> str:
