@@ -107,7 +107,7 @@ def compile_plan(spec: PipelineSpec, export: Export | None = None) -> Plan:
         shared=prepare if spec.parts else (),
         cleanup=_cleanup(spec),
         stages=stages,
-        identity=sha256((spec.dumps() + export.dumps()).encode()),
+        identity=sha256(repr((spec, export)).encode()),
     )
     check_chain(plan)
     return plan
