@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from monai_triton.core.scan import Scan
 from monai_triton_server.sources.nnunet.model import build_network
 from monai_triton_server.sources.nnunet.plans import DatasetJson, PlansJson
-from monai_triton_server.sources.nnunet.tasks import TASKS
+from monai_triton_server.sources.totalsegmentator.tasks import TASKS
 
 Json = dict[str, Any]
 FULL_SIZE = (32, 64, 128, 256, 320, 320)

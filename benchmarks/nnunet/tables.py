@@ -24,7 +24,7 @@ from monai_triton.core.findings import REFUSED
 from monai_triton.core.scan import Scan
 from monai_triton_server.adding.add import AddOptions, add
 from monai_triton_server.engine.mask.agreement import dice
-from monai_triton_server.sources.nnunet.tasks import TASKS
+from monai_triton_server.sources.totalsegmentator.tasks import TASKS
 
 _ON_GPU = torch.cuda.is_available()
 # In its own process, which for one scan is no slower than with workers.

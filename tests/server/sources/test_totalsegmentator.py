@@ -18,7 +18,7 @@ from monai_triton_server.adding.add import AddOptions, add
 from monai_triton_server.demo.phantom import centred_affine, make_phantom
 from monai_triton_server.plan.stored import Proof
 from monai_triton_server.sources.nnunet import totalsegmentator
-from monai_triton_server.sources.nnunet.tasks import TASKS
+from monai_triton_server.sources.totalsegmentator.tasks import TASKS
 from tests.server.sources.oracles import require_oracles
 from tests.server.sources.test_nnunet import described, same
 from tests.support import dice, serving

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 from monai_triton_server.plan.ops import (
     channels,
+    cleanup,
     decoding,
     ensemble,
     geometric,
@@ -57,10 +58,15 @@ OWN_OPS: dict[str, type[OwnOp]] = {
         resizing.CropNonzero,
         resizing.ResizeByFaces,
         resizing.ResizeByCentres,
+        resizing.WholeNumbers,
         normalising.NormaliseChannels,
         channels.PickChannelsd,
         decoding.LookupRegionsd,
         decoding.PaintRegions,
         decoding.KeepLargestUnion,
+        cleanup.KeepLargestPiece,
+        cleanup.RemoveSmallPieces,
+        cleanup.RenumberVertebrae,
+        cleanup.GrowLabels,
     )
 }

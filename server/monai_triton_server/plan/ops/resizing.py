@@ -170,6 +170,15 @@ class ResizeByCentres(OwnOp, Geometric):
         return _Scaling(grid, target, True, partial(_truncated, target.shape), forth, home)
 
 
+class WholeNumbers(OwnOp, Intensity):
+    """Drops the fractions, as TotalSegmentator does after a crop. See `steps_per_unit`."""
+
+    @override
+    def __call__(self, image: torch.Tensor) -> torch.Tensor:
+        steps = steps_per_unit(image)
+        return image.trunc_() if steps == 1 else image.mul_(steps).trunc_().div_(steps)
+
+
 def _centres(size: int, wanted: int) -> NDArray[np.float64]:
     return (np.arange(wanted) * ((size - 1) / max(wanted - 1, 1))).clip(0, size - 1)
 
