@@ -1,7 +1,8 @@
 """Folders as nnU-Net and TotalSegmentator have them, with untrained networks that give every label."""
 
+import contextlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,23 @@ import torch.nn.functional as F
 from monai_triton.core.scan import Scan
 from monai_triton_server.sources.nnunet.model import build_network
 from monai_triton_server.sources.nnunet.plans import DatasetJson, PlansJson
-from monai_triton_server.sources.totalsegmentator.tasks import TASKS
+from monai_triton_server.sources.totalsegmentator.tasks import TASKS, TotalSegmentatorTask
 
 Json = dict[str, Any]
 FULL_SIZE = (32, 64, 128, 256, 320, 320)
 CT = {"percentile_00_5": -1024, "percentile_99_5": 276, "mean": -370.0004, "std": 436.5999}
 _ORGAN_HU, _ORGAN_RADII_MM, _ORGAN_PLACE = 6000, (35, 45, 50), (0.72, 0.62, 0.62)
+# One class of each set that a task crops to. Each is found where a scan is a band brighter.
+BLOB_LABELS = (
+    "liver",
+    "lung_upper_lobe_left",
+    "heart",
+    "skull",
+    "brain",
+    "hip_left",
+    "clavicula_left",
+)
+_BAND_HU = 4000
 _FAINT = 2.0**-12  # a signal so faint that a norm divides it by its epsilon alone
 _RESAMPLING = "resample_data_or_seg_to_shape"
 
@@ -143,21 +155,58 @@ def _even_out(built: Any, channels: int, background: float | None, runs: int) ->
 
 
 def write_task(
-    root: Path, name: str, patch: Sequence[int], features: Sequence[int] = (8, 16, 16)
+    root: Path,
+    name: str,
+    patch: Sequence[int],
+    features: Sequence[int] = (8, 16, 16),
+    least_mm: float = 0,
 ) -> Path:
-    """A weights folder of TotalSegmentator's, with the parts of the recipe of this name."""
-    task = TASKS[name]
-    scheme = "CTNormalization" if task.modality == "CT" else "ZScoreNormalization"
-    for seed, (folder, labels) in enumerate(task.parts.items()):
-        write_results(
-            root,
-            plans(patch, [task.spacing_mm] * 3, features, [scheme]) | {"dataset_name": folder},
-            dataset(len(labels), [task.modality]),
-            trainer=task.trainer,
-            background=1 - 0.7 / len(task.parts),
-            seed=seed,
-        )
+    """A weights folder of TotalSegmentator's, with all that the task of this name runs.
+
+    A dataset that is there already stays. One that is written as a rough network finds only what
+    `with_blob` puts into a scan. With `least_mm`, nnU-Net resamples finer grids to that spacing.
+    """
+    for task in TASKS[name].chain:
+        scheme = "CTNormalization" if task.modality == "CT" else "ZScoreNormalization"
+        spacing_mm = np.maximum(task.spacing_mm or (0.9, 0.8, 1.2), least_mm)[::-1].tolist()
+        # Vertebrae are numbered anew only where they lie apart.
+        share = 0.1 if task.name.startswith("vertebrae_pp") else 0.7
+        for seed, (folder, labels) in enumerate(task.parts.items()):
+            if (root / folder).exists():
+                continue
+            own = plans(patch, spacing_mm, features, [scheme]) | {"dataset_name": folder}
+            own["configurations"] = {task.configuration: own["configurations"]["3d_fullres"]}
+            write_results(
+                root,
+                own,
+                dataset(len(labels) + task.dropped, [task.modality]),
+                folds=task.folds or (0, 1),
+                trainer=task.trainer,
+                background=1 - share / len(task.parts),
+                seed=seed,
+            )
+            if task.name != name and task.flags[2:]:
+                _teach_blob(root / folder, task)
     return root
+
+
+def with_blob(
+    scan: Scan,
+    finds: Sequence[str] = BLOB_LABELS,
+    radii_mm: Sequence[float] = _ORGAN_RADII_MM,
+    place: Sequence[float] = _ORGAN_PLACE,
+) -> Scan:
+    """The scan with a bright ellipsoid, in which the rough networks find these of `BLOB_LABELS`.
+
+    Each gets a slab along the last axis, and may be found at the rim of a brighter one. The networks
+    for the body and for MR find their one class anywhere in it. It must be small beside a window.
+    """
+    inside = _ellipsoid(scan, radii_mm, place)
+    slices = np.flatnonzero(inside.any((0, 1)))
+    values = np.zeros(scan.shape[2], np.float32)
+    for name, slab in zip(finds, np.array_split(slices, len(finds)), strict=True):
+        values[slab] = _ORGAN_HU + _BAND_HU * BLOB_LABELS.index(name)
+    return Scan(np.where(inside, values, scan.voxels), scan.affine)
 
 
 def with_organ(scan: Scan, scale: float = 1) -> Scan:
@@ -165,11 +214,16 @@ def with_organ(scan: Scan, scale: float = 1) -> Scan:
 
     It must be far smaller than a window, whose norms take off its mean.
     """
+    inside = _ellipsoid(scan, [scale * mm for mm in _ORGAN_RADII_MM], _ORGAN_PLACE)
+    return Scan(np.where(inside, np.float32(_ORGAN_HU), scan.voxels), scan.affine)
+
+
+def _ellipsoid(scan: Scan, radii_mm: Sequence[float], place: Sequence[float]) -> Any:
     assert scan.affine is not None
-    steps = np.linalg.norm(scan.affine[:3, :3], axis=0) / _ORGAN_RADII_MM / scale
-    sides = zip(scan.shape, _ORGAN_PLACE, steps, strict=True)
+    steps = np.linalg.norm(scan.affine[:3, :3], axis=0) / radii_mm
+    sides = zip(scan.shape, place, steps, strict=True)
     x, y, z = np.ix_(*(((np.arange(n) - share * n) * step) ** 2 for n, share, step in sides))
-    return Scan(np.where(x + y + z < 1, np.float32(_ORGAN_HU), scan.voxels), scan.affine)
+    return x + y + z < 1
 
 
 def teach_organ(dataset_folder: Path) -> None:
@@ -177,9 +231,30 @@ def teach_organ(dataset_folder: Path) -> None:
 
     Untrained, each class lies all over the scan, and focused mode would have nothing to leave out.
     """
+    with _head_on_brightness(dataset_folder, _ORGAN_HU, 7) as (head, bias):
+        head[1], head[:, 0] = 0, 0
+        head[1, 0], bias[1] = 6, -8
+
+
+def _teach_blob(dataset_folder: Path, task: TotalSegmentatorTask) -> None:
+    """Have the classes that tasks crop to win in bands of brightness, and no other class anywhere."""
+    floor, band = (7, _BAND_HU / CT["std"]) if task.modality == "CT" else (2, 0)
+    names = [name for name in (*BLOB_LABELS, "body_trunc") if name in task.labels]
+    with _head_on_brightness(dataset_folder, 10 * _ORGAN_HU, floor, _FAINT / 8) as (head, bias):
+        head[:], bias[:], bias[0] = 0, -100, 0
+        for rank, name in enumerate(names if band else ["liver"]):
+            value = task.labels.index(name) + 1
+            head[value, 0], bias[value] = rank + 1, -(rank + 1) * (1 + band * rank / 2)
+
+
+@contextlib.contextmanager
+def _head_on_brightness(
+    dataset_folder: Path, highest_hu: float, floor: float, faint: float = _FAINT
+) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Yield the last layer, whose first input is now how far the normalised scan is over `floor`."""
     (file,) = dataset_folder.glob("*/fold_0/checkpoint_final.pth")
     own = json.loads((plans_file := file.parents[1] / "plans.json").read_text())
-    own["foreground_intensity_properties_per_channel"]["0"]["percentile_99_5"] = _ORGAN_HU
+    own["foreground_intensity_properties_per_channel"]["0"]["percentile_99_5"] = highest_hu
     plans_file.write_text(json.dumps(own))
     checkpoint = torch.load(file, weights_only=False)
     state = checkpoint["network_weights"]  # in which a layer's other names share its tensors
@@ -192,10 +267,8 @@ def teach_organ(dataset_folder: Path) -> None:
     for number, block in enumerate(blocks):
         weight = state[f"{block}.conv.weight"]
         weight[0] = state[f"{block}.conv.bias"][0] = 0
-        weight[0, len(weight) if number == 2 else 0, 1, 1, 1] = _FAINT  # the third reads the skip
-        state[f"{block}.norm.weight"][0] = 1e-5**0.5 / _FAINT
-        state[f"{block}.norm.bias"][0] = 0 if number else -7
-    head = state[f"decoder.seg_layers.{last}.weight"]
-    head[1], head[:, 0] = 0, 0
-    head[1, 0], state[f"decoder.seg_layers.{last}.bias"][1] = 6, -8
+        weight[0, len(weight) if number == 2 else 0, 1, 1, 1] = faint  # the third reads the skip
+        state[f"{block}.norm.weight"][0] = 1e-5**0.5 / faint
+        state[f"{block}.norm.bias"][0] = 0 if number else -floor
+    yield state[f"decoder.seg_layers.{last}.weight"], state[f"decoder.seg_layers.{last}.bias"]
     torch.save(checkpoint, file)

@@ -128,7 +128,9 @@ class _Pieces:
 
 
 def _any_touch(labels: torch.Tensor) -> bool:
-    pairs = ((labels.narrow(a, 0, n - 1), labels.narrow(a, 1, n - 1)) for a, n in enumerate(labels.shape))
+    pairs = (
+        (labels.narrow(a, 0, n - 1), labels.narrow(a, 1, n - 1)) for a, n in enumerate(labels.shape)
+    )
     return any(bool(((one != other) & (one != 0) & (other != 0)).any()) for one, other in pairs)
 
 

@@ -6,22 +6,18 @@ from pathlib import Path
 
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.messages import explained
-from monai_triton_server.sources.bundle.config import CONFIG_NAMES, config_file, read_bundle
+from monai_triton_server.sources.bundle.config import config_file, read_bundle
 from monai_triton_server.sources.bundle.source import BundleSource
-from monai_triton_server.sources.checkpoints import names_in_zip
+from monai_triton_server.sources.catalogue import RECIPES, suggestion
 from monai_triton_server.user_cache import cache_folder
 
-_SOURCES = Path(__file__).parents[1]
-RECIPES = sorted(folder.name for folder in (_SOURCES / "recipes").iterdir() if config_file(folder))
 _MAX_UNPACKED_BYTES = 16 * 2**30
 
 
 def find_recipe(text: str, scratch: Path, trust: bool) -> BundleSource | None:
     """Return the recipe of this name, unless the working directory has a bundle of that name."""
-    if text == "demo":
-        return _source(text, _SOURCES.parent / "demo" / "bundle", scratch, trust)
-    known = text in RECIPES and not config_file(Path(text))
-    return _source(text, _SOURCES / "recipes" / text, scratch, trust) if known else None
+    known = text == "demo" or (text in RECIPES and not config_file(Path(text)))
+    return _source(text, RECIPES[text], scratch, trust) if known else None
 
 
 def find(text: str, scratch: Path, trust: bool) -> BundleSource | None:
@@ -33,11 +29,6 @@ def find(text: str, scratch: Path, trust: bool) -> BundleSource | None:
         return _source(path.stem, _unzip(path, scratch / "bundle"), scratch, trust)
     named = re.fullmatch(r"(\w+)(?:@([\w.]+))?", text)
     return _source(named[1], _from_zoo(*named.groups()), scratch, trust) if named else None
-
-
-def is_weights_file(text: str) -> bool:
-    """Whether the path is a file that is no zipped bundle."""
-    return Path(text).is_file() and names_in_zip(Path(text)).isdisjoint(CONFIG_NAMES)
 
 
 def _source(name: str, folder: Path, scratch: Path, trust: bool) -> BundleSource:
@@ -74,8 +65,9 @@ def _from_zoo(name: str, revision: str | None) -> Path:
         )
     except Exception as error:
         raise MonaiTritonError(
-            f"{name} is not a folder or a recipe ({', '.join(RECIPES)}), and MONAI/{name} "
-            f"could not be downloaded from Hugging Face ({type(error).__name__}). Download the "
-            "bundle on another machine, and pass its folder or zip."
+            f"{name} is not a folder or a recipe{suggestion(name) or '.'} "
+            "`monai-triton-server catalogue` lists the names. Nor could "
+            f"MONAI/{name} be downloaded from Hugging Face ({type(error).__name__}). For a bundle, "
+            "download it on another machine, and pass its folder or zip."
         ) from error
     return Path(found)

@@ -16,6 +16,7 @@ from monai_triton_server.plan.ops.resizing import ResizeByCentres, WholeNumbers
 from monai_triton_server.sources.axis_order import TAKES_NO_ORDER, orientation_step
 from monai_triton_server.sources.base import (
     Description,
+    Recipe,
     Source,
     SourceOptions,
     StageSource,
@@ -35,6 +36,8 @@ _CREDIT = (
 
 class TotalSegmentatorSource(Source):
     """A task, and the task that runs before it, if any."""
+
+    recipe = Recipe(on_demand=True)  # a user adds many tasks, and runs few at a time
 
     def __init__(self, task: TotalSegmentatorTask, scratch: Path) -> None:
         self._task, self._scratch, self.name = task, scratch, task.name
@@ -72,7 +75,9 @@ class TotalSegmentatorSource(Source):
 
     @override
     def stages(self) -> Sequence[StageSource]:
-        use = stored.StageUse(crop=_vicinity(self._task.crop), confine=_vicinity(self._task.confine))
+        use = stored.StageUse(
+            crop=_vicinity(self._task.crop), confine=_vicinity(self._task.confine)
+        )
         return [StageSource(self._earlier, use)] if self._earlier else []
 
     @override

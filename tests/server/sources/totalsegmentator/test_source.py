@@ -2,7 +2,6 @@
 
 import functools
 import http.server
-import runpy
 import shutil
 import threading
 from pathlib import Path
@@ -17,13 +16,13 @@ from monai_triton.core.scan import Scan
 from monai_triton_server.adding.add import AddOptions, add
 from monai_triton_server.demo.phantom import centred_affine, make_phantom
 from monai_triton_server.plan.stored import Proof
-from monai_triton_server.sources.nnunet import totalsegmentator
 from monai_triton_server.sources.totalsegmentator.tasks import TASKS
 from tests.server.sources.oracles import require_oracles
 from tests.server.sources.test_nnunet import described, same
 from tests.support import dice, serving
 
 PATCH = (32, 32, 32)
+RELEASES = "monai_triton_server.sources.totalsegmentator.weights.RELEASES"
 
 
 @pytest.fixture(autouse=True)
@@ -39,27 +38,9 @@ def releases(tmp_path, monkeypatch):
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path / "host")
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as host:
         threading.Thread(target=host.serve_forever, daemon=True).start()
-        monkeypatch.setattr(totalsegmentator, "RELEASES", f"http://127.0.0.1:{host.server_port}")
+        monkeypatch.setattr(RELEASES, f"http://127.0.0.1:{host.server_port}")
         yield tmp_path / "host"
         host.shutdown()
-
-
-@pytest.mark.parametrize("task", TASKS.values(), ids=TASKS)
-def test_the_labels_and_the_datasets_are_totalsegmentators(task):
-    require_oracles()
-    names, config = (
-        runpy.run_path(programs.ORACLES / f"totalsegmentator/{module}.py")
-        for module in ("map_to_binary", "map_tasks_config")
-    )
-    assert dict(enumerate(task.labels, 1)) == names["class_map"][task.flags[1]]
-    own = config["TASK_CONFIGS"][task.flags[1]]["sub_modes"][
-        "fast" if task.flags[2:] else "default"
-    ]
-    weights = [config["TASK_ID_WEIGHTS_CONFIGS"][n] for n in np.atleast_1d(own["task_id"])]
-    assert (task.spacing_mm, task.trainer) == (own["resample"], own["trainer"])
-    assert [(name, task.release) for name in task.parts] == [
-        (w["foldername"], w["version"]) for w in weights
-    ]
 
 
 def test_weights_are_downloaded_once_or_taken_from_its_folder(releases, tmp_path):

@@ -1,0 +1,83 @@
+"""What `add` knows by name: the recipes and TotalSegmentator's tasks. This imports no torch."""
+
+import difflib
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from monai_triton_server.sources.totalsegmentator.tasks import TASKS
+
+_SOURCES = Path(__file__).parent
+_METADATA = "configs/metadata.json"
+# Each recipe's bundle, by its name.
+RECIPES = {
+    **{
+        file.parents[1].name: file.parents[1]
+        for file in sorted(_SOURCES.glob(f"recipes/*/{_METADATA}"))
+    },
+    "demo": _SOURCES.parent / "demo/bundle",
+}
+
+
+@dataclass(frozen=True)
+class CatalogueEntry:
+    """A model that can be added by its name."""
+
+    name: str
+    modality: str | None
+    subject: str
+    licence: str | None
+    weights: Literal["downloaded", "included", "your own"]
+    labels: tuple[str, ...]
+    matching: tuple[str, ...] = ()  # the labels that a search has found
+
+
+def entries() -> Iterator[CatalogueEntry]:
+    """Yield the tasks, and then the recipes."""
+    for name, task in TASKS.items():
+        weights: Literal["downloaded", "your own"] = "downloaded" if task.release else "your own"
+        yield CatalogueEntry(name, task.modality, task.subject, task.licence, weights, task.labels)
+    yield from (_recipe(name, folder) for name, folder in RECIPES.items())
+
+
+def _recipe(name: str, folder: Path) -> CatalogueEntry:
+    metadata = json.loads((folder / _METADATA).read_bytes())
+    tensors, recipe = metadata["network_data_format"], metadata["monai_triton"]
+    classes = tensors["outputs"]["pred"]["channel_def"].values()
+    included = (folder / "models").exists()
+    return CatalogueEntry(
+        name,
+        tensors["inputs"]["image"].get("modality"),
+        metadata["description"],
+        metadata.get("license"),
+        "included" if included else "downloaded" if "download" in recipe else "your own",
+        tuple(label for label in classes if label != "background"),
+    )
+
+
+def search(text: str) -> Iterator[CatalogueEntry]:
+    """Yield the models that have all the words in one label, or else in what is said of the model."""
+    wanted = _words(text)
+
+    def has_all(*texts: str) -> bool:
+        own = _words(" ".join(texts))
+        return all(any(word.startswith(start) for word in own) for start in wanted)
+
+    for entry in entries():
+        matching = tuple(filter(has_all, entry.labels))
+        if matching or has_all(entry.name, entry.subject, entry.modality or ""):
+            yield replace(entry, matching=matching)
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"[^\W_]+", text.casefold())
+
+
+def suggestion(text: str) -> str:
+    """Return the end of a message that offers the names nearest to the text, if any is near."""
+    names = {name.casefold(): name for name in (*TASKS, *RECIPES)}
+    near = [names[name] for name in difflib.get_close_matches(text.casefold(), names, 3, 0.75)]
+    return f"; did you mean {' or '.join(near)}?" if near else ""
