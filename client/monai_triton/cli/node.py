@@ -18,10 +18,8 @@ from monai_triton.extras import needs_extra
 from monai_triton.formats.kinds import DICOM_FORMATS, DICOM_SR
 
 if TYPE_CHECKING:
-    from monai_triton.node.spool import SpoolEntry
+    from monai_triton.node.entries import ResultEntry, SpoolEntry
 
-# In the order of the list, which ends with the series that need attention.
-_STATES = ("delivered", "passed_over", "sending", "waiting", "held", "failed")
 _FORMATS = {name: name for name in (*DICOM_FORMATS, DICOM_SR)}
 DicomFormat = Enum("DicomFormat", _FORMATS, type=str)  # type: ignore[misc]  # the choices of --format
 
@@ -45,11 +43,40 @@ def receive(
         ),
     ] = None,
     urls: options.Urls = None,
-    model: options.Model = "spleen_seg",
+    models: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--model",
+            help="The name of a model on the server. May be repeated, and each model gives its own "
+            "result. Default: spleen_seg.",
+        ),
+    ] = None,
+    merge: Annotated[
+        bool,
+        typer.Option(
+            "--merge",
+            help="Send one result for all the models. Where they overlap, the later --model wins.",
+        ),
+    ] = False,
     mode: options.ModeOption = "exact",
     keep_largest: options.KeepOption = None,
-    labels: options.LabelsOption = None,
-    series: options.SeriesOption = None,
+    labels: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="[MODEL:]NAME,...",
+            help="Segment only these labels, given by name or by value. With several models, start "
+            "with the model's name. May be repeated.",
+        ),
+    ] = None,
+    series: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="[MODEL:]RULE",
+            help="Choose the series for one model, or without MODEL: for all. A rule is a UID, all, "
+            "most-slices, thinnest, modality=CT, description=TEXT, volume=N or thickness<=3. May "
+            "be repeated.",
+        ),
+    ] = None,
     accept: options.AcceptOption = None,
     formats: Annotated[
         list[DicomFormat] | None,
@@ -72,9 +99,9 @@ def receive(
     with needs_extra("node", "The DICOM node"):
         import pynetdicom  # noqa: F401 (so that the message names this extra)
 
-        from monai_triton.finding.selection import parse_rules
+        from monai_triton.client import DEFAULT_MODEL
         from monai_triton.node.service import serve
-        from monai_triton.node.settings import NodeSettings, Peer, ae_title
+        from monai_triton.node.settings import NodeSettings, Peer, ae_title, parse_models
 
     with console.wrong_call():
         callers = tuple(map(ae_title, allow_caller or ()))
@@ -98,12 +125,12 @@ def receive(
             min_free_bytes=min_free_gb * 1e9,
             max_image_bytes=int(max_image_mb * 1e6),
             workers=len(urls or [""]),
-            rules=parse_rules(series or []),
+            results=parse_models(
+                models or [DEFAULT_MODEL], series or [], labels or [], merge=merge
+            ),
             accept=parse_accept(accept),
-            model=model,
             mode=mode,
             keep_largest=keep_largest,
-            labels=tuple(labels) if labels else None,
             formats=named,
             with_seg=not no_seg,
         )
@@ -132,9 +159,11 @@ def spool(
 ) -> None:
     """List a DICOM node's series, or retry or release some.
 
-    Each series is shown with its state. This works whether or not the node is running.
+    Each series is shown with its state, and with each model's if it has several. This works
+    whether or not the node is running.
     """
     with needs_extra("node", "The DICOM node"):
+        from monai_triton.node.entries import STATES
         from monai_triton.node.spool import Spool
 
     with console.wrong_call():
@@ -147,34 +176,49 @@ def spool(
         raise MonaiTritonError(f"the spool has no series {', '.join(sorted(unknown))}")
     entries = {id: e for id, e in entries.items() if not names or names & {id, e.series_uid}}
     if retry or codes:
-        again = [id for id, entry in entries.items() if names or entry.state == "failed"]
+        again = [id for id, entry in entries.items() if names or entry.failed]
         for id in again:
             store.ask_retry(id, codes)
         console.note(f"{len(again)} series will be run again, at once or when the node next starts")
     for id in {id for id, _ in store.retries()} & entries.keys():
-        entries[id] = entries[id].model_copy(update={"outcome": "waiting", "cause": "", "code": ""})
-    order = {id: (_STATES.index(entry.state), entry.changed_at) for id, entry in entries.items()}
+        entries[id] = entries[id].retried()
+    order = {id: (STATES.index(entry.state), entry.changed_at) for id, entry in entries.items()}
     for id in sorted(entries, key=order.__getitem__):
         _show(id, entries[id], store.count(id), as_json=as_json)
     counts = Counter(entry.state for entry in entries.values())
-    console.note(", ".join(f"{counts[s]} {s.replace('_', ' ')}" for s in reversed(_STATES)))
+    console.note(", ".join(f"{counts[s]} {s.replace('_', ' ')}" for s in reversed(STATES)))
 
 
 def _show(id: str, entry: "SpoolEntry", images: int, *, as_json: bool) -> None:
-    when = datetime.datetime.fromtimestamp(entry.changed_at).astimezone()
+    when, whole = datetime.datetime.fromtimestamp(entry.changed_at).astimezone(), entry.summary
+    # A result that has not been made is as held as its series.
+    states = {n: entry.state if r.state == "waiting" else r.state for n, r in entry.shown.items()}
     if as_json:
+        fields = {"code", "cause", "run", "warnings"}
         line = {"id": id, "state": entry.state, "changed": when.isoformat(timespec="seconds")}
-        stored = entry.model_dump(
-            include={"series_uid", "sender", "code", "cause", "run", "warnings"}
+        models = {
+            name: {"state": states[name], **own.model_dump(include=fields)}
+            for name, own in entry.shown.items()
+            if name
+        }
+        stored = entry.model_dump(include={"series_uid", "sender"}) | whole.model_dump(
+            include=fields
         )
-        print(json.dumps(line | {"images": images} | stored))
+        print(json.dumps(line | {"images": images} | stored | {"models": models}))
         return
-    remarks = [
-        f"run {entry.run}" * (entry.run > 1),
-        f"{entry.code}: " * bool(entry.code) + entry.cause,
-    ]
-    remarks += [f"warnings: {', '.join(entry.warnings)}"] * bool(entry.warnings)
+    several = len(states) > 1 and entry.state != "held"
     console.say(
         f"{entry.state.replace('_', ' '):<11}  {id}  {when:%Y-%m-%d %H:%M}  {images:>4} images  "
-        f"{entry.sender:<16}  {entry.series_uid}  {'; '.join(filter(None, remarks))}".rstrip()
+        f"{entry.sender:<16}  {entry.series_uid}  {entry.cause if several else _remarks(whole)}".rstrip()
     )
+    for name, own in entry.shown.items() if several else ():
+        console.say(f"  {states[name].replace('_', ' '):<11}  {name}  {_remarks(own)}".rstrip())
+
+
+def _remarks(result: "ResultEntry") -> str:
+    remarks = [
+        f"run {result.run}" * (result.run > 1),
+        f"{result.code}: " * bool(result.code) + result.cause,
+    ]
+    remarks += [f"warnings: {', '.join(result.warnings)}"] * bool(result.warnings)
+    return "; ".join(filter(None, remarks))

@@ -1,19 +1,21 @@
-"""Which volumes of a received series are to be segmented: by the model's card, then by `--series`."""
+"""Which volumes of a received series a model is to segment: by its card, then by `--series`."""
 
 import contextlib
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
-from monai_triton.core.card import ModelCard
+from monai_triton.core.card import ModelCard, select_labels, split_labels
 from monai_triton.core.contract import Limits
-from monai_triton.core.errors import ScanError
+from monai_triton.core.errors import ScanError, ServerError
 from monai_triton.finding.discovery import search
 from monai_triton.finding.found import FoundScan
 from monai_triton.finding.selection import NOT_CHOSEN, Rules, Series
 from monai_triton.formats.dicom.reading.header import other_than_volume
 from monai_triton.formats.files import File
+from monai_triton.node.settings import NodeModel
 
 
 class PassedOver(Exception):
@@ -22,6 +24,33 @@ class PassedOver(Exception):
 
 class NoVolume(PassedOver):
     """The series' images were never meant to form a volume."""
+
+
+def usable_card(model: NodeModel, listed: Iterable[dict[str, Any]]) -> ModelCard:
+    """Return a model's card from the server's list. Raise `ServerError` if the node cannot use it."""
+    name, usable = model.name, {m["name"]: m for m in listed if m["task"] == "segmentation"}
+    if name not in usable:
+        others = ", ".join(usable) or "none"
+        raise ServerError(f"the server has no segmentation model {name}; it has: {others}")
+    if (count := len(usable[name]["channels"])) > 1:
+        raise ServerError(f"{name} takes {count} channels, and a series gives one")
+    card = ModelCard.from_listed(usable[name])
+    if not (model.rules.names_kind or card.mismatch("any other")):
+        raise ServerError(
+            f"{name} does not say which modality it is for, so the node needs --series: "
+            "modality=MR, description=TEXT, or all if it is sent nothing else"
+        )
+    if card.newest and (labels := wanted_labels(model, card)) is not None:
+        try:
+            select_labels(card.newest["labels"], labels)
+        except ScanError as error:  # no series is at fault
+            raise ServerError(f"{name}: {error}") from error
+    return card
+
+
+def wanted_labels(model: NodeModel, card: ModelCard) -> list[str] | None:
+    """Return the labels to ask the model for, or None for all."""
+    return list(split_labels(model.labels, card.newest)) if model.labels else None
 
 
 def choose(folder: Path, study: Iterable[Path], rules: Rules, card: ModelCard) -> list[FoundScan]:

@@ -10,7 +10,7 @@ from pynetdicom.sop_class import Verification  # type: ignore[attr-defined]
 from pynetdicom.status import STORAGE_SERVICE_CLASS_STATUS
 
 from monai_triton.node.connections import Connections
-from monai_triton.node.ledger import Ledger
+from monai_triton.node.ledger import Ledger, ResultKey
 from monai_triton.node.settings import NodeSettings
 
 _CLASSES = (uid.SegmentationStorage, uid.RTStructureSetStorage, uid.ComprehensiveSRStorage)
@@ -46,7 +46,7 @@ class ResultSender:
         self._ledger, self._peer = ledger, settings.send_to
         self._needs_seg = "dicom-seg" in settings.formats or "rtstruct" not in settings.formats
         self._stored_at = 0.0
-        self._outage, self._refused = _Backoff(), dict[tuple[str, str], _Backoff]()
+        self._outage, self._refused = _Backoff(), dict[tuple[ResultKey, str], _Backoff]()
         self._node = AE(settings.title)
         self._node.connection_timeout, self._connections = _CONNECTING_S, Connections(_SILENCE_S)
         self._node.dimse_timeout = self._node.network_timeout = _SILENCE_S
@@ -61,7 +61,7 @@ class ResultSender:
 
     def step(self) -> bool:
         """Send the files that are due, in one association. Return False if none is."""
-        unsent = [(id, name) for id, names in self._ledger.unsent().items() for name in names]
+        unsent = [(key, name) for key, names in self._ledger.unsent().items() for name in names]
         self._refused = {file: self._refused.get(file) or _Backoff() for file in unsent}
         due = [file for file in unsent if self._refused[file].over]
         due.sort(key=lambda file: self._refused[file].until)  # the PACS may hang on one
@@ -70,26 +70,26 @@ class ResultSender:
         association = self._associate()
         if isinstance(association, str):
             self._outage.lengthen()
-            for id, _ in due:
-                self._ledger.not_sent(id, f"{self._peer} {association}")
+            for key, _ in due:
+                self._ledger.not_sent(key, f"{self._peer} {association}")
             return False
         self._outage, takes_none = _Backoff(), not association.accepted_contexts
         try:
-            for id, name in (file for file in due if association.is_established or takes_none):
-                if name in self._ledger.unsent().get(id, ()):  # an image may have come since
-                    self._deliver(association, id, name)
+            for key, name in (file for file in due if association.is_established or takes_none):
+                if name in self._ledger.unsent().get(key, ()):  # an image may have come since
+                    self._deliver(association, key, name)
         finally:
             association.release()
         self._give_up()
         return True
 
     def _give_up(self) -> None:
-        """Give up on each series that has only files left that the receiver will never take."""
-        for id, names in self._ledger.unsent().items():
-            refusals = [self._refused.get((id, name), _Backoff()).final_refusal for name in names]
+        """Give up on each result that has only files left that the receiver will never take."""
+        for key, names in self._ledger.unsent().items():
+            refusals = [self._refused.get((key, name), _Backoff()).final_refusal for name in names]
             if all(refusals):
                 cause = f"{self._peer} {' and '.join(dict.fromkeys(refusals))}"
-                self._ledger.not_taken(id, names, cause, needs_seg=self._needs_seg)
+                self._ledger.not_taken(key, names, cause, needs_seg=self._needs_seg)
 
     def _associate(self) -> Association | str:
         """Return an association with the PACS, or a text that says why there is none."""
@@ -109,19 +109,19 @@ class ResultSender:
             return f"rejects the call; does it know our AE title, {self._node.ae_title}?"
         return "does not answer"
 
-    def _deliver(self, association: Association, id: str, name: str) -> None:
+    def _deliver(self, association: Association, key: ResultKey, name: str) -> None:
         try:
-            dataset = pydicom.dcmread(self._ledger.spool.result(id, name))
+            dataset = pydicom.dcmread(self._ledger.spool.result(key.id, name))
             kind = dataset.SOPClassUID
         except Exception:  # the file is gone or damaged, and its images can give it again
-            self._ledger.redo(id)
+            self._ledger.redo(key.id, names=[key.name])
             return
-        pause, final = self._refused[id, name], False
+        pause, final = self._refused[key, name], False
         if all(context.abstract_syntax != kind for context in association.accepted_contexts):
             problem, final = f"takes no {dataset.Modality}", True
         elif (status := _store(association, dataset)) in _STORED:
             self._stored_at = time.monotonic()
-            self._ledger.sent(id, name)
+            self._ledger.sent(key, name)
             return
         elif status is None:
             problem = f"did not confirm the {dataset.Modality}"
@@ -132,7 +132,7 @@ class ResultSender:
             final = status in _NEVER_STORED or (status in _NOT_UNDERSTOOD and singled_out)
         pause.lengthen()
         pause.final_refusal = problem * final
-        self._ledger.not_sent(id, f"{self._peer} {problem}")
+        self._ledger.not_sent(key, f"{self._peer} {problem}")
 
 
 def _store(association: Association, dataset: pydicom.Dataset) -> int | None:

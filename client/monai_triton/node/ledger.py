@@ -9,18 +9,28 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from monai_triton.core.errors import OutputError
 from monai_triton.formats.kinds import DICOM_SR
 from monai_triton.node.associations import IncomingAssociation, Transfer, comes_singly, doubts_after
+from monai_triton.node.entries import UNNAMED, ResultEntry, SpoolEntry
 from monai_triton.node.settings import NodeSettings
 from monai_triton.node.shortfall import shortfall
-from monai_triton.node.spool import ImageKey, SeriesOutcome, Spool, SpoolEntry
+from monai_triton.node.spool import ImageKey, Spool
 
 Log = Callable[[str], None]  # writes a line of the log, which must hold no patient data
 _CONNECTED = "its sender is still connected"
 _NOT_TAKEN = "not_taken"
+# A series that has been worked on is neither arriving nor the cause of crashes.
+_QUIET = {"cause": "", "code": "", "crashes": 0, "unfinished": False}
+
+
+class ResultKey(NamedTuple):
+    """A series' ID, and the name of one of its results."""
+
+    id: str
+    name: str
 
 
 @dataclass(frozen=True)
@@ -149,10 +159,10 @@ class Ledger:
     def _connected(self) -> set[str]:
         return {id for association in self._associations for id in association.series}
 
-    def _requeue(self, id: str, seconds: float | None = None, **changes: Any) -> None:
+    def _requeue(self, id: str) -> None:
         if self._is_there(id) and id not in self._tickets:
-            self._change_if_possible(id, outcome="waiting", cause="", code="", **changes)
-            self._wait(id, seconds)
+            self._change_if_possible(id, **_anew(self.entry(id)))
+            self._wait(id)
 
     def count_refused(self, id: str) -> int:
         """Return how many of a series' images were refused, and have not come since."""
@@ -162,12 +172,11 @@ class Ledger:
     def _reopen(self, image: IncomingImage) -> None:
         id = image.id
         if not (known := id in self._entries and self.spool.has(id)):
-            self._entries[id] = self.spool.remembered(id).model_copy(update={"resend": True})
+            self._entries[id] = self.spool.remembered(id).retried()
         waits = known and id in self._tickets
         if not (waits and self._entries[id].unfinished) or self._entries[id].accepted:
             whose = {"series_uid": image.series_uid, "sender": image.sender}
-            anew = {"outcome": "waiting", "cause": "", "code": "", "accepted": ()}
-            self._change(id, unfinished=True, **anew, **whose)
+            self._change(id, unfinished=True, accepted=(), **_anew(self.entry(id)), **whose)
         if not waits:
             self.log(f"{id}: receiving from {image.sender}")
         self._wait(id)
@@ -206,7 +215,7 @@ class Ledger:
         with self._lock:
             now, tickets, connected = time.monotonic(), self._tickets.values(), self._connected()
             lively = {t.id for t in tickets if now < t.since + self.settings.quiet_s} | connected
-            studies = set(map(_study, lively)) if self.settings.rules.compares else set()
+            studies = set(map(_study, lively)) if self.settings.compares else set()
             due = [t for t in tickets if t.due <= now and t.id not in connected]
             due = [t for t in due if _study(t.id) not in studies]
             free = [t for t in due if t.id not in self._taken and self._is_there(t.id)]
@@ -239,86 +248,141 @@ class Ledger:
             if self._is_there(id):
                 self._change(id, crashes=crashes)
 
-    def postpone(self, ticket: Ticket, cause: str, seconds: float) -> None:
-        """Keep a series waiting, behind the others."""
+    def pending(self, id: str) -> list[str]:
+        """Give the series an entry for each of the node's results, and name those yet to be made."""
+        with self._lock:
+            had = self.entry(id).results
+            results = {
+                n: had.get(n) or had.get(UNNAMED) or ResultEntry() for n in self.settings.results
+            }
+            pending = [name for name, own in results.items() if own.outcome == "waiting"]
+            # A model that the node no longer has may come back, and its runs must count on then.
+            others = {n: own for n, own in had.items() if own.run and n != UNNAMED}
+            self._change_if_possible(id, results=results | others)
+            return pending
+
+    def hold(self, ticket: Ticket, cause: str, code: str) -> None:
+        """Hold a series back until more of it comes, unless its ticket is void."""
         with self._lock:
             if self.is_current(ticket):
+                self._change(ticket.id, **_QUIET | {"cause": cause, "code": code}, outcome="held")
+                self._close(ticket.id)
+                self.log(f"{ticket.id}: held ({code})")
+
+    def note_waiting(self, ticket: Ticket, name: str, cause: str) -> None:
+        """Note why a result is not made yet, for `monai-triton spool`."""
+        with self._lock:
+            if self.is_current(ticket):
+                self._change_result(ticket.id, name, cause=cause)
+
+    def put_back(self, ticket: Ticket, seconds: float) -> None:
+        """Keep a series waiting, behind the others, if any of its results is yet to be made."""
+        with self._lock:
+            if self.is_current(ticket) and self.pending(ticket.id):
                 self._tickets[ticket.id] = replace(ticket, due=time.monotonic() + seconds)
-                if self.entry(ticket.id).cause != cause:
-                    self._change(ticket.id, cause=cause)
+            elif self.is_current(ticket):
+                self._change(ticket.id, **_QUIET, outcome="settled")
+                self._close(ticket.id)
 
     def settle(
         self,
         ticket: Ticket,
-        outcome: SeriesOutcome,
+        name: str,
         line: str,
         files: Mapping[str, bytes] | None = None,
         **changes: Any,
     ) -> None:
-        """Record a series' outcome, unless its ticket is void. New `files` replace any unsent ones."""
+        """Record a result's outcome, unless the ticket is void. New `files` replace any unsent ones."""
         with self._lock:
             if not self.is_current(ticket):
                 return
+            id = ticket.id
             if files:
-                self.spool.put_results(ticket.id, files)
+                self.spool.put_results(id, files)
                 changes |= {"unsent": tuple(files), "resend": False}
-            blank = {"cause": "", "code": "", "warnings": (), "crashes": 0, "unfinished": False}
-            self._change(ticket.id, **blank | changes, outcome=outcome)
-            del self._tickets[ticket.id]
-            self._transfers.pop(ticket.id, None)
-            self.log(f"{ticket.id}: {line}")
+            blank = {"cause": "", "code": "", "warnings": ()}
+            last = self.pending(id) == [name]
+            results = self.entry(id).changed([name], **blank | changes)
+            self._change(id, **_QUIET, results=results, outcome="settled" if last else "waiting")
+            if last:
+                self._close(id)
+            self.tell(id, name, line)
 
-    def unsent(self) -> dict[str, tuple[str, ...]]:
-        """Return the names of the files to send, by series. A series that has changed since has none."""
+    def _close(self, id: str) -> None:
+        del self._tickets[id]
+        self._transfers.pop(id, None)
+
+    def _change_result(self, id: str, name: str, **changes: Any) -> None:
+        self._change_if_possible(id, results=self.entry(id).changed([name], **changes))
+
+    def tell(self, id: str, name: str, line: str) -> None:
+        """Log a line about a result, with its name if the series has several."""
+        self.log(f"{id}: {f'{name}: ' * (len(self.entry(id).results) > 1)}{line}")
+
+    def unsent(self) -> dict[ResultKey, tuple[str, ...]]:
+        """Return the files to send, by result. A result whose series has changed since has none."""
         with self._lock:
-            return {id: _ready(e.unsent) for id, e in self._entries.items() if e.state == "sending"}
+            return {
+                ResultKey(id, name): _ready(own.unsent)
+                for id, entry in self._entries.items()
+                for name, own in entry.results.items()
+                if own.state == "sending"
+            }
 
-    def sent(self, id: str, name: str) -> None:
+    def _result(self, key: ResultKey) -> ResultEntry:
+        results = self.entry(key.id).results if self._is_there(key.id) else {}
+        return results.get(key.name) or ResultEntry()
+
+    def sent(self, key: ResultKey, file: str) -> None:
         """Note that the PACS has confirmed a file."""
         with self._lock:
-            if self._is_there(id) and name in (entry := self.entry(id)).unsent:
-                left = tuple(other for other in entry.unsent if other != name)
-                self._change_if_possible(id, unsent=left, cause=entry.cause if left else "")
+            if file in (own := self._result(key)).unsent:
+                left = tuple(other for other in own.unsent if other != file)
+                self._change_result(*key, unsent=left, cause=own.cause if left else "")
                 if not left:
-                    self.log(f"{id}: delivered run {entry.run}")
+                    self.tell(*key, f"delivered run {own.run}")
 
-    def not_sent(self, id: str, cause: str) -> None:
-        """Note why a series' result is not delivered yet, for `monai-triton spool`."""
+    def not_sent(self, key: ResultKey, cause: str) -> None:
+        """Note why a result is not delivered yet, for `monai-triton spool`."""
         with self._lock:
-            entry = self.entry(id)
-            if self._is_there(id) and entry.state == "sending" and entry.cause != cause:
-                self._change(id, cause=cause)
-                self.log(f"{id}: not delivered yet: {cause}")
+            if (own := self._result(key)).state == "sending" and own.cause != cause:
+                self._change_result(*key, cause=cause)
+                self.tell(*key, f"not delivered yet: {cause}")
 
-    def not_taken(self, id: str, names: tuple[str, ...], cause: str, *, needs_seg: bool) -> None:
+    def not_taken(
+        self, key: ResultKey, files: tuple[str, ...], cause: str, *, needs_seg: bool
+    ) -> None:
         """Note that the receiver will never take these files, which are all that was left to send.
 
-        The series fails, unless no SEG is needed and an RTSTRUCT has arrived in its place.
+        The result fails, unless no SEG is needed and an RTSTRUCT has arrived in its place.
         """
         with self._lock:
-            if not self._is_there(id) or self.unsent().get(id) != names:
+            own = self._result(key)
+            if own.state != "sending" or _ready(own.unsent) != files:
                 return
-            entry = self.entry(id)
-            rtstructs = (name.replace("dicom-seg", "rtstruct") for name in entry.unsent)
+            rtstructs = (file.replace("dicom-seg", "rtstruct") for file in own.unsent)
             if not needs_seg and all(
-                name not in entry.unsent and self.spool.result(id, name).exists()
-                for name in rtstructs
+                file not in own.unsent and self.spool.result(key.id, file).exists()
+                for file in rtstructs
             ):
                 cause += ", so it has only the RTSTRUCT"
-                self._change_if_possible(id, unsent=(), cause=cause)
-                self.log(f"{id}: delivered run {entry.run}; {cause}")
+                self._change_result(*key, unsent=(), cause=cause)
+                self.tell(*key, f"delivered run {own.run}; {cause}")
             else:
                 cause += "; have it set up for that, or change --format, and use `spool --retry`"
-                self._change_if_possible(id, outcome="failed", code=_NOT_TAKEN, cause=cause)
-                self.log(f"{id}: set aside ({_NOT_TAKEN})")
+                self._change_result(*key, outcome="failed", code=_NOT_TAKEN, cause=cause)
+                self.tell(*key, f"set aside ({_NOT_TAKEN})")
 
-    def redo(self, id: str, accept: Iterable[str] = ()) -> None:
-        """Segment a series again now, accepting those codes, and send even an unchanged result."""
+    def redo(self, id: str, accept: Iterable[str] = (), names: Iterable[str] = ()) -> None:
+        """Make results again, accepting those codes, as `SpoolEntry.retried` chooses them."""
         with self._lock:
-            if accept:
-                accepted = tuple(sorted({*self.entry(id).accepted, *accept}))
-                self._change_if_possible(id, accepted=accepted)
-            self._requeue(id, 0, resend=True)
+            if not self._is_there(id):
+                return
+            entry = self.entry(id)
+            accepted = tuple(sorted({*entry.accepted, *accept}))
+            self._change_if_possible(id, **dict(entry.retried(names)) | {"accepted": accepted})
+            if id not in self._tickets:
+                self._wait(id, 0)
 
     def _take_requests(self) -> None:
         for request in self.spool.retries():
@@ -341,6 +405,11 @@ class Ledger:
                     del self._entries[id]
                     self.log(f"{id}: expired")
         self.spool.empty_trash()
+
+
+def _anew(entry: SpoolEntry) -> dict[str, Any]:
+    """Return the changes for a series all of whose results are to be made again."""
+    return {"outcome": "waiting", "cause": "", "code": "", "results": entry.voided(entry.results)}
 
 
 def _ready(unsent: tuple[str, ...]) -> tuple[str, ...]:

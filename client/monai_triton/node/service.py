@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pynetdicom import _config
 
 from monai_triton.client import Client
-from monai_triton.core.errors import OutputError, ServerError, cause_of
+from monai_triton.core.errors import OutputError, cause_of
 from monai_triton.core.findings import REFUSED
 from monai_triton.node.delivery import ResultSender
 from monai_triton.node.intake import Intake
@@ -45,14 +45,11 @@ def serve(client: Client, settings: NodeSettings, started: Callable[[int], None]
             intake.tidy()
             ledger.tidy()
 
-        def look_at_model() -> None:
-            with contextlib.suppress(ServerError):
-                segmenter.card()  # a mistyped --model shows at once
-
         steps = [sender.step, *[segmenter.step] * settings.workers]
         threads = [threading.Thread(target=repeat, args=[step], daemon=True) for step in steps]
+        # A mistyped --model shows at once.
         # Not in this thread, where a SIGTERM that comes during gRPC's imports can get lost.
-        threads.append(threading.Thread(target=look_at_model, daemon=True))
+        threads.append(threading.Thread(target=segmenter.cards, daemon=True))
         with intake.listening() as port:
             ledger.resume()
             started(port)
@@ -72,9 +69,10 @@ def serve(client: Client, settings: NodeSettings, started: Callable[[int], None]
 
 def _upgrade_format_1(ledger: Ledger) -> None:
     """Redo the unsent results that may be wrong, which a spool of format 1 did not keep back."""
-    for id in ledger.unsent():
+    for id, name in ledger.unsent():
         entry = ledger.entry(id)
         if "format_version" in entry.model_fields_set:  # the states of format 1 have no number
             continue
-        if {*REFUSED, "empty_mask"}.intersection(entry.warnings) or ledger.shortfall(id):
+        warnings = entry.results[name].warnings
+        if {*REFUSED, "empty_mask"}.intersection(warnings) or ledger.shortfall(id):
             ledger.redo(id)

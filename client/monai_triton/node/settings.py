@@ -1,10 +1,11 @@
 """The options of `monai-triton receive`."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from monai_triton.finding.selection import Rules
+from monai_triton.finding.selection import Rules, parse_rules
 
 
 def ae_title(text: str) -> str:
@@ -34,6 +35,44 @@ class Peer:
         return f"{self.title}@{self.host}:{self.port}"
 
 
+@dataclass(frozen=True)
+class NodeModel:
+    """One of the node's models, with the series and the labels that it is for."""
+
+    name: str
+    rules: Rules
+    labels: tuple[str, ...]  # as they were typed; if empty, all
+
+
+def parse_models(
+    names: Sequence[str], series: Sequence[str], labels: Sequence[str], *, merge: bool
+) -> dict[str, tuple[NodeModel, ...]]:
+    """Return the models of each result, by its name. Raise ValueError for a mistake.
+
+    A value of `--series` or `--labels` that starts with `MODEL:` is for that model alone.
+    """
+    if len(set(names)) < len(names) or not all(names):
+        raise ValueError("--model must name each model once")
+    if merge and len(names) < 2:
+        raise ValueError("--merge needs several models; repeat --model")
+
+    def owner(text: str) -> str | None:
+        return next((name for name in names if text.startswith(f"{name}:")), None)
+
+    def own(name: str, texts: Sequence[str]) -> tuple[str, ...]:
+        return tuple(t.removeprefix(f"{name}:") for t in texts if owner(t) in (name, None))
+
+    listed = ", ".join(names)
+    for text in series:
+        if not owner(text) and re.match(r"[^=]*:", text):
+            raise ValueError(f"--series {text} is for none of the node's models: {listed}")
+    for text in labels:
+        if (not owner(text) and len(names) > 1) or text == f"{owner(text)}:":
+            raise ValueError(f"--labels takes MODEL:NAME,... for one of {listed}; got {text!r}")
+    models = [NodeModel(name, parse_rules(own(name, series)), own(name, labels)) for name in names]
+    return {"+".join(names): tuple(models)} if merge else {m.name: (m,) for m in models}
+
+
 @dataclass(frozen=True, kw_only=True)
 class NodeSettings:
     """Where the node listens, what it segments, and where the results go."""
@@ -49,11 +88,14 @@ class NodeSettings:
     min_free_bytes: float
     max_image_bytes: int
     workers: int
-    rules: Rules
+    results: dict[str, tuple[NodeModel, ...]]  # as `parse_models` gives them
     accept: tuple[str, ...]
-    model: str
     mode: str
     keep_largest: bool | None
-    labels: tuple[str, ...] | None
     formats: tuple[str, ...]  # that the user named
     with_seg: bool
+
+    @property
+    def compares(self) -> bool:
+        """Whether some model's choice of a series depends on the others of its study."""
+        return any(model.rules.compares for models in self.results.values() for model in models)

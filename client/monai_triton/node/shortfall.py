@@ -14,7 +14,7 @@ from monai_triton.core.errors import ScanError
 from monai_triton.formats.dicom.parsing import hint, numbers, read_dataset, text
 from monai_triton.formats.dicom.passes import GAP_FACTOR
 from monai_triton.formats.files import File, reading
-from monai_triton.node.spool import SpoolEntry
+from monai_triton.node.entries import SpoolEntry
 
 _CUT = "its sender was cut off, or sent an image that could not be taken"
 # Numbers that start later than this many times the series' length were counted on from elsewhere.

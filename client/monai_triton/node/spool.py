@@ -18,19 +18,17 @@ import secrets
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import filelock
 from pydantic import BaseModel, PositiveInt
 
 from monai_triton.core import atomic
 from monai_triton.core.errors import MonaiTritonError, OutputError
+from monai_triton.node.entries import FORMAT_VERSION, SpoolEntry
 
-FORMAT_VERSION = 2
 _MARKER, _STATE = "spool.json", "state.json"
 _FOLDERS = ("series", "expired", "retry", "scratch")
-
-SeriesOutcome = Literal["waiting", "held", "segmented", "failed", "passed_over"]
 
 
 class _Marker(BaseModel):
@@ -50,36 +48,6 @@ class ImageKey(NamedTuple):
     def replaces(self, name: str) -> bool:
         """Return whether the file of this name is an earlier form of this image."""
         return name.startswith(self.uid) and (self.number in name or self.position in name)
-
-
-class SpoolEntry(BaseModel, frozen=True):
-    """The state of one series, from its first image to its delivery."""
-
-    format_version: int = FORMAT_VERSION
-    series_uid: str = ""
-    sender: str = ""  # an AE title
-    outcome: SeriesOutcome = "waiting"
-    cause: str = ""  # why it waits, is held, has failed or was passed over
-    code: str = ""  # of that cause, if it is held or has failed
-    changed_at: float = 0.0  # since the epoch
-    unfinished: bool = False  # whether it would be cut off if the node ended now
-    cut: bool = False  # whether it was cut off, and its rest has yet to come
-    awaited: tuple[int, ...] = ()  # the numbers of the images before which senders were cut off
-    accepted: tuple[str, ...] = ()  # the codes that the user lets pass, for the images it has now
-    run: int = 0  # how many different results it has had
-    result: str = ""  # a digest of the last result
-    warnings: tuple[str, ...] = ()  # the codes of that result's warnings
-    unsent: tuple[str, ...] = ()  # the result's files that the PACS does not have yet
-    resend: bool = False  # whether that same result is to go out again
-    least_images: int = 0  # how many images it had when it expired
-    crashes: int = 0  # how often the node ended while it read or wrote this series
-
-    @property
-    def state(self) -> str:
-        """The state that `monai-triton spool` shows."""
-        if self.outcome != "segmented":
-            return self.outcome
-        return "sending" if self.unsent else "delivered"
 
 
 class Spool:
@@ -207,8 +175,7 @@ class Spool:
     def expire(self, id: str, entry: SpoolEntry) -> None:
         """Move a series to the trash, keeping only what tells a late or repeated series from a new one."""
         shutil.rmtree(self._folder(id) / "results", ignore_errors=True)  # room on a full disk
-        if entry.run:
-            kept = SpoolEntry(run=entry.run, result=entry.result, least_images=self.count(id))
+        if kept := entry.kept(self.count(id)):
             _write(self._tombstone(id), kept.model_dump_json(exclude_defaults=True).encode())
         self._folder(id).rename(self._scratch().with_suffix(".trash"))
         _sync(self.path / "series")

@@ -98,7 +98,8 @@ def new_node(server, pacs, tmp_path_factory):
 
     @contextlib.contextmanager
     def started(*options, url=server.grpc_url, send_to=pacs.address, rule=("--series=all",)):
-        usual = ("--model=bright", *rule, f"--quiet-seconds={QUIET_S}")
+        model = () if any(o.startswith("--model") for o in options) else ("--model=bright",)
+        usual = (*model, *rule, f"--quiet-seconds={QUIET_S}")
         with Node(tmp_path_factory.mktemp("node"), url, send_to, *usual, *options) as node:
             yield node
         secrets = ("Traceback", "error:", "SECRET123", "ller^Jane", "1.2.826.", "Abdomen")

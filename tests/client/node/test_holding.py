@@ -199,8 +199,9 @@ def test_what_format_1_left_unsent_goes_out_only_if_nothing_speaks_against_it(ne
         (node.spool / "spool.json").write_text('{"format_version": 1}')
         marks = ({"unfinished": True}, {"warnings": ["not_hounsfield"]}, {}, {})
         for folder, mark in zip(folders, marks, strict=True):
-            state = json.loads((folder / "state.json").read_text()) | mark
-            new = ("code", "cut", "awaited", "accepted", "format_version")
+            state = json.loads((folder / "state.json").read_text())
+            state |= state["results"]["bright"] | mark
+            new = ("results", "code", "cut", "awaited", "accepted", "format_version")
             (folder / "state.json").write_text(
                 json.dumps({k: state[k] for k in state.keys() - new})
             )
@@ -210,8 +211,8 @@ def test_what_format_1_left_unsent_goes_out_only_if_nothing_speaks_against_it(ne
             image.save_as(file)
         pacs.start()
         stack.callback(pacs.stop)
-        node.start("--model=absent")  # so that nothing can be made anew
+        node.start("--labels=absent")  # so that nothing can be made anew
         reaches(node, whole, "delivered")
         assert [line["state"] for line in listed(node)] == ["delivered", *["waiting"] * 3]
         assert len(pacs.got) == 1
-    assert json.loads((node.spool / "spool.json").read_text()) == {"format_version": 2}
+    assert json.loads((node.spool / "spool.json").read_text()) == {"format_version": 3}

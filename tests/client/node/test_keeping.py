@@ -14,9 +14,10 @@ import pytest
 from benchmarks.serve import wait_until
 from monai_triton.node import delivery
 from monai_triton.node.associations import IncomingAssociation
-from monai_triton.node.ledger import IncomingImage, Ledger
+from monai_triton.node.entries import ResultEntry, SpoolEntry
+from monai_triton.node.ledger import IncomingImage, Ledger, ResultKey
 from monai_triton.node.settings import Peer
-from monai_triton.node.spool import ImageKey, Spool, SpoolEntry
+from monai_triton.node.spool import ImageKey, Spool
 from tests.client.node.conftest import Pacs, header, is_mask_of, listed, reaches, read, send
 from tests.support import free_port
 from tests.support.cohort import block, command
@@ -149,7 +150,7 @@ def test_a_series_that_keeps_ending_the_node_is_set_aside_until_it_is_retried(
     ("option", "cause"),
     [
         ("--model=splen", "the server has no segmentation model splen; it has: bright, spleen_seg"),
-        ("--labels=splen", "the model has no label 'splen'; did you mean 'spleen'?"),
+        ("--labels=splen", "bright: the model has no label 'splen'; did you mean 'spleen'?"),
     ],
 )
 def test_a_mistyped_option_loses_nothing(new_node, series, option, cause):
@@ -214,8 +215,9 @@ def test_a_pacs_that_falls_silent_in_the_middle_of_a_message_is_called_again(mon
 
 def test_on_a_full_disk_a_confirmed_result_is_not_sent_again(tmp_path, monkeypatch):
     with Spool.owned(tmp_path) as spool:
-        spool.save("a-b", SpoolEntry(outcome="segmented", unsent=("seg", "sr")))
+        result = ResultEntry(outcome="segmented", unsent=("seg", "sr"))
+        spool.save("a-b", SpoolEntry(outcome="settled", results={"m": result}))
         ledger = Ledger(spool, None, print)
         monkeypatch.setattr(spool, "save", mock.Mock(side_effect=OSError(28, "No space")))
-        ledger.sent("a-b", "seg")
-    assert ledger.unsent() == {"a-b": ("sr",)}
+        ledger.sent(ResultKey("a-b", "m"), "seg")
+    assert ledger.unsent() == {("a-b", "m"): ("sr",)}

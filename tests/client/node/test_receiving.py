@@ -264,6 +264,6 @@ def test_a_spool_is_one_nodes_and_no_other_folder_is_taken_for_one(node, tmp_pat
     (tmp_path / "scratch/mine").write_text("kept")
     assert "is no spool" in command(*call, tmp_path, status=1).stderr
     assert (tmp_path / "scratch/mine").exists()
-    (tmp_path / "spool.json").write_text('{"format_version": 3}')
+    (tmp_path / "spool.json").write_text('{"format_version": 4}')
     assert "newer release" in command("spool", tmp_path, status=1).stderr
     assert "has no series 1.2" in command("spool", node.spool, "1.2", status=1).stderr

@@ -3,8 +3,8 @@
 import pytest
 
 from benchmarks.soak.refusals import ct_slice
+from monai_triton.node.entries import SpoolEntry
 from monai_triton.node.shortfall import shortfall
-from monai_triton.node.spool import SpoolEntry
 
 DERIVED = {"ImageType": ["DERIVED", "SECONDARY"]}
 
