@@ -2,6 +2,7 @@
 
 import ast
 import csv
+import functools
 
 import numpy as np
 
@@ -26,11 +27,17 @@ def _totalsegmentator_text(name):
     return file.read_text()
 
 
-def totalsegmentator_names(task):
-    """In the order of their values. Its module is read, and not run."""
+@functools.cache
+def totalsegmentator_tasks():
+    """By task: its labels' names by their values. Its module is read, and not run."""
     body = ast.parse(_totalsegmentator_text("map_to_binary.py")).body
     assigned = {ast.unparse(n.targets[0]): n.value for n in body if isinstance(n, ast.Assign)}
-    return list(ast.literal_eval(assigned["class_map"])[task].values())
+    return ast.literal_eval(assigned["class_map"])
+
+
+def totalsegmentator_names(task):
+    """In the order of their values."""
+    return list(totalsegmentator_tasks()[task].values())
 
 
 def totalsegmentator_codes():

@@ -6,12 +6,17 @@ from unittest import mock
 import highdicom
 import numpy as np
 import pytest
+import urllib3
 
 from benchmarks.serve import wait_until
 from monai_triton_server.demo.phantom import Phantom
 from tests.client.node.conftest import Pacs, is_mask_of, listed, reaches, read, send
+from tests.client.web.viewers import gateway, plugin
+from tests.server.backend.test_chains import inputs_run
+from tests.support import save_nifti, serving
 from tests.support.cohort import block, command
 from tests.support.dicom import LPS, on_grid
+from tests.support.thresholds import added, body
 
 BOTH = ("--model=spleen_seg", "--model=bright")
 
@@ -60,6 +65,7 @@ def test_each_model_takes_its_own_series_and_gives_its_own_seg(node, pacs, serie
     assert len({read(got).SeriesInstanceUID for got in pacs.of(ct)}) == 2
 
 
+@pytest.mark.ci
 def test_a_refusal_neither_holds_back_nor_repeats_another_models_result(node, pacs, series, flank):
     send(node, files := series(unlike_a_ct(flank)))
     line = reaches(node, files, "failed", code="not_hounsfield")
@@ -112,6 +118,34 @@ def test_a_merged_result_is_whole_or_is_not_sent(new_node, pacs, series, flank, 
     spleen = client.segment(flank.voxels, affine=flank.affine).mask
     assert np.array_equal(labels_of(pacs.of(ct)[0], flank), np.where(spleen, 2, flank.voxels > 50))
     assert not pacs.of(refused)
+
+
+@pytest.mark.slow
+def test_an_organ_that_is_not_found_is_no_finding_of_nothing(new_node, pacs, series, tmp_path):
+    added(models := tmp_path / "models", "rough", {"organ": 50, "spot": 200})
+    added(models, "spots", {"spot": 200}, "crop: {model: rough, labels: [organ], margin_mm: 10}")
+    options = ("--model=rough", "--model=spots", "--format=dicom-sr")
+    whole, lacking, merged = series(body()), series(body(organ=False)), series(body(organ=False))
+    with serving(models) as server:
+        with new_node(*options, url=server.grpc_url) as node:
+            send(node, [*whole, *lacking])
+            reaches(node, whole, "delivered")
+            own = reaches(node, lacking, "delivered")["models"]["spots"]
+        assert inputs_run(server, "rough") + inputs_run(server, "spots") <= 2, "once for a series"
+        with new_node(*options, "--merge", url=server.grpc_url) as node:
+            send(node, merged)
+            reaches(node, merged, "delivered", warnings=["organ_not_found"])
+        with gateway(server.grpc_url, tmp_path) as url:
+            slicer = plugin().MONAILabelClient(url, str(tmp_path), "anna")
+            slicer.infer(
+                "spots", "x", {}, file=str(save_nifti(body(organ=False), tmp_path / "x.nii"))
+            )
+            told = urllib3.request("GET", f"{url}/logs/").data.decode()
+    assert own["state"] == "passed_over" and "was not found" in own["cause"]
+    assert [len(pacs.of(files)) for files in (whole, lacking, merged)] == [4, 2, 2]
+    assert all("rough," in read(got).SeriesDescription for got in pacs.of(lacking))
+    assert all("incomplete" in read(got).SeriesDescription for got in pacs.of(merged))
+    assert "spots: organ not found. Warning: " in told
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,13 @@ from pydicom.sr.codedict import codes
 from pydicom.sr.coding import Code
 
 from monai_triton.formats.dicom.writing.derivation import code_item, item
+from monai_triton.formats.dicom.writing.vocabulary import (
+    ANATOMICAL,
+    IN_ANY_ORGAN,
+    STRUCTURES,
+    SYNONYMS,
+    WHOLE_NAMES,
+)
 
 _Words = tuple[str, ...]
 
@@ -17,41 +24,12 @@ _SIDES = {"left": codes.SCT.Left, "right": codes.SCT.Right}
 _SPELLINGS = {
     "cartilages": "cartilage",
     "clavicula": "clavicle",
+    "cysts": "cyst",
     "discs": "disc",
+    "lesions": "lesion",
+    "nodules": "nodule",
+    "tumour": "tumor",
     "vertebrae": "vertebra",
-}
-# Other names for what DICOM's anatomical segmentation types (CID 7192) hold.
-_SYNONYMS = {
-    "brachiocephalic trunk": "InnominateArtery",
-    "brachiocephalic vein": "InnominateVein",
-    "iliac vena": "IliacVein",
-    "small bowel": "SmallIntestine",
-    "thyroid gland": "Thyroid",
-    "urinary bladder": "Bladder",
-}
-# Codes that CID 7192 lacks.
-_FURTHER = {
-    "atrial appendage": ("68786006", "Auricular appendage"),
-    "autochthon": ("244849004", "Deep muscle of back"),
-    "gluteus maximus": ("181674001", "Gluteus maximus muscle"),
-    "gluteus medius": ("78333006", "Gluteus medius muscle"),
-    "gluteus minimus": ("75297007", "Gluteus minimus muscle"),
-    "iliopsoas": ("68455001", "Iliopsoas muscle"),
-    "intervertebral disc": ("360499006", "Intervertebral disc"),
-    "portal vein and splenic vein": ("110765007", "Portal vein and splenic vein"),
-    "rib 1": ("48535007", "First rib"),
-    "rib 2": ("78247007", "Second rib"),
-    "rib 3": ("25888004", "Third rib"),
-    "rib 4": ("25523003", "Fourth rib"),
-    "rib 5": ("15339008", "Fifth rib"),
-    "rib 6": ("59558009", "Sixth rib"),
-    "rib 7": ("24915002", "Seventh rib"),
-    "rib 8": ("5953002", "Eighth rib"),
-    "rib 9": ("22565002", "Ninth rib"),
-    "rib 10": ("77644006", "Tenth rib"),
-    "rib 11": ("58830002", "Eleventh rib"),
-    "rib 12": ("43993008", "Twelfth rib"),
-    "s1 vertebra": ("65985001", "S1 vertebra"),
 }
 
 
@@ -84,15 +62,20 @@ def anatomy_of(name: str) -> Anatomy | None:
     words = _words(name)
     if set(words) - _SIDES.keys() == {"ventricle"}:  # of the heart, or of the brain
         return None
+    if listed := WHOLE_NAMES.get(" ".join(words)):
+        category, type, region = listed
+        return Anatomy(category, type, region=region)
     if whole := _structure(words):  # its side may be part of the code, as in `left atrium`
-        return Anatomy(codes.SCT.AnatomicalStructure, whole)
+        return Anatomy(ANATOMICAL, whole)
     sides = {_SIDES[word] for word in words if word in _SIDES}
     side = sides.pop() if len(sides) == 1 else None
     words = tuple(word for word in words if word not in _SIDES)
     if structure := _structure(words):
-        return Anatomy(codes.SCT.AnatomicalStructure, structure, side)
-    if "cyst" in words and (organ := _structure(tuple(w for w in words if w != "cyst"))):
-        return Anatomy(codes.SCT.MorphologicallyAbnormalStructure, codes.SCT.Cyst, side, organ)
+        return Anatomy(ANATOMICAL, structure, side)
+    kinds = [word for word in words if word in IN_ANY_ORGAN]
+    organ = _structure(tuple(word for word in words if word not in kinds))
+    if organ and len(kinds) == 1 and not re.search("[+&/,]", name):  # `kidney + tumor` is both
+        return Anatomy(*IN_ANY_ORGAN[kinds[0]], side, organ)
     return None
 
 
@@ -117,8 +100,8 @@ def _known() -> dict[str, Code]:
     meant = defaultdict(set)
     for code in concepts.values():
         meant[_in_any_order(_words(code.meaning))].add(code)
-    extra = {name: concepts[keyword] for name, keyword in _SYNONYMS.items()}
-    extra |= {name: Code(value, "SCT", meaning) for name, (value, meaning) in _FURTHER.items()}
+    extra = {name: concepts[keyword] for name, keyword in SYNONYMS.items()}
+    extra |= STRUCTURES
     return (
         {words: found.pop() for words, found in meant.items() if len(found) == 1}
         | {keyword.lower(): code for keyword, code in concepts.items()}
