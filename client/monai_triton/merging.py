@@ -18,7 +18,6 @@ from monai_triton.core.report import (
     ReportWarning,
     SegmentationReport,
     covered,
-    warning,
 )
 from monai_triton.core.scan import Scan
 from monai_triton.formats.drawn.matching import name_key
@@ -173,4 +172,7 @@ def _named_warnings(reports: Sequence[SegmentationReport]) -> list[ReportWarning
     for report in reports:
         for each in report["warnings"]:
             givers[each["code"], each["message"]].append(report["model"])
-    return [warning(code, f"{', '.join(by)}: {message}") for (code, message), by in givers.items()]
+    return [
+        {"code": code, "message": f"{', '.join(by)}: {message}"}
+        for (code, message), by in givers.items()
+    ]

@@ -170,7 +170,7 @@ class SeriesSegmenter:
                 self._failed(ticket, name, error)
         if not chosen or self._hold(ticket, shortfall := ledger.shortfall(ticket.id)):
             return
-        doubts = [warning(_PARTIAL, shortfall)] if shortfall else []
+        doubts = [warning("interrupted", shortfall)] if shortfall else []
         made = self._segment_volumes(ticket, chosen, cards, doubts)
         for name, volumes in made.items():
             try:

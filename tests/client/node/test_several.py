@@ -131,7 +131,7 @@ def test_an_organ_that_is_not_found_is_no_finding_of_nothing(new_node, pacs, ser
             send(node, [*whole, *lacking])
             reaches(node, whole, "delivered")
             own = reaches(node, lacking, "delivered")["models"]["spots"]
-        assert inputs_run(server, "rough") + inputs_run(server, "spots") <= 2, "once for a series"
+        assert inputs_run(server, "rough") + inputs_run(server, "spots") == 2, "once for a series"
         with new_node(*options, "--merge", url=server.grpc_url) as node:
             send(node, merged)
             reaches(node, merged, "delivered", warnings=["organ_not_found"])
