@@ -11,8 +11,9 @@ from monai_triton.core.report import Mode, ReportWarning
 from monai_triton.core.summary import some
 from monai_triton_server.engine import memory
 from monai_triton_server.engine.geometry.boxes import Box, crop
+from monai_triton_server.engine.geometry.earlier_labels import EarlierLabels
 from monai_triton_server.engine.mask import vicinity
-from monai_triton_server.engine.mask.ensemble import chosen_from
+from monai_triton_server.engine.mask.ensemble import MemberScores, mean_slabs
 from monai_triton_server.engine.mask.operations import cleaned, keep_largest
 from monai_triton_server.engine.mask.regions import Mask
 from monai_triton_server.engine.observer import StageTimer, shares_of
@@ -33,6 +34,7 @@ class StageResult:
     probabilities: torch.Tensor | None = None
     box: Box | None = None  # that the plan's parts have seen, if that is a crop
     not_found: str | None = None  # what an earlier stage did not find, so that no part has run
+    scores: MemberScores | None = None
 
 
 Results = dict[Hashable, StageResult]
@@ -60,10 +62,8 @@ class ChainRun:
             return known
         earlier = self._earlier(plan, networks[len(plan.networks) :], timer) if plan.stages else []
         result = self._own(plan, networks[: len(plan.networks)], wanted, timer, earlier)
-        if wanted.every_class:  # those are too large to keep
-            self.done[key(replace(wanted, every_class=False))] = replace(result, probabilities=None)
-        else:
-            self.done[key(wanted)] = result
+        # A member's scores are too large to keep.
+        self.done[key(replace(wanted, as_member=False))] = replace(result, scores=None)
         return result
 
     def _earlier(self, plan: Plan, networks: Sequence[Network], timer: StageTimer) -> _Earlier:
@@ -74,7 +74,7 @@ class ChainRun:
         remaining, earlier, windows = iter(networks), [], 0
         for stage, observer in zip(plan.stages, observers, strict=True):
             count = sum(len(each.networks) for each in stage.plan.chain)
-            wanted = Wanted("exact", stage.plan.keep_largest, every_class=stage.averaged)
+            wanted = Wanted("exact", stage.plan.keep_largest, as_member=stage.averaged)
             own = StageTimer(observer, self.scan.device)
             result = self.result(stage.plan, [*itertools.islice(remaining, count)], wanted, own)
             earlier.append((stage, result))
@@ -101,9 +101,9 @@ class ChainRun:
                 box, grid = found, grid.boxed([(side.start, side.stop) for side in found])
                 room, maps = memory.device_bytes(device), len(wanted.maps_of)
                 check_room(plan, self.grid, self.limits, room, maps, wanted.mode, grid)
-        run = ScanRun(
-            plan, timer, replace(wanted, every_class=True) if plan.members > 1 else wanted
-        )
+        each = (EarlierLabels(crop(r.mask.values, box), s.channels) for s, r in earlier if s.channels)
+        own = replace(wanted, as_member=True) if plan.members > 1 else wanted
+        run = ScanRun(plan, timer, own, next(each, None))
         mask = run.mask(networks, crop(self.scan, box), grid)
         shares = run.probabilities
         shares = None if shares is None else vicinity.pasted(shares, box, self.grid.shape)
@@ -111,25 +111,30 @@ class ChainRun:
             whole = vicinity.pasted(mask.values, box, self.grid.shape)
             mask = replace(mask, values=whole, grid=self.grid)
         if plan.members > 1:
-            assert shares is not None
-            mask, shares = self._averaged(plan, shares, earlier, wanted)
+            members = [scores for scores in (run.scores, *(r.scores for _, r in earlier)) if scores]
+            mask, shares = self._averaged(plan, members, wanted, timer)
         mask = _finished(plan, mask, earlier, filtering=wanted.keep_largest)
-        return StageResult(mask, run.mode, run.warnings, shares, box if plan.is_cropped else None)
+        seen, scores = box if plan.is_cropped else None, run.scores if wanted.as_member else None
+        return StageResult(mask, run.mode, run.warnings, shares, seen, scores=scores)
 
     def _averaged(
-        self, plan: Plan, total: torch.Tensor, earlier: _Earlier, wanted: Wanted
+        self, plan: Plan, members: Sequence[MemberScores], wanted: Wanted, timer: StageTimer
     ) -> tuple[Mask, torch.Tensor | None]:
-        """Return the labels of the members' mean probabilities, and those that are wanted."""
-        for stage, result in earlier:
-            if stage.averaged and result.probabilities is not None:
-                total += result.probabilities
-        mean, (part,) = total.div_(plan.members), plan.parts
-        assert part.decode.streamed
-        mask = Mask(chosen_from(mean, part.decode.streamed.choice), self.grid).as_labels(plan)
-        if wanted.every_class or not (wanted.maps_of and part.probabilities):
-            return mask, mean if wanted.every_class else None
-        sums = (list(part.probabilities.classes[label]) for label in wanted.maps_of)
-        return mask, torch.stack([mean[classes].sum(0).half() for classes in sums])
+        """Return the labels of the members' mean probabilities, and the probabilities that are wanted."""
+        (part,), shape = plan.parts, self.grid.shape
+        assert part.decode.streamed and len(members) == plan.members
+        sums = [part.probabilities.classes[each] for each in wanted.maps_of if part.probabilities]
+        mask = Mask.empty(plan, self.grid, self.scan.device)
+        maps = self.scan.new_empty((len(sums), *shape), dtype=torch.float16)
+        slabs, window = mean_slabs(members, part.classes, self.scan), part.tiling.window or shape
+        for first, mean in timer.follow_slabs(slabs, shape, window, part.classes * len(members)):
+            rows = slice(first, first + mean.shape[1])
+            # A region is painted where its score is positive, and needs over one half.
+            scores = mean if part.decode.has_argmax else mean - 0.5
+            mask.values[:, rows] = part.decode.streamed.choice(scores)
+            for target, classes in zip(maps, sums, strict=True):
+                target[rows] = sum(mean[number] for number in classes)
+        return mask, maps if sums else None
 
 
 def _finished(plan: Plan, mask: Mask, earlier: _Earlier, *, filtering: bool) -> Mask:

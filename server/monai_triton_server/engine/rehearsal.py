@@ -19,13 +19,14 @@ _AIR_TO_METAL_HU = (-1000, 3000)
 
 def rehearse(plan: Plan, device: torch.device) -> tuple[float, float]:
     """Segment a small scan with a made-up network. Return the range of that network's input."""
-    for stage in plan.stages:  # each alone, since a made-up network finds no organ to crop to
+    for stage in plan.stages:
         rehearse(stage.plan, device)
-    seen = []
+    whole, seen = _small(plan), []
 
-    def two_parts(classes: int, batch: torch.Tensor) -> torch.Tensor:
+    def two_parts(is_own: bool, classes: int, batch: torch.Tensor) -> torch.Tensor:
         """Score the last class in a large and a small corner, so that one part is removed."""
-        seen.append(torch.stack(torch.aminmax(batch)))
+        if is_own:
+            seen.append(torch.stack(torch.aminmax(batch)))
         scores = batch.new_full((len(batch), classes, *batch.shape[2:]), -10)
         scores[:, :-1][:, :1] = 10  # the background, where there is a channel for it
         large = [slice(0, max(size // 2, 1)) for size in batch.shape[2:]]
@@ -35,11 +36,11 @@ def rehearse(plan: Plan, device: torch.device) -> tuple[float, float]:
             crop(scores[:, -1], tuple(box)).fill_(10)
         return scores
 
-    # One small window, whatever the model's are.
-    tiling = Tiling(slice_axis=2 if plan.planar else None)
-    parts = tuple(replace(part, tiling=tiling) for part in plan.parts)
-    whole = replace(plan, parts=parts, stages=())
-    networks = [functools.partial(two_parts, network.out_channels) for network in plan.networks]
+    networks = [
+        functools.partial(two_parts, own is whole, network.out_channels)
+        for own in whole.chain
+        for network in own.networks
+    ]
     shape = (len(plan.input.channels), *_SHAPE[:2], 1 if plan.planar else _SHAPE[2])
     try:
         ends = (0, 255) if plan.takes_bytes else _AIR_TO_METAL_HU
@@ -57,3 +58,12 @@ def rehearse(plan: Plan, device: torch.device) -> tuple[float, float]:
         raise SpecError(f"the transforms fail on a small scan: {cause}") from error
     low, high = seen[0].tolist() if seen else (0.0, 1.0)
     return low, high
+
+
+def _small(plan: Plan) -> Plan:
+    """Return the plan with one window, and with no crop: a made-up network finds no organ."""
+    tiling = Tiling(slice_axis=2 if plan.planar else None)
+    parts = tuple(replace(part, tiling=tiling) for part in plan.parts)
+    joined = (stage for stage in plan.stages if stage.channels or stage.averaged)
+    stages = tuple(replace(s, plan=_small(s.plan), crop=None, confine=None) for s in joined)
+    return replace(plan, parts=parts, stages=stages)

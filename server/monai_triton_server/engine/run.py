@@ -9,9 +9,10 @@ import torch
 from monai_triton.core.report import Mode, ReportWarning, warning
 from monai_triton_server.engine.faster_passes import FasterPasses
 from monai_triton_server.engine.geometry.boxes import slab_box
+from monai_triton_server.engine.geometry.earlier_labels import EarlierLabels
 from monai_triton_server.engine.geometry.prepare import PreparedImage, prepare
 from monai_triton_server.engine.mask.decode import AddingDecoder, Decoder, as_mask, run_ops
-from monai_triton_server.engine.mask.ensemble import mean_of, vote_of
+from monai_triton_server.engine.mask.ensemble import MemberScores, mean_of, vote_of
 from monai_triton_server.engine.mask.operations import cleaned, merge
 from monai_triton_server.engine.mask.probabilities import ProbabilityMaps
 from monai_triton_server.engine.mask.regions import Mask
@@ -28,9 +29,8 @@ from monai_triton_server.engine.scores import (
 from monai_triton_server.engine.tiling.gaussian import HIGHEST_IN_HALF, rounded_as_nnunet
 from monai_triton_server.plan.grid import Grid
 from monai_triton_server.plan.labels import LabelPlace
-from monai_triton_server.plan.ops.decoding import Activate
 from monai_triton_server.plan.ops.ensemble import Mean
-from monai_triton_server.plan.plan import Ensemble, Part, Plan, Probabilities
+from monai_triton_server.plan.plan import Ensemble, Part, Plan
 from monai_triton_server.plan.stored import Label
 
 _UNAVAILABLE = {
@@ -49,19 +49,22 @@ class Wanted:
     keep_largest: bool
     places: frozenset[LabelPlace] | None = None  # of the wanted labels; None: all
     maps_of: tuple[Label, ...] = ()  # these get probabilities
-    every_class: bool = False  # each class gets them instead, in float32, for an ensemble's mean
+    as_member: bool = False  # its scores are kept instead, for an ensemble's mean
 
 
 class ScanRun:
     """One run through a plan's own parts. `mode` is the mode that has made the mask."""
 
-    def __init__(self, plan: Plan, timer: StageTimer, wanted: Wanted) -> None:
-        self._plan, self._timer, self._wanted = plan, timer, wanted
+    def __init__(
+        self, plan: Plan, timer: StageTimer, wanted: Wanted, labels: EarlierLabels | None
+    ) -> None:
+        self._plan, self._timer, self._wanted, self._labels = plan, timer, wanted, labels
         self._wanted_mode, self._keep_largest = wanted.mode, wanted.keep_largest
         self._places = None if plan.cleanup else wanted.places  # a clean-up reads all the labels
         self.mode: Mode = "exact"
         self.warnings: list[ReportWarning] = []
         self.probabilities: torch.Tensor | None = None
+        self.scores: MemberScores | None = None
 
     def mask(self, networks: Sequence[Network], scan: torch.Tensor, grid: Grid) -> Mask:
         """Return the labels that the plan's parts find in the scan."""
@@ -92,30 +95,28 @@ class ScanRun:
     def _fold(self, part: Part, network: Network, device: torch.device) -> Network:
         """Return one fold with all its flips, as a network for 3-D windows."""
         fold = on_slices(self._timer.follow(network), part.tiling.slice_axis)
+        fold = self._labels.spread_for(fold) if self._labels else fold
         return mirrored(fold, part.mirror_axes, batch_size(part, device))
 
     def _part(self, part: Part, folds: list[Network], scan: torch.Tensor, grid: Grid) -> Mask:
-        prepared = prepare(part.prepare, scan, grid)
+        prepared = (self._labels.prepare if self._labels else prepare)(part.prepare, scan, grid)
         self._timer.lap("pre")
         if prepared is None:
             return Mask.empty(self._plan, grid, scan.device)
-        maps = self._maps(part, prepared)
+        self.scores = MemberScores(part, prepared) if self._wanted.as_member else None
+        maps = [] if self.scores else self._maps(part, prepared)
         if self._wanted_mode not in part.modes and not self.warnings:
             self.warnings.append(_UNAVAILABLE[self._wanted_mode].copy())
         if part.ensemble:
             mask = self._fold_by_fold(part, part.ensemble, prepared, folds, maps)
         else:
             new = partial(Decoder, part.decode, part.classes, prepared)
-            mask = self._decoded(part, new, prepared, folds, maps)
+            mask = self._decoded(part, new, prepared, folds, [self.scores] if self.scores else maps)
         if maps:
             self._keep(part, maps[0].finish())
         return as_mask(mask, part, prepared, self._plan)
 
     def _maps(self, part: Part, prepared: PreparedImage) -> list[ProbabilityMaps]:
-        if self._wanted.every_class:  # as nnU-Net has them
-            every = Probabilities(Activate(part.decode.has_argmax), True, False, {}, True)
-            each = [(number,) for number in range(part.classes)]
-            return [ProbabilityMaps(every, each, prepared, torch.float32)]
         if not (how := part.probabilities):
             return []
         sums = [how.classes[label] for label in self._wanted.maps_of if label in how.classes]
@@ -124,7 +125,7 @@ class ScanRun:
     def _keep(self, part: Part, maps: torch.Tensor) -> None:
         """Put one part's maps in their places among those of all the wanted labels."""
         wanted = self._wanted.maps_of
-        if self._wanted.every_class or len(maps) == len(wanted):
+        if len(maps) == len(wanted):
             self.probabilities = maps
             return
         assert part.probabilities

@@ -2,6 +2,10 @@
 
 from monai_triton.core.card import select_labels
 from monai_triton.core.errors import ScanError
+from monai_triton_server.plan.ops.geometric import Reorient
+from monai_triton_server.plan.ops.label_resizing import ResizeWithLabels
+from monai_triton_server.plan.ops.normalising import NormaliseChannels
+from monai_triton_server.plan.ops.resizing import CropNonzero, PermuteAxes
 from monai_triton_server.plan.plan import Around, EarlierStage, Plan
 from monai_triton_server.plan.stored import SpecError, StoredStage, Vicinity
 
@@ -47,19 +51,27 @@ def _misfit(stage: EarlierStage, plan: Plan) -> str | None:
     modalities = [(p.input.modality or "").upper().replace("MRI", "MR") for p in (earlier, plan)]
     if all(modalities) and len(set(modalities)) > 1:
         return "it is for {}, and the model for {}".format(*modalities)
-    if stage.channels and (earlier.mask_channels > 1 or plan.shared):
-        return "only a label map can give channels, and only to a model of one part"
+    if stage.channels and (earlier.mask_channels > 1 or not _labels_can_follow(plan)):
+        return "only a label map can give channels, and only to a model with nnU-Net's steps"
     if stage.averaged and not (
         _class_choice(earlier) and _class_choice(earlier) == _class_choice(plan)
     ):
-        return "only models that choose among the same classes can be averaged"
+        return "only nnU-Nets that choose among the same classes can be averaged"
+    if stage.averaged and earlier.members > 1:
+        return "an ensemble cannot be a member of another"
     return None
 
 
+def _labels_can_follow(plan: Plan) -> bool:
+    """Whether an earlier stage's labels can take the image's way to the network."""
+    kinds = Reorient | CropNonzero | NormaliseChannels | ResizeWithLabels | PermuteAxes
+    return not plan.shared and all(isinstance(op, kinds) for op in plan.parts[0].prepare)
+
+
 def _class_choice(plan: Plan) -> object:
-    """Return what makes labels of a plan's scores, or None if that is more than one choice."""
-    part, *others = plan.parts
+    """Return what makes labels of an nnU-Net's scores of a whole scan, or None for another plan."""
+    part = plan.parts[0]
     streamed = part.decode.streamed
-    if others or plan.shared or part.ensemble or not streamed or streamed.rest:
+    if plan.shared or plan.is_cropped or not (part.tiling.step and streamed) or streamed.rest:
         return None
     return streamed.choice, part.classes, plan.labels

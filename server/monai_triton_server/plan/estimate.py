@@ -61,15 +61,26 @@ def needed_bytes(
     voxels, inputs = math.prod(scan.shape), len(plan.input.channels)
     kept = voxels * (8 * inputs + 3 + 4 * maps)  # half precision, and Triton's copy
     if grid := crop if plan.is_cropped else scan:
-        inputs += sum(len(stage.channels) for stage in plan.stages)
+        if labels := sum(len(stage.channels) for stage in plan.stages):
+            # They are one more channel of the image, and one each of a window in three processes.
+            inputs, window = inputs + 1, plan.parts[0].tiling.window or grid.shape
+            kept += 8 * math.prod(grid.shape) + 3 * 4 * labels * math.prod(window)
         for op in plan.shared:
             grid = op.target(grid) if isinstance(op, Geometric) else grid
         kept += math.prod(grid.shape) * (4 * inputs + 3 + 2 * maps) * bool(plan.shared)
-        kept += max(_part_bytes(part, grid, inputs, maps, mode) for part in plan.parts)
+        own_maps = maps if plan.members == 1 else 0  # an ensemble makes them a few rows at a time
+        kept += max(_part_bytes(part, grid, inputs, own_maps, mode) for part in plan.parts)
     earlier = [needed_bytes(stage.plan, scan) for stage in plan.stages]
-    # An ensemble holds its sum, and a member's scores before and after their way back.
-    held = 2 * len(plan.chain[1:]) + 16 * plan.parts[0].classes * (plan.members > 1)
-    return voxels * held + max([kept, *earlier])
+    members = [plan, *(stage.plan for stage in plan.stages if stage.averaged)]
+    scores = sum(_scores_bytes(member.parts[0], scan) for member in members) if members[1:] else 0
+    return voxels * 2 * len(plan.chain[1:]) + scores + max([kept, *earlier])
+
+
+def _scores_bytes(part: Part, grid: Grid) -> int:
+    """Return the size of an ensemble member's scores, which wait in half precision for the mean."""
+    for op in part.prepare:
+        grid = op.target(grid) if isinstance(op, Geometric) else grid
+    return 2 * part.classes * math.prod(grid.shape)
 
 
 def _mode_bytes(part: Part, shape: tuple[int, ...], inputs: int, mode: Mode) -> int:

@@ -55,7 +55,7 @@ _ON_TORCH = """
     PickChannelsd ResizeWithPadOrCropd Resized ScaleIntensityRanged ScaleIntensityd SpatialPadd
     ThresholdIntensityd VoteEnsembled
     CropNonzero KeepLargestUnion NormaliseChannels PaintRegions PermuteAxes ResizeByCentres
-    ResizeByFaces WholeNumbers
+    ResizeByFaces ResizeWithLabels WholeNumbers
 """.split()  # noqa: SIM905
 
 

@@ -18,13 +18,9 @@ class ProbabilityMaps:
     """
 
     def __init__(
-        self,
-        how: Probabilities,
-        sums: Sequence[Sequence[int]],
-        prepared: PreparedImage,
-        dtype: torch.dtype = torch.float16,
+        self, how: Probabilities, sums: Sequence[Sequence[int]], prepared: PreparedImage
     ) -> None:
-        self._how, self._sums, self._prepared, self._dtype = how, sums, prepared, dtype
+        self._how, self._sums, self._prepared = how, sums, prepared
         self._scores: torch.Tensor | None = None
 
     def add_box(self, box: Box, scores: torch.Tensor) -> None:
@@ -42,7 +38,7 @@ class ProbabilityMaps:
         """Return the probabilities on the scan's grid, with a channel for each map."""
         scores, self._scores, scan = self._scores, None, self._prepared.scan_grid
         assert scores is not None
-        maps = scores.new_empty((len(self._sums), *scan.shape), dtype=self._dtype)
+        maps = scores.new_empty((len(self._sums), *scan.shape), dtype=torch.float16)
         if self._how.after_restore:
             self._activate(self._restore(scores), maps)
             if self._how.zero_outside:

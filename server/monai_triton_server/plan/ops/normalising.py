@@ -1,5 +1,6 @@
 """nnU-Net's ways to bring each channel to its network's range."""
 
+from dataclasses import dataclass
 from typing import Literal
 
 import cc3d
@@ -36,8 +37,21 @@ class NormaliseChannels(OwnOp, Intensity):
 
     @override
     def __call__(self, image: torch.Tensor) -> torch.Tensor:
-        body = _body(image) if "masked_z_score" in self.channels else None
-        for values, scheme in zip(image, self.channels, strict=True):
+        body = body_of(image) if "masked_z_score" in self.channels else None
+        return NormaliseWithin(self, body)(image)
+
+
+@dataclass(frozen=True)
+class NormaliseWithin(Intensity):
+    """Normalises the channels of an image whose `body` is known. None: it is the whole image."""
+
+    schemes: NormaliseChannels
+    body: torch.Tensor | None
+
+    @override
+    def __call__(self, image: torch.Tensor) -> torch.Tensor:
+        body = self.body
+        for values, scheme in zip(image, self.schemes.channels, strict=True):
             if isinstance(scheme, ClipAndScale):
                 values.clamp_(scheme.low, scheme.high).sub_(scheme.mean)
                 values.div_(max(scheme.std, _LEAST_DIVISOR))
@@ -67,7 +81,7 @@ def _require_bytes(values: torch.Tensor) -> None:
         )
 
 
-def _body(image: torch.Tensor) -> torch.Tensor | None:
+def body_of(image: torch.Tensor) -> torch.Tensor | None:
     """Return all but the zeros that reach the image's border. None if that is all or nothing."""
     zeros = (image == 0).all(0).cpu().numpy()
     if zeros.all() or not zeros.any():

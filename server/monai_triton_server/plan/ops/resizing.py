@@ -100,8 +100,10 @@ class _Interpolation(FrozenModel):
         return Taps.nearest(positions, size)
 
 
-class _InterpolationBack(_Interpolation):
-    order: Literal[0, 1]  # no negative weights, so a label wins only near where it did
+class LowOrderInterpolation(_Interpolation):
+    """An interpolation with no negative weights, so that a label wins only near where it did."""
+
+    order: Literal[0, 1]
 
 
 class ResizeByFaces(OwnOp, Geometric):
@@ -109,7 +111,7 @@ class ResizeByFaces(OwnOp, Geometric):
 
     spacing_mm: tuple[Millimetres | None, Millimetres | None, Millimetres | None]  # None: as it is
     there: _Interpolation = _Interpolation(order=3)
-    back: _InterpolationBack = _InterpolationBack(order=1)
+    back: LowOrderInterpolation = LowOrderInterpolation(order=1)
 
     def _spacings(self, grid: Grid) -> tuple[list[float], list[float]]:
         own = header_spacing_mm(grid)
