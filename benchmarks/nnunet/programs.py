@@ -15,6 +15,13 @@ from benchmarks.tables import ROOT
 
 ORACLES = ROOT / "build/oracles"
 _PREDICT = Path(__file__).with_name("timed.py").read_text()
+_ENTRY_POINTS = {
+    "ensemble": "ensembling.ensemble import entry_point_ensemble_folders",
+    "apply_postprocessing": "postprocessing.remove_connected_components "
+    "import entry_point_apply_postprocessing",
+    "find_best_configuration": "evaluation.find_best_configuration "
+    "import find_best_configuration_entry_point",
+}
 
 
 class Command(NamedTuple):
@@ -44,6 +51,13 @@ def nnunet_predict(model: Path, files: Sequence[Path], work: Path, *flags: str) 
         *("-d", model.parent.name, "-tr", trainer, "-c", configuration, *flags),
     ]
     return Command(arguments, environment(model.parents[1]), work / f"out/case{ending}")
+
+
+def nnunet_tool(name: str, results: Path, gives: Path, *flags: object) -> Command:
+    """Another of nnU-Net's commands, by its name after `nnUNetv2_`, with one worker."""
+    program = f"from nnunetv2.{_ENTRY_POINTS[name]} as main; main()"
+    arguments = [sys.executable, "-c", program, *map(str, flags), "-np", "1"]
+    return Command(arguments, environment(results), gives)
 
 
 def totalsegmentator(weights: Path, scan: Path, work: Path, *flags: str) -> Command:

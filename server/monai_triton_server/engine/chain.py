@@ -101,7 +101,9 @@ class ChainRun:
                 box, grid = found, grid.boxed([(side.start, side.stop) for side in found])
                 room, maps = memory.device_bytes(device), len(wanted.maps_of)
                 check_room(plan, self.grid, self.limits, room, maps, wanted.mode, grid)
-        each = (EarlierLabels(crop(r.mask.values, box), s.channels) for s, r in earlier if s.channels)
+        each = (
+            EarlierLabels(crop(r.mask.values, box), s.channels) for s, r in earlier if s.channels
+        )
         own = replace(wanted, as_member=True) if plan.members > 1 else wanted
         run = ScanRun(plan, timer, own, next(each, None))
         mask = run.mask(networks, crop(self.scan, box), grid)

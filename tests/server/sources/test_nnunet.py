@@ -267,7 +267,6 @@ def with_another_head(checkpoint):
 
 
 REFUSED = {
-    "3d_fullres is a cascade": lambda m: edit_configuration(m, previous_stage="3d_lowres"),
     "OrganTrainer builds a network of its own": lambda m: edit_checkpoint(m, with_another_head),
     "nnUNet_Primus_M_Trainer builds": lambda m: edit_checkpoint(
         m, lambda checkpoint: checkpoint.update(trainer_name="nnUNet_Primus_M_Trainer")
@@ -392,7 +391,7 @@ def test_your_own_trainer_is_proved_by_its_own_class(installed, tmp_path, monkey
 @pytest.mark.slow
 @pytest.mark.parametrize("reader", ["SimpleITKIO", "NaturalImage2DIO"])
 def test_a_costly_2d_model_is_proved_with_one_fold(installed, tmp_path, monkeypatch, reader):
-    monkeypatch.setattr("monai_triton_server.sources.nnunet.source._MOST_FLOPS", 1)
+    monkeypatch.setattr("monai_triton_server.sources.nnunet.reference._MOST_FLOPS", 1)
     plans = seeded.plans((48, 32), (1, 1), schemes=["ZScoreNormalization"], reader=reader)
     model = seeded.write_results(tmp_path, plans, seeded.dataset(2, ["MR"]), None, (0, 1), (0, 1))
     order = "LAS" if reader == "SimpleITKIO" else None

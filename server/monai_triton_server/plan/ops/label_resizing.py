@@ -81,7 +81,9 @@ def _linear(size: int, wanted: int, device: torch.device) -> list[_Tap]:
     below = np.floor(positions)
     share = 1 - (positions - below)
     return [
-        _Tap(*(torch.from_numpy(own).to(device) for own in (at.clip(0, size - 1).astype(int), part)))
+        _Tap(
+            *(torch.from_numpy(own).to(device) for own in (at.clip(0, size - 1).astype(int), part))
+        )
         for at, part in ((below, share), (below + 1, 1 - share))
     ]
 

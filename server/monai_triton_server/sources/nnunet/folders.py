@@ -20,7 +20,7 @@ from monai_triton_server.sources.nnunet.plans import PostprocessingJson, parsed
 PathOrZip = Path | zipfile.Path
 
 PLANS, DATASET, FINAL = "plans.json", "dataset.json", "checkpoint_final.pth"
-_POSTPROCESSING, _PICKLED = "postprocessing.json", "postprocessing.pkl"
+_POSTPROCESSING, PICKLED = "postprocessing.json", "postprocessing.pkl"
 _KEEP_LARGEST = (
     "nnunetv2.postprocessing.remove_connected_components."
     "remove_all_but_largest_component_from_segmentation"
@@ -37,6 +37,7 @@ class TrainedFolder:
     fold: str | None = None  # the fold that the user's path names
     checkpoint: str = FINAL
     configuration: str | None = None  # as the user has named it
+    dataset: PathOrZip | None = None  # the folder around it, unless the user's path is its own
 
     @property
     def named(self) -> tuple[str, str]:
@@ -44,10 +45,14 @@ class TrainedFolder:
         parts = self.folder.name.split("__")
         return parts[0] if len(parts) > 2 else "", self.configuration or parts[-1]
 
-    def read(self, name: str, folder: PathOrZip | None = None) -> Any:
-        """Read a JSON file of the configuration's folder, or of another `folder`."""
-        with explained(f"{name} in {self.folder.name} cannot be read"):
-            return json.loads(((folder or self.folder) / name).read_bytes())
+    @property
+    def trained_folds(self) -> list[str]:
+        """The folds that have a folder, whether or not their training has finished."""
+        return _folds(self.folder)
+
+    def read(self, name: str) -> Any:
+        """Read a JSON file of the configuration's folder."""
+        return _read_json(self.folder, name)
 
     def folds(self, wanted: Sequence[str] | None, say: Say) -> list[str]:
         """Return the folds `wanted`. The default is the finished numbered folds, or else `all`."""
@@ -83,22 +88,32 @@ class TrainedFolder:
         own = "crossval_results_folds_" + "_".join(folds)
         inner = self._cross_validations()
         inner.sort(key=lambda f: (f.name == own, len(f.name), f.name), reverse=True)
-        for folder in (*inner, self.folder):
-            if (folder / _POSTPROCESSING).exists():
-                stored = self.read(_POSTPROCESSING, folder)
-            elif (folder / _PICKLED).exists():
-                with explained(f"the {_PICKLED} in {folder.name} cannot be served"):
-                    names, given = read_pickle((folder / _PICKLED).read_bytes(), [_KEEP_LARGEST])
-                    plain = json.loads(json.dumps(given, default=lambda number: number.tolist()))
-                stored = {"postprocessing_fns": names, "postprocessing_kwargs": plain}
-            else:
-                continue
-            what = "the stored post-processing"
-            return parsed(PostprocessingJson, stored, what).unions if stored else []
-        return []
+        each = map(unions_in, (*inner, self.folder))
+        return next((unions for unions in each if unions is not None), [])
 
     def _cross_validations(self) -> list[PathOrZip]:
         return [f for f in _folders(self.folder) if f.name.startswith("crossval_results")]
+
+
+def unions_in(folder: PathOrZip, *, pickle_first: bool = False) -> list[tuple[int, ...]] | None:
+    """Return the `unions` of the post-processing that is stored in a folder, if any is."""
+    has_json = (folder / _POSTPROCESSING).exists()
+    if (folder / PICKLED).exists() and (pickle_first or not has_json):
+        with explained(f"the {PICKLED} in {folder.name} cannot be served"):
+            names, given = read_pickle((folder / PICKLED).read_bytes(), [_KEEP_LARGEST])
+            plain = json.loads(json.dumps(given, default=lambda number: number.tolist()))
+        stored = {"postprocessing_fns": names, "postprocessing_kwargs": plain}
+    elif has_json:
+        stored = _read_json(folder, _POSTPROCESSING)
+    else:
+        return None
+    what = f"the post-processing in {folder.name}"
+    return parsed(PostprocessingJson, stored, what).unions if stored or pickle_first else []
+
+
+def _read_json(folder: PathOrZip, name: str) -> Any:
+    with explained(f"{name} in {folder.name} cannot be read"):
+        return json.loads((folder / name).read_bytes())
 
 
 def on_disk(file: PathOrZip, scratch: Path) -> Path:
@@ -123,7 +138,8 @@ def find(path: Path) -> list[TrainedFolder]:
         if path.is_file() and any(name.endswith(f"\\{PLANS}") for name in names_in_zip(path)):
             raise MonaiTritonError(f"{path} has backslashes between its folders; unpack it first")
         root = whole if path.is_dir() else zipfile.Path(path)
-        return [TrainedFolder(folder) for folder in _trained(root, _DEEPEST)]
+        found = _trained(root, _DEEPEST)
+        return [TrainedFolder(own, dataset=None if own is root else own.parent) for own in found]
 
 
 def _trained(folder: PathOrZip, depth: int) -> Iterator[PathOrZip]:

@@ -90,16 +90,16 @@ class NnunetModel:
         if not set(self.training.mirror_axes) <= set(range(len(self.configuration.patch_size))):
             raise SpecError(f"fold_{folds[0]} mirrors along an axis that its network does not have")
 
+    @property
+    def input_channels(self) -> int:
+        """How many channels the network takes."""
+        return self.dataset.input_channels(self.configuration)
+
     def _build(self) -> nn.Module:
-        channels, classes = len(self.dataset.channel_names), self.dataset.classes
+        channels, classes = self.input_channels, self.dataset.classes
         return build_network(self.configuration, self.training.trainer, channels, classes)
 
     def _with_weights(self, weights: Any, name: str) -> nn.Module:
-        if stage := self.configuration.previous_stage:
-            raise SpecError(
-                f"{self.training.configuration} is a cascade, which takes the mask of {stage} "
-                f"beside the scan, and cannot be served. Add {stage} or 3d_fullres instead."
-            )
         built, trainer = self._build(), self.training.trainer
         try:
             built.load_state_dict(find_weights(weights, built, None, name).state)
@@ -113,10 +113,9 @@ class NnunetModel:
     @cached_property
     def window_flops(self) -> int:
         """The multiplications and additions of one call of one fold."""
-        channels = len(self.dataset.channel_names)
         unfit = f"the network cannot take the plans' patch_size of {self.configuration.patch_size}"
         with explained(unfit), torch.device("meta"), FlopCounterMode(display=False) as counter:
-            self._build()(torch.empty(1, channels, *self.configuration.patch_size))
+            self._build()(torch.empty(1, self.input_channels, *self.configuration.patch_size))
         return int(counter.get_total_flops())
 
     def write_plain(self, folder: Path, folds: int) -> None:

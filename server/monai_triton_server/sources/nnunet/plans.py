@@ -60,6 +60,8 @@ class Configuration(BaseModel):
     previous_stage: str | None = None
     resampling_fn_data: str
     resampling_fn_data_kwargs: dict[str, Any]
+    resampling_fn_seg: str | None = None  # only a cascade needs these two
+    resampling_fn_seg_kwargs: dict[str, Any] = {}
     resampling_fn_probabilities: str
     resampling_fn_probabilities_kwargs: dict[str, Any]
     architecture: Architecture

@@ -1,14 +1,9 @@
 """nnU-Net's results as a `Source`."""
 
-import json
 import math
-import os
-import sys
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 from typing_extensions import override
 
 from monai_triton.core.errors import MonaiTritonError
@@ -17,89 +12,61 @@ from monai_triton_server.engine.tiling.windows import Windows
 from monai_triton_server.messages import Say
 from monai_triton_server.plan.compiler import compile_tiling
 from monai_triton_server.plan.ops.decoding import KeepLargestUnion
-from monai_triton_server.plan.stored import STOOD_IN, About, PipelineSpec, SpecError, validating
+from monai_triton_server.plan.stored import About, PipelineSpec, SpecError, validating
 from monai_triton_server.sources import axis_order as ordering
 from monai_triton_server.sources import references
-from monai_triton_server.sources.base import Description, Source, SourceOptions, TrainedModel, texts
+from monai_triton_server.sources.base import (
+    Description,
+    Source,
+    SourceOptions,
+    StageSource,
+    TrainedModel,
+    texts,
+)
 from monai_triton_server.sources.nnunet import steps, training_set
-from monai_triton_server.sources.nnunet.folders import TrainedFolder, find
-from monai_triton_server.sources.nnunet.model import NnunetModel, is_stock
+from monai_triton_server.sources.nnunet.members import NnunetMember
+from monai_triton_server.sources.nnunet.reference import NnunetReference
+from monai_triton_server.sources.nnunet.selection import NnunetResults
 
-_STEP = 0.5
-# A proof runs on the CPU. With more work than this in a window, it would take many minutes.
-_MOST_FLOPS = 2e12
-_TRAINERS = "nnUNet_extTrainer"
-_RUNNER = Path(__file__).with_name("runner.py")
 _NO_LICENCE = "Whoever converted this dataset"  # how nnU-Net's placeholder for a licence starts
 _RESIDUAL_PRESETS = (
     "Isensee F, Wald T, Ulrich C, et al. nnU-Net Revisited: A Call for Rigorous Validation in 3D "
     "Medical Image Segmentation. arXiv:2404.09556, 2024."
 )
 
-_UNKNOWN_TRAINER = (
-    "is not known as one of nnU-Net's trainers, so it may build another network than the plans', "
-    "with weights that fit all the same. To prove it, add it where nnunetv2 is installed and finds "
-    f"that class, as through {_TRAINERS}. If it changes only the training, say so with --same-network"
-)
-
 
 class NnunetSource(Source):
-    """One of the trained configurations that were `found` at the path `text`."""
+    """One of nnU-Net's trained configurations, a cascade, or an ensemble."""
 
-    def __init__(self, text: str, found: Sequence[TrainedFolder], scratch: Path) -> None:
-        self._text, self._found, self._scratch = text, found, scratch
+    def __init__(self, results: NnunetResults) -> None:
+        self._results, self._is_stage = results, False
 
     def select(self, selection: SourceOptions, say: Say) -> None:
-        """Choose a configuration and read its checkpoints, which say what they were trained as."""
-        if selection.weights_key:
-            raise MonaiTritonError("--weights-key is not for nnU-Net, whose weights have one place")
-        results = self._results(selection)
-        self._model = model = NnunetModel(
-            results, results.folds(selection.folds, say), self._scratch
-        )
-        if results.configuration not in (None, model.training.configuration):
-            raise MonaiTritonError(
-                f"{self._text} holds {model.training.configuration}, and no {results.configuration}"
-            )
-        self.name = f"{model.plans.dataset_name}_{model.training.configuration}"[:90]
-        self._step = selection.step or _STEP
-        self._mirror_axes = model.training.mirror_axes if selection.mirror else ()
-        known = selection.same_network or is_stock(model.training.trainer)
-        self._doubt = None if known else f"{model.training.trainer} {_UNKNOWN_TRAINER}"
-        self._unions = results.largest_parts(model.folds)
-        self._steps = steps.NnunetSteps(model)
+        """Choose the configurations and read their checkpoints, which say what they were trained as."""
+        self._take(*self._results.select(selection, say))
 
-    def _results(self, selection: SourceOptions) -> TrainedFolder:
-        wanted = selection.configuration
-        chosen = [r for r in self._found if wanted in (None, r.named[1], r.folder.name)]
-        if wanted and len(self._found) == 1:  # the folder may have been renamed
-            chosen = chosen or [replace(self._found[0], configuration=wanted)]
-        if len(chosen) != 1:
-            names = [results.named[1] for results in self._found]
-            if len(set(names)) < len(names):
-                names = [results.folder.name for results in self._found]
-            cure = f"say which with --configuration: {', '.join(names)}"
-            if len(set(names)) < len(names):
-                cure = f"give the folder of one, such as {self._found[0].folder}"
-            holds = "several trained models" if chosen else f"no configuration {wanted}"
-            raise MonaiTritonError(f"{self._text} holds {holds}; {cure}")
-        if not (weights := selection.weights):
-            return chosen[0]
-        if len(weights.parts) == 1 and not weights.exists():
-            return replace(chosen[0], checkpoint=weights.name)
-        own = next(iter(find(weights)), None)
-        if not own or os.path.realpath(str(own.folder)) != os.path.realpath(str(chosen[0].folder)):
-            raise MonaiTritonError(
-                f"{weights} is not in a fold of {chosen[0].folder.name}. For nnU-Net, --weights "
-                "names each fold's file, such as checkpoint_best.pth."
-            )
-        return replace(own, configuration=chosen[0].configuration)
+    def _take(self, member: NnunetMember, unions: list[tuple[int, ...]]) -> None:
+        self._member, self._model, self._steps = member, member.model, member.steps
+        self._unions = unions
+        names = [own.model.training.configuration for own in (*member.partners, member)]
+        ensemble = ["ensemble"] * bool(member.partners)
+        self.name = "_".join([member.model.plans.dataset_name, *ensemble, *names])[:90]
+
+    def stages(self) -> list[StageSource]:
+        """Return a cascade's first stage and an ensemble's other members, without post-processing."""
+        stages = []
+        for member, use in self._member.stages.items():
+            stages.append(StageSource(source := NnunetSource(self._results), use))
+            source._is_stage = True
+            source._take(member, [])
+        return stages
 
     def axis_order(self, stated: str | None, say: Say) -> str | None:
         """Return the stated order or the training set's. Raise if one is needed, and there is none."""
         if self._steps.reorients or not self._steps.has_orientation or stated == AS_STORED:
             return stated
-        where, orders = training_set.orders(self._model, self._scratch)
+        each = (training_set.orders(own.model, self._results.scratch) for own in self._member.chain)
+        where, orders = next((found for found in each if found[1]), ("", []))
         if stated:  # the user's word counts, since the training set's headers may be wrong
             if any(orders) and stated not in orders:
                 say(
@@ -131,7 +98,7 @@ class NnunetSource(Source):
             spec = PipelineSpec(
                 input=self._steps.input(),
                 preprocessing=(*order, *self._steps.preprocessing()),
-                inferer=self._steps.inferer(self._step),
+                inferer=self._steps.inferer(self._member.step),
                 network=self._steps.network(network_name, model.dataset.classes, len(model.folds)),
                 postprocessing=(
                     *steps.decoding(model.dataset),
@@ -139,27 +106,28 @@ class NnunetSource(Source):
                 ),
                 labels=labels,
                 keep_largest=keep_largest or bool(self._unions),
-                flips=self._steps.flips(self._mirror_axes),  # type: ignore[arg-type]
+                flips=self._steps.flips(self._member.mirror_axes),  # type: ignore[arg-type]
             )
         self._tell(spec.input.channels, say)
-        return spec, (len(model.dataset.channel_names), *model.configuration.patch_size)
+        return spec, (model.input_channels, *model.configuration.patch_size)
 
     def _tell(self, channels: Sequence[str], say: Say) -> None:
-        model, flips = self._model, 2 ** len(self._mirror_axes)
-        folds = len(model.folds)
+        model, member = self._model, self._member
+        folds, flips = len(model.folds), 2 ** len(member.mirror_axes)
+        name = model.results.folder.name if self._is_stage or member.stages else self.name
         say(
-            f"{self.name}: each window takes {folds} fold(s) x {flips} flip(s) x "
+            f"{name}: each window takes {folds} fold(s) x {flips} flip(s) x "
             f"{model.window_flops / 1e9:,.1f} GFLOP."
         )
         cheaper = [f"--folds {model.folds[0]} takes 1/{folds} of the time"] * (folds > 1)
         cheaper += [f"--no-mirror takes 1/{flips} of the time"] * (flips > 1)
         if median := model.configuration.median_image_size_in_voxels:
-            now, fewest = (self._windows(median, step) for step in (self._step, 1))
+            now, fewest = (self._windows(median, step) for step in (member.step, 1))
             if fewest < now:
                 cheaper.append(f"--step 1 takes {fewest} of a median scan's {now} windows")
         if cheaper:
             say(f"{'; '.join(cheaper)}. Each changes the mask, and may cost accuracy.")
-        if len(channels) > 1:
+        if len(channels) > 1 and not self._is_stage:
             files = ", ".join(f"{name} (_{number:04})" for number, name in enumerate(channels))
             say(f"Its channels are {files}.")
         if self._unions:
@@ -172,63 +140,30 @@ class NnunetSource(Source):
 
     def load(self, given: Path | None = None, key: str | None = None) -> TrainedModel:
         """Return the networks, whose weights `select` has loaded."""
-        installed = references.installed_version("nnunetv2")
+        member, installed = self._member, references.installed_version("nnunetv2")
+        run = NnunetReference(member, self._unions) if installed else None
+        alone = "it runs only with its stages" if member.stages else run
         return TrainedModel(
             self._model.networks,
             self._model.files,
-            self._run_nnunet if installed else "nnunetv2 is not installed here",
+            alone if run and alone else "nnunetv2 is not installed here",
             trained_in_half=True,
-            needs_proof=self._doubt,
+            needs_proof=next(filter(None, (own.doubt for own in member.chain)), None),
             about=self._about(),
+            chain_reference=run if member.stages else None,
         )
 
-    def _run_nnunet(self, files: Sequence[Path], folder: Path) -> references.ReferenceResult:
-        """Run nnU-Net's predictor. nnUNetTrainer may stand in for a trainer that is not in doubt."""
-        model, trainer, mirror_axes = self._model, self._model.training.trainer, self._mirror_axes
-        folds, reduced, caveats = len(model.folds), None, []
-        passes = folds << len(mirror_axes)
-        if passes > 2 and passes * model.window_flops > _MOST_FLOPS:
-            folds, mirror_axes = 1, mirror_axes[-1:]
-            reduced = references.ReducedRun(folds, tuple(self._steps.flips(mirror_axes)))
-            caveats.append(
-                f"to save minutes, both ran only fold {model.folds[0]} and {2 ** len(mirror_axes)} "
-                "flip(s); any other fold's network was compared alone"
-            )
-        model.write_plain(folder / "model", folds)
-        job = {
-            "files": [str(file) for file in files],
-            "trainer": trainer,
-            "may_stand_in": not self._doubt,
-            "folds": folds,
-            "mirror_axes": mirror_axes,
-            "step": self._step,
-            "unions": self._unions,
-        }
-        (folder / "job.json").write_text(json.dumps(job))
-        paths = dict.fromkeys(("nnUNet_raw", "nnUNet_preprocessed", "nnUNet_results"), str(folder))
-        paths["PYTHONPATH"] = references.search_path(sys.path)
-        if trainers := os.environ.get(_TRAINERS):
-            paths[_TRAINERS] = references.search_path(trainers.split(os.pathsep))
-        references.run_python("nnU-Net itself fails on the proof's scan", [_RUNNER], folder, paths)
-        if (folder / "lacks_trainer").exists():
-            if self._doubt:
-                raise MonaiTritonError(self._doubt)
-            same = "whose network nnUNetTrainer builds too"
-            caveats.append(f"it lacks {trainer}, {same if is_stock(trainer) else STOOD_IN}")
-        with np.load(folder / "scores.npz") as kept:
-            scores = references.ScoreSample.of(kept)
-        name, mask = f"nnU-Net {references.installed_version('nnunetv2')}", folder / "mask.nii.gz"
-        return references.ReferenceResult(name, mask, scores, tuple(caveats), [reduced])
-
     def _about(self) -> About:
-        plans, dataset, training = self._model.plans, self._model.dataset, self._model.training
+        member, plans, dataset = self._member, self._model.plans, self._model.dataset
         licences = [text for text in texts(dataset.licence) if _NO_LICENCE not in text]
-        ignore, folds = dataset.labels.get("ignore"), self._model.folds
+        ignore = dataset.labels.get("ignore")
+        kind = "an ensemble of nnU-Nets" if member.partners else "an nnU-Net"
+        trainings = " and ".join(f"({_training(own)})" for own in (*member.partners, member))
+        is_residual = any("ResEnc" in own.model.plans.plans_name for own in member.chain)
         return About(
-            title=f"an nnU-Net of {plans.dataset_name} ({training.configuration}, "
-            f"{training.trainer}, fold{'s' * (len(folds) > 1)} {', '.join(folds)})",
+            title=f"{kind} of {plans.dataset_name} {trainings}",
             citations=(
-                *[_RESIDUAL_PRESETS] * ("ResEnc" in plans.plans_name),
+                *[_RESIDUAL_PRESETS] * is_residual,
                 *texts(dataset.citation, dataset.reference),
             ),
             licence=f"{'; '.join(licences)} (of its training set)" if licences else None,
@@ -238,3 +173,10 @@ class NnunetSource(Source):
             ),
             ignore_label=ignore if isinstance(ignore, int) else None,
         )
+
+
+def _training(member: NnunetMember) -> str:
+    training, folds = member.model.training, member.model.folds
+    own = f"{training.configuration}, {training.trainer}, fold{'s' * (len(folds) > 1)} "
+    after = f"; after {_training(member.first_stage)}" if member.first_stage else ""
+    return own + ", ".join(folds) + after

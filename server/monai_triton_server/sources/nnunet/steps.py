@@ -7,6 +7,7 @@ from monai_triton_server.messages import explained
 from monai_triton_server.plan import stored
 from monai_triton_server.plan.labels import name_outside
 from monai_triton_server.plan.ops.decoding import PaintRegions
+from monai_triton_server.plan.ops.label_resizing import ResizeWithLabels
 from monai_triton_server.plan.ops.monai_step import IMAGE_KEY
 from monai_triton_server.plan.ops.normalising import ClipAndScale, NormaliseChannels, Scheme
 from monai_triton_server.plan.ops.resizing import CropNonzero, PermuteAxes, ResizeByFaces
@@ -91,7 +92,7 @@ class NnunetSteps:
 
     def network(self, name: str, classes: int, folds: int) -> stored.NetworkRef:
         """Return how to call a Triton model of this `name` on the model's windows."""
-        batch = gpu_batch(self.window, len(self._model.dataset.channel_names) + classes)
+        batch = gpu_batch(self.window, self._model.input_channels + classes)
         return stored.NetworkRef(model=name, out_channels=classes, gpu_batch=batch, folds=folds)
 
     def flips(self, mirror_axes: tuple[int, ...]) -> list[int]:
@@ -127,14 +128,26 @@ class NnunetSteps:
             )
         if not {function, other} <= {_SCIPY, _TORCH}:
             raise SpecError(f"resampling by {function}, and back by {other}, cannot be served")
-        for arguments in (forth, back):
-            for name, usual in (_USUAL | _USUAL_IN_TORCH).items():
-                if arguments.get(name, usual) != usual:
-                    raise SpecError(f"resampling with {name} {arguments[name]} cannot be served")
-
+        _require_usual(forth)
+        _require_usual(back)
         spacing = self._in_scan_order([None, *given.spacing][-3:])
         ways = {"there": _interpolation(function, forth), "back": _interpolation(other, back)}
-        return [ResizeByFaces.model_validate({"spacing_mm": spacing, **ways})]
+        if not given.previous_stage:
+            return [ResizeByFaces.model_validate({"spacing_mm": spacing, **ways})]
+        function, arguments = given.resampling_fn_seg or "nothing", given.resampling_fn_seg_kwargs
+        if function not in (_SCIPY, _TORCH):
+            raise SpecError(f"resampling the first stage's mask by {function} cannot be served")
+        _require_usual(
+            {"is_seg": False} | arguments, is_seg=True, memefficient_seg_resampling=False
+        )
+        labels = {"labels": _interpolation(function, arguments), "axes": self._axes}
+        return [ResizeWithLabels.model_validate({"spacing_mm": spacing, **ways, **labels})]
+
+
+def _require_usual(arguments: dict[str, Any], **otherwise: object) -> None:
+    for name, usual in (_USUAL | _USUAL_IN_TORCH | otherwise).items():
+        if arguments.get(name, usual) != usual:
+            raise SpecError(f"resampling with {name} {arguments[name]} cannot be served")
 
 
 def _interpolation(function: str, arguments: dict[str, Any]) -> dict[str, Any]:
