@@ -9,6 +9,7 @@ from skimage.transform import resize
 
 from monai_triton_server.engine.geometry.prepare import prepare
 from monai_triton_server.plan.grid import Grid
+from monai_triton_server.plan.ops.label_resizing import ResizeWithLabels
 from monai_triton_server.plan.ops.normalising import NormaliseChannels
 from monai_triton_server.plan.ops.resizing import ResizeByCentres, ResizeByFaces, header_spacing_mm
 
@@ -84,3 +85,27 @@ def test_the_masked_z_score_counts_enclosed_zeros():
     expected[body] = (voxels[body] - voxels[body].mean()) / voxels[body].std()
     found = prepared(NormaliseChannels(channels=("masked_z_score",)), (1, 1, 1), voxels)
     assert np.allclose(found.image[0], expected, atol=1e-5) and expected[15, 10, 5] != 0
+
+
+def winners(labels, shape):
+    """As batchgenerators resizes a segmentation: most weight, or else the nearest, or the lowest."""
+    values = np.unique(labels)
+    weights = np.stack([resized((labels == value).astype(float), shape, 1) for value in values])
+    nearest = resized(labels.astype(float), shape, 0)
+    own = np.take_along_axis(weights, np.searchsorted(values, nearest)[None], 0)[0]
+    return np.where(own == weights.max(0), nearest, values[weights.argmax(0)])
+
+
+@pytest.mark.parametrize("spacing_mm", [(2, 2, 2), (1.5, 0.75, 2), (0.7, 1, 1.3)])
+def test_an_earlier_stages_labels_win_by_their_weight_even_where_they_tie(spacing_mm):
+    labels = np.random.default_rng(2).integers(-1, 3, (24, 18, 12), np.int16)
+    op, grid = ResizeWithLabels(spacing_mm=spacing_mm), Grid(labels.shape, np.eye(4))
+    found = op.resized_labels(torch.from_numpy(labels), grid).numpy().T
+    assert np.array_equal(found, winners(labels.T, found.shape))
+
+
+def test_an_earlier_stages_labels_of_thick_slices_are_resized_one_by_one():
+    labels = np.random.default_rng(2).integers(0, 4, (24, 18, 5), np.int16)
+    op, grid = ResizeWithLabels(spacing_mm=(2, 0.75, 2)), Grid(labels.shape, np.diag([1, 1, 4, 1]))
+    slices = np.stack([winners(plane, (24, 12)) for plane in labels.T])
+    assert np.array_equal(op.resized_labels(torch.from_numpy(labels), grid), slices.repeat(2, 0).T)
