@@ -9,7 +9,7 @@ import zipfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.messages import Say, explained
@@ -139,7 +139,14 @@ def find(path: Path) -> list[TrainedFolder]:
             raise MonaiTritonError(f"{path} has backslashes between its folders; unpack it first")
         root = whole if path.is_dir() else zipfile.Path(path)
         found = _trained(root, _DEEPEST)
-        return [TrainedFolder(own, dataset=None if own is root else own.parent) for own in found]
+        return [
+            TrainedFolder(own, dataset=None if own is root else parent_of(own)) for own in found
+        ]
+
+
+def parent_of(folder: PathOrZip) -> PathOrZip:
+    """Return the folder around this one, in a zip or on the disk."""
+    return cast(PathOrZip, folder.parent)
 
 
 def _trained(folder: PathOrZip, depth: int) -> Iterator[PathOrZip]:

@@ -10,7 +10,7 @@ from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.messages import Say
 from monai_triton_server.plan.stored import SpecError, StageUse
 from monai_triton_server.sources.base import SourceOptions
-from monai_triton_server.sources.nnunet.folders import TrainedFolder
+from monai_triton_server.sources.nnunet.folders import TrainedFolder, parent_of
 from monai_triton_server.sources.nnunet.model import NnunetModel, is_stock
 from monai_triton_server.sources.nnunet.steps import NnunetSteps
 
@@ -141,7 +141,7 @@ def _first_stage(model: NnunetModel) -> TrainedFolder:
     by_checkpoint = (model.training.trainer, model.plans.plans_name)  # the folder may be renamed
     names = [f"{'__'.join(own)}__{stage}" for own in (named, by_checkpoint) if len(own) > 1]
     for name in names:
-        beside = replace(results, folder=results.folder.parent / name, configuration=stage)
+        beside = replace(results, folder=parent_of(results.folder) / name, configuration=stage)
         if beside.folder.is_dir() and beside.trained_folds:
             return beside
     raise MonaiTritonError(
