@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.nnunet import tables as nnunet
+from benchmarks.nnunet import tasks
 from benchmarks.node import node_table
 from benchmarks.parts import (
     chart,
@@ -23,7 +24,7 @@ from benchmarks.real_model import real_model_table
 from benchmarks.subject import Subject, data_folder
 from benchmarks.tables import ROOT, Results, machine
 
-_NNUNETS = ("nnunet", "classes", "totalsegmentator")
+_NNUNETS = ("nnunet", "classes", "totalsegmentator", "tasks", "idle")
 _PARTS = (
     *("memory", "folds", "speed", "networks", "shell", "files", "study", "serving", "modes"),
     *("node", "real"),
@@ -94,6 +95,10 @@ def main() -> None:
             results.add("classes", nnunet.classes_table(subject))
         if "totalsegmentator" in options.only:
             results.add("totalsegmentator", nnunet.totalsegmentator_table(subject))
+        if "tasks" in options.only:
+            results.add("tasks", tasks.tasks_table(subject))
+        if "idle" in options.only:
+            results.add("idle", tasks.idle_table(subject))
     print(f"The results are in {_OUT}.")
 
 

@@ -8,14 +8,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import nibabel
-import numpy as np
 import psutil
 import torch
-from numpy.typing import NDArray
 
 from benchmarks.memory import PeakMemory, private_bytes
 from benchmarks.nnunet import programs, seeded
+from benchmarks.nnunet.comparing import agreement, labels_in, saved, timed
 from benchmarks.serve import BIN, Serve
 from benchmarks.subject import Subject, resized
 from benchmarks.tables import duration, gigabytes, table
@@ -34,35 +32,12 @@ _STOP_AT = 3.1  # times our peak; going on would only take more of the machine's
 _STOP_AFTER_S = 240  # it needs half an hour to get that far on two cores
 
 
-def _saved(scan: Scan, file: Path) -> Path:
-    file.parent.mkdir(parents=True, exist_ok=True)
-    nibabel.save(nibabel.Nifti1Image(np.rint(scan.voxels).astype(np.int16), scan.affine), file)
-    return file
-
-
 def _served(source: object, folder: Path, **options: Any) -> Serve:
     given = AddOptions(
         "ours", check=False, axis_order="as-stored", **options
     )  # as nnU-Net takes it
     add(str(source), folder / "models", given, lambda _: None)
     return Serve(folder / "models", folder / "server.log")
-
-
-def _timed(arguments: Sequence[object], env: dict[str, str] | None = None) -> tuple[float, str]:
-    started = time.perf_counter()
-    done = subprocess.run([*map(str, arguments)], env=env, capture_output=True, text=True)
-    if done.returncode:
-        raise RuntimeError(done.stderr[-3000:])
-    return time.perf_counter() - started, done.stdout
-
-
-def _labels(file: Path) -> NDArray[Any]:
-    return np.asarray(nibabel.load(file).dataobj)  # type: ignore[attr-defined]
-
-
-def _agreement(found: NDArray[Any], expected: NDArray[Any]) -> str:
-    scores = programs.dice_by_label(found, expected)
-    return f"{scores.min():.4f} ({len(scores)} labels)"
 
 
 def _warm_up(client: Client, scan: Scan, labels: list[str] | None = None) -> None:
@@ -83,14 +58,14 @@ def nnunet_table(subject: Subject) -> str:
     model = seeded.write_results(
         folder / "results", plans, seeded.dataset(24), None, (0, 1), mirror_axes
     )
-    file = _saved(subject.scan, folder / "ct.nii.gz")
+    file = saved(subject.scan, folder / "ct.nii.gz")
     with _served(model, folder) as server, Client(server.grpc_url, model="ours") as client:
         _warm_up(client, subject.scan)
         started = time.perf_counter()
         (result := client.segment(file)).save(folder / "ours.nii.gz")
         wall, network = time.perf_counter() - started, result.report["seconds"]["network"]
     command = programs.nnunet_predict(model, [file], folder, *_FLAGS, "-f", "0", "1")
-    their_wall, said = _timed(command.arguments, command.env)
+    their_wall, said = timed(command.arguments, command.env)
     theirs = json.loads(said.splitlines()[-1])
     pairs = {
         "The whole command, and a warm scan": (their_wall, wall),
@@ -101,7 +76,7 @@ def nnunet_table(subject: Subject) -> str:
     rows = ([n, duration(a), duration(b), f"**{a / b:.1f}x**"] for n, (a, b) in pairs.items())
     return table(["", "`nnUNetv2_predict`", "Ours", "Ratio"], rows) + (
         f"\n\n{result.report['windows']['run']} windows, each with 2 folds and {2 ** len(mirror_axes)} "
-        f"flips. The lowest Dice is {_agreement(result.mask, _labels(command.mask))}."
+        f"flips. The lowest Dice is {agreement(result.mask, labels_in(command.mask))}."
     )
 
 
@@ -110,7 +85,7 @@ def classes_table(subject: Subject) -> str:
     folder = subject.work / "classes"
     plans = seeded.plans((128, 112, 112), [3] * 3, seeded.FULL_SIZE[:5], reader=_READER)
     model = seeded.write_results(folder / "results", plans, seeded.dataset(117))
-    file = _saved(resized(subject.scan, (*subject.scan.shape[:2], 400)), folder / "ct.nii.gz")
+    file = saved(resized(subject.scan, (*subject.scan.shape[:2], 400)), folder / "ct.nii.gz")
     before = PeakMemory(list).idle
     with _served(model, folder) as server, PeakMemory(server.family) as memory:
         ours = [BIN / "monai-triton", "segment", file, "--url", server.grpc_url, "--model", "ours"]
@@ -161,7 +136,7 @@ def totalsegmentator_table(
     weights = seeded.write_task(folder / "weights", "total", [side] * 3, features)
     scan = seeded.with_organ(subject.scan)
     seeded.teach_organ(weights / next(iter(TASKS["total"].parts)))
-    file = _saved(scan, folder / "ct.nii.gz")
+    file = saved(scan, folder / "ct.nii.gz")
     requests = {
         "All labels": [],
         "`--mode focused`": ["--mode", "focused"],
@@ -175,14 +150,14 @@ def totalsegmentator_table(
         start_s = time.perf_counter() - started
         ours = [BIN / "monai-triton", "segment", file, "--url", server.grpc_url, "--model", "ours"]
         runs = [
-            _timed([*ours, "--json", *flags, "-o", folder / f"{number}.nii.gz"])
+            timed([*ours, "--json", *flags, "-o", folder / f"{number}.nii.gz"])
             for number, flags in enumerate(requests.values())
         ]
     device = "gpu" if _ON_GPU else "cpu"
     command = programs.totalsegmentator(weights, file, folder / "home", "--ml", "-d", device)
-    their_wall, _ = _timed(command.arguments, command.env)
-    masks = [_labels(folder / f"{number}.nii.gz") for number in range(len(runs))]
-    theirs, reports = _labels(command.mask), [json.loads(said) for _, said in runs]
+    their_wall, _ = timed(command.arguments, command.env)
+    masks = [labels_in(folder / f"{number}.nii.gz") for number in range(len(runs))]
+    theirs, reports = labels_in(command.mask), [json.loads(said) for _, said in runs]
     rows: list[list[object]] = [
         [f"`TotalSegmentator --ml -d {device}`", duration(their_wall), "**1.0x**", *[""] * 4]
     ]
@@ -196,7 +171,7 @@ def totalsegmentator_table(
                 duration(report["seconds"]["total"]),
                 report["windows"]["run"],
                 report["windows"].get("scout", 0),
-                _agreement(mask, theirs) if same_work else "",
+                agreement(mask, theirs) if same_work else "",
             ]
         )
     header = ["", "Wall time", "Ratio", "In the server", "Windows", "Scout's", "Lowest Dice"]
@@ -204,6 +179,6 @@ def totalsegmentator_table(
         f"\n\nOur networks ran in their {reports[0]['form']} form. The server's start and its "
         f"warm-up take {duration(start_s)}; with those, the ratio for all labels is "
         f"{their_wall / (runs[0][0] + start_s):.1f}x. The focused masks' lowest Dice with the exact "
-        f"ones is {_agreement(masks[1], masks[0])} for all labels, and "
+        f"ones is {agreement(masks[1], masks[0])} for all labels, and "
         f"{dice(masks[3], masks[2]):.5f} for the spleen."
     )

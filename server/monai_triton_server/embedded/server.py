@@ -23,6 +23,7 @@ from monai_triton_server.repository.survey import ModelFolder, Stamps, Survey
 from monai_triton_server.repository.version_locks import FolderLocks
 
 _POLL_S = 0.5
+_POLL_S_A_MODEL = 0.025  # so that looking at a large repository takes little from its networks
 # Loading and unloading pass through states that look like a dead process, but only briefly.
 _POLLS_TO_BE_SURE = 3
 _POLLS_WHILE_UNLOADING = 30  # on a busy machine, shared memory outlasts its process by seconds
@@ -166,7 +167,7 @@ class EmbeddedServer:
 
     def _supervise(self) -> None:
         polls: dict[str, int] = {}  # for each region, the polls in a row that found no process
-        while not self._stopping.wait(_POLL_S):
+        while not self._stopping.wait(max(_POLL_S, _POLL_S_A_MODEL * len(self._loaded))):
             polls = {name: polls.get(name, 0) + 1 for name in self._process.orphaned_regions()}
             try:
                 if not self._process.alive or self._model_has_died(max(polls.values(), default=0)):

@@ -4,14 +4,23 @@ Messages name files from the repository's root, since they may be sent to client
 """
 
 import contextlib
+import functools
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import cast
 
 from monai_triton.core.digests import current_digest
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.plan import stored
-from monai_triton_server.plan.stored import About, Export, PipelineSpec, Proof, VersionedJsonT
+from monai_triton_server.plan.stored import (
+    About,
+    Export,
+    PipelineSpec,
+    Proof,
+    VersionedJson,
+    VersionedJsonT,
+)
 from monai_triton_server.repository.files import ABOUT, CONFIG, EXPORT, PIPELINE, PROOF, versions
 
 # Set by a launcher that loads a model again without a version that has failed.
@@ -133,10 +142,16 @@ def short_name(file: Path) -> str:
 def read_record(kind: type[VersionedJsonT], file: Path) -> VersionedJsonT:
     """Read one of a version's JSON files. Raises `DamagedError`."""
     try:
-        return kind.parse(file.read_bytes(), short_name(file))
+        return cast(VersionedJsonT, _parsed(kind, file.read_bytes(), short_name(file)))
     except FileNotFoundError as error:
         raise DamagedError(f"{short_name(file)} is missing") from error
     except OSError as error:
         raise DamagedError(f"{short_name(file)} cannot be read: {error.strerror}") from error
     except stored.SpecError as error:
         raise DamagedError(str(error)) from error
+
+
+# The embedded server looks at every model twice a second, on the cores that the networks need.
+@functools.lru_cache(1024)
+def _parsed(kind: type[VersionedJson], content: bytes, name: str) -> VersionedJson:
+    return kind.parse(content, name)

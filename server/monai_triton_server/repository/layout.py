@@ -1,5 +1,7 @@
 """The files of a model repository. This module is light: it needs no torch."""
 
+import copy
+import functools
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -40,7 +42,7 @@ def models_in(repository: Path, *, every_folder: bool = False) -> list[Path]:
 def read_config(model: Path) -> ModelConfig:
     """Read the config.pbtxt in a model's folder."""
     try:
-        return parse_config((model / CONFIG).read_text("utf-8"))
+        return copy.deepcopy(_parsed_before((model / CONFIG).read_text("utf-8")))
     except (text_format.ParseError, OSError, UnicodeError) as error:
         raise MonaiTritonError(f"{model / CONFIG} cannot be read: {error}") from error
 
@@ -48,6 +50,10 @@ def read_config(model: Path) -> ModelConfig:
 def parse_config(text: str) -> ModelConfig:
     """Parse the text of a config.pbtxt. Raises protobuf's `ParseError`."""
     return text_format.Parse(text, model_config_pb2.ModelConfig())
+
+
+# The embedded server reads every config twice a second, and protobuf parses text slowly.
+_parsed_before = functools.lru_cache(1024)(parse_config)
 
 
 def config_text(config: ModelConfig) -> str:
