@@ -11,8 +11,9 @@ import requests
 from monai_triton import Client
 from monai_triton_server.adding.add import AddOptions, add
 from tests.client.web.viewers import gateway, plugin
-from tests.support import dice, run, save_nifti, snapshot
+from tests.support import dice, run, save_nifti, serving, snapshot
 from tests.support.cohort import block
+from tests.support.thresholds import AFFINE, added, body
 
 MODELS = {"0.1.0": ["bundle"], "0.2.0": ["bundle", "folds", "nnunet", "total_mr"]}
 
@@ -29,6 +30,9 @@ def test_each_model_gives_the_mask_that_it_gave(stored, served, release):
         for model in MODELS[release]:
             mask = client.segment(stored / "scan.nii.gz", model=model).mask
             assert_same(mask, stored / f"masks/{model}.nii.gz")
+        together = client.segment_several(stored / "scan.nii.gz", ["bright", *MODELS[release]])
+        for model in MODELS[release]:
+            assert_same(together[model].mask, stored / f"masks/{model}.nii.gz")
     reply = requests.post(
         f"{served.http_url}/v2/models/bundle_file/infer",
         (stored / "scan.nii.gz").read_bytes(),
@@ -37,6 +41,19 @@ def test_each_model_gives_the_mask_that_it_gave(stored, served, release):
     file = gzip.decompress(reply.content[int(reply.headers["Inference-Header-Content-Length"]) :])
     mask = np.asarray(nibabel.Nifti1Image.from_bytes(file).dataobj)
     assert_same(mask, stored / "masks/bundle.nii.gz")
+
+
+@pytest.mark.slow
+def test_a_model_of_the_release_can_be_a_stage(stored):
+    before = snapshot(stored / "models")
+    added(
+        stored / "models", "spots", {"spot": 200}, "crop: {model: bright, labels: 1, margin_mm: 0}"
+    )
+    assert before.items() < snapshot(stored / "models").items()
+    with serving(stored / "models") as server, Client(server.grpc_url, model="spots") as client:
+        assert np.array_equal(
+            client.segment(body().voxels, affine=AFFINE).mask, body().voxels > 200
+        )
 
 
 def test_list_finds_every_model_whole_with_its_proof(stored, release):
