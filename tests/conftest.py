@@ -81,16 +81,24 @@ def client(server):
 @pytest.fixture
 def bright(server):
     """`monai-triton segment`, with the model `bright` unless the arguments name another."""
-    fixed = ("segment", "--url", server.grpc_url, "--model", "bright")
-    return lambda *arguments, **options: command(*fixed, *arguments, **options)
+
+    def segment(*arguments, **options):
+        named = any(str(text).partition("=")[0] == "--model" for text in arguments)
+        model = () if named else ("--model", "bright")
+        return command("segment", "--url", server.grpc_url, *model, *arguments, **options)
+
+    return segment
 
 
 @pytest.fixture
 def no_inference(monkeypatch):
     """Once it is called, segmenting any scan fails the test."""
-    return lambda: monkeypatch.setattr(
-        Client, "segment", lambda *_, **__: pytest.fail("it was redone")
-    )
+
+    def forbid():
+        for name in ("segment", "segment_several"):
+            monkeypatch.setattr(Client, name, lambda *_, **__: pytest.fail("it was redone"))
+
+    return forbid
 
 
 @pytest.fixture(scope="session")

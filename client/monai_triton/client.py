@@ -293,13 +293,16 @@ class Client:
     def _describe(self, model: str | None = None, version: int | None = None) -> ModelInfo:
         return self._remote(model, version).call(lambda call: call.model)
 
-    def _version_card(self, version: int | None) -> VersionCard | None:
-        return self._remote(None, version).call(ModelCall.version_card)
+    def _version_card(self, model: str | None, version: int | None) -> VersionCard | None:
+        return self._remote(model, version).call(ModelCall.version_card)
 
     def _identify(
-        self, version: int | None = None, progress: OnProgress | None = None
+        self,
+        model: str | None = None,
+        version: int | None = None,
+        progress: OnProgress | None = None,
     ) -> ProbeReport:
-        return self._remote(None, version, progress).identify()
+        return self._remote(model, version, progress).identify()
 
     def _triton_version(self) -> str | None:
         """Return Triton's version, or None behind a proxy that does not pass the question on."""

@@ -33,9 +33,8 @@ def segment(
         bool, typer.Option("--dry-run", help="List the scans that were found, and segment none.")
     ] = False,
     urls: options.Urls = None,
-    model: Annotated[
-        str | None, typer.Option(help="The model. Default: the results folder's, or spleen_seg.")
-    ] = None,
+    models: options.ModelsOption = None,
+    merge: options.MergeOption = None,
     version: Annotated[
         int | None,
         typer.Option(
@@ -99,7 +98,8 @@ def segment(
     if out is None and not dry_run:
         raise typer.BadParameter("say where the results go, with -o")
     settings = CohortSettings.of(
-        model=model,
+        models=tuple(dict.fromkeys(models or ())),
+        merge=merge,
         version=version,
         switch_model=switch_model,
         mode=mode,
@@ -115,11 +115,11 @@ def segment(
         accept=accepted,
     )
     memory = segmenting.memory_of(out, settings) if out else None
-    name = (memory.name if memory else model) or DEFAULT_MODEL
+    name = (memory.names if memory else models or [DEFAULT_MODEL])[0]
     sending = {"transport": transport, "shm_access": shm_access, "timeout": timeout}
     with new_client(urls, model=name, token=token, ca_file=ca_file, **sending) as client:
         if dry_run or out is None:
-            version = memory.version if memory else version
+            version = memory.models[0].version if memory else version
             raise typer.Exit(segmenting.show_dry_run(client, inputs, version, as_json=as_json))
         jobs = jobs or len(urls or [""]) + 2
         status = segmenting.run(client, inputs, out, settings, memory, jobs=jobs, as_json=as_json)

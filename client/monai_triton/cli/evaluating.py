@@ -19,6 +19,12 @@ def evaluate(
             "a folder with a file for each label. Default: the manifest's reference column.",
         ),
     ] = None,
+    models: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--model", metavar="NAME", help="Score only this model. May be repeated. Default: all."
+        ),
+    ] = None,
     tolerance_mm: Annotated[
         float, typer.Option(help="Surfaces this close count as agreeing in surface Dice.")
     ] = 2.0,
@@ -52,8 +58,14 @@ def evaluate(
 
     with wrong_call():
         matches, watch = _matches(match or []), partial(counted, "Scoring")
-        done = evaluate_folder(results, reference, tolerance_mm, matches, corrected, accept, watch)
-    problems = dict.fromkeys(f"{row.case}: {row.problem}" for row in done.rows if row.problem)
+        done = evaluate_folder(
+            results, reference, tolerance_mm, matches, corrected, accept, models or (), watch
+        )
+    problems = dict.fromkeys(
+        ": ".join(filter(None, (row.case, row.model, row.problem)))
+        for row in done.rows
+        if row.problem
+    )
     errors = ErrorPrinter()
     for problem in problems:
         errors.tell(f"error: {problem}")
@@ -61,8 +73,8 @@ def evaluate(
         say(summary.heading)
         for line in (*_aligned(summary.table), *summary.remarks()):
             say(f"  {line}")
-    if done.overall:
-        say(done.overall)
+    for line in done.overall:
+        say(line)
     for notice in done.notices:
         note(f"note: {notice}")
     note(f"See {results / EVALUATION} and {results / PAGE}")

@@ -48,6 +48,23 @@ ModeOption = Annotated[Mode, typer.Option(help=_MODES)]
 FolderModeOption = Annotated[
     Mode | None, typer.Option(help=f"{_MODES} Default: the results folder's mode, or else exact.")
 ]
+ModelsOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--model",
+        metavar="NAME",
+        help="The model. Repeat it to run several on each scan, or to add one to a results "
+        "folder. Default: the results folder's models, or spleen_seg.",
+    ),
+]
+MergeOption = Annotated[
+    bool | None,
+    typer.Option(
+        "--merge/--no-merge",
+        help="Also merge the models' masks into one. Where they overlap, the later --model wins.",
+        show_default=False,
+    ),
+]
 KeepOption = Annotated[
     bool | None,
     typer.Option(

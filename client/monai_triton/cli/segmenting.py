@@ -13,9 +13,10 @@ from typer import BadParameter
 
 from monai_triton.cli.bar import Bar, tell_of_waiting
 from monai_triton.cli.console import ErrorPrinter, note, say
-from monai_triton.client import Client
+from monai_triton.client import DEFAULT_MODEL, Client
 from monai_triton.cohort.memory import FolderMemory
-from monai_triton.cohort.run import cohort_run, is_an_input, prepare, prepare_folder
+from monai_triton.cohort.preparing import is_an_input, prepare_file, prepare_folder
+from monai_triton.cohort.run import cohort_run
 from monai_triton.cohort.settings import CohortSettings
 from monai_triton.cohort.steps.send import Outcome, Sender
 from monai_triton.cohort.to_file import to_file
@@ -60,7 +61,16 @@ def formats_for(out: Path, given: list[str]) -> tuple[str, ...] | None:
 
 def memory_of(out: Path, settings: CohortSettings) -> FolderMemory | None:
     """Return what the results folder remembers of earlier runs, or None if -o names a file."""
-    return None if _names_a_file(out) else FolderMemory(out, settings)
+    if not _names_a_file(out):
+        return FolderMemory(out, settings, DEFAULT_MODEL)
+    several = len(settings.models) > 1
+    if several and not settings.merge:
+        raise BadParameter(f"{out} holds one mask; give -o a folder, or pass --merge")
+    if settings.merge and not several:
+        raise BadParameter("--merge needs two or more models; name each with --model")
+    if several and settings.probabilities:
+        raise BadParameter("a merged mask has no probabilities; give -o a folder")
+    return None
 
 
 def run(
@@ -78,11 +88,12 @@ def run(
     if not memory:
         if inputs.manifest:
             raise BadParameter(f"with a manifest, -o must name a folder, not {out}")
-        sender, findings = prepare(client, inputs, out, settings, findings)
+        models = settings.for_each(settings.models or [DEFAULT_MODEL])
+        sender, findings = prepare_file(client, inputs, out, models, findings)
         _tell_channels(inputs, findings, sender.settings.channels)
         if len(scans := findings.scans) > 1:
             raise BadParameter(f"there are {len(scans)} scans, so -o must name a folder, not {out}")
-        written = (to_file(sender, scan, out) for scan in scans)
+        written = ([to_file(sender, scan, out)] for scan in scans)
         return _show_run(sender, written, findings, out.parent, as_json)
     if is_an_input(out, inputs.typed):
         raise BadParameter(f"{out} is an input; give the results a folder of their own")
@@ -103,28 +114,36 @@ def _tell_channels(inputs: Inputs, findings: Findings, channels: Sequence[str]) 
 
 
 def _show_run(
-    sender: Sender, outcomes: Iterable[Outcome], findings: Findings, folder: Path, as_json: bool
+    sender: Sender,
+    outcomes: Iterable[list[Outcome]],
+    findings: Findings,
+    folder: Path,
+    as_json: bool,
 ) -> int:
     """Show each outcome as it comes, with a bar on a terminal. Return the exit status."""
-    total, done, failed = len(findings.scans), 0, 0
+    total, scans, done, failed = len(findings.scans), 0, 0, 0
     errors, once = ErrorPrinter(), cache(note)
     with Bar("Segmenting", total) as bar:
         sender.on_progress = bar.follow
-        for outcome in outcomes:
-            record = outcome.record
-            done, failed = done + 1, failed + bool(record.error)
-            bar.advance(reused=outcome.reused)
-            case = f"{record.case_name}: " if record.case else ""
-            if record.error:
-                again = " (from an earlier run; --retry-failed tries again)" * outcome.reused
-                errors.tell(f"{bar.counter()}error: {case}{record.error}{again}")
-            _show_result(outcome, folder, bar.counter() + case, as_json)
-            _tell_remarks(outcome, once)
+        for of_scan in outcomes:
+            scans += 1
+            bar.advance(reused=all(outcome.reused for outcome in of_scan))
+            for outcome in of_scan:
+                record, model = outcome.record, "merged" if outcome.merged else outcome.model
+                done += not (record.error or outcome.merged)
+                failed += bool(record.error)
+                case = f"{record.case_name}: " * bool(record.case) + f"{model}: " * bool(model)
+                if record.error:
+                    again = " (from an earlier run; --retry-failed tries again)" * outcome.reused
+                    errors.tell(f"{bar.counter()}error: {case}{record.error}{again}")
+                _show_result(outcome, folder, bar.counter() + case, as_json)
+                _tell_remarks(outcome, once)
     not_read = _tell_not_read(findings)
-    if total > 1 or not_read:
-        stopped = f" Stopped with {total - done} to go; run it again to go on." * (done < total)
+    if total > 1 or done + failed > 1 or not_read:
+        of = f"{scans} scan(s), {len(sender.models)} models: " * (len(sender.models) > 1)
+        stopped = f" Stopped with {total - scans} to go; run it again to go on." * (scans < total)
         unread = f" {not_read} not read." if not_read else ""
-        note(f"{done - failed} done, {failed} failed.{unread}{stopped}")
+        note(f"{of}{done} done, {failed} failed.{unread}{stopped}")
     return int(failed > 0)
 
 
@@ -134,6 +153,7 @@ def _show_result(outcome: Outcome, folder: Path, prefix: str, as_json: bool) -> 
         outputs = [str(folder / name) for name in record.outputs]
         extra = {"source": record.source, "outputs": outputs, "error": record.error}
         extra |= {"case": record.case_name} if record.name else {}
+        extra |= {"model": outcome.model} if outcome.model else {}
         print(json.dumps({"format_version": FORMAT_VERSION, **(report or {}), **extra}), flush=True)
     elif report and record.outputs:
         state = " (edited)" * has_warning(report, "edited") + " (done earlier)" * outcome.reused
@@ -143,10 +163,10 @@ def _show_result(outcome: Outcome, folder: Path, prefix: str, as_json: bool) -> 
 
 def _tell_remarks(outcome: Outcome, once: Callable[[str], None]) -> None:
     """Print a scan's warnings and notices. What is true of every scan goes to `once`."""
-    fresh = None if outcome.reused else outcome.record.report
+    fresh = None if outcome.reused or outcome.merged else outcome.record.report
     for warning in briefly(fresh["warnings"]) if fresh else ():
         tell = once if warning["code"] == "demo_weights" else note
-        tell(f"  warning: {warning['message']}")
+        tell(f"  warning: {f'{outcome.model}: ' * bool(outcome.model)}{warning['message']}")
     for notice in outcome.notices:
         note(f"note: {notice}")
     if fresh and (reason := fresh.get("transport_reason")):

@@ -3,15 +3,15 @@
 import os
 import warnings
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from monai_triton.client import Client, _check_choice
 from monai_triton.cohort.memory import FolderMemory
+from monai_triton.cohort.preparing import is_an_input, prepare_folder
 from monai_triton.cohort.record.table import typed_rows
-from monai_triton.cohort.run import cohort_run, is_an_input, prepare_folder
+from monai_triton.cohort.run import cohort_run
 from monai_triton.cohort.settings import CohortSettings
 from monai_triton.cohort.steps.send import Sender
 from monai_triton.core.errors import MonaiTritonError
@@ -36,6 +36,8 @@ def segment_cohort(
     *,
     out: _Path,
     manifest: _Path | None = None,
+    models: str | Sequence[str] | None = None,
+    merge: bool | None = None,
     series: str | Sequence[str] = (),
     mode: str | None = None,
     keep_largest: bool | None = None,
@@ -54,14 +56,17 @@ def segment_cohort(
     The manifest and the options are checked at once, but the scans are segmented only as you take
     the rows. Closing the generator cancels the scans in flight. Notices come as Python warnings.
 
-    A results folder keeps its model and version, and a setting that is None stays as the folder
+    A results folder keeps its models and their versions, and a setting that is None stays as the folder
     has it.
 
     Args:
-        client: The client, which names the servers and the model.
+        client: The client, which names the servers, and the model unless you give `models`.
         scans: Image files, DICOM folders, zips or globs. Give these or a `manifest`.
         out: The results folder. Cases that it already has are not segmented again.
         manifest: A CSV file with the columns `case` and `image`.
+        models: The models to run on each scan. To add one to a folder, name one of the folder's too.
+            An empty list runs all of the folder's.
+        merge: Whether to merge the models' masks too. Where they overlap, the later model wins.
         series: Which series of a DICOM study to take: a UID, or rules such as `modality=CT`.
         mode: `exact`, `focused` or `fast`. A new folder gets `exact`.
         keep_largest: Whether to keep only each label's largest part. By default the model decides.
@@ -76,7 +81,7 @@ def segment_cohort(
         identify: Whether patients' names and IDs go into the results and their file names.
 
     Yields:
-        The row of results.csv for each case and label, as soon as that case is done. A case that
+        The row of results.csv for each case, model and label, as soon as that case is done. A case that
         fails gives a row with an `error`.
 
     Raises:
@@ -99,7 +104,8 @@ def segment_cohort(
     cases = Manifest(Path(manifest)) if manifest else None
     inputs = Inputs(typed, [], parse_rules(_several(series)), manifest=cases)
     settings = CohortSettings.of(
-        model=client._model,
+        models=tuple(dict.fromkeys(_several(client._model if models is None else models))),
+        merge=merge,
         mode=mode,
         keep_largest=keep_largest,
         formats=formats,
@@ -111,7 +117,8 @@ def segment_cohort(
         labels=label_texts(labels),
         accept=parse_accept(accept),
     )
-    sender, findings = prepare_folder(client, inputs, memory := FolderMemory(Path(out), settings))
+    memory = FolderMemory(Path(out), settings, client._model)
+    sender, findings = prepare_folder(client, inputs, memory)
     left = [f"{item.name} ({item.reason})" for item in findings.not_read if item.reason != OURS]
     if left:
         warnings.warn(f"not read: {some(left, 10)}", stacklevel=2)
@@ -124,9 +131,14 @@ def _rows(
     left, cause = len(scans), None
     warn = partial(warnings.warn, stacklevel=4)  # at the caller, past `cohort_run` and its `with`
     with cohort_run(sender, memory, scans, jobs, warn) as outcomes:
-        for outcome in outcomes:
-            left, cause = left - 1, outcome.record.error if outcome.fatal else cause
-            yield from typed_rows(outcome.record)
+        for of_scan in outcomes:
+            left -= 1
+            for outcome in of_scan:
+                cause = outcome.record.error if outcome.fatal else cause
+                if not outcome.merged:
+                    yield from typed_rows(outcome.record, outcome.model)
+                elif outcome.record.error:
+                    warnings.warn(outcome.record.error, stacklevel=2)
     if cause:
         raise MonaiTritonError(f"stopped with {left} case(s) to go: {cause}", "stopped")
 
@@ -135,6 +147,7 @@ def evaluate(
     results: _Path,
     *,
     reference: _Path | None = None,
+    models: str | Sequence[str] = (),
     tolerance_mm: float = 2.0,
     match: Mapping[str, _Key | Iterable[_Key]] | None = None,
     corrected: bool = False,
@@ -148,6 +161,7 @@ def evaluate(
         results: The results folder.
         reference: A pattern such as `labels/{case}.nii.gz`, `labels/{case}` for a folder, or
             `labels/{case}/{label}.nii.gz`. By default the manifest's references are used.
+        models: The models to score, if the folder has several. By default, all.
         tolerance_mm: How far apart two surfaces may be, and still agree in surface Dice.
         match: Each label's values or names in the references, as in `{"kidney": [2, 3]}`. Only
             these labels are scored. The key `ignore` gives those of what was not annotated.
@@ -164,17 +178,21 @@ def evaluate(
         OutputError: The folder is no results folder, is in use by a run, or cannot be written.
     """
     from monai_triton.cohort.evaluation.run import evaluate_folder  # SciPy is slow to import
-    from monai_triton.cohort.evaluation.scoring import ABSENT
+    from monai_triton.cohort.evaluation.scoring import ABSENT, UNRELATED
 
     matches = {name: list(map(str, _several(keys))) for name, keys in (match or {}).items()}
     pattern = None if reference is None else os.fspath(reference)
-    done = evaluate_folder(Path(results), pattern, tolerance_mm, matches, corrected, accept)
-    unscored = (row.case for row in done.rows if row.dice is None and row.status != ABSENT)
+    done = evaluate_folder(
+        Path(results), pattern, tolerance_mm, matches, corrected, accept, _several(models)
+    )
+    unscored = (
+        row.case for row in done.rows if row.dice is None and row.status not in (ABSENT, UNRELATED)
+    )
     if left := list(dict.fromkeys(unscored)):
         done.notices.append(f"{len(left)} case(s) have rows without scores: {some(left, 10)}")
     for notice in done.notices:
         warnings.warn(notice, stacklevel=2)
-    return [asdict(row) for row in done.rows]
+    return [row.as_row(done.several) for row in done.rows]
 
 
 def _several(given: Any) -> list[Any]:

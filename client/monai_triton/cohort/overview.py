@@ -10,10 +10,11 @@ from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from monai_triton.cohort import edits
+from monai_triton.cohort import edits, merged
 from monai_triton.cohort.record.added import adopt_table, is_identified, write_table
 from monai_triton.cohort.record.folder import Folder
 from monai_triton.cohort.record.masks import MaskFiles
+from monai_triton.cohort.record.merges import MergeOrder
 from monai_triton.cohort.record.provenance import Provenance
 from monai_triton.cohort.record.ranking import KINDS, ranked
 from monai_triton.cohort.record.records import Record, in_cohort
@@ -36,12 +37,14 @@ def publish(
 
     `checked` has the stems whose records are known to fit their mask files.
     """
+    merged.drop_outdated(folder)
     records = {
         stem: record if stem in checked else record_now(folder.path, folder.masks(stem))
         for stem, record in folder.all_records.items()
     }
     write_table(folder, records, identify)
-    provenance, scores = Provenance(records), StoredScores.read(folder)
+    provenance = Provenance(records, MergeOrder.read(folder.path).models)
+    scores = StoredScores.read(folder)
     if with_provenance:
         folder.shared.publish(PROVENANCE, provenance.render())
     notices = [provenance.mixed] if provenance.mixed else []
@@ -54,6 +57,7 @@ def publish(
     counts = Counter(case.kinds[0] for case in cases.values())
     pieces = template("page.html").generate(
         cases=cases.values(),
+        scans=len({record.case_stem for record in shown.values()}),
         counts={kind: counts[kind] for kind in KINDS if counts[kind]},
         verdicts=Counter(str(case.review) for case in cases.values() if case.review.verdict),
         models=_models(shown.values()),
@@ -99,8 +103,9 @@ def template(name: str) -> "jinja2.Template":
 def refresh(folder: Folder) -> None:
     """Take up any correction or verdict, for a command that segments nothing."""
     adopt_table(folder)
-    edited = edits.take_edits(folder)
-    publish(folder, identify=is_identified(folder), with_provenance=edited)
+    edited, identify = edits.take_edits(folder), is_identified(folder)
+    merged.follow(folder, identify=identify)
+    publish(folder, identify=identify, with_provenance=edited)
 
 
 def record_now(path: Path, masks: MaskFiles) -> Record:

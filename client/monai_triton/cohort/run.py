@@ -1,98 +1,29 @@
 """One run into a results folder: a few scans at a time, with the table and the page kept in step."""
 
 import contextlib
-import os
 import queue
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
-from monai_triton.client import Client
-from monai_triton.cohort import edits, overview
+from monai_triton.cohort import edits, merged, overview
 from monai_triton.cohort.memory import FolderMemory
 from monai_triton.cohort.record.added import adopt_table, write_table
 from monai_triton.cohort.record.folder import Folder
-from monai_triton.cohort.record.records import in_cohort
-from monai_triton.cohort.settings import CohortSettings
+from monai_triton.cohort.record.merges import MergeOrder
+from monai_triton.cohort.record.records import Record, in_cohort
 from monai_triton.cohort.steps.find import Job, plan_jobs
 from monai_triton.cohort.steps.send import Outcome, Sender
 from monai_triton.cohort.steps.withdraw import follow_manifest, withdraw_unlisted
 from monai_triton.cohort.to_folder import enrol, to_folder
-from monai_triton.core.errors import OutputError, ServerUnavailableError, UnknownModelError
+from monai_triton.core.errors import OutputError
 from monai_triton.core.summary import some
-from monai_triton.finding.found import Findings, FoundScan
-from monai_triton.finding.inputs import Inputs
-from monai_triton.formats.outputs.ours import EVALUATION, HIDDEN, PAGE, PROVENANCE, TABLE
-from monai_triton.rpc.monitor import OnProgress
-from monai_triton.rpc.options import SegmentOptions
+from monai_triton.finding.found import FoundScan
+from monai_triton.formats.files import folded
 
 _REST_FACTOR = 20  # so that rewriting the table of a large cohort takes a twentieth of the time
-
-
-def prepare(
-    client: Client,
-    inputs: Inputs,
-    out: Path,
-    settings: CohortSettings,
-    findings: Findings | None = None,
-) -> tuple[Sender, Findings]:
-    """Check the options against the model, and find the scans unless given. Nothing is written."""
-    ours = {os.path.realpath(out / name) for name in (TABLE, PAGE, PROVENANCE, EVALUATION)}
-    if inputs.manifest and os.path.realpath(file := inputs.manifest.file) in ours:
-        raise OutputError(f"{file} is an input, and the results need its name; rename it")
-    try:
-        model = client._describe(version=settings.version)
-    except ServerUnavailableError:
-        if inputs.manifest and not inputs.manifest.names_channels:  # name its faults too
-            inputs.manifest.cases((), in_pacs=bool(inputs.pacs))
-        raise
-    model.require_task("segmentation")
-    if settings.labels is not None or settings.probabilities:
-        settings = settings.with_labels_of(card := client._version_card(settings.version))
-        SegmentOptions(settings.mode, probabilities=settings.probabilities).check(model, card)
-    findings = findings or inputs.find(model.limits, model.channels)
-    settings = replace(settings, channels=tuple(model.channels))
-    return Sender(client, settings.completed(model.limits, findings.scans, out)), findings
-
-
-def prepare_folder(
-    client: Client,
-    inputs: Inputs,
-    memory: FolderMemory,
-    findings: Findings | None = None,
-    waiting: OnProgress | None = None,
-) -> tuple[Sender, Findings]:
-    """Do as `prepare`, and keep to the folder's model. A folder with results needs no server."""
-    out, settings = memory.path, replace(memory.stated, version=memory.version)
-    try:
-        sender, findings = prepare(client, inputs, out, settings, findings)
-        served = client._identify(version=memory.version, progress=waiting)
-        return Sender(client, memory.pin(sender.settings, served)), findings
-    except UnknownModelError as error:
-        if not memory.is_bound:
-            raise
-        raise memory.refusal(f"but {error}") from error
-    except ServerUnavailableError as error:
-        if not memory.is_bound:
-            raise
-        if inputs.manifest and inputs.manifest.names_channels:  # only the model knows its columns
-            with Folder(out) as folder:
-                overview.refresh(folder)
-            raise
-        limits, channels = memory.takes
-        findings = findings or inputs.find(limits, channels)
-        settings = settings.with_labels_of(memory.card).completed(limits, findings.scans, out)
-        return Sender(client, memory.pin(settings, None), error), findings
-
-
-def is_an_input(out: Path, typed: list[str]) -> bool:
-    """Whether the results would go into a folder that was given as a scan."""
-    if len(typed) > 1 and os.path.isdir(out / HIDDEN):
-        return False  # `segment * -o results` names that folder too, from its second run on
-    return os.path.isdir(out) and any(os.path.isdir(text) and out.samefile(text) for text in typed)
 
 
 @contextlib.contextmanager
@@ -102,8 +33,8 @@ def cohort_run(
     scans: Sequence[FoundScan],
     at_once: int,
     tell: Callable[[str], None],
-) -> Iterator[Iterator[Outcome]]:
-    """Give the outcomes as they come. However the run ends, its table and notices are given too."""
+) -> Iterator[Iterator[list[Outcome]]]:
+    """Give each scan's outcomes as they come. However the run ends, its table and notices are given too."""
     settings, stop = sender.settings, threading.Event()
     checked: set[str] = set()  # the stems whose masks this run has looked at
 
@@ -111,16 +42,19 @@ def cohort_run(
         with folder.changing:
             write_table(folder, folder.records, settings.identify)
 
-    def outcomes(jobs: list[Job]) -> Iterator[Outcome]:
+    def noted(outcome: Outcome) -> Outcome:
+        if (record := outcome.record).has_result and not outcome.merged:
+            checked.add(record.name)
+            if listed.get(record.name, record).report != record.report:
+                writer.ask()  # its row is wrong now, and the run may be killed
+                # With no server, an edit is taken in before its case has its turn.
+                outcome = replace(outcome, reused=outcome.reused and not record.is_edited)
+        return replace(outcome, record=record.shown(identify=settings.identify))
+
+    def outcomes(jobs: list[Job]) -> Iterator[list[Outcome]]:
         do = partial(to_folder, sender, folder, memory=memory)
-        for outcome in _overlapped(do, jobs, min(at_once, len(jobs)), stop):
-            if (record := outcome.record).has_result:
-                checked.add(record.name)
-                if listed.get(record.name, record).report != record.report:
-                    writer.ask()  # its row is wrong now, and the run may be killed
-                    # With no server, an edit is taken in before its case has its turn.
-                    outcome = replace(outcome, reused=outcome.reused and not record.is_edited)
-            yield replace(outcome, record=record.shown(identify=settings.identify))
+        for of_scan in _overlapped(do, jobs, min(at_once, len(jobs)), stop):
+            yield list(map(noted, of_scan))
 
     with Folder(
         memory.path, overwrite=settings.overwrite, inputs=settings.inputs, access=settings.access
@@ -152,21 +86,27 @@ def _enrolled(
     settings, stamps = sender.settings, {record.stamp for record in folder.records.values()}
     if any(scan.stamp not in stamps for scan in scans):
         folder.restrict()
+    for stem in memory.abandoned:
+        if stem in folder.records and not folder.records[stem].has_result:
+            folder.forget(stem)
+    methods = {model.pinned: model.method for model in sender.models}
     for record in list(folder.records.values()):
-        if settings.method and record.model == settings.pinned:
-            folder.commit(record.with_method(settings.method))  # it may now name its regions
+        if method := methods.get(record.model):
+            folder.commit(record.with_method(method))  # it may now name its regions
     follow_manifest(folder, scans)
     jobs, renamed = plan_jobs(scans, folder, sender)
     if renamed:
         write_table(folder, folder.records, settings.identify, renamed)
         folder.history = list(folder.records.items())
-    stems = {job.stem for job in jobs}
+    stems, cases = _stems_of(jobs, folder, memory), {job.stem for job in jobs}
+    MergeOrder(models=memory.merged).write(folder)
     if not folder.overwrite:  # with no server, a case's turn may never come
         edits.take_edits(folder, skip=() if sender.unreachable else stems)
     for job in jobs:
         enrol(sender, folder, job, memory)
     withdraw_unlisted(folder)
-    others = [r.case_name for stem, r in in_cohort(folder.records).items() if stem not in stems]
+    merged.follow(folder, () if sender.unreachable else cases, identify=settings.identify)
+    others = {r.case_name for r in in_cohort(folder.records).values() if r.case_stem not in cases}
     if others and any(scan.case for scan in scans):
         folder.notices.append(
             f"the folder also has {some(sorted(others))}, from another manifest or from none, "
@@ -176,19 +116,33 @@ def _enrolled(
     return jobs
 
 
+def _stems_of(jobs: Sequence[Job], folder: Folder, memory: FolderMemory) -> set[str]:
+    """Return the stems that the run writes. Raise if a case is named like another with a model."""
+    records = [memory.record_of(job, name) for job in jobs if job.stem for name in memory.names]
+    first: dict[str, Record] = {}
+    for record in (*folder.records.values(), *records) if memory.several else ():
+        if (other := first.setdefault(folded(record.name), record)).tag != record.tag:
+            raise OutputError(
+                f"the cases {other.case_stem} and {record.case_stem} would both have files called "
+                f"{record.name}; give one of them another name in a manifest"
+            )
+    return {record.name for record in records}
+
+
 def _overlapped(
-    do: Callable[[Job], Outcome], jobs: list[Job], running: int, stop: threading.Event
-) -> Iterator[Outcome]:
+    do: Callable[[Job], list[Outcome]], jobs: list[Job], running: int, stop: threading.Event
+) -> Iterator[list[Outcome]]:
     """Do the jobs in `running` threads, until an outcome is fatal or `stop` is set."""
     waiting = deque([*jobs, *[None] * running])  # a None ends a thread
-    finished: queue.SimpleQueue[Outcome | BaseException | None] = queue.SimpleQueue()
+    finished: queue.SimpleQueue[list[Outcome] | BaseException | None] = queue.SimpleQueue()
 
     def work() -> None:
         try:
             while not stop.is_set() and (job := waiting.popleft()):
-                if (outcome := do(job)).fatal:
+                outcomes = do(job)
+                if any(outcome.fatal for outcome in outcomes):
                     stop.set()
-                finished.put(outcome)
+                finished.put(outcomes)
         except BaseException as error:
             finished.put(error)
         finished.put(None)
@@ -205,7 +159,7 @@ def _overlapped(
 
 def _repeated_scans(folder: Folder, identify: bool) -> Iterator[str]:
     sources = defaultdict(list)
-    for record in (record for record in folder.records.values() if record.has_result):
+    for record in (record for record in folder.first_records().values() if record.has_result):
         series = record.series_uid and record.series_uid + record.distinction
         what = "series UID" if series else "content"
         sources[what, series or record.scan_sha256].append(record.shown(identify=identify).source)

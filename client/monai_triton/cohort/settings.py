@@ -1,5 +1,6 @@
 """The options of a run, and of each of its cases."""
 
+import difflib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from monai_triton.cohort.record.records import MadeFrom, MaskSettings, ModelId
 from monai_triton.core.card import VersionCard, select_labels, split_labels
 from monai_triton.core.contract import Limits
-from monai_triton.core.errors import OutputError
+from monai_triton.core.errors import OutputError, ScanError
 from monai_triton.core.report import Method
 from monai_triton.finding.found import FoundScan
 from monai_triton.formats.drawn.paths import reference_files
@@ -27,7 +28,9 @@ _ALL_LABELS = ("all",)
 class CohortSettings:
     """The user's options, and what is added once the folder, the model and the scans are known."""
 
-    model: str | None = None
+    models: tuple[str, ...] = ()  # those that the user has named, in that order
+    merge: bool | None = None
+    model: str | None = None  # the one that these settings are for
     version: int | None = None
     mode: str = "exact"
     keep_largest: bool | None = None
@@ -54,6 +57,16 @@ class CohortSettings:
         """Return the settings for the user's options. An option that is None was not given."""
         stated = {name: value for name, value in options.items() if value is not None}
         return cls(**stated, stated=frozenset(stated))
+
+    def for_each(self, models: Sequence[str]) -> list["CohortSettings"]:
+        """Return the settings for each of a run's models."""
+        if self.version and len(models) > 1:
+            raise ScanError(
+                f"--model-version is for one model, but this run has {' and '.join(models)}; name "
+                "that one alone with --model",
+                "parameter",
+            )
+        return [replace(self, model=model) for model in models]
 
     def with_unstated(self, **options: Any) -> "CohortSettings":
         """Return the settings with these options, except for those that the user has given."""
@@ -107,22 +120,59 @@ class CohortSettings:
         by_name = select_labels(offered, names) == chosen  # two labels may share a name
         return replace(self, labels=tuple(sorted(set(names if by_name else labels))))
 
-    def completed(self, limits: Limits, scans: Sequence[FoundScan], out: Path) -> "CohortSettings":
-        """Return the settings with the model's limits, the inputs near `out`, and its access."""
-        out = Path(os.path.realpath(out))
-        references = (scan.case.reference for scan in scans if scan.case and scan.case.reference)
-        given = [
-            *(path for scan in scans for path in scan.paths),
-            *(file for path in references for file in reference_files(path)),
-        ]
-        paths = (Path(os.path.realpath(path)) for path in given)
-        near = frozenset(p for p in paths if p.parent == out.parent or out in p.parents[:2])
-        files = (path for scan in scans for path in scan.paths or [Path(scan.name)])
-        in_pacs = any("://" in scan.name for scan in scans)
-        access = PRIVATE if in_pacs else allowed_mode(files, out)
-        return replace(self, limits=limits, inputs=near, access=access)
-
     def refuse_input(self, path: Path) -> None:
         """Raise if writing there would destroy a scan or a reference of this run."""
         if Path(os.path.realpath(path)) in self.inputs:
             raise OutputError(f"{path} is an input, and is not overwritten")
+
+
+def with_labels(
+    models: Sequence[CohortSettings], cards: Sequence[VersionCard | None]
+) -> list[CohortSettings]:
+    """Give each model those of the user's labels that it has. Raise for a label that none has.
+
+    A model that has none of them is run as if the user had named no labels.
+    """
+    typed, known = models[0].labels, [card for card in cards if card]
+    if len(models) == 1 or typed in (None, _ALL_LABELS):
+        return [own.with_labels_of(card) for own, card in zip(models, cards, strict=True)]
+    offered = [label for card in known for label in card["labels"]]
+    texts = list(split_labels(typed or (), known[0] | {"labels": offered} if known else None))
+    for text in (t for t in texts if t.isdecimal() and all(e["name"] != t for e in offered)):
+        message = f"each model has its own label {text}, so give --labels the label's name"
+        raise ScanError(message, "parameter")
+    for text in (t for t in texts or [""] if not any(_has_label(card, t) for card in known)):
+        close = difflib.get_close_matches(text, [label["name"] for label in offered], 1)
+        hint = f"; did you mean {close[0]!r}?" if close else ""
+        raise ScanError(f"none of the models has a label {text!r}{hint}", "parameter")
+    shared = []
+    for own, card in zip(models, cards, strict=True):
+        labels = tuple(text for text in texts if card and _has_label(card, text))
+        unstated = replace(own, labels=None, stated=own.stated - {"labels"})
+        shared.append(replace(own, labels=labels).with_labels_of(card) if labels else unstated)
+    return shared
+
+
+def _has_label(card: VersionCard, text: str) -> bool:
+    try:
+        return bool(select_labels(card["labels"], [text]))
+    except ScanError:
+        return False
+
+
+def completed(
+    models: Sequence[CohortSettings], limits: Limits, scans: Sequence[FoundScan], out: Path
+) -> list[CohortSettings]:
+    """Return the settings with the limits to read with, the inputs near `out`, and its access."""
+    out = Path(os.path.realpath(out))
+    references = (scan.case.reference for scan in scans if scan.case and scan.case.reference)
+    given = [
+        *(path for scan in scans for path in scan.paths),
+        *(file for path in references for file in reference_files(path)),
+    ]
+    paths = (Path(os.path.realpath(path)) for path in given)
+    near = frozenset(p for p in paths if p.parent == out.parent or out in p.parents[:2])
+    files = (path for scan in scans for path in scan.paths or [Path(scan.name)])
+    in_pacs = any("://" in scan.name for scan in scans)
+    access = PRIVATE if in_pacs else allowed_mode(files, out)
+    return [replace(own, limits=limits, inputs=near, access=access) for own in models]

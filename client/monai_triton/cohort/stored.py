@@ -51,7 +51,10 @@ class StoredMask:
 class StoredCase:
     """One case's files. Each is read when first asked for, and raises a `ScanError` if it cannot be."""
 
-    def __init__(self, folder: Path, files: MaskFiles) -> None:
+    def __init__(self, folder: Path, files: MaskFiles, scan: Scan | None = None) -> None:
+        """Give the `scan` if it is at hand, and is known to be the one that the mask was made of."""
+        if scan:
+            self.scan = self.grid = scan
         self._folder, self.files, self.record = folder, files, files.record
         self.stem, self.name = self.record.name, self.record.case_name
         self.doubts: list[str] = []  # after `scan` was read, if the record cannot vouch for it

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from monai_triton.cohort.record.records import Record
 from monai_triton.cohort.settings import CohortSettings
-from monai_triton.cohort.steps.send import Outcome, Sender
+from monai_triton.cohort.steps.send import Outcome, Sender, result_of
 from monai_triton.cohort.steps.write import MaskResult
 from monai_triton.core import atomic
 from monai_triton.core.contract import Limits
@@ -20,10 +20,11 @@ from monai_triton.formats.outputs.dicom import encode_dicom
 from monai_triton.formats.outputs.preview import draw_preview
 from monai_triton.formats.outputs.replacing import backup_name, digest_at, may_replace
 from monai_triton.formats.outputs.writing import encode_mask, encode_probabilities, split_name
+from monai_triton.merging import merge
 
 
 def to_file(sender: Sender, found: FoundScan, path: Path) -> Outcome:
-    """Read, send and write one scan. An error of any type becomes the outcome."""
+    """Read, send and write one scan, with its models' masks merged. Any error becomes the outcome."""
     try:
         return _to_file(sender, found, path)
     except Exception as error:
@@ -39,7 +40,7 @@ def _to_file(sender: Sender, found: FoundScan, path: Path) -> Outcome:
             f"{path} exists and is not a label map of {scan.name}, so it may be a scan; choose "
             "another -o, or pass --overwrite"
         )
-    result = MaskResult.of(sender.segment(scan, settings), scan)
+    result = MaskResult.of(merge([*map(result_of, sender.segment(scan, sender.models))]), scan)
     triton = {"triton": version} if (version := sender.versions["triton"]) else {}
     report = result.report | {"versions": result.report.get("versions", {}) | triton}
     files = encode_mask(path, settings.formats[0], result.mask, scan, report)

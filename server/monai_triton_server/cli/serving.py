@@ -7,6 +7,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -98,9 +99,15 @@ def run(
     repository: Annotated[
         Path | None, typer.Option(help="Take the model from here, and not the spleen model.")
     ] = None,
-    model: Annotated[
-        str | None, typer.Option(help="Default: the results folder's, spleen_seg, or the only one.")
+    models: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--model",
+            metavar="NAME",
+            help="May be repeated. Default: the results folder's, spleen_seg, or the only one.",
+        ),
     ] = None,
+    merge: options.MergeOption = None,
     switch_model: options.SwitchOption = False,
 ) -> None:
     """Segment scans without a running server: start one, do as `segment` does, and stop it."""
@@ -112,12 +119,13 @@ def run(
 
     if repository and weights:
         raise typer.BadParameter("a repository has its own weights: give --weights or --repository")
-    if model not in (None, "spleen_seg") and not repository:
-        raise typer.BadParameter(f"--model {model} needs the --repository that holds it")
+    if (others := [name for name in models or () if name != "spleen_seg"]) and not repository:
+        raise typer.BadParameter(f"--model {others[0]} needs the --repository that holds it")
     if len(scans) == 1 and not os.path.exists(scans[0]) and not set(scans[0]) & set("*?["):
         raise ScanError(f"{scans[0]}: No such file or directory")  # before a slow export
     from monai_triton.cli import segmenting
     from monai_triton.client import Client
+    from monai_triton.cohort.preparing import widest
     from monai_triton.cohort.settings import CohortSettings
     from monai_triton.core.findings import parse_accept
     from monai_triton.finding.inputs import Inputs
@@ -127,7 +135,8 @@ def run(
         inputs = Inputs(scans, [], parse_rules(series or []), None, exclude or [])
         accepted = parse_accept(accept)
     settings = CohortSettings.of(
-        model=model,
+        models=tuple(dict.fromkeys(models or ())),
+        merge=merge,
         switch_model=switch_model,
         mode=mode,
         keep_largest=keep_largest,
@@ -140,30 +149,34 @@ def run(
         accept=accepted,
     )
     memory = segmenting.memory_of(out, settings)
-    remembered = memory.name if memory else None
-    if memory and memory.is_bound and remembered != "spleen_seg" and not repository:
-        raise memory.refusal("which needs the --repository that holds it")
+    bound = [model for model in memory.models if model.is_bound] if memory else []
+    for model in (model for model in bound if model.name != "spleen_seg" and not repository):
+        raise model.refusal("which needs the --repository that holds it")
     with contextlib.ExitStack() as stack:
         folder = repository or stack.enter_context(_spleen_repository(weights))
-        has_remembered = remembered and (folder / remembered).is_dir()
-        if memory and memory.is_bound and not has_remembered:
-            raise memory.refusal(f"which {folder} does not hold")
-        config = choose_model(folder, remembered if has_remembered else model)
+        for model in (model for model in bound if not (folder / model.name).is_dir()):
+            raise model.refusal(f"which {folder} does not hold")
+        remembered = memory.names if memory else []
+        wanted = settings.models or [name for name in remembered if (folder / name).is_dir()]
+        configs = [choose_model(folder, name) for name in wanted] or [choose_model(folder, None)]
+        if (names := tuple(config.name for config in configs)) != tuple(remembered):
+            memory = segmenting.memory_of(out, settings := replace(settings, models=names))
         findings = None
 
         def read_ahead() -> None:
             nonlocal findings
             with contextlib.suppress(ValueError):  # a mistyped limit, which the load will name
-                card = ModelCard.from_parameters(parameters(config))
-                findings = inputs.find(card.limits, card.channels)
-                findings.scans[:1] = [scan.read_ahead(card.limits) for scan in findings.scans[:1]]
+                cards = [ModelCard.from_parameters(parameters(config)) for config in configs]
+                limits = widest([card.limits for card in cards])
+                findings = inputs.find(limits, cards[0].channels)
+                findings.scans[:1] = [scan.read_ahead(limits) for scan in findings.scans[:1]]
 
         _say("Starting Triton...")
         with (
             EmbeddedServer(
-                folder, say=_say, device=device, only=[config.name], while_loading=read_ahead
+                folder, say=_say, device=device, only=list(names), while_loading=read_ahead
             ) as server,
-            Client(server.grpc_url, model=config.name) as client,
+            Client(server.grpc_url, model=names[0]) as client,
         ):
             status = segmenting.run(
                 client, inputs, out, settings, memory, jobs=3, as_json=as_json, findings=findings

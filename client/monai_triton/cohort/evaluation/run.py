@@ -6,36 +6,34 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import astuple, dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from monai_triton.cohort import edits, overview
+from monai_triton.cohort import edits, merged, overview
+from monai_triton.cohort.evaluation.models import ScoredModel, leave_out_unrelated, models_to_score
 from monai_triton.cohort.evaluation.plots import render_scores
-from monai_triton.cohort.evaluation.scoring import Score, Scorer
+from monai_triton.cohort.evaluation.scoring import Score, ScoredCase, Scorer
 from monai_triton.cohort.evaluation.summary import LabelSummary, overall
 from monai_triton.cohort.record.added import adopt_table, is_identified
 from monai_triton.cohort.record.folder import Folder
-from monai_triton.cohort.record.masks import MaskIdentity
-from monai_triton.cohort.record.records import Record, in_cohort
+from monai_triton.cohort.record.records import Record, has_several_models, in_cohort
 from monai_triton.cohort.record.scores import StoredScores, reference_digest
 from monai_triton.cohort.record.table import as_cell, as_csv, as_users_cell
 from monai_triton.cohort.record.upgrade import scan_names
 from monai_triton.cohort.steps.withdraw import References, withdraw_unlisted
 from monai_triton.cohort.stored import StoredCase
-from monai_triton.cohort.structures import IGNORE, Matches, Structures
+from monai_triton.cohort.structures import Matches
 from monai_triton.core.errors import ScanError
 from monai_triton.core.summary import some
 from monai_triton.finding.names import hide
-from monai_triton.formats.drawn.matching import same_name
 from monai_triton.formats.drawn.paths import LABEL, reference_files
 from monai_triton.formats.files import folded
 
-_CASE = "{case}"
+_CASE, _MODEL = "{case}", "{model}"
 _IS_PATH = re.compile(r"[/\\]|^\.+$")
 _THREADS = min(4, os.cpu_count() or 1)  # each holds a case
 
 _Manifests = Mapping[str, References]  # by path
-_Scored = tuple[list[Score], MaskIdentity]
 
 
 @dataclass(frozen=True)
@@ -43,8 +41,9 @@ class Evaluation:
     """The rows that an evaluation wrote, their summaries, and its notices for the user."""
 
     rows: list[Score]
+    several: bool  # whether the folder has several models
     summaries: list[LabelSummary]
-    overall: str | None
+    overall: list[str]
     notices: list[str]
 
 
@@ -55,9 +54,13 @@ def evaluate_folder(
     matches: Matches,
     corrected: bool,
     accept: str | None,
-    watch: Callable[[Iterable[_Scored], int], Iterable[_Scored]] = lambda scored, _: scored,
+    named: Sequence[str],
+    watch: Callable[[Iterable[ScoredCase], int], Iterable[ScoredCase]] = lambda scored, _: scored,
 ) -> Evaluation:
-    """Score every case. `watch` gets the cases' scores and their number, and yields the scores."""
+    """Score every case, for the models that are `named` or for all.
+
+    `watch` gets the cases' scores and their number, and yields the scores.
+    """
     if not 0 <= tolerance_mm < math.inf:
         raise ValueError(f"the tolerance must be 0 mm or more, got {tolerance_mm}")
     if not (any_scan := accept == "other_scan") and accept:
@@ -75,50 +78,76 @@ def evaluate_folder(
         references = by_pattern or _as_stated(folder, cases, manifests)
         digests = {stem: reference_digest(file) for stem, file in references.items()}
         identify = is_identified(folder)
-        results = [Structures(record, matches) for record in records.values() if record.report]
-        usual = next(iter(results), None)
-        scorer = Scorer(tolerance_mm, matches, _names(results, matches), usual, corrected, any_scan)
-        folder.notices += usual.explanations() if usual else ()
+        merged.follow(folder, identify=identify)
+        models = models_to_score(records, matches, named)
+        owners = {stem: model for model in models for stem in model.records}
 
-        def score(stem: str) -> _Scored:
-            rows, seen = scorer.score(StoredCase(path, files[stem]), references.get(stem))
+        def score(stem: str) -> ScoredCase:
+            own = owners[stem]
+            scorer = Scorer(
+                tolerance_mm, own.matches, own.wanted, own.usual, corrected, any_scan, own.name
+            )
+            case = scorer.score(StoredCase(path, files[stem]), references.get(stem))
             aliases = {} if identify else records[stem].aliases
-            return [_without_names(row, aliases) for row in rows], seen
+            return case._replace(rows=[_without_names(row, aliases) for row in case.rows])
 
         pool = ThreadPoolExecutor(_THREADS)
         try:
-            scored = dict(zip(records, watch(pool.map(score, records), len(records)), strict=True))
+            for stem, case in zip(owners, watch(pool.map(score, owners), len(owners)), strict=True):
+                owners[stem].cases[stem] = case
         finally:
             pool.shutdown(cancel_futures=True)
-        rows = [row for of_case, _ in scored.values() for row in of_case]
-        by_label = zip(*(of_case for of_case, _ in scored.values()), strict=True)
-        summaries = [LabelSummary(of_label[0].label, of_label) for of_label in by_label]
-        if absent := [summary.label for summary in summaries if summary.in_no_reference]:
-            folder.notices.append(
-                f"no reference holds {some(absent, 8)}; if they give a label another value, or "
-                "leave it out, name those to score with --match LABEL=VALUE"
-            )
-        dice = {s: [r.dice for r in scored[s][0] if r.dice is not None] for s in scored}
-        mean = overall(summaries, usual.trained_regions if usual else ())
+        if len(models) > 1 and _MODEL not in (pattern or ""):
+            folder.notices += leave_out_unrelated(models)
+        scored = {stem: case for model in models for stem, case in model.cases.items()}
+        rows = [row for stem in records if stem in scored for row in scored[stem].rows]
+        summaries, means = _summarised(models, folder)
+        dice = {s: [r.dice for r in scored[s].rows if r.dice is not None] for s in scored}
         against = f"Scored against {pattern or 'the references of the manifest'}."
         for record in () if identify else records.values():
             against = hide(against, record.aliases)
         stated = {stem: record.stated_reference for stem, record in records.items()}
         scores = StoredScores(
-            seen={stem: seen for stem, (_, seen) in scored.items()},
+            seen={s: scored[s].seen if s in scored else files[s].identity() for s in records},
             lowest_dice={stem: min(values) for stem, values in dice.items() if values},
             references={s: os.path.abspath(references[s]) for s in records} if pattern else stated,
             by_pattern=bool(pattern),
             matches={label: list(texts) for label, texts in matches.items()},
-            html=render_scores(summaries, [against, *[f"{mean}."] * bool(mean)]),
+            html=render_scores(summaries, [against, *(f"{mean}." for mean in means)]),
             digests=digests,
             corrected=corrected,
             any_scan=any_scan,
         )
-        lines = ([as_users_cell(row.case), *map(as_cell, astuple(row)[1:])] for row in rows)
-        scores.publish(folder, as_csv([[field.name for field in fields(Score)], *lines]))
+        if unrelated := {model.name: model.unrelated for model in models if model.unrelated}:
+            scores = scores.replace(unrelated=unrelated)
+        several = has_several_models(records.values())
+        cells = (list(row.as_row(several).values()) for row in rows)
+        lines = ([as_users_cell(case), *map(as_cell, rest)] for case, *rest in cells)
+        scores.publish(folder, as_csv([Score("", "").as_row(several), *lines]))
         folder.notices += overview.publish(folder, identify=identify)
-        return Evaluation(rows, summaries, mean, folder.all_notices())
+        return Evaluation(rows, several, summaries, means, folder.all_notices())
+
+
+def _summarised(
+    models: Sequence[ScoredModel], folder: Folder
+) -> tuple[list[LabelSummary], list[str]]:
+    """Return each label's summary, and the line of each model's mean. This adds their notices."""
+    summaries: list[LabelSummary] = []
+    means = []
+    for model in models:
+        by_label = zip(*(case.rows for case in model.cases.values()), strict=True)
+        own = [LabelSummary(rows[0].label, rows) for rows in by_label]
+        unrelated = model.unrelated
+        summaries += (own := [summary for summary in own if summary.label not in unrelated])
+        regions = model.usual.trained_regions if model.usual else {}
+        means.append(overall(own, regions, model.name))
+        folder.notices += model.usual.explanations() if model.usual else ()
+    if absent := [summary.label for summary in summaries if summary.in_no_reference]:
+        folder.notices.append(
+            f"no reference holds {some(absent, 8)}; if they give a label another value, or "
+            "leave it out, name those to score with --match LABEL=VALUE"
+        )
+    return summaries, [mean for mean in means if mean]
 
 
 def _without_names(row: Score, aliases: Mapping[str, str]) -> Score:
@@ -136,7 +165,7 @@ def _as_stated(folder: Folder, cases: list[StoredCase], manifests: _Manifests) -
             other.append(case.name)
     if other:
         raise ScanError(
-            f"the manifest now has other references for {some(other)}; run segment again first, "
+            f"the manifest now has other references for {some(list(dict.fromkeys(other)))}; run segment again first, "
             "which sends no scan that has its result",
             "manifest",
         )
@@ -151,17 +180,19 @@ def _as_stated(folder: Folder, cases: list[StoredCase], manifests: _Manifests) -
 
 def _by_pattern(folder: Folder, records: Mapping[str, Record], pattern: str) -> dict[str, str]:
     """Return the references by stem. With no manifest, each is named after its scan, not an alias."""
-    if _CASE not in pattern and len(records) > 1:
+    if _CASE not in pattern and len({record.case_stem for record in records.values()}) > 1:
         raise ValueError(f"the references' pattern needs {_CASE}, as in 'labels/{_CASE}.nii.gz'")
     pattern, paths = os.path.expanduser(pattern), {}
     for stem, record in records.items():
-        name = record.name if _IS_PATH.search(record.case_name) else record.case_name
-        after_scan = () if record.case else (pattern.replace(_CASE, n) for n in scan_names(record))
-        paths[stem] = next(filter(reference_files, after_scan), pattern.replace(_CASE, name))
+        name = record.case_stem if _IS_PATH.search(record.case_name) else record.case_name
+        own = pattern.replace(_MODEL, record.model.name)
+        after_scan = () if record.case else (own.replace(_CASE, n) for n in scan_names(record))
+        paths[stem] = next(filter(reference_files, after_scan), own.replace(_CASE, name))
     if not any(map(reference_files, paths.values())):
-        tried = some(list(paths.values()), 2)
+        tried = some(list(dict.fromkeys(paths.values())), 2)
         raise ScanError(f"no case has a reference at {pattern}; tried {tried}", "no_reference")
-    if orphans := _orphans(folder, pattern, paths.values()):
+    patterns = sorted({pattern.replace(_MODEL, record.model.name) for record in records.values()})
+    if orphans := [file for own in patterns for file in _orphans(folder, own, paths.values())]:
         folder.notices.append(
             f"{len(orphans)} file(s) fit the pattern but no case, and are in no mean: {some(orphans)}"
         )
@@ -193,13 +224,3 @@ def _check_listed(folder: Folder, cases: list[StoredCase], manifests: _Manifests
             f"{len(new)} case(s) are new on the manifest, and count only once segment has run "
             f"again: {some(new)}"
         )
-
-
-def _names(results: Sequence[Structures], matches: Matches) -> list[str]:
-    """Return the names to score: all the results' structures, or those that `matches` names."""
-    names = list(dict.fromkeys(name for structures in results for name in structures.names))
-    wanted = [typed for typed in matches if any(same_name(typed, name) for name in names)]
-    for typed in matches if names else ():
-        if typed not in wanted and not same_name(typed, IGNORE):
-            raise ValueError(f"the results have no label {typed!r}, only {some(names, 12)}")
-    return [n for n in names if not wanted or any(same_name(n, typed) for typed in wanted)]

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from typing import Any, NamedTuple
 
 from monai_triton.cohort.evaluation.metrics import MISSED, compare
 from monai_triton.cohort.record.masks import MaskIdentity
@@ -20,10 +21,13 @@ SCORED = {
     "mask_empty": "with an empty mask, scored 0",
     "reference_empty": "with an empty reference, scored 0",
     "no_mask": "without a mask, scored 0",
+    "organ_not_found": "whose organ to crop to was not found, scored 0",
 }
-ABSENT = "both_empty"
+ABSENT, UNRELATED = "both_empty", "not_in_references"
+HELD = ("ok", "mask_empty", "organ_not_found")  # the statuses of a label that the reference has
 UNSCORED = {
     ABSENT: "with it in neither mask nor reference",
+    UNRELATED: "whose reference is of other models' labels",
     "no_reference": "without a reference",
     "reference_missing": "whose reference is missing",
     "other_grid": "whose reference lies on another grid",
@@ -58,6 +62,19 @@ class Score:
     format_version: int = FORMAT_VERSION
     scored_mask: str | None = None  # `model` or `corrected`
     partly_annotated: bool = False  # the reference has the ignore label
+    model: str = ""  # only a folder of several models has this column
+
+    def as_row(self, several: bool) -> dict[str, Any]:
+        """Return the cells by their columns, for a folder of one model or of `several`."""
+        return {name: cell for name, cell in asdict(self).items() if several or name != "model"}
+
+
+class ScoredCase(NamedTuple):
+    """The rows of one case and one model, and which mask they are of."""
+
+    rows: list[Score]
+    seen: MaskIdentity
+    by_value: bool = False  # whether its reference is a map that names no label
 
 
 @dataclass(frozen=True)
@@ -70,26 +87,30 @@ class Scorer:
     usual: Structures | None  # those of any result, which stand in where a case has no result
     corrected: bool  # whether a correction is scored in place of the model's own mask
     any_scan: bool  # whether a reference may say that it is of another scan
+    model: str  # its name, in a folder that has several
 
-    def score(self, case: StoredCase, path: str | None) -> tuple[list[Score], MaskIdentity]:
-        """Return a case's rows, even if it cannot be scored, and which mask they are of."""
+    def score(self, case: StoredCase, path: str | None) -> ScoredCase:
+        """Return a case's rows, even if it cannot be scored."""
         rows = [
-            Score(case.name, name, tolerance_mm=self.tolerance_mm, reference=path)
+            Score(case.name, name, tolerance_mm=self.tolerance_mm, reference=path, model=self.model)
             for name in self.names or [""]
         ]
         if path is None:
-            return [replace(row, status="no_reference") for row in rows], case.files.identity()
+            return ScoredCase(
+                [replace(r, status="no_reference") for r in rows], case.files.identity()
+            )
+        by_value = False
         try:
-            rows = self._compared(case, path, rows)
+            rows, by_value = self._compared(case, path, rows)
             with contextlib.suppress(ScanError):  # of a correction, which was not scored
-                return rows, case.mask.identity
+                return ScoredCase(rows, case.mask.identity, by_value)
         except MonaiTritonError as error:
             rows = [_failed(row, error) for row in rows]
             if error.code == "no_mask":
                 rows = self._missed(case, path, rows)
-        return rows, case.files.identity()
+        return ScoredCase(rows, case.files.identity(), by_value)
 
-    def _compared(self, case: StoredCase, path: str, rows: list[Score]) -> list[Score]:
+    def _compared(self, case: StoredCase, path: str, rows: list[Score]) -> tuple[list[Score], bool]:
         if not reference_files(path):
             raise ScanError(f"{path}: there is no such file", "reference_missing")
         if outdated := case.record.outdated:
@@ -103,7 +124,7 @@ class Scorer:
         try:
             voxels = case.mask.voxels if self.corrected else case.models_mask
         except ScanError as error:  # nothing is wrong that the user could mend
-            return [replace(row, edited=True, status=error.code) for row in rows]
+            return [replace(row, edited=True, status=error.code) for row in rows], False
         structures = Structures(case.record, self.matches)
         reference = Reference.read(path, case, structures, any_scan=self.any_scan)
         channels = [regions_by_value(channel) for channel in voxels]
@@ -118,9 +139,10 @@ class Scorer:
                 pair = structures.in_mask(row.label, channels), reference.region_of(row.label)
             except ScanError as error:
                 return _failed(row, error)
-            return _measured(row, pair, ignored, case)
+            row = _measured(row, pair, ignored, case)
+            return _not_looked_for(row) if case.record.lacks_organ and not pair[0] else row
 
-        return list(map(scored, rows))
+        return list(map(scored, rows)), not reference.drawing.is_named
 
     def _missed(self, case: StoredCase, path: str, rows: list[Score]) -> list[Score]:
         """Return the rows of a case without a mask, which has missed only what its reference has."""
@@ -152,6 +174,12 @@ def _measured(row: Score, pair: _Regions, ignored: DrawnRegion | None, case: Sto
     return replace(
         row, hd95_mm=round(agreement.hd95_mm, 4), surface_dice=round(agreement.surface_dice, 6)
     )
+
+
+def _not_looked_for(row: Score) -> Score:
+    """Return the row of a label that its model has not looked for: a miss, but no volume of 0."""
+    status = "organ_not_found" if row.status == "mask_empty" else row.status
+    return replace(row, volume_ml=None, volume_error_ml=None, status=status)
 
 
 def _is_near(ignored: DrawnRegion | None, regions: _Regions) -> bool:

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from monai_triton.cohort.evaluation.scoring import ABSENT, SCORED, UNSCORED, Score
+from monai_triton.cohort.evaluation.scoring import ABSENT, HELD, SCORED, UNSCORED, Score
 from monai_triton.core.summary import some
 
 _RESAMPLES = 2000
@@ -83,13 +83,16 @@ class LabelSummary:
     def in_no_reference(self) -> bool:
         """Whether the model finds the label, and no reference has it."""
         statuses = {row.status for row in self.rows}
-        return "reference_empty" in statuses and statuses.isdisjoint(("ok", "mask_empty"))
+        return "reference_empty" in statuses and statuses.isdisjoint(HELD)
 
     @property
     def heading(self) -> str:
         """The label's name, and how many cases its figures are of."""
         absent = sum(row.status == ABSENT for row in self.rows)
-        text = f"{self.label or 'no label'}: {len(self.scored)} of {len(self.rows)} cases scored"
+        of = f" ({model})" if (model := self.rows[0].model) else ""
+        text = (
+            f"{self.label or 'no label'}{of}: {len(self.scored)} of {len(self.rows)} cases scored"
+        )
         return text + f", and absent from {absent}" * bool(absent)
 
     def remarks(self) -> Iterator[str]:
@@ -113,7 +116,7 @@ class LabelSummary:
             yield "Worst by Dice: " + ", ".join(f"{row.case} ({row.dice:.3f})" for row in worst)
 
 
-def overall(summaries: Sequence[LabelSummary], regions: Container[str]) -> str | None:
+def overall(summaries: Sequence[LabelSummary], regions: Container[str], model: str) -> str | None:
     """Return a line with the mean over labels, or as in nnU-Net over a model's `regions`."""
     scored = [summary for summary in summaries if summary.scored]
     of_regions = [summary for summary in scored if summary.label in regions]
@@ -121,4 +124,5 @@ def overall(summaries: Sequence[LabelSummary], regions: Container[str]) -> str |
     what = "regions" if of_regions else "labels"
     if len(means) < 2:
         return None
-    return f"The mean of {len(means)} {what}' mean Dice is {np.mean(means):.3f}"
+    start = f"For {model}, the" if model else "The"
+    return f"{start} mean of {len(means)} {what}' mean Dice is {np.mean(means):.3f}"

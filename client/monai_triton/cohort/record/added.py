@@ -4,11 +4,11 @@ import csv
 import io
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from monai_triton.cohort.record import table
 from monai_triton.cohort.record.folder import Folder
-from monai_triton.cohort.record.records import Record
+from monai_triton.cohort.record.records import Record, has_several_models
 from monai_triton.cohort.record.table import COLUMNS, PATIENT_COLUMNS, Row, as_cell, rows_of
 from monai_triton.cohort.record.verdicts import ReviewStatus, VerdictFile, review_statuses
 from monai_triton.core.digests import sha256
@@ -21,6 +21,7 @@ _NUMBER = re.compile(r"(?:\+|(-))?0*(\d+)(?:[.,](\d*?)0*)?")
 _TEXT_MARK = re.compile(r"""(?<![^;\t\n])'(?="*[-=+@\t\n])""")  # as the table puts before a formula
 
 _Name = tuple[str, ...]  # a row's place, and its first output
+_History = list[tuple[str, Record]]
 _Measures = tuple[str, float, float]
 
 
@@ -123,14 +124,31 @@ def _read_added(folder: Folder, renamed: Mapping[str, str]) -> table.UserColumns
         return added
     identifying = at.keys() & _IDENTIFYING
     rows = [{name: _key(line[at[name]]) for name in identifying} for line in lines]
-    known = _Index(folder.history, identifying - {table.CASE})
-    for row, line, owner in zip(rows, lines, known.owners(rows), strict=True):
-        cells, stem = [line[index] for index in users], renamed.get(owner, owner)
-        by_label = added.cells.setdefault(stem, {}) if stem else None
-        label = known.labels.get((owner, label := row.get("label", "")), label)
-        placed = by_label is not None and by_label.setdefault(label, cells) == cells
-        added.strays += any(cells) and not placed
+    for history, numbers in _by_model(folder.history, lines, at.get("model")):
+        known = _Index(history, identifying - {table.CASE})
+        for number, owner in zip(numbers, known.owners([rows[n] for n in numbers]), strict=True):
+            cells, stem = [lines[number][index] for index in users], renamed.get(owner, owner)
+            by_label = added.cells.setdefault(stem, {}) if stem else None
+            label = known.labels.get((owner, label := rows[number].get("label", "")), label)
+            placed = by_label is not None and by_label.setdefault(label, cells) == cells
+            added.strays += any(cells) and not placed
     return added
+
+
+def _by_model(
+    history: _History, lines: list[list[str]], column: int | None
+) -> Iterator[tuple[_History, list[int]]]:
+    """Yield the numbers of each model's lines, with the records that those lines may be of."""
+    if column is None or not has_several_models(record for _, record in history):
+        yield history, list(range(len(lines)))
+        return
+    numbers = defaultdict(list)
+    for number, line in enumerate(lines):
+        numbers[_key(line[column])].append(number)
+    for model, its_lines in numbers.items():
+        # While the folder had one model, the row of a failure did not name it.
+        own = [(s, r) for s, r in history if (_key(r.model.name) == model if model else not r.tag)]
+        yield own, its_lines
 
 
 def _our_places(folder: Folder, header: list[str], lines: list[list[str]]) -> dict[str, int]:

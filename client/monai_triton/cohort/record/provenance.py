@@ -1,9 +1,10 @@
 """provenance.json: each way in which the folder's masks were made, for a paper's methods."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from monai_triton.cohort.record.records import Record
+from monai_triton.cohort.record.records import Record, has_several_models
 from monai_triton.core.report import LargestParts, Method, StageEntry, VicinityEntry, has_warning
 from monai_triton.formats.outputs.ours import PROVENANCE
 
@@ -51,10 +52,13 @@ class Way:
 class Provenance:
     """The ways in which the records' masks were made, the most used first. No file is read."""
 
-    def __init__(self, records: Mapping[str, Record]) -> None:
+    def __init__(self, records: Mapping[str, Record], merged: Sequence[str] = ()) -> None:
+        """`merged` has the models whose masks are merged, in their order."""
         ways: dict[str, Way] = {}
+        self._several, self._merged = has_several_models(records.values()), merged
         self.cases: dict[str, list[str]] = {"edited": [], "without_mask": [], "withdrawn": []}
         for _, record in sorted(records.items()):
+            mask = record.case_name + f" ({record.model.name})" * self._several
             if record.is_withdrawn:
                 self.cases["withdrawn"].append(record.case_name)
             elif record.report and record.has_result and not record.is_withheld:
@@ -63,25 +67,20 @@ class Provenance:
                 forms = f"{way.form},{record.report.get('form') or ''}".split(",")
                 way.form = ",".join(sorted(set(forms) - {""}))
                 way.ran_exact += [record.case_name] * (record.report["mode"] != way.mode)
-                self.cases["edited"] += [record.case_name] * has_warning(record.report, "edited")
+                self.cases["edited"] += [mask] * has_warning(record.report, "edited")
             else:
-                self.cases["without_mask"].append(record.case_name)
+                self.cases["without_mask"].append(mask)
+        self.cases["withdrawn"] = list(dict.fromkeys(self.cases["withdrawn"]))
         self.ways = sorted(ways.values(), key=lambda way: -len(way.cases))
 
     @property
     def mixed(self) -> str | None:
-        """A notice for the user, if there is more than one way."""
-        if len(self.ways) < 2:
-            return None
-        first, *others = self.ways
-        facts = (key for key in vars(first) if key not in ("cases", "ran_exact", "form"))
-        keys = [k for k in facts if any(getattr(way, k) != getattr(first, k) for way in others)]
-        models = {"model", "model_version", "weights"}.intersection(keys)
-        cure = ", and --switch-model with --model brings all to one model" if models else ""
-        return (
-            f"the results were made in {len(self.ways)} ways, which differ in {', '.join(keys)}; "
-            f"{PROVENANCE} lists the cases of each{cure}"
-        )
+        """A notice for the user, if masks that would be taken as alike were made in several ways."""
+        alike = defaultdict(list)
+        for way in self.ways:
+            alike[way.model * self._several].append(way)
+        notices = (_difference(ways, model) for model, ways in alike.items() if len(ways) > 1)
+        return "; ".join(notices) or None
 
     def render(self) -> bytes:
         """Return the file. It has no time, so a run that changes nothing leaves it as it is."""
@@ -92,6 +91,7 @@ class Provenance:
             "methods": " ".join(self._paragraph(cited)),
             "citations": cited,
             "mixed": self.mixed,
+            **({"merged": list(self._merged)} if self._merged else {}),
             "ways": [dict(f for f in vars(way).items() if f not in _UNSAID) for way in self.ways],
         }
         return json.dumps(content | self.cases, indent=1).encode()
@@ -101,9 +101,17 @@ class Provenance:
         for way in self.ways:
             yield from _sentences(way, cited)
         if count := len(self.cases["without_mask"]):
-            yield f"No mask was made of {_counted(count, 'other case')}."
+            if self._several:
+                yield f"{_counted(count, 'other mask')} could not be made."
+            else:
+                yield f"No mask was made of {_counted(count, 'other case')}."
         if count := len(self.cases["edited"]):
             yield f"{_counted(count, 'mask')} {_was(count)} edited afterwards."
+        if self._merged:
+            yield (
+                f"The masks of {_listed(self._merged)} were merged in that order; where they "
+                "overlap, the later model's label was kept."
+            )
         if cited:
             yield "References: " + " ".join(f"[{n}] {text}" for n, text in enumerate(cited, 1))
 
@@ -112,6 +120,19 @@ def _citations(method: Method) -> Iterator[str]:
     yield from (*method.get("citations", ()), _PAPERS[method["inference"]])
     for stage in method.get("stages", ()):
         yield from _citations(stage["method"])
+
+
+def _difference(ways: list[Way], model: str) -> str:
+    """Say how the ways differ. `model` is the one that they are all of, in a folder of several."""
+    first, *others = ways
+    facts = (key for key in vars(first) if key not in ("cases", "ran_exact", "form"))
+    keys = [k for k in facts if any(getattr(way, k) != getattr(first, k) for way in others)]
+    models = {"model", "model_version", "weights"}.intersection(keys)
+    cure = ", and --switch-model with --model brings all to one model" if models else ""
+    return (
+        f"the results{f' of {model}' * bool(model)} were made in {len(ways)} ways, which differ in "
+        f"{', '.join(keys)}; {PROVENANCE} lists the cases of each{cure}"
+    )
 
 
 def _sentences(way: Way, cited: list[str]) -> Iterator[str]:

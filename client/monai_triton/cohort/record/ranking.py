@@ -2,12 +2,13 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from monai_triton.cohort.record.records import NOT_RUN, Record
+from monai_triton.cohort.record.records import NOT_RUN, Record, by_model
 from monai_triton.cohort.record.scores import StoredScores
 from monai_triton.cohort.record.verdicts import ReviewStatus
 from monai_triton.core.report import ReportWarning
@@ -33,6 +34,7 @@ class RankedCase:
     """A case, with what sets it apart from the others of its cohort."""
 
     record: Record
+    model: str  # its name, in a folder that has several
     review: ReviewStatus
     dice: float | None  # of its worst label, if its score still holds
     score: str  # its Dice, as text
@@ -51,6 +53,19 @@ def ranked(
 
     `outdated` has the stems whose scores no longer hold.
     """
+    groups = by_model(records).items()
+    cases = (c for model, own in groups for c in _judged(own, model, reviews, scores, outdated))
+    return {case.record.name: case for _, case in sorted(cases, key=lambda pair: pair[0])}
+
+
+def _judged(
+    records: Mapping[str, Record],
+    model: str,
+    reviews: Mapping[str, ReviewStatus],
+    scores: StoredScores,
+    outdated: Container[str],
+) -> Iterator[tuple[tuple[Any, ...], RankedCase]]:
+    """Compare one model's cases with each other, and yield each with the key that orders it."""
     dice = {stem: None if stem in outdated else d for stem, d in scores.lowest_dice.items()}
     sound = {stem: record for stem, record in records.items() if not record.error}
     flags = {
@@ -62,7 +77,6 @@ def ranked(
     low = {stem for stem, z in _far(holding, list(holding.values())).items() if z < 0}
     odd_volumes, odd_shares = _odd_volumes(sound)
 
-    cases, keys = {}, {}
     for stem, record in records.items():
         review, lowest = reviews.get(stem, ReviewStatus()), dice.get(stem)
         codes = {flag["code"] for flag in flags[stem]}
@@ -85,13 +99,16 @@ def ranked(
         common = [flag["message"] for flag in flags[stem] if flag["code"] in usual]
         kinds = list(reasons) or ["usual" if common else "clear"]
         problems = [reason for of_kind in reasons.values() for reason in of_kind]
-        cases[stem] = RankedCase(record, review, lowest, score, kinds, problems, common)
-        odd = 1.0 if "empty_mask" in codes - usual else odd_shares.get(stem, 0.0)
+        case = RankedCase(record, model, review, lowest, score, kinds, problems, common)
+        odd = (
+            1.0
+            if {"empty_mask", "organ_not_found"} & (codes - usual)
+            else odd_shares.get(stem, 0.0)
+        )
         loss = 1 - holding[stem] if stem in holding else odd
         loss = max(loss, *(_LEAST_LOSS.get(kind, 0) for kind in kinds))
         name = re.sub(r"\d+", lambda n: n[0].zfill(20), record.case_name.casefold())
-        keys[stem] = _PLACES.get(kinds[0], 1), -loss, -odd, lowest or 0, name, stem
-    return {stem: cases[stem] for stem in sorted(cases, key=keys.__getitem__)}
+        yield (_PLACES.get(kinds[0], 1), -loss, -odd, lowest or 0, name, stem), case
 
 
 def _flags(
@@ -115,7 +132,8 @@ def _odd_volumes(records: Mapping[str, Record]) -> tuple[dict[str, list[str]], d
     for stem, record in records.items():
         if record.report and not record.is_withheld:
             for entry in record.report["labels"]:
-                volumes[entry["name"]][stem] = entry["volume_ml"] or entry["voxels"]
+                if entry["volume_ml"] is not None or not record.lacks_organ:
+                    volumes[entry["name"]][stem] = entry["volume_ml"] or entry["voxels"]
     odd, typical = defaultdict(list), 0.0
     for label, by_stem in volumes.items():
         values = np.array(list(by_stem.values()), float)

@@ -1,7 +1,8 @@
-"""A scan's record: its report, what the result was made from, and the files that hold it."""
+"""The record of one scan and one model: its report, what it was made from, and its files."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, cast
@@ -12,12 +13,19 @@ from monai_triton.cohort.record.storage import AS_SENT, StoredModel, StoredRepor
 from monai_triton.core.card import CardLabel
 from monai_triton.core.errors import ScanError, cause_of
 from monai_triton.core.findings import refusing
-from monai_triton.core.report import Method, Report, ReportWarning, SegmentationReport, warning
+from monai_triton.core.report import (
+    Method,
+    Report,
+    ReportWarning,
+    SegmentationReport,
+    has_warning,
+    warning,
+)
 from monai_triton.finding.found import FoundScan
 from monai_triton.finding.names import hide
 from monai_triton.formats.outputs.ours import is_label_path
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # only of a record with a tag, so that earlier releases can open any other
 UNUSABLE_EDIT, NOT_RUN = "unusable_edit", "not_run"  # error codes
 _RETRIED_CODES = ("series", "changed", "parameter", UNUSABLE_EDIT, NOT_RUN)
 _KEYS_WITH_PATHS = (  # at any depth, the keys whose texts may repeat a scan's path
@@ -106,7 +114,11 @@ BOOKKEEPING = frozenset(_Bookkeeping.model_fields)
 
 
 class Record(_Bookkeeping):
-    """One scan's entry in a results folder. It has a report, an error, or both."""
+    """What one model made of one scan in a results folder. It has a report, an error, or both.
+
+    The stem of a case's record is CASE for the model that the folder began with alone, and
+    CASE.TAG for any other model.
+    """
 
     format_version: int
     identity: str
@@ -119,6 +131,7 @@ class Record(_Bookkeeping):
     error: str | None
     error_code: str | None
     transient: bool  # whether the next run tries again
+    tag: str = ""  # the model's name, if the stem has it
     case: RecordedCase | None = None  # only from a manifest
     versions: dict[str, str | None] = Field(default_factory=dict)  # of the client and of Triton
     patient: dict[str, str] = Field(default_factory=dict)  # only with --identify
@@ -131,7 +144,7 @@ class Record(_Bookkeeping):
         """Return a record that says nothing but its name."""
         return cls(
             name=name,
-            format_version=FORMAT_VERSION,
+            format_version=1,
             identity="",
             source="",
             study_uid="",
@@ -145,9 +158,10 @@ class Record(_Bookkeeping):
         )
 
     @classmethod
-    def of(cls, found: FoundScan, name: str = "") -> "Record":
+    def of(cls, found: FoundScan, case_stem: str = "", tag: str = "") -> "Record":
         """Return a record that says which scan it is, and nothing yet of what came of it."""
-        return cls.blank(name).located(found)
+        record = cls.blank(stem_of(case_stem, tag)).located(found)
+        return record.replace(tag=tag, format_version=FORMAT_VERSION) if tag else record
 
     def located(self, found: FoundScan) -> "Record":
         """Return the record with where its scan is now, and what the scan's headers say."""
@@ -165,9 +179,14 @@ class Record(_Bookkeeping):
         )
 
     @property
+    def case_stem(self) -> str:
+        """The start of the stem, which the records of all the case's models share."""
+        return self.name.removesuffix(stem_of("", self.tag))
+
+    @property
     def case_name(self) -> str:
         """The case's name in its manifest, or else the scan's name."""
-        return self.case.name if self.case else self.name
+        return self.case.name if self.case else self.case_stem
 
     @property
     def stated_reference(self) -> str | None:
@@ -192,7 +211,13 @@ class Record(_Bookkeeping):
     @property
     def is_picture(self) -> bool:
         """Whether the result is of a 2-D image, in which nothing has a size in millimetres."""
-        return bool(self.report and self.report["labels"][0]["volume_ml"] is None)
+        unmeasured = self.report and self.report["labels"][0]["volume_ml"] is None
+        return bool(unmeasured) and not self.lacks_organ
+
+    @property
+    def lacks_organ(self) -> bool:
+        """Whether the organ to crop to was not found, so that an empty label has no volume."""
+        return bool((report := self.model_report) and has_warning(report, "organ_not_found"))
 
     @property
     def scan_digest(self) -> str:
@@ -284,8 +309,9 @@ class Record(_Bookkeeping):
         """Return the record as if nothing had failed."""
         return self.replace(error=None, error_code=None, transient=False)
 
-    def renamed(self, stem: str, found: FoundScan) -> "Record":
+    def renamed(self, case_stem: str, found: FoundScan) -> "Record":
         """Return the record with another stem, and with the place where its scan is now."""
+        stem = stem_of(case_stem, self.tag)
         names = {name: stem + name.removeprefix(self.name) for name in self.outputs}
         return self.replace(
             name=stem,
@@ -330,6 +356,37 @@ def _with_aliases(value: Any, aliases: dict[str, str], key: str = "") -> Any:
     if isinstance(value, list):
         return [_with_aliases(item, aliases, key) for item in value]
     return hide(value, aliases) if key in _KEYS_WITH_PATHS and isinstance(value, str) else value
+
+
+def stem_of(case_stem: str, tag: str) -> str:
+    """Return what starts the names of a case's files, for the model with this tag."""
+    return f"{case_stem}.{tag}" if tag else case_stem
+
+
+def has_several_models(records: Iterable[Record]) -> bool:
+    """Return whether these are of a folder that has a record for each case and model."""
+    return any(record.tag for record in records)
+
+
+def by_model(records: Mapping[str, Record]) -> dict[str, dict[str, Record]]:
+    """Return the records by model and stem. With one record to a case, all are under ""."""
+    several, groups = (
+        has_several_models(records.values()),
+        defaultdict[str, dict[str, Record]](dict),
+    )
+    for stem, record in records.items():
+        groups[record.model.name * several][stem] = record
+    return dict(sorted(groups.items()))
+
+
+def by_case(records: Iterable[Record]) -> dict[str, list[Record]]:
+    """Return each case's records by its stem. The first is the one that knows its scan best."""
+    cases = defaultdict(list)
+    for record in records:
+        cases[record.case_stem].append(record)
+    for own in cases.values():
+        own.sort(key=lambda r: (not r.has_result, bool(r.outdated), not r.scan_sha256, r.tag))
+    return dict(cases)
 
 
 def in_cohort(records: Mapping[str, Record]) -> dict[str, Record]:

@@ -37,6 +37,7 @@ class StoredScores(StoredModel):
     digests: dict[str, str | None] = Field(default_factory=dict)  # from `reference_digest`
     corrected: bool = False  # whether corrections were scored in place of the model's masks
     any_scan: bool = False  # whether `other_scan` was accepted
+    unrelated: dict[str, list[str]] = Field(default_factory=dict)  # by model, labels not in them
 
     @classmethod
     def read(cls, folder: Folder) -> "StoredScores":

@@ -6,9 +6,10 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from monai_triton.cohort.record.records import Record
+from monai_triton.cohort.record.records import Record, has_several_models
 from monai_triton.cohort.record.verdicts import ReviewStatus
 
+FORMAT_VERSION = 1
 COLUMNS = (
     *("source", "study_uid", "series_uid", "series_description", "label", "label_value", "voxels"),
     *("volume_ml", "mean_intensity", "extent_lr_mm", "extent_ap_mm", "extent_si_mm", "removed_ml"),
@@ -80,8 +81,9 @@ def table_lines(
     columns = fixed_columns(identify)
     header = [*columns, *map(as_users_cell, further)]
     lines = [[*header, *(_yours(name, header) for name in added.names)]]
-    for stem in sorted(records, key=lambda stem: f"{stem}.json"):
-        rows = rows_of(records[stem].shown(identify=identify))
+    several = has_several_models(records.values())
+    for stem, record in sorted(records.items(), key=lambda r: (f"{r[1].case_stem}.json", r[1].tag)):
+        rows = rows_of(record.shown(identify=identify), record.model.name * several)
         more = [as_users_cell(column.get(stem, "")) for column in further.values()]
         for row, cells in zip(rows, added.of(stem, [row["label"] for row in rows]), strict=True):
             lines.append([*(row[name] for name in columns), *more, *cells])
@@ -109,17 +111,20 @@ def _yours(name: str, taken: Container[str]) -> str:
     return _yours(f"{name} (yours)", taken) if name in taken else name
 
 
-def typed_rows(record: Record) -> list[dict[str, Any]]:
+def typed_rows(record: Record, model: str) -> list[dict[str, Any]]:
     """Return a scan's rows for Python: numbers stay numbers, and an empty cell is None."""
     further = further_columns({record.name: record}, {}, identify=False)
     more = {name: cells[record.name] for name, cells in further.items()}
-    return [{name: row.get(name) for name in COLUMNS} | more for row in _values(record)]
+    return [{name: row.get(name) for name in COLUMNS} | more for row in _values(record, model)]
 
 
-def rows_of(record: Record) -> list[Row]:
-    """Return a scan's row for each label, with the fixed columns and the patient's."""
+def rows_of(record: Record, model: str = "") -> list[Row]:
+    """Return a scan's row for each label, with the fixed columns and the patient's.
+
+    `model` is for the row of a failure, which must name its model in a folder that has several.
+    """
     names = (*COLUMNS, *PATIENT_COLUMNS)
-    return [{name: as_cell(row.get(name)) for name in names} for row in _values(record)]
+    return [{name: as_cell(row.get(name)) for name in names} for row in _values(record, model)]
 
 
 def as_cell(value: object) -> str:
@@ -135,11 +140,13 @@ def as_users_cell(text: str) -> str:
     return text if _HARMLESS.fullmatch(text) else as_cell(text)
 
 
-def _values(record: Record) -> Iterator[dict[str, object]]:
-    copied = ("source", "study_uid", "series_uid", "series_description", "error", "format_version")
+def _values(record: Record, model: str) -> Iterator[dict[str, object]]:
+    copied = ("source", "study_uid", "series_uid", "series_description", "error")
     scan: dict[str, object] = {
         **{name: getattr(record, name) for name in copied},
         "outputs": ";".join(record.brief_outputs),
+        "model": model or None,
+        "format_version": FORMAT_VERSION,
     }
     scan |= {f"patient_{name}": value for name, value in record.patient.items()}
     if not (report := record.report):

@@ -42,7 +42,7 @@ def converted(record: Record, stem: str) -> Record:
 
 def scan_names(record: Record) -> list[str]:
     """Return the names of a record's scan. Up to 0.2.0, nnU-Net's suffix stayed in the stem."""
-    return [name := record.plain_name or record.name, name.removesuffix(FIRST)]
+    return [name := record.plain_name or record.case_stem, name.removesuffix(FIRST)]
 
 
 def scan_checksums(scan: Scan, record: Record) -> list[str]:

@@ -10,6 +10,7 @@ from nibabel.affines import apply_affine
 from numpy.typing import NDArray
 
 from monai_triton.cohort.record.ranking import RankedCase
+from monai_triton.cohort.record.records import Record
 from monai_triton.cohort.record.scores import StoredScores
 from monai_triton.cohort.references import Reference
 from monai_triton.cohort.stored import StoredCase
@@ -42,10 +43,12 @@ def list_entry(case: StoredCase, ranked: RankedCase) -> dict[str, Any]:
     report, codes = record.report, [flag["code"] for flag in record.flags]
     unmeasured = record.is_withheld or (record.error and case.files.changed)
     measured = report and case.files.sha256 and not unmeasured
-    volume, size = size_of(report["labels"]) if report and measured else (None, "")
+    volume, size = size_of(report["labels"], record) if report and measured else (None, "")
     return {
         "id": case.stem,
-        "name": case.name,
+        "case": case.name,
+        "model": ranked.model,
+        "name": " · ".join(filter(None, (case.name, ranked.model))),
         "kinds": ranked.kinds,
         "problems": ranked.problems,
         "usual": ranked.usual,
@@ -61,8 +64,12 @@ def list_entry(case: StoredCase, ranked: RankedCase) -> dict[str, Any]:
     }
 
 
-def size_of(labels: Sequence[LabelEntry]) -> tuple[float, str]:
+def size_of(labels: Sequence[LabelEntry], record: Record | None = None) -> tuple[float | None, str]:
     """Return the total volume as a number and as text; the largest label's, if they may overlap."""
+    if record and record.lacks_organ:
+        labels = [label for label in labels if label["volume_ml"] is not None]
+        if not labels:
+            return None, "organ not found"
     if len({label["channel"] for label in labels}) > 1:
         largest = max(labels, key=lambda label: label["voxels"])
         volume, text = size_of([largest])
@@ -107,9 +114,10 @@ def view_of(case: StoredCase, reference: str | None, scores: StoredScores) -> Ca
         view.volumes["overlay"] = _as_nifti(codes, scan)
         view.facts["reference"] = reference if _REFERENCE in layers else None
         view.facts["centre"] = _centre_mm(layers, scan)
+        sizes = [size_of([entry], case.record)[1] for entry in mask.labels]
         view.facts["labels"] = [
-            {"name": entry["name"], "colour": label_colour(number), "size": size_of([entry])[1]}
-            for number, entry in enumerate(mask.labels)
+            {"name": entry["name"], "colour": label_colour(number), "size": size}
+            for number, (entry, size) in enumerate(zip(mask.labels, sizes, strict=True))
         ]
     return view
 
@@ -119,11 +127,16 @@ def _reference_layer(
 ) -> dict[str, list[DrawnRegion | None]]:
     """Return the reference's region for each of the mask's labels, unless none can be matched."""
     structures, faults = Structures(case.record, scores.matches), []
+    unrelated = scores.unrelated.get(case.record.model.name, [])
+    if all(label["name"] in unrelated for label in case.mask.labels):
+        return {}
     reference = Reference.read(path, case, structures, any_scan=scores.any_scan)
     regions: list[DrawnRegion | None] = []
     for label in case.mask.labels:
         try:
-            regions.append(reference.region_of(label["name"]))
+            regions.append(
+                None if label["name"] in unrelated else reference.region_of(label["name"])
+            )
         except ScanError as error:
             regions.append(None)
             faults.append(str(error))

@@ -1,4 +1,4 @@
-"""Which earlier result belongs to each scan.
+"""Which case's earlier results belong to each scan. A stem here is a case's, without a model's tag.
 
 A scan is known by its content, so that one that has moved counts once. Where no record has its
 content, it takes over the record of its place, or of its case in a manifest.
@@ -28,8 +28,8 @@ class Claims:
 
     def __init__(self, scans: Sequence[FoundScan], folder: Folder, sender: Sender) -> None:
         self._scans, self._folder, self._sender = scans, folder, sender
-        self._records, self._limits = folder.records, sender.settings.limits
-        self.free = {stem: record for stem, record in folder.records.items() if record.has_result}
+        self._records, self._limits = folder.first_records(), sender.settings.limits
+        self.free = {stem: record for stem, record in self._records.items() if record.has_result}
         self.stems: dict[str, str] = {}  # by identity
         self._places = {record.identity: stem for stem, record in self.free.items()}
         self._present = {scan.identity for scan in scans}
@@ -89,7 +89,7 @@ class Claims:
             gone = record.identity in self._present or not os.path.exists(record.source)
             # A copy of a file under another name, beside the original, is a scan of its own.
             if gone or scan.series or PurePath(record.source).name == PurePath(scan.source).name:
-                yield record.name
+                yield record.case_stem
 
     def _free_namesakes(self, scan: FoundScan) -> dict[str, Record]:
         stems = (stem for name in _names(scan.source, scan.stem) for stem in self._by_name[name])

@@ -1,11 +1,11 @@
-"""Give each scan a stem, which starts its files' names: that of its earlier result, or a new one."""
+"""Give each scan a stem, which starts its files' names: that of its earlier results, or a new one."""
 
 import glob
 import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import PurePath
 
@@ -27,9 +27,11 @@ class Job:
     found: FoundScan
     stem: str | None  # None for a path that is not there now, and has results from when it was
     supersedes: tuple[str, ...] = ()  # earlier results that took its files together in another way
+    records: tuple[Record, ...] = ()  # those of its case before any work, one for each model
 
 
-_Plan = tuple[list[Job], dict[str, Record], list[str]]  # the jobs, the renamed and the displaced
+# The jobs; by its old stem, each renamed case's new stem and its scan; and the displaced cases.
+_Plan = tuple[list[Job], dict[str, tuple[str, FoundScan]], list[str]]
 
 
 def plan_jobs(
@@ -37,32 +39,42 @@ def plan_jobs(
 ) -> tuple[list[Job], dict[str, str]]:
     """Return a job for each scan, and the new stems, by the old, of results that were renamed."""
     plan = _plan_cases if scans and scans[0].case else _plan_scans
-    jobs, renamed, displaced = plan(scans, folder, sender)
-    for stem in displaced:
-        reason = "other scans have taken their names" if folder.records[stem].has_result else None
-        folder.forget(stem, reason)
-    stems = {stem: record.name for stem, record in renamed.items()}
+    jobs, moved, displaced = plan(scans, folder, sender)
+    cases = folder.cases()
+    gone = [record for stem in displaced for record in cases[stem]]
+    for record in gone:
+        folder.forget(record.name, "other scans have taken their names" * record.has_result or None)
+    renamed = {r.name: r.renamed(*to) for stem, to in moved.items() for r in cases[stem]}
     if renamed:
         folder.rename(renamed)
-        pairs = some([f"{stem} to {to}" for stem, to in stems.items()])
+        pairs = some([f"{stem} to {to}" for stem, (to, _) in moved.items()])
         folder.notices.append(f"earlier results were renamed after their scans: {pairs}")
-    return jobs, dict.fromkeys(displaced, "") | stems
+    now = folder.cases()
+    jobs = [
+        replace(
+            job,
+            records=tuple(now.get(job.stem or "", ())),
+            supersedes=tuple(record.name for stem in job.supersedes for record in cases[stem]),
+        )
+        for job in jobs
+    ]
+    return jobs, {r.name: "" for r in gone} | {stem: r.name for stem, r in renamed.items()}
 
 
 def _plan_scans(scans: Sequence[FoundScan], folder: Folder, sender: Sender) -> _Plan:
     """Name new results after their scans. If scans have swapped names, their results follow."""
     _forget_failed_channels(scans, folder)
-    claims = Claims(scans, folder, sender)
-    places = {r.identity: stem for stem, r in folder.records.items() if not r.has_result}
+    claims, records = Claims(scans, folder, sender), folder.first_records()
+    places = {r.identity: stem for stem, r in records.items() if not r.has_result}
     stems = {s.identity: places[s.identity] for s in scans if s.identity in places} | claims.stems
     claiming = (scan for scan in scans if scan.identity in claims.stems)
-    moves = {_move(folder.records[claims.stems[scan.identity]], scan) for scan in claiming}
+    moves = {_move(records[claims.stems[scan.identity]], scan) for scan in claiming}
     _forget_settled(scans, folder, set(stems.values()), moves)
 
     displaced, misnamed = claims.displaced(), claims.misnamed()
     settled = stems.keys() | _lost_sources(scans, folder)
     new = [scan for scan in scans if scan.identity in misnamed or scan.identity not in settled]
-    taken = folder.records.keys() - {*displaced, *misnamed.values()}
+    taken = folder.cases().keys() - {*displaced, *misnamed.values()}
     wanted = [stem_for(scan, sender.settings.identify) for scan in new]
     uses = Counter(folded(stem) for stem in (*taken, *wanted))
     for scan, name in zip(new, wanted, strict=True):
@@ -79,8 +91,7 @@ def _plan_scans(scans: Sequence[FoundScan], folder: Folder, sender: Sender) -> _
             parts["", record.source].append(stem)
     jobs = [Job(scan, stems.get(scan.identity), tuple(_superseded(scan, parts))) for scan in scans]
     moved = ((misnamed[scan.identity], scan) for scan in scans if scan.identity in misnamed)
-    renamed = {old: folder.records[old].renamed(stems[s.identity], s) for old, s in moved}
-    return jobs, renamed, displaced
+    return jobs, {old: (stems[scan.identity], scan) for old, scan in moved}, displaced
 
 
 def stem_for(scan: FoundScan, identify: bool) -> str:
@@ -93,8 +104,8 @@ def _plan_cases(scans: Sequence[FoundScan], folder: Folder, sender: Sender) -> _
     _forget_settled(scans, folder, {scan.stem for scan in scans}, set())
     stems = Claims(scans, folder, sender).stems
     moved = {stems[s.identity]: s for s in scans if stems.get(s.identity, s.stem) != s.stem}
-    renamed = {stem: folder.records[stem].renamed(scan.stem, scan) for stem, scan in moved.items()}
-    taken = (scan.stem for scan in moved.values() if scan.stem in folder.records)
+    renamed, cases = {stem: (scan.stem, scan) for stem, scan in moved.items()}, folder.cases()
+    taken = (scan.stem for scan in moved.values() if scan.stem in cases)
     return [Job(scan, scan.stem) for scan in scans], renamed, [s for s in taken if s not in moved]
 
 
@@ -111,17 +122,22 @@ def _forget_failed_channels(scans: Sequence[FoundScan], folder: Folder) -> None:
     """Drop the row of a file that failed alone, as CASE_0000, and is now a channel of its case."""
     parts = ((part, scan) for scan in scans for part in scan.channels or [scan])
     own = {part.source: scan for part, scan in parts if as_numbered(part)}
-    for stem, record in list(folder.records.items()):
-        scan, name = own.get(record.source), re.search(r"_00\d\d$", plain_stem(stem))
-        if scan and name and not (record.has_result or scan.stem.endswith(name[0])):
-            folder.forget(stem)
+    for record in _failures(folder):
+        scan, name = own.get(record.source), re.search(r"_00\d\d$", plain_stem(record.case_stem))
+        if scan and name and not scan.stem.endswith(name[0]):
+            folder.forget(record.name)
+
+
+def _failures(folder: Folder) -> list[Record]:
+    """Return the records of the cases for which no model has a result."""
+    return [record for own in folder.cases().values() if not own[0].has_result for record in own]
 
 
 def _forget_settled(
     scans: Sequence[FoundScan], folder: Folder, claimed: set[str], moves: set[tuple[str, str]]
 ) -> None:
     """Drop an unclaimed failure's row once its path gives scans, or its scan is found elsewhere."""
-    failures = {s: r for s, r in folder.records.items() if s not in claimed and not r.has_result}
+    failures = [record for record in _failures(folder) if record.case_stem not in claimed]
     if not failures:
         return
     real = [scan for scan in scans if scan.series or not scan.error]
@@ -130,8 +146,11 @@ def _forget_settled(
     by_name = {scan.stem: scan for scan in scans}
     places = {record.identity for record in folder.records.values()}
     new = cache(lambda: {s.content_if_readable() for s in scans if s.identity not in places})
-    for stem, record in failures.items():
-        namesake, gone = by_name.get(plain_stem(stem)), not os.path.exists(record.source)
+    for record in failures:
+        namesake, gone = (
+            by_name.get(plain_stem(record.case_stem)),
+            not os.path.exists(record.source),
+        )
         known = record.scan_sha256
         if namesake is None:
             moved = bool(gone and known) and known in new()
@@ -142,7 +161,7 @@ def _forget_settled(
         # Several series may share a folder, and one of them says nothing of another's failure.
         own_series = record.series_uid and os.path.isdir(record.source)
         if moved or (PurePath(record.source) in above and not own_series):
-            folder.forget(stem)
+            folder.forget(record.name)
 
 
 def _lost_sources(scans: Sequence[FoundScan], folder: Folder) -> set[str]:

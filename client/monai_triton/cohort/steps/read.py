@@ -16,7 +16,13 @@ from monai_triton.cohort.steps.write import MaskResult, mask_checksum, names_of
 from monai_triton.core.contract import Limits
 from monai_triton.core.errors import ScanError
 from monai_triton.core.measures import measured, voxels_of
-from monai_triton.core.report import LabelEntry, SegmentationReport, cut_by_edge, warning
+from monai_triton.core.report import (
+    LabelEntry,
+    SegmentationReport,
+    cut_by_crop,
+    cut_by_edge,
+    warning,
+)
 from monai_triton.core.scan import Scan
 from monai_triton.formats.kinds import DICOM_FORMATS, PER_LABEL
 from monai_triton.formats.outputs import ours
@@ -229,6 +235,17 @@ def _edited_report(report: SegmentationReport, labels: _Labels, name: str) -> Se
     message = f"{name} was edited; it is kept, and the measures and other formats are made from it"
     warnings.append(warning("edited", message))
     warnings += [cut_by_edge(entry["name"]) for entry in labels if entry["touches_edge"]]
+    # No mask shows where its model has looked, so what that means for an unedited label stays.
+    before = {(e["name"], e["voxels"]): e for e in report["labels"]}
+    unedited = [(e, before[key]) for e in labels if (key := (e["name"], e["voxels"])) in before]
+    for entry, _ in unedited:
+        if (cut := cut_by_crop(entry["name"])) in report["warnings"]:
+            entry["touches_edge"] = True
+            warnings.append(cut)
+    if unmeasured := [entry for entry, was in unedited if was["volume_ml"] is None]:
+        warnings += [entry for entry in report["warnings"] if entry["code"] == "organ_not_found"]
+    for entry in unmeasured:
+        entry["volume_ml"] = entry["removed_ml"] = None
     if not any(entry["voxels"] for entry in labels):
         warnings.append(warning("empty_mask", "the edited mask is empty"))
     return report | {"labels": labels, "warnings": warnings}

@@ -1,7 +1,7 @@
-"""Send a scan to the model, and tell when a failure means that no later scan can succeed."""
+"""Send a scan to the models, and tell when a failure means that no later scan can succeed."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,6 +12,7 @@ from monai_triton.cohort.settings import CohortSettings
 from monai_triton.core import VERSION
 from monai_triton.core.errors import (
     DifferentWeightsError,
+    MonaiTritonError,
     OutdatedServerError,
     OutputError,
     ScanError,
@@ -21,6 +22,7 @@ from monai_triton.core.errors import (
 from monai_triton.core.findings import REFUSED
 from monai_triton.core.scan import Scan
 from monai_triton.finding.found import FoundScan
+from monai_triton.questions import Answer
 from monai_triton.result import Segmentation
 from monai_triton.rpc.monitor import Progress
 
@@ -31,12 +33,14 @@ _CANCELLING_S = 4
 
 @dataclass(frozen=True)
 class Outcome:
-    """What came of one scan in this run."""
+    """What came of one scan and one model in this run, or of merging the scan's masks."""
 
     record: Record
     reused: bool = False
     fatal: bool = False  # the next scan would fail in the same way
     notices: tuple[str, ...] = ()
+    model: str = ""  # its name, in a folder that has several
+    merged: bool = False
 
 
 class _Stopped(BaseException):
@@ -49,12 +53,16 @@ class Sender:
     def __init__(
         self,
         client: Client,
-        settings: CohortSettings,
+        models: Sequence[CohortSettings],
         unreachable: ServerUnavailableError | None = None,
     ) -> None:
-        """With `unreachable`, the run does what needs no server, and any sending fails at once."""
+        """`models` has each model's settings for a new case.
+
+        With `unreachable`, the run does what needs no server, and any sending fails at once.
+        """
         self.unreachable = unreachable
-        self._client, self.settings, self._unavailable = client, settings, 0
+        self._client, self.models, self._unavailable = client, models, 0
+        self.settings = models[0]  # for the options that are the same for all
         # Called in each scan's own thread; with None when the scan has left the server.
         self.on_progress: Callable[[Scan, Progress | None], None] = lambda scan, progress: None
         self._in_flight, self._stopped, self._changed = 0, False, threading.Condition()
@@ -64,25 +72,29 @@ class Sender:
         """The versions of the programs that the server's report does not give."""
         return {"client": VERSION, "triton": self._client._triton_version()}
 
-    def segment(self, scan: Scan, settings: CohortSettings) -> Segmentation:
-        """Segment a scan with the settings of its case."""
-        result = self._send(
-            scan,
-            settings.pinned,
-            mode=settings.mode,
-            keep_largest=settings.keep_largest,
-            labels=settings.labels,
-            probabilities=settings.probabilities,
-            accept=settings.accept,
-        )
+    def segment(self, scan: Scan, cases: Sequence[CohortSettings]) -> list[Answer]:
+        """Send a scan once, and return the answer for each of these settings of its case."""
+        asked = {
+            (settings.pinned.name if settings.pinned else str(settings.model)): {
+                "version": settings.pinned.version if settings.pinned else settings.version,
+                "mode": settings.mode,
+                "keep_largest": settings.keep_largest,
+                "labels": settings.labels,
+                "probabilities": settings.probabilities,
+                "accept": settings.accept,
+            }
+            for settings in cases
+        }
+        answers = self._send(scan, asked)
         self._unavailable = 0
-        return result
+        return [_held_to(s.pinned, answer) for s, answer in zip(cases, answers, strict=True)]
 
     def repeat(self, was: MadeFrom, scan: Scan, accept: tuple[str, ...] = REFUSED) -> Segmentation:
         """Segment a scan with the model and the settings of an earlier result."""
-        return self._send(scan, was.model, accept=accept, **was.settings.as_json())
+        options = {"version": was.model.version, "accept": accept, **was.settings.as_json()}
+        return result_of(_held_to(was.model, *self._send(scan, {was.model.name: options})))
 
-    def _send(self, scan: Scan, model: ModelId | None, **options: Any) -> Segmentation:
+    def _send(self, scan: Scan, asked: Mapping[str, Mapping[str, Any]]) -> list[Answer]:
         def progressed(progress: Progress) -> None:
             if self._stopped:
                 raise _Stopped
@@ -90,25 +102,21 @@ class Sender:
 
         if self.unreachable:
             raise UnreachableError(str(self.unreachable))
-        name, version = (model.name, model.version) if model else (None, self.settings.version)
         with self._changed:
             if self._stopped:
                 raise _Stopped
             self._in_flight += 1
         try:
-            result = self._client.segment(
-                scan, model=name, version=version, progress=progressed, **options
-            )
+            if len(asked) > 1:
+                results = self._client.segment_several(scan, asked, progress=progressed)
+                return [results.errors.get(name) or results[name] for name in asked]
+            ((name, options),) = asked.items()
+            return [self._client.segment(scan, model=name, progress=progressed, **options)]
         finally:
             with self._changed:
                 self._in_flight -= 1
                 self._changed.notify_all()
             self.on_progress(scan, None)
-        if model and (answered := ModelId.of(result.report)) != model:
-            raise DifferentWeightsError(
-                f"the server now has {answered} in place of {model}; --switch-model takes it"
-            )
-        return result
 
     def stop(self) -> None:
         """Send no more, and give the other threads the moment they need to cancel their scans."""
@@ -116,11 +124,28 @@ class Sender:
             self._stopped = True
             self._changed.wait_for(lambda: not self._in_flight, _CANCELLING_S)
 
-    def outcome_of(self, found: FoundScan, error: Exception, stem: str = "") -> Outcome:
-        """Return the outcome of a scan that raised `error`, at whichever step."""
+    def outcome_of(self, found: FoundScan, error: Exception, of: Record | None = None) -> Outcome:
+        """Return the outcome of a scan that raised `error`, at whichever step. `of` is its record."""
         self._unavailable += isinstance(error, ServerUnavailableError)
-        fatal = is_fatal(error) or self._unavailable >= _UNAVAILABLE_IN_A_ROW
-        return Outcome(Record.of(found, stem).failed(found, error), fatal=fatal)
+        fatal = is_fatal(error) or self._unavailable >= _UNAVAILABLE_IN_A_ROW * len(self.models)
+        record = Record.of(found, of.case_stem, of.tag) if of else Record.of(found)
+        return Outcome(record.failed(found, error), fatal=fatal)
+
+
+def _held_to(model: ModelId | None, answer: Answer) -> Answer:
+    """Return the answer, or an error in its place if another model than this one has given it."""
+    if model and isinstance(answer, Segmentation) and (now := ModelId.of(answer.report)) != model:
+        return DifferentWeightsError(
+            f"the server now has {now} in place of {model}; --switch-model takes it"
+        )
+    return answer
+
+
+def result_of(answer: Answer) -> Segmentation:
+    """Return a model's result, or raise its error."""
+    if isinstance(answer, MonaiTritonError):
+        raise answer
+    return answer
 
 
 def is_fatal(error: Exception) -> bool:

@@ -45,7 +45,7 @@ def withdraw_unlisted(folder: Folder) -> dict[str, References]:
         unlisted = folded(case.name) not in listed
         if files[stem] in manifests and unlisted != case.withdrawn:
             folder.commit(folder.records[stem].replace(case=case.replace(withdrawn=unlisted)))
-    if names := sorted(case.name for case in _cases(folder).values() if case.withdrawn):
+    if names := sorted({case.name for case in _cases(folder).values() if case.withdrawn}):
         folder.notices.append(
             f"the manifest no longer lists {some(names)}: {len(names)} case(s) are withdrawn, and "
             "in no count, mean or methods. Their files stay, and listing them again brings them back"

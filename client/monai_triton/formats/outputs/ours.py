@@ -32,6 +32,7 @@ LABELS_ENDING, LABEL_SUFFIX = "_labels", ".nii.gz"  # of a folder, and of each l
 HIDDEN, REPORTS, SET_ASIDE = ".monai-triton", "reports", "set_aside"
 TABLE, PAGE, PROVENANCE = "results.csv", "index.html", "provenance.json"
 EVALUATION, VERDICTS, MODEL_MASKS = "evaluation.csv", "verdicts", "model_masks"
+MERGED, MERGE_ORDER = "merged", "merged/order.json"
 RUN_FILES = (TABLE, PAGE, PROVENANCE)  # the shared files that every run writes
 PRIVATE_FOLDERS = (HIDDEN, SET_ASIDE, MODEL_MASKS)  # no file in them is a scan
 
@@ -133,8 +134,8 @@ class ResultsFolders:
         return report and bool(self._written_in(folder.parent))
 
     def _lies_in_private_folder(self, folder: Path) -> bool:
-        private = (f for f in (folder, *folder.parents) if f.name in PRIVATE_FOLDERS)
-        return any(self._written_in(f.parent) for f in private)
+        private = (f for f in (folder, *folder.parents) if f.name in (*PRIVATE_FOLDERS, MERGED))
+        return any(f.name in self._written_in(f.parent) for f in private)
 
 
 def _written_in(folder: Path) -> set[str]:
@@ -151,5 +152,10 @@ def _written_in(folder: Path) -> set[str]:
             names |= {output for output in outputs if is_output_of(stem, output)}
         except (OSError, ValueError, LookupError, TypeError, RecursionError):
             names |= {*output_names(stem), stem + LABELS_ENDING} if marked else set()
-    shared = {*RUN_FILES, EVALUATION, *PRIVATE_FOLDERS}
+    shared = {
+        *RUN_FILES,
+        EVALUATION,
+        *PRIVATE_FOLDERS,
+        *[MERGED] * os.path.isfile(folder / MERGE_ORDER),
+    }
     return names | shared if names or marked else names

@@ -13,7 +13,7 @@ from monai_triton.cohort.record.folder import reports
 from monai_triton.cohort.record.folder.reports import copy_name, report_name
 from monai_triton.cohort.record.folder.shared import SharedFiles
 from monai_triton.cohort.record.masks import MaskFiles, copy_changes, models_masks, possible_copies
-from monai_triton.cohort.record.records import Record
+from monai_triton.cohort.record.records import Record, by_case
 from monai_triton.core.digests import sha256
 from monai_triton.core.errors import OutputError
 from monai_triton.core.summary import some
@@ -131,11 +131,11 @@ class Folder:
     def load(self) -> None:
         """Read whatever records the folder has. This takes no lock and repairs nothing."""
         self.shared = SharedFiles(self.path, self.changes, self.changing)
-        places: set[str] = set()
+        places: set[tuple[str, str]] = set()
         for stem in self._stems():
             record, digest = reports.load_record(self.path, stem)
-            if record and (record.identity not in places or record.has_result):
-                places.add(record.identity)
+            if record and ((record.identity, record.tag) not in places or record.has_result):
+                places.add((record.identity, record.tag))
                 self.records[stem] = record
                 self.history.append((stem, record))
                 if digest:
@@ -150,6 +150,14 @@ class Folder:
     def all_records(self) -> dict[str, Record]:
         """The records, with a stand-in for each that is damaged."""
         return self.records | {stem: _stand_in(stem) for stem in self.damaged}
+
+    def cases(self) -> dict[str, list[Record]]:
+        """Return each case's records as they are now, as `by_case` does."""
+        return by_case(self.records.values())
+
+    def first_records(self) -> dict[str, Record]:
+        """Return by each case's stem the record that speaks for its scan."""
+        return {stem: records[0] for stem, records in self.cases().items()}
 
     def masks(self, stem: str) -> MaskFiles:
         """Return a scan's mask files as they are now."""
@@ -200,6 +208,13 @@ class Folder:
             if aside or len(voxels) > 1 or not models_masks(self.path, stem):
                 changes += copy_changes(self.path, record, files)
             self._write(record, changes, same_report=same_report, aside=aside)
+
+    def commit_files(self, changes: list[Change]) -> None:
+        """Change files that are made from the records, and that no record lists."""
+        with self.changing:
+            if self._closed and any(change.content for change in changes):
+                raise OutputError("the run was interrupted")
+            self.changes.make(changes)
 
     def _write(
         self, record: Record, changes: list[Change], same_report: bool = False, aside: bool = False

@@ -27,9 +27,9 @@ export function kindsOf(entry) {
   return [...kinds, verdict, ...more].filter(Boolean);
 }
 
-function cellsOf({ name, verdict, note, dice, volume, columns }) {
+function cellsOf({ case: name, model, verdict, note, dice, volume, columns }) {
   const builtIn = Object.entries({ case: name, verdict, note, dice: dice?.toFixed(3), volume: volume?.toFixed(1) });
-  return new Map([...builtIn, ...columns].map((pair) => pair.map(plain)));
+  return new Map([...builtIn, ...(model ? [["model", model]] : []), ...columns].map((pair) => pair.map(plain)));
 }
 
 function textOf(entry) {

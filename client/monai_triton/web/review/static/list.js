@@ -96,6 +96,12 @@ export class CaseList {
     return shown.find((id) => isOpen(this.entries.get(id))) ?? shown[0];
   }
 
+  // The entries of one case's models, in a folder that has several.
+  modelsOf(entry) {
+    const own = entry.model ? [...this.entries.values()].filter((other) => other.case === entry.case) : [];
+    return own.sort((a, b) => collator.compare(a.model, b.model));
+  }
+
   get left() {
     return [...this.entries.values()].filter(isOpen).length;
   }

@@ -33,6 +33,7 @@ function describe() {
   byId("reject").disabled = !entry || !current.seenAt;
   document.body.dataset.shown = entry && current.seenAt ? entry.id : "";
   describeLast();
+  describeModels(entry);
   if (!entry) return;
   const columns = entry.columns.filter(([, cell]) => cell).map((pair) => pair.join(": "));
   const facts = [...(entry.edited || current.view?.edited ? ["edited"] : []), ...measures(entry), ...columns];
@@ -41,6 +42,17 @@ function describe() {
   byId("facts").replaceChildren(...facts.flatMap((text, n) => [n ? " · " : "", element("span", {}, text)]));
   const problems = [...entry.problems, ...(current.view?.problems ?? [])].map((text) => element("li", {}, text));
   byId("problems").replaceChildren(...problems, ...entry.usual.map((text) => element("li", { className: "quiet" }, text)));
+}
+
+// A button for each model of the open case. They are made anew only if they differ, so that no click is lost.
+function describeModels(entry) {
+  const [box, entries] = [byId("models"), entry ? list.modelsOf(entry) : []];
+  const buttons = entries.map((own) => {
+    const text = [own.model, verdictText(own)].filter(Boolean).join(": ");
+    return element("button", { className: verdictClass(own), value: own.id, ariaPressed: own === entry }, text);
+  });
+  box.hidden = !buttons.length;
+  if (box.innerHTML !== buttons.map((button) => button.outerHTML).join("")) box.replaceChildren(...buttons);
 }
 
 function describeLast() {
@@ -241,6 +253,7 @@ const ACTIONS = {
   previous: () => step(-1),
 };
 for (const [id, action] of Object.entries(ACTIONS)) byId(id).onclick = action;
+byId("models").onclick = (event) => open(event.target.closest("button")?.value);
 byId("note").onfocus = () => hint("Enter saves the note, and Esc leaves it.");
 byId("note").addEventListener("blur", () => hint(current?.gotVerdict ? (ending() ?? "Press → to go on.") : ""));
 listen({

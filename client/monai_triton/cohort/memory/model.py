@@ -1,15 +1,14 @@
-"""What a results folder remembers: its model, version and settings. Its records say it all."""
+"""What a results folder remembers of one model: its version and its settings."""
 
-import os
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from monai_triton.cohort import edits
-from monai_triton.cohort.record import verdicts
 from monai_triton.cohort.record.folder import Folder
 from monai_triton.cohort.record.records import ModelId, Record
+from monai_triton.cohort.record.verdicts import review_statuses
 from monai_triton.cohort.settings import PREVIEW, PROBABILITIES, CohortSettings
 from monai_triton.cohort.steps.write import kinds_among
 from monai_triton.cohort.stored import LIMITS
@@ -27,45 +26,32 @@ class OtherModelError(OutputError):
     code = "other_model"
 
 
-class FolderMemory:
-    """The model and the settings of a folder before a run. They fill in what the user leaves out.
+class ModelMemory:
+    """One model of a run, and its records before the run. They fill in what the user leaves out.
 
-    A case that has a result keeps its own, and a new case gets those that most cases have.
+    A case that has a result keeps its own settings, and a new case gets those that most cases have.
     """
 
-    def __init__(self, path: Path, stated: CohortSettings) -> None:
-        """Raise if the user names another model than the folder's."""
-        self.path, self.stated, self._folder = path, stated, Folder(path)
-        if os.path.isdir(path):
-            self._folder.load()
-        records = list(self._folder.records.values())
+    def __init__(self, folder: Folder, stated: CohortSettings, records: Sequence[Record]) -> None:
+        """Raise if the user names another model or version than the results are of."""
+        self._folder, self.stated, self.name = folder, stated, str(stated.model)
         self._results = [record for record in records if record.has_result]
         self._records = self._results or records
         usual = Counter(r.model for r in self._records if self._admits(r.model)).most_common(1)
         self.model: ModelId | None = usual[0][0] if usual else None
         if self.is_bound and not self.model:
-            version = f" v{stated.version}" if stated.version else ""
-            raise self.refusal(f"not of {self.name}{version}")
-        names = {record.model.name for record in self._results}
-        if stated.switch_model and not stated.model and len(names) > 1:
-            raise OtherModelError(
-                f"the results in {path} are of {' and '.join(sorted(names))}; say with --model "
-                "which of them to switch to"
-            )
+            version, had = f" v{stated.version}" if stated.version else "", self._results[0].model
+            adding = f". To add {self.name} to them, pass --model {had.name} --model {self.name}"
+            raise self.refusal(f"not of {self.name}{version}", adding * (had.name != self.name))
 
     def _admits(self, model: ModelId) -> bool:
         stated = self.stated
-        return stated.model in (None, model.name) and stated.version in (None, model.version)
-
-    @property
-    def name(self) -> str | None:
-        """The name of the model to call, if the user or the folder has one."""
-        models = [self.model] if self.model else (record.model for record in self._records)
-        return self.stated.model or next((model.name for model in models), None)
+        named = not stated.models or model.name == self.name
+        return named and stated.version in (None, model.version)
 
     @property
     def is_bound(self) -> bool:
-        """Whether the run must stay on the folder's model."""
+        """Whether the run must stay on the folder's version of the model."""
         return bool(self._results) and not self.stated.switch_model
 
     @property
@@ -73,16 +59,17 @@ class FolderMemory:
         """The version to call, or None for the newest."""
         return self.model.version if self.model and self.is_bound else self.stated.version
 
-    def refusal(self, cause: str) -> OtherModelError:
+    def refusal(self, cause: str, cure: str = "") -> OtherModelError:
         """Return an error that counts what is at stake. `cause` follows the folder's model in it."""
-        folder, models = self._folder, dict.fromkeys(str(r.model) for r in self._results)
-        corrected = sum(r.is_edited or edits.has_changed(folder, r.name) for r in self._results)
-        judged = sum(bool(status.verdict) for status in verdicts.review_statuses(folder).values())
+        folder, results = self._folder, self._results
+        models, reviews = dict.fromkeys(str(r.model) for r in results), review_statuses(folder)
+        corrected = sum(r.is_edited or edits.has_changed(folder, r.name) for r in results)
+        judged = sum(bool(reviews[r.name].verdict) for r in results if r.name in reviews)
         return OtherModelError(
             f"the results in {folder.path} are of {' and '.join(models)}, {cause}. "
-            f"Nothing was sent. --switch-model would make all {len(self._results)} anew, set "
+            f"Nothing was sent. --switch-model would make all {len(results)} anew, set "
             f"{corrected} correction(s) aside and make {judged} verdict(s) stale. To keep them, "
-            "serve the folder's model and version, or choose another -o"
+            f"serve the folder's model and version, or choose another -o{cure}"
         )
 
     def pin(self, settings: CohortSettings, served: ProbeReport | None) -> CohortSettings:
@@ -93,7 +80,9 @@ class FolderMemory:
             raise self.refusal(f"but the server now has {model}")
         settings = replace(settings, pinned=model, method=served.get("method") if served else None)
         settings = settings.with_unstated(keep_largest=served and served["keep_largest"])
-        records = [r for r in self._records if r.model.name == model.name] or self._records
+        # A model that is new to the folder takes the mode and the formats of the others.
+        others = self._records or [r for r in self._folder.records.values() if r.has_result]
+        records = [r for r in self._records if r.model.name == model.name] or others
         used = Counter(tuple(_settings_of(record, model).items()) for record in records)
         return settings.with_unstated(**dict(used.most_common(1)[0][0])) if used else settings
 
@@ -118,10 +107,11 @@ class FolderMemory:
         return replace(LIMITS, min_depth=1 if flat else 2), [f"image_{n + 1}" for n in range(count)]
 
     @property
-    def card(self) -> VersionCard:
+    def card(self) -> VersionCard | None:
         """The model's card, as far as the results show it."""
-        record = next(record for record in self._results if record.model == self.model)
-        assert record.report
+        record = next((record for record in self._results if record.model == self.model), None)
+        if not (record and record.report):
+            return None
         labels = sorted(record.known_labels, key=lambda label: (label["channel"], label["value"]))
         return VersionCard(labels=labels, modes=[], weights=record.report["weights"])
 
