@@ -67,6 +67,7 @@ nav:
           - reference/writing.md
       - Results:
           - reference/results-folder.md
+          - reference/several-models.md
           - reference/scores.md
           - reference/review.md
           - reference/report.md

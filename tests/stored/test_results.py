@@ -11,9 +11,10 @@ import pytest
 from monai_triton import evaluate
 from monai_triton.cohort.review.cohort import CohortReview
 from tests.stored.archives import LATER_RELEASES
-from tests.support import snapshot
-from tests.support.cohort import block, rows
+from tests.support import serving, snapshot
+from tests.support.cohort import block, command, rows
 from tests.support.study import column, read_table
+from tests.support.thresholds import added
 
 FORMATS = ("--format=nifti", "--format=nrrd")
 NOTES = ["note 1", "note 2", "note 3"]
@@ -98,3 +99,20 @@ def test_a_lone_mask_is_no_scan_and_may_be_replaced(stored, bright):
     bright(stored / "scan.nii.gz", "-o", mask := stored / "masks/bundle.nii.gz")
     bright_voxels = nibabel.load(stored / "scan.nii.gz").get_fdata() > 50
     assert np.array_equal(nibabel.load(mask).dataobj, bright_voxels)
+
+
+@pytest.mark.slow
+def test_a_model_can_be_added_to_it(stored):
+    study, results = stored / "study", stored / "study/results"
+    before, manifest = snapshot(results), study / "cases.csv"
+    added(stored / "models", "warm", {"warm": 0})
+    with serving(stored / "models") as served:
+        given = ["--manifest", manifest] if manifest.exists() else [study / "scans"]
+        models = ("--model=bright", "--model=warm", "--merge")
+        command("segment", *given, "-o", results, "--url", served.grpc_url, *models)
+    work = {n: c for n, c in before.items() if n.endswith(".gz") or n.startswith("verdicts")}
+    assert work and work.items() <= snapshot(results).items()
+    assert [(row["model"], row["note"]) for row in rows(results)] == [
+        pair for note in NOTES for pair in (("bright", note), ("warm", ""))
+    ]
+    assert len(list(results.glob("merged/*_mask.nii.gz"))) == 3

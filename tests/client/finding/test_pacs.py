@@ -12,9 +12,10 @@ import pydicom
 import pytest
 from dicomweb_client import DICOMwebClient
 
+from monai_triton.finding.found import FoundScan
 from monai_triton_server.demo.phantom import Phantom
 from tests.client.formats.test_volumes import two_phases
-from tests.support import background, free_port, run, tool
+from tests.support import background, free_port, left_flank, run, tool
 from tests.support.cohort import AFFINE, block, command, rows, volume_ml, volumes
 from tests.support.dicom import assert_valid, write_series
 from tests.support.study import column, save_labels, write_manifest
@@ -269,3 +270,16 @@ def test_a_manifest_may_name_series_in_a_pacs(bright, archive, tmp_path):
     assert "0 series with the UID 1.2.3" in column(tmp_path / "out", "error")["008"]
     command("evaluate", tmp_path / "out")
     assert column(tmp_path / "out", "dice", "evaluation.csv") == {"007": "1.0", "008": ""}
+
+
+@pytest.mark.slow
+def test_a_series_is_fetched_once_for_several_models_and_each_seg_is_stored(
+    bright, archive, monkeypatch
+):
+    phantom, fetched, real = left_flank(), [], FoundScan.read
+    monkeypatch.setattr(FoundScan, "read", lambda *given: fetched.append(1) or real(*given))
+    uid = archive.hold(write_series(phantom.voxels, phantom.affine, archive.folder / "ct"))
+    call = (uid, "--pacs", archive.url, "--store", "-o", archive.folder / "out")
+    bright(*call, "--model=bright", "--model=spleen_seg", "--merge")
+    assert len(fetched) == 1 and len({seg.SOPInstanceUID for seg in archive.segs()}) == 2
+    assert len(list(archive.folder.glob("out/merged/*_mask.nii.gz"))) == 1

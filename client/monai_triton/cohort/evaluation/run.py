@@ -118,9 +118,9 @@ def evaluate_folder(
             corrected=corrected,
             any_scan=any_scan,
         )
-        if unrelated := {model.name: model.unrelated for model in models if model.unrelated}:
-            scores = scores.replace(unrelated=unrelated)
-        several = has_several_models(records.values())
+        if several := has_several_models(records.values()):
+            unrelated = {model.name: model.unrelated for model in models}
+            scores = scores.replace(models=sorted(set(named)), unrelated=unrelated)
         cells = (list(row.as_row(several).values()) for row in rows)
         lines = ([as_users_cell(case), *map(as_cell, rest)] for case, *rest in cells)
         scores.publish(folder, as_csv([Score("", "").as_row(several), *lines]))

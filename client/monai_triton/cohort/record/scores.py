@@ -37,6 +37,7 @@ class StoredScores(StoredModel):
     digests: dict[str, str | None] = Field(default_factory=dict)  # from `reference_digest`
     corrected: bool = False  # whether corrections were scored in place of the model's masks
     any_scan: bool = False  # whether `other_scan` was accepted
+    models: list[str] = Field(default_factory=list)  # from `--model`
     unrelated: dict[str, list[str]] = Field(default_factory=dict)  # by model, labels not in them
 
     @classmethod
@@ -73,6 +74,8 @@ class StoredScores(StoredModel):
     def _difference(self, new: "StoredScores") -> str | None:
         if self.seen and self.corrected != new.corrected:
             return "of the corrected masks" if self.corrected else "of the model's own masks"
+        if self.seen and new.models and new.models != self.models:
+            return "of other models"
         digests = {stem: self.digests.get(stem, "unknown") for stem in self.lowest_dice}
         if any(new.digests.get(stem) != digests[stem] for stem in digests if stem in new.seen):
             return "against other references"

@@ -2,10 +2,12 @@
 
 import contextlib
 import json
+import subprocess
 
 import numpy as np
 import pytest
 
+from benchmarks.serve import BIN
 from monai_triton import Client, segment_cohort
 from monai_triton.cohort.review.cohort import CohortReview
 from monai_triton.finding.found import FoundScan
@@ -206,3 +208,16 @@ def test_after_a_kill_at_any_step_the_next_run_completes_the_folder(
         assert set(cells(call["out"], "warnings").values()) == {""}
         assert len(rows(call["out"])) == 3 and not (call["out"] / "set_aside").exists()
         assert voxels_of(call["out"] / "merged/p0_mask.nii.gz").max() == 3
+
+
+@pytest.mark.slow
+def test_run_starts_a_server_with_the_named_models_and_then_with_the_folders(
+    models, scans, tmp_path
+):
+    call = [BIN / "monai-triton-server", "run", scans, "-o", tmp_path, "--repository", models]
+    subprocess.run([*call, "--model=rough", "--model=spots", "--merge"], check=True)
+    save_nifti(scan(2), scans / "p2.nii.gz")
+    subprocess.run(call, check=True)
+    for seed in range(3):
+        merged = voxels_of(tmp_path / f"merged/p{seed}_mask.nii.gz")
+        assert np.array_equal(merged, np.where(spots(seed), 3, rough(seed)))

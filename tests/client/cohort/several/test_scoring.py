@@ -57,8 +57,12 @@ def test_a_model_that_shares_no_label_with_the_references_gets_no_zeros(out):
 def test_the_user_can_say_whose_labels_the_references_have(out):
     references(out, "rough/{case}.nii.gz", rough)
     pattern = references(out, "spots/{case}.nii.gz", spots)
-    command("evaluate", out, "--reference", out.with_name("labels") / "{model}/{case}.nii.gz")
+    each = out.with_name("labels") / "{model}/{case}.nii.gz"
+    command("evaluate", out, "--reference", each)
     assert scores(out) == ROUGH | {("spots", "lesion"): "1.0"}
+    assert (
+        "of other models" in command("evaluate", out, "--reference", each, "--model=rough").stderr
+    )
     for option in ("--model=spots", "--match=lesion=1"):
         assert "older" not in command("evaluate", out, "--reference", pattern, option).stderr
         assert scores(out) == {("spots", "lesion"): "1.0"}

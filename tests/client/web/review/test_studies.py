@@ -149,3 +149,27 @@ def test_a_run_during_the_review_moves_no_row_and_loses_no_verdict(bright, study
         wait_until(lambda: column(study, "verdict")["003"] == "accepted")
     assert stored(study) == {"001": ["accepted"], "003": ["accepted"]}
     assert (study / "index.html").read_text().count('"verdict accepted"') == 2
+
+
+def test_each_model_of_a_case_has_its_own_mask_and_verdict(bright, tab, tmp_path):
+    for seed in range(2):
+        save_nifti(block(seed), tmp_path / f"scans/p{seed}.nii.gz")
+        save_labels(block(seed).spleen, tmp_path / f"labels/p{seed}.nii.gz")
+    (tmp_path / "scans/p2.nii").write_bytes(b"cut")
+    models = "--model=bright", "--model=spleen_seg"
+    bright(tmp_path / "scans", "-o", out := tmp_path / "out", *models, status=1)
+    command("evaluate", out, "--reference", tmp_path / "labels/{case}.nii.gz", status=1)
+    with reviewing(out) as (url, _):
+        page = tab(f"{url}#case=p0.spleen_seg")
+        shows(page, "p0.spleen_seg")
+        page.keyboard.press("r")
+        says(page, "#models", "spleen_seg: rejected")
+        page.locator("#models button", has_text="bright").click()
+        shows(page, "p0.bright")
+        says(page, "#name", "p0 · bright")
+        says(page, "#facts", f"{volume_ml(block(0)):.1f} ml")
+        page.screenshot(path=tmp_path / "review.png")
+        page.locator("#search").fill("model=bright")
+        assert sorted(listed(page)) == ["p0.bright", "p1.bright", "p2.bright"]
+    assert stored(out) == {"p0.spleen_seg": ["rejected"]}
+    tab((out / "index.html").as_uri()).screenshot(path=tmp_path / "index.png", full_page=True)

@@ -37,7 +37,7 @@ def _as_record(value: Any, stem: str, file: Path) -> Record | None:
     """Return None for what is damaged, is some other JSON, or is another scan's record."""
     try:
         if "identity" in value:
-            check_version(value, file, FORMAT_VERSION)
+            check_version(value, file, FORMAT_VERSION if "tag" in value else 1)
         record = upgrade.converted(Record.model_validate(value), stem)
     except (LookupError, TypeError, ValueError):
         return None

@@ -1,26 +1,22 @@
-"""Bring one scan's results in a results folder up to date, doing no more than that takes."""
+"""Bring one model's result for one scan up to date, doing no more than that takes."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from typing import TypeVar
 
-from monai_triton.cohort import merged
-from monai_triton.cohort.memory import FolderMemory
 from monai_triton.cohort.memory.model import OtherModelError
 from monai_triton.cohort.record import upgrade
 from monai_triton.cohort.record.folder import Folder
-from monai_triton.cohort.record.records import NOT_RUN, UNUSABLE_EDIT, Record
+from monai_triton.cohort.record.records import UNUSABLE_EDIT, Record
 from monai_triton.cohort.settings import CohortSettings
 from monai_triton.cohort.steps.compare import Likeness, compare, compare_voxels
 from monai_triton.cohort.steps.decide import Facts, Need, decide, mask_stays, why_set_aside
-from monai_triton.cohort.steps.find import Job, stem_for
 from monai_triton.cohort.steps.read import EarlierResult
 from monai_triton.cohort.steps.send import Outcome, Sender, is_fatal
 from monai_triton.cohort.steps.write import ENDINGS, MaskResult, Outputs, kinds_among
-from monai_triton.core.contract import Limits
-from monai_triton.core.errors import MonaiTritonError, OutputError, ScanError, cause_of
+from monai_triton.core.errors import OutputError, ScanError, cause_of
 from monai_triton.core.scan import Scan
 from monai_triton.finding.found import FoundScan
 from monai_triton.formats.dicom.stack import DicomScan
@@ -32,131 +28,14 @@ _T = TypeVar("_T")
 _Rest = Callable[[MaskResult], Outcome]  # what is left to do once the model has answered
 _SOURCES_KEPT = 5
 _READ_OTHERWISE = "this result is of the scan as it was read earlier"
-_OF_EARLIER_SCAN = "this result is of the scan that its case had earlier"
 _OTHER_LABELS = (
     "its mask was made with {} and then edited, so it is kept as it is. For other labels choose "
     "another -o, or pass --overwrite to replace it"
 )
 
 
-def to_folder(sender: Sender, folder: Folder, job: Job, memory: FolderMemory) -> list[Outcome]:
-    """Read and send one scan, and write and record what each model makes of it.
-
-    An error of any type becomes the outcome of the models that it concerns.
-    """
-    found = job.found
-    if job.stem is None:
-        assert found.error
-        record = Record.of(found, stem_for(found, sender.settings.identify))
-        return [Outcome(record.failed(found, found.error))]
-    read = _read_once(found, sender.settings.limits)
-    updates = _updates(sender, folder, job, memory, read)
-    begun = [update.attempt(update.begin) for update in updates]
-    waiting = [u.settings for u, step in zip(updates, begun, strict=True) if callable(step)]
-    answers: list[Segmentation | Exception] = []
-    try:
-        answers += sender.segment(read(), waiting) if waiting else ()
-    except Exception as error:
-        answers += [error.with_traceback(None)] * len(waiting)  # or a cycle would hold the scan
-    outcomes = [
-        update.finish(step, answers.pop(0)) if callable(step) else step
-        for update, step in zip(updates, begun, strict=True)
-    ]
-    if memory.several:
-        outcomes = [replace(o, model=name) for o, name in zip(outcomes, memory.names, strict=True)]
-    try:
-        for record in _others(folder, job, updates):
-            folder.commit(_followed(record, found, read, folder))
-        for stem in job.supersedes if any(each.record.has_result for each in outcomes) else ():
-            folder.forget(stem, "their scan is now read in another way")
-        fresh = {update.before.name: update.made for update in updates if update.made}
-        stems = {record.name for record in (*job.records, *(update.before for update in updates))}
-        return [*outcomes, *merged.update(folder, memory.merged, stems, read, fresh)]
-    except Exception as error:
-        return [*outcomes, sender.outcome_of(found, error, updates[0].before)]
-
-
-def enrol(sender: Sender, folder: Folder, job: Job, memory: FolderMemory) -> None:
-    """Give a manifest's case its rows before any work, so that no run, however it ends, omits it."""
-    found, waiting = job.found, ScanError("it has not been run yet", NOT_RUN)
-    if not (found.case and job.stem):
-        return
-    for record in (folder.records[earlier.name] for earlier in job.records):
-        record = record.replace(case=Record.of(found).case)
-        if not record.has_result:
-            other_scan = False
-        elif found.error:
-            other_scan = found.source != record.source
-        else:
-            other_scan = compare(record, found) is not Likeness.SAME_FILES
-        if other_scan:  # its turn may never come
-            record = record.failed(found, waiting).replace(
-                superseded=True, outdated=_OF_EARLIER_SCAN
-            )
-        folder.commit(record)
-    for update in _updates(
-        sender, folder, job, memory, partial(found.read, sender.settings.limits)
-    ):
-        if not (update.before.name in folder.records or update.before.name in folder.damaged):
-            folder.commit(update.new_record().failed(found, waiting))
-
-
-def _read_once(found: FoundScan, limits: Limits) -> Callable[[], Scan]:
-    """Return a function that gives the scan, or raises its error, however often it is called."""
-
-    @cache
-    def attempt() -> Scan | Exception:
-        found.content_if_readable()  # before the voxels, so that the next run notices a change
-        try:
-            return found.read(limits)
-        except Exception as error:
-            return error
-
-    def read() -> Scan:
-        if isinstance(scan := attempt(), Exception):
-            raise scan
-        return scan
-
-    return read
-
-
-def _updates(
-    sender: Sender, folder: Folder, job: Job, memory: FolderMemory, read: Callable[[], Scan]
-) -> list["_Update"]:
-    updates = []
-    for model, usual in zip(memory.models, sender.models, strict=True):
-        before = memory.record_of(job, model.name)
-        before = folder.records.get(before.name, before)
-        settings = model.settings_for(usual, before, job.found)
-        updates.append(_Update(sender, folder, job.found, read, before, settings))
-    return updates
-
-
-def _others(folder: Folder, job: Job, updates: Sequence["_Update"]) -> list[Record]:
-    """Return the case's records of the models that this run leaves alone."""
-    run = {update.before.name for update in updates}
-    return [folder.records[record.name] for record in job.records if record.name not in run]
-
-
-def _followed(record: Record, found: FoundScan, read: Callable[[], Scan], folder: Folder) -> Record:
-    """Return a record with where its scan is now, or marked as outdated if that has changed."""
-    if found.error:
-        return record
-    if not record.has_result:
-        return _moved(record, found, folder)
-    try:
-        likeness = _likeness(record, found, read)
-    except MonaiTritonError:
-        likeness = compare(record, found)
-    if likeness is Likeness.CHANGED:
-        return record.replace(superseded=True, outdated=_OF_EARLIER_SCAN)
-    if likeness is Likeness.UNKNOWN:
-        return record
-    record = record.without_error() if record.error_code == NOT_RUN else record
-    return _moved(record, found, folder).replace(outdated=None, superseded=None)
-
-
-def _likeness(record: Record, found: FoundScan, read: Callable[[], Scan]) -> Likeness:
+def likeness_of(record: Record, found: FoundScan, read: Callable[[], Scan]) -> Likeness:
+    """Compare a scan with the one that a result is of, as strictly as that result needs."""
     if record.is_refused:  # the same files may be read rightly now
         return compare_voxels(record, read())
     if record.series_uid or found.series:  # DICOM outputs repeat what its headers say
@@ -164,7 +43,7 @@ def _likeness(record: Record, found: FoundScan, read: Callable[[], Scan]) -> Lik
     return compare(record, found, read)
 
 
-def _moved(record: Record, found: FoundScan, folder: Folder) -> Record:
+def moved(record: Record, found: FoundScan, folder: Folder) -> Record:
     """Return the record with where its scan and its folder are now."""
     was_at = [source for source in (record.source, *record.was_at) if source != found.source]
     return record.located(found).replace(
@@ -174,11 +53,8 @@ def _moved(record: Record, found: FoundScan, folder: Folder) -> Record:
     )
 
 
-class _Update:
-    """One scan and one model: the record that it had before this run, and what the run wants of it.
-
-    `begin` does all that needs no model. It gives the outcome, or the rest of the work for `finish`.
-    """
+class ModelUpdate:
+    """One scan and one model: the record that it had before this run, and what is wanted."""
 
     def __init__(
         self,
@@ -223,6 +99,7 @@ class _Update:
         return outcome
 
     def begin(self) -> Outcome | _Rest:
+        """Do all that needs no model. Return the outcome, or the rest of the work for `finish`."""
         if self._found.error:
             raise self._found.error
         facts = self._facts()
@@ -255,6 +132,7 @@ class _Update:
         )
 
     def finish(self, rest: _Rest, answer: Segmentation | Exception) -> Outcome:
+        """Write and record the model's answer."""
         if isinstance(answer, Exception):
             return self._failed(answer)
         return self.attempt(lambda: rest(MaskResult.of(answer, self._scan)))
@@ -268,14 +146,14 @@ class _Update:
         return Facts(touched, reusable=True, whole=earlier.whole, complete=complete)
 
     def _is_same_scan(self) -> bool:
-        likeness = _likeness(self.before, self._found, self._read)
+        likeness = likeness_of(self.before, self._found, self._read)
         if likeness is Likeness.UNKNOWN:
             return self._earlier.has_measures_of(self._scan, self._sender)
         return likeness is not Likeness.CHANGED
 
     def new_record(self) -> Record:
         """Return the record with where its scan is now and what is wanted, and with no error."""
-        record = _moved(self.before, self._found, self._folder).without_error()
+        record = moved(self.before, self._found, self._folder).without_error()
         return record.replace(
             made_from=self._wanted, stamp=self._found.stamp, outdated=None, superseded=None
         )
