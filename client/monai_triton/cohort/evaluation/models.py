@@ -120,7 +120,7 @@ def _by_one_numbering(models: Sequence[ScoredModel]) -> list[str]:
     if typed or not nameless or not best.usual:
         return []
     numbering = {(name_key(label["name"]), place_of(label)) for label in best.usual.labels}
-    differing = {}
+    differing: dict[ScoredModel, set[str]] = {}
     for model in models:
         labels = model.usual.labels if model.usual else []
         same = {e["name"] for e in labels if (name_key(e["name"]), place_of(e)) in numbering}
