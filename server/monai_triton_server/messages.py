@@ -1,7 +1,7 @@
 """How the commands tell their user of progress, and of errors in other people's code."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from monai_triton.core.errors import MonaiTritonError
@@ -31,3 +31,9 @@ def explained(what: str) -> Iterator[None]:
                 raise cause from None
         text = " ".join(str(cause).split())[:400]
         raise MonaiTritonError(f"{what}: {type(cause).__name__}: {text}") from error
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Return a line for each row of a table, with its cells in columns."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -5,6 +5,7 @@ from monai_triton_server.cli import building, managing, serving
 
 app = console.new_app("Turn MONAI networks and bundles into Triton models, and serve them.")
 app.command()(building.init)
+app.command()(building.catalogue)
 app.command()(building.add)
 app.command(hidden=True)(building.download)
 app.command(hidden=True)(serving.cuda_pool)

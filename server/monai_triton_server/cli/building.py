@@ -1,12 +1,15 @@
 """The commands that write or check a repository."""
 
+import json
 import shlex
-from dataclasses import fields
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Annotated, Literal, TypeAlias
 
 from typer import Argument, BadParameter, Exit, Option
 
+from monai_triton.cli import console
+from monai_triton.cli.options import JsonOption
 from monai_triton.core.errors import MonaiTritonError, OutputError
 from monai_triton.extras import needs_extra
 from monai_triton_server.cli import options as shared
@@ -37,12 +40,37 @@ def init(
     )
 
 
+def catalogue(
+    words: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="[WORD]", help="A structure to look for, or a model whose labels to show."
+        ),
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """List the models that `add` knows by name, or find those that have a structure."""
+    with needs_extra("server", "The catalogue"):
+        from monai_triton_server.sources import catalogue as known
+
+    text = " ".join(words or ()).strip()
+    if found := list(known.search(text) if text else known.entries()):
+        for line in (
+            [json.dumps(asdict(entry)) for entry in found] if as_json else known.table(found)
+        ):
+            console.say(line)
+    elif not as_json:
+        console.note(
+            f"No model has {text!r} in its labels or its name{known.suggestion(text) or '.'}"
+        )
+
+
 def add(
     source: Annotated[
         str,
         Argument(
             help="What to add: the YAML file that `init` wrote, the folder or zip of a MONAI bundle or of "
-            "nnU-Net's results, a name in MONAI's model zoo, a recipe such as total, or demo."
+            "nnU-Net's results, a name in MONAI's model zoo, or a name from `catalogue`, such as total or demo."
         ),
     ],
     repository: Repository,
@@ -71,7 +99,7 @@ def add(
     ] = False,
     step: Annotated[
         float | None,
-        Option(help="nnU-Net's step, as a share of a window. Default: 0.5; TotalSegmentator: 0.8."),
+        Option(help="nnU-Net's step, as a share of a window. Default: 0.5; for total: 0.8."),
     ] = None,
     keep_largest: Annotated[
         bool, Option("--keep-largest", help="By default, keep only each label's largest part.")

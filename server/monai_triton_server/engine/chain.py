@@ -76,7 +76,12 @@ class ChainRun:
             count = sum(len(each.networks) for each in stage.plan.chain)
             wanted = Wanted("exact", stage.plan.keep_largest, as_member=stage.averaged)
             own = StageTimer(observer, self.scan.device)
-            result = self.result(stage.plan, [*itertools.islice(remaining, count)], wanted, own)
+            its = [*itertools.islice(remaining, count)]
+            result = self.result(stage.plan, its, wanted, own)
+            if result.not_found and stage.whole_if_lost:
+                whole = replace(stage.plan, stages=(), identity=f"{stage.plan.identity} uncropped")
+                check_room(whole, self.grid, self.limits, memory.device_bytes(self.scan.device))
+                result = self.result(whole, its, wanted, own)
             earlier.append((stage, result))
             own.lap("post")
             windows += own.windows_done

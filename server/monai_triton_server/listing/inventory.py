@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from monai_triton.core.errors import MonaiTritonError
-from monai_triton_server.messages import megabytes
+from monai_triton_server.messages import aligned, megabytes
 from monai_triton_server.plan.stored import Proof, Weights
 from monai_triton_server.repository.files import size_bytes
 from monai_triton_server.repository.removed import BACKUP_PATTERN
@@ -48,9 +48,7 @@ class VersionRow:
 
 def table(rows: list[VersionRow]) -> list[str]:
     """Return the lines of the table, in which no cell is cut or wrapped."""
-    lines = [_HEADINGS, *(row.cells() for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
+    return aligned([_HEADINGS, *(row.cells() for row in rows)])
 
 
 def inventory(repository: Path) -> list[VersionRow]:

@@ -25,7 +25,9 @@ def earlier_stage(stored: StoredStage, plan: Plan) -> EarlierStage:
 
     use = stored.use
     crop, confine = around(use.crop), around(use.confine)
-    return EarlierStage(stored.name, plan, crop, confine, use.channels, use.averaged)
+    return EarlierStage(
+        stored.name, plan, crop, confine, use.channels, use.averaged, use.whole_if_lost
+    )
 
 
 def check_chain(plan: Plan) -> None:

@@ -100,7 +100,7 @@ def compile_plan(spec: PipelineSpec, export: Export | None = None) -> Plan:
         labels=spec.labels,
         weights=export.weights,
         keep_largest=spec.keep_largest,
-        spacing_mm=None if planar else _spacing_mm(before),
+        spacing_mm=None if planar else _spacing_mm([*before, *parts[0].prepare]),
         any_axis_order=known.any_axis_order(spec),
         fills_nan=known.fills_nan(spec.preprocessing),
         mask_shape=spec.mask_shape,
@@ -157,9 +157,10 @@ def _as_part(model: Part, stored: StoredPart, spec: PipelineSpec) -> Part:
     if left or model.ensemble or len(stored.values) != model.classes:
         raise SpecError("each part needs as many folds, and a value for each of their classes")
     built = [_build(step) for step in stored.preprocessing]
+    model = replace(model, prepare=_preparation(stored.preprocessing, built, of_volumes=True))
     return replace(
         model,
-        prepare=_preparation(stored.preprocessing, built, of_volumes=True),
+        decode=_decode(model.decode.ops, model),  # its rounding depends on the part's resampling
         tiling=compile_tiling(stored.inferer or spec.inferer),
         networks=model.networks[:folds],
         label_map=stored.values,
@@ -178,7 +179,7 @@ def _of_part(stored: StoredPart, spec: PipelineSpec) -> Probabilities | None:
     return Probabilities(Activate(softmax=True), True, False, classes, True, stored.classes)
 
 
-def _spacing_mm(before: Sequence[_Built]) -> tuple[float, ...] | None:
+def _spacing_mm(before: Sequence[_Built | Op]) -> tuple[float, ...] | None:
     for step in before:
         if isinstance(step, MonaiStep) and step.name == "Spacingd":
             return geometric.fixed_spacing_mm(step)

@@ -129,7 +129,8 @@ def _part_bytes(part: Part, scan: Grid, inputs: int, maps: int, mode: Mode) -> i
         total += 3 * 4 * part.classes * math.prod(window) + FOLD_SUMS_BYTES * (tiling.half_sums > 1)
     both = math.prod(scan.shape) + resampled
     if maps and part.probabilities:
-        late = part.probabilities.after_restore
+        copied = part.probabilities.zero_outside and sorted(grid.shape) == sorted(scan.shape)
+        late = part.probabilities.after_restore and not copied
         total += both * 8 * part.classes if late else resampled * 4 * maps + both * 8
     if part.ensemble and isinstance(part.ensemble.join, Mean):
         total += (both * 8 if part.ensemble.each.rest else resampled * 4) * part.classes

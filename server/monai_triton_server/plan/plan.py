@@ -116,6 +116,7 @@ class EarlierStage:
     confine: Around | None
     channels: tuple[int, ...]
     averaged: bool
+    whole_if_lost: bool = False
 
 
 @dataclass(frozen=True)

@@ -175,6 +175,7 @@ class StageUse(FrozenModel):
     crop: Vicinity | None = None  # the model sees only the box around these
     confine: Vicinity | None = None  # the model's labels are erased outside these
     channels: tuple[LabelValue, ...] = ()  # each of these is a further channel of 0 and 1
+    whole_if_lost: bool = False  # it sees the whole scan, if its own crop comes out empty
     averaged: bool = False  # its classes' probabilities are averaged with the model's own
 
 

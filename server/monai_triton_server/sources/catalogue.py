@@ -3,14 +3,17 @@
 import difflib
 import json
 import re
-from collections.abc import Iterator
+import textwrap
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+from monai_triton_server.messages import aligned
 from monai_triton_server.sources.totalsegmentator.tasks import TASKS
 
 _SOURCES = Path(__file__).parent
+_HEADINGS = ("MODEL", "MODALITY", "LABELS", "WEIGHTS", "LICENCE", "WHAT IT FINDS")
 _METADATA = "configs/metadata.json"
 # Each recipe's bundle, by its name.
 RECIPES = {
@@ -51,7 +54,7 @@ def _recipe(name: str, folder: Path) -> CatalogueEntry:
     return CatalogueEntry(
         name,
         tensors["inputs"]["image"].get("modality"),
-        metadata["description"],
+        metadata["task"],
         metadata.get("license"),
         "included" if included else "downloaded" if "download" in recipe else "your own",
         tuple(label for label in classes if label != "background"),
@@ -59,21 +62,43 @@ def _recipe(name: str, folder: Path) -> CatalogueEntry:
 
 
 def search(text: str) -> Iterator[CatalogueEntry]:
-    """Yield the models that have all the words in one label, or else in what is said of the model."""
-    wanted = _words(text)
+    """Yield the models that have all the words in one label, or else in what is said of the model.
+
+    The model whose name is the text comes with all its labels.
+    """
+    # A short word must begin one, or CT would find every rectus. A plural finds its singular.
+    patterns = [
+        re.compile(
+            word.removesuffix("s") if len(word) > 4 else rf"\b{word.removesuffix('s') or word}"
+        )
+        for word in _plain(text).split()
+    ]
 
     def has_all(*texts: str) -> bool:
-        own = _words(" ".join(texts))
-        return all(any(word.startswith(start) for word in own) for start in wanted)
+        return all(pattern.search(_plain(" ".join(texts))) for pattern in patterns)
 
     for entry in entries():
-        matching = tuple(filter(has_all, entry.labels))
+        named = _plain(entry.name) == _plain(text)
+        matching = entry.labels if named else tuple(filter(has_all, entry.labels))
         if matching or has_all(entry.name, entry.subject, entry.modality or ""):
             yield replace(entry, matching=matching)
 
 
-def _words(text: str) -> list[str]:
-    return re.findall(r"[^\W_]+", text.casefold())
+def _plain(text: str) -> str:
+    return " ".join(re.findall(r"[^\W_]+", text.casefold()))
+
+
+def table(found: Sequence[CatalogueEntry]) -> Iterator[str]:
+    """Yield a line for each model, and below it the labels that match."""
+    rows = [
+        (e.name, e.modality or "", str(len(e.labels)), e.weights, e.licence or "", e.subject)
+        for e in found
+    ]
+    heading, *lines = aligned([_HEADINGS, *rows])
+    yield heading
+    for entry, line in zip(found, lines, strict=True):
+        yield line
+        yield from (f"    {part}" for part in textwrap.wrap(", ".join(entry.matching), 96))
 
 
 def suggestion(text: str) -> str:

@@ -1,6 +1,7 @@
 """The probabilities of some labels, on the scan's grid."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
@@ -22,6 +23,9 @@ class ProbabilityMaps:
     ) -> None:
         self._how, self._sums, self._prepared = how, sums, prepared
         self._scores: torch.Tensor | None = None
+        back = prepared.linear_way_back()
+        if how.zero_outside and back and back.only_copies:  # so the other classes need not be kept
+            self._how = replace(how, after_restore=False)
 
     def add_box(self, box: Box, scores: torch.Tensor) -> None:
         """Take the scores of any box of the network's grid."""

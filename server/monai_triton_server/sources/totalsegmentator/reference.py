@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from monai_triton_server.sources.totalsegmentator.tasks import TotalSegmentatorT
 
 # Before 2.16 it resamples by a spline. Only its two oldest tasks are known to be as in 2.18 since then.
 _EARLIEST, _EARLIEST_BY_TASK = (2, 18), {"total": (2, 16), "total_mr": (2, 16)}
-_RUNNER = Path(__file__).with_name("runner.py")
+_RUNNER = str(Path(__file__).with_name("runner.py"))
 
 
 @dataclass(frozen=True)
@@ -35,16 +35,23 @@ class TaskReference:
             return f"TotalSegmentator runs {task.name} only with a step of {task.step}", None
         if tuple(map(int, _version().split(".")[:2])) < earliest:
             return "TotalSegmentator {}.{} or newer is not installed here".format(*earliest), None
-        if not task.release:
+        if not task.release:  # the command would want the user's key, which the proof does not read
             return self._last_stage, None
-        return (self._last_stage, self._command) if task.chain[1:] else (self._command, None)
+        if not task.chain[1:]:
+            return self._command, None
+        return self._last_stage, self._whole_chain if task.chain[2:] else self._command
 
     def _command(self, files: Sequence[Path], folder: Path) -> ReferenceResult:
         command = ["-m", "totalsegmentator.bin.TotalSegmentator", *self.task.flags, "--ml"]
         return self._run([*command, "--device", "cpu", "--nr_thr_saving", "1"], files[0], folder)
 
     def _last_stage(self, files: Sequence[Path], folder: Path) -> ReferenceResult:
-        return self._run([str(_RUNNER), "--task", self.task.name], files[0], folder)
+        return self._run([_RUNNER, "last_stage", *self.task.flags], files[0], folder)
+
+    def _whole_chain(self, files: Sequence[Path], folder: Path) -> ReferenceResult:
+        done = self._run([_RUNNER, "whole_chain", *self.task.flags], files[0], folder)
+        caveat = "its fault in naming the CPU to an earlier task was worked around"
+        return replace(done, caveats=(*done.caveats, caveat))
 
     def _run(self, program: Sequence[str], scan: Path, folder: Path) -> ReferenceResult:
         """An MR of small values is scaled up first."""

@@ -76,7 +76,10 @@ class TotalSegmentatorSource(Source):
     @override
     def stages(self) -> Sequence[StageSource]:
         use = stored.StageUse(
-            crop=_vicinity(self._task.crop), confine=_vicinity(self._task.confine)
+            crop=_vicinity(self._task.crop),
+            confine=_vicinity(self._task.confine),
+            # As in TotalSegmentator. So `teeth` works in a scan too narrow to show a skull.
+            whole_if_lost=len(self._task.chain) > 2,
         )
         return [StageSource(self._earlier, use)] if self._earlier else []
 

@@ -9,6 +9,7 @@ import nibabel
 import numpy as np
 import pytest
 import torch
+from nibabel.affines import apply_affine
 from nibabel.orientations import axcodes2ornt, io_orientation, ornt_transform
 from scipy.spatial.transform import Rotation
 
@@ -17,8 +18,11 @@ from monai_triton import Client
 from monai_triton.core.scan import Scan
 from monai_triton_server.adding.add import AddOptions, add
 from monai_triton_server.demo.phantom import centred_affine, make_phantom
+from monai_triton_server.engine.segment import ScanRequest, Segmenter
+from monai_triton_server.plan.compiler import compile_plan
 from monai_triton_server.sources.totalsegmentator.tasks import TASKS
 from tests.server.sources.oracles import labels_in, theirs
+from tests.server.sources.test_nnunet import described
 from tests.support import codes, serving
 
 ORDERS = ("RAS", "LPS", "PSL", "SLA", "LAI")
@@ -39,6 +43,10 @@ class Case:
     @property
     def model(self):
         return self.name if self.variant == "no_L5" else self.task
+
+    @property
+    def weights(self):
+        return "other_weights" if self.variant == "no_L5" else "weights"
 
 
 def small_scan(case):
@@ -105,7 +113,7 @@ def work(request, tmp_path_factory):
     by_weights = {}
     # A network that is a stage too has to be written as a rough one.
     for case in sorted(cases, key=lambda case: -len(TASKS[case.task].chain)):
-        weights = folder / ("other weights" if case.variant == "no_L5" else "weights")
+        weights = folder / case.weights
         seeded.write_task(weights, case.task, PATCH, FEATURES, least_mm=1.3)
         if case.variant == "no_L5":
             never_give(weights, TASKS[case.task], "vertebrae_L5")
@@ -150,4 +158,18 @@ def test_a_task_gives_totalsegmentators_mask(case, work, server):
     if task.crop and case.variant != "empty":
         sides = [np.ptp(places) + 1 for places in np.nonzero(expected)]
         assert np.prod(sides) < 0.6 * expected.size
-        assert task.confine or "touches_crop" in codes(result.report)
+        # An untrained network labels its whole crop, unless that is erased far from the organ.
+        assert ("touches_crop" in codes(result.report)) != bool(task.confine)
+    if task.cleanup and not is_rough:
+        assert (without_cleanup(case, work) != expected).sum() > 1000
+    if case.task.startswith("vertebrae_pp"):  # there are more pieces than labels to give them
+        places = apply_affine(nibabel.load(file).affine, np.argwhere(expected))
+        assert (places[:, 2].mean() > 0) == (case.variant == "no_L5")
+
+
+def without_cleanup(case, work):
+    spec, networks, _ = described(case.task, work, weights=work / case.weights)
+    image = nibabel.load(work / f"{case.name}.nii")
+    request = ScanRequest(torch.tensor(image.get_fdata(dtype=np.float32))[None], image.affine)
+    plan = compile_plan(spec.model_copy(update={"cleanup": ()}))
+    return Segmenter(plan, torch.device("cpu"))(request, networks).mask[0].numpy()

@@ -32,6 +32,7 @@ def licensed(scan, mask, task):
 
 
 def main(commands):
+    from totalsegmentator import python_api
     from totalsegmentator.bin import TotalSegmentator
     from totalsegmentator.config import setup_nnunet
     from totalsegmentator.map_to_binary import commercial_models
@@ -42,6 +43,7 @@ def main(commands):
     workers.set_forkserver_preload(["totalsegmentator.nnunet"])
     multiprocessing.get_context = lambda method=None: workers
     multiprocessing.cpu_count = lambda: 1
+    python_api.convert_device_to_string = str  # or `teeth` fails on a CPU, for a device of None
     for arguments in commands:
         _, scan, _, mask, _, task, *_ = arguments
         if task in commercial_models:
