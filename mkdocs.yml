@@ -75,6 +75,7 @@ nav:
           - reference/model-yaml.md
           - reference/bundles.md
           - reference/nnunet.md
+          - reference/totalsegmentator.md
           - reference/recipes.md
           - reference/torchserve.md
           - reference/proof.md

@@ -1,5 +1,6 @@
 """Each row of the table of tasks, against TotalSegmentator's own tables."""
 
+import re
 import runpy
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 from benchmarks.nnunet import programs
 from monai_triton_server.sources.totalsegmentator.tasks import TASKS
 from tests.server.sources.oracles import require_oracles
+from tests.support import ROOT
 
 
 @pytest.fixture(scope="module")
@@ -69,3 +71,23 @@ def test_a_row_is_as_in_totalsegmentators_tables(task, tables):
         assert (task.confine.task, task.confine.labels, task.confine.margin_mm) == outside
     else:
         assert bool(task.confine) == (name == "vertebrae_pp_refined")
+
+
+def documented(task):
+    crop = ""
+    if task.crop:
+        labels = task.crop.labels
+        names = "the lungs" if "lung" in labels[0] else ", ".join(f"`{name}`" for name in labels)
+        crop = f"{names}, by `{task.crop.task}`"
+    licence = (
+        "" if task.licence == "Apache-2.0" or not task.release else f". Licence: {task.licence}"
+    )
+    cells = f"`{task.name}`", task.modality, len(task.labels), task.subject + licence, crop
+    return f"| {' | '.join(map(str, cells))} |"
+
+
+def test_the_manual_has_each_task_in_its_table():
+    page = (ROOT / "docs/reference/totalsegmentator.md").read_text()
+    for heading, is_open in (("### Open tasks", True), ("### Licensed tasks", False)):
+        rows = re.findall(r"^\| `.*", page.split(heading)[1].split("\n#")[0], re.M)
+        assert rows == [documented(t) for t in TASKS.values() if bool(t.release) == is_open]
