@@ -9,7 +9,6 @@ import nibabel
 import numpy as np
 import pytest
 import torch
-from nibabel.affines import apply_affine
 from nibabel.orientations import axcodes2ornt, io_orientation, ornt_transform
 from scipy.spatial.transform import Rotation
 
@@ -79,17 +78,16 @@ IN_CI = (
     Case("trunk_cavities", "PSL", oblique=True),  # plain
     Case("liver_segments", "PSL"),  # cropped
     Case("liver_segments", variant="empty"),
-    Case("liver_vessels", "SLA", oblique=True),  # cropped, and resampled by nnU-Net alone
     Case("lung_vessels"),  # a robust crop
     Case("headneck_muscles", "LAI"),  # several parts
     Case("teeth", "SLA"),  # three stages
     Case("body", "PSL"),
     Case("vertebrae_pp", "LAI", variant="no_L5"),  # counted downwards
     Case("vertebrae_pp_refined", "PSL"),  # counted upwards
-    Case("heartchambers_highres", "SLA"),  # erased outside the rough heart
+    Case("heartchambers_highres", "SLA", oblique=True),  # resampled by nnU-Net alone, and confined
 )
 OTHERS = (
-    Case("teeth", variant="empty"),
+    Case("teeth", variant="empty"),  # so its middle stage takes the whole scan
     Case("abdominal_muscles", variant="empty"),
     *(
         Case(name, ORDERS[number % 5], oblique=number % 3 == 1)
@@ -110,7 +108,7 @@ def work(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tasks")
     items = (item for item in request.session.items if item.module is request.module)
     cases = [item.callspec.params["case"] for item in items]
-    by_weights = {}
+    commands = []
     # A network that is a stage too has to be written as a rough one.
     for case in sorted(cases, key=lambda case: -len(TASKS[case.task].chain)):
         weights = folder / case.weights
@@ -119,13 +117,12 @@ def work(request, tmp_path_factory):
             never_give(weights, TASKS[case.task], "vertebrae_L5")
         nibabel.save(small_scan(case), scan := folder / f"{case.name}.nii")
         arguments = ["-i", str(scan), "-o", str(folder / f"{case.name}.theirs.nii.gz")]
-        by_weights.setdefault(weights, []).append([*arguments, *TASKS[case.task].flags])
+        commands.append([str(weights), *arguments, *TASKS[case.task].flags])
         if not (folder / "models" / case.model).exists():
             options = AddOptions(case.model, weights=weights, check=False)
             add(case.task, folder / "models", options, print)
-    for weights, commands in by_weights.items():
-        driver = [sys.executable, Path(__file__).with_name("their_masks.py"), json.dumps(commands)]
-        theirs(programs.totalsegmentator(weights, folder, folder)._replace(arguments=driver))
+    driver = [sys.executable, Path(__file__).with_name("their_masks.py"), json.dumps(commands)]
+    theirs(programs.totalsegmentator(folder / "link", folder, folder)._replace(arguments=driver))
     return folder
 
 
@@ -154,7 +151,10 @@ def test_a_task_gives_totalsegmentators_mask(case, work, server):
     print(f"{shown} labels, {labelled // 2} voxels, of which {(found != expected).sum()} differ")
     assert dice >= 0.999 and each.min(initial=1) >= 0.995
     is_rough = any(task in other.chain[1:] for other in TASKS.values()) and task.flags[2:]
-    assert labelled > 2000 and shown >= (1 if is_rough else 0.6 * len(task.labels))
+    is_spine = case.task.startswith("vertebrae_pp")
+    assert labelled > 2000 and shown >= (
+        1 if is_rough else 8 if is_spine else 0.6 * len(task.labels)
+    )
     if task.crop and case.variant != "empty":
         sides = [np.ptp(places) + 1 for places in np.nonzero(expected)]
         assert np.prod(sides) < 0.6 * expected.size
@@ -162,9 +162,8 @@ def test_a_task_gives_totalsegmentators_mask(case, work, server):
         assert ("touches_crop" in codes(result.report)) != bool(task.confine)
     if task.cleanup and not is_rough:
         assert (without_cleanup(case, work) != expected).sum() > 1000
-    if case.task.startswith("vertebrae_pp"):  # there are more pieces than labels to give them
-        places = apply_affine(nibabel.load(file).affine, np.argwhere(expected))
-        assert (places[:, 2].mean() > 0) == (case.variant == "no_L5")
+    if is_spine:  # there are fewer pieces than labels, so the count leaves one end of the spine out
+        assert (1 in expected, 24 in expected) == (case.variant == "no_L5", not case.variant)
 
 
 def without_cleanup(case, work):

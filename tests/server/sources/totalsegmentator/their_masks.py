@@ -1,11 +1,14 @@
 """Run TotalSegmentator on many scans in one process, since starting it takes longer than a small scan.
 
-The one argument is a JSON list of its command's arguments. This file imports nothing of ours.
+The one argument is a JSON list, with a weights folder and the command's arguments for each scan.
+This file imports nothing of ours.
 """
 
 import json
 import multiprocessing
+import os
 import sys
+from pathlib import Path
 
 import nibabel
 import numpy as np
@@ -44,7 +47,10 @@ def main(commands):
     multiprocessing.get_context = lambda method=None: workers
     multiprocessing.cpu_count = lambda: 1
     python_api.convert_device_to_string = str  # or `teeth` fails on a CPU, for a device of None
-    for arguments in commands:
+    link = Path(os.environ["TOTALSEG_WEIGHTS_PATH"])
+    for weights, *arguments in commands:
+        link.unlink(missing_ok=True)
+        link.symlink_to(weights)
         _, scan, _, mask, _, task, *_ = arguments
         if task in commercial_models:
             licensed(scan, mask, task)
