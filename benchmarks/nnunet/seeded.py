@@ -174,7 +174,8 @@ def write_task(
         for seed, (folder, labels) in enumerate(task.parts.items()):
             if (root / folder).exists():
                 continue
-            own = plans(patch, spacing_mm, features, [scheme]) | {"dataset_name": folder}
+            own = plans(patch, spacing_mm, features, [scheme])
+            own["dataset_name"] = folder
             own["configurations"] = {task.configuration: own["configurations"]["3d_fullres"]}
             write_results(
                 root,

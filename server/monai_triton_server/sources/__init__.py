@@ -29,11 +29,16 @@ FINDERS: tuple["Finder", ...] = (
 
 def find_source(text: str, scratch: Path, trust: bool = False) -> "Source":
     """Return the model that `add`'s SOURCE names. The model's own scripts run only with `trust`."""
+    from monai_triton_server.sources.bundle import NotInZooError
     from monai_triton_server.sources.catalogue import suggestion
 
-    for find in FINDERS:
-        if source := find(text, scratch, trust):
-            return source
+    try:
+        for find in FINDERS:
+            if source := find(text, scratch, trust):
+                return source
+    except NotInZooError as error:
+        known = "a folder, or a recipe or a task in `monai-triton-server catalogue`"
+        raise MonaiTritonError(f"{text} is not {known}{suggestion(text) or '.'} {error}") from error
     raise MonaiTritonError(f"{text}: no such file or folder{suggestion(text)}")
 
 

@@ -10,19 +10,10 @@ from pathlib import Path
 from typing import Literal
 
 from monai_triton_server.messages import aligned
+from monai_triton_server.sources.recipes import RECIPES
 from monai_triton_server.sources.totalsegmentator.tasks import TASKS
 
-_SOURCES = Path(__file__).parent
 _HEADINGS = ("MODEL", "MODALITY", "LABELS", "WEIGHTS", "LICENCE", "WHAT IT FINDS")
-_METADATA = "configs/metadata.json"
-# Each recipe's bundle, by its name.
-RECIPES = {
-    **{
-        file.parents[1].name: file.parents[1]
-        for file in sorted(_SOURCES.glob(f"recipes/*/{_METADATA}"))
-    },
-    "demo": _SOURCES.parent / "demo/bundle",
-}
 
 
 @dataclass(frozen=True)
@@ -47,7 +38,7 @@ def entries() -> Iterator[CatalogueEntry]:
 
 
 def _recipe(name: str, folder: Path) -> CatalogueEntry:
-    metadata = json.loads((folder / _METADATA).read_bytes())
+    metadata = json.loads((folder / "configs/metadata.json").read_bytes())
     tensors, recipe = metadata["network_data_format"], metadata["monai_triton"]
     classes = tensors["outputs"]["pred"]["channel_def"].values()
     included = (folder / "models").exists()

@@ -15,8 +15,8 @@ import pytest
 from monai_triton import MonaiTritonError
 from monai_triton_server.adding.add import AddOptions, add
 from monai_triton_server.sources import find_source
-from monai_triton_server.sources.catalogue import RECIPES
 from monai_triton_server.sources.downloads import Download, fetch
+from monai_triton_server.sources.recipes import RECIPES
 
 UNCHECKED = AddOptions(check=False)
 

@@ -8,10 +8,14 @@ from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.messages import explained
 from monai_triton_server.sources.bundle.config import config_file, read_bundle
 from monai_triton_server.sources.bundle.source import BundleSource
-from monai_triton_server.sources.catalogue import RECIPES, suggestion
+from monai_triton_server.sources.recipes import RECIPES
 from monai_triton_server.user_cache import cache_folder
 
 _MAX_UNPACKED_BYTES = 16 * 2**30
+
+
+class NotInZooError(MonaiTritonError):
+    """MONAI's model zoo has no bundle of some name, or cannot be reached."""
 
 
 def find_recipe(text: str, scratch: Path, trust: bool) -> BundleSource | None:
@@ -64,10 +68,8 @@ def _from_zoo(name: str, revision: str | None) -> Path:
             f"MONAI/{name}", revision=revision, local_dir=folder, ignore_patterns=unused
         )
     except Exception as error:
-        raise MonaiTritonError(
-            f"{name} is not a folder or a recipe{suggestion(name) or '.'} "
-            "`monai-triton-server catalogue` lists the names. Nor could "
-            f"MONAI/{name} be downloaded from Hugging Face ({type(error).__name__}). For a bundle, "
-            "download it on another machine, and pass its folder or zip."
+        raise NotInZooError(
+            f"MONAI/{name} could not be downloaded from Hugging Face ({type(error).__name__}). "
+            "Download such a bundle on another machine, and pass its folder or zip."
         ) from error
     return Path(found)

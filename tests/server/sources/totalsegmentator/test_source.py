@@ -116,7 +116,7 @@ def test_tasks_store_their_rough_network_once_and_remove_takes_it_with_the_last(
     for name in ("total_6mm", "lung_nodules"):
         add(name, models, options, print)
     assert not stages()
-    assert survey(models)["lung_nodules"].good[1].spec.chain[1].network.model == "total_6mm_network"
+    assert survey(models)["lung_nodules"].good[2].spec.chain[1].network.model == "total_6mm_network"
 
 
 @pytest.mark.slow
