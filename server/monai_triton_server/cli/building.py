@@ -86,7 +86,8 @@ def add(
         str | None, Option(help="The key of the weights, if a checkpoint holds several sets.")
     ] = None,
     configuration: Annotated[
-        str | None, Option(help="Which of nnU-Net's configurations, such as 3d_fullres.")
+        str | None,
+        Option(help="Which of nnU-Net's configurations, such as 3d_fullres. Default: its best."),
     ] = None,
     folds: Annotated[
         str | None,
