@@ -5,6 +5,8 @@ import pickle
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
+import torch
+
 from benchmarks.nnunet import seeded
 
 FLAT, FULL, LOW, CASCADE = "2d", "3d_fullres", "3d_lowres", "3d_cascade_fullres"
@@ -50,7 +52,20 @@ class Dataset:
         for own in configurations:
             given = {"seed": list(each).index(own)} | self.training.get(own, {})
             folder = seeded.write_results(root, plans, dataset, own, **given)
+            if own == CASCADE:
+                _calm(folder, len(channels))
         return folder.parent
+
+
+def _calm(folder, channels):
+    """Give the first stage's labels a tenth of their weight, which still decides many voxels.
+
+    An untrained network makes 150 other voxels of each one that a tie has decided in the first stage.
+    """
+    for file in folder.glob("fold_*/*.pth"):
+        checkpoint = torch.load(file, weights_only=False)
+        checkpoint["network_weights"]["encoder.stages.0.0.convs.0.conv.weight"][:, channels:] /= 10
+        torch.save(checkpoint, file)
 
 
 def pickled(unions):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from dataclasses import replace
 
 import nibabel
@@ -10,15 +11,19 @@ import pytest
 import torch
 
 from benchmarks.nnunet import programs
-from monai_triton import Client
+from monai_triton import Client, MonaiTritonError
 from monai_triton_server.adding.add import AddOptions, add
 from monai_triton_server.engine.geometry.earlier_labels import EarlierLabels
+from monai_triton_server.engine.segment import ScanRequest, Segmenter
+from monai_triton_server.plan.grid import Grid
 from monai_triton_server.repository.survey import survey
 from tests.server.sources.nnunet.datasets import CASCADE, FLAT, FULL, LOW, Dataset, choose, named
+from tests.server.sources.nnunet.test_chains import Drafted
 from tests.server.sources.oracles import labels_in, nnunet_mask, require_oracles, theirs
 from tests.server.sources.test_nnunet_parity import REGIONS, TRANSPOSED, resampling, turned
-from tests.support import left_flank, save_nifti, serving
+from tests.support import left_flank, run, save_nifti, serving
 from tests.support.cohort import command
+from tests.support.engine import CPU
 
 SMALL = Dataset(
     plans=TRANSPOSED,
@@ -67,8 +72,21 @@ def small_scan(file):
     return save_nifti(phantom, file)
 
 
+def voxels_of(image):
+    return torch.from_numpy(image.get_fdata(dtype=np.float32)[None].copy())
+
+
+def misplace_labels(monkeypatch):
+    prepare = EarlierLabels.prepare
+
+    def shifted(labels, *arguments):
+        return prepare(replace(labels, mask=torch.roll(labels.mask, 1, 1)), *arguments)
+
+    monkeypatch.setattr(EarlierLabels, "prepare", shifted)
+
+
 @pytest.mark.ci
-def test_a_small_cascade_and_its_ensemble_with_its_first_stage(tmp_path):
+def test_a_small_cascade_and_its_ensemble_with_its_first_stage(tmp_path, monkeypatch):
     dataset, models = SMALL.write(tmp_path / "results", LOW, CASCADE), tmp_path / "models"
     scan, steps = small_scan(tmp_path / "scan.nii.gz"), choose(dataset, [LOW, CASCADE], [[1, 2], 3])
     mean = ensembled(dataset, [LOW, CASCADE], [scan], tmp_path)
@@ -92,6 +110,38 @@ def test_a_small_cascade_and_its_ensemble_with_its_first_stage(tmp_path):
     back = turned(nibabel.Nifti1Image(other, image.affine), nibabel.aff2axcodes(best.affine))
     assert np.array_equal(back.dataobj, best.mask)
     assert best.report["windows"]["run"] == cascade.report["windows"]["run"]
+
+    # The check can fail: with a first stage that is one voxel off, the cascade is not nnU-Net's.
+    misplace_labels(monkeypatch)
+    wrong, image = Drafted(dataset, tmp_path, configuration=CASCADE), nibabel.load(scan)
+    request = ScanRequest(voxels_of(image), image.affine)
+    mask = Segmenter(wrong.plan, CPU)(request, wrong.networks).mask[0].numpy()
+    assert lowest_dice(mask, mask_in(second), 2) < 0.99
+
+
+PREPROCESS = """
+import json, sys, numpy
+from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
+plans = PlansManager(sys.argv[1] + "/plans.json")
+own, dataset = plans.get_configuration("3d_cascade_fullres"), sys.argv[1] + "/dataset.json"
+image, labels, _ = own.preprocessor_class().run_case(["scan.nii"], "first.nii", plans, own, dataset)
+numpy.save("input", numpy.vstack([image, labels]))
+"""
+
+
+@pytest.mark.slow
+def test_the_second_stage_gets_nnunets_input_where_the_first_has_labelled_zeros(tmp_path):
+    require_oracles()
+    model = SMALL.write(tmp_path / "results", LOW, CASCADE) / named(CASCADE)
+    image = nibabel.load(small_scan(tmp_path / "scan.nii"))
+    first = np.random.default_rng(0).choice(np.uint8([0, 0, 1, 2, 3]), image.shape)
+    nibabel.save(nibabel.Nifti1Image(first, image.affine), tmp_path / "first.nii")
+    run(sys.executable, "-c", PREPROCESS, model, cwd=tmp_path, env=programs.environment(tmp_path))
+    expected, (part,) = np.load(tmp_path / "input.npy"), Drafted(model, tmp_path).plan.parts
+    labels = EarlierLabels(torch.from_numpy(first)[None], (1, 2, 3))
+    found = labels.prepare(part.prepare, voxels_of(image), Grid(image.shape, image.affine)).image
+    assert np.array_equal(found[1], expected[1]) and -1 in expected[1]
+    assert np.allclose(found[0], expected[0], atol=1e-4)
 
 
 @pytest.fixture(scope="module")
@@ -173,13 +223,8 @@ def test_the_proof_runs_the_whole_chain_and_notices_wrong_channels(
     assert proof.proved == "mask" and proof.is_conclusive and proof.dice >= 0.999
     assert proof.score_error < 1e-2 and "2 flip(s) of 3d_lowres" in proof.caveats[0]
 
-    prepare = EarlierLabels.prepare
-
-    def shifted(labels, *arguments):
-        return prepare(replace(labels, mask=torch.roll(labels.mask, 1, 1)), *arguments)
-
-    monkeypatch.setattr(EarlierLabels, "prepare", shifted)
-    with pytest.raises(Exception, match=r"disagrees with nnU-Net .* the Dice of"):
+    misplace_labels(monkeypatch)
+    with pytest.raises(MonaiTritonError, match=r"disagrees with nnU-Net .* the Dice of"):
         add(str(dataset / named(CASCADE)), models, replace(options, name="wrong"), print)
 
 
