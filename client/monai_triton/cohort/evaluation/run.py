@@ -97,8 +97,8 @@ def evaluate_folder(
                 owners[stem].cases[stem] = case
         finally:
             pool.shutdown(cancel_futures=True)
-        if len(models) > 1 and _MODEL not in (pattern or ""):
-            folder.notices += leave_out_unrelated(models)
+        shared = len(models) > 1 and _MODEL not in (pattern or "")
+        folder.notices += (left_out := leave_out_unrelated(models) if shared else [])
         scored = {stem: case for model in models for stem, case in model.cases.items()}
         rows = [row for stem in records if stem in scored for row in scored[stem].rows]
         summaries, means = _summarised(models, folder)
@@ -106,6 +106,7 @@ def evaluate_folder(
         against = f"Scored against {pattern or 'the references of the manifest'}."
         for record in () if identify else records.values():
             against = hide(against, record.aliases)
+        lines_above = [*(f"Note: {notice}" for notice in left_out), *means]
         stated = {stem: record.stated_reference for stem, record in records.items()}
         scores = StoredScores(
             seen={s: scored[s].seen if s in scored else files[s].identity() for s in records},
@@ -113,7 +114,7 @@ def evaluate_folder(
             references={s: os.path.abspath(references[s]) for s in records} if pattern else stated,
             by_pattern=bool(pattern),
             matches={label: list(texts) for label, texts in matches.items()},
-            html=render_scores(summaries, [against, *(f"{mean}." for mean in means)]),
+            html=render_scores(summaries, [against, *(f"{line}." for line in lines_above)]),
             digests=digests,
             corrected=corrected,
             any_scan=any_scan,

@@ -221,3 +221,24 @@ def test_run_starts_a_server_with_the_named_models_and_then_with_the_folders(
     for seed in range(3):
         merged = voxels_of(tmp_path / f"merged/p{seed}_mask.nii.gz")
         assert np.array_equal(merged, np.where(spots(seed), 3, rough(seed)))
+
+
+def test_a_model_that_has_only_failed_does_not_bind_a_folder(segment, scans, tmp_path):
+    call = {"source": [scans / "p1"]}
+    segment("mr", **call, status=1)
+    segment("rough", "spots", **call)
+    assert [row["model"] for row in rows(tmp_path / "out")] == ["rough", "rough", "spots"]
+    for name in ("p1.spots_mask.nii.gz", "reports/p1.spots.json"):  # this drops a model
+        (tmp_path / "out" / name).unlink()
+    assert segment(**call).stdout.count("\n") == 1 and len(rows(tmp_path / "out")) == 2
+
+
+def test_no_file_or_text_names_a_patient(segment, scans, tmp_path):
+    (scans / "p1").rename(scans / "SECRET123")
+    segment("rough", "spots", "mr", "--merge", status=1)
+    segment("rough", "spots", "--merge")
+    shown = [f for f in (tmp_path / "out").rglob("*") if ".monai-triton" not in f.parts]
+    assert len(list((tmp_path / "out/merged").glob("anon-*"))) == 1
+    assert not [
+        f for f in shown if "SECRET" in f.name or (f.is_file() and b"SECRET" in f.read_bytes())
+    ]

@@ -10,7 +10,7 @@ from monai_triton import evaluate
 from monai_triton.cohort.review.cohort import CohortReview
 from tests.client.cohort.several.bodies import cells, rough, scan, spots
 from tests.support import save_nifti
-from tests.support.cohort import command, edit_mask
+from tests.support.cohort import command, edit_mask, rows
 from tests.support.study import read_table, save_labels
 from tests.support.thresholds import AFFINE
 
@@ -48,7 +48,7 @@ def test_a_model_that_shares_no_label_with_the_references_gets_no_zeros(out):
         assert scores(out) == ROUGH | {("spots", "lesion"): "not_in_references"}
         assert "organ (rough): 2 of 2" in said.stdout and "spots" not in said.stdout
         assert "no reference holds a label of spots" in said.stderr
-    assert "taken to be those of rough" in said.stderr
+    assert all("to be those of rough" in t for t in (said.stderr, (out / "index.html").read_text()))
     shown = listing(out)
     assert (shown["p0.rough"]["dice"], shown["p0.spots"]["dice"]) == (1, None)
     assert shown["p0.rough"]["view"]["reference"] and not shown["p0.spots"]["view"]["reference"]
@@ -94,3 +94,16 @@ def test_a_label_that_the_crop_cuts_is_flagged_for_its_own_model(segment, out):
     shown = listing(out)
     assert "cut by the model's crop" in shown["p1.tissue"]["problems"][0]
     assert shown["p1.rough"]["kinds"] == ["clear"] and shown["p1.rough"]["name"] == "p1 · rough"
+
+
+def test_a_correction_of_one_label_leaves_what_the_crop_means_for_the_others(
+    segment, scans, tmp_path
+):
+    save_nifti(scan(0, organ=False), scans / "p0.nii.gz")
+    segment("tissue")
+    for case in ("p0", "p1"):
+        edit_mask(tmp_path / f"out/{case}_mask.nii.gz", np.s_[3:5, 3:5, 3:5], 2)
+    segment()
+    found = [(r["volume_ml"], r["touches_edge"], r["warnings"]) for r in rows(tmp_path / "out")]
+    assert found[:2] == [("", "False", "edited;organ_not_found"), ("0.48", "False", found[0][2])]
+    assert found[2][1:] == ("True", "edited;touches_crop") and found[3][1] == "False"

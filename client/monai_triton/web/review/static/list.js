@@ -150,8 +150,9 @@ export class CaseList {
     const text = marks.filter(Boolean).join(" · ");
     Object.assign(row, { className: entry.kinds[0].replace(" ", "-"), title: [entry.name, ...entry.problems].join("\n") });
     row.dataset.case = id;
+    const model = entry.model ? [element("span", { className: "model" }, `· ${entry.model}`)] : []; // a long name must not hide it
     row.replaceChildren(
-      line(element("span", {}, entry.name), element("span", { className: verdictClass(entry) }, verdictText(entry))),
+      line(element("span", {}, entry.case), ...model, element("span", { className: verdictClass(entry) }, verdictText(entry))),
       line(element("span", { className: entry.missing ? "quiet missing" : "quiet" }, text), element("span", { className: "quiet" }, measures(entry).join(" · "))),
     );
     return row;
