@@ -2,6 +2,7 @@
 
 import difflib
 import os
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -129,33 +130,50 @@ class CohortSettings:
 def with_labels(
     models: Sequence[CohortSettings], cards: Sequence[VersionCard | None]
 ) -> list[CohortSettings]:
-    """Give each model those of the user's labels that it has. Raise for a label that none has.
+    """Give each model the labels that follow `MODEL:`, and those of the others that it has.
 
-    A model that has none of them is run as if the user had named no labels.
+    A model that gets none is run as if the user had named no labels.
     """
-    typed, known = models[0].labels, [card for card in cards if card]
-    if len(models) == 1 or typed in (None, _ALL_LABELS):
-        return [own.with_labels_of(card) for own, card in zip(models, cards, strict=True)]
-    offered = [label for card in known for label in card["labels"]]
-    texts = list(split_labels(typed or (), known[0] | {"labels": offered} if known else None))
-    for text in (t for t in texts if t.isdecimal() and all(e["name"] != t for e in offered)):
-        message = f"each model has its own label {text}, so give --labels the label's name"
-        raise ScanError(message, "parameter")
-    for text in (t for t in texts or [""] if not any(_has_label(card, t) for card in known)):
-        close = difflib.get_close_matches(text, [label["name"] for label in offered], 1)
-        hint = f"; did you mean {close[0]!r}?" if close else ""
-        raise ScanError(f"none of the models has a label {text!r}{hint}", "parameter")
+    if (typed := models[0].labels) is None:
+        return list(models)
+    names, prefixed, plain = [own.model for own in models], defaultdict(list), []
+    for text in typed:
+        name, colon, labels = text.partition(":")
+        if colon and name in names:
+            prefixed[name].append(labels)
+        else:
+            plain.append(text)
+    to_all = len(models) == 1 or typed == _ALL_LABELS
+    if not to_all and (plain or not prefixed):
+        plain = _names_among(plain, [card for card in cards if card])
     shared = []
     for own, card in zip(models, cards, strict=True):
-        labels = tuple(text for text in texts if card and _has_label(card, text))
+        its = (*prefixed[str(own.model)], *(t for t in plain if to_all or _has_label(card, t)))
         unstated = replace(own, labels=None, stated=own.stated - {"labels"})
-        shared.append(replace(own, labels=labels).with_labels_of(card) if labels else unstated)
+        shared.append(replace(own, labels=its).with_labels_of(card) if its or to_all else unstated)
     return shared
 
 
-def _has_label(card: VersionCard, text: str) -> bool:
+def _names_among(typed: Sequence[str], cards: Sequence[VersionCard]) -> list[str]:
+    """Split the user's texts into labels. Raise for a value, and for a name that no model has."""
+    offered = [label for card in cards for label in card["labels"]]
+    texts = list(split_labels(typed, cards[0] | {"labels": offered} if cards else None))
+    for text in texts or [""]:
+        if text.isdecimal() and all(label["name"] != text for label in offered):
+            message = (
+                f"each model has its own label {text}; give --labels its name, or MODEL:{text}"
+            )
+            raise ScanError(message, "parameter")
+        if not any(_has_label(card, text) for card in cards):
+            close = difflib.get_close_matches(text, [label["name"] for label in offered], 1)
+            hint = f"; did you mean {close[0]!r}?" if close else ""
+            raise ScanError(f"none of the models has a label {text!r}{hint}", "parameter")
+    return texts
+
+
+def _has_label(card: VersionCard | None, text: str) -> bool:
     try:
-        return bool(select_labels(card["labels"], [text]))
+        return bool(card and select_labels(card["labels"], [text]))
     except ScanError:
         return False
 

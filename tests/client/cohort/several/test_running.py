@@ -148,13 +148,15 @@ def test_a_label_belongs_to_the_models_that_have_it_and_each_keeps_its_settings(
     save_nifti(scan(2), scans / "p2.nii.gz")
     segment()
     assert [row["label"] for row in rows(out)] == ["spot", "lesion"] * 3
+    assert segment("--labels=rough:1").stdout.count("done earlier") == 3
+    assert [row["label"] for row in rows(out)] == ["organ", "lesion"] * 3
 
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
         (["--labels=organ,lesoin"], "none of the models has a label 'lesoin'; did you mean"),
-        (["--labels=1"], "give --labels the label's name"),
+        (["--labels=1"], "give --labels its name, or MODEL:1"),
         (["--model-version=1"], "--model-version is for one model"),
         (["tissue", "--switch-model"], "as in --model rough --model tissue"),
         (["rough", "absent"], "absent"),
