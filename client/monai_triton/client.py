@@ -301,8 +301,10 @@ class Client:
         model: str | None = None,
         version: int | None = None,
         progress: OnProgress | None = None,
+        host: str | None = None,
     ) -> ProbeReport:
-        return self._remote(model, version, progress).identify()
+        remote = self._remote(model, version, progress)
+        return remote.identify_through(self._remote(host or model, None, progress))
 
     def _triton_version(self) -> str | None:
         """Return Triton's version, or None behind a proxy that does not pass the question on."""

@@ -67,6 +67,12 @@ class RemoteModel:
         replicas.compared.add((self.name, self.version))
         return report
 
+    def identify_through(self, host: "RemoteModel") -> ProbeReport:
+        """Do as `identify`, if possible in the process of a model that will share its requests."""
+        through = len(self.replicas.all) == 1 and host.name != self.name
+        report = host.call(lambda call: call.probe_of(self.name, self.version)) if through else None
+        return report or self.identify()
+
     def _attempt(
         self, action: Callable[[ModelCall], T], replica: Replica, monitor: ServerMonitor
     ) -> T:

@@ -61,9 +61,8 @@ def prepare_folder(
         models, findings = _completed(client, inputs, memory.path, stated, infos, findings)
         for model, settings in zip(memory.models, models, strict=True):
             with _served(model):
-                pinned.append(
-                    model.pin(settings, client._identify(model.name, model.version, waiting))
-                )
+                served = client._identify(model.name, model.version, waiting, memory.models[0].name)
+                pinned.append(model.pin(settings, served))
         return Sender(client, pinned), findings
     except ServerUnavailableError as error:
         bound = [model for model in memory.models if model.is_bound]

@@ -166,9 +166,10 @@ class MergedPart(TypedDict):
 
 
 class ModelAnswer(TypedDict, total=False):
-    """One model's part of a `JointReport`: an error, or else a report and its channels."""
+    """One model's part of a `JointReport`: an error, a probe's report, or a report and its channels."""
 
     error: str
+    probe: ProbeReport
     report: SegmentationReport
     channels: dict[str, tuple[int, int]]  # by output: its first channel, and the one after its last
 

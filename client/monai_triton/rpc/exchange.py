@@ -1,5 +1,6 @@
 """One request to one model of one server. A scan goes by the best transport that works."""
 
+import contextlib
 import json
 import logging
 import math
@@ -12,9 +13,15 @@ from numpy.typing import NDArray
 
 from monai_triton.core import contract
 from monai_triton.core.card import VersionCard
-from monai_triton.core.errors import BusyError, DeadlineError, ServerError, SharedMemoryError
+from monai_triton.core.errors import (
+    BusyError,
+    DeadlineError,
+    ScanError,
+    ServerError,
+    SharedMemoryError,
+)
 from monai_triton.core.geometry import Affine, is_oblique, permuted
-from monai_triton.core.report import AS_STORED, ProbeReport, Report, SegmentationReport
+from monai_triton.core.report import AS_STORED, JointReport, ProbeReport, Report, SegmentationReport
 from monai_triton.core.scan import Scan
 from monai_triton.rpc import progress
 from monai_triton.rpc.connection import Deadline, InferenceRequest, InputTensor, RegionSpan
@@ -76,10 +83,21 @@ class ModelCall:
         """Have the pipeline call its network on a small input, and return the model's report."""
         if self.model.card.task == "classification":
             return cast(ProbeReport, self.send_file(b"", probe=True))
+        return cast(ProbeReport, self._without_scan({"probe": True}))
+
+    def probe_of(self, name: str, version: int | None) -> ProbeReport | None:
+        """Probe another model in this one's process, so that its own need not start. None on failure."""
+        asked = json.dumps([{"model": name, "version": version, "probe": True}])
+        with contextlib.suppress(ScanError):  # the server's code may not know that parameter
+            joint = cast(JointReport, self._without_scan({"models": asked}))
+            return next((answer.get("probe") for answer in joint.get("answers", ())), None)
+        return None
+
+    def _without_scan(self, parameters: Parameters) -> Report:
         shape = (1, *(n if n > 0 else 2 for n in self.model.dims[contract.IMAGE]))
         zeros = np.zeros(shape, self.model.dtype(contract.IMAGE))
         image = InputTensor(self.model.types[contract.IMAGE], shape, zeros)
-        return cast(ProbeReport, self.infer({contract.IMAGE: image}, {}, {"probe": True})[1])
+        return self.infer({contract.IMAGE: image}, {}, parameters)[1]
 
 
 @dataclass

@@ -1,17 +1,17 @@
 """A loaded pipeline: its plan, its checked networks, and the reports of what it has done."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import monai
 import torch
 
 from monai_triton.core import VERSION, report
-from monai_triton.core.contract import REPORT
 from monai_triton_server import gpu
 from monai_triton_server.backend.instance import ModelInstance
 from monai_triton_server.backend.link import NetworkLink
 from monai_triton_server.backend.network import BlsNetwork
-from monai_triton_server.backend.tensors import Outputs, json_to_triton, log_fallback
+from monai_triton_server.backend.tensors import log_fallback
 from monai_triton_server.engine import findings
 from monai_triton_server.engine.classify import ClassifiedImage
 from monai_triton_server.engine.method import method_of
@@ -54,13 +54,13 @@ class LoadedPipeline:
         in_use = {} if in_use is None else in_use
         return [in_use.setdefault(link.name, link.network()) for link in self._links]
 
-    def probe(self) -> Outputs:
+    def probe(self) -> report.ProbeReport:
         """Call each network once, and return a report of what this model is."""
         networks = self.networks()
         for network, link in zip(networks, self._links, strict=True):
             network(link.zeros(self._instance.device))
         own = {"keep_largest": self.plan.keep_largest, "method": self._method}
-        return [json_to_triton(REPORT, {**self._common(networks, []), **own})]
+        return cast(report.ProbeReport, {**self._common(networks, []), **own})
 
     def mask_report(
         self, networks: Networks, result: SegmentedScan, observer: Observer

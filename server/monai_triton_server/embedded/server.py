@@ -4,7 +4,7 @@ import contextlib
 import shutil
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from monai_triton.core.contract import PROGRESS_MODEL
@@ -53,7 +53,7 @@ class EmbeddedServer:
         log: Say = _ignore,
         device: str = "auto",
         *,
-        only: Collection[str] = (),
+        only: Sequence[str] = (),
         while_loading: Callable[[], None] = lambda: None,
     ) -> None:
         self._repository, self._host, self._wanted_device = repository, host, device
@@ -95,8 +95,9 @@ class EmbeddedServer:
     def _survey(self) -> Survey:
         entries = survey.survey(self._repository, self._failures, self._only)
         entries.pop(PROGRESS_MODEL, None)  # the copy for NVIDIA's server; this one brings its own
-        for entry in entries.values() if self._only else ():
-            entry.on_request = False  # all are needed now, and start side by side
+        for name, entry in entries.items() if self._only else ():
+            # All start side by side, but for the pipelines that will run in the first one's process.
+            entry.on_request &= name in self._only[1:]
         return entries
 
     def _start(self, while_loading: Callable[[], None] = lambda: None) -> None:

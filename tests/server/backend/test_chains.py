@@ -10,7 +10,7 @@ from monai_triton import Client, ScanError
 from monai_triton.core.scan import Scan
 from monai_triton.rpc.exchange import ModelCall
 from tests.support import codes, save_nifti, serving
-from tests.support.cohort import command
+from tests.support.cohort import command, rows
 from tests.support.thresholds import AFFINE, ORGAN, added, body
 
 SCAN = Scan(body().voxels, AFFINE)
@@ -63,6 +63,17 @@ def test_the_methods_paragraph_tells_of_every_stage(served, tmp_path):
     methods = json.loads((tmp_path / "out/provenance.json").read_text())["methods"]
     assert "cropped to the box around what spots had labelled as spot. For spots (" in methods
     assert "what rough had labelled as organ, with a margin of 10 mm. For rough (" in methods
+
+
+def test_a_run_of_several_models_calls_no_pipeline_but_the_first(served, tmp_path):
+    scan, before = save_nifti(body(), tmp_path / "scan.nii"), inputs_run(served, "spots")
+    models = ("--model", "near", "--model", "spots")
+    command("segment", scan, "-o", tmp_path / "out", "--url", served.grpc_url, *models)
+    assert {row["model"]: row["volume_ml"] for row in rows(tmp_path / "out")} == {
+        "near": "1.08",
+        "spots": "1.08",
+    }
+    assert inputs_run(served, "spots") == before
 
 
 def test_the_margin_is_in_millimetres_along_each_axis_however_the_scan_is_stored(client):
@@ -142,7 +153,7 @@ def test_a_model_with_code_of_its_owners_gets_a_request_of_its_own(client, serve
 
 
 @pytest.mark.parametrize(
-    "models", [[], [{"model": "../models/rough"}], [{"model": "a", "probe": 1}]]
+    "models", [[], [{"model": "../models/rough"}], [{"model": "a", "modes": 1}]]
 )
 def test_a_bad_list_of_models_is_refused(served, models):
     image = tritonclient.grpc.InferInput("INPUT0", [1, *SCAN.shape], "FP32")

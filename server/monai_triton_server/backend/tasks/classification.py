@@ -33,7 +33,9 @@ class ClassificationTask:
         for index, request in enumerate(requests):
             try:
                 if RequestParameters.parse(request.parameters()).probe:
-                    responses[index] = pb_utils.InferenceResponse(self._pipeline.probe())
+                    responses[index] = pb_utils.InferenceResponse(
+                        [json_to_triton(contract.REPORT, self._pipeline.probe())]
+                    )
                 else:
                     image = self._prepare(request)
                     by_shape.setdefault(image.shape, {})[index] = image

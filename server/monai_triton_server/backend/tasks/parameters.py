@@ -20,7 +20,7 @@ _NOT_FOR_US = re.compile(
 
 
 class ScanParameters(BaseModel):
-    """What may be asked of a model's mask. Each description completes the error "NAME must be ..."."""
+    """What may be asked of one model. Each description completes the error "NAME must be ..."."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -31,6 +31,7 @@ class ScanParameters(BaseModel):
     )
     probabilities: bool = Field(False, description="true or false")
     accept: str | None = Field(None, description="codes that are separated by commas")
+    probe: bool = Field(False, description="true or false")
 
     def accepted(self, otherwise: Sequence[str] = ()) -> Sequence[str]:
         """Return the codes in `accept`. They are not checked, as a newer client may know more."""
@@ -47,7 +48,6 @@ class ModelParameters(ScanParameters):
 class RequestParameters(ScanParameters):
     """What a request may ask for."""
 
-    probe: bool = Field(False, description="true or false")
     models: Json[Annotated[list[ModelParameters], Field(min_length=1, max_length=100)]] | None = (
         Field(None, description='a JSON list of up to 100 models, such as [{"model": "total"}]')
     )

@@ -12,7 +12,7 @@ import triton_python_backend_utils as pb_utils
 
 from monai_triton.core import contract
 from monai_triton.core.contract import with_code
-from monai_triton.core.report import AS_STORED, JointReport, ModelAnswer, SegmentationReport
+from monai_triton.core.report import AS_STORED, JointReport, ModelAnswer, Report
 from monai_triton_server.backend.instance import ModelInstance
 from monai_triton_server.backend.pipeline import LoadedPipeline
 from monai_triton_server.backend.tasks.guests import Guests
@@ -72,7 +72,7 @@ class SegmentationTask:
         with (
             ProgressReporter(self._instance.name, request) if is_slow else contextlib.nullcontext()
         ):
-            outputs = self._own.pipeline.probe()
+            outputs = self._outputs({}, self._own.pipeline.probe())
         self._probes_are_quick = time.monotonic() - started < _QUICK_PROBE_S
         return outputs
 
@@ -81,15 +81,19 @@ class SegmentationTask:
     ) -> tuple[dict[str, torch.Tensor], JointReport]:
         """Run each model in turn, and stack their volumes. One that fails leaves the others alone."""
         models = [self._guests.find(own.model, own.version) for own in asked]
-        works = [model.pipeline.plan.work for model in models if model]
+        pairs = list(zip(models, asked, strict=True))
+        works = [model.pipeline.plan.work for model, own in pairs if model and not own.probe]
         observers, shared = iter(shares_of(whole, works)), SharedWork()
         stacks: dict[str, list[torch.Tensor]] = defaultdict(list)
         answers: list[ModelAnswer] = []
-        for model, own in zip(models, asked, strict=True):
+        for model, own in pairs:
             if not model:
                 answers.append({"error": _NOT_HERE})
                 continue
             try:
+                if own.probe:
+                    answers.append({"probe": model.pipeline.probe()})
+                    continue
                 volumes, report = model.segment(request, own, next(observers), shared)
             except CancelledError:
                 raise
@@ -114,7 +118,7 @@ class SegmentationTask:
         return volume.to(self._types[name]).cpu()
 
     def _outputs(
-        self, volumes: Mapping[str, torch.Tensor], report: SegmentationReport | JointReport
+        self, volumes: Mapping[str, torch.Tensor], report: Report | JointReport
     ) -> Outputs:
         tensors = [to_triton(name, self._typed(name, one[None])) for name, one in volumes.items()]
         return [*tensors, json_to_triton(contract.REPORT, report)]
