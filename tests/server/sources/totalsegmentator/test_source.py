@@ -22,7 +22,7 @@ from monai_triton_server.repository.survey import survey
 from monai_triton_server.sources.totalsegmentator.tasks import TASKS
 from tests.server.sources.oracles import nnunet_mask, require_oracles
 from tests.server.sources.test_nnunet import described, same
-from tests.server.sources.totalsegmentator.test_parity import Case, small_scan
+from tests.server.sources.totalsegmentator.test_parity import Case, never_give, small_scan
 from tests.support import dice, serving
 
 PATCH, TINY = (32, 32, 32), (4, 8)
@@ -129,20 +129,17 @@ def test_total_gives_nnunets_probabilities_for_the_labels_that_are_asked_for(tmp
     voxels[:3] = 0
     nibabel.save(nibabel.Nifti1Image(voxels, affine), scan := tmp_path / "scan.nii.gz")
     with serving(tmp_path / "models") as server, Client(server.grpc_url, model="total") as client:
-        ours = client.segment(scan, labels=["liver", "heart", "aorta"], probabilities=True)
+        asked = {"probabilities": True, "accept": ["blank_slices"]}
+        ours = client.segment(scan, labels=["liver", "heart", "aorta"], **asked)
         turned = Scan(voxels[::-1].repeat(2, 2), affine * (-1, 1, 0.5, 1))
-        finer = client.segment(turned, labels="heart", probabilities=True)
+        finer = client.segment(turned, labels="heart", **asked)
     expected = []
     for number, classes in ((291, [5]), (293, [1, 2])):  # the second is the narrowest part
         (model,), work = weights.glob(f"Dataset{number}*/*"), tmp_path / str(number)
         nnunet_mask(model, [scan], work, "-step_size", "0.8", "--save_probabilities")
         expected += [own.T for own in np.load(work / "out/case.npz")["probabilities"][classes]]
-    assert (
-        np.abs(ours.probabilities - expected).max()
-        < 0.005
-        < 0.3
-        < np.max(expected, (1, 2, 3)).min()
-    )
+    assert np.abs(ours.probabilities - expected).max() < 0.005
+    assert all(own.max() > 0.1 for own in expected)
     assert finer.probabilities.shape == (1, *turned.shape)
     assert finer.probabilities[0][finer.mask > 0].min() > 1 / 19 and finer.mask.any()
     assert finer.mask[finer.probabilities[0] > 0.51].all()
@@ -174,14 +171,22 @@ def test_add_proves_a_chain_of_three_stages(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.long
-@pytest.mark.parametrize("task", ["liver_segments", "heartchambers_highres"])
-def test_add_proves_stage_by_stage_if_the_crop_is_empty_or_the_task_licensed(
-    task, tmp_path, monkeypatch
+def test_add_proves_stage_by_stage_if_the_crop_is_empty(tmp_path, monkeypatch):
+    weights = seeded.write_task(tmp_path / "weights", "total_6mm", PATCH, TINY)
+    never_give(weights, TASKS["total_6mm"], "liver")
+    proof = proof_of("liver_segments", tmp_path, monkeypatch)
+    assert proof.is_conclusive and proof.labels_compared > 5
+    assert proof.caveats == ("the stage total_6mm was proved by itself",)
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_add_proves_a_licensed_task_without_a_key_and_names_a_stage_that_showed_nothing(
+    tmp_path, monkeypatch
 ):
-    proof = proof_of(task, tmp_path, monkeypatch)
-    assert proof.proved == "mask" and proof.labels_compared > 5
-    # A rough network that finds only its blob finds nothing in the phantom.
-    assert proof.caveats == (f"the stage {TASKS[task].crop.task} is not proved",)
+    proof = proof_of("heartchambers_highres", tmp_path, monkeypatch)
+    assert proof.proved == "mask" and proof.labels_compared > 5 and not proof.is_conclusive
+    assert proof.caveats == ("the stage total_3mm is not proved",)  # the phantom has no blob
 
 
 @pytest.mark.slow
