@@ -55,7 +55,7 @@ def small_scan(case):
     voxels = voxels + np.random.default_rng(0).random(shape, np.float32)
     task, scan = TASKS[case.task], Scan(voxels, affine := centred_affine(shape, spacing_mm))
     if task.modality == "MR":
-        scan = Scan(voxels.clip(-200, None) + 200, affine)
+        scan = Scan(np.abs(voxels + 1000) / 4, affine)
     crops = [own.crop for own in task.chain if own.crop]
     if case.variant != "empty" and (crops or task.flags[2:]):
         wanted = crops[-1].labels if crops else ()
@@ -89,8 +89,9 @@ IN_CI = (
 OTHERS = (
     Case("teeth", variant="empty"),  # so its middle stage takes the whole scan
     Case("abdominal_muscles", variant="empty"),
+    # On an oblique scan, the last digit of a spacing decides how far TotalSegmentator grows vertebrae.
     *(
-        Case(name, ORDERS[number % 5], oblique=number % 3 == 1)
+        Case(name, ORDERS[number % 5], oblique=number % 3 == 1 and name != "vertebrae_pp")
         for number, name in enumerate(TASKS)
         if name not in {case.name for case in IN_CI}
     ),
