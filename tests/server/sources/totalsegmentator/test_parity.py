@@ -139,6 +139,8 @@ def test_a_task_gives_totalsegmentators_mask(case, work, server):
     task, file = TASKS[case.task], work / f"{case.name}.ours.nii.gz"
     with Client(server.grpc_url, model=case.model) as client:
         (result := client.segment(work / f"{case.name}.nii")).save(file)
+    method = result.report["method"]
+    assert (method["licence"], tuple(method["citations"])) == (task.licence, task.citations)
     found, expected = labels_in(file), labels_in(work / f"{case.name}.theirs.nii.gz")
     if case.variant == "empty" and case.task != "teeth":
         assert not expected.any() and not found.any()
