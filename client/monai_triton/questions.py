@@ -1,5 +1,6 @@
 """What models are asked of one scan. Models that can share a request get the scan only once."""
 
+import copy
 import json
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
@@ -92,12 +93,17 @@ def ask_all(questions: Sequence[Question], transport: str) -> dict[str, Answer]:
     return answers
 
 
+def kept(error: errors.MonaiTritonError) -> errors.MonaiTritonError:
+    """Return an error to keep as an answer. It has no traceback, whose frames would hold the scan."""
+    return copy.copy(error)
+
+
 def _unless_the_servers(error: errors.MonaiTritonError) -> errors.MonaiTritonError:
     """Raise an error that concerns all the models, and return any other."""
     of_all = errors.ServerUnavailableError | errors.DeadlineError | errors.UnknownModelError
     if isinstance(error, of_all):
         raise error
-    return error
+    return kept(error)
 
 
 def _ask_together(group: Sequence[Question], transport: str) -> Iterator[tuple[str, Answer]]:
@@ -129,4 +135,4 @@ def _ask_together(group: Sequence[Question], transport: str) -> Iterator[tuple[s
                 question.result(volumes, cast(SegmentationReport, answer["report"] | travelled)),
             )
         except errors.ScanError as error:
-            yield name, error
+            yield name, kept(error)

@@ -10,7 +10,7 @@ from typing import TypeVar
 from monai_triton.core import errors
 from monai_triton.core.report import ProbeReport, Report
 from monai_triton.core.scan import Scan
-from monai_triton.questions import Answer, Question, ask_all
+from monai_triton.questions import Answer, Question, ask_all, kept
 from monai_triton.result import Classification, Segmentation
 from monai_triton.rpc.connection import Deadline
 from monai_triton.rpc.exchange import ModelCall
@@ -98,7 +98,7 @@ def answers_of(
             try:
                 questions.append(Question(call, scan, options[call.model.name]))
             except errors.ScanError as error:
-                answers[call.model.name] = error
+                answers[call.model.name] = kept(error)
         return answers | ask_all(questions, transport)
 
     for remote in remotes:
