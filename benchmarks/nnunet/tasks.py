@@ -16,7 +16,7 @@ from benchmarks.tables import duration, gigabytes, table
 from monai_triton import Client
 from monai_triton.core.report import has_warning
 from monai_triton_server.adding.add import AddOptions, add
-from monai_triton_server.embedded.dormancy import IDLE_S, KEPT
+from monai_triton_server.embedded.dormancy import IDLE_S
 
 _THREE = ("liver_segments", "liver_vessels", "lung_vessels")
 _TEN = (
@@ -71,7 +71,7 @@ def idle_table(
 ) -> str:
     """A server's memory with more and more tasks: at its start, and when each has had a scan."""
     folder, scan, rows = subject.work / "idle", seeded.with_blob(subject.scan), []
-    for before, count in ((0, 1), (1, KEPT), (KEPT, len(_TEN))):
+    for before, count in ((0, 1), (1, 3), (3, len(_TEN))):
         _add(_TEN[before:count], folder, side, features)
         others = shm_bytes()
         with Serve(folder / "models", folder / "server.log") as server:

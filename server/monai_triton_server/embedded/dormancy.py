@@ -11,7 +11,8 @@ from typing import Any
 from monai_triton_server.repository.survey import Survey
 
 IDLE_S = 60
-KEPT = 3  # the pipelines that were used last stay started, with their networks
+# The pipeline that was used last stays started, with its networks. While scans keep coming, so many do.
+KEPT_WHILE_BUSY = 3
 
 
 class Dormancy:
@@ -37,7 +38,8 @@ class Dormancy:
             return max(self._used_at.get(name, -IDLE_S) for name in names)
 
         pipelines = [name for name, entry in entries.items() if entry.on_request and entry.networks]
-        last = sorted(pipelines, key=last_use)[-KEPT:]
+        is_busy = any(now - last_use(name) <= IDLE_S for name in pipelines)
+        last = sorted(pipelines, key=last_use)[-KEPT_WHILE_BUSY if is_busy else -1 :]
         kept = {name for pipeline in last for name in (pipeline, *entries[pipeline].networks)}
         started = (name for name, entry in entries.items() if entry.on_request and requests[name])
         return [name for name in started if name not in kept and now - self._used_at[name] > IDLE_S]

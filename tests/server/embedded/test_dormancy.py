@@ -44,7 +44,6 @@ def with_torch(server):
 @pytest.mark.ci
 def test_only_the_models_that_were_used_last_hold_memory(models, monkeypatch):
     monkeypatch.setattr(dormancy, "IDLE_S", 1)
-    monkeypatch.setattr(dormancy, "KEPT", 1)
     said = []
     with (
         EmbeddedServer(models, say=said.append, device="cpu") as server,
