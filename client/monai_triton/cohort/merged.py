@@ -112,10 +112,10 @@ def _parts(folder: Folder, order: Sequence[str], records: Iterable[Record]) -> l
 
 def _digest(parts: Sequence[Record]) -> str:
     facts = [
-        (*r.model, r.made_from.settings.labels, r.mask_checksum, r.scan_checksum, r.series_uid)
-        for r in parts
+        (*r.model, r.made_from.settings.labels, r.mask_checksum, r.scan_checksum) for r in parts
     ]
-    return sha256(ascii(facts).encode())
+    series = [r.scan_digest for r in parts if r.series_uid]  # DICOM outputs repeat its headers
+    return sha256(ascii([facts, series]).encode())
 
 
 def _result(folder: Folder, record: Record, scan: Scan, fresh: MaskResult | None) -> Segmentation:

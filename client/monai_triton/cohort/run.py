@@ -13,15 +13,13 @@ from monai_triton.cohort.memory import FolderMemory
 from monai_triton.cohort.record.added import adopt_table, write_table
 from monai_triton.cohort.record.folder import Folder
 from monai_triton.cohort.record.merges import MergeOrder
-from monai_triton.cohort.record.records import Record, in_cohort
-from monai_triton.cohort.steps.find import Job, plan_jobs
+from monai_triton.cohort.record.records import in_cohort
+from monai_triton.cohort.steps.find import Job, plan_jobs, refuse_shared_stems
 from monai_triton.cohort.steps.send import Outcome, Sender
 from monai_triton.cohort.steps.withdraw import follow_manifest, withdraw_unlisted
 from monai_triton.cohort.to_folder import enrol, to_folder
-from monai_triton.core.errors import OutputError
 from monai_triton.core.summary import some
 from monai_triton.finding.found import FoundScan
-from monai_triton.formats.files import folded
 
 _REST_FACTOR = 20  # so that rewriting the table of a large cohort takes a twentieth of the time
 
@@ -98,7 +96,9 @@ def _enrolled(
     if renamed:
         write_table(folder, folder.records, settings.identify, renamed)
         folder.history = list(folder.records.items())
-    stems, cases = _stems_of(jobs, folder, memory), {job.stem for job in jobs}
+    own = [memory.record_of(job, name) for job in jobs if job.stem for name in memory.names]
+    refuse_shared_stems([*folder.records.values(), *own])
+    stems, cases = {record.name for record in own}, {job.stem for job in jobs}
     MergeOrder(models=memory.merged).write(folder)
     if not folder.overwrite:  # with no server, a case's turn may never come
         edits.take_edits(folder, skip=() if sender.unreachable else stems)
@@ -114,19 +114,6 @@ def _enrolled(
             "delete its masks and its report"
         )
     return jobs
-
-
-def _stems_of(jobs: Sequence[Job], folder: Folder, memory: FolderMemory) -> set[str]:
-    """Return the stems that the run writes. Raise if a case is named like another with a model."""
-    records = [memory.record_of(job, name) for job in jobs if job.stem for name in memory.names]
-    first: dict[str, Record] = {}
-    for record in (*folder.records.values(), *records) if memory.several else ():
-        if (other := first.setdefault(folded(record.name), record)).tag != record.tag:
-            raise OutputError(
-                f"the cases {other.case_stem} and {record.case_stem} would both have files called "
-                f"{record.name}; give one of them another name in a manifest"
-            )
-    return {record.name for record in records}
 
 
 def _overlapped(

@@ -3,6 +3,7 @@
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from statistics import fmean
 
 from monai_triton.cohort.evaluation.scoring import ABSENT, HELD, UNRELATED, Score, ScoredCase
 from monai_triton.cohort.record.records import Record, by_model
@@ -12,6 +13,7 @@ from monai_triton.formats.drawn.matching import name_key, place_of, same_name
 
 # These say something of a model only if the references are of its labels.
 _OF_ITS_LABELS = (*HELD, ABSENT, "reference_empty", "no_mask", "labels_unmatched", "not_segmented")
+_LEAST_FIT = 0.5  # a mean Dice. Another structure with the same value may well overlap by less
 
 
 @dataclass(eq=False)
@@ -120,17 +122,23 @@ def _by_one_numbering(models: Sequence[ScoredModel]) -> list[str]:
     if typed or not nameless or not best.usual:
         return []
     numbering = {(name_key(label["name"]), place_of(label)) for label in best.usual.labels}
-    differing: dict[ScoredModel, set[str]] = {}
+    differing: dict[ScoredModel, set[str]] = {}  # with the labels that it numbers in the same way
     for model in models:
         labels = model.usual.labels if model.usual else []
         same = {e["name"] for e in labels if (name_key(e["name"]), place_of(e)) in numbering}
         differing |= {model: same} if len(same) < len(labels) else {}
     if not differing:
         return []
-    if not fit(best):
+    held = [row for row in best.rows if row.case in nameless and row.status in HELD]
+    # Only the labels in which two numberings differ can tell them apart.
+    telling = (
+        [r.dice or 0 for r in held if name_key(r.label) not in map(name_key, same)]
+        for same in differing.values()
+    )
+    if not fit(best) or any(dice and fmean(dice) <= _LEAST_FIT for dice in telling):
         raise ValueError(
-            "the references name no labels, and fit no model's masks; say whose they are with "
-            "--model, or what their values are with --match LABEL=VALUE"
+            "the references name no labels, and fit no model's masks well enough to tell whose "
+            "they are; say that with --model, or what their values are with --match LABEL=VALUE"
         )
     for model, same in differing.items():
         model.leave_out(nameless, but=same)

@@ -120,7 +120,9 @@ def evaluate_folder(
             any_scan=any_scan,
         )
         if several := has_several_models(records.values()):
-            unrelated = {model.name: model.unrelated for model in models}
+            unscored = (r for stem, r in records.items() if r.report and stem not in owners)
+            unrelated = {r.model.name: [e["name"] for e in r.known_labels] for r in unscored}
+            unrelated |= {model.name: model.unrelated for model in models}
             scores = scores.replace(models=sorted(set(named)), unrelated=unrelated)
         cells = (list(row.as_row(several).values()) for row in rows)
         lines = ([as_users_cell(case), *map(as_cell, rest)] for case, *rest in cells)

@@ -45,7 +45,7 @@ class FolderMemory:
             ModelMemory(folder, own, [r for r in records if self._is_of(r, str(own.model))])
             for own in stated.for_each(names)
         ]
-        self.merged = self._merged(MergeOrder.read(path).models, held)
+        self.merged = self._merged(MergeOrder.read(path).models if held else (), held)
 
     def _is_of(self, record: Record, model: str) -> bool:
         return record.model.name == model or not self.several

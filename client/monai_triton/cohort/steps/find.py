@@ -4,7 +4,7 @@ import glob
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import PurePath
@@ -13,6 +13,7 @@ from monai_triton.cohort.record.folder import Folder
 from monai_triton.cohort.record.records import Record
 from monai_triton.cohort.steps.claims import Claims, plain_stem
 from monai_triton.cohort.steps.send import Sender
+from monai_triton.core.errors import OutputError
 from monai_triton.core.summary import some
 from monai_triton.finding.channels import as_numbered
 from monai_triton.finding.found import FoundScan
@@ -41,10 +42,12 @@ def plan_jobs(
     plan = _plan_cases if scans and scans[0].case else _plan_scans
     jobs, moved, displaced = plan(scans, folder, sender)
     cases = folder.cases()
+    renamed = {r.name: r.renamed(*to) for stem, to in moved.items() for r in cases[stem]}
+    staying = (r for stem in cases.keys() - {*moved, *displaced} for r in cases[stem])
+    refuse_shared_stems([*staying, *renamed.values()])
     gone = [record for stem in displaced for record in cases[stem]]
     for record in gone:
         folder.forget(record.name, "other scans have taken their names" * record.has_result or None)
-    renamed = {r.name: r.renamed(*to) for stem, to in moved.items() for r in cases[stem]}
     if renamed:
         folder.rename(renamed)
         pairs = some([f"{stem} to {to}" for stem, (to, _) in moved.items()])
@@ -59,6 +62,17 @@ def plan_jobs(
         for job in jobs
     ]
     return jobs, {r.name: "" for r in gone} | {stem: r.name for stem, r in renamed.items()}
+
+
+def refuse_shared_stems(records: Iterable[Record]) -> None:
+    """Raise if a case is named like another with its model."""
+    first: dict[str, Record] = {}
+    for record in records:
+        if (other := first.setdefault(folded(record.name), record)).tag != record.tag:
+            raise OutputError(
+                f"the cases {other.case_stem} and {record.case_stem} would both have files called "
+                f"{record.name}; give one of them another name in a manifest"
+            )
 
 
 def _plan_scans(scans: Sequence[FoundScan], folder: Folder, sender: Sender) -> _Plan:

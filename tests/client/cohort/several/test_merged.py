@@ -4,6 +4,7 @@ import json
 
 import highdicom
 import numpy as np
+import pydicom
 
 from tests.client.cohort.several.bodies import rough, scan, spots, voxels_of
 from tests.support import save_nifti, snapshot
@@ -65,3 +66,21 @@ def test_one_seg_holds_all_the_models_in_a_folder_or_as_one_file(segment, scans,
     one["out"] = tmp_path / "none.nii.gz"
     assert "for MR" in segment("rough", "mr", "--merge", **one, status=1).stderr
     assert not one["out"].exists()
+
+
+def test_a_merged_seg_follows_the_headers_of_a_series_that_is_anonymised_in_place(
+    segment, scans, tmp_path
+):
+    segment("rough", "spots", "--merge", "--format=dicom-seg", source=[scans / "p1"])
+    for file in (scans / "p1").iterdir():
+        image = pydicom.dcmread(file)
+        image.PatientName = "Anonymous"
+        image.save_as(file)
+    segment(source=[scans / "p1"])
+    assert pydicom.dcmread(tmp_path / "out/merged/p1_seg.dcm").PatientName == "Anonymous"
+
+
+def test_the_order_of_a_run_that_made_nothing_binds_no_later_one(segment, scans, tmp_path):
+    (bad := tmp_path / "bad.nii").write_bytes(b"cut")
+    segment("mr", "tissue", "--merge", source=[bad], status=1)
+    assert "merged" not in segment("rough", source=[scans / "p1"]).stderr

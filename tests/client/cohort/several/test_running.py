@@ -176,6 +176,17 @@ def test_a_case_that_is_named_like_another_with_its_model_is_refused(segment, sc
     assert masks(tmp_path / "out") == before
 
 
+def test_a_case_is_not_renamed_onto_the_files_of_anothers_model(segment, scans, tmp_path):
+    segment("rough")
+    segment("rough", "spots")
+    edit_mask((out := tmp_path / "out") / "p0.spots_mask.nii.gz")
+    before = masks(out)
+    lines = [("case", "image"), ("p0", "scans/p0.nii.gz"), ("p0.spots", "scans/p1")]
+    manifest = "--manifest", write_manifest(scans.with_name("cases.csv"), *lines)
+    assert "both have files called p0.spots" in segment(source=manifest, status=1).stderr
+    assert masks(out) == before
+
+
 def test_a_folder_whose_cases_are_of_different_models_is_completed(segment, scans, tmp_path):
     segment("rough")
     segment("spots", "--switch-model", source=[scans / "p1"])

@@ -66,9 +66,22 @@ def test_the_user_can_say_whose_labels_the_references_have(out):
     for option in ("--model=spots", "--match=lesion=1"):
         assert "older" not in command("evaluate", out, "--reference", pattern, option).stderr
         assert scores(out) == {("spots", "lesion"): "1.0"}
+    assert not listing(out)["p0.rough"]["view"]["reference"]
     elsewhere = references(out, "{case}.nii.gz", lambda seed: scan(seed).voxels == -1000)
     with pytest.raises(ValueError, match="fit no model's masks"):
         evaluate(out, reference=elsewhere)
+
+
+def test_a_chance_overlap_does_not_decide_whose_nameless_references_are(out):
+    def missed_lesion(seed):
+        mask = np.zeros_like(rough(seed))
+        mask[15:18, 17:20, 12:14] = 1  # in the organ, whose value is 1 too
+        return mask
+
+    pattern = references(out, "{case}.nii.gz", missed_lesion)
+    with pytest.raises(ValueError, match="fit no model's masks"):
+        evaluate(out, reference=pattern)
+    assert not (out / "evaluation.csv").exists()
 
 
 def test_an_organ_that_is_not_found_has_no_volume_anywhere(segment, scans, tmp_path):
