@@ -157,7 +157,8 @@ def _show_result(outcome: Outcome, folder: Path, prefix: str, as_json: bool) -> 
         print(json.dumps({"format_version": FORMAT_VERSION, **(report or {}), **extra}), flush=True)
     elif report and record.outputs:
         state = " (edited)" * has_warning(report, "edited") + " (done earlier)" * outcome.reused
-        written = ", ".join(str(folder / name) for name in record.brief_outputs)
+        names = record.outputs if outcome.merged else record.brief_outputs
+        written = ", ".join(str(folder / name) for name in names)
         say(f"{prefix}{record.source}: {summary(report)}{state} -> {written}")
 
 

@@ -57,7 +57,7 @@ class FolderMemory:
             raise OtherModelError(
                 f"the results in {self.path} are of {models}, not of {' or '.join(named)}. Nothing "
                 f"was sent. To add a model, name one of the folder's too, as in {options}. "
-                "--switch-model replaces a model only if the folder has one and you name one"
+                "--switch-model replaces a model only in a folder that was run with that one alone"
             )
         if self.stated.switch_model and not (named or self.several) and len(held) > 1:
             raise OtherModelError(

@@ -14,7 +14,7 @@ FAR = np.s_[3:5, 3:5, 3:5]
 
 
 def test_the_later_model_wins_and_the_folder_remembers_the_order(segment, scans, out, no_inference):
-    segment("rough", "spots", "--merge")
+    assert str(out / "merged/p0_mask.nii.gz") in segment("rough", "spots", "--merge").stdout
     save_nifti(scan(2), scans / "p2.nii.gz")
     segment("spots", "rough")
     for seed in range(3):
