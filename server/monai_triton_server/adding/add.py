@@ -13,7 +13,7 @@ from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.adding.draft import Draft, ExportedNetwork, exporter_of
 from monai_triton_server.adding.options import AddOptions as AddOptions
 from monai_triton_server.adding.proving import Prover, can_prove
-from monai_triton_server.adding.stages import ChainBuilder, about_chain, drafts_in
+from monai_triton_server.adding.stages import ChainBuilder, about_chain, drafts_in, has_stages
 from monai_triton_server.adding.store import Destination, NewModel
 from monai_triton_server.engine.scores import Network
 from monai_triton_server.messages import Say
@@ -148,6 +148,9 @@ class _Addition:
         if axis_order(self.spec) or self.plan.task != "segmentation" or self.plan.mask_shape:
             return
         cure = "--like TRAINING_IMAGE, or --axis-order"
+        served = (stage for stage in self.stages if not stage.draft)
+        if stage := next((own.name for own in served if not axis_order(own.spec)), None):
+            cure += f" for its stage {stage}, which you must add again first"
         specs = {} if destination.filling else destination.existing.specs
         if specs and (known := axis_order(specs[max(specs)])):
             raise MonaiTritonError(
@@ -262,9 +265,10 @@ class _Addition:
         wanted = weights, self.spec.dumps()
         if not stored or (stored.export.weights, stored.spec.dumps()) != wanted:
             return None
+        if not has_stages(stored, self.stages, destination.found):
+            return None
         try:
-            for stage in stored.chain:
-                stage.check_network()
+            stored.check_network()
         except DamagedError:
             return None
         # The same weights may be meant for a network that has since been defined otherwise.

@@ -51,6 +51,12 @@ class StageModel:
         assert own
         return own.weights
 
+    def is_stored_as(self, other: PipelineVersion) -> bool:
+        """Whether that calls this stage's networks. Equal weights may be in networks that differ."""
+        if other.spec.dumps() != self.spec.dumps():
+            return False
+        return not self.stored or _networks(other) == _networks(self.stored)
+
 
 @dataclass
 class ChainBuilder:
@@ -90,6 +96,8 @@ class ChainBuilder:
         if not (stored := model.good.get(number)):
             cause = model.fault or model.damaged.get(number, "it has no such version")
             raise MonaiTritonError(f"version {number} of {name} cannot be a stage: {cause}")
+        if lost := _lost_network(stored, self.models):
+            raise MonaiTritonError(f"{name} cannot be a stage, as {lost} is missing; add it again")
         if not stored.export.weights.sha256:
             raise MonaiTritonError(
                 f"{name} cannot be a stage, as its weights are unknown; add it again"
@@ -109,15 +117,16 @@ class ChainBuilder:
         name = configs.model_name(f"{source.name[:80]}_stage_{content[:8]}")
         network = draft.spec.network.model_copy(update={"model": name})
         draft.spec = draft.spec.model_copy(update={"network": network})
-        model = StageModel(source.name, draft, self._twin(content, self.models), earlier)
-        return self._known.setdefault(content, model)
+        twin = next(self._twins(content, self.models), None)
+        return self._known.setdefault(content, StageModel(source.name, draft, twin, earlier))
 
-    def _twin(self, content: str, models: Survey) -> PipelineVersion | None:
-        """Return a stored model or stage with this content. Our own comes first, to stay up to date."""
+    def _twins(self, content: str, models: Survey) -> Iterator[PipelineVersion]:
+        """Yield the stored models and stages with this content. Ours come first, to stay up to date."""
         others_last = sorted(models.items(), key=lambda item: item[0] != self.name)
         versions = (good for _, model in others_last for good in reversed(model.good.values()))
         stages = (stage for version in versions for stage in version.chain)
-        return next((s for s in stages if _content(s.spec, s.export.weights) == content), None)
+        alike = (s for s in stages if _content(s.spec, s.export.weights) == content)
+        return (stage for stage in alike if not _lost_network(stage, models))
 
     def record(self, stage: StageModel) -> Export:
         """Return a stage's record. A new stage is exported first, and has no version's number yet."""
@@ -156,9 +165,10 @@ class ChainBuilder:
         new: dict[str, NewModel] = {}
 
         def place(stage: StageModel) -> Export:
-            twin = self._twin(_content(stage.spec, stage.weights), destination.found)
-            if twin and twin.spec == stage.spec:  # another `add` may have stored it meanwhile
-                return self.record(replace(stage, stored=twin))
+            # Another `add` may have stored it meanwhile.
+            for twin in self._twins(_content(stage.spec, stage.weights), destination.found):
+                if stage.is_stored_as(twin):
+                    return self.record(replace(stage, stored=twin))
             if stage.stored or not stage.draft:
                 raise MonaiTritonError(
                     f"the stage {stage.name} was removed meanwhile; add the model again"
@@ -182,6 +192,16 @@ def drafts_in(stages: Sequence[StageModel]) -> Iterator[Draft]:
         yield from drafts_in(stage.earlier)
 
 
+def has_stages(stored: PipelineVersion, stages: Sequence[StageModel], models: Survey) -> bool:
+    """Whether a stored version runs these stages, and all their networks are still there."""
+    pairs = zip(stored.spec.stages, stored.export.stages, strict=True)
+    its = [PipelineVersion(stored.folder, stage.pipeline, export) for stage, export in pairs]
+    return all(
+        stage.is_stored_as(own) and not _lost_network(own, models)
+        for stage, own in zip(stages, its, strict=True)
+    )
+
+
 def about_chain(own: About, stages: Sequence[StageModel]) -> About:
     """Return what a model's makers say of it, with the credits of the served models that it runs."""
     served = [(s.name, s.stored.about) for s in stages if s.stored and not s.draft]
@@ -189,6 +209,18 @@ def about_chain(own: About, stages: Sequence[StageModel]) -> About:
     licences = [own.licence, *(f"{a.licence} (of {name})" for name, a in served if a.licence)]
     licence = "; ".join(filter(None, licences)) or None
     return own.model_copy(update={"citations": tuple(dict.fromkeys(citations)), "licence": licence})
+
+
+def _networks(stored: PipelineVersion) -> list[tuple[str, int]]:
+    return [(own.spec.network.model, own.network_version) for own in stored.chain]
+
+
+def _lost_network(stored: PipelineVersion, models: Survey) -> str | None:
+    """Return a network's version that the chain calls, and that the repository cannot serve."""
+    for name, version in _networks(stored):
+        if name not in models or version not in models[name].versions:
+            return f"{name}/{version}"
+    return None
 
 
 def _content(spec: PipelineSpec, weights: Weights) -> str:

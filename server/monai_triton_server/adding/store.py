@@ -56,7 +56,7 @@ class Destination:
             layout.set_parameters(models[1].config, {"any_axis_order": "true"})
         removed = Removed.read(repository).highest_version  # clients may still pin those
         numbers |= {removed.get(model.name, 0) for model in (pipeline, network)}
-        version = 1 if filling else max(numbers) + 1
+        version = 1 if filling else max(numbers | _called_versions(found, network.name)) + 1
         return cls(models, existing, version, filling, find_archive(found), found)
 
     def stage_network(self, fresh: layout.ModelConfig, files: Mapping[str, Content]) -> NewModel:
@@ -65,7 +65,8 @@ class Destination:
         if _is_taken(folder) and not (folder / layout.CONFIG).exists():
             raise MonaiTritonError(f"{folder} is in the way, so nothing was added; move it away")
         model = _with_owners_edits(folder, fresh, served=True)
-        model.files, model.version = dict(files), max(versions(folder), default=0) + 1
+        taken = {0, *versions(folder), *_called_versions(self.found, fresh.name)}
+        model.files, model.version = dict(files), max(taken) + 1
         return model
 
     def store(self, stage_networks: Sequence[NewModel] = ()) -> None:
@@ -106,6 +107,12 @@ class Destination:
     def _links(self, model: NewModel) -> dict[str, Path]:
         packed = layout.ARCHIVE in layout.parameters(model.config).get(layout.ENVIRONMENT, "")
         return {layout.ARCHIVE: layout.link_to(self.archive)} if packed and self.archive else {}
+
+
+def _called_versions(models: Survey, network: str) -> set[int]:
+    """Return the versions that pipelines call. Another file in a lost one's place would be damage."""
+    calls = (call for model in models.values() for call in model.network_calls)
+    return {call.version for call in calls if call.model == network and call.version}
 
 
 def _with_owners_edits(folder: Path, fresh: layout.ModelConfig, *, served: bool) -> NewModel:

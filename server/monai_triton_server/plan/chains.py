@@ -50,6 +50,9 @@ def _misfit(stage: EarlierStage, plan: Plan) -> str | None:
         return "one of the two takes volumes, and the other 2-D images"
     if (theirs := len(earlier.input.channels)) != (ours := len(plan.input.channels)):
         return f"it takes {theirs} channel(s), and the model {ours}"
+    names = [[name.lower() for name in own.input.channels] for own in (earlier, plan)]
+    if any(one != other and one in names[1] for one, other in zip(*names, strict=True)):
+        return "it takes the channels {}, and the model {}".format(*map(", ".join, names))
     modalities = [(p.input.modality or "").upper().replace("MRI", "MR") for p in (earlier, plan)]
     if all(modalities) and len(set(modalities)) > 1:
         return "it is for {}, and the model for {}".format(*modalities)

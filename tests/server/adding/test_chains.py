@@ -6,12 +6,13 @@ import shutil
 import pytest
 
 from monai_triton import MonaiTritonError
+from monai_triton_server.adding.add import AddOptions, add
 from monai_triton_server.listing.inventory import inventory
 from monai_triton_server.removing.removal import remove
 from monai_triton_server.removing.restoring import restore
 from monai_triton_server.repository.survey import survey
 from tests.support import save_nifti, snapshot
-from tests.support.thresholds import added, body
+from tests.support.thresholds import added, body, written
 
 ROUGH = {"organ": 50, "spot": 200}
 CROP = "crop: {model: rough, labels: [organ], margin_mm: 10}"
@@ -69,6 +70,40 @@ def test_a_chain_keeps_its_stages_version_until_it_is_added_again(models):
     assert "version 2 is up to date" in added(models, "spots", {"spot": 200}, CROP)
     rows = [row for row in inventory(models) if row.model == "spots"]
     assert [row.stage_networks for row in rows] == [["rough_network/1"], ["rough_network/2"]]
+
+
+def test_a_chain_runs_the_model_and_version_that_it_names_although_others_have_those_weights(
+    models,
+):
+    source = models.with_name("sources")
+    file = written(source, "same", ROUGH)
+
+    def add_as(name):
+        add(str(file), models, AddOptions(name, check=False), print)
+
+    def stages(name, crop):
+        added(models, name, {"spot": 200}, f"crop: {{labels: organ, {crop}}}")
+        return [row.stage_networks for row in inventory(models) if row.model == name]
+
+    for name in ("one", "two"):
+        add_as(name)
+    assert stages("new", "model: two") == [["two_network/1"]]
+    # So that the same weights get a second version.
+    (models / "two_network/1/model.pt").rename(kept := source / "kept")
+    add_as("two")
+    kept.rename(models / "two_network/1/model.pt")
+    assert stages("pinned", "model: two, version: 1") == [["two_network/1"]]
+    assert stages("new", "model: two") == [["two_network/1"], ["two_network/2"]]
+
+
+def test_a_stage_whose_network_is_gone_is_refused_until_it_is_added_again(models):
+    shutil.rmtree(models / "rough_network")
+    with pytest.raises(MonaiTritonError, match="as rough_network/1 is missing; add it again"):
+        added(models, "spots", {"spot": 200}, CROP)
+    shutil.rmtree(models / "rough")
+    assert "version 2 was added" in added(models, "rough", {"organ": 60})  # spots/1 calls version 1
+    assert "version 2 was added" in added(models, "spots", {"spot": 200}, CROP)
+    assert survey(models)["spots"].versions == (2,)
 
 
 def test_a_stages_network_goes_with_the_last_model_that_runs_it(models):

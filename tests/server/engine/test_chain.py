@@ -81,6 +81,15 @@ def test_a_scan_that_only_an_earlier_stage_minds_is_refused(models):
         Segmenter(plan, CPU)(replace(REQUEST, scan=REQUEST.scan + 1024, accept=()), networks)
 
 
+def test_a_stage_that_takes_the_channels_in_another_order_is_refused(models):
+    def taking(*channels):
+        return {"input": changed(models[0][0].input, channels=channels)}
+
+    chained(models, rough=taking("T1", "T2"), fine=taking("t1", "second"))
+    with pytest.raises(SpecError, match="it takes the channels t1, t2, and the model t2, t1"):
+        chained(models, rough=taking("T1", "T2"), fine=taking("t2", "t1"))
+
+
 def test_labels_are_confined_to_so_many_steps_from_the_earlier_ones(models):
     plan, networks = chained(models, StageUse(confine=AROUND))
     mask = Segmenter(plan, CPU)(REQUEST, networks).mask[0].numpy()

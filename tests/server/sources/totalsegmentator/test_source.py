@@ -111,12 +111,15 @@ def test_tasks_store_their_rough_network_once_and_remove_takes_it_with_the_last(
     assert about.licence == "Apache-2.0" and about.citations[-1].endswith("abs/1902.09063")
     remove(models, "liver_vessels", None, print)
     assert stages() == [stage] and not survey(models)["lung_nodules"].problem
+    shutil.rmtree(models / stage)  # by hand
+    add("lung_nodules", models, options, print)
+    assert stages() == [stage] and not survey(models)["lung_nodules"].problem
     remove(models, "lung_nodules", None, print)
     assert not survey(models, every_folder=True)
     for name in ("total_6mm", "lung_nodules"):
         add(name, models, options, print)
     assert not stages()
-    assert survey(models)["lung_nodules"].good[2].spec.chain[1].network.model == "total_6mm_network"
+    assert survey(models)["lung_nodules"].good[3].spec.chain[1].network.model == "total_6mm_network"
 
 
 @pytest.mark.slow
