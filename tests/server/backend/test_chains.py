@@ -1,12 +1,14 @@
 """Chains, and several models in one request, on the real server."""
 
+import contextlib
 import json
 
 import numpy as np
 import pytest
 import tritonclient.grpc
 
-from monai_triton import Client, ScanError
+from benchmarks.serve import wait_until
+from monai_triton import Client, ScanError, ServerError
 from monai_triton.core.scan import Scan
 from monai_triton.rpc.exchange import ModelCall
 from tests.support import codes, save_nifti, serving
@@ -163,3 +165,23 @@ def test_a_bad_list_of_models_is_refused(served, models):
         pytest.raises(Exception, match="models must be a JSON list"),
     ):
         raw.infer("spots", [image], parameters={"models": json.dumps(models)})
+
+
+@pytest.mark.slow
+def test_a_model_that_is_mended_answers_again_in_anothers_request(tmp_path):
+    def is_served():
+        return any(model["name"] == "spots" for model in client.models())
+
+    added(models := tmp_path / "models", "rough", {"organ": 50})
+    added(models, "spots", {"spot": 200}, CROP)
+    whole = (file := models / "spots_network/1/model.pt").read_bytes()
+    with serving(models) as server, Client(server.grpc_url) as client:
+        first = client.segment_several(SCAN, ["rough", "spots"])["spots"]
+        file.write_bytes(whole + b" ")
+        with contextlib.suppress(ServerError):  # if the server has unloaded it already
+            assert "damaged" in str(client.segment_several(SCAN, ["rough", "spots"]).errors)
+        wait_until(lambda: not is_served())
+        file.write_bytes(whole)
+        wait_until(is_served)
+        again = client.segment_several(SCAN, ["rough", "spots"])["spots"]
+    assert np.array_equal(again.mask, first.mask)

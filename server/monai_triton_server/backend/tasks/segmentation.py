@@ -29,6 +29,7 @@ from monai_triton_server.backend.tensors import (
 from monai_triton_server.engine.mask.components import cupy_fault
 from monai_triton_server.engine.observer import CancelledError, Observer, shares_of
 from monai_triton_server.engine.rehearsal import rehearse
+from monai_triton_server.repository.integrity import DamagedError
 
 _TORCH_TYPES = {
     "TYPE_FP16": torch.float16,
@@ -98,8 +99,7 @@ class SegmentationTask:
             except CancelledError:
                 raise
             except Exception as error:
-                told = model.instance.count_failure(error)
-                answers.append({"error": with_code(str(told), told.code)})
+                answers.append({"error": self._failure(model, own, error)})
                 continue
             channels = {}
             for name, volume in volumes.items():
@@ -112,6 +112,16 @@ class SegmentationTask:
         # An output that was asked for must be there, even if no model has given it.
         names = set(request.requested_output_names()) - {contract.REPORT}
         return {name: torch.stack(stacks[name] or [torch.zeros(1, 1, 1)]) for name in names}, joint
+
+    def _failure(self, model: ScanModel, asked: ModelParameters, error: Exception) -> str:
+        """Triton knows nothing of a guest, whose model may since have been mended or removed."""
+        if model is not self._own and (
+            isinstance(error, DamagedError)
+            or self._guests.find(asked.model, asked.version) is not model
+        ):
+            return _NOT_HERE
+        told = model.instance.count_failure(error)
+        return with_code(str(told), told.code)
 
     def _typed(self, name: str, volume: torch.Tensor) -> torch.Tensor:
         """Return a volume in its output's type, and on the host: see `GPU_ANSWER`."""
