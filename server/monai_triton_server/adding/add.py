@@ -125,11 +125,9 @@ class _Addition:
             destination = Destination.of(self.repository, self.configs)
             stored, proof = self._up_to_date(destination, weights, self.say), None
         check = self.options.check and can_prove(trained)
-        drafts = [self.draft, *drafts_in(self.stages)]
-        if not check and (
-            doubt := next(filter(None, (d.trained.needs_proof for d in drafts)), None)
-        ):
-            raise MonaiTritonError(doubt)
+        for draft in () if check else (self.draft, *drafts_in(self.stages)):
+            if draft.trained.needs_proof:
+                raise MonaiTritonError(draft.trained.needs_proof)
         if self.options.check and not check:
             self._tell_unproved(f"{trained.reference}", stored)
         if stored and check and (self.options.check_scan or not _is_proved(stored)):
@@ -172,9 +170,7 @@ class _Addition:
         for stage in self.stages:  # now, and not under the lock
             self.chains.record(stage)
         new = self.draft.export(self.chains.scratch / "exported")
-        plan = compile_plan(
-            self.spec, new.record
-        )  # only now is it known whether it has a fast mode
+        plan = compile_plan(self.spec, new.record)  # only now is a fast mode known
         could_be_fast = plan.task == "segmentation" and not plan.parts[0].tiling.step
         if could_be_fast and "fast" not in plan.modes:
             needs = "sliding windows, an argmax and a purely local network"

@@ -11,7 +11,7 @@ from typing import Any
 from monai_triton_server.repository.survey import Survey
 
 IDLE_S = 60
-# The pipeline that was used last stays started, with its networks. While scans keep coming, so many do.
+# The last pipeline stays started with its networks, or the last so many while scans keep coming.
 KEPT_WHILE_BUSY = 3
 
 
