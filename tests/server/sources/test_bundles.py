@@ -148,6 +148,9 @@ def test_add_needs_nothing_of_a_source_but_its_interface(spec, tmp_path, monkeyp
         def axis_order(self, stated, say):
             return stated
 
+        def stages(self):
+            return ()
+
         def describe(self, network_name, *_):
             network = spec.network.model_copy(update={"model": network_name})
             steps = {"preprocessing": spec.preprocessing[-1:], "postprocessing": (ARGMAX,)}
