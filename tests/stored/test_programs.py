@@ -41,7 +41,12 @@ def test_every_name_argument_and_flag_is_still_there(seen, surface):
     remembered = (
         r"/(segment|run|segment_cohort)/-*(model|mode|preview|probabilities|formats)\b.*is None"
     )
-    assert not [place for place in lost(then, surface) if not re.search(remembered, place)]
+    # --model may be repeated, and `receive` without it still takes spleen_seg.
+    repeated = (
+        r"/(segment|run|receive)/--model/shape/1: was False|/receive/--model/default.*is None"
+    )
+    changed = (place for place in lost(then, surface) if not re.search(remembered, place))
+    assert not [place for place in changed if not re.search(repeated, place)]
 
 
 @pytest.mark.ci
