@@ -5,9 +5,7 @@ import datetime
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 from rich import progress as rich
 from rich.console import Console
@@ -21,7 +19,6 @@ _FIRST_LINE_S = 30.0
 _LINE_GROWTH = 1.5  # a scan of an hour gets a dozen lines
 _WAITING_S = 5.0
 _NAME_WIDTH = 32
-_T = TypeVar("_T")
 
 
 @dataclass
@@ -110,14 +107,6 @@ class Bar(contextlib.ExitStack):
         if (worked := self._furthest - self._reused) <= 0:
             return None
         return (time.monotonic() - self._started) / worked * max(self._total - self._furthest, 0)
-
-
-def counted(title: str, items: Iterable[_T], total: int) -> Iterator[_T]:
-    """Yield the items, with a bar that counts them."""
-    with Bar(title, total) as bar:
-        for item in items:
-            bar.advance()
-            yield item
 
 
 def tell_of_waiting() -> OnProgress:

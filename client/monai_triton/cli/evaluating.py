@@ -1,6 +1,5 @@
 """`monai-triton evaluate`. Heavy imports wait inside the command."""
 
-from functools import partial
 from typing import Annotated
 
 import typer
@@ -52,14 +51,13 @@ def evaluate(
 
     The scores go to RESULTS/evaluation.csv, and their plots to index.html. No server is needed.
     """
-    from monai_triton.cli.bar import counted
     from monai_triton.cohort.evaluation.run import evaluate_folder
     from monai_triton.formats.outputs.ours import EVALUATION, PAGE
 
     with wrong_call():
-        matches, watch = _matches(match or []), partial(counted, "Scoring")
+        matches = _matches(match or [])
         done = evaluate_folder(
-            results, reference, tolerance_mm, matches, corrected, accept, models or (), watch
+            results, reference, tolerance_mm, matches, corrected, accept, models or ()
         )
     problems = dict.fromkeys(
         ": ".join(filter(None, (row.case, row.model, row.problem)))

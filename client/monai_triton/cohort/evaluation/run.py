@@ -4,11 +4,12 @@ import glob
 import math
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from monai_triton.allowance import usable_cores
 from monai_triton.cohort import edits, merged, overview
 from monai_triton.cohort.evaluation.models import ScoredModel, leave_out_unrelated, models_to_score
 from monai_triton.cohort.evaluation.plots import render_scores
@@ -25,13 +26,14 @@ from monai_triton.cohort.stored import StoredCase
 from monai_triton.cohort.structures import Matches
 from monai_triton.core.errors import ScanError
 from monai_triton.core.summary import some
+from monai_triton.counting import counted
 from monai_triton.finding.names import hide
 from monai_triton.formats.drawn.paths import LABEL, reference_files
 from monai_triton.formats.files import folded
 
 _CASE, _MODEL = "{case}", "{model}"
 _IS_PATH = re.compile(r"[/\\]|^\.+$")
-_THREADS = min(4, os.cpu_count() or 1)  # each holds a case
+_THREADS = min(4, usable_cores())  # each holds a case
 
 _Manifests = Mapping[str, References]  # by path
 
@@ -55,12 +57,8 @@ def evaluate_folder(
     corrected: bool,
     accept: str | None,
     named: Sequence[str],
-    watch: Callable[[Iterable[ScoredCase], int], Iterable[ScoredCase]] = lambda scored, _: scored,
 ) -> Evaluation:
-    """Score every case, for the models that are `named` or for all.
-
-    `watch` gets the cases' scores and their number, and yields the scores.
-    """
+    """Score every case, for the models that are `named` or for all."""
     if not 0 <= tolerance_mm < math.inf:
         raise ValueError(f"the tolerance must be 0 mm or more, got {tolerance_mm}")
     if not (any_scan := accept == "other_scan") and accept:
@@ -93,7 +91,8 @@ def evaluate_folder(
 
         pool = ThreadPoolExecutor(_THREADS)
         try:
-            for stem, case in zip(owners, watch(pool.map(score, owners), len(owners)), strict=True):
+            scoring = counted("Scoring", pool.map(score, owners), len(owners))
+            for stem, case in zip(owners, scoring, strict=True):
                 owners[stem].cases[stem] = case
         finally:
             pool.shutdown(cancel_futures=True)
