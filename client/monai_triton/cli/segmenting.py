@@ -198,6 +198,7 @@ def show_dry_run(client: Client, inputs: Inputs, version: int | None, *, as_json
             }
             if case := scan.case:
                 line |= {"case": case.name, "reference": case.reference, "columns": case.columns}
+                line |= {"raters": case.raters} if case.raters else {}
             print(json.dumps(line))
             continue
         case_text = f"{scan.case.name}: " if scan.case else ""

@@ -62,7 +62,7 @@ def _take(folder: Folder, stem: str) -> bool:
     # A file that looks damaged may be one that an editor is just saving.
     if result is None or result.voxels is None or earlier.damaged or case.doubts:
         return False
-    stated = filter(None, (case.reference, record.stated_reference))
+    stated = (*case.references.values(), *record.stated_references.values())
     references = (file for path in stated for file in reference_files(path))
     settings = CohortSettings(inputs=frozenset(Path(os.path.realpath(path)) for path in references))
     outputs = Outputs(settings, folder.path, record, scan, result).add(kinds_among(record.outputs))

@@ -183,7 +183,7 @@ def completed(
 ) -> list[CohortSettings]:
     """Return the settings with the limits to read with, the inputs near `out`, and its access."""
     out = Path(os.path.realpath(out))
-    references = (scan.case.reference for scan in scans if scan.case and scan.case.reference)
+    references = (path for scan in scans if scan.case for path in scan.case.references.values())
     given = [
         *(path for scan in scans for path in scan.paths),
         *(file for path in references for file in reference_files(path)),

@@ -64,10 +64,10 @@ class StoredCase:
         return self.record.relocated(self._folder, path, exists)
 
     @property
-    def reference(self) -> str | None:
-        """The path of the reference that the case's manifest gave, where that is now."""
-        stated = self.record.stated_reference
-        return stated and self.relocated(stated)
+    def references(self) -> dict[str, str]:
+        """The record's `stated_references`, where they are now."""
+        stated = self.record.stated_references
+        return {rater: self.relocated(path) for rater, path in stated.items()}
 
     @property
     def scan_is_missing(self) -> bool:

@@ -29,7 +29,13 @@ class ManifestCase:
     name: str
     reference: str | None
     columns: dict[str, str]  # the user's own
-    manifest: str = ""  # this path and the reference's are absolute
+    manifest: str = ""  # this path and the references' are absolute
+    raters: dict[str, str] = field(default_factory=dict)  # each named rater's reference
+
+    @property
+    def references(self) -> dict[str, str]:
+        """All of the case's references by rater. That of the column `reference` is under ""."""
+        return ({"": self.reference} if self.reference else {}) | self.raters
 
     @property
     def stem(self) -> str:

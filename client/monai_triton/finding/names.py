@@ -54,8 +54,8 @@ def share_aliases(scans: Sequence[FoundScan]) -> list[FoundScan]:
     aliased = []
     for scan in scans:
         sources = [channel.source for channel in scan.channels or [scan]]
-        reference = scan.case and scan.case.reference
-        paths = "/".join([scan.name, scan.stem, *sources, reference or ""])
+        references = scan.case.references.values() if scan.case else ()
+        paths = "/".join([scan.name, scan.stem, *sources, *references])
         others = {text: alias for text, alias in known.items() if text in paths}
         others |= _aliases(scan.alias_finders or everybody, paths)
         aliased.append(replace(scan, aliases=others | scan.aliases) if others else scan)

@@ -163,7 +163,11 @@ def _as_stated(folder: Folder, cases: list[StoredCase], manifests: _Manifests) -
     for case in cases:
         stated = case.record.case
         now = manifests.get(case.relocated(stated.manifest), {}) if stated else {}
-        if stated and now.get(case.name, case.reference) not in (case.reference, stated.reference):
+        if stated and now.get(case.name) not in (
+            None,
+            case.references,
+            case.record.stated_references,
+        ):
             other.append(case.name)
     if other:
         raise ScanError(
@@ -171,7 +175,7 @@ def _as_stated(folder: Folder, cases: list[StoredCase], manifests: _Manifests) -
             "which sends no scan that has its result",
             "manifest",
         )
-    if not (paths := {case.stem: path for case in cases if (path := case.reference)}):
+    if not (paths := {case.stem: path for case in cases if (path := case.references.get(""))}):
         raise ScanError(
             f"no case in {folder.path} has a reference; give the manifest a column "
             f"`reference` and run segment again, or pass --reference 'labels/{_CASE}.nii.gz'",

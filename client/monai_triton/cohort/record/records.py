@@ -21,7 +21,7 @@ from monai_triton.core.report import (
     has_warning,
     warning,
 )
-from monai_triton.finding.found import FoundScan
+from monai_triton.finding.found import FoundScan, ManifestCase
 from monai_triton.finding.names import hide
 from monai_triton.formats.outputs.ours import is_label_path
 
@@ -81,7 +81,13 @@ class RecordedCase(StoredModel):
     reference: str | None
     columns: dict[str, str]
     manifest: str
+    raters: dict[str, str] = Field(default_factory=dict)  # only if the case has any
     withdrawn: bool = False  # its manifest no longer lists it
+
+    @classmethod
+    def of(cls, case: ManifestCase) -> "RecordedCase":
+        """Return what is stored of a case."""
+        return cls(**asdict(case)).replace(raters=case.raters or None)
 
 
 def _not_made() -> MadeFrom:
@@ -175,7 +181,7 @@ class Record(_Bookkeeping):
             distinction=series.distinction if series else "",
             aliases=found.aliases | self.aliases or None,  # its earlier paths have those
             plain_name=found.stem if found.aliases else None,
-            case=asdict(found.case) if found.case else self.case,
+            case=RecordedCase.of(found.case) if found.case else self.case,
         )
 
     @property
@@ -192,6 +198,12 @@ class Record(_Bookkeeping):
     def stated_reference(self) -> str | None:
         """The path of the reference that the case's manifest gave."""
         return self.case.reference if self.case else None
+
+    @property
+    def stated_references(self) -> dict[str, str]:
+        """The paths that the case's manifest gave, as in `ManifestCase.references`."""
+        plain = {"": self.stated_reference} if self.stated_reference else {}
+        return plain | (self.case.raters if self.case else {})
 
     @property
     def model(self) -> ModelId:
@@ -350,6 +362,8 @@ class Record(_Bookkeeping):
 
 
 def _with_aliases(value: Any, aliases: dict[str, str], key: str = "") -> Any:
+    if key == "raters":
+        return {rater: hide(path, aliases) for rater, path in value.items()}
     # The columns are the user's own, and `edited` only names a file of the results.
     if isinstance(value, dict) and key != "columns" and value.get("code") != "edited":
         return {name: _with_aliases(item, aliases, name) for name, item in value.items()}

@@ -12,7 +12,7 @@ from monai_triton.finding.found import FoundScan
 from monai_triton.finding.manifest.cases import Manifest
 from monai_triton.formats.files import folded
 
-References = dict[str, str | None]  # by case
+References = dict[str, dict[str, str]]  # by case and rater
 
 
 def follow_manifest(folder: Folder, scans: Iterable[FoundScan]) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from monai_triton.core.errors import ScanError
 from monai_triton.finding.found import ManifestCase
 from monai_triton.finding.manifest.lists import is_there, located, unreachable
+from monai_triton.finding.manifest.raters import rater_of
 from monai_triton.finding.manifest.sheet import Sheet, SheetError, column_key, plain, read_limited
 from monai_triton.finding.selection import Rules, parse_rules
 from monai_triton.formats.drawn.paths import reference_files
@@ -53,6 +54,7 @@ class Manifest:
                 )
         self._case = self._column(_CASE) or 0  # the header was found by this column
         self._reference = self._column(_REFERENCE)
+        self._raters = self._rater_columns()
 
     @property
     def names_channels(self) -> bool:
@@ -62,34 +64,50 @@ class Manifest:
     def cases(self, channels: Sequence[str], *, in_pacs: bool = False) -> list[ManifestRow]:
         """Return the cases in the file's order. `channels` is empty if the model is not known."""
         images, series = self._images(channels), self._column(_SERIES)
-        others = self._others({self._case, self._reference, series, *images})
+        others = self._others({self._case, self._reference, *self._raters, series, *images})
         rows = {line: row for line, row in self._rows.items() if not _is_comment(row)}
         if not rows:
             raise self._error("it has a header, but no case")
         problems, cases = list(_naming_problems(rows, self._case)), []
         for line, row in rows.items():
-            name, mask = row[self._case], self._path(row, self._reference)
+            name = row[self._case]
             paths = [row[at].strip('"') if in_pacs else self._path(row, at) for at in images]
             faults = [
                 self._fault(row, at)
                 for at, path in zip(images, paths, strict=True)
                 if not (path and (in_pacs or is_there(path)))
             ]
-            if self._reference is not None and mask and not reference_files(mask):
-                faults.append(self._fault(row, self._reference))
+            for at in (self._reference, *self._raters):
+                if at is not None and (mask := self._path(row, at)) and not reference_files(mask):
+                    faults.append(self._fault(row, at))
             rules = None if series is None else self._rules(row, series, faults)
             columns = {title: row[at] for at, title in others.items()}
-            stated = ManifestCase(name, _absolute(mask), columns, os.path.abspath(self.file))
-            cases.append(ManifestRow(stated, paths, rules))
+            cases.append(ManifestRow(self._stated(row, columns), paths, rules))
             problems += [f"line {line}, case {name!r}: {fault}" for fault in faults]
         if problems:
             raise self._error(*problems)
         return cases
 
-    def references(self) -> dict[str, str | None]:
-        """Return each case's reference, without checking that anything exists."""
-        rows = self._rows.values()
-        return {row[self._case]: _absolute(self._path(row, self._reference)) for row in rows}
+    def references(self) -> dict[str, dict[str, str]]:
+        """Return each case's `ManifestCase.references`, without checking that anything exists."""
+        return {row[self._case]: self._stated(row, {}).references for row in self._rows.values()}
+
+    def _stated(self, row: list[str], columns: dict[str, str]) -> ManifestCase:
+        paths = {rater: self._path(row, at) for at, rater in self._raters.items()}
+        raters = {rater: os.path.abspath(path) for rater, path in paths.items() if path}
+        reference, file = _absolute(self._path(row, self._reference)), os.path.abspath(self.file)
+        return ManifestCase(row[self._case], reference, columns, file, raters)
+
+    def _rater_columns(self) -> dict[int, str]:
+        """Return the rater's name for each column such as `reference_anna`."""
+        raters, rows = {}, self._rows.values()
+        for at, header in enumerate(self._header):
+            if at != self._reference and self._keys[at].startswith(_REFERENCE):
+                paths = [path for row in rows if (path := self._path(row, at))]
+                if rater := rater_of(header, paths):
+                    self._column(self._keys[at])  # raises if two columns mean the same
+                    raters[at] = rater
+        return raters
 
     def _error(self, *problems: str) -> ScanError:
         start = f"{self.file}: "

@@ -31,6 +31,11 @@ def reference_files(path: str) -> dict[Path, str]:
     }
 
 
+def is_named_as_mask(path: str) -> bool:
+    """Return whether the path ends as a mask's file does, whether or not it exists."""
+    return bool(_MASK_NAME.fullmatch(os.path.basename(path)))
+
+
 def _files(parts: list[str]) -> list[str]:
     """Return the files whose path is these parts with any text between them."""
     try:
