@@ -138,7 +138,11 @@ SwitchOption = Annotated[
 ]
 IdentifyOption = Annotated[
     bool,
-    typer.Option("--identify", help="Put patients' names and IDs into the results and file names."),
+    typer.Option(
+        "--identify",
+        help="Put patients' names and IDs into the results and file names, and the study's date "
+        "and accession number into the table.",
+    ),
 ]
 OverwriteOption = Annotated[
     bool,

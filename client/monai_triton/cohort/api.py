@@ -78,7 +78,7 @@ def segment_cohort(
         overwrite: Whether to replace corrected masks, and your files that have an output's name.
         accept: The codes that are not to refuse a scan. Later runs remember them for that scan.
         switch_model: Whether the folder may take another model or version, and redo its cases.
-        identify: Whether patients' names and IDs go into the results and their file names.
+        identify: Whether the results hold patients' names and IDs, study dates and accession numbers.
 
     Yields:
         The row of results.csv for each case, model and label, as soon as that case is done. A case that
@@ -128,7 +128,7 @@ def segment_cohort(
 def _rows(
     sender: Sender, scans: list[FoundScan], memory: FolderMemory, jobs: int
 ) -> Generator[dict[str, Any], None, None]:
-    left, cause = len(scans), None
+    left, cause, identify = len(scans), None, sender.settings.identify
     warn = partial(warnings.warn, stacklevel=4)  # at the caller, past `cohort_run` and its `with`
     with cohort_run(sender, memory, scans, jobs, warn) as outcomes:
         for of_scan in outcomes:
@@ -136,7 +136,7 @@ def _rows(
             for outcome in of_scan:
                 cause = outcome.record.error if outcome.fatal else cause
                 if not outcome.merged:
-                    yield from typed_rows(outcome.record, outcome.model)
+                    yield from typed_rows(outcome.record, outcome.model, identify=identify)
                 elif outcome.record.error:
                     warnings.warn(outcome.record.error, stacklevel=2)
     if cause:

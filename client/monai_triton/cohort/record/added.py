@@ -49,7 +49,8 @@ def write_table(
         has_cells = any(map(any, added.cells[stem].values()))
         if has_cells and (change := _change(first[stem], records[stem])):
             folder.notices.append(f"your columns stay with {stem}, though {change}")
-    further = table.further_columns(records, review_statuses(folder), identify=identify)
+    reviews = review_statuses(folder)
+    further = table.further_columns(records, reviews, identify=identify, added=added.names)
     content = table.as_csv(table.table_lines(records, further, added, identify=identify))
     columns = [table.as_users_cell(name) for name in further]
     folder.shared.publish(TABLE, content, {}, bool(left), identified=identify, columns=columns)

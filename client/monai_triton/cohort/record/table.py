@@ -17,6 +17,7 @@ COLUMNS = (
     *("weights_sha256", "format_version"),
 )
 PATIENT_COLUMNS = ("patient_id", "patient_name")
+_STUDY_COLUMNS = ("study_date", "accession_number")
 CASE = "case"
 _VERDICT_COLUMNS = ("verdict", "verdict_note", "verdict_time")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -56,9 +57,17 @@ class UserColumns:
 
 
 def further_columns(
-    records: Mapping[str, Record], reviews: Mapping[str, ReviewStatus], *, identify: bool
+    records: Mapping[str, Record],
+    reviews: Mapping[str, ReviewStatus],
+    *,
+    identify: bool,
+    added: Iterable[str] = (),
 ) -> CaseColumns:
-    """Return our columns after the fixed ones: `case`, the manifest's, and any verdicts."""
+    """Return our columns after the fixed ones: `case`, the manifest's, verdicts, and the study's.
+
+    A column of the user's, in a manifest or among those `added`, may be called like one of the
+    study's. It keeps its name, by which the user's programs read it.
+    """
     further = {CASE: {stem: record.case_name for stem, record in records.items()}}
     taken = {*fixed_columns(identify), *_VERDICT_COLUMNS}
     of_manifest: dict[str, dict[str, str]] = defaultdict(dict)
@@ -66,12 +75,21 @@ def further_columns(
         for name, cell in record.case.columns.items() if record.case else ():
             of_manifest[name][stem] = cell
     for name, cells in of_manifest.items():
-        further[_yours(name, {*taken, *further})] = cells
+        further[_unused(name, {*taken, *further})] = cells
     for stem, status in reviews.items():
         texts = str(status), status.note, status.time
         for name, cell in zip(_VERDICT_COLUMNS, texts, strict=True):
             further.setdefault(name, {})[stem] = cell
+    for name in _STUDY_COLUMNS if identify else ():
+        cells = {stem: identifying_cells(record)[name] for stem, record in records.items()}
+        further[_unused(name, {*further, *added}, "DICOM")] = cells
     return further
+
+
+def identifying_cells(record: Record) -> Row:
+    """Return what only a table with `--identify` may say of a case, by column and unescaped."""
+    names = (*PATIENT_COLUMNS, *_STUDY_COLUMNS)
+    return {name: record.patient.get(name.removeprefix("patient_"), "") for name in names}
 
 
 def table_lines(
@@ -80,7 +98,7 @@ def table_lines(
     """Return the header and the rows."""
     columns = fixed_columns(identify)
     header = [*columns, *map(as_users_cell, further)]
-    lines = [[*header, *(_yours(name, header) for name in added.names)]]
+    lines = [[*header, *(_unused(name, header) for name in added.names)]]
     several = has_several_models(records.values())
     for stem, record in sorted(records.items(), key=lambda r: (f"{r[1].case_stem}.json", r[1].tag)):
         rows = rows_of(record.shown(identify=identify), record.model.name * several)
@@ -107,15 +125,16 @@ def fixed_columns(identify: bool) -> tuple[str, ...]:
     return (*COLUMNS, *PATIENT_COLUMNS) if identify else COLUMNS
 
 
-def _yours(name: str, taken: Container[str]) -> str:
-    return _yours(f"{name} (yours)", taken) if name in taken else name
+def _unused(name: str, taken: Container[str], whose: str = "yours") -> str:
+    return _unused(f"{name} ({whose})", taken, whose) if name in taken else name
 
 
-def typed_rows(record: Record, model: str) -> list[dict[str, Any]]:
+def typed_rows(record: Record, model: str, *, identify: bool = False) -> list[dict[str, Any]]:
     """Return a scan's rows for Python: numbers stay numbers, and an empty cell is None."""
-    further = further_columns({record.name: record}, {}, identify=False)
+    further = further_columns({record.name: record}, {}, identify=identify)
     more = {name: cells[record.name] for name, cells in further.items()}
-    return [{name: row.get(name) for name in COLUMNS} | more for row in _values(record, model)]
+    columns = fixed_columns(identify)
+    return [{name: row.get(name) for name in columns} | more for row in _values(record, model)]
 
 
 def rows_of(record: Record, model: str = "") -> list[Row]:
@@ -148,7 +167,7 @@ def _values(record: Record, model: str) -> Iterator[dict[str, object]]:
         "model": model or None,
         "format_version": FORMAT_VERSION,
     }
-    scan |= {f"patient_{name}": value for name, value in record.patient.items()}
+    scan |= {name: cell or None for name, cell in identifying_cells(record).items()}
     if not (report := record.report):
         yield scan
         return

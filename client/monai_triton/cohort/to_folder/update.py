@@ -173,7 +173,7 @@ class ModelUpdate:
     def _with_patient(self, record: Record, facts: Facts) -> Record:
         if not (self.settings.identify and self._found.series):
             return record.replace(patient=None)
-        if record.patient and facts.reusable:
+        if "study_date" in record.patient and facts.reusable:  # earlier releases kept no date
             return record
         scan = self._scan
         return record.replace(patient=scan.source.patient if isinstance(scan, DicomScan) else {})

@@ -1,5 +1,6 @@
 """A DICOM file as a dataset, in bounded time, and its attributes as scanners really write them."""
 
+import datetime
 import io
 import logging
 import math
@@ -155,6 +156,15 @@ def text(dataset: Dataset, keyword: str) -> str:
         return ""
     values = value if isinstance(value, MultiValue | list) else [value]
     return "\\".join("" if item is None else str(item) for item in values).strip(" \0")
+
+
+def iso_date(dataset: Dataset, keyword: str) -> str:
+    """Return a date as YYYY-MM-DD, or "" if there is none. Old files part it with dots."""
+    found = re.fullmatch(r"(\d{4})[-.]?(\d\d)[-.]?(\d\d)", text(dataset, keyword))
+    try:
+        return datetime.date(*map(int, found.groups())).isoformat() if found else ""
+    except ValueError:
+        return ""
 
 
 def numbers(dataset: Dataset, keyword: str, count: int) -> tuple[float, ...] | None:

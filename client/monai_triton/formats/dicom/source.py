@@ -10,7 +10,7 @@ from pydicom.charset import python_encoding
 from pydicom.uid import generate_uid
 from pydicom.valuerep import CUSTOMIZABLE_CHARSET_VR
 
-from monai_triton.formats.dicom.parsing import Dataset, text
+from monai_triton.formats.dicom.parsing import Dataset, iso_date, text
 
 _CONTROL = r"[\\\x00-\x1f\x7f-\x9f\ud800-\udfff]"
 
@@ -82,7 +82,7 @@ class SourceSeries:
     series_uid: str
     modality: str
     lossy: bool
-    patient: Mapping[str, str]  # the ID and the name, as they were stated
+    patient: Mapping[str, str]  # what results hold only with --identify
     character_set: str
 
     @classmethod
@@ -103,7 +103,12 @@ class SourceSeries:
             series_uid,
             text(header, "Modality"),
             lossy=text(header, "LossyImageCompression") == "01",
-            patient={"id": text(header, "PatientID"), "name": text(header, "PatientName")},
+            patient={
+                "id": text(header, "PatientID"),
+                "name": text(header, "PatientName"),
+                "study_date": iso_date(header, "StudyDate"),
+                "accession_number": text(header, "AccessionNumber"),
+            },
             character_set=text(header, "SpecificCharacterSet"),
         )
 

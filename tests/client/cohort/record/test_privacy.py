@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from monai_triton import segment_cohort
 from monai_triton.cohort.review.cohort import CohortReview
 from monai_triton.formats.outputs.access import allowed_mode
 from tests.support import save_nifti
@@ -140,3 +141,35 @@ def test_a_case_keeps_the_name_that_it_has(bright, tmp_path, no_inference):
     no_inference()
     bright(scan, "-o", tmp_path / "out")
     assert [row["outputs"] for row in rows(tmp_path / "out")] == ["DOE_JOHN_mask.nii.gz"]
+
+
+def test_the_visit_is_in_the_table_only_with_identify(bright, tmp_path, no_inference):
+    visit = {"StudyDate": "20190331", "AccessionNumber": "00=7788"}
+    write_series(block(0).voxels, AFFINE, scan := tmp_path / "ct", **visit)
+    bright(scan, "-o", out := tmp_path / "out")
+    no_inference()
+    for options in (("--identify",), ()):
+        assert ("2019-03-31" in shown(out)) == ("7788" in shown(out)) == (not options)
+        bright(scan, "-o", out, *options)
+        if options:
+            (row,) = rows(out)
+            assert (row["study_date"], row["accession_number"]) == ("2019-03-31", "00=7788")
+    assert "2019-03-31" not in shown(out) and "study_date" not in rows(out)[0]
+
+
+def test_the_users_own_dates_keep_their_columns(bright, bright_client, tmp_path):
+    write_series(block(0).voxels, AFFINE, tmp_path / "ct")
+    (cases := tmp_path / "cases.csv").write_text("case,image,study_date\na,ct,baseline\n")
+    bright("--manifest", cases, "-o", out := tmp_path / "out")
+    save_rows(out, [row | {"accession_number": "mine"} for row in rows(out)])
+    for _ in range(2):
+        (given,) = segment_cohort(bright_client, manifest=cases, out=out, identify=True)
+        assert list(rows(out)[0].items())[-4:] == [
+            ("study_date", "baseline"),
+            ("study_date (DICOM)", "2024-01-02"),
+            ("accession_number (DICOM)", "A1"),
+            ("accession_number", "mine"),
+        ]
+    assert (given["patient_id"], given["study_date (DICOM)"]) == ("SECRET123", "2024-01-02")
+    bright("--manifest", cases, "-o", out)
+    assert list(rows(out)[0].values())[-3:] == ["a", "baseline", "mine"]
