@@ -59,6 +59,10 @@ def segment(
         int | None,
         typer.Option(min=1, help="How many scans to work on at once. Default: servers + 2."),
     ] = None,
+    shard: Annotated[
+        str | None,
+        typer.Option(metavar="I/N", help="Take share I of N, as one of N jobs that fill a folder."),
+    ] = None,
     pacs: Annotated[
         str | None, typer.Option(help="The DICOMweb URL of a PACS. Each SCAN is then a series UID.")
     ] = None,
@@ -78,7 +82,7 @@ def segment(
     """
     from monai_triton.cli import segmenting
     from monai_triton.client import DEFAULT_MODEL
-    from monai_triton.cohort.settings import CohortSettings
+    from monai_triton.cohort.settings import CohortSettings, Shard
     from monai_triton.core.findings import parse_accept
     from monai_triton.finding.inputs import Inputs
     from monai_triton.finding.manifest.cases import Manifest
@@ -86,7 +90,7 @@ def segment(
     from monai_triton.finding.selection import parse_rules
 
     with console.wrong_call():
-        accepted = parse_accept(accept)
+        accepted, share = parse_accept(accept), Shard.parse(shard)
         archive = new_pacs(pacs, timeout, ca_file) if pacs else None
         if store and not pacs:
             raise ValueError("--store needs --pacs")
@@ -109,6 +113,7 @@ def segment(
         identify=identify,
         retry_failed=retry_failed,
         overwrite=overwrite,
+        shard=share,
         store_in=archive if store else None,
         labels=tuple(labels) if labels else None,
         probabilities=probabilities,
@@ -120,7 +125,8 @@ def segment(
     with new_client(urls, model=name, token=token, ca_file=ca_file, **sending) as client:
         if dry_run or out is None:
             version = memory.models[0].version if memory else version
-            raise typer.Exit(segmenting.show_dry_run(client, inputs, version, as_json=as_json))
+            status = segmenting.show_dry_run(client, inputs, version, share, out, as_json=as_json)
+            raise typer.Exit(status)
         jobs = jobs or len(urls or [""]) + 2
         status = segmenting.run(client, inputs, out, settings, memory, jobs=jobs, as_json=as_json)
     raise typer.Exit(status)

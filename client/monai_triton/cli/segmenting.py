@@ -17,8 +17,9 @@ from monai_triton.client import DEFAULT_MODEL, Client
 from monai_triton.cohort.memory import FolderMemory
 from monai_triton.cohort.preparing import is_an_input, prepare_file, prepare_folder
 from monai_triton.cohort.run import cohort_run
-from monai_triton.cohort.settings import CohortSettings
+from monai_triton.cohort.settings import CohortSettings, Shard
 from monai_triton.cohort.steps.send import Outcome, Sender
+from monai_triton.cohort.steps.share import Shares
 from monai_triton.cohort.to_file import to_file
 from monai_triton.core.contract import Limits
 from monai_triton.core.errors import ServerError
@@ -26,7 +27,7 @@ from monai_triton.core.report import FORMAT_VERSION, has_warning
 from monai_triton.core.summary import briefly, some, summary
 from monai_triton.finding.channels import as_numbered
 from monai_triton.finding.discovery import OURS
-from monai_triton.finding.found import Findings, NotRead
+from monai_triton.finding.found import Findings, FoundScan, NotRead
 from monai_triton.finding.inputs import Inputs
 from monai_triton.finding.selection import NOT_CHOSEN
 from monai_triton.formats.outputs.ours import PAGE, TABLE
@@ -64,6 +65,8 @@ def memory_of(out: Path, settings: CohortSettings) -> FolderMemory | None:
     if not _names_a_file(out):
         return FolderMemory(out, settings, DEFAULT_MODEL)
     several = len(settings.models) > 1
+    if settings.shard:
+        raise BadParameter(f"with --shard, -o must name a folder, not {out}")
     if several and not settings.merge:
         raise BadParameter(f"{out} holds one mask; give -o a folder, or pass --merge")
     if settings.merge and not several:
@@ -99,10 +102,19 @@ def run(
         raise BadParameter(f"{out} is an input; give the results a folder of their own")
     sender, findings = prepare_folder(client, inputs, memory, findings, tell_of_waiting())
     _tell_channels(inputs, findings, sender.settings.channels)
-    with cohort_run(sender, memory, findings.scans, jobs, lambda n: note(f"note: {n}")) as outcomes:
+    running = cohort_run(sender, memory, findings.scans, jobs, lambda n: note(f"note: {n}"))
+    with running as (share, outcomes):
+        findings = _narrowed(findings, share, settings.shard)
         status = _show_run(sender, outcomes, findings, out, as_json)
     note(f"See {out / TABLE} and {out / PAGE}")
     return status
+
+
+def _narrowed(findings: Findings, share: list[FoundScan], shard: Shard | None) -> Findings:
+    """Say how many scans a shard has, and return the findings with only those."""
+    if shard:
+        note(f"shard {shard} has {len(share)} of the {len(findings.scans)} case(s)")
+    return Findings(share, findings.not_read, findings.unused_globs)
 
 
 def _tell_channels(inputs: Inputs, findings: Findings, channels: Sequence[str]) -> None:
@@ -174,7 +186,15 @@ def _tell_remarks(outcome: Outcome, once: Callable[[str], None]) -> None:
         once(f"  sent by {fresh['transport']}, because {reason}")
 
 
-def show_dry_run(client: Client, inputs: Inputs, version: int | None, *, as_json: bool) -> int:
+def show_dry_run(
+    client: Client,
+    inputs: Inputs,
+    version: int | None,
+    shard: Shard | None,
+    out: Path | None,
+    *,
+    as_json: bool,
+) -> int:
     """List the scans that were found, and return the exit status. This needs no server."""
 
     def channels() -> list[str]:
@@ -186,6 +206,8 @@ def show_dry_run(client: Client, inputs: Inputs, version: int | None, *, as_json
     findings = inputs.find(Limits(), channels() if named else (), thorough=True)
     if not inputs.manifest and any(map(as_numbered, findings.scans)) and (known := channels()):
         findings = inputs.find(Limits(), known, thorough=True)
+    if shard:
+        findings = _narrowed(findings, Shares(findings.scans, out).of(shard), shard)
     errors = ErrorPrinter()
     for scan in findings.scans:
         series = None if scan.error else scan.series

@@ -12,7 +12,7 @@ from monai_triton.cohort.memory import FolderMemory
 from monai_triton.cohort.preparing import is_an_input, prepare_folder
 from monai_triton.cohort.record.table import typed_rows
 from monai_triton.cohort.run import cohort_run
-from monai_triton.cohort.settings import CohortSettings
+from monai_triton.cohort.settings import CohortSettings, Shard
 from monai_triton.cohort.steps.send import Sender
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton.core.findings import parse_accept
@@ -45,6 +45,7 @@ def segment_cohort(
     formats: str | Sequence[str] | None = None,
     version: int | None = None,
     jobs: int = 3,
+    shard: str | None = None,
     retry_failed: bool = False,
     overwrite: bool = False,
     accept: str | Iterable[str] = (),
@@ -74,6 +75,7 @@ def segment_cohort(
         formats: Any of `nifti`, `nrrd`, `dicom-seg`, `rtstruct`, `dicom-sr` and `per-label`.
         version: The model's version. A new folder gets the newest.
         jobs: How many cases to work on at once.
+        shard: A share of the cases, such as `3/8` for the third of 8 jobs that fill one folder.
         retry_failed: Whether to try again the scans that failed in an earlier run.
         overwrite: Whether to replace corrected masks, and your files that have an output's name.
         accept: The codes that are not to refuse a scan. Later runs remember them for that scan.
@@ -114,6 +116,7 @@ def segment_cohort(
         overwrite=overwrite,
         version=version,
         retry_failed=retry_failed,
+        shard=Shard.parse(shard),
         labels=label_texts(labels),
         accept=parse_accept(accept),
     )
@@ -128,9 +131,10 @@ def segment_cohort(
 def _rows(
     sender: Sender, scans: list[FoundScan], memory: FolderMemory, jobs: int
 ) -> Generator[dict[str, Any], None, None]:
-    left, cause, identify = len(scans), None, sender.settings.identify
+    cause, identify = None, sender.settings.identify
     warn = partial(warnings.warn, stacklevel=4)  # at the caller, past `cohort_run` and its `with`
-    with cohort_run(sender, memory, scans, jobs, warn) as outcomes:
+    with cohort_run(sender, memory, scans, jobs, warn) as (share, outcomes):
+        left = len(share)
         for of_scan in outcomes:
             left -= 1
             for outcome in of_scan:

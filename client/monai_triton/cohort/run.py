@@ -16,6 +16,7 @@ from monai_triton.cohort.record.merges import MergeOrder
 from monai_triton.cohort.record.records import in_cohort
 from monai_triton.cohort.steps.find import Job, plan_jobs, refuse_shared_stems
 from monai_triton.cohort.steps.send import Outcome, Sender
+from monai_triton.cohort.steps.share import Shares
 from monai_triton.cohort.steps.withdraw import follow_manifest, withdraw_unlisted
 from monai_triton.cohort.to_folder import enrol, to_folder
 from monai_triton.core.summary import some
@@ -31,8 +32,11 @@ def cohort_run(
     scans: Sequence[FoundScan],
     at_once: int,
     tell: Callable[[str], None],
-) -> Iterator[Iterator[list[Outcome]]]:
-    """Give each scan's outcomes as they come. However the run ends, its table and notices are given too."""
+) -> Iterator[tuple[list[FoundScan], Iterator[list[Outcome]]]]:
+    """Give the scans that are this job's, and their outcomes as they come.
+
+    However the run ends, its table and notices are given too.
+    """
     settings, stop = sender.settings, threading.Event()
     checked: set[str] = set()  # the stems whose masks this run has looked at
 
@@ -61,7 +65,12 @@ def cohort_run(
         adopt_table(folder)
         writer = overview.BackgroundWriter(rewrite_table, _REST_FACTOR)
         try:
-            yield outcomes(_enrolled(sender, folder, memory, scans))
+            jobs = _enrolled(sender, folder, memory, scans)
+            if settings.shard:
+                (shares := Shares(scans, folder.path)).write(folder)
+                own = {scan.identity for scan in shares.of(settings.shard)}
+                jobs = [job for job in jobs if job.found.identity in own]
+            yield [job.found for job in jobs], outcomes(jobs)
         finally:
             stop.set()
             folder.close_to_results()

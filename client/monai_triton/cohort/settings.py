@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -25,6 +26,30 @@ PREVIEW, PROBABILITIES = "preview", "probabilities"  # kinds of output, beside t
 _ALL_LABELS = ("all",)
 
 
+@dataclass(frozen=True, order=True)
+class Shard:
+    """One of several shares of the cases, for one of several jobs that fill a folder."""
+
+    number: int  # from 1
+    total: int
+
+    @classmethod
+    def parse(cls, text: str | None) -> "Shard | None":
+        """Return the shard that a text such as 3/8 names. Raise a `ValueError` for any other."""
+        if text is None:
+            return None
+        if not (match := re.fullmatch(r"\s*([0-9]+)/([0-9]+)\s*", str(text))):
+            raise ValueError(
+                f"--shard takes I/N, such as 3/8 for the third of 8 jobs, got {text!r}"
+            )
+        if not 1 <= int(match[1]) <= int(match[2]):
+            raise ValueError(f"in --shard I/N, I counts from 1 up to N, got {text}")
+        return cls(int(match[1]), int(match[2]))
+
+    def __str__(self) -> str:
+        return f"{self.number}/{self.total}"
+
+
 @dataclass(frozen=True)
 class CohortSettings:
     """The user's options, and what is added once the folder, the model and the scans are known."""
@@ -44,6 +69,7 @@ class CohortSettings:
     overwrite: bool = False
     identify: bool = False
     retry_failed: bool = False
+    shard: Shard | None = None  # None: all of the cases
     store_in: "Pacs | None" = None
     stated: frozenset[str] = frozenset()  # the fields that the user gave
     pinned: ModelId | None = None  # in a results folder, the only model whose answer is taken
