@@ -50,10 +50,10 @@ class Segmentation:
         """Write the mask to a file.
 
         Args:
-            path: The file to write, or for `per-label` a folder.
+            path: The file to write, or for `per-label` and `stl` a folder.
             format: `nifti`, `nrrd`, `dicom-seg` or `rtstruct`; by default, as the file's name says.
-                `per-label` writes a binary NIfTI file for each label. `dicom-sr` writes the labels'
-                volumes, and refers to the file that `dicom-seg` writes.
+                `per-label` writes a binary NIfTI file for each label, and `stl` a mesh. `dicom-sr`
+                writes the labels' volumes, and refers to the file that `dicom-seg` writes.
 
         Returns:
             The files written: the mask, and the resampled scan if the original's slices were tilted

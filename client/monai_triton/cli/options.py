@@ -94,8 +94,9 @@ FormatOption = Annotated[
     list[Format] | None,
     typer.Option(
         "--format",
-        help="Write the mask in this format. per-label adds a file for each label, and dicom-sr a "
-        "report of the SEG's volumes. May be repeated. Default: the results folder's, or nifti.",
+        help="Write the mask in this format. per-label adds a file for each label, stl a mesh for "
+        "each, and dicom-sr a report of the SEG's volumes. May be repeated. Default: the results "
+        "folder's, or nifti.",
     ),
 ]
 PreviewOption = Annotated[

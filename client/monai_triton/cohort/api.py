@@ -72,7 +72,7 @@ def segment_cohort(
         mode: `exact`, `focused` or `fast`. A new folder gets `exact`.
         keep_largest: Whether to keep only each label's largest part. By default the model decides.
         labels: The labels to segment, by name or by value. `all` takes an earlier choice back.
-        formats: Any of `nifti`, `nrrd`, `dicom-seg`, `rtstruct`, `dicom-sr` and `per-label`.
+        formats: Any of `nifti`, `nrrd`, `dicom-seg`, `rtstruct`, `dicom-sr`, `per-label` and `stl`.
         version: The model's version. A new folder gets the newest.
         jobs: How many cases to work on at once.
         shard: A share of the cases, such as `3/8` for the third of 8 jobs that fill one folder.

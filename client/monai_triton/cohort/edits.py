@@ -11,7 +11,7 @@ from monai_triton.cohort.record.masks import MaskFiles
 from monai_triton.cohort.record.records import UNUSABLE_EDIT
 from monai_triton.cohort.settings import CohortSettings
 from monai_triton.cohort.steps.read import EarlierResult
-from monai_triton.cohort.steps.write import Outputs, kinds_among
+from monai_triton.cohort.steps.write import Outputs, kinds_of
 from monai_triton.cohort.stored import LIMITS, StoredCase
 from monai_triton.core.errors import MonaiTritonError, ScanError
 from monai_triton.core.report import SegmentationReport
@@ -65,7 +65,7 @@ def _take(folder: Folder, stem: str) -> bool:
     stated = (*case.references.values(), *record.stated_references.values())
     references = (file for path in stated for file in reference_files(path))
     settings = CohortSettings(inputs=frozenset(Path(os.path.realpath(path)) for path in references))
-    outputs = Outputs(settings, folder.path, record, scan, result).add(kinds_among(record.outputs))
+    outputs = Outputs(settings, folder.path, record, scan, result).add(kinds_of(record))
     if outputs.problems:
         return False
     new = outputs.finish()

@@ -40,10 +40,11 @@ DICOM_SUFFIXES = (".dcm", ".ima")
 WRITTEN_FORMATS = {name: format for name, format in VOLUME_FORMATS.items() if format.writes}
 DICOM_FORMATS = ("dicom-seg", "rtstruct")
 PER_LABEL = "per-label"  # a folder that is made from the mask
+STL = "stl"  # another, with a mesh for each label
 DICOM_SR = "dicom-sr"  # the volumes of a SEG's segments
-OUTPUT_FORMATS = (*WRITTEN_FORMATS, *DICOM_FORMATS, PER_LABEL, DICOM_SR)
+OUTPUT_FORMATS = (*WRITTEN_FORMATS, *DICOM_FORMATS, PER_LABEL, DICOM_SR, STL)
 # Formats that hold no mask, each with the mask's format that a results folder adds to it.
-MADE_FROM = {PER_LABEL: "nifti", DICOM_SR: "dicom-seg"}
+MADE_FROM = {PER_LABEL: "nifti", DICOM_SR: "dicom-seg", STL: "nifti"}
 
 
 def kind_of(head: bytes) -> str | None:

@@ -10,7 +10,7 @@ from monai_triton.cohort.record.folder import Folder
 from monai_triton.cohort.record.records import ModelId, Record
 from monai_triton.cohort.record.verdicts import review_statuses
 from monai_triton.cohort.settings import PREVIEW, PROBABILITIES, CohortSettings
-from monai_triton.cohort.steps.write import kinds_among
+from monai_triton.cohort.steps.write import kinds_of
 from monai_triton.cohort.stored import LIMITS
 from monai_triton.core.card import VersionCard
 from monai_triton.core.contract import Limits
@@ -119,7 +119,7 @@ class ModelMemory:
 def _settings_of(record: Record, model: ModelId) -> dict[str, Any]:
     """Return the settings that made a record, as far as they mean anything to this model."""
     used = record.made_from.settings
-    kinds = kinds_among(record.outputs) if record.has_result else record.made_from.wanted
+    kinds = kinds_of(record) if record.has_result else record.made_from.wanted
     general = {
         "mode": used.mode,
         "formats": tuple(format for format in OUTPUT_FORMATS if format in kinds) or ("nifti",),

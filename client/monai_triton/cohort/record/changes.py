@@ -22,7 +22,7 @@ from monai_triton.core.atomic import PARTIAL_PREFIX
 from monai_triton.core.errors import OutputError
 from monai_triton.formats.files import File
 from monai_triton.formats.outputs.access import OPEN, PRIVATE
-from monai_triton.formats.outputs.ours import HIDDEN, LABELS_ENDING, SET_ASIDE
+from monai_triton.formats.outputs.ours import HIDDEN, LABEL_FOLDERS, SET_ASIDE
 from monai_triton.formats.outputs.replacing import backup_name, may_replace
 
 ANYTHING, UNKNOWN = "*", ""  # as digests: one that fits every file, and one that fits none
@@ -105,7 +105,7 @@ class Changes:
         return not elsewhere and Path(os.path.realpath(path.parent), path.name) not in self._inputs
 
     def _is_of_a_label(self, path: Path) -> bool:
-        return path.parent.name.endswith(LABELS_ENDING) and path.parent != self._root
+        return path.parent.name.endswith((*LABEL_FOLDERS,)) and path.parent != self._root
 
     def _finish(self, ready: Path) -> None:
         plan = parse_json((ready / _PLAN).read_bytes()) if (ready / _PLAN).exists() else None

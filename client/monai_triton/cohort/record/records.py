@@ -23,7 +23,6 @@ from monai_triton.core.report import (
 )
 from monai_triton.finding.found import FoundScan, ManifestCase
 from monai_triton.finding.names import hide
-from monai_triton.formats.outputs.ours import is_label_path
 
 FORMAT_VERSION = 2  # only of a record with a tag, so that earlier releases can open any other
 UNUSABLE_EDIT, NOT_RUN = "unusable_edit", "not_run"  # error codes
@@ -276,8 +275,8 @@ class Record(_Bookkeeping):
 
     @property
     def brief_outputs(self) -> list[str]:
-        """The names of the files, with the labels' folder in place of each label's file."""
-        names = (n.partition("/")[0] + "/" if is_label_path(n) else n for n in self.outputs)
+        """The names of the files, with its folder in place of each label's file or mesh."""
+        names = (n.partition("/")[0] + "/" if "/" in n else n for n in self.outputs)
         return list(dict.fromkeys(names))
 
     @property

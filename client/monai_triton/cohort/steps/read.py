@@ -195,7 +195,7 @@ class EarlierResult:
         name, mask = next(iter(edits.items()))
         checksum, recorded = mask_checksum(mask.voxels), self.record.mask_checksum
         unedited = self.record.unedited or Unedited(checksum=recorded, report=self.report)
-        of_the_mask = ours.PREVIEW_ENDING, ours.SR_ENDING
+        of_the_mask = ours.PREVIEW_ENDING, ours.SR_ENDING, ours.MESH_SUFFIX
         unaffected = (
             n for n in self._companions if not (n.endswith(of_the_mask) or ours.is_label_path(n))
         )

@@ -15,8 +15,8 @@ from monai_triton.core.errors import OutputError
 from monai_triton.core.report import SegmentationReport
 from monai_triton.core.scan import Scan
 from monai_triton.formats.files import File
-from monai_triton.formats.kinds import DICOM_SR, PER_LABEL
-from monai_triton.formats.outputs import ours, per_label
+from monai_triton.formats.kinds import DICOM_SR, PER_LABEL, STL
+from monai_triton.formats.outputs import meshes, ours, per_label
 from monai_triton.formats.outputs.dicom import encode_dicom
 from monai_triton.formats.outputs.preview import draw_preview
 from monai_triton.formats.outputs.replacing import may_replace
@@ -66,16 +66,24 @@ def mask_checksum(voxels: NDArray[Any]) -> str:
 
 def names_of(kind: str, stem: str, report: SegmentationReport) -> list[str]:
     """Return the names of the files of one kind, without that of a resampled scan."""
-    if kind == PER_LABEL:
-        return [ours.label_path(stem, name) for name in per_label.file_names(report)]
+    if kind in (PER_LABEL, STL):
+        files = meshes.mesh_names(report) if kind == STL else per_label.file_names(report)
+        return [ours.label_path(stem, name) for name in files]
     return [stem + ENDINGS[kind]]
 
 
 def kinds_among(names: Collection[str]) -> list[str]:
     """Return the kinds of output that one scan's files are of."""
     volumes = [name for name in names if not ours.is_label_path(name)]
+    has_meshes = any(map(ours.is_mesh_path, names))
     kinds = [kind for kind, end in ENDINGS.items() if any(n.endswith(end) for n in volumes)]
-    return kinds + [PER_LABEL] * (len(volumes) < len(names))
+    return kinds + [PER_LABEL] * (len(volumes) < len(names)) + [STL] * has_meshes
+
+
+def kinds_of(record: Record) -> list[str]:
+    """Return the kinds of output that a result keeps up. An empty mask has no mesh to show for it."""
+    empty = not (record.report and meshes.mesh_names(record.report))
+    return kinds_among(record.outputs) + [STL] * (empty and STL in record.made_from.wanted)
 
 
 class Outputs:
@@ -114,11 +122,12 @@ class Outputs:
 
     def _encode(self, kind: str, names: list[str]) -> Iterable[tuple[str, bytes]]:
         path, result, scan = self._folder / names[0], self._result, self._scan
-        if kind == PER_LABEL:
+        if kind in (PER_LABEL, STL):
             if (labels := path.parent).is_symlink() or (labels.exists() and not labels.is_dir()):
                 raise OutputError(f"{labels} is a file or a link, not a folder; move it away")
             there = {Path(name).name for name in result.in_place.keys() & names}
-            encoded = per_label.encode_labels(result.mask, scan, result.report, there)
+            encode = meshes.encode_meshes if kind == STL else per_label.encode_labels
+            encoded = encode(result.mask, scan, result.report, there)
             return [(ours.label_path(self._stem, name), content) for name, content in encoded]
         if kind == PREVIEW:
             contents = [draw_preview(scan, result.mask, result.report)]
@@ -148,8 +157,12 @@ class Outputs:
             )
 
     def strays(self) -> list[str]:
-        """Return the labels' files and the probabilities that an earlier mask has left behind."""
-        labels = (self._folder / (self._stem + ours.LABELS_ENDING)).glob(f"*{ours.LABEL_SUFFIX}")
+        """Return the labels' files, meshes and probabilities that an earlier mask has left behind."""
+        labels = (
+            file
+            for ending, suffix in ours.LABEL_FOLDERS.items()
+            for file in (self._folder / (self._stem + ending)).glob(f"*{suffix}")
+        )
         names = {ours.label_path(self._stem, file.name) for file in labels} - set(self.names)
         strays = [name for name in sorted(names) if ours.is_as_signed(File(self._folder / name))]
         name = self._stem + ours.PROBABILITIES_ENDING

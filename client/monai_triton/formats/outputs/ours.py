@@ -28,6 +28,9 @@ RESAMPLED_ENDINGS = {
     name: "_resampled" + f.writes[0].removeprefix(".seg") for name, f in WRITTEN_FORMATS.items()
 }
 LABELS_ENDING, LABEL_SUFFIX = "_labels", ".nii.gz"  # of a folder, and of each label's file in it
+MESHES_ENDING, MESH_SUFFIX = "_meshes", ".stl"
+# The folders that have a file for each label, with the suffix of those files.
+LABEL_FOLDERS = {LABELS_ENDING: LABEL_SUFFIX, MESHES_ENDING: MESH_SUFFIX}
 # What else a results folder holds.
 HIDDEN, REPORTS, SET_ASIDE = ".monai-triton", "reports", "set_aside"
 TABLE, PAGE, PROVENANCE = "results.csv", "index.html", "provenance.json"
@@ -36,8 +39,8 @@ MERGED, MERGE_ORDER = "merged", "merged/order.json"
 RUN_FILES = (TABLE, PAGE, PROVENANCE)  # the shared files that every run writes
 PRIVATE_FOLDERS = (HIDDEN, SET_ASIDE, MODEL_MASKS)  # no file in them is a scan
 
-Role = Literal["mask", "resampled", "probabilities"]
-_SIGNATURE = re.compile(rb"monai-triton (mask|resampled|probabilities) [0-9a-f]{8}")
+Role = Literal["mask", "resampled", "probabilities", "mesh"]
+_SIGNATURE = re.compile(rb"monai-triton (mask|resampled|probabilities|mesh) [0-9a-f]{8}")
 _BLOCK_BYTES = 2**20
 _FEW_LABELS, _MOST_LABELS = 8, 255
 
@@ -48,7 +51,7 @@ def checksum(voxels: NDArray[Any]) -> str:
 
 
 def unsigned(role: Role) -> str:
-    """Return a text for a NIfTI's or a NRRD's header, which `signed` completes."""
+    """Return a text for a file's header, which `signed` completes."""
     return f"monai-triton {role} 00000000"
 
 
@@ -100,19 +103,26 @@ def output_names(stem: str) -> set[str]:
 
 
 def label_path(stem: str, file_name: str) -> str:
-    """Return the name by which a record lists a label's file."""
-    return f"{stem}{LABELS_ENDING}/{file_name}"
+    """Return the name by which a record lists a label's file or its mesh."""
+    return f"{stem}{MESHES_ENDING if is_mesh_path(file_name) else LABELS_ENDING}/{file_name}"
 
 
 def is_label_path(name: str) -> bool:
     """Return whether one of a record's outputs is a label's file."""
-    return "/" in name
+    return "/" in name and not is_mesh_path(name)
+
+
+def is_mesh_path(name: str) -> bool:
+    """Return whether one of a record's outputs is a label's mesh."""
+    return name.endswith(MESH_SUFFIX)
 
 
 def is_output_of(stem: str, name: str) -> bool:
     """Return whether a scan's record may name this file."""
-    label = re.escape(label_path(stem, "")) + r"[\w.+~-]+" + re.escape(LABEL_SUFFIX)
-    return name in output_names(stem) or bool(re.fullmatch(label, name))
+    return name in output_names(stem) or any(
+        re.fullmatch(rf"{re.escape(stem + ending)}/[\w.+~-]+{re.escape(suffix)}", name)
+        for ending, suffix in LABEL_FOLDERS.items()
+    )
 
 
 class ResultsFolders:
@@ -127,7 +137,7 @@ class ResultsFolders:
         folder = path.parent
         if path.name in self._written_in(folder) or self._is_private(folder):
             return True
-        if folder.name.endswith(LABELS_ENDING):
+        if folder.name.endswith((*LABEL_FOLDERS,)):
             names = self._written_in(folder.parent)
             return f"{folder.name}/{path.name}" in names or folder.name in names
         report = path.suffix == ".json" and folder.name in (REPORTS, VERDICTS)
@@ -151,7 +161,8 @@ def _written_in(folder: Path) -> set[str]:
             outputs = json.loads((folder / REPORTS / name).read_bytes())["outputs"]
             names |= {output for output in outputs if is_output_of(stem, output)}
         except (OSError, ValueError, LookupError, TypeError, RecursionError):
-            names |= {*output_names(stem), stem + LABELS_ENDING} if marked else set()
+            folders = (stem + ending for ending in LABEL_FOLDERS)
+            names |= {*output_names(stem), *folders} if marked else set()
     shared = {
         *RUN_FILES,
         EVALUATION,

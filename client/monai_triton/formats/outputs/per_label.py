@@ -32,7 +32,7 @@ _LAST_BLOCK = b"\x03\0"  # an empty one, which ends a deflate stream
 _RAW = -zlib.MAX_WBITS
 
 
-def file_names(report: SegmentationReport) -> list[str]:
+def file_names(report: SegmentationReport, suffix: str = ours.LABEL_SUFFIX) -> list[str]:
     """Return a file name for each of the report's labels, in order. `--labels` changes none.
 
     If labels would share a name, the one that is spelt just so keeps it, and the rest get ~2, ~3.
@@ -44,7 +44,7 @@ def file_names(report: SegmentationReport) -> list[str]:
     for place in sorted(given, key=lambda place: (_plain(given[place]) != given[place], place)):
         plain = _plain(given[place])
         uses[key := folded(plain)] += 1
-        names[place] = plain + f"~{uses[key]}" * (uses[key] > 1) + ours.LABEL_SUFFIX
+        names[place] = plain + f"~{uses[key]}" * (uses[key] > 1) + suffix
     return [names[place_of(entry)] for entry in report["labels"]]
 
 

@@ -12,11 +12,13 @@ from monai_triton.core.errors import OutputError
 from monai_triton.core.report import SegmentationReport
 from monai_triton.core.scan import Scan
 from monai_triton.formats import nifti
-from monai_triton.formats.kinds import OUTPUT_FORMATS, PER_LABEL, WRITTEN_FORMATS
+from monai_triton.formats.files import File
+from monai_triton.formats.kinds import OUTPUT_FORMATS, PER_LABEL, STL, WRITTEN_FORMATS
 from monai_triton.formats.outputs import ours
 from monai_triton.formats.outputs.access import allowed_mode
 from monai_triton.formats.outputs.dicom import encode_dicom
-from monai_triton.formats.outputs.per_label import encode_labels
+from monai_triton.formats.outputs.meshes import encode_meshes
+from monai_triton.formats.outputs.per_label import encode_labels, file_names
 from monai_triton.formats.volumes import codec
 
 _SUFFIXES = {suffix: name for name, f in WRITTEN_FORMATS.items() for suffix in f.writes}
@@ -39,13 +41,15 @@ def write_mask(
     path: Path, format: str | None, mask: NDArray[Any], scan: Scan, report: SegmentationReport
 ) -> list[Path]:
     """Do `Segmentation.save`. The mask is written last, so it never lacks its resampled scan."""
+    if path.suffix.lower() == ours.MESH_SUFFIX and not path.is_dir():
+        raise OutputError(f"{path}: each label gets a mesh, so give a folder and the format {STL}")
     format = format or split_name(path)[1]
     if format not in OUTPUT_FORMATS:
         raise OutputError(
             f"{path}: name it {', '.join(_SUFFIXES)}, or give a format: {', '.join(OUTPUT_FORMATS)}"
         )
-    if format == PER_LABEL:
-        files = _encode_folder(path, mask, scan, report)
+    if format in (PER_LABEL, STL):
+        files = _encode_folder(path, format, mask, scan, report)
     else:
         files = encode_mask(path, format, mask, scan, report)
     for target in files:
@@ -53,6 +57,9 @@ def write_mask(
     mode = allowed_mode(scan.files, path)
     for target in reversed(files):
         write_bytes(target, files[target], mode)
+    for name in file_names(report, ours.MESH_SUFFIX) if format == STL else ():
+        if path / name not in files and ours.is_as_signed(File(path / name)):
+            (path / name).unlink()  # it is of an earlier mask, and the label is empty now
     return list(files)
 
 
@@ -85,10 +92,12 @@ def encode_probabilities(
 
 
 def _encode_folder(
-    folder: Path, mask: NDArray[Any], scan: Scan, report: SegmentationReport
+    folder: Path, format: str, mask: NDArray[Any], scan: Scan, report: SegmentationReport
 ) -> dict[Path, bytes]:
     if os.path.lexists(folder) and not folder.is_dir():
-        raise OutputError(f"{folder} is not a folder, and {PER_LABEL} needs one")
+        raise OutputError(f"{folder} is not a folder, and {format} needs one")
+    if format == STL:
+        return {folder / name: content for name, content in encode_meshes(mask, scan, report)}
     files = {folder / name: content for name, content in encode_labels(mask, scan, report)}
     if scan.resampled:  # beside the folder, where no script takes it for a label
         beside = Path(os.path.abspath(folder) + ours.RESAMPLED_ENDINGS["nifti"])
