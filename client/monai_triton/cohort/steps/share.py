@@ -6,9 +6,9 @@ that is listed later gets a place at the end, so a list that grows moves no case
 
 import contextlib
 import json
-import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from pathlib import Path
 
 from monai_triton.cohort.record.changes import ANYTHING, Change
@@ -66,6 +66,7 @@ def _names(scans: Sequence[FoundScan]) -> Iterator[tuple[str, str]]:
         within = f"{series.uid} {series.number}{series.distinction}" if series else ""
         namesakes[f"{scan.stem} {within}"].append(scan)
     for name, alike in namesakes.items():
-        shared = os.path.commonprefix([Path(scan.source).parts for scan in alike])
-        for scan in alike:
-            yield "/".join([name, *Path(scan.source).parts[len(shared) :]]), scan.identity
+        paths = [Path(scan.source).parts for scan in alike]
+        shared = list(takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False)))
+        for scan, parts in zip(alike, paths, strict=True):
+            yield "/".join([name, *parts[len(shared) :]]), scan.identity
