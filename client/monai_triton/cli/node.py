@@ -73,8 +73,8 @@ def receive(
         typer.Option(
             metavar="[MODEL:]RULE",
             help="Choose the series for one model, or without MODEL: for all. A rule is a UID, all, "
-            "most-slices, thinnest, modality=CT, description=TEXT, volume=N or thickness<=3. May "
-            "be repeated.",
+            "most-slices, thinnest, modality=CT, description=TEXT, number=N, volume=N, thickness<=3 "
+            "or date>=2024-01-31, also with 'not' or 'or'. May be repeated.",
         ),
     ] = None,
     accept: options.AcceptOption = None,

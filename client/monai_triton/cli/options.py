@@ -115,7 +115,9 @@ SeriesOption = Annotated[
     typer.Option(
         metavar="RULE",
         help="Choose among the series of a DICOM study. A rule is a UID, all, most-slices, "
-        "thinnest, modality=CT, description=TEXT, volume=N or thickness<=3. May be repeated.",
+        "thinnest, modality=CT, description=TEXT, number=N, volume=N, thickness<=3, "
+        "date>=2024-01-31, date=first or date=latest. 'not RULE' and 'RULE or RULE' work too. May "
+        "be repeated.",
     ),
 ]
 ExcludeOption = Annotated[

@@ -282,6 +282,9 @@ def _why_empty(given: SearchPath, rules: Rules) -> ScanError:
     cause, code = "it holds no scan", "no_scan"
     if given.fruitful and rules.uids:
         cause = f"it holds no series with the UID {' or '.join(sorted(rules.uids))}"
+        cause += " in the dates that --series takes" * bool(rules.dates or rules.turn)
+    elif given.fruitful and rules.dates:
+        cause = "it holds no study in the dates that --series takes"
     elif reason == _UNKNOWN and not os.path.getsize(given.path):
         cause, code = "the file is empty", "unreadable"
     elif reason == _UNKNOWN:

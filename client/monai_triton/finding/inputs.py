@@ -46,7 +46,7 @@ class Inputs:
             findings = self._of_cases(self.manifest, limits, channels, thorough)
         elif self.pacs:
             uids = [*self.typed, *(Path(row[0]).name for row in self.listed)]
-            findings = Findings(self.pacs.find_all(uids, self.rules, thorough or bool(self.rules)))
+            findings = self.pacs.find_all(uids, self.rules, thorough or bool(self.rules))
         else:
             findings = self._of_paths(limits, channels)
         return replace(findings, scans=share_aliases(findings.scans))

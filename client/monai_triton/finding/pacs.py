@@ -20,8 +20,8 @@ from monai_triton.core.contract import Limits
 from monai_triton.core.errors import MonaiTritonError, ScanError
 from monai_triton.core.scan import Scan
 from monai_triton.extras import needs_extra
-from monai_triton.finding.found import FoundScan
-from monai_triton.finding.selection import Rules, Series
+from monai_triton.finding.found import Findings, FoundScan, NotRead
+from monai_triton.finding.selection import NOT_CHOSEN, Rules, Series
 from monai_triton.finding.studies import describe
 from monai_triton.formats.dicom.reading.volumes import Volume, split
 from monai_triton.formats.dicom.slices import FileSummary, NotASlice
@@ -139,15 +139,19 @@ class Pacs:
                     f"{self.url} gives no DICOMweb answer, or only part of one ({type(error).__name__})"
                 ) from error
 
-    def find_all(self, uids: list[str], rules: Rules, look_inside: bool) -> list[FoundScan]:
+    def find_all(self, uids: list[str], rules: Rules, look_inside: bool) -> Findings:
         """Return the scans of all the series, or raise if the PACS fails from the start."""
-        scans: list[FoundScan] = []
+        scans, left = list[FoundScan](), list[NotRead]()
         for uid in dict.fromkeys(uids):
-            scans += self.find(uid, rules, look_inside=look_inside)
+            scans += (found := self.find(uid, rules, look_inside=look_inside))
+            left += [] if found else [NotRead(f"{self.url}/series/{uid}", NOT_CHOSEN)]
             faults = [s.error for s in scans[:_FAILURES_AT_START] if isinstance(s.error, PacsError)]
             if len(scans) == len(faults) == _FAILURES_AT_START:
                 raise faults[-1]
-        return scans
+        if left and not scans:
+            error = ScanError("it is not in the dates that --series takes", "series")
+            scans.append(FoundScan(left.pop(0).name, "series", (), error))
+        return Findings(scans, left)
 
     def find(self, uid: str, rules: Rules, *, look_inside: bool) -> list[FoundScan]:
         """Return a series' scans. Without `look_inside`, it is one volume until it is read."""
@@ -157,11 +161,9 @@ class Pacs:
         try:
             series = self._series(uid)
             volumes = self._volumes(series, name) if look_inside else []
-            if len(volumes) < 2:
-                if volumes and rules.filters:
-                    rules.choose(volumes)
-                return [FoundScan(name, stem, (), partial(self._read, series, 0, name), series)]
             chosen = replace(rules, uids=frozenset()).choose(volumes)
+            if len(volumes) < 2 and chosen == volumes:
+                return [FoundScan(name, stem, (), partial(self._read, series, 0, name), series)]
         except ScanError as error:
             return [FoundScan(name, stem, (), error)]
         except PacsError as error:

@@ -7,14 +7,17 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
+import numpy as np
+
 from monai_triton.core.errors import MonaiTritonError, ScanError
 from monai_triton.finding.found import AliasFinder, FoundScan, NotRead, SearchPath, digest_of
 from monai_triton.finding.grouping import TRIED, SeriesFiles, common_folder, into_studies
 from monai_triton.finding.names import alias_finder
-from monai_triton.finding.selection import NOT_CHOSEN, Rules, Series
+from monai_triton.finding.selection import NOT_CHOSEN, Rules, Series, Study
 from monai_triton.formats.dicom.passes import GapError
+from monai_triton.formats.dicom.patients import by_patient
 from monai_triton.formats.dicom.reading.volumes import Volume, split
-from monai_triton.formats.dicom.slices import FileSummary, NotASlice
+from monai_triton.formats.dicom.slices import FileSummary, NotASlice, Slice, SliceTag
 from monai_triton.formats.files import File, reading
 
 _SMALLEST_SLICE_BYTES = 256
@@ -101,7 +104,14 @@ class Studies:
         in_folder = Counter(part.files[0].location.parent for part in self._parts)
         studies = self._studies()
         left: list[NotRead] = []
-        chosen = [pair for study in studies for pair in _choose_in(study, rules, left)]
+        offered = {study[0].series.visit: _without_single_images(study, left) for study in studies}
+        visits, chosen = (
+            by_patient(offered if rules.turn else ()),
+            list[tuple[_Candidate, tuple[Series, ...]]](),
+        )
+        for visit, study in offered.items():
+            own = [[c.series for c in offered[each]] for each in visits.get(visit, ())]
+            chosen += _choose_in(study, own or None, rules, left)
         holed = (c for study in studies for c in study if isinstance(c.volume.problem, GapError))
         with_gap = {folder for candidate in holed for folder in candidate.folders}
         blamed = set()
@@ -158,17 +168,21 @@ class Studies:
         return studies
 
 
+def _without_single_images(study: list[_Candidate], left: list[NotRead]) -> list[_Candidate]:
+    """A single image is a localizer or a snapshot, unless it is all there is."""
+    single = [c for c in study if c.series.slices <= 1 and not c.whole.problem]
+    if len(single) == len(study):
+        return study
+    left += [NotRead(str(c.files[0]), "a series of one image") for c in single]
+    return [c for c in study if c.series.slices > 1 or c.whole.problem]
+
+
 def _choose_in(
-    study: list[_Candidate], rules: Rules, left: list[NotRead]
+    study: list[_Candidate], of_patient: list[Study] | None, rules: Rules, left: list[NotRead]
 ) -> Iterator[tuple[_Candidate, tuple[Series, ...]]]:
     """Yield the study's chosen volumes, the first with those not chosen. Add the rest to `left`."""
-    # A single image is a localizer or a snapshot, unless it is all there is.
-    single = [c for c in study if c.series.slices <= 1 and not c.whole.problem]
-    if len(single) < len(study):
-        left += [NotRead(str(c.files[0]), "a series of one image") for c in single]
-        study = [c for c in study if c.series.slices > 1 or c.whole.problem]
     try:
-        wanted = {id(series) for series in rules.choose([c.series for c in study])}
+        wanted = {id(series) for series in rules.choose([c.series for c in study], of_patient)}
     except ScanError as error:
         study[0].given.add(_undecided(study, error))
         return
@@ -181,6 +195,7 @@ def _choose_in(
 
 def _volumes_of(study: list[SeriesFiles]) -> Iterator[_Candidate]:
     uses = Counter(given for whole in study for given in whole.given)
+    visit = max((whole.first.visit for whole in study), key=lambda visit: bool(visit.date))
     for whole in study:
         place, volumes = common_folder(whole.files), [Volume(whole.slices)]
         try:
@@ -192,7 +207,7 @@ def _volumes_of(study: list[SeriesFiles]) -> Iterator[_Candidate]:
         for series, volume in describe(whole.first, volumes):
             volume.passed_over += whole.passed_over
             files = list(dict.fromkeys(image.file for image in volume.slices))
-            series = replace(series, place=str(place), named=named)
+            series = replace(series, place=str(place), named=named, visit=visit)
             yield _Candidate(series, volume, whole, files if len(volumes) > 1 else whole.files)
 
 
@@ -201,11 +216,22 @@ def describe(first: FileSummary, volumes: list[Volume]) -> Iterator[tuple[Series
     stated = first.series_uid, first.study_uid, first.number, first.description, first.modality
     for number, volume in enumerate(volumes, 1):
         thickness_mm = volume.slices[0].thickness_mm if volume.slices else None
-        series = Series(*stated, thickness_mm, len(volume.slices))
+        series = Series(*stated, thickness_mm, len(volume.slices), visit=first.visit)
+        series = _with_lie(series, volume.slices) if volume.slices else series
         if len(volumes) > 1:
             frames = tuple(sorted({s.frame for s in volume.slices if s.frame is not None}))
             series = replace(series, volume=number, label=volume.label, frames=frames)
         yield series, volume
+
+
+def _with_lie(series: Series, slices: list[Slice]) -> Series:
+    normal, kind = slices[0].normal, str(slices[0].tags.get(SliceTag.KIND, "")).upper()
+    return replace(
+        series,
+        plane=("sagittal", "coronal", "axial")[int(np.abs(normal).argmax())],
+        length_mm=float(np.ptp(np.array([image.position for image in slices]) @ normal)),
+        derived=kind.startswith("DERIVED"),
+    )
 
 
 def _scan_of(
@@ -229,7 +255,8 @@ def _undecided(study: list[_Candidate], error: ScanError) -> FoundScan:
     first, place = study[0], common_folder(file for candidate in study for file in candidate.files)
     uid = first.series.study_uid
     series = Series(uid, uid, "", "", "", None, patient=first.patient_digest)
-    problem, choices = ScanError(f"{place}: {error}", error.code), (c.series for c in study)
+    advice = "; or choose in the table that `monai-triton manifest` drafts" * (len(study) > 1)
+    problem, choices = ScanError(f"{place}: {error}{advice}", error.code), (c.series for c in study)
     return FoundScan(str(place), first.given.stem(place), (), problem, series, tuple(choices))
 
 

@@ -70,6 +70,8 @@ def parse_models(
         if (not owner(text) and len(names) > 1) or text == f"{owner(text)}:":
             raise ValueError(f"--labels takes MODEL:NAME,... for one of {listed}; got {text!r}")
     models = [NodeModel(name, parse_rules(own(name, series)), own(name, labels)) for name in names]
+    if any(model.rules.turn for model in models):
+        raise ValueError("the node sees no other visits, so it cannot take date=first or latest")
     return {"+".join(names): tuple(models)} if merge else {m.name: (m,) for m in models}
 
 

@@ -31,7 +31,9 @@ class ManifestRow:
     def uid(self) -> str | None:
         """The series' UID, if the case has one image and that UID is its only rule."""
         rules = self.rules
-        alone = rules and len(rules.uids) == len(self.images) == 1 and not rules.filters
+        alone = (
+            rules and len(rules.uids) == len(self.images) == 1 and not (rules.filters or rules.turn)
+        )
         return min(rules.uids) if rules and alone else None
 
 

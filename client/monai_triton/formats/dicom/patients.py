@@ -2,6 +2,8 @@
 
 import re
 import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -35,8 +37,7 @@ class Patient:
     @property
     def nameless(self) -> bool:
         """Whether the ID and the name are both an anonymiser's placeholders."""
-        texts = (re.sub(r"[\W_]", "", text.casefold())[:24] for text in (self.id, self.traits[0]))
-        return all(map(_PLACEHOLDER.fullmatch, texts))
+        return _is_placeholder(self.id) and _is_placeholder(self.traits[0])
 
     def may_be(self, other: "Patient") -> bool:
         """Return whether the two patients agree in everything that both headers state."""
@@ -86,6 +87,53 @@ class PatientIdentifiers:
             for stated, pattern in patterns
             if pattern
         ]
+
+
+@dataclass(frozen=True, eq=False)
+class Visit:
+    """Whose a study is, and when it was made. A text is empty if the header does not say."""
+
+    patient_id: str = ""
+    patient_name: str = ""
+    birth_date: str = ""
+    date: str = ""  # YYYY-MM-DD
+    time: str = ""
+    accession_number: str = ""
+    description: str = ""
+
+    @property
+    def when(self) -> tuple[str, str]:
+        """A key by which a patient's visits are in order."""
+        return self.date, self.time.replace(":", "").ljust(6, "0")[:6]
+
+    @property
+    def _name(self) -> str:
+        return Patient.of("", self.patient_name).traits[0]
+
+    def _may_share_patient(self, other: "Visit") -> bool:
+        """Tell apart two sites' patients of one ID. A name may change, but a birth date does not."""
+        if self.birth_date and other.birth_date:
+            return self.birth_date == other.birth_date
+        return self._name == other._name or not (self._name and other._name)
+
+
+def by_patient(visits: Iterable[Visit]) -> dict[Visit, list[Visit]]:
+    """Return all of its patient's visits for each visit, except those that name no patient."""
+    patients: dict[tuple[str, str], list[list[Visit]]] = defaultdict(list)
+    found = {}
+    for visit in visits:
+        if Patient.of(visit.patient_id, visit.patient_name).nameless:
+            continue
+        alike = patients[visit.patient_id, visit._name * _is_placeholder(visit.patient_id)]
+        own = next((each for each in alike if all(map(visit._may_share_patient, each))), [])
+        alike += [own] * (not own)
+        own.append(visit)
+        found[visit] = own
+    return found
+
+
+def _is_placeholder(text: str) -> bool:
+    return bool(_PLACEHOLDER.fullmatch(re.sub(r"[\W_]", "", text.casefold())[:24]))
 
 
 def _parts(stated: str) -> set[str]:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from monai_triton.core.errors import ScanError
-from monai_triton.formats.dicom.patients import Patient, PatientIdentifiers
+from monai_triton.formats.dicom.patients import Patient, PatientIdentifiers, Visit
 from monai_triton.formats.files import File
 
 
@@ -82,6 +82,7 @@ class FileSummary:
 
     patient: Patient
     identifiers: PatientIdentifiers
+    visit: Visit
     study_uid: str
     series_uid: str
     number: str  # of the series

@@ -8,8 +8,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from monai_triton.core.errors import ScanError
-from monai_triton.formats.dicom.parsing import Dataset, hint, numbers, read_dataset, sequence, text
-from monai_triton.formats.dicom.patients import Patient, PatientIdentifiers
+from monai_triton.formats.dicom.parsing import (
+    Dataset,
+    hint,
+    iso_date,
+    numbers,
+    read_dataset,
+    sequence,
+    text,
+)
+from monai_triton.formats.dicom.patients import Patient, PatientIdentifiers, Visit
 from monai_triton.formats.dicom.slices import FileSummary, NotASlice, Slice, SliceTag
 from monai_triton.formats.files import File, reading
 
@@ -84,9 +92,11 @@ def summarise_header(file: File, header: Dataset) -> FileSummary:
         problem = error
     id, name, sex, born, age, date = (text(header, keyword) for keyword in _PATIENT)
     other_names, other_ids = text(header, "OtherPatientNames"), text(header, "OtherPatientIDs")
+    of_study = (text(header, key) for key in ("StudyTime", "AccessionNumber", "StudyDescription"))
     return FileSummary(
         patient=Patient.of(id, name, sex, born, age, date),
         identifiers=PatientIdentifiers(f"{name}\\{other_names}", f"{id}\\{other_ids}", born),
+        visit=Visit(id, name, born, iso_date(header, "StudyDate"), *of_study),
         study_uid=text(header, "StudyInstanceUID"),
         series_uid=text(header, "SeriesInstanceUID"),
         number=text(header, "SeriesNumber"),
