@@ -2,7 +2,17 @@ import shutil
 
 import pytest
 
-from tests.support.bundles import add_quick
+from monai_triton_server.adding.add import AddOptions, add
+from tests.support.bundles import add_quick, bright_bundle
+
+
+@pytest.fixture(scope="session")
+def bright_repository(tmp_path_factory):
+    """With the model `bright` alone, whose mask is every voxel above 50."""
+    folder = tmp_path_factory.mktemp("bright")
+    bundle = str(bright_bundle(folder / "bright"))
+    add(bundle, folder / "models", AddOptions("bright", check=False), print)
+    return folder / "models"
 
 
 @pytest.fixture(scope="session")

@@ -15,6 +15,7 @@ app = console.new_app("Call MONAI models on a Triton server.")
 
 @app.command()
 def segment(
+    context: typer.Context,
     scans: Annotated[
         list[str] | None,
         typer.Argument(metavar="SCAN...", help="Image files, DICOM folders, zips or globs."),
@@ -57,7 +58,10 @@ def segment(
     identify: options.IdentifyOption = False,
     jobs: Annotated[
         int | None,
-        typer.Option(min=1, help="How many scans to work on at once. Default: servers + 2."),
+        typer.Option(
+            min=1,
+            help="How many scans to work on at once. Default: servers + 2, or fewer in a small job.",
+        ),
     ] = None,
     shard: Annotated[
         str | None,
@@ -81,7 +85,6 @@ def segment(
     missing, and keeps your corrections.
     """
     from monai_triton.cli import segmenting
-    from monai_triton.client import DEFAULT_MODEL
     from monai_triton.cohort.settings import CohortSettings, Shard
     from monai_triton.core.findings import parse_accept
     from monai_triton.finding.inputs import Inputs
@@ -119,17 +122,16 @@ def segment(
         probabilities=probabilities,
         accept=accepted,
     )
-    memory = segmenting.memory_of(out, settings) if out else None
-    name = (memory.names if memory else models or [DEFAULT_MODEL])[0]
-    sending = {"transport": transport, "shm_access": shm_access, "timeout": timeout}
-    with new_client(urls, model=name, token=token, ca_file=ca_file, **sending) as client:
-        if dry_run or out is None:
-            version = memory.models[0].version if memory else version
-            status = segmenting.show_dry_run(client, inputs, version, share, out, as_json=as_json)
-            raise typer.Exit(status)
-        jobs = jobs or len(urls or [""]) + 2
-        status = segmenting.run(client, inputs, out, settings, memory, jobs=jobs, as_json=as_json)
-    raise typer.Exit(status)
+    sending = {
+        "transport": transport,
+        "shm_access": shm_access,
+        "timeout": timeout,
+        "token": token,
+        "ca_file": ca_file,
+    }
+    call = segmenting.SegmentCall(inputs, out, settings, sending, dry_run, jobs, as_json)
+    # `monai-triton-server run` is this command, and brings its own server in the context.
+    raise typer.Exit(context.obj(call) if context.obj else call.on_servers(urls))
 
 
 app.command()(evaluating.evaluate)

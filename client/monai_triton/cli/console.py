@@ -13,6 +13,7 @@ from typing import Annotated, TextIO
 
 import typer
 
+from monai_triton.allowance import limit_threads
 from monai_triton.core import VERSION
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton.extras import extra_named_in
@@ -64,9 +65,19 @@ def new_app(purpose: str) -> typer.Typer:
     )
 
 
+def _end(number: int, _: object) -> None:
+    """End the program, unless it is ending: SLURM repeats its SIGTERM while a table is being written."""
+    error = sys.exc_info()[1]
+    while error and not isinstance(error, SystemExit):
+        error = error.__context__
+    if not error:
+        sys.exit(128 + number)
+
+
 def run_app(app: typer.Typer) -> None:
     """Run a program. A `MonaiTritonError` ends it with status 1, and SIGTERM acts as Ctrl-C."""
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    signal.signal(signal.SIGTERM, _end)
+    limit_threads()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may hold what the terminal cannot show
         sys.stdout.reconfigure(errors="backslashreplace")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")

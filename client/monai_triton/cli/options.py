@@ -154,7 +154,6 @@ OverwriteOption = Annotated[
         help="Also replace masks that you corrected, and files of yours that have an output's name.",
     ),
 ]
-OutOption = Annotated[Path, typer.Option("--out", "-o", help=OUT_HELP)]
 Results = Annotated[Path, typer.Argument(metavar="RESULTS", help="A folder that segment wrote.")]
 Host = Annotated[str, typer.Option(help="The address to listen on. 0.0.0.0 means every address.")]
 Port = Annotated[

@@ -6,13 +6,17 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path, PurePath
+from typing import Any
 
 from typer import BadParameter
 
+from monai_triton.allowance import scans_at_once
 from monai_triton.cli.bar import Bar, tell_of_waiting
 from monai_triton.cli.console import ErrorPrinter, note, say
+from monai_triton.cli.options import new_client
 from monai_triton.client import DEFAULT_MODEL, Client
 from monai_triton.cohort.memory import FolderMemory
 from monai_triton.cohort.preparing import is_an_input, prepare_file, prepare_folder
@@ -41,6 +45,47 @@ _OTHER_FILE = re.compile(
 )
 
 
+@dataclass(frozen=True)
+class SegmentCall:
+    """All that the user asks of `segment` or of `run`, except for which server is to do it."""
+
+    inputs: Inputs
+    out: Path | None  # only a dry run may have none
+    settings: CohortSettings
+    sending: dict[str, Any]  # the client's options
+    dry_run: bool
+    jobs: int | None
+    as_json: bool
+
+    def memory(self) -> FolderMemory | None:
+        """Return what the results folder remembers of earlier runs, if -o names a folder."""
+        return _memory_of(self.out, self.settings) if self.out else None
+
+    def on_servers(self, urls: list[str] | None) -> int:
+        """Carry out the call on these running servers, and return the exit status."""
+        memory = self.memory()
+        name = (memory.names if memory else self.settings.models or [DEFAULT_MODEL])[0]
+        with new_client(urls, model=name, **self.sending) as client:
+            return self.carry_out(client, memory, servers=len(urls or [""]))
+
+    def carry_out(
+        self,
+        client: Client,
+        memory: FolderMemory | None,
+        findings: Findings | None = None,
+        servers: int = 1,
+    ) -> int:
+        """Segment or list the scans, which may have been found already. Return the exit status."""
+        inputs, out, settings, as_json = self.inputs, self.out, self.settings, self.as_json
+        if self.dry_run or out is None:
+            version = memory.models[0].version if memory else settings.version
+            return show_dry_run(client, inputs, version, settings.shard, out, as_json=as_json)
+        jobs = self.jobs or scans_at_once(servers)
+        return run(
+            client, inputs, out, settings, memory, jobs=jobs, as_json=as_json, findings=findings
+        )
+
+
 def _names_a_file(out: Path) -> bool:
     return split_name(out)[1] is not None and not os.path.isdir(out)
 
@@ -60,8 +105,7 @@ def formats_for(out: Path, given: list[str]) -> tuple[str, ...] | None:
     return (given[0] if given else by_name,)
 
 
-def memory_of(out: Path, settings: CohortSettings) -> FolderMemory | None:
-    """Return what the results folder remembers of earlier runs, or None if -o names a file."""
+def _memory_of(out: Path, settings: CohortSettings) -> FolderMemory | None:
     if not _names_a_file(out):
         return FolderMemory(out, settings, DEFAULT_MODEL)
     several = len(settings.models) > 1

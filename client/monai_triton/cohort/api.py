@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from monai_triton.allowance import scans_at_once
 from monai_triton.client import Client, _check_choice
 from monai_triton.cohort.memory import FolderMemory
 from monai_triton.cohort.preparing import is_an_input, prepare_folder
@@ -44,7 +45,7 @@ def segment_cohort(
     labels: _Key | Iterable[_Key] | None = None,
     formats: str | Sequence[str] | None = None,
     version: int | None = None,
-    jobs: int = 3,
+    jobs: int | None = None,
     shard: str | None = None,
     retry_failed: bool = False,
     overwrite: bool = False,
@@ -74,7 +75,7 @@ def segment_cohort(
         labels: The labels to segment, by name or by value. `all` takes an earlier choice back.
         formats: Any of `nifti`, `nrrd`, `dicom-seg`, `rtstruct`, `dicom-sr`, `per-label` and `stl`.
         version: The model's version. A new folder gets the newest.
-        jobs: How many cases to work on at once.
+        jobs: How many cases to work on at once. By default 3, or fewer in a small job.
         shard: A share of the cases, such as `3/8` for the third of 8 jobs that fill one folder.
         retry_failed: Whether to try again the scans that failed in an earlier run.
         overwrite: Whether to replace corrected masks, and your files that have an output's name.
@@ -99,7 +100,7 @@ def segment_cohort(
     _check_choice("mode", MODES[0] if mode is None else mode, MODES)
     for format in () if formats is None else formats or [""]:
         _check_choice("formats", format, OUTPUT_FORMATS)
-    if not (typed or manifest) or jobs < 1:
+    if not (typed or manifest) or (jobs is not None and jobs < 1):
         raise ValueError("a cohort needs scans or a manifest, and at least one job")
     if is_an_input(Path(out), typed):
         raise ValueError(f"{out} is an input; give the results a folder of their own")
@@ -125,7 +126,7 @@ def segment_cohort(
     left = [f"{item.name} ({item.reason})" for item in findings.not_read if item.reason != OURS]
     if left:
         warnings.warn(f"not read: {some(left, 10)}", stacklevel=2)
-    return _rows(sender, findings.scans, memory, jobs)
+    return _rows(sender, findings.scans, memory, jobs or scans_at_once())
 
 
 def _rows(

@@ -12,6 +12,7 @@ from typing import Protocol
 
 import triton_python_backend_utils as pb_utils
 
+from monai_triton.allowance import limit_threads
 from monai_triton.core.contract import START_ON_REQUEST, with_code
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton_server.backend.tasks.privacy import close_shared_memory
@@ -30,6 +31,7 @@ class ServedModel:
     def initialize(self, args: dict[str, str]) -> None:
         """Start the model, unless that is to wait for a request."""
         close_shared_memory()
+        limit_threads()  # for NVIDIA's server, whose container may have a CPU quota
         waits = json.loads(args["model_config"]).get("parameters", {}).get(START_ON_REQUEST, {})
         self._args = args
         self._started = None if waits.get("string_value") == "true" else self._start(args)

@@ -1,7 +1,7 @@
 """The `monai-triton-server` command. Heavy imports wait inside the commands."""
 
 from monai_triton.cli import console
-from monai_triton_server.cli import building, managing, serving
+from monai_triton_server.cli import building, managing, running, serving
 
 app = console.new_app("Turn MONAI networks and bundles into Triton models, and serve them.")
 app.command()(building.init)
@@ -16,7 +16,7 @@ app.command("list")(managing.list_models)
 app.command()(managing.remove)
 app.command()(managing.restore)
 app.command()(serving.serve)
-app.command()(serving.run)
+app.command()(running.run)
 app.command()(serving.demo)
 
 

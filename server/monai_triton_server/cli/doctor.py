@@ -4,6 +4,7 @@ import importlib.metadata
 from collections.abc import Callable
 from pathlib import Path
 
+from monai_triton.allowance import usable_cores, usable_memory
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton.extras import needs_extra
 from monai_triton_server import gpu
@@ -27,9 +28,8 @@ def examine(repository: Path, ports: Ports, say: Say) -> bool:
         "platform": _platform,
         "versions": _versions,
         "/dev/shm": lambda: f"{preflight.check_shared_memory() / 1e9:.1f} GB free",
-        "ports": lambda: "{}, {} and {} are free".format(
-            *preflight.claim_ports("127.0.0.1", ports)
-        ),
+        "ports": lambda: _ports(ports),
+        "allowance": lambda: f"{usable_cores()} core(s), {usable_memory() / 1e9:.1f} GB of memory",
         "GPU": _gpu,
         "weights": lambda: _weights(repository),
         "archive": lambda: check_archive(repository),
@@ -44,6 +44,11 @@ def examine(repository: Path, ports: Ports, say: Say) -> bool:
             well = False
             say(f"PROBLEM  {name}: {error}")
     return well
+
+
+def _ports(ports: Ports) -> str:
+    with preflight.claimed_ports("127.0.0.1", ports) as free:
+        return "{}, {} and {} are free".format(*free)
 
 
 def _platform() -> str:

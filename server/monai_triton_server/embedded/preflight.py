@@ -1,8 +1,11 @@
 """What must hold before the server starts. Each check says how to mend what it finds."""
 
 import contextlib
+import errno
+import os
 import shutil
 import socket
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from monai_triton.core.errors import MonaiTritonError
@@ -19,24 +22,32 @@ class Ports(NamedTuple):
     metrics: int = 8002
 
 
-def claim_ports(host: str, ports: Ports) -> Ports:
-    """Check that the ports are free, and return them with a free port in place of each 0."""
+@contextlib.contextmanager
+def claimed_ports(host: str, ports: Ports) -> Iterator[Ports]:
+    """Check that the ports are free, and yield them with a free port in place of each 0.
+
+    Triton listens only once its models have loaded, and meanwhile another job could be given the same
+    port. So a socket stays bound to each. It does not listen, which lets Triton bind the port too.
+    """
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    claimed = {}
-    with contextlib.ExitStack() as listeners:  # all stay open until the end, so that they differ
+    claimed: dict[str, int] = {}
+    with contextlib.ExitStack() as sockets:
         for name, port in ports._asdict().items():
             try:
-                listener = listeners.enter_context(
-                    socket.create_server((host, port), family=family)
-                )
+                if port in claimed.values():
+                    raise OSError(errno.EADDRINUSE, os.strerror(errno.EADDRINUSE))
+                holder = sockets.enter_context(socket.socket(family))
+                holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                if family == socket.AF_INET6:
+                    holder.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+                holder.bind((host, port))
             except (OSError, OverflowError) as error:
-                reason = str(getattr(error, "strerror", error)).split(" (while")[0]
                 raise MonaiTritonError(
-                    f"cannot listen on port {port} of {host} ({reason}). Stop what uses it, or "
-                    f"choose another with --{name}-port."
+                    f"cannot listen on port {port} of {host} ({getattr(error, 'strerror', error)}). "
+                    f"Stop what uses it, or choose another with --{name}-port."
                 ) from error
-            claimed[name] = listener.getsockname()[1]
-    return Ports(**claimed)
+            claimed[name] = holder.getsockname()[1]
+        yield Ports(**claimed)
 
 
 def check_shared_memory() -> int:

@@ -7,17 +7,20 @@ import os
 import re
 import secrets
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import psutil
 import urllib3
 
+from monai_triton.allowance import usable_memory
 from monai_triton.core.contract import PROGRESS_MODEL
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton.rpc import progress
@@ -40,6 +43,7 @@ _CONTROL_HEADER = "monai-triton-launcher"
 _REJECTION = re.compile(r"""E\d{4} [^"]*"Poll failed for model directory '(.+?)': (.*)"$""")
 _LOGGED = re.compile(r"[IWE]\d{4} ")
 _LOG_DELAY_S = 0.5
+_PINNED_BYTES = 2**28  # Triton's default, which it takes at once if there is a GPU
 _SPINS = "30000"  # a tenth of OpenMP's default
 
 
@@ -57,13 +61,14 @@ class TritonProcess:
     ) -> None:
         self._endpoint = Endpoint.parse(f"http://{address(host, ports.http)}", None, None)
         self._secret = secrets.token_hex(16)
-        self._regions = f"triton_python_backend_shm_region_monai_{secrets.token_hex(6)}_"
+        name = watchdog.MARKER_PREFIX + secrets.token_hex(6)
+        self._regions, marker = f"{name}_", SHM_FOLDER / f"{name}{watchdog.MARKER_SUFFIX}"
         self._tail: collections.deque[str] = collections.deque(maxlen=200)
         self._rejected: dict[str, str] = {}  # the cause, by model
         self._lacks_pools = False
         self.gpus = device.gpus_for(entries.values())
         self._http = urllib3.PoolManager(retries=False)
-        work = Path(tempfile.mkdtemp(prefix="monai-triton-server-"))
+        work = Path(tempfile.mkdtemp(prefix=watchdog.WORK_PREFIX))
         self.shadow = work / "models"
         try:
             self.shadow.mkdir()
@@ -72,21 +77,21 @@ class TritonProcess:
             shadow.link_progress_model(self.shadow)
             for entry in entries.values():
                 shadow.link(entry, self.shadow, device.gpu)
-            regions = f"{SHM_FOLDER / self._regions}*"
             pools = cuda_pool.pool_flags(self.gpus, pool) if self.gpus else []
             command = [*self._command(work, entries, host, ports), *pools]
             variables = {FAIL_DAMAGED_VARIABLE: "1", watchdog.COMMAND_VARIABLE: json.dumps(command)}
             # torch unpacks a compiled network there, and a model that is killed would leave it behind.
             variables["TMPDIR"] = tempfile.mkdtemp(dir=work)
-            self._watchdog = subprocess.Popen(
-                (sys.executable, "-I", watchdog.__file__, work, regions),
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                env=_environment(device, self.gpus, work) | variables,
-                umask=privacy.UMASK,
-                start_new_session=True,  # Ctrl-C is for the launcher, which lets requests finish
-            )
+            with _sigterm_blocked():
+                self._watchdog = subprocess.Popen(
+                    (sys.executable, "-I", watchdog.__file__, work, marker),
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.STDOUT,
+                    env=_environment(device, self.gpus, work) | variables,
+                    umask=privacy.UMASK,
+                    start_new_session=True,  # Ctrl-C is for the launcher, which lets requests finish
+                )
         except BaseException:
             shutil.rmtree(work, ignore_errors=True)
             raise
@@ -106,6 +111,7 @@ class TritonProcess:
             f"--http-port={ports.http}",
             f"--grpc-port={ports.grpc}",
             f"--metrics-port={ports.metrics}",
+            f"--pinned-memory-pool-byte-size={min(_PINNED_BYTES, usable_memory() // 16)}",
             "--model-control-mode=explicit",
             f"--http-restricted-api={restriction}",
             f"--grpc-restricted-protocol={restriction}",
@@ -228,11 +234,25 @@ class TritonProcess:
         assert self._watchdog.stdin
         try:
             if gracefully:
-                self._watchdog.terminate()
+                with contextlib.suppress(BrokenPipeError):  # it has ended already
+                    os.write(self._watchdog.stdin.fileno(), b"x")
                 self._watchdog.wait()
         finally:
             self._watchdog.stdin.close()
             self._watchdog.wait()
+
+
+@contextlib.contextmanager
+def _sigterm_blocked() -> Iterator[None]:
+    """Have the processes that start within the block leave SIGTERM to the launcher.
+
+    SLURM and systemd send it to every process of a job, and Triton would fail the requests in flight.
+    """
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _environment(device: DeviceChoice, gpus: set[int], work: Path) -> dict[str, str]:

@@ -11,7 +11,7 @@ from monai_triton.core.contract import PROGRESS_MODEL
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton.rpc import region
 from monai_triton_server import gpu
-from monai_triton_server.embedded import preflight, shadow, wheel
+from monai_triton_server.embedded import preflight, shadow, watchdog, wheel
 from monai_triton_server.embedded.device import DeviceChoice, choose, examine
 from monai_triton_server.embedded.dormancy import Dormancy
 from monai_triton_server.embedded.preflight import Ports
@@ -82,13 +82,16 @@ class EmbeddedServer:
 
     def __enter__(self) -> "EmbeddedServer":
         wheel.check_platform()
+        _remove_abandoned()
         preflight.check_shared_memory()
-        self.ports = preflight.claim_ports(self._host, self.ports)
-        wanted = self._wanted_device
-        self._device = DeviceChoice(None) if wanted == "cpu" else choose(wanted, examine())
-        if self._device.warning:
-            self._say(f"Warning: {self._device.warning}")
-        self._start(self._while_loading)
+        with contextlib.ExitStack() as stack:
+            self.ports = stack.enter_context(preflight.claimed_ports(self._host, self.ports))
+            wanted = self._wanted_device
+            self._device = DeviceChoice(None) if wanted == "cpu" else choose(wanted, examine())
+            if self._device.warning:
+                self._say(f"Warning: {self._device.warning}")
+            self._start(self._while_loading)
+            self._claims = stack.pop_all()  # for a restart
         self._supervisor.start()
         return self
 
@@ -286,6 +289,10 @@ class EmbeddedServer:
         say(f"Loaded {name}, version {', '.join(map(str, entry.versions))}.")
         return True
 
+    def give_up(self) -> None:
+        """Have a start that is under way in another thread fail at once."""
+        self._stopping.set()
+
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._stopping.set()
         drained = False
@@ -298,7 +305,8 @@ class EmbeddedServer:
         finally:
             self._process.stop(gracefully=drained)
             self._locks.close()
-            region.remove_abandoned()
+            self._claims.close()
+            _remove_abandoned()
 
     def _drain(self) -> None:
         """Unload the callers first. Triton would stop all models at once, and fail their calls."""
@@ -313,6 +321,12 @@ class EmbeddedServer:
                         break
                     deadline = time.monotonic() + _AFTER_RUN_S
                 time.sleep(0.05)
+
+
+def _remove_abandoned() -> None:
+    """Remove what this user's killed clients and servers have left, which may hold a scan."""
+    region.remove_abandoned()
+    watchdog.remove_abandoned(region.SHM_FOLDER)
 
 
 def _working(entries: Survey, ready: set[str]) -> list[str]:

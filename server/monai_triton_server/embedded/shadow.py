@@ -35,7 +35,7 @@ def link(entry: ModelFolder, shadow: Path, gpu: int | None) -> None:
     for stale in [file for file in target.rglob("*") if not file.exists()]:
         stale.unlink()
     _link_files(wanted, target)
-    text, file = layout.config_text(_config(entry, gpu)), target / layout.CONFIG
+    text, file = layout.config_text(config_of(entry, gpu)), target / layout.CONFIG
     if not file.exists() or file.read_text() != text:  # a touched config reloads every version
         file.write_text(text)
 
@@ -46,7 +46,8 @@ def renew(name: str, shadow: Path) -> None:
         (shadow / name / str(version) / "renewed").write_text(str(time.time_ns()))
 
 
-def _config(entry: ModelFolder, gpu: int | None) -> layout.ModelConfig:
+def config_of(entry: ModelFolder, gpu: int | None) -> layout.ModelConfig:
+    """Return a model's config as the embedded server serves it."""
     config: layout.ModelConfig = copy.deepcopy(entry.config)
     upgrades.mend(config)
     runtime = layout.runtime_of(config)

@@ -10,6 +10,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
+from monai_triton.allowance import thread_variables
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton.extras import needs_extra
 from monai_triton_server.runtimes import RUNTIMES
@@ -75,6 +76,7 @@ def environment(*libraries: Path) -> dict[str, str]:
 
     own = root().parents[1] / "nvidia_pytriton.libs"
     return os.environ | {
+        **thread_variables(),
         "GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", _MALLOC),
         # Triton starts each model with bash, and waits for ever if the PATH has none.
         "PATH": first("PATH", Path(sys.executable).parent) + os.pathsep + os.defpath,

@@ -1,36 +1,19 @@
 """How much memory there is, and bringing a scan to the device."""
 
-import os
 import sys
-from pathlib import Path
 
 import torch
 
+from monai_triton.allowance import usable_memory
+
 _STAGING_VALUES = 2**22
-
-
-def host_bytes(root: Path = Path("/")) -> int:
-    """Return the machine's memory, or the tightest limit of this process's cgroups if that is less."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    membership = root / "proc/self/cgroup"
-    for line in membership.read_text().splitlines() if membership.exists() else []:
-        _, controllers, path = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        name = "memory.limit_in_bytes" if controllers else "memory.max"
-        group = Path(path.lstrip("/"))
-        for folder in (group, *group.parents):
-            file = root / "sys/fs/cgroup" / ("memory" if controllers else "") / folder / name
-            if file.is_file() and (text := file.read_text().strip()).isdigit():
-                limits.append(int(text))
-    return min(limits)
 
 
 def device_bytes(device: torch.device) -> int:
     """Return all the memory that the device has, whether free or not."""
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
-    return host_bytes()
+    return usable_memory()
 
 
 def release_cached() -> None:

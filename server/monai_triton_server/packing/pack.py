@@ -12,6 +12,7 @@ import conda_pack
 
 import monai_triton
 import monai_triton_server
+from monai_triton.allowance import usable_cores
 from monai_triton.client import DEFAULT_MODEL
 from monai_triton.core.atomic import atomic_write
 from monai_triton.core.contract import PROGRESS_MODEL
@@ -127,6 +128,8 @@ def _pack(prefix: Path, archive: Path) -> None:
             warnings.simplefilter("ignore")  # that it finds no package cache of conda's
             environment = conda_pack.CondaEnv.from_prefix(str(prefix))
         environment.files.sort(key=lambda file: not file.target.endswith(STAMP))
-        environment.pack(str(archive), format="tar.gz", compress_level=3, n_threads=-1, force=True)
+        environment.pack(
+            str(archive), format="tar.gz", compress_level=3, n_threads=usable_cores(), force=True
+        )
     except conda_pack.CondaPackException as error:
         raise MonaiTritonError(f"conda-pack failed: {error}") from error

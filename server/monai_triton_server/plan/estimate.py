@@ -46,7 +46,8 @@ def check_room(
             fewer = "; exact mode needs less, and would fit"
         raise ScanError(
             f"a scan of {format_shape(scan.shape)} voxels needs about {needed / 1e9:.1f} GB, "
-            f"over the limit of {most / 1e9:.1f} GB (max_memory_bytes){fewer}",
+            f"over the limit of {most / 1e9:.1f} GB (max_memory_bytes, or else all that the job or "
+            f"the GPU has){fewer}",
             "too_large",
         )
 

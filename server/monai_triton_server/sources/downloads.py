@@ -70,6 +70,7 @@ def _download(url: str, checksum: str | None, file: Path) -> None:
     # The system's certificates, where a hospital installs its own; requests brings other ones.
     trusted = ssl.get_default_verify_paths()
     get = pooch.HTTPDownloader(True, 2**20, verify=trusted.cafile or trusted.capath or True)
+    file.parent.mkdir(parents=True, exist_ok=True)  # pooch fails if another job makes it first
     pooch.retrieve(url, checksum, file.name, file.parent, downloader=get)
     with contextlib.suppress(OSError):  # pooch's file is private, and a cache may be shared
         file.chmod(file.parent.stat().st_mode & 0o666)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -10,10 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 import nibabel
 import pytest
 import torch
+from typer.main import get_command
 from typer.testing import CliRunner
 
 from benchmarks.serve import BIN
 from monai_triton import MonaiTritonError
+from monai_triton.cli import app as client_app
 from monai_triton.core.contract import Limits
 from monai_triton.finding.discovery import discover
 from monai_triton.finding.selection import parse_rules
@@ -23,6 +26,8 @@ from monai_triton_server.embedded.process import TritonProcess
 from tests.server.embedded.test_embedded import leftovers
 from tests.support import dice, save_nifti
 from tests.support.bundles import bright_bundle
+from tests.support.cohort import block
+from tests.support.study import write_study
 
 
 @pytest.fixture(autouse=True)
@@ -91,6 +96,88 @@ def test_run_stops_before_its_server_starts_if_the_folders_model_is_not_there(sc
             CliRunner().invoke(app, list(map(str, ("run", scans, "-o", out, *options)))).exception
         )
         assert "are of bright v1" in str(error) and "--switch-model" in str(error)
+
+
+def test_run_has_every_option_of_segment_but_those_of_another_server():
+    def options(program, command):
+        found = get_command(program).commands[command].params
+        return {option.opts[0]: (option.default, option.help) for option in found}
+
+    theirs, ours = options(client_app, "segment"), options(app, "run")
+    assert theirs.keys() - ours.keys() == {"--url", "--token"}
+    assert ours.keys() - theirs.keys() == {"--repository", "--weights", "--device"}
+    assert all(ours[name] == theirs[name] for name in ours.keys() & theirs.keys())
+
+
+class TestStartingOnlyWhenNeeded:
+    @pytest.fixture
+    def models(self, bright_repository, tmp_path):
+        return shutil.copytree(bright_repository, tmp_path / "models")
+
+    @pytest.fixture
+    def call(self, models, tmp_path):
+        def call(*options, status=0, starts=False, out="results"):
+            arguments = ("run", "--repository", models, "-o", tmp_path / out, *options)
+            done = CliRunner().invoke(app, list(map(str, arguments)))
+            said = f"{done.output}{done.exception}"
+            assert (done.exit_code, "Starting Triton" in said) == (status, starts), said
+            return said
+
+        return call
+
+    @pytest.fixture
+    def manifest(self, bright, tmp_path):
+        """Its cases are in `results` already."""
+        bright("--manifest", file := write_study(tmp_path), "-o", tmp_path / "results")
+        return ("--manifest", file)
+
+    def test_a_rerun_needs_no_server_until_a_scan_does(self, call, manifest, tmp_path):
+        table = (tmp_path / "results/results.csv").read_bytes()
+        assert call(*manifest, "--model-version=1", "--jobs=2").count("(done earlier)") == 3
+        assert (tmp_path / "results/results.csv").read_bytes() == table
+        assert "only what needs no server" not in call(*manifest, "--preview")
+        assert (tmp_path / "results/002_preview.png").exists()
+
+        save_nifti(block(7), tmp_path / "new.nii.gz")
+        (tmp_path / "list.txt").write_text(f"{tmp_path}/new.nii.gz")
+        call("--list", tmp_path / "list.txt", "--timeout=3", starts=True)
+        mask = nibabel.load(tmp_path / "results/new_mask.nii.gz").dataobj
+        assert dice(mask, block(7).voxels > 50) == 1
+
+    def test_a_rerun_takes_the_makers_new_words_and_refuses_other_weights(
+        self, call, manifest, models, tmp_path
+    ):
+        (models / "bright/1/about.json").write_text('{"format_version": 1, "licence": "CC0-9"}')
+        call(*manifest)
+        assert "CC0-9" in (tmp_path / "results/provenance.json").read_text()
+        export = json.loads((file := models / "bright/1/export.json").read_text())
+        export["weights"]["sha256"] = "f" * 64
+        file.write_text(json.dumps(export))
+        assert "now has bright v1 (weights ffff" in call(*manifest, status=1)
+
+    def test_a_dry_run_and_a_wrong_call_start_nothing(self, call, tmp_path):
+        manifest = ("--manifest", file := write_study(tmp_path))
+        assert call(*manifest, "--dry-run").count("take 00") == 3
+        assert "does not hold bright v2" in call(*manifest, "--model-version=2", status=1)
+        assert "no label 'nose'" in call(*manifest, "--labels=nose", status=1)
+        file.write_text("case,image\na,absent.nii.gz\n")
+        assert "absent.nii.gz" in call(*manifest, status=1)
+        # Nor are the published weights fetched.
+        for options, cause in (
+            (manifest, "absent.nii.gz"),
+            ((tmp_path / "scans", "--dry-run"), "take"),
+        ):
+            done = CliRunner().invoke(app, list(map(str, ("run", *options, "-o", tmp_path / "r"))))
+            assert cause in f"{done.output}{done.exception}" and "Exporting" not in done.output
+        assert not (tmp_path / "results").exists()
+
+    def test_a_late_start_that_fails_ends_the_run_and_blames_no_scan(
+        self, call, manifest, monkeypatch, tmp_path
+    ):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+        scan = save_nifti(block(7), tmp_path / "new.nii.gz")
+        assert "cuda cannot be met" in call(scan, "--device=cuda", status=1, starts=True)
+        assert json.loads((tmp_path / "results/reports/new.json").read_text())["transient"]
 
 
 def test_a_scan_that_changes_after_it_was_read_ahead_is_read_again(flank, tmp_path):

@@ -8,7 +8,7 @@ import torch
 
 from monai_triton import ScanError
 from monai_triton.core.contract import Limits
-from monai_triton_server.engine import memory, observer
+from monai_triton_server.engine import observer
 from monai_triton_server.engine.mask.measure import measure
 from monai_triton_server.engine.mask.regions import Mask
 from monai_triton_server.engine.observer import CancelledError
@@ -37,17 +37,6 @@ def test_a_whole_body_scan_is_within_the_default_limits_given_16_gb(spec):
     admit(*case, Limits(max_memory_bytes=16 * 2**30), CPU)
     with pytest.raises(ScanError, match="needs about"):
         admit(*case, Limits(max_memory_bytes=4 * 2**30), CPU)
-
-
-@pytest.mark.parametrize(
-    ("membership", "file"),
-    [("0::/a/b", "a/memory.max"), ("4:memory:/docker/x", "memory/memory.limit_in_bytes")],
-)
-def test_memory_heeds_the_cgroup(tmp_path, membership, file):
-    for path, text in (("proc/self/cgroup", membership), (f"sys/fs/cgroup/{file}", "123456789\n")):
-        (tmp_path / path).parent.mkdir(parents=True)
-        (tmp_path / path).write_text(text)
-    assert memory.host_bytes(tmp_path) == 123456789
 
 
 def test_folds_and_flips_are_averaged(three_classes):

@@ -210,7 +210,7 @@ def test_a_channels_name_goes_with_its_file_and_normalisation(tmp_path, names, s
 def test_the_rehearsal_of_a_2d_model_with_fine_pixels_is_small(tmp_path, monkeypatch):
     plans = seeded.plans((16, 16), (0.02, 0.02), features=(4, 8))
     spec, *_ = described(seeded.write_results(tmp_path, plans, seeded.dataset(2)), tmp_path)
-    monkeypatch.setattr(memory, "host_bytes", lambda: 2**24)
+    monkeypatch.setattr(memory, "usable_memory", lambda: 2**24)
     low, high = rehearse(compile_plan(spec), CPU)
     assert low < 0 < high
 

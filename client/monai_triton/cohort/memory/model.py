@@ -15,7 +15,7 @@ from monai_triton.cohort.stored import LIMITS
 from monai_triton.core.card import VersionCard
 from monai_triton.core.contract import Limits
 from monai_triton.core.errors import OutputError
-from monai_triton.core.report import ProbeReport
+from monai_triton.core.report import Method, ProbeReport
 from monai_triton.finding.found import FoundScan
 from monai_triton.formats.kinds import DICOM_FORMATS, DICOM_SR, OUTPUT_FORMATS
 
@@ -105,6 +105,12 @@ class ModelMemory:
         flat = any(record.is_picture for record in self._results if record.model == self.model)
         count = 1 + max(len(record.other_channels) for record in self._results)
         return replace(LIMITS, min_depth=1 if flat else 2), [f"image_{n + 1}" for n in range(count)]
+
+    @property
+    def method(self) -> Method | None:
+        """How the model makes its masks, if the results say so."""
+        own = (record.known_method for record in self._results if record.model == self.model)
+        return next(filter(None, own), None)
 
     @property
     def card(self) -> VersionCard | None:
