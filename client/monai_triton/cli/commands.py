@@ -26,7 +26,11 @@ def segment(
     ] = None,
     manifest: Annotated[
         Path | None,
-        typer.Option(help="A CSV file with the columns case and image, in place of SCAN."),
+        typer.Option(help="A CSV or .xlsx file with a row for each case, in place of SCAN."),
+    ] = None,
+    columns: options.ColumnOption = None,
+    sheet: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The manifest's sheet, if it has several.")
     ] = None,
     series: options.SeriesOption = None,
     exclude: options.ExcludeOption = None,
@@ -85,10 +89,11 @@ def segment(
     missing, and keeps your corrections.
     """
     from monai_triton.cli import segmenting
+    from monai_triton.cohort.memory.manifest import manifest_for
     from monai_triton.cohort.settings import CohortSettings, Shard
     from monai_triton.core.findings import parse_accept
     from monai_triton.finding.inputs import Inputs
-    from monai_triton.finding.manifest.cases import Manifest
+    from monai_triton.finding.manifest.columns import parse_layout
     from monai_triton.finding.manifest.lists import read_list
     from monai_triton.finding.selection import parse_rules
 
@@ -98,7 +103,8 @@ def segment(
         if store and not pacs:
             raise ValueError("--store needs --pacs")
         listed = read_list(list_file) if list_file else []
-        cases, rules = Manifest(manifest) if manifest else None, parse_rules(series or [])
+        rules = parse_rules(series or [])
+        cases = manifest_for(out, manifest, parse_layout(columns or [], sheet))
         inputs = Inputs(scans or [], listed, rules, archive, exclude or [], cases)
         if not (inputs.typed or inputs.listed or cases):
             raise ValueError("give at least one SCAN, a --list that names one, or a --manifest")

@@ -120,6 +120,15 @@ SeriesOption = Annotated[
         "be repeated.",
     ),
 ]
+ColumnOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--column",
+        metavar="OURS=YOURS",
+        help="Say which of the manifest's columns is which, as in case=PatientID, image=Path or "
+        "case=PatientID+Visit. May be repeated. The results folder remembers it.",
+    ),
+]
 ExcludeOption = Annotated[
     list[str] | None,
     typer.Option(metavar="GLOB", help="Leave out files and folders that match. May be repeated."),

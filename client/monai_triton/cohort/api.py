@@ -10,6 +10,7 @@ from typing import Any
 from monai_triton.allowance import scans_at_once
 from monai_triton.client import Client, _check_choice
 from monai_triton.cohort.memory import FolderMemory
+from monai_triton.cohort.memory.manifest import manifest_for
 from monai_triton.cohort.preparing import is_an_input, prepare_folder
 from monai_triton.cohort.record.table import typed_rows
 from monai_triton.cohort.run import cohort_run
@@ -22,7 +23,7 @@ from monai_triton.core.summary import some
 from monai_triton.finding.discovery import OURS
 from monai_triton.finding.found import FoundScan
 from monai_triton.finding.inputs import Inputs
-from monai_triton.finding.manifest.cases import Manifest
+from monai_triton.finding.manifest.columns import parse_layout
 from monai_triton.finding.selection import parse_rules
 from monai_triton.formats.kinds import OUTPUT_FORMATS
 from monai_triton.rpc.options import label_texts
@@ -37,6 +38,8 @@ def segment_cohort(
     *,
     out: _Path,
     manifest: _Path | None = None,
+    columns: Mapping[str, str | Sequence[str]] | None = None,
+    sheet: str | None = None,
     models: str | Sequence[str] | None = None,
     merge: bool | None = None,
     series: str | Sequence[str] = (),
@@ -65,7 +68,10 @@ def segment_cohort(
         client: The client, which names the servers, and the model unless you give `models`.
         scans: Image files, DICOM folders, zips or globs. Give these or a `manifest`.
         out: The results folder. Cases that it already has are not segmented again.
-        manifest: A CSV file with the columns `case` and `image`.
+        manifest: A CSV or .xlsx file with a row for each case, and the columns `case` and `image`.
+        columns: The manifest's own names for columns, as in `{"image": "Path"}`. A list, as in
+            `{"case": ["PatientID", "Visit"]}`, names a case by several.
+        sheet: The manifest's sheet, if it has several.
         models: The models to run on each scan. To add one to a folder, name one of the folder's too.
             An empty list runs all of the folder's.
         merge: Whether to merge the models' masks too. Where they overlap, the later model wins.
@@ -104,7 +110,8 @@ def segment_cohort(
         raise ValueError("a cohort needs scans or a manifest, and at least one job")
     if is_an_input(Path(out), typed):
         raise ValueError(f"{out} is an input; give the results a folder of their own")
-    cases = Manifest(Path(manifest)) if manifest else None
+    layout = parse_layout(columns or {}, sheet)
+    cases = manifest_for(Path(out), Path(manifest) if manifest else None, layout)
     inputs = Inputs(typed, [], parse_rules(_several(series)), manifest=cases)
     settings = CohortSettings.of(
         models=tuple(dict.fromkeys(_several(client._model if models is None else models))),

@@ -23,6 +23,17 @@ AliasFinder = Callable[[str], dict[str, str]]  # gives one patient's `aliases` i
 
 
 @dataclass(frozen=True)
+class ManifestLayout:
+    """What the user has said of a manifest with `--column` and `--sheet`."""
+
+    columns: tuple[tuple[str, str], ...] = ()  # pairs of our name for a column and the user's
+    sheet: str = ""
+
+    def __bool__(self) -> bool:
+        return bool(self.columns or self.sheet)
+
+
+@dataclass(frozen=True)
 class ManifestCase:
     """What a manifest says about a scan."""
 
@@ -31,6 +42,7 @@ class ManifestCase:
     columns: dict[str, str]  # the user's own
     manifest: str = ""  # this path and the references' are absolute
     raters: dict[str, str] = field(default_factory=dict)  # each named rater's reference
+    layout: ManifestLayout = ManifestLayout()
 
     @property
     def references(self) -> dict[str, str]:

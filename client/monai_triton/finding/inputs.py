@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from monai_triton.core.contract import Limits
+from monai_triton.core.errors import ScanError
 from monai_triton.finding.channels import as_cases, as_one_scan, may_be_one_scan, only_scan
 from monai_triton.finding.discovery import discover, search
 from monai_triton.finding.found import Findings, FoundScan
@@ -104,11 +105,19 @@ class Inputs:
         scans = []
         for row in cases:
             rules = self.rules if row.rules is None else row.rules
-            each = [
-                (row.uid and picked[text, row.uid]) or scans_of(text, rules) for text in row.images
-            ]
+            shared = _chosen_among(picked[row.images[0], row.uid], rules) if row.uid else []
+            each = [shared or scans_of(text, rules) for text in row.images]
             scan = only_scan(row.images[0], each[0]) if len(each) == 1 else join(each)
             scans.append(replace(scan, stem=row.case.stem, case=row.case))
         not_read = dict.fromkeys(item for part in searched for item in part.not_read)
         unused = set.intersection(*(set(part.unused_globs) for part in searched))
         return Findings(scans, list(not_read), sorted(unused))
+
+
+def _chosen_among(scans: list[FoundScan], rules: Rules) -> list[FoundScan]:
+    """Return the volumes of one series that the rules take, or none if the rules find a fault."""
+    try:
+        chosen = rules.choose([scan.series for scan in scans if scan.series])
+    except ScanError:
+        return []
+    return [scan for scan in scans if scan.series in chosen]

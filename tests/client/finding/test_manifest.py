@@ -63,9 +63,17 @@ def test_each_way_to_save_it_gives_the_same_cases(read, tmp_path, content):
         ("", "it is empty"),
         ("case,image\n", "a header, but no case"),
         (CLEAN.encode("cp1252"), r"not UTF-8 \(line 2\)"),
-        (b"PK\x03\x04...", "it is a workbook"),
-        ("id,path\n1,scans/a.nii", "no row has the columns case and image.*'id,path'"),
-        ("case,path\n1,scans/a.nii", "needs one column, image; the header has 'case', 'path'"),
+        (b"PK\x03\x04...", "it is a damaged workbook"),
+        (b"\xd0\xcf\x11\xe0...", r"an old \.xls workbook, or has a password"),
+        ("scans/a.nii\n", "no row has the columns case and image.*'scans/a.nii'"),
+        ("Title\nNr;Ordner\n1;scans/a.nii", "--column case=NAME; the header has 'Nr', 'Ordner'"),
+        ("case,where\n1,scans/a.nii", "no column image;.*the header has 'case', 'where'"),
+        ("ID,PatientID,Path\n1,2,scans/a.nii", "its case may be in 'ID' or 'PatientID'"),
+        ("ID,Folder,File\n1,scans,a.nii", "its image may be in 'Folder' or 'File'"),
+        (
+            "Patient ID,Age,Visit,Path\n1,50,a,scans/a.nii\n1,51,b,scans/b.nii",
+            r"is repeated.*--column 'case=Patient ID\+Visit'",
+        ),
         ("case,image,Image\n1,scans/a.nii,scans/b.nii", "'image' and 'Image' mean the same"),
         (CLEAN.replace('"', ""), "line 2 has 4 cells and the header 3"),
         (CLEAN.replace('H"', "H"), 'line 2 has a cell that starts with "'),
@@ -141,3 +149,19 @@ def test_a_case_that_the_locale_cannot_spell_is_named(read, tmp_path):
     assert (
         "line 3: the case has a name outside this locale" in run(*call, env=plain, status=1).stderr
     )
+
+
+@pytest.mark.parametrize(
+    ("content", "columns"),
+    [
+        ("Patient ID,Path,Group\n7,scans/a.nii,case", {"Patient ID": "7", "Group": "case"}),
+        ("MRN;StudyID;CT_Path\n7;1;scans/a.nii", {"MRN": "7", "StudyID": "1"}),
+        (
+            "Study ID:,1,Folder:,x\ncase,image,PatientID,Path,use\n7,scans/a.nii,8,b,no",
+            {"PatientID": "8", "Path": "b", "use": "no"},
+        ),
+    ],
+)
+def test_the_users_names_count_only_where_ours_are_missing(read, content, columns):
+    (listed,) = read(content)
+    assert (listed.case.name, listed.images[0][-5], listed.case.columns) == ("7", "a", columns)

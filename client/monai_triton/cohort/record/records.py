@@ -21,7 +21,7 @@ from monai_triton.core.report import (
     has_warning,
     warning,
 )
-from monai_triton.finding.found import FoundScan, ManifestCase
+from monai_triton.finding.found import FoundScan, ManifestCase, ManifestLayout
 from monai_triton.finding.names import hide
 
 FORMAT_VERSION = 2  # only of a record with a tag, so that earlier releases can open any other
@@ -81,12 +81,13 @@ class RecordedCase(StoredModel):
     columns: dict[str, str]
     manifest: str
     raters: dict[str, str] = Field(default_factory=dict)  # only if the case has any
+    layout: ManifestLayout = ManifestLayout()  # only if the user has stated one
     withdrawn: bool = False  # its manifest no longer lists it
 
     @classmethod
     def of(cls, case: ManifestCase) -> "RecordedCase":
         """Return what is stored of a case."""
-        return cls(**asdict(case)).replace(raters=case.raters or None)
+        return cls(**asdict(case)).replace(raters=case.raters or None, layout=case.layout or None)
 
 
 def _not_made() -> MadeFrom:

@@ -17,33 +17,36 @@ References = dict[str, dict[str, str]]  # by case and rater
 
 def follow_manifest(folder: Folder, scans: Iterable[FoundScan]) -> None:
     """Take a manifest that lists most of the cases of another for that one's next version."""
-    if not (listed := {folded(scan.case.name): scan.case.manifest for scan in scans if scan.case}):
+    if not (listed := {folded(scan.case.name): scan.case for scan in scans if scan.case}):
         return
     cases = _cases(folder)
-    counts = Counter(case.manifest for case in cases.values())
-    kept = Counter(case.manifest for case in cases.values() if folded(case.name) in listed)
-    manifest = next(iter(listed.values()))
+    counts = Counter(map(_origin, cases.values()))
+    kept = Counter(_origin(case) for case in cases.values() if folded(case.name) in listed)
+    now = next(iter(listed.values()))
     for stem, case in cases.items():
-        if 2 * kept[case.manifest] > counts[case.manifest] and folded(case.name) not in listed:
-            folder.commit(folder.records[stem].replace(case=case.replace(manifest=manifest)))
+        if 2 * kept[_origin(case)] > counts[_origin(case)] and folded(case.name) not in listed:
+            moved = case.replace(manifest=now.manifest, layout=now.layout or None)
+            folder.commit(folder.records[stem].replace(case=moved))
 
 
 def withdraw_unlisted(folder: Folder) -> dict[str, References]:
     """Withdraw the cases that no manifest lists now, and return the manifests that can be read."""
     cases = _cases(folder)
     files = {s: folder.records[s].relocated(folder.path, c.manifest) for s, c in cases.items()}
-    manifests = {}
-    for file in dict.fromkeys(files.values()):
+    manifests, read = dict[str, References](), set()
+    for file, layout in dict.fromkeys((files[stem], case.layout) for stem, case in cases.items()):
         try:
-            manifests[file] = Manifest(Path(file)).references()
+            references = Manifest(Path(file), remembered=layout).references()
         except ScanError:
             continue
+        manifests[file] = manifests.get(file, {}) | references
+        read.add((file, layout))
     listed = {folded(name) for references in manifests.values() for name in references}
     if listed.isdisjoint(folded(case.name) for case in cases.values()):
         return manifests  # they have renamed every case, or are of another cohort now
     for stem, case in cases.items():
         unlisted = folded(case.name) not in listed
-        if files[stem] in manifests and unlisted != case.withdrawn:
+        if (files[stem], case.layout) in read and unlisted != case.withdrawn:
             folder.commit(folder.records[stem].replace(case=case.replace(withdrawn=unlisted)))
     if names := sorted({case.name for case in _cases(folder).values() if case.withdrawn}):
         folder.notices.append(
@@ -51,6 +54,10 @@ def withdraw_unlisted(folder: Folder) -> dict[str, References]:
             "in no count, mean or methods. Their files stay, and listing them again brings them back"
         )
     return manifests
+
+
+def _origin(case: RecordedCase) -> tuple[str, str]:
+    return case.manifest, case.layout.sheet
 
 
 def _cases(folder: Folder) -> dict[str, RecordedCase]:

@@ -12,9 +12,9 @@ import webencodings
 
 _DELIMITERS = ",;\t|"
 _MAX_FILE_BYTES = 2**26
-_MOST_TITLE_LINES = 200
+MOST_TITLE_LINES = 200
 _NAMES_OF_A_HEADER = 3  # a title may have fewer of the columns' names by chance
-_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # .xlsx and .ods; .xls
+WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # .xlsx and .ods; .xls
 _BLANKS = "\u200b\u200c\u200d\u200e\u200f\u2060\ufeff\x1a" + "".join(
     filter(str.isspace, map(chr, range(0x3001)))
 )
@@ -22,6 +22,10 @@ _BLANKS = "\u200b\u200c\u200d\u200e\u200f\u2060\ufeff\x1a" + "".join(
 
 class SheetError(ValueError):
     """A file cannot be read as a list or a table. The message says why, without the file's name."""
+
+
+class NoHeader(SheetError):
+    """No row has the columns that a header needs."""
 
 
 def column_key(name: str) -> str:
@@ -66,7 +70,7 @@ def read_limited(file: Path) -> bytes:
 
 def decode(content: bytes) -> str:
     """Return a file's text, which is UTF-8 unless a byte order mark says that it is UTF-16."""
-    if content.startswith(_WORKBOOKS):
+    if content.startswith(WORKBOOKS):
         raise SheetError("it is a workbook; save the sheet as CSV UTF-8")
     try:
         text, _ = webencodings.decode(content, "utf-8", "strict")
@@ -82,28 +86,38 @@ def _not_text(content: bytes, offset: int) -> SheetError:
     return SheetError(f"it is not UTF-8 (line {line}); save it as UTF-8 text or CSV UTF-8")
 
 
+def header_rank(
+    cells: list[str], needed: Collection[str], known: Collection[str]
+) -> tuple[int, int] | None:
+    """Return what is least for the likeliest header, or None if the row has no `needed` column."""
+    keys = [key for cell in cells if (key := column_key(cell))]
+    if len(keys) < 2 or (needed and not any(key in needed for key in keys)):
+        return None
+    names = min(len({key for key in keys if key in known}), _NAMES_OF_A_HEADER)
+    return -names, -len(keys) * (names <= 1)
+
+
 def _find_header(
     lines: list[str], needed: Collection[str], known: Collection[str]
 ) -> tuple[int, str, list[str]]:
     """Return the index of the header's line, the delimiter, and the header's cells."""
     candidates, known_keys = [], {column_key(name) for name in known}
-    for start, line in enumerate(lines[:_MOST_TITLE_LINES]):
-        for delimiter in _DELIMITERS if any(name in line.casefold() for name in needed) else ():
+    for start, line in enumerate(lines[:MOST_TITLE_LINES]):
+        key = column_key(line)
+        for delimiter in _DELIMITERS if not needed or any(name in key for name in needed) else ():
             rest = islice(lines, start, None)
             try:
                 cells = next(csv.reader(rest, delimiter=delimiter, skipinitialspace=True))
             except csv.Error:
                 continue
-            keys = [key for cell in cells if (key := column_key(cell))]
-            if len(keys) > 1 and any(name in keys for name in needed):
-                names = min(len(known_keys.intersection(keys)), _NAMES_OF_A_HEADER)
-                candidates.append((-names, -len(keys) * (names == 1), start, delimiter, cells))
+            if rank := header_rank(cells, needed, known_keys):
+                candidates.append((rank, start, delimiter, cells))
     if candidates:
-        return min(candidates)[2:]
+        return min(candidates)[1:]
     first = next((line.strip() for line in lines if column_key(line)), None)
     if first is None:
         raise SheetError("it is empty")
-    raise SheetError(
+    raise NoHeader(
         f"no row has the columns {' and '.join(islice(known, 2))}, parted by commas, semicolons "
         f"or tabs; the first is {first[:200]!r}"
     )
