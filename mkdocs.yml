@@ -68,6 +68,7 @@ nav:
       - Results:
           - reference/results-folder.md
           - reference/several-models.md
+          - reference/measures.md
           - reference/scores.md
           - reference/review.md
           - reference/report.md

@@ -12,6 +12,7 @@ from benchmarks.parts import (
     files,
     folds,
     footprint,
+    measuring,
     modes,
     networks,
     review,
@@ -27,7 +28,7 @@ from benchmarks.tables import ROOT, Results, machine
 _NNUNETS = ("nnunet", "classes", "totalsegmentator", "tasks", "idle")
 _PARTS = (
     *("memory", "folds", "speed", "networks", "shell", "files", "study", "serving", "modes"),
-    *("node", "real"),
+    *("measure", "node", "real"),
     *_NNUNETS,
 )
 _OUT = ROOT / "build" / "bench"
@@ -82,6 +83,8 @@ def main() -> None:
         if "study" in options.only:
             results.add("scoring", scoring.scoring_table(subject, options.rounds))
             results.add("review", review.review_table(subject))
+        if "measure" in options.only:
+            results.add("measure", measuring.measuring_table(subject, options.rounds // 2 + 1))
         if "serving" in options.only:
             results.add("transports", serving.transport_table(subject, options.rounds))
             results.add("concurrency", serving.concurrency_table(subject, options.rounds))

@@ -15,6 +15,11 @@ from benchmarks.tables import ROOT
 
 ORACLES = ROOT / "build/oracles"
 _PREDICT = Path(__file__).with_name("timed.py").read_text()
+_STATISTICS = (
+    "import sys, nibabel, numpy; from totalsegmentator.statistics import get_basic_statistics; "
+    "mask = numpy.asarray(nibabel.load(sys.argv[1]).dataobj); "
+    "get_basic_statistics(mask, *sys.argv[2:], quiet=True, exclude_masks_at_border=False)"
+)
 _ENTRY_POINTS = {
     "ensemble": "ensembling.ensemble import entry_point_ensemble_folders",
     "apply_postprocessing": "postprocessing.remove_connected_components "
@@ -71,6 +76,12 @@ def totalsegmentator(weights: Path, scan: Path, work: Path, *flags: str) -> Comm
     # For each part it starts this many workers, of which one scan keeps only one busy.
     arguments = [*program, "-i", str(scan), "-o", str(mask), "--nr_thr_saving", "1", *flags]
     return Command(arguments, environment(weights) | homes, mask)
+
+
+def totalsegmentator_statistics(scan: Path, mask: Path, work: Path) -> Command:
+    """What `--statistics --stats_include_incomplete` runs once the mask is made, and nothing else."""
+    arguments = [sys.executable, "-c", _STATISTICS, mask, scan, gives := work / "statistics.json"]
+    return Command([*map(str, arguments)], environment(work), gives)
 
 
 def dice_by_label(found: NDArray[Any], expected: NDArray[Any]) -> NDArray[np.float64]:

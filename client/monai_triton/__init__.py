@@ -15,6 +15,7 @@ from monai_triton.core.errors import (
 if TYPE_CHECKING:
     from monai_triton.client import Client
     from monai_triton.cohort.api import evaluate, segment_cohort
+    from monai_triton.cohort.measuring import measure
     from monai_triton.merging import Segmentations
     from monai_triton.result import Classification, Segmentation
     from monai_triton.rpc.monitor import Progress
@@ -32,6 +33,7 @@ __all__ = [
     "ServerError",
     "ServerUnavailableError",
     "evaluate",
+    "measure",
     "segment_cohort",
 ]
 
@@ -39,6 +41,7 @@ __all__ = [
 _LAZY = dict.fromkeys(("Classification", "Segmentation"), "result")
 _LAZY |= {"Client": "client", "Segmentations": "merging"}
 _LAZY |= {"evaluate": "cohort.api", "segment_cohort": "cohort.api", "Progress": "rpc.monitor"}
+_LAZY |= {"measure": "cohort.measuring"}
 
 
 def __getattr__(name: str) -> object:

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from functools import lru_cache
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from monai_triton.cohort.settings import CohortSettings
 from monai_triton.cohort.steps.read import EarlierResult
 from monai_triton.cohort.steps.write import Outputs, kinds_of
 from monai_triton.cohort.stored import LIMITS, StoredCase
-from monai_triton.core.errors import MonaiTritonError, ScanError
+from monai_triton.core.errors import MonaiTritonError, ScanError, cause_of
 from monai_triton.core.report import SegmentationReport
 from monai_triton.formats.drawn.paths import reference_files
 
@@ -25,7 +25,7 @@ def take_edits(folder: Folder, skip: Container[str | None] = ()) -> bool:
         folder.keep_models_mask(stem)  # first, since another format may still hold it
         if stem not in skip and has_changed(folder, stem):
             with contextlib.suppress(ScanError):  # its row is flagged, and `segment` says why
-                taken |= _take(folder, stem)
+                taken |= not take(folder, stem)
     return taken
 
 
@@ -54,22 +54,23 @@ def _cache_slot(*_: object) -> list[SegmentationReport]:
     return []
 
 
-def _take(folder: Folder, stem: str) -> bool:
+def take(folder: Folder, stem: str, more: Sequence[str] = ()) -> str | None:
+    """Record a case's mask as it is now, with `more` kinds of output. Return why not, if it fails."""
     case = StoredCase(folder.path, folder.masks(stem))
     record, scan = case.record, case.scan
     earlier = EarlierResult(folder.path, record, LIMITS)
     result = earlier.recover(scan)
     # A file that looks damaged may be one that an editor is just saving.
     if result is None or result.voxels is None or earlier.damaged or case.doubts:
-        return False
+        return "its files cannot all be made from its mask; run its scan again"
     stated = (*case.references.values(), *record.stated_references.values())
     references = (file for path in stated for file in reference_files(path))
     settings = CohortSettings(inputs=frozenset(Path(os.path.realpath(path)) for path in references))
-    outputs = Outputs(settings, folder.path, record, scan, result).add(kinds_of(record))
+    outputs = Outputs(settings, folder.path, record, scan, result).add([*kinds_of(record), *more])
     if outputs.problems:
-        return False
+        return cause_of(outputs.problems[0])
     new = outputs.finish()
     if record.error_code == UNUSABLE_EDIT and not new.is_refused:
         new = new.without_error()
     folder.commit(new, outputs.files, outputs.thumbnail() if result.changed else None)
-    return True
+    return None

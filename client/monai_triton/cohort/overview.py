@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from monai_triton.cohort import edits, merged
+from monai_triton.cohort.measured import OLDER, StoredMeasures
 from monai_triton.cohort.record.added import adopt_table, is_identified, write_table
 from monai_triton.cohort.record.folder import Folder
 from monai_triton.cohort.record.masks import MaskFiles
@@ -43,13 +44,16 @@ def publish(
         for stem, record in folder.all_records.items()
     }
     write_table(folder, records, identify)
-    provenance = Provenance(records, MergeOrder.read(folder.path).models)
+    measured = StoredMeasures.read(folder.path)
+    provenance = Provenance(records, MergeOrder.read(folder.path).models, measured.said(folder))
     scores = StoredScores.read(folder)
     if with_provenance:
         folder.shared.publish(PROVENANCE, provenance.render())
     notices = [provenance.mixed] if provenance.mixed else []
     if outdated := scores.outdated(folder):
         notices.append(f"{EVALUATION} is older than {some(outdated)}; run evaluate again")
+    if remeasure := measured.outdated(folder):
+        notices.append(f"{OLDER} {some(remeasure)}; run measure again")
     withdrawn = provenance.cases["withdrawn"]
     left = [f"withdrawn, and not shown: {some(withdrawn)}"] * bool(withdrawn)
     shown = {stem: record.shown(identify=identify) for stem, record in in_cohort(records).items()}

@@ -117,12 +117,22 @@ class StoredCase:
             raise ScanError(f"the scan is no longer in {source}", "no_scan")
         return matching[0]
 
+    @property
+    def _volumes(self) -> tuple[list[str], list[str]]:
+        """The mask's files that state a grid, and those of them that are as we wrote them."""
+        names = [self.stem + ENDINGS[f] for f in self.files.sha256 if f in WRITTEN_FORMATS]
+        return names, [n for n in names if n in self.record.digests and n not in self.files.changed]
+
+    @property
+    def mask_needs_scan(self) -> bool:
+        """Whether reading the mask would read the scan too."""
+        return not self._volumes[1] or bool(self.files.changed)
+
     @cached_property
     def grid(self) -> Scan:
         """The scan's shape and affine. Its voxels are read only where no mask's file can tell."""
-        names = [self.stem + ENDINGS[f] for f in self.files.sha256 if f in WRITTEN_FORMATS]
-        whole = [n for n in names if n in self.record.digests and n not in self.files.changed]
-        if not whole or self.files.changed:
+        names, whole = self._volumes
+        if self.mask_needs_scan:
             try:
                 return self.scan
             except MonaiTritonError:

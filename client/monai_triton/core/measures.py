@@ -60,14 +60,19 @@ def label_entry(
     if voxels is None:
         return entry
     first, stop = np.array([(side.start, side.stop) for side in voxels.box]).T
-    # A 2-D image has no edge above or below it.
-    entry["touches_edge"] = bool((((first == 0) | (stop == shape)) & (np.array(shape) > 1)).any())
+    entry["touches_edge"] = touches_edge(voxels.box, shape)
     if voxels.mean_intensity is not None:
         entry["mean_intensity"] = round(voxels.mean_intensity, 3)
     if affine is not None:
         entry["centroid_mm"] = apply_affine(affine, voxels.centre).round(3).tolist()
         entry["extent_mm"] = (abs(affine[:3, :3]) @ (stop - first)).round(3).tolist()
     return entry
+
+
+def touches_edge(box: Sequence[slice], shape: Sequence[int]) -> bool:
+    """Return whether a box reaches a side of the scan. A 2-D image has none above or below it."""
+    sides = zip(box, shape, strict=True)
+    return any(size > 1 and (side.start == 0 or side.stop == size) for side, size in sides)
 
 
 def voxels_of(label: CardLabel, voxels: NDArray[Any]) -> NDArray[np.intp]:

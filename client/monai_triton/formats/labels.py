@@ -18,4 +18,5 @@ def label_colour(index: int) -> tuple[int, int, int]:
 def values_in(voxels: NDArray[Any]) -> set[int]:
     """Return the values other than 0, far more quickly than `np.unique` would."""
     flat = voxels.ravel(order="K")
-    return set(np.flatnonzero(np.bincount(flat[flat != 0])).tolist())
+    firsts = np.concatenate([flat[:1], flat[1:][flat[1:] != flat[:-1]]])  # of each run of one value
+    return set(np.flatnonzero(np.bincount(firsts)).tolist()) - {0}

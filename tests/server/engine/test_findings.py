@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 import torch
 
+from monai_triton.core.findings.hounsfield import ClipRange, fault
 from monai_triton.finding.reading import read_scan
 from monai_triton_server.engine import findings
-from monai_triton_server.engine.findings.hounsfield import ClipRange, ValueSummary, fault, window_of
+from monai_triton_server.engine.findings.hounsfield import summarise, window_of
 from monai_triton_server.plan.compiler import compile_plan
 from monai_triton_server.plan.grid import Grid
 from monai_triton_server.plan.ops.geometric import Reorient
@@ -18,7 +19,7 @@ SOFT, WIDE, BRAIN = ClipRange(-57, 164), ClipRange(-1000, 1500), ClipRange(0, 80
 
 
 def cause(voxels, window):
-    return fault(ValueSummary.of(torch.tensor(np.array(voxels, np.float32))[None]), window)
+    return fault(summarise(torch.tensor(np.array(voxels, np.float32))[None]), window)
 
 
 def padded(voxels, value):
@@ -112,7 +113,7 @@ def test_an_intercept_applied_twice_is_seen_after_its_air_was_clipped(data):
 
 def test_only_the_first_channel_is_a_ct(flank):
     ct = torch.tensor(flank.voxels).float()
-    assert not fault(ValueSummary.of(torch.stack([ct, ct.abs() * 1000])), SOFT)
+    assert not fault(summarise(torch.stack([ct, ct.abs() * 1000])), SOFT)
 
 
 def test_the_window_is_the_one_that_the_plan_clips_to(spec):

@@ -31,7 +31,7 @@ def write_table(
     """Write the table. `renamed` has the new stem of each result that was renamed meanwhile."""
     added, left, path = table.UserColumns(), None, folder.path / TABLE
     try:
-        added = _read_added(folder, renamed)
+        added = read_added(folder, renamed)
     except (OSError, SheetError) as error:
         left = (
             f"no column of {path} could be carried over, because {error}. To keep yours, mend "
@@ -112,7 +112,7 @@ def _lines(folder: Folder) -> list[list[str]]:
     return [line + [""] * (width - len(line)) for line in lines]
 
 
-def _read_added(folder: Folder, renamed: Mapping[str, str]) -> table.UserColumns:
+def read_added(folder: Folder, renamed: Mapping[str, str]) -> table.UserColumns:
     """Return the user's columns in the table on disk, each cell with its scan and label."""
     if not (folder.path / TABLE).is_file():
         return table.UserColumns()

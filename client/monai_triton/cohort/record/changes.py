@@ -153,6 +153,10 @@ def _narrow(path: Path, access: int) -> None:
 
 def _write(path: Path, content: bytes | Path) -> None:
     with path.open("wb") as file:
-        file.write(content.read_bytes() if isinstance(content, Path) else content)
+        if isinstance(content, Path):
+            with content.open("rb") as source:  # in blocks, since a table of slices is large
+                shutil.copyfileobj(source, file)
+        else:
+            file.write(content)
         file.flush()
         os.fsync(file.fileno())

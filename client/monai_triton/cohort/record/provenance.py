@@ -52,8 +52,11 @@ class Way:
 class Provenance:
     """The ways in which the records' masks were made, the most used first. No file is read."""
 
-    def __init__(self, records: Mapping[str, Record], merged: Sequence[str] = ()) -> None:
-        """`merged` has the models whose masks are merged, in their order."""
+    def __init__(
+        self, records: Mapping[str, Record], merged: Sequence[str] = (), measured: str = ""
+    ) -> None:
+        """`merged` has the models whose masks are merged, and `measured` says how `measure` ran."""
+        self._measured = measured
         ways: dict[str, Way] = {}
         self._several, self._merged = has_several_models(records.values()), merged
         self.cases: dict[str, list[str]] = {"edited": [], "without_mask": [], "withdrawn": []}
@@ -112,6 +115,8 @@ class Provenance:
                 f"The masks of {_listed(self._merged)} were merged in that order; where they "
                 "overlap, the later model's label was kept."
             )
+        if self._measured:
+            yield self._measured
         if cited:
             yield "References: " + " ".join(f"[{n}] {text}" for n, text in enumerate(cited, 1))
 

@@ -19,7 +19,7 @@ COLUMNS = (
 PATIENT_COLUMNS = ("patient_id", "patient_name")
 _STUDY_COLUMNS = ("study_date", "accession_number")
 CASE = "case"
-_VERDICT_COLUMNS = ("verdict", "verdict_note", "verdict_time")
+VERDICT_COLUMNS = ("verdict", "verdict_note", "verdict_time")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _HARMLESS = re.compile(r"[-+]+|[-+][\d.,]+([eE][-+]?\d+)?%?")
 # What would start a cell where a spreadsheet parts at semicolons or tabs. There our double quotes
@@ -69,20 +69,20 @@ def further_columns(
     study's. It keeps its name, by which the user's programs read it.
     """
     further = {CASE: {stem: record.case_name for stem, record in records.items()}}
-    taken = {*fixed_columns(identify), *_VERDICT_COLUMNS}
+    taken = {*fixed_columns(identify), *VERDICT_COLUMNS}
     of_manifest: dict[str, dict[str, str]] = defaultdict(dict)
     for stem, record in sorted(records.items()):
         for name, cell in record.case.columns.items() if record.case else ():
             of_manifest[name][stem] = cell
     for name, cells in of_manifest.items():
-        further[_unused(name, {*taken, *further})] = cells
+        further[unused(name, {*taken, *further})] = cells
     for stem, status in reviews.items():
         texts = str(status), status.note, status.time
-        for name, cell in zip(_VERDICT_COLUMNS, texts, strict=True):
+        for name, cell in zip(VERDICT_COLUMNS, texts, strict=True):
             further.setdefault(name, {})[stem] = cell
     for name in _STUDY_COLUMNS if identify else ():
         cells = {stem: identifying_cells(record)[name] for stem, record in records.items()}
-        further[_unused(name, {*further, *added}, "DICOM")] = cells
+        further[unused(name, {*further, *added}, "DICOM")] = cells
     return further
 
 
@@ -98,7 +98,7 @@ def table_lines(
     """Return the header and the rows."""
     columns = fixed_columns(identify)
     header = [*columns, *map(as_users_cell, further)]
-    lines = [[*header, *(_unused(name, header) for name in added.names)]]
+    lines = [[*header, *(unused(name, header) for name in added.names)]]
     several = has_several_models(records.values())
     for stem, record in sorted(records.items(), key=lambda r: (f"{r[1].case_stem}.json", r[1].tag)):
         rows = rows_of(record.shown(identify=identify), record.model.name * several)
@@ -125,8 +125,9 @@ def fixed_columns(identify: bool) -> tuple[str, ...]:
     return (*COLUMNS, *PATIENT_COLUMNS) if identify else COLUMNS
 
 
-def _unused(name: str, taken: Container[str], whose: str = "yours") -> str:
-    return _unused(f"{name} ({whose})", taken, whose) if name in taken else name
+def unused(name: str, taken: Container[str], whose: str = "yours") -> str:
+    """Return a column's name, marked as `whose` if another column has it."""
+    return unused(f"{name} ({whose})", taken, whose) if name in taken else name
 
 
 def typed_rows(record: Record, model: str, *, identify: bool = False) -> list[dict[str, Any]]:

@@ -47,7 +47,8 @@ def read_mask(
     with reading(file := File(path)):
         drawing = read_drawing(file, scan, limits, trusted=trusted)
         mask = _as_mask(drawing, [*labels, *left_out], (channels, *scan.shape))
-    absent = [each for each in left_out if each["value"] not in mask.voxels[each["channel"]]]
+    drawn = {c: values_in(mask.voxels[c]) for c in {each["channel"] for each in left_out}}
+    absent = [each for each in left_out if each["value"] not in drawn[each["channel"]]]
     return OutputMask(mask.voxels, [label for label in mask.labels if label not in absent])
 
 

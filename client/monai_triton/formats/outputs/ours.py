@@ -36,6 +36,9 @@ HIDDEN, REPORTS, SET_ASIDE = ".monai-triton", "reports", "set_aside"
 TABLE, PAGE, PROVENANCE = "results.csv", "index.html", "provenance.json"
 EVALUATION, VERDICTS, MODEL_MASKS = "evaluation.csv", "verdicts", "model_masks"
 MERGED, MERGE_ORDER = "merged", "merged/order.json"
+MEASURES, MEASURES_RECORD = "measures.csv", "measures.json"
+WIDE, PARTS, SLICES = "measures_wide.csv", "measures_parts.csv", "measures_slices.csv"
+MEASURES_FILES = (MEASURES, WIDE, PARTS, SLICES, MEASURES_RECORD)
 RUN_FILES = (TABLE, PAGE, PROVENANCE)  # the shared files that every run writes
 PRIVATE_FOLDERS = (HIDDEN, SET_ASIDE, MODEL_MASKS)  # no file in them is a scan
 
@@ -166,6 +169,7 @@ def _written_in(folder: Path) -> set[str]:
     shared = {
         *RUN_FILES,
         EVALUATION,
+        *MEASURES_FILES,
         *PRIVATE_FOLDERS,
         *[MERGED] * os.path.isfile(folder / MERGE_ORDER),
     }

@@ -8,7 +8,7 @@ import re
 import struct
 import zlib
 from collections import Counter
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ import numpy as np
 from isal import isal_zlib
 from numpy.typing import NDArray
 
-from monai_triton.core.report import CardLabel, LabelEntry, SegmentationReport, origin_of
+from monai_triton.core.report import CardLabel, SegmentationReport, origin_of
 from monai_triton.core.scan import Scan
 from monai_triton.formats import nifti
 from monai_triton.formats.drawn.matching import place_of
@@ -38,14 +38,18 @@ def file_names(report: SegmentationReport, suffix: str = ours.LABEL_SUFFIX) -> l
     If labels would share a name, the one that is spelt just so keeps it, and the rest get ~2, ~3.
     """
     left_out = report["subset"]["left_out"] if "subset" in report else []
-    labels: list[CardLabel | LabelEntry] = [*left_out, *report["labels"]]
+    return names_of_files([*left_out, *report["labels"]], suffix)[len(left_out) :]
+
+
+def names_of_files(labels: Sequence[CardLabel], suffix: str) -> list[str]:
+    """Return `file_names` for labels that have no report."""
     given = {place_of(label): label["name"] for label in labels}
     names, uses = {}, Counter[str]()
     for place in sorted(given, key=lambda place: (_plain(given[place]) != given[place], place)):
         plain = _plain(given[place])
         uses[key := folded(plain)] += 1
         names[place] = plain + f"~{uses[key]}" * (uses[key] > 1) + suffix
-    return [names[place_of(entry)] for entry in report["labels"]]
+    return [names[place_of(label)] for label in labels]
 
 
 def _plain(name: str) -> str:

@@ -8,6 +8,7 @@ import torch
 from nibabel.affines import voxel_sizes
 
 from monai_triton.core.contract import format_shape
+from monai_triton.core.findings.hounsfield import fault
 from monai_triton.core.geometry import is_placeholder, voxel_ml
 from monai_triton.core.report import LabelEntry, ReportWarning, cut_by_edge, warning
 from monai_triton_server.engine.findings import hounsfield
@@ -37,7 +38,7 @@ def about_scan(
     plan: Plan, scan: torch.Tensor, grid: Grid, *, placed: bool
 ) -> Iterator[ReportWarning]:
     """Yield warnings of a scan's geometry and values. `placed` says that it came with an affine."""
-    values, spacing_mm = hounsfield.ValueSummary.of(scan), voxel_sizes(grid.affine)
+    values, spacing_mm = hounsfield.summarise(scan), voxel_sizes(grid.affine)
     if not placed and values.low == values.high:
         return  # no scan, but what a load generator sends
     own_mm, volume = plan.working_spacing_mm, 1 not in grid.shape
@@ -63,7 +64,7 @@ def about_scan(
             "some of its slices are blank, as after an interrupted copy; convert the "
             "original scan again",
         )
-    if plan.input.hounsfield and (cause := hounsfield.fault(values, hounsfield.window_of(plan))):
+    if plan.input.hounsfield and (cause := fault(values, hounsfield.window_of(plan))):
         yield warning(
             "not_hounsfield",
             f"the model needs Hounsfield units, and the values run from {values.low:.6g} to "

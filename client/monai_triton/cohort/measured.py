@@ -1,0 +1,50 @@
+"""measures.json: how the last `measure` ran, which masks it saw, and which files it wrote."""
+
+import contextlib
+import json
+from pathlib import Path
+
+from pydantic import Field
+
+from monai_triton.cohort.record.folder import Folder
+from monai_triton.cohort.record.masks import MaskIdentity
+from monai_triton.cohort.record.records import in_cohort
+from monai_triton.cohort.record.storage import StoredModel, check_version, parse_json, read_bytes
+from monai_triton.formats.outputs.ours import MEASURES, MEASURES_RECORD
+
+FORMAT_VERSION = 1
+OLDER = f"{MEASURES} is older than"  # how the notice of outdated measures begins
+
+
+class StoredMeasures(StoredModel):
+    """The record of one run of `measure`. With none, all is empty."""
+
+    format_version: int = FORMAT_VERSION
+    methods: str = ""  # the sentences for a paper
+    files: dict[str, str] = Field(default_factory=dict)  # each one's digest, by its name
+    seen: dict[str, MaskIdentity] = Field(default_factory=dict)  # every case's mask, by its stem
+
+    @classmethod
+    def read(cls, folder: Path) -> "StoredMeasures":
+        """Return a folder's record. It has seen no mask once the user has deleted its tables."""
+        with contextlib.suppress(LookupError, TypeError, ValueError):
+            stored = parse_json(read_bytes(file := folder / MEASURES_RECORD))
+            check_version(stored, file, FORMAT_VERSION)
+            record = cls.model_validate(stored)
+            kept = any((folder / name).exists() for name in record.files)
+            return record if kept else record.replace(methods=None, seen=None)
+        return cls()
+
+    def render(self) -> bytes:
+        """Return the file."""
+        return json.dumps(self.model_dump(), indent=1).encode()
+
+    def outdated(self, folder: Folder) -> list[str]:
+        """Return the stems of the cases that have changed, come or gone since they were measured."""
+        stems = in_cohort(folder.all_records).keys() if self.seen else set()
+        same = {s for s in stems & self.seen.keys() if folder.masks(s).match(self.seen[s])}
+        return sorted((stems | self.seen.keys()) - same)
+
+    def said(self, folder: Folder) -> str:
+        """Return the sentences for the folder's methods, unless the measures are outdated."""
+        return "" if self.outdated(folder) else self.methods

@@ -1,0 +1,88 @@
+"""Puts one run's files into a folder, all together, in place of those of the run before."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from monai_triton.cohort import overview
+from monai_triton.cohort.measured import OLDER, StoredMeasures
+from monai_triton.cohort.record.added import adopt_table, is_identified
+from monai_triton.cohort.record.changes import UNKNOWN, Change
+from monai_triton.cohort.record.folder import Folder
+from monai_triton.cohort.record.masks import MaskIdentity
+from monai_triton.cohort.record.merges import MergeOrder
+from monai_triton.cohort.record.provenance import Provenance
+from monai_triton.cohort.record.storage import read_bytes
+from monai_triton.core.atomic import PARTIAL_PREFIX
+from monai_triton.core.digests import file_digest, sha256
+from monai_triton.core.errors import OutputError
+from monai_triton.core.summary import some
+from monai_triton.formats.outputs import ours
+from monai_triton.formats.outputs.access import allowed_mode
+from monai_triton.formats.outputs.ours import HIDDEN, MEASURES_FILES, MEASURES_RECORD
+
+
+@contextlib.contextmanager
+def other_folder(out: Path, private: Sequence[Path]) -> Iterator[Folder]:
+    """Enter the folder that `-o` names. It is no more open than the `private` files."""
+    if os.path.isdir(out / ours.REPORTS) and os.path.isdir(out / HIDDEN):
+        raise OutputError(f"{out} holds other results; give the measures a folder of their own")
+    access = allowed_mode(private, out)
+    try:
+        for folder in (out, out / HIDDEN):  # a results.csv in it is then no obstacle
+            folder.mkdir(access, parents=True, exist_ok=True)
+    except OSError as error:
+        raise OutputError.of(out, error) from error
+    with Folder(out, access=access) as entered:
+        entered.restrict()
+        yield entered
+
+
+@contextlib.contextmanager
+def workplace(folder: Folder) -> Iterator[Path]:
+    """Give a hidden folder for the unfinished files. If the run is killed, the next one removes it."""
+    try:
+        with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=folder.path / HIDDEN) as path:
+            yield Path(path)
+    except OSError as error:
+        raise OutputError.of(folder.path, error) from error
+
+
+def publish(
+    folder: Folder, work: Path, names: list[str], methods: str, seen: dict[str, MaskIdentity]
+) -> None:
+    """Move in the named files. Of the last run's others, only meshes of unchanged masks stay."""
+    earlier = StoredMeasures.read(folder.path)
+    same = {stem + ours.MESHES_ENDING for stem in seen if earlier.seen.get(stem) == seen[stem]}
+    ours_before = {n: digest for n, digest in earlier.files.items() if _may_be_ours(n)}
+    kept = {n: digest for n, digest in ours_before.items() if n.partition("/")[0] in same}
+    files = kept | {name: file_digest(work / name) for name in names}
+    left = [n for n in (*MEASURES_FILES, *ours_before) if n not in (*files, MEASURES_RECORD)]
+    left = [name for name in dict.fromkeys(left) if os.path.lexists(folder.path / name)]
+    changes = [Change(name, work / name, ours_before.get(name, UNKNOWN)) for name in names]
+    changes += [Change(name, None, ours_before.get(name, UNKNOWN)) for name in left]
+    record = StoredMeasures(methods=methods, files=files, seen=seen)
+    as_written = sha256(earlier.render()) if earlier.files else UNKNOWN
+    folder.commit_files([*changes, Change(MEASURES_RECORD, record.render(), as_written)])
+    if removed := [name for name in left if name not in folder.changes.set_aside]:
+        folder.notices.append(f"{some(removed)} came from an earlier measure, and was removed")
+
+
+def _may_be_ours(name: str) -> bool:
+    """The record is the user's to edit, and must not have us remove just any file."""
+    stem = name.partition("/")[0].removesuffix(ours.MESHES_ENDING)
+    return name in MEASURES_FILES or (ours.is_mesh_path(name) and ours.is_output_of(stem, name))
+
+
+def tell_results(folder: Folder, *, records_changed: bool) -> None:
+    """Put the measures into a results folder's methods. Its table and page change only if they must."""
+    if records_changed or OLDER.encode() in (read_bytes(folder.path / ours.PAGE) or b""):
+        adopt_table(folder)
+        folder.notices += overview.publish(folder, identify=is_identified(folder))
+        return
+    now = {s: overview.record_now(folder.path, folder.masks(s)) for s in folder.all_records}
+    said = StoredMeasures.read(folder.path).said(folder)
+    provenance = Provenance(now, MergeOrder.read(folder.path).models, said)
+    folder.shared.publish(ours.PROVENANCE, provenance.render())
