@@ -71,6 +71,7 @@ nav:
           - reference/measures.md
           - reference/scores.md
           - reference/review.md
+          - reference/export.md
           - reference/report.md
       - Models:
           - reference/model-yaml.md

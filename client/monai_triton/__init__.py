@@ -15,6 +15,7 @@ from monai_triton.core.errors import (
 if TYPE_CHECKING:
     from monai_triton.client import Client
     from monai_triton.cohort.api import evaluate, segment_cohort
+    from monai_triton.cohort.exporting.api import export
     from monai_triton.cohort.measuring import measure
     from monai_triton.merging import Segmentations
     from monai_triton.result import Classification, Segmentation
@@ -33,6 +34,7 @@ __all__ = [
     "ServerError",
     "ServerUnavailableError",
     "evaluate",
+    "export",
     "measure",
     "segment_cohort",
 ]
@@ -42,6 +44,7 @@ _LAZY = dict.fromkeys(("Classification", "Segmentation"), "result")
 _LAZY |= {"Client": "client", "Segmentations": "merging"}
 _LAZY |= {"evaluate": "cohort.api", "segment_cohort": "cohort.api", "Progress": "rpc.monitor"}
 _LAZY |= {"measure": "cohort.measuring"}
+_LAZY |= {"export": "cohort.exporting.api"}
 
 
 def __getattr__(name: str) -> object:

@@ -10,12 +10,14 @@ import pydicom
 import pytest
 import SimpleITK as sitk
 import torch
+from monai.data import load_decathlon_datalist
 from PIL import Image
 from scipy.special import expit, softmax
 
 from monai_triton import Client, ScanError, ServerError, evaluate, segment_cohort
 from monai_triton.cohort.review.cohort import CohortReview
 from monai_triton_server.adding.add import AddOptions, add
+from tests.client.cohort.exporting.reading import cases_of, read_json
 from tests.client.rpc.outdated import act_as_outdated_server
 from tests.support import serving
 from tests.support.bundles import image, pred, write_bundle
@@ -338,3 +340,34 @@ def test_a_picture_has_only_a_dice_and_is_reviewed_upright(segment, tmp_path):
         view = cohort.view("a", cohort.listing()["cases"][0]["state"])
     shown = nibabel.Nifti1Image.from_bytes(view.volumes["scan"])
     assert nibabel.aff2axcodes(shown.affine) == ("L", "P", "S")  # to the right, and down
+
+
+def test_an_export_has_every_channel_in_the_models_order(url, tmp_path):
+    for name, voxels in {"a.nii": VOXELS, "b.nii": np.full_like(VOXELS, 100)}.items():
+        nibabel.save(nibabel.Nifti1Image(voxels, AFFINE), tmp_path / name)
+    lines = ("case", "image_2", "image"), ("ab", "b.nii", "a.nii")
+    file, out, to = (
+        write_manifest(tmp_path / "cases.csv", *lines),
+        tmp_path / "out",
+        tmp_path / "to",
+    )
+    command("segment", "--manifest", file, "-o", out, "--url", url, "--model=difference")
+    command("export", out, "-o", to, "--channels=T1,T2")
+    assert cases_of(to) == ["ab"] and read_json(to)["channel_names"] == {"0": "T1", "1": "T2"}
+    (entry,) = load_decathlon_datalist(to / "datalist.json")
+    first, second = map(voxels_of, entry["image"])
+    assert np.array_equal(first, VOXELS) and (second == 100).all()
+    assert np.array_equal(voxels_of(entry["label"]), TRUTH > 1)
+
+
+def test_an_export_refuses_overlapping_regions_and_pictures(segment, tmp_path):
+    nibabel.save(nibabel.Nifti1Image(VOXELS, AFFINE), tmp_path / "scans/a.nii")
+    segment("nested")
+    call = ("export", tmp_path / "out", "-o", tmp_path / "to")
+    assert "a: whole and core overlap" in command(*call, status=1).stderr
+    command(*call, "--labels=core")
+    assert np.array_equal(voxels_of(tmp_path / "to/labelsTr/a.nii.gz"), TRUTH > 1)
+    (tmp_path / "scans/a.nii").unlink()
+    Image.fromarray(PLANE.T * 100).save(tmp_path / "scans/b.png")
+    segment("grey", "-o", flat := tmp_path / "flat")
+    assert "b: it is a 2-D image" in command("export", flat, "-o", flat / "to", status=1).stderr

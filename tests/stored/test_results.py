@@ -10,6 +10,7 @@ import pytest
 
 from monai_triton import evaluate
 from monai_triton.cohort.review.cohort import CohortReview
+from tests.client.cohort.exporting.reading import cases_of, on_grid, read_json
 from tests.stored.archives import LATER_RELEASES
 from tests.support import serving, snapshot
 from tests.support.cohort import block, command, rows
@@ -116,3 +117,23 @@ def test_a_model_can_be_added_to_it(stored):
         pair for note in NOTES for pair in (("bright", note), ("warm", ""))
     ]
     assert len(list(results.glob("merged/*_mask.nii.gz"))) == 3
+
+
+@pytest.mark.parametrize("release", LATER_RELEASES)
+def test_it_is_exported_as_it_is_with_its_edit_and_its_verdicts(study, tmp_path):
+    before, to = snapshot(study), tmp_path / "set"
+    command("export", study / "results", "-o", to)
+    assert snapshot(study) == before and cases_of(to) == ["001", "003"]
+    edited = nibabel.load(study / "results/001_mask.nii.gz")
+    exported = on_grid(to / "labelsTr/001.nii.gz", edited.shape, edited.affine)
+    assert np.array_equal(exported, edited.dataobj)
+    assert read_json(to, "origin")["cases"]["001"][0]["corrected"]
+
+
+@pytest.mark.parametrize("release", ["0.1.0"])
+def test_a_scan_with_no_digest_is_exported_only_if_it_gives_the_recorded_measures(stored, tmp_path):
+    image = nibabel.load(file := stored / "study/scans/002.nii.gz")
+    nibabel.save(nibabel.Nifti1Image(image.get_fdata() + 5, image.affine), file)
+    said = command("export", stored / "study/results", "-o", tmp_path / "set", status=1)
+    assert "002: the scan's files were touched" in said.stderr
+    assert cases_of(tmp_path / "set") == ["001", "003"]

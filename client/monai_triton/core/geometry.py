@@ -63,6 +63,14 @@ def turned_like(voxels: NDArray[Any], affine: Affine, other: Affine) -> tuple[ND
     return orientations.apply_orientation(voxels, axes), moved
 
 
+def facing(order: str) -> Affine:
+    """Return an affine whose axes run in these directions, such as LAS."""
+    from nibabel import orientations
+
+    axes, signs = orientations.axcodes2ornt(order).astype(int).T
+    return np.asarray(np.eye(4)[:, [*axes, 3]] * (*signs, 1))
+
+
 def voxel_ml(affine: Affine) -> float:
     """Return the volume of one voxel."""
     return abs(float(np.linalg.det(affine[:3, :3]))) / 1000

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from monai_triton.cohort.record.folder import Folder
-from monai_triton.cohort.record.records import RecordedCase
+from monai_triton.cohort.record.records import Record, RecordedCase
 from monai_triton.core.errors import ScanError
 from monai_triton.core.summary import some
 from monai_triton.finding.found import FoundScan
@@ -29,8 +29,8 @@ def follow_manifest(folder: Folder, scans: Iterable[FoundScan]) -> None:
             folder.commit(folder.records[stem].replace(case=moved))
 
 
-def withdraw_unlisted(folder: Folder) -> dict[str, References]:
-    """Withdraw the cases that no manifest lists now, and return the manifests that can be read."""
+def as_now_listed(folder: Folder) -> tuple[dict[str, References], dict[str, Record]]:
+    """Return the manifests that can be read, and the records that those withdraw or bring back."""
     cases = _cases(folder)
     files = {s: folder.records[s].relocated(folder.path, c.manifest) for s, c in cases.items()}
     manifests, read = dict[str, References](), set()
@@ -43,11 +43,20 @@ def withdraw_unlisted(folder: Folder) -> dict[str, References]:
         read.add((file, layout))
     listed = {folded(name) for references in manifests.values() for name in references}
     if listed.isdisjoint(folded(case.name) for case in cases.values()):
-        return manifests  # they have renamed every case, or are of another cohort now
+        return manifests, {}  # they have renamed every case, or are of another cohort now
+    changed = {}
     for stem, case in cases.items():
         unlisted = folded(case.name) not in listed
         if (files[stem], case.layout) in read and unlisted != case.withdrawn:
-            folder.commit(folder.records[stem].replace(case=case.replace(withdrawn=unlisted)))
+            changed[stem] = folder.records[stem].replace(case=case.replace(withdrawn=unlisted))
+    return manifests, changed
+
+
+def withdraw_unlisted(folder: Folder) -> dict[str, References]:
+    """Withdraw the cases that no manifest lists now, and return the manifests that can be read."""
+    manifests, changed = as_now_listed(folder)
+    for record in changed.values():
+        folder.commit(record)
     if names := sorted({case.name for case in _cases(folder).values() if case.withdrawn}):
         folder.notices.append(
             f"the manifest no longer lists {some(names)}: {len(names)} case(s) are withdrawn, and "

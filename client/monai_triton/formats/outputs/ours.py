@@ -41,6 +41,7 @@ WIDE, PARTS, SLICES = "measures_wide.csv", "measures_parts.csv", "measures_slice
 MEASURES_FILES = (MEASURES, WIDE, PARTS, SLICES, MEASURES_RECORD)
 RUN_FILES = (TABLE, PAGE, PROVENANCE)  # the shared files that every run writes
 PRIVATE_FOLDERS = (HIDDEN, SET_ASIDE, MODEL_MASKS)  # no file in them is a scan
+EXPORTED, IMAGES = ".monai-triton-export", "imagesTr"  # folders of a training set
 
 Role = Literal["mask", "resampled", "probabilities", "mesh"]
 _SIGNATURE = re.compile(rb"monai-triton (mask|resampled|probabilities|mesh) [0-9a-f]{8}")
@@ -136,8 +137,10 @@ class ResultsFolders:
         self._is_private = cache(self._lies_in_private_folder)
 
     def holds(self, path: Path) -> bool:
-        """Return whether a run wrote this file or folder."""
+        """Return whether a run wrote this file or folder, or it has a training set's copies."""
         folder = path.parent
+        if path.name in (IMAGES, SET_ASIDE) and os.path.isdir(folder / EXPORTED):
+            return True
         if path.name in self._written_in(folder) or self._is_private(folder):
             return True
         if folder.name.endswith((*LABEL_FOLDERS,)):

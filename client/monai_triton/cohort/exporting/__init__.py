@@ -1,0 +1,1 @@
+"""A training set from a results folder, which is only read."""
