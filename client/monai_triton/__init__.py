@@ -15,6 +15,7 @@ from monai_triton.core.errors import (
 if TYPE_CHECKING:
     from monai_triton.client import Client
     from monai_triton.cohort.api import evaluate, segment_cohort
+    from monai_triton.cohort.comparing.api import compare
     from monai_triton.cohort.exporting.api import export
     from monai_triton.cohort.measuring import measure
     from monai_triton.merging import Segmentations
@@ -33,6 +34,7 @@ __all__ = [
     "Segmentations",
     "ServerError",
     "ServerUnavailableError",
+    "compare",
     "evaluate",
     "export",
     "measure",
@@ -45,6 +47,7 @@ _LAZY |= {"Client": "client", "Segmentations": "merging"}
 _LAZY |= {"evaluate": "cohort.api", "segment_cohort": "cohort.api", "Progress": "rpc.monitor"}
 _LAZY |= {"measure": "cohort.measuring"}
 _LAZY |= {"export": "cohort.exporting.api"}
+_LAZY |= {"compare": "cohort.comparing.api"}
 
 
 def __getattr__(name: str) -> object:

@@ -6,7 +6,16 @@ from typing import Annotated
 
 import typer
 
-from monai_triton.cli import console, evaluating, exporting, measuring, node, options, web
+from monai_triton.cli import (
+    comparing,
+    console,
+    evaluating,
+    exporting,
+    measuring,
+    node,
+    options,
+    web,
+)
 from monai_triton.cli.options import new_client, new_pacs
 from monai_triton.core.errors import ScanError
 
@@ -143,6 +152,7 @@ def segment(
 app.command()(evaluating.evaluate)
 app.command()(measuring.measure)
 app.command()(exporting.export)
+app.command()(comparing.compare)
 
 
 @app.command()

@@ -11,11 +11,12 @@ from monai_triton.cli.console import ErrorPrinter, note, say, wrong_call
 def evaluate(
     results: options.Results,
     reference: Annotated[
-        str | None,
+        list[str] | None,
         typer.Option(
             metavar="PATTERN",
             help="Where the references are, such as 'labels/{case}.nii.gz', or 'labels/{case}' for "
-            "a folder with a file for each label. Default: the manifest's reference column.",
+            "a folder with a file for each label. For several raters, put {rater} in it, or repeat "
+            "the option as NAME=PATTERN. Default: the manifest's reference columns.",
         ),
     ] = None,
     models: Annotated[
@@ -49,33 +50,32 @@ def evaluate(
 ) -> None:
     """Score the masks of a results folder against references.
 
-    The scores go to RESULTS/evaluation.csv, and their plots to index.html. No server is needed.
+    The scores go to RESULTS/evaluation.csv, and their plots to index.html and RESULTS/plots.
+    No server is needed.
     """
     from monai_triton.cohort.evaluation.run import evaluate_folder
-    from monai_triton.formats.outputs.ours import EVALUATION, PAGE
+    from monai_triton.formats.outputs.ours import EVALUATION, PAGE, RATER_AGREEMENT
 
     with wrong_call():
         matches = _matches(match or [])
         done = evaluate_folder(
-            results, reference, tolerance_mm, matches, corrected, accept, models or ()
+            results, reference or (), tolerance_mm, matches, corrected, accept, models or ()
         )
-    problems = dict.fromkeys(
-        ": ".join(filter(None, (row.case, row.model, row.problem)))
-        for row in done.rows
-        if row.problem
-    )
+    named = [(row.case, row.model, row.problem) for row in done.rows]
+    named += [(row.score.case, row.model, row.score.problem) for row in done.between_raters]
+    problems = dict.fromkeys(": ".join(filter(None, parts)) for parts in named if parts[-1])
     errors = ErrorPrinter()
     for problem in problems:
         errors.tell(f"error: {problem}")
-    for summary in done.summaries:
-        say(summary.heading)
-        for line in (*_aligned(summary.table), *summary.remarks()):
-            say(f"  {line}")
+    for section in done.sections:
+        for line in section.lines():
+            say(line)
     for line in done.overall:
         say(line)
     for notice in done.notices:
         note(f"note: {notice}")
-    note(f"See {results / EVALUATION} and {results / PAGE}")
+    of_raters = f", {results / RATER_AGREEMENT}" * bool(done.between_raters)
+    note(f"See {results / EVALUATION}{of_raters} and {results / PAGE}")
     raise typer.Exit(int(bool(problems)))
 
 
@@ -89,8 +89,3 @@ def _matches(typed: list[str]) -> dict[str, list[str]]:
             raise ValueError(f"--match takes LABEL=VALUE, such as spleen=255; got {text!r}")
         matches.setdefault(label, []).extend(keys)
     return matches
-
-
-def _aligned(table: list[list[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]

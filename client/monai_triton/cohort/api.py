@@ -158,7 +158,7 @@ def _rows(
 def evaluate(
     results: _Path,
     *,
-    reference: _Path | None = None,
+    reference: _Path | Iterable[_Path] | Mapping[str, _Path] | None = None,
     models: str | Sequence[str] = (),
     tolerance_mm: float = 2.0,
     match: Mapping[str, _Key | Iterable[_Key]] | None = None,
@@ -167,12 +167,14 @@ def evaluate(
 ) -> list[dict[str, Any]]:
     """Score a results folder's masks against references, as `monai-triton evaluate` does.
 
-    This writes evaluation.csv and index.html, and needs no server. Notices come as Python warnings.
+    This writes evaluation.csv, index.html and the plots, and needs no server. With several raters,
+    their agreement with each other goes to rater_agreement.csv. Notices come as Python warnings.
 
     Args:
         results: The results folder.
         reference: A pattern such as `labels/{case}.nii.gz`, `labels/{case}` for a folder, or
-            `labels/{case}/{label}.nii.gz`. By default the manifest's references are used.
+            `labels/{case}/{label}.nii.gz`. For several raters, put `{rater}` in the pattern, or give
+            a pattern for each rater's name. By default the manifest's references are used.
         models: The models to score, if the folder has several. By default, all.
         tolerance_mm: How far apart two surfaces may be, and still agree in surface Dice.
         match: Each label's values or names in the references, as in `{"kidney": [2, 3]}`. Only
@@ -181,8 +183,8 @@ def evaluate(
         accept: With `other_scan`, references that say they are of another scan are scored too.
 
     Returns:
-        The row of evaluation.csv for each case and each label or region. A row without scores
-        says why in `status` and `problem`.
+        The row of evaluation.csv for each case and each label or region, and for each rater. A row
+        without scores says why in `status` and `problem`.
 
     Raises:
         ValueError: An argument is wrong, or `match` names a label that the results lack.
@@ -193,9 +195,13 @@ def evaluate(
     from monai_triton.cohort.evaluation.scoring import ABSENT, UNRELATED
 
     matches = {name: list(map(str, _several(keys))) for name, keys in (match or {}).items()}
-    pattern = None if reference is None else os.fspath(reference)
+    patterns: list[str] | dict[str, str]
+    if isinstance(reference, Mapping):
+        patterns = {str(rater): os.fspath(pattern) for rater, pattern in reference.items()}
+    else:
+        patterns = [] if reference is None else list(map(os.fspath, _several(reference)))
     done = evaluate_folder(
-        Path(results), pattern, tolerance_mm, matches, corrected, accept, _several(models)
+        Path(results), patterns, tolerance_mm, matches, corrected, accept, _several(models)
     )
     unscored = (
         row.case for row in done.rows if row.dice is None and row.status not in (ABSENT, UNRELATED)

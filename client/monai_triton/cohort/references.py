@@ -53,12 +53,21 @@ class Reference:
 
     @classmethod
     def read(
-        cls, path: str, case: StoredCase, structures: Structures, *, any_scan: bool = False
+        cls,
+        path: str,
+        case: StoredCase,
+        structures: Structures,
+        *,
+        any_scan: bool = False,
+        any_grid: bool = False,
     ) -> "Reference":
-        """Read a file or a folder. Raises if it is unreadable, or of another scan or grid."""
+        """Read a file or a folder. Raises if it is unreadable, or of another scan or grid.
+
+        With `any_grid`, it serves only to tell which labels it holds.
+        """
 
         def read(file: File) -> Drawing:
-            scan = _scan_for(file, case)
+            scan = _scan_for(file, case, any_grid)
             with _naming_the_cure():
                 return read_drawing(file, scan, LIMITS, any_scan=any_scan)
 
@@ -269,12 +278,11 @@ def _other_organs(first: str, second: str) -> bool:
     return False
 
 
-def _scan_for(file: File, case: StoredCase) -> Scan:
+def _scan_for(file: File, case: StoredCase, any_grid: bool) -> Scan:
     """Return the grid to read a reference onto: the scan itself only if its DICOM is needed."""
     with reading(file):
         kind = file.kind()
-        if not case.record.report and kind in VOLUME_FORMATS:
-            # With no mask to compare it with, all that counts is which labels it holds.
+        if any_grid and kind in VOLUME_FORMATS:
             stored = codec(str(kind)).read(file, LIMITS)
             return Scan(np.broadcast_to(np.int8(0), stored.shape), stored.affine)
     if not (kind == "dicom" and case.record.series_uid):

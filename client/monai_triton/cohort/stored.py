@@ -100,6 +100,8 @@ class StoredCase:
     def _find(self, source: str, uid: str) -> FoundScan:
         if "://" in source:
             raise ScanError(f"the scan is in a PACS: {source}", "no_scan")
+        if not source:  # as in the stand-in for a damaged record
+            raise ScanError(str(self.record.error), "no_scan")
         source = self.relocated(source, _on_disk)
         if not (place := _on_disk(source)):
             raise ScanError(f"the scan is missing: {source}", "no_scan")

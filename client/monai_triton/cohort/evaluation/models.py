@@ -64,7 +64,9 @@ class ScoredModel:
             if stays or row.status not in _OF_ITS_LABELS:
                 return row
             blank = Score(row.case, row.label, status=UNRELATED, tolerance_mm=row.tolerance_mm)
-            return replace(blank, edited=row.edited, reference=row.reference, model=row.model)
+            return replace(
+                blank, edited=row.edited, reference=row.reference, model=row.model, rater=row.rater
+            )
 
         self.cases = {s: c._replace(rows=[*map(left, c.rows)]) for s, c in self.cases.items()}
 

@@ -1,41 +1,51 @@
-"""One evaluation: find each case's reference, score it, and write the table and the page."""
+"""One evaluation: find each case's references, score it, and write the tables and the page."""
 
-import glob
 import math
 import os
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 from monai_triton.allowance import usable_cores
 from monai_triton.cohort import edits, merged, overview
+from monai_triton.cohort.evaluation import sources
+from monai_triton.cohort.evaluation.files import renewing, table_file
 from monai_triton.cohort.evaluation.models import ScoredModel, leave_out_unrelated, models_to_score
-from monai_triton.cohort.evaluation.plots import render_scores
-from monai_triton.cohort.evaluation.scoring import Score, ScoredCase, Scorer
+from monai_triton.cohort.evaluation.raters import (
+    RaterRow,
+    between_raters,
+    rater_sections,
+    rater_table,
+)
+from monai_triton.cohort.evaluation.scoring import UNRELATED, Score, ScoredCase, Scorer
+from monai_triton.cohort.evaluation.sections import Section, plot_files, render_page
 from monai_triton.cohort.evaluation.summary import LabelSummary, overall
 from monai_triton.cohort.record.added import adopt_table, is_identified
 from monai_triton.cohort.record.folder import Folder
-from monai_triton.cohort.record.records import Record, has_several_models, in_cohort
-from monai_triton.cohort.record.scores import StoredScores, reference_digest
-from monai_triton.cohort.record.table import as_cell, as_csv, as_users_cell
-from monai_triton.cohort.record.upgrade import scan_names
-from monai_triton.cohort.steps.withdraw import References, withdraw_unlisted
+from monai_triton.cohort.record.masks import MaskFiles
+from monai_triton.cohort.record.records import has_several_models, in_cohort
+from monai_triton.cohort.record.scores import (
+    ScoredReference,
+    StoredScores,
+    reference_digest,
+    stated_by_rater,
+)
+from monai_triton.cohort.steps.withdraw import withdraw_unlisted
 from monai_triton.cohort.stored import StoredCase
 from monai_triton.cohort.structures import Matches
-from monai_triton.core.errors import ScanError
 from monai_triton.core.summary import some
 from monai_triton.counting import counted
 from monai_triton.finding.names import hide
-from monai_triton.formats.drawn.paths import LABEL, reference_files
-from monai_triton.formats.files import folded
+from monai_triton.formats.outputs.ours import HIDDEN, RATER_AGREEMENT
 
-_CASE, _MODEL = "{case}", "{model}"
-_IS_PATH = re.compile(r"[/\\]|^\.+$")
-_THREADS = min(4, usable_cores())  # each holds a case
+_MOST_THREADS = 4  # each holds a case
+_LISTING = f"{HIDDEN}/evaluation-files.json"
 
-_Manifests = Mapping[str, References]  # by path
+_T = TypeVar("_T")
+_R = TypeVar("_R")
+_Panel = Mapping[str, Sequence[ScoredModel]]  # by rater, the models with their scores against it
 
 
 @dataclass(frozen=True)
@@ -43,24 +53,39 @@ class Evaluation:
     """The rows that an evaluation wrote, their summaries, and its notices for the user."""
 
     rows: list[Score]
+    between_raters: list[RaterRow]
     several: bool  # whether the folder has several models
-    summaries: list[LabelSummary]
+    sections: list[Section]
     overall: list[str]
     notices: list[str]
 
 
+def check_tolerance(tolerance_mm: float) -> None:
+    """Raise if this is no tolerance for surface Dice."""
+    if not 0 <= tolerance_mm < math.inf:
+        raise ValueError(f"the tolerance must be 0 mm or more, got {tolerance_mm}")
+
+
+def each_case(title: str, work: Callable[[_T], _R], cases: Collection[_T]) -> Iterator[_R]:
+    """Yield the result of the work on each case, in order. A few are worked on at once."""
+    pool = ThreadPoolExecutor(min(_MOST_THREADS, usable_cores()))
+    try:
+        yield from counted(title, pool.map(work, cases), len(cases))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
 def evaluate_folder(
     path: Path,
-    pattern: str | None,
+    patterns: sources.Patterns,
     tolerance_mm: float,
     matches: Matches,
     corrected: bool,
     accept: str | None,
     named: Sequence[str],
 ) -> Evaluation:
-    """Score every case, for the models that are `named` or for all."""
-    if not 0 <= tolerance_mm < math.inf:
-        raise ValueError(f"the tolerance must be 0 mm or more, got {tolerance_mm}")
+    """Score every case against every rater, for the models that are `named` or for all."""
+    check_tolerance(tolerance_mm)
     if not (any_scan := accept == "other_scan") and accept:
         raise ValueError(f"evaluate can accept only other_scan, got {accept!r}")
     Folder.read(path)  # so that no other folder is changed
@@ -71,85 +96,147 @@ def evaluate_folder(
         records = dict(sorted(in_cohort(folder.all_records).items()))
         files = {stem: folder.masks(stem) for stem in records}
         cases = [StoredCase(path, masks) for masks in files.values()]
-        _check_listed(folder, cases, manifests)
-        by_pattern = None if pattern is None else _by_pattern(folder, records, pattern)
-        references = by_pattern or _as_stated(folder, cases, manifests)
-        digests = {stem: reference_digest(file) for stem, file in references.items()}
+        sources.check_listed(folder, cases, manifests)
+        if patterns:
+            paths = sources.at_patterns(folder, records, patterns)
+        else:
+            paths = sources.as_stated(folder, cases, manifests)
+        paths = paths if len(paths) > 1 else dict.fromkeys([""], *paths.values())
+        digests = {r: {s: reference_digest(p) for s, p in own.items()} for r, own in paths.items()}
         identify = is_identified(folder)
         merged.follow(folder, identify=identify)
         models = models_to_score(records, matches, named)
         owners = {stem: model for model in models for stem in model.records}
 
-        def score(stem: str) -> ScoredCase:
-            own = owners[stem]
+        def score(stem: str) -> tuple[list[ScoredCase], list[RaterRow]]:
+            own, case = owners[stem], StoredCase(path, files[stem])
             scorer = Scorer(
                 tolerance_mm, own.matches, own.wanted, own.usual, corrected, any_scan, own.name
             )
-            case = scorer.score(StoredCase(path, files[stem]), references.get(stem))
-            aliases = {} if identify else records[stem].aliases
-            return case._replace(rows=[_without_names(row, aliases) for row in case.rows])
+            its = {rater: of_rater.get(stem) for rater, of_rater in paths.items()}
+            if patterns and any(of_rater[stem] for of_rater in digests.values()):
+                its = {r: p if digests[r][stem] else None for r, p in its.items()}  # some lack it
+            aliases = {} if identify else case.record.aliases
+            scored = (scorer.score(case, reference, rater) for rater, reference in its.items())
+            hidden = [c._replace(rows=[_without_names(r, aliases) for r in c.rows]) for c in scored]
+            return hidden, [_hidden(row, aliases) for row in between_raters(scorer, case, its)]
 
-        pool = ThreadPoolExecutor(_THREADS)
-        try:
-            scoring = counted("Scoring", pool.map(score, owners), len(owners))
-            for stem, case in zip(owners, scoring, strict=True):
-                owners[stem].cases[stem] = case
-        finally:
-            pool.shutdown(cancel_futures=True)
-        shared = len(models) > 1 and _MODEL not in (pattern or "")
-        folder.notices += (left_out := leave_out_unrelated(models) if shared else [])
-        scored = {stem: case for model in models for stem, case in model.cases.items()}
-        rows = [row for stem in records if stem in scored for row in scored[stem].rows]
-        summaries, means = _summarised(models, folder)
-        dice = {s: [r.dice for r in scored[s].rows if r.dice is not None] for s in scored}
-        against = f"Scored against {pattern or 'the references of the manifest'}."
+        panel = {rater: [replace(model, cases={}) for model in models] for rater in paths}
+        between: list[RaterRow] = []
+        for stem, (scored, pairs) in zip(owners, each_case("Scoring", score, owners), strict=True):
+            between += pairs
+            for own, case in zip(panel.values(), scored, strict=True):
+                own[models.index(owners[stem])].cases[stem] = case
+        texts = list(patterns.values() if isinstance(patterns, Mapping) else patterns)
+        left_out: list[str] = []
+        if len(models) > 1 and not any(sources.MODEL in text for text in texts):
+            left_out = list(
+                dict.fromkeys(n for m in panel.values() for n in leave_out_unrelated(m))
+            )
+            between = _once_for_each_label(between, panel)
+        folder.notices += left_out
+        by_stem = {
+            stem: [m.cases[stem] for own in panel.values() for m in own if stem in m.cases]
+            for stem in records
+        }
+        rows = [row for scored in by_stem.values() for case in scored for row in case.rows]
+        sections, means = _summarised(panel, folder)
+        sections += rater_sections(between)
+        against = f"Scored against {' and '.join(texts) or 'the references of the manifest'}."
         for record in () if identify else records.values():
             against = hide(against, record.aliases)
-        lines_above = [*(f"Note: {notice}" for notice in left_out), *means]
-        stated = {stem: record.stated_reference for stem, record in records.items()}
-        scores = StoredScores(
-            seen={s: scored[s].seen if s in scored else files[s].identity() for s in records},
-            lowest_dice={stem: min(values) for stem, values in dice.items() if values},
-            references={s: os.path.abspath(references[s]) for s in records} if pattern else stated,
-            by_pattern=bool(pattern),
+        lines_above = [against, *(f"Note: {n}." for n in left_out), *(f"{m}." for m in means)]
+        scores = _stored(files, by_stem, paths, digests, bool(patterns)).replace(
             matches={label: list(texts) for label, texts in matches.items()},
-            html=render_scores(summaries, [against, *(f"{line}." for line in lines_above)]),
-            digests=digests,
+            html=render_page("evaluation/scores.html", sections, introduction=lines_above),
             corrected=corrected,
             any_scan=any_scan,
         )
         if several := has_several_models(records.values()):
             unscored = (r for stem, r in records.items() if r.report and stem not in owners)
             unrelated = {r.model.name: [e["name"] for e in r.known_labels] for r in unscored}
-            unrelated |= {model.name: model.unrelated for model in models}
+            for first, *others in zip(*panel.values(), strict=True):
+                labels = set(first.unrelated).intersection(*(other.unrelated for other in others))
+                unrelated[first.name] = sorted(labels)
             scores = scores.replace(models=sorted(set(named)), unrelated=unrelated)
-        cells = (list(row.as_row(several).values()) for row in rows)
-        lines = ([as_users_cell(case), *map(as_cell, rest)] for case, *rest in cells)
-        scores.publish(folder, as_csv([Score("", "").as_row(several), *lines]))
+        columns = list(Score("", "", rater=max(paths)).as_row(several))
+        scores.publish(folder, table_file(columns, (row.as_row(several) for row in rows)))
+        tables = {RATER_AGREEMENT: rater_table(between, several)} if len(paths) > 1 else {}
+        folder.commit_files(renewing(path, _LISTING, tables | plot_files(sections)))
         folder.notices += overview.publish(folder, identify=identify)
-        return Evaluation(rows, several, summaries, means, folder.all_notices())
+        return Evaluation(rows, between, several, sections, means, folder.all_notices())
 
 
-def _summarised(
-    models: Sequence[ScoredModel], folder: Folder
-) -> tuple[list[LabelSummary], list[str]]:
-    """Return each label's summary, and the line of each model's mean. This adds their notices."""
-    summaries: list[LabelSummary] = []
-    means = []
-    for model in models:
-        by_label = zip(*(case.rows for case in model.cases.values()), strict=True)
-        own = [LabelSummary(rows[0].label, rows) for rows in by_label]
-        unrelated = model.unrelated
-        summaries += (own := [summary for summary in own if summary.label not in unrelated])
-        regions = model.usual.trained_regions if model.usual else {}
-        means.append(overall(own, regions, model.name))
-        folder.notices += model.usual.explanations() if model.usual else ()
-    if absent := [summary.label for summary in summaries if summary.in_no_reference]:
-        folder.notices.append(
-            f"no reference holds {some(absent, 8)}; if they give a label another value, or "
-            "leave it out, name those to score with --match LABEL=VALUE"
+def _stored(
+    files: Mapping[str, MaskFiles],
+    scored: Mapping[str, Sequence[ScoredCase]],
+    paths: sources.ByRater,
+    digests: Mapping[str, Mapping[str, str | None]],
+    by_pattern: bool,
+) -> StoredScores:
+    """Return which masks were scored against which references, and each case's lowest Dice."""
+    raters, worst, lowest_dice = {}, {}, {}
+    for stem, masks in files.items():
+        if by_pattern:
+            stated = {rater: os.path.abspath(own[stem]) for rater, own in paths.items()}
+        else:  # as the record has them, and not where they were found
+            stated = stated_by_rater(masks.record, several=len(paths) > 1)
+        raters[stem] = {r: ScoredReference(path, digests[r][stem]) for r, path in stated.items()}
+        rows = (row for case in scored[stem] for row in case.rows)
+        if dice := [(row.dice, row.rater) for row in rows if row.dice is not None]:
+            lowest_dice[stem], worst[stem] = min(dice)
+        elif stated:
+            worst[stem] = max(stated, key=lambda rater: bool(digests[rater][stem]))
+    shown = {stem: raters[stem][rater] for stem, rater in worst.items()}
+    scores = StoredScores(
+        seen={s: cases[0].seen if cases else files[s].identity() for s, cases in scored.items()},
+        lowest_dice=lowest_dice,
+        references={stem: shown[stem].path if stem in shown else None for stem in files},
+        by_pattern=by_pattern,
+        digests={stem: reference.digest for stem, reference in shown.items()},
+    )
+    return scores.replace(raters=raters, worst_rater=worst) if len(paths) > 1 else scores
+
+
+def _once_for_each_label(rows: Sequence[RaterRow], panel: _Panel) -> list[RaterRow]:
+    """Keep the raters' rows of the first model that has a label, if their references are of it."""
+    theirs = (row for models in panel.values() for model in models for row in model.rows)
+    unrelated = {(r.case, r.label, r.model, r.rater) for r in theirs if r.status == UNRELATED}
+    owners: dict[str, str] = {}
+    for models in panel.values():
+        for model in models:
+            labels = set(model.wanted) - set(model.unrelated)
+            owners = dict.fromkeys(labels, model.name) | owners
+    return [
+        row
+        for row in rows
+        if owners.get(row.score.label) == row.model
+        and unrelated.isdisjoint(
+            (row.score.case, row.score.label, row.model, r) for r in (row.rater_a, row.rater_b)
         )
-    return summaries, [mean for mean in means if mean]
+    ]
+
+
+def _summarised(panel: _Panel, folder: Folder) -> tuple[list[Section], list[str]]:
+    """Return each label's section, and the line of each model's mean. This adds their notices."""
+    sections, means = [], []
+    for rater, models in panel.items():
+        absent = []
+        for model in models:
+            by_label = zip(*(case.rows for case in model.cases.values()), strict=True)
+            unrelated = model.unrelated
+            own = [LabelSummary(r[0].label, r) for r in by_label if r[0].label not in unrelated]
+            sections += [summary.section() for summary in own]
+            absent += [summary.label for summary in own if summary.in_no_reference]
+            regions = model.usual.trained_regions if model.usual else {}
+            means.append(overall(own, regions, model.name))
+            folder.notices += model.usual.explanations() if model.usual else ()
+        if absent:
+            folder.notices.append(
+                f"no reference{f' of {rater}' * bool(rater)} holds {some(absent, 8)}; if they give "
+                "a label another value, or leave it out, name those to score with --match LABEL=VALUE"
+            )
+    return sections, [mean for mean in means if mean]
 
 
 def _without_names(row: Score, aliases: Mapping[str, str]) -> Score:
@@ -157,76 +244,8 @@ def _without_names(row: Score, aliases: Mapping[str, str]) -> Score:
     return replace(row, reference=reference, problem=problem)
 
 
-def _as_stated(folder: Folder, cases: list[StoredCase], manifests: _Manifests) -> dict[str, str]:
-    """Return the references by stem. Raises if a manifest has new ones: its scans may be new too."""
-    other = []
-    for case in cases:
-        stated = case.record.case
-        now = manifests.get(case.relocated(stated.manifest), {}) if stated else {}
-        if stated and now.get(case.name) not in (
-            None,
-            case.references,
-            case.record.stated_references,
-        ):
-            other.append(case.name)
-    if other:
-        raise ScanError(
-            f"the manifest now has other references for {some(list(dict.fromkeys(other)))}; run segment again first, "
-            "which sends no scan that has its result",
-            "manifest",
-        )
-    if not (paths := {case.stem: path for case in cases if (path := case.references.get(""))}):
-        raise ScanError(
-            f"no case in {folder.path} has a reference; give the manifest a column "
-            f"`reference` and run segment again, or pass --reference 'labels/{_CASE}.nii.gz'",
-            "no_reference",
-        )
-    return paths
-
-
-def _by_pattern(folder: Folder, records: Mapping[str, Record], pattern: str) -> dict[str, str]:
-    """Return the references by stem. With no manifest, each is named after its scan, not an alias."""
-    if _CASE not in pattern and len({record.case_stem for record in records.values()}) > 1:
-        raise ValueError(f"the references' pattern needs {_CASE}, as in 'labels/{_CASE}.nii.gz'")
-    pattern, paths = os.path.expanduser(pattern), {}
-    for stem, record in records.items():
-        name = record.case_stem if _IS_PATH.search(record.case_name) else record.case_name
-        own = pattern.replace(_MODEL, record.model.name)
-        after_scan = () if record.case else (own.replace(_CASE, n) for n in scan_names(record))
-        paths[stem] = next(filter(reference_files, after_scan), own.replace(_CASE, name))
-    if not any(map(reference_files, paths.values())):
-        tried = some(list(dict.fromkeys(paths.values())), 2)
-        raise ScanError(f"no case has a reference at {pattern}; tried {tried}", "no_reference")
-    patterns = sorted({pattern.replace(_MODEL, record.model.name) for record in records.values()})
-    if orphans := [file for own in patterns for file in _orphans(folder, own, paths.values())]:
-        folder.notices.append(
-            f"{len(orphans)} file(s) fit the pattern but no case, and are in no mean: {some(orphans)}"
-        )
-    return paths
-
-
-def _orphans(folder: Folder, pattern: str, paths: Iterable[str]) -> list[str]:
-    """Return the files that fit the pattern, and are the reference of no case, withdrawn or not."""
-    of_case = pattern.split(LABEL)[0].rpartition("/")[0] if LABEL in pattern else pattern
-    alike = glob.glob("*".join(map(glob.escape, of_case.split(_CASE)))) if _CASE in of_case else []
-    withdrawn = [r.case_name for r in folder.records.values() if r.is_withdrawn]
-    paths_taken = (*paths, *(pattern.replace(_CASE, name) for name in withdrawn))
-    taken = {str(place) for path in map(Path, paths_taken) for place in (path, *path.parents)}
-    return sorted(path for path in alike if str(Path(path)) not in taken)
-
-
-def _check_listed(folder: Folder, cases: list[StoredCase], manifests: _Manifests) -> None:
-    """Raise if the manifests list none of these cases, and give notice of any new cases."""
-    names = {folded(case.name) for case in cases}
-    listed = [name for references in manifests.values() for name in references]
-    if manifests and names.isdisjoint(map(folded, listed)):
-        raise ScanError(
-            f"{next(iter(manifests))} now lists none of the cases in {folder.path}; run segment "
-            "with it first, which finds their results under their new names",
-            "manifest",
-        )
-    if new := [name for name in listed if folded(name) not in names]:
-        folder.notices.append(
-            f"{len(new)} case(s) are new on the manifest, and count only once segment has run "
-            f"again: {some(new)}"
-        )
+def _hidden(row: RaterRow, aliases: Mapping[str, str]) -> RaterRow:
+    problem = row.score.problem
+    return (
+        row._replace(score=replace(row.score, problem=hide(problem, aliases))) if problem else row
+    )

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 from monai_triton.cohort.evaluation.metrics import MISSED, compare
@@ -12,6 +12,7 @@ from monai_triton.cohort.stored import StoredCase
 from monai_triton.cohort.structures import Matches, Structures
 from monai_triton.core.errors import MonaiTritonError, ScanError
 from monai_triton.core.geometry import voxel_ml
+from monai_triton.core.scan import Scan
 from monai_triton.formats.drawn.paths import reference_files
 from monai_triton.formats.drawn.regions import DrawnRegion, common_box, regions_by_value, without
 
@@ -63,10 +64,12 @@ class Score:
     scored_mask: str | None = None  # `model` or `corrected`
     partly_annotated: bool = False  # the reference has the ignore label
     model: str = ""  # only a folder of several models has this column
+    rater: str = ""  # only an evaluation with several raters has this column
 
     def as_row(self, several: bool) -> dict[str, Any]:
         """Return the cells by their columns, for a folder of one model or of `several`."""
-        return {name: cell for name, cell in asdict(self).items() if several or name != "model"}
+        unused = ["model"] * (not several) + ["rater"] * (not self.rater)
+        return {name: cell for name, cell in vars(self).items() if name not in unused}
 
 
 class ScoredCase(NamedTuple):
@@ -79,7 +82,7 @@ class ScoredCase(NamedTuple):
 
 @dataclass(frozen=True)
 class Scorer:
-    """Scores cases with the settings of one evaluation."""
+    """Scores one case with the settings of an evaluation, against any number of references."""
 
     tolerance_mm: float
     matches: Matches
@@ -88,13 +91,19 @@ class Scorer:
     corrected: bool  # whether a correction is scored in place of the model's own mask
     any_scan: bool  # whether a reference may say that it is of another scan
     model: str  # its name, in a folder that has several
+    _read: dict[str, Reference] = field(default_factory=dict)  # by path
 
-    def score(self, case: StoredCase, path: str | None) -> ScoredCase:
-        """Return a case's rows, even if it cannot be scored."""
-        rows = [
-            Score(case.name, name, tolerance_mm=self.tolerance_mm, reference=path, model=self.model)
-            for name in self.names or [""]
-        ]
+    def reference(self, case: StoredCase, path: str, structures: Structures) -> Reference:
+        """Return a reference on the case's grid. Each is read only once."""
+        if path not in self._read:
+            _check_there(path)
+            self._read[path] = Reference.read(path, case, structures, any_scan=self.any_scan)
+        return self._read[path]
+
+    def score(self, case: StoredCase, path: str | None, rater: str) -> ScoredCase:
+        """Return a case's rows, even if it cannot be scored. `rater` is "" if there is only one."""
+        blank = Score(case.name, "", tolerance_mm=self.tolerance_mm, model=self.model, rater=rater)
+        rows = [replace(blank, label=name, reference=path) for name in self.names or [""]]
         if path is None:
             return ScoredCase(
                 [replace(r, status="no_reference") for r in rows], case.files.identity()
@@ -111,22 +120,14 @@ class Scorer:
         return ScoredCase(rows, case.files.identity(), by_value)
 
     def _compared(self, case: StoredCase, path: str, rows: list[Score]) -> tuple[list[Score], bool]:
-        if not reference_files(path):
-            raise ScanError(f"{path}: there is no such file", "reference_missing")
-        if outdated := case.record.outdated:
-            raise ScanError(f"{outdated}; run segment again", "outdated")
-        if case.record.is_refused:
-            raise ScanError(str(case.record.error), "refused")
-        try:
-            edited = case.mask.edited if self.corrected else case.is_edited
-        except ScanError as error:  # its code must not be taken for one about the reference
-            raise ScanError(str(error), "no_mask" if error.code == "no_mask" else "mask") from None
+        _check_there(path)
+        edited = checked_for_edit(case, self.corrected)
         try:
             voxels = case.mask.voxels if self.corrected else case.models_mask
         except ScanError as error:  # nothing is wrong that the user could mend
             return [replace(row, edited=True, status=error.code) for row in rows], False
         structures = Structures(case.record, self.matches)
-        reference = Reference.read(path, case, structures, any_scan=self.any_scan)
+        reference = self.reference(case, path, structures)
         channels = [regions_by_value(channel) for channel in voxels]
         segmented, ignored = structures.names, reference.ignored()
         whose = "corrected" if self.corrected and edited else "model"
@@ -139,7 +140,7 @@ class Scorer:
                 pair = structures.in_mask(row.label, channels), reference.region_of(row.label)
             except ScanError as error:
                 return _failed(row, error)
-            row = _measured(row, pair, ignored, case)
+            row = measured(row, pair, ignored, case.grid, case.record.is_picture)
             return _not_looked_for(row) if case.record.lacks_organ and not pair[0] else row
 
         return list(map(scored, rows)), not reference.drawing.is_named
@@ -149,24 +150,45 @@ class Scorer:
         absent, missed = [], asdict(MISSED) | {"status": "no_mask"}
         with contextlib.suppress(MonaiTritonError):
             if usual := self.usual:
-                reference = Reference.read(path, case, usual, any_scan=self.any_scan)
+                reference = Reference.read(
+                    path, case, usual, any_scan=self.any_scan, any_grid=not case.record.report
+                )
                 absent = [n for n in usual.names if n in self.names and not reference.region_of(n)]
         return [replace(r, **{"status": ABSENT} if r.label in absent else missed) for r in rows]
 
 
-def _measured(row: Score, pair: _Regions, ignored: DrawnRegion | None, case: StoredCase) -> Score:
+def checked_for_edit(case: StoredCase, corrected: bool) -> bool:
+    """Return whether a case has a correction. Raises if it has no mask that may be scored."""
+    if outdated := case.record.outdated:
+        raise ScanError(f"{outdated}; run segment again", "outdated")
+    if case.record.is_refused:
+        raise ScanError(str(case.record.error), "refused")
+    try:
+        return case.mask.edited if corrected else case.is_edited
+    except ScanError as error:  # its code must not be taken for one about the reference
+        raise ScanError(str(error), "no_mask" if error.code == "no_mask" else "mask") from None
+
+
+def _check_there(path: str) -> None:
+    if not reference_files(path):
+        raise ScanError(f"{path}: there is no such file", "reference_missing")
+
+
+def measured(
+    row: Score, pair: _Regions, ignored: DrawnRegion | None, grid: Scan, is_picture: bool
+) -> Score:
     """Return the row with the scores of a `pair`, which is the mask's region and the reference's."""
-    grid, (mask, reference) = case.grid, (without(region, ignored) for region in pair)
+    mask, reference = (without(region, ignored) for region in pair)
     assert grid.affine is not None
     mask_ml, drawn_ml = (voxel_ml(grid.affine) * (r.count if r else 0) for r in (mask, reference))
-    if not case.record.is_picture:
+    if not is_picture:
         row = replace(row, volume_ml=round(mask_ml, 4), reference_ml=round(drawn_ml, 4))
     if not (mask or reference):
         return replace(row, status=ABSENT)
     agreement = compare(mask, reference, grid.shape, grid.affine, row.tolerance_mm)
     status = "mask_empty" if not mask else "ok" if reference else "reference_empty"
     row = replace(row, dice=round(agreement.dice, 6), status=status)
-    if case.record.is_picture:
+    if is_picture:
         return row
     row = replace(row, volume_error_ml=round(mask_ml - drawn_ml, 4) + 0.0)
     if _is_near(ignored, pair):  # the surfaces would be those of the gaps in the annotation
@@ -190,6 +212,10 @@ def _is_near(ignored: DrawnRegion | None, regions: _Regions) -> bool:
     return bool(ignored.within(around).any())
 
 
+def status_of(error: MonaiTritonError) -> str:
+    """Return the status of a row that met this error."""
+    return error.code if error.code in UNSCORED else "unreadable"
+
+
 def _failed(row: Score, error: MonaiTritonError) -> Score:
-    status = error.code if error.code in UNSCORED else "unreadable"
-    return replace(row, status=status, problem=str(error))
+    return replace(row, status=status_of(error), problem=str(error))

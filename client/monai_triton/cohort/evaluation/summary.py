@@ -2,17 +2,33 @@
 
 import math
 from collections import Counter
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Protocol
 
 import numpy as np
 
+from monai_triton.cohort.evaluation.plots import Plot, bland_altman, histogram
 from monai_triton.cohort.evaluation.scoring import ABSENT, HELD, SCORED, UNSCORED, Score
+from monai_triton.cohort.evaluation.sections import Section, TextTable
 from monai_triton.core.summary import some
 
 _RESAMPLES = 2000
 _WORST = 5
+
+
+class _Row(Protocol):
+    """What a mask's scores and those of a pair of masks have in common."""
+
+    @property
+    def case(self) -> str: ...
+    @property
+    def status(self) -> str: ...
+    @property
+    def dice(self) -> float | None: ...
+    @property
+    def tolerance_mm(self) -> float: ...
 
 
 @dataclass(frozen=True)
@@ -48,6 +64,48 @@ class Statistic:
             f"{len(self.finite)}" + f" ({infinite} infinite, only in the median)" * bool(infinite),
         ]
 
+    def histogram(self) -> Plot | None:
+        """Return the plot of the values."""
+        return histogram(self.values, self.title, self.decimals)
+
+
+def statistics_of(
+    rows: Sequence[_Row], more: Mapping[str, tuple[str, int]]
+) -> dict[str, Statistic]:
+    """Return the statistic of each column that has any value. `more` has titles and decimals."""
+    columns = {
+        "dice": ("Dice", 3),
+        "hd95_mm": ("HD95 (mm)", 1),
+        "surface_dice": (f"Surface Dice at {rows[0].tolerance_mm:g} mm", 3),
+        **more,
+    }
+    found = {c: [v for r in rows if (v := getattr(r, c)) is not None] for c in columns}
+    return {c: Statistic(*columns[c], values) for c, values in found.items() if values}
+
+
+def table_of(statistics: Mapping[str, Statistic]) -> TextTable:
+    """Return a header and a line for each statistic, or nothing if no case was scored."""
+    lines = [[statistic.title, *statistic.cells()] for statistic in statistics.values()]
+    return [["", "mean", "95% CI", "median", "cases"], *lines] if lines else []
+
+
+def by_status(
+    rows: Sequence[_Row], scored: Mapping[str, str], unscored: Mapping[str, str]
+) -> Iterator[str]:
+    """Yield a remark that counts and names the cases of each status that has words here."""
+    statuses = Counter(row.status for row in rows)
+    for start, meanings in (("In the means", scored), ("Left out", unscored)):
+        for status, meaning in meanings.items():
+            if statuses[status]:
+                cases = some([row.case for row in rows if row.status == status], 6)
+                yield f"{start}: {statuses[status]} {meaning}: {cases}"
+
+
+def worst_by_dice(rows: Sequence[_Row]) -> Iterator[str]:
+    """Yield the remark that names the worst cases, if any was scored."""
+    if worst := sorted((r for r in rows if r.dice is not None), key=lambda r: r.dice or 0)[:_WORST]:
+        yield "Worst by Dice: " + ", ".join(f"{row.case} ({row.dice:.3f})" for row in worst)
+
 
 @dataclass(frozen=True)
 class LabelSummary:
@@ -64,20 +122,7 @@ class LabelSummary:
     @cached_property
     def statistics(self) -> dict[str, Statistic]:
         """The statistic of each column that has any value."""
-        columns = {
-            "dice": ("Dice", 3),
-            "hd95_mm": ("HD95 (mm)", 1),
-            "surface_dice": (f"Surface Dice at {self.rows[0].tolerance_mm:g} mm", 3),
-            "volume_error_ml": ("Volume error (ml)", 2),
-        }
-        found = {c: [v for r in self.rows if (v := getattr(r, c)) is not None] for c in columns}
-        return {c: Statistic(*columns[c], values) for c, values in found.items() if values}
-
-    @cached_property
-    def table(self) -> list[list[str]]:
-        """A header and a line for each statistic, or nothing if no case was scored."""
-        lines = [[statistic.title, *statistic.cells()] for statistic in self.statistics.values()]
-        return [["", "mean", "95% CI", "median", "cases"], *lines] if lines else []
+        return statistics_of(self.rows, {"volume_error_ml": ("Volume error (ml)", 2)})
 
     @property
     def in_no_reference(self) -> bool:
@@ -85,26 +130,23 @@ class LabelSummary:
         statuses = {row.status for row in self.rows}
         return "reference_empty" in statuses and statuses.isdisjoint(HELD)
 
-    @property
-    def heading(self) -> str:
-        """The label's name, and how many cases its figures are of."""
-        absent = sum(row.status == ABSENT for row in self.rows)
-        of = f" ({model})" if (model := self.rows[0].model) else ""
-        text = (
-            f"{self.label or 'no label'}{of}: {len(self.scored)} of {len(self.rows)} cases scored"
-        )
-        return text + f", and absent from {absent}" * bool(absent)
+    def section(self) -> Section:
+        """Return all that is said and shown of the label."""
+        first, absent = self.rows[0], sum(row.status == ABSENT for row in self.rows)
+        title = (self.label or "no label") + f" ({first.model})" * bool(first.model)
+        title += f" against {first.rater}" * bool(first.rater)
+        count = f"{len(self.scored)} of {len(self.rows)} cases scored"
+        count += f", and absent from {absent}" * bool(absent)
+        plots = {c: s.histogram() for c, s in self.statistics.items() if c != "volume_error_ml"}
+        volumes = [(row.case, row.reference_ml, row.volume_ml) for row in self.scored]
+        plots["volume_bland_altman"] = bland_altman(volumes, "volumes", "Mask less reference", "ml")
+        return Section(title, count, [table_of(self.statistics)], list(self._remarks()), plots)
 
-    def remarks(self) -> Iterator[str]:
+    def _remarks(self) -> Iterator[str]:
         """Yield what a reader of the means must know, such as which cases were left out."""
-        statuses = Counter(row.status for row in self.rows)
-        for start, meanings in (("In the means", SCORED), ("Left out", UNSCORED)):
-            for status, meaning in meanings.items():
-                if statuses[status]:
-                    cases = some([row.case for row in self.rows if row.status == status], 6)
-                    yield f"{start}: {statuses[status]} {meaning}: {cases}"
+        yield from by_status(self.rows, SCORED, UNSCORED)
         present = [row.dice or 0 for row in self.scored if row.status != "reference_empty"]
-        if present and statuses["reference_empty"]:
+        if 0 < len(present) < len(self.scored):
             yield f"Of the {len(present)} case(s) whose reference has it, the mean Dice is {np.mean(present):.3f}"
         if partly := [row.case for row in self.scored if row.partly_annotated]:
             yield f"Scored only where they were annotated: {len(partly)} case(s): {some(partly, 6)}"
@@ -112,8 +154,7 @@ class LabelSummary:
             of_model = edited[0].scored_mask == "model"
             how = "and scored as the model gave them" if of_model else "so not the model's own"
             yield f"Edited, {how}: {len(edited)} mask(s): {some([r.case for r in edited], 6)}"
-        if worst := self.scored[:_WORST]:
-            yield "Worst by Dice: " + ", ".join(f"{row.case} ({row.dice:.3f})" for row in worst)
+        yield from worst_by_dice(self.rows)
 
 
 def overall(summaries: Sequence[LabelSummary], regions: Container[str], model: str) -> str | None:
@@ -125,4 +166,5 @@ def overall(summaries: Sequence[LabelSummary], regions: Container[str], model: s
     if len(means) < 2:
         return None
     start = f"For {model}, the" if model else "The"
-    return f"{start} mean of {len(means)} {what}' mean Dice is {np.mean(means):.3f}"
+    against = f" against {rater}" if (rater := scored[0].rows[0].rater) else ""
+    return f"{start} mean of {len(means)} {what}' mean Dice{against} is {np.mean(means):.3f}"

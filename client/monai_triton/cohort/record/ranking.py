@@ -81,6 +81,8 @@ def _judged(
         review, lowest = reviews.get(stem, ReviewStatus()), dice.get(stem)
         codes = {flag["code"] for flag in flags[stem]}
         score = "score outdated" * (stem in dice) if lowest is None else f"Dice {lowest:.3f}"
+        if lowest is not None and stem in scores.worst_rater:
+            score += f" against {scores.worst_rater[stem]}"
         if "edited" in codes and lowest is not None and not scores.corrected:
             score += " before the edit"
         reasons: dict[str, list[str]] = defaultdict(list)  # by kind

@@ -195,15 +195,11 @@ class Record(_Bookkeeping):
         return self.case.name if self.case else self.case_stem
 
     @property
-    def stated_reference(self) -> str | None:
-        """The path of the reference that the case's manifest gave."""
-        return self.case.reference if self.case else None
-
-    @property
     def stated_references(self) -> dict[str, str]:
         """The paths that the case's manifest gave, as in `ManifestCase.references`."""
-        plain = {"": self.stated_reference} if self.stated_reference else {}
-        return plain | (self.case.raters if self.case else {})
+        if not (case := self.case):
+            return {}
+        return ({"": case.reference} if case.reference else {}) | case.raters
 
     @property
     def model(self) -> ModelId:

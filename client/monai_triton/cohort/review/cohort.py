@@ -153,8 +153,7 @@ class CohortReview:
     def view(self, stem: str, state: str) -> CaseView:
         """Return what the viewer draws of a case, if its mask still has that `state`."""
         case, scores = StoredCase(self.path, self._masks(stem, state)), self._snapshot.scores
-        reference = scores.references.get(stem) if scores.by_pattern else None
-        reference = reference or case.record.stated_reference
+        _, reference = scores.to_show(case.record)
         reference = reference and case.relocated(reference)
         inputs = case.relocated(case.record.source), reference or "", f"{self.path}/{EVALUATION}"
         with self._viewing:  # one at a time, which bounds the memory
@@ -168,6 +167,7 @@ class CohortReview:
         facts, aliases = view.facts, {} if self._snapshot.identify else case.record.aliases
         facts["problems"] = [hide(text, aliases) for text in facts["problems"]]
         facts |= {k: hide(facts[k], aliases) for k in ("source", "reference") if facts.get(k)}
+        facts["rater"] = self._snapshot.scores.to_show(case.record)[0]
         facts["volumes"] = list(view.volumes)
         facts["thumbnail"] = bool(case.record.report) and self.thumbnail(stem).is_file()
         # A review cannot read a PACS, so the thumbnail is all that it will ever show of such a case.

@@ -35,6 +35,7 @@ LABEL_FOLDERS = {LABELS_ENDING: LABEL_SUFFIX, MESHES_ENDING: MESH_SUFFIX}
 HIDDEN, REPORTS, SET_ASIDE = ".monai-triton", "reports", "set_aside"
 TABLE, PAGE, PROVENANCE = "results.csv", "index.html", "provenance.json"
 EVALUATION, VERDICTS, MODEL_MASKS = "evaluation.csv", "verdicts", "model_masks"
+RATER_AGREEMENT, PLOTS = "rater_agreement.csv", "plots"
 MERGED, MERGE_ORDER = "merged", "merged/order.json"
 MEASURES, MEASURES_RECORD = "measures.csv", "measures.json"
 WIDE, PARTS, SLICES = "measures_wide.csv", "measures_parts.csv", "measures_slices.csv"
@@ -146,6 +147,8 @@ class ResultsFolders:
         if folder.name.endswith((*LABEL_FOLDERS,)):
             names = self._written_in(folder.parent)
             return f"{folder.name}/{path.name}" in names or folder.name in names
+        if folder.name == PLOTS and path.suffix == ".svg":
+            return bool(self._written_in(folder.parent))
         report = path.suffix == ".json" and folder.name in (REPORTS, VERDICTS)
         return report and bool(self._written_in(folder.parent))
 
@@ -173,6 +176,7 @@ def _written_in(folder: Path) -> set[str]:
         *RUN_FILES,
         EVALUATION,
         *MEASURES_FILES,
+        RATER_AGREEMENT,
         *PRIVATE_FOLDERS,
         *[MERGED] * os.path.isfile(folder / MERGE_ORDER),
     }

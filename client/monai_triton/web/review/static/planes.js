@@ -151,7 +151,8 @@ export class Planes {
       overlay.opacity = 0.45;
     }
     this.#viewer.updateGLVolume();
-    const key = withMask ? [[BOTH, "both"], [MASK_ONLY, "mask only"], [REFERENCE_ONLY, "reference only"]] : [[REFERENCE_ONLY, "reference"]];
+    const whose = this.#view.rater || "reference";
+    const key = withMask ? [[BOTH, "both"], [MASK_ONLY, "mask only"], [REFERENCE_ONLY, `${whose} only`]] : [[REFERENCE_ONLY, whose]];
     byId("legend").replaceChildren(...(withReference ? key : []).map(([colour, text]) => element("span", {}, swatch(colour), text)));
   }
 

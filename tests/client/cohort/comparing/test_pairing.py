@@ -1,0 +1,63 @@
+"""Cases are paired by what their scans hold, and by nothing else."""
+
+import shutil
+
+import nibabel
+import numpy as np
+import SimpleITK as sitk
+
+from tests.support import save_nifti
+from tests.support.cohort import AFFINE, block, command
+from tests.support.dicom import write_series
+from tests.support.study import read_table, write_manifest
+
+
+def test_renamed_converted_and_repeated_scans_pair_and_namesakes_do_not(bright, tmp_path):
+    scans = {seed: save_nifti(block(seed), tmp_path / f"{seed}.nii.gz") for seed in range(4)}
+    write_series(block(4).voxels, AFFINE, series := tmp_path / "Müller_Jane")
+    read = sitk.ReadImage(
+        sitk.ImageSeriesReader.GetGDCMSeriesFileNames(str(series)), sitk.sitkFloat32
+    )
+    sitk.WriteImage(sitk.DICOMOrient(read, "SAL"), converted := tmp_path / "converted.nrrd")
+    moved = nibabel.Nifti1Image(block(3).voxels, AFFINE + np.eye(4, k=3) * 7)
+    nibabel.save(moved, elsewhere := tmp_path / "moved.nii")
+    a = {"=x": scans[0], "same": scans[1], "t1": scans[2], "t2": scans[2], "t3": scans[2]}
+    b = {"y": shutil.copy(scans[0], tmp_path / "copy.nii.gz"), "same": scans[3], "a": scans[2]}
+    a |= {"series": series, "shifted": elsewhere}
+    b |= {"t1": scans[2], "volume": converted}
+    for name, cases in {"a": a, "b": b}.items():
+        file = write_manifest(tmp_path / f"{name}.csv", ("case", "image"), *cases.items())
+        bright("--manifest", file, "-o", tmp_path / name)
+    call = ("compare", tmp_path / "a", tmp_path / "b", "-o", out := tmp_path / "out")
+    assert "these have one scan, and each counts as a case: t1 = t2" in command(*call).stderr
+    rows = read_table(out / "agreement.csv")
+    pairs = {"'=x": "y", "series": "volume", "t1": "t1", "t2": "a"}
+    assert {row["case"]: row["case_b"] for row in rows} == pairs
+    assert {row["dice"] for row in rows} == {"1.0"}
+    assert {
+        (row["folder"], row["name"]): row["reason"] for row in read_table(out / "unpaired.csv")
+    } == {
+        ("A", "same"): "its namesake in B has another scan",
+        ("B", "same"): "its namesake in A has another scan",
+        ("A", "shifted"): "its scan is not in B",
+        ("A", "t3"): "it repeats the scan of another case",
+    }
+    shutil.rmtree(series)
+    said = command(*call)
+    assert "(its scan cannot be checked): series" in said.stderr and "3 case(s)" in said.stdout
+    assert not any("ller" in file.read_text() for file in out.glob("*.*") if file.is_file())
+
+
+def test_folders_of_other_scans_are_refused(bright, top):
+    bright(save_nifti(block(9), top / "001.nii"), "-o", top / "other")
+    said = command("compare", top / "a", top / "other", "-o", top / "out", status=1).stderr
+    assert "have no scan in common" in said and not (top / "out").exists()
+
+
+def test_a_case_off_the_manifest_is_in_no_figure_before_any_run_has_seen_that(top):
+    lines = (file := top / "cases.csv").read_text().splitlines(keepends=True)
+    file.write_text("".join(lines[:-1]))
+    said = command("compare", top / "a", top / "b", "-o", top / "out", "--corrected")
+    assert (
+        "4 case(s) in common" in said.stdout and "(withdrawn from its manifest): 005" in said.stderr
+    )
