@@ -21,7 +21,7 @@ from monai_triton.formats.drawn.paths import reference_files
 def take_edits(folder: Folder, skip: Container[str | None] = ()) -> bool:
     """Record each edit, and make the case's other files from it. Return whether there was any."""
     taken = False
-    for stem in list(folder.records):
+    for stem in folder.unclaimed:
         folder.keep_models_mask(stem)  # first, since another format may still hold it
         if stem not in skip and has_changed(folder, stem):
             with contextlib.suppress(ScanError):  # its row is flagged, and `segment` says why

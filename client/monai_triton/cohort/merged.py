@@ -73,7 +73,7 @@ def follow(folder: Folder, skip: Container[str | None] = (), *, identify: bool) 
     """Merge anew, with no server, the masks of each case whose stem is not among `skip`."""
     order = MergeOrder.read(folder.path).models
     for stem, records in folder.cases().items() if order else ():
-        if stem not in skip:
+        if stem not in skip and not folder.roster.is_busy(stem):
             read = partial(_scan_of, folder, records[0])
             for outcome in update(folder, order, [record.name for record in records], read):
                 folder.notices += filter(None, [outcome.record.shown(identify=identify).error])
@@ -82,12 +82,12 @@ def follow(folder: Folder, skip: Container[str | None] = (), *, identify: bool) 
 def drop_outdated(folder: Folder) -> None:
     """Remove the merged masks that no longer fit their parts, and name the cases that have none."""
     order, cases = MergeOrder.read(folder.path).models, folder.cases()
-    withdrawn = {stem for stem, records in cases.items() if records[0].is_withdrawn}
-    for stem in sorted(set(merged_stems(folder.path)) - withdrawn):
+    left = {s for s, own in cases.items() if own[0].is_withdrawn or folder.roster.is_busy(s)}
+    for stem in sorted(set(merged_stems(folder.path)) - left):
         parts = _parts(folder, order, cases.get(stem, []))
         if MergedCase.read(folder.path, stem).made_of != _digest(parts):
             MergedCase().commit(folder, stem)
-    if order and (lacking := sorted(cases.keys() - withdrawn - {*merged_stems(folder.path)})):
+    if order and (lacking := sorted(cases.keys() - left - {*merged_stems(folder.path)})):
         folder.notices.append(
             f"{len(lacking)} case(s) have no merged mask, which needs a mask of each of "
             f"{', '.join(order)}: {some(lacking)}"

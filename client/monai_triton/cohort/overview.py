@@ -36,13 +36,13 @@ def publish(
 ) -> list[str]:
     """Write the three files, and return the notices that the page begins with.
 
-    `checked` has the stems whose records are known to fit their mask files.
+    `checked` has the stems whose records are known to fit their mask files. Another job's masks
+    are not looked at either, since they may be newer than their records.
     """
     merged.drop_outdated(folder)
-    records = {
-        stem: record if stem in checked else record_now(folder.path, folder.masks(stem))
-        for stem, record in folder.all_records.items()
-    }
+    records = dict(folder.all_records)
+    for stem in [s for s in records if s not in checked and not folder.roster.is_busy(s)]:
+        records[stem] = record_now(folder.path, folder.masks(stem))
     write_table(folder, records, identify)
     measured = StoredMeasures.read(folder.path)
     provenance = Provenance(records, MergeOrder.read(folder.path).models, measured.said(folder))

@@ -25,10 +25,12 @@ class FolderMemory:
         merged: The models whose masks are merged, in their order.
     """
 
-    def __init__(self, path: Path, stated: CohortSettings, default: str) -> None:
+    def __init__(
+        self, path: Path, stated: CohortSettings, default: str, loaded: Folder | None = None
+    ) -> None:
         """Raise if the user names only models that the folder lacks. A new one gets `default`."""
-        self.path, self.stated, folder = path, stated, Folder(path)
-        if os.path.isdir(path):
+        self.path, self.stated, folder = path, stated, loaded or Folder(path)
+        if os.path.isdir(path) and not loaded:
             folder.load()
         records, named = list(folder.records.values()), stated.models
         self.abandoned: list[str] = []
@@ -46,6 +48,17 @@ class FolderMemory:
             for own in stated.for_each(names)
         ]
         self.merged = self._merged(MergeOrder.read(path).models if held else (), held)
+
+    def renewed(self, folder: Folder) -> "FolderMemory":
+        """Return what the folder remembers by now, since other jobs may have written to it."""
+        now = FolderMemory(self.path, self.stated, self.names[0], folder)
+        if sorted(now.names) != sorted(self.names):
+            raise OtherModelError(
+                f"another run has meanwhile given {self.path} the model {' and '.join(now.names)}, "
+                f"and this one was to run {' and '.join(self.names)}. Nothing was sent"
+            )
+        now.models.sort(key=lambda model: self.names.index(model.name))
+        return now
 
     def _is_of(self, record: Record, model: str) -> bool:
         return record.model.name == model or not self.several

@@ -76,10 +76,15 @@ class ModelMemory:
         """Return a new case's settings, for the served model. Raise if that is not the folder's."""
         model = ModelId.of(served) if served else self.model
         assert model
+        settings = replace(settings, pinned=model, method=served.get("method") if served else None)
+        return self.held_to(settings.with_unstated(keep_largest=served and served["keep_largest"]))
+
+    def held_to(self, settings: CohortSettings) -> CohortSettings:
+        """Return pinned settings with the folder's usual ones. Raise if it has another model."""
+        model = settings.pinned
+        assert model
         if self.is_bound and model not in (record.model for record in self._results):
             raise self.refusal(f"but the server now has {model}")
-        settings = replace(settings, pinned=model, method=served.get("method") if served else None)
-        settings = settings.with_unstated(keep_largest=served and served["keep_largest"])
         # A model that is new to the folder takes the mode and the formats of the others.
         others = self._records or [r for r in self._folder.records.values() if r.has_result]
         records = [r for r in self._records if r.model.name == model.name] or others

@@ -1,7 +1,7 @@
 """Changes to several files of a folder, made all together and without destroying anyone's work.
 
 They are first written to a folder of their own. Once that is renamed to "ready" they count as
-made: if the run is killed while it moves them into place, the next one finishes that.
+made: if the run is killed while it moves them into place, another finishes that.
 """
 
 import contextlib
@@ -40,6 +40,18 @@ class Change:
     disposable: str | None
 
 
+class GivenUpError(OutputError):
+    """The folder in which a process stages its changes was taken away, so it can make no more."""
+
+    @classmethod
+    def at(cls, root: Path) -> "GivenUpError":
+        """Return the error for this results folder."""
+        return cls(
+            f"this run can no longer write to {root}: another took it for dead, since it stood "
+            f"still for too long, or {HIDDEN} was removed. Run it again to go on"
+        )
+
+
 class Changes:
     """Makes the changes to one folder, and lists what it had to set aside."""
 
@@ -47,6 +59,7 @@ class Changes:
         """`inputs` are the real paths of files that the run reads."""
         self._root, self._inputs, self._overwrite = root, inputs, overwrite
         self.set_aside: list[str] = []
+        self.staging = root / HIDDEN  # where they are first written
 
     @cached_property
     def access(self) -> int:
@@ -61,15 +74,19 @@ class Changes:
 
     @cached_property
     def aside(self) -> Path:
-        """This run's own folder for what it must not destroy."""
-        numbered = (self._root / SET_ASIDE / str(number) for number in itertools.count(1))
-        return next(folder for folder in numbered if not os.path.lexists(folder))
+        """This run's own folder for what it must not destroy. Making it takes its number."""
+        (top := self._root / SET_ASIDE).mkdir(exist_ok=True)
+        numbers = itertools.count(1)
+        while True:
+            with contextlib.suppress(FileExistsError):
+                (folder := top / str(next(numbers))).mkdir(self.access)
+                return folder
 
-    def recover(self) -> None:
-        """Finish the changes that a killed run had ready, and drop the rest."""
-        for leftover in (self._root / HIDDEN).glob(f"{PARTIAL_PREFIX}*"):
+    def recover(self, staging: Path) -> None:
+        """Finish the changes that a killed run had ready there, and drop the rest."""
+        for leftover in staging.glob(f"{PARTIAL_PREFIX}*"):
             shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
-        for ready in sorted((self._root / HIDDEN).glob(f"{_READY_PREFIX}*")):
+        for ready in sorted(staging.glob(f"{_READY_PREFIX}*")):
             if ready.is_dir():
                 self._finish(ready)
 
@@ -79,7 +96,7 @@ class Changes:
         if not changes:
             return
         token = secrets.token_hex(6)
-        staged, name = self._root / HIDDEN / f"{PARTIAL_PREFIX}{token}", changes[0].name
+        staged, name = self.staging / f"{PARTIAL_PREFIX}{token}", changes[0].name
         plan = [[c.name, c.content is not None, self._disposable(c)] for c in changes]
         try:
             staged.mkdir()
@@ -91,6 +108,8 @@ class Changes:
             _write(staged / _PLAN, json.dumps(plan).encode())
             self._finish(staged.rename(staged.with_name(f"{_READY_PREFIX}{token}")))
         except OSError as error:
+            if not os.path.isdir(self.staging):
+                raise GivenUpError.at(self._root) from error
             raise OutputError.of(error.filename2 or self._root / name, error) from error
         finally:
             shutil.rmtree(staged, ignore_errors=True)
@@ -111,6 +130,7 @@ class Changes:
         plan = parse_json((ready / _PLAN).read_bytes()) if (ready / _PLAN).exists() else None
         for index, (name, writes, disposable) in enumerate(plan or []):
             new, target = ready / str(index), self._root / name
+            ready.stat()  # raises if this process stood still, and another has taken over
             if (writes and not new.exists()) or ".." in Path(name).parts or Path(name).anchor:
                 continue
             # With None, not even an equal file is replaced in its place.
@@ -141,8 +161,13 @@ class Changes:
     def copy_aside(self, name: str) -> None:
         """Keep a file as it is now, once in a run, and leave it in place."""
         if os.access(self._root / name, os.R_OK) and not os.path.lexists(self.aside / name):
-            self.aside.mkdir(self.access, parents=True, exist_ok=True)
+            self.aside.mkdir(self.access, parents=True, exist_ok=True)  # the user may tidy up
             shutil.copyfile(self._root / name, self.aside / name)
+
+
+def has_ready_changes(staging: Path) -> bool:
+    """Return whether changes that count as made are still to be moved into place from there."""
+    return any(staging.glob(f"{_READY_PREFIX}*"))
 
 
 def _narrow(path: Path, access: int) -> None:

@@ -2,13 +2,16 @@
 
 A scan is known by its content, so that one that has moved counts once. Where no record has its
 content, it takes over the record of its place, or of its case in a manifest.
+
+A job reads no scan of another share, unless one of its own has changed or has another name: only
+then can a result belong across the shares.
 """
 
 import contextlib
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from functools import cache
 from itertools import chain
 from pathlib import PurePath
@@ -20,13 +23,19 @@ from monai_triton.cohort.steps.read import EarlierResult
 from monai_triton.cohort.steps.send import Sender
 from monai_triton.finding.channels import FIRST
 from monai_triton.finding.found import FoundScan, fingerprint_of
+from monai_triton.finding.names import hide
 from monai_triton.formats.files import folded
+
+_Way = Callable[[FoundScan], Iterable[str | None]]
 
 
 class Claims:
     """Gives each scan the stem of its earlier result. `free` has the results that no scan claims."""
 
-    def __init__(self, scans: Sequence[FoundScan], folder: Folder, sender: Sender) -> None:
+    def __init__(
+        self, scans: Sequence[FoundScan], own: Container[str], folder: Folder, sender: Sender
+    ) -> None:
+        """`own` has the identities of the scans in this job's share."""
         self._scans, self._folder, self._sender = scans, folder, sender
         self._records, self._limits = folder.first_records(), sender.settings.limits
         self.free = {stem: record for stem, record in self._records.items() if record.has_result}
@@ -43,31 +52,63 @@ class Claims:
                 self._by_name[name].append(stem)
             if not record.scan_sha256 and not os.path.exists(record.source):
                 self._unverified[os.path.dirname(record.source)].append(stem)
-        for way in self._ways():
+        results, others = dict(self.free), [scan for scan in scans if scan.identity not in own]
+        share = [scan for scan in scans if scan.identity in own]
+        self._claim(others, [self._untouched])
+        self._claim(share, self._ways())
+        if others and not all(map(self._is_as_before, share)):
+            self.free, self.stems = results, {}
+            self._claim(scans, self._ways())
+        self._claim(others, [self._in_its_place])
+
+    def _claim(self, scans: Sequence[FoundScan], ways: Iterable[_Way]) -> None:
+        for way in ways:
             for scan in (scan for scan in scans if self.free and scan.identity not in self.stems):
                 with contextlib.suppress(Exception):  # a bad scan is reported when its job runs
                     if claimed := next((s for s in way(scan) if s in self.free), None):
                         self.stems[scan.identity] = claimed
                         del self.free[claimed]
 
-    def _ways(self) -> list[Callable[[FoundScan], Iterable[str | None]]]:
+    def _ways(self) -> list[_Way]:
         """Return the ways in which a scan may find its result's stem, the surest first."""
         if self._scans and self._scans[0].case:
             return [
                 self._unchanged_case,
                 lambda scan: () if scan.error else self._with_same_files(scan),
                 lambda scan: [scan.stem],  # its scan has changed
-                lambda scan: [self._by_case.get(folded(scan.stem))],
+                self._in_its_place,
             ]
         return [
             self._unchanged,
             # A scan of the same name goes first, in case two have one content.
             lambda scan: self._moved(scan, scan.stem),
             self._moved,
-            lambda scan: [self._places.get(scan.identity)],  # its content has changed
+            self._in_its_place,  # its content has changed
             self._rewritten,
             self._by_measures,
         ]
+
+    def _in_its_place(self, scan: FoundScan) -> list[str | None]:
+        if scan.case:
+            return [scan.stem, self._by_case.get(folded(scan.stem))]
+        return [self._places.get(scan.identity)]
+
+    def _untouched(self, scan: FoundScan) -> Iterator[str]:
+        stem = scan.stem if scan.case else self._places.get(scan.identity)
+        if stem in self.free and self.free[stem].stamp == scan.stamp:
+            yield stem
+
+    def _is_as_before(self, scan: FoundScan) -> bool:
+        """Return whether a scan is new, or has the result of its own name and its own files."""
+        if not (stem := self.stems.get(scan.identity)):
+            return True
+        record, names = self._records[stem], (scan.stem, hide(scan.stem, scan.aliases))
+        stayed = not scan.case and record.identity == scan.identity
+        named = stem in names and bool(scan.case or record.identity not in self._present)
+        try:
+            return (stayed or named) and compare(record, scan) is Likeness.SAME_FILES
+        except Exception:  # a bad scan is reported when its job runs
+            return False
 
     def _unchanged_case(self, scan: FoundScan) -> Iterator[str]:
         record = self.free.get(scan.stem)

@@ -4,7 +4,7 @@ import glob
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import PurePath
@@ -36,16 +36,20 @@ _Plan = tuple[list[Job], dict[str, tuple[str, FoundScan]], list[str]]
 
 
 def plan_jobs(
-    scans: Sequence[FoundScan], folder: Folder, sender: Sender
+    scans: Sequence[FoundScan], own: Container[str], folder: Folder, sender: Sender
 ) -> tuple[list[Job], dict[str, str]]:
-    """Return a job for each scan, and the new stems, by the old, of results that were renamed."""
+    """Return a job for each scan, and the new stems, by the old, of results that were renamed.
+
+    `own` has the identities of the scans that this run will do. The others are of other shares.
+    """
     plan = _plan_cases if scans and scans[0].case else _plan_scans
-    jobs, moved, displaced = plan(scans, folder, sender)
+    jobs, moved, displaced = plan(scans, own, folder, sender)
     cases = folder.cases()
     renamed = {r.name: r.renamed(*to) for stem, to in moved.items() for r in cases[stem]}
     staying = (r for stem in cases.keys() - {*moved, *displaced} for r in cases[stem])
     refuse_shared_stems([*staying, *renamed.values()])
     gone = [record for stem in displaced for record in cases[stem]]
+    folder.roster.refuse_busy([*moved, *displaced, *(stem for stem, _ in moved.values())])
     for record in gone:
         folder.forget(record.name, "other scans have taken their names" * record.has_result or None)
     if renamed:
@@ -75,22 +79,29 @@ def refuse_shared_stems(records: Iterable[Record]) -> None:
             )
 
 
-def _plan_scans(scans: Sequence[FoundScan], folder: Folder, sender: Sender) -> _Plan:
+def _plan_scans(
+    scans: Sequence[FoundScan], own: Container[str], folder: Folder, sender: Sender
+) -> _Plan:
     """Name new results after their scans. If scans have swapped names, their results follow."""
-    _forget_failed_channels(scans, folder)
-    claims, records = Claims(scans, folder, sender), folder.first_records()
+    share = [scan for scan in scans if scan.identity in own]
+    _forget_failed_channels(share, folder)
+    claims, records = Claims(scans, own, folder, sender), folder.first_records()
     places = {r.identity: stem for stem, r in records.items() if not r.has_result}
     stems = {s.identity: places[s.identity] for s in scans if s.identity in places} | claims.stems
     claiming = (scan for scan in scans if scan.identity in claims.stems)
     moves = {_move(records[claims.stems[scan.identity]], scan) for scan in claiming}
-    _forget_settled(scans, folder, set(stems.values()), moves)
+    _forget_settled(share, folder, set(stems.values()), moves)
 
     displaced, misnamed = claims.displaced(), claims.misnamed()
     settled = stems.keys() | _lost_sources(scans, folder)
     new = [scan for scan in scans if scan.identity in misnamed or scan.identity not in settled]
     taken = folder.cases().keys() - {*displaced, *misnamed.values()}
     wanted = [stem_for(scan, sender.settings.identify) for scan in new]
-    uses = Counter(folded(stem) for stem in (*taken, *wanted))
+    # A namesake counts though it has its results already, so that it does not matter which is first.
+    staying = (scan for scan in scans if scan.identity in stems and scan.identity not in misnamed)
+    earlier = ((stem_for(scan, sender.settings.identify), stems[scan.identity]) for scan in staying)
+    suffixed = [name for name, stem in earlier if stem != name and plain_stem(stem) == name]
+    uses = Counter(folded(stem) for stem in (*taken, *wanted, *suffixed))
     for scan, name in zip(new, wanted, strict=True):
         stem = name if uses[folded(name)] == 1 else f"{name}_{scan.identity[:8]}"
         while stem in taken:  # of a scan that was here before it moved
@@ -99,6 +110,8 @@ def _plan_scans(scans: Sequence[FoundScan], folder: Folder, sender: Sender) -> _
 
     parts = defaultdict(list)
     for stem, record in claims.free.items():
+        if folder.roster.is_busy(stem):  # the job that has another part of it will drop it
+            continue
         if record.series_uid and not record.distinction and stem in taken:
             parts[record.series_uid, record.source].append(stem)
         elif record.other_channels and stem in taken:
@@ -113,10 +126,13 @@ def stem_for(scan: FoundScan, identify: bool) -> str:
     return scan.stem if identify else hide(scan.stem, scan.aliases)
 
 
-def _plan_cases(scans: Sequence[FoundScan], folder: Folder, sender: Sender) -> _Plan:
+def _plan_cases(
+    scans: Sequence[FoundScan], own: Container[str], folder: Folder, sender: Sender
+) -> _Plan:
     """Take the stems from the manifest. A result that has another is renamed."""
-    _forget_settled(scans, folder, {scan.stem for scan in scans}, set())
-    stems = Claims(scans, folder, sender).stems
+    share = [scan for scan in scans if scan.identity in own]
+    _forget_settled(share, folder, {scan.stem for scan in scans}, set())
+    stems = Claims(scans, own, folder, sender).stems
     moved = {stems[s.identity]: s for s in scans if stems.get(s.identity, s.stem) != s.stem}
     renamed, cases = {stem: (scan.stem, scan) for stem, scan in moved.items()}, folder.cases()
     taken = (scan.stem for scan in moved.values() if scan.stem in cases)
@@ -143,8 +159,9 @@ def _forget_failed_channels(scans: Sequence[FoundScan], folder: Folder) -> None:
 
 
 def _failures(folder: Folder) -> list[Record]:
-    """Return the records of the cases for which no model has a result."""
-    return [record for own in folder.cases().values() if not own[0].has_result for record in own]
+    """Return the records of the cases for which no model has a result, and no job is at work."""
+    cases = (own for stem, own in folder.cases().items() if not folder.roster.is_busy(stem))
+    return [record for own in cases if not own[0].has_result for record in own]
 
 
 def _forget_settled(

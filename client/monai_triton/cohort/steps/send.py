@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from monai_triton.client import Client
+from monai_triton.cohort.record.changes import GivenUpError
 from monai_triton.cohort.record.records import MadeFrom, ModelId, Record
 from monai_triton.cohort.settings import CohortSettings
 from monai_triton.core import VERSION
@@ -66,6 +67,10 @@ class Sender:
         # Called in each scan's own thread; with None when the scan has left the server.
         self.on_progress: Callable[[Scan, Progress | None], None] = lambda scan, progress: None
         self._in_flight, self._stopped, self._changed = 0, False, threading.Condition()
+
+    def take(self, models: Sequence[CohortSettings]) -> None:
+        """From now on, give a new case these settings."""
+        self.models, self.settings = models, models[0]
 
     @cached_property
     def versions(self) -> dict[str, str | None]:
@@ -153,4 +158,4 @@ def is_fatal(error: Exception) -> bool:
     full = isinstance(error, OutputError) and error.code == "disk_full"
     option = isinstance(error, ScanError) and error.code == "parameter"
     servers = isinstance(error, UnreachableError | DifferentWeightsError | OutdatedServerError)
-    return full or option or servers
+    return full or option or servers or isinstance(error, GivenUpError)

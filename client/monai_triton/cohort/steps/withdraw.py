@@ -24,7 +24,8 @@ def follow_manifest(folder: Folder, scans: Iterable[FoundScan]) -> None:
     kept = Counter(_origin(case) for case in cases.values() if folded(case.name) in listed)
     now = next(iter(listed.values()))
     for stem, case in cases.items():
-        if 2 * kept[_origin(case)] > counts[_origin(case)] and folded(case.name) not in listed:
+        follows = 2 * kept[_origin(case)] > counts[_origin(case)]
+        if follows and folded(case.name) not in listed and not folder.roster.is_busy(stem):
             moved = case.replace(manifest=now.manifest, layout=now.layout or None)
             folder.commit(folder.records[stem].replace(case=moved))
 
@@ -55,8 +56,9 @@ def as_now_listed(folder: Folder) -> tuple[dict[str, References], dict[str, Reco
 def withdraw_unlisted(folder: Folder) -> dict[str, References]:
     """Withdraw the cases that no manifest lists now, and return the manifests that can be read."""
     manifests, changed = as_now_listed(folder)
-    for record in changed.values():
-        folder.commit(record)
+    for stem, record in changed.items():
+        if not folder.roster.is_busy(stem):
+            folder.commit(record)
     if names := sorted({case.name for case in _cases(folder).values() if case.withdrawn}):
         folder.notices.append(
             f"the manifest no longer lists {some(names)}: {len(names)} case(s) are withdrawn, and "

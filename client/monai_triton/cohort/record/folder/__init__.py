@@ -1,16 +1,16 @@
-"""A results folder: its lock, its records, and the changes to each scan's files."""
+"""A results folder: its records, and the changes to each scan's files."""
 
+import contextlib
 import os
 import threading
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-
-import filelock
 
 from monai_triton.cohort.record.changes import ANYTHING, UNKNOWN, Change, Changes
 from monai_triton.cohort.record.folder import reports
 from monai_triton.cohort.record.folder.reports import copy_name, report_name
+from monai_triton.cohort.record.folder.roster import Roster
 from monai_triton.cohort.record.folder.shared import SharedFiles
 from monai_triton.cohort.record.masks import MaskFiles, copy_changes, models_masks, possible_copies
 from monai_triton.cohort.record.records import Record, by_case
@@ -24,17 +24,16 @@ from monai_triton.formats.outputs.replacing import digest_at
 
 _thumbnail_name = (HIDDEN + "/{}.jpg").format
 _verdicts_name = (ours.VERDICTS + "/{}.json").format
-_DOOR_S = 300
 
 
 class Folder:
-    """A results folder, as a context manager that keeps a second run out. Threads may share it.
+    """A results folder, as a context manager that has it alone. Threads may share it.
 
-    A writer that enters `briefly` also holds a second lock, the door, at which a run waits
-    instead of failing.
+    Entering fails while a job is at work there. Others wait for one that has entered `briefly`.
+    A job does not enter: it is `joined`, and takes a `turn` for all but its own cases.
     """
 
-    shared: SharedFiles
+    _entered: contextlib.ExitStack
 
     def __init__(
         self,
@@ -54,9 +53,9 @@ class Folder:
         self.notices: list[str] = []
         self._reports: dict[str, str] = {}  # by stem, the digest of each report as we wrote it
         self.changes, self._closed = Changes(path, inputs, overwrite), False
-        self._lock = filelock.FileLock(path / HIDDEN / "lock", timeout=0, thread_local=False)
-        self._door = filelock.FileLock(path / HIDDEN / "door", timeout=_DOOR_S, thread_local=False)
         self.changing = threading.RLock()
+        self.shared = SharedFiles(path, self.changes, self.changing)
+        self.roster = Roster(path, self.changes)
 
     @classmethod
     def read(cls, path: Path) -> "Folder":
@@ -70,30 +69,51 @@ class Folder:
         return folder
 
     def __enter__(self) -> "Folder":
-        try:
-            self._refuse_foreign_files()
-            for folder in (self.path, self.path / HIDDEN):
-                folder.mkdir(self._access, parents=True, exist_ok=True)
-            self._door.acquire()
-            self._lock.acquire()
-            if not self._briefly:
-                self._door.release()
-            self.changes.recover()
-            self.load()
-            for record in [r for stem, r in self.records.items() if stem not in self._reports]:
-                self._write(record, [])  # its report was damaged or deleted
-        except BaseException as error:
-            self.__exit__()
-            if isinstance(error, filelock.Timeout):
-                raise OutputError(f"another run is writing to {self.path}") from error
-            if isinstance(error, OSError):
-                raise OutputError.of(self.path, error) from error
-            raise
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self.joined("a command", alone=not self._briefly))
+            stack.enter_context(self.turn(patient=False))
+            for job in self.roster.others:
+                raise self.roster.refusal(job.who)
+            self._entered = stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._lock.release()
-        self._door.release()
+        self._entered.close()
+
+    @contextlib.contextmanager
+    def joined(
+        self, what: str, tell: Callable[[str], None] | None = None, *, alone: bool = False
+    ) -> Iterator[None]:
+        """Make the folder if it is new, and be on its roster as `what`."""
+        with contextlib.ExitStack() as stack:
+            try:
+                self._refuse_foreign_files()
+                for folder in (self.path, self.path / HIDDEN):
+                    folder.mkdir(self._access, parents=True, exist_ok=True)
+                stack.enter_context(self.roster.joined(what, tell, alone))
+            except OSError as error:
+                raise OutputError.of(self.path, error) from error
+            yield
+
+    @contextlib.contextmanager
+    def turn(self, *, patient: bool = True) -> Iterator[None]:
+        """Have the records as they are now, and the right to change all that no job has claimed."""
+        with contextlib.ExitStack() as stack:
+            try:
+                stack.enter_context(self.roster.turn(patient=patient))
+                with self.changing:
+                    self.roster.recover()
+                    self.load()
+                    for record in [r for s, r in self.unclaimed.items() if s not in self._reports]:
+                        self._write(record, [])  # its report was damaged or deleted
+            except OSError as error:
+                raise self.roster.error_of(error) from error
+            yield
+
+    @property
+    def unclaimed(self) -> dict[str, Record]:
+        """The records, without those that another job is at work on."""
+        return {stem: r for stem, r in self.records.items() if not self.roster.is_busy(stem)}
 
     def restrict(self) -> None:
         """Make the files that are written from now on no more open than this run's scans."""
@@ -129,22 +149,31 @@ class Folder:
         return sorted(stems, key=lambda stem: (len(stem), stem))
 
     def load(self) -> None:
-        """Read whatever records the folder has. This takes no lock and repairs nothing."""
-        self.shared = SharedFiles(self.path, self.changes, self.changing)
+        """Read whatever records the folder has now. This needs no turn, and repairs nothing."""
+        records, digests, damaged = dict[str, Record](), dict[str, str](), set[str]()
         places: set[tuple[str, str]] = set()
+        self.shared.load()
         for stem in self._stems():
             record, digest = reports.load_record(self.path, stem)
             if record and ((record.identity, record.tag) not in places or record.has_result):
                 places.add((record.identity, record.tag))
-                self.records[stem] = record
-                self.history.append((stem, record))
+                records[stem] = record
                 if digest:
-                    self._reports[stem] = digest
+                    digests[stem] = digest
             elif os.path.lexists(report := self.path / report_name(stem)):
                 if not record and self.thumbnail(stem).exists():
-                    self.damaged.add(stem)
-                else:
+                    damaged.add(stem)
+                elif not self.roster.is_busy(stem):
                     self.notices.append(f"{report} is not a scan's own record, and is not used")
+        # What another job has changed may have been renamed, and then its past would mislead.
+        same = {s for s in records.keys() & self.records if digests.get(s) == self._reports.get(s)}
+        self.history = [
+            entry for entry in self.history if entry[0] in same or entry[0] not in records
+        ]
+        self.history += [
+            (s, r) for s, r in records.items() if s not in same or r != self.records[s]
+        ]
+        self.records, self._reports, self.damaged = records, digests, damaged
 
     @property
     def all_records(self) -> dict[str, Record]:
@@ -220,7 +249,7 @@ class Folder:
         self, record: Record, changes: list[Change], same_report: bool = False, aside: bool = False
     ) -> None:
         """Make these changes together with the record. With `aside`, none destroys a file."""
-        stem = record.name
+        self.roster.refuse_busy([stem := record.name])
         digest = self._reports.get(stem, UNKNOWN)
         if not same_report:
             report = reports.encode_report(record)
@@ -237,6 +266,7 @@ class Folder:
         with self.changing:
             if stem not in self.records or self._closed:
                 return
+            self.roster.refuse_busy([stem])
             aside = self._announce_aside(set_aside_because)
             verdicts = [_verdicts_name(stem)] * self.verdict_file(stem).is_file()
             changes = [Change(n, None, None) for n in (*self.records[stem].outputs, *verdicts)]
@@ -248,6 +278,7 @@ class Folder:
 
     def rename(self, renamed: Mapping[str, Record]) -> None:
         """Give results the names of these records, all at once. The keys are their old stems."""
+        self.roster.refuse_busy([*renamed, *(record.name for record in renamed.values())])
         old: dict[str, str | None] = {}  # the digests of the files that are left
         new: dict[str, bytes | Path] = {}
         digests = {}

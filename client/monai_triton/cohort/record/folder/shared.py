@@ -24,8 +24,12 @@ class SharedFiles:
 
     def __init__(self, path: Path, changes: Changes, changing: threading.RLock) -> None:
         self._path, self._changes, self._changing = path, changes, changing
-        written = parse_json(read_bytes(path / _WRITTEN))
-        self.written: dict[str, Any] = written if isinstance(written, dict) else {}
+        self.written: dict[str, Any] = {}
+
+    def load(self) -> None:
+        """Read `written`, which another job may have changed."""
+        if isinstance(written := parse_json(read_bytes(self._path / _WRITTEN)), dict):
+            self.written |= written
 
     def publish(
         self,
