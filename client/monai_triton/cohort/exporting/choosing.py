@@ -1,5 +1,6 @@
 """Which of a results folder's cases go into a training set. No scan is read for that."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -8,8 +9,10 @@ from monai_triton.cohort.record.folder import Folder
 from monai_triton.cohort.record.masks import MaskFiles
 from monai_triton.cohort.record.merges import MergeOrder
 from monai_triton.cohort.record.records import Record, by_case, has_several_models
-from monai_triton.cohort.record.verdicts import ReviewStatus, review_statuses
+from monai_triton.cohort.record.verdicts import ReviewStatus, VerdictFile, verdict_files
 from monai_triton.cohort.steps.withdraw import as_now_listed
+from monai_triton.cohort.stored import StoredCase
+from monai_triton.core.errors import MonaiTritonError
 from monai_triton.core.summary import some
 
 Status = Literal["exported", "left_out", "failed"]
@@ -34,12 +37,13 @@ class Candidate:
 def candidates(folder: Folder, named: Sequence[str], *, accepted: bool) -> list[Candidate]:
     """Return every case, with the masks of the models that are `named`."""
     records = folder.all_records | as_now_listed(folder)[1]
-    models, reviews = _models(folder, named), review_statuses(folder)
+    models, files = _models(folder, named), verdict_files(folder)
     cases = []
     for own in by_case(records[stem] for stem in sorted(records)).values():
         parts = [r for name in models for r in own if r.model.name == name] if models else own
         masks = [folder.masks(record.name) for record in parts]
-        case = Candidate(own[0], masks, [reviews.get(r.name, ReviewStatus()) for r in parts])
+        reviews = [_review(folder, each, files.get(each.record.name)) for each in masks]
+        case = Candidate(own[0], masks, reviews)
         verdicts = set(map(str, case.reviews))  # a stale verdict is another text
         if own[0].is_withdrawn:
             case.drop("left_out", "no longer on the manifest")
@@ -69,6 +73,17 @@ def _models(folder: Folder, named: Sequence[str]) -> list[str]:
             "merge their masks"
         )
     return list(order or held)
+
+
+def _review(folder: Folder, masks: MaskFiles, file: VerdictFile | None) -> ReviewStatus:
+    """Return a mask's status. Saving the same voxels again takes no verdict back."""
+    status = file.status(masks) if file else ReviewStatus()
+    if file and status.stale and masks.changed:
+        with contextlib.suppress(MonaiTritonError):  # it fails later, with the cause
+            now = StoredCase(folder.path, masks).mask.identity["mask_checksum"]
+            if now == masks.record.mask_checksum:
+                return file.status(MaskFiles(None, masks.record))
+    return status
 
 
 def _check(case: Candidate, masks: MaskFiles, review: ReviewStatus) -> None:

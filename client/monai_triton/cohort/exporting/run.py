@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from monai_triton.allowance import usable_cores
+from monai_triton.allowance import scans_at_once, usable_cores
 from monai_triton.cohort.exporting import cases as reading
 from monai_triton.cohort.exporting import volumes
 from monai_triton.cohort.exporting.choosing import Candidate, candidates
@@ -28,7 +28,6 @@ from monai_triton.finding.names import hide
 from monai_triton.formats.outputs.access import allowed_mode
 from monai_triton.formats.outputs.ours import HIDDEN
 
-_MOST_THREADS = 4  # each holds a case
 _NNUNET_NAME = re.compile(r"Dataset\d{3}_.+")
 _T = TypeVar("_T")
 
@@ -106,7 +105,7 @@ def _for_each(
             return None
 
     cases = [case for case in cases if case.status == "exported"]
-    pool = ThreadPoolExecutor(min(_MOST_THREADS, usable_cores()))
+    pool = ThreadPoolExecutor(min(scans_at_once(2), usable_cores()))
     try:
         outcomes = zip(cases, counted(title, pool.map(attempt, cases), len(cases)), strict=True)
         return {case: outcome for case, outcome in outcomes if outcome is not None}

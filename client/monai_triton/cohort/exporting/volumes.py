@@ -9,14 +9,13 @@ from nibabel.orientations import aff2axcodes
 from numpy.typing import NDArray
 
 from monai_triton.core.errors import ScanError
+from monai_triton.core.findings.hounsfield import wrong_scale_of
 from monai_triton.core.geometry import Affine, facing, turned_like
 from monai_triton.core.scan import Scan
 from monai_triton.formats import nifti
 from monai_triton.formats.outputs import ours
 
 CONVERTED_ORDER = "LAS"  # in which dcm2niix stores an axial series
-_AIR_HU, _LEAST_AIR = (-1100, -800), 0.05
-_EVERY = 4  # along each axis, of the voxels that are searched for air
 
 
 def order_of(affine: Affine) -> str:
@@ -49,15 +48,10 @@ def encode(volume: NDArray[Any], scan: Scan, order: str, *, mask: bool = False) 
 
 
 def modalities_of(scan: Scan) -> list[str | None]:
-    """Return each channel's modality: as DICOM states it, or CT if it has air at -1000, or None."""
-    seen = ["CT" if _has_air(channel) else None for channel in channels_of(scan)]
+    """Return each channel's modality: as DICOM states it, or CT if its values are in HU, or None."""
+    seen = [None if wrong_scale_of(channel) else "CT" for channel in channels_of(scan)]
     stated = scan.modality if scan.modality in ("CT", "MR", "PT") else None
     return [stated or seen[0], *seen[1:]]
-
-
-def _has_air(voxels: NDArray[Any]) -> bool:
-    sample = voxels[::_EVERY, ::_EVERY, ::_EVERY].astype(np.float32)
-    return bool(np.mean((_AIR_HU[0] <= sample) & (sample <= _AIR_HU[1])) >= _LEAST_AIR)
 
 
 def channel_names(cases: Sequence[list[str | None]], typed: Sequence[str]) -> list[str | None]:

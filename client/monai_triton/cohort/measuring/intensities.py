@@ -8,12 +8,11 @@ from numpy.typing import NDArray
 
 from monai_triton.cohort.measuring.options import HuRange
 from monai_triton.cohort.measuring.runs import Indices
-from monai_triton.core.findings.hounsfield import ValueSummary, wrong_scale
+from monai_triton.core.findings.hounsfield import wrong_scale_of
 from monai_triton.core.scan import Scan
 
 _Floats = NDArray[np.float64]
 _MOST_BINS, _BLOCK_VOXELS = 2**16, 2**18
-_SAMPLES = 64  # along each side of a scan
 
 
 class Histogram:
@@ -72,11 +71,4 @@ def why_not_hounsfield(scan: Scan) -> str | None:
     """Return why the scan's first channel is not in Hounsfield units, as `segment` judges that."""
     if scan.modality not in (None, "CT"):
         return f"its modality is {scan.modality}"
-    voxels = scan.voxels[0] if scan.voxels.ndim == 4 else scan.voxels
-    sample = voxels[tuple(slice(None, None, max(side // _SAMPLES, 1)) for side in voxels.shape)]
-    if not len(sample := sample[np.isfinite(sample)].astype(np.float64)):
-        return "its values are not numbers"
-    low, high = sample.min(), sample.max()
-    shares = (part.mean() for part in ValueSummary.counted(sample, low, high))
-    cause = wrong_scale(ValueSummary(low, high, *shares))
-    return cause and f"its values run from {low:.6g} to {high:.6g}, and {cause}"
+    return wrong_scale_of(scan.voxels[0] if scan.voxels.ndim == 4 else scan.voxels)

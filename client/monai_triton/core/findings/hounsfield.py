@@ -3,6 +3,10 @@
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
+_SAMPLES = 64  # along each side of a scan
 _ABSURD_HU = 70_000
 NARROWEST_HU = 30  # values that span less were normalised; a window of the brain spans 80
 _NO_AIR_HU = -300
@@ -80,6 +84,17 @@ def wrong_scale(values: ValueSummary, window: ClipRange | None = None) -> str | 
     if values.air_or_fat < 0.02 and not brain:
         return "there is neither air nor fat, as in an MR or after a conversion to unsigned values"
     return None
+
+
+def wrong_scale_of(voxels: NDArray[Any]) -> str | None:
+    """Return `wrong_scale` of one channel's voxels, with their range."""
+    sample = voxels[tuple(slice(None, None, max(side // _SAMPLES, 1)) for side in voxels.shape)]
+    if not len(sample := sample[np.isfinite(sample)].astype(np.float64)):
+        return "its values are not numbers"
+    low, high = sample.min(), sample.max()
+    shares = (part.mean() for part in ValueSummary.counted(sample, low, high))
+    cause = wrong_scale(ValueSummary(low, high, *shares))
+    return cause and f"its values run from {low:.6g} to {high:.6g}, and {cause}"
 
 
 def _clipped(values: ValueSummary, window: ClipRange | None) -> str | None:

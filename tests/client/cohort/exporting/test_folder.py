@@ -25,6 +25,7 @@ def test_only_a_fresh_acceptance_counts_and_no_stale_case_stays(out, export, dat
     assert "accepted only on an earlier mask: p1" in export("--accepted").stderr
     assert cases_of(dataset) == ["p0", "p2"]
     judge(out, p0="rejected")
+    edit_mask(out / "p0_mask.nii.gz", value=0)  # it is only saved again
     assert "rejected: p0" in export().stderr and cases_of(dataset) == ["p1", "p2"]
     origins = read_json(dataset, "origin")["cases"].values()
     assert [origin["accepted"] for (origin,) in origins] == [False, True]

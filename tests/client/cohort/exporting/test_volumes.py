@@ -124,7 +124,7 @@ def test_a_patients_visits_share_a_fold_and_unsafe_names_are_mended(
 
 
 def test_channels_are_named_by_modality_only_where_that_shows(bright, export, dataset, tmp_path):
-    airless = Phantom(block().voxels.clip(-100), None, AFFINE)
+    airless = Phantom(block().voxels.clip(0) * 3, None, AFFINE)
     bright(
         save_nifti(airless, tmp_path / "a.nii"), "-o", tmp_path / "out", "--accept=not_hounsfield"
     )
