@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from monai_triton.cohort.comparing.api import compare
     from monai_triton.cohort.exporting.api import export
     from monai_triton.cohort.measuring import measure
+    from monai_triton.drafting.api import draft_manifest
     from monai_triton.merging import Segmentations
     from monai_triton.result import Classification, Segmentation
     from monai_triton.rpc.monitor import Progress
@@ -35,6 +36,7 @@ __all__ = [
     "ServerError",
     "ServerUnavailableError",
     "compare",
+    "draft_manifest",
     "evaluate",
     "export",
     "measure",
@@ -43,6 +45,7 @@ __all__ = [
 
 # Imported on first use, so that `monai-triton --help` does not wait for NumPy and gRPC.
 _LAZY = dict.fromkeys(("Classification", "Segmentation"), "result")
+_LAZY |= {"draft_manifest": "drafting.api"}
 _LAZY |= {"Client": "client", "Segmentations": "merging"}
 _LAZY |= {"evaluate": "cohort.api", "segment_cohort": "cohort.api", "Progress": "rpc.monitor"}
 _LAZY |= {"measure": "cohort.measuring"}

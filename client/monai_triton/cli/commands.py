@@ -9,6 +9,7 @@ import typer
 from monai_triton.cli import (
     comparing,
     console,
+    drafting,
     evaluating,
     exporting,
     measuring,
@@ -149,6 +150,7 @@ def segment(
     raise typer.Exit(context.obj(call) if context.obj else call.on_servers(urls))
 
 
+app.command()(drafting.manifest)
 app.command()(evaluating.evaluate)
 app.command()(measuring.measure)
 app.command()(exporting.export)

@@ -1,7 +1,6 @@
 """The options that several commands share, and the clients that are made from them."""
 
 import math
-import os
 from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -216,4 +215,4 @@ def new_pacs(url: str, timeout_s: float, ca_file: Path | None) -> "Pacs":
     """Return the DICOMweb archive at `url`, with any token that the environment has for it."""
     from monai_triton.finding.pacs import Pacs
 
-    return Pacs(url, os.environ.get("MONAI_TRITON_PACS_TOKEN"), timeout_s, ca_file)
+    return Pacs.at(url, timeout_s, ca_file)

@@ -7,12 +7,14 @@ import contextlib
 import os
 import re
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from functools import cache, partial
 from pathlib import Path
+from typing import TypeVar
 
 from monai_triton.core.contract import Limits
 from monai_triton.core.errors import MonaiTritonError, ScanError
+from monai_triton.counting import counted
 from monai_triton.finding.found import IMAGE_SUFFIX, Findings, FoundScan, NotRead, SearchPath
 from monai_triton.finding.names import with_aliases
 from monai_triton.finding.selection import Rules
@@ -30,6 +32,7 @@ _EXCLUDED, _HIDDEN, _UNKNOWN = "excluded", "hidden, or a backup", "not a format 
 _DATA_SUFFIX = re.compile(r"\.img(\.gz)?$", re.I)  # a file of voxels whose header is another file
 _PICTURE_SUFFIX = re.compile(r"\.(png|jpe?g)$", re.I)
 _MAX_ZIP_ENTRIES = 200_000
+_T = TypeVar("_T")
 
 
 def discover(path: Path, rules: Rules, limits: Limits | None = None) -> list[FoundScan]:
@@ -44,21 +47,30 @@ def search(
     limits: Limits,
     exclude: Sequence[str] = (),
     globbed: Container[Path] = (),
+    *,
+    with_bar: bool = False,
 ) -> Findings:
     """Find the scans under all the paths. There is at least one, since an error counts as one."""
     given = [SearchPath(path, path, path in globbed) for path in dict.fromkeys(paths)]
     resampled = paths[0].name.endswith(tuple(ours.RESAMPLED_ENDINGS.values()))
     as_given = resampled and len(given) == 1 and not given[0].globbed
-    return _Search(given, limits, exclude, as_given=as_given).run(rules)
+    return _Search(given, limits, exclude, as_given=as_given, with_bar=with_bar).run(rules)
 
 
 class _Search:
     """One search. With `as_given`, a file that is named is taken even if it is our output."""
 
     def __init__(
-        self, given: list[SearchPath], limits: Limits, exclude: Sequence[str], *, as_given: bool
+        self,
+        given: list[SearchPath],
+        limits: Limits,
+        exclude: Sequence[str],
+        *,
+        as_given: bool,
+        with_bar: bool = False,
     ) -> None:
         self._given, self._limits, self._as_given = given, limits, as_given
+        self._with_bar = with_bar
         self._exclusions = Exclusions(exclude, [each.path for each in given])
         self._results = ours.ResultsFolders()
         self._studies = Studies(single_slices=limits.takes_2d)
@@ -69,7 +81,7 @@ class _Search:
         self._beside: dict[Path, SearchPath] = {}  # folders in which a slice was named
 
     def run(self, rules: Rules) -> Findings:
-        for given in self._given:
+        for given in self._counted(self._given, "path") if self._given[1:] else self._given:
             try:
                 with reading(given.path):
                     self._search(given)
@@ -113,9 +125,13 @@ class _Search:
             given.add_file(folder, ScanError(f"{folder}: {error.strerror}", "unreadable"))
 
         given.is_folder, given.fruitful = True, os.path.realpath(given.root) in self._folders
-        for folder, names in walk(given.root, self._folders, admit, failed):
-            for path in filter(admit, (folder / name for name in names)):
-                self._visit(given, File(path))
+        folders = walk(given.root, self._folders, admit, failed)
+        paths = (folder / name for folder, names in folders for name in names)
+        for path in self._counted(filter(admit, paths), "file"):
+            self._visit(given, File(path))
+
+    def _counted(self, items: Iterable[_T], unit: str) -> Iterable[_T]:
+        return counted("Searching", items, None, unit) if self._with_bar else items
 
     def _reason_to_leave(self, path: Path) -> str | None:
         if self._results.holds(path):
@@ -213,7 +229,7 @@ class _Search:
         if file.member or "[Content_Types].xml" in open_zip(file.path).namelist():
             given.left.append((file, _UNKNOWN))
             return
-        for name in _names_in_zip(file.path, self._limits):
+        for name in self._counted(_names_in_zip(file.path, self._limits), "file"):
             member = File(file.path, name)
             reason = _EXCLUDED if self._exclusions.match(member.location) else None
             if reason := reason or next(filter(None, map(_litter, name.split("/"))), None):
@@ -249,7 +265,7 @@ class _Search:
         """Collect the scans. A path that the user named, and that gave none, is an error."""
         scans: dict[str, FoundScan] = {}
         not_read: list[NotRead] = []
-        whole_folders = _folders_given_whole([given.path for given in self._given])
+        whole_folders = folders_given_whole([given.path for given in self._given])
         anything = any(given.scans for given in self._given)
         for given in self._given:
             left = [(f, why) for f, why in given.left if self._key(f) not in self._data_files]
@@ -326,7 +342,7 @@ def _litter(name: str) -> str | None:
     return _HIDDEN if hidden or name == "__MACOSX" or re.search(r"\.~\d+~$", name) else None
 
 
-def _folders_given_whole(paths: list[Path]) -> set[Path]:
+def folders_given_whole(paths: list[Path]) -> set[Path]:
     """Return the folders all of whose entries are among the paths, as a shell's `*` gives them."""
     names, whole = defaultdict(set), set()
     for path in paths:

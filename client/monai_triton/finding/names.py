@@ -20,9 +20,14 @@ def hide(text: str, aliases: Mapping[str, str]) -> str:
     return re.sub(pattern, lambda match: aliases[match[0]], text)
 
 
+def alias_of(study_uid: str) -> str:
+    """Return a study's alias. It comes from the UID, so no name can be tried on it."""
+    return f"anon-{digest_of(study_uid)[:8]}"
+
+
 def alias_finder(patient: PatientIdentifiers, study_uid: str) -> AliasFinder:
-    """Return a patient's finder. The alias comes from the UID, so no name can be tried on it."""
-    alias = f"anon-{digest_of(study_uid)[:8]}"
+    """Return a patient's finder."""
+    alias = alias_of(study_uid)
     return lambda paths: {
         form: alias for text in patient.spellings_in(paths) for form in (text, plain_name(text))
     }

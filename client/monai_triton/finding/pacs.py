@@ -6,7 +6,7 @@ import logging
 import os
 import ssl
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -38,6 +38,9 @@ with needs_extra("dicom", "DICOMweb"):
 
 logging.getLogger("dicomweb_client").addHandler(logging.NullHandler())
 _INSTANCE_UID, _STUDY_UID, _SERIES_UID, _INSTANCES = "00080018", "0020000D", "0020000E", "00201209"
+_OF_STUDY = ("PatientBirthDate", "StudyDescription")  # which a search gives only on request
+_OF_SERIES = ("SeriesDescription",)
+_NO_SLICES = "it holds no slices of a volume"
 _BUSY = (408, 429, 502, 503, 504)
 _ATTEMPTS = 5
 _LONGEST_WAIT_S = 30
@@ -115,6 +118,11 @@ class Pacs:
             except OSError as error:
                 raise ValueError(f"{ca_file} is no certificate file: {error.strerror}") from error
 
+    @classmethod
+    def at(cls, url: str, timeout_s: float, ca_file: Path | None) -> "Pacs":
+        """Return the archive at `url`, with any token that the environment has for it."""
+        return cls(url, os.environ.get("MONAI_TRITON_PACS_TOKEN"), timeout_s, ca_file)
+
     @contextlib.contextmanager
     def _client(self) -> Iterator[Any]:
         with requests.Session() as session:
@@ -160,7 +168,9 @@ class Pacs:
         series = None
         try:
             series = self._series(uid)
-            volumes = self._volumes(series, name) if look_inside else []
+            volumes = [each for each, _ in self.volumes(series, name)] if look_inside else []
+            if look_inside and not volumes:
+                raise ScanError(f"{name}: {_NO_SLICES}", "not_a_volume")
             chosen = replace(rules, uids=frozenset()).choose(volumes)
             if len(volumes) < 2 and chosen == volumes:
                 return [FoundScan(name, stem, (), partial(self._read, series, 0, name), series)]
@@ -187,17 +197,26 @@ class Pacs:
             count = count or len(_instances(client, study, uid))
             return Series(uid, study, "", "", "", None, int(count))
 
-    def _volumes(self, series: Series, name: str) -> list[Series]:
+    def search(self, filters: dict[str, str], study_uid: str = "") -> dict[str, pydicom.Dataset]:
+        """Return the studies that match, or else a study's series, by their UID."""
+        with self._client() as client:
+            ask = partial(client.search_for_studies, fields=_OF_STUDY)
+            if study_uid:
+                ask = partial(client.search_for_series, study_uid, fields=_OF_SERIES)
+            ask = partial(ask, search_filters=filters)
+            matches = _paged(ask, _SERIES_UID if study_uid else _STUDY_UID)
+            return {uid: _dataset(match) for uid, match in matches.items()}
+
+    def volumes(self, series: Series, name: str) -> list[tuple[Series, Volume]]:
+        """Return a series' volumes by its headers. A scout or a series of pictures has none."""
         with self._client() as client:
             summaries = []
             for entry in client.retrieve_series_metadata(series.study_uid, series.uid):
-                standard = {tag: value for tag, value in entry.items() if int(tag[:4], 16) % 2 == 0}
-                dataset = pydicom.Dataset.from_json(standard, lambda *_: b"")
                 file = File(Path(_value(entry, _INSTANCE_UID)))
-                summaries.append(header.summarise_header(file, dataset))
+                summaries.append(header.summarise_header(file, _dataset(entry)))
         self._check_whole(series, len(summaries))
         with reading(name):
-            return [described for described, _ in _split(summaries)]
+            return _split(summaries) if any(s.slices or s.problem for s in summaries) else []
 
     def _check_whole(self, series: Series, received: int) -> None:
         if received < series.slices:
@@ -250,13 +269,24 @@ class Pacs:
 
 
 def _instances(client: Any, study_uid: str, series_uid: str) -> set[str]:
-    """Return the UIDs of a series' instances, page by page. Some archives ignore the offset."""
-    uids: set[str] = set()
-    while True:
-        page = client.search_for_instances(study_uid, series_uid, offset=len(uids) or None)
-        if not (new := {_value(entry, _INSTANCE_UID) for entry in page} - uids):
-            return uids
-        uids |= new
+    return set(_paged(partial(client.search_for_instances, study_uid, series_uid), _INSTANCE_UID))
+
+
+def _paged(ask: Callable[..., list[Any]], tag: str) -> dict[str, Any]:
+    """Return all of a search's matches by their UID, page by page. Some archives ignore the offset."""
+    matches, offset, page = dict[str, Any](), 0, list[Any]()
+    # Orthanc ignores an offset that comes without a limit.
+    while page := ask(offset=offset or None, limit=len(page) or None):
+        count, offset = len(matches), offset + len(page)
+        matches |= {_value(entry, tag): entry for entry in page}
+        if len(matches) == count:
+            break
+    return matches
+
+
+def _dataset(entry: dict[str, Any]) -> pydicom.Dataset:
+    standard = {tag: value for tag, value in entry.items() if int(tag[:4], 16) % 2 == 0}
+    return pydicom.Dataset.from_json(standard, lambda *_: b"")
 
 
 def _is_listed(uid: str, items: list[pydicom.Dataset]) -> bool:
@@ -273,7 +303,7 @@ def _split(summaries: list[FileSummary]) -> list[tuple[Series, Volume]]:
         raise problem
     placed = [summary for summary in summaries if summary.slices]
     if not placed:
-        raise ScanError("it holds no slices of a volume", "not_a_volume")
+        raise ScanError(_NO_SLICES, "not_a_volume")
     if not all(summary.patient.may_be(placed[0].patient) for summary in placed):
         raise ScanError("its images are of different patients", "not_a_volume")
     volumes = split([image for summary in placed for image in summary.slices], placed[0].modality)

@@ -12,8 +12,10 @@ import pydicom
 import pytest
 from dicomweb_client import DICOMwebClient
 
+from monai_triton import draft_manifest
 from monai_triton.finding.found import FoundScan
 from monai_triton_server.demo.phantom import Phantom
+from tests.client.drafting.test_drafting import write_visit
 from tests.client.formats.test_volumes import two_phases
 from tests.support import background, free_port, left_flank, run, tool
 from tests.support.cohort import AFFINE, block, command, rows, volume_ml, volumes
@@ -33,6 +35,7 @@ def orthanc(tmp_path_factory):
         "DicomServerEnabled": False,
         "StorageDirectory": str(folder / "pacs"),
         "SyncStorageArea": False,
+        "LimitFindResults": 4,  # it then gives five matches at most, on all pages together
         "Plugins": ["/usr/share/orthanc/plugins/libOrthancDicomWeb.so"],
         "AuthenticationEnabled": True,
         "RegisteredUsers": dict([LOGIN.split(":")]),
@@ -283,3 +286,47 @@ def test_a_series_is_fetched_once_for_several_models_and_each_seg_is_stored(
     bright(*call, "--model=bright", "--model=spleen_seg", "--merge")
     assert len(fetched) == 1 and len({seg.SOPInstanceUID for seg in archive.segs()}) == 2
     assert len(list(archive.folder.glob("out/merged/*_mask.nii.gz"))) == 1
+
+
+def test_a_manifest_is_drafted_from_a_query_page_by_page(bright, archive, tmp_path):
+    visits = [("Q1", "20230607"), ("Q1", "20190331"), ("Q1", "20150101"), ("Q11", "20200101")]
+    for seed, (id, date) in enumerate(visits):
+        files = write_visit(tmp_path / str(seed), seed, date, PatientID=id)
+        archive.hold(files if seed < 2 else files[1:6])
+    first_only = changed(change=lambda content: json.dumps(json.loads(content)[:1]).encode())
+    archive.proxy.faults["search"] = [first_only] * 2 + [changed()] * 99
+    ask = ("manifest", "--pacs", archive.url, "--date=2019..", "--modality=ct", "--patient-id")
+    said = command(*ask, "Q1,Q2", "-o", file := tmp_path / "cases.csv", status=1)
+    assert "no such study for Q2" in said.stderr and "8 scan(s) of 2 case(s)" in said.stdout
+    assert "hunter2" not in said.stderr and file.stat().st_mode & 0o077 == 0
+    assert not re.search("Q1|Doe|2019-?0331", file.read_text())
+    assert "needs --pacs" in command("segment", "--manifest", file, "--dry-run", status=1).stderr
+    archive.proxy.faults.clear()
+    bright("--manifest", file, "--pacs", archive.url, "-o", tmp_path / "out", "--identify")
+    assert {
+        (r["visit"], r["study_date"], float(r["volume_ml"])) for r in rows(tmp_path / "out")
+    } == {
+        ("1", "2019-03-31", volume_ml(block(1, 10))),
+        ("2", "2023-06-07", volume_ml(block(0, 10))),
+    }
+    found = draft_manifest(
+        out=tmp_path / "one.xlsx", pacs=archive.url, accessions="0037788", identify=True
+    )
+    assert [(row["dicom_patient_id"], row["dicom_study_description"]) for row in found] == [
+        ("Q11", "Doe 20200101")
+    ]
+    uids = [row["series_uid"] for row in rows(tmp_path / "out")]
+    said = command("segment", *uids, "--pacs", archive.url, "--series=date<2020", "--dry-run")
+    assert said.stdout.count("take ") == said.stderr.count("not chosen") == 1
+
+
+def test_a_draft_has_the_studies_that_the_archive_cuts_off(archive, tmp_path):
+    times = [("19990101", f"0{hour}0000.5") for hour in range(7)]
+    for at, (day, time) in enumerate([*times, *((f"19990{n}01", "") for n in range(2, 9))]):
+        when = {"StudyDate": day, "StudyTime": time}
+        archive.hold(write_series(block().voxels, AFFINE, tmp_path / str(at), keep=[0, 1], **when))
+    assert len(archive.direct.search_for_studies(search_filters={"StudyDate": "-19991231"})) == 5
+    found = draft_manifest(
+        out=tmp_path / "cases.csv", pacs=archive.url, date="1999", modalities="CT"
+    )
+    assert [row["visit"] for row in found] == list(range(1, 15))

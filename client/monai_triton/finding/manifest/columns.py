@@ -10,8 +10,14 @@ from monai_triton.finding.manifest.sheet import column_key
 CASE, IMAGE, REFERENCE, SERIES = "case", "image", "reference", "series"
 USE = "use (monai-triton)"  # so named that no user's column is taken for it
 # A draft's columns that only help a person to choose. They are not copied to the results.
+DRAFT_IDENTITY = (
+    "dicom_patient_id",
+    "dicom_patient_name",
+    "dicom_study_date",
+    "dicom_accession_number",
+)
 DRAFT_FACTS = (
-    *("dicom_patient_id", "dicom_patient_name", "dicom_study_date", "dicom_accession_number"),
+    *DRAFT_IDENTITY,
     *("dicom_study_description", "dicom_series_number", "dicom_modality", "dicom_description"),
     *("dicom_plane", "dicom_slices", "dicom_thickness_mm", "draft_note"),
 )

@@ -23,7 +23,7 @@ from monai_triton.formats.files import File, reading
 
 _MAX_FRAMES = 20_000
 _PATIENT = ("PatientID", "PatientName", "PatientSex", "PatientBirthDate", "PatientAge", "StudyDate")
-_DERIVED = ("SEG", "RTDOSE", "RTSTRUCT", "RTPLAN", "SR", "PR", "KO", "REG", "DOC")
+NOT_IMAGES = ("SEG", "RTDOSE", "RTSTRUCT", "RTPLAN", "SR", "PR", "KO", "REG", "DOC")
 _VOLUME_CLASSES = tuple(
     f"1.2.840.10008.5.1.4.1.1.{n}" for n in ("2", "2.1", "2.2", "4", "4.1", "4.4", "128", "130")
 )
@@ -92,11 +92,10 @@ def summarise_header(file: File, header: Dataset) -> FileSummary:
         problem = error
     id, name, sex, born, age, date = (text(header, keyword) for keyword in _PATIENT)
     other_names, other_ids = text(header, "OtherPatientNames"), text(header, "OtherPatientIDs")
-    of_study = (text(header, key) for key in ("StudyTime", "AccessionNumber", "StudyDescription"))
     return FileSummary(
         patient=Patient.of(id, name, sex, born, age, date),
         identifiers=PatientIdentifiers(f"{name}\\{other_names}", f"{id}\\{other_ids}", born),
-        visit=Visit(id, name, born, iso_date(header, "StudyDate"), *of_study),
+        visit=visit_of(header),
         study_uid=text(header, "StudyInstanceUID"),
         series_uid=text(header, "SeriesInstanceUID"),
         number=text(header, "SeriesNumber"),
@@ -108,6 +107,13 @@ def summarise_header(file: File, header: Dataset) -> FileSummary:
     )
 
 
+def visit_of(header: Dataset) -> Visit:
+    """Return what an image's header, or a PACS's answer to a search, says of the study."""
+    id, name, born = (text(header, key) for key in ("PatientID", "PatientName", "PatientBirthDate"))
+    others = (text(header, key) for key in ("StudyTime", "AccessionNumber", "StudyDescription"))
+    return Visit(id, name, born, iso_date(header, "StudyDate"), *others)
+
+
 def _sop_uid(header: Dataset, keyword: str) -> str:
     meta = getattr(header, "file_meta", header)  # a PACS's metadata has none
     return text(header, keyword) or text(meta, f"MediaStorage{keyword}")
@@ -115,7 +121,7 @@ def _sop_uid(header: Dataset, keyword: str) -> str:
 
 def _not_a_slice(header: Dataset, kind: str) -> str | None:
     image_type = text(header, "ImageType").upper()
-    if text(header, "Modality") in _DERIVED or not header.get("Rows"):
+    if text(header, "Modality") in NOT_IMAGES or not header.get("Rows"):
         return "not an image"
     if "LOCALIZER" in image_type or "SCOUT" in image_type:
         return NotASlice.LOCALIZER

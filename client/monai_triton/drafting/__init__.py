@@ -1,0 +1,1 @@
+"""Draft a manifest from an export or from a PACS query, for the user to edit."""
