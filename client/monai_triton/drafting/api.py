@@ -90,7 +90,7 @@ class ArchiveSearch:
 
 
 @dataclass(frozen=True)
-class Draft:
+class WrittenDraft:
     """A draft that has been written."""
 
     rows: list[DraftRow]
@@ -105,7 +105,7 @@ def write_draft(
     exclude: Sequence[str],
     search: ArchiveSearch,
     identify: bool,
-) -> Draft:
+) -> WrittenDraft:
     """List the scans or ask the PACS, and write the draft. It raises as `draft_manifest` does."""
     rules = parse_rules(series)
     if bool(scans) == bool(search.url):
@@ -127,7 +127,7 @@ def write_draft(
         listing.notices.append(f"see the column {NOTE} for {len(doubts)} case(s): {some(doubts)}")
     if not any(row[USE] for row in rows):
         listing.errors.append(f"no row is marked; put an x under {USE!r} for each scan to take")
-    return Draft(rows, listing.notices, listing.errors)
+    return WrittenDraft(rows, listing.notices, listing.errors)
 
 
 def _of_pacs(url: str, search: ArchiveSearch) -> Listing:

@@ -19,7 +19,7 @@ from monai_triton.formats.outputs.access import PRIVATE, allowed_mode
 
 
 @dataclass(frozen=True, eq=False)
-class Offer:
+class OfferedScan:
     """One volume of a series, or an image file."""
 
     image: str  # the manifest's cell
@@ -33,7 +33,7 @@ class Offer:
 class Listing:
     """The offers, what the user should know, and what could not be read."""
 
-    offers: list[Offer] = field(default_factory=list)
+    offers: list[OfferedScan] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
     access: int = PRIVATE  # the most that a file which tells of them may allow
@@ -118,17 +118,17 @@ def rule_for(series: Series) -> str:
 
 def _of_series(
     scan: FoundScan, series: Series, places: _Places, folder: Path, identify: bool
-) -> Offer:
+) -> OfferedScan:
     place = places.of(scan, series, from_top=not identify)
     problem = "" if place else "another series in its zip cannot be told from it; unpack the zip"
     if scan.error:
         problem = str(scan.error).replace(f"{scan.name}: ", "").replace(f"{scan.name}/", "")
-    return Offer(_cell(place or scan.paths[0], folder), series, rule_for(series), problem)
+    return OfferedScan(_cell(place or scan.paths[0], folder), series, rule_for(series), problem)
 
 
-def _of_file(scan: FoundScan, stem: str, folder: Path) -> Offer:
+def _of_file(scan: FoundScan, stem: str, folder: Path) -> OfferedScan:
     problem = "it is in a zip; unpack the zip" * bool(scan.files[0].member)
-    return Offer(_cell(scan.paths[0], folder), problem=problem, stem=stem)
+    return OfferedScan(_cell(scan.paths[0], folder), problem=problem, stem=stem)
 
 
 def _cell(path: Path, folder: Path) -> str:

@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from monai_triton.core.errors import ScanError
 from monai_triton.core.summary import some
 from monai_triton.counting import counted
-from monai_triton.drafting.offers import Listing, Offer
+from monai_triton.drafting.offers import Listing, OfferedScan
 from monai_triton.finding.conditions import span_of
 from monai_triton.finding.pacs import Pacs
 from monai_triton.finding.selection import Series
@@ -114,7 +114,7 @@ def _all_studies(
     return found
 
 
-def _of_series(pacs: Pacs, study_uid: str, match: Dataset, visit: Visit) -> Iterator[Offer]:
+def _of_series(pacs: Pacs, study_uid: str, match: Dataset, visit: Visit) -> Iterator[OfferedScan]:
     keywords = ("SeriesInstanceUID", "SeriesNumber", "SeriesDescription", "Modality")
     uid, number, description, modality = (text(match, keyword) for keyword in keywords)
     count = hint(match, "NumberOfSeriesRelatedInstances")
@@ -125,8 +125,8 @@ def _of_series(pacs: Pacs, study_uid: str, match: Dataset, visit: Visit) -> Iter
     try:
         volumes = pacs.volumes(whole, uid)
     except ScanError as error:
-        yield Offer(image, whole, problem=str(error).removeprefix(f"{uid}: "))
+        yield OfferedScan(image, whole, problem=str(error).removeprefix(f"{uid}: "))
         return
     for series, volume in volumes:
         rule = f"volume={series.volume}" * bool(series.volume)
-        yield Offer(image, replace(series, visit=visit), rule, str(volume.problem or ""))
+        yield OfferedScan(image, replace(series, visit=visit), rule, str(volume.problem or ""))

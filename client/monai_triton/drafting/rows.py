@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from monai_triton.drafting.marking import Marks, marks_of
-from monai_triton.drafting.offers import Offer
+from monai_triton.drafting.offers import OfferedScan
 from monai_triton.finding.found import digest_of
 from monai_triton.finding.manifest.columns import (
     CASE,
@@ -34,7 +34,7 @@ _CONVERTED = re.compile(rf"[-+=@].*|[-\d.+e]+|true|false|[-\d.]*{_MONTH}[-\d.]*"
 class _Case:
     """A study's offers by their series, in the order of their numbers."""
 
-    offers: list[tuple[Series, Offer]] = field(default_factory=list)
+    offers: list[tuple[Series, OfferedScan]] = field(default_factory=list)
     name: str = ""
     copy: bool = False  # of an earlier study
 
@@ -47,7 +47,7 @@ class _Case:
         return self.study[0].visit
 
 
-def draft_rows(offers: Sequence[Offer], rules: Rules, *, identify: bool) -> list[DraftRow]:
+def draft_rows(offers: Sequence[OfferedScan], rules: Rules, *, identify: bool) -> list[DraftRow]:
     """Return the rows, with each patient's studies together and in their order."""
     names = Counter[str]()
     cases = _cases(offers, names)
@@ -80,7 +80,7 @@ def draft_rows(offers: Sequence[Offer], rules: Rules, *, identify: bool) -> list
     ]
 
 
-def _cases(offers: Sequence[Offer], names: Counter[str]) -> dict[Visit, _Case]:
+def _cases(offers: Sequence[OfferedScan], names: Counter[str]) -> dict[Visit, _Case]:
     """Name each study after its UID, which stays the same whatever else is drafted with it."""
     cases, seen = defaultdict[Visit, _Case](_Case), set()
     for offer in offers:
@@ -97,7 +97,7 @@ def _cases(offers: Sequence[Offer], names: Counter[str]) -> dict[Visit, _Case]:
     return cases
 
 
-def _unique(name: str, offer: Offer, names: Counter[str]) -> str:
+def _unique(name: str, offer: OfferedScan, names: Counter[str]) -> str:
     """Return the name, with more to it if it is taken, as where an anonymiser has reused a UID."""
     while names[folded(name)]:
         name += f"_{digest_of(offer.image + offer.rule)[:4]}"
