@@ -35,20 +35,20 @@ _WATCH = (
 
 
 def body_labels(ct: NDArray[Any]) -> NDArray[np.uint8]:
-    """Ragged regions that together fill the whole body. The first lies in its middle."""
+    """Ragged regions that together fill the whole body. The first, of value 2, lies in its middle."""
     draw, coarse = np.random.default_rng(0), ct[::2, ::2, ::2]
     places = np.argwhere(inside := ndimage.gaussian_filter(coarse, 1) > -400)
     centres = [np.median(places, axis=0), *draw.choice(places, _LABELS - 1)]
     waves = [ndimage.gaussian_filter(draw.normal(size=coarse.shape), 4)[inside] for _ in range(3)]
     labels = np.zeros(coarse.shape, np.uint8)
-    labels[inside] = 1 + spatial.KDTree(centres).query(places + 4 * (waves / np.std(waves)).T)[1]
+    labels[inside] = 2 + spatial.KDTree(centres).query(places + 4 * (waves / np.std(waves)).T)[1]
     return np.asfortranarray(labels.repeat(2, 0).repeat(2, 1).repeat(2, 2))
 
 
 def results_folder(subject: Subject, top: Path) -> Path:
     """A results folder of one case. Its 117 labels come as a correction, which a run then records."""
     file = saved(scan := resized(subject.scan, _SHAPE), top / "ct.nii.gz")
-    names = [CardLabel(value=n, name=f"part_{n}", channel=0) for n in range(1, _LABELS + 1)]
+    names = [CardLabel(value=n + 1, name=f"part_{n}", channel=0) for n in range(1, _LABELS + 1)]
     with subject.serve() as server, Client(server.grpc_url) as client:
         list(segment_cohort(client, file, out=top / "out", mode="focused"))
         labels = body_labels(scan.voxels)

@@ -76,6 +76,17 @@ def measure(
         Path | None,
         typer.Option(help="A table with the columns case, image and mask, in place of RESULTS."),
     ] = None,
+    columns: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--column",
+            metavar="OURS=YOURS",
+            help="Say which of the manifest's columns is which, as in mask=Drawn. May be repeated.",
+        ),
+    ] = None,
+    sheet: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The manifest's sheet, if it has several.")
+    ] = None,
     series: options.SeriesOption = None,
     accept: Annotated[
         list[str] | None,
@@ -111,7 +122,10 @@ def measure(
             accept=accept or (),
         )
         done = measure_all(
-            Asked(results, manifest, out, scans, masks, series or [], identify), chosen
+            Asked(
+                results, manifest, out, scans, masks, series or [], columns or [], sheet, identify
+            ),
+            chosen,
         )
     errors = ErrorPrinter()
     for error in done.errors:

@@ -89,3 +89,26 @@ def measured(label: CardLabel, at: NDArray[np.intp], scan: Scan) -> LabelEntry:
         mean = float(intensities[indices].mean(dtype=np.float64))
         voxels = LabelVoxels(len(at), box, [axis.mean() for axis in indices], mean)
     return label_entry(label, voxels, scan.shape, None if scan.picture else scan.affine)
+
+
+def measure_labels(labels: Sequence[CardLabel], mask: NDArray[Any], scan: Scan) -> list[LabelEntry]:
+    """Do as `measured` for all of a mask's labels. One pass finds their boxes, to look only there."""
+    from scipy import ndimage  # it is slow to import
+
+    intensities, entries = scan.voxels[0] if scan.voxels.ndim == 4 else scan.voxels, []
+    boxes = [dict(enumerate(ndimage.find_objects(channel.T), 1)) for channel in mask]
+    for label in labels:
+        voxels = None
+        if box := boxes[label["channel"]].get(label["value"]):
+            inside = mask[label["channel"]].T[box] == label["value"]
+            values, plane = intensities.T[box][inside], inside.sum(0)
+            counts = plane.sum(0), plane.sum(1), np.array([*map(np.count_nonzero, inside)])
+            sides = zip(box[::-1], counts, strict=True)
+            centre = [np.average(np.arange(s.start, s.stop), weights=n) for s, n in sides]
+            voxels = LabelVoxels(
+                len(values), box[::-1], centre, float(values.mean(dtype=np.float64))
+            )
+        entries.append(
+            label_entry(label, voxels, scan.shape, None if scan.picture else scan.affine)
+        )
+    return entries

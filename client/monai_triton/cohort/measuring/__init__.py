@@ -6,7 +6,7 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,8 @@ def measure(
     scans: _Path | Iterable[_Path] = (),
     masks: _Path | None = None,
     manifest: _Path | None = None,
+    columns: Mapping[str, str | Sequence[str]] | None = None,
+    sheet: str | None = None,
     series: str | Sequence[str] = (),
     accept: str | Iterable[str] = (),
     identify: bool = False,
@@ -54,6 +56,8 @@ def measure(
         scans: Image files, DICOM folders, zips or globs.
         masks: A pattern such as `labels/{case}.nii.gz`, or `labels/{case}` for a file for each label.
         manifest: A table with the columns `case`, `image` and `mask`.
+        columns: The manifest's own names for those columns, as in `{"mask": "Drawn"}`.
+        sheet: The manifest's sheet, if it has several.
         series: Which series of a DICOM study to take: a UID, or rules such as `modality=CT`.
         accept: The codes that are not to refuse a scan, such as `not_hounsfield`.
         identify: Whether the tables of `scans` or of a `manifest` name the patients.
@@ -83,7 +87,10 @@ def measure(
     )
     folder, table, to = (None if path is None else Path(path) for path in (results, manifest, out))
     typed, pattern = [*map(os.fspath, _several(scans))], os.fspath(masks) if masks else None
-    asked = Asked(folder, table, to, typed, pattern, _several(series), identify)
+    named = [
+        f"{ours}={name}" for ours, names in (columns or {}).items() for name in _several(names)
+    ]
+    asked = Asked(folder, table, to, typed, pattern, _several(series), named, sheet, identify)
     done = measure_all(asked, options, with_rows=True)
     failed = [f"{len(done.errors)} error(s): {some(done.errors, 3)}"] * bool(done.errors)
     for notice in (*failed, *done.notices):

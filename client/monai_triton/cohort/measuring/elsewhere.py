@@ -24,6 +24,7 @@ from monai_triton.finding.channels import FIRST
 from monai_triton.finding.discovery import OURS
 from monai_triton.finding.found import FoundScan, ManifestCase
 from monai_triton.finding.inputs import Inputs
+from monai_triton.finding.manifest.columns import REFERENCE
 from monai_triton.finding.manifest.lists import located
 from monai_triton.finding.manifest.sheet import column_key
 from monai_triton.finding.names import all_aliases, hide
@@ -64,7 +65,7 @@ def _paired(scans: list[FoundScan], pattern: str | None, identify: bool) -> _Pai
         raise ScanError(
             f"no case has a mask at {pattern}; tried {some(paths, 2)}"
             if pattern
-            else f"no case has a mask; give the manifest a column `{_MASK}`, or pass --masks "
+            else f"no case has a mask; name the manifest's column with --column {_MASK}=NAME, or pass --masks "
             f"'labels/{_CASE}.nii.gz'",
             "no_mask",
         )
@@ -104,6 +105,8 @@ def _as_stated(scan: FoundScan) -> str:
 
 
 def _mask_column(case: ManifestCase) -> str | None:
+    if REFERENCE in dict(case.layout.columns):  # the user has named the column
+        return None
     return next((name for name in case.columns if column_key(name) == _MASK), None)
 
 

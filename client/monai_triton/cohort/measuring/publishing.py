@@ -3,7 +3,7 @@
 import contextlib
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from monai_triton.cohort import overview
@@ -14,6 +14,7 @@ from monai_triton.cohort.record.folder import Folder
 from monai_triton.cohort.record.masks import MaskIdentity
 from monai_triton.cohort.record.merges import MergeOrder
 from monai_triton.cohort.record.provenance import Provenance
+from monai_triton.cohort.record.records import Record
 from monai_triton.cohort.record.storage import read_bytes
 from monai_triton.core.atomic import PARTIAL_PREFIX
 from monai_triton.core.digests import file_digest, sha256
@@ -67,7 +68,7 @@ def publish(
     as_written = sha256(earlier.render()) if earlier.files else UNKNOWN
     folder.commit_files([*changes, Change(MEASURES_RECORD, record.render(), as_written)])
     if removed := [name for name in left if name not in folder.changes.set_aside]:
-        folder.notices.append(f"{some(removed)} came from an earlier measure, and was removed")
+        folder.notices.append(f"files of an earlier measure were removed: {some(removed)}")
 
 
 def _may_be_ours(name: str) -> bool:
@@ -76,13 +77,19 @@ def _may_be_ours(name: str) -> bool:
     return name in MEASURES_FILES or (ours.is_mesh_path(name) and ours.is_output_of(stem, name))
 
 
-def tell_results(folder: Folder, *, records_changed: bool) -> None:
-    """Put the measures into a results folder's methods. Its table and page change only if they must."""
+def tell_results(folder: Folder, read: Mapping[str, Record], *, records_changed: bool) -> None:
+    """Put the measures into a results folder's methods. Its table and page change only if they must.
+
+    `read` has the records whose masks were just read, with any correction.
+    """
     if records_changed or OLDER.encode() in (read_bytes(folder.path / ours.PAGE) or b""):
         adopt_table(folder)
         folder.notices += overview.publish(folder, identify=is_identified(folder))
         return
-    now = {s: overview.record_now(folder.path, folder.masks(s)) for s in folder.all_records}
+    now = {
+        s: read.get(s) or overview.record_now(folder.path, folder.masks(s))
+        for s in folder.all_records
+    }
     said = StoredMeasures.read(folder.path).said(folder)
     provenance = Provenance(now, MergeOrder.read(folder.path).models, said)
     folder.shared.publish(ours.PROVENANCE, provenance.render())

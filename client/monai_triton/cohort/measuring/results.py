@@ -154,5 +154,5 @@ def _fill(mask: CaseMask, case: StoredCase, pool: Executor) -> None:
         known = bool(own) or entry["volume_ml"] is not None or record.is_picture
         cut = cut_by_crop(entry["name"]) in stored.report["warnings"]
         mask.labels.append(MaskLabel(entry["name"], entry["value"], own, known, cut))
-    mask.seen = stored.identity
+    mask.seen, mask.record = stored.identity, record.replace(report=stored.report)
     mask.warnings = [entry["code"] for entry in stored.report["warnings"]]

@@ -1,7 +1,9 @@
 """One run of `measure`: it takes the cases in turn, and keeps only one of them in memory."""
 
 import os
+import re
 from collections import defaultdict
+from collections.abc import Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,13 +17,14 @@ from monai_triton.cohort.measuring.options import MeasureOptions
 from monai_triton.cohort.measuring.results import from_results
 from monai_triton.cohort.measuring.rows import NOT_HOUNSFIELD, Cells, Level, Measurer
 from monai_triton.cohort.measuring.tables import MaskRows, Tables
+from monai_triton.cohort.memory.manifest import manifest_for
 from monai_triton.cohort.record.folder import Folder
 from monai_triton.cohort.record.records import Record, in_cohort
 from monai_triton.core.errors import MonaiTritonError, OutputError
 from monai_triton.core.summary import some
 from monai_triton.counting import counted
 from monai_triton.finding.inputs import Inputs
-from monai_triton.finding.manifest.cases import Manifest
+from monai_triton.finding.manifest.columns import parse_layout
 from monai_triton.finding.names import hide
 from monai_triton.finding.selection import parse_rules
 from monai_triton.formats.outputs.ours import HIDDEN
@@ -56,6 +59,8 @@ class Asked(NamedTuple):
     scans: list[str]
     pattern: str | None  # of the scans' masks
     series: list[str]
+    columns: Sequence[str]  # as `--column` takes them
+    sheet: str | None
     identify: bool
 
 
@@ -64,7 +69,14 @@ def measure_all(asked: Asked, options: MeasureOptions, with_rows: bool = False) 
     results, out = asked.results, asked.out
     if results is None:
         source = _elsewhere(asked, options)
-    elif asked.scans or asked.manifest or asked.pattern or asked.series:
+    elif (
+        asked.scans
+        or asked.manifest
+        or asked.pattern
+        or asked.series
+        or asked.columns
+        or asked.sheet
+    ):
         raise ValueError("a results folder knows its scans and masks, so give no others with it")
     else:
         source = from_results(Folder.read(results), options)  # so that no other folder is changed
@@ -76,7 +88,7 @@ def measure_all(asked: Asked, options: MeasureOptions, with_rows: bool = False) 
         with Folder(results) as folder:
             run = _Run(from_results(folder, options), options, folder, in_results=True)
             done = run.to_the_end(with_rows)
-            publishing.tell_results(folder, records_changed=options.meshes)
+            publishing.tell_results(folder, run.records, records_changed=options.meshes)
     else:
         assert out
         with publishing.other_folder(out, source.private) as folder:
@@ -91,7 +103,9 @@ def _elsewhere(asked: Asked, options: MeasureOptions) -> CaseSource:
         raise ValueError("say where the measures go, with -o")
     if options.models:
         raise ValueError("only a results folder has models to choose from")
-    manifest = Manifest(asked.manifest) if asked.manifest else None
+    # To a manifest, a case's mask is its reference.
+    columns = [re.sub(r"(?i)^\s*mask\s*=", "reference=", text) for text in asked.columns]
+    manifest = manifest_for(None, asked.manifest, parse_layout(columns, asked.sheet))
     inputs = Inputs(asked.scans, [], parse_rules(asked.series), manifest=manifest)
     return from_elsewhere(inputs, asked.pattern, options.accept, identify=asked.identify)
 
@@ -102,7 +116,7 @@ class _Run:
     ) -> None:
         self._source, self._options, self._folder = source, options, folder
         self._in_results, self._done = in_results, Measured(folder.path)
-        self._records: dict[str, Record] = {}
+        self.records: dict[str, Record] = {}
         # A mask that is not read is as its files are now.
         self._seen = {s: folder.masks(s).identity() for s in in_cohort(folder.all_records)}
         self._labels: dict[str, set[MaskLabel]] = {}  # by model, all that any mask had
@@ -123,7 +137,7 @@ class _Run:
             finally:
                 pool.shutdown(cancel_futures=True)
             check_names(options, self._labels)
-            done.tables = tables.write(known := source.columns(self._records))
+            done.tables = tables.write(known := source.columns(self.records))
             done.rows = list(tables.rows(known)) if with_rows else []
             names, methods = [*done.tables, *self._meshes], " ".join(options.methods())
             publishing.publish(self._folder, work, names, methods, self._seen)
@@ -133,7 +147,7 @@ class _Run:
     def _case(self, records: list[Record], pool: Executor, work: Path) -> list[MaskRows]:
         masks, models = self._source.read(records, pool), self._options.models
         for mask in masks:
-            self._records[mask.record.name] = mask.record
+            self.records[mask.record.name] = mask.record
             self._seen |= {mask.record.name: mask.seen} if mask.seen else {}
             labels = self._labels.setdefault(mask.record.model.name, set())
             labels.update(MaskLabel(label.name, label.value, None) for label in mask.labels)

@@ -15,7 +15,7 @@ from monai_triton.cohort.steps.send import Sender
 from monai_triton.cohort.steps.write import MaskResult, mask_checksum, names_of
 from monai_triton.core.contract import Limits
 from monai_triton.core.errors import ScanError
-from monai_triton.core.measures import measured, voxels_of
+from monai_triton.core.measures import measure_labels, measured, voxels_of
 from monai_triton.core.report import (
     LabelEntry,
     SegmentationReport,
@@ -216,7 +216,7 @@ def _is_same_mask(
 
 def _measure(mask: OutputMask, scan: Scan) -> _Labels:
     """Return the `labels` of a report, as the server would give them."""
-    return [measured(label, voxels_of(label, mask.voxels), scan) for label in mask.labels]
+    return measure_labels(mask.labels, mask.voxels, scan)
 
 
 def _agree(first: _Labels, second: _Labels) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import trimesh
 
+import monai_triton
 from tests.client.cohort.measuring.bodies import NAMES, OBLIQUE, body, by_label, save
 from tests.support import snapshot
 from tests.support.cohort import block, command, contents
@@ -48,6 +49,15 @@ def test_the_wide_table_has_a_row_for_each_case_with_the_manifests_columns(study
     assert (first["error"], first["error (yours)"], first["note"]) == ("", "mine", "'=1+1")
     assert float(first["vertebrae_L3_volume_ml_hu_-29_to_150"]) > 0 and "Mask" not in first
     assert (second["age"], second["muscle_volume_ml"]) == ("-3", "") and second["error"]
+
+
+def test_a_manifest_may_have_the_users_own_names_for_its_columns(study):
+    header = ("PatientID", "Path", "Drawn", "mask")
+    write_manifest(study / "cases.csv", header, ("7", "scans/b.nii.gz", "labels/b.nii.gz", "worn"))
+    (row,) = monai_triton.measure(
+        manifest="cases.csv", out="m", columns={"mask": "Drawn"}, labels=1
+    )
+    assert (row["case"], str(row["median_intensity"]), row["mask"]) == ("7", median(1), "worn")
 
 
 def test_a_file_for_each_label_may_overlap_and_a_bad_one_costs_only_its_label(study):
@@ -105,7 +115,7 @@ def test_earlier_tables_go_and_one_that_the_user_changed_is_set_aside(study):
     record = json.loads((file := study / "m/measures.json").read_text())
     file.write_text(json.dumps(record | {"files": record["files"] | {"results.csv": "*"}}))
     said = measure()
-    assert "measures_slices.csv came from an earlier measure" in said.stderr
+    assert "earlier measure were removed: measures_slices.csv" in said.stderr
     left = {file.name for file in (study / "m").glob("*.csv")}
     assert left == {"measures.csv", "measures_wide.csv", "results.csv"}
     assert {b"my measures_parts.csv", b"my measures.csv"} < contents(study / "m/set_aside")
