@@ -8,12 +8,12 @@ import nibabel
 import numpy as np
 import pytest
 
-from monai_triton import evaluate
+from monai_triton import evaluate, measure
 from monai_triton.cohort.review.cohort import CohortReview
 from tests.client.cohort.exporting.reading import cases_of, on_grid, read_json
 from tests.stored.archives import LATER_RELEASES
 from tests.support import serving, snapshot
-from tests.support.cohort import block, command, rows
+from tests.support.cohort import block, command, masks, rows
 from tests.support.study import column, read_table
 from tests.support.thresholds import added
 
@@ -128,6 +128,24 @@ def test_it_is_exported_as_it_is_with_its_edit_and_its_verdicts(study, tmp_path)
     exported = on_grid(to / "labelsTr/001.nii.gz", edited.shape, edited.affine)
     assert np.array_equal(exported, edited.dataobj)
     assert read_json(to, "origin")["cases"]["001"][0]["corrected"]
+
+
+def test_it_is_measured_as_it_is_with_its_edit(stored):
+    study = stored / "study"
+    results, scan = study / "results", nibabel.load(next((study / "scans").glob("001*")))
+    before = masks(results)
+    first, *others = measure(results)
+    values = scan.get_fdata()[nibabel.load(results / "001_mask.nii.gz").get_fdata() > 0]
+    assert (first["voxels"], first["sd_intensity"]) == (len(values), pytest.approx(values.std()))
+    assert [row["error"] for row in others] == [None, None] and masks(results) == before
+
+
+@pytest.mark.parametrize("release", ["0.1.0"])
+def test_a_scan_with_no_digest_is_measured_only_if_it_gives_the_recorded_measures(stored):
+    image = nibabel.load(file := stored / "study/scans/002.nii.gz")
+    nibabel.save(nibabel.Nifti1Image(image.get_fdata() + 5, image.affine), file)
+    said = command("measure", stored / "study/results", status=1)
+    assert "002: the scan's files were touched" in said.stderr
 
 
 @pytest.mark.parametrize("release", ["0.1.0"])

@@ -6,11 +6,13 @@ from pathlib import Path
 
 from pydantic import Field
 
+from monai_triton.cohort.record.changes import UNKNOWN, Change
 from monai_triton.cohort.record.folder import Folder
 from monai_triton.cohort.record.masks import MaskIdentity
 from monai_triton.cohort.record.records import in_cohort
 from monai_triton.cohort.record.storage import StoredModel, check_version, parse_json, read_bytes
-from monai_triton.formats.outputs.ours import MEASURES, MEASURES_RECORD
+from monai_triton.core.digests import sha256
+from monai_triton.formats.outputs.ours import MEASURES, MEASURES_RECORD, MEASURES_TABLES
 
 FORMAT_VERSION = 1
 OLDER = f"{MEASURES} is older than"  # how the notice of outdated measures begins
@@ -21,6 +23,7 @@ class StoredMeasures(StoredModel):
 
     format_version: int = FORMAT_VERSION
     methods: str = ""  # the sentences for a paper
+    identified: bool = False  # whether the tables name the patients
     files: dict[str, str] = Field(default_factory=dict)  # each one's digest, by its name
     seen: dict[str, MaskIdentity] = Field(default_factory=dict)  # every case's mask, by its stem
 
@@ -39,6 +42,12 @@ class StoredMeasures(StoredModel):
         """Return the file."""
         return json.dumps(self.model_dump(), indent=1).encode()
 
+    def change(self, name: str, content: bytes | Path | None) -> Change:
+        """Return the change to one of this run's files, which sets it aside if the user changed it."""
+        if name == MEASURES_RECORD:
+            return Change(name, content, sha256(self.render()))
+        return Change(name, content, self.files.get(name, UNKNOWN))
+
     def outdated(self, folder: Folder) -> list[str]:
         """Return the stems of the cases that have changed, come or gone since they were measured."""
         stems = in_cohort(folder.all_records).keys() if self.seen else set()
@@ -48,3 +57,13 @@ class StoredMeasures(StoredModel):
     def said(self, folder: Folder) -> str:
         """Return the sentences for the folder's methods, unless the measures are outdated."""
         return "" if self.outdated(folder) else self.methods
+
+
+def follow_identify(folder: Folder, *, identify: bool) -> StoredMeasures:
+    """Return a results folder's record. Tables that name patients go when results.csv no longer does."""
+    measured = StoredMeasures.read(folder.path)
+    if identify or not measured.identified:
+        return measured
+    folder.commit_files([measured.change(n, None) for n in (*MEASURES_TABLES, MEASURES_RECORD)])
+    folder.notices.append("the measures named patients, and were removed; run measure again")
+    return StoredMeasures()

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from monai_triton.cohort import edits, merged
-from monai_triton.cohort.measured import OLDER, StoredMeasures
+from monai_triton.cohort.measured import OLDER, follow_identify
 from monai_triton.cohort.record.added import adopt_table, is_identified, write_table
 from monai_triton.cohort.record.folder import Folder
 from monai_triton.cohort.record.masks import MaskFiles
@@ -44,7 +44,7 @@ def publish(
     for stem in [s for s in records if s not in checked and not folder.roster.is_busy(s)]:
         records[stem] = record_now(folder.path, folder.masks(stem))
     write_table(folder, records, identify)
-    measured = StoredMeasures.read(folder.path)
+    measured = follow_identify(folder, identify=identify)
     provenance = Provenance(records, MergeOrder.read(folder.path).models, measured.said(folder))
     scores = StoredScores.read(folder)
     if with_provenance:

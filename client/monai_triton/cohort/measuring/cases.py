@@ -64,6 +64,7 @@ class CaseSource:
     identify: bool
     private: list[Path]  # the outputs are no more open than these files
     notices: list[str]
+    unread: dict[str, MaskIdentity] = field(default_factory=dict)  # the other models' masks
 
     def cases(self) -> list[list[Record]]:
         """Return each case's records, in the order of results.csv."""

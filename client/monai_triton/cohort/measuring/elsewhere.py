@@ -138,6 +138,7 @@ def _read(
     else:
         mask.scan, mask.grid = scan, grid
         mask.warnings = [entry["code"] for entry in scan.warnings]
+        mask.warnings += ["empty_mask"] * all(e.known and not e.runs for e in mask.labels)
     return [mask]
 
 

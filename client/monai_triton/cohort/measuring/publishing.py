@@ -9,20 +9,18 @@ from pathlib import Path
 from monai_triton.cohort import overview
 from monai_triton.cohort.measured import OLDER, StoredMeasures
 from monai_triton.cohort.record.added import adopt_table, is_identified
-from monai_triton.cohort.record.changes import UNKNOWN, Change
 from monai_triton.cohort.record.folder import Folder
-from monai_triton.cohort.record.masks import MaskIdentity
 from monai_triton.cohort.record.merges import MergeOrder
 from monai_triton.cohort.record.provenance import Provenance
 from monai_triton.cohort.record.records import Record
 from monai_triton.cohort.record.storage import read_bytes
 from monai_triton.core.atomic import PARTIAL_PREFIX
-from monai_triton.core.digests import file_digest, sha256
+from monai_triton.core.digests import file_digest
 from monai_triton.core.errors import OutputError
 from monai_triton.core.summary import some
 from monai_triton.formats.outputs import ours
 from monai_triton.formats.outputs.access import allowed_mode
-from monai_triton.formats.outputs.ours import HIDDEN, MEASURES_FILES, MEASURES_RECORD
+from monai_triton.formats.outputs.ours import HIDDEN, MEASURES_RECORD, MEASURES_TABLES
 
 
 @contextlib.contextmanager
@@ -51,30 +49,27 @@ def workplace(folder: Folder) -> Iterator[Path]:
         raise OutputError.of(folder.path, error) from error
 
 
-def publish(
-    folder: Folder, work: Path, names: list[str], methods: str, seen: dict[str, MaskIdentity]
-) -> None:
+def publish(folder: Folder, work: Path, names: list[str], record: StoredMeasures) -> None:
     """Move in the named files. Of the last run's others, only meshes of unchanged masks stay."""
-    earlier = StoredMeasures.read(folder.path)
+    earlier, seen = StoredMeasures.read(folder.path), record.seen
     same = {stem + ours.MESHES_ENDING for stem in seen if earlier.seen.get(stem) == seen[stem]}
-    ours_before = {n: digest for n, digest in earlier.files.items() if _may_be_ours(n)}
-    kept = {n: digest for n, digest in ours_before.items() if n.partition("/")[0] in same}
-    files = kept | {name: file_digest(work / name) for name in names}
-    left = [n for n in (*MEASURES_FILES, *ours_before) if n not in (*files, MEASURES_RECORD)]
-    left = [name for name in dict.fromkeys(left) if os.path.lexists(folder.path / name)]
-    changes = [Change(name, work / name, ours_before.get(name, UNKNOWN)) for name in names]
-    changes += [Change(name, None, ours_before.get(name, UNKNOWN)) for name in left]
-    record = StoredMeasures(methods=methods, files=files, seen=seen)
-    as_written = sha256(earlier.render()) if earlier.files else UNKNOWN
-    folder.commit_files([*changes, Change(MEASURES_RECORD, record.render(), as_written)])
+    meshes = (name for name in earlier.files if _is_a_mesh(name))
+    before = [name for name in (*MEASURES_TABLES, *meshes) if os.path.lexists(folder.path / name)]
+    files = {name: earlier.files[name] for name in before if name.partition("/")[0] in same}
+    files |= {name: file_digest(work / name) for name in names}
+    left = [name for name in before if name not in files]
+    changes = [earlier.change(n, work / n if n in files else None) for n in (*names, *left)]
+    folder.commit_files(
+        [*changes, earlier.change(MEASURES_RECORD, record.replace(files=files).render())]
+    )
     if removed := [name for name in left if name not in folder.changes.set_aside]:
         folder.notices.append(f"files of an earlier measure were removed: {some(removed)}")
 
 
-def _may_be_ours(name: str) -> bool:
-    """The record is the user's to edit, and must not have us remove just any file."""
+def _is_a_mesh(name: str) -> bool:
+    """Anybody may edit the record, so it must not have us remove just any file."""
     stem = name.partition("/")[0].removesuffix(ours.MESHES_ENDING)
-    return name in MEASURES_FILES or (ours.is_mesh_path(name) and ours.is_output_of(stem, name))
+    return ours.is_mesh_path(name) and ours.is_output_of(stem, name)
 
 
 def tell_results(folder: Folder, read: Mapping[str, Record], *, records_changed: bool) -> None:

@@ -18,8 +18,10 @@ from monai_triton.cohort.overview import record_now
 from monai_triton.cohort.record import table
 from monai_triton.cohort.record.added import is_identified, read_added
 from monai_triton.cohort.record.folder import Folder
+from monai_triton.cohort.record.masks import MaskFiles
 from monai_triton.cohort.record.records import Record, has_several_models, in_cohort
 from monai_triton.cohort.record.verdicts import review_statuses
+from monai_triton.cohort.steps.withdraw import as_now_listed
 from monai_triton.cohort.stored import StoredCase
 from monai_triton.core.errors import MonaiTritonError, OutputError, ScanError, cause_of
 from monai_triton.core.report import cut_by_crop
@@ -31,10 +33,15 @@ from monai_triton.formats.outputs.ours import TABLE
 
 def from_results(folder: Folder, options: MeasureOptions) -> CaseSource:
     """Return the folder's cases. Raises `ValueError` for a model or a label that it lacks."""
-    records, identify = in_cohort(folder.all_records), is_identified(folder)
+    records, identify = (
+        in_cohort(folder.all_records | as_now_listed(folder)[1]),
+        is_identified(folder),
+    )
     if not records:
         raise OutputError(f"every case of {folder.path} is withdrawn")
     needed = _needed(folder, records, options)
+    others = (stem for stem, record in records.items() if record.model.name not in needed)
+    unread = {stem: folder.masks(stem).identity() for stem in others}
     records = {stem: record for stem, record in records.items() if record.model.name in needed}
     notices: list[str] = []
     added = _added_columns(folder, notices)
@@ -46,7 +53,7 @@ def from_results(folder: Folder, options: MeasureOptions) -> CaseSource:
     sources = (record.relocated(folder.path, record.source) for record in records.values())
     private = [folder.path / TABLE, *(Path(source) for source in sources if source)]
     read = partial(_read, folder, has_several_models(folder.records.values()))
-    return CaseSource(records, read, lambda _: columns, identify, private, notices)
+    return CaseSource(records, read, lambda _: columns, identify, private, notices, unread)
 
 
 def _needed(folder: Folder, records: dict[str, Record], options: MeasureOptions) -> set[str]:
@@ -111,7 +118,7 @@ def _added_columns(folder: Folder, notices: list[str]) -> table.CaseColumns:
 def _read(folder: Folder, several: bool, records: list[Record], pool: Executor) -> list[CaseMask]:
     masks, scans = [], dict[str, Scan]()  # by checksum, so that all the models share one reading
     for record in records:
-        files = folder.masks(record.name)
+        files = MaskFiles(folder.path, record)
         mask = CaseMask(record, record.model.name * several, files.identity())
         mask.warnings = [entry["code"] for entry in record.warnings]
         try:
@@ -135,10 +142,11 @@ def _fill(mask: CaseMask, case: StoredCase, pool: Executor) -> None:
         reading.exception()  # wait, or the scan would be read twice
     try:
         stored = case.mask
-    finally:
+    finally:  # the scan's fault comes first, since it may be the cause of the mask's
         missing = reading.exception()
-    if missing and not (isinstance(missing, ScanError) and missing.code == "no_scan"):
-        raise missing
+        is_absent = isinstance(missing, ScanError) and missing.code == "no_scan"
+        if missing and (record.is_unverified or not is_absent):  # only its scan can verify it
+            raise missing
     if missing:
         mask.error = f"{missing}; only its shapes were measured"
     else:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from monai_triton.allowance import usable_cores
+from monai_triton.cohort.measured import StoredMeasures
 from monai_triton.cohort.measuring import meshing, publishing
 from monai_triton.cohort.measuring.cases import CaseMask, CaseSource, MaskLabel, check_names
 from monai_triton.cohort.measuring.elsewhere import from_elsewhere
@@ -19,8 +20,8 @@ from monai_triton.cohort.measuring.rows import NOT_HOUNSFIELD, Cells, Level, Mea
 from monai_triton.cohort.measuring.tables import MaskRows, Tables
 from monai_triton.cohort.memory.manifest import manifest_for
 from monai_triton.cohort.record.folder import Folder
-from monai_triton.cohort.record.records import Record, in_cohort
-from monai_triton.core.errors import MonaiTritonError, OutputError
+from monai_triton.cohort.record.records import Record
+from monai_triton.core.errors import MonaiTritonError, OutputError, cause_of
 from monai_triton.core.summary import some
 from monai_triton.counting import counted
 from monai_triton.finding.inputs import Inputs
@@ -117,8 +118,7 @@ class _Run:
         self._source, self._options, self._folder = source, options, folder
         self._in_results, self._done = in_results, Measured(folder.path)
         self.records: dict[str, Record] = {}
-        # A mask that is not read is as its files are now.
-        self._seen = {s: folder.masks(s).identity() for s in in_cohort(folder.all_records)}
+        self._seen = dict(source.unread)
         self._labels: dict[str, set[MaskLabel]] = {}  # by model, all that any mask had
         self._noticed: dict[str, dict[str, None]] = defaultdict(dict)  # the cases, by notice
         self._meshes: list[str] = []
@@ -139,8 +139,9 @@ class _Run:
             check_names(options, self._labels)
             done.tables = tables.write(known := source.columns(self.records))
             done.rows = list(tables.rows(known)) if with_rows else []
-            names, methods = [*done.tables, *self._meshes], " ".join(options.methods())
-            publishing.publish(self._folder, work, names, methods, self._seen)
+            methods = " ".join(options.methods())
+            record = StoredMeasures(methods=methods, identified=source.identify, seen=self._seen)
+            publishing.publish(self._folder, work, [*done.tables, *self._meshes], record)
         noticed = (f"{some([*cases], 6)}: {notice}" for notice, cases in self._noticed.items())
         return replace(done, notices=[*source.notices, *noticed])
 
@@ -162,13 +163,13 @@ class _Run:
         aliases = {} if identify else mask.record.aliases
         rows = MaskRows(record, mask.model, warnings=list(mask.warnings), error=mask.error)
         chosen = [label for label in mask.labels if label.is_among(options.labels)]
-        if mask.grid:
-            self._measure(mask, chosen, others, pool, rows)
-        if mask.grid and options.meshes:
-            try:
+        try:
+            if mask.grid:
+                self._measure(mask, chosen, others, pool, rows)
+            if mask.grid and options.meshes:
                 self._add_meshes(mask, chosen, pool, work)
-            except MonaiTritonError as failure:
-                rows.error = rows.error or f"it has no meshes: {failure}"
+        except (MonaiTritonError, MemoryError) as failure:
+            rows.error = rows.error or "it has no meshes: " * bool(rows.labels) + cause_of(failure)
         rows.error = rows.error and hide(rows.error, aliases)
         for own in rows.labels:
             error = own.label.error and hide(own.label.error, aliases)

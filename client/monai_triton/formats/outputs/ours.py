@@ -39,7 +39,7 @@ RATER_AGREEMENT, PLOTS = "rater_agreement.csv", "plots"
 MERGED, MERGE_ORDER = "merged", "merged/order.json"
 MEASURES, MEASURES_RECORD = "measures.csv", "measures.json"
 WIDE, PARTS, SLICES = "measures_wide.csv", "measures_parts.csv", "measures_slices.csv"
-MEASURES_FILES = (MEASURES, WIDE, PARTS, SLICES, MEASURES_RECORD)
+MEASURES_TABLES = (MEASURES, WIDE, PARTS, SLICES)
 RUN_FILES = (TABLE, PAGE, PROVENANCE)  # the shared files that every run writes
 PRIVATE_FOLDERS = (HIDDEN, SET_ASIDE, MODEL_MASKS)  # no file in them is a scan
 EXPORTED, IMAGES = ".monai-triton-export", "imagesTr"  # folders of a training set
@@ -175,7 +175,8 @@ def _written_in(folder: Path) -> set[str]:
     shared = {
         *RUN_FILES,
         EVALUATION,
-        *MEASURES_FILES,
+        *MEASURES_TABLES,
+        MEASURES_RECORD,
         RATER_AGREEMENT,
         *PRIVATE_FOLDERS,
         *[MERGED] * os.path.isfile(folder / MERGE_ORDER),

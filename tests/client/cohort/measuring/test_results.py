@@ -9,7 +9,18 @@ import trimesh
 
 import monai_triton
 from tests.support import save_nifti, snapshot
-from tests.support.cohort import TRUE, VOXEL_ML, block, command, edit_mask, masks, rows, save_rows
+from tests.support.cohort import (
+    AFFINE,
+    TRUE,
+    VOXEL_ML,
+    block,
+    command,
+    edit_mask,
+    masks,
+    rows,
+    save_rows,
+)
+from tests.support.dicom import write_series
 from tests.support.study import column, read_table, write_manifest, write_study
 
 
@@ -71,7 +82,6 @@ def test_the_users_columns_come_along_and_a_withdrawn_case_does_not(bright, tmp_
     manifest, out = write_study(tmp_path), tmp_path / "out"
     bright("--manifest", manifest, "-o", out)
     write_manifest(manifest, *(line.split(",") for line in manifest.read_text().split()[:3]))
-    bright("--manifest", manifest, "-o", out)
     save_rows(out, [row | {"weight": f"7{n}"} for n, row in enumerate(rows(out))][::-1])
     command("measure", out)
     wide = [(r["case"], r["site"], r["weight"]) for r in read_table(out / "measures_wide.csv")]
@@ -87,6 +97,19 @@ def test_the_patients_columns_are_those_of_the_results(bright, scans, out):
     for name in ("patient_id", "patient_name", "study_date", "accession_number", "study_uid"):
         assert column(out, name, "measures_wide.csv") == column(out, name)
         assert column(out, name)["p2"]
+    assert "run measure again" in bright(scans, "-o", out).stderr
+    assert b"SECRET" not in b"".join(file.read_bytes() for file in out.rglob("*.csv"))
+
+
+@pytest.mark.parametrize("format", ["dicom-seg", "rtstruct"])
+def test_a_mask_that_only_dicom_holds_is_measured_on_slices_that_were_resampled(
+    bright, tmp_path, format
+):
+    write_series(block().voxels, AFFINE, tmp_path / "ct", keep=[*range(10), 10, 12, 14, 16, 18])
+    bright(tmp_path / "ct", "-o", out := tmp_path / "out", "--format", format)
+    (row,) = monai_triton.measure(out)
+    assert "resampled_grid" in row["warnings"] and row["median_intensity"] == 110
+    assert row["volume_ml"] == pytest.approx(float(rows(out)[0]["volume_ml"]), rel=0.1)
 
 
 def test_a_moved_folder_is_only_read_if_another_takes_the_tables(scans, out, tmp_path):
