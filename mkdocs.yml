@@ -46,6 +46,7 @@ nav:
       - guides/cohorts.md
       - guides/scoring.md
       - guides/correcting.md
+      - guides/cluster.md
       - guides/python.md
       - guides/your-model.md
       - guides/nnunet.md

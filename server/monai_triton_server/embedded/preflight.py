@@ -3,8 +3,10 @@
 import contextlib
 import errno
 import os
+import re
 import shutil
 import socket
+import tempfile
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -60,3 +62,18 @@ def check_shared_memory() -> int:
             "--shm-size=2g."
         )
     return free
+
+
+def temporary_folder() -> str:
+    """Return a temporary folder from which Triton can start its models.
+
+    It gives their paths to a shell without quotes, and PBS puts brackets into a job's TMPDIR.
+    """
+    for folder in (tempfile.gettempdir(), "/tmp", "/var/tmp"):
+        usable = re.fullmatch(r"[\w/.,:+@%=-]+", folder) and os.access(folder, os.W_OK)
+        if usable and not os.statvfs(folder).f_flag & os.ST_NOEXEC:
+            return folder
+    raise MonaiTritonError(
+        f"Triton cannot start from {tempfile.gettempdir()}. Set TMPDIR to a folder in which programs "
+        "may run, and whose path has no spaces, quotes or brackets."
+    )

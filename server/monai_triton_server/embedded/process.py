@@ -31,7 +31,7 @@ from monai_triton_server import gpu
 from monai_triton_server.embedded import privacy, shadow, watchdog, wheel
 from monai_triton_server.embedded.device import DeviceChoice
 from monai_triton_server.embedded.form_bodies import blind_to_forms
-from monai_triton_server.embedded.preflight import Ports
+from monai_triton_server.embedded.preflight import Ports, temporary_folder
 from monai_triton_server.messages import Say
 from monai_triton_server.repository import cuda_pool
 from monai_triton_server.repository.integrity import FAIL_DAMAGED_VARIABLE
@@ -68,7 +68,7 @@ class TritonProcess:
         self._lacks_pools = False
         self.gpus = device.gpus_for(entries.values())
         self._http = urllib3.PoolManager(retries=False)
-        work = Path(tempfile.mkdtemp(prefix=watchdog.WORK_PREFIX))
+        work = Path(tempfile.mkdtemp(prefix=watchdog.WORK_PREFIX, dir=temporary_folder()))
         self.shadow = work / "models"
         try:
             self.shadow.mkdir()

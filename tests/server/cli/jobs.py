@@ -1,15 +1,20 @@
-"""What a cluster does to a job: it gives it a cgroup, and signals all of its processes."""
+"""Helpers for jobs as a cluster runs them: their cgroups, their signals and their cases."""
 
 import contextlib
 import errno
 import os
 import secrets
+import shutil
 from pathlib import Path
 
+import nibabel
 import psutil
 import pytest
 
 from benchmarks.serve import wait_until
+from tests.support import dice, save_nifti
+from tests.support.cohort import block
+from tests.support.study import column, write_manifest
 
 _CGROUPS = Path("/sys/fs/cgroup")
 
@@ -64,3 +69,50 @@ def signal_all(process, number):
         with contextlib.suppress(psutil.NoSuchProcess):
             member.send_signal(number)
     return family
+
+
+_GATE = """
+import itertools, os, pathlib, time
+
+calls, execute = itertools.count(), TritonPythonModel.execute
+gate = pathlib.Path({folder!r}, "gate_" + os.environ.get("SLURM_ARRAY_TASK_ID", ""))
+
+def when_let_through(self, requests):
+    call = next(calls)
+    while gate.exists() and call > gate.stat().st_size:
+        time.sleep(0.02)
+    return execute(self, requests)
+
+TritonPythonModel = type("TritonPythonModel", (TritonPythonModel,), {{"execute": when_let_through}})
+"""
+
+
+def gated(repository, top):
+    """Gives a copy of `bright`'s repository, in which `let_through` can hold a job at its work."""
+    models = shutil.copytree(repository, top / "models")
+    with (models / "bright/1/model.py").open("a") as file:
+        file.write(_GATE.format(folder=str(top)))
+    return models
+
+
+def let_through(top, scans, task=""):
+    """The job with this SLURM_ARRAY_TASK_ID gets that many scans done, and then waits."""
+    with (top / f"gate_{task}").open("a") as gate:
+        gate.truncate(scans)
+
+
+def write_cases(top, count):
+    """Gives the manifest. Case N has the scan `block(N % 5)`, with a voxel that sets it apart."""
+    for number in range(count):
+        scan = block(number % 5)
+        scan.voxels[0, 0, 0] = -number
+        save_nifti(scan, top / f"scans/s{number}.nii.gz")
+    rows = [(f"c{number}", f"scans/s{number}.nii.gz") for number in range(count)]
+    return write_manifest(top / "cases.csv", ("case", "image"), *rows)
+
+
+def assert_whole(folder, count):
+    assert column(folder, "error") == {f"c{number}": "" for number in range(count)}
+    for number in range(count):
+        mask = nibabel.load(folder / f"c{number}_mask.nii.gz").dataobj
+        assert dice(mask, block(number % 5).voxels > 50) == 1

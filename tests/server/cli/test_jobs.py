@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 import nibabel
@@ -19,30 +20,20 @@ from monai_triton import MonaiTritonError
 from monai_triton_server.embedded.device import DeviceChoice
 from monai_triton_server.embedded.preflight import Ports, claimed_ports
 from monai_triton_server.embedded.process import _environment
-from tests.server.cli.jobs import confined, signal_all, without_thread_settings
-from tests.support import dice, is_alive, save_nifti, shm_files, snapshot
+from tests.server.cli.jobs import (
+    assert_whole,
+    confined,
+    gated,
+    let_through,
+    signal_all,
+    without_thread_settings,
+    write_cases,
+)
+from tests.support import is_alive, save_nifti, shm_files, snapshot
 from tests.support.bundles import bright_bundle
-from tests.support.cohort import block
-from tests.support.study import column, write_manifest
+from tests.support.study import column
 
-CASES = 60
-
-
-def write_cases(top, count):
-    """Gives the manifest. Case N has the scan `block(N % 5)`, with a voxel that sets it apart."""
-    for number in range(count):
-        scan = block(number % 5)
-        scan.voxels[0, 0, 0] = -number
-        save_nifti(scan, top / f"scans/s{number}.nii.gz")
-    rows = [(f"c{number}", f"scans/s{number}.nii.gz") for number in range(count)]
-    return write_manifest(top / "cases.csv", ("case", "image"), *rows)
-
-
-def assert_whole(folder, count):
-    assert column(folder, "error") == {f"c{number}": "" for number in range(count)}
-    for number in range(count):
-        mask = nibabel.load(folder / f"c{number}_mask.nii.gz").dataobj
-        assert dice(mask, block(number % 5).voxels > 50) == 1
+CASES = 12
 
 
 def left_on_the_node():
@@ -74,8 +65,8 @@ def ended(job, status=0):
     return job.said()
 
 
-def at_work(job):
-    wait_until(lambda: "_mask.nii.gz" in job.said() or job.poll() is not None, 300)
+def after(scans, job):
+    wait_until(lambda: job.said().count("_mask.nii.gz") == scans or job.poll() is not None, 300)
     assert job.poll() is None, job.said()
     return job
 
@@ -102,42 +93,42 @@ def test_triton_sees_only_the_jobs_own_gpu(monkeypatch, tmp_path, given, seen):
 def test_sigterm_to_every_process_ends_a_job_with_its_table_written(
     start, bright_repository, tmp_path
 ):
-    call = ("--manifest", write_cases(tmp_path, CASES), "--repository", bright_repository)
-    before = left_on_the_node()
-    job = at_work(start("out", *call))
+    models, before = gated(bright_repository, tmp_path), left_on_the_node()
+    let_through(tmp_path, 2)
+    job = after(2, start("out", "--manifest", write_cases(tmp_path, CASES), "--repository", models))
     for server in psutil.Process(job.pid).children(recursive=True):  # which is not theirs to act on
         server.terminate()
-    lines = job.said().count("\n")
-    wait_until(lambda: job.said().count("\n") > lines + 5)
+    let_through(tmp_path, 8)
+    after(8, job)
     family = signal_all(job, signal.SIGTERM)
-    while job.poll() is None and psutil.Process(job.pid).children():  # SLURM repeats it
+    for _ in range(20):  # SLURM repeats it
+        time.sleep(0.005)
         job.terminate()
     assert job.wait(60) in (143, -signal.SIGTERM)  # the last may come when Python has ended
     assert not any(word in job.said() for word in ("error", "Warning", "Traceback")), job.said()
     assert not any(map(is_alive, family)) and left_on_the_node() <= before
     errors = column(tmp_path / "out", "error")
     done = {file.name.removesuffix("_mask.nii.gz") for file in tmp_path.glob("out/*_mask.nii.gz")}
-    assert len(errors) == CASES and done == {case for case, error in errors.items() if not error}
+    assert (len(errors), len(done)) == (CASES, 8)
+    assert done == {case for case, error in errors.items() if not error}
     assert all("not been run yet" in errors[case] for case in errors.keys() - done)
 
 
 @pytest.mark.slow
 def test_a_killed_job_harms_no_other_and_the_next_cleans_up(start, bright_repository, tmp_path):
-    call = ("--manifest", write_cases(tmp_path, CASES), "--repository", bright_repository)
-    before = left_on_the_node()
-    other = at_work(start("other", *call))
-    signal_all(other, signal.SIGSTOP)  # so that it is still at work later
-    try:
-        of_other = left_on_the_node()
-        killed = at_work(start("killed", *call))
-        signal_all(killed, signal.SIGSTOP)
-        family = signal_all(killed, signal.SIGKILL)
-        wait_until(lambda: not any(map(is_alive, family)))
-        assert len(left_on_the_node() - of_other) >= 5
-        ended(start("killed", *call))
-        assert left_on_the_node() == of_other
-    finally:
-        signal_all(other, signal.SIGCONT)
+    models, before = gated(bright_repository, tmp_path), left_on_the_node()
+    call = ("--manifest", write_cases(tmp_path, CASES), "--repository", models)
+    let_through(tmp_path, 4)
+    other = after(4, start("other", *call, "--transport=wire"))  # so that it makes no more files
+    of_other = left_on_the_node()
+    killed = after(4, start("killed", *call))
+    signal_all(killed, signal.SIGSTOP)  # or one would clean up after another
+    family = signal_all(killed, signal.SIGKILL)
+    wait_until(lambda: not any(map(is_alive, family)))
+    assert len(left_on_the_node() - of_other) >= 5
+    assert ended(start("killed", *call, SLURM_ARRAY_TASK_ID=2)).count("(done earlier)") == 4
+    assert left_on_the_node() == of_other
+    let_through(tmp_path, CASES)
     assert "error" not in ended(other) and left_on_the_node() <= before
     for name in ("killed", "other"):
         assert_whole(tmp_path / name, CASES)
@@ -146,7 +137,7 @@ def test_a_killed_job_harms_no_other_and_the_next_cleans_up(start, bright_reposi
 @pytest.mark.slow
 def test_jobs_that_start_at_once_on_a_cold_cache(start, tmp_path):
     call = ("--manifest", write_cases(tmp_path, 9), "--weights", bright_bundle(tmp_path / "b"))
-    (scratch := tmp_path / ("a job's scratch " * 12) / ("x" * 200)).mkdir(parents=True)
+    (scratch := tmp_path / ("long" * 50) / ("x" * 200)).mkdir(parents=True)
     variables = {"TMPDIR": scratch, "XDG_CACHE_HOME": tmp_path / "home/cache"}
     jobs = [start("out", *call, "--keep-all", f"--shard={n}/3", **variables) for n in (1, 2, 3)]
     assert not any("Warning" in ended(job) for job in jobs)
@@ -156,11 +147,15 @@ def test_jobs_that_start_at_once_on_a_cold_cache(start, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_repository_on_a_read_only_mount(start, bright_repository, tmp_path):
+def test_a_read_only_repository_and_a_temporary_folder_as_pbs_names_it(
+    start, bright_repository, tmp_path
+):
+    (scratch := tmp_path / "my scratch/pbs.12[3].head").mkdir(parents=True)
     mount = 'mount --bind -o ro "$0" "$0" && exec "$@"'
     within = ("unshare", "--map-root-user", "--mount", "sh", "-c", mount, bright_repository)
     before, manifest = snapshot(bright_repository), write_cases(tmp_path, 2)
-    ended(start("out", "--manifest", manifest, "--repository", bright_repository, within=within))
+    call = ("--manifest", manifest, "--repository", bright_repository)
+    ended(start("out", *call, within=within, TMPDIR=scratch))
     assert_whole(tmp_path / "out", 2)
     assert snapshot(bright_repository) == before
 
