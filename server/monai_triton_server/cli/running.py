@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from monai_triton.finding.inputs import Inputs
     from monai_triton_server.embedded.own_client import OwnClient
 
-_OF_OTHER_SERVERS = {"urls": None, "token": None}  # the only options of `segment` that `run` lacks
+_OF_OTHER_SERVERS = ("urls", "token")  # the only options of `segment` that `run` lacks
 
 
 def run(
@@ -45,7 +45,7 @@ def run(
     if repository and weights:
         raise typer.BadParameter("a repository has its own weights: give --weights or --repository")
     context.obj = partial(_on_own_server, repository, weights, device)
-    segment(context, **options, **_OF_OTHER_SERVERS)
+    segment(context, **options)
 
 
 def _signature() -> inspect.Signature:
@@ -118,8 +118,9 @@ def _found(
     from monai_triton.cohort.preparing import widest
 
     models = [(m.name, m.version) for m in memory.models] if memory else []
+    models = models or [(name, call.settings.version) for name in call.settings.models]
     try:
-        infos = [client._describe(*model) for model in models or [(None, call.settings.version)]]
+        infos = [client._describe(*model) for model in models]
     except ServerError:
         return None  # `segment` meets the same error, and knows what it means for the folder
     limits = widest([info.limits for info in infos])
