@@ -74,11 +74,11 @@ def signal_all(process, number):
 _GATE = """
 import itertools, os, pathlib, time
 
-calls, execute = itertools.count(), TritonPythonModel.execute
+calls, execute = itertools.count(1), TritonPythonModel.execute
 gate = pathlib.Path({folder!r}, "gate_" + os.environ.get("SLURM_ARRAY_TASK_ID", ""))
 
 def when_let_through(self, requests):
-    call = next(calls)
+    call = 0 if "probe" in requests[0].parameters() else next(calls)
     while gate.exists() and call > gate.stat().st_size:
         time.sleep(0.02)
     return execute(self, requests)

@@ -98,10 +98,11 @@ def test_the_guides_array_with_two_tasks_killed_equals_one_job(shell, bright_rep
     for task in (3, 5):
         let_through(tmp_path, 10, task)
     shell(submit)
-    for task, how in ((3, ""), (5, "--signal=KILL")):
+    for task, how in ((3, ""), (5, "--batch --signal=KILL")):
         wait_until(lambda task=task: logs(f"1_{task}").count("_mask.nii.gz") == 10, 800)
         shell(f"scancel {how} 1_{task}")
     submitted("")
+    assert "note:" in logs("1_3") and "note:" not in logs("1_5")  # only one could end in good order
     errors = Counter(column(tmp_path / "results", "error").values())
     assert errors[""] == CASES - 2 * 15 and errors.total() == CASES
     assert not re.search(r"^(\[.*\] )?(error|Warning|Traceback)", logs("1_*"), re.M)
@@ -119,6 +120,4 @@ def test_the_guides_array_with_two_tasks_killed_equals_one_job(shell, bright_rep
     shell("monai-triton measure alone")
     for name in ("results.csv", "measures.csv"):
         tables = [read_table(tmp_path / folder / name) for folder in ("results", "alone")]
-        for row in (*tables[0], *tables[1]):
-            row.pop("seconds", None)
         assert tables[0] == tables[1] and len(tables[0]) == CASES
