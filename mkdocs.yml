@@ -69,6 +69,7 @@ nav:
       - Results:
           - reference/results-folder.md
           - reference/several-models.md
+          - reference/cluster.md
           - reference/measures.md
           - reference/scores.md
           - reference/review.md
