@@ -6,7 +6,7 @@ from dataclasses import replace
 from statistics import fmean
 
 from monai_triton.cohort.comparing.evaluated import SCORES
-from monai_triton.cohort.comparing.scores import LEFT_OUT, ScoreGroup
+from monai_triton.cohort.comparing.scores import LEFT_OUT, OVERALL, ScoreGroup
 from monai_triton.cohort.comparing.sides import Unpaired
 from monai_triton.cohort.comparing.statistics import PairedDifference, difference
 from monai_triton.cohort.comparing.tables import VOLUME, ModelComparison, Tested
@@ -57,7 +57,7 @@ class ComparisonSummary:
             {"dice": statistic.histogram()},
         )
         count = f"{len(means)} of {len(rows)} cases compared"
-        section = Section(f"Overall{self._mark}", count, tables, [], plots)
+        section = Section(OVERALL + self._mark, count, tables, [], plots)
         return _with_differences(section, self._tests[None])
 
     def overview(self, most: int) -> Section:
