@@ -72,6 +72,7 @@ nav:
           - reference/cluster.md
           - reference/measures.md
           - reference/scores.md
+          - reference/comparing.md
           - reference/review.md
           - reference/export.md
           - reference/report.md

@@ -42,7 +42,7 @@ def compare(
 ) -> None:
     """Compare the masks and the scores of two results folders, scan by scan.
 
-    Every difference is B less A. Neither folder is changed, and no server is needed.
+    Every difference is B minus A. Neither folder is changed, and no server is needed.
     """
     from monai_triton.cohort.comparing.run import compare_folders
     from monai_triton.formats.outputs.ours import PAGE

@@ -16,6 +16,8 @@ from monai_triton.core.scan import Scan
 from monai_triton.finding.names import hide
 from monai_triton.formats.drawn.regions import DrawnRegion, regions_by_value, union
 
+_CURES = {"no_model_mask": "; --corrected compares its correction"}
+
 
 class ComparedCase(NamedTuple):
     """One scan's two records, and the agreement of each pair of labels."""
@@ -85,7 +87,9 @@ def compare_case(
     first = _Mask.read(a, corrected, None)
     second = _Mask.read(b, corrected, first.grid)
     errors = {letter: m.error for letter, m in zip("AB", (first, second), strict=True) if m.error}
-    causes = "; ".join(f"in {letter}, {error}" for letter, error in errors.items())
+    causes = "; ".join(
+        f"in {s}, {error}{_CURES.get(error.code, '')}" for s, error in errors.items()
+    )
     problem = hide(causes, a.record.aliases | b.record.aliases) or None
     unusable = [status_of(error) for error in errors.values() if error.code != "no_mask"]
     grid, is_picture = first.grid or second.grid, a.record.is_picture or b.record.is_picture

@@ -25,7 +25,7 @@ def compare(
 ) -> dict[str, list[dict[str, Any]]]:
     """Compare the masks and the scores of two results folders, as `monai-triton compare` does.
 
-    Cases are paired by their scans, and every difference is B less A. Neither folder is changed,
+    Cases are paired by their scans, and every difference is B minus A. Neither folder is changed,
     and no server is needed. Notices, and the cases that could not be compared, come as Python
     warnings.
 

@@ -20,6 +20,7 @@ from monai_triton.formats.drawn.matching import name_key
 from monai_triton.formats.outputs.ours import EVALUATION
 
 SCORES = ("dice", "hd95_mm", "surface_dice", "volume_error_ml")
+DICE, SURFACE_DICE = SCORES.index("dice"), SCORES.index("surface_dice")
 
 Values = tuple[float | None, ...]  # one for each of `SCORES`
 

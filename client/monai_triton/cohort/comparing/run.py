@@ -33,7 +33,7 @@ from monai_triton.formats.outputs.ours import PAGE
 _MOST_IN_FULL = 3  # labels. With more, the terminal gets one line for each of the least alike
 _ON_TERMINAL, _ON_PAGE = 5, 20  # lines of a table, or names in a line
 _EXPLANATION = (
-    "Every difference is B less A, with the 95% interval of the paired t-test. The p-values are "
+    "Every difference is B minus A, with the 95% interval of the paired t-test. The p-values are "
     "two-sided, and not corrected for the number of labels unless they are marked Holm."
 )
 
@@ -143,9 +143,9 @@ def _notices(compared: ModelComparison) -> Iterator[str]:
         records = [(case.a, case.b)[at] for case in compared.cases]
         if mixed := Provenance({record.name: record for record in records}).mixed:
             yield f"in {letter}, {mixed}"
-        edited = [r.case_name for r, c in zip(records, compared.cases, strict=True) if c.edited[at]]
-        if edited:
-            yield f"in {letter}, {some(edited)} ({len(edited)} edited mask(s)) are compared {how}"
+        cases = zip(records, compared.cases, strict=True)
+        if edited := [r.case_name for r, c in cases if c.edited[at] and not c.rows[0].problem]:
+            yield f"{letter} has {len(edited)} edited mask(s) ({some(edited)}), compared {how}"
 
 
 def _files(done: Comparison, aliases: dict[str, str]) -> dict[str, bytes]:
@@ -180,7 +180,7 @@ def _introduction(of_models: Sequence[ModelComparison]) -> Iterator[str]:
     for compared in of_models:
         a, b, _ = compared.models
         yield (
-            f"A is {a.name} in {a.side.path}, and B is {b.name} in {b.side.path}. They have "
+            f"A is the model {a.name} in {a.side.path}, and B is {b.name} in {b.side.path}. They have "
             f"{len(compared.cases)} case(s) in common."
         )
     yield _EXPLANATION

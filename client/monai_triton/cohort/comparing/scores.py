@@ -8,7 +8,14 @@ from statistics import fmean
 from typing import NamedTuple
 
 from monai_triton.cohort.comparing.agreement import ComparedCase
-from monai_triton.cohort.comparing.evaluated import SCORES, Evaluated, StoredRow, Values
+from monai_triton.cohort.comparing.evaluated import (
+    DICE,
+    SCORES,
+    SURFACE_DICE,
+    Evaluated,
+    StoredRow,
+    Values,
+)
 from monai_triton.cohort.comparing.sides import (
     ComparedModel,
     LabelMatches,
@@ -28,7 +35,6 @@ LEFT_OUT = {
 }
 _NONE: Values = (None,) * len(SCORES)
 _NOT_SCORED = StoredRow(_NONE, "not_scored", None, False)
-_SURFACE = SCORES.index("surface_dice")
 _ROUNDING = 1e-4  # of a volume in a table, and of a voxel's size in a converted copy
 
 
@@ -92,7 +98,8 @@ def pair_scores(
         labels = pair_labels(first.labels, second.labels, matches)
         names = [pair.names for pair in labels if len(pair.a) == len(pair.b) == 1]
         for at, scored in enumerate((first, second)):
-            paired.unpaired += scored.unpaired({pair[at] for pair in names})
+            unshared = set(scored.model.labels).difference(*(pair[at] for pair in models.labels))
+            paired.unpaired += scored.unpaired({pair[at] for pair in names} | unshared)
         rater = rater_a or rater_b
         groups = [ScoreGroup(*n, rater, list(_rows(first, second, *n, holding))) for n in names]
         regions = first.structures.trained_regions  # as `evaluate` and nnU-Net take the mean
@@ -139,11 +146,15 @@ class _Scored:
     def rows(self, label: str) -> Iterator[StoredRow | None]:
         return (self.evaluated.row(record, self.rater, label) for record in self.records)
 
-    def unpaired(self, shared: set[str]) -> Iterator[Unpaired]:
+    def unpaired(self, but: set[str]) -> Iterator[Unpaired]:
         letter = self.model.side.letter
-        for label in (label for label in self.labels if label not in shared):
+        for label in (label for label in self.labels if label not in but):
             yield Unpaired(
-                letter, "score", label, f"only {letter} has scores of it", self.model.name
+                letter,
+                "score",
+                label,
+                "the other folder has no scores of this label",
+                self.model.name,
             )
 
 
@@ -157,7 +168,7 @@ def _rows(
     def values(row: StoredRow) -> Values:
         if first.tolerance_mm == second.tolerance_mm:
             return row.values
-        return (*row.values[:_SURFACE], None, *row.values[_SURFACE + 1 :])
+        return (*row.values[:SURFACE_DICE], None, *row.values[SURFACE_DICE + 1 :])
 
     each = zip(a.records, b.records, a.rows(label_a), b.rows(label_b), holding, strict=True)
     for record_a, record_b, row_a, row_b, holds in each:
@@ -194,14 +205,16 @@ def _overall(groups: Sequence[ScoreGroup]) -> ScoreGroup:
         )
         left_out = own[0].left_out if all(row.left_out for row in own) else None
         rows.append(ScorePair(own[0].case, own[0].case_b, a, b, left_out=left_out))
-        lone += sum((row.a[0] is None) != (row.b[0] is None) for row in own)
+        lone += sum((row.a[DICE] is None) != (row.b[DICE] is None) for row in own)
     return ScoreGroup(OVERALL, OVERALL, groups[0].rater, rows, is_overall=True, lone=lone)
 
 
 def _means(pairs: list[tuple[float | None, float | None]]) -> tuple[float | None, float | None]:
     """Return A's and B's mean over the same labels, or else the mean of the only side with values."""
-    sides = zip(*([pair for pair in pairs if None not in pair] or pairs), strict=True)
+    both = [pair for pair in pairs if None not in pair]
+    telling = [pair for pair in both if pair != (math.inf, math.inf)]  # both missed those
+    sides = zip(*(telling or both or pairs), strict=True)
     a, b = ([value for value in side if value is not None] for side in sides)
-    if a and b and all(None in pair for pair in pairs):
+    if a and b and not both:
         return None, None
     return round(fmean(a), 6) if a else None, round(fmean(b), 6) if b else None

@@ -25,7 +25,7 @@ class Unpaired(NamedTuple):
     """A row of unpaired.csv: something of one folder that is in no figure."""
 
     folder: str  # A or B
-    kind: str  # case, model, label or rater
+    kind: str  # case, model, label, rater or score
     name: str
     reason: str
     model: str = ""
@@ -133,6 +133,8 @@ class ModelPair(NamedTuple):
 def pair_models(a: ComparedFolder, b: ComparedFolder, matches: LabelMatches) -> list[ModelPair]:
     """Pair each model with its namesake in the other folder, and the rest wherever they share a label."""
     for side, texts in ((a, matches.keys()), (b, matches.values())):
+        if not any(model.labels for model in side.models):
+            raise ScanError(f"{side.path} has no mask; its results.csv says why", "no_mask")
         for text in texts:
             if not any(_found(text, model.labels) for model in side.models):
                 raise ValueError(f"{side.path} has no label {text!r}, only {_labels(side)}")
@@ -159,7 +161,7 @@ def pair_models(a: ComparedFolder, b: ComparedFolder, matches: LabelMatches) -> 
 
 
 def _labels(side: ComparedFolder) -> str:
-    return some(list(dict.fromkeys(n for model in side.models for n in model.labels)), 12) or "none"
+    return some(list(dict.fromkeys(n for model in side.models for n in model.labels)), 12)
 
 
 def unpaired_labels(

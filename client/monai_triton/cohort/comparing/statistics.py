@@ -1,4 +1,4 @@
-"""The difference between paired values, B less A, with its interval and its tests."""
+"""The difference between paired values, B minus A, with its interval and its tests."""
 
 import math
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ ValuePair = tuple[float | None, float | None]  # one case's value in A, and in B
 
 
 def difference(a: float | None, b: float | None) -> float | None:
-    """Return B less A. There is none if a value is missing, or if both are infinite."""
+    """Return B minus A. There is none if a value is missing, or if both are infinite."""
     if a is None or b is None or math.isnan(b - a):
         return None
     return round(b - a, _DECIMALS) + 0.0

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import fmean
 
-from monai_triton.cohort.comparing.evaluated import SCORES
+from monai_triton.cohort.comparing.evaluated import DICE
 from monai_triton.cohort.comparing.scores import LEFT_OUT, OVERALL, ScoreGroup
 from monai_triton.cohort.comparing.sides import Unpaired
 from monai_triton.cohort.comparing.statistics import PairedDifference, difference
@@ -33,6 +33,10 @@ class ComparisonSummary:
     def __init__(self, compared: ModelComparison, *, marked: bool) -> None:
         self._compared, models = compared, compared.models
         self._mark = f" ({models.a.name} and {models.b.name})" * marked
+        distinct = models.a.name != models.b.name
+        self._names = (
+            (models.a.name, models.b.name) if distinct else ("A", "B")
+        )  # as a plot has them
         self._tests: dict[tuple[str, str] | None, list[Tested]] = defaultdict(list)
         for test in compared.tested:
             is_overall = test.group and test.group.is_overall
@@ -45,8 +49,8 @@ class ComparisonSummary:
         title = " = ".join(dict.fromkeys(names)) + self._mark
         section = Section(title, "a region that only the evaluations have", [], [])
         if rows := self._compared.by_label.get(names):
-            section = pair_section(title, "A", "B", rows, with_volume=False)
-        return _with_differences(section, self._tests[names])
+            section = pair_section(title, *self._names, rows, with_volume=False)
+        return _with_differences(section, self._tests[names], self._names)
 
     def _overall(self) -> Section:
         rows = self._compared.most_different
@@ -58,7 +62,7 @@ class ComparisonSummary:
         )
         count = f"{len(means)} of {len(rows)} cases compared"
         section = Section(OVERALL + self._mark, count, tables, [], plots)
-        return _with_differences(section, self._tests[None])
+        return _with_differences(section, self._tests[None], self._names)
 
     def overview(self, most: int) -> Section:
         """Return a line for each of the labels on which the masks agree least."""
@@ -70,9 +74,9 @@ class ComparisonSummary:
                 cells += [_with_interval(first.get(score)) for score in (VOLUME, "dice")]
                 cells.append(_p(first["dice"].wilcoxon_p_holm) if "dice" in first else "-")
                 lines.append((fmean(dice), cells))
-        header = ["", "cases", "Dice of A with B", "volume, B less A (ml)"]
+        header = ["", "cases", "Dice of A with B", "volume, B minus A (ml)"]
         if groups := self._compared.groups:
-            header += [f"Dice{_against(groups[0])}, B less A", "Wilcoxon p (Holm)"]
+            header += [f"Dice{_against(groups[0])}, B minus A", "Wilcoxon p (Holm)"]
         table = [header, *(cells[: len(header)] for _, cells in sorted(lines)[:most])]
         count = f"{len(table) - 1} of {len(self._compared.by_label)}, the least alike first"
         return Section(f"Labels{self._mark}", count, [table] * bool(lines), [])
@@ -80,7 +84,7 @@ class ComparisonSummary:
     def cases(self, most: int) -> Section:
         """Return a line for each of the cases whose masks differ most."""
         rows = [row for row in self._compared.most_different if row["mean_dice"] is not None]
-        table = [["", "mean Dice", "lowest Dice", "largest difference, B less A"]]
+        table = [["", "mean Dice", "lowest Dice", "largest difference, B minus A"]]
         for row in rows[:most]:
             name = " = ".join(dict.fromkeys((row["case"], row["case_b"])))
             lowest = f"{row['lowest_dice']:.3f} ({row['lowest_dice_label']})"
@@ -91,15 +95,15 @@ class ComparisonSummary:
         return Section(f"Cases that differ most{self._mark}", count, [table] * bool(rows), [])
 
 
-def _with_differences(section: Section, tests: Sequence[Tested]) -> Section:
+def _with_differences(section: Section, tests: Sequence[Tested], names: tuple[str, str]) -> Section:
     """Add the table of paired differences to a section, with their remarks and plots."""
-    header = ["", "A", "B", "B less A", "95% CI", "t-test p", "Wilcoxon p", "cases"]
+    header = ["", "A", "B", "B minus A", "95% CI", "t-test p", "Wilcoxon p", "cases"]
     table: TextTable = [header, *map(_line, tests)] if tests else []
     remarks, plots = list(section.remarks), dict(section.plots)
     groups = {test.group.rater: test.group for test in tests if test.group}
-    for number, group in enumerate(groups.values(), 1):
+    for rater, group in groups.items():
         remarks += _remarks(group)
-        plots[f"dice_bland_altman{f'_{number}' * (number > 1)}"] = _plot(group)
+        plots[f"against_{rater}_" * bool(rater) + "dice_bland_altman"] = _plot(group, *names)
     tables = [[["A with B", *own[0][1:]], *own[1:]] for own in section.tables if own]
     return replace(section, tables=[*tables, table], remarks=remarks, plots=plots)
 
@@ -157,7 +161,7 @@ def _remarks(group: ScoreGroup) -> Iterator[str]:
         statuses = f"{row.status_a} in A and {row.status_b} in B"
         if row.left_out:
             named["left out", LEFT_OUT[row.left_out]].append(row.case)
-        elif row.status_a and (row.a[0] is None or row.b[0] is None):
+        elif row.status_a and (row.a[DICE] is None or row.b[DICE] is None):
             named["left out", f"with the status {statuses}"].append(row.case)
         elif row.status_a in _MISSES or row.status_b in _MISSES:
             named["in the means with a Dice of 0", f"with the status {statuses}"].append(row.case)
@@ -165,16 +169,16 @@ def _remarks(group: ScoreGroup) -> Iterator[str]:
         yield f"{start}, {fate}: {len(cases)} {why}: {some(cases, _NAMED)}"
     if group.lone:
         yield f"{start}, left out: {group.lone} label(s) of these cases with a Dice on one side only"
-    moved = [(row.case, d) for row in group.rows if (d := difference(row.a[0], row.b[0]))]
+    moved = [(row.case, d) for row in group.rows if (d := difference(row.a[DICE], row.b[DICE]))]
     if moved := sorted(moved, key=lambda pair: -abs(pair[1]))[:_NAMED]:
         largest = ", ".join(f"{case} ({by:+.3f})" for case, by in moved)
         yield f"Dice{_against(group)} differs most in {largest}"
 
 
-def _plot(group: ScoreGroup) -> Plot | None:
-    at = SCORES.index("dice")
-    pairs = [(row.case, row.a[at], row.b[at]) for row in group.rows]
-    return bland_altman(pairs, "Dice scores", f"Dice{_against(group)}, B less A", decimals=3)
+def _plot(group: ScoreGroup, a: str, b: str) -> Plot | None:
+    against = _against(group) * bool(group.rater)
+    pairs = [(row.case, row.a[DICE], row.b[DICE]) for row in group.rows]
+    return bland_altman(pairs, "Dice scores", f"Dice{against}, {b} minus {a}", decimals=3)
 
 
 def unpaired_lines(unpaired: Sequence[Unpaired], most: int) -> Iterator[str]:

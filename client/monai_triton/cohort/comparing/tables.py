@@ -71,13 +71,13 @@ class ModelComparison:
     @cached_property
     def tested(self) -> list[Tested]:
         """Each difference that any case has a value for. Holm's family is one score's labels."""
-        found = [
-            Tested(
-                *names, VOLUME, PairedDifference.of([(r.volume_a_ml, r.volume_b_ml) for r in rows])
-            )
-            for names, rows in self.by_label.items()
-            if any(row.volume_a_ml is not None or row.volume_b_ml is not None for row in rows)
-        ]
+        found = []
+        for names, rows in self.by_label.items():
+            # A label that both masks lack would pass for a perfect agreement of 0 ml.
+            if volumes := [
+                (r.volume_a_ml, r.volume_b_ml) for r in rows if r.volume_a_ml or r.volume_b_ml
+            ]:
+                found.append(Tested(*names, VOLUME, PairedDifference.of(volumes)))
         for group in self.groups:
             for at, score in enumerate(SCORES):
                 pairs = [(row.a[at], row.b[at]) for row in group.rows]

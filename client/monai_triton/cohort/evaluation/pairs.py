@@ -69,14 +69,15 @@ def pair_section(
     title: str, a: str, b: str, rows: Sequence[PairScore], *, with_volume: bool = True
 ) -> Section:
     """Summarise one label's rows. `a` and `b` say whose the masks are."""
-    volume = {"volume_difference_ml": (f"Volume, {b} less {a} (ml)", 2)}
+    volume = {"volume_difference_ml": (f"Volume, {b} minus {a} (ml)", 2)}
     statistics = statistics_of(rows, volume if with_volume else {})
     scored = {status: words.format(a=a, b=b) for status, words in _SCORED.items()}
     count = f"{sum(row.dice is not None for row in rows)} of {len(rows)} cases compared"
-    volumes = [(row.case, row.volume_a_ml, row.volume_b_ml) for row in rows]
+    volumes = [(row.case, row.volume_a_ml, row.volume_b_ml) for row in rows if row.dice is not None]
+    dice = statistics.get("dice")
     plots = {
-        "dice": statistics["dice"].histogram() if "dice" in statistics else None,
-        "volume_bland_altman": bland_altman(volumes, "volumes", f"{b} less {a}", "ml"),
+        "dice": replace(dice, title=f"Dice of {a} with {b}").histogram() if dice else None,
+        "volume_bland_altman": bland_altman(volumes, "volumes", f"{b} minus {a}", "ml"),
     }
     remarks = [*by_status(rows, scored, _UNSCORED), *worst_by_dice(rows)]
     return Section(title, count, [table_of(statistics)], remarks, plots)

@@ -10,8 +10,8 @@ import numpy as np
 
 from monai_triton.cohort.overview import template
 
-_LEFT, _RIGHT, _TOP, _BOTTOM = 56, 346, 30, 210  # of a plot's area, in its SVG
-_RIGHT_OF_DOTS = 276  # which leaves room for the lines' names
+_LEFT, _RIGHT, _TOP, _BOTTOM = 56, 340, 30, 210  # of a plot's area, in its SVG
+_RIGHT_OF_DOTS = 270  # which leaves room for the lines' names
 _LINE_HEIGHT = 12
 _BINS = 20
 _MOST_NAMED = 200  # dots. With more, only the outliers have a name, or a page would be too large

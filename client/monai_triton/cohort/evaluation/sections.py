@@ -10,7 +10,7 @@ from monai_triton.formats.files import folded, plain_name
 from monai_triton.formats.outputs.ours import PLOTS
 
 _MOST_OPEN = 3  # with more sections, each one starts folded
-_LONGEST_NAME = 150  # bytes, of the part of a file's name that the user chose
+_LONGEST_NAME = 120  # bytes, of each half of a file's name
 
 TextTable = list[list[str]]  # a header and its lines, or nothing
 
@@ -49,12 +49,15 @@ def plot_files(sections: Sequence[Section]) -> dict[str, bytes]:
     """Return the file of each plot, by its name below the folder."""
     files, taken = {}, set[str]()
     for section in sections:
-        start = plain_name(section.title.replace(" (", " ").replace(")", ""))
-        start = start.encode()[:_LONGEST_NAME].decode(errors="ignore")
+        start = _in_name(section.title.replace(" (", " ").replace(")", ""))
         for ending, plot in section.plots.items():
             if plot:
                 marks = (f"~{number}" * (number > 1) for number in itertools.count(1))
-                names = (f"{PLOTS}/{start}{mark}_{ending}.svg" for mark in marks)
+                names = (f"{PLOTS}/{start}{mark}_{_in_name(ending)}.svg" for mark in marks)
                 taken.add(folded(name := next(n for n in names if folded(n) not in taken)))
                 files[name] = plot.svg(section.title).encode()
     return files
+
+
+def _in_name(text: str) -> str:
+    return plain_name(text).encode()[:_LONGEST_NAME].decode(errors="ignore")

@@ -139,7 +139,9 @@ class LabelSummary:
         count += f", and absent from {absent}" * bool(absent)
         plots = {c: s.histogram() for c, s in self.statistics.items() if c != "volume_error_ml"}
         volumes = [(row.case, row.reference_ml, row.volume_ml) for row in self.scored]
-        plots["volume_bland_altman"] = bland_altman(volumes, "volumes", "Mask less reference", "ml")
+        plots["volume_bland_altman"] = bland_altman(
+            volumes, "volumes", "Mask minus reference", "ml"
+        )
         return Section(title, count, [table_of(self.statistics)], list(self._remarks()), plots)
 
     def _remarks(self) -> Iterator[str]:

@@ -4,9 +4,11 @@ import shutil
 
 import nibabel
 import numpy as np
+import pytest
 import SimpleITK as sitk
 
-from tests.support import save_nifti
+from tests.stored.archives import RELEASES, home_of, unpack
+from tests.support import save_nifti, snapshot
 from tests.support.cohort import AFFINE, block, command
 from tests.support.dicom import write_series
 from tests.support.study import read_table, write_manifest
@@ -61,3 +63,22 @@ def test_a_case_off_the_manifest_is_in_no_figure_before_any_run_has_seen_that(to
     assert (
         "4 case(s) in common" in said.stdout and "(withdrawn from its manifest): 005" in said.stderr
     )
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_an_earlier_releases_results_pair_with_todays(bright, release, tmp_path):
+    new, out = tmp_path / "new", tmp_path / "out"
+    with home_of(release) as home:
+        study = unpack(release, home) / "study"
+        bright(study / "scans", "-o", new)
+        before, call = snapshot(study), ("compare", study / "results", new, "-o", out)
+        assert "001: in A, the model's own mask was not kept" in command(*call, status=1).stderr
+        assert [row["dice"] for row in read_table(out / "agreement.csv")] == ["", "1.0", "1.0"]
+        if (study / "results/evaluation.csv").exists():
+            command("evaluate", new, "--reference", study / "labels/{case}.nii.gz")
+            command(*call, "--corrected")
+            edited, *same = (
+                row["dice_difference"] for row in read_table(out / "paired_scores.csv")
+            )
+            assert float(edited) and same == ["0.0", "0.0"]
+        assert snapshot(study) == before

@@ -58,7 +58,7 @@ def test_the_figures_are_simpleitks_and_scipys_and_neither_folder_changes(top):
             (test.pvalue, stats.wilcoxon(moved).pvalue)
         )
         assert row.upper_limit == pytest.approx(moved.mean() + 1.96 * moved.std())
-    assert f"{found.mean_difference['dice']:+.3f}" in said and "B less A" in said
+    assert f"{found.mean_difference['dice']:+.3f}" in said and "B minus A" in said
     paired = frame(top / "out/paired_scores.csv")
     assert paired.dice_difference.values == pytest.approx((b.dice - a.dice).values)
     plot = ElementTree.parse(top / "out/plots/spleen_volume_bland_altman.svg").getroot()
