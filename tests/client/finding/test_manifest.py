@@ -165,3 +165,10 @@ def test_a_case_that_the_locale_cannot_spell_is_named(read, tmp_path):
 def test_the_users_names_count_only_where_ours_are_missing(read, content, columns):
     (listed,) = read(content)
     assert (listed.case.name, listed.images[0][-5], listed.case.columns) == ("7", "a", columns)
+
+
+def test_a_cell_that_reads_like_a_columns_name_makes_no_header(read):
+    content = "Study ID:,3\n,case,t1,flair,group,kind\n0,7,scans/a.nii,scans/b.nii,patient,MR"
+    assert [listed.case.name for listed in read(content, ["T1", "FLAIR"])] == ["7"]
+    content = "MRN,Path,a,b,c\n7,scans/a.nii,case,CT,DICOM"
+    assert [listed.case.name for listed in read(content)] == ["7"]

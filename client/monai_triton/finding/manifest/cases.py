@@ -20,8 +20,8 @@ from monai_triton.finding.manifest.table import ManifestTable, NoSheet, read_tab
 from monai_triton.finding.selection import Rules, parse_rules
 from monai_triton.formats.drawn.paths import reference_files
 
-_MARKS = dict.fromkeys(("x", "1", "y", "yes", "true", "✓", "✔"), True)
-_MARKS |= dict.fromkeys(("", "0", "n", "no", "false", "-"), False)
+_MARKS = dict.fromkeys(("x", "1", "1.0", "y", "yes", "true", "✓", "✔"), True)
+_MARKS |= dict.fromkeys(("", "0", "0.0", "n", "no", "false", "-"), False)
 _UNSTATED = ManifestLayout()
 
 

@@ -28,16 +28,16 @@ def _joined(starts: str, ends: str) -> set[str]:
 
 
 # The keys of users' own names for a column. A name of an earlier set wins over any of a later one.
-_NUMBER = "id|no|nr|number|code"
+_NUMBER, _SCANS = "id|no|nr|number|code", "scan|dicom|nifti|ct|mr|mri"
+PERSONS, KINDS = {"patient", "subject", "participant"}, {"images", "img", *_SCANS.split("|")}
 OWN_CASE = (
     _joined("case", f"{_NUMBER}|name"),
     _joined("patient|pat|subject|participant", _NUMBER) | {"id", "pid", "mrn", "pseudonym"},
-    {"patient", "subject", "participant"},
+    PERSONS,
     _joined("study|scan|exam|record|accession", _NUMBER) | {"accession"},
 )
-_SCANS = "scan|dicom|nifti|ct|mr|mri"
 _PLACES = "path|file|filename|filepath|folder|folderpath|dir|directory"
-OWN_IMAGE = (_joined(f"|image|img|series|{_SCANS}", _PLACES), {"images", "img", *_SCANS.split("|")})
+OWN_IMAGE = (_joined(f"|image|img|series|{_SCANS}", _PLACES), KINDS)
 OWN_UID = ({"seriesuid", "seriesinstanceuid"}, *OWN_IMAGE)
 
 _ROLE = re.compile(r"case|series|use|(image|reference)(_?\d+|_.+)?")

@@ -39,7 +39,8 @@ class ManifestHeader:
         self.case = case or [self._one(CASE, ({CASE}, *columns.OWN_CASE))]
         self.use, self.reference = self.column(column_key(USE)), self.column(REFERENCE)
         is_draft = column_key(USE) in map(column_key, titles)
-        self.facts = [at for at, t in enumerate(titles) if is_draft and t in columns.DRAFT_FACTS]
+        facts = set(map(column_key, columns.DRAFT_FACTS if is_draft else ()))
+        self.facts = [at for at, title in enumerate(titles) if column_key(title) in facts]
 
     def column(self, *keys: str) -> int | None:
         """Return the one column that has any of these keys, if there is one."""

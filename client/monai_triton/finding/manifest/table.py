@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from monai_triton.finding.found import ManifestLayout
-from monai_triton.finding.manifest.columns import CASE, IMAGE, OWN_CASE, OWN_UID
+from monai_triton.finding.manifest.columns import CASE, IMAGE, KINDS, OWN_CASE, OWN_UID, PERSONS
 from monai_triton.finding.manifest.sheet import (
     MOST_TITLE_LINES,
     WORKBOOKS,
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from monai_triton.finding.manifest.workbook import Worksheet
 
 _OF_CASES, _OF_IMAGES = {CASE}.union(*OWN_CASE), {IMAGE}.union(*OWN_UID)
+_ALSO_CELLS = {CASE, IMAGE, *PERSONS, *KINDS}  # as under Group or Modality
 
 
 class NoSheet(SheetError):
@@ -65,15 +66,24 @@ def read_table(file: Path, layout: ManifestLayout) -> ManifestTable:
 
 
 def _with_header(read: _Reader, stated: set[str]) -> ManifestTable:
-    """Seek the header by our names, then by the user's. Without any, it is the widest row."""
+    """Seek the header in the surest ways first. Without any known name, it is the widest row."""
+    known, ours = stated | _OF_CASES | _OF_IMAGES, [CASE, IMAGE]
     with contextlib.suppress(NoHeader):
-        table = read([CASE], [CASE, IMAGE])
-        if {CASE, IMAGE} <= set(map(column_key, table.header)):
+        if set(ours) <= set(map(column_key, (table := read([CASE], ours)).header)):
             return table
     with contextlib.suppress(NoHeader):
-        known = stated | _OF_CASES | _OF_IMAGES
-        return read(known, known)
-    return read((), [CASE, IMAGE])
+        if _fit(table := read(stated | (known - _ALSO_CELLS), known), stated) >= (0, 2):
+            return table
+    for needed, names in (([CASE], ours), (known, known)):
+        with contextlib.suppress(NoHeader):
+            return read(needed, names)
+    return read((), ours)
+
+
+def _fit(table: ManifestTable, stated: set[str]) -> tuple[int, int]:
+    """Count the columns that the user has named, and whether there are a case's and an image's."""
+    keys = set(map(column_key, table.header))
+    return len(keys & stated), bool(keys & _OF_CASES) + bool(keys & _OF_IMAGES)
 
 
 def _of_text(content: bytes, needed: Collection[str], known: Collection[str]) -> ManifestTable:
@@ -96,12 +106,9 @@ def _of_workbook(sheets: list["Worksheet"], wanted: str, stated: set[str]) -> Ma
     ]
     if not chosen:
         raise NoSheet(f"it has no sheet {wanted!r}, only {names}")
-    tables, scores = dict(_tables(chosen, stated)), {}
-    if not tables:
+    if not (tables := dict(_tables(chosen, stated))):
         raise SheetError(f"no table with columns for {CASE} and {IMAGE} shows in {names}")
-    for name, table in tables.items():
-        keys = set(map(column_key, table.header))
-        scores[name] = len(keys & stated), bool(keys & _OF_CASES) + bool(keys & _OF_IMAGES)
+    scores = {name: _fit(table, stated) for name, table in tables.items()}
     if len(best := [name for name in tables if scores[name] == max(scores.values())]) > 1:
         raise SheetError(
             f"its sheets {' and '.join(map(repr, best))} may each be meant; name one with --sheet"
