@@ -155,3 +155,13 @@ def test_a_scan_with_no_digest_is_exported_only_if_it_gives_the_recorded_measure
     said = command("export", stored / "study/results", "-o", tmp_path / "set", status=1)
     assert "002: the scan's files were touched" in said.stderr
     assert cases_of(tmp_path / "set") == ["001", "003"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("release", ["0.1.0"])
+def test_an_identified_folder_gains_the_study_date_with_no_inference(stored, bright, no_inference):
+    no_inference()
+    assert "study_date" not in rows(stored / "reviewed")[0]
+    bright(stored / "odd/a", "-o", stored / "reviewed", "--identify")
+    visits = {(row["study_date"], row["accession_number"]) for row in rows(stored / "reviewed")}
+    assert visits == {("", ""), ("2024-01-02", "A1")}

@@ -7,7 +7,7 @@ from pydicom import uid
 from pynetdicom.association import Association
 
 from monai_triton.core.card import ModelCard
-from monai_triton.finding.selection import Rules
+from monai_triton.finding.selection import parse_rules
 from monai_triton.node.choosing import PassedOver, choose
 from tests.client.node.conftest import reaches, send
 from tests.support.cohort import block
@@ -28,11 +28,11 @@ def setting(keyword, value_of):
     return lambda image, k: setattr(image, keyword, value_of(k))
 
 
-def chosen(files):
+def chosen(files, *rules):
     folder = files[0].parent
     for file in files:
         file.rename(file.with_suffix(".dcm"))
-    return choose(folder, [], Rules(), ModelCard())
+    return choose(folder, [], parse_rules(rules), ModelCard())
 
 
 NO_VOLUMES = {
@@ -74,3 +74,10 @@ def test_the_node_passes_it_over_unless_it_may_be_the_start_of_a_volume(node, se
     assert reaches(node, whole, "passed_over")["cause"].endswith("8 images at one position")
     for files in (cut, short):
         reaches(node, files, "held", code="interrupted")
+
+
+def test_the_node_takes_or_not_and_dates(series):
+    files = series(block(slices=9))
+    assert chosen(files, "number=7 or not description=lung", "date>=2024")
+    with pytest.raises(PassedOver, match="not chosen"):
+        choose(files[0].parent, [], parse_rules(["date<2024"]), ModelCard())
