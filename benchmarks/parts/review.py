@@ -57,7 +57,7 @@ def multiply(results: Path, stem: str, count: int) -> None:
         own = mask.replace(stem, name, 1)
         shutil.copy(results / mask, results / own)
         copy = record | {"name": name, "identity": name, "outputs": [own]}
-        copy |= {"digests": {own: record["digests"][mask]}}
+        copy |= {key: {own: record[key][mask]} for key in ("digests", "kept") if record.get(key)}
         copy.pop("case", None)
         (results / f"reports/{name}.json").write_text(json.dumps(copy))
 

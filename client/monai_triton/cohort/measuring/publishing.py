@@ -43,7 +43,7 @@ def other_folder(out: Path, private: Sequence[Path]) -> Iterator[Folder]:
 def workplace(folder: Folder) -> Iterator[Path]:
     """Give a hidden folder for the unfinished files. If the run is killed, the next one removes it."""
     try:
-        with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=folder.path / HIDDEN) as path:
+        with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=folder.changes.staging) as path:
             yield Path(path)
     except OSError as error:
         raise OutputError.of(folder.path, error) from error

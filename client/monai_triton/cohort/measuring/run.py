@@ -70,13 +70,8 @@ def measure_all(asked: Asked, options: MeasureOptions, with_rows: bool = False) 
     results, out = asked.results, asked.out
     if results is None:
         source = _elsewhere(asked, options)
-    elif (
-        asked.scans
-        or asked.manifest
-        or asked.pattern
-        or asked.series
-        or asked.columns
-        or asked.sheet
+    elif any(
+        (asked.scans, asked.manifest, asked.pattern, asked.series, asked.columns, asked.sheet)
     ):
         raise ValueError("a results folder knows its scans and masks, so give no others with it")
     else:
@@ -155,7 +150,8 @@ class _Run:
         wanted = [mask for mask in masks if not models or mask.record.model.name in models]
         rows = [self._rows(mask, masks, pool, work) for mask in wanted]
         self._done.cases += any(mask.grid for mask in wanted)
-        return rows
+        # A model that has none of the chosen labels gets no row, but every case does.
+        return [own for own in rows if own.labels or own.error] or rows[:1]
 
     def _rows(self, mask: CaseMask, others: list[CaseMask], pool: Executor, work: Path) -> MaskRows:
         options, identify = self._options, self._source.identify

@@ -123,9 +123,8 @@ class Tables:
             for model, name in sorted(self._prefixes, key=lambda p: [*self._models].index(p[0])):
                 cells = labels[model, name].cells if (model, name) in labels else {}
                 for measure in measures:
-                    ours[unused(_joined("_", model, name, measure), ours, name)] = cells.get(
-                        measure
-                    )
+                    column = unused(_joined("_", model, name, measure), ours, name)
+                    ours[column] = cells.get(measure)
             yield _with(row, known, case[0].record.name, verdicts=False, later=ours)
 
     def _details(self, kind: str, columns: list[str]) -> Iterator[Cells]:

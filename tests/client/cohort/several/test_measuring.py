@@ -14,6 +14,7 @@ def test_one_models_label_gives_the_level_for_anothers(out):
     assert [(row["case"], row["model"]) for row in found] == [("p0", "rough"), ("p1", "rough")]
     for seed, row in enumerate(found):
         assert row["area_cm2_at_lesion"] == pytest.approx((rough(seed)[:, :, 11] == 1).sum() * 0.12)
+    assert [row["model"] for row in monai_triton.measure(out, labels="lesion")] == ["spots"] * 2
     assert "no model 'total'" in command("measure", out, "--model=total", status=2).stderr
 
 
