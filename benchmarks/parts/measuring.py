@@ -25,7 +25,7 @@ from monai_triton.core.scan import Scan
 from monai_triton.formats import nifti
 
 _SHAPE, _LABELS, _CASES = (512, 512, 300), 117, 10
-_EVERYTHING = ("--hu", "-29:150", "--hu", "-190:-30", "--level", "part_1", "--parts", "--slices")
+_EVERYTHING = ("--hu", "-29:150", "--hu", "-190:-30", "--level", "1", "--parts", "--slices")
 # A child's peak counts what its parent held when it began, so a small parent comes between.
 _WATCH = (
     "import resource, subprocess, sys, time; started = time.perf_counter(); "
@@ -35,22 +35,24 @@ _WATCH = (
 
 
 def body_labels(ct: NDArray[Any]) -> NDArray[np.uint8]:
-    """Ragged regions that together fill the whole body. The first, of value 2, lies in its middle."""
+    """Ragged regions that together fill the whole body. The first lies in its middle."""
     draw, coarse = np.random.default_rng(0), ct[::2, ::2, ::2]
     places = np.argwhere(inside := ndimage.gaussian_filter(coarse, 1) > -400)
     centres = [np.median(places, axis=0), *draw.choice(places, _LABELS - 1)]
     waves = [ndimage.gaussian_filter(draw.normal(size=coarse.shape), 4)[inside] for _ in range(3)]
     labels = np.zeros(coarse.shape, np.uint8)
-    labels[inside] = 2 + spatial.KDTree(centres).query(places + 4 * (waves / np.std(waves)).T)[1]
+    labels[inside] = 1 + spatial.KDTree(centres).query(places + 4 * (waves / np.std(waves)).T)[1]
     return np.asfortranarray(labels.repeat(2, 0).repeat(2, 1).repeat(2, 2))
 
 
 def results_folder(subject: Subject, top: Path) -> Path:
     """A results folder of one case. Its 117 labels come as a correction, which a run then records."""
     file = saved(scan := resized(subject.scan, _SHAPE), top / "ct.nii.gz")
-    names = [CardLabel(value=n + 1, name=f"part_{n}", channel=0) for n in range(1, _LABELS + 1)]
     with subject.serve() as server, Client(server.grpc_url) as client:
-        list(segment_cohort(client, file, out=top / "out", mode="focused"))
+        rows = segment_cohort(client, file, out=top / "out", mode="focused")
+        own = {row["label_value"]: row["label"] for row in rows}  # so that no value is renumbered
+        values = range(1, _LABELS + 1)
+        names = [CardLabel(value=n, name=own.get(n, f"part_{n}"), channel=0) for n in values]
         labels = body_labels(scan.voxels)
         mask = nifti.encode(labels, Scan(labels, scan.affine), packed=True, labels=names)
         (top / "out/ct_mask.nii.gz").write_bytes(mask)
@@ -82,7 +84,7 @@ def measuring_table(subject: Subject, rounds: int) -> str:
         )
     costs["`measure`"] = _cost(ours, rounds)
     with (results / "measures.csv").open(newline="") as file:
-        found = [row for row in csv.DictReader(file) if row["label"].startswith("part_")]
+        found = list(csv.DictReader(file))
     costs["With two ranges, a level, parts and slices"] = _cost([*ours, *_EVERYTHING], rounds)
     multiply(results, "ct", _CASES - 1)
     costs[f"`measure`, {_CASES} cases"] = _cost(ours, 1)

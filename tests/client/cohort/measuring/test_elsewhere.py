@@ -7,6 +7,7 @@ import nibabel
 import numpy as np
 import pytest
 import trimesh
+from PIL import Image
 
 import monai_triton
 from tests.client.cohort.measuring.bodies import NAMES, OBLIQUE, body, by_label, save
@@ -160,3 +161,15 @@ def test_a_wrong_call_names_its_cause_and_leaves_the_tables(study, arguments, st
     (study / "m/measures.csv").write_text("earlier")
     assert cause in measure(*arguments.split(), status=status).stderr
     assert (study / "m/measures.csv").read_text() == "earlier"
+
+
+def test_pictures_are_measured_in_pixels(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    ct, labels = (volume[:, :, 9] for volume in body())
+    for folder, pixels in {"scans": ct.clip(0, 255), "labels": 255 * (labels == 2)}.items():
+        (tmp_path / folder).mkdir()
+        Image.fromarray(pixels.astype(np.uint8)).save(f"{folder}/a.png")
+    measure(masks="labels/{case}.png")
+    (row,) = read_table(tmp_path / "m/measures.csv")
+    assert (row["case"], row["voxels"], row["volume_ml"]) == ("a", "42", "")
+    assert float(row["median_intensity"]) == np.median(ct.clip(0, 255)[labels == 2])

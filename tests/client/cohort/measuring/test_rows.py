@@ -230,3 +230,11 @@ def test_one_axial_slice_has_areas_and_a_coronal_one_or_a_picture_has_none(measu
     picture = measured(ct[:, :, 9], labels[:, :, 9], np.eye(4))["vertebrae_L3"]
     assert (picture["voxels"], picture["volume_ml"]) == (42, None)
     assert picture["longest_axial_diameter_mm"] is None and picture["sd_intensity"]
+
+
+def test_a_mask_may_have_channels_that_overlap_or_a_channel_of_background(measured):
+    ct, labels = body()
+    for layers in ([labels > 0, labels == 2], [labels == 0, labels == 1, labels > 1]):
+        rows = measured(ct, np.stack(layers, -1).astype(np.uint8), names=None)
+        found = {name: row["median_intensity"] for name, row in rows.items()}
+        assert found == {f"label {n}": np.median(ct[layers[n - 3]]) for n in (1, 2)}
