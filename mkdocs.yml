@@ -43,6 +43,7 @@ nav:
       - start/install.md
       - Tutorial: start/tutorial.md
   - Guides:
+      - guides/study.md
       - guides/cohorts.md
       - guides/scoring.md
       - guides/correcting.md

@@ -138,6 +138,26 @@ def test_the_tutorial_and_then_the_python_guide(tmp_path):
             assert_as_shown(printed, shown)
 
 
+@pytest.mark.ci
+def test_the_guide_to_a_study(tmp_path):
+    """It leaves the guide's figure in `tmp_path`. Three dots stand for any text."""
+    (tmp_path / ".venv").symlink_to(sys.prefix)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    terminal, blocks = Terminal(tmp_path), examples("guides/study.md")
+    assert len(blocks) > 8
+    for language, code, shown in blocks:
+        printed = terminal.run(language, code)
+        if "..." in shown:
+            pieces = (re.escape(piece.strip()) for piece in shown.split("..."))
+            assert re.fullmatch(".*".join(pieces), printed.strip(), re.S), printed
+        elif shown:
+            assert_as_shown(printed, shown)
+    study = tmp_path / "study"
+    assert (study / "spleen.png").read_bytes().startswith(b"\x89PNG")
+    assert list(study.glob("comparison/plots/*bland_altman.svg"))
+    assert len(list(study.glob("Dataset001_Spleen/labelsTr/*"))) == 8
+
+
 def test_the_page_on_coordinates(tmp_path):
     blocks = examples("concepts/coordinates.md")
     assert len(blocks) == 2

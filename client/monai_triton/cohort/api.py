@@ -20,6 +20,7 @@ from monai_triton.core.errors import MonaiTritonError
 from monai_triton.core.findings import parse_accept
 from monai_triton.core.report import MODES
 from monai_triton.core.summary import some
+from monai_triton.counting import counted
 from monai_triton.finding.discovery import OURS
 from monai_triton.finding.found import FoundScan
 from monai_triton.finding.inputs import Inputs
@@ -143,7 +144,7 @@ def _rows(
     warn = partial(warnings.warn, stacklevel=4)  # at the caller, past `cohort_run` and its `with`
     with cohort_run(sender, memory, scans, jobs, warn) as (share, outcomes):
         left = len(share)
-        for of_scan in outcomes:
+        for of_scan in counted("Segmenting", outcomes, left):
             left -= 1
             for outcome in of_scan:
                 cause = outcome.record.error if outcome.fatal else cause
