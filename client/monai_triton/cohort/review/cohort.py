@@ -34,7 +34,7 @@ class _Snapshot:
 
     def __init__(self, path: Path) -> None:
         self.stamp = _stamp(path)
-        self.folder = folder = Folder.read(path)
+        self.folder = folder = Folder.read(path, during_run=True)
         self.records, self.scores = in_cohort(folder.all_records), StoredScores.read(folder)
         self.identify = is_identified(folder)
         self.mixed = Provenance(self.records).mixed
@@ -206,7 +206,7 @@ def _has_news(path: Path) -> bool:
     """Return whether the review has anything to write into the folder."""
     if (path / VERDICTS).exists():
         return True
-    folder = Folder.read(path)
+    folder = Folder.read(path, during_run=True)
     # The folder needs a copy of the model's mask before the reviewer corrects that mask.
     unedited = (s for s, record in folder.records.items() if record.digests and not record.unedited)
     lacks_copy = not all(models_masks(path, stem) for stem in unedited)

@@ -58,9 +58,14 @@ class Folder:
         self.roster = Roster(path, self.changes)
 
     @classmethod
-    def read(cls, path: Path) -> "Folder":
-        """Return an existing results folder as it is now, to be read and not changed."""
+    def read(cls, path: Path, *, during_run: bool = False) -> "Folder":
+        """Return an existing results folder as it is now, to be read and not changed.
+
+        Unless `during_run`, raise if a job is at work there, since the cohort is not yet whole.
+        """
         folder = cls(path)
+        if not during_run:
+            folder.roster.refuse_live_jobs()
         folder.load()
         if not folder.records and not folder.damaged:
             raise OutputError(

@@ -90,7 +90,7 @@ class Roster:
     @contextlib.contextmanager
     def turn(self, *, patient: bool) -> Iterator[None]:
         """Wait for the turn, and clear up after the dead. Unless `patient`, wait only for jobs."""
-        dead = self._roll_call()
+        dead = self._roll_call(self._homes(_LIVE))
         try:
             self._take_turn(patient)
             _look_anew(self._hidden)
@@ -113,9 +113,17 @@ class Roster:
         names = sorted(name for name in os.listdir(self._hidden) if name.startswith(prefix))
         return [self._hidden / name for name in names if name != self._home.name]
 
-    def _roll_call(self) -> set[Path]:
-        """Wait until each other process is known to be alive or dead, and return the dead."""
-        unsure, dead = list(map(Watch, self._homes(_LIVE))), set()
+    def refuse_live_jobs(self) -> None:
+        """Raise if any job is at work. This needs no turn, and writes nothing."""
+        with contextlib.suppress(OSError):  # the folder may be none of ours, or closed to us
+            homes = [home for home in self._homes(_LIVE) if _CLAIM in _names_in(home)]
+            for home in sorted(set(homes) - self._roll_call(homes)):
+                if _CLAIM in _names_in(home):
+                    raise self.refusal(ProcessNote.read(home).who)
+
+    def _roll_call(self, homes: Iterable[Path]) -> set[Path]:
+        """Wait until each of these processes is known to be alive or dead, and return the dead."""
+        unsure, dead = list(map(Watch, homes)), set()
         for wait in self._waits():
             lives = {watch: watch.life() for watch in unsure if os.path.isdir(watch.home)}
             dead |= {watch.home for watch, life in lives.items() if life is Life.DEAD}
