@@ -5,7 +5,9 @@ import json
 import highdicom
 import numpy as np
 import pydicom
+import pytest
 
+from monai_triton import Client, segment_cohort
 from tests.client.cohort.several.bodies import rough, scan, spots, voxels_of
 from tests.support import save_nifti, snapshot
 from tests.support.cohort import command, contents, edit_mask, rows
@@ -84,3 +86,18 @@ def test_the_order_of_a_run_that_made_nothing_binds_no_later_one(segment, scans,
     (bad := tmp_path / "bad.nii").write_bytes(b"cut")
     segment("mr", "tissue", "--merge", source=[bad], status=1)
     assert "merged" not in segment("rough", source=[scans / "p1"]).stderr
+
+
+@pytest.mark.filterwarnings("ignore:.*not yet whole")
+def test_jobs_side_by_side_add_a_model_and_merge_as_one_job_does(segment, url, scans, tmp_path):
+    for folder in (tmp_path / "one", tmp_path / "out"):
+        segment("rough", out=folder)
+    segment("rough", "spots", "--merge", out=tmp_path / "one")
+    with Client(url) as client:
+        options = {"models": ["rough", "spots"], "merge": True, "shard": "1/2"}
+        next(first := segment_cohort(client, scans, out=tmp_path / "out", **options))
+        assert "must agree" in segment("rough", "--shard=2/2", status=1).stderr
+        segment("rough", "spots", "--merge", "--shard=2/2")
+        list(first)
+    for name in ("results.csv", "provenance.json", *(f"merged/p{n}_mask.nii.gz" for n in (0, 1))):
+        assert (tmp_path / "out" / name).read_bytes() == (tmp_path / "one" / name).read_bytes()

@@ -37,6 +37,7 @@ from monai_triton.formats.outputs.ours import HIDDEN
 _LIVE, _LEFT, _TURN = "process-", "left-", "turn"  # in the hidden folder
 _CLAIM, _ENDED = "claim.json", "ended"  # in a process's own folder
 _TAKEN = (errno.ENOTEMPTY, errno.EEXIST, errno.ESTALE)
+_GONE = (errno.ENOENT, errno.ESTALE)
 _POLL_S, _TELL_AFTER_S = 0.1, 10.0
 
 
@@ -181,8 +182,11 @@ class Roster:
 
     def _give_up(self, home: Path) -> None:
         if home.name.startswith(_LIVE):
-            with contextlib.suppress(FileNotFoundError):  # it has left, or another has done this
+            try:
                 home.rename(home.with_name(_LEFT + home.name.removeprefix(_LIVE)))
+            except OSError as error:
+                if error.errno not in _GONE:  # it has left, or another has done this
+                    raise
 
     def _read_claims(self) -> None:
         self.others, self._ended = [], []
@@ -259,7 +263,7 @@ def _names_in(folder: Path) -> list[str]:
     try:
         return sorted(os.listdir(folder))
     except OSError as error:
-        if error.errno in (errno.ENOENT, errno.ESTALE):
+        if error.errno in _GONE:
             return []
         raise
 
