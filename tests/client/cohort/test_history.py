@@ -57,7 +57,7 @@ def killed_at(monkeypatch, step):
 def test_a_kill_at_any_step_never_makes_our_mask_look_edited(bright, tmp_path, monkeypatch, first):
     call = (save_nifti(block(), tmp_path / "ct.nii"), "-o", tmp_path / "out", "--switch-model")
     bright(*call)
-    for step in range(first, 30, 3):
+    for step in range(first, 36, 3):
         with killed_at(monkeypatch, step):
             bright(*call, "--model=spleen_seg", status=None)
         bright(*call)

@@ -106,7 +106,8 @@ class Changes:
                     _write(staged / str(index), change.content)
                     _narrow(staged / str(index), self.access)
             _write(staged / _PLAN, json.dumps(plan).encode())
-            self._finish(staged.rename(staged.with_name(f"{_READY_PREFIX}{token}")))
+            _move(staged, ready := staged.with_name(f"{_READY_PREFIX}{token}"))
+            self._finish(ready)
         except OSError as error:
             if not os.path.isdir(self.staging):
                 raise GivenUpError.at(self._root) from error
@@ -140,7 +141,7 @@ class Changes:
                 self._put_aside(name)
             if writes:
                 target.parent.mkdir(self.access, exist_ok=True)
-                new.replace(target)
+                _move(new, target)
             else:
                 target.unlink(missing_ok=True)
                 if self._is_of_a_label(target):
@@ -168,6 +169,15 @@ class Changes:
 def has_ready_changes(staging: Path) -> bool:
     """Return whether changes that count as made are still to be moved into place from there."""
     return any(staging.glob(f"{_READY_PREFIX}*"))
+
+
+def _move(source: Path, target: Path) -> None:
+    try:
+        source.replace(target)
+    except FileNotFoundError:
+        # NFS may send a request twice, and then reports the failure of the second.
+        if source.exists() or not (source.parent.exists() and target.exists()):
+            raise
 
 
 def _narrow(path: Path, access: int) -> None:

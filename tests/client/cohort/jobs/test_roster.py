@@ -125,11 +125,21 @@ def test_the_changes_of_a_live_job_are_left_to_it(tmp_path):
             assert staged.exists()
 
 
-def test_a_turn_is_taken_though_nfs_reports_that_it_failed(tmp_path, monkeypatch):
-    def sent_twice(path, target, real=Path.rename):
-        real(path, target)
-        return real(path, target)
+def test_a_rename_counts_though_nfs_reports_that_it_failed(tmp_path, monkeypatch):
+    def sent_twice(path, target):
+        os.rename(path, target)
+        os.rename(path, target)
 
-    monkeypatch.setattr(Path, "rename", sent_twice)
+    for name in ("rename", "replace"):
+        monkeypatch.setattr(Path, name, sent_twice)
+    with Folder(tmp_path) as folder:
+        folder.changes.make([Change("a", b"new", ANYTHING)])
+    assert snapshot(tmp_path) == {"a": b"new", ".monai-triton": False}
+
+
+def test_what_an_earlier_release_had_ready_is_finished(tmp_path):
+    (ready := tmp_path / ".monai-triton/ready-0123").mkdir(parents=True)
+    (ready / "0").write_bytes(b"new")
+    (ready / "plan.json").write_text('[["a", true, ""]]')
     with Folder(tmp_path):
-        assert os.listdir(tmp_path / ".monai-triton/turn")
+        assert (tmp_path / "a").read_bytes() == b"new"
