@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from dataclasses import dataclass, field
+from functools import cache
 
 from rich import progress as rich
 from rich.console import Console
@@ -111,12 +112,14 @@ class Bar(contextlib.ExitStack):
 
 def tell_of_waiting() -> OnProgress:
     """Return a callback that says, once, that a run's first call is waiting for a busy model."""
-    due = [time.monotonic() + _WAITING_S]
+    since = cache(
+        time.monotonic
+    )  # the first callback: finding scans or starting a server is no wait
+    once = cache(note)
 
     def tell(_: Progress) -> None:
-        if due and time.monotonic() > due[0]:
-            due.clear()
-            note("Waiting for the model, which is at work...")
+        if time.monotonic() - since() > _WAITING_S:
+            once("Waiting for the model, which is at work...")
 
     return tell
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import SimpleITK as sitk
 
+from monai_triton.core.contract import Limits
 from monai_triton.formats.files import File
 from tests.support import save_nifti, snapshot
 from tests.support.cohort import AFFINE, TRUE, VOXEL_ML, block, edit_mask, masks, rows, volumes
@@ -41,6 +42,16 @@ def test_a_failure_removes_no_earlier_result(bright, scans, out):
         ("", False),
         ("", False),
     ]
+
+
+def test_a_scan_that_was_too_large_for_one_job_is_done_by_the_next(
+    bright, scans, tmp_path, monkeypatch
+):
+    with monkeypatch.context() as patch:
+        patch.setattr("monai_triton.cohort.preparing.widest", lambda _: Limits(max_input_voxels=9))
+        assert "max_input_voxels" in bright(scans, "-o", tmp_path / "out", status=1).stderr
+    bright(scans, "-o", tmp_path / "out")
+    assert volumes(tmp_path / "out") == TRUE
 
 
 def test_another_models_results_are_set_aside_whole(bright, scans, out):

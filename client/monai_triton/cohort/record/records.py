@@ -26,7 +26,10 @@ from monai_triton.finding.names import hide
 
 FORMAT_VERSION = 2  # only of a record with a tag, so that earlier releases can open any other
 UNUSABLE_EDIT, NOT_RUN = "unusable_edit", "not_run"  # error codes
-_RETRIED_CODES = ("series", "changed", "parameter", UNUSABLE_EDIT, NOT_RUN)
+_RETRIED_CODES = (
+    *("series", "changed", "parameter", UNUSABLE_EDIT, NOT_RUN),
+    *("too_large", "no_memory"),  # the next job may have more memory, or its model other limits
+)
 _KEYS_WITH_PATHS = (  # at any depth, the keys whose texts may repeat a scan's path
     *("source", "was_at", "home", "other_channels", "reference", "manifest"),
     *("error", "message", "series_description"),

@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import PurePath
 
 from monai_triton.cohort.record.folder import Folder
-from monai_triton.cohort.record.records import Record
+from monai_triton.cohort.record.records import NOT_RUN, Record
 from monai_triton.cohort.steps.claims import Claims, plain_stem
 from monai_triton.cohort.steps.send import Sender
 from monai_triton.core.errors import OutputError
@@ -90,6 +90,7 @@ def _plan_scans(
     stems = {s.identity: places[s.identity] for s in scans if s.identity in places} | claims.stems
     claiming = (scan for scan in scans if scan.identity in claims.stems)
     moves = {_move(records[claims.stems[scan.identity]], scan) for scan in claiming}
+    _forget_waiting(scans, folder, set(stems.values()), sender.settings.identify)
     _forget_settled(share, folder, set(stems.values()), moves)
 
     displaced, misnamed = claims.displaced(), claims.misnamed()
@@ -164,6 +165,18 @@ def _failures(folder: Folder) -> list[Record]:
     return [record for own in cases if not own[0].has_result for record in own]
 
 
+def _forget_waiting(
+    scans: Sequence[FoundScan], folder: Folder, claimed: set[str], identify: bool
+) -> None:
+    """Drop the row of a scan that waited for its shard, and is now gone or in another place."""
+    names = {stem_for(scan, identify) for scan in scans}
+    for record in _failures(folder):
+        if record.error_code == NOT_RUN and not (record.case or record.case_stem in claimed):
+            moved = not names.isdisjoint([record.case_stem, plain_stem(record.case_stem)])
+            if moved or not os.path.exists(record.source):
+                folder.forget(record.name)
+
+
 def _forget_settled(
     scans: Sequence[FoundScan], folder: Folder, claimed: set[str], moves: set[tuple[str, str]]
 ) -> None:
@@ -175,7 +188,7 @@ def _forget_settled(
     above = {p for scan in real for p in _with_parents(scan.source)}
     above |= {PurePath(os.path.abspath(path)) for scan in real for path in scan.paths}
     by_name = {scan.stem: scan for scan in scans}
-    places = {record.identity for record in folder.records.values()}
+    places = {r.identity for r in folder.records.values() if r.error_code != NOT_RUN}
     new = cache(lambda: {s.content_if_readable() for s in scans if s.identity not in places})
     for record in failures:
         namesake, gone = (

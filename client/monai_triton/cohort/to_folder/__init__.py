@@ -59,14 +59,14 @@ def to_folder(sender: Sender, folder: Folder, job: Job, memory: FolderMemory) ->
 
 
 def enrol(sender: Sender, folder: Folder, job: Job, memory: FolderMemory, *, own: bool) -> None:
-    """Give a manifest's case its rows before any work, so that no run, however it ends, omits it.
+    """Give a case its rows before any work, so that no run, however it ends, omits it.
 
     A case of another share only gets the rows that it lacks.
     """
     found, waiting = job.found, ScanError("it has not been run yet", NOT_RUN)
-    if not (found.case and job.stem) or folder.roster.is_busy(job.stem):
+    if not job.stem or folder.roster.is_busy(job.stem):
         return
-    for record in (folder.records[earlier.name] for earlier in job.records if own):
+    for record in (folder.records[earlier.name] for earlier in job.records if own and found.case):
         record = record.replace(case=Record.of(found).case)
         if not record.has_result:
             other_scan = False

@@ -9,6 +9,7 @@ from monai_triton.cohort.record.folder import Folder
 from monai_triton.cohort.record.merges import MergeOrder
 from monai_triton.cohort.record.records import NOT_RUN, in_cohort
 from monai_triton.cohort.settings import Shard
+from monai_triton.cohort.steps.claims import plain_stem
 from monai_triton.cohort.steps.find import Job, plan_jobs, refuse_shared_stems, stem_for
 from monai_triton.cohort.steps.send import Sender
 from monai_triton.cohort.steps.share import Shares
@@ -92,7 +93,7 @@ class Planning:
         MergeOrder(models=memory.merged).write(folder)
         if not folder.overwrite:  # with no server, a case's turn may never come
             edits.take_edits(folder, skip=() if sender.unreachable else stems)
-        for job in jobs:
+        for job in self._needing_rows(jobs):
             enrol(sender, folder, job, memory, own=job.found.identity in self._own)
         withdraw_unlisted(folder)
         merged.follow(folder, () if sender.unreachable else cases, identify=settings.identify)
@@ -107,17 +108,27 @@ class Planning:
             )
         return jobs
 
+    def _needing_rows(self, jobs: Sequence[Job]) -> Iterator[Job]:
+        """Yield the jobs whose cases are in the table before they are run.
+
+        These are all of a manifest's and all that are dealt out, so that a missing shard shows.
+        """
+        settings = self._sender.settings
+        # A job that had the scans in another place has given them rows that this one cannot match.
+        unmatched = self._folder.cases().keys() - {job.stem for job in jobs}
+        names = unmatched | set(map(plain_stem, unmatched))
+        claimed = {identity for other in self._folder.roster.others for identity in other.scans}
+        for job in (job for job in jobs if job.found.identity not in claimed):
+            is_known = job.found.identity in self._own or job.records
+            needs_row = is_known or stem_for(job.found, settings.identify) not in names
+            if job.found.case or (settings.shard and needs_row):
+                yield job
+
     def what_is_left(self) -> Iterator[str]:
         """Yield a notice if the table, as of the last turn, still waits for other jobs."""
-        records, identify = self._folder.records.values(), self._sender.settings.identify
-        begun = {record.case_stem for record in records if record.error_code != NOT_RUN}
-        left = [
-            self._elsewhere[job.found.identity]
-            for job in self._jobs
-            if job.stem and job.found.identity in self._elsewhere
-            # A job that had the scans in another place did not give the stem that this one would.
-            if begun.isdisjoint([job.stem, stem_for(job.found, identify)])
-        ]
+        waiting = {r.case_stem for r in self._folder.records.values() if r.error_code == NOT_RUN}
+        identities = (job.found.identity for job in self._jobs if job.stem in waiting)
+        left = [self._elsewhere[identity] for identity in identities if identity in self._elsewhere]
         if running := len(self._folder.roster.others):
             yield f"{running} other job(s) are at work, so {TABLE} is not yet whole"
         elif left:

@@ -8,7 +8,7 @@ import pytest
 from monai_triton import segment_cohort
 from monai_triton.formats.files import File
 from tests.support import save_nifti
-from tests.support.cohort import block, edit_mask, masks, rows, save_rows, volume_ml
+from tests.support.cohort import block, command, edit_mask, masks, rows, save_rows, volume_ml
 from tests.support.study import column, write_manifest
 
 
@@ -33,6 +33,44 @@ def test_a_list_that_grows_moves_no_case_and_what_is_left_is_named(bright, six, 
     assert "1 case(s) wait for --shard 1/2" in bright(six, "-o", out, "--shard=2/2").stderr
     assert "not yet whole" not in bright(six, "-o", out, "--shard=1/2").stderr
     assert len(rows(out)) == len(sent) == 7
+
+
+def waiting(out):
+    return {case for case, error in column(out, "error").items() if "not been run" in error}
+
+
+def test_a_shard_that_has_not_run_shows_in_the_table_and_in_the_measures(bright, six, tmp_path):
+    bright(six, "-o", out := tmp_path / "out", "--shard=1/2")
+    assert waiting(out) == {"c1", "c3", "c5"}
+    assert "c3.nii.gz: it has not been run yet" in command("measure", out, status=1).stderr
+    (six / "c1.nii.gz").unlink()
+    moved = six.rename(tmp_path / "moved")
+    bright(moved, "-o", out, "--shard=1/2")
+    bright(moved / "c0.nii.gz", "-o", out)
+    assert waiting(out) == {"c3", "c5"}
+    bright(moved, "-o", out)
+    assert column(out, "error") == {f"c{n}": "" for n in (0, 2, 3, 4, 5)}
+    assert not (out / "set_aside").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["c{}.nii", "{}/ct.nii"])
+def test_no_row_is_left_waiting_though_each_job_has_another_mount(bright, tmp_path, name):
+    for shard in (2, 3, 1):
+        top = tmp_path / f"node{shard}"
+        files = [save_nifti(block(n), top / name.format(n)) for n in range(6)]
+        bright(*files, "-o", out := tmp_path / "out", f"--shard={shard}/3")
+    assert len(rows(out)) == len(masks(out)) == 6
+
+
+@pytest.mark.slow
+def test_no_case_is_lost_or_done_twice_if_the_order_is_damaged(bright, six, tmp_path, sent):
+    bright(six, "-o", out := tmp_path / "out", "--shard=1/2")
+    save_nifti(block(7), six / "a.nii.gz")
+    (out / ".monai-triton/shares.json").write_text('{"format_version": 1, "or')
+    assert "4 case(s) wait for --shard 1/2" in bright(six, "-o", out, "--shard=2/2").stderr
+    bright(six, "-o", out, "--shard=1/2")
+    assert len(masks(out)) == len(sent) == 7 and not waiting(out)
 
 
 def test_namesakes_get_the_names_that_one_job_gives_them(bright, tmp_path):
@@ -89,7 +127,7 @@ def test_cases_that_swap_names_across_shares_keep_their_work(bright, six, tmp_pa
 
 def test_a_share_may_be_empty(bright, six, tmp_path):
     said = bright(six, "-o", tmp_path / "out", "--shard=7/7")
-    assert "shard 7/7 has 0 of the 6" in said.stderr and rows(tmp_path / "out") == []
+    assert "shard 7/7 has 0 of the 6" in said.stderr and not masks(tmp_path / "out")
 
 
 @pytest.mark.parametrize("text", ["0/8", "9/8", "1/0", "3", "/8", "1/2/3", "-1/2", "1.5/2", ""])
