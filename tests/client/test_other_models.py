@@ -14,7 +14,7 @@ from monai.data import load_decathlon_datalist
 from PIL import Image
 from scipy.special import expit, softmax
 
-from monai_triton import Client, ScanError, ServerError, evaluate, segment_cohort
+from monai_triton import Client, ScanError, ServerError, evaluate, measure, segment_cohort
 from monai_triton.cohort.review.cohort import CohortReview
 from monai_triton_server.adding.add import AddOptions, add
 from tests.client.cohort.exporting.reading import cases_of, read_json
@@ -340,6 +340,18 @@ def test_a_picture_has_only_a_dice_and_is_reviewed_upright(segment, tmp_path):
         view = cohort.view("a", cohort.listing()["cases"][0]["state"])
     shown = nibabel.Nifti1Image.from_bytes(view.volumes["scan"])
     assert nibabel.aff2axcodes(shown.affine) == ("L", "P", "S")  # to the right, and down
+
+
+def test_overlapping_regions_and_pictures_are_measured(segment, tmp_path):
+    nibabel.save(nibabel.Nifti1Image(VOXELS, AFFINE), tmp_path / "scans/a.nii")
+    segment("nested")
+    found = [(row["parts"], row["sd_intensity"]) for row in measure(tmp_path / "out", parts=True)]
+    assert found == [(3 - n, pytest.approx(VOXELS[n < TRUTH].std())) for n in range(3)]
+    (tmp_path / "scans/a.nii").unlink()
+    Image.fromarray(PLANE.T * 100).save(tmp_path / "scans/b.png")
+    segment("grey", "-o", tmp_path / "flat")
+    (row,) = measure(tmp_path / "flat")
+    assert (row["voxels"], row["median_intensity"], row["volume_ml"]) == (PLANE.sum(), 100, None)
 
 
 def test_an_export_has_every_channel_in_the_models_order(url, tmp_path):

@@ -12,10 +12,9 @@ from monai_triton.cohort.record.masks import MaskIdentity
 from monai_triton.cohort.record.records import in_cohort
 from monai_triton.cohort.record.storage import StoredModel, check_version, parse_json, read_bytes
 from monai_triton.core.digests import sha256
-from monai_triton.formats.outputs.ours import MEASURES, MEASURES_RECORD, MEASURES_TABLES
+from monai_triton.formats.outputs.ours import MEASURES_RECORD, MEASURES_TABLES
 
 FORMAT_VERSION = 1
-OLDER = f"{MEASURES} is older than"  # how the notice of outdated measures begins
 
 
 class StoredMeasures(StoredModel):

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from monai_triton.cohort import edits, merged
-from monai_triton.cohort.measured import OLDER, follow_identify
+from monai_triton.cohort.measured import follow_identify
 from monai_triton.cohort.record.added import adopt_table, is_identified, write_table
 from monai_triton.cohort.record.folder import Folder
 from monai_triton.cohort.record.masks import MaskFiles
@@ -23,7 +23,7 @@ from monai_triton.cohort.record.scores import StoredScores
 from monai_triton.cohort.record.verdicts import review_statuses
 from monai_triton.core.report import warning
 from monai_triton.core.summary import some, summary
-from monai_triton.formats.outputs.ours import EVALUATION, PAGE, PROVENANCE
+from monai_triton.formats.outputs.ours import EVALUATION, MEASURES, PAGE, PROVENANCE
 
 if TYPE_CHECKING:
     import jinja2
@@ -32,14 +32,21 @@ _RETRY_S = 2.0
 
 
 def publish(
-    folder: Folder, *, identify: bool, checked: Container[str] = (), with_provenance: bool = True
+    folder: Folder,
+    *,
+    identify: bool,
+    checked: Container[str] = (),
+    with_provenance: bool = True,
+    keep_merged: bool = False,
 ) -> list[str]:
     """Write the three files, and return the notices that the page begins with.
 
     `checked` has the stems whose records are known to fit their mask files. Another job's masks
-    are not looked at either, since they may be newer than their records.
+    are not looked at either, since they may be newer than their records. Outdated merged masks
+    are removed, unless `keep_merged`.
     """
-    merged.drop_outdated(folder)
+    if not keep_merged:
+        merged.drop_outdated(folder)
     records = dict(folder.all_records)
     for stem in [s for s in records if s not in checked and not folder.roster.is_busy(s)]:
         records[stem] = record_now(folder.path, folder.masks(stem))
@@ -53,7 +60,7 @@ def publish(
     if outdated := scores.outdated(folder):
         notices.append(f"{EVALUATION} is older than {some(outdated)}; run evaluate again")
     if remeasure := measured.outdated(folder):
-        notices.append(f"{OLDER} {some(remeasure)}; run measure again")
+        notices.append(f"{MEASURES} is older than {some(remeasure)}; run measure again")
     withdrawn = provenance.cases["withdrawn"]
     left = [f"withdrawn, and not shown: {some(withdrawn)}"] * bool(withdrawn)
     shown = {stem: record.shown(identify=identify) for stem, record in in_cohort(records).items()}

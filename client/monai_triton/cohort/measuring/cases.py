@@ -23,9 +23,7 @@ class MaskLabel:
     name: str
     value: int | None
     runs: Runs | None  # None if it has no voxels
-    known: bool = (
-        True  # if not, it is not empty either: its model has not looked, or it has an error
-    )
+    known: bool = True  # False if its model has not looked, or it has an error: that is not empty
     cut: bool = False  # it reaches the side of the box that its model has looked at
     error: str | None = None
 
@@ -47,6 +45,7 @@ class CaseMask:
     model: str = ""  # its name, where there are several
     seen: MaskIdentity | None = None
     labels: list[MaskLabel] = field(default_factory=list)
+    is_numbered: bool = False  # it is a label map without names, so a value that it lacks is empty
     grid: AxialGrid | None = None
     scan: Scan | None = None  # without it, only shapes can be measured
     warnings: list[str] = field(default_factory=list)  # their codes

@@ -132,7 +132,7 @@ def _read(
         refuse(scan.warnings, accept)
         assert scan.affine is not None
         grid = AxialGrid(scan.shape, scan.affine, picture=scan.picture)
-        mask.labels = _labels(path, scan, grid, pool)
+        mask.labels, mask.is_numbered = _labels(path, scan, grid, pool)
     except (MonaiTritonError, MemoryError) as error:
         mask.error = cause_of(error)
     else:
@@ -142,8 +142,8 @@ def _read(
     return [mask]
 
 
-def _labels(path: str, scan: Scan, grid: AxialGrid, pool: Executor) -> list[MaskLabel]:
-    """Read one file of several labels, or a file for each label."""
+def _labels(path: str, scan: Scan, grid: AxialGrid, pool: Executor) -> tuple[list[MaskLabel], bool]:
+    """Read one file of several labels, or a file for each. Also say whether it `is_numbered`."""
     if not (files := reference_files(path)):
         raise ScanError(f"its mask is missing: {path}" if path else "it has no mask", "no_mask")
 
@@ -155,20 +155,21 @@ def _labels(path: str, scan: Scan, grid: AxialGrid, pool: Executor) -> list[Mask
         return MaskLabel(name, None, grid.runs_of(region) if region else None)
 
     if len(files) > 1 or (LABEL in path and not os.path.isfile(path)):
-        return list(pool.map(of_one_label, files.values(), map(File, files)))
+        return list(pool.map(of_one_label, files.values(), map(File, files))), False
     ((only, name),) = files.items()
     drawing = read_drawing(file := File(only), scan, LIMITS)
     # Alone in a folder, a file of one value may be all that is left of one for each label.
     if os.path.isdir(path) and len(drawing.segments) < 2 and not drawing.is_named:
-        return [of_one_label(name, file, drawing)]
+        return [of_one_label(name, file, drawing)], False
     layers = [] if drawing.voxels is None else [*map(grid.runs_by_value, drawing.voxels)]
     with reading(file):
-        return [
+        labels = [
             _of_segment(segment, layers, grid)
             for segment in drawing.segments
             if not (segment.place and segment.place[0] == drawing.background)
             and not (segment.empty and segment.problem)  # it is a point, such as an isocentre
         ]
+    return labels, len(layers) == 1 and not drawing.is_named
 
 
 def _of_segment(segment: DrawnSegment, layers: list[dict[int, Runs]], grid: AxialGrid) -> MaskLabel:

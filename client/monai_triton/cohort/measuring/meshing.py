@@ -1,4 +1,4 @@
-"""The meshes of `measure --format stl`, from the writer that `segment` uses."""
+"""The meshes of `measure --format stl -o FOLDER`, from the writer that `segment` uses."""
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
@@ -6,26 +6,12 @@ from concurrent.futures import Executor
 import numpy as np
 from nibabel.affines import from_matvec
 
-from monai_triton.cohort import edits
 from monai_triton.cohort.measuring.cases import CaseMask, MaskLabel
-from monai_triton.cohort.record.folder import Folder
 from monai_triton.core.errors import OutputError
 from monai_triton.core.report import CardLabel
-from monai_triton.formats.kinds import STL
 from monai_triton.formats.outputs import ours
 from monai_triton.formats.outputs.meshes import stl_files
 from monai_triton.formats.outputs.per_label import names_of_files
-
-
-def add_to_results(folder: Folder, stem: str) -> None:
-    """Make a case's meshes outputs of its record, so that they follow its later corrections."""
-    files = folder.masks(stem)
-    has_others = len(files.sha256) > 1 or any(map(ours.is_label_path, files.record.outputs))
-    if has_others and edits.has_changed(folder, stem):  # recording it would rewrite those masks
-        cause = "its correction is not yet in its other files; run segment first, or pass -o"
-        raise OutputError(cause)
-    if problem := edits.take(folder, stem, [STL]):
-        raise OutputError(problem)
 
 
 def meshes_of(

@@ -121,14 +121,19 @@ class MeasureOptions:
         at_levels = (at(name, level) for level in self.levels for name in self.area_columns())
         return [*self.part_columns(channels), *["parts"] * self.parts, *at_levels]
 
-    def methods(self) -> Iterator[str]:
-        """Yield the sentences for a paper's methods."""
+    def methods(self, resampled: int) -> Iterator[str]:
+        """Yield the sentences for a paper's methods. `resampled` is a number of scans."""
         yield (
             "Each label was measured on its scan's own voxels, with the population standard "
             "deviation and linearly interpolated percentiles. Its longest axial diameter was the "
             "greatest distance between two voxel centres of one 26-connected part, on the scan's "
             "slices that lay nearest to axial."
         )
+        if resampled:
+            yield (
+                f"The voxels of {resampled} scan(s) with tilted or unevenly spaced slices were "
+                "first interpolated onto a regular grid."
+            )
         if self.hu:
             yield f"The ranges {', '.join(f'{each} HU' for each in self.hu)} included their ends."
         for level in self.levels:

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from monai_triton.cohort import overview
-from monai_triton.cohort.measured import OLDER, StoredMeasures
+from monai_triton.cohort.measured import StoredMeasures
 from monai_triton.cohort.record.added import adopt_table, is_identified
 from monai_triton.cohort.record.folder import Folder
 from monai_triton.cohort.record.merges import MergeOrder
 from monai_triton.cohort.record.provenance import Provenance
 from monai_triton.cohort.record.records import Record
-from monai_triton.cohort.record.storage import read_bytes
+from monai_triton.cohort.steps.withdraw import as_now_listed, withdraw_unlisted
 from monai_triton.core.atomic import PARTIAL_PREFIX
 from monai_triton.core.digests import file_digest
 from monai_triton.core.errors import OutputError
@@ -72,14 +72,29 @@ def _is_a_mesh(name: str) -> bool:
     return ours.is_mesh_path(name) and ours.is_output_of(stem, name)
 
 
-def tell_results(folder: Folder, read: Mapping[str, Record], *, records_changed: bool) -> None:
-    """Put the measures into a results folder's methods. Its table and page change only if they must.
+def catch_up(folder: Folder, *, meshes: bool) -> bool:
+    """Prepare a results folder, and return whether its table and page will have to be renewed.
+
+    A correction is recorded only for `meshes`, since that rewrites the case's other mask files.
+    """
+    corrected = any(folder.masks(stem).changed for stem in folder.records)
+    outdated = StoredMeasures.read(folder.path).outdated(folder)  # as by a correction's undoing
+    if not (meshes or corrected or outdated or as_now_listed(folder)[1]):
+        return False
+    adopt_table(folder)
+    withdraw_unlisted(folder)
+    if meshes:
+        overview.refresh(folder)
+    return True
+
+
+def tell_results(folder: Folder, read: Mapping[str, Record], *, behind: bool) -> None:
+    """Put the measures into a results folder's methods, and renew its table and page if `behind`.
 
     `read` has the records whose masks were just read, with any correction.
     """
-    if records_changed or OLDER.encode() in (read_bytes(folder.path / ours.PAGE) or b""):
-        adopt_table(folder)
-        folder.notices += overview.publish(folder, identify=is_identified(folder))
+    if behind:
+        folder.notices += overview.publish(folder, identify=is_identified(folder), keep_merged=True)
         return
     now = {
         s: read.get(s) or overview.record_now(folder.path, folder.masks(s))

@@ -145,10 +145,13 @@ def _fill(mask: CaseMask, case: StoredCase, pool: Executor) -> None:
     finally:  # the scan's fault comes first, since it may be the cause of the mask's
         missing = reading.exception()
         is_absent = isinstance(missing, ScanError) and missing.code == "no_scan"
-        if missing and (record.is_unverified or not is_absent):  # only its scan can verify it
+        cure = "" if "://" in record.source else ". If you have moved it, run segment on it again"
+        if missing and not is_absent:
             raise missing
+        if missing and record.is_unverified:  # only its scan can verify it
+            raise ScanError(f"{missing}{cure}", "no_scan")
     if missing:
-        mask.error = f"{missing}; only its shapes were measured"
+        mask.error = f"{missing}; only its shapes were measured{cure}"
     else:
         mask.scan = case.scan
     grid = mask.scan or case.grid

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from monai_triton.allowance import usable_cores
+from monai_triton.cohort import edits
 from monai_triton.cohort.measured import StoredMeasures
 from monai_triton.cohort.measuring import meshing, publishing
 from monai_triton.cohort.measuring.cases import CaseMask, CaseSource, MaskLabel, check_names
@@ -28,6 +29,7 @@ from monai_triton.finding.inputs import Inputs
 from monai_triton.finding.manifest.columns import parse_layout
 from monai_triton.finding.names import hide
 from monai_triton.finding.selection import parse_rules
+from monai_triton.formats.kinds import STL
 from monai_triton.formats.outputs.ours import HIDDEN
 
 _MOST_THREADS = 8
@@ -68,6 +70,8 @@ class Asked(NamedTuple):
 def measure_all(asked: Asked, options: MeasureOptions, with_rows: bool = False) -> Measured:
     """Measure a results folder, or scans with masks from elsewhere."""
     results, out = asked.results, asked.out
+    if out and out.suffix.lower() in (".csv", ".xlsx") and not out.is_dir():
+        raise ValueError(f"-o names the folder for the tables, and {out} looks like a file")
     if results is None:
         source = _elsewhere(asked, options)
     elif any(
@@ -82,9 +86,10 @@ def measure_all(asked: Asked, options: MeasureOptions, with_rows: bool = False) 
         if not all(os.access(p, os.W_OK) for p in (results, results / HIDDEN) if p.exists()):
             raise OutputError(f"{results} cannot be written; pass -o FOLDER for the measures")
         with Folder(results) as folder:
+            behind = publishing.catch_up(folder, meshes=options.meshes)
             run = _Run(from_results(folder, options), options, folder, in_results=True)
             done = run.to_the_end(with_rows)
-            publishing.tell_results(folder, run.records, records_changed=options.meshes)
+            publishing.tell_results(folder, run.records, behind=behind)
     else:
         assert out
         with publishing.other_folder(out, source.private) as folder:
@@ -117,6 +122,7 @@ class _Run:
         self._labels: dict[str, set[MaskLabel]] = {}  # by model, all that any mask had
         self._noticed: dict[str, dict[str, None]] = defaultdict(dict)  # the cases, by notice
         self._meshes: list[str] = []
+        self._resampled = 0  # scans
 
     def to_the_end(self, with_rows: bool) -> Measured:
         """Measure each case, and publish the tables."""
@@ -134,7 +140,7 @@ class _Run:
             check_names(options, self._labels)
             done.tables = tables.write(known := source.columns(self.records))
             done.rows = list(tables.rows(known)) if with_rows else []
-            methods = " ".join(options.methods())
+            methods = " ".join(options.methods(self._resampled))
             record = StoredMeasures(methods=methods, identified=source.identify, seen=self._seen)
             publishing.publish(self._folder, work, [*done.tables, *self._meshes], record)
         noticed = (f"{some([*cases], 6)}: {notice}" for notice, cases in self._noticed.items())
@@ -150,6 +156,7 @@ class _Run:
         wanted = [mask for mask in masks if not models or mask.record.model.name in models]
         rows = [self._rows(mask, masks, pool, work) for mask in wanted]
         self._done.cases += any(mask.grid for mask in wanted)
+        self._resampled += any(mask.grid and "resampled_grid" in mask.warnings for mask in wanted)
         # A model that has none of the chosen labels gets no row, but every case does.
         return [own for own in rows if own.labels or own.error] or rows[:1]
 
@@ -186,6 +193,7 @@ class _Run:
         levels = {name: Level.of(name, others, mask.grid) for name in self._options.levels}
         measurer = Measurer(mask, self._options, levels)
         rows.labels = list(pool.map(measurer, chosen))
+        rows.absent = measurer(MaskLabel("", None, None)).cells if mask.is_numbered else {}
         rows.channels = mask.scan.channels if mask.scan else 1
         rows.tilt_deg = round(mask.grid.tilt_deg, 1) if mask.grid.has_slices else None
         rows.levels = {name: level.slice for name, level in levels.items()}
@@ -204,8 +212,9 @@ class _Run:
     def _add_meshes(
         self, mask: CaseMask, chosen: list[MaskLabel], pool: Executor, work: Path
     ) -> None:
-        if self._in_results:
-            meshing.add_to_results(self._folder, mask.record.name)
+        if self._in_results:  # through the record, so that they follow later corrections
+            if problem := edits.take(self._folder, mask.record.name, [STL]):
+                raise OutputError(problem)
             return
         for name, content in meshing.meshes_of(mask, chosen, pool):
             (work / name).parent.mkdir(exist_ok=True)

@@ -1,6 +1,7 @@
 """The tables of measures. Rows wait on disk, since the columns are known only after the last case."""
 
 import pickle
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -37,6 +38,7 @@ class MaskRows:
     warnings: list[str]
     error: str | None
     labels: list[LabelRows] = field(default_factory=list)
+    absent: Cells = field(default_factory=dict)  # those of any `label N` that it does not list
     channels: int = 1  # of the scan
     tilt_deg: float | None = None
     levels: dict[str, int | None] = field(default_factory=dict)  # each one's slice
@@ -121,7 +123,8 @@ class Tables:
                 for name in (name for name in VERDICT_COLUMNS if name in known):
                     ours[_joined("_", model, name)] = known[name].get(stems.get(model, ""))
             for model, name in sorted(self._prefixes, key=lambda p: [*self._models].index(p[0])):
-                cells = labels[model, name].cells if (model, name) in labels else {}
+                absent = case[0].absent if re.fullmatch(r"label_\d+", name) else {}
+                cells = labels[model, name].cells if (model, name) in labels else absent
                 for measure in measures:
                     column = unused(_joined("_", model, name, measure), ours, name)
                     ours[column] = cells.get(measure)

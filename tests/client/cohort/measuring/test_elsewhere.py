@@ -52,6 +52,18 @@ def test_the_wide_table_has_a_row_for_each_case_with_the_manifests_columns(study
     assert (second["age"], second["muscle_volume_ml"]) == ("-3", "") and second["error"]
 
 
+def test_a_value_that_a_map_without_names_lacks_is_zero_but_a_named_label_is_unknown(study):
+    ct, labels = body()
+    for name, voxels in {"b": labels, "c": 0 * labels}.items():
+        save(ct, study / f"scans/{name}.nii.gz", OBLIQUE)
+        save(voxels, study / f"labels/{name}.nii.gz", OBLIQUE)
+    measure("--parts")
+    wide = read_table(study / "m/measures_wide.csv")
+    assert [row["label_3_parts"] for row in wide] == ["", "3", "0"]
+    assert [row["lesion_parts"] for row in wide] == ["3", "", ""]
+    assert (wide[2]["label_3_volume_ml"], wide[2]["label_3_median_intensity"]) == ("0.0", "")
+
+
 def test_a_manifest_may_have_the_users_own_names_for_its_columns(study):
     header = ("PatientID", "Path", "Drawn", "mask")
     write_manifest(study / "cases.csv", header, ("7", "scans/b.nii.gz", "labels/b.nii.gz", "worn"))
@@ -149,6 +161,7 @@ def test_the_tables_are_no_more_open_than_the_scans(study):
         ("--hu 150:-29", 2, "its lower end first"),
         ("--hu -29-150", 2, "LOW:HIGH"),
         ("--hu :", 2, "needs an end"),
+        ("-o m/measures.csv", 2, "looks like a file"),
         ("--percentiles 5,101", 2, "from 0 to 100"),
         ("--level vertebra_L3", 2, "did you mean 'vertebrae_L3'"),
         ("--labels muscle,liver", 2, "label 'liver'"),

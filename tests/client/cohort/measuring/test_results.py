@@ -60,6 +60,15 @@ def test_a_correction_counts_at_once_and_outdates_the_earlier_measures(bright, s
     assert "diameter" in methods(out) and "is older" not in (out / "index.html").read_text()
 
 
+def test_both_tables_follow_a_correction_that_is_made_and_undone(out):
+    models = (file := out / "p0_mask.nii.gz").read_bytes()
+    count = edit_mask(file).sum()
+    for expected in (count, block().spleen.sum()):
+        command("measure", out)
+        assert measures(out, "voxels")["p0"] == column(out, "voxels")["p0"] == str(expected)
+        file.write_bytes(models)
+
+
 def test_a_bad_case_gives_no_wrong_number_and_stops_no_other(bright, scans, out):
     (scans / "p3.nii.gz").write_bytes(b"no scan")
     bright(scans, "-o", out, status=1)
@@ -74,6 +83,7 @@ def test_a_bad_case_gives_no_wrong_number_and_stops_no_other(bright, scans, out)
     }
     assert measures(out, "median_intensity") == {"p0": "", "p1": "", "p2": "112.0", "p3": ""}
     errors = column(out, "error", "measures_wide.csv")
+    assert "run segment on it again" in errors["p0"]
     assert "only its shapes" in errors["p0"] and "has changed" in errors["p1"]
     assert all(f"error: {case}: {errors[case]}" in said for case in ("p0", "p1", "p3"))
 
@@ -86,6 +96,7 @@ def test_the_users_columns_come_along_and_a_withdrawn_case_does_not(bright, tmp_
     command("measure", out)
     wide = [(r["case"], r["site"], r["weight"]) for r in read_table(out / "measures_wide.csv")]
     assert wide == [("001", "00", "70"), ("002", "01", "71")]
+    assert column(out, "warnings")["003"] == "withdrawn" and "diameter" in methods(out)
 
 
 def test_the_patients_columns_are_those_of_the_results(bright, scans, out):
@@ -97,8 +108,10 @@ def test_the_patients_columns_are_those_of_the_results(bright, scans, out):
     for name in ("patient_id", "patient_name", "study_date", "accession_number", "study_uid"):
         assert column(out, name, "measures_wide.csv") == column(out, name)
         assert column(out, name)["p2"]
+    (out / "measures.csv").write_text("mine")
     assert "run measure again" in bright(scans, "-o", out).stderr
     assert b"SECRET" not in b"".join(file.read_bytes() for file in out.rglob("*.csv"))
+    assert [file.read_text() for file in out.glob("set_aside/*/measures*")] == ["mine"]
 
 
 @pytest.mark.parametrize("format", ["dicom-seg", "rtstruct"])
@@ -109,6 +122,7 @@ def test_a_mask_that_only_dicom_holds_is_measured_on_slices_that_were_resampled(
     bright(tmp_path / "ct", "-o", out := tmp_path / "out", "--format", format)
     (row,) = monai_triton.measure(out)
     assert "resampled_grid" in row["warnings"] and row["median_intensity"] == 110
+    assert "1 scan(s) with tilted or unevenly spaced slices" in methods(out)
     assert row["volume_ml"] == pytest.approx(float(rows(out)[0]["volume_ml"]), rel=0.1)
 
 
@@ -135,7 +149,9 @@ def test_meshes_in_a_results_folder_follow_a_later_correction(bright, scans, out
     edited = edit_mask(out / "p0_mask.nii.gz")
     bright(scans, "-o", out, "--format=nifti", "--format=nrrd", "--format=stl")
     assert trimesh.load(file).volume == pytest.approx(1000 * VOXEL_ML * edited.sum(), rel=0.01)
-    edit_mask(out / "p0_mask.nii.gz", value=0)
-    before = masks(out)
-    said = command("measure", out, "--format", "stl", status=1).stderr
-    assert "not yet in its other files" in said and masks(out) == before
+    edited = edit_mask(out / "p0_mask.nii.gz", value=0)
+    mine = (out / "p0_mask.nii.gz").read_bytes()
+    command("measure", out, "--format", "stl")
+    assert trimesh.load(file).volume == pytest.approx(1000 * VOXEL_ML * edited.sum(), rel=0.01)
+    assert measures(out, "voxels") == column(out, "voxels")
+    assert (out / "p0_mask.nii.gz").read_bytes() == mine

@@ -5,7 +5,7 @@ import pytest
 import monai_triton
 from tests.client.cohort.several.bodies import rough, scan
 from tests.support import save_nifti
-from tests.support.cohort import command, rows, save_rows
+from tests.support.cohort import command, edit_mask, masks, rows, save_rows
 from tests.support.study import read_table
 
 
@@ -16,6 +16,17 @@ def test_one_models_label_gives_the_level_for_anothers(out):
         assert row["area_cm2_at_lesion"] == pytest.approx((rough(seed)[:, :, 11] == 1).sum() * 0.12)
     assert [row["model"] for row in monai_triton.measure(out, labels="lesion")] == ["spots"] * 2
     assert "no model 'total'" in command("measure", out, "--model=total", status=2).stderr
+
+
+def test_a_correction_costs_no_merged_mask(segment, out):
+    segment("rough", "spots", "--merge")
+    before, (file,) = masks(out / "merged"), out.glob("p0*rough*_mask.nii.gz")
+    edit_mask(file, (3, 3, 3))
+    command("measure", out)
+    assert masks(out / "merged") == before
+    command("measure", out, "--format=stl")
+    after = masks(out / "merged")
+    assert [name for name in before if after[name] != before[name]] == ["p0_mask.nii.gz"]
 
 
 def test_the_wide_table_joins_the_models_and_an_organ_not_found_is_no_zero(segment, scans, out):
