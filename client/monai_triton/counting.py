@@ -1,13 +1,17 @@
 """A bar that counts long work, on a terminal and in a notebook. A pipe or a log gets none."""
 
 import sys
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from tqdm.auto import tqdm
 
+from monai_triton.allowance import scans_at_once, usable_cores
+
 _DELAY_S = 1.0  # work that is over at once shows no bar
 _T = TypeVar("_T")
+_R = TypeVar("_R")
 
 
 def counted(
@@ -21,3 +25,12 @@ def counted(
         for item in items:
             bar.update()
             yield item
+
+
+def each_case(title: str, work: Callable[[_T], _R], cases: Collection[_T]) -> Iterator[_R]:
+    """Yield the work's result for each case, in order. Cores and memory limit how many run at once."""
+    pool = ThreadPoolExecutor(min(scans_at_once(2), usable_cores()))
+    try:
+        yield from counted(title, pool.map(work, cases), len(cases))
+    finally:
+        pool.shutdown(cancel_futures=True)

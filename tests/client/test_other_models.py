@@ -372,11 +372,19 @@ def test_an_export_has_every_channel_in_the_models_order(url, tmp_path):
     assert np.array_equal(voxels_of(entry["label"]), TRUTH > 1)
 
 
-def test_an_export_refuses_overlapping_regions_and_pictures(segment, tmp_path):
+def test_an_export_keeps_overlapping_regions_and_refuses_pictures(segment, tmp_path):
     nibabel.save(nibabel.Nifti1Image(VOXELS, AFFINE), tmp_path / "scans/a.nii")
     segment("nested")
     call = ("export", tmp_path / "out", "-o", tmp_path / "to")
-    assert "a: whole and core overlap" in command(*call, status=1).stderr
+    command(*call)
+    stated, file = read_json(tmp_path / "to"), tmp_path / "to/labelsTr/a.nii.gz"
+    assert stated["labels"] == {"background": 0, "whole": [1, 2, 3], "core": [2, 3], "centre": [3]}
+    assert stated["regions_class_order"] == [1, 2, 3] and np.array_equal(voxels_of(file), TRUTH)
+    edited = edit_mask(tmp_path / "out/a_mask.nii.gz", np.s_[:3, :3, 2, 2])  # partly outside all
+    command(*call)
+    for channel, name in enumerate(["whole", "core", "centre"]):
+        values = read_json(tmp_path / "to")["labels"][name]
+        assert np.array_equal(np.isin(voxels_of(file), values), edited[..., channel])
     command(*call, "--labels=core")
     assert np.array_equal(voxels_of(tmp_path / "to/labelsTr/a.nii.gz"), TRUTH > 1)
     (tmp_path / "scans/a.nii").unlink()

@@ -156,6 +156,12 @@ def _rows(
         raise MonaiTritonError(f"stopped with {left} case(s) to go: {cause}", "stopped")
 
 
+class EvaluationRows(list[dict[str, Any]]):
+    """The rows of evaluation.csv, as a list that also has those of rater_agreement.csv."""
+
+    rater_agreement: list[dict[str, Any]]
+
+
 def evaluate(
     results: _Path,
     *,
@@ -165,7 +171,7 @@ def evaluate(
     match: Mapping[str, _Key | Iterable[_Key]] | None = None,
     corrected: bool = False,
     accept: str | None = None,
-) -> list[dict[str, Any]]:
+) -> EvaluationRows:
     """Score a results folder's masks against references, as `monai-triton evaluate` does.
 
     This writes evaluation.csv, index.html and the plots, and needs no server. With several raters,
@@ -185,7 +191,8 @@ def evaluate(
 
     Returns:
         The row of evaluation.csv for each case and each label or region, and for each rater. A row
-        without scores says why in `status` and `problem`.
+        without scores says why in `status` and `problem`. The list's attribute `rater_agreement`
+        has the rows of rater_agreement.csv.
 
     Raises:
         ValueError: An argument is wrong, or `match` names a label that the results lack.
@@ -211,7 +218,9 @@ def evaluate(
         done.notices.append(f"{len(left)} case(s) have rows without scores: {some(left, 10)}")
     for notice in done.notices:
         warnings.warn(notice, stacklevel=2)
-    return [row.as_row(done.several) for row in done.rows]
+    rows = EvaluationRows(row.as_row(done.several) for row in done.rows)
+    rows.rater_agreement = [row.as_row(done.several) for row in done.between_raters]
+    return rows
 
 
 def _several(given: Any) -> list[Any]:

@@ -196,6 +196,19 @@ class StoredCase:
                     return voxels
         raise ScanError("the model's own mask was not kept", "no_model_mask")
 
+    def exact_mask(self, *, corrected: bool) -> NDArray[Any]:
+        """Return the voxels with or without any correction. Raise if they only come close to those."""
+        voxels, record = self.mask.voxels if corrected else self.models_mask, self.record
+        if self.resampled and not (corrected and self.mask.edited):
+            known = record.unedited.checksum if record.unedited else record.mask_checksum
+            if mask_checksum(voxels) != known if known else not self._volumes[0]:
+                raise ScanError(
+                    "its slices are tilted or uneven, so its DICOM files only come close to the "
+                    "model's mask; run segment again with --format nifti",
+                    "inexact_mask",
+                )
+        return voxels
+
 
 def _has_files(place: Path) -> bool:
     """Return whether the place is a file, or a folder with a file that is not hidden."""

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from monai_triton.cohort.comparing.sides import LabelPair
+from monai_triton.cohort.comparing.sides import ComparedFolder, LabelPair, ModelPair
 from monai_triton.cohort.evaluation.pairs import PairScore
 from monai_triton.cohort.evaluation.scoring import Score, checked_for_edit, measured, status_of
 from monai_triton.cohort.record.records import Record
@@ -24,6 +24,7 @@ class ComparedCase(NamedTuple):
 
     a: Record
     b: Record
+    names: tuple[str, str]  # what the case is called in A, and in B
     rows: list[PairScore]
     edited: tuple[bool, bool]  # whether A's and B's mask has a correction, whichever was compared
 
@@ -44,7 +45,7 @@ class _Mask:
         edited = case.record.is_edited
         try:
             edited = checked_for_edit(case, corrected)
-            voxels, own = case.mask.voxels if corrected else case.models_mask, case.grid
+            voxels, own = case.exact_mask(corrected=corrected), case.grid
             grid, channels = grid or own, []
             assert own.affine is not None and grid.affine is not None
             for channel in voxels:
@@ -81,9 +82,12 @@ class _Mask:
 
 
 def compare_case(
-    a: StoredCase, b: StoredCase, labels: Sequence[LabelPair], tolerance_mm: float, corrected: bool
+    models: ModelPair, records: tuple[Record, Record], tolerance_mm: float, corrected: bool
 ) -> ComparedCase:
     """Return a case's rows. As in an evaluation, a side without a mask has missed what the other has."""
+    sides, labels = (models.a.side, models.b.side), models.labels
+    a, b = map(ComparedFolder.case, sides, records)
+    names = sides[0].name_of(a.record), sides[1].name_of(b.record)
     first = _Mask.read(a, corrected, None)
     second = _Mask.read(b, corrected, first.grid)
     errors = {letter: m.error for letter, m in zip("AB", (first, second), strict=True) if m.error}
@@ -96,7 +100,7 @@ def compare_case(
     in_a, in_b = first.regions([p.a for p in labels]), second.regions([p.b for p in labels])
 
     def row(pair: LabelPair) -> PairScore:
-        blank = Score(a.name, pair.names[0], tolerance_mm=tolerance_mm)
+        blank = Score(names[0], pair.names[0], tolerance_mm=tolerance_mm)
         if unusable or not grid:
             return PairScore.of(replace(blank, status=unusable[0] if unusable else "no_mask"))
         if pair.a not in in_a or pair.b not in in_b:
@@ -106,4 +110,4 @@ def compare_case(
         return new if in_b[pair.b] else second.without_volume(new, "b")
 
     rows = [replace(row(pair), problem=problem) for pair in labels]
-    return ComparedCase(a.record, b.record, rows, (first.edited, second.edited))
+    return ComparedCase(a.record, b.record, names, rows, (first.edited, second.edited))

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from monai_triton.cohort.comparing.tables import COLUMNS
-from monai_triton.cohort.evaluation.files import renewing
+from monai_triton.cohort.evaluation.files import renew
 from monai_triton.cohort.record.folder import Folder
 from monai_triton.core.errors import OutputError
 from monai_triton.formats.outputs.access import allowed_mode
@@ -33,5 +33,5 @@ def comparison_folder(path: Path, compared: Sequence[Path]) -> Folder:
 def write_comparison(folder: Folder, files: Mapping[str, bytes]) -> list[str]:
     """Put these files in the place of the last comparison's, and return the notices."""
     folder.restrict()
-    folder.commit_files(renewing(folder.path, _LISTING, files))
+    renew(folder, _LISTING, files)
     return folder.all_notices()

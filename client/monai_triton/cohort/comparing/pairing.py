@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from monai_triton.cohort.comparing.sides import ComparedFolder, Unpaired
-from monai_triton.cohort.evaluation.run import each_case
 from monai_triton.cohort.record.records import Record, by_case
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton.core.geometry import Affine, same_grid, turned_like
 from monai_triton.core.scan import Scan
 from monai_triton.core.summary import some
+from monai_triton.counting import each_case
 
 _ROUNDING = 1e-6  # of the largest value. A converter may apply a scan's slope in single precision
 
@@ -101,7 +101,7 @@ def pair_cases(a: ComparedFolder, b: ComparedFolder) -> Pairing:
         unpaired += _explained([case for case in own if case not in paired], others)
     by_scan = defaultdict(list)
     for first, _ in pairs:
-        by_scan[first.scan].append(first.record.case_name)
+        by_scan[first.scan].append(a.name_of(first.record))
     repeats = [" = ".join(names) for names in by_scan.values() if len(names) > 1]
     notices = [f"these have one scan, and each counts as a case: {some(repeats)}"] * bool(repeats)
     return Pairing([(first.record, second.record) for first, second in pairs], unpaired, notices)
@@ -122,7 +122,7 @@ def _cases(side: ComparedFolder, unpaired: list[Unpaired]) -> Iterator[_Case]:
         else:
             yield _Case(side, current[0])
             continue
-        unpaired.append(Unpaired(side.letter, "case", records[0].case_name, reason))
+        unpaired.append(Unpaired(side.letter, "case", side.name_of(records[0]), reason))
     for stem in sorted(side.folder.damaged):
         unpaired.append(Unpaired(side.letter, "case", stem, "its record is damaged"))
 
@@ -197,4 +197,4 @@ def _explained(cases: list[_Case], others: list[_Case]) -> Iterator[Unpaired]:
             reason = f"its namesake in {other} has another scan"
         else:
             reason = f"its scan is not in {other}"
-        yield Unpaired(letter, "case", name, reason)
+        yield Unpaired(letter, "case", case.side.name_of(case.record), reason)

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
-from monai_triton.cohort.comparing.agreement import ComparedCase, compare_case
+from monai_triton.cohort.comparing.agreement import compare_case
 from monai_triton.cohort.comparing.evaluated import Evaluated
 from monai_triton.cohort.comparing.output import comparison_folder, write_comparison
 from monai_triton.cohort.comparing.pairing import Pairing, pair_cases
@@ -20,13 +21,15 @@ from monai_triton.cohort.comparing.sides import (
 from monai_triton.cohort.comparing.summary import ComparisonSummary, unpaired_lines
 from monai_triton.cohort.comparing.tables import COLUMNS, FORMAT_VERSION, ModelComparison, Row
 from monai_triton.cohort.evaluation.files import table_file
-from monai_triton.cohort.evaluation.run import check_tolerance, each_case
+from monai_triton.cohort.evaluation.run import check_tolerance
 from monai_triton.cohort.evaluation.sections import plot_files, render_page
+from monai_triton.cohort.record.added import is_identified
 from monai_triton.cohort.record.provenance import Provenance
 from monai_triton.cohort.record.records import Record
 from monai_triton.cohort.record.scores import StoredScores
 from monai_triton.core.errors import ScanError
 from monai_triton.core.summary import some
+from monai_triton.counting import each_case
 from monai_triton.finding.names import hide
 from monai_triton.formats.outputs.ours import PAGE
 
@@ -66,6 +69,8 @@ def compare_folders(
     """Compare the models that are `named` in each folder, or all. Only `out` is written to."""
     check_tolerance(tolerance_mm)
     a, b = map(ComparedFolder, "AB", paths, named)
+    # Beside the other folder's aliases, the patients' names would be the key to those.
+    a.hides_names = b.hides_names = is_identified(a.folder) != is_identified(b.folder)
     target = comparison_folder(out, paths)
     model_pairs = pair_models(a, b, matches)
     pairing = pair_cases(a, b)
@@ -78,16 +83,12 @@ def compare_folders(
     if not any(records):
         causes = "; ".join(unpaired_lines([u for u in done.unpaired if u.kind == "case"], 3))
         raise ScanError(f"{a.path} and {b.path} have no scan in common: {causes}", "no_scan")
-    evaluations = _evaluations(a, b, corrected, done)
-
-    def compare(job: tuple[ModelPair, Record, Record]) -> ComparedCase:
-        models, first, second = job
-        return compare_case(a.case(first), b.case(second), models.labels, tolerance_mm, corrected)
-
+    evaluations = _evaluations(a, b, corrected, done, aliases)
     with target:
         for models, own in (p for p in zip(model_pairs, records, strict=True) if p[1]):
-            cases = list(each_case("Comparing", compare, [(models, *pair) for pair in own]))
-            done.problems += [f"{c.a.case_name}: {p}" for c in cases if (p := c.rows[0].problem)]
+            compare = partial(compare_case, models, tolerance_mm=tolerance_mm, corrected=corrected)
+            cases = list(each_case("Comparing", compare, own))
+            done.problems += [f"{c.names[0]}: {p}" for c in cases if (p := c.rows[0].problem)]
             groups = []
             if evaluations:
                 scores = pair_scores(*evaluations, models, cases, matches)
@@ -97,8 +98,8 @@ def compare_folders(
             done.of_models.append(ModelComparison(models, cases, groups, corrected))
             done.notices += _notices(done.of_models[-1])
         done.unpaired = list(dict.fromkeys(done.unpaired))
-        done.problems = list(dict.fromkeys(hide(text, aliases) for text in done.problems))
-        done.notices = list(dict.fromkeys(hide(text, aliases) for text in done.notices))
+        done.problems = list(dict.fromkeys(done.problems))
+        done.notices = list(dict.fromkeys(done.notices))
         done.notices += write_comparison(target, _files(done, aliases))
     return done
 
@@ -115,23 +116,25 @@ def _records(
         elif record := first or second:
             own, other = (models.a, models.b) if first else (models.b, models.a)
             reason = f"{other.name} was not run on it in {other.side.letter}"
-            unpaired.append(Unpaired(own.side.letter, "case", record.case_name, reason, own.name))
+            name = own.side.name_of(record)
+            unpaired.append(Unpaired(own.side.letter, "case", name, reason, own.name))
     return pairs
 
 
 def _evaluations(
-    a: ComparedFolder, b: ComparedFolder, corrected: bool, done: Comparison
+    a: ComparedFolder, b: ComparedFolder, corrected: bool, done: Comparison, aliases: dict[str, str]
 ) -> tuple[Evaluated, Evaluated] | None:
     """Return the folders' scores, or tell in `done` why none is compared."""
     stored = {side: StoredScores.read(side.folder) for side in (a, b)}
     if lacking := dict.fromkeys(str(side.path) for side in stored if not stored[side].seen):
-        done.notices.append(f"to compare scores too, first run evaluate on {' and '.join(lacking)}")
+        paths = hide(" and ".join(lacking), aliases)
+        done.notices.append(f"to compare scores too, first run evaluate on {paths}")
         return None
     try:
         first = Evaluated(a, stored[a], corrected)
         return first, first if a.is_same_as(b) else Evaluated(b, stored[b], corrected)
     except ScanError as error:
-        done.problems.append(f"no score is compared: {error}")
+        done.problems.append(f"no score is compared: {hide(str(error), aliases)}")
         return None
 
 
@@ -143,8 +146,9 @@ def _notices(compared: ModelComparison) -> Iterator[str]:
         records = [(case.a, case.b)[at] for case in compared.cases]
         if mixed := Provenance({record.name: record for record in records}).mixed:
             yield f"in {letter}, {mixed}"
-        cases = zip(records, compared.cases, strict=True)
-        if edited := [r.case_name for r, c in cases if c.edited[at] and not c.rows[0].problem]:
+        if edited := [
+            c.names[at] for c in compared.cases if c.edited[at] and not c.rows[0].problem
+        ]:
             yield f"{letter} has {len(edited)} edited mask(s) ({some(edited)}), compared {how}"
 
 

@@ -148,14 +148,9 @@ class _Scored:
 
     def unpaired(self, but: set[str]) -> Iterator[Unpaired]:
         letter = self.model.side.letter
+        reason = "the other folder has no scores of this label"
         for label in (label for label in self.labels if label not in but):
-            yield Unpaired(
-                letter,
-                "score",
-                label,
-                "the other folder has no scores of this label",
-                self.model.name,
-            )
+            yield Unpaired(letter, "score", label, reason, self.model.name)
 
 
 def _rows(
@@ -172,11 +167,8 @@ def _rows(
 
     each = zip(a.records, b.records, a.rows(label_a), b.rows(label_b), holding, strict=True)
     for record_a, record_b, row_a, row_b, holds in each:
-        x, y, names = (
-            row_a or _NOT_SCORED,
-            row_b or _NOT_SCORED,
-            (record_a.case_name, record_b.case_name),
-        )
+        x, y = row_a or _NOT_SCORED, row_b or _NOT_SCORED
+        names = first.side.name_of(record_a), second.side.name_of(record_b)
         digests = {first.digest(record_a, a.rater), second.digest(record_b, b.rater)} - {None}
         partly = x.partly_annotated or y.partly_annotated
         if not holds:

@@ -16,6 +16,7 @@ from monai_triton.cohort.stored import StoredCase
 from monai_triton.cohort.structures import Structures
 from monai_triton.core.errors import ScanError
 from monai_triton.core.summary import some
+from monai_triton.finding.names import hide
 from monai_triton.formats.drawn.matching import name_key, same_name
 
 LabelMatches = Mapping[str, str]  # A's label and B's, each of which may be several joined by +
@@ -37,15 +38,19 @@ class ComparedFolder:
     def __init__(self, letter: str, path: Path, named: str | None) -> None:
         """Take all of its models, or the one that is `named`."""
         self.letter, self.path, self.folder = letter, path, Folder.read(path)
-        self.records = (
-            self.folder.records | as_now_listed(self.folder)[1]
-        )  # as a run would see them
+        self.records = self.folder.records | as_now_listed(self.folder)[1]
+        self.hides_names = False  # whether its cases go by their aliases
         groups = by_model(self.records).values()
         self.models = [ComparedModel(self, {r.case_stem: r for r in g.values()}) for g in groups]
         names = [model.name for model in self.models]
         if named is not None and named not in names:
             raise ValueError(f"the results in {path} are not of {named}, but of {some(names, 12)}")
         self.models = [model for model in self.models if named in (None, model.name)]
+
+    def name_of(self, record: Record) -> str:
+        """Return what the comparison calls a case. A name from a manifest is the user's choice."""
+        hidden = self.hides_names and not record.case
+        return hide(record.case_name, record.aliases) if hidden else record.case_name
 
     def is_same_as(self, other: "ComparedFolder") -> bool:
         """Return whether the two are one folder."""

@@ -12,7 +12,7 @@ from scipy import stats
 from monai_triton.cohort.evaluation.plots import limits_of_agreement
 
 _DECIMALS = 6  # those of the scores, so that equal differences tie
-_MOST_ENUMERATED = 13  # as in SciPy
+_MOST_ENUMERATED = 13  # up to so many cases, SciPy's `wilcoxon` tries every choice of signs
 
 ValuePair = tuple[float | None, float | None]  # one case's value in A, and in B
 
@@ -85,13 +85,14 @@ class PairedDifference:
 def _wilcoxon_p(differences: NDArray[Any]) -> float:
     """Return the two-sided p-value of `scipy.stats.wilcoxon`, which leaves out differences of 0."""
     others = differences[differences != 0]
-    if len(others) and len(differences) > _MOST_ENUMERATED:
+    if len(differences) > _MOST_ENUMERATED and len(others):
         return float(stats.wilcoxon(differences).pvalue)
-    # With ties SciPy also tries every sign, but takes half a second over it for each label.
-    ranks = stats.rankdata(np.abs(others))
-    sums = (np.arange(2 ** len(ranks))[:, None] >> np.arange(len(ranks)) & 1) @ ranks
-    seen = ranks[others > 0].sum()
-    return min(1.0, 2 * float(min(np.mean(sums <= seen), np.mean(sums >= seen))))
+    if len(others) < 2:
+        return 1.0
+    # `wilcoxon` runs this test if there are ties, but ranks anew for each choice of signs, which
+    # takes up to two seconds for one score of one label.
+    ranks = np.sign(others) * stats.rankdata(np.abs(others))
+    return float(stats.permutation_test([ranks], np.sum, permutation_type="samples").pvalue)
 
 
 def holm(p_values: Sequence[float | None]) -> list[float | None]:

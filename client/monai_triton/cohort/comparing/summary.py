@@ -34,9 +34,7 @@ class ComparisonSummary:
         self._compared, models = compared, compared.models
         self._mark = f" ({models.a.name} and {models.b.name})" * marked
         distinct = models.a.name != models.b.name
-        self._names = (
-            (models.a.name, models.b.name) if distinct else ("A", "B")
-        )  # as a plot has them
+        self._names = (models.a.name, models.b.name) if distinct else ("A", "B")  # for the plots
         self._tests: dict[tuple[str, str] | None, list[Tested]] = defaultdict(list)
         for test in compared.tested:
             is_overall = test.group and test.group.is_overall

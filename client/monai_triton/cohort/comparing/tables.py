@@ -143,7 +143,7 @@ class ModelComparison:
             lowest = min(scored, key=lambda row: row.dice or 0, default=None)
             largest = max(measured, key=lambda r: abs(r.volume_difference_ml or 0), default=None)
             row: Row = {
-                "case": case.a.case_name,
+                "case": case.names[0],
                 "mean_dice": round(fmean(row.dice or 0 for row in scored), 6) if scored else None,
                 "lowest_dice": lowest and lowest.dice,
                 "lowest_dice_label": lowest and lowest.label,
@@ -156,4 +156,4 @@ class ModelComparison:
 
 
 def _of_case(case: ComparedCase) -> Row:
-    return dict(zip(_OF_CASE, (case.b.case_name, *case.edited), strict=True))
+    return dict(zip(_OF_CASE, (case.names[1], *case.edited), strict=True))

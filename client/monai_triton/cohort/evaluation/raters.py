@@ -4,10 +4,10 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from monai_triton.cohort.evaluation.files import table_file
-from monai_triton.cohort.evaluation.pairs import PAIR_COLUMNS, PairScore, pair_section
+from monai_triton.cohort.evaluation.pairs import PairScore, pair_section
 from monai_triton.cohort.evaluation.scoring import Score, Scorer, measured
 from monai_triton.cohort.evaluation.sections import Section
 from monai_triton.cohort.references import Reference
@@ -26,6 +26,11 @@ class RaterRow(NamedTuple):
     rater_b: str
     model: str  # whose labels were looked for, in a folder that has several
     score: PairScore
+
+    def as_row(self, several: bool) -> dict[str, Any]:
+        """Return the cells by their columns, for a folder of one model or of `several`."""
+        own = {"rater_a": self.rater_a, "rater_b": self.rater_b, "format_version": FORMAT_VERSION}
+        return self.score.as_row() | own | ({"model": self.model} if several else {})
 
 
 def between_raters(
@@ -79,6 +84,5 @@ def rater_sections(rows: Sequence[RaterRow]) -> list[Section]:
 
 def rater_table(rows: Sequence[RaterRow], several: bool) -> bytes:
     """Return rater_agreement.csv, for a folder of one model or of `several`."""
-    columns = [*PAIR_COLUMNS, "rater_a", "rater_b", "format_version", *["model"] * several]
-    cells = (r.score.as_row() | r._asdict() | {"format_version": FORMAT_VERSION} for r in rows)
-    return table_file(columns, cells)
+    columns = list(RaterRow("", "", "", PairScore("", "")).as_row(several))
+    return table_file(columns, (row.as_row(several) for row in rows))

@@ -2,16 +2,13 @@
 
 import math
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
 
-from monai_triton.allowance import usable_cores
 from monai_triton.cohort import edits, merged, overview
 from monai_triton.cohort.evaluation import sources
-from monai_triton.cohort.evaluation.files import renewing, table_file
+from monai_triton.cohort.evaluation.files import renew, table_file
 from monai_triton.cohort.evaluation.models import ScoredModel, leave_out_unrelated, models_to_score
 from monai_triton.cohort.evaluation.raters import (
     RaterRow,
@@ -36,15 +33,12 @@ from monai_triton.cohort.steps.withdraw import withdraw_unlisted
 from monai_triton.cohort.stored import StoredCase
 from monai_triton.cohort.structures import Matches
 from monai_triton.core.summary import some
-from monai_triton.counting import counted
+from monai_triton.counting import each_case
 from monai_triton.finding.names import hide
 from monai_triton.formats.outputs.ours import HIDDEN, RATER_AGREEMENT
 
-_MOST_THREADS = 4  # each holds a case
 _LISTING = f"{HIDDEN}/evaluation-files.json"
 
-_T = TypeVar("_T")
-_R = TypeVar("_R")
 _Panel = Mapping[str, Sequence[ScoredModel]]  # by rater, the models with their scores against it
 
 
@@ -64,15 +58,6 @@ def check_tolerance(tolerance_mm: float) -> None:
     """Raise if this is no tolerance for surface Dice."""
     if not 0 <= tolerance_mm < math.inf:
         raise ValueError(f"the tolerance must be 0 mm or more, got {tolerance_mm}")
-
-
-def each_case(title: str, work: Callable[[_T], _R], cases: Collection[_T]) -> Iterator[_R]:
-    """Yield the result of the work on each case, in order. A few are worked on at once."""
-    pool = ThreadPoolExecutor(min(_MOST_THREADS, usable_cores()))
-    try:
-        yield from counted(title, pool.map(work, cases), len(cases))
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 def evaluate_folder(
@@ -162,7 +147,7 @@ def evaluate_folder(
         columns = list(Score("", "", rater=max(paths)).as_row(several))
         scores.publish(folder, table_file(columns, (row.as_row(several) for row in rows)))
         tables = {RATER_AGREEMENT: rater_table(between, several)} if len(paths) > 1 else {}
-        folder.commit_files(renewing(path, _LISTING, tables | plot_files(sections)))
+        renew(folder, _LISTING, tables | plot_files(sections))
         folder.notices += overview.publish(folder, identify=identify)
         return Evaluation(rows, between, several, sections, means, folder.all_notices())
 

@@ -14,6 +14,7 @@ from monai_triton.cohort.steps.withdraw import References
 from monai_triton.cohort.stored import StoredCase
 from monai_triton.core.errors import ScanError
 from monai_triton.core.summary import some
+from monai_triton.finding.manifest.raters import rater_named
 from monai_triton.formats.drawn.paths import LABEL, reference_files
 from monai_triton.formats.files import folded
 
@@ -29,19 +30,23 @@ _Manifests = Mapping[str, References]  # by path
 
 def as_stated(folder: Folder, cases: list[StoredCase], manifests: _Manifests) -> ByRater:
     """Return the records' references. Raises if a manifest has new ones: its scans may be new too."""
-    other = []
+    other, copied = [], set[str]()
     paths: ByRater = {}
     for case in cases:
         stated, own = case.record.case, case.references
         now = manifests.get(case.relocated(stated.manifest), {}) if stated else {}
-        if now.get(case.name) not in (None, own, case.record.stated_references):
-            other.append(case.name)
+        if stated and (listed := now.get(case.name)) is not None:
+            # An earlier release copied a rater's column to results.csv, as it did any other.
+            columns = {rater_named(column): column for column in stated.columns}
+            copied.update(columns[rater] for rater in listed if rater in columns)
+            listed = {rater: path for rater, path in listed.items() if rater not in columns}
+            other += [case.name] * (listed not in (own, case.record.stated_references))
         for rater, path in stated_by_rater(case.record, several=True).items():
             paths.setdefault(rater, {})[case.stem] = case.relocated(path)
     if other:
         raise ScanError(
-            f"the manifest now has other references for {some(list(dict.fromkeys(other)))}; run segment again first, "
-            "which sends no scan that has its result",
+            f"the manifest now has other references for {some(list(dict.fromkeys(other)))}; run "
+            "segment again first, which sends no scan that has its result",
             "manifest",
         )
     if not paths:
@@ -50,6 +55,11 @@ def as_stated(folder: Folder, cases: list[StoredCase], manifests: _Manifests) ->
             f"`reference` and run segment again, or pass --reference 'labels/{_CASE}.nii.gz'",
             "no_reference",
         )
+    folder.notices += (
+        f"once segment has run again, the manifest's column {column} is scored as a rater's; to "
+        f"keep it as your own, give segment --column '{column}='"
+        for column in sorted(copied)
+    )
     return dict(sorted(paths.items()))
 
 

@@ -1,11 +1,12 @@
 """Read one case for a training set: first what its masks hold, and later its voxels."""
 
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
 from monai_triton.cohort.exporting import volumes
 from monai_triton.cohort.exporting.choosing import Candidate
-from monai_triton.cohort.exporting.classes import Classes
+from monai_triton.cohort.exporting.classes import Classes, Mixture, count_mixtures, keyed
 from monai_triton.cohort.exporting.folder import DatasetFolder
 from monai_triton.cohort.exporting.folds import patient_of
 from monai_triton.cohort.exporting.lists import MaskOrigin, TrainingCase, image_name, mask_name
@@ -24,6 +25,7 @@ class CaseOutline:
     made: list[SegmentationReport]  # by each model
     now: list[SegmentationReport]  # of each mask, with any correction
     order: str  # of its voxels
+    mixtures: list[Counter[Mixture]]  # of each mask
 
 
 def outline(results: Path, case: Candidate) -> CaseOutline:
@@ -36,7 +38,15 @@ def outline(results: Path, case: Candidate) -> CaseOutline:
     ]
     affine = None if case.record.series_uid else parts[0].grid.affine
     order = volumes.CONVERTED_ORDER if affine is None else volumes.order_of(affine)
-    return CaseOutline(made, [report for report in now if report], order)
+    reports = [report for report in now if report]
+    return CaseOutline(made, reports, order, list(map(_mixtures, parts, reports)))
+
+
+def _mixtures(part: StoredCase, report: SegmentationReport) -> Counter[Mixture]:
+    """Labels can overlap only in a mask with several channels, so no other is read."""
+    if any(label["channel"] for label in part.record.known_labels):
+        return count_mixtures(part.mask)
+    return Counter(Mixture([key]) for key in keyed(report))
 
 
 def stage(
@@ -61,9 +71,9 @@ def stage(
 
 
 def _check(results: Path, part: StoredCase) -> None:
-    mask = part.mask
+    mask, voxels = part.mask, part.exact_mask(corrected=True)
     # A record with no digest of its scan still vouches for one that gives the recorded measures.
-    if part.doubts and not (mask.report == part.record.report and mask.voxels.any()):
+    if part.doubts and not (mask.report == part.record.report and voxels.any()):
         raise ScanError(part.doubts[0], "changed")
     if MaskFiles(results, part.record).state != part.files.state:  # a verdict may not hold for it
         raise ScanError("its mask was saved during the export; export again", "changed")

@@ -33,7 +33,7 @@ class WrittenFiles(StoredModel):
 
     format_version: int = FORMAT_VERSION
     numbered: bool | None = None  # None before the first export
-    cases: tuple[str, ...] = ()
+    cases: dict[str, str | None] = Field(default_factory=dict)  # with its voxels' checksum
     # By name. A file has several while one export replaces another.
     digests: dict[str, list[str]] = Field(default_factory=dict)
 
@@ -110,15 +110,15 @@ class DatasetFolder:
 
     def commit(
         self,
-        cases: Collection[str],
+        cases: Mapping[str, str | None],
         lists: Mapping[str, bytes],
         left_out: Container[str],
         *,
         numbered: bool,
     ) -> None:
-        """Make the folder hold these cases and lists, and no other case.
+        """Make the folder hold these lists and cases, which come with their scans' checksums.
 
-        Only our own files are removed, and only if they are replaced or their case is `left_out`.
+        Only our own files are removed, and only if their case is `left_out` or keeps its scan.
         Any other may be the last copy, and is set aside.
         """
         self._staged = {n: ready for n, ready in self._staged.items() if _case_of(n) in cases}
@@ -127,14 +127,14 @@ class DatasetFolder:
         for name, content in lists.items():
             self.stage(name, content, self._access)
         digests = {name: [digest] for name, (digest, _) in self._staged.items()}
-        now = WrittenFiles(numbered=numbered, cases=tuple(cases), digests=digests)
+        now = WrittenFiles(numbered=numbered, cases=dict(cases), digests=digests)
         try:
             moves = {name: ready for name, (_, ready) in self._staged.items() if ready}
             gone = [name for name in self._present() if name not in self._staged]
             if moves or gone:
                 self.changed = True
                 self._save(self._along_with(now))
-                self._replace(moves, gone, lists, left_out)
+                self._replace(cases, moves, gone, lists, left_out)
         except OSError as error:
             raise OutputError.of(error.filename or self.path, error) from error
         self._save(now)
@@ -150,6 +150,7 @@ class DatasetFolder:
 
     def _replace(
         self,
+        cases: Mapping[str, str | None],
         moves: Mapping[str, Path],
         gone: Collection[str],
         lists: Mapping[str, bytes],
@@ -159,8 +160,10 @@ class DatasetFolder:
             self._remove(name)
         for name in (name for name in gone if name not in _LISTS):
             self._remove(name, keep=_case_of(name) not in left_out)
+        earlier = self.earlier.cases
+        rescanned = {case for case, scan in cases.items() if earlier.get(case) not in (None, scan)}
         for name in (name for name in sorted(moves) if name not in lists):
-            self._remove(name)
+            self._remove(name, keep=_case_of(name) in rescanned)
             (self.path / name).parent.mkdir(self._access, exist_ok=True)
             moves[name].replace(self.path / name)
         for name, content in lists.items():
@@ -185,7 +188,7 @@ class DatasetFolder:
         """Return a state that holds for the earlier files and for the new ones."""
         was = self.earlier
         digests = {name: [*was.digests.get(name, ()), *new] for name, new in now.digests.items()}
-        return now.replace(cases=sorted({*was.cases, *now.cases}), digests=was.digests | digests)
+        return now.replace(cases=now.cases | was.cases, digests=was.digests | digests)
 
     def _save(self, state: WrittenFiles) -> None:
         content = json.dumps(state.model_dump(), sort_keys=True).encode()

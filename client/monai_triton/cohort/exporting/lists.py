@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from typing_extensions import TypedDict
 
+from monai_triton.cohort.exporting.classes import Classes
 from monai_triton.core import VERSION
 from monai_triton.formats.outputs.ours import IMAGES
 
@@ -64,7 +65,7 @@ def describe(cases: Sequence[TrainingCase]) -> str:
 def encode_lists(
     cases: Sequence[TrainingCase],
     channels: Sequence[str],
-    labels: Mapping[str, int],
+    classes: Classes,
     folds: Mapping[str, int],
     *,
     splits: bool,
@@ -81,7 +82,7 @@ def encode_lists(
         DATALIST: {
             **shared,
             "modality": by_index,
-            "labels": {str(value): name for name, value in labels.items()},
+            "labels": {str(value): name for value, name in enumerate(classes.titles)},
             "numTraining": len(cases),
             "training": [_entry(case, folds) for case in cases],
             "testing": [],
@@ -98,7 +99,7 @@ def encode_lists(
     files[DATASET] = {
         **shared,
         "channel_names": by_index,
-        "labels": labels,
+        **classes.for_nnunet(),
         "numTraining": len(cases),
         "file_ending": SUFFIX,
         # The usual reader ignores orientation, so the trained network would get a scan of another

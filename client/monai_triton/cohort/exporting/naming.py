@@ -3,18 +3,18 @@
 import csv
 import io
 import os
-import re
 import secrets
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Sequence, Set
 from pathlib import Path
 
+from monai_triton.cohort.record.records import Record
 from monai_triton.cohort.record.table import as_csv, as_users_cell
 from monai_triton.core.errors import OutputError
 from monai_triton.finding.found import digest_of
 from monai_triton.formats.files import folded, plain_name
 
-_HEADER = ["exported_as", "case"]
+_HEADER = ["exported_as", "case", "results", "scan"]
 # Drawn at random, so that not even the order of arrival shows. No spreadsheet changes them.
 _NUMBERS = range(1_000_000, 10_000_000)
 
@@ -33,28 +33,43 @@ def safe_names(stems: Sequence[str]) -> list[str]:
 
 
 class NumberKey:
-    """A CSV file with each case's number. Rows are only ever added to it."""
+    """A CSV file with each case's number. Rows are only ever added to it.
+
+    A number belongs to a scan, since names change, and two studies may use the same ones.
+    """
 
     def __init__(self, file: Path) -> None:
         self._file = file
         self._rows = self._read()
 
-    def number_of(self, case: str) -> str | None:
-        """Return the number that a case was given, if any."""
-        return self._rows.get(_as_read(case))
+    def numbers_of(self, records: Sequence[Record]) -> dict[str, str]:
+        """Return by stem the numbers that these cases were given. No two get the same."""
+        stems: dict[str, str] = {}  # by number
+        waiting = {record.name: record for record in records}
+        for by_name in (True, False):  # only names tell apart the cases of one scan
+            for stem, record in list(waiting.items()):
+                for number, case in self._rows.get(_scan_of(record), ()):
+                    if number not in stems and (not by_name or case == _as_read(record)):
+                        stems[number] = waiting.pop(stem).name
+                        break
+        return {stem: number for number, stem in stems.items()}
 
-    def add(self, cases: Iterable[str]) -> None:
-        """Give a number to each of these cases that has none."""
-        new: dict[str, str] = {}
-        taken = set(self._rows.values())
-        for case in (case for case in cases if not self.number_of(case)):
-            while (number := str(secrets.choice(_NUMBERS))) in taken:
-                pass
-            taken.add(new.setdefault(case, number))
+    def add(self, records: Sequence[Record], results: Path, exported: Set[str]) -> None:
+        """Add a row for each case that has no number or a new name, if its stem is `exported`."""
+        numbers, new = self.numbers_of(records), []
+        taken = {number for rows in self._rows.values() for number, _ in rows}
+        for record in (record for record in records if record.name in exported):
+            if not (number := numbers.get(record.name, "")):
+                while (number := str(secrets.choice(_NUMBERS))) in taken:
+                    pass
+                taken.add(number)
+            if (number, _as_read(record)) not in self._rows.get(_scan_of(record), ()):
+                cells = record.case_name, os.path.abspath(results)
+                new.append([number, *map(as_users_cell, cells), _scan_of(record)])
         if new:
-            self._append([[number, as_users_cell(case)] for case, number in new.items()])
+            self._append(new)
             self._rows = self._read()  # another export may have numbered the same cases first
-        if not all(map(self.number_of, new)):
+        if not exported <= self.numbers_of(records).keys():
             raise OutputError(f"{self._file} changed while it was written; export again")
 
     def _append(self, rows: list[list[str]]) -> None:
@@ -70,31 +85,34 @@ class NumberKey:
         except OSError as error:
             raise OutputError.of(self._file, error) from error
 
-    def _read(self) -> dict[str, str]:
-        """Return the numbers by case. A case's first row counts."""
+    def _read(self) -> dict[str, list[tuple[str, str]]]:
+        """Return by scan each row's number and case, in the file's order."""
         try:
             text = self._file.read_bytes().decode("utf-8-sig") if self._file.exists() else ""
             header, *lines = [*csv.reader(io.StringIO(text, newline=""))] or [_HEADER]
         except (OSError, UnicodeError, csv.Error):
             header, lines = [], []
-        if header[:2] != _HEADER:
+        if header[: len(_HEADER)] != _HEADER:
             raise OutputError(
                 f"{self._file} cannot be read as a key, which is a CSV file in UTF-8 with the columns "
                 f"{','.join(_HEADER)}; give --number-cases the earlier key, or a new file's name"
             )
-        cases: dict[str, str] = {}  # by number
+        rows, scans = defaultdict(list), dict[str, str]()
         for at, line in enumerate(lines, 2):
             if not any(line) or line == _HEADER:
                 continue
-            number, case = [*line, ""][:2]
-            if (
-                not (case and re.fullmatch(r"\d+", number))
-                or cases.setdefault(number, case) != case
-            ):
-                raise OutputError(f"row {at} of {self._file} has no case with a number of its own")
-        return {case: number for number, case in reversed(cases.items())}
+            number, case, _, scan = [*line, "", "", ""][: len(_HEADER)]
+            if not (scan and number.isdecimal()) or scans.setdefault(number, scan) != scan:
+                raise OutputError(f"row {at} of {self._file} has no scan with a number of its own")
+            rows[scan].append((number, case))
+        return rows
 
 
-def _as_read(case: str) -> str:
-    """Return a name as a CSV reader gives it back, with any guard against formulas."""
-    return next(csv.reader([as_csv([[as_users_cell(case)]]).decode()]))[0]
+def _scan_of(record: Record) -> str:
+    """Return the checksum of a case's scan. The letters keep a spreadsheet from making it a number."""
+    return f"scan-{record.scan_checksum or record.scan_digest}"
+
+
+def _as_read(record: Record) -> str:
+    """Return a case's name as a CSV reader gives it back, with any guard against formulas."""
+    return next(csv.reader([as_csv([[as_users_cell(record.case_name)]]).decode()]))[0]

@@ -4,12 +4,10 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from monai_triton.allowance import scans_at_once, usable_cores
 from monai_triton.cohort.exporting import cases as reading
 from monai_triton.cohort.exporting import volumes
 from monai_triton.cohort.exporting.choosing import Candidate, candidates
@@ -23,7 +21,7 @@ from monai_triton.cohort.record.added import is_identified
 from monai_triton.cohort.record.folder import Folder
 from monai_triton.core.errors import OutputError, cause_of
 from monai_triton.core.summary import some
-from monai_triton.counting import counted
+from monai_triton.counting import each_case
 from monai_triton.finding.names import hide
 from monai_triton.formats.outputs.access import allowed_mode
 from monai_triton.formats.outputs.ours import HIDDEN
@@ -69,10 +67,12 @@ def export_folder(results: Path, out: Path, options: ExportOptions) -> ExportOut
         outlines = _for_each("Reading", cases, lambda case: reading.outline(results, case))
         made = [report for each in outlines.values() for report in each.made]
         now = [report for each in outlines.values() for report in each.now]
-        classes = Classes.of(made, now, options.labels if outlines else (), nameless=bool(key))
+        mixtures = [counts for each in outlines.values() for counts in each.mixtures]
+        typed = options.labels if outlines else ()
+        classes = Classes.of(made, now, mixtures, typed, nameless=bool(key))
         order = volumes.usual_order(each.order for each in outlines.values())
         if key:
-            key.add(case.record.case_name for case in cases if case.status == "exported")
+            key.add([case.record for case in cases], results, {c.record.name for c in outlines})
         names = _names(cases, key)
 
         def stage(case: Candidate) -> TrainingCase:
@@ -83,7 +83,8 @@ def export_folder(results: Path, out: Path, options: ExportOptions) -> ExportOut
         lists, folds = _lists(ready, classes, options, done) if ready else ({}, {})
         left_out = {name for case, name in names.items() if case.status == "left_out"}
         if ready or left_out.intersection(dataset.earlier.cases):
-            dataset.commit({names[case] for case in ready}, lists, left_out, numbered=bool(key))
+            scans = {names[case]: case.record.scan_checksum for case in ready}
+            dataset.commit(scans, lists, left_out, numbered=bool(key))
     aliases = not is_identified(folder)
     done.rows = [_row(case, ready.get(case), folds, aliases=aliases) for case in cases]
     done.notices += [*_left_out(cases), *_about_folder(dataset, is_set=bool(ready))]
@@ -105,18 +106,15 @@ def _for_each(
             return None
 
     cases = [case for case in cases if case.status == "exported"]
-    pool = ThreadPoolExecutor(min(scans_at_once(2), usable_cores()))
-    try:
-        outcomes = zip(cases, counted(title, pool.map(attempt, cases), len(cases)), strict=True)
-        return {case: outcome for case, outcome in outcomes if outcome is not None}
-    finally:
-        pool.shutdown(cancel_futures=True)
+    outcomes = zip(cases, each_case(title, attempt, cases), strict=True)
+    return {case: outcome for case, outcome in outcomes if outcome is not None}
 
 
 def _names(cases: Sequence[Candidate], key: NumberKey | None) -> dict[Candidate, str]:
     """Return the exported names. With a key, only the cases that it lists have one."""
     if key:
-        return {case: number for case in cases if (number := key.number_of(case.record.case_name))}
+        numbers = key.numbers_of([case.record for case in cases])
+        return {case: numbers[case.record.name] for case in cases if case.record.name in numbers}
     return dict(zip(cases, safe_names([case.record.case_stem for case in cases]), strict=True))
 
 
@@ -149,7 +147,7 @@ def _lists(
         for case, record in zip(cases, (each.record for each in ready), strict=True)
     }
     folds, count = assign_folds(patients), len(set(patients.values()))
-    values = [f"{value} {name}" for name, value in classes.values.items() if value]
+    values = [f"{value} {name}" for value, name in enumerate(classes.titles) if value]
     done.summary += [
         f"{len(cases)} case(s); channels: {', '.join(channels)}; labels: {some(values, 12)}",
         describe(cases),
@@ -172,7 +170,7 @@ def _lists(
     if not folds and len(cases) > 1:
         done.notices.append("all the cases are of one patient, so they have no folds")
     splits = 1 < count < len(cases)  # else nnU-Net's own are as good
-    return encode_lists(cases, channels, classes.values, folds, splits=splits), folds
+    return encode_lists(cases, channels, classes, folds, splits=splits), folds
 
 
 def _row(

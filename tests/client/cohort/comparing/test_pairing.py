@@ -9,7 +9,7 @@ import SimpleITK as sitk
 
 from tests.stored.archives import RELEASES, home_of, unpack
 from tests.support import save_nifti, snapshot
-from tests.support.cohort import AFFINE, block, command
+from tests.support.cohort import AFFINE, block, command, contents, edit_mask
 from tests.support.dicom import write_series
 from tests.support.study import read_table, write_manifest
 
@@ -48,6 +48,26 @@ def test_renamed_converted_and_repeated_scans_pair_and_namesakes_do_not(bright, 
     said = command(*call)
     assert "(its scan cannot be checked): series" in said.stderr and "3 case(s)" in said.stdout
     assert not any("ller" in file.read_text() for file in out.glob("*.*") if file.is_file())
+
+
+def test_only_two_identified_folders_give_a_comparison_that_names_patients(bright, tmp_path):
+    for seed, name in enumerate(["DOE_JANE", "ROE_BOB"]):
+        folder = tmp_path / "scans" / name
+        write_series(block(seed).voxels, AFFINE, folder, PatientName=name.replace("_", "^"))
+    bright(tmp_path / "scans", "-o", named := tmp_path / "named", "--identify")
+    bright(tmp_path / "scans/DOE_JANE", "-o", plain := tmp_path / "plain")
+    edit_mask(named / "DOE_JANE_mask.nii.gz")
+    for pair, shown in {(named, plain): False, (plain, named): False, (named, named): True}.items():
+        command("compare", *pair, "-o", tmp_path / "out")
+        assert any(b"OE_" in content for content in contents(tmp_path / "out")) == shown
+
+
+def test_a_case_that_the_manifest_calls_by_its_patients_id_is_called_so_in_errors(bright, tmp_path):
+    write_series(block().voxels, AFFINE, tmp_path / "SECRET123")
+    file = write_manifest(tmp_path / "cases.csv", ("case", "image"), ("SECRET123", "SECRET123"))
+    bright("--manifest", file, "-o", a := tmp_path / "a")
+    (a / "SECRET123_mask.nii.gz").unlink()
+    assert "error: SECRET123: " in command("compare", a, a, "-o", tmp_path / "c", status=1).stderr
 
 
 def test_folders_of_other_scans_are_refused(bright, top):

@@ -21,6 +21,14 @@ def test_the_interval_and_the_tests_are_scipys_with_ties_and_zeros_too(count, de
     assert found.wilcoxon_p == pytest.approx(stats.wilcoxon((b - a).round(6)).pvalue)
 
 
+@pytest.mark.parametrize(
+    "moved", [[0, 1], [0, 0, -2], [1, -1], [0, 1, 1, -1, 2], [0, 3, 3, 3, 0, 3]]
+)
+def test_wilcoxons_p_is_scipys_for_few_cases_with_zeros_and_ties(moved):
+    found = PairedDifference.of([(0, value) for value in moved])
+    assert found.wilcoxon_p == pytest.approx(stats.wilcoxon(moved).pvalue)
+
+
 def test_too_few_cases_and_equal_differences_give_no_made_up_figure():
     assert PairedDifference.of([]) == PairedDifference(0, 0, 0, 0, 0)
     one = PairedDifference.of([(0.5, 0.75)])

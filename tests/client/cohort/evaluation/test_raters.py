@@ -9,6 +9,7 @@ import SimpleITK as sitk
 
 from monai_triton import compare, evaluate
 from monai_triton.cohort.review.cohort import CohortReview
+from tests.support import save_nifti
 from tests.support.cohort import AFFINE, block, command, contents
 from tests.support.dicom import write_series
 from tests.support.study import read_table, save_labels, shifted, write_manifest
@@ -49,7 +50,8 @@ def test_the_model_is_scored_against_each_rater_and_the_raters_against_each_othe
     assert len(rows) == 2 and last["status"] == "no_reference"
     each = {rater: str(pattern).replace("{rater}", rater) for rater in ("anna", "ben")}
     for reference in (pattern, each, [f"{rater}={text}" for rater, text in each.items()]):
-        assert by_rater(evaluate(study, reference=reference)) == EXPECTED
+        assert by_rater(found := evaluate(study, reference=reference)) == EXPECTED
+    assert [r["dice"] for r in found.rater_agreement] == [*(float(r["dice"]) for r in rows), None]
     assert not (study / "set_aside").exists()
     with contextlib.closing(CohortReview(study, print)) as review:
         first, _, third = review.listing()["cases"]
@@ -110,6 +112,32 @@ def test_one_raters_evaluation_takes_the_place_of_the_files_of_several(
     endings = ("dice", "hd95_mm", "surface_dice", "volume_bland_altman")
     assert sorted(plots) == [f"spleen_{ending}" for ending in endings]
     assert "HD95 (mm)" in list(plots["spleen_hd95_mm"].getroot().itertext())
+
+
+def test_a_column_that_was_stored_as_the_users_own_is_no_obstacle_and_gets_a_note(
+    bright, tmp_path, monkeypatch
+):
+    drawn(tmp_path)
+    save_nifti(block(0), tmp_path / "s.nii")
+    header = ("case", "image", "reference", "reference_old")
+    file = write_manifest(
+        tmp_path / "cases.csv", header, ("1", "s.nii", "by/001_anna.nii.gz", "by/001_ben.nii.gz")
+    )
+    with monkeypatch.context() as patch:  # as the releases before raters did
+        patch.setattr("monai_triton.finding.manifest.cases.rater_of", lambda *_: None)
+        bright("--manifest", file, "-o", out := tmp_path / "out")
+    assert "--column 'reference_old='" in command("evaluate", out).stderr
+    bright("--manifest", file, "-o", out, "--column", "reference_old=")
+    assert "--column" not in command("evaluate", out).stderr
+    assert [row["dice"] for row in read_table(out / TABLE)] == ["0.8"]
+    assert read_table(out / "results.csv")[0]["reference_old"] == "by/001_ben.nii.gz"
+
+
+def test_a_users_link_named_plots_stays_as_it_is(study, tmp_path):
+    (figures := tmp_path / "figures").mkdir()
+    (study / "plots").symlink_to(figures)
+    assert "no plot is saved" in command("evaluate", study).stderr
+    assert (study / "plots").is_symlink() and not list(figures.iterdir())
 
 
 def test_patterns_that_name_no_rater_or_one_twice_are_refused(study, tmp_path):

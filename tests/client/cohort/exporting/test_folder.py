@@ -80,6 +80,14 @@ def test_a_bad_case_is_named_and_its_earlier_files_are_kept_aside(scans, out, ex
     assert cases_of(dataset) == ["p2"] and earlier <= contents(dataset)
 
 
+def test_a_namesake_with_another_scan_sets_the_earlier_files_aside(bright, out, export, dataset):
+    export()
+    earlier = contents(dataset / "imagesTr") | contents(dataset / "labelsTr")
+    bright(save_nifti(block(9), out.with_name("p0.nii")), "-o", other := out.with_name("other"))
+    command("export", other, "-o", dataset)
+    assert cases_of(dataset) == ["p0"] and earlier == contents(dataset / "set_aside")
+
+
 def test_nothing_of_the_users_is_lost_and_an_equal_export_touches_nothing(out, export, dataset):
     export()
     times = {file: file.stat().st_mtime_ns for file in dataset.glob("[!.]*/*")}

@@ -11,9 +11,10 @@ import pytest
 
 from monai_triton import OutputError
 from monai_triton.cohort.exporting.naming import NumberKey
+from monai_triton.cohort.record.records import Record
 from tests.client.cohort.exporting.reading import cases_of, judge, on_grid
-from tests.support import snapshot
-from tests.support.cohort import AFFINE, block
+from tests.support import save_nifti, snapshot
+from tests.support.cohort import AFFINE, block, command, contents
 from tests.support.dicom import write_series
 from tests.support.study import read_table, write_manifest
 
@@ -35,7 +36,7 @@ def test_no_file_holds_a_text_of_the_patient(bright, export, dataset, tmp_path):
     bright("--manifest", manifest, "-o", tmp_path / "out", "--identify", "--format=nrrd")
     mask = tmp_path / "out/Jane.seg.nrrd"
     mask.write_bytes(mask.read_bytes().replace(b"Segment0_Name:=spleen", b"Segment0_Name:=Jane"))
-    export("--number-cases", key := tmp_path / "key.csv")
+    export("--number-cases", key := tmp_path / "key.csv", "--labels=1,2")
     header = pydicom.dcmread(next(series.iterdir()))
     secrets = ["Kowalski", "Oncology", "Jane", "SECRET123", "20240102", tmp_path.name]
     secrets += [header.StudyInstanceUID, header.SeriesInstanceUID, header.FrameOfReferenceUID]
@@ -73,16 +74,36 @@ def test_a_case_keeps_its_number_and_the_folder_its_key(out, export, dataset, tm
 
 def test_numbers_say_nothing_of_the_order_and_any_name_finds_its_own(tmp_path):
     names = [*(f"{n:03}" for n in range(50)), "=1+1", "-5", 'a,"b";=c', "Müller", " x", "a\nb"]
-    file = tmp_path / "key.csv"
-    (key := NumberKey(file)).add(names[:30])
+    file, cases = tmp_path / "key.csv", [Record.blank(name) for name in names]  # of one scan
+    (key := NumberKey(file)).add(cases, tmp_path, set(names[:30]))
     file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().rstrip())  # as an editor may save it
     late = NumberKey(file)
-    key.add(names)
-    late.add(names)  # as an export at the same time does
-    numbers = [NumberKey(file).number_of(name) for name in names]
-    assert numbers == [*map(key.number_of, names)] == [*map(late.number_of, names)]
-    assert len(set(numbers) - {None}) == len(names) and b",'=1+1" in file.read_bytes()
+    key.add(cases, tmp_path, set(names))
+    late.add(cases, tmp_path, set(names))  # as an export at the same time does
+    found = NumberKey(file).numbers_of(cases[::-1])
+    assert found == key.numbers_of(cases) == late.numbers_of(cases)
+    numbers = [found[name] for name in names]
+    assert len(set(numbers)) == len(names) and b",'=1+1" in file.read_bytes()
     assert 10 < sum(a < b for a, b in itertools.pairwise(numbers)) < 45
-    file.write_bytes(file.read_bytes() + f"{numbers[0]},other\n".encode())
+    file.write_bytes(file.read_bytes() + f"{numbers[0]},other,,scan-other\n".encode())
     with pytest.raises(OutputError, match="a number of its own"):
         NumberKey(file)
+
+
+def test_a_number_stays_with_its_scan_when_names_change_or_another_study_has_them(
+    bright, study, dataset, tmp_path
+):
+    numbered = ("--number-cases", key := tmp_path / "key.csv")
+    command("export", study, "-o", dataset, *numbered)
+    first, before = numbers_in(key), contents(dataset)
+    lines = [(name, f"scans/s{n}.nii.gz") for n, name in enumerate(["002", "001", "new"])]
+    bright(
+        "--manifest", write_manifest(tmp_path / "cases.csv", ("case", "image"), *lines), "-o", study
+    )
+    command("export", study, "-o", dataset, *numbered)
+    assert contents(dataset) == before and numbers_in(key)["new"] == first["003"]
+    bright(save_nifti(block(7), tmp_path / "001.nii"), "-o", other := tmp_path / "other")
+    assert "other results" in command("export", other, "-o", dataset, *numbered, status=1).stderr
+    command("export", other, "-o", tmp_path / "second", *numbered)
+    assert set(cases_of(tmp_path / "second")).isdisjoint(first.values())
+    assert read_table(key)[-1]["results"] == str(other)

@@ -100,6 +100,22 @@ def test_every_order_and_grid_comes_out_in_one_order_with_true_values(
         assert differ == {"datatype", "bitpix", "descrip"}
 
 
+def test_a_seg_that_only_comes_close_to_the_mask_is_neither_exported_nor_compared(
+    bright, export, dataset, tmp_path
+):
+    voxels = block().voxels
+    voxels[12:18, 5:12, 4] = 900  # so bright that the new slices beside it are in the mask too
+    write_series(voxels, AFFINE, tmp_path / "p", keep=[*range(0, 10, 2), *range(10, 20)])
+    call = (tmp_path / "p", "-o", out := tmp_path / "out")
+    bright(*call, "--format=dicom-seg")
+    assert "--format nifti" in export(status=1).stderr
+    assert "--format nifti" in command("compare", out, out, "-o", tmp_path / "c", status=1).stderr
+    bright(*call, "--format=nifti")
+    export()
+    image, mask = map(voxels_of, pair(dataset, "p"))
+    assert np.array_equal(mask, image > 50)
+
+
 def test_a_patients_visits_share_a_fold_and_unsafe_names_are_mended(
     bright, export, dataset, tmp_path
 ):
