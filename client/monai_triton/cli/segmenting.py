@@ -285,7 +285,9 @@ def _tell_not_read(findings: Findings, *, in_full: bool = False, with_series: bo
         NotRead(f"{series.place or scan.name}: {series}", NOT_CHOSEN)
         for scan in findings.scans
         for series in scan.passed_over
-        if with_series and not (scan.error and not scan.files)
+        if with_series
+        and not (scan.error and not scan.files)
+        and (in_full or not scan.case)  # a manifest's case is one scan, so nothing is lost
     ]
     groups = defaultdict(list)
     for item in (*findings.not_read, *left):

@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -105,13 +105,12 @@ class StoredCase:
         source = self.relocated(source, _on_disk)
         if not (place := _on_disk(source)):
             raise ScanError(f"the scan is missing: {source}", "no_scan")
-        found = discover(place, Rules(frozenset({uid} - {""}), several=True), LIMITS)
+        found = _scans_at(place, os.path.realpath(source), uid)
         distinction = self.record.distinction if uid or len(found) > 1 else None
         matching = [
             each
             for each in found
-            if each.source == os.path.realpath(source)
-            and distinction in (None, each.series.distinction if each.series else "")
+            if distinction in (None, each.series.distinction if each.series else "")
         ]
         if len(matching) > 1:
             matching = [each for each in matching if each.content == self.record.scan_sha256]
@@ -208,6 +207,30 @@ class StoredCase:
                     "inexact_mask",
                 )
         return voxels
+
+
+def _scans_at(place: Path, source: str, uid: str) -> list[FoundScan]:
+    """Return the scans of a file, a folder or a zip that have this source, and any UID given.
+
+    A zip or a flat folder may hold a whole export, so one search serves all its unchanged scans.
+    """
+    with reading(place):
+        known = _searched(place.absolute(), place.stat().st_ctime_ns)
+    own = [
+        (replace(scan), stamp)  # a copy looks at its files anew
+        for scan, stamp in known
+        if scan.source == source and uid in ("", scan.series and scan.series.uid)
+    ]
+    if own and all(scan.stamp == stamp and not scan.error for scan, stamp in own):
+        return [scan for scan, _ in own]
+    found = discover(place, Rules(frozenset({uid} - {""}), several=True), LIMITS)
+    return [scan for scan in found if scan.source == source]
+
+
+@lru_cache(maxsize=8)
+def _searched(place: Path, _changed: int) -> list[tuple[FoundScan, str]]:
+    """Return all the scans of a place, each with its stamp at the time of the search."""
+    return [(scan, scan.stamp) for scan in discover(place, Rules(several=True), LIMITS)]
 
 
 def _has_files(place: Path) -> bool:

@@ -10,9 +10,9 @@ from typing import Any
 from monai_triton.core.errors import ScanError
 from monai_triton.core.summary import some
 from monai_triton.drafting.offers import Listing, list_files
-from monai_triton.drafting.rows import NOTE, DraftRow, draft_rows
+from monai_triton.drafting.rows import DraftRow, draft_rows
 from monai_triton.drafting.saving import check_target, save
-from monai_triton.finding.manifest.columns import CASE, USE
+from monai_triton.finding.manifest.columns import CASE, NOTE, USE
 from monai_triton.finding.selection import parse_rules
 
 _Path = str | os.PathLike[str]

@@ -10,6 +10,7 @@ from pathlib import Path
 from monai_triton.core.contract import Limits
 from monai_triton.core.errors import ScanError
 from monai_triton.core.summary import some
+from monai_triton.finding.channels import as_cases, as_numbered
 from monai_triton.finding.discovery import OURS, folders_given_whole, search
 from monai_triton.finding.found import FoundScan
 from monai_triton.finding.names import hide, share_aliases
@@ -27,6 +28,7 @@ class OfferedScan:
     rule: str = ""  # what picks it from all that `image` holds
     problem: str = ""  # why it cannot be segmented
     stem: str = ""  # an image file's name for its case
+    other_channels: tuple[str, ...] = ()  # the cells for the further files of nnU-Net's case
 
 
 @dataclass
@@ -53,7 +55,11 @@ def list_files(
         findings = search(paths, Rules(several=True), limits, exclude, globbed, with_bar=True)
         if any(scan.series or not scan.error for scan in findings.scans):
             break
-    scans, folder, telling = share_aliases(findings.scans), out.parent, set[str]()
+    scans, folder, telling = (
+        share_aliases(_with_channels(findings.scans, limits)),
+        out.parent,
+        set[str](),
+    )
     listing = Listing(access=allowed_mode((path for scan in scans for path in scan.paths), out))
     places = _Places(paths, scans)
     for scan in scans:
@@ -79,6 +85,15 @@ def list_files(
     return listing
 
 
+def _with_channels(scans: list[FoundScan], limits: Limits) -> list[FoundScan]:
+    """Join each case's files in nnU-Net's folders, where a number is sure to be a channel's."""
+    files = {s.name: file for s in scans if (file := as_numbered(s)) and file.in_nnunets_folder}
+    counts = Counter(Counter((file.folder, file.case) for file in files.values()).values())
+    channels = [f"channel {at}" for at in range(max(counts, key=counts.__getitem__, default=1))]
+    cases = as_cases([scan for scan in scans if scan.name in files], channels, limits)
+    return [*(scan for scan in scans if scan.name not in files), *cases]
+
+
 class _Places:
     """Finds a path under which `rule_for` leads to one volume only."""
 
@@ -90,10 +105,15 @@ class _Places:
             rules = {"", rule_for(scan.series)} if scan.series else ()
             self._below.update(product(rules, _holders(scan)))
 
-    def of(self, scan: FoundScan, series: Series, *, from_top: bool) -> Path | None:
-        """With `from_top`, prefer a path that the user gave, since those below may name a patient."""
+    def of(self, scan: FoundScan, series: Series, *, identify: bool) -> Path | None:
+        """Prefer the scan's own folder, or the path that the user gave if that folder tells whose."""
         holders = _holders(scan)
-        tops = [path for path in holders if path in self._tops][-1:] * from_top
+        tops = [path for path in holders if path in self._tops][-1:]
+        below = os.path.relpath(holders[0], tops[0]) if tops else ""
+        if identify or (
+            hide(below, scan.aliases) == below and not series.visit.spellings_in(below)
+        ):
+            tops = []
         rule = rule_for(series) if series.uid else ""
         alone = (path for path in (*tops, holders[0]) if self._below[rule, path] == 1)
         # One file stands for its series.
@@ -119,7 +139,7 @@ def rule_for(series: Series) -> str:
 def _of_series(
     scan: FoundScan, series: Series, places: _Places, folder: Path, identify: bool
 ) -> OfferedScan:
-    place = places.of(scan, series, from_top=not identify)
+    place = places.of(scan, series, identify=identify)
     problem = "" if place else "another series in its zip cannot be told from it; unpack the zip"
     if scan.error:
         problem = str(scan.error).replace(f"{scan.name}: ", "").replace(f"{scan.name}/", "")
@@ -128,7 +148,8 @@ def _of_series(
 
 def _of_file(scan: FoundScan, stem: str, folder: Path) -> OfferedScan:
     problem = "it is in a zip; unpack the zip" * bool(scan.files[0].member)
-    return OfferedScan(_cell(scan.paths[0], folder), problem=problem, stem=stem)
+    image, *others = (_cell(part.paths[0], folder) for part in scan.channels or [scan])
+    return OfferedScan(image, problem=problem, stem=stem, other_channels=tuple(others))
 
 
 def _cell(path: Path, folder: Path) -> str:

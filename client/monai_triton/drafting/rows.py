@@ -14,17 +14,18 @@ from monai_triton.finding.manifest.columns import (
     DRAFT_FACTS,
     DRAFT_IDENTITY,
     IMAGE,
+    NOTE,
     SERIES,
     USE,
 )
 from monai_triton.finding.names import alias_of
 from monai_triton.finding.selection import Rules, Series, Study
-from monai_triton.formats.dicom.patients import PatientIdentifiers, Visit, by_patient
+from monai_triton.formats.dicom.patients import Visit, by_patient
 from monai_triton.formats.files import folded
 
 DraftRow = dict[str, str | int | float | None]
 
-PATIENT, NOTE = "patient", DRAFT_FACTS[-1]
+PATIENT = "patient"
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 # A name that a spreadsheet would turn into a number, a date, a truth value or a formula.
 _CONVERTED = re.compile(rf"[-+=@].*|[-\d.+e]+|true|false|[-\d.]*{_MONTH}[-\d.]*", re.I)
@@ -68,13 +69,15 @@ def draft_rows(offers: Sequence[OfferedScan], rules: Rules, *, identify: bool) -
             visit = times.index(case.visit.when) + 1 if in_order else None
             marks = Marks(doubt="a copy of another study") if case.copy else marks
             rows += _rows_of(case, marks, {PATIENT: patient, "visit": visit}, identify)
+    channels: dict[str, None] = {}
     for offer in (offer for offer in offers if not offer.series):
         name = _unique("case_" * bool(_CONVERTED.fullmatch(offer.stem)) + offer.stem, offer, names)
-        rows.append(
-            {USE: "x" * (not offer.problem), CASE: name, IMAGE: offer.image, NOTE: offer.problem}
-        )
+        files = {f"{IMAGE}_{at}": cell for at, cell in enumerate(offer.other_channels, 2)}
+        channels |= dict.fromkeys(files)
+        ours = {USE: "x" * (not offer.problem), CASE: name, IMAGE: offer.image, NOTE: offer.problem}
+        rows.append({**ours, **files})
     facts = [name for name in DRAFT_FACTS if identify or name not in DRAFT_IDENTITY]
-    columns = [USE, CASE, PATIENT, "visit", *facts, IMAGE, SERIES]
+    columns = [USE, CASE, PATIENT, "visit", *facts, IMAGE, *channels, SERIES]
     return [
         {name: None if row.get(name) == "" else row.get(name) for name in columns} for row in rows
     ]
@@ -107,15 +110,9 @@ def _unique(name: str, offer: OfferedScan, names: Counter[str]) -> str:
 
 def _rows_of(case: _Case, marks: Marks, shared: DraftRow, identify: bool) -> list[DraftRow]:
     visit, rows = case.visit, []
-    identifiers = (
-        PatientIdentifiers(
-            visit.patient_name, f"{visit.patient_id}\\{visit.accession_number}", visit.birth_date
-        ),
-        PatientIdentifiers("", "", visit.date.replace("-", "")),
-    )
 
     def shown(text: str) -> str:
-        spellings = [] if identify else [s for each in identifiers for s in each.spellings_in(text)]
+        spellings = [] if identify else visit.spellings_in(text)
         for spelling in sorted(spellings, key=len, reverse=True):
             text = text.replace(spelling, "...")
         return text

@@ -14,8 +14,8 @@ from monai_triton.finding.channels import as_cases, as_one_scan, may_be_one_scan
 from monai_triton.finding.discovery import discover, search
 from monai_triton.finding.found import Findings, FoundScan
 from monai_triton.finding.manifest.cases import Manifest
-from monai_triton.finding.names import share_aliases
-from monai_triton.finding.selection import Rules
+from monai_triton.finding.names import all_aliases, share_aliases
+from monai_triton.finding.selection import NOT_CHOSEN, Rules
 from monai_triton.finding.walk import expand
 
 if TYPE_CHECKING:
@@ -88,25 +88,32 @@ class Inputs:
         join = partial(as_one_scan, in_columns=True, named=manifest.names_channels)
         within = channels if len(cases[0].images) == 1 else ()  # one column holds all the channels
 
-        def scans_of(text: str, rules: Rules) -> list[FoundScan]:
+        def find(text: str, rules: Rules) -> Findings:
             alone = Inputs([text], [], rules, self.pacs, self.exclude)
             searched.append(alone.find(limits, within, thorough=thorough))
-            return searched[-1].scans
+            return searched[-1]
 
         # Cases that pick their series by UID from one large export share one search of it.
         uids: dict[str, frozenset[str]] = defaultdict(frozenset)
         for row in cases:
             if row.uid and not self.pacs:
                 uids[row.images[0]] |= {row.uid}
-        picked = defaultdict(list)
+        exports = {}
         for text, wanted in uids.items():
-            for scan in scans_of(text, Rules(wanted)):
-                picked[text, scan.series and scan.series.uid].append(scan)
+            found = find(text, Rules(wanted))
+            has_series = any(scan.series for scan in found.scans)
+            has_series |= any(item.reason == NOT_CHOSEN for item in found.not_read)
+            # Else the path may hold a file that was converted from the series of that UID.
+            if has_series or len(wanted) > 1:
+                exports[text] = _SeriesByUid(text, found.scans)
+            found.not_read.clear()  # these cases mean nothing else in the export
         scans = []
         for row in cases:
             rules = self.rules if row.rules is None else row.rules
-            shared = _chosen_among(picked[row.images[0], row.uid], rules) if row.uid else []
-            each = [shared or scans_of(text, rules) for text in row.images]
+            if row.uid and (export := exports.get(row.images[0])):
+                each = [export.chosen(row.uid, rules)]
+            else:
+                each = [find(text, rules).scans for text in row.images]
             scan = only_scan(row.images[0], each[0]) if len(each) == 1 else join(each)
             scans.append(replace(scan, stem=row.case.stem, case=row.case))
         not_read = dict.fromkeys(item for part in searched for item in part.not_read)
@@ -114,10 +121,29 @@ class Inputs:
         return Findings(scans, list(not_read), sorted(unused))
 
 
-def _chosen_among(scans: list[FoundScan], rules: Rules) -> list[FoundScan]:
-    """Return the volumes of one series that the rules take, or none if the rules find a fault."""
-    try:
-        chosen = rules.choose([scan.series for scan in scans if scan.series])
-    except ScanError:
-        return []
-    return [scan for scan in scans if scan.series in chosen]
+class _SeriesByUid:
+    """What one search of an export found, for all the cases that name their series in it."""
+
+    def __init__(self, path: str, scans: list[FoundScan]) -> None:
+        self._path, self._aliases = path, all_aliases(scans)
+        self._scans = defaultdict[str | None, list[FoundScan]](list)
+        for scan in scans:
+            self._scans[scan.series and scan.series.uid].append(scan)
+
+    def chosen(self, uid: str, rules: Rules) -> list[FoundScan]:
+        """Return the volumes of a series that the rules take, or a failed scan that says why not."""
+        if not (scans := self._scans.get(uid)):
+            errors = (s.error for s in self._scans[None] if s.error and s.error.code != "no_scan")
+            unread = f", unless in {error}" if (error := next(errors, None)) else ""
+            return self._failed(f"it holds no series with the UID {uid}{unread}", "no_scan")
+        try:
+            chosen = rules.choose([scan.series for scan in scans if scan.series])
+        except ScanError as refusal:
+            return self._failed(str(refusal), refusal.code)
+        taken = [scan for scan in scans if scan.series in chosen]
+        return taken or self._failed(f"{uid} is not in the dates that its rules take", "no_scan")
+
+    def _failed(self, cause: str, code: str) -> list[FoundScan]:
+        error = ScanError(f"{self._path}: {cause}", code)
+        aliases = {text: alias for text, alias in self._aliases.items() if text in str(error)}
+        return [FoundScan(self._path, "", (), error, aliases=aliases)]

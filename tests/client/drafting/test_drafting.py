@@ -3,6 +3,8 @@
 import csv
 import re
 import shutil
+from itertools import chain
+from unittest.mock import Mock
 
 import openpyxl
 import pytest
@@ -13,6 +15,7 @@ from monai_triton.core.contract import Limits
 from monai_triton.finding.inputs import Inputs
 from monai_triton.finding.manifest.cases import Manifest
 from monai_triton.finding.selection import Rules
+from monai_triton.formats.dicom.reading import header
 from tests.client.cohort.record.test_privacy import shown
 from tests.client.formats.test_volumes import two_phases
 from tests.support import save_nifti
@@ -79,7 +82,8 @@ def found(file):
 def test_a_draft_runs_and_follows_its_marks_and_names_nobody(bright, export, tmp_path):
     command("manifest", export, "-o", file := tmp_path / "cases.csv")
     table = read(file)
-    bright("--manifest", file, "-o", out := tmp_path / "out")
+    said = bright("--manifest", file, "-o", out := tmp_path / "out")
+    assert "not read" not in said.stderr
     first = {row["visit"]: row for row in rows(out)}
     assert {visit: float(row["volume_ml"]) for visit, row in first.items()} == {
         visit: volume_ml(block(seed, 10)) for seed, visit in enumerate(["1", "2", ""])
@@ -167,3 +171,54 @@ def test_no_file_is_overwritten_and_a_wrong_call_writes_none(export, tmp_path):
     assert "--pacs goes" in command("manifest", export, "--date=2024", *new, status=2).stderr
     assert [*tmp_path.iterdir()] == [mine] and mine.read_text() == "mine"
     assert "monai-triton manifest" in command("segment", export, "--dry-run", status=1).stderr
+
+
+def test_a_case_whose_series_is_gone_fails_and_takes_no_other_scan(export, tmp_path):
+    top = shutil.copytree(export, tmp_path / "export")
+    draft_manifest(top, out=(file := tmp_path / "cases.csv"))
+    shutil.rmtree(top / "DOE_JOHN/a/=Venous")
+    said = command("segment", "--manifest", file, "--dry-run", status=1)
+    assert said.stdout.count("007.nii.gz") == 1 and "holds no series with the UID" in said.stderr
+
+
+def test_a_row_has_its_own_folder_unless_that_names_its_patient_or_study(tmp_path):
+    for at, name in enumerate(["p1", "Doe", "2019-03-31", "acc 7788001"]):
+        stated = JOHN | {"StudyDate": "20190331", "AccessionNumber": "7788001"}
+        write_series(block(at, 3).voxels, AFFINE, tmp_path / "in" / name, **stated)
+    drafted = draft_manifest(tmp_path / "in", out=tmp_path / "cases.csv")
+    assert sorted(row["image"] for row in drafted) == ["./in"] * 3 + ["./in/p1"]
+
+
+@pytest.mark.parametrize("channels", [1, 2])
+def test_nnunets_files_are_drafted_as_cases(tmp_path, channels):
+    (folder := tmp_path / "imagesTr").mkdir()
+    names = [[f"{case}_{at:04}.nii.gz" for at in range(channels)] for case in ("a_1", "a_2")]
+    for name in chain(*names):
+        save_nifti(block(), folder / name)
+    draft_manifest(folder, out=(file := tmp_path / "cases.xlsx"))
+    assert [(scan.stem, [path.name for path in scan.paths]) for scan in found(file)] == [
+        *zip(("a_1", "a_2"), names, strict=True)
+    ]
+
+
+def test_a_draft_is_known_with_a_garbled_first_column_or_without_it(export, tmp_path):
+    draft_manifest(export, out=(file := tmp_path / "cases.csv"), identify=True)
+    table = read(file)
+    file.write_text(file.read_text("latin-1"), "utf-8")  # as LibreOffice's import may
+    assert [list(scan.case.columns) for scan in found(file)] == [["patient", "visit"]] * 3
+    save_as_excel(file, [row for row in table if row.pop(USE)])
+    assert [list(scan.case.columns) for scan in found(file)] == [["patient", "visit"]] * 3
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_the_cases_of_a_flat_export_share_one_search(bright, tmp_path, monkeypatch, packed):
+    top, out, file = tmp_path / "in", tmp_path / "out", tmp_path / "cases.csv"
+    files = [write_series(block(at, 8).voxels, AFFINE, top, prefix=str(at)) for at in range(4)]
+    draft_manifest(shutil.make_archive(top, "zip", top) if packed else top, out=file)
+    bright("--manifest", file, "-o", out)
+    monkeypatch.setattr(header, "summarise", reads := Mock(wraps=header.summarise))
+    command("measure", out)
+    assert reads.call_count == 4 * 8
+    if not packed:  # a file that changes in its place is noticed all the same
+        files[0][3].write_bytes(files[1][3].read_bytes())
+        assert "error" in command("measure", out, status=1).stderr

@@ -9,6 +9,7 @@ from monai_triton.finding.manifest.sheet import column_key
 
 CASE, IMAGE, REFERENCE, SERIES = "case", "image", "reference", "series"
 USE = "use (monai-triton)"  # so named that no user's column is taken for it
+NOTE = "draft_note"
 # A draft's columns that only help a person to choose. They are not copied to the results.
 DRAFT_IDENTITY = (
     "dicom_patient_id",
@@ -19,7 +20,7 @@ DRAFT_IDENTITY = (
 DRAFT_FACTS = (
     *DRAFT_IDENTITY,
     *("dicom_study_description", "dicom_series_number", "dicom_modality", "dicom_description"),
-    *("dicom_plane", "dicom_slices", "dicom_thickness_mm", "draft_note"),
+    *("dicom_plane", "dicom_slices", "dicom_thickness_mm", NOTE),
 )
 
 

@@ -37,8 +37,11 @@ class ManifestHeader:
                 self.roles[at] = role
         self.keys = [column_key(name) for name in self.roles]
         self.case = case or [self._one(CASE, ({CASE}, *columns.OWN_CASE))]
-        self.use, self.reference = self.column(column_key(USE)), self.column(REFERENCE)
+        # A spreadsheet may make letters of the byte order mark before a draft's first column.
+        self.use = self.column(*(key for key in self.keys if key.endswith(column_key(USE))))
+        self.reference = self.column(REFERENCE)
         is_draft = column_key(USE) in map(column_key, titles)
+        is_draft |= {"dicom_plane", columns.NOTE} <= set(titles)
         facts = set(map(column_key, columns.DRAFT_FACTS if is_draft else ()))
         self.facts = [at for at, title in enumerate(titles) if column_key(title) in facts]
 

@@ -106,6 +106,16 @@ class Visit:
         """A key by which a patient's visits are in order."""
         return self.date, self.time.replace(":", "").ljust(6, "0")[:6]
 
+    def spellings_in(self, text: str) -> list[str]:
+        """Return the parts of a text that spell the patient, the date or the accession number."""
+        return [spelling for each in self._identifiers for spelling in each.spellings_in(text)]
+
+    @cached_property
+    def _identifiers(self) -> tuple[PatientIdentifiers, ...]:
+        ids = f"{self.patient_id}\\{self.accession_number}"
+        day = PatientIdentifiers("", "", self.date.replace("-", ""))  # sought as a birth date is
+        return PatientIdentifiers(self.patient_name, ids, self.birth_date), day
+
     @property
     def _name(self) -> str:
         return Patient.of("", self.patient_name).traits[0]
