@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
+from statistics import multimode
 
 from monai_triton.core.contract import Limits
 from monai_triton.core.errors import ScanError
@@ -55,11 +56,8 @@ def list_files(
         findings = search(paths, Rules(several=True), limits, exclude, globbed, with_bar=True)
         if any(scan.series or not scan.error for scan in findings.scans):
             break
-    scans, folder, telling = (
-        share_aliases(_with_channels(findings.scans, limits)),
-        out.parent,
-        set[str](),
-    )
+    scans = share_aliases(_with_channels(findings.scans, limits))
+    folder, telling = out.parent, set[str]()
     listing = Listing(access=allowed_mode((path for scan in scans for path in scan.paths), out))
     places = _Places(paths, scans)
     for scan in scans:
@@ -88,8 +86,8 @@ def list_files(
 def _with_channels(scans: list[FoundScan], limits: Limits) -> list[FoundScan]:
     """Join each case's files in nnU-Net's folders, where a number is sure to be a channel's."""
     files = {s.name: file for s in scans if (file := as_numbered(s)) and file.in_nnunets_folder}
-    counts = Counter(Counter((file.folder, file.case) for file in files.values()).values())
-    channels = [f"channel {at}" for at in range(max(counts, key=counts.__getitem__, default=1))]
+    per_case = Counter((file.folder, file.case) for file in files.values())
+    channels = [f"channel {at}" for at in range(max(multimode(per_case.values()), default=1))]
     cases = as_cases([scan for scan in scans if scan.name in files], channels, limits)
     return [*(scan for scan in scans if scan.name not in files), *cases]
 
@@ -106,13 +104,12 @@ class _Places:
             self._below.update(product(rules, _holders(scan)))
 
     def of(self, scan: FoundScan, series: Series, *, identify: bool) -> Path | None:
-        """Prefer the scan's own folder, or the path that the user gave if that folder tells whose."""
+        """Prefer the scan's own folder, or the user's path if that folder names patient or study."""
         holders = _holders(scan)
         tops = [path for path in holders if path in self._tops][-1:]
         below = os.path.relpath(holders[0], tops[0]) if tops else ""
-        if identify or (
-            hide(below, scan.aliases) == below and not series.visit.spellings_in(below)
-        ):
+        tells = hide(below, scan.aliases) != below or series.visit.spellings_in(below)
+        if identify or not tells:
             tops = []
         rule = rule_for(series) if series.uid else ""
         alone = (path for path in (*tops, holders[0]) if self._below[rule, path] == 1)

@@ -44,7 +44,7 @@ def _text(rows: list[DraftRow]) -> bytes:
 def _workbook(rows: list[DraftRow]) -> bytes:
     import openpyxl  # it is slow to import
     from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
-    from openpyxl.styles import Font
+    from openpyxl.styles import Alignment, Font
     from openpyxl.utils import get_column_letter
 
     book = openpyxl.Workbook()
@@ -60,7 +60,8 @@ def _workbook(rows: list[DraftRow]) -> bytes:
                 cell.data_type, cell.number_format = "s", "@"  # text, even after an =
             else:
                 cell.value = value
-        sheet.cell(1, column).font = Font(bold=True)
+                cell.alignment = Alignment(horizontal="left")  # else 1 and 00417 read as 100417
+        sheet.cell(1, column).font = Font("Calibri", 11, bold=True)
         width = max(len(str(value or "")) for value in values) + 2
         sheet.column_dimensions[get_column_letter(column)].width = min(width, _WIDEST_COLUMN)
     book.save(buffer := io.BytesIO())

@@ -128,7 +128,7 @@ class _SeriesByUid:
         self._path, self._aliases = path, all_aliases(scans)
         self._scans = defaultdict[str | None, list[FoundScan]](list)
         for scan in scans:
-            self._scans[scan.series and scan.series.uid].append(scan)
+            self._scans[scan.series.uid if scan.series else None].append(scan)
 
     def chosen(self, uid: str, rules: Rules) -> list[FoundScan]:
         """Return the volumes of a series that the rules take, or a failed scan that says why not."""

@@ -105,10 +105,8 @@ class Studies:
         studies = self._studies()
         left: list[NotRead] = []
         offered = {study[0].series.visit: _without_single_images(study, left) for study in studies}
-        visits, chosen = (
-            by_patient(offered if rules.turn else ()),
-            list[tuple[_Candidate, tuple[Series, ...]]](),
-        )
+        visits = by_patient(offered if rules.turn else ())
+        chosen: list[tuple[_Candidate, tuple[Series, ...]]] = []
         for visit, study in offered.items():
             own = [[c.series for c in offered[each]] for each in visits.get(visit, ())]
             chosen += _choose_in(study, own or None, rules, left)

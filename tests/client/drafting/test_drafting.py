@@ -176,7 +176,7 @@ def test_no_file_is_overwritten_and_a_wrong_call_writes_none(export, tmp_path):
 def test_a_case_whose_series_is_gone_fails_and_takes_no_other_scan(export, tmp_path):
     top = shutil.copytree(export, tmp_path / "export")
     draft_manifest(top, out=(file := tmp_path / "cases.csv"))
-    shutil.rmtree(top / "DOE_JOHN/a/=Venous")
+    shutil.rmtree(top / "DOE_JOHN/a/=Venous")  # the export's one NIfTI file is no stand-in
     said = command("segment", "--manifest", file, "--dry-run", status=1)
     assert said.stdout.count("007.nii.gz") == 1 and "holds no series with the UID" in said.stderr
 

@@ -21,9 +21,9 @@ def shown(value: object, number_format: str) -> str:
         return value.isoformat(" ", "seconds") if with_time else value.date().isoformat()
     if isinstance(value, int | float):
         return _number(value, tokens)
-    return "".join(str(value) if t == "@" else _literal(t) for t in tokens if "@" in tokens) or str(
-        value
-    )
+    if "@" not in tokens:  # where a format puts a cell's text
+        return str(value)
+    return "".join(str(value) if token == "@" else _literal(token) for token in tokens)
 
 
 def _number(value: float, tokens: list[str]) -> str:
