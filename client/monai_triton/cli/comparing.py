@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from monai_triton.cli.console import ErrorPrinter, note, say, wrong_call
+from monai_triton.cli.console import note, tell_outcome, wrong_call
 
 
 def compare(
@@ -50,13 +50,7 @@ def compare(
     with wrong_call():
         matches = _matches(match or [])
         done = compare_folders((a, b), out, (model_a, model_b), matches, tolerance_mm, corrected)
-    errors = ErrorPrinter()
-    for problem in done.problems:
-        errors.tell(f"error: {problem}")
-    for line in done.summary:
-        say(line)
-    for notice in done.notices:
-        note(f"note: {notice}")
+    tell_outcome(done.problems, done.summary, done.notices)
     note(f"See {out / PAGE}, and the tables and plots beside it")
     raise typer.Exit(int(bool(done.problems)))
 

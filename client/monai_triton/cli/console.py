@@ -8,7 +8,7 @@ import re
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Annotated, TextIO
 
 import typer
@@ -101,6 +101,17 @@ def wrong_call() -> Iterator[None]:
         raise typer.Exit(2) from error
     except ValueError as error:
         raise typer.BadParameter(str(error)) from error
+
+
+def tell_outcome(problems: Iterable[str], summary: Iterable[str], notices: Iterable[str]) -> None:
+    """Print what came of a command that reads a results folder. Only the summary goes to stdout."""
+    errors = ErrorPrinter()
+    for problem in problems:
+        errors.tell(f"error: {problem}")
+    for line in summary:
+        say(line)
+    for notice in notices:
+        note(f"note: {notice}")
 
 
 class ErrorPrinter:

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from monai_triton.cli import options
-from monai_triton.cli.console import ErrorPrinter, note, say, wrong_call
+from monai_triton.cli.console import note, tell_outcome, wrong_call
 
 
 def evaluate(
@@ -64,16 +64,8 @@ def evaluate(
     named = [(row.case, row.model, row.problem) for row in done.rows]
     named += [(row.score.case, row.model, row.score.problem) for row in done.between_raters]
     problems = dict.fromkeys(": ".join(filter(None, parts)) for parts in named if parts[-1])
-    errors = ErrorPrinter()
-    for problem in problems:
-        errors.tell(f"error: {problem}")
-    for section in done.sections:
-        for line in section.lines():
-            say(line)
-    for line in done.overall:
-        say(line)
-    for notice in done.notices:
-        note(f"note: {notice}")
+    lines = [line for section in done.sections for line in section.lines()]
+    tell_outcome(problems, [*lines, *done.overall], done.notices)
     of_raters = f", {results / RATER_AGREEMENT}" * bool(done.between_raters)
     note(f"See {results / EVALUATION}{of_raters} and {results / PAGE}")
     raise typer.Exit(int(bool(problems)))

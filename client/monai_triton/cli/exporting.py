@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from monai_triton.cli import options
-from monai_triton.cli.console import ErrorPrinter, note, say, wrong_call
+from monai_triton.cli.console import note, tell_outcome, wrong_call
 
 
 def export(
@@ -58,12 +58,6 @@ def export(
     with wrong_call():
         chosen = ExportOptions(accepted, models or (), labels or (), channels or (), number_cases)
         done = export_folder(results, out, chosen)
-    errors = ErrorPrinter()
-    for problem in done.problems:
-        errors.tell(f"error: {problem}")
-    for line in done.summary:
-        say(line)
-    for notice in done.notices:
-        note(f"note: {notice}")
+    tell_outcome(done.problems, done.summary, done.notices)
     note(f"See {out}" if done.summary else "error: no case was exported")
     raise typer.Exit(int(bool(done.problems) or not done.summary))

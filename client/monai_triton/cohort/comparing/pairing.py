@@ -164,10 +164,11 @@ def _alike(firsts: list[_Case], seconds: list[_Case]) -> Iterator[tuple[_Case, _
 
 
 def _one_to_one(firsts: list[_Case], seconds: list[_Case]) -> list[tuple[_Case, _Case]]:
-    """Where several cases have one scan, pair those of one name first, then those of one reference."""
+    """Where several cases have one scan, pair them by name, then by their files and references."""
     partners: dict[_Case, _Case] = {}
     keys: list[Callable[[Record], Hashable]] = [
         lambda record: record.case_name,
+        lambda record: (record.scan_sha256, frozenset(record.stated_references.values())),
         lambda record: frozenset(record.stated_references.values()),
         lambda record: None,
     ]

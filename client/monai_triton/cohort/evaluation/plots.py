@@ -10,7 +10,7 @@ import numpy as np
 
 from monai_triton.cohort.overview import template
 
-_LEFT, _RIGHT, _TOP, _BOTTOM = 56, 340, 30, 210  # of a plot's area, in its SVG
+_LEFT, _RIGHT, _TOP, _BOTTOM = 64, 340, 30, 210  # of a plot's area, in its SVG
 _RIGHT_OF_DOTS = 270  # which leaves room for the lines' names
 _LINE_HEIGHT = 12
 _BINS = 20

@@ -50,6 +50,16 @@ def test_renamed_converted_and_repeated_scans_pair_and_namesakes_do_not(bright, 
     assert not any("ller" in file.read_text() for file in out.glob("*.*") if file.is_file())
 
 
+def test_two_scans_with_equal_voxels_are_told_apart_by_their_files(bright, tmp_path):
+    files = [save_nifti(block(), tmp_path / name) for name in ("1.nii", "2.nii.gz")]
+    for side, names in {"a": "pq", "b": "zy"}.items():
+        lines = zip(names, files, strict=True)
+        file = write_manifest(tmp_path / f"{side}.csv", ("case", "image"), *lines)
+        bright("--manifest", file, "-o", tmp_path / side)
+    command("compare", tmp_path / "a", tmp_path / "b", "-o", out := tmp_path / "out")
+    assert [row["case_b"] for row in read_table(out / "agreement.csv")] == ["z", "y"]
+
+
 def test_only_two_identified_folders_give_a_comparison_that_names_patients(bright, tmp_path):
     for seed, name in enumerate(["DOE_JANE", "ROE_BOB"]):
         folder = tmp_path / "scans" / name
