@@ -48,7 +48,8 @@ def to_folder(sender: Sender, folder: Folder, job: Job, memory: FolderMemory) ->
         outcomes = [replace(o, model=name) for o, name in zip(outcomes, memory.names, strict=True)]
     try:
         for record in _others(folder, job, updates):
-            folder.commit(_followed(record, found, read, folder))
+            followed = _followed(record, found, read, folder)
+            folder.commit(_identified_like(followed, outcomes[0].record, sender.settings.identify))
         for stem in job.supersedes if any(each.record.has_result for each in outcomes) else ():
             folder.forget(stem, "their scan is now read in another way")
         fresh = {update.before.name: update.made for update in updates if update.made}
@@ -139,3 +140,13 @@ def _followed(record: Record, found: FoundScan, read: Callable[[], Scan], folder
         return record
     record = record.without_error() if record.error_code == NOT_RUN else record
     return moved(record, found, folder).replace(outdated=None, superseded=None)
+
+
+def _identified_like(record: Record, ran: Record, identify: bool) -> Record:
+    """Return another model's record, which names its patient only if this run's does."""
+    wanted = [name for name in record.made_from.wanted if name != "identify"]
+    patient = record.patient if record.superseded else ran.patient or record.patient
+    return record.replace(
+        made_from=record.made_from.replace(wanted=wanted + ["identify"] * identify),
+        patient=patient if identify and patient else None,
+    )

@@ -12,6 +12,7 @@ from monai_triton import Client, segment_cohort
 from monai_triton.cohort.review.cohort import CohortReview
 from monai_triton.finding.found import FoundScan
 from monai_triton.rpc.exchange import Exchange
+from tests.client.cohort.record.test_privacy import shown
 from tests.client.cohort.several.bodies import cells, rough, scan, spots, voxels_of
 from tests.client.cohort.test_history import killed_at
 from tests.support import save_nifti, snapshot
@@ -255,3 +256,16 @@ def test_no_file_or_text_names_a_patient(segment, scans, tmp_path):
     assert not [
         f for f in shown if "SECRET" in f.name or (f.is_file() and b"SECRET" in f.read_bytes())
     ]
+
+
+def test_identify_holds_for_the_models_that_a_run_leaves_alone(segment, tmp_path):
+    segment("rough", "spots")
+    segment("rough", "--identify")
+    table = [row for row in rows(tmp_path / "out") if row["series_uid"]]
+    assert {(row["model"], row["study_date"]) for row in table} == {
+        ("rough", "2024-01-02"),
+        ("spots", "2024-01-02"),
+    }
+    assert segment("spots", "--identify").stdout.count("done earlier") == 2
+    segment("rough")
+    assert "2024-01-02" not in shown(tmp_path / "out")
