@@ -5,7 +5,7 @@ import io
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -35,20 +35,19 @@ def publish(
     folder: Folder,
     *,
     identify: bool,
-    checked: Container[str] = (),
     with_provenance: bool = True,
     keep_merged: bool = False,
 ) -> list[str]:
     """Write the three files, and return the notices that the page begins with.
 
-    `checked` has the stems whose records are known to fit their mask files. Another job's masks
-    are not looked at either, since they may be newer than their records. Outdated merged masks
+    Each mask is looked at anew, since it may have been edited during a long run. Only another job's
+    masks are not, since they may be newer than their records. Outdated merged masks
     are removed, unless `keep_merged`.
     """
     if not keep_merged:
         merged.drop_outdated(folder)
     records = dict(folder.all_records)
-    for stem in [s for s in records if s not in checked and not folder.roster.is_busy(s)]:
+    for stem in [s for s in records if not folder.roster.is_busy(s)]:
         records[stem] = record_now(folder.path, folder.masks(stem))
     write_table(folder, records, identify)
     measured = follow_identify(folder, identify=identify)

@@ -8,7 +8,7 @@ import contextlib
 import queue
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -38,7 +38,6 @@ def cohort_run(
     However the run ends, its table and notices are given too.
     """
     settings, stop = sender.settings, threading.Event()
-    checked: set[str] = set()  # the stems whose masks this run has looked at
     folder = Folder(
         memory.path, overwrite=settings.overwrite, inputs=settings.inputs, access=settings.access
     )
@@ -48,12 +47,12 @@ def cohort_run(
             write_table(folder, folder.records, settings.identify)
 
     def noted(outcome: Outcome) -> Outcome:
-        if (record := outcome.record).has_result and not outcome.merged:
-            checked.add(record.name)
-            if listed.get(record.name, record).report != record.report:
-                writer.ask()  # its row is wrong now, and the run may be killed
-                # With no server, an edit is taken in before its case has its turn.
-                outcome = replace(outcome, reused=outcome.reused and not record.is_edited)
+        record = outcome.record
+        differs = listed.get(record.name, record).report != record.report
+        if differs and record.has_result and not outcome.merged:
+            writer.ask()  # its row is wrong now, and the run may be killed
+            # With no server, an edit is taken in before its case has its turn.
+            outcome = replace(outcome, reused=outcome.reused and not record.is_edited)
         return replace(outcome, record=record.shown(identify=settings.identify))
 
     def outcomes(jobs: list[Job]) -> Iterator[list[Outcome]]:
@@ -68,7 +67,7 @@ def cohort_run(
             sender.stop()
         finally:  # after a second Ctrl-C too
             writer.stop()
-            _publish(folder, settings.identify, checked)
+            _publish(folder, settings.identify)
         folder.notices += planning.what_is_left()
         if error := sender.unreachable:
             folder.notices.append(f"only what needs no server was done: {error}")
@@ -90,12 +89,12 @@ def cohort_run(
         yield [job.found for job in jobs], outcomes(jobs)
 
 
-def _publish(folder: Folder, identify: bool, checked: Container[str]) -> None:
+def _publish(folder: Folder, identify: bool) -> None:
     """Write the table and the page. Of many jobs that end together, one does that for all."""
     folder.roster.end()
     with folder.turn():
         if not folder.roster.is_in_table:
-            notices = overview.publish(folder, identify=identify, checked=checked)
+            notices = overview.publish(folder, identify=identify)
             folder.notices += notices
             folder.roster.table_was_written()
 

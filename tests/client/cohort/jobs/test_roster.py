@@ -75,6 +75,15 @@ def test_jobs_keep_the_users_work_and_set_files_aside_apart(bright, six, at_work
     assert len({Folder(out).changes.aside for _ in range(2)}) == 2
 
 
+def test_a_mask_that_is_corrected_while_its_job_goes_on_has_its_new_measures(
+    six, at_work, tmp_path
+):
+    with at_work(six, jobs=1):
+        edited = edit_mask(tmp_path / "out/c0_mask.nii.gz")
+    assert column(tmp_path / "out", "voxels")["c0"] == str(edited.sum())
+    assert "edited" in column(tmp_path / "out", "warnings")["c0"]
+
+
 def test_only_one_has_the_turn_though_locks_do_not_work(tmp_path, far_apart):
     def count():
         with (folder := Folder(tmp_path)).joined("a test"):
