@@ -45,8 +45,10 @@ def test_every_name_argument_and_flag_is_still_there(seen, surface):
     repeated = (
         r"/(segment|run|receive)/--model/shape/1: was False|/receive/--model/default.*is None"
     )
-    changed = (place for place in lost(then, surface) if not re.search(remembered, place))
-    assert not [place for place in changed if not re.search(repeated, place)]
+    # --reference may be repeated too, and a manifest or a dry run needs no SCAN or no -o.
+    looser = r"/evaluate/--reference/shape/1: was False|/run/[^/]+/shape/2: was True"
+    allowed = "|".join((remembered, repeated, looser))
+    assert not [place for place in lost(then, surface) if not re.search(allowed, place)]
 
 
 @pytest.mark.ci

@@ -60,6 +60,7 @@ def _signature() -> inspect.Signature:
 
 
 run.__signature__ = _signature()  # type: ignore[attr-defined]  # from which Typer takes the options
+run.__annotations__ |= segment.__annotations__
 
 
 def _on_own_server(

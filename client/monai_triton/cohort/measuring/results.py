@@ -159,7 +159,7 @@ def _fill(mask: CaseMask, case: StoredCase, pool: Executor) -> None:
     if case.doubts and stored.report != record.report:  # either the mask or the scan is another
         raise ScanError(case.doubts[0], "changed")
     mask.grid = AxialGrid(grid.shape, grid.affine, picture=record.is_picture or grid.picture)
-    runs = [mask.grid.runs_by_value(channel) for channel in stored.voxels]
+    runs = [mask.grid.runs_by_value(channel) for channel in case.exact_mask(corrected=True)]
     for entry in stored.labels:
         own = runs[entry["channel"]].get(entry["value"])
         known = bool(own) or entry["volume_ml"] is not None or record.is_picture

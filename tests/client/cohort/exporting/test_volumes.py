@@ -100,7 +100,7 @@ def test_every_order_and_grid_comes_out_in_one_order_with_true_values(
         assert differ == {"datatype", "bitpix", "descrip"}
 
 
-def test_a_seg_that_only_comes_close_to_the_mask_is_neither_exported_nor_compared(
+def test_a_seg_that_only_comes_close_to_the_mask_is_not_exported_compared_or_measured(
     bright, export, dataset, tmp_path
 ):
     voxels = block().voxels
@@ -110,6 +110,7 @@ def test_a_seg_that_only_comes_close_to_the_mask_is_neither_exported_nor_compare
     bright(*call, "--format=dicom-seg")
     assert "--format nifti" in export(status=1).stderr
     assert "--format nifti" in command("compare", out, out, "-o", tmp_path / "c", status=1).stderr
+    assert "--format nifti" in command("measure", out, status=1).stderr
     bright(*call, "--format=nifti")
     export()
     image, mask = map(voxels_of, pair(dataset, "p"))
