@@ -9,12 +9,14 @@ from collections.abc import Sequence, Set
 from pathlib import Path
 
 from monai_triton.cohort.record.records import Record
+from monai_triton.cohort.record.storage import check_version
 from monai_triton.cohort.record.table import as_csv, as_users_cell
 from monai_triton.core.errors import OutputError
 from monai_triton.finding.found import digest_of
 from monai_triton.formats.files import folded, plain_name
 
-_HEADER = ["exported_as", "case", "results", "scan"]
+FORMAT_VERSION = 1
+_HEADER = ["exported_as", "case", "results", "scan", "format_version"]
 # Drawn at random, so that not even the order of arrival shows. No spreadsheet changes them.
 _NUMBERS = range(1_000_000, 10_000_000)
 
@@ -65,7 +67,9 @@ class NumberKey:
                 taken.add(number)
             if (number, _as_read(record)) not in self._rows.get(_scan_of(record), ()):
                 cells = record.case_name, os.path.abspath(results)
-                new.append([number, *map(as_users_cell, cells), _scan_of(record)])
+                new.append(
+                    [number, *map(as_users_cell, cells), _scan_of(record), str(FORMAT_VERSION)]
+                )
         if new:
             self._append(new)
             self._rows = self._read()  # another export may have numbered the same cases first
@@ -101,7 +105,9 @@ class NumberKey:
         for at, line in enumerate(lines, 2):
             if not any(line) or line == _HEADER:
                 continue
-            number, case, _, scan = [*line, "", "", ""][: len(_HEADER)]
+            number, case, _, scan, version = [*line, *[""] * len(_HEADER)][: len(_HEADER)]
+            if version.isdecimal():
+                check_version({"format_version": int(version)}, self._file, FORMAT_VERSION)
             if not (scan and number.isdecimal()) or scans.setdefault(number, scan) != scan:
                 raise OutputError(f"row {at} of {self._file} has no scan with a number of its own")
             rows[scan].append((number, case))

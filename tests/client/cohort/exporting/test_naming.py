@@ -88,6 +88,9 @@ def test_numbers_say_nothing_of_the_order_and_any_name_finds_its_own(tmp_path):
     file.write_bytes(file.read_bytes() + f"{numbers[0]},other,,scan-other\n".encode())
     with pytest.raises(OutputError, match="a number of its own"):
         NumberKey(file)
+    file.write_bytes(file.read_bytes().replace(b",1\r\n", b",2\r\n"))
+    with pytest.raises(OutputError, match="format version 2"):
+        NumberKey(file)
 
 
 def test_a_number_stays_with_its_scan_when_names_change_or_another_study_has_them(
