@@ -89,7 +89,11 @@ def measuring_table(subject: Subject, rounds: int) -> str:
     multiply(results, "ct", _CASES - 1)
     costs[f"`measure`, {_CASES} cases"] = _cost(ours, 1)
     costs[f"With those options, {_CASES} cases"] = _cost([*ours, *_EVERYTHING], 1)
-    rows = ([name, duration(seconds), gigabytes(peak)] for name, (seconds, peak) in costs.items())
+    once = costs["`measure`"][0]
+    rows = (
+        [name, duration(s), f"{s / once:.1f}x", gigabytes(peak)]
+        for name, (s, peak) in costs.items()
+    )
     share = sum(int(row["voxels"]) for row in found) / np.prod(_SHAPE)
     remark = f"The {len(found)} labels fill {share:.0%} of the scan."
     if has_theirs:
@@ -104,4 +108,4 @@ def measuring_table(subject: Subject, rounds: int) -> str:
             ]
         ).max(0)
         remark += f" The two programs differ by at most {apart[0]:.1g} ml and {apart[1]:.1g} HU."
-    return f"{table(['', 'Wall time', 'Peak memory'], rows)}\n\n{remark}"
+    return f"{table(['', 'Wall time', 'Beside `measure`', 'Peak memory'], rows)}\n\n{remark}"

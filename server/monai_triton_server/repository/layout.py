@@ -24,7 +24,7 @@ WARMUP = "zeros"  # the name of the warm-up that `add` writes
 _BACKENDS = {r.platform: r.backend for r in RUNTIMES.values() if r.platform}
 # The code that runs inside Triton, by package.
 _SERVED = {
-    monai_triton: "core/* extras formats/files formats/kinds formats/labels formats/nifti",
+    monai_triton: "allowance core/**/* extras formats/files formats/kinds formats/labels formats/nifti",
     monai_triton_server: "backend/**/* engine/**/* plan/**/* gpu repository/files "
     "repository/integrity runtimes/**/__init__ runtimes/base runtimes/*/loading "
     "runtimes/machine runtimes/native/* runtimes/probes",

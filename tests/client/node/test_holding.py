@@ -145,7 +145,8 @@ def test_the_user_releases_a_series_as_it_is_and_a_retry_does_not(node, pacs, sm
     said = command("spool", node.spool, id).stdout
     assert "interrupted: its sender was cut off" in said and "--release" in said
     command("spool", node.spool, id, "--retry")
-    assert are_held(node, pacs, files) and node.count(f"{id}: held") == 2
+    wait_until(lambda: node.count(f"{id}: held") == 2)
+    assert are_held(node, pacs, files)
     assert "need the ID" in command("spool", node.spool, "--release", status=2).stderr
     command("spool", node.spool, id, "--release")
     assert "interrupted" in reaches(node, files, "delivered")["warnings"]
