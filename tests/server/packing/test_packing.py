@@ -206,6 +206,11 @@ def test_installs_from_a_wheel_and_from_git(server, flank, tmp_path):
     study = ("--manifest", write_study(tmp_path), "--url", server.grpc_url, "--model=bright")
     run(command, "segment", *study, "-o", out)
     assert "3 of 3 cases scored" in run(command, "evaluate", out).stdout
+    assert "Measured 3 case(s)" in run(command, "measure", out).stdout
+    assert "'mesh' extra" in run(command, "measure", out, "--format=stl", status=1).stderr
+    run(command, "compare", out, out, "-o", tmp_path / "comparison")
+    run(command, "export", out, "-o", tmp_path / "Dataset001_Study")
+    run(command, "manifest", tmp_path / "scans", "-o", tmp_path / "draft.xlsx")
     assert "'web' extra" in run(command, "review", out, status=1).stderr
     new_environment(tmp_path / "venv", f"{built}[web]")
     offline, port = os.environ | {"NPM_CONFIG_REGISTRY": (tmp_path / "none").as_uri()}, free_port()
@@ -220,5 +225,5 @@ def test_installs_from_a_wheel_and_from_git(server, flank, tmp_path):
             "Dice against the phantom's truth: 0.9"
             in run(programs / "monai-triton-server", "demo", cwd=tmp_path).stdout
         )
-    locks = "from monai_triton_server.packing.targets import Target; print(Target('24.10').locks)"
+    locks = "from monai_triton_server.packing import targets; print(targets.TritonRelease('24.10').locks)"
     assert run(programs / "python", "-c", locks, cwd=tmp_path).stdout.startswith(str(tmp_path))
