@@ -18,7 +18,7 @@ def counted(
     title: str, items: Iterable[_T], total: int | None, unit: str = "case"
 ) -> Generator[_T, None, None]:
     """Yield the items, with a bar that counts them and goes when they end."""
-    shown = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
+    shown = _in_notebook() or bool(sys.stderr and sys.stderr.isatty())
     with tqdm(
         desc=title, total=total, unit=unit, leave=False, delay=_DELAY_S, disable=not shown
     ) as bar:
@@ -34,3 +34,9 @@ def each_case(title: str, work: Callable[[_T], _R], cases: Collection[_T]) -> It
         yield from counted(title, pool.map(work, cases), len(cases))
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _in_notebook() -> bool:
+    """A program may import IPython without running in it, so ask for the shell's kernel."""
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")

@@ -1,5 +1,6 @@
 import io
 
+import ipykernel  # noqa: F401 (importing it makes no notebook)
 import pytest
 
 from monai_triton import counting
