@@ -49,6 +49,8 @@ def candidates(folder: Folder, named: Sequence[str], *, accepted: bool) -> list[
             case.drop("left_out", "no longer on the manifest")
         if "rejected" in verdicts:
             case.drop("left_out", "rejected")
+        if "disputed" in verdicts:
+            case.drop("left_out", "disputed between its readers")
         if accepted and verdicts != {"accepted"}:
             stale = "accepted (stale)" in verdicts
             case.drop("left_out", "accepted only on an earlier mask" if stale else "not accepted")

@@ -10,7 +10,8 @@ from monai_triton.cohort.record import table
 from monai_triton.cohort.record.folder import Folder
 from monai_triton.cohort.record.records import Record, has_several_models
 from monai_triton.cohort.record.table import COLUMNS, PATIENT_COLUMNS, Row, as_cell, rows_of
-from monai_triton.cohort.record.verdicts import ReviewStatus, VerdictFile, review_statuses
+from monai_triton.cohort.record.verdicts import ReviewStatus, review_statuses
+from monai_triton.cohort.record.verdicts.files import read_file
 from monai_triton.core.digests import sha256
 from monai_triton.finding.manifest.sheet import Sheet, SheetError, column_key, plain
 from monai_triton.formats.outputs.ours import TABLE, VERDICTS
@@ -185,7 +186,7 @@ def _our_places(folder: Folder, header: list[str], lines: list[list[str]]) -> di
 
 def _review_texts(folder: Folder) -> set[str]:
     """Return every text that we may ever have written as a verdict or a note."""
-    files = map(VerdictFile.read, (folder.path / VERDICTS).glob("*.json"))
+    files = map(read_file, (folder.path / VERDICTS).glob("*.json"))
     entries = (entry for file in files if file for entry in file.history)
     verdicts = (ReviewStatus(v, stale) for v in ("accepted", "rejected") for stale in (False, True))
     return {"", *map(str, verdicts), *(_key(as_cell(entry.note)) for entry in entries)}

@@ -65,9 +65,14 @@ class MaskFiles:
     def match(self, then: MaskIdentity) -> bool:
         """Return whether the files still hold that same mask, of that same scan."""
         now = self.identity()
-        same_voxels = now["mask_checksum"] and now["mask_checksum"] == then["mask_checksum"]
-        same_mask = bool(same_voxels) or now["mask_sha256"] == then["mask_sha256"]
-        return same_mask and then["scan_checksum"] in (None, now["scan_checksum"])
+        return is_same_mask(then, now) and then["scan_checksum"] in (None, now["scan_checksum"])
+
+
+def is_same_mask(one: MaskIdentity, other: MaskIdentity) -> bool:
+    """Return whether both are of one mask, and of one scan as far as they say."""
+    same_voxels = one["mask_checksum"] and one["mask_checksum"] == other["mask_checksum"]
+    same_mask = bool(same_voxels) or one["mask_sha256"] == other["mask_sha256"]
+    return same_mask and len({one["scan_checksum"], other["scan_checksum"]} - {None}) < 2
 
 
 def possible_copies(stem: str) -> list[str]:

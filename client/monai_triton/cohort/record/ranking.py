@@ -15,7 +15,17 @@ from monai_triton.core.report import ReportWarning
 from monai_triton.core.summary import briefly, some
 
 # A case may be of several kinds, and gets the colour of the first.
-KINDS = ("not run", "failed", "rejected", "poor", "outlying", "flagged", "usual", "clear")
+KINDS = (
+    "not run",
+    "failed",
+    "rejected",
+    "disputed",
+    "poor",
+    "outlying",
+    "flagged",
+    "usual",
+    "clear",
+)
 _PLACES = {"failed": 0, "usual": 2, "clear": 2, "not run": 3}  # the other kinds share 1
 
 _POOR_DICE = 0.7
@@ -25,8 +35,8 @@ _OUTLYING = 3.5  # modified z-score (Iglewicz and Hoaglin)
 _MAD_TO_SD = 1.4826
 # So that a cohort of near copies has no outliers: 2% of a volume, or 0.02 of Dice.
 _LEAST_SPREAD = 0.02
-# A rejection or a flag has no measure, so it ranks like the loss of this much Dice.
-_LEAST_LOSS = {"rejected": 1 - _POOR_DICE, "flagged": 0.1}
+# A rejection, a dispute or a flag has no measure, so it ranks like the loss of this much Dice.
+_LEAST_LOSS = {"rejected": 1 - _POOR_DICE, "disputed": 1 - _POOR_DICE, "flagged": 0.1}
 
 
 @dataclass(frozen=True)
@@ -88,8 +98,8 @@ def _judged(
         reasons: dict[str, list[str]] = defaultdict(list)  # by kind
         if error := record.error:
             reasons["not run" if record.error_code == NOT_RUN else "failed"] = [error]
-        if review.verdict == "rejected" and not review.stale:
-            reasons["rejected"] = []
+        if str(review) in ("rejected", "disputed"):
+            reasons[review.verdict] = []
         if holding.get(stem, 1) < _POOR_DICE:
             reasons["poor"] = [] if stem in low else ["its Dice is low"]
         if stem in low:

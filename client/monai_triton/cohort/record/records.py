@@ -2,14 +2,14 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, cast
 
 from pydantic import Field
 
-from monai_triton.cohort.record.storage import AS_SENT, StoredModel, StoredReport
+from monai_triton.cohort.record.storage import AS_SENT, StoredModel, StoredReport, time_now
 from monai_triton.core.card import CardLabel
 from monai_triton.core.errors import ScanError, cause_of
 from monai_triton.core.findings import refusing
@@ -23,6 +23,7 @@ from monai_triton.core.report import (
 )
 from monai_triton.finding.found import FoundScan, ManifestCase, ManifestLayout
 from monai_triton.finding.names import hide
+from monai_triton.formats.files import folded
 
 FORMAT_VERSION = 2  # only of a record with a tag, so that earlier releases can open any other
 UNUSABLE_EDIT, NOT_RUN = "unusable_edit", "not_run"  # error codes
@@ -74,6 +75,15 @@ class Unedited(StoredModel):
 
     checksum: str | None
     report: StoredReport
+
+
+class MaskEdit(StoredModel):
+    """One correction of a mask, with the mask's checksums before it and after it."""
+
+    reader: str  # "" for the unnamed reader, and for an edit in another program
+    time: str
+    before: str | None
+    after: str | None
 
 
 class RecordedCase(StoredModel):
@@ -145,6 +155,7 @@ class Record(_Bookkeeping):
     versions: dict[str, str | None] = Field(default_factory=dict)  # of the client and of Triton
     patient: dict[str, str] = Field(default_factory=dict)  # only with --identify
     unedited: Unedited | None = None
+    edits: list[MaskEdit] = Field(default_factory=list)  # since the first in review, oldest first
     outdated: str | None = None  # why the result no longer fits the files
     superseded: bool = False  # its case is known to have another scan now
 
@@ -218,6 +229,13 @@ class Record(_Bookkeeping):
     def is_edited(self) -> bool:
         """Whether a run has taken up a correction of the mask."""
         return self.unedited is not None
+
+    @property
+    def edited_by(self) -> list[str]:
+        """The named readers whose edits have led to the present mask, the earliest first."""
+        if not self.unedited:
+            return []
+        return editors(self.edits, self.mask_checksum, self.unedited.checksum)
 
     @property
     def is_picture(self) -> bool:
@@ -335,6 +353,14 @@ class Record(_Bookkeeping):
             case=self.located(found).case,
         )
 
+    def with_edit(self, reader: str, before: str | None, after: str | None) -> "Record":
+        """Return the record with one more edit. That names the last edit, if it is the same one."""
+        edits = list(self.edits)
+        if edits and (edits[-1].reader, edits[-1].before, edits[-1].after) == ("", before, after):
+            edits.pop()
+        edit = MaskEdit(reader=reader, time=time_now(), before=before, after=after)
+        return self.replace(edits=[*edits, edit])
+
     def with_method(self, served: Method) -> "Record":
         """Return the record with what its model now says of itself. How the mask was made stays."""
         known = self.known_method
@@ -369,6 +395,16 @@ def _with_aliases(value: Any, aliases: dict[str, str], key: str = "") -> Any:
     if isinstance(value, list):
         return [_with_aliases(item, aliases, key) for item in value]
     return hide(value, aliases) if key in _KEYS_WITH_PATHS and isinstance(value, str) else value
+
+
+def editors(edits: Sequence[MaskEdit], checksum: str | None, start: str | None) -> list[str]:
+    """Return the named readers of the chain of edits that leads from `start` to `checksum`."""
+    chain: list[str] = []
+    for edit in reversed(edits):
+        if edit.after == checksum != start:
+            chain.insert(0, edit.reader)
+            checksum = edit.before
+    return list({folded(name): name for name in chain if name}.values())
 
 
 def stem_of(case_stem: str, tag: str) -> str:

@@ -1,5 +1,6 @@
 """What the JSON files of a results folder share: typed models and format versions."""
 
+import datetime
 import json
 from pathlib import Path
 from typing import Annotated, Any
@@ -54,6 +55,11 @@ class StoredModel(BaseModel):
     def as_json(self) -> dict[str, Any]:
         """Return the object as `json.dumps` takes it."""
         return self.model_dump(exclude_unset=True)
+
+
+def time_now() -> str:
+    """Return the time as it is stored: in UTC, to the second."""
+    return datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
 
 
 def parse_json(content: bytes | None) -> Any:

@@ -175,6 +175,10 @@ class Outputs:
         record, result = self._record, self._result
         digests = {name: sha256(content) for name, content in self.files.items()}
         digests |= {n: now for n, now in result.in_place.items() if now == record.digests.get(n)}
+        known = {record.mask_checksum, *(edit.after for edit in record.edits)}
+        if record.edits and result.unedited and result.checksum not in known:
+            # An edit in another program must not cut off those that it builds on.
+            record = record.with_edit("", record.mask_checksum, result.checksum)
         return record.replace(
             outputs=self.names,
             report=result.report,

@@ -1,0 +1,25 @@
+"""verdicts/NAME.json: every verdict and note that a case was given in review, and by whom."""
+
+from monai_triton.cohort.record.verdicts.files import (
+    add_entry,
+    known_as,
+    review_statuses,
+    verdict_files,
+)
+from monai_triton.cohort.record.verdicts.history import ReviewStatus, Verdict, VerdictFile
+from monai_triton.cohort.record.verdicts.kappa import ReaderPair, agreement
+from monai_triton.cohort.record.verdicts.readers import UNNAMED, reader_name
+
+__all__ = [
+    "UNNAMED",
+    "ReaderPair",
+    "ReviewStatus",
+    "Verdict",
+    "VerdictFile",
+    "add_entry",
+    "agreement",
+    "known_as",
+    "reader_name",
+    "review_statuses",
+    "verdict_files",
+]
