@@ -295,7 +295,7 @@ def test_a_submitted_label_is_a_reference_and_none_is_ever_lost(
     first = (label := home / "data/labels/case_1.seg.nrrd").read_bytes()
     drawn[2] = 0  # a third of the spleen
     kept = client.save_label("case 1.nii.gz", saved(Phantom(drawn, None, TURNED)), params=info)
-    assert (kept["label"], kept["scan"]) == ("labels/case_1.seg.nrrd", "scans/case_1.nii.gz")
+    assert (kept["label"], kept["scan"]) == ("labels/anna/case_1.seg.nrrd", "scans/case_1.nii.gz")
     assert [file.read_bytes() for file in (home / "data/earlier").iterdir()] == [first]
 
     other, second = slicer("ben", own_url), label.read_bytes()
@@ -357,7 +357,7 @@ def test_uploads_have_a_limit_a_quota_and_an_expiry_and_outlive_a_restart(
         for name in ("c", "never uploaded"):
             assert "label was not kept" in refusal(client.save_label, name, label)[1]
         assert client.save_label("d", label) == kept  # its scan came with the first label
-        assert os.listdir(tmp_path / "g/data/labels") == ["d.seg.nrrd"]
+        assert {file.name for file in tmp_path.glob("g/data/labels/**/*.nrrd")} == {"d.seg.nrrd"}
         client.upload_image(saved(block()), "c")
         assert client.save_label("c", label)["scan"] == "scans/c.nii.gz"
         client.upload_image(fits, "b")
@@ -391,7 +391,7 @@ def test_the_next_start_deletes_what_a_kill_left_but_not_what_is_in_use(
             process.kill()
         assert waiting.exists() and not waiting.is_relative_to(temporary)
     leave(temporary / "monai-triton-a1b2c3d4/volume")  # where 0.2.0 had it
-    leave(data / "scans/.partial-0123", data / "uploads/a.b/.partial-4567")
+    leave(*(data / part / ".partial-0123" for part in ("scans", "uploads/a.b", "labels/anna")))
     with gateway(triton, tmp_path / "g"):
         assert copies() == [mine]
     assert not list(data.glob(".monai-triton-*"))

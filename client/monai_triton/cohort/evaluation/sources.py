@@ -21,6 +21,7 @@ from monai_triton.formats.files import folded
 _CASE, MODEL, _RATER = "{case}", "{model}", "{rater}"
 _PLACEHOLDER = re.compile(r"(\{(?:case|model|rater|label)\})")
 _IS_PATH = re.compile(r"[/\\]|^\.+$")
+_SUBMITTED = f"labels/{_CASE}.seg.nrrd"  # where the gateway has each case's first reader's label
 _NAMED = re.compile(r"([^/\\{}=]+)=(.+)", re.S)
 
 Patterns = Sequence[str] | Mapping[str, str]  # as they were typed, or by rater
@@ -77,7 +78,20 @@ def at_patterns(folder: Folder, records: Mapping[str, Record], patterns: Pattern
             if rater in paths:
                 raise ValueError(f"two patterns are of the rater {rater}; name each: NAME=PATTERN")
             paths[rater] = _by_pattern(folder, records, pattern.replace(_RATER, rater))
+    if len(named) == len(paths) == 1 and (pattern := named[0][1]).endswith(_SUBMITTED):
+        (firsts,) = paths.values()
+        if shared := [stem for stem, path in firsts.items() if _has_other_readers(Path(path))]:
+            folder.notices.append(
+                f"{len(shared)} case(s) have other readers' labels, which were not scored: "
+                f"{some(shared)}; pass --reference '{pattern.replace(_CASE, f'{_RATER}/{_CASE}')}'"
+            )
     return paths
+
+
+def _has_other_readers(label: Path) -> bool:
+    """Return whether the gateway keeps a different label of this case in some reader's folder."""
+    own = label.read_bytes() if label.is_file() else None
+    return any(o.read_bytes() != own for o in label.parent.glob(f"*/{glob.escape(label.name)}"))
 
 
 def _named(text: str, number: int) -> tuple[str, str]:

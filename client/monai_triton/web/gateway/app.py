@@ -62,7 +62,7 @@ def serve(
             key = home.prepare(settings.folder)
             stack.enter_context(home.scratch(settings.folder))
             gateway.uploads.expire()
-            gateway.corrections.tidy()
+            gateway.shelf.tidy()
         except OSError as error:
             raise OutputError.of(settings.folder, error) from error
         threading.Thread(target=sweep, daemon=True).start()

@@ -64,6 +64,13 @@ def routes(gateway: Gateway) -> APIRouter:
             kept = gateway.corrections.keep(name, file, sender_of(part), label_info)
         return {"image": image} | kept
 
+    @router.get("/datastore/label")
+    def fetch(request: Request, label: str, tag: str = "") -> Response:
+        # The client sends no ID with this call, so the tag stands for it.
+        content = gateway.corrections.last(UploadName(label, address_of(request), tag.strip()))
+        headers = {"Content-Disposition": 'attachment; filename="label.seg.nrrd"'}
+        return Response(content, headers=headers, media_type=_BYTES)
+
     @router.post("/infer/{model}")
     async def infer(
         request: Request, model: str, form: Form, image: str = "", output: Output = "all"

@@ -4,6 +4,7 @@ from monai_triton.core import errors
 from monai_triton.core.findings import REFUSED
 
 ASK = "ask whoever runs the gateway"
+SAVE = "save the segmentation in the viewer"
 _ABOUT_SCANS = {
     "channels": "choose another model, or use the MONAIAuto3DSeg extension, which sends several volumes",
     "not_a_volume": "choose another model",

@@ -21,6 +21,7 @@ from monai_triton.finding.pacs import Pacs
 from monai_triton.web.gateway.corrections import Corrections
 from monai_triton.web.gateway.offers import Offer, Offers
 from monai_triton.web.gateway.refusals import Refusal
+from monai_triton.web.gateway.shelf import Shelf
 from monai_triton.web.gateway.uploads import Uploads
 
 T = TypeVar("T")
@@ -53,7 +54,8 @@ class Gateway:
         self._client, self.settings, self.log = client, settings, log
         self.offers = Offers(client, settings.models, log)
         self.uploads = Uploads(settings.folder / "uploads", settings.quota_bytes, settings.keep_s)
-        self.corrections = Corrections(settings.folder, self.uploads, settings.quota_bytes)
+        self.shelf = Shelf(settings.folder, settings.quota_bytes)
+        self.corrections = Corrections(self.uploads, self.shelf)
         self.stopping = threading.Event()
         self.viewer_log: deque[tuple[str, str]] = deque(maxlen=1000)  # an address and a line
 

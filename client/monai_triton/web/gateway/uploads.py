@@ -21,7 +21,9 @@ from pydantic import BaseModel
 from starlette.datastructures import UploadFile
 
 from monai_triton.core import atomic, digests
-from monai_triton.formats.files import File
+from monai_triton.core.errors import MonaiTritonError
+from monai_triton.formats.files import File, plain_name
+from monai_triton.readers import UNNAMED, reader_name
 from monai_triton.web.gateway.received import same_volume, suffix_of
 from monai_triton.web.gateway.refusals import ASK, Refusal, ambiguous_name
 
@@ -50,6 +52,17 @@ class UploadName:
     def anonymous(self) -> bool:
         """Whether other users at that address may well have the same ID."""
         return self.client_id in _DEFAULT_IDS
+
+    @property
+    def reader(self) -> str:
+        """Whose a submitted label is. Without an ID, only the address tells two people apart."""
+        if self.anonymous and self.address in ("127.0.0.1", "::1"):
+            return UNNAMED
+        text = f"{UNNAMED} at {self.address}" if self.anonymous else self.client_id
+        try:
+            return reader_name(text)
+        except MonaiTritonError:  # a refusal would come only when the drawing is done
+            return f"{plain_name(text)[:40]}_{digests.sha256(ascii(text).encode())[:8]}"
 
 
 class NameRecord(BaseModel):

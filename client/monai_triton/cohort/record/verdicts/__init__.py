@@ -8,7 +8,7 @@ from monai_triton.cohort.record.verdicts.files import (
 )
 from monai_triton.cohort.record.verdicts.history import ReviewStatus, Verdict, VerdictFile
 from monai_triton.cohort.record.verdicts.kappa import ReaderPair, agreement
-from monai_triton.cohort.record.verdicts.readers import UNNAMED, reader_name
+from monai_triton.readers import UNNAMED, reader_name
 
 __all__ = [
     "UNNAMED",

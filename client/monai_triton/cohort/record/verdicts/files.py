@@ -13,12 +13,12 @@ from monai_triton.cohort.record.verdicts.history import (
     VerdictEntry,
     VerdictFile,
 )
-from monai_triton.cohort.record.verdicts.readers import first_spellings, reader_name
 from monai_triton.cohort.record.verdicts.updating import update
 from monai_triton.core import atomic
 from monai_triton.core.errors import MonaiTritonError, OutputError
 from monai_triton.formats.outputs.ours import VERDICTS
 from monai_triton.formats.outputs.replacing import backup_name
+from monai_triton.readers import first_spellings, reader_name
 
 
 def read_file(file: Path) -> VerdictFile | None:

@@ -7,8 +7,8 @@ from typing import Literal
 
 from monai_triton.cohort.record.masks import MaskFiles, MaskIdentity, is_same_mask
 from monai_triton.cohort.record.storage import StoredModel, check_version, parse_json
-from monai_triton.cohort.record.verdicts.readers import UNNAMED
 from monai_triton.formats.files import folded
+from monai_triton.readers import UNNAMED
 
 # Only of a file that has a name or a settlement. Earlier releases can open any other, but would
 # take the last verdict of such a file for the case's.
