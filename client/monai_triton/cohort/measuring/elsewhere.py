@@ -53,7 +53,7 @@ def from_elsewhere(
     left = [f"{e.name} ({e.reason})" for e in unread if os.path.realpath(e.name) not in taken]
     notice = hide(f"not read: {some(left, 10)}", {} if identify else all_aliases(findings.scans))
     private = [*masks, *(path for scan, _ in pairs.values() for path in scan.paths)]
-    columns = partial(further_columns, reviews={}, identify=identify)
+    columns = partial(further_columns, reviews=None, identify=identify)
     read = partial(_read, pairs, accept)
     return CaseSource(records, read, columns, identify, private, [notice] * bool(left))
 

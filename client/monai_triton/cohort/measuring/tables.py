@@ -14,8 +14,8 @@ from monai_triton.cohort.record.records import Record
 from monai_triton.cohort.record.table import (
     CASE,
     PATIENT_COLUMNS,
-    VERDICT_COLUMNS,
     CaseColumns,
+    ReviewCells,
     as_cell,
     as_csv,
     as_users_cell,
@@ -120,7 +120,7 @@ class Tables:
             stems = {mask.model: mask.record.name for mask in case}
             ours: Cells = {}
             for model in self._models:
-                for name in (name for name in VERDICT_COLUMNS if name in known):
+                for name in (name for name in known if isinstance(known[name], ReviewCells)):
                     ours[_joined("_", model, name)] = known[name].get(stems.get(model, ""))
             for model, name in sorted(self._prefixes, key=lambda p: [*self._models].index(p[0])):
                 absent = case[0].absent if re.fullmatch(r"label_\d+", name) else {}
@@ -170,7 +170,7 @@ def _with(
     """Add the case's other columns to a row, and then the `later` ones. Ours keep their names."""
     taken = {*row, *later}
     for name, cells in known.items():
-        if name != CASE and (verdicts or name not in VERDICT_COLUMNS):
+        if name != CASE and (verdicts or not isinstance(cells, ReviewCells)):
             taken.add(name := unused(name, taken))
             row[name] = cells.get(stem) or None
     return {**row, **later}

@@ -4,17 +4,19 @@ import csv
 import io
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 from monai_triton.cohort.record import table
 from monai_triton.cohort.record.folder import Folder
 from monai_triton.cohort.record.records import Record, has_several_models
 from monai_triton.cohort.record.table import COLUMNS, PATIENT_COLUMNS, Row, as_cell, rows_of
-from monai_triton.cohort.record.verdicts import ReviewStatus, review_statuses
-from monai_triton.cohort.record.verdicts.files import read_file
+from monai_triton.cohort.record.verdicts import UNNAMED, ReviewStatus, review_statuses
+from monai_triton.cohort.record.verdicts.files import all_files
 from monai_triton.core.digests import sha256
 from monai_triton.finding.manifest.sheet import Sheet, SheetError, column_key, plain
-from monai_triton.formats.outputs.ours import TABLE, VERDICTS
+from monai_triton.formats.files import folded
+from monai_triton.formats.outputs.ours import TABLE
+from monai_triton.formats.outputs.replacing import digest_at
 
 _PLACE = ("source", "series_uid", "series_description")
 _IDENTIFYING = (*_PLACE, "outputs", "label", "voxels", "mean_intensity", table.CASE)
@@ -54,7 +56,19 @@ def write_table(
     further = table.further_columns(records, reviews, identify=identify, added=added.names)
     content = table.as_csv(table.table_lines(records, further, added, identify=identify))
     columns = [table.as_users_cell(name) for name in further]
-    folder.shared.publish(TABLE, content, {}, bool(left), identified=identify, columns=columns)
+    facts = {"identified": identify, "columns": columns, "review_columns": _of_review(further)}
+    folder.shared.publish(TABLE, content, {}, bool(left), **facts)
+
+
+def _of_review(further: table.CaseColumns) -> list[str]:
+    return [name for name, cells in further.items() if isinstance(cells, table.ReviewCells)]
+
+
+def _written_for_review(folder: Folder) -> set[str]:
+    """Return the review's columns in the table that we wrote last, but for the time."""
+    written = folder.shared.written
+    names = {"verdict", "verdict_note", *written.get("review_columns", [])} - {"verdict_time"}
+    return names.intersection(written.get("columns", []))
 
 
 def adopt_table(folder: Folder) -> None:
@@ -75,6 +89,7 @@ def adopt_table(folder: Folder) -> None:
         if table.as_csv(line[: len(header)] for line in ours) == table.as_csv([header, *lines]):
             columns = header[len(table.fixed_columns(identify)) :]
             folder.shared.written |= {TABLE: sha256(content), "columns": columns}
+            folder.shared.written["review_columns"] = _of_review(further)
 
 
 def is_identified(folder: Folder) -> bool:
@@ -121,7 +136,8 @@ def read_added(folder: Folder, renamed: Mapping[str, str]) -> table.UserColumns:
     at = _our_places(folder, header, lines)
     others = (index for index in range(len(header)) if index not in at.values())
     users = [i for i in others if header[i] or any(plain(line[i]) for line in lines)]
-    added = table.UserColumns([header[index] for index in users])
+    ours = _written_for_review(folder)  # those had their names first
+    added = table.UserColumns([table.unused(header[index], ours) for index in users])
     if not users:
         return added
     identifying = at.keys() & _IDENTIFYING
@@ -157,8 +173,9 @@ def _our_places(folder: Folder, header: list[str], lines: list[list[str]]) -> di
     """Return the index of each of our columns. Of two namesakes, ours has more of our values."""
     patients = PATIENT_COLUMNS if is_identified(folder) else ()
     further = folder.shared.written.get("columns", [])
-    of_review = {"verdict", "verdict_note"}.intersection(further)
-    review_texts = _review_texts(folder) if of_review else set()
+    as_written = digest_at(folder.path / TABLE) == folder.shared.written.get(TABLE)
+    of_review = set() if as_written else _written_for_review(folder)
+    may_be_ours = _review_check(folder) if of_review else None
     names = (*COLUMNS, *patients, *further)
     same = {n: [i for i, other in enumerate(header) if _key(other) == _key(n)] for n in names}
     taken, keys = {i for places in same.values() for i in places}, [*map(column_key, header)]
@@ -172,8 +189,8 @@ def _our_places(folder: Folder, header: list[str], lines: list[list[str]]) -> di
     for name in names:
         places = same[name] + alike[name] if restyled else same[name] or alike[name]
         places = [index for index in places if index not in at.values()]
-        if name in of_review:  # a column that holds anything else has become the user's
-            places = [i for i in places if all(_key(line[i]) in review_texts for line in lines)]
+        if may_be_ours and name in of_review:  # if it holds anything else, it has become the user's
+            places = [i for i in places if all(may_be_ours(name, line[i]) for line in lines)]
         sure = restyled or same[name]
         if len(places) > 1 or (places and not sure):
             values = _our_values(folder, name)
@@ -184,12 +201,23 @@ def _our_places(folder: Folder, header: list[str], lines: list[list[str]]) -> di
     return at
 
 
-def _review_texts(folder: Folder) -> set[str]:
-    """Return every text that we may ever have written as a verdict or a note."""
-    files = map(read_file, (folder.path / VERDICTS).glob("*.json"))
-    entries = (entry for file in files if file for entry in file.history)
-    verdicts = (ReviewStatus(v, stale) for v in ("accepted", "rejected") for stale in (False, True))
-    return {"", *map(str, verdicts), *(_key(as_cell(entry.note)) for entry in entries)}
+def _review_check(folder: Folder) -> Callable[[str, str], bool]:
+    """Return a test of whether we may ever have written a cell into a column of the review's."""
+    files, verdicts = all_files(folder), ("accepted", "rejected", "disputed")
+    texts = {"", *(str(ReviewStatus(v, stale)) for v in verdicts for stale in (False, True))}
+    texts |= {_key(as_cell(note)) for file in files for note in file.past_notes}
+    readers = {entry.reader for file in files for entry in file.history}
+    readers |= {edit.reader for _, record in folder.history for edit in record.edits}
+
+    def names_in(cell: str) -> set[str]:
+        return {folded(_key(name)) for name in cell.split(";")}
+
+    names = names_in(";".join(["", UNNAMED, *readers]))
+    return lambda column, cell: (
+        names_in(cell) <= names
+        if column.startswith((table.SETTLED_BY, table.EDITED_BY))
+        else _key(cell) in texts
+    )
 
 
 def _our_values(folder: Folder, name: str) -> set[str]:

@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, cast
@@ -233,9 +233,11 @@ class Record(_Bookkeeping):
     @property
     def edited_by(self) -> list[str]:
         """The named readers whose edits have led to the present mask, the earliest first."""
-        if not self.unedited:
-            return []
-        return editors(self.edits, self.mask_checksum, self.unedited.checksum)
+        chain, checksum = list[str](), self.mask_checksum
+        for edit in reversed(self.edits):
+            if self.unedited and edit.after == checksum != self.unedited.checksum:
+                chain, checksum = [edit.reader, *chain], edit.before
+        return list({folded(name): name for name in chain if name}.values())
 
     @property
     def is_picture(self) -> bool:
@@ -395,16 +397,6 @@ def _with_aliases(value: Any, aliases: dict[str, str], key: str = "") -> Any:
     if isinstance(value, list):
         return [_with_aliases(item, aliases, key) for item in value]
     return hide(value, aliases) if key in _KEYS_WITH_PATHS and isinstance(value, str) else value
-
-
-def editors(edits: Sequence[MaskEdit], checksum: str | None, start: str | None) -> list[str]:
-    """Return the named readers of the chain of edits that leads from `start` to `checksum`."""
-    chain: list[str] = []
-    for edit in reversed(edits):
-        if edit.after == checksum != start:
-            chain.insert(0, edit.reader)
-            checksum = edit.before
-    return list({folded(name): name for name in chain if name}.values())
 
 
 def stem_of(case_stem: str, tag: str) -> str:

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from monai_triton.cohort.record.records import Record, has_several_models
-from monai_triton.cohort.record.verdicts import ReviewStatus
+from monai_triton.cohort.record.verdicts import UNNAMED, ReviewStatus
+from monai_triton.cohort.record.verdicts.readers import first_spellings
+from monai_triton.formats.files import folded
 
 FORMAT_VERSION = 1
 COLUMNS = (
@@ -19,7 +21,8 @@ COLUMNS = (
 PATIENT_COLUMNS = ("patient_id", "patient_name")
 _STUDY_COLUMNS = ("study_date", "accession_number")
 CASE = "case"
-VERDICT_COLUMNS = ("verdict", "verdict_note", "verdict_time")
+_VERDICT_COLUMNS = ("verdict", "verdict_note", "verdict_time")
+SETTLED_BY, EDITED_BY = "settled_by", "edited_by"
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _HARMLESS = re.compile(r"[-+]+|[-+][\d.,]+([eE][-+]?\d+)?%?")
 # What would start a cell where a spreadsheet parts at semicolons or tabs. There our double quotes
@@ -29,6 +32,10 @@ _NEEDS_QUOTES = re.compile(r'[,;\t"\r\n]')
 
 Row = dict[str, str]
 CaseColumns = dict[str, dict[str, str]]  # by name and stem: one cell serves all of a case's rows
+
+
+class ReviewCells(dict[str, str]):
+    """A column of the review's, by stem. Each model's mask of a case has a cell of its own."""
 
 
 @dataclass
@@ -58,32 +65,54 @@ class UserColumns:
 
 def further_columns(
     records: Mapping[str, Record],
-    reviews: Mapping[str, ReviewStatus],
+    reviews: Mapping[str, ReviewStatus] | None,
     *,
     identify: bool,
     added: Iterable[str] = (),
 ) -> CaseColumns:
-    """Return our columns after the fixed ones: `case`, the manifest's, verdicts, and the study's.
+    """Return our columns after the fixed ones: `case`, the manifest's, any review's, and the study's.
 
     A column of the user's, in a manifest or among those `added`, may be called like one of the
-    study's. It keeps its name, by which the user's programs read it.
+    readers' or the study's. It keeps its name, by which the user's programs read it.
     """
-    further = {CASE: {stem: record.case_name for stem, record in records.items()}}
-    taken = {*fixed_columns(identify), *VERDICT_COLUMNS}
+    further: CaseColumns = {CASE: {stem: record.case_name for stem, record in records.items()}}
+    taken = {*fixed_columns(identify), *_VERDICT_COLUMNS}
     of_manifest: dict[str, dict[str, str]] = defaultdict(dict)
     for stem, record in sorted(records.items()):
         for name, cell in record.case.columns.items() if record.case else ():
             of_manifest[name][stem] = cell
     for name, cells in of_manifest.items():
         further[unused(name, {*taken, *further})] = cells
-    for stem, status in reviews.items():
+    for stem, status in (reviews or {}).items():
         texts = str(status), status.note, status.time
-        for name, cell in zip(VERDICT_COLUMNS, texts, strict=True):
-            further.setdefault(name, {})[stem] = cell
+        for name, cell in zip(_VERDICT_COLUMNS, texts, strict=True):
+            further.setdefault(name, ReviewCells())[stem] = cell
+    for name, cells in () if reviews is None else _readers_columns(records, reviews):
+        further[unused(name, {*further, *added}, "review")] = ReviewCells(cells)
     for name in _STUDY_COLUMNS if identify else ():
         cells = {stem: identifying_cells(record)[name] for stem, record in records.items()}
         further[unused(name, {*further, *added}, "DICOM")] = cells
     return further
+
+
+def _readers_columns(
+    records: Mapping[str, Record], reviews: Mapping[str, ReviewStatus]
+) -> Iterator[tuple[str, dict[str, str]]]:
+    """Yield each reader's verdicts, who settled, and who edited.
+
+    A column stays when its cells are cleared, or a spreadsheet would save it back as the user's.
+    """
+    readers = sorted({name for status in reviews.values() for name in status.readers}, key=folded)
+    for name in readers if any(readers) else ():
+        cells = {stem: str(status.readers.get(name, "")) for stem, status in reviews.items()}
+        yield f"verdict_by_{name}" if name else "verdict_unnamed", cells
+    settled = {s: r.settled_by or UNNAMED for s, r in reviews.items() if r.settled_by is not None}
+    if settled or len(readers) > 1:
+        yield SETTLED_BY, settled
+    edits = sorted((edit.time, edit.reader) for record in records.values() for edit in record.edits)
+    if editors := [name for _, name in edits if name]:
+        spelled = first_spellings([*readers, *editors])
+        yield EDITED_BY, {s: ";".join(spelled[n] for n in r.edited_by) for s, r in records.items()}
 
 
 def identifying_cells(record: Record) -> Row:
@@ -132,7 +161,7 @@ def unused(name: str, taken: Container[str], whose: str = "yours") -> str:
 
 def typed_rows(record: Record, model: str, *, identify: bool = False) -> list[dict[str, Any]]:
     """Return a scan's rows for Python: numbers stay numbers, and an empty cell is None."""
-    further = further_columns({record.name: record}, {}, identify=identify)
+    further = further_columns({record.name: record}, None, identify=identify)
     more = {name: cells[record.name] for name, cells in further.items()}
     columns = fixed_columns(identify)
     return [{name: row.get(name) for name in columns} | more for row in _values(record, model)]

@@ -19,7 +19,8 @@ class SharedFiles:
     """Writes a folder's shared files, and sets aside any that the user has changed.
 
     `written` has each file's digest by its name. Of the table it also has `identified`, which says
-    whether it had the patients' columns, and `columns`, which are ours after the fixed ones.
+    whether it had the patients' columns, `columns`, which are ours after the fixed ones, and
+    `review_columns`, which are the review's among those.
     """
 
     def __init__(self, path: Path, changes: Changes, changing: threading.RLock) -> None:

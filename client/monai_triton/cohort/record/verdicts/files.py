@@ -1,5 +1,6 @@
 """Read a folder's verdicts, and add to them."""
 
+import contextlib
 import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -21,12 +22,12 @@ from monai_triton.formats.outputs.replacing import backup_name
 from monai_triton.readers import first_spellings, reader_name
 
 
-def read_file(file: Path) -> VerdictFile | None:
+def _read(file: Path) -> VerdictFile | None:
     """Return None if the file is damaged, is not ours, or cannot be read."""
-    try:
-        return VerdictFile.parse(file.read_bytes(), file)
-    except OSError:
-        return None
+    for _ in range(2):  # on NFS, a read fails if another machine replaces the file just then
+        with contextlib.suppress(OSError):
+            return VerdictFile.parse(file.read_bytes(), file)
+    return None
 
 
 def verdict_files(folder: Folder) -> dict[str, VerdictFile]:
@@ -37,12 +38,22 @@ def verdict_files(folder: Folder) -> dict[str, VerdictFile]:
     found = {}
     for file in (folder.path / VERDICTS).glob("*.json"):
         if file.stem in folder.records or file.stem in folder.damaged:
-            if (verdicts := read_file(file)) is None:
+            if (verdicts := _read(file)) is None:
                 folder.notices.append(f"{file} is damaged, so its verdicts are not used")
             elif verdicts.history:
                 found[file.stem] = verdicts
-    names = first_spellings(_names(found.values()))
-    return {stem: verdicts.respelled(names) for stem, verdicts in found.items()}
+    return _spelled_alike(found)
+
+
+def all_files(folder: Folder) -> list[VerdictFile]:
+    """Return every sound file, whether or not its case has a record now."""
+    files = (folder.path / VERDICTS).glob("*.json")
+    return [*_spelled_alike({f.stem: sound for f in files if (sound := _read(f))}).values()]
+
+
+def _spelled_alike(files: Mapping[str, VerdictFile]) -> dict[str, VerdictFile]:
+    names = first_spellings(_names(files.values()))
+    return {stem: file.respelled(names) for stem, file in files.items()}
 
 
 def known_as(reader: str, files: Mapping[str, VerdictFile]) -> str:

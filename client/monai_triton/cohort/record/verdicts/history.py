@@ -37,6 +37,13 @@ class ReviewStatus:
         """Whether the readers differ on the present mask, and nobody has settled that."""
         return self.verdict == "disputed" and not self.stale
 
+    @property
+    def who_said(self) -> list[str]:
+        """Each reader's verdict and any settlement, as text. The unnamed reader alone gives none."""
+        readers = self.readers.items() if any(self.readers) else ()
+        said = [f"{name or UNNAMED}: {own}" for name, own in readers if own.verdict]
+        return said + [f"Settled by {self.settled_by or UNNAMED}"] * (self.settled_by is not None)
+
     def of(self, reader: str) -> "ReviewStatus":
         """Return one reader's own status, however the name is spelled."""
         own = (status for name, status in self.readers.items() if folded(name) == folded(reader))
@@ -120,12 +127,17 @@ class VerdictFile(StoredModel):
                     last[whose] = entry
         return last
 
+    @property
+    def past_notes(self) -> set[str]:
+        """Every text that the case's note has ever been."""
+        return {_joined(_notes_of(self.history[: n + 1])) for n in range(len(self.history))}
+
     def status(self, masks: MaskFiles) -> ReviewStatus:
         """Return the case's verdict on these masks, with each reader's own.
 
         If nobody has judged these masks, the verdict is that on the mask that was judged last.
         """
-        standing, notes = self.standing, notes_of(self.history)
+        standing, notes = self.standing, _notes_of(self.history)
         seen = [entry for entry in standing.values() if masks.match(entry.mask)]
         # One who saw a file that was only saved again vouches for the verdicts on the same voxels.
         known = [entry.mask for entry in seen or [*standing.values()][-1:]]
@@ -141,7 +153,7 @@ class VerdictFile(StoredModel):
             for name, note in notes.items()
         }
         if not (entries := list(counted.values())):
-            return ReviewStatus(note=joined(notes), readers=readers)
+            return ReviewStatus(note=_joined(notes), readers=readers)
         last, settled_by = entries[-1], None
         if settlement := counted.get(None):
             since = entries[list(counted).index(None) :]
@@ -149,10 +161,10 @@ class VerdictFile(StoredModel):
                 entries, last, settled_by = [], settlement, settlement.reader
         agreed = all(entry.settles or entry.verdict == last.verdict for entry in entries)
         verdict = (last.verdict or "") if agreed else "disputed"
-        return ReviewStatus(verdict, not seen, last.time, joined(notes), settled_by, readers)
+        return ReviewStatus(verdict, not seen, last.time, _joined(notes), settled_by, readers)
 
 
-def notes_of(entries: Iterable[VerdictEntry]) -> dict[str, str]:
+def _notes_of(entries: Iterable[VerdictEntry]) -> dict[str, str]:
     """Return the last note, or "", of each reader who has an entry."""
     notes: dict[str, str] = {}
     for entry in entries:
@@ -160,7 +172,7 @@ def notes_of(entries: Iterable[VerdictEntry]) -> dict[str, str]:
     return notes
 
 
-def joined(notes: Mapping[str, str]) -> str:
+def _joined(notes: Mapping[str, str]) -> str:
     """Return a case's notes as one text. If it has several readers, each note follows a name."""
     if len(notes) == 1:
         return "".join(notes.values())
