@@ -10,7 +10,7 @@ from monai_triton.cohort.record import table
 from monai_triton.cohort.record.folder import Folder
 from monai_triton.cohort.record.records import Record, has_several_models
 from monai_triton.cohort.record.table import COLUMNS, PATIENT_COLUMNS, Row, as_cell, rows_of
-from monai_triton.cohort.record.verdicts import UNNAMED, ReviewStatus, review_statuses
+from monai_triton.cohort.record.verdicts import UNNAMED, review_statuses
 from monai_triton.cohort.record.verdicts.files import all_files
 from monai_triton.core.digests import sha256
 from monai_triton.finding.manifest.sheet import Sheet, SheetError, column_key, plain
@@ -204,7 +204,7 @@ def _our_places(folder: Folder, header: list[str], lines: list[list[str]]) -> di
 def _review_check(folder: Folder) -> Callable[[str, str], bool]:
     """Return a test of whether we may ever have written a cell into a column of the review's."""
     files, verdicts = all_files(folder), ("accepted", "rejected", "disputed")
-    texts = {"", *(str(ReviewStatus(v, stale)) for v in verdicts for stale in (False, True))}
+    texts = {"", *verdicts, *(f"{verdict} (stale)" for verdict in verdicts)}
     texts |= {_key(as_cell(note)) for file in files for note in file.past_notes}
     readers = {entry.reader for file in files for entry in file.history}
     readers |= {edit.reader for _, record in folder.history for edit in record.edits}
