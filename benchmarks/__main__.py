@@ -27,7 +27,18 @@ from benchmarks.tables import ROOT, Results, machine
 
 _NNUNETS = ("nnunet", "classes", "totalsegmentator", "tasks", "idle")
 _PARTS = (
-    *("memory", "folds", "speed", "networks", "shell", "files", "study", "serving", "modes"),
+    *(
+        "memory",
+        "folds",
+        "speed",
+        "networks",
+        "shell",
+        "files",
+        "study",
+        "review",
+        "serving",
+        "modes",
+    ),
     *("measure", "node", "real"),
     *_NNUNETS,
 )
@@ -82,7 +93,10 @@ def main() -> None:
             results.add("node", node_table(subject, options.rounds))
         if "study" in options.only:
             results.add("scoring", scoring.scoring_table(subject, options.rounds))
+        if "review" in options.only:
             results.add("review", review.review_table(subject))
+            many_labels = measuring.results_folder(subject, subject.work / "review-labels")
+            results.add("viewer", review.large_scan_table(subject, many_labels, options.rounds))
         if "measure" in options.only:
             results.add("measure", measuring.measuring_table(subject, options.rounds // 2 + 1))
         if "serving" in options.only:

@@ -1,8 +1,7 @@
-"""Adds what is not in the checkout while the package is built: the viewer's script and the kernels."""
+"""Compiles the kernels while the package is built, since they are not in the checkout."""
 
 import platform
 import runpy
-from http.client import HTTPException
 from pathlib import Path
 from subprocess import CalledProcessError
 from typing import Any
@@ -27,13 +26,9 @@ class PackageHook(BuildHookInterface):  # type: ignore[type-arg]
         return [_COMPILING["COMPILER"]] if _lacks_kernels() else []
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        """Compile the kernels, and fetch the script, so that the review page then works offline."""
+        """Compile the kernels."""
         try:
             if _lacks_kernels():
                 _COMPILING["compile_kernels"]()
         except CalledProcessError as error:  # as in a build that may fetch no compiler
             self.app.display_warning(f"Networks will run only in their portable form: {error}")
-        try:
-            runpy.run_path(str(_ROOT / "client/monai_triton/web/review/viewer.py"))["script"]()
-        except (OSError, HTTPException) as error:  # only `review` needs it
-            self.app.display_warning(f"NiiVue is left for the first review to fetch: {error}")

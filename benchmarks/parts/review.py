@@ -1,10 +1,11 @@
-"""The review page in Chromium, and how soon a large cohort can be used there."""
+"""The review page in Chromium, and how soon a large cohort or a large scan can be used there."""
 
 import json
 import shutil
+import statistics
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,12 +17,15 @@ from benchmarks.serve import BIN
 from benchmarks.subject import Subject
 from benchmarks.tables import duration, table
 from monai_triton import Client, segment_cohort
+from monai_triton.core.contract import format_shape
 from monai_triton_server.demo.phantom import centred_affine, make_phantom
 
 if TYPE_CHECKING:
-    from playwright.sync_api import Browser
+    from playwright.sync_api import Browser, Page
 
-_CASES = 2000
+_CASES, _READER = 2000, "--reader=benchmark"
+_READING_MS = 3000  # how long a case is looked at before the next is asked for
+_NEXT_FRAME = "async () => { for (const _ of [1, 2]) await new Promise(requestAnimationFrame) }"
 _QUIET = (
     *("--disable-quic", "--no-first-run", "--disable-background-networking"),
     *("--disable-component-update", "--disable-sync", "--enable-unsafe-swiftshader"),
@@ -38,9 +42,11 @@ def chromium(program: str) -> Iterator["Browser"]:
 
 
 @contextmanager
-def reviewing(results: Path, port: int = 0) -> Iterator[tuple[str, "subprocess.Popen[str]"]]:
+def reviewing(
+    results: Path, port: int = 0, *options: str
+) -> Iterator[tuple[str, "subprocess.Popen[str]"]]:
     """`monai-triton review`: its URL, and its process."""
-    command = [str(BIN / "monai-triton"), "review", str(results), f"--port={port}"]
+    command = [str(BIN / "monai-triton"), "review", str(results), f"--port={port}", *options]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             assert process.stdout
@@ -80,7 +86,7 @@ def review_table(subject: Subject) -> str:
             page.wait_for_selector(selector, state="attached")
             marks.append(time.perf_counter())
 
-        with reviewing(top / "out") as (url, _):
+        with reviewing(top / "out", 0, _READER) as (url, _):
             marks.append(time.perf_counter())
             page.goto(url, wait_until="commit")
             reached(f"#cases li:nth-child({_CASES})")
@@ -99,3 +105,63 @@ def review_table(subject: Subject) -> str:
         "The list is filtered",
     ]
     return table(["Step", "Time"], zip(steps, map(duration, np.diff(marks)), strict=True))
+
+
+def _until_drawn(page: "Page", action: Callable[[], object], selector: str) -> float:
+    """The time from an action until the page fits `selector`, and that is on the screen."""
+    started = time.perf_counter()
+    action()
+    page.wait_for_function("selector => document.querySelector(selector)", arg=selector)
+    page.evaluate(_NEXT_FRAME)
+    return time.perf_counter() - started
+
+
+def _one_sitting(browser: "Browser", results: Path, tool: str) -> dict[str, float]:
+    """A command that has read no scan yet, and a new tab."""
+    page, times = browser.new_page(viewport={"width": 1600, "height": 900}), {}
+    drawn = "body:has(#cover[hidden]):has([data-case={}][aria-selected])".format
+    with reviewing(results, 0, _READER) as (url, _), page.context:
+        first = _until_drawn(
+            page,
+            lambda: page.goto(f"{url}#case=copy0000&order=name", wait_until="commit"),
+            drawn("copy0000"),
+        )
+        times["The page opens, until its first slices"] = first
+        times["Until all slices are there"] = first + _until_drawn(page, str, "#planes.whole")
+        page.wait_for_timeout(_READING_MS)
+        times["The next case, with all slices"] = _until_drawn(
+            page, lambda: page.keyboard.press("j"), drawn("copy0001") + ":has(#planes.whole)"
+        )
+        page.wait_for_timeout(_READING_MS)
+        times["Another window"] = _until_drawn(page, lambda: page.keyboard.press("3"), "body")
+        page.keyboard.press(tool)
+        page.hover("#axial canvas")
+        page.mouse.down()
+        page.mouse.up()
+        page.wait_for_selector("[data-strokes=kept]")
+        times["A stroke is saved"] = _until_drawn(
+            page, lambda: page.keyboard.press("Control+s"), "[data-strokes='']"
+        )
+    return times
+
+
+def large_scan_table(subject: Subject, many_labels: Path, rounds: int) -> str:
+    """The subject's scan as it is stored, and the one case of the folder `many_labels`."""
+    if not (program := shutil.which("chromium")):
+        return "Not run: Chromium is not installed."
+    out = subject.work / "review-large"
+    with subject.serve() as server, Client(server.grpc_url) as client:
+        list(segment_cohort(client, subject.file, out=out, mode="focused"))
+    header, columns = ["Step"], []
+    with chromium(program) as browser:
+        for results in (out, many_labels):
+            (file,) = (results / "reports").glob("*.json")
+            labels = len(json.loads(file.read_text())["report"]["labels"])
+            shape = nibabel.load(results / f"{file.stem}_mask.nii.gz").shape  # type: ignore[attr-defined]
+            header.append(f"{format_shape(shape)}, {labels} label{'s' * (labels > 1)}")
+            multiply(results, file.stem, 2)
+            # The brush and the eraser take turns on one spot, so that each round has a change to save.
+            tools = ("bx" if labels == 1 else "xb") * rounds
+            runs = [_one_sitting(browser, results, tool) for tool in tools[:rounds]]
+            columns.append({s: statistics.median(run[s] for run in runs) for s in runs[0]})
+    return table(header, [[s, *(duration(times[s]) for times in columns)] for s in columns[0]])

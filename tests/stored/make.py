@@ -60,9 +60,6 @@ def install(commit, top):
     top.mkdir()
     code = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True, check=True)
     subprocess.run(["tar", "-x", "-C", top], input=code.stdout, check=True)
-    for viewer in (ROOT / "client").rglob("niivue.umd.js"):
-        with contextlib.suppress(FileNotFoundError):
-            (top / viewer.relative_to(ROOT)).write_bytes(viewer.read_bytes())
     venv.create(top / "venv", symlinks=True)
     # TorchScript records its sources' paths, which would otherwise be this checkout's.
     (top / "libraries").symlink_to(sysconfig.get_path("purelib"))

@@ -7,24 +7,46 @@ import typer
 
 from monai_triton.cli import console, options
 from monai_triton.cli.options import HOUR_S, Host, Port, amount, new_client, new_pacs
+from monai_triton.core.errors import MonaiTritonError
 from monai_triton.core.findings import parse_accept
 from monai_triton.extras import needs_extra
 
 _PACS_TIMEOUT_S = 120
 
 
-def review(results: options.Results, port: Port = 0) -> None:
-    """Accept or reject each case's mask in a browser.
+def review(
+    results: options.Results,
+    port: Port = 0,
+    reader: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Who reviews. Without it, the page asks for a name."),
+    ] = None,
+    blind: Annotated[
+        bool,
+        typer.Option(
+            "--blind", help="Hide the other readers' verdicts, the scores and your own columns."
+        ),
+    ] = False,
+) -> None:
+    """Accept, reject or correct each case's mask in a browser.
 
-    The page is served on 127.0.0.1 until Ctrl-C, and the verdicts go into results.csv.
+    The page is served on 127.0.0.1 until Ctrl-C. Verdicts and new volumes go into results.csv.
     """
     with needs_extra("web", "The review page"):
+        from monai_triton.readers import reader_name
         from monai_triton.web.review.app import serve
 
     def started(url: str) -> None:
         console.say(f"Review {results} at {url} (Ctrl-C ends it)")
 
-    serve(results, port, started, lambda notice: console.note(f"note: {notice}"))
+    def tell(notice: str) -> None:
+        console.note(f"note: {notice}")
+
+    try:
+        name = reader_name(reader) if reader else None
+    except MonaiTritonError as error:
+        raise typer.BadParameter(str(error)) from error
+    serve(results, port, started, tell, reader=name, blind=blind)
 
 
 def gateway(

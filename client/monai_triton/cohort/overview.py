@@ -110,10 +110,13 @@ def template(name: str) -> "jinja2.Template":
     return jinja2.Environment(loader=loader, autoescape=True).get_template(name)
 
 
-def refresh(folder: Folder) -> None:
-    """Take up any correction or verdict, for a command that segments nothing."""
+def refresh(folder: Folder, *, edited: bool = False) -> None:
+    """Take up any correction or verdict, for a command that segments nothing.
+
+    With `edited`, a correction was recorded since the provenance was written.
+    """
     adopt_table(folder)
-    edited, identify = edits.take_edits(folder), is_identified(folder)
+    edited, identify = edits.take_edits(folder) or edited, is_identified(folder)
     merged.follow(folder, identify=identify)
     publish(folder, identify=identify, with_provenance=edited)
 

@@ -213,11 +213,10 @@ def test_installs_from_a_wheel_and_from_git(server, flank, tmp_path):
     run(command, "manifest", tmp_path / "scans", "-o", tmp_path / "draft.xlsx")
     assert "'web' extra" in run(command, "review", out, status=1).stderr
     new_environment(tmp_path / "venv", f"{built}[web]")
-    offline, port = os.environ | {"NPM_CONFIG_REGISTRY": (tmp_path / "none").as_uri()}, free_port()
-    review = (command, "review", out, "--port", port)
-    with background(*review, port=port, env=offline, stdout=subprocess.PIPE, text=True) as process:
+    review = (command, "review", out, "--port", port := free_port())
+    with background(*review, port=port, stdout=subprocess.PIPE, text=True) as process:
         url = process.stdout.readline().rpartition(" at ")[2].split()[0]
-        assert b"Niivue" in requests.get(f"{url}niivue.umd.js").content
+        assert b"class Viewer" in requests.get(f"{url}viewer.js").content
     for requirement in (f"{built}[server]", f"monai-triton[server] @ git+file://localhost{ROOT}"):
         run(programs / "pip", "uninstall", "--yes", "monai-triton")
         new_environment(tmp_path / "venv", requirement)

@@ -138,7 +138,7 @@ class Changes:
             equal = File(new) if writes and disposable is not None else None
             anything = disposable == ANYTHING and not target.is_dir()
             if not (anything or may_replace(target, equal, disposable or UNKNOWN)):
-                self._put_aside(name)
+                self._put_aside(name, to_be_replaced=writes)
             if writes:
                 target.parent.mkdir(self.access, exist_ok=True)
                 _move(new, target)
@@ -150,12 +150,18 @@ class Changes:
         (ready / _PLAN).unlink(missing_ok=True)
         shutil.rmtree(ready)
 
-    def _put_aside(self, name: str) -> None:
+    def _put_aside(self, name: str, *, to_be_replaced: bool) -> None:
         source, place = self._root / name, self.aside / name
         self.aside.mkdir(self.access, parents=True, exist_ok=True)
         place.parent.mkdir(parents=True, exist_ok=True)
         if not (place.is_file() and source.is_file() and filecmp.cmp(source, place, shallow=False)):
-            source.rename(backup_name(place) if os.path.lexists(place) else place)
+            place = backup_name(place) if os.path.lexists(place) else place
+            if to_be_replaced and not source.is_symlink():
+                # With a second name, the file is in its place until the new one is.
+                with contextlib.suppress(OSError):  # a folder, or a disk that has no hard links
+                    place.hardlink_to(source)
+            if not place.exists():
+                source.rename(place)
         if not name.startswith(HIDDEN):
             self.set_aside.append(name)
 

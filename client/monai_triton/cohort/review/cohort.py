@@ -1,26 +1,41 @@
 """The cases under review, kept in step with a folder that a run or an editor may be changing."""
 
+import contextlib
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
+from uuid import UUID
+
+from numpy.typing import NDArray
 
 from monai_triton.cohort import edits, overview
-from monai_triton.cohort.record.added import is_identified
+from monai_triton.cohort.record.added import adopt_table, is_identified
 from monai_triton.cohort.record.folder import Folder
 from monai_triton.cohort.record.masks import MaskFiles, models_masks
 from monai_triton.cohort.record.provenance import Provenance
 from monai_triton.cohort.record.ranking import ranked
 from monai_triton.cohort.record.records import Record, in_cohort
 from monai_triton.cohort.record.scores import StoredScores
-from monai_triton.cohort.record.verdicts import Verdict, VerdictFile, add_entry, verdict_files
-from monai_triton.cohort.review.view import CaseView, list_entry, view_of
+from monai_triton.cohort.record.verdicts import (
+    ReviewStatus,
+    Verdict,
+    VerdictFile,
+    add_entry,
+    agreement,
+    known_as,
+    verdict_files,
+)
+from monai_triton.cohort.review.listing import list_entry, other_verdicts, verdict_of
+from monai_triton.cohort.review.strokes import DRAFTS, Drafts, Strokes, mask_token, origin_of
+from monai_triton.cohort.review.view import CaseView, view_of, with_room_for_labels
 from monai_triton.cohort.stored import StoredCase
 from monai_triton.core.errors import MonaiTritonError, cause_of
+from monai_triton.core.summary import some
 from monai_triton.finding.names import hide
 from monai_triton.formats.outputs.ours import EVALUATION, HIDDEN, REPORTS, TABLE, VERDICTS
 
@@ -32,10 +47,12 @@ _REST_FACTOR = 5  # so that writing the table takes no more than a sixth of the 
 class _Snapshot:
     """The folder's records, as they were read at one time."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, blind: bool) -> None:
         self.stamp = _stamp(path)
         self.folder = folder = Folder.read(path, during_run=True)
         self.records, self.scores = in_cohort(folder.all_records), StoredScores.read(folder)
+        if blind:  # the evaluation knows the references, too
+            self.scores = StoredScores()
         self.identify = is_identified(folder)
         self.mixed = Provenance(self.records).mixed
         self._shown: dict[tuple[str, str], Record] = {}
@@ -51,17 +68,19 @@ class _Snapshot:
 class CohortReview:
     """One review of a results folder. Threads may share it. `tell` gets the user's notices.
 
-    A case's `state` is two tokens with a dot between them: one for its mask, and one for its
-    verdict. The page sends it back, to say what the user saw.
+    A case's `state` is two tokens with a dot between them: one for its mask, and one for the
+    reader's verdict. The page sends it back, to say what the user saw.
     """
 
-    def __init__(self, path: Path, tell: Callable[[str], None]) -> None:
+    def __init__(self, path: Path, tell: Callable[[str], None], *, blind: bool = False) -> None:
+        """If `blind`, no reader gets another's verdicts, a score, a reference or a column."""
         self.path, self._lock, self._viewing = path, threading.RLock(), threading.Lock()
-        self._snapshot, self._tell = _Snapshot(path), tell
+        self._snapshot, self._tell = _Snapshot(path, blind), tell
+        self.blind, self._drafts, self._provenance_is_old = blind, Drafts(path), False
         self._checked: set[str] = set()  # the stems whose masks' digests are at hand
         self._verdicts: dict[str, VerdictFile] = {}
         self._verdicts_read: object = None
-        self._in_table: dict[str, tuple[str, str]] = {}  # states and scores, as last written
+        self._in_table: dict[str, object] = {}  # states, verdicts and scores, as last written
         self._notices: list[str] = []  # the last that writing the table gave
         self._checksums: dict[tuple[str, str], str | None] = {}  # of the masks that could be shown
         self._views = lru_cache(_VIEWS_KEPT)(self._new_view)
@@ -76,12 +95,18 @@ class CohortReview:
             self._write()
         except Exception as error:
             self._tell(_not_in_table(error))
+        if stems := self._drafts.by_case(self._snapshot.records, None):
+            self._tell(f"unsaved strokes are kept for the next review of {some(sorted(stems))}")
 
     def _write(self) -> None:
         if not _has_news(self.path):  # a folder that is only looked at may be read-only
             return
         with Folder(self.path, briefly=True) as folder:
-            overview.refresh(folder)
+            self._publish(folder)
+
+    def _publish(self, folder: Folder) -> None:
+        overview.refresh(folder, edited=self._provenance_is_old)
+        self._provenance_is_old = False
         for notice in (notices := folder.all_notices()):
             if notice not in self._notices:
                 self._tell(notice)
@@ -90,13 +115,13 @@ class CohortReview:
     def _now(self) -> _Snapshot:
         with self._lock:
             if self._snapshot.stamp != _stamp(self.path):
-                self._snapshot, self._verdicts_read = _Snapshot(self.path), None
+                self._snapshot, self._verdicts_read = _Snapshot(self.path, self.blind), None
             if self._verdicts_read != (stamp := [_changed_at(self.path / VERDICTS)]):
                 self._verdicts_read, self._verdicts = stamp, verdict_files(self._snapshot.folder)
             return self._snapshot
 
-    def listing(self) -> dict[str, Any]:
-        """Return the list of cases. While `checking`, some masks' files have yet to be read."""
+    def listing(self, reader: str = "") -> dict[str, Any]:
+        """Return a reader's list of cases. While `checking`, some masks' files have yet to be read."""
         with self._lock:
             now = self._now()
             masks, until = {}, time.monotonic() + _CHECKING_S
@@ -112,14 +137,17 @@ class CohortReview:
             outdated = {stem for stem in scored if not now.scores.hold_for(self.path, masks[stem])}
             records = {stem: now.shown(masks[stem]) for stem in masks}
             reviews = {stem: verdicts[stem].status(masks[stem]) for stem in masks}
-            cases = ranked(records, reviews, now.scores, outdated)
+            seen = {s: status.of(reader) if self.blind else status for s, status in reviews.items()}
+            cases = ranked(records, seen, now.scores, outdated)
+            drafts = self._drafts.by_case(now.records, reader)
             entries = {
-                stem: list_entry(StoredCase(self.path, masks[stem]), cases[stem])
-                | {"state": f"{masks[stem].state}.{verdicts[stem].revision}"}
+                stem: list_entry(StoredCase(self.path, masks[stem]), cases[stem], blind=self.blind)
+                | self._said(masks[stem], verdicts[stem], reviews[stem], reader)
+                | {"drafts": drafts.get(stem, [])}
                 for stem in masks
             }
-            for_table = {
-                stem: (entry["state"], entry["score"])
+            for_table: dict[str, object] = {
+                stem: (masks[stem].state, verdicts[stem].revision, entry["score"])
                 for stem, entry in entries.items()
                 if stem in self._verdicts or entry["edited"] or stem in outdated
             }
@@ -130,11 +158,22 @@ class CohortReview:
             notices = [now.mixed, problem, *self._notices, *now.folder.notices]
         return {
             "folder": self.path.resolve().name,
+            "reader": known_as(reader, verdicts),
             "cases": list(entries.values()),
             "worst_first": list(cases),
+            "agreement": [] if self.blind else list(map(asdict, agreement(verdicts))),
             "checking": checking,
             "notices": list(dict.fromkeys(filter(None, notices))),
         }
+
+    def _said(
+        self, masks: MaskFiles, file: VerdictFile, status: ReviewStatus, reader: str
+    ) -> dict[str, Any]:
+        """Return a case's `state`, and as much of its verdicts as this reader may see."""
+        own = {"state": f"{masks.state}.{file.revision_of(reader)}"} | verdict_of(status.of(reader))
+        if self.blind:
+            return own | other_verdicts(ReviewStatus(), reader)
+        return own | other_verdicts(status, reader) | {"all_verdicts": file.revision}
 
     def _masks(self, stem: str, state: str | None) -> MaskFiles:
         """Return a case's masks. Raises if a `state` is given, and is no longer theirs."""
@@ -154,7 +193,7 @@ class CohortReview:
         """Return what the viewer draws of a case, if its mask still has that `state`."""
         case, scores = StoredCase(self.path, self._masks(stem, state)), self._snapshot.scores
         _, reference = scores.to_show(case.record)
-        reference = reference and case.relocated(reference)
+        reference = case.relocated(reference) if reference and not self.blind else None
         inputs = case.relocated(case.record.source), reference or "", f"{self.path}/{EVALUATION}"
         with self._viewing:  # one at a time, which bounds the memory
             stamps = case.scan_is_missing, *map(_changed_at, inputs)  # only for the cache's key
@@ -167,24 +206,43 @@ class CohortReview:
         facts, aliases = view.facts, {} if self._snapshot.identify else case.record.aliases
         facts["problems"] = [hide(text, aliases) for text in facts["problems"]]
         facts |= {k: hide(facts[k], aliases) for k in ("source", "reference") if facts.get(k)}
-        facts["rater"] = self._snapshot.scores.to_show(case.record)[0]
-        facts["volumes"] = list(view.volumes)
+        facts["rater"] = reference and self._snapshot.scores.to_show(case.record)[0]
+        facts["source"] *= not self.blind  # a path may name the scan's site or group
+        if not os.access(self.path, os.W_OK):
+            facts["uneditable"] = "the results folder is read-only"
         facts["thumbnail"] = bool(case.record.report) and self.thumbnail(stem).is_file()
         # A review cannot read a PACS, so the thumbnail is all that it will ever show of such a case.
         as_drawn = facts["thumbnail"] and case.files.sha256 and not case.files.changed
-        is_visible = "overlay" in view.volumes or ("://" in case.record.source and as_drawn)
+        is_visible = "mask" in view.volumes or ("://" in case.record.source and as_drawn)
         facts["acceptable"] = bool(is_visible) and not case.record.outdated
         if facts["acceptable"]:
             self._checksums[stem, state] = view.checksum
         return view
 
+    def models_mask(self, stem: str, state: str) -> NDArray[Any]:
+        """Return the voxels that the model gave, in the type of the view's mask."""
+        case = StoredCase(self.path, self._masks(stem, state))
+        with self._viewing:
+            return with_room_for_labels(case.exact_mask(corrected=False), case.mask)
+
     def judge(
-        self, stem: str, state: str, verdict: Verdict | None, note: str | None, old_note: str
+        self,
+        stem: str,
+        state: str,
+        verdict: Verdict | None,
+        note: str | None,
+        old_note: str,
+        *,
+        reader: str = "",
+        settles: bool = False,
     ) -> dict[str, Any]:
-        """Store a verdict, a note or both, and return the case's new state and status.
+        """Store a verdict, a note or both, and return the case's new state and verdicts.
 
         A verdict is refused if the mask or the verdict in `state` has changed. A note never is.
+        A verdict that `settles` the case has `all_verdicts` as the second token of its `state`.
         """
+        if settles and self.blind:
+            raise MonaiTritonError("a blind review cannot settle a case", "parameter")
         mask_state, _, old_revision = state.partition(".")
         key = stem, mask_state
         if verdict and key not in self._checksums:
@@ -195,16 +253,45 @@ class CohortReview:
                 raise MonaiTritonError("it has no mask that can be shown on its scan", "changed")
             mask = masks.identity(self._checksums.get((stem, masks.state)))
             self._verdicts_read = None  # a folder's time is too coarse to tell of every write
-            folder = self._snapshot.folder
-            verdicts = add_entry(folder, stem, mask, verdict, note, old_revision, old_note)
+            said = mask, verdict, note, old_revision, old_note
+            file = add_entry(self._snapshot.folder, stem, *said, reader=reader, settles=settles)
             self._writer.ask()
-        now = {"id": stem, "state": f"{masks.state}.{verdicts.revision}"}
-        return now | asdict(verdicts.status(masks))
+        return {"id": stem} | self._said(masks, file, file.status(masks), reader)
+
+    def drafts(self, stem: str, reader: str) -> list[dict[str, Any]]:
+        """Return a reader's unsaved strokes on a case, each draft with its `name`, the newest first."""
+        names = self._drafts.by_case(self._now().records, reader).get(stem, [])
+        found = [s.as_json() | {"name": name} for name in names if (s := self._drafts.read(name))]
+        return sorted(found, key=lambda draft: draft.get("time", ""), reverse=True)
+
+    def keep(self, strokes: Strokes, name: UUID, replaces: Sequence[UUID]) -> None:
+        """Keep any strokes as a draft, in place of the drafts that they grew from."""
+        if strokes.runs:
+            self._drafts.write(self._snapshot.folder, name, strokes)
+        self._drafts.remove(replaces)
+
+    def save(self, strokes: Strokes, replaces: Sequence[UUID]) -> dict[str, Any]:
+        """Save strokes into their mask, unless that has changed. Return its new state and token."""
+        self._masks(stem := strokes.case, None)
+        with Folder(self.path, briefly=True) as folder, self._viewing:
+            case = StoredCase(self.path, folder.masks(stem))
+            case.grid = case.scan
+            if (origin_of(case.record), mask_token(case.mask)) != (strokes.origin, strokes.mask):
+                raise MonaiTritonError("the mask has changed since it was shown", "changed")
+            adopt_table(folder)
+            edits.save(folder, case, strokes.drawn_on(case.mask), strokes.reader)
+            self._drafts.remove(replaces)
+            masks, self._provenance_is_old = folder.masks(stem), True
+            with contextlib.suppress(Exception):  # the writer tries again, and says what fails
+                self._publish(folder)
+        self._writer.ask()
+        return {"state": masks.state, "mask": masks.record.mask_checksum}
 
 
 def _has_news(path: Path) -> bool:
     """Return whether the review has anything to write into the folder."""
-    if (path / VERDICTS).exists():
+    # Where strokes were drawn, a save may have been killed before the table had it.
+    if (path / VERDICTS).exists() or (path / DRAFTS).exists():
         return True
     folder = Folder.read(path, during_run=True)
     # The folder needs a copy of the model's mask before the reviewer corrects that mask.
@@ -216,7 +303,7 @@ def _has_news(path: Path) -> bool:
 
 
 def _not_in_table(error: BaseException) -> str:
-    return f"the verdicts are saved, but not yet in {TABLE}: {cause_of(error)}"
+    return f"the verdicts and edits are saved, but not yet in {TABLE}: {cause_of(error)}"
 
 
 def _stamp(path: Path) -> list[int | None]:

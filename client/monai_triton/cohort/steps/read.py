@@ -193,13 +193,19 @@ class EarlierResult:
         if len({mask_checksum(mask.voxels) for mask in edits.values()}) > 1:
             raise self._in_different_ways(edits)
         name, mask = next(iter(edits.items()))
+        return self.corrected(mask, scan, name, holders=edits)
+
+    def corrected(
+        self, mask: OutputMask, scan: Scan, name: str, holders: Iterable[str] = ()
+    ) -> MaskResult:
+        """Return the result with this edit of the file `name`. `holders` have it already."""
         checksum, recorded = mask_checksum(mask.voxels), self.record.mask_checksum
         unedited = self.record.unedited or Unedited(checksum=recorded, report=self.report)
         of_the_mask = ours.PREVIEW_ENDING, ours.SR_ENDING, ours.MESH_SUFFIX
         unaffected = (
             n for n in self._companions if not (n.endswith(of_the_mask) or ours.is_label_path(n))
         )
-        in_place = {name: self.digests[name] for name in (*edits, *unaffected)}
+        in_place = {name: self.digests[name] for name in (*holders, *unaffected)}
         if _is_same_mask(mask, scan, unedited.checksum, unedited.report):  # the edit was undone
             return MaskResult(mask.voxels, unedited.report, checksum, in_place, changed=True)
         report = _edited_report(self.report, _measure(mask, scan), name)

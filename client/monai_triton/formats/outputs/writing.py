@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from monai_triton.core.atomic import write_bytes
 from monai_triton.core.errors import OutputError
-from monai_triton.core.report import SegmentationReport
+from monai_triton.core.report import SegmentationReport, has_warning
 from monai_triton.core.scan import Scan
 from monai_triton.formats import nifti
 from monai_triton.formats.files import File
@@ -109,6 +109,8 @@ def _encode_volume(
     path: Path, format: str, volume: NDArray[Any], scan: Scan, report: SegmentationReport | None
 ) -> bytes:
     signature = ours.unsigned("mask" if report else "resampled")
-    content = ours.signed(codec(format).write(volume, scan, report, signature))
+    content = codec(format).write(volume, scan, report, signature)
+    if not (report and has_warning(report, "edited")):  # a signed file may be replaced unasked
+        content = ours.signed(content)
     packed = path.name.lower().endswith(".gz") and ours.ENDINGS[format].endswith(".gz")
     return nifti.pack(content) if packed else content

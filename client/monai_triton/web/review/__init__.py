@@ -1,1 +1,1 @@
-"""`monai-triton review`: the page in `static/`, its routes, and its viewer."""
+"""`monai-triton review`: the page in `static/`, and its routes."""

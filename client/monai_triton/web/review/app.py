@@ -1,57 +1,50 @@
-"""Serves the review on loopback. A case is asked for by its name in the records, never by a path."""
+"""Serves the review on loopback, to its own page alone."""
 
 import contextlib
-import hashlib
-import http.client
-import json
 import os
 import sys
 import webbrowser
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Annotated, Any
 from urllib.parse import urlsplit
 
 import typer
 from fastapi import FastAPI, HTTPException, Request, Response
-from fastapi.responses import FileResponse, JSONResponse, RedirectResponse
-from pydantic import BaseModel, Field
+from fastapi.responses import RedirectResponse
 
-from monai_triton.cohort.record.verdicts import Verdict
 from monai_triton.cohort.review.cohort import CohortReview
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton.web import access
 from monai_triton.web.listening import listen
-from monai_triton.web.review import viewer
+from monai_triton.web.review.routes import as_json, routes
 
 _STATIC = Path(__file__).with_name("static")
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 _HOSTS = ("127.0.0.1", "localhost", "::1")  # any port, since it may be forwarded
 _HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; img-src 'self' data: blob:; "
-    "script-src 'self' 'wasm-unsafe-eval'; frame-ancestors 'none'; base-uri 'none'",
+    "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; "
+    "frame-ancestors 'none'; base-uri 'none'",
     "Cross-Origin-Resource-Policy": "same-origin",
     "Referrer-Policy": "same-origin",  # the address holds the token
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-store",  # scans stay out of the browser's cache on disk
 }
-_STATUS_OF_CODE = {"unknown_case": 404, "changed": 409, "conflict": 409}
-
-
-class VerdictRequest(BaseModel):
-    """A verdict, a note or both, on the case as it was shown."""
-
-    case: str
-    state: str
-    verdict: Verdict | None = None
-    note: Annotated[str, Field(max_length=20_000)] | None = None
-    old_note: str = ""
+_STATUS_OF_CODE = {"unknown_case": 404, "changed": 409, "conflict": 409, "parameter": 422}
 
 
 def serve(
-    results: Path, port: int, started: Callable[[str], None], tell: Callable[[str], None]
+    results: Path,
+    port: int,
+    started: Callable[[str], None],
+    tell: Callable[[str], None],
+    *,
+    reader: str | None = None,
+    blind: bool = False,
 ) -> None:
-    """Serve the review until Ctrl-C. `started` gets its URL, and `tell` each notice."""
+    """Serve the review until Ctrl-C. `started` gets its URL, and `tell` each notice.
+
+    Without a `reader`, each tab asks for its reader's name.
+    """
     browse = sys.stdout.isatty() and (sys.platform != "linux" or bool(os.environ.get("DISPLAY")))
     token, ticket = access.new_secret(), access.new_secret()
 
@@ -62,18 +55,8 @@ def serve(
         elif browse and access.knows_accounts():  # `ps` shows the browser's arguments to everyone
             typer.launch(f"{url}{ticket}")
 
-    with contextlib.closing(CohortReview(results, tell)) as cohort:
-        listen(_app(cohort, token, ticket), "127.0.0.1", port, announce)
-
-
-def _viewer() -> bytes:
-    try:
-        return viewer.script()
-    except (OSError, http.client.HTTPException) as error:
-        raise MonaiTritonError(
-            f"the viewer is not installed, and cannot be fetched: {error}. Copy dist/"
-            f"{viewer.FILE.name} of npm's @niivue/niivue {viewer.VERSION} into {viewer.FILE.parent}"
-        ) from error
+    with contextlib.closing(CohortReview(results, tell, blind=blind)) as cohort:
+        listen(_app(cohort, reader, token, ticket), "127.0.0.1", port, announce)
 
 
 def _refusal(request: Request, token: str) -> str | None:
@@ -92,14 +75,13 @@ def _refusal(request: Request, token: str) -> str | None:
     return None
 
 
-def _app(cohort: CohortReview, token: str, ticket: str) -> FastAPI:
+def _app(cohort: CohortReview, reader: str | None, token: str, ticket: str) -> FastAPI:
     """Return the app, which lies under /`token`/.
 
     /`ticket` redirects there once, and only for the account that runs the review.
     """
     app, unused = FastAPI(openapi_url=None), {f"/{ticket}"}
     files = {file.name: file.read_bytes() for file in _STATIC.iterdir() if file.suffix in _TYPES}
-    files[viewer.FILE.name] = _viewer()
 
     @app.middleware("http")
     async def guard(request: Request, route: Callable[[Request], Awaitable[Response]]) -> Response:
@@ -108,7 +90,7 @@ def _app(cohort: CohortReview, token: str, ticket: str) -> FastAPI:
             unused.clear()
             response = RedirectResponse(f"/{token}/")
         elif refusal := _refusal(request, token):
-            response = _json({"detail": refusal}, 403)
+            response = as_json({"detail": refusal}, 403)
         else:
             response = await route(request)
         response.headers.update(_HEADERS)
@@ -117,36 +99,9 @@ def _app(cohort: CohortReview, token: str, ticket: str) -> FastAPI:
     @app.exception_handler(MonaiTritonError)
     def failed(_: Request, error: MonaiTritonError) -> Response:
         status = _STATUS_OF_CODE.get(error.code, 500)
-        return _json({"detail": str(error), "code": error.code}, status)
+        return as_json({"detail": str(error), "code": error.code}, status)
 
-    @app.get("/api/cases")
-    def cases(request: Request) -> Response:
-        response = _json(cohort.listing())
-        tag = f'"{hashlib.sha256(response.body).hexdigest()[:16]}"'
-        if request.headers.get("if-none-match") == tag:
-            response = Response(status_code=304)
-        response.headers["ETag"] = tag
-        return response
-
-    @app.get("/api/view")
-    def view(case: str, state: str) -> Response:
-        return _json(cohort.view(case, state).facts)
-
-    @app.get("/api/volume")
-    def volume(case: str, state: str, name: str) -> Response:
-        if (content := cohort.view(case, state).volumes.get(name)) is None:
-            raise HTTPException(404)
-        return Response(content, media_type="application/octet-stream")
-
-    @app.get("/api/thumbnail")
-    def thumbnail(case: str) -> Response:
-        if not (file := cohort.thumbnail(case)).is_file() or file.is_symlink():
-            raise HTTPException(404)
-        return FileResponse(file, media_type="image/jpeg")
-
-    @app.post("/api/verdicts")
-    def save_verdict(body: VerdictRequest) -> Response:
-        return _json(cohort.judge(body.case, body.state, body.verdict, body.note, body.old_note))
+    app.include_router(routes(cohort, reader), prefix="/api")
 
     @app.get("/{name:path}")
     def static(name: str) -> Response:
@@ -155,8 +110,3 @@ def _app(cohort: CohortReview, token: str, ticket: str) -> FastAPI:
         return Response(files[name], media_type=_TYPES[Path(name).suffix])
 
     return app
-
-
-def _json(value: Any, status: int = 200) -> Response:
-    """Return a JSON response in ASCII, since a path need not be valid Unicode."""
-    return Response(json.dumps(value), status, media_type=JSONResponse.media_type)

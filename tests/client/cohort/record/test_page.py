@@ -61,7 +61,7 @@ def test_the_pages_the_viewer_and_the_kernels_are_in_the_wheel(tmp_path):
     run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=ROOT)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         names = {name.rpartition("/")[2] for name in wheel.namelist()}
-    assert {"page.html", "scores.html", "index.html", "review.js", "niivue.umd.js"} <= names
+    assert {"page.html", "scores.html", "index.html", "review.js", "viewer.js"} <= names
     kernels = ROOT / "server/monai_triton_server/runtimes/native/kernels"
     assert {file.name for file in kernels.iterdir()} <= names
     assert sum(name.endswith(".so") for name in names) == 2

@@ -120,7 +120,7 @@ def test_no_path_gives_a_patient_away(bright, tmp_path):
     with contextlib.closing(CohortReview(out, print)) as cohort:
         cases = cohort.listing()["cases"]
         views = [cohort.view(case["id"], case["state"]) for case in cases]
-    assert sum("overlay" in view.volumes for view in views) == 3
+    assert sum("mask" in view.volumes for view in views) == 3
     page = json.dumps([cases, [view.facts for view in views]])
     everything = "".join([shown(out), page, said.stdout, *errors]).lower()
     assert [word for word in ("doe", "john", "48213") if word in everything] == []

@@ -122,7 +122,7 @@ def history(*said):
     return VerdictFile(history=[entry | common for entry in entries])
 
 
-def test_kappa_counts_last_verdicts_on_one_mask():
+def test_kappa_counts_the_last_mask_that_both_have_judged():
     files = {
         "agreed": history(("A", NO, "m"), ("B", YES, "m"), ("A", YES, "m")),
         "other masks": history(("A", YES, "m"), ("B", NO, "n")),
@@ -130,8 +130,8 @@ def test_kappa_counts_last_verdicts_on_one_mask():
     }
     (pair,) = agreement(files)
     assert (pair.readers, pair.cases, pair.agreed, pair.kappa) == (("A", "B"), 1, 1, None)
-    files["differs"] = history(("B", NO, "m"), ("A", YES, "m"))
-    assert agreement(files) == [replace(pair, cases=2, kappa=0, differing=["differs"])]
+    files["differs"] = history(("B", NO, "m"), ("A", YES, "m"), ("B", YES, "mended"))
+    assert agreement(files) == [replace(pair, cases=2, kappa=0, differing={"differs": (YES, NO)})]
 
 
 @pytest.mark.slow
@@ -150,7 +150,7 @@ def test_kappa_equals_scikit_learns():
         for pair in agreement(files):
             one, other = (said[reader] for reader in pair.readers)
             both = sorted(one.keys() & other.keys())
-            assert pair.differing == [stem for stem in both if one[stem] != other[stem]]
+            assert list(pair.differing) == [stem for stem in both if one[stem] != other[stem]]
             ours.append(pair.kappa)
             lists.append([[one[stem] for stem in both], [other[stem] for stem in both]])
     script = (

@@ -1,8 +1,10 @@
 """A study of 12 cases whose faults are known, and the page as a user works it."""
 
+import io
 import json
 
 import numpy as np
+from PIL import Image
 from playwright.sync_api import expect
 
 from tests.support import save_nifti
@@ -16,6 +18,7 @@ expect.set_options(timeout=30_000)
 WORST_FIRST = ["c05", "c12", "c09", "c07", "c03", "c06", "c01", "c04", "c10", "c02", "c08", "c11"]
 SITES = ["Basel", "Bern", "Basel Land"]
 AGES = [4, 40, 45, 49, 54, 14, 4.0, 60, 61, 62, 63, 64]
+PLANES = ("axial", "coronal", "sagittal")
 
 
 def write_twelve(top):
@@ -56,6 +59,15 @@ def pause(page):
 
 def says(page, where, text):
     expect(page.locator(where)).to_contain_text(text)
+
+
+def as_pixels(png):
+    return np.asarray(Image.open(io.BytesIO(png)), int)[..., :3]
+
+
+def pixels(page, plane):
+    """A plane as it is on the screen."""
+    return as_pixels(page.locator(f"#{plane} canvas").screenshot())
 
 
 def listed(page):

@@ -1,3 +1,4 @@
+import json
 import re
 import shutil
 from types import SimpleNamespace
@@ -9,6 +10,8 @@ from tests.client.web.review.browsing import write_twelve
 from tests.support import tool
 from tests.support.cohort import command
 
+OURS = r"http://127.0.0.1:|data:|blob:|file:"
+
 
 @pytest.fixture(scope="package")
 def browser():
@@ -19,20 +22,23 @@ def browser():
 @pytest.fixture
 def tab(browser):
     """Opens a URL. No script may fail, and no request may go to another host."""
-    faults, context = [], browser.new_context(viewport={"width": 1200, "height": 700})
-    context.on("weberror", lambda error: faults.append(error.error))
-    context.on(
-        "request",
-        lambda r: re.match(r"http://127.0.0.1:|data:|blob:|file:", r.url) or faults.append(r.url),
-    )
+    faults, contexts = [], []
 
-    def opened(url):
+    def opened(url, reader=""):
+        """With None for the `reader`, the page asks for a name."""
+        # Each has a window of its own, since a tab behind another draws once a second.
+        contexts.append(context := browser.new_context(viewport={"width": 1200, "height": 700}))
+        context.on("weberror", lambda error: faults.append(error.error))
+        context.on("request", lambda r: re.match(OURS, r.url) or faults.append(r.url))
         page = context.new_page()
+        if reader is not None:
+            page.add_init_script(f"sessionStorage.reader ??= {json.dumps(reader)}")
         page.goto(url)
         return page
 
     yield opened
-    context.close()
+    for context in contexts:
+        context.close()
     assert not faults
 
 

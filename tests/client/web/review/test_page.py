@@ -1,17 +1,15 @@
 """The review, used by keyboard in a real Chromium. Its screenshots are left in `tmp_path`."""
 
-import io
 import re
 
 import nibabel
 import numpy as np
 import pytest
-from PIL import Image
 from playwright.sync_api import expect
 
 from benchmarks.parts.review import multiply, reviewing
 from benchmarks.serve import wait_until
-from tests.client.web.review.browsing import press, shows
+from tests.client.web.review.browsing import PLANES, pixels, press, shows
 from tests.support import free_port
 from tests.support.cohort import edit_mask
 from tests.support.study import column, write_manifest, write_study
@@ -19,12 +17,10 @@ from tests.support.study import column, write_manifest, write_study
 pytestmark = pytest.mark.ci
 
 
-def marked(page, file=None):
+def marked(page):
     """For the axial, coronal and sagittal plane: where the orange pixels are, from 0 to 1."""
-    picture = np.asarray(Image.open(io.BytesIO(page.locator("canvas").screenshot(path=file))), int)
-    orange = (picture[..., 0] > picture[..., 1] + 30) & (picture[..., 1] > picture[..., 2] + 15)
-    height, left = len(orange) // 2, int(orange.shape[1] * 0.6)
-    planes = orange[:, :left], orange[:height, left:], orange[height:, left:]
+    pictures = (pixels(page, plane) for plane in PLANES)
+    planes = [(p[..., 0] > p[..., 1] + 30) & (p[..., 1] > p[..., 2] + 15) for p in pictures]
     return [np.argwhere(p).mean(0)[::-1] / p.shape[::-1] if p.any() else None for p in planes]
 
 
@@ -39,7 +35,7 @@ def test_a_mask_is_on_its_side_and_its_slices_whatever_the_voxel_order(
     bright(tmp_path / "a.nii", "-o", tmp_path / "out")
     with reviewing(tmp_path / "out") as (url, _):
         shows(page := tab(url), "a")
-        axial, coronal, sagittal = marked(page, tmp_path / "planes.png")
+        axial, coronal, sagittal = marked(page)
         assert axial[0] > 0.7 and axial[1] > 0.7  # as radiologists view it
         assert coronal[0] > 0.6 and sagittal[0] > 0.6 and coronal[1] < 0.35 and sagittal[1] < 0.35
         for key, number, there in [
@@ -48,11 +44,11 @@ def test_a_mask_is_on_its_side_and_its_slices_whatever_the_voxel_order(
             *[("Down", n, n > 16) for n in (19, 18, 17, 16)],
         ]:
             page.keyboard.press(f"Arrow{key}")
-            expect(page.locator("#place")).to_contain_text(f"Axial {number} of 24")
+            expect(page.locator("#axial input")).to_have_value(str(number))
             assert (marked(page)[0] is not None) == there
-        page.locator("canvas").hover(position={"x": 200, "y": 200})
+        page.locator("#axial canvas").hover(position={"x": 200, "y": 200})
         page.mouse.wheel(0, 100)
-        expect(page.locator("#place")).to_contain_text(re.compile("Axial 1[57] of 24"))
+        expect(page.locator("#axial input")).to_have_value("15")
         for hide in (lambda: page.keyboard.press("m"), page.locator("#labels input").click):
             hide()
             assert marked(page)[1] is None
@@ -61,9 +57,7 @@ def test_a_mask_is_on_its_side_and_its_slices_whatever_the_voxel_order(
         greys = []
         for key in "23":  # -60 HU is 64 in the soft tissue window, and 219 in the lung's
             page.keyboard.press(key)
-            greys.append(
-                Image.open(io.BytesIO(page.locator("canvas").screenshot())).getpixel((150, 150))[0]
-            )
+            greys.append(pixels(page, "axial")[150, 150, 0])
         assert greys == pytest.approx([64, 219], abs=3)
 
 
@@ -157,9 +151,11 @@ def test_2000_cases_sort_and_filter_and_the_next_is_loaded_ahead(bright, tab, tm
         shows(page := tab(url), "z")
         expect(page.locator("#cases li")).to_have_count(2000)
         expect(page.locator("#accept")).to_be_disabled()
-        with page.expect_event("requestfinished", lambda r: re.search("copy0000.*overlay", r.url)):
+        with page.expect_event(
+            "requestfinished", lambda r: re.search("volume.*copy0000.*mask", r.url)
+        ):
             press(page, "j", "a")
-        page.route(re.compile("api/(view|volume).*copy0000"), lambda route: route.abort())
+        page.route(re.compile("api/(view|slices|volume).*copy0000"), lambda route: route.abort())
         press(page, "a", "copy0000")
         expect(page.locator("#cover")).to_be_hidden()
         page.select_option("#order", "name")
@@ -176,7 +172,7 @@ def test_a_note_begun_while_a_verdict_is_on_its_way_stays_with_its_case(study, t
     with reviewing(study) as (url, _):
         shows(page := tab(url), "001")
         held = []
-        page.route("**/api/verdicts", lambda route: held.append(route), times=1)
+        page.route("**/api/verdicts?*", lambda route: held.append(route), times=1)
         page.keyboard.type("anleaks")
         wait_until(lambda: page.title() and held)
         held[0].continue_()
@@ -193,14 +189,14 @@ def test_hundreds_of_labels_leave_the_background_clear_and_each_can_be_hidden(st
         shows(page := tab(url), "001")
 
         def picture():
-            return np.asarray(Image.open(io.BytesIO(page.locator("canvas").screenshot())))[..., :3]
+            return pixels(page, "axial")
 
         page.keyboard.press("e")
+        page.select_option("#style", "fill")
         whole = picture()
         page.keyboard.press("m")
         bare = picture()
         page.keyboard.press("m")
         page.locator("#labels input").nth(200).click()
-        axial = np.s_[:, : int(whole.shape[1] * 0.59)]
-        covered, hidden = ((whole != other).any(-1)[axial].sum() for other in (bare, picture()))
+        covered, hidden = ((whole != other).any(-1).sum() for other in (bare, picture()))
         assert covered / hidden == pytest.approx(360, rel=0.15)

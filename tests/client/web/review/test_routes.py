@@ -4,11 +4,9 @@ import contextlib
 import hashlib
 import json
 import shutil
-import socket
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timezone
 
-import nibabel
 import numpy as np
 import psutil
 import pytest
@@ -18,9 +16,8 @@ from benchmarks.parts.review import reviewing
 from benchmarks.serve import wait_until
 from monai_triton.cohort.record.folder import Folder
 from monai_triton.cohort.review.cohort import CohortReview
-from monai_triton.cohort.review.view import size_of
+from monai_triton.cohort.review.listing import size_of
 from monai_triton.core.errors import MonaiTritonError
-from monai_triton.web.review import viewer
 from tests.client.web.review.browsing import stored
 from tests.support import run, save_nifti, snapshot
 from tests.support.cohort import (
@@ -189,7 +186,7 @@ def test_looking_changes_nothing(study):
     assert snapshot(study) == before
 
 
-def test_the_overlay_holds_the_edit_and_the_evaluations_reference(study, tmp_path):
+def test_the_view_holds_the_edit_and_the_evaluations_reference(study, tmp_path):
     reference = np.roll(block(0).spleen, 3, 2)
     save_labels(reference * 255, tmp_path / "new/001.nii")
     command(
@@ -203,13 +200,10 @@ def test_the_overlay_holds_the_edit_and_the_evaluations_reference(study, tmp_pat
     edited = edit_mask(study / "001_mask.nii.gz")
     with opened(study) as cohort:
         view = look(cohort, "001")
-    scan, overlay = (
-        nibabel.Nifti1Image.from_bytes(view.volumes[name]) for name in ("scan", "overlay")
-    )
-    assert np.array_equal(scan.dataobj, block(0).voxels) and np.allclose(overlay.affine, AFFINE)
-    for layer, expected in {"mask": edited, "reference": reference}.items():
-        inside = np.array([bool(code[layer]) for code in view.facts["codes"]])
-        assert np.array_equal(inside[np.asarray(overlay.dataobj)], expected)
+    assert np.array_equal(view.volumes["scan"][0], block(0).voxels)
+    assert np.array_equal(view.volumes["mask"][0], edited)
+    inside = np.array([bool(labels) for labels in view.facts["codes"]])
+    assert np.array_equal(inside[view.volumes["reference"][0]], reference)
 
 
 def test_a_series_is_found_again_in_its_zip_and_after_a_move(bright, tmp_path):
@@ -219,10 +213,7 @@ def test_a_series_is_found_again_in_its_zip_and_after_a_move(bright, tmp_path):
     bright(archive, "-o", tmp_path / "a/out", "--format=dicom-seg")
     with opened((tmp_path / "a").rename(tmp_path / "b") / "out") as cohort:
         for seed, case in enumerate(sorted(entries(cohort))):
-            volumes = look(cohort, case).volumes
-            assert np.array_equal(
-                nibabel.Nifti1Image.from_bytes(volumes["overlay"]).dataobj, block(seed).spleen
-            )
+            assert np.array_equal(look(cohort, case).volumes["mask"][0], block(seed).spleen)
     assert seed == 1
 
 
@@ -288,21 +279,6 @@ def test_two_reviews_of_one_folder_lose_no_note(study):
         )
         notes = entries(first)["001"]["note"].split()
     assert sorted(notes) == sorted(f"<{n}>" for n in range(20))
-
-
-def test_the_viewer_is_installed_and_a_changed_one_is_never_served(tmp_path, monkeypatch):
-    with monkeypatch.context() as offline:
-        offline.setattr(socket, "create_connection", lambda *_, **__: pytest.fail("it went online"))
-        script = viewer.script()
-    (package := tmp_path / f"@niivue/niivue/-/niivue-{viewer.VERSION}.tgz").parent.mkdir(
-        parents=True
-    )
-    package.write_bytes(b"another package")
-    (tmp_path / "niivue.umd.js").write_bytes(script + b";")
-    monkeypatch.setattr(viewer, "FILE", tmp_path / "niivue.umd.js")
-    monkeypatch.setenv("NPM_CONFIG_REGISTRY", tmp_path.as_uri())
-    with pytest.raises(OSError, match="pinned SHA-256"):
-        viewer.script()
 
 
 def test_a_mask_that_cannot_be_shown_cannot_be_accepted(study, tmp_path):

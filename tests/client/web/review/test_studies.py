@@ -84,7 +84,7 @@ def test_117_labels_that_the_edge_cuts_in_every_case_hide_no_bad_one(segment, ta
         expect(page.locator("#labels input")).to_have_count(117)
         says(page, "#problems", "cut by the scan's edge")
         page.screenshot(path=tmp_path / "total.png")
-        assert page.locator("canvas").bounding_box()["height"] > 450
+        assert page.locator("#axial").bounding_box()["height"] > 430
         press(page, "a", "t6")
         says(page, "#problems", "liver is unusually small")
         page.select_option("#show", "flagged")

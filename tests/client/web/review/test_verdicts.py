@@ -24,7 +24,7 @@ def test_a_double_click_or_tap_gives_one_verdict_which_can_be_undone(review, tab
     shows(page, "c04")
     assert stored(review.results) == {"c06": ["accepted"], "c01": ["accepted"]}
     says(page, "#last", "c01 was accepted")
-    page.get_by_role("button", name="Undo").click()
+    page.get_by_role("button", name="Undo Z").click()
     says(page, "#hint", "Undone: c01 has no verdict")
     expect(page.locator("#name")).to_have_text("c01")
     assert stored(review.results) == {"c06": ["accepted"], "c01": ["accepted", ""]}
@@ -126,7 +126,7 @@ def test_an_edit_has_one_volume_and_moves_no_row(twelve, tab):
         page.keyboard.press("ArrowUp")
         before, place = listed(page), page.locator("#place").text_content()
         page.evaluate(  # every pair of volumes that is ever shown together
-            """() => new MutationObserver(() => (window.pairs ??= new Set()).add(
+            """() => new MutationObserver(() => (window.shownPairs ??= new Set()).add(
                 ["facts", "labels"].map(id => document.getElementById(id).textContent
                 .match(/[\\d.]+ ml/)?.[0]).filter(Boolean).join()))
                 .observe(document.body, {subtree: true, childList: true})"""
@@ -137,7 +137,7 @@ def test_an_edit_has_one_volume_and_moves_no_row(twelve, tab):
         says(page, "#facts", f"edited · {volume} · score outdated")
         says(page, "#hint", "Its mask has changed on disk")
         says(page, "#cases li[aria-selected]", volume)
-        assert {len(set(pair.split(","))) for pair in page.evaluate("[...pairs]")} == {1}
+        assert {len(set(pair.split(","))) for pair in page.evaluate("[...shownPairs]")} == {1}
         assert listed(page) == before and page.locator("#place").text_content() == place
         page.click("#rearrange")
         assert listed(page).index("c10") < before.index("c10")

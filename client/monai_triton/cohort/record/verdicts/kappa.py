@@ -3,23 +3,23 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import combinations
+from itertools import combinations, product
 
 from monai_triton.cohort.record.masks import is_same_mask
-from monai_triton.cohort.record.verdicts.history import Verdict, VerdictFile
+from monai_triton.cohort.record.verdicts.history import Verdict, VerdictEntry, VerdictFile
 
 _Verdicts = tuple[Verdict | None, Verdict | None]
 
 
 @dataclass(frozen=True)
 class ReaderPair:
-    """Two readers, and the cases in which their last verdicts are of one mask."""
+    """Two readers, and in each case their verdicts on the last mask that both have judged."""
 
     readers: tuple[str, str]
     cases: int
     agreed: int
     kappa: float | None  # Cohen's. None if both gave one and the same verdict throughout
-    differing: list[str]  # stems
+    differing: dict[str, _Verdicts]  # by stem
 
 
 def agreement(files: Mapping[str, VerdictFile]) -> list[ReaderPair]:
@@ -29,15 +29,26 @@ def agreement(files: Mapping[str, VerdictFile]) -> list[ReaderPair]:
     """
     pairs: dict[tuple[str, str], dict[str, _Verdicts]] = defaultdict(dict)
     for stem, file in files.items():
-        own = {name: entry for name, entry in file.standing.items() if name is not None}
+        own = _own_verdicts(file)
         for first, second in combinations(sorted(own), 2):
-            if is_same_mask(own[first].mask, own[second].mask):
-                pairs[first, second][stem] = own[first].verdict, own[second].verdict
+            for one, other in product(own[first], own[second]):
+                if is_same_mask(one.mask, other.mask):
+                    pairs[first, second][stem] = one.verdict, other.verdict
+                    break
     return [_compared(readers, pairs[readers]) for readers in sorted(pairs)]
 
 
+def _own_verdicts(file: VerdictFile) -> dict[str, list[VerdictEntry]]:
+    """Return each reader's verdicts since that reader last cleared the case, the newest first."""
+    own: dict[str, list[VerdictEntry]] = {}
+    for entry in file.history:
+        if entry.verdict is not None and not entry.settles:
+            own[entry.reader] = [entry, *own.get(entry.reader, ())] if entry.verdict else []
+    return own
+
+
 def _compared(readers: tuple[str, str], verdicts: Mapping[str, _Verdicts]) -> ReaderPair:
-    differing = sorted(stem for stem, (one, other) in verdicts.items() if one != other)
+    differing = {stem: pair for stem, pair in sorted(verdicts.items()) if pair[0] != pair[1]}
     cases, agreed = len(verdicts), len(verdicts) - len(differing)
     first, second = map(Counter, zip(*verdicts.values(), strict=True))
     by_chance = sum(first[verdict] * second[verdict] for verdict in first)  # of `cases` squared

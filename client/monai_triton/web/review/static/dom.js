@@ -26,3 +26,9 @@ export function warn(source, text) {
 export function hint(text) {
   byId("hint").textContent = text;
 }
+
+// Replaces a box's content only if it differs, so that no click on one of its buttons is lost.
+export function showUnlessSame(box, children) {
+  box.hidden = !children.length;
+  if (box.innerHTML !== children.map((child) => child.outerHTML).join("")) box.replaceChildren(...children);
+}

@@ -22,8 +22,8 @@ export const isOpen = (entry) => !entry.verdict || entry.stale;
 // The choices of the Show menu that list this case.
 export function kindsOf(entry) {
   const verdict = entry.stale ? "stale" : entry.verdict;
-  const kinds = entry.kinds.filter((kind) => kind !== "rejected"); // the verdict may be newer
-  const more = [isOpen(entry) && "open", entry.edited && "edited", entry.missing && "missing"];
+  const kinds = entry.kinds.filter((kind) => !["rejected", "disputed"].includes(kind)); // the verdicts may be newer
+  const more = [isOpen(entry) && "open", entry.edited && "edited", entry.missing && "missing", entry.disputed && "disputed", entry.drafts.length && "unsaved"];
   return [...kinds, verdict, ...more].filter(Boolean);
 }
 
@@ -36,7 +36,8 @@ function textOf(entry) {
   const { name, verdict, note, score, problems, usual, codes, columns } = entry;
   const marks = [...kindsOf(entry).filter((kind) => kind !== "open"), entry.missing && "scan missing"];
   const texts = [name, verdict, note, entry.dice === null && score, ...marks, ...problems, ...usual, ...codes];
-  return [...texts, ...columns.flat()].filter(Boolean).map(plain).join("\n");
+  const others = entry.others.flatMap((other) => [other.reader, other.note]);
+  return [...texts, ...others, ...columns.flat()].filter(Boolean).map(plain).join("\n");
 }
 
 // Returns the entries that fit every part of what was typed.

@@ -7,13 +7,21 @@ const TYPING_MS = 1500; // after a letter that is no shortcut
 
 // `verdicts`, `repeating` and `others` map keys to actions. An action gets its event, and the event of the
 // word's first letter. Only later letters show that a word is being typed; `onWord` then gets that first event.
-export function listen({ verdicts, repeating, others, onWord }) {
+// `viewing` has the letters of the viewer and its tools, and `commands` has those that go with Ctrl.
+export function listen({ verdicts, repeating, others, viewing, commands, onWord }) {
   let [aloneFrom, typingUntil, wordUntil, first] = [0, 0, 0, undefined];
 
   document.addEventListener("keydown", (event) => {
     const [key, at, { target }] = [event.key?.toLowerCase() ?? "", event.timeStamp, event];
-    if (event.ctrlKey || event.metaKey || event.altKey || event.isComposing) return;
-    if (target.matches("textarea, [type=search], select")) {
+    const inControl = target.matches("textarea, [type=search], [type=number], select");
+    if (event.isComposing || document.querySelector("dialog[open]")) return;
+    // Some keyboards need AltGr or Option for a sign such as a bracket.
+    if (event.metaKey || (event.ctrlKey && !event.altKey) || (event.altKey && !/^[[\]]$/.test(key))) {
+      if (!commands[key] || event.altKey || (inControl && key !== "s")) return;
+      event.preventDefault();
+      return commands[key](event);
+    }
+    if (inControl || (target.matches("[type=range]") && key.startsWith("arrow"))) {
       // These keys are for the control. If it loses the focus, the keys that follow at once give no verdict.
       aloneFrom = key === "escape" ? 0 : at + ALONE_MS;
       typingUntil = 0;
@@ -23,9 +31,10 @@ export function listen({ verdicts, repeating, others, onWord }) {
       }
       return;
     }
-    const action = verdicts[key] ?? repeating[key] ?? others[key];
     const isLetter = /^\p{L}$/u.test(key);
     if (at >= wordUntil) first = event;
+    // Words such as "above" are made of shortcuts, so these letters are typing if the word began with a verdict.
+    const action = verdicts[key] ?? repeating[key] ?? others[key] ?? (verdicts[first.key?.toLowerCase()] ? undefined : viewing[key]);
     wordUntil = key.length === 1 ? at + ALONE_MS : 0;
     if (action || event.repeat && (key === "enter" || key === " ")) event.preventDefault();
     if (isLetter && key !== "n" && (!action || event.shiftKey || at < typingUntil)) {
@@ -42,5 +51,5 @@ export function listen({ verdicts, repeating, others, onWord }) {
   let byMouse = false;
   for (const type of ["pointerdown", "keydown"]) document.addEventListener(type, () => (byMouse = type === "pointerdown"));
   document.addEventListener("click", (event) => byMouse && event.target.closest("button")?.blur());
-  document.addEventListener("change", (event) => byMouse && event.target.matches("select") && event.target.blur());
+  document.addEventListener("change", (event) => byMouse && event.target.matches("select, [type=range]") && event.target.blur());
 }

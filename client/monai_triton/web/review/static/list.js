@@ -145,8 +145,10 @@ export class CaseList {
 
   #fill(id) {
     const [row, entry] = [this.#rows.get(id), this.entries.get(id)];
-    const kinds = entry.kinds.filter((kind) => !["rejected", "usual", "clear", entry.edited && "flagged"].includes(kind));
-    const marks = [entry.missing && "scan missing", entry.edited && "edited", ...kinds, entry.note];
+    const kinds = entry.kinds.filter((kind) => !["rejected", "disputed", "usual", "clear", entry.edited && "flagged"].includes(kind));
+    const others = entry.others.filter((other) => other.verdict).map((other) => `${other.reader || "unnamed"} ${verdictText(other)}`);
+    const readers = entry.disputed ? ["disputed"] : entry.settled ? [`settled as ${verdictText(entry.settled)}`] : others;
+    const marks = [entry.drafts.length && "unsaved strokes", entry.missing && "scan missing", entry.edited && "edited", ...readers, ...kinds, entry.note];
     const text = marks.filter(Boolean).join(" · ");
     Object.assign(row, { className: entry.kinds[0].replace(" ", "-"), title: [entry.name, ...entry.problems].join("\n") });
     row.dataset.case = id;

@@ -1,16 +1,32 @@
 // The review: opens a case, and takes the user's verdict on it.
 
 import { byId, element, hint, warn } from "./dom.js";
+import { describeCase } from "./header.js";
 import { listen } from "./keys.js";
-import { CaseList, measures, verdictClass, verdictText } from "./list.js";
-import { Planes, WINDOWS } from "./planes.js";
+import { CaseList, verdictClass } from "./list.js";
+import * as loading from "./loading.js";
+import { WINDOWS } from "./look.js";
+import { describeAgreement, introduce } from "./readers.js";
 import { Saving } from "./saving.js";
 import * as server from "./server.js";
+import { Strokes } from "./strokes.js";
+import { Tools } from "./tools.js";
+import { Viewer } from "./viewer.js";
 
 const POLL_MS = 2000;
 const SEEN_MS = 600; // a case takes no verdict before it has been on the screen for so long
 const list = new CaseList(open);
-const planes = new Planes();
+const viewer = new Viewer();
+const strokes = new Strokes(viewer, {
+  onSaved(opened, saved) {
+    Object.assign(opened, { key: undefined, state: server.stateOf(saved, opened) });
+    list.update({ id: opened.id, state: server.stateOf(saved, list.entries.get(opened.id) ?? opened), drafts: [] });
+    saving.count += 1; // so that no listing from before the save is shown
+  },
+  refresh: () => refresh().catch(() => {}),
+  reopen: () => show(list.entries.get(current.id)),
+});
+const tools = new Tools(viewer, strokes);
 const saving = new Saving(list);
 
 // The open case: {id, key, state, view, drawn, error, refusal, seenAt, cameFrom, gotVerdict}. Its `state` keeps
@@ -20,12 +36,12 @@ let last; // this page's last verdict: {id, state, verdict, before, event}
 let pendingVerdict; // a promise, while a verdict is on its way
 let listed = {}; // the last listing: its tag, its number, and how many saves had ended before it
 let asked = 0; // how many listings were asked for
-let drawing = Promise.resolve();
 
 const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 const nameOf = (id) => list.entries.get(id)?.name ?? id;
 
 function describe() {
+  if (viewer.isDragging) return; // a new line of text would move the planes under the pointer
   const entry = list.entries.get(current?.id);
   saving.showNote(entry);
   byId("accept").disabled = !entry || !current.seenAt || Boolean(current.refusal);
@@ -33,26 +49,7 @@ function describe() {
   byId("reject").disabled = !entry || !current.seenAt;
   document.body.dataset.shown = entry && current.seenAt ? entry.id : "";
   describeLast();
-  describeModels(entry);
-  if (!entry) return;
-  const columns = entry.columns.filter(([, cell]) => cell).map((pair) => pair.join(": "));
-  const facts = [...(entry.edited || current.view?.edited ? ["edited"] : []), ...measures(entry), ...columns];
-  Object.assign(byId("name"), { textContent: entry.name, title: current.view?.source ?? "" });
-  Object.assign(byId("verdict"), { textContent: verdictText(entry), className: verdictClass(entry), title: entry.time });
-  byId("facts").replaceChildren(...facts.flatMap((text, n) => [n ? " · " : "", element("span", {}, text)]));
-  const problems = [...entry.problems, ...(current.view?.problems ?? [])].map((text) => element("li", {}, text));
-  byId("problems").replaceChildren(...problems, ...entry.usual.map((text) => element("li", { className: "quiet" }, text)));
-}
-
-// A button for each model of the open case. They are made anew only if they differ, so that no click is lost.
-function describeModels(entry) {
-  const [box, entries] = [byId("models"), entry ? list.modelsOf(entry) : []];
-  const buttons = entries.map((own) => {
-    const text = [own.model, verdictText(own)].filter(Boolean).join(": ");
-    return element("button", { className: verdictClass(own), value: own.id, ariaPressed: own === entry }, text);
-  });
-  box.hidden = !buttons.length;
-  if (box.innerHTML !== buttons.map((button) => button.outerHTML).join("")) box.replaceChildren(...buttons);
+  describeCase(entry, current?.view, entry ? list.modelsOf(entry) : []);
 }
 
 function describeLast() {
@@ -68,25 +65,52 @@ function describeLast() {
 async function open(id, cameFrom) {
   if (id === undefined) return;
   const again = id === current?.id;
-  if (!again && list.entries.has(current?.id) && saving.note() !== true && !(await saving.note())) return;
+  if (!again && list.entries.has(current?.id)) {
+    if (saving.note() !== true && !(await saving.note())) return;
+    if (strokes.unsaved && !(await strokes.mayLeave())) return hint("This case stays open, since its last strokes are not kept yet.");
+  }
   const entry = list.entries.get(id);
-  if (!entry || (again && current.key === server.keyOf(entry))) return;
+  if (!entry || (again && current.key === loading.keyOf(entry))) return;
+  if (!(again && current.drawn && (await staysOnScreen(current, entry)))) await show(entry, cameFrom);
+}
+
+// The open case's files have changed. Resolves to whether the screen stays as it is: it has the same voxels, or strokes.
+async function staysOnScreen(opened, entry) {
+  const view = await loading.view(entry).catch(() => {});
+  if (opened !== current || !view || strokes.isSaving || !opened.seenAt) return true;
+  if (loading.keyOf(entry) !== loading.keyOf(list.entries.get(entry.id) ?? entry)) return true; // they have changed again
+  const rest = ({ volumes, labels, acceptable }) => JSON.stringify([volumes.reference, labels.length, acceptable]);
+  if (strokes.isOf(view) && rest(view) === rest(opened.view)) {
+    Object.assign(opened, { view, key: loading.keyOf(entry), state: server.stateOf(entry, opened) });
+    describe();
+    return true;
+  }
+  if (strokes.unsaved && !strokes.isOf(view)) strokes.markOutdated();
+  return strokes.unsaved || viewer.isDragging;
+}
+
+async function show(entry, cameFrom) {
+  const [{ id }, again] = [entry, entry.id === current?.id];
   const wasDrawn = again && current.drawn;
-  hint(again && server.maskOf(entry) !== server.maskOf(current) ? "Its mask has changed on disk, and this is the new one." : "");
-  const opened = (current = { id, key: server.keyOf(entry), state: server.stateOf(entry, again ? current : entry), cameFrom });
+  const left = !again && strokes.unsaved ? `The strokes on ${nameOf(current.id)} are kept, but not saved.` : "";
+  const changed = again && server.maskOf(entry) !== server.maskOf(current);
+  const opened = (current = { id, key: loading.keyOf(entry), state: server.stateOf(entry, again ? current : entry), cameFrom });
   list.select(id);
-  planes.clear();
+  viewer.clear();
+  strokes.clear();
+  hint(changed ? "Its mask has changed on disk, and this is the new one." : left);
   cover("Loading…");
   describe();
   const ahead = list.entries.get(list.open.below[0] ?? list.neighbour(1));
-  server.forgetAllBut([entry, ahead].filter(Boolean));
+  loading.forgetAllBut([id, ahead?.id]);
   try {
-    opened.view = await server.load(entry);
+    opened.view = await loading.view(entry);
     if (opened !== current) return;
     describe(); // first, since this changes the room that the planes have
-    if (ahead) server.load(ahead);
-    await (drawing = drawing.catch(() => {}).then(() => opened === current && draw(opened, entry, wasDrawn)));
-    if (opened === current) describe();
+    await draw(opened, entry, wasDrawn);
+    if (opened !== current) return;
+    describe();
+    if (ahead) loading.view(ahead).then((view) => opened === current && loading.volumes(ahead, view)).catch(() => {});
     // A frame comes only once the last one is on the screen, and never in a hidden tab.
     for (const _ of [1, 2]) await new Promise(requestAnimationFrame);
     await sleep(SEEN_MS);
@@ -100,22 +124,20 @@ async function open(id, cameFrom) {
 
 async function draw(opened, entry, again) {
   const { view } = opened;
-  let drawn = view.volumes.includes("overlay") || (view.volumes.length && !view.thumbnail);
   if (!view.acceptable) {
     opened.refusal = entry.missing ? "its scan is missing" : entry.size ? "its mask cannot be shown on its scan" : "it has no mask to show";
   }
-  if (drawn) {
-    await planes.show(view, again).catch((error) => {
-      drawn = false;
-      opened.refusal ??= "its scan cannot be drawn";
-      view.problems.push(`the scan cannot be drawn (the viewer needs WebGL2): ${error.message}`);
-    });
+  if (!view.volumes.mask && view.thumbnail) return cover("Its thumbnail, from when it was last run", server.url("thumbnail", server.about(entry)));
+  if (!view.volumes.scan) return cover("There is nothing to show");
+  const steps = again || loading.hasScan(entry) ? [loading.volumes] : [loading.firstSlices, loading.volumes];
+  for (const [number, step] of steps.entries()) {
+    const volumes = await step(entry, view);
+    if (opened !== current) return;
+    viewer.show(view, volumes, { whole: step === loading.volumes, again: again || number > 0 });
+    byId("cover").hidden = true;
   }
-  if (opened !== current) return planes.clear();
-  opened.drawn = drawn;
-  if (drawn) byId("cover").hidden = true;
-  else if (view.thumbnail) await cover("Its thumbnail, from when it was last run", server.thumbnailUrl(entry));
-  else cover("There is nothing to show");
+  await strokes.begin(opened);
+  opened.drawn = true;
 }
 
 function cover(text, picture) {
@@ -132,7 +154,8 @@ function whyNot(verdict, at) {
   if (pendingVerdict) return "The last verdict is still being saved, so this one was not taken.";
   if (current.error) return `${name} could not be loaded, so it takes no verdict.`;
   if (verdict === "accepted" && current.refusal) return `${name} cannot be accepted: ${current.refusal}. R rejects it, and → skips it.`;
-  if (!byId("cover").hidden && !current.seenAt) return `${name} is still loading, so it got no verdict.`;
+  if (verdict && (strokes.unsaved || viewer.isDragging)) return "A verdict is of the saved mask, so save or discard your strokes first.";
+  if ((!byId("cover").hidden || !current.drawn) && !current.seenAt) return `${name} is still loading, so it got no verdict.`;
   if (!(at >= current.seenAt)) return `${name} had only just appeared, so it got no verdict.`;
 }
 
@@ -168,6 +191,16 @@ async function store(opened, verdict) {
     if (opened.seenAt) opened.seenAt = performance.now() + SEEN_MS;
   } else await Promise.race([refreshed, sleep(1000)]);
   return Boolean(state);
+}
+
+// Gives the case's verdict where its readers differ. This reader's own verdict stays as it is.
+async function settle(verdict, event) {
+  const refusal = whyNot(verdict, event.timeStamp);
+  hint(refusal ?? "");
+  if (refusal || event.detail > 1) return;
+  const state = `${server.maskOf(current)}.${list.entries.get(current.id).all_verdicts}`;
+  await saving.send({ id: current.id, state }, { verdict, settles: true });
+  await refresh().catch(() => {});
 }
 
 // Undoes the last verdict, which may be one that is still being saved.
@@ -225,22 +258,28 @@ async function refresh() {
   const [saves, number] = [saving.count, ++asked];
   const fresh = await server.listing(listed.saves === saves ? listed.tag : undefined);
   warn("listing", "");
+  strokes.offline = false;
   if (fresh && saves === saving.count && !(number < listed.number)) { // else it may be older than what is shown
     listed = { tag: fresh.tag, saves, number };
     byId("folder").textContent = fresh.folder;
     byId("notices").replaceChildren(...fresh.notices.map((text) => element("li", {}, text)));
     document.title = `Review ${fresh.folder}`;
     list.set(fresh.cases, fresh.worst_first);
+    describeAgreement(fresh, list.entries);
   }
   if (!list.entries.has(list.selected) && list.firstOpen === undefined) cover("No case is open");
   open(list.entries.has(list.selected) ? list.selected : list.firstOpen);
+  if (list.entries.has(current?.id)) strokes.follow(list.entries.get(current.id));
   describe();
   return fresh?.checking;
 }
 
 async function poll() {
   const trouble = (cause) => warn("listing", cause);
-  const more = await server.patiently(refresh(), trouble).catch((error) => trouble(error.message));
+  const more = await server.patiently(refresh(), trouble).catch((error) => {
+    strokes.offline = true;
+    trouble(error.message);
+  });
   setTimeout(poll, more ? 100 : POLL_MS);
 }
 
@@ -251,9 +290,17 @@ const ACTIONS = {
   "take-back": takeBack,
   next: () => step(1),
   previous: () => step(-1),
+  "show-help": () => byId("help").showModal(),
+  "show-agreement": () => byId("agreement").showModal(),
 };
 for (const [id, action] of Object.entries(ACTIONS)) byId(id).onclick = action;
 byId("models").onclick = (event) => open(event.target.closest("button")?.value);
+byId("others").onclick = (event) => event.target.matches("button") && settle(event.target.value, event);
+byId("pairs").onclick = ({ target }) => {
+  if (!target.matches("button")) return;
+  byId("agreement").close();
+  open(target.value);
+};
 byId("note").onfocus = () => hint("Enter saves the note, and Esc leaves it.");
 byId("note").addEventListener("blur", () => hint(current?.gotVerdict ? (ending() ?? "Press → to go on.") : ""));
 listen({
@@ -264,8 +311,13 @@ listen({
     arrowleft: ACTIONS.previous,
     j: ACTIONS.next,
     k: ACTIONS.previous,
-    arrowup: () => planes.scroll(1),
-    arrowdown: () => planes.scroll(-1),
+    arrowup: () => viewer.scroll(1),
+    arrowdown: () => viewer.scroll(-1),
+    "+": () => viewer.zoom(1),
+    "=": () => viewer.zoom(1),
+    "-": () => viewer.zoom(-1),
+    "]": () => tools.resizeBrush(1),
+    "[": () => tools.resizeBrush(-1),
   },
   others: {
     z: takeBack,
@@ -273,7 +325,22 @@ listen({
     m: () => byId("mask").click(),
     e: () => byId("reference").click(),
     "/": () => byId("search").focus(),
-    ...Object.fromEntries(WINDOWS.map((_, index) => [index + 1, () => planes.setWindow(index)])),
+    "?": ACTIONS["show-help"],
+    escape: () => tools.choose("move"),
+    0: () => viewer.zoom(0),
+    ...Object.fromEntries(WINDOWS.map((_, index) => [index + 1, () => viewer.look.choosePreset(index)])),
   },
+  viewing: {
+    v: () => tools.choose("move"),
+    b: () => tools.choose("brush"),
+    x: () => tools.choose("eraser"),
+    o: () => tools.choose("outline"),
+    p: () => viewer.pickLabel(),
+    f: () => viewer.enlarge(),
+    c: () => byId("crosshair").click(),
+    d: () => byId("differences").click(),
+    l: () => byId("label-search").focus(),
+  },
+  commands: { s: () => strokes.save(), z: (event) => (event.shiftKey ? tools.redo() : tools.undo()), y: () => tools.redo() },
 });
-poll();
+introduce().then(poll, (error) => warn("listing", error.message));

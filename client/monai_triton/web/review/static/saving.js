@@ -26,7 +26,7 @@ export class Saving {
     const late = (cause) => warn("saving", `Not saved yet, for ${name}: ${cause}`);
     const sent = async () => {
       try {
-        const now = await server.patiently(server.save({ id, state }, change), late);
+        const now = await server.patiently(server.post("verdicts", { case: id, state, ...change }), late);
         this.#list.update(now);
         warn("saving", "");
         return { state: now.state };
