@@ -94,8 +94,10 @@ class Terminal:
 
 def review_as_the_tutorial_says(url, picture):
     with chromium(tool("chromium")) as browser:
-        page = browser.new_page(viewport={"width": 1200, "height": 660})
+        page = browser.new_page(viewport={"width": 1280, "height": 720})
         page.goto(url)
+        page.fill("#typed-name", "Anna")
+        page.keyboard.press("Enter")
         shows(page, "003")
         page.screenshot(path=picture)
         page.keyboard.press("r")
