@@ -50,9 +50,10 @@ def test_the_gateways_labels_are_scored_and_its_uploads_still_known(stored, serv
         third = save_labels(block(1).spleen, stored / "third.nii.gz")
         kept = slicer.save_label("liver 1", str(third), params={"label_info": []})
     assert kept["label"] == "labels/anna/liver_1.seg.nrrd"
-    assert len(labels) == 2 and labels < contents(data / "labels") | contents(data / "earlier")
+    assert len(labels) == 2 and labels == contents(data / "earlier")
     with pytest.warns(UserWarning, match="other readers"):
-        assert evaluate(results, reference=f"{data}/labels/{{case}}.seg.nrrd") == [score]
+        (score,) = evaluate(results, reference=f"{data}/labels/{{case}}.seg.nrrd")
+    assert score["dice"] == pytest.approx(2 * 5 / (5 + 6)), "of the label that was submitted last"
     both = evaluate(results, reference=f"{data}/labels/{{rater}}/{{case}}.seg.nrrd")
     assert {row["rater"]: row["dice"] for row in both} == pytest.approx(
         {"(unnamed)": 1 - 1 / 5, "anna": 2 * 5 / (5 + 6)}

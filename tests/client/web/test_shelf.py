@@ -131,8 +131,13 @@ def test_people_without_an_id_lose_nothing(submit, slicer, url, data, tmp_path):
     put("/datastore/", "file", save_nifti(block(), tmp_path / "scan.nii.gz"))
     kept = put("/datastore/label", "label", save_labels(drawn(3), tmp_path / "label.nii.gz"))
     assert kept["label"] == "labels/(unnamed) at 127.0.0.2/nameless.seg.nrrd"
-    assert holds(data / kept["label"], 3) and holds(data / "labels/nameless.seg.nrrd", 2)
+    assert holds(data / kept["label"], 3) and holds(data / "labels/nameless.seg.nrrd", 3)
     assert holds(slicer().download_label("nameless", "user-xyz"), 2)
+    submit("fay", "nameless", 4)
+    submit(None, "nameless", 0)
+    assert holds(data / "labels/nameless.seg.nrrd", 4) and holds(data / kept["label"], 3)
+    (replaced,) = data.glob("earlier/nameless.*.(unnamed) at 127.0.0.2.seg.nrrd")
+    assert holds(replaced, 3)
 
 
 def test_any_ids_at_once_get_a_label_each(submit, slicer, data):

@@ -21,7 +21,7 @@ from monai_triton.formats.files import folded
 _CASE, MODEL, _RATER = "{case}", "{model}", "{rater}"
 _PLACEHOLDER = re.compile(r"(\{(?:case|model|rater|label)\})")
 _IS_PATH = re.compile(r"[/\\]|^\.+$")
-_SUBMITTED = f"labels/{_CASE}.seg.nrrd"  # where the gateway has each case's first reader's label
+_SUBMITTED = f"labels/{_CASE}.seg.nrrd"  # where the gateway has one reader's label of each case
 _NAMED = re.compile(r"([^/\\{}=]+)=(.+)", re.S)
 
 Patterns = Sequence[str] | Mapping[str, str]  # as they were typed, or by rater

@@ -1,7 +1,7 @@
 """Where submitted labels are kept for good, in the form in which `evaluate` takes references.
 
 labels/READER/CASE.seg.nrrd    each reader's last label
-labels/CASE.seg.nrrd           a copy of that of the case's first reader
+labels/CASE.seg.nrrd           a copy of that of the case's first reader with an ID, or else the last
 scans/CASE.nii.gz              the upload that they were drawn on
 earlier/                       each label that a later one took the place of
 """
@@ -62,11 +62,8 @@ class Shelf:
         with self._lock():
             case = self._case(name, sha256, upload)
             targets = [own := self._own(reader, case)]
-            first = self._labels / own.name
-            if not first.exists() or folded(Signature.of(first).reader or UNNAMED) == folded(
-                reader
-            ):
-                targets.append(first)
+            if _gives_way(plain := self._labels / own.name, reader):
+                targets.append(plain)
             scan = next(self._scans(case), None)
             needed = len(targets) * len(content) + (0 if scan else upload.stat().st_size)
             if sum(folder_bytes(self._folder / p) for p in _PARTS) + needed > self._quota_bytes:
@@ -75,10 +72,9 @@ class Shelf:
             if not scan:
                 scan = self._folder / "scans" / (case + received.suffix_of(upload))
                 atomic.copy(upload, scan)
-            for replaced in {file.read_bytes() for file in targets if file.exists()} - {content}:
-                when = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
-                earlier = self._folder / "earlier" / f"{case}.{when}.{own.parent.name}{_LABEL}"
-                atomic.write_bytes(earlier, replaced)
+            for old, file in {f.read_bytes(): f for f in targets if f.exists()}.items():
+                if old != content:
+                    atomic.write_bytes(self._earlier(file, case), old)
             for file in targets:
                 atomic.write_bytes(file, content)
         return [path.relative_to(self._folder).as_posix() for path in (own, scan)]
@@ -120,6 +116,12 @@ class Shelf:
         known = (other for other in self._labels.glob("*/") if folded(other.name) == folded(name))
         return min(known, default=self._labels / name) / (case + _LABEL)
 
+    def _earlier(self, label: Path, case: str) -> Path:
+        """Return a new place for a label that is about to be replaced."""
+        when = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+        whose = self._own(Signature.of(label).reader or UNNAMED, case).parent.name
+        return self._folder / "earlier" / f"{case}.{when}.{whose}{_LABEL}"
+
     def _labels_of(self, case: str) -> Iterator[Path]:
         folders = (self._labels, *self._labels.glob("*/"))
         return filter(Path.is_file, (folder / (case + _LABEL) for folder in folders))
@@ -147,3 +149,12 @@ class Shelf:
             return bool(drawn_on)
         # Each reader's viewer saves the scan anew, and may do so in other bytes.
         return File(scan).sha256() != sha256 and not (upload and received.same_volume(scan, upload))
+
+
+def _gives_way(plain: Path, reader: str) -> bool:
+    """Return whether this reader's label takes the place of labels/CASE.seg.nrrd.
+
+    A label without an ID may be this same person's, from another address or an earlier release.
+    """
+    holder = (plain.exists() and Signature.of(plain).reader) or UNNAMED
+    return holder.startswith(UNNAMED) or folded(holder) == folded(reader)
