@@ -10,13 +10,14 @@ from monai_triton.cohort.record import table
 from monai_triton.cohort.record.folder import Folder
 from monai_triton.cohort.record.records import Record, has_several_models
 from monai_triton.cohort.record.table import COLUMNS, PATIENT_COLUMNS, Row, as_cell, rows_of
-from monai_triton.cohort.record.verdicts import UNNAMED, review_statuses
+from monai_triton.cohort.record.verdicts import review_statuses
 from monai_triton.cohort.record.verdicts.files import all_files
 from monai_triton.core.digests import sha256
 from monai_triton.finding.manifest.sheet import Sheet, SheetError, column_key, plain
 from monai_triton.formats.files import folded
 from monai_triton.formats.outputs.ours import TABLE
 from monai_triton.formats.outputs.replacing import digest_at
+from monai_triton.readers import UNNAMED
 
 _PLACE = ("source", "series_uid", "series_description")
 _IDENTIFYING = (*_PLACE, "outputs", "label", "voxels", "mean_intensity", table.CASE)

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from monai_triton.cohort.record.records import Record, has_several_models
-from monai_triton.cohort.record.verdicts import UNNAMED, ReviewStatus
+from monai_triton.cohort.record.verdicts import ReviewStatus
 from monai_triton.formats.files import folded
-from monai_triton.readers import first_spellings
+from monai_triton.readers import UNNAMED, first_spellings
 
 FORMAT_VERSION = 1
 COLUMNS = (

@@ -21,9 +21,9 @@ from monai_triton.cohort.record.verdicts import (
     add_entry,
     agreement,
     known_as,
-    reader_name,
     verdict_files,
 )
+from monai_triton.readers import reader_name
 from tests.client.cohort.record.judging import correct, file_of, say, status
 from tests.server.sources.oracles import require_oracles
 from tests.support.cohort import edit_mask
@@ -69,6 +69,18 @@ def test_only_verdicts_on_the_present_mask_count_if_there_are_any(out):
     assert (str(now), str(now.of("Anna"))) == (YES, "rejected (stale)")
     correct(out, "p0", "Bob", 17)
     assert str(status(out, "p0")) == "accepted (stale)"
+
+
+def test_a_rejection_counts_again_when_its_mask_comes_back(out):
+    models = (mask := out / "p0_mask.nii.gz").read_bytes()
+    say(out, "p0", "Anna", YES)
+    say(out, "p0", "Bob", NO)
+    correct(out, "p0", "Bob", 16)
+    assert str(say(out, "p0", "Bob", YES)) == YES
+    mask.write_bytes(models)
+    now = status(out, "p0")
+    assert (str(now), str(now.of("Bob"))) == ("disputed", NO)
+    assert str(say(out, "p0", "Bob", "")) == YES
 
 
 def test_saving_the_same_voxels_again_hides_no_dispute(out):
@@ -130,6 +142,7 @@ def test_kappa_counts_the_last_mask_that_both_have_judged():
     }
     (pair,) = agreement(files)
     assert (pair.readers, pair.cases, pair.agreed, pair.kappa) == (("A", "B"), 1, 1, None)
+    assert pair.left_out == 1
     files["differs"] = history(("B", NO, "m"), ("A", YES, "m"), ("B", YES, "mended"))
     assert agreement(files) == [replace(pair, cases=2, kappa=0, differing={"differs": (YES, NO)})]
 

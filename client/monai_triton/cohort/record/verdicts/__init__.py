@@ -8,10 +8,8 @@ from monai_triton.cohort.record.verdicts.files import (
 )
 from monai_triton.cohort.record.verdicts.history import ReviewStatus, Verdict, VerdictFile
 from monai_triton.cohort.record.verdicts.kappa import ReaderPair, agreement
-from monai_triton.readers import UNNAMED, reader_name
 
 __all__ = [
-    "UNNAMED",
     "ReaderPair",
     "ReviewStatus",
     "Verdict",
@@ -19,7 +17,6 @@ __all__ = [
     "add_entry",
     "agreement",
     "known_as",
-    "reader_name",
     "review_statuses",
     "verdict_files",
 ]

@@ -15,13 +15,14 @@ from monai_triton.readers import UNNAMED
 FORMAT_VERSION = 2
 
 Verdict = Literal["accepted", "rejected", ""]  # "" takes the last verdict back
+CaseVerdict = Verdict | Literal["disputed"]
 
 
 @dataclass(frozen=True)
 class ReviewStatus:
     """The verdict and the note of a case, or of one of its `readers`."""
 
-    verdict: Verdict | Literal["disputed"] = ""
+    verdict: CaseVerdict = ""
     stale: bool = False  # the verdict was given on another mask
     time: str = ""
     note: str = ""
@@ -115,17 +116,8 @@ class VerdictFile(StoredModel):
 
     @property
     def standing(self) -> dict[str | None, VerdictEntry]:
-        """Each reader's last verdict, and under None the last settlement. The oldest comes first.
-
-        What was taken back is left out.
-        """
-        last: dict[str | None, VerdictEntry] = {}
-        for entry in self.history:
-            if entry.verdict is not None:
-                last.pop(whose := None if entry.settles else entry.reader, None)
-                if entry.verdict:
-                    last[whose] = entry
-        return last
+        """Each reader's last verdict and the last settlement, as `_last_of_each` gives them."""
+        return _last_of_each(self.history)
 
     @property
     def past_notes(self) -> set[str]:
@@ -138,30 +130,54 @@ class VerdictFile(StoredModel):
         If nobody has judged these masks, the verdict is that on the mask that was judged last.
         """
         standing, notes = self.standing, _notes_of(self.history)
-        seen = [entry for entry in standing.values() if masks.match(entry.mask)]
-        # One who saw a file that was only saved again vouches for the verdicts on the same voxels.
-        known = [entry.mask for entry in seen or [*standing.values()][-1:]]
-        counted = {
-            whose: entry
-            for whose, entry in standing.items()
-            if any(is_same_mask(entry.mask, mask) for mask in known)
-        }
+        present = [entry.mask for entry in standing.values() if masks.match(entry.mask)]
+        # A file that was saved again has another digest. One who saw it has noted its voxels'
+        # checksum, which links it to the verdicts on the same voxels.
+        judged = present or [entry.mask for entry in standing.values()][-1:]
+        # A mask may come back after a correction, and then what a reader said of it counts again.
+        counted = _last_of_each(
+            entry
+            for entry in self.history
+            if entry.verdict == "" or any(is_same_mask(entry.mask, mask) for mask in judged)
+        )
+        fresh = counted if present else {}
         readers = {
-            name: ReviewStatus(own.verdict or "", not (seen and name in counted), own.time, note)
-            if (own := standing.get(name))
+            name: ReviewStatus(own.verdict or "", name not in fresh, own.time, note)
+            if (own := fresh.get(name) or standing.get(name))
             else ReviewStatus(note=note)
             for name, note in notes.items()
         }
-        if not (entries := list(counted.values())):
+        if not counted:
             return ReviewStatus(note=_joined(notes), readers=readers)
-        last, settled_by = entries[-1], None
-        if settlement := counted.get(None):
-            since = entries[list(counted).index(None) :]
-            if all(entry.verdict == settlement.verdict for entry in since):
-                entries, last, settled_by = [], settlement, settlement.reader
-        agreed = all(entry.settles or entry.verdict == last.verdict for entry in entries)
-        verdict = (last.verdict or "") if agreed else "disputed"
-        return ReviewStatus(verdict, not seen, last.time, _joined(notes), settled_by, readers)
+        verdict, time, settled_by = _outcome(list(counted.values()))
+        return ReviewStatus(verdict, not present, time, _joined(notes), settled_by, readers)
+
+
+def _last_of_each(entries: Iterable[VerdictEntry]) -> dict[str | None, VerdictEntry]:
+    """Return each reader's last verdict, and under None the last settlement, the oldest first.
+
+    What was taken back is left out.
+    """
+    last: dict[str | None, VerdictEntry] = {}
+    for entry in entries:
+        if entry.verdict is not None:
+            last.pop(whose := None if entry.settles else entry.reader, None)
+            if entry.verdict:
+                last[whose] = entry
+    return last
+
+
+def _outcome(entries: list[VerdictEntry]) -> tuple[CaseVerdict, str, str | None]:
+    """Return what the verdicts on one mask amount to, since when, and who settled it if anyone.
+
+    A settlement holds until a reader gives a verdict that differs from it.
+    """
+    for number, entry in enumerate(entries):
+        if entry.settles and all(later.verdict == entry.verdict for later in entries[number:]):
+            return entry.verdict or "", entry.time, entry.reader
+    last = entries[-1]
+    agreed = all(entry.settles or entry.verdict == last.verdict for entry in entries)
+    return (last.verdict or "") if agreed else "disputed", last.time, None
 
 
 def _notes_of(entries: Iterable[VerdictEntry]) -> dict[str, str]:

@@ -20,6 +20,7 @@ class ReaderPair:
     agreed: int
     kappa: float | None  # Cohen's. None if both gave one and the same verdict throughout
     differing: dict[str, _Verdicts]  # by stem
+    left_out: int  # the cases that both have judged, but never on the same mask
 
 
 def agreement(files: Mapping[str, VerdictFile]) -> list[ReaderPair]:
@@ -28,6 +29,7 @@ def agreement(files: Mapping[str, VerdictFile]) -> list[ReaderPair]:
     Neither a settlement nor a correction of the mask takes a case out, which would raise the kappa.
     """
     pairs: dict[tuple[str, str], dict[str, _Verdicts]] = defaultdict(dict)
+    left_out = Counter[tuple[str, str]]()
     for stem, file in files.items():
         own = _own_verdicts(file)
         for first, second in combinations(sorted(own), 2):
@@ -35,7 +37,9 @@ def agreement(files: Mapping[str, VerdictFile]) -> list[ReaderPair]:
                 if is_same_mask(one.mask, other.mask):
                     pairs[first, second][stem] = one.verdict, other.verdict
                     break
-    return [_compared(readers, pairs[readers]) for readers in sorted(pairs)]
+            else:
+                left_out[first, second] += bool(own[first] and own[second])
+    return [_compared(readers, pairs[readers], left_out[readers]) for readers in sorted(pairs)]
 
 
 def _own_verdicts(file: VerdictFile) -> dict[str, list[VerdictEntry]]:
@@ -47,10 +51,12 @@ def _own_verdicts(file: VerdictFile) -> dict[str, list[VerdictEntry]]:
     return own
 
 
-def _compared(readers: tuple[str, str], verdicts: Mapping[str, _Verdicts]) -> ReaderPair:
+def _compared(
+    readers: tuple[str, str], verdicts: Mapping[str, _Verdicts], left_out: int
+) -> ReaderPair:
     differing = {stem: pair for stem, pair in sorted(verdicts.items()) if pair[0] != pair[1]}
     cases, agreed = len(verdicts), len(verdicts) - len(differing)
     first, second = map(Counter, zip(*verdicts.values(), strict=True))
     by_chance = sum(first[verdict] * second[verdict] for verdict in first)  # of `cases` squared
     kappa = (agreed * cases - by_chance) / room if (room := cases**2 - by_chance) else None
-    return ReaderPair(readers, cases, agreed, kappa, differing)
+    return ReaderPair(readers, cases, agreed, kappa, differing, left_out)
