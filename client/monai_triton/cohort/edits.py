@@ -91,9 +91,11 @@ def why_not_editable(case: StoredCase) -> str | None:
 
 def save(folder: Folder, case: StoredCase, voxels: NDArray[Any], reader: str) -> None:
     """Make these voxels the case's mask in all its files at once, as an edit on disk would."""
-    record, mask = case.record, OutputMask(voxels, list(case.mask.labels))
     if cause := why_not_editable(case):
         raise MonaiTritonError(cause, "parameter")
+    if case.record.is_unverified:  # only a file whose digest is on record is kept as the model's
+        take(folder, case.stem)
+    record, mask = folder.records[case.stem], OutputMask(voxels, list(case.mask.labels))
     name = case.stem + ENDINGS[next(iter(case.files.sha256))]
     result = EarlierResult(folder.path, record, LIMITS).corrected(mask, case.scan, name)
     outputs = _outputs(folder, case, result)
