@@ -221,3 +221,35 @@ def test_zoom_pan_the_window_and_the_overlay(desk):
     assert [page.input_value(f"#{name}") for name in ("width", "level")] == ["800", "140"]
     page.keyboard.press("?")
     expect(page.locator("#help")).to_be_visible()
+
+
+@pytest.mark.slow
+def test_a_stroke_that_leaves_a_zoomed_plane_changes_only_what_is_in_sight(desk):
+    page, box = desk.page, desk.page.locator("#axial canvas").bounding_box()
+    page.fill("#size", "1")
+    page.click("[data-tool=brush]")
+    page.mouse.move(*(start := desk.at(13, 16)))
+    page.keyboard.down("Control")
+    for _ in range(6):
+        page.mouse.wheel(0, -100)
+    page.keyboard.up("Control")
+    says(page, "#axial .caption", "3.8")
+    page.mouse.down()
+    page.keyboard.press("0")  # which would make the stroke leap
+    page.mouse.move(box["x"] + box["width"] + 300, start[1])
+    page.mouse.up()
+    voxel_px = (desk.at(14, 16) - start)[0] * 1.25**6
+    last = 13 + round((box["x"] + box["width"] - start[0]) / voxel_px)
+    drawn = np.argwhere(desk.saved() != desk.first).tolist()
+    assert last < 20 and drawn == [[i, 16, 9] for i in range(13, last + 1)]
+
+
+@pytest.mark.slow
+def test_with_a_tool_in_hand_choosing_a_label_keeps_the_place(desk):
+    page, number = desk.page, desk.page.locator("#axial input")
+    page.fill("#axial input", "8")
+    page.click("[data-tool=relabel]")
+    for slice_number in ("8", "10"):
+        page.locator("#labels .name").nth(1).click()
+        says(page, "#chosen", "label 2")
+        expect(number).to_have_value(slice_number)

@@ -1,6 +1,6 @@
 // The list of a mask's labels: their volumes, which are shown, and the one to draw with.
 
-import { byId, element, swatch } from "./dom.js";
+import { byId, element, hint, swatch } from "./dom.js";
 
 const MANY = 6; // more labels than this stand beside the planes, and can be searched
 const plain = (text) => text.toLowerCase().replace(/[\s_-]+/g, " ").trim();
@@ -12,10 +12,11 @@ export class LabelList {
   #voxelMl;
   #onChange;
   #onJump;
+  #isEditing;
   chosen;
 
-  constructor({ onChange, onJump }) {
-    [this.#onChange, this.#onJump] = [onChange, onJump];
+  constructor({ onChange, onJump, isEditing }) {
+    [this.#onChange, this.#onJump, this.#isEditing] = [onChange, onJump, isEditing];
     const search = byId("label-search");
     search.oninput = () => this.#filter();
     search.onkeydown = ({ key }) => key === "Enter" && [...this.#rows.values()].find(({ row }) => !row.hidden)?.name.click();
@@ -32,9 +33,9 @@ export class LabelList {
     if (!labels.some((label) => label.voxels && this.isShown(label))) this.#hidden.clear();
     byId("viewer").classList.toggle("many", labels.length > MANY);
     const shown = labels.filter((label) => this.isShown(label));
-    this.choose(shown.find(({ name }) => name === this.chosen?.name) ?? shown.reduce((a, b) => (b.voxels > a.voxels ? b : a)));
     this.#filter();
     this.showSizes();
+    this.choose(shown.find(({ name }) => name === this.chosen?.name) ?? shown.reduce((a, b) => (b.voxels > a.voxels ? b : a)));
   }
 
   isShown(label) {
@@ -56,8 +57,11 @@ export class LabelList {
     this.#hide(alone ? [] : others.map(({ name }) => name));
   }
 
+  // A speck is counted in voxels, since it would be 0.0 ml.
   sizeOf(count) {
-    return this.#voxelMl ? `${(count * this.#voxelMl).toFixed(1)} ml` : `${count.toLocaleString("en")} voxels`;
+    const ml = (count * this.#voxelMl).toFixed(1);
+    if (this.#voxelMl && (ml > 0 || !count)) return `${ml} ml`;
+    return `${count.toLocaleString("en")} ${count === 1 ? "voxel" : "voxels"}`;
   }
 
   showSizes() {
@@ -72,12 +76,15 @@ export class LabelList {
     const box = element("input", { type: "checkbox", ariaLabel: `Show ${label.name}` });
     box.oninput = () => this.#hide(box.checked ? [...this.#hidden].filter((name) => name !== label.name) : [...this.#hidden, label.name]);
     const words = label.name.split(/(?<=_)/).flatMap((word) => [word, element("wbr", {})]); // its end may say left or right
-    const name = element("button", { className: "name", title: `Go to ${label.name}, and draw with it` }, swatch(label.colour), ...words);
+    const name = element("button", { className: "name", title: `Choose ${label.name}, and go to it` }, swatch(label.colour), ...words);
     const alone = element("button", { className: "alone", hidden: !several, title: `Show ${label.name} alone, or all labels again` }, "alone");
     name.onclick = () => {
+      // With a tool in hand, a label is chosen for the place on the screen, so only a second click leaves that.
+      const stays = this.#isEditing() && label !== this.chosen;
       this.choose(label);
       if (!this.isShown(label)) box.click();
-      this.#onJump(label);
+      if (stays) hint(`The tools now use ${label.name}. Choose it again to go to it.`);
+      else this.#onJump(label);
     };
     alone.onclick = () => {
       this.choose(label);

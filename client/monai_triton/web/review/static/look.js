@@ -20,11 +20,14 @@ export class Look {
     byId("level").onchange = byId("width").onchange = () => this.#setWindow(byId("level").valueAsNumber, byId("width").valueAsNumber);
   }
 
-  offer({ windows, reference }) {
+  offer({ windows, reference, picture }) {
     byId("mask").checked = true; // no case opens without the mask that is to be judged
     byId("reference-tools").hidden = !reference;
     byId("channel").hidden = windows.length < 2;
-    if (byId("channel").length !== windows.length) byId("channel").replaceChildren(...windows.map((_, n) => element("option", {}, `Channel ${n + 1}`)));
+    // An option's value lists the channels that give the screen's red, green and blue.
+    const options = windows.map((_, n) => element("option", { value: [n, n, n] }, `Channel ${n + 1}`));
+    if (picture && [3, 4].includes(windows.length)) options.unshift(element("option", { value: [0, 1, 2] }, "Colour"));
+    if (byId("channel").textContent !== options.map(({ text }) => text).join("")) byId("channel").replaceChildren(...options);
   }
 
   choosePreset(index) {
@@ -42,17 +45,18 @@ export class Look {
     this.choosePreset(WINDOWS.length);
   }
 
-  // The chosen channel's voxels, with the values that are black and white.
+  // The voxels to show as red, green and blue, with the values that are black and white.
   scan({ view, grid, volumes }) {
-    const [channel, preset] = [byId("channel").selectedIndex, WINDOWS[byId("window").selectedIndex]];
+    const [channels, preset] = [byId("channel").value.split(",").map(Number), WINDOWS[byId("window").selectedIndex]];
     if (preset) {
-      const [low, high] = preset.length > 1 ? preset.slice(1) : view.windows[channel];
+      const ends = preset.length > 1 ? preset.slice(1) : channels.flatMap((channel) => view.windows[channel]);
+      const [low, high] = [Math.min(...ends), Math.max(...ends)];
       this.#window = { level: (low + high) / 2, width: high - low };
     }
     const { level, width } = this.#window;
     [byId("level").value, byId("width").value] = [level, width].map(rounded);
-    const voxels = volumes.scan.subarray(channel * grid.length, (channel + 1) * grid.length);
-    return { voxels, low: level - width / 2, high: level + width / 2 };
+    const colours = channels.map((channel) => volumes.scan.subarray(channel * grid.length, (channel + 1) * grid.length));
+    return { colours, low: level - width / 2, high: level + width / 2 };
   }
 
   // The layers over the scan, as `paint` takes them. This also shows their legend.

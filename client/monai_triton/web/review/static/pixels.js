@@ -4,7 +4,7 @@ const DASH_PX = 4;
 
 // A pixel shows the voxel whose index is `columns[x] + rows[y]`. They are negative outside the scan.
 // A layer has `numberAt(index)`, which is 0 for nothing, and `colours` by that number. Without them it is dashed.
-export function paint({ data, width, height }, columns, rows, { voxels, low, high }, layers, linePx) {
+export function paint({ data, width, height }, columns, rows, { colours: [red, green, blue], low, high }, layers, linePx) {
   const scale = 255 / (high - low);
   const [left, top] = [columns, rows].map((offsets) => offsets.findIndex((offset) => offset >= 0));
   const [right, bottom] = [columns, rows].map((offsets) => offsets.findLastIndex((offset) => offset >= 0));
@@ -12,7 +12,10 @@ export function paint({ data, width, height }, columns, rows, { voxels, low, hig
   if (left < 0 || top < 0) return;
   for (let y = top; y <= bottom; y++) {
     for (let x = left, at = 4 * (x + y * width); x <= right; x++, at += 4) {
-      data[at] = data[at + 1] = data[at + 2] = (voxels[columns[x] + rows[y]] - low) * scale;
+      const index = columns[x] + rows[y];
+      data[at] = (red[index] - low) * scale;
+      data[at + 1] = (green[index] - low) * scale;
+      data[at + 2] = (blue[index] - low) * scale;
       data[at + 3] = 255;
     }
   }

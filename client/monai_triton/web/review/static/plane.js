@@ -64,6 +64,14 @@ export class Plane {
     return this.#toSlice(pixel.map((at) => Math.floor(at) + 0.5));
   }
 
+  // Gives a function that says whether any of a cell is on the canvas, as the slice lies now.
+  get inSight() {
+    const [[right, bottom], [left, top]] = [[0, 0], [this.canvas.width, this.canvas.height]].map((corner) => this.#toSlice(corner).map(Math.round));
+    const { width } = this.slice;
+    const within = (at, first, last) => at >= first && at <= last;
+    return (cell) => within(cell % width, left, right) && within(Math.floor(cell / width), top, bottom);
+  }
+
   // The point `fixed` stays where it is on the screen.
   zoomBy(factor, fixed) {
     const zoom = Math.min(Math.max(this.#zoom * factor, 1), MOST_ZOOM);

@@ -2,37 +2,51 @@
 
 const FAR = 1e9;
 
-function* cellsAround(slice, points, marginMm) {
+// The cells of a box around these points, with a margin, for which `isInside(u, v)` holds.
+function cellsWhere(slice, points, marginMm, isInside) {
   const [[left, right], [top, bottom]] = [slice.width, slice.height].map((size, n) => {
     const [own, margin] = [points.map((point) => point[n]), marginMm / slice.spacing[n] + 1];
     return [Math.max(0, Math.floor(Math.min(...own) - margin)), Math.min(size - 1, Math.max(...own) + margin)];
   });
-  for (let v = top; v <= bottom; v++) for (let u = left; u <= right; u++) yield [u, v];
+  const cells = [];
+  for (let v = top; v <= bottom; v++) for (let u = left; u <= right; u++) if (isInside(u, v)) cells.push(u + v * slice.width);
+  return cells;
 }
 
 // The cells whose centres a round brush covers on its way, and however small it is, those under its centre.
 export function swept(slice, from, to, diameterMm) {
   const [du, dv] = [to[0] - from[0], to[1] - from[1]];
-  const [cells, way] = [new Set(), slice.product(du, dv, du, dv)];
-  for (const [u, v] of cellsAround(slice, [from, to], diameterMm)) {
+  const way = slice.product(du, dv, du, dv);
+  const cells = cellsWhere(slice, [from, to], diameterMm, (u, v) => {
     const share = way && Math.min(Math.max(slice.product(u - from[0], v - from[1], du, dv) / way, 0), 1);
-    const apart = [u - from[0] - share * du, v - from[1] - share * dv];
-    if (slice.product(...apart, ...apart) <= (diameterMm / 2) ** 2) cells.add(u + v * slice.width);
-  }
+    const [across, down] = [u - from[0] - share * du, v - from[1] - share * dv];
+    return slice.product(across, down, across, down) <= (diameterMm / 2) ** 2;
+  });
   const steps = Math.ceil(Math.max(Math.abs(du), Math.abs(dv), 1));
   for (let step = 0; step <= steps; step++) {
     const [u, v] = [Math.round(from[0] + (du * step) / steps), Math.round(from[1] + (dv * step) / steps)];
-    if (slice.grid.holds(slice.point(u, v))) cells.add(u + v * slice.width);
+    if (slice.grid.holds(slice.point(u, v))) cells.push(u + v * slice.width);
   }
   return cells;
 }
 
 // The cells whose centres lie within a closed outline. One that goes round twice leaves no hole.
-export function enclosed(slice, outline) {
-  const [path, context] = [new Path2D(), new OffscreenCanvas(1, 1).getContext("2d")];
-  for (const point of outline) path.lineTo(...point);
-  const inside = [...cellsAround(slice, outline, 0)].filter((point) => context.isPointInPath(path, ...point));
-  return new Set(inside.map(([u, v]) => u + v * slice.width));
+export function enclosed({ width, height }, outline) {
+  const cells = new Set();
+  for (let v = 0; v < height; v++) {
+    // Where the outline crosses this row, and in which direction.
+    const crossings = [];
+    outline.forEach(([u1, v1], n) => {
+      const [u0, v0] = outline.at(n - 1);
+      if (v0 <= v !== v1 <= v) crossings.push({ at: u0 + ((v - v0) * (u1 - u0)) / (v1 - v0), way: Math.sign(v1 - v0) });
+    });
+    let [turns, from] = [0, 0];
+    for (const { at, way } of crossings.sort((first, second) => first.at - second.at)) {
+      if (turns) for (let u = Math.max(Math.ceil(from), 0); u < Math.min(at, width); u++) cells.add(u + v * width);
+      [turns, from] = [turns + way, at];
+    }
+  }
+  return cells;
 }
 
 // Each cell's distance in mm to the nearest cell whose value is `wanted`, as two chamfer passes estimate it.
@@ -51,13 +65,17 @@ function distances({ width, height, spacing: [across, down] }, values, wanted) {
   return found;
 }
 
-// A shape's centre, and a function that gives the distance to its edge, which is negative inside.
+// A shape's centre, two corners of its box, and a function that gives the distance to its edge, which is negative inside.
 function measured(slice, cells) {
   const [values, centre] = [new Uint8Array(slice.width * slice.height), [0, 0]];
+  const [lowest, highest] = [[FAR, FAR], [0, 0]];
   for (const cell of cells) {
     values[cell] = 1;
-    centre[0] += (cell % slice.width) / cells.size;
-    centre[1] += Math.floor(cell / slice.width) / cells.size;
+    [cell % slice.width, Math.floor(cell / slice.width)].forEach((at, n) => {
+      centre[n] += at / cells.size;
+      lowest[n] = Math.min(lowest[n], at);
+      highest[n] = Math.max(highest[n], at);
+    });
   }
   const [outside, inside] = [1, 0].map((wanted) => distances(slice, values, wanted));
   const within = (at, size) => Math.min(Math.max(Math.round(at), 0), size - 1);
@@ -65,7 +83,7 @@ function measured(slice, cells) {
     const cell = within(u, slice.width) + within(v, slice.height) * slice.width;
     return outside[cell] - inside[cell];
   };
-  return { centre, distance };
+  return { centre, corners: [lowest, highest], distance };
 }
 
 // Gives the cells of a shape that has come a `share` of the way from the first shape to the second.
@@ -75,14 +93,10 @@ export function between(slice, first, second) {
   const overlap = [...first].some((cell) => second.has(cell));
   const [du, dv] = [0, 1].map((n) => (overlap ? 0 : to.centre[n] - from.centre[n]));
   return (share) => {
-    const [cells, rest] = [[], 1 - share];
-    for (let v = 0; v < slice.height; v++) {
-      for (let u = 0; u < slice.width; u++) {
-        const distance = rest * from.distance(u - share * du, v - share * dv) + share * to.distance(u + rest * du, v + rest * dv);
-        if (distance < 0) cells.push(u + v * slice.width);
-      }
-    }
-    return cells;
+    const rest = 1 - share;
+    const moved = ({ corners }, by) => corners.map(([u, v]) => [u + by * du, v + by * dv]);
+    const isInside = (u, v) => rest * from.distance(u - share * du, v - share * dv) + share * to.distance(u + rest * du, v + rest * dv) < 0;
+    return cellsWhere(slice, [...moved(from, share), ...moved(to, -rest)], 0, isInside);
   };
 }
 

@@ -139,7 +139,7 @@ export class Strokes {
     byId("save").disabled = byId("discard").disabled = !this.unsaved || this.isSaving;
     byId("undo-stroke").disabled = !mask?.done.length;
     byId("redo-stroke").disabled = !mask?.undone.length;
-    byId("unsaved").textContent = this.#saving ? "Saving…" : this.unsaved ? `Unsaved: ${this.#balance(mask)}` : "";
+    byId("unsaved").textContent = this.#saving ? "Saving…" : this.unsaved ? this.#balance(mask) : "";
     document.body.dataset.strokes = this.#saving ? "saving" : !this.unsaved ? "" : draft.isOnDisk ? "kept" : "drawn";
     warn("strokes", problem ?? (draft?.error ? `Your last strokes are only in this tab: ${draft.error.message}` : ""));
     const offers = [outdated && this.unsaved && this.#offerNewMask(), ...others.map((other) => this.#offerDraft(other))].filter(Boolean);
@@ -148,7 +148,7 @@ export class Strokes {
 
   #balance({ counts, savedCounts }) {
     const more = counts.reduce((sum, count, n) => sum + count - savedCounts[n], 0);
-    return `${more < 0 ? "−" : "+"}${this.#viewer.labels.sizeOf(Math.abs(more))}`;
+    return more ? `Unsaved: ${more < 0 ? "−" : "+"}${this.#viewer.labels.sizeOf(Math.abs(more))}` : "Unsaved changes";
   }
 
   #offerNewMask() {

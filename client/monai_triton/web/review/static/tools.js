@@ -1,4 +1,4 @@
-// The tools that change a mask. They change only the labels that are shown, so no hidden one is lost unseen.
+// The tools that change a mask. They change only the labels that are shown, and a stroke only what is in sight.
 
 import { byId, hint } from "./dom.js";
 import { between, enclosed, part, swept } from "./shapes.js";
@@ -89,15 +89,18 @@ export class Tools {
     this.#mask[way]();
   }
 
-  #begin(slice, start, event) {
+  #begin({ slice, inSight }, start, event) {
     if (["remove", "keep", "relabel"].includes(this.#name)) return void this.#act(() => this.#changePart(slice.point(...start.map(Math.round))));
     const erases = this.#name === "eraser" || event.shiftKey;
     const refusal = this.#refusal ?? this.#refusalToPaint(erases);
     if (refusal) return void hint(refusal);
     const [paint, covered, points] = [this.#painter(erases), new Set(), [start]];
     const cover = (cells) => {
-      for (const cell of cells) covered.add(cell) && paint(slice.index(cell));
-      this.#viewer.repaint();
+      for (const cell of cells) {
+        if (!inSight(cell)) continue;
+        covered.add(cell);
+        paint(slice.index(cell));
+      }
     };
     const isOutline = this.#name === "outline";
     const move = (point) => {
@@ -111,12 +114,17 @@ export class Tools {
       hint(changed || !paint.spared ? "" : `Nothing changed, since ${paint.spared}.`);
     };
     move(start);
-    return { move, end, marks: () => (isOutline ? { outline: points } : {}) };
+    return { move, end, paints: !isOutline, marks: () => (isOutline ? { outline: points } : {}) };
+  }
+
+  get #refusalOfLabel() {
+    const { labels } = this.#viewer;
+    if (!labels.isShown(labels.chosen)) return `${labels.chosen.name} is hidden. Show it, or choose another label.`;
   }
 
   #refusalToPaint(erases) {
-    const [{ labels }, [lowest, highest]] = [this.#viewer, this.#range];
-    if (!erases && !labels.isShown(labels.chosen)) return `${labels.chosen.name} is hidden. Show it, or choose another label.`;
+    const [lowest, highest] = this.#range;
+    if (!erases && this.#refusalOfLabel) return this.#refusalOfLabel;
     if (lowest > highest) return "The range of intensity ends before it begins.";
   }
 
@@ -128,11 +136,12 @@ export class Tools {
 
   // Gives a function that draws or erases one voxel. Its `spared` says why it left one as it was.
   #painter(erases) {
-    const [mask, { labels, intensities }, [lowest, highest]] = [this.#mask, this.#viewer, this.#range];
+    const [mask, { labels }, [lowest, highest]] = [this.#mask, this.#viewer, this.#range];
     const [channels, value] = erases ? [[...mask.numbers.keys()], 0] : [[labels.chosen.channel], labels.chosen.value];
     const isHeld = byId("held").checked;
+    const isInRange = (value) => value >= lowest && value <= highest;
     const paint = (index) => {
-      if (isHeld && !(intensities[index] >= lowest && intensities[index] <= highest)) return void (paint.spared = "those voxels lie outside the range of intensity");
+      if (isHeld && !isInRange(this.#viewer.intensity(index))) return void (paint.spared = "those voxels lie outside the range of intensity");
       for (const channel of channels) {
         const at = index + channel * mask.length;
         const label = mask.labels[mask.numbers[channel][mask.voxels[at]] - 1];
@@ -206,8 +215,7 @@ export class Tools {
     const label = here.find((own) => (own === labels.chosen) !== (name === "relabel")) ?? here.at(-1);
     if (!label) return "No label is shown there.";
     if (name === "relabel" && label === labels.chosen) return `That part is ${label.name} already. Choose its new label in the list first.`;
-    const refusal = name === "relabel" && !labels.isShown(labels.chosen) && this.#refusalToPaint(false);
-    if (refusal) return refusal;
+    if (name === "relabel" && this.#refusalOfLabel) return this.#refusalOfLabel;
     const voxels = mask.channel(label.channel);
     const [marked, to, changed] = [part(grid, voxels, grid.index(voxel)), labels.chosen, []];
     for (let index = voxels.indexOf(label.value); index >= 0; index = voxels.indexOf(label.value, index + 1)) {

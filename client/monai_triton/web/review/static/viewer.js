@@ -14,13 +14,13 @@ const ZOOM_STEP = 1.25;
 
 export class Viewer {
   shown; // {view, grid, volumes, mask, whole}. Until it is `whole`, it has only the slices through the crosshair.
-  tool; // takes the left button, unless it is undefined: {begin(slice, point, event), marks()}
+  tool; // takes the left button, unless it is undefined: {begin(plane, point, event), marks()}
   look = new Look(() => this.repaint());
-  labels = new LabelList({ onChange: () => this.repaint(), onJump: (label) => this.#jump(label) });
+  labels = new LabelList({ onChange: () => this.repaint(), onJump: (label) => this.#jump(label), isEditing: () => Boolean(this.tool) });
   #planes;
   #crosshair;
   #pointer; // {plane, event}, while it is over a plane
-  #drag; // {plane, move(point, event), end(), marks()}
+  #drag; // {pointerId, move(point, event), paints, end(), marks()}
   #picture; // the window and the layers, which `repaint` makes anew
   #frame;
   #wheelPx = 0;
@@ -71,9 +71,10 @@ export class Viewer {
     return Boolean(this.#drag);
   }
 
-  // The voxels of the scan's channel that is on the screen.
-  get intensities() {
-    return this.#picture.scan.voxels;
+  // A voxel's value in the channel that is on the screen, or in a colour picture the mean of its colours.
+  intensity(index) {
+    const [red, green, blue] = this.#picture.scan.colours;
+    return (red[index] + green[index] + blue[index]) / 3;
   }
 
   // Call this when the voxels or their colours have changed.
@@ -101,12 +102,13 @@ export class Viewer {
 
   // A step of 0 fits every plane to its place again.
   zoom(steps) {
-    if (!this.shown) return;
+    if (!this.shown || this.#drag) return;
     for (const plane of this.#planes) steps ? plane.zoomBy(ZOOM_STEP ** steps, this.#crosshairIn(plane)) : plane.fit();
     this.drawSoon();
   }
 
   enlarge(plane = this.#keyed) {
+    if (this.#drag) return;
     for (const other of this.#planes) other.box.classList.toggle("large", other === plane && !other.box.matches(".large"));
   }
 
@@ -126,7 +128,7 @@ export class Viewer {
     for (const plane of this.#planes) plane.reveal(this.#crosshairIn(plane));
   }
 
-  // A stroke stays on its slice.
+  // During a drag, the slices and the zoom stay as they are, or else a stroke would leap.
   #moveAlong(axis, at) {
     if (this.shown?.whole && !this.#drag) this.#moveTo(this.#crosshair.with(axis, at));
   }
@@ -150,8 +152,9 @@ export class Viewer {
       this.pressed = plane;
       const drag = this.#dragOf(plane, plane.pointOf(event), event);
       if (!drag) return;
-      this.#drag = { ...drag, plane, pointerId: event.pointerId };
+      this.#drag = { ...drag, pointerId: event.pointerId };
       canvas.setPointerCapture(event.pointerId);
+      if (drag.paints) this.repaint();
     };
     canvas.onpointermove = (event) => {
       if (!this.shown) return;
@@ -159,7 +162,8 @@ export class Viewer {
       // A busy page gets several moves as one, and a curve must not become its chord.
       const moves = event.getCoalescedEvents?.() ?? [];
       if (this.#drag?.pointerId === event.pointerId) for (const move of moves.length ? moves : [event]) this.#drag.move(plane.pointOf(move), move);
-      this.drawSoon();
+      if (this.#drag?.paints) this.repaint();
+      else this.drawSoon();
     };
     canvas.onpointerup = canvas.onlostpointercapture = (event) => event.pointerId === this.#drag?.pointerId && this.#endDrag();
     canvas.onpointerleave = () => {
@@ -180,7 +184,7 @@ export class Viewer {
       return { move };
     }
     if (event.button || !this.shown.whole) return undefined;
-    if (this.tool) return this.tool.begin(plane.slice, start, event);
+    if (this.tool) return this.tool.begin(plane, start, event);
     const move = (point) => this.#moveTo(plane.slice.point(...point));
     move(start);
     return { move };
@@ -195,7 +199,7 @@ export class Viewer {
 
   #turnWheel(plane, event) {
     event.preventDefault();
-    if (!this.shown) return;
+    if (!this.shown || this.#drag) return;
     const notches = Math.min(Math.max(event.deltaY / NOTCH_PX, -1), 1);
     if (event.ctrlKey || event.metaKey) {
       plane.zoomBy(ZOOM_STEP ** -notches, plane.pointOf(event));
@@ -233,7 +237,7 @@ export class Viewer {
     const [{ grid, view, whole }, voxel] = [this.shown, this.#voxelOfInterest()];
     const names = this.#labelsAt(voxel).map((label) => label.name + (this.labels.isShown(label) ? "" : " (hidden)"));
     const sides = grid.mm(voxel).map((at, axis) => `${["LR", "PA", "IS"][axis][Number(at >= 0)]} ${Math.abs(at).toFixed(1)}`);
-    const value = Number(this.intensities[grid.index(voxel)].toPrecision(5));
+    const value = Number(this.intensity(grid.index(voxel)).toPrecision(5));
     const parts = [...names, !view.picture && `${sides.join(" ")} mm`, `value ${value}`];
     byId("place").textContent = whole ? parts.filter(Boolean).join(" · ") : "Loading the other slices…";
     // With many labels, the name follows the pointer.
