@@ -91,7 +91,7 @@ def test_a_colour_picture_is_shown_in_colour_and_takes_a_stroke(segment, tab, tm
         assert len(blue) == pytest.approx(120 * len(green), rel=0.2) and len(green)
         page.fill("#size", "1")
         page.click("[data-tool=brush]")
-        drag(page, np.median(green, 0)[::-1] + (box["x"], box["y"]))
+        drag(page, np.add(np.median(green, 0)[::-1], (box["x"], box["y"])))
         save(page)
     expected = picture[..., :2].any(-1)
     assert np.array_equal(np.squeeze(voxels_of(out / "a_mask.nii.gz")).T, expected)
