@@ -95,6 +95,20 @@ def test_its_verdicts_and_scores_still_hold_and_gain_more(study):
     assert len(history) == 2 and now[:-1] == history
 
 
+@pytest.mark.parametrize("release", LATER_RELEASES)
+def test_its_verdicts_are_the_unnamed_readers_beside_a_named_ones(stored):
+    results = stored / "study/results"
+    with contextlib.closing(CohortReview(results, pytest.fail)) as cohort:
+        for entry in cohort.listing("Anna")["cases"]:
+            assert not entry["verdict"]
+            cohort.judge(entry["id"], entry["state"], "accepted", None, "", reader="Anna")
+        (pair,) = cohort.listing("Anna")["agreement"]
+    assert (pair["readers"], pair["cases"], pair["agreed"]) == (("", "Anna"), 2, 1)
+    assert column(results, "verdict_unnamed") == VERDICTS
+    assert column(results, "verdict") == {"001": "accepted", "002": "disputed", "003": "accepted"}
+    assert [row["note"] for row in rows(results)] == NOTES
+
+
 @pytest.mark.ci
 def test_a_lone_mask_is_no_scan_and_may_be_replaced(stored, bright):
     bright(stored / "scan.nii.gz", "-o", mask := stored / "masks/bundle.nii.gz")

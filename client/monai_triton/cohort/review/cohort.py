@@ -1,6 +1,5 @@
 """The cases under review, kept in step with a folder that a run or an editor may be changing."""
 
-import contextlib
 import os
 import threading
 import time
@@ -13,16 +12,12 @@ from uuid import UUID
 
 from numpy.typing import NDArray
 
-from monai_triton.cohort import edits, overview
-from monai_triton.cohort.record.added import adopt_table, is_identified
+from monai_triton.cohort import edits
+from monai_triton.cohort.record.added import adopt_table
 from monai_triton.cohort.record.folder import Folder
-from monai_triton.cohort.record.masks import MaskFiles, models_masks
-from monai_triton.cohort.record.provenance import Provenance
+from monai_triton.cohort.record.masks import MaskFiles
 from monai_triton.cohort.record.ranking import ranked
-from monai_triton.cohort.record.records import Record, in_cohort
-from monai_triton.cohort.record.scores import StoredScores
 from monai_triton.cohort.record.verdicts import (
-    ReviewStatus,
     Verdict,
     VerdictFile,
     add_entry,
@@ -30,39 +25,19 @@ from monai_triton.cohort.record.verdicts import (
     known_as,
     verdict_files,
 )
-from monai_triton.cohort.review.listing import list_entry, other_verdicts, verdict_of
-from monai_triton.cohort.review.strokes import DRAFTS, Drafts, Strokes, mask_token, origin_of
+from monai_triton.cohort.review.listing import list_entry, what_was_said
+from monai_triton.cohort.review.snapshot import Snapshot, changed_at
+from monai_triton.cohort.review.strokes import Drafts, Strokes, mask_token, origin_of
 from monai_triton.cohort.review.view import CaseView, view_of, with_room_for_labels
+from monai_triton.cohort.review.writing import TableWriter
 from monai_triton.cohort.stored import StoredCase
-from monai_triton.core.errors import MonaiTritonError, cause_of
+from monai_triton.core.errors import MonaiTritonError
 from monai_triton.core.summary import some
 from monai_triton.finding.names import hide
-from monai_triton.formats.outputs.ours import EVALUATION, HIDDEN, REPORTS, TABLE, VERDICTS
+from monai_triton.formats.outputs.ours import EVALUATION, VERDICTS
 
 _CHECKING_S = 0.3  # of one listing, for reading masks' files; the next listing goes on from there
 _VIEWS_KEPT = 3  # this case, the next, and the last
-_REST_FACTOR = 5  # so that writing the table takes no more than a sixth of the time
-
-
-class _Snapshot:
-    """The folder's records, as they were read at one time."""
-
-    def __init__(self, path: Path, blind: bool) -> None:
-        self.stamp = _stamp(path)
-        self.folder = folder = Folder.read(path, during_run=True)
-        self.records, self.scores = in_cohort(folder.all_records), StoredScores.read(folder)
-        if blind:  # the evaluation knows the references, too
-            self.scores = StoredScores()
-        self.identify = is_identified(folder)
-        self.mixed = Provenance(self.records).mixed
-        self._shown: dict[tuple[str, str], Record] = {}
-
-    def shown(self, masks: MaskFiles) -> Record:
-        """Return a case's record as the page may show it, with the measures of these masks."""
-        if (key := (masks.record.name, masks.state)) not in self._shown:
-            record = overview.record_now(self.folder.path, masks)
-            self._shown[key] = record.shown(identify=self.identify)
-        return self._shown[key]
 
 
 class CohortReview:
@@ -75,48 +50,29 @@ class CohortReview:
     def __init__(self, path: Path, tell: Callable[[str], None], *, blind: bool = False) -> None:
         """If `blind`, no reader gets another's verdicts, a score, a reference or a column."""
         self.path, self._lock, self._viewing = path, threading.RLock(), threading.Lock()
-        self._snapshot, self._tell = _Snapshot(path, blind), tell
-        self.blind, self._drafts, self._provenance_is_old = blind, Drafts(path), False
+        self._snapshot, self._tell = Snapshot(path, blind=blind), tell
+        self.blind, self._drafts = blind, Drafts(path)
         self._checked: set[str] = set()  # the stems whose masks' digests are at hand
         self._verdicts: dict[str, VerdictFile] = {}
-        self._verdicts_read: object = None
+        self._verdicts_read: object = None  # when their folder had last changed; None reads anew
         self._in_table: dict[str, object] = {}  # states, verdicts and scores, as last written
-        self._notices: list[str] = []  # the last that writing the table gave
         self._checksums: dict[tuple[str, str], str | None] = {}  # of the masks that could be shown
         self._views = lru_cache(_VIEWS_KEPT)(self._new_view)
         self._now()
-        self._writer = overview.BackgroundWriter(self._write, _REST_FACTOR)
+        self._writer = TableWriter(path, tell)
         self._writer.ask()  # a mask may have been edited, or the last review killed
 
     def close(self) -> None:
-        """Write the table a last time, since a spreadsheet may have saved an older one."""
-        self._writer.stop()
-        try:
-            self._write()
-        except Exception as error:
-            self._tell(_not_in_table(error))
+        """Write the table a last time, and name the cases that have unsaved strokes."""
+        self._writer.close()
         if stems := self._drafts.by_case(self._snapshot.records, None):
             self._tell(f"unsaved strokes are kept for the next review of {some(sorted(stems))}")
 
-    def _write(self) -> None:
-        if not _has_news(self.path):  # a folder that is only looked at may be read-only
-            return
-        with Folder(self.path, briefly=True) as folder:
-            self._publish(folder)
-
-    def _publish(self, folder: Folder) -> None:
-        overview.refresh(folder, edited=self._provenance_is_old)
-        self._provenance_is_old = False
-        for notice in (notices := folder.all_notices()):
-            if notice not in self._notices:
-                self._tell(notice)
-        self._notices = notices or self._notices
-
-    def _now(self) -> _Snapshot:
+    def _now(self) -> Snapshot:
         with self._lock:
-            if self._snapshot.stamp != _stamp(self.path):
-                self._snapshot, self._verdicts_read = _Snapshot(self.path, self.blind), None
-            if self._verdicts_read != (stamp := [_changed_at(self.path / VERDICTS)]):
+            if not self._snapshot.is_current:
+                self._snapshot, self._verdicts_read = Snapshot(self.path, blind=self.blind), None
+            if self._verdicts_read != (stamp := [changed_at(self.path / VERDICTS)]):
                 self._verdicts_read, self._verdicts = stamp, verdict_files(self._snapshot.folder)
             return self._snapshot
 
@@ -142,7 +98,9 @@ class CohortReview:
             drafts = self._drafts.by_case(now.records, reader)
             entries = {
                 stem: list_entry(StoredCase(self.path, masks[stem]), cases[stem], blind=self.blind)
-                | self._said(masks[stem], verdicts[stem], reviews[stem], reader)
+                | what_was_said(
+                    masks[stem], verdicts[stem], reviews[stem], reader, blind=self.blind
+                )
                 | {"drafts": drafts.get(stem, [])}
                 for stem in masks
             }
@@ -154,8 +112,7 @@ class CohortReview:
             if for_table != self._in_table and not checking:
                 self._in_table = for_table
                 self._writer.ask()
-            problem = (error := self._writer.error) and _not_in_table(error)
-            notices = [now.mixed, problem, *self._notices, *now.folder.notices]
+            notices = [now.mixed, *self._writer.notices, *now.folder.notices]
         return {
             "folder": self.path.resolve().name,
             "reader": known_as(reader, verdicts),
@@ -165,15 +122,6 @@ class CohortReview:
             "checking": checking,
             "notices": list(dict.fromkeys(filter(None, notices))),
         }
-
-    def _said(
-        self, masks: MaskFiles, file: VerdictFile, status: ReviewStatus, reader: str
-    ) -> dict[str, Any]:
-        """Return a case's `state`, and as much of its verdicts as this reader may see."""
-        own = {"state": f"{masks.state}.{file.revision_of(reader)}"} | verdict_of(status.of(reader))
-        if self.blind:
-            return own | other_verdicts(ReviewStatus(), reader)
-        return own | other_verdicts(status, reader) | {"all_verdicts": file.revision}
 
     def _masks(self, stem: str, state: str | None) -> MaskFiles:
         """Return a case's masks. Raises if a `state` is given, and is no longer theirs."""
@@ -196,7 +144,7 @@ class CohortReview:
         reference = case.relocated(reference) if reference and not self.blind else None
         inputs = case.relocated(case.record.source), reference or "", f"{self.path}/{EVALUATION}"
         with self._viewing:  # one at a time, which bounds the memory
-            stamps = case.scan_is_missing, *map(_changed_at, inputs)  # only for the cache's key
+            stamps = case.scan_is_missing, *map(changed_at, inputs)  # only for the cache's key
             return self._views(stem, case.files.state, reference, *stamps)
 
     def _new_view(self, stem: str, state: str, reference: str | None, *_: object) -> CaseView:
@@ -256,7 +204,9 @@ class CohortReview:
             said = mask, verdict, note, old_revision, old_note
             file = add_entry(self._snapshot.folder, stem, *said, reader=reader, settles=settles)
             self._writer.ask()
-        return {"id": stem} | self._said(masks, file, file.status(masks), reader)
+        return {"id": stem} | what_was_said(
+            masks, file, file.status(masks), reader, blind=self.blind
+        )
 
     def drafts(self, stem: str, reader: str) -> list[dict[str, Any]]:
         """Return a reader's unsaved strokes on a case, each draft with its `name`, the newest first."""
@@ -273,46 +223,18 @@ class CohortReview:
     def save(self, strokes: Strokes, replaces: Sequence[UUID]) -> dict[str, Any]:
         """Save strokes into their mask, unless that has changed. Return its new state and token."""
         self._masks(stem := strokes.case, None)
-        with Folder(self.path, briefly=True) as folder, self._viewing:
-            case = StoredCase(self.path, folder.masks(stem))
-            case.grid = case.scan
-            if (origin_of(case.record), mask_token(case.mask)) != (strokes.origin, strokes.mask):
-                raise MonaiTritonError("the mask has changed since it was shown", "changed")
-            adopt_table(folder)
-            edits.save(folder, case, strokes.drawn_on(case.mask), strokes.reader)
+        with Folder(self.path, briefly=True) as folder:
+            with self._viewing:
+                case = StoredCase(self.path, folder.masks(stem))
+                case.grid = case.scan
+                if (origin_of(case.record), mask_token(case.mask)) != (
+                    strokes.origin,
+                    strokes.mask,
+                ):
+                    raise MonaiTritonError("the mask has changed since it was shown", "changed")
+                adopt_table(folder)
+                edits.save(folder, case, strokes.drawn_on(case.mask), strokes.reader)
             self._drafts.remove(replaces)
-            masks, self._provenance_is_old = folder.masks(stem), True
-            with contextlib.suppress(Exception):  # the writer tries again, and says what fails
-                self._publish(folder)
-        self._writer.ask()
+            masks = folder.masks(stem)
+            self._writer.write_edit(folder)
         return {"state": masks.state, "mask": masks.record.mask_checksum}
-
-
-def _has_news(path: Path) -> bool:
-    """Return whether the review has anything to write into the folder."""
-    # Where strokes were drawn, a save may have been killed before the table had it.
-    if (path / VERDICTS).exists() or (path / DRAFTS).exists():
-        return True
-    folder = Folder.read(path, during_run=True)
-    # The folder needs a copy of the model's mask before the reviewer corrects that mask.
-    unedited = (s for s, record in folder.records.items() if record.digests and not record.unedited)
-    lacks_copy = not all(models_masks(path, stem) for stem in unedited)
-    if (lacks_copy or StoredScores.read(folder).outdated(folder)) and os.access(path, os.W_OK):
-        return True
-    return any(edits.has_changed(folder, stem) for stem in folder.records)
-
-
-def _not_in_table(error: BaseException) -> str:
-    return f"the verdicts and edits are saved, but not yet in {TABLE}: {cause_of(error)}"
-
-
-def _stamp(path: Path) -> list[int | None]:
-    """Return times that change with any record: files are replaced by renaming them."""
-    return [_changed_at(path / name) for name in (REPORTS, f"{HIDDEN}/records", EVALUATION)]
-
-
-def _changed_at(path: Path | str) -> int | None:
-    try:
-        return os.stat(path).st_ctime_ns
-    except OSError:
-        return None

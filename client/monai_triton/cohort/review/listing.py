@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+from monai_triton.cohort.record.masks import MaskFiles
 from monai_triton.cohort.record.ranking import RankedCase
 from monai_triton.cohort.record.records import Record
-from monai_triton.cohort.record.verdicts import ReviewStatus
+from monai_triton.cohort.record.verdicts import ReviewStatus, VerdictFile
 from monai_triton.cohort.stored import StoredCase
 from monai_triton.core.report import LabelEntry
 
@@ -37,23 +38,25 @@ def list_entry(case: StoredCase, ranked: RankedCase, *, blind: bool) -> dict[str
     }
 
 
-def verdict_of(status: ReviewStatus) -> dict[str, Any]:
-    """Return the JSON object of one reader's verdict and note."""
-    return {key: getattr(status, key) for key in ("verdict", "stale", "time", "note")}
-
-
-def other_verdicts(status: ReviewStatus, reader: str) -> dict[str, Any]:
-    """Return what the other readers have said of a case, and how a difference was settled."""
+def what_was_said(
+    masks: MaskFiles, file: VerdictFile, status: ReviewStatus, reader: str, *, blind: bool
+) -> dict[str, Any]:
+    """Return the rest of that object: the case's `state`, and the verdicts that this reader may see."""
     own = status.of(reader)
-    others = [
-        {"reader": name} | verdict_of(s) for name, s in status.readers.items() if s is not own
-    ]
-    settled = None if status.settled_by is None else {"reader": status.settled_by}
-    return {
-        "others": [other for other in others if other["verdict"] or other["note"]],
-        "disputed": status.needs_settling,
-        "settled": settled and settled | verdict_of(status),
+    case = ReviewStatus() if blind else status
+    others = {name: s for name, s in case.readers.items() if s is not own and (s.verdict or s.note)}
+    settled = None if case.settled_by is None else {"reader": case.settled_by} | _verdict_of(case)
+    return _verdict_of(own) | {
+        "state": f"{masks.state}.{file.revision_of(reader)}",
+        "others": [{"reader": name} | _verdict_of(other) for name, other in others.items()],
+        "outcome": str(case),  # as the table has it
+        "settled": settled,
+        "all_verdicts": "" if blind else file.revision,
     }
+
+
+def _verdict_of(status: ReviewStatus) -> dict[str, Any]:
+    return {key: getattr(status, key) for key in ("verdict", "stale", "time", "note")}
 
 
 def size_of(labels: Sequence[LabelEntry], record: Record | None = None) -> tuple[float | None, str]:

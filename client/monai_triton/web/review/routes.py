@@ -15,7 +15,7 @@ from monai_triton.cohort.record.verdicts import Verdict
 from monai_triton.cohort.review.cohort import CohortReview
 from monai_triton.cohort.review.strokes import Strokes
 from monai_triton.cohort.review.view import CaseView, flat
-from monai_triton.readers import UNNAMED, reader_name
+from monai_triton.readers import reader_name
 
 _BYTES, _BLOCK_BYTES = "application/octet-stream", 2**22
 
@@ -61,8 +61,7 @@ def routes(cohort: CohortReview, only_reader: str | None) -> APIRouter:
 
     @router.get("/reader")
     def introduce(reader: str = "") -> Response:
-        about = {"reader": who(reader), "fixed": bool(only_reader), "blind": cohort.blind}
-        return as_json(about | {"unnamed": UNNAMED})
+        return as_json({"reader": who(reader), "fixed": bool(only_reader), "blind": cohort.blind})
 
     @router.get("/cases")
     def cases(request: Request, reader: str = "") -> Response:

@@ -48,7 +48,7 @@ def test_readers_neither_displace_nor_see_each_other(out):
     assert unseen == VerdictFile().revision_of("Anna")
     assert str(say(out, "p0", "Bob", YES)) == YES
     now = say(out, "p0", "Anna", NO, "leaks", revision=unseen)
-    assert (str(now), now.needs_settling) == ("disputed", True)
+    assert str(now) == "disputed"
     assert now.note == "(unnamed): fine\nAnna: leaks"
     own = {name: (s.verdict, s.note) for name, s in now.readers.items()}
     assert own == {"": (YES, "fine"), "Bob": (YES, ""), "Anna": (NO, "leaks")}
@@ -116,7 +116,7 @@ def test_a_settlement_holds_until_a_reader_differs_or_the_mask_changes(out):
     assert settle("Bob", "") == ("disputed", None)
     assert settle("Bob", YES) == (YES, "Bob")
     assert say(out, "p0", "Cy", YES, "I agree").settled_by == "Bob"
-    assert say(out, "p0", "Cy", NO).needs_settling
+    assert str(say(out, "p0", "Cy", NO)) == "disputed"
     assert say(out, "p0", "Cy", "").settled_by == "Bob"
     correct(out, "p0", "Bob", 16)
     assert str(status(out, "p0")) == "accepted (stale)"

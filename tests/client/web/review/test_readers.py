@@ -11,10 +11,13 @@ from playwright.sync_api import expect
 
 from benchmarks.nnunet.programs import ORACLES
 from benchmarks.parts.review import reviewing
+from tests.client.cohort.record import judging
 from tests.client.web.review.browsing import listed, row, says, shows, stored
+from tests.client.web.review.landmarks import save, voxels_of
 from tests.client.web.review.test_routes import say
 from tests.server.sources.oracles import require_oracles
 from tests.support import run
+from tests.support.cohort import command
 from tests.support.study import column
 
 pytestmark = pytest.mark.ci
@@ -74,6 +77,42 @@ def test_two_readers_at_once_their_kappa_and_a_settlement(twelve, tab):
         assert [column(twelve, f"verdict_by_{name}")[c] for c in CASES] == [WORDS[k] for k in keys]
     verdicts = [column(twelve, "verdict")[case] for case in CASES]
     assert verdicts == [*["accepted"] * 2, *["rejected"] * 3, "disputed"]
+
+
+@pytest.mark.slow
+def test_a_third_reader_finds_the_disputes_and_corrects_and_settles_them_for_export(twelve, tab):
+    for case, verdicts in {"c01": "aa", "c02": "ar", "c03": "ar", "c04": "rr"}.items():
+        for reader, key in zip(("", "Ben"), verdicts, strict=True):
+            judging.say(twelve, case, reader, WORDS[key])
+    before = voxels_of(twelve / "c02_mask.nii.gz")
+    with reviewing(twelve) as (url, _):
+        page = tab(url, None)
+        page.wait_for_selector("#naming[open]")
+        for _ in range(3):
+            page.keyboard.press("Escape")
+        page.fill("#typed-name", "Typo")
+        page.keyboard.press("Enter")
+        page.get_by_text("Reader: Typo").click()
+        page.keyboard.type("Cy\n")
+        says(page, "#reader", "Reader: Cy")
+        for show, cases in {"accepted": ["c01"], "rejected": ["c04"]}.items():
+            page.select_option("#show", show)
+            assert listed(page) == cases
+        page.select_option("#show", "disputed")
+        row(page, "c02").click()
+        shows(page, "c02")
+        page.click("[data-tool=eraser]")
+        page.click("#axial canvas")
+        save(page)
+        says(page, "#others", "Ben: rejected (stale)")
+        says(page, "#show-agreement", "Kappa 0.200 · 2 to settle")
+        page.get_by_text("Settle as accepted").click()
+        says(page, "#show-agreement", "Kappa 0.200 · 1 to settle")
+    assert column(twelve, "settled_by")["c02"] == column(twelve, "edited_by")["c02"] == "Cy"
+    command("export", twelve, "-o", out := twelve.parent / "set", "--accepted")
+    assert sorted(os.listdir(out / "labelsTr")) == ["c01.nii.gz", "c02.nii.gz"]
+    after = voxels_of(twelve / "c02_mask.nii.gz")
+    assert voxels_of(out / "labelsTr/c02.nii.gz").sum() == after.sum() < before.sum()
 
 
 def test_a_blind_page_is_sent_nothing_that_it_must_hide(twelve):

@@ -223,7 +223,7 @@ import monai_triton.formats.outputs.dicom, highdicom, scipy.ndimage
 
 def save(out, last):
     cohort, count = CohortReview(out, str), itertools.count()
-    cohort._writer.stop()
+    cohort._writer._background.stop()
     facts = cohort.view("a", cohort.listing()["cases"][0]["state"]).facts
     basis = {"case": "a", "origin": facts["origin"], "mask": facts["volumes"]["mask"]["token"]}
     def hook(event, _):

@@ -34,11 +34,6 @@ class ReviewStatus:
         return f"{self.verdict} (stale)" if self.stale else self.verdict
 
     @property
-    def needs_settling(self) -> bool:
-        """Whether the readers differ on the present mask, and nobody has settled that."""
-        return self.verdict == "disputed" and not self.stale
-
-    @property
     def who_said(self) -> list[str]:
         """Each reader's verdict and any settlement, as text. The unnamed reader alone gives none."""
         readers = self.readers.items() if any(self.readers) else ()

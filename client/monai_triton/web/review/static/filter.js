@@ -18,13 +18,16 @@ const SIGNS = {
 };
 
 export const isOpen = (entry) => !entry.verdict || entry.stale;
+// A correction alone ends no dispute: the new mask still needs a verdict or a settlement.
+export const isDisputed = (entry) => entry.outcome.startsWith("disputed");
 
-// The choices of the Show menu that list this case.
+// The choices of the Show menu that list this case. Both this reader's verdict and the case's `outcome` count,
+// so that one who has judged nothing yet finds the masks that the others have rejected.
 export function kindsOf(entry) {
   const verdict = entry.stale ? "stale" : entry.verdict;
   const kinds = entry.kinds.filter((kind) => !["rejected", "disputed"].includes(kind)); // the verdicts may be newer
-  const more = [isOpen(entry) && "open", entry.edited && "edited", entry.missing && "missing", entry.disputed && "disputed", entry.drafts.length && "unsaved"];
-  return [...kinds, verdict, ...more].filter(Boolean);
+  const more = [isOpen(entry) && "open", entry.edited && "edited", entry.missing && "missing", isDisputed(entry) && "disputed", entry.drafts.length && "unsaved"];
+  return [...kinds, verdict, !entry.outcome.includes("stale") && entry.outcome, ...more].filter(Boolean);
 }
 
 function cellsOf({ case: name, model, verdict, note, dice, volume, columns }) {

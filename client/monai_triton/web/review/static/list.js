@@ -1,13 +1,14 @@
 // The list of cases. No row moves or leaves until the user asks for another filter or order.
 
 import { byId, element } from "./dom.js";
-import { isOpen, kindsOf, matching } from "./filter.js";
+import { isDisputed, isOpen, kindsOf, matching } from "./filter.js";
 
 const CONTROLS = ["search", "show", "order"];
 const collator = new Intl.Collator(undefined, { numeric: true });
 const line = (...parts) => element("div", {}, ...parts);
 const last = (value) => value ?? Number.MAX_VALUE;
 
+export const readerText = (name) => name || "(unnamed)"; // as in the table
 export const verdictText = (entry) => entry.verdict + (entry.stale ? " (stale)" : "");
 export const verdictClass = (entry) => (entry.stale ? "stale" : entry.verdict);
 export const measures = (entry) => [entry.size, entry.score].filter(Boolean);
@@ -146,8 +147,8 @@ export class CaseList {
   #fill(id) {
     const [row, entry] = [this.#rows.get(id), this.entries.get(id)];
     const kinds = entry.kinds.filter((kind) => !["rejected", "disputed", "usual", "clear", entry.edited && "flagged"].includes(kind));
-    const others = entry.others.filter((other) => other.verdict).map((other) => `${other.reader || "unnamed"} ${verdictText(other)}`);
-    const readers = entry.disputed ? ["disputed"] : entry.settled ? [`settled as ${verdictText(entry.settled)}`] : others;
+    const others = entry.others.filter((other) => other.verdict).map((other) => `${readerText(other.reader)} ${verdictText(other)}`);
+    const readers = isDisputed(entry) ? ["disputed"] : entry.settled ? [`settled as ${verdictText(entry.settled)}`] : others;
     const marks = [entry.drafts.length && "unsaved strokes", entry.missing && "scan missing", entry.edited && "edited", ...readers, ...kinds, entry.note];
     const text = marks.filter(Boolean).join(" · ");
     Object.assign(row, { className: entry.kinds[0].replace(" ", "-"), title: [entry.name, ...entry.problems].join("\n") });
