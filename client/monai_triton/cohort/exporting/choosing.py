@@ -50,7 +50,7 @@ def candidates(folder: Folder, named: Sequence[str], *, accepted: bool) -> list[
         if "rejected" in verdicts:
             case.drop("left_out", "rejected")
         if "disputed" in verdicts:
-            case.drop("left_out", "disputed between its readers")
+            case.drop("left_out", "disputed, and not settled")
         if accepted and verdicts != {"accepted"}:
             stale = "accepted (stale)" in verdicts
             case.drop("left_out", "accepted only on an earlier mask" if stale else "not accepted")
