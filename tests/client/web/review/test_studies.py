@@ -13,7 +13,7 @@ from benchmarks.serve import wait_until
 from monai_triton import Client
 from monai_triton_server.adding.add import AddOptions, add
 from tests.client.test_other_models import linear_bundle
-from tests.client.web.review.browsing import listed, press, row, says, shows, stored
+from tests.client.web.review.browsing import listed, pause, press, row, says, shows, stored
 from tests.support import save_nifti, serving
 from tests.support.bundles import pred
 from tests.support.cohort import AFFINE, block, command, volume_ml
@@ -85,6 +85,16 @@ def test_117_labels_that_the_edge_cuts_in_every_case_hide_no_bad_one(segment, ta
         says(page, "#problems", "cut by the scan's edge")
         page.screenshot(path=tmp_path / "total.png")
         assert page.locator("#axial").bounding_box()["height"] > 430
+        page.keyboard.press("l")
+        page.keyboard.type("vertebrae t1")  # key by key, as a user does
+        expect(page.locator("#labels .name:visible")).to_have_count(4)
+        page.keyboard.press("Enter")
+        expect(page.locator("#chosen")).to_have_text("vertebrae_T1")
+        expect(page.locator("#place")).to_contain_text("vertebrae_T1 ·")
+        page.locator("#labels .chosen .alone").click()
+        expect(page.locator("#labels input:checked")).to_have_count(1)
+        page.click("#all-labels")
+        pause(page)
         press(page, "a", "t6")
         says(page, "#problems", "liver is unusually small")
         page.select_option("#show", "flagged")

@@ -19,7 +19,7 @@ export class LabelList {
     [this.#onChange, this.#onJump, this.#isEditing] = [onChange, onJump, isEditing];
     const search = byId("label-search");
     search.oninput = () => this.#filter();
-    search.onkeydown = ({ key }) => key === "Enter" && [...this.#rows.values()].find(({ row }) => !row.hidden)?.name.click();
+    search.addEventListener("keydown", ({ key }) => key === "Enter" && this.#found?.name.click());
     byId("all-labels").onclick = () => this.#hide([]);
   }
 
@@ -107,6 +107,13 @@ export class LabelList {
       row.classList.toggle("chosen", label === this.chosen);
     }
     byId("all-labels").disabled = [...this.#rows.keys()].every((label) => this.isShown(label));
+  }
+
+  // The row that was searched for. Whole words come first, so that "T1" does not lead to T12.
+  get #found() {
+    const [words, rows] = [plain(byId("label-search").value).split(" "), [...this.#rows].filter(([, { row }]) => !row.hidden)];
+    const whole = rows.find(([{ name }]) => words.every((word) => plain(name).split(" ").includes(word)));
+    return (whole ?? rows[0])?.[1];
   }
 
   #filter() {

@@ -59,7 +59,7 @@ export class Tools {
   }
 
   get #diameterMm() {
-    return byId("size").valueAsNumber || 0;
+    return Math.max(byId("size").valueAsNumber || 0, 0);
   }
 
   // Returns why nothing can be changed now, if that is so.
@@ -233,6 +233,7 @@ export class Tools {
   async #restore() {
     if (this.#refusal) return hint(this.#refusal);
     const shown = this.#viewer.shown;
+    hint("Reading the model's mask…");
     try {
       const voxels = await this.#strokes.modelsMask();
       if (shown !== this.#viewer.shown) return;
