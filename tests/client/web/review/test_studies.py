@@ -3,6 +3,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import nibabel
 import numpy as np
 import pytest
 from PIL import Image
@@ -13,10 +14,18 @@ from benchmarks.serve import wait_until
 from monai_triton import Client
 from monai_triton_server.adding.add import AddOptions, add
 from tests.client.test_other_models import linear_bundle
-from tests.client.web.review.browsing import listed, pause, press, row, says, shows, stored
+from tests.client.web.review.browsing import listed, pause, pixels, press, row, says, shows, stored
+from tests.client.web.review.landmarks import (
+    AXIAL,
+    axial_places,
+    drag,
+    marked_scan,
+    save,
+    voxels_of,
+)
 from tests.support import save_nifti, serving
 from tests.support.bundles import pred
-from tests.support.cohort import AFFINE, block, command, volume_ml
+from tests.support.cohort import AFFINE, block, command, edit_mask, volume_ml
 from tests.support.dicom import write_series
 from tests.support.labels import totalsegmentator_names
 from tests.support.study import column, save_labels, write_manifest
@@ -26,16 +35,20 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def segment(tmp_path_factory):
-    """With `total`, whose class k wins where the voxel is 10 k, or `grey`, which takes pictures."""
+    """With `total`, whose class k wins where the voxel is 10 k. `grey` and `red` take pictures."""
     top, values, post = (
         tmp_path_factory.mktemp("models"),
         np.arange(118),
         [pred("AsDiscreted", argmax=True)],
     )
+    overlapping = [pred("Activationsd", sigmoid=True), pred("AsDiscreted", threshold=0.5)]
     names = ["background", *totalsegmentator_names("total")]
     for name, arguments in {
         "total": (values / 10, -(values**2) / 2, names, post),
         "grey": ([0, 0.1], [0, -5], ["background", "cell"], post, 2),
+        "red": ([0, 0, 0, 0.1, 0, 0], [0, -5], ["background", "cell"], post, 2),
+        "difference": ([0, 0, 0.1, -0.1], [0, -5], ["background", "lesion"], post),
+        "nested": ([0.1] * 3, [-5, -15, -25], ["whole", "core", "centre"], overlapping),
     }.items():
         add(
             str(linear_bundle(top / name, *arguments)),
@@ -183,3 +196,71 @@ def test_each_model_of_a_case_has_its_own_mask_and_verdict(bright, tab, tmp_path
         assert sorted(listed(page)) == ["p0.bright", "p1.bright", "p2.bright"]
     assert stored(out) == {"p0.spleen_seg": ["rejected"]}
     tab((out / "index.html").as_uri()).screenshot(path=tmp_path / "index.png", full_page=True)
+
+
+def test_labels_that_overlap_are_edited_each_by_itself(segment, tab, tmp_path):
+    phantom = marked_scan(AXIAL)
+    phantom.voxels[6:9, 7:10, 8:11] = 200
+    segment(
+        save_nifti(phantom, tmp_path / "a.nii.gz"), "-o", out := tmp_path / "out", "--model=nested"
+    )
+    expected = np.stack([phantom.voxels > limit for limit in (50, 150, 250)], -1)
+    with reviewing(out) as (url, _):
+        shows(page := tab(url), "a")
+        at = axial_places(page)
+        page.fill("#size", "1")
+        page.click("[data-tool=brush]")
+        page.get_by_role("button", name="centre", exact=True).click()
+        drag(page, at(7, 8), at(12, 8))
+        expected[7:13, 8, 9, 2] = True
+        page.uncheck("[aria-label='Show whole']")
+        page.click("[data-tool=eraser]")
+        drag(page, at(8, 8))
+        expected[8, 8, 9, 1:] = False
+        page.get_by_role("button", name="core", exact=True).click()
+        page.click("[data-tool=relabel]")
+        drag(page, at(11, 8))
+        expected[9:13, 8, 9, 1:] = True, False
+        save(page)
+    assert np.array_equal(voxels_of(out / "a_mask.nii.gz"), expected)
+
+
+def test_a_label_above_255_and_the_second_channel_of_a_float_scan(segment, tab, tmp_path):
+    first = marked_scan(AXIAL).voxels
+    second = np.zeros(first.shape)
+    second[15:18] = 0.25
+    nibabel.save(nibabel.Nifti1Image(np.stack([first, second], -1), AXIAL), tmp_path / "a.nii")
+    segment(tmp_path / "a.nii", "-o", out := tmp_path / "out", "--model=difference")
+    expected = edit_mask(out / "a_mask.nii.gz", np.s_[3, 20, 9], 300)
+    with reviewing(out) as (url, _):
+        shows(page := tab(url), "a")
+        says(page, "#problems", "it is kept, and the measures")
+        at = axial_places(page)
+        page.select_option("#channel", label="Channel 2")
+        page.fill("#size", "1")
+        page.fill("#lowest", "0.1")
+        page.click("[data-tool=brush]")
+        page.get_by_role("button", name="label 300", exact=True).click()
+        drag(page, at(12, 4), at(22, 4))
+        says(page, "#unsaved", "+3 voxels")
+        save(page)
+    expected[15:18, 4, 9] = 300
+    assert np.array_equal(voxels_of(out / "a_mask.nii.gz"), expected)
+
+
+def test_a_colour_picture_is_shown_in_colour_and_takes_a_stroke(segment, tab, tmp_path):
+    picture = np.zeros((40, 60, 3), np.uint8)
+    picture[5:20, 10:30, 0] = picture[24:36, 40:50, 2] = picture[30, 5, 1] = 255
+    Image.fromarray(picture).save(tmp_path / "a.png")
+    segment(tmp_path / "a.png", "-o", out := tmp_path / "out", "--model=red")
+    with reviewing(out) as (url, _):
+        shows(page := tab(url), "a")
+        screen, box = pixels(page, "axial"), page.locator("#axial canvas").bounding_box()
+        blue, green = (np.argwhere((screen == 255 * np.eye(3)[n]).all(-1)) for n in (2, 1))
+        assert len(blue) == pytest.approx(120 * len(green), rel=0.2) and len(green)
+        page.fill("#size", "1")
+        page.click("[data-tool=brush]")
+        drag(page, np.add(np.median(green, 0)[::-1], (box["x"], box["y"])))
+        save(page)
+    expected = picture[..., :2].any(-1)
+    assert np.array_equal(np.squeeze(voxels_of(out / "a_mask.nii.gz")).T, expected)
