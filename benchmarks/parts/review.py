@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
 import nibabel
 import numpy as np
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from playwright.sync_api import Browser, Page
 
 _CASES, _READER = 2000, "--reader=benchmark"
+_BASELINE = "SimpleITK reads the scan"
 _READING_MS = 3000  # how long a case is looked at before the next is asked for
 _NEXT_FRAME = "async () => { for (const _ of [1, 2]) await new Promise(requestAnimationFrame) }"
 _QUIET = (
@@ -145,6 +146,34 @@ def _one_sitting(browser: "Browser", results: Path, tool: str) -> dict[str, floa
     return times
 
 
+def _simpleitk_reads(source: str) -> float:
+    """The time that another program takes to read a scan's files, and to show nothing."""
+    import SimpleITK as sitk  # the other parts run without it
+
+    started, itk = time.perf_counter(), cast(Any, sitk)
+    series = Path(source).is_dir() and itk.ImageSeriesReader.GetGDCMSeriesFileNames(source)
+    itk.ReadImage(series or source)
+    return time.perf_counter() - started
+
+
+def _timed_column(browser: "Browser", results: Path, rounds: int) -> tuple[str, dict[str, str]]:
+    """The heading and the cells for a folder of one case, which gains two copies of it."""
+    (file,) = (results / "reports").glob("*.json")
+    record = json.loads(file.read_text())
+    labels = len(record["report"]["labels"])
+    shape = nibabel.Nifti1Image.from_filename(results / record["outputs"][0]).shape
+    multiply(results, file.stem, 2)
+    # The brush and the eraser take turns on one spot, so that each round has a change to save.
+    tools = ("bx" if labels == 1 else "xb") * rounds
+    runs = [
+        {_BASELINE: _simpleitk_reads(record["source"])} | _one_sitting(browser, results, tool)
+        for tool in tools[:rounds]
+    ]
+    times = {step: statistics.median(run[step] for run in runs) for step in runs[0]}
+    cells = {step: f"{duration(t)} ({t / times[_BASELINE]:.1f})" for step, t in times.items()}
+    return f"{format_shape(shape)}, {labels} label{'s' * (labels > 1)}", cells
+
+
 def large_scan_table(subject: Subject, many_labels: Path, rounds: int) -> str:
     """The subject's scan as it is stored, and the one case of the folder `many_labels`."""
     if not (program := shutil.which("chromium")):
@@ -152,16 +181,9 @@ def large_scan_table(subject: Subject, many_labels: Path, rounds: int) -> str:
     out = subject.work / "review-large"
     with subject.serve() as server, Client(server.grpc_url) as client:
         list(segment_cohort(client, subject.file, out=out, mode="focused"))
-    header, columns = ["Step"], []
     with chromium(program) as browser:
-        for results in (out, many_labels):
-            (file,) = (results / "reports").glob("*.json")
-            labels = len(json.loads(file.read_text())["report"]["labels"])
-            shape = nibabel.load(results / f"{file.stem}_mask.nii.gz").shape  # type: ignore[attr-defined]
-            header.append(f"{format_shape(shape)}, {labels} label{'s' * (labels > 1)}")
-            multiply(results, file.stem, 2)
-            # The brush and the eraser take turns on one spot, so that each round has a change to save.
-            tools = ("bx" if labels == 1 else "xb") * rounds
-            runs = [_one_sitting(browser, results, tool) for tool in tools[:rounds]]
-            columns.append({s: statistics.median(run[s] for run in runs) for s in runs[0]})
-    return table(header, [[s, *(duration(times[s]) for times in columns)] for s in columns[0]])
+        columns = dict(_timed_column(browser, results, rounds) for results in (out, many_labels))
+    steps = next(iter(columns.values()))
+    return table(
+        ["Step", *columns], [[s, *(cells[s] for cells in columns.values())] for s in steps]
+    )

@@ -20,7 +20,8 @@ class TableWriter:
     """Writes those files in the background. `tell` gets each new notice."""
 
     def __init__(self, path: Path, tell: Callable[[str], None]) -> None:
-        self._path, self._tell, self._provenance_is_old = path, tell, False
+        self._path, self._tell = path, tell
+        self._provenance_is_old = _may_have_unlisted_edit(path)
         self._notices: list[str] = []  # the last that writing gave
         self._background = overview.BackgroundWriter(self._write, _REST_FACTOR)
 
@@ -63,10 +64,14 @@ class TableWriter:
         self._notices = notices or self._notices
 
 
+def _may_have_unlisted_edit(path: Path) -> bool:
+    """Where strokes were drawn, a save may have been killed before the shared files had it."""
+    return (path / DRAFTS).exists()
+
+
 def _has_news(path: Path) -> bool:
     """Return whether the review has anything to write into the folder."""
-    # Where strokes were drawn, a save may have been killed before the table had it.
-    if (path / VERDICTS).exists() or (path / DRAFTS).exists():
+    if (path / VERDICTS).exists() or _may_have_unlisted_edit(path):
         return True
     folder = Folder.read(path, during_run=True)
     # The folder needs a copy of the model's mask before the reviewer corrects that mask.

@@ -274,6 +274,8 @@ def test_a_kill_at_any_step_of_a_save_leaves_the_old_mask_or_the_new(bright, tmp
             (outcome,) = held()
             count = (old if outcome == "old" else with_corner(old)).sum()
             assert rows(out)[0]["voxels"] == str(count) and earlier in contents(out)
+            listed = json.loads((out / "provenance.json").read_text())["edited"]
+            assert listed == ["a"] * (edited or outcome == "new")
             outcomes.append(outcome)
     assert outcomes == sorted(outcomes, reverse=True) and set(outcomes) == {"old", "new"}
     assert len(outcomes) > 10
