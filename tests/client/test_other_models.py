@@ -338,8 +338,8 @@ def test_a_picture_has_only_a_dice_and_is_reviewed_upright(segment, tmp_path):
     assert (row["dice"], row["hd95_mm"], row["volume_error_ml"]) == (1, None, None)
     with contextlib.closing(CohortReview(tmp_path / "out", print)) as cohort:
         view = cohort.view("a", cohort.listing()["cases"][0]["state"])
-    shown = nibabel.Nifti1Image.from_bytes(view.volumes["scan"])
-    assert nibabel.aff2axcodes(shown.affine) == ("L", "P", "S")  # to the right, and down
+    assert nibabel.aff2axcodes(view.affine) == ("L", "P", "S")  # to the right, and down
+    assert np.array_equal(view.volumes["scan"][0, ..., 0], PLANE * 100)
 
 
 def test_overlapping_regions_and_pictures_are_measured(segment, tmp_path):

@@ -37,7 +37,7 @@ def test_alone_it_brings_the_mask_that_is_scored_and_reviewed(bright, tmp_path):
     assert [row["status"] for row in evaluate(out)] == ["ok"] * 3
     with contextlib.closing(CohortReview(out, print)) as cohort:
         first = cohort.listing()["cases"][0]
-        assert "overlay" in cohort.view(first["id"], first["state"]).volumes
+        assert "mask" in cohort.view(first["id"], first["state"]).volumes
 
 
 def test_a_cohort_from_python_gets_it(bright_client, scans, tmp_path):

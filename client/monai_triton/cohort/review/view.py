@@ -84,7 +84,7 @@ def view_of(case: StoredCase, reference: str | None, scores: StoredScores) -> Ca
         if regions:
             codes, view.facts["codes"] = _coded(case.scan.shape, regions)
             view.add("reference", codes, f"{ours.checksum(codes)}{view.facts['codes']}")
-            view.facts["reference"] = reference
+        view.facts["reference"] = reference if regions else None
         largest = max(mask.labels, key=lambda entry: entry["voxels"])
         if largest["voxels"]:
             voxels = view.turned(mask.voxels[largest["channel"]])

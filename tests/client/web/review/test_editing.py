@@ -83,9 +83,10 @@ class Desk:
         self.at, self.first = axial_places(page), voxels_of(self.file)
 
     def use(self, name, *voxels, on=None):
-        if on is not None:
-            self.page.fill("#axial input", str(on + 1))
         self.page.click(f"[data-tool={name}]")
+        if on is not None:  # with no Enter after it
+            self.page.locator("#axial input").select_text()
+            self.page.keyboard.type(str(on + 1))
         drag(self.page, *(self.at(*voxel) for voxel in voxels))
 
     def saved(self):

@@ -11,7 +11,7 @@ const MOST_ZOOM = 40;
 
 export class Plane {
   canvas = element("canvas", {});
-  #number = element("input", { type: "number", min: 1 });
+  #number = element("input", { type: "number", min: 1, required: true });
   #count = element("span", {});
   #zoomText = element("span", {});
   #zoom = 1;
@@ -26,6 +26,8 @@ export class Plane {
     const caption = element("label", { className: "caption" }, `${name} `, this.#number, this.#count, this.#zoomText);
     const enlarge = element("button", { className: "enlarge", title: "Show this plane alone, or all three (F)", onclick: onEnlarge }, "⤢");
     this.#number.onchange = () => onSlice(this.#number.valueAsNumber - 1);
+    // The slice follows the typing, or else a stroke that ends the typing would land on the slice before.
+    this.#number.oninput = () => this.#number.checkValidity() && onSlice(this.#number.valueAsNumber - 1);
     this.axis = axis;
     this.box = element("div", { className: "plane", id: name.toLowerCase() }, this.canvas, ...letters, caption, enlarge);
   }
