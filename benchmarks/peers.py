@@ -23,6 +23,9 @@ from benchmarks.serve import BIN, wait_until
 from monai_triton.node.connections import Connections
 
 _DICOMWEB = "/usr/share/orthanc/plugins/libOrthancDicomWeb.so"
+# Below those that the kernel may give to any connection meanwhile.
+_UNTRIED_PORTS = list(range(10_000, 32_768))
+random.SystemRandom().shuffle(_UNTRIED_PORTS)
 
 
 def program(name: str) -> str | None:
@@ -32,10 +35,10 @@ def program(name: str) -> str | None:
 
 
 def free_port() -> int:
-    """On loopback, and below those that the kernel may give to any connection meanwhile."""
+    """On loopback, and never the same one twice, since its taker may not be listening yet."""
     while True:
         with contextlib.suppress(OSError):
-            port = random.SystemRandom().randrange(10_000, 32_768)
+            port = _UNTRIED_PORTS.pop()
             socket.create_server(("127.0.0.1", port)).close()
             return port
 
