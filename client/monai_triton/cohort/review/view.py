@@ -61,7 +61,8 @@ def view_of(case: StoredCase, reference: str | None, scores: StoredScores) -> Ca
     """Return a case's view. What cannot be read is named in `problems`, and the rest is shown."""
     problems: list[str] = []
     facts = {"source": case.record.source, "problems": problems, "labels": [], "volumes": {}}
-    view = CaseView(facts | {"origin": origin_of(case.record), "uneditable": "it has no mask"})
+    without_mask = {"uneditable": "it has no mask", "reference": None}
+    view = CaseView(facts | without_mask | {"origin": origin_of(case.record)})
 
     @contextlib.contextmanager
     def noted() -> Iterator[None]:
@@ -84,7 +85,7 @@ def view_of(case: StoredCase, reference: str | None, scores: StoredScores) -> Ca
         if regions:
             codes, view.facts["codes"] = _coded(case.scan.shape, regions)
             view.add("reference", codes, f"{ours.checksum(codes)}{view.facts['codes']}")
-        view.facts["reference"] = reference if regions else None
+            view.facts["reference"] = reference
         largest = max(mask.labels, key=lambda entry: entry["voxels"])
         if largest["voxels"]:
             voxels = view.turned(mask.voxels[largest["channel"]])
