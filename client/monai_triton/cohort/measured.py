@@ -8,8 +8,8 @@ from pydantic import Field
 
 from monai_triton.cohort.record.changes import UNKNOWN, Change
 from monai_triton.cohort.record.folder import Folder
+from monai_triton.cohort.record.grouping import in_cohort
 from monai_triton.cohort.record.masks import MaskIdentity
-from monai_triton.cohort.record.records import in_cohort
 from monai_triton.cohort.record.storage import StoredModel, check_version, parse_json, read_bytes
 from monai_triton.core.digests import sha256
 from monai_triton.formats.outputs.ours import MEASURES_RECORD, MEASURES_TABLES

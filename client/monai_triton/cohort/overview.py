@@ -14,11 +14,12 @@ from monai_triton.cohort import edits, merged
 from monai_triton.cohort.measured import follow_identify
 from monai_triton.cohort.record.added import adopt_table, is_identified, write_table
 from monai_triton.cohort.record.folder import Folder
+from monai_triton.cohort.record.grouping import in_cohort
 from monai_triton.cohort.record.masks import MaskFiles
 from monai_triton.cohort.record.merges import MergeOrder
 from monai_triton.cohort.record.provenance import Provenance
 from monai_triton.cohort.record.ranking import KINDS, ranked
-from monai_triton.cohort.record.records import Record, in_cohort
+from monai_triton.cohort.record.records import Record
 from monai_triton.cohort.record.scores import StoredScores
 from monai_triton.cohort.record.verdicts import review_statuses
 from monai_triton.core.report import warning

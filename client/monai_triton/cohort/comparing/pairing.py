@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from monai_triton.cohort.comparing.sides import ComparedFolder, Unpaired
-from monai_triton.cohort.record.records import Record, by_case
+from monai_triton.cohort.record.grouping import by_case
+from monai_triton.cohort.record.records import Record
 from monai_triton.core.errors import MonaiTritonError
 from monai_triton.core.geometry import Affine, same_grid, turned_like
 from monai_triton.core.scan import Scan

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from monai_triton.cohort.record.folder import Folder
-from monai_triton.cohort.record.records import Record, by_model
+from monai_triton.cohort.record.grouping import by_model
+from monai_triton.cohort.record.records import Record
 from monai_triton.cohort.steps.withdraw import as_now_listed
 from monai_triton.cohort.stored import StoredCase
 from monai_triton.cohort.structures import Structures

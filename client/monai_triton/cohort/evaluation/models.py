@@ -6,7 +6,8 @@ from functools import cached_property
 from statistics import fmean
 
 from monai_triton.cohort.evaluation.scoring import ABSENT, HELD, UNRELATED, Score, ScoredCase
-from monai_triton.cohort.record.records import Record, by_model
+from monai_triton.cohort.record.grouping import by_model
+from monai_triton.cohort.record.records import Record
 from monai_triton.cohort.structures import IGNORE, Matches, Structures
 from monai_triton.core.summary import some
 from monai_triton.formats.drawn.matching import name_key, place_of, same_name

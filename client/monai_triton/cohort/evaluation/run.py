@@ -21,8 +21,8 @@ from monai_triton.cohort.evaluation.sections import Section, plot_files, render_
 from monai_triton.cohort.evaluation.summary import LabelSummary, overall
 from monai_triton.cohort.record.added import adopt_table, is_identified
 from monai_triton.cohort.record.folder import Folder
+from monai_triton.cohort.record.grouping import has_several_models, in_cohort
 from monai_triton.cohort.record.masks import MaskFiles
-from monai_triton.cohort.record.records import has_several_models, in_cohort
 from monai_triton.cohort.record.scores import (
     ScoredReference,
     StoredScores,

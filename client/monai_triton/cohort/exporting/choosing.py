@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from monai_triton.cohort.record.folder import Folder
+from monai_triton.cohort.record.grouping import by_case, has_several_models
 from monai_triton.cohort.record.masks import MaskFiles
 from monai_triton.cohort.record.merges import MergeOrder
-from monai_triton.cohort.record.records import Record, by_case, has_several_models
+from monai_triton.cohort.record.records import Record
 from monai_triton.cohort.record.verdicts import ReviewStatus, VerdictFile, verdict_files
 from monai_triton.cohort.steps.withdraw import as_now_listed
 from monai_triton.cohort.stored import StoredCase

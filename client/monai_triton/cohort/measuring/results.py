@@ -18,8 +18,9 @@ from monai_triton.cohort.overview import record_now
 from monai_triton.cohort.record import table
 from monai_triton.cohort.record.added import is_identified, read_added
 from monai_triton.cohort.record.folder import Folder
+from monai_triton.cohort.record.grouping import has_several_models, in_cohort
 from monai_triton.cohort.record.masks import MaskFiles
-from monai_triton.cohort.record.records import Record, has_several_models, in_cohort
+from monai_triton.cohort.record.records import Record
 from monai_triton.cohort.record.verdicts import review_statuses
 from monai_triton.cohort.steps.withdraw import as_now_listed
 from monai_triton.cohort.stored import StoredCase

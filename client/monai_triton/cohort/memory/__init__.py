@@ -6,8 +6,9 @@ from pathlib import Path
 
 from monai_triton.cohort.memory.model import ModelMemory, OtherModelError
 from monai_triton.cohort.record.folder import Folder
+from monai_triton.cohort.record.grouping import has_several_models
 from monai_triton.cohort.record.merges import MergeOrder
-from monai_triton.cohort.record.records import Record, has_several_models
+from monai_triton.cohort.record.records import Record
 from monai_triton.cohort.settings import CohortSettings
 from monai_triton.cohort.steps.find import Job
 from monai_triton.core.errors import ScanError

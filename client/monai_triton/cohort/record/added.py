@@ -8,7 +8,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 from monai_triton.cohort.record import table
 from monai_triton.cohort.record.folder import Folder
-from monai_triton.cohort.record.records import Record, has_several_models
+from monai_triton.cohort.record.grouping import has_several_models
+from monai_triton.cohort.record.records import Record
 from monai_triton.cohort.record.table import COLUMNS, PATIENT_COLUMNS, Row, as_cell, rows_of
 from monai_triton.cohort.record.verdicts import review_statuses
 from monai_triton.cohort.record.verdicts.files import all_files

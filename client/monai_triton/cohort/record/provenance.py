@@ -4,7 +4,8 @@ import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from monai_triton.cohort.record.records import Record, has_several_models
+from monai_triton.cohort.record.grouping import has_several_models
+from monai_triton.cohort.record.records import Record
 from monai_triton.core.report import LargestParts, Method, StageEntry, VicinityEntry, has_warning
 from monai_triton.formats.outputs.ours import PROVENANCE
 

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from monai_triton.cohort.record.records import NOT_RUN, Record, by_model
+from monai_triton.cohort.record.grouping import by_model
+from monai_triton.cohort.record.records import NOT_RUN, Record
 from monai_triton.cohort.record.scores import StoredScores
 from monai_triton.cohort.record.verdicts import ReviewStatus
 from monai_triton.core.report import ReportWarning

@@ -1,8 +1,7 @@
 """The record of one scan and one model: its report, what it was made from, and its files."""
 
 import os
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, cast
@@ -402,37 +401,6 @@ def _with_aliases(value: Any, aliases: dict[str, str], key: str = "") -> Any:
 def stem_of(case_stem: str, tag: str) -> str:
     """Return what starts the names of a case's files, for the model with this tag."""
     return f"{case_stem}.{tag}" if tag else case_stem
-
-
-def has_several_models(records: Iterable[Record]) -> bool:
-    """Return whether these are of a folder that has a record for each case and model."""
-    return any(record.tag for record in records)
-
-
-def by_model(records: Mapping[str, Record]) -> dict[str, dict[str, Record]]:
-    """Return the records by model and stem. With one record to a case, all are under ""."""
-    several, groups = (
-        has_several_models(records.values()),
-        defaultdict[str, dict[str, Record]](dict),
-    )
-    for stem, record in records.items():
-        groups[record.model.name * several][stem] = record
-    return dict(sorted(groups.items()))
-
-
-def by_case(records: Iterable[Record]) -> dict[str, list[Record]]:
-    """Return each case's records by its stem. The first is the one that knows its scan best."""
-    cases = defaultdict(list)
-    for record in records:
-        cases[record.case_stem].append(record)
-    for own in cases.values():
-        own.sort(key=lambda r: (not r.has_result, bool(r.outdated), not r.scan_sha256, r.tag))
-    return dict(cases)
-
-
-def in_cohort(records: Mapping[str, Record]) -> dict[str, Record]:
-    """Return the records without those of withdrawn cases."""
-    return {stem: record for stem, record in records.items() if not record.is_withdrawn}
 
 
 def is_transient(error: BaseException) -> bool:

@@ -9,8 +9,9 @@ from typing import NamedTuple
 from pydantic import Field
 
 from monai_triton.cohort.record.folder import Folder
+from monai_triton.cohort.record.grouping import in_cohort
 from monai_triton.cohort.record.masks import MaskFiles, MaskIdentity
-from monai_triton.cohort.record.records import Record, in_cohort
+from monai_triton.cohort.record.records import Record
 from monai_triton.cohort.record.storage import StoredModel, check_version, parse_json
 from monai_triton.core.digests import sha256
 from monai_triton.core.errors import MonaiTritonError

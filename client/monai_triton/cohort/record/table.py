@@ -6,7 +6,8 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from monai_triton.cohort.record.records import Record, has_several_models
+from monai_triton.cohort.record.grouping import has_several_models
+from monai_triton.cohort.record.records import Record
 from monai_triton.cohort.record.verdicts import ReviewStatus
 from monai_triton.formats.files import folded
 from monai_triton.readers import UNNAMED, first_spellings

@@ -6,9 +6,10 @@ from pathlib import Path
 from monai_triton.cohort import overview
 from monai_triton.cohort.record.added import is_identified
 from monai_triton.cohort.record.folder import Folder
+from monai_triton.cohort.record.grouping import in_cohort
 from monai_triton.cohort.record.masks import MaskFiles
 from monai_triton.cohort.record.provenance import Provenance
-from monai_triton.cohort.record.records import Record, in_cohort
+from monai_triton.cohort.record.records import Record
 from monai_triton.cohort.record.scores import StoredScores
 from monai_triton.formats.outputs.ours import EVALUATION, HIDDEN, REPORTS
 

@@ -6,8 +6,9 @@ from monai_triton.cohort import edits, merged
 from monai_triton.cohort.memory import FolderMemory
 from monai_triton.cohort.record.added import write_table
 from monai_triton.cohort.record.folder import Folder
+from monai_triton.cohort.record.grouping import in_cohort
 from monai_triton.cohort.record.merges import MergeOrder
-from monai_triton.cohort.record.records import NOT_RUN, in_cohort
+from monai_triton.cohort.record.records import NOT_RUN
 from monai_triton.cohort.settings import Shard
 from monai_triton.cohort.steps.claims import plain_stem
 from monai_triton.cohort.steps.find import Job, plan_jobs, refuse_shared_stems, stem_for

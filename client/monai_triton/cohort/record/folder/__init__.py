@@ -12,8 +12,9 @@ from monai_triton.cohort.record.folder import reports
 from monai_triton.cohort.record.folder.reports import copy_name, report_name
 from monai_triton.cohort.record.folder.roster import Roster
 from monai_triton.cohort.record.folder.shared import SharedFiles
+from monai_triton.cohort.record.grouping import by_case
 from monai_triton.cohort.record.masks import MaskFiles, copy_changes, models_masks, possible_copies
-from monai_triton.cohort.record.records import Record, by_case
+from monai_triton.cohort.record.records import Record
 from monai_triton.core.digests import sha256
 from monai_triton.core.errors import OutputError
 from monai_triton.core.summary import some
